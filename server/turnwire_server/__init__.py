@@ -1,0 +1,1 @@
+"""The Turnwire server. docs/architecture.md is the map."""

@@ -1,0 +1,1 @@
+"""What the model is shown: the prompt, skills, compaction, and the one conversion of history."""

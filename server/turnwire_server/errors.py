@@ -1,0 +1,45 @@
+"""The errors that reach users. Anything else is a bug, and is logged."""
+
+from grpc import StatusCode
+
+
+class ConfigError(Exception):
+    """A file, flag or environment variable is wrong. The message says which, and why."""
+
+
+class Refused(Exception):
+    """A request that cannot be granted. `reason` is a constant for programs."""
+
+    def __init__(self, code: StatusCode, reason: str, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.field = field
+
+
+class StoreUnavailable(Refused):
+    """The database did not confirm a read or a write."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(StatusCode.UNAVAILABLE, "STORE_UNAVAILABLE", f"the database is unavailable: {cause}")
+
+
+def invalid(field: str, problem: str) -> Refused:
+    return Refused(StatusCode.INVALID_ARGUMENT, "INVALID_FIELD", f"{field}: {problem}", field)
+
+
+def not_found(kind: str, name: str, field: str, hint: str = "") -> Refused:
+    message = f"there is no {kind} {name[:200]!r}" + (f"; {hint}" if hint else "")
+    return Refused(StatusCode.NOT_FOUND, f"{kind.upper().replace(' ', '_')}_NOT_FOUND", message, field)
+
+
+def conflict(reason: str, message: str) -> Refused:
+    return Refused(StatusCode.FAILED_PRECONDITION, reason, message)
+
+
+def forbidden(message: str, field: str = "") -> Refused:
+    return Refused(StatusCode.PERMISSION_DENIED, "FORBIDDEN", message, field)
+
+
+def over_limit(message: str, field: str = "") -> Refused:
+    return Refused(StatusCode.RESOURCE_EXHAUSTED, "LIMIT_EXCEEDED", message, field)

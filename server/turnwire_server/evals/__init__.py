@@ -1,0 +1,1 @@
+"""The eval harness, a client of the service."""

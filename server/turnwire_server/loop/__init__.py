@@ -1,0 +1,1 @@
+"""The worker: decides a run's next step from its folded state."""

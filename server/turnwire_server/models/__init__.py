@@ -1,0 +1,1 @@
+"""Model providers: wire adapters, key pools, fallback, leak detection and prices."""

@@ -1,0 +1,80 @@
+"""What the loop gives a model and gets back, whatever the provider."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from turnwire import v1 as pb
+
+MAX_REPLY_BYTES = 1 << 20
+"""Text, thinking, arguments and replay data together. A reply and its approval then each fit one frame."""
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """One side's say. Roles alternate, from "user" to "user".
+
+    After an assistant turn with calls, the user turn opens with one result for each, in call order.
+    A turn never changes, so an adapter keeps its JSON in `spelled` and a step costs little more for a long history.
+    """
+
+    role: Literal["user", "assistant"]
+    blocks: Sequence[pb.Block]
+    issuer: str = ""
+    """The "provider:name" that wrote it. No other model may be sent its thinking or `replay_json`."""
+    spelled: dict[Hashable, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    """Already legal for every provider."""
+    description: str
+    schema_json: str
+    """Its root is a plain object schema."""
+
+
+@dataclass(slots=True)
+class ModelRequest:
+    system: Sequence[str]
+    """Blocks of the system prompt. The first is the stable prefix, shared by all of an agent's runs."""
+    turns: Sequence[Turn]
+    tools: tuple[ToolSpec, ...] = ()
+    forbid_tools: bool = False
+    temperature: float | None = None
+    max_output_tokens: int | None = None
+    reasoning_effort: str | None = None
+    output_schema_json: str | None = None
+    """The prompt already states it, and the loop validates the answer. A provider may enforce it too."""
+
+
+@dataclass(slots=True)
+class Reply:
+    content: list[pb.Block]
+    """A call's `call_id` is the provider's, and may be empty or repeated. The loop replaces it."""
+    stop: pb.ModelStop.ValueType
+    reminder: str = ""
+    """Set when the model broke the format of its calls: what to tell it before asking again."""
+
+
+class Listener(Protocol):
+    """Hears a reply as it streams."""
+
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str) -> None: ...
+
+    def usage(self, usage: pb.Usage) -> None:
+        """The call's usage so far, which replaces any earlier report. It counts even if the call then fails."""
+
+
+class ModelError(Exception):
+    """No reply could be had. The message never holds a key."""
+
+    def __init__(
+        self, cause: pb.FailureCause.ValueType, message: str, retry_after: float | None = None, recovers_in: float = 0
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.retry_after = retry_after
+        """Seconds, if the provider said when to come back."""
+        self.recovers_in = recovers_in
+        """Seconds until the first resting key of the chain is usable again."""

@@ -1,0 +1,59 @@
+"""What every file that users write has in common. Each part declares its own section; `config` joins them."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, SecretStr, ValidationError, ValidationInfo
+
+from turnwire_server.errors import ConfigError
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+def _from_environment(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value()
+    if not text.startswith("env:"):
+        return secret
+    name = text.removeprefix("env:")
+    if not (value := os.environ.get(name, "").strip()):
+        raise ValueError(f"the environment variable {name} is not set")
+    return SecretStr(value)
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).absolute()
+
+
+Secret = Annotated[SecretStr, AfterValidator(_from_environment)]
+"""The value itself, or "env:NAME"."""
+
+FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
+"""A relative path starts at the folder of the file that names it."""
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+
+
+def validate(kind: type[Parsed], data: Any, where: str, folder: Path = Path()) -> Parsed:
+    """Check parsed data, and name each key that is at fault."""
+    try:
+        return kind.model_validate(data, context={"folder": folder})
+    except ValidationError as error:
+        lines = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            cause = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+            lines.append(": ".join(filter(None, (where, key, cause.removeprefix("Value error, ")))))
+        raise ConfigError("\n".join(lines)) from None

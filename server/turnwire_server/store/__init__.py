@@ -1,0 +1,1 @@
+"""The log, and the tables derived from it, on SQLite or PostgreSQL."""

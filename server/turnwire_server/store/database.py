@@ -1,0 +1,30 @@
+"""What the store needs of a SQL database. Statements are written once, for both, with `$1` placeholders."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+Row = Sequence[Any]
+Result = TypeVar("Result")
+
+
+class Connection(Protocol):
+    async def execute(self, sql: str, *values: object) -> Sequence[Row]:
+        """Run one statement inside the transaction, and return its rows."""
+
+
+class Database(Protocol):
+    """Every method raises `StoreUnavailable` when the database fails."""
+
+    dialect: Literal["sqlite", "postgresql"]
+
+    async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
+        """Run `work` atomically, and return once it is on disk. An exception from it undoes it.
+
+        `work` awaits nothing but its connection. It may be run again after a deadlock, and must lock a row
+        (by writing it) before it relies on what it read. `bulky` work is kept off the event loop.
+        """
+
+    async def query(self, sql: str, *values: object) -> Sequence[Row]:
+        """Read what has been committed."""
+
+    async def close(self) -> None: ...

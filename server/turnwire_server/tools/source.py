@@ -1,0 +1,68 @@
+"""The one interface behind which remote hosts, MCP servers, built-ins and sub-agents execute calls."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from turnwire import v1 as pb
+from turnwire_server.session.record_pb2 import BoundTool
+
+if TYPE_CHECKING:
+    from turnwire_server.store.journal import Attempt
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A call that is logged as dispatched."""
+
+    attempt: "Attempt"
+    tool: BoundTool
+    call: pb.Call
+    executor: str
+    resumed: bool
+    """An earlier attempt dispatched it, so it may have run already."""
+    interrupted: asyncio.Future[None]
+    """Done when the call should stop. The source has a short grace to answer before its task is cancelled."""
+    progress: Callable[[str], None]
+
+
+@dataclass(slots=True)
+class Answer:
+    output: pb.ToolOutput
+    events: Sequence[pb.Event] = ()
+    """Changes to the session, logged with the result."""
+    child_run: pb.RunInfo | None = None
+    on_stored: Callable[[bool], None] | None = None
+    """Told whether the result reached the log."""
+
+
+def text_answer(text: str, *, is_error: bool = False, events: Sequence[pb.Event] = ()) -> Answer:
+    return Answer(pb.ToolOutput(content=[pb.Block(text=text)], is_error=is_error), events)
+
+
+class Unreachable(Exception):
+    """Nothing was there to take the call, so it did not run."""
+
+
+class Lost(Exception):
+    """The call may have run, and no answer will come."""
+
+
+class Stopped(Exception):
+    """The call was interrupted part way."""
+
+
+class Dormant(Exception):
+    """The call can do nothing until an approval is decided. A later attempt resumes it."""
+
+
+class Source(Protocol):
+    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
+        """Name something that can take a call right now. If `pinned`, it must have the tool's exact schema."""
+
+    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
+        """Wait for one, or raise `Unreachable`. The caller sets the deadline."""
+
+    async def execute(self, delivery: Delivery) -> Answer:
+        """Run the call, or carry on with a resumed one. Raises `Unreachable`, `Lost`, `Stopped` or `Dormant`."""

@@ -1,0 +1,1 @@
+"""The other kind of worker, whose steps come from a file."""
