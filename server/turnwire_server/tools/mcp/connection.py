@@ -1,0 +1,176 @@
+"""One connection to one MCP server, from its start to its end.
+
+The SDK cancels the task that entered it when its transport fails, so it lives in a task of its own. Callers only
+wait on that task and on their calls' tasks, and never see those cancellations.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from mcp import Client, types
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from pydantic import ValidationError
+
+from turnwire import v1 as pb
+from turnwire_server.tools.mcp import convert, transports
+from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.source import Lost, Unreachable
+
+MAX_TOOLS = 2000
+MAX_PAGES = 200
+
+log = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(self, label: str, settings: McpServerSettings) -> None:
+        self.tools: dict[str, pb.ToolDefinition] = {}
+        self.settled: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Why it could not be opened, or "" once it has opened."""
+        self._label = label
+        self._settings = settings
+        self._client: Client | None = None
+        self._retired = False
+        self._tools_changed = False
+        self._calls: set[asyncio.Task[pb.ToolOutput]] = set()
+        self._stderr: deque[str] = deque(maxlen=20)
+        self._wake = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        self.task = asyncio.create_task(self._live(), name=label)
+
+    @property
+    def is_open(self) -> bool:
+        return self._client is not None and not self._retired
+
+    def call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> asyncio.Task[pb.ToolOutput]:
+        """The task raises `Unreachable` or `Lost`. Cancelling it tells the server to stop."""
+        task = asyncio.create_task(self._call(name, arguments, on_progress))
+        self._calls.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def close(self, cause: str) -> None:
+        self._settle(cause)
+        self._retired = True
+        self._scope.cancel()
+
+    async def _live(self) -> None:
+        settings = self._settings
+        patience = settings.connect_timeout_seconds
+        deadline = asyncio.get_running_loop().call_later(patience, self.close, f"no answer within {patience:g} s")
+        if settings.url:
+            transport = transports.http(settings.url, settings)
+        else:
+            transport = transports.stdio(str(settings.command), settings, self._stderr, self._retire)
+        try:
+            with self._scope:
+                # A result that breaks its output schema is still the only record of what the tool did.
+                client = Client(transport, message_handler=self._notified, cache=None, validate_tool_results=False)
+                async with client:
+                    await self._list_tools(client)
+                    deadline.cancel()
+                    self._client = client
+                    self._settle("")
+                    await self._serve(client)
+        except Exception as error:
+            if self._client:
+                log.warning("%s was disconnected: %s", self._label, self._explain(error))
+            self._settle(self._explain(error))
+        finally:
+            deadline.cancel()
+            self.close("the connection closed")
+            for call in self._calls:
+                call.cancel()
+
+    async def _serve(self, client: Client) -> None:
+        while self._calls or not self._retired:
+            await self._wake.wait()
+            self._wake.clear()
+            if self._tools_changed and not self._retired:
+                try:
+                    with anyio.fail_after(self._settings.connect_timeout_seconds):
+                        await self._list_tools(client)
+                except (MCPError, ValueError, TimeoutError):
+                    self._retire()
+        # Saying goodbye to an HTTP server has a deadline only when cancelled.
+        self._scope.cancel()
+
+    async def _list_tools(self, client: Client) -> None:
+        self._tools_changed = False
+        if client.server_capabilities.tools is None:
+            return
+        tools, cursor = {}, None
+        for _ in range(MAX_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            tools.update({tool.name: convert.definition(tool, self._settings) for tool in page.tools})
+            if len(tools) > MAX_TOOLS:
+                break
+            if not (cursor := page.next_cursor):
+                self.tools = tools
+                return
+        raise ValueError(f"it lists more than {MAX_TOOLS} tools or {MAX_PAGES} pages of them")
+
+    async def _notified(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._tools_changed = True
+            self._wake.set()
+
+    async def _call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> pb.ToolOutput:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            on_progress(convert.progress(progress, total, message))
+
+        if self._client is None or self._retired:
+            raise Unreachable(f"{self._label} is not connected")
+        try:
+            return convert.output(await self._client.call_tool(name, arguments, progress_callback=report))
+        except Exception as error:
+            cause = self._explain(error)
+            if not _is_disconnection(error):
+                return pb.ToolOutput(content=[pb.Block(text=f"{self._label}: {cause}")], is_error=True)
+            self._retire()
+            if transports.never_ran(error.__cause__):
+                raise Unreachable(f"{self._label} did not take the call: {cause}") from None
+            raise Lost(f"{self._label} was lost during the call: {cause}") from None
+
+    def _retire(self) -> None:
+        """Take no more calls. Those in flight may still be answered."""
+        self._retired = True
+        self._wake.set()
+
+    def _forget(self, call: asyncio.Task[pb.ToolOutput]) -> None:
+        self._calls.discard(call)
+        self._wake.set()
+        if not call.cancelled():
+            call.exception()  # Its caller may have left.
+
+    def _settle(self, cause: str) -> None:
+        if not self.settled.done():
+            last_words = " | ".join(self._stderr.copy())[-1000:]
+            wrote = f"; it wrote {last_words!r}" if last_words else ""
+            self.settled.set_result(f"{self._label} is unavailable: {cause}{wrote}" if cause else "")
+
+    def _explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        match error:
+            case ConnectionClosedError() if self._settings.command:
+                return "the process exited"
+            case ConnectionClosedError() if error.__cause__:
+                error = error.__cause__
+            case FileNotFoundError() if self._settings.command:
+                return "the command was not found"
+            case ValidationError():
+                problem = error.errors()[0]
+                return f"its answer is malformed: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        return self._settings.redact(str(error) or type(error).__name__)
+
+
+def _is_disconnection(error: Exception) -> bool:
+    # Servers also use the code of a closed connection, -32000, for errors of their own.
+    return isinstance(error, ConnectionClosedError) or (
+        isinstance(error, MCPError) and error.message.startswith(("Connection closed", "SSE stream failed"))
+    )

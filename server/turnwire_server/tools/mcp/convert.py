@@ -1,0 +1,71 @@
+"""MCP's tools and results as ours."""
+
+import base64
+import json
+from fnmatch import fnmatchcase
+
+from mcp import types
+
+from turnwire import v1 as pb
+from turnwire_server.tools.mcp.settings import McpServerSettings
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def definition(tool: types.Tool, settings: McpServerSettings) -> pb.ToolDefinition:
+    hints = tool.annotations if settings.trust_annotations and tool.annotations else types.ToolAnnotations()
+    declared = any(fnmatchcase(tool.name, pattern) for pattern in settings.idempotent_tools)
+    return pb.ToolDefinition(
+        name=tool.name,
+        description=tool.description or tool.title or "",
+        input_schema_json=_json(tool.input_schema),
+        tier=pb.TIER_READ_ONLY if hints.read_only_hint else pb.TIER_UNSPECIFIED,
+        idempotent=bool(declared or hints.read_only_hint or hints.idempotent_hint),
+        timeout_seconds=settings.call_timeout_seconds,
+    )
+
+
+def output(result: types.CallToolResult) -> pb.ToolOutput:
+    details = "" if result.structured_content is None else _json(result.structured_content)
+    content = [_block(item) for item in result.content]
+    # Servers should repeat structured content as text. Where one does not, the model would see nothing.
+    if details and not any(isinstance(item, types.TextContent) for item in result.content):
+        content.append(pb.Block(text=details))
+    return pb.ToolOutput(content=content, details_json=details, is_error=result.is_error)
+
+
+def progress(done: float, total: float | None, message: str | None) -> str:
+    count = f"{done:.12g}" if total is None else f"{done:.12g}/{total:.12g}"
+    return f"{message} ({count})" if message else count
+
+
+def _block(item: types.ContentBlock) -> pb.Block:
+    match item:
+        case types.TextContent():
+            return pb.Block(text=item.text)
+        case types.ImageContent() | types.AudioContent():
+            return _binary(item.data, item.mime_type, item.type)
+        case types.ResourceLink():
+            about = ": ".join(filter(None, (item.name, item.description)))
+            return pb.Block(text=f"[link to {item.uri}] {about}")
+    resource = item.resource
+    if isinstance(resource, types.TextResourceContents):
+        return pb.Block(text=f"[resource {resource.uri}]\n{resource.text}")
+    return _binary(resource.blob, resource.mime_type or "application/octet-stream", f"resource {resource.uri}")
+
+
+def _binary(encoded: str, media_type: str, what: str) -> pb.Block:
+    try:
+        data = base64.b64decode(encoded)
+        if media_type in IMAGE_TYPES:
+            return pb.Block(image=pb.Image(media_type=media_type, data=data))
+        if media_type.startswith("text/"):
+            return pb.Block(text=f"[{what}]\n{data.decode(errors='replace')}")
+    except ValueError:
+        return pb.Block(text=f"[{what} left out: it is not valid base64]")
+    return pb.Block(text=f"[{what} left out: {len(data)} bytes of {media_type}]")
+
+
+def _json(value: object) -> str:
+    # Not orjson, which stops at 64-bit integers.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

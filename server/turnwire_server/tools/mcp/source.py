@@ -1,0 +1,153 @@
+"""MCP servers as a source of tools. Each is connected when it is first needed, and again after it is lost."""
+
+import asyncio
+import importlib
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import from_json
+
+from turnwire import v1 as pb
+from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.source import Answer, Delivery, Lost, Stopped, Unreachable, text_answer
+
+if TYPE_CHECKING:
+    from turnwire_server.tools.mcp.connection import Connection
+
+# While a server is broken, one new run in each period tries it again, and waits only briefly.
+RETRY_PERIOD_SECONDS = 10.0
+RETRY_WAIT_SECONDS = 3.0
+
+
+class McpSource:
+    def __init__(self, servers: Mapping[str, McpServerSettings]) -> None:
+        self._servers = servers
+        self._latest: dict[str, Connection] = {}
+        self._alive: set[Connection] = set()
+        self._failures: dict[str, str] = {}
+        self._retry_times: dict[str, float] = {}
+        self._closed = False
+
+    async def tools(self, names: Sequence[str]) -> tuple[list[BoundTool], list[str]]:
+        """These servers' tools, and a warning for each server that cannot be had."""
+        names = list(dict.fromkeys(names))
+        await asyncio.gather(*(self._prepare(name) for name in names if name in self._servers and not self._open(name)))
+        tools, warnings = [], []
+        for name in names:
+            if connection := self._open(name):
+                for definition in connection.tools.values():
+                    tools.append(
+                        BoundTool(definition=definition, source="mcp", origin=name, origin_name=definition.name)
+                    )
+            else:
+                warnings.append(self._why_not(name))
+        return tools, warnings
+
+    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
+        connection = self._open(tool.origin)
+        offered = connection.tools.get(_own_name(tool)) if connection else None
+        if offered is None or (pinned and offered.input_schema_json != tool.definition.input_schema_json):
+            return None
+        return tool.origin
+
+    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
+        connection = await self._reach(tool.origin)
+        if executor := self.executor(tenant, tool, pinned):
+            return executor
+        change = "has changed the schema of" if _own_name(tool) in connection.tools else "no longer offers"
+        raise Unreachable(f"{self._label(tool.origin)} {change} {_own_name(tool)!r}")
+
+    async def execute(self, delivery: Delivery) -> Answer:
+        if delivery.resumed:
+            raise Lost(f"the connection to {self._label(delivery.tool.origin)} ended with an earlier attempt")
+        try:
+            arguments = from_json(delivery.call.arguments_json or "{}", allow_inf_nan=False)
+        except ValueError as error:
+            return text_answer(f"The arguments are not valid JSON: {error}", is_error=True)
+        connection = await self._reach(delivery.tool.origin)
+        try:
+            return await self._send(connection, delivery, arguments)
+        except Unreachable:
+            # An HTTP server that has restarted shows it only by refusing a call, which is then safe to repeat.
+            return await self._send(await self._reach(delivery.tool.origin), delivery, arguments)
+
+    async def close(self) -> None:
+        """Disconnect, and wait until every process that was started has ended."""
+        self._closed = True
+        for connection in self._alive:
+            connection.close("Turnwire is shutting down")
+        if self._alive:
+            await asyncio.wait([connection.task for connection in self._alive])
+
+    async def _send(self, connection: "Connection", delivery: Delivery, arguments: Any) -> Answer:
+        tool = delivery.tool
+        call = connection.call(_own_name(tool), arguments, delivery.progress)
+        # MCP gives a cancelled call no answer, so cancel only where the outcome does not matter.
+        harmless = tool.definition.idempotent or tool.definition.tier == pb.TIER_READ_ONLY
+        ends: list[asyncio.Future[Any]] = [call, delivery.interrupted] if harmless else [call]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                raise Stopped
+            if call.cancelled():
+                raise Lost(f"{self._label(tool.origin)} was disconnected during the call")
+            return Answer(call.result())
+        finally:
+            call.cancel()
+
+    async def _prepare(self, name: str) -> None:
+        patience = None
+        if name in self._failures:
+            if time.monotonic() < self._retry_times[name]:
+                return
+            self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
+            patience = RETRY_WAIT_SECONDS
+        with suppress(Unreachable, TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._reach(name)
+
+    async def _reach(self, name: str) -> "Connection":
+        if connection := self._open(name):
+            return connection
+        # The SDK takes a second or more to import: not at start-up, and not on the event loop.
+        module = await asyncio.to_thread(importlib.import_module, "turnwire_server.tools.mcp.connection")
+        if name not in self._servers or self._closed:
+            raise Unreachable(self._why_not(name))
+        connection = self._latest.get(name)
+        if connection is None or (connection.settled.done() and not connection.is_open):
+            started: Connection = module.Connection(self._label(name), self._servers[name])
+            connection = self._latest[name] = started
+            self._alive.add(started)
+            started.task.add_done_callback(lambda _: self._alive.discard(started))
+            started.settled.add_done_callback(lambda settled: self._remember(name, settled.result()))
+        await asyncio.shield(connection.settled)
+        if not connection.is_open:
+            raise Unreachable(connection.settled.result() or self._why_not(name))
+        return connection
+
+    def _remember(self, name: str, failure: str) -> None:
+        if failure:
+            self._failures[name] = failure
+            self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
+        else:
+            self._failures.pop(name, None)
+
+    def _open(self, name: str) -> "Connection | None":
+        connection = self._latest.get(name)
+        return connection if connection and connection.is_open else None
+
+    def _why_not(self, name: str) -> str:
+        if name not in self._servers:
+            return f"{self._label(name)} is not in this server's config"
+        return self._failures.get(name, f"{self._label(name)} is not connected")
+
+    def _label(self, name: str) -> str:
+        settings = self._servers.get(name)
+        return f"MCP server {name!r}" + (f" ({settings.address})" if settings else "")
+
+
+def _own_name(tool: BoundTool) -> str:
+    return tool.origin_name or tool.definition.name
