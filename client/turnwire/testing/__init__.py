@@ -1,0 +1,20 @@
+"""A scripted model on loopback, for testing agents with no key, no cost and no chance."""
+
+from turnwire.testing.conversation import Message
+from turnwire.testing.model import Script, ScriptedModel
+from turnwire.testing.request import Api, Request
+from turnwire.testing.script import Answer, Call, Failure, Gate, Reply, Usage
+
+__all__ = [
+    "Answer",
+    "Api",
+    "Call",
+    "Failure",
+    "Gate",
+    "Message",
+    "Reply",
+    "Request",
+    "Script",
+    "ScriptedModel",
+    "Usage",
+]
