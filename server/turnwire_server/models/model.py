@@ -1,0 +1,104 @@
+"""One model of one provider: what is known about it, and how to call it."""
+
+import asyncio
+import logging
+import re
+import traceback
+from collections.abc import Awaitable
+from decimal import Decimal
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.clock import Clock
+from turnwire_server.models import claude_cli
+from turnwire_server.models.anthropic import Messages
+from turnwire_server.models.chat_completions import ChatCompletions
+from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
+from turnwire_server.models.pool import Key, Pool
+from turnwire_server.models.prices import Prices, look_up
+from turnwire_server.models.responses import Responses
+from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.models.spelling import Adapter
+from turnwire_server.models.text_protocol import complete_with_text_tools
+from turnwire_server.models.transport import Connections, Endpoint
+
+DEFAULT_CONTEXT_WINDOW = 128_000
+MAX_MESSAGE_CHARACTERS = 800
+ADAPTERS: dict[str, type[Adapter]] = {
+    "openai-chat": ChatCompletions,
+    "openai-responses": Responses,
+    "anthropic": Messages,
+}
+_SPEAKS_HARMONY = re.compile(r"gpt-?(5|oss)", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+class Provider:
+    """What a provider's models share."""
+
+    def __init__(self, settings: ProviderSettings, connections: Connections, clock: Clock) -> None:
+        self.settings = settings
+        self.pool = Pool(settings, clock)
+        adapter = ADAPTERS.get(settings.api)
+        self.endpoint = Endpoint(connections, settings, adapter.path, clock) if adapter else None
+        values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
+        self._secrets = sorted({*values, *(value.removeprefix("Bearer ") for value in values)}, key=len, reverse=True)
+
+    def printable(self, message: str) -> str:
+        """One short line with no key in it, though providers and gateways do echo them."""
+        for secret in self._secrets:
+            # A local server's key is often a letter or two, which must not eat parts of words.
+            pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+            message = re.sub(pattern, "[key]", message)
+        return re.sub(r"[\s\0-\x1f\x7f-\x9f]+", " ", message).strip()[:MAX_MESSAGE_CHARACTERS]
+
+
+class Model:
+    def __init__(self, name: str, provider: Provider, settings: ModelSettings, clock: Clock) -> None:
+        shared = provider.settings
+        self.name = name
+        self.pool = provider.pool
+        self._id = name.partition(":")[2]
+        self._provider = provider
+        self._clock = clock
+        self._adapter = ADAPTERS[shared.api](name, shared, settings) if provider.endpoint else None
+        self._text_tools = self._adapter is None or (settings.tool_protocol or shared.tool_protocol) == "text"
+        listing = look_up(shared, self._id)
+        self._prices = Prices(listing, settings)
+        self.priced = self._prices.known
+        listed_window = listing.context_window if listing else None
+        self.context_window = (
+            settings.context_window or shared.context_window or listed_window or DEFAULT_CONTEXT_WINDOW
+        )
+        choices = (settings.leak_check, shared.leak_check, bool(_SPEAKS_HARMONY.search(self._id)))
+        self.checks_leaks = next(choice for choice in choices if choice is not None)
+
+    def cost(self, usage: pb.Usage) -> Decimal | None:
+        """US dollars for one call."""
+        return self._prices.cost(usage, self._clock.now())
+
+    async def complete(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
+        seconds = self._provider.settings.reply_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                if self._text_tools:
+                    return await complete_with_text_tools(partial(self._call, key), request, listener)
+                return await self._call(key, request, listener)
+        except ModelError as error:
+            error.args = (f"{self.name}: {self._provider.printable(str(error))}",)
+            raise error from None
+        except TimeoutError:
+            problem = f"{self.name}: the reply did not end within {seconds:g} s"
+            raise ModelError(pb.FAILURE_CAUSE_TIMEOUT, problem) from None
+        except Exception as error:
+            # An exception's own text may hold a header, so the log gets it only cleaned.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("calling %s failed: %s\n%s", self.name, self._provider.printable(repr(error)), frames)
+            raise ModelError(pb.FAILURE_CAUSE_INTERNAL, f"{self.name}: the call failed inside Turnwire") from None
+
+    def _call(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]:
+        adapter, endpoint, shared = self._adapter, self._provider.endpoint, self._provider.settings
+        if adapter is None or endpoint is None:
+            return claude_cli.complete(shared.command, self._id, request, listener, idle_seconds=shared.idle_seconds)
+        return endpoint.exchange(adapter.headers(key.secret), adapter.body(request), adapter.reader(listener))

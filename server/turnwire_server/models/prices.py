@@ -1,0 +1,74 @@
+"""List prices and context windows from genai-prices, which takes most of a second to load."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+from turnwire import v1 as pb
+from turnwire_server.models.settings import ModelSettings, ProviderSettings
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, TieredPrices
+
+
+def may_be_listed(provider: ProviderSettings) -> bool:
+    return bool(provider.price_list) or (provider.base_url or "").startswith("https:")
+
+
+def look_up(provider: ProviderSettings, model: str) -> ModelInfo | None:
+    if not may_be_listed(provider):
+        return None
+    from genai_prices.data_snapshot import get_snapshot
+
+    snapshot = get_snapshot()
+    try:
+        seller = snapshot.find_provider(None, provider.price_list, provider.base_url)
+    except LookupError:
+        return None
+    return seller.find_model(model.lower(), all_providers=snapshot.providers)
+
+
+class Prices:
+    """The sum that genai-prices would give, without the checks that make its own take 0.2 ms."""
+
+    def __init__(self, listing: ModelInfo | None, settings: ModelSettings) -> None:
+        self._listing = listing
+        overrides = {
+            "input_mtok": settings.input_price,
+            "output_mtok": settings.output_price,
+            "cache_read_mtok": settings.cache_read_price,
+            "cache_write_mtok": settings.cache_write_price,
+        }
+        self._overrides = {unit: price for unit, price in overrides.items() if price is not None}
+        self.known = listing is not None or {"input_mtok", "output_mtok"} <= self._overrides.keys()
+
+    def cost(self, usage: pb.Usage, now: float) -> Decimal | None:
+        if not self.known:
+            return None
+        listed = vars(self._listing.get_prices(datetime.fromtimestamp(now, UTC))) if self._listing else {}
+        prices = listed | self._overrides
+
+        def rate(unit: str, otherwise: Decimal = Decimal(0)) -> Decimal:
+            price: Decimal | TieredPrices | None = prices.get(unit)
+            if price is None:
+                return otherwise
+            if isinstance(price, Decimal):
+                return price
+            return next((tier.price for tier in reversed(price.tiers) if usage.input_tokens > tier.start), price.base)
+
+        # Some providers report a part that is larger than its whole.
+        read = min(usage.cache_read_tokens, usage.input_tokens)
+        written = min(usage.cache_write_tokens, usage.input_tokens - read)
+        reasoning = min(usage.reasoning_tokens, usage.output_tokens)
+        input_rate, output_rate = rate("input_mtok"), rate("output_mtok")
+        millionths = (
+            (usage.input_tokens - read - written) * input_rate
+            + read * rate("cache_read_mtok", input_rate)
+            + written * rate("cache_write_mtok", input_rate)
+            + (usage.output_tokens - reasoning) * output_rate
+            + reasoning * rate("output_reasoning_mtok", output_rate)
+            + 1000 * rate("requests_kcount")
+        )
+        return millionths / 1_000_000

@@ -1,0 +1,97 @@
+"""The `[providers.NAME]` and `[models."provider:name"]` sections of the config."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, JsonValue, PositiveInt, SecretStr
+
+from turnwire_server.settings import Secret, Settings
+
+
+def _fits_a_header(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("must be one line of ASCII text, and not empty")
+    return SecretStr(text)
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError("this is not the name of an HTTP header")
+    return name.lower()
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[\0- ]", url):
+        raise ValueError("must be an http:// or https:// address, such as http://127.0.0.1:8080/v1")
+    if "@" in parts.netloc:
+        raise ValueError("must not hold a password; use api_keys or headers")
+    return url
+
+
+HeaderValue = Annotated[Secret, AfterValidator(_fits_a_header)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Rest = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Price = Annotated[Decimal, Field(ge=0)]
+Strategy = Literal["fill-first", "round-robin", "least-used"]
+ToolProtocol = Literal["native", "text"]
+
+
+class Quirks(Settings):
+    """How a server departs from the plainest form of its API. docs/models.md explains each."""
+
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    effort_field: Literal["reasoning_effort", "reasoning"] = "reasoning_effort"
+    stream_options: bool = True
+    tool_choice_none: bool | None = None
+    cache_control: bool | None = None
+    enforce_schema: bool = False
+    short_call_ids: bool = False
+    assistant_after_results: bool = False
+    reasoning_content: bool = False
+    thought_signatures: bool = False
+    bare_400_is_overflow: bool = False
+
+
+class ProviderSettings(Settings):
+    preset: str | None = None
+    api: Literal["openai-chat", "openai-responses", "anthropic", "claude-cli"] = "openai-chat"
+    base_url: Annotated[str, AfterValidator(_web_address)] | None = None
+    api_keys: tuple[HeaderValue, ...] = ()
+    headers: dict[Annotated[str, AfterValidator(_header_name)], HeaderValue] = Field(default_factory=dict)
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    command: Annotated[tuple[str, ...], Field(min_length=1)] = ("claude",)
+    quirks: Quirks = Quirks()
+
+    context_window: PositiveInt | None = None
+    price_list: str | None = None
+    """A provider's id in genai-prices. Without it, `base_url` is looked up there."""
+    tool_protocol: ToolProtocol = "native"
+    leak_check: bool | None = None
+
+    key_strategy: Strategy = "fill-first"
+    rate_limit_rest_seconds: Rest = 30
+    auth_rest_seconds: Rest = 300
+    quota_rest_seconds: Rest = 3600
+
+    connect_seconds: Seconds = 10
+    idle_seconds: Seconds = 300
+    reply_seconds: Seconds = 3600
+
+
+class ModelSettings(Settings):
+    """Prices are US dollars for a million tokens."""
+
+    context_window: PositiveInt | None = None
+    max_output_tokens: PositiveInt | None = None
+    tool_protocol: ToolProtocol | None = None
+    leak_check: bool | None = None
+    takes_temperature: bool | None = None
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    input_price: Price | None = None
+    output_price: Price | None = None
+    cache_read_price: Price | None = None
+    cache_write_price: Price | None = None
