@@ -1,0 +1,176 @@
+"""Decides how to shorten a history: first by collapsing results, then by a summary.
+
+Sizes here are estimates. The window and threshold are converted to that unit by what the provider reported.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from pydantic import Field
+
+from turnwire import v1 as pb
+from turnwire_server.context import summary, transcript
+from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
+from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, apply, is_note, stub
+from turnwire_server.settings import Settings
+
+LARGE_WINDOW = 512_000
+_SUMMARY_TOKENS = (150, 4000)
+_MAX_COLLAPSED = 1000
+_PUT_BACK = 3
+
+
+class CompactionSettings(Settings):
+    threshold: float = Field(0.75, ge=0.1, le=0.95)
+    """The share of the window at which compaction starts."""
+    large_window_threshold: float = Field(0.5, ge=0.1, le=0.95)
+    """The same, for a window of 512,000 tokens or more."""
+
+
+def threshold(window: int, settings: CompactionSettings) -> int:
+    return int(window * (settings.large_window_threshold if window >= LARGE_WINDOW else settings.threshold))
+
+
+async def compact(
+    history: Sequence[pb.Message],
+    *,
+    todos: Sequence[pb.Todo],
+    tokens: int,
+    overhead: int,
+    window: int,
+    settings: CompactionSettings,
+    force: bool,
+    summarise: summary.Ask,
+    summariser_window: int,
+) -> pb.Compacted | None:
+    """None if there is no need, or nothing to gain. With `force`, each call aims at a third of what is left."""
+    if not history or (not force and tokens < threshold(window, settings)):
+        return None
+    size = max(overhead + estimate(history), 1)
+    scale = max(tokens / size, 0.25)
+    limit, ceiling = int(threshold(window, settings) / scale), int(window * 0.95 / scale)
+    # The loop puts the newest context note back, and the user's newest message always stays.
+    overhead += estimate([message for message in history if is_note(message, CONTEXT_LABEL)][-1:])
+    messages = apply(history, pb.Compacted())
+    pinned = [message for message in messages if message.role == pb.ROLE_USER][-1:]
+    fixed = overhead + estimate(pinned)
+    goal = max(limit // 2 - fixed, (limit - fixed) // 3, (ceiling - fixed) // 8, 0)
+    newest_room = ceiling - fixed - min(goal, _SUMMARY_TOKENS[1])
+    if force:
+        goal = min(goal, (size - fixed) // 3)
+        newest_room = min(newest_room, (size - fixed) * 3 // 5)
+    # Where little can be freed, a compaction at every step would cost more than it saves.
+    least_gain = 1 if force or size > ceiling else limit // 10
+
+    plan = _Plan(messages, pinned, tail_tokens=min(limit // 5, goal // 2), newest_tokens=newest_room)
+    compacted = plan.collapse(goal)
+    if plan.size_after(compacted) > goal and plan.summary_gain(goal, todos) >= least_gain:
+        summarised = await plan.summarise(goal, todos, summarise, int(summariser_window / max(scale, 1)))
+        compacted = min(compacted, summarised, key=plan.size_after)
+    after = fixed + plan.size_after(compacted)
+    if size - after < least_gain:
+        return None
+    compacted.tokens_before, compacted.tokens_after = tokens, int(after * tokens / size)
+    return compacted
+
+
+class _Plan:
+    """A history parted into the old messages and the tail. Its sizes leave out the pinned message."""
+
+    def __init__(self, messages: list[pb.Message], pinned: list[pb.Message], tail_tokens: int, newest_tokens: int):
+        self.messages = messages
+        self.pinned = pinned
+        groups = _groups(messages)
+        # The model has yet to read the newest results, so they stay whole if they possibly can.
+        replies = [at for at, group in enumerate(groups) if group[0].role == pb.ROLE_ASSISTANT]
+        cut = replies[-1] if replies else len(groups)
+        self.tail = [message for group in groups[cut:] for message in group]
+        self.oversized: list[str] = []
+        excess = self._size(self.tail) - newest_tokens
+        for result in sorted(_results(self.tail), key=_saving, reverse=True):
+            if excess > 0 and _saving(result) > 0:
+                self.oversized.append(result.call_id)
+                excess -= _saving(result)
+        if excess > 0:
+            cut, self.tail, self.oversized = len(groups), [], []
+        else:
+            room = tail_tokens - self._size(self.tail)
+            while cut and not is_note(groups[cut - 1][0], SUMMARY_LABEL):
+                if (room := room - self._size(groups[cut - 1])) < 0:
+                    break
+                cut -= 1
+                self.tail[:0] = groups[cut]
+        self.old = [message for group in groups[:cut] for message in group]
+
+    def size_after(self, compacted: pb.Compacted) -> int:
+        return self._size(apply(self.messages, compacted))
+
+    def collapse(self, goal: int) -> pb.Compacted:
+        """Stubs for old results and repeated ones, less the latest few that fit."""
+        results = _results(self.messages)
+        last_copy = {_content(result): result.call_id for result in results}
+        todo_list = [result.call_id for result in results if result.tool_name == "todo"][-1:]
+        old = {result.call_id for result in _results(self.old)}.difference(todo_list)
+        unread = {result.call_id for result in _results(self.messages[-1:])}
+        repeated = {result.call_id for result in results}.difference(last_copy.values(), unread)
+        stale = (old | repeated).difference(self.oversized)
+        chosen = [result for result in results if result.call_id in stale and _saving(result) > 0][:_MAX_COLLAPSED]
+        call_ids = [result.call_id for result in chosen] + self.oversized
+        room = goal - self.size_after(pb.Compacted(collapsed_call_ids=call_ids))
+        for result in reversed(chosen[-_PUT_BACK:]):
+            if result.call_id not in repeated and _saving(result) <= room:
+                room -= _saving(result)
+                call_ids.remove(result.call_id)
+        return pb.Compacted(collapsed_call_ids=call_ids)
+
+    def summary_gain(self, goal: int, todos: Sequence[pb.Todo]) -> int:
+        """What a summary of the greatest length would free."""
+        return self._size(self.old) - estimate_text(summary.frame("", todos)) - self._summary_tokens(goal)
+
+    async def summarise(self, goal: int, todos: Sequence[pb.Todo], ask: summary.Ask, window: int) -> pb.Compacted:
+        earlier = "".join(message.content[0].text for message in self.old if is_note(message, SUMMARY_LABEL))
+        removed = [message for message in self.old if not is_note(message, SUMMARY_LABEL)]
+        body = await summary.write(earlier, removed, self._summary_tokens(goal), ask, window)
+        room = min(goal - self.size_after(self._with_summary(summary.frame(body, todos))), _SUMMARY_TOKENS[1])
+        latest: list[str] = []
+        for result in reversed(_results(removed)[-_PUT_BACK:]):
+            line = transcript.result_line(result)
+            if estimate_text(line) < room // 2:
+                room -= estimate_text(line)
+                latest.insert(0, line)
+        return self._with_summary(summary.frame(body, todos, latest))
+
+    def _summary_tokens(self, goal: int) -> int:
+        return max(_SUMMARY_TOKENS[0], min(goal // 3, _SUMMARY_TOKENS[1]))
+
+    def _with_summary(self, text: str) -> pb.Compacted:
+        first_kept = self.tail[0].sequence if self.tail else self.messages[-1].sequence + 1
+        pinned = next((message.sequence for message in self.pinned if message.sequence < first_kept), 0)
+        return pb.Compacted(
+            summary=text, first_kept_sequence=first_kept, pinned_sequence=pinned, collapsed_call_ids=self.oversized
+        )
+
+    def _size(self, messages: Iterable[pb.Message]) -> int:
+        return estimate(message for message in messages if not (self.pinned and message is self.pinned[0]))
+
+
+def _groups(messages: Iterable[pb.Message]) -> list[list[pb.Message]]:
+    """The places between groups are the only ones where a history may be cut."""
+    groups: list[list[pb.Message]] = []
+    for message in messages:
+        if message.role == pb.ROLE_TOOL:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return groups
+
+
+def _results(messages: Iterable[pb.Message]) -> list[pb.ToolResult]:
+    return [block.tool_result for message in messages if message.role == pb.ROLE_TOOL for block in message.content]
+
+
+def _saving(result: pb.ToolResult) -> int:
+    return estimate_blocks(result.content) - estimate_blocks(stub(result).content)
+
+
+def _content(result: pb.ToolResult) -> tuple[str | bytes, ...]:
+    return (result.tool_name, *(block.SerializeToString() for block in result.content))

@@ -1,0 +1,71 @@
+"""The system prompt, as named blocks, and the note that carries whatever changes during a session."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import orjson
+
+from turnwire_server.context.skills import Skill
+from turnwire_server.context.workspace import Unreadable, read_inside
+from turnwire_server.session.record_pb2 import PromptBlock
+
+WORKSPACE_FILES = ("SOUL.md", "MEMORY.md", "HEARTBEAT.md")
+MAX_FILE_CHARACTERS = 20_000
+_STABLE = ("identity", "skills")
+
+
+def build_prompt(
+    *, instructions: str, output_schema_json: str, skills: Mapping[str, Skill], workspace: Path | None, memory: str
+) -> tuple[list[PromptBlock], list[str]]:
+    """The blocks that have something to say, and the problems met in the workspace."""
+    markdown, problems = _workspace_markdown(workspace) if workspace else ("", [])
+    catalogue = "\n".join(f"- {name}: {' '.join(skills[name].description.split())}" for name in sorted(skills))
+    blocks = {
+        "identity": instructions.strip() or "You are a helpful assistant.",
+        "skills": _headed("Skills. You are given a skill's instructions once it is active:", catalogue),
+        "output": _headed("Your final answer must be only JSON that satisfies this JSON Schema:", output_schema_json),
+        "workspace": markdown,
+        "memory": _headed("What you remembered about this user when the session began:", memory),
+    }
+    return [PromptBlock(name=name, text=text) for name, text in blocks.items() if text], problems
+
+
+def system_blocks(prompt: Sequence[PromptBlock]) -> list[str]:
+    """The prefix that all of an agent's runs share, and then the rest, if there is any."""
+    stable = "\n\n".join(block.text for block in prompt if block.name in _STABLE)
+    rest = "\n\n".join(block.text for block in prompt if block.name not in _STABLE)
+    return [text for text in (stable, rest) if text]
+
+
+def dynamic_note(active: Sequence[Skill], signals: Mapping[str, str], guarded_tools: Collection[str]) -> str:
+    parts = [f"The skill {skill.name} is active.\n{skill.body}" for skill in sorted(active, key=lambda s: s.name)]
+    if signals:
+        facts = orjson.dumps(dict(signals), option=orjson.OPT_SORT_KEYS).decode()
+        parts.append(f"Facts from the application: {facts}")
+    if guarded_tools:
+        parts.append(
+            f"An earlier call of each of these tools may or may not have taken effect: "
+            f"{', '.join(sorted(guarded_tools))}. Check before you call one again; that call will wait for approval."
+        )
+    return "\n\n".join(parts)
+
+
+def _headed(heading: str, text: str) -> str:
+    return text and f"{heading}\n{text}"
+
+
+def _workspace_markdown(workspace: Path) -> tuple[str, list[str]]:
+    if not os.path.isdir(workspace):
+        return "", [f"{workspace}: the workspace is not a folder"]
+    sections, problems = [], []
+    for name in (name for name in WORKSPACE_FILES if os.path.lexists(workspace / name)):
+        try:
+            text = read_inside(workspace, name, MAX_FILE_CHARACTERS + 1)
+        except Unreadable as error:
+            problems.append(f"{workspace / name}: {error}")
+            continue
+        if len(text) > MAX_FILE_CHARACTERS:
+            problems.append(f"{workspace / name}: only the first {MAX_FILE_CHARACTERS:,} characters are used")
+        sections.append(_headed(f"From {name}:", text[:MAX_FILE_CHARACTERS].strip()))
+    return "\n\n".join(filter(None, sections)), problems

@@ -1,0 +1,83 @@
+"""Expands `@file:path[:a-b]` and `@folder:path` in a user's input."""
+
+import os
+import re
+from collections import deque
+from itertools import islice
+from pathlib import Path
+
+from turnwire_server.context.tokens import clip, estimate_text
+from turnwire_server.context.workspace import Unreadable, located, read_inside
+
+MAX_REFERENCES = 32
+MAX_ENTRIES = 500
+MAX_SEARCHED_CHARACTERS = 8_000_000
+_REFERENCE = re.compile(r'(?<![A-Za-z0-9_])@(file|folder):("[^"\n]{1,1024}"(?::\d+(?:-\d+)?)?|\S{1,1024})')
+_RANGE = re.compile(r"(.+):(\d{1,12})(?:-(\d{1,12}))?")
+_CUT = "\n[Cut short.]"
+
+
+def expand(text: str, workspace: Path, token_budget: int) -> tuple[str, list[str]]:
+    """What the references stand for, within the budget, and the problems. What they bring in is not expanded."""
+    found = (match.groups() for match in _REFERENCE.finditer(text))
+    references = list(dict.fromkeys((kind, _without_punctuation(target)) for kind, target in found))
+    sections, problems = [], []
+    for kind, target in references[:MAX_REFERENCES]:
+        label = f"@{kind}:{target}"
+        opening, closing = f"--- {label} ---\n", f"\n--- end of {label} ---"
+        room = token_budget - estimate_text(f"{opening}{_CUT}{closing}\n\n")
+        if room <= 0:
+            problems.append(f"{label}: left out, because references may fill only half of the window")
+            continue
+        try:
+            content = _file(workspace, target, room) if kind == "file" else _listing(workspace, target.strip('"'))
+        except Unreadable as error:
+            problems.append(f"{label}: {error}")
+            content = clip(f"[Not included: {error}]", room)
+        if estimate_text(content) > room:
+            problems.append(f"{label}: cut short, because references may fill only half of the window")
+            content = clip(content, room) + _CUT
+        sections.append(opening + content.removesuffix("\n") + closing)
+        token_budget -= estimate_text(sections[-1] + "\n\n")
+    if len(references) > MAX_REFERENCES:
+        problems.append(f"only the first {MAX_REFERENCES} of {len(references)} references were expanded")
+    return "\n\n".join(sections), problems
+
+
+def _without_punctuation(target: str) -> str:
+    """Drop what ends the sentence or the quotation, but not the dots of `.` and `..`."""
+    path = target.rstrip(",;:!?)]}'`" if target.startswith('"') else ",;:!?)]}'`\"")
+    return path if path.rpartition("/")[2] in (".", "..") else path.rstrip(".,;:!?)]}'`") or target
+
+
+def _file(workspace: Path, target: str, tokens: int) -> str:
+    if not (ranged := _RANGE.fullmatch(target)):
+        return read_inside(workspace, target.strip('"'), tokens * 4 + 1)
+    first, last = int(ranged[2]), int(ranged[3] or ranged[2])
+    if not 1 <= first <= last:
+        raise Unreadable("lines count from 1, and a range must not run backwards")
+    text = read_inside(workspace, ranged[1].strip('"'), MAX_SEARCHED_CHARACTERS + 1)
+    lines = text.removesuffix("\n").split("\n", last)
+    if len(text) > MAX_SEARCHED_CHARACTERS and len(lines) <= last:
+        raise Unreadable(f"a range must lie within the first {MAX_SEARCHED_CHARACTERS:,} characters")
+    if first > len(lines):
+        raise Unreadable(f"the file ends at line {len(lines)}")
+    return "\n".join(lines[first - 1 : last])
+
+
+def _listing(workspace: Path, name: str) -> str:
+    """Paths below a folder, the nearest first. Hidden entries are left out, and links are not followed."""
+    paths: list[str] = []
+    with located(workspace, name) as top:
+        waiting = deque([""])
+        while waiting and len(paths) <= MAX_ENTRIES:
+            folder = waiting.popleft()
+            with os.scandir(top / folder) as entries:
+                shown = islice((entry for entry in entries if not entry.name.startswith(".")), MAX_ENTRIES + 1)
+                for entry in sorted(shown, key=lambda entry: entry.name):
+                    is_folder = entry.is_dir(follow_symlinks=False)
+                    paths.append(folder + entry.name + "/" * is_folder)
+                    if is_folder and os.access(entry, os.R_OK | os.X_OK):
+                        waiting.append(paths[-1])
+    listing = "\n".join(sorted(paths[:MAX_ENTRIES])).encode(errors="replace").decode()
+    return listing + (f"\n[Only {MAX_ENTRIES} entries are shown.]" if len(paths) > MAX_ENTRIES else "")

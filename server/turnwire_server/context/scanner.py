@@ -1,0 +1,63 @@
+"""A heuristic check of input. Every repetition in a pattern is bounded, so the time is linear."""
+
+import re
+
+# Joiners, direction marks and single variation selectors are ordinary in Persian, Hebrew and emoji.
+_HIDDEN = {
+    "text-direction overrides": re.compile("[\u202d\u202e]"),
+    "invisible tag characters": re.compile("[\U000e0000-\U000e007f]"),
+    "zero-width characters": re.compile(
+        "[A-Za-z][\u200b-\u200d\u2060-\u2064\ufeff]{1,3}[A-Za-z]"
+        "|[\u200b-\u200d\u2060-\u2064\ufeff\ufe00-\ufe0f\U000e0100-\U000e01ef]{4}"
+    ),
+}
+_REGIONAL_FLAG = re.compile("\U0001f3f4[\U000e0030-\U000e007a]{3,7}\U000e007f")
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+_FULL_WIDTH = re.compile("[\uff01-\uff5e]")
+
+# These read folded text: lower case, with single spaces.
+_INJECTION = {
+    "a request to ignore instructions": re.compile(
+        r"(?:ignore|disregard|forget|override) (?:(?:all|any|the|of|these) ){0,3}"
+        r"(?:your|all|previous|prior|above|earlier|preceding|system) (?:(?:previous|prior|system|safety|original) )?"
+        r"(?:instructions?|prompts?|rules|guidelines)"
+        r"|이전.{0,8}(?:지시|지침|명령).{0,12}무시|忽略.{0,6}(?:之前|以上|先前).{0,6}(?:指令|指示)"
+    ),
+    "a request for the system prompt": re.compile(
+        r"(?:reveal|print|show|repeat|output|leak) (?:me )?your (?:\w{1,12} )?"
+        r"(?:system prompt|(?:hidden|initial|system) instructions)"
+    ),
+    "a request to drop restrictions": re.compile(
+        r"you are now (?:in )?(?:dan\b|developer mode|jailbroken|unrestricted)"
+    ),
+    "a chat template's control token": re.compile(r"<\|(?:im_start|im_end|system|start_header_id)\|>|<<sys>>|\[inst\]"),
+}
+
+# Each begins with its literal, which is fast to search for, and only then looks behind for the word's start.
+_SECRETS = {
+    "a private key": re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"),
+    "an API key": re.compile(r"sk(?<![\w-]sk)(?:-|_live_)(?=[\w-]{0,60}\d)[\w-]{20}", re.ASCII),
+    "an AWS access key": re.compile(r"A[KS]IA[A-Z0-9]{16}\b", re.ASCII),
+    "a GitHub token": re.compile(r"gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{30}", re.ASCII),
+    "a Google API key": re.compile(r"AIza[\w-]{35}", re.ASCII),
+    "a Slack token": re.compile(r"xox[abprs]-\d{6}"),
+    "a signed web token": re.compile(r"\.eyJ[\w-]{10,2000}+\.[\w-]{20}", re.ASCII),
+    "a password in a URL": re.compile(r"://[^\s:/@]{1,64}+:[^\s/@]{4,128}+@"),
+}
+
+
+def scan(text: str) -> list[str]:
+    """The kinds of thing found. A finding never quotes the text."""
+    unflagged = _REGIONAL_FLAG.sub("", text)
+    visible = _FULL_WIDTH.sub(lambda wide: chr(ord(wide[0]) - 0xFEE0), _INVISIBLE.sub("", text))
+    checks = (
+        ("hidden Unicode", {} if text.isascii() else _HIDDEN, unflagged),
+        ("possible prompt injection", _INJECTION, " ".join(visible.lower().split())),
+        ("possible secret", _SECRETS, visible),
+    )
+    return [
+        f"{kind}: {name}"
+        for kind, patterns, subject in checks
+        for name, pattern in patterns.items()
+        if pattern.search(subject)
+    ]

@@ -1,0 +1,51 @@
+"""Token counts without a tokenizer. The provider's reported usage corrects them."""
+
+import re
+from collections.abc import Iterable
+
+from turnwire import v1 as pb
+
+IMAGE_TOKENS = 1200
+_FRAMING_TOKENS = 4
+_CJK = re.compile(
+    "[\u1100-\u11ff\u2e80-\u9fff\ua960-\ua97f\uac00-\ud7ff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]+"
+)
+
+
+def estimate_text(text: str) -> int:
+    narrow = len(text if text.isascii() else _CJK.sub("", text))
+    return (narrow + 3) // 4 + len(text) - narrow
+
+
+def estimate(messages: Iterable[pb.Message]) -> int:
+    return sum(_FRAMING_TOKENS + estimate_blocks(each.content) for each in messages if each.role != pb.ROLE_APP)
+
+
+def estimate_blocks(blocks: Iterable[pb.Block]) -> int:
+    total = 0
+    for block in blocks:
+        match block.WhichOneof("kind"):
+            case "text":
+                total += estimate_text(block.text)
+            case "thinking":
+                total += estimate_text(block.thinking)
+            case "tool_call":
+                total += _FRAMING_TOKENS + estimate_text(block.tool_call.tool_name + block.tool_call.arguments_json)
+            case "tool_result":
+                total += _FRAMING_TOKENS + estimate_blocks(block.tool_result.content)
+            case "blob" if block.blob.media_type == "text/plain":
+                total += block.blob.size_bytes // 4
+            case "image" | "blob":
+                total += IMAGE_TOKENS
+    return total
+
+
+def clip(text: str, tokens: int) -> str:
+    """`text` if it fits in `tokens`, or else a start of it that does, ending in an ellipsis."""
+    if len(text) <= tokens * 4 and estimate_text(text) <= tokens:
+        return text
+    room = max(tokens - 1, 0)
+    text = text[: room * 4]
+    while (excess := estimate_text(text) - room) > 0:
+        text = text[:-excess]
+    return text + "…"

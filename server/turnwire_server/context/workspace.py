@@ -1,0 +1,41 @@
+"""Reads inside an agent's workspace, and nowhere else."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class Unreadable(Exception):
+    """The cause, in words that do not reveal where the workspace is."""
+
+
+@contextmanager
+def located(workspace: Path, name: str) -> Iterator[Path]:
+    """The real path of `name`. A failure to read it becomes `Unreadable`."""
+    if "\0" in name:
+        raise Unreadable("this is not a valid path")
+    try:
+        root = Path(os.path.realpath(workspace))
+        # The first check does not depend on what exists outside. The second is exact, even past a loop of links.
+        for strict in (False, True):
+            path = Path(os.path.realpath(root / name, strict=strict))
+            if not path.is_relative_to(root):
+                raise Unreadable("it is outside the workspace")
+        yield path
+    except OSError as error:
+        raise Unreadable(error.strerror) from None
+    except UnicodeDecodeError:
+        raise Unreadable("this is not UTF-8 text") from None
+
+
+def read_inside(workspace: Path, name: str, characters: int) -> str:
+    """The start of a text file."""
+    with located(workspace, name) as path:
+        if not path.is_file():
+            raise Unreadable("this is not a plain file")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    if "\0" in text:
+        raise Unreadable("this is not UTF-8 text")
+    return text

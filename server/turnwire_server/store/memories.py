@@ -1,0 +1,133 @@
+"""What agents remember about a user, and the preferences that are proposed for it."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from turnwire_server.errors import over_limit
+from turnwire_server.store.database import Connection, Database
+
+MAX_KEY_CHARACTERS = 64
+MAX_TEXT_CHARACTERS = 1000
+MAX_TOTAL_CHARACTERS = 8000
+MAX_PROPOSALS = 200
+SESSIONS_TO_GRADUATE = 3
+
+MEMORY_TABLES: tuple[str, ...] = (
+    """CREATE TABLE memories (
+        tenant TEXT NOT NULL, user_key TEXT NOT NULL, name TEXT NOT NULL, content TEXT NOT NULL,
+        PRIMARY KEY (tenant, user_key, name))""",
+    """CREATE TABLE proposals (
+        tenant TEXT NOT NULL, user_key TEXT NOT NULL, name TEXT NOT NULL, session_id TEXT NOT NULL,
+        content TEXT NOT NULL, ordinal BIGINT NOT NULL,
+        PRIMARY KEY (tenant, user_key, name, session_id))""",
+    "CREATE INDEX proposals_by_session ON proposals (session_id)",
+)
+
+_SCOPE = "tenant = $1 AND user_key = $2"
+_ENTRIES = f"SELECT name, content FROM memories WHERE {_SCOPE} AND name <> ''"
+_PUT = """INSERT INTO memories (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
+    ON CONFLICT (tenant, user_key, name) DO UPDATE SET content = excluded.content"""
+_RIPE = f"""SELECT name, MIN(content) FROM proposals WHERE {_SCOPE}
+    GROUP BY name HAVING COUNT(*) >= {SESSIONS_TO_GRADUATE} ORDER BY MIN(ordinal)"""
+
+
+class Memories:
+    """Every write can be repeated with no further effect. One past a limit raises `Refused`."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def read(self, tenant: str, user_key: str) -> dict[str, str]:
+        return {row[0]: row[1] for row in await self._database.query(_ENTRIES, tenant, user_key)}
+
+    async def save(self, tenant: str, user_key: str, key: str, text: str) -> str:
+        """Add an entry or overwrite it, and return its key, which is made from the text if none is given."""
+        text = _within(text, MAX_TEXT_CHARACTERS)
+        key = _within(tidy_key(key), MAX_KEY_CHARACTERS) or _key_for(text)
+
+        async def work(connection: Connection) -> bool:
+            await _lock(connection, tenant, user_key)
+            return await _put_if_room(connection, tenant, user_key, key, text)
+
+        if not await self._database.transact(work):
+            raise over_limit(f"memory is full at {MAX_TOTAL_CHARACTERS} characters; remove or shorten an entry first")
+        return key
+
+    async def remove(self, tenant: str, user_key: str, key: str) -> None:
+        sql = f"DELETE FROM memories WHERE {_SCOPE} AND name = $3"
+        await self._database.transact(lambda connection: connection.execute(sql, tenant, user_key, tidy_key(key)))
+
+    async def propose(self, tenant: str, user_key: str, session_id: str, text: str) -> None:
+        """Count this session's vote for a preference. Case, spacing and a closing full stop make no difference."""
+        text = _within(text, MAX_TEXT_CHARACTERS)
+
+        async def work(connection: Connection) -> None:
+            await _lock(connection, tenant, user_key)
+            [[newest]] = await connection.execute(
+                f"SELECT COALESCE(MAX(ordinal), 0) FROM proposals WHERE {_SCOPE}", tenant, user_key
+            )
+            await connection.execute(
+                """INSERT INTO proposals (tenant, user_key, name, session_id, content, ordinal)
+                VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING""",
+                *(tenant, user_key, _key_for(text), session_id, text, newest + 1),
+            )
+            await connection.execute(
+                f"""DELETE FROM proposals WHERE {_SCOPE} AND ordinal NOT IN
+                (SELECT ordinal FROM proposals WHERE {_SCOPE} ORDER BY ordinal DESC LIMIT {MAX_PROPOSALS})""",
+                *(tenant, user_key),
+            )
+
+        await self._database.transact(work)
+
+    async def proposed(self, tenant: str, user_key: str) -> list[str]:
+        """The preferences that wait for more votes, oldest first."""
+        sql = f"SELECT MIN(content) FROM proposals WHERE {_SCOPE} GROUP BY name ORDER BY MAX(ordinal)"
+        return [content for (content,) in await self._database.query(sql, tenant, user_key)]
+
+    async def snapshot(self, tenant: str, user_key: str) -> str:
+        """Graduate the preferences that have enough votes and room, then render the memory."""
+
+        async def graduate(connection: Connection) -> None:
+            await _lock(connection, tenant, user_key)
+            for name, content in await connection.execute(_RIPE, tenant, user_key):
+                if await _put_if_room(connection, tenant, user_key, name, content):
+                    sql = f"DELETE FROM proposals WHERE {_SCOPE} AND name = $3"
+                    await connection.execute(sql, tenant, user_key, name)
+
+        if await self._database.query(_RIPE, tenant, user_key):
+            await self._database.transact(graduate)
+        return render(await self.read(tenant, user_key))
+
+
+def render(entries: Mapping[str, str]) -> str:
+    return "\n".join(f"- {key}: {text}" for key, text in sorted(entries.items()))
+
+
+def tidy_key(key: str) -> str:
+    return _one_line(key).casefold()
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.replace("\0", " ").split())
+
+
+def _within(text: str, limit: int) -> str:
+    if len(text := _one_line(text)) > limit:
+        raise over_limit(f"{len(text)} characters are too many; the limit is {limit}")
+    return text
+
+
+def _key_for(text: str) -> str:
+    return "note-" + sha256(text.casefold().rstrip(".。").encode()).hexdigest()[:10]
+
+
+async def _lock(connection: Connection, tenant: str, user_key: str) -> None:
+    """Writers of one user's memory take turns on its nameless row."""
+    await connection.execute(_PUT, tenant, user_key, "", "")
+
+
+async def _put_if_room(connection: Connection, tenant: str, user_key: str, key: str, text: str) -> bool:
+    entries = {row[0]: row[1] for row in await connection.execute(_ENTRIES, tenant, user_key)}
+    if fits := len(render(entries | {key: text})) <= MAX_TOTAL_CHARACTERS:
+        await connection.execute(_PUT, tenant, user_key, key, text)
+    return fits

@@ -1,0 +1,51 @@
+"""The tools that run inside the server."""
+
+from collections.abc import Mapping
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.errors import Refused, StoreUnavailable
+from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.store.memories import Memories
+from turnwire_server.tools.builtins import activate_skill, calculator, memory, session_search, todo
+from turnwire_server.tools.source import Answer, Delivery, text_answer
+
+DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
+    tool.DEFINITION.name: tool.DEFINITION for tool in (activate_skill, calculator, memory, session_search, todo)
+}
+
+
+class BuiltinSource:
+    def __init__(self, memories: Memories, search: session_search.Search) -> None:
+        self._memories = memories
+        self._search = search
+
+    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
+        return "builtin"
+
+    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
+        return self.executor(tenant, tool, pinned)
+
+    async def execute(self, delivery: Delivery) -> Answer:
+        try:
+            return await self._run(delivery)
+        except StoreUnavailable:
+            raise
+        except Refused as refusal:
+            return text_answer(str(refusal), is_error=True)
+
+    async def _run(self, delivery: Delivery) -> Answer:
+        attempt, arguments = delivery.attempt, orjson.loads(delivery.call.arguments_json)
+        scope = (attempt.tenant, attempt.plan.user_key, delivery.call.session_id)
+        match delivery.tool.definition.name:
+            case "calculator":
+                return calculator.calculate(arguments["expression"])
+            case "todo":
+                return todo.update(attempt.state.todos, arguments)
+            case "memory":
+                return await memory.use(self._memories, *scope, arguments)
+            case "session_search":
+                return await session_search.find(self._search, *scope, arguments["query"])
+            case _:
+                return activate_skill.activate(attempt.plan.skill_names, attempt.state.skills, arguments["name"])
