@@ -37,7 +37,7 @@ def _power(base: Number, exponent: Number) -> Number:
 def _whole(number: Number) -> int:
     if number != int(number):
         raise ValueError("a whole number is needed")
-    if abs(number) > MAX_DIGITS:
+    if abs(int(number)) > MAX_DIGITS:
         raise OverflowError
     return int(number)
 

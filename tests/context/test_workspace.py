@@ -1,0 +1,101 @@
+import os
+
+import pytest
+
+from turnwire_server.context.prompt import build_prompt, system_blocks
+from turnwire_server.context.references import expand
+from turnwire_server.context.tokens import estimate_text
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    root = tmp_path / "work"
+    (root / "docs").mkdir(parents=True)
+    (tmp_path / "work-private").mkdir()
+    (tmp_path / "work-private" / "key.txt").write_text("PRIVATE")
+    (root / "notes.txt").write_bytes("\ufeffone\r\n둘\r\nthree\r\n".encode())
+    (root / "docs" / "my plan.md").write_text("see @file:notes.txt")
+    (root / ".hidden").touch()
+    (root / "link.txt").symlink_to(tmp_path / "work-private" / "key.txt")
+    (root / "door").symlink_to(tmp_path / "work-private")
+    (root / "alias.txt").symlink_to("notes.txt")
+    (root / "loop").symlink_to("loop")
+    os.mkfifo(root / "pipe")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("Read @file:notes.txt.", "one\n둘\nthree"),
+        ("(@file:alias.txt), or `@file:alias.txt`", "one\n둘\nthree"),
+        ("@file:notes.txt:2", "둘"),
+        ("@file:notes.txt:2-99?", "둘\nthree"),
+        ('@file:"docs/my plan.md":1을 읽어', "see @file:notes.txt"),
+        ("@folder:docs/", "my plan.md"),
+        ("@folder:.", "alias.txt\ndocs/\ndocs/my plan.md\ndoor\nlink.txt\nloop\nnotes.txt\npipe"),
+    ],
+)
+def test_references_expand_once(workspace, text, content):
+    expanded, problems = expand(text, workspace, 1000)
+    assert (expanded.split("\n")[1:-1], problems) == (content.split("\n"), [])
+
+
+def test_other_text_is_left_alone(workspace):
+    assert expand("me@file:notes.txt and @file: alone", workspace, 1000) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [
+        ("@file:../work-private/key.txt", "outside the workspace"),
+        ("@file:../work-private/missing.txt", "outside the workspace"),
+        ("@file:{outside}/key.txt", "outside the workspace"),
+        ("@file:link.txt", "outside the workspace"),
+        ("@file:door/key.txt:1-2", "outside the workspace"),
+        ("@folder:door", "outside the workspace"),
+        ("@folder:..", "outside the workspace"),
+        ("@file:loop/../link.txt", ""),
+        ("@file:missing.txt", "No such file"),
+        ("@file:pipe", "not a plain file"),
+        ("@file:docs", "not a plain file"),
+        ("@folder:notes.txt", "Not a directory"),
+        ("@file:a\0b", "not a valid path"),
+        ("@file:" + "x" * 400, "too long"),
+        ("@file:notes.txt:3-1", "backwards"),
+        ("@file:notes.txt:9", "ends at line 3"),
+    ],
+    ids=range(16),
+)
+def test_a_bad_reference_is_named_and_the_rest_expand(workspace, reference, cause):
+    reference = reference.format(outside=workspace.parent / "work-private")
+    expanded, [problem] = expand(f"{reference} @file:notes.txt", workspace, 1000)
+    assert problem.startswith(reference) and cause in problem
+    assert "three" in expanded and "PRIVATE" not in expanded
+
+
+def test_large_and_binary_files(workspace):
+    with (workspace / "huge.log").open("wb") as file:
+        file.write("줄 line\n".encode() * 5000)
+        file.truncate(1 << 34)
+    (workspace / "photo.png").write_bytes(b"\x89PNG\0")
+    expanded, problems = expand("@file:photo.png @file:huge.log @file:notes.txt", workspace, 500)
+    assert 450 < estimate_text(expanded) <= 500
+    assert [problem.split(": ")[1][:8] for problem in problems] == ["this is ", "cut shor", "left out"]
+
+
+def test_the_stable_prefix_does_not_depend_on_the_run(workspace):
+    (workspace / "SOUL.md").write_bytes("\ufeff\r\n친절하게.\r\nBe brief.\r\n".encode())
+    (workspace / "MEMORY.md").symlink_to("link.txt")
+    (workspace / "HEARTBEAT.md").write_text("x" * 30_000)
+    bare, _ = build_prompt(instructions="Help.", output_schema_json="", skills={}, workspace=None, memory="")
+    full, problems = build_prompt(
+        instructions="Help.", output_schema_json="{}", skills={}, workspace=workspace, memory="- a: b"
+    )
+    assert system_blocks(bare) == system_blocks(full)[:1] == ["Help."]
+    assert [block.name for block in full] == ["identity", "output", "workspace", "memory"]
+    assert full[2].text.startswith("From SOUL.md:\n친절하게.\nBe brief.\n\nFrom HEARTBEAT.md:\nxx")
+    assert problems == [
+        f"{workspace / 'MEMORY.md'}: it is outside the workspace",
+        f"{workspace / 'HEARTBEAT.md'}: only the first 20,000 characters are used",
+    ]
