@@ -8,6 +8,8 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 import anyio
@@ -59,18 +61,12 @@ class Connection:
         self._scope.cancel()
 
     async def _live(self) -> None:
-        settings = self._settings
-        patience = settings.connect_timeout_seconds
+        patience = self._settings.connect_timeout_seconds
         deadline = asyncio.get_running_loop().call_later(patience, self.close, f"no answer within {patience:g} s")
-        if settings.url:
-            transport = transports.http(settings.url, settings)
-        else:
-            transport = transports.stdio(str(settings.command), settings, self._stderr, self._retire)
         try:
             with self._scope:
-                # A result that breaks its output schema is still the only record of what the tool did.
-                client = Client(transport, message_handler=self._notified, cache=None, validate_tool_results=False)
-                async with client:
+                async with AsyncExitStack() as stack:
+                    client = await self._shake_hands(stack)
                     await self._list_tools(client)
                     deadline.cancel()
                     self._client = client
@@ -85,6 +81,21 @@ class Connection:
             self.close("the connection closed")
             for call in self._calls:
                 call.cancel()
+
+    async def _shake_hands(self, stack: AsyncExitStack) -> Client:
+        settings = self._settings
+        # A result that breaks its output schema is still the only record of what the tool did.
+        client = partial(Client, message_handler=self._notified, cache=None, validate_tool_results=False)
+        if settings.url:
+            return await stack.enter_async_context(client(transports.http(settings.url, settings)))
+        process = partial(transports.stdio, str(settings.command), settings, self._stderr, self._retire)
+        try:
+            # The SDK would first probe for the newest protocol, which makes some older servers exit or hang.
+            return await stack.enter_async_context(client(process(), mode="legacy"))
+        except Exception as error:
+            if type(_root(error)) is not MCPError:
+                raise
+        return await stack.enter_async_context(client(process()))
 
     async def _serve(self, client: Client) -> None:
         while self._calls or not self._retired:
@@ -154,9 +165,7 @@ class Connection:
             self.settled.set_result(f"{self._label} is unavailable: {cause}{wrote}" if cause else "")
 
     def _explain(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        match error:
+        match error := _root(error):
             case ConnectionClosedError() if self._settings.command:
                 return "the process exited"
             case ConnectionClosedError() if error.__cause__:
@@ -167,6 +176,10 @@ class Connection:
                 problem = error.errors()[0]
                 return f"its answer is malformed: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         return self._settings.redact(str(error) or type(error).__name__)
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _is_disconnection(error: Exception) -> bool:

@@ -35,7 +35,8 @@ class McpServerSettings(Settings):
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is not None and not re.fullmatch(r"https?://[^\s/?#]+\S*", url.get_secret_value()):
+        parts = url and urlsplit(url.get_secret_value())
+        if parts and not (parts.scheme in ("http", "https") and parts.hostname):
             raise ValueError("this is not an http:// or https:// address")
         return url
 

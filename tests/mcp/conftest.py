@@ -1,0 +1,57 @@
+import asyncio
+import json
+from contextlib import AsyncExitStack, aclosing
+
+import pytest
+
+from tests.support.mcp_servers import everything_server, filesystem_server, official_servers  # noqa: F401
+from turnwire import v1 as pb
+from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.tools.source import Delivery
+
+
+class Driver:
+    """Uses a source as the loop does."""
+
+    def __init__(self, servers):
+        self.names = list(servers)
+        self.source = McpSource({name: McpServerSettings(**settings) for name, settings in servers.items()})
+        self.progress = asyncio.Queue()
+        self.interrupted = asyncio.get_running_loop().create_future()
+
+    async def list(self):
+        tools, self.warnings = await self.source.tools(self.names)
+        self.tools = {tool.definition.name: tool for tool in tools}
+        return self
+
+    async def call(self, tool_name, resumed=False, **arguments):
+        tool = self.tools[tool_name]
+        executor = await self.source.find_executor("tenant", tool, False)
+        call = pb.Call(tool_name=tool_name, arguments_json=json.dumps(arguments))
+        delivery = Delivery(None, tool, call, executor, resumed, self.interrupted, self.progress.put_nowait)
+        return (await self.source.execute(delivery)).output
+
+    async def text(self, tool_name, **arguments):
+        output = await self.call(tool_name, **arguments)
+        assert not output.is_error, output
+        return "".join(block.text for block in output.content)
+
+    async def start(self, tool_name, **arguments):
+        """A call that has reported progress, and so is known to be running."""
+        call = asyncio.create_task(self.call(tool_name, **arguments))
+        self.first_progress = await self.progress.get()
+        return call
+
+    async def aclose(self):
+        await self.source.close()
+
+
+@pytest.fixture
+async def connect():
+    async with AsyncExitStack() as stack:
+
+        async def connect(**servers):
+            return await (await stack.enter_async_context(aclosing(Driver(servers)))).list()
+
+        yield connect

@@ -1,0 +1,68 @@
+import socket
+import sys
+
+import pytest
+
+from tests.support.mcp_servers import FOLDER, HttpServer
+from turnwire_server.tools.source import Lost, Unreachable
+
+TOKEN = {"Authorization": "Bearer right-token"}
+
+
+@pytest.fixture(scope="module")
+def sdk_server():
+    with HttpServer([sys.executable, "-P", str(FOLDER / "sdk_server.py")]) as server:
+        yield server
+
+
+async def test_a_server_that_is_killed_or_restarted(connect, everything_server):
+    everything = await connect(everything={"url": everything_server.url})
+    running = await everything.start("trigger-long-running-operation", duration=100, steps=1000)
+    assert everything.first_progress == "1/1000"
+    everything_server.kill()
+    with pytest.raises(Lost, match="'everything'"):
+        await running
+    with pytest.raises(Unreachable, match=everything_server.url):
+        await everything.call("echo", message="nobody is there")
+
+    everything_server.start()
+    assert await everything.text("echo", message="안녕") == "Echo: 안녕"
+
+    # Between calls, nothing tells us that our session is gone.
+    everything_server.kill()
+    everything_server.start()
+    assert any(block.image.data.startswith(b"\x89PNG") for block in (await everything.call("get-tiny-image")).content)
+
+    everything_server.kill()
+    with pytest.raises(Unreachable):
+        await everything.call("echo", message="nobody is there")
+
+
+async def test_the_newest_protocol_carries_big_integers_and_big_results(connect, sdk_server):
+    sdk = await connect(sdk={"url": sdk_server.url, "headers": TOKEN})
+    assert (await sdk.call("successor", number=2**70)).details_json == f'{{"result":{2**70 + 1}}}'
+    assert len(await sdk.text("long_text", size=3_000_000)) == 3_000_000
+    assert (await sdk.call("successor", number="seven")).is_error
+
+
+async def test_a_gateways_timeout_is_a_lost_call_and_not_a_failed_one(connect, sdk_server):
+    sdk = await connect(sdk={"url": sdk_server.url, "headers": TOKEN})
+    with pytest.raises(Lost, match="HTTP 504"):
+        await sdk.call("slow")
+    assert await sdk.text("successor", number=1) == "2"
+
+
+async def test_warnings_give_the_cause_and_no_secret(connect, sdk_server, caplog):
+    caplog.set_level("INFO")
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
+        closed.bind(("127.0.0.1", 0))
+        servers = await connect(
+            token={"url": f"{sdk_server.url}?key=hunter2", "headers": {"Authorization": "Bearer hunter2-hunter2"}},
+            path={"url": f"{sdk_server.url}/hunter2-hunter2-hunter2", "headers": TOKEN},
+            closed={"url": f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}/mcp"},
+            mute={"url": f"http://127.0.0.1:{mute.getsockname()[1]}", "connect_timeout_seconds": 0.5},
+        )
+    token, path, closed, mute = servers.warnings
+    assert token == f"MCP server 'token' ({sdk_server.url}) is unavailable: HTTP 401 Unauthorized"
+    assert "HTTP 404" in path and "connection attempts failed" in closed and "no answer within 0.5 s" in mute
+    assert "hunter2" not in str(servers.warnings) + caplog.text
