@@ -1,0 +1,95 @@
+"""Each way to install Turnwire, into a fresh environment outside the checkout."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import pytest
+
+from turnwire.testing import Call, ScriptedModel
+
+ROOT = Path(__file__).parents[2]
+UV = (sys.executable, "-m", "uv")
+SAMPLES = {"string": "7", "integer": 7, "number": 7, "boolean": True, "array": [], "object": {}}
+
+pytestmark = pytest.mark.packaging
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*command):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        environment["XDG_DATA_HOME"] = str(tmp_path / "data")
+        done = subprocess.run(command, cwd=tmp_path, env=environment, input="", capture_output=True, text=True)
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def install(run, tmp_path):
+    def install(requirement):
+        run(*UV, "venv", "--python", sys.executable, "venv")
+        run(*UV, "pip", "install", "--python", "venv", "--constraint", ROOT / "constraints.txt", requirement)
+        return tmp_path / "venv/bin"
+
+    return install
+
+
+@pytest.fixture
+def wheel(run, tmp_path):
+    def wheel(project):
+        # By way of the source archive, which shows that it is complete too.
+        run(*UV, "build", "--python", sys.executable, "--out-dir", "dist", project)
+        (built,) = tmp_path.glob("dist/*.whl")
+        return built
+
+    return wheel
+
+
+def test_the_demo_runs_from_the_wheel(run, install, wheel):
+    assert "scripted" in run(install(wheel(ROOT)) / "turnwire", "demo").lower()
+
+
+def test_the_demo_runs_from_a_git_url(run, install):
+    """This installs the last commit, not the working tree."""
+    assert "scripted" in run(install(f"git+{ROOT.as_uri()}") / "turnwire", "demo").lower()
+
+
+def call_a_tool_then_answer(request):
+    if request.results:
+        return "Here is the answer."
+    name, schema = next(iter(request.schemas.items()))
+    return Call(name, {key: SAMPLES[schema["properties"][key]["type"]] for key in schema.get("required", ())})
+
+
+def test_the_client_alone_runs_the_readmes_example(run, install, wheel, tmp_path):
+    python = install(wheel(ROOT / "client")) / "python"
+    installed = set(re.findall(r"^[\w-]+", run(*UV, "pip", "freeze", "--python", python), re.MULTILINE))
+    assert "turnwire-client" in installed
+    assert not installed & {"turnwire", "aiohttp", "httpx", "mcp", "jsonschema-rs", "opentelemetry-sdk", "rich"}
+    assert not list(tmp_path.glob("venv/**/turnwire_server"))
+    assert list(tmp_path.glob("venv/**/turnwire/py.typed"))
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "127.0.0.1:7420" in example
+    (tmp_path / "example.py").write_text(example.replace("127.0.0.1:7420", address))
+
+    with ScriptedModel(call_a_tool_then_answer, api_keys=["test-key"]) as model:
+        (tmp_path / "turnwire.toml").write_text(model.config("openai"))
+        serve = [Path(sys.executable).with_name("turnwire"), "serve", "--config", "turnwire.toml", "--db", "log.db"]
+        with subprocess.Popen([*serve, "--listen", address], cwd=tmp_path) as server:
+            try:
+                with grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 100)]) as channel:
+                    grpc.channel_ready_future(channel).result(30)
+                assert "Here is the answer." in run(python, "example.py")
+            finally:
+                server.kill()
+    assert len(model.requests) == 2 and not model.rejections
