@@ -1,0 +1,35 @@
+"""The Python SDK for Turnwire. The protocol's messages are in `turnwire.v1`."""
+
+from turnwire._connection import Tls
+from turnwire.client import Client
+from turnwire.content import Image, ToolOutput, text_of
+from turnwire.errors import TurnwireError
+from turnwire.events import Watch
+from turnwire.hosting import HostedToolset
+from turnwire.options import RunOptions
+from turnwire.run import Result, Run
+from turnwire.sync import SyncClient, SyncHostedToolset, SyncRun, SyncWatch
+from turnwire.tools import Deny, Tier, Tool, ToolContext, tool
+
+__all__ = [
+    "Client",
+    "Deny",
+    "HostedToolset",
+    "Image",
+    "Result",
+    "Run",
+    "RunOptions",
+    "SyncClient",
+    "SyncHostedToolset",
+    "SyncRun",
+    "SyncWatch",
+    "Tier",
+    "Tls",
+    "Tool",
+    "ToolContext",
+    "ToolOutput",
+    "TurnwireError",
+    "Watch",
+    "text_of",
+    "tool",
+]

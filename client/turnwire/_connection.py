@@ -1,0 +1,167 @@
+"""Requests that outlive a broken connection: what is tried again, and for how long."""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextvars import Context
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from turnwire._tracing import Tracing
+from turnwire._wire import Metadata, Wire
+from turnwire.errors import TurnwireError, client_closed
+
+M = TypeVar("M", bound=Message)
+
+QUICK_CALL_SECONDS = 60.0
+CHANNEL_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # Despite its name, the deadline for connecting.
+    ("grpc.use_local_subchannel_pool", 1),  # A new client does not inherit another's backoff.
+)
+# gRPC tells these apart only in words.
+_NEVER_SENT = re.compile("failed to connect|errors resolving|resolution failed|lookup failed")
+_CUT = re.compile("Stream removed|RST_STREAM")
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM data or paths. With no `root_certificates`, gRPC's public roots are trusted."""
+
+    root_certificates: bytes | str | Path | None = None
+    certificate: bytes | str | Path | None = None
+    private_key: bytes | str | Path | None = None
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if (self.certificate is None) != (self.private_key is None):
+            raise ValueError("a client certificate and its private key must be given together")
+        pems = (self.root_certificates, self.private_key, self.certificate)
+        return grpc.ssl_channel_credentials(*(Path(p).read_bytes() if isinstance(p, str | Path) else p for p in pems))
+
+
+def open_channel(api: Any, address: str, tls: Tls | None, **extra: object) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    if tls:
+        return api.secure_channel(address, tls.credentials(), CHANNEL_OPTIONS, **extra)
+    return api.insecure_channel(address, CHANNEL_OPTIONS, **extra)
+
+
+def bearer(token: str | None) -> Metadata:
+    if token is None:
+        return ()
+    if not re.fullmatch(r"[ -~]+", token.strip()):
+        raise ValueError("the token must be printable ASCII, and not empty")
+    return (("authorization", f"Bearer {token.strip()}"),)
+
+
+class Connection:
+    def __init__(self, wire: Wire, address: str, reconnect_timeout: float, tracing: Tracing | None) -> None:
+        self._wire = wire
+        self.address = address
+        self.reconnect_timeout = reconnect_timeout
+        self.tracing = tracing
+        self.reached = False
+        self.closed = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def wire(self) -> Wire:
+        if self.closed:
+            raise client_closed()
+        return self._wire
+
+    async def call(
+        self,
+        request: Message,
+        response: type[M],
+        *,
+        timeout: float | None = QUICK_CALL_SECONDS,
+        repeatable: bool = True,
+    ) -> M:
+        """A request that is not `repeatable` is tried again only if it cannot have been sent."""
+        backoff = Backoff(self, self.reconnect_timeout)
+        while True:
+            try:
+                answer: M = await self.wire.unary(request, timeout)
+            except grpc.RpcError as failure:
+                await backoff.wait_or_raise(TurnwireError.from_rpc(failure), repeatable)
+            else:
+                self.reached = True
+                return answer
+
+    async def pages(self, request: Any, response: type[Message], field: str) -> AsyncIterator[Any]:
+        while True:
+            page: Any = await self.call(request, response)
+            for item in getattr(page, field):
+                yield item
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def spawn(self, work: Coroutine[Any, Any, None], context: Context | None = None) -> asyncio.Task[None]:
+        """Starts a task that ends with the client."""
+        task = asyncio.get_running_loop().create_task(work, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        self.closed = True
+        tasks = self._tasks - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=5)
+        await self._wire.close()
+        await asyncio.sleep(0)  # Lets the calls that were just cancelled finish.
+
+
+class Backoff:
+    """The waits of one request or stream through an outage."""
+
+    def __init__(self, connection: Connection, patience: float) -> None:
+        self._connection = connection
+        self._patience = patience
+        self._failures = 0
+        self._first_failure = self._last_try = time.monotonic()
+
+    def succeeded(self) -> None:
+        self._connection.reached = True
+        self._failures = 0
+
+    async def wait_or_raise(self, error: TurnwireError, repeatable: bool = True) -> None:
+        connection, now = self._connection, time.monotonic()
+        if connection.closed:
+            raise client_closed() from None
+        broke = error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        if not broke and (error.reason or not _CUT.search(error.message)):
+            raise error from None
+        if error.reason or not _NEVER_SENT.search(error.message):
+            connection.reached = True
+            if not repeatable:
+                raise error from None
+            if now - self._last_try > 10:  # It was working, with nothing to say.
+                self._failures = 0
+        if not self._failures:
+            self._first_failure = now
+        if not connection.reached or now - self._first_failure >= self._patience:
+            raise (error if error.reason else unreachable(connection.address, error.message)) from None
+        await asyncio.sleep(min(0.05 * 2 ** min(self._failures, 4), 0.4) * random.uniform(0.5, 1))
+        self._failures += 1
+        self._last_try = time.monotonic()
+
+
+def unreachable(address: str, cause: str) -> TurnwireError:
+    message = f"cannot reach a Turnwire server at {address}: {cause.rpartition('last error: ')[2]}"
+    return TurnwireError(message, grpc.StatusCode.UNAVAILABLE, "UNREACHABLE")

@@ -1,0 +1,220 @@
+"""The client's one Host stream: registering toolsets, taking calls, and keeping results until they are stored."""
+
+import asyncio
+import math
+import secrets
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import Context
+
+import grpc
+
+from turnwire import v1 as pb
+from turnwire._connection import Backoff, Connection, unreachable
+from turnwire._toolset import Execution, Toolset, log
+from turnwire._wire import MAX_THREADS, HostStream
+from turnwire.errors import TurnwireError, client_closed
+from turnwire.tools import ToolContext
+
+MAX_PROGRESS_BACKLOG = 1000
+BRIEFLY = 2.0
+
+
+class Host:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._instance_id = secrets.token_hex(16)
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "turnwire-tool")
+        self._toolsets: dict[str, Toolset] = {}
+        self._held: dict[str, Execution | pb.CallResult] = {}
+        """By token: the calls that are running, and the results that have no ack."""
+        self._hooks: set[Execution] = set()
+        self._changed = asyncio.Event()
+        self._stream: HostStream | None = None
+        self._unanswered: deque[tuple[Toolset, bool]] = deque()
+        """The registrations (True) and unregistrations (False) on this stream that await their acks."""
+        self._task: asyncio.Task[None] | None = None
+
+    def offer(self, toolset: Toolset) -> None:
+        if self._connection.closed:
+            raise client_closed()
+        if replaced := self._toolsets.get(toolset.name):
+            replaced.withdrawn.set()
+        self._toolsets[toolset.name] = toolset
+        if self._stream:
+            self._register(toolset)
+        elif not self._task:
+            # In an empty context: the stream serves every run, and must not carry the first one's variables.
+            self._task = self._connection.spawn(self._serve(), Context())
+
+    async def accepted(self, toolset: Toolset) -> None:
+        if not toolset.answered.is_set():
+            try:
+                async with asyncio.timeout(max(self._connection.reconnect_timeout, 10)):
+                    await toolset.answered.wait()
+            except TimeoutError:
+                raise unreachable(self._connection.address, "no answer to the registration of tools") from None
+        if toolset.error:
+            raise toolset.error
+
+    def withdraw(self, toolset: Toolset) -> None:
+        if self._stream and self._toolsets.get(toolset.name) is toolset:
+            # It stays until the ack, for the calls that are already on their way.
+            self._unanswered.append((toolset, False))
+            self._send(pb.HostRequest(unregister=toolset.name))
+        else:
+            self._forget(toolset)
+
+    async def drain(self, grace: float) -> None:
+        """Takes no more shared work, and gives running calls a while to finish and be stored."""
+        for toolset in list(self._toolsets.values()):
+            if not toolset.definition.private:
+                self.withdraw(toolset)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while self._task and (self._held or self._hooks or self._unanswered):
+                    self._changed.clear()
+                    await self._changed.wait()
+        self._disconnect()
+        for execution in (*self._held.values(), *self._hooks):
+            if isinstance(execution, Execution):
+                execution.cancel()
+        self._fail(client_closed())
+        self._threads.shutdown(wait=False)
+
+    async def _serve(self) -> None:
+        # A suspended run may need its tools hours from now, so this never gives up on a server that it has reached.
+        backoff = Backoff(self._connection, math.inf)
+        try:
+            while True:
+                error = await self._converse(backoff)
+                if error.code is grpc.StatusCode.INTERNAL and not error.reason:
+                    error = await self._real_status()
+                await backoff.wait_or_raise(error)
+        except TurnwireError as error:
+            if self._held and not self._connection.closed:
+                log.warning("tools are no longer hosted: %s", error)
+            self._fail(error)
+        finally:
+            self._task = None
+            self._changed.set()
+
+    async def _converse(self, backoff: Backoff) -> TurnwireError:
+        """One stream, until it breaks. Only this reads, so no call can come between two streams."""
+        stream = self._stream = self._connection.wire.host()
+        try:
+            self._send(pb.HostRequest(hello=pb.Hello(instance_id=self._instance_id, held_tokens=self._held)))
+            for toolset in self._toolsets.values():
+                self._register(toolset)
+            for held in self._held.values():
+                if isinstance(held, pb.CallResult):
+                    self._send(pb.HostRequest(result=held))
+            while (frame := await stream.read()) is not None:
+                self._receive(frame)
+                backoff.succeeded()
+            return TurnwireError("the server ended the Host stream", grpc.StatusCode.UNAVAILABLE)
+        except grpc.RpcError as failure:
+            return TurnwireError.from_rpc(failure)
+        except TurnwireError as error:
+            return error
+        finally:
+            self._disconnect()
+
+    async def _real_status(self) -> TurnwireError:
+        """A write that races with a stream's end hides its status (grpc#36066). A call with no writes shows it."""
+        probe = self._connection.wire.listen(pb.HostRequest(hello=pb.Hello(instance_id=secrets.token_hex(16))))
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(probe.read(), BRIEFLY)
+        except grpc.RpcError as failure:
+            return TurnwireError.from_rpc(failure)
+        finally:
+            probe.cancel()
+        return TurnwireError("the Host stream broke", grpc.StatusCode.UNAVAILABLE)
+
+    def _disconnect(self) -> None:
+        if self._stream:
+            self._stream.cancel()
+            self._stream = None
+        for toolset, registering in self._unanswered:
+            if not registering:
+                self._forget(toolset)
+        self._unanswered.clear()
+        for toolset in self._toolsets.values():
+            toolset.answered.clear()
+
+    def _receive(self, frame: pb.HostResponse) -> None:
+        for token in frame.acked_tokens:
+            self._held.pop(token, None)
+        match frame.WhichOneof("frame"):
+            case "call" if frame.call.token not in self._held:
+                execution = self._held[frame.call.token] = self._execution(frame.call.toolset, frame.call)
+                self._connection.spawn(self._answer_call(execution, frame.call))
+            case "cancel" if isinstance(running := self._held.get(frame.cancel), Execution):
+                running.cancel()
+            case "hook_call":
+                execution = self._execution(frame.hook_call.toolset, frame.hook_call.call)
+                self._hooks.add(execution)
+                self._connection.spawn(self._answer_hook(execution, frame.hook_call))
+            case "toolset_ack" if self._unanswered:
+                self._settle(*self._unanswered.popleft(), frame.toolset_ack)
+            case "error":
+                log.info("the server refused a frame from this host: %s", frame.error.message)
+        self._changed.set()
+
+    def _settle(self, toolset: Toolset, registering: bool, ack: pb.ToolsetAck) -> None:
+        if not registering:
+            self._forget(toolset)
+        elif not ack.HasField("error"):
+            toolset.answered.set()
+        elif (error := TurnwireError.from_refusal(ack.error)).code is grpc.StatusCode.UNAVAILABLE:
+            raise error
+        else:
+            self._forget(toolset, error)
+
+    def _execution(self, toolset: str, call: pb.Call) -> Execution:
+        loop = asyncio.get_running_loop()
+
+        def report(token: str, text: str) -> None:
+            progress = pb.Progress(token=token, text=text[:4096].encode(errors="replace").decode())
+            with suppress(RuntimeError):  # A thread can outlive the loop.
+                loop.call_soon_threadsafe(self._send_progress, progress)
+
+        return Execution(self._toolsets.get(toolset), ToolContext(call, report), self._threads)
+
+    async def _answer_call(self, execution: Execution, call: pb.Call) -> None:
+        result = await execution.run_tool(call, self._connection.tracing)
+        await asyncio.sleep(0)  # Progress that the tool has just reported goes first.
+        if call.token in self._held:
+            self._held[call.token] = result
+            self._send(pb.HostRequest(result=result))
+
+    async def _answer_hook(self, execution: Execution, hook: pb.HookCall) -> None:
+        self._send(pb.HostRequest(hook_reply=await execution.run_hook(hook)))
+        self._hooks.discard(execution)
+        self._changed.set()
+
+    def _send_progress(self, progress: pb.Progress) -> None:
+        running = isinstance(self._held.get(progress.token), Execution)
+        if running and self._stream and self._stream.outbox.qsize() < MAX_PROGRESS_BACKLOG:
+            self._send(pb.HostRequest(progress=progress))
+
+    def _register(self, toolset: Toolset) -> None:
+        self._unanswered.append((toolset, True))
+        self._send(pb.HostRequest(register=toolset.definition))
+
+    def _send(self, frame: pb.HostRequest) -> None:
+        if self._stream:
+            self._stream.outbox.put_nowait(frame)
+
+    def _forget(self, toolset: Toolset, error: TurnwireError | None = None) -> None:
+        if self._toolsets.get(toolset.name) is toolset:
+            del self._toolsets[toolset.name]
+        toolset.error = toolset.error or error
+        toolset.answered.set()
+        toolset.withdrawn.set()
+
+    def _fail(self, error: TurnwireError) -> None:
+        for toolset in list(self._toolsets.values()):
+            self._forget(toolset, error)

@@ -1,0 +1,129 @@
+"""The client's verbs that are one RPC each. Lists fetch their own pages."""
+
+from collections.abc import AsyncIterator
+from typing import Literal, Unpack
+
+import grpc
+
+from turnwire import v1 as pb
+from turnwire._connection import Backoff, Connection
+from turnwire.content import json_text
+from turnwire.errors import TurnwireError
+from turnwire.options import AgentOptions, agent_message, enum_value
+from turnwire.run import new_request_id, send
+
+RunState = Literal["queued", "ready", "running", "awaiting_approval", "awaiting_retry", "ended", "dead_letter"]
+
+
+class Verbs:
+    _connection: Connection
+
+    async def send(self, command: pb.Command) -> pb.Ack:
+        """Sends any command, to any run."""
+        copy = pb.Command()
+        copy.CopyFrom(command)
+        return await send(self._connection, copy)
+
+    async def approve(self, approval_id: str, reason: str = "") -> pb.Ack:
+        return await self.send(pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason)))
+
+    async def deny(self, approval_id: str, reason: str = "") -> pb.Ack:
+        """The model sees the reason."""
+        return await self.send(pb.Command(decide=pb.Decide(approval_id=approval_id, reason=reason)))
+
+    def list_approvals(self, session_id: str = "") -> AsyncIterator[pb.Approval]:
+        """Those that are pending, newest first."""
+        request = pb.ListApprovalsRequest(session_id=session_id)
+        return self._connection.pages(request, pb.ListApprovalsResponse, "approvals")
+
+    async def get_run(self, run_id: str) -> pb.RunInfo:
+        return (await self._connection.call(pb.GetRunRequest(run_id=run_id), pb.GetRunResponse)).run
+
+    def list_runs(
+        self, session_id: str = "", *, state: RunState | pb.RunState.ValueType = pb.RUN_STATE_UNSPECIFIED
+    ) -> AsyncIterator[pb.RunInfo]:
+        """Newest first."""
+        request = pb.ListRunsRequest(session_id=session_id, state=enum_value(pb.RunState, "run_state", state))
+        return self._connection.pages(request, pb.ListRunsResponse, "runs")
+
+    async def retry_run(self, run_id: str) -> pb.Ack:
+        """Retries a dead letter as a new run, or ends a run's wait for its next attempt."""
+        request = pb.RetryRunRequest(run_id=run_id)
+        return (await self._connection.call(request, pb.RetryRunResponse, repeatable=False)).ack
+
+    async def dismiss_run(self, run_id: str) -> None:
+        """Takes a dead letter off the list."""
+        await self._connection.call(pb.DismissRunRequest(run_id=run_id), pb.DismissRunResponse, repeatable=False)
+
+    async def get_session(self, session_id: str) -> pb.Session:
+        return (await self._connection.call(pb.GetSessionRequest(session_id=session_id), pb.GetSessionResponse)).session
+
+    def list_sessions(self, *, user_key: str | None = None) -> AsyncIterator[pb.Session]:
+        """Newest first."""
+        return self._connection.pages(pb.ListSessionsRequest(user_key=user_key), pb.ListSessionsResponse, "sessions")
+
+    def list_messages(self, session_id: str, *, run_id: str = "") -> AsyncIterator[pb.Message]:
+        """Oldest first."""
+        request = pb.ListMessagesRequest(session_id=session_id, run_id=run_id)
+        return self._connection.pages(request, pb.ListMessagesResponse, "messages")
+
+    def search_sessions(self, query: str, *, user_key: str = "") -> AsyncIterator[pb.SearchHit]:
+        """The messages that hold every word of the query, in sessions with exactly this user key."""
+        request = pb.SearchSessionsRequest(query=query, user_key=user_key)
+        return self._connection.pages(request, pb.SearchSessionsResponse, "hits")
+
+    async def fork_session(self, session_id: str, *, through_sequence: int = 0, title: str = "") -> pb.Session:
+        request = pb.ForkSessionRequest(session_id=session_id, through_sequence=through_sequence, title=title)
+        return (await self._connection.call(request, pb.ForkSessionResponse, repeatable=False)).session
+
+    async def compact_session(self, session_id: str, **options: Unpack[AgentOptions]) -> pb.CompactSessionResponse:
+        agent = agent_message(options) if options else None
+        request = pb.CompactSessionRequest(request_id=new_request_id(), session_id=session_id, agent=agent)
+        return await self._connection.call(request, pb.CompactSessionResponse, timeout=None)
+
+    async def delete_session(self, session_id: str) -> None:
+        request = pb.DeleteSessionRequest(session_id=session_id)
+        await self._connection.call(request, pb.DeleteSessionResponse, repeatable=False)
+
+    async def blob(self, session_id: str, blob: pb.Blob | str) -> bytes:
+        """The content that a Blob block, or its id, stands for."""
+        request = pb.GetBlobRequest(session_id=session_id, blob_id=blob if isinstance(blob, str) else blob.blob_id)
+        backoff = Backoff(self._connection, self._connection.reconnect_timeout)
+        while True:
+            stream, pieces = self._connection.wire.listen(request), []
+            try:
+                while (piece := await stream.read()) is not None:
+                    pieces.append(piece.data)
+                return b"".join(pieces)
+            except grpc.RpcError as failure:
+                await backoff.wait_or_raise(TurnwireError.from_rpc(failure))
+            finally:
+                stream.cancel()
+
+    async def list_tools(self, **options: Unpack[AgentOptions]) -> pb.ListToolsResponse:
+        """The `tools` that an agent would be allowed, and `warnings` about sources that could not be listed."""
+        return await self._connection.call(pb.ListToolsRequest(agent=agent_message(options)), pb.ListToolsResponse)
+
+    def list_audit(self, run_id: str = "") -> AsyncIterator[pb.AuditEntry]:
+        """Newest first."""
+        return self._connection.pages(pb.ListAuditRequest(run_id=run_id), pb.ListAuditResponse, "entries")
+
+    async def list_workflows(self) -> list[pb.Workflow]:
+        return list((await self._connection.call(pb.ListWorkflowsRequest(), pb.ListWorkflowsResponse)).workflows)
+
+    async def emit(self, event: str, input: object = None, *, request_id: str = "") -> list[pb.Ack]:
+        """Starts every workflow that the event triggers, and names their runs."""
+        request = pb.EmitEventRequest(
+            request_id=request_id or new_request_id(), event=event, input_json=json_text(input)
+        )
+        return list((await self._connection.call(request, pb.EmitEventResponse)).acks)
+
+    async def set_kill_switch(self, tool_pattern: str = "*", *, engaged: bool = True, reason: str = "") -> None:
+        """Stops the matching tools from being dispatched, or lets them be again."""
+        switch = pb.KillSwitch(tool_pattern=tool_pattern, reason=reason)
+        request = pb.SetKillSwitchRequest(kill_switch=switch, engaged=engaged)
+        await self._connection.call(request, pb.SetKillSwitchResponse)
+
+    async def list_kill_switches(self) -> list[pb.KillSwitch]:
+        answer = await self._connection.call(pb.ListKillSwitchesRequest(), pb.ListKillSwitchesResponse)
+        return list(answer.kill_switches)

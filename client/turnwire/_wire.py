@@ -1,0 +1,191 @@
+"""The SDK's I/O: a grpc.aio channel or a sync one, behind one async interface. All else is written once, above it."""
+
+import asyncio
+import queue
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from turnwire import v1 as pb
+from turnwire._tracing import Tracing
+from turnwire.errors import client_closed
+
+Metadata = tuple[tuple[str, str], ...]
+MAX_THREADS = 4096  # Started only as needed. Each open sync stream and each running `def` tool holds one.
+
+# Each RPC has a request type of its own, so a request says where it goes.
+_METHODS = {
+    GetMessageClass(method.input_type): method
+    for request in (pb.RunRequest, pb.HostRequest, pb.GetSessionRequest, pb.EmitEventRequest, pb.RetryRunRequest)
+    for service in request.DESCRIPTOR.file.services_by_name.values()
+    for method in service.methods
+}
+
+
+class Stream(Protocol):
+    async def read(self) -> Any:
+        """The next response, or None after the last."""
+
+    def cancel(self) -> None: ...
+
+
+class HostStream(Stream, Protocol):
+    outbox: "asyncio.Queue[pb.HostRequest] | queue.SimpleQueue[pb.HostRequest | None]"
+
+
+class Wire(Protocol):
+    @property
+    def channel(self) -> Any: ...
+
+    async def unary(self, request: Message, timeout: float | None) -> Any: ...
+
+    def listen(self, request: Message) -> Stream:
+        """Sends one request, closes the sending half, and reads responses."""
+
+    def host(self) -> HostStream: ...
+
+    async def close(self) -> None: ...
+
+
+class Authorized:
+    """A channel, sync or async, whose calls carry the client's token."""
+
+    def __init__(self, channel: Any, metadata: Metadata) -> None:
+        self._channel = channel
+        self._metadata = metadata
+        self._methods: dict[tuple[str, type[Message]], Callable[..., Any]] = {}
+
+    def __getattr__(self, shape: str) -> Callable[..., Any]:
+        make = getattr(self._channel, shape)
+        return lambda *args, **kwargs: partial(make(*args, **kwargs), metadata=self._metadata)
+
+    def method(self, shape: str, request: type[Message]) -> Callable[..., Any]:
+        if (shape, request) not in self._methods:
+            method = _METHODS[request]
+            path = f"/{method.containing_service.full_name}/{method.name}"
+            parse = GetMessageClass(method.output_type).FromString
+            self._methods[shape, request] = getattr(self, shape)(path, request.SerializeToString, parse)
+        return self._methods[shape, request]
+
+
+class AsyncWire:
+    def __init__(self, open_channel: Callable[[], grpc.aio.Channel], metadata: Metadata) -> None:
+        self._open_channel = open_channel
+        self._metadata = metadata
+        self._opened: grpc.aio.Channel | None = None
+
+    @cached_property
+    def channel(self) -> Authorized:
+        # Opened at first use, because it binds to the running loop.
+        self._opened = self._open_channel()
+        return Authorized(self._opened, self._metadata)
+
+    async def unary(self, request: Message, timeout: float | None) -> Any:
+        return await _unless_closed(self.channel.method("unary_unary", type(request))(request, timeout=timeout))
+
+    def listen(self, request: Message) -> Stream:
+        # On the wire this is the same as a bidirectional call. But when a write to one of those races
+        # with its refusal, grpc.aio replaces the server's status with INTERNAL (grpc#36066).
+        return _AsyncStream(self.channel.method("unary_stream", type(request))(request))
+
+    def host(self) -> HostStream:
+        return _AsyncHostStream(self.channel.method("stream_stream", pb.HostRequest)())
+
+    async def close(self) -> None:
+        if self._opened:
+            await self._opened.close()
+
+
+async def _unless_closed(pending: Awaitable[Any]) -> Any:
+    """grpc.aio reports a closed channel as CancelledError, in a task that nobody cancelled."""
+    try:
+        return await pending
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise client_closed() from None
+
+
+class _AsyncStream:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def read(self) -> Any:
+        response = await _unless_closed(self._call.read())
+        return response if isinstance(response, Message) else None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class _AsyncHostStream(_AsyncStream):
+    def __init__(self, call: Any) -> None:
+        super().__init__(call)
+        self.outbox: Any = asyncio.Queue()
+        self._writer = asyncio.create_task(self._write())
+
+    async def _write(self) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reader reports it.
+            while True:
+                await self._call.write(await self.outbox.get())
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._writer.cancel()
+
+
+class SyncWire:
+    """Waits on a sync channel in threads. grpc.aio does not take well to a second event loop in a process."""
+
+    def __init__(self, channel: grpc.Channel, metadata: Metadata, tracing: Tracing | None) -> None:
+        self._opened = channel
+        self._untraced = Authorized(channel, metadata)
+        self.channel = Authorized(tracing.intercept(channel), metadata) if tracing else self._untraced
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "turnwire-stream")
+
+    async def unary(self, request: Message, timeout: float | None) -> Any:
+        method: Any = self.channel.method("unary_unary", type(request))
+        call = method.func.future(request, timeout=timeout, **method.keywords)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, call.result)
+        finally:
+            call.cancel()
+
+    def listen(self, request: Message) -> Stream:
+        # Not unary_stream: OpenTelemetry wraps those in a generator, which cannot be cancelled.
+        return _SyncStream(self.channel.method("stream_stream", type(request))(iter([request])), self._threads)
+
+    def host(self) -> HostStream:
+        return _SyncHostStream(self._untraced.method("stream_stream", pb.HostRequest), self._threads)
+
+    async def close(self) -> None:
+        self._opened.close()
+        self._threads.shutdown(wait=False)
+
+
+class _SyncStream:
+    def __init__(self, call: Any, threads: ThreadPoolExecutor) -> None:
+        self._call = call
+        self._threads = threads
+
+    async def read(self) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, next, self._call, None)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class _SyncHostStream(_SyncStream):
+    def __init__(self, method: Callable[[Iterator[object]], Any], threads: ThreadPoolExecutor) -> None:
+        self.outbox: Any = queue.SimpleQueue()
+        super().__init__(method(iter(self.outbox.get, None)), threads)
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.outbox.put(None)

@@ -1,0 +1,222 @@
+"""The async client."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, Self, Unpack
+
+import grpc
+
+from turnwire import v1 as pb
+from turnwire._connection import Connection, Tls, bearer, open_channel
+from turnwire._host import Host
+from turnwire._toolset import Tools, Toolset
+from turnwire._tracing import Tracing
+from turnwire._verbs import Verbs
+from turnwire._wire import AsyncWire
+from turnwire.content import Input, json_text, text_of
+from turnwire.errors import TurnwireError
+from turnwire.events import Feed, Watch
+from turnwire.hosting import HostedToolset, PrivateToolset, PrivateToolsets, starting
+from turnwire.options import (
+    HostedOptions,
+    InvokeOptions,
+    OnDisconnect,
+    RunOptions,
+    enum_value,
+    invoke_message,
+    start_message,
+)
+from turnwire.run import Output, Result, Run, attach_request, new_request_id
+from turnwire.stubs import AsyncStubs
+from turnwire.tools import AfterTool, BeforeTool, reject_unknown
+
+DEFAULT_ADDRESS = "127.0.0.1:7420"
+RECONNECT_TIMEOUT = 60.0
+CLOSE_GRACE = 5.0
+
+
+class Client(Verbs):
+    """A connection to a Turnwire server, for one event loop. Use it in `async with`, or call `close`.
+
+    If the first connection fails, that is an error at once. After that, requests and streams wait
+    through an outage of up to `reconnect_timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        reconnect_timeout: float = RECONNECT_TIMEOUT,
+    ) -> None:
+        tracing = Tracing.detect()
+        interceptors = tracing.aio_interceptors() if tracing else None
+        wire = AsyncWire(partial(open_channel, grpc.aio, address, tls, interceptors=interceptors), bearer(token))
+        self._connect(Connection(wire, address, reconnect_timeout, tracing))
+
+    def _connect(self, connection: Connection) -> Self:
+        self._connection = connection
+        self._host = Host(connection)
+        self._private = PrivateToolsets(connection, self._host)
+        return self
+
+    async def run(
+        self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
+    ) -> Run[Output]:
+        """Starts a run, and returns once the server has stored it. No input means "continue"."""
+        start = start_message(input, output, options)
+        tools = await self._prepare(start, options)
+        feed = Feed(self._connection, lambda _: pb.RunRequest(start=start), 0)
+        with starting(tools):
+            first = await self._acknowledged(feed)
+        return Run(self._connection, feed, first, first.acks[0].after_sequence, start.on_disconnect, output, tools)
+
+    async def ask(
+        self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
+    ) -> Result[Output]:
+        """Starts a run and waits until it ends, or until it needs approval: see `wait`."""
+        start = start_message(input, output, options)
+        tools = await self._prepare(start, options)
+
+        async def ask() -> Result[Output]:
+            answer = await self._connection.call(pb.AskRequest(start=start), pb.AskResponse, timeout=None)
+            result = _result(answer, ask, text=answer.text, output_json=answer.output_json, _output_type=output)
+            result.messages += answer.messages
+            if token := answer.next_page_token:
+                rest = pb.ListMessagesRequest(session_id=answer.session_id, run_id=answer.run_id, page_token=token)
+                result.messages += [m async for m in self._connection.pages(rest, pb.ListMessagesResponse, "messages")]
+            return result
+
+        return await _first_answer(ask, tools)
+
+    async def invoke(self, tool_name: str, arguments: object = None, **options: Unpack[InvokeOptions]) -> Result:
+        """Runs one tool with no model, through the same gates. The result has `tool_result`, or needs approval."""
+        request = invoke_message(tool_name, json_text(arguments) or "{}", options)
+        tools = await self._prepare(request, options)
+
+        async def invoke() -> Result:
+            answer = await self._connection.call(request, pb.InvokeResponse, timeout=None)
+            tool_result = answer.result if answer.HasField("result") else None
+            return _result(answer, invoke, text=text_of(answer.result.content), tool_result=tool_result)
+
+        return await _first_answer(invoke, tools)
+
+    async def wait(self, result: Result[Output]) -> Result[Output]:
+        """Waits again for an `ask` or `invoke` that returned with pending approvals. Decide them first."""
+        return await result._ask_again() if result._ask_again else result
+
+    async def start(
+        self, input: Input | None = None, *, output: type[Any] | None = None, **options: Unpack[RunOptions]
+    ) -> pb.Ack:
+        """Starts a run and leaves it to go on alone. Its `tools` are served while this client is open."""
+        start = start_message(input, output, options)
+        tools = await self._prepare(start, options)
+        with starting(tools):
+            ack = (await self._connection.call(pb.SendRequest(start=start), pb.SendResponse)).ack
+        if tools:
+            tools.release(ack.run_id)
+        return ack
+
+    async def attach(
+        self,
+        run_id: str,
+        *,
+        after_sequence: int = 0,
+        output: type[Output] | None = None,
+        on_disconnect: OnDisconnect = "continue",
+        **hosted: Unpack[HostedOptions],
+    ) -> Run[Output]:
+        """Joins a run, live or ended. Give the tools and hooks that it started with to serve them from here."""
+        reject_unknown(hosted, HostedOptions.__optional_keys__)
+        policy = enum_value(pb.OnDisconnect, "on_disconnect", on_disconnect)
+        tools = None
+        if any(hosted.values()):
+            names = (await self.get_run(run_id)).private_toolsets
+            if not names:
+                message = f"run {run_id} was started with no tools of its caller's, so there are none to take back"
+                raise TurnwireError(message, grpc.StatusCode.FAILED_PRECONDITION, "NO_PRIVATE_TOOLSET", "tools")
+            tools = await self._private.lease(hosted, name=names[-1])
+        feed = Feed(self._connection, attach_request(run_id, policy), after_sequence)
+        with starting(tools):
+            first = await self._acknowledged(feed)
+        return Run(self._connection, feed, first, after_sequence, policy, output, tools)
+
+    async def start_workflow(
+        self, name: str, input: object = None, *, request_id: str = "", metadata: Mapping[str, str] | None = None
+    ) -> Run:
+        request = pb.StartWorkflowRequest(
+            request_id=request_id or new_request_id(), name=name, input_json=json_text(input), metadata=metadata
+        )
+        return await self.attach((await self._connection.call(request, pb.StartWorkflowResponse)).ack.run_id)
+
+    def watch(self, session_id: str, after_sequence: int = 0, *, stop_at_end: bool = False) -> Watch:
+        """A session's stored events after a cursor and then, unless `stop_at_end`, its live ones."""
+        return Watch(self._connection, session_id, after_sequence, stop_at_end)
+
+    def host(
+        self,
+        name: str,
+        tools: Tools = (),
+        *,
+        before_tool: BeforeTool | None = None,
+        after_tool: AfterTool | None = None,
+    ) -> HostedToolset:
+        """A toolset that any run can name in `toolsets`. Enter it with `async with`, or await its `serve`."""
+        return HostedToolset(self._host, Toolset(name, tools, before_tool, after_tool, private=False))
+
+    @cached_property
+    def stubs(self) -> AsyncStubs:
+        """The generated stubs, on this client's channel and with its token."""
+        return AsyncStubs(self._connection.wire.channel)
+
+    async def close(self, grace: float = CLOSE_GRACE) -> None:
+        """Gives running tools `grace` seconds to finish and deliver their results. Runs go on at the server."""
+        if not self._connection.closed:
+            try:
+                await self._host.drain(grace)
+            finally:
+                await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def _prepare(self, request: pb.Start | pb.InvokeRequest, options: HostedOptions) -> PrivateToolset | None:
+        """Gives the request an id, and a toolset for what this process hosts."""
+        tools = None
+        if options.get("tools") or options.get("before_tool") or options.get("after_tool"):
+            tools = await self._private.lease(options, request_id=request.request_id)
+            request.agent.toolsets.append(tools.toolset.name)
+        request.request_id = request.request_id or new_request_id()
+        return tools
+
+    async def _acknowledged(self, feed: Feed) -> pb.RunResponse:
+        first: pb.RunResponse | None = await feed.read()
+        if first is None or not first.acks:
+            feed.close()
+            raise TurnwireError("the server did not acknowledge the run", grpc.StatusCode.INTERNAL)
+        return first
+
+
+def _result(
+    answer: pb.AskResponse | pb.InvokeResponse, again: Callable[[], Awaitable[Result[Output]]], **fields: Any
+) -> Result[Output]:
+    return Result(
+        session_id=answer.session_id,
+        run_id=answer.run_id,
+        receipt=answer.receipt,
+        pending_approvals=list(answer.pending_approvals),
+        _ask_again=None if answer.HasField("receipt") else again,
+        **fields,
+    )
+
+
+async def _first_answer(ask: Callable[[], Awaitable[Result[Output]]], tools: PrivateToolset | None) -> Result[Output]:
+    with starting(tools):
+        result = await ask()
+    if tools:
+        tools.release(result.run_id if result._ask_again else "")
+    return result

@@ -1,0 +1,80 @@
+"""Python values as the protocol's blocks: a caller's input, and what a tool returns."""
+
+import mimetypes
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic_core import to_json
+
+from turnwire import v1 as pb
+
+
+@dataclass(frozen=True)
+class Image:
+    """A PNG, JPEG, GIF or WebP picture, as input or as a tool's result."""
+
+    data: bytes
+    media_type: str = "image/png"
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        return cls(Path(path).read_bytes(), mimetypes.guess_type(path)[0] or "application/octet-stream")
+
+
+@dataclass(frozen=True)
+class ToolOutput:
+    """A tool's result in full. `details` reaches the caller as JSON, and never the model."""
+
+    content: object = None
+    details: object = None
+    is_error: bool = False
+
+
+Part = str | Image | pb.Block
+Input = Part | Sequence[Part]
+
+
+def input_blocks(content: Input | None) -> list[pb.Block]:
+    if content is None:
+        return []
+    parts = [content] if isinstance(content, Part) else content
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, Part) for part in parts):
+        raise TypeError(f"input must be text, an Image, a Block or a list of those, not {content!r:.80}")
+    return [_block(part) for part in parts]
+
+
+def tool_output(value: object) -> pb.ToolOutput:
+    if isinstance(value, pb.ToolOutput):
+        return value
+    if isinstance(value, ToolOutput):
+        details = json_text(value.details)
+        return pb.ToolOutput(content=_output_blocks(value.content), details_json=details, is_error=value.is_error)
+    return pb.ToolOutput(content=_output_blocks(value))
+
+
+def json_text(value: object) -> str:
+    return "" if value is None else to_json(value, inf_nan_mode="strings").decode()
+
+
+def text_of(content: Iterable[pb.Block]) -> str:
+    """The text of a message's or a result's blocks."""
+    return "".join(block.text for block in content)
+
+
+def _output_blocks(value: object) -> list[pb.Block]:
+    if value is None:
+        return []
+    # A list is data, and goes as JSON, unless it holds something that only a block can carry.
+    if isinstance(value, list | tuple) and any(isinstance(item, Image | pb.Block) for item in value):
+        return [_block(item) for item in value]
+    return [_block(value)]
+
+
+def _block(value: object) -> pb.Block:
+    if isinstance(value, str):
+        return pb.Block(text=value)
+    if isinstance(value, Image):
+        return pb.Block(image=pb.Image(media_type=value.media_type, data=value.data))
+    return value if isinstance(value, pb.Block) else pb.Block(text=json_text(value))

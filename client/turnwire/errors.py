@@ -1,0 +1,41 @@
+"""The one error that the SDK raises for a refused or failed request."""
+
+from typing import Any, Self
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped, unused-ignore]
+
+from turnwire import v1 as pb
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class TurnwireError(Exception):
+    """`code` is the gRPC status, `reason` a constant such as "RUN_ENDED", and `field` the field at fault."""
+
+    def __init__(
+        self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNKNOWN, reason: str = "", field: str = ""
+    ):
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.reason = reason
+        self.field = field
+
+    @classmethod
+    def from_refusal(cls, refusal: pb.Refusal) -> Self:
+        return cls(refusal.message, _CODES.get(refusal.code, grpc.StatusCode.UNKNOWN), refusal.reason, refusal.field)
+
+    @classmethod
+    def from_rpc(cls, error: Any) -> Self:
+        """Reads the error of a raw stub, sync or async."""
+        info = error_details_pb2.ErrorInfo()
+        for key, value in error.trailing_metadata() or ():
+            if key == "grpc-status-details-bin":
+                for detail in status_pb2.Status.FromString(value).details:
+                    detail.Unpack(info)
+        return cls(error.details() or error.code().name, error.code(), info.reason, info.metadata.get("field", ""))
+
+
+def client_closed() -> TurnwireError:
+    return TurnwireError("the client is closed", grpc.StatusCode.CANCELLED, "CLIENT_CLOSED")

@@ -1,0 +1,152 @@
+"""The two ways to host tools: under a name, for any run, and privately, for the runs that bring them."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+import grpc
+
+from turnwire import v1 as pb
+from turnwire._connection import Connection
+from turnwire._host import BRIEFLY, Host
+from turnwire._toolset import Toolset
+from turnwire.errors import TurnwireError
+from turnwire.options import HostedOptions
+
+SPARE_TOOLSETS = 32
+
+
+class HostedToolset:
+    """A named toolset, served from the start of its `async with` block to the end."""
+
+    def __init__(self, host: Host, toolset: Toolset) -> None:
+        self._host = host
+        self._toolset = toolset
+        self._offered = False
+        self.name = toolset.name
+
+    async def start(self) -> None:
+        """Returns once the server has accepted the toolset."""
+        if not self._offered:
+            self._offered = True
+            self._host.offer(self._toolset)
+        try:
+            await self._host.accepted(self._toolset)
+        except BaseException:
+            self._host.withdraw(self._toolset)
+            raise
+
+    async def serve(self) -> None:
+        """Serves, through any outage, until `stop` or the client's close. Raises if the server refuses the toolset."""
+        if not self._offered:
+            await self.start()
+        await self._toolset.withdrawn.wait()
+        if (error := self._toolset.error) and error.reason != "CLIENT_CLOSED":
+            raise error
+
+    async def stop(self) -> None:
+        """Takes no more calls. Those that are running go on."""
+        self._host.withdraw(self._toolset)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._toolset.withdrawn.wait(), BRIEFLY)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.stop()
+
+
+@dataclass
+class PrivateToolset:
+    toolset: Toolset
+    leases: int = 0
+    """The runs that are being started or followed."""
+    detached: set[str] = field(default_factory=set)
+    """The runs that were live when last seen. Only the server knows whether they still are."""
+
+    def release(self, live_run_id: str = "") -> None:
+        self.leases -= 1
+        if live_run_id:
+            self.detached.add(live_run_id)
+
+
+@contextmanager
+def starting(tools: PrivateToolset | None) -> Iterator[None]:
+    """Gives the lease back if the start is refused. After any other failure a run may exist, and need the tools."""
+    try:
+        yield
+    except TurnwireError as error:
+        if tools and error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            tools.release()
+        raise
+
+
+class PrivateToolsets:
+    """One toolset for each distinct list of tools, kept while a run needs it and for a while after."""
+
+    def __init__(self, connection: Connection, host: Host) -> None:
+        self._connection = connection
+        self._host = host
+        self._kept: dict[Hashable, PrivateToolset] = {}
+        """The least recently used comes first."""
+        self._until_sweep = SPARE_TOOLSETS
+        self._sweep: asyncio.Task[None] | None = None
+
+    async def lease(self, hosted: HostedOptions, *, name: str = "", request_id: str = "") -> PrivateToolset:
+        tools, before, after = tuple(hosted.get("tools") or ()), hosted.get("before_tool"), hosted.get("after_tool")
+        key = self._key_of(name) if name else (tools, before, after, request_id)
+        private = self._kept.pop(key, None)
+        if private is None or private.toolset.error:
+            private = PrivateToolset(Toolset(name, tools, before, after, private=True))
+            private.toolset.definition.name = name or _name(private.toolset.definition, request_id)
+            # A repeated request can bring new closures for a toolset that its run still uses.
+            if earlier := self._kept.pop(self._key_of(private.toolset.name) if request_id else None, None):
+                earlier.toolset = private.toolset
+                private = earlier
+            self._host.offer(private.toolset)
+        self._kept[key] = private
+        private.leases += 1
+        self._until_sweep -= 1
+        if self._until_sweep <= 0 and (not self._sweep or self._sweep.done()):
+            self._sweep = self._connection.spawn(self._drop_unused())
+        try:
+            await self._host.accepted(private.toolset)
+        except BaseException:
+            private.release()
+            raise
+        return private
+
+    def _key_of(self, name: str) -> Hashable:
+        return next((key for key, private in self._kept.items() if private.toolset.name == name), name)
+
+    async def _drop_unused(self) -> None:
+        for private in list(self._kept.values()):
+            for run_id in list(private.detached):
+                if await self._has_ended(run_id):
+                    private.detached.discard(run_id)
+        unused = [key for key, private in self._kept.items() if not private.leases and not private.detached]
+        for key in unused[:-SPARE_TOOLSETS]:
+            self._host.withdraw(self._kept.pop(key).toolset)
+        # Waiting for as many leases as there were questions keeps the cost to about one question a run.
+        self._until_sweep = max(SPARE_TOOLSETS, sum(len(private.detached) for private in self._kept.values()))
+
+    async def _has_ended(self, run_id: str) -> bool:
+        try:
+            answer = await self._connection.call(pb.GetRunRequest(run_id=run_id), pb.GetRunResponse)
+        except TurnwireError as error:
+            return error.code is grpc.StatusCode.NOT_FOUND
+        return answer.run.HasField("receipt")
+
+
+def _name(definition: pb.Toolset, request_id: str) -> str:
+    """Random, unless the caller chose the request's id: a repeat from a new process must have the same content."""
+    if not request_id:
+        return f"private-{secrets.token_hex(16)}"
+    digest = hashlib.sha256(definition.SerializeToString(deterministic=True) + request_id.encode())
+    return f"private-{digest.hexdigest()[:32]}"

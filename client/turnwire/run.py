@@ -1,0 +1,235 @@
+"""A run as its caller holds it: events, commands and the result."""
+
+import asyncio
+import json
+import secrets
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
+
+from turnwire import v1 as pb
+from turnwire._connection import Connection
+from turnwire.content import Input, input_blocks
+from turnwire.errors import TurnwireError, client_closed
+from turnwire.events import Events, Feed
+from turnwire.hosting import PrivateToolset
+
+Output = TypeVar("Output", default=Any)
+
+MAX_UNREAD_BYTES = 8 * 1024 * 1024
+FRAME_OVERHEAD_BYTES = 1024  # About what a parsed frame takes beyond its size on the wire.
+
+
+@dataclass(kw_only=True)
+class Result(Generic[Output]):
+    """How a run ended or, if there are `pending_approvals`, what it waits for."""
+
+    session_id: str
+    run_id: str
+    text: str
+    receipt: pb.Receipt = field(repr=False)
+    """Empty while the run waits for approval."""
+    messages: list[pb.Message] = field(default_factory=list, repr=False)
+    output_json: str = ""
+    pending_approvals: list[pb.Approval] = field(default_factory=list)
+    tool_result: pb.ToolResult | None = None
+    """What `invoke` got."""
+    _output_type: Any = field(default=None, repr=False, compare=False)
+    _ask_again: "Callable[[], Awaitable[Result[Output]]] | None" = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def output(self) -> Output | None:
+        """The structured answer, as the run's `output` model or else as plain data. None if there is none."""
+        if not self.output_json:
+            return None
+        parse = self._output_type.model_validate_json if self._output_type else json.loads
+        return cast(Output, parse(self.output_json))
+
+
+class _Transcript:
+    """What a result needs from a run's events."""
+
+    def __init__(self) -> None:
+        self.events: list[pb.Event] | None = None
+        """Those that make messages. None unless every one since the run's start is here."""
+        self.end: pb.RunEnded | None = None
+
+    def add(self, events: Iterable[pb.Event]) -> None:
+        for event in events:
+            match event.WhichOneof("kind"):
+                case "message_added" | "tool_ended" if self.events is not None:
+                    self.events.append(event)
+                case "run_started":
+                    self.events = []
+                case "run_ended":
+                    self.end = event.run_ended
+
+    def messages(self) -> list[pb.Message]:
+        return [_message(event) for event in self.events or ()]
+
+
+def _message(event: pb.Event) -> pb.Message:
+    if event.HasField("tool_ended"):
+        content = [pb.Block(tool_result=event.tool_ended.result)]
+        return pb.Message(role=pb.ROLE_TOOL, content=content, sequence=event.sequence)
+    event.message_added.sequence = event.sequence
+    return event.message_added
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(16)
+
+
+async def send(connection: Connection, command: pb.Command) -> pb.Ack:
+    """Every command goes by the unary Send, so none waits behind events that nobody reads."""
+    command.request_id = command.request_id or new_request_id()
+    return (await connection.call(pb.SendRequest(command=command), pb.SendResponse)).ack
+
+
+class Run(Events, Generic[Output]):
+    """A run on the server. Iterate it for its events, or don't: it goes on either way."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        feed: Feed,
+        first: pb.RunResponse,
+        cursor: int,
+        on_disconnect: pb.OnDisconnect.ValueType,
+        output_type: type[Output] | None,
+        tools: PrivateToolset | None,
+    ) -> None:
+        super().__init__(cursor)
+        self.run_id = first.acks[0].run_id
+        self.session_id = first.acks[0].session_id
+        self._connection = connection
+        self._output_type = output_type
+        self._transcript = _Transcript()
+        self._unread: deque[Sequence[pb.Event]] = deque()
+        self._unread_bytes = 0
+        self._replay: Feed | None = None
+        """Feeds an iterator that fell too far behind."""
+        self._iterating = asyncio.Lock()
+        self._arrived = asyncio.Event()
+        self._finished = asyncio.Event()
+        self._error: TurnwireError | None = None
+        self._receive(first)
+        feed.cursor = max(feed.cursor, cursor)
+        feed.request = attach_request(self.run_id, on_disconnect)
+        self._follower = connection.spawn(self._follow(feed))
+        self._follower.add_done_callback(lambda _: self._let_go(feed, tools))
+
+    async def steer(self, content: Input) -> pb.Ack:
+        """Gives the model this input before its next step."""
+        return await self._send(pb.Command(steer=pb.Input(content=input_blocks(content))))
+
+    async def follow_up(self, content: Input) -> pb.Ack:
+        """Gives the model this input when it would otherwise be done."""
+        return await self._send(pb.Command(follow_up=pb.Input(content=input_blocks(content))))
+
+    async def abort(self, reason: str = "") -> pb.Ack:
+        """Ends the run now. Calls that are not abortable are waited for."""
+        return await self._send(pb.Command(abort=pb.Stop(reason=reason)))
+
+    async def pause(self, reason: str = "") -> pb.Ack:
+        """Ends the run after this step. A run with no input continues it."""
+        return await self._send(pb.Command(pause=pb.Stop(reason=reason)))
+
+    async def approve(self, approval_id: str, reason: str = "") -> pb.Ack:
+        return await self._send(pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason)))
+
+    async def deny(self, approval_id: str, reason: str = "") -> pb.Ack:
+        """The model sees the reason."""
+        return await self._send(pb.Command(decide=pb.Decide(approval_id=approval_id, reason=reason)))
+
+    async def append_message(self, content: Input, label: str = "") -> pb.Ack:
+        """Stores a message in the session that no model sees."""
+        return await self._send(pb.Command(append_message=pb.AppMessage(label=label, content=input_blocks(content))))
+
+    async def result(self) -> Result[Output]:
+        """Waits for the run's end, through any approvals. It takes no events away from an iterator."""
+        await self._finished.wait()
+        if self._error:
+            raise self._error
+        if self._transcript.events is None or self._transcript.end is None:
+            self._transcript = await self._read_from_the_start()
+        end = self._transcript.end or pb.RunEnded()
+        return Result(
+            session_id=self.session_id,
+            run_id=self.run_id,
+            text=end.text,
+            receipt=end.receipt,
+            messages=self._transcript.messages(),
+            output_json=end.output_json,
+            _output_type=self._output_type,
+        )
+
+    async def _send(self, command: pb.Command) -> pb.Ack:
+        command.run_id = self.run_id
+        return await send(self._connection, command)
+
+    async def _follow(self, feed: Feed) -> None:
+        try:
+            while (frame := await feed.read()) is not None:
+                self._receive(frame)
+        except TurnwireError as error:
+            if self._transcript.end is None:
+                self._error = error
+
+    def _let_go(self, feed: Feed, tools: PrivateToolset | None) -> None:
+        feed.close()
+        if self._follower.cancelled() and self._transcript.end is None:
+            self._error = client_closed()
+        self._finished.set()
+        self._arrived.set()
+        if tools:
+            tools.release("" if self._transcript.end else self.run_id)
+
+    def _receive(self, frame: pb.RunResponse) -> None:
+        self._transcript.add(frame.events)
+        if self._replay:
+            return
+        self._unread.append(frame.events)
+        self._unread_bytes += frame.ByteSize() + FRAME_OVERHEAD_BYTES
+        if self._unread_bytes > MAX_UNREAD_BYTES:
+            # Nobody keeps up. Keep nothing: whoever comes back for events or messages reads them from the log.
+            self._unread.clear()
+            self._transcript.events = None
+            self._replay = Feed(self._connection, attach_request(self.run_id), self.cursor)
+        self._arrived.set()
+
+    async def _refill(self) -> bool:
+        while not self._unread and not self._replay:
+            if self._finished.is_set():
+                if self._error:
+                    raise self._error
+                return False
+            self._arrived.clear()
+            await self._arrived.wait()
+        if self._replay:
+            async with self._iterating:
+                if (frame := await self._replay.read()) is None:
+                    return False
+                self._unread.append(frame.events)
+        while self._unread:
+            self._ready.extend(self._unread.popleft())
+        self._unread_bytes = 0
+        return True
+
+    async def _read_from_the_start(self) -> _Transcript:
+        transcript, feed = _Transcript(), Feed(self._connection, attach_request(self.run_id), 0)
+        while (frame := await feed.read()) is not None:
+            transcript.add(frame.events)
+        return transcript
+
+
+def attach_request(
+    run_id: str, on_disconnect: pb.OnDisconnect.ValueType = pb.ON_DISCONNECT_UNSPECIFIED
+) -> Callable[[int], pb.RunRequest]:
+    return lambda cursor: pb.RunRequest(
+        attach=pb.Attach(run_id=run_id, after_sequence=cursor, on_disconnect=on_disconnect)
+    )

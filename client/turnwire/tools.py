@@ -1,0 +1,185 @@
+"""What an author of tools and hooks writes with."""
+
+import copy
+import enum
+import inspect
+import json
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import PydanticUserError
+
+from turnwire import v1 as pb
+from turnwire._signature import Signature
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Tier(enum.IntEnum):
+    """How risky a tool is. The last three need approval: once a session, always, and always by a user's run."""
+
+    READ_ONLY = pb.TIER_READ_ONLY
+    CONFIRM_ONCE = pb.TIER_CONFIRM_ONCE
+    ALWAYS_CONFIRM = pb.TIER_ALWAYS_CONFIRM
+    MANUAL_ONLY = pb.TIER_MANUAL_ONLY
+
+
+class ToolContext:
+    """The call being made. A hook gets one, and so does a tool's parameter with this annotation."""
+
+    def __init__(self, call: pb.Call, report: Callable[[str, str], None]) -> None:
+        self._call = call
+        self._report = report
+        self.cancellation = threading.Event()
+        """Set when the server asks the call to stop. A thread can sleep on it with `wait(seconds)`."""
+
+    @property
+    def call_id(self) -> str:
+        """The same on every delivery of this call: use it as an idempotency key."""
+        return self._call.call_id
+
+    @property
+    def run_id(self) -> str:
+        return self._call.run_id
+
+    @property
+    def session_id(self) -> str:
+        return self._call.session_id
+
+    @property
+    def source(self) -> pb.RunSource.ValueType:
+        return self._call.source
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return dict(self._call.metadata)
+
+    @property
+    def tool_name(self) -> str:
+        return self._call.tool_name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(json.loads(self._call.arguments_json or "{}"))
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancellation.is_set()
+
+    def progress(self, text: str) -> None:
+        """Shows `text` to whoever watches the run. It never blocks, and works from any thread."""
+        self._report(self._call.token, text)
+
+
+@dataclass(frozen=True)
+class Deny:
+    """A hook returns this to block a call, or to withhold its result. The model sees the reason."""
+
+    reason: str
+
+
+BeforeTool = Callable[[ToolContext], object]
+"""Returns None to pass the call, a dict of arguments to use instead, or Deny."""
+AfterTool = Callable[[ToolContext, pb.ToolOutput], object]
+"""Returns None to pass the result, anything that a tool can return to use instead, or Deny."""
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    tier: Tier
+    idempotent: bool
+    """Running it twice with one call id is harmless, so a lost call may be sent again."""
+    exclusive: bool
+    """It runs alone, after the earlier calls of its step and before the later ones."""
+    abortable: bool
+    """An abort or a steer may cancel it. The default is True below Tier.ALWAYS_CONFIRM."""
+    lenient: bool
+    """Arguments that do not fit the signature are passed as they came."""
+    intent: bool | str
+    """Whether the model must (True) or must not (False) say why it calls, or a template such as "Refund {order}"."""
+    timeout: float
+    """Seconds that a call may run."""
+    preview: Callable[..., object]
+    """Takes the tool's arguments, changes nothing, and returns text to show with an approval."""
+    truncatable: Mapping[str, str]
+    """String arguments that may be cut at a leak of the model's format, each with the marker to end it with."""
+
+
+class Tool(Generic[P, R]):
+    """A function with its definition. Calling it calls the function."""
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
+        reject_unknown(options, ToolOptions.__optional_keys__)
+        update_wrapper(self, function, updated=())
+        name = options.get("name") or getattr(getattr(function, "func", function), "__name__", "")
+        if not name or name == "<lambda>":
+            raise TypeError(f"{function!r} is not a function with a name: use tool(function, name=...)")
+        self.function = function
+        self.preview = options.get("preview")
+        try:
+            self.signature = Signature(function, ToolContext)
+        except (TypeError, NameError, PydanticUserError) as error:
+            raise TypeError(f"{name} cannot be a tool: {error}") from None
+        self.definition = pb.ToolDefinition(
+            name=name,
+            description=options.get("description", self.signature.description),
+            input_schema_json=self.signature.schema_json,
+            tier=pb.Tier.ValueType(options.get("tier", pb.TIER_UNSPECIFIED)),
+            idempotent=options.get("idempotent", False),
+            exclusive=options.get("exclusive", False),
+            abortable=options.get("abortable"),
+            lenient=options.get("lenient", False),
+            timeout_seconds=options.get("timeout"),
+            has_preview=self.preview is not None,
+            truncatable_arguments=options.get("truncatable"),
+        )
+        match options.get("intent"):
+            case str(template):
+                self.definition.intent_mode = pb.INTENT_MODE_DERIVED
+                self.definition.intent_template = template
+            case bool(required):
+                self.definition.intent_mode = pb.INTENT_MODE_REQUIRED if required else pb.INTENT_MODE_OMITTED
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """Binds a decorated method, and its preview if that is a method too."""
+        if instance is None:
+            return self
+        bound = copy.copy(self)
+        bound.function = MethodType(self.function, instance)
+        if self.preview and inspect.getfullargspec(self.preview).args[:1] == ["self"]:
+            bound.preview = MethodType(self.preview, instance)
+        return bound
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tool) and self.definition is other.definition and self.function == other.function
+
+    def __hash__(self) -> int:
+        return id(self.definition)
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> _Decorator: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> object:
+    """Makes a tool of a function, as `@tool` or `@tool(tier=...)`. Its signature and docstring give the schema."""
+    return partial(Tool, **options) if function is None else Tool(function, **options)
+
+
+def reject_unknown(options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Python does not check `**options` against a TypedDict, and a misspelt `tier` must not pass."""
+    if unknown := options.keys() - known:
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(sorted(known))}")
