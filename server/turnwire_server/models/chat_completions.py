@@ -133,7 +133,9 @@ def _starts_another(part: Part, call_id: Any, name: str, text: str | None) -> bo
         return True
     if call_id and part.call_id == str(call_id):
         return False
-    return bool(call_id and part.empty and text == "{}") or (bool(call_id or text) and is_object(part.text))
+    if part.empty:
+        return bool(call_id) and text in (None, "", "{}")
+    return bool(call_id or text) and is_object(part.text)
 
 
 class ChatCompletions(Adapter):

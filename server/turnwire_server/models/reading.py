@@ -163,9 +163,9 @@ class Reader(ABC):
             return pb.Block(thinking=text, replay_json=replay) if text or replay else None
         if not (part.name or text):
             return None
-        cut = self.stop in (pb.MODEL_STOP_LENGTH, pb.MODEL_STOP_REFUSAL) and not (
-            is_object(text) or (not text and part.closed and part.index < len(self.parts) - 1)
-        )
+        # Some servers close the JSON of a call that they cut, so the last one must be known to have ended.
+        ended = part.index < len(self.parts) - 1 or (part.closed and bool(text))
+        cut = self.stop != pb.MODEL_STOP_END and not (ended and is_object(text or "{}"))
         if not cut and text.strip() in ("", "null"):
             text = "{}"
         call = pb.ToolCall(call_id=part.call_id, tool_name=part.name, arguments_json=text, truncated=cut)

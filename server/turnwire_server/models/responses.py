@@ -158,10 +158,11 @@ class Responses(Adapter):
                 item = {"type": "function_call", "call_id": call.call_id, "name": call.tool_name}
                 output.append({**item, "arguments": arguments(call), **_item_id(replay, "fc", reasoned)})
             elif block.text:
-                content = [{"type": "output_text", "text": block.text, "annotations": []}]
-                message = {"type": "message", "role": "assistant", "status": "completed", "content": content}
-                phase = {"phase": replay["phase"]} if "phase" in replay else {}
-                output.append(message | phase | _item_id(replay, "msg", reasoned))
+                message: Json = {"type": "message", "role": "assistant", "content": block.text}
+                if item_id := _item_id(replay, "msg", reasoned):
+                    content = [{"type": "output_text", "text": block.text, "annotations": []}]
+                    message |= {**item_id, "status": "completed", "content": content}
+                output.append(message | ({"phase": replay["phase"]} if "phase" in replay else {}))
             elif replay.get("type") == "reasoning":
                 output.append(replay)
                 reasoned = True

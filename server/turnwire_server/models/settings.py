@@ -25,7 +25,7 @@ def _header_name(name: str) -> str:
 
 def _web_address(url: str) -> str:
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[\0- ]", url):
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
         raise ValueError("must be an http:// or https:// address, such as http://127.0.0.1:8080/v1")
     if "@" in parts.netloc:
         raise ValueError("must not hold a password; use api_keys or headers")

@@ -49,7 +49,7 @@ class Splitter:
         return events
 
     def _other_line(self, line: bytes, data: bytes | bytearray) -> bytes | bytearray:
-        field, _, value = line.removeprefix(BOM_UTF8).partition(b":")
+        field, colon, value = line.removeprefix(BOM_UTF8).partition(b":")
         if field == b"event":
             self._is_error = value.strip() == b"error"
         elif field in (b"data", b"error"):
@@ -58,7 +58,7 @@ class Splitter:
                 return value.strip()
             data = data if isinstance(data, bytearray) else bytearray(data)
             data += b"\n" + value
-        elif not (field == b"" or field.isalpha()):
+        elif field and not (colon and field.isalpha()):
             self.stray += line + b"\n"
             if len(self.stray) > MAX_STRAY_BYTES:
                 raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, "the response is not an event stream")

@@ -98,6 +98,7 @@ class Endpoint:
         assert isinstance(stream, httpx.AsyncByteStream)
         try:
             if response.status_code >= 300:
+                self._kept_alive += 1
                 raise await self._refusal(response, stream)
             size, now = 0, watchdog.now
             async for chunk in stream:
