@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, get_args
 
 import docstring_parser
@@ -29,6 +30,7 @@ class Signature:
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}
         self._takes_any = False
+        self._bound: dict[str, Any] = function.keywords if isinstance(function, partial) else {}
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
@@ -38,7 +40,7 @@ class Signature:
                 self._takes_any = True
             elif context_type in (annotation, *get_args(annotation)):
                 self._context_names.append(name)
-            elif name != "self":
+            elif name != "self" and name not in self._bound:
                 # Under an alias, a parameter may have a name that Pydantic keeps for itself, such as `schema`.
                 field = f"argument {len(fields)}"
                 about = Field(alias=name, description=described[name]) if described.get(name) else Field(alias=name)
@@ -60,7 +62,7 @@ class Signature:
                 raise InvalidArguments("; ".join(problems)) from None
             raw = json.loads(arguments_json)
             arguments = {name: raw[name] for name in raw if self._takes_any or name in self._names.values()}
-        return arguments | dict.fromkeys(self._context_names, context)
+        return arguments | self._bound | dict.fromkeys(self._context_names, context)
 
 
 def schema_json(model: type[BaseModel]) -> str:
