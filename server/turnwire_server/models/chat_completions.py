@@ -27,6 +27,7 @@ class ChatReader(Reader):
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._calls: dict[Any, Part] = {}
+        self._text: Part | None = None
         self._refused = False
 
     def read(self, event: Json) -> None:
@@ -39,15 +40,10 @@ class ChatReader(Reader):
             return
         choice = choices[0]
         if delta := choice.get("delta"):
-            content = delta.get("content")
-            if len(delta) > 1 or not content:
-                self._read_reasoning(delta)
-            if content.__class__ is not str:
-                self._read_content_parts(content or ())
-            elif content:
-                (self.parts.get("text") or self.open("text", "text")).fresh.append(content)
-            if len(delta) > 1 or not content:
-                self._read_rest(delta)
+            if self._text and len(delta) == 1 and type(content := delta.get("content")) is str:
+                self._text.fresh.append(content)  # Nearly every event.
+            else:
+                self._read_delta(delta)
         if usage := choice.get("usage"):
             self._read_usage(usage)
         if reason := choice.get("finish_reason"):
@@ -62,16 +58,29 @@ class ChatReader(Reader):
     def _plain_stop(self) -> pb.ModelStop.ValueType:
         return pb.MODEL_STOP_REFUSAL if self._refused else pb.MODEL_STOP_END
 
-    def _read_reasoning(self, delta: Json) -> None:
-        text = delta.get("reasoning_content") or delta.get("reasoning")
+    def _read_delta(self, delta: Json) -> None:
+        thought = delta.get("reasoning_content") or delta.get("reasoning")
         if details := delta.get("reasoning_details"):
-            text = text or "".join(detail.get("text") or detail.get("summary") or "" for detail in details)
+            thought = thought or "".join(detail.get("text") or detail.get("summary") or "" for detail in details)
             part = self.open("thinking", "thinking")
             part.replay = part.replay or {"reasoning_details": []}
             for detail in details:
                 self._keep_detail(part.replay["reasoning_details"], detail)
-        if text:
-            self.open("thinking", "thinking").fresh.append(text)
+        if thought:
+            self.open("thinking", "thinking").fresh.append(thought)
+        if isinstance(content := delta.get("content"), list):
+            self._read_content_parts(content)
+        elif content:
+            self._say(content)
+        if refusal := delta.get("refusal"):
+            self._refused = True
+            self._say(refusal)
+        if calls := delta.get("tool_calls"):
+            self._read_calls(calls)
+
+    def _say(self, text: str) -> None:
+        self._text = self._text or self.open("text", "text")
+        self._text.fresh.append(text)
 
     def _keep_detail(self, kept: list[Json], detail: Json) -> None:
         """A detail streams in pieces with its signature last, and must go back whole."""
@@ -86,20 +95,17 @@ class ChatReader(Reader):
             elif value and not last.get(name):
                 last |= self.counted({name: value})
 
-    def _read_content_parts(self, parts: Any) -> None:
+    def _read_content_parts(self, parts: list[Json]) -> None:
         for part in parts:
             if part.get("type") == "text":
-                self.open("text", "text").fresh.append(part["text"])
+                self._say(part["text"])
             elif part.get("type") == "thinking":
                 thought = part["thinking"]
                 pieces = [thought] if isinstance(thought, str) else [piece.get("text", "") for piece in thought]
                 self.open("thinking", "thinking").fresh += pieces
 
-    def _read_rest(self, delta: Json) -> None:
-        if refusal := delta.get("refusal"):
-            self._refused = True
-            self.open("text", "text").fresh.append(refusal)
-        for position, call in enumerate(delta.get("tool_calls") or ()):
+    def _read_calls(self, calls: list[Json]) -> None:
+        for position, call in enumerate(calls):
             function = call.get("function") or {}
             call_id, name, text = call.get("id"), function.get("name"), function.get("arguments")
             if text is not None and not isinstance(text, str):

@@ -8,6 +8,8 @@ from collections.abc import Awaitable
 from decimal import Decimal
 from functools import partial
 
+import httpx
+
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.models import claude_cli
@@ -64,6 +66,7 @@ class Model:
         self._clock = clock
         self._adapter = ADAPTERS[shared.api](name, shared, settings) if provider.endpoint else None
         self._text_tools = self._adapter is None or (settings.tool_protocol or shared.tool_protocol) == "text"
+        self._headers: dict[Key, httpx.Headers] = {}
         listing = look_up(shared, self._id)
         self._prices = Prices(listing, settings)
         self.priced = self._prices.known
@@ -101,4 +104,6 @@ class Model:
         adapter, endpoint, shared = self._adapter, self._provider.endpoint, self._provider.settings
         if adapter is None or endpoint is None:
             return claude_cli.complete(shared.command, self._id, request, listener, idle_seconds=shared.idle_seconds)
-        return endpoint.exchange(adapter.headers(key.secret), adapter.body(request), adapter.reader(listener))
+        if key not in self._headers:
+            self._headers[key] = endpoint.headers(adapter.headers(key.secret))
+        return endpoint.exchange(self._headers[key], adapter.body(request), adapter.reader(listener))

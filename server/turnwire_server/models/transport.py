@@ -7,6 +7,7 @@ from functools import cached_property
 import aiohttp
 import httpx
 from httpx_aiohttp import HttpxAiohttpClient
+from httpx_aiohttp.transport import AiohttpResponseStream
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
@@ -64,10 +65,15 @@ class Endpoint:
         self._clock = clock
         self._kept_alive = 0
 
-    async def exchange(self, headers: dict[str, str], body: bytes, reader: Reader) -> Reply:
+    def headers(self, credentials: dict[str, str]) -> httpx.Headers:
+        return httpx.Headers(_HEADERS | credentials | self._headers)
+
+    async def exchange(self, headers: httpx.Headers, body: bytes, reader: Reader) -> Reply:
         """The caller sets the deadline for the whole reply."""
-        headers = _HEADERS | headers | self._headers
-        request = httpx.Request("POST", self._url, headers=headers, content=body, extensions=self._extensions)
+        # Given a stream, httpx leaves the headers alone, and aiohttp adds Host and Content-Length.
+        stream = httpx.ByteStream(body)
+        request = httpx.Request("POST", self._url, headers=headers, stream=stream, extensions=self._extensions)
+        request.read()
         try:
             async with asyncio.timeout(None) as deadline:
                 watchdog = _Watchdog(deadline, self._settings.idle_seconds)
@@ -95,13 +101,15 @@ class Endpoint:
 
     async def _read(self, response: httpx.Response, reader: Reader, watchdog: "_Watchdog") -> None:
         stream = response.stream
-        assert isinstance(stream, httpx.AsyncByteStream)
+        assert isinstance(stream, AiohttpResponseStream)
+        # The stream's own iterator wraps each read in two more layers, a tenth of the cost of a paced reply.
+        receive = stream._aiohttp_response.content.readany
         try:
             if response.status_code >= 300:
                 self._kept_alive += 1
                 raise await self._refusal(response, stream)
             size, now = 0, watchdog.now
-            async for chunk in stream:
+            while chunk := await receive():
                 if reader.done:
                     continue
                 reader.feed(chunk)
