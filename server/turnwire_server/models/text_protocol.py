@@ -9,8 +9,9 @@ from itertools import groupby
 from typing import Literal, cast
 
 from turnwire import v1 as pb
-from turnwire_server.models.interface import Listener, ModelRequest, Reply, ToolSpec, Turn
+from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply, ToolSpec, Turn
 from turnwire_server.models.json_members import members
+from turnwire_server.models.reading import MAX_BLOCKS
 
 Complete = Callable[[ModelRequest, Listener], Awaitable[Reply]]
 
@@ -33,7 +34,8 @@ _NO_MORE_TOOLS = "Tools are not available for this reply. Answer in plain text, 
 _GAP = r"\s{0,16}"
 _WRAPPER = rf"{_GAP}(?:(?:```(?:json)?|<tool_call>){_GAP})?(?:\[{_GAP})?"
 _KEY = rf"""{_GAP}["']?(?:tool_call["']?{_GAP}:|arguments"{_GAP}:{_GAP}\{{)"""
-_ACTION = re.compile(rf"{_WRAPPER}(?<![^`]`)(?<!\A`)(?P<object>\{{){_KEY}")
+_OBJECT = re.compile(rf"(?P<object>\{{)(?<![^`]`.)(?<!\A`.){_KEY}")
+_ACTION = re.compile(_WRAPPER + _OBJECT.pattern)
 _UNDECIDED = re.compile(
     rf"""{_WRAPPER}(?:`+[a-z]{{0,4}}|<[a-z_]{{0,9}}|\{{{_GAP}["']?\w{{0,9}}["']?{_GAP}:?{_GAP})?\Z"""
 )
@@ -93,6 +95,12 @@ def _as_text(block: pb.Block) -> list[pb.Block]:
     return [pb.Block(text=f'<tool_result tool={name} status="{status}">'), *inside, pb.Block(text="</tool_result>")]
 
 
+def _find_action(text: str, start: int) -> re.Match[str] | None:
+    """Finding the object first is far quicker than trying its wrappers at every position."""
+    found = _OBJECT.search(text, start)
+    return found and _ACTION.search(text, max(start, found.start() - _LONGEST_OPENING))
+
+
 class _ProseListener:
     """Passes on the text before the first action, holding back whatever may yet turn out to open one."""
 
@@ -113,7 +121,7 @@ class _ProseListener:
         elif not self._acting:
             self._block = block
             start, seen = len(self._context), self._context + self._held + text
-            action = _ACTION.search(seen, start)
+            action = _find_action(seen, start)
             hold = action or _UNDECIDED.search(seen, max(start, len(seen) - _LONGEST_OPENING))
             end = hold.start() if hold else len(seen)
             self._acting = bool(action)
@@ -130,16 +138,18 @@ class _ProseListener:
 
 def _with_calls(reply: Reply) -> Reply:
     text = "".join(block.text for block in reply.content)
-    if not (first := _ACTION.search(text)):
+    if not (first := _find_action(text, 0)):
         return reply
     prose, position = text[: first.start()], first.start("object")
     if prose.strip() and "\n" not in first[0][: position - first.start()] and not prose.endswith("\n"):
         # It may be a quotation, and a call is never made on a guess.
         return _reminding(reply, "it does not start on a line of its own")
     finished = reply.stop in (pb.MODEL_STOP_END, pb.MODEL_STOP_TOOL_USE)
-    calls = []
+    calls: list[pb.ToolCall] = []
     # Whatever follows the actions was written without their results, and is dropped.
-    while _ACTION.match(text, position):
+    while _OBJECT.match(text, position):
+        if len(calls) == MAX_BLOCKS:
+            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply has over {MAX_BLOCKS} actions")
         try:
             call, end = _read_action(text, position)
         except ValueError as error:
