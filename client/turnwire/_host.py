@@ -3,6 +3,7 @@
 import asyncio
 import math
 import secrets
+import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,10 +14,11 @@ import grpc
 from turnwire import v1 as pb
 from turnwire._connection import Backoff, Connection, unreachable
 from turnwire._toolset import Execution, Toolset, log
-from turnwire._wire import MAX_THREADS, HostStream
+from turnwire._wire import HostStream
 from turnwire.errors import TurnwireError, client_closed
 from turnwire.tools import ToolContext
 
+MAX_THREADS = 4096  # Started only as needed: one for each `def` tool that is running.
 MAX_PROGRESS_BACKLOG = 1000
 BRIEFLY = 2.0
 
@@ -174,18 +176,20 @@ class Host:
             self._forget(toolset, error)
 
     def _execution(self, toolset: str, call: pb.Call) -> Execution:
-        loop = asyncio.get_running_loop()
+        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
         def report(token: str, text: str) -> None:
             progress = pb.Progress(token=token, text=text[:4096].encode(errors="replace").decode())
-            with suppress(RuntimeError):  # A thread can outlive the loop.
-                loop.call_soon_threadsafe(self._send_progress, progress)
+            if threading.get_ident() == loop_thread:
+                self._send_progress(progress)
+            else:
+                with suppress(RuntimeError):  # A thread can outlive the loop.
+                    loop.call_soon_threadsafe(self._send_progress, progress)
 
         return Execution(self._toolsets.get(toolset), ToolContext(call, report), self._threads)
 
     async def _answer_call(self, execution: Execution, call: pb.Call) -> None:
         result = await execution.run_tool(call, self._connection.tracing)
-        await asyncio.sleep(0)  # Progress that the tool has just reported goes first.
         if call.token in self._held:
             self._held[call.token] = result
             self._send(pb.HostRequest(result=result))

@@ -13,6 +13,7 @@ from typing import Any
 from turnwire import v1 as pb
 from turnwire._signature import InvalidArguments
 from turnwire._tracing import Tracing
+from turnwire._wire import task_was_cancelled
 from turnwire.content import json_text, tool_output
 from turnwire.errors import TurnwireError
 from turnwire.tools import AfterTool, BeforeTool, Deny, Tool, ToolContext
@@ -74,8 +75,10 @@ class Execution:
                 arguments = tool.signature.bind(call.arguments_json, self._context, tool.definition.lenient)
                 value = await self._invoke(partial(tool.function, **arguments))
             return pb.CallResult(token=call.token, output=_output(value))
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
         except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and self._context.cancelled:
+            if isinstance(error, asyncio.CancelledError) and (self._context.cancelled or task_was_cancelled()):
                 return pb.CallResult(token=call.token, cancelled=True)
             failure = pb.ToolOutput(content=[pb.Block(text=_explain(error, call))], is_error=True)
             return pb.CallResult(token=call.token, output=failure)
@@ -83,6 +86,8 @@ class Execution:
     async def run_hook(self, hook: pb.HookCall) -> pb.HookReply:
         try:
             reply = await self._verdict(hook)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
         except BaseException as error:
             reply = pb.HookReply(block=f"the hook failed: {_explain(error, hook.call)}")
         reply.hook_id = hook.hook_id

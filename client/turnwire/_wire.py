@@ -2,8 +2,9 @@
 
 import asyncio
 import queue
+import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -17,7 +18,6 @@ from turnwire._tracing import Tracing
 from turnwire.errors import client_closed
 
 Metadata = tuple[tuple[str, str], ...]
-MAX_THREADS = 4096  # Started only as needed. Each open sync stream and each running `def` tool holds one.
 
 # Each RPC has a request type of its own, so a request says where it goes.
 _METHODS = {
@@ -102,12 +102,18 @@ class AsyncWire:
             await self._opened.close()
 
 
+def task_was_cancelled() -> bool:
+    """Tells a cancellation of this task from a CancelledError that something it awaited let out."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
 async def _unless_closed(pending: Awaitable[Any]) -> Any:
     """grpc.aio reports a closed channel as CancelledError, in a task that nobody cancelled."""
     try:
         return await pending
     except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
+        if task_was_cancelled():
             raise
         raise client_closed() from None
 
@@ -147,44 +153,70 @@ class SyncWire:
         self._opened = channel
         self._untraced = Authorized(channel, metadata)
         self.channel = Authorized(tracing.intercept(channel), metadata) if tracing else self._untraced
-        self._threads = ThreadPoolExecutor(MAX_THREADS, "turnwire-stream")
 
     async def unary(self, request: Message, timeout: float | None) -> Any:
         method: Any = self.channel.method("unary_unary", type(request))
         call = method.func.future(request, timeout=timeout, **method.keywords)
+        answer = asyncio.get_running_loop().create_future()
+        _in_thread(partial(_deliver, answer, call.result))
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, call.result)
+            return await answer
         finally:
             call.cancel()
 
     def listen(self, request: Message) -> Stream:
         # Not unary_stream: OpenTelemetry wraps those in a generator, which cannot be cancelled.
-        return _SyncStream(self.channel.method("stream_stream", type(request))(iter([request])), self._threads)
+        return _SyncStream(self.channel.method("stream_stream", type(request))(iter([request])))
 
     def host(self) -> HostStream:
-        return _SyncHostStream(self._untraced.method("stream_stream", pb.HostRequest), self._threads)
+        return _SyncHostStream(self._untraced.method("stream_stream", pb.HostRequest))
 
     async def close(self) -> None:
         self._opened.close()
-        self._threads.shutdown(wait=False)
+
+
+def _in_thread(work: Callable[[], None]) -> None:
+    # A daemon, unlike an executor's threads, so that a program which never closes its client can still exit.
+    threading.Thread(target=work, name="turnwire-call", daemon=True).start()
+
+
+def _deliver(future: asyncio.Future[Any], get: Callable[[], object]) -> None:
+    """Blocks this thread on `get`, and hands its outcome to the future's loop."""
+    try:
+        settle = partial(future.set_result, get())
+    except Exception as error:
+        settle = partial(future.set_exception, error)
+    with suppress(RuntimeError):  # The loop is closed, so nobody waits.
+        future.get_loop().call_soon_threadsafe(lambda: future.done() or settle())
 
 
 class _SyncStream:
-    def __init__(self, call: Any, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, call: Any) -> None:
         self._call = call
-        self._threads = threads
+        reads = self._reads = queue.SimpleQueue[asyncio.Future[Any] | None]()
+
+        def serve_reads() -> None:
+            for future in iter(reads.get, None):
+                _deliver(future, partial(next, call, None))
+
+        _in_thread(serve_reads)
+        # Also ends the thread, and with it the call, of a watch that is dropped unclosed.
+        self._end_thread = weakref.finalize(self, reads.put, None)
 
     async def read(self) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, next, self._call, None)
+        future = asyncio.get_running_loop().create_future()
+        self._reads.put(future)
+        return await future
 
     def cancel(self) -> None:
         self._call.cancel()
+        self._end_thread()
 
 
 class _SyncHostStream(_SyncStream):
-    def __init__(self, method: Callable[[Iterator[object]], Any], threads: ThreadPoolExecutor) -> None:
+    def __init__(self, method: Callable[[Iterator[object]], Any]) -> None:
         self.outbox: Any = queue.SimpleQueue()
-        super().__init__(method(iter(self.outbox.get, None)), threads)
+        super().__init__(method(iter(self.outbox.get, None)))
 
     def cancel(self) -> None:
         super().cancel()
