@@ -42,7 +42,7 @@ class Host:
         if self._connection.closed:
             raise client_closed()
         if replaced := self._toolsets.get(toolset.name):
-            replaced.withdrawn.set()
+            self._forget(replaced)
         self._toolsets[toolset.name] = toolset
         if self._stream:
             self._register(toolset)

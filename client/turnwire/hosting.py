@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import grpc
@@ -100,15 +101,19 @@ class PrivateToolsets:
 
     async def lease(self, hosted: HostedOptions, *, name: str = "", request_id: str = "") -> PrivateToolset:
         tools, before, after = tuple(hosted.get("tools") or ()), hosted.get("before_tool"), hosted.get("after_tool")
-        key = self._key_of(name) if name else (tools, before, after, request_id)
+        make = partial(Toolset, tools=tools, before_tool=before, after_tool=after, private=True)
+        key: Hashable
+        if name:
+            key = next((key for key, kept in self._kept.items() if kept.toolset.name == name), name)
+        elif request_id:
+            # A repeat of the request, even from a new process, must name the same toolset.
+            definition = make("").definition.SerializeToString(deterministic=True)
+            key = name = f"private-{hashlib.sha256(definition + request_id.encode()).hexdigest()[:32]}"
+        else:
+            key = (tools, before, after)
         private = self._kept.pop(key, None)
         if private is None or private.toolset.error:
-            private = PrivateToolset(Toolset(name, tools, before, after, private=True))
-            private.toolset.definition.name = name or _name(private.toolset.definition, request_id)
-            # A repeated request can bring new closures for a toolset that its run still uses.
-            if earlier := self._kept.pop(self._key_of(private.toolset.name) if request_id else None, None):
-                earlier.toolset = private.toolset
-                private = earlier
+            private = PrivateToolset(make(name or f"private-{secrets.token_hex(16)}"))
             self._host.offer(private.toolset)
         self._kept[key] = private
         private.leases += 1
@@ -121,9 +126,6 @@ class PrivateToolsets:
             private.release()
             raise
         return private
-
-    def _key_of(self, name: str) -> Hashable:
-        return next((key for key, private in self._kept.items() if private.toolset.name == name), name)
 
     async def _drop_unused(self) -> None:
         for private in list(self._kept.values()):
@@ -142,11 +144,3 @@ class PrivateToolsets:
         except TurnwireError as error:
             return error.code is grpc.StatusCode.NOT_FOUND
         return answer.run.HasField("receipt")
-
-
-def _name(definition: pb.Toolset, request_id: str) -> str:
-    """Random, unless the caller chose the request's id: a repeat from a new process must have the same content."""
-    if not request_id:
-        return f"private-{secrets.token_hex(16)}"
-    digest = hashlib.sha256(definition.SerializeToString(deterministic=True) + request_id.encode())
-    return f"private-{digest.hexdigest()[:32]}"
