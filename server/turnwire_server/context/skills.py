@@ -85,7 +85,7 @@ def _read(path: Path) -> Skill:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: the front matter is not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path}: the front matter is not valid YAML: {error}") from None
+        raise ConfigError(f"{path}: the front matter is not valid YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(fields, dict):
         raise ConfigError(f"{path}: the front matter must hold keys, such as name and description")
     hints = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}

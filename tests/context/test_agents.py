@@ -1,0 +1,165 @@
+"""Skills, the scanner, the workspace, memory and search, through a real server."""
+
+import pytest
+
+from tests.support.events import of, replay
+from turnwire import Client
+from turnwire import v1 as pb
+from turnwire.testing import Call, Failure
+from turnwire_server.control.caller import ALL_SCOPES
+
+
+@pytest.fixture
+def agent(tmp_path):
+    for name, text in {
+        "skills/refunds/SKILL.md": "---\ndescription: Pays back.\nkeywords: 환불\nallowed-tools: refund\n---\nBe sure.",
+        "skills/broken/SKILL.md": "No front matter.",
+        "work/SOUL.md": "Be kind.",
+        "work/order.txt": "주문 42",
+        "outside.txt": "PRIVATE",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    return f'[agents.shop]\nbuiltin_tools = ["activate_skill"]\nskills = ["{tmp_path}/skills"]\n'
+
+
+def refund() -> str:
+    """Refunds the order."""
+    return "Refunded."
+
+
+async def warnings_of(client, result):
+    return [warning.message for warning in of(await replay(client, result.session_id), "warning")]
+
+
+def results_of(result):
+    return [block.tool_result for message in result.messages for block in message.content if block.tool_result.call_id]
+
+
+async def test_a_routed_skill_is_active_from_the_first_step(serve, model, agent):
+    model.script = [Call("refund"), "Done."]
+    client = (await serve(agent)).client
+    result = await client.ask("환불해 주세요", agent="shop", tools=[refund])
+    [warning] = await warnings_of(client, result)
+    first, second = model.requests
+    assert "broken/SKILL.md: it must begin with YAML front matter" in warning
+    assert "- refunds: Pays back." in first.system and "Be sure." not in first.system
+    assert "Be sure." in first.last_text and second.results == ["Refunded."]
+
+
+async def test_activation_unlocks_a_tool_and_keeps_the_cache(serve, model, agent):
+    activations = [Call("activate_skill", {"name": name}) for name in ("refund", "refunds")]
+    model.script = [Call("refund"), *activations, Call("refund"), "Done."]
+    client = (await serve(agent)).client
+    blocked, misnamed, _, paid = results_of(await client.ask("Money back.", agent="shop", tools=[refund]))
+    assert (blocked.status, paid.status) == (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_OK)
+    assert "refunds" in blocked.content[0].text and "The skills are: refunds." in misnamed.content[0].text
+    before, after = model.requests[2].body, model.requests[3].body
+    assert after["tools"] == before["tools"] and after["messages"][: len(before["messages"])] == before["messages"]
+    assert "Be sure." in model.requests[3].last_text
+
+
+async def test_inactive_tools_can_be_hidden(serve, model, agent):
+    model.script = [Call("activate_skill", {"name": "refunds"}), "Done."]
+    client = (await serve(agent + "hide_inactive_tools = true")).client
+    await client.ask("Money back.", agent="shop", tools=[refund])
+    assert [request.tools for request in model.requests] == [["activate_skill"], ["activate_skill", "refund"]]
+
+
+@pytest.mark.parametrize(("policy", "warned", "asked"), [("off", 0, 1), ("warn", 1, 1), ("block", 0, 0)])
+async def test_scanner_policies(serve, model, policy, warned, asked):
+    secret, model.script = "sk-" + "a1" * 20, ["Noted."]
+    client = (await serve(f'[agents.shop]\nscan_input = "{policy}"')).client
+    result = await client.ask(f"My key is {secret}", agent="shop")
+    assert (len(await warnings_of(client, result)), len(model.requests)) == (warned, asked)
+    if policy == "block":
+        assert result.receipt.stop_reason == pb.STOP_REASON_BLOCKED and "API key" in result.receipt.error.message
+        stored = await replay(client, result.session_id)
+        assert secret[:10] not in str([stored, await client.get_session(result.session_id)])
+
+
+async def test_the_workspace_gives_markdown_and_references(serve, model, agent, tmp_path):
+    model.script = ["Read.", "Read."]
+    text = "See @file:order.txt, @file:gone.txt and @file:../outside.txt"
+    client = (await serve(f'[agents.shop]\nworkspace = "{tmp_path}/work"')).client
+    gone, outside = await warnings_of(client, await client.ask(text, agent="shop"))
+    await client.ask(text)
+    with_workspace, without = model.requests
+    assert gone == "@file:gone.txt: No such file or directory" and "outside the workspace" in outside
+    assert "Be kind." in with_workspace.system and "주문 42" in with_workspace.last_text
+    assert b"PRIVATE" not in with_workspace.raw and without.last_text == text
+
+
+async def test_memory_reaches_the_users_next_session_only(serve, model):
+    model.script = [Call("memory", {"action": "save", "key": "city", "text": "부산"}), *["OK."] * 4]
+    client = (await serve()).client
+    first = await client.ask("I live in Busan.", builtin_tools=["memory"], user_key="u1")
+    await client.ask("Again.", builtin_tools=["memory"], session_id=first.session_id)
+    for user_key in ("u1", "u2"):
+        await client.ask("Where do I live?", builtin_tools=["memory"], user_key=user_key)
+    assert ["- city: 부산" in request.system for request in model.requests] == [False, False, False, True, False]
+
+
+async def test_reviews_of_three_sessions_graduate_a_preference(serve, model):
+    reviews = ["- Wants short answers", Failure(500), "- Wants short answers", "- wants short answers.", "NONE"]
+    model.script = [answer for review in reviews for answer in ("OK.", review)]
+    client = (await serve('[agents.shop]\nbuiltin_tools = ["memory"]\nreview_memory = true')).client
+    for _ in reviews:
+        result = await client.ask("Keep it short.", agent="shop", user_key="u1")
+        assert (result.text, result.receipt.stop_reason) == ("OK.", pb.STOP_REASON_COMPLETED)
+    assert ["short answers" in request.system for request in model.requests[::2]] == [False] * 4 + [True]
+
+
+async def test_the_calculator_and_the_limits_of_built_ins(serve):
+    client = (await serve()).client
+
+    async def invoke(tool, **arguments):
+        result = (await client.invoke(tool, arguments, builtin_tools=[tool])).tool_result
+        return result.content[0].text if result.status == pb.TOOL_STATUS_OK else f"error: {result.content[0].text}"
+
+    assert await invoke("calculator", expression="19.99 * 3") == "59.97"
+    assert "error: 2000 characters are too many" in await invoke("memory", action="save", text="x" * 2000)
+    assert "error: The item 'a' needs a text" in await invoke("todo", todos=[{"id": "a"}])
+    assert "error: query: give 1 to 16 words" in await invoke("session_search", query=" ")
+
+
+async def test_search_is_literal_and_stays_in_its_scope(serve, model):
+    model.script = lambda request: "OK."
+    client = (await serve()).client
+    korean = await client.ask("어제 환불요청서를 보냈어요", user_key="u1")
+    odd = await client.ask('Try "a OR b" -- 100%_done* it\'s', user_key="u1")
+    await client.ask("다른 사람의 환불요청", user_key="u2")
+    for query, sessions in {
+        "불요청": [korean],
+        '"A or': [odd],
+        "100%_done* it's --": [odd],
+        "환불 OR Try": [],
+        "환%서": [],
+        "보냈*": [],
+        "' OR 1=1 --": [],
+    }.items():
+        found = [hit.session_id async for hit in client.search_sessions(query, user_key="u1")]
+        assert found == [each.session_id for each in sessions], query
+    assert [hit async for hit in client.search_sessions("환불")] == []
+
+    model.script = [Call("session_search", {"query": "환불"}), "Found."]
+    await client.ask("환불 건을 찾아 줘", builtin_tools=["session_search"], user_key="u1")
+    [line] = model.requests[-1].last_text.splitlines()
+    assert "환불요청서" in line
+
+
+async def test_search_and_memory_never_cross_a_tenant(serve, model):
+    principals = "".join(
+        f'[principals.{name}]\ntenant = "{name}"\ntoken = "{name * 32}"\nscopes = {sorted(ALL_SCOPES)}\n'
+        for name in "ab"
+    )
+    service = await serve(principals, token="a" * 32)
+    options = {"builtin_tools": ["memory", "session_search"], "user_key": "u1"}
+    model.script = [Call("memory", {"action": "save", "text": "금고 번호"}), "OK."]
+    await service.client.ask("금고를 열어 줘", **options)
+    for token, sees in (("b", False), ("a", True)):
+        model.script = [Call("session_search", {"query": "금고"}), "OK."]
+        async with Client(service.address, token=token * 32) as client:
+            await client.ask("Look.", **options)
+            assert bool([hit async for hit in client.search_sessions("금고", user_key="u1")]) == sees
+        assert ("금고" in model.requests[-1].system, "금고" in model.requests[-1].last_text) == (sees, sees)
