@@ -2,15 +2,13 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import grpc
 import pytest
 
-from turnwire.testing import Call, ScriptedModel
+from turnwire.testing import Call
 
 ROOT = Path(__file__).parents[2]
 UV = (sys.executable, "-m", "uv")
@@ -68,7 +66,7 @@ def call_a_tool_then_answer(request):
     return Call(name, {key: SAMPLES[schema["properties"][key]["type"]] for key in schema.get("required", ())})
 
 
-def test_the_client_alone_runs_the_readmes_example(run, install, wheel, tmp_path):
+async def test_the_client_alone_runs_the_readmes_example(run, install, wheel, spawn, model, tmp_path):
     python = install(wheel(ROOT / "client")) / "python"
     installed = set(re.findall(r"^[\w-]+", run(*UV, "pip", "freeze", "--python", python), re.MULTILINE))
     assert "turnwire-client" in installed
@@ -76,20 +74,10 @@ def test_the_client_alone_runs_the_readmes_example(run, install, wheel, tmp_path
     assert not list(tmp_path.glob("venv/**/turnwire_server"))
     assert list(tmp_path.glob("venv/**/turnwire/py.typed"))
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "127.0.0.1:7420" in example
-    (tmp_path / "example.py").write_text(example.replace("127.0.0.1:7420", address))
-
-    with ScriptedModel(call_a_tool_then_answer, api_keys=["test-key"]) as model:
-        (tmp_path / "turnwire.toml").write_text(model.config("openai"))
-        serve = [Path(sys.executable).with_name("turnwire"), "serve", "--config", "turnwire.toml", "--db", "log.db"]
-        with subprocess.Popen([*serve, "--listen", address], cwd=tmp_path) as server:
-            try:
-                with grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 100)]) as channel:
-                    grpc.channel_ready_future(channel).result(30)
-                assert "Here is the answer." in run(python, "example.py")
-            finally:
-                server.kill()
-    assert len(model.requests) == 2 and not model.rejections
+    model.script, model.api_keys = call_a_tool_then_answer, ["test-key"]
+    server = await spawn(model.config("openai"))
+    (tmp_path / "example.py").write_text(example.replace("127.0.0.1:7420", server.address))
+    assert "Here is the answer." in run(python, "example.py")
+    assert len(model.requests) == 2

@@ -4,6 +4,7 @@ Import the fixtures that a test needs into its folder's conftest.py; the last tw
 """
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -89,3 +90,11 @@ class HttpServer:
 def odd_server(*quirks, **settings):
     """Settings for tests/mcp/odd_server.py, which starts quickly and needs no Node.js."""
     return {"command": sys.executable, "args": ["-S", str(FOLDER / "odd_server.py"), *quirks], **settings}
+
+
+def as_toml(**servers):
+    """Config sections for settings whose values are strings, numbers and lists."""
+    return "".join(
+        f"[mcp_servers.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+        for name, settings in servers.items()
+    )

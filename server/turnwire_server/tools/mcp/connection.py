@@ -18,11 +18,11 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from turnwire import v1 as pb
+from turnwire_server.tools.definitions import MAX_TOOLS
 from turnwire_server.tools.mcp import convert, transports
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import Lost, Unreachable
 
-MAX_TOOLS = 2000
 MAX_PAGES = 200
 
 log = logging.getLogger(__name__)

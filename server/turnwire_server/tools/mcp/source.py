@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import Answer, Delivery, Lost, Stopped, Unreachable, text_answer
+from turnwire_server.tools.source import MCP, Answer, Delivery, Lost, Stopped, Unreachable, text_answer
 
 if TYPE_CHECKING:
     from turnwire_server.tools.mcp.connection import Connection
@@ -39,9 +39,7 @@ class McpSource:
         for name in names:
             if connection := self._open(name):
                 for definition in connection.tools.values():
-                    tools.append(
-                        BoundTool(definition=definition, source="mcp", origin=name, origin_name=definition.name)
-                    )
+                    tools.append(BoundTool(definition=definition, source=MCP, origin=name, origin_name=definition.name))
             else:
                 warnings.append(self._why_not(name))
         return tools, warnings
@@ -86,8 +84,7 @@ class McpSource:
         tool = delivery.tool
         call = connection.call(_own_name(tool), arguments, delivery.progress)
         # MCP gives a cancelled call no answer, so cancel only where the outcome does not matter.
-        harmless = tool.definition.idempotent or tool.definition.tier == pb.TIER_READ_ONLY
-        ends: list[asyncio.Future[Any]] = [call, delivery.interrupted] if harmless else [call]
+        ends: list[asyncio.Future[Any]] = [call, delivery.interrupted] if is_idempotent(tool.definition) else [call]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if not call.done():
