@@ -8,5 +8,11 @@ class Clock:
     def now(self) -> float:
         return time.time()
 
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
+    async def wait(self, event: asyncio.Event, until: float | None) -> None:
+        """Wait for the event, and set it at this time if nothing else has."""
+        alarm = None if until is None else asyncio.get_running_loop().call_later(until - self.now(), event.set)
+        try:
+            await event.wait()
+        finally:
+            if alarm is not None:
+                alarm.cancel()

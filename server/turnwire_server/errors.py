@@ -43,3 +43,7 @@ def forbidden(message: str, field: str = "") -> Refused:
 
 def over_limit(message: str, field: str = "") -> Refused:
     return Refused(StatusCode.RESOURCE_EXHAUSTED, "LIMIT_EXCEEDED", message, field)
+
+
+def shutting_down() -> Refused:
+    return Refused(StatusCode.UNAVAILABLE, "SHUTTING_DOWN", "the server is shutting down; connect again")

@@ -13,14 +13,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
-def _from_environment(secret: SecretStr) -> SecretStr:
-    text = secret.get_secret_value()
+def from_environment(text: str) -> str:
     if not text.startswith("env:"):
-        return secret
+        return text
     name = text.removeprefix("env:")
     if not (value := os.environ.get(name, "").strip()):
         raise ValueError(f"the environment variable {name} is not set")
-    return SecretStr(value)
+    return value
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
@@ -28,7 +27,7 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return (folder / path.expanduser()).absolute()
 
 
-Secret = Annotated[SecretStr, AfterValidator(_from_environment)]
+Secret = Annotated[SecretStr, AfterValidator(lambda secret: SecretStr(from_environment(secret.get_secret_value())))]
 """The value itself, or "env:NAME"."""
 
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]

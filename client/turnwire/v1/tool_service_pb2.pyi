@@ -634,7 +634,7 @@ class InvokeRequest(_message.Message):
     tool_name: _builtins.str
     """The tool."""
     arguments_json: _builtins.str
-    """A JSON object; up to 2 MiB."""
+    """A JSON object; up to 1 MiB."""
     user_key: _builtins.str
     """As Start.user_key."""
     @_builtins.property

@@ -171,6 +171,10 @@ class Plan(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     WORKFLOW_JSON_FIELD_NUMBER: _builtins.int
     INPUT_JSON_FIELD_NUMBER: _builtins.int
+    SKILL_NAMES_FIELD_NUMBER: _builtins.int
+    PRIVATE_TOOLSETS_FIELD_NUMBER: _builtins.int
+    SCAN_INPUT_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -181,6 +185,10 @@ class Plan(_message.Message):
     workflow_json: _builtins.str
     """For a workflow: its definition and its input."""
     input_json: _builtins.str
+    scan_input: _builtins.str
+    """"off", "warn" or "block", for steers and follow-ups too."""
+    memory: _builtins.str
+    """The snapshot that the session's prompt holds, if the agent has the memory tool."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -215,6 +223,12 @@ class Plan(_message.Message):
     def call(self) -> _content_pb2.ToolCall:
         """For an invocation."""
 
+    @_builtins.property
+    def skill_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every skill that the run could activate."""
+
+    @_builtins.property
+    def private_toolsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -237,12 +251,18 @@ class Plan(_message.Message):
         call: _content_pb2.ToolCall | None = ...,
         workflow_json: _builtins.str = ...,
         input_json: _builtins.str = ...,
+        skill_names: _abc.Iterable[_builtins.str] | None = ...,
+        private_toolsets: _abc.Iterable[_builtins.str] | None = ...,
+        scan_input: _builtins.str = ...,
+        memory: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "call", b"call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "merge_deltas_ms", b"merge_deltas_ms", "prompt", b"prompt", "review_memory", b"review_memory", "signals", b"signals", "skill_folders", b"skill_folders", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "review_memory", b"review_memory", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
+    _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory) -> _WhichOneofReturnType__memory | None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
 

@@ -1,6 +1,6 @@
 """What the store needs of a SQL database. Statements are written once, for both, with `$1` placeholders."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 Row = Sequence[Any]
@@ -10,6 +10,9 @@ Result = TypeVar("Result")
 class Connection(Protocol):
     async def execute(self, sql: str, *values: object) -> Sequence[Row]:
         """Run one statement inside the transaction, and return its rows."""
+
+    async def announce(self, session_id: str, sequence: int) -> None:
+        """Tell other processes, on commit, that a session has grown."""
 
 
 class Database(Protocol):
@@ -28,3 +31,6 @@ class Database(Protocol):
         """Read what has been committed."""
 
     async def close(self) -> None: ...
+
+    def foreign_appends(self) -> AsyncIterator[tuple[str, int] | None]:
+        """What other processes announce, as (session id, sequence). None means that any session may have grown."""

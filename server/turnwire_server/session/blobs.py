@@ -1,0 +1,46 @@
+"""Keeps events small enough to stream. The log holds content whole; readers get a reference to what is too large."""
+
+from collections.abc import Iterable, Iterator
+
+from turnwire import v1 as pb
+
+MAX_EVENT_BYTES = 1 << 20
+
+
+def for_readers(event: pb.Event) -> pb.Event:
+    excess = event.ByteSize() - MAX_EVENT_BYTES
+    if excess <= 0:
+        return event
+    slim = pb.Event()
+    slim.CopyFrom(event)
+    for index, block in sorted(enumerate(_movable(slim)), key=lambda each: -each[1].ByteSize()):
+        if excess <= 0:
+            break
+        excess -= block.ByteSize()
+        blob = pb.Blob(blob_id=f"{event.sequence}.{index}", size_bytes=len(_data(block)))
+        blob.media_type = block.image.media_type or "text/plain"
+        block.CopyFrom(pb.Block(blob=blob))
+        excess += block.ByteSize()
+    # A fresh message, since the copy's memory still holds what was replaced.
+    return pb.Event.FromString(slim.SerializeToString())
+
+
+def blob_data(event: pb.Event, index: int) -> bytes | None:
+    blocks = list(_movable(event))
+    return _data(blocks[index]) if index < len(blocks) else None
+
+
+def _movable(event: pb.Event) -> Iterator[pb.Block]:
+    for content in (event.message_added.content, event.input_queued.content, event.tool_ended.result.content):
+        yield from _leaves(content)
+
+
+def _leaves(blocks: Iterable[pb.Block]) -> Iterator[pb.Block]:
+    for block in blocks:
+        if block.WhichOneof("kind") in ("text", "image"):
+            yield block
+        yield from _leaves(block.tool_result.content)
+
+
+def _data(block: pb.Block) -> bytes:
+    return block.image.data or block.text.encode()

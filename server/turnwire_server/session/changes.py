@@ -1,0 +1,181 @@
+"""The changes that both workers and the control plane make. Every call ends in `close_call`, every run in `end_run`."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.session import receipt
+from turnwire_server.session.content import clip
+from turnwire_server.session.fold import CHANGE_APPROACH
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import Call, Question, Run
+from turnwire_server.session.transaction import Transaction
+
+MAX_FINAL_TEXT_BYTES = 1 << 20
+UNKNOWN_OUTCOME = (
+    "The outcome is unknown: {why}. The call may or may not have taken effect. "
+    "Do not assume either; check if you can, and tell the user."
+)
+
+
+class Ending(NamedTuple):
+    reason: pb.StopReason.ValueType
+    failure: pb.Failure | None = None
+    output_json: str = ""
+
+
+ABORTED = Ending(pb.STOP_REASON_ABORTED)
+
+
+def failed(reason: pb.StopReason.ValueType, message: str) -> Ending:
+    return Ending(reason, pb.Failure(message=message))
+
+
+def open_run(tx: Transaction, info: pb.RunInfo, envelope: Record) -> None:
+    """Start a run, or queue it behind the live one."""
+    info.after_sequence = tx.state.sequence
+    info.create_time.FromMicroseconds(int(tx.now * 1e6))
+    if tx.state.run is None:
+        _begin(tx, info, envelope)
+    else:
+        info.state = pb.RUN_STATE_QUEUED
+        tx.add(pb.Event(run_queued=info), envelope, info.run_id)
+
+
+def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) -> None:
+    event = pb.Event(run_started=info)
+    event.run_started.state = pb.RUN_STATE_READY
+    tx.add(event, envelope, info.run_id)
+    plan = tx.run.plan
+    for message in plan.warnings:
+        tx.add(pb.Event(warning=pb.Warning(message=message)))
+    if plan.blocked:
+        end_run(tx, failed(pb.STOP_REASON_BLOCKED, plan.blocked))
+        return
+    if not set(plan.skills).issubset(tx.state.skills):
+        tx.add(pb.Event(skills_changed=pb.SkillsChanged(names=sorted({*tx.state.skills, *plan.skills}))))
+    if plan.input:
+        for queued in [each for each in tx.state.inputs.values() if each.steer]:
+            apply_input(tx, queued)
+        tx.say(pb.ROLE_USER, plan.input)
+
+
+def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:
+    tx.add(pb.Event(input_applied=pb.InputSettled(input_id=queued.input_id)))
+    tx.say(pb.ROLE_USER, queued.content)
+
+
+def start_step(tx: Transaction, name: str = "", call: pb.ToolCall | None = None) -> None:
+    step = pb.Step(step=tx.run.receipt.steps + 1, name=name)
+    tx.add(pb.Event(step_started=step), None if call is None else Record(call=call))
+
+
+def end_step(tx: Transaction) -> None:
+    tx.add(pb.Event(step_ended=tx.run.open_step))
+
+
+def close_call(
+    tx: Transaction,
+    call: Call,
+    status: pb.ToolStatus.ValueType,
+    content: str | Sequence[pb.Block],
+    *,
+    details_json: str = "",
+    invalid: bool = False,
+    child_run: pb.RunInfo | None = None,
+    guarded_tools: Sequence[str] = (),
+) -> None:
+    """Give a call its one result. The step ends with its last."""
+    run, request = tx.run, call.request
+    if call.started is None:
+        started = pb.ToolStarted(call_id=call.id, tool_name=request.tool_name, arguments_json=request.arguments_json)
+        tx.add(pb.Event(tool_started=started))
+    withdraw(tx, (each for each in run.pending_questions() if each.call_id == call.id), "the call ended")
+    blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
+    if status in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT) and run.failure_streaks[call.tool_name]:
+        blocks.append(pb.Block(text=CHANGE_APPROACH))
+    result = pb.ToolResult(
+        call_id=call.id, tool_name=call.tool_name, status=status, content=blocks, details_json=details_json
+    )
+    ended = pb.ToolEnded(result=result, invalid=invalid, child_run=child_run)
+    tx.add(pb.Event(tool_ended=ended), Record(guarded_tools=guarded_tools) if guarded_tools else None)
+    if all(each.result is not None for each in run.calls.values()):
+        end_step(tx)
+
+
+def pass_over(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:
+    """Close a call that never ran."""
+    if tx.run.abort is not None:
+        close_call(tx, call, pb.TOOL_STATUS_ABORTED, "Not run: the run was aborted.")
+    else:
+        close_call(tx, call, pb.TOOL_STATUS_SKIPPED, f"Not run: {why}.")
+
+
+def settle(tx: Transaction, question: Question, verdict: pb.Verdict.ValueType, by: str = "", reason: str = "") -> None:
+    approval = question.approval
+    decided = pb.ApprovalDecided(approval_id=approval.approval_id, verdict=verdict, principal=by, reason=reason)
+    tx.add(pb.Event(approval_decided=decided))
+    # A sub-agent's approvals are put to people, and so audited, on the run at the top.
+    if not tx.run.info.parent_run_id:
+        tx.audit(receipt.ending_of(pb.Verdict.Name(verdict), "VERDICT_"), by or "gate:approval", approval, reason)
+
+
+def ask(tx: Transaction, approval: pb.Approval, envelope: Record | None = None) -> None:
+    event = pb.Event(approval_requested=approval)
+    event.approval_requested.session_id, event.approval_requested.run_id = tx.run.info.session_id, tx.run.id
+    tx.add(event, envelope)
+    if not tx.run.info.parent_run_id:
+        tx.audit("asked", "gate:approval", approval, approval.reason)
+
+
+def withdraw(tx: Transaction, questions: Iterable[Question], reason: str) -> None:
+    for question in questions:
+        settle(tx, question, pb.VERDICT_WITHDRAWN, reason=reason)
+
+
+def close_model_call(tx: Transaction) -> None:
+    """Account for a model call whose worker never saw it end."""
+    if started := tx.run.open_model_call:
+        ended = pb.ModelCallEnded(model_call=started.model_call, stop=pb.MODEL_STOP_INTERRUPTED)
+        tx.add(pb.Event(model_call_ended=ended))
+
+
+def schedule_retry(tx: Transaction, wait: float, failure: pb.Failure | None = None) -> None:
+    close_model_call(tx)
+    retry = pb.RetryScheduled(error=failure)
+    retry.retry_time.FromMicroseconds(int((tx.now + wait) * 1e6))
+    tx.add(pb.Event(retry_scheduled=retry))
+
+
+def end_run(tx: Transaction, ending: Ending) -> None:
+    """The commit: close all that is open, settle queued input, give the receipt, and begin the next run."""
+    reason, failure, _ = ending
+    run, why = tx.run, f"the run ended ({receipt.ending_of(pb.StopReason.Name(reason), 'STOP_REASON_')})"
+    close_model_call(tx)
+    for call in run.open_calls():
+        if call.token:
+            close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
+        else:
+            pass_over(tx, call, why)
+    if run.open_step is not None:
+        end_step(tx)
+    if run.info.kind == pb.RUN_KIND_AGENT and reason != pb.STOP_REASON_PAUSED:
+        assert reason != pb.STOP_REASON_COMPLETED or not tx.state.inputs
+        for input_id in list(tx.state.inputs):
+            tx.add(pb.Event(input_discarded=pb.InputSettled(input_id=input_id, reason=why)))
+    if failure is not None and reason == pb.STOP_REASON_DEAD_LETTER:
+        tx.say(pb.ROLE_APP, [pb.Block(text=f"This run could not be finished: {failure.message}")], "dead_letter")
+    give_receipt(tx, run, ending)
+    if tx.state.queue:
+        _begin(tx, tx.state.queue[0].info)
+
+
+def give_receipt(tx: Transaction, run: Run, ending: Ending) -> None:
+    reason, failure, output_json = ending
+    available = (tool.definition.name for tool in run.plan.tools if not tool.disallowed)
+    final = receipt.finish(run.receipt, available, tx.now - (run.started_at or tx.now))
+    final.stop_reason = reason
+    if failure is not None:
+        final.error.CopyFrom(failure)
+    ended = pb.RunEnded(receipt=final, text=clip(run.text, MAX_FINAL_TEXT_BYTES), output_json=output_json)
+    tx.add(pb.Event(run_ended=ended), run_id=run.id)

@@ -1,0 +1,33 @@
+"""Small readings of messages that every part needs."""
+
+from collections.abc import Iterable
+
+from turnwire import v1 as pb
+
+
+def text_of(blocks: Iterable[pb.Block], separator: str = "") -> str:
+    return separator.join(block.text for block in blocks if block.text)
+
+
+def calls_of(blocks: Iterable[pb.Block]) -> list[pb.ToolCall]:
+    return [block.tool_call for block in blocks if block.HasField("tool_call")]
+
+
+def results_message(results: Iterable[pb.ToolResult], sequence: int = 0) -> pb.Message:
+    return pb.Message(role=pb.ROLE_TOOL, content=[pb.Block(tool_result=each) for each in results], sequence=sequence)
+
+
+def message_of(event: pb.Event) -> pb.Message | None:
+    """The message that callers see for this event, if it stands for one."""
+    if event.HasField("tool_ended"):
+        return results_message([event.tool_ended.result], event.sequence)
+    return event.message_added if event.HasField("message_added") else None
+
+
+def seconds_of(event: pb.Event) -> float:
+    time = event.time
+    return time.seconds + time.nanos / 1e9
+
+
+def clip(text: str, size_bytes: int) -> str:
+    return text if len(text) * 4 <= size_bytes else text.encode()[:size_bytes].decode(errors="ignore")

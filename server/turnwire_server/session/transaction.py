@@ -1,0 +1,100 @@
+"""A change to a session in the making. Each record is folded as it is added, so later decisions see earlier ones.
+
+The store writes all of it or none. If another writer came first, the change is made again on the newer state,
+so a change may touch nothing but its transaction.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from hashlib import sha256
+from typing import NamedTuple, TypeVar
+
+from turnwire import v1 as pb
+from turnwire_server.session.fold import MOVES, fold
+from turnwire_server.session.record_pb2 import Record, Records
+from turnwire_server.session.state import Run, SessionState
+
+Decision = TypeVar("Decision")
+Change = Callable[["Transaction"], Decision]
+
+
+class Debit(NamedTuple):
+    counter: str
+    amount: Decimal
+    daily_limit: Decimal
+
+
+class Clearance(NamedTuple):
+    """The gates that only the store can judge, since they span sessions: the kill switch and daily limits."""
+
+    call_id: str
+    tool_name: str
+    debits: tuple[Debit, ...]
+    spend: bool
+    """False only checks that there is room, before anyone is asked to approve."""
+
+
+class Denial(NamedTuple):
+    gate: str
+    reason: str
+
+
+class Request(NamedTuple):
+    """A request id, and the answer that its repeats will get."""
+
+    id: str
+    digest: bytes
+    ack: pb.Ack
+
+
+@dataclass(slots=True, eq=False)
+class Transaction:
+    state: SessionState
+    now: float
+    denials: Mapping[str, Denial]
+    """By call id: clearances that the store refused on an earlier try of this change."""
+    batch: Records = field(default_factory=Records)
+    moved: dict[str, Run] = field(default_factory=dict)
+    clearances: list[Clearance] = field(default_factory=list)
+    audit_entries: list[pb.AuditEntry] = field(default_factory=list)
+    new_session: pb.Session | None = None
+    request: Request | None = None
+    max_live_runs: int | None = None
+    """The tenant's quota, to be checked once this change has added its run."""
+
+    @property
+    def run(self) -> Run:
+        assert self.state.run is not None
+        return self.state.run
+
+    def add(self, event: pb.Event, envelope: Record | None = None, run_id: str | None = None) -> None:
+        """Log an event of the live run, unless `run_id` names another or none."""
+        record = self.batch.records.add(event=event)
+        if envelope is not None:
+            record.MergeFrom(envelope)
+        event = record.event
+        event.sequence = self.state.sequence + 1
+        event.run_id = self.run.id if run_id is None else run_id
+        time = event.time
+        time.seconds, time.nanos = int(self.now), int(self.now % 1 * 1e9)
+        kind = event.WhichOneof("kind")
+        if kind == "message_added":
+            event.message_added.sequence = event.sequence
+        run = fold(self.state, record)
+        if run is not None and (kind in MOVES or kind in ("run_queued", "run_ended")):
+            self.moved[run.id] = run
+
+    def say(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:
+        self.add(pb.Event(message_added=pb.Message(role=role, content=content, label=label)))
+
+    def note(self, label: str, text: str) -> None:
+        self.say(pb.ROLE_NOTE, [pb.Block(text=text)], label)
+
+    def audit(self, decision: str, by: str, call: pb.ToolStarted | pb.Approval | None = None, reason: str = "") -> None:
+        entry = pb.AuditEntry(decision=decision, decided_by=by, reason=reason)
+        entry.session_id, entry.run_id = self.run.info.session_id, self.run.id
+        if call is not None:
+            entry.call_id, entry.tool_name = call.call_id, call.tool_name
+            entry.arguments_sha256 = sha256(call.arguments_json.encode()).hexdigest()
+        self.audit_entries.append(entry)

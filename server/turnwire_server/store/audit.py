@@ -1,0 +1,18 @@
+"""The audit log."""
+
+from turnwire import v1 as pb
+from turnwire_server.ids import new_id
+from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.paging import page
+
+
+async def write(connection: Connection, tenant: str, entry: pb.AuditEntry, now: float) -> None:
+    entry.time.FromMicroseconds(int(now * 1e6))
+    values = (new_id("aud"), tenant, entry.run_id, entry.SerializeToString())
+    await connection.execute("INSERT INTO audit VALUES ($1, $2, $3, $4)", *values)
+
+
+async def list_entries(database: Database, tenant: str, request: pb.ListAuditRequest) -> pb.ListAuditResponse:
+    where = {"tenant": tenant, "run_id": request.run_id or None}
+    rows, token = await page(database, "audit", ("entry_id",), where, request.page_size, request.page_token)
+    return pb.ListAuditResponse(entries=[pb.AuditEntry.FromString(info) for _, info in rows], next_page_token=token)

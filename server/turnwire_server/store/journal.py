@@ -1,0 +1,220 @@
+"""The one way to change a session: decide on its folded state, append, and decide again if overtaken."""
+
+import asyncio
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+from weakref import WeakValueDictionary
+
+from turnwire_server.clock import Clock
+from turnwire_server.errors import StoreUnavailable
+from turnwire_server.session.fold import fold
+from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
+from turnwire_server.store import sessions
+from turnwire_server.store.feeds import BUFFER_BYTES, Feeds, Parcel
+from turnwire_server.store.limits import Denied
+from turnwire_server.store.log import Log, Overtaken, SessionKey
+from turnwire_server.tasks import Tasks
+
+RECENT_SESSIONS = 32
+logger = logging.getLogger(__name__)
+
+
+class Stale(Exception):
+    """Another attempt has the run, or the run has ended."""
+
+
+class Journal:
+    """One session's state in this process."""
+
+    def __init__(self, journals: "Journals", key: SessionKey) -> None:
+        self.key = key
+        self.state = SessionState()
+        self.listeners: set[Callable[[], None]] = set()
+        """Called when someone other than the live attempt has changed the state."""
+        self._journals = journals
+        self._lock = asyncio.Lock()
+        self._spoiled = False
+
+    async def update(self, change: Change[Decision], fence: int = 0) -> Decision:
+        denials: dict[str, Denial] = {}
+        async with self._lock:
+            while True:
+                if self._spoiled:
+                    await self._read_on()
+                if fence and (self.state.run is None or self.state.run.fence != fence):
+                    raise Stale
+                after, tx = self.state.sequence, Transaction(self.state, self._journals.clock.now(), denials)
+                try:
+                    decision = change(tx)
+                    if tx.batch.records:
+                        await self._commit(after, tx, foreign=not fence)
+                    return decision
+                except Overtaken:
+                    self._spoiled = True
+                    await sessions.get(self._journals.log.database, self.key)
+                except Denied as denied:
+                    self._spoiled = True
+                    denials.update(denied.denials)
+                except BaseException:
+                    # The state has folded records that may not be in the log.
+                    self._spoiled = bool(tx.batch.records)
+                    raise
+
+    async def catch_up(self) -> None:
+        async with self._lock:
+            await self._read_on()
+
+    async def _commit(self, after: int, tx: Transaction, foreign: bool) -> None:
+        records = tx.batch.SerializeToString()
+        await self._journals.log.append(self.key, after, tx, records)
+        if len(records) > BUFFER_BYTES:
+            parcel = Parcel(self.state.sequence)
+        else:
+            parcel = Parcel(after, [record.event for record in tx.batch.records], len(records))
+        self._journals.feeds.publish(self.key.session_id, parcel)
+        if foreign:
+            self.notify()
+        for observe in self._journals.observers:
+            observe(self.key, tx)
+
+    async def _read_on(self) -> None:
+        state = SessionState() if self._spoiled else self.state
+        before = state.sequence
+        async for record in self._journals.log.records(self.key, before):
+            fold(state, record)
+        self.state, self._spoiled = state, False
+        if state.sequence != before:
+            self._journals.feeds.publish(self.key.session_id, Parcel(state.sequence))
+            self.notify()
+
+    def notify(self) -> None:
+        for listener in list(self.listeners):
+            listener()
+
+
+class Attempt:
+    """A worker's hold on a run. Its writes are refused once any other attempt has started."""
+
+    def __init__(self, journal: Journal, run: Run) -> None:
+        self.journal = journal
+        self.tenant, self.session_id = journal.key
+        self.info, self.plan, self.fence = run.info, run.plan, run.fence
+        self.draining = False
+        """The server is stopping, so nothing new should begin."""
+        self._staged: list[tuple[Change[object], Callable[[bool], None] | None]] = []
+
+    @property
+    def state(self) -> SessionState:
+        return self.journal.state
+
+    @property
+    def run(self) -> Run:
+        run = self.journal.state.run
+        if run is None or run.fence != self.fence:
+            raise Stale
+        return run
+
+    def stage(self, fact: Change[object], on_stored: Callable[[bool], None] | None = None) -> None:
+        """Have the next write record a fact first, so that it and what follows from it share one sync."""
+        self._staged.append((fact, on_stored))
+
+    async def write(self, change: Change[Decision | None]) -> Decision | None:
+        staged, self._staged = self._staged, []
+
+        def facts_first(tx: Transaction) -> Decision | None:
+            run = tx.run
+            for fact, _ in staged:
+                fact(tx)
+            return change(tx) if run.fence else None
+
+        stored = False
+        try:
+            decision = await self.journal.update(facts_first, self.fence)
+            stored = True
+            return decision
+        finally:
+            self._report(staged, stored)
+
+    def drain(self) -> None:
+        self.draining = True
+        self.journal.notify()
+
+    def abandon(self) -> None:
+        staged, self._staged = self._staged, []
+        self._report(staged, False)
+
+    @staticmethod
+    def _report(staged: list[tuple[Change[object], Callable[[bool], None] | None]], stored: bool) -> None:
+        for _, on_stored in staged:
+            if on_stored is not None:
+                on_stored(stored)
+
+
+class Journals:
+    """Every journal in use, and a few recent ones. A run that waits keeps none in memory."""
+
+    def __init__(self, log: Log, clock: Clock, tasks: Tasks) -> None:
+        self.log = log
+        self.database = log.database
+        self.clock = clock
+        self.feeds = Feeds(log)
+        self.observers: list[Callable[[SessionKey, Transaction], None]] = []
+        """Called after each of this process's commits."""
+        self._tasks = tasks
+        self._open: WeakValueDictionary[str, Journal] = WeakValueDictionary()
+        self._recent: deque[Journal] = deque(maxlen=RECENT_SESSIONS)
+
+    def create(self, key: SessionKey) -> Journal:
+        """The journal for a session that may not be stored yet."""
+        journal = self._open.get(key.session_id)
+        if journal is None:
+            journal = self._open[key.session_id] = Journal(self, key)
+        if journal not in self._recent:
+            self._recent.append(journal)
+        return journal
+
+    async def open(self, key: SessionKey, *, trust_cache: bool = False) -> Journal:
+        """`trust_cache` saves a read when this process has just written to the session."""
+        if trust_cache and (journal := self._open.get(key.session_id)) and journal.state.sequence:
+            return journal
+        session = await sessions.get(self.database, key)
+        journal = self.create(key)
+        if journal.state.sequence < session.last_sequence:
+            await journal.catch_up()
+        return journal
+
+    async def update(self, journal: Journal, change: Change[Decision]) -> Decision:
+        """For callers that may be cancelled: once begun, the change is seen through and announced."""
+        return await self._tasks.shielded(journal.update(change))
+
+    def grown(self, session_id: str, sequence: int) -> None:
+        """Take note of an append, or a deletion, that was not made through a journal here."""
+        journal = self._open.get(session_id)
+        if sequence == sessions.DELETED:
+            self._open.pop(session_id, None)
+            if journal is not None and journal in self._recent:
+                self._recent.remove(journal)
+            sequence = sys.maxsize
+        elif journal is not None and journal.listeners and journal.state.sequence < sequence:
+            self._tasks.spawn(journal.catch_up())
+        for feed in self.feeds.by_session.get(session_id, ()):
+            if feed.cursor < sequence:
+                feed.offer(Parcel(sequence))
+
+    async def follow_other_servers(self) -> NoReturn:
+        while True:
+            try:
+                async for news in self.database.foreign_appends():
+                    if news is not None:
+                        self.grown(*news)
+                        continue
+                    watched = list({*self.feeds.by_session, *self._open})
+                    for head in (await sessions.heads(self.database, watched)).items():
+                        self.grown(*head)
+            except StoreUnavailable as error:
+                logger.warning("cannot follow other servers: %s", error)
+                await asyncio.sleep(1)

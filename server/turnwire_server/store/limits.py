@@ -1,0 +1,91 @@
+"""What holds across a tenant's sessions, and so is judged inside the append: kill switches, daily totals, quotas."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from fnmatch import fnmatchcase
+
+from turnwire import v1 as pb
+from turnwire_server.errors import over_limit
+from turnwire_server.session.transaction import Clearance, Denial
+from turnwire_server.store import audit
+from turnwire_server.store.database import Connection, Database
+
+SPENDING = "usd"
+
+
+class Denied(Exception):
+    def __init__(self, denials: dict[str, Denial]) -> None:
+        self.denials = denials
+
+
+async def clear(connection: Connection, tenant: str, clearances: Sequence[Clearance], now: float) -> None:
+    switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
+    for call_id, tool_name, debits, spending in clearances:
+        for pattern, reason in switches:
+            if fnmatchcase(tool_name, pattern):
+                why = "an operator has switched this tool off" + (f" ({reason})" if reason else "")
+                raise Denied({call_id: Denial("kill_switch", why)})
+        for counter, amount, limit in debits:
+            total = await _lock(connection, tenant, counter, _day(now))
+            if total + amount > limit:
+                why = f"it would pass the daily limit of {limit}, of which {max(limit - total, 0)} is left"
+                raise Denied({call_id: Denial("limit", why)})
+            if spending:
+                await _set(connection, tenant, counter, _day(now), total + amount)
+
+
+async def spend(connection: Connection, tenant: str, usd: str, now: float) -> None:
+    total = await _lock(connection, tenant, SPENDING, _day(now))
+    await _set(connection, tenant, SPENDING, _day(now), total + Decimal(usd))
+
+
+async def spent_today(database: Database, tenant: str, now: float) -> Decimal:
+    sql = "SELECT total FROM counters WHERE tenant = $1 AND name = $2 AND day = $3"
+    return sum((Decimal(total) for (total,) in await database.query(sql, tenant, SPENDING, _day(now))), Decimal())
+
+
+async def check_live_runs(connection: Connection, tenant: str, quota: int) -> None:
+    await _lock(connection, tenant, "runs", 0)
+    sql = "SELECT count(*) FROM runs WHERE tenant = $1 AND state < $2 AND parent_id = ''"
+    [(live,)] = await connection.execute(sql, tenant, pb.RUN_STATE_ENDED)
+    if live > quota:
+        raise over_limit(f"the tenant already has its quota of {quota} runs that have not ended")
+
+
+async def set_switch(database: Database, tenant: str, request: pb.SetKillSwitchRequest, by: str, now: float) -> None:
+    pattern, reason = request.kill_switch.tool_pattern, request.kill_switch.reason
+
+    async def write(connection: Connection) -> None:
+        if request.engaged:
+            sql = "INSERT INTO switches VALUES ($1, $2, $3) ON CONFLICT (tenant, pattern) DO UPDATE SET reason = $3"
+            await connection.execute(sql, tenant, pattern, reason)
+        else:
+            await connection.execute("DELETE FROM switches WHERE tenant = $1 AND pattern = $2", tenant, pattern)
+        decision = "switched_off" if request.engaged else "switched_on"
+        entry = pb.AuditEntry(decision=decision, decided_by=by, reason=reason, tool_name=pattern)
+        await audit.write(connection, tenant, entry, now)
+
+    await database.transact(write)
+
+
+async def list_switches(database: Database, tenant: str) -> list[pb.KillSwitch]:
+    rows = await database.query("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
+    return [pb.KillSwitch(tool_pattern=pattern, reason=reason) for pattern, reason in sorted(map(tuple, rows))]
+
+
+def _day(now: float) -> int:
+    return int(now // 86400)
+
+
+async def _lock(connection: Connection, tenant: str, name: str, day: int) -> Decimal:
+    [(total,)] = await connection.execute(
+        "INSERT INTO counters VALUES ($1, $2, $3, '0') ON CONFLICT (tenant, name, day) "
+        "DO UPDATE SET total = counters.total RETURNING total",
+        *(tenant, name, day),
+    )
+    return Decimal(total)
+
+
+async def _set(connection: Connection, tenant: str, name: str, day: int, total: Decimal) -> None:
+    sql = "UPDATE counters SET total = $4 WHERE tenant = $1 AND name = $2 AND day = $3"
+    await connection.execute(sql, tenant, name, day, str(total))

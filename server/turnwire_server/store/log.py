@@ -1,0 +1,110 @@
+"""The log: append a transaction if nobody else came first, and read records after a cursor."""
+
+from collections.abc import AsyncIterator, Collection
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.errors import Refused, not_found
+from turnwire_server.ids import new_id
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import Record, Records
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store import audit, limits, requests, runs, search
+from turnwire_server.store.database import Connection, Database
+
+PAGE_ROWS = 100
+PAGE_BYTES = 1 << 20
+
+
+class SessionKey(NamedTuple):
+    tenant: str
+    session_id: str
+
+    def missing(self) -> Refused:
+        return not_found("session", self.session_id, "session_id")
+
+
+class Overtaken(Exception):
+    """The session is no longer at the sequence that the change was decided on."""
+
+
+class Log:
+    def __init__(self, database: Database, lease_seconds: float, metered_tenants: Collection[str] = ()) -> None:
+        self.database = database
+        self.lease_seconds = lease_seconds
+        self._metered_tenants = metered_tenants
+
+    async def append(self, key: SessionKey, after: int, tx: Transaction, records: bytes) -> None:
+        """Write the records, and all that derives from them, in one transaction.
+
+        The fence is part of the state that was folded up to `after`, so comparing sequences also checks the fence.
+        """
+
+        async def write(connection: Connection) -> None:
+            last = after + len(tx.batch.records)
+            if not await self._advance(connection, key, after, last, tx.new_session):
+                raise Overtaken
+            if tx.request is not None:
+                await requests.remember(connection, key.tenant, tx.request, tx.now)
+            await connection.execute("INSERT INTO log VALUES ($1, $2, $3)", key.session_id, last, records)
+            await self._derive(connection, key, tx)
+            await connection.announce(key.session_id, last)
+
+        await self.database.transact(write, bulky=len(records) > PAGE_BYTES)
+
+    async def read(self, key: SessionKey, after: int) -> list[Record]:
+        """A page of records, bounded by bytes. Empty at the end."""
+        sizes = await self.database.query(
+            "SELECT sequence, length(records) FROM log WHERE session_id = $1 AND sequence > $2 "
+            "ORDER BY sequence LIMIT $3",
+            *(key.session_id, after, PAGE_ROWS),
+        )
+        last, total = after, 0
+        for sequence, size in sizes:
+            if total < PAGE_BYTES:
+                last, total = sequence, total + size
+        if last == after:
+            return []
+        rows = await self.database.query(
+            "SELECT records FROM log WHERE session_id = $1 AND sequence > $2 AND sequence <= $3 ORDER BY sequence",
+            *(key.session_id, after, last),
+        )
+        return [each for (row,) in rows for each in Records.FromString(row).records if each.event.sequence > after]
+
+    async def records(self, key: SessionKey, after: int = 0) -> AsyncIterator[Record]:
+        while page := await self.read(key, after):
+            for record in page:
+                yield record
+            after = page[-1].event.sequence
+
+    async def _advance(
+        self, connection: Connection, key: SessionKey, after: int, last: int, new: pb.Session | None
+    ) -> bool:
+        if new is None:
+            sql = "UPDATE sessions SET sequence = $3 WHERE session_id = $1 AND sequence = $2 RETURNING 1"
+            return bool(await connection.execute(sql, key.session_id, after, last))
+        sql = "INSERT INTO sessions VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING RETURNING 1"
+        values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
+        return bool(await connection.execute(sql, *values))
+
+    async def _derive(self, connection: Connection, key: SessionKey, tx: Transaction) -> None:
+        for run in tx.moved.values():
+            await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
+        if tx.max_live_runs is not None:
+            await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
+        if tx.clearances:
+            await limits.clear(connection, key.tenant, tx.clearances, tx.now)
+        for entry in tx.audit_entries:
+            await audit.write(connection, key.tenant, entry, tx.now)
+        for record in tx.batch.records:
+            event = record.event
+            match event.WhichOneof("kind"):
+                case "message_added" if event.message_added.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT):
+                    if text := text_of(event.message_added.content, "\n"):
+                        await search.index(connection, key.session_id, new_id("said"), event.sequence, text)
+                case "model_call_ended" if key.tenant in self._metered_tenants and event.model_call_ended.cost_usd:
+                    await limits.spend(connection, key.tenant, event.model_call_ended.cost_usd, tx.now)
+                case "approval_requested" | "approval_decided":
+                    await runs.save_approval(connection, key.tenant, event)
+                case "run_started" if event.run_started.retry_of_run_id:
+                    await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)

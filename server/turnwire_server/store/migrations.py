@@ -1,0 +1,62 @@
+"""The tables. A released migration never changes: a new format is a new entry at the end."""
+
+from turnwire_server.errors import ConfigError
+from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.memories import MEMORY_TABLES
+
+# BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.
+_FIRST = (
+    # A deleted session keeps its row, with no `info` and a `sequence` of -1, so that its id is never free.
+    """CREATE TABLE sessions (session_id TEXT PRIMARY KEY, tenant TEXT NOT NULL, user_key TEXT NOT NULL,
+        parent_id TEXT NOT NULL, sequence BIGINT NOT NULL, info BYTEA)""",
+    "CREATE INDEX sessions_by_parent ON sessions (tenant, parent_id, session_id)",
+    # One row for each append, under the sequence of its last event.
+    """CREATE TABLE log (session_id TEXT NOT NULL, sequence BIGINT NOT NULL, records BYTEA NOT NULL,
+        PRIMARY KEY (session_id, sequence))""",
+    # `due_at` is when the run next needs a worker: the end of its lease, of its retry wait or of an approval.
+    """CREATE TABLE runs (run_id TEXT PRIMARY KEY, tenant TEXT NOT NULL, session_id TEXT NOT NULL,
+        parent_id TEXT NOT NULL, state INTEGER NOT NULL, due_at DOUBLE PRECISION, keeper TEXT, info BYTEA NOT NULL)""",
+    "CREATE INDEX runs_by_state ON runs (tenant, state, run_id)",
+    "CREATE INDEX runs_by_session ON runs (session_id)",
+    "CREATE INDEX runs_by_due ON runs (due_at) WHERE due_at IS NOT NULL",
+    # `info` is there while it is pending.
+    """CREATE TABLE approvals (approval_id TEXT PRIMARY KEY, tenant TEXT NOT NULL, session_id TEXT NOT NULL,
+        info BYTEA)""",
+    "CREATE INDEX approvals_by_session ON approvals (session_id)",
+    "CREATE INDEX approvals_pending ON approvals (tenant, approval_id) WHERE info IS NOT NULL",
+    """CREATE TABLE said (said_id TEXT NOT NULL, tenant TEXT NOT NULL, user_key TEXT NOT NULL, session_id TEXT NOT NULL,
+        sequence BIGINT NOT NULL, folded TEXT NOT NULL, PRIMARY KEY (tenant, user_key, said_id))""",
+    """CREATE TABLE audit (entry_id TEXT NOT NULL, tenant TEXT NOT NULL, run_id TEXT NOT NULL, info BYTEA NOT NULL,
+        PRIMARY KEY (tenant, entry_id))""",
+    """CREATE TABLE requests (tenant TEXT NOT NULL, request_id TEXT NOT NULL, digest BYTEA NOT NULL, ack BYTEA NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, request_id))""",
+    # `total` is a decimal, which SQLite could not keep exact as a number.
+    """CREATE TABLE counters (tenant TEXT NOT NULL, name TEXT NOT NULL, day INTEGER NOT NULL, total TEXT NOT NULL,
+        PRIMARY KEY (tenant, name, day))""",
+    """CREATE TABLE switches (tenant TEXT NOT NULL, pattern TEXT NOT NULL, reason TEXT NOT NULL,
+        PRIMARY KEY (tenant, pattern))""",
+    """CREATE TABLE toolsets (tenant TEXT NOT NULL, name TEXT NOT NULL, owner TEXT NOT NULL, info BYTEA NOT NULL,
+        expires_at DOUBLE PRECISION, PRIMARY KEY (tenant, name))""",
+    *MEMORY_TABLES,
+)
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST,)
+
+
+async def migrate(database: Database) -> None:
+    async def upgrade(connection: Connection) -> None:
+        if database.dialect == "postgresql":
+            # Replicas that start together take turns.
+            await connection.execute("SELECT pg_advisory_xact_lock(hashtext('turnwire migrations'))")
+        await connection.execute("CREATE TABLE IF NOT EXISTS turnwire_format (version INTEGER NOT NULL)")
+        [(found,)] = await connection.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
+        if found > len(MIGRATIONS):
+            raise ConfigError(
+                f"the database has format version {found}, and this Turnwire reads up to {len(MIGRATIONS)}; "
+                "upgrade Turnwire"
+            )
+        for version, statements in enumerate(MIGRATIONS[found:], found + 1):
+            for statement in statements:
+                await connection.execute(statement)
+            await connection.execute("INSERT INTO turnwire_format VALUES ($1)", version)
+
+    await database.transact(upgrade, bulky=True)

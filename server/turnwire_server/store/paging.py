@@ -1,0 +1,35 @@
+"""Pages of stored messages, newest first, bounded by count and by bytes."""
+
+from collections.abc import Mapping, Sequence
+
+from turnwire_server.errors import invalid
+from turnwire_server.store.database import Database, Row
+
+MAX_PAGE_BYTES = 1 << 20
+
+
+def page_size(asked: int) -> int:
+    if asked < 0:
+        raise invalid("page_size", "it cannot be negative")
+    return min(asked or 100, 1000)
+
+
+async def page(
+    database: Database, table: str, columns: Sequence[str], where: Mapping[str, object], size: int, token: str
+) -> tuple[list[Row], str]:
+    """Rows of `columns`, whose first is the time-ordered id, followed by `info`. A None in `where` matches anything."""
+    size, order = page_size(size), columns[0]
+    tests = {f"{column} =": value for column, value in where.items() if value is not None}
+    if token:
+        if not (token.isascii() and token.isidentifier() and "_" in token):
+            raise invalid("page_token", "it did not come from an earlier page")
+        tests[f"{order} <"] = token
+    conditions = " AND ".join(f"{test} ${number}" for number, test in enumerate(tests, 1))
+    source = f"FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} DESC"
+    sizes = await database.query(f"SELECT length(info) {source} LIMIT {size + 1}", *tests.values())
+    count = total = 0
+    while count < min(size, len(sizes)) and total < MAX_PAGE_BYTES:
+        total += sizes[count][0]
+        count += 1
+    rows = list(await database.query(f"SELECT {', '.join(columns)}, info {source} LIMIT {count}", *tests.values()))
+    return rows, rows[-1][0] if rows and len(sizes) > count else ""

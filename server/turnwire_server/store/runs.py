@@ -1,0 +1,120 @@
+"""The tables of runs and approvals, which are derived from the log, and the leases that schedulers keep there."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.errors import conflict, not_found
+from turnwire_server.session.state import Run
+from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.paging import page
+
+HELD = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
+"""The server that put a run in one of these states has it until its lease ends."""
+
+
+class RunKey(NamedTuple):
+    tenant: str
+    session_id: str
+    run_id: str
+
+
+async def save(connection: Connection, tenant: str, run: Run, lease_end: float) -> None:
+    info = run.info
+    await connection.execute(
+        "INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6, NULL, $7) ON CONFLICT (run_id) "
+        "DO UPDATE SET state = excluded.state, due_at = excluded.due_at, info = excluded.info",
+        *(run.id, tenant, info.session_id, info.parent_run_id, info.state),
+        *(lease_end if info.state in HELD else run.due_at(), info.SerializeToString()),
+    )
+
+
+async def save_approval(connection: Connection, tenant: str, event: pb.Event) -> None:
+    if event.HasField("approval_decided"):
+        sql = "UPDATE approvals SET info = NULL WHERE approval_id = $1"
+        await connection.execute(sql, event.approval_decided.approval_id)
+        return
+    # A sub-agent's approval is decided through its parent, so only the run at the top has a row for it.
+    approval = event.approval_requested
+    await connection.execute(
+        "INSERT INTO approvals SELECT $1, tenant, session_id, $2 FROM runs "
+        "WHERE run_id = $3 AND tenant = $4 AND parent_id = ''",
+        *(approval.approval_id, approval.SerializeToString(), event.run_id, tenant),
+    )
+
+
+async def close_dead_letter(connection: Connection, tenant: str, run_id: str) -> None:
+    sql = "UPDATE runs SET state = $3 WHERE run_id = $1 AND tenant = $2 AND state = $4 RETURNING 1"
+    if not await connection.execute(sql, run_id, tenant, pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER):
+        raise conflict("NOT_A_DEAD_LETTER", f"run {run_id} is not a dead letter, or was already retried or dismissed")
+
+
+def _info(state: pb.RunState.ValueType, stored: bytes) -> pb.RunInfo:
+    info = pb.RunInfo.FromString(stored)
+    info.state = state
+    return info
+
+
+async def get(database: Database, tenant: str, run_id: str) -> pb.RunInfo:
+    rows = await database.query("SELECT state, info FROM runs WHERE run_id = $1 AND tenant = $2", run_id, tenant)
+    if not rows:
+        raise not_found("run", run_id, "run_id")
+    return _info(*rows[0])
+
+
+async def list_runs(database: Database, tenant: str, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
+    where = {"tenant": tenant, "session_id": request.session_id or None, "state": request.state or None}
+    rows, token = await page(database, "runs", ("run_id", "state"), where, request.page_size, request.page_token)
+    return pb.ListRunsResponse(runs=[_info(state, info) for _, state, info in rows], next_page_token=token)
+
+
+async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
+    where = {"tenant": tenant, "session_id": request.session_id or None}
+    rows, token = await page(database, "approvals", ("approval_id",), where, request.page_size, request.page_token)
+    approvals = [pb.Approval.FromString(info) for _, info in rows]
+    return pb.ListApprovalsResponse(approvals=approvals, next_page_token=token)
+
+
+async def session_of_approval(database: Database, tenant: str, approval_id: str) -> str:
+    sql = "SELECT session_id FROM approvals WHERE approval_id = $1 AND tenant = $2"
+    if not (rows := await database.query(sql, approval_id, tenant)):
+        raise not_found("approval", approval_id, "decide.approval_id")
+    return str(rows[0][0])
+
+
+async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
+    """Runs that will need a worker before this time, and when."""
+    sql = "SELECT tenant, session_id, run_id, due_at FROM runs WHERE due_at < $1 ORDER BY due_at LIMIT $2"
+    return [(RunKey(*key), due_at) for *key, due_at in await database.query(sql, before, limit)]
+
+
+async def lease(database: Database, keys: Sequence[RunKey], now: float, lease_end: float) -> list[RunKey]:
+    """Take those of the runs that are still due. Of two servers that try, one gets each."""
+    sql = "UPDATE runs SET due_at = $3 WHERE run_id = $1 AND due_at <= $2 RETURNING 1"
+
+    async def take(connection: Connection) -> list[RunKey]:
+        return [key for key in sorted(keys) if await connection.execute(sql, key.run_id, now, lease_end)]
+
+    return await database.transact(take)
+
+
+async def renew(database: Database, keys: Collection[RunKey], lease_end: float) -> None:
+    ids = sorted(key.run_id for key in keys)
+
+    async def extend(connection: Connection) -> None:
+        for start in range(0, len(ids), 500):
+            some = ids[start : start + 500]
+            places = ", ".join(f"${number}" for number in range(4, len(some) + 4))
+            sql = f"UPDATE runs SET due_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
+            await connection.execute(sql, lease_end, *HELD, *some)
+
+    await database.transact(extend)
+
+
+async def set_keeper(database: Database, run_id: str, stream_id: str) -> None:
+    """Note the one stream whose loss aborts the run."""
+    await database.transact(lambda db: db.execute("UPDATE runs SET keeper = $2 WHERE run_id = $1", run_id, stream_id))
+
+
+async def is_keeper(database: Database, run_id: str, stream_id: str) -> bool:
+    return bool(await database.query("SELECT 1 FROM runs WHERE run_id = $1 AND keeper = $2", run_id, stream_id))

@@ -1,0 +1,61 @@
+"""Search within one tenant and user key. It is by substring, so any script works and nothing is syntax."""
+
+import re
+import unicodedata
+
+from turnwire import v1 as pb
+from turnwire_server.errors import invalid
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import Records
+from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.paging import page_size
+
+MAX_WORDS = 16
+MAX_QUERY_LENGTH = 1000
+SNIPPET_MARGIN = 100
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().replace("\0", " ")
+
+
+async def index(connection: Connection, session_id: str, said_id: str, sequence: int, text: str) -> None:
+    await connection.execute(
+        "INSERT INTO said SELECT $1, tenant, user_key, session_id, $2, $3 FROM sessions "
+        "WHERE session_id = $4 AND parent_id = ''",
+        *(said_id, sequence, _folded(text), session_id),
+    )
+
+
+async def search(
+    database: Database, tenant: str, request: pb.SearchSessionsRequest, exclude_session: str = ""
+) -> pb.SearchSessionsResponse:
+    words = _folded(request.query[: MAX_QUERY_LENGTH + 1]).split()
+    if not 0 < len(words) <= MAX_WORDS or len(request.query) > MAX_QUERY_LENGTH:
+        raise invalid("query", f"give 1 to {MAX_WORDS} words, of up to {MAX_QUERY_LENGTH} characters in all")
+    size, position = page_size(request.page_size), "strpos" if database.dialect == "postgresql" else "instr"
+    contains = " AND ".join(f"{position}(folded, ${number}) > 0" for number in range(6, len(words) + 6))
+    rows = await database.query(
+        "SELECT said_id, session_id, sequence FROM said WHERE tenant = $1 AND user_key = $2 AND session_id <> $3 "
+        f"AND said_id < $4 AND {contains} ORDER BY said_id DESC LIMIT $5",
+        *(tenant, request.user_key, exclude_session, request.page_token or "z", size + 1, *words),
+    )
+    response = pb.SearchSessionsResponse(next_page_token=rows[size - 1][0] if len(rows) > size else "")
+    for _, session_id, sequence in rows[:size]:
+        for info, stored in await database.query(
+            "SELECT info, records FROM sessions JOIN log USING (session_id) "
+            "WHERE session_id = $1 AND log.sequence >= $2 ORDER BY log.sequence LIMIT 1",
+            *(session_id, sequence),
+        ):
+            [event] = (each.event for each in Records.FromString(stored).records if each.event.sequence == sequence)
+            snippet = _snippet(text_of(event.message_added.content, "\n"), words[0])
+            title = pb.Session.FromString(info).title
+            response.hits.add(session_id=session_id, title=title, sequence=sequence, snippet=snippet)
+    return response
+
+
+def _snippet(text: str, word: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
+    found = re.search(re.escape(word), text, re.IGNORECASE)
+    start = max(0, found.start() - SNIPPET_MARGIN) if found else 0
+    return text[start : start + 3 * SNIPPET_MARGIN]

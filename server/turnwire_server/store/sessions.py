@@ -1,0 +1,122 @@
+"""Reading and erasing sessions."""
+
+from turnwire import v1 as pb
+from turnwire_server.errors import conflict, invalid, not_found
+from turnwire_server.session.blobs import blob_data, for_readers
+from turnwire_server.session.content import message_of
+from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
+
+DELETED = -1
+_PURGED_TABLES = ("log", "runs", "approvals", "proposals")
+
+
+def _session(sequence: int, stored: bytes) -> pb.Session:
+    session = pb.Session.FromString(stored)
+    session.last_sequence = sequence
+    return session
+
+
+async def get(database: Database, key: SessionKey) -> pb.Session:
+    sql = "SELECT sequence, info FROM sessions WHERE tenant = $1 AND session_id = $2 AND info IS NOT NULL"
+    if not (rows := await database.query(sql, *key)):
+        raise key.missing()
+    return _session(*rows[0])
+
+
+async def heads(database: Database, session_ids: list[str]) -> dict[str, int]:
+    """The newest sequence of each session, or DELETED."""
+    found: dict[str, int] = {}
+    for start in range(0, len(session_ids), 500):
+        some = session_ids[start : start + 500]
+        places = ", ".join(f"${number}" for number in range(1, len(some) + 1))
+        rows = await database.query(f"SELECT session_id, sequence FROM sessions WHERE session_id IN ({places})", *some)
+        found.update((session_id, sequence) for session_id, sequence in rows)
+    return found
+
+
+async def list_sessions(database: Database, tenant: str, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
+    where = {"tenant": tenant, "parent_id": "", "user_key": request.user_key if request.HasField("user_key") else None}
+    columns = ("session_id", "sequence")
+    rows, token = await page(database, "sessions", columns, where, request.page_size, request.page_token)
+    return pb.ListSessionsResponse(sessions=[_session(*row[1:]) for row in rows], next_page_token=token)
+
+
+class MessagePage:
+    """Collects a first page of messages from events."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.response = pb.ListMessagesResponse()
+        self._size, self._bytes = page_size(size), 0
+
+    def add(self, event: pb.Event) -> bool:
+        """False once the page is full."""
+        messages = self.response.messages
+        if (message := message_of(event)) and not self.response.next_page_token:
+            self._bytes += message.ByteSize()
+            if messages and (len(messages) == self._size or self._bytes > MAX_PAGE_BYTES):
+                self.response.next_page_token = str(event.sequence - 1)
+            else:
+                messages.append(message)
+        return not self.response.next_page_token
+
+
+async def list_messages(
+    log: Log, key: SessionKey, request: pb.ListMessagesRequest, after: int
+) -> pb.ListMessagesResponse:
+    if request.page_token:
+        after = _number(request.page_token, invalid("page_token", "it did not come from an earlier page"))
+    messages = MessagePage(request.page_size)
+    async for record in log.records(key, after):
+        event = record.event
+        if request.run_id not in ("", event.run_id):
+            continue
+        if not messages.add(for_readers(event)) or (request.run_id and event.HasField("run_ended")):
+            break
+    return messages.response
+
+
+async def get_blob(log: Log, key: SessionKey, blob_id: str) -> bytes:
+    missing = not_found("blob", blob_id, "blob_id")
+    sequence, _, index = blob_id.partition(".")
+    for record in await log.read(key, _number(sequence, missing) - 1):
+        if record.event.sequence == int(sequence) and (data := blob_data(record.event, _number(index, missing))):
+            return data
+    raise missing
+
+
+def _number(text: str, otherwise: Exception) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 18):
+        raise otherwise
+    return int(text)
+
+
+async def delete(database: Database, key: SessionKey) -> list[str]:
+    """Erase a session and its descendants, and return their ids."""
+
+    async def erase(connection: Connection) -> list[str]:
+        erased = [key.session_id]
+        for session_id in erased:
+            # Writing the row first makes any append that races with this one fail.
+            rows = await connection.execute(
+                "UPDATE sessions SET sequence = $3, info = NULL WHERE tenant = $1 AND session_id = $2 "
+                "AND info IS NOT NULL RETURNING user_key",
+                *(key.tenant, session_id, DELETED),
+            )
+            if not rows:
+                raise key.missing()
+            sql = "SELECT run_id FROM runs WHERE session_id = $1 AND state < $2"
+            if live := await connection.execute(sql, session_id, pb.RUN_STATE_ENDED):
+                raise conflict("SESSION_BUSY", f"run {live[0][0]} has not ended; abort it first")
+            sql = "DELETE FROM said WHERE tenant = $1 AND user_key = $2 AND session_id = $3"
+            await connection.execute(sql, key.tenant, rows[0][0], session_id)
+            await connection.execute("UPDATE sessions SET user_key = '' WHERE session_id = $1", session_id)
+            for table in _PURGED_TABLES:
+                await connection.execute(f"DELETE FROM {table} WHERE session_id = $1", session_id)
+            await connection.announce(session_id, DELETED)
+            sql = "SELECT session_id FROM sessions WHERE tenant = $1 AND parent_id = $2 AND info IS NOT NULL"
+            erased += [child for (child,) in await connection.execute(sql, key.tenant, session_id)]
+        return erased
+
+    return await database.transact(erase, bulky=True)
