@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from turnwire import v1 as pb
 
@@ -22,7 +22,7 @@ class Turn:
     blocks: Sequence[pb.Block]
     issuer: str = ""
     """The "provider:name" that wrote it. No other model may be sent its thinking or `replay_json`."""
-    spelled: dict[Hashable, bytes] = field(default_factory=dict)
+    spelled: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,22 +1,32 @@
 """The one interface behind which remote hosts, MCP servers, built-ins and sub-agents execute calls."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.store.journal import Attempt
 
-if TYPE_CHECKING:
-    from turnwire_server.store.journal import Attempt
+HOST, MCP, BUILTIN, DELEGATE = "host", "mcp", "builtin", "delegate"
+
+
+def new_token(session_id: str) -> str:
+    """A token names its session, so that any server can store the result that comes back under it."""
+    return f"{session_id}.{secrets.token_hex(12)}"
+
+
+def session_of_token(token: str) -> str:
+    return token.partition(".")[0]
 
 
 @dataclass(slots=True)
 class Delivery:
     """A call that is logged as dispatched."""
 
-    attempt: "Attempt"
+    attempt: Attempt
     tool: BoundTool
     call: pb.Call
     executor: str
@@ -33,6 +43,8 @@ class Answer:
     events: Sequence[pb.Event] = ()
     """Changes to the session, logged with the result."""
     child_run: pb.RunInfo | None = None
+    guarded_tools: Sequence[str] = ()
+    """Tools that a sub-agent left with an unknown outcome."""
     on_stored: Callable[[bool], None] | None = None
     """Told whether the result reached the log."""
 
@@ -55,6 +67,9 @@ class Stopped(Exception):
 
 class Dormant(Exception):
     """The call can do nothing until an approval is decided. A later attempt resumes it."""
+
+    def __init__(self, approval_ids: Sequence[str]) -> None:
+        self.approval_ids = approval_ids
 
 
 class Source(Protocol):

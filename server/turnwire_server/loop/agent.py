@@ -1,0 +1,106 @@
+"""The agent loop: call the model, run its tools, feed the results back, and go on while there is input."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.context.review import review
+from turnwire_server.loop import guards, replies
+from turnwire_server.loop.batch import Action
+from turnwire_server.loop.execution import for_hosts
+from turnwire_server.loop.services import Services
+from turnwire_server.loop.window import Window
+from turnwire_server.loop.worker import Worker
+from turnwire_server.models.chain import Route
+from turnwire_server.models.interface import ModelError
+from turnwire_server.session.changes import Ending, apply_input, start_step
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.journal import Attempt
+
+
+class AgentWorker(Worker):
+    def __init__(self, attempt: Attempt, services: Services) -> None:
+        super().__init__(attempt, services)
+        self._window = Window(attempt, services, self.batch.path.registry)
+        self._review_due = attempt.plan.review_memory
+
+    async def work(self) -> None:
+        await self._window.load_skills()
+        await super().work()
+
+    def locked_tools(self) -> Mapping[str, str]:
+        return self._window.locked_tools()
+
+    def between_steps(self, tx: Transaction) -> Action | Ending | None:
+        run, state = tx.run, tx.state
+        if state.late_results:
+            return self._report_late_results
+        model_is_done = run.fell_silent or not state.awaits_model
+        if model_is_done and not state.inputs:
+            verdict = guards.after_silence(run) if run.fell_silent else guards.after_answer(run)
+            if isinstance(verdict, guards.Nudge):
+                tx.note(*verdict)
+            elif self._review_due and verdict.reason == pb.STOP_REASON_COMPLETED:
+                return self._review
+            else:
+                return verdict
+        if run.pausing:
+            return Ending(pb.STOP_REASON_PAUSED)
+        if ending := guards.must_stop(run, tx.now):
+            return ending
+        if self.attempt.draining:
+            return None
+
+        # Steers go before every step. A follow-up goes only when the model has nothing left to do.
+        waiting = list(state.inputs.values())
+        for queued in [each for each in waiting if each.steer] or (waiting[:1] if model_is_done else ()):
+            apply_input(tx, queued)
+        if self._window.needs_compaction(tx):
+            return self._compact
+        self._window.update_note(tx)
+        if run.open_step is None:
+            start_step(tx)
+            if guards.on_last_step(run):
+                tx.note("step_limit", guards.FINAL_ANSWER)
+        # A request that a hook may yet block is not logged until the hook has spoken.
+        return partial(self._ask_model, None if self._window.is_hooked else self._window.models.announce(tx))
+
+    async def _ask_model(self, announced: Route | ModelError | None) -> None:
+        try:
+            answered = await self._window.models.complete(await self._window.request(), announced)
+        except ModelError as error:
+            if error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW:
+                return
+            raise
+        if answered is None:
+            return
+        leak = replies.find_leak(self.attempt.run, answered, self.batch.path.registry)
+        if leak is not None:
+            answered.previews.discard()
+        message = replies.as_message(answered, leak)
+        self.attempt.stage(partial(replies.record, answered=answered, message=message, leak=leak))
+        await self.services.plugins.observe("after_model", self.attempt.info, message)
+
+    async def _compact(self) -> None:
+        overflow = self.attempt.run.overflow
+        if not await self._window.compact(force=overflow is not None) and overflow is not None:
+            raise ModelError(overflow.cause, overflow.message)
+
+    async def _report_late_results(self) -> None:
+        """The call already has its one result, `unknown`, so what came afterwards is a note."""
+        path = self.batch.path
+        for call, returned in list(self.attempt.state.late_results.values()):
+            request = for_hosts(self.attempt, call, path.registry.get(call.tool_name))
+            output = await path.hooks.after(request, returned.output)
+            outcome = "failed" if output.is_error else "succeeded"
+            heading = f"The earlier call of {call.tool_name} ({call.call_id}), whose outcome was unknown, {outcome}:\n"
+            note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
+            fact = partial(Transaction.add, event=pb.Event(message_added=note), envelope=Record(call_id=call.call_id))
+            self.attempt.stage(fact)
+
+    async def _review(self) -> None:
+        self._review_due = False
+        attempt, reviewer = self.attempt, self._window.auxiliary
+        scope = (attempt.tenant, attempt.plan.user_key, attempt.session_id)
+        await review(attempt.state.history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)

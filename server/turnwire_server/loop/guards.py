@@ -1,0 +1,92 @@
+"""When a run must stop, and when the model gets a nudge instead. Each reads only the folded state."""
+
+import re
+from decimal import Decimal
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.session.changes import ABORTED, Ending, failed
+from turnwire_server.session.receipt import spent_tokens, spent_usd
+from turnwire_server.session.state import Run
+from turnwire_server.tools import schemas
+
+MAX_REPEATS = 3
+MAX_INVALID_STEPS = 5
+MAX_REMINDERS = 2
+MAX_OVERFLOWS = 3
+FINAL_ANSWER = "You have used all of your steps. Call no more tools, and give your final answer now."
+_FENCED = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL)
+
+
+class Nudge(NamedTuple):
+    label: str
+    text: str
+
+
+def repeated_call(run: Run) -> Ending | None:
+    for call in run.calls.values():
+        if run.repeats.get(call.identity, (0, 0))[1] >= MAX_REPEATS:
+            message = f"the same call of {call.tool_name} gave the same result {MAX_REPEATS} times, and was made again"
+            return failed(pb.STOP_REASON_LOOP_DETECTED, message)
+    return None
+
+
+def must_stop(run: Run, now: float) -> Ending | None:
+    """Checked before each model call."""
+    budget, receipt = run.plan.agent.budget, run.receipt
+    if run.invalid_steps >= MAX_INVALID_STEPS:
+        return failed(pb.STOP_REASON_MODEL_ERROR, f"{MAX_INVALID_STEPS} steps in a row made only invalid calls")
+    if run.overflow is not None and run.overflows > MAX_OVERFLOWS:
+        return Ending(pb.STOP_REASON_DEAD_LETTER, run.overflow)
+    if budget.HasField("max_tokens") and spent_tokens(receipt) >= budget.max_tokens:
+        return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_tokens} tokens is spent")
+    if budget.HasField("max_cost_usd") and spent_usd(receipt) >= Decimal(budget.max_cost_usd):
+        return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_cost_usd} USD is spent")
+    return (
+        _out_of_time(run) if budget.HasField("max_seconds") and run.active_seconds(now) >= budget.max_seconds else None
+    )
+
+
+def _out_of_time(run: Run) -> Ending:
+    return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {run.plan.agent.budget.max_seconds:g} s is spent")
+
+
+def on_last_step(run: Run) -> bool:
+    return run.receipt.steps > run.plan.agent.max_steps
+
+
+def cut_off(run: Run, stop: pb.ModelStop.ValueType) -> Ending | None:
+    """Whether the reply just logged ends the run, whatever input waits."""
+    if run.abort is not None:
+        return ABORTED
+    if stop == pb.MODEL_STOP_INTERRUPTED:
+        return _out_of_time(run)
+    if stop == pb.MODEL_STOP_REFUSAL:
+        return failed(pb.STOP_REASON_REFUSED, "the model refused to answer")
+    if on_last_step(run):
+        return failed(pb.STOP_REASON_STEP_LIMIT, f"the run used its {run.plan.agent.max_steps} steps")
+    if stop == pb.MODEL_STOP_LENGTH and not run.calls:
+        return failed(pb.STOP_REASON_OUTPUT_LIMIT, "the reply reached the model's output limit")
+    return None
+
+
+def after_silence(run: Run) -> Nudge | Ending:
+    if run.receipt.tools.total and not run.reminders["continue"]:
+        return Nudge("continue", "Your reply was empty. Continue: use the tool results above, and answer.")
+    return failed(pb.STOP_REASON_MODEL_ERROR, "the model's reply was empty")
+
+
+def after_answer(run: Run) -> Nudge | Ending:
+    if not (schema := run.plan.agent.output_schema_json):
+        return Ending(pb.STOP_REASON_COMPLETED)
+    answer = run.text.strip()
+    answer = fenced[1].strip() if (fenced := _FENCED.fullmatch(answer)) else answer
+    try:
+        problems = schemas.violations(schema, schemas.parse(answer))
+    except ValueError as error:
+        problems = f"it is not valid JSON: {error}"
+    if not problems:
+        return Ending(pb.STOP_REASON_COMPLETED, output_json=answer)
+    if run.reminders["schema"] >= MAX_REMINDERS:
+        return failed(pb.STOP_REASON_MODEL_ERROR, f"the answer does not fit the output schema: {problems}")
+    return Nudge("schema", f"Your answer does not fit the output schema: {problems}. Answer again, with only the JSON.")

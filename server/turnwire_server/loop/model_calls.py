@@ -1,0 +1,127 @@
+"""Asks a chain of models for one reply. Each request is logged before it is sent, so no spending can hide."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.loop.previews import Previews
+from turnwire_server.loop.services import Services
+from turnwire_server.models.chain import Route
+from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
+from turnwire_server.session.content import text_of
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.journal import Attempt
+
+
+@dataclass(slots=True)
+class Answered:
+    route: Route
+    reply: Reply
+    previews: Previews
+
+
+class ModelCalls:
+    def __init__(self, attempt: Attempt, services: Services, names: list[str], *, auxiliary: bool = False) -> None:
+        self._attempt, self._services, self._auxiliary = attempt, services, auxiliary
+        self._chain = services.models.chain(names)
+        self.model = services.models.resolve(names[0])
+        """The one last asked, or else the first choice."""
+
+    def announce(self, tx: Transaction) -> Route | ModelError:
+        """Choose a model and key, and log the request to come."""
+        try:
+            route = self._chain.pick()
+        except ModelError as nothing_left:
+            return nothing_left
+        if route.model.name != self.model.name and not self._auxiliary:
+            tx.add(pb.Event(model_switched=pb.ModelSwitched(from_model=self.model.name, to_model=route.model.name)))
+        started = pb.ModelCallStarted(model_call=tx.run.model_calls + 1, model=route.model.name)
+        started.auxiliary = self._auxiliary
+        tx.add(pb.Event(model_call_started=started))
+        return route
+
+    async def complete(self, request: ModelRequest, announced: Route | ModelError | None = None) -> Answered | None:
+        """Fall back until a model answers. None if the run is stopping; `ModelError` if no answer can be had."""
+        while route := announced or await self._attempt.write(self._announce_unless_aborted):
+            if isinstance(route, ModelError):
+                raise route
+            self.model = route.model
+            try:
+                answered = await self._call(route, request)
+            except ModelError as error:
+                if not self._chain.failed(route, error):
+                    raise
+                announced = None
+            else:
+                self._chain.succeeded()
+                return answered
+        return None
+
+    async def ask(self, system: str, text: str) -> str | None:
+        """A plain question, whose failure the caller can do without."""
+        request = ModelRequest([system], [Turn("user", [pb.Block(text=text)])])
+        try:
+            answered = await self.complete(request)
+        except ModelError:
+            self._chain.succeeded()
+            return None
+        if answered is None or answered.reply.stop not in (pb.MODEL_STOP_END, pb.MODEL_STOP_LENGTH):
+            return None
+        return text_of(answered.reply.content) or None
+
+    def _announce_unless_aborted(self, tx: Transaction) -> Route | ModelError | None:
+        return self.announce(tx) if tx.run.abort is None else None
+
+    async def _call(self, route: Route, request: ModelRequest) -> Answered:
+        attempt, loop = self._attempt, asyncio.get_running_loop()
+        ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
+        previews = Previews(attempt, None if self._auxiliary else self._services.feeds)
+        reply, began = None, loop.time()
+        with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
+            try:
+                with previews:
+                    reply = await self._interruptibly(route, request, previews)
+                reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
+                ended.stop = reply.stop
+                return Answered(route, reply, previews)
+            except ModelError as error:
+                ended.stop, ended.error.cause, ended.error.message = pb.MODEL_STOP_ERROR, error.cause, str(error)
+                raise
+            finally:
+                if reply is None:
+                    previews.discard()
+                ended.latency_ms = round((loop.time() - began) * 1000)
+                if (usage := previews.reported_usage) is not None:
+                    ended.usage.CopyFrom(usage)
+                    if (cost := route.model.cost(usage)) is not None:
+                        ended.cost_usd = f"{cost:f}"
+                attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended)))
+                report(ended, reply.content if reply else ())
+
+    async def _interruptibly(self, route: Route, request: ModelRequest, previews: Previews) -> Reply | None:
+        """An abort, a newer attempt or the time budget closes the connection at once."""
+        attempt, budget = self._attempt, self._attempt.plan.agent.budget
+        seconds_left = None
+        if budget.HasField("max_seconds"):
+            seconds_left = budget.max_seconds - attempt.run.active_seconds(self._services.clock.now())
+        scope = asyncio.timeout(seconds_left)
+
+        def unwanted() -> bool:
+            run = attempt.state.run
+            return run is None or run.fence != attempt.fence or run.abort is not None
+
+        def interrupt_if_unwanted() -> None:
+            if unwanted() and not scope.expired():
+                scope.reschedule(0)
+
+        if unwanted():
+            return None
+        attempt.journal.listeners.add(interrupt_if_unwanted)
+        try:
+            async with scope:
+                return await route.complete(request, previews)
+        except TimeoutError:
+            return None
+        finally:
+            attempt.journal.listeners.discard(interrupt_if_unwanted)

@@ -1,0 +1,93 @@
+"""A reply as it streams: the first delta goes out at once, and later ones are merged."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from turnwire import v1 as pb
+from turnwire_server.store.feeds import Feeds, Parcel
+from turnwire_server.store.journal import Attempt
+
+
+@dataclass(slots=True)
+class _Block:
+    sent: list[str] = field(default_factory=list)
+    unsent: list[str] = field(default_factory=list)
+    offset: int = 0
+
+
+class Previews:
+    """Listens to one model call. Without `feeds`, it keeps only the usage."""
+
+    def __init__(self, attempt: Attempt, feeds: Feeds | None) -> None:
+        self.reported_usage: pb.Usage | None = None
+        self._feeds, self._session_id, self._run_id = feeds, attempt.session_id, attempt.info.run_id
+        self._model_call, self._after = attempt.run.model_calls, attempt.run.model_call_sequence
+        self._merge_seconds = attempt.plan.merge_deltas_ms / 1000
+        self._blocks: dict[tuple[str, int], _Block] = {}
+        self._timer: asyncio.Handle | None = None
+        self._text_began = False
+
+    def __enter__(self) -> Self:
+        if self._feeds is not None:
+            self._feeds.drafts[self._session_id] = self._so_far
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The reply is about to be logged, and one frame can carry both.
+        self._flush(wake=False)
+        if self._feeds is not None and self._feeds.drafts.get(self._session_id) == self._so_far:
+            del self._feeds.drafts[self._session_id]
+
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str) -> None:
+        if self._feeds is None or not text:
+            return
+        if (stream := self._blocks.get((kind, block))) is None:
+            stream = self._blocks[kind, block] = _Block()
+            if len(self._blocks) == 1 or (kind == "text" and not self._text_began):
+                self._text_began = kind == "text"
+                self._cancel_timer()
+                self._timer = asyncio.get_running_loop().call_soon(self._flush)
+        stream.unsent.append(text)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._merge_seconds, self._flush)
+
+    def usage(self, usage: pb.Usage) -> None:
+        self.reported_usage = usage
+
+    def text(self) -> str:
+        return "".join("".join(block.sent) for (kind, _), block in self._blocks.items() if kind == "text")
+
+    def discard(self) -> None:
+        if self._feeds is not None and self._blocks:
+            event = pb.Event(run_id=self._run_id, preview_discarded=pb.PreviewDiscarded(model_call=self._model_call))
+            self._feeds.publish(self._session_id, Parcel(self._after, [event], event.ByteSize()))
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _flush(self, wake: bool = True) -> None:
+        self._cancel_timer()
+        events, size = [], 0
+        for key, block in self._blocks.items():
+            if block.unsent:
+                text = "".join(block.unsent)
+                events.append(self._event(key, text, block.offset))
+                length = len(text.encode())
+                block.offset, size = block.offset + length, size + length + 64
+                block.sent.append(text)
+                block.unsent.clear()
+        if events and self._feeds is not None:
+            self._feeds.publish(self._session_id, Parcel(self._after, events, size), wake)
+
+    def _so_far(self) -> Parcel:
+        events = [self._event(key, "".join(block.sent), 0) for key, block in self._blocks.items() if block.sent]
+        return Parcel(self._after, events)
+
+    def _event(self, key: tuple[str, int], text: str, offset: int) -> pb.Event:
+        event = pb.Event(run_id=self._run_id)
+        delta = getattr(event, f"{key[0]}_delta")
+        delta.text, delta.model_call, delta.block, delta.offset = text, self._model_call, key[1], offset
+        return event

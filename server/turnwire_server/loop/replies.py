@@ -1,0 +1,64 @@
+"""Writes a model's reply into the log, after the remedies for a leak or a broken format."""
+
+from turnwire import v1 as pb
+from turnwire_server.ids import new_id
+from turnwire_server.loop import guards
+from turnwire_server.loop.model_calls import Answered
+from turnwire_server.models import harmony
+from turnwire_server.models.interface import Reply
+from turnwire_server.session.changes import Ending, end_run, end_step, failed
+from turnwire_server.session.content import calls_of, text_of
+from turnwire_server.session.state import Run
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.tools.registry import Registry, wire_name
+
+MAX_CALLS = 256
+RESUME = "Your reply was cut off. Go on from exactly where it stops, without repeating it."
+
+
+def find_leak(run: Run, answered: Answered, registry: Registry) -> harmony.Leak | None:
+    if not answered.route.model.checks_leaks:
+        return None
+    truncatable = {wire_name(tool.name): tool.truncatable_arguments for tool in registry.offered}
+    return harmony.inspect(answered.reply.content, truncatable, run.leaks["truncate"], run.leaks["retry"])
+
+
+def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
+    content = leak.kept if leak else answered.reply.content
+    message = pb.Message(role=pb.ROLE_ASSISTANT, model=answered.route.model.name)
+    # Providers reject a turn that is blank or holds only reasoning.
+    if calls_of(content) or text_of(content).strip():
+        message.content.extend(block for block in content if block.text or not block.HasField("text"))
+    for call in calls_of(message.content):
+        call.call_id = new_id("call")
+    return message
+
+
+def record(tx: Transaction, answered: Answered, message: pb.Message, leak: harmony.Leak | None) -> None:
+    if ending := _take_in(tx, answered.reply, message, leak):
+        end_run(tx, ending)
+
+
+def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.Leak | None) -> Ending | None:
+    run = tx.run
+    if leak is not None:
+        tx.add(pb.Event(leak_detected=leak.audit))
+        if leak.audit.action == "retry":
+            return None
+        if leak.audit.action == "escalate":
+            return failed(pb.STOP_REASON_MODEL_ERROR, "the model kept leaking its internal format")
+    if len(calls_of(message.content)) > MAX_CALLS:
+        return failed(pb.STOP_REASON_MODEL_ERROR, f"one reply made over {MAX_CALLS} calls")
+    if message.content:
+        tx.add(pb.Event(message_added=message))
+    if ending := guards.cut_off(run, reply.stop) or (None if tx.state.steered() else guards.repeated_call(run)):
+        return ending
+    if not run.calls:
+        end_step(tx)
+        if leak is not None:
+            tx.note("resume", RESUME)
+        elif reply.reminder and run.reminders["format"] >= guards.MAX_REMINDERS:
+            return failed(pb.STOP_REASON_MODEL_ERROR, "the model kept breaking the format of its calls")
+        elif reply.reminder:
+            tx.note("format", reply.reminder)
+    return None

@@ -1,0 +1,114 @@
+"""A run's view of its context: the request for the next step, and compaction when that grows too large."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.context import compaction, prompt, skills, tokens
+from turnwire_server.context.conversation import Conversation
+from turnwire_server.loop import guards
+from turnwire_server.loop.model_calls import ModelCalls
+from turnwire_server.loop.services import Services
+from turnwire_server.models import harmony
+from turnwire_server.models.interface import ModelRequest, ToolSpec
+from turnwire_server.session.repair import paired
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.journal import Attempt
+from turnwire_server.tools.registry import Registry
+
+
+class Window:
+    def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
+        self._attempt, self._services, self._registry, self._plan = attempt, services, registry, attempt.plan
+        agent = attempt.plan.agent
+        self.models = ModelCalls(attempt, services, [agent.model, *agent.fallback_models])
+        self.auxiliary = ModelCalls(attempt, services, [agent.auxiliary_model], auxiliary=True)
+        self._conversation = Conversation(services.plugins.hooks["convert_message"])
+        self.is_hooked = any(services.plugins.hooks[name] for name in ("transform_context", "before_model"))
+        self._system = prompt.system_blocks(attempt.plan.prompt)
+        self._skills: Mapping[str, skills.Skill] = {}
+        self._all_tools = registry.specs()
+        tools_text = "".join(f"{tool.name} {tool.description} {tool.schema_json}" for tool in self._all_tools)
+        self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
+        self._compacted_at_step: int | None = None
+
+    async def load_skills(self) -> None:
+        if self._plan.skill_folders:
+            self._skills, _ = await asyncio.to_thread(skills.load_skills, self._plan.skill_folders)
+
+    def locked_tools(self) -> Mapping[str, str]:
+        if not self._skills:
+            return {}
+        return skills.locked_tools(self._skills, self._attempt.state.skills, (t.name for t in self._registry.offered))
+
+    def update_note(self, tx: Transaction) -> None:
+        """What changes between steps is appended, so that all before it stays cached."""
+        state = tx.state
+        active = [self._skills[name] for name in state.skills if name in self._skills]
+        note = prompt.dynamic_note(active, self._plan.signals, state.guarded_tools)
+        if note != state.context_note and (note or state.context_note != _NOTHING):
+            tx.note("context", note or _NOTHING)
+
+    def needs_compaction(self, tx: Transaction) -> bool:
+        if tx.run.overflow is not None:
+            return True
+        limit = compaction.threshold(self.models.model.context_window, self._services.compaction)
+        return self._compacted_at_step != tx.run.receipt.steps and self._size(tx.state) >= limit
+
+    async def compact(self, *, force: bool) -> bool:
+        """Stage a compaction, and return whether anything could be shortened."""
+        state = self._attempt.state
+        self._compacted_at_step = self._attempt.run.receipt.steps
+        compacted = await compaction.compact(
+            list(state.history),
+            todos=state.todos,
+            tokens=self._size(state),
+            overhead=self._overhead,
+            window=self.models.model.context_window,
+            settings=self._services.compaction,
+            force=force,
+            summarise=self.auxiliary.ask,
+            summariser_window=self.auxiliary.model.context_window,
+        )
+        # An abort may have cut the summary short, and a poor one would outlast this run.
+        if compacted is not None and self._attempt.run.abort is None:
+            self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted)))
+        return compacted is not None
+
+    async def request(self) -> ModelRequest:
+        """The input for the open step. Raises `Block` if a hook says no."""
+        run, agent, plugins = self._attempt.run, self._plan.agent, self._services.plugins
+        history = self._attempt.state.history
+        for transform in plugins.hooks["transform_context"]:
+            copies = [pb.Message.FromString(message.SerializeToString()) for message in history]
+            history = paired(await plugins.gate(transform, run.info, copies, returns=list) or copies)
+        temperature = agent.temperature if agent.HasField("temperature") else None
+        if retries := run.leaks["retry"]:
+            temperature = min(2, (1 if temperature is None else temperature) + retries * harmony.TEMPERATURE_STEP)
+        request = ModelRequest(
+            self._system,
+            self._conversation.read(history),
+            self._tools(),
+            forbid_tools=guards.on_last_step(run),
+            temperature=temperature,
+            max_output_tokens=agent.max_output_tokens or None,
+            reasoning_effort=agent.reasoning_effort or None,
+            output_schema_json=agent.output_schema_json or None,
+        )
+        for hook in plugins.hooks["before_model"]:
+            await plugins.gate(hook, run.info, request)
+        return request
+
+    def _tools(self) -> tuple[ToolSpec, ...]:
+        return self._registry.specs(self.locked_tools()) if self._plan.hide_inactive_tools else self._all_tools
+
+    def _size(self, state: SessionState) -> int:
+        if state.reported_tokens:
+            return state.reported_tokens + tokens.estimate(state.history[state.reported_length :])
+        self._conversation.read(state.history)
+        return self._overhead + self._conversation.estimated_tokens
+
+
+_NOTHING = "The skills, signals and pending confirmations noted earlier no longer apply."

@@ -1,0 +1,45 @@
+"""What all kinds of run have in common: decide from the log, write the decision down, then act on it.
+
+A worker keeps nothing that the log cannot rebuild. A new attempt simply decides again, wherever the last one stopped.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from turnwire_server.loop.batch import Action, Batch
+from turnwire_server.loop.services import Services
+from turnwire_server.session.changes import ABORTED, Ending, end_run
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.journal import Attempt
+
+
+class Worker(ABC):
+    def __init__(self, attempt: Attempt, services: Services) -> None:
+        self.attempt = attempt
+        self.services = services
+        self.batch = Batch(attempt, services, self.locked_tools)
+
+    async def work(self) -> None:
+        """Returns when the run has ended or is suspended, or at a step's edge if the server is draining."""
+        async with self.batch:
+            while action := await self.attempt.write(self.decide):
+                await action()
+
+    def decide(self, tx: Transaction) -> Action | None:
+        run = tx.run
+        if run.calls:
+            action = self.batch.advance(tx)
+            if run.calls:
+                return action
+        move = ABORTED if run.abort is not None else self.between_steps(tx)
+        if isinstance(move, Ending):
+            end_run(tx, move)
+            return None
+        return move
+
+    @abstractmethod
+    def between_steps(self, tx: Transaction) -> Action | Ending | None:
+        """No call is open: say what to do next, or how the run ends. None leaves it to a later attempt."""
+
+    def locked_tools(self) -> Mapping[str, str]:
+        return {}

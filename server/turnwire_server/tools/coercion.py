@@ -1,0 +1,61 @@
+"""Whatever a tool gave, as a result that can be stored, streamed and shown to any model."""
+
+from turnwire import v1 as pb
+from turnwire_server.tools import schemas
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+MAX_CHARACTERS = 100_000
+MAX_IMAGE_BYTES = 3 << 20
+MAX_DETAILS_BYTES = 256 << 10
+MAX_BLOCKS = 1000
+
+
+def block_problem(block: pb.Block) -> str:
+    """Why a caller or a tool may not send this block. Empty if it may."""
+    match block.WhichOneof("kind"):
+        case "text":
+            return ""
+        case "image" if block.image.media_type in IMAGE_TYPES and block.image.data:
+            return ""
+        case "image":
+            return f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}"
+        case _:
+            return "a block must hold text or an image"
+
+
+def coerce(output: pb.ToolOutput) -> pb.ToolOutput:
+    if problem := _problem(output):
+        text = f"The tool ran, but its result is malformed: {problem}."
+        return pb.ToolOutput(content=[pb.Block(text=text)], is_error=True)
+    kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)
+    characters, image_bytes, cuts = MAX_CHARACTERS, MAX_IMAGE_BYTES, []
+    for block in output.content:
+        if block.HasField("image"):
+            image_bytes -= len(block.image.data)
+            if image_bytes >= 0:
+                kept.content.add(image=block.image)
+        elif text := block.text:
+            if characters > 0:
+                kept.content.add(text=text[:characters])
+            characters -= len(text)
+    if characters < 0:
+        cuts.append(f"{-characters} characters")
+    if image_bytes < 0:
+        cuts.append(f"images past {MAX_IMAGE_BYTES >> 20} MiB")
+    if len(output.details_json.encode()) > MAX_DETAILS_BYTES:
+        kept.details_json = ""
+        cuts.append("its details")
+    if cuts:
+        kept.content.add(text=f"[The result was too large and was cut. Left out: {', '.join(cuts)}.]")
+    return kept
+
+
+def _problem(output: pb.ToolOutput) -> str:
+    if len(output.content) > MAX_BLOCKS:
+        return f"it has over {MAX_BLOCKS} blocks"
+    if 0 < len(output.details_json) <= MAX_DETAILS_BYTES:
+        try:
+            schemas.parse(output.details_json)
+        except ValueError as error:
+            return f"details_json is not valid JSON: {error}"
+    return next(filter(None, map(block_problem, output.content)), "")

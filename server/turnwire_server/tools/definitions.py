@@ -1,0 +1,53 @@
+"""What a tool's definition means, and whether it is a valid one."""
+
+from turnwire import v1 as pb
+from turnwire_server.errors import invalid, over_limit
+from turnwire_server.tools import schemas
+
+MAX_TOOLS = 512
+MAX_NAME_LENGTH = 128
+MAX_TOOLSET_BYTES = 2 << 20
+_BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
+
+
+def risk(tier: pb.Tier.ValueType) -> int:
+    return _BY_RISK.index(tier)
+
+
+def is_idempotent(tool: pb.ToolDefinition) -> bool:
+    return tool.idempotent or tool.tier == pb.TIER_READ_ONLY
+
+
+def is_abortable(tool: pb.ToolDefinition) -> bool:
+    return tool.abortable if tool.HasField("abortable") else tool.tier < pb.TIER_ALWAYS_CONFIRM
+
+
+def check_name(name: str, field: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise invalid(field, f"give 1 to {MAX_NAME_LENGTH} printable characters")
+
+
+def check_tool(tool: pb.ToolDefinition, field: str) -> None:
+    check_name(tool.name, f"{field}.name")
+    if tool.tier not in _BY_RISK:
+        raise invalid(f"{field}.tier", f"{tool.tier} is not a tier that this server knows")
+    if tool.HasField("timeout_seconds") and not 0 < tool.timeout_seconds < 1e8:
+        raise invalid(f"{field}.timeout_seconds", "it must be a positive number")
+    try:
+        schemas.compiled(tool.input_schema_json)
+        if "object" not in schemas.parse(tool.input_schema_json or "{}").get("type", "object"):
+            raise ValueError("it must describe an object")
+    except ValueError as error:
+        raise invalid(f"{field}.input_schema_json", f"the schema of {tool.name!r} is not valid: {error}") from None
+
+
+def check_toolset(toolset: pb.Toolset) -> None:
+    check_name(toolset.name, "register.name")
+    if len(toolset.tools) > MAX_TOOLS or toolset.ByteSize() > MAX_TOOLSET_BYTES:
+        raise over_limit(f"a toolset holds up to {MAX_TOOLS} tools and {MAX_TOOLSET_BYTES >> 20} MiB", "register.tools")
+    names: set[str] = set()
+    for index, tool in enumerate(toolset.tools):
+        check_tool(tool, f"register.tools[{index}]")
+        if tool.name in names:
+            raise invalid(f"register.tools[{index}].name", f"duplicate tool name {tool.name!r}")
+        names.add(tool.name)

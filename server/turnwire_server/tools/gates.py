@@ -1,0 +1,109 @@
+"""The gates between a valid call and its tool. The kill switch and daily totals are the store's to judge."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from fnmatch import fnmatchcase
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Clearance, Debit, Denial
+from turnwire_server.tools import schemas
+from turnwire_server.tools.registry import above_ceiling
+from turnwire_server.tools.settings import Limit, ToolRule
+
+_AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
+_AMOUNT = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
+
+
+@dataclass(slots=True)
+class Passage:
+    """One call on its way through the gates."""
+
+    call: pb.ToolStarted
+    tool: BoundTool
+    plan: Plan
+    rules: Sequence[ToolRule]
+    locked_tools: Mapping[str, str]
+
+    def denial(self) -> Denial | None:
+        for name, gate in _GATES.items():
+            if reason := gate(self):
+                return Denial(name, reason)
+        return None
+
+    def reason_to_ask(self, state: SessionState) -> str:
+        name, tier = self.call.tool_name, self.tool.definition.tier
+        if name in state.guarded_tools:
+            return f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
+        if tier >= pb.TIER_ALWAYS_CONFIRM:
+            return f"every call of {name} needs approval"
+        if tier == pb.TIER_CONFIRM_ONCE and name not in state.granted_tools:
+            granted = self.plan.unattended and any(rule.grant_unattended for rule in self._matching_rules())
+            return "" if granted else f"{name} needs approval once in a session"
+        return ""
+
+    def clearance(self, *, spend: bool) -> Clearance:
+        # Rules that share a counter must debit it once, against the lowest limit.
+        debits: dict[str, Debit] = {}
+        for rule, limit, amount in self.amounts():
+            if limit.per_day is not None and amount is not None:
+                debit = Debit(f"{rule.match}:{limit.argument}", amount, limit.per_day)
+                debits[debit.counter] = min(debit, debits.get(debit.counter, debit))
+        return Clearance(self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend)
+
+    def amounts(self) -> Iterator[tuple[ToolRule, Limit, Decimal | None]]:
+        for rule in self._matching_rules():
+            if rule.limit is not None:
+                value = _AS_TEXT.decode(self.call.arguments_json)
+                for key in rule.limit.argument.split("."):
+                    value = value.get(key) if isinstance(value, dict) else None
+                yield rule, rule.limit, Decimal(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else None
+
+    def _matching_rules(self) -> Iterator[ToolRule]:
+        return (rule for rule in self.rules if matches(self.tool, rule.match))
+
+
+def matches(tool: BoundTool, pattern: str) -> bool:
+    """A tool that was renamed to avoid a collision still answers to its own name."""
+    return fnmatchcase(tool.definition.name, pattern) or bool(
+        tool.origin_name and fnmatchcase(tool.origin_name, pattern)
+    )
+
+
+def _allowed_set(passage: Passage) -> str:
+    if passage.tool.disallowed:
+        return "this run is not allowed to use the tool"
+    skill = passage.locked_tools.get(passage.call.tool_name)
+    return f"the tool belongs to the skill {skill!r}, which is not active" if skill else ""
+
+
+def _ceiling(passage: Passage) -> str:
+    too_risky = above_ceiling(passage.plan.agent, passage.tool.definition)
+    return "the tool is above this run's risk ceiling" if too_risky else ""
+
+
+def _limit(passage: Passage) -> str:
+    for _, limit, amount in passage.amounts():
+        if amount is None:
+            return f"{limit.argument} must be given, as a number that is not negative"
+        if limit.per_call is not None and amount > limit.per_call:
+            return f"{limit.argument} is over the limit of {limit.per_call} for one call"
+    return ""
+
+
+def _tier(passage: Passage) -> str:
+    manual = passage.tool.definition.tier == pb.TIER_MANUAL_ONLY
+    return "only a run that a user started may call the tool" if manual and passage.plan.unattended else ""
+
+
+_GATES = {"allowed_set": _allowed_set, "ceiling": _ceiling, "limit": _limit, "tier": _tier}
+
+
+def blocked_text(denial: Denial) -> str:
+    advice = "The call did not run. Do not try to get around this; tell the user."
+    return orjson.dumps({"error": "blocked", "gate": denial.gate, "reason": denial.reason, "advice": advice}).decode()

@@ -1,0 +1,58 @@
+"""The hooks around a call: plugins first, then the hosts of the run's toolsets. Each fails closed, with `Block`."""
+
+from turnwire import v1 as pb
+from turnwire_server.plugins import Block, Plugins
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.tools.coercion import coerce
+from turnwire_server.tools.hosts import Hosts
+
+MAX_REMARK_LENGTH = 16_000
+
+
+class ToolHooks:
+    def __init__(self, plugins: Plugins, hosts: Hosts, tenant: str, plan: Plan) -> None:
+        self._plugins, self._hosts, self._tenant, self._plan = plugins, hosts, tenant, plan
+        self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
+
+    async def before(self, call: pb.Call) -> str:
+        """The arguments to go on with."""
+        for plugin in self._plugins.hooks["before_tool"]:
+            call.arguments_json = await self._plugins.gate(plugin, call, returns=str) or call.arguments_json
+        for hook in self._plan.hooks:
+            if hook.before:
+                reply = await self._ask(hook.toolset, hook.owner, pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
+                call.arguments_json = reply.arguments_json or call.arguments_json
+        return call.arguments_json
+
+    async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
+        """The result to show. A hook that blocks withholds it, since the call cannot be undone."""
+        output = coerce(output)
+        try:
+            for plugin in self._plugins.hooks["after_tool"]:
+                output = coerce(await self._plugins.gate(plugin, call, output, returns=pb.ToolOutput) or output)
+            for hook in self._plan.hooks:
+                if hook.after:
+                    question = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
+                    reply = await self._ask(hook.toolset, hook.owner, question)
+                    output = coerce(reply.output) if reply.HasField("output") else output
+        except Block as block:
+            text = f"The tool ran, but its result was withheld: {block}"
+            return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error)
+        return output
+
+    async def preview(self, tool: BoundTool, call: pb.Call) -> str:
+        try:
+            reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_PREVIEW, call=call))
+        except Block as block:
+            return f"No preview: {block}"
+        return reply.preview[:MAX_REMARK_LENGTH]
+
+    async def _ask(self, toolset: str, owner: str, question: pb.HookCall) -> pb.HookReply:
+        question.toolset = toolset
+        try:
+            reply = await self._hosts.ask(self._tenant, owner, question)
+        except TimeoutError:
+            raise Block(f"the host of {toolset!r} did not answer its hook in time") from None
+        if reply.HasField("block"):
+            raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
+        return reply

@@ -1,0 +1,66 @@
+"""One Host stream, as the server sees it."""
+
+import asyncio
+from collections import deque
+
+from turnwire import v1 as pb
+from turnwire_server.errors import over_limit
+
+MAX_UNSENT_FRAMES = 20_000
+ACK_DELAY_SECONDS = 0.05
+
+
+class Link:
+    def __init__(self, tenant: str, principal: str, hello: pb.Hello) -> None:
+        self.tenant, self.principal = tenant, principal
+        self.executor = f"{principal}/{hello.instance_id}"
+        self.held = set(hello.held_tokens)
+        """Tokens that the host has: those that it named, and those sent since, until their ack."""
+        self.toolsets: dict[str, pb.Toolset] = {}
+        self.hook_replies: dict[str, asyncio.Future[pb.HookReply | None]] = {}
+        self.closed = False
+        self._unsent: deque[pb.HostResponse] = deque()
+        self._acks: list[str] = []
+        self._ack_timer: asyncio.TimerHandle | None = None
+        self._ready = asyncio.Event()
+
+    def definition(self, toolset: str, tool_name: str) -> pb.ToolDefinition | None:
+        return next((tool for tool in self.toolsets[toolset].tools if tool.name == tool_name), None)
+
+    def send(self, frame: pb.HostResponse) -> None:
+        frame.acked_tokens.extend(self._acks)
+        self._acks.clear()
+        if len(self._unsent) <= MAX_UNSENT_FRAMES:
+            self._unsent.append(frame)
+        self._ready.set()
+
+    def ack(self, token: str) -> None:
+        """Nothing waits for an ack, so it rides on the next frame if one comes soon."""
+        self.held.discard(token)
+        self._acks.append(token)
+        if self._ack_timer is None:
+            self._ack_timer = asyncio.get_running_loop().call_later(ACK_DELAY_SECONDS, self._flush_acks)
+
+    def close(self) -> None:
+        self._flush_acks()
+        self.closed = True
+        self._ready.set()
+        for reply in self.hook_replies.values():
+            if not reply.done():
+                reply.set_result(None)
+
+    async def next_frame(self) -> pb.HostResponse | None:
+        """None once the link is closed and all is sent."""
+        while not self._unsent:
+            if self.closed:
+                return None
+            self._ready.clear()
+            await self._ready.wait()
+        if len(self._unsent) > MAX_UNSENT_FRAMES:
+            raise over_limit(f"the host has left {MAX_UNSENT_FRAMES} frames unread")
+        return self._unsent.popleft()
+
+    def _flush_acks(self) -> None:
+        self._ack_timer = None
+        if self._acks:
+            self.send(pb.HostResponse())

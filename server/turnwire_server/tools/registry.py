@@ -1,0 +1,121 @@
+"""A run's tools: how the model is told of them, and how its calls are resolved and validated."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.state import INTENT
+from turnwire_server.tools import schemas
+from turnwire_server.tools.definitions import MAX_NAME_LENGTH, risk
+
+MAX_INTENT_LENGTH = 500
+_INTENT_SCHEMA = {"type": "string", "description": "Why you are making this call, in a few words."}
+_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+class InvalidCall(Exception):
+    """The message tells the model the cause, and what to do."""
+
+
+@lru_cache(maxsize=4096)
+def wire_name(name: str) -> str:
+    """A name that every provider accepts. It depends on no other tool, so history stays valid when tools change."""
+    legal = _ILLEGAL.sub("_", name)
+    if legal == name and 0 < len(name) <= 64:
+        return name
+    return f"{legal[:57]}_{sha256(name.encode()).hexdigest()[:6]}"
+
+
+def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
+    return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
+
+
+@lru_cache(maxsize=2048)
+def _has_own_intent(schema_json: str) -> bool:
+    return INTENT in schemas.plain_object(schema_json)["properties"]
+
+
+@lru_cache(maxsize=2048)
+def _spec(name: str, description: str, schema_json: str, mode: pb.IntentMode.ValueType) -> ToolSpec:
+    schema = schemas.plain_object(schema_json)
+    if mode not in (pb.INTENT_MODE_OMITTED, pb.INTENT_MODE_DERIVED) and not _has_own_intent(schema_json):
+        schema["properties"] = {INTENT: _INTENT_SCHEMA, **schema["properties"]}
+        if mode == pb.INTENT_MODE_REQUIRED:
+            schema["required"] = [INTENT, *schema.get("required", ())]
+    return ToolSpec(wire_name(name), description, json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
+
+
+class Registry:
+    def __init__(self, plan: Plan) -> None:
+        self._agent = plan.agent
+        self._by_name = {tool.definition.name: tool for tool in plan.tools}
+        self._by_any_name = {wire_name(name): tool for name, tool in self._by_name.items()} | self._by_name
+        self.offered = [
+            tool.definition
+            for tool in plan.tools
+            if not tool.disallowed and not above_ceiling(plan.agent, tool.definition)
+        ]
+
+    def __getitem__(self, name: str) -> BoundTool:
+        return self._by_any_name[name]
+
+    def get(self, name: str) -> BoundTool | None:
+        return self._by_any_name.get(name)
+
+    def specs(self, hidden: Collection[str] = ()) -> tuple[ToolSpec, ...]:
+        traced = self._agent.trace_intent
+        return tuple(
+            _spec(t.name, t.description, t.input_schema_json, t.intent_mode if traced else pb.INTENT_MODE_OMITTED)
+            for t in self.offered
+            if t.name not in hidden
+        )
+
+    def as_written(self, request: pb.ToolCall) -> pb.ToolStarted:
+        tool = self.get(request.tool_name)
+        name = tool.definition.name if tool else request.tool_name[:MAX_NAME_LENGTH]
+        return pb.ToolStarted(call_id=request.call_id, tool_name=name, arguments_json=request.arguments_json)
+
+    def prepare(self, request: pb.ToolCall) -> pb.ToolStarted:
+        """Resolve the name, take out the intent and validate the arguments, or raise `InvalidCall`."""
+        started = self.as_written(request)
+        if (bound := self.get(request.tool_name)) is None:
+            names = ", ".join(wire_name(tool.name) for tool in self.offered) or "none"
+            raise InvalidCall(f"There is no tool named {started.tool_name!r}. The tools that exist: {names}.")
+        if request.truncated:
+            raise InvalidCall("Not run: the output limit cut the arguments short. Call again with shorter ones.")
+        tool = bound.definition
+        started.arguments_json = request.arguments_json if request.arguments_json.strip() else "{}"
+        arguments = _object(started.arguments_json)
+        if INTENT in arguments and not _has_own_intent(tool.input_schema_json):
+            intent = arguments.pop(INTENT)
+            started.intent = intent[:MAX_INTENT_LENGTH] if isinstance(intent, str) else ""
+            verbatim = schemas.VERBATIM.decode(started.arguments_json)
+            del verbatim[INTENT]
+            started.arguments_json = orjson.dumps(verbatim).decode()
+        if tool.intent_mode == pb.INTENT_MODE_DERIVED:
+            derived = _PLACEHOLDER.sub(lambda found: str(arguments.get(found[1], "")), tool.intent_template)
+            started.intent = derived[:MAX_INTENT_LENGTH]
+        if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
+            raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}. Correct them and call again.")
+        return started
+
+
+def _object(arguments_json: str) -> dict[str, Any]:
+    try:
+        if len(arguments_json.encode()) > MAX_REPLY_BYTES:
+            raise ValueError(f"they are over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+        arguments = schemas.parse(arguments_json)
+    except ValueError as error:
+        raise InvalidCall(f"The arguments are not valid JSON: {error}. Call again with one JSON object.") from None
+    if not isinstance(arguments, dict):
+        raise InvalidCall("The arguments must be a JSON object. Call again with one.")
+    return arguments

@@ -1,0 +1,107 @@
+"""JSON and JSON Schema from callers and models: parsed strictly, checked offline and in bounded time."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import islice
+from typing import Any, NoReturn
+
+import jsonschema_rs
+import orjson
+
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_DEPTH = 64
+_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=10_000)
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # A gate and a tool could each read a different value of a repeated key.
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise ValueError("an object repeats a key")
+    return members
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def decoder(**numbers: Callable[[str], Any]) -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=_no_repeats, parse_constant=_no_constant, **numbers)  # type: ignore[arg-type]
+
+
+_PLAIN = decoder()
+VERBATIM = decoder(parse_int=orjson.Fragment, parse_float=orjson.Fragment)
+"""Keeps each number's digits, for `orjson` to write back."""
+
+
+def parse(text: str) -> Any:
+    """Raises ValueError with the cause."""
+    try:
+        value = _PLAIN.decode(text)
+    except RecursionError:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels") from None
+    if text.count("{") + text.count("[") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+    if "\\ud" in text or "\\uD" in text:
+        json.dumps(value, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
+    return value
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+@lru_cache(maxsize=2048)
+def compiled(schema_json: str) -> jsonschema_rs.Validator:
+    """Raises ValueError if it is not a usable schema."""
+    if len(schema_json) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES >> 10} KiB")
+    schema = parse(schema_json or "{}")
+    if not isinstance(schema, dict):
+        raise ValueError("it must be a JSON object")
+    try:
+        return jsonschema_rs.validator_for(schema, offline=True, pattern_options=_PATTERNS)
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise ValueError(str(error).splitlines()[0][:300]) from None
+
+
+def violations(schema_json: str, value: object) -> str:
+    """What is wrong with a value, naming each field. Empty if nothing is."""
+    validator = compiled(schema_json)
+    if validator.is_valid(value):
+        return ""
+    found = islice(validator.iter_errors(value), 5)
+    problems = [(".".join(map(str, error.instance_path)), error.message[-300:]) for error in found]
+    return "; ".join(f"{path}: {message}" if path else message for path, message in problems) or "it is not valid"
+
+
+def plain_object(schema_json: str) -> dict[str, Any]:
+    """The schema with a root that every provider accepts. Calls are still checked against the original."""
+    schema: dict[str, Any] = parse(schema_json or "{}")
+    if "$ref" in schema:
+        schema = _resolved(schema, schema) | {key: value for key, value in schema.items() if key != "$ref"}
+    properties = dict(schema.get("properties", {}))
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        for branch in (_resolved(schema, each) for each in schema.pop(keyword, ())):
+            for name, shape in branch.get("properties", {}).items():
+                known = properties.setdefault(name, shape)
+                if known != shape:
+                    properties[name] = {keyword.replace("one", "any"): [known, shape]}
+            if keyword == "allOf":
+                schema["required"] = list(dict.fromkeys([*schema.get("required", ()), *branch.get("required", ())]))
+    for keyword in ("$schema", "not", "enum", "const"):
+        schema.pop(keyword, None)
+    return schema | {"type": "object", "properties": properties}
+
+
+def _resolved(root: dict[str, Any], schema: Any) -> dict[str, Any]:
+    if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
+        schema = root
+        for step in reference.split("/")[1:]:
+            schema = schema.get(step) if isinstance(schema, dict) else None
+    return schema if isinstance(schema, dict) and schema is not root else {}

@@ -1,0 +1,51 @@
+"""The config's `[timeouts]` and `[[tool_rules]]`."""
+
+from decimal import Decimal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from turnwire import v1 as pb
+from turnwire_server.settings import Settings
+
+TierName = Literal["read_only", "confirm_once", "always_confirm", "manual_only"]
+Amount = Annotated[Decimal, Field(ge=0)]
+
+
+def tier_named(name: TierName) -> pb.Tier.ValueType:
+    return pb.Tier.Value(f"TIER_{name.upper()}")
+
+
+class Timeouts(Settings):
+    """All in seconds."""
+
+    find_host: PositiveFloat = 60
+    host_reconnect: PositiveFloat = 30
+    tool_call: PositiveFloat = 600
+    cancel: PositiveFloat = 2
+    hook: PositiveFloat = 30
+    approval: PositiveFloat = 24 * 3600
+    disconnect: PositiveFloat = 10
+    lease: PositiveFloat = 5
+    drain: PositiveFloat = 20
+
+
+class Limit(Settings):
+    argument: str
+    """A dotted path reaches into nested objects."""
+    per_call: Amount | None = None
+    per_day: Amount | None = None
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.per_call is None and self.per_day is None:
+            raise ValueError("give per_call, per_day or both")
+        return self
+
+
+class ToolRule(Settings):
+    match: str
+    """A pattern for tool names. All the tools that it matches share one daily total."""
+    tier: TierName | None = None
+    grant_unattended: bool = False
+    limit: Limit | None = None
