@@ -1,0 +1,3 @@
+from turnwire_server.cli import main
+
+main()

@@ -1,0 +1,184 @@
+"""The one place where the parts are wired together."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, Self
+
+from pydantic import SecretStr
+
+from turnwire import v1 as pb
+from turnwire_server.clock import Clock
+from turnwire_server.config import Config
+from turnwire_server.control.admission import Admission
+from turnwire_server.control.attempts import Attempts, Workers
+from turnwire_server.control.binding import Binder
+from turnwire_server.control.caller import ALL_SCOPES
+from turnwire_server.control.delegation import Delegation, copy_of_parent
+from turnwire_server.control.planning import Planner
+from turnwire_server.control.reactions import Reactions
+from turnwire_server.control.scheduler import LocalScheduler, Scheduler
+from turnwire_server.errors import ConfigError, Refused
+from turnwire_server.loop.agent import AgentWorker
+from turnwire_server.loop.errands import CompactWorker, InvokeWorker
+from turnwire_server.loop.services import Services
+from turnwire_server.models.catalog import Models
+from turnwire_server.plugins import Plugins
+from turnwire_server.rpc.admin_service import AdminService
+from turnwire_server.rpc.agent_service import AgentService
+from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
+from turnwire_server.rpc.listener import Listener, is_loopback
+from turnwire_server.rpc.session_service import SessionService
+from turnwire_server.rpc.tool_service import ToolService
+from turnwire_server.store import search
+from turnwire_server.store.journal import Journals
+from turnwire_server.store.log import Log
+from turnwire_server.store.memories import Memories
+from turnwire_server.store.opening import forget_old, open_database
+from turnwire_server.tasks import Tasks
+from turnwire_server.telemetry import Telemetry
+from turnwire_server.tools.builtins import BuiltinSource
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST, MCP, Source
+
+WORKERS: Workers = {
+    pb.RUN_KIND_AGENT: AgentWorker,
+    pb.RUN_KIND_INVOKE: InvokeWorker,
+    pb.RUN_KIND_COMPACT: CompactWorker,
+}
+HEALTH_SECONDS = 1
+logger = logging.getLogger(__name__)
+
+
+class Server:
+    """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
+
+    An `embedded` server is for the process that starts it: it listens on a free loopback port, takes only `token`,
+    executes only the runs that it was asked for, and fires no triggers.
+    """
+
+    address: str
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        db: str | Path | None = None,
+        listen: str | None = None,
+        embedded: bool = False,
+        insecure: bool = False,
+        clock: Clock | None = None,
+        telemetry: Telemetry | None = None,
+    ) -> None:
+        self.token = secrets.token_urlsafe() if embedded else None
+        changes: dict[str, object] = {"db": str(db or config.db), "listen": listen or config.listen}
+        if self.token is not None:
+            only = PrincipalSettings(scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
+            changes |= {"listen": "127.0.0.1:0", "tls": None, "principals": {LOCAL.principal: only}}
+        self._config = config = config.model_copy(update=changes)
+        if not (is_loopback(config.listen) or config.principals or (config.tls and config.tls.client_ca) or insecure):
+            raise ConfigError(
+                f"listening on {config.listen} would let anyone who can reach it run agents; "
+                "add [principals] to the config, or pass --insecure"
+            )
+        self._embedded, self._clock, self._telemetry = embedded, clock or Clock(), telemetry or Telemetry()
+        self._cleanup = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as cleanup:
+            await self._start(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+
+    async def _start(self, cleanup: AsyncExitStack) -> None:
+        config, clock, timeouts = self._config, self._clock, self._config.timeouts
+        authenticator = Authenticator(config.principals)
+        plugins = Plugins(config.plugins, timeouts.hook)
+        models = Models(config.providers, config.models, clock)
+        cleanup.push_async_callback(models.close)
+        database = await open_database(config.db)
+        cleanup.push_async_callback(database.close)
+        mcp = McpSource(config.mcp_servers)
+        cleanup.push_async_callback(mcp.close)
+        writes, chores = Tasks(), Tasks()
+        cleanup.push_async_callback(writes.close, timeouts.cancel)
+        cleanup.push_async_callback(chores.close)
+
+        metered = {name for name, policy in config.tenants.items() if policy.max_daily_usd is not None}
+        journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
+        hosts, memories = Hosts(journals, timeouts, writes), Memories(database)
+        delegation = Delegation(journals, copy_of_parent)
+        builtins = BuiltinSource(memories, partial(search.search, database))
+        sources: dict[str, Source] = {HOST: hosts, MCP: mcp, BUILTIN: builtins, DELEGATE: delegation}
+        services = Services(
+            models=models,
+            sources=sources,
+            hosts=hosts,
+            plugins=plugins,
+            feeds=journals.feeds,
+            memories=memories,
+            telemetry=self._telemetry,
+            clock=clock,
+            timeouts=timeouts,
+            compaction=config.compaction,
+            tool_rules=config.rules_for,
+        )
+        attempts = Attempts(journals, services, WORKERS, config.retries)
+        planner = Planner(config, Binder(database, hosts, mcp, config.mcp_servers), database, services)
+        admission = Admission(journals, planner, attempts)
+        scheduler = LocalScheduler(journals, attempts, own_runs_only=self._embedded)
+        journals.observers.append(Reactions(scheduler, delegation, journals.log, services, writes))
+        servicers = [
+            AgentService(admission, chores, timeouts.disconnect),
+            ToolService(admission, hosts),
+            SessionService(admission, plugins),
+            AdminService(admission, models),
+        ]
+
+        await models.warm()
+        listener = Listener(config.listen, config.tls, self._telemetry.interceptors())
+        self.address = listener.address
+        await listener.start(servicers, authenticator)
+        cleanup.push_async_callback(self._drain, listener, attempts, scheduler, journals, hosts)
+        await scheduler.start()
+        chores.spawn(journals.follow_other_servers())
+        if not self._embedded:
+            chores.spawn(self._watch_health(listener, journals, scheduler))
+            chores.spawn(forget_old(database, clock))
+
+    async def _drain(
+        self, listener: Listener, attempts: Attempts, scheduler: Scheduler, journals: Journals, hosts: Hosts
+    ) -> None:
+        """Streams stay open while steps finish, and the hosts' go last, since those steps need them."""
+        grace = 0 if self._embedded else self._config.timeouts.drain
+        stopping = asyncio.create_task(listener.stop(grace + 60))
+        await attempts.drain(grace)
+        await scheduler.stop()
+        journals.feeds.close()
+        for link in hosts.directory:
+            hosts.disconnect(link)
+        await asyncio.wait([stopping], timeout=1)
+        await listener.stop(None)
+        await stopping
+
+    async def _watch_health(self, listener: Listener, journals: Journals, scheduler: Scheduler) -> NoReturn:
+        healthy = True
+        while True:
+            await asyncio.sleep(HEALTH_SECONDS)
+            problem = None
+            try:
+                await journals.database.query("SELECT version FROM turnwire_format")
+                await scheduler.check()
+            except Refused as error:
+                problem = error
+            if healthy != (problem is None):
+                healthy = problem is None
+                logger.warning("healthy again" if healthy else f"not healthy: {problem}")
+                await listener.report(healthy=healthy)

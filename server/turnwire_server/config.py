@@ -1,0 +1,66 @@
+"""turnwire.toml. docs/config.md is the reference."""
+
+import tomllib
+from pathlib import Path
+from typing import Self
+
+from platformdirs import user_data_path
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from turnwire_server.context.compaction import CompactionSettings
+from turnwire_server.control import agents
+from turnwire_server.control.settings import Policies
+from turnwire_server.errors import ConfigError, Refused
+from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.rpc.auth import PrincipalSettings, TlsSettings
+from turnwire_server.settings import from_environment, read_text, validate
+from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.settings import Timeouts
+
+DEFAULT_FILE = Path("turnwire.toml")
+
+
+class Config(Policies):
+    listen: str = "127.0.0.1:7420"
+    db: str = Field(default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db"))
+    plugins: list[str] = Field(default_factory=list)
+    providers: dict[str, ProviderSettings] = Field(default_factory=dict)
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
+    mcp_servers: dict[str, McpServerSettings] = Field(default_factory=dict)
+    principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
+    tls: TlsSettings | None = None
+    timeouts: Timeouts = Timeouts()
+    compaction: CompactionSettings = CompactionSettings()
+
+    @field_validator("db")
+    @classmethod
+    def _locate(cls, db: str, info: ValidationInfo) -> str:
+        db = from_environment(db)
+        return db if "://" in db else str((info.context or {}).get("folder", Path()) / Path(db).expanduser())
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        for name, agent in self.agents.items():
+            try:
+                agents.check(agents.from_settings(agent))
+            except Refused as problem:
+                raise ValueError(f"agents.{name}: {str(problem).removeprefix('agent.')}") from None
+        for name, principal in self.principals.items():
+            if principal.certificate and not (self.tls and self.tls.client_ca):
+                raise ValueError(f"principals.{name}.certificate: it needs tls.client_ca")
+        known = {"default", *(principal.tenant for principal in self.principals.values())}
+        if unused := sorted(set(self.tenants) - known):
+            raise ValueError(f"tenants.{unused[0]}: no principal belongs to this tenant")
+        return self
+
+
+def load_config(path: Path | str | None = None) -> Config:
+    """With no path: turnwire.toml in the current folder if there is one, and otherwise the defaults."""
+    if path is None and not DEFAULT_FILE.is_file():
+        return Config()
+    file = Path(path or DEFAULT_FILE)
+    try:
+        data = tomllib.loads(read_text(file))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file}: {error}") from None
+    return validate(Config, data, str(file), file.parent)

@@ -1,0 +1,19 @@
+"""Who is asking. Only credentials, or the server itself, can say."""
+
+from typing import Literal, NamedTuple, get_args
+
+from turnwire_server.errors import forbidden
+
+Scope = Literal["run", "read", "host", "approve", "admin"]
+ALL_SCOPES: frozenset[Scope] = frozenset(get_args(Scope))
+DEFAULT_TENANT = "default"
+
+
+class Caller(NamedTuple):
+    tenant: str
+    principal: str
+    scopes: frozenset[Scope] = ALL_SCOPES
+
+    def require(self, *any_of: Scope) -> None:
+        if self.scopes.isdisjoint(any_of):
+            raise forbidden(f"{self.principal!r} lacks the scope {' or '.join(map(repr, any_of))}")

@@ -1,0 +1,39 @@
+from turnwire import v1 as pb
+from turnwire_server.control import checks, errands
+from turnwire_server.control.admission import Admission
+from turnwire_server.control.caller import Caller
+from turnwire_server.errors import invalid
+from turnwire_server.models.catalog import Models
+from turnwire_server.rpc.binding import needs
+from turnwire_server.store import limits
+
+
+class AdminService:
+    def __init__(self, admission: Admission, models: Models) -> None:
+        self._admission, self._journals, self._models = admission, admission.journals, models
+
+    @needs("admin")
+    async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:
+        return pb.RetryRunResponse(ack=await errands.retry(self._admission, self._models, caller, request))
+
+    @needs("admin")
+    async def DismissRun(self, caller: Caller, request: pb.DismissRunRequest) -> pb.DismissRunResponse:
+        await errands.dismiss(self._admission, caller, request.run_id)
+        return pb.DismissRunResponse()
+
+    @needs("admin")
+    async def SetKillSwitch(self, caller: Caller, request: pb.SetKillSwitchRequest) -> pb.SetKillSwitchResponse:
+        checks.remark(request.kill_switch.reason, "kill_switch.reason")
+        if not checks.label(request.kill_switch.tool_pattern, "kill_switch.tool_pattern"):
+            raise invalid("kill_switch.tool_pattern", 'name the tools, or "*" for all')
+        journals = self._journals
+        await limits.set_switch(journals.database, caller.tenant, request, caller.principal, journals.clock.now())
+        return pb.SetKillSwitchResponse()
+
+    @needs("admin")
+    async def ListKillSwitches(
+        self, caller: Caller, request: pb.ListKillSwitchesRequest
+    ) -> pb.ListKillSwitchesResponse:
+        return pb.ListKillSwitchesResponse(
+            kill_switches=await limits.list_switches(self._journals.database, caller.tenant)
+        )

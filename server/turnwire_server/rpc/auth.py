@@ -1,0 +1,77 @@
+"""From a call's credentials to its caller, and the config's `[principals]` and `[tls]`."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+from pydantic import model_validator
+
+from turnwire_server.control.caller import DEFAULT_TENANT, Caller, Scope
+from turnwire_server.errors import ConfigError, Refused
+from turnwire_server.settings import FilePath, Secret, Settings
+
+Context = grpc.aio.ServicerContext[Any, Any]
+LOCAL = Caller(DEFAULT_TENANT, "local")
+
+
+class PrincipalSettings(Settings):
+    tenant: str = DEFAULT_TENANT
+    scopes: list[Scope]
+    token: Secret | None = None
+    certificate: str | None = None
+    """A subject alternative name of its client certificate, or the common name if it has none."""
+
+    @model_validator(mode="after")
+    def _has_credentials(self) -> Self:
+        if not (self.token or self.certificate):
+            raise ValueError("give a token, a certificate name or both")
+        return self
+
+
+class TlsSettings(Settings):
+    certificate: FilePath
+    key: FilePath
+    client_ca: FilePath | None = None
+    """Makes every client show a certificate from this authority."""
+
+    def credentials(self) -> grpc.ServerCredentials:
+        authority = _read(self.client_ca) if self.client_ca else None
+        return grpc.ssl_server_credentials([(_read(self.key), _read(self.certificate))], authority, bool(authority))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"tls: {path}: {error.strerror}") from None
+
+
+class Authenticator:
+    def __init__(self, principals: Mapping[str, PrincipalSettings]) -> None:
+        # By digest, so that the time a look-up takes says nothing about a token.
+        self._by_token: dict[bytes, Caller] = {}
+        self._by_certificate: dict[bytes, Caller] = {}
+        for name, each in principals.items():
+            caller = Caller(each.tenant, name, frozenset(each.scopes))
+            token = sha256(each.token.get_secret_value().encode()).digest() if each.token else None
+            certificate = each.certificate.encode() if each.certificate else None
+            for known, credential in ((self._by_token, token), (self._by_certificate, certificate)):
+                if credential and known.setdefault(credential, caller) is not caller:
+                    raise ConfigError(f"principals.{name}: {known[credential].principal} has the same credentials")
+
+    def caller(self, context: Context) -> Caller:
+        if not self._by_token and not self._by_certificate:
+            return LOCAL
+        header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
+        if isinstance(header, str):
+            scheme, _, token = header.partition(" ")
+            caller = self._by_token.get(sha256(token.strip().encode()).digest()) if scheme.lower() == "bearer" else None
+            problem = "the bearer token is not valid"
+        else:
+            caller = next(filter(None, map(self._by_certificate.get, context.peer_identities() or ())), None)
+            problem = "send the metadata 'authorization: Bearer TOKEN', or a client certificate that the server knows"
+        if caller is None:
+            raise Refused(grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED", problem)
+        return caller

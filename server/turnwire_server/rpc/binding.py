@@ -1,0 +1,83 @@
+"""Serves a class as a gRPC service. Every method must name its scopes, or the server won't start."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf import any_pb2, descriptor_pool, message_factory
+from google.rpc import error_details_pb2, status_pb2
+
+from turnwire import v1 as pb
+from turnwire_server.control.caller import Scope
+from turnwire_server.errors import Refused
+from turnwire_server.rpc.auth import Authenticator, Context
+
+Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
+MAX_MESSAGE_LENGTH = 1000
+"""Clients refuse trailers over 8 KiB, and a status travels in them twice."""
+_HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+logger = logging.getLogger(__name__)
+
+
+def needs(*any_of: Scope) -> Callable[[Method], Method]:
+    """A method takes the caller, then the request unless it reads a stream, then the context if it writes one."""
+
+    def mark(method: Method) -> Method:
+        vars(method)["scopes"] = any_of
+        return method
+
+    return mark
+
+
+def refusal_of(error: Refused) -> pb.Refusal:
+    message = str(error).encode()[:MAX_MESSAGE_LENGTH].decode(errors="ignore")
+    return pb.Refusal(code=error.code.value[0], message=message, reason=error.reason, field=error.field)
+
+
+def serve(server: grpc.aio.Server, servicer: object, authenticator: Authenticator) -> str:
+    """Returns the service's full name."""
+    service = descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{type(servicer).__name__}")
+    handlers = {
+        method.name: _HANDLERS[method.client_streaming, method.server_streaming](
+            _guarded(getattr(servicer, method.name), method.client_streaming, method.server_streaming, authenticator),
+            message_factory.GetMessageClass(method.input_type).FromString,
+            message_factory.GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in service.methods
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+    return str(service.full_name)
+
+
+def _guarded(method: Any, reads: bool, writes: bool, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
+    scopes = method.scopes
+
+    async def handle(request: object, context: Context) -> Any:
+        try:
+            caller = authenticator.caller(context)
+            caller.require(*scopes)
+            return await method(caller, *([] if reads else [request]), *([context] if writes else []))
+        except Refused as refused:
+            error = refused
+        except grpc.aio.BaseError:
+            return None  # The client has gone.
+        except (Exception, asyncio.CancelledError) as fault:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            logger.exception("%s failed", method.__name__)
+            message = f"a fault in the server ({type(fault).__name__}); its log has the details"
+            error = Refused(grpc.StatusCode.INTERNAL, "INTERNAL", message)
+        refusal, detail = refusal_of(error), any_pb2.Any()
+        metadata = {"field": error.field} if error.field else {}
+        detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata))
+        status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])
+        await context.abort(error.code, refusal.message, (("grpc-status-details-bin", status.SerializeToString()),))
+        return None
+
+    return handle

@@ -1,0 +1,84 @@
+"""One Host stream: the host's frames come up in one task, and the link's frames go down in another."""
+
+import asyncio
+from contextlib import suppress
+
+import grpc
+
+from turnwire import v1 as pb
+from turnwire_server.control import checks
+from turnwire_server.control.caller import Caller
+from turnwire_server.control.settings import TenantPolicy
+from turnwire_server.errors import Refused, invalid, over_limit, shutting_down
+from turnwire_server.rpc.auth import Context
+from turnwire_server.rpc.binding import refusal_of
+from turnwire_server.store import toolsets
+from turnwire_server.store.journal import Journals
+from turnwire_server.tools.definitions import check_toolset
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.hosts.link import Link
+
+MAX_TOOLSETS = 10_000
+
+
+class HostStream:
+    def __init__(self, hosts: Hosts, journals: Journals, caller: Caller, policy: TenantPolicy) -> None:
+        self._hosts, self._journals, self._caller, self._policy = hosts, journals, caller, policy
+
+    async def serve(self, context: Context) -> None:
+        first = await context.read()
+        if not isinstance(first, pb.HostRequest) or not checks.label(first.hello.instance_id, "hello.instance_id"):
+            raise invalid("frame", "the first frame must be hello, with an instance_id")
+        link = Link(self._caller.tenant, self._caller.principal, first.hello)
+        self._hosts.connect(link)
+        reader = asyncio.create_task(self._read(context, link))
+        try:
+            await context.send_initial_metadata(())
+            while frame := await link.next_frame():
+                await context.write(frame)
+            if self._journals.feeds.closed:
+                raise shutting_down()
+        finally:
+            reader.cancel()
+            self._hosts.disconnect(link)
+
+    async def _read(self, context: Context, link: Link) -> None:
+        try:
+            with suppress(grpc.aio.BaseError):
+                while isinstance(request := await context.read(), pb.HostRequest):
+                    try:
+                        await self._take(link, request)
+                    except Refused as refused:
+                        link.send(pb.HostResponse(error=refusal_of(refused)))
+        finally:
+            # A host that can no longer send can answer no call.
+            self._hosts.disconnect(link)
+
+    async def _take(self, link: Link, request: pb.HostRequest) -> None:
+        match request.WhichOneof("frame"):
+            case "result":
+                checks.label(request.result.token, "result.token")
+                await self._hosts.returned(link, request.result)
+            case "progress":
+                self._hosts.progressed(link, request.progress)
+            case "hook_reply":
+                self._hosts.hook_replied(link, request.hook_reply)
+            case "register":
+                link.send(pb.HostResponse(toolset_ack=await self._register(link, request.register)))
+            case "unregister":
+                self._hosts.directory.withdraw(link, request.unregister)
+                link.send(pb.HostResponse(toolset_ack=pb.ToolsetAck(name=request.unregister[:200])))
+            case _:
+                raise invalid("frame", "it is a second hello, or of no kind that this server knows")
+
+    async def _register(self, link: Link, toolset: pb.Toolset) -> pb.ToolsetAck:
+        try:
+            check_toolset(toolset)
+            if len(link.toolsets) >= MAX_TOOLSETS:
+                raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
+            owners, now = self._policy.toolset_owners.get(toolset.name), self._journals.clock.now()
+            await toolsets.register(self._journals.database, link.tenant, link.principal, toolset, owners, now)
+        except Refused as refused:
+            return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(refused))
+        self._hosts.directory.offer(link, toolset)
+        return pb.ToolsetAck(name=toolset.name)

@@ -1,0 +1,64 @@
+"""One Run stream: commands come up in one task, and acks and events go down in another."""
+
+import asyncio
+from contextlib import suppress
+
+import grpc
+
+from turnwire import v1 as pb
+from turnwire_server.control.admission import Admission
+from turnwire_server.control.caller import Caller
+from turnwire_server.errors import Refused, invalid
+from turnwire_server.rpc.auth import Context
+from turnwire_server.rpc.binding import refusal_of
+from turnwire_server.rpc.following import Follower
+
+MAX_UNSENT_ACKS = 256
+
+
+class RunStream:
+    def __init__(self, admission: Admission, caller: Caller, context: Context, follower: Follower) -> None:
+        self._admission, self._caller, self._context, self._follower = admission, caller, context, follower
+        self._acks = [follower.ack]
+        self._acks_sent = asyncio.Event()
+        self._commanding = asyncio.Lock()
+
+    async def serve(self) -> None:
+        follower = self._follower
+        reader = asyncio.create_task(self._read_commands())
+        try:
+            follower.feed.wake()
+            while not follower.done:
+                await self._write(await follower.next())
+            # A command that has been read gets its answer, even if it lost the race with the run's end.
+            await self._commanding.acquire()
+            await self._write([])
+        finally:
+            reader.cancel()
+
+    async def _write(self, events: list[pb.Event]) -> None:
+        if events or self._acks:
+            frame, self._acks = pb.RunResponse(acks=self._acks, events=events), []
+            await self._context.write(frame)
+            self._acks_sent.set()
+
+    async def _read_commands(self) -> None:
+        with suppress(grpc.aio.BaseError):
+            while isinstance(request := await self._context.read(), pb.RunRequest):
+                async with self._commanding:
+                    ack = await self._answer(request)
+                    self._acks.append(ack)
+                self._follower.feed.wake()
+                while len(self._acks) >= MAX_UNSENT_ACKS:
+                    self._acks_sent.clear()
+                    await self._acks_sent.wait()
+
+    async def _answer(self, request: pb.RunRequest) -> pb.Ack:
+        command = request.command
+        try:
+            if not request.HasField("command"):
+                raise invalid("frame", "every frame after the first must be a command")
+            command.run_id = command.run_id or self._follower.ack.run_id
+            return await self._admission.command(self._caller, command)
+        except Refused as refused:
+            return pb.Ack(request_id=command.request_id[:200], error=refusal_of(refused))

@@ -1,0 +1,78 @@
+from turnwire import v1 as pb
+from turnwire_server.control import errands, forks
+from turnwire_server.control.admission import Admission
+from turnwire_server.control.caller import Caller
+from turnwire_server.errors import conflict
+from turnwire_server.plugins import Plugins
+from turnwire_server.rpc.auth import Context
+from turnwire_server.rpc.binding import needs
+from turnwire_server.rpc.following import Follower
+from turnwire_server.store import runs, search, sessions
+from turnwire_server.store.log import SessionKey
+
+BLOB_PIECE_BYTES = 1 << 20
+
+
+class SessionService:
+    def __init__(self, admission: Admission, plugins: Plugins) -> None:
+        self._admission, self._journals, self._database = admission, admission.journals, admission.journals.database
+        self._plugins = plugins
+
+    @needs("read")
+    async def GetSession(self, caller: Caller, request: pb.GetSessionRequest) -> pb.GetSessionResponse:
+        return pb.GetSessionResponse(
+            session=await sessions.get(self._database, SessionKey(caller.tenant, request.session_id))
+        )
+
+    @needs("read")
+    async def ListSessions(self, caller: Caller, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
+        return await sessions.list_sessions(self._database, caller.tenant, request)
+
+    @needs("read")
+    async def ListMessages(self, caller: Caller, request: pb.ListMessagesRequest) -> pb.ListMessagesResponse:
+        key = await self._key(caller, request.session_id)
+        after = (await runs.get(self._database, caller.tenant, request.run_id)).after_sequence if request.run_id else 0
+        return await sessions.list_messages(self._journals.log, key, request, after)
+
+    @needs("read")
+    async def SearchSessions(self, caller: Caller, request: pb.SearchSessionsRequest) -> pb.SearchSessionsResponse:
+        return await search.search(self._database, caller.tenant, request)
+
+    @needs("run")
+    async def ForkSession(self, caller: Caller, request: pb.ForkSessionRequest) -> pb.ForkSessionResponse:
+        return pb.ForkSessionResponse(session=await forks.fork(self._journals, caller.tenant, request))
+
+    @needs("run")
+    async def CompactSession(self, caller: Caller, request: pb.CompactSessionRequest) -> pb.CompactSessionResponse:
+        with Follower(self._journals, caller.tenant) as follower:
+            await follower.join(await errands.compact(self._admission, caller, request))
+            settled = await follower.settle()
+        return pb.CompactSessionResponse(
+            compacted=settled.latest.compacted if settled.latest.HasField("compacted") else None,
+            receipt=settled.ended.receipt if settled.ended else None,
+        )
+
+    @needs("admin")
+    async def DeleteSession(self, caller: Caller, request: pb.DeleteSessionRequest) -> pb.DeleteSessionResponse:
+        key = SessionKey(caller.tenant, request.session_id)
+        session = await sessions.get(self._database, key)
+        if session.parent_session_id:
+            raise conflict(
+                "SUB_AGENT", f"this is a sub-agent's session; delete its parent, {session.parent_session_id}"
+            )
+        for session_id in await sessions.delete(self._database, key):
+            self._journals.grown(session_id, sessions.DELETED)
+        await self._plugins.observe("on_session_end", session)
+        return pb.DeleteSessionResponse()
+
+    @needs("read")
+    async def GetBlob(self, caller: Caller, request: pb.GetBlobRequest, context: Context) -> None:
+        data = await sessions.get_blob(self._journals.log, await self._key(caller, request.session_id), request.blob_id)
+        for start in range(0, len(data), BLOB_PIECE_BYTES):
+            await context.write(pb.GetBlobResponse(data=data[start : start + BLOB_PIECE_BYTES]))
+
+    async def _key(self, caller: Caller, session_id: str) -> SessionKey:
+        """Refuses a session that is not the tenant's."""
+        key = SessionKey(caller.tenant, session_id)
+        await sessions.get(self._database, key)
+        return key

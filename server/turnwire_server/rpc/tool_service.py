@@ -1,0 +1,43 @@
+from turnwire import v1 as pb
+from turnwire_server.control import errands
+from turnwire_server.control.admission import Admission
+from turnwire_server.control.caller import Caller
+from turnwire_server.rpc.auth import Context
+from turnwire_server.rpc.binding import needs
+from turnwire_server.rpc.following import Follower
+from turnwire_server.rpc.host_stream import HostStream
+from turnwire_server.store import audit
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.registry import Registry
+
+
+class ToolService:
+    def __init__(self, admission: Admission, hosts: Hosts) -> None:
+        self._admission, self._journals, self._hosts = admission, admission.journals, hosts
+
+    @needs("host")
+    async def Host(self, caller: Caller, context: Context) -> None:
+        policy = self._admission.planner.policies.tenant(caller.tenant)
+        await HostStream(self._hosts, self._journals, caller, policy).serve(context)
+
+    @needs("read", "run")
+    async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+        plan, _ = await self._admission.planner.for_tools(caller, request.agent)
+        return pb.ListToolsResponse(tools=Registry(plan).offered, warnings=plan.warnings)
+
+    @needs("run")
+    async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:
+        with Follower(self._journals, caller.tenant) as follower:
+            await follower.join(await errands.invoke(self._admission, caller, request))
+            settled = await follower.settle()
+        return pb.InvokeResponse(
+            session_id=follower.ack.session_id,
+            run_id=follower.ack.run_id,
+            result=settled.latest.tool_ended.result if settled.latest.HasField("tool_ended") else None,
+            receipt=settled.ended.receipt if settled.ended else None,
+            pending_approvals=settled.pending.values(),
+        )
+
+    @needs("read", "admin")
+    async def ListAudit(self, caller: Caller, request: pb.ListAuditRequest) -> pb.ListAuditResponse:
+        return await audit.list_entries(self._journals.database, caller.tenant, request)

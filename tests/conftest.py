@@ -1,0 +1,50 @@
+import logging
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.support.servers import ServerProcess, Service, write_config
+from turnwire.testing import ScriptedModel
+
+
+@pytest.fixture
+def model():
+    """The strict fake provider. Set `model.script`; the test fails if a real provider would have refused a request."""
+    with ScriptedModel() as scripted:
+        yield scripted
+    assert not scripted.rejections
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "turnwire.db"
+
+
+@pytest.fixture
+async def serve(tmp_path, db, model, caplog):
+    """`await serve(extra_toml, api=, token=, clock=)` gives a `Service`. A logged fault fails the test."""
+    async with AsyncExitStack() as services:
+
+        async def start(extra="", *, api="openai-chat", **options):
+            return await services.enter_async_context(Service(write_config(tmp_path, model, extra, api), db, **options))
+
+        yield start
+    faults = [each for each in caplog.get_records("call") if each.levelno >= logging.ERROR]
+    assert not [each.getMessage() for each in faults if each.name.startswith("turnwire")]
+
+
+@pytest.fixture
+async def client(serve):
+    return (await serve()).client
+
+
+@pytest.fixture
+async def spawn(tmp_path, db, model):
+    """`await spawn(extra_toml, api=, env=)` gives a `ServerProcess`."""
+    async with AsyncExitStack() as processes:
+
+        async def start(extra="", *, api="openai-chat", env=None):
+            process = ServerProcess(write_config(tmp_path, model, extra, api), db, tmp_path / "server.log", env)
+            return await processes.enter_async_context(process)
+
+        yield start
