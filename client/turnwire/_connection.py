@@ -124,7 +124,6 @@ class Connection:
         if tasks:
             await asyncio.wait(tasks, timeout=5)
         await self._wire.close()
-        await asyncio.sleep(0)  # Lets the calls that were just cancelled finish.
 
 
 class Backoff:

@@ -100,6 +100,8 @@ class AsyncWire:
     async def close(self) -> None:
         if self._opened:
             await self._opened.close()
+            # gRPC's own task for each cancelled call ends a moment later, and offers nothing to wait on.
+            await asyncio.sleep(0.01)
 
 
 def task_was_cancelled() -> bool:

@@ -60,5 +60,10 @@ async def connect(request):
 
 
 @pytest.fixture
+async def server(serve):
+    return await serve()
+
+
+@pytest.fixture
 def sdk(connect, server):
     return connect(server.address)

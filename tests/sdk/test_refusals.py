@@ -1,13 +1,15 @@
-"""What the async client reports when there is no server, or one that refuses every call as it opens."""
+"""Getting in: no server, one that refuses every call as it opens, tokens and TLS."""
 
 import socket
 
 import grpc
 import pytest
+import trustme
 from google.protobuf.any_pb2 import Any
 from google.rpc import error_details_pb2, status_pb2
 
-from turnwire import Client, TurnwireError, tool
+from turnwire import Client, Tls, TurnwireError, tool
+from turnwire import v1 as pb
 
 
 def ping(): ...
@@ -54,3 +56,31 @@ async def test_a_first_connection_that_fails_is_not_waited_for(tools):
             with pytest.raises(TurnwireError, match=f"cannot reach a Turnwire server at {address}") as caught:
                 await client.run("hi", tools=tools)
     assert caught.value.reason == "UNREACHABLE"
+
+
+async def test_a_token_goes_with_every_kind_of_call(serve, connect, model):
+    model.script = ["hello"]
+    server = await serve('[principals.shop]\ntoken = "a-long-enough-secret-token"\nscopes = ["run", "read", "host"]')
+    known = connect(server.address, token="a-long-enough-secret-token\n")
+    result = await (await known.run("Hi", tools=[ping])).result()
+    assert (await known.get_run(result.run_id)).principal == "shop"
+    with pytest.raises(TurnwireError) as caught:
+        await connect(server.address, token="wrong").run("Hi", tools=[ping])
+    assert caught.value.code is grpc.StatusCode.UNAUTHENTICATED
+    async with Client(server.address, token="a-long-enough-secret-token") as client:
+        assert (await client.stubs.agent.GetRun(pb.GetRunRequest(run_id=result.run_id))).run.run_id == result.run_id
+
+
+async def test_mutual_tls(serve, connect, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    mine = authority.issue_cert("shop", common_name="shop")
+    server = await serve(
+        '[tls]\ncertificate = "server.pem"\nkey = "server.pem"\nclient_ca = "ca.pem"\n'
+        '[principals.shop]\ncertificate = "shop"\nscopes = ["read"]'
+    )
+    tls = Tls(tmp_path / "ca.pem", mine.cert_chain_pems[0].bytes(), mine.private_key_pem.bytes())
+    assert [run async for run in connect(server.address, tls=tls).list_runs()] == []
+    with pytest.raises(TurnwireError, match="cannot reach"):
+        await connect(server.address, tls=Tls()).get_run("any")
