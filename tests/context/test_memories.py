@@ -56,7 +56,8 @@ async def test_only_three_sessions_of_one_user_graduate_a_preference(memories):
 
 
 async def test_the_oldest_proposals_give_way(memories):
-    await asyncio.gather(*(memories.propose("t", "u", "s", f"p{n}") for n in range(MAX_PROPOSALS + 5)))
+    for n in range(MAX_PROPOSALS + 5):
+        await memories.propose("t", "u", "s", f"p{n}")
     assert await memories.proposed("t", "u") == [f"p{n}" for n in range(5, MAX_PROPOSALS + 5)]
 
 

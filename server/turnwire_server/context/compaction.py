@@ -3,6 +3,7 @@
 Sizes here are estimates. The window and threshold are converted to that unit by what the provider reported.
 """
 
+import asyncio
 from collections.abc import Iterable, Sequence
 
 from pydantic import Field
@@ -61,12 +62,15 @@ async def compact(
     # Where little can be freed, a compaction at every step would cost more than it saves.
     least_gain = 1 if force or size > ceiling else limit // 10
 
-    plan = _Plan(messages, pinned, tail_tokens=min(limit // 5, goal // 2), newest_tokens=newest_room)
-    compacted = plan.collapse(goal)
-    if plan.size_after(compacted) > goal and plan.summary_gain(goal, todos) >= least_gain:
+    # With a window of a million tokens, this takes long enough to stall other runs.
+    plan = await asyncio.to_thread(_Plan, messages, pinned, min(limit // 5, goal // 2), newest_room)
+    compacted = await asyncio.to_thread(plan.collapse, goal)
+    left = await asyncio.to_thread(plan.size_after, compacted)
+    if left > goal and plan.summary_gain(goal, todos) >= least_gain:
         summarised = await plan.summarise(goal, todos, summarise, int(summariser_window / max(scale, 1)))
-        compacted = min(compacted, summarised, key=plan.size_after)
-    after = fixed + plan.size_after(compacted)
+        if plan.size_after(summarised) < left:
+            compacted, left = summarised, plan.size_after(summarised)
+    after = fixed + left
     if size - after < least_gain:
         return None
     compacted.tokens_before, compacted.tokens_after = tokens, int(after * tokens / size)
@@ -79,6 +83,7 @@ class _Plan:
     def __init__(self, messages: list[pb.Message], pinned: list[pb.Message], tail_tokens: int, newest_tokens: int):
         self.messages = messages
         self.pinned = pinned
+        self._sizes = {id(message): estimate([message]) for message in messages} | dict.fromkeys(map(id, pinned), 0)
         groups = _groups(messages)
         # The model has yet to read the newest results, so they stay whole if they possibly can.
         replies = [at for at, group in enumerate(groups) if group[0].role == pb.ROLE_ASSISTANT]
@@ -150,7 +155,7 @@ class _Plan:
         )
 
     def _size(self, messages: Iterable[pb.Message]) -> int:
-        return estimate(message for message in messages if not (self.pinned and message is self.pinned[0]))
+        return sum(self._sizes[id(each)] if id(each) in self._sizes else estimate([each]) for each in messages)
 
 
 def _groups(messages: Iterable[pb.Message]) -> list[list[pb.Message]]:
