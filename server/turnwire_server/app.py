@@ -33,7 +33,7 @@ from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
-from turnwire_server.store import search
+from turnwire_server.store import runs, search
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import Log
 from turnwire_server.store.memories import Memories
@@ -99,6 +99,7 @@ class Server:
 
     async def _start(self, cleanup: AsyncExitStack) -> None:
         config, clock, timeouts = self._config, self._clock, self._config.timeouts
+        cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
         authenticator = Authenticator(config.principals)
         plugins = Plugins(config.plugins, timeouts.hook)
         models = Models(config.providers, config.models, clock)
@@ -152,6 +153,7 @@ class Server:
         if not self._embedded:
             chores.spawn(self._watch_health(listener, journals, scheduler))
             chores.spawn(forget_old(database, clock))
+            chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))
 
     async def _drain(
         self, listener: Listener, attempts: Attempts, scheduler: Scheduler, journals: Journals, hosts: Hosts

@@ -82,6 +82,12 @@ async def session_of_approval(database: Database, tenant: str, approval_id: str)
     return str(rows[0][0])
 
 
+async def census(database: Database) -> dict[pb.RunState.ValueType, int]:
+    """How many runs are live or waiting, by state."""
+    rows = await database.query("SELECT state, count(*) FROM runs WHERE due_at IS NOT NULL GROUP BY state")
+    return {row[0]: row[1] for row in rows}
+
+
 async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
     """Runs that will need a worker before this time, and when."""
     sql = "SELECT tenant, session_id, run_id, due_at FROM runs WHERE due_at < $1 ORDER BY due_at LIMIT $2"

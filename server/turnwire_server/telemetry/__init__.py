@@ -1,6 +1,7 @@
 """Traces and metrics. This class is telemetry switched off: it makes no span and imports nothing of OpenTelemetry."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import grpc
@@ -38,5 +39,25 @@ class Telemetry:
     def committed(self, events: Iterable[pb.Event]) -> None:
         pass
 
+    async def count_runs(self, census: Callable[[], Awaitable[Mapping[pb.RunState.ValueType, int]]]) -> None:
+        """Keep reporting how many runs are in each state."""
+
     def close(self) -> None:
-        pass
+        """Export what is left. It may block."""
+
+
+def exporters(signal: str) -> list[str]:
+    """The exporters that the standard variables choose for "TRACES" or "METRICS"."""
+    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        return []
+    addressed = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
+    chosen = os.environ.get(f"OTEL_{signal}_EXPORTER") or ("otlp" if addressed else "none")
+    return [name for each in chosen.split(",") if (name := each.strip()) != "none"]
+
+
+def from_environment() -> Telemetry:
+    if not (exporters("TRACES") or exporters("METRICS")):
+        return Telemetry()
+    from turnwire_server.telemetry.exporting import start_exporting
+
+    return start_exporting()
