@@ -1,0 +1,21 @@
+from turnwire import v1 as pb
+from turnwire_server.control.caller import Caller
+from turnwire_server.control.triggers import Triggers
+from turnwire_server.rpc.binding import needs
+
+
+class WorkflowService:
+    def __init__(self, triggers: Triggers) -> None:
+        self._triggers = triggers
+
+    @needs("read", "run")
+    async def ListWorkflows(self, caller: Caller, request: pb.ListWorkflowsRequest) -> pb.ListWorkflowsResponse:
+        return pb.ListWorkflowsResponse(workflows=self._triggers.describe(caller.tenant))
+
+    @needs("run")
+    async def StartWorkflow(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.StartWorkflowResponse:
+        return pb.StartWorkflowResponse(ack=await self._triggers.start(caller, request))
+
+    @needs("run")
+    async def EmitEvent(self, caller: Caller, request: pb.EmitEventRequest) -> pb.EmitEventResponse:
+        return pb.EmitEventResponse(acks=await self._triggers.emit(caller, request))

@@ -1,0 +1,148 @@
+"""CEL expressions, and the values that hold them as `${...}`. Only a workflow's own text is ever read as one."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from turnwire_server.tools import schemas
+
+if TYPE_CHECKING:
+    from cel import Program
+
+MAX_VALUE_BYTES = 1 << 20
+MAX_EXPRESSION_LENGTH = 2000
+_STRING = re.compile(r"""(?s)\b[rR](?:'[^']*'|"[^"]*")|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+_STRING_OR_BRACE = re.compile(_STRING.pattern + "|[{}]")
+_LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|filter|map)\s*\(\s*(\w+)")
+_FIELD = re.compile(r"(?<![\w.])(\w+)\s*\.\s*(\w+)\b(?!\s*\()")
+FUNCTIONS = frozenset(
+    "contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek getDayOfYear getFullYear getHours "  # noqa: SIM905
+    "getMilliseconds getMinutes getMonth getSeconds int matches size startsWith string timestamp uint".split()
+)
+
+Lookup = Callable[[str], Any]
+Names = Mapping[str, tuple[str, ...] | None]
+"""The variables in reach, each with its fields if those are fixed."""
+
+
+class ExpressionError(ValueError):
+    def __init__(self, source: str, cause: str) -> None:
+        super().__init__(f"`{source[:200]}`: {cause[:500]}")
+
+
+def check(source: str, names: Names) -> None:
+    program = _compiled(source)
+    code = _STRING.sub("''", source)
+    own = set(_LOOP_VARIABLE.findall(code))
+    for name in program.variables():
+        if name not in names and name not in own:
+            raise ExpressionError(source, f"{name!r} is not an earlier step; here you can use {', '.join(names)}")
+    for name, field in _FIELD.findall(code):
+        if name not in own and (fields := names.get(name)) and field not in fields:
+            raise ExpressionError(source, f"{name} has no {field!r}; it has {', '.join(fields)}")
+    for name in program.functions():
+        if name[0].isalpha() and name not in FUNCTIONS:
+            raise ExpressionError(source, f"there is no function {name!r}")
+
+
+def check_value(template: Any, names: Names) -> None:
+    if isinstance(template, str):
+        for source in list(_pieces(template))[1::2]:
+            check(source, names)
+    elif isinstance(template, dict | list):
+        for inner in template.values() if isinstance(template, dict) else template:
+            check_value(inner, names)
+
+
+def is_name(word: str) -> bool:
+    """False for the words that CEL keeps for itself."""
+    try:
+        return _compiled(word).variables() == [word]
+    except ExpressionError:
+        return False
+
+
+def holds(source: str, lookup: Lookup) -> bool:
+    if not isinstance(answer := _evaluate(source, lookup), bool):
+        raise ExpressionError(source, "a condition must give true or false")
+    return answer
+
+
+def fill(template: Any, lookup: Lookup) -> Any:
+    """A string that is one `${...}` and nothing else keeps the type of its value."""
+    if isinstance(template, dict):
+        return {key: fill(inner, lookup) for key, inner in template.items()}
+    if isinstance(template, list):
+        return [fill(inner, lookup) for inner in template]
+    if not isinstance(template, str):
+        return template
+    pieces = [_evaluate(piece, lookup) if index % 2 else piece for index, piece in enumerate(_pieces(template))]
+    return pieces[1] if pieces[::2] == ["", ""] else "".join(map(as_text, pieces))
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else as_json(value)
+
+
+def as_json(value: Any) -> str:
+    # CEL's maps have no order, and the same values should give the same text.
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True, default=_plain)
+    if len(text.encode()) > MAX_VALUE_BYTES:
+        raise ValueError(f"the value is over the limit of {MAX_VALUE_BYTES >> 20} MiB")
+    return text
+
+
+def from_json(text: str) -> Any:
+    """An integer past CEL's 64 bits becomes text, since CEL would round it."""
+    schemas.parse(text)
+    return json.loads(text, parse_int=lambda digits: int(digits) if -(2**63) <= int(digits) < 2**64 else digits)
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    raise ValueError(f"JSON cannot hold a {type(value).__name__}; convert it with string()")
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Plain text and expressions by turns, beginning and ending with text."""
+    position = 0
+    while (opening := text.find("${", position)) >= 0:
+        yield text[position:opening]
+        depth = 0
+        for token in _STRING_OR_BRACE.finditer(text, opening):
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            if not depth:
+                break
+        else:
+            raise ExpressionError(text[opening:], "the closing } is missing")
+        yield text[opening + 2 : token.start()].strip()
+        position = token.end()
+    yield text[position:]
+
+
+@lru_cache(maxsize=4096)
+def _compiled(source: str) -> "Program":
+    import cel  # Slow to import, and most servers have no workflow.
+
+    if len(source) > MAX_EXPRESSION_LENGTH:
+        raise ExpressionError(source, f"an expression can have up to {MAX_EXPRESSION_LENGTH} characters")
+    try:
+        return cel.compile(source)
+    except ValueError as error:
+        cause = str(error).partition("ERROR: <input>:")[2].partition("\n")[0].partition(" expecting ")[0]
+        raise ExpressionError(source, f"this is not valid CEL: {cause}") from None
+
+
+def _evaluate(source: str, lookup: Lookup) -> Any:
+    program = _compiled(source)
+    variables = {name: value for name in program.variables() if (value := lookup(name)) is not None}
+    try:
+        return program.execute(variables)
+    except KeyError as error:
+        raise ExpressionError(source, f"there is no key {error}") from None
+    except Exception as error:
+        raise ExpressionError(source, str(error)) from None

@@ -1,0 +1,101 @@
+"""What a workflow does. A run carries this in its plan, so a changed file does not reach it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from turnwire_server.settings import Settings
+from turnwire_server.workflows import expressions
+
+MAX_STEPS = 200
+AGENT_PREFIX = "agent:"
+_ID = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_GIVEN: expressions.Names = {"input": None, "run": ("id", "source", "time")}
+_STEP_FIELDS = ("status", "text", "json", "details")
+_KEYS = {
+    "tool": {"args", "continue_on_error"},
+    "agent": {"prompt", "continue_on_error"},
+    "fail": set[str](),
+}
+
+
+class Step(Settings):
+    id: str
+    condition: str | None = Field(None, alias="if")
+    tool: str | None = None
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    agent: JsonValue = None
+    """The name of one in the config, or a table like theirs."""
+    prompt: str = ""
+    fail: str | None = None
+    continue_on_error: bool = False
+
+    @property
+    def tool_name(self) -> str:
+        """An agent step is a call too, of a tool that stands for its agent."""
+        return self.tool or AGENT_PREFIX + self.id
+
+    @field_validator("id")
+    @classmethod
+    def _is_a_name(cls, word: str) -> str:
+        if not _ID.fullmatch(word):
+            raise ValueError("expressions use it as a name, so give up to 64 of a-z, A-Z, 0-9 and _, a letter first")
+        if word in _GIVEN or not expressions.is_name(word):
+            raise ValueError(f"{word!r} already has a meaning in expressions")
+        return word
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        kinds = [kind for kind in _KEYS if getattr(self, kind) is not None]
+        if len(kinds) != 1 or getattr(self, kinds[0]) == "":
+            raise ValueError("give exactly one of tool, agent and fail")
+        if stray := sorted(self.model_fields_set - {"id", "condition", *kinds, *_KEYS[kinds[0]]}):
+            raise ValueError(f"{stray[0]} does not go with {kinds[0]}")
+        if self.agent is not None and not self.prompt.strip():
+            raise ValueError("give the agent a prompt")
+        return self
+
+
+class Procedure(Settings):
+    steps: list[Step] = Field(min_length=1, max_length=MAX_STEPS)
+    output: JsonValue = None
+
+    @model_validator(mode="after")
+    def _looks_only_back(self) -> Self:
+        names = dict(_GIVEN)
+        for step in self.steps:
+            with at(f"step {step.id!r}"):
+                if step.id in names:
+                    raise ValueError("an earlier step has this id")
+                if step.condition is not None:
+                    with at("if"):
+                        if step.condition.lstrip().startswith("${"):
+                            raise ValueError("it is an expression already; leave out the ${ }")
+                        expressions.check(step.condition, names)
+                for key in ("args", "prompt", "fail"):
+                    with at(key):
+                        _check(getattr(step, key), names)
+            names[step.id] = _STEP_FIELDS
+        with at("output"):
+            _check(self.output, names)
+        return self
+
+    def for_plan(self) -> str:
+        return self.model_dump_json(include=set(Procedure.model_fields), by_alias=True, exclude_unset=True)
+
+
+def _check(template: JsonValue, names: expressions.Names) -> None:
+    expressions.as_json(template)
+    expressions.check_value(template, names)
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Says where a mistake is."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{place}: {error}") from None

@@ -1,0 +1,110 @@
+"""The worker whose steps come from a file, not from a model."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from turnwire import v1 as pb
+from turnwire_server.ids import new_id
+from turnwire_server.loop import guards
+from turnwire_server.loop.batch import Action
+from turnwire_server.loop.services import Services
+from turnwire_server.loop.worker import Worker
+from turnwire_server.session.changes import Ending, close_call, end_step, failed, start_step
+from turnwire_server.session.content import text_of
+from turnwire_server.session.fold import CHANGE_APPROACH
+from turnwire_server.session.receipt import STATUS_FIELDS, ending_of
+from turnwire_server.session.state import Run
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.journal import Attempt
+from turnwire_server.workflows.expressions import Lookup, as_json, as_text, fill, from_json, holds
+from turnwire_server.workflows.steps import Procedure, Step, at
+
+MAX_MESSAGE_LENGTH = 2000
+
+
+class WorkflowWorker(Worker):
+    def __init__(self, attempt: Attempt, services: Services) -> None:
+        super().__init__(attempt, services)
+        self._procedure = Procedure.model_validate_json(attempt.plan.workflow_json)
+
+    def between_steps(self, tx: Transaction) -> Action | Ending | None:
+        run, lookup = tx.run, partial(_variable, tx.run)
+        for step in self._procedure.steps:
+            if step.id not in run.step_results:
+                if self.attempt.draining:
+                    return None
+                if ending := _begin(tx, step, lookup):
+                    return ending
+                if run.calls:
+                    action = self.batch.advance(tx)
+                    if run.calls:
+                        return action
+            result = run.step_results[step.id]
+            if result is not None and result.status != pb.TOOL_STATUS_OK and not step.continue_on_error:
+                return _failure(f"step {step.id!r} ended with status {STATUS_FIELDS[result.status]}: {_text(result)}")
+        output = self._procedure.output
+        try:
+            with at("output"):
+                output_json = "" if output is None else as_json(fill(output, lookup))
+        except ValueError as error:
+            return _failure(str(error))
+        return Ending(pb.STOP_REASON_COMPLETED, output_json=output_json)
+
+
+def _begin(tx: Transaction, step: Step, lookup: Lookup) -> Ending | None:
+    """Open the step's call, or settle the step at once if it has none to make."""
+    call, problem = pb.ToolCall(call_id=new_id("call"), tool_name=step.tool_name, arguments_json="{}"), ""
+    try:
+        with at("if"):
+            wanted = step.condition is None or holds(step.condition, lookup)
+        if not wanted:
+            start_step(tx, step.id)
+            tx.say(pb.ROLE_APP, [pb.Block(text=f"Skipped {step.id}: `{step.condition}` is false.")], "skipped")
+            end_step(tx)
+            return None
+        if step.fail is not None:
+            with at("fail"):
+                problem = as_text(fill(step.fail, lookup))
+        elif step.tool:
+            with at("args"):
+                call.arguments_json = as_json(fill(step.args, lookup))
+        else:
+            with at("prompt"):
+                call.arguments_json = as_json({"task": as_text(fill(step.prompt, lookup))})
+    except ValueError as error:
+        problem = str(error)
+    if step.fail is not None:
+        start_step(tx, step.id)
+        return _failure(f"step {step.id!r}: {problem}")
+    if ending := guards.must_stop(tx.run, tx.now):
+        return ending
+    start_step(tx, step.id, call)
+    if problem:
+        close_call(tx, tx.run.calls[call.call_id], pb.TOOL_STATUS_ERROR, f"Not run: {problem}", invalid=True)
+    return None
+
+
+def _variable(run: Run, name: str) -> Any:
+    if name == "input":
+        return from_json(run.plan.input_json)
+    if name == "run":
+        source = ending_of(pb.RunSource.Name(run.info.source), "RUN_SOURCE_")
+        return {"id": run.id, "source": source, "time": run.info.create_time.ToJsonString()}
+    if name not in run.step_results:
+        return None
+    if (result := run.step_results[name]) is None:
+        return {"status": "skipped", "text": ""}
+    fields = {"status": STATUS_FIELDS[result.status], "text": _text(result)}
+    for field, text in (("json", fields["text"]), ("details", result.details_json)):
+        with suppress(ValueError):
+            fields[field] = from_json(text)
+    return fields
+
+
+def _text(result: pb.ToolResult) -> str:
+    return text_of((block for block in result.content if block.text != CHANGE_APPROACH), "\n")
+
+
+def _failure(message: str) -> Ending:
+    return failed(pb.STOP_REASON_FAILED, message[:MAX_MESSAGE_LENGTH])
