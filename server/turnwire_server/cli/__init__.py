@@ -1,37 +1,99 @@
-"""The command line, a client of the service."""
+"""The command line, a client of the service. A command's module is imported only when it is used."""
 
-import asyncio
-import signal
+import os
 import sys
-from pathlib import Path
+from typing import NoReturn
 
-import uvloop
-from cyclopts import App
+from cyclopts import App, CycloptsError, Group, Parameter
 
-from turnwire_server.app import Server
-from turnwire_server.config import load_config
-from turnwire_server.errors import ConfigError
+from turnwire_server.cli.terminal import Exit, complain
 
-app = App(name="turnwire")
+AGENTS, OPERATIONS, ABOUT = (Group(name, sort_key=at) for at, name in enumerate(("Agents", "Operations", "About")))
+COMMANDS = (
+    ("demo", "demo:demo", AGENTS, "See a whole run in a few seconds, with no key and no set-up."),
+    ("run", "run:run", AGENTS, "Run an agent on one prompt."),
+    ("chat", "chat:chat", AGENTS, "Talk with an agent, and steer it while it works."),
+    ("workflows", "workflows:app", AGENTS, "List and start workflows."),
+    ("eval", "eval:app", AGENTS, "Measure an agent on a file of scenarios."),
+    ("serve", "serve:serve", OPERATIONS, "Start the server."),
+    ("sessions", "sessions:app", OPERATIONS, "List, show, search, fork, compact and delete conversations."),
+    ("runs", "runs:app", OPERATIONS, "List, show, retry, dismiss and abort runs."),
+    ("approvals", "approvals:app", OPERATIONS, "List, approve and deny the calls that wait for a person."),
+    ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),
+    ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
+    ("copy-db", "copy:app", OPERATIONS, "Copy one database into another."),
+)
 
 
-@app.command
-def serve(
-    *, config: Path | None = None, listen: str | None = None, db: str | None = None, insecure: bool = False
-) -> None:
-    async def until_stopped() -> None:
-        stop = asyncio.Event()
-        for each in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(each, stop.set)
-        async with Server(load_config(config), db=db, listen=listen, insecure=insecure) as server:
-            print(f"Turnwire is listening on {server.address}", flush=True)
-            await stop.wait()
+def _version() -> str:
+    from importlib.metadata import version
 
-    uvloop.run(until_stopped())
+    return f"turnwire {version('turnwire')}"
+
+
+app = App(
+    name="turnwire",
+    help="A durable LLM agent loop as a gRPC service.",
+    version=_version,
+    default_parameter=Parameter(negative=()),
+    print_error=False,
+    exit_on_error=False,
+    suppress_keyboard_interrupt=False,
+)
+app["--help"].group = app["--version"].group = ABOUT
+for position, (name, target, group, summary) in enumerate(COMMANDS):
+    app.command(f"{__name__}.{target}", name=name, help=summary, group=group, sort_key=position)
 
 
 def main() -> None:
+    # gRPC reads both as it is imported. Its fork handlers make a few starts of subprocesses fail.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        for position, argument in enumerate(sys.argv[1:], 1):
+            if argument != argument.encode(errors="replace").decode():
+                _fail(f"argument {position} is not UTF-8 text", Exit.USAGE)
         app()
-    except ConfigError as error:
-        sys.exit(f"turnwire: {error}")
+    except CycloptsError as error:
+        error.verbose = False
+        _fail(f"{error} See `{' '.join(['turnwire', *(error.command_chain or ()), '--help'])}`.", Exit.USAGE)
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)
+    except Exception as error:
+        _fail(*_explain(error))
+
+
+def _explain(error: Exception) -> tuple[str, Exit]:
+    """What to tell the user. Anything else is a bug, and keeps its traceback."""
+    from grpc import StatusCode
+
+    from turnwire import TurnwireError
+    from turnwire_server.errors import ConfigError
+
+    match error:
+        case ExceptionGroup():
+            return _explain(error.exceptions[0])
+        case ConfigError():
+            return str(error), Exit.USAGE
+        case TurnwireError(code=StatusCode.INVALID_ARGUMENT | StatusCode.NOT_FOUND):
+            return error.message, Exit.USAGE
+        case TurnwireError(code=StatusCode.UNAUTHENTICATED):
+            return "the server wants credentials that it knows: pass --token, or set TURNWIRE_TOKEN", Exit.USAGE
+        case TurnwireError():
+            return error.message, Exit.FAILED
+        case OSError(filename=str(path)):
+            return f"{path}: {error.strerror}", Exit.USAGE
+        case OSError():
+            # Otherwise Python fails again as it flushes on its way out.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                return "the output was closed before all was written", Exit.PIPE_CLOSED
+            return error.strerror or str(error), Exit.FAILED
+    raise error
+
+
+def _fail(message: str, code: Exit) -> NoReturn:
+    complain(message)
+    sys.exit(code)

@@ -1,0 +1,116 @@
+"""How a command reaches the service: at `--server`, or through a server inside its own process."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from turnwire import Client, Tls
+from turnwire_server.cli import logs
+from turnwire_server.errors import ConfigError
+
+if TYPE_CHECKING:
+    from turnwire_server.config import Config
+
+_REMOTE = Group("To use a running server", sort_key=1)
+_LOCAL = Group("Without --server", sort_key=2)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A command takes these flags with the parameter `target: Target = EMBEDDED`."""
+
+    server: Annotated[str | None, Parameter(group=_REMOTE, env_var="TURNWIRE_SERVER", metavar="HOST:PORT")] = None
+    """Its address."""
+    token: Annotated[str | None, Parameter(group=_REMOTE, env_var="TURNWIRE_TOKEN")] = None
+    """A bearer token."""
+    tls: Annotated[bool, Parameter(group=_REMOTE, show_default=False)] = False
+    """Use TLS. The next three imply it."""
+    tls_ca: Annotated[Path | None, Parameter(group=_REMOTE)] = None
+    """The authority to trust, in place of the public ones."""
+    tls_cert: Annotated[Path | None, Parameter(group=_REMOTE)] = None
+    """A client certificate."""
+    tls_key: Annotated[Path | None, Parameter(group=_REMOTE)] = None
+    """Its private key."""
+    config: Annotated[Path | None, Parameter(group=_LOCAL)] = None
+    """The config. The default is turnwire.toml, if it is here."""
+    db: Annotated[str | None, Parameter(group=_LOCAL, metavar="PATH|URL")] = None
+    """The database. The default is the config's."""
+
+
+EMBEDDED = Target()
+McpConfig = Annotated[Path | None, Parameter(group=_LOCAL, help="An `mcpServers` JSON file.")]
+
+
+@asynccontextmanager
+async def connect(
+    target: Target, *, mcp_config: Path | None = None, agent: str | None = None, create: bool = False
+) -> AsyncIterator[Client]:
+    """`mcp_config` and `agent` are as for `load`. Unless `create`, a file that `--db` names must exist."""
+    if target.server:
+        for flag, value in {"--config": target.config, "--db": target.db, "--mcp-config": mcp_config}.items():
+            if value:
+                raise ConfigError(f"{flag} does not go with --server or TURNWIRE_SERVER; give it to `turnwire serve`")
+        async with _remote(target.server, target) as client:
+            yield client
+        return
+    if not create and target.db and "://" not in target.db and not Path(target.db).exists():
+        raise ConfigError(f"there is no database at {target.db}")
+    async with embedded(load(target.config, mcp_config, agent), target.db) as client:
+        yield client
+
+
+def load(path: Path | None, mcp_config: Path | None = None, agent: str | None = None) -> "Config":
+    """The config with the servers of an `mcpServers` file added, to it and to the named `agent`."""
+    from turnwire_server.config import load_config
+
+    config = load_config(path)
+    if mcp_config is None:
+        return config
+    from turnwire_server.tools.mcp.settings import load_mcp_file
+
+    servers, agents = load_mcp_file(mcp_config), dict(config.agents)
+    if both := sorted(servers.keys() & config.mcp_servers.keys()):
+        raise ConfigError(f"{mcp_config}: the config has an MCP server named {both[0]!r} too")
+    if agent in agents:
+        agents[agent] = agents[agent].model_copy(update={"mcp_servers": [*agents[agent].mcp_servers, *servers]})
+    return config.model_copy(update={"mcp_servers": config.mcp_servers | servers, "agents": agents})
+
+
+def mcp_server_names(mcp_config: Path | None) -> list[str]:
+    """For the `mcp_servers` of an inline agent."""
+    if mcp_config is None:
+        return []
+    from turnwire_server.tools.mcp.settings import load_mcp_file
+
+    return list(load_mcp_file(mcp_config))
+
+
+@asynccontextmanager
+async def embedded(config: "Config", db: str | Path | None = None) -> AsyncIterator[Client]:
+    """A client of a server in this process, which executes only the runs that this client starts."""
+    from turnwire_server.app import Server
+    from turnwire_server.telemetry import from_environment
+
+    logs.for_people(config)
+    with closing(from_environment()) as telemetry:
+        async with (
+            Server(config, db=db, embedded=True, telemetry=telemetry) as server,
+            Client(server.address, token=server.token) as client,
+        ):
+            yield client
+
+
+def _remote(address: str, target: Target) -> Client:
+    files = (target.tls_ca, target.tls_cert, target.tls_key)
+    try:
+        tls = Tls(*files) if target.tls or any(files) else None
+        if tls:
+            tls.credentials()  # The client would read the files only at its first request.
+        return Client(address, token=target.token, tls=tls)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None

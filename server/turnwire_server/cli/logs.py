@@ -1,0 +1,79 @@
+"""The server's log on stderr, with every key that the process knows taken out."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from pydantic import BaseModel, SecretStr
+
+from turnwire_server.cli.terminal import complain, note
+
+SHORTEST_SECRET = 6
+_SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD")
+_USER_IN_URL = re.compile(r"(?<=://)[^\s/@]+@")
+
+
+def for_machines(config: BaseModel, level: str) -> None:
+    """One JSON object a line. The level is Turnwire's own: libraries log requests in full below `warning`."""
+    logging.getLogger("turnwire_server").setLevel(level.upper())
+    _install(_JsonLines(config))
+
+
+def for_people(config: BaseModel) -> None:
+    _install(_PlainLines(config))
+
+
+def _install(handler: logging.Handler) -> None:
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+class _Redacting(logging.Handler):
+    def __init__(self, config: BaseModel) -> None:
+        super().__init__()
+        variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name.upper()))
+        words = {word for secret in (*_secrets_in(config), *variables) for word in re.split(r"[\s,]+", secret)}
+        self._secrets = sorted((word for word in words if len(word) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return _USER_IN_URL.sub("***@", text)
+
+
+class _JsonLines(_Redacting):
+    def emit(self, record: logging.LogRecord) -> None:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": self.redact(record.getMessage()),
+        }
+        if record.exc_info:
+            entry["exception"] = self.redact(logging.Formatter().formatException(record.exc_info))
+        try:
+            note(json.dumps(entry), "plain")
+        except OSError:
+            self.handleError(record)
+
+
+class _PlainLines(_Redacting):
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
+        complain(self.redact(record.getMessage() + cause))
+
+
+def _secrets_in(value: object) -> Iterator[str]:
+    match value:
+        case SecretStr():
+            yield value.get_secret_value()
+        case BaseModel():
+            yield from _secrets_in(vars(value))
+        case dict():
+            yield from _secrets_in(list(value.values()))
+        case list() | tuple():
+            for item in value:
+                yield from _secrets_in(item)

@@ -1,0 +1,97 @@
+"""`turnwire serve`."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from turnwire_server.cli.terminal import show
+
+if TYPE_CHECKING:
+    from turnwire_server.app import Server
+
+OPEN_FILES = 1 << 16
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    *,
+    config: Path | None = None,
+    listen: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
+    db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
+    mcp_config: Path | None = None,
+    insecure: bool = False,
+    log_level: Literal["debug", "info", "warning", "error"] = "info",
+) -> None:
+    """Start the server.
+
+    Parameters
+    ----------
+    config
+        The config. The default is turnwire.toml, if it is here.
+    listen
+        The default is the config's, or 127.0.0.1:7420. Port 0 takes a free one.
+    db
+        The default is the config's, or a file in your data folder.
+    mcp_config
+        An `mcpServers` JSON file, whose servers agents can then name.
+    insecure
+        Listen beyond loopback although the config asks callers for no credentials.
+    log_level
+        The log is on stderr, one JSON object a line.
+    """
+    from turnwire_server.app import Server
+    from turnwire_server.cli import connecting, logs
+    from turnwire_server.telemetry import from_environment
+
+    settings = connecting.load(config, mcp_config)
+    logs.for_machines(settings, log_level)
+    with closing(from_environment()) as telemetry:
+        serving = _until_stopped(
+            Server(settings, db=db, listen=listen, insecure=insecure, telemetry=telemetry), db or settings.db
+        )
+        if sys.platform == "win32":
+            asyncio.run(serving)
+        else:
+            import uvloop
+
+            _allow_more_open_files()
+            uvloop.run(serving)
+
+
+async def _until_stopped(server: "Server", db: str) -> None:
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(number: int) -> None:
+        if stopping.is_set():
+            # Nothing is lost: all that was acknowledged is on disk.
+            logger.warning("stopping at once; runs resume at the next start")
+            os._exit(128 + number)
+        logger.info("draining; a second signal stops at once")
+        stopping.set()
+
+    for each in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task, which drains too.
+            loop.add_signal_handler(each, stop, each)
+    async with server:
+        logger.info("serving %s at %s", db, server.address)
+        show(f"Turnwire is listening on {server.address}")
+        await stopping.wait()
+    logger.info("stopped")
+
+
+def _allow_more_open_files() -> None:
+    """Each live run holds a connection to its model, and the usual soft limit is 256 or 1,024."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
