@@ -13,14 +13,16 @@ from pydantic import SecretStr
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
+from turnwire_server.control import workflow_plans
 from turnwire_server.control.admission import Admission
 from turnwire_server.control.attempts import Attempts, Workers
 from turnwire_server.control.binding import Binder
 from turnwire_server.control.caller import ALL_SCOPES
-from turnwire_server.control.delegation import Delegation, copy_of_parent
+from turnwire_server.control.delegation import Delegation
 from turnwire_server.control.planning import Planner
 from turnwire_server.control.reactions import Reactions
 from turnwire_server.control.scheduler import LocalScheduler, Scheduler
+from turnwire_server.control.triggers import Triggers
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.loop.agent import AgentWorker
 from turnwire_server.loop.errands import CompactWorker, InvokeWorker
@@ -33,6 +35,7 @@ from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
+from turnwire_server.rpc.workflow_service import WorkflowService
 from turnwire_server.store import runs, search
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import Log
@@ -44,11 +47,13 @@ from turnwire_server.tools.builtins import BuiltinSource
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST, MCP, Source
+from turnwire_server.workflows.worker import WorkflowWorker
 
 WORKERS: Workers = {
     pb.RUN_KIND_AGENT: AgentWorker,
     pb.RUN_KIND_INVOKE: InvokeWorker,
     pb.RUN_KIND_COMPACT: CompactWorker,
+    pb.RUN_KIND_WORKFLOW: WorkflowWorker,
 }
 HEALTH_SECONDS = 1
 logger = logging.getLogger(__name__)
@@ -74,6 +79,7 @@ class Server:
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
+        self._workflows = config.load_workflows()
         self.token = secrets.token_urlsafe() if embedded else None
         changes: dict[str, object] = {"db": str(db or config.db), "listen": listen or config.listen}
         if self.token is not None:
@@ -115,7 +121,7 @@ class Server:
         metered = {name for name, policy in config.tenants.items() if policy.max_daily_usd is not None}
         journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
         hosts, memories = Hosts(journals, timeouts, writes), Memories(database)
-        delegation = Delegation(journals, copy_of_parent)
+        delegation = Delegation(journals, lambda delivery: workflow_plans.for_child(planner, delivery))
         builtins = BuiltinSource(memories, partial(search.search, database))
         sources: dict[str, Source] = {HOST: hosts, MCP: mcp, BUILTIN: builtins, DELEGATE: delegation}
         services = Services(
@@ -132,14 +138,16 @@ class Server:
             tool_rules=config.rules_for,
         )
         attempts = Attempts(journals, services, WORKERS, config.retries)
-        planner = Planner(config, Binder(database, hosts, mcp, config.mcp_servers), database, services)
+        planner: Planner = Planner(config, Binder(database, hosts, mcp, config.mcp_servers), database, services)
         admission = Admission(journals, planner, attempts)
+        triggers = Triggers(admission, self._workflows)
         scheduler = LocalScheduler(journals, attempts, own_runs_only=self._embedded)
         journals.observers.append(Reactions(scheduler, delegation, journals.log, services, writes))
         servicers = [
             AgentService(admission, chores, timeouts.disconnect),
             ToolService(admission, hosts),
             SessionService(admission, plugins),
+            WorkflowService(triggers),
             AdminService(admission, models),
         ]
 
@@ -153,6 +161,7 @@ class Server:
         if not self._embedded:
             chores.spawn(self._watch_health(listener, journals, scheduler))
             chores.spawn(forget_old(database, clock))
+            cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
             chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))
 
     async def _drain(

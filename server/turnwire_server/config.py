@@ -8,12 +8,12 @@ from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from turnwire_server.context.compaction import CompactionSettings
-from turnwire_server.control import agents
+from turnwire_server.control import agents, workflow_files
 from turnwire_server.control.settings import Policies
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.rpc.auth import PrincipalSettings, TlsSettings
-from turnwire_server.settings import from_environment, read_text, validate
+from turnwire_server.settings import FilePath, from_environment, read_text, validate
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 
@@ -23,6 +23,7 @@ DEFAULT_FILE = Path("turnwire.toml")
 class Config(Policies):
     listen: str = "127.0.0.1:7420"
     db: str = Field(default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db"))
+    workflows: list[FilePath] = Field(default_factory=list)
     plugins: list[str] = Field(default_factory=list)
     providers: dict[str, ProviderSettings] = Field(default_factory=dict)
     models: dict[str, ModelSettings] = Field(default_factory=dict)
@@ -48,10 +49,15 @@ class Config(Policies):
         for name, principal in self.principals.items():
             if principal.certificate and not (self.tls and self.tls.client_ca):
                 raise ValueError(f"principals.{name}.certificate: it needs tls.client_ca")
-        known = {"default", *(principal.tenant for principal in self.principals.values())}
-        if unused := sorted(set(self.tenants) - known):
+        if unused := sorted(set(self.tenants) - self._known_tenants()):
             raise ValueError(f"tenants.{unused[0]}: no principal belongs to this tenant")
         return self
+
+    def load_workflows(self) -> dict[str, workflow_files.Workflow]:
+        return workflow_files.load(self.workflows, self, self.mcp_servers, self._known_tenants())
+
+    def _known_tenants(self) -> set[str]:
+        return {"default", *(principal.tenant for principal in self.principals.values())}
 
 
 def load_config(path: Path | str | None = None) -> Config:

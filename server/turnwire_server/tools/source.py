@@ -62,7 +62,11 @@ class Lost(Exception):
 
 
 class Stopped(Exception):
-    """The call was interrupted part way."""
+    """The call was interrupted part way. `on_stored` is as an answer's."""
+
+    def __init__(self, on_stored: Callable[[bool], None] | None = None) -> None:
+        super().__init__()
+        self.on_stored = on_stored
 
 
 class Dormant(Exception):

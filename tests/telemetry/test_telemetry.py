@@ -1,0 +1,157 @@
+import asyncio
+import os
+import signal
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf import json_format
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from tests.support.events import until
+from turnwire import TurnwireError
+from turnwire import v1 as pb
+from turnwire.testing import Call, Failure, Reply, Usage
+from turnwire_server.errors import ConfigError
+from turnwire_server.telemetry import Telemetry, from_environment
+from turnwire_server.telemetry.gen_ai import GenAiTelemetry
+
+PRICES = """
+[models."scripted:m"]
+input_price = "3"
+output_price = "15"
+[models."scripted:spare"]
+input_price = "1"
+output_price = "5"
+"""
+
+
+class Collector:
+    """An OTLP endpoint."""
+
+    def __init__(self):
+        self.spans, self.metrics = [], {}
+
+    async def Export(self, request, context):
+        if isinstance(request, trace_service_pb2.ExportTraceServiceRequest):
+            self.spans += [
+                span for each in request.resource_spans for scope in each.scope_spans for span in scope.spans
+            ]
+            return trace_service_pb2.ExportTraceServiceResponse()
+        for each in request.resource_metrics:
+            self.metrics |= {metric.name: metric for scope in each.scope_metrics for metric in scope.metrics}
+        return metrics_service_pb2.ExportMetricsServiceResponse()
+
+
+@pytest.fixture
+async def collector():
+    server, collector = grpc.aio.server(), Collector()
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
+    metrics_service_pb2_grpc.add_MetricsServiceServicer_to_server(collector, server)
+    collector.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"}
+    await server.start()
+    yield collector
+    await server.stop(None)
+
+
+def attributes(span):
+    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in span.attributes}
+
+
+async def test_one_trace_runs_from_the_caller_into_its_tool_and_adds_up_to_the_receipt(spawn, model, collector):
+    model.script = [
+        Reply("half a reply", usage=Usage(50, 2), fault=Failure(529)),
+        Reply(calls=[Call("lookup", {"_i": "to find it", "key": "a private key"})], usage=Usage(100, 10)),
+        Reply("a private answer", usage=Usage(200, 20)),
+    ]
+    server = await spawn(PRICES, api="anthropic", env=collector.env)
+    caller = await asyncio.create_subprocess_exec(
+        sys.executable, Path(__file__).with_name("caller.py"), server.address, stdout=-1, env=os.environ | collector.env
+    )
+    receipt = json_format.Parse((await caller.communicate())[0], pb.Receipt())
+    assert await server.kill(signal.SIGTERM) == 0
+    assert "Traceback" not in server.log.read_text()
+
+    by_id = {span.span_id: span for span in collector.spans}
+    [span] = [span for span in collector.spans if span.name == "the caller's database"]
+    chain = [span]
+    while chain[0].parent_span_id:
+        chain.insert(0, by_id[chain[0].parent_span_id])
+    rpc = "/turnwire.v1.AgentService/Run"
+    assert [span.name for span in chain[:5]] == [
+        "the caller's request",
+        rpc,
+        rpc,
+        "invoke_agent",
+        "execute_tool lookup",
+    ]
+    assert attributes(chain[4])["turnwire.tool.intent"] == "to find it"
+
+    chats = [attributes(span) for span in collector.spans if span.parent_span_id == chain[3].span_id]
+    chats = [each for each in chats if each["gen_ai.operation.name"] == "chat"]
+    assert [each.get("error.type") for each in chats] == ["capacity", None, None]
+    assert len(chats) == receipt.model_calls
+    assert sum(each["gen_ai.usage.input_tokens"] for each in chats) == receipt.usage.input_tokens == 350
+    assert sum(each["gen_ai.usage.output_tokens"] for each in chats) == receipt.usage.output_tokens
+    assert sum(Decimal(each["turnwire.cost_usd"]) for each in chats) == Decimal(receipt.cost.usd) > 0
+    assert "private" not in "".join(map(str, collector.spans))
+
+    spent = sum(point.as_double for point in collector.metrics["turnwire.cost"].sum.data_points)
+    assert spent == pytest.approx(float(receipt.cost.usd))
+    assert {"gen_ai.client.token.usage", "turnwire.tool.duration", "turnwire.runs"} <= set(collector.metrics)
+
+
+@pytest.fixture
+def in_memory():
+    spans, metrics, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
+    tracers.add_span_processor(SimpleSpanProcessor(spans))
+    return GenAiTelemetry(tracers, MeterProvider([metrics]), record_content=True), spans, metrics
+
+
+async def test_content_is_recorded_on_request_and_a_key_never_is(serve, model, in_memory):
+    telemetry, spans, _ = in_memory
+    key = "sk-0123456789abcdef0123456789"
+    provider = f'[providers.keyed]\nbase_url = "{model.base_url}"\napi_keys = ["{key}"]'
+    client = (await serve(provider, telemetry=telemetry)).client
+    model.script = [Call("calculator", {"expression": "6*7"}), Failure(401, f"Incorrect API key: {key}")]
+    await client.ask("what is six sevens", model="keyed:m", builtin_tools=["calculator"])
+    recorded = "".join(span.to_json() for span in spans.get_finished_spans())
+    assert all(each in recorded for each in ("six sevens", "6*7", "Incorrect API key"))
+    assert key not in recorded
+
+
+async def test_retries_and_dead_letters_are_counted(serve, model, in_memory):
+    telemetry, _, metrics = in_memory
+    client = (await serve("[retries]\ncapacity_waits = [0]", telemetry=telemetry)).client
+    model.script = [Failure(503), Failure(400)]
+    await until(await client.run("go"), "run_ended")
+    [scope] = metrics.get_metrics_data().resource_metrics[0].scope_metrics
+    counted = {metric.name: metric.data.data_points[0] for metric in scope.metrics}
+    for name, cause in (("turnwire.retries", "capacity"), ("turnwire.dead_letters", "invalid_request")):
+        assert (counted[name].value, counted[name].attributes) == (1, {"error.type": cause})
+
+
+async def test_a_refusal_keeps_its_details_under_tracing(serve, in_memory):
+    client = (await serve(telemetry=in_memory[0])).client
+    with pytest.raises(TurnwireError) as refused:
+        await client.run("go", session_id="nope")
+    assert (refused.value.reason, refused.value.field) == ("SESSION_NOT_FOUND", "session_id")
+
+
+def test_telemetry_is_off_unless_the_environment_asks(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        monkeypatch.delenv(name)
+    assert type(from_environment()) is Telemetry
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "carrier-pigeon")
+    with pytest.raises(ConfigError, match="'carrier-pigeon' is not installed"):
+        from_environment()
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    assert type(from_environment()) is Telemetry
