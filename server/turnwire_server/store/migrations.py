@@ -44,7 +44,12 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST,)
 
 async def migrate(database: Database) -> None:
     async def upgrade(connection: Connection) -> None:
+        text = " TEXT"
         if database.dialect == "postgresql":
+            # Ids must sort by their bytes, as in SQLite, whatever the database's locale.
+            text = ' TEXT COLLATE "C"'
+            if (await connection.execute("SHOW server_encoding"))[0][0] != "UTF8":
+                raise ConfigError("its encoding must be UTF8")
             # Replicas that start together take turns.
             await connection.execute("SELECT pg_advisory_xact_lock(hashtext('turnwire migrations'))")
         await connection.execute("CREATE TABLE IF NOT EXISTS turnwire_format (version INTEGER NOT NULL)")
@@ -56,7 +61,7 @@ async def migrate(database: Database) -> None:
             )
         for version, statements in enumerate(MIGRATIONS[found:], found + 1):
             for statement in statements:
-                await connection.execute(statement)
+                await connection.execute(statement.replace(" TEXT", text))
             await connection.execute("INSERT INTO turnwire_format VALUES ($1)", version)
 
     await database.transact(upgrade, bulky=True)

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, StoreUnavailable
@@ -12,17 +12,32 @@ from turnwire_server.store.database import Connection, Database
 from turnwire_server.store.migrations import migrate
 from turnwire_server.store.sqlite import SqliteDatabase
 
+if TYPE_CHECKING:
+    from turnwire_server.store.postgres import PostgresDatabase
+
 TIDY_SECONDS = 3600
 
 
 async def open_database(address: str) -> Database:
-    database = SqliteDatabase(Path(address))
+    is_url = "://" in address
+    database: Database = await connect_postgres(address) if is_url else SqliteDatabase(Path(address))
     try:
         await migrate(database)
     except (ConfigError, StoreUnavailable) as error:
         await database.close()
-        raise ConfigError(f"cannot open {address}: {error}") from None
+        # A URL may hold a password.
+        raise ConfigError(f"cannot open {'the PostgreSQL database' if is_url else address}: {error}") from None
     return database
+
+
+async def connect_postgres(url: str) -> "PostgresDatabase":
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise ConfigError("a database's URL must begin with postgresql://; for SQLite, give the path of a file")
+    try:
+        from turnwire_server.store.postgres import PostgresDatabase
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"PostgreSQL needs {error.name}; install Turnwire with its extra, `fleet`") from None
+    return await PostgresDatabase.connect(url)
 
 
 async def forget_old(database: Database, clock: Clock) -> NoReturn:

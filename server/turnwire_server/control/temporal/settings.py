@@ -1,0 +1,41 @@
+"""The config's `[temporal]`."""
+
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field, model_validator
+
+from turnwire_server.errors import ConfigError
+from turnwire_server.settings import FilePath, Secret, Settings
+
+if TYPE_CHECKING:
+    from turnwire_server.control.attempts import Attempts
+    from turnwire_server.control.scheduler import Scheduler
+    from turnwire_server.control.triggers import Triggers
+    from turnwire_server.store.journal import Journals
+
+
+class TemporalSettings(Settings):
+    address: str = Field("127.0.0.1:7233", pattern=r"^[\w.\-\[\]:]+:\d+$")
+    namespace: str = Field("default", min_length=1)
+    task_queue: str = Field("turnwire", min_length=1)
+    api_key: Secret | None = None
+    tls: bool = False
+    """An API key or any of the files below turns it on too."""
+    ca: FilePath | None = None
+    certificate: FilePath | None = None
+    private_key: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _key_goes_with_certificate(self) -> Self:
+        if (self.certificate is None) != (self.private_key is None):
+            raise ValueError("give certificate and private_key together")
+        return self
+
+    def scheduler(self, journals: "Journals", attempts: "Attempts", triggers: "Triggers") -> "Scheduler":
+        if journals.database.dialect != "postgresql":
+            raise ConfigError("[temporal] is for replicas, which share PostgreSQL; set db to a postgresql:// URL")
+        try:
+            from turnwire_server.control.temporal.scheduler import TemporalScheduler
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"[temporal] needs {error.name}; install Turnwire with its extra, `fleet`") from None
+        return TemporalScheduler(self, journals, attempts, triggers)
