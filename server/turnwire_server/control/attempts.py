@@ -129,6 +129,8 @@ class Attempts:
 
     def _lose_worker(self, why: str, tx: Transaction) -> None:
         wait = retries.wait_after_lost_worker(tx.run.setbacks, self._settings)
+        if wait is None:
+            why += f", and it has lost {self._settings.max_lost_workers} workers without making progress"
         _retry_or_give_up(tx, wait, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
 
 

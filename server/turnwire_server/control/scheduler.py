@@ -53,6 +53,8 @@ class LocalScheduler:
             self._launch(key, take_over=False)
         elif state == pb.RUN_STATE_AWAITING_RETRY:
             self._schedule_changed.set()
+        elif state in (pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER) and self._own is not None:
+            self._own.discard(key)
 
     async def check(self) -> None:
         """It needs nothing but the database."""
