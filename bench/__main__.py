@@ -1,0 +1,4 @@
+from bench import compare, scale
+
+compare.main()
+scale.main(())

@@ -1,0 +1,182 @@
+"""Memory and latency under strain: python -m bench.scale [NAME ...]"""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import count
+from statistics import quantiles
+from typing import TypeVar
+
+import uvloop
+
+from bench import rig
+from turnwire import Client, Tier, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Gate, Reply, Request, ScriptedModel
+
+Result = TypeVar("Result")
+
+
+def spread(seconds: Sequence[float]) -> str:
+    cuts = quantiles(seconds, n=100, method="inclusive")
+    return f"median {cuts[49] * 1000:.1f} ms, p99 {cuts[98] * 1000:.1f} ms, worst {max(seconds) * 1000:.1f} ms"
+
+
+async def meanwhile(work: Awaitable[object], sample: Callable[[], Awaitable[Result]]) -> list[Result]:
+    task, samples = asyncio.ensure_future(work), []
+    while not task.done():
+        samples.append(await sample())
+    await task
+    return samples
+
+
+async def peak_megabytes(server: rig.Turnwire, work: Awaitable[object]) -> float:
+    return max(await meanwhile(work, lambda: asyncio.sleep(0.05, server.megabytes())))
+
+
+def stamped(request: Request) -> Reply:
+    """A first token, and then silence. The token is preceded by nothing, so its time is now."""
+    STAMPS.append(time.perf_counter())
+    return Reply("first", hold=Gate())
+
+
+STAMPS: list[float] = []
+
+
+async def probe(client: Client) -> tuple[float, float, float]:
+    """Seconds from the first token to the client, from abort to run_ended, and for the whole run."""
+    began = time.perf_counter()
+    run = await client.run("go", model="probe:m")
+    async for event in run:
+        if event.HasField("text_delta"):
+            heard = time.perf_counter()
+            await run.abort()
+    return heard - STAMPS.pop(), time.perf_counter() - heard, time.perf_counter() - began
+
+
+async def concurrent() -> str:
+    with rig.model_server("--gap-ms", "20") as url, rig.folder() as home, rig.turnwire(home, bench=url) as server:
+        async with Client(server.address) as client:
+            began, work = time.perf_counter(), asyncio.ensure_future(rig.converse(client, 1000, 1000))
+            peak, seconds = await peak_megabytes(server, work), time.perf_counter() - began
+            return (
+                f"1,000 paced runs at once: {work.result()[0]} steps in {seconds:.0f} s, no error, peak {peak:.0f} MB"
+            )
+
+
+async def waiting() -> str:
+    gated, slots = tool(rig.lookup, tier=Tier.ALWAYS_CONFIRM), asyncio.Semaphore(16)
+    with rig.model_server() as url, rig.folder() as home, rig.turnwire(home, bench=url) as server:
+        async with Client(server.address) as client:
+
+            async def suspend() -> None:
+                async with slots:
+                    assert (await client.ask("go", model="bench:bench", toolsets=["gated"])).pending_approvals
+
+            async with client.host("gated", [gated]):
+                await suspend()
+                before = server.megabytes()
+                await asyncio.gather(*(suspend() for _ in range(10_000)))
+                return f"10,000 runs waiting for approval: {server.megabytes() - before:+.0f} MB"
+
+
+async def latency() -> str:
+    with ScriptedModel(stamped) as model, rig.folder() as home, rig.turnwire(home, probe=model.base_url) as server:
+        async with Client(server.address) as client:
+            await probe(client)
+            tokens, aborts, _ = zip(*[await probe(client) for _ in range(500)], strict=True)
+            return f"first token to client: {spread(tokens)}\nabort to run_ended: {spread(aborts)}"
+
+
+async def history() -> str:
+    with (
+        rig.model_server("--steps", "21") as short,
+        rig.model_server("--steps", "1052") as long,
+        rig.folder() as home,
+        rig.turnwire(home, bench=short, long=long) as server,
+    ):
+        marks: dict[str, float] = {}
+
+        async def lookup(key: str) -> str:
+            if key in ("k950", "k1050"):
+                marks[key] = server.cpu_seconds()
+            return await rig.lookup(key)
+
+        async with Client(server.address) as client:
+            await rig.converse(client, 1, 1)
+            before = server.cpu_seconds()
+            steps, _ = await rig.converse(client, 20, 1)
+            early = (server.cpu_seconds() - before) / steps * 1000
+            await (await client.run("go", model="long:bench", tools=[lookup], max_steps=2000)).result()
+            late = (marks["k1050"] - marks["k950"]) / 100 * 1000
+            return (
+                f"server CPU for a step: {early:.2f} ms at step 10, {late:.2f} ms at step 1,000 ({late / early:.1f}x)"
+            )
+
+
+async def opening() -> str:
+    sums = count()
+
+    def busy(request: Request) -> Reply | str:
+        if not request.tools or request.tools_forbidden:
+            return "Done."
+        return Reply(calls=[Call("calculator", {"expression": f"{next(sums)}+1"}) for _ in range(100)])
+
+    with ScriptedModel(busy) as model, ScriptedModel(stamped) as probed, rig.folder() as home:
+        with rig.turnwire(home, 128_000, busy=model.base_url) as server:
+            async with Client(server.address) as client:
+                run = await client.run("go", model="busy:m", builtin_tools=["calculator"], max_steps=330)
+                await run.result()
+                events = (await client.get_session(run.session_id)).last_sequence
+        model.requests.clear()
+        with (
+            rig.model_server("--steps", "1") as url,
+            rig.turnwire(home, 128_000, bench=url, probe=probed.base_url) as server,
+        ):
+            async with Client(server.address) as client:
+                quiet = [(await probe(client))[2] for _ in range(50)][1:]
+                began, again = time.perf_counter(), client.ask("again", model="bench:bench", session_id=run.session_id)
+                during = [each[2] for each in await meanwhile(again, lambda: probe(client))]
+                took = f"a run in a session of {events:,} events, after a restart: {time.perf_counter() - began:.1f} s"
+                return f"{took}\n  other runs meanwhile: {spread(during)}\n  and before: {spread(quiet)}"
+
+
+async def stalled() -> str:
+    return "\n".join([await _with_stalled_readers(0), await _with_stalled_readers(20)])
+
+
+async def _with_stalled_readers(readers: int) -> str:
+    """A run streams about 30 MB to readers that read none of it."""
+    with (
+        rig.model_server("--steps", "2", "--deltas", "20000") as url,
+        ScriptedModel(stamped) as probed,
+        rig.folder() as home,
+        rig.turnwire(home, 100_000, bench=url, probe=probed.base_url) as server,
+    ):
+        async with Client(server.address) as client, Client(server.address) as deaf:
+            session_id = (await client.ask("go", model="bench:bench", tools=[rig.lookup])).session_id
+            streams = [deaf.stubs.agent.Watch(pb.WatchRequest(session_id=session_id)) for _ in range(readers)]
+
+            async def flood() -> None:
+                for _ in range(100):
+                    await client.ask("more", model="bench:bench", tools=[rig.lookup], session_id=session_id)
+
+            await flood()
+            work = asyncio.ensure_future(meanwhile(flood(), lambda: probe(client)))
+            peak = await peak_megabytes(server, work)
+            for stream in streams:
+                stream.cancel()
+            return f"{readers:2} stalled readers: peak {peak:.0f} MB; other runs {spread([each[2] for each in work.result()])}"
+
+
+MEASURES = {each.__name__: each for each in (concurrent, waiting, latency, history, opening, stalled)}
+
+
+def main(names: Sequence[str]) -> None:
+    for name in names or MEASURES:
+        print(uvloop.run(MEASURES[name]()), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
