@@ -84,7 +84,7 @@ class Server:
         changes: dict[str, object] = {"db": str(db or config.db), "listen": listen or config.listen}
         if self.token is not None:
             only = PrincipalSettings(scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
-            changes |= {"listen": "127.0.0.1:0", "tls": None, "principals": {LOCAL.principal: only}}
+            changes |= {"listen": "127.0.0.1:0", "tls": None, "temporal": None, "principals": {LOCAL.principal: only}}
         self._config = config = config.model_copy(update=changes)
         if not (is_loopback(config.listen) or config.principals or (config.tls and config.tls.client_ca) or insecure):
             raise ConfigError(
@@ -141,7 +141,11 @@ class Server:
         planner: Planner = Planner(config, Binder(database, hosts, mcp, config.mcp_servers), database, services)
         admission = Admission(journals, planner, attempts)
         triggers = Triggers(admission, self._workflows)
-        scheduler = LocalScheduler(journals, attempts, own_runs_only=self._embedded)
+        scheduler = (
+            config.temporal.scheduler(journals, attempts, triggers)
+            if config.temporal
+            else LocalScheduler(journals, attempts, own_runs_only=self._embedded)
+        )
         journals.observers.append(Reactions(scheduler, delegation, journals.log, services, writes))
         servicers = [
             AgentService(admission, chores, timeouts.disconnect),
@@ -161,7 +165,8 @@ class Server:
         if not self._embedded:
             chores.spawn(self._watch_health(listener, journals, scheduler))
             chores.spawn(forget_old(database, clock))
-            cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
+            if not config.temporal:
+                cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
             chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))
 
     async def _drain(

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.control import agents, workflow_files
 from turnwire_server.control.settings import Policies
+from turnwire_server.control.temporal.settings import TemporalSettings
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.rpc.auth import PrincipalSettings, TlsSettings
@@ -30,6 +31,7 @@ class Config(Policies):
     mcp_servers: dict[str, McpServerSettings] = Field(default_factory=dict)
     principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
     tls: TlsSettings | None = None
+    temporal: TemporalSettings | None = None
     timeouts: Timeouts = Timeouts()
     compaction: CompactionSettings = CompactionSettings()
 

@@ -111,7 +111,9 @@ class Agent(_message.Message):
 
     @_builtins.property
     def toolsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Toolsets registered through ToolService.Host. Their hooks apply to every call of the run."""
+        """Toolsets registered through ToolService.Host. Their hooks apply to every call of the run.
+        To a named agent you can add only those that you host.
+        """
 
     @_builtins.property
     def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -176,7 +176,7 @@ class AskResponse(_message.Message):
 
     @_builtins.property
     def pending_approvals(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.Approval]:
-        """What it waits for."""
+        """What it waits for: as many as fit in 2 MiB."""
 
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Message]:

@@ -150,7 +150,7 @@ class Start(_message.Message):
     user_key: _builtins.str
     """For a new session: whose memory and earlier sessions it may use."""
     title: _builtins.str
-    """For a new session: its title. The default is the start of its input."""
+    """For a new session: its title. Up to 1 KiB; the default is the start of its input."""
     merge_deltas_ms: _builtins.int
     """How long deltas after a reply's first may be held and merged. The default is 50; at most 1000."""
     @_builtins.property

@@ -377,7 +377,7 @@ class ForkSessionRequest(_message.Message):
     through_sequence: _builtins.int
     """Copy up to this event, which must not lie inside a step. 0 means the last finished step."""
     title: _builtins.str
-    """The copy's title. The default is the original's."""
+    """The copy's title. Up to 1 KiB; the default is the original's."""
     def __init__(
         self,
         *,

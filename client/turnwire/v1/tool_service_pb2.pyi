@@ -689,7 +689,7 @@ class InvokeResponse(_message.Message):
 
     @_builtins.property
     def pending_approvals(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.Approval]:
-        """What it waits for."""
+        """What it waits for: as many as fit in 2 MiB."""
 
     def __init__(
         self,

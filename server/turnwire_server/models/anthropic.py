@@ -111,7 +111,7 @@ class Messages(Adapter):
         fields = {
             "max_tokens": limit,
             "system": system or None,
-            "temperature": self.temperature(request),
+            "temperature": None if (asked := self.temperature(request)) is None else min(asked, 1),
             **self.tool_fields(request, {"type": "none"}, self.quirks.tool_choice_none is not False),
             **self._thinking(request, limit),
         }

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.session import receipt
+from turnwire_server.session import receipt, tiers
 from turnwire_server.session.content import clip
 from turnwire_server.session.fold import CHANGE_APPROACH
 from turnwire_server.session.record_pb2 import Record
@@ -172,7 +172,7 @@ def end_run(tx: Transaction, ending: Ending) -> None:
 
 def give_receipt(tx: Transaction, run: Run, ending: Ending) -> None:
     reason, failure, output_json = ending
-    available = (tool.definition.name for tool in run.plan.tools if not tool.disallowed)
+    available = (tool.name for tool in tiers.offered(run.plan))
     final = receipt.finish(run.receipt, available, tx.now - (run.started_at or tx.now))
     final.stop_reason = reason
     if failure is not None:

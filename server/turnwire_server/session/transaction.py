@@ -33,6 +33,8 @@ class Clearance(NamedTuple):
     debits: tuple[Debit, ...]
     spend: bool
     """False only checks that there is room, before anyone is asked to approve."""
+    origin_name: str = ""
+    """An MCP tool's own name, if it was renamed."""
 
 
 class Denial(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
+from turnwire_server.store.bus import Bus
+
 Row = Sequence[Any]
 Result = TypeVar("Result")
 
@@ -19,6 +21,8 @@ class Database(Protocol):
     """Every method raises `StoreUnavailable` when the database fails."""
 
     dialect: Literal["sqlite", "postgresql"]
+    bus: Bus | None
+    """To the other replicas, if this kind of database can carry one."""
 
     async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
         """Run `work` atomically, and return once it is on disk. An exception from it undoes it.

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.store.bus import Bus
 from turnwire_server.store.database import Connection, Result, Row
 
 LOCK_WAIT_SECONDS = 10
@@ -52,6 +53,7 @@ class _Job(NamedTuple):
 
 class SqliteDatabase:
     dialect: Literal["sqlite", "postgresql"] = "sqlite"
+    bus: Bus | None = None
 
     def __init__(self, path: Path) -> None:
         self._path = path

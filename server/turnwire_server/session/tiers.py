@@ -1,0 +1,20 @@
+"""How tiers rank, and which of its tools a run is offered."""
+
+from turnwire import v1 as pb
+from turnwire_server.session.record_pb2 import Plan
+
+BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
+
+
+def risk(tier: pb.Tier.ValueType) -> int:
+    return BY_RISK.index(tier)
+
+
+def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
+    return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
+
+
+def offered(plan: Plan) -> list[pb.ToolDefinition]:
+    return [
+        each.definition for each in plan.tools if not (each.disallowed or above_ceiling(plan.agent, each.definition))
+    ]
