@@ -71,7 +71,8 @@ def _message_added(state: SessionState, record: Record) -> None:
         return
     state.history.append(message)
     state.awaits_model = message.role != pb.ROLE_ASSISTANT
-    state.late_results.pop(record.call_id, None)
+    if record.call_id:
+        del state.late_results[record.call_id], state.unknown_plans[record.call_id]
     if message.label == "context":
         state.context_note = text_of(message.content)
 
@@ -245,6 +246,7 @@ def _tool_ended(state: SessionState, run: Run, record: Record) -> None:
     run.setbacks.clear()
     if status == pb.TOOL_STATUS_UNKNOWN:
         state.guarded_tools.add(result.tool_name)
+        state.unknown_plans[call.id] = run.plan
         if call.returned:
             state.late_results[call.id] = LateResult(call.started, call.returned)
         else:

@@ -162,6 +162,8 @@ class SessionState:
     """Their last outcome is unknown, so their next call needs approval."""
     unanswered: dict[str, pb.ToolStarted] = field(default_factory=dict)
     """Calls that ended unknown, by the token under which a result may still come."""
+    unknown_plans: dict[str, Plan] = field(default_factory=dict)
+    """By call id: the plan of the run that left it unknown, whose hooks a late result must pass."""
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
 
