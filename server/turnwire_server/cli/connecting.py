@@ -41,8 +41,19 @@ class Target:
     db: Annotated[str | None, Parameter(group=_LOCAL, metavar="PATH|URL")] = None
     """The database. The default is the config's."""
 
+    def flags(self) -> list[str]:
+        """For a command that we suggest. They leave out what may be secret: the token, and a database's URL."""
+        given = {"--server": self.server, "--config": self.config, "--db": self.db and _without_url(self.db)}
+        given |= {"--tls-ca": self.tls_ca, "--tls-cert": self.tls_cert, "--tls-key": self.tls_key}
+        return [str(part) for pair in given.items() if pair[1] for part in pair] + ["--tls"] * self.tls
+
+
+def _without_url(db: str) -> str:
+    return "URL" if "://" in db else db
+
 
 EMBEDDED = Target()
+UNSERVED = "The run goes on once `turnwire serve` is running on this database."
 McpConfig = Annotated[Path | None, Parameter(group=_LOCAL, help="An `mcpServers` JSON file.")]
 
 

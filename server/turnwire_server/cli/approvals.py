@@ -1,0 +1,58 @@
+"""`turnwire approvals`."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from turnwire_server.cli import wording
+from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
+from turnwire_server.cli.listing import Json
+from turnwire_server.cli.terminal import note, show, show_json
+
+app = App(name="approvals")
+Reason = Annotated[str | None, Parameter(help="For the audit log. The model sees the reason for a denial.")]
+
+
+@app.default
+@app.command(name="list")
+async def list_approvals(
+    *, session: Annotated[str | None, Parameter(metavar="ID")] = None, json: Json = False, target: Target = EMBEDDED
+) -> None:
+    """List the calls that wait, newest first. This is the default.
+
+    Parameters
+    ----------
+    session
+        Only this session's.
+    """
+    async with connect(target) as client:
+        pending = [approval async for approval in client.list_approvals(session or "")]
+    if json:
+        for approval in pending:
+            show_json(approval)
+    elif pending:
+        show("\n\n".join(f"{wording.approval(each)}\n  {'run':<10} {each.run_id}" for each in pending))
+    else:
+        note("Nothing waits for approval.")
+
+
+@app.command
+async def approve(approval: str, /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
+    """Let a call run, once, with exactly the arguments shown."""
+    async with connect(target) as client:
+        await client.approve(approval, reason or "")
+    _confirm(f"approved {approval}", target)
+
+
+@app.command
+async def deny(approval: str, /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
+    """Refuse a call. The run goes on without it."""
+    async with connect(target) as client:
+        await client.deny(approval, reason or "")
+    _confirm(f"denied {approval}", target)
+
+
+def _confirm(done: str, target: Target) -> None:
+    show(done)
+    if not target.server:
+        note(UNSERVED)

@@ -1,0 +1,142 @@
+"""`turnwire chat` on a terminal. The prompt stays open under the output, so that typing can steer."""
+
+import asyncio
+import shutil
+from dataclasses import replace
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.utils import get_cwidth
+
+from turnwire import Client, Run, TurnwireError
+from turnwire import v1 as pb
+from turnwire_server.cli.following import abandon, abort, decision, events_of, on_stop_signals, question
+from turnwire_server.cli.starting import AgentFlags
+from turnwire_server.cli.terminal import Exit, complain, note, safe, show
+from turnwire_server.cli.views import LiveView
+
+
+class _CtrlC(Exception):
+    """KeyboardInterrupt would stop the event loop."""
+
+
+class Conversation:
+    def __init__(self, client: Client, flags: AgentFlags) -> None:
+        self._client, self._flags = client, flags
+        self._prompt: PromptSession[str] = PromptSession(interrupt_exception=_CtrlC)
+        self._view = _AbovePrompt()
+        self._run: Run | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._pending: dict[str, pb.Approval] = {}
+        self._begun = False
+
+    async def hold(self) -> Exit:
+        note("Type while the agent works to steer it. Ctrl-C aborts a run. Ctrl-D or /exit leaves.")
+        with patch_stdout(raw=True):
+            talking = asyncio.create_task(self._talk())
+            with on_stop_signals(talking.cancel):
+                await asyncio.wait([talking])
+            if self._run:
+                await abandon(self._run, "the chat was closed")
+            if self._watching:
+                self._watching.cancel()
+        if self._flags.session:
+            note(f"To go on later, add --session {self._flags.session}")
+        return Exit.INTERRUPTED if talking.cancelled() else talking.result()
+
+    async def _talk(self) -> Exit:
+        while True:
+            try:
+                try:
+                    line = await self._prompt.prompt_async(self._label, handle_sigint=False)
+                except _CtrlC:
+                    if self._run:
+                        await abort(self._run, "interrupted")
+                    else:
+                        note("Ctrl-D or /exit leaves.")
+                    continue
+                if line.strip() == "/exit":
+                    return Exit.OK
+                if line.strip():
+                    await self._say(line.encode(errors="replace").decode())
+            except EOFError:
+                return Exit.OK
+            except TurnwireError as error:
+                if not self._begun:  # A wrong flag would spoil every later turn too.
+                    raise
+                complain(error.message)
+
+    async def _say(self, line: str) -> None:
+        if run := self._run:
+            approval = next(iter(self._pending.values()), None)
+            if approval and (deciding := decision(run, approval, line)):
+                await deciding
+                self._pending.pop(approval.approval_id, None)
+                return
+            try:
+                await run.steer(line)
+                return
+            except TurnwireError as error:
+                if error.reason != "RUN_ENDED":
+                    raise
+        if self._watching:
+            await self._watching
+        self._run = await self._flags.start(self._client, line)
+        self._flags, self._begun = replace(self._flags, session=self._run.session_id), True
+        self._watching = asyncio.create_task(self._watch(self._run))
+
+    async def _watch(self, run: Run) -> None:
+        try:
+            async for event in events_of(self._client, run):
+                if event.HasField("approval_requested"):
+                    self._pending[event.approval_requested.approval_id] = event.approval_requested
+                self._pending.pop(event.approval_decided.approval_id, None)
+                if not event.HasField("input_queued"):  # It is on the screen as it was typed.
+                    self._view.show(event)
+                self._prompt.app.invalidate()
+        except TurnwireError as error:
+            self._view.tell(f"turnwire: {error.message}", "red")
+        finally:
+            self._run, self._pending = None, {}
+            self._prompt.app.invalidate()
+
+    def _label(self) -> StyleAndTextTuples:
+        if approval := next(iter(self._pending.values()), None):
+            label = question(approval)
+        else:
+            label = "steer> " if self._run else "> "
+        unfinished = "" if self._prompt.app.is_done else self._view.unfinished
+        return [("", unfinished and f"{unfinished}\n"), ("bold", label)]
+
+
+class _AbovePrompt(LiveView):
+    """Only whole lines can be printed above a prompt, so the line being written is shown as a part of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unfinished = ""
+
+    def write(self, text: str) -> None:
+        *lines, rest = (self.unfinished + safe(text)).expandtabs(4).split("\n")
+        width = max(shutil.get_terminal_size().columns - 1, 2)
+        for line in lines:
+            show(_print_full_rows(line, width))
+        self.unfinished = _print_full_rows(rest, width)
+
+    def finish_line(self) -> None:
+        if self.unfinished:
+            self.write("\n")
+
+
+def _print_full_rows(line: str, width: int) -> str:
+    """Breaks at spaces where it can, and returns what is left."""
+    while True:
+        fitting = min(len(line), width)
+        while get_cwidth(line[:fitting]) > width:
+            fitting -= 1
+        if fitting == len(line):
+            return line
+        cut = line.rfind(" ", 0, fitting) + 1 or fitting
+        show(line[:cut])
+        line = line[cut:]

@@ -1,0 +1,125 @@
+"""`turnwire demo`: a refund agent, from prompt to receipt."""
+
+import asyncio
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from turnwire import Client, Tier, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Reply, Request, ScriptedModel
+from turnwire_server.cli import wording
+from turnwire_server.cli.connecting import embedded, load
+from turnwire_server.cli.terminal import Exit, Style, show
+from turnwire_server.cli.views import LiveView
+from turnwire_server.errors import ConfigError
+
+PROMPT = "Look up order 7."
+STEER = "It arrived broken. Refund 4250 cents on order 7."
+MAX_STEPS = 6
+SECONDS_PER_CHUNK = 0.03
+
+
+async def demo(
+    *, model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None, config: Path | None = None
+) -> Exit:
+    """See a whole run in a few seconds, with no key and no set-up.
+
+    Parameters
+    ----------
+    model
+        A real model to use in place of the scripted one.
+    config
+        A config that has this model's provider.
+    """
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="turnwire-demo-")))
+        if model:
+            about = f"The model is {model}."
+        elif config:
+            raise ConfigError("--config is for finding a real model, so it needs --model")
+        else:
+            about = "The model is scripted, so no key is needed. For a real one, add --model PROVIDER:NAME."
+            model, config = "scripted:demo", folder / "turnwire.toml"
+            config.write_text(stack.enter_context(ScriptedModel(_script)).config(), encoding="utf-8")
+        # Only the models: the demo must not set off a user's plugins, rules or scheduler.
+        given = load(config)
+        settings = type(given)(providers=given.providers, models=given.models)
+        async with embedded(settings, folder / "turnwire.db") as client:
+            return await _refund_an_order(client, model, about)
+
+
+async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
+    steered = asyncio.Event()
+    paid: list[int] = []
+
+    @tool(tier=Tier.READ_ONLY, intent=False)
+    async def look_up_order(order_id: int) -> str:
+        """Get an order's item and price."""
+        await steered.wait()  # Holds the step open, so that the steer lands in mid-run however fast the model is.
+        return "A blue teapot, 4250 cents, delivered." if order_id == 7 else "There is no such order."
+
+    def dry_run(order_id: int, cents: int) -> str:
+        return f"${cents / 100:.2f} would go back to the card that paid for order {order_id}."
+
+    @tool(tier=Tier.ALWAYS_CONFIRM, preview=dry_run, intent=False)
+    async def refund(order_id: int, cents: int) -> str:
+        """Refund an order."""
+        paid.append(cents)
+        return f"Refunded {cents} cents on order {order_id}."
+
+    run = await client.run(
+        PROMPT, model=model, tools=[look_up_order, refund], interrupt_mode="wait", max_steps=MAX_STEPS
+    )
+    show("Turnwire demo", "bold")
+    show("A real gRPC server is running on a temporary database. The tools live in its client.")
+    show(about)
+    show(f"\n> {PROMPT}", "bold")
+    view = _OnStdout()
+    async for event in run:
+        view.show(event)
+        if event.HasField("tool_dispatched") and not steered.is_set():
+            view.explain("While the tool runs, the user has more to say, and steers the run.")
+            await run.steer(STEER)
+            steered.set()
+        elif event.HasField("run_suspended"):
+            view.explain("The run now waits on disk, and would outlive a restart. The demo approves for you.")
+            for approval_id in event.run_suspended.approval_ids:
+                await run.approve(approval_id)
+    receipt = (await run.result()).receipt
+    if receipt.stop_reason != pb.STOP_REASON_COMPLETED:
+        return Exit.FAILED
+    if not paid:
+        view.explain("This model never called the refund tool, so there was nothing to approve.")
+    show('\nNext: turnwire run "What is 17 times 23?" --tools calculator --model PROVIDER:NAME')
+    return Exit.OK
+
+
+class _OnStdout(LiveView):
+    def tell(self, text: str, style: Style = "dim") -> None:
+        self.finish_line()
+        show(text, style)
+
+    def explain(self, text: str) -> None:
+        self.tell(f"\n# {text}")
+
+    def end(self, receipt: pb.Receipt) -> None:
+        self.tell("\nReceipt", "bold")
+        outcome, style = wording.outcome(receipt)
+        show(f"  {outcome}", style)
+        show(f"  {wording.spending(receipt)}")
+        show(f"  tools used: {', '.join(receipt.coverage.tools_invoked) or 'none'}")
+
+
+def _script(request: Request) -> Reply:
+    """Each answer rests on what the server really sent."""
+    if not request.results:
+        text, calls = "Let me find that order.", [Call("look_up_order", {"order_id": 7})]
+    elif STEER in request.last_text:
+        text, calls = "I am sorry about the teapot. I will refund it.", [Call("refund", {"order_id": 7, "cents": 4250})]
+    else:
+        text, calls = f"{request.results[-1]} Is there anything else that I can do?", []
+    return Reply(text, calls, delay=SECONDS_PER_CHUNK)

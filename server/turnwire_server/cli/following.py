@@ -1,0 +1,174 @@
+"""Stays with a run until it ends: shows it, asks about its approvals, and aborts it on Ctrl-C."""
+
+import asyncio
+import os
+import re
+import shlex
+import signal
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from turnwire import Client, Run, TurnwireError
+from turnwire import v1 as pb
+from turnwire_server.cli.connecting import Target
+from turnwire_server.cli.terminal import Exit, complain, note, one_line
+from turnwire_server.cli.views import View, view_for_stdout
+
+ABORT_SECONDS = 10
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_DENIAL = re.compile(r"no?(?:[\s,.:]+(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+async def follow(client: Client, run: Run, target: Target, *, json: bool = False) -> Exit:
+    code = await Follower(client, run, target, view_for_stdout(json=json)).until_ended()
+    note(f"session {run.session_id} · run {run.run_id}")
+    return code
+
+
+async def events_of(client: Client, run: Run) -> AsyncIterator[pb.Event]:
+    """With the text of a very long reply fetched and put back."""
+    async for event in run:
+        for block in event.message_added.content if event.message_added.role == pb.ROLE_ASSISTANT else ():
+            if block.blob.media_type == "text/plain":
+                block.text = (await client.blob(run.session_id, block.blob)).decode()
+        yield event
+
+
+def question(approval: pb.Approval) -> str:
+    return f"Allow {one_line(f'{approval.tool_name} {approval.arguments_json}', 50)}? [y/n] "
+
+
+def decision(run: Run, approval: pb.Approval, answer: str) -> Awaitable[pb.Ack] | None:
+    """For "y", "yes", "n" and "no". What follows a no is the reason."""
+    if answer.strip().lower() in ("y", "yes"):
+        return run.approve(approval.approval_id)
+    denial = _DENIAL.fullmatch(answer.strip())
+    return run.deny(approval.approval_id, denial[1] or "") if denial else None
+
+
+async def abort(run: Run, reason: str) -> None:
+    try:
+        await run.abort(reason)
+    except TurnwireError as error:
+        if error.reason != "RUN_ENDED":
+            raise
+
+
+async def abandon(run: Run, reason: str) -> None:
+    """Aborts a run that nobody watches any more. Left live, it would keep its session busy."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(ABORT_SECONDS):
+            await abort(run, reason)
+            await run.result()
+
+
+@contextmanager
+def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    heeded = [each for each in STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN or each == signal.SIGINT]
+    before = {each: signal.signal(each, lambda *_: loop.call_soon_threadsafe(handler)) for each in heeded}
+    try:
+        yield
+    finally:
+        for each, previous in before.items():
+            signal.signal(each, previous)
+
+
+class Follower:
+    def __init__(self, client: Client, run: Run, target: Target, view: View) -> None:
+        self._client, self._run, self._target, self._view = client, run, target, view
+        self._tasks = asyncio.TaskGroup()
+        self._patience = asyncio.timeout(None)
+        self._asking: asyncio.Task[None] | None = None
+        self._pending: dict[str, pb.Approval] = {}
+        self._interrupted = False
+
+    async def until_ended(self) -> Exit:
+        try:
+            async with self._patience, self._tasks:
+                with on_stop_signals(self._interrupt):
+                    return await self._watch()
+        except TimeoutError:
+            complain(f"left run {self._run.run_id} before it had ended")
+            return Exit.INTERRUPTED
+
+    async def _watch(self) -> Exit:
+        try:
+            async for event in events_of(self._client, self._run):
+                if not self._take(event):
+                    return Exit.AWAITING_APPROVAL
+        except OSError:
+            await abandon(self._run, "the command's output was closed")
+            raise
+        finally:
+            self._stop_asking()
+        if (await self._run.result()).receipt.stop_reason == pb.STOP_REASON_COMPLETED:
+            return Exit.OK
+        return Exit.INTERRUPTED if self._interrupted else Exit.FAILED
+
+    def _take(self, event: pb.Event) -> bool:
+        """False if the run now waits for a decision that nobody here can give."""
+        if event.HasField("approval_decided"):
+            self._pending.pop(event.approval_decided.approval_id, None)
+            self._stop_asking()
+        self._view.show(event)
+        if event.HasField("approval_requested"):
+            self._pending[event.approval_requested.approval_id] = event.approval_requested
+        elif event.HasField("run_suspended") and self._pending and not self._interrupted:
+            if not (os.name == "posix" and os.isatty(0) and sys.stderr.isatty()):
+                self._say_how_to_decide()
+                return False
+            # After each decision the run goes on, and is suspended again if others are left.
+            self._stop_asking()
+            self._asking = self._tasks.create_task(self._ask(next(iter(self._pending.values()))))
+        return True
+
+    def _interrupt(self) -> None:
+        if not self._interrupted:
+            self._interrupted = True
+            self._stop_asking()
+            self._tasks.create_task(abort(self._run, "interrupted"))
+            with suppress(OSError):
+                self._view.tell("aborting; Ctrl-C again leaves without waiting", "yellow")
+        elif not self._patience.expired():
+            self._patience.reschedule(0)
+
+    async def _ask(self, approval: pb.Approval) -> None:
+        sending = None
+        while sending is None:
+            sending = decision(self._run, approval, await _read_answer(question(approval)))
+        self._asking = None
+        try:
+            await sending
+        except TurnwireError as error:
+            if error.reason != "APPROVAL_SETTLED":
+                raise
+
+    def _stop_asking(self) -> None:
+        if self._asking:
+            self._asking.cancel()
+            self._asking = None
+            with suppress(OSError):
+                note()
+
+    def _say_how_to_decide(self) -> None:
+        flags = self._target.flags()
+        note("The run waits for approval, and there is no terminal to ask on. Decide with:", "plain")
+        for approval_id in self._pending:
+            for verb in ("approve", "deny"):
+                note(f"  {shlex.join(['turnwire', 'approvals', verb, approval_id, *flags])}", "plain")
+
+
+async def _read_answer(prompt: str) -> str:
+    import termios
+
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    termios.tcflush(0, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
+    note(prompt, "bold", end="")
+    loop.add_reader(0, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(0)
+    return os.read(0, 4096).decode(errors="replace") or "no"

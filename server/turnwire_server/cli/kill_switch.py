@@ -1,0 +1,48 @@
+"""`turnwire kill-switch`."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.listing import Json
+from turnwire_server.cli.terminal import note, show, show_json, show_table
+from turnwire_server.errors import ConfigError
+
+app = App(name="kill-switch")
+Pattern = Annotated[str, Parameter(help="Tool names, with `*` and `?`. Quote it.")]
+Reason = Annotated[str | None, Parameter(help="For the audit log and the model.")]
+
+
+@app.default
+@app.command(name="list")
+async def list_switches(*, json: Json = False, target: Target = EMBEDDED) -> None:
+    """List the switches that are engaged. This is the default."""
+    async with connect(target) as client:
+        switches = await client.list_kill_switches()
+    if json:
+        for switch in switches:
+            show_json(switch)
+    elif switches:
+        show_table(["BLOCKED TOOLS", "REASON"], [(switch.tool_pattern, switch.reason) for switch in switches])
+    else:
+        note("No kill switch is engaged.")
+
+
+@app.command
+async def engage(pattern: Pattern = "*", /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
+    """Block calls of these tools, on every server. Calls that are running go on."""
+    async with connect(target) as client:
+        await client.set_kill_switch(pattern, reason=reason or "")
+    show(f"engaged: calls of {pattern} are blocked")
+
+
+@app.command
+async def release(pattern: Pattern = "*", /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
+    """Remove the switch that has exactly this pattern."""
+    async with connect(target) as client:
+        engaged = [switch.tool_pattern for switch in await client.list_kill_switches()]
+        if pattern not in engaged:
+            raise ConfigError(f"no switch has the pattern {pattern!r}; engaged: {', '.join(engaged) or 'none'}")
+        await client.set_kill_switch(pattern, engaged=False, reason=reason or "")
+    show(f"released {pattern}")

@@ -1,0 +1,62 @@
+"""`turnwire run`."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Literal
+
+from turnwire import Image
+from turnwire_server.cli.connecting import EMBEDDED, Target
+from turnwire_server.cli.following import follow
+from turnwire_server.cli.starting import DEFAULT_AGENT, AgentFlags
+from turnwire_server.cli.terminal import Exit
+from turnwire_server.errors import ConfigError
+
+MAX_INPUT_BYTES = 32 << 20
+
+
+def run(
+    prompt: str | None = None,
+    /,
+    *,
+    flags: AgentFlags = DEFAULT_AGENT,
+    image: list[Path] | None = None,
+    on_busy: Literal["reject", "steer", "queue", "interrupt"] = "reject",
+    json: bool = False,
+    target: Target = EMBEDDED,
+) -> Exit:
+    """Run an agent on one prompt.
+
+    Parameters
+    ----------
+    prompt
+        What to ask, or `-` to read it from stdin. With none, `--session` continues a paused run.
+    image
+        A PNG, JPEG, GIF or WebP file to send with it. Repeat it for more.
+    on_busy
+        What to do if the session has a live run.
+    json
+        Print one event a line, in protobuf JSON.
+    """
+    if prompt is None and not (flags.session or image):
+        raise ConfigError('give a prompt, as in `turnwire run "What is 6 times 7?"`, or `-` to read it from stdin')
+    # Before there is an event loop, so that Ctrl-C interrupts the reading.
+    text = decoded(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)) if prompt == "-" else prompt
+    if text is not None and not text.strip():
+        raise ConfigError("the prompt is empty")
+    content: list[str | Image] = [*([text] if text else []), *map(Image.from_file, image or ())]
+
+    async def start_and_follow() -> Exit:
+        async with flags.connect(target) as client:
+            return await follow(client, await flags.start(client, content, on_busy=on_busy), target, json=json)
+
+    return asyncio.run(start_and_follow())
+
+
+def decoded(stdin: bytes) -> str:
+    if len(stdin) > MAX_INPUT_BYTES:
+        raise ConfigError(f"stdin is over the limit of {MAX_INPUT_BYTES >> 20} MiB")
+    try:
+        return stdin.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise ConfigError("stdin is not UTF-8 text") from None

@@ -1,0 +1,155 @@
+"""`turnwire runs`."""
+
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+from turnwire import v1 as pb
+from turnwire_server.cli import wording
+from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, McpConfig, Target, connect
+from turnwire_server.cli.following import follow
+from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
+from turnwire_server.cli.terminal import Exit, one_line, show, show_json
+
+app = App(name="runs")
+State = Literal["queued", "ready", "running", "awaiting_approval", "awaiting_retry", "ended", "dead_letter"]
+
+
+@app.default
+@app.command(name="list")
+async def list_runs(
+    *,
+    state: State | None = None,
+    session: Annotated[str | None, Parameter(metavar="ID")] = None,
+    limit: Limit = LIMIT,
+    json: Json = False,
+    target: Target = EMBEDDED,
+) -> None:
+    """List runs, newest first. This is the default.
+
+    Parameters
+    ----------
+    state
+        Only the runs in this state.
+    session
+        Only this session's.
+    """
+    wanted = pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}")
+    async with connect(target) as client:
+        await show_list(
+            client.list_runs(session or "", state=wanted),
+            {
+                "RUN": lambda run: run.run_id,
+                "BEGAN": lambda run: wording.when(run.create_time),
+                "STATE": _standing,
+                "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
+            },
+            json=json,
+            limit=limit,
+            empty="There are no such runs." if state or session else "There are no runs.",
+        )
+
+
+def _standing(run: pb.RunInfo) -> str:
+    if run.state != pb.RUN_STATE_ENDED:
+        return wording.word(pb.RunState, run.state)
+    closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
+    return wording.word(pb.StopReason, run.receipt.stop_reason) + (", closed" if closed else "")
+
+
+@app.command(name="show")
+async def show_run(run: str, /, *, json: Json = False, target: Target = EMBEDDED) -> None:
+    """Show a run as a timeline."""
+    async with connect(target) as client:
+        info = await client.get_run(run)
+        if not json:
+            _show_heading(info)
+        async with client.watch(info.session_id, info.after_sequence, stop_at_end=True) as events:
+            async for event in events:
+                if event.run_id != run or not event.sequence:
+                    continue
+                if json:
+                    show_json(event)
+                elif line := _timeline_entry(event):
+                    elapsed = (event.time.ToMilliseconds() - info.create_time.ToMilliseconds()) / 1000
+                    show(f"{event.sequence:>5} {elapsed:>9.2f}s  {line[0]}", line[1])
+                if event.HasField("run_ended"):
+                    break
+
+
+def _show_heading(run: pb.RunInfo) -> None:
+    facts = {
+        "run": run.run_id,
+        "session": run.session_id,
+        "state": _standing(run),
+        "what": " ".join(filter(None, (wording.word(pb.RunKind, run.kind), run.name, run.model))),
+        "began": f"{wording.when(run.create_time)}, by {run.principal} ({wording.word(pb.RunSource, run.source)})",
+        "parent": run.parent_run_id,
+        "retry of": run.retry_of_run_id,
+        "receipt": wording.spending(run.receipt) if run.HasField("receipt") else "",
+    }
+    for label, value in facts.items():
+        if value:
+            show(f"{label:<9} {one_line(value)}")
+    show()
+
+
+def _timeline_entry(event: pb.Event) -> wording.Line | None:
+    match event.WhichOneof("kind"):
+        case "attempt_started":
+            return f"attempt {event.attempt_started.attempt}", "dim"
+        case "step_ended":
+            return f"step {event.step_ended.step} ended", "dim"
+        case "model_call_ended":
+            call = event.model_call_ended
+            how = wording.failure(call.error) if call.HasField("error") else wording.word(pb.ModelStop, call.stop)
+            return f"model call {call.model_call}, {wording.duration(call.latency_ms)}: {how}", "dim"
+        case "message_added":
+            message = event.message_added
+            said = wording.content(block for block in message.content if not block.HasField("tool_call"))
+            return (one_line(f"{wording.word(pb.Role, message.role)}: {said}"), "plain") if said else None
+        case "tool_dispatched" if event.tool_dispatched.delivery > 1:
+            return f"call {event.tool_dispatched.call_id} was sent again", "yellow"
+        case "approval_requested":
+            approval = event.approval_requested
+            return one_line(f"{approval.tool_name} needs approval: {approval.approval_id}"), "yellow"
+        case "run_ended":
+            return wording.outcome(event.run_ended.receipt)
+    return wording.activity(event)
+
+
+@app.command
+async def retry(run: str, /, *, mcp_config: McpConfig = None, target: Target = EMBEDDED) -> Exit:
+    """Retry a dead letter as a new run, or end a run's wait for its next attempt."""
+    async with connect(target, mcp_config=mcp_config) as client:
+        ack = await client.retry_run(run)
+        if target.server:
+            show(f"retrying as {ack.run_id}")
+        elif ack.run_id == run:
+            show(f"ended the wait. {UNSERVED}")
+        else:  # The new run is this process's own, and would stop with it.
+            return await follow(client, await client.attach(ack.run_id), target)
+    return Exit.OK
+
+
+@app.command
+async def dismiss(run: str, /, *, target: Target = EMBEDDED) -> None:
+    """Take a dead letter off the list."""
+    async with connect(target) as client:
+        await client.dismiss_run(run)
+    show(f"dismissed {run}")
+
+
+@app.command
+async def abort(run: str, /, *, reason: str | None = None, target: Target = EMBEDDED) -> None:
+    """End a run now, and wait until it has ended.
+
+    Parameters
+    ----------
+    reason
+        For the log.
+    """
+    async with connect(target) as client:
+        await client.send(pb.Command(run_id=run, abort=pb.Stop(reason=reason or "")))
+        result = await (await client.attach(run)).result()
+    show(f"{wording.outcome(result.receipt)[0]} {run}")

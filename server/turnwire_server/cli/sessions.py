@@ -1,0 +1,110 @@
+"""`turnwire sessions`."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter, validators
+
+from turnwire import v1 as pb
+from turnwire_server.cli import wording
+from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
+from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
+
+app = App(name="sessions")
+UserKey = Annotated[str | None, Parameter(help="Only the sessions with this user key.")]
+
+
+@app.default
+@app.command(name="list")
+async def list_sessions(
+    *, user_key: UserKey = None, limit: Limit = LIMIT, json: Json = False, target: Target = EMBEDDED
+) -> None:
+    """List sessions, newest first. This is the default."""
+    async with connect(target) as client:
+        await show_list(
+            client.list_sessions(user_key=user_key),
+            {
+                "SESSION": lambda session: session.session_id,
+                "BEGAN": lambda session: wording.when(session.create_time),
+                "TITLE": lambda session: session.title,
+            },
+            json=json,
+            limit=limit,
+            empty="There are no sessions.",
+        )
+
+
+@app.command(name="show")
+async def show_session(session: str, /, *, json: Json = False, target: Target = EMBEDDED) -> None:
+    """Show a session's messages."""
+    async with connect(target) as client:
+        async for message in client.list_messages(session):
+            if json:
+                show_json(message)
+                continue
+            detail = message.model or message.label
+            show(one_line(wording.word(pb.Role, message.role) + (f" ({detail})" if detail else "")), "bold")
+            show("  " + wording.content(message.content).replace("\n", "\n  "))
+
+
+@app.command
+async def search(
+    *words: str, user_key: UserKey = None, limit: Limit = LIMIT, json: Json = False, target: Target = EMBEDDED
+) -> None:
+    """Find the messages that hold all of these words."""
+    async with connect(target) as client:
+        await show_list(
+            client.search_sessions(" ".join(words), user_key=user_key or ""),
+            {"SESSION": lambda hit: hit.session_id, "TEXT": lambda hit: hit.snippet},
+            json=json,
+            limit=limit,
+            empty="Nothing matches." + ("" if user_key else " Sessions with a user key need --user-key."),
+        )
+
+
+@app.command
+async def fork(
+    session: str,
+    /,
+    *,
+    through: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63), show_default=False)] = 0,
+    title: str | None = None,
+    target: Target = EMBEDDED,
+) -> None:
+    """Copy a session, and print the copy's id.
+
+    Parameters
+    ----------
+    through
+        The last event to copy, by its number in `turnwire runs show`. The default is the last finished step.
+    title
+        The default is the original's.
+    """
+    async with connect(target) as client:
+        show((await client.fork_session(session, through_sequence=through, title=title or "")).session_id)
+
+
+@app.command
+async def compact(session: str, /, *, model: str | None = None, target: Target = EMBEDDED) -> Exit:
+    """Shorten what the model sees of a session. The log keeps everything.
+
+    Parameters
+    ----------
+    model
+        Writes the summary. The default is the model of the session's last run.
+    """
+    async with connect(target) as client:
+        done = await (client.compact_session(session, model=model) if model else client.compact_session(session))
+    if done.receipt.stop_reason != pb.STOP_REASON_COMPLETED:
+        note(*wording.outcome(done.receipt))
+        return Exit.FAILED
+    show(wording.compaction(done.compacted) if done.HasField("compacted") else "there was nothing to shorten")
+    return Exit.OK
+
+
+@app.command
+async def delete(session: str, /, *, target: Target = EMBEDDED) -> None:
+    """Erase a session for good. Its audit entries stay."""
+    async with connect(target) as client:
+        await client.delete_session(session)
+    show(f"deleted {session}")

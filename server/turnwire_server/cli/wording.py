@@ -1,0 +1,151 @@
+"""The protocol's messages in words."""
+
+from collections.abc import Iterable
+from datetime import UTC
+from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from turnwire import v1 as pb
+from turnwire_server.cli.terminal import Style, one_line
+
+Line = tuple[str, Style]
+
+
+def word(enum: Any, value: int) -> str:
+    """RUN_STATE_DEAD_LETTER becomes "dead letter"."""
+    values = enum.DESCRIPTOR.values_by_number
+    prefix = values[0].name.removesuffix("UNSPECIFIED")
+    return str(values[value].name.removeprefix(prefix).lower().replace("_", " ") if value in values else value)
+
+
+def when(time: Timestamp) -> str:
+    return f"{time.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def duration(milliseconds: int) -> str:
+    return f"{milliseconds / 1000:.1f} s" if milliseconds < 100_000 else f"{milliseconds / 60_000:,.1f} min"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def content(blocks: Iterable[pb.Block]) -> str:
+    return "\n".join(filter(None, map(_block, blocks)))
+
+
+def _block(block: pb.Block) -> str:
+    match block.WhichOneof("kind"):
+        case "image":
+            return f"[{block.image.media_type}, {count(len(block.image.data), 'byte')}]"
+        case "blob":
+            return f"[{block.blob.media_type}, {count(block.blob.size_bytes, 'byte')}]"
+        case "tool_call":
+            return f"→ {block.tool_call.tool_name} {block.tool_call.arguments_json}"
+        case "tool_result":
+            result = block.tool_result
+            status = "" if result.status == pb.TOOL_STATUS_OK else f" ({word(pb.ToolStatus, result.status)})"
+            return f"← {result.tool_name}{status}: {content(result.content)}"
+    return block.text
+
+
+def activity(event: pb.Event) -> Line | None:
+    """One line, for the events that someone who watches a run wants to know of."""
+    match event.WhichOneof("kind"):
+        case "run_queued":
+            return "queued behind another run of this session", "yellow"
+        case "step_started" if event.step_started.name:
+            return one_line(f"step {event.step_started.name}"), "dim"
+        case "tool_started":
+            call = event.tool_started
+            why = f"  ({one_line(call.intent, 80)})" if call.intent else ""
+            return one_line(f"→ {call.tool_name} {call.arguments_json}") + why, "cyan"
+        case "tool_progress":
+            return one_line(f"… {event.tool_progress.text}"), "dim"
+        case "tool_ended":
+            result = event.tool_ended.result
+            style: Style = "dim" if result.status == pb.TOOL_STATUS_OK else "yellow"
+            return one_line(_block(pb.Block(tool_result=result))), style
+        case "input_queued":
+            kind = "steer" if event.input_queued.steer else "follow-up"
+            return one_line(f"{kind}: {content(event.input_queued.content)}"), "green"
+        case "input_discarded":
+            return one_line(f"queued input was discarded: {event.input_discarded.reason}"), "yellow"
+        case "approval_decided":
+            decided = event.approval_decided
+            by = f" by {decided.principal}" if decided.principal else ""
+            said = _because(word(pb.Verdict, decided.verdict) + by, decided.reason)
+            return said, "green" if decided.verdict == pb.VERDICT_APPROVED else "yellow"
+        case "model_switched":
+            switch = event.model_switched
+            return one_line(f"{switch.from_model} could not answer; trying {switch.to_model}"), "yellow"
+        case "retry_scheduled":
+            retry = event.retry_scheduled
+            wait = duration(max(retry.retry_time.ToMilliseconds() - event.time.ToMilliseconds(), 0))
+            return f"retrying in {wait}: {failure(retry.error)}", "yellow"
+        case "compacted":
+            return compaction(event.compacted), "dim"
+        case "leak_detected":
+            return f"the reply leaked the model's internal format: {event.leak_detected.action}", "yellow"
+        case "abort_requested":
+            return _because(
+                f"abort asked for by {event.abort_requested.principal}", event.abort_requested.reason
+            ), "dim"
+        case "pause_requested":
+            return _because(
+                f"pause asked for by {event.pause_requested.principal}", event.pause_requested.reason
+            ), "dim"
+        case "skills_changed" if event.skills_changed.names:
+            return one_line(f"skills: {', '.join(event.skills_changed.names)}"), "dim"
+        case "warning":
+            return one_line(f"warning: {event.warning.message}", 1000), "yellow"
+    return None
+
+
+def _because(what: str, reason: str) -> str:
+    return one_line(f"{what}: {reason}" if reason else what)
+
+
+def failure(error: pb.Failure) -> str:
+    return one_line(error.message, 1000) + (f" ({word(pb.FailureCause, error.cause)})" if error.cause else "")
+
+
+def compaction(compacted: pb.Compacted) -> str:
+    return f"compacted the history from about {compacted.tokens_before:,} tokens to {compacted.tokens_after:,}"
+
+
+def approval(request: pb.Approval) -> str:
+    """Nothing is cut here, and no line of a value can pass for a label: people decide by this."""
+    facts = {"arguments": request.arguments_json, "intent": request.intent, "preview": request.preview}
+    facts |= {"why": request.reason, "expires": when(request.expire_time), "id": request.approval_id}
+    lines = [f"  {label:<10} " + value.replace("\n", "\n" + " " * 13) for label, value in facts.items() if value]
+    return "\n".join([f"{one_line(request.tool_name)} needs approval", *lines])
+
+
+def outcome(receipt: pb.Receipt) -> Line:
+    """Why a run ended."""
+    reason = word(pb.StopReason, receipt.stop_reason)
+    if receipt.HasField("error"):
+        return f"{reason}: {failure(receipt.error)}", "red"
+    return reason, "green" if receipt.stop_reason == pb.STOP_REASON_COMPLETED else "yellow"
+
+
+def spending(receipt: pb.Receipt) -> str:
+    usage, tools = receipt.usage, receipt.tools
+    parts = [count(receipt.steps, "step")]
+    if tools.total:
+        statuses = ("error", "blocked", "skipped", "aborted", "timeout", "unknown")
+        others = ", ".join(f"{number} {status}" for status in statuses if (number := getattr(tools, status)))
+        parts.append(count(tools.total, "tool call") + (f" ({others})" if others else ""))
+    if receipt.model_calls > usage.unreported_calls:
+        parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
+    if usage.unreported_calls:
+        parts.append(f"{count(usage.unreported_calls, 'model call')} reported no usage")
+    if receipt.model_calls:
+        parts.append(cost(receipt.cost) if receipt.cost.HasField("usd") else "cost unknown")
+    return " · ".join([*parts, duration(receipt.duration_ms)])
+
+
+def cost(spent: pb.Cost) -> str:
+    return f"${spent.usd}" + (f" without {', '.join(spent.unpriced_models)}" if spent.unpriced_models else "")
