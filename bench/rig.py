@@ -62,7 +62,7 @@ def turnwire(home: Path, window: int = 10_000_000, **providers: str) -> Iterator
     ]
     (home / "turnwire.toml").write_text("".join(sections))
     flags = ("--config", str(home / "turnwire.toml"), "--db", str(home / "turnwire.db"), "--listen", "127.0.0.1:0")
-    with started("-m", "turnwire_server", "serve", *flags) as (process, address):
+    with started("-m", "turnwire_server", "serve", "--log-level", "warning", *flags) as (process, address):
         yield Turnwire(process, address)
 
 

@@ -1,11 +1,13 @@
-"""Ids that sort by time, so that lists page by id and indexes grow at one end."""
+"""Ids that sort by time, so that lists page by id and indexes grow at one end. They are names, not secrets."""
 
-import os
+import random
 import time
+
+_random = random.Random()
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}_{time.time_ns() // 250:014x}{os.urandom(5).hex()}"
+    return f"{prefix}_{time.time_ns() // 250:014x}{_random.getrandbits(40):010x}"
 
 
 def derived_id(prefix: str, other: str) -> str:

@@ -103,7 +103,10 @@ class Endpoint:
         stream = response.stream
         assert isinstance(stream, AiohttpResponseStream)
         # The stream's own iterator wraps each read in two more layers, a tenth of the cost of a paced reply.
-        receive = stream._aiohttp_response.content.readany
+        content = stream._aiohttp_response.content
+        receive = content.readany
+        # Otherwise aiohttp restarts its parser for each buffered event, a tenth of the cost of a step.
+        content._low_water_chunks = 2
         try:
             if response.status_code >= 300:
                 self._kept_alive += 1

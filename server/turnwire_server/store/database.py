@@ -27,7 +27,7 @@ class Database(Protocol):
     async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
         """Run `work` atomically, and return once it is on disk. An exception from it undoes it.
 
-        `work` awaits nothing but its connection. It may be run again after a deadlock, and must lock a row
+        `work` awaits nothing but its connection. It may be undone and run again, and must lock a row
         (by writing it) before it relies on what it read. `bulky` work is kept off the event loop.
         """
 

@@ -50,6 +50,10 @@ class _Job(NamedTuple):
     bulky: bool
     done: asyncio.Future[Any]
 
+    def fail(self, error: Exception) -> None:
+        if not self.done.cancelled():
+            self.done.set_exception(error)
+
 
 class SqliteDatabase:
     dialect: Literal["sqlite", "postgresql"] = "sqlite"
@@ -63,7 +67,7 @@ class SqliteDatabase:
             if not path.exists():
                 path.touch(mode=0o600)
             self._connection = self._connect()
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON", "busy_timeout=0"):
+            for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON", "temp_store=MEMORY", "busy_timeout=0"):
                 self._connection.execute(f"PRAGMA {pragma}")
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"cannot open the database {path}: {error}") from None
@@ -128,35 +132,33 @@ class SqliteDatabase:
         while self._jobs:
             group, self._jobs = self._jobs[:MAX_GROUP], self._jobs[MAX_GROUP:]
             try:
-                outcomes = await self._commit(group)
+                while group and not await self._commit(group):
+                    self._connection.rollback()
             except sqlite3.Error as error:
-                outcomes = [(None, StoreUnavailable(error)) for _ in group]
+                for job in group:
+                    job.fail(StoreUnavailable(error))
                 self._connection.rollback()
-            for job, (result, failure) in zip(group, outcomes, strict=True):
-                if job.done.cancelled():
-                    continue
-                if failure is None:
-                    job.done.set_result(result)
-                else:
-                    job.done.set_exception(failure)
         self._writing = None
 
-    async def _commit(self, group: list[_Job]) -> list[tuple[Any, Exception | None]]:
+    async def _commit(self, group: list[_Job]) -> bool:
+        """A job that fails leaves the group, which starts again. That is rare, and savepoints are not free."""
         await self._begin()
         self._look_for_foreign_writes()
-        outcomes: list[tuple[Any, Exception | None]] = []
+        results = []
         for job in group:
-            self._connection.execute("SAVEPOINT job")
             try:
-                outcomes.append((await job.work(self._threaded if job.bulky else self._inline), None))
+                results.append(await job.work(self._threaded if job.bulky else self._inline))
             except sqlite3.Error:
                 raise
             except Exception as error:
-                outcomes.append((None, error))
-                self._connection.execute("ROLLBACK TO job")
-            self._connection.execute("RELEASE job")
+                job.fail(error)
+                group.remove(job)
+                return False
         await asyncio.get_running_loop().run_in_executor(self._sync_thread, self._connection.commit)
-        return outcomes
+        for job, result in zip(group, results, strict=True):
+            if not job.done.cancelled():
+                job.done.set_result(result)
+        return True
 
     async def _begin(self) -> None:
         """Take the write lock without blocking the loop while another process holds it."""
