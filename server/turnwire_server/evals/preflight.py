@@ -1,0 +1,65 @@
+"""Holds a scenario against the tools that its agent really has, before any model is paid."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from grpc import StatusCode
+
+from turnwire import Client, Tool, TurnwireError
+from turnwire import v1 as pb
+from turnwire.options import HostedOptions
+from turnwire_server.errors import ConfigError
+from turnwire_server.evals.scenarios import Invocation, Scenario, unique_word
+from turnwire_server.evals.trial import READ_MEMORY, Options
+from turnwire_server.tools import schemas
+
+Offered = Mapping[str, pb.ToolDefinition]
+
+
+async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[Options, list[str]]:
+    """The options of the scenario's runs, and warnings. Raises ConfigError if it cannot run."""
+    options: Options = {"max_steps": scenario.max_steps, **shared}
+    options["builtin_tools"] = [*(shared.get("builtin_tools") or ()), *scenario.tools]
+    try:
+        listed = await _list_tools(client, options)
+    except TurnwireError as error:
+        if error.field == "agent.builtin_tools":
+            raise ConfigError(f"{scenario.where}: tools: {error.message}") from None
+        if (error.code, error.field) != (StatusCode.PERMISSION_DENIED, "agent.max_steps"):
+            raise
+        return await prepare(client, scenario, {**shared, "max_steps": None})  # The named agent's limit is lower.
+    hosted = [(each if isinstance(each, Tool) else Tool(each)).definition for each in options.get("tools") or ()]
+    offered = {tool.name: tool for tool in (*listed.tools, *hosted)}
+    if problems := list(_impossible_calls(scenario.made_unique(unique_word()), offered)):
+        raise ConfigError("\n".join([f"{scenario.where}: {problems[0]}", *listed.warnings]))
+    return options, [*listed.warnings, *(f"{scenario.where}: {each}" for each in _unknown_names(scenario, offered))]
+
+
+async def _list_tools(client: Client, options: Options) -> pb.ListToolsResponse:
+    agent: dict[str, Any] = {key: value for key, value in options.items() if key not in HostedOptions.__optional_keys__}
+    return await client.list_tools(**agent)
+
+
+def _impossible_calls(scenario: Scenario, offered: Offered) -> Iterator[str]:
+    expect = scenario.expect
+    calls: list[tuple[str, Invocation]] = [("setup", step) for step in scenario.setup if step.tool]
+    calls += [("expect.afterwards", call) for call in expect.afterwards]
+    calls += [(f"expect.{key}", READ_MEMORY) for key in ("memory_contains", "memory_lacks") if getattr(expect, key)]
+    for key, call in calls:
+        if (tool := offered.get(call.tool)) is None:
+            yield _no_such_tool(key, call.tool, offered)
+        elif not tool.lenient and (problem := schemas.violations(tool.input_schema_json, call.arguments)):
+            yield f"{key}: {call.tool}: {problem}"
+
+
+def _unknown_names(scenario: Scenario, offered: Offered) -> Iterator[str]:
+    """These only warn: an agent that has lost a tool is a regression to report, and no fault of the file."""
+    keys = ("tools_called", "tools_failed", "tools_forbidden")
+    named = {"approve": scenario.approve} | {f"expect.{key}": getattr(scenario.expect, key) for key in keys}
+    for key, names in named.items():
+        for name in sorted(set(names).difference(offered)):
+            yield _no_such_tool(key, name, offered)
+
+
+def _no_such_tool(key: str, name: str, offered: Offered) -> str:
+    return f"{key}: the agent has no tool {name!r}; it has {', '.join(sorted(offered)) or 'none'}"
