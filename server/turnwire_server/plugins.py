@@ -5,6 +5,8 @@ import inspect
 import logging
 import pkgutil
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from types import NoneType
 from typing import Any
 
 from turnwire_server.errors import ConfigError
@@ -35,7 +37,7 @@ class Plugins:
             hook: [getattr(plugin, hook) for plugin in plugins if hasattr(plugin, hook)] for hook in HOOKS
         }
 
-    async def gate(self, hook: Callable[..., Any], *arguments: object, returns: type = object) -> Any:
+    async def gate(self, hook: Callable[..., Any], *arguments: object, returns: type = NoneType) -> Any:
         """Call a hook that decides something. If it fails or is slow, the answer is no."""
         try:
             answer = await self._call(hook, arguments)
@@ -45,21 +47,33 @@ class Plugins:
         except Block:
             raise
         except Exception as error:
-            logger.exception("the hook %s failed", hook.__name__)
-            raise Block(f"the hook {hook.__name__} failed ({type(error).__name__})") from None
+            raise failure_of(hook, error) from None
 
     async def observe(self, name: str, *arguments: object) -> None:
+        """Each hook gets copies, so that it can change nothing."""
         for hook in self.hooks[name]:
             try:
-                await self._call(hook, arguments)
+                await self._call(hook, deepcopy(arguments))
             except Exception:
                 logger.exception("the hook %s failed", name)
 
     async def _call(self, hook: Callable[..., Any], arguments: Sequence[object]) -> Any:
-        async with asyncio.timeout(self._timeout):
-            if inspect.iscoroutinefunction(hook):
-                return await hook(*arguments)
-            return await asyncio.to_thread(hook, *arguments)
+        try:
+            async with asyncio.timeout(self._timeout):
+                is_async = inspect.iscoroutinefunction(hook)
+                answer = hook(*arguments) if is_async else await asyncio.to_thread(hook, *arguments)
+                return await answer if inspect.isawaitable(answer) else answer
+        except (asyncio.CancelledError, SystemExit) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("a hook cannot cancel its caller or stop the server") from error
+
+
+def failure_of(hook: Callable[..., Any], error: Exception) -> Block:
+    """The error's own text may hold a secret, so only the server's log gets it."""
+    name = getattr(hook, "__name__", "of a plugin")
+    logger.error("the hook %s failed", name, exc_info=error)
+    return Block(f"the hook {name} failed ({type(error).__name__})")
 
 
 def _load(name: str) -> object:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from turnwire import v1 as pb
-from turnwire_server.context import tokens
 from turnwire_server.models.interface import Turn
-from turnwire_server.plugins import Block
+from turnwire_server.plugins import failure_of
 from turnwire_server.tools.registry import wire_name
 
 _OPENING = Turn("user", [pb.Block(text="(The conversation begins.)")])
@@ -20,16 +19,13 @@ class Conversation:
         self._history: Sequence[pb.Message] = ()
         self._converted = 0
         self.turns: list[Turn] = []
-        self.estimated_tokens = 0
 
     def read(self, history: Sequence[pb.Message]) -> list[Turn]:
         if history is not self._history:
-            self._history, self._converted, self.turns, self.estimated_tokens = history, 0, [], 0
-        if new := history[self._converted :]:
-            for message in new:
-                self._add(message)
-            self._converted = len(history)
-            self.estimated_tokens += tokens.estimate(new)
+            self._history, self._converted, self.turns = history, 0, []
+        for message in history[self._converted :]:
+            self._add(message)
+        self._converted = len(history)
         return self.turns
 
     def _add(self, message: pb.Message) -> None:
@@ -49,10 +45,13 @@ class Conversation:
     def _blocks(self, message: pb.Message) -> list[pb.Block]:
         if message.role != pb.ROLE_APP:
             return [_legal(block) for block in message.content]
-        try:
-            return [pb.Block(text=text) for convert in self._app_converters if (text := convert(message))]
-        except Exception as error:
-            raise Block(f"the hook convert_message failed ({type(error).__name__})") from error
+        blocks = []
+        for convert in self._app_converters:
+            try:
+                blocks += [pb.Block(text=text)] if (text := convert(message)) else []
+            except Exception as error:
+                raise failure_of(convert, error) from None
+        return blocks
 
 
 def _legal(block: pb.Block) -> pb.Block:

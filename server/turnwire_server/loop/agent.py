@@ -17,6 +17,8 @@ from turnwire_server.session.changes import Ending, apply_input, start_step
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Attempt
+from turnwire_server.tools.hooks import ToolHooks
+from turnwire_server.tools.registry import Registry
 
 
 class AgentWorker(Worker):
@@ -36,9 +38,11 @@ class AgentWorker(Worker):
         run, state = tx.run, tx.state
         if state.late_results:
             return self._report_late_results
+        if run.fell_silent and not state.steered() and (nudge := guards.after_silence(state, run)):
+            tx.note(*nudge)
         model_is_done = run.fell_silent or not state.awaits_model
         if model_is_done and not state.inputs:
-            verdict = guards.after_silence(run) if run.fell_silent else guards.after_answer(run)
+            verdict = guards.when_done(run)
             if isinstance(verdict, guards.Nudge):
                 tx.note(*verdict)
             elif self._review_due and verdict.reason == pb.STOP_REASON_COMPLETED:
@@ -75,11 +79,12 @@ class AgentWorker(Worker):
             raise
         if answered is None:
             return
-        leak = replies.find_leak(self.attempt.run, answered, self.batch.path.registry)
+        registry = self.batch.path.registry
+        leak = replies.find_leak(self.attempt.run, answered, registry)
         if leak is not None:
             answered.previews.discard()
         message = replies.as_message(answered, leak)
-        self.attempt.stage(partial(replies.record, answered=answered, message=message, leak=leak))
+        self.attempt.stage(partial(replies.record, registry, answered.reply, message, leak))
         await self.services.plugins.observe("after_model", self.attempt.info, message)
 
     async def _compact(self) -> None:
@@ -89,18 +94,21 @@ class AgentWorker(Worker):
 
     async def _report_late_results(self) -> None:
         """The call already has its one result, `unknown`, so what came afterwards is a note."""
-        path = self.batch.path
-        for call, returned in list(self.attempt.state.late_results.values()):
-            request = for_hosts(self.attempt, call, path.registry.get(call.tool_name))
-            output = await path.hooks.after(request, returned.output)
+        attempt, services = self.attempt, self.services
+        for call, returned in list(attempt.state.late_results.values()):
+            # It passes the hooks of the run that made the call, which this one may not have.
+            plan = attempt.state.unknown_plans[call.call_id]
+            hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, plan)
+            output = await hooks.after(for_hosts(attempt, call, Registry(plan).get(call.tool_name)), returned.output)
             outcome = "failed" if output.is_error else "succeeded"
             heading = f"The earlier call of {call.tool_name} ({call.call_id}), whose outcome was unknown, {outcome}:\n"
             note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
             fact = partial(Transaction.add, event=pb.Event(message_added=note), envelope=Record(call_id=call.call_id))
-            self.attempt.stage(fact)
+            attempt.stage(fact)
 
     async def _review(self) -> None:
         self._review_due = False
         attempt, reviewer = self.attempt, self._window.auxiliary
         scope = (attempt.tenant, attempt.plan.user_key, attempt.session_id)
-        await review(attempt.state.history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)
+        history = await self._window.history()
+        await review(history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)

@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.loop.execution import Outcome
 from turnwire_server.loop.path import CallPath, Job
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import pass_over, settle
+from turnwire_server.session.changes import settle
 from turnwire_server.session.state import Call
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Attempt
@@ -52,8 +52,7 @@ class Batch:
             if self.path.in_flight(call):
                 job = self.path.resume(tx, call) if idle else None
             elif stopping:
-                self.path.start_as_written(tx, call)
-                pass_over(tx, call)
+                self.path.skip(tx, call)
             elif idle and self._has_turn(call, ahead, jobs):
                 job = self.path.advance(tx, call)
             if job:

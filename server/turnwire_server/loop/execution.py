@@ -115,9 +115,8 @@ class Executions:
                     self.lost.add(call.token)
                     return Outcome()
                 report(fate[0], ())
-                return Outcome.of(
-                    call.id, partial(_close_unanswered, *fate, never_ran=isinstance(failure, Unreachable))
-                )
+                close = partial(_close_unanswered, *fate, never_ran=isinstance(failure, Unreachable))
+                return Outcome.of(call.id, close, failure.on_stored if isinstance(failure, Stopped) else None)
             request.token = ""
             output = await self._after_hook(request, answer)
             status = pb.TOOL_STATUS_ERROR if output.is_error else pb.TOOL_STATUS_OK

@@ -1,13 +1,12 @@
 """When a run must stop, and when the model gets a nudge instead. Each reads only the folded state."""
 
-import re
 from decimal import Decimal
 from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.changes import ABORTED, Ending, failed
 from turnwire_server.session.receipt import spent_tokens, spent_usd
-from turnwire_server.session.state import Run
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.tools import schemas
 
 MAX_REPEATS = 3
@@ -15,7 +14,6 @@ MAX_INVALID_STEPS = 5
 MAX_REMINDERS = 2
 MAX_OVERFLOWS = 3
 FINAL_ANSWER = "You have used all of your steps. Call no more tools, and give your final answer now."
-_FENCED = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL)
 
 
 class Nudge(NamedTuple):
@@ -42,9 +40,9 @@ def must_stop(run: Run, now: float) -> Ending | None:
         return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_tokens} tokens is spent")
     if budget.HasField("max_cost_usd") and spent_usd(receipt) >= Decimal(budget.max_cost_usd):
         return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_cost_usd} USD is spent")
-    return (
-        _out_of_time(run) if budget.HasField("max_seconds") and run.active_seconds(now) >= budget.max_seconds else None
-    )
+    if budget.HasField("max_seconds") and run.active_seconds(now) >= budget.max_seconds:
+        return _out_of_time(run)
+    return None
 
 
 def _out_of_time(run: Run) -> Ending:
@@ -70,17 +68,19 @@ def cut_off(run: Run, stop: pb.ModelStop.ValueType) -> Ending | None:
     return None
 
 
-def after_silence(run: Run) -> Nudge | Ending:
-    if run.receipt.tools.total and not run.reminders["continue"]:
+def after_silence(state: SessionState, run: Run) -> Nudge | None:
+    after_tools = run.receipt.tools.total or any(each.role == pb.ROLE_TOOL for each in state.history[-1:])
+    if after_tools and not run.reminders["continue"]:
         return Nudge("continue", "Your reply was empty. Continue: use the tool results above, and answer.")
-    return failed(pb.STOP_REASON_MODEL_ERROR, "the model's reply was empty")
+    return None
 
 
-def after_answer(run: Run) -> Nudge | Ending:
+def when_done(run: Run) -> Nudge | Ending:
+    if run.fell_silent:
+        return failed(pb.STOP_REASON_MODEL_ERROR, "the model's reply was empty")
     if not (schema := run.plan.agent.output_schema_json):
         return Ending(pb.STOP_REASON_COMPLETED)
-    answer = run.text.strip()
-    answer = fenced[1].strip() if (fenced := _FENCED.fullmatch(answer)) else answer
+    answer = run.text.strip().removeprefix("```json").removeprefix("```").removesuffix("```").strip()
     try:
         problems = schemas.violations(schema, schemas.parse(answer))
     except ValueError as error:

@@ -13,7 +13,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.loop.execution import Executions, Outcome, for_hosts
 from turnwire_server.loop.services import Services
 from turnwire_server.plugins import Block
-from turnwire_server.session.changes import ask, close_call
+from turnwire_server.session.changes import ask, close_call, pass_over
 from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.state import Call, Question
 from turnwire_server.session.transaction import Denial, Transaction
@@ -30,9 +30,9 @@ class CallPath:
     def __init__(self, attempt: Attempt, services: Services, locked_tools: Callable[[], Mapping[str, str]]) -> None:
         self._attempt, self._services, self._locked_tools = attempt, services, locked_tools
         self.registry = Registry(attempt.plan)
-        self.hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
+        self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._rules = services.tool_rules(attempt.tenant)
-        self._executions = Executions(attempt, services, self.hooks)
+        self._executions = Executions(attempt, services, self._hooks)
         self._executors: dict[str, str] = {}
         self._previews: dict[str, str] = {}
         self.interrupt = self._executions.interrupt
@@ -47,25 +47,30 @@ class CallPath:
             return None
         return partial(self._executions.run, call, self.registry[call.tool_name], resumed=True)
 
-    def start_as_written(self, tx: Transaction, call: Call) -> None:
+    def skip(self, tx: Transaction, call: Call) -> None:
+        """An abort or a steer came before the call could be sent, or sent again."""
         if call.started is None:
-            tx.add(pb.Event(tool_started=self.registry.as_written(call.request)))
+            tx.add(pb.Event(tool_started=self.registry.describe(call.request)))
+        if call.token:
+            close_call(tx, call, pb.TOOL_STATUS_ABORTED, "No result: it was cancelled after it had started.")
+        else:
+            pass_over(tx, call)
 
     def advance(self, tx: Transaction, call: Call) -> Job | None:
         if call.started is None:
             try:
                 started = self.registry.prepare(call.request)
             except InvalidCall as problem:
-                self.start_as_written(tx, call)
+                tx.add(pb.Event(tool_started=self.registry.describe(call.request)))
                 close_call(tx, call, pb.TOOL_STATUS_ERROR, str(problem), invalid=True)
                 return None
-            if self.hooks.has_before:
+            if self._hooks.has_before:
                 return partial(self._before_hook, started)
             tx.add(pb.Event(tool_started=started))
         assert call.started is not None
         tool = self.registry[call.tool_name]
         passage = Passage(call.started, tool, self._attempt.plan, self._rules, self._locked_tools())
-        if denial := tx.denials.get(call.id) or passage.denial():
+        if denial := passage.judge(tx):
             _block(tx, call, denial)
             return None
         question = next((each for each in tx.run.questions.values() if each.approval.call_id == call.id), None)
@@ -78,9 +83,10 @@ class CallPath:
     async def _before_hook(self, started: pb.ToolStarted) -> Outcome:
         denial = None
         try:
-            arguments = await self.hooks.before(for_hosts(self._attempt, started, self.registry[started.tool_name]))
-            rewritten = pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments)
-            started.arguments_json = self.registry.prepare(rewritten).arguments_json
+            arguments = await self._hooks.before(for_hosts(self._attempt, started, self.registry[started.tool_name]))
+            rewritten = self.registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
+            # An intent that is derived from the arguments must tell an approver of the new ones.
+            started.arguments_json, started.intent = rewritten.arguments_json, rewritten.intent or started.intent
         except Block as block:
             denial = Denial("hook", str(block))
         except InvalidCall as problem:
@@ -110,7 +116,7 @@ class CallPath:
 
     async def _fetch_preview(self, passage: Passage) -> Outcome:
         call = for_hosts(self._attempt, passage.call, passage.tool)
-        self._previews[call.call_id] = await self.hooks.preview(passage.tool, call)
+        self._previews[call.call_id] = await self._hooks.preview(passage.tool, call)
         return Outcome()
 
     def _dispatch(self, tx: Transaction, call: Call, passage: Passage, pinned: bool) -> Job:

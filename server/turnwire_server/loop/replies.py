@@ -29,13 +29,18 @@ def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
     # Providers reject a turn that is blank or holds only reasoning.
     if calls_of(content) or text_of(content).strip():
         message.content.extend(block for block in content if block.text or not block.HasField("text"))
+    if leak and message.content and message.content[-1].text and not calls_of(content):
+        # The cut is at the end of a line, and the rest of the answer will be joined to it.
+        message.content[-1].text += "\n"
     for call in calls_of(message.content):
         call.call_id = new_id("call")
     return message
 
 
-def record(tx: Transaction, answered: Answered, message: pb.Message, leak: harmony.Leak | None) -> None:
-    if ending := _take_in(tx, answered.reply, message, leak):
+def record(registry: Registry, reply: Reply, message: pb.Message, leak: harmony.Leak | None, tx: Transaction) -> None:
+    if ending := _take_in(tx, reply, message, leak):
+        for call in tx.run.open_calls():
+            tx.add(pb.Event(tool_started=registry.describe(call.request)))
         end_run(tx, ending)
 
 
@@ -51,7 +56,9 @@ def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.L
         return failed(pb.STOP_REASON_MODEL_ERROR, f"one reply made over {MAX_CALLS} calls")
     if message.content:
         tx.add(pb.Event(message_added=message))
-    if ending := guards.cut_off(run, reply.stop) or (None if tx.state.steered() else guards.repeated_call(run)):
+    # A leak often runs on to the output limit, and that end of the reply is gone.
+    stop = pb.MODEL_STOP_END if leak and reply.stop == pb.MODEL_STOP_LENGTH else reply.stop
+    if ending := guards.cut_off(run, stop) or (None if tx.state.steered() else guards.repeated_call(run)):
         return ending
     if not run.calls:
         end_step(tx)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import partial
 
 from turnwire import v1 as pb
@@ -12,11 +13,16 @@ from turnwire_server.loop.model_calls import ModelCalls
 from turnwire_server.loop.services import Services
 from turnwire_server.models import harmony
 from turnwire_server.models.interface import ModelRequest, ToolSpec
+from turnwire_server.plugins import Block
+from turnwire_server.session.compacted import SUMMARY_LABEL, is_note
 from turnwire_server.session.repair import paired
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Attempt
 from turnwire_server.tools.registry import Registry
+
+_REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
+_NOTHING = "The skills, signals and pending confirmations noted earlier no longer apply."
 
 
 class Window:
@@ -26,7 +32,7 @@ class Window:
         self.models = ModelCalls(attempt, services, [agent.model, *agent.fallback_models])
         self.auxiliary = ModelCalls(attempt, services, [agent.auxiliary_model], auxiliary=True)
         self._conversation = Conversation(services.plugins.hooks["convert_message"])
-        self.is_hooked = any(services.plugins.hooks[name] for name in ("transform_context", "before_model"))
+        self.is_hooked = any(services.plugins.hooks[name] for name in _REQUEST_HOOKS)
         self._system = prompt.system_blocks(attempt.plan.prompt)
         self._skills: Mapping[str, skills.Skill] = {}
         self._all_tools = registry.specs()
@@ -61,8 +67,10 @@ class Window:
         """Stage a compaction, and return whether anything could be shortened."""
         state = self._attempt.state
         self._compacted_at_step = self._attempt.run.receipt.steps
+        # A compaction refers to messages by sequence, which those that a hook adds do not have.
+        logged = [each for each in await self.history() if each.sequence or is_note(each, SUMMARY_LABEL)]
         compacted = await compaction.compact(
-            list(state.history),
+            logged,
             todos=state.todos,
             tokens=self._size(state),
             overhead=self._overhead,
@@ -77,19 +85,30 @@ class Window:
             self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted)))
         return compacted is not None
 
+    async def history(self) -> list[pb.Message]:
+        """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""
+        history, plugins = self._attempt.state.history, self._services.plugins
+        for transform in plugins.hooks["transform_context"]:
+            copies = deepcopy(history)
+            answer = await plugins.gate(transform, self._attempt.info, copies, returns=list)
+            messages = copies if answer is None else answer
+            if not all(isinstance(each, pb.Message) for each in messages):
+                raise Block("the hook transform_context gave something other than messages")
+            history = paired(messages)
+        return history
+
     async def request(self) -> ModelRequest:
         """The input for the open step. Raises `Block` if a hook says no."""
         run, agent, plugins = self._attempt.run, self._plan.agent, self._services.plugins
-        history = self._attempt.state.history
-        for transform in plugins.hooks["transform_context"]:
-            copies = [pb.Message.FromString(message.SerializeToString()) for message in history]
-            history = paired(await plugins.gate(transform, run.info, copies, returns=list) or copies)
+        turns = self._conversation.read(await self.history())
+        if plugins.hooks["transform_context"] and not (turns and turns[-1].role == "user"):
+            raise Block("the hook transform_context left the model nothing to answer")
         temperature = agent.temperature if agent.HasField("temperature") else None
         if retries := run.leaks["retry"]:
             temperature = min(2, (1 if temperature is None else temperature) + retries * harmony.TEMPERATURE_STEP)
         request = ModelRequest(
             self._system,
-            self._conversation.read(history),
+            turns,
             self._tools(),
             forbid_tools=guards.on_last_step(run),
             temperature=temperature,
@@ -107,8 +126,4 @@ class Window:
     def _size(self, state: SessionState) -> int:
         if state.reported_tokens:
             return state.reported_tokens + tokens.estimate(state.history[state.reported_length :])
-        self._conversation.read(state.history)
-        return self._overhead + self._conversation.estimated_tokens
-
-
-_NOTHING = "The skills, signals and pending confirmations noted earlier no longer apply."
+        return self._overhead + tokens.estimate(state.history)

@@ -8,6 +8,7 @@ MAX_CHARACTERS = 100_000
 MAX_IMAGE_BYTES = 3 << 20
 MAX_DETAILS_BYTES = 256 << 10
 MAX_BLOCKS = 1000
+_NOTICE_LENGTH = 200
 
 
 def block_problem(block: pb.Block) -> str:
@@ -29,6 +30,9 @@ def coerce(output: pb.ToolOutput) -> pb.ToolOutput:
         return pb.ToolOutput(content=[pb.Block(text=text)], is_error=True)
     kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)
     characters, image_bytes, cuts = MAX_CHARACTERS, MAX_IMAGE_BYTES, []
+    if sum(len(block.text) for block in output.content) > MAX_CHARACTERS:
+        # The notice must fit too, since a result is coerced again after each hook.
+        characters -= _NOTICE_LENGTH
     for block in output.content:
         if block.HasField("image"):
             image_bytes -= len(block.image.data)

@@ -7,6 +7,7 @@ from turnwire_server.tools.coercion import coerce
 from turnwire_server.tools.hosts import Hosts
 
 MAX_REMARK_LENGTH = 16_000
+MAX_QUESTION_BYTES = 4_000_000
 
 
 class ToolHooks:
@@ -49,6 +50,9 @@ class ToolHooks:
 
     async def _ask(self, toolset: str, owner: str, question: pb.HookCall) -> pb.HookReply:
         question.toolset = toolset
+        # A frame over gRPC's default limit would end the stream that all of the host's tools share.
+        if question.ByteSize() > MAX_QUESTION_BYTES:
+            raise Block("the call and its result together are too large to show to a hook")
         try:
             reply = await self._hosts.ask(self._tenant, owner, question)
         except TimeoutError:

@@ -13,6 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import INTENT
+from turnwire_server.session.tiers import offered
 from turnwire_server.tools import schemas
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH, risk
 
@@ -59,11 +60,7 @@ class Registry:
         self._agent = plan.agent
         self._by_name = {tool.definition.name: tool for tool in plan.tools}
         self._by_any_name = {wire_name(name): tool for name, tool in self._by_name.items()} | self._by_name
-        self.offered = [
-            tool.definition
-            for tool in plan.tools
-            if not tool.disallowed and not above_ceiling(plan.agent, tool.definition)
-        ]
+        self.offered = offered(plan)
 
     def __getitem__(self, name: str) -> BoundTool:
         return self._by_any_name[name]
@@ -79,14 +76,21 @@ class Registry:
             if t.name not in hidden
         )
 
-    def as_written(self, request: pb.ToolCall) -> pb.ToolStarted:
+    def describe(self, request: pb.ToolCall) -> pb.ToolStarted:
+        """For a call that will not run, valid or not."""
+        try:
+            return self.prepare(request)
+        except InvalidCall:
+            return self._as_written(request)
+
+    def _as_written(self, request: pb.ToolCall) -> pb.ToolStarted:
         tool = self.get(request.tool_name)
         name = tool.definition.name if tool else request.tool_name[:MAX_NAME_LENGTH]
         return pb.ToolStarted(call_id=request.call_id, tool_name=name, arguments_json=request.arguments_json)
 
     def prepare(self, request: pb.ToolCall) -> pb.ToolStarted:
         """Resolve the name, take out the intent and validate the arguments, or raise `InvalidCall`."""
-        started = self.as_written(request)
+        started = self._as_written(request)
         if (bound := self.get(request.tool_name)) is None:
             names = ", ".join(wire_name(tool.name) for tool in self.offered) or "none"
             raise InvalidCall(f"There is no tool named {started.tool_name!r}. The tools that exist: {names}.")

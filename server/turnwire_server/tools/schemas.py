@@ -1,6 +1,7 @@
 """JSON and JSON Schema from callers and models: parsed strictly, checked offline and in bounded time."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
@@ -26,11 +27,18 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
+def _finite(digits: str) -> float:
+    # The validator would take infinity for null, and so pass it over a field's maximum.
+    if math.isinf(number := float(digits)):
+        raise ValueError(f"the number {digits[:40]} is too large")
+    return number
+
+
 def decoder(**numbers: Callable[[str], Any]) -> json.JSONDecoder:
     return json.JSONDecoder(object_pairs_hook=_no_repeats, parse_constant=_no_constant, **numbers)  # type: ignore[arg-type]
 
 
-_PLAIN = decoder()
+_PLAIN = decoder(parse_float=_finite)
 VERBATIM = decoder(parse_int=orjson.Fragment, parse_float=orjson.Fragment)
 """Keeps each number's digits, for `orjson` to write back."""
 
