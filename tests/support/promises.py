@@ -96,6 +96,7 @@ def _check_inputs(events):
         if name == "run_started":
             run_kinds[event.run_id] = body.kind
         elif name == "input_queued":
+            assert body.input_id not in waiting, f"{body.input_id} was queued twice"
             waiting.add(body.input_id)
         elif name in ("input_applied", "input_discarded"):
             assert body.input_id in waiting, f"{body.input_id} was settled twice, or never queued"
