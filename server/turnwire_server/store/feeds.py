@@ -9,6 +9,8 @@ from turnwire import v1 as pb
 from turnwire_server.errors import shutting_down
 from turnwire_server.session.blobs import for_readers
 from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.note_pb2 import Note, Previews
+from turnwire_server.store.shared_previews import SharedPreviews
 
 BUFFER_BYTES = 256 << 10
 FRAME_BYTES = 1 << 20
@@ -31,6 +33,8 @@ class Feed:
         self._missed_previews = False
         self._waiter: asyncio.Future[None] | None = None
         self._woken = False
+        self._lacks_draft = False
+        self._reply_ended_at = 0
 
     def __enter__(self) -> Self:
         self._feeds.by_session.setdefault(self.key.session_id, set()).add(self)
@@ -56,6 +60,15 @@ class Feed:
         if wake:
             self.wake()
 
+    def offer_from_elsewhere(self, previews: Previews) -> None:
+        """Deltas make sense only after the text so far, which is asked for and may come behind some of them."""
+        first = previews.events[0]
+        if isinstance(delta := getattr(first, first.WhichOneof("kind") or "run_id"), pb.Delta):
+            if delta.offset if self._lacks_draft else previews.draft:
+                return
+            self._lacks_draft = False
+        self.offer(Parcel(previews.after, previews.events, previews.ByteSize()))
+
     def wake(self) -> None:
         """Make `next` return, with nothing if need be."""
         self._woken = True
@@ -78,6 +91,9 @@ class Feed:
             self._buffered -= parcel.size
             for event in parcel.events:
                 sequence = event.sequence
+                if 0 < parcel.after < self._reply_ended_at and not (sequence or event.HasField("preview_discarded")):
+                    # Another replica's previews, which the log has overtaken.
+                    continue
                 if not sequence or sequence > self.cursor:
                     events.append(event)
                     self.cursor = sequence or self.cursor
@@ -89,6 +105,9 @@ class Feed:
     def _offer_draft(self) -> None:
         if so_far := self._feeds.drafts.get(self.key.session_id):
             self.offer(so_far())
+        elif self._feeds.shared is not None:
+            self._lacks_draft = True
+            self._feeds.shared.ask_for(self.key.session_id)
 
     async def _reread(self, through: int) -> list[pb.Event]:
         if not (records := await self._feeds.log.read(self.key, self.cursor)):
@@ -99,6 +118,8 @@ class Feed:
             if record.event.sequence <= through and size < FRAME_BYTES:
                 events.append(for_readers(record.event))
                 size += events[-1].ByteSize()
+                if record.event.HasField("model_call_ended"):
+                    self._reply_ended_at = record.event.sequence
         self.cursor = events[-1].sequence
         return events
 
@@ -114,6 +135,10 @@ class Feeds:
         self.by_session: dict[str, set[Feed]] = {}
         self.drafts: dict[str, Callable[[], Parcel]] = {}
         """For each session whose model is streaming: the text so far."""
+        self.shared: SharedPreviews | None = None
+        if (bus := log.database.bus) is not None:
+            self.shared = SharedPreviews(self, bus)
+            bus.handlers["previews"] = self._on_previews
 
     def open(self, key: SessionKey, cursor: int = 0) -> Feed:
         """It hears what happens from now on. Offer it the session's newest sequence for what came before."""
@@ -129,3 +154,9 @@ class Feeds:
     def publish(self, session_id: str, parcel: Parcel, wake: bool = True) -> None:
         for feed in self.by_session.get(session_id, ()):
             feed.offer(parcel, wake)
+        if self.shared is not None and parcel.events and not parcel.events[0].sequence:
+            self.shared.share(session_id, parcel)
+
+    def _on_previews(self, note: Note) -> None:
+        for feed in self.by_session.get(note.previews.session_id, ()):
+            feed.offer_from_elsewhere(note.previews)

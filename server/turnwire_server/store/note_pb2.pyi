@@ -215,11 +215,8 @@ class Deliver(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    FENCE_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
-    fence: _builtins.int
-    """Of the attempt that waits."""
     cancel: _builtins.bool
     @_builtins.property
     def call(self) -> _tool_service_pb2.Call:
@@ -228,13 +225,12 @@ class Deliver(_message.Message):
     def __init__(
         self,
         *,
-        fence: _builtins.int = ...,
         call: _tool_service_pb2.Call | None = ...,
         cancel: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel", "fence", b"fence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

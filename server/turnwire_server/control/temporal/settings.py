@@ -1,8 +1,9 @@
 """The config's `[temporal]`."""
 
+import re
 from typing import TYPE_CHECKING, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from turnwire_server.errors import ConfigError
 from turnwire_server.settings import FilePath, Secret, Settings
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class TemporalSettings(Settings):
-    address: str = Field("127.0.0.1:7233", pattern=r"^[\w.\-\[\]:]+:\d+$")
+    address: str = "127.0.0.1:7233"
     namespace: str = Field("default", min_length=1)
     task_queue: str = Field("turnwire", min_length=1)
     api_key: Secret | None = None
@@ -24,6 +25,13 @@ class TemporalSettings(Settings):
     ca: FilePath | None = None
     certificate: FilePath | None = None
     private_key: FilePath | None = None
+
+    @field_validator("address")
+    @classmethod
+    def _has_host_and_port(cls, address: str) -> str:
+        if not re.fullmatch(r"[\w.\-\[\]:]+:\d+", address):
+            raise ValueError("write it as HOST:PORT")
+        return address
 
     @model_validator(mode="after")
     def _key_goes_with_certificate(self) -> Self:

@@ -1,10 +1,11 @@
 """Which hosts are connected to this server, and what each serves."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.store.note_pb2 import Seek
 from turnwire_server.tools.hosts.link import Link
 
 
@@ -34,10 +35,13 @@ class Directory:
         links = filter(fits, self.serving(tenant, tool.origin, tool.owner))
         return min(links, key=lambda link: len(link.held), default=None)
 
-    async def wait_for(self, choose: Callable[[], Link | None]) -> Link:
-        while (link := choose()) is None:
-            await self._changed.wait()
-        return link
+    def find(self, tenant: str, seek: Seek) -> Link | None:
+        if seek.tool.HasField("definition"):
+            return self.least_busy(tenant, seek.tool, seek.pinned)
+        return next(reversed(self.serving(tenant, seek.tool.origin, seek.tool.owner)), None)
+
+    async def changed(self) -> None:
+        await self._changed.wait()
 
     def add(self, link: Link) -> None:
         if earlier := self.link(link.tenant, link.executor):

@@ -5,6 +5,8 @@ from collections import deque
 
 from turnwire import v1 as pb
 from turnwire_server.errors import over_limit
+from turnwire_server.store.journal import Journal
+from turnwire_server.tools.source import Unreachable
 
 MAX_UNSENT_FRAMES = 20_000
 ACK_DELAY_SECONDS = 0.05
@@ -16,6 +18,8 @@ class Link:
         self.executor = f"{principal}/{hello.instance_id}"
         self.held = set(hello.held_tokens)
         """Tokens that the host has: those that it named, and those sent since, until their ack."""
+        self.relayed: set[str] = set()
+        """Those that were sent for another replica, and have no result yet."""
         self.toolsets: dict[str, pb.Toolset] = {}
         self.hook_replies: dict[str, asyncio.Future[pb.HookReply | None]] = {}
         self.closed = False
@@ -33,6 +37,36 @@ class Link:
         if len(self._unsent) <= MAX_UNSENT_FRAMES:
             self._unsent.append(frame)
         self._ready.set()
+
+    def send_call(self, call: pb.Call) -> None:
+        if call.token not in self.held:
+            self.held.add(call.token)
+            self.send(pb.HostResponse(call=call))
+
+    async def send_if_due(self, call: pb.Call, journal: Journal, stopping: bool) -> None:
+        """For a call that may have been sent before. Raises `Unreachable` if it never was, and is no longer wanted.
+
+        A host that does not hold a token never got it, or was acked. An ack follows the log, so ask the log.
+        Nothing may be awaited between that answer and the send.
+        """
+        await journal.catch_up()
+        state = journal.state
+        if self.closed or call.token in self.held or state.run is None or state.call_holding(call.token) is None:
+            return
+        if stopping or state.run.abort is not None or state.steered():
+            raise Unreachable("it never reached its host")
+        self.send_call(call)
+
+    async def ask(self, question: pb.HookCall) -> pb.HookReply | None:
+        """None if the host goes away."""
+        if self.closed:
+            return None
+        reply = self.hook_replies[question.hook_id] = asyncio.get_running_loop().create_future()
+        self.send(pb.HostResponse(hook_call=question))
+        try:
+            return await reply
+        finally:
+            self.hook_replies.pop(question.hook_id, None)
 
     def ack(self, token: str) -> None:
         """Nothing waits for an ack, so it rides on the next frame if one comes soon."""

@@ -11,9 +11,11 @@ from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
+from turnwire_server.store.note_pb2 import Note, Seek
 from turnwire_server.tasks import Tasks
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.link import Link
+from turnwire_server.tools.hosts.relay import Relay
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import Answer, Delivery, Lost, Stopped, Unreachable, session_of_token
 
@@ -26,16 +28,25 @@ class _Waiter:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     result: pb.CallResult | None = None
 
+    def returned(self) -> pb.CallResult | None:
+        return self.result or self.delivery.attempt.run.calls[self.delivery.call.call_id].returned
+
 
 class Hosts:
     def __init__(self, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
         self.directory = Directory()
         self._journals, self._timeouts, self._tasks = journals, timeouts, tasks
         self._waiters: dict[tuple[str, str], _Waiter] = {}
+        self._relay: Relay | None = None
+        if (bus := journals.database.bus) is not None:
+            self._relay = Relay(bus, self.directory, journals, timeouts, tasks)
+            bus.handlers["connected"] = self._connected_elsewhere
 
     def connect(self, link: Link) -> None:
         self.directory.add(link)
         self._wake_calls_of(link)
+        if self._relay is not None:
+            self._relay.connected(link)
 
     def disconnect(self, link: Link) -> None:
         self.directory.remove(link)
@@ -46,7 +57,15 @@ class Hosts:
         return link.executor if link else None
 
     async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return (await self.directory.wait_for(partial(self.directory.least_busy, tenant, tool, pinned))).executor
+        return await self._find(tenant, Seek(tool=tool, pinned=pinned))
+
+    async def _find(self, tenant: str, seek: Seek) -> str:
+        while (link := self.directory.find(tenant, seek)) is None:
+            if self._relay is None:
+                await self.directory.changed()
+            elif executor := await self._relay.seek(tenant, seek):
+                return executor
+        return link.executor
 
     async def execute(self, delivery: Delivery) -> Answer:
         key = (delivery.attempt.tenant, delivery.call.token)
@@ -66,69 +85,66 @@ class Hosts:
                 del self._waiters[key]
         settle = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
         if result.cancelled:
-            settle(stored=True)
-            raise Stopped
+            raise Stopped(on_stored=settle)
         return Answer(result.output, on_stored=settle)
 
     async def _follow(self, waiter: _Waiter) -> pb.CallResult:
         """Keep the call with its host, whichever stream that host is on, until a result comes."""
         delivery, token = waiter.delivery, waiter.delivery.call.token
-        maybe_sent = delivery.resumed
+        fresh, maybe_sent = not delivery.resumed, delivery.resumed
         offered_on = cancelled_on = None
-        give_up_at: float | None = None
         while True:
             waiter.wake.clear()
-            if result := waiter.result or delivery.attempt.run.calls[delivery.call.call_id].returned:
+            if result := waiter.returned():
                 return result
-            link = self.directory.link(delivery.attempt.tenant, delivery.executor)
-            if link is None:
-                give_up_at = give_up_at or asyncio.get_running_loop().time() + self._timeouts.host_reconnect
-                try:
-                    async with asyncio.timeout_at(give_up_at):
-                        await waiter.wake.wait()
-                except TimeoutError:
-                    raise (Lost if maybe_sent else Unreachable)("its host went away and did not come back") from None
+            if (link := self._link_of(delivery)) is None:
+                fresh, maybe_sent = False, maybe_sent or self._relay is not None
+                if not await self._wait_for_host(waiter):
+                    raise (Lost if maybe_sent else Unreachable)("its host went away and did not come back")
                 continue
-            give_up_at = None
             if link is not offered_on:
                 offered_on = link
-                if token not in link.held and (not maybe_sent or await self._still_due(waiter)):
-                    link.held.add(token)
-                    link.send(pb.HostResponse(call=delivery.call))
-                    maybe_sent = True
+                if fresh:
+                    link.send_call(delivery.call)
+                elif token not in link.held:
+                    await link.send_if_due(delivery.call, delivery.attempt.journal, delivery.interrupted.done())
+                fresh, maybe_sent = False, maybe_sent or token in link.held
             if delivery.interrupted.done() and link is not cancelled_on:
                 cancelled_on = link
                 link.send(pb.HostResponse(cancel=token))
             await waiter.wake.wait()
 
-    async def _still_due(self, waiter: _Waiter) -> bool:
-        """A host that does not hold a token never got it, or was acked. An ack follows the log, so ask the log."""
-        attempt = waiter.delivery.attempt
-        await attempt.journal.catch_up()
-        if waiter.result or attempt.run.calls[waiter.delivery.call.call_id].returned:
-            waiter.wake.set()
-            return False
-        if attempt.run.abort is not None or attempt.state.steered():
-            raise Unreachable("it never reached its host")
-        return True
+    async def _wait_for_host(self, waiter: _Waiter) -> bool:
+        """Until the host is here or its result is. False if no server has had its stream for the whole grace."""
+        grace, relay = self._timeouts.host_reconnect, self._relay
+        withheld = asyncio.create_task(relay.deliver(waiter.delivery) if relay else asyncio.sleep(grace, False))
+        withheld.add_done_callback(lambda _: waiter.wake.set())
+        try:
+            while not (waiter.returned() or self._link_of(waiter.delivery)):
+                if withheld.done() and withheld.result():
+                    raise Unreachable("it never reached its host")
+                if withheld.done():
+                    return False
+                await waiter.wake.wait()
+                waiter.wake.clear()
+            return True
+        finally:
+            withheld.cancel()
+
+    def _link_of(self, delivery: Delivery) -> Link | None:
+        return self.directory.link(delivery.attempt.tenant, delivery.executor)
 
     async def ask(self, tenant: str, owner: str, question: pb.HookCall) -> pb.HookReply:
         """Put a hook call to a host of its toolset, and to another if that one goes. Raises TimeoutError."""
-        question.hook_id = new_id("hook")
-
-        def choose() -> Link | None:
-            return next(reversed(self.directory.serving(tenant, question.toolset, owner)), None)
-
+        question.hook_id, reply = new_id("hook"), None
         async with asyncio.timeout(self._timeouts.hook):
-            while True:
-                link = await self.directory.wait_for(choose)
-                link.hook_replies[question.hook_id] = asyncio.get_running_loop().create_future()
-                link.send(pb.HostResponse(hook_call=question))
-                try:
-                    if answer := await link.hook_replies[question.hook_id]:
-                        return answer
-                finally:
-                    del link.hook_replies[question.hook_id]
+            while reply is None:
+                executor = await self._find(tenant, Seek(tool=BoundTool(origin=question.toolset, owner=owner)))
+                if link := self.directory.link(tenant, executor):
+                    reply = await link.ask(question)
+                elif self._relay is not None:
+                    reply = await self._relay.ask(tenant, executor, question)
+        return reply
 
     def hook_replied(self, link: Link, reply: pb.HookReply) -> None:
         if (waiting := link.hook_replies.get(reply.hook_id)) and not waiting.done():
@@ -137,12 +153,20 @@ class Hosts:
     def progressed(self, link: Link, progress: pb.Progress) -> None:
         if waiter := self._waiters.get((link.tenant, progress.token)):
             waiter.delivery.progress(progress.text[:MAX_PROGRESS_LENGTH])
+        elif self._relay is not None and progress.token in link.held:
+            self._relay.progressed(link, progress.token, progress.text[:MAX_PROGRESS_LENGTH])
 
     async def returned(self, link: Link, result: pb.CallResult) -> None:
         """Hand a result to the worker that waits for it here, or else to the log."""
+        relayed = result.token in link.relayed
+        link.relayed.discard(result.token)
         if waiter := self._waiters.get((link.tenant, result.token)):
             waiter.result = waiter.result or result
             waiter.wake.set()
+            return
+        if relayed:
+            # The host's next frames need not wait for this write.
+            self._settle(link.tenant, link.executor, result, stored=False)
             return
         try:
             await self._store(link.tenant, result)
@@ -167,6 +191,8 @@ class Hosts:
                 break
             except StoreUnavailable:
                 await asyncio.sleep(1)
+            except Refused:
+                break  # The session was deleted.
         self._settle(tenant, executor, result, stored=True)
 
     async def _store(self, tenant: str, result: pb.CallResult) -> None:
@@ -178,6 +204,10 @@ class Hosts:
 
         journal = await self._journals.open(SessionKey(tenant, session_of_token(result.token)))
         await self._journals.update(journal, record)
+
+    def _connected_elsewhere(self, note: Note) -> None:
+        if stale := self.directory.link(note.tenant, note.executor):
+            self.disconnect(stale)
 
     def _wake_calls_of(self, link: Link) -> None:
         for waiter in self._waiters.values():

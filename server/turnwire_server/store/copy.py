@@ -1,0 +1,66 @@
+"""Copies a SQLite store into an empty PostgreSQL database: one snapshot, in one transaction."""
+
+import re
+import sqlite3
+import time
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.store.migrations import MIGRATIONS, migrate
+from turnwire_server.store.opening import connect_postgres
+from turnwire_server.store.runs import HELD
+
+if TYPE_CHECKING:
+    from turnwire_server.store.postgres import PostgresDatabase
+
+
+async def copy_store(path: Path, url: str) -> dict[str, int]:
+    """Returns how many rows each table had. The source is only read."""
+    if not path.is_file():
+        raise ConfigError(f"{path}: there is no such file")
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)) as source:
+            source.execute("BEGIN")
+            _check(source, path)
+            target = await connect_postgres(url)
+            try:
+                await migrate(target)
+                return await _copy(source, target)
+            finally:
+                await target.close()
+    except sqlite3.Error as error:
+        raise ConfigError(f"{path}: cannot read it as a Turnwire database: {error}") from None
+    except StoreUnavailable as error:
+        raise ConfigError(f"the copy did not finish: {error}") from None
+
+
+def _check(source: sqlite3.Connection, path: Path) -> None:
+    [(version,)] = source.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
+    if version != len(MIGRATIONS):
+        remedy = "upgrade Turnwire" if version > len(MIGRATIONS) else "start and stop `turnwire serve` on it once"
+        raise ConfigError(f"{path} has format version {version}, and this Turnwire copies {len(MIGRATIONS)}; {remedy}")
+    if source.execute("SELECT 1 FROM runs WHERE due_at > ? AND state IN (?, ?)", (time.time(), *HELD)).fetchone():
+        raise ConfigError(f"a server is working on runs in {path}, and the copy would work on them too; stop it first")
+
+
+async def _copy(source: sqlite3.Connection, target: "PostgresDatabase") -> dict[str, int]:
+    from turnwire_server.store.postgres import storable
+
+    tables = re.findall(r"CREATE TABLE (\w+)", " ".join(chain(*MIGRATIONS)))
+    counts = {}
+    async with target.connection(seconds=None) as connection:
+        await connection.execute("BEGIN; SET LOCAL lock_timeout = '10s'")
+        await connection.execute(f"LOCK TABLE {', '.join(tables)} IN EXCLUSIVE MODE")
+        for name in tables:
+            if await connection.fetch(f"SELECT 1 FROM {name} LIMIT 1"):
+                await connection.execute("ROLLBACK")
+                raise ConfigError(f"the PostgreSQL database is not empty (its table {name} has rows); give a new one")
+        for name in tables:
+            rows = source.execute(f"SELECT * FROM {name}")
+            status = await connection.copy_records_to_table(name, records=map(storable, rows))
+            counts[name] = int(status.removeprefix("COPY "))
+        await connection.execute("COMMIT")
+    return counts

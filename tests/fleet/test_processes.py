@@ -1,0 +1,158 @@
+"""Replicas as real processes, on PostgreSQL and Temporal: killed, frozen and restarted."""
+
+import asyncio
+import signal
+import time
+from collections import Counter
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from tests.support.events import of, replay, statuses, until
+from tests.support.promises import check_session
+from turnwire import Client, ToolContext, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Gate, Reply
+
+pytestmark = pytest.mark.fleet
+
+
+class Bank:
+    """`pay` is not idempotent. It waits until `open` is set."""
+
+    def __init__(self):
+        self.received, self.called, self.open = [], asyncio.Event(), asyncio.Event()
+
+        @tool
+        async def pay(context: ToolContext) -> str:
+            self.received.append(context.call_id)
+            self.called.set()
+            await self.open.wait()
+            return "paid"
+
+        self.tools = [pay]
+
+
+@pytest.fixture
+def replicas(spawn, on_temporal):
+    async def start(count, extra=""):
+        return await asyncio.gather(*(spawn(f"{extra}\n{on_temporal}") for _ in range(count)))
+
+    return start
+
+
+def executing_first(replicas, model):
+    """The replica that is executing is the one with a connection to the model."""
+
+    def connections(replica):
+        open_ones = psutil.Process(replica.process.pid).net_connections()
+        return sum(bool(each.raddr) and each.raddr.port == urlsplit(model.base_url).port for each in open_ones)
+
+    assert sorted(map(connections, replicas)) == [0] * (len(replicas) - 1) + [1]
+    return sorted(replicas, key=connections, reverse=True)
+
+
+def any_of(replicas):
+    """An address that gRPC resolves to whichever replica answers."""
+    return "ipv4:" + ",".join(replica.address for replica in replicas)
+
+
+async def start_with(bank, replica):
+    async with Client(replica.address) as client, client.host("bank", bank.tools):
+        return await client.start("go", toolsets=["bank"])
+
+
+async def test_it_runs_on_a_is_steered_through_b_calls_a_host_on_c_and_outlives_a(replicas, model):
+    bank, gate, three = Bank(), Gate(), await replicas(3)
+    model.script = [Reply("thinking aloud", hold=gate), Call("pay", {}), "done"]
+    ack = await start_with(bank, three[0])
+    await gate.reached()
+    a, b, c = executing_first(three, model)
+
+    async with Client(b.address) as watcher, Client(c.address) as host, host.host("bank", bank.tools):
+        run, seen = await watcher.attach(ack.run_id), []
+        assert "thinking aloud".startswith((await until(run, "text_delta", seen)).text)
+        await run.steer("pay now")
+        gate.open()
+        await bank.called.wait()
+        assert model.requests[1].last_text.endswith("pay now")
+
+        await a.kill()
+        killed_at = time.monotonic()
+        bank.open.set()
+        seen += [event async for event in run]
+        print(f"finished {time.monotonic() - killed_at:.1f} s after the kill")
+        assert time.monotonic() - killed_at < 15
+        events = await check_session(watcher, ack.session_id)
+    assert [event for event in seen if event.sequence] == events
+    [ended] = of(events, "run_ended")
+    assert (ended.text, ended.receipt.attempts, statuses(events), len(bank.received)) == ("done", 2, ["ok"], 1)
+
+
+async def test_a_frozen_replica_that_wakes_after_takeover_writes_and_dispatches_nothing(replicas, model):
+    bank, stale, current, two = Bank(), Gate(), Gate(), await replicas(2, "[timeouts]\nlease = 2")
+    bank.open.set()
+    model.script = [Reply("paying", calls=[Call("pay", {})], hold=stale), Reply("no need to pay", hold=current)]
+    ack = await start_with(bank, two[0])
+    await stale.reached()
+    a, b = executing_first(two, model)
+
+    async with Client(a.address) as host, host.host("bank", bank.tools), Client(b.address) as client:
+        a.process.send_signal(signal.SIGSTOP)
+        try:
+            # All of its reply waits in its socket, and a host is at hand.
+            stale.open()
+            await current.reached()
+            before = await replay(client, ack.session_id)
+        finally:
+            a.process.send_signal(signal.SIGCONT)
+        await host.get_run(ack.run_id)
+        # A drain waits for every attempt that the replica has.
+        assert await a.kill(signal.SIGTERM) == 0
+        assert await replay(client, ack.session_id) == before
+        current.open()
+        assert (await (await client.attach(ack.run_id)).result()).text == "no need to pay"
+        assert of(await check_session(client, ack.session_id), "tool_dispatched") == []
+        await host.close(grace=0)
+    assert (bank.received, len(model.requests)) == ([], 2)
+
+
+async def test_fifty_runs_survive_a_rolling_restart_and_restarts_of_both_services(replicas, model, postgres, temporal):
+    two, received, finishing = await replicas(2), [], []
+    model.script = lambda request: "done" if finishing else Call("pay", {"step": request.step})
+    turn = asyncio.Condition()
+
+    @tool
+    async def pay(step: int, context: ToolContext) -> str:
+        received.append((context.session_id, context.call_id))
+        async with turn:
+            turn.notify_all()
+        await asyncio.sleep(1)
+        return f"paid {step}"
+
+    async def every_run_moves_on():
+        since = len(received)
+        async with turn:
+            await turn.wait_for(lambda: len({session for session, _ in received[since:]}) == 50)
+
+    async with Client(any_of(two)) as client:
+        runs = await asyncio.gather(*(client.run("go", tools=[pay], max_steps=500) for _ in range(50)))
+        await every_run_moves_on()
+        for replica in two:
+            assert await replica.kill(signal.SIGTERM) == 0
+            await replica.start()
+            await every_run_moves_on()
+        for service, how in ((postgres, signal.SIGQUIT), (temporal, signal.SIGKILL)):
+            await asyncio.to_thread(service.stop, how)
+            await asyncio.to_thread(service.start)
+            await every_run_moves_on()
+        finishing.append(True)
+        results = await asyncio.gather(*(run.result() for run in runs))
+        assert {(each.text, each.receipt.stop_reason) for each in results} == {("done", pb.STOP_REASON_COMPLETED)}
+        outcomes = Counter()
+        for run in runs:
+            outcomes.update(statuses(await check_session(client, run.session_id)))
+    assert len(set(received)) == len(received)
+    assert outcomes == {"ok": len(received)}
+    assert "Traceback" not in two[0].log.read_text()

@@ -1,0 +1,181 @@
+"""What is particular to PostgreSQL and to Temporal: their outages, locks and history."""
+
+import asyncio
+import signal
+from contextlib import asynccontextmanager
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from temporalio.client import Client as Temporal
+
+from tests.support.events import until
+from turnwire import Client, Tier, TurnwireError, tool
+from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.store.opening import open_database
+
+pytestmark = pytest.mark.fleet
+Health = health_pb2.HealthCheckResponse
+
+
+async def health_becomes(service, status):
+    async with grpc.aio.insecure_channel(service.address) as channel:
+        async for response in health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()):
+            if response.status == status:
+                return
+
+
+async def workflow_of(temporal, run_id):
+    return (await Temporal.connect(temporal.address)).get_workflow_handle(run_id)
+
+
+@asynccontextmanager
+async def outage(program):
+    await asyncio.to_thread(program.stop, signal.SIGINT)
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(program.start)
+
+
+async def test_without_postgres_callers_are_refused_and_a_live_run_ends_later(serve, model, postgres, on_temporal):
+    service, gate = await serve(f"[timeouts]\nlease = 2\n{on_temporal}"), Gate()
+    model.script = lambda request: Reply("done", hold=gate)
+    run = await service.client.run("go")
+    await gate.reached()
+    async with outage(postgres), Client(service.address, reconnect_timeout=0) as impatient:
+        gate.open()
+        with pytest.raises(TurnwireError) as refused:
+            await impatient.start("more")
+        assert (refused.value.code, refused.value.reason) == (grpc.StatusCode.UNAVAILABLE, "STORE_UNAVAILABLE")
+        await health_becomes(service, Health.NOT_SERVING)
+    await health_becomes(service, Health.SERVING)
+    assert (await run.result()).text == "done"
+
+
+async def test_without_temporal_live_runs_go_on_and_new_ones_start_later(serve, model, temporal, on_temporal):
+    config, gate = f"[timeouts]\nlease = 2\n{on_temporal}", Gate()
+    model.script = lambda request: Reply("done", hold=gate) if request.last_text == "long" else "late"
+    service = await serve(config)
+    live = await service.client.run("long")
+    await gate.reached()
+    async with outage(temporal):
+        newcomer = await serve(config)
+        accepted = [await each.client.run("short") for each in (service, newcomer)]
+        await health_becomes(service, Health.NOT_SERVING)
+        await health_becomes(newcomer, Health.NOT_SERVING)
+        assert len(model.requests) == 1
+    assert [(await run.result()).text for run in accepted] == ["late", "late"]
+    await health_becomes(newcomer, Health.SERVING)
+    gate.open()
+    result = await live.result()
+    assert (result.text, result.receipt.attempts) == ("done", 1)
+
+
+async def test_a_replica_whose_heartbeats_are_lost_keeps_its_run(serve, model, temporal, on_temporal, monkeypatch):
+    monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
+    config, gate = f"[timeouts]\nlease = 2\n{on_temporal}", Gate()
+    model.script = lambda request: Reply("done", hold=gate)
+    first = await serve(config)
+    run = await first.client.run("go")
+    await gate.reached()
+    await serve(config)
+    workflow = await workflow_of(temporal, run.run_id)
+    # A timer means that the other replica was given the run, and stood by.
+    async for event in workflow.fetch_history_events(wait_new_event=True):
+        if event.HasField("timer_started_event_attributes") or len(model.requests) > 1:
+            break
+    gate.open()
+    assert (await run.result()).receipt.attempts == 1
+    await workflow.result()
+
+
+async def test_temporal_keeps_only_ids_and_no_activity_for_a_waiting_run(serve, model, temporal, on_temporal):
+    client = (await serve(f"[retries]\ncapacity_waits = [0.1]\n{on_temporal}")).client
+    model.script = [Failure(529, "secret"), Call("secret", {"text": "secret"}), "secret"]
+
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    async def secret(text: str) -> str:
+        return text
+
+    run = await client.run("secret", tools=[secret], instructions="secret", metadata={"secret": "secret"})
+    asked = await until(run, "approval_requested")
+    workflow = await workflow_of(temporal, run.run_id)
+    async for event in workflow.fetch_history_events(wait_new_event=True):
+        if event.timer_started_event_attributes.start_to_fire_timeout.seconds > 3600:
+            break
+    assert not (await workflow.describe()).raw_description.pending_activities
+    await run.approve(asked.approval_id, "secret")
+    assert (await run.result()).text == "secret"
+    await workflow.result()
+    history = b"".join(event.SerializeToString() for event in (await workflow.fetch_history()).events)
+    assert run.session_id.encode() in history
+    assert b"secret" not in history
+
+
+async def test_a_long_history_continues_as_new(serve, model, temporal, on_temporal, monkeypatch):
+    monkeypatch.setattr(
+        "temporalio.workflow.Info.is_continue_as_new_suggested", lambda info: info.get_current_history_length() > 8
+    )
+    client = (await serve(f"[retries]\ncapacity_waits = [0.1]\n{on_temporal}")).client
+    model.script = [Failure(529), Failure(529), "done"]
+    result = await client.ask("go")
+    assert result.text == "done"
+    [first, *_] = (await (await workflow_of(temporal, result.run_id)).fetch_history()).events
+    assert first.workflow_execution_started_event_attributes.continued_execution_run_id
+
+
+def put(pattern):
+    return f"INSERT INTO switches VALUES ('t', '{pattern}', '') ON CONFLICT (tenant, pattern) DO UPDATE SET reason = ''"
+
+
+async def test_a_deadlock_is_tried_again(db):
+    database, both_hold, tries = await open_database(db), asyncio.Barrier(2), []
+
+    def work(first, second):
+        async def lock_both(connection):
+            await connection.execute(put(first))
+            tries.append(first)
+            if len(tries) <= 2:
+                await both_hold.wait()
+            await connection.execute(put(second))
+
+        return lock_both
+
+    await asyncio.gather(database.transact(work("a", "b")), database.transact(work("b", "a")))
+    assert len(tries) == 3
+    await database.close()
+
+
+async def test_a_transaction_that_stalls_loses_its_locks(db):
+    database, holding, thawed = await open_database(db), asyncio.Event(), asyncio.Event()
+
+    async def stall(connection):
+        await connection.execute(put("a"))
+        await connection.execute(put("never"))
+        holding.set()
+        await thawed.wait()
+
+    stalled = asyncio.create_task(database.transact(stall))
+    await holding.wait()
+    await database.transact(lambda connection: connection.execute(put("a")))
+    thawed.set()
+    with pytest.raises(StoreUnavailable):
+        await stalled
+    assert [tuple(row) for row in await database.query("SELECT pattern FROM switches")] == [("a",)]
+    await database.close()
+
+
+async def test_no_message_shows_the_password(postgres):
+    for url, cause in (
+        (postgres.url().replace(postgres.password, "hunter2"), "password authentication failed"),
+        (postgres.url("absent").replace("postgresql", "postgres"), '"absent" does not exist'),
+        (f"postgresql://turnwire:hunter2/x@127.0.0.1:{postgres.port}/postgres", "percent-encoded"),
+        (f"postgresql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres?sslmode=typo", "cannot read"),
+        (f"mysql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres", "must begin with postgresql://"),
+    ):
+        with pytest.raises(ConfigError, match=cause) as refused:
+            await open_database(url)
+        assert "hunter2" not in str(refused.value)
+        assert postgres.password not in str(refused.value)
