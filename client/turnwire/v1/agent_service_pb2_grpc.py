@@ -26,9 +26,10 @@ if _version_not_supported:
 
 
 class AgentServiceStub:
-    """Runs agents.
+    """Runs agents. The default address is 127.0.0.1:7420.
 
     A bad request gets a canonical status with google.rpc.ErrorInfo, whose metadata names the `field`.
+    The plain trailers `turnwire-reason` and `turnwire-field` say the same.
     A failed model or a spent budget is not an RPC error: the run ends with a receipt. After
     UNAVAILABLE, connect again and repeat the request with its request_id, or attach from your cursor.
     Requests may be up to 32 MiB; no response is over 4 MiB. Credentials go in the metadata
@@ -79,9 +80,10 @@ class AgentServiceStub:
 
 
 class AgentServiceServicer:
-    """Runs agents.
+    """Runs agents. The default address is 127.0.0.1:7420.
 
     A bad request gets a canonical status with google.rpc.ErrorInfo, whose metadata names the `field`.
+    The plain trailers `turnwire-reason` and `turnwire-field` say the same.
     A failed model or a spent budget is not an RPC error: the run ends with a receipt. After
     UNAVAILABLE, connect again and repeat the request with its request_id, or attach from your cursor.
     Requests may be up to 32 MiB; no response is over 4 MiB. Credentials go in the metadata
@@ -187,9 +189,10 @@ def add_AgentServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AgentService:
-    """Runs agents.
+    """Runs agents. The default address is 127.0.0.1:7420.
 
     A bad request gets a canonical status with google.rpc.ErrorInfo, whose metadata names the `field`.
+    The plain trailers `turnwire-reason` and `turnwire-field` say the same.
     A failed model or a spent budget is not an RPC error: the run ends with a receipt. After
     UNAVAILABLE, connect again and repeat the request with its request_id, or attach from your cursor.
     Requests may be up to 32 MiB; no response is over 4 MiB. Credentials go in the metadata

@@ -27,9 +27,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AgentServiceStub:
-    """Runs agents.
+    """Runs agents. The default address is 127.0.0.1:7420.
 
     A bad request gets a canonical status with google.rpc.ErrorInfo, whose metadata names the `field`.
+    The plain trailers `turnwire-reason` and `turnwire-field` say the same.
     A failed model or a spent budget is not an RPC error: the run ends with a receipt. After
     UNAVAILABLE, connect again and repeat the request with its request_id, or attach from your cursor.
     Requests may be up to 32 MiB; no response is over 4 MiB. Credentials go in the metadata
@@ -62,9 +63,10 @@ class AgentServiceStub:
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
-    """Runs agents.
+    """Runs agents. The default address is 127.0.0.1:7420.
 
     A bad request gets a canonical status with google.rpc.ErrorInfo, whose metadata names the `field`.
+    The plain trailers `turnwire-reason` and `turnwire-field` say the same.
     A failed model or a spent budget is not an RPC error: the run ends with a receipt. After
     UNAVAILABLE, connect again and repeat the request with its request_id, or attach from your cursor.
     Requests may be up to 32 MiB; no response is over 4 MiB. Credentials go in the metadata
@@ -93,9 +95,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Lists pending approvals, newest first."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Runs agents.
+    """Runs agents. The default address is 127.0.0.1:7420.
 
     A bad request gets a canonical status with google.rpc.ErrorInfo, whose metadata names the `field`.
+    The plain trailers `turnwire-reason` and `turnwire-field` say the same.
     A failed model or a spent budget is not an RPC error: the run ends with a receipt. After
     UNAVAILABLE, connect again and repeat the request with its request_id, or attach from your cursor.
     Requests may be up to 32 MiB; no response is over 4 MiB. Credentials go in the metadata

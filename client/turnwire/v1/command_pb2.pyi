@@ -219,7 +219,9 @@ class Command(_message.Message):
     """The run. On a Run stream, empty means the stream's own. A decision needs none."""
     @_builtins.property
     def steer(self) -> Global___Input:
-        """Give the model this input before its next step."""
+        """Give the model this input before its next step. Calls not yet started are skipped, and pending
+        approvals withdrawn; InterruptMode says what becomes of running calls.
+        """
 
     @_builtins.property
     def follow_up(self) -> Global___Input:

@@ -29,7 +29,7 @@ from turnwire.v1 import run_pb2 as turnwire_dot_v1_dot_run__pb2
 from turnwire.v1 import tool_pb2 as turnwire_dot_v1_dot_tool__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17turnwire/v1/event.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xe3\r\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\nrun_queued\x18\n \x01(\x0b\x32\x14.turnwire.v1.RunInfoH\x00\x12+\n\x0brun_started\x18\x0b \x01(\x0b\x32\x14.turnwire.v1.RunInfoH\x00\x12\x36\n\x0f\x61ttempt_started\x18\x0c \x01(\x0b\x32\x1b.turnwire.v1.AttemptStartedH\x00\x12)\n\x0cstep_started\x18\r \x01(\x0b\x32\x11.turnwire.v1.StepH\x00\x12\'\n\nstep_ended\x18\x0e \x01(\x0b\x32\x11.turnwire.v1.StepH\x00\x12;\n\x12model_call_started\x18\x0f \x01(\x0b\x32\x1d.turnwire.v1.ModelCallStartedH\x00\x12\x37\n\x10model_call_ended\x18\x10 \x01(\x0b\x32\x1b.turnwire.v1.ModelCallEndedH\x00\x12-\n\rmessage_added\x18\x11 \x01(\x0b\x32\x14.turnwire.v1.MessageH\x00\x12\x30\n\x0cinput_queued\x18\x12 \x01(\x0b\x32\x18.turnwire.v1.InputQueuedH\x00\x12\x32\n\rinput_applied\x18\x13 \x01(\x0b\x32\x19.turnwire.v1.InputSettledH\x00\x12\x34\n\x0finput_discarded\x18\x14 \x01(\x0b\x32\x19.turnwire.v1.InputSettledH\x00\x12\x30\n\x0ctool_started\x18\x15 \x01(\x0b\x32\x18.turnwire.v1.ToolStartedH\x00\x12\x36\n\x0ftool_dispatched\x18\x16 \x01(\x0b\x32\x1b.turnwire.v1.ToolDispatchedH\x00\x12\x32\n\rtool_returned\x18\x17 \x01(\x0b\x32\x19.turnwire.v1.ToolReturnedH\x00\x12,\n\ntool_ended\x18\x18 \x01(\x0b\x32\x16.turnwire.v1.ToolEndedH\x00\x12\x33\n\x12\x61pproval_requested\x18\x19 \x01(\x0b\x32\x15.turnwire.v1.ApprovalH\x00\x12\x38\n\x10\x61pproval_decided\x18\x1a \x01(\x0b\x32\x1c.turnwire.v1.ApprovalDecidedH\x00\x12\x32\n\rrun_suspended\x18\x1b \x01(\x0b\x32\x19.turnwire.v1.RunSuspendedH\x00\x12\x34\n\x0emodel_switched\x18\x1c \x01(\x0b\x32\x1a.turnwire.v1.ModelSwitchedH\x00\x12\x36\n\x0fretry_scheduled\x18\x1d \x01(\x0b\x32\x1b.turnwire.v1.RetryScheduledH\x00\x12+\n\tcompacted\x18\x1e \x01(\x0b\x32\x16.turnwire.v1.CompactedH\x00\x12\x32\n\rleak_detected\x18\x1f \x01(\x0b\x32\x19.turnwire.v1.LeakDetectedH\x00\x12\x35\n\x0f\x61\x62ort_requested\x18  \x01(\x0b\x32\x1a.turnwire.v1.StopRequestedH\x00\x12\x35\n\x0fpause_requested\x18! \x01(\x0b\x32\x1a.turnwire.v1.StopRequestedH\x00\x12\x32\n\rtodos_changed\x18\" \x01(\x0b\x32\x19.turnwire.v1.TodosChangedH\x00\x12\x34\n\x0eskills_changed\x18# \x01(\x0b\x32\x1a.turnwire.v1.SkillsChangedH\x00\x12\'\n\x07warning\x18$ \x01(\x0b\x32\x14.turnwire.v1.WarningH\x00\x12*\n\trun_ended\x18% \x01(\x0b\x32\x15.turnwire.v1.RunEndedH\x00\x12(\n\ntext_delta\x18< \x01(\x0b\x32\x12.turnwire.v1.DeltaH\x00\x12,\n\x0ethinking_delta\x18= \x01(\x0b\x32\x12.turnwire.v1.DeltaH\x00\x12-\n\x0f\x61rguments_delta\x18> \x01(\x0b\x32\x12.turnwire.v1.DeltaH\x00\x12\x32\n\rtool_progress\x18? \x01(\x0b\x32\x19.turnwire.v1.ToolProgressH\x00\x12:\n\x11preview_discarded\x18@ \x01(\x0b\x32\x1d.turnwire.v1.PreviewDiscardedH\x00\x42\x06\n\x04kind\"!\n\x0e\x41ttemptStarted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x05\"\"\n\x04Step\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\"H\n\x10ModelCallStarted\x12\x12\n\nmodel_call\x18\x01 \x01(\x05\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tauxiliary\x18\x03 \x01(\x08\"\xca\x01\n\x0eModelCallEnded\x12\x12\n\nmodel_call\x18\x01 \x01(\x05\x12$\n\x04stop\x18\x02 \x01(\x0e\x32\x16.turnwire.v1.ModelStop\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Usage\x12\x15\n\x08\x63ost_usd\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nlatency_ms\x18\x05 \x01(\x03\x12#\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x14.turnwire.v1.FailureB\x0b\n\t_cost_usd\"S\n\x0bInputQueued\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12\r\n\x05steer\x18\x02 \x01(\x08\x12#\n\x07\x63ontent\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Block\"0\n\x0cInputSettled\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"Y\n\x0bToolStarted\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x0e\n\x06intent\x18\x04 \x01(\t\"3\n\x0eToolDispatched\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x10\n\x08\x64\x65livery\x18\x02 \x01(\x05\"\x1f\n\x0cToolReturned\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"n\n\tToolEnded\x12\'\n\x06result\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.ToolResult\x12\x0f\n\x07invalid\x18\x02 \x01(\x08\x12\'\n\tchild_run\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.RunInfo\"p\n\x0f\x41pprovalDecided\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12%\n\x07verdict\x18\x02 \x01(\x0e\x32\x14.turnwire.v1.Verdict\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"$\n\x0cRunSuspended\x12\x14\n\x0c\x61pproval_ids\x18\x01 \x03(\t\"5\n\rModelSwitched\x12\x12\n\nfrom_model\x18\x01 \x01(\t\x12\x10\n\x08to_model\x18\x02 \x01(\t\"e\n\x0eRetryScheduled\x12#\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Failure\x12.\n\nretry_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9b\x01\n\tCompacted\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x1b\n\x13\x66irst_kept_sequence\x18\x02 \x01(\x03\x12\x17\n\x0fpinned_sequence\x18\x03 \x01(\x03\x12\x1a\n\x12\x63ollapsed_call_ids\x18\x04 \x03(\t\x12\x15\n\rtokens_before\x18\x05 \x01(\x03\x12\x14\n\x0ctokens_after\x18\x06 \x01(\x03\"p\n\x0cLeakDetected\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t\x12\x0f\n\x07surface\x18\x02 \x01(\t\x12\x0f\n\x07signals\x18\x03 \x03(\t\x12\x16\n\x0eremoved_length\x18\x04 \x01(\x03\x12\x16\n\x0eremoved_sha256\x18\x05 \x01(\t\"2\n\rStopRequested\x12\x11\n\tprincipal\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"0\n\x0cTodosChanged\x12 \n\x05todos\x18\x01 \x03(\x0b\x32\x11.turnwire.v1.Todo\"0\n\x04Todo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\t\"\x1e\n\rSkillsChanged\x12\r\n\x05names\x18\x01 \x03(\t\"\x1a\n\x07Warning\x12\x0f\n\x07message\x18\x01 \x01(\t\"T\n\x08RunEnded\x12%\n\x07receipt\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x13\n\x0boutput_json\x18\x03 \x01(\t\"H\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nmodel_call\x18\x02 \x01(\x05\x12\r\n\x05\x62lock\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\"-\n\x0cToolProgress\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"&\n\x10PreviewDiscarded\x12\x12\n\nmodel_call\x18\x01 \x01(\x05\x42Q\n\x0eio.turnwire.v1B\nEventProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17turnwire/v1/event.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xe3\r\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\nrun_queued\x18\n \x01(\x0b\x32\x14.turnwire.v1.RunInfoH\x00\x12+\n\x0brun_started\x18\x0b \x01(\x0b\x32\x14.turnwire.v1.RunInfoH\x00\x12\x36\n\x0f\x61ttempt_started\x18\x0c \x01(\x0b\x32\x1b.turnwire.v1.AttemptStartedH\x00\x12)\n\x0cstep_started\x18\r \x01(\x0b\x32\x11.turnwire.v1.StepH\x00\x12\'\n\nstep_ended\x18\x0e \x01(\x0b\x32\x11.turnwire.v1.StepH\x00\x12;\n\x12model_call_started\x18\x0f \x01(\x0b\x32\x1d.turnwire.v1.ModelCallStartedH\x00\x12\x37\n\x10model_call_ended\x18\x10 \x01(\x0b\x32\x1b.turnwire.v1.ModelCallEndedH\x00\x12-\n\rmessage_added\x18\x11 \x01(\x0b\x32\x14.turnwire.v1.MessageH\x00\x12\x30\n\x0cinput_queued\x18\x12 \x01(\x0b\x32\x18.turnwire.v1.InputQueuedH\x00\x12\x32\n\rinput_applied\x18\x13 \x01(\x0b\x32\x19.turnwire.v1.InputSettledH\x00\x12\x34\n\x0finput_discarded\x18\x14 \x01(\x0b\x32\x19.turnwire.v1.InputSettledH\x00\x12\x30\n\x0ctool_started\x18\x15 \x01(\x0b\x32\x18.turnwire.v1.ToolStartedH\x00\x12\x36\n\x0ftool_dispatched\x18\x16 \x01(\x0b\x32\x1b.turnwire.v1.ToolDispatchedH\x00\x12\x32\n\rtool_returned\x18\x17 \x01(\x0b\x32\x19.turnwire.v1.ToolReturnedH\x00\x12,\n\ntool_ended\x18\x18 \x01(\x0b\x32\x16.turnwire.v1.ToolEndedH\x00\x12\x33\n\x12\x61pproval_requested\x18\x19 \x01(\x0b\x32\x15.turnwire.v1.ApprovalH\x00\x12\x38\n\x10\x61pproval_decided\x18\x1a \x01(\x0b\x32\x1c.turnwire.v1.ApprovalDecidedH\x00\x12\x32\n\rrun_suspended\x18\x1b \x01(\x0b\x32\x19.turnwire.v1.RunSuspendedH\x00\x12\x34\n\x0emodel_switched\x18\x1c \x01(\x0b\x32\x1a.turnwire.v1.ModelSwitchedH\x00\x12\x36\n\x0fretry_scheduled\x18\x1d \x01(\x0b\x32\x1b.turnwire.v1.RetryScheduledH\x00\x12+\n\tcompacted\x18\x1e \x01(\x0b\x32\x16.turnwire.v1.CompactedH\x00\x12\x32\n\rleak_detected\x18\x1f \x01(\x0b\x32\x19.turnwire.v1.LeakDetectedH\x00\x12\x35\n\x0f\x61\x62ort_requested\x18  \x01(\x0b\x32\x1a.turnwire.v1.StopRequestedH\x00\x12\x35\n\x0fpause_requested\x18! \x01(\x0b\x32\x1a.turnwire.v1.StopRequestedH\x00\x12\x32\n\rtodos_changed\x18\" \x01(\x0b\x32\x19.turnwire.v1.TodosChangedH\x00\x12\x34\n\x0eskills_changed\x18# \x01(\x0b\x32\x1a.turnwire.v1.SkillsChangedH\x00\x12\'\n\x07warning\x18$ \x01(\x0b\x32\x14.turnwire.v1.WarningH\x00\x12*\n\trun_ended\x18% \x01(\x0b\x32\x15.turnwire.v1.RunEndedH\x00\x12(\n\ntext_delta\x18< \x01(\x0b\x32\x12.turnwire.v1.DeltaH\x00\x12,\n\x0ethinking_delta\x18= \x01(\x0b\x32\x12.turnwire.v1.DeltaH\x00\x12-\n\x0f\x61rguments_delta\x18> \x01(\x0b\x32\x12.turnwire.v1.DeltaH\x00\x12\x32\n\rtool_progress\x18? \x01(\x0b\x32\x19.turnwire.v1.ToolProgressH\x00\x12:\n\x11preview_discarded\x18@ \x01(\x0b\x32\x1d.turnwire.v1.PreviewDiscardedH\x00\x42\x06\n\x04kind\"!\n\x0e\x41ttemptStarted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x05\"$\n\x04Step\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\"H\n\x10ModelCallStarted\x12\x12\n\nmodel_call\x18\x01 \x01(\x05\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tauxiliary\x18\x03 \x01(\x08\"\xca\x01\n\x0eModelCallEnded\x12\x12\n\nmodel_call\x18\x01 \x01(\x05\x12$\n\x04stop\x18\x02 \x01(\x0e\x32\x16.turnwire.v1.ModelStop\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Usage\x12\x15\n\x08\x63ost_usd\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nlatency_ms\x18\x05 \x01(\x03\x12#\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x14.turnwire.v1.FailureB\x0b\n\t_cost_usd\"S\n\x0bInputQueued\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12\r\n\x05steer\x18\x02 \x01(\x08\x12#\n\x07\x63ontent\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Block\"0\n\x0cInputSettled\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"Y\n\x0bToolStarted\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x0e\n\x06intent\x18\x04 \x01(\t\"3\n\x0eToolDispatched\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x10\n\x08\x64\x65livery\x18\x02 \x01(\x05\"\x1f\n\x0cToolReturned\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"n\n\tToolEnded\x12\'\n\x06result\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.ToolResult\x12\x0f\n\x07invalid\x18\x02 \x01(\x08\x12\'\n\tchild_run\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.RunInfo\"p\n\x0f\x41pprovalDecided\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12%\n\x07verdict\x18\x02 \x01(\x0e\x32\x14.turnwire.v1.Verdict\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"$\n\x0cRunSuspended\x12\x14\n\x0c\x61pproval_ids\x18\x01 \x03(\t\"5\n\rModelSwitched\x12\x12\n\nfrom_model\x18\x01 \x01(\t\x12\x10\n\x08to_model\x18\x02 \x01(\t\"e\n\x0eRetryScheduled\x12#\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Failure\x12.\n\nretry_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9b\x01\n\tCompacted\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x1b\n\x13\x66irst_kept_sequence\x18\x02 \x01(\x03\x12\x17\n\x0fpinned_sequence\x18\x03 \x01(\x03\x12\x1a\n\x12\x63ollapsed_call_ids\x18\x04 \x03(\t\x12\x15\n\rtokens_before\x18\x05 \x01(\x03\x12\x14\n\x0ctokens_after\x18\x06 \x01(\x03\"p\n\x0cLeakDetected\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t\x12\x0f\n\x07surface\x18\x02 \x01(\t\x12\x0f\n\x07signals\x18\x03 \x03(\t\x12\x16\n\x0eremoved_length\x18\x04 \x01(\x03\x12\x16\n\x0eremoved_sha256\x18\x05 \x01(\t\"2\n\rStopRequested\x12\x11\n\tprincipal\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"0\n\x0cTodosChanged\x12 \n\x05todos\x18\x01 \x03(\x0b\x32\x11.turnwire.v1.Todo\"0\n\x04Todo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\t\"\x1e\n\rSkillsChanged\x12\r\n\x05names\x18\x01 \x03(\t\"\x1a\n\x07Warning\x12\x0f\n\x07message\x18\x01 \x01(\t\"T\n\x08RunEnded\x12%\n\x07receipt\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x13\n\x0boutput_json\x18\x03 \x01(\t\"H\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nmodel_call\x18\x02 \x01(\x05\x12\r\n\x05\x62lock\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\"-\n\x0cToolProgress\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"&\n\x10PreviewDiscarded\x12\x12\n\nmodel_call\x18\x01 \x01(\x05\x42Q\n\x0eio.turnwire.v1B\nEventProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,51 +42,51 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTEMPTSTARTED']._serialized_start=1940
   _globals['_ATTEMPTSTARTED']._serialized_end=1973
   _globals['_STEP']._serialized_start=1975
-  _globals['_STEP']._serialized_end=2009
-  _globals['_MODELCALLSTARTED']._serialized_start=2011
-  _globals['_MODELCALLSTARTED']._serialized_end=2083
-  _globals['_MODELCALLENDED']._serialized_start=2086
-  _globals['_MODELCALLENDED']._serialized_end=2288
-  _globals['_INPUTQUEUED']._serialized_start=2290
-  _globals['_INPUTQUEUED']._serialized_end=2373
-  _globals['_INPUTSETTLED']._serialized_start=2375
-  _globals['_INPUTSETTLED']._serialized_end=2423
-  _globals['_TOOLSTARTED']._serialized_start=2425
-  _globals['_TOOLSTARTED']._serialized_end=2514
-  _globals['_TOOLDISPATCHED']._serialized_start=2516
-  _globals['_TOOLDISPATCHED']._serialized_end=2567
-  _globals['_TOOLRETURNED']._serialized_start=2569
-  _globals['_TOOLRETURNED']._serialized_end=2600
-  _globals['_TOOLENDED']._serialized_start=2602
-  _globals['_TOOLENDED']._serialized_end=2712
-  _globals['_APPROVALDECIDED']._serialized_start=2714
-  _globals['_APPROVALDECIDED']._serialized_end=2826
-  _globals['_RUNSUSPENDED']._serialized_start=2828
-  _globals['_RUNSUSPENDED']._serialized_end=2864
-  _globals['_MODELSWITCHED']._serialized_start=2866
-  _globals['_MODELSWITCHED']._serialized_end=2919
-  _globals['_RETRYSCHEDULED']._serialized_start=2921
-  _globals['_RETRYSCHEDULED']._serialized_end=3022
-  _globals['_COMPACTED']._serialized_start=3025
-  _globals['_COMPACTED']._serialized_end=3180
-  _globals['_LEAKDETECTED']._serialized_start=3182
-  _globals['_LEAKDETECTED']._serialized_end=3294
-  _globals['_STOPREQUESTED']._serialized_start=3296
-  _globals['_STOPREQUESTED']._serialized_end=3346
-  _globals['_TODOSCHANGED']._serialized_start=3348
-  _globals['_TODOSCHANGED']._serialized_end=3396
-  _globals['_TODO']._serialized_start=3398
-  _globals['_TODO']._serialized_end=3446
-  _globals['_SKILLSCHANGED']._serialized_start=3448
-  _globals['_SKILLSCHANGED']._serialized_end=3478
-  _globals['_WARNING']._serialized_start=3480
-  _globals['_WARNING']._serialized_end=3506
-  _globals['_RUNENDED']._serialized_start=3508
-  _globals['_RUNENDED']._serialized_end=3592
-  _globals['_DELTA']._serialized_start=3594
-  _globals['_DELTA']._serialized_end=3666
-  _globals['_TOOLPROGRESS']._serialized_start=3668
-  _globals['_TOOLPROGRESS']._serialized_end=3713
-  _globals['_PREVIEWDISCARDED']._serialized_start=3715
-  _globals['_PREVIEWDISCARDED']._serialized_end=3753
+  _globals['_STEP']._serialized_end=2011
+  _globals['_MODELCALLSTARTED']._serialized_start=2013
+  _globals['_MODELCALLSTARTED']._serialized_end=2085
+  _globals['_MODELCALLENDED']._serialized_start=2088
+  _globals['_MODELCALLENDED']._serialized_end=2290
+  _globals['_INPUTQUEUED']._serialized_start=2292
+  _globals['_INPUTQUEUED']._serialized_end=2375
+  _globals['_INPUTSETTLED']._serialized_start=2377
+  _globals['_INPUTSETTLED']._serialized_end=2425
+  _globals['_TOOLSTARTED']._serialized_start=2427
+  _globals['_TOOLSTARTED']._serialized_end=2516
+  _globals['_TOOLDISPATCHED']._serialized_start=2518
+  _globals['_TOOLDISPATCHED']._serialized_end=2569
+  _globals['_TOOLRETURNED']._serialized_start=2571
+  _globals['_TOOLRETURNED']._serialized_end=2602
+  _globals['_TOOLENDED']._serialized_start=2604
+  _globals['_TOOLENDED']._serialized_end=2714
+  _globals['_APPROVALDECIDED']._serialized_start=2716
+  _globals['_APPROVALDECIDED']._serialized_end=2828
+  _globals['_RUNSUSPENDED']._serialized_start=2830
+  _globals['_RUNSUSPENDED']._serialized_end=2866
+  _globals['_MODELSWITCHED']._serialized_start=2868
+  _globals['_MODELSWITCHED']._serialized_end=2921
+  _globals['_RETRYSCHEDULED']._serialized_start=2923
+  _globals['_RETRYSCHEDULED']._serialized_end=3024
+  _globals['_COMPACTED']._serialized_start=3027
+  _globals['_COMPACTED']._serialized_end=3182
+  _globals['_LEAKDETECTED']._serialized_start=3184
+  _globals['_LEAKDETECTED']._serialized_end=3296
+  _globals['_STOPREQUESTED']._serialized_start=3298
+  _globals['_STOPREQUESTED']._serialized_end=3348
+  _globals['_TODOSCHANGED']._serialized_start=3350
+  _globals['_TODOSCHANGED']._serialized_end=3398
+  _globals['_TODO']._serialized_start=3400
+  _globals['_TODO']._serialized_end=3448
+  _globals['_SKILLSCHANGED']._serialized_start=3450
+  _globals['_SKILLSCHANGED']._serialized_end=3480
+  _globals['_WARNING']._serialized_start=3482
+  _globals['_WARNING']._serialized_end=3508
+  _globals['_RUNENDED']._serialized_start=3510
+  _globals['_RUNENDED']._serialized_end=3594
+  _globals['_DELTA']._serialized_start=3596
+  _globals['_DELTA']._serialized_end=3668
+  _globals['_TOOLPROGRESS']._serialized_start=3670
+  _globals['_TOOLPROGRESS']._serialized_end=3715
+  _globals['_PREVIEWDISCARDED']._serialized_start=3717
+  _globals['_PREVIEWDISCARDED']._serialized_end=3755
 # @@protoc_insertion_point(module_scope)

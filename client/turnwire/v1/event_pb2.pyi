@@ -287,21 +287,21 @@ class Step(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    STEP_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
-    step: _builtins.int
+    number: _builtins.int
     """Counts from 1 within the run."""
     name: _builtins.str
     """A workflow step's id."""
     def __init__(
         self,
         *,
-        step: _builtins.int = ...,
+        number: _builtins.int = ...,
         name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -917,7 +917,9 @@ Global___RunEnded: _TypeAlias = RunEnded  # noqa: Y015
 
 @_typing.final
 class Delta(_message.Message):
-    """More of a block that is being streamed. Whoever attaches late first gets the text so far."""
+    """More of a block that is being streamed. Whoever attaches late first gets the text so far.
+    The whole reply follows in `message_added`, which replaces its deltas.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -110,7 +110,7 @@ Global___HostRequest: _TypeAlias = HostRequest  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
-    """Opens a Host stream."""
+    """Opens a Host stream. It gets no answer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -66,7 +66,7 @@ def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:
 
 
 def start_step(tx: Transaction, name: str = "", call: pb.ToolCall | None = None) -> None:
-    step = pb.Step(step=tx.run.receipt.steps + 1, name=name)
+    step = pb.Step(number=tx.run.receipt.steps + 1, name=name)
     tx.add(pb.Event(step_started=step), None if call is None else Record(call=call))
 
 
