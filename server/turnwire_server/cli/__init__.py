@@ -58,7 +58,8 @@ def main() -> None:
         app()
     except CycloptsError as error:
         error.verbose = False
-        _fail(f"{error} See `{' '.join(['turnwire', *(error.command_chain or ()), '--help'])}`.", Exit.USAGE)
+        cause = str(error).replace("Unused Tokens:", "Unexpected arguments:")
+        _fail(f"{cause} See `{' '.join(['turnwire', *(error.command_chain or ()), '--help'])}`.", Exit.USAGE)
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
     except Exception as error:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.utils import get_cwidth
 
@@ -17,14 +18,23 @@ from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
 
 
+_KEYS = KeyBindings()
+
+
 class _CtrlC(Exception):
     """KeyboardInterrupt would stop the event loop."""
+
+
+@_KEYS.add("c-c")
+def _interrupt(key: KeyPressEvent) -> None:
+    key.app.erase_when_done = True
+    key.app.exit(exception=_CtrlC)
 
 
 class Conversation:
     def __init__(self, client: Client, flags: AgentFlags) -> None:
         self._client, self._flags = client, flags
-        self._prompt: PromptSession[str] = PromptSession(interrupt_exception=_CtrlC)
+        self._prompt: PromptSession[str] = PromptSession(key_bindings=_KEYS)
         self._view = _AbovePrompt()
         self._run: Run | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -48,24 +58,28 @@ class Conversation:
     async def _talk(self) -> Exit:
         while True:
             try:
-                try:
-                    line = await self._prompt.prompt_async(self._label, handle_sigint=False)
-                except _CtrlC:
-                    if self._run:
-                        await abort(self._run, "interrupted")
-                    else:
-                        note("Ctrl-D or /exit leaves.")
-                    continue
-                if line.strip() == "/exit":
+                if (line := await self._read()).strip() == "/exit":
                     return Exit.OK
                 if line.strip():
-                    await self._say(line.encode(errors="replace").decode())
+                    await self._say(line)
             except EOFError:
                 return Exit.OK
             except TurnwireError as error:
                 if not self._begun:  # A wrong flag would spoil every later turn too.
                     raise
                 complain(error.message)
+
+    async def _read(self) -> str:
+        """Empty after Ctrl-C."""
+        self._prompt.app.erase_when_done = False
+        try:
+            return (await self._prompt.prompt_async(self._label, handle_sigint=False)).encode(errors="replace").decode()
+        except _CtrlC:
+            if self._run:
+                await abort(self._run, "interrupted")
+            else:
+                note("Ctrl-D or /exit leaves.")
+            return ""
 
     async def _say(self, line: str) -> None:
         if run := self._run:

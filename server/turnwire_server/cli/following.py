@@ -130,7 +130,7 @@ class Follower:
             self._stop_asking()
             self._tasks.create_task(abort(self._run, "interrupted"))
             with suppress(OSError):
-                self._view.tell("aborting; Ctrl-C again leaves without waiting", "yellow")
+                self._view.tell("(aborting; Ctrl-C again leaves without waiting)", "yellow")
         elif not self._patience.expired():
             self._patience.reschedule(0)
 

@@ -1,9 +1,12 @@
 """`turnwire run`."""
 
 import asyncio
+import re
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 from turnwire import Image
 from turnwire_server.cli.connecting import EMBEDDED, Target
@@ -15,8 +18,14 @@ from turnwire_server.errors import ConfigError
 MAX_INPUT_BYTES = 32 << 20
 
 
+def _is_no_flag(_: object, prompt: str | None) -> None:
+    """The prompt may be `-`, so the parser takes a misspelt flag for it too."""
+    if prompt and re.fullmatch(r"--?[a-zA-Z]\S*", prompt):
+        raise ValueError("There is no such option.")
+
+
 def run(
-    prompt: str | None = None,
+    prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True, validator=_is_no_flag)] = None,
     /,
     *,
     flags: AgentFlags = DEFAULT_AGENT,

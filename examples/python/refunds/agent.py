@@ -1,0 +1,54 @@
+"""A refund agent. Each payment waits until someone approves it, from any process and after any restart.
+
+python agent.py --model openai:gpt-5
+"""
+
+import argparse
+import asyncio
+import os
+from pathlib import Path
+
+from ledger import Ledger
+
+from turnwire import Client, TurnwireError, text_of
+from turnwire import v1 as pb
+
+REQUEST = "Order 7 arrived broken. Refund 4250 cents."
+
+
+async def main(request: str, server: str, model: str | None, ledger: Path, attach: str | None) -> None:
+    books = Ledger(ledger)
+    tools = [books.look_up_order, books.refund]
+    async with Client(server, token=os.environ.get("TURNWIRE_TOKEN")) as client:
+        if attach:
+            run = await client.attach(attach, tools=tools)
+        else:
+            run = await client.run(request, agent="refunds", model=model, tools=tools)
+        print(f"If this program stops, go on with --attach {run.run_id}", flush=True)
+        async for event in run:
+            if event.HasField("approval_requested"):
+                approval = event.approval_requested
+                print(f"Waiting for approval: {approval.preview}")
+                print(f"  turnwire approvals approve {approval.approval_id} --server {server}", flush=True)
+            elif event.HasField("tool_ended"):
+                called = event.tool_ended.result
+                print(f"[{called.tool_name}: {text_of(called.content)}]", flush=True)
+        result = await run.result()
+    print(result.text)
+    if result.receipt.stop_reason != pb.STOP_REASON_COMPLETED:
+        raise SystemExit(result.receipt.error.message or pb.StopReason.Name(result.receipt.stop_reason))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("request", nargs="?", default=REQUEST)
+    parser.add_argument("--server", default=os.environ.get("TURNWIRE_SERVER", "127.0.0.1:7420"))
+    parser.add_argument("--model", default=os.environ.get("TURNWIRE_MODEL"), help="PROVIDER:NAME")
+    parser.add_argument("--ledger", type=Path, default=Path("ledger.db"))
+    parser.add_argument("--attach", metavar="RUN", help="serve the tools of a run that was left waiting")
+    try:
+        asyncio.run(main(**vars(parser.parse_args())))
+    except TurnwireError as error:
+        raise SystemExit(error.message) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -1,0 +1,49 @@
+from turnwire import v1 as pb
+from turnwire.testing import Call, Gate, Reply
+
+
+async def test_typing_steers_ctrl_c_aborts_and_approvals_are_asked(cli, remote, model):
+    client = await remote('[[tool_rules]]\nmatch = "calculator"\ntier = "always_confirm"')
+    gate = Gate()
+    model.script = [
+        Reply("Paris", hold=gate),
+        "Rome.",
+        Reply("Endless", hold=Gate()),
+        Call("calculator", {"expression": "6*7"}),
+        "Forty-two.",
+    ]
+    terminal = await cli.on_terminal("chat", "--tools", "calculator")
+    await terminal.expect(">")
+    terminal.type("Name a city\r")
+    await terminal.expect("Paris")
+    (session,) = [session async for session in client.list_sessions()]
+    terminal.type("In Italy\r")
+    async with client.watch(session.session_id) as events:
+        await anext(event async for event in events if event.input_queued.steer)
+    gate.open()
+    await terminal.expect("Rome.")
+    await terminal.expect("completed")
+    assert model.requests[1].last_text == "In Italy"
+
+    terminal.type("Go on\r")
+    await terminal.expect("Endless")
+    terminal.type("\x03")
+    await terminal.expect("aborted")
+
+    terminal.type("Count\r")
+    await terminal.expect("[y/n]")
+    terminal.type("y\r")
+    await terminal.expect("completed")
+    assert model.requests[-1].results == ["42"]
+    terminal.type("\x04")
+    assert await terminal.exit_code() == 0
+    ends = [run.receipt.stop_reason async for run in client.list_runs(session.session_id)]
+    assert ends == [pb.STOP_REASON_COMPLETED, pb.STOP_REASON_ABORTED, pb.STOP_REASON_COMPLETED]
+    assert f"--session {session.session_id}" in terminal.text
+
+
+async def test_piped_lines_are_turns_of_one_session(cli, remote, model):
+    await remote()
+    model.script = lambda request: f"{request.step}: {request.last_text}"
+    done = await cli("chat", stdin=b"one\r\n\ntwo")
+    assert (done.code, done.out) == (0, "0: one\n1: two\n")

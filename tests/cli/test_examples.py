@@ -1,0 +1,72 @@
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+from runpy import run_path
+from types import SimpleNamespace
+
+from turnwire.testing import Call, Gate, Reply
+
+EXAMPLES = Path(__file__).parents[2] / "examples/python"
+
+
+def example(name):
+    return (sys.executable, str(EXAMPLES / name))
+
+
+def payments(ledger):
+    with closing(sqlite3.connect(ledger)) as db:
+        return db.execute("SELECT order_id, cents FROM refunds").fetchall()
+
+
+async def test_the_demo_needs_nothing_and_leaves_nothing(cli):
+    (cli.folder / "turnwire.toml").write_text("this is not for the demo")
+    done = await cli("demo")
+    assert (done.code, done.err) == (0, "")
+    story = ["scripted", "→ look_up_order", "steer:", "$42.50 would go back", "approved", "← refund", "completed"]
+    places = [done.out.index(each) for each in story]
+    assert places == sorted(places)
+    assert [path.name for path in cli.folder.iterdir()] == ["turnwire.toml"]
+
+
+async def test_quickstart(cli, remote, model):
+    await remote()
+    model.script = lambda request: request.results[0] if request.results else Call("count_stock", {"item": "teapot"})
+    done = await cli("--model", "scripted:other", program=example("quickstart.py"))
+    assert done.code == 0 and "37 in stock" in done.out
+    assert model.requests[0].model == "other"
+
+
+async def test_steer_and_abort(cli, remote, model):
+    await remote()
+    calls = [Call("get_weather", {"city": city}) for city in ("Oslo", "Lisbon")]
+    model.script = [*calls, "Sunny.", Reply("Once upon a time " * 5, hold=Gate())]
+    done = await cli(program=example("steer_and_abort.py"))
+    marks = [line for line in done.out.splitlines() if line.startswith(("[TOOL", "[STOP"))]
+    assert marks == ["[TOOL_STATUS_ABORTED]", "[TOOL_STATUS_OK]", "[STOP_REASON_COMPLETED]", "[STOP_REASON_ABORTED]"]
+
+
+async def test_a_refund_is_held_to_its_limit_and_paid_by_a_restarted_agent(cli, remote, model):
+    await remote((EXAMPLES / "refunds/turnwire.toml").read_text())
+    too_much, fair = Call("refund", {"order_id": 8, "cents": 64900}), Call("refund", {"order_id": 7, "cents": 4250})
+    model.script = [too_much, fair, "All done."]
+    agent = await cli.start(program=example("refunds/agent.py"))
+    run_id = (await cli.read_until(agent.stdout, "--attach")).split()[-1]
+    assert "$42.50 of the $42.50" in await cli.read_until(agent.stdout, "Waiting for approval")
+    approve = (await cli.read_until(agent.stdout, "approvals approve")).split()[1:]
+    agent.kill()
+    assert "limit" in model.requests[1].results[0]
+    assert payments(cli.folder / "ledger.db") == []
+
+    restarted = await cli.start("--attach", run_id, program=example("refunds/agent.py"))
+    await cli(*approve)
+    done = await cli.finish(restarted)
+    assert done.code == 0 and done.out.endswith("All done.\n")
+    assert payments(cli.folder / "ledger.db") == [(7, 4250)]
+
+
+def test_the_ledger_pays_once_for_each_call_id(tmp_path):
+    ledger = run_path(str(EXAMPLES / "refunds/ledger.py"))["Ledger"](tmp_path / "ledger.db")
+    for call_id in ("call_1", "call_1", "call_2"):
+        ledger.refund(7, 1000, SimpleNamespace(call_id=call_id))
+    assert payments(tmp_path / "ledger.db") == [(7, 1000), (7, 1000)]

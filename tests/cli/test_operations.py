@@ -1,0 +1,72 @@
+import json
+from asyncio import gather
+
+from turnwire import Tier, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Failure, Gate, Reply
+
+
+async def test_sessions(cli, remote, model):
+    client = await remote()
+    model.script = lambda request: "Teapots pour."
+    doomed = (await client.ask("Forget this")).session_id
+    session = (await client.ask("About \x1b[31mkettles")).session_id
+    listed, shown, found, compacted = await gather(
+        cli("sessions", "--limit", "1"),
+        cli("sessions", "show", session),
+        cli("sessions", "search", "kettles", "--json"),
+        cli("sessions", "compact", doomed),
+    )
+    assert session in listed.out and doomed not in listed.out and "--limit 0" in listed.err
+    assert shown.out == "user\n  About \\x1b[31mkettles\nassistant (scripted:m)\n  Teapots pour.\n"
+    assert "\x1b" not in listed.out
+    assert json.loads(found.out)["sessionId"] == session
+    assert (compacted.code, compacted.out) == (0, "there was nothing to shorten\n")
+    forked, _ = await gather(cli("sessions", "fork", session), cli("sessions", "delete", doomed))
+    assert {each.session_id async for each in client.list_sessions()} == {session, forked.out.strip()}
+
+
+async def test_dead_letters_and_live_runs(cli, remote, model):
+    client = await remote()
+    gate = Gate()
+    model.script = [Failure(400, "bad luck"), Failure(400), Reply("Slow", hold=gate), "Better."]
+    failed = await cli("run", "Hi")
+    assert (failed.code, failed.out) == (1, "") and "dead letter" in failed.err and "bad luck" in failed.err
+    dead = failed.err.split()[-1]
+    unwanted, live = (await client.ask("Hi")).run_id, (await client.start("Hi")).run_id
+    await gate.reached()
+    listed, timeline, aborted = await gather(
+        cli("runs", "--state", "dead_letter"), cli("runs", "show", dead), cli("runs", "abort", live)
+    )
+    assert [line.split()[0] for line in listed.out.splitlines()] == ["RUN", unwanted, dead]
+    assert "user: Hi" in timeline.out and "dead letter" in timeline.out.splitlines()[-1]
+    assert aborted.out == f"aborted {live}\n"
+
+    await cli("runs", "dismiss", unwanted)
+    del cli.env["TURNWIRE_SERVER"]
+    retried = await cli("runs", "retry", dead, "--db", "turnwire.db")
+    assert (retried.code, retried.out) == (0, "Better.\n")
+    assert not [run async for run in client.list_runs(state="dead_letter")]
+
+
+async def test_approvals_the_kill_switch_and_the_audit_log(cli, remote, model):
+    @tool(tier=Tier.ALWAYS_CONFIRM, preview=lambda cents: f"would pay {cents}")
+    def pay(cents: int) -> str:
+        return "paid"
+
+    client = await remote()
+    model.script = [Call("pay", {"cents": 5}), "Sorry."]
+    waiting = await client.ask("Pay", tools=[pay])
+    approval = waiting.pending_approvals[0].approval_id
+    listed = await cli("approvals")
+    assert approval in listed.out and "would pay 5" in listed.out
+    await gather(cli("approvals", "deny", approval, "--reason", "not today"), cli("kill-switch", "engage", "p*"))
+    await client.wait(waiting)
+    assert "not today" in model.requests[-1].results[0]
+    assert (await client.invoke("pay", {"cents": 1}, tools=[pay])).tool_result.status == pb.TOOL_STATUS_BLOCKED
+
+    audit, mistaken = await gather(cli("audit"), cli("kill-switch", "release"))
+    assert any("denied" in line and "not today" in line for line in audit.out.splitlines())
+    assert mistaken.code == 2 and "engaged: p*" in mistaken.err
+    await cli("kill-switch", "release", "p*")
+    assert not await client.list_kill_switches()
