@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 MAX_VALUE_BYTES = 1 << 20
 MAX_EXPRESSION_LENGTH = 2000
+MAX_LOOP_ITEMS = 1000
+"""The library's `map` and `filter` take quadratic time, and hold up the whole server meanwhile."""
+_BUILDS_A_LIST = re.compile(r"\.\s*(?:filter|map)\s*\(")
 _STRING = re.compile(r"""(?s)\b[rR](?:'[^']*'|"[^"]*")|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
 _STRING_OR_BRACE = re.compile(_STRING.pattern + "|[{}]")
 _LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|filter|map)\s*\(\s*(\w+)")
 _FIELD = re.compile(r"(?<![\w.])(\w+)\s*\.\s*(\w+)\b(?!\s*\()")
-FUNCTIONS = frozenset(
+_EXTENSIONS = ("join", "lowerAscii", "max", "min", "replace", "substring", "sum", "trim", "upperAscii")
+_FUNCTIONS = frozenset(
     "contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek getDayOfYear getFullYear getHours "  # noqa: SIM905
     "getMilliseconds getMinutes getMonth getSeconds int matches size startsWith string timestamp uint".split()
 )
@@ -44,7 +48,7 @@ def check(source: str, names: Names) -> None:
         if name not in own and (fields := names.get(name)) and field not in fields:
             raise ExpressionError(source, f"{name} has no {field!r}; it has {', '.join(fields)}")
     for name in program.functions():
-        if name[0].isalpha() and name not in FUNCTIONS:
+        if name[0].isalpha() and name not in _FUNCTIONS and name not in _EXTENSIONS:
             raise ExpressionError(source, f"there is no function {name!r}")
 
 
@@ -138,11 +142,23 @@ def _compiled(source: str) -> "Program":
 
 
 def _evaluate(source: str, lookup: Lookup) -> Any:
+    from cel import Context
+    from cel.stdlib import STDLIB_FUNCTIONS
+
     program = _compiled(source)
     variables = {name: value for name in program.variables() if (value := lookup(name)) is not None}
+    if _BUILDS_A_LIST.search(source) and _longest(variables) > MAX_LOOP_ITEMS:
+        raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
+    functions = {name: STDLIB_FUNCTIONS[name] for name in program.functions() if name in _EXTENSIONS}
     try:
-        return program.execute(variables)
+        return program.execute(Context(variables, functions))
     except KeyError as error:
         raise ExpressionError(source, f"there is no key {error}") from None
     except Exception as error:
         raise ExpressionError(source, str(error)) from None
+
+
+def _longest(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return max([len(value), *map(_longest, value.values() if isinstance(value, dict) else value)])

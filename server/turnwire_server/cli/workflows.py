@@ -1,0 +1,123 @@
+"""`turnwire workflows`."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from turnwire import v1 as pb
+from turnwire_server.cli.connecting import EMBEDDED, McpConfig, Target, connect, load
+from turnwire_server.cli.following import follow
+from turnwire_server.cli.terminal import Exit, note, show, show_json, show_table
+from turnwire_server.errors import ConfigError
+from turnwire_server.tools import schemas
+
+app = App(name="workflows", help="List, check and start workflows.")
+Input = Annotated[str, Parameter(name="--input", metavar="JSON", help="An object, which expressions see as `input`.")]
+RequestId = Annotated[str, Parameter(show_default=False, help="A repeat with the same id starts nothing new.")]
+
+
+@app.command(name="list")
+async def list_workflows(*, json: bool = False, target: Target = EMBEDDED) -> None:
+    """List the workflows, with their triggers.
+
+    Args:
+        json: Print one JSON object for each.
+    """
+    async with connect(target) as client:
+        _show(await client.list_workflows(), json)
+
+
+@app.command
+def check(*paths: Path, config: Path | None = None, mcp_config: McpConfig = None) -> None:
+    """Report the mistakes in workflow files, and run nothing.
+
+    Args:
+        paths: Files or folders. The default is those that the config names.
+        config: The config. The default is turnwire.toml, if it is here.
+    """
+    from turnwire_server.control.triggers import describe
+
+    loaded = load(config, mcp_config)
+    workflows = loaded.model_copy(update={"workflows": paths or loaded.workflows}).load_workflows()
+    if not workflows:
+        raise ConfigError("there is no workflow to check; name a .toml file, or set `workflows` in the config")
+    _show(describe(workflow, time.time()) for workflow in workflows.values())
+
+
+@app.command
+async def run(
+    name: str,
+    /,
+    *,
+    input_json: Input = "{}",
+    request_id: RequestId = "",
+    json: bool = False,
+    mcp_config: McpConfig = None,
+    target: Target = EMBEDDED,
+) -> Exit:
+    """Start a workflow by hand, follow it, and print its output.
+
+    Args:
+        name: The workflow.
+        json: Print each event as a line of JSON.
+    """
+    given = _parsed(input_json)
+    async with connect(target, mcp_config=mcp_config, create=True) as client:
+        return await follow(client, await client.start_workflow(name, given, request_id=request_id), target, json=json)
+
+
+@app.command
+async def emit(
+    event: str,
+    /,
+    *,
+    input_json: Input = "{}",
+    request_id: RequestId = "",
+    mcp_config: McpConfig = None,
+    target: Target = EMBEDDED,
+) -> Exit:
+    """Start every workflow that listens for an event, unattended, and print the ids of their runs.
+
+    Without --server it also follows them, since they run in this process.
+
+    Args:
+        event: The event's name.
+    """
+    given = _parsed(input_json)
+    async with connect(target, mcp_config=mcp_config, create=True) as client:
+        acks = await client.emit(event, given, request_id=request_id)
+        if not acks:
+            note(f"No workflow listens for {event!r}.")
+        for ack in acks:
+            show(ack.run_id)
+        exits = [await follow(client, await client.attach(ack.run_id), target) for ack in acks if not target.server]
+    return max(exits, default=Exit.OK)
+
+
+def _parsed(input_json: str) -> Any:
+    try:
+        return schemas.parse(input_json)
+    except ValueError as error:
+        raise ConfigError(f"--input is not valid JSON: {error}") from None
+
+
+def _show(workflows: Iterable[pb.Workflow], json: bool = False) -> None:
+    if json:
+        for workflow in workflows:
+            show_json(workflow)
+        return
+    rows = (
+        (
+            each.name,
+            len(each.steps),
+            f"{each.cron} {each.time_zone}" if each.cron else "-",
+            each.next_time.ToJsonString() if each.cron else "-",
+            ",".join(each.events) or "-",
+            each.description,
+        )
+        for each in workflows
+    )
+    show_table(("NAME", "STEPS", "SCHEDULE", "NEXT", "EVENTS", "DESCRIPTION"), rows)
