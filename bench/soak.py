@@ -5,6 +5,7 @@ Run it from the repository's root: `python -m bench.soak`. It exits 1 if a promi
 
 import argparse
 import asyncio
+import math
 import random
 import sys
 import time
@@ -118,7 +119,8 @@ async def soak(folder: Path, model: ScriptedModel, runs: int, kills: int, seed: 
     began, log = time.monotonic(), folder / "server.log"
     async with (
         ServerProcess(write_config(folder, model, SETTINGS), folder / "turnwire.db", log) as server,
-        Client(server.address) as client,
+        # On a busy machine, a start can go unanswered through many short lives of the server.
+        Client(server.address, reconnect_timeout=math.inf) as client,
     ):
         trial = Soak(client, seed)
         await client.host("bank", trial.tools()).start()

@@ -222,7 +222,7 @@ async def test_only_an_approval_lifts_the_guard_after_an_unknown(serve, model, r
     assert len(of(events, "approval_requested")) == 2
 
 
-async def test_a_late_result_passes_the_after_hook_and_becomes_one_note(serve, model, raw_host):
+async def test_a_late_result_passes_the_after_hook_of_its_own_run_and_becomes_one_note(serve, model, raw_host):
     service = await serve(IMPATIENT)
     host = await raw_host(service, after_hook=True)
     run, call = await left_unknown(service, model, host)
@@ -234,18 +234,20 @@ async def test_a_late_result_passes_the_after_hook_and_becomes_one_note(serve, m
 
     await service.restart()
     await host.connect()
-    model.script = [Call("pay"), "done"]
-    run = await service.client.run("and now?", session_id=run.session_id, toolsets=["bank"])
+    model.script = ["done"]
+    run = await service.client.run("and now?", session_id=run.session_id)
     hook = await host.next("hook_call")
     assert (hook.call.call_id, text_of(hook.output.content)) == (call.call_id, "paid from card 4242")
     redacted = pb.ToolOutput(content=[pb.Block(text="paid from card ****")])
     await host.send(hook_reply=pb.HookReply(hook_id=hook.hook_id, output=redacted))
-    await run.deny((await until(run, "approval_requested")).approval_id)
     events = await finished(service, run)
-    assert statuses(events) == ["unknown", "blocked"]
+    assert statuses(events) == ["unknown"]
     assert [message.label for message in of(events, "message_added")].count("late_result") == 1
     assert b"paid from card ****" in model.requests[-1].raw
     assert not [event for event in events if b"card 4242" in event.SerializeToString()]
+
+    model.script = [Call("pay")]
+    assert (await service.client.ask("again", session_id=run.session_id, toolsets=["bank"])).pending_approvals
 
 
 async def test_a_duplicate_result_is_acknowledged_and_dropped(serve, model, raw_host):
