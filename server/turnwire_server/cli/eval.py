@@ -1,5 +1,6 @@
 """`turnwire eval`."""
 
+import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, redirect_stdout
@@ -77,7 +78,7 @@ async def run_evals(
     if before is not None and not any(scenario.id in before for scenario in suite):
         raise ConfigError(f"{baseline}: it has none of the ids in {scenarios}, so no regression could show")
     if junit:
-        junit.open("ab").close()  # A bad path must not come to light only after the money is spent.
+        _require_writable(junit)
     with redirect_stdout(sys.stderr):  # Hosted tools may print.
         hosted = [tool for name in tools for tool in _import_tools(name)]
         async with _service(target, mcp_config, agent) as client:
@@ -103,6 +104,14 @@ async def run_evals(
     if too_low := report.metrics.success_rate < min_success_rate:
         note(f"The success rate is below {min_success_rate:g}.", "red")
     return Exit.FAILED if too_low or (comparison and comparison.regressions) else Exit.OK
+
+
+def _require_writable(path: Path) -> None:
+    """A bad path must not come to light only after the money is spent."""
+    existed = os.path.lexists(path)
+    path.open("ab").close()
+    if not existed:
+        path.unlink()
 
 
 def _import_tools(name: str) -> list[Tool[..., object]]:

@@ -103,6 +103,8 @@ class TrialRunner:
                     case "approval_requested":
                         approval = event.approval_requested
                         await self._decide(approval, approval.tool_name in self._scenario.approve)
+                    case "warning":
+                        self._trial.warnings.append(event.warning.message)
                     case "retry_scheduled":
                         self._trial.warnings.append(f"a model call failed: {event.retry_scheduled.error.message}")
             result = await run.result()
