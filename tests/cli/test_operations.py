@@ -35,11 +35,8 @@ async def test_dead_letters_and_live_runs(cli, remote, model):
     dead = failed.err.split()[-1]
     unwanted, live = (await client.ask("Hi")).run_id, (await client.start("Hi")).run_id
     await gate.reached()
-    listed, timeline, aborted = await gather(
-        cli("runs", "--state", "dead_letter"), cli("runs", "show", dead), cli("runs", "abort", live)
-    )
+    listed, aborted = await gather(cli("runs", "--state", "dead_letter"), cli("runs", "abort", live))
     assert [line.split()[0] for line in listed.out.splitlines()] == ["RUN", unwanted, dead]
-    assert "user: Hi" in timeline.out and "dead letter" in timeline.out.splitlines()[-1]
     assert aborted.out == f"aborted {live}\n"
 
     await cli("runs", "dismiss", unwanted)
@@ -65,7 +62,12 @@ async def test_approvals_the_kill_switch_and_the_audit_log(cli, remote, model):
     assert "not today" in model.requests[-1].results[0]
     assert (await client.invoke("pay", {"cents": 1}, tools=[pay])).tool_result.status == pb.TOOL_STATUS_BLOCKED
 
-    audit, mistaken = await gather(cli("audit"), cli("kill-switch", "release"))
+    audit, timeline, mistaken = await gather(
+        cli("audit"), cli("runs", "show", waiting.run_id), cli("kill-switch", "release")
+    )
+    story = ["user: Pay", "→ pay", "needs approval", "denied by local", "← pay (blocked)", "step 1 ended", "Sorry."]
+    places = [timeline.out.index(each) for each in story]
+    assert places == sorted(places)
     assert any("denied" in line and "not today" in line for line in audit.out.splitlines())
     assert mistaken.code == 2 and "engaged: p*" in mistaken.err
     await cli("kill-switch", "release", "p*")

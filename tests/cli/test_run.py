@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -5,6 +6,7 @@ import sys
 
 from google.protobuf.json_format import Parse
 
+from turnwire import tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 
@@ -101,6 +103,28 @@ async def test_a_retry_is_announced_and_ctrl_c_aborts_the_wait(cli, remote, mode
     process.send_signal(signal.SIGINT)
     assert (await cli.finish(process)).code == 130
     assert [run.receipt.stop_reason async for run in client.list_runs()] == [pb.STOP_REASON_ABORTED]
+
+
+async def test_a_second_ctrl_c_leaves_a_call_that_cannot_be_aborted(cli, remote, model):
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    @tool(abortable=False)
+    async def pay() -> None:
+        began.set()
+        await may_end.wait()
+
+    client = await remote('[agents.payer]\ntoolsets = ["bank"]')
+    model.script = [Call("pay")]
+    async with client.host("bank", [pay]):
+        process = await cli.start("run", "Pay", "--agent", "payer")
+        await cli.read_until(process.stderr, "→ pay")
+        await began.wait()
+        process.send_signal(signal.SIGINT)
+        await cli.read_until(process.stderr, "abort asked for")
+        process.send_signal(signal.SIGINT)
+        done = await cli.finish(process)
+        may_end.set()
+    assert done.code == 130 and "before it had ended" in done.err
 
 
 async def test_a_closed_pipe_aborts_the_run(cli, remote, model):

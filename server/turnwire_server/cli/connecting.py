@@ -117,6 +117,8 @@ async def embedded(config: "Config", db: str | Path | None = None) -> AsyncItera
 
 
 def _remote(address: str, target: Target) -> Client:
+    if address.startswith(("http://", "https://")):
+        raise ConfigError("write --server as HOST:PORT, with no http:// or https://; --tls turns on TLS")
     files = (target.tls_ca, target.tls_cert, target.tls_key)
     try:
         tls = Tls(*files) if target.tls or any(files) else None

@@ -17,7 +17,6 @@ from turnwire_server.cli.starting import AgentFlags
 from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
 
-
 _KEYS = KeyBindings()
 
 

@@ -99,7 +99,7 @@ def _timeline_entry(event: pb.Event) -> wording.Line | None:
         case "attempt_started":
             return f"attempt {event.attempt_started.attempt}", "dim"
         case "step_ended":
-            return f"step {event.step_ended.step} ended", "dim"
+            return f"step {event.step_ended.number} ended", "dim"
         case "model_call_ended":
             call = event.model_call_ended
             how = wording.failure(call.error) if call.HasField("error") else wording.word(pb.ModelStop, call.stop)

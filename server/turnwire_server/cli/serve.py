@@ -1,6 +1,7 @@
 """`turnwire serve`."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -80,6 +81,9 @@ async def _until_stopped(server: "Server", db: str) -> None:
         with suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task, which drains too.
             loop.add_signal_handler(each, stop, each)
     async with server:
+        # What start-up made lives for good, and a step makes many short-lived objects but few cycles.
+        gc.freeze()
+        gc.set_threshold(10_000, 20, 50)
         logger.info("serving %s at %s", db, server.address)
         show(f"Turnwire is listening on {server.address}")
         await stopping.wait()
