@@ -105,19 +105,24 @@ class Triggers:
     async def _keep_time(self, name: str) -> NoReturn:
         fired = 0.0
         while True:
-            now, due = self._clock.now(), None
-            upcoming = self.next_tick(name, max(fired, now - CATCH_UP_SECONDS))
-            while upcoming <= now:
-                due, upcoming = upcoming, self.next_tick(name, upcoming)
-            if due is not None:
-                try:
-                    await self.fire(name, due)
-                    fired = due
-                except Exception as error:
-                    bug = not isinstance(error, Refused)
-                    logger.warning("workflow %s will be tried again: %s", name, error, exc_info=bug)
-                    upcoming = min(upcoming, now + RETRY_SECONDS)
-            await self._clock.wait(asyncio.Event(), min(upcoming, now + MAX_SLEEP_SECONDS))
+            fired, again_at = await self.advance(name, fired)
+            await self._clock.wait(asyncio.Event(), again_at)
+
+    async def advance(self, name: str, fired: float) -> tuple[float, float]:
+        """Fire the latest tick that is due after `fired`. Returns the last tick fired, and when to call again."""
+        now, due = self._clock.now(), None
+        upcoming = self.next_tick(name, max(fired, now - CATCH_UP_SECONDS))
+        while upcoming <= now:
+            due, upcoming = upcoming, self.next_tick(name, upcoming)
+        if due is not None:
+            try:
+                await self.fire(name, due)
+                fired = due
+            except Exception as error:
+                bug = not isinstance(error, Refused)
+                logger.warning("workflow %s will be tried again: %s", name, error, exc_info=bug)
+                upcoming = min(upcoming, now + RETRY_SECONDS)
+        return fired, min(upcoming, now + MAX_SLEEP_SECONDS)
 
     def _of(self, tenant: str) -> dict[str, Workflow]:
         return {name: workflow for name, workflow in self._workflows.items() if workflow.tenant == tenant}
