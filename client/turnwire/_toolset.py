@@ -97,6 +97,8 @@ class Execution:
         toolset, context = self._toolset, self._context
         if hook.kind == pb.HOOK_KIND_PREVIEW and (tool := self._tool(hook.call)).preview:
             arguments = tool.signature.bind(hook.call.arguments_json, context, tool.definition.lenient)
+            if not (wanted := inspect.getfullargspec(tool.preview)).varkw:
+                arguments = {name: arguments[name] for name in (*wanted.args, *wanted.kwonlyargs) if name in arguments}
             return pb.HookReply(preview=str(await self._invoke(partial(tool.preview, **arguments)))[:100_000])
         if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.before_tool:
             verdict = await self._invoke(partial(toolset.before_tool, context))

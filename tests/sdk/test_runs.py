@@ -17,7 +17,7 @@ def add(a: int, b: int) -> int:
 
 
 @tool(tier=Tier.ALWAYS_CONFIRM, preview=lambda cents: f"Would pay {cents}")
-async def pay(cents: int) -> str:
+async def pay(cents: int, memo: str = "") -> str:
     return f"paid {cents}"
 
 
