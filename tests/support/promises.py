@@ -31,7 +31,7 @@ def check(events, *, idempotent=(), received=None):
     for run_id, own in runs.items():
         assert len(of(own, "run_ended")) == 1, f"{run_id} must end exactly once"
         assert kind(own[-1]) == "run_ended", f"{run_id} has events after its end"
-        _check_pairs(own, "step_started", "step_ended", "step")
+        _check_pairs(own, "step_started", "step_ended", "number")
         _check_pairs(own, "model_call_started", "model_call_ended", "model_call")
         _check_pairs(own, "approval_requested", "approval_decided", "approval_id")
         _check_calls(own, idempotent)
