@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.clock import ManualClock
 from tests.support.events import of, replay, statuses, until
+from tests.support.mcp_servers import as_toml, odd_server
 from turnwire import Client, TurnwireError, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Usage
@@ -36,6 +37,14 @@ async def test_values_pass_intact_and_stay_data_and_no_model_is_asked(start, ban
     assert result.output == {"text": text, "huge": str(2**70 + 1), "joined": "2+4", "source": "user"}
     assert (result.receipt.steps, result.receipt.model_calls, result.receipt.cost.usd) == (2, 0, "0")
     assert not model.requests
+
+
+async def test_an_mcp_tool_gives_its_structured_content_as_details(serve, write):
+    flow = """mcp_servers = ["odd"]
+        output = "${echo.details}"
+        steps = [{ id = "echo", tool = "echo", args = { n = 9007199254740993, word = "환불" } }]"""
+    service = await serve(write(flow=flow) + as_toml(odd=odd_server()))
+    assert (await result_of(service)).output == {"n": 9007199254740993, "word": "환불"}
 
 
 async def test_a_skipped_step_shows_in_the_log(start, bank):

@@ -1,4 +1,6 @@
 import asyncio
+import sqlite3
+from contextlib import closing
 from datetime import datetime
 
 import grpc
@@ -88,6 +90,20 @@ async def test_two_servers_fire_a_tick_once_and_a_caller_cannot_take_its_id(serv
         await (await first.client.start_workflow("nightly", request_id=request_id)).result()
     await clock.go_to("2027-01-04T01:30", schedules=2)
     assert [run.source async for run in first.client.list_runs()].count(pb.RUN_SOURCE_SCHEDULE) == 1
+
+
+async def test_a_tick_that_cannot_be_stored_is_tried_again(serve, write, db, caplog):
+    clock = Time(at("2027-01-04T01:00"))
+    client = (await serve(write(nightly=NIGHTLY), clock=clock)).client
+    with closing(sqlite3.connect(db, isolation_level=None)) as database:
+        database.execute("CREATE TRIGGER broken BEFORE INSERT ON runs BEGIN SELECT RAISE(ABORT, 'disk full'); END")
+        clock.advance(1800)
+        while "will be tried again" not in caplog.text:
+            await asyncio.sleep(0.005)
+        assert await ticks(client) == []
+        database.execute("DROP TRIGGER broken")
+    await clock.go_to("2027-01-04T01:31")
+    assert await ticks(client) == ["2027-01-04T01:30"]
 
 
 async def test_a_manual_only_step_is_blocked_when_scheduled_and_asks_when_started_by_hand(start, bank):
