@@ -150,6 +150,9 @@ async def test_a_draining_server_finishes_its_step_and_begins_no_other(start, ba
     assert bank.calls["book"] == ["first"]
     await service.start()
     assert (await run.result()).output == "booked released"
+    events = await replay(service.client, run.session_id)
+    resumed = max(event.sequence for event in events if event.HasField("attempt_started"))
+    assert [step.name for step in of(events[resumed:], "step_started")] == ["last"]
     assert bank.calls == {"book": ["first", "last"], "hold": [True]}
 
 
