@@ -34,7 +34,7 @@ class Admission:
     async def once(self, tenant: str, request_id: str, request: Message, prepare: Prepare, space: str = "") -> pb.Ack:
         """Make a change, unless its request id has been answered before. Callers' ids are in the empty `space`."""
         stored_id = f"{space}:{checks.label(request_id, 'request_id')}"
-        digest = sha256(request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)).digest()
+        digest = _digest(request) if request_id else b""
 
         def acknowledge(tx: Transaction) -> pb.Ack:
             after = tx.state.sequence
@@ -58,12 +58,9 @@ class Admission:
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             if start.session_id and start.history:
                 raise invalid("history", "only a new session takes one")
-            if start.on_busy not in pb.OnBusy.values():
-                raise invalid("on_busy", f"{start.on_busy} is not a policy that this server knows")
+            checks.known(pb.OnBusy, start.on_busy, "on_busy")
             history = checks.history(start.history)
-            title = (
-                checks.remark(start.title, "title") or " ".join(text_of(start.input, " ")[:500].split())[:TITLE_LENGTH]
-            )
+            title = checks.title(start.title) or " ".join(text_of(start.input, " ")[:500].split())[:TITLE_LENGTH]
             fresh = pb.Session(session_id=new_session_id, title=title, user_key=start.user_key, metadata=start.metadata)
             journal, session = await self.session(caller, start.session_id, fresh)
             plan = await self.planner.for_agent(caller, start, session.user_key, journal.state)
@@ -171,6 +168,10 @@ class Admission:
         if finding:
             tx.add(pb.Event(warning=pb.Warning(message=finding)))
         return pb.Ack(run_id=run_id, input_id=input_id)
+
+
+def _digest(request: Message) -> bytes:
+    return sha256(request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)).digest()
 
 
 def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:

@@ -11,8 +11,9 @@ from turnwire import v1 as pb
 from turnwire_server.control import checks
 from turnwire_server.control.settings import AgentSettings, BudgetSettings, BuiltinName, Policies, TenantPolicy
 from turnwire_server.errors import forbidden, invalid, not_found, over_limit
+from turnwire_server.session.tiers import risk
 from turnwire_server.tools import schemas
-from turnwire_server.tools.definitions import MAX_TOOLS, risk
+from turnwire_server.tools.definitions import MAX_TOOLS
 
 DEFAULT_MAX_STEPS = 90
 MAX_INSTRUCTIONS_BYTES = 1 << 20
@@ -80,14 +81,16 @@ def check(agent: pb.Agent) -> None:
             raise over_limit(f"agent.{name} has over {MAX_TOOLS} entries", f"agent.{name}")
         for entry in getattr(agent, name):
             checks.label(entry, f"agent.{name}", 400)
+    for name in ("model", "auxiliary_model"):
+        checks.label(getattr(agent, name), f"agent.{name}", 400)
     checks.label(agent.instructions, "agent.instructions", MAX_INSTRUCTIONS_BYTES)
     checks.label(agent.reasoning_effort, "agent.reasoning_effort")
     for name in agent.builtin_tools:
         if name not in get_args(BuiltinName):
             hint = f"they are {', '.join(get_args(BuiltinName))}"
             raise not_found("builtin tool", name, "agent.builtin_tools", hint)
-    if agent.risk_ceiling not in pb.Tier.values():
-        raise invalid("agent.risk_ceiling", f"{agent.risk_ceiling} is not a tier that this server knows")
+    checks.known(pb.Tier, agent.risk_ceiling, "agent.risk_ceiling")
+    checks.known(pb.InterruptMode, agent.interrupt_mode, "agent.interrupt_mode")
     if agent.budget.HasField("max_cost_usd") and not _DOLLARS.fullmatch(agent.budget.max_cost_usd):
         raise invalid("agent.budget.max_cost_usd", 'give a decimal such as "0.25"')
     for holder, prefix, names in ((agent, "", ("max_steps", "max_output_tokens")), (agent.budget, "budget.", _BUDGETS)):

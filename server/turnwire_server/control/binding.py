@@ -6,12 +6,13 @@ from collections.abc import Collection, Sequence
 from turnwire import v1 as pb
 from turnwire_server.control.caller import Caller
 from turnwire_server.control.settings import AgentSettings
-from turnwire_server.errors import Refused, invalid, not_found, over_limit
+from turnwire_server.errors import Refused, forbidden, invalid, not_found, over_limit
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
+from turnwire_server.session.tiers import risk
 from turnwire_server.store import toolsets
 from turnwire_server.store.database import Database
 from turnwire_server.tools import builtins
-from turnwire_server.tools.definitions import MAX_TOOLS, check_tool, risk
+from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.gates import matches
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
@@ -38,7 +39,11 @@ class Binder:
         tools = [_builtin(name) for name in dict.fromkeys(agent.builtin_tools)]
         tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
         for name in dict.fromkeys(agent.toolsets):
-            owner, toolset = await self._toolset(caller, name)
+            host, toolset = await self._toolset(caller, name)
+            if agent.name and name not in settings.toolsets and host != caller.principal:
+                problem = f"only toolsets that you host can be added to the agent {agent.name!r}, and not {name!r}"
+                raise forbidden(problem, "agent.toolsets")
+            owner = host if toolset.private else ""
             tools += [BoundTool(definition=each, source=HOST, origin=name, owner=owner) for each in toolset.tools]
             if toolset.before_tool_hook or toolset.after_tool_hook:
                 hook = Hook(toolset=name, owner=owner, before=toolset.before_tool_hook, after=toolset.after_tool_hook)
@@ -47,6 +52,8 @@ class Binder:
                 plan.private_toolsets.append(name)
         if len(tools) > MAX_TOOLS:
             raise over_limit(f"a run can have up to {MAX_TOOLS} tools, and this one has {len(tools)}", "agent")
+        if sum(tool.definition.ByteSize() for tool in tools) > MAX_TOOLSET_BYTES:
+            raise over_limit(f"the definitions of a run's tools can take up to {MAX_TOOLSET_BYTES >> 20} MiB", "agent")
         for name, count in Counter(wire_name(tool.definition.name) for tool in tools).items():
             if count > 1:
                 raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
@@ -81,13 +88,13 @@ class Binder:
         return list(tools.values())
 
     async def _toolset(self, caller: Caller, name: str) -> tuple[str, pb.Toolset]:
-        """The only principal that may host it, if it is private, and its newest definition."""
+        """A principal that hosts it, which is the caller if it does, and its newest definition."""
         links = self._hosts.directory.serving(caller.tenant, name)
         found: tuple[str, pb.Toolset] | None = (links[-1].principal, links[-1].toolsets[name]) if links else None
         found = found or await toolsets.get(self._database, caller.tenant, name)
         if found is None or (found[1].private and found[0] != caller.principal):
             raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
-        return found if found[1].private else ("", found[1])
+        return (caller.principal, found[1]) if any(link.principal == caller.principal for link in links) else found
 
 
 def _builtin(name: str) -> BoundTool:

@@ -1,20 +1,23 @@
 """Checks of what callers send, against the stated limits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
-from turnwire_server.session.content import calls_of
+from turnwire_server.session.content import calls_of, results_message
 from turnwire_server.session.repair import paired
 from turnwire_server.tools.coercion import MAX_BLOCKS, block_problem
 
 MAX_LABEL_BYTES = 200
+MAX_TITLE_BYTES = 1024
 MAX_REMARK_BYTES = 4096
 MAX_MAP_BYTES = 64 << 10
 MAX_HISTORY_MESSAGES = 10_000
+MAX_HISTORY_BLOCKS = 50_000
 
 
 def label(text: str, field: str, size: int = MAX_LABEL_BYTES) -> str:
@@ -25,6 +28,16 @@ def label(text: str, field: str, size: int = MAX_LABEL_BYTES) -> str:
 
 def remark(text: str, field: str) -> str:
     return label(text, field, MAX_REMARK_BYTES)
+
+
+def title(text: str) -> str:
+    return label(text, "title", MAX_TITLE_BYTES)
+
+
+def known(enum: Any, value: int, field: str) -> None:
+    """A newer client's choice must not pass for the default."""
+    if value not in enum.DESCRIPTOR.values_by_number:
+        raise invalid(field, f"{value} is not a value that this server knows")
 
 
 def small_map(entries: Mapping[str, str], field: str) -> Mapping[str, str]:
@@ -55,13 +68,24 @@ def said(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
 
 def history(messages: Sequence[pb.Message]) -> list[pb.Message]:
     """A caller's conversation, as the log would have had it."""
-    if len(messages) > MAX_HISTORY_MESSAGES:
-        raise over_limit(f"history has over {MAX_HISTORY_MESSAGES} messages", "history")
+    if len(messages) > MAX_HISTORY_MESSAGES or sum(len(each.content) for each in messages) > MAX_HISTORY_BLOCKS:
+        raise over_limit(f"history has over {MAX_HISTORY_MESSAGES} messages or {MAX_HISTORY_BLOCKS} blocks", "history")
     repaired = paired(_message(message, f"history[{index}]") for index, message in enumerate(messages))
     for reply, results in pairwise(repaired):
         for call, block in zip(calls_of(reply.content), results.content, strict=False):
             call.call_id = block.tool_result.call_id = new_id("call")
-    return repaired
+    return one_result_each(repaired)
+
+
+def one_result_each(messages: Iterable[pb.Message]) -> list[pb.Message]:
+    """As a run logs them. Together, the results of one step may be too large for a frame."""
+    split = []
+    for message in messages:
+        if message.role == pb.ROLE_TOOL:
+            split += [results_message([block.tool_result], message.sequence) for block in message.content]
+        else:
+            split.append(message)
+    return split
 
 
 def _message(message: pb.Message, field: str) -> pb.Message:

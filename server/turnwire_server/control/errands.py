@@ -11,9 +11,10 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.session.changes import schedule_retry
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Change, Transaction
-from turnwire_server.store import audit, runs
+from turnwire_server.store import audit, runs, sessions
 from turnwire_server.store.database import Connection
 from turnwire_server.store.journal import Journal
+from turnwire_server.store.log import SessionKey
 
 
 async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
@@ -57,7 +58,14 @@ async def compact(admission: Admission, caller: Caller, request: pb.CompactSessi
 async def retry(admission: Admission, models: Models, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
         dead = await runs.get(admission.journals.database, caller.tenant, request.run_id)
-        journal, session = await admission.session(caller, dead.session_id, pb.Session())
+        key = SessionKey(caller.tenant, dead.session_id)
+        journal, session = await admission.journals.open(key), await sessions.get(admission.journals.database, key)
+        plan = Plan()
+        if dead.state == pb.RUN_STATE_DEAD_LETTER and (last := journal.state.last_run):
+            # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
+            plan.CopyFrom(last.plan)
+            del plan.input[:], plan.warnings[:]
+            await admission.planner.check_models(caller.tenant, plan.agent)
 
         def change(tx: Transaction) -> pb.Ack:
             run = tx.state.find_run(dead.run_id)
@@ -65,10 +73,11 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
                 schedule_retry(tx, 0)
                 ack = pb.Ack(run_id=run.id)
             else:
+                _check_can_go_on(tx, dead)
                 info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
                 info.source, info.retry_of_run_id = dead.source, dead.run_id
                 starter = caller._replace(principal=dead.principal)
-                ack = admission.open_run(tx, starter, session, info, _plan_to_go_on(tx, dead))
+                ack = admission.open_run(tx, starter, session, info, plan)
             tx.audit("retried", caller.principal, reason=dead.run_id)
             models.wake(agents.models_of(tx.run.plan.agent))
             return ack
@@ -78,18 +87,13 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
     return await admission.once(caller.tenant, "", request, prepare)
 
 
-def _plan_to_go_on(tx: Transaction, dead: pb.RunInfo) -> Plan:
-    """A retry continues from the history as it stands, so nothing that the dead letter did is done again."""
+def _check_can_go_on(tx: Transaction, dead: pb.RunInfo) -> None:
     last = tx.state.last_run
     if dead.state != pb.RUN_STATE_DEAD_LETTER:
         raise conflict("NOT_A_DEAD_LETTER", f"run {dead.run_id} is not an open dead letter, and awaits no retry")
     if last is None or last.id != dead.run_id or not tx.state.awaits_model:
         problem = "it is not an agent's run" if dead.kind != pb.RUN_KIND_AGENT else "its session has moved on"
         raise conflict("CANNOT_RETRY", f"run {dead.run_id} cannot be continued, since {problem}; dismiss it")
-    plan = Plan()
-    plan.CopyFrom(last.plan)
-    del plan.input[:], plan.warnings[:]
-    return plan
 
 
 async def dismiss(admission: Admission, caller: Caller, run_id: str) -> None:

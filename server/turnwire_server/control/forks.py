@@ -8,11 +8,13 @@ from turnwire_server.errors import conflict, invalid
 from turnwire_server.ids import new_id
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
+from turnwire_server.tools.definitions import is_idempotent
+from turnwire_server.tools.source import DELEGATE
 
 
 async def fork(journals: Journals, tenant: str, request: pb.ForkSessionRequest) -> pb.Session:
@@ -23,7 +25,7 @@ async def fork(journals: Journals, tenant: str, request: pb.ForkSessionRequest) 
     events, guarded = await _conversation(journals, key, request.through_sequence)
     if not any(event.HasField("message_added") for event in events):
         raise conflict("NOTHING_TO_FORK", "the session has no message up to that point")
-    copy = pb.Session(session_id=new_id("ses"), title=checks.remark(request.title, "title") or original.title)
+    copy = pb.Session(session_id=new_id("ses"), title=checks.title(request.title) or original.title)
     copy.user_key, copy.forked_from_session_id = original.user_key, original.session_id
     copy.metadata.update(original.metadata)
 
@@ -54,16 +56,21 @@ async def _conversation(journals: Journals, key: SessionKey, through: int) -> tu
             events.append(_renumbered(event, old_sequences))
             old_sequences.append(event.sequence)
         else:
-            for message in state.history[known:]:
+            for message in checks.one_result_each(state.history[known:]):
                 events.append(pb.Event(message_added=message))
                 old_sequences.append(max(message.sequence, *old_sequences[-1:], 0))
         if state.run is None or state.run.open_step is None:
             finished = len(events)
         elif event.sequence == through:
             raise conflict("INSIDE_A_STEP", f"event {through} is inside a step; fork at its step_ended")
-    # A call that is running now may take effect without the fork ever hearing of it.
-    running = {call.tool_name for call in state.run.open_calls() if call.token} if state.run else set()
-    return events[:finished], guarded | state.guarded_tools | running
+    return events[:finished], guarded | state.guarded_tools | (_taking_effect(state.run) if state.run else set())
+
+
+def _taking_effect(run: Run) -> set[str]:
+    """A call that is running now may take effect without the fork ever hearing of it."""
+    running = {call.tool_name for call in run.open_calls() if call.token}
+    risky = (tool for tool in run.plan.tools if tool.source == DELEGATE or not is_idempotent(tool.definition))
+    return running.intersection(tool.definition.name for tool in risky)
 
 
 def _renumbered(event: pb.Event, old_sequences: list[int]) -> pb.Event:

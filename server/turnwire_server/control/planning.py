@@ -57,9 +57,8 @@ class Planner:
         if not agent.model:
             raise invalid("agent.model", 'name a model as "provider:name", or set default_model in the config')
         policy, models = self.policies.tenant(tenant), self._services.models
-        agent.model, agent.auxiliary_model = (
-            models.resolve(name).name for name in (agent.model, agent.auxiliary_model)
-        )
+        agent.model = models.resolve(agent.model).name
+        agent.auxiliary_model = models.resolve(agent.auxiliary_model, "agent.auxiliary_model").name
         agent.fallback_models[:] = [
             models.resolve(name, "agent.fallback_models").name for name in agent.fallback_models
         ]

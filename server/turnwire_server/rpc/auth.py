@@ -1,5 +1,6 @@
 """From a call's credentials to its caller, and the config's `[principals]` and `[tls]`."""
 
+import re
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
@@ -27,6 +28,8 @@ class PrincipalSettings(Settings):
     def _has_credentials(self) -> Self:
         if not (self.token or self.certificate):
             raise ValueError("give a token, a certificate name or both")
+        if self.token and not re.fullmatch(r"[!-~]+", self.token.get_secret_value()):
+            raise ValueError("no client could send this token; use printable ASCII, with no space")
         return self
 
 

@@ -3,18 +3,31 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Self
 
 from grpc import StatusCode
 
 from turnwire import v1 as pb
+from turnwire_server.control.caller import Caller
 from turnwire_server.errors import Refused
 from turnwire_server.ids import new_id
-from turnwire_server.store import sessions
+from turnwire_server.store import runs, sessions
+from turnwire_server.store.database import Database
 from turnwire_server.store.feeds import Feed, Parcel
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.sessions import MessagePage
+
+MAX_APPROVALS_BYTES = 2 << 20
+
+
+async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.RunInfo:
+    """Whoever started a run may come back to it without the scope `read`."""
+    run = await runs.get(database, caller.tenant, run_id)
+    if run.principal != caller.principal:
+        caller.require("read")
+    return run
 
 
 async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
@@ -37,6 +50,11 @@ class Settled:
     messages: MessagePage = field(default_factory=MessagePage)
     latest: pb.Event = field(default_factory=pb.Event)
     """The last tool result or compaction."""
+
+    def first_approvals(self) -> list[pb.Approval]:
+        """Those that fit in a response. The others come once these are decided."""
+        sizes = accumulate(approval.ByteSize() for approval in self.pending.values())
+        return [each for each, size in zip(self.pending.values(), sizes, strict=True) if size <= MAX_APPROVALS_BYTES]
 
 
 class Follower:

@@ -9,9 +9,9 @@ from turnwire import v1 as pb
 from turnwire_server.control import checks
 from turnwire_server.control.caller import Caller
 from turnwire_server.control.settings import TenantPolicy
-from turnwire_server.errors import Refused, invalid, over_limit, shutting_down
+from turnwire_server.errors import invalid, over_limit, shutting_down
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import refusal_of
+from turnwire_server.rpc.binding import FAULTS, as_refused, first_frame, parse, refusal_of
 from turnwire_server.store import toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset
@@ -26,8 +26,8 @@ class HostStream:
         self._hosts, self._journals, self._caller, self._policy = hosts, journals, caller, policy
 
     async def serve(self, context: Context) -> None:
-        first = await context.read()
-        if not isinstance(first, pb.HostRequest) or not checks.label(first.hello.instance_id, "hello.instance_id"):
+        first = await first_frame(context, pb.HostRequest)
+        if not checks.label(first.hello.instance_id, "hello.instance_id"):
             raise invalid("frame", "the first frame must be hello, with an instance_id")
         link = Link(self._caller.tenant, self._caller.principal, first.hello)
         self._hosts.connect(link)
@@ -45,11 +45,11 @@ class HostStream:
     async def _read(self, context: Context, link: Link) -> None:
         try:
             with suppress(grpc.aio.BaseError):
-                while isinstance(request := await context.read(), pb.HostRequest):
+                while isinstance(frame := await context.read(), bytes):
                     try:
-                        await self._take(link, request)
-                    except Refused as refused:
-                        link.send(pb.HostResponse(error=refusal_of(refused)))
+                        await self._take(link, parse(pb.HostRequest, frame))
+                    except FAULTS as fault:
+                        link.send(pb.HostResponse(error=refusal_of(as_refused(fault))))
         finally:
             # A host that can no longer send can answer no call.
             self._hosts.disconnect(link)
@@ -78,7 +78,7 @@ class HostStream:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
             owners, now = self._policy.toolset_owners.get(toolset.name), self._journals.clock.now()
             await toolsets.register(self._journals.database, link.tenant, link.principal, toolset, owners, now)
-        except Refused as refused:
-            return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(refused))
+        except FAULTS as fault:
+            return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(as_refused(fault)))
         self._hosts.directory.offer(link, toolset)
         return pb.ToolsetAck(name=toolset.name)

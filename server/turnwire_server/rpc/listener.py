@@ -20,7 +20,7 @@ OPTIONS = (
     ("grpc.so_reuseport", 0),
     # Let clients ping through a long wait for approval.
     ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 250),
     # And notice a host that has vanished without closing its connection.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),

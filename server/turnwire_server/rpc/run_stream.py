@@ -8,9 +8,9 @@ import grpc
 from turnwire import v1 as pb
 from turnwire_server.control.admission import Admission
 from turnwire_server.control.caller import Caller
-from turnwire_server.errors import Refused, invalid
+from turnwire_server.errors import invalid
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import refusal_of
+from turnwire_server.rpc.binding import FAULTS, as_refused, parse, refusal_of
 from turnwire_server.rpc.following import Follower
 
 MAX_UNSENT_ACKS = 256
@@ -44,21 +44,23 @@ class RunStream:
 
     async def _read_commands(self) -> None:
         with suppress(grpc.aio.BaseError):
-            while isinstance(request := await self._context.read(), pb.RunRequest):
+            while isinstance(frame := await self._context.read(), bytes):
                 async with self._commanding:
-                    ack = await self._answer(request)
+                    ack = await self._answer(frame)
                     self._acks.append(ack)
                 self._follower.feed.wake()
                 while len(self._acks) >= MAX_UNSENT_ACKS:
                     self._acks_sent.clear()
                     await self._acks_sent.wait()
 
-    async def _answer(self, request: pb.RunRequest) -> pb.Ack:
-        command = request.command
+    async def _answer(self, frame: bytes) -> pb.Ack:
+        command = pb.Command()
         try:
+            request = parse(pb.RunRequest, frame)
+            command = request.command
             if not request.HasField("command"):
                 raise invalid("frame", "every frame after the first must be a command")
             command.run_id = command.run_id or self._follower.ack.run_id
             return await self._admission.command(self._caller, command)
-        except Refused as refused:
-            return pb.Ack(request_id=command.request_id[:200], error=refusal_of(refused))
+        except FAULTS as fault:
+            return pb.Ack(request_id=command.request_id[:200], error=refusal_of(as_refused(fault)))

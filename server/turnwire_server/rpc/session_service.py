@@ -2,12 +2,12 @@ from turnwire import v1 as pb
 from turnwire_server.control import errands, forks
 from turnwire_server.control.admission import Admission
 from turnwire_server.control.caller import Caller
-from turnwire_server.errors import conflict
+from turnwire_server.errors import conflict, not_found
 from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.binding import needs
-from turnwire_server.rpc.following import Follower
-from turnwire_server.store import runs, search, sessions
+from turnwire_server.rpc.following import Follower, readable_run
+from turnwire_server.store import search, sessions
 from turnwire_server.store.log import SessionKey
 
 BLOB_PIECE_BYTES = 1 << 20
@@ -28,10 +28,16 @@ class SessionService:
     async def ListSessions(self, caller: Caller, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
         return await sessions.list_sessions(self._database, caller.tenant, request)
 
-    @needs("read")
+    @needs("read", "run")
     async def ListMessages(self, caller: Caller, request: pb.ListMessagesRequest) -> pb.ListMessagesResponse:
-        key = await self._key(caller, request.session_id)
-        after = (await runs.get(self._database, caller.tenant, request.run_id)).after_sequence if request.run_id else 0
+        if not request.run_id:
+            caller.require("read")
+        key, after = await self._key(caller, request.session_id), 0
+        if request.run_id:
+            run = await readable_run(self._database, caller, request.run_id)
+            if run.session_id != request.session_id:
+                raise not_found("run", request.run_id, "run_id", "it is in another session")
+            after = run.after_sequence
         return await sessions.list_messages(self._journals.log, key, request, after)
 
     @needs("read")

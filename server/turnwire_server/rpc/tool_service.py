@@ -6,9 +6,9 @@ from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.binding import needs
 from turnwire_server.rpc.following import Follower
 from turnwire_server.rpc.host_stream import HostStream
-from turnwire_server.store import audit
+from turnwire_server.session.tiers import offered
+from turnwire_server.store import audit, runs
 from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.registry import Registry
 
 
 class ToolService:
@@ -23,7 +23,7 @@ class ToolService:
     @needs("read", "run")
     async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
         plan, _ = await self._admission.planner.for_tools(caller, request.agent)
-        return pb.ListToolsResponse(tools=Registry(plan).offered, warnings=plan.warnings)
+        return pb.ListToolsResponse(tools=offered(plan), warnings=plan.warnings)
 
     @needs("run")
     async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:
@@ -35,9 +35,13 @@ class ToolService:
             run_id=follower.ack.run_id,
             result=settled.latest.tool_ended.result if settled.latest.HasField("tool_ended") else None,
             receipt=settled.ended.receipt if settled.ended else None,
-            pending_approvals=settled.pending.values(),
+            pending_approvals=settled.first_approvals(),
         )
 
     @needs("read", "admin")
     async def ListAudit(self, caller: Caller, request: pb.ListAuditRequest) -> pb.ListAuditResponse:
-        return await audit.list_entries(self._journals.database, caller.tenant, request)
+        page = await audit.list_entries(self._journals.database, caller.tenant, request)
+        if request.run_id and not page.entries:
+            # Entries outlive their run, so it need exist only if there are none.
+            await runs.get(self._journals.database, caller.tenant, request.run_id)
+        return page

@@ -1,6 +1,6 @@
 """What holds across a tenant's sessions, and so is judged inside the append: kill switches, daily totals, quotas."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
@@ -8,9 +8,10 @@ from turnwire import v1 as pb
 from turnwire_server.errors import over_limit
 from turnwire_server.session.transaction import Clearance, Denial
 from turnwire_server.store import audit
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.database import Connection, Database, Row
 
 SPENDING = "usd"
+MAX_SWITCHES = 256
 
 
 class Denied(Exception):
@@ -19,19 +20,36 @@ class Denied(Exception):
 
 
 async def clear(connection: Connection, tenant: str, clearances: Sequence[Clearance], now: float) -> None:
+    """Debit the calls, or raise `Denied` with all that are refused, since each raise costs a rereading of the log."""
     switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
-    for call_id, tool_name, debits, spending in clearances:
-        for pattern, reason in switches:
-            if fnmatchcase(tool_name, pattern):
-                why = "an operator has switched this tool off" + (f" ({reason})" if reason else "")
-                raise Denied({call_id: Denial("kill_switch", why)})
-        for counter, amount, limit in debits:
-            total = await _lock(connection, tenant, counter, _day(now))
-            if total + amount > limit:
-                why = f"it would pass the daily limit of {limit}, of which {max(limit - total, 0)} is left"
-                raise Denied({call_id: Denial("limit", why)})
-            if spending:
-                await _set(connection, tenant, counter, _day(now), total + amount)
+    # Locked in one order, so that two appends cannot deadlock.
+    counters = sorted({debit.counter for clearance in clearances for debit in clearance.debits})
+    totals = {counter: await _lock(connection, tenant, counter, _day(now)) for counter in counters}
+    denials = {}
+    for clearance in clearances:
+        if denial := _switched_off(clearance, switches) or _past_daily_limit(clearance, totals):
+            denials[clearance.call_id] = denial
+        elif clearance.spend:
+            for debit in clearance.debits:
+                totals[debit.counter] += debit.amount
+    if denials:
+        raise Denied(denials)
+    for counter, total in totals.items():
+        await _set(connection, tenant, counter, _day(now), total)
+
+
+def _switched_off(clearance: Clearance, switches: Sequence[Row]) -> Denial | None:
+    for pattern, reason in switches:
+        if any(fnmatchcase(name, pattern) for name in (clearance.tool_name, clearance.origin_name) if name):
+            return Denial("kill_switch", "an operator has switched this tool off" + (f" ({reason})" if reason else ""))
+    return None
+
+
+def _past_daily_limit(clearance: Clearance, totals: Mapping[str, Decimal]) -> Denial | None:
+    for counter, amount, limit in clearance.debits:
+        if amount > (left := max(limit - totals[counter], Decimal())):
+            return Denial("limit", f"it would pass the daily limit of {limit:f}, of which {left:f} is left")
+    return None
 
 
 async def spend(connection: Connection, tenant: str, usd: str, now: float) -> None:
@@ -59,6 +77,9 @@ async def set_switch(database: Database, tenant: str, request: pb.SetKillSwitchR
         if request.engaged:
             sql = "INSERT INTO switches VALUES ($1, $2, $3) ON CONFLICT (tenant, pattern) DO UPDATE SET reason = $3"
             await connection.execute(sql, tenant, pattern, reason)
+            [(count,)] = await connection.execute("SELECT count(*) FROM switches WHERE tenant = $1", tenant)
+            if count > MAX_SWITCHES and pattern != "*":
+                raise over_limit(f'a tenant has up to {MAX_SWITCHES} kill switches; use a wider pattern, or "*"')
         else:
             await connection.execute("DELETE FROM switches WHERE tenant = $1 AND pattern = $2", tenant, pattern)
         decision = "switched_off" if request.engaged else "switched_on"

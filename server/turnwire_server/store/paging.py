@@ -16,7 +16,7 @@ def page_size(asked: int) -> int:
 
 async def page(
     database: Database, table: str, columns: Sequence[str], where: Mapping[str, object], size: int, token: str
-) -> tuple[list[Row], str]:
+) -> tuple[Sequence[Row], str]:
     """Rows of `columns`, whose first is the time-ordered id, followed by `info`. A None in `where` matches anything."""
     size, order = page_size(size), columns[0]
     tests = {f"{column} =": value for column, value in where.items() if value is not None}
@@ -24,12 +24,19 @@ async def page(
         if not (token.isascii() and token.isidentifier() and "_" in token):
             raise invalid("page_token", "it did not come from an earlier page")
         tests[f"{order} <"] = token
-    conditions = " AND ".join(f"{test} ${number}" for number, test in enumerate(tests, 1))
-    source = f"FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} DESC"
-    sizes = await database.query(f"SELECT length(info) {source} LIMIT {size + 1}", *tests.values())
+
+    async def select(what: str) -> Sequence[Row]:
+        conditions = " AND ".join(f"{test} ${number}" for number, test in enumerate(tests, 1))
+        sql = f"SELECT {what} FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} DESC"
+        return await database.query(f"{sql} LIMIT {size + 1}", *tests.values())
+
+    if not (sizes := await select(f"{order}, length(info)")):
+        return [], ""
     count = total = 0
     while count < min(size, len(sizes)) and total < MAX_PAGE_BYTES:
-        total += sizes[count][0]
+        total += sizes[count][1]
         count += 1
-    rows = list(await database.query(f"SELECT {', '.join(columns)}, info {source} LIMIT {count}", *tests.values()))
-    return rows, rows[-1][0] if rows and len(sizes) > count else ""
+    # By id and not by count, so that a row written between the two reads pushes none off the page.
+    last = sizes[count - 1][0]
+    tests |= {f"{order} <=": sizes[0][0], f"{order} >=": last}
+    return await select(f"{', '.join(columns)}, info"), last if len(sizes) > count else ""

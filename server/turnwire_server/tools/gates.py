@@ -11,9 +11,9 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.transaction import Clearance, Debit, Denial
+from turnwire_server.session.tiers import above_ceiling
+from turnwire_server.session.transaction import Clearance, Debit, Denial, Transaction
 from turnwire_server.tools import schemas
-from turnwire_server.tools.registry import above_ceiling
 from turnwire_server.tools.settings import Limit, ToolRule
 
 _AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
@@ -29,6 +29,15 @@ class Passage:
     plan: Plan
     rules: Sequence[ToolRule]
     locked_tools: Mapping[str, str]
+
+    def judge(self, tx: Transaction) -> Denial | None:
+        """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
+        if denial := tx.denials.get(self.call.call_id):
+            return denial
+        if denial := self.denial():
+            clearance = self.clearance(spend=False)
+            tx.clearances.append(clearance if denial.gate == "tier" else clearance._replace(debits=()))
+        return denial
 
     def denial(self) -> Denial | None:
         for name, gate in _GATES.items():
@@ -54,7 +63,9 @@ class Passage:
             if limit.per_day is not None and amount is not None:
                 debit = Debit(f"{rule.match}:{limit.argument}", amount, limit.per_day)
                 debits[debit.counter] = min(debit, debits.get(debit.counter, debit))
-        return Clearance(self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend)
+        return Clearance(
+            self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend, self.tool.origin_name
+        )
 
     def amounts(self) -> Iterator[tuple[ToolRule, Limit, Decimal | None]]:
         for rule in self._matching_rules():

@@ -31,7 +31,7 @@ class Timeouts(Settings):
 
 
 class Limit(Settings):
-    argument: str
+    argument: Annotated[str, Field(min_length=1)]
     """A dotted path reaches into nested objects."""
     per_call: Amount | None = None
     per_day: Amount | None = None
@@ -44,7 +44,7 @@ class Limit(Settings):
 
 
 class ToolRule(Settings):
-    match: str
+    match: Annotated[str, Field(min_length=1)]
     """A pattern for tool names. All the tools that it matches share one daily total."""
     tier: TierName | None = None
     grant_unattended: bool = False
