@@ -31,7 +31,7 @@ func refund(argumentsJSON string) ([]byte, error) {
 	if err := json.Unmarshal([]byte(argumentsJSON), &arguments); err != nil {
 		return nil, err
 	}
-	fmt.Printf("\n[refunding %d: %s]\n", arguments.OrderID, arguments.Note)
+	show("\n[refunding %d: %s]\n", arguments.OrderID, arguments.Note)
 	return json.Marshal(map[string]any{"refunded": arguments.OrderID, "note": arguments.Note})
 }
 

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"regexp"
 
 	"google.golang.org/grpc"
 
@@ -81,10 +82,10 @@ func run(ctx context.Context, client pb.AgentServiceClient, agent *pb.Agent) (*p
 		for _, event := range frame.Events {
 			switch kind := event.Kind.(type) {
 			case *pb.Event_TextDelta:
-				fmt.Print(kind.TextDelta.Text)
+				show("%s", kind.TextDelta.Text)
 			case *pb.Event_ApprovalRequested:
 				approval := kind.ApprovalRequested
-				fmt.Printf("\n[approving %s %s]\n", approval.ToolName, approval.ArgumentsJson)
+				show("\n[approving %s %s]\n", approval.ToolName, approval.ArgumentsJson)
 				decision := &pb.Decide{ApprovalId: approval.ApprovalId, Approve: true}
 				send(&pb.Command{Kind: &pb.Command_Decide{Decide: decision}})
 			case *pb.Event_ToolEnded:
@@ -98,6 +99,13 @@ func run(ctx context.Context, client pb.AgentServiceClient, agent *pb.Agent) (*p
 			}
 		}
 	}
+}
+
+var controls = regexp.MustCompile(`[^\P{Cc}\n\t]`)
+
+// show prints what a model wrote, less the control characters that would drive the terminal.
+func show(format string, values ...any) {
+	fmt.Print(controls.ReplaceAllString(fmt.Sprintf(format, values...), ""))
 }
 
 func text(s string) []*pb.Block {

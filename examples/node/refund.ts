@@ -33,12 +33,18 @@ const definition = loadSync(["turnwire/v1/agent_service.proto", "turnwire/v1/too
   defaults: true,
   oneofs: true,
 });
-const { AgentService, ToolService } = (loadPackageDefinition(definition) as unknown as AgentProto & ToolProto).turnwire.v1;
+const packages = loadPackageDefinition(definition) as unknown as AgentProto & ToolProto;
+const { AgentService, ToolService } = packages.turnwire.v1;
+
+/** Prints what a model wrote, less the control characters that would drive the terminal. */
+function show(text: string): void {
+  process.stdout.write(text.replace(/[^\P{Cc}\n\t]/gu, ""));
+}
 
 function refund(argumentsJson: string): ToolOutput {
   // JSON.parse would round the id to 9007199254740992, which is someone else's order.
   const { order_id, note } = parse(argumentsJson, null, parseNumberAndBigInt) as { order_id: bigint; note: string };
-  console.log(`\n[refunding ${order_id}: ${note}]`);
+  show(`\n[refunding ${order_id}: ${note}]\n`);
   return { content: [{ text: stringify({ refunded: order_id, note }) }] };
 }
 
@@ -67,10 +73,10 @@ async function run(address: string, toolset: string, model?: string): Promise<Re
     }
     for (const event of events) {
       if (event.textDelta) {
-        process.stdout.write(event.textDelta.text);
+        show(event.textDelta.text);
       } else if (event.approvalRequested) {
         const { approvalId, toolName, argumentsJson } = event.approvalRequested;
-        console.log(`\n[approving ${toolName} ${argumentsJson}]`);
+        show(`\n[approving ${toolName} ${argumentsJson}]\n`);
         stream.write({ command: { decide: { approvalId, approve: true } } });
       } else if (event.toolEnded && !steered) {
         // Any sooner, and the steer would skip the call or withdraw its approval.

@@ -62,6 +62,10 @@ async def test_example(command, serve, model):
     assert "[STOP_REASON_DEAD_LETTER" in output
     assert errors.startswith("error: ") and "Wrong key" in errors
 
+    await service.stop()
+    _, errors = await failure_of(command(service.address, MODEL))
+    assert errors.startswith("error: ") and "unavailable" in errors.lower() and errors.count("\n") == 1
+
 
 async def refunds(arguments, client, model):
     streaming, steering = Gate(), Gate()
@@ -73,7 +77,7 @@ async def refunds(arguments, client, model):
                 "환불을 시작합니다.", [Call("refund", {"order_id": ORDER, "note": NOTE})], hold=streaming, usage=usage
             )
         if any(message.text == STEER for message in request.messages):
-            return Reply("It arrives in three days.", usage=usage)
+            return Reply("It arrives in\x1b three days.", usage=usage)
         return Reply("Refunded.", hold=steering, usage=usage)  # The run must not end before the steer comes.
 
     model.script = script

@@ -33,13 +33,13 @@ def grpcurl(serve, model):
 async def test_ask(grpcurl):
     [response] = await grpcurl("Ask")
     assert response["text"] == ANSWER
-    assert response["receipt"]["stopReason"] == "STOP_REASON_COMPLETED"
+    assert response["receipt"]["stop_reason"] == "STOP_REASON_COMPLETED"
 
 
 async def test_a_half_closed_run_streams_to_its_end(grpcurl):
     frames = await grpcurl("Run")
     events = [event for frame in frames for event in frame.get("events", [])]
     [ack] = frames[0]["acks"]
-    assert {event["runId"] for event in events} == {ack["runId"]}
-    assert "".join(event["textDelta"]["text"] for event in events if "textDelta" in event) == ANSWER
-    assert events[-1]["runEnded"]["receipt"]["stopReason"] == "STOP_REASON_COMPLETED"
+    assert {event["run_id"] for event in events} == {ack["run_id"]}
+    assert "".join(event["text_delta"]["text"] for event in events if "text_delta" in event) == ANSWER
+    assert events[-1]["run_ended"]["receipt"]["stop_reason"] == "STOP_REASON_COMPLETED"

@@ -42,7 +42,7 @@ final class HostStream implements StreamObserver<HostResponse> {
     JsonObject arguments = JsonParser.parseString(argumentsJson).getAsJsonObject();
     BigInteger orderId = arguments.get("order_id").getAsBigDecimal().toBigIntegerExact();
     String note = arguments.get("note").getAsString();
-    System.out.printf("%n[refunding %d: %s]%n", orderId, note);
+    Refund.show("%n[refunding %d: %s]%n", orderId, note);
     String answer = new Gson().toJson(Map.of("refunded", orderId, "note", note));
     return ToolOutput.newBuilder().addContent(Block.newBuilder().setText(answer)).build();
   }

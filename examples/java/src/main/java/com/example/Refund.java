@@ -43,6 +43,11 @@ public final class Refund {
     }
   }
 
+  /** Prints what a model wrote, less the control characters that would drive the terminal. */
+  static void show(String format, Object... values) {
+    System.out.print(format.formatted(values).replaceAll("[\\p{Cc}&&[^\\n\\t]]", ""));
+  }
+
   private static void fail(String message) {
     System.err.println("error: " + message);
     System.exit(1);

@@ -36,7 +36,7 @@ final class RunStream implements StreamObserver<RunResponse> {
     }
     for (Event event : frame.getEventsList()) {
       switch (event.getKindCase()) {
-        case TEXT_DELTA -> System.out.print(event.getTextDelta().getText());
+        case TEXT_DELTA -> Refund.show("%s", event.getTextDelta().getText());
         case APPROVAL_REQUESTED -> approve(event.getApprovalRequested());
         // Any sooner, and the steer would skip the call or withdraw its approval.
         case TOOL_ENDED -> steerOnce();
@@ -57,7 +57,7 @@ final class RunStream implements StreamObserver<RunResponse> {
   }
 
   private void approve(Approval approval) {
-    System.out.printf("%n[approving %s %s]%n", approval.getToolName(), approval.getArgumentsJson());
+    Refund.show("%n[approving %s %s]%n", approval.getToolName(), approval.getArgumentsJson());
     send(Command.newBuilder().setDecide(Decide.newBuilder().setApprovalId(approval.getApprovalId()).setApprove(true)));
   }
 
