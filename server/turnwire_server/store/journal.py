@@ -20,6 +20,7 @@ from turnwire_server.store.log import Log, Overtaken, SessionKey
 from turnwire_server.tasks import Tasks
 
 RECENT_SESSIONS = 32
+MAX_DENIALS = 2000
 logger = logging.getLogger(__name__)
 
 
@@ -59,6 +60,7 @@ class Journal:
                 except Denied as denied:
                     self._spoiled = True
                     denials.update(denied.denials)
+                    assert len(denials) < MAX_DENIALS, "a change must name the same calls each time that it is made"
                 except BaseException:
                     # The state has folded records that may not be in the log.
                     self._spoiled = bool(tx.batch.records)

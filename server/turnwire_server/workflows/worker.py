@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from turnwire import v1 as pb
-from turnwire_server.ids import new_id
+from turnwire_server.ids import derived_id
 from turnwire_server.loop import guards
 from turnwire_server.loop.batch import Action
 from turnwire_server.loop.services import Services
@@ -54,7 +54,9 @@ class WorkflowWorker(Worker):
 
 def _begin(tx: Transaction, step: Step, lookup: Lookup) -> Ending | None:
     """Open the step's call, or settle the step at once if it has none to make."""
-    call, problem = pb.ToolCall(call_id=new_id("call"), tool_name=step.tool_name, arguments_json="{}"), ""
+    # The same id each time that this change is made, since the store's gates answer by call id.
+    call_id = f"{derived_id('call', tx.run.id)}{tx.run.receipt.steps:03x}"
+    call, problem = pb.ToolCall(call_id=call_id, tool_name=step.tool_name, arguments_json="{}"), ""
     try:
         with at("if"):
             wanted = step.condition is None or holds(step.condition, lookup)
