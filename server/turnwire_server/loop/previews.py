@@ -50,7 +50,9 @@ class Previews:
                 self._timer = asyncio.get_running_loop().call_soon(self._flush)
         stream.unsent.append(text)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(self._merge_seconds, self._flush)
+            # All runs flush on the same ticks, so that their frames go out in one batch.
+            loop, tick = asyncio.get_running_loop(), self._merge_seconds
+            self._timer = loop.call_later(tick and tick - loop.time() % tick, self._flush)
 
     def usage(self, usage: pb.Usage) -> None:
         self.reported_usage = usage
