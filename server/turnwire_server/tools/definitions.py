@@ -2,16 +2,12 @@
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid, over_limit
+from turnwire_server.session.tiers import BY_RISK
 from turnwire_server.tools import schemas
 
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 128
 MAX_TOOLSET_BYTES = 2 << 20
-_BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
-
-
-def risk(tier: pb.Tier.ValueType) -> int:
-    return _BY_RISK.index(tier)
 
 
 def is_idempotent(tool: pb.ToolDefinition) -> bool:
@@ -29,7 +25,7 @@ def check_name(name: str, field: str) -> None:
 
 def check_tool(tool: pb.ToolDefinition, field: str) -> None:
     check_name(tool.name, f"{field}.name")
-    if tool.tier not in _BY_RISK:
+    if tool.tier not in BY_RISK:
         raise invalid(f"{field}.tier", f"{tool.tier} is not a tier that this server knows")
     if tool.HasField("timeout_seconds") and not 0 < tool.timeout_seconds < 1e8:
         raise invalid(f"{field}.timeout_seconds", "it must be a positive number")

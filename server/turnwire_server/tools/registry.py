@@ -15,7 +15,7 @@ from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import INTENT
 from turnwire_server.session.tiers import offered
 from turnwire_server.tools import schemas
-from turnwire_server.tools.definitions import MAX_NAME_LENGTH, risk
+from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
 _INTENT_SCHEMA = {"type": "string", "description": "Why you are making this call, in a few words."}
@@ -34,10 +34,6 @@ def wire_name(name: str) -> str:
     if legal == name and 0 < len(name) <= 64:
         return name
     return f"{legal[:57]}_{sha256(name.encode()).hexdigest()[:6]}"
-
-
-def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
-    return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
 
 
 @lru_cache(maxsize=2048)
