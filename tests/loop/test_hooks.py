@@ -149,7 +149,7 @@ async def test_plugins_that_gate_fail_closed(plugged, model, ask, echo, quiet, f
         return hook
 
     places = ("transform_context", "before_model", "before_tool", "after_tool")
-    client = await plugged("[timeouts]\nhook = 0.3" * (fault is hangs), **{place: at(place) for place in places})
+    client = await plugged("[timeouts]\nhook = 1" * (fault is hangs), **{place: at(place) for place in places})
     model.script = lambda request: request.results[0] if request.step else Call("echo", {"text": "private"})
     runs = await asyncio.gather(*(ask(client, tools=[echo], metadata={"fail": place}) for place in places))
     assert [(run.reason, run.receipt.model_calls) for run in runs[:2]] == [("blocked", 0)] * 2

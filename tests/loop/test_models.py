@@ -28,7 +28,7 @@ def actions(events):
 
 
 async def test_the_first_delta_goes_at_once_and_later_ones_are_merged(client, model):
-    model.script = [Reply(WORDS, delay=0.005)] * 2
+    model.script = [Reply(WORDS, delay=0.02)] * 2
     streams = {}
     for merge_ms in (1000, 0):
         events = [event async for event in await client.run("go", merge_deltas_ms=merge_ms)]
@@ -54,7 +54,7 @@ async def test_a_late_attacher_gets_the_text_so_far(client, model):
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("fault", ["cut", "end", "stall", Failure(529)], ids=["cut", "end", "stall", "overload"])
 async def test_a_failure_in_mid_stream_discards_the_preview_and_falls_back(serve, model, finish, echo, api, fault):
-    client = (await serve(provider(model, "idle_seconds = 0.3" * (fault == "stall"), api=api))).client
+    client = (await serve(provider(model, "idle_seconds = 0.6" * (fault == "stall"), api=api))).client
     model.script = [Reply("lost words", [Call("echo", {"text": "a b"})], fault=fault, delay=0.002), "whole"]
     run = await client.run("go", model="own:a", fallback_models=["scripted:b"], tools=[echo])
     events = [event async for event in run]

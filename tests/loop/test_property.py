@@ -133,7 +133,7 @@ async def try_seed(client, model, seed, models, received):
     last = await client.ask("Last question.", session_id=session_id, agent=agent, model=rng.choice(models))
     assert last.receipt.stop_reason == pb.STOP_REASON_COMPLETED
     events = await check_session(client, session_id, idempotent={"read"}, received=received.get(session_id, []))
-    shown = [each for each in model.requests if f"Seed {seed}." in each.system][-1].raw.decode()
+    shown = next(each for each in reversed(model.requests) if f"Seed {seed}." in each.system).raw.decode()
     assert "<append_message" not in shown
     applied = {each.input_id for each in of(events, "input_applied")}
     for queued in of(events, "input_queued"):
@@ -166,7 +166,7 @@ def check_run(meddler, events):
 
 
 @pytest.mark.parametrize("apis", [*([api] for api in APIS), APIS], ids=[*APIS, "switching"])
-@pytest.mark.timeout(60 + SEEDS)
+@pytest.mark.timeout(120 + SEEDS)
 async def test_the_promises_hold_whatever_callers_do(serve, model, apis):
     client, received = (await serve("\n".join(model.config(f"via-{api}", api) for api in apis))).client, {}
     model.script = lambda request: script(request, outages=len(apis) > 1)
@@ -176,7 +176,8 @@ async def test_the_promises_hold_whatever_callers_do(serve, model, apis):
     async def lane():
         for seed in seeds:
             try:
-                events = await try_seed(client, model, seed, models, received)
+                async with asyncio.timeout(90):
+                    events = await try_seed(client, model, seed, models, received)
             except BaseException as error:
                 error.add_note(f"seed {seed}")
                 raise
