@@ -74,7 +74,7 @@ class HostStream:
     async def _register(self, link: Link, toolset: pb.Toolset) -> pb.ToolsetAck:
         try:
             check_toolset(toolset)
-            if len(link.toolsets) >= MAX_TOOLSETS:
+            if len(link.toolsets) >= MAX_TOOLSETS and toolset.name not in link.toolsets:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
             owners, now = self._policy.toolset_owners.get(toolset.name), self._journals.clock.now()
             await toolsets.register(self._journals.database, link.tenant, link.principal, toolset, owners, now)
