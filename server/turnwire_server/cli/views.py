@@ -51,6 +51,8 @@ class LiveView(View):
             case "thinking_delta" if not self._thinking:
                 self._thinking = True
                 self.tell("thinking…")
+            case "abort_requested" if self._streamed:
+                return  # It would split the reply's last words. The receipt says as much.
             case "preview_discarded" | "model_call_started":
                 self._discard()
             case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT:
