@@ -122,6 +122,9 @@ class Postgres(Program):
 
 
 class Temporal(Program):
+    # Asked nicely it lingers for every open poll, and all its data is about to go.
+    stop_signal = signal.SIGKILL
+
     def __init__(self) -> None:
         self._program, self._port = find("temporal", GET_TEMPORAL), free_port()
         self.address = f"127.0.0.1:{self._port}"

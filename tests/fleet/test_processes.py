@@ -118,41 +118,38 @@ async def test_a_frozen_replica_that_wakes_after_takeover_writes_and_dispatches_
     assert (bank.received, len(model.requests)) == ([], 2)
 
 
+@pytest.mark.timeout(240)
 async def test_fifty_runs_survive_a_rolling_restart_and_restarts_of_both_services(replicas, model, postgres, temporal):
-    two, received, finishing = await replicas(2), [], []
-    model.script = lambda request: "done" if finishing else Call("pay", {"step": request.step})
-    turn = asyncio.Condition()
+    two, received = await replicas(2), []
+    disruptions = [*two, postgres, temporal]
+    arrived = [asyncio.Barrier(51) for _ in disruptions]
+    model.script = lambda request: Call("pay", {"step": request.step}) if request.step < len(disruptions) else "done"
 
     @tool
     async def pay(step: int, context: ToolContext) -> str:
-        received.append((context.session_id, context.call_id))
-        async with turn:
-            turn.notify_all()
-        await asyncio.sleep(1)
+        received.append(context.call_id)
+        await arrived[step].wait()
+        # Results, and the steps that follow them, come before, during and after the disruption.
+        await asyncio.sleep(received.index(context.call_id) % 50 / 25)
         return f"paid {step}"
 
-    async def every_run_moves_on():
-        since = len(received)
-        async with turn:
-            await turn.wait_for(lambda: len({session for session, _ in received[since:]}) == 50)
-
     async with Client(any_of(two)) as client:
-        runs = await asyncio.gather(*(client.run("go", tools=[pay], max_steps=500) for _ in range(50)))
-        await every_run_moves_on()
-        for replica in two:
-            assert await replica.kill(signal.SIGTERM) == 0
-            await replica.start()
-            await every_run_moves_on()
-        for service, how in ((postgres, signal.SIGQUIT), (temporal, signal.SIGKILL)):
-            await asyncio.to_thread(service.stop, how)
-            await asyncio.to_thread(service.start)
-            await every_run_moves_on()
-        finishing.append(True)
+        runs = await asyncio.gather(*(client.run("go", tools=[pay]) for _ in range(50)))
+        for victim, all_in_a_call in zip(disruptions, arrived, strict=True):
+            await all_in_a_call.wait()
+            print(time.strftime("%X"), "restarting", type(victim).__name__)
+            if victim in two:
+                assert await victim.kill(signal.SIGTERM) == 0
+                await victim.start()
+            else:
+                # SIGQUIT makes PostgreSQL stop as in a crash.
+                await asyncio.to_thread(victim.stop, signal.SIGQUIT if victim is postgres else signal.SIGKILL)
+                await asyncio.to_thread(victim.start)
         results = await asyncio.gather(*(run.result() for run in runs))
         assert {(each.text, each.receipt.stop_reason) for each in results} == {("done", pb.STOP_REASON_COMPLETED)}
         outcomes = Counter()
         for run in runs:
             outcomes.update(statuses(await check_session(client, run.session_id)))
-    assert len(set(received)) == len(received)
-    assert outcomes == {"ok": len(received)}
+    assert len(set(received)) == len(received) == 200
+    assert outcomes == {"ok": 200}
     assert "Traceback" not in two[0].log.read_text()

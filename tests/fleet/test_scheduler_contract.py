@@ -59,6 +59,7 @@ async def test_a_long_wait_is_cut_short_by_a_retry_or_an_abort(serve, model, sch
     run = await client.run("go")
     await until(run, "retry_scheduled")
     await client.retry_run(run.run_id)
+    await until(run, "attempt_started")
     await until(run, "retry_scheduled")
     await run.abort()
     receipt = (await run.result()).receipt

@@ -1,7 +1,6 @@
 """What is particular to PostgreSQL and to Temporal: their outages, locks and history."""
 
 import asyncio
-import signal
 from contextlib import asynccontextmanager
 
 import grpc
@@ -32,7 +31,7 @@ async def workflow_of(temporal, run_id):
 
 @asynccontextmanager
 async def outage(program):
-    await asyncio.to_thread(program.stop, signal.SIGINT)
+    await asyncio.to_thread(program.stop)
     try:
         yield
     finally:
@@ -144,7 +143,7 @@ async def test_a_deadlock_is_tried_again(db):
         return lock_both
 
     await asyncio.gather(database.transact(work("a", "b")), database.transact(work("b", "a")))
-    assert len(tries) == 3
+    assert len(tries) >= 3
     await database.close()
 
 

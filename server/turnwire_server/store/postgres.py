@@ -87,12 +87,13 @@ class PostgresDatabase:
         try:
             pool = await asyncpg.create_pool(
                 url,
-                min_size=1,
+                min_size=0,
                 max_size=POOL_SIZE,
                 reset=_leave_as_is,
                 timeout=CONNECT_SECONDS,
                 server_settings=SETTINGS,
             )
+            await pool.execute("SELECT 1", timeout=CONNECT_SECONDS)
         except (ValueError, OverflowError, IndexError):
             # The error would quote a part of the URL, which may be the password.
             raise ConfigError(
@@ -111,12 +112,15 @@ class PostgresDatabase:
                 try:
                     result = await work(transaction)
                     break
-                except Exception as error:
-                    if isinstance(error, _FAILURES) and not isinstance(error, asyncpg.DeadlockDetectedError):
-                        raise
+                except asyncpg.DeadlockDetectedError:
                     await connection.execute("ROLLBACK")
-                    if not isinstance(error, asyncpg.DeadlockDetectedError):
-                        raise
+                    # Let the winner take the locks.
+                    await asyncio.sleep(0.05)
+                except _FAILURES:
+                    raise
+                except Exception:
+                    await connection.execute("ROLLBACK")
+                    raise
             await connection.execute("COMMIT")
         for grown in transaction.grown:
             self._bus.send(Note(grown=grown))

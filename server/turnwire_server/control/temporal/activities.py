@@ -37,6 +37,8 @@ class Activities:
         beating = self._tasks.spawn(_beat())
         try:
             standing = await self._deliver(RunKey(ids.tenant, ids.session_id, ids.run_id))
+        except asyncio.CancelledError:
+            raise ApplicationError("given up on", category=ApplicationErrorCategory.BENIGN) from None
         except Exception as error:
             logger.warning("run %s will be delivered again: %s", ids.run_id, error)
             # An error's own text could quote a transcript.
