@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.events import replay, results, until
 from tests.support.gating import Till, gate_of, outcome, pays, refused
+from tests.support.mcp_servers import as_toml, odd_server
 from turnwire import Tier
 from turnwire import v1 as pb
 
@@ -159,3 +160,11 @@ async def test_a_workflows_step_is_stopped_by_the_kill_switch(serve, tmp_path):
     await client.set_kill_switch()
     async with client.host("shop", [till.tool]):
         assert (await unattended(client, "pay"), till.paid) == ("kill_switch", [])
+
+
+async def test_an_mcp_tool_that_was_renamed_still_answers_to_rules_and_the_kill_switch(serve):
+    rule = '[[tool_rules]]\nmatch = "echo"\ntier = "always_confirm"\n'
+    client = (await serve(rule + as_toml(a=odd_server(), b=odd_server()))).client
+    assert outcome(await client.invoke("a_echo", mcp_servers=["a", "b"])) == "asks"
+    await client.set_kill_switch("echo")
+    assert outcome(await client.invoke("a_echo", mcp_servers=["a", "b"])) == "kill_switch"
