@@ -61,10 +61,10 @@ class Link:
         """None if the host goes away."""
         if self.closed:
             return None
-        reply = self.hook_replies[question.hook_id] = asyncio.get_running_loop().create_future()
+        self.hook_replies[question.hook_id] = asyncio.get_running_loop().create_future()
         self.send(pb.HostResponse(hook_call=question))
         try:
-            return await reply
+            return await self.hook_replies[question.hook_id]
         finally:
             self.hook_replies.pop(question.hook_id, None)
 
