@@ -70,3 +70,11 @@ def test_the_ledger_pays_once_for_each_call_id(tmp_path):
     for call_id in ("call_1", "call_1", "call_2"):
         ledger.refund(7, 1000, SimpleNamespace(call_id=call_id))
     assert payments(tmp_path / "ledger.db") == [(7, 1000), (7, 1000)]
+
+
+async def test_the_demo_takes_another_model_and_lets_it_pay_only_once(cli, model):
+    refund = Call("refund", {"order_id": 7, "cents": 4250})
+    model.script = [Call("look_up_order", {"order_id": 7}), refund, refund, "Done."]
+    done = await cli("demo", "--model", "scripted:mine", "--config", "turnwire.toml")
+    assert done.code == 0 and "The model is scripted:mine." in done.out
+    assert done.out.count("← refund: Refunded") == 1 and "← refund (blocked)" in done.out

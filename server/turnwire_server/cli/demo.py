@@ -85,10 +85,12 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
             view.explain("While the tool runs, the user has more to say, and steers the run.")
             await run.steer(STEER)
             steered.set()
+        elif event.HasField("run_suspended") and paid:
+            view.explain("The model wants to pay again. The demo denies that.")
+            await run.deny(event.run_suspended.approval_ids[0], "it is already refunded; tell the user so")
         elif event.HasField("run_suspended"):
             view.explain("The run now waits on disk, and would outlive a restart. The demo approves for you.")
-            for approval_id in event.run_suspended.approval_ids:
-                await run.approve(approval_id)
+            await run.approve(event.run_suspended.approval_ids[0])
     receipt = (await run.result()).receipt
     if receipt.stop_reason != pb.STOP_REASON_COMPLETED:
         return Exit.FAILED
