@@ -20,6 +20,7 @@ from turnwire.tools import ToolContext
 
 MAX_THREADS = 4096  # Started only as needed: one for each `def` tool that is running.
 MAX_PROGRESS_BACKLOG = 1000
+SHARED_FRAME_BYTES = 64 << 10
 BRIEFLY = 2.0
 
 
@@ -31,6 +32,7 @@ class Host:
         self._toolsets: dict[str, Toolset] = {}
         self._held: dict[str, Execution | pb.CallResult] = {}
         """By token: the calls that are running, and the results that have no ack."""
+        self._results = pb.HostRequest()
         self._hooks: set[Execution] = set()
         self._changed = asyncio.Event()
         self._stream: HostStream | None = None
@@ -111,7 +113,7 @@ class Host:
                 self._register(toolset)
             for held in self._held.values():
                 if isinstance(held, pb.CallResult):
-                    self._send(pb.HostRequest(result=held))
+                    self._send(pb.HostRequest(results=[held]))
             while (frame := await stream.read()) is not None:
                 self._receive(frame)
                 backoff.succeeded()
@@ -149,10 +151,11 @@ class Host:
     def _receive(self, frame: pb.HostResponse) -> None:
         for token in frame.acked_tokens:
             self._held.pop(token, None)
+        for call in frame.calls:
+            if call.token not in self._held:
+                execution = self._held[call.token] = self._execution(call.toolset, call)
+                self._connection.spawn(self._answer_call(execution, call))
         match frame.WhichOneof("frame"):
-            case "call" if frame.call.token not in self._held:
-                execution = self._held[frame.call.token] = self._execution(frame.call.toolset, frame.call)
-                self._connection.spawn(self._answer_call(execution, frame.call))
             case "cancel" if isinstance(running := self._held.get(frame.cancel), Execution):
                 running.cancel()
             case "hook_call":
@@ -192,7 +195,20 @@ class Host:
         result = await execution.run_tool(call, self._connection.tracing)
         if call.token in self._held:
             self._held[call.token] = result
-            self._send(pb.HostRequest(result=result))
+            self._send_result(result)
+
+    def _send_result(self, result: pb.CallResult) -> None:
+        """A frame costs far more than its bytes, so results that come in one turn of the loop share one."""
+        if self._results.ByteSize() + result.ByteSize() > SHARED_FRAME_BYTES:
+            self._flush_results()
+        if not self._results.results:
+            asyncio.get_running_loop().call_soon(self._flush_results)
+        self._results.results.append(result)
+
+    def _flush_results(self) -> None:
+        if self._results.results:
+            frame, self._results = self._results, pb.HostRequest()
+            self._send(frame)
 
     async def _answer_hook(self, execution: Execution, hook: pb.HookCall) -> None:
         self._send(pb.HostRequest(hook_reply=await execution.run_hook(hook)))

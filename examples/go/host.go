@@ -65,14 +65,14 @@ func serve(stream pb.ToolService_HostClient) error {
 		if refusal := frame.GetError(); refusal != nil {
 			return errors.New(refusal.Message)
 		}
-		if call := frame.GetCall(); call != nil {
+		for _, call := range frame.Calls {
 			answer, err := refund(call.ArgumentsJson)
 			output := &pb.ToolOutput{Content: text(string(answer))}
 			if err != nil {
 				output = &pb.ToolOutput{Content: text(err.Error()), IsError: true}
 			}
 			result := &pb.CallResult{Token: call.Token, Output: output}
-			_ = stream.Send(&pb.HostRequest{Frame: &pb.HostRequest_Result{Result: result}})
+			_ = stream.Send(&pb.HostRequest{Results: []*pb.CallResult{result}})
 		}
 	}
 }

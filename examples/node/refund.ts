@@ -53,11 +53,11 @@ async function host(address: string, toolset: string, ready: () => void): Promis
   const stream = new ToolService(address, credentials.createInsecure()).host();
   stream.write({ hello: { instanceId: randomUUID() } });
   stream.write({ register: { name: toolset, tools: [REFUND], private: true } });
-  for await (const { toolsetAck, call, error } of stream as AsyncIterable<HostResponse__Output>) {
+  for await (const { toolsetAck, calls, error } of stream as AsyncIterable<HostResponse__Output>) {
     const refusal = error ?? toolsetAck?.error;
     if (refusal) throw new Error(refusal.message);
     if (toolsetAck) ready();
-    if (call) stream.write({ result: { token: call.token, output: refund(call.argumentsJson) } });
+    for (const call of calls) stream.write({ results: [{ token: call.token, output: refund(call.argumentsJson) }] });
   }
   throw new Error("the Host stream ended");
 }

@@ -176,7 +176,7 @@ async def test_a_call_cancelled_after_it_starts(serve, model, raw_host, name, re
     if reply == "result":
         await host.answer(call)
     elif reply == "cancelled":
-        await host.send(result=pb.CallResult(token=call.token, cancelled=True))
+        await host.send(results=[pb.CallResult(token=call.token, cancelled=True)])
     events = await finished(service, run)
     assert statuses(events) == [status]
     assert events[-1].run_ended.receipt.stop_reason == pb.STOP_REASON_ABORTED
@@ -191,12 +191,12 @@ async def test_a_cancelled_call_is_not_forgotten_before_its_result_is_stored(
     run = await calling(service, model, "pay")
     call = await host.next("call")
     await host.next("cancel")
-    await host.send(result=(cancelled := pb.CallResult(token=call.token, cancelled=True)))
+    await host.send(results=[cancelled := pb.CallResult(token=call.token, cancelled=True)])
     await crash.recover(service, clock)
     held = await host.held_after_goodbye(call)
     assert held, "the host was told to forget a call that the log shows as open, so it would be sent again"
     await host.connect(held)
-    await host.send(result=cancelled)
+    await host.send(results=[cancelled])
     assert statuses(await finished(service, run)) == ["unknown"]
 
 

@@ -24,13 +24,17 @@ async def host_stream(service, held=()):
 
 
 async def next_frame(stream, name):
-    while not (frame := await stream.read()).HasField(name):
-        assert not frame.HasField("call"), "the call was sent again"
-    return getattr(frame, name)
+    while True:
+        frame = await stream.read()
+        if frame.calls:
+            assert (name, len(frame.calls)) == ("call", 1), "the call was sent again"
+            return frame.calls[0]
+        if frame.WhichOneof("frame") == name:
+            return getattr(frame, name)
 
 
 def paid(token):
-    return pb.HostRequest(result=pb.CallResult(token=token, output=pb.ToolOutput(content=[pb.Block(text="paid")])))
+    return pb.HostRequest(results=[pb.CallResult(token=token, output=pb.ToolOutput(content=[pb.Block(text="paid")]))])
 
 
 async def test_calls_hooks_and_progress_cross_whatever_their_size(serve, model):

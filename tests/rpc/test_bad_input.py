@@ -167,7 +167,7 @@ async def test_a_message_over_32_mib(service):
     with refused(LIMIT, "33554432"):
         await stubs.agent.Ask(pb.AskRequest(start={"input": big}))
     attach = pb.RunRequest(attach={"run_id": service.bystander.run_id})
-    result = pb.HostRequest(result={"output": {"content": big}})
+    result = pb.HostRequest(results=[{"output": {"content": big}}])
     for rpc, frames in (
         (stubs.agent.Run, [pb.RunRequest(start={"input": big})]),
         (stubs.agent.Run, [attach, pb.RunRequest(command={"steer": {"content": big}})]),
@@ -197,7 +197,7 @@ async def test_a_hosts_bad_frames_are_refused_and_its_stream_goes_on(service):
     ):
         refusal = await register(bad)
         assert (refusal.field, words in refusal.message) == (f"register.{field}", True), refusal
-    for bad, reason in ((pb.HostRequest(result={"token": "ses_1.a"}), "CALL_NOT_FOUND"), (HELLO, "INVALID_FIELD")):
+    for bad, reason in ((pb.HostRequest(results=[{"token": "ses_1.a"}]), "CALL_NOT_FOUND"), (HELLO, "INVALID_FIELD")):
         await stream.write(bad)
         assert (await stream.read()).error.reason == reason
 

@@ -212,10 +212,10 @@ async def test_a_host_cannot_answer_another_tenants_call(serve):
     await own.write(pb.HostRequest(register=pb.Toolset(name="shop", tools=[pb.ToolDefinition(name="pay")])))
     await own.read()
     invoking = asyncio.create_task(service.client.invoke("pay", toolsets=["shop"]))
-    token = (await own.read()).call.token
+    token = (await own.read()).calls[0].token
 
     def result(text):
-        return pb.HostRequest(result=pb.CallResult(token=token, output=pb.ToolOutput(content=blocks(text))))
+        return pb.HostRequest(results=[pb.CallResult(token=token, output=pb.ToolOutput(content=blocks(text)))])
 
     async with Client(service.address, token="bob") as bob:
         foreign = bob.stubs.tool.Host()

@@ -37,7 +37,9 @@ class Stream:
         return toolset
 
     def call(self, token, tool_name):
-        self.send(pb.HostResponse(call=pb.Call(token=token, toolset="set", tool_name=tool_name, arguments_json="{}")))
+        self.send(
+            pb.HostResponse(calls=[pb.Call(token=token, toolset="set", tool_name=tool_name, arguments_json="{}")])
+        )
 
 
 class Harness:
@@ -209,23 +211,23 @@ def test_a_host_names_its_tokens_and_registers_before_it_resends(harness):
     first = harness.hosting(slow, quick)
     first.call("running", "slow")
     first.call("stored", "quick")
-    assert first.take().result.token == "stored"
+    assert first.take().results[0].token == "stored"
     first.send(pb.HostResponse(acked_tokens=["stored"]))
     first.call("finished", "quick")
-    kept = first.take().result
+    kept = first.take().results[0]
     first.end(UNAVAILABLE)
 
     second = harness.stream("Host")
     assert second.opening.hello.instance_id == first.opening.hello.instance_id
     assert sorted(second.opening.hello.held_tokens) == ["finished", "running"]
     assert second.accept_toolset().name == "set"
-    assert second.take().result == kept
+    assert second.take().results[0] == kept
     second.call("running", "slow")
     second.call("finished", "quick")
     second.call("new", "quick")
-    assert second.take().result.token == "new"
+    assert second.take().results[0].token == "new"
     release.set()
-    assert second.take().result.token == "running"
+    assert second.take().results[0].token == "running"
     assert sorted(ran) == ["quick", "quick", "quick", "slow"]
 
 
@@ -244,7 +246,7 @@ def test_a_cancel_stops_a_coroutine_and_only_tells_a_thread(harness):
         stream.call(name, name)
         assert stream.take().progress.text == "waiting"
         stream.send(pb.HostResponse(cancel=name))
-        results[name] = stream.take().result
+        results[name] = stream.take().results[0]
     assert results["coroutine"].cancelled
     assert not results["thread"].cancelled
     assert results["thread"].output.content[0].text == "told: True"
@@ -264,7 +266,7 @@ def test_closing_waits_for_a_running_call_and_its_ack(harness):
     assert stream.take().unregister == "set"
     stream.send(pb.HostResponse(toolset_ack=pb.ToolsetAck(name="set")))
     release.set()
-    assert stream.take().result.output.content[0].text == "true"
+    assert stream.take().results[0].output.content[0].text == "true"
     assert not closing.done()
     stream.send(pb.HostResponse(acked_tokens=["t"]))
     closing.result(10)

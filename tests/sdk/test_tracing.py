@@ -24,14 +24,14 @@ class Relay(agent_service_pb2_grpc.AgentServiceServicer, tool_service_pb2_grpc.T
         async for request in requests:
             if request.HasField("register"):
                 await context.write(pb.HostResponse(toolset_ack={}))
-            elif request.HasField("result"):
-                await context.write(pb.HostResponse(acked_tokens=[request.result.token]))
+            elif request.results:
+                await context.write(pb.HostResponse(acked_tokens=[request.results[0].token]))
                 self.answered.set()
 
     async def Run(self, requests, context):
         call = pb.Call(token="t", tool_name="look", toolset=(await context.read()).start.agent.toolsets[0])
         call.trace_context["traceparent"] = dict(context.invocation_metadata())["traceparent"]
-        await self.host.write(pb.HostResponse(call=call))
+        await self.host.write(pb.HostResponse(calls=[call]))
         await self.answered.wait()
         events = [pb.Event(sequence=1, run_started={}), pb.Event(sequence=2, run_ended={})]
         await context.write(pb.RunResponse(acks=[{}], events=events))

@@ -43,14 +43,14 @@ class RawHost:
         await self._stream.write(pb.HostRequest(**frame))
 
     async def answer(self, call, text="done"):
-        await self.send(result=pb.CallResult(token=call.token, output=pb.ToolOutput(content=[pb.Block(text=text)])))
+        await self.send(results=[pb.CallResult(token=call.token, output=pb.ToolOutput(content=[pb.Block(text=text)]))])
 
     async def next(self, name):
-        """The body of the next frame of a kind."""
-        while not (found := [frame for frame in self._unread if frame.WhichOneof("frame") == name]):
+        """The next call, or the body of the next frame of another kind."""
+        while not (found := [each for each in self._unread if each[0] == name]):
             await self._read()
         self._unread.remove(found[0])
-        return getattr(found[0], name)
+        return found[0][1]
 
     async def ack_of(self, call, times=1):
         while self.acked.count(call.token) < times:
@@ -66,10 +66,11 @@ class RawHost:
 
     async def _read(self):
         frame = await asyncio.wait_for(self._stream.read(), 30)
-        self._unread.append(frame)
+        self._unread += [("call", call) for call in frame.calls]
+        if name := frame.WhichOneof("frame"):
+            self._unread.append((name, getattr(frame, name)))
         self.acked += frame.acked_tokens
-        if frame.HasField("call"):
-            self.calls.append(frame.call)
+        self.calls += frame.calls
 
 
 class Crash:

@@ -64,8 +64,8 @@ class HostRequest(_message.Message):
     REGISTER_FIELD_NUMBER: _builtins.int
     UNREGISTER_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
-    RESULT_FIELD_NUMBER: _builtins.int
     HOOK_REPLY_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
     unregister: _builtins.str
     """Take no more calls for the toolset of this name. It gets an ack."""
     @_builtins.property
@@ -81,12 +81,12 @@ class HostRequest(_message.Message):
         """Report on a running call."""
 
     @_builtins.property
-    def result(self) -> Global___CallResult:
-        """Answer a call."""
-
-    @_builtins.property
     def hook_reply(self) -> Global___HookReply:
         """Answer a hook call."""
+
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallResult]:
+        """Answers to calls. Send each as soon as you have it, with any others that are ready."""
 
     def __init__(
         self,
@@ -95,14 +95,14 @@ class HostRequest(_message.Message):
         register: Global___Toolset | None = ...,
         unregister: _builtins.str = ...,
         progress: Global___Progress | None = ...,
-        result: Global___CallResult | None = ...,
         hook_reply: Global___HookReply | None = ...,
+        results: _abc.Iterable[Global___CallResult] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "hello", b"hello", "hook_reply", b"hook_reply", "progress", b"progress", "register", b"register", "result", b"result", "unregister", b"unregister"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "hello", b"hello", "hook_reply", b"hook_reply", "progress", b"progress", "register", b"register", "unregister", b"unregister"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "hello", b"hello", "hook_reply", b"hook_reply", "progress", b"progress", "register", b"register", "result", b"result", "unregister", b"unregister"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "hello", b"hello", "hook_reply", b"hook_reply", "progress", b"progress", "register", b"register", "results", b"results", "unregister", b"unregister"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_frame: _TypeAlias = _typing.Literal["hello", "register", "unregister", "progress", "result", "hook_reply"]  # noqa: Y015
+    _WhichOneofReturnType_frame: _TypeAlias = _typing.Literal["hello", "register", "unregister", "progress", "hook_reply"]  # noqa: Y015
     _WhichOneofArgType_frame: _TypeAlias = _typing.Literal["frame", b"frame"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_frame) -> _WhichOneofReturnType_frame | None: ...
 
@@ -321,20 +321,16 @@ class HostResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOOLSET_ACK_FIELD_NUMBER: _builtins.int
-    CALL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     HOOK_CALL_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
     ACKED_TOKENS_FIELD_NUMBER: _builtins.int
     cancel: _builtins.str
     """Stop the call with this token if you can. Either way, send its result."""
     @_builtins.property
     def toolset_ack(self) -> Global___ToolsetAck:
         """The answer to a `register` or `unregister`, in order."""
-
-    @_builtins.property
-    def call(self) -> Global___Call:
-        """Run a tool."""
 
     @_builtins.property
     def hook_call(self) -> Global___HookCall:
@@ -345,6 +341,10 @@ class HostResponse(_message.Message):
         """A frame of yours was refused, such as a result for an unknown call."""
 
     @_builtins.property
+    def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call]:
+        """Tools to run: every call that was ready to send. They are independent, and may run at once."""
+
+    @_builtins.property
     def acked_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These calls' results are stored, or no longer wanted. Forget them."""
 
@@ -352,17 +352,17 @@ class HostResponse(_message.Message):
         self,
         *,
         toolset_ack: Global___ToolsetAck | None = ...,
-        call: Global___Call | None = ...,
         cancel: _builtins.str = ...,
         hook_call: Global___HookCall | None = ...,
         error: _command_pb2.Refusal | None = ...,
+        calls: _abc.Iterable[Global___Call] | None = ...,
         acked_tokens: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel", "error", b"error", "frame", b"frame", "hook_call", b"hook_call", "toolset_ack", b"toolset_ack"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "error", b"error", "frame", b"frame", "hook_call", b"hook_call", "toolset_ack", b"toolset_ack"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acked_tokens", b"acked_tokens", "call", b"call", "cancel", b"cancel", "error", b"error", "frame", b"frame", "hook_call", b"hook_call", "toolset_ack", b"toolset_ack"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acked_tokens", b"acked_tokens", "calls", b"calls", "cancel", b"cancel", "error", b"error", "frame", b"frame", "hook_call", b"hook_call", "toolset_ack", b"toolset_ack"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_frame: _TypeAlias = _typing.Literal["toolset_ack", "call", "cancel", "hook_call", "error"]  # noqa: Y015
+    _WhichOneofReturnType_frame: _TypeAlias = _typing.Literal["toolset_ack", "cancel", "hook_call", "error"]  # noqa: Y015
     _WhichOneofArgType_frame: _TypeAlias = _typing.Literal["frame", b"frame"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_frame) -> _WhichOneofReturnType_frame | None: ...
 

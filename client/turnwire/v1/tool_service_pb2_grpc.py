@@ -63,7 +63,7 @@ class ToolServiceServicer:
 
     def Host(self, request_iterator, context):
         """The callback stream of a process that hosts tools. Send `hello`, then `register`, and wait for
-        its ack before you start a run that names the toolset. Answer each call with one `result`, and
+        its ack before you start a run that names the toolset. Answer each call with one result, and
         keep that until its token is in `acked_tokens`.
 
         When the stream breaks, stop reading it and let running calls go on. Open another, say `hello`

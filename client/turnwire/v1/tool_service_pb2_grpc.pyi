@@ -35,7 +35,7 @@ class ToolServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ToolServiceAsyncStub: ...
     Host: _grpc.StreamStreamMultiCallable[_tool_service_pb2.HostRequest, _tool_service_pb2.HostResponse]
     """The callback stream of a process that hosts tools. Send `hello`, then `register`, and wait for
-    its ack before you start a run that names the toolset. Answer each call with one `result`, and
+    its ack before you start a run that names the toolset. Answer each call with one result, and
     keep that until its token is in `acked_tokens`.
 
     When the stream breaks, stop reading it and let running calls go on. Open another, say `hello`
@@ -57,7 +57,7 @@ class ToolServiceAsyncStub(ToolServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Host: _aio.StreamStreamMultiCallable[_tool_service_pb2.HostRequest, _tool_service_pb2.HostResponse]  # type: ignore[assignment]
     """The callback stream of a process that hosts tools. Send `hello`, then `register`, and wait for
-    its ack before you start a run that names the toolset. Answer each call with one `result`, and
+    its ack before you start a run that names the toolset. Answer each call with one result, and
     keep that until its token is in `acked_tokens`.
 
     When the stream breaks, stop reading it and let running calls go on. Open another, say `hello`
@@ -82,7 +82,7 @@ class ToolServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_tool_service_pb2.HostResponse], _abc.AsyncIterator[_tool_service_pb2.HostResponse]]:
         """The callback stream of a process that hosts tools. Send `hello`, then `register`, and wait for
-        its ack before you start a run that names the toolset. Answer each call with one `result`, and
+        its ack before you start a run that names the toolset. Answer each call with one result, and
         keep that until its token is in `acked_tokens`.
 
         When the stream breaks, stop reading it and let running calls go on. Open another, say `hello`

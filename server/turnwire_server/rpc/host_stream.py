@@ -1,7 +1,8 @@
 """One Host stream: the host's frames come up in one task, and the link's frames go down in another."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import grpc
 
@@ -46,19 +47,18 @@ class HostStream:
         try:
             with suppress(grpc.aio.BaseError):
                 while isinstance(frame := await context.read(), bytes):
-                    try:
+                    with _refusing(link):
                         await self._take(link, parse(pb.HostRequest, frame))
-                    except FAULTS as fault:
-                        link.send(pb.HostResponse(error=refusal_of(as_refused(fault))))
         finally:
             # A host that can no longer send can answer no call.
             self._hosts.disconnect(link)
 
     async def _take(self, link: Link, request: pb.HostRequest) -> None:
+        for result in request.results:
+            with _refusing(link):
+                checks.label(result.token, "results.token")
+                await self._hosts.returned(link, result)
         match request.WhichOneof("frame"):
-            case "result":
-                checks.label(request.result.token, "result.token")
-                await self._hosts.returned(link, request.result)
             case "progress":
                 self._hosts.progressed(link, request.progress)
             case "hook_reply":
@@ -68,7 +68,7 @@ class HostStream:
             case "unregister":
                 self._hosts.directory.withdraw(link, request.unregister)
                 link.send(pb.HostResponse(toolset_ack=pb.ToolsetAck(name=request.unregister[:200])))
-            case _:
+            case _ if request.HasField("hello") or not request.results:
                 raise invalid("frame", "it is a second hello, or of no kind that this server knows")
 
     async def _register(self, link: Link, toolset: pb.Toolset) -> pb.ToolsetAck:
@@ -82,3 +82,11 @@ class HostStream:
             return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(as_refused(fault)))
         self._hosts.directory.offer(link, toolset)
         return pb.ToolsetAck(name=toolset.name)
+
+
+@contextmanager
+def _refusing(link: Link) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as fault:
+        link.send(pb.HostResponse(error=refusal_of(as_refused(fault))))

@@ -9,6 +9,7 @@ from turnwire_server.store.journal import Journal
 from turnwire_server.tools.source import Unreachable
 
 MAX_UNSENT_FRAMES = 20_000
+SHARED_FRAME_BYTES = 16 << 10
 ACK_DELAY_SECONDS = 0.05
 
 
@@ -39,9 +40,13 @@ class Link:
         self._ready.set()
 
     def send_call(self, call: pb.Call) -> None:
-        if call.token not in self.held:
-            self.held.add(call.token)
-            self.send(pb.HostResponse(call=call))
+        """A frame costs far more than its bytes, so the calls of many runs share one where they can."""
+        if call.token in self.held:
+            return
+        self.held.add(call.token)
+        if not (self._unsent and self._unsent[-1].calls and self._unsent[-1].ByteSize() < SHARED_FRAME_BYTES):
+            self.send(pb.HostResponse())
+        self._unsent[-1].calls.append(call)
 
     async def send_if_due(self, call: pb.Call, journal: Journal, stopping: bool) -> None:
         """For a call that may have been sent before. Raises `Unreachable` if it never was, and is no longer wanted.

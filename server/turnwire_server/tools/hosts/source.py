@@ -175,7 +175,7 @@ class Hosts:
             return
         except Refused:
             link.ack(result.token)
-            raise not_found("call", result.token, "result.token", "no call has this token") from None
+            raise not_found("call", result.token, "results.token", "no call has this token") from None
         link.ack(result.token)
 
     def _settle(self, tenant: str, executor: str, result: pb.CallResult, stored: bool) -> None:

@@ -58,6 +58,10 @@ final class HostStream implements StreamObserver<HostResponse> {
 
   @Override
   public synchronized void onNext(HostResponse frame) {
+    for (Call call : frame.getCallsList()) {
+      var result = CallResult.newBuilder().setToken(call.getToken()).setOutput(refund(call.getArgumentsJson()));
+      requests.onNext(HostRequest.newBuilder().addResults(result).build());
+    }
     switch (frame.getFrameCase()) {
       case TOOLSET_ACK -> {
         if (frame.getToolsetAck().hasError()) {
@@ -65,11 +69,6 @@ final class HostStream implements StreamObserver<HostResponse> {
         } else {
           ready.run();
         }
-      }
-      case CALL -> {
-        Call call = frame.getCall();
-        var result = CallResult.newBuilder().setToken(call.getToken()).setOutput(refund(call.getArgumentsJson()));
-        requests.onNext(HostRequest.newBuilder().setResult(result).build());
       }
       case ERROR -> onError(new IllegalStateException(frame.getError().getMessage()));
       default -> {}
