@@ -1,0 +1,88 @@
+"""The manual's programs run, its configs load, its links lead somewhere, and its reference is whole."""
+
+import asyncio
+import os
+import re
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from pydantic import BaseModel
+
+from turnwire.testing import Call
+from turnwire_server.config import Config, load_config
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SAMPLES = {"string": "7", "integer": 500, "number": 5, "boolean": True, "array": [], "object": {}}
+KEYS_ELSEWHERE = {"providers": "models", "models": "models", "mcp_servers": "mcp", "temporal": "fleet"}
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M), 1)
+    ]
+
+
+def sample(schema):
+    return {key: SAMPLES[schema["properties"][key]["type"]] for key in schema.get("required", ())}
+
+
+def call_a_tool_then_answer(request):
+    if request.tools and not request.results:
+        return Call(request.tools[0], sample(request.schemas[request.tools[0]]))
+    return '{"summary": "Done."}'
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+async def test_python_runs(code, serve, model, tmp_path):
+    model.script = call_a_tool_then_answer
+    service = await serve(model.config("openai") + 'api_keys = ["key"]')
+    (tmp_path / "example.py").write_text(code.replace("127.0.0.1:7420", service.address))
+    process = await asyncio.create_subprocess_exec(sys.executable, "example.py", cwd=tmp_path, stdout=-1, stderr=-1)
+    _, errors = await process.communicate()
+    assert process.returncode == 0, errors.decode()
+    assert all(
+        [run.HasField("receipt") and not run.receipt.HasField("error") async for run in service.client.list_runs()]
+    )
+
+
+@pytest.mark.parametrize("code", blocks("toml"))
+def test_toml_loads(code, tmp_path, monkeypatch):
+    for name in re.findall(r'"env:(\w+)"', code):
+        monkeypatch.setenv(name, os.environ.get(name) or f"http://127.0.0.1/{name}")
+    file = tmp_path / "example.toml"
+    file.write_text(code)
+    if "[[steps]]" in code:
+        assert Config(workflows=[file], default_model="ollama:any").load_workflows()
+    else:
+        assert load_config(file).model_fields_set
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def keys_of(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield name
+            yield from keys_of(field.annotation)
+    for argument in get_args(annotation):
+        yield from keys_of(argument)
+
+
+@pytest.mark.parametrize("section", Config.model_fields)
+def test_every_config_key_is_in_the_reference(section):
+    page = (ROOT / "docs" / f"{KEYS_ELSEWHERE.get(section, 'config')}.md").read_text()
+    keys = {section, *keys_of(Config.model_fields[section].annotation)}
+    assert not {key for key in keys if not re.search(rf"[`\[.]{key}\b", page)}
