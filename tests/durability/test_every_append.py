@@ -93,7 +93,11 @@ def story(tmp_path, model, caplog):
         return Story(folder, model)
 
     yield begin
-    assert not [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.ERROR]
+    assert not faults(caplog)
+
+
+def faults(caplog):
+    return [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.ERROR]
 
 
 def nth(number):
@@ -189,4 +193,6 @@ async def test_the_check_fails_without_the_fence(story, monkeypatch, caplog):
     monkeypatch.setattr(Attempt, "run", property(lambda attempt: attempt.state.run))
     with pytest.raises(AssertionError):
         await stall(story(), at("model_call_ended"))
+        # Depending on who is quicker, the stale write spoils the log or trips the fold.
+        assert not faults(caplog)
     caplog.clear()
