@@ -92,6 +92,19 @@ async def test_an_idempotent_call_whose_host_is_lost_goes_to_another_under_the_s
     assert statuses(await finished(service, run)) == ["ok"]
 
 
+async def test_a_lost_call_that_a_gate_stops_is_not_said_never_to_have_run(serve, model, raw_host):
+    service = await serve(IMPATIENT)
+    first = await raw_host(service)
+    run = await calling(service, model, "read")
+    await first.next("call")
+    second = await raw_host(service, "second")
+    await service.client.set_kill_switch("read")
+    await first.drop()
+    [result] = results(await finished(service, run))
+    assert (result.status, second.calls) == (pb.TOOL_STATUS_ERROR, [])
+    assert "may have run" in text_of(result.content)
+
+
 async def test_an_idempotent_call_is_sent_again_three_times_at_most(serve, model, raw_host):
     service = await serve(IMPATIENT)
     host = await raw_host(service, "0")

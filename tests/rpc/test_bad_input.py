@@ -10,6 +10,7 @@ from tests.support.gating import blocks, refused
 from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
+from turnwire_server.rpc import binding
 
 MIB = 1 << 20
 INVALID, MISSING, LIMIT = "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"
@@ -242,3 +243,10 @@ async def test_the_limits_that_are_too_high_to_reach_in_a_test(service, monkeypa
     monkeypatch.setattr("turnwire_server.rpc.host_stream.MAX_TOOLSETS", 1)
     _, register = await open_host(service)
     assert [(await register(toolset(name))).reason for name in "aab"] == ["", "", "LIMIT_EXCEEDED"]
+
+
+@pytest.mark.parametrize("service_name, rpc", [("agent", "Run"), ("tool", "Host")])
+async def test_a_stream_that_never_speaks(service, monkeypatch, service_name, rpc):
+    monkeypatch.setattr(binding, "FIRST_FRAME_SECONDS", 0.01)
+    with refused("DEADLINE_EXCEEDED", "no first frame"):
+        await getattr(getattr(service.client.stubs, service_name), rpc)().read()

@@ -26,10 +26,11 @@ async def main(request: str, server: str, model: str | None, ledger: Path, attac
             run = await client.run(request, agent="refunds", model=model, tools=tools)
         print(f"If this program stops, go on with --attach {run.run_id}", flush=True)
         async for event in run:
-            if event.HasField("approval_requested"):
-                approval = event.approval_requested
-                print(f"Waiting for approval: {approval.preview}")
-                print(f"  turnwire approvals approve {approval.approval_id} --server {server}", flush=True)
+            if event.HasField("run_suspended"):
+                # Ask the server, since attaching replays approvals that may have been decided since.
+                async for approval in client.list_approvals(run.session_id):
+                    print(f"Waiting for approval: {approval.preview}")
+                    print(f"  turnwire approvals approve {approval.approval_id} --server {server}", flush=True)
             elif event.HasField("tool_ended"):
                 called = event.tool_ended.result
                 print(f"[{called.tool_name}: {text_of(called.content)}]", flush=True)

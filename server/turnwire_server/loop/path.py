@@ -160,4 +160,8 @@ def _approved(tx: Transaction, call: Call, question: Question) -> bool:
 
 def _block(tx: Transaction, call: Call, denial: Denial) -> None:
     tx.audit("blocked", f"gate:{denial.gate}", call.started, denial.reason)
-    close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))
+    if call.token:
+        text = f"No result: the call was lost and may have run. It was not sent again, since {denial.reason}."
+        close_call(tx, call, pb.TOOL_STATUS_ERROR, text)
+    else:
+        close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))

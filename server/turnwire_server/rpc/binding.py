@@ -19,6 +19,7 @@ from turnwire_server.rpc.auth import Authenticator, Context
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 Request = TypeVar("Request", bound=Message)
 FAULTS = (Exception, asyncio.CancelledError)
+FIRST_FRAME_SECONDS = 120
 MAX_MESSAGE_LENGTH = 1000
 """Clients refuse trailers over 8 KiB, and a status travels in them twice."""
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
@@ -52,7 +53,12 @@ def as_refused(fault: BaseException) -> Refused:
 
 async def first_frame(context: Context, kind: type[Request]) -> Request:
     """An empty one if the client has sent none."""
-    return parse(kind, await context.read() or b"")
+    try:
+        async with asyncio.timeout(FIRST_FRAME_SECONDS):
+            return parse(kind, await context.read() or b"")
+    except TimeoutError:
+        problem = f"no first frame came within {FIRST_FRAME_SECONDS:g} s"
+        raise Refused(grpc.StatusCode.DEADLINE_EXCEEDED, "NO_FIRST_FRAME", problem) from None
 
 
 def parse(kind: type[Request], data: bytes) -> Request:
