@@ -172,3 +172,38 @@ async def test_a_childs_unknown_outcome_guards_the_parent(serve, model):
     result = await client.ask("go", builtin_tools=["delegate"], tools=[pay])
     [approval] = result.pending_approvals
     assert "unknown outcome" in approval.reason
+
+
+@pytest.mark.parametrize("first_payer", ["parent", "sibling"])
+async def test_an_unknown_outcome_guards_a_child_that_is_already_running(serve, model, first_payer):
+    client = (await serve("[timeouts]\ncancel = 0.05")).client
+    child_began, go_on, payments = asyncio.Event(), asyncio.Event(), []
+
+    @tool(timeout=0.05, abortable=False)
+    async def pay() -> str:
+        payments.append(1)
+        await asyncio.Event().wait()
+
+    async def wait() -> str:
+        child_began.set()
+        await go_on.wait()
+        return "now"
+
+    def script(request):
+        if "delegate" in request.tools:
+            first = Call("pay", {}) if first_payer == "parent" else Call("delegate", {"task": "hurry"})
+            return Reply(calls=[Call("delegate", {"task": "dawdle"}), first])
+        if request.messages[0].text.startswith("hurry"):
+            return "unsure" if request.step else Call("pay", {})
+        return Call("pay" if request.step else "wait", {})
+
+    model.script = script
+    run = await client.run("go", builtin_tools=["delegate"], tools=[pay, wait])
+    await child_began.wait()
+    await until(run, "tool_ended")
+    [child] = [each async for each in client.list_runs(state=pb.RUN_STATE_RUNNING) if each.parent_run_id]
+    async with client.watch(child.session_id) as events:
+        assert "unknown outcome" in (await until(events, "warning")).message
+    go_on.set()
+    assert (await until(run, "approval_requested")).child_run_id == child.run_id
+    assert payments == [1]

@@ -333,3 +333,26 @@ async def test_a_restarted_caller_takes_its_tools_back_if_they_are_the_same(serv
         await run.approve(approval.approval_id)
         assert (await run.result()).text == "done"
     assert paid == [(approval.call_id, 5)]
+
+
+async def test_a_lost_call_that_finds_no_other_host_may_have_run(serve, model, raw_host):
+    service = await serve(IMPATIENT + "find_host = 0.05")
+    host = await raw_host(service)
+    run = await calling(service, model, "read")
+    await host.next("call")
+    await host.drop()
+    [result] = results(await finished(service, run))
+    assert "may have run" in text_of(result.content)
+
+
+async def test_a_cancellation_that_comes_through_the_log_is_no_late_result(serve, model, raw_host):
+    service, other = await serve("[timeouts]\ncancel = 60"), await serve()
+    host = await raw_host(service)
+    run = await calling(service, model, "pay")
+    call = await host.next("call")
+    await run.steer("do not pay")
+    await host.next("cancel")
+    await (await raw_host(other)).send(results=[pb.CallResult(token=call.token, cancelled=True)])
+    events = await finished(service, run)
+    assert statuses(events) == ["unknown"] and of(events, "tool_returned")
+    assert "late_result" not in [message.label for message in of(events, "message_added")]

@@ -177,7 +177,7 @@ def _digest(request: Message) -> bytes:
 def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:
     if kind == "decide":
         return pb.Ack(run_id=commands.decide(tx, command.decide, caller.principal).id)
-    run = commands.target(tx, command.run_id)
+    run = commands.target(tx, command.run_id, aborting=kind == "abort")
     if kind == "append_message":
         given = command.append_message
         message = pb.Message(role=pb.ROLE_APP, label=checks.label(given.label, "append_message.label"))

@@ -42,7 +42,7 @@ def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, 
     agent.auxiliary_model = agent.auxiliary_model or agent.model
     agent.max_steps = agent.max_steps or DEFAULT_MAX_STEPS
     agent.trace_intent = agent.trace_intent or not agent.HasField("trace_intent")
-    _apply_policy(agent, settings, policy)
+    apply_policy(agent, settings, policy)
     return agent, settings
 
 
@@ -133,7 +133,7 @@ def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.A
     return named
 
 
-def _apply_policy(agent: pb.Agent, settings: AgentSettings, policy: TenantPolicy) -> None:
+def apply_policy(agent: pb.Agent, settings: AgentSettings, policy: TenantPolicy) -> None:
     for name in agent.mcp_servers:
         if not permits(policy.mcp_servers, name):
             raise forbidden(f"this tenant may not use the MCP server {name!r}", "agent.mcp_servers")

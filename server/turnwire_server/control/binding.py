@@ -58,7 +58,7 @@ class Binder:
             if count > 1:
                 raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
         for tool in tools:
-            _raise_tier(tool, rules)
+            raise_tier(tool, rules)
             callers_own = tool.source == HOST and tool.origin not in settings.toolsets
             allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
             tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
@@ -103,7 +103,7 @@ def _builtin(name: str) -> BoundTool:
     return BoundTool(definition=builtins.DEFINITIONS[name], source=BUILTIN)
 
 
-def _raise_tier(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
+def raise_tier(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
     """Config gives a tier to a tool that declares none, and can only raise one that is declared."""
     tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
     if tiers:

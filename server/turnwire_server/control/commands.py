@@ -11,10 +11,10 @@ from turnwire_server.session.transaction import Transaction
 MAX_QUEUED_BYTES = 128 << 20
 
 
-def target(tx: Transaction, run_id: str) -> Run:
+def target(tx: Transaction, run_id: str, *, aborting: bool = False) -> Run:
     if (run := tx.state.find_run(run_id)) is None:
         raise conflict("RUN_ENDED", f"run {run_id} has ended")
-    if run.info.parent_run_id:
+    if run.info.parent_run_id and not aborting:
         raise conflict("SUB_AGENT", f"run {run_id} is a sub-agent; act on its parent, {run.info.parent_run_id}")
     return run
 

@@ -4,7 +4,7 @@ People decide a child's approvals on its parent, whose worker passes each decisi
 sessions, and the parent can be suspended for as long as its child is.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from decimal import Decimal
 from functools import partial
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from turnwire_server.tools import schemas
 from turnwire_server.tools.source import DELEGATE, Answer, Delivery, Dormant, Unreachable
 
 CHILD_STEPS = 50
-_NEWS = ("approval_requested", "approval_decided", "run_suspended", "run_ended")
+_NEWS = ("tool_ended", "approval_requested", "approval_decided", "run_suspended", "run_ended")
 _INTERRUPTED = pb.StopRequested(reason="its parent was interrupted")
 
 
@@ -79,7 +79,7 @@ class Delegation:
     async def abandon(self, tenant: str, call_id: str) -> None:
         """Stop the child of a call that was closed without it, as in a dead letter."""
         journal = await self._journals.open(SessionKey(tenant, derived_id("ses", call_id)))
-        await journal.update(partial(_pass_down, [], True))
+        await journal.update(partial(_pass_down, [], (), True))
 
     async def _create(self, journal: Journal, delivery: Delivery) -> None:
         parent = delivery.attempt
@@ -110,15 +110,15 @@ class Delegation:
         await self._journals.update(journal, create)
 
     async def _exchange(self, journal: Journal, delivery: Delivery) -> _Child:
-        """Pass decisions and an interruption down, and requests for approval up."""
+        """Pass decisions and an interruption down, requests for approval up, and guards both ways."""
         parent, call_id = delivery.attempt, delivery.call.call_id
 
-        def decided(tx: Transaction) -> list[pb.ApprovalDecided]:
-            return [each.decision for each in _mirrored(tx.run, call_id) if each.decision]
+        def news(tx: Transaction) -> tuple[list[pb.ApprovalDecided], set[str]]:
+            return [each.decision for each in _mirrored(tx.run, call_id) if each.decision], set(tx.state.guarded_tools)
 
-        decisions = await parent.journal.update(decided, parent.fence)
+        told = await parent.journal.update(news, parent.fence)
         await journal.catch_up()
-        child = await self._journals.update(journal, partial(_pass_down, decisions, delivery.interrupted.done()))
+        child = await self._journals.update(journal, partial(_pass_down, *told, delivery.interrupted.done()))
         await parent.journal.update(partial(_pass_up, call_id, child), parent.fence)
         return child
 
@@ -159,7 +159,9 @@ def _mirrored(parent: Run, call_id: str) -> list[Question]:
     return [each for each in parent.questions.values() if each.call_id == call_id and each.approval.child_run_id]
 
 
-def _pass_down(decisions: Sequence[pb.ApprovalDecided], interrupted: bool, tx: Transaction) -> _Child:
+def _pass_down(
+    decisions: Sequence[pb.ApprovalDecided], guarded: Iterable[str], interrupted: bool, tx: Transaction
+) -> _Child:
     run = tx.state.last_run
     assert run is not None
     if tx.state.run is run and interrupted and run.abort is None:
@@ -167,11 +169,14 @@ def _pass_down(decisions: Sequence[pb.ApprovalDecided], interrupted: bool, tx: T
     for decision in decisions:
         if (question := run.questions.get(decision.approval_id)) and question.decision is None:
             settle(tx, question, decision.verdict, decision.principal, decision.reason)
+    if tx.state.run is run:
+        _share_guards(tx, guarded, "its parent")
     pending = [question.approval for question in run.pending_questions()]
     return _Child(run, run.info.state, pending, sorted(tx.state.guarded_tools))
 
 
 def _pass_up(call_id: str, child: _Child, tx: Transaction) -> None:
+    _share_guards(tx, child.guarded_tools, "a sub-agent")
     pending = {approval.approval_id: approval for approval in child.pending}
     for question in _mirrored(tx.run, call_id):
         if pending.pop(question.approval.approval_id, None) is None and question.decision is None:
@@ -181,6 +186,12 @@ def _pass_up(call_id: str, child: _Child, tx: Transaction) -> None:
         mirror = pb.Approval(child_run_id=child.run.id)
         mirror.MergeFrom(approval)
         ask(tx, mirror, Record(call_id=call_id))
+
+
+def _share_guards(tx: Transaction, guarded: Iterable[str], source: str) -> None:
+    if new := sorted(set(guarded) - tx.state.guarded_tools):
+        message = f"a call of {', '.join(new)} by {source} has an unknown outcome, so the next one needs approval"
+        tx.add(pb.Event(warning=pb.Warning(message=message)), Record(guarded_tools=new))
 
 
 async def _news(feed: Feed, poked: Sequence[object]) -> None:
@@ -197,4 +208,4 @@ def _answer(child: _Child) -> Answer:
         why = f"{reason}: {final.error.message}" if final.error.message else reason
         text = f"The sub-agent did not finish ({why})." + (f" Its last words: {text}" if text else "")
     output.content.add(text=text)
-    return Answer(output, child_run=run.info, guarded_tools=child.guarded_tools)
+    return Answer(output, child_run=run.info)

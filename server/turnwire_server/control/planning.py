@@ -6,7 +6,7 @@ from decimal import Decimal
 from turnwire import v1 as pb
 from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.control import agents, checks
-from turnwire_server.control.binding import Binder
+from turnwire_server.control.binding import Binder, raise_tier
 from turnwire_server.control.caller import Caller
 from turnwire_server.control.settings import AgentSettings, Policies
 from turnwire_server.errors import forbidden, invalid, over_limit
@@ -51,6 +51,14 @@ class Planner:
         else:
             self._add_context(plan, settings, text, memory, window)
         return plan
+
+    async def hold_to_config(self, tenant: str, plan: Plan) -> None:
+        """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
+        settings = self.policies.agents.get(plan.agent.name, AgentSettings())
+        agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
+        for tool in plan.tools:
+            raise_tier(tool, self.policies.rules_for(tenant))
+        await self.check_models(tenant, plan.agent)
 
     async def check_models(self, tenant: str, agent: pb.Agent) -> None:
         """Refuse models that cannot or may not be used, and hold the budget to what the tenant has left today."""

@@ -10,7 +10,7 @@ from typing import Self
 from turnwire import v1 as pb
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import UNKNOWN_OUTCOME, close_call, pass_over
+from turnwire_server.session.changes import UNKNOWN_OUTCOME, close_call, give_up, pass_over
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Call
 from turnwire_server.session.transaction import Change, Transaction
@@ -165,26 +165,28 @@ class Executions:
 def _fate(
     failure: Exception, tool: pb.ToolDefinition, watch: _Watch, deliveries: int
 ) -> tuple[pb.ToolStatus.ValueType, str] | None:
-    """The result of a call that gave no answer, or None if it should be sent again."""
+    """The status of a call that gave no answer, and why. None if it should be sent again."""
     if isinstance(failure, Unreachable):
-        return pb.TOOL_STATUS_ERROR, f"Not run: {failure}."
+        return pb.TOOL_STATUS_ERROR, str(failure)
     why = "it passed its deadline" if watch.timed_out else str(failure) or "it was cancelled after it had started"
     if not is_idempotent(tool):
-        return pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why)
+        return pb.TOOL_STATUS_UNKNOWN, why
     if watch.timed_out:
-        return pb.TOOL_STATUS_TIMEOUT, f"No result: {why}. It is safe to call again."
+        return pb.TOOL_STATUS_TIMEOUT, why
     if isinstance(failure, Stopped) or watch.interrupted.done():
-        return pb.TOOL_STATUS_ABORTED, f"No result: {why}."
-    if deliveries > MAX_REDELIVERIES:
-        return pb.TOOL_STATUS_ERROR, f"No result after {deliveries} tries: {why}."
-    return None
+        return pb.TOOL_STATUS_ABORTED, why
+    return (pb.TOOL_STATUS_ERROR, f"after {deliveries} tries, {why}") if deliveries > MAX_REDELIVERIES else None
 
 
-def _close_unanswered(status: pb.ToolStatus.ValueType, text: str, tx: Transaction, call: Call, never_ran: bool) -> None:
-    if never_ran and (tx.run.abort is not None or tx.state.steered()):
+def _close_unanswered(status: pb.ToolStatus.ValueType, why: str, tx: Transaction, call: Call, never_ran: bool) -> None:
+    if status == pb.TOOL_STATUS_UNKNOWN:
+        close_call(tx, call, status, UNKNOWN_OUTCOME.format(why=why))
+    elif not never_ran or call.deliveries > 1:
+        give_up(tx, call, status, why)
+    elif tx.run.abort is not None or tx.state.steered():
         pass_over(tx, call)
     else:
-        close_call(tx, call, status, text)
+        close_call(tx, call, status, f"Not run: {why}.")
 
 
 def _close_answered(
@@ -192,12 +194,4 @@ def _close_answered(
 ) -> None:
     for event in answer.events:
         tx.add(event)
-    close_call(
-        tx,
-        call,
-        status,
-        output.content,
-        details_json=output.details_json,
-        child_run=answer.child_run,
-        guarded_tools=answer.guarded_tools,
-    )
+    close_call(tx, call, status, output.content, details_json=output.details_json, child_run=answer.child_run)

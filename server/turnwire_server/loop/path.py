@@ -13,7 +13,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.loop.execution import Executions, Outcome, for_hosts
 from turnwire_server.loop.services import Services
 from turnwire_server.plugins import Block
-from turnwire_server.session.changes import ask, close_call, pass_over
+from turnwire_server.session.changes import ask, close_call, give_up, pass_over
 from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.state import Call, Question
 from turnwire_server.session.transaction import Denial, Transaction
@@ -52,7 +52,7 @@ class CallPath:
         if call.started is None:
             tx.add(pb.Event(tool_started=self.registry.describe(call.request)))
         if call.token:
-            close_call(tx, call, pb.TOOL_STATUS_ABORTED, "No result: it was cancelled after it had started.")
+            give_up(tx, call, pb.TOOL_STATUS_ABORTED, "it was cancelled after it had started")
         else:
             pass_over(tx, call)
 
@@ -140,8 +140,8 @@ class CallPath:
                 found = await self._services.sources[tool.source].find_executor(self._attempt.tenant, tool, pinned)
         except (TimeoutError, Unreachable) as error:
             same = ", with the schema that this call was made for," if pinned else ""
-            text = f"Not run: {str(error) or f'no host of this tool{same} appeared within {seconds:g} s'}."
-            return Outcome.of(call.id, lambda tx, call: close_call(tx, call, pb.TOOL_STATUS_ERROR, text))
+            why = str(error) or f"no host of this tool{same} appeared within {seconds:g} s"
+            return Outcome.of(call.id, partial(_unsent, why))
         self._executors[call.token or call.id] = found
         return Outcome()
 
@@ -158,10 +158,16 @@ def _approved(tx: Transaction, call: Call, question: Question) -> bool:
     return False
 
 
+def _unsent(why: str, tx: Transaction, call: Call) -> None:
+    if call.token:
+        give_up(tx, call, pb.TOOL_STATUS_ERROR, why)
+    else:
+        close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.")
+
+
 def _block(tx: Transaction, call: Call, denial: Denial) -> None:
     tx.audit("blocked", f"gate:{denial.gate}", call.started, denial.reason)
     if call.token:
-        text = f"No result: the call was lost and may have run. It was not sent again, since {denial.reason}."
-        close_call(tx, call, pb.TOOL_STATUS_ERROR, text)
+        give_up(tx, call, pb.TOOL_STATUS_ERROR, f"it was lost, and not sent again, since {denial.reason}")
     else:
         close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))

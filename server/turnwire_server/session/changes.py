@@ -83,7 +83,6 @@ def close_call(
     details_json: str = "",
     invalid: bool = False,
     child_run: pb.RunInfo | None = None,
-    guarded_tools: Sequence[str] = (),
 ) -> None:
     """Give a call its one result. The step ends with its last."""
     run, request = tx.run, call.request
@@ -98,7 +97,7 @@ def close_call(
         call_id=call.id, tool_name=call.tool_name, status=status, content=blocks, details_json=details_json
     )
     ended = pb.ToolEnded(result=result, invalid=invalid, child_run=child_run)
-    tx.add(pb.Event(tool_ended=ended), Record(guarded_tools=guarded_tools) if guarded_tools else None)
+    tx.add(pb.Event(tool_ended=ended))
     if all(each.result is not None for each in run.calls.values()):
         end_step(tx)
 
@@ -109,6 +108,11 @@ def pass_over(tx: Transaction, call: Call, why: str = "new input from the user c
         close_call(tx, call, pb.TOOL_STATUS_ABORTED, "Not run: the run was aborted.")
     else:
         close_call(tx, call, pb.TOOL_STATUS_SKIPPED, f"Not run: {why}.")
+
+
+def give_up(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
+    """Close an idempotent call that was sent and never answered."""
+    close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")
 
 
 def settle(tx: Transaction, question: Question, verdict: pb.Verdict.ValueType, by: str = "", reason: str = "") -> None:

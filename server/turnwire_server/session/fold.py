@@ -30,6 +30,8 @@ def fold(state: SessionState, record: Record) -> Run | None:
     event = record.event
     kind = event.WhichOneof("kind") or ""
     state.sequence = event.sequence
+    if guarded := record.guarded_tools:
+        state.guarded_tools.update(guarded)
     run = state.find_run(event.run_id)
     if run is None and record.HasField("plan"):
         run = _admit(state, record, getattr(event, kind))
@@ -49,7 +51,6 @@ def _admit(state: SessionState, record: Record, logged: pb.RunInfo) -> Run:
     run.info.CopyFrom(logged)
     run.info.state = QUEUED
     state.queue.insert(0 if record.goes_next else len(state.queue), run)
-    state.guarded_tools.update(record.guarded_tools)
     return run
 
 
@@ -65,7 +66,6 @@ def _move(run: Run, to: pb.RunState.ValueType, now: float) -> None:
 
 def _message_added(state: SessionState, record: Record) -> None:
     message = record.event.message_added
-    state.guarded_tools.update(record.guarded_tools)
     if message.role == pb.ROLE_APP:
         (state.held_back if state.run and state.run.calls else state.history).append(message)
         return
@@ -247,11 +247,10 @@ def _tool_ended(state: SessionState, run: Run, record: Record) -> None:
     if status == pb.TOOL_STATUS_UNKNOWN:
         state.guarded_tools.add(result.tool_name)
         state.unknown_plans[call.id] = run.plan
-        if call.returned:
+        if call.returned and not call.returned.cancelled:
             state.late_results[call.id] = LateResult(call.started, call.returned)
         else:
             state.unanswered[call.token] = call.started
-    state.guarded_tools.update(record.guarded_tools)
     if status in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT):
         run.failure_streaks[result.tool_name] += 1
     elif status == pb.TOOL_STATUS_OK:

@@ -79,7 +79,7 @@ class Record(_message.Message):
 
     @_builtins.property
     def guarded_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """On a fork's first record, and on run_started for a sub-agent: tools with an unknown outcome."""
+        """Tools whose outcome is unknown in a related session: a fork's original, a parent or a sub-agent."""
 
     @_builtins.property
     def call(self) -> _content_pb2.ToolCall:

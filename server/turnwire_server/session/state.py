@@ -174,7 +174,9 @@ class SessionState:
         return next((run for run in self.queue if run.id == run_id), None)
 
     def steered(self) -> bool:
-        return any(queued.steer for queued in self.inputs.values())
+        """A steer that outlasts a pause is for the next run with a model, and stops no other."""
+        waiting = any(queued.steer for queued in self.inputs.values())
+        return waiting and self.run is not None and self.run.info.kind == pb.RUN_KIND_AGENT
 
     def call_holding(self, token: str) -> Call | None:
         """The open call that still waits for a result under this token."""

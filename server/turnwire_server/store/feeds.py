@@ -49,7 +49,7 @@ class Feed:
 
     def offer(self, parcel: Parcel, wake: bool = True) -> None:
         if self._parcels and self._buffered + parcel.size > BUFFER_BYTES:
-            newest = max(_end(self._parcels[-1]), _end(parcel))
+            newest = max(map(_end, (*self._parcels, parcel)))
             self._parcels.clear()
             parcel, self._buffered, self._missed_previews = Parcel(newest), 0, True
         if parcel.events or not self._parcels or self._parcels[-1].events:

@@ -35,7 +35,7 @@ class Journal:
         self.key = key
         self.state = SessionState()
         self.listeners: set[Callable[[], None]] = set()
-        """Called when someone other than the live attempt has changed the state."""
+        """Called when someone other than the live attempt has changed the state, or a tool becomes guarded."""
         self._journals = journals
         self._lock = asyncio.Lock()
         self._spoiled = False
@@ -48,11 +48,12 @@ class Journal:
                     await self._read_on()
                 if fence and (self.state.run is None or self.state.run.fence != fence):
                     raise Stale
+                guards = len(self.state.guarded_tools)
                 after, tx = self.state.sequence, Transaction(self.state, self._journals.clock.now(), denials)
                 try:
                     decision = change(tx)
                     if tx.batch.records:
-                        await self._commit(after, tx, foreign=not fence)
+                        await self._commit(after, tx, notify=not fence or len(self.state.guarded_tools) > guards)
                     return decision
                 except Overtaken:
                     self._spoiled = True
@@ -70,7 +71,7 @@ class Journal:
         async with self._lock:
             await self._read_on()
 
-    async def _commit(self, after: int, tx: Transaction, foreign: bool) -> None:
+    async def _commit(self, after: int, tx: Transaction, notify: bool) -> None:
         records = tx.batch.SerializeToString()
         await self._journals.log.append(self.key, after, tx, records)
         if len(records) > BUFFER_BYTES:
@@ -78,7 +79,7 @@ class Journal:
         else:
             parcel = Parcel(after, [record.event for record in tx.batch.records], len(records))
         self._journals.feeds.publish(self.key.session_id, parcel)
-        if foreign:
+        if notify:
             self.notify()
         for observe in self._journals.observers:
             observe(self.key, tx)

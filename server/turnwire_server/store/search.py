@@ -10,13 +10,14 @@ from turnwire_server.session.record_pb2 import Records
 from turnwire_server.store.database import Connection, Database
 from turnwire_server.store.paging import page_size
 
+MAX_SEARCHED_LENGTH = 200_000
 MAX_WORDS = 16
 MAX_QUERY_LENGTH = 1000
 SNIPPET_MARGIN = 100
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("\0", " ")
+    return unicodedata.normalize("NFKC", text[:MAX_SEARCHED_LENGTH]).casefold().replace("\0", " ")
 
 
 async def index(connection: Connection, session_id: str, said_id: str, sequence: int, text: str) -> None:
@@ -55,7 +56,7 @@ async def search(
 
 
 def _snippet(text: str, word: str) -> str:
-    text = unicodedata.normalize("NFKC", text)
+    text = unicodedata.normalize("NFKC", text[:MAX_SEARCHED_LENGTH])
     found = re.search(re.escape(word), text, re.IGNORECASE)
     start = max(0, found.start() - SNIPPET_MARGIN) if found else 0
     return text[start : start + 3 * SNIPPET_MARGIN]

@@ -9,6 +9,7 @@ import sqlite3
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,7 @@ from turnwire_server.store.database import Connection, Result, Row
 LOCK_WAIT_SECONDS = 10
 FOREIGN_POLL_SECONDS = 0.1
 MAX_GROUP = 64
+TURNS_TO_JOIN = 6
 
 
 @lru_cache(maxsize=512)
@@ -67,7 +69,13 @@ class SqliteDatabase:
             if not path.exists():
                 path.touch(mode=0o600)
             self._connection = self._connect()
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON", "temp_store=MEMORY", "busy_timeout=0"):
+            for pragma in (
+                "journal_mode=WAL",
+                "synchronous=FULL",
+                "secure_delete=ON",
+                "temp_store=MEMORY",
+                "busy_timeout=0",
+            ):
                 self._connection.execute(f"PRAGMA {pragma}")
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"cannot open the database {path}: {error}") from None
@@ -130,6 +138,7 @@ class SqliteDatabase:
 
     async def _write(self) -> None:
         while self._jobs:
+            await self._let_others_join()
             group, self._jobs = self._jobs[:MAX_GROUP], self._jobs[MAX_GROUP:]
             try:
                 while group and not await self._commit(group):
@@ -137,8 +146,20 @@ class SqliteDatabase:
             except sqlite3.Error as error:
                 for job in group:
                     job.fail(StoreUnavailable(error))
-                self._connection.rollback()
+                with suppress(sqlite3.Error):
+                    self._connection.rollback()
         self._writing = None
+
+    async def _let_others_join(self) -> None:
+        """Give the loop a few turns while jobs keep coming. Idle, that takes microseconds.
+
+        Runs that share a sync also take their next step together, on warm caches and in shared frames.
+        """
+        waiting = 0
+        while waiting < len(self._jobs) < MAX_GROUP:
+            waiting = len(self._jobs)
+            for _ in range(TURNS_TO_JOIN):
+                await asyncio.sleep(0)
 
     async def _commit(self, group: list[_Job]) -> bool:
         """A job that fails leaves the group, which starts again. That is rare, and savepoints are not free."""

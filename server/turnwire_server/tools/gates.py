@@ -72,7 +72,7 @@ class Passage:
             if rule.limit is not None:
                 value = _AS_TEXT.decode(self.call.arguments_json)
                 for key in rule.limit.argument.split("."):
-                    value = value.get(key) if isinstance(value, dict) else None
+                    value = _member(value, key)
                 yield rule, rule.limit, Decimal(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else None
 
     def _matching_rules(self) -> Iterator[ToolRule]:
@@ -84,6 +84,13 @@ def matches(tool: BoundTool, pattern: str) -> bool:
     return fnmatchcase(tool.definition.name, pattern) or bool(
         tool.origin_name and fnmatchcase(tool.origin_name, pattern)
     )
+
+
+def _member(value: object, key: str) -> object:
+    """None if the key also stands in another case, which some tools' parsers, such as Go's, would read instead."""
+    if isinstance(value, dict) and [each for each in value if each.casefold() == key.casefold()] == [key]:
+        return value[key]
+    return None
 
 
 def _allowed_set(passage: Passage) -> str:
@@ -101,7 +108,7 @@ def _ceiling(passage: Passage) -> str:
 def _limit(passage: Passage) -> str:
     for _, limit, amount in passage.amounts():
         if amount is None:
-            return f"{limit.argument} must be given, as a number that is not negative"
+            return f"{limit.argument} must be given once, as a number that is not negative"
         if limit.per_call is not None and amount > limit.per_call:
             return f"{limit.argument} is over the limit of {limit.per_call} for one call"
     return ""

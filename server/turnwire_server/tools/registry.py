@@ -102,7 +102,8 @@ class Registry:
             del verbatim[INTENT]
             started.arguments_json = orjson.dumps(verbatim).decode()
         if tool.intent_mode == pb.INTENT_MODE_DERIVED:
-            derived = _PLACEHOLDER.sub(lambda found: str(arguments.get(found[1], "")), tool.intent_template)
+            shown = {name: str(value)[:MAX_INTENT_LENGTH] for name, value in arguments.items()}
+            derived = _PLACEHOLDER.sub(lambda found: shown.get(found[1], ""), tool.intent_template[:MAX_INTENT_LENGTH])
             started.intent = derived[:MAX_INTENT_LENGTH]
         if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
             raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}. Correct them and call again.")

@@ -12,6 +12,7 @@ import orjson
 
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_DEPTH = 64
+MAX_BRANCHES = 2000
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=10_000)
 
 
@@ -73,9 +74,28 @@ def compiled(schema_json: str) -> jsonschema_rs.Validator:
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON object")
     try:
+        if _branches(schema, schema, {}) > MAX_BRANCHES:
+            raise ValueError(f"its unions and references multiply into over {MAX_BRANCHES} branches")
         return jsonschema_rs.validator_for(schema, offline=True, pattern_options=_PATTERNS)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
+    except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
         raise ValueError(str(error).splitlines()[0][:300]) from None
+
+
+def _branches(root: dict[str, Any], schema: Any, known: dict[int, int]) -> int:
+    """The most alternatives that one value can be checked against, counting a cycle once."""
+    if not isinstance(schema, dict | list) or not schema:
+        return 1
+    if id(schema) not in known:
+        known[id(schema)] = 1
+        inner, together = schema, []
+        if isinstance(schema, dict):
+            inner = [value for key, value in schema.items() if key not in ("$defs", "definitions")]
+            unions = [schema[key] for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list)]
+            together = [branch for union in unions for branch in union]
+            together += [_resolved(root, schema)] if isinstance(schema.get("$ref"), str) else []
+        counts = [_branches(root, each, known) for each in inner]
+        known[id(schema)] = max(1, sum(_branches(root, each, known) for each in together), *counts)
+    return known[id(schema)]
 
 
 def violations(schema_json: str, value: object) -> str:

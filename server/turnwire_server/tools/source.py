@@ -43,8 +43,6 @@ class Answer:
     events: Sequence[pb.Event] = ()
     """Changes to the session, logged with the result."""
     child_run: pb.RunInfo | None = None
-    guarded_tools: Sequence[str] = ()
-    """Tools that a sub-agent left with an unknown outcome."""
     on_stored: Callable[[bool], None] | None = None
     """Told whether the result reached the log."""
 
