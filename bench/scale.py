@@ -16,6 +16,7 @@ from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply, Request, ScriptedModel
 
 Result = TypeVar("Result")
+STAMPS: list[float] = []
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -36,12 +37,9 @@ async def peak_megabytes(server: rig.Turnwire, work: Awaitable[object]) -> float
 
 
 def stamped(request: Request) -> Reply:
-    """A first token, and then silence. The token is preceded by nothing, so its time is now."""
+    """One token, and then silence. The time is noted just before the token is written."""
     STAMPS.append(time.perf_counter())
     return Reply("first", hold=Gate())
-
-
-STAMPS: list[float] = []
 
 
 async def probe(client: Client) -> tuple[float, float, float]:
@@ -147,27 +145,28 @@ async def stalled() -> str:
 
 
 async def _with_stalled_readers(readers: int) -> str:
-    """A run streams about 30 MB to readers that read none of it."""
-    with (
-        rig.model_server("--steps", "2", "--deltas", "20000") as url,
-        ScriptedModel(stamped) as probed,
-        rig.folder() as home,
-        rig.turnwire(home, 100_000, bench=url, probe=probed.base_url) as server,
-    ):
+    """A session logs 60 MB of results, and its readers read none of it."""
+
+    async def fetch() -> str:
+        return "v" * 100_000
+
+    with ScriptedModel(stamped) as probed, rig.folder() as home, rig.turnwire(home, probe=probed.base_url) as server:
         async with Client(server.address) as client, Client(server.address) as deaf:
-            session_id = (await client.ask("go", model="bench:bench", tools=[rig.lookup])).session_id
+            session_id = (await client.invoke("fetch", tools=[fetch])).session_id
             streams = [deaf.stubs.agent.Watch(pb.WatchRequest(session_id=session_id)) for _ in range(readers)]
 
             async def flood() -> None:
-                for _ in range(100):
-                    await client.ask("more", model="bench:bench", tools=[rig.lookup], session_id=session_id)
+                for _ in range(300):
+                    await client.invoke("fetch", tools=[fetch], session_id=session_id)
 
+            # The first half fills gRPC's own windows.
             await flood()
             work = asyncio.ensure_future(meanwhile(flood(), lambda: probe(client)))
             peak = await peak_megabytes(server, work)
             for stream in streams:
                 stream.cancel()
-            return f"{readers:2} stalled readers: peak {peak:.0f} MB; other runs {spread([each[2] for each in work.result()])}"
+            others = spread([each[2] for each in work.result()])
+            return f"{readers:2} stalled readers: peak {peak:.0f} MB; other runs {others}"
 
 
 MEASURES = {each.__name__: each for each in (concurrent, waiting, latency, history, opening, stalled)}

@@ -17,7 +17,7 @@ from turnwire_server.control import workflow_plans
 from turnwire_server.control.admission import Admission
 from turnwire_server.control.attempts import Attempts, Workers
 from turnwire_server.control.binding import Binder
-from turnwire_server.control.caller import ALL_SCOPES
+from turnwire_server.control.caller import ALL_SCOPES, DEFAULT_TENANT
 from turnwire_server.control.delegation import Delegation
 from turnwire_server.control.planning import Planner
 from turnwire_server.control.reactions import Reactions
@@ -36,6 +36,7 @@ from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
 from turnwire_server.rpc.workflow_service import WorkflowService
+from turnwire_server.settings import database_address
 from turnwire_server.store import runs, search
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import Log
@@ -63,7 +64,7 @@ class Server:
     """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
 
     An `embedded` server is for the process that starts it: it listens on a free loopback port, takes only `token`,
-    executes only the runs that it was asked for, and fires no triggers.
+    which is `tenant`'s, executes only the runs that it was asked for, and fires no triggers.
     """
 
     address: str
@@ -75,15 +76,19 @@ class Server:
         db: str | Path | None = None,
         listen: str | None = None,
         embedded: bool = False,
+        tenant: str = DEFAULT_TENANT,
         insecure: bool = False,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
         self._workflows = config.load_workflows()
         self.token = secrets.token_urlsafe() if embedded else None
-        changes: dict[str, object] = {"db": str(db or config.db), "listen": listen or config.listen}
+        changes: dict[str, object] = {
+            "db": database_address(str(db)) if db else config.db,
+            "listen": listen or config.listen,
+        }
         if self.token is not None:
-            only = PrincipalSettings(scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
+            only = PrincipalSettings(tenant=tenant, scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
             changes |= {"listen": "127.0.0.1:0", "tls": None, "temporal": None, "principals": {LOCAL.principal: only}}
         self._config = config = config.model_copy(update=changes)
         if not (is_loopback(config.listen) or config.principals or (config.tls and config.tls.client_ca) or insecure):

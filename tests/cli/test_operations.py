@@ -72,3 +72,23 @@ async def test_approvals_the_kill_switch_and_the_audit_log(cli, remote, model):
     assert mistaken.code == 2 and "engaged: p*" in mistaken.err
     await cli("kill-switch", "release", "p*")
     assert not await client.list_kill_switches()
+
+
+async def test_a_command_with_no_server_never_guesses_the_tenant(cli):
+    principal = '[principals.{0}]\ntenant = "{0}"\ntoken = "{0}-token"\nscopes = ["admin"]\n'
+    cli.configure(principal.format("acme"))
+    await cli("kill-switch", "engage", "refund")
+    cli.configure(principal.format("acme") + principal.format("bolt"))
+    unsure, acme, bolt = await gather(
+        cli("kill-switch"), cli("kill-switch", "--tenant", "acme"), cli("kill-switch", "--tenant", "bolt")
+    )
+    assert (unsure.code, "acme, bolt" in unsure.err) == (2, True)
+    assert ("refund" in acme.out, "refund" in bolt.out) == (True, False)
+
+
+async def test_the_database_can_come_from_the_environment(cli):
+    cli.env["ELSEWHERE"] = str(cli.folder / "elsewhere.db")
+    server = await cli.start("serve", "--listen", "127.0.0.1:0", "--db", "env:ELSEWHERE")
+    await cli.read_until(server.stdout, "listening on")
+    assert (cli.folder / "elsewhere.db").exists()
+    assert "UNSET is not set" in (await cli("serve", "--db", "env:UNSET")).err

@@ -2,10 +2,12 @@ import asyncio
 
 import pytest
 
+from tests.support.clock import ManualClock
 from tests.support.events import of, replay, results, statuses, until
 from turnwire import Client, Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply, Usage
+from turnwire_server.loop.batch import Batch
 
 
 def family(child, parent=None):
@@ -207,3 +209,50 @@ async def test_an_unknown_outcome_guards_a_child_that_is_already_running(serve, 
     go_on.set()
     assert (await until(run, "approval_requested")).child_run_id == child.run_id
     assert payments == [1]
+
+
+async def test_a_steer_stops_the_child_and_the_parent_goes_on(client, model):
+    gate = Gate()
+    model.script = family(lambda request: Reply("thinking", hold=gate))
+    run = await client.run("go", builtin_tools=["delegate"])
+    await gate.reached()
+    await run.steer("never mind")
+    result = await run.result()
+    assert result.receipt.stop_reason == pb.STOP_REASON_COMPLETED
+    assert statuses(await replay(client, run.session_id)) == ["aborted"]
+    assert "never mind" in model.requests[-1].last_text
+
+
+async def test_a_childs_approval_expires_into_a_denial(serve, model):
+    clock, (refund, paid) = ManualClock(), refunder()
+    client = (await serve(clock=clock)).client
+    model.script = family(refunds)
+    run = await client.run("go", builtin_tools=["delegate"], tools=[refund])
+    await until(run, "run_suspended")
+    clock.advance(24 * 3600)
+    assert (await until(run, "approval_decided")).verdict == pb.VERDICT_EXPIRED
+    assert "not given in time" in (await run.result()).text
+    assert paid == []
+
+
+async def test_a_child_meets_the_kill_switch_and_stops_at_fifty_steps(client, model):
+    await client.set_kill_switch("calculator")
+    model.script = family(lambda request: Call("calculator", {"expression": f"{request.step}+1"}))
+    result = await client.ask("go", builtin_tools=["delegate", "calculator"])
+    [ended] = of(await replay(client, result.session_id), "tool_ended")
+    assert ended.child_run.receipt.stop_reason == pb.STOP_REASON_STEP_LIMIT
+    assert result.receipt.tools_by_name["calculator"].blocked == 50
+
+
+async def test_a_fault_in_the_parent_is_a_dead_letter_that_stops_its_child(client, model, monkeypatch, caplog):
+    gate = Gate()
+    model.script = family(lambda request: Reply("thinking", hold=gate))
+    run = await client.run("go", builtin_tools=["delegate"])
+    await gate.reached()
+    [child] = [each async for each in client.list_runs() if each.parent_run_id]
+    monkeypatch.setattr(Batch, "advance", lambda *_: 1 / 0)
+    await run.append_message("this wakes the worker")
+    error = (await run.result()).receipt.error
+    assert (error.cause, "ZeroDivisionError" in error.message) == (pb.FAILURE_CAUSE_INTERNAL, True)
+    assert (await (await client.attach(child.run_id)).result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
+    caplog.clear()

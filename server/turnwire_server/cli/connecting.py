@@ -39,11 +39,14 @@ class Target:
     config: Annotated[Path | None, Parameter(group=_LOCAL)] = None
     """The config. The default is turnwire.toml, if it is here."""
     db: Annotated[str | None, Parameter(group=_LOCAL, metavar="PATH|URL")] = None
-    """The database. The default is the config's."""
+    """The database, or env:NAME. The default is the config's."""
+    tenant: Annotated[str | None, Parameter(group=_LOCAL)] = None
+    """The tenant to act on, if the config has several."""
 
     def flags(self) -> list[str]:
         """For a command that we suggest. They leave out what may be secret: the token, and a database's URL."""
         given = {"--server": self.server, "--config": self.config, "--db": self.db and _without_url(self.db)}
+        given |= {"--tenant": self.tenant}
         given |= {"--tls-ca": self.tls_ca, "--tls-cert": self.tls_cert, "--tls-key": self.tls_key}
         return [str(part) for pair in given.items() if pair[1] for part in pair] + ["--tls"] * self.tls
 
@@ -63,16 +66,32 @@ async def connect(
 ) -> AsyncIterator[Client]:
     """`mcp_config` and `agent` are as for `load`. Unless `create`, a file that `--db` names must exist."""
     if target.server:
+        if target.tenant:
+            raise ConfigError("--tenant does not go with --server or TURNWIRE_SERVER; your credentials give the tenant")
         for flag, value in {"--config": target.config, "--db": target.db, "--mcp-config": mcp_config}.items():
             if value:
                 raise ConfigError(f"{flag} does not go with --server or TURNWIRE_SERVER; give it to `turnwire serve`")
         async with _remote(target.server, target) as client:
             yield client
         return
-    if not create and target.db and "://" not in target.db and not Path(target.db).exists():
-        raise ConfigError(f"there is no database at {target.db}")
-    async with embedded(load(target.config, mcp_config, agent), target.db) as client:
+    from turnwire_server.settings import database_address
+
+    db = target.db and database_address(target.db)
+    if not create and db and "://" not in db and not Path(db).exists():
+        raise ConfigError(f"there is no database at {db}")
+    config = load(target.config, mcp_config, agent)
+    async with embedded(config, db, _tenant(config, target.tenant)) as client:
         yield client
+
+
+def _tenant(config: "Config", asked: str | None) -> str:
+    """Never a guess: a kill switch on the wrong tenant would stop nothing."""
+    tenants = sorted({principal.tenant for principal in config.principals.values()}) or ["default"]
+    if asked in (*tenants, "default"):
+        return asked
+    if asked or len(tenants) > 1:
+        raise ConfigError(f"--tenant: name one of the config's tenants: {', '.join(tenants)}")
+    return tenants[0]
 
 
 def load(path: Path | None, mcp_config: Path | None = None, agent: str | None = None) -> "Config":
@@ -102,7 +121,7 @@ def mcp_server_names(mcp_config: Path | None) -> list[str]:
 
 
 @asynccontextmanager
-async def embedded(config: "Config", db: str | Path | None = None) -> AsyncIterator[Client]:
+async def embedded(config: "Config", db: str | Path | None = None, tenant: str = "default") -> AsyncIterator[Client]:
     """A client of a server in this process, which executes only the runs that this client starts."""
     from turnwire_server.app import Server
     from turnwire_server.telemetry import from_environment
@@ -110,7 +129,7 @@ async def embedded(config: "Config", db: str | Path | None = None) -> AsyncItera
     logs.for_people(config)
     with closing(from_environment()) as telemetry:
         async with (
-            Server(config, db=db, embedded=True, telemetry=telemetry) as server,
+            Server(config, db=db, embedded=True, tenant=tenant, telemetry=telemetry) as server,
             Client(server.address, token=server.token) as client,
         ):
             yield client

@@ -3,8 +3,7 @@ from pathlib import Path
 from cyclopts import App
 
 from turnwire_server.cli.terminal import show
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import from_environment
+from turnwire_server.settings import database_address
 from turnwire_server.store.copy import copy_store
 
 app = App(name="copy-db")
@@ -21,9 +20,5 @@ async def copy_db(sqlite_path: Path, postgres_url: str, /) -> None:
     postgres_url
         postgresql://USER@HOST/DATABASE, or env:NAME for a variable that holds it.
     """
-    try:
-        url = from_environment(postgres_url)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-    counts = await copy_store(sqlite_path, url)
+    counts = await copy_store(sqlite_path, database_address(postgres_url))
     show(f"Copied {counts['sessions']} sessions and {counts['runs']} runs ({sum(counts.values())} rows in all).")

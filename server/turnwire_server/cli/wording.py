@@ -57,6 +57,8 @@ def activity(event: pb.Event) -> Line | None:
             return "queued behind another run of this session", "yellow"
         case "step_started" if event.step_started.name:
             return one_line(f"step {event.step_started.name}"), "dim"
+        case "message_added" if event.message_added.label == "skipped":
+            return one_line(content(event.message_added.content)), "dim"
         case "tool_started":
             call = event.tool_started
             why = f"  ({one_line(call.intent, 80)})" if call.intent else ""

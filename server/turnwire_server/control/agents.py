@@ -14,6 +14,7 @@ from turnwire_server.errors import forbidden, invalid, not_found, over_limit
 from turnwire_server.session.tiers import risk
 from turnwire_server.tools import schemas
 from turnwire_server.tools.definitions import MAX_TOOLS
+from turnwire_server.tools.settings import tier_named
 
 DEFAULT_MAX_STEPS = 90
 MAX_INSTRUCTIONS_BYTES = 1 << 20
@@ -59,7 +60,7 @@ def from_settings(settings: AgentSettings) -> pb.Agent:
     agent = pb.Agent(**settings.model_dump(include=shared), budget=_budget(settings.budget))
     agent.interrupt_mode = pb.InterruptMode.Value(f"INTERRUPT_MODE_{settings.interrupt_mode.upper()}")
     if settings.risk_ceiling is not None:
-        agent.risk_ceiling = _ceiling(settings.risk_ceiling)
+        agent.risk_ceiling = tier_named(settings.risk_ceiling)
     if settings.output_schema is not None:
         agent.output_schema_json = json.dumps(settings.output_schema, default=str)
     return agent
@@ -142,7 +143,7 @@ def apply_policy(agent: pb.Agent, settings: AgentSettings, policy: TenantPolicy)
         if not any(workspace.is_relative_to(root.resolve()) for root in policy.workspaces):
             raise forbidden(f"this tenant may not use the workspace of the agent {agent.name!r}", "agent.name")
     if policy.risk_ceiling is not None:
-        lower_ceiling(agent, _ceiling(policy.risk_ceiling))
+        lower_ceiling(agent, tier_named(policy.risk_ceiling))
     tighten(agent.budget, _budget(policy.budget))
 
 
@@ -153,7 +154,3 @@ def _exceeds(budget: pb.Budget, cap: pb.Budget, name: str) -> bool:
 def _budget(settings: BudgetSettings) -> pb.Budget:
     usd = None if settings.max_cost_usd is None else f"{settings.max_cost_usd:f}"
     return pb.Budget(max_tokens=settings.max_tokens, max_cost_usd=usd, max_seconds=settings.max_seconds)
-
-
-def _ceiling(name: str) -> pb.Tier.ValueType:
-    return pb.TIER_UNSPECIFIED if name == "undeclared" else pb.Tier.Value(f"TIER_{name.upper()}")

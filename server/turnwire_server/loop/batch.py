@@ -88,7 +88,7 @@ class Batch:
         run = self._attempt.run
         for call_id, job in jobs.items():
             self._tasks[call_id] = task = asyncio.create_task(job())
-            task.add_done_callback(self._on_done)
+            task.add_done_callback(lambda _: self._changed.set())
         for call_id, task in self._tasks.items():
             if call_id not in run.calls or run.calls[call_id].result is not None:
                 task.cancel()
@@ -101,6 +101,3 @@ class Batch:
             task = self._tasks.pop(call_id)
             if not task.cancelled() and (outcome := task.result()).fact:
                 self._attempt.stage(outcome.fact, outcome.on_stored)
-
-    def _on_done(self, _: object) -> None:
-        self._changed.set()

@@ -14,7 +14,7 @@ from turnwire_server.loop.services import Services
 from turnwire_server.models import harmony
 from turnwire_server.models.interface import ModelRequest, ToolSpec
 from turnwire_server.plugins import Block
-from turnwire_server.session.compacted import SUMMARY_LABEL, is_note
+from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_note
 from turnwire_server.session.repair import paired
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
@@ -55,7 +55,7 @@ class Window:
         active = [self._skills[name] for name in state.skills if name in self._skills]
         note = prompt.dynamic_note(active, self._plan.signals, state.guarded_tools)
         if note != state.context_note and (note or state.context_note != _NOTHING):
-            tx.note("context", note or _NOTHING)
+            tx.note(CONTEXT_LABEL, note or _NOTHING)
 
     def needs_compaction(self, tx: Transaction) -> bool:
         if tx.run.overflow is not None:

@@ -73,7 +73,7 @@ def _message_added(state: SessionState, record: Record) -> None:
     state.awaits_model = message.role != pb.ROLE_ASSISTANT
     if record.call_id:
         del state.late_results[record.call_id], state.unknown_plans[record.call_id]
-    if message.label == "context":
+    if message.label == compacted.CONTEXT_LABEL:
         state.context_note = text_of(message.content)
 
 

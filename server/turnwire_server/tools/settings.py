@@ -12,8 +12,8 @@ TierName = Literal["read_only", "confirm_once", "always_confirm", "manual_only"]
 Amount = Annotated[Decimal, Field(ge=0)]
 
 
-def tier_named(name: TierName) -> pb.Tier.ValueType:
-    return pb.Tier.Value(f"TIER_{name.upper()}")
+def tier_named(name: TierName | Literal["undeclared"]) -> pb.Tier.ValueType:
+    return pb.TIER_UNSPECIFIED if name == "undeclared" else pb.Tier.Value(f"TIER_{name.upper()}")
 
 
 class Timeouts(Settings):

@@ -1,0 +1,43 @@
+"""Stores written by released versions must open, whole. A dump here is never edited or regenerated.
+
+format-1.sql has one session: a finished run with a call, a saved memory and a steer, then a run that awaits approval.
+"""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.clock import ManualClock
+from tests.support.promises import check_session
+from turnwire import Tier, tool
+from turnwire import v1 as pb
+from turnwire_server.store.migrations import MIGRATIONS
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve, model, db):
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript(Path(__file__).with_name(f"format-{version}.sql").read_text(encoding="utf-8"))
+        [(expires_at,)] = connection.execute("SELECT max(due_at) FROM runs")
+    client, paid = (await serve(clock=ManualClock(expires_at - 60))).client, []
+
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    async def refund(cents: int) -> str:
+        paid.append(cents)
+        return "paid"
+
+    [session] = [each async for each in client.list_sessions()]
+    assert [hit.session_id async for hit in client.search_sessions("환불", user_key="u")] == [session.session_id]
+    memory = await client.invoke("memory", {"action": "read"}, builtin_tools=["memory"], user_key="u")
+    assert "likes tea" in memory.text
+
+    model.script = ["Refunded."]
+    [approval] = [each async for each in client.list_approvals()]
+    async with client.host("bank", [refund]):
+        await client.approve(approval.approval_id)
+        result = await (await client.attach(approval.run_id)).result()
+    assert (result.receipt.stop_reason, paid) == (pb.STOP_REASON_COMPLETED, [1250])
+    assert "be brief" in "".join(message.text for message in model.requests[0].messages)
+    await check_session(client, session.session_id, idempotent={"memory"})
