@@ -20,7 +20,7 @@ from turnwire_server.store.log import Log, Overtaken, SessionKey
 from turnwire_server.tasks import Tasks
 
 RECENT_SESSIONS = 32
-RECORDS_PER_TURN = 64
+RECORDS_PER_TURN = 128
 MAX_DENIALS = 2000
 logger = logging.getLogger(__name__)
 
@@ -91,7 +91,8 @@ class Journal:
         async for record in self._journals.log.records(self.key, before):
             fold(state, record)
             if not before and state.sequence % RECORDS_PER_TURN == 0:
-                await asyncio.sleep(0)  # Opening a long session must not hold up other runs.
+                # Opening a long session must not hold up other runs, whose threads need a real pause to get the GIL.
+                await asyncio.sleep(0.001)
         self.state, self._spoiled = state, False
         if state.sequence != before:
             self._journals.feeds.publish(self.key.session_id, Parcel(state.sequence))
