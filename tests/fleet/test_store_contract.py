@@ -1,7 +1,7 @@
 """What every store does. Each test has two servers on one database."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import grpc
 import pytest
@@ -50,6 +50,29 @@ async def test_servers_that_start_together_migrate_once_and_refuse_a_newer_forma
     await databases[0].transact(lambda connection: connection.execute("INSERT INTO turnwire_format VALUES (99)"))
     with pytest.raises(ConfigError, match="format version 99"):
         await open_database(db)
+
+
+async def test_a_transaction_is_refused_only_for_what_is_committed(databases):
+    """The repeat of a request id looks up the first answer as soon as it is refused."""
+    database = databases[0]
+
+    async def claim(connection):
+        if not await connection.execute(
+            "INSERT INTO switches VALUES ('t', 'x', '') ON CONFLICT DO NOTHING RETURNING 1"
+        ):
+            raise KeyError
+
+    async def slow(connection):
+        await connection.execute(
+            "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200000) SELECT max(i) FROM n"
+        )
+
+    async def claim_or_look():
+        with suppress(KeyError):
+            await database.transact(claim)
+        return len(await database.query("SELECT 1 FROM switches"))
+
+    assert await asyncio.gather(claim_or_look(), claim_or_look(), database.transact(slow, bulky=True)) == [1, 1, None]
 
 
 async def test_a_transaction_is_all_or_nothing(databases):

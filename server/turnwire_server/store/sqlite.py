@@ -172,7 +172,11 @@ class SqliteDatabase:
             except sqlite3.Error:
                 raise
             except Exception as error:
-                job.fail(error)
+                if results:
+                    # It may have failed on what is not yet committed, so it goes first in the next group.
+                    self._jobs.insert(0, job)
+                else:
+                    job.fail(error)
                 group.remove(job)
                 return False
         await asyncio.get_running_loop().run_in_executor(self._sync_thread, self._connection.commit)
