@@ -35,7 +35,8 @@ async def test_typing_steers_ctrl_c_aborts_and_approvals_are_asked(cli, remote, 
     terminal.type("y\r")
     await terminal.expect("completed")
     assert model.requests[-1].results == ["42"]
-    terminal.type("\x04")
+    # Not Ctrl-D, which the terminal itself swallows if it comes while the prompt is printing.
+    terminal.type("/exit\r")
     assert await terminal.exit_code() == 0
     ends = [run.receipt.stop_reason async for run in client.list_runs(session.session_id)]
     assert ends == [pb.STOP_REASON_COMPLETED, pb.STOP_REASON_ABORTED, pb.STOP_REASON_COMPLETED]
