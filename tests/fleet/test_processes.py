@@ -153,3 +153,12 @@ async def test_fifty_runs_survive_a_rolling_restart_and_restarts_of_both_service
     assert len(set(received)) == len(received) == 200
     assert outcomes == {"ok": 200}
     assert "Traceback" not in two[0].log.read_text()
+
+
+async def test_the_log_does_not_show_a_password_given_as_a_parameter(spawn, postgres, postgres_url):
+    replica = await spawn()
+    await replica.kill()
+    replica.db = f"{postgres_url.replace(f':{postgres.password}@', '@')}?password={postgres.password}"
+    await replica.start()
+    log = replica.log.read_text()
+    assert log.count("serving") == 2 and postgres.password not in log

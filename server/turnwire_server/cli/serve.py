@@ -84,7 +84,8 @@ async def _until_stopped(server: "Server", db: str) -> None:
         # What start-up made lives for good, and a step makes many short-lived objects but few cycles.
         gc.freeze()
         gc.set_threshold(10_000, 20, 50)
-        logger.info("serving %s at %s", db, server.address)
+        # A URL may hold a password.
+        logger.info("serving %s at %s", "a PostgreSQL database" if "://" in db else db, server.address)
         show(f"Turnwire is listening on {server.address}")
         await stopping.wait()
     logger.info("stopped")
