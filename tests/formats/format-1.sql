@@ -63,5 +63,6 @@ CREATE INDEX runs_by_session ON runs (session_id);
 CREATE INDEX runs_by_due ON runs (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX approvals_by_session ON approvals (session_id);
 CREATE INDEX approvals_pending ON approvals (tenant, approval_id) WHERE info IS NOT NULL;
+CREATE INDEX audit_by_run ON audit (tenant, run_id, entry_id);
 CREATE INDEX proposals_by_session ON proposals (session_id);
 COMMIT;

@@ -28,6 +28,7 @@ _FIRST = (
         sequence BIGINT NOT NULL, folded TEXT NOT NULL, PRIMARY KEY (tenant, user_key, said_id))""",
     """CREATE TABLE audit (entry_id TEXT NOT NULL, tenant TEXT NOT NULL, run_id TEXT NOT NULL, info BYTEA NOT NULL,
         PRIMARY KEY (tenant, entry_id))""",
+    "CREATE INDEX audit_by_run ON audit (tenant, run_id, entry_id)",
     """CREATE TABLE requests (tenant TEXT NOT NULL, request_id TEXT NOT NULL, digest BYTEA NOT NULL, ack BYTEA NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, request_id))""",
     # `total` is a decimal, which SQLite could not keep exact as a number.
