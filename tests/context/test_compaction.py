@@ -209,3 +209,9 @@ async def test_random_sessions_stay_valid_and_inside_the_window(seed):
             assert newest in history
         assert estimate(history) + 500 < WINDOW
     assert compactions
+
+
+async def test_the_summary_says_how_it_is_to_be_read():
+    compacted = await shorten(chatty())
+    preamble = compacted.summary.partition("Goal: audit.")[0]
+    assert all(words in preamble for words in ("for reference", "newest user message", "tools"))
