@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.events import of, replay
-from turnwire import Client
+from tests.support.events import of, replay, until
+from turnwire import Client, Tier, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure
+from turnwire.testing import Call, Failure, Reply
 from turnwire_server.control.caller import ALL_SCOPES
 
 
@@ -59,6 +59,32 @@ async def test_activation_unlocks_a_tool_and_keeps_the_cache(serve, model, agent
     assert "Be sure." in model.requests[3].last_text
 
 
+async def test_a_skill_that_breaks_in_mid_run_keeps_its_lock(serve, model, agent, tmp_path):
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    def greet() -> str:
+        return "Hello."
+
+    model.script = [Call("greet"), Call("refund"), "Done."]
+    client = (await serve(agent)).client
+    run = await client.run("Hello", agent="shop", tools=[greet, refund])
+    approval = await until(run, "approval_requested")
+    await until(run, "run_suspended")
+    (tmp_path / "skills/refunds/SKILL.md").write_text("---\ndescription: Use when: asked\n---\n")
+    await run.approve(approval.approval_id)
+    result = await run.result()
+    assert [each.status for each in results_of(result)] == [pb.TOOL_STATUS_OK, pb.TOOL_STATUS_BLOCKED]
+    assert "'refunds' can no longer be read" in (await warnings_of(client, result))[-1]
+
+
+async def test_a_skill_too_long_for_the_window_is_cut_with_a_warning(serve, model, agent, tmp_path):
+    skill = tmp_path / "skills/refunds/SKILL.md"
+    skill.write_text(skill.read_text(encoding="utf-8") + " word" * 8000, encoding="utf-8")
+    model.script, model.context_window = ["Yes."], 8000
+    client = (await serve(agent)).client
+    result = await client.ask("환불", agent="shop")
+    assert result.text == "Yes." and "'refunds' is cut short" in (await warnings_of(client, result))[-1]
+
+
 async def test_inactive_tools_can_be_hidden(serve, model, agent):
     model.script = [Call("activate_skill", {"name": "refunds"}), "Done."]
     client = (await serve(agent + "hide_inactive_tools = true")).client
@@ -108,6 +134,25 @@ async def test_reviews_of_three_sessions_graduate_a_preference(serve, model):
         result = await client.ask("Keep it short.", agent="shop", user_key="u1")
         assert (result.text, result.receipt.stop_reason) == ("OK.", pb.STOP_REASON_COMPLETED)
     assert ["short answers" in request.system for request in model.requests[::2]] == [False] * 4 + [True]
+
+
+async def test_sub_agents_vote_with_their_parent_and_a_preference_graduates_before_the_next_run(client, model):
+    propose = Call("memory", {"action": "propose", "text": "Likes tea"})
+
+    def script(request):
+        if request.results:
+            return "Done."
+        return Reply(calls=[Call("delegate", {"task": "vote"})] * 3) if request.last_text == "split" else propose
+
+    async def memory_after(text):
+        model.script = script
+        first = await client.ask(text, builtin_tools=["memory", "delegate"])
+        model.script = [Call("memory", {"action": "read"}), "Done."]
+        await client.ask("read", builtin_tools=["memory"], session_id=first.session_id)
+        return model.requests[-1].results[-1]
+
+    assert await memory_after("split") == await memory_after("vote") == "Memory is empty."
+    assert "Likes tea" in await memory_after("vote")
 
 
 async def test_the_calculator_and_the_limits_of_built_ins(serve):

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.support.events import of, replay
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure
@@ -98,17 +96,29 @@ async def test_input_that_cannot_fit_ends_its_run_and_not_the_session(serve, mod
     forgive_overflows(model)
 
 
-@pytest.mark.parametrize(
-    ("summary", "kept"), [("Goal: read.", "Goal: read."), (Failure(500), "User: Read it all.")], ids=["model", "digest"]
-)
-async def test_compaction_on_request_keeps_todos_and_the_log(serve, model, summary, kept):
+async def test_a_failed_summary_is_a_digest_and_a_warning_in_a_run_and_a_failure_on_request(serve, model):
+    model.context_window = 8000
+    model.script = ["Notes. " * 3000, "Nothing more.", Failure(500), Failure(500), "Ready."]
+    client = (await serve()).client
+    session_id = (await client.ask("Read it all.")).session_id
+    await client.ask("Anything else?", session_id=session_id)
+    refused = await client.compact_session(session_id)
+    assert not refused.HasField("compacted") and "no summary could be written" in refused.receipt.error.message
+
+    assert (await client.ask("word " * 2000, session_id=session_id)).text == "Ready."
+    events = await replay(client, session_id)
+    [compacted], [warning] = of(events, "compacted"), of(events, "warning")
+    assert "User: Read it all." in compacted.summary and "a digest" in warning.message and "500" in warning.message
+
+
+async def test_compaction_on_request_keeps_todos_and_the_log(serve, model):
     todos = [{"id": "a", "text": "합계 확인"}, {"id": "b", "text": "Open the book"}]
     model.script = [
         Call("todo", {"todos": todos}),
         Call("todo", {"todos": [{"id": "b", "status": "completed"}], "merge": True}),
         "Notes. " * 2000,
         "Nothing more.",
-        summary,
+        "Goal: read.",
         Call("todo"),
         "Ready.",
     ]
@@ -118,7 +128,7 @@ async def test_compaction_on_request_keeps_todos_and_the_log(serve, model, summa
     before = [message async for message in client.list_messages(session_id)]
     response = await client.compact_session(session_id)
     assert response.compacted.tokens_after < response.compacted.tokens_before / 2
-    assert kept in response.compacted.summary
+    assert "Goal: read." in response.compacted.summary
     assert [message async for message in client.list_messages(session_id)] == before
     await client.ask("Go on.", session_id=session_id, builtin_tools=["todo"])
     assert "Unfinished todos:\n- a (pending): 합계 확인\n\n" in model.requests[-1].messages[0].text + "\n\n"

@@ -1,8 +1,9 @@
 import os
+import unicodedata
 
 import pytest
 
-from turnwire_server.context.skills import Skill, load_skills, locked_tools, route
+from turnwire_server.context.skills import Skill, claiming, instructions, load_skills, route
 
 REFUNDS = """\
 ---
@@ -11,6 +12,7 @@ description: >
   환불 처리. Handles
   refunds.
 license: MIT
+tools: calculator
 allowed-tools: refund_* lookup Bash(git add:*)
 metadata:
   keywords: refund, 환불, money back
@@ -40,9 +42,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         name="refunds",
         description="환불 처리. Handles refunds.",
         body="# 환불\n\nCheck the order.\n---\nThen pay.",
-        tools=["refund_*", "lookup", "Bash(git add:*)"],
         keywords=["refund", "환불", "money back"],
         stages=["after-sale", "404"],
+        **{"allowed-tools": ["refund_*", "lookup", "Bash(git add:*)"]},
     )
     assert load_skills([str(tmp_path)]) == load_skills([str(tmp_path / "refunds")]) == ({"refunds": skill}, [])
 
@@ -90,9 +92,9 @@ def test_routing_ranks_by_score():
         partner={},
         category={"categories": "billing"},
         stage={"stages": "Checkout"},
-        three={"keywords": "card, pay, fee", "co_activates": "partner, excluded, missing"},
+        three={"keywords": "card, pay, fee", "co-activates": "partner, excluded, missing"},
         two_and_stage={"keywords": "card, pay", "stages": "checkout"},
-        excluded={"keywords": "card", "negative_keywords": "fee"},
+        excluded={"keywords": "card", "negative-keywords": "fee"},
         unrelated={"keywords": "car"},
     )
     chosen = route(skills, "PAY the fees by card", {"stage": "checkout", "category": "billing"})
@@ -100,14 +102,20 @@ def test_routing_ranks_by_score():
     assert route(skills, "a scarf", {}) == []
 
 
-@pytest.mark.parametrize("text", ["환불을 원해요", "refund를 원해요", "my money\nback!"])
+@pytest.mark.parametrize(
+    "text", ["환불을 원해요", "refund를 원해요", "my money\nback!", unicodedata.normalize("NFD", "환불")]
+)
 def test_keywords_match_as_people_write(text):
     assert route(skills_of(refunds={"keywords": "환불, refund, money back"}), text, {}) == ["refunds"]
 
 
-def test_a_tool_is_locked_until_any_of_its_skills_is_active():
-    skills = skills_of(a={"tools": "pay_* shared"}, b={"tools": "shared"})
-    names = ["pay_out", "shared", "free"]
-    assert locked_tools(skills, [], names) == {"pay_out": "a", "shared": "a"}
-    assert locked_tools(skills, ["b"], names) == {"pay_out": "a"}
-    assert locked_tools(skills_of(all={"tools": "*"}), [], ["activate_skill"]) == {}
+def test_which_skills_claim_a_tool():
+    skills = skills_of(a={"allowed-tools": "pay_* shared"}, b={"allowed-tools": "shared"})
+    assert [claiming(skills, name) for name in ("pay_out", "shared", "free")] == [["a"], ["a", "b"], []]
+    assert claiming(skills_of(all={"allowed-tools": "*"}), "activate_skill") == []
+
+
+def test_only_the_longest_instructions_are_cut_to_fit():
+    skills = skills_of(long={"body": "x" * 4000}, short={"body": "y" * 40}, middle={"body": "z" * 160})
+    fitted = instructions(list(skills.values()), 100)
+    assert fitted == {"short": "y" * 40, "middle": "z" * 160, "long": "x" * 196 + "…"}

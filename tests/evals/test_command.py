@@ -55,11 +55,13 @@ async def test_a_missed_threshold_exits_with_1(command, serve, model):
         (SUITE, ["--baseline", "other.json"], "other.json: it has none of the ids"),
         (SUITE, ["--junit", "nowhere/junit.xml"], "nowhere/junit.xml: No such file"),
         (SUITE, ["--tools", "nowhere:TOOLS"], "No module named 'nowhere'"),
+        (SUITE, ["--tools", "quits:TOOLS"], "SystemExit"),
         (SUITE, ["--model", "nowhere:m"], "nowhere"),
     ],
 )
 async def test_bad_input_exits_with_2_before_anything_runs(command, model, tmp_path, scenarios, flags, cause):
     (tmp_path / "other.json").write_text('{"scenarios": [{"id": "other", "pass_rate": 1}]}')
+    (tmp_path / "quits.py").write_text("raise SystemExit")
     done = await command(scenarios, *flags)
     assert (done.code, done.out, model.requests) == (2, "", [])
     assert cause in done.err

@@ -36,6 +36,7 @@ def test_files_as_people_save_them(tmp_path, text):
         (line(expect={"answer_contains": [], "tools_called": []}), "expect: there is no check"),
         (line(expect={"answer_contains": [""]}), "expect.answer_contains.0: it must not be blank"),
         (line(expect={"answer_contains": "x"}), "expect.answer_contains: Input should be a valid list"),
+        (line(expect={"answer_regex": "\b42"}), "expect.answer_regex: in JSON"),
         (line(expect={"answer_regex": "("}), "expect.answer_regex: this is not a regular expression"),
         (line(tools=["calculater"]), "tools.0: Input should be"),
         (line(setup=[{"tool": "memory", "task": "Go."}]), "setup.0: give either"),

@@ -218,3 +218,35 @@ async def test_forbidding_a_tool_that_does_not_exist_warns(client, model):
     model.script = ["Done."]
     report = await evaluate(client, [Scenario(id="s", task="Go.", expect={"tools_forbidden": ["refnud"]})])
     assert "no tool 'refnud'" in report.scenarios[0].warnings[0]
+
+
+async def test_a_result_that_was_cut_cannot_be_said_to_lack_anything(judge, model):
+    def ledger() -> str:
+        return "ok " * 40_000 + "DOUBLE REFUND"
+
+    model.script = ["Done."]
+    trial = await judge({"afterwards": [{"tool": "ledger", "result_lacks": ["DOUBLE REFUND"]}]}, hosted=[ledger])
+    assert trial.failed_checks == ["afterwards: the result of ledger was too large and was cut, so it cannot be judged"]
+
+
+async def test_a_call_that_found_no_host_neither_ran_nor_failed(serve, model):
+    def pay() -> str:
+        return "paid"
+
+    model.script = [Call("pay"), "Done."]
+    client = (await serve("[timeouts]\nfind_host = 0.05")).client
+    async with client.host("bank", [pay]):
+        pass
+    scenario = Scenario(id="s", task="Go.", expect={"tools_called": ["pay"], "tools_failed": ["pay"]})
+    report = await evaluate(client, [scenario], toolsets=["bank"])
+    assert report.scenarios[0].trials[0].failed_checks == [
+        "tools_called: pay did not run (nothing was there to run it)",
+        "tools_failed: pay gave no error",
+    ]
+
+
+async def test_nothing_is_judged_while_the_server_of_a_forbidden_tool_is_down(serve, model):
+    client = (await serve('[mcp_servers.files]\ncommand = "no-such-program"')).client
+    scenario = Scenario(id="s", task="Go.", expect={"tools_forbidden": ["write_file"]})
+    with pytest.raises(ConfigError, match="no-such-program"):
+        await evaluate(client, [scenario], mcp_servers=["files"])

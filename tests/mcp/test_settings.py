@@ -55,6 +55,7 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(load):
         ('{\n"mcpServers": {,}}', "line 2: this is not valid JSON"),
         ("[]", 'expected an object such as {"mcpServers"'),
         ({"a": "npx"}, "server 'a': expected an object"),
+        ({"a": {"command": "npx", "disabled": "later"}}, "server 'a': disabled: "),
         ({"a": {"comand": "npx"}}, "server 'a': give either `command` or `url`"),
         ({"a": {"command": "npx", "url": "http://127.0.0.1"}}, "server 'a': give either"),
         ({"a": {"command": "npx", "args": "-y"}}, "server 'a': args: "),

@@ -132,6 +132,7 @@ def _check_receipt(events):
             unpriced.add(models[ended.model_call])
     for ended in of(events, "tool_ended"):
         counts = ["total", _ending(pb.ToolStatus.Name(ended.result.status)), *["invalid"] * ended.invalid]
+        counts += ["unreachable"] * ended.unreachable
         expected.update((scope, count) for scope in ("tools", f"tool {ended.result.tool_name}") for count in counts)
         child = ended.child_run.receipt
         expected.update(_counts(child))

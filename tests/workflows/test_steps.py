@@ -68,7 +68,7 @@ FAILURES = {
     'tool = "echo", args.value = "${1.0 / 0.0}"': "not JSON compliant",
     'tool = "echo", args.value = "${input.text + input.text}"': "over the limit of 1 MiB",
     'tool = "echo", args.value = "${input.rows.map(x, x)}"': "up to 1000 items",
-    'tool = "echo", if = "input.text"': "if: `input.text`: a condition must give true or false",
+    'tool = "hold", if = "input.text"': "if: `input.text`: a condition must give true or false",
 }
 
 
@@ -245,3 +245,43 @@ async def test_a_limit_on_cost_needs_a_price_for_the_steps_model(start, model):
     result = await result_of(await start(f"budget.max_cost_usd = 1\n{ASK_CLERK}", config), {"who": "me"})
     assert "needs a price" in result.receipt.error.message
     assert not model.requests
+
+
+@pytest.mark.parametrize("go_on", ["false", "true"])
+async def test_a_result_that_was_cut_is_not_passed_on_unnoticed(start, bank, go_on):
+    service = await start(f"""
+        output = "${{export.truncated}}"
+        steps = [{{ id = "export", tool = "echo", args.value = "${{input.rows}}", continue_on_error = {go_on} }}]
+    """)
+    result = await (await service.client.start_workflow("flow", {"rows": "x" * 100_001})).result()
+    cut = "step 'export' ran, but its result was too large and was cut"
+    assert (result.output, result.receipt.error.message) == ((True, "") if go_on == "true" else (None, cut))
+
+
+async def test_only_the_prompts_own_text_can_name_a_file(start, model, tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "style.md").write_text("Be brief.")
+    (tmp_path / "work" / "internal.md").write_text("PRIVATE")
+    model.script = ["Done."]
+    service = await start(
+        'steps = [{ id = "answer", agent = "desk", prompt = "Follow @file:style.md for ${input.body}" }]',
+        '[agents.desk]\nworkspace = "work"\n',
+    )
+    await (await service.client.start_workflow("flow", {"body": "see @file:internal.md"})).result()
+    assert "Be brief." in model.requests[0].last_text and "PRIVATE" not in model.requests[0].last_text
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cause"), [("book", "there is no tool 'refund'"), ("*", "args: refund needs cents")], ids=range(2)
+)
+async def test_a_step_that_could_never_run_is_refused_before_any_does(start, bank, allowed, cause):
+    service = await start(f"""
+        allowed_tools = ["{allowed}"]
+        steps = [
+            {{ id = "first", tool = "book", args = {{ entry = "a" }} }},
+            {{ id = "second", tool = "refund", args = {{ cent = 5 }} }},
+        ]
+    """)
+    with pytest.raises(TurnwireError, match=cause):
+        await service.client.start_workflow("flow")
+    assert not bank.calls

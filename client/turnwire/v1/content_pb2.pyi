@@ -298,6 +298,7 @@ class ToolResult(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     DETAILS_JSON_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call that this answers."""
     tool_name: _builtins.str
@@ -306,6 +307,8 @@ class ToolResult(_message.Message):
     """How the call ended."""
     details_json: _builtins.str
     """JSON for the caller, which the model never sees. May be empty."""
+    truncated: _builtins.bool
+    """It was too large, and a part of its content or its details is left out."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """The text and images that the model sees."""
@@ -318,10 +321,11 @@ class ToolResult(_message.Message):
         status: Global___ToolStatus.ValueType = ...,
         content: _abc.Iterable[Global___Block] | None = ...,
         details_json: _builtins.str = ...,
+        truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "status", b"status", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -534,8 +534,11 @@ class ToolEnded(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     INVALID_FIELD_NUMBER: _builtins.int
     CHILD_RUN_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
     invalid: _builtins.bool
     """It named an unknown tool or had invalid arguments."""
+    unreachable: _builtins.bool
+    """It is an error because nothing was there to run it. It did not run."""
     @_builtins.property
     def result(self) -> _content_pb2.ToolResult:
         """Its result."""
@@ -550,10 +553,11 @@ class ToolEnded(_message.Message):
         result: _content_pb2.ToolResult | None = ...,
         invalid: _builtins.bool = ...,
         child_run: _run_pb2.RunInfo | None = ...,
+        unreachable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "invalid", b"invalid", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "invalid", b"invalid", "result", b"result", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -448,6 +448,7 @@ class ToolStats(_message.Message):
     UNKNOWN_FIELD_NUMBER: _builtins.int
     INVALID_FIELD_NUMBER: _builtins.int
     LATENCY_MS_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
     total: _builtins.int
     """Every call, valid or not."""
     ok: _builtins.int
@@ -468,6 +469,8 @@ class ToolStats(_message.Message):
     """The errors that named an unknown tool or had invalid arguments."""
     latency_ms: _builtins.int
     """Time from dispatch to result, summed."""
+    unreachable: _builtins.int
+    """The errors for which nothing was there to run the call."""
     def __init__(
         self,
         *,
@@ -481,10 +484,11 @@ class ToolStats(_message.Message):
         unknown: _builtins.int = ...,
         invalid: _builtins.int = ...,
         latency_ms: _builtins.int = ...,
+        unreachable: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "blocked", b"blocked", "error", b"error", "invalid", b"invalid", "latency_ms", b"latency_ms", "ok", b"ok", "skipped", b"skipped", "timeout", b"timeout", "total", b"total", "unknown", b"unknown"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "blocked", b"blocked", "error", b"error", "invalid", b"invalid", "latency_ms", b"latency_ms", "ok", b"ok", "skipped", b"skipped", "timeout", b"timeout", "total", b"total", "unknown", b"unknown", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

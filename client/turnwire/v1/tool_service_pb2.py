@@ -31,7 +31,7 @@ from turnwire.v1 import run_pb2 as turnwire_dot_v1_dot_run__pb2
 from turnwire.v1 import tool_pb2 as turnwire_dot_v1_dot_tool__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eturnwire/v1/tool_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xfe\x01\n\x0bHostRequest\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.HelloH\x00\x12(\n\x08register\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.ToolsetH\x00\x12\x14\n\nunregister\x18\x03 \x01(\tH\x00\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x15.turnwire.v1.ProgressH\x00\x12,\n\nhook_reply\x18\x05 \x01(\x0b\x32\x16.turnwire.v1.HookReplyH\x00\x12(\n\x07results\x18\x06 \x03(\x0b\x32\x17.turnwire.v1.CallResultB\x07\n\x05\x66rame\"1\n\x05Hello\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x13\n\x0bheld_tokens\x18\x02 \x03(\t\"\x87\x01\n\x07Toolset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x05tools\x18\x02 \x03(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x0f\n\x07private\x18\x03 \x01(\x08\x12\x18\n\x10\x62\x65\x66ore_tool_hook\x18\x04 \x01(\x08\x12\x17\n\x0f\x61\x66ter_tool_hook\x18\x05 \x01(\x08\"\'\n\x08Progress\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"W\n\nCallResult\x12\r\n\x05token\x18\x01 \x01(\t\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x17.turnwire.v1.ToolOutput\x12\x11\n\tcancelled\x18\x03 \x01(\x08\"Y\n\nToolOutput\x12#\n\x07\x63ontent\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\x14\n\x0c\x64\x65tails_json\x18\x02 \x01(\t\x12\x10\n\x08is_error\x18\x03 \x01(\x08\"\x90\x01\n\tHookReply\x12\x0f\n\x07hook_id\x18\x01 \x01(\t\x12\x0f\n\x05\x62lock\x18\x02 \x01(\tH\x00\x12\x18\n\x0e\x61rguments_json\x18\x03 \x01(\tH\x00\x12)\n\x06output\x18\x04 \x01(\x0b\x32\x17.turnwire.v1.ToolOutputH\x00\x12\x11\n\x07preview\x18\x05 \x01(\tH\x00\x42\t\n\x07verdict\"\xe4\x01\n\x0cHostResponse\x12.\n\x0btoolset_ack\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.ToolsetAckH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\tH\x00\x12*\n\thook_call\x18\x03 \x01(\x0b\x32\x15.turnwire.v1.HookCallH\x00\x12%\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x14.turnwire.v1.RefusalH\x00\x12 \n\x05\x63\x61lls\x18\x05 \x03(\x0b\x32\x11.turnwire.v1.Call\x12\x14\n\x0c\x61\x63ked_tokens\x18\x06 \x03(\tB\x07\n\x05\x66rame\"?\n\nToolsetAck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.Refusal\"\x83\x03\n\x04\x43\x61ll\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x0f\n\x07toolset\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\t\x12\x12\n\nsession_id\x18\x06 \x01(\t\x12\x0e\n\x06run_id\x18\x07 \x01(\t\x12&\n\x06source\x18\x08 \x01(\x0e\x32\x16.turnwire.v1.RunSource\x12\x31\n\x08metadata\x18\t \x03(\x0b\x32\x1f.turnwire.v1.Call.MetadataEntry\x12:\n\rtrace_context\x18\n \x03(\x0b\x32#.turnwire.v1.Call.TraceContextEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9b\x01\n\x08HookCall\x12\x0f\n\x07hook_id\x18\x01 \x01(\t\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.turnwire.v1.HookKind\x12\x0f\n\x07toolset\x18\x03 \x01(\t\x12\x1f\n\x04\x63\x61ll\x18\x04 \x01(\x0b\x32\x11.turnwire.v1.Call\x12\'\n\x06output\x18\x05 \x01(\x0b\x32\x17.turnwire.v1.ToolOutput\"5\n\x10ListToolsRequest\x12!\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Agent\"Q\n\x11ListToolsResponse\x12*\n\x05tools\x18\x01 \x03(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x10\n\x08warnings\x18\x02 \x03(\t\"\x84\x02\n\rInvokeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\t\x12:\n\x08metadata\x18\x06 \x03(\x0b\x32(.turnwire.v1.InvokeRequest.MetadataEntry\x12\x10\n\x08user_key\x18\x07 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb6\x01\n\x0eInvokeResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x17.turnwire.v1.ToolResult\x12%\n\x07receipt\x18\x04 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x30\n\x11pending_approvals\x18\x05 \x03(\x0b\x32\x15.turnwire.v1.Approval\"I\n\x10ListAuditRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"V\n\x11ListAuditResponse\x12(\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.AuditEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xce\x01\n\nAuditEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x64\x65\x63ision\x18\x02 \x01(\t\x12\x12\n\ndecided_by\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x07 \x01(\t\x12\x11\n\ttool_name\x18\x08 \x01(\t\x12\x18\n\x10\x61rguments_sha256\x18\t \x01(\t*q\n\x08HookKind\x12\x19\n\x15HOOK_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15HOOK_KIND_BEFORE_TOOL\x10\x01\x12\x18\n\x14HOOK_KIND_AFTER_TOOL\x10\x02\x12\x15\n\x11HOOK_KIND_PREVIEW\x10\x03\x32\xa9\x02\n\x0bToolService\x12?\n\x04Host\x12\x18.turnwire.v1.HostRequest\x1a\x19.turnwire.v1.HostResponse(\x01\x30\x01\x12J\n\tListTools\x12\x1d.turnwire.v1.ListToolsRequest\x1a\x1e.turnwire.v1.ListToolsResponse\x12\x41\n\x06Invoke\x12\x1a.turnwire.v1.InvokeRequest\x1a\x1b.turnwire.v1.InvokeResponse\x12J\n\tListAudit\x12\x1d.turnwire.v1.ListAuditRequest\x1a\x1e.turnwire.v1.ListAuditResponseBW\n\x0eio.turnwire.v1B\x10ToolServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eturnwire/v1/tool_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xfe\x01\n\x0bHostRequest\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.HelloH\x00\x12(\n\x08register\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.ToolsetH\x00\x12\x14\n\nunregister\x18\x03 \x01(\tH\x00\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x15.turnwire.v1.ProgressH\x00\x12,\n\nhook_reply\x18\x05 \x01(\x0b\x32\x16.turnwire.v1.HookReplyH\x00\x12(\n\x07results\x18\x06 \x03(\x0b\x32\x17.turnwire.v1.CallResultB\x07\n\x05\x66rame\"1\n\x05Hello\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x13\n\x0bheld_tokens\x18\x02 \x03(\t\"\x87\x01\n\x07Toolset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x05tools\x18\x02 \x03(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x0f\n\x07private\x18\x03 \x01(\x08\x12\x18\n\x10\x62\x65\x66ore_tool_hook\x18\x04 \x01(\x08\x12\x17\n\x0f\x61\x66ter_tool_hook\x18\x05 \x01(\x08\"\'\n\x08Progress\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"W\n\nCallResult\x12\r\n\x05token\x18\x01 \x01(\t\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x17.turnwire.v1.ToolOutput\x12\x11\n\tcancelled\x18\x03 \x01(\x08\"l\n\nToolOutput\x12#\n\x07\x63ontent\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\x14\n\x0c\x64\x65tails_json\x18\x02 \x01(\t\x12\x10\n\x08is_error\x18\x03 \x01(\x08\x12\x11\n\ttruncated\x18\x04 \x01(\x08\"\x90\x01\n\tHookReply\x12\x0f\n\x07hook_id\x18\x01 \x01(\t\x12\x0f\n\x05\x62lock\x18\x02 \x01(\tH\x00\x12\x18\n\x0e\x61rguments_json\x18\x03 \x01(\tH\x00\x12)\n\x06output\x18\x04 \x01(\x0b\x32\x17.turnwire.v1.ToolOutputH\x00\x12\x11\n\x07preview\x18\x05 \x01(\tH\x00\x42\t\n\x07verdict\"\xe4\x01\n\x0cHostResponse\x12.\n\x0btoolset_ack\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.ToolsetAckH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\tH\x00\x12*\n\thook_call\x18\x03 \x01(\x0b\x32\x15.turnwire.v1.HookCallH\x00\x12%\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x14.turnwire.v1.RefusalH\x00\x12 \n\x05\x63\x61lls\x18\x05 \x03(\x0b\x32\x11.turnwire.v1.Call\x12\x14\n\x0c\x61\x63ked_tokens\x18\x06 \x03(\tB\x07\n\x05\x66rame\"?\n\nToolsetAck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.Refusal\"\x83\x03\n\x04\x43\x61ll\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x0f\n\x07toolset\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\t\x12\x12\n\nsession_id\x18\x06 \x01(\t\x12\x0e\n\x06run_id\x18\x07 \x01(\t\x12&\n\x06source\x18\x08 \x01(\x0e\x32\x16.turnwire.v1.RunSource\x12\x31\n\x08metadata\x18\t \x03(\x0b\x32\x1f.turnwire.v1.Call.MetadataEntry\x12:\n\rtrace_context\x18\n \x03(\x0b\x32#.turnwire.v1.Call.TraceContextEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9b\x01\n\x08HookCall\x12\x0f\n\x07hook_id\x18\x01 \x01(\t\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.turnwire.v1.HookKind\x12\x0f\n\x07toolset\x18\x03 \x01(\t\x12\x1f\n\x04\x63\x61ll\x18\x04 \x01(\x0b\x32\x11.turnwire.v1.Call\x12\'\n\x06output\x18\x05 \x01(\x0b\x32\x17.turnwire.v1.ToolOutput\"5\n\x10ListToolsRequest\x12!\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Agent\"Q\n\x11ListToolsResponse\x12*\n\x05tools\x18\x01 \x03(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x10\n\x08warnings\x18\x02 \x03(\t\"\x84\x02\n\rInvokeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\t\x12:\n\x08metadata\x18\x06 \x03(\x0b\x32(.turnwire.v1.InvokeRequest.MetadataEntry\x12\x10\n\x08user_key\x18\x07 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb6\x01\n\x0eInvokeResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x17.turnwire.v1.ToolResult\x12%\n\x07receipt\x18\x04 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x30\n\x11pending_approvals\x18\x05 \x03(\x0b\x32\x15.turnwire.v1.Approval\"I\n\x10ListAuditRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"V\n\x11ListAuditResponse\x12(\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.AuditEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xce\x01\n\nAuditEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x64\x65\x63ision\x18\x02 \x01(\t\x12\x12\n\ndecided_by\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x07 \x01(\t\x12\x11\n\ttool_name\x18\x08 \x01(\t\x12\x18\n\x10\x61rguments_sha256\x18\t \x01(\t*q\n\x08HookKind\x12\x19\n\x15HOOK_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15HOOK_KIND_BEFORE_TOOL\x10\x01\x12\x18\n\x14HOOK_KIND_AFTER_TOOL\x10\x02\x12\x15\n\x11HOOK_KIND_PREVIEW\x10\x03\x32\xa9\x02\n\x0bToolService\x12?\n\x04Host\x12\x18.turnwire.v1.HostRequest\x1a\x19.turnwire.v1.HostResponse(\x01\x30\x01\x12J\n\tListTools\x12\x1d.turnwire.v1.ListToolsRequest\x1a\x1e.turnwire.v1.ListToolsResponse\x12\x41\n\x06Invoke\x12\x1a.turnwire.v1.InvokeRequest\x1a\x1b.turnwire.v1.InvokeResponse\x12J\n\tListAudit\x12\x1d.turnwire.v1.ListAuditRequest\x1a\x1e.turnwire.v1.ListAuditResponseBW\n\x0eio.turnwire.v1B\x10ToolServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,8 +45,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALL_TRACECONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_INVOKEREQUEST_METADATAENTRY']._loaded_options = None
   _globals['_INVOKEREQUEST_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_HOOKKIND']._serialized_start=2849
-  _globals['_HOOKKIND']._serialized_end=2962
+  _globals['_HOOKKIND']._serialized_start=2868
+  _globals['_HOOKKIND']._serialized_end=2981
   _globals['_HOSTREQUEST']._serialized_start=234
   _globals['_HOSTREQUEST']._serialized_end=488
   _globals['_HELLO']._serialized_start=490
@@ -58,37 +58,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALLRESULT']._serialized_start=720
   _globals['_CALLRESULT']._serialized_end=807
   _globals['_TOOLOUTPUT']._serialized_start=809
-  _globals['_TOOLOUTPUT']._serialized_end=898
-  _globals['_HOOKREPLY']._serialized_start=901
-  _globals['_HOOKREPLY']._serialized_end=1045
-  _globals['_HOSTRESPONSE']._serialized_start=1048
-  _globals['_HOSTRESPONSE']._serialized_end=1276
-  _globals['_TOOLSETACK']._serialized_start=1278
-  _globals['_TOOLSETACK']._serialized_end=1341
-  _globals['_CALL']._serialized_start=1344
-  _globals['_CALL']._serialized_end=1731
-  _globals['_CALL_METADATAENTRY']._serialized_start=1631
-  _globals['_CALL_METADATAENTRY']._serialized_end=1678
-  _globals['_CALL_TRACECONTEXTENTRY']._serialized_start=1680
-  _globals['_CALL_TRACECONTEXTENTRY']._serialized_end=1731
-  _globals['_HOOKCALL']._serialized_start=1734
-  _globals['_HOOKCALL']._serialized_end=1889
-  _globals['_LISTTOOLSREQUEST']._serialized_start=1891
-  _globals['_LISTTOOLSREQUEST']._serialized_end=1944
-  _globals['_LISTTOOLSRESPONSE']._serialized_start=1946
-  _globals['_LISTTOOLSRESPONSE']._serialized_end=2027
-  _globals['_INVOKEREQUEST']._serialized_start=2030
-  _globals['_INVOKEREQUEST']._serialized_end=2290
-  _globals['_INVOKEREQUEST_METADATAENTRY']._serialized_start=1631
-  _globals['_INVOKEREQUEST_METADATAENTRY']._serialized_end=1678
-  _globals['_INVOKERESPONSE']._serialized_start=2293
-  _globals['_INVOKERESPONSE']._serialized_end=2475
-  _globals['_LISTAUDITREQUEST']._serialized_start=2477
-  _globals['_LISTAUDITREQUEST']._serialized_end=2550
-  _globals['_LISTAUDITRESPONSE']._serialized_start=2552
-  _globals['_LISTAUDITRESPONSE']._serialized_end=2638
-  _globals['_AUDITENTRY']._serialized_start=2641
-  _globals['_AUDITENTRY']._serialized_end=2847
-  _globals['_TOOLSERVICE']._serialized_start=2965
-  _globals['_TOOLSERVICE']._serialized_end=3262
+  _globals['_TOOLOUTPUT']._serialized_end=917
+  _globals['_HOOKREPLY']._serialized_start=920
+  _globals['_HOOKREPLY']._serialized_end=1064
+  _globals['_HOSTRESPONSE']._serialized_start=1067
+  _globals['_HOSTRESPONSE']._serialized_end=1295
+  _globals['_TOOLSETACK']._serialized_start=1297
+  _globals['_TOOLSETACK']._serialized_end=1360
+  _globals['_CALL']._serialized_start=1363
+  _globals['_CALL']._serialized_end=1750
+  _globals['_CALL_METADATAENTRY']._serialized_start=1650
+  _globals['_CALL_METADATAENTRY']._serialized_end=1697
+  _globals['_CALL_TRACECONTEXTENTRY']._serialized_start=1699
+  _globals['_CALL_TRACECONTEXTENTRY']._serialized_end=1750
+  _globals['_HOOKCALL']._serialized_start=1753
+  _globals['_HOOKCALL']._serialized_end=1908
+  _globals['_LISTTOOLSREQUEST']._serialized_start=1910
+  _globals['_LISTTOOLSREQUEST']._serialized_end=1963
+  _globals['_LISTTOOLSRESPONSE']._serialized_start=1965
+  _globals['_LISTTOOLSRESPONSE']._serialized_end=2046
+  _globals['_INVOKEREQUEST']._serialized_start=2049
+  _globals['_INVOKEREQUEST']._serialized_end=2309
+  _globals['_INVOKEREQUEST_METADATAENTRY']._serialized_start=1650
+  _globals['_INVOKEREQUEST_METADATAENTRY']._serialized_end=1697
+  _globals['_INVOKERESPONSE']._serialized_start=2312
+  _globals['_INVOKERESPONSE']._serialized_end=2494
+  _globals['_LISTAUDITREQUEST']._serialized_start=2496
+  _globals['_LISTAUDITREQUEST']._serialized_end=2569
+  _globals['_LISTAUDITRESPONSE']._serialized_start=2571
+  _globals['_LISTAUDITRESPONSE']._serialized_end=2657
+  _globals['_AUDITENTRY']._serialized_start=2660
+  _globals['_AUDITENTRY']._serialized_end=2866
+  _globals['_TOOLSERVICE']._serialized_start=2984
+  _globals['_TOOLSERVICE']._serialized_end=3281
 # @@protoc_insertion_point(module_scope)

@@ -249,10 +249,13 @@ class ToolOutput(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     DETAILS_JSON_FIELD_NUMBER: _builtins.int
     IS_ERROR_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
     details_json: _builtins.str
     """JSON for the caller, which the model never sees. Optional; up to 256 KiB."""
     is_error: _builtins.bool
     """The tool failed, and `content` says why."""
+    truncated: _builtins.bool
+    """A part is left out. The server sets this when it cuts a result, and a host may too."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
         """Text and images for the model. Past 100,000 characters or 3 MiB of images it is cut."""
@@ -263,10 +266,11 @@ class ToolOutput(_message.Message):
         content: _abc.Iterable[_content_pb2.Block] | None = ...,
         details_json: _builtins.str = ...,
         is_error: _builtins.bool = ...,
+        truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "details_json", b"details_json", "is_error", b"is_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "details_json", b"details_json", "is_error", b"is_error", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -121,7 +121,7 @@ def _import_tools(name: str) -> list[Tool[..., object]]:
     try:
         found = resolve_name(name)
         return [each if isinstance(each, Tool) else Tool(each) for each in ([found] if callable(found) else found)]
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"--tools {name}: {type(error).__name__}: {error}") from None
 
 

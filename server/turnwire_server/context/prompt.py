@@ -38,8 +38,8 @@ def system_blocks(prompt: Sequence[PromptBlock]) -> list[str]:
     return [text for text in (stable, rest) if text]
 
 
-def dynamic_note(active: Sequence[Skill], signals: Mapping[str, str], guarded_tools: Collection[str]) -> str:
-    parts = [f"The skill {skill.name} is active.\n{skill.body}" for skill in sorted(active, key=lambda s: s.name)]
+def dynamic_note(skills: Mapping[str, str], signals: Mapping[str, str], guarded_tools: Collection[str]) -> str:
+    parts = [f"The skill {name} is active.\n{instructions}" for name, instructions in sorted(skills.items())]
     if signals:
         facts = orjson.dumps(dict(signals), option=orjson.OPT_SORT_KEYS).decode()
         parts.append(f"Facts from the application: {facts}")

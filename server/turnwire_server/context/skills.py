@@ -1,7 +1,8 @@
 """Skills: SKILL.md folders in the Agent Skills convention, the router that picks them, and the tools they lock."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ from typing import Annotated
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from turnwire_server.context.tokens import clip, estimate_text
 from turnwire_server.errors import ConfigError
 from turnwire_server.settings import read_text, validate
 
@@ -26,7 +28,7 @@ _Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValida
 
 class Skill(BaseModel):
     # Skills are shared between programs, so keys that mean nothing here are no mistake.
-    model_config = ConfigDict(extra="ignore", frozen=True, str_strip_whitespace=True, populate_by_name=True)
+    model_config = ConfigDict(extra="ignore", frozen=True, str_strip_whitespace=True)
 
     name: str = Field(pattern=r"^\w[\w .-]*$", max_length=64)
     description: str = Field(min_length=1, max_length=2048)
@@ -109,7 +111,7 @@ def route(skills: Mapping[str, Skill], text: str, signals: Mapping[str, str]) ->
 
 
 def _fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
 
 
 def _mentions(text: str, keyword: str) -> bool:
@@ -120,11 +122,17 @@ def _mentions(text: str, keyword: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(keyword)}(?:e?s)?(?![a-z0-9])", text) is not None
 
 
-def locked_tools(skills: Mapping[str, Skill], active: Collection[str], names: Iterable[str]) -> dict[str, str]:
-    """For each tool that only inactive skills claim, a skill that would unlock it."""
-    locked = {}
-    for tool in names:
-        owners = [name for name, skill in skills.items() if any(fnmatchcase(tool, claim) for claim in skill.tools)]
-        if owners and tool != "activate_skill" and not any(owner in active for owner in owners):
-            locked[tool] = owners[0]
-    return locked
+def claiming(skills: Mapping[str, Skill], tool: str) -> list[str]:
+    """The skills that list a tool. None can claim the tool that unlocks the others."""
+    if tool == "activate_skill":
+        return []
+    return [name for name, skill in skills.items() if any(fnmatchcase(tool, claim) for claim in skill.tools)]
+
+
+def instructions(active: Sequence[Skill], tokens: int) -> dict[str, str]:
+    """By name. Where they do not all fit in `tokens`, the longest are cut."""
+    fitted: dict[str, str] = {}
+    for skill in sorted(active, key=lambda skill: estimate_text(skill.body)):
+        fitted[skill.name] = clip(skill.body, tokens // (len(active) - len(fitted)))
+        tokens -= estimate_text(fitted[skill.name])
+    return fitted

@@ -166,7 +166,7 @@ class Admission:
             raise invalid("input", finding)
         input_id = commands.queue_input(tx, run, content, self._limits, steer=steer)
         if finding:
-            tx.add(pb.Event(warning=pb.Warning(message=finding)))
+            tx.warn(finding)
         return pb.Ack(run_id=run_id, input_id=input_id)
 
 

@@ -89,7 +89,7 @@ class Delegation:
             raise
         except Refused as refusal:
             raise Unreachable(str(refusal)) from None
-        plan.unattended = parent.plan.unattended
+        plan.unattended, plan.root_session_id = parent.plan.unattended, parent.root_session_id
         if parent.plan.agent.HasField("risk_ceiling"):
             agents.lower_ceiling(plan.agent, parent.plan.agent.risk_ceiling)
         agents.tighten(plan.agent.budget, _share_of_budget(parent.run, self._journals.clock.now()))
@@ -191,7 +191,7 @@ def _pass_up(call_id: str, child: _Child, tx: Transaction) -> None:
 def _share_guards(tx: Transaction, guarded: Iterable[str], source: str) -> None:
     if new := sorted(set(guarded) - tx.state.guarded_tools):
         message = f"a call of {', '.join(new)} by {source} has an unknown outcome, so the next one needs approval"
-        tx.add(pb.Event(warning=pb.Warning(message=message)), Record(guarded_tools=new))
+        tx.warn(message, Record(guarded_tools=new))
 
 
 async def _news(feed: Feed, poked: Sequence[object]) -> None:

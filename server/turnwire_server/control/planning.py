@@ -2,6 +2,7 @@
 
 import asyncio
 from decimal import Decimal
+from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.context import prompt, references, scanner, skills
@@ -33,7 +34,10 @@ class Planner:
         await self._binder.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
         return plan, settings
 
-    async def for_agent(self, caller: Caller, start: pb.Start, user_key: str, state: SessionState) -> Plan:
+    async def for_agent(
+        self, caller: Caller, start: pb.Start, user_key: str, state: SessionState, authored: str | None = None
+    ) -> Plan:
+        """`authored` is the part of the input that may name files, if the rest is only data."""
         if not 0 <= start.merge_deltas_ms <= MAX_MERGE_MS:
             raise invalid("merge_deltas_ms", f"it must be from 0 to {MAX_MERGE_MS}")
         said = checks.said(start.input, "input") if start.input else []
@@ -45,11 +49,11 @@ class Planner:
         plan.hide_inactive_tools, plan.review_memory = settings.hide_inactive_tools, settings.review_memory
         memory = await self._memory(caller.tenant, plan, state) if "memory" in plan.agent.builtin_tools else ""
         text = text_of(said, "\n")
-        window = self._services.models.resolve(plan.agent.model).context_window
+        add_context = partial(self._add_context, plan, settings, memory, text, text if authored is None else authored)
         if settings.workspace or settings.skills or len(text) > SMALL_INPUT:
-            await asyncio.to_thread(self._add_context, plan, settings, text, memory, window)
+            await asyncio.to_thread(add_context)
         else:
-            self._add_context(plan, settings, text, memory, window)
+            add_context()
         return plan
 
     async def hold_to_config(self, tenant: str, plan: Plan) -> None:
@@ -84,19 +88,19 @@ class Planner:
 
     async def _memory(self, tenant: str, plan: Plan, state: SessionState) -> str:
         """A session keeps the snapshot that it began with, so that its prompt stays cached."""
-        earlier = state.last_run
-        if earlier is not None and earlier.plan.HasField("memory"):
-            plan.memory = earlier.plan.memory
-        else:
-            plan.memory = await self._services.memories.snapshot(tenant, plan.user_key)
+        earlier, current = state.last_run, await self._services.memories.snapshot(tenant, plan.user_key)
+        plan.memory = earlier.plan.memory if earlier is not None and earlier.plan.HasField("memory") else current
         return plan.memory
 
-    def _add_context(self, plan: Plan, settings: AgentSettings, text: str, memory: str, window: int) -> None:
+    def _add_context(self, plan: Plan, settings: AgentSettings, memory: str, text: str, authored: str) -> None:
         plan.skill_folders.extend(map(str, settings.skills))
         library, problems = skills.load_skills(plan.skill_folders)
         plan.skill_names.extend(sorted(library))
         plan.skills.extend(skills.route(library, text, plan.signals))
-        blocks, more_problems = prompt.build_prompt(
+        for tool in plan.tools if library else ():
+            tool.skills.extend(skills.claiming(library, tool.definition.name))
+        plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
+        blocks, problems = prompt.build_prompt(
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,
             skills=library,
@@ -104,9 +108,10 @@ class Planner:
             memory=memory,
         )
         plan.prompt.extend(blocks)
-        plan.warnings.extend(problems + more_problems)
+        plan.warnings.extend(problems)
         if settings.workspace is not None:
-            attached, problems = references.expand(text, settings.workspace, window // 2)
+            window = self._services.models.resolve(plan.agent.model).context_window
+            attached, problems = references.expand(authored, settings.workspace, window // 2)
             plan.warnings.extend(problems)
             plan.input.extend([pb.Block(text=attached)] if attached else [])
         plan.scan_input = settings.scan_input or self.policies.scan_input

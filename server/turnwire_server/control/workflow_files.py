@@ -15,6 +15,7 @@ from turnwire_server.control.caller import DEFAULT_TENANT
 from turnwire_server.control.settings import AgentSettings, BudgetSettings, BuiltinName, Policies
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.settings import read_text, validate
+from turnwire_server.tools import builtins, schemas
 from turnwire_server.tools.settings import TierName
 from turnwire_server.workflows import expressions, schedule
 from turnwire_server.workflows.steps import AGENT_PREFIX, Procedure, Step, at
@@ -140,6 +141,15 @@ def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str])
                 raise ConfigError("tool: to hand work to a model, write an agent step")
             if not open_ended and step.tool not in workflow.builtin_tools:
                 raise ConfigError(f"tool: nothing in builtin_tools, mcp_servers or toolsets gives {step.tool!r}")
+            if step.tool in workflow.builtin_tools and (problem := unusable(step, builtins.DEFINITIONS[step.tool])):
+                raise ConfigError(problem)
+
+
+def unusable(step: Step, tool: pb.ToolDefinition) -> str:
+    """Why no call of this step could be valid, whatever its expressions give. Empty if one could."""
+    required = () if tool.lenient else schemas.parse(tool.input_schema_json or "{}").get("required", ())
+    missing = [name for name in required if name not in step.args]
+    return f"args: {tool.name} needs {', '.join(missing)}" if missing else ""
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from turnwire_server.control import agents
 from turnwire_server.control.caller import Caller
 from turnwire_server.control.delegation import copy_of_parent
 from turnwire_server.control.planning import Planner
-from turnwire_server.control.workflow_files import Workflow, agent_of, trusting
+from turnwire_server.control.workflow_files import Workflow, agent_of, trusting, unusable
 from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
@@ -36,12 +36,16 @@ def input_of(input_json: str) -> dict[str, object]:
 async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: dict[str, object]) -> Plan:
     """Refuses a run that lacks a tool, so that it does not stop halfway for that."""
     plan, _ = await _for_operator(planner).for_tools(caller, workflow.as_agent())
-    names = [tool.definition.name for tool in plan.tools]
+    tools = {tool.definition.name: tool.definition for tool in plan.tools if not tool.disallowed}
     for step in workflow.steps:
-        if step.tool is not None and step.tool not in names:
+        if step.tool is None:
+            continue
+        if step.tool not in tools:
             needed = f"step {step.id!r} of {workflow.name!r} needs it"
-            hint = "; ".join([needed, *plan.warnings, f"its tools are: {', '.join(names)[:2000] or 'none'}"])
+            hint = "; ".join([needed, *plan.warnings, f"its tools are: {', '.join(tools)[:2000] or 'none'}"])
             raise not_found("tool", step.tool, "name", hint)
+        if problem := unusable(step, tools[step.tool]):
+            raise invalid("name", f"step {step.id!r} of {workflow.name!r}: {problem}")
     plan.tools.extend(_stand_in(step) for step in workflow.steps if step.agent is not None)
     plan.tools.sort(key=lambda tool: tool.definition.name)
     plan.workflow_json = workflow.for_plan()
@@ -57,9 +61,8 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
     steps = Procedure.model_validate_json(parent.plan.workflow_json).steps
     step = next(step for step in steps if step.tool_name == delivery.tool.definition.name)
     start = pb.Start(agent=agent_of(step), input=[pb.Block(text=schemas.parse(delivery.call.arguments_json)["task"])])
-    plan = await _for_operator(planner).for_agent(
-        Caller(parent.tenant, parent.info.principal), start, "", SessionState()
-    )
+    caller, authored = Caller(parent.tenant, parent.info.principal), expressions.without_expressions(step.prompt)
+    plan = await _for_operator(planner).for_agent(caller, start, "", SessionState(), authored)
     if parent.plan.agent.budget.HasField("max_cost_usd"):
         # A model with no price would spend past the workflow's limit unseen.
         agents.tighten(plan.agent.budget, parent.plan.agent.budget)

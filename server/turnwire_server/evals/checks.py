@@ -26,14 +26,15 @@ def of_answer(expect: Expectations, answer: str) -> Iterator[str]:
 def of_calls(expect: Expectations, receipt: pb.Receipt) -> Iterator[str]:
     for name, wanted in Counter(expect.tools_called).items():
         calls = receipt.tools_by_name.get(name, pb.ToolStats())
-        ran = calls.total - calls.invalid - calls.blocked - calls.skipped - calls.aborted
+        ran = calls.total - calls.invalid - calls.unreachable - calls.blocked - calls.skipped - calls.aborted
         if ran < wanted:
             count = f"ran {ran} of {wanted} times" if wanted > 1 else "did not run"
             tried = f" ({calls.invalid} invalid, {calls.blocked} blocked)" if calls.invalid or calls.blocked else ""
+            tried += " (nothing was there to run it)" if calls.unreachable else ""
             yield f"tools_called: {name} {count}{tried}"
     for name in expect.tools_failed:
         calls = receipt.tools_by_name.get(name, pb.ToolStats())
-        if calls.error == calls.invalid:
+        if calls.error == calls.invalid + calls.unreachable:
             yield f"tools_failed: {name} gave no error"
     for name in expect.tools_forbidden:
         if name in receipt.tools_by_name:

@@ -30,9 +30,12 @@ async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[
         return await prepare(client, scenario, {**shared, "max_steps": None})  # The named agent's limit is lower.
     hosted = [(each if isinstance(each, Tool) else Tool(each)).definition for each in options.get("tools") or ()]
     offered = {tool.name: tool for tool in (*listed.tools, *hosted)}
-    if problems := list(_impossible_calls(scenario.made_unique(unique_word()), offered)):
+    unknown = list(_unknown_names(scenario, offered))
+    # With a source of tools down, a forbidden tool could not be tried, and its check would pass.
+    problems = [*_impossible_calls(scenario.made_unique(unique_word()), offered), *(unknown if listed.warnings else ())]
+    if problems:
         raise ConfigError("\n".join([f"{scenario.where}: {problems[0]}", *listed.warnings]))
-    return options, [*listed.warnings, *(f"{scenario.where}: {each}" for each in _unknown_names(scenario, offered))]
+    return options, [*listed.warnings, *(f"{scenario.where}: {each}" for each in unknown)]
 
 
 async def _list_tools(client: Client, options: Options) -> pb.ListToolsResponse:
@@ -53,7 +56,7 @@ def _impossible_calls(scenario: Scenario, offered: Offered) -> Iterator[str]:
 
 
 def _unknown_names(scenario: Scenario, offered: Offered) -> Iterator[str]:
-    """These only warn: an agent that has lost a tool is a regression to report, and no fault of the file."""
+    """As a rule these only warn: an agent that has lost a tool is a regression to report, and no fault of the file."""
     keys = ("tools_called", "tools_failed", "tools_forbidden")
     named = {"approve": scenario.approve} | {f"expect.{key}": getattr(scenario.expect, key) for key in keys}
     for key, names in named.items():

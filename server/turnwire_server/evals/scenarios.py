@@ -24,6 +24,8 @@ def _not_blank(text: str) -> str:
 
 
 def _compiles(pattern: str) -> str:
+    if "\b" in pattern:
+        raise ValueError(r"in JSON, \b is a backspace; write \\b for the edge of a word")
     try:
         re.compile(pattern)
     except (re.error, OverflowError) as error:

@@ -13,7 +13,7 @@ from turnwire import v1 as pb
 from turnwire.options import AgentOptions, HostedOptions
 from turnwire_server.evals import checks
 from turnwire_server.evals.report import Trial
-from turnwire_server.evals.scenarios import Invocation, Scenario, unique_word
+from turnwire_server.evals.scenarios import Inspection, Invocation, Scenario, unique_word
 
 ABORT_SECONDS = 10
 DENIAL = "nobody is here to approve it"
@@ -128,6 +128,8 @@ class TrialRunner:
             raise _StepFailed(
                 f"{call.tool} failed: {checks.excerpt(result.text or result.receipt.error.message)}{hint}"
             )
+        if isinstance(call, Inspection) and result.tool_result.truncated:
+            raise _StepFailed(f"the result of {call.tool} was too large and was cut, so it cannot be judged")
         return result.text
 
     async def _decide(self, approval: pb.Approval, approve: bool) -> None:

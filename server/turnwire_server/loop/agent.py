@@ -1,6 +1,5 @@
 """The agent loop: call the model, run its tools, feed the results back, and go on while there is input."""
 
-from collections.abc import Mapping
 from functools import partial
 
 from turnwire import v1 as pb
@@ -30,9 +29,6 @@ class AgentWorker(Worker):
     async def work(self) -> None:
         await self._window.load_skills()
         await super().work()
-
-    def locked_tools(self) -> Mapping[str, str]:
-        return self._window.locked_tools()
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
         run, state = tx.run, tx.state
@@ -89,7 +85,9 @@ class AgentWorker(Worker):
 
     async def _compact(self) -> None:
         overflow = self.attempt.run.overflow
-        if not await self._window.compact(force=overflow is not None) and overflow is not None:
+        if (compacted := await self._window.compact(force=overflow is not None)) is not None:
+            self._window.adopt(compacted)
+        elif overflow is not None:
             raise ModelError(overflow.cause, overflow.message)
 
     async def _report_late_results(self) -> None:
@@ -109,6 +107,6 @@ class AgentWorker(Worker):
     async def _review(self) -> None:
         self._review_due = False
         attempt, reviewer = self.attempt, self._window.auxiliary
-        scope = (attempt.tenant, attempt.plan.user_key, attempt.session_id)
+        scope = (attempt.tenant, attempt.plan.user_key, attempt.root_session_id)
         history = await self._window.history()
         await review(history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)

@@ -20,8 +20,8 @@ MAX_CHILDREN_AT_ONCE = 3
 
 
 class Batch:
-    def __init__(self, attempt: Attempt, services: Services, locked_tools: Callable[[], Mapping[str, str]]) -> None:
-        self.path = CallPath(attempt, services, locked_tools)
+    def __init__(self, attempt: Attempt, services: Services) -> None:
+        self.path = CallPath(attempt, services)
         self._attempt, self._clock = attempt, services.clock
         self._tasks: dict[str, asyncio.Task[Outcome]] = {}
         self._changed = asyncio.Event()

@@ -21,11 +21,18 @@ class InvokeWorker(Worker):
 
 
 class CompactWorker(Worker):
-    _done = False
+    _ending: Ending | None = None
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
-        return Ending(pb.STOP_REASON_COMPLETED) if self._done else self._compact
+        return self._ending or self._compact
 
     async def _compact(self) -> None:
-        await Window(self.attempt, self.services, self.batch.path.registry).compact(force=True)
-        self._done = True
+        window = Window(self.attempt, self.services, self.batch.path.registry)
+        compacted = await window.compact(force=True)
+        if failure := window.auxiliary.failure:
+            # No step waits for room, so there is no need to settle for a digest.
+            self._ending = failed(pb.STOP_REASON_FAILED, f"no summary could be written: {failure}")
+            return
+        if compacted is not None:
+            window.adopt(compacted)
+        self._ending = Ending(pb.STOP_REASON_COMPLETED)

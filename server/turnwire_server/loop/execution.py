@@ -186,7 +186,7 @@ def _close_unanswered(status: pb.ToolStatus.ValueType, why: str, tx: Transaction
     elif tx.run.abort is not None or tx.state.steered():
         pass_over(tx, call)
     else:
-        close_call(tx, call, status, f"Not run: {why}.")
+        close_call(tx, call, status, f"Not run: {why}.", unreachable=True)
 
 
 def _close_answered(
@@ -194,4 +194,5 @@ def _close_answered(
 ) -> None:
     for event in answer.events:
         tx.add(event)
-    close_call(tx, call, status, output.content, details_json=output.details_json, child_run=answer.child_run)
+    details, child = output.details_json, answer.child_run
+    close_call(tx, call, status, output.content, details_json=details, truncated=output.truncated, child_run=child)

@@ -27,6 +27,8 @@ class ModelCalls:
         self._chain = services.models.chain(names)
         self.model = services.models.resolve(names[0])
         """The one last asked, or else the first choice."""
+        self.failure = ""
+        """Why `ask` gave no answer."""
 
     def announce(self, tx: Transaction) -> Route | ModelError:
         """Choose a model and key, and log the request to come."""
@@ -63,12 +65,14 @@ class ModelCalls:
         request = ModelRequest([system], [Turn("user", [pb.Block(text=text)])])
         try:
             answered = await self.complete(request)
-        except ModelError:
+        except ModelError as error:
             self._chain.succeeded()
+            self.failure = str(error)
             return None
-        if answered is None or answered.reply.stop not in (pb.MODEL_STOP_END, pb.MODEL_STOP_LENGTH):
-            return None
-        return text_of(answered.reply.content) or None
+        finished = answered and answered.reply.stop in (pb.MODEL_STOP_END, pb.MODEL_STOP_LENGTH)
+        answer = text_of(answered.reply.content).strip() if answered and finished else ""
+        self.failure = "" if answer else f"{self.model.name} gave no answer"
+        return answer or None
 
     def _announce_unless_aborted(self, tx: Transaction) -> Route | ModelError | None:
         return self.announce(tx) if tx.run.abort is None else None

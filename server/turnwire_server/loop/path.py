@@ -4,7 +4,7 @@ Each stage either decides at once, in the transaction, or returns a job that mus
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -27,8 +27,8 @@ Job = Callable[[], Coroutine[Any, Any, Outcome]]
 
 
 class CallPath:
-    def __init__(self, attempt: Attempt, services: Services, locked_tools: Callable[[], Mapping[str, str]]) -> None:
-        self._attempt, self._services, self._locked_tools = attempt, services, locked_tools
+    def __init__(self, attempt: Attempt, services: Services) -> None:
+        self._attempt, self._services = attempt, services
         self.registry = Registry(attempt.plan)
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._rules = services.tool_rules(attempt.tenant)
@@ -69,7 +69,7 @@ class CallPath:
             tx.add(pb.Event(tool_started=started))
         assert call.started is not None
         tool = self.registry[call.tool_name]
-        passage = Passage(call.started, tool, self._attempt.plan, self._rules, self._locked_tools())
+        passage = Passage(call.started, tool, self._attempt.plan, self._rules, tx.state.skills)
         if denial := passage.judge(tx):
             _block(tx, call, denial)
             return None
@@ -162,7 +162,7 @@ def _unsent(why: str, tx: Transaction, call: Call) -> None:
     if call.token:
         give_up(tx, call, pb.TOOL_STATUS_ERROR, why)
     else:
-        close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.")
+        close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.", unreachable=True)
 
 
 def _block(tx: Transaction, call: Call, denial: Denial) -> None:

@@ -17,6 +17,7 @@ from turnwire_server.plugins import Block
 from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_note
 from turnwire_server.session.repair import paired
 from turnwire_server.session.state import SessionState
+from turnwire_server.session.tiers import is_locked
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Attempt
 from turnwire_server.tools.registry import Registry
@@ -43,18 +44,20 @@ class Window:
     async def load_skills(self) -> None:
         if self._plan.skill_folders:
             self._skills, _ = await asyncio.to_thread(skills.load_skills, self._plan.skill_folders)
-
-    def locked_tools(self) -> Mapping[str, str]:
-        if not self._skills:
-            return {}
-        return skills.locked_tools(self._skills, self._attempt.state.skills, (t.name for t in self._registry.offered))
+        for name in self._plan.skill_names:
+            if name not in self._skills:
+                self._warn(f"the skill {name!r} can no longer be read, so the run goes on without its instructions")
 
     def update_note(self, tx: Transaction) -> None:
         """What changes between steps is appended, so that all before it stays cached."""
         state = tx.state
         active = [self._skills[name] for name in state.skills if name in self._skills]
-        note = prompt.dynamic_note(active, self._plan.signals, state.guarded_tools)
+        fitted = skills.instructions(active, self.models.model.context_window // 2)
+        note = prompt.dynamic_note(fitted, self._plan.signals, state.guarded_tools)
         if note != state.context_note and (note or state.context_note != _NOTHING):
+            for skill in active:
+                if fitted[skill.name] != skill.body:
+                    tx.warn(f"the skill {skill.name!r} is cut short: skills may fill half of the model's window")
             tx.note(CONTEXT_LABEL, note or _NOTHING)
 
     def needs_compaction(self, tx: Transaction) -> bool:
@@ -63,13 +66,14 @@ class Window:
         limit = compaction.threshold(self.models.model.context_window, self._services.compaction)
         return self._compacted_at_step != tx.run.receipt.steps and self._size(tx.state) >= limit
 
-    async def compact(self, *, force: bool) -> bool:
-        """Stage a compaction, and return whether anything could be shortened."""
+    async def compact(self, *, force: bool) -> pb.Compacted | None:
+        """None if nothing can be shortened."""
         state = self._attempt.state
         self._compacted_at_step = self._attempt.run.receipt.steps
         # A compaction refers to messages by sequence, which those that a hook adds do not have.
         logged = [each for each in await self.history() if each.sequence or is_note(each, SUMMARY_LABEL)]
-        compacted = await compaction.compact(
+        self.auxiliary.failure = ""
+        return await compaction.compact(
             logged,
             todos=state.todos,
             tokens=self._size(state),
@@ -80,10 +84,13 @@ class Window:
             summarise=self.auxiliary.ask,
             summariser_window=self.auxiliary.model.context_window,
         )
+
+    def adopt(self, compacted: pb.Compacted) -> None:
         # An abort may have cut the summary short, and a poor one would outlast this run.
-        if compacted is not None and self._attempt.run.abort is None:
+        if self._attempt.run.abort is None:
+            if compacted.summary and self.auxiliary.failure:
+                self._warn(f"a digest takes the place of the summary: {self.auxiliary.failure}")
             self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted)))
-        return compacted is not None
 
     async def history(self) -> list[pb.Message]:
         """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""
@@ -121,7 +128,13 @@ class Window:
         return request
 
     def _tools(self) -> tuple[ToolSpec, ...]:
-        return self._registry.specs(self.locked_tools()) if self._plan.hide_inactive_tools else self._all_tools
+        if not self._plan.hide_inactive_tools:
+            return self._all_tools
+        active = self._attempt.state.skills
+        return self._registry.specs([tool.definition.name for tool in self._plan.tools if is_locked(tool, active)])
+
+    def _warn(self, message: str) -> None:
+        self._attempt.stage(partial(Transaction.warn, message=message))
 
     def _size(self, state: SessionState) -> int:
         if state.reported_tokens:

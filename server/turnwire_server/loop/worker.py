@@ -4,7 +4,6 @@ A worker keeps nothing that the log cannot rebuild. A new attempt simply decides
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 
 from turnwire_server.loop.batch import Action, Batch
 from turnwire_server.loop.services import Services
@@ -17,7 +16,7 @@ class Worker(ABC):
     def __init__(self, attempt: Attempt, services: Services) -> None:
         self.attempt = attempt
         self.services = services
-        self.batch = Batch(attempt, services, self.locked_tools)
+        self.batch = Batch(attempt, services)
 
     async def work(self) -> None:
         """Returns when the run has ended or is suspended, or at a step's edge if the server is draining."""
@@ -40,6 +39,3 @@ class Worker(ABC):
     @abstractmethod
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
         """No call is open: say what to do next, or how the run ends. None leaves it to a later attempt."""
-
-    def locked_tools(self) -> Mapping[str, str]:
-        return {}

@@ -48,7 +48,7 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     tx.add(event, envelope, info.run_id)
     plan = tx.run.plan
     for message in plan.warnings:
-        tx.add(pb.Event(warning=pb.Warning(message=message)))
+        tx.warn(message)
     if plan.blocked:
         end_run(tx, failed(pb.STOP_REASON_BLOCKED, plan.blocked))
         return
@@ -81,7 +81,9 @@ def close_call(
     content: str | Sequence[pb.Block],
     *,
     details_json: str = "",
+    truncated: bool = False,
     invalid: bool = False,
+    unreachable: bool = False,
     child_run: pb.RunInfo | None = None,
 ) -> None:
     """Give a call its one result. The step ends with its last."""
@@ -93,10 +95,9 @@ def close_call(
     blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
     if status in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT) and run.failure_streaks[call.tool_name]:
         blocks.append(pb.Block(text=CHANGE_APPROACH))
-    result = pb.ToolResult(
-        call_id=call.id, tool_name=call.tool_name, status=status, content=blocks, details_json=details_json
-    )
-    ended = pb.ToolEnded(result=result, invalid=invalid, child_run=child_run)
+    result = pb.ToolResult(call_id=call.id, tool_name=call.tool_name, status=status, content=blocks)
+    result.details_json, result.truncated = details_json, truncated
+    ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
     tx.add(pb.Event(tool_ended=ended))
     if all(each.result is not None for each in run.calls.values()):
         end_step(tx)

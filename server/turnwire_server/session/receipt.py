@@ -37,6 +37,7 @@ def count_call(receipt: pb.Receipt, ended: pb.ToolEnded, latency_ms: int) -> Non
         stats.total += 1
         setattr(stats, status, getattr(stats, status) + 1)
         stats.invalid += ended.invalid
+        stats.unreachable += ended.unreachable
         stats.latency_ms += latency_ms
     if ended.HasField("child_run"):
         _count_child(receipt, ended.child_run.receipt)

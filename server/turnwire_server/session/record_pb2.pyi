@@ -175,6 +175,7 @@ class Plan(_message.Message):
     PRIVATE_TOOLSETS_FIELD_NUMBER: _builtins.int
     SCAN_INPUT_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    ROOT_SESSION_ID_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -189,6 +190,8 @@ class Plan(_message.Message):
     """"off", "warn" or "block", for steers and follow-ups too."""
     memory: _builtins.str
     """The snapshot that the session's prompt holds, if the agent has the memory tool."""
+    root_session_id: _builtins.str
+    """For a sub-agent: the session at the top."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -255,10 +258,11 @@ class Plan(_message.Message):
         private_toolsets: _abc.Iterable[_builtins.str] | None = ...,
         scan_input: _builtins.str = ...,
         memory: _builtins.str | None = ...,
+        root_session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "review_memory", b"review_memory", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
@@ -300,6 +304,7 @@ class BoundTool(_message.Message):
     ORIGIN_NAME_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     DISALLOWED_FIELD_NUMBER: _builtins.int
+    SKILLS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -314,6 +319,10 @@ class BoundTool(_message.Message):
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
 
+    @_builtins.property
+    def skills(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The skills that list it. If there are any, one of them must be active."""
+
     def __init__(
         self,
         *,
@@ -323,10 +332,11 @@ class BoundTool(_message.Message):
         origin_name: _builtins.str = ...,
         owner: _builtins.str = ...,
         disallowed: _builtins.bool = ...,
+        skills: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition", "disallowed", b"disallowed", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition", "disallowed", b"disallowed", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,9 @@
 """How tiers rank, and which of its tools a run is offered."""
 
+from collections.abc import Collection
+
 from turnwire import v1 as pb
-from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.record_pb2 import BoundTool, Plan
 
 BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
 
@@ -12,6 +14,10 @@ def risk(tier: pb.Tier.ValueType) -> int:
 
 def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
     return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
+
+
+def is_locked(tool: BoundTool, active_skills: Collection[str]) -> bool:
+    return bool(tool.skills) and not any(name in active_skills for name in tool.skills)
 
 
 def offered(plan: Plan) -> list[pb.ToolDefinition]:

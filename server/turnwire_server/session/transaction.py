@@ -93,6 +93,9 @@ class Transaction:
     def note(self, label: str, text: str) -> None:
         self.say(pb.ROLE_NOTE, [pb.Block(text=text)], label)
 
+    def warn(self, message: str, envelope: Record | None = None) -> None:
+        self.add(pb.Event(warning=pb.Warning(message=message)), envelope)
+
     def audit(self, decision: str, by: str, call: pb.ToolStarted | pb.Approval | None = None, reason: str = "") -> None:
         entry = pb.AuditEntry(decision=decision, decided_by=by, reason=reason)
         entry.session_id, entry.run_id = self.run.info.session_id, self.run.id

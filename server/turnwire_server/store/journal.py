@@ -110,6 +110,7 @@ class Attempt:
         self.journal = journal
         self.tenant, self.session_id = journal.key
         self.info, self.plan, self.fence = run.info, run.plan, run.fence
+        self.root_session_id = run.plan.root_session_id or self.session_id
         self.draining = False
         """The server is stopping, so nothing new should begin."""
         self._staged: list[tuple[Change[object], Callable[[bool], None] | None]] = []

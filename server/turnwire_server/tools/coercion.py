@@ -24,7 +24,8 @@ def block_problem(block: pb.Block) -> str:
             return "a block must hold text or an image"
 
 
-def coerce(output: pb.ToolOutput) -> pb.ToolOutput:
+def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
+    """What a hook makes from a part of a result is not whole either."""
     if problem := _problem(output):
         text = f"The tool ran, but its result is malformed: {problem}."
         return pb.ToolOutput(content=[pb.Block(text=text)], is_error=True)
@@ -49,6 +50,7 @@ def coerce(output: pb.ToolOutput) -> pb.ToolOutput:
     if len(output.details_json.encode()) > MAX_DETAILS_BYTES:
         kept.details_json = ""
         cuts.append("its details")
+    kept.truncated = bool(cuts or output.truncated or (made_from and made_from.truncated))
     if cuts:
         kept.content.add(text=f"[The result was too large and was cut. Left out: {', '.join(cuts)}.]")
     return kept

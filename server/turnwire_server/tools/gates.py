@@ -1,7 +1,7 @@
 """The gates between a valid call and its tool. The kill switch and daily totals are the store's to judge."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
@@ -11,7 +11,7 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.tiers import above_ceiling
+from turnwire_server.session.tiers import above_ceiling, is_locked
 from turnwire_server.session.transaction import Clearance, Debit, Denial, Transaction
 from turnwire_server.tools import schemas
 from turnwire_server.tools.settings import Limit, ToolRule
@@ -28,7 +28,7 @@ class Passage:
     tool: BoundTool
     plan: Plan
     rules: Sequence[ToolRule]
-    locked_tools: Mapping[str, str]
+    active_skills: Sequence[str]
 
     def judge(self, tx: Transaction) -> Denial | None:
         """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
@@ -96,8 +96,9 @@ def _member(value: object, key: str) -> object:
 def _allowed_set(passage: Passage) -> str:
     if passage.tool.disallowed:
         return "this run is not allowed to use the tool"
-    skill = passage.locked_tools.get(passage.call.tool_name)
-    return f"the tool belongs to the skill {skill!r}, which is not active" if skill else ""
+    if is_locked(passage.tool, passage.active_skills):
+        return f"the tool belongs to the skill {passage.tool.skills[0]!r}, which is not active"
+    return ""
 
 
 def _ceiling(passage: Passage) -> str:

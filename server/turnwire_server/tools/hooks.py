@@ -30,12 +30,12 @@ class ToolHooks:
         output = coerce(output)
         try:
             for plugin in self._plugins.hooks["after_tool"]:
-                output = coerce(await self._plugins.gate(plugin, call, output, returns=pb.ToolOutput) or output)
+                output = coerce(await self._plugins.gate(plugin, call, output, returns=pb.ToolOutput) or output, output)
             for hook in self._plan.hooks:
                 if hook.after:
                     question = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
                     reply = await self._ask(hook.toolset, hook.owner, question)
-                    output = coerce(reply.output) if reply.HasField("output") else output
+                    output = coerce(reply.output, output) if reply.HasField("output") else output
         except Block as block:
             text = f"The tool ran, but its result was withheld: {block}"
             return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error)

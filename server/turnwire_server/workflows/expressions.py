@@ -87,6 +87,10 @@ def fill(template: Any, lookup: Lookup) -> Any:
     return pieces[1] if pieces[::2] == ["", ""] else "".join(map(as_text, pieces))
 
 
+def without_expressions(template: str) -> str:
+    return "\n".join(list(_pieces(template))[::2])
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else as_json(value)
 

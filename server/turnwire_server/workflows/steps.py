@@ -14,7 +14,7 @@ MAX_STEPS = 200
 AGENT_PREFIX = "agent:"
 _ID = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _GIVEN: expressions.Names = {"input": None, "run": ("id", "source", "time")}
-_STEP_FIELDS = ("status", "text", "json", "details")
+_STEP_FIELDS = ("status", "text", "json", "details", "truncated")
 _KEYS = {
     "tool": {"args", "continue_on_error"},
     "agent": {"prompt", "continue_on_error"},

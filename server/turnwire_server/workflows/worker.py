@@ -41,8 +41,12 @@ class WorkflowWorker(Worker):
                     if run.calls:
                         return action
             result = run.step_results[step.id]
-            if result is not None and result.status != pb.TOOL_STATUS_OK and not step.continue_on_error:
+            if result is None or step.continue_on_error:
+                continue
+            if result.status != pb.TOOL_STATUS_OK:
                 return _failure(f"step {step.id!r} ended with status {STATUS_FIELDS[result.status]}: {_text(result)}")
+            if result.truncated:
+                return _failure(f"step {step.id!r} ran, but its result was too large and was cut")
         output = self._procedure.output
         try:
             with at("output"):
@@ -96,9 +100,9 @@ def _variable(run: Run, name: str) -> Any:
     if name not in run.step_results:
         return None
     if (result := run.step_results[name]) is None:
-        return {"status": "skipped", "text": ""}
-    fields = {"status": STATUS_FIELDS[result.status], "text": _text(result)}
-    for field, text in (("json", fields["text"]), ("details", result.details_json)):
+        return {"status": "skipped", "text": "", "truncated": False}
+    fields = {"status": STATUS_FIELDS[result.status], "text": _text(result), "truncated": result.truncated}
+    for field, text in (("json", _text(result)), ("details", result.details_json)):
         with suppress(ValueError):
             fields[field] = from_json(text)
     return fields

@@ -37,15 +37,15 @@ class BuiltinSource:
 
     async def _run(self, delivery: Delivery) -> Answer:
         attempt, arguments = delivery.attempt, orjson.loads(delivery.call.arguments_json)
-        scope = (attempt.tenant, attempt.plan.user_key, delivery.call.session_id)
+        scope = (attempt.tenant, attempt.plan.user_key)
         match delivery.tool.definition.name:
             case "calculator":
                 return calculator.calculate(arguments["expression"])
             case "todo":
                 return todo.update(attempt.state.todos, arguments)
             case "memory":
-                return await memory.use(self._memories, *scope, arguments)
+                return await memory.use(self._memories, *scope, attempt.root_session_id, arguments)
             case "session_search":
-                return await session_search.find(self._search, *scope, arguments["query"])
+                return await session_search.find(self._search, *scope, attempt.session_id, arguments["query"])
             case _:
                 return activate_skill.activate(attempt.plan.skill_names, attempt.state.skills, arguments["name"])

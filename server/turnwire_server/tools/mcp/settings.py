@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
 
 from turnwire_server.errors import ConfigError
 from turnwire_server.settings import FilePath, Secret, Settings, read_text, validate
@@ -76,6 +76,11 @@ class McpServerSettings(Settings):
         return re.sub(r"(?<=://)[^\s/@]+@", "***@", text)
 
 
+class _Switch(BaseModel):
+    enabled: bool | None = None
+    disabled: bool | None = None
+
+
 def load_mcp_file(path: Path) -> dict[str, McpServerSettings]:
     try:
         document = json.loads(read_text(path))
@@ -89,7 +94,8 @@ def load_mcp_file(path: Path) -> dict[str, McpServerSettings]:
         where = f"{path}: server {name!r}"
         if not isinstance(entry, dict):
             raise ConfigError(f"{where}: expected an object with `command` or `url`")
-        if entry.get("disabled") is not True and entry.get("enabled") is not False:
+        switch = validate(_Switch, entry, where)
+        if switch.enabled is not False and not switch.disabled:
             servers[name] = validate(McpServerSettings, _translate(entry, where), where, path.parent)
     return servers
 
