@@ -116,6 +116,10 @@ class Tool(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         reject_unknown(options, ToolOptions.__optional_keys__)
+        if inner := _tool_inside(function):
+            # A partial or a decorator around a tool must not shed its tier.
+            options = inner._options | options
+        self._options: ToolOptions = options
         update_wrapper(self, function, updated=())
         name = options.get("name") or getattr(getattr(function, "func", function), "__name__", "")
         if not name or name == "<lambda>":
@@ -157,6 +161,7 @@ class Tool(Generic[P, R]):
         bound.function = MethodType(self.function, instance)
         if self.preview and inspect.getfullargspec(self.preview).args[:1] == ["self"]:
             bound.preview = MethodType(self.preview, instance)
+            bound._options = self._options | {"preview": bound.preview}
         return bound
 
     def __eq__(self, other: object) -> bool:
@@ -164,6 +169,12 @@ class Tool(Generic[P, R]):
 
     def __hash__(self) -> int:
         return id(self.definition)
+
+
+def _tool_inside(function: object) -> Tool[..., Any] | None:
+    while function is not None and not isinstance(function, Tool):
+        function = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
+    return function
 
 
 class _Decorator(Protocol):

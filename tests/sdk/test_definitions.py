@@ -5,7 +5,7 @@ import inspect
 import json
 import subprocess
 import sys
-from functools import partial
+from functools import partial, wraps
 from typing import Annotated, Literal
 
 import pytest
@@ -160,3 +160,17 @@ def test_opentelemetry_is_not_imported_unasked():
         "import sys, turnwire; turnwire.SyncClient().close(); print(any('opentelemetry' in m for m in sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_a_wrapped_tool_keeps_its_options():
+    @tool(name="pay_back", tier=Tier.ALWAYS_CONFIRM, timeout=9)
+    def refund(cents: int, user: str) -> str:
+        return user
+
+    @wraps(refund)
+    def logged(**arguments):
+        return refund(**arguments)
+
+    for wrapped in (partial(refund, user="bob"), logged, partial(logged, user="bob"), refund):
+        made = tool(wrapped, timeout=5).definition
+        assert (made.name, made.tier, made.timeout_seconds) == ("pay_back", Tier.ALWAYS_CONFIRM, 5)
