@@ -79,28 +79,30 @@ class Client(Verbs):
         start = start_message(input, output, options)
         tools = await self._prepare(start, options)
 
-        async def ask() -> Result[Output]:
-            answer = await self._connection.call(pb.AskRequest(start=start), pb.AskResponse, timeout=None)
-            result = _result(answer, ask, text=answer.text, output_json=answer.output_json, _output_type=output)
+        async def ask(request: pb.AskRequest) -> Result[Output]:
+            answer = await self._connection.call(request, pb.AskResponse, timeout=None)
+            again = partial(ask, pb.AskRequest(run_id=answer.run_id))
+            result = _result(answer, again, text=answer.text, output_json=answer.output_json, _output_type=output)
             result.messages += answer.messages
             if token := answer.next_page_token:
                 rest = pb.ListMessagesRequest(session_id=answer.session_id, run_id=answer.run_id, page_token=token)
                 result.messages += [m async for m in self._connection.pages(rest, pb.ListMessagesResponse, "messages")]
             return result
 
-        return await _first_answer(ask, tools)
+        return await _first_answer(partial(ask, pb.AskRequest(start=start)), tools)
 
     async def invoke(self, tool_name: str, arguments: object = None, **options: Unpack[InvokeOptions]) -> Result:
         """Runs one tool with no model, through the same gates. The result has `tool_result`, or needs approval."""
         request = invoke_message(tool_name, json_text(arguments) or "{}", options)
         tools = await self._prepare(request, options)
 
-        async def invoke() -> Result:
+        async def invoke(request: pb.InvokeRequest) -> Result:
             answer = await self._connection.call(request, pb.InvokeResponse, timeout=None)
             tool_result = answer.result if answer.HasField("result") else None
-            return _result(answer, invoke, text=text_of(answer.result.content), tool_result=tool_result)
+            again = partial(invoke, pb.InvokeRequest(run_id=answer.run_id))
+            return _result(answer, again, text=text_of(answer.result.content), tool_result=tool_result)
 
-        return await _first_answer(invoke, tools)
+        return await _first_answer(partial(invoke, request), tools)
 
     async def wait(self, result: Result[Output]) -> Result[Output]:
         """Waits again for an `ask` or `invoke` that returned with pending approvals. Decide them first."""

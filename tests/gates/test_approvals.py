@@ -1,6 +1,8 @@
 import asyncio
 from hashlib import sha256
 
+import pytest
+
 from tests.support.clock import ManualClock
 from tests.support.events import of, replay, statuses, until
 from tests.support.gating import Till, outcome, pays, principal, refused
@@ -174,3 +176,21 @@ async def test_a_preview_that_fails_still_asks(client):
 
     waiting = await client.invoke("pay", {"cents": 1}, tools=[Till(tier=Tier.ALWAYS_CONFIRM, preview=broken).tool])
     assert "no ledger" in waiting.pending_approvals[0].preview
+
+
+@pytest.mark.parametrize("verb", ["ask", "invoke"])
+async def test_waiting_again_days_later_starts_no_second_run(serve, model, verb):
+    clock, till = ManualClock(), Till(tier=Tier.ALWAYS_CONFIRM)
+    service = await serve(f"[timeouts]\napproval = {7 * DAY}", clock=clock)
+    client, model.script = service.client, pays(5)
+    waiting = await getattr(client, verb)("pay", tools=[till.tool])
+    clock.advance(2 * DAY)
+    await service.restart()
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    done = await client.wait(waiting)
+    assert (done.run_id, done.text, len(till.paid)) == (waiting.run_id, "paid", 1)
+
+
+async def test_a_request_cannot_both_start_a_run_and_wait_for_another(client):
+    with refused("INVALID_ARGUMENT", "give nothing else", "run_id"):
+        await client.stubs.tool.Invoke(pb.InvokeRequest(run_id="run_1", tool_name="pay"))

@@ -117,7 +117,9 @@ class Agent(_message.Message):
 
     @_builtins.property
     def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Name patterns, with `*` and `?`, of the tools that may run. Empty allows all."""
+        """Name patterns, with `*` and `?`, of the tools that may run. Empty allows all, and
+        [""] allows none.
+        """
 
     @_builtins.property
     def budget(self) -> Global___Budget:

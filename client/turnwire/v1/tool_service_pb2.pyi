@@ -631,6 +631,7 @@ class InvokeRequest(_message.Message):
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     USER_KEY_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """As Start.request_id."""
     session_id: _builtins.str
@@ -641,6 +642,8 @@ class InvokeRequest(_message.Message):
     """A JSON object; up to 1 MiB."""
     user_key: _builtins.str
     """As Start.user_key."""
+    run_id: _builtins.str
+    """Set this, and nothing else, to wait again for an invocation that an earlier answer left waiting."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """Says where the tool comes from and which gates apply. It needs no model."""
@@ -659,10 +662,11 @@ class InvokeRequest(_message.Message):
         arguments_json: _builtins.str = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         user_key: _builtins.str = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "metadata", b"metadata", "request_id", b"request_id", "session_id", b"session_id", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "metadata", b"metadata", "request_id", b"request_id", "run_id", b"run_id", "session_id", b"session_id", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

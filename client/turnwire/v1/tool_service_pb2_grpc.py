@@ -82,7 +82,7 @@ class ToolServiceServicer:
 
     def Invoke(self, request, context):
         """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-        is suspended for approval. Repeat the request, with the same request_id, to wait again.
+        is suspended for approval. To wait again, give its run_id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

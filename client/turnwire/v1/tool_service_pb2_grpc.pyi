@@ -45,7 +45,7 @@ class ToolServiceStub:
     """Lists the tools that an agent would be allowed."""
     Invoke: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.InvokeRequest, _tool_service_pb2.InvokeResponse]
     """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-    is suspended for approval. Repeat the request, with the same request_id, to wait again.
+    is suspended for approval. To wait again, give its run_id.
     """
     ListAudit: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.ListAuditRequest, _tool_service_pb2.ListAuditResponse]
     """Lists the decisions of gates, approvers and operators, newest first."""
@@ -67,7 +67,7 @@ class ToolServiceAsyncStub(ToolServiceStub):
     """Lists the tools that an agent would be allowed."""
     Invoke: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.InvokeRequest, _tool_service_pb2.InvokeResponse]  # type: ignore[assignment]
     """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-    is suspended for approval. Repeat the request, with the same request_id, to wait again.
+    is suspended for approval. To wait again, give its run_id.
     """
     ListAudit: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.ListAuditRequest, _tool_service_pb2.ListAuditResponse]  # type: ignore[assignment]
     """Lists the decisions of gates, approvers and operators, newest first."""
@@ -104,7 +104,7 @@ class ToolServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tool_service_pb2.InvokeResponse, _abc.Awaitable[_tool_service_pb2.InvokeResponse]]:
         """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-        is suspended for approval. Repeat the request, with the same request_id, to wait again.
+        is suspended for approval. To wait again, give its run_id.
         """
 
     @_abc_1.abstractmethod

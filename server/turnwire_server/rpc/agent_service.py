@@ -7,7 +7,7 @@ from turnwire_server.control.caller import Caller
 from turnwire_server.errors import invalid
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.binding import first_frame, needs
-from turnwire_server.rpc.following import Follower, read_from, readable_run
+from turnwire_server.rpc.following import Follower, read_from, readable_run, waits_again
 from turnwire_server.rpc.keeper import Keeper
 from turnwire_server.rpc.run_stream import RunStream
 from turnwire_server.store import runs, sessions
@@ -37,7 +37,7 @@ class AgentService:
                     admit = partial(self._admission.start, caller, first.start)
                     await follower.start(first.start.session_id, partial(keeper.start, admit) if keeper else admit)
                 else:
-                    await self._attach(caller, first.attach, follower)
+                    await follower.attach(caller, first.attach.run_id, first.attach.after_sequence)
                     if keeper:
                         await keeper.keep(follower.ack.run_id)
                 await RunStream(self._admission, caller, context, follower).serve()
@@ -48,7 +48,10 @@ class AgentService:
     @needs("run")
     async def Ask(self, caller: Caller, request: pb.AskRequest) -> pb.AskResponse:
         with Follower(self._journals, caller.tenant) as follower:
-            await follower.start(request.start.session_id, partial(self._admission.start, caller, request.start))
+            if waits_again(request):
+                await follower.attach(caller, request.run_id)
+            else:
+                await follower.start(request.start.session_id, partial(self._admission.start, caller, request.start))
             settled = await follower.settle()
         ack, page, ended = follower.ack, settled.messages.response, settled.ended
         return pb.AskResponse(
@@ -95,9 +98,3 @@ class AgentService:
     async def _check_session(self, caller: Caller, session_id: str) -> None:
         if session_id:
             await sessions.get(self._database, SessionKey(caller.tenant, session_id))
-
-    async def _attach(self, caller: Caller, attach: pb.Attach, follower: Follower) -> None:
-        run = await readable_run(self._database, caller, attach.run_id)
-        cursor = attach.after_sequence or run.after_sequence
-        ack = pb.Ack(session_id=run.session_id, run_id=run.run_id, after_sequence=cursor)
-        await follower.join(ack, ended=run.HasField("receipt"))

@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.control.caller import Caller
-from turnwire_server.errors import Refused
+from turnwire_server.errors import Refused, invalid
 from turnwire_server.ids import new_id
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.database import Database
@@ -28,6 +28,12 @@ async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.Ru
     if run.principal != caller.principal:
         caller.require("read")
     return run
+
+
+def waits_again(request: pb.AskRequest | pb.InvokeRequest) -> bool:
+    if request.run_id and len(request.ListFields()) > 1:
+        raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
+    return bool(request.run_id)
 
 
 async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
@@ -81,6 +87,11 @@ class Follower:
         self.ack = await admit(fresh)
         if self.ack.session_id != fresh:
             await self.join(self.ack)
+
+    async def attach(self, caller: Caller, run_id: str, after_sequence: int = 0) -> None:
+        run = await readable_run(self._journals.database, caller, run_id)
+        ack = pb.Ack(session_id=run.session_id, run_id=run.run_id, after_sequence=after_sequence or run.after_sequence)
+        await self.join(ack, ended=run.HasField("receipt"))
 
     async def join(self, ack: pb.Ack, ended: bool = False) -> None:
         self.ack, self._ended_before = ack, ended

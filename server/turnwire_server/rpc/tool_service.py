@@ -4,7 +4,7 @@ from turnwire_server.control.admission import Admission
 from turnwire_server.control.caller import Caller
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.binding import needs
-from turnwire_server.rpc.following import Follower
+from turnwire_server.rpc.following import Follower, waits_again
 from turnwire_server.rpc.host_stream import HostStream
 from turnwire_server.session.tiers import offered
 from turnwire_server.store import audit, runs
@@ -28,7 +28,10 @@ class ToolService:
     @needs("run")
     async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:
         with Follower(self._journals, caller.tenant) as follower:
-            await follower.join(await errands.invoke(self._admission, caller, request))
+            if waits_again(request):
+                await follower.attach(caller, request.run_id)
+            else:
+                await follower.join(await errands.invoke(self._admission, caller, request))
             settled = await follower.settle()
         return pb.InvokeResponse(
             session_id=follower.ack.session_id,
