@@ -195,3 +195,24 @@ def test_errors_are_classified(status, body, cause):
 )
 def test_retry_after_is_read_in_each_form(headers, seconds):
     assert classify_response(429, headers, b"", now=20).retry_after == seconds
+
+
+def test_a_call_whose_arguments_never_came_is_not_run_on_its_defaults():
+    begun = {"type": "content_block_start", "index": 0, "content_block": {"type": "tool_use", "id": "c", "name": "f"}}
+    item = {"type": "function_call", "call_id": "c", "name": "f", "arguments": ""}
+    added = {"type": "response.output_item.added", "output_index": 0, "item": item}
+    for api, events in (
+        ("anthropic", [begun, {"type": "message_stop"}]),
+        ("openai-responses", [added, {"type": "response.completed", "response": {}}]),
+    ):
+        with pytest.raises(ModelError, match="ended before the reply did"):
+            read(api, sse(*events))
+    whole = {"type": "response.completed", "response": {"output": [item | {"arguments": '{"days":90}'}]}}
+    assert calls(read("openai-responses", sse(added, whole))) == [("f", '{"days":90}')]
+
+
+@pytest.mark.parametrize(
+    ("reason", "stop"), [("MAX_TOKENS", pb.MODEL_STOP_LENGTH), ("content_filter: SAFETY", pb.MODEL_STOP_REFUSAL)]
+)
+def test_a_finish_reason_may_be_in_capitals_or_have_a_detail(reason, stop):
+    assert read("openai-chat", sse(delta(reason, content="Half"))).stop == stop

@@ -239,3 +239,8 @@ async def test_https_goes_through_a_tunnel_and_trusts_ssl_cert_file(monkeypatch,
     assert reply.content[0].text == "tunnelled"
     assert asked[0].startswith(f"CONNECT {place}".encode()) and KEY.encode() not in asked[0]
     assert inside.requests[0][0].startswith("POST /v1/chat/completions?api-version=1 ")
+
+
+async def test_a_key_that_is_echoed_in_a_url_is_taken_out():
+    async with serving(refusal(400, "see /keys?id=abc%2Bdef%2Fghi%3D"), api_keys=["abc+def/ghi="]) as server:
+        assert "id=[key]" in str(await failure(server.ask()))

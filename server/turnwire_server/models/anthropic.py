@@ -50,7 +50,8 @@ class MessagesReader(Reader):
                     self.stop = _STOPS.get(reason, pb.MODEL_STOP_END)
             case "message_stop":
                 self.done = True
-                self.stop = self.stop or pb.MODEL_STOP_END
+                if not self.call_is_unfinished():
+                    self.stop = self.stop or pb.MODEL_STOP_END
             case name if name == "error" or event.get("error"):
                 raise classify(event)
 

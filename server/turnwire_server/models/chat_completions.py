@@ -47,9 +47,10 @@ class ChatReader(Reader):
         if usage := choice.get("usage"):
             self._read_usage(usage)
         if reason := choice.get("finish_reason"):
-            if reason in _FAILED:
+            word = reason.partition(":")[0].lower()
+            if word in _FAILED:
                 raise classify(choice.get("error") or f"the reply ended with finish_reason {reason!r}")
-            self.stop = _STOPS.get(reason) or self.stop or self._plain_stop()
+            self.stop = _STOPS.get(word) or self.stop or self._plain_stop()
 
     def end_marker(self) -> None:
         self.done = True

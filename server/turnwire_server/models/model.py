@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Awaitable
 from decimal import Decimal
 from functools import partial
+from urllib.parse import quote
 
 import httpx
 
@@ -45,7 +46,8 @@ class Provider:
         adapter = ADAPTERS.get(settings.api)
         self.endpoint = Endpoint(connections, settings, adapter.path, clock) if adapter else None
         values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
-        self._secrets = sorted({*values, *(value.removeprefix("Bearer ") for value in values)}, key=len, reverse=True)
+        bare = {*values, *(value.removeprefix("Bearer ") for value in values)}
+        self._secrets = sorted({*bare, *(quote(value, safe="") for value in bare)}, key=len, reverse=True)
 
     def printable(self, message: str) -> str:
         """One short line with no key in it, though providers and gateways do echo them."""

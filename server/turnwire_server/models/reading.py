@@ -103,6 +103,10 @@ class Reader(ABC):
             return Reply(content, pb.MODEL_STOP_TOOL_USE)
         return Reply(content, self.stop)
 
+    def call_is_unfinished(self) -> bool:
+        """For an API that closes its blocks. With no arguments yet, such a call would run on its defaults."""
+        return any(part.kind == "arguments" and part.empty and not part.closed for part in self.parts.values())
+
     def open(self, key: Hashable, kind: Kind) -> Part:
         if (part := self.parts.get(key)) is None:
             if len(self.parts) >= MAX_BLOCKS:

@@ -1,6 +1,7 @@
 """OpenAI's Responses API, used without server-side state."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -102,11 +103,19 @@ class ResponsesReader(Reader):
             for index, item in enumerate(response.get("output") or ()):
                 self._read_item(item, index, done=True)
         self.done = True
+        self._close_calls(response.get("output") or ())
         if name == "response.incomplete" or status == "incomplete":
             filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
             self.stop = pb.MODEL_STOP_REFUSAL if filtered else pb.MODEL_STOP_LENGTH
-        else:
+        elif not self.call_is_unfinished():
             self.stop = pb.MODEL_STOP_REFUSAL if self._refused else pb.MODEL_STOP_END
+
+    def _close_calls(self, output: Iterable[Json]) -> None:
+        """Some servers give a call whole only in the last event."""
+        unclosed = {part.call_id: part for part in self.parts.values() if part.call_id and not part.closed}
+        for item in output if unclosed else ():
+            if item.get("type") == "function_call" and (part := unclosed.get(item.get("call_id", ""))):
+                self._close(part, item)
 
 
 class Responses(Adapter):
