@@ -7,7 +7,7 @@ from tests.support.faults import QUICK_STOP, Crash, at
 from tests.support.promises import check_session
 from turnwire import Client, Tier, ToolContext, TurnwireError, text_of, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call
+from turnwire.testing import Call, Reply
 
 both_kinds = pytest.mark.parametrize("name", ["read", "pay"])
 IMPATIENT = "[timeouts]\nhost_reconnect = 0.05\n"
@@ -356,3 +356,16 @@ async def test_a_cancellation_that_comes_through_the_log_is_no_late_result(serve
     events = await finished(service, run)
     assert statuses(events) == ["unknown"] and of(events, "tool_returned")
     assert "late_result" not in [message.label for message in of(events, "message_added")]
+
+
+async def test_after_an_unknown_each_call_of_a_confirm_once_tool_is_asked_about(serve, model, raw_host):
+    service = await serve(IMPATIENT)
+    host = await raw_host(service, tier=pb.TIER_CONFIRM_ONCE)
+    run = await calling(service, model, "pay", Reply(calls=[Call("pay", {"cents": 1}), Call("pay")]))
+    await run.approve((await until(run, "approval_requested")).approval_id)
+    await host.next("call")
+    await host.drop()
+    await until(run, "tool_ended")
+    await until(run, "run_suspended")
+    asked = {approval.arguments_json async for approval in service.client.list_approvals()}
+    assert asked == {'{"cents": 1}', "{}"}

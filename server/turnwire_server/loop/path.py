@@ -102,7 +102,8 @@ class CallPath:
     def _ask(self, tx: Transaction, passage: Passage, reason: str) -> Job | None:
         call, definition = passage.call, passage.tool.definition
         pending = (question.approval.tool_name for question in tx.run.pending_questions())
-        if definition.tier == pb.TIER_CONFIRM_ONCE and call.tool_name in pending:
+        # One approval grants such a tool, but any of its calls may be the one that repeats an unknown.
+        if definition.tier == pb.TIER_CONFIRM_ONCE and call.tool_name in {*pending} - tx.state.guarded_tools:
             return None
         if definition.has_preview and call.call_id not in self._previews:
             return partial(self._fetch_preview, passage)
