@@ -209,3 +209,24 @@ async def test_a_session_goes_on_after_a_dead_letter_which_can_then_only_be_dism
     with pytest.raises(TurnwireError) as again:
         await client.dismiss_run(dead.run_id)
     assert again.value.code == grpc.StatusCode.FAILED_PRECONDITION
+
+
+async def test_a_retry_gets_the_steer_that_its_dead_letter_discarded(serve, model):
+    client, gate = (await serve("[retries]\ndeliveries = 1")).client, Gate()
+    model.script = [Reply("half a", hold=gate, fault="cut")]
+    run = await client.run("Refund")
+    await gate.reached()
+    await run.steer("Do not refund")
+    gate.open()
+    assert (await run.result()).receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
+
+    model.script = ["I will not."]
+    await (await client.attach((await client.retry_run(run.run_id)).run_id)).result()
+    assert "Do not refund" in model.requests[-1].last_text
+    await check_session(client, run.session_id)
+
+
+async def test_a_wait_ends_with_the_time_budget(serve, model, clock):
+    service, model.script = await serve(EXACT, clock=clock), [Failure(503)]
+    events = await sit_out(service, await service.client.run("go", max_seconds=8), clock)
+    assert (waits(events), events[-1].run_ended.receipt.stop_reason) == ([8], pb.STOP_REASON_BUDGET_EXCEEDED)

@@ -10,6 +10,7 @@ from turnwire_server.models.catalog import Models
 from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.session.changes import schedule_retry
 from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import audit, runs, sessions
 from turnwire_server.store.database import Connection
@@ -73,11 +74,15 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
                 schedule_retry(tx, 0)
                 ack = pb.Ack(run_id=run.id)
             else:
-                _check_can_go_on(tx, dead)
+                unread = _dead_letter(tx, dead).discarded_inputs
                 info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
                 info.source, info.retry_of_run_id = dead.source, dead.run_id
                 starter = caller._replace(principal=dead.principal)
                 ack = admission.open_run(tx, starter, session, info, plan)
+                # A steer that was acknowledged may be the one that says not to pay.
+                for each in unread:
+                    queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
+                    tx.add(pb.Event(input_queued=queued))
             tx.audit("retried", caller.principal, reason=dead.run_id)
             models.wake(agents.models_of(tx.run.plan.agent))
             return ack
@@ -87,13 +92,15 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
     return await admission.once(caller.tenant, "", request, prepare)
 
 
-def _check_can_go_on(tx: Transaction, dead: pb.RunInfo) -> None:
+def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:
+    """Refuses one that cannot be continued."""
     last = tx.state.last_run
     if dead.state != pb.RUN_STATE_DEAD_LETTER:
         raise conflict("NOT_A_DEAD_LETTER", f"run {dead.run_id} is not an open dead letter, and awaits no retry")
     if last is None or last.id != dead.run_id or not tx.state.awaits_model:
         problem = "it is not an agent's run" if dead.kind != pb.RUN_KIND_AGENT else "its session has moved on"
         raise conflict("CANNOT_RETRY", f"run {dead.run_id} cannot be continued, since {problem}; dismiss it")
+    return last
 
 
 async def dismiss(admission: Admission, caller: Caller, run_id: str) -> None:

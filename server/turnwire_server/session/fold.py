@@ -86,7 +86,9 @@ def _input_applied(state: SessionState, record: Record) -> None:
 
 
 def _input_discarded(state: SessionState, record: Record) -> None:
-    del state.inputs[record.event.input_discarded.input_id]
+    queued = state.inputs.pop(record.event.input_discarded.input_id)
+    if state.run is not None:
+        state.run.discarded_inputs.append(queued)
 
 
 def _tool_returned(state: SessionState, record: Record) -> None:

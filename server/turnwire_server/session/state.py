@@ -85,6 +85,7 @@ class Run:
     """Failed attempts since the run last made progress."""
     abort: pb.StopRequested | None = None
     pausing: bool = False
+    discarded_inputs: list[pb.InputQueued] = field(default_factory=list)
 
     open_step: pb.Step | None = None
     calls: dict[str, Call] = field(default_factory=dict)
