@@ -92,6 +92,8 @@ def _fields_of(message: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             fields[name] = format(Decimal(str(value)), "f") if not isinstance(value, str) else value
         elif isinstance(value, str) and known[name].is_repeated:
             raise TypeError(f"{name} takes a list, not the string {value!r}")
+        elif name == "allowed_tools":
+            fields[name] = list(value) or [""]  # On the wire, an empty list is one that was left out.
     return fields
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, SecretStr, ValidationError, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, ValidationInfo
 
 from turnwire_server.errors import ConfigError
 
@@ -37,6 +37,9 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
 
 Secret = Annotated[SecretStr, AfterValidator(lambda secret: SecretStr(from_environment(secret.get_secret_value())))]
 """The value itself, or "env:NAME"."""
+
+Seconds = Annotated[float, Field(ge=0, le=10 * 365 * 24 * 3600)]
+PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
 """A relative path starts at the folder of the file that names it."""

@@ -9,6 +9,8 @@ import pytest
     [
         (["run", "--bogus"], 2, "--bogus"),
         (["serve", "--config", "typo.toml"], 2, "typo.toml: lisen: unknown key"),
+        (["serve", "--config", "endless.toml"], 2, "timeouts.approval: Input should be less than"),
+        (["serve", "--db", ":memory:"], 2, "cannot be in memory"),
         (["serve", "--listen", "TAKEN"], 2, "in use"),
         (["run", b"caf\xe9"], 2, "argument 2 is not UTF-8"),
         (["run", "Hi", "--image", "absent.png"], 2, "absent.png: No such file"),
@@ -19,6 +21,7 @@ import pytest
 )
 async def test_one_line_names_the_cause(cli, arguments, code, cause):
     (cli.folder / "typo.toml").write_text("lisen = 1")
+    (cli.folder / "endless.toml").write_text("timeouts.approval = inf")
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{taken.getsockname()[1]}"

@@ -168,3 +168,9 @@ async def test_an_mcp_tool_that_was_renamed_still_answers_to_rules_and_the_kill_
     assert outcome(await client.invoke("a_echo", mcp_servers=["a", "b"])) == "asks"
     await client.set_kill_switch("echo")
     assert outcome(await client.invoke("a_echo", mcp_servers=["a", "b"])) == "kill_switch"
+
+
+@pytest.mark.parametrize("options", [{"allowed_tools": [], "builtin_tools": ["calculator"]}, {"agent": "idle"}])
+async def test_an_empty_allowed_set_allows_nothing(serve, options):
+    client = (await serve('[agents.idle]\nbuiltin_tools = ["calculator"]\nallowed_tools = []')).client
+    assert outcome(await client.invoke("calculator", {"expression": "1"}, **options)) == "allowed_set"

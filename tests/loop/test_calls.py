@@ -219,3 +219,12 @@ async def test_several_hosts_share_a_named_toolset(serve, model, finish, ask, he
             for run in runs:
                 assert statuses((await finish(service.client, run)).events) == ["ok"]
         assert statuses((await ask(service.client, toolsets=["shop"])).events) == ["ok"]
+
+
+async def test_a_mislabelled_image_is_kept_from_the_provider(client, model, ask):
+    def photo() -> Image:
+        return Image(b"\xff\xd8\xff\xe0")
+
+    model.script = [Call("photo"), "done"]
+    assert statuses((await ask(client, tools=[photo])).events) == ["error"]
+    assert "labelled image/png, but its data is image/jpeg" in model.requests[1].results[0]

@@ -3,12 +3,14 @@
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from turnwire_server.settings import FilePath, Settings
+from turnwire_server.settings import FilePath, PositiveSeconds, Seconds, Settings
 from turnwire_server.tools.settings import TierName, ToolRule
 
 BuiltinName = Literal["activate_skill", "calculator", "delegate", "memory", "session_search", "todo"]
+Patterns = Annotated[list[str], AfterValidator(lambda patterns: patterns or [""])]
+"""Left out, it matches every name. Given empty, it matches none."""
 Dollars = Annotated[Decimal, Field(gt=0)]
 
 
@@ -28,7 +30,7 @@ class AgentSettings(Settings):
     builtin_tools: list[BuiltinName] = Field(default_factory=list)
     mcp_servers: list[str] = Field(default_factory=list)
     toolsets: list[str] = Field(default_factory=list)
-    allowed_tools: list[str] = Field(default_factory=list)
+    allowed_tools: Patterns = Field(default_factory=list)
     risk_ceiling: TierName | Literal["undeclared"] | None = None
     max_steps: Annotated[int, Field(gt=0, lt=2**31 - 1)] | None = None
     budget: BudgetSettings = BudgetSettings()
@@ -72,10 +74,10 @@ class Limits(Settings):
 
 class Retries(Settings):
     deliveries: PositiveInt = 5
-    capacity_waits: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] = (30, 120, 300, 750)
-    max_capacity_seconds: PositiveFloat = 1200
-    first_execution_wait: NonNegativeFloat = 5
-    max_execution_wait: NonNegativeFloat = 120
+    capacity_waits: Annotated[tuple[Seconds, ...], Field(min_length=1)] = (30, 120, 300, 750)
+    max_capacity_seconds: PositiveSeconds = 1200
+    first_execution_wait: Seconds = 5
+    max_execution_wait: Seconds = 120
     max_lost_workers: PositiveInt = 20
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.1
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 from turnwire import v1 as pb
 from turnwire_server.control import agents
 from turnwire_server.control.caller import DEFAULT_TENANT
-from turnwire_server.control.settings import AgentSettings, BudgetSettings, BuiltinName, Policies
+from turnwire_server.control.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.settings import read_text, validate
 from turnwire_server.tools import builtins, schemas
@@ -46,7 +46,7 @@ class Workflow(Procedure):
     builtin_tools: list[BuiltinName] = Field(default_factory=list)
     mcp_servers: list[str] = Field(default_factory=list)
     toolsets: list[str] = Field(default_factory=list)
-    allowed_tools: list[str] = Field(default_factory=list)
+    allowed_tools: Patterns = Field(default_factory=list)
     risk_ceiling: TierName | Literal["undeclared"] | None = None
     budget: BudgetSettings = BudgetSettings()
 
@@ -58,7 +58,8 @@ class Workflow(Procedure):
 
     def as_agent(self) -> pb.Agent:
         """Its tools and limits, in the form that every run is planned from."""
-        return agents.from_settings(AgentSettings(**self.model_dump(include=set(AgentSettings.model_fields))))
+        given = self.model_dump(include=set(AgentSettings.model_fields), exclude_unset=True)
+        return agents.from_settings(AgentSettings(**given))
 
 
 def agent_of(step: Step) -> pb.Agent:

@@ -19,6 +19,8 @@ TIDY_SECONDS = 3600
 
 
 async def open_database(address: str) -> Database:
+    if Path(address).name == ":memory:":
+        raise ConfigError("the database cannot be in memory; give the path of a file, which may be a temporary one")
     is_url = "://" in address
     database: Database = await connect_postgres(address) if is_url else SqliteDatabase(Path(address))
     try:

@@ -3,10 +3,10 @@
 from decimal import Decimal
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 
 from turnwire import v1 as pb
-from turnwire_server.settings import Settings
+from turnwire_server.settings import PositiveSeconds, Settings
 
 TierName = Literal["read_only", "confirm_once", "always_confirm", "manual_only"]
 Amount = Annotated[Decimal, Field(ge=0)]
@@ -19,15 +19,15 @@ def tier_named(name: TierName | Literal["undeclared"]) -> pb.Tier.ValueType:
 class Timeouts(Settings):
     """All in seconds."""
 
-    find_host: PositiveFloat = 60
-    host_reconnect: PositiveFloat = 30
-    tool_call: PositiveFloat = 600
-    cancel: PositiveFloat = 2
-    hook: PositiveFloat = 30
-    approval: PositiveFloat = 24 * 3600
-    disconnect: PositiveFloat = 10
-    lease: PositiveFloat = 5
-    drain: PositiveFloat = 20
+    find_host: PositiveSeconds = 60
+    host_reconnect: PositiveSeconds = 30
+    tool_call: PositiveSeconds = 600
+    cancel: PositiveSeconds = 2
+    hook: PositiveSeconds = 30
+    approval: PositiveSeconds = 24 * 3600
+    disconnect: PositiveSeconds = 10
+    lease: PositiveSeconds = 5
+    drain: PositiveSeconds = 20
 
 
 class Limit(Settings):
