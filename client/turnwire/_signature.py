@@ -2,8 +2,9 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import MethodType
 from typing import Annotated, Any, get_args
 
 import docstring_parser
@@ -22,15 +23,33 @@ class _WithoutFieldTitles(GenerateJsonSchema):
         return False
 
 
+def layers(function: object) -> Iterator[object]:
+    """A callable, and each that it wraps, from the outside in."""
+    while function is not None:
+        yield function
+        if isinstance(function, partial):
+            function = function.func
+        else:
+            function = function.__func__ if isinstance(function, MethodType) else getattr(function, "__wrapped__", None)
+
+
+def bound_keywords(function: object) -> dict[str, Any]:
+    partials = [each for each in layers(function) if isinstance(each, partial)]
+    return {name: value for each in reversed(partials) for name, value in each.keywords.items()}
+
+
 class Signature:
     def __init__(self, function: Callable[..., object], context_type: type) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("it is a generator; return the result, and report progress with ToolContext.progress")
         docstring = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
         self.description = (docstring.description or "").strip()
         described = {parameter.arg_name: parameter.description for parameter in docstring.params}
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}
         self._takes_any = False
-        self._bound: dict[str, Any] = function.keywords if isinstance(function, partial) else {}
+        self.bound = bound_keywords(function)
+        """What the author has fixed, and the model can neither see nor change."""
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
@@ -40,7 +59,7 @@ class Signature:
                 self._takes_any = True
             elif context_type in (annotation, *get_args(annotation)):
                 self._context_names.append(name)
-            elif name != "self" and name not in self._bound:
+            elif name != "self" and name not in self.bound and str(parameter) != "cls":
                 # Under an alias, a parameter may have a name that Pydantic keeps for itself, such as `schema`.
                 field = f"argument {len(fields)}"
                 about = Field(alias=name, description=described[name]) if described.get(name) else Field(alias=name)
@@ -62,7 +81,8 @@ class Signature:
                 raise InvalidArguments("; ".join(problems)) from None
             raw = json.loads(arguments_json)
             arguments = {name: raw[name] for name in raw if self._takes_any or name in self._names.values()}
-        return arguments | self._bound | dict.fromkeys(self._context_names, context)
+        arguments |= dict.fromkeys(self._context_names, context)
+        return {name: value for name, value in arguments.items() if name not in self.bound}
 
 
 def schema_json(model: type[BaseModel]) -> str:

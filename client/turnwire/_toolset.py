@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from turnwire import v1 as pb
-from turnwire._signature import InvalidArguments
+from turnwire._signature import InvalidArguments, bound_keywords
 from turnwire._tracing import Tracing
 from turnwire._wire import task_was_cancelled
 from turnwire.content import json_text, tool_output
@@ -28,7 +28,8 @@ class Toolset:
     def __init__(
         self, name: str, tools: Tools, before_tool: BeforeTool | None, after_tool: AfterTool | None, private: bool
     ) -> None:
-        made = [each if isinstance(each, Tool) else Tool(each) for each in tools]
+        # A decorator's proxy would pass `isinstance`, and then be skipped by the call.
+        made = [each if type(each) is Tool else Tool(each) for each in tools]
         self.tools = {each.definition.name: each for each in made}
         self.before_tool = before_tool
         self.after_tool = after_tool
@@ -97,8 +98,7 @@ class Execution:
         toolset, context = self._toolset, self._context
         if hook.kind == pb.HOOK_KIND_PREVIEW and (tool := self._tool(hook.call)).preview:
             arguments = tool.signature.bind(hook.call.arguments_json, context, tool.definition.lenient)
-            if not (wanted := inspect.getfullargspec(tool.preview)).varkw:
-                arguments = {name: arguments[name] for name in (*wanted.args, *wanted.kwonlyargs) if name in arguments}
+            arguments = _taken_by(tool.preview, tool.signature.bound | arguments)
             return pb.HookReply(preview=str(await self._invoke(partial(tool.preview, **arguments)))[:100_000])
         if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.before_tool:
             verdict = await self._invoke(partial(toolset.before_tool, context))
@@ -132,6 +132,13 @@ class Execution:
             return value
         self._interruptible = asyncio.current_task()
         return await value
+
+
+def _taken_by(preview: Callable[..., object], arguments: dict[str, Any]) -> dict[str, Any]:
+    """What a preview has bound stays so: it may be the tool itself, with `dry_run=True`."""
+    wanted, bound = inspect.signature(preview).parameters, bound_keywords(preview)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+    return {name: value for name, value in arguments.items() if name not in bound and (takes_any or name in wanted)}
 
 
 def _call(function: Callable[[], object]) -> object:

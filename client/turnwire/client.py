@@ -190,7 +190,8 @@ class Client(Verbs):
         """Gives the request an id, and a toolset for what this process hosts."""
         tools = None
         if options.get("tools") or options.get("before_tool") or options.get("after_tool"):
-            tools = await self._private.lease(options, request_id=request.request_id)
+            repeatable = request.SerializeToString(deterministic=True) if request.request_id else b""
+            tools = await self._private.lease(options, request=repeatable)
             request.agent.toolsets.append(tools.toolset.name)
         request.request_id = request.request_id or new_request_id()
         return tools

@@ -32,6 +32,8 @@ class HostedToolset:
 
     async def start(self) -> None:
         """Returns once the server has accepted the toolset."""
+        if self._toolset.withdrawn.is_set() and not self._toolset.error:
+            raise RuntimeError(f"the toolset {self.name!r} was stopped; call `host` again for a new one")
         if not self._offered:
             self._offered = True
             self._host.offer(self._toolset)
@@ -71,6 +73,10 @@ class PrivateToolset:
     detached: set[str] = field(default_factory=set)
     """The runs that were live when last seen. Only the server knows whether they still are."""
 
+    @property
+    def unused(self) -> bool:
+        return not self.leases and not self.detached
+
     def release(self, live_run_id: str = "") -> None:
         self.leases -= 1
         if live_run_id:
@@ -99,20 +105,21 @@ class PrivateToolsets:
         self._until_sweep = SPARE_TOOLSETS
         self._sweep: asyncio.Task[None] | None = None
 
-    async def lease(self, hosted: HostedOptions, *, name: str = "", request_id: str = "") -> PrivateToolset:
+    async def lease(self, hosted: HostedOptions, *, name: str = "", request: bytes = b"") -> PrivateToolset:
+        """`request` is given if it has an id of the caller's own, and so may be repeated."""
         tools, before, after = tuple(hosted.get("tools") or ()), hosted.get("before_tool"), hosted.get("after_tool")
         make = partial(Toolset, tools=tools, before_tool=before, after_tool=after, private=True)
         key: Hashable
         if name:
             key = next((key for key, kept in self._kept.items() if kept.toolset.name == name), name)
-        elif request_id:
-            # A repeat of the request, even from a new process, must name the same toolset.
+        elif request:
+            # A repeat, even from a new process, must name the same toolset, and no other request may.
             definition = make("").definition.SerializeToString(deterministic=True)
-            key = name = f"private-{hashlib.sha256(definition + request_id.encode()).hexdigest()[:32]}"
+            key = name = f"private-{hashlib.sha256(definition + request).hexdigest()[:32]}"
         else:
-            key = (tools, before, after)
+            key = tuple(each if isinstance(each, Hashable) else id(each) for each in (*tools, before, after))
         private = self._kept.pop(key, None)
-        if private is None or private.toolset.error:
+        if private is None or private.toolset.error or (request and private.unused):
             private = PrivateToolset(make(name or f"private-{secrets.token_hex(16)}"))
             self._host.offer(private.toolset)
         self._kept[key] = private
@@ -132,7 +139,7 @@ class PrivateToolsets:
             for run_id in list(private.detached):
                 if await self._has_ended(run_id):
                     private.detached.discard(run_id)
-        unused = [key for key, private in self._kept.items() if not private.leases and not private.detached]
+        unused = [key for key, private in self._kept.items() if private.unused]
         for key in unused[:-SPARE_TOOLSETS]:
             self._host.withdraw(self._kept.pop(key).toolset)
         # Waiting for as many leases as there were questions keeps the cost to about one question a run.

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, final, overload
 
 from pydantic import PydanticUserError
 
 from turnwire import v1 as pb
-from turnwire._signature import Signature
+from turnwire._signature import Signature, layers
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,6 +65,7 @@ class ToolContext:
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """A copy. To change the arguments, a before-hook returns them."""
         return dict(json.loads(self._call.arguments_json or "{}"))
 
     @property
@@ -111,17 +112,20 @@ class ToolOptions(TypedDict, total=False):
     """String arguments that may be cut at a leak of the model's format, each with the marker to end it with."""
 
 
+@final
 class Tool(Generic[P, R]):
     """A function with its definition. Calling it calls the function."""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         reject_unknown(options, ToolOptions.__optional_keys__)
-        if inner := _tool_inside(function):
+        if inner := next((each for each in layers(function) if isinstance(each, Tool)), None):
             # A partial or a decorator around a tool must not shed its tier.
-            options = inner._options | options
+            options = inner._options | {"description": inner.definition.description} | options
         self._options: ToolOptions = options
         update_wrapper(self, function, updated=())
-        name = options.get("name") or getattr(getattr(function, "func", function), "__name__", "")
+        name = options.get("name") or next(
+            (each.__name__ for each in layers(function) if hasattr(each, "__name__")), ""
+        )
         if not name or name == "<lambda>":
             raise TypeError(f"{function!r} is not a function with a name: use tool(function, name=...)")
         self.function = function
@@ -158,7 +162,7 @@ class Tool(Generic[P, R]):
         if instance is None:
             return self
         bound = copy.copy(self)
-        bound.function = MethodType(self.function, instance)
+        bound.function = vars(bound)["__wrapped__"] = MethodType(self.function, instance)
         if self.preview and inspect.getfullargspec(self.preview).args[:1] == ["self"]:
             bound.preview = MethodType(self.preview, instance)
             bound._options = self._options | {"preview": bound.preview}
@@ -169,12 +173,6 @@ class Tool(Generic[P, R]):
 
     def __hash__(self) -> int:
         return id(self.definition)
-
-
-def _tool_inside(function: object) -> Tool[..., Any] | None:
-    while function is not None and not isinstance(function, Tool):
-        function = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
-    return function
 
 
 class _Decorator(Protocol):

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from functools import partial, wraps
+from types import MethodType
 from typing import Annotated, Literal
 
 import pytest
@@ -171,6 +172,14 @@ def test_a_wrapped_tool_keeps_its_options():
     def logged(**arguments):
         return refund(**arguments)
 
-    for wrapped in (partial(refund, user="bob"), logged, partial(logged, user="bob"), refund):
+    for wrapped in (partial(refund, user="bob"), logged, partial(logged, user="bob"), MethodType(refund, 5), refund):
         made = tool(wrapped, timeout=5).definition
         assert (made.name, made.tier, made.timeout_seconds) == ("pay_back", Tier.ALWAYS_CONFIRM, 5)
+
+
+def test_a_generator_is_refused():
+    async def pay():
+        yield "paid"
+
+    with pytest.raises(TypeError, match="pay cannot be a tool: it is a generator"):
+        tool(pay)

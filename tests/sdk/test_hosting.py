@@ -5,6 +5,7 @@ import datetime
 import subprocess
 import sys
 import threading
+from functools import partial, wraps
 
 import pytest
 from pydantic import BaseModel
@@ -141,6 +142,53 @@ async def test_a_named_toolset_serves_another_client_until_it_is_stopped(sdk, co
         assert (await connect(server.address).invoke("echo", {"text": "hi"}, toolsets=["shared"])).text == "hi"
         assert not serving.done()
     await serving
+
+
+async def test_a_preview_that_is_the_tools_own_dry_run_stays_dry(sdk):
+    paid = []
+
+    def pay(cents: int, dry_run: bool = False) -> str:
+        paid.extend([] if dry_run else [cents])
+        return f"{cents} cents"
+
+    gated = tool(pay, tier=Tier.ALWAYS_CONFIRM, preview=partial(pay, dry_run=True))
+    [approval] = (await sdk.invoke("pay", {"cents": 5, "dry_run": False}, tools=[gated])).pending_approvals
+    assert (approval.preview, paid) == ("5 cents", [])
+
+
+async def test_what_a_partial_binds_is_not_the_models_to_change_under_any_wrapper(sdk):
+    def pay(cents: int, customer: str, **more: str) -> str:
+        return customer
+
+    bound = tool(partial(pay, customer="own"))
+    for wrapped in (bound, tool(bound, timeout=5), wraps(bound)(lambda **arguments: bound(**arguments))):
+        assert (await sdk.invoke("pay", {"cents": 5, "customer": "other"}, tools=[wrapped])).text == "own"
+
+
+async def test_a_refused_request_leaves_no_closure_to_serve_another_with_its_id(sdk, connect, server):
+    def paying(account):
+        return [tool(lambda: account, name="pay", tier=Tier.ALWAYS_CONFIRM)]
+
+    with pytest.raises(TurnwireError, match="no session"):
+        await sdk.invoke("pay", session_id="ses_gone", tools=paying("stale"), request_id="order-7")
+    waiting = await sdk.invoke("pay", user_key="own", tools=paying("own"), request_id="order-7")
+    with pytest.raises(TurnwireError, match="already used"):
+        await connect(server.address).invoke("pay", user_key="other", tools=paying("other"), request_id="order-7")
+    await sdk.approve(waiting.pending_approvals[0].approval_id)
+    assert (await sdk.wait(waiting)).text == "own"
+
+
+async def test_a_stopped_toolset_does_not_pretend_to_start_again(sdk):
+    async with (hosted := sdk.host("shop", [echo])):
+        pass
+    with pytest.raises(RuntimeError, match="was stopped"):
+        await hosted.start()
+
+
+async def test_only_a_stream_can_abort_on_disconnect(sdk):
+    for verb in (sdk.ask, sdk.start):
+        with pytest.raises(TurnwireError, match="only a Run stream"):
+            await verb("Hi", on_disconnect="abort")
 
 
 async def test_a_refused_toolset_leaves_the_stream_working(sdk):

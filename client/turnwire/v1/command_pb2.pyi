@@ -146,7 +146,7 @@ class Start(_message.Message):
     on_busy: Global___OnBusy.ValueType
     """What to do if the session has a live run."""
     on_disconnect: Global___OnDisconnect.ValueType
-    """What to do if the Run stream that carries this start breaks."""
+    """What to do if the Run stream that carries this start breaks. Ask and Send refuse ABORT."""
     user_key: _builtins.str
     """For a new session: whose memory and earlier sessions it may use."""
     title: _builtins.str

@@ -51,7 +51,8 @@ class AgentService:
             if waits_again(request):
                 await follower.attach(caller, request.run_id)
             else:
-                await follower.start(request.start.session_id, partial(self._admission.start, caller, request.start))
+                start = _with_no_stream(request.start)
+                await follower.start(start.session_id, partial(self._admission.start, caller, start))
             settled = await follower.settle()
         ack, page, ended = follower.ack, settled.messages.response, settled.ended
         return pb.AskResponse(
@@ -78,7 +79,7 @@ class AgentService:
     async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:
         if request.HasField("start"):
             caller.require("run")
-            return pb.SendResponse(ack=await self._admission.start(caller, request.start))
+            return pb.SendResponse(ack=await self._admission.start(caller, _with_no_stream(request.start)))
         return pb.SendResponse(ack=await self._admission.command(caller, request.command))
 
     @needs("read", "run")
@@ -98,3 +99,9 @@ class AgentService:
     async def _check_session(self, caller: Caller, session_id: str) -> None:
         if session_id:
             await sessions.get(self._database, SessionKey(caller.tenant, session_id))
+
+
+def _with_no_stream(start: pb.Start) -> pb.Start:
+    if start.on_disconnect == pb.ON_DISCONNECT_ABORT:
+        raise invalid("on_disconnect", "only a Run stream can abort its run by breaking")
+    return start
