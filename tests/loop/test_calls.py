@@ -221,10 +221,10 @@ async def test_several_hosts_share_a_named_toolset(serve, model, finish, ask, he
         assert statuses((await ask(service.client, toolsets=["shop"])).events) == ["ok"]
 
 
-async def test_a_mislabelled_image_is_kept_from_the_provider(client, model, ask):
+async def test_a_mislabelled_image_reaches_the_provider_as_what_it_is(client, model, ask):
     def photo() -> Image:
-        return Image(b"\xff\xd8\xff\xe0")
+        return Image(b"\xff\xd8\xff\xe0", "image/png")
 
     model.script = [Call("photo"), "done"]
-    assert statuses((await ask(client, tools=[photo])).events) == ["error"]
-    assert "labelled image/png, but its data is image/jpeg" in model.requests[1].results[0]
+    assert statuses((await ask(client, tools=[photo])).events) == ["ok"]
+    assert b"image/jpeg" in model.requests[1].raw and b"image/png" not in model.requests[1].raw

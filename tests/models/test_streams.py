@@ -203,6 +203,7 @@ def test_a_call_whose_arguments_never_came_is_not_run_on_its_defaults():
     added = {"type": "response.output_item.added", "output_index": 0, "item": item}
     for api, events in (
         ("anthropic", [begun, {"type": "message_stop"}]),
+        ("anthropic", [begun, {"type": "message_delta", "delta": {"stop_reason": "tool_use"}}]),
         ("openai-responses", [added, {"type": "response.completed", "response": {}}]),
     ):
         with pytest.raises(ModelError, match="ended before the reply did"):

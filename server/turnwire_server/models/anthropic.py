@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.failures import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 from turnwire_server.models.reading import Json, Reader, as_text
-from turnwire_server.models.spelling import NOTHING, Adapter, arguments
+from turnwire_server.models.spelling import NOTHING, Adapter, arguments, media_type
 
 _STOPS = {
     "max_tokens": pb.MODEL_STOP_LENGTH,
@@ -47,13 +47,15 @@ class MessagesReader(Reader):
             case "message_delta":
                 self._read_usage(event.get("usage"))
                 if reason := (event.get("delta") or {}).get("stop_reason"):
-                    self.stop = _STOPS.get(reason, pb.MODEL_STOP_END)
+                    self.stop = _STOPS.get(reason) or self._plain_stop()
             case "message_stop":
                 self.done = True
-                if not self.call_is_unfinished():
-                    self.stop = self.stop or pb.MODEL_STOP_END
+                self.stop = self.stop or self._plain_stop()
             case name if name == "error" or event.get("error"):
                 raise classify(event)
+
+    def _plain_stop(self) -> pb.ModelStop.ValueType | None:
+        return None if self.call_is_unfinished() else pb.MODEL_STOP_END
 
     def _start(self, index: int, block: Json) -> None:
         match block["type"]:
@@ -178,7 +180,7 @@ def _media(blocks: Iterable[pb.Block]) -> list[Json]:
     for block in blocks:
         if block.HasField("image"):
             data = b64encode(block.image.data).decode()
-            source = {"type": "base64", "media_type": block.image.media_type, "data": data}
+            source = {"type": "base64", "media_type": media_type(block.image), "data": data}
             content.append({"type": "image", "source": source})
         elif block.text.strip():
             content.append({"type": "text", "text": block.text})

@@ -20,6 +20,7 @@ from turnwire_server.models.anthropic import MessagesReader
 from turnwire_server.models.failures import LONGEST_WAIT_SECONDS, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.reading import Json, is_object
+from turnwire_server.models.spelling import media_type
 
 MAX_LINE_BYTES = 8 * MAX_REPLY_BYTES
 """A whole reply comes again as one line, with JSON's escapes."""
@@ -121,7 +122,7 @@ def _parts(turn: Turn) -> Iterator[Json]:
     for block in turn.blocks:
         if block.HasField("image"):
             data = b64encode(block.image.data).decode()
-            yield {"type": "image", "source": {"type": "base64", "media_type": block.image.media_type, "data": data}}
+            yield {"type": "image", "source": {"type": "base64", "media_type": media_type(block.image), "data": data}}
     yield {"type": "text", "text": f"<{turn.role}>\n{text}\n</{turn.role}>"}
 
 

@@ -16,6 +16,7 @@ from turnwire_server.models.settings import ModelSettings, ProviderSettings
 NOTHING = "(empty)"
 """Stands where a provider would refuse an empty string."""
 
+_IMAGE_TYPES = {b"\x89PN": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF": "image/gif", b"RIF": "image/webp"}
 _OPENAI_REASONER = re.compile(r"(^|[/.])(o\d|gpt-([5-9]|[1-2]\d)(?!.*-chat)|codex-)")
 
 
@@ -112,8 +113,13 @@ def result_text(result: pb.ToolResult) -> str:
     return text or NOTHING
 
 
+def media_type(image: pb.Image) -> str:
+    """A provider refuses a wrong label, and so would refuse every later turn of the session."""
+    return _IMAGE_TYPES.get(image.data[:3], image.media_type)
+
+
 def data_url(image: pb.Image) -> str:
-    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
+    return f"data:{media_type(image)};base64,{b64encode(image.data).decode()}"
 
 
 @lru_cache(maxsize=64)

@@ -3,8 +3,7 @@
 from turnwire import v1 as pb
 from turnwire_server.tools import schemas
 
-IMAGE_TYPES = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8\xff", "image/gif": b"GIF8", "image/webp": b"RIFF"}
-"""Each with how its data begins."""
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 MAX_CHARACTERS = 100_000
 MAX_IMAGE_BYTES = 3 << 20
 MAX_DETAILS_BYTES = 256 << 10
@@ -18,10 +17,7 @@ def block_problem(block: pb.Block) -> str:
         case "text":
             return ""
         case "image" if block.image.media_type in IMAGE_TYPES and block.image.data:
-            # Providers refuse a wrong label, and so would refuse every later turn of the session.
-            data, label = block.image.data, block.image.media_type
-            actual = next((name for name, start in IMAGE_TYPES.items() if data.startswith(start)), label)
-            return "" if actual == label else f"an image is labelled {label}, but its data is {actual}"
+            return ""
         case "image":
             return f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}"
         case _:
