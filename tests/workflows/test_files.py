@@ -36,6 +36,8 @@ MISTAKES = {
     f'tenant = "acme"\n{STEP}': "tenant: no principal belongs to 'acme'",
     f'mcp_servers = ["files"]\n{STEP}': "no MCP server 'files'",
     STEP.replace("calculator", "todo"): "step 'a': tool: nothing in builtin_tools",
+    AGENT.replace('"p"', '"@folder:users/${input.id}"') + "{}": "step 'a': prompt: the path of an @file",
+    STEP: "step 'a': args: calculator needs expression",
     f'{AGENT}"clerk"': "step 'a': there is no agent 'clerk'",
     f"{AGENT}{{}}": "step 'a': agent: give it a model",
     f'{AGENT}{{ builtin_tools = ["calc"] }}': "step 'a': agent: builtin_tools.0: Input should be",

@@ -13,6 +13,7 @@ from turnwire_server.workflows import expressions
 MAX_STEPS = 200
 AGENT_PREFIX = "agent:"
 _ID = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_COMPUTED_REFERENCE = re.compile(r'@(file|folder):("[^"\n]*|\S*)\$\{')
 _GIVEN: expressions.Names = {"input": None, "run": ("id", "source", "time")}
 _STEP_FIELDS = ("status", "text", "json", "details", "truncated")
 _KEYS = {
@@ -56,6 +57,8 @@ class Step(Settings):
             raise ValueError(f"{stray[0]} does not go with {kinds[0]}")
         if self.agent is not None and not self.prompt.strip():
             raise ValueError("give the agent a prompt")
+        if _COMPUTED_REFERENCE.search(self.prompt):
+            raise ValueError("prompt: the path of an @file or @folder cannot hold an expression; read it with a tool")
         return self
 
 
