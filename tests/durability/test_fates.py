@@ -369,3 +369,21 @@ async def test_after_an_unknown_each_call_of_a_confirm_once_tool_is_asked_about(
     await until(run, "run_suspended")
     asked = {approval.arguments_json async for approval in service.client.list_approvals()}
     assert asked == {'{"cents": 1}', "{}"}
+
+
+async def test_approving_one_call_does_not_let_the_next_of_its_step_past_the_guard(serve, model, raw_host):
+    service, both = await serve(IMPATIENT), Reply(calls=[Call("pay", {"cents": 1}), Call("pay")])
+    run, _ = await left_unknown(service, model, await raw_host(service, exclusive=True), both)
+    host = await raw_host(service, "second", exclusive=True)
+    await run.approve((await until(run, "approval_requested")).approval_id)
+    await host.answer(await host.next("call"))
+    await run.deny((await until(run, "approval_requested")).approval_id)
+    assert statuses(await finished(service, run)) == ["unknown", "ok", "blocked"]
+
+
+async def test_supplied_history_keeps_the_guard_of_an_unknown(serve, model, raw_host):
+    service = await serve(IMPATIENT)
+    run, _ = await left_unknown(service, model, await raw_host(service))
+    history, model.script = (await run.result()).messages, [Call("pay")]
+    [approval] = (await service.client.ask("again", history=history, toolsets=["bank"])).pending_approvals
+    assert "unknown outcome" in approval.reason

@@ -8,7 +8,7 @@ from tests.support.events import of, replay, statuses, until
 from tests.support.gating import Till, outcome, pays, principal, refused
 from turnwire import Client, Tier, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call
+from turnwire.testing import Call, Reply
 
 DAY = 24 * 3600
 
@@ -194,3 +194,11 @@ async def test_waiting_again_days_later_starts_no_second_run(serve, model, verb)
 async def test_a_request_cannot_both_start_a_run_and_wait_for_another(client):
     with refused("INVALID_ARGUMENT", "give nothing else", "run_id"):
         await client.stubs.tool.Invoke(pb.InvokeRequest(run_id="run_1", tool_name="pay"))
+
+
+async def test_a_fork_guards_a_payment_that_its_open_step_has_already_made(client, model):
+    till, closing = Till(), Till("close", tier=Tier.ALWAYS_CONFIRM)
+    model.script, tools = [Reply(calls=[Call("pay"), Call("close")]), Call("pay")], [till.tool, closing.tool]
+    fork = await client.fork_session((await client.ask("go", tools=tools)).session_id)
+    [approval] = (await client.ask("go on", session_id=fork.session_id, tools=tools)).pending_approvals
+    assert (approval.tool_name, till.paid) == ("pay", [0])

@@ -16,6 +16,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.session.changes import open_run
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.repair import left_unknown
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import requests, runs, sessions
 from turnwire_server.store.journal import Journal, Journals
@@ -59,7 +60,7 @@ class Admission:
             if start.session_id and start.history:
                 raise invalid("history", "only a new session takes one")
             checks.known(pb.OnBusy, start.on_busy, "on_busy")
-            history = checks.history(start.history)
+            history, guarded = checks.history(start.history), left_unknown(start.history)
             title = checks.title(start.title) or " ".join(text_of(start.input, " ")[:500].split())[:TITLE_LENGTH]
             fresh = pb.Session(session_id=new_session_id, title=title, user_key=start.user_key, metadata=start.metadata)
             journal, session = await self.session(caller, start.session_id, fresh)
@@ -74,7 +75,8 @@ class Admission:
                 if live is not None and start.on_busy == pb.ON_BUSY_STEER and live.abort is None:
                     return self._queue_input(tx, live.id, checks.said(start.input, "input"), plan.blocked, steer=True)
                 for message in history:
-                    tx.add(pb.Event(message_added=message), run_id="")
+                    guards = Record(guarded_tools=sorted(guarded - tx.state.guarded_tools))
+                    tx.add(pb.Event(message_added=message), guards, run_id="")
                 if not (start.input or (live is None and (tx.state.awaits_model or tx.state.inputs))):
                     raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
                 return self.open_run(tx, caller, session, info, plan, start.on_busy)

@@ -67,10 +67,10 @@ async def _conversation(journals: Journals, key: SessionKey, through: int) -> tu
 
 
 def _taking_effect(run: Run) -> set[str]:
-    """A call that is running now may take effect without the fork ever hearing of it."""
-    running = {call.tool_name for call in run.open_calls() if call.token}
+    """A call of the open step has taken effect, or may yet, without the fork ever hearing of it."""
+    sent = {call.tool_name for call in run.calls.values() if call.token}
     risky = (tool for tool in run.plan.tools if tool.source == DELEGATE or not is_idempotent(tool.definition))
-    return running.intersection(tool.definition.name for tool in risky)
+    return sent.intersection(tool.definition.name for tool in risky)
 
 
 def _renumbered(event: pb.Event, old_sequences: list[int]) -> pb.Event:

@@ -103,7 +103,8 @@ class CallPath:
         call, definition = passage.call, passage.tool.definition
         pending = (question.approval.tool_name for question in tx.run.pending_questions())
         # One approval grants such a tool, but any of its calls may be the one that repeats an unknown.
-        if definition.tier == pb.TIER_CONFIRM_ONCE and call.tool_name in {*pending} - tx.state.guarded_tools:
+        shares_a_question = definition.tier == pb.TIER_CONFIRM_ONCE and not tx.state.is_guarded(call.tool_name)
+        if shares_a_question and call.tool_name in pending:
             return None
         if definition.has_preview and call.call_id not in self._previews:
             return partial(self._fetch_preview, passage)

@@ -168,6 +168,12 @@ class SessionState:
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
 
+    def is_guarded(self, tool_name: str) -> bool:
+        """An approval lifts a guard for later steps. Any call of its own step may still be the repeat."""
+        asked = self.run.questions.values() if self.run else ()
+        lifted = (question.approval.tool_name for question in asked if question.lifts_guard)
+        return tool_name in self.guarded_tools or tool_name in lifted
+
     def find_run(self, run_id: str) -> Run | None:
         """The live or queued run with this id."""
         if self.run and self.run.id == run_id:

@@ -47,7 +47,7 @@ class Passage:
 
     def reason_to_ask(self, state: SessionState) -> str:
         name, tier = self.call.tool_name, self.tool.definition.tier
-        if name in state.guarded_tools:
+        if state.is_guarded(name):
             return f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
         if tier >= pb.TIER_ALWAYS_CONFIRM:
             return f"every call of {name} needs approval"

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
 
 from turnwire_server.errors import ConfigError
-from turnwire_server.settings import FilePath, Secret, Settings, read_text, validate
+from turnwire_server.settings import FilePath, PositiveSeconds, Secret, Settings, read_text, validate
 
 VARIABLE = re.compile(r"\$\{(?:env:)?([^}]+?)(?::-([^}]*))?\}")
 OTHER_SPELLINGS = {"serverUrl": "url", "httpUrl": "url"}
@@ -25,8 +25,8 @@ class McpServerSettings(Settings):
     url: Secret | None = None
     headers: dict[str, Secret] = Field(default_factory=dict)
 
-    connect_timeout_seconds: float = Field(30, gt=0)
-    call_timeout_seconds: float | None = Field(None, gt=0)
+    connect_timeout_seconds: PositiveSeconds = 30
+    call_timeout_seconds: PositiveSeconds | None = None
     trust_annotations: bool = False
     """Believe the server when it says that a tool is read-only or idempotent."""
     idempotent_tools: tuple[str, ...] = ()
