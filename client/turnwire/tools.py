@@ -120,12 +120,9 @@ class Tool(Generic[P, R]):
         reject_unknown(options, ToolOptions.__optional_keys__)
         if inner := next((each for each in layers(function) if isinstance(each, Tool)), None):
             # A partial or a decorator around a tool must not shed its tier.
-            options = inner._options | {"description": inner.definition.description} | options
-        self._options: ToolOptions = options
+            options = inner._options | options
         update_wrapper(self, function, updated=())
-        name = options.get("name") or next(
-            (each.__name__ for each in layers(function) if hasattr(each, "__name__")), ""
-        )
+        name = options.get("name") or getattr(getattr(function, "func", function), "__name__", "")
         if not name or name == "<lambda>":
             raise TypeError(f"{function!r} is not a function with a name: use tool(function, name=...)")
         self.function = function
@@ -147,6 +144,7 @@ class Tool(Generic[P, R]):
             has_preview=self.preview is not None,
             truncatable_arguments=options.get("truncatable"),
         )
+        self._options: ToolOptions = {**options, "name": name, "description": self.definition.description}
         match options.get("intent"):
             case str(template):
                 self.definition.intent_mode = pb.INTENT_MODE_DERIVED
