@@ -88,12 +88,14 @@ def test_with_no_credentials_only_loopback_is_served(listen):
         ('[principals.ann]\nscopes = []\ntoken = "env:TURNWIRE_UNSET"', "TURNWIRE_UNSET is not set"),
         (principal("ann") + '[principals.bob]\nscopes = []\ntoken = "ann"', "ann has the same credentials"),
         ('[principals.ann]\nscopes = []\ncertificate = "a"', "needs tls.client_ca"),
+        (TLS + 'client_ca = "empty.pem"', "empty.pem: the file is empty"),
         (TLS.replace("server.key", "gone.key"), "gone.key: No such file"),
         (TLS.replace("server.key", "ca.pem"), r"files in \[tls\]"),
     ],
 )
 async def test_a_mistake_in_the_config_is_named(tmp_path, db, authority, text, cause):
     (tmp_path / "bad.toml").write_text(text)
+    (tmp_path / "empty.pem").touch()
     with pytest.raises(ConfigError, match=cause):
         async with Server(load_config(tmp_path / "bad.toml"), db=db, listen="127.0.0.1:0"):
             pass

@@ -41,6 +41,8 @@ class TlsSettings(Settings):
 
     def credentials(self) -> grpc.ServerCredentials:
         authority = _read(self.client_ca) if self.client_ca else None
+        if authority == b"":
+            raise ConfigError(f"{self.client_ca}: the file is empty, so no client could be checked")
         return grpc.ssl_server_credentials([(_read(self.key), _read(self.certificate))], authority, bool(authority))
 
 
