@@ -84,10 +84,13 @@ class Program:
             self.process.wait()
 
     def launch(self, command: list[str | Path]) -> "subprocess.Popen[bytes]":
+        if self.user:
+            # Popen's own `user` needs a full fork, which can crash in a process that is running gRPC.
+            command = ["setpriv", "--reuid", self.user, *command]
         # In a session of its own, so that Ctrl-C reaches only this script, which stops them in order.
         with self.log.open("ab") as log:
             cwd = self.folder if self.user else None
-            return subprocess.Popen(command, stdout=log, stderr=log, user=self.user, cwd=cwd, start_new_session=True)
+            return subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, start_new_session=True)
 
     def failure(self) -> CannotStart:
         return CannotStart(f"{type(self).__name__} stopped or did not start:\n{self.log.read_text()[-2000:].strip()}")
