@@ -1,9 +1,10 @@
 """What is particular to PostgreSQL and to Temporal: their outages, locks and history."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from temporalio.client import Client as Temporal
@@ -38,6 +39,17 @@ async def outage(program):
         await asyncio.to_thread(program.start)
 
 
+@contextmanager
+def frozen(program):
+    first = psutil.Process(program.process.pid)
+    with ExitStack() as thaw:
+        for process in (first, *first.children()):
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                thaw.callback(process.resume)
+        yield
+
+
 async def test_without_postgres_callers_are_refused_and_a_live_run_ends_later(serve, model, postgres, on_temporal):
     service, gate = await serve(f"[timeouts]\nlease = 2\n{on_temporal}"), Gate()
     model.script = lambda request: Reply("done", hold=gate)
@@ -51,6 +63,24 @@ async def test_without_postgres_callers_are_refused_and_a_live_run_ends_later(se
         await health_becomes(service, Health.NOT_SERVING)
     await health_becomes(service, Health.SERVING)
     assert (await run.result()).text == "done"
+
+
+async def test_a_stall_of_postgres_is_not_held_against_a_host_on_another_replica(serve, postgres):
+    grace, called, back = 2, asyncio.Event(), asyncio.Event()
+
+    async def pay() -> str:
+        called.set()
+        await back.wait()
+        return "paid"
+
+    here, there = [await serve(f"[timeouts]\nhost_reconnect = {grace}") for _ in range(2)]
+    async with there.client.host("bank", [pay]):
+        paying = asyncio.create_task(here.client.invoke("pay", toolsets=["bank"]))
+        await called.wait()
+        with frozen(postgres):
+            await asyncio.sleep(grace + 1.5)  # The stall's length is what is tested.
+        back.set()
+        assert (await paying).text == "paid"
 
 
 async def test_without_temporal_live_runs_go_on_and_new_ones_start_later(serve, model, temporal, on_temporal):
@@ -172,6 +202,7 @@ async def test_no_message_shows_the_password(postgres):
         (postgres.url("absent").replace("postgresql", "postgres"), '"absent" does not exist'),
         (f"postgresql://turnwire:hunter2/x@127.0.0.1:{postgres.port}/postgres", "percent-encoded"),
         (f"postgresql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres?sslmode=typo", "cannot read"),
+        (f"host=127.0.0.1 port={postgres.port} password=hunter2", "as a URL"),
         (f"mysql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres", "must begin with postgresql://"),
     ):
         with pytest.raises(ConfigError, match=cause) as refused:

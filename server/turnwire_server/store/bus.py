@@ -14,6 +14,7 @@ class Bus:
     def __init__(self) -> None:
         self.handlers: dict[str, Callable[[Note], None]] = {}
         """By kind of note."""
+        self.batches_carried = 0
         self._unsent = bytearray()
         self._ready = asyncio.Event()
 

@@ -1,6 +1,7 @@
 """Opens the database that an address names, and keeps it tidy."""
 
 import asyncio
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -22,6 +23,8 @@ async def open_database(address: str) -> Database:
     if Path(address).name == ":memory:":
         raise ConfigError("the database cannot be in memory; give the path of a file, which may be a temporary one")
     is_url = "://" in address
+    if not is_url and re.search(r"\b(host|dbname|password)\s*=", address):
+        raise ConfigError("give PostgreSQL's address as a URL, postgresql://USER:PASSWORD@HOST:PORT/DATABASE")
     database: Database = await connect_postgres(address) if is_url else SqliteDatabase(Path(address))
     try:
         await migrate(database)

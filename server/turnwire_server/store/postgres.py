@@ -94,7 +94,9 @@ class PostgresDatabase:
                 server_settings=SETTINGS,
             )
             await pool.execute("SELECT 1", timeout=CONNECT_SECONDS)
-        except (ValueError, OverflowError, IndexError):
+        except (ValueError, OverflowError, IndexError) as error:
+            if str(error).startswith("root certificate"):
+                raise ConfigError(f"cannot connect to PostgreSQL: {error}") from None
             # The error would quote a part of the URL, which may be the password.
             raise ConfigError(
                 "cannot read the PostgreSQL URL; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
@@ -196,6 +198,7 @@ class PostgresDatabase:
             pieces = [text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)]
             numbered = [f"{len(pieces) - number} {piece}" for number, piece in enumerate(pieces, 1)]
             await connection.execute("SELECT pg_notify($1, piece) FROM unnest($2::text[]) piece", CHANNEL, numbered)
+            self._bus.batches_carried += 1
 
     def _hear(self, connection: Any, sender: int, channel: str, payload: object) -> None:
         if connection.is_closed() or sender == connection.get_server_pid():

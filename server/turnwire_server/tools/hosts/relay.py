@@ -76,7 +76,7 @@ class Relay:
             while time() < heard_at + self._timeouts.host_reconnect:
                 deliver = Deliver(call=None if has_it else delivery.call, cancel=delivery.interrupted.done())
                 self._bus.send(Note(tenant=tenant, executor=delivery.executor, subject=token, deliver=deliver))
-                has_it = False
+                has_it, carried = False, self._bus.batches_carried
                 async for note in inbox.read_for(self._repeat):
                     if not note.answer.withheld:
                         has_it = ever_had_it = True
@@ -85,6 +85,9 @@ class Relay:
                         return True
                     if note.answer.HasField("progress"):
                         delivery.progress(note.answer.progress)
+                if self._bus.batches_carried == carried:
+                    # The database is away, so the silence says nothing of the host.
+                    heard_at = min(heard_at + self._repeat, time())
         return False
 
     async def ask(self, tenant: str, executor: str, question: pb.HookCall) -> pb.HookReply | None:
