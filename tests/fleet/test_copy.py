@@ -8,7 +8,7 @@ import pytest
 from tests.support.events import replay, until
 from tests.support.servers import Service, write_config
 from turnwire import Tier, tool
-from turnwire.testing import Call, Gate, Reply
+from turnwire.testing import Call
 from turnwire_server.errors import ConfigError
 from turnwire_server.store.copy import copy_store
 
@@ -52,15 +52,11 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
 
 
 async def test_a_source_that_is_missing_foreign_or_in_use_is_refused(model, db, tmp_path):
-    path, gate = tmp_path / "old.db", Gate()
+    path = tmp_path / "old.db"
     with pytest.raises(ConfigError, match="no such file"):
         await copy_store(path, db)
     with pytest.raises(ConfigError, match="not a database"):
         await copy_store(write_config(tmp_path, model), db)
-    model.script = [Reply("working", hold=gate)]
-    async with Service(write_config(tmp_path, model), path) as old:
-        await old.client.start("go")
-        await gate.reached()
-        with pytest.raises(ConfigError, match="stop it first"):
+    async with Service(write_config(tmp_path, model), path):
+        with pytest.raises(ConfigError, match="is in use"):
             await copy_store(path, db)
-        gate.open()

@@ -2,7 +2,6 @@
 
 import re
 import sqlite3
-import time
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store.migrations import MIGRATIONS, migrate
 from turnwire_server.store.opening import connect_postgres
-from turnwire_server.store.runs import HELD
 
 if TYPE_CHECKING:
     from turnwire_server.store.postgres import PostgresDatabase
@@ -22,8 +20,10 @@ async def copy_store(path: Path, url: str) -> dict[str, int]:
     if not path.is_file():
         raise ConfigError(f"{path}: there is no such file")
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)) as source:
-            source.execute("BEGIN")
+        with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as source:
+            # This fails if any server has the file open, and keeps one from opening it meanwhile.
+            source.execute("PRAGMA locking_mode = EXCLUSIVE")
+            source.execute("BEGIN EXCLUSIVE")
             _check(source, path)
             target = await connect_postgres(url)
             try:
@@ -32,6 +32,8 @@ async def copy_store(path: Path, url: str) -> dict[str, int]:
             finally:
                 await target.close()
     except sqlite3.Error as error:
+        if error.sqlite_errorname == "SQLITE_BUSY":
+            raise ConfigError(f"{path} is in use, and its runs would go on in both places; stop its server") from None
         raise ConfigError(f"{path}: cannot read it as a Turnwire database: {error}") from None
     except StoreUnavailable as error:
         raise ConfigError(f"the copy did not finish: {error}") from None
@@ -42,8 +44,6 @@ def _check(source: sqlite3.Connection, path: Path) -> None:
     if version != len(MIGRATIONS):
         remedy = "upgrade Turnwire" if version > len(MIGRATIONS) else "start and stop `turnwire serve` on it once"
         raise ConfigError(f"{path} has format version {version}, and this Turnwire copies {len(MIGRATIONS)}; {remedy}")
-    if source.execute("SELECT 1 FROM runs WHERE due_at > ? AND state IN (?, ?)", (time.time(), *HELD)).fetchone():
-        raise ConfigError(f"a server is working on runs in {path}, and the copy would work on them too; stop it first")
 
 
 async def _copy(source: sqlite3.Connection, target: "PostgresDatabase") -> dict[str, int]:
