@@ -19,14 +19,15 @@ from turnwire_server.telemetry.gen_ai import GenAiTelemetry
 def start_exporting() -> GenAiTelemetry:
     resource = Resource.create({"service.name": "turnwire"}).merge(OTELResourceDetector().detect())
     readers = [PeriodicExportingMetricReader(each) for each in _load("METRICS")]
-    tracers = TracerProvider(resource=resource)
+    tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
     for each in _load("TRACES"):
         tracers.add_span_processor(BatchSpanProcessor(each))
     # So that a command with an embedded server traces its own side too.
     trace.set_tracer_provider(tracers)
     wanted = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").lower()
     content = wanted in ("true", "span_only", "span_and_event")
-    return GenAiTelemetry(tracers, MeterProvider(readers, resource), record_content=content)
+    meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+    return GenAiTelemetry(tracers, meters, record_content=content)
 
 
 def _load(signal: str) -> list[Any]:

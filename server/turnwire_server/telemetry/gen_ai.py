@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from threading import Thread
 
 import grpc
 import orjson
@@ -17,6 +18,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.telemetry import Telemetry, interception
 
+FLUSH_SECONDS = 2
 CENSUS_SECONDS = 5
 _LIVE_STATES = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING, pb.RUN_STATE_AWAITING_APPROVAL, pb.RUN_STATE_AWAITING_RETRY)
 _SECONDS = [0.01 * 2**power for power in range(16)]
@@ -130,8 +132,12 @@ class GenAiTelemetry(Telemetry):
             await asyncio.sleep(CENSUS_SECONDS)
 
     def close(self) -> None:
-        self._tracers.force_flush()
-        self._meters.force_flush()
+        # The exporters heed no deadline while they retry a collector that is down.
+        flushes = [Thread(target=each.force_flush, daemon=True) for each in (self._tracers, self._meters)]
+        for flush in flushes:
+            flush.start()
+        for flush in flushes:
+            flush.join(FLUSH_SECONDS)
 
     def _span(
         self,
