@@ -11,6 +11,7 @@ import pytest
         (["serve", "--config", "typo.toml"], 2, "typo.toml: lisen: unknown key"),
         (["serve", "--config", "endless.toml"], 2, "timeouts.approval: Input should be less than"),
         (["serve", "--db", ":memory:"], 2, "cannot be in memory"),
+        (["kill-switch", "engage", "--token", "secret"], 2, "need --server"),
         (["serve", "--listen", "TAKEN"], 2, "in use"),
         (["run", b"caf\xe9"], 2, "argument 2 is not UTF-8"),
         (["run", "Hi", "--image", "absent.png"], 2, "absent.png: No such file"),

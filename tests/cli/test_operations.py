@@ -84,6 +84,9 @@ async def test_a_command_with_no_server_never_guesses_the_tenant(cli):
     )
     assert (unsure.code, "acme, bolt" in unsure.err) == (2, True)
     assert ("refund" in acme.out, "refund" in bolt.out) == (True, False)
+    (cli.folder / "nightly.toml").write_text('steps = [{ id = "a", fail = "no" }]')
+    cli.configure('workflows = ["nightly.toml"]\n' + principal.format("acme"))
+    assert "acme, default" in (await cli("kill-switch", "engage")).err
 
 
 async def test_the_database_can_come_from_the_environment(cli):

@@ -1,5 +1,6 @@
 """How a command reaches the service: at `--server`, or through a server inside its own process."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -74,6 +75,9 @@ async def connect(
         async with _remote(target.server, target) as client:
             yield client
         return
+    token_flag = target.token and target.token != os.environ.get("TURNWIRE_TOKEN")
+    if token_flag or any((target.tls, target.tls_ca, target.tls_cert, target.tls_key)):
+        raise ConfigError("--token and the TLS flags need --server")
     from turnwire_server.settings import database_address
 
     db = target.db and database_address(target.db)
@@ -86,7 +90,8 @@ async def connect(
 
 def _tenant(config: "Config", asked: str | None) -> str:
     """Never a guess: a kill switch on the wrong tenant would stop nothing."""
-    tenants = sorted({principal.tenant for principal in config.principals.values()}) or ["default"]
+    with_workflows = {workflow.tenant for workflow in config.load_workflows().values()}
+    tenants = sorted({principal.tenant for principal in config.principals.values()} | with_workflows) or ["default"]
     if asked in (*tenants, "default"):
         return asked
     if asked or len(tenants) > 1:

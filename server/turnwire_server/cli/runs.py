@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
+from turnwire import TurnwireError
 from turnwire import v1 as pb
 from turnwire_server.cli import wording
 from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, McpConfig, Target, connect
@@ -151,5 +152,11 @@ async def abort(run: str, /, *, reason: str | None = None, target: Target = EMBE
     """
     async with connect(target) as client:
         await client.send(pb.Command(run_id=run, abort=pb.Stop(reason=reason or "")))
-        result = await (await client.attach(run)).result()
+        try:
+            result = await (await client.attach(run)).result()
+        except TurnwireError as error:
+            if error.code.name != "PERMISSION_DENIED":
+                raise
+            show(f"aborting {run}; waiting for its end needs the scope read")
+            return
     show(f"{wording.outcome(result.receipt)[0]} {run}")
