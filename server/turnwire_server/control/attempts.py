@@ -137,8 +137,8 @@ class Attempts:
 def _retry_or_give_up(tx: Transaction, wait: float | None, failure: pb.Failure) -> None:
     run = tx.run
     if wait is not None:
-        if (budget := run.plan.agent.budget).HasField("max_seconds"):
-            wait = min(wait, max(0, budget.max_seconds - run.active_seconds(tx.now)))
+        if (left := run.seconds_left(tx.now)) is not None:
+            wait = min(wait, max(0, left))
         schedule_retry(tx, 0 if run.abort is not None or run.pausing else wait, failure)
     elif run.abort is not None:
         end_run(tx, ABORTED)

@@ -150,8 +150,8 @@ def _share_of_budget(parent: Run, now: float) -> pb.Budget:
         share.max_cost_usd = (
             f"{max(Decimal(), Decimal(budget.max_cost_usd) - receipt.spent_usd(parent.receipt)) / ways:f}"
         )
-    if budget.HasField("max_seconds"):
-        share.max_seconds = budget.max_seconds - parent.active_seconds(now)
+    if (left := parent.seconds_left(now)) is not None:
+        share.max_seconds = left
     return share
 
 

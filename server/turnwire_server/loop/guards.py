@@ -40,7 +40,7 @@ def must_stop(run: Run, now: float) -> Ending | None:
         return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_tokens} tokens is spent")
     if budget.HasField("max_cost_usd") and spent_usd(receipt) >= Decimal(budget.max_cost_usd):
         return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_cost_usd} USD is spent")
-    if budget.HasField("max_seconds") and run.active_seconds(now) >= budget.max_seconds:
+    if (left := run.seconds_left(now)) is not None and left <= 0:
         return _out_of_time(run)
     return None
 

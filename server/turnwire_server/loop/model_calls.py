@@ -105,11 +105,8 @@ class ModelCalls:
 
     async def _interruptibly(self, route: Route, request: ModelRequest, previews: Previews) -> Reply | None:
         """An abort, a newer attempt or the time budget closes the connection at once."""
-        attempt, budget = self._attempt, self._attempt.plan.agent.budget
-        seconds_left = None
-        if budget.HasField("max_seconds"):
-            seconds_left = budget.max_seconds - attempt.run.active_seconds(self._services.clock.now())
-        scope = asyncio.timeout(seconds_left)
+        attempt = self._attempt
+        scope = asyncio.timeout(attempt.run.seconds_left(self._services.clock.now()))
 
         def unwanted() -> bool:
             run = attempt.state.run

@@ -125,8 +125,10 @@ class Run:
     def pending_questions(self) -> list[Question]:
         return [question for question in self.questions.values() if question.decision is None]
 
-    def active_seconds(self, now: float) -> float:
-        return now - self.started_at - self.suspended_seconds
+    def seconds_left(self, now: float) -> float | None:
+        """Of the time budget, if there is one. Negative once it is overdrawn."""
+        budget, active = self.plan.agent.budget, now - self.started_at - self.suspended_seconds
+        return budget.max_seconds - active if budget.HasField("max_seconds") else None
 
     def due_at(self) -> float | None:
         """When a waiting run needs a worker even if nobody acts."""
