@@ -175,13 +175,16 @@ class Messages(Adapter):
         return [{"role": "assistant", "content": content}] if content else []
 
 
+def image_part(image: pb.Image) -> Json:
+    source = {"type": "base64", "media_type": media_type(image), "data": b64encode(image.data).decode()}
+    return {"type": "image", "source": source}
+
+
 def _media(blocks: Iterable[pb.Block]) -> list[Json]:
     content: list[Json] = []
     for block in blocks:
         if block.HasField("image"):
-            data = b64encode(block.image.data).decode()
-            source = {"type": "base64", "media_type": media_type(block.image), "data": data}
-            content.append({"type": "image", "source": source})
+            content.append(image_part(block.image))
         elif block.text.strip():
             content.append({"type": "text", "text": block.text})
     return content

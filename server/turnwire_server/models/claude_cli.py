@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 import time
-from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,11 +15,10 @@ from tempfile import TemporaryDirectory
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.anthropic import MessagesReader
+from turnwire_server.models.anthropic import MessagesReader, image_part
 from turnwire_server.models.failures import LONGEST_WAIT_SECONDS, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.reading import Json, is_object
-from turnwire_server.models.spelling import media_type
 
 MAX_LINE_BYTES = 8 * MAX_REPLY_BYTES
 """A whole reply comes again as one line, with JSON's escapes."""
@@ -121,8 +119,7 @@ def _parts(turn: Turn) -> Iterator[Json]:
     text = "\n".join(_ROLE_TAG.sub("&lt;", block.text) for block in turn.blocks if block.text)
     for block in turn.blocks:
         if block.HasField("image"):
-            data = b64encode(block.image.data).decode()
-            yield {"type": "image", "source": {"type": "base64", "media_type": media_type(block.image), "data": data}}
+            yield image_part(block.image)
     yield {"type": "text", "text": f"<{turn.role}>\n{text}\n</{turn.role}>"}
 
 
