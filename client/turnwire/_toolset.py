@@ -16,7 +16,7 @@ from turnwire._tracing import Tracing
 from turnwire._wire import task_was_cancelled
 from turnwire.content import json_text, tool_output
 from turnwire.errors import TurnwireError
-from turnwire.tools import AfterTool, BeforeTool, Deny, Tool, ToolContext
+from turnwire.tools import AfterTool, BeforeTool, Deny, Tool, ToolContext, as_tool
 
 log = logging.getLogger("turnwire")
 
@@ -28,8 +28,7 @@ class Toolset:
     def __init__(
         self, name: str, tools: Tools, before_tool: BeforeTool | None, after_tool: AfterTool | None, private: bool
     ) -> None:
-        # A decorator's proxy would pass `isinstance`, and then be skipped by the call.
-        made = [each if type(each) is Tool else Tool(each) for each in tools]
+        made = [as_tool(each) for each in tools]
         self.tools = {each.definition.name: each for each in made}
         self.before_tool = before_tool
         self.after_tool = after_tool

@@ -173,6 +173,11 @@ class Tool(Generic[P, R]):
         return id(self.definition)
 
 
+def as_tool(function: Callable[P, R]) -> Tool[P, R]:
+    # A decorator's proxy would pass `isinstance`, and then be skipped by the call.
+    return function if type(function) is Tool else Tool(function)
+
+
 class _Decorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
 

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from turnwire import Client, Tool, TurnwireError
+from turnwire.tools import as_tool
 from turnwire_server import evals
 from turnwire_server.cli.connecting import McpConfig, Target, connect, embedded, load, mcp_server_names
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
@@ -120,7 +121,7 @@ def _import_tools(name: str) -> list[Tool[..., object]]:
     sys.path.insert(0, "")
     try:
         found = resolve_name(name)
-        return [each if isinstance(each, Tool) else Tool(each) for each in ([found] if callable(found) else found)]
+        return [as_tool(each) for each in ([found] if callable(found) else found)]
     except (Exception, SystemExit) as error:
         raise ConfigError(f"--tools {name}: {type(error).__name__}: {error}") from None
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from grpc import StatusCode
 
-from turnwire import Client, Tool, TurnwireError
+from turnwire import Client, TurnwireError
 from turnwire import v1 as pb
 from turnwire.options import HostedOptions
+from turnwire.tools import as_tool
 from turnwire_server.errors import ConfigError
 from turnwire_server.evals.scenarios import Invocation, Scenario, unique_word
 from turnwire_server.evals.trial import READ_MEMORY, Options
@@ -28,7 +29,7 @@ async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[
         if (error.code, error.field) != (StatusCode.PERMISSION_DENIED, "agent.max_steps"):
             raise
         return await prepare(client, scenario, {**shared, "max_steps": None})  # The named agent's limit is lower.
-    hosted = [(each if isinstance(each, Tool) else Tool(each)).definition for each in options.get("tools") or ()]
+    hosted = [as_tool(each).definition for each in options.get("tools") or ()]
     offered = {tool.name: tool for tool in (*listed.tools, *hosted)}
     unknown = list(_unknown_names(scenario, offered))
     # With a source of tools down, a forbidden tool could not be tried, and its check would pass.
