@@ -88,8 +88,12 @@ class Planner:
 
     async def _memory(self, tenant: str, plan: Plan, state: SessionState) -> str:
         """A session keeps the snapshot that it began with, so that its prompt stays cached."""
-        earlier, current = state.last_run, await self._services.memories.snapshot(tenant, plan.user_key)
-        plan.memory = earlier.plan.memory if earlier is not None and earlier.plan.HasField("memory") else current
+        earlier, memories = state.last_run, self._services.memories
+        if earlier is not None and earlier.plan.HasField("memory"):
+            await memories.graduate(tenant, plan.user_key)
+            plan.memory = earlier.plan.memory
+        else:
+            plan.memory = await memories.snapshot(tenant, plan.user_key)
         return plan.memory
 
     def _add_context(self, plan: Plan, settings: AgentSettings, memory: str, text: str, authored: str) -> None:

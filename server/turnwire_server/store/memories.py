@@ -85,9 +85,13 @@ class Memories:
         return [content for (content,) in await self._database.query(sql, tenant, user_key)]
 
     async def snapshot(self, tenant: str, user_key: str) -> str:
-        """Graduate the preferences that have enough votes and room, then render the memory."""
+        await self.graduate(tenant, user_key)
+        return render(await self.read(tenant, user_key))
 
-        async def graduate(connection: Connection) -> None:
+    async def graduate(self, tenant: str, user_key: str) -> None:
+        """Make entries of the preferences that have enough votes and room."""
+
+        async def work(connection: Connection) -> None:
             await _lock(connection, tenant, user_key)
             for name, content in await connection.execute(_RIPE, tenant, user_key):
                 if await _put_if_room(connection, tenant, user_key, name, content):
@@ -95,8 +99,7 @@ class Memories:
                     await connection.execute(sql, tenant, user_key, name)
 
         if await self._database.query(_RIPE, tenant, user_key):
-            await self._database.transact(graduate)
-        return render(await self.read(tenant, user_key))
+            await self._database.transact(work)
 
 
 def render(entries: Mapping[str, str]) -> str:
