@@ -117,5 +117,5 @@ def test_which_skills_claim_a_tool():
 
 def test_only_the_longest_instructions_are_cut_to_fit():
     skills = skills_of(long={"body": "x" * 4000}, short={"body": "y" * 40}, middle={"body": "z" * 160})
-    fitted = instructions(list(skills.values()), 100)
+    fitted = instructions(tuple(skills.values()), 100)
     assert fitted == {"short": "y" * 40, "middle": "z" * 160, "long": "x" * 196 + "…"}

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
 
@@ -129,8 +130,9 @@ def claiming(skills: Mapping[str, Skill], tool: str) -> list[str]:
     return [name for name, skill in skills.items() if any(fnmatchcase(tool, claim) for claim in skill.tools)]
 
 
-def instructions(active: Sequence[Skill], tokens: int) -> dict[str, str]:
-    """By name. Where they do not all fit in `tokens`, the longest are cut."""
+@lru_cache(maxsize=64)
+def instructions(active: tuple[Skill, ...], tokens: int) -> Mapping[str, str]:
+    """By name. Where they do not all fit in `tokens`, the longest are cut. Every step asks, and counting is slow."""
     fitted: dict[str, str] = {}
     for skill in sorted(active, key=lambda skill: estimate_text(skill.body)):
         fitted[skill.name] = clip(skill.body, tokens // (len(active) - len(fitted)))

@@ -51,7 +51,7 @@ class Window:
     def update_note(self, tx: Transaction) -> None:
         """What changes between steps is appended, so that all before it stays cached."""
         state = tx.state
-        active = [self._skills[name] for name in state.skills if name in self._skills]
+        active = tuple(self._skills[name] for name in state.skills if name in self._skills)
         fitted = skills.instructions(active, self.models.model.context_window // 2)
         note = prompt.dynamic_note(fitted, self._plan.signals, state.guarded_tools)
         if note != state.context_note and (note or state.context_note != _NOTHING):
