@@ -101,10 +101,11 @@ def _variable(run: Run, name: str) -> Any:
         return None
     if (result := run.step_results[name]) is None:
         return {"status": "skipped", "text": "", "truncated": False}
-    fields = {"status": STATUS_FIELDS[result.status], "text": _text(result), "truncated": result.truncated}
-    for field, text in (("json", _text(result)), ("details", result.details_json)):
+    text = _text(result)
+    fields = {"status": STATUS_FIELDS[result.status], "text": text, "truncated": result.truncated}
+    for field, source in (("json", text), ("details", result.details_json)):
         with suppress(ValueError):
-            fields[field] = from_json(text)
+            fields[field] = from_json(source)
     return fields
 
 
