@@ -215,3 +215,11 @@ async def test_the_summary_says_how_it_is_to_be_read():
     compacted = await shorten(chatty())
     preamble = compacted.summary.partition("Goal: audit.")[0]
     assert all(words in preamble for words in ("for reference", "newest user message", "tools"))
+
+
+async def test_the_summariser_is_told_its_task_after_the_conversation():
+    summarise = Summariser()
+    await shorten(chatty(), summarise, summariser_window=2000)
+    [request] = summarise.requests
+    assert request.rpartition("\n")[2].startswith("The conversation ends here. Write its summary")
+    assert estimate_text(request) <= 2000 * 3 // 5
