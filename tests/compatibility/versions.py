@@ -1,0 +1,53 @@
+"""Runs programs and servers with one version of Turnwire: the released one, or today's."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+RELEASED_COMMIT = "17e27328a502fdae5d53491bcf80e2e0719f8d74"
+HERE = Path(__file__).parent
+UV = (sys.executable, "-m", "uv")
+
+
+def run(*command, cwd):
+    """Runs a command that must succeed, and returns its stdout."""
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Version:
+    """A Python environment that has Turnwire installed. Its programs run with `-I`, so they import no other copy."""
+
+    def __init__(self, python):
+        self.python = python
+
+    def run(self, program, *arguments):
+        """Runs a program of this folder, and returns its stdout."""
+        return run(self.python, "-I", HERE / program, *arguments, cwd=HERE)
+
+    @contextmanager
+    def serve(self, config, db):
+        """Runs `turnwire serve` and gives its address. On leaving, stops it as a redeploy would."""
+        flags = ["--config", config, "--db", db, "--listen", "127.0.0.1:0"]
+        command = [self.python, "-I", "-m", "turnwire_server", "serve", *map(os.fspath, flags)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                line = server.stdout.readline()
+                assert "listening on" in line, "the server did not start: see its stderr"
+                yield line.split()[-1]
+                server.terminate()
+                server.wait(60)
+            finally:
+                server.kill()
+
+
+def install_released(folder):
+    """Installs the released commit into `folder`, with the dependencies that it pinned."""
+    run("git", "archive", "--output", folder / "source.tar", RELEASED_COMMIT, cwd=HERE.parents[1])
+    run("tar", "--extract", "--file", "source.tar", cwd=folder)
+    run(*UV, "venv", "--python", sys.executable, "venv", cwd=folder)
+    run(*UV, "pip", "install", "--python", "venv", "--constraint", "constraints.txt", ".[fleet]", cwd=folder)
+    return Version(folder / "venv/bin/python")
