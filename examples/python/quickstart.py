@@ -1,6 +1,6 @@
 """An agent whose tool lives in this process. The server runs the loop, and calls back for the tool.
 
-python quickstart.py --model openai:gpt-5
+python quickstart.py --model PROVIDER:NAME
 """
 
 import argparse

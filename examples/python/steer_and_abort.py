@@ -1,6 +1,6 @@
 """Changes one run's course while its tool is running, and stops another in mid-sentence.
 
-python steer_and_abort.py --model openai:gpt-5
+python steer_and_abort.py --model PROVIDER:NAME
 """
 
 import argparse

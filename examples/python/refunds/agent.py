@@ -1,6 +1,6 @@
 """A refund agent. Each payment waits until someone approves it, from any process and after any restart.
 
-python agent.py --model openai:gpt-5
+python agent.py --model PROVIDER:NAME
 """
 
 import argparse
