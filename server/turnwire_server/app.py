@@ -11,21 +11,17 @@ from typing import NoReturn, Self
 from pydantic import SecretStr
 
 from turnwire import v1 as pb
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import ALL_SCOPES, DEFAULT_TENANT
+from turnwire_server.admission.planning import Planner
+from turnwire_server.admission.sub_agents import Delegation
+from turnwire_server.admission.tool_resolution import Binder
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
-from turnwire_server.control import workflow_plans
-from turnwire_server.control.admission import Admission
-from turnwire_server.control.attempts import Attempts, Workers
-from turnwire_server.control.binding import Binder
-from turnwire_server.control.caller import ALL_SCOPES, DEFAULT_TENANT
-from turnwire_server.control.delegation import Delegation
-from turnwire_server.control.planning import Planner
-from turnwire_server.control.reactions import Reactions
-from turnwire_server.control.scheduler import LocalScheduler, Scheduler
-from turnwire_server.control.triggers import Triggers
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.loop.agent import AgentWorker
-from turnwire_server.loop.errands import CompactWorker, InvokeWorker
+from turnwire_server.loop.compact import CompactWorker
+from turnwire_server.loop.invoke import InvokeWorker
 from turnwire_server.loop.services import Services
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
@@ -36,6 +32,10 @@ from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
 from turnwire_server.rpc.workflow_service import WorkflowService
+from turnwire_server.scheduling.after_commit import Reactions
+from turnwire_server.scheduling.attempts import Attempts, Workers
+from turnwire_server.scheduling.local import LocalScheduler
+from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.settings import database_address
 from turnwire_server.store import runs, search
 from turnwire_server.store.journal import Journals
@@ -48,6 +48,8 @@ from turnwire_server.tools.builtins import BuiltinSource
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST, MCP, Source
+from turnwire_server.workflows import plans
+from turnwire_server.workflows.triggers import Triggers
 from turnwire_server.workflows.worker import WorkflowWorker
 
 WORKERS: Workers = {
@@ -126,7 +128,7 @@ class Server:
         metered = {name for name, policy in config.tenants.items() if policy.max_daily_usd is not None}
         journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
         hosts, memories = Hosts(journals, timeouts, writes), Memories(database)
-        delegation = Delegation(journals, lambda delivery: workflow_plans.for_child(planner, delivery))
+        delegation = Delegation(journals, lambda delivery: plans.for_child(planner, delivery))
         builtins = BuiltinSource(memories, partial(search.search, database))
         sources: dict[str, Source] = {HOST: hosts, MCP: mcp, BUILTIN: builtins, DELEGATE: delegation}
         services = Services(
@@ -144,7 +146,7 @@ class Server:
         )
         attempts = Attempts(journals, services, WORKERS, config.retries)
         planner: Planner = Planner(config, Binder(database, hosts, mcp, config.mcp_servers), database, services)
-        admission = Admission(journals, planner, attempts)
+        admission = Admission(journals, planner, attempts.count)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
             config.temporal.scheduler(journals, attempts, triggers)

@@ -7,16 +7,18 @@ from typing import Self
 from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from turnwire_server.admission import agents
+from turnwire_server.admission.settings import Policies
 from turnwire_server.context.compaction import CompactionSettings
-from turnwire_server.control import agents, workflow_files
-from turnwire_server.control.settings import Policies
-from turnwire_server.control.temporal.settings import TemporalSettings
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.rpc.auth import PrincipalSettings, TlsSettings
+from turnwire_server.scheduling.settings import Retries
+from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.settings import FilePath, from_environment, read_text, validate
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
+from turnwire_server.workflows import files as workflow_files
 
 DEFAULT_FILE = Path("turnwire.toml")
 
@@ -32,6 +34,7 @@ class Config(Policies):
     principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
     tls: TlsSettings | None = None
     temporal: TemporalSettings | None = None
+    retries: Retries = Retries()
     timeouts: Timeouts = Timeouts()
     compaction: CompactionSettings = CompactionSettings()
 

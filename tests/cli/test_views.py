@@ -3,7 +3,7 @@
 import pytest
 
 from turnwire import v1 as pb
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.terminal import safe
 from turnwire_server.cli.views import LiveView
 
@@ -33,5 +33,5 @@ def test_the_logged_reply_settles_what_was_streamed(previews, shown, capsys):
 
 def test_a_tools_text_cannot_forge_or_reorder_a_line_of_an_approval():
     request = pb.Approval(tool_name="pay", arguments_json='{"to": "\u202ebob"}', preview="x\r\n  arguments  {}")
-    lines = safe(wording.approval(request)).splitlines()
+    lines = safe(formatting.approval(request)).splitlines()
     assert [line for line in lines if line.startswith("  arguments")] == ['  arguments  {"to": "\\u202ebob"}']

@@ -7,7 +7,7 @@ from tests.support.events import of, replay, results, statuses, until
 from turnwire import Client, Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply, Usage
-from turnwire_server.loop.batch import Batch
+from turnwire_server.loop.calls.ordering import Batch
 
 
 def family(child, parent=None):

@@ -16,7 +16,8 @@ from tests.support.servers import Service, write_config
 from turnwire import Tier, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Usage
-from turnwire_server.store.journal import Attempt, Journal
+from turnwire_server.store.attempt import Attempt
+from turnwire_server.store.journal import Journal
 from turnwire_server.store.log import Log
 
 STEPS = [

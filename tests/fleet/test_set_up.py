@@ -29,7 +29,7 @@ async def test_a_bad_section_names_its_cause(serve, section, cause):
 
 
 async def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "turnwire_server.store.postgres", raising=False)
+    monkeypatch.delitem(sys.modules, "turnwire_server.store.databases.postgres", raising=False)
     monkeypatch.setitem(sys.modules, "asyncpg", None)
     with pytest.raises(ConfigError, match="needs asyncpg; install Turnwire with its extra, `fleet`"):
         await open_database(f"postgresql://127.0.0.1:{fleet.free_port()}/none")

@@ -13,7 +13,7 @@ import pytest
 
 from tests.models.harness import Heard, catalog, question
 from turnwire import v1 as pb
-from turnwire_server.models import claude_cli
+from turnwire_server.models.adapters import claude_cli
 from turnwire_server.models.interface import ModelError, ModelRequest, ToolSpec, Turn
 
 PRELUDE = """

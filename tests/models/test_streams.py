@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.models.harness import Heard, delta, read, sse
 from turnwire import v1 as pb
-from turnwire_server.models.failures import classify_response
+from turnwire_server.models.errors import classify_response
 from turnwire_server.models.interface import ModelError
 
 HUGE = 2**70 + 1

@@ -6,8 +6,8 @@ import pytest
 from tests.models.harness import Heard, catalog, result
 from turnwire import testing
 from turnwire import v1 as pb
+from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, ToolSpec, Turn
-from turnwire_server.models.text_protocol import complete_with_text_tools
 
 TOOLS = (ToolSpec("look", "Looks a key up.", '{"type":"object"}'),)
 QUESTION = ModelRequest(["Be brief.", "Today is Friday."], [Turn("user", [pb.Block(text="hello")])], TOOLS)

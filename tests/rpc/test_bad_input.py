@@ -10,7 +10,7 @@ from tests.support.gating import blocks, refused
 from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
-from turnwire_server.rpc import binding
+from turnwire_server.rpc import handlers
 
 MIB = 1 << 20
 INVALID, MISSING, LIMIT = "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"
@@ -237,7 +237,7 @@ async def test_patterns_that_would_backtrack_for_ever_are_matched_at_once(servic
 
 
 async def test_the_limits_that_are_too_high_to_reach_in_a_test(service, monkeypatch):
-    monkeypatch.setattr("turnwire_server.control.commands.MAX_QUEUED_BYTES", MIB)
+    monkeypatch.setattr("turnwire_server.admission.commands.MAX_QUEUED_BYTES", MIB)
     with refused(LIMIT, "1 MiB"):
         await service.bystander.follow_up("a" * MIB)
     monkeypatch.setattr("turnwire_server.rpc.host_stream.MAX_TOOLSETS", 1)
@@ -247,6 +247,6 @@ async def test_the_limits_that_are_too_high_to_reach_in_a_test(service, monkeypa
 
 @pytest.mark.parametrize("service_name, rpc", [("agent", "Run"), ("tool", "Host")])
 async def test_a_stream_that_never_speaks(service, monkeypatch, service_name, rpc):
-    monkeypatch.setattr(binding, "FIRST_FRAME_SECONDS", 0.01)
+    monkeypatch.setattr(handlers, "FIRST_FRAME_SECONDS", 0.01)
     with refused("DEADLINE_EXCEEDED", "no first frame"):
         await getattr(getattr(service.client.stubs, service_name), rpc)().read()

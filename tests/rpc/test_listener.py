@@ -146,7 +146,7 @@ async def test_health_follows_the_database(serve, monkeypatch):
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         seen = [await watch.read()]
         with monkeypatch.context() as patch:
-            patch.setattr("turnwire_server.store.sqlite.SqliteDatabase.query", unavailable)
+            patch.setattr("turnwire_server.store.databases.sqlite.SqliteDatabase.query", unavailable)
             seen.append(await watch.read())
         seen.append(await watch.read())
     assert [each.ServingStatus.Name(each.status) for each in seen] == ["SERVING", "NOT_SERVING", "SERVING"]

@@ -8,7 +8,7 @@ from tests.support.gating import Till, blocks, pays
 from turnwire import Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
-from turnwire_server.store.sqlite import SqliteDatabase
+from turnwire_server.store.databases.sqlite import SqliteDatabase
 
 MIB = 1 << 20
 ROOMY = 'scan_input = "off"\n[models."scripted:m"]\ncontext_window = 100_000_000'

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.terminal import note, show, show_json
@@ -31,7 +31,7 @@ async def list_approvals(
         for approval in pending:
             show_json(approval)
     elif pending:
-        show("\n\n".join(f"{wording.approval(each)}\n  {'run':<10} {each.run_id}" for each in pending))
+        show("\n\n".join(f"{formatting.approval(each)}\n  {'run':<10} {each.run_id}" for each in pending))
     else:
         note("Nothing waits for approval.")
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 
@@ -21,7 +21,7 @@ async def audit(
         await show_list(
             client.list_audit(run or ""),
             {
-                "TIME": lambda entry: wording.when(entry.time),
+                "TIME": lambda entry: formatting.when(entry.time),
                 "DECISION": lambda entry: entry.decision,
                 "BY": lambda entry: entry.decided_by,
                 "TOOL": lambda entry: entry.tool_name,

@@ -8,10 +8,10 @@ from dataclasses import replace
 from threading import Thread
 
 from turnwire import Client
+from turnwire_server.cli.agent_flags import DEFAULT_AGENT, AgentFlags
 from turnwire_server.cli.connecting import EMBEDDED, Target
 from turnwire_server.cli.following import Follower
 from turnwire_server.cli.run import MAX_INPUT_BYTES, decoded
-from turnwire_server.cli.starting import DEFAULT_AGENT, AgentFlags
 from turnwire_server.cli.terminal import Exit, note
 from turnwire_server.cli.views import view_for_stdout
 

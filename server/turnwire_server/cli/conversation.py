@@ -12,8 +12,8 @@ from prompt_toolkit.utils import get_cwidth
 
 from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
+from turnwire_server.cli.agent_flags import AgentFlags
 from turnwire_server.cli.following import abandon, abort, decision, events_of, on_stop_signals, question
-from turnwire_server.cli.starting import AgentFlags
 from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
 

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from turnwire import Client, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Request, ScriptedModel
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import embedded, load
 from turnwire_server.cli.terminal import Exit, Style, show
 from turnwire_server.cli.views import LiveView
@@ -110,9 +110,9 @@ class _OnStdout(LiveView):
 
     def end(self, receipt: pb.Receipt) -> None:
         self.tell("\nReceipt", "bold")
-        outcome, style = wording.outcome(receipt)
+        outcome, style = formatting.outcome(receipt)
         show(f"  {outcome}", style)
-        show(f"  {wording.spending(receipt)}")
+        show(f"  {formatting.spending(receipt)}")
         show(f"  tools used: {', '.join(receipt.coverage.tools_invoked) or 'none'}")
 
 

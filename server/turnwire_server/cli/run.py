@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from turnwire import Image
+from turnwire_server.cli.agent_flags import DEFAULT_AGENT, AgentFlags
 from turnwire_server.cli.connecting import EMBEDDED, Target
 from turnwire_server.cli.following import follow
-from turnwire_server.cli.starting import DEFAULT_AGENT, AgentFlags
 from turnwire_server.cli.terminal import Exit
 from turnwire_server.errors import ConfigError
 

@@ -6,7 +6,7 @@ from cyclopts import App, Parameter
 
 from turnwire import TurnwireError
 from turnwire import v1 as pb
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, McpConfig, Target, connect
 from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
@@ -41,7 +41,7 @@ async def list_runs(
             client.list_runs(session or "", state=wanted),
             {
                 "RUN": lambda run: run.run_id,
-                "BEGAN": lambda run: wording.when(run.create_time),
+                "BEGAN": lambda run: formatting.when(run.create_time),
                 "STATE": _standing,
                 "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
             },
@@ -53,9 +53,9 @@ async def list_runs(
 
 def _standing(run: pb.RunInfo) -> str:
     if run.state != pb.RUN_STATE_ENDED:
-        return wording.word(pb.RunState, run.state)
+        return formatting.word(pb.RunState, run.state)
     closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
-    return wording.word(pb.StopReason, run.receipt.stop_reason) + (", closed" if closed else "")
+    return formatting.word(pb.StopReason, run.receipt.stop_reason) + (", closed" if closed else "")
 
 
 @app.command(name="show")
@@ -83,11 +83,11 @@ def _show_heading(run: pb.RunInfo) -> None:
         "run": run.run_id,
         "session": run.session_id,
         "state": _standing(run),
-        "what": " ".join(filter(None, (wording.word(pb.RunKind, run.kind), run.name, run.model))),
-        "began": f"{wording.when(run.create_time)}, by {run.principal} ({wording.word(pb.RunSource, run.source)})",
+        "what": " ".join(filter(None, (formatting.word(pb.RunKind, run.kind), run.name, run.model))),
+        "began": f"{formatting.when(run.create_time)}, by {run.principal} ({formatting.word(pb.RunSource, run.source)})",
         "parent": run.parent_run_id,
         "retry of": run.retry_of_run_id,
-        "receipt": wording.spending(run.receipt) if run.HasField("receipt") else "",
+        "receipt": formatting.spending(run.receipt) if run.HasField("receipt") else "",
     }
     for label, value in facts.items():
         if value:
@@ -95,7 +95,7 @@ def _show_heading(run: pb.RunInfo) -> None:
     show()
 
 
-def _timeline_entry(event: pb.Event) -> wording.Line | None:
+def _timeline_entry(event: pb.Event) -> formatting.Line | None:
     match event.WhichOneof("kind"):
         case "attempt_started":
             return f"attempt {event.attempt_started.attempt}", "dim"
@@ -103,20 +103,20 @@ def _timeline_entry(event: pb.Event) -> wording.Line | None:
             return f"step {event.step_ended.number} ended", "dim"
         case "model_call_ended":
             call = event.model_call_ended
-            how = wording.failure(call.error) if call.HasField("error") else wording.word(pb.ModelStop, call.stop)
-            return f"model call {call.model_call}, {wording.duration(call.latency_ms)}: {how}", "dim"
+            how = formatting.failure(call.error) if call.HasField("error") else formatting.word(pb.ModelStop, call.stop)
+            return f"model call {call.model_call}, {formatting.duration(call.latency_ms)}: {how}", "dim"
         case "message_added":
             message = event.message_added
-            said = wording.content(block for block in message.content if not block.HasField("tool_call"))
-            return (one_line(f"{wording.word(pb.Role, message.role)}: {said}"), "plain") if said else None
+            said = formatting.content(block for block in message.content if not block.HasField("tool_call"))
+            return (one_line(f"{formatting.word(pb.Role, message.role)}: {said}"), "plain") if said else None
         case "tool_dispatched" if event.tool_dispatched.delivery > 1:
             return f"call {event.tool_dispatched.call_id} was sent again", "yellow"
         case "approval_requested":
             approval = event.approval_requested
             return one_line(f"{approval.tool_name} needs approval: {approval.approval_id}"), "yellow"
         case "run_ended":
-            return wording.outcome(event.run_ended.receipt)
-    return wording.activity(event)
+            return formatting.outcome(event.run_ended.receipt)
+    return formatting.activity(event)
 
 
 @app.command
@@ -159,4 +159,4 @@ async def abort(run: str, /, *, reason: str | None = None, target: Target = EMBE
                 raise
             show(f"aborting {run}; waiting for its end needs the scope read")
             return
-    show(f"{wording.outcome(result.receipt)[0]} {run}")
+    show(f"{formatting.outcome(result.receipt)[0]} {run}")

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter, validators
 
 from turnwire import v1 as pb
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
@@ -25,7 +25,7 @@ async def list_sessions(
             client.list_sessions(user_key=user_key),
             {
                 "SESSION": lambda session: session.session_id,
-                "BEGAN": lambda session: wording.when(session.create_time),
+                "BEGAN": lambda session: formatting.when(session.create_time),
                 "TITLE": lambda session: session.title,
             },
             json=json,
@@ -43,8 +43,8 @@ async def show_session(session: str, /, *, json: Json = False, target: Target = 
                 show_json(message)
                 continue
             detail = message.model or message.label
-            show(one_line(wording.word(pb.Role, message.role) + (f" ({detail})" if detail else "")), "bold")
-            show("  " + wording.content(message.content).replace("\n", "\n  "))
+            show(one_line(formatting.word(pb.Role, message.role) + (f" ({detail})" if detail else "")), "bold")
+            show("  " + formatting.content(message.content).replace("\n", "\n  "))
 
 
 @app.command
@@ -96,9 +96,9 @@ async def compact(session: str, /, *, model: str | None = None, target: Target =
     async with connect(target) as client:
         done = await (client.compact_session(session, model=model) if model else client.compact_session(session))
     if done.receipt.stop_reason != pb.STOP_REASON_COMPLETED:
-        note(*wording.outcome(done.receipt))
+        note(*formatting.outcome(done.receipt))
         return Exit.FAILED
-    show(wording.compaction(done.compacted) if done.HasField("compacted") else "there was nothing to shorten")
+    show(formatting.compaction(done.compacted) if done.HasField("compacted") else "there was nothing to shorten")
     return Exit.OK
 
 

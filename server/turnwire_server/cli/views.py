@@ -4,7 +4,7 @@ import sys
 
 from turnwire import text_of
 from turnwire import v1 as pb
-from turnwire_server.cli import wording
+from turnwire_server.cli import formatting
 from turnwire_server.cli.terminal import Style, note, show, show_json
 
 
@@ -14,22 +14,22 @@ class View:
     def show(self, event: pb.Event) -> None:
         match event.WhichOneof("kind"):
             case "approval_requested":
-                self.tell(wording.approval(event.approval_requested), "yellow")
+                self.tell(formatting.approval(event.approval_requested), "yellow")
             case "run_ended":
                 self.end(event.run_ended.receipt)
-            case _ if line := wording.activity(event):
+            case _ if line := formatting.activity(event):
                 self.tell(*line)
 
     def tell(self, text: str, style: Style = "dim") -> None:
         note(text, style)
 
     def end(self, receipt: pb.Receipt) -> None:
-        outcome, style = wording.outcome(receipt)
+        outcome, style = formatting.outcome(receipt)
         if receipt.HasField("error"):
             self.tell(outcome, style)
-            self.tell(wording.spending(receipt))
+            self.tell(formatting.spending(receipt))
         else:
-            self.tell(f"{outcome} · {wording.spending(receipt)}", "dim" if style == "green" else style)
+            self.tell(f"{outcome} · {formatting.spending(receipt)}", "dim" if style == "green" else style)
 
 
 class LiveView(View):

@@ -38,7 +38,7 @@ def check(*paths: Path, config: Path | None = None, mcp_config: McpConfig = None
         paths: Files or folders. The default is those that the config names.
         config: The config. The default is turnwire.toml, if it is here.
     """
-    from turnwire_server.control.triggers import describe
+    from turnwire_server.workflows.triggers import describe
 
     loaded = load(config, mcp_config)
     workflows = loaded.model_copy(update={"workflows": paths or loaded.workflows}).load_workflows()

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from turnwire_server.control.settings import BuiltinName
+from turnwire_server.admission.settings import BuiltinName
 from turnwire_server.errors import ConfigError
 from turnwire_server.settings import Settings, read_text, validate
 from turnwire_server.tools import schemas

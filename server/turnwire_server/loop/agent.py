@@ -4,18 +4,18 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.context.review import review
-from turnwire_server.loop import guards, replies
-from turnwire_server.loop.batch import Action
-from turnwire_server.loop.execution import for_hosts
+from turnwire_server.loop import replies, stop_rules
+from turnwire_server.loop.calls.execution import for_hosts
+from turnwire_server.loop.calls.ordering import Action
+from turnwire_server.loop.request_builder import Window
 from turnwire_server.loop.services import Services
-from turnwire_server.loop.window import Window
 from turnwire_server.loop.worker import Worker
-from turnwire_server.models.chain import Route
+from turnwire_server.models.fallback import Route
 from turnwire_server.models.interface import ModelError
 from turnwire_server.session.changes import Ending, apply_input, start_step
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.journal import Attempt
+from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.hooks import ToolHooks
 from turnwire_server.tools.registry import Registry
 
@@ -34,12 +34,12 @@ class AgentWorker(Worker):
         run, state = tx.run, tx.state
         if state.late_results:
             return self._report_late_results
-        if run.fell_silent and not state.steered() and (nudge := guards.after_silence(state, run)):
+        if run.fell_silent and not state.steered() and (nudge := stop_rules.after_silence(state, run)):
             tx.note(*nudge)
         model_is_done = run.fell_silent or not state.awaits_model
         if model_is_done and not state.inputs:
-            verdict = guards.when_done(run)
-            if isinstance(verdict, guards.Nudge):
+            verdict = stop_rules.when_done(run)
+            if isinstance(verdict, stop_rules.Nudge):
                 tx.note(*verdict)
             elif self._review_due and verdict.reason == pb.STOP_REASON_COMPLETED:
                 return self._review
@@ -47,7 +47,7 @@ class AgentWorker(Worker):
                 return verdict
         if run.pausing:
             return Ending(pb.STOP_REASON_PAUSED)
-        if ending := guards.must_stop(run, tx.now):
+        if ending := stop_rules.must_stop(run, tx.now):
             return ending
         if self.attempt.draining:
             return None
@@ -61,8 +61,8 @@ class AgentWorker(Worker):
         self._window.update_note(tx)
         if run.open_step is None:
             start_step(tx)
-            if guards.on_last_step(run):
-                tx.note("step_limit", guards.FINAL_ANSWER)
+            if stop_rules.on_last_step(run):
+                tx.note("step_limit", stop_rules.FINAL_ANSWER)
         # A request that a hook may yet block is not logged until the hook has spoken.
         return partial(self._ask_model, None if self._window.is_hooked else self._window.models.announce(tx))
 

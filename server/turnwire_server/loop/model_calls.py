@@ -7,11 +7,11 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
-from turnwire_server.models.chain import Route
+from turnwire_server.models.fallback import Route
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.session.content import text_of
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.journal import Attempt
+from turnwire_server.store.attempt import Attempt
 
 
 @dataclass(slots=True)

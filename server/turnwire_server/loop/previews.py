@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from turnwire import v1 as pb
-from turnwire_server.store.feeds import Feeds, Parcel
-from turnwire_server.store.journal import Attempt
+from turnwire_server.store.attempt import Attempt
+from turnwire_server.store.live.feeds import Feeds, Parcel
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
-from turnwire_server.loop import guards
+from turnwire_server.loop import stop_rules
 from turnwire_server.loop.model_calls import Answered
 from turnwire_server.models import harmony
 from turnwire_server.models.interface import Reply
@@ -58,13 +58,13 @@ def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.L
         tx.add(pb.Event(message_added=message))
     # A leak often runs on to the output limit, and that end of the reply is gone.
     stop = pb.MODEL_STOP_END if leak and reply.stop == pb.MODEL_STOP_LENGTH else reply.stop
-    if ending := guards.cut_off(run, stop) or (None if tx.state.steered() else guards.repeated_call(run)):
+    if ending := stop_rules.cut_off(run, stop) or (None if tx.state.steered() else stop_rules.repeated_call(run)):
         return ending
     if not run.calls:
         end_step(tx)
         if leak is not None:
             tx.note("resume", RESUME)
-        elif reply.reminder and run.reminders["format"] >= guards.MAX_REMINDERS:
+        elif reply.reminder and run.reminders["format"] >= stop_rules.MAX_REMINDERS:
             return failed(pb.STOP_REASON_MODEL_ERROR, "the model kept breaking the format of its calls")
         elif reply.reminder:
             tx.note("format", reply.reminder)

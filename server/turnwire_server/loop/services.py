@@ -7,7 +7,7 @@ from turnwire_server.clock import Clock
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
-from turnwire_server.store.feeds import Feeds
+from turnwire_server.store.live.feeds import Feeds
 from turnwire_server.store.memories import Memories
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.hosts import Hosts

@@ -5,11 +5,11 @@ A worker keeps nothing that the log cannot rebuild. A new attempt simply decides
 
 from abc import ABC, abstractmethod
 
-from turnwire_server.loop.batch import Action, Batch
+from turnwire_server.loop.calls.ordering import Action, Batch
 from turnwire_server.loop.services import Services
 from turnwire_server.session.changes import ABORTED, Ending, end_run
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.journal import Attempt
+from turnwire_server.store.attempt import Attempt
 
 
 class Worker(ABC):

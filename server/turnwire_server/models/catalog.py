@@ -14,12 +14,12 @@ from grpc import StatusCode
 
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, Refused, invalid, not_found
-from turnwire_server.models.chain import Chain
+from turnwire_server.models.adapters.transport import Connections
+from turnwire_server.models.fallback import Chain
 from turnwire_server.models.interface import ModelError
 from turnwire_server.models.model import Model, Provider
 from turnwire_server.models.prices import look_up, may_be_listed
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
-from turnwire_server.models.transport import Connections
 from turnwire_server.settings import validate
 
 PRESETS: dict[str, dict[str, Any]] = tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from turnwire import v1 as pb
-from turnwire_server.models.json_members import members
+from turnwire_server.models.adapters.json_members import members
 
 TEMPERATURE_STEP = 0.05
 MAX_USES = 2

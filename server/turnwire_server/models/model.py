@@ -13,17 +13,17 @@ import httpx
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
-from turnwire_server.models import claude_cli
-from turnwire_server.models.anthropic import Messages
-from turnwire_server.models.chat_completions import ChatCompletions
+from turnwire_server.models.adapters import claude_cli
+from turnwire_server.models.adapters.anthropic import Messages
+from turnwire_server.models.adapters.base import Adapter
+from turnwire_server.models.adapters.chat_completions import ChatCompletions
+from turnwire_server.models.adapters.responses import Responses
+from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
+from turnwire_server.models.adapters.transport import Connections, Endpoint
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
-from turnwire_server.models.pool import Key, Pool
+from turnwire_server.models.key_pool import Key, Pool
 from turnwire_server.models.prices import Prices, look_up
-from turnwire_server.models.responses import Responses
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
-from turnwire_server.models.spelling import Adapter
-from turnwire_server.models.text_protocol import complete_with_text_tools
-from turnwire_server.models.transport import Connections, Endpoint
 
 DEFAULT_CONTEXT_WINDOW = 128_000
 MAX_MESSAGE_CHARACTERS = 800

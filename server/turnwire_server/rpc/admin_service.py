@@ -1,10 +1,11 @@
 from turnwire import v1 as pb
-from turnwire_server.control import checks, errands
-from turnwire_server.control.admission import Admission
-from turnwire_server.control.caller import Caller
+from turnwire_server.admission import validation
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
 from turnwire_server.models.catalog import Models
-from turnwire_server.rpc.binding import needs
+from turnwire_server.rpc.handlers import needs
+from turnwire_server.scheduling import dead_letters
 from turnwire_server.store import limits
 
 
@@ -14,17 +15,17 @@ class AdminService:
 
     @needs("admin")
     async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:
-        return pb.RetryRunResponse(ack=await errands.retry(self._admission, self._models, caller, request))
+        return pb.RetryRunResponse(ack=await dead_letters.retry(self._admission, self._models, caller, request))
 
     @needs("admin")
     async def DismissRun(self, caller: Caller, request: pb.DismissRunRequest) -> pb.DismissRunResponse:
-        await errands.dismiss(self._admission, caller, request.run_id)
+        await dead_letters.dismiss(self._admission, caller, request.run_id)
         return pb.DismissRunResponse()
 
     @needs("admin")
     async def SetKillSwitch(self, caller: Caller, request: pb.SetKillSwitchRequest) -> pb.SetKillSwitchResponse:
-        checks.remark(request.kill_switch.reason, "kill_switch.reason")
-        if not checks.label(request.kill_switch.tool_pattern, "kill_switch.tool_pattern"):
+        validation.remark(request.kill_switch.reason, "kill_switch.reason")
+        if not validation.label(request.kill_switch.tool_pattern, "kill_switch.tool_pattern"):
             raise invalid("kill_switch.tool_pattern", 'name the tools, or "*" for all')
         journals = self._journals
         await limits.set_switch(journals.database, caller.tenant, request, caller.principal, journals.clock.now())

@@ -1,14 +1,14 @@
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.control import checks
-from turnwire_server.control.admission import Admission
-from turnwire_server.control.caller import Caller
+from turnwire_server.admission import validation
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
+from turnwire_server.rpc.abort_on_disconnect import Keeper
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import first_frame, needs
-from turnwire_server.rpc.following import Follower, read_from, readable_run, waits_again
-from turnwire_server.rpc.keeper import Keeper
+from turnwire_server.rpc.handlers import first_frame, needs
+from turnwire_server.rpc.run_follower import Follower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import SessionKey
@@ -27,7 +27,7 @@ class AgentService:
         if kind not in ("start", "attach"):
             raise invalid("frame", "the first frame must be start or attach")
         on_disconnect = getattr(first, kind).on_disconnect
-        checks.known(pb.OnDisconnect, on_disconnect, "on_disconnect")
+        validation.known(pb.OnDisconnect, on_disconnect, "on_disconnect")
         keeper = Keeper(self._admission, caller, self._tasks) if on_disconnect == pb.ON_DISCONNECT_ABORT else None
         if kind == "start" or keeper:
             caller.require("run")

@@ -9,7 +9,7 @@ from typing import Any, Self
 import grpc
 from pydantic import model_validator
 
-from turnwire_server.control.caller import DEFAULT_TENANT, Caller, Scope
+from turnwire_server.admission.caller import DEFAULT_TENANT, Caller, Scope
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.settings import FilePath, Secret, Settings
 

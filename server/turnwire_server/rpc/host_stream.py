@@ -7,17 +7,17 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from turnwire import v1 as pb
-from turnwire_server.control import checks
-from turnwire_server.control.caller import Caller
-from turnwire_server.control.settings import TenantPolicy
+from turnwire_server.admission import validation
+from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.settings import TenantPolicy
 from turnwire_server.errors import invalid, over_limit, shutting_down
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import FAULTS, as_refused, first_frame, parse, refusal_of
+from turnwire_server.rpc.handlers import FAULTS, as_refused, first_frame, parse, refusal_of
 from turnwire_server.store import toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.hosts.link import Link
+from turnwire_server.tools.hosts.connection import Link
 
 MAX_TOOLSETS = 10_000
 
@@ -28,7 +28,7 @@ class HostStream:
 
     async def serve(self, context: Context) -> None:
         first = await first_frame(context, pb.HostRequest)
-        if not checks.label(first.hello.instance_id, "hello.instance_id"):
+        if not validation.label(first.hello.instance_id, "hello.instance_id"):
             raise invalid("frame", "the first frame must be hello, with an instance_id")
         link = Link(self._caller.tenant, self._caller.principal, first.hello)
         self._hosts.connect(link)
@@ -56,7 +56,7 @@ class HostStream:
     async def _take(self, link: Link, request: pb.HostRequest) -> None:
         for result in request.results:
             with _refusing(link):
-                checks.label(result.token, "results.token")
+                validation.label(result.token, "results.token")
                 await self._hosts.returned(link, result)
         match request.WhichOneof("frame"):
             case "progress":

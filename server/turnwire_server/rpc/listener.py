@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from turnwire_server.errors import ConfigError
 from turnwire_server.rpc.auth import Authenticator, TlsSettings
-from turnwire_server.rpc.binding import serve
+from turnwire_server.rpc.handlers import serve
 
 MAX_REQUEST_BYTES = 32 << 20
 OPTIONS = (

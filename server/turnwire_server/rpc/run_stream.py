@@ -6,12 +6,12 @@ from contextlib import suppress
 import grpc
 
 from turnwire import v1 as pb
-from turnwire_server.control.admission import Admission
-from turnwire_server.control.caller import Caller
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import FAULTS, as_refused, parse, refusal_of
-from turnwire_server.rpc.following import Follower
+from turnwire_server.rpc.handlers import FAULTS, as_refused, parse, refusal_of
+from turnwire_server.rpc.run_follower import Follower
 
 MAX_UNSENT_ACKS = 256
 

@@ -1,12 +1,12 @@
 from turnwire import v1 as pb
-from turnwire_server.control import errands, forks
-from turnwire_server.control.admission import Admission
-from turnwire_server.control.caller import Caller
+from turnwire_server.admission import forks, invoke_and_compact
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import conflict, not_found
 from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import needs
-from turnwire_server.rpc.following import Follower, readable_run
+from turnwire_server.rpc.handlers import needs
+from turnwire_server.rpc.run_follower import Follower, readable_run
 from turnwire_server.store import search, sessions
 from turnwire_server.store.log import SessionKey
 
@@ -51,7 +51,7 @@ class SessionService:
     @needs("run")
     async def CompactSession(self, caller: Caller, request: pb.CompactSessionRequest) -> pb.CompactSessionResponse:
         with Follower(self._journals, caller.tenant) as follower:
-            await follower.join(await errands.compact(self._admission, caller, request))
+            await follower.join(await invoke_and_compact.compact(self._admission, caller, request))
             settled = await follower.settle()
         return pb.CompactSessionResponse(
             compacted=settled.latest.compacted if settled.latest.HasField("compacted") else None,

@@ -1,11 +1,11 @@
 from turnwire import v1 as pb
-from turnwire_server.control import errands
-from turnwire_server.control.admission import Admission
-from turnwire_server.control.caller import Caller
+from turnwire_server.admission import invoke_and_compact
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
 from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.binding import needs
-from turnwire_server.rpc.following import Follower, waits_again
+from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.host_stream import HostStream
+from turnwire_server.rpc.run_follower import Follower, waits_again
 from turnwire_server.session.tiers import offered
 from turnwire_server.store import audit, runs
 from turnwire_server.tools.hosts import Hosts
@@ -31,7 +31,7 @@ class ToolService:
             if waits_again(request):
                 await follower.attach(caller, request.run_id)
             else:
-                await follower.join(await errands.invoke(self._admission, caller, request))
+                await follower.join(await invoke_and_compact.invoke(self._admission, caller, request))
             settled = await follower.settle()
         return pb.InvokeResponse(
             session_id=follower.ack.session_id,

@@ -1,7 +1,7 @@
 from turnwire import v1 as pb
-from turnwire_server.control.caller import Caller
-from turnwire_server.control.triggers import Triggers
-from turnwire_server.rpc.binding import needs
+from turnwire_server.admission.caller import Caller
+from turnwire_server.rpc.handlers import needs
+from turnwire_server.workflows.triggers import Triggers
 
 
 class WorkflowService:

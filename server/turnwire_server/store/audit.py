@@ -2,7 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page
 
 

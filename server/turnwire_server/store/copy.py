@@ -12,7 +12,7 @@ from turnwire_server.store.migrations import MIGRATIONS, migrate
 from turnwire_server.store.opening import connect_postgres
 
 if TYPE_CHECKING:
-    from turnwire_server.store.postgres import PostgresDatabase
+    from turnwire_server.store.databases.postgres import PostgresDatabase
 
 
 async def copy_store(path: Path, url: str) -> dict[str, int]:
@@ -47,7 +47,7 @@ def _check(source: sqlite3.Connection, path: Path) -> None:
 
 
 async def _copy(source: sqlite3.Connection, target: "PostgresDatabase") -> dict[str, int]:
-    from turnwire_server.store.postgres import storable
+    from turnwire_server.store.databases.postgres import storable
 
     tables = re.findall(r"CREATE TABLE (\w+)", " ".join(chain(*MIGRATIONS)))
     counts = {}

@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 from turnwire_server.clock import Clock
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.session.fold import fold
-from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
 from turnwire_server.store import sessions
-from turnwire_server.store.feeds import BUFFER_BYTES, Feeds, Parcel
 from turnwire_server.store.limits import Denied
+from turnwire_server.store.live.feeds import BUFFER_BYTES, Feeds, Parcel
 from turnwire_server.store.log import Log, Overtaken, SessionKey
 from turnwire_server.tasks import Tasks
 
@@ -101,65 +101,6 @@ class Journal:
     def notify(self) -> None:
         for listener in list(self.listeners):
             listener()
-
-
-class Attempt:
-    """A worker's hold on a run. Its writes are refused once any other attempt has started."""
-
-    def __init__(self, journal: Journal, run: Run) -> None:
-        self.journal = journal
-        self.tenant, self.session_id = journal.key
-        self.info, self.plan, self.fence = run.info, run.plan, run.fence
-        self.root_session_id = run.plan.root_session_id or self.session_id
-        self.draining = False
-        """The server is stopping, so nothing new should begin."""
-        self._staged: list[tuple[Change[object], Callable[[bool], None] | None]] = []
-
-    @property
-    def state(self) -> SessionState:
-        return self.journal.state
-
-    @property
-    def run(self) -> Run:
-        run = self.journal.state.run
-        if run is None or run.fence != self.fence:
-            raise Stale
-        return run
-
-    def stage(self, fact: Change[object], on_stored: Callable[[bool], None] | None = None) -> None:
-        """Have the next write record a fact first, so that it and what follows from it share one sync."""
-        self._staged.append((fact, on_stored))
-
-    async def write(self, change: Change[Decision | None]) -> Decision | None:
-        staged, self._staged = self._staged, []
-
-        def facts_first(tx: Transaction) -> Decision | None:
-            run = tx.run
-            for fact, _ in staged:
-                fact(tx)
-            return change(tx) if run.fence else None
-
-        stored = False
-        try:
-            decision = await self.journal.update(facts_first, self.fence)
-            stored = True
-            return decision
-        finally:
-            self._report(staged, stored)
-
-    def drain(self) -> None:
-        self.draining = True
-        self.journal.notify()
-
-    def abandon(self) -> None:
-        staged, self._staged = self._staged, []
-        self._report(staged, False)
-
-    @staticmethod
-    def _report(staged: list[tuple[Change[object], Callable[[bool], None] | None]], stored: bool) -> None:
-        for _, on_stored in staged:
-            if on_stored is not None:
-                on_stored(stored)
 
 
 class Journals:

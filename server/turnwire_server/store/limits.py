@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import over_limit
 from turnwire_server.session.transaction import Clearance, Denial
 from turnwire_server.store import audit
-from turnwire_server.store.database import Connection, Database, Row
+from turnwire_server.store.databases.base import Connection, Database, Row
 
 SPENDING = "usd"
 MAX_SWITCHES = 256

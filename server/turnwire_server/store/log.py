@@ -9,8 +9,8 @@ from turnwire_server.ids import new_id
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import audit, limits, requests, runs, search
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store import audit, limits, request_ids, runs, search
+from turnwire_server.store.databases.base import Connection, Database
 
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
@@ -45,7 +45,7 @@ class Log:
             if not await self._advance(connection, key, after, last, tx.new_session):
                 raise Overtaken
             if tx.request is not None:
-                await requests.remember(connection, key.tenant, tx.request, tx.now)
+                await request_ids.remember(connection, key.tenant, tx.request, tx.now)
             await connection.execute("INSERT INTO log VALUES ($1, $2, $3)", key.session_id, last, records)
             await self._derive(connection, key, tx)
             await connection.announce(key.session_id, last)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from turnwire_server.errors import over_limit
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 
 MAX_KEY_CHARACTERS = 64
 MAX_TEXT_CHARACTERS = 1000

@@ -1,7 +1,7 @@
 """The tables. A released migration never changes: a new format is a new entry at the end."""
 
 from turnwire_server.errors import ConfigError
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.memories import MEMORY_TABLES
 
 # BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, StoreUnavailable
-from turnwire_server.store import requests, toolsets
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store import request_ids, toolsets
+from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import migrate
-from turnwire_server.store.sqlite import SqliteDatabase
 
 if TYPE_CHECKING:
-    from turnwire_server.store.postgres import PostgresDatabase
+    from turnwire_server.store.databases.postgres import PostgresDatabase
 
 TIDY_SECONDS = 3600
 
@@ -39,7 +39,7 @@ async def connect_postgres(url: str) -> "PostgresDatabase":
     if not url.startswith(("postgresql://", "postgres://")):
         raise ConfigError("a database's URL must begin with postgresql://; for SQLite, give the path of a file")
     try:
-        from turnwire_server.store.postgres import PostgresDatabase
+        from turnwire_server.store.databases.postgres import PostgresDatabase
     except ModuleNotFoundError as error:
         raise ConfigError(f"PostgreSQL needs {error.name}; install Turnwire with its extra, `fleet`") from None
     return await PostgresDatabase.connect(url)
@@ -47,7 +47,7 @@ async def connect_postgres(url: str) -> "PostgresDatabase":
 
 async def forget_old(database: Database, clock: Clock) -> NoReturn:
     async def forget(connection: Connection) -> None:
-        await requests.forget_old(connection, clock.now())
+        await request_ids.forget_old(connection, clock.now())
         await toolsets.forget_old(connection, clock.now())
 
     while True:

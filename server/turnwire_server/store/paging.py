@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from turnwire_server.errors import invalid
-from turnwire_server.store.database import Database, Row
+from turnwire_server.store.databases.base import Database, Row
 
 MAX_PAGE_BYTES = 1 << 20
 

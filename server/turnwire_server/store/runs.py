@@ -6,7 +6,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict, not_found
 from turnwire_server.session.state import Run
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page
 
 HELD = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)

@@ -7,7 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import invalid
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Records
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page_size
 
 MAX_SEARCHED_LENGTH = 200_000

@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import conflict, invalid, not_found
 from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.log import Log, SessionKey
 from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict, forbidden
-from turnwire_server.store.database import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database
 
 PRIVATE_KEPT_SECONDS = 30 * 86400
 

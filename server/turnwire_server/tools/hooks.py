@@ -3,8 +3,8 @@
 from turnwire import v1 as pb
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.tools.coercion import coerce
 from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.results import coerce
 
 MAX_REMARK_LENGTH = 16_000
 MAX_QUESTION_BYTES = 4_000_000

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.store.journal import Attempt
+from turnwire_server.store.attempt import Attempt
 
 HOST, MCP, BUILTIN, DELEGATE = "host", "mcp", "builtin", "delegate"
 

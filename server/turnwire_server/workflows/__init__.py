@@ -1,1 +1,1 @@
-"""The other kind of worker, whose steps come from a file."""
+"""Workflows: runs whose steps come from a file, with their triggers and expressions."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server.ids import derived_id
-from turnwire_server.loop import guards
-from turnwire_server.loop.batch import Action
+from turnwire_server.loop import stop_rules
+from turnwire_server.loop.calls.ordering import Action
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.session.changes import Ending, close_call, end_step, failed, start_step
@@ -16,7 +16,7 @@ from turnwire_server.session.fold import CHANGE_APPROACH
 from turnwire_server.session.receipt import STATUS_FIELDS, ending_of
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.journal import Attempt
+from turnwire_server.store.attempt import Attempt
 from turnwire_server.workflows.expressions import Lookup, as_json, as_text, fill, from_json, holds
 from turnwire_server.workflows.steps import Procedure, Step, at
 
@@ -83,7 +83,7 @@ def _begin(tx: Transaction, step: Step, lookup: Lookup) -> Ending | None:
     if step.fail is not None:
         start_step(tx, step.id)
         return _failure(f"step {step.id!r}: {problem}")
-    if ending := guards.must_stop(tx.run, tx.now):
+    if ending := stop_rules.must_stop(tx.run, tx.now):
         return ending
     start_step(tx, step.id, call)
     if problem:

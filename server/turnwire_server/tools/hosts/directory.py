@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.note_pb2 import Seek
-from turnwire_server.tools.hosts.link import Link
+from turnwire_server.tools.hosts.connection import Link
 
 
 class Directory:

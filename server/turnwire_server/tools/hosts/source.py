@@ -13,8 +13,8 @@ from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.note_pb2 import Note, Seek
 from turnwire_server.tasks import Tasks
+from turnwire_server.tools.hosts.connection import Link
 from turnwire_server.tools.hosts.directory import Directory
-from turnwire_server.tools.hosts.link import Link
 from turnwire_server.tools.hosts.relay import Relay
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import Answer, Delivery, Lost, Stopped, Unreachable, session_of_token

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from mcp import types
 
 from turnwire import v1 as pb
-from turnwire_server.tools.coercion import IMAGE_TYPES
 from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.results import IMAGE_TYPES
 
 
 def definition(tool: types.Tool, settings: McpServerSettings) -> pb.ToolDefinition:

@@ -1,0 +1,1 @@
+"""Validates starts and commands, plans their runs, and appends them to the log."""

@@ -1,0 +1,195 @@
+"""The door: every start and command is checked, written to the log, and only then acknowledged."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from hashlib import sha256
+
+from google.protobuf.message import Message
+
+from turnwire import v1 as pb
+from turnwire_server.admission import commands, validation
+from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
+from turnwire_server.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
+from turnwire_server.ids import new_id
+from turnwire_server.session.changes import open_run
+from turnwire_server.session.content import text_of
+from turnwire_server.session.history_repair import left_unknown
+from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.transaction import Change, Request, Transaction
+from turnwire_server.store import request_ids, runs, sessions
+from turnwire_server.store.journal import Journal, Journals
+from turnwire_server.store.log import SessionKey
+
+TITLE_LENGTH = 60
+Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
+"""Does what needs waiting for, and gives the change to make."""
+
+
+class Admission:
+    def __init__(self, journals: Journals, planner: Planner, count_running: Callable[[], int]) -> None:
+        self.journals, self.planner, self._count_running = journals, planner, count_running
+        self._limits = planner.policies.limits
+
+    async def once(self, tenant: str, request_id: str, request: Message, prepare: Prepare, space: str = "") -> pb.Ack:
+        """Make a change, unless its request id has been answered before. Callers' ids are in the empty `space`."""
+        stored_id = f"{space}:{validation.label(request_id, 'request_id')}"
+        digest = _digest(request) if request_id else b""
+
+        def acknowledge(tx: Transaction) -> pb.Ack:
+            after = tx.state.sequence
+            ack = change(tx)
+            ack.request_id, ack.session_id, ack.after_sequence = request_id, journal.key.session_id, after
+            tx.request = Request(stored_id, digest, ack) if request_id else None
+            return ack
+
+        try:
+            journal, change = await prepare()
+            return await self.journals.update(journal, acknowledge)
+        except StoreUnavailable:
+            raise
+        except Refused:
+            # A repeat may be refused for what its first try did, such as making the session busy.
+            if request_id and (
+                ack := await request_ids.first_answer(self.journals.database, tenant, stored_id, digest)
+            ):
+                return ack
+            raise
+
+    async def start(self, caller: Caller, start: pb.Start, new_session_id: str = "") -> pb.Ack:
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            if start.session_id and start.history:
+                raise invalid("history", "only a new session takes one")
+            validation.known(pb.OnBusy, start.on_busy, "on_busy")
+            history, guarded = validation.history(start.history), left_unknown(start.history)
+            title = validation.title(start.title) or " ".join(text_of(start.input, " ")[:500].split())[:TITLE_LENGTH]
+            fresh = pb.Session(session_id=new_session_id, title=title, user_key=start.user_key, metadata=start.metadata)
+            journal, session = await self.session(caller, start.session_id, fresh)
+            plan = await self.planner.for_agent(caller, start, session.user_key, journal.state)
+            if plan.blocked and not start.title:
+                session.title = ""
+            info = pb.RunInfo(kind=pb.RUN_KIND_AGENT, name=plan.agent.name, model=plan.agent.model)
+            info.metadata.update(start.metadata)
+
+            def change(tx: Transaction) -> pb.Ack:
+                live = tx.state.run
+                if live is not None and start.on_busy == pb.ON_BUSY_STEER and live.abort is None:
+                    return self._queue_input(
+                        tx, live.id, validation.said(start.input, "input"), plan.blocked, steer=True
+                    )
+                for message in history:
+                    guards = Record(guarded_tools=sorted(guarded - tx.state.guarded_tools))
+                    tx.add(pb.Event(message_added=message), guards, run_id="")
+                if not (start.input or (live is None and (tx.state.awaits_model or tx.state.inputs))):
+                    raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
+                return self.open_run(tx, caller, session, info, plan, start.on_busy)
+
+            return journal, change
+
+        return await self.once(caller.tenant, start.request_id, start, prepare)
+
+    async def session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
+        """The session named, or else a new one made from `fresh`."""
+        validation.small_map(fresh.metadata, "metadata")
+        validation.label(fresh.user_key, "user_key")
+        if not session_id:
+            fresh.session_id = fresh.session_id or new_id("ses")
+            return self.journals.create(SessionKey(caller.tenant, fresh.session_id)), fresh
+        key = SessionKey(caller.tenant, session_id)
+        session = await sessions.get(self.journals.database, key)
+        if fresh.user_key not in ("", session.user_key):
+            raise invalid("user_key", "the session belongs to another user key")
+        if session.parent_session_id:
+            raise conflict("SUB_AGENT", f"session {session_id} is a sub-agent's; fork it to go on with it")
+        return await self.journals.open(key), session
+
+    def open_run(
+        self,
+        tx: Transaction,
+        caller: Caller,
+        session: pb.Session,
+        info: pb.RunInfo,
+        plan: Plan,
+        on_busy: pb.OnBusy.ValueType = pb.ON_BUSY_REJECT,
+    ) -> pb.Ack:
+        """The change that admits a run of any kind."""
+        if (live := tx.state.run) is not None:
+            if on_busy in (pb.ON_BUSY_UNSPECIFIED, pb.ON_BUSY_REJECT):
+                raise conflict("SESSION_BUSY", f"run {live.id} is live in this session; wait, or set on_busy")
+            if len(tx.state.queue) >= self._limits.max_queued_runs:
+                raise over_limit(f"a session queues up to {self._limits.max_queued_runs} runs")
+        if self._count_running() >= self._limits.max_running_runs:
+            raise over_limit(f"this server is already running its limit of {self._limits.max_running_runs} runs")
+        if not session.last_sequence:
+            session.create_time.FromMicroseconds(int(tx.now * 1e6))
+            tx.new_session = session
+        tx.max_live_runs = self.planner.policies.tenant(caller.tenant).max_concurrent_runs
+        info.run_id, info.session_id, info.principal = new_id("run"), session.session_id, caller.principal
+        info.source = info.source or pb.RUN_SOURCE_USER
+        info.private_toolsets[:] = plan.private_toolsets
+        open_run(tx, info, Record(plan=plan, goes_next=on_busy == pb.ON_BUSY_INTERRUPT))
+        if live is not None and on_busy == pb.ON_BUSY_INTERRUPT:
+            commands.abort(tx, live, pb.StopRequested(principal=caller.principal, reason="interrupted by a new run"))
+        return pb.Ack(run_id=info.run_id)
+
+    async def command(self, caller: Caller, command: pb.Command) -> pb.Ack:
+        kind = command.WhichOneof("kind")
+        caller.require("approve" if kind == "decide" else "run")
+        if kind is None:
+            raise invalid("command", "it has no kind that this server knows")
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            database = self.journals.database
+            if kind == "decide":
+                validation.remark(command.decide.reason, "decide.reason")
+                session_id = await runs.session_of_approval(database, caller.tenant, command.decide.approval_id)
+            elif command.run_id:
+                session_id = (await runs.get(database, caller.tenant, command.run_id)).session_id
+            else:
+                raise invalid("run_id", "name the run")
+            journal = await self.journals.open(SessionKey(caller.tenant, session_id))
+            if kind in ("steer", "follow_up"):
+                return journal, await self._input_change(journal, command, kind)
+            return journal, lambda tx: _apply(tx, caller, command, kind)
+
+        return await self.once(caller.tenant, command.request_id, command, prepare)
+
+    async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
+        content = validation.said(getattr(command, kind).content, f"{kind}.content")
+        finding, text = "", text_of(content, "\n")
+        if run := journal.state.find_run(command.run_id):
+            finding = (
+                scan(run.plan, text) if len(text) <= SMALL_INPUT else await asyncio.to_thread(scan, run.plan, text)
+            )
+        return lambda tx: self._queue_input(tx, command.run_id, content, finding, steer=kind == "steer")
+
+    def _queue_input(
+        self, tx: Transaction, run_id: str, content: list[pb.Block], finding: str, *, steer: bool
+    ) -> pb.Ack:
+        run = commands.target(tx, run_id)
+        if finding and run.plan.scan_input == "block":
+            raise invalid("input", finding)
+        input_id = commands.queue_input(tx, run, content, self._limits, steer=steer)
+        if finding:
+            tx.warn(finding)
+        return pb.Ack(run_id=run_id, input_id=input_id)
+
+
+def _digest(request: Message) -> bytes:
+    return sha256(request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)).digest()
+
+
+def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:
+    if kind == "decide":
+        return pb.Ack(run_id=commands.decide(tx, command.decide, caller.principal).id)
+    run = commands.target(tx, command.run_id, aborting=kind == "abort")
+    if kind == "append_message":
+        given = command.append_message
+        message = pb.Message(role=pb.ROLE_APP, label=validation.label(given.label, "append_message.label"))
+        message.content.extend(validation.content(given.content, "append_message.content"))
+        tx.add(pb.Event(message_added=message), run_id=run.id)
+    else:
+        reason = validation.remark(getattr(command, kind).reason, f"{kind}.reason")
+        stop = commands.abort if kind == "abort" else commands.pause
+        stop(tx, run, pb.StopRequested(principal=caller.principal, reason=reason))
+    return pb.Ack(run_id=run.id)

@@ -1,0 +1,67 @@
+"""What callers can do to a run that has started, as changes to its session."""
+
+from turnwire import v1 as pb
+from turnwire_server.admission.settings import Limits
+from turnwire_server.errors import Refused, conflict, over_limit
+from turnwire_server.ids import new_id
+from turnwire_server.session.changes import ABORTED, end_run, give_receipt, settle, withdraw
+from turnwire_server.session.state import Run
+from turnwire_server.session.transaction import Transaction
+
+MAX_QUEUED_BYTES = 128 << 20
+
+
+def target(tx: Transaction, run_id: str, *, aborting: bool = False) -> Run:
+    if (run := tx.state.find_run(run_id)) is None:
+        raise conflict("RUN_ENDED", f"run {run_id} has ended")
+    if run.info.parent_run_id and not aborting:
+        raise conflict("SUB_AGENT", f"run {run_id} is a sub-agent; act on its parent, {run.info.parent_run_id}")
+    return run
+
+
+def queue_input(tx: Transaction, run: Run, content: list[pb.Block], limits: Limits, *, steer: bool) -> str:
+    if run is not tx.state.run:
+        raise conflict("RUN_QUEUED", f"run {run.id} is queued behind another, and takes no input yet")
+    if run.abort is not None:
+        raise conflict("RUN_ENDED", f"run {run.id} is being aborted")
+    if run.info.kind != pb.RUN_KIND_AGENT:
+        raise conflict("NO_MODEL", f"run {run.id} has no model to give input to")
+    queued = pb.InputQueued(input_id=new_id("inp"), steer=steer, content=content)
+    waiting = [*tx.state.inputs.values(), queued]
+    if len(waiting) > limits.max_queued_inputs or sum(each.ByteSize() for each in waiting) > MAX_QUEUED_BYTES:
+        raise over_limit(f"a session queues up to {limits.max_queued_inputs} inputs and {MAX_QUEUED_BYTES >> 20} MiB")
+    tx.add(pb.Event(input_queued=queued))
+    if steer:
+        withdraw(tx, run.pending_questions(), "a steer came first")
+    return queued.input_id
+
+
+def abort(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
+    if run is not tx.state.run:
+        give_receipt(tx, run, ABORTED)
+        return
+    tx.add(pb.Event(abort_requested=request))
+    withdraw(tx, run.pending_questions(), "the run was aborted")
+    # A call that may be running takes a worker to stop it, or to wait for it.
+    if not run.fence and not any(call.token for call in run.open_calls()):
+        end_run(tx, ABORTED)
+
+
+def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
+    if run.info.kind != pb.RUN_KIND_AGENT:
+        raise conflict("NO_MODEL", f"run {run.id} is not an agent's, and could not be continued; abort it instead")
+    tx.add(pb.Event(pause_requested=request), run_id=run.id)
+
+
+def decide(tx: Transaction, decision: pb.Decide, principal: str) -> Run:
+    question = tx.state.run.questions.get(decision.approval_id) if tx.state.run else None
+    if question is None or question.decision is not None:
+        raise _settled(decision, "was already decided or withdrawn")
+    if question.expires_at <= tx.now:
+        raise _settled(decision, "has expired")
+    settle(tx, question, pb.VERDICT_APPROVED if decision.approve else pb.VERDICT_DENIED, principal, decision.reason)
+    return tx.run
+
+
+def _settled(decision: pb.Decide, how: str) -> Refused:
+    return conflict("APPROVAL_SETTLED", f"approval {decision.approval_id} {how}")

@@ -1,0 +1,50 @@
+"""Admits the runs that are not an agent's turn: the invocation of one tool, and a compaction."""
+
+from turnwire import v1 as pb
+from turnwire_server.admission import agents, validation
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
+from turnwire_server.errors import invalid, not_found, over_limit
+from turnwire_server.ids import new_id
+from turnwire_server.models.interface import MAX_REPLY_BYTES
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.transaction import Change
+from turnwire_server.store.journal import Journal
+
+
+async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
+    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        if len(request.arguments_json.encode()) > MAX_REPLY_BYTES:
+            raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
+        name = validation.label(request.tool_name, "tool_name", 512)
+        fresh = pb.Session(title=name, user_key=request.user_key, metadata=request.metadata)
+        journal, session = await admission.session(caller, request.session_id, fresh)
+        plan, _ = await admission.planner.for_tools(caller, request.agent, session.user_key)
+        names = [tool.definition.name for tool in plan.tools]
+        if name not in names:
+            hint = "; ".join([f"the agent's tools are: {', '.join(names)[:2000] or 'none'}", *plan.warnings])
+            raise not_found("tool", name, "tool_name", hint)
+        if name == "delegate" and name in plan.agent.builtin_tools:
+            raise invalid("tool_name", "delegate needs a model; start a run instead")
+        plan.call.CopyFrom(pb.ToolCall(call_id=new_id("call"), tool_name=name, arguments_json=request.arguments_json))
+        info = pb.RunInfo(kind=pb.RUN_KIND_INVOKE, name=name, metadata=request.metadata)
+        return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
+
+    return await admission.once(caller.tenant, request.request_id, request, prepare)
+
+
+async def compact(admission: Admission, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
+    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        if not request.session_id:
+            raise invalid("session_id", "name the session")
+        journal, session = await admission.session(caller, request.session_id, pb.Session())
+        last = journal.state.last_run
+        if request.HasField("agent") or last is None:
+            plan = Plan(agent=agents.define(request.agent, admission.planner.policies, caller.tenant)[0])
+        else:
+            plan = Plan(agent=last.plan.agent)
+        await admission.planner.check_models(caller.tenant, plan.agent)
+        info = pb.RunInfo(kind=pb.RUN_KIND_COMPACT, model=plan.agent.auxiliary_model)
+        return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
+
+    return await admission.once(caller.tenant, request.request_id, request, prepare)

@@ -1,0 +1,132 @@
+"""Makes a run's plan: everything that it needs from config and from the outside, settled before it starts."""
+
+import asyncio
+from decimal import Decimal
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.admission import agents, validation
+from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.settings import AgentSettings, Policies
+from turnwire_server.admission.tool_resolution import Binder, raise_tier
+from turnwire_server.context import prompt, references, scanner, skills
+from turnwire_server.errors import forbidden, invalid, over_limit
+from turnwire_server.loop.services import Services
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.state import SessionState
+from turnwire_server.store import limits
+from turnwire_server.store.databases.base import Database
+
+DEFAULT_MERGE_MS, MAX_MERGE_MS = 50, 1000
+SMALL_INPUT = 2000
+
+
+class Planner:
+    def __init__(self, policies: Policies, binder: Binder, database: Database, services: Services) -> None:
+        self.policies = policies
+        self._binder, self._database, self._services = binder, database, services
+
+    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> tuple[Plan, AgentSettings]:
+        """All that a run with no model needs."""
+        agent, settings = agents.define(asked, self.policies, caller.tenant)
+        plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
+        await self._binder.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
+        return plan, settings
+
+    async def for_agent(
+        self, caller: Caller, start: pb.Start, user_key: str, state: SessionState, authored: str | None = None
+    ) -> Plan:
+        """`authored` is the part of the input that may name files, if the rest is only data."""
+        if not 0 <= start.merge_deltas_ms <= MAX_MERGE_MS:
+            raise invalid("merge_deltas_ms", f"it must be from 0 to {MAX_MERGE_MS}")
+        said = validation.said(start.input, "input") if start.input else []
+        plan, settings = await self.for_tools(caller, start.agent, user_key)
+        await self.check_models(caller.tenant, plan.agent)
+        plan.input.extend(said)
+        plan.signals.update(validation.small_map(start.signals, "signals"))
+        plan.merge_deltas_ms = start.merge_deltas_ms if start.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
+        plan.hide_inactive_tools, plan.review_memory = settings.hide_inactive_tools, settings.review_memory
+        memory = await self._memory(caller.tenant, plan, state) if "memory" in plan.agent.builtin_tools else ""
+        text = text_of(said, "\n")
+        add_context = partial(self._add_context, plan, settings, memory, text, text if authored is None else authored)
+        if settings.workspace or settings.skills or len(text) > SMALL_INPUT:
+            await asyncio.to_thread(add_context)
+        else:
+            add_context()
+        return plan
+
+    async def hold_to_config(self, tenant: str, plan: Plan) -> None:
+        """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
+        settings = self.policies.agents.get(plan.agent.name, AgentSettings())
+        agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
+        for tool in plan.tools:
+            raise_tier(tool, self.policies.rules_for(tenant))
+        await self.check_models(tenant, plan.agent)
+
+    async def check_models(self, tenant: str, agent: pb.Agent) -> None:
+        """Refuse models that cannot or may not be used, and hold the budget to what the tenant has left today."""
+        if not agent.model:
+            raise invalid("agent.model", 'name a model as "provider:name", or set default_model in the config')
+        policy, models = self.policies.tenant(tenant), self._services.models
+        agent.model = models.resolve(agent.model).name
+        agent.auxiliary_model = models.resolve(agent.auxiliary_model, "agent.auxiliary_model").name
+        agent.fallback_models[:] = [
+            models.resolve(name, "agent.fallback_models").name for name in agent.fallback_models
+        ]
+        if policy.max_daily_usd is not None:
+            left = policy.max_daily_usd - await limits.spent_today(self._database, tenant, self._services.clock.now())
+            if left <= Decimal():
+                raise over_limit(f"the tenant has spent its daily quota of {policy.max_daily_usd} USD")
+            agents.tighten(agent.budget, pb.Budget(max_cost_usd=f"{left:f}"))
+        for name in agents.models_of(agent):
+            if not agents.permits(policy.models, name):
+                raise forbidden(f"this tenant may not use the model {name!r}", "agent.model")
+            if agent.budget.HasField("max_cost_usd") and not models.resolve(name).priced:
+                problem = f"a limit on cost needs a price for {name}; give one in the server's config"
+                raise invalid("agent.budget.max_cost_usd", problem)
+
+    async def _memory(self, tenant: str, plan: Plan, state: SessionState) -> str:
+        """A session keeps the snapshot that it began with, so that its prompt stays cached."""
+        earlier, memories = state.last_run, self._services.memories
+        if earlier is not None and earlier.plan.HasField("memory"):
+            await memories.graduate(tenant, plan.user_key)
+            plan.memory = earlier.plan.memory
+        else:
+            plan.memory = await memories.snapshot(tenant, plan.user_key)
+        return plan.memory
+
+    def _add_context(self, plan: Plan, settings: AgentSettings, memory: str, text: str, authored: str) -> None:
+        plan.skill_folders.extend(map(str, settings.skills))
+        library, problems = skills.load_skills(plan.skill_folders)
+        plan.skill_names.extend(sorted(library))
+        plan.skills.extend(skills.route(library, text, plan.signals))
+        for tool in plan.tools if library else ():
+            tool.skills.extend(skills.claiming(library, tool.definition.name))
+        plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
+        blocks, problems = prompt.build_prompt(
+            instructions=plan.agent.instructions,
+            output_schema_json=plan.agent.output_schema_json,
+            skills=library,
+            workspace=settings.workspace,
+            memory=memory,
+        )
+        plan.prompt.extend(blocks)
+        plan.warnings.extend(problems)
+        if settings.workspace is not None:
+            window = self._services.models.resolve(plan.agent.model).context_window
+            attached, problems = references.expand(authored, settings.workspace, window // 2)
+            plan.warnings.extend(problems)
+            plan.input.extend([pb.Block(text=attached)] if attached else [])
+        plan.scan_input = settings.scan_input or self.policies.scan_input
+        if finding := scan(plan, text):
+            if plan.scan_input == "block":
+                plan.blocked = finding
+                del plan.input[:]
+            else:
+                plan.warnings.append(finding)
+
+
+def scan(plan: Plan, text: str) -> str:
+    findings = scanner.scan(text) if plan.scan_input != "off" else []
+    return f"the input scanner found: {'; '.join(findings)}" if findings else ""

@@ -1,0 +1,92 @@
+"""The config's `[agents]`, `[tenants]` and `[limits]`."""
+
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from turnwire_server.settings import FilePath, Settings
+from turnwire_server.tools.settings import TierName, ToolRule
+
+BuiltinName = Literal["activate_skill", "calculator", "delegate", "memory", "session_search", "todo"]
+Patterns = Annotated[list[str], AfterValidator(lambda patterns: patterns or [""])]
+"""Left out, it matches every name. Given empty, it matches none."""
+Dollars = Annotated[Decimal, Field(gt=0)]
+
+
+class BudgetSettings(Settings):
+    max_tokens: PositiveInt | None = None
+    max_cost_usd: Dollars | None = None
+    max_seconds: PositiveFloat | None = None
+
+
+class AgentSettings(Settings):
+    """The fields of the protocol's `Agent`, and after them what only the server's config may say."""
+
+    model: str | None = None
+    fallback_models: list[str] = Field(default_factory=list)
+    auxiliary_model: str | None = None
+    instructions: str | None = None
+    builtin_tools: list[BuiltinName] = Field(default_factory=list)
+    mcp_servers: list[str] = Field(default_factory=list)
+    toolsets: list[str] = Field(default_factory=list)
+    allowed_tools: Patterns = Field(default_factory=list)
+    risk_ceiling: TierName | Literal["undeclared"] | None = None
+    max_steps: Annotated[int, Field(gt=0, lt=2**31 - 1)] | None = None
+    budget: BudgetSettings = BudgetSettings()
+    interrupt_mode: Literal["immediate", "wait"] = "immediate"
+    sequential_tools: bool | None = None
+    output_schema: dict[str, Any] | None = None
+    temperature: NonNegativeFloat | None = None
+    max_output_tokens: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    reasoning_effort: str | None = None
+    trace_intent: bool | None = None
+
+    caller_tools: bool = True
+    workspace: FilePath | None = None
+    skills: list[FilePath] = Field(default_factory=list)
+    hide_inactive_tools: bool = False
+    scan_input: Literal["off", "warn", "block"] | None = None
+    review_memory: bool = False
+
+
+class TenantPolicy(Settings):
+    """A list that is not given allows everything."""
+
+    agents: list[str] | None = None
+    inline_agents: bool = True
+    models: list[str] | None = None
+    mcp_servers: list[str] | None = None
+    workspaces: list[FilePath] | None = None
+    risk_ceiling: TierName | Literal["undeclared"] | None = None
+    budget: BudgetSettings = BudgetSettings()
+    max_concurrent_runs: PositiveInt | None = None
+    max_daily_usd: Dollars | None = None
+    toolset_owners: dict[str, list[str]] = Field(default_factory=dict)
+    tool_rules: list[ToolRule] = Field(default_factory=list)
+
+
+class Limits(Settings):
+    max_running_runs: PositiveInt = 5000
+    max_queued_inputs: PositiveInt = 256
+    max_queued_runs: PositiveInt = 64
+
+
+class Policies(Settings):
+    """The part of the config that says what may run."""
+
+    default_model: str | None = None
+    scan_input: Literal["off", "warn", "block"] = "warn"
+    agents: dict[str, AgentSettings] = Field(default_factory=dict)
+    tenants: dict[str, TenantPolicy] = Field(default_factory=dict)
+    tool_rules: list[ToolRule] = Field(default_factory=list)
+    limits: Limits = Limits()
+
+    def tenant(self, name: str) -> TenantPolicy:
+        return self.tenants.get(name, _UNRESTRICTED)
+
+    def rules_for(self, tenant: str) -> list[ToolRule]:
+        return [*self.tool_rules, *self.tenant(tenant).tool_rules]
+
+
+_UNRESTRICTED = TenantPolicy()

@@ -1,0 +1,211 @@
+"""Sub-agents. A child's ids derive from the call that makes it, so a resumed call rejoins the same child.
+
+People decide a child's approvals on its parent, whose worker passes each decision down. So no change spans two
+sessions, and the parent can be suspended for as long as its child is.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from decimal import Decimal
+from functools import partial
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.admission import agents, commands
+from turnwire_server.errors import Refused, StoreUnavailable
+from turnwire_server.ids import derived_id
+from turnwire_server.loop.calls.ordering import MAX_CHILDREN_AT_ONCE
+from turnwire_server.session import receipt
+from turnwire_server.session.changes import ask, open_run, settle
+from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
+from turnwire_server.session.state import Question, Run
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.journal import Journal, Journals
+from turnwire_server.store.live.feeds import Feed
+from turnwire_server.store.log import SessionKey
+from turnwire_server.tools import schemas
+from turnwire_server.tools.source import DELEGATE, Answer, Delivery, Dormant, Unreachable
+
+CHILD_STEPS = 50
+_NEWS = ("tool_ended", "approval_requested", "approval_decided", "run_suspended", "run_ended")
+_INTERRUPTED = pb.StopRequested(reason="its parent was interrupted")
+
+
+class _Child(NamedTuple):
+    """A child as last committed."""
+
+    run: Run
+    state: pb.RunState.ValueType
+    pending: list[pb.Approval]
+    guarded_tools: list[str]
+
+
+class Delegation:
+    def __init__(self, journals: Journals, plan_child: Callable[[Delivery], Awaitable[Plan]]) -> None:
+        self._journals, self._plan_child = journals, plan_child
+
+    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
+        return DELEGATE
+
+    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
+        return DELEGATE
+
+    async def execute(self, delivery: Delivery) -> Answer:
+        parent = delivery.attempt
+        journal = self._journals.create(SessionKey(parent.tenant, derived_id("ses", delivery.call.call_id)))
+        await journal.catch_up()
+        if not journal.state.sequence:
+            await self._create(journal, delivery)
+        with self._journals.feeds.open(journal.key, journal.state.sequence) as feed:
+            poked: list[object] = []
+
+            def poke(*_: object) -> None:
+                poked.append(True)
+                feed.wake()
+
+            parent.journal.listeners.add(poke)
+            delivery.interrupted.add_done_callback(poke)
+            try:
+                while True:
+                    poked.clear()
+                    child = await self._exchange(journal, delivery)
+                    if child.state == pb.RUN_STATE_ENDED:
+                        return _answer(child)
+                    if (child.state == pb.RUN_STATE_AWAITING_APPROVAL and not poked) or parent.draining:
+                        raise Dormant([approval.approval_id for approval in child.pending])
+                    await _news(feed, poked)
+            finally:
+                parent.journal.listeners.discard(poke)
+
+    async def abandon(self, tenant: str, call_id: str) -> None:
+        """Stop the child of a call that was closed without it, as in a dead letter."""
+        journal = await self._journals.open(SessionKey(tenant, derived_id("ses", call_id)))
+        await journal.update(partial(_pass_down, [], (), True))
+
+    async def _create(self, journal: Journal, delivery: Delivery) -> None:
+        parent = delivery.attempt
+        try:
+            plan = await self._plan_child(delivery)
+        except StoreUnavailable:
+            raise
+        except Refused as refusal:
+            raise Unreachable(str(refusal)) from None
+        plan.unattended, plan.root_session_id = parent.plan.unattended, parent.root_session_id
+        if parent.plan.agent.HasField("risk_ceiling"):
+            agents.lower_ceiling(plan.agent, parent.plan.agent.risk_ceiling)
+        agents.tighten(plan.agent.budget, _share_of_budget(parent.run, self._journals.clock.now()))
+        plan.trace_context.clear()
+        plan.trace_context.update(delivery.call.trace_context)
+        info = pb.RunInfo(run_id=derived_id("run", delivery.call.call_id), session_id=journal.key.session_id)
+        info.kind, info.source, info.parent_run_id = pb.RUN_KIND_AGENT, pb.RUN_SOURCE_DELEGATION, parent.info.run_id
+        info.name, info.model, info.principal = plan.agent.name, plan.agent.model, parent.info.principal
+        info.metadata.update(parent.info.metadata)
+
+        def create(tx: Transaction) -> None:
+            if not tx.state.sequence:
+                tx.new_session = pb.Session(session_id=info.session_id, parent_session_id=parent.session_id)
+                tx.new_session.user_key, tx.new_session.title = plan.user_key, f"Sub-agent of {parent.info.run_id}"
+                tx.new_session.create_time.FromMicroseconds(int(tx.now * 1e6))
+                open_run(tx, info, Record(plan=plan, guarded_tools=sorted(parent.state.guarded_tools)))
+
+        await self._journals.update(journal, create)
+
+    async def _exchange(self, journal: Journal, delivery: Delivery) -> _Child:
+        """Pass decisions and an interruption down, requests for approval up, and guards both ways."""
+        parent, call_id = delivery.attempt, delivery.call.call_id
+
+        def news(tx: Transaction) -> tuple[list[pb.ApprovalDecided], set[str]]:
+            return [each.decision for each in _mirrored(tx.run, call_id) if each.decision], set(tx.state.guarded_tools)
+
+        told = await parent.journal.update(news, parent.fence)
+        await journal.catch_up()
+        child = await self._journals.update(journal, partial(_pass_down, *told, delivery.interrupted.done()))
+        await parent.journal.update(partial(_pass_up, call_id, child), parent.fence)
+        return child
+
+
+async def copy_of_parent(delivery: Delivery) -> Plan:
+    """The plan for the `delegate` tool's child: its parent's agent, on a new task, with no children of its own."""
+    parent = delivery.attempt.plan
+    plan = Plan()
+    plan.CopyFrom(parent)
+    del plan.tools[:], plan.prompt[:], plan.input[:], plan.warnings[:]
+    plan.tools.extend(tool for tool in parent.tools if tool.source != DELEGATE)
+    plan.prompt.extend(block for block in parent.prompt if block.name != "output")
+    plan.input.add(text=schemas.parse(delivery.call.arguments_json)["task"])
+    plan.skills[:] = delivery.attempt.state.skills
+    plan.review_memory = False
+    plan.agent.max_steps = min(CHILD_STEPS, parent.agent.max_steps)
+    plan.agent.ClearField("output_schema_json")
+    return plan
+
+
+def _share_of_budget(parent: Run, now: float) -> pb.Budget:
+    """What the parent has left, split among the children that may spend it at once."""
+    budget, share = parent.plan.agent.budget, pb.Budget()
+    delegating = {tool.definition.name for tool in parent.plan.tools if tool.source == DELEGATE}
+    ways = min(MAX_CHILDREN_AT_ONCE, sum(call.tool_name in delegating for call in parent.open_calls()))
+    if budget.HasField("max_tokens"):
+        share.max_tokens = max(0, budget.max_tokens - receipt.spent_tokens(parent.receipt)) // ways
+    if budget.HasField("max_cost_usd"):
+        share.max_cost_usd = (
+            f"{max(Decimal(), Decimal(budget.max_cost_usd) - receipt.spent_usd(parent.receipt)) / ways:f}"
+        )
+    if (left := parent.seconds_left(now)) is not None:
+        share.max_seconds = left
+    return share
+
+
+def _mirrored(parent: Run, call_id: str) -> list[Question]:
+    return [each for each in parent.questions.values() if each.call_id == call_id and each.approval.child_run_id]
+
+
+def _pass_down(
+    decisions: Sequence[pb.ApprovalDecided], guarded: Iterable[str], interrupted: bool, tx: Transaction
+) -> _Child:
+    run = tx.state.last_run
+    assert run is not None
+    if tx.state.run is run and interrupted and run.abort is None:
+        commands.abort(tx, run, _INTERRUPTED)
+    for decision in decisions:
+        if (question := run.questions.get(decision.approval_id)) and question.decision is None:
+            settle(tx, question, decision.verdict, decision.principal, decision.reason)
+    if tx.state.run is run:
+        _share_guards(tx, guarded, "its parent")
+    pending = [question.approval for question in run.pending_questions()]
+    return _Child(run, run.info.state, pending, sorted(tx.state.guarded_tools))
+
+
+def _pass_up(call_id: str, child: _Child, tx: Transaction) -> None:
+    _share_guards(tx, child.guarded_tools, "a sub-agent")
+    pending = {approval.approval_id: approval for approval in child.pending}
+    for question in _mirrored(tx.run, call_id):
+        if pending.pop(question.approval.approval_id, None) is None and question.decision is None:
+            expired = question.expires_at <= tx.now
+            settle(tx, question, pb.VERDICT_EXPIRED if expired else pb.VERDICT_WITHDRAWN)
+    for approval in pending.values():
+        mirror = pb.Approval(child_run_id=child.run.id)
+        mirror.MergeFrom(approval)
+        ask(tx, mirror, Record(call_id=call_id))
+
+
+def _share_guards(tx: Transaction, guarded: Iterable[str], source: str) -> None:
+    if new := sorted(set(guarded) - tx.state.guarded_tools):
+        message = f"a call of {', '.join(new)} by {source} has an unknown outcome, so the next one needs approval"
+        tx.warn(message, Record(guarded_tools=new))
+
+
+async def _news(feed: Feed, poked: Sequence[object]) -> None:
+    while not poked and not any(event.WhichOneof("kind") in _NEWS for event in await feed.next()):
+        pass
+
+
+def _answer(child: _Child) -> Answer:
+    run, final = child.run, child.run.info.receipt
+    text = run.output_json or run.text
+    output = pb.ToolOutput(is_error=final.stop_reason != pb.STOP_REASON_COMPLETED)
+    if output.is_error:
+        reason = receipt.ending_of(pb.StopReason.Name(final.stop_reason), "STOP_REASON_")
+        why = f"{reason}: {final.error.message}" if final.error.message else reason
+        text = f"The sub-agent did not finish ({why})." + (f" Its last words: {text}" if text else "")
+    output.content.add(text=text)
+    return Answer(output, child_run=run.info)

@@ -1,0 +1,112 @@
+"""Finds an agent's tools in their sources, and fixes their names and tiers for a run."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from turnwire import v1 as pb
+from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.settings import AgentSettings
+from turnwire_server.errors import Refused, forbidden, invalid, not_found, over_limit
+from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
+from turnwire_server.session.tiers import risk
+from turnwire_server.store import toolsets
+from turnwire_server.store.databases.base import Database
+from turnwire_server.tools import builtins
+from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
+from turnwire_server.tools.gates import matches
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.tools.registry import wire_name
+from turnwire_server.tools.settings import ToolRule, tier_named
+from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST
+
+DELEGATE_TOOL = pb.ToolDefinition(
+    name="delegate",
+    description="Give a self-contained task to a sub-agent that has your other tools and none of this conversation. "
+    "It returns the sub-agent's answer.",
+    input_schema_json='{"type":"object","properties":{"task":{"type":"string","pattern":"\\\\S",'
+    '"description":"All that the sub-agent needs to know."}},"required":["task"]}',
+    idempotent=True,
+)
+
+
+class Binder:
+    def __init__(self, database: Database, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
+        self._database, self._hosts, self._mcp, self._mcp_names = database, hosts, mcp, mcp_names
+
+    async def bind(self, plan: Plan, caller: Caller, settings: AgentSettings, rules: Sequence[ToolRule]) -> None:
+        agent = plan.agent
+        tools = [_builtin(name) for name in dict.fromkeys(agent.builtin_tools)]
+        tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
+        for name in dict.fromkeys(agent.toolsets):
+            host, toolset = await self._toolset(caller, name)
+            if agent.name and name not in settings.toolsets and host != caller.principal:
+                problem = f"only toolsets that you host can be added to the agent {agent.name!r}, and not {name!r}"
+                raise forbidden(problem, "agent.toolsets")
+            owner = host if toolset.private else ""
+            tools += [BoundTool(definition=each, source=HOST, origin=name, owner=owner) for each in toolset.tools]
+            if toolset.before_tool_hook or toolset.after_tool_hook:
+                hook = Hook(toolset=name, owner=owner, before=toolset.before_tool_hook, after=toolset.after_tool_hook)
+                plan.hooks.append(hook)
+            if toolset.private:
+                plan.private_toolsets.append(name)
+        if len(tools) > MAX_TOOLS:
+            raise over_limit(f"a run can have up to {MAX_TOOLS} tools, and this one has {len(tools)}", "agent")
+        if sum(tool.definition.ByteSize() for tool in tools) > MAX_TOOLSET_BYTES:
+            raise over_limit(f"the definitions of a run's tools can take up to {MAX_TOOLSET_BYTES >> 20} MiB", "agent")
+        for name, count in Counter(wire_name(tool.definition.name) for tool in tools).items():
+            if count > 1:
+                raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
+        for tool in tools:
+            raise_tier(tool, rules)
+            callers_own = tool.source == HOST and tool.origin not in settings.toolsets
+            allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
+            tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
+        plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
+
+    async def _from_mcp(self, plan: Plan, taken: Collection[str]) -> list[BoundTool]:
+        if not (names := list(dict.fromkeys(plan.agent.mcp_servers))):
+            return []
+        for name in names:
+            if name not in self._mcp_names:
+                raise not_found("MCP server", name, "agent.mcp_servers", "the server's config names them")
+        listed, warnings = await self._mcp.tools(names)
+        plan.warnings.extend(warnings)
+        counts = Counter([*taken, *(tool.definition.name for tool in listed)])
+        tools: dict[str, BoundTool] = {}
+        for shared in listed:
+            tool = BoundTool()
+            tool.CopyFrom(shared)
+            if counts[tool.definition.name] > 1:
+                tool.definition.name = f"{tool.origin}_{tool.definition.name}"
+            try:
+                check_tool(tool.definition, "tool")
+                if tools.setdefault(tool.definition.name, tool) is not tool:
+                    raise invalid("tool.name", "another tool has this name")
+            except Refused as problem:
+                plan.warnings.append(f"MCP server {tool.origin!r}: {tool.origin_name[:200]!r} is left out: {problem}")
+        return list(tools.values())
+
+    async def _toolset(self, caller: Caller, name: str) -> tuple[str, pb.Toolset]:
+        """A principal that hosts it, which is the caller if it does, and its newest definition."""
+        links = self._hosts.directory.serving(caller.tenant, name)
+        found: tuple[str, pb.Toolset] | None = (links[-1].principal, links[-1].toolsets[name]) if links else None
+        found = found or await toolsets.get(self._database, caller.tenant, name)
+        if found is None or (found[1].private and found[0] != caller.principal):
+            raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
+        return (caller.principal, found[1]) if any(link.principal == caller.principal for link in links) else found
+
+
+def _builtin(name: str) -> BoundTool:
+    if name == DELEGATE_TOOL.name:
+        return BoundTool(definition=DELEGATE_TOOL, source=DELEGATE)
+    return BoundTool(definition=builtins.DEFINITIONS[name], source=BUILTIN)
+
+
+def raise_tier(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
+    """Config gives a tier to a tool that declares none, and can only raise one that is declared."""
+    tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
+    if tiers:
+        declared = [tool.definition.tier] if tool.definition.tier else []
+        tool.definition.idempotent |= tool.definition.tier == pb.TIER_READ_ONLY
+        tool.definition.tier = max(tiers + declared, key=risk)

@@ -1,0 +1,1 @@
+"""A step's tool calls: their order, the checks that each passes, and their execution."""

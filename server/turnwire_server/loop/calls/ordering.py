@@ -1,0 +1,103 @@
+"""Schedules the calls of one step, and suspends the run when all that are left wait for approval."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.loop.calls.execution import Outcome
+from turnwire_server.loop.calls.pipeline import CallPath, Job
+from turnwire_server.loop.services import Services
+from turnwire_server.session.changes import settle
+from turnwire_server.session.state import Call
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.attempt import Attempt
+from turnwire_server.tools.source import DELEGATE
+
+Action = Callable[[], Awaitable[None]]
+MAX_CALLS_AT_ONCE = 8
+MAX_CHILDREN_AT_ONCE = 3
+
+
+class Batch:
+    def __init__(self, attempt: Attempt, services: Services) -> None:
+        self.path = CallPath(attempt, services)
+        self._attempt, self._clock = attempt, services.clock
+        self._tasks: dict[str, asyncio.Task[Outcome]] = {}
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> None:
+        self._attempt.journal.listeners.add(self._changed.set)
+
+    async def __aexit__(self, *_: object) -> None:
+        """Lets go of running calls without stopping them: the next attempt resumes them."""
+        self._attempt.journal.listeners.discard(self._changed.set)
+        for task in self._tasks.values():
+            task.cancel()
+        for outcome in await asyncio.gather(*self._tasks.values(), return_exceptions=True):
+            if isinstance(outcome, Outcome) and outcome.fact:
+                self._attempt.stage(outcome.fact, outcome.on_stored)
+
+    def advance(self, tx: Transaction) -> Action | None:
+        """Move each open call as far as it can go without waiting."""
+        run = tx.run
+        for question in run.pending_questions():
+            if question.expires_at <= tx.now:
+                settle(tx, question, pb.VERDICT_EXPIRED)
+        stopping = run.abort is not None or tx.state.steered()
+        jobs: dict[str, Job] = {}
+        ahead: list[Call] = []
+        for call in run.open_calls():
+            job, idle = None, call.id not in self._tasks and not self._attempt.draining
+            if self.path.in_flight(call):
+                job = self.path.resume(tx, call) if idle else None
+            elif stopping:
+                self.path.skip(tx, call)
+            elif idle and self._has_turn(call, ahead, jobs):
+                job = self.path.advance(tx, call)
+            if job:
+                jobs[call.id] = job
+            if call.result is None:
+                ahead.append(call)
+        if jobs or any(call.id in self._tasks for call in ahead):
+            return partial(self._carry_out, jobs)
+        if ahead and not self._attempt.draining:
+            waiting = [question.approval.approval_id for question in run.pending_questions()]
+            tx.add(pb.Event(run_suspended=pb.RunSuspended(approval_ids=waiting)))
+        return None
+
+    def _has_turn(self, call: Call, ahead: list[Call], jobs: Mapping[str, Job]) -> bool:
+        if not ahead:
+            return True
+        if self._attempt.plan.agent.sequential_tools or any(map(self._is_exclusive, (call, *ahead))):
+            return False
+        if self._delegates(call) and sum(map(self._delegates, ahead)) >= MAX_CHILDREN_AT_ONCE:
+            return False
+        return len(self._tasks) + len(jobs) < MAX_CALLS_AT_ONCE
+
+    def _is_exclusive(self, call: Call) -> bool:
+        tool = self.path.registry.get(call.tool_name)
+        return tool is not None and tool.definition.exclusive
+
+    def _delegates(self, call: Call) -> bool:
+        tool = self.path.registry.get(call.tool_name)
+        return tool is not None and tool.source == DELEGATE
+
+    async def _carry_out(self, jobs: Mapping[str, Job]) -> None:
+        """Start what was decided, and return when there is something new to decide on."""
+        run = self._attempt.run
+        for call_id, job in jobs.items():
+            self._tasks[call_id] = task = asyncio.create_task(job())
+            task.add_done_callback(lambda _: self._changed.set())
+        for call_id, task in self._tasks.items():
+            if call_id not in run.calls or run.calls[call_id].result is not None:
+                task.cancel()
+        patient = run.plan.agent.interrupt_mode == pb.INTERRUPT_MODE_WAIT
+        if run.abort is not None or (not patient and self._attempt.state.steered()):
+            self.path.interrupt()
+        await self._clock.wait(self._changed, min((each.expires_at for each in run.pending_questions()), default=None))
+        self._changed.clear()
+        for call_id in [call_id for call_id, task in self._tasks.items() if task.done()]:
+            task = self._tasks.pop(call_id)
+            if not task.cancelled() and (outcome := task.result()).fact:
+                self._attempt.stage(outcome.fact, outcome.on_stored)

@@ -1,0 +1,142 @@
+"""A run's view of its context: the request for the next step, and compaction when that grows too large."""
+
+import asyncio
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.context import compaction, prompt, skills, tokens
+from turnwire_server.context.conversation import Conversation
+from turnwire_server.loop import stop_rules
+from turnwire_server.loop.model_calls import ModelCalls
+from turnwire_server.loop.services import Services
+from turnwire_server.models import harmony
+from turnwire_server.models.interface import ModelRequest, ToolSpec
+from turnwire_server.plugins import Block
+from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_note
+from turnwire_server.session.history_repair import paired
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.tiers import is_locked
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.attempt import Attempt
+from turnwire_server.tools.registry import Registry
+
+_REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
+_NOTHING = "The skills, signals and pending confirmations noted earlier no longer apply."
+
+
+class Window:
+    def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
+        self._attempt, self._services, self._registry, self._plan = attempt, services, registry, attempt.plan
+        agent = attempt.plan.agent
+        self.models = ModelCalls(attempt, services, [agent.model, *agent.fallback_models])
+        self.auxiliary = ModelCalls(attempt, services, [agent.auxiliary_model], auxiliary=True)
+        self._conversation = Conversation(services.plugins.hooks["convert_message"])
+        self.is_hooked = any(services.plugins.hooks[name] for name in _REQUEST_HOOKS)
+        self._system = prompt.system_blocks(attempt.plan.prompt)
+        self._skills: Mapping[str, skills.Skill] = {}
+        self._all_tools = registry.specs()
+        tools_text = "".join(f"{tool.name} {tool.description} {tool.schema_json}" for tool in self._all_tools)
+        self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
+        self._compacted_at_step: int | None = None
+
+    async def load_skills(self) -> None:
+        if self._plan.skill_folders:
+            self._skills, _ = await asyncio.to_thread(skills.load_skills, self._plan.skill_folders)
+        for name in self._plan.skill_names:
+            if name not in self._skills:
+                self._warn(f"the skill {name!r} can no longer be read, so the run goes on without its instructions")
+
+    def update_note(self, tx: Transaction) -> None:
+        """What changes between steps is appended, so that all before it stays cached."""
+        state = tx.state
+        active = tuple(self._skills[name] for name in state.skills if name in self._skills)
+        fitted = skills.instructions(active, self.models.model.context_window // 2)
+        note = prompt.dynamic_note(fitted, self._plan.signals, state.guarded_tools)
+        if note != state.context_note and (note or state.context_note != _NOTHING):
+            for skill in active:
+                if fitted[skill.name] != skill.body:
+                    tx.warn(f"the skill {skill.name!r} is cut short: skills may fill half of the model's window")
+            tx.note(CONTEXT_LABEL, note or _NOTHING)
+
+    def needs_compaction(self, tx: Transaction) -> bool:
+        if tx.run.overflow is not None:
+            return True
+        limit = compaction.threshold(self.models.model.context_window, self._services.compaction)
+        return self._compacted_at_step != tx.run.receipt.steps and self._size(tx.state) >= limit
+
+    async def compact(self, *, force: bool) -> pb.Compacted | None:
+        """None if nothing can be shortened."""
+        state = self._attempt.state
+        self._compacted_at_step = self._attempt.run.receipt.steps
+        # A compaction refers to messages by sequence, which those that a hook adds do not have.
+        logged = [each for each in await self.history() if each.sequence or is_note(each, SUMMARY_LABEL)]
+        self.auxiliary.failure = ""
+        return await compaction.compact(
+            logged,
+            todos=state.todos,
+            tokens=self._size(state),
+            overhead=self._overhead,
+            window=self.models.model.context_window,
+            settings=self._services.compaction,
+            force=force,
+            summarise=self.auxiliary.ask,
+            summariser_window=self.auxiliary.model.context_window,
+        )
+
+    def adopt(self, compacted: pb.Compacted) -> None:
+        # An abort may have cut the summary short, and a poor one would outlast this run.
+        if self._attempt.run.abort is None:
+            if compacted.summary and self.auxiliary.failure:
+                self._warn(f"a digest takes the place of the summary: {self.auxiliary.failure}")
+            self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted)))
+
+    async def history(self) -> list[pb.Message]:
+        """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""
+        history, plugins = self._attempt.state.history, self._services.plugins
+        for transform in plugins.hooks["transform_context"]:
+            copies = deepcopy(history)
+            answer = await plugins.gate(transform, self._attempt.info, copies, returns=list)
+            messages = copies if answer is None else answer
+            if not all(isinstance(each, pb.Message) for each in messages):
+                raise Block("the hook transform_context gave something other than messages")
+            history = paired(messages)
+        return history
+
+    async def request(self) -> ModelRequest:
+        """The input for the open step. Raises `Block` if a hook says no."""
+        run, agent, plugins = self._attempt.run, self._plan.agent, self._services.plugins
+        turns = self._conversation.read(await self.history())
+        if plugins.hooks["transform_context"] and not (turns and turns[-1].role == "user"):
+            raise Block("the hook transform_context left the model nothing to answer")
+        temperature = agent.temperature if agent.HasField("temperature") else None
+        if retries := run.leaks["retry"]:
+            temperature = min(2, (1 if temperature is None else temperature) + retries * harmony.TEMPERATURE_STEP)
+        request = ModelRequest(
+            self._system,
+            turns,
+            self._tools(),
+            forbid_tools=stop_rules.on_last_step(run),
+            temperature=temperature,
+            max_output_tokens=agent.max_output_tokens or None,
+            reasoning_effort=agent.reasoning_effort or None,
+            output_schema_json=agent.output_schema_json or None,
+        )
+        for hook in plugins.hooks["before_model"]:
+            await plugins.gate(hook, run.info, request)
+        return request
+
+    def _tools(self) -> tuple[ToolSpec, ...]:
+        if not self._plan.hide_inactive_tools:
+            return self._all_tools
+        active = self._attempt.state.skills
+        return self._registry.specs([tool.definition.name for tool in self._plan.tools if is_locked(tool, active)])
+
+    def _warn(self, message: str) -> None:
+        self._attempt.stage(partial(Transaction.warn, message=message))
+
+    def _size(self, state: SessionState) -> int:
+        if state.reported_tokens:
+            return state.reported_tokens + tokens.estimate(state.history[state.reported_length :])
+        return self._overhead + tokens.estimate(state.history)

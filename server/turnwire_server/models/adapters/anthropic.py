@@ -1,0 +1,200 @@
+"""Anthropic's Messages API."""
+
+import re
+from base64 import b64encode
+from collections.abc import Iterable
+from functools import cached_property
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, media_type
+from turnwire_server.models.adapters.stream_parser import Json, Reader, as_text
+from turnwire_server.models.errors import classify
+from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+
+_STOPS = {
+    "max_tokens": pb.MODEL_STOP_LENGTH,
+    "model_context_window_exceeded": pb.MODEL_STOP_LENGTH,
+    "refusal": pb.MODEL_STOP_REFUSAL,
+}
+_DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?")
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192}
+_BREAKPOINT = {"type": "ephemeral"}
+
+
+class MessagesReader(Reader):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(listener)
+        self._counts = dict.fromkeys((*_COUNTS, "thinking_tokens"), 0)
+        self._whole_inputs: dict[int, str] = {}
+
+    def read(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._read_delta(event["index"], event["delta"])
+            case "content_block_start":
+                self._start(event["index"], event["content_block"])
+            case "content_block_stop" if part := self.parts.get(event["index"]):
+                part.closed = True
+                if part.empty:
+                    part.fresh.append(self._whole_inputs.get(part.index, ""))
+            case "message_start":
+                message = event["message"]
+                self._read_usage(message.get("usage"))
+            case "message_delta":
+                self._read_usage(event.get("usage"))
+                if reason := (event.get("delta") or {}).get("stop_reason"):
+                    self.stop = _STOPS.get(reason) or self._plain_stop()
+            case "message_stop":
+                self.done = True
+                self.stop = self.stop or self._plain_stop()
+            case name if name == "error" or event.get("error"):
+                raise classify(event)
+
+    def _plain_stop(self) -> pb.ModelStop.ValueType | None:
+        return None if self.call_is_unfinished() else pb.MODEL_STOP_END
+
+    def _start(self, index: int, block: Json) -> None:
+        match block["type"]:
+            case "text":
+                self.open(index, "text").fresh.append(block.get("text") or "")
+            case "thinking":
+                part = self.open(index, "thinking")
+                part.fresh.append(block.get("thinking") or "")
+                part.replay = self.counted({"signature": block["signature"]}) if block.get("signature") else None
+            case "redacted_thinking":
+                self.open(index, "thinking").replay = self.counted({"redacted": block["data"]})
+            case "tool_use":
+                part = self.open(index, "arguments")
+                self.name_call(part, block.get("id"), block.get("name"))
+                if block.get("input"):
+                    self._whole_inputs[part.index] = self.counted(as_text(self.exact_event()["content_block"]["input"]))
+
+    def _read_delta(self, index: int, delta: Json) -> None:
+        if (part := self.parts.get(index)) is None:
+            self.size += 1  # A hosted tool at work is progress.
+        elif field := _DELTA_FIELDS.get(delta["type"]):
+            part.fresh.append(delta[field])
+        elif delta["type"] == "signature_delta" and delta["signature"]:
+            part.replay = {"signature": (part.replay or {}).get("signature", "") + self.counted(delta["signature"])}
+
+    def _read_usage(self, usage: Json | None) -> None:
+        if not usage:
+            return
+        latest = usage | (usage.get("output_tokens_details") or {})
+        self._counts |= {name: latest[name] for name in self._counts if latest.get(name) is not None}
+        uncached, output, read, written, thinking = self._counts.values()
+        self.report(uncached + read + written, output, read, written, thinking)
+
+
+class Messages(Adapter):
+    path = "/messages"
+    history_field = b"messages"
+    reader = MessagesReader
+
+    @cached_property
+    def _version(self) -> tuple[int, int]:
+        """Zero for another maker's model. A Claude whose name has no number is taken to be new."""
+        if found := _VERSION.search(self.model):
+            return int(found[1]), int(found[2] or 0)
+        return (99, 0) if "claude" in self.model else (0, 0)
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+
+    def takes_temperature(self, request: ModelRequest) -> bool:
+        return self._version < (4, 7) and request.reasoning_effort in (None, "none")
+
+    def fields(self, request: ModelRequest) -> Json:
+        limit = self.max_tokens(request) or (32_000 if self._version >= (3, 7) else 4096)
+        system: list[Json] = [{"type": "text", "text": text} for text in request.system if text.strip()]
+        fields = {
+            "max_tokens": limit,
+            "system": system or None,
+            "temperature": None if (asked := self.temperature(request)) is None else min(asked, 1),
+            **self.tool_fields(request, {"type": "none"}, self.quirks.tool_choice_none is not False),
+            **self._thinking(request, limit),
+        }
+        if self.quirks.cache_control is not False:
+            # The stable prefix with the tools before it, the whole system prompt, and the history so far.
+            for marked in (*system[:1], *system[-1:], fields):
+                marked["cache_control"] = _BREAKPOINT
+        if schema := self.enforced_schema(request):
+            fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+        return fields
+
+    def _thinking(self, request: ModelRequest, limit: int) -> Json:
+        effort = request.reasoning_effort
+        if effort is None or effort == "none":
+            return {}
+        if self._version >= (4, 6):
+            level = "low" if effort == "minimal" else effort
+            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
+        budget = min(_BUDGETS.get(effort, 16_000), max(limit // 2, 1024))
+        if budget >= limit or self._began_without_thinking(request):
+            return {}
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+
+    def _began_without_thinking(self, request: ModelRequest) -> bool:
+        """Manual thinking cannot be turned on amid a round of calls, as after a change of model."""
+        opening = None
+        for turn in reversed(request.turns):
+            if turn.role == "assistant":
+                opening = turn
+            elif not (turn.blocks and turn.blocks[0].HasField("tool_result")):
+                break
+        return opening is not None and not any(self.replay(opening, block) for block in opening.blocks)
+
+    @staticmethod
+    def tool(spec: ToolSpec) -> Json:
+        return {"name": spec.name, "description": spec.description, "input_schema": orjson.Fragment(spec.schema_json)}
+
+    def user(self, turn: Turn) -> list[Json]:
+        results = [_result(block.tool_result) for block in turn.blocks if block.HasField("tool_result")]
+        return [{"role": "user", "content": results + _media(turn.blocks) or [{"type": "text", "text": NOTHING}]}]
+
+    def assistant(self, turn: Turn) -> list[Json]:
+        content: list[Json] = []
+        for block in turn.blocks:
+            replay = self.replay(turn, block)
+            if block.HasField("tool_call"):
+                call = block.tool_call
+                exact = orjson.Fragment(arguments(call))
+                content.append({"type": "tool_use", "id": call.call_id, "name": call.tool_name, "input": exact})
+            elif "signature" in replay:
+                content.append({"type": "thinking", "thinking": block.thinking, "signature": replay["signature"]})
+            elif "redacted" in replay:
+                content.append({"type": "redacted_thinking", "data": replay["redacted"]})
+            elif block.text.strip():
+                content.append({"type": "text", "text": block.text})
+        while content and content[-1]["type"] in ("thinking", "redacted_thinking"):
+            content.pop()
+        return [{"role": "assistant", "content": content}] if content else []
+
+
+def image_part(image: pb.Image) -> Json:
+    source = {"type": "base64", "media_type": media_type(image), "data": b64encode(image.data).decode()}
+    return {"type": "image", "source": source}
+
+
+def _media(blocks: Iterable[pb.Block]) -> list[Json]:
+    content: list[Json] = []
+    for block in blocks:
+        if block.HasField("image"):
+            content.append(image_part(block.image))
+        elif block.text.strip():
+            content.append({"type": "text", "text": block.text})
+    return content
+
+
+def _result(result: pb.ToolResult) -> Json:
+    parts = _media(result.content)
+    failed = result.status != pb.TOOL_STATUS_OK
+    # An error result may hold only text.
+    plain = failed or all("text" in part for part in parts)
+    content = ("\n".join(part["text"] for part in parts if "text" in part) or NOTHING) if plain else parts
+    flag = {"is_error": True} if failed else {}
+    return {"type": "tool_result", "tool_use_id": result.call_id, "content": content, **flag}

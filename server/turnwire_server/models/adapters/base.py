@@ -1,0 +1,135 @@
+"""What the three APIs share in writing a request. Turns and tools are spelled once, and then only joined."""
+
+import re
+from abc import ABC, abstractmethod
+from base64 import b64encode
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.adapters.stream_parser import Json, Reader, is_object
+from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
+from turnwire_server.models.settings import ModelSettings, ProviderSettings
+
+NOTHING = "(empty)"
+"""Stands where a provider would refuse an empty string."""
+
+_IMAGE_TYPES = {b"\x89PN": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF": "image/gif", b"RIF": "image/webp"}
+_OPENAI_REASONER = re.compile(r"(^|[/.])(o\d|gpt-([5-9]|[1-2]\d)(?!.*-chat)|codex-)")
+
+
+class Adapter(ABC):
+    """Speaks one API for one model."""
+
+    path: ClassVar[str]
+    history_field: ClassVar[bytes]
+    reader: ClassVar[type[Reader]]
+
+    def __init__(self, name: str, provider: ProviderSettings, settings: ModelSettings) -> None:
+        self.name = name
+        self.model = name.partition(":")[2]
+        self.quirks = provider.quirks
+        self.settings = settings
+        self._extra_body = _merged(provider.extra_body, settings.extra_body)
+
+    @abstractmethod
+    def fields(self, request: ModelRequest) -> Json:
+        """Everything but the history."""
+
+    @abstractmethod
+    def user(self, turn: Turn) -> list[Json]: ...
+
+    @abstractmethod
+    def assistant(self, turn: Turn) -> list[Json]: ...
+
+    @staticmethod
+    @abstractmethod
+    def tool(spec: ToolSpec) -> Json: ...
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    def body(self, request: ModelRequest) -> bytes:
+        fields = _merged({"model": self.model, "stream": True, **self.fields(request)}, self._extra_body)
+        head = orjson.dumps({name: value for name, value in fields.items() if value is not None})
+        return b'%b,"%b":[%b]}' % (head[:-1], self.history_field, b",".join(filter(None, self.history(request))))
+
+    def history(self, request: ModelRequest) -> list[bytes]:
+        return [turn.spelled.get(self) or self._spell(turn) for turn in request.turns]
+
+    def _spell(self, turn: Turn) -> bytes:
+        turn.spelled[self] = spelled = items(self.user(turn) if turn.role == "user" else self.assistant(turn))
+        return spelled
+
+    def tool_fields(self, request: ModelRequest, none: str | Json, keep_when_forbidden: bool | None) -> Json:
+        """Forbidden tools stay where the server obeys `tool_choice`, since that keeps its cache."""
+        if not request.tools or (request.forbid_tools and not keep_when_forbidden):
+            return {}
+        return {"tools": _tools(self.tool, request.tools), "tool_choice": none if request.forbid_tools else None}
+
+    def replay(self, turn: Turn, block: pb.Block) -> Json:
+        mine = turn.issuer == self.name and block.replay_json and is_object(block.replay_json)
+        return orjson.loads(block.replay_json) if mine else {}
+
+    def temperature(self, request: ModelRequest) -> float | None:
+        if request.temperature is None:
+            return None
+        takes = self.settings.takes_temperature
+        return request.temperature if (self.takes_temperature(request) if takes is None else takes) else None
+
+    def takes_temperature(self, request: ModelRequest) -> bool:
+        return request.reasoning_effort == "none" or not _OPENAI_REASONER.search(self.model)
+
+    def max_tokens(self, request: ModelRequest) -> int | None:
+        return min(filter(None, (request.max_output_tokens, self.settings.max_output_tokens)), default=None)
+
+    def enforced_schema(self, request: ModelRequest) -> orjson.Fragment | None:
+        """Providers refuse a schema whose root is not an object."""
+        schema = request.output_schema_json
+        if schema and self.quirks.enforce_schema and is_object(schema) and orjson.loads(schema).get("type") == "object":
+            return orjson.Fragment(schema)
+        return None
+
+
+def items(values: list[Json]) -> bytes:
+    return orjson.dumps(values)[1:-1]
+
+
+def arguments(call: pb.ToolCall) -> str:
+    """The model's own bytes where they are a JSON object. Servers fail on anything else in history."""
+    text = call.arguments_json
+    if is_object(text):
+        return text
+    return orjson.dumps({"invalid_json": text} if text.strip() else {}).decode()
+
+
+def result_text(result: pb.ToolResult) -> str:
+    """For the APIs that have no flag for an error."""
+    text = "\n".join(block.text for block in result.content if block.text)
+    if result.status != pb.TOOL_STATUS_OK and text[:5].lower() != "error":
+        return f"Error: {text or NOTHING}"
+    return text or NOTHING
+
+
+def media_type(image: pb.Image) -> str:
+    """A provider refuses a wrong label, and so would refuse every later turn of the session."""
+    return _IMAGE_TYPES.get(image.data[:3], image.media_type)
+
+
+def data_url(image: pb.Image) -> str:
+    return f"data:{media_type(image)};base64,{b64encode(image.data).decode()}"
+
+
+@lru_cache(maxsize=64)
+def _tools(spell: Any, tools: tuple[ToolSpec, ...]) -> orjson.Fragment:
+    return orjson.Fragment(orjson.dumps([spell(spec) for spec in tools]))
+
+
+def _merged(base: Json, extra: Json) -> Json:
+    merged = dict(base)
+    for name, value in extra.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(name), dict)
+        merged[name] = _merged(base[name], value) if both_tables else value
+    return merged

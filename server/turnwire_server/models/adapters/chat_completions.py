@@ -1,0 +1,242 @@
+"""OpenAI's Chat Completions, and the many servers that nearly speak it."""
+
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, items, result_text
+from turnwire_server.models.adapters.stream_parser import Json, Part, Reader, as_text, is_object
+from turnwire_server.models.errors import classify
+from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+
+_STOPS = {
+    "length": pb.MODEL_STOP_LENGTH,
+    "model_length": pb.MODEL_STOP_LENGTH,
+    "max_tokens": pb.MODEL_STOP_LENGTH,
+    "content_filter": pb.MODEL_STOP_REFUSAL,
+    "refusal": pb.MODEL_STOP_REFUSAL,
+}
+_FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
+_FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+"""What Gemini takes on a call that it did not make."""
+
+
+class ChatReader(Reader):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(listener)
+        self._calls: dict[Any, Part] = {}
+        self._text: Part | None = None
+        self._refused = False
+
+    def read(self, event: Json) -> None:
+        choices = event.get("choices")
+        if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
+            self._read_usage(usage)
+        if event.get("error") or (choices is None and event.get("object") == "error"):
+            raise classify(event)
+        if not choices:
+            return
+        choice = choices[0]
+        if delta := choice.get("delta"):
+            if self._text and len(delta) == 1 and type(content := delta.get("content")) is str:
+                self._text.fresh.append(content)  # Nearly every event.
+            else:
+                self._read_delta(delta)
+        if usage := choice.get("usage"):
+            self._read_usage(usage)
+        if reason := choice.get("finish_reason"):
+            word = reason.partition(":")[0].lower()
+            if word in _FAILED:
+                raise classify(choice.get("error") or f"the reply ended with finish_reason {reason!r}")
+            self.stop = _STOPS.get(word) or self.stop or self._plain_stop()
+
+    def end_marker(self) -> None:
+        self.done = True
+        self.stop = self.stop or self._plain_stop()
+
+    def _plain_stop(self) -> pb.ModelStop.ValueType:
+        return pb.MODEL_STOP_REFUSAL if self._refused else pb.MODEL_STOP_END
+
+    def _read_delta(self, delta: Json) -> None:
+        thought = delta.get("reasoning_content") or delta.get("reasoning")
+        if details := delta.get("reasoning_details"):
+            thought = thought or "".join(detail.get("text") or detail.get("summary") or "" for detail in details)
+            part = self.open("thinking", "thinking")
+            part.replay = part.replay or {"reasoning_details": []}
+            for detail in details:
+                self._keep_detail(part.replay["reasoning_details"], detail)
+        if thought:
+            self.open("thinking", "thinking").fresh.append(thought)
+        if isinstance(content := delta.get("content"), list):
+            self._read_content_parts(content)
+        elif content:
+            self._say(content)
+        if refusal := delta.get("refusal"):
+            self._refused = True
+            self._say(refusal)
+        if calls := delta.get("tool_calls"):
+            self._read_calls(calls)
+
+    def _say(self, text: str) -> None:
+        self._text = self._text or self.open("text", "text")
+        self._text.fresh.append(text)
+
+    def _keep_detail(self, kept: list[Json], detail: Json) -> None:
+        """A detail streams in pieces with its signature last, and must go back whole."""
+        last = kept[-1] if kept else {}
+        same = kept and all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if not same or "data" in detail or (last.get("signature") and detail.get("text")):
+            kept.append(self.counted(detail))
+            return
+        for name, value in detail.items():
+            if value and name in ("text", "summary"):
+                last[name] = (last.get(name) or "") + self.counted(value)
+            elif value and not last.get(name):
+                last |= self.counted({name: value})
+
+    def _read_content_parts(self, parts: list[Json]) -> None:
+        for part in parts:
+            if part.get("type") == "text":
+                self._say(part["text"])
+            elif part.get("type") == "thinking":
+                thought = part["thinking"]
+                pieces = [thought] if isinstance(thought, str) else [piece.get("text", "") for piece in thought]
+                self.open("thinking", "thinking").fresh += pieces
+
+    def _read_calls(self, calls: list[Json]) -> None:
+        for position, call in enumerate(calls):
+            function = call.get("function") or {}
+            call_id, name, text = call.get("id"), function.get("name"), function.get("arguments")
+            if text is not None and not isinstance(text, str):
+                exact = self.exact_event()["choices"][0]["delta"]["tool_calls"][position]
+                text = as_text(exact["function"]["arguments"])
+            index = call.get("index")
+            part = self._calls.get(index)
+            if part is None or (name and _starts_another(part, call_id, name, text)):
+                part = self._calls[index] = self._calls[None] = self.open(len(self.parts), "arguments")
+            self.name_call(part, call_id, name)
+            if text:
+                part.fresh.append(text)
+            if extra := call.get("extra_content"):
+                part.replay = self.counted({"extra_content": extra})
+
+    def _read_usage(self, usage: Json) -> None:
+        prompt, output = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+        details = usage.get("prompt_tokens_details") or {}
+        reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+        if prompt + output + reasoning == usage.get("total_tokens"):
+            output += reasoning
+        cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+        self.report(prompt, output, cached, details.get("cache_write_tokens"), reasoning)
+
+
+def _starts_another(part: Part, call_id: Any, name: str, text: str | None) -> bool:
+    """Some servers give every call the same index or none, and some of those give no ids either."""
+    if not part.name:
+        return False
+    if name != part.name:
+        return True
+    if call_id and part.call_id == str(call_id):
+        return False
+    if part.empty:
+        return bool(call_id) and text in (None, "", "{}")
+    return bool(call_id or text) and is_object(part.text)
+
+
+class ChatCompletions(Adapter):
+    path = "/chat/completions"
+    history_field = b"messages"
+    reader = ChatReader
+
+    def fields(self, request: ModelRequest) -> Json:
+        quirks, effort = self.quirks, request.reasoning_effort
+        fields = {
+            "stream_options": {"include_usage": True} if quirks.stream_options else None,
+            "temperature": self.temperature(request),
+            quirks.max_tokens_field: self.max_tokens(request),
+            quirks.effort_field: {"effort": effort} if effort and quirks.effort_field == "reasoning" else effort,
+            **self.tool_fields(request, "none", quirks.tool_choice_none),
+        }
+        if schema := self.enforced_schema(request):
+            answer = {"name": "answer", "schema": schema, "strict": False}
+            fields["response_format"] = {"type": "json_schema", "json_schema": answer}
+        return fields
+
+    def history(self, request: ModelRequest) -> list[bytes]:
+        history = super().history(request)
+        system = [text for text in request.system if text]
+        content: str | list[Json] = "\n\n".join(system)
+        if self.quirks.cache_control and "claude" in self.model:
+            content = [_text(text) for text in system]
+            messages = self.user(request.turns[-1])
+            if isinstance(messages[-1]["content"], str):
+                messages[-1]["content"] = [_text(messages[-1]["content"])]
+            for part in (*content[:1], messages[-1]["content"][-1]):
+                part["cache_control"] = {"type": "ephemeral"}
+            history[-1] = items(messages)
+        if system:
+            history.insert(0, orjson.dumps({"role": "system", "content": content}))
+        return history
+
+    @staticmethod
+    def tool(spec: ToolSpec) -> Json:
+        function = {"name": spec.name, "description": spec.description, "parameters": orjson.Fragment(spec.schema_json)}
+        return {"type": "function", "function": function}
+
+    def user(self, turn: Turn) -> list[Json]:
+        messages: list[Json] = []
+        parts: list[Json] = []
+        for block in turn.blocks:
+            if block.HasField("tool_result"):
+                result = block.tool_result
+                text = result_text(result)
+                if images := [_image(inner.image) for inner in result.content if inner.HasField("image")]:
+                    parts += [_text(f"Images from {result.tool_name}:"), *images]
+                    text = "The images follow." if text == NOTHING else text
+                messages.append({"role": "tool", "tool_call_id": self._call_id(result.call_id), "content": text})
+            elif block.HasField("image"):
+                parts.append(_image(block.image))
+            elif block.text:
+                parts.append(_text(block.text))
+        if messages and not parts:
+            return messages
+        if messages and self.quirks.assistant_after_results:
+            messages.append({"role": "assistant", "content": "I have the results."})
+        plain = all("text" in part for part in parts)
+        content = ("\n\n".join(part["text"] for part in parts) or NOTHING) if plain else parts
+        return [*messages, {"role": "user", "content": content}]
+
+    def assistant(self, turn: Turn) -> list[Json]:
+        message: Json = {"role": "assistant", "content": "".join(block.text for block in turn.blocks)}
+        calls: list[Json] = []
+        for block in turn.blocks:
+            replay = self.replay(turn, block)
+            if "reasoning_details" in replay:
+                message.setdefault("reasoning_details", []).extend(replay["reasoning_details"])
+            if block.HasField("tool_call"):
+                function = {"name": block.tool_call.tool_name, "arguments": arguments(block.tool_call)}
+                call: Json = {"id": self._call_id(block.tool_call.call_id), "type": "function", "function": function}
+                if "extra_content" in replay:
+                    call["extra_content"] = replay["extra_content"]
+                elif self.quirks.thought_signatures and not calls:
+                    call["extra_content"] = _FOREIGN_SIGNATURE
+                calls.append(call)
+        if calls:
+            message["tool_calls"] = calls
+        if self.quirks.reasoning_content:
+            mine = turn.issuer == self.name
+            message["reasoning_content"] = "".join(block.thinking for block in turn.blocks) if mine else ""
+        return [message] if calls or message["content"].strip() else []
+
+    def _call_id(self, call_id: str) -> str:
+        return sha256(call_id.encode()).hexdigest()[:9] if self.quirks.short_call_ids else call_id
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _image(image: pb.Image) -> Json:
+    return {"type": "image_url", "image_url": {"url": data_url(image)}}

@@ -1,0 +1,208 @@
+"""What the three APIs share in reading a stream: its blocks, its bounds, and whether it really ended."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.adapters.sse import Splitter
+from turnwire_server.models.errors import classify
+from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
+
+Json = dict[str, Any]
+Kind = Literal["text", "thinking", "arguments"]
+
+MAX_BLOCKS = 1024
+_WRONG_SHAPE = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(slots=True)
+class Part:
+    """A block in the making. Readers append to `fresh`, which the listener hears once for each network read."""
+
+    kind: Kind
+    index: int
+    fresh: list[str] = field(default_factory=list)
+    heard: list[str] = field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    closed: bool = False
+    replay: Json | None = None
+
+    @property
+    def empty(self) -> bool:
+        return not (self.heard or any(self.fresh))
+
+    @property
+    def text(self) -> str:
+        return "".join(self.heard + self.fresh)
+
+
+class Reader(ABC):
+    def __init__(self, listener: Listener) -> None:
+        self.size = 0
+        """Bytes of content so far. Pings add nothing, so it also shows progress."""
+        self.done = False
+        """The stream's last event has come."""
+        self.stop: pb.ModelStop.ValueType | None = None
+        self.parts: dict[Hashable, Part] = {}
+        self._listener = listener
+        self._splitter = Splitter()
+        self._usage: pb.Usage | None = None
+        self._raw: bytes | bytearray = b""
+
+    @abstractmethod
+    def read(self, event: Json) -> None:
+        """Take in one event. A value of the wrong type may simply raise."""
+
+    def feed(self, chunk: bytes) -> None:
+        try:
+            for data in self._splitter.feed(chunk):
+                if self.done:
+                    break
+                self._raw = data
+                try:
+                    event = orjson.loads(data)
+                except orjson.JSONDecodeError:
+                    if data.strip() == b"[DONE]":
+                        self.end_marker()
+                        continue
+                    event = _parse_exactly(data)
+                self.read(event)
+        except _WRONG_SHAPE:
+            raise self._unreadable() from None
+        finally:
+            self._tell()
+
+    def end_marker(self) -> None:
+        """`[DONE]` came. Gateways add it to any stream, so only Chat Completions takes it for an ending."""
+        self.done = True
+
+    def finish(self) -> Reply:
+        """The body has ended."""
+        if not self.done:
+            try:
+                self.feed(b"\n\n")
+            except ModelError as error:
+                if error.cause != pb.FAILURE_CAUSE_BAD_RESPONSE:
+                    raise
+                self.stop = None
+        if self.stop is None:
+            raise self._unfinished()
+        try:
+            content = [block for part in self.parts.values() if (block := self._block(part)) is not None]
+        except _WRONG_SHAPE:
+            raise self._unreadable() from None
+        if self.stop == pb.MODEL_STOP_END and any(block.HasField("tool_call") for block in content):
+            return Reply(content, pb.MODEL_STOP_TOOL_USE)
+        return Reply(content, self.stop)
+
+    def call_is_unfinished(self) -> bool:
+        """For an API that closes its blocks. With no arguments yet, such a call would run on its defaults."""
+        return any(part.kind == "arguments" and part.empty and not part.closed for part in self.parts.values())
+
+    def open(self, key: Hashable, kind: Kind) -> Part:
+        if (part := self.parts.get(key)) is None:
+            if len(self.parts) >= MAX_BLOCKS:
+                raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply has over {MAX_BLOCKS} blocks")
+            part = self.parts[key] = Part(kind, len(self.parts))
+            self.size += 1
+        return part
+
+    def name_call(self, part: Part, call_id: Any, name: Any) -> None:
+        """Later deltas repeat the id and the name, or send them empty."""
+        if call_id and not part.call_id:
+            part.call_id = self.counted(str(call_id))
+        if name and not part.name:
+            part.name = self.counted(name)
+
+    def counted(self, kept: Any) -> Any:
+        """Charge something other than streamed text to the reply's size."""
+        self.size += len(orjson.dumps(kept))
+        return kept
+
+    def exact_event(self) -> Any:
+        """The current event again, for arguments sent as an object: orjson rounds integers past 64 bits."""
+        return _parse_exactly(self._raw)
+
+    def report(self, input: Any, output: Any, cache_read: Any, cache_write: Any, reasoning: Any) -> None:
+        self._usage = pb.Usage(
+            input_tokens=_count(input),
+            output_tokens=_count(output),
+            cache_read_tokens=_count(cache_read),
+            cache_write_tokens=_count(cache_write),
+            reasoning_tokens=_count(reasoning),
+        )
+
+    def _tell(self) -> None:
+        if self._usage is not None:
+            self._listener.usage(self._usage)
+            self._usage = None
+        for part in self.parts.values():
+            if part.fresh:
+                try:
+                    text = "".join(part.fresh)
+                except TypeError:
+                    raise self._unreadable() from None
+                part.fresh.clear()
+                self.size += len(text.encode())
+                if text and self.size <= MAX_REPLY_BYTES:
+                    part.heard.append(text)
+                    self._listener.delta(part.kind, part.index, text)
+        if self.size > MAX_REPLY_BYTES:
+            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
+
+    def _block(self, part: Part) -> pb.Block | None:
+        text = part.text
+        replay = orjson.dumps(part.replay).decode() if part.replay else ""
+        if part.kind == "text":
+            return pb.Block(text=text, replay_json=replay) if text else None
+        if part.kind == "thinking":
+            return pb.Block(thinking=text, replay_json=replay) if text or replay else None
+        if not (part.name or text):
+            return None
+        # Some servers close the JSON of a call that they cut, so the last one must be known to have ended.
+        ended = part.index < len(self.parts) - 1 or (part.closed and bool(text))
+        cut = self.stop != pb.MODEL_STOP_END and not (ended and is_object(text or "{}"))
+        if not cut and text.strip() in ("", "null"):
+            text = "{}"
+        call = pb.ToolCall(call_id=part.call_id, tool_name=part.name, arguments_json=text, truncated=cut)
+        return pb.Block(tool_call=call, replay_json=replay)
+
+    def _unreadable(self) -> ModelError:
+        sample = self._raw[:4000].decode(errors="replace")
+        return ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"an event could not be read: {sample}")
+
+    def _unfinished(self) -> ModelError:
+        if self._raw or not (stray := self._splitter.stray):
+            return ModelError(pb.FAILURE_CAUSE_TRANSPORT, "the stream ended before the reply did")
+        if is_object(stray) and orjson.loads(stray).get("error"):
+            return classify(orjson.loads(stray))
+        sample = stray.decode(errors="replace")
+        return ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the response is not an event stream: {sample}")
+
+
+def is_object(text: str | bytearray) -> bool:
+    try:
+        return isinstance(orjson.loads(text), dict)
+    except orjson.JSONDecodeError:
+        return False
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _parse_exactly(data: bytes | bytearray) -> Any:
+    """Slow, but it keeps every digit, and turns bad UTF-8 and lone surrogates into U+FFFD."""
+    return json.loads(_SURROGATE.sub("\ufffd", as_text(json.loads(data.decode(errors="replace")))))
+
+
+def _count(tokens: Any) -> int:
+    return min(int(tokens), 1 << 40) if isinstance(tokens, int | float) and 0 < tokens < float("inf") else 0

@@ -1,0 +1,114 @@
+"""Serves a class as a gRPC service. Every method must name its scopes, or the server won't start."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf import any_pb2, descriptor_pool, message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.rpc import error_details_pb2, status_pb2
+
+from turnwire import v1 as pb
+from turnwire_server.admission.caller import Scope
+from turnwire_server.errors import Refused, invalid
+from turnwire_server.rpc.auth import Authenticator, Context
+
+Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
+Request = TypeVar("Request", bound=Message)
+FAULTS = (Exception, asyncio.CancelledError)
+FIRST_FRAME_SECONDS = 120
+MAX_MESSAGE_LENGTH = 1000
+"""Clients refuse trailers over 8 KiB, and a status travels in them twice."""
+_HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+logger = logging.getLogger(__name__)
+
+
+def needs(*any_of: Scope) -> Callable[[Method], Method]:
+    """A method takes the caller, then the request unless it reads a stream, then the context if it writes one."""
+
+    def mark(method: Method) -> Method:
+        vars(method)["scopes"] = any_of
+        return method
+
+    return mark
+
+
+def as_refused(fault: BaseException) -> Refused:
+    """What to tell the caller. A CancelledError is a fault like any other, unless this task is being cancelled."""
+    if isinstance(fault, Refused):
+        return fault
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise fault
+    logger.error("a request failed", exc_info=fault)
+    message = f"a fault in the server ({type(fault).__name__}); its log has the details"
+    return Refused(grpc.StatusCode.INTERNAL, "INTERNAL", message)
+
+
+async def first_frame(context: Context, kind: type[Request]) -> Request:
+    """An empty one if the client has sent none."""
+    try:
+        async with asyncio.timeout(FIRST_FRAME_SECONDS):
+            return parse(kind, await context.read() or b"")
+    except TimeoutError:
+        problem = f"no first frame came within {FIRST_FRAME_SECONDS:g} s"
+        raise Refused(grpc.StatusCode.DEADLINE_EXCEEDED, "NO_FIRST_FRAME", problem) from None
+
+
+def parse(kind: type[Request], data: bytes) -> Request:
+    """Left to gRPC, this would come before the credentials are checked, and fail as UNKNOWN with a traceback."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise invalid("request", f"it is not a {kind.DESCRIPTOR.full_name}, or has text that is not UTF-8") from None
+
+
+def refusal_of(error: Refused) -> pb.Refusal:
+    message = str(error).encode()[:MAX_MESSAGE_LENGTH].decode(errors="ignore")
+    return pb.Refusal(code=error.code.value[0], message=message, reason=error.reason, field=error.field)
+
+
+def serve(server: grpc.aio.Server, servicer: object, authenticator: Authenticator) -> str:
+    """Returns the service's full name."""
+    service = descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{type(servicer).__name__}")
+    handlers = {
+        method.name: _HANDLERS[method.client_streaming, method.server_streaming](
+            _guarded(getattr(servicer, method.name), method, authenticator),
+            response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in service.methods
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+    return str(service.full_name)
+
+
+def _guarded(method: Any, shape: MethodDescriptor, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
+    scopes, kind = method.scopes, message_factory.GetMessageClass(shape.input_type)
+    reads, writes = shape.client_streaming, shape.server_streaming
+
+    async def handle(request: bytes, context: Context) -> Any:
+        try:
+            caller = authenticator.caller(context)
+            caller.require(*scopes)
+            return await method(caller, *([] if reads else [parse(kind, request)]), *([context] if writes else []))
+        except grpc.aio.BaseError:
+            return None  # The client has gone.
+        except FAULTS as fault:
+            error = as_refused(fault)
+        refusal, detail = refusal_of(error), any_pb2.Any()
+        metadata = {"field": error.field} if error.field else {}
+        detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata))
+        status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])
+        # The plain trailers are for clients that have no google.rpc messages.
+        trailers = {"turnwire-reason": error.reason, "turnwire-field": error.field}
+        rich = ("grpc-status-details-bin", status.SerializeToString())
+        await context.abort(error.code, refusal.message, (rich, *(each for each in trailers.items() if each[1])))
+        return None
+
+    return handle

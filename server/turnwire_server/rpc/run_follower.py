@@ -1,0 +1,131 @@
+"""Follows one run's events, for the calls that stream them and for those that wait."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Self
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.admission.caller import Caller
+from turnwire_server.errors import Refused, invalid
+from turnwire_server.ids import new_id
+from turnwire_server.store import runs, sessions
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.journal import Journals
+from turnwire_server.store.live.feeds import Feed, Parcel
+from turnwire_server.store.log import SessionKey
+from turnwire_server.store.sessions import MessagePage
+
+MAX_APPROVALS_BYTES = 2 << 20
+
+
+async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.RunInfo:
+    """Whoever started a run may come back to it without the scope `read`."""
+    run = await runs.get(database, caller.tenant, run_id)
+    if run.principal != caller.principal:
+        caller.require("read")
+    return run
+
+
+def waits_again(request: pb.AskRequest | pb.InvokeRequest) -> bool:
+    if request.run_id and len(request.ListFields()) > 1:
+        raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
+    return bool(request.run_id)
+
+
+async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
+    """Have an open feed give all that comes after a cursor. Returns the session's newest sequence."""
+    newest = (await sessions.get(journals.database, feed.key)).last_sequence
+    if not 0 <= cursor <= newest:
+        message = f"after_sequence is {cursor}, and the session's events go up to {newest}"
+        raise Refused(StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message, "after_sequence")
+    feed.cursor = cursor
+    feed.offer(Parcel(newest))
+    return newest
+
+
+@dataclass
+class Settled:
+    """A run that has ended, or waits for approval."""
+
+    ended: pb.RunEnded | None = None
+    pending: dict[str, pb.Approval] = field(default_factory=dict)
+    messages: MessagePage = field(default_factory=MessagePage)
+    latest: pb.Event = field(default_factory=pb.Event)
+    """The last tool result or compaction."""
+
+    def first_approvals(self) -> list[pb.Approval]:
+        """Those that fit in a response. The others come once these are decided."""
+        sizes = accumulate(approval.ByteSize() for approval in self.pending.values())
+        return [each for each, size in zip(self.pending.values(), sizes, strict=True) if size <= MAX_APPROVALS_BYTES]
+
+
+class Follower:
+    feed: Feed
+    ack: pb.Ack
+
+    def __init__(self, journals: Journals, tenant: str) -> None:
+        self._journals, self._tenant = journals, tenant
+        self._feeds = ExitStack()
+        self._newest = 0
+        self._ended_before = False
+        self.done = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._feeds.close()
+
+    async def start(self, session_id: str, admit: Callable[[str], Awaitable[pb.Ack]]) -> None:
+        """Listen first, so that not even the run's first preview is missed. `admit` gets the id for a new session."""
+        fresh = new_id("ses")
+        self._listen(session_id or fresh)
+        self.ack = await admit(fresh)
+        if self.ack.session_id != fresh:
+            await self.join(self.ack)
+
+    async def attach(self, caller: Caller, run_id: str, after_sequence: int = 0) -> None:
+        run = await readable_run(self._journals.database, caller, run_id)
+        ack = pb.Ack(session_id=run.session_id, run_id=run.run_id, after_sequence=after_sequence or run.after_sequence)
+        await self.join(ack, ended=run.HasField("receipt"))
+
+    async def join(self, ack: pb.Ack, ended: bool = False) -> None:
+        self.ack, self._ended_before = ack, ended
+        self._listen(ack.session_id)
+        self._newest = await read_from(self._journals, self.feed, ack.after_sequence)
+
+    async def next(self) -> list[pb.Event]:
+        run_id = self.ack.run_id
+        events = [event for event in await self.feed.next() if event.run_id == run_id]
+        self.done = bool(events and events[-1].HasField("run_ended"))
+        self.done |= self._ended_before and self.feed.cursor >= self._newest
+        return events
+
+    async def settle(self) -> Settled:
+        settled, suspended = Settled(), False
+        while not self.done and not (suspended and self.feed.cursor >= self._newest):
+            for event in await self.next():
+                settled.messages.add(event)
+                match event.WhichOneof("kind"):
+                    case "run_ended":
+                        settled.ended = event.run_ended
+                    case "run_suspended":
+                        suspended = True
+                    case "approval_requested":
+                        settled.pending[event.approval_requested.approval_id] = event.approval_requested
+                    case "approval_decided":
+                        settled.pending.pop(event.approval_decided.approval_id, None)
+                        suspended = False
+                    case "tool_ended" | "compacted":
+                        settled.latest = event
+        return settled
+
+    def _listen(self, session_id: str) -> None:
+        key = SessionKey(self._tenant, session_id)
+        if not hasattr(self, "feed") or self.feed.key != key:
+            self._feeds.close()
+            self.feed = self._feeds.enter_context(self._journals.feeds.open(key))

@@ -1,0 +1,45 @@
+"""What follows from a commit, once it is safe: waking the scheduler, stopping orphans, and the hooks that observe."""
+
+from turnwire import v1 as pb
+from turnwire_server.admission.sub_agents import Delegation
+from turnwire_server.loop.services import Services
+from turnwire_server.scheduling.scheduler import Scheduler
+from turnwire_server.session.content import message_of
+from turnwire_server.session.state import Run
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.runs import RunKey
+from turnwire_server.tasks import Tasks
+from turnwire_server.tools.source import DELEGATE
+
+
+class Reactions:
+    def __init__(
+        self, scheduler: Scheduler, delegation: Delegation, log: Log, services: Services, tasks: Tasks
+    ) -> None:
+        self._scheduler, self._delegation, self._log = scheduler, delegation, log
+        self._plugins, self._telemetry, self._tasks = services.plugins, services.telemetry, tasks
+
+    def __call__(self, key: SessionKey, tx: Transaction) -> None:
+        self._telemetry.committed(record.event for record in tx.batch.records)
+        if tx.new_session is not None and self._plugins.hooks["on_session_start"]:
+            self._tasks.spawn(self._plugins.observe("on_session_start", tx.new_session))
+        for run in tx.moved.values():
+            asked_here = run.info.after_sequence >= tx.batch.records[0].event.sequence - 1 or run.abort is not None
+            self._scheduler.wake(RunKey(*key, run.id), run.info.state, asked_here)
+            if run.info.HasField("receipt"):
+                self._stop_orphans(key, run, tx)
+                if self._plugins.hooks["on_run_end"]:
+                    self._tasks.spawn(self._report_end(key, run.info))
+
+    def _stop_orphans(self, key: SessionKey, run: Run, tx: Transaction) -> None:
+        delegating = {tool.definition.name for tool in run.plan.tools if tool.source == DELEGATE}
+        for record in tx.batch.records if delegating else ():
+            result = record.event.tool_ended.result
+            if result.tool_name in delegating and result.status == pb.TOOL_STATUS_UNKNOWN:
+                self._tasks.spawn(self._delegation.abandon(key.tenant, result.call_id))
+
+    async def _report_end(self, key: SessionKey, run: pb.RunInfo) -> None:
+        events = [record.event async for record in self._log.records(key, run.after_sequence)]
+        transcript = [message for event in events if event.run_id == run.run_id and (message := message_of(event))]
+        await self._plugins.observe("on_run_end", run, transcript)

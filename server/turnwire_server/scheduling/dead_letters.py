@@ -1,0 +1,76 @@
+"""What an operator can do with a dead letter: retry it as a new run, or dismiss it."""
+
+from turnwire import v1 as pb
+from turnwire_server.admission import agents
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.caller import Caller
+from turnwire_server.errors import conflict
+from turnwire_server.ids import new_id
+from turnwire_server.models.catalog import Models
+from turnwire_server.session.changes import schedule_retry
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.state import Run
+from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store import audit, runs, sessions
+from turnwire_server.store.databases.base import Connection
+from turnwire_server.store.journal import Journal
+from turnwire_server.store.log import SessionKey
+
+
+async def retry(admission: Admission, models: Models, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
+    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        dead = await runs.get(admission.journals.database, caller.tenant, request.run_id)
+        key = SessionKey(caller.tenant, dead.session_id)
+        journal, session = await admission.journals.open(key), await sessions.get(admission.journals.database, key)
+        plan = Plan()
+        if dead.state == pb.RUN_STATE_DEAD_LETTER and (last := journal.state.last_run):
+            # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
+            plan.CopyFrom(last.plan)
+            del plan.input[:], plan.warnings[:]
+            await admission.planner.hold_to_config(caller.tenant, plan)
+
+        def change(tx: Transaction) -> pb.Ack:
+            run = tx.state.find_run(dead.run_id)
+            if run is not None and run.info.state == pb.RUN_STATE_AWAITING_RETRY:
+                schedule_retry(tx, 0)
+                ack = pb.Ack(run_id=run.id)
+            else:
+                unread = _dead_letter(tx, dead).discarded_inputs
+                info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
+                info.source, info.retry_of_run_id = dead.source, dead.run_id
+                starter = caller._replace(principal=dead.principal)
+                ack = admission.open_run(tx, starter, session, info, plan)
+                # A steer that was acknowledged may be the one that says not to pay.
+                for each in unread:
+                    queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
+                    tx.add(pb.Event(input_queued=queued))
+            tx.audit("retried", caller.principal, reason=dead.run_id)
+            models.wake(agents.models_of(tx.run.plan.agent))
+            return ack
+
+        return journal, change
+
+    return await admission.once(caller.tenant, "", request, prepare)
+
+
+def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:
+    """Refuses one that cannot be continued."""
+    last = tx.state.last_run
+    if dead.state != pb.RUN_STATE_DEAD_LETTER:
+        raise conflict("NOT_A_DEAD_LETTER", f"run {dead.run_id} is not an open dead letter, and awaits no retry")
+    if last is None or last.id != dead.run_id or not tx.state.awaits_model:
+        problem = "it is not an agent's run" if dead.kind != pb.RUN_KIND_AGENT else "its session has moved on"
+        raise conflict("CANNOT_RETRY", f"run {dead.run_id} cannot be continued, since {problem}; dismiss it")
+    return last
+
+
+async def dismiss(admission: Admission, caller: Caller, run_id: str) -> None:
+    journals = admission.journals
+    dead = await runs.get(journals.database, caller.tenant, run_id)
+    entry = pb.AuditEntry(decision="dismissed", decided_by=caller.principal, session_id=dead.session_id, run_id=run_id)
+
+    async def write(connection: Connection) -> None:
+        await runs.close_dead_letter(connection, caller.tenant, run_id)
+        await audit.write(connection, caller.tenant, entry, journals.clock.now())
+
+    await journals.database.transact(write)

@@ -1,0 +1,93 @@
+"""The scheduler that needs only the database: it polls the table of runs, and holds runs by leases."""
+
+import asyncio
+import logging
+from typing import NoReturn
+
+from turnwire import v1 as pb
+from turnwire_server.errors import StoreUnavailable
+from turnwire_server.scheduling.attempts import Attempts
+from turnwire_server.store import runs
+from turnwire_server.store.journal import Journals
+from turnwire_server.store.runs import RunKey
+from turnwire_server.tasks import Tasks
+
+POLL_SECONDS = 1.0
+logger = logging.getLogger(__name__)
+
+
+class LocalScheduler:
+    """Several can share a database: each holds its runs by a lease, and takes over those whose lease has run out."""
+
+    def __init__(self, journals: Journals, attempts: Attempts, *, own_runs_only: bool = False) -> None:
+        self._database, self._clock, self._attempts = journals.database, journals.clock, attempts
+        self._lease = journals.log.lease_seconds
+        self._own: set[RunKey] | None = set() if own_runs_only else None
+        self._tasks = Tasks()
+        self._delivering: dict[RunKey, bool] = {}
+        """For each, whether it was woken again in the meantime."""
+        self._schedule_changed = asyncio.Event()
+        self._renewed_at = 0.0
+
+    async def start(self) -> None:
+        self._tasks.spawn(self._poll())
+
+    def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
+        if asked_here and self._own is not None:
+            self._own.add(key)
+        if state == pb.RUN_STATE_READY:
+            self._launch(key, take_over=False)
+        elif state == pb.RUN_STATE_AWAITING_RETRY:
+            self._schedule_changed.set()
+        elif state in (pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER) and self._own is not None:
+            self._own.discard(key)
+
+    async def check(self) -> None:
+        """It needs nothing but the database."""
+
+    async def stop(self) -> None:
+        await self._tasks.close()
+
+    def _is_mine(self, key: RunKey) -> bool:
+        return not self._attempts.draining and (self._own is None or key in self._own)
+
+    def _launch(self, key: RunKey, *, take_over: bool) -> None:
+        if key in self._delivering:
+            self._delivering[key] = True
+        elif self._is_mine(key):
+            self._delivering[key] = False
+            self._tasks.spawn(self._deliver(key, take_over))
+
+    async def _deliver(self, key: RunKey, take_over: bool) -> None:
+        try:
+            standing = await self._attempts.deliver(key, take_over=take_over)
+            if standing.due_at is not None and standing.due_at < self._clock.now() + POLL_SECONDS:
+                self._schedule_changed.set()
+        except StoreUnavailable as error:
+            logger.warning("run %s will be delivered again: %s", key.run_id, error)
+        finally:
+            if self._delivering.pop(key):
+                self._launch(key, take_over=False)
+
+    async def _poll(self) -> NoReturn:
+        while True:
+            self._schedule_changed.clear()
+            try:
+                next_look = await self._look()
+            except StoreUnavailable as error:
+                logger.warning("cannot look for runs: %s", error)
+                next_look = self._clock.now() + POLL_SECONDS
+            await self._clock.wait(self._schedule_changed, next_look)
+
+    async def _look(self) -> float:
+        """Renew leases and take what is due. Returns when to look again."""
+        now, interval = self._clock.now(), min(POLL_SECONDS, self._lease / 4)
+        if self._delivering and now - self._renewed_at >= interval:
+            self._renewed_at = now
+            await runs.renew(self._database, self._delivering, now + self._lease)
+        soon = await runs.soonest(self._database, now + interval)
+        soon = [(key, at) for key, at in soon if key not in self._delivering and self._is_mine(key)]
+        if due := [key for key, at in soon if at <= now]:
+            for key in await runs.lease(self._database, due, now, now + self._lease):
+                self._launch(key, take_over=True)
+        return min((at for _, at in soon if at > now), default=now + interval)

@@ -1,0 +1,82 @@
+"""What Temporal has a replica do."""
+
+import asyncio
+import logging
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from turnwire import v1 as pb
+from turnwire_server.scheduling.attempts import Attempts, Standing
+from turnwire_server.scheduling.temporal.workflows import DELIVER, KEEP_TIME, RunIds
+from turnwire_server.store.journal import Journals
+from turnwire_server.store.runs import RunKey
+from turnwire_server.tasks import Tasks
+from turnwire_server.workflows.triggers import Triggers
+
+LONGEST_WAIT_SECONDS = 3600
+logger = logging.getLogger(__name__)
+
+
+class Activities:
+    """An attempt outlives its activity, and keeps its lease in the database.
+
+    So when Temporal misses heartbeats because it was away itself, the next delivery finds the lease and stands by.
+    """
+
+    def __init__(self, journals: Journals, attempts: Attempts, triggers: Triggers, tasks: Tasks) -> None:
+        self._database, self._clock = journals.database, journals.clock
+        self._attempts, self._triggers, self._tasks = attempts, triggers, tasks
+        self.delivering: dict[RunKey, asyncio.Task[Standing]] = {}
+        self.turned_away = asyncio.Event()
+        """A delivery found this replica draining."""
+
+    @activity.defn(name=DELIVER)
+    async def deliver(self, ids: RunIds) -> float | None:
+        """Seconds until the run should be delivered again, or None if it has ended."""
+        beating = self._tasks.spawn(_beat())
+        try:
+            standing = await self._deliver(RunKey(ids.tenant, ids.session_id, ids.run_id))
+        except asyncio.CancelledError:
+            raise ApplicationError("given up on", category=ApplicationErrorCategory.BENIGN) from None
+        except Exception as error:
+            logger.warning("run %s will be delivered again: %s", ids.run_id, error)
+            # An error's own text could quote a transcript.
+            raise ApplicationError(type(error).__name__, category=ApplicationErrorCategory.BENIGN) from None
+        finally:
+            beating.cancel()
+        if self._attempts.draining:
+            self.turned_away.set()
+        if standing.ended:
+            return None
+        return LONGEST_WAIT_SECONDS if standing.due_at is None else standing.due_at - self._clock.now()
+
+    @activity.defn(name=KEEP_TIME)
+    async def keep_time(self, name: str, fired: float) -> tuple[float, float] | None:
+        """The last tick fired and the seconds until the next look, or None if there is no such schedule."""
+        if name not in self._triggers.schedules():
+            return None
+        fired, again_at = await self._triggers.advance(name, fired)
+        return fired, again_at - self._clock.now()
+
+    async def _deliver(self, key: RunKey) -> Standing:
+        if key not in self.delivering:
+            sql = "SELECT due_at FROM runs WHERE run_id = $1 AND state = $2 AND due_at > $3"
+            for (lease_end,) in await self._database.query(sql, key.run_id, pb.RUN_STATE_RUNNING, self._clock.now()):
+                return Standing(False, lease_end)
+        if key not in self.delivering:
+            self.delivering[key] = self._tasks.spawn(self._attempt(key))
+        return await asyncio.shield(self.delivering[key])
+
+    async def _attempt(self, key: RunKey) -> Standing:
+        try:
+            return await self._attempts.deliver(key, take_over=True)
+        finally:
+            del self.delivering[key]
+
+
+async def _beat() -> None:
+    timeout = activity.info().heartbeat_timeout
+    while timeout is not None:
+        await asyncio.sleep(timeout.total_seconds() / 3)
+        activity.heartbeat()

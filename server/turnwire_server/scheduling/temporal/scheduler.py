@@ -1,0 +1,185 @@
+"""The scheduler of a fleet: one workflow for each run, and the table of runs as the outbox."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import NoReturn
+
+from grpc import StatusCode
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, TLSConfig
+from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+
+from turnwire import v1 as pb
+from turnwire_server.errors import Refused
+from turnwire_server.scheduling.attempts import Attempts
+from turnwire_server.scheduling.temporal.activities import Activities
+from turnwire_server.scheduling.temporal.settings import TemporalSettings
+from turnwire_server.scheduling.temporal.workflows import RunIds, RunWorkflow, ScheduleWorkflow
+from turnwire_server.settings import read_text
+from turnwire_server.store import runs
+from turnwire_server.store.journal import Journals
+from turnwire_server.store.runs import RunKey
+from turnwire_server.tasks import Tasks
+from turnwire_server.workflows.triggers import Triggers
+
+RPC_TIMEOUT = timedelta(seconds=5)
+WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
+"""How long a dead replica can hold up a workflow."""
+SWEEP_SECONDS = 1
+RESEND_SECONDS = 30
+STOP_SECONDS = 3
+SLOTS = 1_000_000
+"""Admission is what limits runs. With few slots, parents could take them all and wait for their children for ever."""
+logger = logging.getLogger(__name__)
+
+
+def _unavailable(cause: object) -> Refused:
+    return Refused(StatusCode.UNAVAILABLE, "SCHEDULER_UNAVAILABLE", f"Temporal is unavailable: {cause}")
+
+
+def _tls(settings: TemporalSettings) -> TLSConfig | bool:
+    files = (settings.ca, settings.certificate, settings.private_key)
+    ca, certificate, key = (read_text(file).encode() if file else None for file in files)
+    if not (settings.tls or settings.api_key or any(files)):
+        return False
+    return TLSConfig(server_root_ca_cert=ca, client_cert=certificate, client_private_key=key)
+
+
+class TemporalScheduler:
+    """It starts even if Temporal is away. Runs are accepted meanwhile, and the sweep sends them later."""
+
+    def __init__(self, settings: TemporalSettings, journals: Journals, attempts: Attempts, triggers: Triggers) -> None:
+        self._settings, self._tls, self._attempts, self._triggers = settings, _tls(settings), attempts, triggers
+        self._database, self._clock, self._lease = journals.database, journals.clock, journals.log.lease_seconds
+        self._tasks, self._signals = Tasks(), Tasks()
+        self._activities = Activities(journals, attempts, triggers, self._tasks)
+        self._client: Client | None = None
+        self._problem = "it has not been reached yet"
+        self._resent_at: dict[tuple[RunKey, float], float] = {}
+        self._schedules_due_at = 0.0
+        self._tried = asyncio.Event()
+
+    async def start(self) -> None:
+        self._working = asyncio.create_task(self._work())
+        self._tasks.spawn(self._every(min(1, self._lease / 4), self._renew))
+        self._tasks.spawn(self._every(SWEEP_SECONDS, self._sweep))
+        await self._tried.wait()
+
+    def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
+        # Where a delivery leaves its run is that activity's result, and needs no signal.
+        news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.delivering
+        if news or state == pb.RUN_STATE_READY:
+            self._signals.spawn(self._signal(key, start=state < pb.RUN_STATE_ENDED))
+
+    async def check(self) -> None:
+        try:
+            await self._connected().service_client.check_health(timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            raise _unavailable(error) from None
+
+    async def stop(self) -> None:
+        self._activities.turned_away.set()
+        await self._signals.close(STOP_SECONDS)
+        if self._client is not None:
+            await asyncio.wait([self._working], timeout=STOP_SECONDS)
+        self._working.cancel()
+        await self._tasks.close()
+
+    def _connected(self) -> Client:
+        if self._client is None:
+            raise _unavailable(self._problem)
+        return self._client
+
+    async def _work(self) -> None:
+        """Take tasks until this replica drains. Once connected, the SDK waits out an outage by itself."""
+        settings = self._settings
+        api_key = settings.api_key.get_secret_value() if settings.api_key else None
+        while not self._activities.turned_away.is_set():
+            try:
+                async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
+                    client = await Client.connect(
+                        settings.address, namespace=settings.namespace, api_key=api_key, tls=self._tls
+                    )
+                async with self._worker(client):
+                    self._client = client
+                    self._tried.set()
+                    await self._activities.turned_away.wait()
+            except Exception as error:
+                self._client, self._problem = None, str(error) or "it did not answer in time"
+                self._tried.set()
+                await asyncio.sleep(SWEEP_SECONDS)
+
+    def _worker(self, client: Client) -> Worker:
+        return Worker(
+            client,
+            task_queue=self._settings.task_queue,
+            workflows=[RunWorkflow, ScheduleWorkflow],
+            activities=[self._activities.deliver, self._activities.keep_time],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_concurrent_activities=SLOTS,
+            # Each open poll of a frozen replica swallows a task until that times out, so keep them few.
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            max_heartbeat_throttle_interval=timedelta(seconds=self._lease / 4),
+            # `Attempts.drain` is what ends attempts.
+            graceful_shutdown_timeout=timedelta(days=1),
+        )
+
+    async def _signal(self, key: RunKey, *, start: bool) -> None:
+        try:
+            if start:
+                await self._connected().start_workflow(
+                    RunWorkflow.run,
+                    args=[RunIds(*key), self._lease],
+                    id=key.run_id,
+                    task_queue=self._settings.task_queue,
+                    task_timeout=WORKFLOW_TASK_TIMEOUT,
+                    start_signal="wake",
+                    rpc_timeout=RPC_TIMEOUT,
+                )
+            else:
+                await self._connected().get_workflow_handle(key.run_id).signal("wake", rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            raise _unavailable(error) from None
+
+    async def _every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> NoReturn:
+        while True:
+            # The health check is what reports an outage.
+            with suppress(Refused, RPCError):
+                await chore()
+            await asyncio.sleep(seconds)
+
+    async def _renew(self) -> None:
+        if self._activities.delivering:
+            await runs.renew(self._database, self._activities.delivering, self._clock.now() + self._lease)
+
+    async def _sweep(self) -> None:
+        """Send again what is overdue. A healthy run never is, since its lease is renewed."""
+        now = self._clock.now()
+        overdue = await runs.soonest(self._database, now - SWEEP_SECONDS)
+        self._resent_at = {each: at for each, at in self._resent_at.items() if at > now - RESEND_SECONDS}
+        for key, due_at in overdue:
+            if (key, due_at) not in self._resent_at:
+                await self._signal(key, start=True)
+                self._resent_at[key, due_at] = now
+        if now >= self._schedules_due_at and not self._attempts.draining:
+            await self._start_schedules()
+            self._schedules_due_at = now + RESEND_SECONDS
+
+    async def _start_schedules(self) -> None:
+        """Repeated, because during an upgrade an older replica may end a schedule that it does not know."""
+        for name in self._triggers.schedules():
+            await self._connected().start_workflow(
+                ScheduleWorkflow.run,
+                args=[name, 0.0],
+                id=f"{self._settings.task_queue}/schedule/{name}",
+                task_queue=self._settings.task_queue,
+                task_timeout=WORKFLOW_TASK_TIMEOUT,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                rpc_timeout=RPC_TIMEOUT,
+            )

@@ -1,0 +1,49 @@
+"""The config's `[temporal]`."""
+
+import re
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from turnwire_server.errors import ConfigError
+from turnwire_server.settings import FilePath, Secret, Settings
+
+if TYPE_CHECKING:
+    from turnwire_server.scheduling.attempts import Attempts
+    from turnwire_server.scheduling.local import Scheduler
+    from turnwire_server.store.journal import Journals
+    from turnwire_server.workflows.triggers import Triggers
+
+
+class TemporalSettings(Settings):
+    address: str = "127.0.0.1:7233"
+    namespace: str = Field("default", min_length=1)
+    task_queue: str = Field("turnwire", min_length=1)
+    api_key: Secret | None = None
+    tls: bool = False
+    """An API key or any of the files below turns it on too."""
+    ca: FilePath | None = None
+    certificate: FilePath | None = None
+    private_key: FilePath | None = None
+
+    @field_validator("address")
+    @classmethod
+    def _has_host_and_port(cls, address: str) -> str:
+        if not re.fullmatch(r"[\w.\-\[\]:]+:\d+", address):
+            raise ValueError("write it as HOST:PORT")
+        return address
+
+    @model_validator(mode="after")
+    def _key_goes_with_certificate(self) -> Self:
+        if (self.certificate is None) != (self.private_key is None):
+            raise ValueError("give certificate and private_key together")
+        return self
+
+    def scheduler(self, journals: "Journals", attempts: "Attempts", triggers: "Triggers") -> "Scheduler":
+        if journals.database.dialect != "postgresql":
+            raise ConfigError("[temporal] is for replicas, which share PostgreSQL; set db to a postgresql:// URL")
+        try:
+            from turnwire_server.scheduling.temporal.scheduler import TemporalScheduler
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"[temporal] needs {error.name}; install Turnwire with its extra, `fleet`") from None
+        return TemporalScheduler(self, journals, attempts, triggers)

@@ -1,0 +1,66 @@
+"""A worker's right to write to a run, which lasts until another attempt starts."""
+
+from collections.abc import Callable
+
+from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.transaction import Change, Decision, Transaction
+from turnwire_server.store.journal import Journal, Stale
+
+
+class Attempt:
+    """A worker's hold on a run. Its writes are refused once any other attempt has started."""
+
+    def __init__(self, journal: Journal, run: Run) -> None:
+        self.journal = journal
+        self.tenant, self.session_id = journal.key
+        self.info, self.plan, self.fence = run.info, run.plan, run.fence
+        self.root_session_id = run.plan.root_session_id or self.session_id
+        self.draining = False
+        """The server is stopping, so nothing new should begin."""
+        self._staged: list[tuple[Change[object], Callable[[bool], None] | None]] = []
+
+    @property
+    def state(self) -> SessionState:
+        return self.journal.state
+
+    @property
+    def run(self) -> Run:
+        run = self.journal.state.run
+        if run is None or run.fence != self.fence:
+            raise Stale
+        return run
+
+    def stage(self, fact: Change[object], on_stored: Callable[[bool], None] | None = None) -> None:
+        """Have the next write record a fact first, so that it and what follows from it share one sync."""
+        self._staged.append((fact, on_stored))
+
+    async def write(self, change: Change[Decision | None]) -> Decision | None:
+        staged, self._staged = self._staged, []
+
+        def facts_first(tx: Transaction) -> Decision | None:
+            run = tx.run
+            for fact, _ in staged:
+                fact(tx)
+            return change(tx) if run.fence else None
+
+        stored = False
+        try:
+            decision = await self.journal.update(facts_first, self.fence)
+            stored = True
+            return decision
+        finally:
+            self._report(staged, stored)
+
+    def drain(self) -> None:
+        self.draining = True
+        self.journal.notify()
+
+    def abandon(self) -> None:
+        staged, self._staged = self._staged, []
+        self._report(staged, False)
+
+    @staticmethod
+    def _report(staged: list[tuple[Change[object], Callable[[bool], None] | None]], stored: bool) -> None:
+        for _, on_stored in staged:
+            if on_stored is not None:
+                on_stored(stored)

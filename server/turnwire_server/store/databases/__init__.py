@@ -1,0 +1,1 @@
+"""The two SQL databases, behind one interface."""

@@ -1,0 +1,40 @@
+"""What the store needs of a SQL database. Statements are written once, for both, with `$1` placeholders."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+from turnwire_server.store.live.bus import Bus
+
+Row = Sequence[Any]
+Result = TypeVar("Result")
+
+
+class Connection(Protocol):
+    async def execute(self, sql: str, *values: object) -> Sequence[Row]:
+        """Run one statement inside the transaction, and return its rows."""
+
+    async def announce(self, session_id: str, sequence: int) -> None:
+        """Tell other processes, on commit, that a session has grown."""
+
+
+class Database(Protocol):
+    """Every method raises `StoreUnavailable` when the database fails."""
+
+    dialect: Literal["sqlite", "postgresql"]
+    bus: Bus | None
+    """To the other replicas, if this kind of database can carry one."""
+
+    async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
+        """Run `work` atomically, and return once it is on disk. An exception from it undoes it.
+
+        `work` awaits nothing but its connection. It may be undone and run again, and must lock a row
+        (by writing it) before it relies on what it read. `bulky` work is kept off the event loop.
+        """
+
+    async def query(self, sql: str, *values: object) -> Sequence[Row]:
+        """Read what has been committed."""
+
+    async def close(self) -> None: ...
+
+    def foreign_appends(self) -> AsyncIterator[tuple[str, int] | None]:
+        """What other processes announce, as (session id, sequence). None means that any session may have grown."""

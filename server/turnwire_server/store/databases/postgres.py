@@ -1,0 +1,211 @@
+"""PostgreSQL: a pool for transactions and queries, and one more connection that carries the bus."""
+
+import asyncio
+import logging
+from base64 import b64decode, b64encode
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Literal, NoReturn, Self
+
+import asyncpg
+
+from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.store.databases.base import Connection, Result, Row
+from turnwire_server.store.live.bus import Bus
+from turnwire_server.store.note_pb2 import Grown, Note, Notes
+from turnwire_server.tasks import Tasks
+
+POOL_SIZE = 12
+CONNECT_SECONDS = 5
+WAIT_SECONDS = 15
+BULKY_WAIT_SECONDS = 300
+POLL_SECONDS = 1
+RECONNECT_SECONDS = 0.5
+MAX_UNREAD_NOTES = 100_000
+CHANNEL = "turnwire"
+PIECE_LENGTH = 7900
+"""A notification holds under 8,000 bytes."""
+SETTINGS = {
+    "application_name": "turnwire",
+    "default_transaction_isolation": "read committed",
+    "synchronous_commit": "on",
+    # A replica that freezes or vanishes must not keep its locks, nor hold up the queue of notifications.
+    "idle_in_transaction_session_timeout": "5s",
+    "tcp_user_timeout": "20s",
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "5",
+}
+_FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+logger = logging.getLogger(__name__)
+
+
+def _unavailable(error: Exception) -> StoreUnavailable:
+    if isinstance(error, TimeoutError):
+        return StoreUnavailable("it did not answer in time")
+    # Later lines can quote a row.
+    return StoreUnavailable(str(error).partition("\n")[0])
+
+
+def storable(values: Sequence[object]) -> list[object]:
+    """PostgreSQL's text has no NUL. No stored id has its stand-in either, so a lookup finds nothing."""
+    return [value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in values]
+
+
+async def _leave_as_is(connection: object) -> None:
+    """Nothing here changes a session's settings, so the pool's reset would be a wasted round trip."""
+
+
+class _Transaction:
+    def __init__(self, connection: "asyncpg.pool.PoolConnectionProxy[Any]") -> None:
+        self._connection = connection
+        self.grown: list[Grown] = []
+
+    async def execute(self, sql: str, *values: object) -> Sequence[Row]:
+        return await self._connection.fetch(sql, *storable(values))
+
+    async def announce(self, session_id: str, sequence: int) -> None:
+        # Sent after the commit: transactions that notify take turns to sync, where others share one.
+        self.grown.append(Grown(session_id=session_id, sequence=sequence))
+
+
+class PostgresDatabase:
+    dialect: Literal["sqlite", "postgresql"] = "postgresql"
+
+    def __init__(self, url: str, pool: "asyncpg.Pool[Any]") -> None:
+        self._url, self._pool = url, pool
+        self._bus = Bus()
+        self.bus: Bus | None = self._bus
+        self._pieces: list[str] = []
+        self._unread: deque[Note] = deque(maxlen=MAX_UNREAD_NOTES)
+        self._arrived = asyncio.Event()
+        self._tasks = Tasks()
+        self._tasks.spawn(self._carry_notes())
+
+    @classmethod
+    async def connect(cls, url: str) -> Self:
+        try:
+            pool = await asyncpg.create_pool(
+                url,
+                min_size=0,
+                max_size=POOL_SIZE,
+                reset=_leave_as_is,
+                timeout=CONNECT_SECONDS,
+                server_settings=SETTINGS,
+            )
+            await pool.execute("SELECT 1", timeout=CONNECT_SECONDS)
+        except (ValueError, OverflowError, IndexError) as error:
+            if str(error).startswith("root certificate"):
+                raise ConfigError(f"cannot connect to PostgreSQL: {error}") from None
+            # The error would quote a part of the URL, which may be the password.
+            raise ConfigError(
+                "cannot read the PostgreSQL URL; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+                "with any special characters percent-encoded"
+            ) from None
+        except _FAILURES as error:
+            raise ConfigError(f"cannot connect to PostgreSQL: {_unavailable(error)}") from None
+        return cls(url, pool)
+
+    async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
+        async with self.connection(BULKY_WAIT_SECONDS if bulky else WAIT_SECONDS) as connection:
+            while True:
+                transaction = _Transaction(connection)
+                await connection.execute("BEGIN")
+                try:
+                    result = await work(transaction)
+                    break
+                except asyncpg.DeadlockDetectedError:
+                    await connection.execute("ROLLBACK")
+                    # Let the winner take the locks.
+                    await asyncio.sleep(0.05)
+                except _FAILURES:
+                    raise
+                except Exception:
+                    await connection.execute("ROLLBACK")
+                    raise
+            await connection.execute("COMMIT")
+        for grown in transaction.grown:
+            self._bus.send(Note(grown=grown))
+        return result
+
+    async def query(self, sql: str, *values: object) -> Sequence[Row]:
+        async with self.connection(WAIT_SECONDS) as connection:
+            return await connection.fetch(sql, *storable(values))
+
+    @asynccontextmanager
+    async def connection(self, seconds: float | None) -> AsyncIterator["asyncpg.pool.PoolConnectionProxy[Any]"]:
+        try:
+            async with asyncio.timeout(seconds), self._pool.acquire() as connection:
+                try:
+                    yield connection
+                except (*_FAILURES, asyncio.CancelledError):
+                    # Tidying up would mean waiting for a server that may be gone. Closing rolls back.
+                    with suppress(asyncpg.InterfaceError):
+                        connection.terminate()
+                    raise
+        except _FAILURES as error:
+            raise _unavailable(error) from None
+
+    async def foreign_appends(self) -> AsyncIterator[tuple[str, int] | None]:
+        """Other notes go to their handlers from here, so that they keep their order with the appends."""
+        loop, poll_at = asyncio.get_running_loop(), 0.0
+        while True:
+            if loop.time() >= poll_at:
+                yield None
+                poll_at = loop.time() + POLL_SECONDS
+            self._arrived.clear()
+            while self._unread:
+                note = self._unread.popleft()
+                if note.HasField("grown"):
+                    yield note.grown.session_id, note.grown.sequence
+                elif handle := self._bus.handlers.get(note.WhichOneof("kind") or ""):
+                    handle(note)
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(poll_at):
+                    await self._arrived.wait()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        with suppress(*_FAILURES):
+            await asyncio.wait_for(self._pool.close(), CONNECT_SECONDS)
+
+    async def _carry_notes(self) -> NoReturn:
+        while True:
+            try:
+                connection = await asyncpg.connect(
+                    self._url, timeout=CONNECT_SECONDS, command_timeout=WAIT_SECONDS, server_settings=SETTINGS
+                )
+                try:
+                    self._pieces.clear()
+                    await connection.add_listener(CHANNEL, self._hear)
+                    await self._send_notes(connection)
+                finally:
+                    connection.terminate()
+            except _FAILURES as error:
+                logger.debug("cannot reach other replicas: %s", _unavailable(error))
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _send_notes(self, connection: "asyncpg.Connection[Any]") -> NoReturn:
+        """The notifications of one statement arrive together, so a batch of any size can go in numbered pieces.
+
+        With nothing to send, the statement still shows whether the connection is alive.
+        """
+        while True:
+            text = ""
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    text = b64encode(await self._bus.take_unsent()).decode()
+            pieces = [text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)]
+            numbered = [f"{len(pieces) - number} {piece}" for number, piece in enumerate(pieces, 1)]
+            await connection.execute("SELECT pg_notify($1, piece) FROM unnest($2::text[]) piece", CHANNEL, numbered)
+            self._bus.batches_carried += 1
+
+    def _hear(self, connection: Any, sender: int, channel: str, payload: object) -> None:
+        if connection.is_closed() or sender == connection.get_server_pid():
+            return
+        left, _, piece = str(payload).partition(" ")
+        self._pieces.append(piece)
+        if left == "0":
+            text, self._pieces = "".join(self._pieces), []
+            self._unread.extend(Notes.FromString(b64decode(text)).notes)
+            self._arrived.set()

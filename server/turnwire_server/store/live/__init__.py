@@ -1,0 +1,1 @@
+"""Events and previews on their way to live readers, on this server and between replicas."""

@@ -1,0 +1,162 @@
+"""Live events for readers. A feed buffers a little; a reader that falls behind loses previews and rereads the log."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from turnwire import v1 as pb
+from turnwire_server.errors import shutting_down
+from turnwire_server.session.blobs import for_readers
+from turnwire_server.store.live.shared_previews import SharedPreviews
+from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.note_pb2 import Note, Previews
+
+BUFFER_BYTES = 256 << 10
+FRAME_BYTES = 1 << 20
+
+
+class Parcel(NamedTuple):
+    after: int
+    """The sequence that a reader must have reached before it is given these events."""
+    events: Sequence[pb.Event] = ()
+    size: int = 0
+
+
+class Feed:
+    def __init__(self, feeds: "Feeds", key: SessionKey, cursor: int) -> None:
+        self.key = key
+        self.cursor = cursor
+        self._feeds = feeds
+        self._parcels: deque[Parcel] = deque()
+        self._buffered = 0
+        self._missed_previews = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._woken = False
+        self._lacks_draft = False
+        self._reply_ended_at = 0
+
+    def __enter__(self) -> Self:
+        self._feeds.by_session.setdefault(self.key.session_id, set()).add(self)
+        self._offer_draft()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        feeds = self._feeds.by_session[self.key.session_id]
+        feeds.remove(self)
+        if not feeds:
+            del self._feeds.by_session[self.key.session_id]
+
+    def offer(self, parcel: Parcel, wake: bool = True) -> None:
+        if self._parcels and self._buffered + parcel.size > BUFFER_BYTES:
+            newest = max(map(_end, (*self._parcels, parcel)))
+            self._parcels.clear()
+            parcel, self._buffered, self._missed_previews = Parcel(newest), 0, True
+        if parcel.events or not self._parcels or self._parcels[-1].events:
+            self._parcels.append(parcel)
+        else:
+            self._parcels[-1] = Parcel(max(parcel.after, self._parcels[-1].after))
+        self._buffered += parcel.size
+        if wake:
+            self.wake()
+
+    def offer_from_elsewhere(self, previews: Previews) -> None:
+        """Deltas make sense only after the text so far, which is asked for and may come behind some of them."""
+        first = previews.events[0]
+        if isinstance(delta := getattr(first, first.WhichOneof("kind") or "run_id"), pb.Delta):
+            if delta.offset if self._lacks_draft else previews.draft:
+                return
+            self._lacks_draft = False
+        self.offer(Parcel(previews.after, previews.events, previews.ByteSize()))
+
+    def wake(self) -> None:
+        """Make `next` return, with nothing if need be."""
+        self._woken = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def next(self) -> list[pb.Event]:
+        """Every event that is ready, up to one frame's worth."""
+        if not self._parcels and self._feeds.closed:
+            raise shutting_down()
+        if not self._parcels and not self._woken:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        self._woken = False
+        events: list[pb.Event] = []
+        while self._parcels:
+            if self._parcels[0].after > self.cursor:
+                return events or await self._reread(self._parcels[0].after)
+            parcel = self._parcels.popleft()
+            self._buffered -= parcel.size
+            for event in parcel.events:
+                sequence = event.sequence
+                if 0 < parcel.after < self._reply_ended_at and not (sequence or event.HasField("preview_discarded")):
+                    # Another replica's previews, which the log has overtaken.
+                    continue
+                if not sequence or sequence > self.cursor:
+                    events.append(event)
+                    self.cursor = sequence or self.cursor
+        if self._missed_previews:
+            self._missed_previews = False
+            self._offer_draft()
+        return events
+
+    def _offer_draft(self) -> None:
+        if so_far := self._feeds.drafts.get(self.key.session_id):
+            self.offer(so_far())
+        elif self._feeds.shared is not None:
+            self._lacks_draft = True
+            self._feeds.shared.ask_for(self.key.session_id)
+
+    async def _reread(self, through: int) -> list[pb.Event]:
+        if not (records := await self._feeds.log.read(self.key, self.cursor)):
+            raise self.key.missing()
+        events: list[pb.Event] = []
+        size = 0
+        for record in records:
+            if record.event.sequence <= through and size < FRAME_BYTES:
+                events.append(for_readers(record.event))
+                size += events[-1].ByteSize()
+                if record.event.HasField("model_call_ended"):
+                    self._reply_ended_at = record.event.sequence
+        self.cursor = events[-1].sequence
+        return events
+
+
+def _end(parcel: Parcel) -> int:
+    return max(parcel.after, parcel.events[-1].sequence if parcel.events else 0)
+
+
+class Feeds:
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.closed = False
+        self.by_session: dict[str, set[Feed]] = {}
+        self.drafts: dict[str, Callable[[], Parcel]] = {}
+        """For each session whose model is streaming: the text so far."""
+        self.shared: SharedPreviews | None = None
+        if (bus := log.database.bus) is not None:
+            self.shared = SharedPreviews(self, bus)
+            bus.handlers["previews"] = self._on_previews
+
+    def open(self, key: SessionKey, cursor: int = 0) -> Feed:
+        """It hears what happens from now on. Offer it the session's newest sequence for what came before."""
+        return Feed(self, key, cursor)
+
+    def close(self) -> None:
+        """End each feed once its reader has had all that is ready."""
+        self.closed = True
+        for feeds in self.by_session.values():
+            for feed in feeds:
+                feed.wake()
+
+    def publish(self, session_id: str, parcel: Parcel, wake: bool = True) -> None:
+        for feed in self.by_session.get(session_id, ()):
+            feed.offer(parcel, wake)
+        if self.shared is not None and parcel.events and not parcel.events[0].sequence:
+            self.shared.share(session_id, parcel)
+
+    def _on_previews(self, note: Note) -> None:
+        for feed in self.by_session.get(note.previews.session_id, ()):
+            feed.offer_from_elsewhere(note.previews)

@@ -1,0 +1,34 @@
+"""Request ids: the first answer is stored with the change that it acknowledges."""
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.errors import Refused
+from turnwire_server.session.transaction import Request
+from turnwire_server.store.databases.base import Connection, Database
+
+KEPT_SECONDS = 24 * 3600
+
+
+def _taken() -> Refused:
+    message = "this request_id was already used for a different request"
+    return Refused(StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message, "request_id")
+
+
+async def remember(connection: Connection, tenant: str, request: Request, now: float) -> None:
+    sql = "INSERT INTO requests VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING 1"
+    if not await connection.execute(sql, tenant, request.id, request.digest, request.ack.SerializeToString(), now):
+        raise _taken()
+
+
+async def first_answer(database: Database, tenant: str, request_id: str, digest: bytes) -> pb.Ack | None:
+    sql = "SELECT digest, ack FROM requests WHERE tenant = $1 AND request_id = $2"
+    for first_digest, ack in await database.query(sql, tenant, request_id):
+        if first_digest != digest:
+            raise _taken()
+        return pb.Ack.FromString(ack)
+    return None
+
+
+async def forget_old(connection: Connection, now: float) -> None:
+    await connection.execute("DELETE FROM requests WHERE created_at < $1", now - KEPT_SECONDS)

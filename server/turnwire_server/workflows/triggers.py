@@ -1,0 +1,180 @@
+"""Starts workflows: by hand, on an event and on a schedule. A request id makes each start happen once."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import NoReturn
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.admission import validation
+from turnwire_server.admission.admission import Admission, Prepare
+from turnwire_server.admission.caller import Caller
+from turnwire_server.errors import Refused, invalid, not_found
+from turnwire_server.ids import new_id
+from turnwire_server.session.changes import end_run, failed, open_run
+from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store.journal import Journal
+from turnwire_server.tasks import Tasks
+from turnwire_server.workflows import plans, schedule
+from turnwire_server.workflows.files import Workflow
+
+CATCH_UP_SECONDS = 600
+"""How late a tick may fire. It must stay under the time for which request ids are kept."""
+RETRY_SECONDS = 5
+MAX_SLEEP_SECONDS = 60
+"""Timers do not follow a wall clock that is set, or a machine that sleeps."""
+CRON_PRINCIPAL = "trigger:cron"
+logger = logging.getLogger(__name__)
+
+
+class Triggers:
+    def __init__(self, admission: Admission, workflows: Mapping[str, Workflow]) -> None:
+        self._admission, self._workflows, self._clock = admission, workflows, admission.journals.clock
+
+    def describe(self, tenant: str) -> list[pb.Workflow]:
+        return [describe(workflow, self._clock.now()) for workflow in self._of(tenant).values()]
+
+    async def start(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.Ack:
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            if (workflow := self._of(caller.tenant).get(request.name)) is None:
+                hint = f"the workflows are: {', '.join(self._of(caller.tenant)) or 'none'}"
+                raise not_found("workflow", request.name, "name", hint)
+            given = plans.input_of(request.input_json)
+            return await self._run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
+
+        return await self._admission.once(caller.tenant, request.request_id, request, prepare)
+
+    async def emit(self, caller: Caller, request: pb.EmitEventRequest) -> list[pb.Ack]:
+        """One refusal does not hold back the others, and a repeat of the request starts only what is missing."""
+        if not validation.label(request.event, "event"):
+            raise invalid("event", "name the event")
+        given = plans.input_of(request.input_json)
+        acks: dict[str, pb.Ack] = {}
+        refusals: dict[str, Refused] = {}
+        for name, workflow in self._of(caller.tenant).items():
+            if request.event in workflow.events:
+                run = self._run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
+                try:
+                    ack = await self._admission.once(caller.tenant, request.request_id, request, run, f"event/{name}")
+                    acks[name] = ack
+                except Refused as refusal:
+                    refusals[name] = refusal
+        for first in refusals.values():
+            message = f"{', '.join(refusals)} did not start" + (f", though {', '.join(acks)} did" if acks else "")
+            raise Refused(first.code, first.reason, f"{message}: {first}", first.field)
+        return list(acks.values())
+
+    def schedules(self) -> list[str]:
+        return [name for name, workflow in self._workflows.items() if workflow.cron]
+
+    def next_tick(self, name: str, after: float) -> float:
+        workflow = self._scheduled(name)
+        return schedule.next_tick(workflow.cron or "", workflow.time_zone, after)
+
+    async def fire(self, name: str, tick: float) -> None:
+        """Safe to repeat, on any server. It raises only what is worth another try, or that there is no such name."""
+        workflow, when = self._scheduled(name), datetime.fromtimestamp(tick, UTC).isoformat()
+        if self._clock.now() - tick > CATCH_UP_SECONDS:
+            logger.warning("workflow %s: it is too late for the tick of %s", name, when)
+            return
+        caller, request = Caller(workflow.tenant, CRON_PRINCIPAL), pb.StartWorkflowRequest(name=name)
+
+        async def once(prepare: Prepare) -> None:
+            await self._admission.once(caller.tenant, when, request, prepare, f"tick/{name}")
+
+        try:
+            await once(self._run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))
+        except Refused as refusal:
+            if refusal.code == StatusCode.UNAVAILABLE:
+                raise
+            logger.warning("workflow %s could not start at %s: %s", name, when, refusal)
+            await once(self._failed_run(caller, name, when, refusal))
+
+    async def run_locally(self) -> None:
+        """Fire every schedule on this server's clock, until cancelled."""
+        tasks = Tasks()
+        try:
+            await asyncio.gather(*(tasks.spawn(self._keep_time(name)) for name in self.schedules()))
+        finally:
+            await tasks.close()
+
+    async def _keep_time(self, name: str) -> NoReturn:
+        fired = 0.0
+        while True:
+            fired, again_at = await self.advance(name, fired)
+            await self._clock.wait(asyncio.Event(), again_at)
+
+    async def advance(self, name: str, fired: float) -> tuple[float, float]:
+        """Fire the latest tick that is due after `fired`. Returns the last tick fired, and when to call again."""
+        now, due = self._clock.now(), None
+        upcoming = self.next_tick(name, max(fired, now - CATCH_UP_SECONDS))
+        while upcoming <= now:
+            due, upcoming = upcoming, self.next_tick(name, upcoming)
+        if due is not None:
+            try:
+                await self.fire(name, due)
+                fired = due
+            except Exception as error:
+                bug = not isinstance(error, Refused)
+                logger.warning("workflow %s will be tried again: %s", name, error, exc_info=bug)
+                upcoming = min(upcoming, now + RETRY_SECONDS)
+        return fired, min(upcoming, now + MAX_SLEEP_SECONDS)
+
+    def _of(self, tenant: str) -> dict[str, Workflow]:
+        return {name: workflow for name, workflow in self._workflows.items() if workflow.tenant == tenant}
+
+    def _scheduled(self, name: str) -> Workflow:
+        if name not in self.schedules():
+            raise not_found("schedule", name, "name")
+        return self._workflows[name]
+
+    def _run(
+        self,
+        caller: Caller,
+        workflow: Workflow,
+        source: pb.RunSource.ValueType,
+        given: dict[str, object],
+        metadata: Mapping[str, str],
+    ) -> Prepare:
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            admission = self._admission
+            journal, session = await admission.session(caller, "", pb.Session(title=workflow.name, metadata=metadata))
+            plan = await plans.for_run(admission.planner, caller, workflow, given)
+            plan.unattended = source != pb.RUN_SOURCE_USER
+            info = pb.RunInfo(kind=pb.RUN_KIND_WORKFLOW, name=workflow.name, source=source, metadata=metadata)
+            return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
+
+        return prepare
+
+    def _failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepare:
+        """Nobody hears a tick's refusal, so it goes where people look. It skips the limits, which may be the cause."""
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            fresh = pb.Session(title=name, metadata={"tick": when})
+            journal, session = await self._admission.session(caller, "", fresh)
+            info = pb.RunInfo(run_id=new_id("run"), session_id=session.session_id, name=name, metadata=fresh.metadata)
+            info.kind, info.source, info.principal = pb.RUN_KIND_WORKFLOW, pb.RUN_SOURCE_SCHEDULE, caller.principal
+
+            def change(tx: Transaction) -> pb.Ack:
+                session.create_time.FromMicroseconds(int(tx.now * 1e6))
+                tx.new_session = session
+                open_run(tx, info, Record(plan=Plan(unattended=True)))
+                end_run(tx, failed(pb.STOP_REASON_FAILED, f"the run could not start: {refusal}"))
+                return pb.Ack(run_id=info.run_id)
+
+            return journal, change
+
+        return prepare
+
+
+def describe(workflow: Workflow, now: float) -> pb.Workflow:
+    described = pb.Workflow(name=workflow.name, description=workflow.description, events=workflow.events)
+    described.steps.extend(step.id for step in workflow.steps)
+    if workflow.cron:
+        described.cron, described.time_zone = workflow.cron, workflow.time_zone
+        described.next_time.FromSeconds(int(schedule.next_tick(workflow.cron, workflow.time_zone, now)))
+    return described
