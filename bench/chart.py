@@ -1,16 +1,22 @@
 """The comparison as an SVG, one panel for each workload."""
 
-ROW, LABELS, BARS, PANEL = 24, 125, 215, 390
+ROW = 24
+LABELS = 125
+BARS = 215
+PANEL = 390
 
 
 def bars(results: dict[str, dict[str, float]]) -> str:
-    shapes, height = [], 0
+    shapes = []
+    height = 0
     for panel, (workload, figures) in enumerate(results.items()):
         wholes = sorted((value, name) for name, value in figures.items() if "(" not in name)
-        left, height = panel * PANEL + LABELS, (len(wholes) + 2) * ROW
+        left = panel * PANEL + LABELS
+        height = (len(wholes) + 2) * ROW
         shapes.append(f'<text x="{left}" y="18" font-weight="bold">{workload}: CPU ms per step</text>')
         for row, (value, name) in enumerate(wholes, 1):
-            top, width = row * ROW + 6, BARS * value / wholes[-1][0]
+            top = row * ROW + 6
+            width = BARS * value / wholes[-1][0]
             colour = "#1f6feb" if name == "turnwire" else "#afb8c1"
             shapes += [
                 f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{name}</text>',

@@ -18,7 +18,9 @@ from bench import rig
 from scripts.fleet import Postgres, Program, Temporal
 from turnwire import Client
 
-LONE_RUNS, RUNS, CONCURRENCY = 20, 100, 20
+LONE_RUNS = 20
+RUNS = 100
+CONCURRENCY = 20
 
 
 def cpu_seconds(root: psutil.Process) -> float:
@@ -32,7 +34,8 @@ def cpu_seconds(root: psutil.Process) -> float:
 
 async def lone_run(client: Client) -> tuple[float, float]:
     """Milliseconds from the start to the first text, and for each step after that."""
-    began, first_text = time.perf_counter(), 0.0
+    began = time.perf_counter()
+    first_text = 0.0
     async for event in await client.run("go", model="bench:bench", tools=[rig.lookup]):
         if not first_text and event.WhichOneof("kind") in ("text_delta", "model_call_ended"):
             first_text = time.perf_counter()
@@ -72,14 +75,17 @@ def process_of(program: Program) -> list[psutil.Process]:
 
 async def measure(model: str, postgres: Postgres | None, temporal: Temporal | None, replicas: int) -> dict[str, float]:
     with rig.folder() as home, ExitStack() as running:
-        db, name, processes = str(home / "turnwire.db"), f"bench_{secrets.token_hex(4)}", {}
+        db = str(home / "turnwire.db")
+        name = f"bench_{secrets.token_hex(4)}"
+        processes = {}
         config = f'[providers.bench]\nbase_url = "{model}"\ncontext_window = 10_000_000\n'
         if postgres:
             connection = await asyncpg.connect(postgres.url())
             await connection.execute(f"CREATE DATABASE {name}")
             wal_before = await connection.fetchval("SELECT pg_current_wal_lsn() - '0/0'")
             await connection.close()
-            db, processes["postgres"] = postgres.url(name), process_of(postgres)
+            db = postgres.url(name)
+            processes["postgres"] = process_of(postgres)
         if temporal:
             config += f'[temporal]\naddress = "{temporal.address}"\ntask_queue = "{name}"\n'
             processes["temporal"] = process_of(temporal)

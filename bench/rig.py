@@ -15,7 +15,8 @@ from turnwire import v1 as pb
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent / "build" / "bench"
-STEPS, CHARACTERS_PER_STEP = 10, 250
+STEPS = 10
+CHARACTERS_PER_STEP = 250
 
 
 @contextmanager
@@ -45,7 +46,8 @@ def folder() -> Iterator[Path]:
 
 class Turnwire:
     def __init__(self, process: psutil.Process, address: str) -> None:
-        self.process, self.address = process, address
+        self.process = process
+        self.address = address
 
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])

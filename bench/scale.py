@@ -25,7 +25,8 @@ def spread(seconds: Sequence[float]) -> str:
 
 
 async def meanwhile(work: Awaitable[object], sample: Callable[[], Awaitable[Result]]) -> list[Result]:
-    task, samples = asyncio.ensure_future(work), []
+    task = asyncio.ensure_future(work)
+    samples = []
     while not task.done():
         samples.append(await sample())
     await task
@@ -56,15 +57,18 @@ async def probe(client: Client) -> tuple[float, float, float]:
 async def concurrent() -> str:
     with rig.model_server("--gap-ms", "20") as url, rig.folder() as home, rig.turnwire(home, bench=url) as server:
         async with Client(server.address) as client:
-            began, work = time.perf_counter(), asyncio.ensure_future(rig.converse(client, 1000, 1000))
-            peak, seconds = await peak_megabytes(server, work), time.perf_counter() - began
+            began = time.perf_counter()
+            work = asyncio.ensure_future(rig.converse(client, 1000, 1000))
+            peak = await peak_megabytes(server, work)
+            seconds = time.perf_counter() - began
             return (
                 f"1,000 paced runs at once: {work.result()[0]} steps in {seconds:.0f} s, no error, peak {peak:.0f} MB"
             )
 
 
 async def waiting() -> str:
-    gated, slots = tool(rig.lookup, tier=Tier.ALWAYS_CONFIRM), asyncio.Semaphore(16)
+    gated = tool(rig.lookup, tier=Tier.ALWAYS_CONFIRM)
+    slots = asyncio.Semaphore(16)
     with rig.model_server() as url, rig.folder() as home, rig.turnwire(home, bench=url) as server:
         async with Client(server.address) as client:
 
@@ -134,7 +138,8 @@ async def opening() -> str:
         ):
             async with Client(server.address) as client:
                 quiet = [(await probe(client))[2] for _ in range(50)][1:]
-                began, again = time.perf_counter(), client.ask("again", model="bench:bench", session_id=run.session_id)
+                began = time.perf_counter()
+                again = client.ask("again", model="bench:bench", session_id=run.session_id)
                 during = [each[2] for each in await meanwhile(again, lambda: probe(client))]
                 took = f"a run in a session of {events:,} events, after a restart: {time.perf_counter() - began:.1f} s"
                 return f"{took}\n  other runs meanwhile: {spread(during)}\n  and before: {spread(quiet)}"

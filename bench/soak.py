@@ -41,7 +41,9 @@ class Heard:
 
 class Soak:
     def __init__(self, client: Client, seed: int) -> None:
-        self.client, self.seed, self.killing = client, seed, True
+        self.client = client
+        self.seed = seed
+        self.killing = True
         self.runs: list[Heard] = []
         self.ran: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
         """By session: how often each (tool, call id) really ran."""
@@ -54,7 +56,8 @@ class Soak:
             await asyncio.sleep(delays.uniform(0, 0.5))
             return "ok"
 
-        look, refund = tool(name="look", tier=Tier.READ_ONLY), tool(name="refund", tier=Tier.ALWAYS_CONFIRM)
+        look = tool(name="look", tier=Tier.READ_ONLY)
+        refund = tool(name="refund", tier=Tier.ALWAYS_CONFIRM)
         return [look(act), tool(name="pay")(act), refund(act)]
 
     async def keep_a_run_going(self) -> None:
@@ -79,7 +82,8 @@ class Soak:
 
     async def audit(self) -> tuple[Counter[str], Counter[str]]:
         """The figures, and the faults, which should all be 0."""
-        figures, faults = Counter[str](), Counter[str]()
+        figures = Counter[str]()
+        faults = Counter[str]()
         for heard in self.runs:
             stored = await replay(self.client, heard.session_id)
             receipt = stored[-1].run_ended.receipt
@@ -116,7 +120,8 @@ def _keeps_promises(session_id: str, events: list[pb.Event]) -> bool:
 
 
 async def soak(folder: Path, model: ScriptedModel, runs: int, kills: int, seed: int) -> bool:
-    began, log = time.monotonic(), folder / "server.log"
+    began = time.monotonic()
+    log = folder / "server.log"
     async with (
         ServerProcess(write_config(folder, model, SETTINGS), folder / "turnwire.db", log) as server,
         # On a busy machine, a start can go unanswered through many short lives of the server.

@@ -13,9 +13,12 @@ from turnwire import Client
 async def measure(server: rig.Turnwire, runs: int, concurrency: int) -> None:
     async with Client(server.address) as client:
         await rig.converse(client, 1, 1)
-        server_cpu, sdk_cpu, wall = server.cpu_seconds(), time.process_time(), time.perf_counter()
+        server_cpu = server.cpu_seconds()
+        sdk_cpu = time.process_time()
+        wall = time.perf_counter()
         steps, characters = await rig.converse(client, runs, concurrency)
-        server_cpu, sdk_cpu = server.cpu_seconds() - server_cpu, time.process_time() - sdk_cpu
+        server_cpu = server.cpu_seconds() - server_cpu
+        sdk_cpu = time.process_time() - sdk_cpu
         figures = {
             "peer": "turnwire",
             "steps": steps,

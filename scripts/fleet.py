@@ -69,7 +69,8 @@ class Program:
         raise NotImplementedError
 
     def start(self) -> None:
-        self.process, deadline = self.launch(self.command), time.monotonic() + START_SECONDS
+        self.process = self.launch(self.command)
+        deadline = time.monotonic() + START_SECONDS
         while not self.is_ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise self.failure()
@@ -101,7 +102,8 @@ class Postgres(Program):
 
     def __init__(self) -> None:
         self._programs = find("initdb", GET_POSTGRES).parent
-        self.port, self.password = free_port(), secrets.token_hex(8)
+        self.port = free_port()
+        self.password = secrets.token_hex(8)
         # PostgreSQL refuses to run as root.
         self.user = "nobody" if os.geteuid() == 0 else None
 
@@ -109,7 +111,8 @@ class Postgres(Program):
         return f"postgresql://turnwire:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def prepare(self) -> None:
-        data, password = self.folder / "data", self.folder / "password"
+        data = self.folder / "data"
+        password = self.folder / "password"
         password.write_text(self.password)
         if self.user:
             shutil.chown(self.folder, self.user)
@@ -129,7 +132,8 @@ class Temporal(Program):
     stop_signal = signal.SIGKILL
 
     def __init__(self) -> None:
-        self._program, self._port = find("temporal", GET_TEMPORAL), free_port()
+        self._program = find("temporal", GET_TEMPORAL)
+        self._port = free_port()
         self.address = f"127.0.0.1:{self._port}"
 
     def prepare(self) -> None:
@@ -154,7 +158,9 @@ class Replica(Program):
 
 
 def main() -> None:
-    postgres, temporal, own = Postgres(), Temporal(), Path("turnwire.toml")
+    postgres = Postgres()
+    temporal = Temporal()
+    own = Path("turnwire.toml")
     with ExitStack() as running:
         running.enter_context(postgres)
         running.enter_context(temporal)
@@ -164,7 +170,8 @@ def main() -> None:
         config.write(f'\n[temporal]\naddress = "{temporal.address}"\n')
         config.flush()
         # A command line is no place for a password.
-        os.environ["PGPASSWORD"], db = postgres.password, postgres.url().replace(f":{postgres.password}", "")
+        os.environ["PGPASSWORD"] = postgres.password
+        db = postgres.url().replace(f":{postgres.password}", "")
         replicas = [running.enter_context(Replica(Path(config.name), db, listen)) for listen in REPLICAS]
         print(f"PostgreSQL  {postgres.url()}\nTemporal    {temporal.address}")
         for listen, replica in zip(REPLICAS, replicas, strict=True):

@@ -140,7 +140,8 @@ class Backoff:
         self._failures = 0
 
     async def wait_or_raise(self, error: TurnwireError, repeatable: bool = True) -> None:
-        connection, now = self._connection, time.monotonic()
+        connection = self._connection
+        now = time.monotonic()
         if connection.closed:
             raise client_closed() from None
         broke = error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)

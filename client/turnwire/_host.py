@@ -179,7 +179,8 @@ class Host:
             self._forget(toolset, error)
 
     def _execution(self, toolset: str, call: pb.Call) -> Execution:
-        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        loop = asyncio.get_running_loop()
+        loop_thread = threading.get_ident()
 
         def report(token: str, text: str) -> None:
             progress = pb.Progress(token=token, text=text[:4096].encode(errors="replace").decode())
@@ -207,7 +208,8 @@ class Host:
 
     def _flush_results(self) -> None:
         if self._results.results:
-            frame, self._results = self._results, pb.HostRequest()
+            frame = self._results
+            self._results = pb.HostRequest()
             self._send(frame)
 
     async def _answer_hook(self, execution: Execution, hook: pb.HookCall) -> None:

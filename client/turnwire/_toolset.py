@@ -94,7 +94,8 @@ class Execution:
         return reply
 
     async def _verdict(self, hook: pb.HookCall) -> pb.HookReply:
-        toolset, context = self._toolset, self._context
+        toolset = self._toolset
+        context = self._context
         if hook.kind == pb.HOOK_KIND_PREVIEW and (tool := self._tool(hook.call)).preview:
             arguments = tool.signature.bind(hook.call.arguments_json, context, tool.definition.lenient)
             arguments = _taken_by(tool.preview, tool.signature.bound | arguments)
@@ -135,7 +136,8 @@ class Execution:
 
 def _taken_by(preview: Callable[..., object], arguments: dict[str, Any]) -> dict[str, Any]:
     """What a preview has bound stays so: it may be the tool itself, with `dry_run=True`."""
-    wanted, bound = inspect.signature(preview).parameters, bound_keywords(preview)
+    wanted = inspect.signature(preview).parameters
+    bound = bound_keywords(preview)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
     return {name: value for name, value in arguments.items() if name not in bound and (takes_any or name in wanted)}
 

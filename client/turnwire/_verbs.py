@@ -90,7 +90,8 @@ class Verbs:
         request = pb.GetBlobRequest(session_id=session_id, blob_id=blob if isinstance(blob, str) else blob.blob_id)
         backoff = Backoff(self._connection, self._connection.reconnect_timeout)
         while True:
-            stream, pieces = self._connection.wire.listen(request), []
+            stream = self._connection.wire.listen(request)
+            pieces = []
             try:
                 while (piece := await stream.read()) is not None:
                     pieces.append(piece.data)

@@ -105,13 +105,15 @@ class Events:
             return True
         delta: pb.Delta = getattr(preview, kind)
         if (reply := (preview.run_id, delta.model_call)) != self._reply:
-            self._reply, self._shown = reply, {}
+            self._reply = reply
+            self._shown = {}
         text = delta.text.encode()
         shown = self._shown.get((kind, delta.block), 0)
         if (end := delta.offset + len(text)) <= shown:
             return False
         if delta.offset < shown:
-            delta.text, delta.offset = text[shown - delta.offset :].decode(), shown
+            delta.text = text[shown - delta.offset :].decode()
+            delta.offset = shown
         self._shown[kind, delta.block] = end
         return True
 

@@ -107,7 +107,9 @@ class PrivateToolsets:
 
     async def lease(self, hosted: HostedOptions, *, name: str = "", request: bytes = b"") -> PrivateToolset:
         """`request` is given if it has an id of the caller's own, and so may be repeated."""
-        tools, before, after = tuple(hosted.get("tools") or ()), hosted.get("before_tool"), hosted.get("after_tool")
+        tools = tuple(hosted.get("tools") or ())
+        before = hosted.get("before_tool")
+        after = hosted.get("after_tool")
         make = partial(Toolset, tools=tools, before_tool=before, after_tool=after, private=True)
         key: Hashable
         if name:

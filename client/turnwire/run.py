@@ -221,7 +221,8 @@ class Run(Events, Generic[Output]):
         return True
 
     async def _read_from_the_start(self) -> _Transcript:
-        transcript, feed = _Transcript(), Feed(self._connection, attach_request(self.run_id), 0)
+        transcript = _Transcript()
+        feed = Feed(self._connection, attach_request(self.run_id), 0)
         while (frame := await feed.read()) is not None:
             transcript.add(frame.events)
         return transcript

@@ -187,7 +187,8 @@ class SyncClient(_Facade[Client]):
         reconnect_timeout: float = RECONNECT_TIMEOUT,
         channel: grpc.Channel | None = None,
     ) -> None:
-        tracing, metadata = Tracing.detect(), bearer(token)
+        tracing = Tracing.detect()
+        metadata = bearer(token)
         wire = SyncWire(channel or open_channel(grpc, address, tls), metadata, tracing)
         connection = Connection(wire, address, reconnect_timeout, tracing)
         super().__init__(_LoopThread(), Client.__new__(Client)._connect(connection))

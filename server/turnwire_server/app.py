@@ -14,8 +14,8 @@ from turnwire import v1 as pb
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import ALL_SCOPES, DEFAULT_TENANT
 from turnwire_server.admission.planning import Planner
-from turnwire_server.admission.sub_agents import Delegation
-from turnwire_server.admission.tool_resolution import Binder
+from turnwire_server.admission.sub_agents import SubAgents
+from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError, Refused
@@ -32,7 +32,7 @@ from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
 from turnwire_server.rpc.workflow_service import WorkflowService
-from turnwire_server.scheduling.after_commit import Reactions
+from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
@@ -98,7 +98,9 @@ class Server:
                 f"listening on {config.listen} would let anyone who can reach it run agents; "
                 "add [principals] to the config, or pass --insecure"
             )
-        self._embedded, self._clock, self._telemetry = embedded, clock or Clock(), telemetry or Telemetry()
+        self._embedded = embedded
+        self._clock = clock or Clock()
+        self._telemetry = telemetry or Telemetry()
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -111,7 +113,9 @@ class Server:
         await self._cleanup.aclose()
 
     async def _start(self, cleanup: AsyncExitStack) -> None:
-        config, clock, timeouts = self._config, self._clock, self._config.timeouts
+        config = self._config
+        clock = self._clock
+        timeouts = self._config.timeouts
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
         authenticator = Authenticator(config.principals)
         plugins = Plugins(config.plugins, timeouts.hook)
@@ -121,16 +125,18 @@ class Server:
         cleanup.push_async_callback(database.close)
         mcp = McpSource(config.mcp_servers)
         cleanup.push_async_callback(mcp.close)
-        writes, chores = Tasks(), Tasks()
+        writes = Tasks()
+        chores = Tasks()
         cleanup.push_async_callback(writes.close, timeouts.cancel)
         cleanup.push_async_callback(chores.close)
 
         metered = {name for name, policy in config.tenants.items() if policy.max_daily_usd is not None}
         journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
-        hosts, memories = Hosts(journals, timeouts, writes), Memories(database)
-        delegation = Delegation(journals, lambda delivery: plans.for_child(planner, delivery))
+        hosts = Hosts(journals, timeouts, writes)
+        memories = Memories(database)
+        sub_agents = SubAgents(journals, lambda delivery: plans.for_child(planner, delivery))
         builtins = BuiltinSource(memories, partial(search.search, database))
-        sources: dict[str, Source] = {HOST: hosts, MCP: mcp, BUILTIN: builtins, DELEGATE: delegation}
+        sources: dict[str, Source] = {HOST: hosts, MCP: mcp, BUILTIN: builtins, DELEGATE: sub_agents}
         services = Services(
             models=models,
             sources=sources,
@@ -145,7 +151,7 @@ class Server:
             tool_rules=config.rules_for,
         )
         attempts = Attempts(journals, services, WORKERS, config.retries)
-        planner: Planner = Planner(config, Binder(database, hosts, mcp, config.mcp_servers), database, services)
+        planner: Planner = Planner(config, ToolResolver(database, hosts, mcp, config.mcp_servers), database, services)
         admission = Admission(journals, planner, attempts.count)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
@@ -153,7 +159,7 @@ class Server:
             if config.temporal
             else LocalScheduler(journals, attempts, own_runs_only=self._embedded)
         )
-        journals.observers.append(Reactions(scheduler, delegation, journals.log, services, writes))
+        journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
         servicers = [
             AgentService(admission, chores, timeouts.disconnect),
             ToolService(admission, hosts),
@@ -185,8 +191,8 @@ class Server:
         await attempts.drain(grace)
         await scheduler.stop()
         journals.feeds.close()
-        for link in hosts.directory:
-            hosts.disconnect(link)
+        for connection in hosts.directory:
+            hosts.disconnect(connection)
         await asyncio.wait([stopping], timeout=1)
         await listener.stop(None)
         await stopping

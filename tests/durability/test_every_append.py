@@ -127,7 +127,7 @@ async def stall(story, when):
     append, stalled, taken, second_clock = Log.append, [], asyncio.Event(), ManualClock()
 
     async def append_late(log, key, sequence, tx, records):
-        kinds = [kind(record.event) for record in tx.batch.records]
+        kinds = [kind(record.event) for record in tx.appended.records]
         by_caller = kinds[0] in ("run_started", "approval_decided", "input_queued")
         if not stalled and not by_caller and when(kinds):
             stalled.append(log)

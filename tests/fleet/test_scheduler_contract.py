@@ -100,7 +100,7 @@ async def test_a_draining_server_hands_its_run_to_another(serve, model, schedule
 
 
 async def test_a_run_whose_wake_was_lost_is_still_delivered(serve, model, scheduler, monkeypatch):
-    monkeypatch.setattr("turnwire_server.scheduling.after_commit.Reactions.__call__", lambda *_: None)
+    monkeypatch.setattr("turnwire_server.scheduling.after_commit.AfterCommit.__call__", lambda *_: None)
     model.script = ["done"]
     assert (await (await serve(f"[timeouts]\nlease = 1\n{scheduler}")).client.ask("go")).text == "done"
 

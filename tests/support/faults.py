@@ -86,7 +86,7 @@ class Crash:
         async def append_or_die(log, key, sequence, tx, records):
             if log in dead:
                 raise StoreUnavailable("crashed")
-            if dead or not when([kind(record.event) for record in tx.batch.records]):
+            if dead or not when([kind(record.event) for record in tx.appended.records]):
                 return await append(log, key, sequence, tx, records)
             dead.append(log)
             try:

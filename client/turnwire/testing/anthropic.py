@@ -111,7 +111,8 @@ def _read_user(blocks: list[Json], into: Conversation) -> None:
 
 
 def _read_assistant(blocks: list[Json], model: str, into: Conversation) -> None:
-    message, rest = Message("assistant"), []
+    message = Message("assistant")
+    rest = []
     for block in blocks:
         match block["type"]:
             case "thinking":
@@ -132,7 +133,9 @@ def _read_assistant(blocks: list[Json], model: str, into: Conversation) -> None:
 
 
 def stream(answering: Answering) -> Frames:
-    reply, usage, model = answering.reply, answering.usage, answering.body["model"]
+    reply = answering.reply
+    usage = answering.usage
+    model = answering.body["model"]
     counts = usage and {
         "input_tokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
         "cache_read_input_tokens": usage.cache_read_tokens,
@@ -181,9 +184,11 @@ def _delta(index: int, **delta: object) -> Json:
 
 
 def error(failure: Failure) -> tuple[int, Json]:
-    status, message = failure.status, message_of(failure)
+    status = failure.status
+    message = message_of(failure)
     if failure.code == QUOTA:
-        status, message = 400, "Your credit balance is too low to access the Anthropic API."
+        status = 400
+        message = "Your credit balance is too low to access the Anthropic API."
     elif failure.code == OVERFLOW:
         message = f"prompt is too long: {failure.message or 'over the maximum'}"
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")

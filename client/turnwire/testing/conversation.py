@@ -82,7 +82,8 @@ class Conversation:
         """The text, and the number of images."""
         if isinstance(content, str):
             return content, 0
-        texts, images = [], 0
+        texts = []
+        images = 0
         for part in content:
             if part["type"] == text_type:
                 self.require(part["text"], "text content blocks must be non-empty")

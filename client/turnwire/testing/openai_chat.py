@@ -51,7 +51,8 @@ def _read_assistant(message: Json, into: Conversation) -> Message:
 
 
 def stream(answering: Answering) -> Frames:
-    reply, usage = answering.reply, answering.usage
+    reply = answering.reply
+    usage = answering.usage
     head = {
         "id": f"chatcmpl-{answering.serial}",
         "object": "chat.completion.chunk",

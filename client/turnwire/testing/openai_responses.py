@@ -89,7 +89,8 @@ def _read_reasoning(item: Json, following: Json, model: str, into: Conversation)
 
 
 def _read_call(item: Json, into: Conversation) -> None:
-    item_id, call_id = item.get("id", "fc"), item["call_id"]
+    item_id = item.get("id", "fc")
+    call_id = item["call_id"]
     into.require(
         item_id.startswith("fc") and len(item_id) <= 64,
         f"Invalid id '{item_id}': expected at most 64 characters that begin with 'fc'.",
@@ -99,7 +100,9 @@ def _read_call(item: Json, into: Conversation) -> None:
 
 
 def stream(answering: Answering) -> Frames:
-    reply, usage, serial = answering.reply, answering.usage, answering.serial
+    reply = answering.reply
+    usage = answering.usage
+    serial = answering.serial
     response = {"id": f"resp_{serial}", "object": "response", "created_at": 1, "model": answering.body["model"]}
     for kind in ("response.created", "response.in_progress"):
         yield {"type": kind, "response": {**response, "status": "in_progress", "output": [], "usage": None}}
@@ -137,7 +140,8 @@ def _item_event(stage: str, index: int, item: Json) -> Json:
 
 
 def _reasoning(answering: Answering) -> _Item:
-    text, item_id = answering.reply.thinking, f"rs_{answering.serial}"
+    text = answering.reply.thinking
+    item_id = f"rs_{answering.serial}"
     item: Json = {"id": item_id, "type": "reasoning", "summary": []}
     where = {"item_id": item_id, "output_index": 0, "summary_index": 0}
     part = {"type": "summary_text", "text": text}

@@ -79,7 +79,8 @@ def message_of(failure: Failure) -> str:
 
 def openai_error(failure: Failure) -> tuple[int, Json]:
     if failure.status >= 500:
-        kind, code = "server_error", failure.code or "server_error"
+        kind = "server_error"
+        code = failure.code or "server_error"
     else:
         kind = QUOTA if failure.code == QUOTA else "requests" if failure.status == 429 else "invalid_request_error"
         code = failure.code or _OPENAI_CODES.get(failure.status, "")

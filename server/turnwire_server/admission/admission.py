@@ -28,7 +28,9 @@ Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
 
 class Admission:
     def __init__(self, journals: Journals, planner: Planner, count_running: Callable[[], int]) -> None:
-        self.journals, self.planner, self._count_running = journals, planner, count_running
+        self.journals = journals
+        self.planner = planner
+        self._count_running = count_running
         self._limits = planner.policies.limits
 
     async def once(self, tenant: str, request_id: str, request: Message, prepare: Prepare, space: str = "") -> pb.Ack:
@@ -39,7 +41,9 @@ class Admission:
         def acknowledge(tx: Transaction) -> pb.Ack:
             after = tx.state.sequence
             ack = change(tx)
-            ack.request_id, ack.session_id, ack.after_sequence = request_id, journal.key.session_id, after
+            ack.request_id = request_id
+            ack.session_id = journal.key.session_id
+            ack.after_sequence = after
             tx.request = Request(stored_id, digest, ack) if request_id else None
             return ack
 
@@ -61,7 +65,8 @@ class Admission:
             if start.session_id and start.history:
                 raise invalid("history", "only a new session takes one")
             validation.known(pb.OnBusy, start.on_busy, "on_busy")
-            history, guarded = validation.history(start.history), left_unknown(start.history)
+            history = validation.history(start.history)
+            guarded = left_unknown(start.history)
             title = validation.title(start.title) or " ".join(text_of(start.input, " ")[:500].split())[:TITLE_LENGTH]
             fresh = pb.Session(session_id=new_session_id, title=title, user_key=start.user_key, metadata=start.metadata)
             journal, session = await self.session(caller, start.session_id, fresh)
@@ -124,7 +129,9 @@ class Admission:
             session.create_time.FromMicroseconds(int(tx.now * 1e6))
             tx.new_session = session
         tx.max_live_runs = self.planner.policies.tenant(caller.tenant).max_concurrent_runs
-        info.run_id, info.session_id, info.principal = new_id("run"), session.session_id, caller.principal
+        info.run_id = new_id("run")
+        info.session_id = session.session_id
+        info.principal = caller.principal
         info.source = info.source or pb.RUN_SOURCE_USER
         info.private_toolsets[:] = plan.private_toolsets
         open_run(tx, info, Record(plan=plan, goes_next=on_busy == pb.ON_BUSY_INTERRUPT))
@@ -156,7 +163,8 @@ class Admission:
 
     async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
         content = validation.said(getattr(command, kind).content, f"{kind}.content")
-        finding, text = "", text_of(content, "\n")
+        finding = ""
+        text = text_of(content, "\n")
         if run := journal.state.find_run(command.run_id):
             finding = (
                 scan(run.plan, text) if len(text) <= SMALL_INPUT else await asyncio.to_thread(scan, run.plan, text)

@@ -31,7 +31,8 @@ def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, 
     if not asked.name:
         if not policy.inline_agents:
             raise forbidden("this tenant may run only the agents in the server's config", "agent.name")
-        settings, agent = _INLINE, pb.Agent()
+        settings = _INLINE
+        agent = pb.Agent()
         agent.CopyFrom(asked)
     elif asked.name in policies.agents and permits(policy.agents, asked.name):
         settings = policies.agents[asked.name]

@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission.settings import Limits
 from turnwire_server.errors import Refused, conflict, over_limit
 from turnwire_server.ids import new_id
-from turnwire_server.session.changes import ABORTED, end_run, give_receipt, settle, withdraw
+from turnwire_server.session.changes import ABORTED, decide_approval, end_run, give_receipt, withdraw_approvals
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 
@@ -32,7 +32,7 @@ def queue_input(tx: Transaction, run: Run, content: list[pb.Block], limits: Limi
         raise over_limit(f"a session queues up to {limits.max_queued_inputs} inputs and {MAX_QUEUED_BYTES >> 20} MiB")
     tx.add(pb.Event(input_queued=queued))
     if steer:
-        withdraw(tx, run.pending_questions(), "a steer came first")
+        withdraw_approvals(tx, run.pending_approvals(), "a steer came first")
     return queued.input_id
 
 
@@ -41,7 +41,7 @@ def abort(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
         give_receipt(tx, run, ABORTED)
         return
     tx.add(pb.Event(abort_requested=request))
-    withdraw(tx, run.pending_questions(), "the run was aborted")
+    withdraw_approvals(tx, run.pending_approvals(), "the run was aborted")
     # A call that may be running takes a worker to stop it, or to wait for it.
     if not run.fence and not any(call.token for call in run.open_calls()):
         end_run(tx, ABORTED)
@@ -54,12 +54,14 @@ def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
 
 
 def decide(tx: Transaction, decision: pb.Decide, principal: str) -> Run:
-    question = tx.state.run.questions.get(decision.approval_id) if tx.state.run else None
-    if question is None or question.decision is not None:
+    approval = tx.state.run.approvals.get(decision.approval_id) if tx.state.run else None
+    if approval is None or approval.decision is not None:
         raise _settled(decision, "was already decided or withdrawn")
-    if question.expires_at <= tx.now:
+    if approval.expires_at <= tx.now:
         raise _settled(decision, "has expired")
-    settle(tx, question, pb.VERDICT_APPROVED if decision.approve else pb.VERDICT_DENIED, principal, decision.reason)
+    decide_approval(
+        tx, approval, pb.VERDICT_APPROVED if decision.approve else pb.VERDICT_DENIED, principal, decision.reason
+    )
     return tx.run
 
 

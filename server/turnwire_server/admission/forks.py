@@ -26,7 +26,8 @@ async def fork(journals: Journals, tenant: str, request: pb.ForkSessionRequest) 
     if not any(event.HasField("message_added") for event in events):
         raise conflict("NOTHING_TO_FORK", "the session has no message up to that point")
     copy = pb.Session(session_id=new_id("ses"), title=validation.title(request.title) or original.title)
-    copy.user_key, copy.forked_from_session_id = original.user_key, original.session_id
+    copy.user_key = original.user_key
+    copy.forked_from_session_id = original.session_id
     copy.metadata.update(original.metadata)
 
     def write(tx: Transaction) -> None:
@@ -42,12 +43,14 @@ async def fork(journals: Journals, tenant: str, request: pb.ForkSessionRequest) 
 
 async def _conversation(journals: Journals, key: SessionKey, through: int) -> tuple[list[pb.Event], set[str]]:
     """The events to copy, and the tools to guard: a fork from before an unknown call must not repeat it either."""
-    state, guarded = SessionState(), set[str]()
+    state = SessionState()
+    guarded = set[str]()
     events: list[pb.Event] = []
     old_sequences: list[int] = []
     finished = 0
     async for record in journals.log.records(key):
-        event, known = record.event, len(state.history)
+        event = record.event
+        known = len(state.history)
         fold(state, record)
         if through and event.sequence > through:
             continue

@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.settings import AgentSettings, Policies
-from turnwire_server.admission.tool_resolution import Binder, raise_tier
+from turnwire_server.admission.tool_resolution import ToolResolver, raise_tier
 from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
 from turnwire_server.loop.services import Services
@@ -18,20 +18,23 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.store import limits
 from turnwire_server.store.databases.base import Database
 
-DEFAULT_MERGE_MS, MAX_MERGE_MS = 50, 1000
+DEFAULT_MERGE_MS = 50
+MAX_MERGE_MS = 1000
 SMALL_INPUT = 2000
 
 
 class Planner:
-    def __init__(self, policies: Policies, binder: Binder, database: Database, services: Services) -> None:
+    def __init__(self, policies: Policies, tool_resolver: ToolResolver, database: Database, services: Services) -> None:
         self.policies = policies
-        self._binder, self._database, self._services = binder, database, services
+        self._tool_resolver = tool_resolver
+        self._database = database
+        self._services = services
 
     async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> tuple[Plan, AgentSettings]:
         """All that a run with no model needs."""
         agent, settings = agents.define(asked, self.policies, caller.tenant)
         plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
-        await self._binder.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
+        await self._tool_resolver.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
         return plan, settings
 
     async def for_agent(
@@ -46,7 +49,8 @@ class Planner:
         plan.input.extend(said)
         plan.signals.update(validation.small_map(start.signals, "signals"))
         plan.merge_deltas_ms = start.merge_deltas_ms if start.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
-        plan.hide_inactive_tools, plan.review_memory = settings.hide_inactive_tools, settings.review_memory
+        plan.hide_inactive_tools = settings.hide_inactive_tools
+        plan.review_memory = settings.review_memory
         memory = await self._memory(caller.tenant, plan, state) if "memory" in plan.agent.builtin_tools else ""
         text = text_of(said, "\n")
         add_context = partial(self._add_context, plan, settings, memory, text, text if authored is None else authored)
@@ -68,7 +72,8 @@ class Planner:
         """Refuse models that cannot or may not be used, and hold the budget to what the tenant has left today."""
         if not agent.model:
             raise invalid("agent.model", 'name a model as "provider:name", or set default_model in the config')
-        policy, models = self.policies.tenant(tenant), self._services.models
+        policy = self.policies.tenant(tenant)
+        models = self._services.models
         agent.model = models.resolve(agent.model).name
         agent.auxiliary_model = models.resolve(agent.auxiliary_model, "agent.auxiliary_model").name
         agent.fallback_models[:] = [
@@ -88,7 +93,8 @@ class Planner:
 
     async def _memory(self, tenant: str, plan: Plan, state: SessionState) -> str:
         """A session keeps the snapshot that it began with, so that its prompt stays cached."""
-        earlier, memories = state.last_run, self._services.memories
+        earlier = state.last_run
+        memories = self._services.memories
         if earlier is not None and earlier.plan.HasField("memory"):
             await memories.graduate(tenant, plan.user_key)
             plan.memory = earlier.plan.memory

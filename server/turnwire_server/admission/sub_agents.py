@@ -15,15 +15,15 @@ from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.ids import derived_id
 from turnwire_server.loop.calls.ordering import MAX_CHILDREN_AT_ONCE
 from turnwire_server.session import receipt
-from turnwire_server.session.changes import ask, open_run, settle
+from turnwire_server.session.changes import decide_approval, open_run, request_approval
 from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
-from turnwire_server.session.state import Question, Run
+from turnwire_server.session.state import ApprovalState, Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.live.feeds import Feed
 from turnwire_server.store.log import SessionKey
 from turnwire_server.tools import schemas
-from turnwire_server.tools.source import DELEGATE, Answer, Delivery, Dormant, Unreachable
+from turnwire_server.tools.source import DELEGATE, Answer, CallWaiting, Delivery, Unreachable
 
 CHILD_STEPS = 50
 _NEWS = ("tool_ended", "approval_requested", "approval_decided", "run_suspended", "run_ended")
@@ -39,9 +39,10 @@ class _Child(NamedTuple):
     guarded_tools: list[str]
 
 
-class Delegation:
+class SubAgents:
     def __init__(self, journals: Journals, plan_child: Callable[[Delivery], Awaitable[Plan]]) -> None:
-        self._journals, self._plan_child = journals, plan_child
+        self._journals = journals
+        self._plan_child = plan_child
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
         return DELEGATE
@@ -71,7 +72,7 @@ class Delegation:
                     if child.state == pb.RUN_STATE_ENDED:
                         return _answer(child)
                     if (child.state == pb.RUN_STATE_AWAITING_APPROVAL and not poked) or parent.draining:
-                        raise Dormant([approval.approval_id for approval in child.pending])
+                        raise CallWaiting([approval.approval_id for approval in child.pending])
                     await _news(feed, poked)
             finally:
                 parent.journal.listeners.discard(poke)
@@ -89,21 +90,27 @@ class Delegation:
             raise
         except Refused as refusal:
             raise Unreachable(str(refusal)) from None
-        plan.unattended, plan.root_session_id = parent.plan.unattended, parent.root_session_id
+        plan.unattended = parent.plan.unattended
+        plan.root_session_id = parent.root_session_id
         if parent.plan.agent.HasField("risk_ceiling"):
             agents.lower_ceiling(plan.agent, parent.plan.agent.risk_ceiling)
         agents.tighten(plan.agent.budget, _share_of_budget(parent.run, self._journals.clock.now()))
         plan.trace_context.clear()
         plan.trace_context.update(delivery.call.trace_context)
         info = pb.RunInfo(run_id=derived_id("run", delivery.call.call_id), session_id=journal.key.session_id)
-        info.kind, info.source, info.parent_run_id = pb.RUN_KIND_AGENT, pb.RUN_SOURCE_DELEGATION, parent.info.run_id
-        info.name, info.model, info.principal = plan.agent.name, plan.agent.model, parent.info.principal
+        info.kind = pb.RUN_KIND_AGENT
+        info.source = pb.RUN_SOURCE_DELEGATION
+        info.parent_run_id = parent.info.run_id
+        info.name = plan.agent.name
+        info.model = plan.agent.model
+        info.principal = parent.info.principal
         info.metadata.update(parent.info.metadata)
 
         def create(tx: Transaction) -> None:
             if not tx.state.sequence:
                 tx.new_session = pb.Session(session_id=info.session_id, parent_session_id=parent.session_id)
-                tx.new_session.user_key, tx.new_session.title = plan.user_key, f"Sub-agent of {parent.info.run_id}"
+                tx.new_session.user_key = plan.user_key
+                tx.new_session.title = f"Sub-agent of {parent.info.run_id}"
                 tx.new_session.create_time.FromMicroseconds(int(tx.now * 1e6))
                 open_run(tx, info, Record(plan=plan, guarded_tools=sorted(parent.state.guarded_tools)))
 
@@ -111,7 +118,8 @@ class Delegation:
 
     async def _exchange(self, journal: Journal, delivery: Delivery) -> _Child:
         """Pass decisions and an interruption down, requests for approval up, and guards both ways."""
-        parent, call_id = delivery.attempt, delivery.call.call_id
+        parent = delivery.attempt
+        call_id = delivery.call.call_id
 
         def news(tx: Transaction) -> tuple[list[pb.ApprovalDecided], set[str]]:
             return [each.decision for each in _mirrored(tx.run, call_id) if each.decision], set(tx.state.guarded_tools)
@@ -141,7 +149,8 @@ async def copy_of_parent(delivery: Delivery) -> Plan:
 
 def _share_of_budget(parent: Run, now: float) -> pb.Budget:
     """What the parent has left, split among the children that may spend it at once."""
-    budget, share = parent.plan.agent.budget, pb.Budget()
+    budget = parent.plan.agent.budget
+    share = pb.Budget()
     delegating = {tool.definition.name for tool in parent.plan.tools if tool.source == DELEGATE}
     ways = min(MAX_CHILDREN_AT_ONCE, sum(call.tool_name in delegating for call in parent.open_calls()))
     if budget.HasField("max_tokens"):
@@ -155,8 +164,8 @@ def _share_of_budget(parent: Run, now: float) -> pb.Budget:
     return share
 
 
-def _mirrored(parent: Run, call_id: str) -> list[Question]:
-    return [each for each in parent.questions.values() if each.call_id == call_id and each.approval.child_run_id]
+def _mirrored(parent: Run, call_id: str) -> list[ApprovalState]:
+    return [each for each in parent.approvals.values() if each.call_id == call_id and each.request.child_run_id]
 
 
 def _pass_down(
@@ -167,25 +176,25 @@ def _pass_down(
     if tx.state.run is run and interrupted and run.abort is None:
         commands.abort(tx, run, _INTERRUPTED)
     for decision in decisions:
-        if (question := run.questions.get(decision.approval_id)) and question.decision is None:
-            settle(tx, question, decision.verdict, decision.principal, decision.reason)
+        if (approval := run.approvals.get(decision.approval_id)) and approval.decision is None:
+            decide_approval(tx, approval, decision.verdict, decision.principal, decision.reason)
     if tx.state.run is run:
         _share_guards(tx, guarded, "its parent")
-    pending = [question.approval for question in run.pending_questions()]
+    pending = [approval.request for approval in run.pending_approvals()]
     return _Child(run, run.info.state, pending, sorted(tx.state.guarded_tools))
 
 
 def _pass_up(call_id: str, child: _Child, tx: Transaction) -> None:
     _share_guards(tx, child.guarded_tools, "a sub-agent")
     pending = {approval.approval_id: approval for approval in child.pending}
-    for question in _mirrored(tx.run, call_id):
-        if pending.pop(question.approval.approval_id, None) is None and question.decision is None:
-            expired = question.expires_at <= tx.now
-            settle(tx, question, pb.VERDICT_EXPIRED if expired else pb.VERDICT_WITHDRAWN)
-    for approval in pending.values():
+    for approval in _mirrored(tx.run, call_id):
+        if pending.pop(approval.request.approval_id, None) is None and approval.decision is None:
+            expired = approval.expires_at <= tx.now
+            decide_approval(tx, approval, pb.VERDICT_EXPIRED if expired else pb.VERDICT_WITHDRAWN)
+    for request in pending.values():
         mirror = pb.Approval(child_run_id=child.run.id)
-        mirror.MergeFrom(approval)
-        ask(tx, mirror, Record(call_id=call_id))
+        mirror.MergeFrom(request)
+        request_approval(tx, mirror, Record(call_id=call_id))
 
 
 def _share_guards(tx: Transaction, guarded: Iterable[str], source: str) -> None:
@@ -200,11 +209,12 @@ async def _news(feed: Feed, poked: Sequence[object]) -> None:
 
 
 def _answer(child: _Child) -> Answer:
-    run, final = child.run, child.run.info.receipt
+    run = child.run
+    final = child.run.info.receipt
     text = run.output_json or run.text
     output = pb.ToolOutput(is_error=final.stop_reason != pb.STOP_REASON_COMPLETED)
     if output.is_error:
-        reason = receipt.ending_of(pb.StopReason.Name(final.stop_reason), "STOP_REASON_")
+        reason = receipt.short_name(pb.StopReason.Name(final.stop_reason), "STOP_REASON_")
         why = f"{reason}: {final.error.message}" if final.error.message else reason
         text = f"The sub-agent did not finish ({why})." + (f" Its last words: {text}" if text else "")
     output.content.add(text=text)

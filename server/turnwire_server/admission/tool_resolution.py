@@ -30,9 +30,12 @@ DELEGATE_TOOL = pb.ToolDefinition(
 )
 
 
-class Binder:
+class ToolResolver:
     def __init__(self, database: Database, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
-        self._database, self._hosts, self._mcp, self._mcp_names = database, hosts, mcp, mcp_names
+        self._database = database
+        self._hosts = hosts
+        self._mcp = mcp
+        self._mcp_names = mcp_names
 
     async def bind(self, plan: Plan, caller: Caller, settings: AgentSettings, rules: Sequence[ToolRule]) -> None:
         agent = plan.agent
@@ -89,12 +92,18 @@ class Binder:
 
     async def _toolset(self, caller: Caller, name: str) -> tuple[str, pb.Toolset]:
         """A principal that hosts it, which is the caller if it does, and its newest definition."""
-        links = self._hosts.directory.serving(caller.tenant, name)
-        found: tuple[str, pb.Toolset] | None = (links[-1].principal, links[-1].toolsets[name]) if links else None
+        connections = self._hosts.directory.serving(caller.tenant, name)
+        found: tuple[str, pb.Toolset] | None = (
+            (connections[-1].principal, connections[-1].toolsets[name]) if connections else None
+        )
         found = found or await toolsets.get(self._database, caller.tenant, name)
         if found is None or (found[1].private and found[0] != caller.principal):
             raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
-        return (caller.principal, found[1]) if any(link.principal == caller.principal for link in links) else found
+        return (
+            (caller.principal, found[1])
+            if any(connection.principal == caller.principal for connection in connections)
+            else found
+        )
 
 
 def _builtin(name: str) -> BoundTool:

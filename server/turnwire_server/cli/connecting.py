@@ -108,7 +108,8 @@ def load(path: Path | None, mcp_config: Path | None = None, agent: str | None = 
         return config
     from turnwire_server.tools.mcp.settings import load_mcp_file
 
-    servers, agents = load_mcp_file(mcp_config), dict(config.agents)
+    servers = load_mcp_file(mcp_config)
+    agents = dict(config.agents)
     if both := sorted(servers.keys() & config.mcp_servers.keys()):
         raise ConfigError(f"{mcp_config}: the config has an MCP server named {both[0]!r} too")
     if agent in agents:

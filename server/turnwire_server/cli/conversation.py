@@ -32,7 +32,8 @@ def _interrupt(key: KeyPressEvent) -> None:
 
 class Conversation:
     def __init__(self, client: Client, flags: AgentFlags) -> None:
-        self._client, self._flags = client, flags
+        self._client = client
+        self._flags = flags
         self._prompt: PromptSession[str] = PromptSession(key_bindings=_KEYS)
         self._view = _AbovePrompt()
         self._run: Run | None = None
@@ -96,7 +97,8 @@ class Conversation:
         if self._watching:
             await self._watching
         self._run = await self._flags.start(self._client, line)
-        self._flags, self._begun = replace(self._flags, session=self._run.session_id), True
+        self._flags = replace(self._flags, session=self._run.session_id)
+        self._begun = True
         self._watching = asyncio.create_task(self._watch(self._run))
 
     async def _watch(self, run: Run) -> None:
@@ -111,7 +113,8 @@ class Conversation:
         except TurnwireError as error:
             self._view.tell(f"turnwire: {error.message}", "red")
         finally:
-            self._run, self._pending = None, {}
+            self._run = None
+            self._pending = {}
             self._prompt.app.invalidate()
 
     def _label(self) -> StyleAndTextTuples:

@@ -43,7 +43,8 @@ async def demo(
             raise ConfigError("--config is for finding a real model, so it needs --model")
         else:
             about = "The model is scripted, so no key is needed. For a real one, add --model PROVIDER:NAME."
-            model, config = "scripted:demo", folder / "turnwire.toml"
+            model = "scripted:demo"
+            config = folder / "turnwire.toml"
             config.write_text(stack.enter_context(ScriptedModel(_script)).config(), encoding="utf-8")
         # Only the models: the demo must not set off a user's plugins, rules or scheduler.
         given = load(config)
@@ -119,9 +120,12 @@ class _OnStdout(LiveView):
 def _script(request: Request) -> Reply:
     """Each answer rests on what the server really sent."""
     if not request.results:
-        text, calls = "Let me find that order.", [Call("look_up_order", {"order_id": 7})]
+        text = "Let me find that order."
+        calls = [Call("look_up_order", {"order_id": 7})]
     elif STEER in request.last_text:
-        text, calls = "I am sorry about the teapot. I will refund it.", [Call("refund", {"order_id": 7, "cents": 4250})]
+        text = "I am sorry about the teapot. I will refund it."
+        calls = [Call("refund", {"order_id": 7, "cents": 4250})]
     else:
-        text, calls = f"{request.results[-1]} Is there anything else that I can do?", []
+        text = f"{request.results[-1]} Is there anything else that I can do?"
+        calls = []
     return Reply(text, calls, delay=SECONDS_PER_CHUNK)

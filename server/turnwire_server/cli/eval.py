@@ -179,7 +179,8 @@ def _summarise(report: evals.Report, comparison: evals.Comparison | None) -> Non
 
 def _row(scenario: evals.ScenarioResult) -> list[str]:
     """Steps, tokens and time are means over the trials."""
-    trials, metrics = scenario.trials, measure(scenario.trials)
+    trials = scenario.trials
+    metrics = measure(scenario.trials)
     return [
         scenario.id,
         f"{scenario.passes}/{len(trials)}",

@@ -77,7 +77,10 @@ def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
 
 class Follower:
     def __init__(self, client: Client, run: Run, target: Target, view: View) -> None:
-        self._client, self._run, self._target, self._view = client, run, target, view
+        self._client = client
+        self._run = run
+        self._target = target
+        self._view = view
         self._tasks = asyncio.TaskGroup()
         self._patience = asyncio.timeout(None)
         self._asking: asyncio.Task[None] | None = None
@@ -163,7 +166,8 @@ class Follower:
 async def _read_answer(prompt: str) -> str:
     import termios
 
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
     termios.tcflush(0, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
     note(prompt, "bold", end="")
     loop.add_reader(0, readable.set)

@@ -134,7 +134,8 @@ def outcome(receipt: pb.Receipt) -> Line:
 
 
 def spending(receipt: pb.Receipt) -> str:
-    usage, tools = receipt.usage, receipt.tools
+    usage = receipt.usage
+    tools = receipt.tools
     parts = [count(receipt.steps, "step")]
     if tools.total:
         statuses = ("error", "blocked", "skipped", "aborted", "timeout", "unknown")

@@ -18,7 +18,8 @@ async def show_list(
     items: AsyncIterable[Item], columns: Mapping[str, Callable[[Item], object]], *, json: bool, limit: int, empty: str
 ) -> None:
     rows: list[list[object]] = []
-    listed, more = 0, False
+    listed = 0
+    more = False
     async for item in items:
         if more := bool(limit) and listed == limit:
             break

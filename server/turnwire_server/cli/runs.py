@@ -42,7 +42,7 @@ async def list_runs(
             {
                 "RUN": lambda run: run.run_id,
                 "BEGAN": lambda run: formatting.when(run.create_time),
-                "STATE": _standing,
+                "STATE": _delivery_result,
                 "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
             },
             json=json,
@@ -51,7 +51,7 @@ async def list_runs(
         )
 
 
-def _standing(run: pb.RunInfo) -> str:
+def _delivery_result(run: pb.RunInfo) -> str:
     if run.state != pb.RUN_STATE_ENDED:
         return formatting.word(pb.RunState, run.state)
     closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
@@ -82,9 +82,10 @@ def _show_heading(run: pb.RunInfo) -> None:
     facts = {
         "run": run.run_id,
         "session": run.session_id,
-        "state": _standing(run),
+        "state": _delivery_result(run),
         "what": " ".join(filter(None, (formatting.word(pb.RunKind, run.kind), run.name, run.model))),
-        "began": f"{formatting.when(run.create_time)}, by {run.principal} ({formatting.word(pb.RunSource, run.source)})",
+        "began": f"{formatting.when(run.create_time)}, by {run.principal} "
+        f"({formatting.word(pb.RunSource, run.source)})",
         "parent": run.parent_run_id,
         "retry of": run.retry_of_run_id,
         "receipt": formatting.spending(run.receipt) if run.HasField("receipt") else "",

@@ -67,7 +67,8 @@ def serve(
 
 
 async def _until_stopped(server: "Server", db: str) -> None:
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
 
     def stop(number: int) -> None:
         if stopping.is_set():

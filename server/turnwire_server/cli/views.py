@@ -60,7 +60,8 @@ class LiveView(View):
                 if not text.startswith(self._streamed.rstrip()):
                     self._discard()
                 self.write(text[len(self._streamed) :])
-                self._streamed, self._replied = "", True
+                self._streamed = ""
+                self._replied = True
                 self.finish_line()
             case "run_ended" if event.run_ended.output_json and not self._replied:
                 self.write(event.run_ended.output_json)
@@ -82,7 +83,9 @@ class LiveView(View):
     def _discard(self) -> None:
         if self._streamed:
             self.tell("(that reply was discarded)", "yellow")
-        self._streamed, self._offsets, self._thinking = "", {}, False
+        self._streamed = ""
+        self._offsets = {}
+        self._thinking = False
 
 
 class PipedView(View):

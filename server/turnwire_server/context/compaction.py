@@ -48,7 +48,8 @@ async def compact(
         return None
     size = max(overhead + estimate(history), 1)
     scale = max(tokens / size, 0.25)
-    limit, ceiling = int(threshold(window, settings) / scale), int(window * 0.95 / scale)
+    limit = int(threshold(window, settings) / scale)
+    ceiling = int(window * 0.95 / scale)
     # The loop puts the newest context note back, and the user's newest message always stays.
     overhead += estimate([message for message in history if is_note(message, CONTEXT_LABEL)][-1:])
     messages = apply(history, pb.Compacted())
@@ -69,11 +70,13 @@ async def compact(
     if left > goal and plan.summary_gain(goal, todos) >= least_gain:
         summarised = await plan.summarise(goal, todos, summarise, int(summariser_window / max(scale, 1)))
         if plan.size_after(summarised) < left:
-            compacted, left = summarised, plan.size_after(summarised)
+            compacted = summarised
+            left = plan.size_after(summarised)
     after = fixed + left
     if size - after < least_gain:
         return None
-    compacted.tokens_before, compacted.tokens_after = tokens, int(after * tokens / size)
+    compacted.tokens_before = tokens
+    compacted.tokens_after = int(after * tokens / size)
     return compacted
 
 
@@ -96,7 +99,9 @@ class _Plan:
                 self.oversized.append(result.call_id)
                 excess -= _saving(result)
         if excess > 0:
-            cut, self.tail, self.oversized = len(groups), [], []
+            cut = len(groups)
+            self.tail = []
+            self.oversized = []
         else:
             room = tail_tokens - self._size(self.tail)
             while cut and not is_note(groups[cut - 1][0], SUMMARY_LABEL):

@@ -22,7 +22,9 @@ class Conversation:
 
     def read(self, history: Sequence[pb.Message]) -> list[Turn]:
         if history is not self._history:
-            self._history, self._converted, self.turns = history, 0, []
+            self._history = history
+            self._converted = 0
+            self.turns = []
         for message in history[self._converted :]:
             self._add(message)
         self._converted = len(history)

@@ -58,7 +58,8 @@ def _headed(heading: str, text: str) -> str:
 def _workspace_markdown(workspace: Path) -> tuple[str, list[str]]:
     if not os.path.isdir(workspace):
         return "", [f"{workspace}: the workspace is not a folder"]
-    sections, problems = [], []
+    sections = []
+    problems = []
     for name in (name for name in WORKSPACE_FILES if os.path.lexists(workspace / name)):
         try:
             text = read_inside(workspace, name, MAX_FILE_CHARACTERS + 1)

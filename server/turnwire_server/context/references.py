@@ -21,10 +21,12 @@ def expand(text: str, workspace: Path, token_budget: int) -> tuple[str, list[str
     """What the references stand for, within the budget, and the problems. What they bring in is not expanded."""
     found = (match.groups() for match in _REFERENCE.finditer(text))
     references = list(dict.fromkeys((kind, _without_punctuation(target)) for kind, target in found))
-    sections, problems = [], []
+    sections = []
+    problems = []
     for kind, target in references[:MAX_REFERENCES]:
         label = f"@{kind}:{target}"
-        opening, closing = f"--- {label} ---\n", f"\n--- end of {label} ---"
+        opening = f"--- {label} ---\n"
+        closing = f"\n--- end of {label} ---"
         room = token_budget - estimate_text(f"{opening}{_CUT}{closing}\n\n")
         if room <= 0:
             problems.append(f"{label}: left out, because references may fill only half of the window")
@@ -53,7 +55,8 @@ def _without_punctuation(target: str) -> str:
 def _file(workspace: Path, target: str, tokens: int) -> str:
     if not (ranged := _RANGE.fullmatch(target)):
         return read_inside(workspace, target.strip('"'), tokens * 4 + 1)
-    first, last = int(ranged[2]), int(ranged[3] or ranged[2])
+    first = int(ranged[2])
+    last = int(ranged[3] or ranged[2])
     if not 1 <= first <= last:
         raise Unreadable("lines count from 1, and a range must not run backwards")
     text = read_inside(workspace, ranged[1].strip('"'), MAX_SEARCHED_CHARACTERS + 1)

@@ -97,7 +97,9 @@ def _read(path: Path) -> Skill:
 
 def route(skills: Mapping[str, Skill], text: str, signals: Mapping[str, str]) -> list[str]:
     """The best few skills that score at all, best first."""
-    text, stage, category = _fold(text), _fold(signals.get("stage", "")), _fold(signals.get("category", ""))
+    text = _fold(text)
+    stage = _fold(signals.get("stage", ""))
+    category = _fold(signals.get("category", ""))
     scores = {
         name: min(60, 30 * sum(_mentions(text, word) for word in skill.keywords))
         + 20 * (stage in map(_fold, skill.stages))

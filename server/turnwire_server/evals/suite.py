@@ -29,7 +29,8 @@ async def evaluate(
 
     A scenario that cannot run is a ConfigError before any does. A refusal by the server stops all of them.
     """
-    scenarios, began = list(scenarios), time.monotonic()
+    scenarios = list(scenarios)
+    began = time.monotonic()
     if not (scenarios and repeat > 0 and concurrency > 0 and timeout_seconds > 0):
         raise ValueError("give at least one scenario, and a positive repeat, concurrency and timeout_seconds")
     require_distinct(scenarios)

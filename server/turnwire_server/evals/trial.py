@@ -31,7 +31,8 @@ class _StepFailed(Exception):
 class TrialRunner:
     def __init__(self, client: Client, scenario: Scenario, options: Options) -> None:
         unique = unique_word()
-        self._client, self._scenario = client, scenario.made_unique(unique)
+        self._client = client
+        self._scenario = scenario.made_unique(unique)
         self._trial = Trial(scenario_id=scenario.id, unique=unique)
         metadata = {"eval_scenario": scenario.id, "eval_unique": unique}
         self._options: dict[str, Any] = {**options, "user_key": f"eval-{unique}", "metadata": metadata}
@@ -56,14 +57,17 @@ class TrialRunner:
             if step.tool:
                 await self._invoke(step)
                 continue
-            run, receipt = await self._start(step.task), pb.Receipt()
+            run = await self._start(step.task)
+            receipt = pb.Receipt()
             self._trial.setup_receipts.append(receipt)
             await self._follow(run, receipt)
             if failure := next(checks.of_ending(receipt), ""):
                 raise _StepFailed(failure)
 
     async def _do_task(self) -> None:
-        trial, expect, began = self._trial, self._scenario.expect, time.monotonic()
+        trial = self._trial
+        expect = self._scenario.expect
+        began = time.monotonic()
         run = await self._start(self._scenario.task)
         trial.session_id = run.session_id
         try:
@@ -75,7 +79,8 @@ class TrialRunner:
         trial.failed_checks += checks.of_calls(expect, trial.receipt)
 
     async def _inspect(self) -> None:
-        expect, failed = self._scenario.expect, self._trial.failed_checks
+        expect = self._scenario.expect
+        failed = self._trial.failed_checks
         if expect.memory_contains or expect.memory_lacks:
             try:
                 # The first line is the tool's own words.

@@ -5,9 +5,9 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.context.review import review
 from turnwire_server.loop import replies, stop_rules
-from turnwire_server.loop.calls.execution import for_hosts
+from turnwire_server.loop.calls.execution import call_message
 from turnwire_server.loop.calls.ordering import Action
-from turnwire_server.loop.request_builder import Window
+from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.models.fallback import Route
@@ -23,24 +23,25 @@ from turnwire_server.tools.registry import Registry
 class AgentWorker(Worker):
     def __init__(self, attempt: Attempt, services: Services) -> None:
         super().__init__(attempt, services)
-        self._window = Window(attempt, services, self.batch.path.registry)
+        self._requests = RequestBuilder(attempt, services, self.registry)
         self._review_due = attempt.plan.review_memory
 
     async def work(self) -> None:
-        await self._window.load_skills()
+        await self._requests.load_skills()
         await super().work()
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
-        run, state = tx.run, tx.state
+        run = tx.run
+        state = tx.state
         if state.late_results:
             return self._report_late_results
-        if run.fell_silent and not state.steered() and (nudge := stop_rules.after_silence(state, run)):
-            tx.note(*nudge)
+        if run.fell_silent and not state.steered() and (reminder := stop_rules.after_silence(state, run)):
+            tx.add_note(*reminder)
         model_is_done = run.fell_silent or not state.awaits_model
         if model_is_done and not state.inputs:
             verdict = stop_rules.when_done(run)
-            if isinstance(verdict, stop_rules.Nudge):
-                tx.note(*verdict)
+            if isinstance(verdict, stop_rules.Reminder):
+                tx.add_note(*verdict)
             elif self._review_due and verdict.reason == pb.STOP_REASON_COMPLETED:
                 return self._review
             else:
@@ -56,48 +57,48 @@ class AgentWorker(Worker):
         waiting = list(state.inputs.values())
         for queued in [each for each in waiting if each.steer] or (waiting[:1] if model_is_done else ()):
             apply_input(tx, queued)
-        if self._window.needs_compaction(tx):
+        if self._requests.needs_compaction(tx):
             return self._compact
-        self._window.update_note(tx)
+        self._requests.update_note(tx)
         if run.open_step is None:
             start_step(tx)
             if stop_rules.on_last_step(run):
-                tx.note("step_limit", stop_rules.FINAL_ANSWER)
+                tx.add_note("step_limit", stop_rules.FINAL_ANSWER)
         # A request that a hook may yet block is not logged until the hook has spoken.
-        return partial(self._ask_model, None if self._window.is_hooked else self._window.models.announce(tx))
+        return partial(self._ask_model, None if self._requests.is_hooked else self._requests.models.announce(tx))
 
     async def _ask_model(self, announced: Route | ModelError | None) -> None:
         try:
-            answered = await self._window.models.complete(await self._window.request(), announced)
+            answered = await self._requests.models.complete(await self._requests.request(), announced)
         except ModelError as error:
             if error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW:
                 return
             raise
         if answered is None:
             return
-        registry = self.batch.path.registry
-        leak = replies.find_leak(self.attempt.run, answered, registry)
+        leak = replies.find_leak(self.attempt.run, answered, self.registry)
         if leak is not None:
             answered.previews.discard()
         message = replies.as_message(answered, leak)
-        self.attempt.stage(partial(replies.record, registry, answered.reply, message, leak))
+        self.attempt.stage(partial(replies.record, self.registry, answered.reply, message, leak))
         await self.services.plugins.observe("after_model", self.attempt.info, message)
 
     async def _compact(self) -> None:
         overflow = self.attempt.run.overflow
-        if (compacted := await self._window.compact(force=overflow is not None)) is not None:
-            self._window.adopt(compacted)
+        if (compacted := await self._requests.compact(force=overflow is not None)) is not None:
+            self._requests.adopt(compacted)
         elif overflow is not None:
             raise ModelError(overflow.cause, overflow.message)
 
     async def _report_late_results(self) -> None:
         """The call already has its one result, `unknown`, so what came afterwards is a note."""
-        attempt, services = self.attempt, self.services
+        attempt = self.attempt
+        services = self.services
         for call, returned in list(attempt.state.late_results.values()):
             # It passes the hooks of the run that made the call, which this one may not have.
             plan = attempt.state.unknown_plans[call.call_id]
             hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, plan)
-            output = await hooks.after(for_hosts(attempt, call, Registry(plan).get(call.tool_name)), returned.output)
+            output = await hooks.after(call_message(attempt, call, Registry(plan).get(call.tool_name)), returned.output)
             outcome = "failed" if output.is_error else "succeeded"
             heading = f"The earlier call of {call.tool_name} ({call.call_id}), whose outcome was unknown, {outcome}:\n"
             note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
@@ -106,7 +107,8 @@ class AgentWorker(Worker):
 
     async def _review(self) -> None:
         self._review_due = False
-        attempt, reviewer = self.attempt, self._window.auxiliary
+        attempt = self.attempt
+        reviewer = self._requests.auxiliary
         scope = (attempt.tenant, attempt.plan.user_key, attempt.root_session_id)
-        history = await self._window.history()
+        history = await self._requests.history()
         await review(history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)

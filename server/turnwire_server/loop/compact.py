@@ -2,7 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.loop.calls.ordering import Action
-from turnwire_server.loop.request_builder import Window
+from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.worker import Worker
 from turnwire_server.session.changes import Ending, failed
 from turnwire_server.session.transaction import Transaction
@@ -15,12 +15,12 @@ class CompactWorker(Worker):
         return self._ending or self._compact
 
     async def _compact(self) -> None:
-        window = Window(self.attempt, self.services, self.batch.path.registry)
-        compacted = await window.compact(force=True)
-        if failure := window.auxiliary.failure:
+        requests = RequestBuilder(self.attempt, self.services, self.registry)
+        compacted = await requests.compact(force=True)
+        if failure := requests.auxiliary.failure:
             # No step waits for room, so there is no need to settle for a digest.
             self._ending = failed(pb.STOP_REASON_FAILED, f"no summary could be written: {failure}")
             return
         if compacted is not None:
-            window.adopt(compacted)
+            requests.adopt(compacted)
         self._ending = Ending(pb.STOP_REASON_COMPLETED)

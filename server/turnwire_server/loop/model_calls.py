@@ -23,7 +23,9 @@ class Answered:
 
 class ModelCalls:
     def __init__(self, attempt: Attempt, services: Services, names: list[str], *, auxiliary: bool = False) -> None:
-        self._attempt, self._services, self._auxiliary = attempt, services, auxiliary
+        self._attempt = attempt
+        self._services = services
+        self._auxiliary = auxiliary
         self._chain = services.models.chain(names)
         self.model = services.models.resolve(names[0])
         """The one last asked, or else the first choice."""
@@ -78,10 +80,12 @@ class ModelCalls:
         return self.announce(tx) if tx.run.abort is None else None
 
     async def _call(self, route: Route, request: ModelRequest) -> Answered:
-        attempt, loop = self._attempt, asyncio.get_running_loop()
+        attempt = self._attempt
+        loop = asyncio.get_running_loop()
         ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
         previews = Previews(attempt, None if self._auxiliary else self._services.feeds)
-        reply, began = None, loop.time()
+        reply = None
+        began = loop.time()
         with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
             try:
                 with previews:
@@ -90,7 +94,9 @@ class ModelCalls:
                 ended.stop = reply.stop
                 return Answered(route, reply, previews)
             except ModelError as error:
-                ended.stop, ended.error.cause, ended.error.message = pb.MODEL_STOP_ERROR, error.cause, str(error)
+                ended.stop = pb.MODEL_STOP_ERROR
+                ended.error.cause = error.cause
+                ended.error.message = str(error)
                 raise
             finally:
                 if reply is None:

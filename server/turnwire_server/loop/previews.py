@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from turnwire import v1 as pb
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.store.live.feeds import Feeds, Parcel
+from turnwire_server.store.live.feeds import EventBatch, Feeds
 
 
 @dataclass(slots=True)
@@ -21,8 +21,11 @@ class Previews:
 
     def __init__(self, attempt: Attempt, feeds: Feeds | None) -> None:
         self.reported_usage: pb.Usage | None = None
-        self._feeds, self._session_id, self._run_id = feeds, attempt.session_id, attempt.info.run_id
-        self._model_call, self._after = attempt.run.model_calls, attempt.run.model_call_sequence
+        self._feeds = feeds
+        self._session_id = attempt.session_id
+        self._run_id = attempt.info.run_id
+        self._model_call = attempt.run.model_calls
+        self._after = attempt.run.model_call_sequence
         self._merge_seconds = attempt.plan.merge_deltas_ms / 1000
         self._blocks: dict[tuple[str, int], _Block] = {}
         self._timer: asyncio.Handle | None = None
@@ -51,7 +54,8 @@ class Previews:
         stream.unsent.append(text)
         if self._timer is None:
             # All runs flush on the same ticks, so that their frames go out in one batch.
-            loop, tick = asyncio.get_running_loop(), self._merge_seconds
+            loop = asyncio.get_running_loop()
+            tick = self._merge_seconds
             self._timer = loop.call_later(tick and tick - loop.time() % tick, self._flush)
 
     def usage(self, usage: pb.Usage) -> None:
@@ -63,7 +67,7 @@ class Previews:
     def discard(self) -> None:
         if self._feeds is not None and self._blocks:
             event = pb.Event(run_id=self._run_id, preview_discarded=pb.PreviewDiscarded(model_call=self._model_call))
-            self._feeds.publish(self._session_id, Parcel(self._after, [event], event.ByteSize()))
+            self._feeds.publish(self._session_id, EventBatch(self._after, [event], event.ByteSize()))
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:
@@ -72,24 +76,29 @@ class Previews:
 
     def _flush(self, wake: bool = True) -> None:
         self._cancel_timer()
-        events, size = [], 0
+        events = []
+        size = 0
         for key, block in self._blocks.items():
             if block.unsent:
                 text = "".join(block.unsent)
                 events.append(self._event(key, text, block.offset))
                 length = len(text.encode())
-                block.offset, size = block.offset + length, size + length + 64
+                block.offset = block.offset + length
+                size = size + length + 64
                 block.sent.append(text)
                 block.unsent.clear()
         if events and self._feeds is not None:
-            self._feeds.publish(self._session_id, Parcel(self._after, events, size), wake)
+            self._feeds.publish(self._session_id, EventBatch(self._after, events, size), wake)
 
-    def _so_far(self) -> Parcel:
+    def _so_far(self) -> EventBatch:
         events = [self._event(key, "".join(block.sent), 0) for key, block in self._blocks.items() if block.sent]
-        return Parcel(self._after, events)
+        return EventBatch(self._after, events)
 
     def _event(self, key: tuple[str, int], text: str, offset: int) -> pb.Event:
         event = pb.Event(run_id=self._run_id)
         delta = getattr(event, f"{key[0]}_delta")
-        delta.text, delta.model_call, delta.block, delta.offset = text, self._model_call, key[1], offset
+        delta.text = text
+        delta.model_call = self._model_call
+        delta.block = key[1]
+        delta.offset = offset
         return event

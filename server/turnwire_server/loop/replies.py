@@ -63,9 +63,9 @@ def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.L
     if not run.calls:
         end_step(tx)
         if leak is not None:
-            tx.note("resume", RESUME)
+            tx.add_note("resume", RESUME)
         elif reply.reminder and run.reminders["format"] >= stop_rules.MAX_REMINDERS:
             return failed(pb.STOP_REASON_MODEL_ERROR, "the model kept breaking the format of its calls")
         elif reply.reminder:
-            tx.note("format", reply.reminder)
+            tx.add_note("format", reply.reminder)
     return None

@@ -26,9 +26,12 @@ _REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
 _NOTHING = "The skills, signals and pending confirmations noted earlier no longer apply."
 
 
-class Window:
+class RequestBuilder:
     def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
-        self._attempt, self._services, self._registry, self._plan = attempt, services, registry, attempt.plan
+        self._attempt = attempt
+        self._services = services
+        self._registry = registry
+        self._plan = attempt.plan
         agent = attempt.plan.agent
         self.models = ModelCalls(attempt, services, [agent.model, *agent.fallback_models])
         self.auxiliary = ModelCalls(attempt, services, [agent.auxiliary_model], auxiliary=True)
@@ -58,7 +61,7 @@ class Window:
             for skill in active:
                 if fitted[skill.name] != skill.body:
                     tx.warn(f"the skill {skill.name!r} is cut short: skills may fill half of the model's window")
-            tx.note(CONTEXT_LABEL, note or _NOTHING)
+            tx.add_note(CONTEXT_LABEL, note or _NOTHING)
 
     def needs_compaction(self, tx: Transaction) -> bool:
         if tx.run.overflow is not None:
@@ -94,7 +97,8 @@ class Window:
 
     async def history(self) -> list[pb.Message]:
         """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""
-        history, plugins = self._attempt.state.history, self._services.plugins
+        history = self._attempt.state.history
+        plugins = self._services.plugins
         for transform in plugins.hooks["transform_context"]:
             copies = deepcopy(history)
             answer = await plugins.gate(transform, self._attempt.info, copies, returns=list)
@@ -106,7 +110,9 @@ class Window:
 
     async def request(self) -> ModelRequest:
         """The input for the open step. Raises `Block` if a hook says no."""
-        run, agent, plugins = self._attempt.run, self._plan.agent, self._services.plugins
+        run = self._attempt.run
+        agent = self._plan.agent
+        plugins = self._services.plugins
         turns = self._conversation.read(await self.history())
         if plugins.hooks["transform_context"] and not (turns and turns[-1].role == "user"):
             raise Block("the hook transform_context left the model nothing to answer")

@@ -1,4 +1,4 @@
-"""When a run must stop, and when the model gets a nudge instead. Each reads only the folded state."""
+"""When a run must stop, and when the model gets a reminder instead. Each reads only the folded state."""
 
 from decimal import Decimal
 from typing import NamedTuple
@@ -16,7 +16,7 @@ MAX_OVERFLOWS = 3
 FINAL_ANSWER = "You have used all of your steps. Call no more tools, and give your final answer now."
 
 
-class Nudge(NamedTuple):
+class Reminder(NamedTuple):
     label: str
     text: str
 
@@ -31,7 +31,8 @@ def repeated_call(run: Run) -> Ending | None:
 
 def must_stop(run: Run, now: float) -> Ending | None:
     """Checked before each model call."""
-    budget, receipt = run.plan.agent.budget, run.receipt
+    budget = run.plan.agent.budget
+    receipt = run.receipt
     if run.invalid_steps >= MAX_INVALID_STEPS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"{MAX_INVALID_STEPS} steps in a row made only invalid calls")
     if run.overflow is not None and run.overflows > MAX_OVERFLOWS:
@@ -68,14 +69,14 @@ def cut_off(run: Run, stop: pb.ModelStop.ValueType) -> Ending | None:
     return None
 
 
-def after_silence(state: SessionState, run: Run) -> Nudge | None:
+def after_silence(state: SessionState, run: Run) -> Reminder | None:
     after_tools = run.receipt.tools.total or any(each.role == pb.ROLE_TOOL for each in state.history[-1:])
     if after_tools and not run.reminders["continue"]:
-        return Nudge("continue", "Your reply was empty. Continue: use the tool results above, and answer.")
+        return Reminder("continue", "Your reply was empty. Continue: use the tool results above, and answer.")
     return None
 
 
-def when_done(run: Run) -> Nudge | Ending:
+def when_done(run: Run) -> Reminder | Ending:
     if run.fell_silent:
         return failed(pb.STOP_REASON_MODEL_ERROR, "the model's reply was empty")
     if not (schema := run.plan.agent.output_schema_json):
@@ -89,4 +90,6 @@ def when_done(run: Run) -> Nudge | Ending:
         return Ending(pb.STOP_REASON_COMPLETED, output_json=answer)
     if run.reminders["schema"] >= MAX_REMINDERS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"the answer does not fit the output schema: {problems}")
-    return Nudge("schema", f"Your answer does not fit the output schema: {problems}. Answer again, with only the JSON.")
+    return Reminder(
+        "schema", f"Your answer does not fit the output schema: {problems}. Answer again, with only the JSON."
+    )

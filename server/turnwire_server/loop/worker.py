@@ -5,29 +5,31 @@ A worker keeps nothing that the log cannot rebuild. A new attempt simply decides
 
 from abc import ABC, abstractmethod
 
-from turnwire_server.loop.calls.ordering import Action, Batch
+from turnwire_server.loop.calls.ordering import Action, CallScheduler
 from turnwire_server.loop.services import Services
 from turnwire_server.session.changes import ABORTED, Ending, end_run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
+from turnwire_server.tools.registry import Registry
 
 
 class Worker(ABC):
     def __init__(self, attempt: Attempt, services: Services) -> None:
         self.attempt = attempt
         self.services = services
-        self.batch = Batch(attempt, services)
+        self.registry = Registry(attempt.plan)
+        self.calls = CallScheduler(attempt, services, self.registry)
 
     async def work(self) -> None:
         """Returns when the run has ended or is suspended, or at a step's edge if the server is draining."""
-        async with self.batch:
+        async with self.calls:
             while action := await self.attempt.write(self.decide):
                 await action()
 
     def decide(self, tx: Transaction) -> Action | None:
         run = tx.run
         if run.calls:
-            action = self.batch.advance(tx)
+            action = self.calls.advance(tx)
             if run.calls:
                 return action
         move = ABORTED if run.abort is not None else self.between_steps(tx)

@@ -15,7 +15,7 @@ from grpc import StatusCode
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, Refused, invalid, not_found
 from turnwire_server.models.adapters.transport import Connections
-from turnwire_server.models.fallback import Chain
+from turnwire_server.models.fallback import FallbackChain
 from turnwire_server.models.interface import ModelError
 from turnwire_server.models.model import Model, Provider
 from turnwire_server.models.prices import look_up, may_be_listed
@@ -46,7 +46,9 @@ class Models:
     def resolve(self, name: str, field: str = "agent.model") -> Model:
         provider, colon, model = name.partition(":")
         if "agent" in self._providers and not (colon and provider in self._providers):
-            provider, colon, model = "agent", ":", name
+            provider = "agent"
+            colon = ":"
+            model = name
         if not (provider and colon and _MODEL_NAME.fullmatch(model)):
             raise invalid(field, f'{name[:200]!r} is not a model; write "provider:name"; {self._known()}')
         if provider not in self._providers:
@@ -56,8 +58,8 @@ class Models:
             raise Refused(StatusCode.FAILED_PRECONDITION, "API_KEY_MISSING", problem, field)
         return self._model(provider, model)
 
-    def chain(self, names: Sequence[str]) -> Chain:
-        return Chain(list(dict.fromkeys(self.resolve(name) for name in names)))
+    def chain(self, names: Sequence[str]) -> FallbackChain:
+        return FallbackChain(list(dict.fromkeys(self.resolve(name) for name in names)))
 
     def wake(self, names: Sequence[str]) -> None:
         """End the rests of these models' keys."""

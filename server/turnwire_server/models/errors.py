@@ -66,13 +66,15 @@ def classify(body: Any, status: int = 0, retry_after: float | None = None) -> Mo
             (kind, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW) if too_large else (RateLimited, pb.FAILURE_CAUSE_CAPACITY)
         )
     elif "tool_use_failed" in labels:
-        kind, cause = MalformedCall, pb.FAILURE_CAUSE_INVALID_REQUEST
+        kind = MalformedCall
+        cause = pb.FAILURE_CAUSE_INVALID_REQUEST
     elif status == 413 or _OVERFLOW.search(text):
         cause = pb.FAILURE_CAUSE_CONTEXT_OVERFLOW
     elif status == 401 or (status < 500 and _AUTH.search(text)):
         cause = pb.FAILURE_CAUSE_AUTH
     elif (status == 403 and "flagged" not in text) or "permission_error" in labels:
-        kind, cause = Forbidden, pb.FAILURE_CAUSE_AUTH
+        kind = Forbidden
+        cause = pb.FAILURE_CAUSE_AUTH
     elif status == 404 or (status < 500 and _NO_MODEL.search(text)):
         cause = pb.FAILURE_CAUSE_NOT_FOUND
     elif status == 408:

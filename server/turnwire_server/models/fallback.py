@@ -24,7 +24,7 @@ class Route:
         return self.model.complete(self.key, request, listener)
 
 
-class Chain:
+class FallbackChain:
     """One attempt's way through an agent's models."""
 
     def __init__(self, models: Sequence[Model]) -> None:

@@ -26,7 +26,8 @@ _CODE_WORD = re.compile(r"\bcode\b", re.ASCII)
 _FAKE_RESULT = re.compile(r"\bcode_output\b|\bCell \d+:", re.ASCII)
 _NON_LATIN_RUN = re.compile("[\u0370-\u1dff\u1f00-\u1fff\u3040-\ud7ff\uf900-\ufdff\U00020000-\U0003ffff]{2,}")
 _NOT_WRITING = re.compile(rf"[\s\0]+|{_MARKER}", re.ASCII)
-_NEAR, _FAR = 32, 200
+_NEAR = 32
+_FAR = 200
 _ASCII_SHARE = 0.85
 _MIN_ASCII = 12
 """Fewer characters than this say nothing about a text's language."""
@@ -115,7 +116,8 @@ def _examine_call(call: pb.ToolCall, markers: Mapping[str, str]) -> _Dirt | None
         return None
     if len(dirty) == 1 and not outside and not call.truncated:
         literal, cut, _ = dirty[0]
-        value, marker = _decoded(literal), _marker_for(literal, markers)
+        value = _decoded(literal)
+        marker = _marker_for(literal, markers)
         if marker is not None and value[:cut].strip():
             spelled = json.dumps(value[:cut] + marker, ensure_ascii=False).encode(errors="backslashreplace").decode()
             arguments = raw[: literal.start()] + spelled + raw[literal.end() :]
@@ -164,7 +166,8 @@ class _Prose:
         self.text = text
 
     def second_signs(self, start: int, end: int) -> set[str]:
-        before, after = self.text[max(0, start - _NEAR) : start], self.text[end : end + _FAR]
+        before = self.text[max(0, start - _NEAR) : start]
+        after = self.text[end : end + _FAR]
         signs = {
             "channel_word": _CHANNEL_WORD.search(before),
             "glitch_word": _GLITCH_BEFORE.search(before) or _GLITCH_AFTER.match(after),
@@ -210,11 +213,14 @@ def _without_code(lines: list[str]) -> Iterator[str]:
 def _without_inline_code(line: str) -> str:
     runs = list(_BACKTICKS.finditer(line))
     last_of_length = {len(run[0]): run for run in runs}
-    pieces, position, opening = [], 0, None
+    pieces = []
+    position = 0
+    opening = None
     for run in runs:
         if opening is None:
             opening = None if last_of_length[len(run[0])] is run else run
         elif len(run[0]) == len(opening[0]):
             pieces += [line[position : opening.start()], "\0" * (run.end() - opening.start())]
-            position, opening = run.end(), None
+            position = run.end()
+            opening = None
     return "".join([*pieces, line[position:]])

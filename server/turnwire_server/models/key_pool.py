@@ -29,7 +29,7 @@ class Key:
     rests: dict[str, Rest] = field(default_factory=dict)
 
 
-class Pool:
+class KeyPool:
     def __init__(self, settings: ProviderSettings, clock: Clock) -> None:
         secrets = dict.fromkeys(key.get_secret_value() for key in settings.api_keys)
         self.keys = [Key(secret) for secret in secrets or [""]]

@@ -21,7 +21,7 @@ from turnwire_server.models.adapters.responses import Responses
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
 from turnwire_server.models.adapters.transport import Connections, Endpoint
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
-from turnwire_server.models.key_pool import Key, Pool
+from turnwire_server.models.key_pool import Key, KeyPool
 from turnwire_server.models.prices import Prices, look_up
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
@@ -42,7 +42,7 @@ class Provider:
 
     def __init__(self, settings: ProviderSettings, connections: Connections, clock: Clock) -> None:
         self.settings = settings
-        self.pool = Pool(settings, clock)
+        self.pool = KeyPool(settings, clock)
         adapter = ADAPTERS.get(settings.api)
         self.endpoint = Endpoint(connections, settings, adapter.path, clock) if adapter else None
         values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
@@ -103,9 +103,11 @@ class Model:
             raise ModelError(pb.FAILURE_CAUSE_INTERNAL, f"{self.name}: the call failed inside Turnwire") from None
 
     def _call(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]:
-        adapter, endpoint, shared = self._adapter, self._provider.endpoint, self._provider.settings
+        adapter = self._adapter
+        endpoint = self._provider.endpoint
+        shared = self._provider.settings
         if adapter is None or endpoint is None:
             return claude_cli.complete(shared.command, self._id, request, listener, idle_seconds=shared.idle_seconds)
         if key not in self._headers:
             self._headers[key] = endpoint.headers(adapter.headers(key.secret))
-        return endpoint.exchange(self._headers[key], adapter.body(request), adapter.reader(listener))
+        return endpoint.exchange(self._headers[key], adapter.body(request), adapter.parser(listener))

@@ -62,7 +62,8 @@ class Prices:
         read = min(usage.cache_read_tokens, usage.input_tokens)
         written = min(usage.cache_write_tokens, usage.input_tokens - read)
         reasoning = min(usage.reasoning_tokens, usage.output_tokens)
-        input_rate, output_rate = rate("input_mtok"), rate("output_mtok")
+        input_rate = rate("input_mtok")
+        output_rate = rate("output_mtok")
         millionths = (
             (usage.input_tokens - read - written) * input_rate
             + read * rate("cache_read_mtok", input_rate)

@@ -13,10 +13,14 @@ from turnwire_server.store import runs
 from turnwire_server.tasks import Tasks
 
 
-class Keeper:
+class AbortOnDisconnect:
     def __init__(self, admission: Admission, caller: Caller, tasks: Tasks) -> None:
-        self._admission, self._caller, self._tasks = admission, caller, tasks
-        self._database, self._stream_id, self._run_id = admission.journals.database, new_id("str"), ""
+        self._admission = admission
+        self._caller = caller
+        self._tasks = tasks
+        self._database = admission.journals.database
+        self._stream_id = new_id("str")
+        self._run_id = ""
         self._busy = asyncio.Lock()
 
     async def start(self, admit: Callable[[str], Awaitable[pb.Ack]], new_session_id: str) -> pb.Ack:
@@ -25,14 +29,14 @@ class Keeper:
         async def start() -> pb.Ack:
             async with self._busy:
                 ack = await admit(new_session_id)
-                await self.keep(ack.run_id)
+                await self.own(ack.run_id)
                 return ack
 
         return await self._tasks.shielded(start())
 
-    async def keep(self, run_id: str) -> None:
+    async def own(self, run_id: str) -> None:
         self._run_id = run_id
-        await self._tasks.shielded(runs.set_keeper(self._database, run_id, self._stream_id))
+        await self._tasks.shielded(runs.set_owning_stream(self._database, run_id, self._stream_id))
 
     async def abort_if_abandoned(self, grace: float) -> None:
         async with self._busy:
@@ -40,6 +44,6 @@ class Keeper:
         while abort.run_id:
             await asyncio.sleep(grace)
             with suppress(StoreUnavailable):
-                if await runs.is_keeper(self._database, abort.run_id, self._stream_id):
+                if await runs.is_owning_stream(self._database, abort.run_id, self._stream_id):
                     await self._admission.command(self._caller, abort)
                 return

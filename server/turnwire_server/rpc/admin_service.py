@@ -11,7 +11,9 @@ from turnwire_server.store import limits
 
 class AdminService:
     def __init__(self, admission: Admission, models: Models) -> None:
-        self._admission, self._journals, self._models = admission, admission.journals, models
+        self._admission = admission
+        self._journals = admission.journals
+        self._models = models
 
     @needs("admin")
     async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:

@@ -5,10 +5,10 @@ from turnwire_server.admission import validation
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
-from turnwire_server.rpc.abort_on_disconnect import Keeper
+from turnwire_server.rpc.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import first_frame, needs
-from turnwire_server.rpc.run_follower import Follower, read_from, readable_run, waits_again
+from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import SessionKey
@@ -17,8 +17,11 @@ from turnwire_server.tasks import Tasks
 
 class AgentService:
     def __init__(self, admission: Admission, tasks: Tasks, disconnect_grace: float) -> None:
-        self._admission, self._journals, self._database = admission, admission.journals, admission.journals.database
-        self._tasks, self._disconnect_grace = tasks, disconnect_grace
+        self._admission = admission
+        self._journals = admission.journals
+        self._database = admission.journals.database
+        self._tasks = tasks
+        self._disconnect_grace = disconnect_grace
 
     @needs("run", "read")
     async def Run(self, caller: Caller, context: Context) -> None:
@@ -28,40 +31,46 @@ class AgentService:
             raise invalid("frame", "the first frame must be start or attach")
         on_disconnect = getattr(first, kind).on_disconnect
         validation.known(pb.OnDisconnect, on_disconnect, "on_disconnect")
-        keeper = Keeper(self._admission, caller, self._tasks) if on_disconnect == pb.ON_DISCONNECT_ABORT else None
-        if kind == "start" or keeper:
+        ownership = (
+            AbortOnDisconnect(self._admission, caller, self._tasks) if on_disconnect == pb.ON_DISCONNECT_ABORT else None
+        )
+        if kind == "start" or ownership:
             caller.require("run")
-        with Follower(self._journals, caller.tenant) as follower:
+        with RunFollower(self._journals, caller.tenant) as follower:
             try:
                 if kind == "start":
                     admit = partial(self._admission.start, caller, first.start)
-                    await follower.start(first.start.session_id, partial(keeper.start, admit) if keeper else admit)
+                    await follower.start(
+                        first.start.session_id, partial(ownership.start, admit) if ownership else admit
+                    )
                 else:
                     await follower.attach(caller, first.attach.run_id, first.attach.after_sequence)
-                    if keeper:
-                        await keeper.keep(follower.ack.run_id)
+                    if ownership:
+                        await ownership.own(follower.ack.run_id)
                 await RunStream(self._admission, caller, context, follower).serve()
             finally:
-                if keeper and not follower.done and not self._journals.feeds.closed:
-                    self._tasks.spawn(keeper.abort_if_abandoned(self._disconnect_grace))
+                if ownership and not follower.done and not self._journals.feeds.closed:
+                    self._tasks.spawn(ownership.abort_if_abandoned(self._disconnect_grace))
 
     @needs("run")
     async def Ask(self, caller: Caller, request: pb.AskRequest) -> pb.AskResponse:
-        with Follower(self._journals, caller.tenant) as follower:
+        with RunFollower(self._journals, caller.tenant) as follower:
             if waits_again(request):
                 await follower.attach(caller, request.run_id)
             else:
                 start = _with_no_stream(request.start)
                 await follower.start(start.session_id, partial(self._admission.start, caller, start))
-            settled = await follower.settle()
-        ack, page, ended = follower.ack, settled.messages.response, settled.ended
+            outcome = await follower.wait()
+        ack = follower.ack
+        page = outcome.messages.response
+        ended = outcome.ended
         return pb.AskResponse(
             session_id=ack.session_id,
             run_id=ack.run_id,
             text=ended.text if ended else "",
             output_json=ended.output_json if ended else "",
             receipt=ended.receipt if ended else None,
-            pending_approvals=settled.first_approvals(),
+            pending_approvals=outcome.first_approvals(),
             messages=page.messages,
             next_page_token=page.next_page_token,
         )

@@ -89,8 +89,10 @@ def serve(server: grpc.aio.Server, servicer: object, authenticator: Authenticato
 
 
 def _guarded(method: Any, shape: MethodDescriptor, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
-    scopes, kind = method.scopes, message_factory.GetMessageClass(shape.input_type)
-    reads, writes = shape.client_streaming, shape.server_streaming
+    scopes = method.scopes
+    kind = message_factory.GetMessageClass(shape.input_type)
+    reads = shape.client_streaming
+    writes = shape.server_streaming
 
     async def handle(request: bytes, context: Context) -> Any:
         try:
@@ -101,7 +103,8 @@ def _guarded(method: Any, shape: MethodDescriptor, authenticator: Authenticator)
             return None  # The client has gone.
         except FAULTS as fault:
             error = as_refused(fault)
-        refusal, detail = refusal_of(error), any_pb2.Any()
+        refusal = refusal_of(error)
+        detail = any_pb2.Any()
         metadata = {"field": error.field} if error.field else {}
         detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata))
         status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])

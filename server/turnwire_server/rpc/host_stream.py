@@ -1,4 +1,4 @@
-"""One Host stream: the host's frames come up in one task, and the link's frames go down in another."""
+"""One Host stream: the host's frames come up in one task, and the connection's frames go down in another."""
 
 import asyncio
 from collections.abc import Iterator
@@ -17,76 +17,82 @@ from turnwire_server.store import toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.hosts.connection import Link
+from turnwire_server.tools.hosts.connection import HostConnection
 
 MAX_TOOLSETS = 10_000
 
 
 class HostStream:
     def __init__(self, hosts: Hosts, journals: Journals, caller: Caller, policy: TenantPolicy) -> None:
-        self._hosts, self._journals, self._caller, self._policy = hosts, journals, caller, policy
+        self._hosts = hosts
+        self._journals = journals
+        self._caller = caller
+        self._policy = policy
 
     async def serve(self, context: Context) -> None:
         first = await first_frame(context, pb.HostRequest)
         if not validation.label(first.hello.instance_id, "hello.instance_id"):
             raise invalid("frame", "the first frame must be hello, with an instance_id")
-        link = Link(self._caller.tenant, self._caller.principal, first.hello)
-        self._hosts.connect(link)
-        reader = asyncio.create_task(self._read(context, link))
+        connection = HostConnection(self._caller.tenant, self._caller.principal, first.hello)
+        self._hosts.connect(connection)
+        reader = asyncio.create_task(self._read(context, connection))
         try:
             await context.send_initial_metadata(())
-            while frame := await link.next_frame():
+            while frame := await connection.next_frame():
                 await context.write(frame)
             if self._journals.feeds.closed:
                 raise shutting_down()
         finally:
             reader.cancel()
-            self._hosts.disconnect(link)
+            self._hosts.disconnect(connection)
 
-    async def _read(self, context: Context, link: Link) -> None:
+    async def _read(self, context: Context, connection: HostConnection) -> None:
         try:
             with suppress(grpc.aio.BaseError):
                 while isinstance(frame := await context.read(), bytes):
-                    with _refusing(link):
-                        await self._take(link, parse(pb.HostRequest, frame))
+                    with _refusing(connection):
+                        await self._take(connection, parse(pb.HostRequest, frame))
         finally:
             # A host that can no longer send can answer no call.
-            self._hosts.disconnect(link)
+            self._hosts.disconnect(connection)
 
-    async def _take(self, link: Link, request: pb.HostRequest) -> None:
+    async def _take(self, connection: HostConnection, request: pb.HostRequest) -> None:
         for result in request.results:
-            with _refusing(link):
+            with _refusing(connection):
                 validation.label(result.token, "results.token")
-                await self._hosts.returned(link, result)
+                await self._hosts.returned(connection, result)
         match request.WhichOneof("frame"):
             case "progress":
-                self._hosts.progressed(link, request.progress)
+                self._hosts.progressed(connection, request.progress)
             case "hook_reply":
-                self._hosts.hook_replied(link, request.hook_reply)
+                self._hosts.hook_replied(connection, request.hook_reply)
             case "register":
-                link.send(pb.HostResponse(toolset_ack=await self._register(link, request.register)))
+                connection.send(pb.HostResponse(toolset_ack=await self._register(connection, request.register)))
             case "unregister":
-                self._hosts.directory.withdraw(link, request.unregister)
-                link.send(pb.HostResponse(toolset_ack=pb.ToolsetAck(name=request.unregister[:200])))
+                self._hosts.directory.withdraw(connection, request.unregister)
+                connection.send(pb.HostResponse(toolset_ack=pb.ToolsetAck(name=request.unregister[:200])))
             case _ if request.HasField("hello") or not request.results:
                 raise invalid("frame", "it is a second hello, or of no kind that this server knows")
 
-    async def _register(self, link: Link, toolset: pb.Toolset) -> pb.ToolsetAck:
+    async def _register(self, connection: HostConnection, toolset: pb.Toolset) -> pb.ToolsetAck:
         try:
             check_toolset(toolset)
-            if len(link.toolsets) >= MAX_TOOLSETS and toolset.name not in link.toolsets:
+            if len(connection.toolsets) >= MAX_TOOLSETS and toolset.name not in connection.toolsets:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
-            owners, now = self._policy.toolset_owners.get(toolset.name), self._journals.clock.now()
-            await toolsets.register(self._journals.database, link.tenant, link.principal, toolset, owners, now)
+            owners = self._policy.toolset_owners.get(toolset.name)
+            now = self._journals.clock.now()
+            await toolsets.register(
+                self._journals.database, connection.tenant, connection.principal, toolset, owners, now
+            )
         except FAULTS as fault:
             return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(as_refused(fault)))
-        self._hosts.directory.offer(link, toolset)
+        self._hosts.directory.offer(connection, toolset)
         return pb.ToolsetAck(name=toolset.name)
 
 
 @contextmanager
-def _refusing(link: Link) -> Iterator[None]:
+def _refusing(connection: HostConnection) -> Iterator[None]:
     try:
         yield
     except FAULTS as fault:
-        link.send(pb.HostResponse(error=refusal_of(as_refused(fault))))
+        connection.send(pb.HostResponse(error=refusal_of(as_refused(fault))))

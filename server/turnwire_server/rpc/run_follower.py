@@ -15,7 +15,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.journal import Journals
-from turnwire_server.store.live.feeds import Feed, Parcel
+from turnwire_server.store.live.feeds import EventBatch, Feed
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.sessions import MessagePage
 
@@ -43,12 +43,12 @@ async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
         message = f"after_sequence is {cursor}, and the session's events go up to {newest}"
         raise Refused(StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message, "after_sequence")
     feed.cursor = cursor
-    feed.offer(Parcel(newest))
+    feed.offer(EventBatch(newest))
     return newest
 
 
 @dataclass
-class Settled:
+class RunOutcome:
     """A run that has ended, or waits for approval."""
 
     ended: pb.RunEnded | None = None
@@ -63,12 +63,13 @@ class Settled:
         return [each for each, size in zip(self.pending.values(), sizes, strict=True) if size <= MAX_APPROVALS_BYTES]
 
 
-class Follower:
+class RunFollower:
     feed: Feed
     ack: pb.Ack
 
     def __init__(self, journals: Journals, tenant: str) -> None:
-        self._journals, self._tenant = journals, tenant
+        self._journals = journals
+        self._tenant = tenant
         self._feeds = ExitStack()
         self._newest = 0
         self._ended_before = False
@@ -94,7 +95,8 @@ class Follower:
         await self.join(ack, ended=run.HasField("receipt"))
 
     async def join(self, ack: pb.Ack, ended: bool = False) -> None:
-        self.ack, self._ended_before = ack, ended
+        self.ack = ack
+        self._ended_before = ended
         self._listen(ack.session_id)
         self._newest = await read_from(self._journals, self.feed, ack.after_sequence)
 
@@ -105,24 +107,25 @@ class Follower:
         self.done |= self._ended_before and self.feed.cursor >= self._newest
         return events
 
-    async def settle(self) -> Settled:
-        settled, suspended = Settled(), False
+    async def wait(self) -> RunOutcome:
+        outcome = RunOutcome()
+        suspended = False
         while not self.done and not (suspended and self.feed.cursor >= self._newest):
             for event in await self.next():
-                settled.messages.add(event)
+                outcome.messages.add(event)
                 match event.WhichOneof("kind"):
                     case "run_ended":
-                        settled.ended = event.run_ended
+                        outcome.ended = event.run_ended
                     case "run_suspended":
                         suspended = True
                     case "approval_requested":
-                        settled.pending[event.approval_requested.approval_id] = event.approval_requested
+                        outcome.pending[event.approval_requested.approval_id] = event.approval_requested
                     case "approval_decided":
-                        settled.pending.pop(event.approval_decided.approval_id, None)
+                        outcome.pending.pop(event.approval_decided.approval_id, None)
                         suspended = False
                     case "tool_ended" | "compacted":
-                        settled.latest = event
-        return settled
+                        outcome.latest = event
+        return outcome
 
     def _listen(self, session_id: str) -> None:
         key = SessionKey(self._tenant, session_id)

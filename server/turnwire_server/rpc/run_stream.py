@@ -11,14 +11,17 @@ from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import FAULTS, as_refused, parse, refusal_of
-from turnwire_server.rpc.run_follower import Follower
+from turnwire_server.rpc.run_follower import RunFollower
 
 MAX_UNSENT_ACKS = 256
 
 
 class RunStream:
-    def __init__(self, admission: Admission, caller: Caller, context: Context, follower: Follower) -> None:
-        self._admission, self._caller, self._context, self._follower = admission, caller, context, follower
+    def __init__(self, admission: Admission, caller: Caller, context: Context, follower: RunFollower) -> None:
+        self._admission = admission
+        self._caller = caller
+        self._context = context
+        self._follower = follower
         self._acks = [follower.ack]
         self._acks_sent = asyncio.Event()
         self._commanding = asyncio.Lock()
@@ -38,7 +41,8 @@ class RunStream:
 
     async def _write(self, events: list[pb.Event]) -> None:
         if events or self._acks:
-            frame, self._acks = pb.RunResponse(acks=self._acks, events=events), []
+            frame = pb.RunResponse(acks=self._acks, events=events)
+            self._acks = []
             await self._context.write(frame)
             self._acks_sent.set()
 

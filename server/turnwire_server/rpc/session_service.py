@@ -6,7 +6,7 @@ from turnwire_server.errors import conflict, not_found
 from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import needs
-from turnwire_server.rpc.run_follower import Follower, readable_run
+from turnwire_server.rpc.run_follower import RunFollower, readable_run
 from turnwire_server.store import search, sessions
 from turnwire_server.store.log import SessionKey
 
@@ -15,7 +15,9 @@ BLOB_PIECE_BYTES = 1 << 20
 
 class SessionService:
     def __init__(self, admission: Admission, plugins: Plugins) -> None:
-        self._admission, self._journals, self._database = admission, admission.journals, admission.journals.database
+        self._admission = admission
+        self._journals = admission.journals
+        self._database = admission.journals.database
         self._plugins = plugins
 
     @needs("read")
@@ -32,7 +34,8 @@ class SessionService:
     async def ListMessages(self, caller: Caller, request: pb.ListMessagesRequest) -> pb.ListMessagesResponse:
         if not request.run_id:
             caller.require("read")
-        key, after = await self._key(caller, request.session_id), 0
+        key = await self._key(caller, request.session_id)
+        after = 0
         if request.run_id:
             run = await readable_run(self._database, caller, request.run_id)
             if run.session_id != request.session_id:
@@ -50,12 +53,12 @@ class SessionService:
 
     @needs("run")
     async def CompactSession(self, caller: Caller, request: pb.CompactSessionRequest) -> pb.CompactSessionResponse:
-        with Follower(self._journals, caller.tenant) as follower:
+        with RunFollower(self._journals, caller.tenant) as follower:
             await follower.join(await invoke_and_compact.compact(self._admission, caller, request))
-            settled = await follower.settle()
+            outcome = await follower.wait()
         return pb.CompactSessionResponse(
-            compacted=settled.latest.compacted if settled.latest.HasField("compacted") else None,
-            receipt=settled.ended.receipt if settled.ended else None,
+            compacted=outcome.latest.compacted if outcome.latest.HasField("compacted") else None,
+            receipt=outcome.ended.receipt if outcome.ended else None,
         )
 
     @needs("admin")

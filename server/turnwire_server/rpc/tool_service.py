@@ -5,7 +5,7 @@ from turnwire_server.admission.caller import Caller
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.host_stream import HostStream
-from turnwire_server.rpc.run_follower import Follower, waits_again
+from turnwire_server.rpc.run_follower import RunFollower, waits_again
 from turnwire_server.session.tiers import offered
 from turnwire_server.store import audit, runs
 from turnwire_server.tools.hosts import Hosts
@@ -13,7 +13,9 @@ from turnwire_server.tools.hosts import Hosts
 
 class ToolService:
     def __init__(self, admission: Admission, hosts: Hosts) -> None:
-        self._admission, self._journals, self._hosts = admission, admission.journals, hosts
+        self._admission = admission
+        self._journals = admission.journals
+        self._hosts = hosts
 
     @needs("host")
     async def Host(self, caller: Caller, context: Context) -> None:
@@ -27,18 +29,18 @@ class ToolService:
 
     @needs("run")
     async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:
-        with Follower(self._journals, caller.tenant) as follower:
+        with RunFollower(self._journals, caller.tenant) as follower:
             if waits_again(request):
                 await follower.attach(caller, request.run_id)
             else:
                 await follower.join(await invoke_and_compact.invoke(self._admission, caller, request))
-            settled = await follower.settle()
+            outcome = await follower.wait()
         return pb.InvokeResponse(
             session_id=follower.ack.session_id,
             run_id=follower.ack.run_id,
-            result=settled.latest.tool_ended.result if settled.latest.HasField("tool_ended") else None,
-            receipt=settled.ended.receipt if settled.ended else None,
-            pending_approvals=settled.first_approvals(),
+            result=outcome.latest.tool_ended.result if outcome.latest.HasField("tool_ended") else None,
+            receipt=outcome.ended.receipt if outcome.ended else None,
+            pending_approvals=outcome.first_approvals(),
         )
 
     @needs("read", "admin")

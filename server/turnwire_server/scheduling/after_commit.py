@@ -1,7 +1,7 @@
 """What follows from a commit, once it is safe: waking the scheduler, stopping orphans, and the hooks that observe."""
 
 from turnwire import v1 as pb
-from turnwire_server.admission.sub_agents import Delegation
+from turnwire_server.admission.sub_agents import SubAgents
 from turnwire_server.loop.services import Services
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.session.content import message_of
@@ -13,19 +13,21 @@ from turnwire_server.tasks import Tasks
 from turnwire_server.tools.source import DELEGATE
 
 
-class Reactions:
-    def __init__(
-        self, scheduler: Scheduler, delegation: Delegation, log: Log, services: Services, tasks: Tasks
-    ) -> None:
-        self._scheduler, self._delegation, self._log = scheduler, delegation, log
-        self._plugins, self._telemetry, self._tasks = services.plugins, services.telemetry, tasks
+class AfterCommit:
+    def __init__(self, scheduler: Scheduler, sub_agents: SubAgents, log: Log, services: Services, tasks: Tasks) -> None:
+        self._scheduler = scheduler
+        self._sub_agents = sub_agents
+        self._log = log
+        self._plugins = services.plugins
+        self._telemetry = services.telemetry
+        self._tasks = tasks
 
     def __call__(self, key: SessionKey, tx: Transaction) -> None:
-        self._telemetry.committed(record.event for record in tx.batch.records)
+        self._telemetry.committed(record.event for record in tx.appended.records)
         if tx.new_session is not None and self._plugins.hooks["on_session_start"]:
             self._tasks.spawn(self._plugins.observe("on_session_start", tx.new_session))
-        for run in tx.moved.values():
-            asked_here = run.info.after_sequence >= tx.batch.records[0].event.sequence - 1 or run.abort is not None
+        for run in tx.changed_runs.values():
+            asked_here = run.info.after_sequence >= tx.appended.records[0].event.sequence - 1 or run.abort is not None
             self._scheduler.wake(RunKey(*key, run.id), run.info.state, asked_here)
             if run.info.HasField("receipt"):
                 self._stop_orphans(key, run, tx)
@@ -34,10 +36,10 @@ class Reactions:
 
     def _stop_orphans(self, key: SessionKey, run: Run, tx: Transaction) -> None:
         delegating = {tool.definition.name for tool in run.plan.tools if tool.source == DELEGATE}
-        for record in tx.batch.records if delegating else ():
+        for record in tx.appended.records if delegating else ():
             result = record.event.tool_ended.result
             if result.tool_name in delegating and result.status == pb.TOOL_STATUS_UNKNOWN:
-                self._tasks.spawn(self._delegation.abandon(key.tenant, result.call_id))
+                self._tasks.spawn(self._sub_agents.abandon(key.tenant, result.call_id))
 
     async def _report_end(self, key: SessionKey, run: pb.RunInfo) -> None:
         events = [record.event async for record in self._log.records(key, run.after_sequence)]

@@ -18,7 +18,7 @@ from turnwire_server.session.changes import ABORTED, Ending, end_run, failed, sc
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.store.journal import Journals, Stale
+from turnwire_server.store.journal import Journals, StaleAttempt
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.runs import RunKey
 
@@ -26,7 +26,7 @@ Workers = Mapping[pb.RunKind.ValueType, Callable[[Attempt, Services], Worker]]
 logger = logging.getLogger(__name__)
 
 
-class Standing(NamedTuple):
+class DeliveryResult(NamedTuple):
     """Where a delivery left its run."""
 
     ended: bool
@@ -36,7 +36,10 @@ class Standing(NamedTuple):
 
 class Attempts:
     def __init__(self, journals: Journals, services: Services, workers: Workers, settings: Retries) -> None:
-        self._journals, self._services, self._workers, self._settings = journals, services, workers, settings
+        self._journals = journals
+        self._services = services
+        self._workers = workers
+        self._settings = settings
         self._live: set[Attempt] = set()
         self._working: set[asyncio.Timeout] = set()
         self._idle = asyncio.Event()
@@ -45,7 +48,7 @@ class Attempts:
     def count(self) -> int:
         return len(self._live)
 
-    async def deliver(self, key: RunKey, *, take_over: bool) -> Standing:
+    async def deliver(self, key: RunKey, *, take_over: bool) -> DeliveryResult:
         """Work on a run if it is due. `take_over` says that the scheduler holds any running attempt to be dead.
 
         It is always safe to call: at worst it fences off an attempt that was alive. Raises `StoreUnavailable`.
@@ -55,10 +58,10 @@ class Attempts:
         except StoreUnavailable:
             raise
         except Refused:
-            return Standing(ended=True)
+            return DeliveryResult(ended=True)
         if run := await journal.update(partial(self._claim, key.run_id, take_over)):
             await self._attempt(Attempt(journal, run))
-        return await journal.update(partial(self._standing, key.run_id))
+        return await journal.update(partial(self._delivery_result, key.run_id))
 
     async def drain(self, grace: float) -> None:
         """Let steps in flight finish, and hand every run back to be resumed."""
@@ -82,10 +85,10 @@ class Attempts:
         tx.add(pb.Event(attempt_started=pb.AttemptStarted(attempt=run.receipt.attempts + 1)))
         return run
 
-    def _standing(self, run_id: str, tx: Transaction) -> Standing:
+    def _delivery_result(self, run_id: str, tx: Transaction) -> DeliveryResult:
         if (run := tx.state.find_run(run_id)) is None:
-            return Standing(ended=True)
-        return Standing(False, tx.now if run.info.state == pb.RUN_STATE_READY else run.due_at())
+            return DeliveryResult(ended=True)
+        return DeliveryResult(False, tx.now if run.info.state == pb.RUN_STATE_READY else run.due_at())
 
     async def _attempt(self, attempt: Attempt) -> None:
         attempt.draining = self.draining
@@ -93,7 +96,7 @@ class Attempts:
         try:
             with self._services.telemetry.attempt(attempt.info, attempt.plan.trace_context):
                 await attempt.write(await self._work(attempt))
-        except Stale:
+        except StaleAttempt:
             pass
         finally:
             attempt.abandon()
@@ -107,7 +110,7 @@ class Attempts:
         try:
             async with scope:
                 await self._workers[attempt.info.kind](attempt, self._services).work()
-        except (Stale, StoreUnavailable):
+        except (StaleAttempt, StoreUnavailable):
             raise
         except ModelError as error:
             return partial(self._fail, error)
@@ -125,11 +128,11 @@ class Attempts:
         return partial(self._lose_worker, "the server that was running it shut down")
 
     def _fail(self, error: ModelError, tx: Transaction) -> None:
-        wait = retries.wait_after(error, tx.run.setbacks, self._settings)
+        wait = retries.wait_after(error, tx.run.failed_attempts, self._settings)
         _retry_or_give_up(tx, wait, pb.Failure(cause=error.cause, message=str(error)))
 
     def _lose_worker(self, why: str, tx: Transaction) -> None:
-        wait = retries.wait_after_lost_worker(tx.run.setbacks, self._settings)
+        wait = retries.wait_after_lost_worker(tx.run.failed_attempts, self._settings)
         if wait is None:
             why += f", and it has lost {self._settings.max_lost_workers} workers without making progress"
         _retry_or_give_up(tx, wait, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))

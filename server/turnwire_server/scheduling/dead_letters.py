@@ -21,7 +21,8 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
         dead = await runs.get(admission.journals.database, caller.tenant, request.run_id)
         key = SessionKey(caller.tenant, dead.session_id)
-        journal, session = await admission.journals.open(key), await sessions.get(admission.journals.database, key)
+        journal = await admission.journals.open(key)
+        session = await sessions.get(admission.journals.database, key)
         plan = Plan()
         if dead.state == pb.RUN_STATE_DEAD_LETTER and (last := journal.state.last_run):
             # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
@@ -37,7 +38,8 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
             else:
                 unread = _dead_letter(tx, dead).discarded_inputs
                 info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
-                info.source, info.retry_of_run_id = dead.source, dead.run_id
+                info.source = dead.source
+                info.retry_of_run_id = dead.run_id
                 starter = caller._replace(principal=dead.principal)
                 ack = admission.open_run(tx, starter, session, info, plan)
                 # A steer that was acknowledged may be the one that says not to pay.

@@ -20,7 +20,9 @@ class LocalScheduler:
     """Several can share a database: each holds its runs by a lease, and takes over those whose lease has run out."""
 
     def __init__(self, journals: Journals, attempts: Attempts, *, own_runs_only: bool = False) -> None:
-        self._database, self._clock, self._attempts = journals.database, journals.clock, attempts
+        self._database = journals.database
+        self._clock = journals.clock
+        self._attempts = attempts
         self._lease = journals.log.lease_seconds
         self._own: set[RunKey] | None = set() if own_runs_only else None
         self._tasks = Tasks()
@@ -60,8 +62,8 @@ class LocalScheduler:
 
     async def _deliver(self, key: RunKey, take_over: bool) -> None:
         try:
-            standing = await self._attempts.deliver(key, take_over=take_over)
-            if standing.due_at is not None and standing.due_at < self._clock.now() + POLL_SECONDS:
+            result = await self._attempts.deliver(key, take_over=take_over)
+            if result.due_at is not None and result.due_at < self._clock.now() + POLL_SECONDS:
                 self._schedule_changed.set()
         except StoreUnavailable as error:
             logger.warning("run %s will be delivered again: %s", key.run_id, error)
@@ -81,7 +83,8 @@ class LocalScheduler:
 
     async def _look(self) -> float:
         """Renew leases and take what is due. Returns when to look again."""
-        now, interval = self._clock.now(), min(POLL_SECONDS, self._lease / 4)
+        now = self._clock.now()
+        interval = min(POLL_SECONDS, self._lease / 4)
         if self._delivering and now - self._renewed_at >= interval:
             self._renewed_at = now
             await runs.renew(self._database, self._delivering, now + self._lease)

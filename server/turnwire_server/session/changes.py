@@ -8,7 +8,7 @@ from turnwire_server.session import receipt, tiers
 from turnwire_server.session.content import clip
 from turnwire_server.session.fold import CHANGE_APPROACH
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import Call, Question, Run
+from turnwire_server.session.state import ApprovalState, Call, Run
 from turnwire_server.session.transaction import Transaction
 
 MAX_FINAL_TEXT_BYTES = 1 << 20
@@ -57,12 +57,12 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if plan.input:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
-        tx.say(pb.ROLE_USER, plan.input)
+        tx.add_message(pb.ROLE_USER, plan.input)
 
 
 def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:
     tx.add(pb.Event(input_applied=pb.InputSettled(input_id=queued.input_id)))
-    tx.say(pb.ROLE_USER, queued.content)
+    tx.add_message(pb.ROLE_USER, queued.content)
 
 
 def start_step(tx: Transaction, name: str = "", call: pb.ToolCall | None = None) -> None:
@@ -87,23 +87,25 @@ def close_call(
     child_run: pb.RunInfo | None = None,
 ) -> None:
     """Give a call its one result. The step ends with its last."""
-    run, request = tx.run, call.request
+    run = tx.run
+    request = call.request
     if call.started is None:
         started = pb.ToolStarted(call_id=call.id, tool_name=request.tool_name, arguments_json=request.arguments_json)
         tx.add(pb.Event(tool_started=started))
-    withdraw(tx, (each for each in run.pending_questions() if each.call_id == call.id), "the call ended")
+    withdraw_approvals(tx, (each for each in run.pending_approvals() if each.call_id == call.id), "the call ended")
     blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
     if status in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT) and run.failure_streaks[call.tool_name]:
         blocks.append(pb.Block(text=CHANGE_APPROACH))
     result = pb.ToolResult(call_id=call.id, tool_name=call.tool_name, status=status, content=blocks)
-    result.details_json, result.truncated = details_json, truncated
+    result.details_json = details_json
+    result.truncated = truncated
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
     tx.add(pb.Event(tool_ended=ended))
     if all(each.result is not None for each in run.calls.values()):
         end_step(tx)
 
 
-def pass_over(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:
+def skip_call(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:
     """Close a call that never ran."""
     if tx.run.abort is not None:
         close_call(tx, call, pb.TOOL_STATUS_ABORTED, "Not run: the run was aborted.")
@@ -111,31 +113,34 @@ def pass_over(tx: Transaction, call: Call, why: str = "new input from the user c
         close_call(tx, call, pb.TOOL_STATUS_SKIPPED, f"Not run: {why}.")
 
 
-def give_up(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
+def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
     """Close an idempotent call that was sent and never answered."""
     close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")
 
 
-def settle(tx: Transaction, question: Question, verdict: pb.Verdict.ValueType, by: str = "", reason: str = "") -> None:
-    approval = question.approval
-    decided = pb.ApprovalDecided(approval_id=approval.approval_id, verdict=verdict, principal=by, reason=reason)
+def decide_approval(
+    tx: Transaction, approval: ApprovalState, verdict: pb.Verdict.ValueType, by: str = "", reason: str = ""
+) -> None:
+    request = approval.request
+    decided = pb.ApprovalDecided(approval_id=request.approval_id, verdict=verdict, principal=by, reason=reason)
     tx.add(pb.Event(approval_decided=decided))
     # A sub-agent's approvals are put to people, and so audited, on the run at the top.
     if not tx.run.info.parent_run_id:
-        tx.audit(receipt.ending_of(pb.Verdict.Name(verdict), "VERDICT_"), by or "gate:approval", approval, reason)
+        tx.audit(receipt.short_name(pb.Verdict.Name(verdict), "VERDICT_"), by or "gate:approval", request, reason)
 
 
-def ask(tx: Transaction, approval: pb.Approval, envelope: Record | None = None) -> None:
+def request_approval(tx: Transaction, approval: pb.Approval, envelope: Record | None = None) -> None:
     event = pb.Event(approval_requested=approval)
-    event.approval_requested.session_id, event.approval_requested.run_id = tx.run.info.session_id, tx.run.id
+    event.approval_requested.session_id = tx.run.info.session_id
+    event.approval_requested.run_id = tx.run.id
     tx.add(event, envelope)
     if not tx.run.info.parent_run_id:
         tx.audit("asked", "gate:approval", approval, approval.reason)
 
 
-def withdraw(tx: Transaction, questions: Iterable[Question], reason: str) -> None:
-    for question in questions:
-        settle(tx, question, pb.VERDICT_WITHDRAWN, reason=reason)
+def withdraw_approvals(tx: Transaction, approvals: Iterable[ApprovalState], reason: str) -> None:
+    for approval in approvals:
+        decide_approval(tx, approval, pb.VERDICT_WITHDRAWN, reason=reason)
 
 
 def close_model_call(tx: Transaction) -> None:
@@ -155,13 +160,13 @@ def schedule_retry(tx: Transaction, wait: float, failure: pb.Failure | None = No
 def end_run(tx: Transaction, ending: Ending) -> None:
     """The commit: close all that is open, settle queued input, give the receipt, and begin the next run."""
     reason, failure, _ = ending
-    run, why = tx.run, f"the run ended ({receipt.ending_of(pb.StopReason.Name(reason), 'STOP_REASON_')})"
+    run, why = tx.run, f"the run ended ({receipt.short_name(pb.StopReason.Name(reason), 'STOP_REASON_')})"
     close_model_call(tx)
     for call in run.open_calls():
         if call.token:
             close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
         else:
-            pass_over(tx, call, why)
+            skip_call(tx, call, why)
     if run.open_step is not None:
         end_step(tx)
     if run.info.kind == pb.RUN_KIND_AGENT and reason != pb.STOP_REASON_PAUSED:
@@ -169,7 +174,9 @@ def end_run(tx: Transaction, ending: Ending) -> None:
         for input_id in list(tx.state.inputs):
             tx.add(pb.Event(input_discarded=pb.InputSettled(input_id=input_id, reason=why)))
     if failure is not None and reason == pb.STOP_REASON_DEAD_LETTER:
-        tx.say(pb.ROLE_APP, [pb.Block(text=f"This run could not be finished: {failure.message}")], "dead_letter")
+        tx.add_message(
+            pb.ROLE_APP, [pb.Block(text=f"This run could not be finished: {failure.message}")], "dead_letter"
+        )
     give_receipt(tx, run, ending)
     if tx.state.queue:
         _begin(tx, tx.state.queue[0].info)

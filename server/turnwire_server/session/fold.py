@@ -4,10 +4,13 @@ from turnwire import v1 as pb
 from turnwire_server.session import compacted, receipt
 from turnwire_server.session.content import calls_of, results_message, seconds_of, text_of
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import Call, LateResult, Question, Run, SessionState, Setback
+from turnwire_server.session.state import ApprovalState, Call, FailedAttempt, LateResult, Run, SessionState
 
-READY, RUNNING = pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING
-QUEUED, APPROVAL, RETRY = pb.RUN_STATE_QUEUED, pb.RUN_STATE_AWAITING_APPROVAL, pb.RUN_STATE_AWAITING_RETRY
+READY = pb.RUN_STATE_READY
+RUNNING = pb.RUN_STATE_RUNNING
+QUEUED = pb.RUN_STATE_QUEUED
+APPROVAL = pb.RUN_STATE_AWAITING_APPROVAL
+RETRY = pb.RUN_STATE_AWAITING_RETRY
 
 MOVES: dict[str, dict[pb.RunState.ValueType, pb.RunState.ValueType]] = {
     "run_started": {QUEUED: READY},
@@ -132,7 +135,7 @@ def _retry_scheduled(state: SessionState, run: Run, record: Record) -> None:
     retry = record.event.retry_scheduled
     run.retry_at = retry.retry_time.ToMilliseconds() / 1000
     if retry.HasField("error"):
-        run.setbacks.append(Setback(retry.error.cause, run.retry_at - seconds_of(record.event)))
+        run.failed_attempts.append(FailedAttempt(retry.error.cause, run.retry_at - seconds_of(record.event)))
 
 
 def _abort_requested(state: SessionState, run: Run, record: Record) -> None:
@@ -176,7 +179,9 @@ def _step_ended(state: SessionState, run: Run, record: Record) -> None:
     state.history += state.held_back
     state.held_back.clear()
     run.fell_silent = not run.replied
-    run.open_step, run.calls, run.questions = None, {}, {}
+    run.open_step = None
+    run.calls = {}
+    run.approvals = {}
 
 
 def _model_call_started(state: SessionState, run: Run, record: Record) -> None:
@@ -186,7 +191,8 @@ def _model_call_started(state: SessionState, run: Run, record: Record) -> None:
 
 
 def _model_call_ended(state: SessionState, run: Run, record: Record) -> None:
-    started, ended = run.open_model_call, record.event.model_call_ended
+    started = run.open_model_call
+    ended = record.event.model_call_ended
     assert started is not None
     run.open_model_call = None
     receipt.count_model_call(run.receipt, started.model, ended)
@@ -198,8 +204,9 @@ def _model_call_ended(state: SessionState, run: Run, record: Record) -> None:
             run.overflow = ended.error
     elif ended.stop != pb.MODEL_STOP_INTERRUPTED:
         run.overflows = 0
-        run.setbacks.clear()
-        state.reported_tokens, state.reported_length = ended.usage.input_tokens, len(state.history)
+        run.failed_attempts.clear()
+        state.reported_tokens = ended.usage.input_tokens
+        state.reported_length = len(state.history)
 
 
 def _leak_detected(state: SessionState, run: Run, record: Record) -> None:
@@ -219,7 +226,8 @@ def _said(state: SessionState, run: Run, record: Record) -> None:
         run.fell_silent = False
         run.reminders[message.label] += 1
     elif message.role == pb.ROLE_USER:
-        run.fell_silent, run.invalid_steps = False, 0
+        run.fell_silent = False
+        run.invalid_steps = 0
         run.reminders.clear()
         run.repeats.clear()
 
@@ -231,21 +239,25 @@ def _tool_started(state: SessionState, run: Run, record: Record) -> None:
 
 def _tool_dispatched(state: SessionState, run: Run, record: Record) -> None:
     call = run.calls[record.event.tool_dispatched.call_id]
-    call.token, call.executor, call.returned = record.token, record.executor, None
+    call.token = record.token
+    call.executor = record.executor
+    call.returned = None
     call.deliveries += 1
     call.dispatched_at = seconds_of(record.event)
 
 
 def _tool_ended(state: SessionState, run: Run, record: Record) -> None:
     ended = record.event.tool_ended
-    result, status = ended.result, ended.result.status
+    result = ended.result
+    status = ended.result.status
     call = run.calls[result.call_id]
     if call.result is not None or call.started is None:
         raise IllegalEvent(f"tool_ended is not legal for {call.id}, which is not open")
-    call.result, call.invalid = result, ended.invalid
+    call.result = result
+    call.invalid = ended.invalid
     latency = seconds_of(record.event) - call.dispatched_at if call.token else 0
     receipt.count_call(run.receipt, ended, max(0, round(latency * 1000)))
-    run.setbacks.clear()
+    run.failed_attempts.clear()
     if status == pb.TOOL_STATUS_UNKNOWN:
         state.guarded_tools.add(result.tool_name)
         state.unknown_plans[call.id] = run.plan
@@ -269,20 +281,20 @@ def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
 
 
 def _approval_requested(state: SessionState, run: Run, record: Record) -> None:
-    approval = record.event.approval_requested
-    guarded = approval.tool_name in state.guarded_tools
-    run.questions[approval.approval_id] = Question(approval, record.call_id or approval.call_id, guarded)
+    request = record.event.approval_requested
+    guarded = request.tool_name in state.guarded_tools
+    run.approvals[request.approval_id] = ApprovalState(request, record.call_id or request.call_id, guarded)
 
 
 def _approval_decided(state: SessionState, run: Run, record: Record) -> None:
     decision = record.event.approval_decided
-    question = run.questions[decision.approval_id]
-    question.decision = decision
+    approval = run.approvals[decision.approval_id]
+    approval.decision = decision
     if decision.verdict == pb.VERDICT_APPROVED:
-        if question.lifts_guard:
-            state.guarded_tools.discard(question.approval.tool_name)
-        if question.approval.tier == pb.TIER_CONFIRM_ONCE:
-            state.granted_tools.add(question.approval.tool_name)
+        if approval.lifts_guard:
+            state.guarded_tools.discard(approval.request.tool_name)
+        if approval.request.tier == pb.TIER_CONFIRM_ONCE:
+            state.granted_tools.add(approval.request.tool_name)
 
 
 CHANGE_APPROACH = "This tool has now failed more than once in a row. Change your approach instead of trying the same."

@@ -8,12 +8,12 @@ from google.protobuf.message import Message
 from turnwire import v1 as pb
 
 
-def ending_of(name: str, prefix: str) -> str:
+def short_name(name: str, prefix: str) -> str:
     return name.removeprefix(prefix).lower()
 
 
-STATUS_FIELDS = {number: ending_of(name, "TOOL_STATUS_") for name, number in pb.ToolStatus.items()}
-STOP_KEYS = {number: ending_of(name, "MODEL_STOP_") for name, number in pb.ModelStop.items()}
+STATUS_FIELDS = {number: short_name(name, "TOOL_STATUS_") for name, number in pb.ToolStatus.items()}
+STOP_KEYS = {number: short_name(name, "MODEL_STOP_") for name, number in pb.ModelStop.items()}
 
 
 def count_model_call(receipt: pb.Receipt, model: str, ended: pb.ModelCallEnded) -> None:

@@ -45,10 +45,10 @@ class Call:
 
 
 @dataclass(slots=True)
-class Question:
+class ApprovalState:
     """An approval, and what became of it."""
 
-    approval: pb.Approval
+    request: pb.Approval
     call_id: str
     """The call of this run that waits: for a sub-agent's approval, the one that delegated."""
     lifts_guard: bool
@@ -56,7 +56,7 @@ class Question:
 
     @property
     def expires_at(self) -> float:
-        return self.approval.expire_time.ToMilliseconds() / 1000
+        return self.request.expire_time.ToMilliseconds() / 1000
 
 
 class LateResult(NamedTuple):
@@ -64,7 +64,7 @@ class LateResult(NamedTuple):
     returned: pb.CallResult
 
 
-class Setback(NamedTuple):
+class FailedAttempt(NamedTuple):
     cause: pb.FailureCause.ValueType
     wait: float
 
@@ -81,7 +81,7 @@ class Run:
     fence: int = 0
     """The sequence of the live attempt's first event, or 0 if no attempt is live."""
     retry_at: float = 0
-    setbacks: list[Setback] = field(default_factory=list)
+    failed_attempts: list[FailedAttempt] = field(default_factory=list)
     """Failed attempts since the run last made progress."""
     abort: pb.StopRequested | None = None
     pausing: bool = False
@@ -90,7 +90,7 @@ class Run:
     open_step: pb.Step | None = None
     calls: dict[str, Call] = field(default_factory=dict)
     """Those of the open step, in the order asked."""
-    questions: dict[str, Question] = field(default_factory=dict)
+    approvals: dict[str, ApprovalState] = field(default_factory=dict)
     """The open step's, by approval id."""
     step_results: dict[str, pb.ToolResult | None] = field(default_factory=dict)
     """By name, for finished steps that no model chose. None for one that made no call."""
@@ -122,12 +122,13 @@ class Run:
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.result is None]
 
-    def pending_questions(self) -> list[Question]:
-        return [question for question in self.questions.values() if question.decision is None]
+    def pending_approvals(self) -> list[ApprovalState]:
+        return [approval for approval in self.approvals.values() if approval.decision is None]
 
     def seconds_left(self, now: float) -> float | None:
         """Of the time budget, if there is one. Negative once it is overdrawn."""
-        budget, active = self.plan.agent.budget, now - self.started_at - self.suspended_seconds
+        budget = self.plan.agent.budget
+        active = now - self.started_at - self.suspended_seconds
         return budget.max_seconds - active if budget.HasField("max_seconds") else None
 
     def due_at(self) -> float | None:
@@ -135,7 +136,7 @@ class Run:
         if self.info.state == pb.RUN_STATE_AWAITING_RETRY:
             return self.retry_at
         if self.info.state == pb.RUN_STATE_AWAITING_APPROVAL:
-            return min(question.expires_at for question in self.pending_questions())
+            return min(approval.expires_at for approval in self.pending_approvals())
         return None
 
 
@@ -172,8 +173,8 @@ class SessionState:
 
     def is_guarded(self, tool_name: str) -> bool:
         """An approval lifts a guard for later steps. Any call of its own step may still be the repeat."""
-        asked = self.run.questions.values() if self.run else ()
-        lifted = (question.approval.tool_name for question in asked if question.lifts_guard)
+        asked = self.run.approvals.values() if self.run else ()
+        lifted = (approval.request.tool_name for approval in asked if approval.lifts_guard)
         return tool_name in self.guarded_tools or tool_name in lifted
 
     def find_run(self, run_id: str) -> Run | None:

@@ -25,7 +25,7 @@ class Debit(NamedTuple):
     daily_limit: Decimal
 
 
-class Clearance(NamedTuple):
+class LimitCheck(NamedTuple):
     """The gates that only the store can judge, since they span sessions: the kill switch and daily limits."""
 
     call_id: str
@@ -55,10 +55,10 @@ class Transaction:
     state: SessionState
     now: float
     denials: Mapping[str, Denial]
-    """By call id: clearances that the store refused on an earlier try of this change."""
-    batch: Records = field(default_factory=Records)
-    moved: dict[str, Run] = field(default_factory=dict)
-    clearances: list[Clearance] = field(default_factory=list)
+    """By call id: limit_checks that the store refused on an earlier try of this change."""
+    appended: Records = field(default_factory=Records)
+    changed_runs: dict[str, Run] = field(default_factory=dict)
+    limit_checks: list[LimitCheck] = field(default_factory=list)
     audit_entries: list[pb.AuditEntry] = field(default_factory=list)
     new_session: pb.Session | None = None
     request: Request | None = None
@@ -72,34 +72,37 @@ class Transaction:
 
     def add(self, event: pb.Event, envelope: Record | None = None, run_id: str | None = None) -> None:
         """Log an event of the live run, unless `run_id` names another or none."""
-        record = self.batch.records.add(event=event)
+        record = self.appended.records.add(event=event)
         if envelope is not None:
             record.MergeFrom(envelope)
         event = record.event
         event.sequence = self.state.sequence + 1
         event.run_id = self.run.id if run_id is None else run_id
         time = event.time
-        time.seconds, time.nanos = int(self.now), int(self.now % 1 * 1e9)
+        time.seconds = int(self.now)
+        time.nanos = int(self.now % 1 * 1e9)
         kind = event.WhichOneof("kind")
         if kind == "message_added":
             event.message_added.sequence = event.sequence
         run = fold(self.state, record)
         if run is not None and (kind in MOVES or kind in ("run_queued", "run_ended")):
-            self.moved[run.id] = run
+            self.changed_runs[run.id] = run
 
-    def say(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:
+    def add_message(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:
         self.add(pb.Event(message_added=pb.Message(role=role, content=content, label=label)))
 
-    def note(self, label: str, text: str) -> None:
-        self.say(pb.ROLE_NOTE, [pb.Block(text=text)], label)
+    def add_note(self, label: str, text: str) -> None:
+        self.add_message(pb.ROLE_NOTE, [pb.Block(text=text)], label)
 
     def warn(self, message: str, envelope: Record | None = None) -> None:
         self.add(pb.Event(warning=pb.Warning(message=message)), envelope)
 
     def audit(self, decision: str, by: str, call: pb.ToolStarted | pb.Approval | None = None, reason: str = "") -> None:
         entry = pb.AuditEntry(decision=decision, decided_by=by, reason=reason)
-        entry.session_id, entry.run_id = self.run.info.session_id, self.run.id
+        entry.session_id = self.run.info.session_id
+        entry.run_id = self.run.id
         if call is not None:
-            entry.call_id, entry.tool_name = call.call_id, call.tool_name
+            entry.call_id = call.call_id
+            entry.tool_name = call.tool_name
             entry.arguments_sha256 = sha256(call.arguments_json.encode()).hexdigest()
         self.audit_entries.append(entry)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Change, Decision, Transaction
-from turnwire_server.store.journal import Journal, Stale
+from turnwire_server.store.journal import Journal, StaleAttempt
 
 
 class Attempt:
@@ -13,7 +13,9 @@ class Attempt:
     def __init__(self, journal: Journal, run: Run) -> None:
         self.journal = journal
         self.tenant, self.session_id = journal.key
-        self.info, self.plan, self.fence = run.info, run.plan, run.fence
+        self.info = run.info
+        self.plan = run.plan
+        self.fence = run.fence
         self.root_session_id = run.plan.root_session_id or self.session_id
         self.draining = False
         """The server is stopping, so nothing new should begin."""
@@ -27,7 +29,7 @@ class Attempt:
     def run(self) -> Run:
         run = self.journal.state.run
         if run is None or run.fence != self.fence:
-            raise Stale
+            raise StaleAttempt
         return run
 
     def stage(self, fact: Change[object], on_stored: Callable[[bool], None] | None = None) -> None:
@@ -35,7 +37,8 @@ class Attempt:
         self._staged.append((fact, on_stored))
 
     async def write(self, change: Change[Decision | None]) -> Decision | None:
-        staged, self._staged = self._staged, []
+        staged = self._staged
+        self._staged = []
 
         def facts_first(tx: Transaction) -> Decision | None:
             run = tx.run
@@ -56,7 +59,8 @@ class Attempt:
         self.journal.notify()
 
     def abandon(self) -> None:
-        staged, self._staged = self._staged, []
+        staged = self._staged
+        self._staged = []
         self._report(staged, False)
 
     @staticmethod

@@ -15,8 +15,8 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
 from turnwire_server.store import sessions
 from turnwire_server.store.limits import Denied
-from turnwire_server.store.live.feeds import BUFFER_BYTES, Feeds, Parcel
-from turnwire_server.store.log import Log, Overtaken, SessionKey
+from turnwire_server.store.live.feeds import BUFFER_BYTES, EventBatch, Feeds
+from turnwire_server.store.log import Log, SequenceConflict, SessionKey
 from turnwire_server.tasks import Tasks
 
 RECENT_SESSIONS = 32
@@ -25,7 +25,7 @@ MAX_DENIALS = 2000
 logger = logging.getLogger(__name__)
 
 
-class Stale(Exception):
+class StaleAttempt(Exception):
     """Another attempt has the run, or the run has ended."""
 
 
@@ -48,15 +48,16 @@ class Journal:
                 if self._spoiled:
                     await self._read_on()
                 if fence and (self.state.run is None or self.state.run.fence != fence):
-                    raise Stale
+                    raise StaleAttempt
                 guards = len(self.state.guarded_tools)
-                after, tx = self.state.sequence, Transaction(self.state, self._journals.clock.now(), denials)
+                after = self.state.sequence
+                tx = Transaction(self.state, self._journals.clock.now(), denials)
                 try:
                     decision = change(tx)
-                    if tx.batch.records:
+                    if tx.appended.records:
                         await self._commit(after, tx, notify=not fence or len(self.state.guarded_tools) > guards)
                     return decision
-                except Overtaken:
+                except SequenceConflict:
                     self._spoiled = True
                     await sessions.get(self._journals.log.database, self.key)
                 except Denied as denied:
@@ -65,7 +66,7 @@ class Journal:
                     assert len(denials) < MAX_DENIALS, "a change must name the same calls each time that it is made"
                 except BaseException:
                     # The state has folded records that may not be in the log.
-                    self._spoiled = bool(tx.batch.records)
+                    self._spoiled = bool(tx.appended.records)
                     raise
 
     async def catch_up(self) -> None:
@@ -73,13 +74,13 @@ class Journal:
             await self._read_on()
 
     async def _commit(self, after: int, tx: Transaction, notify: bool) -> None:
-        records = tx.batch.SerializeToString()
+        records = tx.appended.SerializeToString()
         await self._journals.log.append(self.key, after, tx, records)
         if len(records) > BUFFER_BYTES:
-            parcel = Parcel(self.state.sequence)
+            batch = EventBatch(self.state.sequence)
         else:
-            parcel = Parcel(after, [record.event for record in tx.batch.records], len(records))
-        self._journals.feeds.publish(self.key.session_id, parcel)
+            batch = EventBatch(after, [record.event for record in tx.appended.records], len(records))
+        self._journals.feeds.publish(self.key.session_id, batch)
         if notify:
             self.notify()
         for observe in self._journals.observers:
@@ -93,9 +94,10 @@ class Journal:
             if not before and state.sequence % RECORDS_PER_TURN == 0:
                 # Opening a long session must not hold up other runs, whose threads need a real pause to get the GIL.
                 await asyncio.sleep(0.001)
-        self.state, self._spoiled = state, False
+        self.state = state
+        self._spoiled = False
         if state.sequence != before:
-            self._journals.feeds.publish(self.key.session_id, Parcel(state.sequence))
+            self._journals.feeds.publish(self.key.session_id, EventBatch(state.sequence))
             self.notify()
 
     def notify(self) -> None:
@@ -152,7 +154,7 @@ class Journals:
             self._tasks.spawn(journal.catch_up())
         for feed in self.feeds.by_session.get(session_id, ()):
             if feed.cursor < sequence:
-                feed.offer(Parcel(sequence))
+                feed.offer(EventBatch(sequence))
 
     async def follow_other_servers(self) -> NoReturn:
         while True:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from turnwire import v1 as pb
 from turnwire_server.errors import over_limit
-from turnwire_server.session.transaction import Clearance, Denial
+from turnwire_server.session.transaction import Denial, LimitCheck
 from turnwire_server.store import audit
 from turnwire_server.store.databases.base import Connection, Database, Row
 
@@ -19,18 +19,18 @@ class Denied(Exception):
         self.denials = denials
 
 
-async def clear(connection: Connection, tenant: str, clearances: Sequence[Clearance], now: float) -> None:
+async def clear(connection: Connection, tenant: str, limit_checks: Sequence[LimitCheck], now: float) -> None:
     """Debit the calls, or raise `Denied` with all that are refused, since each raise costs a rereading of the log."""
     switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
     # Locked in one order, so that two appends cannot deadlock.
-    counters = sorted({debit.counter for clearance in clearances for debit in clearance.debits})
+    counters = sorted({debit.counter for limit_check in limit_checks for debit in limit_check.debits})
     totals = {counter: await _lock(connection, tenant, counter, _day(now)) for counter in counters}
     denials = {}
-    for clearance in clearances:
-        if denial := _switched_off(clearance, switches) or _past_daily_limit(clearance, totals):
-            denials[clearance.call_id] = denial
-        elif clearance.spend:
-            for debit in clearance.debits:
+    for limit_check in limit_checks:
+        if denial := _switched_off(limit_check, switches) or _past_daily_limit(limit_check, totals):
+            denials[limit_check.call_id] = denial
+        elif limit_check.spend:
+            for debit in limit_check.debits:
                 totals[debit.counter] += debit.amount
     if denials:
         raise Denied(denials)
@@ -38,15 +38,15 @@ async def clear(connection: Connection, tenant: str, clearances: Sequence[Cleara
         await _set(connection, tenant, counter, _day(now), total)
 
 
-def _switched_off(clearance: Clearance, switches: Sequence[Row]) -> Denial | None:
+def _switched_off(limit_check: LimitCheck, switches: Sequence[Row]) -> Denial | None:
     for pattern, reason in switches:
-        if any(fnmatchcase(name, pattern) for name in (clearance.tool_name, clearance.origin_name) if name):
+        if any(fnmatchcase(name, pattern) for name in (limit_check.tool_name, limit_check.origin_name) if name):
             return Denial("kill_switch", "an operator has switched this tool off" + (f" ({reason})" if reason else ""))
     return None
 
 
-def _past_daily_limit(clearance: Clearance, totals: Mapping[str, Decimal]) -> Denial | None:
-    for counter, amount, limit in clearance.debits:
+def _past_daily_limit(limit_check: LimitCheck, totals: Mapping[str, Decimal]) -> Denial | None:
+    for counter, amount, limit in limit_check.debits:
         if amount > (left := max(limit - totals[counter], Decimal())):
             return Denial("limit", f"it would pass the daily limit of {limit:f}, of which {left:f} is left")
     return None
@@ -71,7 +71,8 @@ async def check_live_runs(connection: Connection, tenant: str, quota: int) -> No
 
 
 async def set_switch(database: Database, tenant: str, request: pb.SetKillSwitchRequest, by: str, now: float) -> None:
-    pattern, reason = request.kill_switch.tool_pattern, request.kill_switch.reason
+    pattern = request.kill_switch.tool_pattern
+    reason = request.kill_switch.reason
 
     async def write(connection: Connection) -> None:
         if request.engaged:

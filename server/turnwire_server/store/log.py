@@ -24,7 +24,7 @@ class SessionKey(NamedTuple):
         return not_found("session", self.session_id, "session_id")
 
 
-class Overtaken(Exception):
+class SequenceConflict(Exception):
     """The session is no longer at the sequence that the change was decided on."""
 
 
@@ -41,9 +41,9 @@ class Log:
         """
 
         async def write(connection: Connection) -> None:
-            last = after + len(tx.batch.records)
+            last = after + len(tx.appended.records)
             if not await self._advance(connection, key, after, last, tx.new_session):
-                raise Overtaken
+                raise SequenceConflict
             if tx.request is not None:
                 await request_ids.remember(connection, key.tenant, tx.request, tx.now)
             await connection.execute("INSERT INTO log VALUES ($1, $2, $3)", key.session_id, last, records)
@@ -59,10 +59,12 @@ class Log:
             "ORDER BY sequence LIMIT $3",
             *(key.session_id, after, PAGE_ROWS),
         )
-        last, total = after, 0
+        last = after
+        total = 0
         for sequence, size in sizes:
             if total < PAGE_BYTES:
-                last, total = sequence, total + size
+                last = sequence
+                total = total + size
         if last == after:
             return []
         rows = await self.database.query(
@@ -88,15 +90,15 @@ class Log:
         return bool(await connection.execute(sql, *values))
 
     async def _derive(self, connection: Connection, key: SessionKey, tx: Transaction) -> None:
-        for run in tx.moved.values():
+        for run in tx.changed_runs.values():
             await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
         if tx.max_live_runs is not None:
             await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
-        if tx.clearances:
-            await limits.clear(connection, key.tenant, tx.clearances, tx.now)
+        if tx.limit_checks:
+            await limits.clear(connection, key.tenant, tx.limit_checks, tx.now)
         for entry in tx.audit_entries:
             await audit.write(connection, key.tenant, entry, tx.now)
-        for record in tx.batch.records:
+        for record in tx.appended.records:
             event = record.event
             match event.WhichOneof("kind"):
                 case "message_added" if event.message_added.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT):

@@ -18,7 +18,8 @@ async def page(
     database: Database, table: str, columns: Sequence[str], where: Mapping[str, object], size: int, token: str
 ) -> tuple[Sequence[Row], str]:
     """Rows of `columns`, whose first is the time-ordered id, followed by `info`. A None in `where` matches anything."""
-    size, order = page_size(size), columns[0]
+    size = page_size(size)
+    order = columns[0]
     tests = {f"{column} =": value for column, value in where.items() if value is not None}
     if token:
         if not (token.isascii() and token.isidentifier() and "_" in token):

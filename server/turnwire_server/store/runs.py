@@ -117,10 +117,10 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
     await database.transact(extend)
 
 
-async def set_keeper(database: Database, run_id: str, stream_id: str) -> None:
+async def set_owning_stream(database: Database, run_id: str, stream_id: str) -> None:
     """Note the one stream whose loss aborts the run."""
     await database.transact(lambda db: db.execute("UPDATE runs SET keeper = $2 WHERE run_id = $1", run_id, stream_id))
 
 
-async def is_keeper(database: Database, run_id: str, stream_id: str) -> bool:
+async def is_owning_stream(database: Database, run_id: str, stream_id: str) -> bool:
     return bool(await database.query("SELECT 1 FROM runs WHERE run_id = $1 AND keeper = $2", run_id, stream_id))

@@ -34,7 +34,8 @@ async def search(
     words = _folded(request.query[: MAX_QUERY_LENGTH + 1]).split()
     if not 0 < len(words) <= MAX_WORDS or len(request.query) > MAX_QUERY_LENGTH:
         raise invalid("query", f"give 1 to {MAX_WORDS} words, of up to {MAX_QUERY_LENGTH} characters in all")
-    size, position = page_size(request.page_size), "strpos" if database.dialect == "postgresql" else "instr"
+    size = page_size(request.page_size)
+    position = "strpos" if database.dialect == "postgresql" else "instr"
     contains = " AND ".join(f"{position}(folded, ${number}) > 0" for number in range(6, len(words) + 6))
     rows = await database.query(
         "SELECT said_id, session_id, sequence FROM said WHERE tenant = $1 AND user_key = $2 AND session_id <> $3 "

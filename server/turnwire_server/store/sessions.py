@@ -48,7 +48,8 @@ class MessagePage:
 
     def __init__(self, size: int = 0) -> None:
         self.response = pb.ListMessagesResponse()
-        self._size, self._bytes = page_size(size), 0
+        self._size = page_size(size)
+        self._bytes = 0
 
     def add(self, event: pb.Event) -> bool:
         """False once the page is full."""

@@ -38,8 +38,11 @@ def _word(enum_name: str) -> str:
 
 class GenAiTelemetry(Telemetry):
     def __init__(self, tracers: TracerProvider, meters: MeterProvider, *, record_content: bool = False) -> None:
-        self._tracers, self._meters, self._record_content = tracers, meters, record_content
-        self._tracer, meter = tracers.get_tracer("turnwire"), meters.get_meter("turnwire")
+        self._tracers = tracers
+        self._meters = meters
+        self._record_content = record_content
+        self._tracer = tracers.get_tracer("turnwire")
+        meter = meters.get_meter("turnwire")
         self._tokens = meter.create_histogram(
             "gen_ai.client.token.usage", "{token}", explicit_bucket_boundaries_advisory=[4**n for n in range(14)]
         )
@@ -96,7 +99,8 @@ class GenAiTelemetry(Telemetry):
     def tool_call(
         self, call: pb.ToolStarted
     ) -> Iterator[Callable[[pb.ToolStatus.ValueType, Sequence[pb.Block]], None]]:
-        began, labels = time.monotonic(), {"gen_ai.tool.name": call.tool_name}
+        began = time.monotonic()
+        labels = {"gen_ai.tool.name": call.tool_name}
 
         def report(status: pb.ToolStatus.ValueType, output: Sequence[pb.Block]) -> None:
             labels["turnwire.tool.status"] = _word(pb.ToolStatus.Name(status))
@@ -167,7 +171,8 @@ def _fail(span: Span, enum_name: str, message: str | None = None) -> str:
 def _as_messages(role: str, blocks: Sequence[pb.Block]) -> str:
     parts = []
     for block in blocks:
-        call, result = block.tool_call, block.tool_result
+        call = block.tool_call
+        result = block.tool_result
         if block.text:
             parts.append({"type": "text", "content": block.text})
         elif block.HasField("tool_call"):

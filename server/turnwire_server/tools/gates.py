@@ -12,7 +12,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.tiers import above_ceiling, is_locked
-from turnwire_server.session.transaction import Clearance, Debit, Denial, Transaction
+from turnwire_server.session.transaction import Debit, Denial, LimitCheck, Transaction
 from turnwire_server.tools import schemas
 from turnwire_server.tools.settings import Limit, ToolRule
 
@@ -21,7 +21,7 @@ _AMOUNT = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
 
 
 @dataclass(slots=True)
-class Passage:
+class GatedCall:
     """One call on its way through the gates."""
 
     call: pb.ToolStarted
@@ -35,8 +35,8 @@ class Passage:
         if denial := tx.denials.get(self.call.call_id):
             return denial
         if denial := self.denial():
-            clearance = self.clearance(spend=False)
-            tx.clearances.append(clearance if denial.gate == "tier" else clearance._replace(debits=()))
+            limit_check = self.limit_check(spend=False)
+            tx.limit_checks.append(limit_check if denial.gate == "tier" else limit_check._replace(debits=()))
         return denial
 
     def denial(self) -> Denial | None:
@@ -46,7 +46,8 @@ class Passage:
         return None
 
     def reason_to_ask(self, state: SessionState) -> str:
-        name, tier = self.call.tool_name, self.tool.definition.tier
+        name = self.call.tool_name
+        tier = self.tool.definition.tier
         if state.is_guarded(name):
             return f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
         if tier >= pb.TIER_ALWAYS_CONFIRM:
@@ -56,14 +57,14 @@ class Passage:
             return "" if granted else f"{name} needs approval once in a session"
         return ""
 
-    def clearance(self, *, spend: bool) -> Clearance:
+    def limit_check(self, *, spend: bool) -> LimitCheck:
         # Rules that share a counter must debit it once, against the lowest limit.
         debits: dict[str, Debit] = {}
         for rule, limit, amount in self.amounts():
             if limit.per_day is not None and amount is not None:
                 debit = Debit(f"{rule.match}:{limit.argument}", amount, limit.per_day)
                 debits[debit.counter] = min(debit, debits.get(debit.counter, debit))
-        return Clearance(
+        return LimitCheck(
             self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend, self.tool.origin_name
         )
 
@@ -93,21 +94,21 @@ def _member(value: object, key: str) -> object:
     return None
 
 
-def _allowed_set(passage: Passage) -> str:
-    if passage.tool.disallowed:
+def _allowed_set(gated: GatedCall) -> str:
+    if gated.tool.disallowed:
         return "this run is not allowed to use the tool"
-    if is_locked(passage.tool, passage.active_skills):
-        return f"the tool belongs to the skill {passage.tool.skills[0]!r}, which is not active"
+    if is_locked(gated.tool, gated.active_skills):
+        return f"the tool belongs to the skill {gated.tool.skills[0]!r}, which is not active"
     return ""
 
 
-def _ceiling(passage: Passage) -> str:
-    too_risky = above_ceiling(passage.plan.agent, passage.tool.definition)
+def _ceiling(gated: GatedCall) -> str:
+    too_risky = above_ceiling(gated.plan.agent, gated.tool.definition)
     return "the tool is above this run's risk ceiling" if too_risky else ""
 
 
-def _limit(passage: Passage) -> str:
-    for _, limit, amount in passage.amounts():
+def _limit(gated: GatedCall) -> str:
+    for _, limit, amount in gated.amounts():
         if amount is None:
             return f"{limit.argument} must be given once, as a number that is not negative"
         if limit.per_call is not None and amount > limit.per_call:
@@ -115,9 +116,9 @@ def _limit(passage: Passage) -> str:
     return ""
 
 
-def _tier(passage: Passage) -> str:
-    manual = passage.tool.definition.tier == pb.TIER_MANUAL_ONLY
-    return "only a run that a user started may call the tool" if manual and passage.plan.unattended else ""
+def _tier(gated: GatedCall) -> str:
+    manual = gated.tool.definition.tier == pb.TIER_MANUAL_ONLY
+    return "only a run that a user started may call the tool" if manual and gated.plan.unattended else ""
 
 
 _GATES = {"allowed_set": _allowed_set, "ceiling": _ceiling, "limit": _limit, "tier": _tier}

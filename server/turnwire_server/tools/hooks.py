@@ -12,7 +12,10 @@ MAX_QUESTION_BYTES = 4_000_000
 
 class ToolHooks:
     def __init__(self, plugins: Plugins, hosts: Hosts, tenant: str, plan: Plan) -> None:
-        self._plugins, self._hosts, self._tenant, self._plan = plugins, hosts, tenant, plan
+        self._plugins = plugins
+        self._hosts = hosts
+        self._tenant = tenant
+        self._plan = plan
         self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
 
     async def before(self, call: pb.Call) -> str:

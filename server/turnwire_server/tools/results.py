@@ -30,7 +30,9 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
         text = f"The tool ran, but its result is malformed: {problem}."
         return pb.ToolOutput(content=[pb.Block(text=text)], is_error=True)
     kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)
-    characters, image_bytes, cuts = MAX_CHARACTERS, MAX_IMAGE_BYTES, []
+    characters = MAX_CHARACTERS
+    image_bytes = MAX_IMAGE_BYTES
+    cuts = []
     if sum(len(block.text) for block in output.content) > MAX_CHARACTERS:
         # The notice must fit too, since a result is coerced again after each hook.
         characters -= _NOTICE_LENGTH

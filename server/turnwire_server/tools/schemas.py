@@ -58,7 +58,8 @@ def parse(text: str) -> Any:
 
 
 def _depth(value: object) -> int:
-    depth, level = 0, [value]
+    depth = 0
+    level = [value]
     while level := [each for each in level if isinstance(each, dict | list)]:
         depth += 1
         level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
@@ -87,7 +88,8 @@ def _branches(root: dict[str, Any], schema: Any, known: dict[int, int]) -> int:
         return 1
     if id(schema) not in known:
         known[id(schema)] = 1
-        inner, together = schema, []
+        inner = schema
+        together = []
         if isinstance(schema, dict):
             inner = [value for key, value in schema.items() if key not in ("$defs", "definitions")]
             unions = [schema[key] for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list)]

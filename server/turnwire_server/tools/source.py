@@ -10,7 +10,10 @@ from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.attempt import Attempt
 
-HOST, MCP, BUILTIN, DELEGATE = "host", "mcp", "builtin", "delegate"
+HOST = "host"
+MCP = "mcp"
+BUILTIN = "builtin"
+DELEGATE = "delegate"
 
 
 def new_token(session_id: str) -> str:
@@ -67,7 +70,7 @@ class Stopped(Exception):
         self.on_stored = on_stored
 
 
-class Dormant(Exception):
+class CallWaiting(Exception):
     """The call can do nothing until an approval is decided. A later attempt resumes it."""
 
     def __init__(self, approval_ids: Sequence[str]) -> None:
@@ -82,4 +85,4 @@ class Source(Protocol):
         """Wait for one, or raise `Unreachable`. The caller sets the deadline."""
 
     async def execute(self, delivery: Delivery) -> Answer:
-        """Run the call, or carry on with a resumed one. Raises `Unreachable`, `Lost`, `Stopped` or `Dormant`."""
+        """Run the call, or carry on with a resumed one. Raises `Unreachable`, `Lost`, `Stopped` or `CallWaiting`."""

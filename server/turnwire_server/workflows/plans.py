@@ -61,7 +61,8 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
     steps = Procedure.model_validate_json(parent.plan.workflow_json).steps
     step = next(step for step in steps if step.tool_name == delivery.tool.definition.name)
     start = pb.Start(agent=agent_of(step), input=[pb.Block(text=schemas.parse(delivery.call.arguments_json)["task"])])
-    caller, authored = Caller(parent.tenant, parent.info.principal), expressions.without_expressions(step.prompt)
+    caller = Caller(parent.tenant, parent.info.principal)
+    authored = expressions.without_expressions(step.prompt)
     plan = await _for_operator(planner).for_agent(caller, start, "", SessionState(), authored)
     if parent.plan.agent.budget.HasField("max_cost_usd"):
         # A model with no price would spend past the workflow's limit unseen.

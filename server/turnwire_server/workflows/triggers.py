@@ -33,7 +33,9 @@ logger = logging.getLogger(__name__)
 
 class Triggers:
     def __init__(self, admission: Admission, workflows: Mapping[str, Workflow]) -> None:
-        self._admission, self._workflows, self._clock = admission, workflows, admission.journals.clock
+        self._admission = admission
+        self._workflows = workflows
+        self._clock = admission.journals.clock
 
     def describe(self, tenant: str) -> list[pb.Workflow]:
         return [describe(workflow, self._clock.now()) for workflow in self._of(tenant).values()]
@@ -77,11 +79,13 @@ class Triggers:
 
     async def fire(self, name: str, tick: float) -> None:
         """Safe to repeat, on any server. It raises only what is worth another try, or that there is no such name."""
-        workflow, when = self._scheduled(name), datetime.fromtimestamp(tick, UTC).isoformat()
+        workflow = self._scheduled(name)
+        when = datetime.fromtimestamp(tick, UTC).isoformat()
         if self._clock.now() - tick > CATCH_UP_SECONDS:
             logger.warning("workflow %s: it is too late for the tick of %s", name, when)
             return
-        caller, request = Caller(workflow.tenant, CRON_PRINCIPAL), pb.StartWorkflowRequest(name=name)
+        caller = Caller(workflow.tenant, CRON_PRINCIPAL)
+        request = pb.StartWorkflowRequest(name=name)
 
         async def once(prepare: Prepare) -> None:
             await self._admission.once(caller.tenant, when, request, prepare, f"tick/{name}")
@@ -110,10 +114,12 @@ class Triggers:
 
     async def advance(self, name: str, fired: float) -> tuple[float, float]:
         """Fire the latest tick that is due after `fired`. Returns the last tick fired, and when to call again."""
-        now, due = self._clock.now(), None
+        now = self._clock.now()
+        due = None
         upcoming = self.next_tick(name, max(fired, now - CATCH_UP_SECONDS))
         while upcoming <= now:
-            due, upcoming = upcoming, self.next_tick(name, upcoming)
+            due = upcoming
+            upcoming = self.next_tick(name, upcoming)
         if due is not None:
             try:
                 await self.fire(name, due)
@@ -157,7 +163,9 @@ class Triggers:
             fresh = pb.Session(title=name, metadata={"tick": when})
             journal, session = await self._admission.session(caller, "", fresh)
             info = pb.RunInfo(run_id=new_id("run"), session_id=session.session_id, name=name, metadata=fresh.metadata)
-            info.kind, info.source, info.principal = pb.RUN_KIND_WORKFLOW, pb.RUN_SOURCE_SCHEDULE, caller.principal
+            info.kind = pb.RUN_KIND_WORKFLOW
+            info.source = pb.RUN_SOURCE_SCHEDULE
+            info.principal = caller.principal
 
             def change(tx: Transaction) -> pb.Ack:
                 session.create_time.FromMicroseconds(int(tx.now * 1e6))
@@ -175,6 +183,7 @@ def describe(workflow: Workflow, now: float) -> pb.Workflow:
     described = pb.Workflow(name=workflow.name, description=workflow.description, events=workflow.events)
     described.steps.extend(step.id for step in workflow.steps)
     if workflow.cron:
-        described.cron, described.time_zone = workflow.cron, workflow.time_zone
+        described.cron = workflow.cron
+        described.time_zone = workflow.time_zone
         described.next_time.FromSeconds(int(schedule.next_tick(workflow.cron, workflow.time_zone, now)))
     return described

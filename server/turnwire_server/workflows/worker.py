@@ -13,7 +13,7 @@ from turnwire_server.loop.worker import Worker
 from turnwire_server.session.changes import Ending, close_call, end_step, failed, start_step
 from turnwire_server.session.content import text_of
 from turnwire_server.session.fold import CHANGE_APPROACH
-from turnwire_server.session.receipt import STATUS_FIELDS, ending_of
+from turnwire_server.session.receipt import STATUS_FIELDS, short_name
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
@@ -29,7 +29,8 @@ class WorkflowWorker(Worker):
         self._procedure = Procedure.model_validate_json(attempt.plan.workflow_json)
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
-        run, lookup = tx.run, partial(_variable, tx.run)
+        run = tx.run
+        lookup = partial(_variable, tx.run)
         for step in self._procedure.steps:
             if step.id not in run.step_results:
                 if self.attempt.draining:
@@ -37,7 +38,7 @@ class WorkflowWorker(Worker):
                 if ending := _begin(tx, step, lookup):
                     return ending
                 if run.calls:
-                    action = self.batch.advance(tx)
+                    action = self.calls.advance(tx)
                     if run.calls:
                         return action
             result = run.step_results[step.id]
@@ -60,13 +61,14 @@ def _begin(tx: Transaction, step: Step, lookup: Lookup) -> Ending | None:
     """Open the step's call, or settle the step at once if it has none to make."""
     # The same id each time that this change is made, since the store's gates answer by call id.
     call_id = f"{derived_id('call', tx.run.id)}{tx.run.receipt.steps:03x}"
-    call, problem = pb.ToolCall(call_id=call_id, tool_name=step.tool_name, arguments_json="{}"), ""
+    call = pb.ToolCall(call_id=call_id, tool_name=step.tool_name, arguments_json="{}")
+    problem = ""
     try:
         with at("if"):
             wanted = step.condition is None or holds(step.condition, lookup)
         if not wanted:
             start_step(tx, step.id)
-            tx.say(pb.ROLE_APP, [pb.Block(text=f"Skipped {step.id}: `{step.condition}` is false.")], "skipped")
+            tx.add_message(pb.ROLE_APP, [pb.Block(text=f"Skipped {step.id}: `{step.condition}` is false.")], "skipped")
             end_step(tx)
             return None
         if step.fail is not None:
@@ -95,7 +97,7 @@ def _variable(run: Run, name: str) -> Any:
     if name == "input":
         return from_json(run.plan.input_json)
     if name == "run":
-        source = ending_of(pb.RunSource.Name(run.info.source), "RUN_SOURCE_")
+        source = short_name(pb.RunSource.Name(run.info.source), "RUN_SOURCE_")
         return {"id": run.id, "source": source, "time": run.info.create_time.ToJsonString()}
     if name not in run.step_results:
         return None

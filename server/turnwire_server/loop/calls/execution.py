@@ -10,16 +10,16 @@ from typing import Self
 from turnwire import v1 as pb
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import UNKNOWN_OUTCOME, close_call, give_up, pass_over
+from turnwire_server.session.changes import UNKNOWN_OUTCOME, close_call, close_unanswered_call, skip_call
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Call
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.store.journal import Stale
-from turnwire_server.store.live.feeds import Parcel
+from turnwire_server.store.journal import StaleAttempt
+from turnwire_server.store.live.feeds import EventBatch
 from turnwire_server.tools.definitions import is_abortable, is_idempotent
 from turnwire_server.tools.hooks import ToolHooks
-from turnwire_server.tools.source import DELEGATE, HOST, Answer, Delivery, Dormant, Lost, Stopped, Unreachable
+from turnwire_server.tools.source import DELEGATE, HOST, Answer, CallWaiting, Delivery, Lost, Stopped, Unreachable
 
 MAX_REDELIVERIES = 3
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Outcome:
         return cls(if_still_open, on_stored)
 
 
-def for_hosts(attempt: Attempt, started: pb.ToolStarted, tool: BoundTool | None) -> pb.Call:
+def call_message(attempt: Attempt, started: pb.ToolStarted, tool: BoundTool | None) -> pb.Call:
     info = attempt.info
     return pb.Call(
         call_id=started.call_id,
@@ -80,11 +80,13 @@ class _Watch:
 
 class Executions:
     def __init__(self, attempt: Attempt, services: Services, hooks: ToolHooks) -> None:
-        self._attempt, self._services, self._hooks = attempt, services, hooks
+        self._attempt = attempt
+        self._services = services
+        self._hooks = hooks
         self._watches: set[_Watch] = set()
         self.lost: set[str] = set()
         """Tokens of idempotent calls that are to be dispatched again."""
-        self.dormant: dict[str, Sequence[str]] = {}
+        self.waiting: dict[str, Sequence[str]] = {}
         """By call id: the approvals that it waits for."""
 
     def interrupt(self) -> None:
@@ -98,18 +100,18 @@ class Executions:
 
     async def run(self, call: Call, tool: BoundTool, resumed: bool) -> Outcome:
         assert call.started is not None
-        self.dormant.pop(call.id, None)
+        self.waiting.pop(call.id, None)
         watch = _Watch(tool, self._services.timeouts.cancel)
         with self._services.telemetry.tool_call(call.started) as report:
-            request = for_hosts(self._attempt, call.started, tool)
+            request = call_message(self._attempt, call.started, tool)
             request.token = call.token
             request.trace_context.update(self._services.telemetry.trace_context())
             progress = partial(self._progress, call.id)
             delivery = Delivery(self._attempt, tool, request, call.executor, resumed, watch.interrupted, progress)
             try:
                 answer = await self._execute(delivery, watch, call.dispatched_at)
-            except Dormant as dormant:
-                self.dormant[call.id] = dormant.approval_ids
+            except CallWaiting as waiting:
+                self.waiting[call.id] = waiting.approval_ids
                 return Outcome()
             except (Unreachable, Lost, Stopped) as failure:
                 if (fate := _fate(failure, tool.definition, watch, call.deliveries)) is None:
@@ -127,7 +129,8 @@ class Executions:
             return Outcome.of(call.id, partial(_close_answered, status, output, answer), answer.on_stored)
 
     async def _execute(self, delivery: Delivery, watch: _Watch, dispatched_at: float) -> Answer:
-        timeouts, timer = self._services.timeouts, None
+        timeouts = self._services.timeouts
+        timer = None
         if delivery.tool.source != DELEGATE:
             seconds = delivery.tool.definition.timeout_seconds or timeouts.tool_call
             if delivery.resumed:
@@ -140,7 +143,7 @@ class Executions:
                 return await self._services.sources[delivery.tool.source].execute(delivery)
         except TimeoutError:
             raise Stopped from None
-        except (Unreachable, Lost, Stopped, Dormant, Stale, StoreUnavailable):
+        except (Unreachable, Lost, Stopped, CallWaiting, StaleAttempt, StoreUnavailable):
             raise
         except Exception as error:
             logger.exception("the tool %s failed inside the server", delivery.call.tool_name)
@@ -160,7 +163,7 @@ class Executions:
 
     def _progress(self, call_id: str, text: str) -> None:
         event = pb.Event(run_id=self._attempt.info.run_id, tool_progress=pb.ToolProgress(call_id=call_id, text=text))
-        self._services.feeds.publish(self._attempt.session_id, Parcel(0, [event], event.ByteSize()))
+        self._services.feeds.publish(self._attempt.session_id, EventBatch(0, [event], event.ByteSize()))
 
 
 def _fate(
@@ -183,9 +186,9 @@ def _close_unanswered(status: pb.ToolStatus.ValueType, why: str, tx: Transaction
     if status == pb.TOOL_STATUS_UNKNOWN:
         close_call(tx, call, status, UNKNOWN_OUTCOME.format(why=why))
     elif not never_ran or call.deliveries > 1:
-        give_up(tx, call, status, why)
+        close_unanswered_call(tx, call, status, why)
     elif tx.run.abort is not None or tx.state.steered():
-        pass_over(tx, call)
+        skip_call(tx, call)
     else:
         close_call(tx, call, status, f"Not run: {why}.", unreachable=True)
 
@@ -195,5 +198,6 @@ def _close_answered(
 ) -> None:
     for event in answer.events:
         tx.add(event)
-    details, child = output.details_json, answer.child_run
+    details = output.details_json
+    child = answer.child_run
     close_call(tx, call, status, output.content, details_json=details, truncated=output.truncated, child_run=child)

@@ -6,12 +6,13 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.loop.calls.execution import Outcome
-from turnwire_server.loop.calls.pipeline import CallPath, Job
+from turnwire_server.loop.calls.pipeline import CallPipeline, Job
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import settle
+from turnwire_server.session.changes import decide_approval
 from turnwire_server.session.state import Call
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
+from turnwire_server.tools.registry import Registry
 from turnwire_server.tools.source import DELEGATE
 
 Action = Callable[[], Awaitable[None]]
@@ -19,10 +20,12 @@ MAX_CALLS_AT_ONCE = 8
 MAX_CHILDREN_AT_ONCE = 3
 
 
-class Batch:
-    def __init__(self, attempt: Attempt, services: Services) -> None:
-        self.path = CallPath(attempt, services)
-        self._attempt, self._clock = attempt, services.clock
+class CallScheduler:
+    def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
+        self._registry = registry
+        self._pipeline = CallPipeline(attempt, services, registry)
+        self._attempt = attempt
+        self._clock = services.clock
         self._tasks: dict[str, asyncio.Task[Outcome]] = {}
         self._changed = asyncio.Event()
 
@@ -41,20 +44,21 @@ class Batch:
     def advance(self, tx: Transaction) -> Action | None:
         """Move each open call as far as it can go without waiting."""
         run = tx.run
-        for question in run.pending_questions():
-            if question.expires_at <= tx.now:
-                settle(tx, question, pb.VERDICT_EXPIRED)
+        for approval in run.pending_approvals():
+            if approval.expires_at <= tx.now:
+                decide_approval(tx, approval, pb.VERDICT_EXPIRED)
         stopping = run.abort is not None or tx.state.steered()
         jobs: dict[str, Job] = {}
         ahead: list[Call] = []
         for call in run.open_calls():
-            job, idle = None, call.id not in self._tasks and not self._attempt.draining
-            if self.path.in_flight(call):
-                job = self.path.resume(tx, call) if idle else None
+            job = None
+            idle = call.id not in self._tasks and not self._attempt.draining
+            if self._pipeline.in_flight(call):
+                job = self._pipeline.resume(tx, call) if idle else None
             elif stopping:
-                self.path.skip(tx, call)
+                self._pipeline.skip(tx, call)
             elif idle and self._has_turn(call, ahead, jobs):
-                job = self.path.advance(tx, call)
+                job = self._pipeline.advance(tx, call)
             if job:
                 jobs[call.id] = job
             if call.result is None:
@@ -62,7 +66,7 @@ class Batch:
         if jobs or any(call.id in self._tasks for call in ahead):
             return partial(self._carry_out, jobs)
         if ahead and not self._attempt.draining:
-            waiting = [question.approval.approval_id for question in run.pending_questions()]
+            waiting = [approval.request.approval_id for approval in run.pending_approvals()]
             tx.add(pb.Event(run_suspended=pb.RunSuspended(approval_ids=waiting)))
         return None
 
@@ -76,11 +80,11 @@ class Batch:
         return len(self._tasks) + len(jobs) < MAX_CALLS_AT_ONCE
 
     def _is_exclusive(self, call: Call) -> bool:
-        tool = self.path.registry.get(call.tool_name)
+        tool = self._registry.get(call.tool_name)
         return tool is not None and tool.definition.exclusive
 
     def _delegates(self, call: Call) -> bool:
-        tool = self.path.registry.get(call.tool_name)
+        tool = self._registry.get(call.tool_name)
         return tool is not None and tool.source == DELEGATE
 
     async def _carry_out(self, jobs: Mapping[str, Job]) -> None:
@@ -94,8 +98,8 @@ class Batch:
                 task.cancel()
         patient = run.plan.agent.interrupt_mode == pb.INTERRUPT_MODE_WAIT
         if run.abort is not None or (not patient and self._attempt.state.steered()):
-            self.path.interrupt()
-        await self._clock.wait(self._changed, min((each.expires_at for each in run.pending_questions()), default=None))
+            self._pipeline.interrupt()
+        await self._clock.wait(self._changed, min((each.expires_at for each in run.pending_approvals()), default=None))
         self._changed.clear()
         for call_id in [call_id for call_id, task in self._tasks.items() if task.done()]:
             task = self._tasks.pop(call_id)

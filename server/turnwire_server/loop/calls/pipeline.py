@@ -10,15 +10,15 @@ from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
-from turnwire_server.loop.calls.execution import Executions, Outcome, for_hosts
+from turnwire_server.loop.calls.execution import Executions, Outcome, call_message
 from turnwire_server.loop.services import Services
 from turnwire_server.plugins import Block
-from turnwire_server.session.changes import ask, close_call, give_up, pass_over
+from turnwire_server.session.changes import close_call, close_unanswered_call, request_approval, skip_call
 from turnwire_server.session.record_pb2 import BoundTool, Record
-from turnwire_server.session.state import Call, Question
+from turnwire_server.session.state import ApprovalState, Call
 from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.tools.gates import Passage, blocked_text
+from turnwire_server.tools.gates import GatedCall, blocked_text
 from turnwire_server.tools.hooks import ToolHooks
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import Unreachable, new_token
@@ -26,10 +26,11 @@ from turnwire_server.tools.source import Unreachable, new_token
 Job = Callable[[], Coroutine[Any, Any, Outcome]]
 
 
-class CallPath:
-    def __init__(self, attempt: Attempt, services: Services) -> None:
-        self._attempt, self._services = attempt, services
-        self.registry = Registry(attempt.plan)
+class CallPipeline:
+    def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
+        self._attempt = attempt
+        self._services = services
+        self._registry = registry
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._rules = services.tool_rules(attempt.tenant)
         self._executions = Executions(attempt, services, self._hooks)
@@ -42,51 +43,54 @@ class CallPath:
 
     def resume(self, tx: Transaction, call: Call) -> Job | None:
         """Carry on with a dispatched call, unless it still waits for the approvals that it lay down for."""
-        waits_for = self._executions.dormant.get(call.id)
-        if waits_for and all(tx.run.questions[each].decision is None for each in waits_for):
+        waits_for = self._executions.waiting.get(call.id)
+        if waits_for and all(tx.run.approvals[each].decision is None for each in waits_for):
             return None
-        return partial(self._executions.run, call, self.registry[call.tool_name], resumed=True)
+        return partial(self._executions.run, call, self._registry[call.tool_name], resumed=True)
 
     def skip(self, tx: Transaction, call: Call) -> None:
         """An abort or a steer came before the call could be sent, or sent again."""
         if call.started is None:
-            tx.add(pb.Event(tool_started=self.registry.describe(call.request)))
+            tx.add(pb.Event(tool_started=self._registry.describe(call.request)))
         if call.token:
-            give_up(tx, call, pb.TOOL_STATUS_ABORTED, "it was cancelled after it had started")
+            close_unanswered_call(tx, call, pb.TOOL_STATUS_ABORTED, "it was cancelled after it had started")
         else:
-            pass_over(tx, call)
+            skip_call(tx, call)
 
     def advance(self, tx: Transaction, call: Call) -> Job | None:
         if call.started is None:
             try:
-                started = self.registry.prepare(call.request)
+                started = self._registry.prepare(call.request)
             except InvalidCall as problem:
-                tx.add(pb.Event(tool_started=self.registry.describe(call.request)))
+                tx.add(pb.Event(tool_started=self._registry.describe(call.request)))
                 close_call(tx, call, pb.TOOL_STATUS_ERROR, str(problem), invalid=True)
                 return None
             if self._hooks.has_before:
                 return partial(self._before_hook, started)
             tx.add(pb.Event(tool_started=started))
         assert call.started is not None
-        tool = self.registry[call.tool_name]
-        passage = Passage(call.started, tool, self._attempt.plan, self._rules, tx.state.skills)
-        if denial := passage.judge(tx):
+        tool = self._registry[call.tool_name]
+        gated = GatedCall(call.started, tool, self._attempt.plan, self._rules, tx.state.skills)
+        if denial := gated.judge(tx):
             _block(tx, call, denial)
             return None
-        question = next((each for each in tx.run.questions.values() if each.approval.call_id == call.id), None)
-        if question is not None and not _approved(tx, call, question):
+        approval = next((each for each in tx.run.approvals.values() if each.request.call_id == call.id), None)
+        if approval is not None and not _approved(tx, call, approval):
             return None
-        if question is None and not call.token and (reason := passage.reason_to_ask(tx.state)):
-            return self._ask(tx, passage, reason)
-        return self._dispatch(tx, call, passage, pinned=question is not None or bool(tool.owner))
+        if approval is None and not call.token and (reason := gated.reason_to_ask(tx.state)):
+            return self._ask(tx, gated, reason)
+        return self._dispatch(tx, call, gated, pinned=approval is not None or bool(tool.owner))
 
     async def _before_hook(self, started: pb.ToolStarted) -> Outcome:
         denial = None
         try:
-            arguments = await self._hooks.before(for_hosts(self._attempt, started, self.registry[started.tool_name]))
-            rewritten = self.registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
+            arguments = await self._hooks.before(
+                call_message(self._attempt, started, self._registry[started.tool_name])
+            )
+            rewritten = self._registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
             # An intent that is derived from the arguments must tell an approver of the new ones.
-            started.arguments_json, started.intent = rewritten.arguments_json, rewritten.intent or started.intent
+            started.arguments_json = rewritten.arguments_json
+            started.intent = rewritten.intent or started.intent
         except Block as block:
             denial = Denial("hook", str(block))
         except InvalidCall as problem:
@@ -99,36 +103,40 @@ class CallPath:
 
         return Outcome.of(started.call_id, start)
 
-    def _ask(self, tx: Transaction, passage: Passage, reason: str) -> Job | None:
-        call, definition = passage.call, passage.tool.definition
-        pending = (question.approval.tool_name for question in tx.run.pending_questions())
+    def _ask(self, tx: Transaction, gated: GatedCall, reason: str) -> Job | None:
+        call = gated.call
+        definition = gated.tool.definition
+        pending = (approval.request.tool_name for approval in tx.run.pending_approvals())
         # One approval grants such a tool, but any of its calls may be the one that repeats an unknown.
-        shares_a_question = definition.tier == pb.TIER_CONFIRM_ONCE and not tx.state.is_guarded(call.tool_name)
-        if shares_a_question and call.tool_name in pending:
+        shares_an_approval = definition.tier == pb.TIER_CONFIRM_ONCE and not tx.state.is_guarded(call.tool_name)
+        if shares_an_approval and call.tool_name in pending:
             return None
         if definition.has_preview and call.call_id not in self._previews:
-            return partial(self._fetch_preview, passage)
-        tx.clearances.append(passage.clearance(spend=False))
+            return partial(self._fetch_preview, gated)
+        tx.limit_checks.append(gated.limit_check(spend=False))
         approval = pb.Approval(approval_id=new_id("apr"), call_id=call.call_id, tool_name=call.tool_name, reason=reason)
-        approval.arguments_json, approval.intent, approval.tier = call.arguments_json, call.intent, definition.tier
+        approval.arguments_json = call.arguments_json
+        approval.intent = call.intent
+        approval.tier = definition.tier
         approval.preview = self._previews.get(call.call_id, "")
         approval.expire_time.FromMilliseconds(int((tx.now + self._services.timeouts.approval) * 1000))
-        ask(tx, approval)
+        request_approval(tx, approval)
         return None
 
-    async def _fetch_preview(self, passage: Passage) -> Outcome:
-        call = for_hosts(self._attempt, passage.call, passage.tool)
-        self._previews[call.call_id] = await self._hooks.preview(passage.tool, call)
+    async def _fetch_preview(self, gated: GatedCall) -> Outcome:
+        call = call_message(self._attempt, gated.call, gated.tool)
+        self._previews[call.call_id] = await self._hooks.preview(gated.tool, call)
         return Outcome()
 
-    def _dispatch(self, tx: Transaction, call: Call, passage: Passage, pinned: bool) -> Job:
-        tool, source = passage.tool, self._services.sources[passage.tool.source]
+    def _dispatch(self, tx: Transaction, call: Call, gated: GatedCall, pinned: bool) -> Job:
+        tool = gated.tool
+        source = self._services.sources[gated.tool.source]
         executor = source.executor(self._attempt.tenant, tool, pinned) or self._executors.get(call.token or call.id)
         if executor is None:
             return partial(self._find_executor, call, tool, pinned)
-        clearance = passage.clearance(spend=True)
-        tx.clearances.append(clearance._replace(debits=()) if call.token else clearance)
-        tx.audit("allowed", "gate:tier", passage.call)
+        limit_check = gated.limit_check(spend=True)
+        tx.limit_checks.append(limit_check._replace(debits=()) if call.token else limit_check)
+        tx.audit("allowed", "gate:tier", gated.call)
         dispatched = pb.ToolDispatched(call_id=call.id, delivery=call.deliveries + 1)
         tx.add(
             pb.Event(tool_dispatched=dispatched), Record(token=new_token(self._attempt.session_id), executor=executor)
@@ -148,9 +156,9 @@ class CallPath:
         return Outcome()
 
 
-def _approved(tx: Transaction, call: Call, question: Question) -> bool:
+def _approved(tx: Transaction, call: Call, approval: ApprovalState) -> bool:
     """Closes the call if the answer was no."""
-    if (decision := question.decision) is None:
+    if (decision := approval.decision) is None:
         return False
     if decision.verdict == pb.VERDICT_APPROVED:
         return True
@@ -162,7 +170,7 @@ def _approved(tx: Transaction, call: Call, question: Question) -> bool:
 
 def _unsent(why: str, tx: Transaction, call: Call) -> None:
     if call.token:
-        give_up(tx, call, pb.TOOL_STATUS_ERROR, why)
+        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, why)
     else:
         close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.", unreachable=True)
 
@@ -170,6 +178,6 @@ def _unsent(why: str, tx: Transaction, call: Call) -> None:
 def _block(tx: Transaction, call: Call, denial: Denial) -> None:
     tx.audit("blocked", f"gate:{denial.gate}", call.started, denial.reason)
     if call.token:
-        give_up(tx, call, pb.TOOL_STATUS_ERROR, f"it was lost, and not sent again, since {denial.reason}")
+        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, f"it was lost, and not sent again, since {denial.reason}")
     else:
         close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))

@@ -9,7 +9,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, media_type
-from turnwire_server.models.adapters.stream_parser import Json, Reader, as_text
+from turnwire_server.models.adapters.stream_parser import Json, StreamParser, as_text
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 
@@ -25,7 +25,7 @@ _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192}
 _BREAKPOINT = {"type": "ephemeral"}
 
 
-class MessagesReader(Reader):
+class MessagesParser(StreamParser):
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._counts = dict.fromkeys((*_COUNTS, "thinking_tokens"), 0)
@@ -93,7 +93,7 @@ class MessagesReader(Reader):
 class Messages(Adapter):
     path = "/messages"
     history_field = b"messages"
-    reader = MessagesReader
+    parser = MessagesParser
 
     @cached_property
     def _version(self) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.stream_parser import Json, Reader, is_object
+from turnwire_server.models.adapters.stream_parser import Json, StreamParser, is_object
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
@@ -25,7 +25,7 @@ class Adapter(ABC):
 
     path: ClassVar[str]
     history_field: ClassVar[bytes]
-    reader: ClassVar[type[Reader]]
+    parser: ClassVar[type[StreamParser]]
 
     def __init__(self, name: str, provider: ProviderSettings, settings: ModelSettings) -> None:
         self.name = name

@@ -7,7 +7,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, items, result_text
-from turnwire_server.models.adapters.stream_parser import Json, Part, Reader, as_text, is_object
+from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text, is_object
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 
@@ -23,7 +23,7 @@ _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_va
 """What Gemini takes on a call that it did not make."""
 
 
-class ChatReader(Reader):
+class ChatParser(StreamParser):
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._calls: dict[Any, Part] = {}
@@ -108,7 +108,9 @@ class ChatReader(Reader):
     def _read_calls(self, calls: list[Json]) -> None:
         for position, call in enumerate(calls):
             function = call.get("function") or {}
-            call_id, name, text = call.get("id"), function.get("name"), function.get("arguments")
+            call_id = call.get("id")
+            name = function.get("name")
+            text = function.get("arguments")
             if text is not None and not isinstance(text, str):
                 exact = self.exact_event()["choices"][0]["delta"]["tool_calls"][position]
                 text = as_text(exact["function"]["arguments"])
@@ -123,7 +125,8 @@ class ChatReader(Reader):
                 part.replay = self.counted({"extra_content": extra})
 
     def _read_usage(self, usage: Json) -> None:
-        prompt, output = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+        prompt = usage.get("prompt_tokens") or 0
+        output = usage.get("completion_tokens") or 0
         details = usage.get("prompt_tokens_details") or {}
         reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
         if prompt + output + reasoning == usage.get("total_tokens"):
@@ -148,10 +151,11 @@ def _starts_another(part: Part, call_id: Any, name: str, text: str | None) -> bo
 class ChatCompletions(Adapter):
     path = "/chat/completions"
     history_field = b"messages"
-    reader = ChatReader
+    parser = ChatParser
 
     def fields(self, request: ModelRequest) -> Json:
-        quirks, effort = self.quirks, request.reasoning_effort
+        quirks = self.quirks
+        effort = request.reasoning_effort
         fields = {
             "stream_options": {"include_usage": True} if quirks.stream_options else None,
             "temperature": self.temperature(request),

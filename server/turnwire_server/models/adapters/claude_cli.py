@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.anthropic import MessagesReader, image_part
+from turnwire_server.models.adapters.anthropic import MessagesParser, image_part
 from turnwire_server.models.adapters.stream_parser import Json, is_object
 from turnwire_server.models.errors import LONGEST_WAIT_SECONDS, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
@@ -87,7 +87,8 @@ async def _start(command: Sequence[str], model: str, request: ModelRequest, fold
     if not (program := shutil.which(command[0])):
         problem = f"the command {command[0]!r} was not found: install Claude Code, or set the provider's `command`"
         raise ModelError(pb.FAILURE_CAUSE_NOT_FOUND, problem)
-    system, prompt = folder / "system.txt", folder / "prompt.jsonl"
+    system = folder / "system.txt"
+    prompt = folder / "prompt.jsonl"
     # With "=", no value can be taken for an option.
     options = [f"--model={model}", f"--system-prompt-file={system}"]
     if request.reasoning_effort not in (None, "none"):
@@ -127,7 +128,7 @@ class _Output:
     """The command's lines of JSON, which wrap the events of Anthropic's API."""
 
     def __init__(self, listener: Listener) -> None:
-        self._reader = MessagesReader(listener)
+        self._reader = MessagesParser(listener)
         self._status = 0
         self._retry_after: float | None = None
 
@@ -198,7 +199,8 @@ def _ended_early(status: int | None, complaint: str) -> ModelError:
     if _LOGGED_OUT.search(complaint):
         cause = pb.FAILURE_CAUSE_AUTH
     elif "unknown option" in complaint:
-        cause, complaint = pb.FAILURE_CAUSE_INVALID_REQUEST, f"{complaint} (update Claude Code)"
+        cause = pb.FAILURE_CAUSE_INVALID_REQUEST
+        complaint = f"{complaint} (update Claude Code)"
     else:
         cause = pb.FAILURE_CAUSE_TRANSPORT
     return ModelError(cause, f"the command ended before its reply did (exit status {status}). {complaint}".strip())

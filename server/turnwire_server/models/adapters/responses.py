@@ -8,7 +8,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, result_text
-from turnwire_server.models.adapters.stream_parser import Json, Kind, Part, Reader, as_text
+from turnwire_server.models.adapters.stream_parser import Json, Kind, Part, StreamParser, as_text
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 
@@ -26,7 +26,7 @@ _NEVER_REASONS = re.compile(r"(chat)?gpt-[34]")
 _MIN_OUTPUT_TOKENS = 16
 
 
-class ResponsesReader(Reader):
+class ResponsesParser(StreamParser):
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._latest: dict[Kind, Part] = {}
@@ -79,7 +79,8 @@ class ResponsesReader(Reader):
         if whole.startswith(streamed := part.text):
             part.fresh.append(whole[len(streamed) :])
         elif whole and part.kind == "arguments":
-            part.heard, part.fresh = [self.counted(whole)], []
+            part.heard = [self.counted(whole)]
+            part.fresh = []
         if part.kind != "thinking":
             part.replay = self.counted({name: item[name] for name in ("id", "phase") if item.get(name)})
         elif item.get("encrypted_content") or item.get("content"):
@@ -88,7 +89,8 @@ class ResponsesReader(Reader):
 
     def _read_ending(self, name: str, response: Json) -> None:
         if usage := response.get("usage"):
-            cache, output = usage.get("input_tokens_details") or {}, usage.get("output_tokens_details") or {}
+            cache = usage.get("input_tokens_details") or {}
+            output = usage.get("output_tokens_details") or {}
             self.report(
                 usage.get("input_tokens"),
                 usage.get("output_tokens"),
@@ -121,7 +123,7 @@ class ResponsesReader(Reader):
 class Responses(Adapter):
     path = "/responses"
     history_field = b"input"
-    reader = ResponsesReader
+    parser = ResponsesParser
 
     def fields(self, request: ModelRequest) -> Json:
         limit = self.max_tokens(request)

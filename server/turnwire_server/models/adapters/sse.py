@@ -10,7 +10,7 @@ MAX_EVENT_BYTES = 8 << 20
 MAX_STRAY_BYTES = 64 << 10
 
 
-class Splitter:
+class SseSplitter:
     def __init__(self) -> None:
         self.stray = bytearray()
         """Lines that are no part of any event: the body, if it is not a stream at all."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.sse import Splitter
+from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
 
@@ -44,7 +44,7 @@ class Part:
         return "".join(self.heard + self.fresh)
 
 
-class Reader(ABC):
+class StreamParser(ABC):
     def __init__(self, listener: Listener) -> None:
         self.size = 0
         """Bytes of content so far. Pings add nothing, so it also shows progress."""
@@ -53,7 +53,7 @@ class Reader(ABC):
         self.stop: pb.ModelStop.ValueType | None = None
         self.parts: dict[Hashable, Part] = {}
         self._listener = listener
-        self._splitter = Splitter()
+        self._splitter = SseSplitter()
         self._usage: pb.Usage | None = None
         self._raw: bytes | bytearray = b""
 

@@ -83,7 +83,8 @@ def _respelled(turn: Turn) -> Turn:
 
 def _as_text(block: pb.Block) -> list[pb.Block]:
     if block.HasField("tool_call"):
-        name, arguments = json.dumps(block.tool_call.tool_name), block.tool_call.arguments_json or "{}"
+        name = json.dumps(block.tool_call.tool_name)
+        arguments = block.tool_call.arguments_json or "{}"
         return [pb.Block(text=f'{{"tool_call": {name}, "arguments": {arguments}}}')]
     if not block.HasField("tool_result"):
         return [block]
@@ -120,12 +121,14 @@ class _ProseListener:
             self._listener.delta(kind, block, text)
         elif not self._acting:
             self._block = block
-            start, seen = len(self._context), self._context + self._held + text
+            start = len(self._context)
+            seen = self._context + self._held + text
             action = _find_action(seen, start)
             hold = action or _UNDECIDED.search(seen, max(start, len(seen) - _LONGEST_OPENING))
             end = hold.start() if hold else len(seen)
             self._acting = bool(action)
-            self._context, self._held = seen[:end][-2:], "" if action else seen[end:]
+            self._context = seen[:end][-2:]
+            self._held = "" if action else seen[end:]
             self._pass_on(seen[start:end])
 
     def finish(self) -> None:
@@ -140,7 +143,8 @@ def _with_calls(reply: Reply) -> Reply:
     text = "".join(block.text for block in reply.content)
     if not (first := _find_action(text, 0)):
         return reply
-    prose, position = text[: first.start()], first.start("object")
+    prose = text[: first.start()]
+    position = first.start("object")
     if prose.strip() and "\n" not in first[0][: position - first.start()] and not prose.endswith("\n"):
         # It may be a quotation, and a call is never made on a guess.
         return _reminding(reply, "it does not start on a line of its own")
@@ -181,7 +185,8 @@ def _read_action(text: str, start: int) -> tuple[pb.ToolCall, int]:
 
 
 def _cut_action(text: str) -> pb.ToolCall:
-    name, arguments = _NAME_SO_FAR.search(text), _ARGUMENTS_SO_FAR.search(text)
+    name = _NAME_SO_FAR.search(text)
+    arguments = _ARGUMENTS_SO_FAR.search(text)
     return pb.ToolCall(
         tool_name=name[1] if name else "", arguments_json=arguments[1] if arguments else "", truncated=True
     )

@@ -11,7 +11,7 @@ from httpx_aiohttp.transport import AiohttpResponseStream
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
-from turnwire_server.models.adapters.stream_parser import Reader
+from turnwire_server.models.adapters.stream_parser import StreamParser
 from turnwire_server.models.errors import classify_response
 from turnwire_server.models.interface import ModelError, Reply
 from turnwire_server.models.settings import ProviderSettings
@@ -68,7 +68,7 @@ class Endpoint:
     def headers(self, credentials: dict[str, str]) -> httpx.Headers:
         return httpx.Headers(_HEADERS | credentials | self._headers)
 
-    async def exchange(self, headers: httpx.Headers, body: bytes, reader: Reader) -> Reply:
+    async def exchange(self, headers: httpx.Headers, body: bytes, parser: StreamParser) -> Reply:
         """The caller sets the deadline for the whole reply."""
         # Given a stream, httpx leaves the headers alone, and aiohttp adds Host and Content-Length.
         stream = httpx.ByteStream(body)
@@ -78,13 +78,13 @@ class Endpoint:
             async with asyncio.timeout(None) as deadline:
                 watchdog = _Watchdog(deadline, self._settings.idle_seconds)
                 try:
-                    await self._read(await self._open(request), reader, watchdog)
+                    await self._read(await self._open(request), parser, watchdog)
                 finally:
                     watchdog.stop()
         except _BROKEN as error:
-            if not reader.done:
+            if not parser.done:
                 raise self._broken(error, deadline.expired()) from None
-        return reader.finish()
+        return parser.finish()
 
     async def _open(self, request: httpx.Request) -> httpx.Response:
         transport = self._connections.client.transport_for(self._url)
@@ -99,7 +99,7 @@ class Endpoint:
                     raise
                 reopenings -= 1
 
-    async def _read(self, response: httpx.Response, reader: Reader, watchdog: "_Watchdog") -> None:
+    async def _read(self, response: httpx.Response, parser: StreamParser, watchdog: "_Watchdog") -> None:
         stream = response.stream
         assert isinstance(stream, AiohttpResponseStream)
         # The stream's own iterator wraps each read in two more layers, a tenth of the cost of a paced reply.
@@ -111,15 +111,17 @@ class Endpoint:
             if response.status_code >= 300:
                 self._kept_alive += 1
                 raise await self._refusal(response, stream)
-            size, now = 0, watchdog.now
+            size = 0
+            now = watchdog.now
             while chunk := await receive():
-                if reader.done:
+                if parser.done:
                     continue
-                reader.feed(chunk)
-                if reader.done:
+                parser.feed(chunk)
+                if parser.done:
                     watchdog.expire_in(LINGER_SECONDS)
-                elif reader.size != size:
-                    size, watchdog.heard_at = reader.size, now()
+                elif parser.size != size:
+                    size = parser.size
+                    watchdog.heard_at = now()
             self._kept_alive += 1
         finally:
             await stream.aclose()

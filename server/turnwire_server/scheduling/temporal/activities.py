@@ -7,7 +7,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from turnwire import v1 as pb
-from turnwire_server.scheduling.attempts import Attempts, Standing
+from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
 from turnwire_server.scheduling.temporal.workflows import DELIVER, KEEP_TIME, RunIds
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.runs import RunKey
@@ -25,9 +25,12 @@ class Activities:
     """
 
     def __init__(self, journals: Journals, attempts: Attempts, triggers: Triggers, tasks: Tasks) -> None:
-        self._database, self._clock = journals.database, journals.clock
-        self._attempts, self._triggers, self._tasks = attempts, triggers, tasks
-        self.delivering: dict[RunKey, asyncio.Task[Standing]] = {}
+        self._database = journals.database
+        self._clock = journals.clock
+        self._attempts = attempts
+        self._triggers = triggers
+        self._tasks = tasks
+        self.delivering: dict[RunKey, asyncio.Task[DeliveryResult]] = {}
         self.turned_away = asyncio.Event()
         """A delivery found this replica draining."""
 
@@ -36,7 +39,7 @@ class Activities:
         """Seconds until the run should be delivered again, or None if it has ended."""
         beating = self._tasks.spawn(_beat())
         try:
-            standing = await self._deliver(RunKey(ids.tenant, ids.session_id, ids.run_id))
+            result = await self._deliver(RunKey(ids.tenant, ids.session_id, ids.run_id))
         except asyncio.CancelledError:
             raise ApplicationError("given up on", category=ApplicationErrorCategory.BENIGN) from None
         except Exception as error:
@@ -47,9 +50,9 @@ class Activities:
             beating.cancel()
         if self._attempts.draining:
             self.turned_away.set()
-        if standing.ended:
+        if result.ended:
             return None
-        return LONGEST_WAIT_SECONDS if standing.due_at is None else standing.due_at - self._clock.now()
+        return LONGEST_WAIT_SECONDS if result.due_at is None else result.due_at - self._clock.now()
 
     @activity.defn(name=KEEP_TIME)
     async def keep_time(self, name: str, fired: float) -> tuple[float, float] | None:
@@ -59,16 +62,16 @@ class Activities:
         fired, again_at = await self._triggers.advance(name, fired)
         return fired, again_at - self._clock.now()
 
-    async def _deliver(self, key: RunKey) -> Standing:
+    async def _deliver(self, key: RunKey) -> DeliveryResult:
         if key not in self.delivering:
             sql = "SELECT due_at FROM runs WHERE run_id = $1 AND state = $2 AND due_at > $3"
             for (lease_end,) in await self._database.query(sql, key.run_id, pb.RUN_STATE_RUNNING, self._clock.now()):
-                return Standing(False, lease_end)
+                return DeliveryResult(False, lease_end)
         if key not in self.delivering:
             self.delivering[key] = self._tasks.spawn(self._attempt(key))
         return await asyncio.shield(self.delivering[key])
 
-    async def _attempt(self, key: RunKey) -> Standing:
+    async def _attempt(self, key: RunKey) -> DeliveryResult:
         try:
             return await self._attempts.deliver(key, take_over=True)
         finally:

@@ -53,9 +53,15 @@ class TemporalScheduler:
     """It starts even if Temporal is away. Runs are accepted meanwhile, and the sweep sends them later."""
 
     def __init__(self, settings: TemporalSettings, journals: Journals, attempts: Attempts, triggers: Triggers) -> None:
-        self._settings, self._tls, self._attempts, self._triggers = settings, _tls(settings), attempts, triggers
-        self._database, self._clock, self._lease = journals.database, journals.clock, journals.log.lease_seconds
-        self._tasks, self._signals = Tasks(), Tasks()
+        self._settings = settings
+        self._tls = _tls(settings)
+        self._attempts = attempts
+        self._triggers = triggers
+        self._database = journals.database
+        self._clock = journals.clock
+        self._lease = journals.log.lease_seconds
+        self._tasks = Tasks()
+        self._signals = Tasks()
         self._activities = Activities(journals, attempts, triggers, self._tasks)
         self._client: Client | None = None
         self._problem = "it has not been reached yet"
@@ -109,7 +115,8 @@ class TemporalScheduler:
                     self._tried.set()
                     await self._activities.turned_away.wait()
             except Exception as error:
-                self._client, self._problem = None, str(error) or "it did not answer in time"
+                self._client = None
+                self._problem = str(error) or "it did not answer in time"
                 self._tried.set()
                 await asyncio.sleep(SWEEP_SECONDS)
 

@@ -10,7 +10,7 @@ from turnwire_server.settings import FilePath, Secret, Settings
 
 if TYPE_CHECKING:
     from turnwire_server.scheduling.attempts import Attempts
-    from turnwire_server.scheduling.local import Scheduler
+    from turnwire_server.scheduling.scheduler import Scheduler
     from turnwire_server.store.journal import Journals
     from turnwire_server.workflows.triggers import Triggers
 

@@ -10,7 +10,8 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-DELIVER, KEEP_TIME = "deliver", "keep_time"
+DELIVER = "deliver"
+KEEP_TIME = "keep_time"
 UNTIL_IT_WORKS = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=2))
 """This is for dead replicas and an absent database. The retries of a run are `scheduling.retries`' to decide."""
 

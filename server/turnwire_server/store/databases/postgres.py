@@ -73,7 +73,8 @@ class PostgresDatabase:
     dialect: Literal["sqlite", "postgresql"] = "postgresql"
 
     def __init__(self, url: str, pool: "asyncpg.Pool[Any]") -> None:
-        self._url, self._pool = url, pool
+        self._url = url
+        self._pool = pool
         self._bus = Bus()
         self.bus: Bus | None = self._bus
         self._pieces: list[str] = []
@@ -148,7 +149,8 @@ class PostgresDatabase:
 
     async def foreign_appends(self) -> AsyncIterator[tuple[str, int] | None]:
         """Other notes go to their handlers from here, so that they keep their order with the appends."""
-        loop, poll_at = asyncio.get_running_loop(), 0.0
+        loop = asyncio.get_running_loop()
+        poll_at = 0.0
         while True:
             if loop.time() >= poll_at:
                 yield None
@@ -206,6 +208,7 @@ class PostgresDatabase:
         left, _, piece = str(payload).partition(" ")
         self._pieces.append(piece)
         if left == "0":
-            text, self._pieces = "".join(self._pieces), []
+            text = "".join(self._pieces)
+            self._pieces = []
             self._unread.extend(Notes.FromString(b64decode(text)).notes)
             self._arrived.set()

@@ -80,7 +80,8 @@ class SqliteDatabase:
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"cannot open the database {path}: {error}") from None
         self._sync_thread = ThreadPoolExecutor(1, "sqlite-sync")
-        self._inline, self._threaded = _Writer(self._connection, None), _Writer(self._connection, self._sync_thread)
+        self._inline = _Writer(self._connection, None)
+        self._threaded = _Writer(self._connection, self._sync_thread)
         self._read_threads = ThreadPoolExecutor(4, "sqlite-read")
         self._readers: dict[int, sqlite3.Connection] = {}
         self._jobs: list[_Job] = []
@@ -139,7 +140,8 @@ class SqliteDatabase:
     async def _write(self) -> None:
         while self._jobs:
             await self._let_others_join()
-            group, self._jobs = self._jobs[:MAX_GROUP], self._jobs[MAX_GROUP:]
+            group = self._jobs[:MAX_GROUP]
+            self._jobs = self._jobs[MAX_GROUP:]
             try:
                 while group and not await self._commit(group):
                     self._connection.rollback()

@@ -27,5 +27,6 @@ class Bus:
         """Wait for notes, and give all that there are as one serialized `Notes`."""
         await self._ready.wait()
         self._ready.clear()
-        unsent, self._unsent = self._unsent, bytearray()
+        unsent = self._unsent
+        self._unsent = bytearray()
         return unsent

@@ -16,7 +16,7 @@ BUFFER_BYTES = 256 << 10
 FRAME_BYTES = 1 << 20
 
 
-class Parcel(NamedTuple):
+class EventBatch(NamedTuple):
     after: int
     """The sequence that a reader must have reached before it is given these events."""
     events: Sequence[pb.Event] = ()
@@ -28,7 +28,7 @@ class Feed:
         self.key = key
         self.cursor = cursor
         self._feeds = feeds
-        self._parcels: deque[Parcel] = deque()
+        self._batches: deque[EventBatch] = deque()
         self._buffered = 0
         self._missed_previews = False
         self._waiter: asyncio.Future[None] | None = None
@@ -47,16 +47,18 @@ class Feed:
         if not feeds:
             del self._feeds.by_session[self.key.session_id]
 
-    def offer(self, parcel: Parcel, wake: bool = True) -> None:
-        if self._parcels and self._buffered + parcel.size > BUFFER_BYTES:
-            newest = max(map(_end, (*self._parcels, parcel)))
-            self._parcels.clear()
-            parcel, self._buffered, self._missed_previews = Parcel(newest), 0, True
-        if parcel.events or not self._parcels or self._parcels[-1].events:
-            self._parcels.append(parcel)
+    def offer(self, batch: EventBatch, wake: bool = True) -> None:
+        if self._batches and self._buffered + batch.size > BUFFER_BYTES:
+            newest = max(map(_end, (*self._batches, batch)))
+            self._batches.clear()
+            batch = EventBatch(newest)
+            self._buffered = 0
+            self._missed_previews = True
+        if batch.events or not self._batches or self._batches[-1].events:
+            self._batches.append(batch)
         else:
-            self._parcels[-1] = Parcel(max(parcel.after, self._parcels[-1].after))
-        self._buffered += parcel.size
+            self._batches[-1] = EventBatch(max(batch.after, self._batches[-1].after))
+        self._buffered += batch.size
         if wake:
             self.wake()
 
@@ -67,7 +69,7 @@ class Feed:
             if delta.offset if self._lacks_draft else previews.draft:
                 return
             self._lacks_draft = False
-        self.offer(Parcel(previews.after, previews.events, previews.ByteSize()))
+        self.offer(EventBatch(previews.after, previews.events, previews.ByteSize()))
 
     def wake(self) -> None:
         """Make `next` return, with nothing if need be."""
@@ -77,21 +79,21 @@ class Feed:
 
     async def next(self) -> list[pb.Event]:
         """Every event that is ready, up to one frame's worth."""
-        if not self._parcels and self._feeds.closed:
+        if not self._batches and self._feeds.closed:
             raise shutting_down()
-        if not self._parcels and not self._woken:
+        if not self._batches and not self._woken:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         self._woken = False
         events: list[pb.Event] = []
-        while self._parcels:
-            if self._parcels[0].after > self.cursor:
-                return events or await self._reread(self._parcels[0].after)
-            parcel = self._parcels.popleft()
-            self._buffered -= parcel.size
-            for event in parcel.events:
+        while self._batches:
+            if self._batches[0].after > self.cursor:
+                return events or await self._reread(self._batches[0].after)
+            batch = self._batches.popleft()
+            self._buffered -= batch.size
+            for event in batch.events:
                 sequence = event.sequence
-                if 0 < parcel.after < self._reply_ended_at and not (sequence or event.HasField("preview_discarded")):
+                if 0 < batch.after < self._reply_ended_at and not (sequence or event.HasField("preview_discarded")):
                     # Another replica's previews, which the log has overtaken.
                     continue
                 if not sequence or sequence > self.cursor:
@@ -124,8 +126,8 @@ class Feed:
         return events
 
 
-def _end(parcel: Parcel) -> int:
-    return max(parcel.after, parcel.events[-1].sequence if parcel.events else 0)
+def _end(batch: EventBatch) -> int:
+    return max(batch.after, batch.events[-1].sequence if batch.events else 0)
 
 
 class Feeds:
@@ -133,7 +135,7 @@ class Feeds:
         self.log = log
         self.closed = False
         self.by_session: dict[str, set[Feed]] = {}
-        self.drafts: dict[str, Callable[[], Parcel]] = {}
+        self.drafts: dict[str, Callable[[], EventBatch]] = {}
         """For each session whose model is streaming: the text so far."""
         self.shared: SharedPreviews | None = None
         if (bus := log.database.bus) is not None:
@@ -151,11 +153,11 @@ class Feeds:
             for feed in feeds:
                 feed.wake()
 
-    def publish(self, session_id: str, parcel: Parcel, wake: bool = True) -> None:
+    def publish(self, session_id: str, batch: EventBatch, wake: bool = True) -> None:
         for feed in self.by_session.get(session_id, ()):
-            feed.offer(parcel, wake)
-        if self.shared is not None and parcel.events and not parcel.events[0].sequence:
-            self.shared.share(session_id, parcel)
+            feed.offer(batch, wake)
+        if self.shared is not None and batch.events and not batch.events[0].sequence:
+            self.shared.share(session_id, batch)
 
     def _on_previews(self, note: Note) -> None:
         for feed in self.by_session.get(note.previews.session_id, ()):

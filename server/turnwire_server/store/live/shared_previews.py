@@ -8,14 +8,15 @@ from turnwire_server.store.live.bus import Bus
 from turnwire_server.store.note_pb2 import Note, Previews, Reading
 
 if TYPE_CHECKING:
-    from turnwire_server.store.live.feeds import Feeds, Parcel
+    from turnwire_server.store.live.feeds import EventBatch, Feeds
 
 REPEAT_SECONDS = 3
 
 
 class SharedPreviews:
     def __init__(self, feeds: "Feeds", bus: Bus) -> None:
-        self._feeds, self._bus = feeds, bus
+        self._feeds = feeds
+        self._bus = bus
         self._read_elsewhere: dict[str, float] = {}
         """By session: until when."""
         self._timer: asyncio.TimerHandle | None = None
@@ -25,9 +26,9 @@ class SharedPreviews:
         self._bus.send(Note(reading=Reading(session_ids=[session_id], wants_draft=True)))
         self._repeat_later()
 
-    def share(self, session_id: str, parcel: "Parcel", draft: bool = False) -> None:
-        if parcel.events and session_id in self._read_elsewhere:
-            previews = Previews(session_id=session_id, after=parcel.after, events=parcel.events, draft=draft)
+    def share(self, session_id: str, batch: "EventBatch", draft: bool = False) -> None:
+        if batch.events and session_id in self._read_elsewhere:
+            previews = Previews(session_id=session_id, after=batch.after, events=batch.events, draft=draft)
             self._bus.send(Note(previews=previews))
 
     def _on_reading(self, note: Note) -> None:
@@ -43,7 +44,8 @@ class SharedPreviews:
             self._timer = asyncio.get_running_loop().call_later(REPEAT_SECONDS, self._repeat)
 
     def _repeat(self) -> None:
-        self._timer, now = None, time.monotonic()
+        self._timer = None
+        now = time.monotonic()
         self._read_elsewhere = {each: until for each, until in self._read_elsewhere.items() if until > now}
         if self._feeds.by_session:
             self._bus.send(Note(reading=Reading(session_ids=self._feeds.by_session)))

@@ -36,7 +36,8 @@ class BuiltinSource:
             return text_answer(str(refusal), is_error=True)
 
     async def _run(self, delivery: Delivery) -> Answer:
-        attempt, arguments = delivery.attempt, orjson.loads(delivery.call.arguments_json)
+        attempt = delivery.attempt
+        arguments = orjson.loads(delivery.call.arguments_json)
         scope = (attempt.tenant, attempt.plan.user_key)
         match delivery.tool.definition.name:
             case "calculator":

@@ -25,7 +25,9 @@ DEFINITION = define(
 
 
 async def use(memories: Memories, tenant: str, user_key: str, session_id: str, arguments: Mapping[str, Any]) -> Answer:
-    action, key, text = arguments["action"], tidy_key(arguments.get("key", "")), arguments.get("text", "")
+    action = arguments["action"]
+    key = tidy_key(arguments.get("key", ""))
+    text = arguments.get("text", "")
     if action in ("save", "replace", "propose") and not text.strip():
         return text_answer(f"To {action}, give the text to remember.", is_error=True)
     if action == "propose":

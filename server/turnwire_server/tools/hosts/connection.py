@@ -13,9 +13,10 @@ SHARED_FRAME_BYTES = 16 << 10
 ACK_DELAY_SECONDS = 0.05
 
 
-class Link:
+class HostConnection:
     def __init__(self, tenant: str, principal: str, hello: pb.Hello) -> None:
-        self.tenant, self.principal = tenant, principal
+        self.tenant = tenant
+        self.principal = principal
         self.executor = f"{principal}/{hello.instance_id}"
         self.held = set(hello.held_tokens)
         """Tokens that the host has: those that it named, and those sent since, until their ack."""
@@ -62,16 +63,16 @@ class Link:
             raise Unreachable("it never reached its host")
         self.send_call(call)
 
-    async def ask(self, question: pb.HookCall) -> pb.HookReply | None:
+    async def ask(self, hook_call: pb.HookCall) -> pb.HookReply | None:
         """None if the host goes away."""
         if self.closed:
             return None
-        self.hook_replies[question.hook_id] = asyncio.get_running_loop().create_future()
-        self.send(pb.HostResponse(hook_call=question))
+        self.hook_replies[hook_call.hook_id] = asyncio.get_running_loop().create_future()
+        self.send(pb.HostResponse(hook_call=hook_call))
         try:
-            return await self.hook_replies[question.hook_id]
+            return await self.hook_replies[hook_call.hook_id]
         finally:
-            self.hook_replies.pop(question.hook_id, None)
+            self.hook_replies.pop(hook_call.hook_id, None)
 
     def ack(self, token: str) -> None:
         """Nothing waits for an ack, so it rides on the next frame if one comes soon."""
@@ -89,7 +90,7 @@ class Link:
                 reply.set_result(None)
 
     async def next_frame(self) -> pb.HostResponse | None:
-        """None once the link is closed and all is sent."""
+        """None once the connection is closed and all is sent."""
         while not self._unsent:
             if self.closed:
                 return None

@@ -15,7 +15,7 @@ from turnwire_server.store.live.bus import Bus
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.note_pb2 import Answer, Deliver, Note, Seek
 from turnwire_server.tasks import Tasks
-from turnwire_server.tools.hosts.connection import Link
+from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import Delivery, Unreachable
@@ -49,8 +49,12 @@ class _Inbox:
 
 class Relay:
     def __init__(self, bus: Bus, directory: Directory, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
-        self._bus, self._directory, self._journals, self._tasks = bus, directory, journals, tasks
-        self._timeouts, self._repeat = timeouts, min(REPEAT_SECONDS, timeouts.host_reconnect / 3)
+        self._bus = bus
+        self._directory = directory
+        self._journals = journals
+        self._tasks = tasks
+        self._timeouts = timeouts
+        self._repeat = min(REPEAT_SECONDS, timeouts.host_reconnect / 3)
         self._inboxes: dict[tuple[str, str], _Inbox] = {}
         self._kept: dict[Journal, asyncio.TimerHandle] = {}
         bus.handlers.update(
@@ -68,7 +72,9 @@ class Relay:
 
     async def deliver(self, delivery: Delivery) -> bool:
         """Keep a call with its host, until cancelled. True if the call was withheld, and False if the host is gone."""
-        tenant, token, time = delivery.attempt.tenant, delivery.call.token, asyncio.get_running_loop().time
+        tenant = delivery.attempt.tenant
+        token = delivery.call.token
+        time = asyncio.get_running_loop().time
         has_it = ever_had_it = False
         heard_at = time()
         with self._inbox(tenant, token) as inbox:
@@ -76,7 +82,8 @@ class Relay:
             while time() < heard_at + self._timeouts.host_reconnect:
                 deliver = Deliver(call=None if has_it else delivery.call, cancel=delivery.interrupted.done())
                 self._bus.send(Note(tenant=tenant, executor=delivery.executor, subject=token, deliver=deliver))
-                has_it, carried = False, self._bus.batches_carried
+                has_it = False
+                carried = self._bus.batches_carried
                 async for note in inbox.read_for(self._repeat):
                     if not note.answer.withheld:
                         has_it = ever_had_it = True
@@ -90,12 +97,12 @@ class Relay:
                     heard_at = min(heard_at + self._repeat, time())
         return False
 
-    async def ask(self, tenant: str, executor: str, question: pb.HookCall) -> pb.HookReply | None:
+    async def ask(self, tenant: str, executor: str, hook_call: pb.HookCall) -> pb.HookReply | None:
         """None if the host is gone."""
-        with self._inbox(tenant, question.hook_id) as inbox:
+        with self._inbox(tenant, hook_call.hook_id) as inbox:
             there = True
             while there:
-                self._bus.send(Note(tenant=tenant, executor=executor, subject=question.hook_id, hook_call=question))
+                self._bus.send(Note(tenant=tenant, executor=executor, subject=hook_call.hook_id, hook_call=hook_call))
                 there = False
                 async for note in inbox.read_for(self._repeat):
                     if note.answer.HasField("hook_reply"):
@@ -103,14 +110,14 @@ class Relay:
                     there = True
         return None
 
-    def connected(self, link: Link) -> None:
-        self._bus.send(Note(tenant=link.tenant, executor=link.executor, connected=True))
+    def connected(self, connection: HostConnection) -> None:
+        self._bus.send(Note(tenant=connection.tenant, executor=connection.executor, connected=True))
 
-    def progressed(self, link: Link, token: str, text: str) -> None:
-        self._answer(link, token, Answer(progress=text))
+    def progressed(self, connection: HostConnection, token: str, text: str) -> None:
+        self._answer(connection, token, Answer(progress=text))
 
-    def _answer(self, link: Link, subject: str, answer: Answer) -> None:
-        self._bus.send(Note(tenant=link.tenant, executor=link.executor, subject=subject, answer=answer))
+    def _answer(self, connection: HostConnection, subject: str, answer: Answer) -> None:
+        self._bus.send(Note(tenant=connection.tenant, executor=connection.executor, subject=subject, answer=answer))
 
     @contextmanager
     def _inbox(self, tenant: str, subject: str) -> Iterator[_Inbox]:
@@ -126,30 +133,30 @@ class Relay:
             inbox.put(note)
 
     def _on_seek(self, note: Note) -> None:
-        if link := self._directory.find(note.tenant, note.seek):
-            self._answer(link, note.subject, Answer())
+        if connection := self._directory.find(note.tenant, note.seek):
+            self._answer(connection, note.subject, Answer())
 
     def _on_deliver(self, note: Note) -> None:
-        if (link := self._directory.link(note.tenant, note.executor)) is None:
+        if (connection := self._directory.connection(note.tenant, note.executor)) is None:
             return
-        if note.subject in link.held:
-            self._answer(link, note.subject, Answer())
+        if note.subject in connection.held:
+            self._answer(connection, note.subject, Answer())
             if note.deliver.cancel:
-                link.send(pb.HostResponse(cancel=note.subject))
+                connection.send(pb.HostResponse(cancel=note.subject))
         elif note.deliver.HasField("call"):
-            self._tasks.spawn(self._hand_over(link, note.deliver))
+            self._tasks.spawn(self._hand_over(connection, note.deliver))
 
-    async def _hand_over(self, link: Link, deliver: Deliver) -> None:
-        journal = self._journals.create(SessionKey(link.tenant, deliver.call.session_id))
+    async def _hand_over(self, connection: HostConnection, deliver: Deliver) -> None:
+        journal = self._journals.create(SessionKey(connection.tenant, deliver.call.session_id))
         self._keep(journal)
         try:
-            await link.send_if_due(deliver.call, journal, deliver.cancel)
+            await connection.send_if_due(deliver.call, journal, deliver.cancel)
         except Unreachable:
-            self._answer(link, deliver.call.token, Answer(withheld=True))
+            self._answer(connection, deliver.call.token, Answer(withheld=True))
             return
-        if deliver.call.token in link.held:
-            link.relayed.add(deliver.call.token)
-            self._answer(link, deliver.call.token, Answer())
+        if deliver.call.token in connection.held:
+            connection.relayed.add(deliver.call.token)
+            self._answer(connection, deliver.call.token, Answer())
 
     def _keep(self, journal: Journal) -> None:
         """Or else the result, and the run's next call, would each read the whole log again."""
@@ -158,13 +165,13 @@ class Relay:
         self._kept[journal] = asyncio.get_running_loop().call_later(KEEP_JOURNAL_SECONDS, self._kept.pop, journal)
 
     def _on_hook_call(self, note: Note) -> None:
-        if link := self._directory.link(note.tenant, note.executor):
-            self._answer(link, note.subject, Answer())
-            if note.subject not in link.hook_replies:
-                self._tasks.spawn(self._pass_on(link, note.hook_call))
+        if connection := self._directory.connection(note.tenant, note.executor):
+            self._answer(connection, note.subject, Answer())
+            if note.subject not in connection.hook_replies:
+                self._tasks.spawn(self._pass_on(connection, note.hook_call))
 
-    async def _pass_on(self, link: Link, question: pb.HookCall) -> None:
+    async def _pass_on(self, connection: HostConnection, hook_call: pb.HookCall) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._timeouts.hook):
-                if reply := await link.ask(question):
-                    self._answer(link, question.hook_id, Answer(hook_reply=reply))
+                if reply := await connection.ask(hook_call):
+                    self._answer(connection, hook_call.hook_id, Answer(hook_reply=reply))

@@ -13,7 +13,7 @@ from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.note_pb2 import Note, Seek
 from turnwire_server.tasks import Tasks
-from turnwire_server.tools.hosts.connection import Link
+from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import Relay
 from turnwire_server.tools.settings import Timeouts
@@ -35,37 +35,39 @@ class _Waiter:
 class Hosts:
     def __init__(self, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
         self.directory = Directory()
-        self._journals, self._timeouts, self._tasks = journals, timeouts, tasks
+        self._journals = journals
+        self._timeouts = timeouts
+        self._tasks = tasks
         self._waiters: dict[tuple[str, str], _Waiter] = {}
         self._relay: Relay | None = None
         if (bus := journals.database.bus) is not None:
             self._relay = Relay(bus, self.directory, journals, timeouts, tasks)
             bus.handlers["connected"] = self._connected_elsewhere
 
-    def connect(self, link: Link) -> None:
-        self.directory.add(link)
-        self._wake_calls_of(link)
+    def connect(self, connection: HostConnection) -> None:
+        self.directory.add(connection)
+        self._wake_calls_of(connection)
         if self._relay is not None:
-            self._relay.connected(link)
+            self._relay.connected(connection)
 
-    def disconnect(self, link: Link) -> None:
-        self.directory.remove(link)
-        self._wake_calls_of(link)
+    def disconnect(self, connection: HostConnection) -> None:
+        self.directory.remove(connection)
+        self._wake_calls_of(connection)
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
-        link = self.directory.least_busy(tenant, tool, pinned)
-        return link.executor if link else None
+        connection = self.directory.least_busy(tenant, tool, pinned)
+        return connection.executor if connection else None
 
     async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
         return await self._find(tenant, Seek(tool=tool, pinned=pinned))
 
     async def _find(self, tenant: str, seek: Seek) -> str:
-        while (link := self.directory.find(tenant, seek)) is None:
+        while (connection := self.directory.find(tenant, seek)) is None:
             if self._relay is None:
                 await self.directory.changed()
             elif executor := await self._relay.seek(tenant, seek):
                 return executor
-        return link.executor
+        return connection.executor
 
     async def execute(self, delivery: Delivery) -> Answer:
         key = (delivery.attempt.tenant, delivery.call.token)
@@ -90,33 +92,38 @@ class Hosts:
 
     async def _follow(self, waiter: _Waiter) -> pb.CallResult:
         """Keep the call with its host, whichever stream that host is on, until a result comes."""
-        delivery, token = waiter.delivery, waiter.delivery.call.token
-        fresh, maybe_sent = not delivery.resumed, delivery.resumed
+        delivery = waiter.delivery
+        token = waiter.delivery.call.token
+        fresh = not delivery.resumed
+        maybe_sent = delivery.resumed
         offered_on = cancelled_on = None
         while True:
             waiter.wake.clear()
             if result := waiter.returned():
                 return result
-            if (link := self._link_of(delivery)) is None:
-                fresh, maybe_sent = False, maybe_sent or self._relay is not None
+            if (connection := self._link_of(delivery)) is None:
+                fresh = False
+                maybe_sent = maybe_sent or self._relay is not None
                 if not await self._wait_for_host(waiter):
                     raise (Lost if maybe_sent else Unreachable)("its host went away and did not come back")
                 continue
-            if link is not offered_on:
-                offered_on = link
+            if connection is not offered_on:
+                offered_on = connection
                 if fresh:
-                    link.send_call(delivery.call)
-                elif token not in link.held:
-                    await link.send_if_due(delivery.call, delivery.attempt.journal, delivery.interrupted.done())
-                fresh, maybe_sent = False, maybe_sent or token in link.held
-            if delivery.interrupted.done() and link is not cancelled_on:
-                cancelled_on = link
-                link.send(pb.HostResponse(cancel=token))
+                    connection.send_call(delivery.call)
+                elif token not in connection.held:
+                    await connection.send_if_due(delivery.call, delivery.attempt.journal, delivery.interrupted.done())
+                fresh = False
+                maybe_sent = maybe_sent or token in connection.held
+            if delivery.interrupted.done() and connection is not cancelled_on:
+                cancelled_on = connection
+                connection.send(pb.HostResponse(cancel=token))
             await waiter.wake.wait()
 
     async def _wait_for_host(self, waiter: _Waiter) -> bool:
         """Until the host is here or its result is. False if no server has had its stream for the whole grace."""
-        grace, relay = self._timeouts.host_reconnect, self._relay
+        grace = self._timeouts.host_reconnect
+        relay = self._relay
         withheld = asyncio.create_task(relay.deliver(waiter.delivery) if relay else asyncio.sleep(grace, False))
         withheld.add_done_callback(lambda _: waiter.wake.set())
         try:
@@ -131,58 +138,59 @@ class Hosts:
         finally:
             withheld.cancel()
 
-    def _link_of(self, delivery: Delivery) -> Link | None:
-        return self.directory.link(delivery.attempt.tenant, delivery.executor)
+    def _link_of(self, delivery: Delivery) -> HostConnection | None:
+        return self.directory.connection(delivery.attempt.tenant, delivery.executor)
 
-    async def ask(self, tenant: str, owner: str, question: pb.HookCall) -> pb.HookReply:
+    async def ask(self, tenant: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
         """Put a hook call to a host of its toolset, and to another if that one goes. Raises TimeoutError."""
-        question.hook_id, reply = new_id("hook"), None
+        hook_call.hook_id = new_id("hook")
+        reply = None
         async with asyncio.timeout(self._timeouts.hook):
             while reply is None:
-                executor = await self._find(tenant, Seek(tool=BoundTool(origin=question.toolset, owner=owner)))
-                if link := self.directory.link(tenant, executor):
-                    reply = await link.ask(question)
+                executor = await self._find(tenant, Seek(tool=BoundTool(origin=hook_call.toolset, owner=owner)))
+                if connection := self.directory.connection(tenant, executor):
+                    reply = await connection.ask(hook_call)
                 elif self._relay is not None:
-                    reply = await self._relay.ask(tenant, executor, question)
+                    reply = await self._relay.ask(tenant, executor, hook_call)
         return reply
 
-    def hook_replied(self, link: Link, reply: pb.HookReply) -> None:
-        if (waiting := link.hook_replies.get(reply.hook_id)) and not waiting.done():
+    def hook_replied(self, connection: HostConnection, reply: pb.HookReply) -> None:
+        if (waiting := connection.hook_replies.get(reply.hook_id)) and not waiting.done():
             waiting.set_result(reply)
 
-    def progressed(self, link: Link, progress: pb.Progress) -> None:
-        if waiter := self._waiters.get((link.tenant, progress.token)):
+    def progressed(self, connection: HostConnection, progress: pb.Progress) -> None:
+        if waiter := self._waiters.get((connection.tenant, progress.token)):
             waiter.delivery.progress(progress.text[:MAX_PROGRESS_LENGTH])
-        elif self._relay is not None and progress.token in link.held:
-            self._relay.progressed(link, progress.token, progress.text[:MAX_PROGRESS_LENGTH])
+        elif self._relay is not None and progress.token in connection.held:
+            self._relay.progressed(connection, progress.token, progress.text[:MAX_PROGRESS_LENGTH])
 
-    async def returned(self, link: Link, result: pb.CallResult) -> None:
+    async def returned(self, connection: HostConnection, result: pb.CallResult) -> None:
         """Hand a result to the worker that waits for it here, or else to the log."""
-        relayed = result.token in link.relayed
-        link.relayed.discard(result.token)
-        if waiter := self._waiters.get((link.tenant, result.token)):
+        relayed = result.token in connection.relayed
+        connection.relayed.discard(result.token)
+        if waiter := self._waiters.get((connection.tenant, result.token)):
             waiter.result = waiter.result or result
             waiter.wake.set()
             return
         if relayed:
             # The host's next frames need not wait for this write.
-            self._settle(link.tenant, link.executor, result, stored=False)
+            self._settle(connection.tenant, connection.executor, result, stored=False)
             return
         try:
-            await self._store(link.tenant, result)
+            await self._store(connection.tenant, result)
         except StoreUnavailable:
-            self._settle(link.tenant, link.executor, result, stored=False)
+            self._settle(connection.tenant, connection.executor, result, stored=False)
             return
         except Refused:
-            link.ack(result.token)
+            connection.ack(result.token)
             raise not_found("call", result.token, "results.token", "no call has this token") from None
-        link.ack(result.token)
+        connection.ack(result.token)
 
     def _settle(self, tenant: str, executor: str, result: pb.CallResult, stored: bool) -> None:
         if not stored:
             self._tasks.spawn(self._store_eventually(tenant, executor, result))
-        elif link := self.directory.link(tenant, executor):
-            link.ack(result.token)
+        elif connection := self.directory.connection(tenant, executor):
+            connection.ack(result.token)
 
     async def _store_eventually(self, tenant: str, executor: str, result: pb.CallResult) -> None:
         while True:
@@ -206,10 +214,10 @@ class Hosts:
         await self._journals.update(journal, record)
 
     def _connected_elsewhere(self, note: Note) -> None:
-        if stale := self.directory.link(note.tenant, note.executor):
+        if stale := self.directory.connection(note.tenant, note.executor):
             self.disconnect(stale)
 
-    def _wake_calls_of(self, link: Link) -> None:
+    def _wake_calls_of(self, connection: HostConnection) -> None:
         for waiter in self._waiters.values():
-            if waiter.delivery.executor == link.executor:
+            if waiter.delivery.executor == connection.executor:
                 waiter.wake.set()

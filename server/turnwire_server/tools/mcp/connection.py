@@ -114,7 +114,8 @@ class Connection:
         self._tools_changed = False
         if client.server_capabilities.tools is None:
             return
-        tools, cursor = {}, None
+        tools = {}
+        cursor = None
         for _ in range(MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
             tools.update({tool.name: convert.definition(tool, self._settings) for tool in page.tools})

@@ -35,7 +35,8 @@ class McpSource:
         """These servers' tools, and a warning for each server that cannot be had."""
         names = list(dict.fromkeys(names))
         await asyncio.gather(*(self._prepare(name) for name in names if name in self._servers and not self._open(name)))
-        tools, warnings = [], []
+        tools = []
+        warnings = []
         for name in names:
             if connection := self._open(name):
                 for definition in connection.tools.values():
