@@ -7,7 +7,7 @@ from tests.support.events import of, replay, results, statuses, until
 from turnwire import Client, Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply, Usage
-from turnwire_server.loop.calls.ordering import Batch
+from turnwire_server.loop.calls.ordering import CallScheduler
 
 
 def family(child, parent=None):
@@ -250,7 +250,7 @@ async def test_a_fault_in_the_parent_is_a_dead_letter_that_stops_its_child(clien
     run = await client.run("go", builtin_tools=["delegate"])
     await gate.reached()
     [child] = [each async for each in client.list_runs() if each.parent_run_id]
-    monkeypatch.setattr(Batch, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(CallScheduler, "advance", lambda *_: 1 / 0)
     await run.append_message("this wakes the worker")
     error = (await run.result()).receipt.error
     assert (error.cause, "ZeroDivisionError" in error.message) == (pb.FAILURE_CAUSE_INTERNAL, True)

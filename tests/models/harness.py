@@ -39,7 +39,7 @@ class SetClock(Clock):
 
 
 def read(api, body, heard=None, step=None):
-    reader = ADAPTERS[api].reader(heard or Heard())
+    reader = ADAPTERS[api].parser(heard or Heard())
     step = step or len(body) or 1
     for start in range(0, len(body), step):
         reader.feed(body[start : start + step])
