@@ -71,6 +71,9 @@ class Agent(_message.Message):
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     TRACE_INTENT_FIELD_NUMBER: _builtins.int
+    ORDERED_WRITES_FIELD_NUMBER: _builtins.int
+    MAX_REPEATS_FIELD_NUMBER: _builtins.int
+    DEFERRED_TOOLS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """An agent in the server's config. Empty defines one inline."""
     model: _builtins.str
@@ -97,13 +100,21 @@ class Agent(_message.Message):
     """"none", "minimal", "low", "medium", "high" or another level that the model knows."""
     trace_intent: _builtins.bool
     """False leaves `_i` out of every tool's schema. The default is true."""
+    ordered_writes: _builtins.bool
+    """A call that is not read-only starts only after all before it in its step have ended, and later
+    calls wait for it. The default is false.
+    """
+    max_repeats: _builtins.int
+    """How often one call may give the same result, with no progress between, before the model is
+    warned. If it then makes the call again, the run ends. The default is 3.
+    """
     @_builtins.property
     def fallback_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Models to try, in order, when the one before cannot answer."""
 
     @_builtins.property
     def builtin_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any of calculator, todo, memory, session_search, delegate and activate_skill."""
+        """Any of calculator, todo, memory, session_search, delegate, activate_skill and ask_user."""
 
     @_builtins.property
     def mcp_servers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -124,6 +135,10 @@ class Agent(_message.Message):
     @_builtins.property
     def budget(self) -> Global___Budget:
         """What the run may spend."""
+
+    @_builtins.property
+    def deferred_tools(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.ToolDefinition]:
+        """Tools that have no host. A call passes the gates, and then waits for Command.resolve_call."""
 
     def __init__(
         self,
@@ -147,10 +162,13 @@ class Agent(_message.Message):
         max_output_tokens: _builtins.int | None = ...,
         reasoning_effort: _builtins.str | None = ...,
         trace_intent: _builtins.bool | None = ...,
+        ordered_writes: _builtins.bool | None = ...,
+        max_repeats: _builtins.int | None = ...,
+        deferred_tools: _abc.Iterable[_tool_pb2.ToolDefinition] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_steps", b"_max_steps", "_model", b"_model", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_steps", b"max_steps", "model", b"model", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "trace_intent", b"trace_intent"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "model", b"model", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "trace_intent", b"trace_intent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_steps", b"_max_steps", "_model", b"_model", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "allowed_tools", b"allowed_tools", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "builtin_tools", b"builtin_tools", "fallback_models", b"fallback_models", "instructions", b"instructions", "interrupt_mode", b"interrupt_mode", "max_output_tokens", b"max_output_tokens", "max_steps", b"max_steps", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "toolsets", b"toolsets", "trace_intent", b"trace_intent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "allowed_tools", b"allowed_tools", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "builtin_tools", b"builtin_tools", "deferred_tools", b"deferred_tools", "fallback_models", b"fallback_models", "instructions", b"instructions", "interrupt_mode", b"interrupt_mode", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "toolsets", b"toolsets", "trace_intent", b"trace_intent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__auxiliary_model: _TypeAlias = _typing.Literal["auxiliary_model"]  # noqa: Y015
     _WhichOneofArgType__auxiliary_model: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model"]  # noqa: Y015
@@ -158,10 +176,14 @@ class Agent(_message.Message):
     _WhichOneofArgType__instructions: _TypeAlias = _typing.Literal["_instructions", b"_instructions"]  # noqa: Y015
     _WhichOneofReturnType__max_output_tokens: _TypeAlias = _typing.Literal["max_output_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_output_tokens: _TypeAlias = _typing.Literal["_max_output_tokens", b"_max_output_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_repeats: _TypeAlias = _typing.Literal["max_repeats"]  # noqa: Y015
+    _WhichOneofArgType__max_repeats: _TypeAlias = _typing.Literal["_max_repeats", b"_max_repeats"]  # noqa: Y015
     _WhichOneofReturnType__max_steps: _TypeAlias = _typing.Literal["max_steps"]  # noqa: Y015
     _WhichOneofArgType__max_steps: _TypeAlias = _typing.Literal["_max_steps", b"_max_steps"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__ordered_writes: _TypeAlias = _typing.Literal["ordered_writes"]  # noqa: Y015
+    _WhichOneofArgType__ordered_writes: _TypeAlias = _typing.Literal["_ordered_writes", b"_ordered_writes"]  # noqa: Y015
     _WhichOneofReturnType__output_schema_json: _TypeAlias = _typing.Literal["output_schema_json"]  # noqa: Y015
     _WhichOneofArgType__output_schema_json: _TypeAlias = _typing.Literal["_output_schema_json", b"_output_schema_json"]  # noqa: Y015
     _WhichOneofReturnType__reasoning_effort: _TypeAlias = _typing.Literal["reasoning_effort"]  # noqa: Y015
@@ -181,9 +203,13 @@ class Agent(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_output_tokens) -> _WhichOneofReturnType__max_output_tokens | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_repeats) -> _WhichOneofReturnType__max_repeats | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_steps) -> _WhichOneofReturnType__max_steps | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ordered_writes) -> _WhichOneofReturnType__ordered_writes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__output_schema_json) -> _WhichOneofReturnType__output_schema_json | None: ...
     @_typing.overload
@@ -213,7 +239,7 @@ class Budget(_message.Message):
     max_cost_usd: _builtins.str
     """US dollars, as a decimal such as "0.25". Refused for a model with no known price."""
     max_seconds: _builtins.float
-    """Time since the run started, less the time suspended for approvals."""
+    """Time since the run started, less the time suspended for approvals and deferred results."""
     def __init__(
         self,
         *,

@@ -130,8 +130,13 @@ class AskRequest(_message.Message):
 
     START_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
+    RETURN_ON_WAIT_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Set this, and nothing else, to wait again for a run that an earlier answer left waiting."""
+    return_on_wait: _builtins.bool
+    """Return also when the run waits for a call whose tool this request did not bring. It may be given
+    with `run_id`.
+    """
     @_builtins.property
     def start(self) -> _command_pb2.Start:
         """The run."""
@@ -141,10 +146,11 @@ class AskRequest(_message.Message):
         *,
         start: _command_pb2.Start | None = ...,
         run_id: _builtins.str = ...,
+        return_on_wait: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["return_on_wait", b"return_on_wait", "run_id", b"run_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,6 +170,7 @@ class AskResponse(_message.Message):
     PENDING_APPROVALS_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PENDING_CALLS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Its session."""
     run_id: _builtins.str
@@ -176,7 +183,7 @@ class AskResponse(_message.Message):
     """If there are more, the token for SessionService.ListMessages."""
     @_builtins.property
     def receipt(self) -> _receipt_pb2.Receipt:
-        """Absent while it waits for approval."""
+        """Absent while it waits."""
 
     @_builtins.property
     def pending_approvals(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.Approval]:
@@ -185,6 +192,10 @@ class AskResponse(_message.Message):
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Message]:
         """A first page of its messages."""
+
+    @_builtins.property
+    def pending_calls(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.PendingCall]:
+        """The calls whose results it waits for: as many as fit in 1 MiB, and at least one."""
 
     def __init__(
         self,
@@ -197,10 +208,11 @@ class AskResponse(_message.Message):
         pending_approvals: _abc.Iterable[_tool_pb2.Approval] | None = ...,
         messages: _abc.Iterable[_content_pb2.Message] | None = ...,
         next_page_token: _builtins.str = ...,
+        pending_calls: _abc.Iterable[_tool_pb2.PendingCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "next_page_token", b"next_page_token", "output_json", b"output_json", "pending_approvals", b"pending_approvals", "receipt", b"receipt", "run_id", b"run_id", "session_id", b"session_id", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "next_page_token", b"next_page_token", "output_json", b"output_json", "pending_approvals", b"pending_approvals", "pending_calls", b"pending_calls", "receipt", b"receipt", "run_id", b"run_id", "session_id", b"session_id", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,3 +493,65 @@ class ListApprovalsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListApprovalsResponse: _TypeAlias = ListApprovalsResponse  # noqa: Y015
+
+@_typing.final
+class ListCallsRequest(_message.Message):
+    """Chooses calls."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """Only this session's. Optional."""
+    state: _tool_pb2.CallState.ValueType
+    """Only those in this state. Optional."""
+    page_size: _builtins.int
+    """The most to return. The default is 100, and the limit 1000."""
+    page_token: _builtins.str
+    """From the previous page."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        state: _tool_pb2.CallState.ValueType = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListCallsRequest: _TypeAlias = ListCallsRequest  # noqa: Y015
+
+@_typing.final
+class ListCallsResponse(_message.Message):
+    """A page of calls that can be resolved."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.PendingCall]:
+        """The calls."""
+
+    def __init__(
+        self,
+        *,
+        calls: _abc.Iterable[_tool_pb2.PendingCall] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListCallsResponse: _TypeAlias = ListCallsResponse  # noqa: Y015

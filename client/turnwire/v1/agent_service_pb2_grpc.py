@@ -100,8 +100,8 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Ask(self, request, context):
-        """Starts a run and waits until it ends or is suspended for approval. To wait again, give its
-        run_id.
+        """Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
+        that the request brought. To wait again, give its run_id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -201,7 +201,7 @@ Global___Start: _TypeAlias = Start  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
-    """Something to do to a run. One that comes after the run's end gets FAILED_PRECONDITION."""
+    """Something to do to a run. After the run's end, all but `resolve_call` get FAILED_PRECONDITION."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -213,10 +213,12 @@ class Command(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     DECIDE_FIELD_NUMBER: _builtins.int
     APPEND_MESSAGE_FIELD_NUMBER: _builtins.int
+    RESOLVE_CALL_FIELD_NUMBER: _builtins.int
+    APPROVE_EDITED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """As Start.request_id."""
     run_id: _builtins.str
-    """The run. On a Run stream, empty means the stream's own. A decision needs none."""
+    """The run. On a Run stream, empty means the stream's own. Decisions and resolutions need none."""
     @_builtins.property
     def steer(self) -> Global___Input:
         """Give the model this input before its next step. Calls not yet started are skipped, and pending
@@ -243,6 +245,14 @@ class Command(_message.Message):
     def append_message(self) -> Global___AppMessage:
         """Store a message that no model sees."""
 
+    @_builtins.property
+    def resolve_call(self) -> Global___ResolveCall:
+        """Supply the result of a call that waits, or whose outcome is unknown."""
+
+    @_builtins.property
+    def approve_edited(self) -> Global___ApproveEdited:
+        """Approve a call with other arguments. This needs the scopes `approve` and `edit`."""
+
     def __init__(
         self,
         *,
@@ -254,12 +264,14 @@ class Command(_message.Message):
         pause: Global___Stop | None = ...,
         decide: Global___Decide | None = ...,
         append_message: Global___AppMessage | None = ...,
+        resolve_call: Global___ResolveCall | None = ...,
+        approve_edited: Global___ApproveEdited | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "append_message", b"append_message", "decide", b"decide", "follow_up", b"follow_up", "kind", b"kind", "pause", b"pause", "steer", b"steer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "append_message", b"append_message", "approve_edited", b"approve_edited", "decide", b"decide", "follow_up", b"follow_up", "kind", b"kind", "pause", b"pause", "resolve_call", b"resolve_call", "steer", b"steer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "append_message", b"append_message", "decide", b"decide", "follow_up", b"follow_up", "kind", b"kind", "pause", b"pause", "request_id", b"request_id", "run_id", b"run_id", "steer", b"steer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "append_message", b"append_message", "approve_edited", b"approve_edited", "decide", b"decide", "follow_up", b"follow_up", "kind", b"kind", "pause", b"pause", "request_id", b"request_id", "resolve_call", b"resolve_call", "run_id", b"run_id", "steer", b"steer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["steer", "follow_up", "abort", "pause", "decide", "append_message"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["steer", "follow_up", "abort", "pause", "decide", "append_message", "resolve_call", "approve_edited"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -320,26 +332,108 @@ class Decide(_message.Message):
     APPROVAL_ID_FIELD_NUMBER: _builtins.int
     APPROVE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    APPROVER_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """From `approval_requested`."""
     approve: _builtins.bool
     """True lets the call run, and false denies it."""
     reason: _builtins.str
     """For the audit log, and for the model on a denial. Optional."""
+    approver: _builtins.str
+    """The person behind the principal, for the event and the audit log. Optional; up to 200 bytes."""
     def __init__(
         self,
         *,
         approval_id: _builtins.str = ...,
         approve: _builtins.bool = ...,
         reason: _builtins.str = ...,
+        approver: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approve", b"approve", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approve", b"approve", "approver", b"approver", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Decide: _TypeAlias = Decide  # noqa: Y015
+
+@_typing.final
+class ApproveEdited(_message.Message):
+    """An approval that changes the call's arguments. They pass the schema, the hooks and the gates; if
+    one refuses or would change them, so is the command refused, and the approval stays pending.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPROVAL_ID_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    APPROVER_FIELD_NUMBER: _builtins.int
+    approval_id: _builtins.str
+    """From `approval_requested`."""
+    arguments_json: _builtins.str
+    """The JSON object that the tool will receive in place of the model's."""
+    reason: _builtins.str
+    """For the audit log and the model. Optional."""
+    approver: _builtins.str
+    """As Decide.approver."""
+    def __init__(
+        self,
+        *,
+        approval_id: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        approver: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approver", b"approver", "arguments_json", b"arguments_json", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApproveEdited: _TypeAlias = ApproveEdited  # noqa: Y015
+
+@_typing.final
+class ResolveCall(_message.Message):
+    """The result of a call, from someone other than the host that was given it. The same result is safe
+    to send again; a different one gets FAILED_PRECONDITION.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    DETAILS_JSON_FIELD_NUMBER: _builtins.int
+    IS_ERROR_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """The session. On a Run stream, empty means the stream's own."""
+    call_id: _builtins.str
+    """The call."""
+    details_json: _builtins.str
+    """JSON for the caller, which the model never sees. Optional; up to 256 KiB."""
+    is_error: _builtins.bool
+    """The call failed, and had no effect."""
+    @_builtins.property
+    def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
+        """Text and images for the model; up to 100,000 characters and 3 MiB of images."""
+
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        content: _abc.Iterable[_content_pb2.Block] | None = ...,
+        details_json: _builtins.str = ...,
+        is_error: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "is_error", b"is_error", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolveCall: _TypeAlias = ResolveCall  # noqa: Y015
 
 @_typing.final
 class AppMessage(_message.Message):

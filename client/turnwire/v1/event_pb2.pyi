@@ -64,6 +64,9 @@ class Event(_message.Message):
     SKILLS_CHANGED_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
     RUN_ENDED_FIELD_NUMBER: _builtins.int
+    CALL_WAITING_FIELD_NUMBER: _builtins.int
+    RUN_WAITING_FIELD_NUMBER: _builtins.int
+    CALL_UNKNOWN_FIELD_NUMBER: _builtins.int
     TEXT_DELTA_FIELD_NUMBER: _builtins.int
     THINKING_DELTA_FIELD_NUMBER: _builtins.int
     ARGUMENTS_DELTA_FIELD_NUMBER: _builtins.int
@@ -131,7 +134,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def tool_returned(self) -> Global___ToolReturned:
-        """A host's answer was stored for a worker to take up. It may be late, after `tool_ended`."""
+        """A call's answer was stored for a worker to take up. It may be late, after `tool_ended`."""
 
     @_builtins.property
     def tool_ended(self) -> Global___ToolEnded:
@@ -190,6 +193,20 @@ class Event(_message.Message):
         """The run's last event."""
 
     @_builtins.property
+    def call_waiting(self) -> _tool_pb2.PendingCall:
+        """A call waits for someone to supply its result."""
+
+    @_builtins.property
+    def run_waiting(self) -> Global___RunSuspended:
+        """The run can do nothing more until a call is resolved, and has given up its worker. While an
+        approval is pending too, `run_suspended` comes instead.
+        """
+
+    @_builtins.property
+    def call_unknown(self) -> _tool_pb2.PendingCall:
+        """A call of this run, or of its sub-agent, has an unknown outcome and can be resolved."""
+
+    @_builtins.property
     def text_delta(self) -> Global___Delta:
         """Preview: more of the reply's text."""
 
@@ -243,17 +260,20 @@ class Event(_message.Message):
         skills_changed: Global___SkillsChanged | None = ...,
         warning: Global___Warning | None = ...,
         run_ended: Global___RunEnded | None = ...,
+        call_waiting: _tool_pb2.PendingCall | None = ...,
+        run_waiting: Global___RunSuspended | None = ...,
+        call_unknown: _tool_pb2.PendingCall | None = ...,
         text_delta: Global___Delta | None = ...,
         thinking_delta: Global___Delta | None = ...,
         arguments_delta: Global___Delta | None = ...,
         tool_progress: Global___ToolProgress | None = ...,
         preview_discarded: Global___PreviewDiscarded | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "compacted", b"compacted", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_progress", b"tool_progress", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_progress", b"tool_progress", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "compacted", b"compacted", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_id", b"run_id", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "sequence", b"sequence", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_progress", b"tool_progress", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_id", b"run_id", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "sequence", b"sequence", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_progress", b"tool_progress", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_queued", "run_started", "attempt_started", "step_started", "step_ended", "model_call_started", "model_call_ended", "message_added", "input_queued", "input_applied", "input_discarded", "tool_started", "tool_dispatched", "tool_returned", "tool_ended", "approval_requested", "approval_decided", "run_suspended", "model_switched", "retry_scheduled", "compacted", "leak_detected", "abort_requested", "pause_requested", "todos_changed", "skills_changed", "warning", "run_ended", "text_delta", "thinking_delta", "arguments_delta", "tool_progress", "preview_discarded"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_queued", "run_started", "attempt_started", "step_started", "step_ended", "model_call_started", "model_call_ended", "message_added", "input_queued", "input_applied", "input_discarded", "tool_started", "tool_dispatched", "tool_returned", "tool_ended", "approval_requested", "approval_decided", "run_suspended", "model_switched", "retry_scheduled", "compacted", "leak_detected", "abort_requested", "pause_requested", "todos_changed", "skills_changed", "warning", "run_ended", "call_waiting", "run_waiting", "call_unknown", "text_delta", "thinking_delta", "arguments_delta", "tool_progress", "preview_discarded"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -453,6 +473,7 @@ class ToolStarted(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     INTENT_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call's id."""
     tool_name: _builtins.str
@@ -461,6 +482,8 @@ class ToolStarted(_message.Message):
     """The arguments, less `_i` and after any hook. An invalid call keeps the model's bytes."""
     intent: _builtins.str
     """Why the model calls. May be empty."""
+    label: _builtins.str
+    """The tool's name for people. May be empty."""
     def __init__(
         self,
         *,
@@ -468,10 +491,11 @@ class ToolStarted(_message.Message):
         tool_name: _builtins.str = ...,
         arguments_json: _builtins.str = ...,
         intent: _builtins.str = ...,
+        label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "intent", b"intent", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "intent", b"intent", "label", b"label", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -510,16 +534,20 @@ class ToolReturned(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CALL_ID_FIELD_NUMBER: _builtins.int
+    RESOLVED_BY_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call's id."""
+    resolved_by: _builtins.str
+    """Who supplied it: a principal, or "reconcile". Empty for the answer of the call's own host."""
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
+        resolved_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "resolved_by", b"resolved_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -573,6 +601,8 @@ class ApprovalDecided(_message.Message):
     VERDICT_FIELD_NUMBER: _builtins.int
     PRINCIPAL_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    APPROVER_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """Which one."""
     verdict: _tool_pb2.Verdict.ValueType
@@ -581,6 +611,10 @@ class ApprovalDecided(_message.Message):
     """Who decided. Empty when it expired or was withdrawn."""
     reason: _builtins.str
     """Why. The model sees the reason for a denial."""
+    approver: _builtins.str
+    """The person that the principal named. May be empty."""
+    arguments_json: _builtins.str
+    """The arguments that run, if the approver changed them."""
     def __init__(
         self,
         *,
@@ -588,10 +622,12 @@ class ApprovalDecided(_message.Message):
         verdict: _tool_pb2.Verdict.ValueType = ...,
         principal: _builtins.str = ...,
         reason: _builtins.str = ...,
+        approver: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "principal", b"principal", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approver", b"approver", "arguments_json", b"arguments_json", "principal", b"principal", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,23 +635,29 @@ Global___ApprovalDecided: _TypeAlias = ApprovalDecided  # noqa: Y015
 
 @_typing.final
 class RunSuspended(_message.Message):
-    """A wait for approval."""
+    """A wait for approvals and for the results of calls."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     APPROVAL_IDS_FIELD_NUMBER: _builtins.int
+    CALL_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def approval_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The approvals that are pending."""
+
+    @_builtins.property
+    def call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The calls that wait for their results."""
 
     def __init__(
         self,
         *,
         approval_ids: _abc.Iterable[_builtins.str] | None = ...,
+        call_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_ids", b"approval_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_ids", b"approval_ids", "call_ids", b"call_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -931,6 +973,8 @@ class Delta(_message.Message):
     MODEL_CALL_FIELD_NUMBER: _builtins.int
     BLOCK_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The new text."""
     model_call: _builtins.int
@@ -939,6 +983,10 @@ class Delta(_message.Message):
     """Tells the blocks of one reply apart."""
     offset: _builtins.int
     """How many UTF-8 bytes of the block came before it. It shows a hole or a repeat."""
+    call_id: _builtins.str
+    """In `arguments_delta`: the id that the call will have, if the reply is kept."""
+    tool_name: _builtins.str
+    """In `arguments_delta`: the name of its tool, as the model wrote it."""
     def __init__(
         self,
         *,
@@ -946,10 +994,12 @@ class Delta(_message.Message):
         model_call: _builtins.int = ...,
         block: _builtins.int = ...,
         offset: _builtins.int = ...,
+        call_id: _builtins.str = ...,
+        tool_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "model_call", b"model_call", "offset", b"offset", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "call_id", b"call_id", "model_call", b"model_call", "offset", b"offset", "text", b"text", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

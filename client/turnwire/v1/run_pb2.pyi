@@ -107,6 +107,8 @@ class _RunStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunState.Val
     """Ended, with a receipt."""
     RUN_STATE_DEAD_LETTER: _RunState.ValueType  # 7
     """Ended as a dead letter that no operator has yet retried or dismissed."""
+    RUN_STATE_AWAITING_RESULT: _RunState.ValueType  # 8
+    """Suspended until a call is resolved. It has not ended, whatever its number suggests."""
 
 class RunState(_RunState, metaclass=_RunStateEnumTypeWrapper):
     """Where a run stands."""
@@ -127,6 +129,8 @@ RUN_STATE_ENDED: RunState.ValueType  # 6
 """Ended, with a receipt."""
 RUN_STATE_DEAD_LETTER: RunState.ValueType  # 7
 """Ended as a dead letter that no operator has yet retried or dismissed."""
+RUN_STATE_AWAITING_RESULT: RunState.ValueType  # 8
+"""Suspended until a call is resolved. It has not ended, whatever its number suggests."""
 Global___RunState: _TypeAlias = RunState  # noqa: Y015
 
 @_typing.final

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16turnwire/v1/tool.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x03\n\x0eToolDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x19\n\x11input_schema_json\x18\x03 \x01(\t\x12\x1f\n\x04tier\x18\x04 \x01(\x0e\x32\x11.turnwire.v1.Tier\x12\x12\n\nidempotent\x18\x05 \x01(\x08\x12\x11\n\texclusive\x18\x06 \x01(\x08\x12\x16\n\tabortable\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07lenient\x18\x08 \x01(\x08\x12,\n\x0bintent_mode\x18\t \x01(\x0e\x32\x17.turnwire.v1.IntentMode\x12\x17\n\x0fintent_template\x18\n \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x0b \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bhas_preview\x18\x0c \x01(\x08\x12T\n\x15truncatable_arguments\x18\r \x03(\x0b\x32\x35.turnwire.v1.ToolDefinition.TruncatableArgumentsEntry\x1a;\n\x19TruncatableArgumentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_abortableB\x12\n\x10_timeout_seconds\"\x98\x02\n\x08\x41pproval\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x04 \x01(\t\x12\x11\n\ttool_name\x18\x05 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x06 \x01(\t\x12\x0e\n\x06intent\x18\x07 \x01(\t\x12\x1f\n\x04tier\x18\x08 \x01(\x0e\x32\x11.turnwire.v1.Tier\x12\x0e\n\x06reason\x18\t \x01(\t\x12\x0f\n\x07preview\x18\n \x01(\t\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x63hild_run_id\x18\x0c \x01(\t*v\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\x12\n\x0eTIER_READ_ONLY\x10\x01\x12\x15\n\x11TIER_CONFIRM_ONCE\x10\x02\x12\x17\n\x13TIER_ALWAYS_CONFIRM\x10\x03\x12\x14\n\x10TIER_MANUAL_ONLY\x10\x04*\x8f\x01\n\nIntentMode\x12\x1b\n\x17INTENT_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14INTENT_MODE_OPTIONAL\x10\x01\x12\x18\n\x14INTENT_MODE_REQUIRED\x10\x02\x12\x17\n\x13INTENT_MODE_OMITTED\x10\x03\x12\x17\n\x13INTENT_MODE_DERIVED\x10\x04*x\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_APPROVED\x10\x01\x12\x12\n\x0eVERDICT_DENIED\x10\x02\x12\x13\n\x0fVERDICT_EXPIRED\x10\x03\x12\x15\n\x11VERDICT_WITHDRAWN\x10\x04\x42P\n\x0eio.turnwire.v1B\tToolProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16turnwire/v1/tool.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x94\x04\n\x0eToolDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x19\n\x11input_schema_json\x18\x03 \x01(\t\x12\x1f\n\x04tier\x18\x04 \x01(\x0e\x32\x11.turnwire.v1.Tier\x12\x12\n\nidempotent\x18\x05 \x01(\x08\x12\x11\n\texclusive\x18\x06 \x01(\x08\x12\x16\n\tabortable\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07lenient\x18\x08 \x01(\x08\x12,\n\x0bintent_mode\x18\t \x01(\x0e\x32\x17.turnwire.v1.IntentMode\x12\x17\n\x0fintent_template\x18\n \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x0b \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bhas_preview\x18\x0c \x01(\x08\x12T\n\x15truncatable_arguments\x18\r \x03(\x0b\x32\x35.turnwire.v1.ToolDefinition.TruncatableArgumentsEntry\x12\r\n\x05label\x18\x0e \x01(\t\x12\x15\n\rhas_reconcile\x18\x0f \x01(\x08\x1a;\n\x19TruncatableArgumentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_abortableB\x12\n\x10_timeout_seconds\"\xcc\x03\n\x08\x41pproval\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x04 \x01(\t\x12\x11\n\ttool_name\x18\x05 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x06 \x01(\t\x12\x0e\n\x06intent\x18\x07 \x01(\t\x12\x1f\n\x04tier\x18\x08 \x01(\x0e\x32\x11.turnwire.v1.Tier\x12\x0e\n\x06reason\x18\t \x01(\t\x12\x0f\n\x07preview\x18\n \x01(\t\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x63hild_run_id\x18\x0c \x01(\t\x12)\n\x05\x63\x61use\x18\r \x01(\x0e\x32\x1a.turnwire.v1.ApprovalCause\x12\x10\n\x08user_key\x18\x0e \x01(\t\x12\x35\n\x08metadata\x18\x0f \x03(\x0b\x32#.turnwire.v1.Approval.MetadataEntry\x12\r\n\x05label\x18\x10 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe0\x03\n\x0bPendingCall\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\t\x12\x0e\n\x06intent\x18\x06 \x01(\t\x12\r\n\x05label\x18\x07 \x01(\t\x12%\n\x05state\x18\x08 \x01(\x0e\x32\x16.turnwire.v1.CallState\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x63hild_run_id\x18\x0b \x01(\t\x12\x10\n\x08user_key\x18\x0c \x01(\t\x12\x38\n\x08metadata\x18\r \x03(\x0b\x32&.turnwire.v1.PendingCall.MetadataEntry\x12\x1a\n\x12\x62rought_by_request\x18\x0e \x01(\x08\x12\x1a\n\x12\x63\x61ller_may_resolve\x18\x0f \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*v\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\x12\n\x0eTIER_READ_ONLY\x10\x01\x12\x15\n\x11TIER_CONFIRM_ONCE\x10\x02\x12\x17\n\x13TIER_ALWAYS_CONFIRM\x10\x03\x12\x14\n\x10TIER_MANUAL_ONLY\x10\x04*\x8f\x01\n\nIntentMode\x12\x1b\n\x17INTENT_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14INTENT_MODE_OPTIONAL\x10\x01\x12\x18\n\x14INTENT_MODE_REQUIRED\x10\x02\x12\x17\n\x13INTENT_MODE_OMITTED\x10\x03\x12\x17\n\x13INTENT_MODE_DERIVED\x10\x04*x\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_APPROVED\x10\x01\x12\x12\n\x0eVERDICT_DENIED\x10\x02\x12\x13\n\x0fVERDICT_EXPIRED\x10\x03\x12\x15\n\x11VERDICT_WITHDRAWN\x10\x04*\x9e\x01\n\rApprovalCause\x12\x1e\n\x1a\x41PPROVAL_CAUSE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41PPROVAL_CAUSE_TIER\x10\x01\x12\"\n\x1e\x41PPROVAL_CAUSE_UNKNOWN_OUTCOME\x10\x02\x12\x17\n\x13\x41PPROVAL_CAUSE_RULE\x10\x03\x12\x17\n\x13\x41PPROVAL_CAUSE_HOOK\x10\x04*W\n\tCallState\x12\x1a\n\x16\x43\x41LL_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43\x41LL_STATE_WAITING\x10\x01\x12\x16\n\x12\x43\x41LL_STATE_UNKNOWN\x10\x02\x42P\n\x0eio.turnwire.v1B\tToolProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,16 +35,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\tToolProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
   _globals['_TOOLDEFINITION_TRUNCATABLEARGUMENTSENTRY']._loaded_options = None
   _globals['_TOOLDEFINITION_TRUNCATABLEARGUMENTSENTRY']._serialized_options = b'8\001'
-  _globals['_TIER']._serialized_start=852
-  _globals['_TIER']._serialized_end=970
-  _globals['_INTENTMODE']._serialized_start=973
-  _globals['_INTENTMODE']._serialized_end=1116
-  _globals['_VERDICT']._serialized_start=1118
-  _globals['_VERDICT']._serialized_end=1238
+  _globals['_APPROVAL_METADATAENTRY']._loaded_options = None
+  _globals['_APPROVAL_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_PENDINGCALL_METADATAENTRY']._loaded_options = None
+  _globals['_PENDINGCALL_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_TIER']._serialized_start=1553
+  _globals['_TIER']._serialized_end=1671
+  _globals['_INTENTMODE']._serialized_start=1674
+  _globals['_INTENTMODE']._serialized_end=1817
+  _globals['_VERDICT']._serialized_start=1819
+  _globals['_VERDICT']._serialized_end=1939
+  _globals['_APPROVALCAUSE']._serialized_start=1942
+  _globals['_APPROVALCAUSE']._serialized_end=2100
+  _globals['_CALLSTATE']._serialized_start=2102
+  _globals['_CALLSTATE']._serialized_end=2189
   _globals['_TOOLDEFINITION']._serialized_start=73
-  _globals['_TOOLDEFINITION']._serialized_end=567
-  _globals['_TOOLDEFINITION_TRUNCATABLEARGUMENTSENTRY']._serialized_start=474
-  _globals['_TOOLDEFINITION_TRUNCATABLEARGUMENTSENTRY']._serialized_end=533
-  _globals['_APPROVAL']._serialized_start=570
-  _globals['_APPROVAL']._serialized_end=850
+  _globals['_TOOLDEFINITION']._serialized_end=605
+  _globals['_TOOLDEFINITION_TRUNCATABLEARGUMENTSENTRY']._serialized_start=512
+  _globals['_TOOLDEFINITION_TRUNCATABLEARGUMENTSENTRY']._serialized_end=571
+  _globals['_APPROVAL']._serialized_start=608
+  _globals['_APPROVAL']._serialized_end=1068
+  _globals['_APPROVAL_METADATAENTRY']._serialized_start=1021
+  _globals['_APPROVAL_METADATAENTRY']._serialized_end=1068
+  _globals['_PENDINGCALL']._serialized_start=1071
+  _globals['_PENDINGCALL']._serialized_end=1551
+  _globals['_PENDINGCALL_METADATAENTRY']._serialized_start=1021
+  _globals['_PENDINGCALL_METADATAENTRY']._serialized_end=1068
 # @@protoc_insertion_point(module_scope)

@@ -116,6 +116,64 @@ VERDICT_WITHDRAWN: Verdict.ValueType  # 4
 """A steer or the run's end made it moot."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
+class _ApprovalCause:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ApprovalCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ApprovalCause.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    APPROVAL_CAUSE_UNSPECIFIED: _ApprovalCause.ValueType  # 0
+    """An older server asked, and gave only `reason`."""
+    APPROVAL_CAUSE_TIER: _ApprovalCause.ValueType  # 1
+    """The tool's tier."""
+    APPROVAL_CAUSE_UNKNOWN_OUTCOME: _ApprovalCause.ValueType  # 2
+    """An earlier call of the tool may have taken effect, and this one may repeat it."""
+    APPROVAL_CAUSE_RULE: _ApprovalCause.ValueType  # 3
+    """An amount is over a rule's `ask_above`."""
+    APPROVAL_CAUSE_HOOK: _ApprovalCause.ValueType  # 4
+    """A before-hook, or the tool's own condition, asked for it."""
+
+class ApprovalCause(_ApprovalCause, metaclass=_ApprovalCauseEnumTypeWrapper):
+    """Why a call needs approval. If several apply, an unknown outcome is named first, then a hook, then
+    a rule.
+    """
+
+APPROVAL_CAUSE_UNSPECIFIED: ApprovalCause.ValueType  # 0
+"""An older server asked, and gave only `reason`."""
+APPROVAL_CAUSE_TIER: ApprovalCause.ValueType  # 1
+"""The tool's tier."""
+APPROVAL_CAUSE_UNKNOWN_OUTCOME: ApprovalCause.ValueType  # 2
+"""An earlier call of the tool may have taken effect, and this one may repeat it."""
+APPROVAL_CAUSE_RULE: ApprovalCause.ValueType  # 3
+"""An amount is over a rule's `ask_above`."""
+APPROVAL_CAUSE_HOOK: ApprovalCause.ValueType  # 4
+"""A before-hook, or the tool's own condition, asked for it."""
+Global___ApprovalCause: _TypeAlias = ApprovalCause  # noqa: Y015
+
+class _CallState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CallStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CallState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CALL_STATE_UNSPECIFIED: _CallState.ValueType  # 0
+    """In a filter, any state."""
+    CALL_STATE_WAITING: _CallState.ValueType  # 1
+    """It waits for its result."""
+    CALL_STATE_UNKNOWN: _CallState.ValueType  # 2
+    """It ended TOOL_STATUS_UNKNOWN, and nobody has yet said what happened."""
+
+class CallState(_CallState, metaclass=_CallStateEnumTypeWrapper):
+    """Why a call can be resolved."""
+
+CALL_STATE_UNSPECIFIED: CallState.ValueType  # 0
+"""In a filter, any state."""
+CALL_STATE_WAITING: CallState.ValueType  # 1
+"""It waits for its result."""
+CALL_STATE_UNKNOWN: CallState.ValueType  # 2
+"""It ended TOOL_STATUS_UNKNOWN, and nobody has yet said what happened."""
+Global___CallState: _TypeAlias = CallState  # noqa: Y015
+
 @_typing.final
 class ToolDefinition(_message.Message):
     """A tool as its host describes it."""
@@ -155,6 +213,8 @@ class ToolDefinition(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     HAS_PREVIEW_FIELD_NUMBER: _builtins.int
     TRUNCATABLE_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    HAS_RECONCILE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique within a run. Up to 128 characters; the server makes a legal name for the provider."""
     description: _builtins.str
@@ -183,6 +243,10 @@ class ToolDefinition(_message.Message):
     """How long a call may run. The default is the server's, 600."""
     has_preview: _builtins.bool
     """The host can describe a call without making it. The text is shown with the approval."""
+    label: _builtins.str
+    """A name to show people, such as "Refund an order". No model sees it. Optional."""
+    has_reconcile: _builtins.bool
+    """The host can look up whether a call with an unknown outcome took effect: HOOK_KIND_RECONCILE."""
     @_builtins.property
     def truncatable_arguments(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """String arguments that may be cut at a leak of the model's internal format, each with the marker
@@ -205,10 +269,12 @@ class ToolDefinition(_message.Message):
         timeout_seconds: _builtins.float | None = ...,
         has_preview: _builtins.bool = ...,
         truncatable_arguments: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        label: _builtins.str = ...,
+        has_reconcile: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "description", b"description", "exclusive", b"exclusive", "has_preview", b"has_preview", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "intent_mode", b"intent_mode", "intent_template", b"intent_template", "lenient", b"lenient", "name", b"name", "tier", b"tier", "timeout_seconds", b"timeout_seconds", "truncatable_arguments", b"truncatable_arguments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "description", b"description", "exclusive", b"exclusive", "has_preview", b"has_preview", "has_reconcile", b"has_reconcile", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "intent_mode", b"intent_mode", "intent_template", b"intent_template", "label", b"label", "lenient", b"lenient", "name", b"name", "tier", b"tier", "timeout_seconds", b"timeout_seconds", "truncatable_arguments", b"truncatable_arguments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abortable: _TypeAlias = _typing.Literal["abortable"]  # noqa: Y015
     _WhichOneofArgType__abortable: _TypeAlias = _typing.Literal["_abortable", b"_abortable"]  # noqa: Y015
@@ -227,6 +293,26 @@ class Approval(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     APPROVAL_ID_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
@@ -239,6 +325,10 @@ class Approval(_message.Message):
     PREVIEW_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     CHILD_RUN_ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """The id to decide it by."""
     session_id: _builtins.str
@@ -261,9 +351,19 @@ class Approval(_message.Message):
     """The tool's own description of what it would do. May be empty."""
     child_run_id: _builtins.str
     """The sub-agent's run that made the call, if one did."""
+    cause: Global___ApprovalCause.ValueType
+    """Why approval is needed, for programs."""
+    user_key: _builtins.str
+    """The user key of the run that asks."""
+    label: _builtins.str
+    """The tool's name for people. May be empty."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it turns into a denial."""
+
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The metadata of the run that asks."""
 
     def __init__(
         self,
@@ -280,11 +380,121 @@ class Approval(_message.Message):
         preview: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         child_run_id: _builtins.str = ...,
+        cause: Global___ApprovalCause.ValueType = ...,
+        user_key: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "arguments_json", b"arguments_json", "call_id", b"call_id", "child_run_id", b"child_run_id", "expire_time", b"expire_time", "intent", b"intent", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "arguments_json", b"arguments_json", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Approval: _TypeAlias = Approval  # noqa: Y015
+
+@_typing.final
+class PendingCall(_message.Message):
+    """A call whose result someone can supply, with Command.resolve_call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    INTENT_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    CHILD_RUN_ID_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    BROUGHT_BY_REQUEST_FIELD_NUMBER: _builtins.int
+    CALLER_MAY_RESOLVE_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """The session of its run. For a sub-agent's call, the parent's."""
+    run_id: _builtins.str
+    """Its run. For a sub-agent's call, the parent."""
+    call_id: _builtins.str
+    """The call."""
+    tool_name: _builtins.str
+    """Its tool."""
+    arguments_json: _builtins.str
+    """The bytes that the tool received."""
+    intent: _builtins.str
+    """The model's stated reason. May be empty."""
+    label: _builtins.str
+    """The tool's name for people. May be empty."""
+    state: Global___CallState.ValueType
+    """Whether it still waits, or has ended with an unknown outcome."""
+    child_run_id: _builtins.str
+    """The sub-agent's run that made the call, if one did."""
+    user_key: _builtins.str
+    """The user key of its run."""
+    brought_by_request: _builtins.bool
+    """The request that started the run brought this tool, so Ask and Invoke return when it waits."""
+    caller_may_resolve: _builtins.bool
+    """Whoever may steer the run may resolve it. Other calls need the scope `approve`, or their
+    toolset's owner.
+    """
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When it entered that state."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When a waiting call ends without a result."""
+
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The metadata of its run."""
+
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        tool_name: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+        intent: _builtins.str = ...,
+        label: _builtins.str = ...,
+        state: Global___CallState.ValueType = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        child_run_id: _builtins.str = ...,
+        user_key: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        brought_by_request: _builtins.bool = ...,
+        caller_may_resolve: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "brought_by_request", b"brought_by_request", "call_id", b"call_id", "caller_may_resolve", b"caller_may_resolve", "child_run_id", b"child_run_id", "create_time", b"create_time", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PendingCall: _TypeAlias = PendingCall  # noqa: Y015

@@ -40,6 +40,10 @@ class _HookKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HookKind.Val
     """May this result be shown, and as what?"""
     HOOK_KIND_PREVIEW: _HookKind.ValueType  # 3
     """What would this call do? Change nothing."""
+    HOOK_KIND_RECONCILE: _HookKind.ValueType  # 4
+    """This call's outcome is unknown: did it take effect? Answer with `output` if it did, and with no
+    verdict if you cannot confirm that. Change nothing.
+    """
 
 class HookKind(_HookKind, metaclass=_HookKindEnumTypeWrapper):
     """What a hook call asks."""
@@ -52,6 +56,10 @@ HOOK_KIND_AFTER_TOOL: HookKind.ValueType  # 2
 """May this result be shown, and as what?"""
 HOOK_KIND_PREVIEW: HookKind.ValueType  # 3
 """What would this call do? Change nothing."""
+HOOK_KIND_RECONCILE: HookKind.ValueType  # 4
+"""This call's outcome is unknown: did it take effect? Answer with `output` if it did, and with no
+verdict if you cannot confirm that. Change nothing.
+"""
 Global___HookKind: _TypeAlias = HookKind  # noqa: Y015
 
 @_typing.final
@@ -217,13 +225,30 @@ class CallResult(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
+    OUTCOME_UNKNOWN_FIELD_NUMBER: _builtins.int
+    DEFERRED_FIELD_NUMBER: _builtins.int
+    NOT_STARTED_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """From the call."""
     cancelled: _builtins.bool
     """Set this instead of `output` if a cancel stopped the tool part way."""
+    not_started: _builtins.bool
+    """This host never began the call and never will, as when it is draining. The call goes to another
+    host. Set `cancelled` too, for the same reason.
+    """
     @_builtins.property
     def output(self) -> Global___ToolOutput:
         """What the tool gave."""
+
+    @_builtins.property
+    def outcome_unknown(self) -> Global___OutcomeUnknown:
+        """The tool cannot tell whether it took effect. Set `cancelled` too, so that a server which does not
+        know this field cannot take the result for a success.
+        """
+
+    @_builtins.property
+    def deferred(self) -> Global___Deferred:
+        """The result will come later, by Command.resolve_call. Set `cancelled` too, for the same reason."""
 
     def __init__(
         self,
@@ -231,14 +256,63 @@ class CallResult(_message.Message):
         token: _builtins.str = ...,
         output: Global___ToolOutput | None = ...,
         cancelled: _builtins.bool = ...,
+        outcome_unknown: Global___OutcomeUnknown | None = ...,
+        deferred: Global___Deferred | None = ...,
+        not_started: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["deferred", b"deferred", "outcome_unknown", b"outcome_unknown", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "output", b"output", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "deferred", b"deferred", "not_started", b"not_started", "outcome_unknown", b"outcome_unknown", "output", b"output", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CallResult: _TypeAlias = CallResult  # noqa: Y015
+
+@_typing.final
+class OutcomeUnknown(_message.Message):
+    """A tool's word that it may or may not have taken effect."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """Why, for the model and the operator."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutcomeUnknown: _TypeAlias = OutcomeUnknown  # noqa: Y015
+
+@_typing.final
+class Deferred(_message.Message):
+    """A tool's word that its result will come later. Its host is then free to go away."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    timeout_seconds: _builtins.float
+    """How long to wait. The default is the server's time for an approval, 24 hours."""
+    def __init__(
+        self,
+        *,
+        timeout_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
+
+Global___Deferred: _TypeAlias = Deferred  # noqa: Y015
 
 @_typing.final
 class ToolOutput(_message.Message):
@@ -287,6 +361,7 @@ class HookReply(_message.Message):
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     PREVIEW_FIELD_NUMBER: _builtins.int
+    NEEDS_APPROVAL_FIELD_NUMBER: _builtins.int
     hook_id: _builtins.str
     """From the hook call."""
     block: _builtins.str
@@ -297,7 +372,13 @@ class HookReply(_message.Message):
     """For a preview: what the call would do."""
     @_builtins.property
     def output(self) -> Global___ToolOutput:
-        """After a tool: use this result instead."""
+        """After a tool: use this result instead. For a reconciliation: what the call gave."""
+
+    @_builtins.property
+    def needs_approval(self) -> Global___NeedsApproval:
+        """Before a tool: ask a person. It takes the place of the verdict. Set `block` too, so that a server
+        which does not know this field does not run the call unasked.
+        """
 
     def __init__(
         self,
@@ -307,16 +388,43 @@ class HookReply(_message.Message):
         arguments_json: _builtins.str = ...,
         output: Global___ToolOutput | None = ...,
         preview: _builtins.str = ...,
+        needs_approval: Global___NeedsApproval | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "block", b"block", "output", b"output", "preview", b"preview", "verdict", b"verdict"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "block", b"block", "needs_approval", b"needs_approval", "output", b"output", "preview", b"preview", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "block", b"block", "hook_id", b"hook_id", "output", b"output", "preview", b"preview", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "block", b"block", "hook_id", b"hook_id", "needs_approval", b"needs_approval", "output", b"output", "preview", b"preview", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_verdict: _TypeAlias = _typing.Literal["block", "arguments_json", "output", "preview"]  # noqa: Y015
     _WhichOneofArgType_verdict: _TypeAlias = _typing.Literal["verdict", b"verdict"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_verdict) -> _WhichOneofReturnType_verdict | None: ...
 
 Global___HookReply: _TypeAlias = HookReply  # noqa: Y015
+
+@_typing.final
+class NeedsApproval(_message.Message):
+    """A before-hook's request that a person approve the call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """Why, for the approver."""
+    arguments_json: _builtins.str
+    """The arguments to go on with, if the hook also changed them."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NeedsApproval: _TypeAlias = NeedsApproval  # noqa: Y015
 
 @_typing.final
 class HostResponse(_message.Message):
@@ -446,6 +554,26 @@ class Call(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SignalsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKEN_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
     TOOLSET_FIELD_NUMBER: _builtins.int
@@ -456,6 +584,11 @@ class Call(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    SIGNALS_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    RISK_CEILING_FIELD_NUMBER: _builtins.int
+    UNATTENDED_FIELD_NUMBER: _builtins.int
+    PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """Names this delivery. Empty inside a hook call."""
     call_id: _builtins.str
@@ -472,6 +605,14 @@ class Call(_message.Message):
     """The run that calls."""
     source: _run_pb2.RunSource.ValueType
     """What started that run."""
+    user_key: _builtins.str
+    """The user key of its session."""
+    risk_ceiling: _tool_pb2.Tier.ValueType
+    """The riskiest tier that the run may use. Absent allows all."""
+    unattended: _builtins.bool
+    """No user started the run, so nobody is there to ask."""
+    parent_run_id: _builtins.str
+    """For a sub-agent's call, the run that delegated to it."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """That run's metadata."""
@@ -479,6 +620,10 @@ class Call(_message.Message):
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """W3C trace context, such as "traceparent". Empty when tracing is off."""
+
+    @_builtins.property
+    def signals(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """That run's signals."""
 
     def __init__(
         self,
@@ -493,12 +638,19 @@ class Call(_message.Message):
         source: _run_pb2.RunSource.ValueType = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        user_key: _builtins.str = ...,
+        risk_ceiling: _tool_pb2.Tier.ValueType | None = ...,
+        unattended: _builtins.bool = ...,
+        parent_run_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling", "risk_ceiling", b"risk_ceiling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "metadata", b"metadata", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "token", b"token", "tool_name", b"tool_name", "toolset", b"toolset", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling", "arguments_json", b"arguments_json", "call_id", b"call_id", "metadata", b"metadata", "parent_run_id", b"parent_run_id", "risk_ceiling", b"risk_ceiling", "run_id", b"run_id", "session_id", b"session_id", "signals", b"signals", "source", b"source", "token", b"token", "tool_name", b"tool_name", "toolset", b"toolset", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__risk_ceiling: _TypeAlias = _typing.Literal["risk_ceiling"]  # noqa: Y015
+    _WhichOneofArgType__risk_ceiling: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__risk_ceiling) -> _WhichOneofReturnType__risk_ceiling | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
 
@@ -632,6 +784,7 @@ class InvokeRequest(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     USER_KEY_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
+    RETURN_ON_WAIT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """As Start.request_id."""
     session_id: _builtins.str
@@ -644,6 +797,8 @@ class InvokeRequest(_message.Message):
     """As Start.user_key."""
     run_id: _builtins.str
     """Set this, and nothing else, to wait again for an invocation that an earlier answer left waiting."""
+    return_on_wait: _builtins.bool
+    """As AskRequest.return_on_wait."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """Says where the tool comes from and which gates apply. It needs no model."""
@@ -663,10 +818,11 @@ class InvokeRequest(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         user_key: _builtins.str = ...,
         run_id: _builtins.str = ...,
+        return_on_wait: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "metadata", b"metadata", "request_id", b"request_id", "run_id", b"run_id", "session_id", b"session_id", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "metadata", b"metadata", "request_id", b"request_id", "return_on_wait", b"return_on_wait", "run_id", b"run_id", "session_id", b"session_id", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -683,21 +839,26 @@ class InvokeResponse(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     PENDING_APPROVALS_FIELD_NUMBER: _builtins.int
+    PENDING_CALLS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Its session."""
     run_id: _builtins.str
     """Its run."""
     @_builtins.property
     def result(self) -> _content_pb2.ToolResult:
-        """Absent while it waits for approval."""
+        """Absent while it waits."""
 
     @_builtins.property
     def receipt(self) -> _receipt_pb2.Receipt:
-        """Absent while it waits for approval."""
+        """Absent while it waits."""
 
     @_builtins.property
     def pending_approvals(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.Approval]:
         """What it waits for: as many as fit in 2 MiB."""
+
+    @_builtins.property
+    def pending_calls(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.PendingCall]:
+        """As AskResponse.pending_calls."""
 
     def __init__(
         self,
@@ -707,10 +868,11 @@ class InvokeResponse(_message.Message):
         result: _content_pb2.ToolResult | None = ...,
         receipt: _receipt_pb2.Receipt | None = ...,
         pending_approvals: _abc.Iterable[_tool_pb2.Approval] | None = ...,
+        pending_calls: _abc.Iterable[_tool_pb2.PendingCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pending_approvals", b"pending_approvals", "receipt", b"receipt", "result", b"result", "run_id", b"run_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pending_approvals", b"pending_approvals", "pending_calls", b"pending_calls", "receipt", b"receipt", "result", b"result", "run_id", b"run_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -789,9 +951,10 @@ class AuditEntry(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_SHA256_FIELD_NUMBER: _builtins.int
+    APPROVER_FIELD_NUMBER: _builtins.int
     decision: _builtins.str
     """"allowed", "blocked", "asked", "approved", "denied", "expired", "withdrawn", "switched_off",
-    "switched_on", "retried" or "dismissed".
+    "switched_on", "retried", "dismissed", "edited" or "resolved".
     """
     decided_by: _builtins.str
     """The principal that decided, or the gate that did, such as "gate:limit"."""
@@ -807,6 +970,8 @@ class AuditEntry(_message.Message):
     """The tool, or the kill switch's pattern."""
     arguments_sha256: _builtins.str
     """The SHA-256 of the call's arguments, in hex."""
+    approver: _builtins.str
+    """The person that the deciding principal named. May be empty."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When."""
@@ -823,10 +988,11 @@ class AuditEntry(_message.Message):
         call_id: _builtins.str = ...,
         tool_name: _builtins.str = ...,
         arguments_sha256: _builtins.str = ...,
+        approver: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_sha256", b"arguments_sha256", "call_id", b"call_id", "decided_by", b"decided_by", "decision", b"decision", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "time", b"time", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approver", b"approver", "arguments_sha256", b"arguments_sha256", "call_id", b"call_id", "decided_by", b"decided_by", "decision", b"decision", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "time", b"time", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
