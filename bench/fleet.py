@@ -58,7 +58,7 @@ async def writes_per_step(url: str, wal_before: int) -> dict[str, float]:
     """Read once the replicas have gone, since a connection reports its counts late."""
     connection = await asyncpg.connect(url)
     [totals] = await connection.fetch(
-        """SELECT (SELECT count(*) FROM log) AS appends, sum(n_tup_ins + n_tup_upd + n_tup_del) AS rows_written,
+        """SELECT (SELECT count(*) FROM session_log) AS appends, sum(n_tup_ins + n_tup_upd + n_tup_del) AS rows_written,
         (pg_current_wal_lsn() - '0/0' - $1) / 1000 AS wal_kb, sum(pg_total_relation_size(relid)) / 1000 AS stored_kb
         FROM pg_stat_user_tables""",
         wal_before,

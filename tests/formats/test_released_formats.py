@@ -16,7 +16,7 @@ from turnwire import v1 as pb
 from turnwire_server.store.migrations import MIGRATIONS
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS)))
 async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve, model, db):
     with closing(sqlite3.connect(db)) as connection:
         connection.executescript(Path(__file__).with_name(f"format-{version}.sql").read_text(encoding="utf-8"))

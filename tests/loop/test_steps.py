@@ -149,7 +149,7 @@ async def test_a_step_takes_two_appends_and_storage_grows_linearly(serve, model,
         model.script = [*(Call("echo", {"text": f"{step:0500}"}) for step in range(steps)), "done"]
         session_id = (await client.ask("go", tools=[echo])).session_id
         with closing(sqlite3.connect(db)) as log:
-            query = "SELECT count(*), sum(length(records)) FROM log WHERE session_id = ?"
+            query = "SELECT count(*), sum(length(records)) FROM session_log WHERE session_id = ?"
             sizes.append(log.execute(query, [session_id]).fetchone())
     appends, stored = ([after - before for before, after in pairwise(column)] for column in zip(*sizes, strict=True))
     assert appends == [20, 20]

@@ -7,6 +7,7 @@ from typing import NoReturn
 from turnwire import v1 as pb
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.scheduling.attempts import Attempts
+from turnwire_server.session import run_states
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.runs import RunKey
@@ -41,7 +42,7 @@ class LocalScheduler:
             self._launch(key, take_over=False)
         elif state == pb.RUN_STATE_AWAITING_RETRY:
             self._schedule_changed.set()
-        elif state in (pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER) and self._own is not None:
+        elif state not in run_states.LIVE and self._own is not None:
             self._own.discard(key)
 
     async def check(self) -> None:

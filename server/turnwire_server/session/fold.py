@@ -1,31 +1,11 @@
 """The fold: one record in, the state changed. Live runs and recovery both go through here and nowhere else."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import compacted, receipt
+from turnwire_server.session import compacted, receipt, run_states
 from turnwire_server.session.content import calls_of, results_message, seconds_of, text_of
 from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import ApprovalState, Call, FailedAttempt, LateResult, Run, SessionState
-
-READY = pb.RUN_STATE_READY
-RUNNING = pb.RUN_STATE_RUNNING
-QUEUED = pb.RUN_STATE_QUEUED
-APPROVAL = pb.RUN_STATE_AWAITING_APPROVAL
-RETRY = pb.RUN_STATE_AWAITING_RETRY
-
-MOVES: dict[str, dict[pb.RunState.ValueType, pb.RunState.ValueType]] = {
-    "run_started": {QUEUED: READY},
-    "attempt_started": {READY: RUNNING, APPROVAL: RUNNING, RETRY: RUNNING},
-    "run_suspended": {RUNNING: APPROVAL},
-    "retry_scheduled": {RUNNING: RETRY, RETRY: RETRY},
-    "approval_decided": {APPROVAL: READY, READY: READY, RUNNING: RUNNING, RETRY: RETRY},
-    "abort_requested": {APPROVAL: READY, RETRY: READY, READY: READY, RUNNING: RUNNING},
-    "pause_requested": {RETRY: READY, APPROVAL: APPROVAL, READY: READY, RUNNING: RUNNING, QUEUED: QUEUED},
-}
-"""Where each event takes a run, from every state in which it is legal. Any state may end."""
-
-
-class IllegalEvent(Exception):
-    pass
 
 
 def fold(state: SessionState, record: Record) -> Run | None:
@@ -38,10 +18,8 @@ def fold(state: SessionState, record: Record) -> Run | None:
     run = state.find_run(event.run_id)
     if run is None and record.HasField("plan"):
         run = _admit(state, record, getattr(event, kind))
-    if run is not None and (moves := MOVES.get(kind)):
-        if run.info.state not in moves:
-            raise IllegalEvent(f"{kind} is not legal in {pb.RunState.Name(run.info.state)}")
-        _move(run, moves[run.info.state], seconds_of(event))
+    if run is not None and kind in run_states.TRANSITIONS:
+        _move(run, run_states.next_state(run.info.state, kind), seconds_of(event))
     if for_session := _SESSION_EVENTS.get(kind):
         for_session(state, record)
     if run is not None and (for_run := _RUN_EVENTS.get(kind)):
@@ -52,17 +30,17 @@ def fold(state: SessionState, record: Record) -> Run | None:
 def _admit(state: SessionState, record: Record, logged: pb.RunInfo) -> Run:
     run = Run(pb.RunInfo(), record.plan)
     run.info.CopyFrom(logged)
-    run.info.state = QUEUED
+    run.info.state = run_states.QUEUED
     state.queue.insert(0 if record.goes_next else len(state.queue), run)
     return run
 
 
 def _move(run: Run, to: pb.RunState.ValueType, now: float) -> None:
-    if run.info.state == APPROVAL:
+    if run.info.state in run_states.SUSPENDED:
         run.suspended_seconds += now - run.suspended_at
-    if to == APPROVAL:
+    if to in run_states.SUSPENDED:
         run.suspended_at = now
-    if to != RUNNING:
+    if to != run_states.RUNNING:
         run.fence = 0
     run.info.state = to
 

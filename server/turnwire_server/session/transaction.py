@@ -11,8 +11,9 @@ from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from turnwire import v1 as pb
-from turnwire_server.session.fold import MOVES, fold
+from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Record, Records
+from turnwire_server.session.run_states import TRANSITIONS
 from turnwire_server.session.state import Run, SessionState
 
 Decision = TypeVar("Decision")
@@ -85,7 +86,7 @@ class Transaction:
         if kind == "message_added":
             event.message_added.sequence = event.sequence
         run = fold(self.state, record)
-        if run is not None and (kind in MOVES or kind in ("run_queued", "run_ended")):
+        if run is not None and (kind in TRANSITIONS or kind in ("run_queued", "run_ended")):
             self.changed_runs[run.id] = run
 
     def add_message(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:

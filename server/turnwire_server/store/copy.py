@@ -1,9 +1,7 @@
 """Copies a SQLite store into an empty PostgreSQL database: one snapshot, in one transaction."""
 
-import re
 import sqlite3
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,7 +47,8 @@ def _check(source: sqlite3.Connection, path: Path) -> None:
 async def _copy(source: sqlite3.Connection, target: "PostgresDatabase") -> dict[str, int]:
     from turnwire_server.store.databases.postgres import storable
 
-    tables = re.findall(r"CREATE TABLE (\w+)", " ".join(chain(*MIGRATIONS)))
+    ours = "type = 'table' AND name NOT LIKE 'sqlite%' AND name <> 'turnwire_format'"
+    tables = [name for (name,) in source.execute(f"SELECT name FROM sqlite_master WHERE {ours}")]
     counts = {}
     async with target.connection(seconds=None) as connection:
         await connection.execute("BEGIN; SET LOCAL lock_timeout = '10s'")

@@ -9,6 +9,7 @@ from turnwire_server.errors import over_limit
 from turnwire_server.session.transaction import Denial, LimitCheck
 from turnwire_server.store import audit
 from turnwire_server.store.databases.base import Connection, Database, Row
+from turnwire_server.store.runs import IS_LIVE
 
 SPENDING = "usd"
 MAX_SWITCHES = 256
@@ -20,7 +21,7 @@ class Denied(Exception):
 
 
 async def clear(connection: Connection, tenant: str, limit_checks: Sequence[LimitCheck], now: float) -> None:
-    """Debit the calls, or raise `Denied` with all that are refused, since each raise costs a rereading of the log."""
+    """Debit the calls, or raise `Denied` with all that are refused, so that the change is made again only once."""
     switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
     # Locked in one order, so that two appends cannot deadlock.
     counters = sorted({debit.counter for limit_check in limit_checks for debit in limit_check.debits})
@@ -64,8 +65,8 @@ async def spent_today(database: Database, tenant: str, now: float) -> Decimal:
 
 async def check_live_runs(connection: Connection, tenant: str, quota: int) -> None:
     await _lock(connection, tenant, "runs", 0)
-    sql = "SELECT count(*) FROM runs WHERE tenant = $1 AND state < $2 AND parent_id = ''"
-    [(live,)] = await connection.execute(sql, tenant, pb.RUN_STATE_ENDED)
+    sql = f"SELECT count(*) FROM runs WHERE tenant = $1 AND {IS_LIVE} AND parent_id = ''"
+    [(live,)] = await connection.execute(sql, tenant)
     if live > quota:
         raise over_limit(f"the tenant already has its quota of {quota} runs that have not ended")
 
@@ -76,7 +77,10 @@ async def set_switch(database: Database, tenant: str, request: pb.SetKillSwitchR
 
     async def write(connection: Connection) -> None:
         if request.engaged:
-            sql = "INSERT INTO switches VALUES ($1, $2, $3) ON CONFLICT (tenant, pattern) DO UPDATE SET reason = $3"
+            sql = (
+                "INSERT INTO switches (tenant, pattern, reason) VALUES ($1, $2, $3) "
+                "ON CONFLICT (tenant, pattern) DO UPDATE SET reason = $3"
+            )
             await connection.execute(sql, tenant, pattern, reason)
             [(count,)] = await connection.execute("SELECT count(*) FROM switches WHERE tenant = $1", tenant)
             if count > MAX_SWITCHES and pattern != "*":
@@ -101,7 +105,7 @@ def _day(now: float) -> int:
 
 async def _lock(connection: Connection, tenant: str, name: str, day: int) -> Decimal:
     [(total,)] = await connection.execute(
-        "INSERT INTO counters VALUES ($1, $2, $3, '0') ON CONFLICT (tenant, name, day) "
+        "INSERT INTO counters (tenant, name, day, total) VALUES ($1, $2, $3, '0') ON CONFLICT (tenant, name, day) "
         "DO UPDATE SET total = counters.total RETURNING total",
         *(tenant, name, day),
     )

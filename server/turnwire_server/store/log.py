@@ -46,7 +46,8 @@ class Log:
                 raise SequenceConflict
             if tx.request is not None:
                 await request_ids.remember(connection, key.tenant, tx.request, tx.now)
-            await connection.execute("INSERT INTO log VALUES ($1, $2, $3)", key.session_id, last, records)
+            sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
+            await connection.execute(sql, key.session_id, last, records)
             await self._derive(connection, key, tx)
             await connection.announce(key.session_id, last)
 
@@ -55,7 +56,7 @@ class Log:
     async def read(self, key: SessionKey, after: int) -> list[Record]:
         """A page of records, bounded by bytes. Empty at the end."""
         sizes = await self.database.query(
-            "SELECT sequence, length(records) FROM log WHERE session_id = $1 AND sequence > $2 "
+            "SELECT sequence, length(records) FROM session_log WHERE session_id = $1 AND sequence > $2 "
             "ORDER BY sequence LIMIT $3",
             *(key.session_id, after, PAGE_ROWS),
         )
@@ -68,7 +69,8 @@ class Log:
         if last == after:
             return []
         rows = await self.database.query(
-            "SELECT records FROM log WHERE session_id = $1 AND sequence > $2 AND sequence <= $3 ORDER BY sequence",
+            "SELECT records FROM session_log WHERE session_id = $1 AND sequence > $2 AND sequence <= $3 "
+            "ORDER BY sequence",
             *(key.session_id, after, last),
         )
         return [each for (row,) in rows for each in Records.FromString(row).records if each.event.sequence > after]
@@ -85,7 +87,10 @@ class Log:
         if new is None:
             sql = "UPDATE sessions SET sequence = $3 WHERE session_id = $1 AND sequence = $2 RETURNING 1"
             return bool(await connection.execute(sql, key.session_id, after, last))
-        sql = "INSERT INTO sessions VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING RETURNING 1"
+        sql = (
+            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info) "
+            "VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING RETURNING 1"
+        )
         values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
         return bool(await connection.execute(sql, *values))
 

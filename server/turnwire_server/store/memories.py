@@ -12,22 +12,11 @@ MAX_TOTAL_CHARACTERS = 8000
 MAX_PROPOSALS = 200
 SESSIONS_TO_GRADUATE = 3
 
-MEMORY_TABLES: tuple[str, ...] = (
-    """CREATE TABLE memories (
-        tenant TEXT NOT NULL, user_key TEXT NOT NULL, name TEXT NOT NULL, content TEXT NOT NULL,
-        PRIMARY KEY (tenant, user_key, name))""",
-    """CREATE TABLE proposals (
-        tenant TEXT NOT NULL, user_key TEXT NOT NULL, name TEXT NOT NULL, session_id TEXT NOT NULL,
-        content TEXT NOT NULL, ordinal BIGINT NOT NULL,
-        PRIMARY KEY (tenant, user_key, name, session_id))""",
-    "CREATE INDEX proposals_by_session ON proposals (session_id)",
-)
-
 _SCOPE = "tenant = $1 AND user_key = $2"
-_ENTRIES = f"SELECT name, content FROM memories WHERE {_SCOPE} AND name <> ''"
-_PUT = """INSERT INTO memories (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
+_ENTRIES = f"SELECT name, content FROM user_memories WHERE {_SCOPE} AND name <> ''"
+_PUT = """INSERT INTO user_memories (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
     ON CONFLICT (tenant, user_key, name) DO UPDATE SET content = excluded.content"""
-_RIPE = f"""SELECT name, MIN(content) FROM proposals WHERE {_SCOPE}
+_RIPE = f"""SELECT name, MIN(content) FROM memory_proposals WHERE {_SCOPE}
     GROUP BY name HAVING COUNT(*) >= {SESSIONS_TO_GRADUATE} ORDER BY MIN(ordinal)"""
 
 
@@ -54,7 +43,7 @@ class Memories:
         return key
 
     async def remove(self, tenant: str, user_key: str, key: str) -> None:
-        sql = f"DELETE FROM memories WHERE {_SCOPE} AND name = $3"
+        sql = f"DELETE FROM user_memories WHERE {_SCOPE} AND name = $3"
         await self._database.transact(lambda connection: connection.execute(sql, tenant, user_key, tidy_key(key)))
 
     async def propose(self, tenant: str, user_key: str, session_id: str, text: str) -> None:
@@ -64,16 +53,16 @@ class Memories:
         async def work(connection: Connection) -> None:
             await _lock(connection, tenant, user_key)
             [[newest]] = await connection.execute(
-                f"SELECT COALESCE(MAX(ordinal), 0) FROM proposals WHERE {_SCOPE}", tenant, user_key
+                f"SELECT COALESCE(MAX(ordinal), 0) FROM memory_proposals WHERE {_SCOPE}", tenant, user_key
             )
             await connection.execute(
-                """INSERT INTO proposals (tenant, user_key, name, session_id, content, ordinal)
+                """INSERT INTO memory_proposals (tenant, user_key, name, session_id, content, ordinal)
                 VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING""",
                 *(tenant, user_key, _key_for(text), session_id, text, newest + 1),
             )
             await connection.execute(
-                f"""DELETE FROM proposals WHERE {_SCOPE} AND ordinal NOT IN
-                (SELECT ordinal FROM proposals WHERE {_SCOPE} ORDER BY ordinal DESC LIMIT {MAX_PROPOSALS})""",
+                f"""DELETE FROM memory_proposals WHERE {_SCOPE} AND ordinal NOT IN
+                (SELECT ordinal FROM memory_proposals WHERE {_SCOPE} ORDER BY ordinal DESC LIMIT {MAX_PROPOSALS})""",
                 *(tenant, user_key),
             )
 
@@ -81,7 +70,7 @@ class Memories:
 
     async def proposed(self, tenant: str, user_key: str) -> list[str]:
         """The preferences that wait for more votes, oldest first."""
-        sql = f"SELECT MIN(content) FROM proposals WHERE {_SCOPE} GROUP BY name ORDER BY MAX(ordinal)"
+        sql = f"SELECT MIN(content) FROM memory_proposals WHERE {_SCOPE} GROUP BY name ORDER BY MAX(ordinal)"
         return [content for (content,) in await self._database.query(sql, tenant, user_key)]
 
     async def snapshot(self, tenant: str, user_key: str) -> str:
@@ -95,7 +84,7 @@ class Memories:
             await _lock(connection, tenant, user_key)
             for name, content in await connection.execute(_RIPE, tenant, user_key):
                 if await _put_if_room(connection, tenant, user_key, name, content):
-                    sql = f"DELETE FROM proposals WHERE {_SCOPE} AND name = $3"
+                    sql = f"DELETE FROM memory_proposals WHERE {_SCOPE} AND name = $3"
                     await connection.execute(sql, tenant, user_key, name)
 
         if await self._database.query(_RIPE, tenant, user_key):

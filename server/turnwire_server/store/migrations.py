@@ -2,7 +2,6 @@
 
 from turnwire_server.errors import ConfigError
 from turnwire_server.store.databases.base import Connection, Database
-from turnwire_server.store.memories import MEMORY_TABLES
 
 # BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.
 _FIRST = (
@@ -38,9 +37,34 @@ _FIRST = (
         PRIMARY KEY (tenant, pattern))""",
     """CREATE TABLE toolsets (tenant TEXT NOT NULL, name TEXT NOT NULL, owner TEXT NOT NULL, info BYTEA NOT NULL,
         expires_at DOUBLE PRECISION, PRIMARY KEY (tenant, name))""",
-    *MEMORY_TABLES,
+    """CREATE TABLE memories (
+        tenant TEXT NOT NULL, user_key TEXT NOT NULL, name TEXT NOT NULL, content TEXT NOT NULL,
+        PRIMARY KEY (tenant, user_key, name))""",
+    """CREATE TABLE proposals (
+        tenant TEXT NOT NULL, user_key TEXT NOT NULL, name TEXT NOT NULL, session_id TEXT NOT NULL,
+        content TEXT NOT NULL, ordinal BIGINT NOT NULL,
+        PRIMARY KEY (tenant, user_key, name, session_id))""",
+    "CREATE INDEX proposals_by_session ON proposals (session_id)",
 )
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST,)
+_SECOND = (
+    # A server of format 1 checks the format only when it starts. Each of its transactions uses one of these names,
+    # so one that is still running can write nothing.
+    "ALTER TABLE log RENAME TO session_log",
+    "ALTER TABLE said RENAME TO search_text",
+    "ALTER TABLE search_text RENAME COLUMN said_id TO entry_id",
+    "ALTER TABLE audit RENAME TO audit_log",
+    "ALTER TABLE toolsets RENAME TO registered_toolsets",
+    "ALTER TABLE memories RENAME TO user_memories",
+    "ALTER TABLE proposals RENAME TO memory_proposals",
+    "ALTER TABLE runs RENAME COLUMN due_at TO deliver_at",
+    "ALTER TABLE runs RENAME COLUMN keeper TO owning_stream",
+    # Calls that wait for a result, or whose outcome is unknown. A row goes when its call is settled.
+    """CREATE TABLE calls (call_id TEXT PRIMARY KEY, tenant TEXT NOT NULL, session_id TEXT NOT NULL,
+        user_key TEXT NOT NULL, state INTEGER NOT NULL, info BYTEA NOT NULL)""",
+    "CREATE INDEX calls_by_tenant ON calls (tenant, call_id)",
+    "CREATE INDEX calls_by_session ON calls (session_id)",
+)
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 
 
 async def migrate(database: Database) -> None:
@@ -63,6 +87,6 @@ async def migrate(database: Database) -> None:
         for version, statements in enumerate(MIGRATIONS[found:], found + 1):
             for statement in statements:
                 await connection.execute(statement.replace(" TEXT", text))
-            await connection.execute("INSERT INTO turnwire_format VALUES ($1)", version)
+            await connection.execute("INSERT INTO turnwire_format (version) VALUES ($1)", version)
 
     await database.transact(upgrade, bulky=True)

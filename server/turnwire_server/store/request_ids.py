@@ -16,7 +16,10 @@ def _taken() -> Refused:
 
 
 async def remember(connection: Connection, tenant: str, request: Request, now: float) -> None:
-    sql = "INSERT INTO requests VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING 1"
+    sql = (
+        "INSERT INTO requests (tenant, request_id, digest, ack, created_at) "
+        "VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING 1"
+    )
     if not await connection.execute(sql, tenant, request.id, request.digest, request.ack.SerializeToString(), now):
         raise _taken()
 

@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict, not_found
+from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page
 
+IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
+"""An SQL condition on the table of runs."""
 HELD = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
 """The server that put a run in one of these states has it until its lease ends."""
 
@@ -22,8 +25,9 @@ class RunKey(NamedTuple):
 async def save(connection: Connection, tenant: str, run: Run, lease_end: float) -> None:
     info = run.info
     await connection.execute(
-        "INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6, NULL, $7) ON CONFLICT (run_id) "
-        "DO UPDATE SET state = excluded.state, due_at = excluded.due_at, info = excluded.info",
+        "INSERT INTO runs (run_id, tenant, session_id, parent_id, state, deliver_at, info) "
+        "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (run_id) "
+        "DO UPDATE SET state = excluded.state, deliver_at = excluded.deliver_at, info = excluded.info",
         *(run.id, tenant, info.session_id, info.parent_run_id, info.state),
         *(lease_end if info.state in HELD else run.due_at(), info.SerializeToString()),
     )
@@ -37,7 +41,7 @@ async def save_approval(connection: Connection, tenant: str, event: pb.Event) ->
     # A sub-agent's approval is decided through its parent, so only the run at the top has a row for it.
     approval = event.approval_requested
     await connection.execute(
-        "INSERT INTO approvals SELECT $1, tenant, session_id, $2 FROM runs "
+        "INSERT INTO approvals (approval_id, tenant, session_id, info) SELECT $1, tenant, session_id, $2 FROM runs "
         "WHERE run_id = $3 AND tenant = $4 AND parent_id = ''",
         *(approval.approval_id, approval.SerializeToString(), event.run_id, tenant),
     )
@@ -84,19 +88,19 @@ async def session_of_approval(database: Database, tenant: str, approval_id: str)
 
 async def census(database: Database) -> dict[pb.RunState.ValueType, int]:
     """How many runs are live or waiting, by state."""
-    rows = await database.query("SELECT state, count(*) FROM runs WHERE due_at IS NOT NULL GROUP BY state")
+    rows = await database.query("SELECT state, count(*) FROM runs WHERE deliver_at IS NOT NULL GROUP BY state")
     return {row[0]: row[1] for row in rows}
 
 
 async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
     """Runs that will need a worker before this time, and when."""
-    sql = "SELECT tenant, session_id, run_id, due_at FROM runs WHERE due_at < $1 ORDER BY due_at LIMIT $2"
+    sql = "SELECT tenant, session_id, run_id, deliver_at FROM runs WHERE deliver_at < $1 ORDER BY deliver_at LIMIT $2"
     return [(RunKey(*key), due_at) for *key, due_at in await database.query(sql, before, limit)]
 
 
 async def lease(database: Database, keys: Sequence[RunKey], now: float, lease_end: float) -> list[RunKey]:
     """Take those of the runs that are still due. Of two servers that try, one gets each."""
-    sql = "UPDATE runs SET due_at = $3 WHERE run_id = $1 AND due_at <= $2 RETURNING 1"
+    sql = "UPDATE runs SET deliver_at = $3 WHERE run_id = $1 AND deliver_at <= $2 RETURNING 1"
 
     async def take(connection: Connection) -> list[RunKey]:
         return [key for key in sorted(keys) if await connection.execute(sql, key.run_id, now, lease_end)]
@@ -111,7 +115,7 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
         for start in range(0, len(ids), 500):
             some = ids[start : start + 500]
             places = ", ".join(f"${number}" for number in range(4, len(some) + 4))
-            sql = f"UPDATE runs SET due_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
+            sql = f"UPDATE runs SET deliver_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
             await connection.execute(sql, lease_end, *HELD, *some)
 
     await database.transact(extend)
@@ -119,8 +123,10 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
 
 async def set_owning_stream(database: Database, run_id: str, stream_id: str) -> None:
     """Note the one stream whose loss aborts the run."""
-    await database.transact(lambda db: db.execute("UPDATE runs SET keeper = $2 WHERE run_id = $1", run_id, stream_id))
+    sql = "UPDATE runs SET owning_stream = $2 WHERE run_id = $1"
+    await database.transact(lambda connection: connection.execute(sql, run_id, stream_id))
 
 
 async def is_owning_stream(database: Database, run_id: str, stream_id: str) -> bool:
-    return bool(await database.query("SELECT 1 FROM runs WHERE run_id = $1 AND keeper = $2", run_id, stream_id))
+    sql = "SELECT 1 FROM runs WHERE run_id = $1 AND owning_stream = $2"
+    return bool(await database.query(sql, run_id, stream_id))

@@ -20,11 +20,12 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text[:MAX_SEARCHED_LENGTH]).casefold().replace("\0", " ")
 
 
-async def index(connection: Connection, session_id: str, said_id: str, sequence: int, text: str) -> None:
+async def index(connection: Connection, session_id: str, entry_id: str, sequence: int, text: str) -> None:
     await connection.execute(
-        "INSERT INTO said SELECT $1, tenant, user_key, session_id, $2, $3 FROM sessions "
+        "INSERT INTO search_text (entry_id, tenant, user_key, session_id, sequence, folded) "
+        "SELECT $1, tenant, user_key, session_id, $2, $3 FROM sessions "
         "WHERE session_id = $4 AND parent_id = ''",
-        *(said_id, sequence, _folded(text), session_id),
+        *(entry_id, sequence, _folded(text), session_id),
     )
 
 
@@ -38,14 +39,15 @@ async def search(
     position = "strpos" if database.dialect == "postgresql" else "instr"
     contains = " AND ".join(f"{position}(folded, ${number}) > 0" for number in range(6, len(words) + 6))
     rows = await database.query(
-        "SELECT said_id, session_id, sequence FROM said WHERE tenant = $1 AND user_key = $2 AND session_id <> $3 "
-        f"AND said_id < $4 AND {contains} ORDER BY said_id DESC LIMIT $5",
+        "SELECT entry_id, session_id, sequence FROM search_text "
+        "WHERE tenant = $1 AND user_key = $2 AND session_id <> $3 "
+        f"AND entry_id < $4 AND {contains} ORDER BY entry_id DESC LIMIT $5",
         *(tenant, request.user_key, exclude_session, request.page_token or "z", size + 1, *words),
     )
     response = pb.SearchSessionsResponse(next_page_token=rows[size - 1][0] if len(rows) > size else "")
     for _, session_id, sequence in rows[:size]:
         for info, stored in await database.query(
-            "SELECT info, records FROM sessions JOIN log USING (session_id) "
+            "SELECT info, records FROM sessions JOIN session_log USING (session_id) "
             "WHERE session_id = $1 AND log.sequence >= $2 ORDER BY log.sequence LIMIT 1",
             *(session_id, sequence),
         ):

@@ -7,9 +7,10 @@ from turnwire_server.session.content import message_of
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.log import Log, SessionKey
 from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
+from turnwire_server.store.runs import IS_LIVE
 
 DELETED = -1
-_PURGED_TABLES = ("log", "runs", "approvals", "proposals")
+_PURGED_TABLES = ("session_log", "runs", "approvals", "calls", "memory_proposals")
 
 
 def _session(sequence: int, stored: bytes) -> pb.Session:
@@ -107,10 +108,10 @@ async def delete(database: Database, key: SessionKey) -> list[str]:
             )
             if not rows:
                 raise key.missing()
-            sql = "SELECT run_id FROM runs WHERE session_id = $1 AND state < $2"
-            if live := await connection.execute(sql, session_id, pb.RUN_STATE_ENDED):
+            sql = f"SELECT run_id FROM runs WHERE session_id = $1 AND {IS_LIVE}"
+            if live := await connection.execute(sql, session_id):
                 raise conflict("SESSION_BUSY", f"run {live[0][0]} has not ended; abort it first")
-            sql = "DELETE FROM said WHERE tenant = $1 AND user_key = $2 AND session_id = $3"
+            sql = "DELETE FROM search_text WHERE tenant = $1 AND user_key = $2 AND session_id = $3"
             await connection.execute(sql, key.tenant, rows[0][0], session_id)
             await connection.execute("UPDATE sessions SET user_key = '' WHERE session_id = $1", session_id)
             for table in _PURGED_TABLES:

@@ -21,7 +21,8 @@ async def register(
 
     async def write(connection: Connection) -> None:
         [(owner, stored)] = await connection.execute(
-            "INSERT INTO toolsets VALUES ($1, $2, $3, $4, $5) ON CONFLICT (tenant, name) "
+            "INSERT INTO registered_toolsets (tenant, name, owner, info, expires_at) "
+            "VALUES ($1, $2, $3, $4, $5) ON CONFLICT (tenant, name) "
             "DO UPDATE SET expires_at = excluded.expires_at RETURNING owner, info",
             *values,
         )
@@ -31,7 +32,7 @@ async def register(
         if earlier != toolset or owner != principal:
             if earlier.private or toolset.private:
                 raise conflict("TOOLSET_DIFFERS", f"the private toolset {toolset.name!r} has other definitions")
-            sql = "UPDATE toolsets SET owner = $3, info = $4 WHERE tenant = $1 AND name = $2"
+            sql = "UPDATE registered_toolsets SET owner = $3, info = $4 WHERE tenant = $1 AND name = $2"
             await connection.execute(sql, *values[:4])
 
     await database.transact(write)
@@ -39,9 +40,10 @@ async def register(
 
 async def get(database: Database, tenant: str, name: str) -> tuple[str, pb.Toolset] | None:
     """A toolset's owner and definition."""
-    rows = await database.query("SELECT owner, info FROM toolsets WHERE tenant = $1 AND name = $2", tenant, name)
+    sql = "SELECT owner, info FROM registered_toolsets WHERE tenant = $1 AND name = $2"
+    rows = await database.query(sql, tenant, name)
     return (rows[0][0], pb.Toolset.FromString(rows[0][1])) if rows else None
 
 
 async def forget_old(connection: Connection, now: float) -> None:
-    await connection.execute("DELETE FROM toolsets WHERE expires_at < $1", now)
+    await connection.execute("DELETE FROM registered_toolsets WHERE expires_at < $1", now)

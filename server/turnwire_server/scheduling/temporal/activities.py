@@ -64,7 +64,7 @@ class Activities:
 
     async def _deliver(self, key: RunKey) -> DeliveryResult:
         if key not in self.delivering:
-            sql = "SELECT due_at FROM runs WHERE run_id = $1 AND state = $2 AND due_at > $3"
+            sql = "SELECT deliver_at FROM runs WHERE run_id = $1 AND state = $2 AND deliver_at > $3"
             for (lease_end,) in await self._database.query(sql, key.run_id, pb.RUN_STATE_RUNNING, self._clock.now()):
                 return DeliveryResult(False, lease_end)
         if key not in self.delivering:

@@ -19,6 +19,7 @@ from turnwire_server.scheduling.attempts import Attempts
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.scheduling.temporal.workflows import RunIds, RunWorkflow, ScheduleWorkflow
+from turnwire_server.session import run_states
 from turnwire_server.settings import read_text
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journals
@@ -79,7 +80,7 @@ class TemporalScheduler:
         # Where a delivery leaves its run is that activity's result, and needs no signal.
         news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.delivering
         if news or state == pb.RUN_STATE_READY:
-            self._signals.spawn(self._signal(key, start=state < pb.RUN_STATE_ENDED))
+            self._signals.spawn(self._signal(key, start=state in run_states.LIVE))
 
     async def check(self) -> None:
         try:

@@ -1,0 +1,41 @@
+"""The states of a run, and the events that move it from one to another."""
+
+from turnwire import v1 as pb
+
+RunState = pb.RunState.ValueType
+
+QUEUED = pb.RUN_STATE_QUEUED
+READY = pb.RUN_STATE_READY
+RUNNING = pb.RUN_STATE_RUNNING
+AWAITING_APPROVAL = pb.RUN_STATE_AWAITING_APPROVAL
+AWAITING_RESULT = pb.RUN_STATE_AWAITING_RESULT
+AWAITING_RETRY = pb.RUN_STATE_AWAITING_RETRY
+
+SUSPENDED = frozenset({AWAITING_APPROVAL, AWAITING_RESULT})
+"""The run waits for someone outside. It holds no worker, and its time budget stands still."""
+LIVE = frozenset({QUEUED, READY, RUNNING, AWAITING_RETRY, *SUSPENDED})
+"""The run has not ended."""
+
+_WAKES = {AWAITING_APPROVAL: READY, AWAITING_RESULT: READY, READY: READY, RUNNING: RUNNING}
+
+TRANSITIONS: dict[str, dict[RunState, RunState]] = {
+    "run_started": {QUEUED: READY},
+    "attempt_started": dict.fromkeys((READY, AWAITING_RETRY, *SUSPENDED), RUNNING),
+    "run_suspended": {RUNNING: AWAITING_APPROVAL},
+    "run_waiting": {RUNNING: AWAITING_RESULT},
+    "retry_scheduled": {RUNNING: AWAITING_RETRY, AWAITING_RETRY: AWAITING_RETRY},
+    "approval_decided": {**_WAKES, AWAITING_RETRY: AWAITING_RETRY},
+    "abort_requested": {**_WAKES, AWAITING_RETRY: READY},
+    "pause_requested": {**{state: state for state in LIVE}, AWAITING_RETRY: READY},
+}
+"""For each kind of event: the states in which it is legal, and the state that each leads to. Any live run may end."""
+
+
+class IllegalEvent(Exception):
+    """An event cannot apply to the state that the log has reached."""
+
+
+def next_state(state: RunState, kind: str) -> RunState:
+    if state not in TRANSITIONS[kind]:
+        raise IllegalEvent(f"{kind} is not legal in {pb.RunState.Name(state)}")
+    return TRANSITIONS[kind][state]
