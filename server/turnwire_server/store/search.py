@@ -48,7 +48,7 @@ async def search(
     for _, session_id, sequence in rows[:size]:
         for info, stored in await database.query(
             "SELECT info, records FROM sessions JOIN session_log USING (session_id) "
-            "WHERE session_id = $1 AND log.sequence >= $2 ORDER BY log.sequence LIMIT 1",
+            "WHERE session_id = $1 AND session_log.sequence >= $2 ORDER BY session_log.sequence LIMIT 1",
             *(session_id, sequence),
         ):
             [event] = (each.event for each in Records.FromString(stored).records if each.event.sequence == sequence)
