@@ -13,6 +13,8 @@ class Caller(NamedTuple):
     tenant: str
     principal: str
     scopes: frozenset[Scope] = ALL_SCOPES
+    user_key: str | None = None
+    """Set only for an end user's token, which reaches nothing but that user's sessions."""
 
     def require(self, *any_of: Scope) -> None:
         if self.scopes.isdisjoint(any_of):
