@@ -2,7 +2,7 @@
 
 from turnwire._connection import Tls
 from turnwire.client import Client
-from turnwire.content import Image, ToolOutput, text_of
+from turnwire.content import Document, Image, ToolOutput, text_of
 from turnwire.errors import TurnwireError
 from turnwire.events import Watch
 from turnwire.hosting import HostedToolset
@@ -14,6 +14,7 @@ from turnwire.tools import Deny, Tier, Tool, ToolContext, tool
 __all__ = [
     "Client",
     "Deny",
+    "Document",
     "HostedToolset",
     "Image",
     "Result",

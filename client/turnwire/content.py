@@ -24,6 +24,22 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Document:
+    """A PDF or a UTF-8 text file, as input or as a tool's result. The model sees its `name`."""
+
+    data: bytes
+    media_type: str = "application/pdf"
+    name: str = ""
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        """A file whose name does not end in .pdf is taken for text. The server refuses it if it is not."""
+        file = Path(path)
+        media_type = "application/pdf" if file.suffix.lower() == ".pdf" else "text/plain"
+        return cls(file.read_bytes(), media_type, file.name)
+
+
+@dataclass(frozen=True)
 class ToolOutput:
     """A tool's result in full. `details` reaches the caller as JSON, and never the model."""
 
@@ -32,7 +48,7 @@ class ToolOutput:
     is_error: bool = False
 
 
-Part = str | Image | pb.Block
+Part = str | Image | Document | pb.Block
 Input = Part | Sequence[Part]
 
 
@@ -41,7 +57,7 @@ def input_blocks(content: Input | None) -> list[pb.Block]:
         return []
     parts = [content] if isinstance(content, Part) else content
     if not isinstance(parts, list | tuple) or not all(isinstance(part, Part) for part in parts):
-        raise TypeError(f"input must be text, an Image, a Block or a list of those, not {content!r:.80}")
+        raise TypeError(f"input must be text, an Image, a Document, a Block or a list of those, not {content!r:.80}")
     return [_block(part) for part in parts]
 
 
@@ -67,7 +83,7 @@ def _output_blocks(value: object) -> list[pb.Block]:
     if value is None:
         return []
     # A list is data, and goes as JSON, unless it holds something that only a block can carry.
-    if isinstance(value, list | tuple) and any(isinstance(item, Image | pb.Block) for item in value):
+    if isinstance(value, list | tuple) and any(isinstance(item, Image | Document | pb.Block) for item in value):
         return [_block(item) for item in value]
     return [_block(value)]
 
@@ -77,4 +93,6 @@ def _block(value: object) -> pb.Block:
         return pb.Block(text=value)
     if isinstance(value, Image):
         return pb.Block(image=pb.Image(media_type=value.media_type, data=value.data))
+    if isinstance(value, Document):
+        return pb.Block(document=pb.Document(media_type=value.media_type, data=value.data, name=value.name))
     return value if isinstance(value, pb.Block) else pb.Block(text=json_text(value))

@@ -54,8 +54,11 @@ from turnwire.v1.command_pb2 import Start as Start
 from turnwire.v1.command_pb2 import Stop as Stop
 from turnwire.v1.content_pb2 import Blob as Blob
 from turnwire.v1.content_pb2 import Block as Block
+from turnwire.v1.content_pb2 import Citation as Citation
+from turnwire.v1.content_pb2 import Document as Document
 from turnwire.v1.content_pb2 import Image as Image
 from turnwire.v1.content_pb2 import Message as Message
+from turnwire.v1.content_pb2 import ProviderToolUse as ProviderToolUse
 from turnwire.v1.content_pb2 import ROLE_APP as ROLE_APP
 from turnwire.v1.content_pb2 import ROLE_ASSISTANT as ROLE_ASSISTANT
 from turnwire.v1.content_pb2 import ROLE_NOTE as ROLE_NOTE

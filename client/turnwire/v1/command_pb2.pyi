@@ -155,7 +155,7 @@ class Start(_message.Message):
     """How long deltas after a reply's first may be held and merged. The default is 50; at most 1000."""
     @_builtins.property
     def input(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text and images. None means "continue", which needs queued input or an unanswered history."""
+        """Text, images and documents. None means "continue", which needs queued input or an unanswered history."""
 
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
@@ -286,7 +286,7 @@ class Input(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text and images; at least one."""
+        """Text, images and documents; at least one."""
 
     def __init__(
         self,
@@ -416,7 +416,7 @@ class ResolveCall(_message.Message):
     """The call failed, and had no effect."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text and images for the model; up to 100,000 characters and 3 MiB of images."""
+        """Text, images and documents for the model; up to 100,000 characters and 3 MiB of files."""
 
     def __init__(
         self,
@@ -447,7 +447,7 @@ class AppMessage(_message.Message):
     """The caller's name for this type of message."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text and images."""
+        """Text, images and documents."""
 
     def __init__(
         self,

@@ -141,7 +141,7 @@ Global___Message: _TypeAlias = Message  # noqa: Y015
 
 @_typing.final
 class Block(_message.Message):
-    """One piece of a message. Callers and tools send only `text` and `image`."""
+    """One piece of a message. Callers and tools send only `text`, `image` and `document`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -151,7 +151,10 @@ class Block(_message.Message):
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     TOOL_RESULT_FIELD_NUMBER: _builtins.int
     BLOB_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
+    PROVIDER_TOOL_USE_FIELD_NUMBER: _builtins.int
     REPLAY_JSON_FIELD_NUMBER: _builtins.int
+    CITATIONS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Plain text."""
     thinking: _builtins.str
@@ -174,7 +177,19 @@ class Block(_message.Message):
 
     @_builtins.property
     def blob(self) -> Global___Blob:
-        """Text or an image too large for a frame. Fetch it with SessionService.GetBlob."""
+        """Text, an image or a document too large for a frame. Fetch it with SessionService.GetBlob."""
+
+    @_builtins.property
+    def document(self) -> Global___Document:
+        """A PDF or a text file."""
+
+    @_builtins.property
+    def provider_tool_use(self) -> Global___ProviderToolUse:
+        """A use of a tool that the model's provider runs, such as web search. It has no ToolResult."""
+
+    @_builtins.property
+    def citations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Citation]:
+        """For a model's text, the sources that it rests on. Ignored in a caller's input."""
 
     def __init__(
         self,
@@ -185,13 +200,16 @@ class Block(_message.Message):
         tool_call: Global___ToolCall | None = ...,
         tool_result: Global___ToolResult | None = ...,
         blob: Global___Blob | None = ...,
+        document: Global___Document | None = ...,
+        provider_tool_use: Global___ProviderToolUse | None = ...,
         replay_json: _builtins.str = ...,
+        citations: _abc.Iterable[Global___Citation] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "image", b"image", "kind", b"kind", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "document", b"document", "image", b"image", "kind", b"kind", "provider_tool_use", b"provider_tool_use", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "image", b"image", "kind", b"kind", "replay_json", b"replay_json", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "citations", b"citations", "document", b"document", "image", b"image", "kind", b"kind", "provider_tool_use", b"provider_tool_use", "replay_json", b"replay_json", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "thinking", "tool_call", "tool_result", "blob"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "thinking", "tool_call", "tool_result", "blob", "document", "provider_tool_use"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -224,6 +242,100 @@ class Image(_message.Message):
 Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
+class Document(_message.Message):
+    """A file, by value. One that is broken or over a limit is refused."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    EXTRACTED_TEXT_FIELD_NUMBER: _builtins.int
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    media_type: _builtins.str
+    """"application/pdf", or a type of UTF-8 text: text/*, application/json, application/xml and the like."""
+    data: _builtins.bytes
+    """The file's bytes. Up to 20 MiB in input, and 3 MiB in a tool's result."""
+    name: _builtins.str
+    """The file's name, which the model sees. Optional; up to 200 bytes."""
+    extracted_text: _builtins.str
+    """Set by the server: a PDF's text, which a model that takes no PDFs is shown in its place."""
+    page_count: _builtins.int
+    """Set by the server: how many pages a PDF has."""
+    def __init__(
+        self,
+        *,
+        media_type: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        name: _builtins.str = ...,
+        extracted_text: _builtins.str = ...,
+        page_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "extracted_text", b"extracted_text", "media_type", b"media_type", "name", b"name", "page_count", b"page_count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Document: _TypeAlias = Document  # noqa: Y015
+
+@_typing.final
+class ProviderToolUse(_message.Message):
+    """What a provider did inside a reply, with a tool of its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    INPUT_JSON_FIELD_NUMBER: _builtins.int
+    tool_name: _builtins.str
+    """The tool, as in the agent's `provider_tools`."""
+    input_json: _builtins.str
+    """What the model asked of it, in the provider's format. Empty on a block that holds only the outcome."""
+    def __init__(
+        self,
+        *,
+        tool_name: _builtins.str = ...,
+        input_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_json", b"input_json", "tool_name", b"tool_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProviderToolUse: _TypeAlias = ProviderToolUse  # noqa: Y015
+
+@_typing.final
+class Citation(_message.Message):
+    """A source of a model's text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
+    CITED_TEXT_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """Where the source is. It comes from the web, so treat it as untrusted."""
+    title: _builtins.str
+    """The source's title. May be empty."""
+    cited_text: _builtins.str
+    """The words of the source that are cited, if the provider gives them."""
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        title: _builtins.str = ...,
+        cited_text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cited_text", b"cited_text", "title", b"title", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Citation: _TypeAlias = Citation  # noqa: Y015
+
+@_typing.final
 class Blob(_message.Message):
     """Stands in for content that would take an event over 1 MiB."""
 
@@ -232,24 +344,30 @@ class Blob(_message.Message):
     BLOB_ID_FIELD_NUMBER: _builtins.int
     MEDIA_TYPE_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    DOCUMENT_NAME_FIELD_NUMBER: _builtins.int
     blob_id: _builtins.str
     """The id to give SessionService.GetBlob, with the session's id."""
     media_type: _builtins.str
-    """An image type, or "text/plain" for UTF-8 text."""
+    """An image's or a document's type, or "text/plain" for UTF-8 text."""
     size_bytes: _builtins.int
     """The content's length."""
+    document_name: _builtins.str
+    """For a document, its name. Absent for text and images."""
     def __init__(
         self,
         *,
         blob_id: _builtins.str = ...,
         media_type: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
+        document_name: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_document_name", b"_document_name", "document_name", b"document_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id", "media_type", b"media_type", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_document_name", b"_document_name", "blob_id", b"blob_id", "document_name", b"document_name", "media_type", b"media_type", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__document_name: _TypeAlias = _typing.Literal["document_name"]  # noqa: Y015
+    _WhichOneofArgType__document_name: _TypeAlias = _typing.Literal["_document_name", b"_document_name"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__document_name) -> _WhichOneofReturnType__document_name | None: ...
 
 Global___Blob: _TypeAlias = Blob  # noqa: Y015
 
@@ -311,7 +429,7 @@ class ToolResult(_message.Message):
     """It was too large, and a part of its content or its details is left out."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
-        """The text and images that the model sees."""
+        """The text, images and documents that the model sees."""
 
     def __init__(
         self,

@@ -346,6 +346,7 @@ class Usage(_message.Message):
     CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     UNREPORTED_CALLS_FIELD_NUMBER: _builtins.int
+    WEB_SEARCHES_FIELD_NUMBER: _builtins.int
     input_tokens: _builtins.int
     """All input, cache reads and writes included."""
     output_tokens: _builtins.int
@@ -358,6 +359,8 @@ class Usage(_message.Message):
     """The part of the output that was reasoning."""
     unreported_calls: _builtins.int
     """Model calls that reported no usage. What they spent is in no figure here."""
+    web_searches: _builtins.int
+    """Web searches that providers ran. Their fees are in the cost."""
     def __init__(
         self,
         *,
@@ -367,10 +370,11 @@ class Usage(_message.Message):
         cache_write_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
         unreported_calls: _builtins.int = ...,
+        web_searches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_read_tokens", b"cache_read_tokens", "cache_write_tokens", b"cache_write_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens", "unreported_calls", b"unreported_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_read_tokens", b"cache_read_tokens", "cache_write_tokens", b"cache_write_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens", "unreported_calls", b"unreported_calls", "web_searches", b"web_searches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -332,7 +332,7 @@ class ToolOutput(_message.Message):
     """A part is left out. The server sets this when it cuts a result, and a host may too."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text and images for the model. Past 100,000 characters or 3 MiB of images it is cut."""
+        """Text, images and documents for the model. Past 100,000 characters or 3 MiB of files it is cut."""
 
     def __init__(
         self,
