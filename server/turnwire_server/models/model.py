@@ -23,6 +23,7 @@ from turnwire_server.models.adapters.transport import Connections, Endpoint
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key, KeyPool
 from turnwire_server.models.prices import Prices, look_up
+from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 DEFAULT_CONTEXT_WINDOW = 128_000
@@ -32,7 +33,6 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "openai-responses": Responses,
     "anthropic": Messages,
 }
-_SPEAKS_HARMONY = re.compile(r"gpt-?(5|oss)", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class Model:
         self.name = name
         self.pool = provider.pool
         self._id = name.partition(":")[2]
+        self.profile = profile_for(self._id, shared.api, settings)
         self._provider = provider
         self._clock = clock
         self._adapter = ADAPTERS[shared.api](name, shared, settings) if provider.endpoint else None
@@ -73,10 +74,10 @@ class Model:
         self._prices = Prices(listing, settings)
         self.priced = self._prices.known
         listed_window = listing.context_window if listing else None
-        self.context_window = (
-            settings.context_window or shared.context_window or listed_window or DEFAULT_CONTEXT_WINDOW
-        )
-        choices = (settings.leak_check, shared.leak_check, bool(_SPEAKS_HARMONY.search(self._id)))
+        known_window = settings.context_window or shared.context_window or self.profile.context_window or listed_window
+        self.context_window = known_window or DEFAULT_CONTEXT_WINDOW
+        self.window_is_guessed = not known_window
+        choices = (settings.leak_check, shared.leak_check, bool(self.profile.leak_check))
         self.checks_leaks = next(choice for choice in choices if choice is not None)
 
     def cost(self, usage: pb.Usage) -> Decimal | None:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt, SecretStr
 
+from turnwire_server.models.profiles import ModelProfile
 from turnwire_server.settings import Secret, Settings
 
 
@@ -82,14 +83,11 @@ class ProviderSettings(Settings):
     reply_seconds: Seconds = 3600
 
 
-class ModelSettings(Settings):
-    """Prices are US dollars for a million tokens."""
+class ModelSettings(ModelProfile):
+    """One model's section: any key of its profile, and these. Prices are US dollars for a million tokens."""
 
-    context_window: PositiveInt | None = None
     max_output_tokens: PositiveInt | None = None
     tool_protocol: ToolProtocol | None = None
-    leak_check: bool | None = None
-    takes_temperature: bool | None = None
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     input_price: Price | None = None
     output_price: Price | None = None

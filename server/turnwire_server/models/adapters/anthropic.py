@@ -1,9 +1,7 @@
 """Anthropic's Messages API."""
 
-import re
 from base64 import b64encode
 from collections.abc import Iterable
-from functools import cached_property
 
 import orjson
 
@@ -20,7 +18,6 @@ _STOPS = {
 }
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?")
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192}
 _BREAKPOINT = {"type": "ephemeral"}
 
@@ -95,21 +92,11 @@ class Messages(Adapter):
     history_field = b"messages"
     parser = MessagesParser
 
-    @cached_property
-    def _version(self) -> tuple[int, int]:
-        """Zero for another maker's model. A Claude whose name has no number is taken to be new."""
-        if found := _VERSION.search(self.model):
-            return int(found[1]), int(found[2] or 0)
-        return (99, 0) if "claude" in self.model else (0, 0)
-
     def headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
-    def takes_temperature(self, request: ModelRequest) -> bool:
-        return self._version < (4, 7) and request.reasoning_effort in (None, "none")
-
     def fields(self, request: ModelRequest) -> Json:
-        limit = self.max_tokens(request) or (32_000 if self._version >= (3, 7) else 4096)
+        limit = self.max_tokens(request) or self.profile.default_output_tokens
         system: list[Json] = [{"type": "text", "text": text} for text in request.system if text.strip()]
         fields = {
             "max_tokens": limit,
@@ -130,7 +117,7 @@ class Messages(Adapter):
         effort = request.reasoning_effort
         if effort is None or effort == "none":
             return {}
-        if self._version >= (4, 6):
+        if self.profile.thinking == "adaptive":
             level = "low" if effort == "minimal" else effort
             return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
         budget = min(_BUDGETS.get(effort, 16_000), max(limit // 2, 1024))

@@ -1,6 +1,5 @@
 """What the three APIs share in writing a request. Turns and tools are spelled once, and then only joined."""
 
-import re
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from functools import lru_cache
@@ -11,13 +10,13 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.stream_parser import Json, StreamParser, is_object
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
+from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 NOTHING = "(empty)"
 """Stands where a provider would refuse an empty string."""
 
 _IMAGE_TYPES = {b"\x89PN": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF": "image/gif", b"RIF": "image/webp"}
-_OPENAI_REASONER = re.compile(r"(^|[/.])(o\d|gpt-([5-9]|[1-2]\d)(?!.*-chat)|codex-)")
 
 
 class Adapter(ABC):
@@ -32,6 +31,7 @@ class Adapter(ABC):
         self.model = name.partition(":")[2]
         self.quirks = provider.quirks
         self.settings = settings
+        self.profile = profile_for(self.model, provider.api, settings)
         self._extra_body = _merged(provider.extra_body, settings.extra_body)
 
     @abstractmethod
@@ -74,13 +74,11 @@ class Adapter(ABC):
         return orjson.loads(block.replay_json) if mine else {}
 
     def temperature(self, request: ModelRequest) -> float | None:
-        if request.temperature is None:
-            return None
-        takes = self.settings.takes_temperature
-        return request.temperature if (self.takes_temperature(request) if takes is None else takes) else None
-
-    def takes_temperature(self, request: ModelRequest) -> bool:
-        return request.reasoning_effort == "none" or not _OPENAI_REASONER.search(self.model)
+        takes = self.profile.takes_temperature
+        if takes == "unless-reasoning":
+            effort = request.reasoning_effort
+            takes = effort == "none" if effort else not self.profile.reasons_by_default
+        return None if takes is False else request.temperature
 
     def max_tokens(self, request: ModelRequest) -> int | None:
         return min(filter(None, (request.max_output_tokens, self.settings.max_output_tokens)), default=None)

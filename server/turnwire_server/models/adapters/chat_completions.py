@@ -172,7 +172,7 @@ class ChatCompletions(Adapter):
         history = super().history(request)
         system = [text for text in request.system if text]
         content: str | list[Json] = "\n\n".join(system)
-        if self.quirks.cache_control and "claude" in self.model:
+        if self.quirks.cache_control and self.profile.cache_breakpoints:
             content = [_text(text) for text in system]
             messages = self.user(request.turns[-1])
             if isinstance(messages[-1]["content"], str):

@@ -1,6 +1,5 @@
 """OpenAI's Responses API, used without server-side state."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,7 +21,6 @@ _DELTAS: dict[str, Kind] = {
 }
 _ITEMS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "arguments"}
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
-_NEVER_REASONS = re.compile(r"(chat)?gpt-[34]")
 _MIN_OUTPUT_TOKENS = 16
 
 
@@ -129,8 +127,8 @@ class Responses(Adapter):
         limit = self.max_tokens(request)
         fields = {
             "store": False,
-            "include": None if _NEVER_REASONS.match(self.model) else ["reasoning.encrypted_content"],
-            "instructions": "\n\n".join(filter(None, request.system)) or None,
+            "include": None if self.profile.efforts == () else ["reasoning.encrypted_content"],
+            "instructions": None if self.profile.instructions_as_message else _instructions(request) or None,
             "temperature": self.temperature(request),
             "max_output_tokens": limit and max(limit, _MIN_OUTPUT_TOKENS),
             "reasoning": {"effort": request.reasoning_effort} if request.reasoning_effort else None,
@@ -139,6 +137,12 @@ class Responses(Adapter):
         if schema := self.enforced_schema(request):
             fields["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}}
         return fields
+
+    def history(self, request: ModelRequest) -> list[bytes]:
+        history = super().history(request)
+        if self.profile.instructions_as_message and (instructions := _instructions(request)):
+            history.insert(0, orjson.dumps({"role": "developer", "content": instructions}))
+        return history
 
     @staticmethod
     def tool(spec: ToolSpec) -> Json:
@@ -180,6 +184,10 @@ class Responses(Adapter):
         while output and output[-1]["type"] == "reasoning":
             output.pop()
         return output
+
+
+def _instructions(request: ModelRequest) -> str:
+    return "\n\n".join(filter(None, request.system))
 
 
 def _text_before_calls(turn: Turn) -> list[pb.Block]:
