@@ -100,7 +100,7 @@ async def test_no_key_reaches_an_event_or_a_log(serve, model, ask, caplog, db):
     model.script = lambda request: Failure(401, f"Incorrect API key provided: {request.api_key}")
     result = await ask(service.client, model="own:a")
     assert (result.reason, result.receipt.error.cause) == ("dead_letter", pb.FAILURE_CAUSE_AUTH)
-    assert "[key]" in result.receipt.error.message
+    assert "***" in result.receipt.error.message
     stored = b"".join(file.read_bytes() for file in db.parent.glob(f"{db.name}*"))
     assert not any(key in f"{result.events} {caplog.text}" or key.encode() in stored for key in KEYS)
 

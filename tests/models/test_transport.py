@@ -189,7 +189,7 @@ async def test_a_bare_400_is_overflow_only_where_that_is_known(quirk, cause):
 async def test_no_key_is_in_an_error(script):
     async with serving(script, api_keys=[KEY], headers={"X-Gateway": "gateway-secret"}) as server:
         error = await failure(server.ask())
-        assert "[key]" in str(error)
+        assert "***" in str(error)
         assert not any(secret in repr(error) for secret in ("sk-0", "gateway-secret"))
         assert str(error).isprintable()
         assert f"Bearer {KEY}" in server.requests[0][0] and "gateway-secret" in server.requests[0][0]
@@ -243,4 +243,4 @@ async def test_https_goes_through_a_tunnel_and_trusts_ssl_cert_file(monkeypatch,
 
 async def test_a_key_that_is_echoed_in_a_url_is_taken_out():
     async with serving(refusal(400, "see /keys?id=abc%2Bdef%2Fghi%3D"), api_keys=["abc+def/ghi="]) as server:
-        assert "id=[key]" in str(await failure(server.ask()))
+        assert "id=***" in str(await failure(server.ask()))

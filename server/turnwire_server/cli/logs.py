@@ -10,19 +10,20 @@ from datetime import UTC, datetime
 from pydantic import BaseModel, SecretStr
 
 from turnwire_server.cli.terminal import complain, note
+from turnwire_server.redaction import Redactor
 
 SHORTEST_SECRET = 6
 _SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD")
-_USER_IN_URL = re.compile(r"(?<=://)[^\s/@]+@")
 
 
 def for_machines(config: BaseModel, level: str) -> None:
-    """One JSON object a line. The level is Turnwire's own: libraries log requests in full below `warning`."""
+    """Logs one JSON object a line. The level is Turnwire's own: libraries log requests in full below `warning`."""
     logging.getLogger("turnwire_server").setLevel(level.upper())
     _install(_JsonLines(config))
 
 
 def for_people(config: BaseModel) -> None:
+    """Logs warnings and errors as plain lines."""
     _install(_PlainLines(config))
 
 
@@ -32,19 +33,17 @@ def _install(handler: logging.Handler) -> None:
 
 
 class _Redacting(logging.Handler):
+    """A handler that knows the secrets in the config and the environment."""
+
     def __init__(self, config: BaseModel) -> None:
         super().__init__()
         variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name.upper()))
-        words = {word for secret in (*_secrets_in(config), *variables) for word in re.split(r"[\s,]+", secret)}
-        self._secrets = sorted((word for word in words if len(word) >= SHORTEST_SECRET), key=len, reverse=True)
-
-    def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return _USER_IN_URL.sub("***@", text)
+        self.redact = Redactor((*_secrets_in(config), *variables), min_length=SHORTEST_SECRET).redact
 
 
 class _JsonLines(_Redacting):
+    """Writes each record as one line of JSON."""
+
     def emit(self, record: logging.LogRecord) -> None:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -61,6 +60,8 @@ class _JsonLines(_Redacting):
 
 
 class _PlainLines(_Redacting):
+    """Writes each record as a sentence, without its traceback."""
+
     def emit(self, record: logging.LogRecord) -> None:
         cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
         complain(self.redact(record.getMessage() + cause))

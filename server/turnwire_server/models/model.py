@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Awaitable
 from decimal import Decimal
 from functools import partial
-from urllib.parse import quote
 
 import httpx
 
@@ -25,6 +24,7 @@ from turnwire_server.models.key_pool import Key, KeyPool
 from turnwire_server.models.prices import Prices, look_up
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.redaction import Redactor
 
 DEFAULT_CONTEXT_WINDOW = 128_000
 MAX_MESSAGE_CHARACTERS = 800
@@ -46,15 +46,11 @@ class Provider:
         adapter = ADAPTERS.get(settings.api)
         self.endpoint = Endpoint(connections, settings, adapter.path, clock) if adapter else None
         values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
-        bare = {*values, *(value.removeprefix("Bearer ") for value in values)}
-        self._secrets = sorted({*bare, *(quote(value, safe="") for value in bare)}, key=len, reverse=True)
+        self._redactor = Redactor(values)
 
     def printable(self, message: str) -> str:
         """One short line with no key in it, though providers and gateways do echo them."""
-        for secret in self._secrets:
-            # A local server's key is often a letter or two, which must not eat parts of words.
-            pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-            message = re.sub(pattern, "[key]", message)
+        message = self._redactor.redact(message)
         return re.sub(r"[\s\0-\x1f\x7f-\x9f]+", " ", message).strip()[:MAX_MESSAGE_CHARACTERS]
 
 

@@ -10,10 +10,13 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
 
 from turnwire_server.errors import ConfigError
+from turnwire_server.redaction import Redactor
 from turnwire_server.settings import FilePath, PositiveSeconds, Secret, Settings, read_text, validate
 
 VARIABLE = re.compile(r"\$\{(?:env:)?([^}]+?)(?::-([^}]*))?\}")
 OTHER_SPELLINGS = {"serverUrl": "url", "httpUrl": "url"}
+SHORTEST_SECRET = 8
+"""A server's environment also holds plain settings, such as "true", which its messages must keep."""
 
 
 class McpServerSettings(Settings):
@@ -70,10 +73,8 @@ class McpServerSettings(Settings):
         """Take out of a server's own words whatever it was told in confidence."""
         if self.url:
             text = text.replace(self.url.get_secret_value(), self.address)
-        for secret in (*self.env.values(), *self.headers.values()):
-            for word in re.findall(r"\S{8,}", secret.get_secret_value()):
-                text = text.replace(word, "***")
-        return re.sub(r"(?<=://)[^\s/@]+@", "***@", text)
+        secrets = (secret.get_secret_value() for secret in (*self.env.values(), *self.headers.values()))
+        return Redactor(secrets, min_length=SHORTEST_SECRET).redact(text)
 
 
 class _Switch(BaseModel):
