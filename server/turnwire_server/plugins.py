@@ -4,8 +4,12 @@ import asyncio
 import inspect
 import logging
 import pkgutil
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
 from copy import deepcopy
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -22,6 +26,8 @@ HOOKS = (
     "before_tool",
     "after_tool",
 )
+MAX_HUNG_CALLS = 1000
+"""Threads of plain functions that have outlived their call. At this many, further calls fail at once."""
 logger = logging.getLogger(__name__)
 
 
@@ -30,8 +36,11 @@ class Block(Exception):
 
 
 class Plugins:
+    """Loads the config's plugins, and calls their hooks under a deadline."""
+
     def __init__(self, names: Sequence[str], timeout: float) -> None:
         self._timeout = timeout
+        self._hung: set[Future[Any]] = set()
         plugins = [_load(name) for name in names]
         self.hooks: dict[str, list[Callable[..., Any]]] = {
             hook: [getattr(plugin, hook) for plugin in plugins if hasattr(plugin, hook)] for hook in HOOKS
@@ -40,7 +49,7 @@ class Plugins:
     async def gate(self, hook: Callable[..., Any], *arguments: object, returns: type = NoneType) -> Any:
         """Call a hook that decides something. If it fails or is slow, the answer is no."""
         try:
-            answer = await self._call(hook, arguments)
+            answer = await self._call(partial(hook, *arguments))
             if answer is not None and not isinstance(answer, returns):
                 raise TypeError(f"it returned a {type(answer).__name__}, not a {returns.__name__}")
             return answer
@@ -49,28 +58,59 @@ class Plugins:
         except Exception as error:
             raise failure_of(hook, error) from None
 
-    async def observe(self, name: str, *arguments: object) -> None:
-        """Each hook gets copies, so that it can change nothing."""
+    async def observe(self, name: str, *arguments: object, **optional: object) -> None:
+        """Calls the hooks that only watch. Each gets copies, and only those `optional` arguments that it declares."""
         for hook in self.hooks[name]:
             try:
-                await self._call(hook, deepcopy(arguments))
+                await self._call(_bind(hook, deepcopy(arguments), deepcopy(optional)))
             except Exception:
                 logger.exception("the hook %s failed", name)
 
-    async def _call(self, hook: Callable[..., Any], arguments: Sequence[object]) -> Any:
+    async def _call(self, call: Callable[[], Any]) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
-                is_async = inspect.iscoroutinefunction(hook)
-                answer = hook(*arguments) if is_async else await asyncio.to_thread(hook, *arguments)
+                answer = call() if inspect.iscoroutinefunction(call) else await self._in_own_thread(call)
                 return await answer if inspect.isawaitable(answer) else answer
         except (asyncio.CancelledError, SystemExit) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise RuntimeError("a hook cannot cancel its caller or stop the server") from error
 
+    async def _in_own_thread(self, call: Callable[[], Any]) -> Any:
+        """A thread cannot be stopped, so one that hangs must hold no place in a pool, nor keep the process alive."""
+        if len(self._hung) >= MAX_HUNG_CALLS:
+            raise RuntimeError(f"{MAX_HUNG_CALLS} earlier calls of plugins have never returned")
+        outcome: Future[Any] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except StopIteration as error:  # asyncio cannot pass this one on.
+                outcome.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=copy_context().run, args=[run], name="turnwire-plugin", daemon=True).start()
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            self._hung.add(outcome)
+            outcome.add_done_callback(self._hung.discard)
+
+
+def _bind(hook: Callable[..., Any], arguments: Sequence[object], optional: dict[str, object]) -> Callable[[], Any]:
+    """Binds a hook's arguments. It asks for an optional one by its name, or with one more required parameter."""
+    parameters = list(inspect.signature(hook).parameters.values()) if optional else []
+    further = [each for each in parameters[len(arguments) :] if each.kind is not each.VAR_KEYWORD]
+    required = [each for each in further if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD]
+    by_position = dict(zip((each.name for each in required), optional.values(), strict=False))
+    by_name = {each.name: optional[each.name] for each in further if each.name in optional.keys() - by_position.keys()}
+    return partial(hook, *arguments, *by_position.values(), **by_name)
+
 
 def failure_of(hook: Callable[..., Any], error: Exception) -> Block:
-    """The error's own text may hold a secret, so only the server's log gets it."""
+    """The refusal that a failed hook counts as. The error's text may hold a secret, so only the log gets it."""
     name = getattr(hook, "__name__", "of a plugin")
     logger.error("the hook %s failed", name, exc_info=error)
     return Block(f"the hook {name} failed ({type(error).__name__})")

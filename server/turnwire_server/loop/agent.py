@@ -81,7 +81,7 @@ class AgentWorker(Worker):
             answered.previews.discard()
         message = replies.as_message(answered, leak)
         self.attempt.stage(partial(replies.record, self.registry, answered.reply, message, leak))
-        await self.services.plugins.observe("after_model", self.attempt.info, message)
+        await self.services.plugins.observe("after_model", self.attempt.info, message, usage=answered.usage)
 
     async def _compact(self) -> None:
         overflow = self.attempt.run.overflow

@@ -20,6 +20,11 @@ class Answered:
     reply: Reply
     previews: Previews
 
+    @property
+    def usage(self) -> pb.Usage | None:
+        """None if the provider reported none."""
+        return self.previews.reported_usage
+
 
 class ModelCalls:
     def __init__(self, attempt: Attempt, services: Services, names: list[str], *, auxiliary: bool = False) -> None:
