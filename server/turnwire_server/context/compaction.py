@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from pydantic import Field
 
 from turnwire import v1 as pb
-from turnwire_server.context import summary, transcript
+from turnwire_server.context import notes, summary, transcript
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
-from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, apply, is_note, stub
+from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, stub
 from turnwire_server.settings import Settings
 
 LARGE_WINDOW = 512_000
@@ -50,8 +50,8 @@ async def compact(
     scale = max(tokens / size, 0.25)
     limit = int(threshold(window, settings) / scale)
     ceiling = int(window * 0.95 / scale)
-    # The loop puts the newest context note back, and the user's newest message always stays.
-    overhead += estimate([message for message in history if is_note(message, CONTEXT_LABEL)][-1:])
+    # The loop writes a new context note, and the user's newest message always stays.
+    overhead += estimate_blocks(notes.EarlierNotes(history).restated())
     messages = apply(history, pb.Compacted())
     pinned = [message for message in messages if message.role == pb.ROLE_USER][-1:]
     fixed = overhead + estimate(pinned)

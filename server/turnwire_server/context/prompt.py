@@ -1,10 +1,8 @@
-"""The system prompt, as named blocks, and the note that carries whatever changes during a session."""
+"""The system prompt: what stays the same for a whole run, as named blocks. See notes.py for what changes."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import orjson
 
 from turnwire_server.context.skills import Skill
 from turnwire_server.context.workspace import Unreadable, read_inside
@@ -36,19 +34,6 @@ def system_blocks(prompt: Sequence[PromptBlock]) -> list[str]:
     stable = "\n\n".join(block.text for block in prompt if block.name in _STABLE)
     rest = "\n\n".join(block.text for block in prompt if block.name not in _STABLE)
     return [text for text in (stable, rest) if text]
-
-
-def dynamic_note(skills: Mapping[str, str], signals: Mapping[str, str], guarded_tools: Collection[str]) -> str:
-    parts = [f"The skill {name} is active.\n{instructions}" for name, instructions in sorted(skills.items())]
-    if signals:
-        facts = orjson.dumps(dict(signals), option=orjson.OPT_SORT_KEYS).decode()
-        parts.append(f"Facts from the application: {facts}")
-    if guarded_tools:
-        parts.append(
-            f"An earlier call of each of these tools may or may not have taken effect: "
-            f"{', '.join(sorted(guarded_tools))}. Check before you call one again; that call will wait for approval."
-        )
-    return "\n\n".join(parts)
 
 
 def _headed(heading: str, text: str) -> str:

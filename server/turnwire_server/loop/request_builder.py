@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.context import compaction, prompt, skills, tokens
+from turnwire_server.context import compaction, notes, prompt, skills, tokens
 from turnwire_server.context.conversation import Conversation
 from turnwire_server.loop import stop_rules
 from turnwire_server.loop.model_calls import ModelCalls
@@ -23,7 +23,6 @@ from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.registry import Registry
 
 _REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
-_NOTHING = "The skills, signals and pending confirmations noted earlier no longer apply."
 
 
 class RequestBuilder:
@@ -43,6 +42,8 @@ class RequestBuilder:
         tools_text = "".join(f"{tool.name} {tool.description} {tool.schema_json}" for tool in self._all_tools)
         self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
         self._compacted_at_step: int | None = None
+        self._last_up_to_date = (notes.Situation(), "")
+        """A situation, and the newest note when nothing more had to be said of it. It saves reading the history."""
 
     async def load_skills(self) -> None:
         if self._plan.skill_folders:
@@ -56,12 +57,16 @@ class RequestBuilder:
         state = tx.state
         active = tuple(self._skills[name] for name in state.skills if name in self._skills)
         fitted = skills.instructions(active, self.models.model.context_window // 2)
-        note = prompt.dynamic_note(fitted, self._plan.signals, state.guarded_tools)
-        if note != state.context_note and (note or state.context_note != _NOTHING):
-            for skill in active:
-                if fitted[skill.name] != skill.body:
-                    tx.warn(f"the skill {skill.name!r} is cut short: skills may fill half of the model's window")
-            tx.add_note(CONTEXT_LABEL, note or _NOTHING)
+        now = notes.Situation(fitted, self._plan.signals, notes.unknown_outcomes_warning(state.guarded_tools))
+        if (now, state.context_note) == self._last_up_to_date:
+            return
+        if not (changes := notes.EarlierNotes(state.history).changes(now)):
+            self._last_up_to_date = (now, state.context_note)
+            return
+        for skill in active:
+            if fitted[skill.name] != skill.body:
+                tx.warn(f"the skill {skill.name!r} is cut short: skills may fill half of the model's window")
+        tx.add(pb.Event(message_added=pb.Message(role=pb.ROLE_NOTE, label=CONTEXT_LABEL, content=changes)))
 
     def needs_compaction(self, tx: Transaction) -> bool:
         if tx.run.overflow is not None:
