@@ -7,7 +7,7 @@ from typing import Self
 from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from turnwire_server.admission import agents
+from turnwire_server.admission import agents, validation
 from turnwire_server.admission.settings import Policies
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.errors import ConfigError, Refused
@@ -48,7 +48,7 @@ class Config(Policies):
     def _names_exist(self) -> Self:
         for name, agent in self.agents.items():
             try:
-                agents.check(agents.from_settings(agent))
+                validation.agent(agents.from_settings(agent))
             except Refused as problem:
                 raise ValueError(f"agents.{name}: {str(problem).removeprefix('agent.')}") from None
         for name, principal in self.principals.items():

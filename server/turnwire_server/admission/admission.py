@@ -1,7 +1,8 @@
-"""The door: every start and command is checked, written to the log, and only then acknowledged."""
+"""Validates starts and commands, and appends them to the log before acknowledging them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from hashlib import sha256
 
 from google.protobuf.message import Message
@@ -10,23 +11,24 @@ from turnwire import v1 as pb
 from turnwire_server.admission import commands, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
+from turnwire_server.admission.validation import ValidStart
 from turnwire_server.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.session.changes import open_run
 from turnwire_server.session.content import text_of
-from turnwire_server.session.history_repair import left_unknown
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import request_ids, runs, sessions
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionKey
 
-TITLE_LENGTH = 60
 Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
-"""Does what needs waiting for, and gives the change to make."""
+"""Does the part of a request that must wait for something, and returns its session and the change to append."""
 
 
 class Admission:
+    """The one way in for every request that changes a session."""
+
     def __init__(self, journals: Journals, planner: Planner, count_running: Callable[[], int]) -> None:
         self.journals = journals
         self.planner = planner
@@ -60,43 +62,41 @@ class Admission:
                 return ack
             raise
 
-    async def start(self, caller: Caller, start: pb.Start, new_session_id: str = "") -> pb.Ack:
+    async def start(self, caller: Caller, request: pb.Start, new_session_id: str = "") -> pb.Ack:
+        """Admits an agent's run in one trip: validate, find the session, plan, append."""
+
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            if start.session_id and start.history:
-                raise invalid("history", "only a new session takes one")
-            validation.known(pb.OnBusy, start.on_busy, "on_busy")
-            history = validation.history(start.history)
-            guarded = left_unknown(start.history)
-            title = validation.title(start.title) or " ".join(text_of(start.input, " ")[:500].split())[:TITLE_LENGTH]
-            fresh = pb.Session(session_id=new_session_id, title=title, user_key=start.user_key, metadata=start.metadata)
-            journal, session = await self.session(caller, start.session_id, fresh)
+            start = validation.start(request)
+            start.new_session.session_id = new_session_id
+            journal, session = await self.session(caller, request.session_id, start.new_session)
             plan = await self.planner.for_agent(caller, start, session.user_key, journal.state)
-            if plan.blocked and not start.title:
-                session.title = ""
-            info = pb.RunInfo(kind=pb.RUN_KIND_AGENT, name=plan.agent.name, model=plan.agent.model)
-            info.metadata.update(start.metadata)
+            return journal, partial(self._append_start, caller, start, session, plan)
 
-            def change(tx: Transaction) -> pb.Ack:
-                live = tx.state.run
-                if live is not None and start.on_busy == pb.ON_BUSY_STEER and live.abort is None:
-                    return self._queue_input(
-                        tx, live.id, validation.said(start.input, "input"), plan.blocked, steer=True
-                    )
-                for message in history:
-                    guards = Record(guarded_tools=sorted(guarded - tx.state.guarded_tools))
-                    tx.add(pb.Event(message_added=message), guards, run_id="")
-                if not (start.input or (live is None and (tx.state.awaits_model or tx.state.inputs))):
-                    raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
-                return self.open_run(tx, caller, session, info, plan, start.on_busy)
+        return await self.once(caller.tenant, request.request_id, request, prepare)
 
-            return journal, change
-
-        return await self.once(caller.tenant, start.request_id, start, prepare)
+    def _append_start(
+        self, caller: Caller, start: ValidStart, session: pb.Session, plan: Plan, tx: Transaction
+    ) -> pb.Ack:
+        """The change that a start makes: its history and its run, or else a steer of the session's live run."""
+        request = start.request
+        live = tx.state.run
+        if live is not None and request.on_busy == pb.ON_BUSY_STEER and live.abort is None:
+            if not start.input:
+                raise invalid("input", "it is empty")
+            return self._queue_input(tx, live.id, start.input, plan.blocked, steer=True)
+        for message in start.history:
+            guards = Record(guarded_tools=sorted(start.unknown_outcomes - tx.state.guarded_tools))
+            tx.add(pb.Event(message_added=message), guards, run_id="")
+        if not (start.input or (live is None and (tx.state.awaits_model or tx.state.inputs))):
+            raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
+        if plan.blocked and not request.title:
+            session.title = ""  # It was made from input that must not be stored.
+        info = pb.RunInfo(kind=pb.RUN_KIND_AGENT, name=plan.agent.name, model=plan.agent.model)
+        info.metadata.update(request.metadata)
+        return self.open_run(tx, caller, session, info, plan, request.on_busy)
 
     async def session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
-        """The session named, or else a new one made from `fresh`."""
-        validation.small_map(fresh.metadata, "metadata")
-        validation.label(fresh.user_key, "user_key")
+        """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
         if not session_id:
             fresh.session_id = fresh.session_id or new_id("ses")
             return self.journals.create(SessionKey(caller.tenant, fresh.session_id)), fresh
@@ -140,6 +140,7 @@ class Admission:
         return pb.Ack(run_id=info.run_id)
 
     async def command(self, caller: Caller, command: pb.Command) -> pb.Ack:
+        """Admits a command to a run that has started: a steer, an abort, a decision and so on."""
         kind = command.WhichOneof("kind")
         caller.require("approve" if kind == "decide" else "run")
         if kind is None:
@@ -162,6 +163,7 @@ class Admission:
         return await self.once(caller.tenant, command.request_id, command, prepare)
 
     async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
+        """Validates and scans a steer or follow-up, and returns the change that queues it."""
         content = validation.said(getattr(command, kind).content, f"{kind}.content")
         finding = ""
         text = text_of(content, "\n")
@@ -184,6 +186,7 @@ class Admission:
 
 
 def _digest(request: Message) -> bytes:
+    """Tells a repeat of a request from another request with the same id."""
     return sha256(request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)).digest()
 
 

@@ -1,33 +1,26 @@
-"""The agent that runs: a named definition, the overrides that narrow it, and its tenant's policy."""
+"""Resolves the agent of a start: what a start may override in a named agent, and what its tenant's policy caps."""
 
 import json
-import re
 from collections.abc import Iterable
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from typing import Final, get_args
 
 from turnwire import v1 as pb
-from turnwire_server.admission import validation
-from turnwire_server.admission.settings import AgentSettings, BudgetSettings, BuiltinName, Policies, TenantPolicy
-from turnwire_server.errors import forbidden, invalid, not_found, over_limit
+from turnwire_server.admission.settings import AgentSettings, BudgetSettings, Policies, TenantPolicy
+from turnwire_server.admission.validation import BUDGET_FIELDS
+from turnwire_server.errors import forbidden, not_found
 from turnwire_server.session.tiers import risk
-from turnwire_server.tools import schemas
-from turnwire_server.tools.definitions import MAX_TOOLS
 from turnwire_server.tools.settings import tier_named
 
 DEFAULT_MAX_STEPS = 90
-MAX_INSTRUCTIONS_BYTES = 1 << 20
 _INLINE = AgentSettings()
-_BUDGETS: Final = ("max_tokens", "max_cost_usd", "max_seconds")
-_LISTS = ("fallback_models", "builtin_tools", "mcp_servers", "toolsets", "allowed_tools")
-_DOLLARS = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
+_REPLACED_LISTS = ("fallback_models", "builtin_tools", "mcp_servers")
+"""A start that gives one of these replaces the named agent's. It gives [""] for none."""
 
 
 def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, AgentSettings]:
-    """The agent with every default filled in, and the config behind it."""
+    """The agent with every default filled in, and the config behind it. `asked` has passed `validation.agent`."""
     policy = policies.tenant(tenant)
-    check(asked)
     if not asked.name:
         if not policy.inline_agents:
             raise forbidden("this tenant may run only the agents in the server's config", "agent.name")
@@ -40,6 +33,8 @@ def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, 
     else:
         names = ", ".join(name for name in sorted(policies.agents) if permits(policy.agents, name))
         raise not_found("agent", asked.name, "agent.name", f"the agents are: {names or 'none'}")
+    for name in _REPLACED_LISTS:
+        getattr(agent, name)[:] = [entry for entry in getattr(agent, name) if entry]
     agent.model = agent.model or policies.default_model or ""
     agent.auxiliary_model = agent.auxiliary_model or agent.model
     agent.max_steps = agent.max_steps or DEFAULT_MAX_STEPS
@@ -49,14 +44,17 @@ def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, 
 
 
 def permits(patterns: Iterable[str] | None, name: str) -> bool:
+    """Whether a policy's list of patterns allows a name. With no list, it allows all."""
     return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def models_of(agent: pb.Agent) -> list[str]:
+    """Every model that the agent may call, each once."""
     return list(dict.fromkeys([agent.model, *agent.fallback_models, agent.auxiliary_model]))
 
 
 def from_settings(settings: AgentSettings) -> pb.Agent:
+    """An agent in the config, as the protocol's message."""
     shared = set(pb.Agent.DESCRIPTOR.fields_by_name) - {"budget", "risk_ceiling", "interrupt_mode"}
     agent = pb.Agent(**settings.model_dump(include=shared), budget=_budget(settings.budget))
     agent.interrupt_mode = pb.InterruptMode.Value(f"INTERRUPT_MODE_{settings.interrupt_mode.upper()}")
@@ -68,51 +66,25 @@ def from_settings(settings: AgentSettings) -> pb.Agent:
 
 
 def tighten(budget: pb.Budget, cap: pb.Budget) -> None:
-    for name in _BUDGETS:
+    """Lowers each limit of `budget` to that of `cap`, in place."""
+    for name in BUDGET_FIELDS:
         if cap.HasField(name) and (not budget.HasField(name) or _exceeds(budget, cap, name)):
             setattr(budget, name, getattr(cap, name))
 
 
 def lower_ceiling(agent: pb.Agent, ceiling: pb.Tier.ValueType) -> None:
+    """Sets the agent's risk ceiling, unless it already has a lower one."""
     agent.risk_ceiling = min(ceiling, agent.risk_ceiling, key=risk) if agent.HasField("risk_ceiling") else ceiling
 
 
-def check(agent: pb.Agent) -> None:
-    for name in _LISTS:
-        if len(getattr(agent, name)) > MAX_TOOLS:
-            raise over_limit(f"agent.{name} has over {MAX_TOOLS} entries", f"agent.{name}")
-        for entry in getattr(agent, name):
-            validation.label(entry, f"agent.{name}", 400)
-    for name in ("model", "auxiliary_model"):
-        validation.label(getattr(agent, name), f"agent.{name}", 400)
-    validation.label(agent.instructions, "agent.instructions", MAX_INSTRUCTIONS_BYTES)
-    validation.label(agent.reasoning_effort, "agent.reasoning_effort")
-    for name in agent.builtin_tools:
-        if name not in get_args(BuiltinName):
-            hint = f"they are {', '.join(get_args(BuiltinName))}"
-            raise not_found("builtin tool", name, "agent.builtin_tools", hint)
-    validation.known(pb.Tier, agent.risk_ceiling, "agent.risk_ceiling")
-    validation.known(pb.InterruptMode, agent.interrupt_mode, "agent.interrupt_mode")
-    if agent.budget.HasField("max_cost_usd") and not _DOLLARS.fullmatch(agent.budget.max_cost_usd):
-        raise invalid("agent.budget.max_cost_usd", 'give a decimal such as "0.25"')
-    for holder, prefix, names in ((agent, "", ("max_steps", "max_output_tokens")), (agent.budget, "budget.", _BUDGETS)):
-        for field, value in holder.ListFields():
-            if field.name in names and not 0 < float(value) < 1e18:
-                raise invalid(f"agent.{prefix}{field.name}", "it must be a positive number")
-    if not 0 <= agent.temperature <= 2:
-        raise invalid("agent.temperature", "it must be from 0 to 2")
-    try:
-        schemas.compiled(agent.output_schema_json)
-    except ValueError as error:
-        raise invalid("agent.output_schema_json", f"the schema is not valid: {error}") from None
-
-
 def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.Agent:
+    """Applies a start's overrides to a named agent, and refuses any that would let it do more."""
+
     def refuse(field: str) -> Exception:
         return forbidden(f"agent.{field}: an override can only narrow the agent {asked.name!r}", f"agent.{field}")
 
     for name in ("builtin_tools", "mcp_servers"):
-        if not set(getattr(asked, name)).issubset(getattr(named, name)):
+        if not set(getattr(asked, name)).issubset(["", *getattr(named, name)]):
             raise refuse(name)
     if not settings.caller_tools and not set(asked.toolsets).issubset(named.toolsets):
         raise forbidden(f"the agent {asked.name!r} takes no tools from its callers", "agent.toolsets")
@@ -121,13 +93,13 @@ def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.A
         raise refuse("risk_ceiling")
     if asked.max_steps > (named.max_steps or DEFAULT_MAX_STEPS):
         raise refuse("max_steps")
-    for cap in _BUDGETS:
+    for cap in BUDGET_FIELDS:
         if asked.budget.HasField(cap) and named.budget.HasField(cap) and _exceeds(asked.budget, named.budget, cap):
             raise refuse(f"budget.{cap}")
     instructions = "\n\n".join(filter(None, (named.instructions, asked.instructions)))
     # The named agent's own allowed set is applied beside the caller's, when the tools are bound.
     named.ClearField("allowed_tools")
-    for name in ("fallback_models", "builtin_tools", "mcp_servers"):
+    for name in _REPLACED_LISTS:
         if getattr(asked, name):
             del getattr(named, name)[:]
     named.MergeFrom(asked)
@@ -136,6 +108,7 @@ def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.A
 
 
 def apply_policy(agent: pb.Agent, settings: AgentSettings, policy: TenantPolicy) -> None:
+    """Refuses an agent that its tenant may not use, and caps its risk ceiling and budget."""
     for name in agent.mcp_servers:
         if not permits(policy.mcp_servers, name):
             raise forbidden(f"this tenant may not use the MCP server {name!r}", "agent.mcp_servers")

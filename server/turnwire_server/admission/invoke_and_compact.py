@@ -13,11 +13,13 @@ from turnwire_server.store.journal import Journal
 
 
 async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
+    """Admits a run that calls one tool, with no model."""
+
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
         if len(request.arguments_json.encode()) > MAX_REPLY_BYTES:
             raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
         name = validation.label(request.tool_name, "tool_name", 512)
-        fresh = pb.Session(title=name, user_key=request.user_key, metadata=request.metadata)
+        fresh = validation.new_session(name, request.user_key, request.metadata)
         journal, session = await admission.session(caller, request.session_id, fresh)
         plan, _ = await admission.planner.for_tools(caller, request.agent, session.user_key)
         names = [tool.definition.name for tool in plan.tools]
@@ -34,12 +36,15 @@ async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest
 
 
 async def compact(admission: Admission, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
+    """Admits a run that compacts a session, with the agent given or else that of its last run."""
+
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
         if not request.session_id:
             raise invalid("session_id", "name the session")
         journal, session = await admission.session(caller, request.session_id, pb.Session())
         last = journal.state.last_run
         if request.HasField("agent") or last is None:
+            validation.agent(request.agent)
             plan = Plan(agent=agents.define(request.agent, admission.planner.policies, caller.tenant)[0])
         else:
             plan = Plan(agent=last.plan.agent)

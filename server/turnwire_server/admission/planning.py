@@ -1,6 +1,7 @@
 """Makes a run's plan: everything that it needs from config and from the outside, settled before it starts."""
 
 import asyncio
+from collections.abc import Mapping
 from decimal import Decimal
 from functools import partial
 
@@ -9,6 +10,7 @@ from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.settings import AgentSettings, Policies
 from turnwire_server.admission.tool_resolution import ToolResolver, raise_tier
+from turnwire_server.admission.validation import ValidStart
 from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
 from turnwire_server.loop.services import Services
@@ -19,46 +21,57 @@ from turnwire_server.store import limits
 from turnwire_server.store.databases.base import Database
 
 DEFAULT_MERGE_MS = 50
-MAX_MERGE_MS = 1000
 SMALL_INPUT = 2000
+"""Input of up to this many characters is quicker to handle on the event loop than in a thread."""
 
 
 class Planner:
+    """Makes plans, from the config, the tool sources and the agent's files."""
+
     def __init__(self, policies: Policies, tool_resolver: ToolResolver, database: Database, services: Services) -> None:
         self.policies = policies
         self._tool_resolver = tool_resolver
         self._database = database
         self._services = services
 
-    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> tuple[Plan, AgentSettings]:
-        """All that a run with no model needs."""
-        agent, settings = agents.define(asked, self.policies, caller.tenant)
-        plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
-        await self._tool_resolver.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
-        return plan, settings
-
     async def for_agent(
-        self, caller: Caller, start: pb.Start, user_key: str, state: SessionState, authored: str | None = None
+        self, caller: Caller, start: ValidStart, user_key: str, state: SessionState, authored: str | None = None
     ) -> Plan:
-        """`authored` is the part of the input that may name files, if the rest is only data."""
-        if not 0 <= start.merge_deltas_ms <= MAX_MERGE_MS:
-            raise invalid("merge_deltas_ms", f"it must be from 0 to {MAX_MERGE_MS}")
-        said = validation.said(start.input, "input") if start.input else []
-        plan, settings = await self.for_tools(caller, start.agent, user_key)
-        await self.check_models(caller.tenant, plan.agent)
-        plan.input.extend(said)
-        plan.signals.update(validation.small_map(start.signals, "signals"))
-        plan.merge_deltas_ms = start.merge_deltas_ms if start.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
+        """The plan of an agent's run: resolves the agent, then its tools, then what the model is shown.
+
+        `authored` is the part of the input that may name files, if the rest is only data.
+        """
+        request = start.request
+        agent, settings = agents.define(request.agent, self.policies, caller.tenant)
+        await self.check_models(caller.tenant, agent)
+
+        plan = await self._with_tools(caller, agent, settings, user_key)
+        library = await _add_skills(plan, settings)
+
+        plan.input.extend(start.input)
+        plan.signals.update(request.signals)
+        plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
+        plan.replaces_skills = settings.route_skills_each_run
         plan.hide_inactive_tools = settings.hide_inactive_tools
         plan.review_memory = settings.review_memory
-        memory = await self._memory(caller.tenant, plan, state) if "memory" in plan.agent.builtin_tools else ""
-        text = text_of(said, "\n")
-        add_context = partial(self._add_context, plan, settings, memory, text, text if authored is None else authored)
-        if settings.workspace or settings.skills or len(text) > SMALL_INPUT:
+        plan.scan_input = settings.scan_input or self.policies.scan_input
+        if "memory" in agent.builtin_tools:
+            plan.memory = await self._memory(caller.tenant, user_key, state)
+        text = text_of(start.input, "\n")
+        add_context = partial(self._add_context, plan, settings, library, text, text if authored is None else authored)
+        if settings.workspace or library or len(text) > SMALL_INPUT:
             await asyncio.to_thread(add_context)
         else:
             add_context()
         return plan
+
+    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> tuple[Plan, AgentSettings]:
+        """The plan of a run that calls tools with no model, and the config of its agent."""
+        validation.agent(asked)
+        agent, settings = agents.define(asked, self.policies, caller.tenant)
+        plan = await self._with_tools(caller, agent, settings, user_key)
+        await _add_skills(plan, settings)
+        return plan, settings
 
     async def hold_to_config(self, tenant: str, plan: Plan) -> None:
         """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
@@ -91,31 +104,32 @@ class Planner:
                 problem = f"a limit on cost needs a price for {name}; give one in the server's config"
                 raise invalid("agent.budget.max_cost_usd", problem)
 
-    async def _memory(self, tenant: str, plan: Plan, state: SessionState) -> str:
-        """A session keeps the snapshot that it began with, so that its prompt stays cached."""
+    async def _with_tools(self, caller: Caller, agent: pb.Agent, settings: AgentSettings, user_key: str) -> Plan:
+        """A new plan that holds the agent and its tools."""
+        plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
+        await self._tool_resolver.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
+        return plan
+
+    async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:
+        """The user's memory for the prompt. A session keeps the one it began with, so that its prompt stays cached."""
         earlier = state.last_run
         memories = self._services.memories
         if earlier is not None and earlier.plan.HasField("memory"):
-            await memories.graduate(tenant, plan.user_key)
-            plan.memory = earlier.plan.memory
-        else:
-            plan.memory = await memories.snapshot(tenant, plan.user_key)
-        return plan.memory
+            await memories.graduate(tenant, user_key)
+            return earlier.plan.memory
+        return await memories.snapshot(tenant, user_key)
 
-    def _add_context(self, plan: Plan, settings: AgentSettings, memory: str, text: str, authored: str) -> None:
-        plan.skill_folders.extend(map(str, settings.skills))
-        library, problems = skills.load_skills(plan.skill_folders)
-        plan.skill_names.extend(sorted(library))
+    def _add_context(
+        self, plan: Plan, settings: AgentSettings, library: Mapping[str, skills.Skill], text: str, authored: str
+    ) -> None:
+        """Routes skills, builds the prompt, attaches the files that the input names, and scans the input."""
         plan.skills.extend(skills.route(library, text, plan.signals))
-        for tool in plan.tools if library else ():
-            tool.skills.extend(skills.claiming(library, tool.definition.name))
-        plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
         blocks, problems = prompt.build_prompt(
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,
             skills=library,
             workspace=settings.workspace,
-            memory=memory,
+            memory=plan.memory,
         )
         plan.prompt.extend(blocks)
         plan.warnings.extend(problems)
@@ -124,7 +138,6 @@ class Planner:
             attached, problems = references.expand(authored, settings.workspace, window // 2)
             plan.warnings.extend(problems)
             plan.input.extend([pb.Block(text=attached)] if attached else [])
-        plan.scan_input = settings.scan_input or self.policies.scan_input
         if finding := scan(plan, text):
             if plan.scan_input == "block":
                 plan.blocked = finding
@@ -133,6 +146,20 @@ class Planner:
                 plan.warnings.append(finding)
 
 
+async def _add_skills(plan: Plan, settings: AgentSettings) -> Mapping[str, skills.Skill]:
+    """Reads the agent's skills, and notes in the plan which tools they lock. Returns them by name."""
+    if not settings.skills:
+        return {}
+    plan.skill_folders.extend(map(str, settings.skills))
+    library, problems = await asyncio.to_thread(skills.load_skills, list(plan.skill_folders))
+    plan.skill_names.extend(sorted(library))
+    for tool in plan.tools:
+        tool.skills.extend(skills.claiming(library, tool.definition.name))
+    plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
+    return library
+
+
 def scan(plan: Plan, text: str) -> str:
+    """What the input scanner finds in the text, as a sentence. Empty if it finds nothing, or is off."""
     findings = scanner.scan(text) if plan.scan_input != "off" else []
     return f"the input scanner found: {'; '.join(findings)}" if findings else ""

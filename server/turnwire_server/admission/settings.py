@@ -45,6 +45,7 @@ class AgentSettings(Settings):
     caller_tools: bool = True
     workspace: FilePath | None = None
     skills: list[FilePath] = Field(default_factory=list)
+    route_skills_each_run: bool = False
     hide_inactive_tools: bool = False
     scan_input: Literal["off", "warn", "block"] | None = None
     review_memory: bool = False

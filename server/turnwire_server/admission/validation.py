@@ -1,15 +1,20 @@
-"""Checks of what callers send, against the stated limits."""
+"""Checks what callers send against the stated limits. It needs no config and no store."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Final, get_args
 
 from turnwire import v1 as pb
-from turnwire_server.errors import invalid, over_limit
+from turnwire_server.admission.settings import BuiltinName
+from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
-from turnwire_server.session.content import calls_of, results_message
-from turnwire_server.session.history_repair import paired
+from turnwire_server.session.content import calls_of, results_message, text_of
+from turnwire_server.session.history_repair import left_unknown, paired
+from turnwire_server.tools import schemas
+from turnwire_server.tools.definitions import MAX_TOOLS
 from turnwire_server.tools.results import MAX_BLOCKS, block_problem
 
 MAX_LABEL_BYTES = 200
@@ -18,15 +23,95 @@ MAX_REMARK_BYTES = 4096
 MAX_MAP_BYTES = 64 << 10
 MAX_HISTORY_MESSAGES = 10_000
 MAX_HISTORY_BLOCKS = 50_000
+MAX_INSTRUCTIONS_BYTES = 1 << 20
+MAX_MERGE_MS = 1000
+DERIVED_TITLE_LENGTH = 60
+BUDGET_FIELDS: Final = ("max_tokens", "max_cost_usd", "max_seconds")
+_LISTS = ("fallback_models", "builtin_tools", "mcp_servers", "toolsets", "allowed_tools")
+_DOLLARS = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
+
+
+@dataclass(frozen=True, slots=True)
+class ValidStart:
+    """A start that has passed every check, with its content cleaned."""
+
+    request: pb.Start
+    input: list[pb.Block]
+    """Empty if the start only continues a session."""
+    history: list[pb.Message]
+    unknown_outcomes: set[str]
+    """The tools of which `history` has a call with no known outcome."""
+    new_session: pb.Session
+    """The session to create, if the start names none."""
+
+
+def start(request: pb.Start) -> ValidStart:
+    """Checks all of a start, so that no later stage of admission has to."""
+    if request.session_id and request.history:
+        raise invalid("history", "only a new session takes one")
+    if not 0 <= request.merge_deltas_ms <= MAX_MERGE_MS:
+        raise invalid("merge_deltas_ms", f"it must be from 0 to {MAX_MERGE_MS}")
+    known(pb.OnBusy, request.on_busy, "on_busy")
+    small_map(request.signals, "signals")
+    agent(request.agent)
+    first_words = " ".join(text_of(request.input, " ")[:500].split())[:DERIVED_TITLE_LENGTH]
+    return ValidStart(
+        request=request,
+        input=said(request.input, "input") if request.input else [],
+        history=history(request.history),
+        unknown_outcomes=set(left_unknown(request.history)),
+        new_session=new_session(title(request.title) or first_words, request.user_key, request.metadata),
+    )
+
+
+def new_session(name: str, user_key: str, metadata: Mapping[str, str]) -> pb.Session:
+    """The description of a session to create, titled `name`."""
+    return pb.Session(title=name, user_key=label(user_key, "user_key"), metadata=small_map(metadata, "metadata"))
+
+
+def agent(definition: pb.Agent) -> None:
+    """Refuses an agent, or a set of overrides, with a value that is malformed or past a limit."""
+    for name in _LISTS:
+        if len(getattr(definition, name)) > MAX_TOOLS:
+            raise over_limit(f"agent.{name} has over {MAX_TOOLS} entries", f"agent.{name}")
+        for entry in getattr(definition, name):
+            label(entry, f"agent.{name}", 400)
+    for name in ("model", "auxiliary_model"):
+        label(getattr(definition, name), f"agent.{name}", 400)
+    label(definition.instructions, "agent.instructions", MAX_INSTRUCTIONS_BYTES)
+    label(definition.reasoning_effort, "agent.reasoning_effort")
+    for name in definition.builtin_tools:
+        if name and name not in get_args(BuiltinName):
+            hint = f"they are {', '.join(get_args(BuiltinName))}"
+            raise not_found("builtin tool", name, "agent.builtin_tools", hint)
+    known(pb.Tier, definition.risk_ceiling, "agent.risk_ceiling")
+    known(pb.InterruptMode, definition.interrupt_mode, "agent.interrupt_mode")
+    if definition.budget.HasField("max_cost_usd") and not _DOLLARS.fullmatch(definition.budget.max_cost_usd):
+        raise invalid("agent.budget.max_cost_usd", 'give a decimal such as "0.25"')
+    for holder, prefix, names in (
+        (definition, "", ("max_steps", "max_output_tokens")),
+        (definition.budget, "budget.", BUDGET_FIELDS),
+    ):
+        for field, value in holder.ListFields():
+            if field.name in names and not 0 < float(value) < 1e18:
+                raise invalid(f"agent.{prefix}{field.name}", "it must be a positive number")
+    if not 0 <= definition.temperature <= 2:
+        raise invalid("agent.temperature", "it must be from 0 to 2")
+    try:
+        schemas.compiled(definition.output_schema_json)
+    except ValueError as error:
+        raise invalid("agent.output_schema_json", f"the schema is not valid: {error}") from None
 
 
 def label(text: str, field: str, size: int = MAX_LABEL_BYTES) -> str:
+    """A name or an id, which must be short and hold no NUL."""
     if len(text.encode()) > size or "\0" in text:
         raise invalid(field, f"give up to {size} bytes, with no NUL")
     return text
 
 
 def remark(text: str, field: str) -> str:
+    """A reason or comment of a few sentences."""
     return label(text, field, MAX_REMARK_BYTES)
 
 
@@ -35,12 +120,13 @@ def title(text: str) -> str:
 
 
 def known(enum: Any, value: int, field: str) -> None:
-    """A newer client's choice must not pass for the default."""
+    """Refuses a value that is not in the enum: a newer client's choice must not pass for the default."""
     if value not in enum.DESCRIPTOR.values_by_number:
         raise invalid(field, f"{value} is not a value that this server knows")
 
 
 def small_map(entries: Mapping[str, str], field: str) -> Mapping[str, str]:
+    """A map of strings, such as metadata, within its limit on size."""
     if sum(len(key.encode()) + len(value.encode()) + 8 for key, value in entries.items()) > MAX_MAP_BYTES:
         raise over_limit(f"{field} is over the limit of {MAX_MAP_BYTES >> 10} KiB", field)
     return entries
@@ -61,6 +147,7 @@ def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
 
 
 def said(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
+    """A user's input: `content` that is not empty."""
     if not (kept := content(blocks, field)):
         raise invalid(field, "it is empty")
     return kept
@@ -78,7 +165,7 @@ def history(messages: Sequence[pb.Message]) -> list[pb.Message]:
 
 
 def one_result_each(messages: Iterable[pb.Message]) -> list[pb.Message]:
-    """As a run logs them. Together, the results of one step may be too large for a frame."""
+    """Gives each tool result a message of its own, as a run does. Together they may be too large for a frame."""
     split = []
     for message in messages:
         if message.role == pb.ROLE_TOOL:

@@ -95,7 +95,8 @@ async def run_evals(
                     agent=agent,
                     tools=hosted,
                     # A named agent has been given the file's servers, and naming any would take away its others.
-                    mcp_servers=[*mcp_server, *(mcp_server_names(mcp_config) if mcp_server or not agent else ())],
+                    mcp_servers=[*mcp_server, *(mcp_server_names(mcp_config) if mcp_server or not agent else ())]
+                    or None,
                 )
         comparison = None if before is None else evals.compare(before, report.pass_rates)
         _summarise(report, comparison)

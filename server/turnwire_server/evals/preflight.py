@@ -20,7 +20,7 @@ Offered = Mapping[str, pb.ToolDefinition]
 async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[Options, list[str]]:
     """The options of the scenario's runs, and warnings. Raises ConfigError if it cannot run."""
     options: Options = {"max_steps": scenario.max_steps, **shared}
-    options["builtin_tools"] = [*(shared.get("builtin_tools") or ()), *scenario.tools]
+    options["builtin_tools"] = [*(shared.get("builtin_tools") or ()), *scenario.tools] or shared.get("builtin_tools")
     try:
         listed = await _list_tools(client, options)
     except TurnwireError as error:

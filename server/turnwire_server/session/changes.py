@@ -52,8 +52,9 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if plan.blocked:
         end_run(tx, failed(pb.STOP_REASON_BLOCKED, plan.blocked))
         return
-    if not set(plan.skills).issubset(tx.state.skills):
-        tx.add(pb.Event(skills_changed=pb.SkillsChanged(names=sorted({*tx.state.skills, *plan.skills}))))
+    skills = set(plan.skills) if plan.replaces_skills and plan.input else {*tx.state.skills, *plan.skills}
+    if skills != set(tx.state.skills):
+        tx.add(pb.Event(skills_changed=pb.SkillsChanged(names=sorted(skills))))
     if plan.input:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)

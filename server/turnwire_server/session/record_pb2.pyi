@@ -163,6 +163,7 @@ class Plan(_message.Message):
     MERGE_DELTAS_MS_FIELD_NUMBER: _builtins.int
     SKILL_FOLDERS_FIELD_NUMBER: _builtins.int
     SKILLS_FIELD_NUMBER: _builtins.int
+    REPLACES_SKILLS_FIELD_NUMBER: _builtins.int
     HIDE_INACTIVE_TOOLS_FIELD_NUMBER: _builtins.int
     REVIEW_MEMORY_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
@@ -179,6 +180,8 @@ class Plan(_message.Message):
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
+    replaces_skills: _builtins.bool
+    """If the run has input, the session's other skills turn off."""
     hide_inactive_tools: _builtins.bool
     review_memory: _builtins.bool
     blocked: _builtins.str
@@ -246,6 +249,7 @@ class Plan(_message.Message):
         merge_deltas_ms: _builtins.int = ...,
         skill_folders: _abc.Iterable[_builtins.str] | None = ...,
         skills: _abc.Iterable[_builtins.str] | None = ...,
+        replaces_skills: _builtins.bool = ...,
         hide_inactive_tools: _builtins.bool = ...,
         review_memory: _builtins.bool = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
@@ -262,7 +266,7 @@ class Plan(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015

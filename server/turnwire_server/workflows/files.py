@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from turnwire import v1 as pb
-from turnwire_server.admission import agents
+from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import DEFAULT_TENANT
 from turnwire_server.admission.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
 from turnwire_server.errors import ConfigError, Refused
@@ -123,6 +123,7 @@ def _read(file: Path) -> Workflow:
 
 def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str]) -> None:
     def define(asked: pb.Agent) -> pb.Agent:
+        validation.agent(asked)
         agent, _ = agents.define(asked, policies, workflow.tenant)
         for name in agent.mcp_servers:
             if name not in mcp_servers:

@@ -4,7 +4,7 @@ import json
 from copy import copy
 
 from turnwire import v1 as pb
-from turnwire_server.admission import agents
+from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import Planner
 from turnwire_server.admission.sub_agents import copy_of_parent
@@ -63,7 +63,7 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
     start = pb.Start(agent=agent_of(step), input=[pb.Block(text=schemas.parse(delivery.call.arguments_json)["task"])])
     caller = Caller(parent.tenant, parent.info.principal)
     authored = expressions.without_expressions(step.prompt)
-    plan = await _for_operator(planner).for_agent(caller, start, "", SessionState(), authored)
+    plan = await _for_operator(planner).for_agent(caller, validation.start(start), "", SessionState(), authored)
     if parent.plan.agent.budget.HasField("max_cost_usd"):
         # A model with no price would spend past the workflow's limit unseen.
         agents.tighten(plan.agent.budget, parent.plan.agent.budget)

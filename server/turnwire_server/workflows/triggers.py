@@ -148,7 +148,7 @@ class Triggers:
     ) -> Prepare:
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             admission = self._admission
-            journal, session = await admission.session(caller, "", pb.Session(title=workflow.name, metadata=metadata))
+            journal, session = await admission.session(caller, "", validation.new_session(workflow.name, "", metadata))
             plan = await plans.for_run(admission.planner, caller, workflow, given)
             plan.unattended = source != pb.RUN_SOURCE_USER
             info = pb.RunInfo(kind=pb.RUN_KIND_WORKFLOW, name=workflow.name, source=source, metadata=metadata)
