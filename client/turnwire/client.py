@@ -1,6 +1,6 @@
 """The async client."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
@@ -26,7 +26,7 @@ from turnwire.options import (
     invoke_message,
     start_message,
 )
-from turnwire.run import Output, Result, Run, attach_request, new_request_id
+from turnwire.run import Output, Result, Run, Unfinished, attach_request, new_request_id
 from turnwire.stubs import AsyncStubs
 from turnwire.tools import AfterTool, BeforeTool, reject_unknown
 
@@ -78,35 +78,35 @@ class Client(Verbs):
         """Starts a run and waits until it ends, or until it needs approval: see `wait`."""
         start = start_message(input, output, options)
         tools = await self._prepare(start, options)
-
-        async def ask(request: pb.AskRequest) -> Result[Output]:
-            answer = await self._connection.call(request, pb.AskResponse, timeout=None)
-            again = partial(ask, pb.AskRequest(run_id=answer.run_id))
-            result = _result(answer, again, text=answer.text, output_json=answer.output_json, _output_type=output)
-            result.messages += answer.messages
-            if token := answer.next_page_token:
-                rest = pb.ListMessagesRequest(session_id=answer.session_id, run_id=answer.run_id, page_token=token)
-                result.messages += [m async for m in self._connection.pages(rest, pb.ListMessagesResponse, "messages")]
-            return result
-
-        return await _first_answer(partial(ask, pb.AskRequest(start=start)), tools)
+        with starting(tools):
+            result = await self._ask(pb.AskRequest(start=start), output)
+        return _release(result, tools)
 
     async def invoke(self, tool_name: str, arguments: object = None, **options: Unpack[InvokeOptions]) -> Result:
         """Runs one tool with no model, through the same gates. The result has `tool_result`, or needs approval."""
         request = invoke_message(tool_name, json_text(arguments) or "{}", options)
         tools = await self._prepare(request, options)
-
-        async def invoke(request: pb.InvokeRequest) -> Result:
-            answer = await self._connection.call(request, pb.InvokeResponse, timeout=None)
-            tool_result = answer.result if answer.HasField("result") else None
-            again = partial(invoke, pb.InvokeRequest(run_id=answer.run_id))
-            return _result(answer, again, text=text_of(answer.result.content), tool_result=tool_result)
-
-        return await _first_answer(partial(invoke, request), tools)
+        with starting(tools):
+            result = await self._invoke(request)
+        return _release(result, tools)
 
     async def wait(self, result: Result[Output]) -> Result[Output]:
-        """Waits again for an `ask` or `invoke` that returned with pending approvals. Decide them first."""
-        return await result._ask_again() if result._ask_again else result
+        """Waits again for an `ask` or `invoke` that returned with pending approvals. Decide them first.
+
+        The result may be another client's. If that one has been closed, this one takes over the run's `tools`.
+        """
+        if (unfinished := result._unfinished) is None:
+            return result
+        if (tools := unfinished.tools) and tools.toolset.withdrawn.is_set():
+            unfinished.tools = await self._private.lease(tools.hosted, name=tools.toolset.name)
+            unfinished.tools.release(result.run_id)
+        if isinstance(unfinished.request, pb.AskRequest):
+            newer: Result[Output] = await self._ask(unfinished.request, result._output_type)
+        else:
+            newer = await self._invoke(unfinished.request)
+        if newer._unfinished:
+            newer._unfinished = unfinished
+        return newer
 
     async def start(
         self, input: Input | None = None, *, output: type[Any] | None = None, **options: Unpack[RunOptions]
@@ -196,6 +196,22 @@ class Client(Verbs):
         request.request_id = request.request_id or new_request_id()
         return tools
 
+    async def _ask(self, request: pb.AskRequest, output: type[Output] | None) -> Result[Output]:
+        answer = await self._connection.call(request, pb.AskResponse, timeout=None)
+        again = pb.AskRequest(run_id=answer.run_id)
+        result = _result(answer, again, text=answer.text, output_json=answer.output_json, _output_type=output)
+        result.messages += answer.messages
+        if token := answer.next_page_token:
+            rest = pb.ListMessagesRequest(session_id=answer.session_id, run_id=answer.run_id, page_token=token)
+            result.messages += [m async for m in self._connection.pages(rest, pb.ListMessagesResponse, "messages")]
+        return result
+
+    async def _invoke(self, request: pb.InvokeRequest) -> Result:
+        answer = await self._connection.call(request, pb.InvokeResponse, timeout=None)
+        tool_result = answer.result if answer.HasField("result") else None
+        again = pb.InvokeRequest(run_id=answer.run_id)
+        return _result(answer, again, text=text_of(answer.result.content), tool_result=tool_result)
+
     async def _acknowledged(self, feed: Feed) -> pb.RunResponse:
         first: pb.RunResponse | None = await feed.read()
         if first is None or not first.acks:
@@ -205,21 +221,23 @@ class Client(Verbs):
 
 
 def _result(
-    answer: pb.AskResponse | pb.InvokeResponse, again: Callable[[], Awaitable[Result[Output]]], **fields: Any
-) -> Result[Output]:
+    answer: pb.AskResponse | pb.InvokeResponse, again: pb.AskRequest | pb.InvokeRequest, **fields: Any
+) -> Result:
     return Result(
         session_id=answer.session_id,
         run_id=answer.run_id,
         receipt=answer.receipt,
         pending_approvals=list(answer.pending_approvals),
-        _ask_again=None if answer.HasField("receipt") else again,
+        _unfinished=None if answer.HasField("receipt") else Unfinished(again),
         **fields,
     )
 
 
-async def _first_answer(ask: Callable[[], Awaitable[Result[Output]]], tools: PrivateToolset | None) -> Result[Output]:
-    with starting(tools):
-        result = await ask()
-    if tools:
-        tools.release(result.run_id if result._ask_again else "")
+def _release(result: Result[Output], tools: PrivateToolset | None) -> Result[Output]:
+    """Gives back the lease on a run's tools. If the run still waits, they stay hosted and its result notes them."""
+    if tools and result._unfinished:
+        tools.release(result.run_id)
+        result._unfinished.tools = tools
+    elif tools:
+        tools.release()
     return result

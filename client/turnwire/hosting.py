@@ -68,6 +68,8 @@ class HostedToolset:
 @dataclass
 class PrivateToolset:
     toolset: Toolset
+    hosted: HostedOptions
+    """What it was made from."""
     leases: int = 0
     """The runs that are being started or followed."""
     detached: set[str] = field(default_factory=set)
@@ -122,7 +124,8 @@ class PrivateToolsets:
             key = tuple(each if isinstance(each, Hashable) else id(each) for each in (*tools, before, after))
         private = self._kept.pop(key, None)
         if private is None or private.toolset.error or (request and private.unused):
-            private = PrivateToolset(make(name or f"private-{secrets.token_hex(16)}"))
+            made_from = HostedOptions(tools=tools, before_tool=before, after_tool=after)
+            private = PrivateToolset(make(name or f"private-{secrets.token_hex(16)}"), made_from)
             self._host.offer(private.toolset)
         self._kept[key] = private
         private.leases += 1

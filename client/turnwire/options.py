@@ -69,6 +69,7 @@ class RunOptions(InvokeOptions, total=False):
 
 
 _ENUMS: dict[str, Any] = {"on_busy": pb.OnBusy, "on_disconnect": pb.OnDisconnect, "interrupt_mode": pb.InterruptMode}
+_REPLACED_LISTS = ("fallback_models", "builtin_tools", "mcp_servers")
 _output_schema = lru_cache(maxsize=256)(schema_json)
 
 
@@ -106,6 +107,9 @@ def agent_message(options: AgentOptions, allowed: Any = AgentOptions) -> pb.Agen
     for name in overrides:
         agent.ClearField(name)  # type: ignore[arg-type]
     agent.MergeFrom(pb.Agent(**overrides))
+    for name in _REPLACED_LISTS:
+        if agent.name and name in overrides and not getattr(agent, name):
+            getattr(agent, name).append("")  # On the wire, an empty list would keep the named agent's own.
     if budget := _fields_of(pb.Budget, options):
         agent.budget.MergeFrom(pb.Budget(**budget))
     return agent

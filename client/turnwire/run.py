@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, cast
@@ -24,6 +24,14 @@ MAX_UNREAD_BYTES = 8 * 1024 * 1024
 FRAME_OVERHEAD_BYTES = 1024  # About what a parsed frame takes beyond its size on the wire.
 
 
+@dataclass
+class Unfinished:
+    """What any client needs to go on waiting for a run."""
+
+    request: pb.AskRequest | pb.InvokeRequest
+    tools: PrivateToolset | None = None
+
+
 @dataclass(kw_only=True)
 class Result(Generic[Output]):
     """How a run ended or, if there are `pending_approvals`, what it waits for."""
@@ -39,7 +47,7 @@ class Result(Generic[Output]):
     tool_result: pb.ToolResult | None = None
     """What `invoke` got."""
     _output_type: Any = field(default=None, repr=False, compare=False)
-    _ask_again: "Callable[[], Awaitable[Result[Output]]] | None" = field(default=None, repr=False, compare=False)
+    _unfinished: Unfinished | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def output(self) -> Output | None:

@@ -127,6 +127,8 @@ class Tool(Generic[P, R]):
             raise TypeError(f"{function!r} is not a function with a name: use tool(function, name=...)")
         self.function = function
         self.preview = options.get("preview")
+        if self.preview is not None and not callable(self.preview):
+            raise TypeError(f"{name}: preview is a function of the tool's arguments, not {self.preview!r}")
         try:
             self.signature = Signature(function, ToolContext)
         except (TypeError, NameError, PydanticUserError) as error:
@@ -151,6 +153,8 @@ class Tool(Generic[P, R]):
                 self.definition.intent_template = template
             case bool(required):
                 self.definition.intent_mode = pb.INTENT_MODE_REQUIRED if required else pb.INTENT_MODE_OMITTED
+            case other if other is not None:
+                raise TypeError(f'{name}: intent is True, False or a template like "Refund {{order}}", not {other!r}')
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
