@@ -23,7 +23,7 @@ class Heard:
         self.used = None
         self.spoke = asyncio.Event()
 
-    def delta(self, kind, block, text):
+    def delta(self, kind, block, text, tool_name=""):
         self.text[kind] += text
         self.spoke.set()
 

@@ -197,7 +197,7 @@ async def test_no_key_is_in_an_error(script):
 
 async def test_a_bug_of_ours_is_internal_and_its_log_holds_no_key(caplog):
     class Buggy(Heard):
-        def delta(self, kind, block, text):
+        def delta(self, kind, block, text, tool_name=""):
             raise KeyError(KEY)
 
     async with serving(answer(), api_keys=[KEY]) as server:

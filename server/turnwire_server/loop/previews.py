@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from turnwire import v1 as pb
+from turnwire_server.ids import new_id
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.live.feeds import EventBatch, Feeds
 
@@ -14,6 +15,8 @@ class _Block:
     sent: list[str] = field(default_factory=list)
     unsent: list[str] = field(default_factory=list)
     offset: int = 0
+    call_id: str = ""
+    tool_name: str = ""
 
 
 class Previews:
@@ -42,16 +45,17 @@ class Previews:
         if self._feeds is not None and self._feeds.drafts.get(self._session_id) == self._so_far:
             del self._feeds.drafts[self._session_id]
 
-    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str) -> None:
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if self._feeds is None or not text:
             return
         if (stream := self._blocks.get((kind, block))) is None:
-            stream = self._blocks[kind, block] = _Block()
+            stream = self._blocks[kind, block] = _Block(call_id=new_id("call") if kind == "arguments" else "")
             if len(self._blocks) == 1 or (kind == "text" and not self._text_began):
                 self._text_began = kind == "text"
                 self._cancel_timer()
                 self._timer = asyncio.get_running_loop().call_soon(self._flush)
         stream.unsent.append(text)
+        stream.tool_name = tool_name
         if self._timer is None:
             # All runs flush on the same ticks, so that their frames go out in one batch.
             loop = asyncio.get_running_loop()
@@ -63,6 +67,11 @@ class Previews:
 
     def text(self) -> str:
         return "".join("".join(block.sent) for (kind, _), block in self._blocks.items() if kind == "text")
+
+    def call_id(self, block: int) -> str:
+        """The id that readers were told this block's call would have. Empty if they heard nothing of it."""
+        stream = self._blocks.get(("arguments", block))
+        return stream.call_id if stream else ""
 
     def discard(self) -> None:
         if self._feeds is not None and self._blocks:
@@ -101,4 +110,7 @@ class Previews:
         delta.model_call = self._model_call
         delta.block = key[1]
         delta.offset = offset
+        if key[0] == "arguments":
+            delta.call_id = self._blocks[key].call_id
+            delta.tool_name = self._blocks[key].tool_name
         return event

@@ -32,8 +32,9 @@ def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
     if leak and message.content and message.content[-1].text and not calls_of(content):
         # The cut is at the end of a line, and the rest of the answer will be joined to it.
         message.content[-1].text += "\n"
+    announced = map(answered.previews.call_id, answered.reply.call_blocks)
     for call in calls_of(message.content):
-        call.call_id = new_id("call")
+        call.call_id = next(announced, "") or new_id("call")
     return message
 
 

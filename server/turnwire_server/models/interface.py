@@ -55,12 +55,15 @@ class Reply:
     stop: pb.ModelStop.ValueType
     reminder: str = ""
     """Set when the model broke the format of its calls: what to tell it before asking again."""
+    call_blocks: Sequence[int] = field(default=(), compare=False)
+    """For each call in turn, the block as which the listener heard it. Empty if calls do not stream."""
 
 
 class Listener(Protocol):
     """Hears a reply as it streams."""
 
-    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str) -> None: ...
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
+        """More of a block. `tool_name` comes with a call's arguments."""
 
     def usage(self, usage: pb.Usage) -> None:
         """The call's usage so far, which replaces any earlier report. It counts even if the call then fails."""

@@ -96,12 +96,12 @@ class StreamParser(ABC):
         if self.stop is None:
             raise self._unfinished()
         try:
-            content = [block for part in self.parts.values() if (block := self._block(part)) is not None]
+            blocks = {part.index: block for part in self.parts.values() if (block := self._block(part)) is not None}
         except _WRONG_SHAPE:
             raise self._unreadable() from None
-        if self.stop == pb.MODEL_STOP_END and any(block.HasField("tool_call") for block in content):
-            return Reply(content, pb.MODEL_STOP_TOOL_USE)
-        return Reply(content, self.stop)
+        call_blocks = [index for index, block in blocks.items() if block.HasField("tool_call")]
+        stop = pb.MODEL_STOP_TOOL_USE if self.stop == pb.MODEL_STOP_END and call_blocks else self.stop
+        return Reply(list(blocks.values()), stop, call_blocks=call_blocks)
 
     def call_is_unfinished(self) -> bool:
         """For an API that closes its blocks. With no arguments yet, such a call would run on its defaults."""
@@ -154,7 +154,7 @@ class StreamParser(ABC):
                 self.size += len(text.encode())
                 if text and self.size <= MAX_REPLY_BYTES:
                     part.heard.append(text)
-                    self._listener.delta(part.kind, part.index, text)
+                    self._listener.delta(part.kind, part.index, text, part.name)
         if self.size > MAX_REPLY_BYTES:
             raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
 

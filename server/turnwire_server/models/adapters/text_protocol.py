@@ -116,9 +116,9 @@ class _ProseListener:
     def usage(self, usage: pb.Usage) -> None:
         self._listener.usage(usage)
 
-    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str) -> None:
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if kind != "text":
-            self._listener.delta(kind, block, text)
+            self._listener.delta(kind, block, text, tool_name)
         elif not self._acting:
             self._block = block
             start = len(self._context)
