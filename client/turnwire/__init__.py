@@ -9,14 +9,17 @@ from turnwire.hosting import HostedToolset
 from turnwire.options import RunOptions
 from turnwire.run import Result, Run
 from turnwire.sync import SyncClient, SyncHostedToolset, SyncRun, SyncWatch
-from turnwire.tools import Deny, Tier, Tool, ToolContext, tool
+from turnwire.tools import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, Tool, ToolContext, tool
 
 __all__ = [
     "Client",
+    "Deferred",
     "Deny",
     "Document",
     "HostedToolset",
     "Image",
+    "NeedsApproval",
+    "OutcomeUnknown",
     "Result",
     "Run",
     "RunOptions",

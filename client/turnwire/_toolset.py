@@ -13,18 +13,22 @@ from typing import Any
 from turnwire import v1 as pb
 from turnwire._signature import InvalidArguments, bound_keywords
 from turnwire._tracing import Tracing
+from turnwire._unknown import may_have_taken_effect
 from turnwire._wire import task_was_cancelled
-from turnwire.content import json_text, tool_output
+from turnwire.content import ToolOutput, json_text, tool_output, valid_unicode
 from turnwire.errors import TurnwireError
-from turnwire.tools import AfterTool, BeforeTool, Deny, Tool, ToolContext, as_tool
+from turnwire.tools import AfterTool, BeforeTool, Deferred, Deny, NeedsApproval, Tool, ToolContext, as_tool
 
 log = logging.getLogger("turnwire")
 
 Tools = Iterable[Callable[..., object]]
 MAX_ANSWER_BYTES = 32 * 1024 * 1024 - 1024  # A larger request would end the stream that all tools share.
+MAX_REMARK_LENGTH = 100_000
 
 
 class Toolset:
+    """Tools and hooks under one name, and how their registration stands."""
+
     def __init__(
         self, name: str, tools: Tools, before_tool: BeforeTool | None, after_tool: AfterTool | None, private: bool
     ) -> None:
@@ -36,7 +40,7 @@ class Toolset:
             name=name,
             tools=[each.definition for each in made],
             private=private,
-            before_tool_hook=before_tool is not None,
+            before_tool_hook=before_tool is not None or any(each.needs_approval for each in made),
             after_tool_hook=after_tool is not None,
         )
         _check_size(self.definition.ByteSize(), "the toolset")
@@ -67,56 +71,100 @@ class Execution:
                 self._interruptible.cancel()
 
     async def run_tool(self, call: pb.Call, tracing: Tracing | None) -> pb.CallResult:
+        """Every answer but an output is also `cancelled`, so that an older server cannot take it for a success."""
+        if self._context.cancelled:
+            return pb.CallResult(token=call.token, cancelled=True, not_started=True)
+        unknown_on: tuple[type[BaseException], ...] | None = None
         try:
-            if self._context.cancelled:
-                raise asyncio.CancelledError
             with tracing.tool_span(call) if tracing else nullcontext():
                 tool = self._tool(call)
                 arguments = tool.signature.bind(call.arguments_json, self._context, tool.definition.lenient)
+                if not tool.definition.idempotent and tool.definition.tier != pb.TIER_READ_ONLY:
+                    unknown_on = tool.unknown_on
                 value = await self._invoke(partial(tool.function, **arguments))
-            return pb.CallResult(token=call.token, output=_output(value))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and (self._context.cancelled or task_was_cancelled()):
                 return pb.CallResult(token=call.token, cancelled=True)
-            failure = pb.ToolOutput(content=[pb.Block(text=_explain(error, call))], is_error=True)
-            return pb.CallResult(token=call.token, output=failure)
+            cause = _explain(error, call)
+            if may_have_taken_effect(error, unknown_on):
+                unknown = pb.OutcomeUnknown(reason=cause.removeprefix("OutcomeUnknown: "))
+                return pb.CallResult(token=call.token, cancelled=True, outcome_unknown=unknown)
+            return pb.CallResult(token=call.token, output=pb.ToolOutput(content=[pb.Block(text=cause)], is_error=True))
+        if isinstance(value, Deferred):
+            return pb.CallResult(token=call.token, cancelled=True, deferred=pb.Deferred(timeout_seconds=value.timeout))
+        return pb.CallResult(token=call.token, output=_result_of(call, value))
 
     async def run_hook(self, hook: pb.HookCall) -> pb.HookReply:
         try:
             reply = await self._verdict(hook)
+            _check_size(reply.ByteSize(), "the hook's answer")
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            reply = pb.HookReply(block=f"the hook failed: {_explain(error, hook.call)}")
+            cause = f"the hook failed: {_explain(error, hook.call)}"
+            reply = pb.HookReply() if hook.kind == pb.HOOK_KIND_RECONCILE else pb.HookReply(block=cause)
         reply.hook_id = hook.hook_id
         return reply
 
     async def _verdict(self, hook: pb.HookCall) -> pb.HookReply:
         toolset = self._toolset
-        context = self._context
         if hook.kind == pb.HOOK_KIND_PREVIEW and (tool := self._tool(hook.call)).preview:
-            arguments = tool.signature.bind(hook.call.arguments_json, context, tool.definition.lenient)
-            arguments = _taken_by(tool.preview, tool.signature.bound | arguments)
-            return pb.HookReply(preview=str(await self._invoke(partial(tool.preview, **arguments)))[:100_000])
-        if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.before_tool:
-            verdict = await self._invoke(partial(toolset.before_tool, context))
-        elif hook.kind == pb.HOOK_KIND_AFTER_TOOL and toolset and toolset.after_tool:
-            verdict = await self._invoke(partial(toolset.after_tool, context, hook.output))
-        else:
-            raise LookupError(f"this host has no such hook for the toolset {hook.toolset!r}")
-        if verdict is None:
-            return pb.HookReply()
+            preview = await self._invoke_with_arguments(tool.preview, tool, hook.call.arguments_json)
+            return pb.HookReply(preview=_remark(preview))
+        if hook.kind == pb.HOOK_KIND_RECONCILE and (reconcile := self._tool(hook.call).reconcile):
+            found = await self._invoke(partial(reconcile, self._context))
+            confirmed = found is not None and not isinstance(found, Deferred)
+            return pb.HookReply(output=_result_of(hook.call, found) if confirmed else None)
+        if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.definition.before_tool_hook:
+            return await self._before(toolset, hook.call)
+        if hook.kind == pb.HOOK_KIND_AFTER_TOOL and toolset and toolset.after_tool:
+            verdict = await self._invoke(partial(toolset.after_tool, self._context, hook.output))
+            if isinstance(verdict, Deny):
+                return pb.HookReply(block=_remark(verdict.reason))
+            if isinstance(verdict, Deferred | NeedsApproval):
+                raise TypeError(f"after_tool cannot return {type(verdict).__name__}: the call has already run")
+            return pb.HookReply(output=None if verdict is None else tool_output(verdict))
+        raise LookupError(f"this host has no such hook for the toolset {hook.toolset!r}")
+
+    async def _before(self, toolset: Toolset, call: pb.Call) -> pb.HookReply:
+        """Asks the toolset's hook, and then the tool's own condition, about the arguments that the hook left."""
+        verdict = await self._invoke(partial(toolset.before_tool, self._context)) if toolset.before_tool else None
         if isinstance(verdict, Deny):
-            return pb.HookReply(block=verdict.reason[:100_000])
-        if hook.kind == pb.HOOK_KIND_AFTER_TOOL:
-            return pb.HookReply(output=_output(verdict))
-        if not isinstance(verdict, Mapping):
-            raise TypeError(f"before_tool must return None, a dict of arguments or Deny, not {verdict!r:.80}")
-        reply = pb.HookReply(arguments_json=json_text(dict(verdict)))
-        _check_size(reply.ByteSize(), "the hook's answer")
-        return reply
+            return pb.HookReply(block=_remark(verdict.reason))
+        reason = verdict.reason if isinstance(verdict, NeedsApproval) else None
+        arguments = verdict.arguments if isinstance(verdict, NeedsApproval) else verdict
+        if not isinstance(arguments, Mapping | None):
+            raise TypeError(
+                f"before_tool must return None, a dict of arguments, NeedsApproval or Deny, not {verdict!r:.80}"
+            )
+        arguments_json = None if arguments is None else json_text(dict(arguments))
+        if reason is None and call.toolset == toolset.name:
+            reason = await self._reason_to_ask(self._tool(call), arguments_json or call.arguments_json)
+        if reason is None:
+            return pb.HookReply(arguments_json=arguments_json)
+        # An older server knows only `block`, and so does not run the call unasked.
+        return pb.HookReply(
+            block=_remark(f"it needs approval, which this server cannot ask for: {reason}"),
+            needs_approval=pb.NeedsApproval(reason=_remark(reason), arguments_json=arguments_json),
+        )
+
+    async def _reason_to_ask(self, tool: Tool[..., object], arguments_json: str) -> str | None:
+        """What the tool's `needs_approval` says of these arguments. None if the call may run unasked."""
+        answer = tool.needs_approval and await self._invoke_with_arguments(tool.needs_approval, tool, arguments_json)
+        if not answer:
+            return None
+        if isinstance(answer, NeedsApproval):
+            return answer.reason
+        return answer if isinstance(answer, str) else f"{tool.definition.name} needs approval for these arguments"
+
+    async def _invoke_with_arguments(
+        self, function: Callable[..., object], tool: Tool[..., object], arguments_json: str
+    ) -> object:
+        """Calls a preview or a condition with those of the tool's arguments that it takes."""
+        arguments = tool.signature.bind(arguments_json, self._context, tool.definition.lenient)
+        return await self._invoke(partial(function, **_taken_by(function, tool.signature.bound | arguments)))
 
     def _tool(self, call: pb.Call) -> Tool[..., object]:
         if not self._toolset or call.tool_name not in self._toolset.tools:
@@ -134,10 +182,10 @@ class Execution:
         return await value
 
 
-def _taken_by(preview: Callable[..., object], arguments: dict[str, Any]) -> dict[str, Any]:
+def _taken_by(function: Callable[..., object], arguments: dict[str, Any]) -> dict[str, Any]:
     """What a preview has bound stays so: it may be the tool itself, with `dry_run=True`."""
-    wanted = inspect.signature(preview).parameters
-    bound = bound_keywords(preview)
+    wanted = inspect.signature(function).parameters
+    bound = bound_keywords(function)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
     return {name: value for name, value in arguments.items() if name not in bound and (takes_any or name in wanted)}
 
@@ -149,14 +197,25 @@ def _call(function: Callable[[], object]) -> object:
         raise RuntimeError("the function raised StopIteration") from error
 
 
-def _output(value: object) -> pb.ToolOutput:
+def _result_of(call: pb.Call, value: object) -> pb.ToolOutput:
+    """A tool that returned has taken effect. If an unsendable value made it an error, the model would call again."""
+    is_error = isinstance(value, ToolOutput | pb.ToolOutput) and bool(value.is_error)
     try:
         output = tool_output(value)
         _check_size(output.ByteSize(), "it")
-    except ValueError as error:
-        # The model must not take this for a call that did nothing.
-        raise ValueError(f"the tool ran, but its result cannot be sent: {error}") from error
+    except Exception as error:
+        log.warning("the result of %s in call %s cannot be sent: %s", call.tool_name, call.call_id, error)
+        if isinstance(value, ToolOutput) and value.details is not None:
+            output = _result_of(call, ToolOutput(value.content, is_error=is_error))
+        else:
+            note = _remark(f"[Note: the tool ran, but its result cannot be sent: {error}]")
+            output = pb.ToolOutput(content=[pb.Block(text=note)], is_error=is_error)
+        output.truncated = True
     return output
+
+
+def _remark(text: object) -> str:
+    return valid_unicode(str(text)[:MAX_REMARK_LENGTH])
 
 
 def _check_size(size: int, what: str) -> None:
@@ -167,4 +226,4 @@ def _check_size(size: int, what: str) -> None:
 def _explain(error: BaseException, call: pb.Call) -> str:
     log.info("%s failed in call %s", call.tool_name, call.call_id, exc_info=error)
     kind = "Invalid arguments" if isinstance(error, InvalidArguments) else type(error).__name__
-    return f"{kind}: {error}".removesuffix(": ")[:100_000].encode(errors="replace").decode()
+    return _remark(f"{kind}: {error}".removesuffix(": "))

@@ -1,12 +1,13 @@
 """Python values as the protocol's blocks: a caller's input, and what a tool returns."""
 
+import json
 import mimetypes
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from turnwire import v1 as pb
 
@@ -65,13 +66,18 @@ def tool_output(value: object) -> pb.ToolOutput:
     if isinstance(value, pb.ToolOutput):
         return value
     if isinstance(value, ToolOutput):
-        details = json_text(value.details)
+        details = _result_json(value.details)
         return pb.ToolOutput(content=_output_blocks(value.content), details_json=details, is_error=value.is_error)
     return pb.ToolOutput(content=_output_blocks(value))
 
 
 def json_text(value: object) -> str:
     return "" if value is None else to_json(value, inf_nan_mode="strings").decode()
+
+
+def valid_unicode(text: str) -> str:
+    """The text with U+FFFD for each half of a surrogate pair that stands alone, as in an emoji that was cut."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def text_of(content: Iterable[pb.Block]) -> str:
@@ -84,15 +90,28 @@ def _output_blocks(value: object) -> list[pb.Block]:
         return []
     # A list is data, and goes as JSON, unless it holds something that only a block can carry.
     if isinstance(value, list | tuple) and any(isinstance(item, Image | Document | pb.Block) for item in value):
-        return [_block(item) for item in value]
-    return [_block(value)]
+        return [_output_block(item) for item in value]
+    return [_output_block(value)]
 
 
-def _block(value: object) -> pb.Block:
+def _output_block(value: object) -> pb.Block:
+    if isinstance(value, str):
+        return pb.Block(text=valid_unicode(value))
+    return _block(value) if isinstance(value, Part) else pb.Block(text=_result_json(value))
+
+
+def _result_json(value: object) -> str:
+    try:
+        return json_text(value)
+    except PydanticSerializationError:  # Pydantic's writer refuses half an emoji.
+        return valid_unicode(json.dumps(value, default=to_jsonable_python, ensure_ascii=False, separators=(",", ":")))
+
+
+def _block(value: Part) -> pb.Block:
     if isinstance(value, str):
         return pb.Block(text=value)
     if isinstance(value, Image):
         return pb.Block(image=pb.Image(media_type=value.media_type, data=value.data))
     if isinstance(value, Document):
         return pb.Block(document=pb.Document(media_type=value.media_type, data=value.data, name=value.name))
-    return value if isinstance(value, pb.Block) else pb.Block(text=json_text(value))
+    return value

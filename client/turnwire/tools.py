@@ -60,6 +60,31 @@ class ToolContext:
         return dict(self._call.metadata)
 
     @property
+    def signals(self) -> Mapping[str, str]:
+        return dict(self._call.signals)
+
+    @property
+    def user_key(self) -> str:
+        return self._call.user_key
+
+    @property
+    def risk_ceiling(self) -> int | None:
+        """The riskiest `Tier` that the run may use, or 0 for "undeclared". None allows all."""
+        if not self._call.HasField("risk_ceiling"):
+            return None
+        return self._call.risk_ceiling and Tier(self._call.risk_ceiling)
+
+    @property
+    def unattended(self) -> bool:
+        """No user started the run, so nobody is there to ask."""
+        return self._call.unattended
+
+    @property
+    def parent_run_id(self) -> str:
+        """For a sub-agent's call, the run that delegated to it. Otherwise empty."""
+        return self._call.parent_run_id
+
+    @property
     def tool_name(self) -> str:
         return self._call.tool_name
 
@@ -84,8 +109,31 @@ class Deny:
     reason: str
 
 
+@dataclass(frozen=True)
+class NeedsApproval:
+    """A before-hook returns this to have a person approve the call, with other `arguments` if it gives them."""
+
+    reason: str
+    arguments: Mapping[str, object] | None = None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A tool returns this when its result will come later, by `resolve_call`. `timeout` is in seconds."""
+
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and not 0 < self.timeout < 1e8:
+            raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+
+
+class OutcomeUnknown(Exception):
+    """A tool raises this when it cannot tell whether it took effect."""
+
+
 BeforeTool = Callable[[ToolContext], object]
-"""Returns None to pass the call, a dict of arguments to use instead, or Deny."""
+"""Returns None to pass the call, a dict of arguments to use instead, NeedsApproval or Deny."""
 AfterTool = Callable[[ToolContext, pb.ToolOutput], object]
 """Returns None to pass the result, anything that a tool can return to use instead, or Deny."""
 
@@ -93,7 +141,11 @@ AfterTool = Callable[[ToolContext, pb.ToolOutput], object]
 class ToolOptions(TypedDict, total=False):
     name: str
     description: str
+    label: str
+    """A name to show people. No model sees it."""
     tier: Tier
+    needs_approval: bool | Callable[..., object]
+    """Takes any of the tool's arguments, and returns whether a person must approve this call, or the reason why."""
     idempotent: bool
     """Running it twice with one call id is harmless, so a lost call may be sent again."""
     exclusive: bool
@@ -110,6 +162,10 @@ class ToolOptions(TypedDict, total=False):
     """Takes the tool's arguments, changes nothing, and returns text to show with an approval."""
     truncatable: Mapping[str, str]
     """String arguments that may be cut at a leak of the model's format, each with the marker to end it with."""
+    unknown_on: type[BaseException] | tuple[type[BaseException], ...] | None
+    """Exceptions that leave the outcome unknown, as timeouts and lost connections do. None turns those off too."""
+    reconcile: Callable[..., object]
+    """Takes the context of a call whose outcome is unknown. Returns its result if it took effect, and else None."""
 
 
 @final
@@ -133,8 +189,14 @@ class Tool(Generic[P, R]):
             self.signature = Signature(function, ToolContext)
         except (TypeError, NameError, PydanticUserError) as error:
             raise TypeError(f"{name} cannot be a tool: {error}") from None
+        self.reconcile = options.get("reconcile")
+        self.needs_approval = _approval_condition(name, function, options.get("needs_approval", False))
+        self.unknown_on = _exception_classes(name, options.get("unknown_on", ()))
+        if self.reconcile is not None and not callable(self.reconcile):
+            raise TypeError(f"{name}: reconcile is a function of a ToolContext, not {self.reconcile!r}")
         self.definition = pb.ToolDefinition(
             name=name,
+            label=options.get("label", ""),
             description=options.get("description", self.signature.description),
             input_schema_json=self.signature.schema_json,
             tier=pb.Tier.ValueType(options.get("tier", pb.TIER_UNSPECIFIED)),
@@ -144,6 +206,7 @@ class Tool(Generic[P, R]):
             lenient=options.get("lenient", False),
             timeout_seconds=options.get("timeout"),
             has_preview=self.preview is not None,
+            has_reconcile=self.reconcile is not None,
             truncatable_arguments=options.get("truncatable"),
         )
         self._options: ToolOptions = {**options, "name": name, "description": self.definition.description}
@@ -160,14 +223,15 @@ class Tool(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
-        """Binds a decorated method, and its preview if that is a method too."""
+        """Binds a decorated method, and those of its options that are methods too."""
         if instance is None:
             return self
         bound = copy.copy(self)
         bound.function = vars(bound)["__wrapped__"] = MethodType(self.function, instance)
-        if self.preview and inspect.getfullargspec(self.preview).args[:1] == ["self"]:
-            bound.preview = MethodType(self.preview, instance)
-            bound._options = self._options | {"preview": bound.preview}
+        bound._options = self._options.copy()
+        for option in ("preview", "needs_approval", "reconcile"):
+            if (function := getattr(self, option)) and inspect.getfullargspec(function).args[:1] == ["self"]:
+                vars(bound)[option] = bound._options[option] = MethodType(function, instance)
         return bound
 
     def __eq__(self, other: object) -> bool:
@@ -175,6 +239,31 @@ class Tool(Generic[P, R]):
 
     def __hash__(self) -> int:
         return id(self.definition)
+
+
+def _approval_condition(
+    name: str, function: Callable[..., object], condition: bool | Callable[..., object]
+) -> Callable[..., object] | None:
+    """Checks `needs_approval` now, since a misspelt parameter would block every call."""
+    if isinstance(condition, bool):
+        return (lambda: True) if condition else None
+    if not callable(condition):
+        raise TypeError(f"{name}: needs_approval is True or a function of the tool's arguments, not {condition!r}")
+    offered = inspect.signature(function).parameters
+    if all(each.kind is not each.VAR_KEYWORD for each in offered.values()):
+        for wanted in inspect.signature(condition).parameters.values():
+            if wanted.name not in offered and wanted.default is wanted.empty and wanted.kind is not wanted.VAR_KEYWORD:
+                raise TypeError(f"{name}: needs_approval takes `{wanted.name}`, which is not a parameter of the tool")
+    return condition
+
+
+def _exception_classes(name: str, given: object) -> tuple[type[BaseException], ...] | None:
+    if given is None:
+        return None
+    classes = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        raise TypeError(f"{name}: unknown_on is a tuple of exception classes, or None, not {given!r}")
+    return classes
 
 
 def as_tool(function: Callable[P, R]) -> Tool[P, R]:

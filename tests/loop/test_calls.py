@@ -145,7 +145,7 @@ async def test_results_are_coerced(client, model, ask, hook):
     outputs = [
         ToolOutput("shown", details={"secret": 1}),
         pb.ToolOutput(content=[pb.Block(thinking="not a tool's")]),
-        pb.ToolOutput(details_json="{"),
+        pb.ToolOutput(content=[pb.Block(text="paid")], details_json="{"),
         Image(b"x", "image/tiff"),
         "x" * 150_000,
         [Image(bytes(4 << 20)), "caption"],
@@ -157,9 +157,9 @@ async def test_results_are_coerced(client, model, ask, hook):
     model.script = [Reply(calls=[Call("give", {"index": index}) for index in range(len(outputs))]), "done"]
     result = await ask(client, tools=[give], after_tool=hook, sequential_tools=True)
     shown = model.requests[1].results
-    assert statuses(result.events) == ["ok", "error", "error", "error", "ok", "ok"]
+    assert statuses(result.events) == ["ok"] * 6
     assert results(result.events)[0].details_json == '{"secret":1}' and b"secret" not in model.requests[1].raw
-    assert all("malformed" in text for text in shown[1:4])
+    assert all("malformed" in text for text in shown[1:4]) and shown[2].startswith("paid")
     assert "50200 characters" in shown[4][-100:] and "images past 3 MiB" in shown[5]
 
 

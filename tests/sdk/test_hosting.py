@@ -41,9 +41,13 @@ async def test_what_a_tool_returns_or_raises(sdk):
         (SystemExit(2), True, "SystemExit: 2"),
         (StopIteration(), True, "StopIteration"),
         (asyncio.CancelledError(), True, "CancelledError"),
-        (object(), True, "the tool ran, but its result cannot be sent"),
-        ("\ud800", True, "the tool ran, but its result cannot be sent"),
-        ("x" * 2**25, True, "the limit is 32 MiB"),
+        (object(), False, "the tool ran, but its result cannot be sent"),
+        ("paid \ud83d", False, "paid \ufffd"),
+        ({"note": ["paid \ud83d"]}, False, '{"note":["paid \ufffd"]}'),
+        ({"\ud83d": "paid"}, False, '"paid"'),
+        (ToolOutput("paid", details=object()), False, "paid"),
+        (ToolOutput(object(), is_error=True), True, "cannot be sent"),
+        ("x" * 2**25, False, "the limit is 32 MiB"),
         (None, False, ""),
     ]
 

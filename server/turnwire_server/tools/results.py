@@ -26,9 +26,7 @@ def block_problem(block: pb.Block) -> str:
 
 def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
     """What a hook makes from a part of a result is not whole either."""
-    if problem := _problem(output):
-        text = f"The tool ran, but its result is malformed: {problem}."
-        return pb.ToolOutput(content=[pb.Block(text=text)], is_error=True)
+    output = _without_malformed_parts(output)
     kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)
     characters = MAX_CHARACTERS
     image_bytes = MAX_IMAGE_BYTES
@@ -58,12 +56,22 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
     return kept
 
 
-def _problem(output: pb.ToolOutput) -> str:
+def _without_malformed_parts(output: pb.ToolOutput) -> pb.ToolOutput:
+    """The call keeps its status: if a payment with a malformed receipt were an error, the model would pay again."""
+    problems = [block_problem(block) for block in output.content[:MAX_BLOCKS]]
+    blocks = [block for block, problem in zip(output.content, problems, strict=False) if not problem]
     if len(output.content) > MAX_BLOCKS:
-        return f"it has over {MAX_BLOCKS} blocks"
-    if 0 < len(output.details_json) <= MAX_DETAILS_BYTES:
+        problems.append(f"it has over {MAX_BLOCKS} blocks")
+    details = output.details_json
+    if 0 < len(details) <= MAX_DETAILS_BYTES:
         try:
-            schemas.parse(output.details_json)
-        except ValueError as error:
-            return f"details_json is not valid JSON: {error}"
-    return next(filter(None, map(block_problem, output.content)), "")
+            schemas.parse(details)
+        except ValueError:
+            problems.append("details_json is not valid JSON")
+            details = ""
+    if not any(problems):
+        return output
+    causes = "; ".join(dict.fromkeys(filter(None, problems)))
+    note = pb.Block(text=f"[The tool ran, but a malformed part of its result is left out: {causes}.]")
+    content = [*blocks[: MAX_BLOCKS - 1], note]
+    return pb.ToolOutput(content=content, details_json=details, is_error=output.is_error, truncated=True)

@@ -1,0 +1,230 @@
+"""What the SDK answers for a tool or a hook: unknown outcomes, deferrals, requests for approval, reconciliation."""
+
+import asyncio
+import json
+import socket
+import struct
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import aiohttp
+import httpx
+import pytest
+import requests
+
+from turnwire import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, ToolContext, ToolOutput, text_of, tool
+from turnwire import v1 as pb
+from turnwire._toolset import Execution, Toolset
+
+
+def execution(tools, arguments, before_tool=None):
+    toolset = Toolset("shop", tools, before_tool, None, private=False)
+    call = pb.Call(token="t", call_id="c", toolset="shop", tool_name="pay", arguments_json=json.dumps(arguments))
+    return Execution(toolset, ToolContext(call, print), ThreadPoolExecutor()), call
+
+
+async def answer(function, **options):
+    running, call = execution([tool(function, name="pay", **options)], {})
+    return await running.run_tool(call, None)
+
+
+async def verdict(kind, made, arguments, before_tool=None):
+    running, call = execution([made], arguments, before_tool)
+    return await running.run_hook(pb.HookCall(kind=kind, toolset="shop", call=call))
+
+
+def outcome(result):
+    if result.HasField("outcome_unknown"):
+        assert result.cancelled and not result.HasField("output")
+        return "unknown"
+    return "error" if result.output.is_error else "ok"
+
+
+class Bank:
+    """A server on loopback that takes a payment, and then fails to answer in one of several ways."""
+
+    def __init__(self, failure):
+        self.failure = failure
+        self.paid = threading.Event()
+        self.sockets = ExitStack()
+        self.listener = self.sockets.enter_context(socket.socket())
+        self.listener.bind(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}/pay"
+        self.patience = 0.2 if failure in ("hangs", "never accepts") else 30
+        if failure != "refuses":
+            self.listener.listen(0)
+        if failure == "never accepts":  # With its backlog full, a listener lets connections time out.
+            for _ in range(3):
+                waiting = self.sockets.enter_context(socket.socket())
+                waiting.setblocking(False)
+                waiting.connect_ex(self.listener.getsockname())
+        elif failure != "refuses":
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self):
+        connection = self.sockets.enter_context(self.listener.accept()[0])
+        request = b""
+        while not request.endswith(b"cents=5"):
+            request += connection.recv(4096)
+        self.paid.set()
+        if self.failure == "resets":
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if self.failure == "cuts its answer":
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\npa")
+        if self.failure != "hangs":
+            connection.close()
+
+
+def connect_seconds(bank):
+    return bank.patience if bank.failure == "never accepts" else 30
+
+
+def with_httpx(bank):
+    timeout = httpx.Timeout(bank.patience, connect=connect_seconds(bank))
+    httpx.post(bank.url, content=b"cents=5", timeout=timeout, trust_env=False, verify=False)
+
+
+async def with_async_httpx(bank):
+    timeout = httpx.Timeout(bank.patience, connect=connect_seconds(bank))
+    async with httpx.AsyncClient(timeout=timeout, trust_env=False, verify=False) as client:
+        await client.post(bank.url, content=b"cents=5")
+
+
+def with_requests(bank):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.post(bank.url, data=b"cents=5", timeout=(connect_seconds(bank), bank.patience))
+
+
+async def with_aiohttp(bank):
+    timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds(bank), sock_read=bank.patience)
+    async with aiohttp.ClientSession(timeout=timeout) as session, session.post(bank.url, data=b"cents=5") as response:
+        await response.read()
+
+
+def with_urllib(bank):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(bank.url, b"cents=5", bank.patience) as response:
+        response.read()
+
+
+async def post(library, bank):
+    await (library(bank) if asyncio.iscoroutinefunction(library) else asyncio.to_thread(library, bank))
+
+
+LIBRARIES = [with_httpx, with_async_httpx, with_requests, with_aiohttp, with_urllib]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("failure", ["hangs", "hangs up", "resets", "cuts its answer", "refuses", "never accepts"])
+async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_an_error(library, failure):
+    bank = Bank(failure)
+
+    async def pay():
+        try:
+            await post(library, bank)
+        except Exception:
+            raise RuntimeError("the payment failed") from None
+
+    with bank.sockets:
+        result = await answer(pay)
+        if failure in ("refuses", "never accepts"):
+            assert outcome(result) == "error"
+        else:
+            assert outcome(result) == "unknown" and bank.paid.wait(30)
+
+
+# With aiohttp, Python itself leaves the first try out of the chain.
+@pytest.mark.parametrize("library", [each for each in LIBRARIES if each is not with_aiohttp])
+async def test_a_retry_that_fails_to_connect_does_not_hide_the_first_try(library):
+    first = Bank("hangs up")
+    second = Bank("refuses")
+
+    def pay_in_a_thread():
+        try:
+            library(first)
+        except Exception:
+            library(second)
+
+    async def pay():
+        try:
+            await library(first)
+        except Exception:
+            await library(second)
+
+    with first.sockets, second.sockets:
+        assert outcome(await answer(pay if asyncio.iscoroutinefunction(library) else pay_in_a_thread)) == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("error", "options", "expected"),
+    [
+        (OutcomeUnknown("no answer"), {}, "unknown"),
+        (OutcomeUnknown("no answer"), {"unknown_on": None}, "unknown"),
+        (TimeoutError(), {}, "unknown"),
+        (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), {}, "unknown"),
+        (TimeoutError(), {"unknown_on": None}, "error"),
+        (TimeoutError(), {"idempotent": True}, "error"),
+        (TimeoutError(), {"tier": Tier.READ_ONLY}, "error"),
+        (TimeoutError(), {"unknown_on": (KeyError,)}, "unknown"),
+        (KeyError(), {"unknown_on": (LookupError,)}, "unknown"),
+        (KeyError(), {}, "error"),
+    ],
+)
+async def test_which_exceptions_are_unknown(error, options, expected):
+    def pay():
+        raise error
+
+    assert outcome(await answer(pay, **options)) == expected
+
+
+async def test_a_stated_failure_is_certain_and_a_deferral_is_no_success():
+    assert outcome(await answer(lambda: ToolOutput("timed out", is_error=True))) == "error"
+    deferred = await answer(lambda: Deferred(timeout=60))
+    assert deferred == pb.CallResult(token="t", cancelled=True, deferred=pb.Deferred(timeout_seconds=60))
+    assert (await answer(lambda: Deferred())).HasField("deferred")
+
+
+async def test_a_condition_sees_the_arguments_that_the_hook_left():
+    @tool(needs_approval=lambda cents: cents > 5000)
+    def pay(cents: int, note: str = ""): ...
+
+    async def before(cents, hook=None):
+        return await verdict(pb.HOOK_KIND_BEFORE_TOOL, pay, {"cents": cents}, hook)
+
+    assert await before(5000) == pb.HookReply()
+    asked = await before(5001)
+    assert asked.needs_approval.reason and asked.block
+    assert (await before(1, lambda _: {"cents": 9000})).needs_approval.arguments_json == '{"cents":9000}'
+    assert await before(9000, lambda _: {"cents": 1}) == pb.HookReply(arguments_json='{"cents":1}')
+    assert (await before(1, lambda _: NeedsApproval("a new customer"))).needs_approval.reason == "a new customer"
+    assert await before(9000, lambda _: Deny("no")) == pb.HookReply(block="no")
+
+
+async def test_a_condition_that_fails_blocks_the_call():
+    pay = tool(lambda cents: None, name="pay", needs_approval=lambda cents: 1 / cents)
+    reply = await verdict(pb.HOOK_KIND_BEFORE_TOOL, pay, {"cents": 0})
+    assert "ZeroDivisionError" in reply.block and not reply.HasField("needs_approval")
+
+
+async def test_reconcile_confirms_only_with_a_value():
+    class Shop:
+        def find(self, context):
+            return {1: f"paid in {context.call_id}", 2: None}[context.arguments["cents"]]
+
+        @tool(reconcile=find)
+        def pay(self, cents: int): ...
+
+    found, missing, failed = [await verdict(pb.HOOK_KIND_RECONCILE, Shop().pay, {"cents": n}) for n in (1, 2, 3)]
+    assert text_of(found.output.content) == "paid in c"
+    assert missing == failed == pb.HookReply()
+
+
+@pytest.mark.parametrize(
+    "options", [{"needs_approval": lambda cent: True}, {"needs_approval": 5000}, {"unknown_on": "x"}, {"reconcile": 1}]
+)
+def test_a_bad_option_is_refused_by_name(options):
+    with pytest.raises(TypeError, match=f"pay: {next(iter(options))}"):
+        tool(lambda cents: None, name="pay", **options)
