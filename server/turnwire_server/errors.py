@@ -24,6 +24,14 @@ class StoreUnavailable(Refused):
         super().__init__(StatusCode.UNAVAILABLE, "STORE_UNAVAILABLE", f"the database is unavailable: {cause}")
 
 
+class SessionTooNew(StoreUnavailable):
+    """A newer server has written to the session. This one leaves it alone, and a newer replica can go on with it."""
+
+    def __init__(self, session_id: str, sequence: int) -> None:
+        message = f"event {sequence} of session {session_id} was written by a newer Turnwire; upgrade this server"
+        Refused.__init__(self, StatusCode.UNAVAILABLE, "SESSION_TOO_NEW", message)
+
+
 def invalid(field: str, problem: str) -> Refused:
     return Refused(StatusCode.INVALID_ARGUMENT, "INVALID_FIELD", f"{field}: {problem}", field)
 

@@ -8,6 +8,8 @@ from turnwire_server.models.interface import Turn
 from turnwire_server.plugins import failure_of
 from turnwire_server.tools.registry import wire_name
 
+FIRST_FAILURE = "The call failed. Read the error, and correct the call or choose another way."
+REPEATED_FAILURE = "This tool has now failed more than once in a row. Change your approach instead of trying the same."
 _OPENING = Turn("user", [pb.Block(text="(The conversation begins.)")])
 
 
@@ -16,18 +18,18 @@ class Conversation:
 
     def __init__(self, app_converters: Sequence[Callable[[pb.Message], Any]]) -> None:
         self._app_converters = app_converters
-        self._history: Sequence[pb.Message] = ()
-        self._converted = 0
+        self._converted: list[pb.Message] = []
+        self._failing_tools: set[str] = set()
         self.turns: list[Turn] = []
 
-    def read(self, history: Sequence[pb.Message]) -> list[Turn]:
-        if history is not self._history:
-            self._history = history
-            self._converted = 0
+    def read(self, history: list[pb.Message]) -> list[Turn]:
+        if history[: len(self._converted)] != self._converted:
+            self._converted = []
+            self._failing_tools.clear()
             self.turns = []
-        for message in history[self._converted :]:
+        for message in history[len(self._converted) :]:
             self._add(message)
-        self._converted = len(history)
+            self._converted.append(message)
         return self.turns
 
     def _add(self, message: pb.Message) -> None:
@@ -45,6 +47,10 @@ class Conversation:
             self.turns.append(Turn(role, blocks, message.model))
 
     def _blocks(self, message: pb.Message) -> list[pb.Block]:
+        if message.role == pb.ROLE_TOOL:
+            return [self._with_hint(block) for block in message.content]
+        if message.role == pb.ROLE_USER:
+            self._failing_tools.clear()
         if message.role != pb.ROLE_APP:
             return [_legal(block) for block in message.content]
         blocks = []
@@ -54,6 +60,20 @@ class Conversation:
             except Exception as error:
                 raise failure_of(convert, error) from None
         return blocks
+
+    def _with_hint(self, block: pb.Block) -> pb.Block:
+        """A failed call's result, with advice that only the model is given."""
+        result = block.tool_result
+        if result.status == pb.TOOL_STATUS_OK:
+            self._failing_tools.discard(result.tool_name)
+        if result.status not in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT):
+            return block
+        hinted = pb.Block(tool_result=result)
+        hinted.tool_result.content.add(
+            text=REPEATED_FAILURE if result.tool_name in self._failing_tools else FIRST_FAILURE
+        )
+        self._failing_tools.add(result.tool_name)
+        return hinted
 
 
 def _legal(block: pb.Block) -> pb.Block:

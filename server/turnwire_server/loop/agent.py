@@ -21,6 +21,8 @@ from turnwire_server.tools.registry import Registry
 
 
 class AgentWorker(Worker):
+    """The worker whose steps a model chooses."""
+
     def __init__(self, attempt: Attempt, services: Services) -> None:
         super().__init__(attempt, services)
         self._requests = RequestBuilder(attempt, services, self.registry)
@@ -31,41 +33,30 @@ class AgentWorker(Worker):
         await super().work()
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
-        run = tx.run
-        state = tx.state
-        if state.late_results:
+        if tx.state.late_results:
             return self._report_late_results
-        if run.fell_silent and not state.steered() and (reminder := stop_rules.after_silence(state, run)):
-            tx.add_note(*reminder)
-        model_is_done = run.fell_silent or not state.awaits_model
-        if model_is_done and not state.inputs:
-            verdict = stop_rules.when_done(run)
-            if isinstance(verdict, stop_rules.Reminder):
-                tx.add_note(*verdict)
-            elif self._review_due and verdict.reason == pb.STOP_REASON_COMPLETED:
-                return self._review
-            else:
-                return verdict
-        if run.pausing:
-            return Ending(pb.STOP_REASON_PAUSED)
-        if ending := stop_rules.must_stop(run, tx.now):
-            return ending
+        if ending := self._ending(tx):
+            return self._review if self._review_due and ending.reason == pb.STOP_REASON_COMPLETED else ending
         if self.attempt.draining:
             return None
-
-        # Steers go before every step. A follow-up goes only when the model has nothing left to do.
-        waiting = list(state.inputs.values())
-        for queued in [each for each in waiting if each.steer] or (waiting[:1] if model_is_done else ()):
-            apply_input(tx, queued)
+        _apply_queued_input(tx)
         if self._requests.needs_compaction(tx):
             return self._compact
         self._requests.update_note(tx)
-        if run.open_step is None:
-            start_step(tx)
-            if stop_rules.on_last_step(run):
-                tx.add_note("step_limit", stop_rules.FINAL_ANSWER)
+        _open_step(tx)
         # A request that a hook may yet block is not logged until the hook has spoken.
         return partial(self._ask_model, None if self._requests.is_hooked else self._requests.models.announce(tx))
+
+    def _ending(self, tx: Transaction) -> Ending | None:
+        """How the run ends, if it does. A model that has stopped too soon gets a reminder instead."""
+        run = tx.run
+        if run.fell_silent and not tx.state.steered() and (reminder := stop_rules.after_silence(tx.state, run)):
+            tx.add_note(*reminder)
+        if _model_is_done(tx) and not tx.state.inputs:
+            if isinstance(verdict := stop_rules.when_done(run), Ending):
+                return verdict
+            tx.add_note(*verdict)
+        return Ending(pb.STOP_REASON_PAUSED) if run.pausing else stop_rules.must_stop(run, tx.now)
 
     async def _ask_model(self, announced: Route | ModelError | None) -> None:
         try:
@@ -112,3 +103,23 @@ class AgentWorker(Worker):
         scope = (attempt.tenant, attempt.plan.user_key, attempt.root_session_id)
         history = await self._requests.history()
         await review(history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)
+
+
+def _model_is_done(tx: Transaction) -> bool:
+    return tx.run.fell_silent or not tx.state.awaits_model
+
+
+def _apply_queued_input(tx: Transaction) -> None:
+    """Steers go before every step. A follow-up goes only when the model has nothing left to do."""
+    waiting = list(tx.state.inputs.values())
+    for queued in [each for each in waiting if each.steer] or (waiting[:1] if _model_is_done(tx) else ()):
+        apply_input(tx, queued)
+
+
+def _open_step(tx: Transaction) -> None:
+    if tx.run.open_step is None:
+        start_step(tx)
+        if stop_rules.on_last_step(tx.run):
+            tx.add_note("step_limit", stop_rules.FINAL_ANSWER)
+        elif warning := stop_rules.loop_warning(tx.state, tx.run):
+            tx.add_note(*warning)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.changes import ABORTED, Ending, failed
+from turnwire_server.session.content import calls_of
 from turnwire_server.session.receipt import spent_tokens, spent_usd
-from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.state import Call, Run, SessionState
 from turnwire_server.tools import schemas
 
-MAX_REPEATS = 3
+DEFAULT_MAX_REPEATS = 3
 MAX_INVALID_STEPS = 5
 MAX_REMINDERS = 2
 MAX_OVERFLOWS = 3
@@ -17,20 +18,45 @@ FINAL_ANSWER = "You have used all of your steps. Call no more tools, and give yo
 
 
 class Reminder(NamedTuple):
+    """A note that gives the model another chance, in place of ending its run."""
+
     label: str
     text: str
 
 
-def repeated_call(run: Run) -> Ending | None:
-    for call in run.calls.values():
-        if run.repeats.get(call.identity, (0, 0))[1] >= MAX_REPEATS:
-            message = f"the same call of {call.tool_name} gave the same result {MAX_REPEATS} times, and was made again"
-            return failed(pb.STOP_REASON_LOOP_DETECTED, message)
+def _max_repeats(run: Run) -> int:
+    return run.plan.agent.max_repeats or DEFAULT_MAX_REPEATS
+
+
+def loop_warning(state: SessionState, run: Run) -> Reminder | None:
+    """Warns the model when the results that it is about to read leave a call one repeat short of ending the run."""
+    if all(repeats.times < _max_repeats(run) for repeats in run.repeats.values()):
+        return None
+    reply = next((message for message in reversed(state.history) if message.role == pb.ROLE_ASSISTANT), pb.Message())
+    for request in calls_of(reply.content):
+        if _is_looping(run, Call(request)):
+            repeated = f"The same call of {request.tool_name} has given the same result {_max_repeats(run)} times."
+            return Reminder(
+                "loop", f"{repeated} If you make it again, you will be stopped. Try another way, or answer."
+            )
     return None
 
 
+def repeated_call(run: Run) -> Ending | None:
+    """Ends a run whose reply makes a call that the model was warned about."""
+    for call in run.calls.values():
+        if _is_looping(run, call):
+            message = f"the same call of {call.tool_name} gave the same result {_max_repeats(run)} times"
+            return failed(pb.STOP_REASON_LOOP_DETECTED, f"{message}, and was made again")
+    return None
+
+
+def _is_looping(run: Run, call: Call) -> bool:
+    return call.identity in run.repeats and run.repeats[call.identity].times >= _max_repeats(run)
+
+
 def must_stop(run: Run, now: float) -> Ending | None:
-    """Checked before each model call."""
+    """The budget or limit that forbids another model call, if one does."""
     budget = run.plan.agent.budget
     receipt = run.receipt
     if run.invalid_steps >= MAX_INVALID_STEPS:
@@ -70,6 +96,7 @@ def cut_off(run: Run, stop: pb.ModelStop.ValueType) -> Ending | None:
 
 
 def after_silence(state: SessionState, run: Run) -> Reminder | None:
+    """A model that gives an empty reply to tool results is asked once to go on."""
     after_tools = run.receipt.tools.total or any(each.role == pb.ROLE_TOOL for each in state.history[-1:])
     if after_tools and not run.reminders["continue"]:
         return Reminder("continue", "Your reply was empty. Continue: use the tool results above, and answer.")
@@ -77,6 +104,7 @@ def after_silence(state: SessionState, run: Run) -> Reminder | None:
 
 
 def when_done(run: Run) -> Reminder | Ending:
+    """How a run ends whose model has nothing more to do, unless its answer must be corrected."""
     if run.fell_silent:
         return failed(pb.STOP_REASON_MODEL_ERROR, "the model's reply was empty")
     if not (schema := run.plan.agent.output_schema_json):

@@ -14,6 +14,8 @@ from turnwire_server.tools.registry import Registry
 
 
 class Worker(ABC):
+    """Carries a run forward for one attempt. Each kind of run says what happens between its steps."""
+
     def __init__(self, attempt: Attempt, services: Services) -> None:
         self.attempt = attempt
         self.services = services

@@ -1,4 +1,4 @@
-"""The changes that both workers and the control plane make. Every call ends in `close_call`, every run in `end_run`."""
+"""The changes that both workers and callers' commands make. Every call ends in `close_call`, every run in `end_run`."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.session import receipt, tiers
 from turnwire_server.session.content import clip
-from turnwire_server.session.fold import CHANGE_APPROACH
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import ApprovalState, Call, Run
 from turnwire_server.session.transaction import Transaction
@@ -19,6 +18,8 @@ UNKNOWN_OUTCOME = (
 
 
 class Ending(NamedTuple):
+    """How a run ends: what its receipt and its last event will say."""
+
     reason: pb.StopReason.ValueType
     failure: pb.Failure | None = None
     output_json: str = ""
@@ -95,8 +96,6 @@ def close_call(
         tx.add(pb.Event(tool_started=started))
     withdraw_approvals(tx, (each for each in run.pending_approvals() if each.call_id == call.id), "the call ended")
     blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
-    if status in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT) and run.failure_streaks[call.tool_name]:
-        blocks.append(pb.Block(text=CHANGE_APPROACH))
     result = pb.ToolResult(call_id=call.id, tool_name=call.tool_name, status=status, content=blocks)
     result.details_json = details_json
     result.truncated = truncated

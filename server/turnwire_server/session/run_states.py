@@ -37,5 +37,5 @@ class IllegalEvent(Exception):
 
 def next_state(state: RunState, kind: str) -> RunState:
     if state not in TRANSITIONS[kind]:
-        raise IllegalEvent(f"{kind} is not legal in {pb.RunState.Name(state)}")
+        raise IllegalEvent(f"it is not legal in {pb.RunState.Name(state)}")
     return TRANSITIONS[kind][state]

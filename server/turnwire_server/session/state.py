@@ -1,27 +1,49 @@
-"""What the log says about a session. Only `fold` changes it."""
+"""What the log says about a session: its runs, its history and its open calls. Only the fold changes it.
+
+All of it is plain data that depends on the log alone. Protobuf messages and tuples in it are never changed in place,
+except for a run's receipt, so `SessionState.copy` can share them.
+"""
 
 import json
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from hashlib import sha256
+from typing import NamedTuple, TypeVar
 
 from turnwire import v1 as pb
-from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.record_pb2 import BoundTool, Plan
 
 INTENT = "_i"
+"""The argument in which a model says why it makes a call."""
+Part = TypeVar("Part")
+
+
+def _copy(original: Part) -> Part:
+    """A copy of a dataclass that has lists, dicts and sets of its own, and shares their items."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original))
+    for name, value in vars(original).items():
+        if isinstance(value, (list, dict, set)):
+            setattr(copy, name, value.copy())
+    return copy
 
 
 @dataclass
 class Call:
+    """One use of a tool, from the model's request to its result."""
+
     request: pb.ToolCall
     started: pb.ToolStarted | None = None
+    """The call as its tool will receive it, once it has been validated and hooked."""
     token: str = ""
-    """Of its latest delivery. Once it has one, the call may have taken effect."""
+    """Names its latest delivery. Once it has one, the call may have taken effect."""
     executor: str = ""
+    """The host instance or other source that the latest delivery went to."""
     deliveries: int = 0
     dispatched_at: float = 0
     returned: pb.CallResult | None = None
+    """An answer from its host that was stored while no worker was there to take it."""
     result: pb.ToolResult | None = None
     invalid: bool = False
 
@@ -34,17 +56,18 @@ class Call:
         return (self.started or self.request).tool_name
 
     @cached_property
-    def identity(self) -> int:
+    def identity(self) -> bytes:
         """Equal for calls that differ only in key order, spacing or stated intent."""
         try:
             arguments = json.loads(self.request.arguments_json)
             arguments.pop(INTENT, None)
-            return hash((self.request.tool_name, json.dumps(arguments, sort_keys=True)))
+            canonical = json.dumps(arguments, sort_keys=True)
         except (ValueError, TypeError, AttributeError, RecursionError):
-            return hash((self.request.tool_name, self.request.arguments_json))
+            canonical = self.request.arguments_json
+        return sha256(f"{self.request.tool_name}\0{canonical}".encode()).digest()
 
 
-@dataclass(slots=True)
+@dataclass
 class ApprovalState:
     """An approval, and what became of it."""
 
@@ -52,6 +75,7 @@ class ApprovalState:
     call_id: str
     """The call of this run that waits: for a sub-agent's approval, the one that delegated."""
     lifts_guard: bool
+    """It was asked while its tool was guarded after an unknown outcome."""
     decision: pb.ApprovalDecided | None = None
 
     @property
@@ -64,13 +88,24 @@ class LateResult(NamedTuple):
     returned: pb.CallResult
 
 
+class Repeats(NamedTuple):
+    """A digest of a call's latest result, and how often the call has given it since the run last made progress."""
+
+    result: bytes
+    times: int
+
+
 class FailedAttempt(NamedTuple):
+    """Why an attempt failed, and how long the run then waited."""
+
     cause: pb.FailureCause.ValueType
     wait: float
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Run:
+    """One turn of a session, from accepted input to receipt."""
+
     info: pb.RunInfo
     plan: Plan
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
@@ -86,34 +121,50 @@ class Run:
     abort: pb.StopRequested | None = None
     pausing: bool = False
     discarded_inputs: list[pb.InputQueued] = field(default_factory=list)
+    """Steers and follow-ups that the run ended without reading. A retry of a dead letter gets them."""
 
     open_step: pb.Step | None = None
     calls: dict[str, Call] = field(default_factory=dict)
-    """Those of the open step, in the order asked."""
+    """The open step's calls by id, in the order asked."""
     approvals: dict[str, ApprovalState] = field(default_factory=dict)
-    """The open step's, by approval id."""
+    """The open step's approvals, by id."""
     step_results: dict[str, pb.ToolResult | None] = field(default_factory=dict)
-    """By name, for finished steps that no model chose. None for one that made no call."""
+    """In a workflow or an invocation: each finished step's result, by its name. None if it made no call."""
     model_calls: int = 0
     model_call_sequence: int = 0
     open_model_call: pb.ModelCallStarted | None = None
 
     text: str = ""
+    """The text of the latest reply."""
     output_json: str = ""
     replied: bool = False
-    """The latest step added a message."""
+    """The model has given a reply that is not empty in the latest step."""
     fell_silent: bool = False
-    """The latest step added none, and nothing has been said since."""
+    """The latest step's reply was empty, and the model has had no input or reminder since."""
     reminders: Counter[str] = field(default_factory=Counter)
+    """How many notes the model has had since the user last spoke, by label."""
     leaks: Counter[str] = field(default_factory=Counter)
+    """Replies in a row that leaked the model's internal format, by the remedy that was used."""
     leaky_model_call: int = 0
     overflows: int = 0
+    """Requests in a row that did not fit the model's window."""
     overflow: pb.Failure | None = None
     """The provider's complaint, until compaction answers it."""
     invalid_steps: int = 0
-    failure_streaks: Counter[str] = field(default_factory=Counter)
-    repeats: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """By call identity: the hash of its latest result, and how often in a row it gave that."""
+    """Steps in a row whose calls were all invalid."""
+    repeats: dict[bytes, Repeats] = field(default_factory=dict)
+    """Every call since the user last spoke, by its identity."""
+
+    def copy(self) -> "Run":
+        run = _copy(self)
+        run.receipt = pb.Receipt()
+        run.receipt.CopyFrom(self.receipt)
+        run.calls = {call_id: _copy(call) for call_id, call in self.calls.items()}
+        run.approvals = {approval_id: _copy(approval) for approval_id, approval in self.approvals.items()}
+        return run
+
+    def tool(self, name: str) -> BoundTool | None:
+        return next((tool for tool in self.plan.tools if tool.definition.name == name), None)
 
     @property
     def id(self) -> str:
@@ -126,7 +177,7 @@ class Run:
         return [approval for approval in self.approvals.values() if approval.decision is None]
 
     def seconds_left(self, now: float) -> float | None:
-        """Of the time budget, if there is one. Negative once it is overdrawn."""
+        """What is left of the time budget, if there is one. Negative once it is overdrawn."""
         budget = self.plan.agent.budget
         active = now - self.started_at - self.suspended_seconds
         return budget.max_seconds - active if budget.HasField("max_seconds") else None
@@ -140,20 +191,25 @@ class Run:
         return None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class SessionState:
+    """A session as of the event `sequence`."""
+
     sequence: int = 0
     run: Run | None = None
+    """The run whose turn it is. Others wait in `queue`."""
     queue: list[Run] = field(default_factory=list)
     last_run: Run | None = None
     """The latest agent run to have started."""
     inputs: dict[str, pb.InputQueued] = field(default_factory=dict)
+    """Steers and follow-ups that no model has been given yet, by id."""
 
     history: list[pb.Message] = field(default_factory=list)
     """What the model is shown. It only grows, until compaction replaces the list."""
     held_back: list[pb.Message] = field(default_factory=list)
-    """App messages that came between calls and their results."""
+    """Messages that came between calls and their results. They join the history after those results."""
     awaits_model: bool = False
+    """The history ends with something that the model has not answered."""
     reported_tokens: int = 0
     reported_length: int = 0
     """How much of the history the provider's `reported_tokens` covers."""
@@ -162,8 +218,9 @@ class SessionState:
     skills: list[str] = field(default_factory=list)
 
     granted_tools: set[str] = field(default_factory=set)
+    """Tools of the tier `confirm_once` that have had their approval."""
     guarded_tools: set[str] = field(default_factory=set)
-    """Their last outcome is unknown, so their next call needs approval."""
+    """Tools with a call of unknown outcome, so their next call needs approval."""
     unanswered: dict[str, pb.ToolStarted] = field(default_factory=dict)
     """Calls that ended unknown, by the token under which a result may still come."""
     unknown_plans: dict[str, Plan] = field(default_factory=dict)
@@ -171,8 +228,21 @@ class SessionState:
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
 
+    def copy(self) -> "SessionState":
+        """A state that can be folded further while this one stays as it is. Ended runs never change, and are shared."""
+        state = _copy(self)
+        state.queue = [run.copy() for run in self.queue]
+        if self.run is not None:
+            state.run = self.run.copy()
+            if self.last_run is self.run:
+                state.last_run = state.run
+        return state
+
     def is_guarded(self, tool_name: str) -> bool:
-        """An approval lifts a guard for later steps. Any call of its own step may still be the repeat."""
+        """Whether a call of this tool needs approval because an earlier one has an unknown outcome.
+
+        An approval lifts the guard only for later steps, since any call of its own step may be the repeat.
+        """
         asked = self.run.approvals.values() if self.run else ()
         lifted = (approval.request.tool_name for approval in asked if approval.lifts_guard)
         return tool_name in self.guarded_tools or tool_name in lifted
@@ -184,9 +254,13 @@ class SessionState:
         return next((run for run in self.queue if run.id == run_id), None)
 
     def steered(self) -> bool:
-        """A steer that outlasts a pause is for the next run with a model, and stops no other."""
+        """Whether a steer waits for the live run. One that outlasts a pause stops no run that has no model."""
         waiting = any(queued.steer for queued in self.inputs.values())
         return waiting and self.run is not None and self.run.info.kind == pb.RUN_KIND_AGENT
+
+    def stopping(self) -> bool:
+        """Whether an abort or a steer has come, so that the live run should start no more calls."""
+        return self.run is not None and (self.run.abort is not None or self.steered())
 
     def call_holding(self, token: str) -> Call | None:
         """The open call that still waits for a result under this token."""

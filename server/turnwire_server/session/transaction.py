@@ -1,4 +1,5 @@
-"""A change to a session in the making. Each record is folded as it is added, so later decisions see earlier ones.
+"""A change to a session that is not stored yet. Each record is folded as it is added, into the transaction's own copy
+of the state, so later decisions see earlier ones and nobody else sees any.
 
 The store writes all of it or none. If another writer came first, the change is made again on the newer state,
 so a change may touch nothing but its transaction.
@@ -21,6 +22,8 @@ Change = Callable[["Transaction"], Decision]
 
 
 class Debit(NamedTuple):
+    """An amount that a call adds to one of its tenant's daily totals."""
+
     counter: str
     amount: Decimal
     daily_limit: Decimal
@@ -39,6 +42,8 @@ class LimitCheck(NamedTuple):
 
 
 class Denial(NamedTuple):
+    """Which gate refused a call, and why."""
+
     gate: str
     reason: str
 
@@ -53,10 +58,14 @@ class Request(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Transaction:
-    state: SessionState
+    """The records of one append, and what the store must check or write with them."""
+
+    committed: SessionState
+    """The state before the change."""
     now: float
     denials: Mapping[str, Denial]
-    """By call id: limit_checks that the store refused on an earlier try of this change."""
+    """By call id: limit checks that the store refused on an earlier try of this change."""
+    state: SessionState = field(init=False)
     appended: Records = field(default_factory=Records)
     changed_runs: dict[str, Run] = field(default_factory=dict)
     limit_checks: list[LimitCheck] = field(default_factory=list)
@@ -65,6 +74,9 @@ class Transaction:
     request: Request | None = None
     max_live_runs: int | None = None
     """The tenant's quota, to be checked once this change has added its run."""
+
+    def __post_init__(self) -> None:
+        self.state = self.committed.copy()
 
     @property
     def run(self) -> Run:
@@ -85,9 +97,13 @@ class Transaction:
         kind = event.WhichOneof("kind")
         if kind == "message_added":
             event.message_added.sequence = event.sequence
+        live = self.state.run
+        live_state = live.info.state if live else None
         run = fold(self.state, record)
         if run is not None and (kind in TRANSITIONS or kind in ("run_queued", "run_ended")):
             self.changed_runs[run.id] = run
+        elif live is not None and live.info.state != live_state:
+            self.changed_runs[live.id] = live
 
     def add_message(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:
         self.add(pb.Event(message_added=pb.Message(role=role, content=content, label=label)))

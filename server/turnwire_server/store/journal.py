@@ -1,4 +1,4 @@
-"""The one way to change a session: decide on its folded state, append, and decide again if overtaken."""
+"""The one way to change a session: decide on its state, append, and decide again if another writer came first."""
 
 import asyncio
 import logging
@@ -9,8 +9,8 @@ from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from turnwire_server.clock import Clock
-from turnwire_server.errors import StoreUnavailable
-from turnwire_server.session.fold import fold
+from turnwire_server.errors import SessionTooNew, StoreUnavailable
+from turnwire_server.session.fold import fold, is_understood
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
 from turnwire_server.store import sessions
@@ -30,7 +30,7 @@ class StaleAttempt(Exception):
 
 
 class Journal:
-    """One session's state in this process."""
+    """One session in this process. Its `state` holds only what is stored, and is replaced whole by each change."""
 
     def __init__(self, journals: "Journals", key: SessionKey) -> None:
         self.key = key
@@ -39,64 +39,67 @@ class Journal:
         """Called when someone other than the live attempt has changed the state, or a tool becomes guarded."""
         self._journals = journals
         self._lock = asyncio.Lock()
-        self._spoiled = False
+        self._may_be_behind = False
 
     async def update(self, change: Change[Decision], fence: int = 0) -> Decision:
+        """Make a change, and return its decision once it is stored. With a `fence`, only that attempt may make it."""
         denials: dict[str, Denial] = {}
         async with self._lock:
             while True:
-                if self._spoiled:
+                if self._may_be_behind:
                     await self._read_on()
                 if fence and (self.state.run is None or self.state.run.fence != fence):
                     raise StaleAttempt
-                guards = len(self.state.guarded_tools)
-                after = self.state.sequence
                 tx = Transaction(self.state, self._journals.clock.now(), denials)
+                decision = change(tx)
                 try:
-                    decision = change(tx)
                     if tx.appended.records:
-                        await self._commit(after, tx, notify=not fence or len(self.state.guarded_tools) > guards)
+                        await self._commit(tx, by_worker=bool(fence))
                     return decision
                 except SequenceConflict:
-                    self._spoiled = True
-                    await sessions.get(self._journals.log.database, self.key)
+                    # This raises if the session has been deleted.
+                    await sessions.get(self._journals.database, self.key)
                 except Denied as denied:
-                    self._spoiled = True
+                    self._may_be_behind = False
                     denials.update(denied.denials)
                     assert len(denials) < MAX_DENIALS, "a change must name the same calls each time that it is made"
-                except BaseException:
-                    # The state has folded records that may not be in the log.
-                    self._spoiled = bool(tx.appended.records)
-                    raise
 
     async def catch_up(self) -> None:
+        """Fold what other processes have appended."""
         async with self._lock:
             await self._read_on()
 
-    async def _commit(self, after: int, tx: Transaction, notify: bool) -> None:
+    async def _commit(self, tx: Transaction, by_worker: bool) -> None:
+        after = tx.committed.sequence
         records = tx.appended.SerializeToString()
+        # An append that fails or is cancelled may have reached the log all the same.
+        self._may_be_behind = True
         await self._journals.log.append(self.key, after, tx, records)
+        self._may_be_behind = False
+        self.state = tx.state
         if len(records) > BUFFER_BYTES:
             batch = EventBatch(self.state.sequence)
         else:
             batch = EventBatch(after, [record.event for record in tx.appended.records], len(records))
         self._journals.feeds.publish(self.key.session_id, batch)
-        if notify:
+        if not by_worker or len(tx.state.guarded_tools) > len(tx.committed.guarded_tools):
             self.notify()
         for observe in self._journals.observers:
             observe(self.key, tx)
 
     async def _read_on(self) -> None:
-        state = SessionState() if self._spoiled else self.state
-        before = state.sequence
-        async for record in self._journals.log.records(self.key, before):
+        self._may_be_behind = True
+        state = self.state.copy()
+        async for record in self._journals.log.records(self.key, state.sequence):
+            if not is_understood(record):
+                raise SessionTooNew(self.key.session_id, record.event.sequence)
             fold(state, record)
-            if not before and state.sequence % RECORDS_PER_TURN == 0:
+            if (state.sequence - self.state.sequence) % RECORDS_PER_TURN == 0:
                 # Opening a long session must not hold up other runs, whose threads need a real pause to get the GIL.
                 await asyncio.sleep(0.001)
-        self.state = state
-        self._spoiled = False
-        if state.sequence != before:
+        self._may_be_behind = False
+        if state.sequence != self.state.sequence:
+            self.state = state
             self._journals.feeds.publish(self.key.session_id, EventBatch(state.sequence))
             self.notify()
 

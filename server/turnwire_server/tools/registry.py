@@ -82,7 +82,10 @@ class Registry:
     def _as_written(self, request: pb.ToolCall) -> pb.ToolStarted:
         tool = self.get(request.tool_name)
         name = tool.definition.name if tool else request.tool_name[:MAX_NAME_LENGTH]
-        return pb.ToolStarted(call_id=request.call_id, tool_name=name, arguments_json=request.arguments_json)
+        label = tool.definition.label if tool else ""
+        return pb.ToolStarted(
+            call_id=request.call_id, tool_name=name, arguments_json=request.arguments_json, label=label
+        )
 
     def prepare(self, request: pb.ToolCall) -> pb.ToolStarted:
         """Resolve the name, take out the intent and validate the arguments, or raise `InvalidCall`."""

@@ -12,7 +12,6 @@ from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.session.changes import Ending, close_call, end_step, failed, start_step
 from turnwire_server.session.content import text_of
-from turnwire_server.session.fold import CHANGE_APPROACH
 from turnwire_server.session.receipt import STATUS_FIELDS, short_name
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
@@ -112,7 +111,7 @@ def _variable(run: Run, name: str) -> Any:
 
 
 def _text(result: pb.ToolResult) -> str:
-    return text_of((block for block in result.content if block.text != CHANGE_APPROACH), "\n")
+    return text_of(result.content, "\n")
 
 
 def _failure(message: str) -> Ending:

@@ -21,6 +21,8 @@ MAX_CHILDREN_AT_ONCE = 3
 
 
 class CallScheduler:
+    """Decides which of a step's calls may start, and owns the tasks that carry them out."""
+
     def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
         self._registry = registry
         self._pipeline = CallPipeline(attempt, services, registry)
@@ -47,7 +49,7 @@ class CallScheduler:
         for approval in run.pending_approvals():
             if approval.expires_at <= tx.now:
                 decide_approval(tx, approval, pb.VERDICT_EXPIRED)
-        stopping = run.abort is not None or tx.state.steered()
+        stopping = tx.state.stopping()
         jobs: dict[str, Job] = {}
         ahead: list[Call] = []
         for call in run.open_calls():
@@ -81,7 +83,10 @@ class CallScheduler:
 
     def _is_exclusive(self, call: Call) -> bool:
         tool = self._registry.get(call.tool_name)
-        return tool is not None and tool.definition.exclusive
+        if tool is None:
+            return False
+        is_ordered_write = self._attempt.plan.agent.ordered_writes and tool.definition.tier != pb.TIER_READ_ONLY
+        return tool.definition.exclusive or is_ordered_write
 
     def _delegates(self, call: Call) -> bool:
         tool = self._registry.get(call.tool_name)

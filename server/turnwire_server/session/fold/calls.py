@@ -1,0 +1,85 @@
+"""Folds the events of tool calls and their approvals."""
+
+from hashlib import sha256
+
+from turnwire import v1 as pb
+from turnwire_server.session import receipt
+from turnwire_server.session.content import seconds_of
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.run_states import IllegalEvent
+from turnwire_server.session.state import ApprovalState, Call, LateResult, Repeats, Run, SessionState
+
+
+def tool_started(state: SessionState, run: Run, record: Record) -> None:
+    started = record.event.tool_started
+    run.calls[started.call_id].started = started
+
+
+def tool_dispatched(state: SessionState, run: Run, record: Record) -> None:
+    call = run.calls[record.event.tool_dispatched.call_id]
+    call.token = record.token
+    call.executor = record.executor
+    call.returned = None
+    call.deliveries += 1
+    call.dispatched_at = seconds_of(record.event)
+
+
+def tool_returned(state: SessionState, record: Record) -> None:
+    if call := state.call_holding(record.returned.token):
+        call.returned = record.returned
+    else:
+        started = state.unanswered.pop(record.returned.token)
+        state.late_results[started.call_id] = LateResult(started, record.returned)
+
+
+def tool_ended(state: SessionState, run: Run, record: Record) -> None:
+    ended = record.event.tool_ended
+    result = ended.result
+    status = ended.result.status
+    call = run.calls[result.call_id]
+    if call.result is not None or call.started is None:
+        raise IllegalEvent(f"the call {call.id} is not open")
+    call.result = result
+    call.invalid = ended.invalid
+    latency = seconds_of(record.event) - call.dispatched_at if call.token else 0
+    receipt.count_call(run.receipt, ended, max(0, round(latency * 1000)))
+    run.failed_attempts.clear()
+    if status == pb.TOOL_STATUS_UNKNOWN:
+        state.guarded_tools.add(result.tool_name)
+        state.unknown_plans[call.id] = run.plan
+        if call.returned and not call.returned.cancelled:
+            state.late_results[call.id] = LateResult(call.started, call.returned)
+        else:
+            state.unanswered[call.token] = call.started
+    if not ended.invalid and status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
+        _count_repeat(run, call, result)
+
+
+def approval_requested(state: SessionState, run: Run, record: Record) -> None:
+    request = record.event.approval_requested
+    guarded = request.tool_name in state.guarded_tools
+    run.approvals[request.approval_id] = ApprovalState(request, record.call_id or request.call_id, guarded)
+
+
+def approval_decided(state: SessionState, run: Run, record: Record) -> None:
+    decision = record.event.approval_decided
+    approval = run.approvals[decision.approval_id]
+    approval.decision = decision
+    if decision.verdict == pb.VERDICT_APPROVED:
+        if approval.lifts_guard:
+            state.guarded_tools.discard(approval.request.tool_name)
+        if approval.request.tier == pb.TIER_CONFIRM_ONCE:
+            state.granted_tools.add(approval.request.tool_name)
+
+
+def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
+    tool = run.tool(result.tool_name)
+    may_have_changed_something = call.token and tool is not None and tool.definition.tier != pb.TIER_READ_ONLY
+    if may_have_changed_something and call.identity not in run.repeats:
+        run.repeats = {identity: Repeats(b"", 0) for identity in run.repeats}
+    digest = sha256(bytes([result.status]))
+    for block in result.content:
+        digest.update(block.SerializeToString(deterministic=True))
+    last = run.repeats.get(call.identity)
+    times = last.times + 1 if last is not None and last.result == digest.digest() else 1
+    run.repeats[call.identity] = Repeats(digest.digest(), times)

@@ -1,0 +1,73 @@
+"""Folds the events that change what the model is shown. Supplied history and forks log them outside any run."""
+
+from turnwire import v1 as pb
+from turnwire_server.session import compacted
+from turnwire_server.session.content import calls_of, text_of
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import Call, Run, SessionState
+
+
+def message_added(state: SessionState, record: Record) -> None:
+    message = record.event.message_added
+    run = state.run
+    if run is not None and run.calls:
+        state.held_back.append(message)
+        return
+    state.history.append(message)
+    if message.role == pb.ROLE_APP:
+        return
+    state.awaits_model = message.role != pb.ROLE_ASSISTANT
+    if run is not None and run.id == record.event.run_id:
+        _take_into_run(run, message)
+    if record.call_id:
+        del state.late_results[record.call_id], state.unknown_plans[record.call_id]
+    if message.label == compacted.CONTEXT_LABEL:
+        state.context_note = text_of(message.content)
+
+
+def input_queued(state: SessionState, record: Record) -> None:
+    state.inputs[record.event.input_queued.input_id] = record.event.input_queued
+
+
+def input_applied(state: SessionState, record: Record) -> None:
+    del state.inputs[record.event.input_applied.input_id]
+
+
+def input_discarded(state: SessionState, record: Record) -> None:
+    queued = state.inputs.pop(record.event.input_discarded.input_id)
+    if state.run is not None:
+        state.run.discarded_inputs.append(queued)
+
+
+def history_compacted(state: SessionState, record: Record) -> None:
+    state.history = compacted.apply(state.history, record.event.compacted)
+    state.reported_tokens = state.reported_length = 0
+    state.context_note = ""
+    if state.run:
+        state.run.overflow = None
+
+
+def todos_changed(state: SessionState, record: Record) -> None:
+    state.todos = list(record.event.todos_changed.todos)
+
+
+def skills_changed(state: SessionState, record: Record) -> None:
+    state.skills = list(record.event.skills_changed.names)
+
+
+def _take_into_run(run: Run, message: pb.Message) -> None:
+    """A reply opens its calls. A note or a user's message gives the model something new to answer."""
+    if message.role == pb.ROLE_ASSISTANT:
+        run.replied = True
+        run.text = (run.text if run.reminders.pop("resume", 0) else "") + text_of(message.content)
+        run.calls = {call.call_id: Call(call) for call in calls_of(message.content)}
+        if run.leaks and run.leaky_model_call != run.model_calls:
+            run.leaks.clear()
+    elif message.role == pb.ROLE_NOTE:
+        run.fell_silent = False
+        run.reminders[message.label] += 1
+    elif message.role == pb.ROLE_USER:
+        run.fell_silent = False
+        run.invalid_steps = 0
+        run.reminders.clear()
+        run.repeats.clear()

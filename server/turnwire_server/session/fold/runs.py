@@ -1,0 +1,77 @@
+"""Folds the events of a run's life: its start, attempts, stops and end."""
+
+from turnwire import v1 as pb
+from turnwire_server.session import run_states
+from turnwire_server.session.content import seconds_of
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import FailedAttempt, Run, SessionState
+
+
+def admit(state: SessionState, record: Record, logged: pb.RunInfo) -> Run:
+    """Put a new run in the session's queue."""
+    run = Run(_in_state(logged, run_states.QUEUED), record.plan)
+    state.queue.insert(0 if record.goes_next else len(state.queue), run)
+    return run
+
+
+def move(run: Run, to: run_states.RunState, now: float) -> None:
+    if run.info.state in run_states.SUSPENDED:
+        run.suspended_seconds += now - run.suspended_at
+    if to in run_states.SUSPENDED:
+        run.suspended_at = now
+    if to != run_states.RUNNING:
+        run.fence = 0
+    run.info = _in_state(run.info, to)
+
+
+def wake(run: Run, record: Record) -> None:
+    """Make a suspended run ready for a worker."""
+    if run.info.state in run_states.SUSPENDED:
+        move(run, run_states.READY, seconds_of(record.event))
+
+
+def run_started(state: SessionState, run: Run, record: Record) -> None:
+    state.queue.remove(run)
+    state.run = run
+    run.started_at = seconds_of(record.event)
+    if run.info.kind == pb.RUN_KIND_AGENT:
+        state.last_run = run
+
+
+def attempt_started(state: SessionState, run: Run, record: Record) -> None:
+    run.fence = state.sequence
+    run.receipt.attempts += 1
+
+
+def retry_scheduled(state: SessionState, run: Run, record: Record) -> None:
+    retry = record.event.retry_scheduled
+    run.retry_at = retry.retry_time.ToMilliseconds() / 1000
+    if retry.HasField("error"):
+        run.failed_attempts.append(FailedAttempt(retry.error.cause, run.retry_at - seconds_of(record.event)))
+
+
+def abort_requested(state: SessionState, run: Run, record: Record) -> None:
+    run.abort = record.event.abort_requested
+
+
+def pause_requested(state: SessionState, run: Run, record: Record) -> None:
+    run.pausing = True
+
+
+def run_ended(state: SessionState, run: Run, record: Record) -> None:
+    ended = record.event.run_ended
+    dead = ended.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER and not run.info.parent_run_id
+    move(run, pb.RUN_STATE_DEAD_LETTER if dead else pb.RUN_STATE_ENDED, seconds_of(record.event))
+    run.info.receipt.CopyFrom(ended.receipt)
+    run.output_json = ended.output_json
+    if run is state.run:
+        state.run = None
+    else:
+        state.queue.remove(run)
+
+
+def _in_state(info: pb.RunInfo, state: run_states.RunState) -> pb.RunInfo:
+    changed = pb.RunInfo()
+    changed.CopyFrom(info)
+    changed.state = state
+    return changed

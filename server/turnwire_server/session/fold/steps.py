@@ -1,0 +1,65 @@
+"""Folds the events of a step and of its requests to the model."""
+
+from turnwire import v1 as pb
+from turnwire_server.session import receipt
+from turnwire_server.session.content import results_message
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.run_states import IllegalEvent
+from turnwire_server.session.state import Call, Run, SessionState
+
+
+def step_started(state: SessionState, run: Run, record: Record) -> None:
+    run.open_step = record.event.step_started
+    run.receipt.steps += 1
+    run.replied = False
+    if record.HasField("call"):
+        run.calls = {record.call.call_id: Call(record.call)}
+
+
+def step_ended(state: SessionState, run: Run, record: Record) -> None:
+    results = [call.result for call in run.calls.values() if call.result]
+    if run.info.kind != pb.RUN_KIND_AGENT:
+        run.step_results[record.event.step_ended.name] = results[0] if results else None
+    elif results:
+        # The results take their reply's sequence, so that no compaction can part the two.
+        state.history.append(results_message(results, state.history[-1].sequence))
+        state.awaits_model = True
+        run.invalid_steps = run.invalid_steps + 1 if all(call.invalid for call in run.calls.values()) else 0
+        del run.reminders["continue"], run.reminders["format"]
+    state.history += state.held_back
+    state.held_back.clear()
+    run.fell_silent = not run.replied
+    run.open_step = None
+    run.calls = {}
+    run.approvals = {}
+
+
+def model_call_started(state: SessionState, run: Run, record: Record) -> None:
+    run.open_model_call = record.event.model_call_started
+    run.model_calls += 1
+    run.model_call_sequence = state.sequence
+
+
+def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
+    started = run.open_model_call
+    ended = record.event.model_call_ended
+    if started is None:
+        raise IllegalEvent("no model call is open")
+    run.open_model_call = None
+    receipt.count_model_call(run.receipt, started.model, ended)
+    if started.auxiliary:
+        return
+    if ended.stop == pb.MODEL_STOP_ERROR:
+        if ended.error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW:
+            run.overflows += 1
+            run.overflow = ended.error
+    elif ended.stop != pb.MODEL_STOP_INTERRUPTED:
+        run.overflows = 0
+        run.failed_attempts.clear()
+        state.reported_tokens = ended.usage.input_tokens
+        state.reported_length = len(state.history)
+
+
+def leak_detected(state: SessionState, run: Run, record: Record) -> None:
+    run.leaks[record.event.leak_detected.action] += 1
+    run.leaky_model_call = run.model_calls
