@@ -136,3 +136,16 @@ async def test_a_closed_pipe_aborts_the_run(cli, remote, model):
     os.close(writing)
     assert (done.code, done.err) == (141, "turnwire: the output was closed before all was written\n")
     assert [run.receipt.stop_reason async for run in client.list_runs()] == [pb.STOP_REASON_ABORTED]
+
+
+async def test_flags_limit_a_runs_steps_and_budget(cli, model):
+    cli.configure("[agents.clerk]\nbuiltin_tools = ['calculator']\nmax_steps = 5")
+    model.script = lambda request: "Enough." if request.tools_forbidden else SUM
+    for command, flag, requests in ((["run", "Go"], "--max-steps", 2), (["chat"], "--max-tokens", 1)):
+        model.requests.clear()
+        done = await cli(*command, "--agent", "clerk", flag, "1", stdin=b"Go\n")
+        assert (done.code, len(model.requests)) == (1, requests), done.err
+
+    for flag, value in (("--max-steps", "6"), ("--max-cost-usd", "$1"), ("--max-seconds", "0")):
+        refused = await cli("run", "Go", "--agent", "clerk", flag, value)
+        assert refused.code and f"{flag}:" in refused.err, refused.err

@@ -4,18 +4,31 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Annotated, Unpack
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
+from cyclopts.validators import Number
 
 from turnwire import Client, Run, RunOptions, TurnwireError
 from turnwire.content import Input
 from turnwire_server.cli.connecting import McpConfig, Target, connect, mcp_server_names
 
-_FLAGS = {"agent.model": "--model", "agent.builtin_tools": "--tools", "agent.instructions": "--instructions"}
+_FLAGS = {
+    "agent.model": "--model",
+    "agent.builtin_tools": "--tools",
+    "agent.instructions": "--instructions",
+    "agent.max_steps": "--max-steps",
+    "agent.budget.max_tokens": "--max-tokens",
+    "agent.budget.max_cost_usd": "--max-cost-usd",
+    "agent.budget.max_seconds": "--max-seconds",
+}
+"""For each field that the server may refuse, the flag to name in its place."""
+_LIMITS = Group("Limits on each run", sort_key=0)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class AgentFlags:
+    """A command takes these flags with the parameter `flags: AgentFlags = DEFAULT_AGENT`."""
+
     model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None
     """The default is the agent's, or the config's `default_model`."""
     agent: Annotated[str | None, Parameter(metavar="NAME")] = None
@@ -26,13 +39,31 @@ class AgentFlags:
     """Any of calculator, todo, memory, session_search, delegate and activate_skill."""
     session: Annotated[str | None, Parameter(metavar="ID")] = None
     """A session to go on with."""
+    max_steps: Annotated[int | None, Parameter(group=_LIMITS, metavar="N", validator=Number(gt=0, lt=2**31))] = None
+    """Steps before the model is asked for a final answer. The default is the agent's, or 90."""
+    max_tokens: Annotated[int | None, Parameter(group=_LIMITS, metavar="N", validator=Number(gt=0, lt=2**63))] = None
+    """Input and output tokens together."""
+    max_cost_usd: Annotated[str | None, Parameter(group=_LIMITS, metavar="DOLLARS")] = None
+    """Model spending, such as 0.25. The model must have a known price."""
+    max_seconds: Annotated[float | None, Parameter(group=_LIMITS, metavar="SECONDS")] = None
+    """Running time, without waits for approval."""
     mcp_config: McpConfig = None
 
     def connect(self, target: Target) -> AbstractAsyncContextManager[Client]:
         return connect(target, mcp_config=self.mcp_config, agent=self.agent, create=not self.session)
 
     async def start(self, client: Client, content: Input | None, **options: Unpack[RunOptions]) -> Run:
-        chosen = RunOptions(model=self.model, agent=self.agent, instructions=self.instructions, session_id=self.session)
+        """Starts a run as the flags say. A refusal names the flag that is at fault."""
+        chosen = RunOptions(
+            model=self.model,
+            agent=self.agent,
+            instructions=self.instructions,
+            session_id=self.session,
+            max_steps=self.max_steps,
+            max_tokens=self.max_tokens,
+            max_cost_usd=self.max_cost_usd,
+            max_seconds=self.max_seconds,
+        )
         if self.tools:
             chosen["builtin_tools"] = [name for names in self.tools for name in names.replace(",", " ").split()]
         if not self.agent:
