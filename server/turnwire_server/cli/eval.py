@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
@@ -23,7 +24,7 @@ from turnwire_server.cli.connecting import McpConfig, Target, connect, embedded,
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
 from turnwire_server.errors import ConfigError
 from turnwire_server.evals.report import measure
-from turnwire_server.evals.suite import CONCURRENCY, TIMEOUT_SECONDS
+from turnwire_server.evals.suite import CONCURRENCY, TIMEOUT_SECONDS, Connect
 
 app = App(name="eval")
 POSITIVE = Parameter(validator=Number(gt=0))
@@ -80,6 +81,8 @@ async def run_evals(
         raise ConfigError(f"{baseline}: it has none of the ids in {scenarios}, so no regression could show")
     if junit:
         _require_writable(junit)
+    # A named agent has been given the file's servers, and naming any would take away its others.
+    mcp_servers = [*mcp_server, *(mcp_server_names(mcp_config) if mcp_server or not agent else ())]
     with redirect_stdout(sys.stderr):  # Hosted tools may print.
         hosted = [tool for name in tools for tool in _import_tools(name)]
         async with _service(target, mcp_config, agent) as client:
@@ -94,9 +97,7 @@ async def run_evals(
                     model=model,
                     agent=agent,
                     tools=hosted,
-                    # A named agent has been given the file's servers, and naming any would take away its others.
-                    mcp_servers=[*mcp_server, *(mcp_server_names(mcp_config) if mcp_server or not agent else ())]
-                    or None,
+                    mcp_servers=mcp_servers or None,
                 )
         comparison = None if before is None else evals.compare(before, report.pass_rates)
         _summarise(report, comparison)
@@ -128,15 +129,21 @@ def _import_tools(name: str) -> list[Tool[..., object]]:
 
 
 @asynccontextmanager
-async def _service(target: Target, mcp_config: Path | None, agent: str | None) -> AsyncIterator[Client]:
+async def _service(target: Target, mcp_config: Path | None, agent: str | None) -> AsyncIterator[Client | Connect]:
+    """A client for all trials or, where MCP servers could keep state between them, a new server for each."""
     try:
         if target.server:
             async with connect(target, mcp_config=mcp_config) as client:
                 yield client
         else:
+            config = load(target.config, mcp_config, agent)
             with TemporaryDirectory(prefix="turnwire-eval-") as folder:
-                async with embedded(load(target.config, mcp_config, agent), Path(folder, "eval.db")) as client:
-                    yield client
+                new_server = partial(embedded, config, Path(folder, "eval.db"))
+                if config.mcp_servers:
+                    yield new_server
+                else:
+                    async with new_server() as client:
+                        yield client
     except TurnwireError as error:
         if error.code == StatusCode.UNAUTHENTICATED:
             raise

@@ -22,7 +22,7 @@ async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[
     options: Options = {"max_steps": scenario.max_steps, **shared}
     options["builtin_tools"] = [*(shared.get("builtin_tools") or ()), *scenario.tools] or shared.get("builtin_tools")
     try:
-        listed = await _list_tools(client, options)
+        listed = await list_tools(client, options)
     except TurnwireError as error:
         if error.field == "agent.builtin_tools":
             raise ConfigError(f"{scenario.where}: tools: {error.message}") from None
@@ -39,7 +39,8 @@ async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[
     return options, [*listed.warnings, *(f"{scenario.where}: {each}" for each in unknown)]
 
 
-async def _list_tools(client: Client, options: Options) -> pb.ListToolsResponse:
+async def list_tools(client: Client, options: Options) -> pb.ListToolsResponse:
+    """The agent's tools on the server, which leaves out those that this process hosts."""
     agent: dict[str, Any] = {key: value for key, value in options.items() if key not in HostedOptions.__optional_keys__}
     return await client.list_tools(**agent)
 

@@ -3,20 +3,24 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Unpack
 
 from turnwire import Client
-from turnwire_server.evals.preflight import prepare
+from turnwire_server.evals.preflight import list_tools, prepare
 from turnwire_server.evals.report import Report, ScenarioResult, Trial
 from turnwire_server.evals.scenarios import Scenario, require_distinct
 from turnwire_server.evals.trial import Options, TrialRunner
 
 CONCURRENCY = 4
 TIMEOUT_SECONDS = 300.0
+Connect = Callable[[], AbstractAsyncContextManager[Client]]
+"""Gives a client for the length of one trial."""
 
 
 async def evaluate(
-    client: Client,
+    client: Client | Connect,
     scenarios: Iterable[Scenario],
     *,
     repeat: int = 1,
@@ -27,6 +31,7 @@ async def evaluate(
 ) -> Report:
     """Runs each scenario `repeat` times. The other keywords, such as `model` and `tools`, are those of `Client.run`.
 
+    In place of a client, give a function that opens one, and each trial gets its own, perhaps of a server of its own.
     A scenario that cannot run is a ConfigError before any does. A refusal by the server stops all of them.
     """
     scenarios = list(scenarios)
@@ -35,15 +40,22 @@ async def evaluate(
         raise ValueError("give at least one scenario, and a positive repeat, concurrency and timeout_seconds")
     require_distinct(scenarios)
     options["tools"] = list(options.get("tools") or ())  # An iterator would serve only the first scenario.
+    connect: Connect = client if callable(client) else partial(nullcontext, client)
     prepared = []
-    for scenario in scenarios:
-        own_options, warnings = await prepare(client, scenario, options)
-        prepared.append((scenario, own_options, ScenarioResult(scenario.id, warnings)))
+    async with connect() as checking_client:
+        for scenario in scenarios:
+            own_options, warnings = await prepare(checking_client, scenario, options)
+            prepared.append((scenario, own_options, ScenarioResult(scenario.id, warnings)))
     waiting = (each for _ in range(repeat) for each in prepared)
 
     async def work() -> None:
         for scenario, own_options, result in waiting:
-            trial = await TrialRunner(client, scenario, own_options).run(scenario.timeout_seconds or timeout_seconds)
+            async with connect() as trial_client:
+                if callable(client):
+                    # This starts a new server's MCP servers, which is no part of the trial's time.
+                    await list_tools(trial_client, own_options)
+                runner = TrialRunner(trial_client, scenario, own_options)
+                trial = await runner.run(scenario.timeout_seconds or timeout_seconds)
             result.trials.append(trial)
             on_trial(trial)
 
