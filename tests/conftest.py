@@ -40,11 +40,11 @@ async def client(serve):
 
 @pytest.fixture
 async def spawn(tmp_path, db, model):
-    """`await spawn(extra_toml, api=, env=)` gives a `ServerProcess`."""
+    """`await spawn(extra_toml, api=, env=, http=)` gives a `ServerProcess`."""
     async with AsyncExitStack() as processes:
 
-        async def start(extra="", *, api="openai-chat", env=None):
-            process = ServerProcess(write_config(tmp_path, model, extra, api), db, tmp_path / "server.log", env)
+        async def start(extra="", *, api="openai-chat", env=None, http=None):
+            process = ServerProcess(write_config(tmp_path, model, extra, api), db, tmp_path / "server.log", env, http)
             return await processes.enter_async_context(process)
 
         yield start

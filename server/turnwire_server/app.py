@@ -6,7 +6,7 @@ import secrets
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from pydantic import SecretStr
 
@@ -27,6 +27,7 @@ from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.admin_service import AdminService
 from turnwire_server.rpc.agent_service import AgentService
+from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
@@ -52,6 +53,9 @@ from turnwire_server.workflows import plans
 from turnwire_server.workflows.triggers import Triggers
 from turnwire_server.workflows.worker import WorkflowWorker
 
+if TYPE_CHECKING:
+    from turnwire_server.web.listener import HttpListener
+
 WORKERS: Workers = {
     pb.RUN_KIND_AGENT: AgentWorker,
     pb.RUN_KIND_INVOKE: InvokeWorker,
@@ -70,6 +74,7 @@ class Server:
     """
 
     address: str
+    http_address: str | None = None
 
     def __init__(
         self,
@@ -77,6 +82,7 @@ class Server:
         *,
         db: str | Path | None = None,
         listen: str | None = None,
+        http: str | None = None,
         embedded: bool = False,
         tenant: str = DEFAULT_TENANT,
         insecure: bool = False,
@@ -88,16 +94,19 @@ class Server:
         changes: dict[str, object] = {
             "db": database_address(str(db)) if db else config.db,
             "listen": listen or config.listen,
+            "http_listen": None if embedded else http or config.http_listen,
         }
         if self.token is not None:
             only = PrincipalSettings(tenant=tenant, scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
             changes |= {"listen": "127.0.0.1:0", "tls": None, "temporal": None, "principals": {LOCAL.principal: only}}
         self._config = config = config.model_copy(update=changes)
-        if not (is_loopback(config.listen) or config.principals or (config.tls and config.tls.client_ca) or insecure):
-            raise ConfigError(
-                f"listening on {config.listen} would let anyone who can reach it run agents; "
-                "add [principals] to the config, or pass --insecure"
-            )
+        if not (config.asks_for_credentials or insecure):
+            for address in filter(None, (config.listen, config.http_listen)):
+                if not is_loopback(address):
+                    raise ConfigError(
+                        f"listening on {address} would let anyone who can reach it run agents; "
+                        "add [principals] to the config, or pass --insecure"
+                    )
         self._embedded = embedded
         self._clock = clock or Clock()
         self._telemetry = telemetry or Telemetry()
@@ -167,12 +176,18 @@ class Server:
             WorkflowService(triggers),
             AdminService(admission, models),
         ]
+        api = Api(servicers)
 
         await models.warm()
         listener = Listener(config.listen, config.tls, self._telemetry.interceptors())
         self.address = listener.address
-        await listener.start(servicers, authenticator)
+        await listener.start(api, authenticator)
+        http = await cleanup.enter_async_context(AsyncExitStack())
         cleanup.push_async_callback(self._drain, listener, attempts, scheduler, journals, hosts)
+        if config.http_listen:
+            web = await self._start_http(api, authenticator, listener)
+            http.push_async_callback(web.stop)  # After the drain, which ends its streams.
+            cleanup.callback(web.drain)
         await scheduler.start()
         chores.spawn(journals.follow_other_servers())
         if not self._embedded:
@@ -181,6 +196,18 @@ class Server:
             if not config.temporal:
                 cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
             chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))
+
+    async def _start_http(self, api: Api, authenticator: Authenticator, listener: Listener) -> "HttpListener":
+        from turnwire_server.web.listener import HttpListener
+        from turnwire_server.web.routes import routes
+
+        config = self._config
+        web = HttpListener(
+            config, config.tls, routes(api, authenticator), lambda: listener.healthy, config.limits.max_http_requests
+        )
+        await web.start()
+        self.http_address = web.address
+        return web
 
     async def _drain(
         self, listener: Listener, attempts: Attempts, scheduler: Scheduler, journals: Journals, hosts: Hosts

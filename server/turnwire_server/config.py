@@ -18,12 +18,13 @@ from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.settings import FilePath, from_environment, read_text, validate
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
+from turnwire_server.web.settings import HttpSettings
 from turnwire_server.workflows import files as workflow_files
 
 DEFAULT_FILE = Path("turnwire.toml")
 
 
-class Config(Policies):
+class Config(Policies, HttpSettings):
     listen: str = "127.0.0.1:7420"
     db: str = Field(default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db"))
     workflows: list[FilePath] = Field(default_factory=list)
@@ -57,6 +58,10 @@ class Config(Policies):
         if unused := sorted(set(self.tenants) - self._known_tenants()):
             raise ValueError(f"tenants.{unused[0]}: no principal belongs to this tenant")
         return self
+
+    @property
+    def asks_for_credentials(self) -> bool:
+        return bool(self.principals or (self.tls and self.tls.client_ca))
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
         return workflow_files.load(self.workflows, self, self.mcp_servers, self._known_tenants())

@@ -31,6 +31,7 @@ class Service:
         server = Server(load_config(self.config), db=self.db, listen=self.address, **self._options)
         self.server = await server.__aenter__()
         self.address = server.address
+        self._options["http"] = self.http_address = server.http_address
 
     async def stop(self):
         if server := self.server:
@@ -54,13 +55,15 @@ class Service:
 class ServerProcess:
     """`turnwire serve`. It keeps its address across restarts, and its stderr goes to `log`."""
 
-    def __init__(self, config, db, log, env=None):
+    def __init__(self, config, db, log, env=None, http=None):
         self.config, self.db, self.log, self._env = config, db, log, {**os.environ, **(env or {})}
         self.address = "127.0.0.1:0"
+        self.http_address = http
         self.process = None
 
     async def start(self):
         flags = ["--config", str(self.config), "--db", str(self.db), "--listen", self.address]
+        flags += ["--http", self.http_address] if self.http_address else []
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
                 sys.executable, "-m", "turnwire_server", "serve", *flags, stdout=-1, stderr=log, env=self._env
@@ -68,6 +71,8 @@ class ServerProcess:
         line = (await self.process.stdout.readline()).decode()
         assert "listening on" in line, self.log.read_text()
         self.address = line.split()[-1]
+        if self.http_address:
+            self.http_address = (await self.process.stdout.readline()).decode().split()[-1]
 
     async def kill(self, how=signal.SIGKILL):
         """Returns its exit code."""

@@ -25,6 +25,7 @@ def serve(
     *,
     config: Path | None = None,
     listen: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
+    http: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
     db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
     mcp_config: Path | None = None,
     insecure: bool = False,
@@ -38,6 +39,8 @@ def serve(
         The config. The default is turnwire.toml, if it is here.
     listen
         The default is the config's, or 127.0.0.1:7420. Port 0 takes a free one.
+    http
+        Serve HTTP too, at this address. The default is the config's `http_listen`, or no HTTP.
     db
         The default is the config's, or a file in your data folder.
     mcp_config
@@ -55,7 +58,7 @@ def serve(
     logs.for_machines(settings, log_level)
     with closing(from_environment()) as telemetry:
         serving = _until_stopped(
-            Server(settings, db=db, listen=listen, insecure=insecure, telemetry=telemetry), db or settings.db
+            Server(settings, db=db, listen=listen, http=http, insecure=insecure, telemetry=telemetry), db or settings.db
         )
         if sys.platform == "win32":
             asyncio.run(serving)
@@ -88,6 +91,8 @@ async def _until_stopped(server: "Server", db: str) -> None:
         # A URL may hold a password.
         logger.info("serving %s at %s", "a PostgreSQL database" if "://" in db else db, server.address)
         show(f"Turnwire is listening on {server.address}")
+        if server.http_address:
+            show(f"HTTP is on {server.http_address}")
         await stopping.wait()
     logger.info("stopped")
 

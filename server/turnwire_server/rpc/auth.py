@@ -1,7 +1,7 @@
 """From a call's credentials to its caller, and the config's `[principals]` and `[tls]`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
@@ -66,16 +66,16 @@ class Authenticator:
                 if credential and known.setdefault(credential, caller) is not caller:
                     raise ConfigError(f"principals.{name}: {known[credential].principal} has the same credentials")
 
-    def caller(self, context: Context) -> Caller:
+    async def caller(self, header: str | None, certificate_names: Iterable[bytes]) -> Caller:
+        """Who sent this `authorization` header, or else showed a certificate with these names."""
         if not self._by_token and not self._by_certificate:
             return LOCAL
-        header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
-        if isinstance(header, str):
+        if header is not None:
             scheme, _, token = header.partition(" ")
             caller = self._by_token.get(sha256(token.strip().encode()).digest()) if scheme.lower() == "bearer" else None
             problem = "the bearer token is not valid"
         else:
-            caller = next(filter(None, map(self._by_certificate.get, context.peer_identities() or ())), None)
+            caller = next(filter(None, map(self._by_certificate.get, certificate_names)), None)
             problem = "send the metadata 'authorization: Bearer TOKEN', or a client certificate that the server knows"
         if caller is None:
             raise Refused(grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED", problem)

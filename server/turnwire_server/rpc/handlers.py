@@ -1,19 +1,19 @@
-"""Serves a class as a gRPC service. Every method must name its scopes, or the server won't start."""
+"""Serves the API's handlers over gRPC, and turns their faults into statuses."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
-from google.protobuf import any_pb2, descriptor_pool, message_factory
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf import any_pb2, message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
 from turnwire import v1 as pb
 from turnwire_server.admission.caller import Scope
 from turnwire_server.errors import Refused, invalid
+from turnwire_server.rpc.api import Api, Rpc
 from turnwire_server.rpc.auth import Authenticator, Context
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
@@ -74,39 +74,44 @@ def refusal_of(error: Refused) -> pb.Refusal:
     return pb.Refusal(code=error.code.value[0], message=message, reason=error.reason, field=error.field)
 
 
-def serve(server: grpc.aio.Server, servicer: object, authenticator: Authenticator) -> str:
-    """Returns the service's full name."""
-    service = descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{type(servicer).__name__}")
-    handlers = {
-        method.name: _HANDLERS[method.client_streaming, method.server_streaming](
-            _guarded(getattr(servicer, method.name), method, authenticator),
+def error_info(error: Refused) -> error_details_pb2.ErrorInfo:
+    metadata = {"field": error.field} if error.field else {}
+    return error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata)
+
+
+def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> list[str]:
+    """Returns the services' full names."""
+    services: dict[str, dict[str, Any]] = {}
+    for rpc in api.rpcs:
+        method = rpc.descriptor
+        handlers = services.setdefault(method.containing_service.full_name, {})
+        handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](
+            _guarded(api, rpc, authenticator),
             response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
         )
-        for method in service.methods
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
-    return str(service.full_name)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
+    return list(services)
 
 
-def _guarded(method: Any, shape: MethodDescriptor, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
-    scopes = method.scopes
-    kind = message_factory.GetMessageClass(shape.input_type)
-    reads = shape.client_streaming
-    writes = shape.server_streaming
+def _guarded(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
+    reads = rpc.descriptor.client_streaming
+    writes = rpc.descriptor.server_streaming
 
     async def handle(request: bytes, context: Context) -> Any:
         try:
-            caller = authenticator.caller(context)
-            caller.require(*scopes)
-            return await method(caller, *([] if reads else [parse(kind, request)]), *([context] if writes else []))
+            header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
+            caller = await authenticator.caller(cast(str | None, header), context.peer_identities() or ())
+            if reads:
+                return await api.converse(caller, rpc, context)
+            api.authorize(caller, rpc)
+            return await api.call(caller, parse(rpc.request_type, request), context if writes else None)
         except grpc.aio.BaseError:
             return None  # The client has gone.
         except FAULTS as fault:
             error = as_refused(fault)
         refusal = refusal_of(error)
         detail = any_pb2.Any()
-        metadata = {"field": error.field} if error.field else {}
-        detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata))
+        detail.Pack(error_info(error))
         status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])
         # The plain trailers are for clients that have no google.rpc messages.
         trailers = {"turnwire-reason": error.reason, "turnwire-field": error.field}

@@ -10,6 +10,7 @@ from grpc_health.v1.health import aio as health
 from grpc_reflection.v1alpha import reflection
 
 from turnwire_server.errors import ConfigError
+from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import Authenticator, TlsSettings
 from turnwire_server.rpc.handlers import serve
 
@@ -47,6 +48,14 @@ def is_loopback(listen: str) -> bool:
         return False
 
 
+def bind(listen: str) -> socket.socket:
+    host, port = split_address(listen)
+    try:
+        return socket.create_server((host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {listen}: {str(error.strerror).partition(' (while')[0]}") from None
+
+
 class Listener:
     def __init__(
         self, listen: str, tls: TlsSettings | None, interceptors: Sequence[grpc.aio.ServerInterceptor]
@@ -54,26 +63,24 @@ class Listener:
         self._server = grpc.aio.server(options=OPTIONS, interceptors=interceptors)
         self._health = health.HealthServicer()
         self._names: list[str] = []
+        self.healthy = False
         host, port = split_address(listen)
+        # gRPC would log its own noise and give no cause, so let the system say what is wrong.
+        bind(listen).close()
         try:
-            # gRPC would log its own noise and give no cause, so let the system say what is wrong.
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            socket.create_server((host.strip("[]"), port), family=family).close()
             port = (
                 self._server.add_secure_port(listen, tls.credentials())
                 if tls
                 else self._server.add_insecure_port(listen)
             )
-        except OSError as error:
-            raise ConfigError(f"cannot listen on {listen}: {str(error.strerror).partition(' (while')[0]}") from None
         except RuntimeError:
             raise ConfigError(
                 f"cannot listen on {listen}: {'check the files in [tls]' if tls else 'it is in use'}"
             ) from None
         self.address = f"{host}:{port}"
 
-    async def start(self, servicers: Sequence[object], authenticator: Authenticator) -> None:
-        self._names = [serve(self._server, servicer, authenticator) for servicer in servicers]
+    async def start(self, api: Api, authenticator: Authenticator) -> None:
+        self._names = serve(self._server, api, authenticator)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [*self._names, "grpc.health.v1.Health", reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
@@ -81,6 +88,7 @@ class Listener:
         await self._server.start()
 
     async def report(self, *, healthy: bool) -> None:
+        self.healthy = healthy
         status = health_pb2.HealthCheckResponse.SERVING if healthy else health_pb2.HealthCheckResponse.NOT_SERVING
         for name in ("", *self._names):
             await self._health.set(name, status)

@@ -1,0 +1,60 @@
+"""Every RPC's handler behind one door, so that gRPC and HTTP grant and refuse the same things."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from turnwire_server.admission.caller import Caller, Scope
+
+
+class ResponseStream(Protocol):
+    """Where a streaming handler writes. The names are those of gRPC's context, which is one."""
+
+    async def send_initial_metadata(self, initial_metadata: tuple[()], /) -> None:
+        """Tell the client that its request is accepted."""
+
+    async def write(self, message: Any, /) -> None: ...
+
+
+class Rpc(NamedTuple):
+    """One method of the protocol, with its handler."""
+
+    descriptor: MethodDescriptor
+    request_type: type[Message]
+    scopes: tuple[Scope, ...]
+    handler: Callable[..., Awaitable[Any]]
+
+
+class Api:
+    """The RPCs of the servicers, found from their descriptors. A method that names no scopes stops the start."""
+
+    def __init__(self, servicers: Sequence[object]) -> None:
+        self.rpcs: list[Rpc] = []
+        for servicer in servicers:
+            service = descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{type(servicer).__name__}")
+            for method in service.methods:
+                handler = getattr(servicer, method.name)
+                self.rpcs.append(
+                    Rpc(method, message_factory.GetMessageClass(method.input_type), handler.scopes, handler)
+                )
+        self._by_request_type = {rpc.request_type: rpc for rpc in self.rpcs}
+
+    def authorize(self, caller: Caller, rpc: Rpc) -> None:
+        """Refuse a caller who may not use this RPC at all. It needs no request, so none has to be read first."""
+        caller.require(*rpc.scopes)
+
+    async def call(self, caller: Caller, request: Message, stream: ResponseStream | None = None) -> Any:
+        """Make the RPC that takes this type of request. Returns its response, unless it writes them to `stream`."""
+        rpc = self._by_request_type[type(request)]
+        self.authorize(caller, rpc)
+        if stream is None:
+            return await rpc.handler(caller, request)
+        return await rpc.handler(caller, request, stream)
+
+    async def converse(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
+        """Serve an RPC whose handler reads its own requests from gRPC's context."""
+        self.authorize(caller, rpc)
+        await rpc.handler(caller, context)

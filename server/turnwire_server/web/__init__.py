@@ -1,0 +1,1 @@
+"""The HTTP port: a second way in, over the same handlers as gRPC."""

@@ -1,0 +1,10 @@
+"""From an HTTP request's credentials to its caller."""
+
+from starlette.requests import Request
+
+from turnwire_server.admission.caller import Caller
+from turnwire_server.rpc.auth import Authenticator
+
+
+async def caller_of(request: Request, authenticator: Authenticator) -> Caller:
+    return await authenticator.caller(request.headers.get("authorization"), request.state.certificate_names)

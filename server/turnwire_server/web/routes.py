@@ -1,0 +1,11 @@
+"""Every path of the HTTP port but the probes."""
+
+from starlette.routing import BaseRoute
+
+from turnwire_server.rpc.api import Api
+from turnwire_server.rpc.auth import Authenticator
+from turnwire_server.web.connect import Connect
+
+
+def routes(api: Api, authenticator: Authenticator) -> list[BaseRoute]:
+    return [*Connect(api, authenticator).routes()]
