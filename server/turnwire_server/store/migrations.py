@@ -58,6 +58,7 @@ _SECOND = (
     "ALTER TABLE proposals RENAME TO memory_proposals",
     "ALTER TABLE runs RENAME COLUMN due_at TO deliver_at",
     "ALTER TABLE runs RENAME COLUMN keeper TO owning_stream",
+    "CREATE INDEX sessions_by_user ON sessions (user_key, tenant, parent_id, session_id)",
     # Calls that wait for a result, or whose outcome is unknown. A row goes when its call is settled.
     """CREATE TABLE calls (call_id TEXT PRIMARY KEY, tenant TEXT NOT NULL, session_id TEXT NOT NULL,
         user_key TEXT NOT NULL, state INTEGER NOT NULL, info BYTEA NOT NULL)""",

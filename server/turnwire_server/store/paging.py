@@ -6,6 +6,8 @@ from turnwire_server.errors import invalid
 from turnwire_server.store.databases.base import Database, Row
 
 MAX_PAGE_BYTES = 1 << 20
+SESSION_OF_USER = "session_id IN (SELECT session_id FROM sessions WHERE user_key = ?)"
+"""A condition for `page`, on any table that has a `session_id`."""
 
 
 def page_size(asked: int) -> int:
@@ -17,17 +19,20 @@ def page_size(asked: int) -> int:
 async def page(
     database: Database, table: str, columns: Sequence[str], where: Mapping[str, object], size: int, token: str
 ) -> tuple[Sequence[Row], str]:
-    """Rows of `columns`, whose first is the time-ordered id, followed by `info`. A None in `where` matches anything."""
+    """Rows of `columns`, whose first is the time-ordered id, followed by `info`.
+
+    `where` maps a column to its value, or a condition with a `?` to what stands there. None matches anything.
+    """
     size = page_size(size)
     order = columns[0]
-    tests = {f"{column} =": value for column, value in where.items() if value is not None}
+    tests = {test if "?" in test else f"{test} = ?": value for test, value in where.items() if value is not None}
     if token:
         if not (token.isascii() and token.isidentifier() and "_" in token):
             raise invalid("page_token", "it did not come from an earlier page")
-        tests[f"{order} <"] = token
+        tests[f"{order} < ?"] = token
 
     async def select(what: str) -> Sequence[Row]:
-        conditions = " AND ".join(f"{test} ${number}" for number, test in enumerate(tests, 1))
+        conditions = " AND ".join(test.replace("?", f"${number}") for number, test in enumerate(tests, 1))
         sql = f"SELECT {what} FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} DESC"
         return await database.query(f"{sql} LIMIT {size + 1}", *tests.values())
 
@@ -39,5 +44,5 @@ async def page(
         count += 1
     # By id and not by count, so that a row written between the two reads pushes none off the page.
     last = sizes[count - 1][0]
-    tests |= {f"{order} <=": sizes[0][0], f"{order} >=": last}
+    tests |= {f"{order} <= ?": sizes[0][0], f"{order} >= ?": last}
     return await select(f"{', '.join(columns)}, info"), last if len(sizes) > count else ""

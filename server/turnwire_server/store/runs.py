@@ -8,7 +8,7 @@ from turnwire_server.errors import conflict, not_found
 from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
 from turnwire_server.store.databases.base import Connection, Database
-from turnwire_server.store.paging import page
+from turnwire_server.store.paging import SESSION_OF_USER, page
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 """An SQL condition on the table of runs."""
@@ -68,12 +68,14 @@ async def get(database: Database, tenant: str, run_id: str) -> pb.RunInfo:
 
 async def list_runs(database: Database, tenant: str, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
     where = {"tenant": tenant, "session_id": request.session_id or None, "state": request.state or None}
+    where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
     rows, token = await page(database, "runs", ("run_id", "state"), where, request.page_size, request.page_token)
     return pb.ListRunsResponse(runs=[_info(state, info) for _, state, info in rows], next_page_token=token)
 
 
 async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
     where = {"tenant": tenant, "session_id": request.session_id or None}
+    where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
     rows, token = await page(database, "approvals", ("approval_id",), where, request.page_size, request.page_token)
     approvals = [pb.Approval.FromString(info) for _, info in rows]
     return pb.ListApprovalsResponse(approvals=approvals, next_page_token=token)
