@@ -384,6 +384,7 @@ class ListRunsRequest(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     state: _run_pb2.RunState.ValueType
@@ -392,6 +393,8 @@ class ListRunsRequest(_message.Message):
     """The most to return. The default is 100, and the limit 1000."""
     page_token: _builtins.str
     """From the previous page."""
+    user_key: _builtins.str
+    """Only those in sessions with this user key. Absent lists all of the tenant's."""
     def __init__(
         self,
         *,
@@ -399,12 +402,15 @@ class ListRunsRequest(_message.Message):
         state: _run_pb2.RunState.ValueType = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        user_key: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
+    _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user_key) -> _WhichOneofReturnType__user_key | None: ...
 
 Global___ListRunsRequest: _TypeAlias = ListRunsRequest  # noqa: Y015
 
@@ -445,24 +451,30 @@ class ListApprovalsRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     page_size: _builtins.int
     """The most to return. The default is 100, and the limit 1000."""
     page_token: _builtins.str
     """From the previous page."""
+    user_key: _builtins.str
+    """Only those in sessions with this user key. Absent lists all of the tenant's."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        user_key: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
+    _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user_key) -> _WhichOneofReturnType__user_key | None: ...
 
 Global___ListApprovalsRequest: _TypeAlias = ListApprovalsRequest  # noqa: Y015
 
@@ -504,6 +516,7 @@ class ListCallsRequest(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     state: _tool_pb2.CallState.ValueType
@@ -512,6 +525,8 @@ class ListCallsRequest(_message.Message):
     """The most to return. The default is 100, and the limit 1000."""
     page_token: _builtins.str
     """From the previous page."""
+    user_key: _builtins.str
+    """Only those in sessions with this user key. Absent lists all of the tenant's."""
     def __init__(
         self,
         *,
@@ -519,12 +534,15 @@ class ListCallsRequest(_message.Message):
         state: _tool_pb2.CallState.ValueType = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        user_key: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
+    _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user_key) -> _WhichOneofReturnType__user_key | None: ...
 
 Global___ListCallsRequest: _TypeAlias = ListCallsRequest  # noqa: Y015
 
