@@ -55,12 +55,15 @@ class Verbs:
         """Takes a dead letter off the list."""
         await self._connection.call(pb.DismissRunRequest(run_id=run_id), pb.DismissRunResponse, repeatable=False)
 
-    async def get_session(self, session_id: str) -> pb.Session:
-        return (await self._connection.call(pb.GetSessionRequest(session_id=session_id), pb.GetSessionResponse)).session
+    async def get_session(self, session_id: str = "", *, session_key: str = "", user_key: str = "") -> pb.Session:
+        """By its id, or by its key and the user key that it was started with."""
+        request = pb.GetSessionRequest(session_id=session_id, session_key=session_key, user_key=user_key)
+        return (await self._connection.call(request, pb.GetSessionResponse)).session
 
-    def list_sessions(self, *, user_key: str | None = None) -> AsyncIterator[pb.Session]:
+    def list_sessions(self, *, user_key: str | None = None, session_key: str = "") -> AsyncIterator[pb.Session]:
         """Newest first."""
-        return self._connection.pages(pb.ListSessionsRequest(user_key=user_key), pb.ListSessionsResponse, "sessions")
+        request = pb.ListSessionsRequest(user_key=user_key, session_key=session_key)
+        return self._connection.pages(request, pb.ListSessionsResponse, "sessions")
 
     def list_messages(self, session_id: str, *, run_id: str = "") -> AsyncIterator[pb.Message]:
         """Oldest first."""
@@ -72,8 +75,22 @@ class Verbs:
         request = pb.SearchSessionsRequest(query=query, user_key=user_key)
         return self._connection.pages(request, pb.SearchSessionsResponse, "hits")
 
-    async def fork_session(self, session_id: str, *, through_sequence: int = 0, title: str = "") -> pb.Session:
+    async def fork_session(
+        self,
+        session_id: str,
+        *,
+        through_sequence: int = 0,
+        title: str = "",
+        before_sequence: int = 0,
+        take_session_key: bool = False,
+    ) -> pb.Session:
+        """Copies a conversation. To edit or regenerate, give the sequence of the user's message as `before_sequence`.
+
+        `take_session_key` moves the original's key to the copy, and aborts the original's runs.
+        """
         request = pb.ForkSessionRequest(session_id=session_id, through_sequence=through_sequence, title=title)
+        request.before_sequence = before_sequence
+        request.take_session_key = take_session_key
         return (await self._connection.call(request, pb.ForkSessionResponse, repeatable=False)).session
 
     async def compact_session(self, session_id: str, **options: Unpack[AgentOptions]) -> pb.CompactSessionResponse:

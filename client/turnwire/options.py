@@ -60,6 +60,8 @@ class InvokeOptions(AgentOptions, HostedOptions, total=False):
 
 
 class RunOptions(InvokeOptions, total=False):
+    session_key: str | None
+    """Your own name for the session, in place of `session_id`. Its first use creates the session."""
     on_busy: Literal["reject", "steer", "queue", "interrupt"] | None
     on_disconnect: OnDisconnect | None
     signals: Mapping[str, str] | None

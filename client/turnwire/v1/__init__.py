@@ -82,6 +82,7 @@ from turnwire.v1.event_pb2 import AttemptStarted as AttemptStarted
 from turnwire.v1.event_pb2 import Compacted as Compacted
 from turnwire.v1.event_pb2 import Delta as Delta
 from turnwire.v1.event_pb2 import Event as Event
+from turnwire.v1.event_pb2 import Forked as Forked
 from turnwire.v1.event_pb2 import InputQueued as InputQueued
 from turnwire.v1.event_pb2 import InputSettled as InputSettled
 from turnwire.v1.event_pb2 import LeakDetected as LeakDetected

@@ -57,6 +57,7 @@ class Session(_message.Message):
     LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
     PARENT_SESSION_ID_FIELD_NUMBER: _builtins.int
     FORKED_FROM_SESSION_ID_FIELD_NUMBER: _builtins.int
+    SESSION_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Its id."""
     title: _builtins.str
@@ -69,6 +70,8 @@ class Session(_message.Message):
     """For a sub-agent's session, the one that delegated to it."""
     forked_from_session_id: _builtins.str
     """For a fork, the session that it was copied from."""
+    session_key: _builtins.str
+    """The caller's own name for it. Empty if it has none, or a fork has taken it."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The metadata of its first run."""
@@ -88,10 +91,11 @@ class Session(_message.Message):
         last_sequence: _builtins.int = ...,
         parent_session_id: _builtins.str = ...,
         forked_from_session_id: _builtins.str = ...,
+        session_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "forked_from_session_id", b"forked_from_session_id", "last_sequence", b"last_sequence", "metadata", b"metadata", "parent_session_id", b"parent_session_id", "session_id", b"session_id", "title", b"title", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "forked_from_session_id", b"forked_from_session_id", "last_sequence", b"last_sequence", "metadata", b"metadata", "parent_session_id", b"parent_session_id", "session_id", b"session_id", "session_key", b"session_key", "title", b"title", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -104,16 +108,24 @@ class GetSessionRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    SESSION_KEY_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session."""
+    session_key: _builtins.str
+    """Its key, in place of its id."""
+    user_key: _builtins.str
+    """With `session_key`: the user key that the session was started with."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
+        session_key: _builtins.str = ...,
+        user_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "session_key", b"session_key", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -152,22 +164,26 @@ class ListSessionsRequest(_message.Message):
     USER_KEY_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    SESSION_KEY_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     """Only those with this user key. Absent lists all of the tenant's."""
     page_size: _builtins.int
     """The most to return. The default is 100, and the limit 1000."""
     page_token: _builtins.str
     """From the previous page."""
+    session_key: _builtins.str
+    """Only those with this key, of which each user key has one at most. Optional."""
     def __init__(
         self,
         *,
         user_key: _builtins.str | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        session_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_key", b"session_key", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
     _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015
@@ -372,22 +388,37 @@ class ForkSessionRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     THROUGH_SEQUENCE_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
+    BEFORE_SEQUENCE_FIELD_NUMBER: _builtins.int
+    TAKE_SESSION_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session."""
     through_sequence: _builtins.int
-    """Copy up to this event, which must not lie inside a step. 0 means the last finished step."""
+    """Copy up to this event, which must not lie inside a step. 0 means the last finished step.
+    The calls that this cuts off are not guarded; `before_sequence` guards them.
+    """
     title: _builtins.str
     """The copy's title. Up to 1 KiB; the default is the original's."""
+    before_sequence: _builtins.int
+    """In place of `through_sequence`: copy what came before the user's message with this sequence, which
+    may be nothing. The model is told of each cut-off call that was dispatched and not read-only, and
+    the next call of its tool needs approval.
+    """
+    take_session_key: _builtins.bool
+    """Move the original's key to the copy and abort the original's runs, in one step. Cut-off calls are
+    then told of and guarded, wherever the cut is.
+    """
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         through_sequence: _builtins.int = ...,
         title: _builtins.str = ...,
+        before_sequence: _builtins.int = ...,
+        take_session_key: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "through_sequence", b"through_sequence", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_sequence", b"before_sequence", "session_id", b"session_id", "take_session_key", b"take_session_key", "through_sequence", b"through_sequence", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

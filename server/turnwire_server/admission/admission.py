@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 
@@ -18,7 +19,7 @@ from turnwire_server.session.changes import open_run
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Change, Request, Transaction
-from turnwire_server.store import request_ids, runs, sessions
+from turnwire_server.store import request_ids, runs, session_keys, sessions
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionKey
 
@@ -68,17 +69,24 @@ class Admission:
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             start = validation.start(request)
             start.new_session.session_id = new_session_id
+            start.new_session.session_key = request.session_key
             journal, session = await self.session(caller, request.session_id, start.new_session)
+            if start.request.history and session.last_sequence:
+                raise invalid("history", "only a new session takes one")
             plan = await self.planner.for_agent(caller, start, session.user_key, journal.state)
             return journal, partial(self._append_start, caller, start, session, plan)
 
-        return await self.once(caller.tenant, request.request_id, request, prepare)
+        while True:
+            # Another start may create the key's session first, or a fork may take the key.
+            with suppress(session_keys.KeyMoved):
+                return await self.once(caller.tenant, request.request_id, request, prepare)
 
     def _append_start(
         self, caller: Caller, start: ValidStart, session: pb.Session, plan: Plan, tx: Transaction
     ) -> pb.Ack:
         """The change that a start makes: its history and its run, or else a steer of the session's live run."""
         request = start.request
+        tx.session_key = request.session_key
         live = tx.state.run
         if live is not None and request.on_busy == pb.ON_BUSY_STEER and live.abort is None:
             if not start.input:
@@ -97,6 +105,9 @@ class Admission:
 
     async def session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
         """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
+        if fresh.session_key:
+            database = self.journals.database
+            session_id = await session_keys.find(database, caller.tenant, fresh.user_key, fresh.session_key)
         if not session_id:
             fresh.session_id = fresh.session_id or new_id("ses")
             return self.journals.create(SessionKey(caller.tenant, fresh.session_id)), fresh

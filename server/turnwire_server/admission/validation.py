@@ -47,8 +47,9 @@ class ValidStart:
 
 def start(request: pb.Start) -> ValidStart:
     """Checks all of a start, so that no later stage of admission has to."""
-    if request.session_id and request.history:
-        raise invalid("history", "only a new session takes one")
+    if request.session_id and request.session_key:
+        raise invalid("session_key", "give it or session_id, not both")
+    label(request.session_key, "session_key")
     if not 0 <= request.merge_deltas_ms <= MAX_MERGE_MS:
         raise invalid("merge_deltas_ms", f"it must be from 0 to {MAX_MERGE_MS}")
     known(pb.OnBusy, request.on_busy, "on_busy")

@@ -47,6 +47,8 @@ class AgentFlags:
     """Model spending, such as 0.25. The model must have a known price."""
     max_seconds: Annotated[float | None, Parameter(group=_LIMITS, metavar="SECONDS")] = None
     """Running time, without waits for approval."""
+    session_key: Annotated[str | None, Parameter(metavar="KEY")] = None
+    """Your own name for the session. Its first use creates it."""
     mcp_config: McpConfig = None
 
     def connect(self, target: Target) -> AbstractAsyncContextManager[Client]:
@@ -64,6 +66,7 @@ class AgentFlags:
             max_cost_usd=self.max_cost_usd,
             max_seconds=self.max_seconds,
         )
+        chosen["session_key"] = self.session_key
         if self.tools:
             chosen["builtin_tools"] = [name for names in self.tools for name in names.replace(",", " ").split()]
         if not self.agent:

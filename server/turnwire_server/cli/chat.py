@@ -36,7 +36,7 @@ async def _turn_by_turn(client: Client, flags: AgentFlags, target: Target) -> Ex
             break
         if line.strip():
             run = await flags.start(client, line)
-            flags = replace(flags, session=run.session_id)
+            flags = replace(flags, session=run.session_id, session_key=None)
             if code := await Follower(client, run, target, view_for_stdout()).until_ended():
                 break
     if flags.session:

@@ -97,7 +97,7 @@ class Conversation:
         if self._watching:
             await self._watching
         self._run = await self._flags.start(self._client, line)
-        self._flags = replace(self._flags, session=self._run.session_id)
+        self._flags = replace(self._flags, session=self._run.session_id, session_key=None)
         self._begun = True
         self._watching = asyncio.create_task(self._watch(self._run))
 

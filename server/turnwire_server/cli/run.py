@@ -47,7 +47,7 @@ def run(
     json
         Print one event a line, in protobuf JSON.
     """
-    if prompt is None and not (flags.session or image):
+    if prompt is None and not (flags.session or flags.session_key or image):
         raise ConfigError('give a prompt, as in `turnwire run "What is 6 times 7?"`, or `-` to read it from stdin')
     # Before there is an event loop, so that Ctrl-C interrupts the reading.
     text = decoded(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)) if prompt == "-" else prompt

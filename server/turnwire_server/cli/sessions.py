@@ -12,17 +12,23 @@ from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
 
 app = App(name="sessions")
 UserKey = Annotated[str | None, Parameter(help="Only the sessions with this user key.")]
+EventNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63), show_default=False)]
 
 
 @app.default
 @app.command(name="list")
 async def list_sessions(
-    *, user_key: UserKey = None, limit: Limit = LIMIT, json: Json = False, target: Target = EMBEDDED
+    *,
+    user_key: UserKey = None,
+    session_key: Annotated[str | None, Parameter(help="Only the sessions with this key.")] = None,
+    limit: Limit = LIMIT,
+    json: Json = False,
+    target: Target = EMBEDDED,
 ) -> None:
     """List sessions, newest first. This is the default."""
     async with connect(target) as client:
         await show_list(
-            client.list_sessions(user_key=user_key),
+            client.list_sessions(user_key=user_key, session_key=session_key or ""),
             {
                 "SESSION": lambda session: session.session_id,
                 "BEGAN": lambda session: formatting.when(session.create_time),
@@ -67,7 +73,9 @@ async def fork(
     session: str,
     /,
     *,
-    through: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63), show_default=False)] = 0,
+    through: EventNumber = 0,
+    before: EventNumber = 0,
+    take_session_key: bool = False,
     title: str | None = None,
     target: Target = EMBEDDED,
 ) -> None:
@@ -77,11 +85,22 @@ async def fork(
     ----------
     through
         The last event to copy, by its number in `turnwire runs show`. The default is the last finished step.
+    before
+        Copy what came before the user's message with this number, and guard the tools whose calls are cut off.
+    take_session_key
+        Move the session's key to the copy, and abort the original's runs.
     title
         The default is the original's.
     """
     async with connect(target) as client:
-        show((await client.fork_session(session, through_sequence=through, title=title or "")).session_id)
+        copy = await client.fork_session(
+            session,
+            through_sequence=through,
+            before_sequence=before,
+            take_session_key=take_session_key,
+            title=title or "",
+        )
+    show(copy.session_id)
 
 
 @app.command

@@ -2,12 +2,12 @@ from turnwire import v1 as pb
 from turnwire_server.admission import forks, invoke_and_compact
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
-from turnwire_server.errors import conflict, not_found
+from turnwire_server.errors import conflict, invalid, not_found
 from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.run_follower import RunFollower, readable_run
-from turnwire_server.store import search, sessions
+from turnwire_server.store import search, session_keys, sessions
 from turnwire_server.store.log import SessionKey
 
 BLOB_PIECE_BYTES = 1 << 20
@@ -22,9 +22,14 @@ class SessionService:
 
     @needs("read")
     async def GetSession(self, caller: Caller, request: pb.GetSessionRequest) -> pb.GetSessionResponse:
-        return pb.GetSessionResponse(
-            session=await sessions.get(self._database, SessionKey(caller.tenant, request.session_id))
-        )
+        session_id = request.session_id
+        if request.session_key:
+            if session_id:
+                raise invalid("session_key", "give it or session_id, not both")
+            session_id = await session_keys.find(self._database, caller.tenant, request.user_key, request.session_key)
+            if not session_id:
+                raise not_found("session", request.session_key, "session_key", "a key belongs to one user key")
+        return pb.GetSessionResponse(session=await sessions.get(self._database, SessionKey(caller.tenant, session_id)))
 
     @needs("read")
     async def ListSessions(self, caller: Caller, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
@@ -49,7 +54,7 @@ class SessionService:
 
     @needs("run")
     async def ForkSession(self, caller: Caller, request: pb.ForkSessionRequest) -> pb.ForkSessionResponse:
-        return pb.ForkSessionResponse(session=await forks.fork(self._journals, caller.tenant, request))
+        return pb.ForkSessionResponse(session=await forks.fork(self._journals, caller, request))
 
     @needs("run")
     async def CompactSession(self, caller: Caller, request: pb.CompactSessionRequest) -> pb.CompactSessionResponse:

@@ -74,6 +74,10 @@ class Transaction:
     request: Request | None = None
     max_live_runs: int | None = None
     """The tenant's quota, to be checked once this change has added its run."""
+    session_key: str = ""
+    """A key that must name this session, or be free, for the change to be stored."""
+    created: dict[str, "Transaction"] = field(default_factory=dict)
+    """By session id: the first changes of other sessions, which are stored with this one or not at all."""
 
     def __post_init__(self) -> None:
         self.state = self.committed.copy()
@@ -104,6 +108,13 @@ class Transaction:
             self.changed_runs[run.id] = run
         elif live is not None and live.info.state != live_state:
             self.changed_runs[live.id] = live
+
+    def create_session(self, session: pb.Session) -> "Transaction":
+        """Begin another session in the same commit, and return the transaction for its first events."""
+        session.create_time.FromMicroseconds(int(self.now * 1e6))
+        first = Transaction(SessionState(), self.now, {}, new_session=session)
+        self.created[session.session_id] = first
+        return first
 
     def add_message(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:
         self.add(pb.Event(message_added=pb.Message(role=role, content=content, label=label)))

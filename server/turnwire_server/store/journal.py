@@ -86,6 +86,8 @@ class Journal:
             self.notify()
         for observe in self._journals.observers:
             observe(self.key, tx)
+            for session_id, first in tx.created.items():
+                observe(SessionKey(self.key.tenant, session_id), first)
 
     async def _read_on(self) -> None:
         self._may_be_behind = True

@@ -9,7 +9,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import audit, limits, request_ids, runs, search
+from turnwire_server.store import audit, limits, request_ids, runs, search, session_keys
 from turnwire_server.store.databases.base import Connection, Database
 
 PAGE_ROWS = 100
@@ -39,19 +39,14 @@ class Log:
 
         The fence is part of the state that was folded up to `after`, so comparing sequences also checks the fence.
         """
+        created = {session_id: first.appended.SerializeToString() for session_id, first in tx.created.items()}
 
         async def write(connection: Connection) -> None:
-            last = after + len(tx.appended.records)
-            if not await self._advance(connection, key, after, last, tx.new_session):
-                raise SequenceConflict
-            if tx.request is not None:
-                await request_ids.remember(connection, key.tenant, tx.request, tx.now)
-            sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
-            await connection.execute(sql, key.session_id, last, records)
-            await self._derive(connection, key, tx)
-            await connection.announce(key.session_id, last)
+            await self._write(connection, key, after, tx, records)
+            for session_id, first in tx.created.items():
+                await self._write(connection, SessionKey(key.tenant, session_id), 0, first, created[session_id])
 
-        await self.database.transact(write, bulky=len(records) > PAGE_BYTES)
+        await self.database.transact(write, bulky=len(records) + sum(map(len, created.values())) > PAGE_BYTES)
 
     async def read(self, key: SessionKey, after: int) -> list[Record]:
         """A page of records, bounded by bytes. Empty at the end."""
@@ -80,6 +75,21 @@ class Log:
             for record in page:
                 yield record
             after = page[-1].event.sequence
+
+    async def _write(
+        self, connection: Connection, key: SessionKey, after: int, tx: Transaction, records: bytes
+    ) -> None:
+        last = after + len(tx.appended.records)
+        if not await self._advance(connection, key, after, last, tx.new_session):
+            raise SequenceConflict
+        if tx.request is not None:
+            await request_ids.remember(connection, key.tenant, tx.request, tx.now)
+        if tx.session_key:
+            await session_keys.hold(connection, key.session_id, tx.session_key)
+        sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
+        await connection.execute(sql, key.session_id, last, records)
+        await self._derive(connection, key, tx)
+        await connection.announce(key.session_id, last)
 
     async def _advance(
         self, connection: Connection, key: SessionKey, after: int, last: int, new: pb.Session | None
@@ -113,5 +123,7 @@ class Log:
                     await limits.spend(connection, key.tenant, event.model_call_ended.cost_usd, tx.now)
                 case "approval_requested" | "approval_decided":
                     await runs.save_approval(connection, key.tenant, event)
+                case "forked" if event.forked.from_session_id == key.session_id:
+                    await session_keys.release(connection, key.session_id)
                 case "run_started" if event.run_started.retry_of_run_id:
                     await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)

@@ -64,6 +64,9 @@ _SECOND = (
         user_key TEXT NOT NULL, state INTEGER NOT NULL, info BYTEA NOT NULL)""",
     "CREATE INDEX calls_by_tenant ON calls (tenant, call_id)",
     "CREATE INDEX calls_by_session ON calls (session_id)",
+    """CREATE TABLE session_keys (tenant TEXT NOT NULL, user_key TEXT NOT NULL, session_key TEXT NOT NULL,
+        session_id TEXT NOT NULL, PRIMARY KEY (tenant, session_key, user_key))""",
+    "CREATE INDEX session_keys_by_session ON session_keys (session_id)",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 

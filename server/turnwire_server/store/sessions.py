@@ -10,7 +10,7 @@ from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
 from turnwire_server.store.runs import IS_LIVE
 
 DELETED = -1
-_PURGED_TABLES = ("session_log", "runs", "approvals", "calls", "memory_proposals")
+_PURGED_TABLES = ("session_log", "runs", "approvals", "calls", "session_keys", "memory_proposals")
 
 
 def _session(sequence: int, stored: bytes) -> pb.Session:
@@ -39,8 +39,12 @@ async def heads(database: Database, session_ids: list[str]) -> dict[str, int]:
 
 async def list_sessions(database: Database, tenant: str, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
     where = {"tenant": tenant, "parent_id": "", "user_key": request.user_key if request.HasField("user_key") else None}
+    table = "sessions"
+    if request.session_key:
+        table = "sessions JOIN session_keys USING (tenant, user_key, session_id)"
+        where["session_key"] = request.session_key
     columns = ("session_id", "sequence")
-    rows, token = await page(database, "sessions", columns, where, request.page_size, request.page_token)
+    rows, token = await page(database, table, columns, where, request.page_size, request.page_token)
     return pb.ListSessionsResponse(sessions=[_session(*row[1:]) for row in rows], next_page_token=token)
 
 

@@ -25,6 +25,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
     "todos_changed": history.todos_changed,
     "skills_changed": history.skills_changed,
     "tool_returned": calls.tool_returned,
+    "forked": lambda state, record: None,
 }
 """Events that need no run."""
 
