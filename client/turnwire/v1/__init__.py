@@ -100,6 +100,7 @@ from turnwire.v1.event_pb2 import Todo as Todo
 from turnwire.v1.event_pb2 import TodosChanged as TodosChanged
 from turnwire.v1.event_pb2 import ToolDispatched as ToolDispatched
 from turnwire.v1.event_pb2 import ToolEnded as ToolEnded
+from turnwire.v1.event_pb2 import ToolHandedBack as ToolHandedBack
 from turnwire.v1.event_pb2 import ToolProgress as ToolProgress
 from turnwire.v1.event_pb2 import ToolReturned as ToolReturned
 from turnwire.v1.event_pb2 import ToolStarted as ToolStarted

@@ -164,7 +164,7 @@ class Toolset(_message.Message):
     names, or else to whoever first registered it. Several hosts can serve it at once.
     """
     private: _builtins.bool
-    """Only its owner's runs may use it, and its definitions never change. Give it a random name."""
+    """Only its owner's runs may use it, and its tools' schemas and tiers never change. Give it a random name."""
     before_tool_hook: _builtins.bool
     """Ask this host before every call of a run that uses the toolset."""
     after_tool_hook: _builtins.bool
@@ -228,6 +228,7 @@ class CallResult(_message.Message):
     OUTCOME_UNKNOWN_FIELD_NUMBER: _builtins.int
     DEFERRED_FIELD_NUMBER: _builtins.int
     NOT_STARTED_FIELD_NUMBER: _builtins.int
+    ABANDONED_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """From the call."""
     cancelled: _builtins.bool
@@ -235,6 +236,10 @@ class CallResult(_message.Message):
     not_started: _builtins.bool
     """This host never began the call and never will, as when it is draining. The call goes to another
     host. Set `cancelled` too, for the same reason.
+    """
+    abandoned: _builtins.bool
+    """This host is shutting down, and gave the call up part way. An idempotent call goes to another host
+    and uses up no delivery; any other is unknown. Set `cancelled` too, for the same reason.
     """
     @_builtins.property
     def output(self) -> Global___ToolOutput:
@@ -259,10 +264,11 @@ class CallResult(_message.Message):
         outcome_unknown: Global___OutcomeUnknown | None = ...,
         deferred: Global___Deferred | None = ...,
         not_started: _builtins.bool = ...,
+        abandoned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deferred", b"deferred", "outcome_unknown", b"outcome_unknown", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "deferred", b"deferred", "not_started", b"not_started", "outcome_unknown", b"outcome_unknown", "output", b"output", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cancelled", b"cancelled", "deferred", b"deferred", "not_started", b"not_started", "outcome_unknown", b"outcome_unknown", "output", b"output", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -63,7 +63,7 @@ class Record(_message.Message):
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
-    """On tool_dispatched: the delivery's token, and the host instance that it goes to."""
+    """On tool_dispatched and tool_rerouted: the delivery's token, and the host instance that it goes to."""
     executor: _builtins.str
     call_id: _builtins.str
     """On approval_requested: the call that waits here for a sub-agent. On a note: the late call."""

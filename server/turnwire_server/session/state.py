@@ -41,6 +41,13 @@ class Call:
     executor: str = ""
     """The host instance or other source that the latest delivery went to."""
     deliveries: int = 0
+    """How often it may have run."""
+    dispatches: int = 0
+    """How often it was sent, counting the times that it was handed back."""
+    abandoned_deliveries: int = 0
+    """Those that an orderly deploy cut short, which do not count against its limit."""
+    handed_back: pb.ToolHandedBack | None = None
+    """Set while it waits for another host, because its latest dispatch came to nothing."""
     dispatched_at: float = 0
     returned: pb.CallResult | None = None
     """An answer from its host that was stored while no worker was there to take it."""
@@ -227,6 +234,8 @@ class SessionState:
     """By call id: the plan of the run that left it unknown, whose hooks a late result must pass."""
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
+    cancelled_tokens: set[str] = field(default_factory=set)
+    """Of calls that were told to stop and ended with no answer. A host that comes back with one is told again."""
 
     def copy(self) -> "SessionState":
         """A state that can be folded further while this one stays as it is. Ended runs never change, and are shared."""
@@ -265,4 +274,5 @@ class SessionState:
     def call_holding(self, token: str) -> Call | None:
         """The open call that still waits for a result under this token."""
         calls = self.run.open_calls() if self.run else ()
-        return next((call for call in calls if call.token == token and call.returned is None), None)
+        holding = (call for call in calls if call.token == token and call.handed_back is None)
+        return next((call for call in holding if call.returned is None), None)

@@ -16,6 +16,10 @@ def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
     return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
 
 
+def is_abortable(tool: pb.ToolDefinition) -> bool:
+    return tool.abortable if tool.HasField("abortable") else tool.tier < pb.TIER_ALWAYS_CONFIRM
+
+
 def is_locked(tool: BoundTool, active_skills: Collection[str]) -> bool:
     return bool(tool.skills) and not any(name in active_skills for name in tool.skills)
 

@@ -192,7 +192,13 @@ class Seek(_message.Message):
 
     TOOL_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
+    HOOK_FIELD_NUMBER: _builtins.int
+    VERSION_DIGEST_FIELD_NUMBER: _builtins.int
     pinned: _builtins.bool
+    hook: _tool_service_pb2.HookKind.ValueType
+    """The host is wanted for this kind of hook call."""
+    version_digest: _builtins.bytes
+    """Asks instead which version of the toolset is served: this one if any host has it, or else the newest."""
     @_builtins.property
     def tool(self) -> _record_pb2.BoundTool: ...
     def __init__(
@@ -200,14 +206,49 @@ class Seek(_message.Message):
         *,
         tool: _record_pb2.BoundTool | None = ...,
         pinned: _builtins.bool = ...,
+        hook: _tool_service_pb2.HookKind.ValueType = ...,
+        version_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tool", b"tool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pinned", b"pinned", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hook", b"hook", "pinned", b"pinned", "tool", b"tool", "version_digest", b"version_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Seek: _TypeAlias = Seek  # noqa: Y015
+
+@_typing.final
+class Registration(_message.Message):
+    """A toolset as one host registered it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOLSET_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    principal: _builtins.str
+    revision: _builtins.int
+    """Greater for a later deploy. A host that reconnects keeps its own."""
+    digest: _builtins.bytes
+    """Equal for equal toolsets."""
+    @_builtins.property
+    def toolset(self) -> _tool_service_pb2.Toolset: ...
+    def __init__(
+        self,
+        *,
+        toolset: _tool_service_pb2.Toolset | None = ...,
+        principal: _builtins.str = ...,
+        revision: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["toolset", b"toolset"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "principal", b"principal", "revision", b"revision", "toolset", b"toolset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Registration: _TypeAlias = Registration  # noqa: Y015
 
 @_typing.final
 class Deliver(_message.Message):
@@ -217,7 +258,12 @@ class Deliver(_message.Message):
 
     CALL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
     cancel: _builtins.bool
+    stream_id: _builtins.str
+    """Only this stream may be sent the call, so its replica can vouch that the host never got it.
+    Empty lets any stream of the host's be sent it.
+    """
     @_builtins.property
     def call(self) -> _tool_service_pb2.Call:
         """Left out while the host is known to have it."""
@@ -227,10 +273,11 @@ class Deliver(_message.Message):
         *,
         call: _tool_service_pb2.Call | None = ...,
         cancel: _builtins.bool = ...,
+        stream_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel", "stream_id", b"stream_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -245,23 +292,41 @@ class Answer(_message.Message):
     WITHHELD_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     HOOK_REPLY_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
+    NOT_SENT_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    REGISTRATION_FIELD_NUMBER: _builtins.int
     withheld: _builtins.bool
     """The host never got the call, and now will not."""
     progress: _builtins.str
+    stream_id: _builtins.str
+    """To a search: the host's stream."""
+    not_sent: _builtins.bool
+    """The stream that a delivery named was never sent the call, and never will be."""
+    moved: _builtins.bool
+    """The host is on another stream than the one that a delivery named, and does not hold the call."""
     @_builtins.property
     def hook_reply(self) -> _tool_service_pb2.HookReply: ...
+    @_builtins.property
+    def registration(self) -> Global___Registration:
+        """To a search for a version. It has no toolset if its digest is the one asked for."""
+
     def __init__(
         self,
         *,
         withheld: _builtins.bool = ...,
         progress: _builtins.str = ...,
         hook_reply: _tool_service_pb2.HookReply | None = ...,
+        stream_id: _builtins.str = ...,
+        not_sent: _builtins.bool = ...,
+        moved: _builtins.bool = ...,
+        registration: Global___Registration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "news", b"news", "progress", b"progress", "withheld", b"withheld"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "moved", b"moved", "news", b"news", "not_sent", b"not_sent", "progress", b"progress", "registration", b"registration", "stream_id", b"stream_id", "withheld", b"withheld"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "news", b"news", "progress", b"progress", "withheld", b"withheld"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "moved", b"moved", "news", b"news", "not_sent", b"not_sent", "progress", b"progress", "registration", b"registration", "stream_id", b"stream_id", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["withheld", "progress", "hook_reply"]  # noqa: Y015
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["withheld", "progress", "hook_reply", "stream_id", "not_sent", "moved", "registration"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
 

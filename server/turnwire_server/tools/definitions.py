@@ -14,10 +14,6 @@ def is_idempotent(tool: pb.ToolDefinition) -> bool:
     return tool.idempotent or tool.tier == pb.TIER_READ_ONLY
 
 
-def is_abortable(tool: pb.ToolDefinition) -> bool:
-    return tool.abortable if tool.HasField("abortable") else tool.tier < pb.TIER_ALWAYS_CONFIRM
-
-
 def check_name(name: str, field: str) -> None:
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
         raise invalid(field, f"give 1 to {MAX_NAME_LENGTH} printable characters")

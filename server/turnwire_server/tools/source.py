@@ -70,6 +70,15 @@ class Stopped(Exception):
         self.on_stored = on_stored
 
 
+class HandedBack(Exception):
+    """The call should go to another host: it provably did not start, or it is idempotent and its host is leaving."""
+
+    def __init__(self, *, started: bool = False, on_stored: Callable[[bool], None] | None = None) -> None:
+        super().__init__()
+        self.started = started
+        self.on_stored = on_stored
+
+
 class CallWaiting(Exception):
     """The call can do nothing until an approval is decided. A later attempt resumes it."""
 

@@ -13,15 +13,28 @@ from turnwire_server.loop.services import Services
 from turnwire_server.session.changes import UNKNOWN_OUTCOME, close_call, close_unanswered_call, skip_call
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Call
+from turnwire_server.session.tiers import is_abortable
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.journal import StaleAttempt
 from turnwire_server.store.live.feeds import EventBatch
-from turnwire_server.tools.definitions import is_abortable, is_idempotent
+from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hooks import ToolHooks
-from turnwire_server.tools.source import DELEGATE, HOST, Answer, CallWaiting, Delivery, Lost, Stopped, Unreachable
+from turnwire_server.tools.source import (
+    DELEGATE,
+    HOST,
+    MCP,
+    Answer,
+    CallWaiting,
+    Delivery,
+    HandedBack,
+    Lost,
+    Stopped,
+    Unreachable,
+)
 
 MAX_REDELIVERIES = 3
+MAX_DISPATCHES = 50
 logger = logging.getLogger(__name__)
 
 
@@ -36,11 +49,15 @@ class Outcome:
     def of(
         cls, call_id: str, record: Callable[[Transaction, Call], None], on_stored: Callable[[bool], None] | None = None
     ) -> Self:
-        def if_still_open(tx: Transaction) -> None:
-            if (call := tx.run.calls.get(call_id)) and call.result is None:
-                record(tx, call)
+        return cls(_if_still_open(call_id, record), on_stored)
 
-        return cls(if_still_open, on_stored)
+
+def _if_still_open(call_id: str, record: Callable[[Transaction, Call], None]) -> Change[None]:
+    def change(tx: Transaction) -> None:
+        if (call := tx.run.calls.get(call_id)) and call.result is None:
+            record(tx, call)
+
+    return change
 
 
 def call_message(attempt: Attempt, started: pb.ToolStarted, tool: BoundTool | None) -> pb.Call:
@@ -113,8 +130,11 @@ class Executions:
             except CallWaiting as waiting:
                 self.waiting[call.id] = waiting.approval_ids
                 return Outcome()
+            except HandedBack as handed:
+                return Outcome.of(call.id, partial(_hand_back, started=handed.started), handed.on_stored)
             except (Unreachable, Lost, Stopped) as failure:
-                if (fate := _fate(failure, tool.definition, watch, call.deliveries)) is None:
+                lost_deliveries = call.deliveries - call.abandoned_deliveries
+                if (fate := _fate(failure, tool.definition, watch, lost_deliveries)) is None:
                     self.lost.add(call.token)
                     return Outcome()
                 report(fate[0], ())
@@ -143,7 +163,12 @@ class Executions:
                 return await self._services.sources[delivery.tool.source].execute(delivery)
         except TimeoutError:
             raise Stopped from None
-        except (Unreachable, Lost, Stopped, CallWaiting, StaleAttempt, StoreUnavailable):
+        except asyncio.CancelledError:
+            # An MCP call ends with this server, and an orderly deploy must use up none of its deliveries.
+            if self._attempt.draining and delivery.tool.source == MCP and is_idempotent(delivery.tool.definition):
+                self._attempt.stage(_if_still_open(delivery.call.call_id, partial(_hand_back, started=True)))
+            raise
+        except (Unreachable, Lost, Stopped, HandedBack, CallWaiting, StaleAttempt, StoreUnavailable):
             raise
         except Exception as error:
             logger.exception("the tool %s failed inside the server", delivery.call.tool_name)
@@ -180,6 +205,13 @@ def _fate(
     if isinstance(failure, Stopped) or watch.interrupted.done():
         return pb.TOOL_STATUS_ABORTED, why
     return (pb.TOOL_STATUS_ERROR, f"after {deliveries} tries, {why}") if deliveries > MAX_REDELIVERIES else None
+
+
+def _hand_back(tx: Transaction, call: Call, started: bool) -> None:
+    tx.add(pb.Event(tool_handed_back=pb.ToolHandedBack(call_id=call.id, started=started)))
+    if call.dispatches >= MAX_DISPATCHES:
+        why = f"its hosts handed it back {MAX_DISPATCHES} times"
+        _close_unanswered(pb.TOOL_STATUS_ERROR, why, tx, call, never_ran=not call.token)
 
 
 def _close_unanswered(status: pb.ToolStatus.ValueType, why: str, tx: Transaction, call: Call, never_ran: bool) -> None:

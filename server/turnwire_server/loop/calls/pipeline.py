@@ -34,12 +34,13 @@ class CallPipeline:
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._rules = services.tool_rules(attempt.tenant)
         self._executions = Executions(attempt, services, self._hooks)
-        self._executors: dict[str, str] = {}
+        self._executors: dict[tuple[str, int], str] = {}
+        """By call id and count of dispatches, since each dispatch needs a search of its own."""
         self._previews: dict[str, str] = {}
         self.interrupt = self._executions.interrupt
 
     def in_flight(self, call: Call) -> bool:
-        return bool(call.token) and call.token not in self._executions.lost
+        return bool(call.token) and call.handed_back is None and call.token not in self._executions.lost
 
     def resume(self, tx: Transaction, call: Call) -> Job | None:
         """Carry on with a dispatched call, unless it still waits for the approvals that it lay down for."""
@@ -131,16 +132,17 @@ class CallPipeline:
     def _dispatch(self, tx: Transaction, call: Call, gated: GatedCall, pinned: bool) -> Job:
         tool = gated.tool
         source = self._services.sources[gated.tool.source]
-        executor = source.executor(self._attempt.tenant, tool, pinned) or self._executors.get(call.token or call.id)
+        found_earlier = self._executors.get((call.id, call.dispatches))
+        executor = source.executor(self._attempt.tenant, tool, pinned) or found_earlier
         if executor is None:
             return partial(self._find_executor, call, tool, pinned)
         limit_check = gated.limit_check(spend=True)
-        tx.limit_checks.append(limit_check._replace(debits=()) if call.token else limit_check)
+        tx.limit_checks.append(limit_check._replace(debits=()) if call.dispatches else limit_check)
         tx.audit("allowed", "gate:tier", gated.call)
         dispatched = pb.ToolDispatched(call_id=call.id, delivery=call.deliveries + 1)
-        tx.add(
-            pb.Event(tool_dispatched=dispatched), Record(token=new_token(self._attempt.session_id), executor=executor)
-        )
+        rerouted = call.handed_back is not None and not call.handed_back.started
+        event = pb.Event(tool_rerouted=dispatched) if rerouted else pb.Event(tool_dispatched=dispatched)
+        tx.add(event, Record(token=new_token(self._attempt.session_id), executor=executor))
         return partial(self._executions.run, call, tool, resumed=False)
 
     async def _find_executor(self, call: Call, tool: BoundTool, pinned: bool) -> Outcome:
@@ -152,7 +154,7 @@ class CallPipeline:
             same = ", with the schema that this call was made for," if pinned else ""
             why = str(error) or f"no host of this tool{same} appeared within {seconds:g} s"
             return Outcome.of(call.id, partial(_unsent, why))
-        self._executors[call.token or call.id] = found
+        self._executors[call.id, call.dispatches] = found
         return Outcome()
 
 

@@ -47,6 +47,8 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "leak_detected": steps.leak_detected,
     "tool_started": calls.tool_started,
     "tool_dispatched": calls.tool_dispatched,
+    "tool_handed_back": calls.tool_handed_back,
+    "tool_rerouted": calls.tool_dispatched,
     "tool_ended": calls.tool_ended,
     "approval_requested": calls.approval_requested,
     "approval_decided": calls.approval_decided,

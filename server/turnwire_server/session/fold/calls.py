@@ -3,7 +3,7 @@
 from hashlib import sha256
 
 from turnwire import v1 as pb
-from turnwire_server.session import receipt
+from turnwire_server.session import receipt, tiers
 from turnwire_server.session.content import seconds_of
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
@@ -16,12 +16,28 @@ def tool_started(state: SessionState, run: Run, record: Record) -> None:
 
 
 def tool_dispatched(state: SessionState, run: Run, record: Record) -> None:
-    call = run.calls[record.event.tool_dispatched.call_id]
+    event = record.event
+    call = run.calls[event.tool_dispatched.call_id or event.tool_rerouted.call_id]
+    call.handed_back = None
+    call.dispatches += 1
     call.token = record.token
     call.executor = record.executor
     call.returned = None
     call.deliveries += 1
     call.dispatched_at = seconds_of(record.event)
+
+
+def tool_handed_back(state: SessionState, run: Run, record: Record) -> None:
+    handed_back = record.event.tool_handed_back
+    call = run.calls[handed_back.call_id]
+    call.handed_back = handed_back
+    call.returned = None
+    if handed_back.started:
+        call.abandoned_deliveries += 1
+    else:
+        call.deliveries -= 1
+    if not call.deliveries:
+        call.token = ""
 
 
 def tool_returned(state: SessionState, record: Record) -> None:
@@ -51,6 +67,8 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
             state.late_results[call.id] = LateResult(call.started, call.returned)
         else:
             state.unanswered[call.token] = call.started
+    if call.token and _was_told_to_stop(state, run, result):
+        state.cancelled_tokens.add(call.token)
     if not ended.invalid and status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
         _count_repeat(run, call, result)
 
@@ -70,6 +88,14 @@ def approval_decided(state: SessionState, run: Run, record: Record) -> None:
             state.guarded_tools.discard(approval.request.tool_name)
         if approval.request.tier == pb.TIER_CONFIRM_ONCE:
             state.granted_tools.add(approval.request.tool_name)
+
+
+def _was_told_to_stop(state: SessionState, run: Run, result: pb.ToolResult) -> bool:
+    unanswered = result.status in (pb.TOOL_STATUS_UNKNOWN, pb.TOOL_STATUS_ABORTED)
+    if result.status != pb.TOOL_STATUS_TIMEOUT and not (unanswered and state.stopping()):
+        return False
+    tool = run.tool(result.tool_name)
+    return tool is not None and tiers.is_abortable(tool.definition)
 
 
 def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
