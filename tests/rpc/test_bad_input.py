@@ -78,7 +78,7 @@ BAD_STARTS = [
     ({"on_busy": 9}, INVALID, "on_busy", "9 is not"),
     ({"input": []}, "FAILED_PRECONDITION", "", "give some input"),
     ({"input": blocks(" \n")}, INVALID, "input", "empty"),
-    ({"input": [{"thinking": "hm"}]}, INVALID, "input[0]", "text or an image"),
+    ({"input": [{"thinking": "hm"}]}, INVALID, "input[0]", "text, an image or a document"),
     ({"input": [{"image": {"media_type": "text/html", "data": b"a"}}]}, INVALID, "input[0]", "image/png"),
     ({"input": blocks("a") * 1001}, LIMIT, "input", "1000 blocks"),
     ({"request_id": "a" * 201}, INVALID, "request_id", "200 bytes"),

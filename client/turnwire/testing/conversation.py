@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from turnwire.content import Document
+from turnwire.testing.pdfs import PDF_PARTS, read_pdf
 from turnwire.testing.script import Call
 
 Json = dict[str, Any]
@@ -48,6 +50,7 @@ class Conversation:
     tools: dict[str, Json] = field(default_factory=dict)
     tools_forbidden: bool = False
     messages: list[Message] = field(default_factory=list)
+    documents: list[Document] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     _other_input: list[str] = field(default_factory=list)
 
@@ -90,6 +93,9 @@ class Conversation:
                 texts.append(part["text"])
             elif part["type"] == image_type:
                 images += 1
+            elif part["type"] == PDF_PARTS.get(image_type):
+                self.documents.append(read_pdf(part, self.require))
+                texts.append(f"[PDF {self.documents[-1].name}]")
             else:
                 self.problems.append(f"Invalid value: a content block of type '{part['type']}' is not allowed here.")
         return "\n".join(texts), images

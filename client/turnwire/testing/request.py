@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal, Protocol
 
+from turnwire.content import Document
 from turnwire.testing import anthropic, openai_chat, openai_responses
 from turnwire.testing.conversation import Conversation, Json, Message, parse_json
 from turnwire.testing.script import WAIT_SECONDS, Failure, Signal
@@ -89,6 +90,11 @@ class Request:
     def results(self) -> list[str]:
         """The text of every tool result."""
         return [message.text for message in self.messages if message.role == "tool"]
+
+    @property
+    def documents(self) -> list[Document]:
+        """The PDFs that came as files. Each stands in its message's text as "[PDF NAME]"."""
+        return self._conversation.documents
 
     @property
     def last_text(self) -> str:

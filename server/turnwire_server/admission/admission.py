@@ -17,11 +17,13 @@ from turnwire_server.errors import Refused, StoreUnavailable, conflict, invalid,
 from turnwire_server.ids import new_id
 from turnwire_server.session.changes import open_run
 from turnwire_server.session.content import text_of
+from turnwire_server.session.documents import text_of_documents
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import request_ids, runs, session_keys, sessions
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionKey
+from turnwire_server.tools import pdfs
 
 Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
 """Does the part of a request that must wait for something, and returns its session and the change to append."""
@@ -68,6 +70,8 @@ class Admission:
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             start = validation.start(request)
+            await pdfs.read_input(start.input, "input")
+            await pdfs.read_input((block for message in start.history for block in message.content), "history")
             start.new_session.session_id = new_session_id
             start.new_session.session_key = request.session_key
             journal, session = await self.session(caller, request.session_id, start.new_session)
@@ -176,8 +180,9 @@ class Admission:
     async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
         """Validates and scans a steer or follow-up, and returns the change that queues it."""
         content = validation.said(getattr(command, kind).content, f"{kind}.content")
+        await pdfs.read_input(content, f"{kind}.content")
         finding = ""
-        text = text_of(content, "\n")
+        text = "\n".join([text_of(content, "\n"), text_of_documents(content)])
         if run := journal.state.find_run(command.run_id):
             finding = (
                 scan(run.plan, text) if len(text) <= SMALL_INPUT else await asyncio.to_thread(scan, run.plan, text)

@@ -15,6 +15,7 @@ from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
 from turnwire_server.loop.services import Services
 from turnwire_server.session.content import text_of
+from turnwire_server.session.documents import documents_in, text_of_documents
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.store import limits
@@ -59,7 +60,7 @@ class Planner:
             plan.memory = await self._memory(caller.tenant, user_key, state)
         text = text_of(start.input, "\n")
         add_context = partial(self._add_context, plan, settings, library, text, text if authored is None else authored)
-        if settings.workspace or library or len(text) > SMALL_INPUT:
+        if settings.workspace or library or len(text) > SMALL_INPUT or any(documents_in(start.input)):
             await asyncio.to_thread(add_context)
         else:
             add_context()
@@ -138,7 +139,7 @@ class Planner:
             attached, problems = references.expand(authored, settings.workspace, window // 2)
             plan.warnings.extend(problems)
             plan.input.extend([pb.Block(text=attached)] if attached else [])
-        if finding := scan(plan, text):
+        if finding := scan(plan, f"{text}\n{text_of_documents(plan.input)}"):
             if plan.scan_input == "block":
                 plan.blocked = finding
                 del plan.input[:]

@@ -11,6 +11,7 @@ from turnwire_server.admission.settings import BuiltinName
 from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
+from turnwire_server.session import documents
 from turnwire_server.session.content import calls_of, results_message, text_of
 from turnwire_server.session.history_repair import left_unknown, paired
 from turnwire_server.tools import schemas
@@ -134,17 +135,21 @@ def small_map(entries: Mapping[str, str], field: str) -> Mapping[str, str]:
 
 
 def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
-    """Only the text and images, without blank text, which providers reject."""
+    """Only the text, images and documents, without blank text, which providers reject."""
     if len(blocks) > MAX_BLOCKS:
         raise over_limit(f"{field} has over {MAX_BLOCKS} blocks", field)
     for index, block in enumerate(blocks):
         if problem := block_problem(block):
             raise invalid(f"{field}[{index}]", problem)
-    return [
-        pb.Block(image=block.image) if block.HasField("image") else pb.Block(text=block.text)
-        for block in blocks
-        if block.HasField("image") or (block.text and not block.text.isspace())
-    ]
+    kept = []
+    for block in blocks:
+        if block.HasField("image"):
+            kept.append(pb.Block(image=block.image))
+        elif block.HasField("document"):
+            kept.append(documents.as_sent(block.document))
+        elif block.text and not block.text.isspace():
+            kept.append(pb.Block(text=block.text))
+    return kept
 
 
 def said(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
@@ -196,6 +201,6 @@ def _message(message: pb.Message, field: str) -> pb.Message:
             kept.content.add(tool_result=pb.ToolResult(call_id=result.call_id, status=result.status, content=blocks))
         elif message.role == pb.ROLE_ASSISTANT and block.HasField("tool_call"):
             kept.content.add(tool_call=block.tool_call)
-        elif not block.HasField("thinking"):
+        elif block.WhichOneof("kind") not in ("thinking", "provider_tool_use"):
             kept.content.extend(content([block], f"{field}.content"))
     return kept

@@ -39,6 +39,11 @@ def _block(block: pb.Block) -> str:
     match block.WhichOneof("kind"):
         case "image":
             return f"[{block.image.media_type}, {count(len(block.image.data), 'byte')}]"
+        case "document":
+            document = block.document
+            return f"[{document.name or document.media_type}, {count(len(document.data), 'byte')}]"
+        case "provider_tool_use" if block.provider_tool_use.input_json:
+            return f"→ {block.provider_tool_use.tool_name} {block.provider_tool_use.input_json}"
         case "blob":
             return f"[{block.blob.media_type}, {count(block.blob.size_bytes, 'byte')}]"
         case "tool_call":

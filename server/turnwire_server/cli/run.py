@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from turnwire import Image
+from turnwire import Document, Image
 from turnwire_server.cli.agent_flags import DEFAULT_AGENT, AgentFlags
 from turnwire_server.cli.connecting import EMBEDDED, Target
 from turnwire_server.cli.following import follow
@@ -30,6 +30,7 @@ def run(
     *,
     flags: AgentFlags = DEFAULT_AGENT,
     image: list[Path] | None = None,
+    document: list[Path] | None = None,
     on_busy: Literal["reject", "steer", "queue", "interrupt"] = "reject",
     json: bool = False,
     target: Target = EMBEDDED,
@@ -42,18 +43,21 @@ def run(
         What to ask, or `-` to read it from stdin. With none, `--session` continues a paused run.
     image
         A PNG, JPEG, GIF or WebP file to send with it. Repeat it for more.
+    document
+        A PDF or a UTF-8 text file to send with it. Repeat it for more.
     on_busy
         What to do if the session has a live run.
     json
         Print one event a line, in protobuf JSON.
     """
-    if prompt is None and not (flags.session or flags.session_key or image):
+    if prompt is None and not (flags.session or flags.session_key or image or document):
         raise ConfigError('give a prompt, as in `turnwire run "What is 6 times 7?"`, or `-` to read it from stdin')
     # Before there is an event loop, so that Ctrl-C interrupts the reading.
     text = decoded(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)) if prompt == "-" else prompt
     if text is not None and not text.strip():
         raise ConfigError("the prompt is empty")
-    content: list[str | Image] = [*([text] if text else []), *map(Image.from_file, image or ())]
+    files: list[Image | Document] = [*map(Image.from_file, image or ()), *map(Document.from_file, document or ())]
+    content = [text, *files] if text else files
 
     async def start_and_follow() -> Exit:
         async with flags.connect(target) as client:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from turnwire import v1 as pb
 from turnwire_server.models.interface import Turn
 from turnwire_server.plugins import failure_of
+from turnwire_server.session import documents
 from turnwire_server.tools.registry import wire_name
 
 FIRST_FAILURE = "The call failed. Read the error, and correct the call or choose another way."
@@ -52,7 +53,7 @@ class Conversation:
         if message.role == pb.ROLE_USER:
             self._failing_tools.clear()
         if message.role != pb.ROLE_APP:
-            return [_legal(block) for block in message.content]
+            return [_text_files_as_text(_legal(block)) for block in message.content]
         blocks = []
         for convert in self._app_converters:
             try:
@@ -74,6 +75,18 @@ class Conversation:
         )
         self._failing_tools.add(result.tool_name)
         return hinted
+
+
+def _text_files_as_text(block: pb.Block) -> pb.Block:
+    """Every model takes text, so only a PDF reaches an adapter as a document."""
+    if all(map(documents.is_pdf, documents.documents_in([block]))):
+        return block
+    plain = pb.Block()
+    plain.CopyFrom(block)
+    for each in documents.documents_in([plain]):
+        if not documents.is_pdf(each):
+            each.text = documents.as_text(each.document)
+    return plain
 
 
 def _legal(block: pb.Block) -> pb.Block:

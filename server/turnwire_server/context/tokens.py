@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from turnwire import v1 as pb
+from turnwire_server.session import documents
 
 IMAGE_TOKENS = 1200
 _FRAMING_TOKENS = 4
@@ -33,6 +34,12 @@ def estimate_blocks(blocks: Iterable[pb.Block]) -> int:
                 total += _FRAMING_TOKENS + estimate_text(block.tool_call.tool_name + block.tool_call.arguments_json)
             case "tool_result":
                 total += _FRAMING_TOKENS + estimate_blocks(block.tool_result.content)
+            case "document" if documents.is_pdf(block) and not block.document.extracted_text:
+                total += IMAGE_TOKENS * block.document.page_count
+            case "document":
+                total += _FRAMING_TOKENS + estimate_text(documents.contents(block.document))
+            case "provider_tool_use":
+                total += estimate_text(block.replay_json)
             case "blob" if block.blob.media_type == "text/plain":
                 total += block.blob.size_bytes // 4
             case "image" | "blob":

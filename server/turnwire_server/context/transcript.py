@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.context.tokens import clip, estimate_text
+from turnwire_server.session import documents
 
 USER = "User: "
 ASSISTANT = "Assistant: "
@@ -58,8 +59,13 @@ def fit(lines: Sequence[str], tokens: int) -> str:
 
 
 def _flat(blocks: Iterable[pb.Block]) -> str:
-    parts = (
-        "[attachment]" if block.WhichOneof("kind") in ("image", "blob") else block.text[: _LONGEST_LINE * 16]
-        for block in blocks
-    )
-    return " ".join(" ".join(parts).split())
+    return " ".join(" ".join(_words(block)[: _LONGEST_LINE * 16] for block in blocks).split())
+
+
+def _words(block: pb.Block) -> str:
+    match block.WhichOneof("kind"):
+        case "image" | "blob":
+            return "[attachment]"
+        case "document":
+            return documents.as_text(block.document)
+    return block.text

@@ -18,7 +18,9 @@ def for_readers(event: pb.Event) -> pb.Event:
             break
         excess -= block.ByteSize()
         blob = pb.Blob(blob_id=f"{event.sequence}.{index}", size_bytes=len(_data(block)))
-        blob.media_type = block.image.media_type or "text/plain"
+        blob.media_type = block.image.media_type or block.document.media_type or "text/plain"
+        if block.HasField("document"):
+            blob.document_name = block.document.name
         block.CopyFrom(pb.Block(blob=blob))
         excess += block.ByteSize()
     # A fresh message, since the copy's memory still holds what was replaced.
@@ -37,10 +39,10 @@ def _movable(event: pb.Event) -> Iterator[pb.Block]:
 
 def _leaves(blocks: Iterable[pb.Block]) -> Iterator[pb.Block]:
     for block in blocks:
-        if block.WhichOneof("kind") in ("text", "image"):
+        if block.WhichOneof("kind") in ("text", "image", "document"):
             yield block
         yield from _leaves(block.tool_result.content)
 
 
 def _data(block: pb.Block) -> bytes:
-    return block.image.data or block.text.encode()
+    return block.image.data or block.document.data or block.text.encode()

@@ -3,6 +3,7 @@
 from turnwire import v1 as pb
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.tools import pdfs
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.results import coerce
 
@@ -42,6 +43,7 @@ class ToolHooks:
         except Block as block:
             text = f"The tool ran, but its result was withheld: {block}"
             return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error)
+        await pdfs.read_result(output)
         return output
 
     async def preview(self, tool: BoundTool, call: pb.Call) -> str:

@@ -1,11 +1,15 @@
 """Whatever a tool gave, as a result that can be stored, streamed and shown to any model."""
 
+from collections.abc import Sequence
+
 from turnwire import v1 as pb
+from turnwire_server.session import documents
 from turnwire_server.tools import schemas
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 MAX_CHARACTERS = 100_000
-MAX_IMAGE_BYTES = 3 << 20
+MAX_FILE_BYTES = 3 << 20
+"""Images and documents together."""
 MAX_DETAILS_BYTES = 256 << 10
 MAX_BLOCKS = 1000
 _NOTICE_LENGTH = 200
@@ -20,33 +24,40 @@ def block_problem(block: pb.Block) -> str:
             return ""
         case "image":
             return f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}"
+        case "document":
+            return documents.problem_with(block.document)
         case _:
-            return "a block must hold text or an image"
+            return "a block must hold text, an image or a document"
 
 
 def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
     """What a hook makes from a part of a result is not whole either."""
     output = _without_malformed_parts(output)
+    blocks = _long_text_files_as_text(output.content)
     kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)
     characters = MAX_CHARACTERS
-    image_bytes = MAX_IMAGE_BYTES
+    file_bytes = MAX_FILE_BYTES
     cuts = []
-    if sum(len(block.text) for block in output.content) > MAX_CHARACTERS:
+    if sum(len(block.text) for block in blocks) > MAX_CHARACTERS:
         # The notice must fit too, since a result is coerced again after each hook.
         characters -= _NOTICE_LENGTH
-    for block in output.content:
+    for block in blocks:
         if block.HasField("image"):
-            image_bytes -= len(block.image.data)
-            if image_bytes >= 0:
+            file_bytes -= len(block.image.data)
+            if file_bytes >= 0:
                 kept.content.add(image=block.image)
+        elif block.HasField("document"):
+            file_bytes -= len(block.document.data)
+            if file_bytes >= 0:
+                kept.content.append(documents.as_sent(block.document))
         elif text := block.text:
             if characters > 0:
                 kept.content.add(text=text[:characters])
             characters -= len(text)
     if characters < 0:
         cuts.append(f"{-characters} characters")
-    if image_bytes < 0:
-        cuts.append(f"images past {MAX_IMAGE_BYTES >> 20} MiB")
+    if file_bytes < 0:
+        cuts.append(f"images and documents past {MAX_FILE_BYTES >> 20} MiB")
     if len(output.details_json.encode()) > MAX_DETAILS_BYTES:
         kept.details_json = ""
         cuts.append("its details")
@@ -54,6 +65,16 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
     if cuts:
         kept.content.add(text=f"[The result was too large and was cut. Left out: {', '.join(cuts)}.]")
     return kept
+
+
+def _long_text_files_as_text(blocks: Sequence[pb.Block]) -> Sequence[pb.Block]:
+    """Text files share the limit on characters. Past it they become plain text, which can be cut."""
+
+    def is_text_file(block: pb.Block) -> bool:
+        return block.HasField("document") and not documents.is_pdf(block)
+
+    plain = [pb.Block(text=documents.as_text(block.document)) if is_text_file(block) else block for block in blocks]
+    return plain if sum(len(block.text) for block in plain) > MAX_CHARACTERS else blocks
 
 
 def _without_malformed_parts(output: pb.ToolOutput) -> pb.ToolOutput:

@@ -10,6 +10,7 @@ from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, me
 from turnwire_server.models.adapters.stream_parser import Json, StreamParser, as_text
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+from turnwire_server.session import documents
 
 _STOPS = {
     "max_tokens": pb.MODEL_STOP_LENGTH,
@@ -167,20 +168,29 @@ def image_part(image: pb.Image) -> Json:
     return {"type": "image", "source": source}
 
 
-def _media(blocks: Iterable[pb.Block]) -> list[Json]:
+def _pdf_part(pdf: pb.Document) -> Json:
+    source = {"type": "base64", "media_type": pdf.media_type, "data": b64encode(pdf.data).decode()}
+    return {"type": "document", "source": source} | ({"title": pdf.name} if pdf.name else {})
+
+
+def _media(blocks: Iterable[pb.Block], *, pdfs_as_text: bool = False) -> list[Json]:
     content: list[Json] = []
     for block in blocks:
         if block.HasField("image"):
             content.append(image_part(block.image))
+        elif block.HasField("document") and pdfs_as_text:
+            content.append({"type": "text", "text": documents.as_text(block.document)})
+        elif block.HasField("document"):
+            content.append(_pdf_part(block.document))
         elif block.text.strip():
             content.append({"type": "text", "text": block.text})
     return content
 
 
 def _result(result: pb.ToolResult) -> Json:
-    parts = _media(result.content)
     failed = result.status != pb.TOOL_STATUS_OK
     # An error result may hold only text.
+    parts = _media(result.content, pdfs_as_text=failed)
     plain = failed or all("text" in part for part in parts)
     content = ("\n".join(part["text"] for part in parts if "text" in part) or NOTHING) if plain else parts
     flag = {"is_error": True} if failed else {}

@@ -116,6 +116,18 @@ def media_type(image: pb.Image) -> str:
     return _IMAGE_TYPES.get(image.data[:3], image.media_type)
 
 
+def is_file(block: pb.Block) -> bool:
+    """An image or a PDF."""
+    return block.WhichOneof("kind") in ("image", "document")
+
+
+def pdf_fields(pdf: pb.Document) -> Json:
+    """How both of OpenAI's APIs take a PDF. They tell its type by its name."""
+    name = pdf.name or "document"
+    filename = name if name.lower().endswith(".pdf") else f"{name}.pdf"
+    return {"filename": filename, "file_data": f"data:{pdf.media_type};base64,{b64encode(pdf.data).decode()}"}
+
+
 def data_url(image: pb.Image) -> str:
     return f"data:{media_type(image)};base64,{b64encode(image.data).decode()}"
 

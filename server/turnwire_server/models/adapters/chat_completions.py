@@ -6,7 +6,16 @@ from typing import Any
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, items, result_text
+from turnwire_server.models.adapters.base import (
+    NOTHING,
+    Adapter,
+    arguments,
+    data_url,
+    is_file,
+    items,
+    pdf_fields,
+    result_text,
+)
 from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text, is_object
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
@@ -196,12 +205,13 @@ class ChatCompletions(Adapter):
             if block.HasField("tool_result"):
                 result = block.tool_result
                 text = result_text(result)
-                if images := [_image(inner.image) for inner in result.content if inner.HasField("image")]:
-                    parts += [_text(f"Images from {result.tool_name}:"), *images]
-                    text = "The images follow." if text == NOTHING else text
+                if files := [_file(inner) for inner in result.content if is_file(inner)]:
+                    what = "Images" if all("image_url" in part for part in files) else "Files"
+                    parts += [_text(f"{what} from {result.tool_name}:"), *files]
+                    text = f"The {what.lower()} follow." if text == NOTHING else text
                 messages.append({"role": "tool", "tool_call_id": self._call_id(result.call_id), "content": text})
-            elif block.HasField("image"):
-                parts.append(_image(block.image))
+            elif is_file(block):
+                parts.append(_file(block))
             elif block.text:
                 parts.append(_text(block.text))
         if messages and not parts:
@@ -242,5 +252,7 @@ def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _image(image: pb.Image) -> Json:
-    return {"type": "image_url", "image_url": {"url": data_url(image)}}
+def _file(block: pb.Block) -> Json:
+    if block.HasField("document"):
+        return {"type": "file", "file": pdf_fields(block.document)}
+    return {"type": "image_url", "image_url": {"url": data_url(block.image)}}

@@ -19,6 +19,7 @@ from turnwire_server.models.adapters.anthropic import MessagesParser, image_part
 from turnwire_server.models.adapters.stream_parser import Json, is_object
 from turnwire_server.models.errors import LONGEST_WAIT_SECONDS, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
+from turnwire_server.session import documents
 
 MAX_LINE_BYTES = 8 * MAX_REPLY_BYTES
 """A whole reply comes again as one line, with JSON's escapes."""
@@ -117,7 +118,8 @@ async def _start(command: Sequence[str], model: str, request: ModelRequest, fold
 
 def _parts(turn: Turn) -> Iterator[Json]:
     """The command takes only user messages, so the history goes as a transcript."""
-    text = "\n".join(_ROLE_TAG.sub("&lt;", block.text) for block in turn.blocks if block.text)
+    texts = (documents.as_text(block.document) if block.HasField("document") else block.text for block in turn.blocks)
+    text = "\n".join(_ROLE_TAG.sub("&lt;", text) for text in texts if text)
     for block in turn.blocks:
         if block.HasField("image"):
             yield image_part(block.image)

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, result_text
+from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, is_file, pdf_fields, result_text
 from turnwire_server.models.adapters.stream_parser import Json, Kind, Part, StreamParser, as_text
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
@@ -156,7 +156,7 @@ class Responses(Adapter):
 
     def user(self, turn: Turn) -> list[Json]:
         outputs = [_output(block.tool_result) for block in turn.blocks if block.HasField("tool_result")]
-        parts = [_input(block) for block in turn.blocks if block.text or block.HasField("image")]
+        parts = [_input(block) for block in turn.blocks if block.text or is_file(block)]
         if outputs and not parts:
             return outputs
         plain = all("text" in part for part in parts)
@@ -206,11 +206,13 @@ def _item_id(replay: Json, prefix: str, reasoned: bool) -> Json:
 def _input(block: pb.Block) -> Json:
     if block.text:
         return {"type": "input_text", "text": block.text}
+    if block.HasField("document"):
+        return {"type": "input_file", **pdf_fields(block.document)}
     return {"type": "input_image", "image_url": data_url(block.image), "detail": "auto"}
 
 
 def _output(result: pb.ToolResult) -> Json:
     text = result_text(result)
-    images = [_input(block) for block in result.content if block.HasField("image")]
+    files = [_input(block) for block in result.content if is_file(block)]
     caption = [] if text == NOTHING else [{"type": "input_text", "text": text}]
-    return {"type": "function_call_output", "call_id": result.call_id, "output": caption + images if images else text}
+    return {"type": "function_call_output", "call_id": result.call_id, "output": caption + files if files else text}

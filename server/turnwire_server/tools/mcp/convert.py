@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from mcp import types
 
 from turnwire import v1 as pb
+from turnwire_server.session.content import clip
+from turnwire_server.session.documents import MAX_NAME_BYTES, PDF
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.results import IMAGE_TYPES
 
@@ -58,6 +60,9 @@ def _binary(encoded: str, media_type: str, what: str) -> pb.Block:
         data = base64.b64decode(encoded)
         if media_type in IMAGE_TYPES:
             return pb.Block(image=pb.Image(media_type=media_type, data=data))
+        if media_type == PDF:
+            name = clip(what.rpartition("/")[2], MAX_NAME_BYTES)
+            return pb.Block(document=pb.Document(media_type=PDF, data=data, name=name))
         if media_type.startswith("text/"):
             return pb.Block(text=f"[{what}]\n{data.decode(errors='replace')}")
     except ValueError:

@@ -1,0 +1,65 @@
+"""The program that parses one PDF: the file on stdin, and on stdout JSON with `pages` and `text`, or `problem`.
+
+A small PDF can take minutes or gigabytes to parse, so `pdfs` runs this in a process of its own, within limits.
+"""
+
+import io
+import json
+import sys
+import time
+from contextlib import suppress
+
+from pypdf import PdfReader
+from pypdf.errors import FileNotDecryptedError
+
+MAX_PAGES = 1000
+MAX_CHARACTERS = 1_000_000
+MAX_MEMORY_BYTES = 512 << 20
+EXTRACTION_SECONDS = 15
+"""Processor time after which no further page is begun."""
+KILL_SECONDS = 30
+"""Processor time after which the system ends this process, even if the server is gone."""
+
+
+def read(data: bytes) -> dict[str, object]:
+    try:
+        reader = PdfReader(io.BytesIO(data))
+        pages = len(reader.pages)
+        if not 0 < pages <= MAX_PAGES:
+            return {"problem": f"it has {pages} pages, and may have from 1 to {MAX_PAGES}"}
+        return {"pages": pages, "text": _text(reader)}
+    except FileNotDecryptedError:
+        return {"problem": "it needs a password"}
+    except MemoryError:
+        return {"problem": f"it needs over {MAX_MEMORY_BYTES >> 20} MiB of memory to read"}
+    except Exception as error:  # pypdf raises errors of many kinds on a damaged file.
+        return {"problem": f"it is damaged ({str(error)[:200] or type(error).__name__})"}
+
+
+def _text(reader: PdfReader) -> str:
+    """The text under the number of each page, and a note if the limits cut it short."""
+    parts = []
+    room = MAX_CHARACTERS
+    for number, page in enumerate(reader.pages, 1):
+        if text := page.extract_text().replace("\0", "").strip():
+            parts.append(f"[page {number}]\n{text[:room]}")
+        room -= len(text)
+        out_of_time = number < len(reader.pages) and time.process_time() > EXTRACTION_SECONDS
+        if room < 0 or out_of_time:
+            parts.append(f"[The text stops on page {number} of {len(reader.pages)}. The rest is left out.]")
+            break
+    return "\n\n".join(parts).encode(errors="replace").decode()
+
+
+def main() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        for limit, value in ((resource.RLIMIT_AS, MAX_MEMORY_BYTES), (resource.RLIMIT_CPU, KILL_SECONDS)):
+            with suppress(ValueError, OSError):  # A lower limit is already in force, or macOS has none on memory.
+                resource.setrlimit(limit, (value, value))
+    json.dump(read(sys.stdin.buffer.read()), sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Reads each PDF once, before it is logged: a broken one is caught, and a good one gets its text and page count."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from turnwire import v1 as pb
+from turnwire_server.errors import invalid, over_limit
+from turnwire_server.session.documents import describe, documents_in, is_pdf
+
+MAX_PDFS = 20
+"""In one request, or one tool's result."""
+READ_SECONDS = 60
+"""For one PDF, its wait for a free reader included."""
+_COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("pdf_process.py")))
+_readers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="pdf")
+
+
+class UnreadablePdf(Exception):
+    """The PDF is damaged, locked or past a limit. The message names it and says which."""
+
+
+async def read_input(blocks: Iterable[pb.Block], field: str) -> None:
+    """Completes the PDFs that a caller sent, or refuses the request."""
+    pdfs = [block.document for block in documents_in(blocks) if is_pdf(block)]
+    if len(pdfs) > MAX_PDFS:
+        raise over_limit(f"{field} has over {MAX_PDFS} PDFs", field)
+    try:
+        for pdf in pdfs:
+            await _read(pdf)
+    except UnreadablePdf as problem:
+        raise invalid(field, str(problem)) from None
+
+
+async def read_result(output: pb.ToolOutput) -> None:
+    """Completes the PDFs that a tool gave. The tool has run, so one that is refused becomes a note."""
+    for count, block in enumerate(filter(is_pdf, output.content), 1):
+        try:
+            if count > MAX_PDFS:
+                raise UnreadablePdf(f"{describe(block.document)} is past the limit of {MAX_PDFS} PDFs")
+            await _read(block.document)
+        except UnreadablePdf as problem:
+            block.text = f"[Left out: {problem}.]"
+            output.truncated = True
+
+
+async def _read(pdf: pb.Document) -> None:
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            found = json.loads(await asyncio.get_running_loop().run_in_executor(_readers, _run_reader, pdf.data))
+    except (TimeoutError, subprocess.SubprocessError):
+        found = {"problem": "it takes too much time or memory"}
+    if "problem" in found:
+        raise UnreadablePdf(f"{describe(pdf)} cannot be read: {found['problem']}")
+    pdf.page_count = found["pages"]
+    pdf.extracted_text = found["text"]
+
+
+def _run_reader(data: bytes) -> bytes:
+    return subprocess.run(
+        _COMMAND, input=data, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, timeout=READ_SECONDS, check=True
+    ).stdout
