@@ -76,7 +76,7 @@ async def test_a_reply_goes_back_to_any_api_and_its_thinking_only_to_its_issuer(
     assert request.messages[1].calls == calls
     assert request.results == ["seen", "seen"]
     assert request.schemas["look"]["properties"]["n"]["maximum"] == HUGE
-    assert (b"secret" in request.raw) == (first == second != "openai-chat")
+    assert (b"secret" in request.raw) == (first == second)
 
 
 @pytest.mark.parametrize("api", APIS)

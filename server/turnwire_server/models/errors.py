@@ -23,12 +23,17 @@ class Forbidden(ModelError):
 
 
 class MalformedCall(ModelError):
-    """The provider rejected a call that its own model wrote, so the same request can succeed."""
+    """The provider rejected a call or an answer that its own model wrote, so the same request can succeed."""
+
+
+class BodyTooLarge(ModelError):
+    """The request has too many bytes. Its images and documents are a likelier cause than its words."""
 
 
 _QUOTA = re.compile(
     r"insufficient.(quota|balance|credits|funds)|credit balance is too low|billing_(error|hard_limit|not_active)"
     r"|used all available credits|reached your specified .{0,20}usage limits"
+    r"|spend_limit_(exceeded|reached)|usage_limit_(exceeded|reached)|credit_balance_exhausted|exceeded_current_quota"
 )
 _RATE_LIMIT = re.compile(r"rate.?limit|too.many.requests|resource.exhausted")
 _OVERFLOW = re.compile(
@@ -36,7 +41,11 @@ _OVERFLOW = re.compile(
     r"|context.(length|window).exceeded|maximum (context|prompt) length|reduce the length of the messages"
     r"|too large for model with|input token count.{0,40}exceeds the maximum|too_many_prompt_tokens"
     r"|exceed_context_size|request_too_large|longer than the (model's context|maximum model) length"
-    r"|context size has been exceeded|exceeded model token limit"
+    r"|context size has been exceeded|exceeded model token limit|exceeded max context length"
+    r"|range of input length should be|prompt exceeds max length|input tokens exceeded"
+)
+_MEDIA = re.compile(
+    r"image.(input|url)|(failed|unable) to (load|decode|process) (the )?image|multimodal.{0,20} support"
 )
 _AUTH = re.compile(
     r"(incorrect|invalid|valid|missing).(x-)?api.key|api.key.(is )?(not valid|invalid|expired)"
@@ -69,7 +78,11 @@ def classify(body: Any, status: int = 0, retry_after: float | None = None) -> Mo
         kind = MalformedCall
         cause = pb.FAILURE_CAUSE_INVALID_REQUEST
     elif status == 413 or _OVERFLOW.search(text):
+        kind = BodyTooLarge if status == 413 else ModelError
         cause = pb.FAILURE_CAUSE_CONTEXT_OVERFLOW
+    elif status in (404, 500, 501) and _MEDIA.search(text):
+        # llama.cpp and Ollama refuse an image with 500, and OpenRouter with 404.
+        cause = pb.FAILURE_CAUSE_INVALID_REQUEST
     elif status == 401 or (status < 500 and _AUTH.search(text)):
         cause = pb.FAILURE_CAUSE_AUTH
     elif (status == 403 and "flagged" not in text) or "permission_error" in labels:
@@ -108,6 +121,8 @@ def _describe(body: Any) -> tuple[str, list[str]]:
             body = body[0]
             continue
         codes += [str(body[key]) for key in ("code", "type", "status", "status_code") if body.get(key)]
+        if isinstance(details := body.get("details"), dict) and details.get("error_code"):
+            codes.append(str(details["error_code"]))
         if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):
             upstream = f": {metadata['raw']}"
         inner = body.get("error") if isinstance(body.get("error"), dict) else None

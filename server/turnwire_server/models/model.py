@@ -12,6 +12,7 @@ import httpx
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
+from turnwire_server.models import markup
 from turnwire_server.models.adapters import claude_cli
 from turnwire_server.models.adapters.anthropic import Messages
 from turnwire_server.models.adapters.base import Adapter
@@ -82,11 +83,14 @@ class Model:
 
     async def complete(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
         seconds = self._provider.settings.reply_seconds
+        call = partial(self._call_and_read_think_tags, key)
         try:
             async with asyncio.timeout(seconds):
                 if self._text_tools:
-                    return await complete_with_text_tools(partial(self._call, key), request, listener)
-                return await self._call(key, request, listener)
+                    reply = await complete_with_text_tools(call, request, listener)
+                else:
+                    reply = await call(request, listener)
+            return markup.with_call_reminder(reply, request)
         except ModelError as error:
             error.args = (f"{self.name}: {self._provider.printable(str(error))}",)
             raise error from None
@@ -98,6 +102,12 @@ class Model:
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("calling %s failed: %s\n%s", self.name, self._provider.printable(repr(error)), frames)
             raise ModelError(pb.FAILURE_CAUSE_INTERNAL, f"{self.name}: the call failed inside Turnwire") from None
+
+    async def _call_and_read_think_tags(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
+        tags = markup.ThinkTagListener(listener)
+        reply = await self._call(key, request, tags)
+        tags.flush()
+        return markup.with_think_tags_read(reply)
 
     def _call(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]:
         adapter = self._adapter

@@ -8,7 +8,7 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, media_type
 from turnwire_server.models.adapters.stream_parser import Json, StreamParser, as_text
-from turnwire_server.models.errors import classify
+from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 from turnwire_server.session import documents
 
@@ -21,6 +21,7 @@ _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192}
 _BREAKPOINT = {"type": "ephemeral"}
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 class MessagesParser(StreamParser):
@@ -44,13 +45,29 @@ class MessagesParser(StreamParser):
                 self._read_usage(message.get("usage"))
             case "message_delta":
                 self._read_usage(event.get("usage"))
-                if reason := (event.get("delta") or {}).get("stop_reason"):
+                reason = (event.get("delta") or {}).get("stop_reason")
+                if reason == "schema_enforcement_failed":
+                    raise MalformedCall(
+                        pb.FAILURE_CAUSE_INVALID_REQUEST, f"the reply ended with stop_reason {reason!r}"
+                    )
+                if reason:
                     self.stop = _STOPS.get(reason) or self._plain_stop()
             case "message_stop":
                 self.done = True
                 self.stop = self.stop or self._plain_stop()
             case name if name == "error" or event.get("error"):
                 raise classify(event)
+
+    def as_events(self, reply: Json) -> list[Json]:
+        events: list[Json] = []
+        for index, block in enumerate(reply["content"]):
+            events.append({"type": "content_block_start", "index": index, "content_block": block})
+            events.append({"type": "content_block_stop", "index": index})
+        return [
+            *events,
+            {"type": "message_delta", "delta": reply, "usage": reply.get("usage")},
+            {"type": "message_stop"},
+        ]
 
     def _plain_stop(self) -> pb.ModelStop.ValueType | None:
         return None if self.call_is_unfinished() else pb.MODEL_STOP_END
@@ -94,7 +111,8 @@ class Messages(Adapter):
     parser = MessagesParser
 
     def headers(self, key: str) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+        beta = {"anthropic-beta": _BINDING_BETA} if self.profile.binds_thinking else {}
+        return {"anthropic-version": "2023-06-01"} | beta | ({"x-api-key": key} if key else {})
 
     def fields(self, request: ModelRequest) -> Json:
         limit = self.max_tokens(request) or self.profile.default_output_tokens
@@ -116,15 +134,25 @@ class Messages(Adapter):
 
     def _thinking(self, request: ModelRequest, limit: int) -> Json:
         effort = request.reasoning_effort
-        if effort is None or effort == "none":
-            return {}
+        if effort == "none":
+            return {"thinking": {"type": "disabled"}} if self.profile.reasons_by_default else {}
         if self.profile.thinking == "adaptive":
-            level = "low" if effort == "minimal" else effort
-            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
+            return self._adaptive_thinking(effort)
+        if effort is None:
+            return {}
         budget = min(_BUDGETS.get(effort, 16_000), max(limit // 2, 1024))
         if budget >= limit or self._began_without_thinking(request):
             return {}
         return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+
+    def _adaptive_thinking(self, effort: str | None) -> Json:
+        thinking: Json = {"type": "adaptive"}
+        if self.profile.binds_thinking and "thinking" not in self._extra_body:
+            # Otherwise a compaction, or a change of tools or instructions, has every later request refused.
+            thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+        elif effort is None:
+            return {}
+        return {"thinking": thinking, **({"output_config": {"effort": effort}} if effort else {})}
 
     def _began_without_thinking(self, request: ModelRequest) -> bool:
         """Manual thinking cannot be turned on amid a round of calls, as after a change of model."""

@@ -52,7 +52,10 @@ class Adapter(ABC):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     def body(self, request: ModelRequest) -> bytes:
-        fields = _merged({"model": self.model, "stream": True, **self.fields(request)}, self._extra_body)
+        own = {"model": self.model, "stream": True, **self.fields(request)}
+        fields = _merged(own, self._extra_body)
+        if own.get("tools") and isinstance(extra_tools := self._extra_body.get("tools"), list):
+            fields["tools"] = [orjson.Fragment(orjson.dumps(own["tools"])[1:-1]), *extra_tools]
         head = orjson.dumps({name: value for name, value in fields.items() if value is not None})
         return b'%b,"%b":[%b]}' % (head[:-1], self.history_field, b",".join(filter(None, self.history(request))))
 

@@ -17,8 +17,9 @@ from turnwire_server.models.adapters.base import (
     result_text,
 )
 from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text, is_object
-from turnwire_server.models.errors import classify
+from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+from turnwire_server.models.markup import CLOSE_TAG, OPEN_TAG
 
 _STOPS = {
     "length": pb.MODEL_STOP_LENGTH,
@@ -59,7 +60,16 @@ class ChatParser(StreamParser):
             word = reason.partition(":")[0].lower()
             if word in _FAILED:
                 raise classify(choice.get("error") or f"the reply ended with finish_reason {reason!r}")
+            if word == "malformed_function_call":
+                raise MalformedCall(pb.FAILURE_CAUSE_INVALID_REQUEST, f"the reply ended with finish_reason {reason!r}")
             self.stop = _STOPS.get(word) or self.stop or self._plain_stop()
+
+    def as_events(self, reply: Json) -> list[Json]:
+        choice = reply["choices"][0]
+        message = choice["message"]
+        calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
+        whole = {"delta": message | {"tool_calls": calls}, "finish_reason": choice.get("finish_reason") or "stop"}
+        return [reply | {"choices": [choice | whole]}]
 
     def end_marker(self) -> None:
         self.done = True
@@ -73,11 +83,15 @@ class ChatParser(StreamParser):
         if details := delta.get("reasoning_details"):
             thought = thought or "".join(detail.get("text") or detail.get("summary") or "" for detail in details)
             part = self.open("thinking", "thinking")
-            part.replay = part.replay or {"reasoning_details": []}
+            part.replay = {"reasoning_details": (part.replay or {}).get("reasoning_details", [])}
             for detail in details:
                 self._keep_detail(part.replay["reasoning_details"], detail)
         if thought:
-            self.open("thinking", "thinking").fresh.append(thought)
+            part = self.open("thinking", "thinking")
+            part.fresh.append(thought)
+            part.replay = part.replay or {
+                "field": "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+            }
         if isinstance(content := delta.get("content"), list):
             self._read_content_parts(content)
         elif content:
@@ -128,19 +142,24 @@ class ChatParser(StreamParser):
             if part is None or (name and _starts_another(part, call_id, name, text)):
                 part = self._calls[index] = self._calls[None] = self.open(len(self.parts), "arguments")
             self.name_call(part, call_id, name)
+            part.replay = part.replay or {}
+            if part.call_id:
+                part.replay["issued_id"] = part.call_id
             if text:
                 part.fresh.append(text)
             if extra := call.get("extra_content"):
-                part.replay = self.counted({"extra_content": extra})
+                part.replay |= self.counted({"extra_content": extra})
 
     def _read_usage(self, usage: Json) -> None:
         prompt = usage.get("prompt_tokens") or 0
         output = usage.get("completion_tokens") or 0
         details = usage.get("prompt_tokens_details") or {}
         reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
-        if prompt + output + reasoning == usage.get("total_tokens"):
-            output += reasoning
         cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+        # Gemini and xAI count reasoning only in the total, and Gemini may not name it at all.
+        if prompt and (uncounted := (usage.get("total_tokens") or 0) - prompt - output) > 0:
+            output += uncounted
+            reasoning = reasoning or uncounted
         self.report(prompt, output, cached, details.get("cache_write_tokens"), reasoning)
 
 
@@ -239,10 +258,20 @@ class ChatCompletions(Adapter):
                 calls.append(call)
         if calls:
             message["tool_calls"] = calls
+            self._add_reasoning(turn, message)
         if self.quirks.reasoning_content:
             mine = turn.issuer == self.name
             message["reasoning_content"] = "".join(block.thinking for block in turn.blocks) if mine else ""
         return [message] if calls or message["content"].strip() else []
+
+    def _add_reasoning(self, turn: Turn, message: Json) -> None:
+        """Open models lose their way between calls unless their reasoning comes back where they wrote it."""
+        for block in turn.blocks:
+            field = block.thinking and self.replay(turn, block).get("field")
+            if field == "content":
+                message["content"] = f"{OPEN_TAG}{block.thinking}{CLOSE_TAG}{message['content']}"
+            elif field in ("reasoning", "reasoning_content"):
+                message[field] = block.thinking
 
     def _call_id(self, call_id: str) -> str:
         return sha256(call_id.encode()).hexdigest()[:9] if self.quirks.short_call_ids else call_id

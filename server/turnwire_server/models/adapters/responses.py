@@ -25,6 +25,8 @@ _MIN_OUTPUT_TOKENS = 16
 
 
 class ResponsesParser(StreamParser):
+    pings_while_thinking = False
+
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._latest: dict[Kind, Part] = {}
@@ -42,6 +44,11 @@ class ResponsesParser(StreamParser):
             self._read_ending(name, event["response"])
         elif name == "error" or event.get("error"):
             raise classify(event)
+
+    def as_events(self, reply: Json) -> list[Json]:
+        items = enumerate(reply["output"])
+        events = [{"type": "response.output_item.done", "output_index": index, "item": item} for index, item in items]
+        return [*events, {"type": "response.completed", "response": reply}]
 
     def _part(self, kind: Kind, index: Any, item_id: Any, new: bool = False) -> Part:
         """Only the index is stable on Copilot. llama.cpp gives none, and no id on a call."""

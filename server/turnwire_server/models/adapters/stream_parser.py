@@ -1,16 +1,15 @@
 """What the three APIs share in reading a stream: its blocks, its bounds, and whether it really ended."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.sse import SseSplitter
+from turnwire_server.models.adapters.sse import MAX_EVENT_BYTES, SseSplitter
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
 
@@ -19,7 +18,9 @@ Kind = Literal["text", "thinking", "arguments"]
 
 MAX_BLOCKS = 1024
 _WRONG_SHAPE = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_STREAMED_FIELDS = frozenset(
+    ("content", "text", "delta", "refusal", "thinking", "reasoning", "reasoning_content", "arguments", "partial_json")
+)
 
 
 @dataclass(slots=True)
@@ -45,6 +46,11 @@ class Part:
 
 
 class StreamParser(ABC):
+    """Reads one reply from the bytes of a response."""
+
+    pings_while_thinking: ClassVar[bool] = True
+    """If so, a stream with no bytes at all is dead even while the model thinks."""
+
     def __init__(self, listener: Listener) -> None:
         self.size = 0
         """Bytes of content so far. Pings add nothing, so it also shows progress."""
@@ -56,12 +62,38 @@ class StreamParser(ABC):
         self._splitter = SseSplitter()
         self._usage: pb.Usage | None = None
         self._raw: bytes | bytearray = b""
+        self._began = False
+        self._whole: bytearray | None = None
+        """The body so far, if it is one JSON document. Some gateways answer so when asked to stream."""
 
     @abstractmethod
     def read(self, event: Json) -> None:
         """Take in one event. A value of the wrong type may simply raise."""
 
+    @abstractmethod
+    def as_events(self, reply: Json) -> list[Json]:
+        """The events that would have carried a reply that was not streamed."""
+
+    @property
+    def is_thinking(self) -> bool:
+        """The newest block is thinking that has not ended, so a long time may pass with no content."""
+        newest = next(reversed(self.parts.values()), None)
+        return newest is not None and newest.kind == "thinking" and not newest.closed and self.stop is None
+
     def feed(self, chunk: bytes) -> None:
+        if not self._began and (start := chunk.lstrip(b"\xef\xbb\xbf \t\r\n")):
+            self._began = True
+            if start.startswith(b"{"):
+                self._whole = bytearray()
+                chunk = start
+        if self._whole is None:
+            self._feed_events(chunk)
+            return
+        self._whole += chunk
+        if len(self._whole) > MAX_EVENT_BYTES:
+            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the response is over {MAX_EVENT_BYTES >> 20} MiB")
+
+    def _feed_events(self, chunk: bytes) -> None:
         try:
             for data in self._splitter.feed(chunk):
                 if self.done:
@@ -73,7 +105,7 @@ class StreamParser(ABC):
                     if data.strip() == b"[DONE]":
                         self.end_marker()
                         continue
-                    event = _parse_exactly(data)
+                    event = json.loads(data.decode(errors="replace"), object_hook=_with_only_deltas_halved)
                 self.read(event)
         except _WRONG_SHAPE:
             raise self._unreadable() from None
@@ -86,9 +118,11 @@ class StreamParser(ABC):
 
     def finish(self) -> Reply:
         """The body has ended."""
-        if not self.done:
+        if self._whole is not None:
+            self._finish_whole(self._whole)
+        elif not self.done:
             try:
-                self.feed(b"\n\n")
+                self._feed_events(b"\n\n")
             except ModelError as error:
                 if error.cause != pb.FAILURE_CAUSE_BAD_RESPONSE:
                     raise
@@ -102,6 +136,19 @@ class StreamParser(ABC):
         call_blocks = [index for index, block in blocks.items() if block.HasField("tool_call")]
         stop = pb.MODEL_STOP_TOOL_USE if self.stop == pb.MODEL_STOP_END and call_blocks else self.stop
         return Reply(list(blocks.values()), stop, call_blocks=call_blocks)
+
+    def _finish_whole(self, body: bytearray) -> None:
+        try:
+            reply = _parse_exactly(body)
+            if reply.get("error") and not reply.get("usage"):
+                raise classify(reply)
+            for event in self.as_events(reply):
+                self._raw = as_text(event).encode()
+                self.read(event)
+        except _WRONG_SHAPE:
+            raise _not_a_stream(body) from None
+        finally:
+            self._tell()
 
     def call_is_unfinished(self) -> bool:
         """For an API that closes its blocks. With no arguments yet, such a call would run on its defaults."""
@@ -124,7 +171,11 @@ class StreamParser(ABC):
 
     def counted(self, kept: Any) -> Any:
         """Charge something other than streamed text to the reply's size."""
-        self.size += len(orjson.dumps(kept))
+        try:
+            self.size += len(orjson.dumps(kept))
+        except orjson.JSONEncodeError:
+            kept = json.loads(_joined(as_text(kept)))
+            self.size += len(orjson.dumps(kept))
         return kept
 
     def exact_event(self) -> Any:
@@ -151,6 +202,12 @@ class StreamParser(ABC):
                 except TypeError:
                     raise self._unreadable() from None
                 part.fresh.clear()
+                if not text.isascii():
+                    # An emoji may be cut between two deltas, so its first half waits for the second.
+                    if "\ud800" <= text[-1] <= "\udbff" and self.stop is None:
+                        part.fresh.append(text[-1])
+                        text = text[:-1]
+                    text = _joined(text)
                 self.size += len(text.encode())
                 if text and self.size <= MAX_REPLY_BYTES:
                     part.heard.append(text)
@@ -182,10 +239,12 @@ class StreamParser(ABC):
     def _unfinished(self) -> ModelError:
         if self._raw or not (stray := self._splitter.stray):
             return ModelError(pb.FAILURE_CAUSE_TRANSPORT, "the stream ended before the reply did")
-        if is_object(stray) and orjson.loads(stray).get("error"):
-            return classify(orjson.loads(stray))
-        sample = stray.decode(errors="replace")
-        return ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the response is not an event stream: {sample}")
+        return _not_a_stream(stray)
+
+
+def _not_a_stream(body: bytearray) -> ModelError:
+    sample = body[:4000].decode(errors="replace")
+    return ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the response is not an event stream: {sample}")
 
 
 def is_object(text: str | bytearray) -> bool:
@@ -201,7 +260,20 @@ def as_text(value: Any) -> str:
 
 def _parse_exactly(data: bytes | bytearray) -> Any:
     """Slow, but it keeps every digit, and turns bad UTF-8 and lone surrogates into U+FFFD."""
-    return json.loads(_SURROGATE.sub("\ufffd", as_text(json.loads(data.decode(errors="replace")))))
+    return json.loads(_joined(as_text(json.loads(data.decode(errors="replace")))))
+
+
+def _with_only_deltas_halved(members: Json) -> Json:
+    """Only streamed text may keep half of a surrogate pair, since only there can the other half follow."""
+    return {
+        name: _joined(value) if isinstance(value, str) and name not in _STREAMED_FIELDS else value
+        for name, value in members.items()
+    }
+
+
+def _joined(text: str) -> str:
+    """Each pair of surrogates becomes its character, and a lone one U+FFFD."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _count(tokens: Any) -> int:

@@ -66,7 +66,10 @@ class Endpoint:
         self._kept_alive = 0
 
     def headers(self, credentials: dict[str, str]) -> httpx.Headers:
-        return httpx.Headers(_HEADERS | credentials | self._headers)
+        headers = httpx.Headers(_HEADERS | credentials | self._headers)
+        if "anthropic-beta" in credentials.keys() & self._headers.keys():
+            headers["anthropic-beta"] += f",{credentials['anthropic-beta']}"
+        return headers
 
     async def exchange(self, headers: httpx.Headers, body: bytes, parser: StreamParser) -> Reply:
         """The caller sets the deadline for the whole reply."""
@@ -76,7 +79,7 @@ class Endpoint:
         request.read()
         try:
             async with asyncio.timeout(None) as deadline:
-                watchdog = _Watchdog(deadline, self._settings.idle_seconds)
+                watchdog = _Watchdog(deadline, self._settings.idle_seconds, parser)
                 try:
                     await self._read(await self._open(request), parser, watchdog)
                 finally:
@@ -119,7 +122,7 @@ class Endpoint:
                 parser.feed(chunk)
                 if parser.done:
                     watchdog.expire_in(LINGER_SECONDS)
-                elif parser.size != size:
+                elif parser.size != size or parser.is_thinking:
                     size = parser.size
                     watchdog.heard_at = now()
             self._kept_alive += 1
@@ -156,7 +159,8 @@ class Endpoint:
 class _Watchdog:
     """Expires a deadline after a silence. A read only notes the time, which is far cheaper than moving a timer."""
 
-    def __init__(self, deadline: asyncio.Timeout, idle_seconds: float) -> None:
+    def __init__(self, deadline: asyncio.Timeout, idle_seconds: float, parser: StreamParser) -> None:
+        self._parser = parser
         self._loop = asyncio.get_running_loop()
         self._deadline = deadline
         self._idle_seconds = idle_seconds
@@ -173,6 +177,8 @@ class _Watchdog:
         self._timer.cancel()
 
     def _check(self) -> None:
+        if self._parser.is_thinking and not self._parser.pings_while_thinking:
+            self.heard_at = self.now()
         if (left := self.heard_at + self._idle_seconds - self.now()) > 0.001:
             self._timer = self._loop.call_later(left, self._check)
         else:

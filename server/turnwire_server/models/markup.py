@@ -1,0 +1,111 @@
+"""Markup that a server has failed to take out of a model's text: `<think>` tags, and calls written as text."""
+
+import re
+from dataclasses import replace
+from typing import Literal
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.adapters.stream_parser import is_object
+from turnwire_server.models.interface import Listener, ModelRequest, Reply
+
+OPEN_TAG = "<think>"
+CLOSE_TAG = "</think>"
+CALL_REMINDER = (
+    "No tool was called: your reply held a call as plain text, and text is never run. "
+    "Make the call properly, or answer without it."
+)
+
+_OPENS_A_CALL = (
+    r"(?:<(?:function[= ]|function_calls>|invoke name=|(?:\w+:)?tool_calls?>|\|python_tag\|>"
+    r"|[|\uff5c]\s?(?:tool.calls?.(?:section.)?begin|DSML))|\[TOOL_CALLS\])"
+)
+_STARTS_WITH_CALL = re.compile(rf"\s*{_OPENS_A_CALL}")
+_LINE_WITH_CALL = re.compile(rf"^{_OPENS_A_CALL}", re.MULTILINE)
+
+
+class ThinkTagListener:
+    """Passes on text that begins with `<think>` as thinking, up to `</think>`. It holds back what may be a tag."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._place: Literal["start", "thinking", "gap", "answer"] = "start"
+        self._held = ""
+        self._block = 0
+
+    def usage(self, usage: pb.Usage) -> None:
+        self._listener.usage(usage)
+
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
+        if self._place == "answer" or kind != "text":
+            self._listener.delta(kind, block, text, tool_name)
+            return
+        self._block = block
+        self._held += text
+        if self._place == "start":
+            self._read_start()
+        if self._place == "thinking":
+            self._read_thinking()
+        if self._place == "gap":
+            self._held = self._held.lstrip()
+            if self._held:
+                self._place = "answer"
+                self.flush()
+
+    def flush(self) -> None:
+        """Pass on whatever is held back."""
+        if self._held:
+            self._listener.delta("thinking" if self._place == "thinking" else "text", self._block, self._held)
+            self._held = ""
+
+    def _read_start(self) -> None:
+        start = self._held.lstrip()
+        if start.startswith(OPEN_TAG):
+            self._place = "thinking"
+            self._held = start.removeprefix(OPEN_TAG)
+        elif not OPEN_TAG.startswith(start):
+            self._place = "answer"
+            self.flush()
+
+    def _read_thinking(self) -> None:
+        thought, closed, rest = self._held.partition(CLOSE_TAG)
+        if not closed and (last := thought.rfind("<")) >= 0 and CLOSE_TAG.startswith(thought[last:]):
+            rest = thought[last:]
+            thought = thought[:last]
+        self._held = thought
+        self.flush()
+        self._held = rest
+        if closed:
+            self._place = "gap"
+
+
+def with_think_tags_read(reply: Reply) -> Reply:
+    """The reply, with a leading `<think>` section of its text as a thinking block."""
+    first = next((index for index, block in enumerate(reply.content) if block.text), None)
+    if first is None or not (text := reply.content[first].text.lstrip()).startswith(OPEN_TAG):
+        return reply
+    thought, _, answer = text.removeprefix(OPEN_TAG).partition(CLOSE_TAG)
+    blocks = [pb.Block(thinking=thought, replay_json='{"field":"content"}')] if thought.strip() else []
+    if answer.strip():
+        blocks.append(pb.Block(text=answer.lstrip()))
+    return replace(reply, content=[*reply.content[:first], *blocks, *reply.content[first + 1 :]])
+
+
+def with_call_reminder(reply: Reply, request: ModelRequest) -> Reply:
+    """The reply, with a reminder if it is a call in text. That may be a quotation, so it is never run."""
+    if reply.stop != pb.MODEL_STOP_END or reply.reminder or not request.tools:
+        return reply
+    text = "".join(block.text for block in reply.content).strip()
+    ends_with_call = text.endswith(">") and _LINE_WITH_CALL.search(text)
+    if _STARTS_WITH_CALL.match(text) or ends_with_call or _is_json_call(text, request):
+        return replace(reply, reminder=CALL_REMINDER)
+    return reply
+
+
+def _is_json_call(text: str, request: ModelRequest) -> bool:
+    if request.output_schema_json or not text.startswith("{") or not is_object(text):
+        return False
+    call = orjson.loads(text)
+    has_form = call.keys() - {"type"} in ({"name", "arguments"}, {"name", "parameters"})
+    return has_form and any(tool.name == call["name"] for tool in request.tools)
