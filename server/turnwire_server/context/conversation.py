@@ -43,9 +43,9 @@ class Conversation:
             last = self.turns.pop()
             # Signed reasoning from two models cannot share a turn.
             issuer = last.issuer if last.issuer == message.model else ""
-            self.turns.append(Turn(role, [*last.blocks, *blocks], issuer))
+            self.turns.append(Turn(role, [*last.blocks, *blocks], issuer, max(last.sequence, message.sequence)))
         else:
-            self.turns.append(Turn(role, blocks, message.model))
+            self.turns.append(Turn(role, blocks, message.model, message.sequence))
 
     def _blocks(self, message: pb.Message) -> list[pb.Block]:
         if message.role == pb.ROLE_TOOL:

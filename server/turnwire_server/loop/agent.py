@@ -7,6 +7,7 @@ from turnwire_server.context.review import review
 from turnwire_server.loop import replies, stop_rules
 from turnwire_server.loop.calls.execution import call_message
 from turnwire_server.loop.calls.ordering import Action
+from turnwire_server.loop.healing import ask_and_heal
 from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
@@ -59,12 +60,7 @@ class AgentWorker(Worker):
         return Ending(pb.STOP_REASON_PAUSED) if run.pausing else stop_rules.must_stop(run, tx.now)
 
     async def _ask_model(self, announced: Route | ModelError | None) -> None:
-        try:
-            answered = await self._requests.models.complete(await self._requests.request(), announced)
-        except ModelError as error:
-            if error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW:
-                return
-            raise
+        answered = await ask_and_heal(self.attempt, self.services, self._requests, announced)
         if answered is None:
             return
         leak = replies.find_leak(self.attempt.run, answered, self.registry)

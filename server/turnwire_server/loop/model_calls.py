@@ -8,8 +8,11 @@ from turnwire import v1 as pb
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
 from turnwire_server.models.fallback import Route
+from turnwire_server.models.fitting import RequestFitter
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
+from turnwire_server.models.model import Model
 from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import Reduction
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
 
@@ -36,6 +39,7 @@ class ModelCalls:
         """The one last asked, or else the first choice."""
         self.failure = ""
         """Why `ask` gave no answer."""
+        self._fitters: dict[str, RequestFitter] = {}
 
     def announce(self, tx: Transaction) -> Route | ModelError:
         """Choose a model and key, and log the request to come."""
@@ -50,14 +54,23 @@ class ModelCalls:
         tx.add(pb.Event(model_call_started=started))
         return route
 
-    async def complete(self, request: ModelRequest, announced: Route | ModelError | None = None) -> Answered | None:
-        """Fall back until a model answers. None if the run is stopping; `ModelError` if no answer can be had."""
+    def reduction_for(self, model: Model) -> Reduction:
+        """What the session has learnt to leave out for this model."""
+        return self._attempt.state.reductions.get(model.name) or Reduction(model=model.name)
+
+    async def complete(
+        self, request: ModelRequest, announced: Route | ModelError | None = None, trial: Reduction | None = None
+    ) -> Answered | None:
+        """Fall back until a model answers. None if the run is stopping; `ModelError` if no answer can be had.
+
+        A `trial` takes the place of the session's reduction for the model that it names.
+        """
         while route := announced or await self._attempt.write(self._announce_unless_aborted):
             if isinstance(route, ModelError):
                 raise route
             self.model = route.model
             try:
-                answered = await self._call(route, request)
+                answered = await self._call(route, request, trial)
             except ModelError as error:
                 if not self._chain.failed(route, error):
                     raise
@@ -84,7 +97,7 @@ class ModelCalls:
     def _announce_unless_aborted(self, tx: Transaction) -> Route | ModelError | None:
         return self.announce(tx) if tx.run.abort is None else None
 
-    async def _call(self, route: Route, request: ModelRequest) -> Answered:
+    async def _call(self, route: Route, request: ModelRequest, trial: Reduction | None) -> Answered:
         attempt = self._attempt
         loop = asyncio.get_running_loop()
         ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
@@ -94,7 +107,7 @@ class ModelCalls:
         with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
             try:
                 with previews:
-                    reply = await self._interruptibly(route, request, previews)
+                    reply = await self._interruptibly(route, request, previews, trial)
                 reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
                 ended.stop = reply.stop
                 return Answered(route, reply, previews)
@@ -114,7 +127,31 @@ class ModelCalls:
                 attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended)))
                 report(ended, reply.content if reply else ())
 
-    async def _interruptibly(self, route: Route, request: ModelRequest, previews: Previews) -> Reply | None:
+    async def _fit(self, model: Model, request: ModelRequest, trial: Reduction | None) -> ModelRequest:
+        """The request as this model can take it. The caller is warned of what that changed."""
+        if trial is not None and trial.model == model.name:
+            return await RequestFitter(model.name, model.profile, trial).fit(request)
+        reduction = self.reduction_for(model)
+        fitter = self._fitters.get(model.name)
+        warnings = self._warnings_about(model) if fitter is None else []
+        if fitter is None or fitter.reduction != reduction:
+            fitter = self._fitters[model.name] = RequestFitter(model.name, model.profile, reduction)
+        fitted = await fitter.fit(request)
+        for message in dict.fromkeys(warnings + fitter.warnings):
+            self._attempt.stage(partial(Transaction.warn, message=message))
+        return fitted
+
+    def _warnings_about(self, model: Model) -> list[str]:
+        """The log has them once. A session has them once too, unless the model is local, where they are the rule."""
+        model.log_warnings()
+        if self._auxiliary or not (model.is_hosted and model.warnings):
+            return []
+        has_replied = any(message.model == model.name for message in reversed(self._attempt.state.history))
+        return [] if has_replied else model.warnings
+
+    async def _interruptibly(
+        self, route: Route, request: ModelRequest, previews: Previews, trial: Reduction | None
+    ) -> Reply | None:
         """An abort, a newer attempt or the time budget closes the connection at once."""
         attempt = self._attempt
         scope = asyncio.timeout(attempt.run.seconds_left(self._services.clock.now()))
@@ -132,7 +169,7 @@ class ModelCalls:
         attempt.journal.listeners.add(interrupt_if_unwanted)
         try:
             async with scope:
-                return await route.complete(request, previews)
+                return await route.complete(await self._fit(route.model, request, trial), previews)
         except TimeoutError:
             return None
         finally:

@@ -23,6 +23,7 @@ from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.registry import Registry
 
 _REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
+_SMALLEST_WINDOW = 1000
 
 
 class RequestBuilder:
@@ -55,18 +56,26 @@ class RequestBuilder:
     def update_note(self, tx: Transaction) -> None:
         """What changes between steps is appended, so that all before it stays cached."""
         state = tx.state
-        active = tuple(self._skills[name] for name in state.skills if name in self._skills)
-        fitted = skills.instructions(active, self.models.model.context_window // 2)
-        now = notes.Situation(fitted, self._plan.signals, notes.unknown_outcomes_warning(state.guarded_tools))
+        now = self._situation(state)
         if (now, state.context_note) == self._last_up_to_date:
             return
         if not (changes := notes.EarlierNotes(state.history).changes(now)):
             self._last_up_to_date = (now, state.context_note)
             return
-        for skill in active:
-            if fitted[skill.name] != skill.body:
-                tx.warn(f"the skill {skill.name!r} is cut short: skills may fill half of the model's window")
+        for name, instructions in now.skills.items():
+            if instructions != self._skills[name].body:
+                tx.warn(f"the skill {name!r} is cut short: skills may fill half of the model's window")
         tx.add(pb.Event(message_added=pb.Message(role=pb.ROLE_NOTE, label=CONTEXT_LABEL, content=changes)))
+
+    def context_note_for(self, history: list[pb.Message]) -> list[pb.Message]:
+        """The note that `update_note` would add to this history, if any."""
+        changes = notes.EarlierNotes(history).changes(self._situation(self._attempt.state))
+        return [pb.Message(role=pb.ROLE_NOTE, label=CONTEXT_LABEL, content=changes)] if changes else []
+
+    def _situation(self, state: SessionState) -> notes.Situation:
+        active = tuple(self._skills[name] for name in state.skills if name in self._skills)
+        fitted = skills.instructions(active, self.models.model.context_window // 2)
+        return notes.Situation(fitted, self._plan.signals, notes.unknown_outcomes_warning(state.guarded_tools))
 
     def needs_compaction(self, tx: Transaction) -> bool:
         if tx.run.overflow is not None:
@@ -74,23 +83,29 @@ class RequestBuilder:
         limit = compaction.threshold(self.models.model.context_window, self._services.compaction)
         return self._compacted_at_step != tx.run.receipt.steps and self._size(tx.state) >= limit
 
-    async def compact(self, *, force: bool) -> pb.Compacted | None:
-        """None if nothing can be shortened."""
+    async def compact(self, *, force: bool, history: list[pb.Message] | None = None) -> pb.Compacted | None:
+        """A compaction of the session's history, or of this one. None if nothing can be shortened."""
         state = self._attempt.state
         self._compacted_at_step = self._attempt.run.receipt.steps
         # A compaction refers to messages by sequence, which those that a hook adds do not have.
-        logged = [each for each in await self.history() if each.sequence or is_note(each, SUMMARY_LABEL)]
+        logged = [each for each in await self.history(history) if each.sequence or is_note(each, SUMMARY_LABEL)]
         self.auxiliary.failure = ""
+        size = self._size(state) if history in (None, state.history) else self._overhead + tokens.estimate(logged)
+        summariser = self.auxiliary.model
+        summariser_window = summariser.context_window
+        if force and summariser.window_is_guessed and self._attempt.run.open_step is not None:
+            # A request of this size has just been refused, so the guess is too high.
+            summariser_window = min(summariser_window, max(size, _SMALLEST_WINDOW))
         return await compaction.compact(
             logged,
             todos=state.todos,
-            tokens=self._size(state),
+            tokens=size,
             overhead=self._overhead,
             window=self.models.model.context_window,
             settings=self._services.compaction,
             force=force,
             summarise=self.auxiliary.ask,
-            summariser_window=self.auxiliary.model.context_window,
+            summariser_window=summariser_window,
         )
 
     def adopt(self, compacted: pb.Compacted) -> None:
@@ -100,9 +115,9 @@ class RequestBuilder:
                 self._warn(f"a digest takes the place of the summary: {self.auxiliary.failure}")
             self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted)))
 
-    async def history(self) -> list[pb.Message]:
+    async def history(self, instead: list[pb.Message] | None = None) -> list[pb.Message]:
         """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""
-        history = self._attempt.state.history
+        history = self._attempt.state.history if instead is None else instead
         plugins = self._services.plugins
         for transform in plugins.hooks["transform_context"]:
             copies = deepcopy(history)
@@ -113,12 +128,12 @@ class RequestBuilder:
             history = paired(messages)
         return history
 
-    async def request(self) -> ModelRequest:
-        """The input for the open step. Raises `Block` if a hook says no."""
+    async def request(self, history: list[pb.Message] | None = None) -> ModelRequest:
+        """The input for the open step, from the session's history or this one. Raises `Block` if a hook says no."""
         run = self._attempt.run
         agent = self._plan.agent
         plugins = self._services.plugins
-        turns = self._conversation.read(await self.history())
+        turns = self._conversation.read(await self.history(history))
         if plugins.hooks["transform_context"] and not (turns and turns[-1].role == "user"):
             raise Block("the hook transform_context left the model nothing to answer")
         temperature = agent.temperature if agent.HasField("temperature") else None

@@ -22,6 +22,8 @@ class Turn:
     blocks: Sequence[pb.Block]
     issuer: str = ""
     """The "provider:name" that wrote it. No other model may be sent its thinking or `replay_json`."""
+    sequence: int = 0
+    """That of its last message in the log, if it is from there."""
     spelled: dict[Hashable, Any] = field(default_factory=dict)
 
 

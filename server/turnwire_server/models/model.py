@@ -5,8 +5,10 @@ import logging
 import re
 import traceback
 from collections.abc import Awaitable
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
+from hashlib import sha256
 
 import httpx
 
@@ -22,7 +24,7 @@ from turnwire_server.models.adapters.text_protocol import complete_with_text_too
 from turnwire_server.models.adapters.transport import Connections, Endpoint
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key, KeyPool
-from turnwire_server.models.prices import Prices, look_up
+from turnwire_server.models.prices import Prices, look_up, may_be_listed
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.redaction import Redactor
@@ -74,8 +76,40 @@ class Model:
         known_window = settings.context_window or shared.context_window or self.profile.context_window or listed_window
         self.context_window = known_window or DEFAULT_CONTEXT_WINDOW
         self.window_is_guessed = not known_window
+        self.is_hosted = may_be_listed(shared)
+        self._has_logged_warnings = False
         choices = (settings.leak_check, shared.leak_check, bool(self.profile.leak_check))
         self.checks_leaks = next(choice for choice in choices if choice is not None)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What an operator should know before relying on this model."""
+        section = f'[models."{self.name}"]'
+        warnings = []
+        if self.window_is_guessed:
+            guess = f"the context window of {self.name} is guessed to be {self.context_window:,} tokens"
+            warnings.append(f"{guess}; set context_window in {section}")
+        if not self.priced:
+            problem = f"{self.name} has no price, so its cost is not counted"
+            warnings.append(f"{problem}; set input_price and output_price in {section}")
+        if retires := self.profile.retires:
+            tense = "is" if retires > datetime.fromtimestamp(self._clock.now(), UTC).date() else "was"
+            warnings.append(f"the announced shutdown of {self.name} {tense} on {retires}; choose a current model")
+        return warnings
+
+    def log_warnings(self) -> None:
+        """Only the first call logs anything."""
+        if not self._has_logged_warnings:
+            self._has_logged_warnings = True
+            for warning in self.warnings:
+                log.warning("%s", warning)
+
+    def digest(self, request: ModelRequest) -> bytes:
+        """Equal for two requests that would reach the provider as the same."""
+        if self._adapter is not None:
+            return sha256(self._adapter.body(request)).digest()
+        blocks = (block.SerializeToString() for turn in request.turns for block in turn.blocks)
+        return sha256(b"".join(blocks)).digest()
 
     def cost(self, usage: pb.Usage) -> Decimal | None:
         """US dollars for one call."""

@@ -29,7 +29,7 @@ from turnwire.v1 import tool_pb2 as turnwire_dot_v1_dot_tool__pb2
 from turnwire.v1 import tool_service_pb2 as turnwire_dot_v1_dot_tool__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$turnwire_server/session/record.proto\x12\x17turnwire_server.session\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x16turnwire/v1/tool.proto\x1a\x1eturnwire/v1/tool_service.proto\";\n\x07Records\x12\x30\n\x07records\x18\x01 \x03(\x0b\x32\x1f.turnwire_server.session.Record\"\x84\x02\n\x06Record\x12!\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Event\x12+\n\x04plan\x18\x02 \x01(\x0b\x32\x1d.turnwire_server.session.Plan\x12\x11\n\tgoes_next\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08\x65xecutor\x18\x05 \x01(\t\x12)\n\x08returned\x18\x06 \x01(\x0b\x32\x17.turnwire.v1.CallResult\x12\x0f\n\x07\x63\x61ll_id\x18\x07 \x01(\t\x12\x15\n\rguarded_tools\x18\x08 \x03(\t\x12#\n\x04\x63\x61ll\x18\t \x01(\x0b\x32\x15.turnwire.v1.ToolCall\"\xef\x06\n\x04Plan\x12!\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x31\n\x05tools\x18\x02 \x03(\x0b\x32\".turnwire_server.session.BoundTool\x12\x34\n\x06prompt\x18\x03 \x03(\x0b\x32$.turnwire_server.session.PromptBlock\x12,\n\x05hooks\x18\x04 \x03(\x0b\x32\x1d.turnwire_server.session.Hook\x12!\n\x05input\x18\x05 \x03(\x0b\x32\x12.turnwire.v1.Block\x12;\n\x07signals\x18\x06 \x03(\x0b\x32*.turnwire_server.session.Plan.SignalsEntry\x12\x10\n\x08user_key\x18\x07 \x01(\t\x12\x12\n\nunattended\x18\x08 \x01(\x08\x12\x17\n\x0fmerge_deltas_ms\x18\t \x01(\x05\x12\x15\n\rskill_folders\x18\n \x03(\t\x12\x0e\n\x06skills\x18\x0b \x03(\t\x12\x17\n\x0freplaces_skills\x18( \x01(\x08\x12\x1b\n\x13hide_inactive_tools\x18\x0c \x01(\x08\x12\x15\n\rreview_memory\x18\r \x01(\x08\x12\x10\n\x08warnings\x18\x0e \x03(\t\x12\x0f\n\x07\x62locked\x18\x0f \x01(\t\x12\x46\n\rtrace_context\x18\x10 \x03(\x0b\x32/.turnwire_server.session.Plan.TraceContextEntry\x12#\n\x04\x63\x61ll\x18\x11 \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12\x15\n\rworkflow_json\x18\x12 \x01(\t\x12\x12\n\ninput_json\x18\x13 \x01(\t\x12\x13\n\x0bskill_names\x18\x14 \x03(\t\x12\x18\n\x10private_toolsets\x18\x15 \x03(\t\x12\x12\n\nscan_input\x18\x16 \x01(\t\x12\x13\n\x06memory\x18\x17 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0froot_session_id\x18\x18 \x01(\t\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_memory\")\n\x0bPromptBlock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xa4\x01\n\tBoundTool\x12/\n\ndefinition\x18\x01 \x01(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06origin\x18\x03 \x01(\t\x12\x13\n\x0borigin_name\x18\x04 \x01(\t\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x12\n\ndisallowed\x18\x06 \x01(\x08\x12\x0e\n\x06skills\x18\x07 \x03(\t\"E\n\x04Hook\x12\x0f\n\x07toolset\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$turnwire_server/session/record.proto\x12\x17turnwire_server.session\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x16turnwire/v1/tool.proto\x1a\x1eturnwire/v1/tool_service.proto\";\n\x07Records\x12\x30\n\x07records\x18\x01 \x03(\x0b\x32\x1f.turnwire_server.session.Record\"\xbb\x02\n\x06Record\x12!\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Event\x12+\n\x04plan\x18\x02 \x01(\x0b\x32\x1d.turnwire_server.session.Plan\x12\x11\n\tgoes_next\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08\x65xecutor\x18\x05 \x01(\t\x12)\n\x08returned\x18\x06 \x01(\x0b\x32\x17.turnwire.v1.CallResult\x12\x0f\n\x07\x63\x61ll_id\x18\x07 \x01(\t\x12\x15\n\rguarded_tools\x18\x08 \x03(\t\x12#\n\x04\x63\x61ll\x18\t \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12\x35\n\treduction\x18\x14 \x01(\x0b\x32\".turnwire_server.session.Reduction\"\xae\x01\n\tReduction\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x11reasoning_through\x18\x02 \x01(\x03\x12\x16\n\x0eimages_through\x18\x03 \x01(\x03\x12\x14\n\x0cpdfs_through\x18\x04 \x01(\x03\x12\x1c\n\x14only_readable_images\x18\x05 \x01(\x08\x12\x14\n\x0csmall_images\x18\x06 \x01(\x08\x12\x15\n\rbasic_schemas\x18\x07 \x01(\x08\"\xef\x06\n\x04Plan\x12!\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x31\n\x05tools\x18\x02 \x03(\x0b\x32\".turnwire_server.session.BoundTool\x12\x34\n\x06prompt\x18\x03 \x03(\x0b\x32$.turnwire_server.session.PromptBlock\x12,\n\x05hooks\x18\x04 \x03(\x0b\x32\x1d.turnwire_server.session.Hook\x12!\n\x05input\x18\x05 \x03(\x0b\x32\x12.turnwire.v1.Block\x12;\n\x07signals\x18\x06 \x03(\x0b\x32*.turnwire_server.session.Plan.SignalsEntry\x12\x10\n\x08user_key\x18\x07 \x01(\t\x12\x12\n\nunattended\x18\x08 \x01(\x08\x12\x17\n\x0fmerge_deltas_ms\x18\t \x01(\x05\x12\x15\n\rskill_folders\x18\n \x03(\t\x12\x0e\n\x06skills\x18\x0b \x03(\t\x12\x17\n\x0freplaces_skills\x18( \x01(\x08\x12\x1b\n\x13hide_inactive_tools\x18\x0c \x01(\x08\x12\x15\n\rreview_memory\x18\r \x01(\x08\x12\x10\n\x08warnings\x18\x0e \x03(\t\x12\x0f\n\x07\x62locked\x18\x0f \x01(\t\x12\x46\n\rtrace_context\x18\x10 \x03(\x0b\x32/.turnwire_server.session.Plan.TraceContextEntry\x12#\n\x04\x63\x61ll\x18\x11 \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12\x15\n\rworkflow_json\x18\x12 \x01(\t\x12\x12\n\ninput_json\x18\x13 \x01(\t\x12\x13\n\x0bskill_names\x18\x14 \x03(\t\x12\x18\n\x10private_toolsets\x18\x15 \x03(\t\x12\x12\n\nscan_input\x18\x16 \x01(\t\x12\x13\n\x06memory\x18\x17 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0froot_session_id\x18\x18 \x01(\t\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_memory\")\n\x0bPromptBlock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xa4\x01\n\tBoundTool\x12/\n\ndefinition\x18\x01 \x01(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06origin\x18\x03 \x01(\t\x12\x13\n\x0borigin_name\x18\x04 \x01(\t\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x12\n\ndisallowed\x18\x06 \x01(\x08\x12\x0e\n\x06skills\x18\x07 \x03(\t\"E\n\x04Hook\x12\x0f\n\x07toolset\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,17 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDS']._serialized_start=198
   _globals['_RECORDS']._serialized_end=257
   _globals['_RECORD']._serialized_start=260
-  _globals['_RECORD']._serialized_end=520
-  _globals['_PLAN']._serialized_start=523
-  _globals['_PLAN']._serialized_end=1402
-  _globals['_PLAN_SIGNALSENTRY']._serialized_start=1292
-  _globals['_PLAN_SIGNALSENTRY']._serialized_end=1338
-  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_start=1340
-  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_end=1391
-  _globals['_PROMPTBLOCK']._serialized_start=1404
-  _globals['_PROMPTBLOCK']._serialized_end=1445
-  _globals['_BOUNDTOOL']._serialized_start=1448
-  _globals['_BOUNDTOOL']._serialized_end=1612
-  _globals['_HOOK']._serialized_start=1614
-  _globals['_HOOK']._serialized_end=1683
+  _globals['_RECORD']._serialized_end=575
+  _globals['_REDUCTION']._serialized_start=578
+  _globals['_REDUCTION']._serialized_end=752
+  _globals['_PLAN']._serialized_start=755
+  _globals['_PLAN']._serialized_end=1634
+  _globals['_PLAN_SIGNALSENTRY']._serialized_start=1524
+  _globals['_PLAN_SIGNALSENTRY']._serialized_end=1570
+  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_start=1572
+  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_end=1623
+  _globals['_PROMPTBLOCK']._serialized_start=1636
+  _globals['_PROMPTBLOCK']._serialized_end=1677
+  _globals['_BOUNDTOOL']._serialized_start=1680
+  _globals['_BOUNDTOOL']._serialized_end=1844
+  _globals['_HOOK']._serialized_start=1846
+  _globals['_HOOK']._serialized_end=1915
 # @@protoc_insertion_point(module_scope)

@@ -60,6 +60,7 @@ class Record(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     GUARDED_TOOLS_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
+    REDUCTION_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -85,6 +86,10 @@ class Record(_message.Message):
     def call(self) -> _content_pb2.ToolCall:
         """On step_started, where no model makes the calls: the step's call, if it has one."""
 
+    @_builtins.property
+    def reduction(self) -> Global___Reduction:
+        """On warning: all that is from now on left out of requests to one model."""
+
     def __init__(
         self,
         *,
@@ -97,14 +102,61 @@ class Record(_message.Message):
         call_id: _builtins.str = ...,
         guarded_tools: _abc.Iterable[_builtins.str] | None = ...,
         call: _content_pb2.ToolCall | None = ...,
+        reduction: Global___Reduction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "event", b"event", "plan", b"plan", "returned", b"returned"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "event", b"event", "plan", b"plan", "reduction", b"reduction", "returned", b"returned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "call_id", b"call_id", "event", b"event", "executor", b"executor", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "returned", b"returned", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "call_id", b"call_id", "event", b"event", "executor", b"executor", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
+
+@_typing.final
+class Reduction(_message.Message):
+    """What a model has refused in a session. Each sequence covers the messages up to it, and 0 covers none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    REASONING_THROUGH_FIELD_NUMBER: _builtins.int
+    IMAGES_THROUGH_FIELD_NUMBER: _builtins.int
+    PDFS_THROUGH_FIELD_NUMBER: _builtins.int
+    ONLY_READABLE_IMAGES_FIELD_NUMBER: _builtins.int
+    SMALL_IMAGES_FIELD_NUMBER: _builtins.int
+    BASIC_SCHEMAS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As "provider:name"."""
+    reasoning_through: _builtins.int
+    """Its own reasoning is not sent back."""
+    images_through: _builtins.int
+    """Images are replaced by notes."""
+    pdfs_through: _builtins.int
+    """PDFs are replaced by their text."""
+    only_readable_images: _builtins.bool
+    """An image that cannot be decoded is replaced by a note."""
+    small_images: _builtins.bool
+    """Images are shrunk to a size that any model takes."""
+    basic_schemas: _builtins.bool
+    """Schemas keep only the most common keywords."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        reasoning_through: _builtins.int = ...,
+        images_through: _builtins.int = ...,
+        pdfs_through: _builtins.int = ...,
+        only_readable_images: _builtins.bool = ...,
+        small_images: _builtins.bool = ...,
+        basic_schemas: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["basic_schemas", b"basic_schemas", "images_through", b"images_through", "model", b"model", "only_readable_images", b"only_readable_images", "pdfs_through", b"pdfs_through", "reasoning_through", b"reasoning_through", "small_images", b"small_images"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reduction: _TypeAlias = Reduction  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):

@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from turnwire import v1 as pb
-from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.record_pb2 import BoundTool, Plan, Reduction
 
 INTENT = "_i"
 """The argument in which a model says why it makes a call."""
@@ -118,6 +118,7 @@ class Run:
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
     """The running totals. `receipt.finish` completes them."""
     started_at: float = 0
+    started_sequence: int = 0
     suspended_at: float = 0
     suspended_seconds: float = 0
     fence: int = 0
@@ -221,6 +222,8 @@ class SessionState:
     reported_length: int = 0
     """How much of the history the provider's `reported_tokens` covers."""
     context_note: str = ""
+    reductions: dict[str, Reduction] = field(default_factory=dict)
+    """By model: what it has refused, and is no longer sent."""
     todos: list[pb.Todo] = field(default_factory=list)
     skills: list[str] = field(default_factory=list)
 

@@ -15,6 +15,7 @@ from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import INTENT
 from turnwire_server.session.tiers import offered
 from turnwire_server.tools import schemas
+from turnwire_server.tools.arguments import restored
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
@@ -96,7 +97,8 @@ class Registry:
         if request.truncated:
             raise InvalidCall("Not run: the output limit cut the arguments short. Call again with shorter ones.")
         tool = bound.definition
-        started.arguments_json = request.arguments_json if request.arguments_json.strip() else "{}"
+        written = request.arguments_json if request.arguments_json.strip() else "{}"
+        started.arguments_json = restored(tool.input_schema_json, written)
         arguments = _object(started.arguments_json)
         if INTENT in arguments and not _has_own_intent(tool.input_schema_json):
             intent = arguments.pop(INTENT)

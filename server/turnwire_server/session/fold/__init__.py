@@ -52,7 +52,7 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "tool_ended": calls.tool_ended,
     "approval_requested": calls.approval_requested,
     "approval_decided": calls.approval_decided,
-    "warning": _no_change,
+    "warning": history.warning,
 }
 """Events of a run that has not ended."""
 

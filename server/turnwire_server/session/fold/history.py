@@ -47,6 +47,11 @@ def history_compacted(state: SessionState, record: Record) -> None:
         state.run.overflow = None
 
 
+def warning(state: SessionState, run: Run, record: Record) -> None:
+    if record.HasField("reduction"):
+        state.reductions[record.reduction.model] = record.reduction
+
+
 def todos_changed(state: SessionState, record: Record) -> None:
     state.todos = list(record.event.todos_changed.todos)
 

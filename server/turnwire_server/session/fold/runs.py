@@ -34,6 +34,7 @@ def run_started(state: SessionState, run: Run, record: Record) -> None:
     state.queue.remove(run)
     state.run = run
     run.started_at = seconds_of(record.event)
+    run.started_sequence = state.sequence
     if run.info.kind == pb.RUN_KIND_AGENT:
         state.last_run = run
 

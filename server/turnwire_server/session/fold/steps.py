@@ -50,11 +50,12 @@ def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
     if started.auxiliary:
         return
     if ended.stop == pb.MODEL_STOP_ERROR:
-        if ended.error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW:
+        if ended.error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW and run.overflow is None:
             run.overflows += 1
             run.overflow = ended.error
     elif ended.stop != pb.MODEL_STOP_INTERRUPTED:
         run.overflows = 0
+        run.overflow = None
         run.failed_attempts.clear()
         state.reported_tokens = ended.usage.input_tokens
         state.reported_length = len(state.history)
