@@ -98,14 +98,15 @@ class Server:
         }
         if self.token is not None:
             only = PrincipalSettings(tenant=tenant, scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
-            changes |= {"listen": "127.0.0.1:0", "tls": None, "temporal": None, "principals": {LOCAL.principal: only}}
+            changes |= {"listen": "127.0.0.1:0", "tls": None, "temporal": None}
+            changes |= {"principals": {LOCAL.principal: only}, "jwt": None}
         self._config = config = config.model_copy(update=changes)
         if not (config.asks_for_credentials or insecure):
             for address in filter(None, (config.listen, config.http_listen)):
                 if not is_loopback(address):
                     raise ConfigError(
                         f"listening on {address} would let anyone who can reach it run agents; "
-                        "add [principals] to the config, or pass --insecure"
+                        "add [principals] or [jwt] to the config, or pass --insecure"
                     )
         self._embedded = embedded
         self._clock = clock or Clock()
@@ -126,7 +127,7 @@ class Server:
         clock = self._clock
         timeouts = self._config.timeouts
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
-        authenticator = Authenticator(config.principals)
+        authenticator = Authenticator(config.principals, config.jwt)
         plugins = Plugins(config.plugins, timeouts.hook)
         models = Models(config.providers, config.models, clock)
         cleanup.push_async_callback(models.close)
@@ -176,7 +177,7 @@ class Server:
             WorkflowService(triggers),
             AdminService(admission, models),
         ]
-        api = Api(servicers)
+        api = Api(servicers, admission)
 
         await models.warm()
         listener = Listener(config.listen, config.tls, self._telemetry.interceptors())

@@ -13,6 +13,7 @@ from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.rpc.auth import PrincipalSettings, TlsSettings
+from turnwire_server.rpc.signed_tokens import JwtSettings
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.settings import FilePath, from_environment, read_text, validate
@@ -33,6 +34,7 @@ class Config(Policies, HttpSettings):
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     mcp_servers: dict[str, McpServerSettings] = Field(default_factory=dict)
     principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
+    jwt: JwtSettings | None = None
     tls: TlsSettings | None = None
     temporal: TemporalSettings | None = None
     retries: Retries = Retries()
@@ -53,6 +55,8 @@ class Config(Policies, HttpSettings):
             except Refused as problem:
                 raise ValueError(f"agents.{name}: {str(problem).removeprefix('agent.')}") from None
         for name, principal in self.principals.items():
+            if self.jwt and name.startswith("jwt:"):
+                raise ValueError(f"principals.{name}: names that begin with jwt: belong to signed tokens")
             if principal.certificate and not (self.tls and self.tls.client_ca):
                 raise ValueError(f"principals.{name}.certificate: it needs tls.client_ca")
         if unused := sorted(set(self.tenants) - self._known_tenants()):
@@ -61,13 +65,16 @@ class Config(Policies, HttpSettings):
 
     @property
     def asks_for_credentials(self) -> bool:
-        return bool(self.principals or (self.tls and self.tls.client_ca))
+        return bool(self.principals or self.jwt or (self.tls and self.tls.client_ca))
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
         return workflow_files.load(self.workflows, self, self.mcp_servers, self._known_tenants())
 
     def _known_tenants(self) -> set[str]:
-        return {"default", *(principal.tenant for principal in self.principals.values())}
+        known = {"default", *(principal.tenant for principal in self.principals.values())}
+        if self.jwt:
+            known |= {self.jwt.tenant} if self.jwt.tenant else set(self.tenants)  # A token may claim any.
+        return known
 
 
 def load_config(path: Path | str | None = None) -> Config:

@@ -45,6 +45,10 @@ def conflict(reason: str, message: str) -> Refused:
     return Refused(StatusCode.FAILED_PRECONDITION, reason, message)
 
 
+def unauthenticated(message: str) -> Refused:
+    return Refused(StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED", message)
+
+
 def forbidden(message: str, field: str = "") -> Refused:
     return Refused(StatusCode.PERMISSION_DENIED, "FORBIDDEN", message, field)
 

@@ -1,16 +1,15 @@
-"""Walks the service descriptors. An RPC that is missing from the tables here fails the tests."""
+"""Walks the service descriptors, over gRPC and HTTP. An RPC that is missing from the tables here fails the tests."""
 
 import asyncio
-from contextlib import suppress
+from functools import partial
 
 import grpc
 import pytest
-from google.protobuf import descriptor_pool, message_factory
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from tests.support.events import replay, until
 from tests.support.gating import SCOPES, Till, blocks, principal, refused
-from turnwire import Client, Tier
+from tests.support.web import ANY_PORT
+from turnwire import Client, Tier, TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure
 
@@ -44,42 +43,13 @@ ANY_OF = {
 }
 
 
-async def served_methods(channel):
-    asking = [reflection_pb2.ServerReflectionRequest(list_services="")]
-    [answer] = [each async for each in reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(asking)]
-    names = [each.name for each in answer.list_services_response.service if not each.name.startswith("grpc.")]
-    return {m.name: m for name in names for m in descriptor_pool.Default().FindServiceByName(name).methods}
-
-
 @pytest.fixture
-async def connect():
-    """`await connect(address)` gives the names of the RPCs, and a function that calls one and gives its responses."""
-    channels = []
-
-    async def start(address):
-        channels.append(channel := grpc.aio.insecure_channel(address))
-        methods = await served_methods(channel)
-
-        async def call(name, authorization, /, **fields):
-            method = methods[name]
-            request, response = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
-            path = f"/{method.containing_service.full_name}/{name}"
-            stub = channel.stream_stream(path, request.SerializeToString, response.FromString)
-            stream = stub(metadata=[("authorization", authorization)] if authorization else None, timeout=20)
-            with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # A refusal may overtake the request.
-                await stream.write(request(**fields))
-                await stream.done_writing()
-            return [each async for each in stream]
-
-        return set(methods), call
-
-    yield start
-    for channel in channels:
-        await channel.close()
+def serve(serve):
+    return partial(serve, http=ANY_PORT)
 
 
 async def test_every_rpc_refuses_a_caller_without_credentials(serve, connect):
-    names, call = await connect((await serve(principal("ann"))).address)
+    names, call = await connect(await serve(principal("ann")))
     assert names == set(ANY_OF)
     for name in names:
         for authorization in (None, "Bearer wrong", "Bearer", "Basic ann", "ann"):
@@ -90,7 +60,7 @@ async def test_every_rpc_refuses_a_caller_without_credentials(serve, connect):
 
 async def test_every_rpc_needs_one_of_its_scopes_and_no_other(serve, connect):
     config = "".join(principal(scope, scopes=[scope]) for scope in SCOPES) + principal("none", scopes=[])
-    names, call = await connect((await serve(config)).address)
+    names, call = await connect(await serve(config))
     fields = {"Send": {"command": {"decide": {}}}, "ListMessages": {"run_id": "run_1"}}
     for name in names:
         let_in = set()
@@ -101,9 +71,9 @@ async def test_every_rpc_needs_one_of_its_scopes_and_no_other(serve, connect):
                     f"Bearer {scope}",
                     **({"start": {}} if (name, scope) == ("Send", "run") else fields.get(name, {})),
                 )
-            except grpc.RpcError as error:
-                if error.code() is grpc.StatusCode.PERMISSION_DENIED:
-                    assert "lacks the scope" in error.details()
+            except TurnwireError as error:
+                if error.code is grpc.StatusCode.PERMISSION_DENIED:
+                    assert "lacks the scope" in error.message
                     continue
             let_in.add(scope)
         assert let_in == set(ANY_OF[name].split()), name
@@ -112,7 +82,7 @@ async def test_every_rpc_needs_one_of_its_scopes_and_no_other(serve, connect):
 async def test_the_scopes_that_depend_on_the_request(serve, connect, model):
     config = "".join(principal(scope, scopes=[scope]) for scope in SCOPES) + principal("other", scopes=["run"])
     service, model.script = await serve(config, token="run"), ["hello"]
-    _, call = await connect(service.address)
+    _, call = await connect(service)
     history = [pb.Message(role=pb.ROLE_USER, content=blocks("hi"))]
     result = await service.client.ask("hi", history=history)
     run, session = {"run_id": result.run_id}, {"session_id": result.session_id}
@@ -174,7 +144,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     steps = '[[steps]]\nid = "a"\ntool = "calculator"\nargs = { expression = "1" }'
     (tmp_path / "sum.toml").write_text(f'tenant = "a"\nevents = ["go"]\nbuiltin_tools = ["calculator"]\n{steps}')
     service = await serve('workflows = ["sum.toml"]\n' + principal("ann", "a") + principal("bob", "b"), token="ann")
-    ann, till, (names, call) = service.client, Till(tier=Tier.ALWAYS_CONFIRM), await connect(service.address)
+    ann, till, (names, call) = service.client, Till(tier=Tier.ALWAYS_CONFIRM), await connect(service)
     model.script = [Failure(401), Call("pay", {"cents": 5}), "done", "bob's own"]
     await ann.host("shop", [till.tool]).start()
     await ann.set_kill_switch("other")

@@ -38,8 +38,12 @@ class Admission:
         self._count_running = count_running
         self._limits = planner.policies.limits
 
-    async def once(self, tenant: str, request_id: str, request: Message, prepare: Prepare, space: str = "") -> pb.Ack:
+    async def once(
+        self, caller: Caller, request_id: str, request: Message, prepare: Prepare, space: str = ""
+    ) -> pb.Ack:
         """Make a change, unless its request id has been answered before. Callers' ids are in the empty `space`."""
+        if caller.user_key is not None:
+            space = f"user/{caller.user_key.encode().hex()}"  # Or one user's id would get another's answer.
         stored_id = f"{space}:{validation.label(request_id, 'request_id')}"
         digest = _digest(request) if request_id else b""
 
@@ -60,7 +64,7 @@ class Admission:
         except Refused:
             # A repeat may be refused for what its first try did, such as making the session busy.
             if request_id and (
-                ack := await request_ids.first_answer(self.journals.database, tenant, stored_id, digest)
+                ack := await request_ids.first_answer(self.journals.database, caller.tenant, stored_id, digest)
             ):
                 return ack
             raise
@@ -77,13 +81,14 @@ class Admission:
             journal, session = await self.session(caller, request.session_id, start.new_session)
             if start.request.history and session.last_sequence:
                 raise invalid("history", "only a new session takes one")
-            plan = await self.planner.for_agent(caller, start, session.user_key, journal.state)
+            authored = None if caller.user_key is None else ""  # An end user's text names no file of the server's.
+            plan = await self.planner.for_agent(caller, start, session.user_key, journal.state, authored)
             return journal, partial(self._append_start, caller, start, session, plan)
 
         while True:
             # Another start may create the key's session first, or a fork may take the key.
             with suppress(session_keys.KeyMoved):
-                return await self.once(caller.tenant, request.request_id, request, prepare)
+                return await self.once(caller, request.request_id, request, prepare)
 
     def _append_start(
         self, caller: Caller, start: ValidStart, session: pb.Session, plan: Plan, tx: Transaction
@@ -175,7 +180,7 @@ class Admission:
                 return journal, await self._input_change(journal, command, kind)
             return journal, lambda tx: _apply(tx, caller, command, kind)
 
-        return await self.once(caller.tenant, command.request_id, command, prepare)
+        return await self.once(caller, command.request_id, command, prepare)
 
     async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
         """Validates and scans a steer or follow-up, and returns the change that queues it."""

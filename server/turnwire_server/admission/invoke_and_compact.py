@@ -32,7 +32,7 @@ async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest
         info = pb.RunInfo(kind=pb.RUN_KIND_INVOKE, name=name, metadata=request.metadata)
         return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
 
-    return await admission.once(caller.tenant, request.request_id, request, prepare)
+    return await admission.once(caller, request.request_id, request, prepare)
 
 
 async def compact(admission: Admission, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
@@ -52,4 +52,4 @@ async def compact(admission: Admission, caller: Caller, request: pb.CompactSessi
         info = pb.RunInfo(kind=pb.RUN_KIND_COMPACT, model=plan.agent.auxiliary_model)
         return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
 
-    return await admission.once(caller.tenant, request.request_id, request, prepare)
+    return await admission.once(caller, request.request_id, request, prepare)

@@ -43,6 +43,7 @@ class AgentSettings(Settings):
     trace_intent: bool | None = None
 
     caller_tools: bool = True
+    show_internals_to_end_users: bool = False
     workspace: FilePath | None = None
     skills: list[FilePath] = Field(default_factory=list)
     route_skills_each_run: bool = False

@@ -1,7 +1,7 @@
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.admission import validation
+from turnwire_server.admission import end_users, validation
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
@@ -26,6 +26,7 @@ class AgentService:
     @needs("run", "read")
     async def Run(self, caller: Caller, context: Context) -> None:
         first = await first_frame(context, pb.RunRequest)
+        await end_users.confine(self._database, caller, first)
         kind = first.WhichOneof("frame")
         if kind not in ("start", "attach"):
             raise invalid("frame", "the first frame must be start or attach")

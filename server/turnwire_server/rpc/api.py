@@ -7,7 +7,13 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
+from turnwire import v1 as pb
+from turnwire_server.admission import end_users
+from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller, Scope
+from turnwire_server.errors import forbidden
+from turnwire_server.rpc.end_user_view import EndUserView
+from turnwire_server.store.log import SessionKey
 
 
 class ResponseStream(Protocol):
@@ -31,7 +37,9 @@ class Rpc(NamedTuple):
 class Api:
     """The RPCs of the servicers, found from their descriptors. A method that names no scopes stops the start."""
 
-    def __init__(self, servicers: Sequence[object]) -> None:
+    def __init__(self, servicers: Sequence[object], admission: Admission) -> None:
+        self._journals = admission.journals
+        self._planner = admission.planner
         self.rpcs: list[Rpc] = []
         for servicer in servicers:
             service = descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{type(servicer).__name__}")
@@ -45,16 +53,29 @@ class Api:
     def authorize(self, caller: Caller, rpc: Rpc) -> None:
         """Refuse a caller who may not use this RPC at all. It needs no request, so none has to be read first."""
         caller.require(*rpc.scopes)
+        if caller.user_key is not None and rpc.request_type.DESCRIPTOR.name not in end_users.OPEN_FIELDS:
+            raise forbidden(f"an end user's token cannot use {rpc.descriptor.name}")
 
     async def call(self, caller: Caller, request: Message, stream: ResponseStream | None = None) -> Any:
         """Make the RPC that takes this type of request. Returns its response, unless it writes them to `stream`."""
         rpc = self._by_request_type[type(request)]
         self.authorize(caller, rpc)
-        if stream is None:
-            return await rpc.handler(caller, request)
-        return await rpc.handler(caller, request, stream)
+        view = None
+        if caller.user_key is not None:
+            session_id = await end_users.confine(self._journals.database, caller, request)
+            view = self._view(caller, session_id, stream)
+            if isinstance(request, pb.GetBlobRequest):
+                await view.check_blob(request)
+        if stream is not None:
+            return await rpc.handler(caller, request, view or stream)
+        response = await rpc.handler(caller, request)
+        return await view.filtered(response) if view else response
 
     async def converse(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
-        """Serve an RPC whose handler reads its own requests from gRPC's context."""
+        """Serve an RPC whose handler reads its own requests from gRPC's context, and so must confine them itself."""
         self.authorize(caller, rpc)
-        await rpc.handler(caller, context)
+        await rpc.handler(caller, context if caller.user_key is None else self._view(caller, "", context))
+
+    def _view(self, caller: Caller, session_id: str, stream: ResponseStream | None) -> EndUserView:
+        key = SessionKey(caller.tenant, session_id)
+        return EndUserView(self._journals.log, self._planner.policies, key, stream)

@@ -10,7 +10,8 @@ import grpc
 from pydantic import model_validator
 
 from turnwire_server.admission.caller import DEFAULT_TENANT, Caller, Scope
-from turnwire_server.errors import ConfigError, Refused
+from turnwire_server.errors import ConfigError, unauthenticated
+from turnwire_server.rpc.signed_tokens import JwtSettings, SignedTokens
 from turnwire_server.settings import FilePath, Secret, Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -54,7 +55,10 @@ def _read(path: Path) -> bytes:
 
 
 class Authenticator:
-    def __init__(self, principals: Mapping[str, PrincipalSettings]) -> None:
+    """Knows callers by their credentials. If the config has none, everyone is `local`."""
+
+    def __init__(self, principals: Mapping[str, PrincipalSettings], jwt: JwtSettings | None = None) -> None:
+        self._signed_tokens = SignedTokens(jwt) if jwt else None
         # By digest, so that the time a look-up takes says nothing about a token.
         self._by_token: dict[bytes, Caller] = {}
         self._by_certificate: dict[bytes, Caller] = {}
@@ -68,15 +72,18 @@ class Authenticator:
 
     async def caller(self, header: str | None, certificate_names: Iterable[bytes]) -> Caller:
         """Who sent this `authorization` header, or else showed a certificate with these names."""
-        if not self._by_token and not self._by_certificate:
+        if not (self._by_token or self._by_certificate or self._signed_tokens):
             return LOCAL
-        if header is not None:
-            scheme, _, token = header.partition(" ")
-            caller = self._by_token.get(sha256(token.strip().encode()).digest()) if scheme.lower() == "bearer" else None
-            problem = "the bearer token is not valid"
-        else:
-            caller = next(filter(None, map(self._by_certificate.get, certificate_names)), None)
-            problem = "send the metadata 'authorization: Bearer TOKEN', or a client certificate that the server knows"
-        if caller is None:
-            raise Refused(grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED", problem)
-        return caller
+        if header is None:
+            if caller := next(filter(None, map(self._by_certificate.get, certificate_names)), None):
+                return caller
+            raise unauthenticated(
+                "send the metadata 'authorization: Bearer TOKEN', or a client certificate that the server knows"
+            )
+        scheme, _, token = header.partition(" ")
+        if scheme.lower() == "bearer":
+            if caller := self._by_token.get(sha256(token.strip().encode()).digest()):
+                return caller
+            if self._signed_tokens:
+                return await self._signed_tokens.caller(token.strip())
+        raise unauthenticated("the bearer token is not valid")

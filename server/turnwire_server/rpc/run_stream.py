@@ -6,6 +6,7 @@ from contextlib import suppress
 import grpc
 
 from turnwire import v1 as pb
+from turnwire_server.admission import end_users
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
@@ -65,6 +66,7 @@ class RunStream:
             if not request.HasField("command"):
                 raise invalid("frame", "every frame after the first must be a command")
             command.run_id = command.run_id or self._follower.ack.run_id
+            await end_users.confine(self._admission.journals.database, self._caller, request)
             return await self._admission.command(self._caller, command)
         except FAULTS as fault:
             return pb.Ack(request_id=command.request_id[:200], error=refusal_of(as_refused(fault)))

@@ -52,7 +52,7 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
 
         return journal, change
 
-    return await admission.once(caller.tenant, "", request, prepare)
+    return await admission.once(caller, "", request, prepare)
 
 
 def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:

@@ -88,6 +88,18 @@ async def session_of_approval(database: Database, tenant: str, approval_id: str)
     return str(rows[0][0])
 
 
+async def pending_approval(database: Database, approval_id: str) -> pb.Approval | None:
+    rows = await database.query("SELECT info FROM approvals WHERE approval_id = $1 AND info IS NOT NULL", approval_id)
+    return pb.Approval.FromString(rows[0][0]) if rows else None
+
+
+async def names_in(database: Database, session_id: str) -> set[str]:
+    """The agents, workflows and invoked tools that have run in a session. An inline agent's name is empty."""
+    rows = await database.query("SELECT info FROM runs WHERE session_id = $1", session_id)
+    infos = (pb.RunInfo.FromString(info) for (info,) in rows)
+    return {info.name for info in infos if info.kind != pb.RUN_KIND_COMPACT}
+
+
 async def census(database: Database) -> dict[pb.RunState.ValueType, int]:
     """How many runs are live or waiting, by state."""
     rows = await database.query("SELECT state, count(*) FROM runs WHERE deliver_at IS NOT NULL GROUP BY state")

@@ -85,10 +85,18 @@ async def list_messages(
 
 async def get_blob(log: Log, key: SessionKey, blob_id: str) -> bytes:
     missing = not_found("blob", blob_id, "blob_id")
-    sequence, _, index = blob_id.partition(".")
-    for record in await log.read(key, _number(sequence, missing) - 1):
-        if record.event.sequence == int(sequence) and (data := blob_data(record.event, _number(index, missing))):
-            return data
+    index = _number(blob_id.partition(".")[2], missing)
+    if data := blob_data(await event_of_blob(log, key, blob_id), index):
+        return data
+    raise missing
+
+
+async def event_of_blob(log: Log, key: SessionKey, blob_id: str) -> pb.Event:
+    missing = not_found("blob", blob_id, "blob_id")
+    sequence = _number(blob_id.partition(".")[0], missing)
+    for record in await log.read(key, sequence - 1):
+        if record.event.sequence == sequence:
+            return record.event
     raise missing
 
 

@@ -48,7 +48,7 @@ class Triggers:
             given = plans.input_of(request.input_json)
             return await self._run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
 
-        return await self._admission.once(caller.tenant, request.request_id, request, prepare)
+        return await self._admission.once(caller, request.request_id, request, prepare)
 
     async def emit(self, caller: Caller, request: pb.EmitEventRequest) -> list[pb.Ack]:
         """One refusal does not hold back the others, and a repeat of the request starts only what is missing."""
@@ -61,7 +61,7 @@ class Triggers:
             if request.event in workflow.events:
                 run = self._run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
                 try:
-                    ack = await self._admission.once(caller.tenant, request.request_id, request, run, f"event/{name}")
+                    ack = await self._admission.once(caller, request.request_id, request, run, f"event/{name}")
                     acks[name] = ack
                 except Refused as refusal:
                     refusals[name] = refusal
@@ -88,7 +88,7 @@ class Triggers:
         request = pb.StartWorkflowRequest(name=name)
 
         async def once(prepare: Prepare) -> None:
-            await self._admission.once(caller.tenant, when, request, prepare, f"tick/{name}")
+            await self._admission.once(caller, when, request, prepare, f"tick/{name}")
 
         try:
             await once(self._run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))

@@ -1,0 +1,69 @@
+import asyncio
+from contextlib import AsyncExitStack, suppress
+
+import grpc
+import pytest
+from google.protobuf import descriptor_pool, message_factory
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from tests.support.web import enveloped, frames_in, http_client
+from turnwire import TurnwireError
+
+
+async def served_methods(channel):
+    asking = [reflection_pb2.ServerReflectionRequest(list_services="")]
+    [answer] = [each async for each in reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(asking)]
+    names = [each.name for each in answer.list_services_response.service if not each.name.startswith("grpc.")]
+    return {m.name: m for name in names for m in descriptor_pool.Default().FindServiceByName(name).methods}
+
+
+async def over_grpc(channel, path, data, headers):
+    stream = channel.stream_stream(path)(metadata=list(headers.items()), timeout=20)
+    with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # A refusal may overtake the request.
+        await stream.write(data)
+        await stream.done_writing()
+    try:
+        return [each async for each in stream]
+    except grpc.RpcError as error:
+        raise TurnwireError.from_rpc(error) from None
+
+
+async def over_http(http, path, data, headers, streams):
+    kind = {"content-type": "application/connect+proto" if streams else "application/proto"}
+    response = await http.post(path, content=enveloped(data) if streams else data, headers=headers | kind)
+    frames, ending = frames_in(response.content) if streams else ([response.content], {})
+    if error := response.json() if response.is_error else ending.get("error"):
+        info = error["details"][0]["debug"]
+        code = grpc.StatusCode[error["code"].upper()]
+        raise TurnwireError(error["message"], code, info["reason"], info["metadata"].get("field", ""))
+    return frames
+
+
+@pytest.fixture(params=["grpc", "http"])
+async def connect(request):
+    """`await connect(service)` gives the names of the RPCs, and a function that calls one and gives its responses.
+
+    The RPCs that stream both ways go over gRPC in either case.
+    """
+    async with AsyncExitStack() as clients:
+
+        async def start(service):
+            channel = await clients.enter_async_context(grpc.aio.insecure_channel(service.address))
+            http = await clients.enter_async_context(http_client(service))
+            methods = await served_methods(channel)
+
+            async def call(name, authorization, /, **fields):
+                method = methods[name]
+                asked, answered = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
+                path = f"/{method.containing_service.full_name}/{name}"
+                data = asked(**fields).SerializeToString()
+                headers = {"authorization": authorization} if authorization else {}
+                if request.param == "grpc" or method.client_streaming:
+                    frames = await over_grpc(channel, path, data, headers)
+                else:
+                    frames = await over_http(http, path, data, headers, method.server_streaming)
+                return [answered.FromString(each) for each in frames]
+
+            return set(methods), call
+
+        yield start
