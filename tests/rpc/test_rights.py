@@ -109,6 +109,8 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
     starts = [{"start": {"input": blocks("hi"), "on_busy": pb.ON_BUSY_INTERRUPT, **each}} for each in (session, shop)]
     commands = {"steer": said, "follow_up": said, "abort": {}, "pause": {}, "append_message": said}
     commands["decide"] = {"approval_id": approval_id, "approve": True}
+    commands["approve_edited"] = {"approval_id": approval_id, "arguments_json": "{}"}
+    commands["resolve_call"] = session | said | {"call_id": "call_1"}
     assert set(commands) == {field.name for field in pb.Command.DESCRIPTOR.oneofs_by_name["kind"].fields}
     return {
         "Run": [*starts, {"attach": run}, {"attach": run | {"on_disconnect": pb.ON_DISCONNECT_ABORT}}],

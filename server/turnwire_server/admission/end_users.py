@@ -43,7 +43,6 @@ OPEN_FIELDS = {
 A `session_id`, `run_id` or `approval_id` must be the user's own, and `user_key` is set to theirs. So list a request
 only if it must name one of those three, or its handler filters by `user_key`.
 """
-_CAUSES_OPEN = (pb.APPROVAL_CAUSE_TIER, pb.APPROVAL_CAUSE_RULE, pb.APPROVAL_CAUSE_HOOK)
 
 
 async def confine(database: Database, caller: Caller, request: Message) -> str:
@@ -98,5 +97,5 @@ class _Confinement:
         if not await self._owns(await runs.session_of_approval(self._database, self._caller.tenant, approval_id)):
             raise not_found("approval", approval_id, "decide.approval_id")
         approval = await runs.pending_approval(self._database, approval_id)
-        if approval is not None and approval.cause not in _CAUSES_OPEN:
+        if approval is not None and approval.cause == pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME:
             raise forbidden("this call may repeat one whose outcome is unknown, so an end user cannot decide it")

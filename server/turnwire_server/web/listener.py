@@ -1,6 +1,7 @@
 """The HTTP server itself: uvicorn on the server's own event loop, the probes, and the way from a socket to a route."""
 
 import asyncio
+import socket
 import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,6 +66,8 @@ class HttpListener:
         config.load()
         config.ssl = _ssl_context(self._tls) if self._tls else None
         listening = bind(self._listen)
+        # Connections inherit it. Without it, a response's body waits 40 ms behind its headers.
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = f"{split_address(self._listen)[0]}:{listening.getsockname()[1]}"
         # `Server.serve` would take over the process's signals, so its steps are taken here.
         self._server = uvicorn.Server(config)
