@@ -1,6 +1,7 @@
 """The Python SDK for Turnwire. The protocol's messages are in `turnwire.v1`."""
 
 from turnwire._connection import Tls
+from turnwire.activity import ActivityStream
 from turnwire.client import Client
 from turnwire.content import Document, Image, ToolOutput, text_of
 from turnwire.errors import TurnwireError
@@ -8,10 +9,11 @@ from turnwire.events import Watch
 from turnwire.hosting import HostedToolset
 from turnwire.options import RunOptions
 from turnwire.run import Result, Run
-from turnwire.sync import SyncClient, SyncHostedToolset, SyncRun, SyncWatch
+from turnwire.sync import SyncActivityStream, SyncClient, SyncHostedToolset, SyncRun, SyncWatch
 from turnwire.tools import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, Tool, ToolContext, tool
 
 __all__ = [
+    "ActivityStream",
     "Client",
     "Deferred",
     "Deny",
@@ -23,6 +25,7 @@ __all__ = [
     "Result",
     "Run",
     "RunOptions",
+    "SyncActivityStream",
     "SyncClient",
     "SyncHostedToolset",
     "SyncRun",

@@ -145,3 +145,7 @@ class Verbs:
     async def list_kill_switches(self) -> list[pb.KillSwitch]:
         answer = await self._connection.call(pb.ListKillSwitchesRequest(), pb.ListKillSwitchesResponse)
         return list(answer.kill_switches)
+
+    async def list_webhooks(self) -> list[pb.Webhook]:
+        """The tenant's webhooks, and how far behind each is."""
+        return list((await self._connection.call(pb.ListWebhooksRequest(), pb.ListWebhooksResponse)).webhooks)

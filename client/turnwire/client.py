@@ -1,6 +1,6 @@
 """The async client."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
@@ -13,6 +13,7 @@ from turnwire._toolset import Tools, Toolset
 from turnwire._tracing import Tracing
 from turnwire._verbs import Verbs
 from turnwire._wire import AsyncWire
+from turnwire.activity import ActivityStream
 from turnwire.content import Input, json_text, text_of
 from turnwire.errors import TurnwireError
 from turnwire.events import Feed, Watch
@@ -155,6 +156,24 @@ class Client(Verbs):
     def watch(self, session_id: str, after_sequence: int = 0, *, stop_at_end: bool = False) -> Watch:
         """A session's stored events after a cursor and then, unless `stop_at_end`, its live ones."""
         return Watch(self._connection, session_id, after_sequence, stop_at_end)
+
+    def activity(
+        self,
+        cursor: str | None = None,
+        *,
+        from_now: bool = False,
+        stop_at_end: bool = False,
+        types: Sequence[str] = (),
+        user_key: str | None = None,
+    ) -> ActivityStream:
+        """The tenant's runs that end, and its approvals and calls that wait or are settled, after a cursor.
+
+        With no cursor it begins at the oldest that is kept, unless `from_now`.
+        """
+        request = pb.WatchActivityRequest(
+            cursor=cursor or "", from_now=from_now, stop_at_end=stop_at_end, types=types, user_key=user_key
+        )
+        return ActivityStream(self._connection, request)
 
     def host(
         self,

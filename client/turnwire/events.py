@@ -46,10 +46,7 @@ class Feed:
             if frame is None:
                 break
             self._backoff.succeeded()
-            for event in reversed(frame.events):
-                if event.sequence:
-                    self.cursor = event.sequence
-                    break
+            self._move_past(frame)
             return frame
         self.close()
         return None
@@ -57,6 +54,9 @@ class Feed:
     def close(self) -> None:
         self._finished = True
         self._hang_up()
+
+    def _move_past(self, frame: Any) -> None:
+        self.cursor = next((event.sequence for event in reversed(frame.events) if event.sequence), self.cursor)
 
     def _hang_up(self) -> None:
         if self._stream:

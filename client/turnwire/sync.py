@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import cached_property, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -14,6 +14,7 @@ from turnwire._connection import Connection, Tls, bearer, open_channel
 from turnwire._toolset import Tools
 from turnwire._tracing import Tracing
 from turnwire._wire import SyncWire
+from turnwire.activity import ActivityStream
 from turnwire.client import CLOSE_GRACE, DEFAULT_ADDRESS, RECONNECT_TIMEOUT, Client
 from turnwire.content import Input
 from turnwire.errors import client_closed
@@ -149,6 +150,35 @@ class SyncWatch(_SyncEvents[Watch]):
         self.close()
 
 
+class SyncActivityStream(_Facade[ActivityStream]):
+    """A tenant's activity, as `ActivityStream`."""
+
+    @property
+    def cursor(self) -> str:
+        """Where to go on from, once the item that the iterator last gave has been handled."""
+        return self._inner.cursor
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pb.Activity:
+        try:
+            return self._loop.wait(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        if not self._loop.stopped:
+            self._loop.wait(self._inner.close())
+
+    def __enter__(self) -> Self:
+        self._loop.wait(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
 class SyncHostedToolset(_Facade[HostedToolset]):
     """A named toolset, as `HostedToolset`."""
 
@@ -234,6 +264,21 @@ class SyncClient(_Facade[Client]):
         """A session's stored events after a cursor and then, unless `stop_at_end`, its live ones."""
         return SyncWatch(self._loop, self._inner.watch(session_id, after_sequence, stop_at_end=stop_at_end))
 
+    def activity(
+        self,
+        cursor: str | None = None,
+        *,
+        from_now: bool = False,
+        stop_at_end: bool = False,
+        types: Sequence[str] = (),
+        user_key: str | None = None,
+    ) -> SyncActivityStream:
+        """The tenant's activity after a cursor, as `Client.activity`."""
+        stream = self._inner.activity(
+            cursor, from_now=from_now, stop_at_end=stop_at_end, types=types, user_key=user_key
+        )
+        return SyncActivityStream(self._loop, stream)
+
     def host(
         self,
         name: str,
@@ -271,6 +316,7 @@ class SyncClient(_Facade[Client]):
     emit = _blocking(Client.emit)
     set_kill_switch = _blocking(Client.set_kill_switch)
     list_kill_switches = _blocking(Client.list_kill_switches)
+    list_webhooks = _blocking(Client.list_webhooks)
 
     @cached_property
     def stubs(self) -> SyncStubs:

@@ -49,6 +49,7 @@ from turnwire_server.tools.builtins import BuiltinSource
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST, MCP, Source
+from turnwire_server.webhooks.delivery import Webhooks
 from turnwire_server.workflows import plans
 from turnwire_server.workflows.triggers import Triggers
 from turnwire_server.workflows.worker import WorkflowWorker
@@ -170,12 +171,15 @@ class Server:
             else LocalScheduler(journals, attempts, own_runs_only=self._embedded)
         )
         journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
+        webhooks = Webhooks(config.webhooks, journals)
+        cleanup.push_async_callback(webhooks.close)
+        await webhooks.register()
         servicers = [
             AgentService(admission, chores, timeouts.disconnect),
             ToolService(admission, hosts),
             SessionService(admission, plugins),
             WorkflowService(triggers),
-            AdminService(admission, models),
+            AdminService(admission, models, webhooks),
         ]
         api = Api(servicers, admission)
 
@@ -191,7 +195,9 @@ class Server:
             cleanup.callback(web.drain)
         await scheduler.start()
         chores.spawn(journals.follow_other_servers())
+        chores.spawn(journals.activity.run())
         if not self._embedded:
+            webhooks.start()
             chores.spawn(self._watch_health(listener, journals, scheduler))
             chores.spawn(forget_old(database, clock))
             if not config.temporal:
@@ -219,6 +225,7 @@ class Server:
         await attempts.drain(grace)
         await scheduler.stop()
         journals.feeds.close()
+        journals.activity.close()
         for connection in hosts.directory:
             hosts.disconnect(connection)
         await asyncio.wait([stopping], timeout=1)

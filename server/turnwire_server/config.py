@@ -20,6 +20,7 @@ from turnwire_server.settings import FilePath, from_environment, read_text, vali
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.web.settings import HttpSettings
+from turnwire_server.webhooks.settings import WebhookSettings
 from turnwire_server.workflows import files as workflow_files
 
 DEFAULT_FILE = Path("turnwire.toml")
@@ -35,6 +36,7 @@ class Config(Policies, HttpSettings):
     mcp_servers: dict[str, McpServerSettings] = Field(default_factory=dict)
     principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
     jwt: JwtSettings | None = None
+    webhooks: list[WebhookSettings] = Field(default_factory=list)
     tls: TlsSettings | None = None
     temporal: TemporalSettings | None = None
     retries: Retries = Retries()
@@ -61,6 +63,17 @@ class Config(Policies, HttpSettings):
                 raise ValueError(f"principals.{name}.certificate: it needs tls.client_ca")
         if unused := sorted(set(self.tenants) - self._known_tenants()):
             raise ValueError(f"tenants.{unused[0]}: no principal belongs to this tenant")
+        return self
+
+    @model_validator(mode="after")
+    def _webhooks_make_sense(self) -> Self:
+        ids = [webhook.id for webhook in self.webhooks]
+        tokens_name_tenants = self.jwt is not None and not self.jwt.tenant
+        for index, webhook in enumerate(self.webhooks):
+            if webhook.tenant not in self._known_tenants() and not tokens_name_tenants:
+                raise ValueError(f"webhooks.{index}.tenant: no principal belongs to this tenant")
+            if webhook.id in ids[:index]:
+                raise ValueError(f"webhooks.{index}.url: an earlier webhook has this URL; join their events")
         return self
 
     @property

@@ -17,6 +17,8 @@ ANY_OF = {
     "Run": "run read",
     "Ask": "run",
     "Watch": "read",
+    "WatchActivity": "read",
+    "ListWebhooks": "admin",
     "Send": "run approve",
     "GetRun": "read run",
     "ListRuns": "read admin",
@@ -62,6 +64,7 @@ async def test_every_rpc_needs_one_of_its_scopes_and_no_other(serve, connect):
     config = "".join(principal(scope, scopes=[scope]) for scope in SCOPES) + principal("none", scopes=[])
     names, call = await connect(await serve(config))
     fields = {"Send": {"command": {"decide": {}}}, "ListMessages": {"run_id": "run_1"}}
+    fields["WatchActivity"] = {"stop_at_end": True}
     for name in names:
         let_in = set()
         for scope in (*SCOPES, "none"):
@@ -157,7 +160,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     before = await replay(ann, run.session_id)
 
     requests = foreign_requests(run.session_id, run.run_id, approval_id, dead.run_id)
-    assert names == {*requests, *LISTS, "SetKillSwitch", "Host"}
+    assert names == {*requests, *LISTS, "SetKillSwitch", "Host", "WatchActivity", "ListWebhooks"}
     for name, each in requests.items():
         for fields in each:
             with refused("NOT_FOUND", "there is no"):
@@ -165,6 +168,9 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     for name, fields in LISTS.items():
         [own], [foreign] = await call(name, "Bearer ann", **fields), await call(name, "Bearer bob", **fields)
         assert (bool(own.ByteSize()), foreign.ByteSize()) == (True, 0), name
+    for token, sees in (("ann", True), ("bob", False)):
+        frames = await call("WatchActivity", f"Bearer {token}", stop_at_end=True)
+        assert any(frame.items for frame in frames) == sees
     assert await replay(ann, run.session_id) == before
     assert (await ann.get_run(dead.run_id)).state == pb.RUN_STATE_DEAD_LETTER
 

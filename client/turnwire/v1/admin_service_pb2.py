@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from turnwire.v1 import activity_pb2 as turnwire_dot_v1_dot_activity__pb2
 from turnwire.v1 import command_pb2 as turnwire_dot_v1_dot_command__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/admin_service.proto\x12\x0bturnwire.v1\x1a\x19turnwire/v1/command.proto\"!\n\x0fRetryRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"1\n\x10RetryRunResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"#\n\x11\x44ismissRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x14\n\x12\x44ismissRunResponse\"2\n\nKillSwitch\x12\x14\n\x0ctool_pattern\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"U\n\x14SetKillSwitchRequest\x12,\n\x0bkill_switch\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.KillSwitch\x12\x0f\n\x07\x65ngaged\x18\x02 \x01(\x08\"\x17\n\x15SetKillSwitchResponse\"\x19\n\x17ListKillSwitchesRequest\"J\n\x18ListKillSwitchesResponse\x12.\n\rkill_switches\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.KillSwitch2\xdf\x02\n\x0c\x41\x64minService\x12G\n\x08RetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12M\n\nDismissRun\x12\x1e.turnwire.v1.DismissRunRequest\x1a\x1f.turnwire.v1.DismissRunResponse\x12V\n\rSetKillSwitch\x12!.turnwire.v1.SetKillSwitchRequest\x1a\".turnwire.v1.SetKillSwitchResponse\x12_\n\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponseBX\n\x0eio.turnwire.v1B\x11\x41\x64minServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/admin_service.proto\x12\x0bturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\"!\n\x0fRetryRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"1\n\x10RetryRunResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"#\n\x11\x44ismissRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x14\n\x12\x44ismissRunResponse\"2\n\nKillSwitch\x12\x14\n\x0ctool_pattern\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"U\n\x14SetKillSwitchRequest\x12,\n\x0bkill_switch\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.KillSwitch\x12\x0f\n\x07\x65ngaged\x18\x02 \x01(\x08\"\x17\n\x15SetKillSwitchResponse\"\x19\n\x17ListKillSwitchesRequest\"J\n\x18ListKillSwitchesResponse\x12.\n\rkill_switches\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.KillSwitch\"\x15\n\x13ListWebhooksRequest\">\n\x14ListWebhooksResponse\x12&\n\x08webhooks\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Webhook2\xb4\x03\n\x0c\x41\x64minService\x12G\n\x08RetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12M\n\nDismissRun\x12\x1e.turnwire.v1.DismissRunRequest\x1a\x1f.turnwire.v1.DismissRunResponse\x12V\n\rSetKillSwitch\x12!.turnwire.v1.SetKillSwitchRequest\x1a\".turnwire.v1.SetKillSwitchResponse\x12_\n\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponse\x12S\n\x0cListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponseBX\n\x0eio.turnwire.v1B\x11\x41\x64minServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +34,28 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.admin_service_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\021AdminServiceProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_RETRYRUNREQUEST']._serialized_start=75
-  _globals['_RETRYRUNREQUEST']._serialized_end=108
-  _globals['_RETRYRUNRESPONSE']._serialized_start=110
-  _globals['_RETRYRUNRESPONSE']._serialized_end=159
-  _globals['_DISMISSRUNREQUEST']._serialized_start=161
-  _globals['_DISMISSRUNREQUEST']._serialized_end=196
-  _globals['_DISMISSRUNRESPONSE']._serialized_start=198
-  _globals['_DISMISSRUNRESPONSE']._serialized_end=218
-  _globals['_KILLSWITCH']._serialized_start=220
-  _globals['_KILLSWITCH']._serialized_end=270
-  _globals['_SETKILLSWITCHREQUEST']._serialized_start=272
-  _globals['_SETKILLSWITCHREQUEST']._serialized_end=357
-  _globals['_SETKILLSWITCHRESPONSE']._serialized_start=359
-  _globals['_SETKILLSWITCHRESPONSE']._serialized_end=382
-  _globals['_LISTKILLSWITCHESREQUEST']._serialized_start=384
-  _globals['_LISTKILLSWITCHESREQUEST']._serialized_end=409
-  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_start=411
-  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_end=485
-  _globals['_ADMINSERVICE']._serialized_start=488
-  _globals['_ADMINSERVICE']._serialized_end=839
+  _globals['_RETRYRUNREQUEST']._serialized_start=103
+  _globals['_RETRYRUNREQUEST']._serialized_end=136
+  _globals['_RETRYRUNRESPONSE']._serialized_start=138
+  _globals['_RETRYRUNRESPONSE']._serialized_end=187
+  _globals['_DISMISSRUNREQUEST']._serialized_start=189
+  _globals['_DISMISSRUNREQUEST']._serialized_end=224
+  _globals['_DISMISSRUNRESPONSE']._serialized_start=226
+  _globals['_DISMISSRUNRESPONSE']._serialized_end=246
+  _globals['_KILLSWITCH']._serialized_start=248
+  _globals['_KILLSWITCH']._serialized_end=298
+  _globals['_SETKILLSWITCHREQUEST']._serialized_start=300
+  _globals['_SETKILLSWITCHREQUEST']._serialized_end=385
+  _globals['_SETKILLSWITCHRESPONSE']._serialized_start=387
+  _globals['_SETKILLSWITCHRESPONSE']._serialized_end=410
+  _globals['_LISTKILLSWITCHESREQUEST']._serialized_start=412
+  _globals['_LISTKILLSWITCHESREQUEST']._serialized_end=437
+  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_start=439
+  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_end=513
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=515
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=536
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=538
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=600
+  _globals['_ADMINSERVICE']._serialized_start=603
+  _globals['_ADMINSERVICE']._serialized_end=1039
 # @@protoc_insertion_point(module_scope)

@@ -55,6 +55,11 @@ class AdminServiceStub:
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListKillSwitchesRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListKillSwitchesResponse.FromString,
                 _registered_method=True)
+        self.ListWebhooks = channel.unary_unary(
+                '/turnwire.v1.AdminService/ListWebhooks',
+                request_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -89,6 +94,13 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListWebhooks(self, request, context):
+        """Lists the tenant's webhooks, and how far behind each is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +123,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListKillSwitches,
                     request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListKillSwitchesRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListKillSwitchesResponse.SerializeToString,
+            ),
+            'ListWebhooks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWebhooks,
+                    request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +239,33 @@ class AdminService:
             '/turnwire.v1.AdminService/ListKillSwitches',
             turnwire_dot_v1_dot_admin__service__pb2.ListKillSwitchesRequest.SerializeToString,
             turnwire_dot_v1_dot_admin__service__pb2.ListKillSwitchesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWebhooks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AdminService/ListWebhooks',
+            turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.SerializeToString,
+            turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.FromString,
             options,
             channel_credentials,
             insecure,

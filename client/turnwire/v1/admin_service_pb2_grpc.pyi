@@ -41,6 +41,8 @@ class AdminServiceStub:
     """Stops tools from being dispatched, on every server, or lets them be again."""
     ListKillSwitches: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListKillSwitchesRequest, _admin_service_pb2.ListKillSwitchesResponse]
     """Lists the kill switches that are engaged."""
+    ListWebhooks: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListWebhooksRequest, _admin_service_pb2.ListWebhooksResponse]
+    """Lists the tenant's webhooks, and how far behind each is."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -55,6 +57,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Stops tools from being dispatched, on every server, or lets them be again."""
     ListKillSwitches: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListKillSwitchesRequest, _admin_service_pb2.ListKillSwitchesResponse]  # type: ignore[assignment]
     """Lists the kill switches that are engaged."""
+    ListWebhooks: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListWebhooksRequest, _admin_service_pb2.ListWebhooksResponse]  # type: ignore[assignment]
+    """Lists the tenant's webhooks, and how far behind each is."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """For a tenant's operators. Every call needs the scope `admin`."""
@@ -90,5 +94,13 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.ListKillSwitchesResponse, _abc.Awaitable[_admin_service_pb2.ListKillSwitchesResponse]]:
         """Lists the kill switches that are engaged."""
+
+    @_abc_1.abstractmethod
+    def ListWebhooks(
+        self,
+        request: _admin_service_pb2.ListWebhooksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.ListWebhooksResponse, _abc.Awaitable[_admin_service_pb2.ListWebhooksResponse]]:
+        """Lists the tenant's webhooks, and how far behind each is."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,6 +22,7 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from turnwire.v1 import activity_pb2 as turnwire_dot_v1_dot_activity__pb2
 from turnwire.v1 import command_pb2 as turnwire_dot_v1_dot_command__pb2
 from turnwire.v1 import content_pb2 as turnwire_dot_v1_dot_content__pb2
 from turnwire.v1 import event_pb2 as turnwire_dot_v1_dot_event__pb2
@@ -30,7 +31,7 @@ from turnwire.v1 import run_pb2 as turnwire_dot_v1_dot_run__pb2
 from turnwire.v1 import tool_pb2 as turnwire_dot_v1_dot_tool__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/agent_service.proto\x12\x0bturnwire.v1\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\x8a\x01\n\nRunRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12%\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x13.turnwire.v1.AttachH\x00\x12\'\n\x07\x63ommand\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x07\n\x05\x66rame\"b\n\x06\x41ttach\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x30\n\ron_disconnect\x18\x03 \x01(\x0e\x32\x19.turnwire.v1.OnDisconnect\"Q\n\x0bRunResponse\x12\x1e\n\x04\x61\x63ks\x18\x01 \x03(\x0b\x32\x10.turnwire.v1.Ack\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Event\"W\n\nAskRequest\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Start\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x16\n\x0ereturn_on_wait\x18\x03 \x01(\x08\"\x9f\x02\n\x0b\x41skResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0boutput_json\x18\x04 \x01(\t\x12%\n\x07receipt\x18\x05 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x30\n\x11pending_approvals\x18\x06 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12&\n\x08messages\x18\x07 \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x17\n\x0fnext_page_token\x18\x08 \x01(\t\x12/\n\rpending_calls\x18\t \x03(\x0b\x32\x18.turnwire.v1.PendingCall\"O\n\x0cWatchRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\"3\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Event\"c\n\x0bSendRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12\'\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x06\n\x04kind\"-\n\x0cSendResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"3\n\x0eGetRunResponse\x12!\n\x03run\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.RunInfo\"\x96\x01\n\x0fListRunsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.turnwire.v1.RunState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"O\n\x10ListRunsResponse\x12\"\n\x04runs\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.RunInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"u\n\x14ListApprovalsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x15\n\x08user_key\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"Z\n\x15ListApprovalsResponse\x12(\n\tapprovals\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x98\x01\n\x10ListCallsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.turnwire.v1.CallState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"U\n\x11ListCallsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.turnwire.v1.PendingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xe9\x03\n\x0c\x41gentService\x12<\n\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x01\x30\x01\x12\x38\n\x03\x41sk\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n\x05Watch\x12\x19.turnwire.v1.WatchRequest\x1a\x1a.turnwire.v1.WatchResponse0\x01\x12;\n\x04Send\x12\x18.turnwire.v1.SendRequest\x1a\x19.turnwire.v1.SendResponse\x12\x41\n\x06GetRun\x12\x1a.turnwire.v1.GetRunRequest\x1a\x1b.turnwire.v1.GetRunResponse\x12G\n\x08ListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12V\n\rListApprovals\x12!.turnwire.v1.ListApprovalsRequest\x1a\".turnwire.v1.ListApprovalsResponseBX\n\x0eio.turnwire.v1B\x11\x41gentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/agent_service.proto\x12\x0bturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\x8a\x01\n\nRunRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12%\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x13.turnwire.v1.AttachH\x00\x12\'\n\x07\x63ommand\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x07\n\x05\x66rame\"b\n\x06\x41ttach\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x30\n\ron_disconnect\x18\x03 \x01(\x0e\x32\x19.turnwire.v1.OnDisconnect\"Q\n\x0bRunResponse\x12\x1e\n\x04\x61\x63ks\x18\x01 \x03(\x0b\x32\x10.turnwire.v1.Ack\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Event\"W\n\nAskRequest\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Start\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x16\n\x0ereturn_on_wait\x18\x03 \x01(\x08\"\x9f\x02\n\x0b\x41skResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0boutput_json\x18\x04 \x01(\t\x12%\n\x07receipt\x18\x05 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x30\n\x11pending_approvals\x18\x06 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12&\n\x08messages\x18\x07 \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x17\n\x0fnext_page_token\x18\x08 \x01(\t\x12/\n\rpending_calls\x18\t \x03(\x0b\x32\x18.turnwire.v1.PendingCall\"O\n\x0cWatchRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\"3\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Event\"\x80\x01\n\x14WatchActivityRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x10\n\x08\x66rom_now\x18\x02 \x01(\x08\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\x12\r\n\x05types\x18\x04 \x03(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"M\n\x15WatchActivityResponse\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Activity\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"c\n\x0bSendRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12\'\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x06\n\x04kind\"-\n\x0cSendResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"3\n\x0eGetRunResponse\x12!\n\x03run\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.RunInfo\"\x96\x01\n\x0fListRunsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.turnwire.v1.RunState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"O\n\x10ListRunsResponse\x12\"\n\x04runs\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.RunInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"u\n\x14ListApprovalsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x15\n\x08user_key\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"Z\n\x15ListApprovalsResponse\x12(\n\tapprovals\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x98\x01\n\x10ListCallsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.turnwire.v1.CallState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"U\n\x11ListCallsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.turnwire.v1.PendingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xc3\x04\n\x0c\x41gentService\x12<\n\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x01\x30\x01\x12\x38\n\x03\x41sk\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n\x05Watch\x12\x19.turnwire.v1.WatchRequest\x1a\x1a.turnwire.v1.WatchResponse0\x01\x12X\n\rWatchActivity\x12!.turnwire.v1.WatchActivityRequest\x1a\".turnwire.v1.WatchActivityResponse0\x01\x12;\n\x04Send\x12\x18.turnwire.v1.SendRequest\x1a\x19.turnwire.v1.SendResponse\x12\x41\n\x06GetRun\x12\x1a.turnwire.v1.GetRunRequest\x1a\x1b.turnwire.v1.GetRunResponse\x12G\n\x08ListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12V\n\rListApprovals\x12!.turnwire.v1.ListApprovalsRequest\x1a\".turnwire.v1.ListApprovalsResponseBX\n\x0eio.turnwire.v1B\x11\x41gentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,40 +39,44 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.agent_service_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\021AgentServiceProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_RUNREQUEST']._serialized_start=202
-  _globals['_RUNREQUEST']._serialized_end=340
-  _globals['_ATTACH']._serialized_start=342
-  _globals['_ATTACH']._serialized_end=440
-  _globals['_RUNRESPONSE']._serialized_start=442
-  _globals['_RUNRESPONSE']._serialized_end=523
-  _globals['_ASKREQUEST']._serialized_start=525
-  _globals['_ASKREQUEST']._serialized_end=612
-  _globals['_ASKRESPONSE']._serialized_start=615
-  _globals['_ASKRESPONSE']._serialized_end=902
-  _globals['_WATCHREQUEST']._serialized_start=904
-  _globals['_WATCHREQUEST']._serialized_end=983
-  _globals['_WATCHRESPONSE']._serialized_start=985
-  _globals['_WATCHRESPONSE']._serialized_end=1036
-  _globals['_SENDREQUEST']._serialized_start=1038
-  _globals['_SENDREQUEST']._serialized_end=1137
-  _globals['_SENDRESPONSE']._serialized_start=1139
-  _globals['_SENDRESPONSE']._serialized_end=1184
-  _globals['_GETRUNREQUEST']._serialized_start=1186
-  _globals['_GETRUNREQUEST']._serialized_end=1217
-  _globals['_GETRUNRESPONSE']._serialized_start=1219
-  _globals['_GETRUNRESPONSE']._serialized_end=1270
-  _globals['_LISTRUNSREQUEST']._serialized_start=1273
-  _globals['_LISTRUNSREQUEST']._serialized_end=1423
-  _globals['_LISTRUNSRESPONSE']._serialized_start=1425
-  _globals['_LISTRUNSRESPONSE']._serialized_end=1504
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=1506
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=1623
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=1625
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=1715
-  _globals['_LISTCALLSREQUEST']._serialized_start=1718
-  _globals['_LISTCALLSREQUEST']._serialized_end=1870
-  _globals['_LISTCALLSRESPONSE']._serialized_start=1872
-  _globals['_LISTCALLSRESPONSE']._serialized_end=1957
-  _globals['_AGENTSERVICE']._serialized_start=1960
-  _globals['_AGENTSERVICE']._serialized_end=2449
+  _globals['_RUNREQUEST']._serialized_start=230
+  _globals['_RUNREQUEST']._serialized_end=368
+  _globals['_ATTACH']._serialized_start=370
+  _globals['_ATTACH']._serialized_end=468
+  _globals['_RUNRESPONSE']._serialized_start=470
+  _globals['_RUNRESPONSE']._serialized_end=551
+  _globals['_ASKREQUEST']._serialized_start=553
+  _globals['_ASKREQUEST']._serialized_end=640
+  _globals['_ASKRESPONSE']._serialized_start=643
+  _globals['_ASKRESPONSE']._serialized_end=930
+  _globals['_WATCHREQUEST']._serialized_start=932
+  _globals['_WATCHREQUEST']._serialized_end=1011
+  _globals['_WATCHRESPONSE']._serialized_start=1013
+  _globals['_WATCHRESPONSE']._serialized_end=1064
+  _globals['_WATCHACTIVITYREQUEST']._serialized_start=1067
+  _globals['_WATCHACTIVITYREQUEST']._serialized_end=1195
+  _globals['_WATCHACTIVITYRESPONSE']._serialized_start=1197
+  _globals['_WATCHACTIVITYRESPONSE']._serialized_end=1274
+  _globals['_SENDREQUEST']._serialized_start=1276
+  _globals['_SENDREQUEST']._serialized_end=1375
+  _globals['_SENDRESPONSE']._serialized_start=1377
+  _globals['_SENDRESPONSE']._serialized_end=1422
+  _globals['_GETRUNREQUEST']._serialized_start=1424
+  _globals['_GETRUNREQUEST']._serialized_end=1455
+  _globals['_GETRUNRESPONSE']._serialized_start=1457
+  _globals['_GETRUNRESPONSE']._serialized_end=1508
+  _globals['_LISTRUNSREQUEST']._serialized_start=1511
+  _globals['_LISTRUNSREQUEST']._serialized_end=1661
+  _globals['_LISTRUNSRESPONSE']._serialized_start=1663
+  _globals['_LISTRUNSRESPONSE']._serialized_end=1742
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=1744
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=1861
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=1863
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=1953
+  _globals['_LISTCALLSREQUEST']._serialized_start=1956
+  _globals['_LISTCALLSREQUEST']._serialized_end=2108
+  _globals['_LISTCALLSRESPONSE']._serialized_start=2110
+  _globals['_LISTCALLSRESPONSE']._serialized_end=2195
+  _globals['_AGENTSERVICE']._serialized_start=2198
+  _globals['_AGENTSERVICE']._serialized_end=2777
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from turnwire.v1 import activity_pb2 as _activity_pb2
 from turnwire.v1 import command_pb2 as _command_pb2
 from turnwire.v1 import content_pb2 as _content_pb2
 from turnwire.v1 import event_pb2 as _event_pb2
@@ -271,6 +272,76 @@ class WatchResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
+
+@_typing.final
+class WatchActivityRequest(_message.Message):
+    """Chooses activity."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: _builtins.int
+    FROM_NOW_FIELD_NUMBER: _builtins.int
+    STOP_AT_END_FIELD_NUMBER: _builtins.int
+    TYPES_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """Send what came after this cursor. Empty sends all that is kept."""
+    from_now: _builtins.bool
+    """In place of `cursor`: send only what happens from now on."""
+    stop_at_end: _builtins.bool
+    """End with OK once all that is stored has been sent."""
+    user_key: _builtins.str
+    """Only the sessions with this user key. Absent sends all of the tenant's."""
+    @_builtins.property
+    def types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only items of these types. Empty sends all."""
+
+    def __init__(
+        self,
+        *,
+        cursor: _builtins.str = ...,
+        from_now: _builtins.bool = ...,
+        stop_at_end: _builtins.bool = ...,
+        types: _abc.Iterable[_builtins.str] | None = ...,
+        user_key: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "cursor", b"cursor", "from_now", b"from_now", "stop_at_end", b"stop_at_end", "types", b"types", "user_key", b"user_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
+    _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user_key) -> _WhichOneofReturnType__user_key | None: ...
+
+Global___WatchActivityRequest: _TypeAlias = WatchActivityRequest  # noqa: Y015
+
+@_typing.final
+class WatchActivityResponse(_message.Message):
+    """Everything that was ready to send. The first frame has no items, and gives the starting cursor."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """Where to go on from after this frame. Empty in a frame that only shows that the stream is alive."""
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[_activity_pb2.Activity]:
+        """The items, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[_activity_pb2.Activity] | None = ...,
+        cursor: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "items", b"items"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchActivityResponse: _TypeAlias = WatchActivityResponse  # noqa: Y015
 
 @_typing.final
 class SendRequest(_message.Message):

@@ -57,6 +57,11 @@ class AgentServiceStub:
                 request_serializer=turnwire_dot_v1_dot_agent__service__pb2.WatchRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.WatchActivity = channel.unary_stream(
+                '/turnwire.v1.AgentService/WatchActivity',
+                request_serializer=turnwire_dot_v1_dot_agent__service__pb2.WatchActivityRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.WatchActivityResponse.FromString,
+                _registered_method=True)
         self.Send = channel.unary_unary(
                 '/turnwire.v1.AgentService/Send',
                 request_serializer=turnwire_dot_v1_dot_agent__service__pb2.SendRequest.SerializeToString,
@@ -114,6 +119,15 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchActivity(self, request, context):
+        """Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
+        gap and no repeat, and a session's items keep their order. A cursor that is too old gets
+        OUT_OF_RANGE with the reason CURSOR_EXPIRED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Send(self, request, context):
         """Starts a run or sends a command, with no stream.
         """
@@ -159,6 +173,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.WatchRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_agent__service__pb2.WatchResponse.SerializeToString,
+            ),
+            'WatchActivity': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchActivity,
+                    request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.WatchActivityRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_agent__service__pb2.WatchActivityResponse.SerializeToString,
             ),
             'Send': grpc.unary_unary_rpc_method_handler(
                     servicer.Send,
@@ -270,6 +289,33 @@ class AgentService:
             '/turnwire.v1.AgentService/Watch',
             turnwire_dot_v1_dot_agent__service__pb2.WatchRequest.SerializeToString,
             turnwire_dot_v1_dot_agent__service__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchActivity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/turnwire.v1.AgentService/WatchActivity',
+            turnwire_dot_v1_dot_agent__service__pb2.WatchActivityRequest.SerializeToString,
+            turnwire_dot_v1_dot_agent__service__pb2.WatchActivityResponse.FromString,
             options,
             channel_credentials,
             insecure,

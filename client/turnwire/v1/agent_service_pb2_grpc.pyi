@@ -52,6 +52,11 @@ class AgentServiceStub:
     """
     Watch: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.WatchRequest, _agent_service_pb2.WatchResponse]
     """Streams a session's events after a cursor, and then live ones until you cancel."""
+    WatchActivity: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.WatchActivityRequest, _agent_service_pb2.WatchActivityResponse]
+    """Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
+    gap and no repeat, and a session's items keep their order. A cursor that is too old gets
+    OUT_OF_RANGE with the reason CURSOR_EXPIRED.
+    """
     Send: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.SendRequest, _agent_service_pb2.SendResponse]
     """Starts a run or sends a command, with no stream."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.GetRunRequest, _agent_service_pb2.GetRunResponse]
@@ -85,6 +90,11 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """
     Watch: _aio.UnaryStreamMultiCallable[_agent_service_pb2.WatchRequest, _agent_service_pb2.WatchResponse]  # type: ignore[assignment]
     """Streams a session's events after a cursor, and then live ones until you cancel."""
+    WatchActivity: _aio.UnaryStreamMultiCallable[_agent_service_pb2.WatchActivityRequest, _agent_service_pb2.WatchActivityResponse]  # type: ignore[assignment]
+    """Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
+    gap and no repeat, and a session's items keep their order. A cursor that is too old gets
+    OUT_OF_RANGE with the reason CURSOR_EXPIRED.
+    """
     Send: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.SendRequest, _agent_service_pb2.SendResponse]  # type: ignore[assignment]
     """Starts a run or sends a command, with no stream."""
     GetRun: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.GetRunRequest, _agent_service_pb2.GetRunResponse]  # type: ignore[assignment]
@@ -133,6 +143,17 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_agent_service_pb2.WatchResponse], _abc.AsyncIterator[_agent_service_pb2.WatchResponse]]:
         """Streams a session's events after a cursor, and then live ones until you cancel."""
+
+    @_abc_1.abstractmethod
+    def WatchActivity(
+        self,
+        request: _agent_service_pb2.WatchActivityRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_agent_service_pb2.WatchActivityResponse], _abc.AsyncIterator[_agent_service_pb2.WatchActivityResponse]]:
+        """Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
+        gap and no repeat, and a session's items keep their order. A cursor that is too old gets
+        OUT_OF_RANGE with the reason CURSOR_EXPIRED.
+        """
 
     @_abc_1.abstractmethod
     def Send(

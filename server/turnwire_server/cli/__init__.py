@@ -19,6 +19,8 @@ COMMANDS = (
     ("sessions", "sessions:app", OPERATIONS, "List, show, search, fork, compact and delete conversations."),
     ("runs", "runs:app", OPERATIONS, "List, show, retry, dismiss and abort runs."),
     ("approvals", "approvals:app", OPERATIONS, "List, approve and deny the calls that wait for a person."),
+    ("activity", "activity:activity", OPERATIONS, "List or follow the runs that end, and the calls that wait."),
+    ("webhooks", "activity:webhooks", OPERATIONS, "List the webhooks, and how far behind each is."),
     ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
     ("copy-db", "copy:app", OPERATIONS, "Copy one database into another."),

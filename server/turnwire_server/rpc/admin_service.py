@@ -7,13 +7,15 @@ from turnwire_server.models.catalog import Models
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.scheduling import dead_letters
 from turnwire_server.store import limits
+from turnwire_server.webhooks.delivery import Webhooks
 
 
 class AdminService:
-    def __init__(self, admission: Admission, models: Models) -> None:
+    def __init__(self, admission: Admission, models: Models, webhooks: Webhooks) -> None:
         self._admission = admission
         self._journals = admission.journals
         self._models = models
+        self._webhooks = webhooks
 
     @needs("admin")
     async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:
@@ -40,3 +42,7 @@ class AdminService:
         return pb.ListKillSwitchesResponse(
             kill_switches=await limits.list_switches(self._journals.database, caller.tenant)
         )
+
+    @needs("admin")
+    async def ListWebhooks(self, caller: Caller, request: pb.ListWebhooksRequest) -> pb.ListWebhooksResponse:
+        return pb.ListWebhooksResponse(webhooks=await self._webhooks.describe(caller.tenant))

@@ -6,6 +6,7 @@ from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
 from turnwire_server.rpc.abort_on_disconnect import AbortOnDisconnect
+from turnwire_server.rpc.activity_stream import stream_activity
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import first_frame, needs
 from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
@@ -84,6 +85,10 @@ class AgentService:
             while not (request.stop_at_end and feed.cursor >= newest):
                 if events := await feed.next():
                     await context.write(pb.WatchResponse(events=events))
+
+    @needs("read")
+    async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, context: Context) -> None:
+        await stream_activity(self._journals.activity, caller.tenant, request, context)
 
     @needs("run", "approve")
     async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:

@@ -15,6 +15,7 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
 from turnwire_server.store import sessions
 from turnwire_server.store.limits import Denied
+from turnwire_server.store.live.activity_feed import ActivityFeed
 from turnwire_server.store.live.feeds import BUFFER_BYTES, EventBatch, Feeds
 from turnwire_server.store.log import Log, SequenceConflict, SessionKey
 from turnwire_server.tasks import Tasks
@@ -118,7 +119,8 @@ class Journals:
         self.database = log.database
         self.clock = clock
         self.feeds = Feeds(log)
-        self.observers: list[Callable[[SessionKey, Transaction], None]] = []
+        self.activity = ActivityFeed(log.database)
+        self.observers: list[Callable[[SessionKey, Transaction], None]] = [self.activity.committed]
         """Called after each of this process's commits."""
         self._tasks = tasks
         self._open: WeakValueDictionary[str, Journal] = WeakValueDictionary()

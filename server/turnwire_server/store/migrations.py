@@ -67,6 +67,15 @@ _SECOND = (
     """CREATE TABLE session_keys (tenant TEXT NOT NULL, user_key TEXT NOT NULL, session_key TEXT NOT NULL,
         session_id TEXT NOT NULL, PRIMARY KEY (tenant, session_key, user_key))""",
     "CREATE INDEX session_keys_by_session ON session_keys (session_id)",
+    # An item is stored under its event's place in the log. `position` is its place in the tenant's stream.
+    """CREATE TABLE activity (session_id TEXT NOT NULL, sequence BIGINT NOT NULL, tenant TEXT NOT NULL,
+        user_key TEXT NOT NULL, kind TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL, position BIGINT,
+        info BYTEA NOT NULL, PRIMARY KEY (session_id, sequence))""",
+    "CREATE INDEX activity_by_position ON activity (tenant, position) WHERE position IS NOT NULL",
+    "CREATE INDEX activity_unnumbered ON activity (tenant, created_at) WHERE position IS NULL",
+    "CREATE TABLE activity_spans (tenant TEXT PRIMARY KEY, expired_through BIGINT NOT NULL, newest BIGINT NOT NULL)",
+    """CREATE TABLE webhooks (webhook_id TEXT PRIMARY KEY, position BIGINT NOT NULL, failures INTEGER NOT NULL,
+        last_error TEXT NOT NULL, holder TEXT NOT NULL, lease_end DOUBLE PRECISION NOT NULL)""",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 

@@ -1,0 +1,58 @@
+"""`turnwire activity` and `turnwire webhooks`."""
+
+from turnwire import v1 as pb
+from turnwire_server.cli import formatting
+from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.listing import Json
+from turnwire_server.cli.terminal import note, one_line, show, show_json, show_table
+
+
+async def activity(
+    *, after: str | None = None, follow: bool = False, json: Json = False, target: Target = EMBEDDED
+) -> None:
+    """List the runs that ended, and the approvals and calls that waited or were settled, oldest first.
+
+    Parameters
+    ----------
+    after
+        Only what came after this cursor, which begins each line.
+    follow
+        Go on with new activity until interrupted.
+    """
+    async with connect(target) as client, client.activity(after, stop_at_end=not follow) as stream:
+        async for item in stream:
+            if json:
+                show_json(item)
+            else:
+                columns = (item.cursor, formatting.when(item.event.time), item.run_id, item.type, _subject(item))
+                show("  ".join(map(one_line, columns)))
+
+
+def _subject(item: pb.Activity) -> str:
+    event = item.event
+    match item.type:
+        case "run_ended":
+            return formatting.word(pb.StopReason, event.run_ended.receipt.stop_reason)
+        case "approval_requested":
+            return f"{event.approval_requested.approval_id} {event.approval_requested.tool_name}"
+        case "approval_decided":
+            return f"{event.approval_decided.approval_id} {formatting.word(pb.Verdict, event.approval_decided.verdict)}"
+    return event.call_waiting.call_id or event.call_unknown.call_id or event.tool_returned.call_id
+
+
+async def webhooks(*, json: Json = False, target: Target = EMBEDDED) -> None:
+    """List the config's webhooks, and how far behind each is."""
+    async with connect(target) as client:
+        listed = await client.list_webhooks()
+    if json:
+        for webhook in listed:
+            show_json(webhook)
+    elif listed:
+        show_table(["ADDRESS", "BACKLOG", "SINCE", "LAST ERROR"], [_row(webhook) for webhook in listed])
+    else:
+        note("The config has no webhooks for this tenant.")
+
+
+def _row(webhook: pb.Webhook) -> list[object]:
+    since = formatting.when(webhook.oldest_time) if webhook.backlog else ""
+    return [webhook.address, webhook.backlog, since, webhook.last_error]

@@ -1,0 +1,53 @@
+"""The webhooks table: how far each has been delivered, and which server holds the lease to deliver it."""
+
+from typing import NamedTuple
+
+from turnwire_server.store.databases.base import Database
+
+
+class Progress(NamedTuple):
+    """How a webhook's deliveries stand."""
+
+    position: int
+    failures: int = 0
+    last_error: str = ""
+
+
+async def register(database: Database, webhook_id: str, position: int) -> None:
+    """Have a new webhook start at this position. A known one keeps its own."""
+    sql = (
+        "INSERT INTO webhooks (webhook_id, position, failures, last_error, holder, lease_end) "
+        "VALUES ($1, $2, 0, '', '', 0) ON CONFLICT DO NOTHING"
+    )
+    await database.transact(lambda connection: connection.execute(sql, webhook_id, position))
+
+
+async def progress(database: Database, webhook_id: str) -> Progress:
+    sql = "SELECT position, failures, last_error FROM webhooks WHERE webhook_id = $1"
+    [row] = await database.query(sql, webhook_id)
+    return Progress(*row)
+
+
+async def save(database: Database, webhook_id: str, holder: str, reached: Progress) -> bool:
+    """False if another server has taken the lease."""
+    sql = (
+        "UPDATE webhooks SET position = $3, failures = $4, last_error = $5 "
+        "WHERE webhook_id = $1 AND holder = $2 RETURNING 1"
+    )
+    return bool(await database.transact(lambda connection: connection.execute(sql, webhook_id, holder, *reached)))
+
+
+async def lease(database: Database, webhook_id: str, holder: str, now: float, lease_end: float) -> bool:
+    """Take or renew the lease. False while another server has it."""
+    sql = (
+        "UPDATE webhooks SET holder = $2, lease_end = $4 "
+        "WHERE webhook_id = $1 AND (holder = $2 OR lease_end <= $3) RETURNING 1"
+    )
+    values = (webhook_id, holder, now, lease_end)
+    return bool(await database.transact(lambda connection: connection.execute(sql, *values)))
+
+
+async def release(database: Database, holder: str) -> None:
+    """Give up a server's leases, so that the next server need not wait for them to end."""
+    sql = "UPDATE webhooks SET holder = '', lease_end = 0 WHERE holder = $1"
+    await database.transact(lambda connection: connection.execute(sql, holder))

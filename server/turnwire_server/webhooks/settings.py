@@ -1,0 +1,52 @@
+"""The config's `[[webhooks]]`."""
+
+import re
+from hashlib import sha256
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr, field_validator
+
+from turnwire_server.admission.caller import DEFAULT_TENANT
+from turnwire_server.settings import Secret, Settings
+from turnwire_server.store.activity import TYPES, ActivityType, Selection
+
+_SECRET = re.compile(r"whsec_(?:[A-Za-z0-9+/]{4}){4,}(?:[A-Za-z0-9+/]{2,3}={0,2})?")
+
+
+class WebhookSettings(Settings):
+    """One address, and the activity that it is sent."""
+
+    url: Secret
+    secret: Secret
+    events: list[ActivityType] = Field(default_factory=lambda: list(TYPES), min_length=1)
+    tenant: str = DEFAULT_TENANT
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: SecretStr) -> SecretStr:
+        parts = urlsplit(url.get_secret_value())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give a URL that begins with https:// or http://")
+        return url
+
+    @field_validator("secret")
+    @classmethod
+    def _is_standard(cls, secret: SecretStr) -> SecretStr:
+        if not _SECRET.fullmatch(secret.get_secret_value()):
+            raise ValueError("give whsec_ and then a key in base64, such as `openssl rand -base64 32` prints")
+        return secret
+
+    @property
+    def id(self) -> str:
+        """What its progress is stored under. A new secret or list of events keeps it."""
+        return sha256(f"{self.tenant}\0{self.url.get_secret_value()}".encode()).hexdigest()
+
+    @property
+    def address(self) -> str:
+        """The URL for people to read, without the credentials or query that it may have."""
+        parts = urlsplit(self.url.get_secret_value())
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.tenant, self.events)
