@@ -1,10 +1,19 @@
 """A store that the released server filled opens whole with today's, and its runs go on, with either SDK."""
 
+import asyncio
 import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
+import asyncpg
 import pytest
 
+from turnwire import Client, Tier, TurnwireError, tool
+from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire_server.app import Server
+from turnwire_server.config import load_config
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -86,3 +95,53 @@ def test_a_released_store_goes_on_with_todays_server(sdk, released, today, confi
     model.script = healthy
     with today.serve(config, db) as address:
         request.getfixturevalue(sdk).run("user_program.py", "resume", address, notes)
+
+
+async def all_rows(db):
+    """Everything in the store, in a form that can be compared."""
+    if isinstance(db, Path):
+        with closing(sqlite3.connect(db)) as connection:
+            return list(connection.iterdump())
+    connection = await asyncpg.connect(db)
+    tables = await connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    rows = {name: await connection.fetch(f"SELECT t::text FROM {name} t ORDER BY 1") for (name,) in tables}
+    await connection.close()
+    return rows
+
+
+async def test_a_released_server_that_still_runs_writes_nothing_after_the_migration(released, config, db, model):
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    async def refund() -> str:
+        return "refunded"
+
+    gate = Gate()
+    model.script = lambda request: Reply("Half", hold=gate) if request.api_key == "slow" else troubled(request)
+    with released.serve(config, db) as address:
+        async with Client(address, reconnect_timeout=0.1) as client:
+            ended = await client.ask("Hello")
+            dead_letter = await client.ask("Hello", model="broken:m")
+            [approval] = (await client.ask("call refund {}", tools=[refund])).pending_approvals
+            streaming = await client.start("Hello", model="slow:m")
+            await gate.reached()
+
+            async with Server(load_config(config), db=db, embedded=True):
+                pass
+            migrated = await all_rows(db)
+
+            gate.open()
+            writes = {
+                "start": lambda: client.start("Hello"),
+                "next turn": lambda: client.start("Hello", session_id=ended.session_id),
+                "abort": lambda: client.send(pb.Command(run_id=streaming.run_id, abort={})),
+                "approve": lambda: client.approve(approval.approval_id),
+                "fork": lambda: client.fork_session(ended.session_id),
+                "delete": lambda: client.delete_session(ended.session_id),
+                "retry": lambda: client.retry_run(dead_letter.run_id),
+                "dismiss": lambda: client.dismiss_run(dead_letter.run_id),
+                "kill switch": lambda: client.set_kill_switch("*"),
+                "register": lambda: client.host("late", [refund]).start(),
+            }
+            outcomes = await asyncio.gather(*(write() for write in writes.values()), return_exceptions=True)
+    acknowledged = [name for name, got in zip(writes, outcomes, strict=True) if not isinstance(got, TurnwireError)]
+    assert not acknowledged
+    assert await all_rows(db) == migrated
