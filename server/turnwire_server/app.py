@@ -37,6 +37,7 @@ from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
+from turnwire_server.scheduling.temporal.loading import temporal_scheduler
 from turnwire_server.settings import database_address
 from turnwire_server.store import runs, search
 from turnwire_server.store.journal import Journals
@@ -166,7 +167,7 @@ class Server:
         admission = Admission(journals, planner, attempts.count)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
-            config.temporal.scheduler(journals, attempts, triggers)
+            temporal_scheduler(config.temporal, journals, attempts, triggers)
             if config.temporal
             else LocalScheduler(journals, attempts, own_runs_only=self._embedded)
         )

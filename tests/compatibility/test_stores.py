@@ -139,9 +139,9 @@ async def test_a_released_server_that_still_runs_writes_nothing_after_the_migrat
                 "retry": lambda: client.retry_run(dead_letter.run_id),
                 "dismiss": lambda: client.dismiss_run(dead_letter.run_id),
                 "kill switch": lambda: client.set_kill_switch("*"),
-                "register": lambda: client.host("late", [refund]).start(),
+                "register": lambda: asyncio.wait_for(client.host("late", [refund]).start(), 1),  # It keeps trying.
             }
             outcomes = await asyncio.gather(*(write() for write in writes.values()), return_exceptions=True)
-    acknowledged = [name for name, got in zip(writes, outcomes, strict=True) if not isinstance(got, TurnwireError)]
-    assert not acknowledged
+    for name, outcome in zip(writes, outcomes, strict=True):
+        assert isinstance(outcome, TurnwireError | TimeoutError), f"{name} was not refused: {outcome!r}"
     assert await all_rows(db) == migrated

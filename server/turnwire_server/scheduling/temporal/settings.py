@@ -1,21 +1,16 @@
 """The config's `[temporal]`."""
 
 import re
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
-from turnwire_server.errors import ConfigError
 from turnwire_server.settings import FilePath, Secret, Settings
-
-if TYPE_CHECKING:
-    from turnwire_server.scheduling.attempts import Attempts
-    from turnwire_server.scheduling.scheduler import Scheduler
-    from turnwire_server.store.journal import Journals
-    from turnwire_server.workflows.triggers import Triggers
 
 
 class TemporalSettings(Settings):
+    """Where Temporal is, and how to sign in to it."""
+
     address: str = "127.0.0.1:7233"
     namespace: str = Field("default", min_length=1)
     task_queue: str = Field("turnwire", min_length=1)
@@ -38,12 +33,3 @@ class TemporalSettings(Settings):
         if (self.certificate is None) != (self.private_key is None):
             raise ValueError("give certificate and private_key together")
         return self
-
-    def scheduler(self, journals: "Journals", attempts: "Attempts", triggers: "Triggers") -> "Scheduler":
-        if journals.database.dialect != "postgresql":
-            raise ConfigError("[temporal] is for replicas, which share PostgreSQL; set db to a postgresql:// URL")
-        try:
-            from turnwire_server.scheduling.temporal.scheduler import TemporalScheduler
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"[temporal] needs {error.name}; install Turnwire with its extra, `fleet`") from None
-        return TemporalScheduler(self, journals, attempts, triggers)

@@ -139,7 +139,7 @@ class Feeds:
         """For each session whose model is streaming: the text so far."""
         self.shared: SharedPreviews | None = None
         if (bus := log.database.bus) is not None:
-            self.shared = SharedPreviews(self, bus)
+            self.shared = SharedPreviews(bus, self.by_session, self.drafts)
             bus.handlers["previews"] = self._on_previews
 
     def open(self, key: SessionKey, cursor: int = 0) -> Feed:

@@ -2,20 +2,31 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
 
+from turnwire import v1 as pb
 from turnwire_server.store.live.bus import Bus
 from turnwire_server.store.note_pb2 import Note, Previews, Reading
-
-if TYPE_CHECKING:
-    from turnwire_server.store.live.feeds import EventBatch, Feeds
 
 REPEAT_SECONDS = 3
 
 
+class Batch(Protocol):
+    """Previews, and the sequence of the stored event that they follow."""
+
+    @property
+    def after(self) -> int: ...
+    @property
+    def events(self) -> Sequence[pb.Event]: ...
+
+
 class SharedPreviews:
-    def __init__(self, feeds: "Feeds", bus: Bus) -> None:
-        self._feeds = feeds
+    """Tells other replicas which sessions are read here, and sends them previews of those that they read."""
+
+    def __init__(self, bus: Bus, read_here: Collection[str], drafts: Mapping[str, Callable[[], Batch]]) -> None:
+        self._read_here = read_here
+        self._drafts = drafts
         self._bus = bus
         self._read_elsewhere: dict[str, float] = {}
         """By session: until when."""
@@ -26,7 +37,7 @@ class SharedPreviews:
         self._bus.send(Note(reading=Reading(session_ids=[session_id], wants_draft=True)))
         self._repeat_later()
 
-    def share(self, session_id: str, batch: "EventBatch", draft: bool = False) -> None:
+    def share(self, session_id: str, batch: Batch, draft: bool = False) -> None:
         if batch.events and session_id in self._read_elsewhere:
             previews = Previews(session_id=session_id, after=batch.after, events=batch.events, draft=draft)
             self._bus.send(Note(previews=previews))
@@ -35,7 +46,7 @@ class SharedPreviews:
         for session_id in note.reading.session_ids:
             is_new = session_id not in self._read_elsewhere
             self._read_elsewhere[session_id] = time.monotonic() + 2 * REPEAT_SECONDS
-            if (is_new or note.reading.wants_draft) and (so_far := self._feeds.drafts.get(session_id)):
+            if (is_new or note.reading.wants_draft) and (so_far := self._drafts.get(session_id)):
                 self.share(session_id, so_far(), draft=True)
         self._repeat_later()
 
@@ -47,7 +58,7 @@ class SharedPreviews:
         self._timer = None
         now = time.monotonic()
         self._read_elsewhere = {each: until for each, until in self._read_elsewhere.items() if until > now}
-        if self._feeds.by_session:
-            self._bus.send(Note(reading=Reading(session_ids=self._feeds.by_session)))
-        if self._feeds.by_session or self._read_elsewhere:
+        if self._read_here:
+            self._bus.send(Note(reading=Reading(session_ids=self._read_here)))
+        if self._read_here or self._read_elsewhere:
             self._repeat_later()
