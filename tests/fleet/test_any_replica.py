@@ -159,7 +159,7 @@ async def test_a_call_whose_host_is_gone_from_every_replica_is_unknown(serve, mo
 
 
 async def test_events_cross_even_if_every_note_is_lost(serve, model, monkeypatch):
-    monkeypatch.setattr("turnwire_server.store.live.bus.Bus.send", lambda *_: None)
+    monkeypatch.setattr("turnwire_server.store.databases.bus.Bus.send", lambda *_: None)
     here, there, gate = await serve(), await serve(), Gate()
     model.script = [Reply("never finished", hold=gate)]
     ack = await here.client.start("go")

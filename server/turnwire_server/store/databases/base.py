@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
-from turnwire_server.store.live.bus import Bus
+from turnwire_server.store.databases.bus import Bus
 
 Row = Sequence[Any]
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ import asyncpg
 
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store.databases.base import Connection, Result, Row
-from turnwire_server.store.live.bus import Bus
+from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.note_pb2 import Grown, Note, Notes
 from turnwire_server.tasks import Tasks
 

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store.databases.base import Connection, Result, Row
-from turnwire_server.store.live.bus import Bus
+from turnwire_server.store.databases.bus import Bus
 
 LOCK_WAIT_SECONDS = 10
 FOREIGN_POLL_SECONDS = 0.1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from turnwire import v1 as pb
-from turnwire_server.store.live.bus import Bus
+from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.note_pb2 import Note, Previews, Reading
 
 REPEAT_SECONDS = 3

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
+from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.journal import Journal, Journals
-from turnwire_server.store.live.bus import Bus
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.note_pb2 import Answer, Deliver, Note, Seek
 from turnwire_server.tasks import Tasks
