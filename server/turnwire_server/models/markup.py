@@ -7,11 +7,9 @@ from typing import Literal
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.stream_parser import is_object
+from turnwire_server.models.adapters.stream_parser import CLOSE_TAG, OPEN_TAG, is_object
 from turnwire_server.models.interface import Listener, ModelRequest, Reply
 
-OPEN_TAG = "<think>"
-CLOSE_TAG = "</think>"
 CALL_REMINDER = (
     "No tool was called: your reply held a call as plain text, and text is never run. "
     "Make the call properly, or answer without it."

@@ -16,10 +16,17 @@ from turnwire_server.models.adapters.base import (
     pdf_fields,
     result_text,
 )
-from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text, is_object
+from turnwire_server.models.adapters.stream_parser import (
+    CLOSE_TAG,
+    OPEN_TAG,
+    Json,
+    Part,
+    StreamParser,
+    as_text,
+    is_object,
+)
 from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
-from turnwire_server.models.markup import CLOSE_TAG, OPEN_TAG
 
 _STOPS = {
     "length": pb.MODEL_STOP_LENGTH,

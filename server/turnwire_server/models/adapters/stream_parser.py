@@ -16,6 +16,8 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelErr
 Json = dict[str, Any]
 Kind = Literal["text", "thinking", "arguments"]
 
+OPEN_TAG = "<think>"
+CLOSE_TAG = "</think>"
 MAX_BLOCKS = 1024
 _WRONG_SHAPE = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 _STREAMED_FIELDS = frozenset(
