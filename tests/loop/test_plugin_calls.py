@@ -11,21 +11,23 @@ from turnwire.testing import Reply, Usage
 MORE_THAN_A_THREAD_POOL = 33
 
 
-@pytest.mark.parametrize("hook", ["before_model", "after_model"])
+@pytest.mark.parametrize("hook", ["before_model", "after_model", "convert_message"])
 async def test_a_plain_function_that_hangs_holds_up_no_other_run(plugged, model, hook):
     hanging = threading.Semaphore(0)
     release = threading.Event()
 
-    def hang_if_asked(run, _):
-        if "hang" in run.metadata:
+    def hang_if_asked(run_or_message, *_):
+        if "hang" in str(run_or_message):
             hanging.release()
-            release.wait()
+            assert release.wait(30)
 
     client = await plugged(**{hook: hang_if_asked})
     model.script = lambda request: "Done."
     try:
         async with asyncio.timeout(25):
-            runs = [await client.run("Hello", metadata={"hang": ""}) for _ in range(MORE_THAN_A_THREAD_POOL)]
+            note = pb.Message(role=pb.ROLE_APP, content=[pb.Block(text="hang")])
+            marked = {"metadata": {"hang": ""}, "history": [note]}
+            runs = [await client.run("Hello", **marked) for _ in range(MORE_THAN_A_THREAD_POOL)]
             for _ in runs:
                 while not hanging.acquire(blocking=False):
                     await asyncio.sleep(0.01)

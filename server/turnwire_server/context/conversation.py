@@ -1,11 +1,10 @@
 """The one conversion from history to model input."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from turnwire import v1 as pb
 from turnwire_server.models.interface import Turn
-from turnwire_server.plugins import failure_of
+from turnwire_server.plugins import Plugins, failure_of
 from turnwire_server.session import documents
 from turnwire_server.tools.registry import wire_name
 
@@ -17,24 +16,27 @@ _OPENING = Turn("user", [pb.Block(text="(The conversation begins.)")])
 class Conversation:
     """Converts only what is new, and never changes a turn that a model has answered, so caches stay warm."""
 
-    def __init__(self, app_converters: Sequence[Callable[[pb.Message], Any]]) -> None:
-        self._app_converters = app_converters
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
         self._converted: list[pb.Message] = []
         self._failing_tools: set[str] = set()
         self.turns: list[Turn] = []
 
-    def read(self, history: list[pb.Message]) -> list[Turn]:
+    async def read(self, history: list[pb.Message]) -> list[Turn]:
+        """The turns to send. Raises `Block` if the hook `convert_message` fails."""
         if history[: len(self._converted)] != self._converted:
             self._converted = []
             self._failing_tools.clear()
             self.turns = []
         for message in history[len(self._converted) :]:
-            self._add(message)
+            blocks = await self._from_plugins(message) if message.role == pb.ROLE_APP else self._blocks(message)
+            self._add(message, blocks)
             self._converted.append(message)
         return self.turns
 
-    def _add(self, message: pb.Message) -> None:
-        if not (blocks := self._blocks(message)):
+    def _add(self, message: pb.Message, blocks: list[pb.Block]) -> None:
+        """Appends a turn, or joins the last one if it has the same role: providers want roles to alternate."""
+        if not blocks:
             return
         role: Literal["user", "assistant"] = "assistant" if message.role == pb.ROLE_ASSISTANT else "user"
         if not self.turns and role == "assistant":
@@ -52,13 +54,16 @@ class Conversation:
             return [self._with_hint(block) for block in message.content]
         if message.role == pb.ROLE_USER:
             self._failing_tools.clear()
-        if message.role != pb.ROLE_APP:
-            return [_text_files_as_text(_legal(block)) for block in message.content]
+        return [_text_files_as_text(_legal(block)) for block in message.content]
+
+    async def _from_plugins(self, message: pb.Message) -> list[pb.Block]:
+        """What the model is shown of an app message: nothing, unless a plugin gives it a text."""
         blocks = []
-        for convert in self._app_converters:
+        for convert in self._plugins.hooks["convert_message"]:
+            text = await self._plugins.gate(convert, message, returns=object)
             try:
-                blocks += [pb.Block(text=text)] if (text := convert(message)) else []
-            except Exception as error:
+                blocks += [pb.Block(text=text)] if text else []
+            except (TypeError, ValueError) as error:
                 raise failure_of(convert, error) from None
         return blocks
 

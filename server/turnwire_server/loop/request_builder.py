@@ -35,7 +35,7 @@ class RequestBuilder:
         agent = attempt.plan.agent
         self.models = ModelCalls(attempt, services, [agent.model, *agent.fallback_models])
         self.auxiliary = ModelCalls(attempt, services, [agent.auxiliary_model], auxiliary=True)
-        self._conversation = Conversation(services.plugins.hooks["convert_message"])
+        self._conversation = Conversation(services.plugins)
         self.is_hooked = any(services.plugins.hooks[name] for name in _REQUEST_HOOKS)
         self._system = prompt.system_blocks(attempt.plan.prompt)
         self._skills: Mapping[str, skills.Skill] = {}
@@ -133,7 +133,7 @@ class RequestBuilder:
         run = self._attempt.run
         agent = self._plan.agent
         plugins = self._services.plugins
-        turns = self._conversation.read(await self.history(history))
+        turns = await self._conversation.read(await self.history(history))
         if plugins.hooks["transform_context"] and not (turns and turns[-1].role == "user"):
             raise Block("the hook transform_context left the model nothing to answer")
         temperature = agent.temperature if agent.HasField("temperature") else None
