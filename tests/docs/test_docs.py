@@ -10,18 +10,20 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
+from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.config import Config, load_config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "client/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+ADDRESS = "127.0.0.1:7420"
 SAMPLES = {"string": "7", "integer": 500, "number": 5, "boolean": True, "array": [], "object": {}}
 KEYS_ELSEWHERE = {"providers": "models", "models": "models", "mcp_servers": "mcp", "temporal": "fleet"}
 
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.stem}-{number}")
+        pytest.param(code, id=f"{page.relative_to(ROOT)}-{number}")
         for page in PAGES
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M), 1)
     ]
@@ -41,13 +43,27 @@ def call_a_tool_then_answer(request):
 async def test_python_runs(code, serve, model, tmp_path):
     model.script = call_a_tool_then_answer
     service = await serve(model.config("openai") + 'api_keys = ["key"]')
-    (tmp_path / "example.py").write_text(code.replace("127.0.0.1:7420", service.address))
+    (tmp_path / "example.py").write_text(code.replace(ADDRESS, service.address))
     process = await asyncio.create_subprocess_exec(sys.executable, "example.py", cwd=tmp_path, stdout=-1, stderr=-1)
     _, errors = await process.communicate()
-    assert process.returncode == 0, errors.decode()
-    assert all(
-        [run.HasField("receipt") and not run.receipt.HasField("error") async for run in service.client.list_runs()]
-    )
+    assert process.returncode == 0 and not re.search(b"Traceback|never awaited", errors), errors.decode()
+
+    receipts = [run.receipt async for run in service.client.list_runs()]
+    if ADDRESS in code and re.search(r"\.(ask|run|start|invoke)\(", code.replace("asyncio.run(", "")):
+        assert receipts, "it started no run"
+    # A tool that fails does not fail its run, and neither does one that is never called.
+    for receipt in receipts:
+        assert receipt.stop_reason == pb.STOP_REASON_COMPLETED, receipt
+        assert not receipt.tools.error, receipt
+    if receipts and re.search(r"\b(tools|toolsets)=\[", code):
+        assert any(receipt.tools.total for receipt in receipts), "no tool was called"
+
+
+def test_no_block_escapes_these_tests():
+    """A block is found by its exact fence, so one that is indented or has another name would never be tried."""
+    fences = [line for page in PAGES for line in re.findall(r"(?im)^\s*?(?:```|~~~) *(?:py|toml).*", page.read_text())]
+    assert {fence.lstrip("\n") for fence in fences} == {"```python", "```toml"}
+    assert len(fences) == len(blocks("python")) + len(blocks("toml"))
 
 
 @pytest.mark.parametrize("code", blocks("toml"))
@@ -62,7 +78,7 @@ def test_toml_loads(code, tmp_path, monkeypatch):
         assert load_config(file).model_fields_set
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("examples/*/README.md"))], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
         file = page.parent / target if target else page
@@ -85,4 +101,6 @@ def keys_of(annotation):
 def test_every_config_key_is_in_the_reference(section):
     page = (ROOT / "docs" / f"{KEYS_ELSEWHERE.get(section, 'config')}.md").read_text()
     keys = {section, *keys_of(Config.model_fields[section].annotation)}
-    assert not {key for key in keys if not re.search(rf"[`\[.]{key}\b", page)}
+    # A key counts only where the text names it as code: not in an example, a link or a longer name.
+    spans = re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", page))
+    assert not keys - {word for span in spans for word in re.findall(r"[\w-]+", span)}

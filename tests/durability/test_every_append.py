@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -16,6 +16,7 @@ from tests.support.servers import Service, write_config
 from turnwire import Tier, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Usage
+from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.journal import Journal
 from turnwire_server.store.log import Log
@@ -188,12 +189,15 @@ async def test_the_check_fails_without_the_dispatch_record(story, monkeypatch):
 
 
 async def test_the_check_fails_without_the_fence(story, monkeypatch, caplog):
+    """The stale worker's reply then reaches the fold, and the `story` fixture fails on the fault that is logged."""
     assert await stall(story(), at("model_call_ended"))
     update = Journal.update
     monkeypatch.setattr(Journal, "update", lambda journal, change, fence=0: update(journal, change))
     monkeypatch.setattr(Attempt, "run", property(lambda attempt: attempt.state.run))
-    with pytest.raises(AssertionError):
+    assert not faults(caplog)
+    # Whether the run then survives depends on who is quicker, so it proves nothing either way.
+    with suppress(AssertionError):
         await stall(story(), at("model_call_ended"))
-        # Depending on who is quicker, the stale write spoils the log or trips the fold.
-        assert not faults(caplog)
+    first_fault = next(each for each in caplog.records if each.levelno >= logging.ERROR).exc_info[1]
+    assert isinstance(first_fault, IllegalEvent) and "(model_call_ended) cannot apply" in str(first_fault)
     caplog.clear()
