@@ -23,6 +23,8 @@ END = b""
 
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _MAX_BREAKPOINTS = 4
+_BINDS_THINKING = re.compile(r"claude-([a-z]+-5-[5-9]|fable-5-[12]|mythos-5-2)\b")
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -63,6 +65,40 @@ def read(body: Json, into: Conversation) -> None:
     for block in marked:
         into.require(block.get("type") != "thinking", "cache_control cannot be set on a thinking block")
         into.require(block["cache_control"].get("ttl", "5m") in ("5m", "1h"), "cache_control.ttl: must be 5m or 1h")
+
+
+def check_images(into: Conversation) -> None:
+    into.require(len(into.images) <= 100, f"Too much media: {len(into.images)} images > 100")
+    side = 2000 if len(into.images) > 20 else 8000
+    for image in into.images:
+        problem = f"At least one of the image dimensions exceed max allowed size: {side} pixels"
+        into.require(max(image.width, image.height) <= side, problem)
+        into.require(image.size_bytes * 4 // 3 <= 5 << 20, "image exceeds 5 MB maximum")
+
+
+def check_binding(body: Json, betas: str, into: Conversation) -> None:
+    """Current models take their thinking back only after the very conversation that it followed."""
+    thinking = body.get("thinking", {})
+    if binding := thinking.get("block_binding"):
+        allowed = _BINDING_BETA in betas and thinking["type"] == "adaptive"
+        into.require(allowed, "thinking.block_binding: Extra inputs are not permitted")
+        if binding.get("prefix_mismatch_behavior") == "drop_block":
+            return
+    for position, message in enumerate(body["messages"]):
+        for block in _blocks(message["content"]):
+            if block["type"] == "thinking":
+                is_bound_here = block["signature"].partition(".")[2] == _binding(body, position)
+                into.require(is_bound_here, "Invalid `thinking` block. The block is bound to a different conversation.")
+
+
+def _binding(body: Json, position: int) -> str:
+    """A mark of all that comes before a message, apart from thinking. Empty for a model that binds nothing."""
+    if not _BINDS_THINKING.search(body["model"]):
+        return ""
+    earlier = [block for message in body["messages"][:position] for block in _blocks(message["content"])]
+    prefix = [*_blocks(body.get("system") or []), *body.get("tools", ()), *earlier]
+    marked = [block | {"cache_control": None} for block in prefix if block.get("type") != "thinking"]
+    return sign(body["model"], json.dumps(marked, sort_keys=True))
 
 
 def _check_sampling(body: Json, into: Conversation) -> None:
@@ -116,7 +152,7 @@ def _read_assistant(blocks: list[Json], model: str, into: Conversation) -> None:
     for block in blocks:
         match block["type"]:
             case "thinking":
-                signed = block.get("signature") == sign(model, block["thinking"])
+                signed = block.get("signature", "").partition(".")[0] == sign(model, block["thinking"])
                 into.require(signed, "Invalid `signature` in `thinking` block")
                 into.require(not message.calls, "A `thinking` block must come before its `tool_use` blocks.")
                 message.thinking += block["thinking"]
@@ -151,7 +187,9 @@ def stream(answering: Answering) -> Frames:
         yield _start(index := next(indexes), type="thinking", thinking="", signature="")
         for piece in chunks(reply.thinking):
             yield _delta(index, type="thinking_delta", thinking=piece)
-        yield _delta(index, type="signature_delta", signature=sign(model, reply.thinking))
+        binding = _binding(answering.body, len(answering.body["messages"]))
+        signature = ".".join(filter(None, (sign(model, reply.thinking), binding)))
+        yield _delta(index, type="signature_delta", signature=signature)
         yield {"type": "content_block_stop", "index": index}
     if reply.text:
         yield _start(index := next(indexes), type="text", text="")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from turnwire.content import Document
+from turnwire.testing.images import SentImage, read_image
 from turnwire.testing.pdfs import PDF_PARTS, read_pdf
 from turnwire.testing.script import Call
 
@@ -51,6 +52,7 @@ class Conversation:
     tools_forbidden: bool = False
     messages: list[Message] = field(default_factory=list)
     documents: list[Document] = field(default_factory=list)
+    images: list[SentImage] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     _other_input: list[str] = field(default_factory=list)
 
@@ -93,6 +95,7 @@ class Conversation:
                 texts.append(part["text"])
             elif part["type"] == image_type:
                 images += 1
+                self.images.append(read_image(part))
             elif part["type"] == PDF_PARTS.get(image_type):
                 self.documents.append(read_pdf(part, self.require))
                 texts.append(f"[PDF {self.documents[-1].name}]")

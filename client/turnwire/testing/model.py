@@ -27,11 +27,23 @@ class ScriptedModel:
     time, and must not block. If it raises, the request gets a 400 and the `with` block raises that error as it ends.
     """
 
-    def __init__(self, script: Script = (), *, context_window: int | None = None, api_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        script: Script = (),
+        *,
+        context_window: int | None = None,
+        api_keys: Sequence[str] = (),
+        text_only: Sequence[str] = (),
+        reword: Callable[[str], str] | None = None,
+    ) -> None:
         self.script = script
         self.context_window = context_window
         self.api_keys = list(api_keys)
         """The keys that it accepts. With none, it accepts any."""
+        self.text_only = list(text_only)
+        """The names of models that take no images and no PDFs."""
+        self.reword = reword
+        """Gives each refusal of a request's content other words, and takes away its code."""
         self.requests: list[Request] = []
         """Every request so far, refused ones included."""
         self.rejections: list[str] = []
@@ -102,8 +114,14 @@ class ScriptedModel:
         if self.api_keys and request.api_key not in self.api_keys:
             # OpenAI quotes the key too, so a client must not pass this message on as it is.
             return Failure(401, f"Incorrect API key provided: {request.api_key}.")
+        refusal = self._refusal_of_content(request)
+        return Failure(400, self.reword(refusal.message)) if refusal and self.reword else refusal
+
+    def _refusal_of_content(self, request: Request) -> Failure | None:
         if request.problems:
             return Failure(400, request.problems[0])
+        if request.model in self.text_only and (request.images or request.documents):
+            return Failure(400, f"unknown variant `{'image_url' if request.images else 'file'}`, expected `text`")
         if self.context_window and request.input_tokens > self.context_window:
             sizes = f"{request.input_tokens} tokens > {self.context_window} maximum"
             message = sizes if request.api == "anthropic" else f"Your input exceeds the context window: {sizes}"

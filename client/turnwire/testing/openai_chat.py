@@ -47,7 +47,9 @@ def _read_assistant(message: Json, into: Conversation) -> Message:
         into.require(call["type"] == "function", "The type of a tool call must be 'function'.")
         calls.append(into.read_call(call["id"], call["function"]["name"], call["function"]["arguments"]))
     into.require(text or calls, "An assistant message must have either content or tool_calls.")
-    return Message("assistant", text, calls, thinking=message.get("reasoning_content") or "")
+    return Message(
+        "assistant", text, calls, thinking=message.get("reasoning_content") or message.get("reasoning") or ""
+    )
 
 
 def stream(answering: Answering) -> Frames:

@@ -1,16 +1,20 @@
 """A request as a script and a test see it."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal, Protocol
 
 from turnwire.content import Document
-from turnwire.testing import anthropic, openai_chat, openai_responses
+from turnwire.testing import anthropic, openai_chat, openai_responses, schemas
 from turnwire.testing.conversation import Conversation, Json, Message, parse_json
+from turnwire.testing.images import SentImage
 from turnwire.testing.script import WAIT_SECONDS, Failure, Signal
 from turnwire.testing.streaming import Answering, Frames
 
 Api = Literal["openai-chat", "openai-responses", "anthropic"]
+
+_ALWAYS_REASONS = re.compile(r"o[134]\b|gpt-6(-astra|\.1-sol|\.[23]-)")
 
 
 class Dialect(Protocol):
@@ -97,6 +101,11 @@ class Request:
         return self._conversation.documents
 
     @property
+    def images(self) -> list[SentImage]:
+        """The `width`, `height` and `size_bytes` of every image."""
+        return self._conversation.images
+
+    @property
     def last_text(self) -> str:
         """The text of the last message, be it the user's or a tool's."""
         return self.messages[-1].text if self.messages else ""
@@ -135,11 +144,23 @@ class Request:
         try:
             DIALECTS[self.api].read(self.body, found)
             found.check_pairs()
+            self._check_for_this_provider(found)
         except KeyError as missing:
             found.problems.append(f"Missing required parameter: {missing}.")
         except (TypeError, AttributeError) as error:
             found.problems.append(f"A parameter has the wrong type: {error}.")
         return found
+
+    def _check_for_this_provider(self, found: Conversation) -> None:
+        for name, schema in found.tools.items():
+            problems = schemas.problems_with(schema, for_anthropic=self.api == "anthropic")
+            found.problems += [f"Invalid schema for function '{name}': {problem}" for problem in problems]
+        if self.api == "anthropic":
+            anthropic.check_images(found)
+            anthropic.check_binding(self.body, self.headers.get("anthropic-beta", ""), found)
+        elif _ALWAYS_REASONS.match(self.model):
+            effort = self.body.get("reasoning_effort") or self.body.get("reasoning", {}).get("effort")
+            found.require(effort not in ("none", "minimal"), f"Unsupported value: '{effort}' is not supported here.")
 
     def _shrink(self) -> None:
         """Drops the parsed forms until they are asked for again. Those of a long session would fill memory."""

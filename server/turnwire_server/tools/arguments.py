@@ -68,7 +68,7 @@ class _Restorer:
             inner = schemas.parse(value)
         except ValueError:
             return value
-        if {dict: "object", list: "array"}.get(type(inner)) not in types:
+        if not isinstance(inner, dict | list) or ("object" if isinstance(inner, dict) else "array") not in types:
             return value
         self.changed = True
         return schemas.VERBATIM.decode(value.strip())

@@ -1,0 +1,228 @@
+"""A session goes on after a provider refuses its history, whatever the wording."""
+
+import os
+import random
+
+import pytest
+
+from tests.support.events import of
+from tests.support.images import broken, picture
+from tests.support.pdfs import pdf
+from turnwire import Document, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Failure, Gate, Reply, ScriptedModel
+
+APIS = ("openai-chat", "openai-responses", "anthropic")
+NO = Failure(400, "Computer says no.")
+
+
+@pytest.fixture
+def model():
+    """Refusals are expected here, in words that mean nothing."""
+    with ScriptedModel(reword=lambda _: NO.message, text_only=["blind"]) as scripted:
+        yield scripted
+
+
+def warnings(result):
+    return [warning.message for warning in of(result.events, "warning")]
+
+
+def talk(messages, words=100):
+    roles = [pb.ROLE_USER, pb.ROLE_ASSISTANT] * (messages // 2)
+    return [pb.Message(role=role, content=[pb.Block(text="word " * words)]) for role in roles]
+
+
+def is_summary(request):
+    return request.system.startswith("Summarise")
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_text_only_model_gets_notes_for_the_rest_of_the_session(serve, model, ask, api):
+    service = await serve(api=api)
+    options = {"model": "scripted:blind", "tools": [tool(lambda: picture(), name="screenshot")]}
+    model.script = [Call("screenshot"), "Blind.", Call("screenshot"), "Still.", "I see two."]
+    first = await ask(service.client, **options)
+    [warning] = warnings(first)
+    assert first.text == "Blind." and "images were replaced by notes" in warning and NO.message in warning
+    assert "An image is left out" in model.requests[-1].results[0]
+    await service.restart()
+    assert (await ask(service.client, session_id=first.session_id, **options)).text == "Still."
+    assert len(model.rejections) == 1
+    await ask(service.client, session_id=first.session_id)
+    assert len(model.requests[-1].images) == 2
+
+
+@pytest.mark.parametrize(
+    ("refuses", "images", "remedy", "later"),
+    [
+        (lambda sent: any(each.size_bytes == 200 for each in sent), [broken(), picture()], "broken images", [8, 9]),
+        (lambda sent: any(each.width > 1500 for each in sent), [picture(1600), picture()], "shrunk", [1024, 8, 9]),
+        (lambda sent: len(sent) > 2, [picture(), picture(), picture(7)], "older images", [7, 9]),
+    ],
+    ids=["broken", "large", "many"],
+)
+async def test_only_as_much_is_given_up_as_must_be(client, model, ask, refuses, images, remedy, later):
+    model.script = lambda request: NO if refuses(request.images) else "ok"
+    session, warned = {}, []
+    for image in (*images, picture(9)):
+        result = await ask(client, ["Look.", image], **session)
+        session = {"session_id": result.session_id}
+        warned += warnings(result)
+    assert result.text == "ok" and remedy in warned[0]
+    assert [image.width for image in model.requests[-1].images] == later
+
+
+async def test_a_refused_pdf_goes_as_text_and_images_stay(client, model, ask):
+    model.script = lambda request: NO if request.documents else "ok"
+    result = await ask(client, [Document(pdf("Total 42")), picture()])
+    assert result.text == "ok" and "Total 42" in model.requests[-1].last_text and model.requests[-1].images
+
+
+@pytest.mark.parametrize(
+    "refusal", [Failure(413), Failure(500, "image input is not supported"), Failure(404, "No image input here")]
+)
+async def test_an_image_that_is_refused_with_another_status_heals_too(client, model, ask, refusal):
+    model.script = lambda request: refusal if request.images else "ok"
+    result = await ask(client, ["Look.", picture()])
+    assert (result.text, of(result.events, "compacted")) == ("ok", [])
+
+
+async def test_bound_thinking_heals_where_the_profile_does_not_know_of_it(serve, model, ask, echo):
+    name = "scripted:claude-opus-5-6"
+    client = (await serve(f'[models."{name}"]\nbinds_thinking = false', api="anthropic")).client
+    model.script = [Reply("One.", thinking="Old."), Reply(calls=[Call("echo")], thinking="New."), "Two."]
+    first = await ask(client, model=name)
+    second = await ask(client, model=name, session_id=first.session_id, tools=[echo])
+    assert (second.text, len(model.rejections)) == ("Two.", 1)
+    assert [each.thinking for each in model.requests[-1].messages if each.role == "assistant"] == ["", "New."]
+
+
+async def test_a_schema_that_only_this_server_minds_is_simplified(client, model, ask):
+    @tool
+    async def book(seats: tuple[int, str]) -> str:
+        return "booked"
+
+    model.script = lambda request: NO if b"prefixItems" in request.raw else "ok"
+    result = await ask(client, tools=[book])
+    assert result.text == "ok" and "schemas were simplified" in warnings(result)[0]
+
+
+@pytest.mark.parametrize(
+    "wording", [NO.message, "Range of input length should be [1, 8192]", "Prompt exceeds max length"]
+)
+async def test_an_overflow_in_any_words_is_compacted(client, model, ask, wording):
+    model.context_window = 2000
+    model.reword = lambda _: wording
+    model.script = lambda request: "They talked." if is_summary(request) else "ok"
+    result = await ask(client, "My newest words.", history=talk(20), signals={"plan": "gold"})
+    answered = model.requests[-1]
+    assert result.text == "ok" and "They talked." in answered.messages[0].text
+    assert "My newest words." in answered.last_text and "gold" in answered.last_text
+    assert result.receipt.model_calls == len(model.requests)
+    refused = len(model.rejections)
+    await ask(client, session_id=result.session_id, signals={"plan": "gold"})
+    assert model.requests[-1].messages[:-2] == answered.messages and len(model.rejections) == refused
+
+
+async def test_a_huge_result_in_unknown_words_is_collapsed(client, model, ask):
+    model.context_window = 2000
+    model.script = lambda request: "ok" if request.step or not request.tools else Call("read")
+    result = await ask(client, tools=[tool(lambda: "line\n" * 4000, name="read")], builtin_tools=[])
+    assert result.text == "ok" and "removed to save space" in model.requests[-1].results[0]
+
+
+async def test_refused_words_are_set_aside_and_the_model_is_told_what_it_did(client, model, ask):
+    def lose_contact() -> str:
+        raise TimeoutError
+
+    def script(request):
+        if b"poison" in request.raw:
+            return NO
+        return "poison" if request.results else Call("pay") if request.last_text == "Pay." else "ok"
+
+    model.script = script
+    tools = [tool(lose_contact, name="pay")]
+    first = await ask(client, "Pay.", tools=tools)
+    second = await ask(client, "And now?", session_id=first.session_id, tools=tools)
+    assert second.text == "ok" and "all before this run was left out" in warnings(second)[-1]
+    [note] = (each for each in of(first.events, "message_added") if each.label == "context")
+    assert all(words in model.requests[-1].last_text for words in ("And now?", "pay: unknown", note.content[0].text))
+
+
+async def test_a_request_that_is_wrong_in_itself_fails_fast_and_reduces_nothing(client, model, ask):
+    model.script = lambda request: Failure(400, "No such temperature.") if "temperature" in request.body else "ok"
+    result = await ask(client, ["Look.", picture()], history=talk(20), temperature=0.3)
+    assert result.reason == "dead_letter" and "No such temperature." in result.receipt.error.message
+    assert len(model.requests) == 3 and not any(map(is_summary, model.requests))
+    assert warnings(result) == of(result.events, "compacted") == []
+    await ask(client, session_id=result.session_id)
+    assert len(model.requests[-1].messages) == 21 and model.requests[-1].images
+
+
+async def test_one_stray_refusal_costs_no_history(client, model, ask):
+    model.script = [NO, "OK", "done"]
+    result = await ask(client, history=talk(20))
+    assert (result.text, warnings(result), len(model.requests[-1].messages)) == ("done", [], 21)
+
+
+async def test_healing_stops_at_the_budget(client, model, ask):
+    model.context_window = 2000
+    model.script = lambda _: "ok"
+    result = await ask(client, history=talk(20), max_tokens=5)
+    assert (result.reason, len(model.requests)) == ("budget_exceeded", 2)
+
+
+MODELS = ("claude-opus-5-6", "claude-haiku-4-5", "claude-fable-5-2", "gpt-6.2-sol", "blind", "m")
+UNTOLD = '[models."scripted:claude-fable-5-2"]\nbinds_thinking = false\nmax_image_side = 20000'
+
+
+def something(rng):
+    """What a user or a tool may put into a history."""
+    return rng.choice(
+        [
+            ["short"],
+            ["word " * rng.randrange(3000)],
+            [picture(40, 9000)],
+            [picture(2100, 9, "JPEG")] * rng.choice([1, 25]),
+            [picture(9, 9, "GIF")] * 110,
+            [picture(1200, 1200, noisy=True)] if rng.random() < 0.1 else [broken()],
+            [Document(pdf("Total 42"))],
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 2))))
+@pytest.mark.parametrize("reworded", [False, True])
+@pytest.mark.parametrize("api", APIS)
+async def test_a_plain_turn_completes_after_any_history(serve, model, ask, api, reworded, seed):
+    rng = random.Random(f"{api} {reworded} {seed}")
+    client = (await serve(UNTOLD, api=api)).client
+    model.context_window = 4000
+    model.reword = (lambda _: f"E{rng.randrange(999)}") if reworded else None
+    answers = []
+
+    def script(request):
+        is_step = answers and request.tools and "checks the connection" not in request.last_text
+        return answers.pop(0) if is_step else Reply("Fine.", thinking="Easy.")
+
+    model.script = script
+    session = {}
+    for _ in range(4):
+        fetch = tool(lambda: something(rng), name=rng.choice(["fetch", "get_it"]))
+        fetch.definition.input_schema_json = '{"type": "object", "properties": {"$ids": {"type": "array"}}}'
+        gate = Gate() if rng.random() < 0.25 else None
+        call = Call(fetch.definition.name, id=rng.choice(["", "call_0"]))
+        answers[:] = [Reply(calls=[call], thinking="Hmm."), Reply("Got it.", thinking="So.", hold=gate)]
+        options = {"model": f"scripted:{rng.choice(MODELS)}", "instructions": f"Rule {rng.randrange(2)}."}
+        run = await client.run(something(rng), tools=[fetch], **options, **session)
+        async for event in run:
+            if gate and event.HasField("text_delta"):
+                await run.abort()
+                gate = None
+        session = {"session_id": (await run.result()).session_id}
+        answers.clear()
+        if rng.random() < 0.25:
+            await client.compact_session(session["session_id"])
+        plain = await ask(client, "Still there?", model=f"scripted:{rng.choice(MODELS)}", **session)
+        assert (plain.reason, plain.text) == ("completed", "Fine."), plain.receipt.error
+        assert "Still there?" in model.requests[-1].last_text

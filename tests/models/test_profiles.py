@@ -1,0 +1,99 @@
+"""The table of profiles, schemas in each dialect, and arguments on their way back."""
+
+import json
+
+import jsonschema_rs
+import pytest
+
+from turnwire_server.models.profiles import profile_for
+from turnwire_server.models.schema_dialects import adapted, plain_name
+from turnwire_server.models.settings import ModelSettings
+from turnwire_server.tools.arguments import restored
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"),
+    [
+        ("unheard-of", {"takes_images": True, "takes_pdfs": True, "efforts": None, "schema_dialect": "standard"}),
+        ("claude-3-5-sonnet-20241022", {"efforts": (), "default_output_tokens": 4096}),
+        ("claude-3-7-sonnet-latest", {"thinking": "budget", "default_output_tokens": 32000}),
+        ("claude-sonnet-4-20250514", {"thinking": "budget", "reasons_by_default": False}),
+        ("us.anthropic.claude-haiku-4-5-20251001-v1:0", {"thinking": "budget", "binds_thinking": False}),
+        ("anthropic/claude-opus-4.6", {"thinking": "adaptive", "takes_temperature": "unless-reasoning"}),
+        ("claude-opus-5", {"binds_thinking": False, "reasons_by_default": True, "takes_temperature": False}),
+        ("claude-haiku-5-5", {"binds_thinking": True}),
+        ("claude-fable-5-1", {"binds_thinking": True}),
+        ("openai/gpt-5.2-pro", {"efforts": ("medium", "high", "xhigh"), "leak_check": True}),
+        ("gpt-6.1-terra", {"instructions_as_message": False, "retires": None}),
+        ("gpt-oss:20b", {"takes_images": False, "takes_temperature": None}),
+    ],
+)
+def test_a_name_finds_its_facts(name, facts):
+    assert profile_for(name, "openai-chat", ModelSettings()).model_dump(include=set(facts)) == facts
+
+
+OLD = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "type": "object",
+    "definitions": {"node": {"properties": {"next": {"$ref": "#/definitions/node"}, "id": {"const": 1}}}},
+    "dependencies": {"pair": ["tree"]},
+    "properties": {
+        "tree": {"$ref": "#/definitions/node"},
+        "pair": {"type": "array", "items": [{"type": "integer"}], "additionalItems": False},
+        "first": {"$ref": "#/properties/pair/items/0"},
+        "definitions": {"type": "string", "default": {"items": [1]}},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"tree": {"next": {"id": 1}}, "pair": [1], "first": 2, "definitions": "x"},
+        {"tree": {"next": {"id": 2}}},
+        {"pair": [1]},
+        {"tree": {}, "pair": [1, 2]},
+        {"tree": {}, "pair": ["a"]},
+        {"first": "a"},
+        {"definitions": 1},
+    ],
+)
+def test_an_old_schema_means_the_same_in_the_current_draft_and_no_less_when_simplified(value):
+    valid = jsonschema_rs.is_valid(OLD, value)
+    assert jsonschema_rs.Draft202012Validator(json.loads(adapted(json.dumps(OLD), "standard"))).is_valid(value) == valid
+    basic = adapted(json.dumps(OLD), "basic")
+    assert "$" not in basic and jsonschema_rs.is_valid(json.loads(basic), value) >= valid
+
+
+@pytest.mark.parametrize("dialect", ["standard", "anthropic", "basic"])
+def test_an_ordinary_schema_keeps_its_bytes(dialect):
+    schema = '{"type": "object", "properties": {"id": {"type": "array", "items": {"minimum": 1.50}}}}'
+    assert adapted(schema, dialect) == schema
+
+
+OBJECT = {"type": "object"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "written", "expected"),
+    [
+        (OBJECT, '{"a": 1}', {"a": 1}),
+        ({"anyOf": [{"$ref": "#/$defs/it"}, {"type": "null"}]}, "{}", {}),
+        ({"type": "array", "items": OBJECT}, '["{}"]', [{}]),
+        ({"type": "object", "properties": {"$a": OBJECT}}, {plain_name("$a"): "{}"}, {"$a": {}}),
+        ({"anyOf": [OBJECT, {"type": "string"}]}, "{}", None),
+        ({}, "{}", None),
+        (OBJECT, "[]", None),
+        (OBJECT, '{"a": 1, "a": 2}', None),
+        ({"properties": {"$a": {}}}, {"$a": 1, plain_name("$a"): 2}, None),
+    ],
+)
+def test_arguments_are_restored_only_where_nothing_else_could_be_meant(shape, written, expected):
+    schema = json.dumps({"type": "object", "properties": {"x": shape}, "$defs": {"it": OBJECT}})
+    arguments = json.dumps({"x": written})
+    result = restored(schema, arguments)
+    assert result == arguments if expected is None else json.loads(result) == {"x": expected}
+
+
+def test_arguments_that_are_one_string_of_json_are_decoded():
+    assert restored("", json.dumps('{"a": 1.50}')) == '{"a":1.50}'
