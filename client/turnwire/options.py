@@ -62,7 +62,7 @@ class InvokeOptions(AgentOptions, HostedOptions, total=False):
 class RunOptions(InvokeOptions, total=False):
     session_key: str | None
     """Your own name for the session, in place of `session_id`. Its first use creates the session."""
-    on_busy: Literal["reject", "steer", "queue", "interrupt"] | None
+    on_busy: Literal["reject", "steer", "queue", "interrupt", "aside"] | None
     on_disconnect: OnDisconnect | None
     signals: Mapping[str, str] | None
     title: str | None

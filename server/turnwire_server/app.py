@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from pydantic import SecretStr
 
 from turnwire import v1 as pb
+from turnwire_server.admission import asides
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import ALL_SCOPES, DEFAULT_TENANT
 from turnwire_server.admission.planning import Planner
@@ -19,7 +20,6 @@ from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError, Refused
-from turnwire_server.loop.agent import AgentWorker
 from turnwire_server.loop.compact import CompactWorker
 from turnwire_server.loop.invoke import InvokeWorker
 from turnwire_server.loop.services import Services
@@ -58,12 +58,6 @@ from turnwire_server.workflows.worker import WorkflowWorker
 if TYPE_CHECKING:
     from turnwire_server.web.listener import HttpListener
 
-WORKERS: Workers = {
-    pb.RUN_KIND_AGENT: AgentWorker,
-    pb.RUN_KIND_INVOKE: InvokeWorker,
-    pb.RUN_KIND_COMPACT: CompactWorker,
-    pb.RUN_KIND_WORKFLOW: WorkflowWorker,
-}
 HEALTH_SECONDS = 1
 logger = logging.getLogger(__name__)
 
@@ -162,7 +156,7 @@ class Server:
             compaction=config.compaction,
             tool_rules=config.rules_for,
         )
-        attempts = Attempts(journals, services, WORKERS, config.retries)
+        attempts = Attempts(journals, services, _workers(journals), config.retries)
         planner: Planner = Planner(config, ToolResolver(database, hosts, mcp, config.mcp_servers), database, services)
         admission = Admission(journals, planner, attempts.count)
         triggers = Triggers(admission, self._workflows)
@@ -247,3 +241,13 @@ class Server:
                 healthy = problem is None
                 logger.warning("healthy again" if healthy else f"not healthy: {problem}")
                 await listener.report(healthy=healthy)
+
+
+def _workers(journals: Journals) -> Workers:
+    """What carries each kind of run forward."""
+    return {
+        pb.RUN_KIND_AGENT: partial(asides.agent_worker, journals),
+        pb.RUN_KIND_INVOKE: InvokeWorker,
+        pb.RUN_KIND_COMPACT: CompactWorker,
+        pb.RUN_KIND_WORKFLOW: WorkflowWorker,
+    }

@@ -44,6 +44,7 @@ from turnwire.v1.command_pb2 import ApproveEdited as ApproveEdited
 from turnwire.v1.command_pb2 import Command as Command
 from turnwire.v1.command_pb2 import Decide as Decide
 from turnwire.v1.command_pb2 import Input as Input
+from turnwire.v1.command_pb2 import ON_BUSY_ASIDE as ON_BUSY_ASIDE
 from turnwire.v1.command_pb2 import ON_BUSY_INTERRUPT as ON_BUSY_INTERRUPT
 from turnwire.v1.command_pb2 import ON_BUSY_QUEUE as ON_BUSY_QUEUE
 from turnwire.v1.command_pb2 import ON_BUSY_REJECT as ON_BUSY_REJECT
@@ -157,6 +158,7 @@ from turnwire.v1.run_pb2 import RUN_KIND_COMPACT as RUN_KIND_COMPACT
 from turnwire.v1.run_pb2 import RUN_KIND_INVOKE as RUN_KIND_INVOKE
 from turnwire.v1.run_pb2 import RUN_KIND_UNSPECIFIED as RUN_KIND_UNSPECIFIED
 from turnwire.v1.run_pb2 import RUN_KIND_WORKFLOW as RUN_KIND_WORKFLOW
+from turnwire.v1.run_pb2 import RUN_SOURCE_ASIDE as RUN_SOURCE_ASIDE
 from turnwire.v1.run_pb2 import RUN_SOURCE_DELEGATION as RUN_SOURCE_DELEGATION
 from turnwire.v1.run_pb2 import RUN_SOURCE_EVENT as RUN_SOURCE_EVENT
 from turnwire.v1.run_pb2 import RUN_SOURCE_SCHEDULE as RUN_SOURCE_SCHEDULE

@@ -37,6 +37,11 @@ class _OnBusyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OnBusy.ValueTy
     """Wait as a run of its own."""
     ON_BUSY_INTERRUPT: _OnBusy.ValueType  # 4
     """Abort the live run, and go next."""
+    ON_BUSY_ASIDE: _OnBusy.ValueType  # 5
+    """If the live run waits for an approval or a result: answer the input in a run of its own, with only
+    read-only tools, and leave the wait alone. Both messages join the session with the label "aside".
+    If it is working: give it the input as a follow-up. The ack then names that run.
+    """
 
 class OnBusy(_OnBusy, metaclass=_OnBusyEnumTypeWrapper):
     """What a start does when its session has a live run."""
@@ -51,6 +56,11 @@ ON_BUSY_QUEUE: OnBusy.ValueType  # 3
 """Wait as a run of its own."""
 ON_BUSY_INTERRUPT: OnBusy.ValueType  # 4
 """Abort the live run, and go next."""
+ON_BUSY_ASIDE: OnBusy.ValueType  # 5
+"""If the live run waits for an approval or a result: answer the input in a run of its own, with only
+read-only tools, and leave the wait alone. Both messages join the session with the label "aside".
+If it is working: give it the input as a follow-up. The ack then names that run.
+"""
 Global___OnBusy: _TypeAlias = OnBusy  # noqa: Y015
 
 class _OnDisconnect:
@@ -481,6 +491,7 @@ class Ack(_message.Message):
     INPUT_ID_FIELD_NUMBER: _builtins.int
     AFTER_SEQUENCE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ASIDE_SESSION_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's id, if it had one."""
     session_id: _builtins.str
@@ -491,6 +502,10 @@ class Ack(_message.Message):
     """For a steer or follow-up, the id that its events will carry."""
     after_sequence: _builtins.int
     """The cursor just before the events that the request caused."""
+    aside_session_id: _builtins.str
+    """For an aside, the child session that holds its run's events and blobs. `session_id` is still the
+    one to go on with.
+    """
     @_builtins.property
     def error(self) -> Global___Refusal:
         """Why a command on a Run stream was refused. The stream stays open."""
@@ -504,10 +519,11 @@ class Ack(_message.Message):
         input_id: _builtins.str = ...,
         after_sequence: _builtins.int = ...,
         error: Global___Refusal | None = ...,
+        aside_session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "error", b"error", "input_id", b"input_id", "request_id", b"request_id", "run_id", b"run_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "aside_session_id", b"aside_session_id", "error", b"error", "input_id", b"input_id", "request_id", b"request_id", "run_id", b"run_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -69,6 +69,8 @@ class _RunSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunSource.V
     """An emitted event. The run is unattended."""
     RUN_SOURCE_DELEGATION: _RunSource.ValueType  # 4
     """Another run. It is unattended if that one is."""
+    RUN_SOURCE_ASIDE: _RunSource.ValueType  # 5
+    """A caller, while another run waited: ON_BUSY_ASIDE."""
 
 class RunSource(_RunSource, metaclass=_RunSourceEnumTypeWrapper):
     """What started a run. No request can set it."""
@@ -83,6 +85,8 @@ RUN_SOURCE_EVENT: RunSource.ValueType  # 3
 """An emitted event. The run is unattended."""
 RUN_SOURCE_DELEGATION: RunSource.ValueType  # 4
 """Another run. It is unattended if that one is."""
+RUN_SOURCE_ASIDE: RunSource.ValueType  # 5
+"""A caller, while another run waited: ON_BUSY_ASIDE."""
 Global___RunSource: _TypeAlias = RunSource  # noqa: Y015
 
 class _RunState:
@@ -174,6 +178,7 @@ class RunInfo(_message.Message):
     PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     RETRY_OF_RUN_ID_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
+    ASIDE_OF_SESSION_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Its id."""
     session_id: _builtins.str
@@ -193,9 +198,11 @@ class RunInfo(_message.Message):
     after_sequence: _builtins.int
     """The cursor just before its first event."""
     parent_run_id: _builtins.str
-    """For a sub-agent, the run that delegated to it."""
+    """For a sub-agent, the run that delegated to it. For an aside, the run that was waiting."""
     retry_of_run_id: _builtins.str
     """The dead letter that this run retries."""
+    aside_of_session_id: _builtins.str
+    """For an aside, the session that it was asked in."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's metadata."""
@@ -230,10 +237,11 @@ class RunInfo(_message.Message):
         parent_run_id: _builtins.str = ...,
         retry_of_run_id: _builtins.str = ...,
         receipt: _receipt_pb2.Receipt | None = ...,
+        aside_of_session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "create_time", b"create_time", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "aside_of_session_id", b"aside_of_session_id", "create_time", b"create_time", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

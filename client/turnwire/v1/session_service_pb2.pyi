@@ -67,7 +67,7 @@ class Session(_message.Message):
     last_sequence: _builtins.int
     """The sequence of its newest event."""
     parent_session_id: _builtins.str
-    """For a sub-agent's session, the one that delegated to it."""
+    """For a sub-agent's session, the one that delegated to it. For an aside's, the one that waited."""
     forked_from_session_id: _builtins.str
     """For a fork, the session that it was copied from."""
     session_key: _builtins.str

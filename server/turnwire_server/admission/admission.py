@@ -9,7 +9,7 @@ from hashlib import sha256
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
-from turnwire_server.admission import commands, validation
+from turnwire_server.admission import asides, commands, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
 from turnwire_server.admission.validation import ValidStart
@@ -93,14 +93,20 @@ class Admission:
     def _append_start(
         self, caller: Caller, start: ValidStart, session: pb.Session, plan: Plan, tx: Transaction
     ) -> pb.Ack:
-        """The change that a start makes: its history and its run, or else a steer of the session's live run."""
+        """The change that a start makes: its history and its run, or else what `on_busy` asks of a live run."""
         request = start.request
         tx.session_key = request.session_key
         live = tx.state.run
-        if live is not None and request.on_busy == pb.ON_BUSY_STEER and live.abort is None:
+        info = pb.RunInfo(kind=pb.RUN_KIND_AGENT, name=plan.agent.name, model=plan.agent.model)
+        info.metadata.update(request.metadata)
+        if live is not None and live.abort is None and request.on_busy in (pb.ON_BUSY_STEER, pb.ON_BUSY_ASIDE):
             if not start.input:
                 raise invalid("input", "it is empty")
-            return self._queue_input(tx, live.id, start.input, plan.blocked, steer=True)
+            steer = request.on_busy == pb.ON_BUSY_STEER
+            if not steer and asides.is_waiting(live):
+                return self._open_aside(tx, caller, session, info, plan)
+            if steer or live.info.kind == pb.RUN_KIND_AGENT:
+                return self._queue_input(tx, live.id, start.input, plan.blocked, steer=steer)
         for message in start.history:
             guards = Record(guarded_tools=sorted(start.unknown_outcomes - tx.state.guarded_tools))
             tx.add(pb.Event(message_added=message), guards, run_id="")
@@ -108,9 +114,20 @@ class Admission:
             raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
         if plan.blocked and not request.title:
             session.title = ""  # It was made from input that must not be stored.
-        info = pb.RunInfo(kind=pb.RUN_KIND_AGENT, name=plan.agent.name, model=plan.agent.model)
-        info.metadata.update(request.metadata)
         return self.open_run(tx, caller, session, info, plan, request.on_busy)
+
+    def _open_aside(self, tx: Transaction, caller: Caller, session: pb.Session, info: pb.RunInfo, plan: Plan) -> pb.Ack:
+        """The change that admits a run in a child session, to answer while this session's run waits."""
+        if plan.blocked:
+            raise invalid("input", plan.blocked)
+        child_tx, child = asides.create_session(tx, session, self._limits)
+        info.source = pb.RUN_SOURCE_ASIDE
+        info.parent_run_id = tx.run.id
+        info.aside_of_session_id = session.session_id
+        ack = self.open_run(child_tx, caller, child, info, asides.read_only_plan(plan, session.session_id))
+        asides.log_message(tx, pb.ROLE_USER, list(plan.input), ack.run_id)
+        ack.aside_session_id = child.session_id
+        return ack
 
     async def session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
         """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""

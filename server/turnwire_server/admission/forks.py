@@ -10,6 +10,7 @@ from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.cut_off_calls import CutOffCalls, Effects
 from turnwire_server.errors import conflict, invalid
 from turnwire_server.ids import new_id
+from turnwire_server.session.asides import is_aside
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Run, SessionState
@@ -113,6 +114,7 @@ async def _read_copy(log: Log, key: SessionKey, request: pb.ForkSessionRequest, 
     guarded = set[str]()
     events: list[pb.Event] = []
     old_sequences: list[int] = []
+    spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
     finished = 0
     cut = 0
     last = request.through_sequence or request.before_sequence
@@ -128,12 +130,14 @@ async def _read_copy(log: Log, key: SessionKey, request: pb.ForkSessionRequest, 
             finished = len(events)
             cut = event.sequence
             continue
+        if is_aside(event.message_added):
+            spoken_aside[event.sequence] = event.message_added
         if event.WhichOneof("kind") in ("compacted", "todos_changed", "skills_changed"):
             events.append(_renumbered(event, old_sequences))
             old_sequences.append(event.sequence)
         else:
             for message in validation.one_result_each(state.history[known:]):
-                events.append(pb.Event(message_added=message))
+                events.append(pb.Event(message_added=spoken_aside.get(message.sequence, message)))
                 old_sequences.append(max(message.sequence, *old_sequences[-1:], 0))
         if state.run is None or state.run.open_step is None:
             finished = len(events)

@@ -31,7 +31,7 @@ def run(
     flags: AgentFlags = DEFAULT_AGENT,
     image: list[Path] | None = None,
     document: list[Path] | None = None,
-    on_busy: Literal["reject", "steer", "queue", "interrupt"] = "reject",
+    on_busy: Literal["reject", "steer", "queue", "interrupt", "aside"] = "reject",
     json: bool = False,
     target: Target = EMBEDDED,
 ) -> Exit:

@@ -53,7 +53,7 @@ class EndUserView:
             raise not_found("blob", request.blob_id, "blob_id")
 
     async def _shows_internals(self) -> bool:
-        """Only if every agent that has run in the session, or in one that it was forked from, allows it."""
+        """Only if every agent that has run in the session, or in one that it was copied from, allows it."""
         key = self._key
         if not (self._open_agents and key.session_id):
             return False
@@ -64,7 +64,7 @@ class EndUserView:
                 session = await sessions.get(self._log.database, key)
             except Refused:
                 return False  # The original is deleted, so nothing says who wrote the copy.
-            key = key._replace(session_id=session.forked_from_session_id)
+            key = key._replace(session_id=session.forked_from_session_id or session.parent_session_id)
         return True
 
 

@@ -86,18 +86,23 @@ class RunFollower:
         fresh = new_id("ses")
         self._listen(session_id or fresh)
         self.ack = await admit(fresh)
+        if self.ack.aside_session_id:
+            self.ack.after_sequence = 0  # The run's events have the sequences of the aside's own session.
         if self.ack.session_id != fresh:
             await self.join(self.ack)
 
     async def attach(self, caller: Caller, run_id: str, after_sequence: int = 0) -> None:
         run = await readable_run(self._journals.database, caller, run_id)
         ack = pb.Ack(session_id=run.session_id, run_id=run.run_id, after_sequence=after_sequence or run.after_sequence)
+        if run.aside_of_session_id:
+            ack.session_id = run.aside_of_session_id
+            ack.aside_session_id = run.session_id
         await self.join(ack, ended=run.HasField("receipt"))
 
     async def join(self, ack: pb.Ack, ended: bool = False) -> None:
         self.ack = ack
         self._ended_before = ended
-        self._listen(ack.session_id)
+        self._listen(ack.aside_session_id or ack.session_id)
         self._newest = await read_from(self._journals, self.feed, ack.after_sequence)
 
     async def next(self) -> list[pb.Event]:

@@ -43,8 +43,9 @@ class SessionService:
         after = 0
         if request.run_id:
             run = await readable_run(self._database, caller, request.run_id)
-            if run.session_id != request.session_id:
+            if request.session_id not in (run.session_id, run.aside_of_session_id):
                 raise not_found("run", request.run_id, "run_id", "it is in another session")
+            key = SessionKey(caller.tenant, run.session_id)
             after = run.after_sequence
         return await sessions.list_messages(self._journals.log, key, request, after)
 

@@ -1,20 +1,20 @@
 """Folds the events that change what the model is shown. Supplied history and forks log them outside any run."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import compacted
+from turnwire_server.session import asides, compacted
 from turnwire_server.session.content import calls_of, text_of
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Call, Run, SessionState
 
 
 def message_added(state: SessionState, record: Record) -> None:
-    message = record.event.message_added
+    message = asides.as_note(record.event.message_added)
     run = state.run
     if run is not None and run.calls:
         state.held_back.append(message)
         return
     state.history.append(message)
-    if message.role == pb.ROLE_APP:
+    if message.role == pb.ROLE_APP or asides.is_aside(message):
         return
     state.awaits_model = message.role != pb.ROLE_ASSISTANT
     if run is not None and run.id == record.event.run_id:
