@@ -92,6 +92,11 @@ class ScriptedModel:
 
     async def _handle(self, exchange: Exchange) -> None:
         api = _APIS.get(exchange.path)
+        if (exchange.method, exchange.path) == ("GET", "/v1/models"):
+            # It answers to any name, so it lists none.
+            exchange.start(200, {"content-type": "application/json"})
+            await exchange.send(encode({"object": "list", "data": []}), last=True)
+            return
         if not api or exchange.method != "POST":
             self.rejections.append(f"Invalid URL ({exchange.method} {exchange.path})")
             await _fail(exchange, DIALECTS["openai-chat"], Failure(404, self.rejections[-1], code="unknown_url"))

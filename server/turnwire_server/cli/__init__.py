@@ -16,6 +16,7 @@ COMMANDS = (
     ("workflows", "workflows:app", AGENTS, "List and start workflows."),
     ("eval", "eval:app", AGENTS, "Measure an agent on a file of scenarios."),
     ("serve", "serve:serve", OPERATIONS, "Start the server."),
+    ("doctor", "doctor:doctor", OPERATIONS, "Check the config, the database, MCP servers and models."),
     ("sessions", "sessions:app", OPERATIONS, "List, show, search, fork, compact and delete conversations."),
     ("runs", "runs:app", OPERATIONS, "List, show, retry, dismiss and abort runs."),
     ("approvals", "approvals:app", OPERATIONS, "List, approve and deny the calls that wait for a person."),

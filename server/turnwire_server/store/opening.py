@@ -19,19 +19,27 @@ if TYPE_CHECKING:
 TIDY_SECONDS = 3600
 
 
-async def open_database(address: str) -> Database:
+async def connect_database(address: str) -> Database:
+    """Connects, and leaves the database's format as it is."""
     if Path(address).name == ":memory:":
         raise ConfigError("the database cannot be in memory; give the path of a file, which may be a temporary one")
     is_url = "://" in address
     if not is_url and re.search(r"\b(host|dbname|password)\s*=", address):
         raise ConfigError("give PostgreSQL's address as a URL, postgresql://USER:PASSWORD@HOST:PORT/DATABASE")
-    database: Database = await connect_postgres(address) if is_url else SqliteDatabase(Path(address))
+    return await connect_postgres(address) if is_url else SqliteDatabase(Path(address))
+
+
+async def open_database(address: str) -> Database:
+    """Connects, and migrates the database to the current format."""
+    database = await connect_database(address)
     try:
         await migrate(database)
     except (ConfigError, StoreUnavailable) as error:
         await database.close()
         # A URL may hold a password.
-        raise ConfigError(f"cannot open {'the PostgreSQL database' if is_url else address}: {error}") from None
+        raise ConfigError(
+            f"cannot open {'the PostgreSQL database' if '://' in address else address}: {error}"
+        ) from None
     return database
 
 

@@ -1,0 +1,75 @@
+"""`turnwire doctor`: checks a set-up, and says what is wrong and what to do."""
+
+import asyncio
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from turnwire_server.cli.doctor.findings import Finding
+from turnwire_server.cli.formatting import count
+from turnwire_server.cli.terminal import Exit, Style, one_line, show
+from turnwire_server.errors import ConfigError
+
+_STYLES: dict[str, Style] = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+def doctor(
+    *,
+    config: Path | None = None,
+    model: Annotated[list[str] | None, Parameter(metavar="PROVIDER:NAME")] = None,
+    db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
+    mcp_config: Path | None = None,
+) -> Exit:
+    """Check the config, the database, MCP servers and models. It changes nothing, and makes small paid requests.
+
+    Parameters
+    ----------
+    config
+        The config. The default is turnwire.toml, if it is here.
+    model
+        A model to try, in place of those that the config names. Repeat it for more.
+    db
+        The default is the config's, or a file in your data folder.
+    mcp_config
+        An `mcpServers` JSON file, whose servers are checked too.
+    """
+    verdicts = asyncio.run(_examine(config, model, db, mcp_config))
+    found = [count(verdicts[verdict], verdict) for verdict in ("problem", "warning") if verdicts[verdict]]
+    show(f"\nFound {' and '.join(found) or 'no problems'}.", "bold")
+    return Exit.FAILED if verdicts["problem"] else Exit.OK
+
+
+async def _examine(
+    path: Path | None, models: list[str] | None, db: str | None, mcp_config: Path | None
+) -> Counter[str]:
+    """Runs the checks side by side, prints their findings in order, and counts the verdicts."""
+    from turnwire_server.cli import connecting, logs
+    from turnwire_server.cli.doctor import model_checks, setup_checks
+
+    verdicts: Counter[str] = Counter()
+
+    def report(findings: list[Finding]) -> None:
+        for finding in findings:
+            verdicts[finding.verdict] += 1
+            show(f"{finding.verdict:<8}", _STYLES[finding.verdict], end="")
+            show(f"{finding.subject}: {one_line(finding.detail, 1000)}")
+            if finding.advice:
+                show(f"{'':<8}{finding.advice}")
+
+    try:
+        config = connecting.load(path, mcp_config)
+    except ConfigError as error:
+        report(setup_checks.config_problems(error))
+        return verdicts
+    logs.for_people(config)
+    report(setup_checks.check_config(config))
+    async with asyncio.TaskGroup() as group:
+        checks = [
+            group.create_task(setup_checks.check_services(config, db or config.db)),
+            group.create_task(model_checks.check_models(config, models)),
+        ]
+        for check in checks:
+            report(await check)
+    return verdicts

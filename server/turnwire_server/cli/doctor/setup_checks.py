@@ -1,0 +1,146 @@
+"""Doctor's checks of the config, the database, Temporal and MCP servers. None of them changes anything."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from turnwire_server.app import Server
+from turnwire_server.cli.doctor.findings import Finding
+from turnwire_server.cli.formatting import count
+from turnwire_server.config import Config
+from turnwire_server.context import skills
+from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.plugins import Plugins
+from turnwire_server.settings import database_address
+from turnwire_server.store.databases.base import Connection
+from turnwire_server.store.migrations import MIGRATIONS
+from turnwire_server.store.opening import connect_database
+from turnwire_server.tools.mcp.source import McpSource
+
+WAIT_SECONDS = 20
+
+
+def config_problems(error: ConfigError) -> list[Finding]:
+    return [Finding("problem", "config", line) for line in str(error).splitlines()]
+
+
+def check_config(config: Config) -> list[Finding]:
+    """What `serve` would refuse at its start, and what would fail only once an agent runs."""
+    loaders: list[Callable[[], object]] = [
+        lambda: Server(config),
+        lambda: Plugins(config.plugins, config.timeouts.hook),
+    ]
+    if config.tls:
+        loaders.append(config.tls.credentials)
+    findings = list(_check_agents(config))
+    for load in loaders:
+        try:
+            load()
+        except ConfigError as error:
+            findings += config_problems(error)
+    return findings or [Finding("ok", "config", f"it is valid, with {count(len(config.agents), 'agent')}")]
+
+
+def _check_agents(config: Config) -> Iterator[Finding]:
+    for name, agent in config.agents.items():
+        subject = f"agent {name}"
+        for server in agent.mcp_servers:
+            if server not in config.mcp_servers:
+                advice = f"Add [mcp_servers.{server}], or pass the --mcp-config that the server is given."
+                yield Finding("problem", subject, f"there is no MCP server named {server!r}", advice)
+        if agent.workspace is not None and not agent.workspace.is_dir():
+            yield Finding("problem", subject, f"its workspace, {agent.workspace}, is not a folder")
+        _, problems = skills.load_skills([str(folder) for folder in agent.skills])
+        for problem in problems:
+            yield Finding("problem", subject, f"a skill is left out: {problem}")
+
+
+async def check_services(config: Config, db: str) -> list[Finding]:
+    database, mcp = await asyncio.gather(_check_database(db), _check_mcp_servers(config))
+    return [database, *await _check_temporal(config), *mcp]
+
+
+async def _check_database(flag: str) -> Finding:
+    """It is neither created nor migrated: a server of the earlier release may still be using it."""
+    try:
+        address = database_address(flag)
+        name = "the PostgreSQL database" if "://" in address else address  # A URL may hold a password.
+        if "://" not in address and not Path(address).exists():
+            return _check_new_file(Path(address))
+        async with asyncio.timeout(WAIT_SECONDS):
+            version = await _format_version(address)
+    except (ConfigError, StoreUnavailable, OSError) as error:
+        advice = "Check `db` in the config, and that the database is up and this user may write to it."
+        return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice)
+    if version > len(MIGRATIONS):
+        detail = f"{name} has format {version}, and this Turnwire reads up to {len(MIGRATIONS)}"
+        return Finding("problem", "database", detail, "Upgrade Turnwire.")
+    if 0 < version < len(MIGRATIONS):
+        advice = "The next start migrates it. Stop older servers first; see docs/upgrading.md."
+        return Finding("warning", "database", f"{name} has the older format {version}", advice)
+    return Finding("ok", "database", f"{name} can be read and written")
+
+
+def _check_new_file(path: Path) -> Finding:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+        return Finding("ok", "database", f"{path} will be created")
+    detail = f"{path} cannot be created, since {folder} is not a folder that this user may write to"
+    return Finding("problem", "database", detail, "Set `db` in the config to another path.")
+
+
+class _Undo(Exception):
+    """Rolls back the trial write, and carries out what was read."""
+
+    def __init__(self, version: int) -> None:
+        self.version = version
+
+
+async def _format_version(address: str) -> int:
+    """Zero for an empty database. A write is tried, and undone."""
+
+    async def try_writing(connection: Connection) -> int:
+        await connection.execute("CREATE TABLE IF NOT EXISTS turnwire_format (version INTEGER NOT NULL)")
+        [(version,)] = await connection.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
+        await connection.execute("INSERT INTO turnwire_format (version) VALUES (0)")
+        raise _Undo(version)
+
+    database = await connect_database(address)
+    try:
+        return await database.transact(try_writing)
+    except _Undo as undone:
+        return undone.version
+    finally:
+        await database.close()
+
+
+async def _check_temporal(config: Config) -> list[Finding]:
+    if config.temporal is None:
+        return []
+    address = config.temporal.address
+    host, _, port = address.rpartition(":")
+    try:
+        async with asyncio.timeout(WAIT_SECONDS):
+            _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+    except (OSError, OverflowError) as error:
+        detail = f"no connection to {address}: {str(error) or 'it did not answer'}"
+        return [Finding("problem", "Temporal", detail, "Start it, or correct temporal.address.")]
+    writer.close()
+    return [Finding("ok", "Temporal", f"{address} takes connections")]
+
+
+async def _check_mcp_servers(config: Config) -> list[Finding]:
+    source = McpSource(config.mcp_servers)
+
+    async def check(name: str) -> Finding:
+        tools, failures = await source.tools([name])
+        subject = f"MCP server {name}"
+        if not tools and failures:
+            return Finding("problem", subject, failures[0], f"Check its command or URL in mcp_servers.{name}.")
+        return Finding("ok" if tools else "warning", subject, f"it offers {count(len(tools), 'tool')}")
+
+    try:
+        return await asyncio.gather(*map(check, config.mcp_servers))
+    finally:
+        await source.close()
