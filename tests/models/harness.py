@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
+from turnwire_server.models.api_client import ADAPTERS
 from turnwire_server.models.catalog import Models
 from turnwire_server.models.interface import ModelRequest, Turn
-from turnwire_server.models.model import ADAPTERS
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"

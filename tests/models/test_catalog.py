@@ -11,7 +11,7 @@ from tests.models.harness import Heard, SetClock, catalog, question
 from turnwire import v1 as pb
 from turnwire.testing import ScriptedModel
 from turnwire_server.errors import ConfigError, Refused
-from turnwire_server.models.catalog import PRESETS
+from turnwire_server.models.presets import PRESETS
 from turnwire_server.models.prices import Prices
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.settings import validate

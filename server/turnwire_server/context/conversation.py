@@ -5,7 +5,6 @@ from typing import Literal
 from turnwire import v1 as pb
 from turnwire_server.models.interface import Turn
 from turnwire_server.plugins import Plugins, failure_of
-from turnwire_server.session import documents
 from turnwire_server.tools.registry import wire_name
 
 FIRST_FAILURE = "The call failed. Read the error, and correct the call or choose another way."
@@ -54,7 +53,7 @@ class Conversation:
             return [self._with_hint(block) for block in message.content]
         if message.role == pb.ROLE_USER:
             self._failing_tools.clear()
-        return [_text_files_as_text(_legal(block)) for block in message.content]
+        return [_legal(block) for block in message.content]
 
     async def _from_plugins(self, message: pb.Message) -> list[pb.Block]:
         """What the model is shown of an app message: nothing, unless a plugin gives it a text."""
@@ -80,18 +79,6 @@ class Conversation:
         )
         self._failing_tools.add(result.tool_name)
         return hinted
-
-
-def _text_files_as_text(block: pb.Block) -> pb.Block:
-    """Every model takes text, so only a PDF reaches an adapter as a document."""
-    if all(map(documents.is_pdf, documents.documents_in([block]))):
-        return block
-    plain = pb.Block()
-    plain.CopyFrom(block)
-    for each in documents.documents_in([plain]):
-        if not documents.is_pdf(each):
-            each.text = documents.as_text(each.document)
-    return plain
 
 
 def _legal(block: pb.Block) -> pb.Block:

@@ -3,17 +3,15 @@
 import asyncio
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from importlib.resources import files
-from typing import Any
 
 from grpc import StatusCode
 
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, Refused, invalid, not_found
+from turnwire_server.models import presets
 from turnwire_server.models.adapters.transport import Connections
 from turnwire_server.models.fallback import FallbackChain
 from turnwire_server.models.interface import ModelError
@@ -22,7 +20,6 @@ from turnwire_server.models.prices import look_up, may_be_listed
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.settings import validate
 
-PRESETS: dict[str, dict[str, Any]] = tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))
 _MODEL_NAME = re.compile(r"[^\s\0-\x1f\x7f-][^\0-\x1f\x7f]{0,255}(?<!\s)")
 
 
@@ -34,13 +31,19 @@ class Models:
         self._clock = clock
         self._connections = Connections()
         self._providers: dict[str, Provider] = {}
-        self._unset_variables: dict[str, str] = {}
+        self._unusable: dict[str, str] = {}
+        """By provider: what its models lack."""
         self._model = lru_cache(maxsize=1024)(self._build)
-        sections = dict.fromkeys(PRESETS, ProviderSettings()) | _from_environment() | dict(providers)
+        sections = dict.fromkeys(presets.PRESETS, ProviderSettings()) | _from_environment() | dict(providers)
         for name, section in sections.items():
             self._add(name, section)
+        for name in presets.CLOUD_PRESETS.keys() - sections.keys():
+            try:
+                self._providers[name] = Provider(presets.unconfigured_cloud(name), self._connections, clock)
+            except ConfigError as problem:
+                self._unusable[name] = f"is not set up: {problem}"
         for name in models:
-            if name.partition(":")[0] not in sections or not name.partition(":")[2]:
+            if name.partition(":")[0] not in self._names() or not name.partition(":")[2]:
                 raise ConfigError(f'models."{name}": write it as "provider:name"; {self._known()}')
 
     def resolve(self, name: str, field: str = "agent.model") -> Model:
@@ -51,11 +54,10 @@ class Models:
             model = name
         if not (provider and colon and _MODEL_NAME.fullmatch(model)):
             raise invalid(field, f'{name[:200]!r} is not a model; write "provider:name"; {self._known()}')
+        if lacks := self._unusable.get(provider):
+            raise Refused(StatusCode.FAILED_PRECONDITION, "API_KEY_MISSING", f"{name} {lacks}", field)
         if provider not in self._providers:
             raise not_found("provider", provider, field, self._known())
-        if variable := self._unset_variables.get(provider):
-            problem = f"{name} needs a key: set {variable} for the server, or providers.{provider}.api_keys"
-            raise Refused(StatusCode.FAILED_PRECONDITION, "API_KEY_MISSING", problem, field)
         return self._model(provider, model)
 
     def chain(self, names: Sequence[str]) -> FallbackChain:
@@ -78,35 +80,26 @@ class Models:
         with suppress(ModelError):  # Each call will report it.
             _ = self._connections.client
         for name, provider in self._providers.items():
-            if name not in self._unset_variables and may_be_listed(provider.settings):
+            if name not in self._unusable and may_be_listed(provider.settings):
                 look_up(provider.settings, "")
 
     def _add(self, name: str, section: ProviderSettings) -> None:
         if not re.fullmatch(r"[\w.-]+", name):
             raise ConfigError(f"providers.{name}: a name may hold only letters, digits, '_', '.' and '-'")
-        if section.preset is not None and section.preset not in PRESETS:
-            raise ConfigError(f"providers.{name}.preset: {section.preset!r} is not one of {', '.join(PRESETS)}")
-        preset = dict(PRESETS.get(section.preset or name, {}))
-        variable = preset.pop("key_variable", None)
-        if variable and "api_keys" not in section.model_fields_set:
-            if os.environ.get(variable, "").strip():
-                preset["api_keys"] = [f"env:{variable}"]
-            else:
-                self._unset_variables[name] = variable
-        base = validate(ProviderSettings, preset, variable or name)
-        changes = {key: getattr(section, key) for key in section.model_fields_set}
-        changes["quirks"] = base.quirks.model_copy(update=section.quirks.model_dump(exclude_unset=True))
-        settings = base.model_copy(update=changes)
-        if settings.base_url is None and settings.api != "claude-cli":
-            raise ConfigError(f"providers.{name}: give a base_url or a preset")
+        settings, lacks = presets.complete(name, section)
+        if lacks:
+            self._unusable[name] = lacks
         self._providers[name] = Provider(settings, self._connections, self._clock)
 
     def _build(self, provider: str, model: str) -> Model:
         name = f"{provider}:{model}"
         return Model(name, self._providers[provider], self._settings.get(name) or ModelSettings(), self._clock)
 
+    def _names(self) -> set[str]:
+        return {*self._providers, *self._unusable}
+
     def _known(self) -> str:
-        return f"the providers are {', '.join(sorted(self._providers))}"
+        return f"the providers are {', '.join(sorted(self._names()))}"
 
 
 def _from_environment() -> dict[str, ProviderSettings]:

@@ -53,7 +53,7 @@ _AUTH = re.compile(
 )
 _NO_MODEL = re.compile(
     r"model_not_found|not_found_error|model_decommissioned|(invalid|unknown|no such).model\b|not a valid model"
-    r"|\bmodel( \S+)? (does not exist|not found|not exist)"
+    r"|\bmodel( \S+)? (does not exist|not found|not exist)|model identifier is invalid"
 )
 _INVALID = re.compile(r"invalid|bad.?request|unsupported|content.(filter|policy)")
 

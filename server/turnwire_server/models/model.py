@@ -10,18 +10,14 @@ from decimal import Decimal
 from functools import partial
 from hashlib import sha256
 
-import httpx
-
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.models import markup
 from turnwire_server.models.adapters import claude_cli
-from turnwire_server.models.adapters.anthropic import Messages
-from turnwire_server.models.adapters.base import Adapter
-from turnwire_server.models.adapters.chat_completions import ChatCompletions
-from turnwire_server.models.adapters.responses import Responses
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
 from turnwire_server.models.adapters.transport import Connections, Endpoint
+from turnwire_server.models.api_client import ApiClient, adapter_for
+from turnwire_server.models.credentials import expiring_credential
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key, KeyPool
 from turnwire_server.models.prices import Prices, look_up, may_be_listed
@@ -31,11 +27,6 @@ from turnwire_server.redaction import Redactor
 
 DEFAULT_CONTEXT_WINDOW = 128_000
 MAX_MESSAGE_CHARACTERS = 800
-ADAPTERS: dict[str, type[Adapter]] = {
-    "openai-chat": ChatCompletions,
-    "openai-responses": Responses,
-    "anthropic": Messages,
-}
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +37,23 @@ class Provider:
     def __init__(self, settings: ProviderSettings, connections: Connections, clock: Clock) -> None:
         self.settings = settings
         self.pool = KeyPool(settings, clock)
-        adapter = ADAPTERS.get(settings.api)
-        self.endpoint = Endpoint(connections, settings, adapter.path, clock) if adapter else None
+        self._endpoint = None if settings.api == "claude-cli" else Endpoint(connections, settings, clock)
+        self._expiring = expiring_credential(settings, clock)
         values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
         self._redactor = Redactor(values)
+
+    def client(self, model_name: str, settings: ModelSettings) -> ApiClient | None:
+        """None for `claude-cli`, which is a program and not an HTTP API."""
+        if self._endpoint is None:
+            return None
+        adapter = adapter_for(self.settings)(model_name, self.settings, settings)
+        return ApiClient(adapter, self._endpoint, self.settings.cloud, self._expiring)
 
     def printable(self, message: str) -> str:
         """One short line with no key in it, though providers and gateways do echo them."""
         message = self._redactor.redact(message)
+        if self._expiring is not None:
+            message = Redactor(self._expiring.secrets).redact(message)
         return re.sub(r"[\s\0-\x1f\x7f-\x9f]+", " ", message).strip()[:MAX_MESSAGE_CHARACTERS]
 
 
@@ -62,13 +62,13 @@ class Model:
         shared = provider.settings
         self.name = name
         self.pool = provider.pool
+        self.provider_settings = shared
         self._id = name.partition(":")[2]
         self.profile = profile_for(self._id, shared.api, settings)
         self._provider = provider
         self._clock = clock
-        self._adapter = ADAPTERS[shared.api](name, shared, settings) if provider.endpoint else None
-        self._text_tools = self._adapter is None or (settings.tool_protocol or shared.tool_protocol) == "text"
-        self._headers: dict[Key, httpx.Headers] = {}
+        self._client = provider.client(name, settings)
+        self._text_tools = self._client is None or (settings.tool_protocol or shared.tool_protocol) == "text"
         listing = look_up(shared, self._id)
         self._prices = Prices(listing, settings)
         self.priced = self._prices.known
@@ -106,8 +106,8 @@ class Model:
 
     def digest(self, request: ModelRequest) -> bytes:
         """Equal for two requests that would reach the provider as the same."""
-        if self._adapter is not None:
-            return sha256(self._adapter.body(request)).digest()
+        if self._client is not None:
+            return sha256(self._client.adapter.body(request)).digest()
         blocks = (block.SerializeToString() for turn in request.turns for block in turn.blocks)
         return sha256(b"".join(blocks)).digest()
 
@@ -144,11 +144,7 @@ class Model:
         return markup.with_think_tags_read(reply)
 
     def _call(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]:
-        adapter = self._adapter
-        endpoint = self._provider.endpoint
         shared = self._provider.settings
-        if adapter is None or endpoint is None:
+        if self._client is None:
             return claude_cli.complete(shared.command, self._id, request, listener, idle_seconds=shared.idle_seconds)
-        if key not in self._headers:
-            self._headers[key] = endpoint.headers(adapter.headers(key.secret))
-        return endpoint.exchange(self._headers[key], adapter.body(request), adapter.parser(listener))
+        return self._client.send(key, request, listener)

@@ -27,7 +27,9 @@ def look_up(provider: ProviderSettings, model: str) -> ModelInfo | None:
         seller = snapshot.find_provider(None, provider.price_list, provider.base_url)
     except LookupError:
         return None
-    return seller.find_model(model.lower(), all_providers=snapshot.providers)
+    # Vertex's Chat Completions names a model after its publisher.
+    name = model.removeprefix("google/") if provider.cloud == "vertex" else model
+    return seller.find_model(name.lower(), all_providers=snapshot.providers)
 
 
 class Prices:

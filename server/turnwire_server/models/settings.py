@@ -2,13 +2,13 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, PositiveInt, SecretStr
+from pydantic import AfterValidator, Field, JsonValue, PositiveInt, SecretStr, model_validator
 
 from turnwire_server.models.profiles import ModelProfile
-from turnwire_server.settings import Secret, Settings
+from turnwire_server.settings import FilePath, Secret, Settings
 
 
 def _fits_a_header(secret: SecretStr) -> SecretStr:
@@ -62,6 +62,15 @@ class ProviderSettings(Settings):
     api: Literal["openai-chat", "openai-responses", "anthropic", "claude-cli"] = "openai-chat"
     base_url: Annotated[str, AfterValidator(_web_address)] | None = None
     api_keys: tuple[HeaderValue, ...] = ()
+    api_key_file: FilePath | None = None
+    """Read for each request, so that another program can replace the key."""
+    api_key_command: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Prints a key. It is run again after `api_key_refresh_seconds`, or when the provider refuses the key."""
+    api_key_refresh_seconds: Seconds = 300
+    cloud: Literal["azure", "bedrock", "bedrock-mantle", "vertex"] | None = None
+    """Whose way of addressing and authorising requests to follow. The clouds' presets set it."""
+    region: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")] | None = None
+    project: Annotated[str, Field(pattern=r"^[\w-][\w.:-]*$")] | None = None
     headers: dict[Annotated[str, AfterValidator(_header_name)], HeaderValue] = Field(default_factory=dict)
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     command: Annotated[tuple[str, ...], Field(min_length=1)] = ("claude",)
@@ -81,6 +90,18 @@ class ProviderSettings(Settings):
     connect_seconds: Seconds = 10
     idle_seconds: Seconds = 300
     reply_seconds: Seconds = 3600
+
+    @model_validator(mode="after")
+    def _has_one_source_of_keys(self) -> Self:
+        if sum(map(bool, (self.api_keys, self.api_key_file, self.api_key_command))) > 1:
+            raise ValueError("give only one of api_keys, api_key_file and api_key_command")
+        return self
+
+    @property
+    def uses_cloud_identity(self) -> bool:
+        """No key is given, so the cloud's own library finds the credentials."""
+        keys = self.api_keys or self.api_key_file or self.api_key_command
+        return self.cloud is not None and not keys and not self.headers.keys() & {"authorization", "api-key"}
 
 
 class ModelSettings(ModelProfile):

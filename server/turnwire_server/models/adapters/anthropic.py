@@ -20,7 +20,7 @@ _STOPS = {
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192}
-_BREAKPOINT = {"type": "ephemeral"}
+BREAKPOINT = {"type": "ephemeral"}
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -127,7 +127,7 @@ class Messages(Adapter):
         if self.quirks.cache_control is not False:
             # The stable prefix with the tools before it, the whole system prompt, and the history so far.
             for marked in (*system[:1], *system[-1:], fields):
-                marked["cache_control"] = _BREAKPOINT
+                marked["cache_control"] = BREAKPOINT
         if schema := self.enforced_schema(request):
             fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
         return fields

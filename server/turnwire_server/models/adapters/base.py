@@ -48,6 +48,10 @@ class Adapter(ABC):
     @abstractmethod
     def tool(spec: ToolSpec) -> Json: ...
 
+    def request_path(self) -> str:
+        """What follows the provider's `base_url`."""
+        return self.path
+
     def headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 

@@ -55,9 +55,8 @@ class Connections:
 
 
 class Endpoint:
-    def __init__(self, connections: Connections, settings: ProviderSettings, path: str, clock: Clock) -> None:
-        base = httpx.URL(settings.base_url or "")
-        self._url = base.copy_with(path=base.path.rstrip("/").removesuffix(path) + path)
+    def __init__(self, connections: Connections, settings: ProviderSettings, clock: Clock) -> None:
+        self._base = httpx.URL(settings.base_url or "")
         self._headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
         self._extensions = {"timeout": {"connect": settings.connect_seconds}}
         self._connections = connections
@@ -65,17 +64,22 @@ class Endpoint:
         self._clock = clock
         self._kept_alive = 0
 
+    def url(self, path: str) -> httpx.URL:
+        """`base_url` with the path added before its query, unless it already ends so."""
+        base_path = self._base.raw_path.decode().partition("?")[0]
+        return self._base.copy_with(path=base_path.rstrip("/").removesuffix(path) + path)
+
     def headers(self, credentials: dict[str, str]) -> httpx.Headers:
         headers = httpx.Headers(_HEADERS | credentials | self._headers)
         if "anthropic-beta" in credentials.keys() & self._headers.keys():
             headers["anthropic-beta"] += f",{credentials['anthropic-beta']}"
         return headers
 
-    async def exchange(self, headers: httpx.Headers, body: bytes, parser: StreamParser) -> Reply:
+    async def exchange(self, url: httpx.URL, headers: httpx.Headers, body: bytes, parser: StreamParser) -> Reply:
         """The caller sets the deadline for the whole reply."""
         # Given a stream, httpx leaves the headers alone, and aiohttp adds Host and Content-Length.
         stream = httpx.ByteStream(body)
-        request = httpx.Request("POST", self._url, headers=headers, stream=stream, extensions=self._extensions)
+        request = httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
         request.read()
         try:
             async with asyncio.timeout(None) as deadline:
@@ -90,7 +94,7 @@ class Endpoint:
         return parser.finish()
 
     async def _open(self, request: httpx.Request) -> httpx.Response:
-        transport = self._connections.client.transport_for(self._url)
+        transport = self._connections.client.transport_for(request.url)
         reopenings = min(self._kept_alive, _REOPENINGS)
         while True:
             self._kept_alive = max(self._kept_alive - 1, 0)
@@ -142,7 +146,7 @@ class Endpoint:
         return error
 
     def _broken(self, error: Exception, silent: bool) -> ModelError:
-        place = self._url.netloc.decode()
+        place = self._base.netloc.decode()
         if silent:
             return ModelError(
                 pb.FAILURE_CAUSE_TIMEOUT, f"{place} sent no content for {self._settings.idle_seconds:g} s"

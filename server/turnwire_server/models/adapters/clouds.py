@@ -1,0 +1,97 @@
+"""Anthropic's Messages API as Amazon Bedrock and Google Vertex serve it: the model is in the URL, not the body."""
+
+from base64 import b64decode
+from urllib.parse import quote
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.models.adapters.anthropic import BREAKPOINT, Messages, MessagesParser
+from turnwire_server.models.adapters.base import items
+from turnwire_server.models.adapters.sse import SseSplitter
+from turnwire_server.models.adapters.stream_parser import Json
+from turnwire_server.models.interface import Listener, ModelError, ModelRequest
+
+_STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
+"""The statuses that Bedrock gives these errors when it has not yet begun to stream."""
+
+
+class EventStreamSplitter(SseSplitter):
+    """Splits AWS's binary event stream, each of whose frames wraps one event of the Messages API."""
+
+    def __init__(self) -> None:
+        from botocore.eventstream import EventStreamBuffer
+
+        super().__init__()
+        self._buffer = EventStreamBuffer()
+
+    def feed(self, chunk: bytes) -> list[bytes | bytearray]:
+        from botocore.eventstream import ParserError
+
+        self._buffer.add_data(chunk)
+        try:
+            return [data for frame in self._buffer if (data := _unwrap(frame.headers, frame.payload))]
+        except ParserError:
+            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, "the response is not an AWS event stream") from None
+
+
+def _unwrap(headers: dict[str, str], payload: bytes) -> bytes:
+    """A frame's event. An error becomes an event too, so that the usage before it is still read."""
+    if headers.get(":message-type") == "event":
+        return b64decode(orjson.loads(payload).get("bytes", ""))
+    kind = headers.get(":exception-type") or headers.get(":error-code", "")
+    message = orjson.loads(payload).get("message") if payload else headers.get(":error-message")
+    return orjson.dumps({"error": {"type": kind, "message": message, "status": _STREAM_ERRORS.get(kind, 500)}})
+
+
+class BedrockParser(MessagesParser):
+    """Reads Messages events out of AWS's frames."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(listener)
+        self._splitter = EventStreamSplitter()
+
+
+class BedrockMessages(Messages):
+    """Bedrock's InvokeModelWithResponseStream."""
+
+    parser = BedrockParser
+
+    def request_path(self) -> str:
+        return f"/model/{quote(self.model, safe=':')}/invoke-with-response-stream"
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"accept": "application/json"}
+
+    def fields(self, request: ModelRequest) -> Json:
+        betas = super().headers("").get("anthropic-beta")
+        return super().fields(request) | {
+            "model": None,
+            "stream": None,
+            # The current SDK sends a newer version, which Bedrock refuses for some models.
+            "anthropic_version": "bedrock-2023-05-31",
+            "anthropic_beta": betas.split(",") if betas else None,
+            "cache_control": None,
+        }
+
+    def history(self, request: ModelRequest) -> list[bytes]:
+        """Older models here refuse the request's own `cache_control`, so the last block is marked instead."""
+        history = super().history(request)
+        if self.quirks.cache_control is not False and request.turns[-1].role == "user":
+            messages = self.user(request.turns[-1])
+            messages[-1]["content"][-1]["cache_control"] = BREAKPOINT
+            history[-1] = items(messages)
+        return history
+
+
+class VertexMessages(Messages):
+    """Vertex's streamRawPredict."""
+
+    def request_path(self) -> str:
+        return f"/models/{quote(self.model, safe='@')}:streamRawPredict"
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {name: value for name, value in super().headers("").items() if name != "anthropic-version"}
+
+    def fields(self, request: ModelRequest) -> Json:
+        return super().fields(request) | {"model": None, "anthropic_version": "vertex-2023-10-16"}
