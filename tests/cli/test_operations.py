@@ -95,3 +95,21 @@ async def test_the_database_can_come_from_the_environment(cli):
     await cli.read_until(server.stdout, "listening on")
     assert (cli.folder / "elsewhere.db").exists()
     assert "UNSET is not set" in (await cli("serve", "--db", "env:UNSET")).err
+
+
+async def test_session_keys_rewinds_and_activity(cli, remote, model):
+    client = await remote()
+    model.script = lambda request: "Hello."
+    await cli("run", "Hi", "--session-key", "ticket/31")
+    old = await client.get_session(session_key="ticket/31")
+    question = await anext(client.list_messages(old.session_id))
+    forked, activity, webhooks = await gather(
+        cli("sessions", "fork", old.session_id, "--before", str(question.sequence), "--take-session-key"),
+        cli("activity"),
+        cli("webhooks"),
+    )
+    cursor, *_, kind, how = activity.out.split()
+    listed, later = await gather(cli("sessions", "--session-key", "ticket/31"), cli("activity", "--after", cursor))
+    assert forked.out.strip() in listed.out and old.session_id not in listed.out
+    assert (kind, how, later.code, later.out) == ("run_ended", "completed", 0, "")
+    assert "no webhooks" in webhooks.err

@@ -10,6 +10,7 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
+from tests.support.receiver import SECRET
 from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.config import Config, load_config
@@ -69,7 +70,7 @@ def test_no_block_escapes_these_tests():
 @pytest.mark.parametrize("code", blocks("toml"))
 def test_toml_loads(code, tmp_path, monkeypatch):
     for name in re.findall(r'"env:(\w+)"', code):
-        monkeypatch.setenv(name, os.environ.get(name) or f"http://127.0.0.1/{name}")
+        monkeypatch.setenv(name, os.environ.get(name) or (SECRET if "WEBHOOK" in name else f"http://127.0.0.1/{name}"))
     file = tmp_path / "example.toml"
     file.write_text(code)
     if "[[steps]]" in code:
