@@ -5,6 +5,7 @@ import math
 import secrets
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
@@ -25,6 +26,8 @@ BRIEFLY = 2.0
 
 
 class Host:
+    """Serves all of a client's toolsets, on one stream after another."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._instance_id = secrets.token_hex(16)
@@ -32,6 +35,10 @@ class Host:
         self._toolsets: dict[str, Toolset] = {}
         self._held: dict[str, Execution | pb.CallResult] = {}
         """By token: the calls that are running, and the results that have no ack."""
+        self._toolset_of: dict[str, str] = {}
+        """By token, for all that are held."""
+        self._closing = False
+        """Calls that still come are handed back."""
         self._results = pb.HostRequest()
         self._hooks: set[Execution] = set()
         self._changed = asyncio.Event()
@@ -70,22 +77,44 @@ class Host:
         else:
             self._forget(toolset)
 
-    async def drain(self, grace: float) -> None:
-        """Takes no more shared work, and gives running calls a while to finish and be stored."""
+    async def drain(self, toolset: Toolset, timeout: float | None) -> bool:
+        """Withdraws a toolset, and waits until the results of its calls are stored. False if they are not."""
+        self.withdraw(toolset)
+        return await self._wait_until(
+            lambda: toolset.withdrawn.is_set() and toolset.name not in self._toolset_of.values(), timeout
+        )
+
+    async def close(self, grace: float) -> None:
+        """Gives running calls a while to finish and be stored, and then hands back those that have not."""
         for toolset in list(self._toolsets.values()):
-            if not toolset.definition.private:
+            if not toolset.definition.private:  # No other host can take the next call of a private toolset.
                 self.withdraw(toolset)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                while self._task and (self._held or self._hooks or self._unanswered):
-                    self._changed.clear()
-                    await self._changed.wait()
+        await self._wait_until(self._is_idle, grace)
+        self._closing = True
+        for toolset in list(self._toolsets.values()):
+            toolset.error = toolset.error or client_closed()
+            self.withdraw(toolset)
+        for token, held in list(self._held.items()):
+            if isinstance(held, Execution):
+                self._keep_and_send(pb.CallResult(token=token, cancelled=True, abandoned=True))
+                held.cancel()
+        await self._wait_until(lambda: not (self._stream and (self._held or self._unanswered)), BRIEFLY)
         self._disconnect()
-        for execution in (*self._held.values(), *self._hooks):
-            if isinstance(execution, Execution):
-                execution.cancel()
+        for execution in self._hooks:
+            execution.cancel()
         self._fail(client_closed())
         self._threads.shutdown(wait=False)
+
+    def _is_idle(self) -> bool:
+        return not (self._held or self._hooks or self._unanswered)
+
+    async def _wait_until(self, done: Callable[[], bool], timeout: float | None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self._task and not done():
+                    self._changed.clear()
+                    await self._changed.wait()
+        return done()
 
     async def _serve(self) -> None:
         # A suspended run may need its tools hours from now, so this never gives up on a server that it has reached.
@@ -147,14 +176,15 @@ class Host:
         self._unanswered.clear()
         for toolset in self._toolsets.values():
             toolset.answered.clear()
+        self._changed.set()
 
     def _receive(self, frame: pb.HostResponse) -> None:
         for token in frame.acked_tokens:
             self._held.pop(token, None)
+            self._toolset_of.pop(token, None)
         for call in frame.calls:
             if call.token not in self._held:
-                execution = self._held[call.token] = self._execution(call.toolset, call)
-                self._connection.spawn(self._answer_call(execution, call))
+                self._take(call)
         match frame.WhichOneof("frame"):
             case "cancel" if isinstance(running := self._held.get(frame.cancel), Execution):
                 running.cancel()
@@ -167,6 +197,15 @@ class Host:
             case "error":
                 log.info("the server refused a frame from this host: %s", frame.error.message)
         self._changed.set()
+
+    def _take(self, call: pb.Call) -> None:
+        self._toolset_of[call.token] = call.toolset
+        toolset = self._toolsets.get(call.toolset)
+        if self._closing or toolset is None or call.tool_name not in toolset.tools:
+            self._keep_and_send(pb.CallResult(token=call.token, cancelled=True, not_started=True))
+        else:
+            execution = self._held[call.token] = self._execution(call.toolset, call)
+            self._connection.spawn(self._answer_call(execution, call))
 
     def _settle(self, toolset: Toolset, registering: bool, ack: pb.ToolsetAck) -> None:
         if not registering:
@@ -194,12 +233,12 @@ class Host:
 
     async def _answer_call(self, execution: Execution, call: pb.Call) -> None:
         result = await execution.run_tool(call, self._connection.tracing)
-        if call.token in self._held:
-            self._held[call.token] = result
-            self._send_result(result)
+        if self._held.get(call.token) is execution:
+            self._keep_and_send(result)
 
-    def _send_result(self, result: pb.CallResult) -> None:
+    def _keep_and_send(self, result: pb.CallResult) -> None:
         """A frame costs far more than its bytes, so results that come in one turn of the loop share one."""
+        self._held[result.token] = result
         if self._results.ByteSize() + result.ByteSize() > SHARED_FRAME_BYTES:
             self._flush_results()
         if not self._results.results:

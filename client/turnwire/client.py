@@ -195,7 +195,7 @@ class Client(Verbs):
         """Gives running tools `grace` seconds to finish and deliver their results. Runs go on at the server."""
         if not self._connection.closed:
             try:
-                await self._host.drain(grace)
+                await self._host.close(grace)
             finally:
                 await self._connection.close()
 

@@ -57,6 +57,13 @@ class HostedToolset:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._toolset.withdrawn.wait(), BRIEFLY)
 
+    async def drain(self, timeout: float | None = None) -> bool:
+        """Takes no more calls, and waits until the server has the results of those that are running.
+
+        Returns False if `timeout` seconds pass first. The calls then go on until the client closes.
+        """
+        return await self._host.drain(self._toolset, timeout)
+
     async def __aenter__(self) -> Self:
         await self.start()
         return self

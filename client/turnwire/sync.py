@@ -188,6 +188,7 @@ class SyncHostedToolset(_Facade[HostedToolset]):
 
     start = _blocking(HostedToolset.start)
     serve = _blocking(HostedToolset.serve)
+    drain = _blocking(HostedToolset.drain)
 
     def stop(self) -> None:
         """Takes no more calls. Those that are running go on."""

@@ -157,7 +157,7 @@ class Server:
             tool_rules=config.rules_for,
         )
         attempts = Attempts(journals, services, _workers(journals), config.retries)
-        planner: Planner = Planner(config, ToolResolver(database, hosts, mcp, config.mcp_servers), database, services)
+        planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
         admission = Admission(journals, planner, attempts.count)
         triggers = Triggers(admission, self._workflows)
         scheduler = (

@@ -9,8 +9,6 @@ from turnwire_server.admission.settings import AgentSettings
 from turnwire_server.errors import Refused, forbidden, invalid, not_found, over_limit
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.session.tiers import risk
-from turnwire_server.store import toolsets
-from turnwire_server.store.databases.base import Database
 from turnwire_server.tools import builtins
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.gates import matches
@@ -31,8 +29,7 @@ DELEGATE_TOOL = pb.ToolDefinition(
 
 
 class ToolResolver:
-    def __init__(self, database: Database, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
-        self._database = database
+    def __init__(self, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
         self._hosts = hosts
         self._mcp = mcp
         self._mcp_names = mcp_names
@@ -91,19 +88,12 @@ class ToolResolver:
         return list(tools.values())
 
     async def _toolset(self, caller: Caller, name: str) -> tuple[str, pb.Toolset]:
-        """A principal that hosts it, which is the caller if it does, and its newest definition."""
-        connections = self._hosts.directory.serving(caller.tenant, name)
-        found: tuple[str, pb.Toolset] | None = (
-            (connections[-1].principal, connections[-1].toolsets[name]) if connections else None
-        )
-        found = found or await toolsets.get(self._database, caller.tenant, name)
-        if found is None or (found[1].private and found[0] != caller.principal):
+        """A principal that hosts it, which is the caller if it does, and the definition for new runs."""
+        found = await self._hosts.version_for_new_runs(caller.tenant, name)
+        if found is None or (found.toolset.private and found.principal != caller.principal):
             raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
-        return (
-            (caller.principal, found[1])
-            if any(connection.principal == caller.principal for connection in connections)
-            else found
-        )
+        hosts_it = self._hosts.directory.serving(caller.tenant, name, caller.principal)
+        return caller.principal if hosts_it else found.principal, found.toolset
 
 
 def _builtin(name: str) -> BoundTool:

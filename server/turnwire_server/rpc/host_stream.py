@@ -18,11 +18,14 @@ from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.hosts.connection import HostConnection
+from turnwire_server.tools.hosts.versions import can_stand_in
 
 MAX_TOOLSETS = 10_000
 
 
 class HostStream:
+    """Serves one call of the Host RPC."""
+
     def __init__(self, hosts: Hosts, journals: Journals, caller: Caller, policy: TenantPolicy) -> None:
         self._hosts = hosts
         self._journals = journals
@@ -59,7 +62,7 @@ class HostStream:
     async def _take(self, connection: HostConnection, request: pb.HostRequest) -> None:
         for result in request.results:
             with _refusing(connection):
-                validation.label(result.token, "results.token")
+                _check_result(result)
                 await self._hosts.returned(connection, result)
         match request.WhichOneof("frame"):
             case "progress":
@@ -77,17 +80,26 @@ class HostStream:
     async def _register(self, connection: HostConnection, toolset: pb.Toolset) -> pb.ToolsetAck:
         try:
             check_toolset(toolset)
-            if len(connection.toolsets) >= MAX_TOOLSETS and toolset.name not in connection.toolsets:
+            if len(connection.registrations) >= MAX_TOOLSETS and toolset.name not in connection.registrations:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
             owners = self._policy.toolset_owners.get(toolset.name)
             now = self._journals.clock.now()
-            await toolsets.register(
-                self._journals.database, connection.tenant, connection.principal, toolset, owners, now
-            )
+            host = toolsets.Registrant(connection.tenant, connection.principal, connection.executor)
+            registration = await toolsets.register(self._journals.database, host, toolset, owners, can_stand_in, now)
         except FAULTS as fault:
             return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(as_refused(fault)))
-        self._hosts.directory.offer(connection, toolset)
+        self._hosts.directory.offer(connection, registration)
         return pb.ToolsetAck(name=toolset.name)
+
+
+def _check_result(result: pb.CallResult) -> None:
+    validation.label(result.token, "results.token")
+    reasons = [result.HasField("outcome_unknown"), result.HasField("deferred"), result.not_started, result.abandoned]
+    if not result.HasField("output") and not result.cancelled:
+        raise invalid("results.output", f"the result for {result.token!r} needs `output` or `cancelled`")
+    if any(reasons) and (sum(reasons) > 1 or result.HasField("output")):
+        choices = "`output`, `outcome_unknown`, `deferred`, `not_started` and `abandoned`"
+        raise invalid("results.output", f"the result for {result.token!r} has more than one of {choices}")
 
 
 @contextmanager

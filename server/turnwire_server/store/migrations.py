@@ -54,6 +54,11 @@ _SECOND = (
     "ALTER TABLE search_text RENAME COLUMN said_id TO entry_id",
     "ALTER TABLE audit RENAME TO audit_log",
     "ALTER TABLE toolsets RENAME TO registered_toolsets",
+    # Revisions put a toolset's deploys in order. Each host instance keeps its own across reconnects.
+    "ALTER TABLE registered_toolsets ADD COLUMN revision BIGINT NOT NULL DEFAULT 0",
+    """CREATE TABLE toolset_revisions (tenant TEXT NOT NULL, name TEXT NOT NULL, executor TEXT NOT NULL,
+        digest BYTEA NOT NULL, revision BIGINT NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (tenant, name, executor))""",
     "ALTER TABLE memories RENAME TO user_memories",
     "ALTER TABLE proposals RENAME TO memory_proposals",
     "ALTER TABLE runs RENAME COLUMN due_at TO deliver_at",

@@ -1,49 +1,109 @@
 """Toolsets' definitions and owners, kept so that a run can start while its host is away or on another server."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from hashlib import sha256
+from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict, forbidden
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.note_pb2 import Registration
 
-PRIVATE_KEPT_SECONDS = 30 * 86400
+KEPT_SECONDS = 30 * 86400
+"""For a private toolset, and for the revision of a host instance, after it last registered."""
+
+
+class Registrant(NamedTuple):
+    """The host instance that registers a toolset."""
+
+    tenant: str
+    principal: str
+    executor: str
 
 
 async def register(
-    database: Database, tenant: str, principal: str, toolset: pb.Toolset, owners: Collection[str] | None, now: float
-) -> None:
-    """Store a toolset if the principal may have its name. `owners` are those that config names, if it does."""
+    database: Database,
+    host: Registrant,
+    toolset: pb.Toolset,
+    owners: Collection[str] | None,
+    can_stand_in: Callable[[pb.Toolset, pb.Toolset], bool],
+    now: float,
+) -> Registration:
+    """Store a toolset if the principal may have its name. `owners` are those that config names, if it does.
+
+    `can_stand_in(new, old)` says whether a private toolset may be served with other definitions than it began with.
+    """
     taken = forbidden(f"the toolset name {toolset.name!r} belongs to another principal", "register.name")
-    if owners is not None and principal not in owners:
+    if owners is not None and host.principal not in owners:
         raise taken
-    expires_at = now + PRIVATE_KEPT_SECONDS if toolset.private else None
-    values = (tenant, toolset.name, principal, toolset.SerializeToString(), expires_at)
+    expires_at = now + KEPT_SECONDS if toolset.private else None
+    registration = _registration(toolset, host.principal, 0)
 
     async def write(connection: Connection) -> None:
-        [(owner, stored)] = await connection.execute(
+        [(owner, stored, revision)] = await connection.execute(
             "INSERT INTO registered_toolsets (tenant, name, owner, info, expires_at) "
             "VALUES ($1, $2, $3, $4, $5) ON CONFLICT (tenant, name) "
-            "DO UPDATE SET expires_at = excluded.expires_at RETURNING owner, info",
-            *values,
+            "DO UPDATE SET expires_at = excluded.expires_at RETURNING owner, info, revision",
+            *(host.tenant, toolset.name, host.principal, toolset.SerializeToString(), expires_at),
         )
-        if owner != principal and owners is None:
+        if owner != host.principal and owners is None:
             raise taken
         earlier = pb.Toolset.FromString(stored)
-        if earlier != toolset or owner != principal:
-            if earlier.private or toolset.private:
-                raise conflict("TOOLSET_DIFFERS", f"the private toolset {toolset.name!r} has other definitions")
-            sql = "UPDATE registered_toolsets SET owner = $3, info = $4 WHERE tenant = $1 AND name = $2"
-            await connection.execute(sql, *values[:4])
+        if earlier.private or toolset.private:
+            if owner != host.principal or not can_stand_in(toolset, earlier):
+                problem = "has other definitions: its tools' names, schemas and tiers, and its hooks, cannot change"
+                raise conflict("TOOLSET_DIFFERS", f"the private toolset {toolset.name!r} {problem}")
+            return
+        registration.revision = await _revision_of(connection, host, registration, revision, now)
+        if registration.revision > revision:
+            await _replace(connection, host.tenant, revision, registration)
 
     await database.transact(write)
+    return registration
 
 
-async def get(database: Database, tenant: str, name: str) -> tuple[str, pb.Toolset] | None:
-    """A toolset's owner and definition."""
-    sql = "SELECT owner, info FROM registered_toolsets WHERE tenant = $1 AND name = $2"
-    rows = await database.query(sql, tenant, name)
-    return (rows[0][0], pb.Toolset.FromString(rows[0][1])) if rows else None
+async def get(database: Database, tenant: str, name: str) -> Registration | None:
+    """The version that new runs get, as long as some host serves it."""
+    sql = "SELECT owner, info, revision FROM registered_toolsets WHERE tenant = $1 AND name = $2"
+    for owner, info, revision in await database.query(sql, tenant, name):
+        return _registration(pb.Toolset.FromString(info), owner, revision)
+    return None
+
+
+async def replace(database: Database, tenant: str, stored: Registration, served: Registration) -> None:
+    """Make `served` the version for new runs, unless a host has registered another since `stored` was read."""
+    await database.transact(lambda connection: _replace(connection, tenant, stored.revision, served))
 
 
 async def forget_old(connection: Connection, now: float) -> None:
     await connection.execute("DELETE FROM registered_toolsets WHERE expires_at < $1", now)
+    await connection.execute("DELETE FROM toolset_revisions WHERE expires_at < $1", now)
+
+
+def _registration(toolset: pb.Toolset, principal: str, revision: int) -> Registration:
+    digest = sha256(toolset.SerializeToString(deterministic=True)).digest()
+    return Registration(toolset=toolset, principal=principal, revision=revision, digest=digest)
+
+
+async def _revision_of(connection: Connection, host: Registrant, new: Registration, current: int, now: float) -> int:
+    """A new instance or a new definition gets the next revision. A reconnect keeps its own, and so is no rollback."""
+    toolset = (host.tenant, new.toolset.name)
+    sql = "SELECT coalesce(max(revision), 0) FROM toolset_revisions WHERE tenant = $1 AND name = $2"
+    [(latest,)] = await connection.execute(sql, *toolset)
+    [(revision,)] = await connection.execute(
+        "INSERT INTO toolset_revisions (tenant, name, executor, digest, revision, expires_at) "
+        "VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (tenant, name, executor) DO UPDATE SET "
+        "revision = CASE WHEN toolset_revisions.digest = excluded.digest "
+        "THEN toolset_revisions.revision ELSE excluded.revision END, "
+        "digest = excluded.digest, expires_at = excluded.expires_at RETURNING revision",
+        *(*toolset, host.executor, new.digest, max(latest, current) + 1, now + KEPT_SECONDS),
+    )
+    return int(revision)
+
+
+async def _replace(connection: Connection, tenant: str, revision: int, new: Registration) -> None:
+    await connection.execute(
+        "UPDATE registered_toolsets SET owner = $4, info = $5, revision = $6 "
+        "WHERE tenant = $1 AND name = $2 AND revision = $3",
+        *(tenant, new.toolset.name, revision, new.principal, new.toolset.SerializeToString(), new.revision),
+    )

@@ -6,6 +6,7 @@ from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools import pdfs
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.results import coerce
+from turnwire_server.tools.source import HOST
 
 MAX_REMARK_LENGTH = 16_000
 MAX_QUESTION_BYTES = 4_000_000
@@ -58,8 +59,10 @@ class ToolHooks:
         # A frame over gRPC's default limit would end the stream that all of the host's tools share.
         if question.ByteSize() > MAX_QUESTION_BYTES:
             raise Block("the call and its result together are too large to show to a hook")
+        own = (each for each in self._plan.tools if each.source == HOST and each.origin == toolset)
+        called = (each for each in own if each.definition.name == question.call.tool_name)
         try:
-            reply = await self._hosts.ask(self._tenant, owner, question)
+            reply = await self._hosts.ask(self._tenant, next(called, BoundTool(origin=toolset, owner=owner)), question)
         except TimeoutError:
             raise Block(f"the host of {toolset!r} did not answer its hook in time") from None
         if reply.HasField("block"):

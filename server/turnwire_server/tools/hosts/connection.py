@@ -5,7 +5,11 @@ from collections import deque
 
 from turnwire import v1 as pb
 from turnwire_server.errors import over_limit
+from turnwire_server.ids import new_id
+from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.journal import Journal
+from turnwire_server.store.note_pb2 import Registration
+from turnwire_server.tools.hosts.versions import takes_calls_of
 from turnwire_server.tools.source import Unreachable
 
 MAX_UNSENT_FRAMES = 20_000
@@ -14,7 +18,10 @@ ACK_DELAY_SECONDS = 0.05
 
 
 class HostConnection:
+    """What one stream's host serves and holds, and the frames that wait to go to it."""
+
     def __init__(self, tenant: str, principal: str, hello: pb.Hello) -> None:
+        self.id = new_id("stream")
         self.tenant = tenant
         self.principal = principal
         self.executor = f"{principal}/{hello.instance_id}"
@@ -22,7 +29,11 @@ class HostConnection:
         """Tokens that the host has: those that it named, and those sent since, until their ack."""
         self.relayed: set[str] = set()
         """Those that were sent for another replica, and have no result yet."""
-        self.toolsets: dict[str, pb.Toolset] = {}
+        self.cancelled: set[str] = set()
+        """Those that the host was told to stop."""
+        self.never_sent: set[str] = set()
+        """Tokens that were meant for this stream, and were not written to it."""
+        self.registrations: dict[str, Registration] = {}
         self.hook_replies: dict[str, asyncio.Future[pb.HookReply | None]] = {}
         self.closed = False
         self._unsent: deque[pb.HostResponse] = deque()
@@ -30,8 +41,21 @@ class HostConnection:
         self._ack_timer: asyncio.TimerHandle | None = None
         self._ready = asyncio.Event()
 
-    def definition(self, toolset: str, tool_name: str) -> pb.ToolDefinition | None:
-        return next((tool for tool in self.toolsets[toolset].tools if tool.name == tool_name), None)
+    def takes(self, tool: BoundTool, pinned: bool) -> bool:
+        """Whether this host's version of a tool can take the calls that were made for `tool`."""
+        offered = self._definition(tool)
+        return offered is not None and takes_calls_of(offered, tool.definition, pinned)
+
+    def answers(self, hook: pb.HookKind.ValueType, tool: BoundTool) -> bool:
+        """Whether this host's version of the toolset has that hook."""
+        toolset = self.registrations[tool.origin].toolset
+        offered = self._definition(tool) or pb.ToolDefinition()
+        return {
+            pb.HOOK_KIND_BEFORE_TOOL: toolset.before_tool_hook,
+            pb.HOOK_KIND_AFTER_TOOL: toolset.after_tool_hook,
+            pb.HOOK_KIND_PREVIEW: offered.has_preview,
+            pb.HOOK_KIND_RECONCILE: offered.has_reconcile,
+        }[hook]
 
     def send(self, frame: pb.HostResponse) -> None:
         frame.acked_tokens.extend(self._acks)
@@ -40,32 +64,45 @@ class HostConnection:
             self._unsent.append(frame)
         self._ready.set()
 
+    def offer(self, call: pb.Call) -> None:
+        """Send a call that no other stream can have been sent, unless this host has stopped taking its toolset."""
+        if call.toolset in self.registrations and call.token not in self.never_sent:
+            self.send_call(call)
+        else:
+            self.never_sent.add(call.token)
+
     def send_call(self, call: pb.Call) -> None:
         """A frame costs far more than its bytes, so the calls of many runs share one where they can."""
-        if call.token in self.held:
+        if self.closed or call.token in self.held:
             return
         self.held.add(call.token)
         if not (self._unsent and self._unsent[-1].calls and self._unsent[-1].ByteSize() < SHARED_FRAME_BYTES):
             self.send(pb.HostResponse())
         self._unsent[-1].calls.append(call)
 
-    async def send_if_due(self, call: pb.Call, journal: Journal, stopping: bool) -> None:
-        """For a call that may have been sent before. Raises `Unreachable` if it never was, and is no longer wanted.
+    async def is_owed(self, call: pb.Call, journal: Journal, stopping: bool) -> bool:
+        """Whether to send a call that may have been sent before. Raises `Unreachable` if it never was, and is unwanted.
 
         A host that does not hold a token never got it, or was acked. An ack follows the log, so ask the log.
         Nothing may be awaited between that answer and the send.
         """
-        await journal.catch_up()
-        state = journal.state
-        if self.closed or call.token in self.held or state.run is None or state.call_holding(call.token) is None:
-            return
-        if stopping or state.run.abort is not None or state.steered():
+        if call.token not in self.held:
+            await journal.catch_up()
+        if call.token in self.held or journal.state.call_holding(call.token) is None:
+            return False
+        # A closed stream says nothing of what its host has been sent since.
+        if not self.closed and (stopping or journal.state.stopping()):
             raise Unreachable("it never reached its host")
-        self.send_call(call)
+        return True
+
+    def cancel(self, token: str) -> None:
+        if token in self.held and token not in self.cancelled:
+            self.cancelled.add(token)
+            self.send(pb.HostResponse(cancel=token))
 
     async def ask(self, hook_call: pb.HookCall) -> pb.HookReply | None:
-        """None if the host goes away."""
-        if self.closed:
+        """None if the host goes away, or has stopped serving the toolset."""
+        if hook_call.toolset not in self.registrations:
             return None
         self.hook_replies[hook_call.hook_id] = asyncio.get_running_loop().create_future()
         self.send(pb.HostResponse(hook_call=hook_call))
@@ -77,11 +114,18 @@ class HostConnection:
     def ack(self, token: str) -> None:
         """Nothing waits for an ack, so it rides on the next frame if one comes soon."""
         self.held.discard(token)
+        self.cancelled.discard(token)
         self._acks.append(token)
         if self._ack_timer is None:
             self._ack_timer = asyncio.get_running_loop().call_later(ACK_DELAY_SECONDS, self._flush_acks)
 
     def close(self) -> None:
+        """Calls that are still unsent are taken back, so that they can go to another host."""
+        for frame in self._unsent:
+            tokens = {call.token for call in frame.calls}
+            self.held -= tokens
+            self.never_sent |= tokens
+            del frame.calls[:]
         self._flush_acks()
         self.closed = True
         self._ready.set()
@@ -99,6 +143,12 @@ class HostConnection:
         if len(self._unsent) > MAX_UNSENT_FRAMES:
             raise over_limit(f"the host has left {MAX_UNSENT_FRAMES} frames unread")
         return self._unsent.popleft()
+
+    def _definition(self, tool: BoundTool) -> pb.ToolDefinition | None:
+        if tool.owner not in ("", self.principal):
+            return None
+        offered = self.registrations[tool.origin].toolset.tools
+        return next((each for each in offered if each.name == tool.definition.name), None)
 
     def _flush_acks(self) -> None:
         self._ack_timer = None

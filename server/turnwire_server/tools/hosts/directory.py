@@ -5,14 +5,19 @@ from collections.abc import Iterator
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.store.note_pb2 import Seek
+from turnwire_server.store.note_pb2 import Registration, Seek
 from turnwire_server.tools.hosts.connection import HostConnection
+
+PASSED_OVER_SECONDS = 1
 
 
 class Directory:
+    """The open Host streams, by instance and by toolset."""
+
     def __init__(self) -> None:
         self._connections: dict[tuple[str, str], HostConnection] = {}
         self._serving: dict[tuple[str, str], list[HostConnection]] = {}
+        self._passed_over: set[HostConnection] = set()
         self._changed = asyncio.Event()
 
     def __iter__(self) -> Iterator[HostConnection]:
@@ -22,27 +27,33 @@ class Directory:
         return self._connections.get((tenant, executor))
 
     def serving(self, tenant: str, toolset: str, owner: str = "") -> list[HostConnection]:
-        """Oldest registration first."""
-        return [
-            connection for connection in self._serving.get((tenant, toolset), ()) if owner in ("", connection.principal)
-        ]
+        """The latest deploy comes first."""
+        connections = [each for each in self._serving.get((tenant, toolset), ()) if owner in ("", each.principal)]
+        return sorted(reversed(connections), key=lambda each: -each.registrations[toolset].revision)
+
+    def versions(self, tenant: str, toolset: str) -> list[Registration]:
+        """The latest deploy comes first."""
+        return [connection.registrations[toolset] for connection in self.serving(tenant, toolset)]
 
     def least_busy(self, tenant: str, tool: BoundTool, pinned: bool) -> HostConnection | None:
-        def fits(connection: HostConnection) -> bool:
-            offered = connection.definition(tool.origin, tool.definition.name)
-            return offered is not None and (
-                not pinned or offered.input_schema_json == tool.definition.input_schema_json
-            )
-
-        connections = filter(fits, self.serving(tenant, tool.origin, tool.owner))
-        return min(connections, key=lambda connection: len(connection.held), default=None)
+        """Of the hosts that take calls made for this tool's schema."""
+        connections = self._serving.get((tenant, tool.origin), ())
+        fitting = (each for each in connections if each not in self._passed_over and each.takes(tool, pinned))
+        return min(fitting, key=lambda connection: len(connection.held), default=None)
 
     def find(self, tenant: str, seek: Seek) -> HostConnection | None:
-        if seek.tool.HasField("definition"):
+        """A host for a call, or for a hook call."""
+        if not seek.hook:
             return self.least_busy(tenant, seek.tool, seek.pinned)
-        return next(reversed(self.serving(tenant, seek.tool.origin, seek.tool.owner)), None)
+        tool = seek.tool
+        hosts = [each for each in self.serving(tenant, tool.origin, tool.owner) if each.answers(seek.hook, tool)]
+        fitting = [each for each in hosts if not tool.HasField("definition") or each.takes(tool, False)]
+        # A call that has run cannot wait for a host of its own version, which may be gone for good.
+        has_run = seek.hook in (pb.HOOK_KIND_AFTER_TOOL, pb.HOOK_KIND_RECONCILE)
+        return next(iter(fitting + hosts if has_run else fitting), None)
 
     async def changed(self) -> None:
+        """Wait until some host can take more than it could."""
         await self._changed.wait()
 
     def add(self, connection: HostConnection) -> None:
@@ -53,21 +64,35 @@ class Directory:
     def remove(self, connection: HostConnection) -> None:
         if self.connection(connection.tenant, connection.executor) is connection:
             del self._connections[connection.tenant, connection.executor]
-        for name in list(connection.toolsets):
+        for name in list(connection.registrations):
             self.withdraw(connection, name)
         connection.close()
 
-    def offer(self, connection: HostConnection, toolset: pb.Toolset) -> None:
-        self.withdraw(connection, toolset.name)
+    def offer(self, connection: HostConnection, registration: Registration) -> None:
+        name = registration.toolset.name
+        self.withdraw(connection, name)
         if not connection.closed:
-            connection.toolsets[toolset.name] = toolset
-            self._serving.setdefault((connection.tenant, toolset.name), []).append(connection)
-            self._changed.set()
-            self._changed.clear()
+            connection.registrations[name] = registration
+            self._serving.setdefault((connection.tenant, name), []).append(connection)
+            self._announce()
 
     def withdraw(self, connection: HostConnection, name: str) -> None:
-        if connection.toolsets.pop(name, None) is not None:
+        if connection.registrations.pop(name, None) is not None:
             connections = self._serving[connection.tenant, name]
             connections.remove(connection)
             if not connections:
                 del self._serving[connection.tenant, name]
+
+    def pass_over(self, connection: HostConnection) -> None:
+        """Give a host no calls for a moment. One that declines calls is the least busy, and would get them all."""
+
+        def restore() -> None:
+            self._passed_over.discard(connection)
+            self._announce()
+
+        self._passed_over.add(connection)
+        asyncio.get_running_loop().call_later(PASSED_OVER_SECONDS, restore)
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()

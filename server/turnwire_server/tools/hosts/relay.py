@@ -2,30 +2,44 @@
 
 The replica that waits repeats its note, and whichever replica has the stream just then answers.
 So nothing is recorded about where hosts are, and nothing needs clearing up when a replica dies.
+
+A call is first addressed to the one stream that the search found. If that stream's replica answers that it never sent
+the call, nobody did, and the call can go to another host. Once the host has moved, no replica can vouch for that.
 """
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
+from typing import Generic, TypeVar
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
+from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionKey
-from turnwire_server.store.note_pb2 import Answer, Deliver, Note, Seek
+from turnwire_server.store.note_pb2 import Answer, Deliver, Note, Registration, Seek
 from turnwire_server.tasks import Tasks
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.settings import Timeouts
-from turnwire_server.tools.source import Delivery, Unreachable
+from turnwire_server.tools.source import Delivery, HandedBack, Lost, Unreachable
 
 REPEAT_SECONDS = 1
 MAX_UNREAD_ANSWERS = 256
 KEEP_JOURNAL_SECONDS = 30
+KEEP_STREAM_SECONDS = 30
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def host_went_away() -> Lost:
+    return Lost("its host went away and did not come back")
 
 
 class _Inbox:
+    """The answers to one note."""
+
     def __init__(self) -> None:
         self._answers: asyncio.Queue[Note | None] = asyncio.Queue(MAX_UNREAD_ANSWERS)
 
@@ -47,7 +61,29 @@ class _Inbox:
             yield answer
 
 
+class _Recent(Generic[Key, Value]):
+    """A mapping whose entries last for some seconds after they were last put."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._entries: dict[Key, tuple[Value, asyncio.TimerHandle]] = {}
+
+    def get(self, key: Key) -> Value | None:
+        return self._entries[key][0] if key in self._entries else None
+
+    def put(self, key: Key, value: Value) -> None:
+        self.discard(key)
+        self._entries[key] = (value, asyncio.get_running_loop().call_later(self._seconds, self.discard, key))
+
+    def discard(self, key: Key) -> None:
+        if key in self._entries:
+            _, timer = self._entries.pop(key)
+            timer.cancel()
+
+
 class Relay:
+    """Both ends of the relay: it asks other replicas, and answers for the hosts that are connected here."""
+
     def __init__(self, bus: Bus, directory: Directory, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
         self._bus = bus
         self._directory = directory
@@ -56,7 +92,12 @@ class Relay:
         self._timeouts = timeouts
         self._repeat = min(REPEAT_SECONDS, timeouts.host_reconnect / 3)
         self._inboxes: dict[tuple[str, str], _Inbox] = {}
-        self._kept: dict[Journal, asyncio.TimerHandle] = {}
+        self._journals_in_use = _Recent[Journal, Journal](KEEP_JOURNAL_SECONDS)
+        """Or else a call's result, and the run's next call, would each read the whole log again."""
+        self._found_streams = _Recent[tuple[str, str], str](KEEP_STREAM_SECONDS)
+        """By tenant and executor: the stream that a search found."""
+        self._closed_streams = _Recent[tuple[str, str], HostConnection](2 * KEEP_STREAM_SECONDS)
+        """By tenant and id, for the calls that are still on their way to them."""
         bus.handlers.update(
             answer=self._on_answer, seek=self._on_seek, deliver=self._on_deliver, hook_call=self._on_hook_call
         )
@@ -67,11 +108,32 @@ class Relay:
         with self._inbox(tenant, subject) as inbox:
             self._bus.send(Note(tenant=tenant, subject=subject, seek=seek))
             async for found in inbox.read_for(self._repeat / 2):
+                self._found_streams.put((tenant, found.executor), found.answer.stream_id)
                 return found.executor
         return None
 
-    async def deliver(self, delivery: Delivery) -> bool:
-        """Keep a call with its host, until cancelled. True if the call was withheld, and False if the host is gone."""
+    def found_stream(self, tenant: str, executor: str) -> str | None:
+        """The id of the stream on another replica where a recent search found this host."""
+        return self._found_streams.get((tenant, executor))
+
+    async def versions(self, tenant: str, wanted: Registration) -> list[Registration]:
+        """Just `wanted` if another replica has a host of that version, or else the newest that each of them has."""
+        subject = new_id("seek")
+        seek = Seek(tool=BoundTool(origin=wanted.toolset.name), version_digest=wanted.digest)
+        others = []
+        with self._inbox(tenant, subject) as inbox:
+            self._bus.send(Note(tenant=tenant, subject=subject, seek=seek))
+            async for found in inbox.read_for(self._repeat / 2):
+                if found.answer.registration.digest == wanted.digest:
+                    return [wanted]
+                others.append(found.answer.registration)
+        return others
+
+    async def deliver(self, delivery: Delivery, stream_id: str) -> Exception:
+        """Keep a call with its host until cancelled, or until it is clear why no result will come.
+
+        `stream_id` is for a call that has not yet been offered to any stream.
+        """
         tenant = delivery.attempt.tenant
         token = delivery.call.token
         time = asyncio.get_running_loop().time
@@ -81,21 +143,28 @@ class Relay:
             delivery.interrupted.add_done_callback(lambda _: inbox.put(None))
             while time() < heard_at + self._timeouts.host_reconnect:
                 deliver = Deliver(call=None if has_it else delivery.call, cancel=delivery.interrupted.done())
+                deliver.stream_id = stream_id
                 self._bus.send(Note(tenant=tenant, executor=delivery.executor, subject=token, deliver=deliver))
                 has_it = False
                 carried = self._bus.batches_carried
                 async for note in inbox.read_for(self._repeat):
-                    if not note.answer.withheld:
+                    if note.answer.not_sent:
+                        if stream_id:
+                            return HandedBack()
+                    elif note.answer.moved:
+                        stream_id = ""
+                        inbox.put(None)
+                    elif not note.answer.withheld:
                         has_it = ever_had_it = True
                         heard_at = time()
                     elif not ever_had_it:
-                        return True
+                        return Unreachable("it never reached its host")
                     if note.answer.HasField("progress"):
                         delivery.progress(note.answer.progress)
                 if self._bus.batches_carried == carried:
                     # The database is away, so the silence says nothing of the host.
                     heard_at = min(heard_at + self._repeat, time())
-        return False
+        return host_went_away()
 
     async def ask(self, tenant: str, executor: str, hook_call: pb.HookCall) -> pb.HookReply | None:
         """None if the host is gone."""
@@ -110,7 +179,11 @@ class Relay:
                     there = True
         return None
 
+    def disconnected(self, connection: HostConnection) -> None:
+        self._closed_streams.put((connection.tenant, connection.id), connection)
+
     def connected(self, connection: HostConnection) -> None:
+        self._found_streams.discard((connection.tenant, connection.executor))
         self._bus.send(Note(tenant=connection.tenant, executor=connection.executor, connected=True))
 
     def progressed(self, connection: HostConnection, token: str, text: str) -> None:
@@ -133,42 +206,60 @@ class Relay:
             inbox.put(note)
 
     def _on_seek(self, note: Note) -> None:
-        if connection := self._directory.find(note.tenant, note.seek):
-            self._answer(connection, note.subject, Answer())
+        if digest := note.seek.version_digest:
+            versions = self._directory.versions(note.tenant, note.seek.tool.origin)
+            if versions:
+                served = Registration(digest=digest) if any(each.digest == digest for each in versions) else versions[0]
+                self._bus.send(Note(tenant=note.tenant, subject=note.subject, answer=Answer(registration=served)))
+        elif connection := self._directory.find(note.tenant, note.seek):
+            self._answer(connection, note.subject, Answer(stream_id=connection.id))
 
     def _on_deliver(self, note: Note) -> None:
-        if (connection := self._directory.connection(note.tenant, note.executor)) is None:
-            return
-        if note.subject in connection.held:
-            self._answer(connection, note.subject, Answer())
-            if note.deliver.cancel:
-                connection.send(pb.HostResponse(cancel=note.subject))
-        elif note.deliver.HasField("call"):
-            self._tasks.spawn(self._hand_over(connection, note.deliver))
+        token = note.subject
+        deliver = note.deliver
+        current = self._directory.connection(note.tenant, note.executor)
+        addressed = current
+        if deliver.stream_id and (current is None or current.id != deliver.stream_id):
+            addressed = self._closed_streams.get((note.tenant, deliver.stream_id))
+        if deliver.stream_id and addressed is not None and token in addressed.never_sent:
+            self._answer(addressed, token, Answer(not_sent=True))
+        elif current is not None and token in current.held:
+            self._answer(current, token, Answer())
+            if deliver.cancel:
+                current.cancel(token)
+        elif addressed is not None and token not in addressed.held:
+            if deliver.HasField("call"):
+                self._tasks.spawn(self._hand_over(addressed, deliver))
+        elif current is not None:
+            self._answer(current, token, Answer(moved=True))
 
     async def _hand_over(self, connection: HostConnection, deliver: Deliver) -> None:
-        journal = self._journals.create(SessionKey(connection.tenant, deliver.call.session_id))
-        self._keep(journal)
+        call = deliver.call
+        journal = self._journals.create(SessionKey(connection.tenant, call.session_id))
+        self._journals_in_use.put(journal, journal)
         try:
-            await connection.send_if_due(deliver.call, journal, deliver.cancel)
+            owed = await connection.is_owed(call, journal, deliver.cancel)
         except Unreachable:
-            self._answer(connection, deliver.call.token, Answer(withheld=True))
+            self._answer(connection, call.token, Answer(withheld=True))
             return
-        if deliver.call.token in connection.held:
-            connection.relayed.add(deliver.call.token)
-            self._answer(connection, deliver.call.token, Answer())
-
-    def _keep(self, journal: Journal) -> None:
-        """Or else the result, and the run's next call, would each read the whole log again."""
-        if timer := self._kept.get(journal):
-            timer.cancel()
-        self._kept[journal] = asyncio.get_running_loop().call_later(KEEP_JOURNAL_SECONDS, self._kept.pop, journal)
+        if owed and deliver.stream_id:
+            connection.offer(call)
+        elif owed:
+            connection.send_call(call)
+        if call.token in connection.held:
+            connection.relayed.add(call.token)
+            self._answer(connection, call.token, Answer())
+        elif call.token in connection.never_sent:
+            self._answer(connection, call.token, Answer(not_sent=True))
 
     def _on_hook_call(self, note: Note) -> None:
-        if connection := self._directory.connection(note.tenant, note.executor):
+        if (connection := self._directory.connection(note.tenant, note.executor)) is None:
+            return
+        if note.subject in connection.hook_replies:
             self._answer(connection, note.subject, Answer())
-            if note.subject not in connection.hook_replies:
-                self._tasks.spawn(self._pass_on(connection, note.hook_call))
+        elif note.hook_call.toolset in connection.registrations:
+            self._answer(connection, note.subject, Answer())
+            self._tasks.spawn(self._pass_on(connection, note.hook_call))
 
     async def _pass_on(self, connection: HostConnection, hook_call: pb.HookCall) -> None:
         with suppress(TimeoutError):

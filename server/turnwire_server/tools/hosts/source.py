@@ -1,6 +1,7 @@
 """Delivers calls to hosts, across their reconnects, and takes in their results."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,21 +10,25 @@ from turnwire_server.errors import Refused, StoreUnavailable, not_found
 from turnwire_server.ids import new_id
 from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.store import toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
-from turnwire_server.store.note_pb2 import Note, Seek
+from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tasks import Tasks
+from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
-from turnwire_server.tools.hosts.relay import Relay
+from turnwire_server.tools.hosts.relay import Relay, host_went_away
 from turnwire_server.tools.settings import Timeouts
-from turnwire_server.tools.source import Answer, Delivery, Lost, Stopped, Unreachable, session_of_token
+from turnwire_server.tools.source import Answer, Delivery, HandedBack, Stopped, session_of_token
 
 MAX_PROGRESS_LENGTH = 4096
 
 
 @dataclass(slots=True)
 class _Waiter:
+    """A worker's wait for the result of one delivery."""
+
     delivery: Delivery
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     result: pb.CallResult | None = None
@@ -33,6 +38,8 @@ class _Waiter:
 
 
 class Hosts:
+    """The source of hosted tools, wherever their hosts are connected."""
+
     def __init__(self, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
         self.directory = Directory()
         self._journals = journals
@@ -49,10 +56,31 @@ class Hosts:
         self._wake_calls_of(connection)
         if self._relay is not None:
             self._relay.connected(connection)
+        if connection.held:
+            self._tasks.spawn(self._repeat_cancels(connection))
 
     def disconnect(self, connection: HostConnection) -> None:
         self.directory.remove(connection)
         self._wake_calls_of(connection)
+        if self._relay is not None:
+            self._relay.disconnected(connection)
+
+    async def version_for_new_runs(self, tenant: str, toolset: str) -> Registration | None:
+        """The latest deploy of a toolset that some host serves, or the last known one while no host does."""
+        served = self.directory.versions(tenant, toolset)
+        if served and served[0].toolset.private:
+            return served[0]
+        stored = await toolsets.get(self._journals.database, tenant, toolset)
+        if stored is None or stored.toolset.private:
+            return stored
+        served = self.directory.versions(tenant, toolset)
+        if self._relay is not None and all(each.digest != stored.digest for each in served):
+            served += await self._relay.versions(tenant, stored)
+        served += [stored for each in served if each.digest == stored.digest]
+        latest = max(served, key=lambda each: each.revision, default=stored)
+        if latest.digest != stored.digest:
+            await toolsets.replace(self._journals.database, tenant, stored, latest)
+        return latest
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
         connection = self.directory.least_busy(tenant, tool, pinned)
@@ -86,6 +114,8 @@ class Hosts:
             if self._waiters.get(key) is waiter:
                 del self._waiters[key]
         settle = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
+        if result.not_started or (result.abandoned and is_idempotent(delivery.tool.definition)):
+            raise HandedBack(started=not result.not_started, on_stored=settle)
         if result.cancelled:
             raise Stopped(on_stored=settle)
         return Answer(result.output, on_stored=settle)
@@ -93,61 +123,75 @@ class Hosts:
     async def _follow(self, waiter: _Waiter) -> pb.CallResult:
         """Keep the call with its host, whichever stream that host is on, until a result comes."""
         delivery = waiter.delivery
-        token = waiter.delivery.call.token
-        fresh = not delivery.resumed
-        maybe_sent = delivery.resumed
-        offered_on = cancelled_on = None
+        call = delivery.call
+        # While only one stream can have been sent the call, that stream can prove that it was not.
+        only_stream = None if delivery.resumed else self._link_of(delivery)
+        if only_stream is not None:
+            only_stream.offer(call)
+        elif not delivery.resumed:
+            stream_id = self._relay and self._relay.found_stream(delivery.attempt.tenant, delivery.executor)
+            if not stream_id:
+                raise HandedBack
+            await self._wait_for_host(waiter, stream_id)
+        offered_on = only_stream
         while True:
             waiter.wake.clear()
             if result := waiter.returned():
                 return result
+            if only_stream is not None and call.token in only_stream.never_sent:
+                raise HandedBack
             if (connection := self._link_of(delivery)) is None:
-                fresh = False
-                maybe_sent = maybe_sent or self._relay is not None
-                if not await self._wait_for_host(waiter):
-                    raise (Lost if maybe_sent else Unreachable)("its host went away and did not come back")
+                only_stream = None
+                await self._wait_for_host(waiter)
                 continue
             if connection is not offered_on:
                 offered_on = connection
-                if fresh:
-                    connection.send_call(delivery.call)
-                elif token not in connection.held:
-                    await connection.send_if_due(delivery.call, delivery.attempt.journal, delivery.interrupted.done())
-                fresh = False
-                maybe_sent = maybe_sent or token in connection.held
-            if delivery.interrupted.done() and connection is not cancelled_on:
-                cancelled_on = connection
-                connection.send(pb.HostResponse(cancel=token))
+                only_stream = None
+                if await connection.is_owed(call, delivery.attempt.journal, delivery.interrupted.done()):
+                    connection.send_call(call)
+            if delivery.interrupted.done():
+                connection.cancel(call.token)
             await waiter.wake.wait()
 
-    async def _wait_for_host(self, waiter: _Waiter) -> bool:
-        """Until the host is here or its result is. False if no server has had its stream for the whole grace."""
-        grace = self._timeouts.host_reconnect
-        relay = self._relay
-        withheld = asyncio.create_task(relay.deliver(waiter.delivery) if relay else asyncio.sleep(grace, False))
-        withheld.add_done_callback(lambda _: waiter.wake.set())
+    async def _wait_for_host(self, waiter: _Waiter, stream_id: str = "") -> None:
+        """Until the host is here or its result is. Raises `Lost` if no server has its stream for the whole grace."""
+        failure: asyncio.Task[Exception]
+        if self._relay is None:
+            failure = asyncio.create_task(asyncio.sleep(self._timeouts.host_reconnect, host_went_away()))
+        else:
+            failure = asyncio.create_task(self._relay.deliver(waiter.delivery, stream_id))
+        failure.add_done_callback(lambda _: waiter.wake.set())
         try:
             while not (waiter.returned() or self._link_of(waiter.delivery)):
-                if withheld.done() and withheld.result():
-                    raise Unreachable("it never reached its host")
-                if withheld.done():
-                    return False
+                if failure.done():
+                    raise failure.result()
                 await waiter.wake.wait()
                 waiter.wake.clear()
-            return True
         finally:
-            withheld.cancel()
+            failure.cancel()
 
     def _link_of(self, delivery: Delivery) -> HostConnection | None:
         return self.directory.connection(delivery.attempt.tenant, delivery.executor)
 
-    async def ask(self, tenant: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
-        """Put a hook call to a host of its toolset, and to another if that one goes. Raises TimeoutError."""
+    async def _repeat_cancels(self, connection: HostConnection) -> None:
+        """Tell a host that is back to stop the calls that were cancelled, and ended, while it was away."""
+        for token in list(connection.held):
+            if not connection.closed and token in connection.held:
+                with suppress(Refused):
+                    journal = await self._journals.open(SessionKey(connection.tenant, session_of_token(token)))
+                    if token in journal.state.cancelled_tokens:
+                        connection.cancel(token)
+
+    async def ask(self, tenant: str, about: BoundTool, hook_call: pb.HookCall) -> pb.HookReply:
+        """Put a hook call to a host of its toolset, and to another if that one goes. Raises TimeoutError.
+
+        `about` names the toolset and its owner, and has a definition if the call is of one of its own tools.
+        """
         hook_call.hook_id = new_id("hook")
         reply = None
         async with asyncio.timeout(self._timeouts.hook):
             while reply is None:
-                executor = await self._find(tenant, Seek(tool=BoundTool(origin=hook_call.toolset, owner=owner)))
+                executor = await self._find(tenant, Seek(tool=about, hook=hook_call.kind))
                 if connection := self.directory.connection(tenant, executor):
                     reply = await connection.ask(hook_call)
                 elif self._relay is not None:
@@ -168,7 +212,10 @@ class Hosts:
         """Hand a result to the worker that waits for it here, or else to the log."""
         relayed = result.token in connection.relayed
         connection.relayed.discard(result.token)
-        if waiter := self._waiters.get((connection.tenant, result.token)):
+        if result.not_started and result.token not in connection.cancelled:
+            self.directory.pass_over(connection)
+        waiter = self._waiters.get((connection.tenant, result.token))
+        if waiter is not None and waiter.delivery.executor == connection.executor:
             waiter.result = waiter.result or result
             waiter.wake.set()
             return
@@ -177,7 +224,7 @@ class Hosts:
             self._settle(connection.tenant, connection.executor, result, stored=False)
             return
         try:
-            await self._store(connection.tenant, result)
+            await self._store(connection.tenant, connection.executor, result)
         except StoreUnavailable:
             self._settle(connection.tenant, connection.executor, result, stored=False)
             return
@@ -195,7 +242,7 @@ class Hosts:
     async def _store_eventually(self, tenant: str, executor: str, result: pb.CallResult) -> None:
         while True:
             try:
-                await self._store(tenant, result)
+                await self._store(tenant, executor, result)
                 break
             except StoreUnavailable:
                 await asyncio.sleep(1)
@@ -203,9 +250,11 @@ class Hosts:
                 break  # The session was deleted.
         self._settle(tenant, executor, result, stored=True)
 
-    async def _store(self, tenant: str, result: pb.CallResult) -> None:
+    async def _store(self, tenant: str, executor: str, result: pb.CallResult) -> None:
         def record(tx: Transaction) -> None:
             if call := tx.state.call_holding(result.token):
+                if executor != call.executor and (result.not_started or result.abandoned):
+                    return  # Only the instance that was sent a call knows what it did with it.
                 tx.add(pb.Event(tool_returned=pb.ToolReturned(call_id=call.id)), Record(returned=result))
             elif (late := tx.state.unanswered.get(result.token)) and not result.cancelled:
                 tx.add(pb.Event(tool_returned=pb.ToolReturned(call_id=late.call_id)), Record(returned=result), "")
