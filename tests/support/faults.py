@@ -39,6 +39,15 @@ class RawHost:
         if self._channel is not None:
             await self._channel.close()
 
+    async def hang_up(self):
+        """Close this half of the stream, and wait until the server has seen that."""
+        await self._stream.done_writing()
+        while (frame := await self._stream.read()) is not grpc.aio.EOF:
+            self.calls += frame.calls
+
+    def unread(self, name):
+        return [body for each, body in self._unread if each == name]
+
     async def send(self, **frame):
         await self._stream.write(pb.HostRequest(**frame))
 

@@ -10,7 +10,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.settings import TenantPolicy
-from turnwire_server.errors import invalid, over_limit, shutting_down
+from turnwire_server.errors import invalid, not_found, over_limit, shutting_down
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import FAULTS, as_refused, first_frame, parse, refusal_of
 from turnwire_server.store import toolsets
@@ -62,7 +62,7 @@ class HostStream:
     async def _take(self, connection: HostConnection, request: pb.HostRequest) -> None:
         for result in request.results:
             with _refusing(connection):
-                _check_result(result)
+                _check_result(connection, result)
                 await self._hosts.returned(connection, result)
         match request.WhichOneof("frame"):
             case "progress":
@@ -92,10 +92,12 @@ class HostStream:
         return pb.ToolsetAck(name=toolset.name)
 
 
-def _check_result(result: pb.CallResult) -> None:
+def _check_result(connection: HostConnection, result: pb.CallResult) -> None:
     validation.label(result.token, "results.token")
     reasons = [result.HasField("outcome_unknown"), result.HasField("deferred"), result.not_started, result.abandoned]
     if not result.HasField("output") and not result.cancelled:
+        if result.token not in connection.held:
+            raise not_found("call", result.token, "results.token", "this host holds no call with this token")
         raise invalid("results.output", f"the result for {result.token!r} needs `output` or `cancelled`")
     if any(reasons) and (sum(reasons) > 1 or result.HasField("output")):
         choices = "`output`, `outcome_unknown`, `deferred`, `not_started` and `abandoned`"

@@ -61,8 +61,9 @@ class ToolHooks:
             raise Block("the call and its result together are too large to show to a hook")
         own = (each for each in self._plan.tools if each.source == HOST and each.origin == toolset)
         called = (each for each in own if each.definition.name == question.call.tool_name)
+        about = next(called, BoundTool(origin=toolset, owner=owner))
         try:
-            reply = await self._hosts.ask(self._tenant, next(called, BoundTool(origin=toolset, owner=owner)), question)
+            reply = await self._hosts.ask(self._tenant, about, question)
         except TimeoutError:
             raise Block(f"the host of {toolset!r} did not answer its hook in time") from None
         if reply.HasField("block"):
