@@ -29,7 +29,7 @@ class Directory:
     def serving(self, tenant: str, toolset: str, owner: str = "") -> list[HostConnection]:
         """The latest deploy comes first."""
         connections = [each for each in self._serving.get((tenant, toolset), ()) if owner in ("", each.principal)]
-        return sorted(reversed(connections), key=lambda each: -each.registrations[toolset].revision)
+        return sorted(connections, key=lambda each: -each.registrations[toolset].revision)
 
     def versions(self, tenant: str, toolset: str) -> list[Registration]:
         """The latest deploy comes first."""
