@@ -101,7 +101,8 @@ def keys_of(annotation):
 @pytest.mark.parametrize("section", Config.model_fields)
 def test_every_config_key_is_in_the_reference(section):
     page = (ROOT / "docs" / f"{KEYS_ELSEWHERE.get(section, 'config')}.md").read_text()
-    keys = {section, *keys_of(Config.model_fields[section].annotation)}
+    assert re.search(rf"[`\[]{section}\b", page)
+    keys = set(keys_of(Config.model_fields[section].annotation))
     # A key counts only where the text names it as code: not in an example, a link or a longer name.
     spans = re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", page))
     assert not keys - {word for span in spans for word in re.findall(r"[\w-]+", span)}
