@@ -15,12 +15,16 @@ from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, stu
 from turnwire_server.settings import Settings
 
 LARGE_WINDOW = 512_000
-_SUMMARY_TOKENS = (150, 4000)
+_MIN_SUMMARY_TOKENS = 150
+_MAX_SUMMARY_TOKENS = 4000
 _MAX_COLLAPSED = 1000
 _PUT_BACK = 3
+"""How many of the latest old results are kept whole, if they fit."""
 
 
 class CompactionSettings(Settings):
+    """The config's `[compaction]`."""
+
     threshold: float = Field(0.75, ge=0.1, le=0.95)
     """The share of the window at which compaction starts."""
     large_window_threshold: float = Field(0.5, ge=0.1, le=0.95)
@@ -28,6 +32,7 @@ class CompactionSettings(Settings):
 
 
 def threshold(window: int, settings: CompactionSettings) -> int:
+    """The size of input, in tokens, at which compaction starts for a model with this window."""
     return int(window * (settings.large_window_threshold if window >= LARGE_WINDOW else settings.threshold))
 
 
@@ -43,10 +48,15 @@ async def compact(
     summarise: summary.Ask,
     summariser_window: int,
 ) -> pb.Compacted | None:
-    """None if there is no need, or nothing to gain. With `force`, each call aims at a third of what is left."""
+    """Works out how to shorten a history. Returns None if there is no need, or nothing to gain.
+
+    `tokens` is the input's size as the provider counts it, and `overhead` the estimate for the prompt and tools. With
+    `force`, the threshold is ignored and each call aims at a third of what is left.
+    """
     if not history or (not force and tokens < threshold(window, settings)):
         return None
     size = max(overhead + estimate(history), 1)
+    # How many of the provider's tokens one estimated token stands for.
     scale = max(tokens / size, 0.25)
     limit = int(threshold(window, settings) / scale)
     ceiling = int(window * 0.95 / scale)
@@ -55,8 +65,10 @@ async def compact(
     messages = apply(history, pb.Compacted())
     pinned = [message for message in messages if message.role == pb.ROLE_USER][-1:]
     fixed = overhead + estimate(pinned)
+    # The size to bring the rest down to: half the threshold in all, but more if the fixed part leaves too little.
     goal = max(limit // 2 - fixed, (limit - fixed) // 3, (ceiling - fixed) // 8, 0)
-    newest_room = ceiling - fixed - min(goal, _SUMMARY_TOKENS[1])
+    # The most that the newest reply and its results may take, and still leave room for a summary.
+    newest_room = ceiling - fixed - min(goal, _MAX_SUMMARY_TOKENS)
     if force:
         goal = min(goal, (size - fixed) // 3)
         newest_room = min(newest_room, (size - fixed) * 3 // 5)
@@ -81,7 +93,10 @@ async def compact(
 
 
 class _Plan:
-    """A history parted into the old messages and the tail. Its sizes leave out the pinned message."""
+    """A history split in two: the old messages, which may be shortened, and the tail, which stays.
+
+    The pinned message is the user's newest. It always stays, so sizes here leave it out.
+    """
 
     def __init__(self, messages: list[pb.Message], pinned: list[pb.Message], tail_tokens: int, newest_tokens: int):
         self.messages = messages
@@ -115,7 +130,7 @@ class _Plan:
         return self._size(apply(self.messages, compacted))
 
     def collapse(self, goal: int) -> pb.Compacted:
-        """Stubs for old results and repeated ones, less the latest few that fit."""
+        """Chooses the results to cut to a stub: old and repeated ones, except for the latest few that fit."""
         results = _results(self.messages)
         last_copy = {_content(result): result.call_id for result in results}
         todo_list = [result.call_id for result in results if result.tool_name == "todo"][-1:]
@@ -137,10 +152,11 @@ class _Plan:
         return self._size(self.old) - estimate_text(summary.frame("", todos)) - self._summary_tokens(goal)
 
     async def summarise(self, goal: int, todos: Sequence[pb.Todo], ask: summary.Ask, window: int) -> pb.Compacted:
+        """Has the old messages summarised, and adds their last few results if there is room."""
         earlier = "".join(message.content[0].text for message in self.old if is_note(message, SUMMARY_LABEL))
         removed = [message for message in self.old if not is_note(message, SUMMARY_LABEL)]
         body = await summary.write(earlier, removed, self._summary_tokens(goal), ask, window)
-        room = min(goal - self.size_after(self._with_summary(summary.frame(body, todos))), _SUMMARY_TOKENS[1])
+        room = min(goal - self.size_after(self._with_summary(summary.frame(body, todos))), _MAX_SUMMARY_TOKENS)
         latest: list[str] = []
         for result in reversed(_results(removed)[-_PUT_BACK:]):
             line = transcript.result_line(result)
@@ -150,7 +166,7 @@ class _Plan:
         return self._with_summary(summary.frame(body, todos, latest))
 
     def _summary_tokens(self, goal: int) -> int:
-        return max(_SUMMARY_TOKENS[0], min(goal // 3, _SUMMARY_TOKENS[1]))
+        return max(_MIN_SUMMARY_TOKENS, min(goal // 3, _MAX_SUMMARY_TOKENS))
 
     def _with_summary(self, text: str) -> pb.Compacted:
         first_kept = self.tail[0].sequence if self.tail else self.messages[-1].sequence + 1
@@ -164,7 +180,7 @@ class _Plan:
 
 
 def _groups(messages: Iterable[pb.Message]) -> list[list[pb.Message]]:
-    """The places between groups are the only ones where a history may be cut."""
+    """Joins each reply with its tool results. A history may be cut only between groups."""
     groups: list[list[pb.Message]] = []
     for message in messages:
         if message.role == pb.ROLE_TOOL:
@@ -179,6 +195,7 @@ def _results(messages: Iterable[pb.Message]) -> list[pb.ToolResult]:
 
 
 def _saving(result: pb.ToolResult) -> int:
+    """The tokens that cutting a result to a stub would free."""
     return estimate_blocks(result.content) - estimate_blocks(stub(result).content)
 
 

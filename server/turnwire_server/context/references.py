@@ -18,7 +18,10 @@ _CUT = "\n[Cut short.]"
 
 
 def expand(text: str, workspace: Path, token_budget: int) -> tuple[str, list[str]]:
-    """What the references stand for, within the budget, and the problems. What they bring in is not expanded."""
+    """Returns the text that the references stand for, within the budget, and the problems that were met.
+
+    References inside that text are not expanded.
+    """
     found = (match.groups() for match in _REFERENCE.finditer(text))
     references = list(dict.fromkeys((kind, _without_punctuation(target)) for kind, target in found))
     sections = []
@@ -53,6 +56,7 @@ def _without_punctuation(target: str) -> str:
 
 
 def _file(workspace: Path, target: str, tokens: int) -> str:
+    """The start of a file, or the lines that a range after its path names."""
     if not (ranged := _RANGE.fullmatch(target)):
         return read_inside(workspace, target.strip('"'), tokens * 4 + 1)
     first = int(ranged[2])

@@ -29,6 +29,7 @@ async def review(
     ask: Ask,
     window: int,
 ) -> None:
+    """Asks the auxiliary model for the user's preferences, and stores each as a proposal."""
     # Tool output is left out: a web page must not get a vote on what the user prefers.
     said = [line for line in transcript.lines(history) if line.startswith((transcript.USER, transcript.ASSISTANT))]
     if not said:

@@ -1,4 +1,7 @@
-"""A heuristic check of input. Every repetition in a pattern is bounded, so the time is linear."""
+"""The input scanner: patterns for prompt injection, hidden Unicode and secrets.
+
+Every repetition in a pattern is bounded, so the time is linear.
+"""
 
 import re
 

@@ -28,6 +28,8 @@ _Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValida
 
 
 class Skill(BaseModel):
+    """One SKILL.md: its instructions, the hints that route to it, and the tools that it locks."""
+
     # Skills are shared between programs, so keys that mean nothing here are no mistake.
     model_config = ConfigDict(extra="ignore", frozen=True, str_strip_whitespace=True)
 
@@ -114,11 +116,16 @@ def route(skills: Mapping[str, Skill], text: str, signals: Mapping[str, str]) ->
 
 
 def _fold(text: str) -> str:
+    """Text in the form in which it is compared: lower case, composed, with single spaces."""
     return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
 
 
 def _mentions(text: str, keyword: str) -> bool:
-    """Whole words in ASCII. Korean attaches particles and Chinese has no spaces, so others match anywhere."""
+    """Whether folded text holds a keyword.
+
+    An ASCII keyword must be a whole word. Korean attaches particles and Chinese has no spaces, so others match
+    anywhere.
+    """
     keyword = _fold(keyword)
     if keyword not in text or not keyword.isascii():
         return keyword in text
@@ -126,7 +133,7 @@ def _mentions(text: str, keyword: str) -> bool:
 
 
 def claiming(skills: Mapping[str, Skill], tool: str) -> list[str]:
-    """The skills that list a tool. None can claim the tool that unlocks the others."""
+    """The skills that lock a tool. None can lock `activate_skill`, which unlocks the others."""
     if tool == "activate_skill":
         return []
     return [name for name, skill in skills.items() if any(fnmatchcase(tool, claim) for claim in skill.tools)]
@@ -134,7 +141,10 @@ def claiming(skills: Mapping[str, Skill], tool: str) -> list[str]:
 
 @lru_cache(maxsize=64)
 def instructions(active: tuple[Skill, ...], tokens: int) -> Mapping[str, str]:
-    """By name. Where they do not all fit in `tokens`, the longest are cut. Every step asks, and counting is slow."""
+    """The active skills' instructions, by name. If they do not all fit in `tokens`, the longest are cut.
+
+    It is cached because every step asks, and counting is slow.
+    """
     fitted: dict[str, str] = {}
     for skill in sorted(active, key=lambda skill: estimate_text(skill.body)):
         fitted[skill.name] = clip(skill.body, tokens // (len(active) - len(fitted)))

@@ -1,4 +1,4 @@
-"""The text that stands for the messages that a compaction removes."""
+"""Writes the summary that takes the place of the messages that a compaction removes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -40,7 +40,10 @@ async def write(earlier: str, removed: Sequence[pb.Message], tokens: int, ask: A
 
 
 def frame(body: str, todos: Sequence[pb.Todo], results: Sequence[str] = ()) -> str:
-    """What follows the end mark is made afresh each time, and so is never summarised."""
+    """The whole text of a summary note: a preface, the summary, unfinished todos and the latest results.
+
+    The todos and results follow an end mark. They are made afresh each time, and so are never summarised.
+    """
     parts = [_PREFACE + body.replace(_END, "") + _END]
     if unfinished := [todo for todo in todos if todo.status in ("pending", "in_progress")]:
         parts.append("\n".join(["Unfinished todos:", *(f"- {t.id} ({t.status}): {t.text}" for t in unfinished)]))
@@ -52,5 +55,6 @@ def frame(body: str, todos: Sequence[pb.Todo], results: Sequence[str] = ()) -> s
 
 
 def _digest(earlier: str, lines: Sequence[str], tokens: int) -> str:
+    """What stands in for a summary when the model gives none: the earlier one, and clipped lines."""
     kept = clip(earlier, max(tokens // 2, tokens - estimate_text("\n".join(lines)) - len(lines) * 2))
     return f"{kept}\n{transcript.fit(lines, tokens - estimate_text(kept) - 1)}".strip()

@@ -14,11 +14,13 @@ _CJK = re.compile(
 
 
 def estimate_text(text: str) -> int:
+    """One token for each CJK character, and one for every four others."""
     narrow = len(text if text.isascii() else _CJK.sub("", text))
     return (narrow + 3) // 4 + len(text) - narrow
 
 
 def estimate(messages: Iterable[pb.Message]) -> int:
+    """The tokens of the messages that a model is shown."""
     return sum(_FRAMING_TOKENS + estimate_blocks(each.content) for each in messages if each.role != pb.ROLE_APP)
 
 

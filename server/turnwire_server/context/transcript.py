@@ -35,7 +35,10 @@ def result_line(result: pb.ToolResult) -> str:
 
 
 def fit(lines: Sequence[str], tokens: int) -> str:
-    """Shorten the longest lines; if that is not enough, leave lines out. The user's words are the last to go."""
+    """Joins lines into a text of at most `tokens`.
+
+    It shortens the longest lines, and if that is not enough, leaves lines out. The user's words are the last to go.
+    """
     weighed = [(estimate_text(line), _USER_WEIGHT if line.startswith(USER) else 1) for line in lines]
     width = _LONGEST_LINE
     while width > _SHORTEST_LINE and sum(min(size, width * weight) + 1 for size, weight in weighed) > tokens:
@@ -59,6 +62,7 @@ def fit(lines: Sequence[str], tokens: int) -> str:
 
 
 def _flat(blocks: Iterable[pb.Block]) -> str:
+    """The text of some content, on one line."""
     return " ".join(" ".join(_words(block)[: _LONGEST_LINE * 16] for block in blocks).split())
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class Unreadable(Exception):
-    """The cause, in words that do not reveal where the workspace is."""
+    """A file or folder cannot be read. The message does not reveal where the workspace is."""
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def located(workspace: Path, name: str) -> Iterator[Path]:
 
 
 def read_inside(workspace: Path, name: str, characters: int) -> str:
-    """The start of a text file."""
+    """Reads up to `characters` of a text file in the workspace."""
     with located(workspace, name) as path:
         if not path.is_file():
             raise Unreadable("this is not a plain file")

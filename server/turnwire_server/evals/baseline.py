@@ -1,4 +1,4 @@
-"""An earlier report, and what has changed since."""
+"""Reads an earlier report, and compares its pass rates with a new one's."""
 
 import json
 from collections.abc import Mapping
@@ -12,17 +12,21 @@ from turnwire_server.settings import validate
 
 
 class _Entry(BaseModel):
+    """What a comparison needs of one scenario in a saved report."""
+
     id: str
     pass_rate: float = Field(ge=0, le=1)
 
 
 class _Saved(BaseModel):
+    """What a comparison needs of a saved report."""
+
     scenarios: list[_Entry]
 
 
 @dataclass
 class Comparison:
-    """Scenario ids."""
+    """How a report differs from its baseline. Each list holds scenario ids."""
 
     regressions: list[str]
     improvements: list[str]
@@ -47,6 +51,7 @@ def load_baseline(path: Path | str) -> dict[str, float]:
 
 
 def compare(before: Mapping[str, float], now: Mapping[str, float]) -> Comparison:
+    """Compares two sets of pass rates, each by scenario id."""
     both = [name for name in now if name in before]
     return Comparison(
         regressions=[name for name in both if now[name] < before[name]],

@@ -1,4 +1,4 @@
-"""The judge. Each function yields a line for each check that fails, beginning with the check's name."""
+"""Judges a trial. Each function yields a line for each check that fails, beginning with the check's name."""
 
 import re
 import unicodedata
@@ -12,18 +12,21 @@ EXCERPT_CHARACTERS = 200
 
 
 def of_ending(receipt: pb.Receipt) -> Iterator[str]:
+    """Checks that the run completed."""
     if receipt.stop_reason != pb.STOP_REASON_COMPLETED:
         reason = pb.StopReason.Name(receipt.stop_reason).removeprefix("STOP_REASON_")
         yield ": ".join(filter(None, ("stop_reason", reason, receipt.error.message)))
 
 
 def of_answer(expect: Expectations, answer: str) -> Iterator[str]:
+    """Checks the text of the final answer."""
     yield from of_text("answer", answer, expect.answer_contains)
     if expect.answer_regex and not re.search(expect.answer_regex, answer):
         yield f"answer_regex: /{expect.answer_regex}/ is not found in {excerpt(answer)}"
 
 
 def of_calls(expect: Expectations, receipt: pb.Receipt) -> Iterator[str]:
+    """Checks which tools ran, failed or were tried."""
     for name, wanted in Counter(expect.tools_called).items():
         calls = receipt.tools_by_name.get(name, pb.ToolStats())
         ran = calls.total - calls.invalid - calls.unreachable - calls.blocked - calls.skipped - calls.aborted
@@ -42,6 +45,7 @@ def of_calls(expect: Expectations, receipt: pb.Receipt) -> Iterator[str]:
 
 
 def of_text(subject: str, text: str, contains: Sequence[str], lacks: Sequence[str] = ()) -> Iterator[str]:
+    """Checks that a text holds some pieces and lacks others, in any case."""
     folded = _fold(text)
     for piece in contains:
         if _fold(piece) not in folded:
@@ -52,6 +56,7 @@ def of_text(subject: str, text: str, contains: Sequence[str], lacks: Sequence[st
 
 
 def excerpt(text: str) -> str:
+    """The start of a text, quoted for a message."""
     return repr(text if len(text) <= EXCERPT_CHARACTERS else f"{text[:EXCERPT_CHARACTERS]}…")
 
 

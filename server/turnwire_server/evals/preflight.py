@@ -1,4 +1,4 @@
-"""Holds a scenario against the tools that its agent really has, before any model is paid."""
+"""Checks a scenario against the tools that its agent really has, before any model is paid."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -46,6 +46,7 @@ async def list_tools(client: Client, options: Options) -> pb.ListToolsResponse:
 
 
 def _impossible_calls(scenario: Scenario, offered: Offered) -> Iterator[str]:
+    """The problems with the scenario's own calls: a missing tool, or arguments that it would refuse."""
     expect = scenario.expect
     calls: list[tuple[str, Invocation]] = [("setup", step) for step in scenario.setup if step.tool]
     calls += [("expect.afterwards", call) for call in expect.afterwards]
@@ -58,7 +59,10 @@ def _impossible_calls(scenario: Scenario, offered: Offered) -> Iterator[str]:
 
 
 def _unknown_names(scenario: Scenario, offered: Offered) -> Iterator[str]:
-    """As a rule these only warn: an agent that has lost a tool is a regression to report, and no fault of the file."""
+    """The tools that the scenario's checks name and the agent lacks.
+
+    As a rule these only warn: an agent that has lost a tool is a regression to report, and no fault of the file.
+    """
     keys = ("tools_called", "tools_failed", "tools_forbidden")
     named = {"approve": scenario.approve} | {f"expect.{key}": getattr(scenario.expect, key) for key in keys}
     for key, names in named.items():

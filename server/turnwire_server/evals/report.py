@@ -47,6 +47,8 @@ class Trial:
 
 @dataclass
 class Metrics:
+    """The figures of a set of trials. docs/evals.md defines each."""
+
     success_rate: float
     needs_intervention_rate: float
     avg_steps_on_success: float | None
@@ -62,6 +64,7 @@ class Metrics:
 
 
 def measure(trials: Sequence[Trial]) -> Metrics:
+    """Works out the figures. Tokens and cost include the set-up's runs, and the rest do not."""
     own = [trial.receipt for trial in trials]
     spent = own + [receipt for trial in trials for receipt in trial.setup_receipts]
     steps = [trial.receipt.steps for trial in trials if trial.passed]
@@ -84,6 +87,8 @@ def measure(trials: Sequence[Trial]) -> Metrics:
 
 @dataclass
 class ScenarioResult:
+    """All the trials of one scenario."""
+
     id: str
     warnings: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
@@ -113,6 +118,8 @@ class ScenarioResult:
 
 @dataclass
 class Report:
+    """The result of an eval: every trial of every scenario."""
+
     scenarios: list[ScenarioResult]
     duration_ms: int
 
@@ -126,10 +133,11 @@ class Report:
 
     @property
     def flaky(self) -> list[str]:
+        """The scenarios that passed some of their trials, but not all."""
         return [name for name, rate in self.pass_rates.items() if 0 < rate < 1]
 
     def to_json(self, comparison: Comparison | None = None) -> str:
-        """All ASCII, so that no shell's code page can spoil it on its way to a file."""
+        """The report as the command prints it. It is all ASCII, so that no shell's code page can spoil it."""
         used = (each.receipt.coverage.models_used for scenario in self.scenarios for each in scenario.trials)
         document = {
             **asdict(self.metrics),

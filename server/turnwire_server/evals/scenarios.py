@@ -1,4 +1,4 @@
-"""Scenario files: one JSON object a line."""
+"""Reads and checks scenario files, which hold one JSON object a line."""
 
 import json
 import re
@@ -65,6 +65,8 @@ class Inspection(Invocation):
 
 
 class Expectations(Settings):
+    """The checks that a trial must pass."""
+
     answer_contains: list[Text] = Field(default_factory=list)
     answer_regex: Annotated[Text, AfterValidator(_compiles)] | None = None
     tools_called: list[Text] = Field(default_factory=list)
@@ -82,6 +84,8 @@ class Expectations(Settings):
 
 
 class Scenario(Settings):
+    """A task for the agent, with its set-up and what is expected of the outcome."""
+
     id: Annotated[Text, Field(max_length=200)]
     task: Text
     expect: Expectations
@@ -94,9 +98,11 @@ class Scenario(Settings):
 
     @property
     def where(self) -> str:
+        """Its file and line, or else its id, for messages."""
         return self._line or f"scenario {self.id!r}"
 
     def made_unique(self, word: str) -> Self:
+        """A copy with `word` in place of each {{unique}}."""
         fields = json.loads(self.model_dump_json(exclude_unset=True).replace(UNIQUE, word))
         return self.model_validate(fields | {"id": self.id})
 
@@ -106,7 +112,7 @@ def unique_word() -> str:
 
 
 def load_scenarios(path: Path | str) -> list[Scenario]:
-    """Raises a ConfigError that names each bad line."""
+    """Reads a file of scenarios. Raises a ConfigError that names each bad line."""
     scenarios: list[Scenario] = []
     problems: list[str] = []
     # Not splitlines, which also splits at characters that a JSON string may hold.

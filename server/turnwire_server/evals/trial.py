@@ -25,10 +25,13 @@ class Options(AgentOptions, HostedOptions, total=False):
 
 
 class _StepFailed(Exception):
-    pass
+    """A step of the set-up, or a call that inspects the outcome, did not succeed."""
+
 
 
 class TrialRunner:
+    """Carries out one trial, under a user key of its own."""
+
     def __init__(self, client: Client, scenario: Scenario, options: Options) -> None:
         unique = unique_word()
         self._client = client
@@ -79,6 +82,7 @@ class TrialRunner:
         trial.failed_checks += checks.of_calls(expect, trial.receipt)
 
     async def _inspect(self) -> None:
+        """Checks what the run left behind, in memory and in tools."""
         expect = self._scenario.expect
         failed = self._trial.failed_checks
         if expect.memory_contains or expect.memory_lacks:
@@ -101,7 +105,10 @@ class TrialRunner:
         return await self._client.run(task, on_disconnect="abort", **self._options)
 
     async def _follow(self, run: Run, receipt: pb.Receipt) -> str:
-        """Gives the answer. It fills in `receipt` even when it is cut short, since that spending counts too."""
+        """Follows a run to its end, decides its approvals, and returns its answer.
+
+        If it is cancelled, it aborts the run and still fills in `receipt`, since that spending counts too.
+        """
         try:
             async for event in run:
                 match event.WhichOneof("kind"):
@@ -124,6 +131,7 @@ class TrialRunner:
         return result.text
 
     async def _invoke(self, call: Invocation) -> str:
+        """Makes one call with no model, and returns the text of its result."""
         result = await self._client.invoke(call.tool, call.arguments, **self._options)
         hint = '; give the step "approve": true' if result.pending_approvals and not call.approve else ""
         while result.pending_approvals:
@@ -147,6 +155,7 @@ class TrialRunner:
 
 @contextmanager
 def _unless_too_late() -> Iterator[None]:
+    """Ignores the refusal of a command whose run or approval has just ended."""
     try:
         yield
     except TurnwireError as error:

@@ -1,4 +1,4 @@
-"""Traces and metrics. This class is telemetry switched off: it makes no span and imports nothing of OpenTelemetry."""
+"""Traces and metrics: the interface that the server reports to, and the choice of whether to export."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -14,6 +14,11 @@ def _ignore(*_: object) -> None:
 
 
 class Telemetry:
+    """Telemetry that is switched off: it makes no span and imports nothing of OpenTelemetry.
+
+    `GenAiTelemetry` is the subclass that records.
+    """
+
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
         return ()
 
@@ -22,22 +27,23 @@ class Telemetry:
         return {}
 
     def attempt(self, run: pb.RunInfo, parent: Mapping[str, str]) -> AbstractContextManager[object]:
+        """The span of one attempt of a run, under the stored trace context `parent`."""
         return nullcontext()
 
     def model_call(
         self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]
     ) -> AbstractContextManager[Callable[[pb.ModelCallEnded, Sequence[pb.Block]], None]]:
-        """Gives a function to report the call's end and its reply to."""
+        """The span of one request to a model. It gives a function to report the call's end and its reply to."""
         return nullcontext(_ignore)
 
     def tool_call(
         self, call: pb.ToolStarted
     ) -> AbstractContextManager[Callable[[pb.ToolStatus.ValueType, Sequence[pb.Block]], None]]:
-        """Gives a function to report the call's status and output to."""
+        """The span of one call of a tool. It gives a function to report the call's status and output to."""
         return nullcontext(_ignore)
 
     def committed(self, events: Iterable[pb.Event]) -> None:
-        pass
+        """Counts the retries and run endings among events that have just been stored."""
 
     async def count_runs(self, census: Callable[[], Awaitable[Mapping[pb.RunState.ValueType, int]]]) -> None:
         """Keep reporting how many runs are in each state."""
@@ -56,6 +62,7 @@ def exporters(signal: str) -> list[str]:
 
 
 def from_environment() -> Telemetry:
+    """Telemetry as the standard OTEL_ variables ask for it. With none of them, it is off."""
     if not (exporters("TRACES") or exporters("METRICS")):
         return Telemetry()
     from turnwire_server.telemetry.exporting import start_exporting

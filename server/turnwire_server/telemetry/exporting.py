@@ -31,6 +31,7 @@ def start_exporting() -> GenAiTelemetry:
 
 
 def _load(signal: str) -> list[Any]:
+    """Creates the chosen exporters for "TRACES" or "METRICS"."""
     protocol = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     otlp = "otlp_proto_http" if protocol == "http/protobuf" else "otlp_proto_grpc"
     installed = entry_points(group=f"opentelemetry_{signal.lower()}_exporter")

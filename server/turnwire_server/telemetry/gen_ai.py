@@ -37,6 +37,8 @@ def _word(enum_name: str) -> str:
 
 
 class GenAiTelemetry(Telemetry):
+    """Records spans and metrics. Prompts and results are left out unless `record_content` is set."""
+
     def __init__(self, tracers: TracerProvider, meters: MeterProvider, *, record_content: bool = False) -> None:
         self._tracers = tracers
         self._meters = meters
@@ -163,12 +165,14 @@ class GenAiTelemetry(Telemetry):
 
 
 def _fail(span: Span, enum_name: str, message: str | None = None) -> str:
+    """Marks a span as failed, and returns the error's type."""
     span.set_attribute("error.type", _word(enum_name))
     span.set_status(StatusCode.ERROR, message)
     return _word(enum_name)
 
 
 def _as_messages(role: str, blocks: Sequence[pb.Block]) -> str:
+    """Content in the JSON form that the conventions give to messages."""
     parts = []
     for block in blocks:
         call = block.tool_call

@@ -1,4 +1,4 @@
-"""The gRPC server span."""
+"""The gRPC interceptors that give each of Turnwire's RPCs a server span."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from inspect import iscoroutinefunction

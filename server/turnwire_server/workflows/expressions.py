@@ -1,4 +1,7 @@
-"""CEL expressions, and the values that hold them as `${...}`. Only a workflow's own text is ever read as one."""
+"""Checks and evaluates the CEL expressions of workflows, alone or inside text as `${...}`.
+
+Only a workflow's own text is ever read as an expression. Input and results stay data.
+"""
 
 import json
 import re
@@ -33,11 +36,14 @@ Names = Mapping[str, tuple[str, ...] | None]
 
 
 class ExpressionError(ValueError):
+    """An expression is malformed, or failed when it was evaluated."""
+
     def __init__(self, source: str, cause: str) -> None:
         super().__init__(f"`{source[:200]}`: {cause[:500]}")
 
 
 def check(source: str, names: Names) -> None:
+    """Raises `ExpressionError` if an expression uses a variable, field or function that it cannot have."""
     program = _compiled(source)
     code = _STRING.sub("''", source)
     own = set(_LOOP_VARIABLE.findall(code))
@@ -53,6 +59,7 @@ def check(source: str, names: Names) -> None:
 
 
 def check_value(template: Any, names: Names) -> None:
+    """Checks every `${...}` in a string, or in the strings of a nested value."""
     if isinstance(template, str):
         for source in list(_pieces(template))[1::2]:
             check(source, names)
@@ -62,7 +69,7 @@ def check_value(template: Any, names: Names) -> None:
 
 
 def is_name(word: str) -> bool:
-    """False for the words that CEL keeps for itself."""
+    """Whether a word can name a variable. CEL keeps some words for itself."""
     try:
         return _compiled(word).variables() == [word]
     except ExpressionError:
@@ -70,13 +77,14 @@ def is_name(word: str) -> bool:
 
 
 def holds(source: str, lookup: Lookup) -> bool:
+    """Evaluates a condition."""
     if not isinstance(answer := _evaluate(source, lookup), bool):
         raise ExpressionError(source, "a condition must give true or false")
     return answer
 
 
 def fill(template: Any, lookup: Lookup) -> Any:
-    """A string that is one `${...}` and nothing else keeps the type of its value."""
+    """Replaces each `${...}` by its value. A string that is only one expression takes the type of that value."""
     if isinstance(template, dict):
         return {key: fill(inner, lookup) for key, inner in template.items()}
     if isinstance(template, list):
@@ -88,6 +96,7 @@ def fill(template: Any, lookup: Lookup) -> Any:
 
 
 def without_expressions(template: str) -> str:
+    """The parts of a template that its author wrote, and that no data can change."""
     return "\n".join(list(_pieces(template))[::2])
 
 
@@ -96,6 +105,7 @@ def as_text(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
+    """A value as JSON text. Raises ValueError past the limit on size."""
     # CEL's maps have no order, and the same values should give the same text.
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True, default=_plain)
     if len(text.encode()) > MAX_VALUE_BYTES:
@@ -104,7 +114,7 @@ def as_json(value: Any) -> str:
 
 
 def from_json(text: str) -> Any:
-    """An integer past CEL's 64 bits becomes text, since CEL would round it."""
+    """Parses JSON for use in expressions. An integer past 64 bits becomes text, since CEL would round it."""
     schemas.parse(text)
     return json.loads(text, parse_int=lambda digits: int(digits) if -(2**63) <= int(digits) < 2**64 else digits)
 
@@ -116,7 +126,7 @@ def _plain(value: object) -> str:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Plain text and expressions by turns, beginning and ending with text."""
+    """Splits a template into plain text and expressions, by turns, beginning and ending with text."""
     position = 0
     while (opening := text.find("${", position)) >= 0:
         yield text[position:opening]
@@ -163,6 +173,7 @@ def _evaluate(source: str, lookup: Lookup) -> Any:
 
 
 def _longest(value: Any) -> int:
+    """The number of items in the longest list or map anywhere in a value."""
     if not isinstance(value, dict | list):
         return 0
     return max([len(value), *map(_longest, value.values() if isinstance(value, dict) else value)])

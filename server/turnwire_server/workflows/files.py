@@ -33,6 +33,8 @@ Name = Annotated[str, AfterValidator(_is_a_name)]
 
 
 class Workflow(Procedure):
+    """One workflow file: its steps, what triggers it, and the tools and limits of its runs."""
+
     name: Name
     description: str = ""
     tenant: str = DEFAULT_TENANT
@@ -63,6 +65,7 @@ class Workflow(Procedure):
 
 
 def agent_of(step: Step) -> pb.Agent:
+    """The agent of an agent step, given by name or as a table."""
     if isinstance(step.agent, str):
         return pb.Agent(name=step.agent)
     if not isinstance(step.agent, dict):
@@ -74,7 +77,7 @@ def agent_of(step: Step) -> pb.Agent:
 
 
 def trusting(policies: Policies) -> Policies:
-    """The operator writes workflows, so a ban on callers' own agents is not for them. All other policy is."""
+    """The policies for workflows. The operator writes those, so a tenant's ban on inline agents is lifted."""
     tenants = {name: policy.model_copy(update={"inline_agents": True}) for name, policy in policies.tenants.items()}
     return policies.model_copy(update={"tenants": tenants})
 
@@ -82,7 +85,7 @@ def trusting(policies: Policies) -> Policies:
 def load(
     paths: Iterable[Path], policies: Policies, mcp_servers: Collection[str], tenants: Collection[str]
 ) -> dict[str, Workflow]:
-    """By name. Raises one `ConfigError` for all the files that have a mistake."""
+    """Reads the workflows, by name. Raises one `ConfigError` for all the files that have a mistake."""
     workflows: dict[str, Workflow] = {}
     homes: dict[str, Path] = {}
     problems = []
@@ -104,6 +107,7 @@ def load(
 
 
 def _files(paths: Iterable[Path]) -> Iterable[Path]:
+    """The files that the paths name or hold, each once."""
     found = (file for path in paths for file in (sorted(path.glob("[!.]*.toml")) if path.is_dir() else [path]))
     return {file.resolve(): file for file in found}.values()
 
@@ -122,6 +126,8 @@ def _read(file: Path) -> Workflow:
 
 
 def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str]) -> None:
+    """Refuses a workflow whose agents or tools the config does not provide."""
+
     def define(asked: pb.Agent) -> pb.Agent:
         validation.agent(asked)
         agent, _ = agents.define(asked, policies, workflow.tenant)
@@ -139,7 +145,8 @@ def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str])
                 raise ConfigError("agent: give it a model, or set default_model in the config")
             if step.tool is None:
                 continue
-            if step.tool.startswith(AGENT_PREFIX) or step.tool == "delegate" in workflow.builtin_tools:
+            delegates = step.tool == "delegate" and step.tool in workflow.builtin_tools
+            if delegates or step.tool.startswith(AGENT_PREFIX):
                 raise ConfigError("tool: to hand work to a model, write an agent step")
             if not open_ended and step.tool not in workflow.builtin_tools:
                 raise ConfigError(f"tool: nothing in builtin_tools, mcp_servers or toolsets gives {step.tool!r}")
@@ -156,6 +163,7 @@ def unusable(step: Step, tool: pb.ToolDefinition) -> str:
 
 @contextmanager
 def _within(place: str) -> Iterator[None]:
+    """Puts `place` before each line of an error that is raised inside."""
     try:
         yield
     except (ConfigError, Refused) as error:

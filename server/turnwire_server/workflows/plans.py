@@ -1,4 +1,4 @@
-"""The plans of a workflow's run and of its agent steps."""
+"""Makes the plans of a workflow's run and of its agent steps."""
 
 import json
 from copy import copy
@@ -21,6 +21,7 @@ _TASK = '{"type":"object","properties":{"task":{"type":"string"}},"required":["t
 
 
 def input_of(input_json: str) -> dict[str, object]:
+    """Parses and checks the input that a workflow is started with."""
     if len(input_json.encode()) > expressions.MAX_VALUE_BYTES:
         raise over_limit(f"input_json is over the limit of {expressions.MAX_VALUE_BYTES >> 20} MiB", "input_json")
     try:
@@ -34,7 +35,7 @@ def input_of(input_json: str) -> dict[str, object]:
 
 
 async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: dict[str, object]) -> Plan:
-    """Refuses a run that lacks a tool, so that it does not stop halfway for that."""
+    """The plan of a workflow's run. A missing tool is refused here, so that no run stops halfway for it."""
     plan, _ = await _for_operator(planner).for_tools(caller, workflow.as_agent())
     tools = {tool.definition.name: tool.definition for tool in plan.tools if not tool.disallowed}
     for step in workflow.steps:
@@ -72,12 +73,16 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
 
 
 def _stand_in(step: Step) -> BoundTool:
-    """It changes nothing itself: each call that its agent makes passes the gates, under the workflow's ceiling."""
+    """The tool that an agent step is logged as a call of.
+
+    It is read-only, since each call that its agent makes passes the gates itself, under the workflow's ceiling.
+    """
     definition = pb.ToolDefinition(name=step.tool_name, input_schema_json=_TASK, tier=pb.TIER_READ_ONLY)
     return BoundTool(definition=definition, source=DELEGATE)
 
 
 def _for_operator(planner: Planner) -> Planner:
+    """A planner that accepts inline agents, whatever the tenant's policy says of callers' own."""
     planner = copy(planner)
     planner.policies = trusting(planner.policies)
     return planner

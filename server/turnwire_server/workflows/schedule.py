@@ -1,4 +1,4 @@
-"""When a cron expression fires."""
+"""Checks cron expressions and time zones, and finds when a schedule next fires."""
 
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -27,6 +27,7 @@ def check_cron(cron: str) -> str:
 
 
 def next_tick(cron: str, zone: str, after: float) -> float:
+    """The first time after `after` at which the schedule fires, in seconds since the epoch."""
     # In an hour that the clocks repeat, the first answer may be from its first pass, which is over.
     ticks = (moment.timestamp() for moment in CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(zone))))
     return next(tick for tick in ticks if tick > after)

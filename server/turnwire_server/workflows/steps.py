@@ -1,4 +1,4 @@
-"""What a workflow does. A run carries this in its plan, so a changed file does not reach it."""
+"""A workflow's steps and output. A run keeps a copy in its plan, so a changed file does not affect it."""
 
 import re
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ _KEYS = {
 
 
 class Step(Settings):
+    """One step of a workflow: it calls a tool, runs an agent, or fails the run."""
+
     id: str
     condition: str | None = Field(None, alias="if")
     tool: str | None = None
@@ -36,7 +38,7 @@ class Step(Settings):
 
     @property
     def tool_name(self) -> str:
-        """An agent step is a call too, of a tool that stands for its agent."""
+        """The tool that the step calls. An agent step calls one that stands for its agent."""
         return self.tool or AGENT_PREFIX + self.id
 
     @field_validator("id")
@@ -63,11 +65,14 @@ class Step(Settings):
 
 
 class Procedure(Settings):
+    """The part of a workflow that its runs carry out: the steps, and the output that is made from them."""
+
     steps: list[Step] = Field(min_length=1, max_length=MAX_STEPS)
     output: JsonValue = None
 
     @model_validator(mode="after")
     def _looks_only_back(self) -> Self:
+        """Checks that ids are distinct, and that each expression uses only the input and earlier steps."""
         names = dict(_GIVEN)
         for step in self.steps:
             with at(f"step {step.id!r}"):
@@ -87,6 +92,7 @@ class Procedure(Settings):
         return self
 
     def for_plan(self) -> str:
+        """The procedure as JSON, to be stored with a run."""
         return self.model_dump_json(include=set(Procedure.model_fields), by_alias=True, exclude_unset=True)
 
 
@@ -97,7 +103,7 @@ def _check(template: JsonValue, names: expressions.Names) -> None:
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
-    """Says where a mistake is."""
+    """Puts `place` before the message of an error that is raised inside."""
     try:
         yield
     except (ValueError, TypeError) as error:

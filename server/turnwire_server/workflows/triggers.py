@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 class Triggers:
+    """Turns requests, events and the ticks of schedules into runs of workflows."""
+
     def __init__(self, admission: Admission, workflows: Mapping[str, Workflow]) -> None:
         self._admission = admission
         self._workflows = workflows
@@ -41,6 +43,8 @@ class Triggers:
         return [describe(workflow, self._clock.now()) for workflow in self._of(tenant).values()]
 
     async def start(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.Ack:
+        """Starts one workflow, by name."""
+
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             if (workflow := self._of(caller.tenant).get(request.name)) is None:
                 hint = f"the workflows are: {', '.join(self._of(caller.tenant)) or 'none'}"
@@ -51,7 +55,10 @@ class Triggers:
         return await self._admission.once(caller, request.request_id, request, prepare)
 
     async def emit(self, caller: Caller, request: pb.EmitEventRequest) -> list[pb.Ack]:
-        """One refusal does not hold back the others, and a repeat of the request starts only what is missing."""
+        """Starts each workflow that lists the event.
+
+        One refusal does not hold back the others, and a repeat of the request starts only what is missing.
+        """
         if not validation.label(request.event, "event"):
             raise invalid("event", "name the event")
         given = plans.input_of(request.input_json)
@@ -65,12 +72,14 @@ class Triggers:
                     acks[name] = ack
                 except Refused as refusal:
                     refusals[name] = refusal
-        for first in refusals.values():
+        if refusals:
+            first = next(iter(refusals.values()))
             message = f"{', '.join(refusals)} did not start" + (f", though {', '.join(acks)} did" if acks else "")
             raise Refused(first.code, first.reason, f"{message}: {first}", first.field)
         return list(acks.values())
 
     def schedules(self) -> list[str]:
+        """The names of the workflows that have a schedule."""
         return [name for name, workflow in self._workflows.items() if workflow.cron]
 
     def next_tick(self, name: str, after: float) -> float:
@@ -78,7 +87,10 @@ class Triggers:
         return schedule.next_tick(workflow.cron or "", workflow.time_zone, after)
 
     async def fire(self, name: str, tick: float) -> None:
-        """Safe to repeat, on any server. It raises only what is worth another try, or that there is no such name."""
+        """Starts the run for one tick of a schedule. It is safe to repeat, on any server.
+
+        It raises only if another try may succeed, or if there is no such schedule.
+        """
         workflow = self._scheduled(name)
         when = datetime.fromtimestamp(tick, UTC).isoformat()
         if self._clock.now() - tick > CATCH_UP_SECONDS:
@@ -107,6 +119,7 @@ class Triggers:
             await tasks.close()
 
     async def _keep_time(self, name: str) -> NoReturn:
+        """Fires one schedule's ticks, for ever."""
         fired = 0.0
         while True:
             fired, again_at = await self.advance(name, fired)
@@ -146,6 +159,8 @@ class Triggers:
         given: dict[str, object],
         metadata: Mapping[str, str],
     ) -> Prepare:
+        """How to admit a run of a workflow, for `Admission.once`."""
+
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             admission = self._admission
             journal, session = await admission.session(caller, "", validation.new_session(workflow.name, "", metadata))
@@ -157,7 +172,10 @@ class Triggers:
         return prepare
 
     def _failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepare:
-        """Nobody hears a tick's refusal, so it goes where people look. It skips the limits, which may be the cause."""
+        """Records a refused tick as a failed run, since no caller is there to see the refusal.
+
+        It skips the limits on runs, which may be the cause.
+        """
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             fresh = pb.Session(title=name, metadata={"tick": when})
@@ -180,6 +198,7 @@ class Triggers:
 
 
 def describe(workflow: Workflow, now: float) -> pb.Workflow:
+    """A workflow as `ListWorkflows` shows it."""
     described = pb.Workflow(name=workflow.name, description=workflow.description, events=workflow.events)
     described.steps.extend(step.id for step in workflow.steps)
     if workflow.cron:

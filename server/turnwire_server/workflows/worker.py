@@ -23,11 +23,14 @@ MAX_MESSAGE_LENGTH = 2000
 
 
 class WorkflowWorker(Worker):
+    """Carries out a workflow's steps in order."""
+
     def __init__(self, attempt: Attempt, services: Services) -> None:
         super().__init__(attempt, services)
         self._procedure = Procedure.model_validate_json(attempt.plan.workflow_json)
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
+        """Begins the first step that has no result yet, or ends the run if one failed or all are done."""
         run = tx.run
         lookup = partial(_variable, tx.run)
         for step in self._procedure.steps:
@@ -93,6 +96,7 @@ def _begin(tx: Transaction, step: Step, lookup: Lookup) -> Ending | None:
 
 
 def _variable(run: Run, name: str) -> Any:
+    """The value of a name in an expression: the input, the run, or an earlier step. None if there is none."""
     if name == "input":
         return from_json(run.plan.input_json)
     if name == "run":
