@@ -1,4 +1,4 @@
-"""`turnwire activity` and `turnwire webhooks`."""
+"""`turnwire activity` and `turnwire webhooks`: what happens across a tenant's runs, and its delivery."""
 
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting

@@ -1,4 +1,4 @@
-"""`turnwire approvals`."""
+"""`turnwire approvals`: lists, approves and denies the calls that wait for a person."""
 
 from typing import Annotated
 

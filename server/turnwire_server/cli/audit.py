@@ -1,4 +1,4 @@
-"""`turnwire audit`."""
+"""`turnwire audit`: lists the decisions of gates, approvers and operators."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`turnwire chat`."""
+"""`turnwire chat`: keeps one session over many turns. On a terminal, conversation.py takes over."""
 
 import asyncio
 import sys

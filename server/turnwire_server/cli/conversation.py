@@ -21,7 +21,7 @@ _KEYS = KeyBindings()
 
 
 class _CtrlC(Exception):
-    """KeyboardInterrupt would stop the event loop."""
+    """Raised by the prompt on Ctrl-C, since KeyboardInterrupt would stop the event loop."""
 
 
 @_KEYS.add("c-c")
@@ -31,6 +31,8 @@ def _interrupt(key: KeyPressEvent) -> None:
 
 
 class Conversation:
+    """An interactive chat: one task reads the user's lines while another shows the live run."""
+
     def __init__(self, client: Client, flags: AgentFlags) -> None:
         self._client = client
         self._flags = flags
@@ -42,6 +44,7 @@ class Conversation:
         self._begun = False
 
     async def hold(self) -> Exit:
+        """Chats until the user leaves, and then aborts any live run."""
         note("Type while the agent works to steer it. Ctrl-C aborts a run. Ctrl-D or /exit leaves.")
         with patch_stdout(raw=True):
             talking = asyncio.create_task(self._talk())
@@ -70,7 +73,7 @@ class Conversation:
                 complain(error.message)
 
     async def _read(self) -> str:
-        """Empty after Ctrl-C."""
+        """The next line that the user types. Ctrl-C aborts a live run, and gives an empty line."""
         self._prompt.app.erase_when_done = False
         try:
             return (await self._prompt.prompt_async(self._label, handle_sigint=False)).encode(errors="replace").decode()
@@ -82,6 +85,7 @@ class Conversation:
             return ""
 
     async def _say(self, line: str) -> None:
+        """Acts on a line: it decides a pending approval, or steers the live run, or starts a new one."""
         if run := self._run:
             approval = next(iter(self._pending.values()), None)
             if approval and (deciding := decision(run, approval, line)):
@@ -146,7 +150,7 @@ class _AbovePrompt(LiveView):
 
 
 def _print_full_rows(line: str, width: int) -> str:
-    """Breaks at spaces where it can, and returns what is left."""
+    """Prints the full rows of a line, broken at spaces where it can, and returns what is left."""
     while True:
         fitting = min(len(line), width)
         while get_cwidth(line[:fitting]) > width:

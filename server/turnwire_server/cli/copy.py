@@ -1,3 +1,5 @@
+"""`turnwire copy-db`: moves a SQLite store to PostgreSQL."""
+
 from pathlib import Path
 
 from cyclopts import App

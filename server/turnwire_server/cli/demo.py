@@ -102,6 +102,8 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
 
 
 class _OnStdout(LiveView):
+    """A view that prints everything on stdout, with the demo's explanations between."""
+
     def tell(self, text: str, style: Style = "dim") -> None:
         self.finish_line()
         show(text, style)
@@ -118,7 +120,7 @@ class _OnStdout(LiveView):
 
 
 def _script(request: Request) -> Reply:
-    """Each answer rests on what the server really sent."""
+    """The demo's model. Each answer depends on what the server really sent."""
     if not request.results:
         text = "Let me find that order."
         calls = [Call("look_up_order", {"order_id": 7})]

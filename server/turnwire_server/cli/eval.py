@@ -1,4 +1,4 @@
-"""`turnwire eval`."""
+"""`turnwire eval`: runs a file of scenarios, prints the report, and compares it with a baseline."""
 
 import os
 import sys
@@ -33,6 +33,8 @@ POSITIVE = Parameter(validator=Number(gt=0))
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class EvalTarget(Target):
+    """The flags that choose a server, without `--db`."""
+
     db: Annotated[None, Parameter(parse=False)] = None  # An eval's own server never opens the user's database.
 
 
@@ -110,7 +112,7 @@ async def run_evals(
 
 
 def _require_writable(path: Path) -> None:
-    """A bad path must not come to light only after the money is spent."""
+    """Fails now on a path that cannot be written, and not after the eval has been paid for."""
     existed = os.path.lexists(path)
     path.open("ab").close()
     if not existed:

@@ -21,13 +21,14 @@ _DENIAL = re.compile(r"no?(?:[\s,.:]+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 async def follow(client: Client, run: Run, target: Target, *, json: bool = False) -> Exit:
+    """Shows a run until it ends, and returns the command's exit code."""
     code = await Follower(client, run, target, view_for_stdout(json=json)).until_ended()
     note(f"session {run.session_id} · run {run.run_id}")
     return code
 
 
 async def events_of(client: Client, run: Run) -> AsyncIterator[pb.Event]:
-    """With the text of a very long reply fetched and put back."""
+    """A run's events, with the text of a very long reply fetched and put back."""
     async for event in run:
         for block in event.message_added.content if event.message_added.role == pb.ROLE_ASSISTANT else ():
             if block.blob.media_type == "text/plain":
@@ -40,7 +41,7 @@ def question(approval: pb.Approval) -> str:
 
 
 def decision(run: Run, approval: pb.Approval, answer: str) -> Awaitable[pb.Ack] | None:
-    """For "y", "yes", "n" and "no". What follows a no is the reason."""
+    """The command that a typed answer stands for, or None if it is no yes or no. What follows a no is the reason."""
     if answer.strip().lower() in ("y", "yes"):
         return run.approve(approval.approval_id)
     denial = _DENIAL.fullmatch(answer.strip())
@@ -48,6 +49,7 @@ def decision(run: Run, approval: pb.Approval, answer: str) -> Awaitable[pb.Ack] 
 
 
 async def abort(run: Run, reason: str) -> None:
+    """Aborts a run, unless it has already ended."""
     try:
         await run.abort(reason)
     except TurnwireError as error:
@@ -65,6 +67,7 @@ async def abandon(run: Run, reason: str) -> None:
 
 @contextmanager
 def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
+    """Calls `handler` on Ctrl-C, SIGTERM or SIGHUP, in place of stopping the process."""
     loop = asyncio.get_running_loop()
     heeded = [each for each in STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN or each == signal.SIGINT]
     before = {each: signal.signal(each, lambda *_: loop.call_soon_threadsafe(handler)) for each in heeded}
@@ -76,6 +79,8 @@ def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
 
 
 class Follower:
+    """Shows one run, and asks about its approvals. A first Ctrl-C aborts the run, and a second stops waiting."""
+
     def __init__(self, client: Client, run: Run, target: Target, view: View) -> None:
         self._client = client
         self._run = run
@@ -111,7 +116,7 @@ class Follower:
         return Exit.INTERRUPTED if self._interrupted else Exit.FAILED
 
     def _take(self, event: pb.Event) -> bool:
-        """False if the run now waits for a decision that nobody here can give."""
+        """Shows an event and acts on it. Returns False if the run waits for a decision that nobody here can give."""
         if event.HasField("approval_decided"):
             self._pending.pop(event.approval_decided.approval_id, None)
             self._stop_asking()

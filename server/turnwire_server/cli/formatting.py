@@ -1,4 +1,4 @@
-"""The protocol's messages in words."""
+"""Turns the protocol's events, receipts and approvals into lines for people."""
 
 from collections.abc import Iterable
 from datetime import UTC
@@ -123,7 +123,7 @@ def compaction(compacted: pb.Compacted) -> str:
 
 
 def approval(request: pb.Approval) -> str:
-    """Nothing is cut here, and no line of a value can pass for a label: people decide by this."""
+    """Describes a call that needs approval. People decide by this, so nothing is cut or can pass for a label."""
     facts = {"arguments": request.arguments_json, "intent": request.intent, "preview": request.preview}
     facts |= {"why": request.reason, "expires": when(request.expire_time), "id": request.approval_id}
     lines = [f"  {label:<10} " + value.replace("\n", "\n" + " " * 13) for label, value in facts.items() if value]
@@ -139,6 +139,7 @@ def outcome(receipt: pb.Receipt) -> Line:
 
 
 def spending(receipt: pb.Receipt) -> str:
+    """A receipt in one line: steps, calls, tokens, cost and time."""
     usage = receipt.usage
     tools = receipt.tools
     parts = [count(receipt.steps, "step")]

@@ -1,4 +1,4 @@
-"""`turnwire kill-switch`."""
+"""`turnwire kill-switch`: lists, engages and releases blocks on tools."""
 
 from typing import Annotated
 

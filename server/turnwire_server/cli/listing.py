@@ -1,4 +1,4 @@
-"""What the commands that list things share."""
+"""The flags and the printing that every command that lists things shares."""
 
 from collections.abc import AsyncIterable, Callable, Mapping
 from typing import Annotated, TypeVar
@@ -17,6 +17,7 @@ LIMIT = 50
 async def show_list(
     items: AsyncIterable[Item], columns: Mapping[str, Callable[[Item], object]], *, json: bool, limit: int, empty: str
 ) -> None:
+    """Prints up to `limit` items, as a table or as JSON. With none, it says `empty`."""
     rows: list[list[object]] = []
     listed = 0
     more = False

@@ -1,4 +1,4 @@
-"""`turnwire run`."""
+"""`turnwire run`: starts one run from a prompt, and follows it to its end."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""`turnwire runs`."""
+"""`turnwire runs`: lists, shows, retries, dismisses and aborts runs."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""`turnwire serve`."""
+"""`turnwire serve`: runs the server until a signal, and then drains it."""
 
 import asyncio
 import gc
@@ -70,6 +70,7 @@ def serve(
 
 
 async def _until_stopped(server: "Server", db: str) -> None:
+    """Serves until SIGINT or SIGTERM. A second signal exits without draining."""
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
 
@@ -98,7 +99,7 @@ async def _until_stopped(server: "Server", db: str) -> None:
 
 
 def _allow_more_open_files() -> None:
-    """Each live run holds a connection to its model, and the usual soft limit is 256 or 1,024."""
+    """Raises the limit on open files: each live run holds a connection, and 256 or 1,024 is usual."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

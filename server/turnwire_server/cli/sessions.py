@@ -1,4 +1,4 @@
-"""`turnwire sessions`."""
+"""`turnwire sessions`: lists, shows, searches, forks, compacts and deletes sessions."""
 
 from typing import Annotated
 

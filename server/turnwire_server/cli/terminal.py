@@ -19,6 +19,8 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Exit(IntEnum):
+    """The commands' exit codes."""
+
     OK = 0
     FAILED = 1
     USAGE = 2
@@ -48,6 +50,7 @@ def note(text: str = "", style: Style = "dim", *, end: str = "\n") -> None:
 
 
 def complain(message: str) -> None:
+    """Prints an error on stderr."""
     with suppress(OSError):
         for line in message.splitlines():
             note(f"turnwire: {line}", "red")
@@ -61,7 +64,7 @@ def show_json(message: "Message") -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """On a terminal, the last column is cut to fit."""
+    """Prints rows in aligned columns. On a terminal, the last column is cut to fit."""
     table = [list(headings), *([one_line(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)][:-1]
     room = max(shutil.get_terminal_size().columns - sum(widths) - 2 * len(widths), 24) if sys.stdout.isatty() else 200

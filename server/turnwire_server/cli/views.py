@@ -107,6 +107,8 @@ class PipedView(View):
 
 
 class JsonView(View):
+    """Prints every event as JSON. Approvals, retries and the receipt are also told on stderr."""
+
     def show(self, event: pb.Event) -> None:
         show_json(event)
         if event.WhichOneof("kind") in ("approval_requested", "retry_scheduled", "run_ended"):

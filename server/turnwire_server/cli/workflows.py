@@ -1,4 +1,4 @@
-"""`turnwire workflows`."""
+"""`turnwire workflows`: lists, checks and starts workflows, and emits their events."""
 
 import time
 from collections.abc import Iterable

@@ -28,7 +28,6 @@ class _StepFailed(Exception):
     """A step of the set-up, or a call that inspects the outcome, did not succeed."""
 
 
-
 class TrialRunner:
     """Carries out one trial, under a user key of its own."""
 

@@ -1,4 +1,4 @@
-"""The audit log."""
+"""The audit table: each decision of a gate, an approver or an operator."""
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 async def copy_store(path: Path, url: str) -> dict[str, int]:
-    """Returns how many rows each table had. The source is only read."""
+    """Copies every table, and returns how many rows each had. The source is only read."""
     if not path.is_file():
         raise ConfigError(f"{path}: there is no such file")
     try:
@@ -38,6 +38,7 @@ async def copy_store(path: Path, url: str) -> dict[str, int]:
 
 
 def _check(source: sqlite3.Connection, path: Path) -> None:
+    """Refuses a source that is not in today's format."""
     [(version,)] = source.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
     if version != len(MIGRATIONS):
         remedy = "upgrade Turnwire" if version > len(MIGRATIONS) else "start and stop `turnwire serve` on it once"

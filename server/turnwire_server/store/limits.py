@@ -1,4 +1,4 @@
-"""What holds across a tenant's sessions, and so is judged inside the append: kill switches, daily totals, quotas."""
+"""Kill switches, daily totals and quotas. They hold across a tenant's sessions, so each is checked in the append."""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -16,12 +16,17 @@ MAX_SWITCHES = 256
 
 
 class Denied(Exception):
+    """A kill switch or a daily limit refused some calls of an append. `denials` has the reasons, by call id."""
+
     def __init__(self, denials: dict[str, Denial]) -> None:
         self.denials = denials
 
 
 async def clear(connection: Connection, tenant: str, limit_checks: Sequence[LimitCheck], now: float) -> None:
-    """Debit the calls, or raise `Denied` with all that are refused, so that the change is made again only once."""
+    """Checks calls against the kill switches and daily limits, and debits them.
+
+    It raises `Denied` with all that are refused, so that the change is made again only once.
+    """
     switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
     # Locked in one order, so that two appends cannot deadlock.
     counters = sorted({debit.counter for limit_check in limit_checks for debit in limit_check.debits})
@@ -54,6 +59,7 @@ def _past_daily_limit(limit_check: LimitCheck, totals: Mapping[str, Decimal]) ->
 
 
 async def spend(connection: Connection, tenant: str, usd: str, now: float) -> None:
+    """Adds the cost of a model call to the tenant's total for the day."""
     total = await _lock(connection, tenant, SPENDING, _day(now))
     await _set(connection, tenant, SPENDING, _day(now), total + Decimal(usd))
 
@@ -64,6 +70,7 @@ async def spent_today(database: Database, tenant: str, now: float) -> Decimal:
 
 
 async def check_live_runs(connection: Connection, tenant: str, quota: int) -> None:
+    """Refuses an append that has taken the tenant past its quota of live runs. Sub-agents do not count."""
     await _lock(connection, tenant, "runs", 0)
     sql = f"SELECT count(*) FROM runs WHERE tenant = $1 AND {IS_LIVE} AND parent_id = ''"
     [(live,)] = await connection.execute(sql, tenant)
@@ -72,6 +79,7 @@ async def check_live_runs(connection: Connection, tenant: str, quota: int) -> No
 
 
 async def set_switch(database: Database, tenant: str, request: pb.SetKillSwitchRequest, by: str, now: float) -> None:
+    """Engages or releases a kill switch, and audits who did."""
     pattern = request.kill_switch.tool_pattern
     reason = request.kill_switch.reason
 
@@ -104,6 +112,7 @@ def _day(now: float) -> int:
 
 
 async def _lock(connection: Connection, tenant: str, name: str, day: int) -> Decimal:
+    """Locks a counter's row until the transaction ends, and returns its total."""
     [(total,)] = await connection.execute(
         "INSERT INTO counters (tenant, name, day, total) VALUES ($1, $2, $3, '0') ON CONFLICT (tenant, name, day) "
         "DO UPDATE SET total = counters.total RETURNING total",

@@ -21,7 +21,7 @@ _RIPE = f"""SELECT name, MIN(content) FROM memory_proposals WHERE {_SCOPE}
 
 
 class Memories:
-    """Every write can be repeated with no further effect. One past a limit raises `Refused`."""
+    """The tables of memory and proposals. A write is safe to repeat, and one past a limit raises `Refused`."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -74,6 +74,7 @@ class Memories:
         return [content for (content,) in await self._database.query(sql, tenant, user_key)]
 
     async def snapshot(self, tenant: str, user_key: str) -> str:
+        """The user's memory as text for a prompt, with the proposals that have enough votes added first."""
         await self.graduate(tenant, user_key)
         return render(await self.read(tenant, user_key))
 
@@ -110,6 +111,7 @@ def _within(text: str, limit: int) -> str:
 
 
 def _key_for(text: str) -> str:
+    """A key for an entry that was given none. Texts that differ only in case or a full stop share it."""
     return "note-" + sha256(text.casefold().rstrip(".。").encode()).hexdigest()[:10]
 
 
@@ -119,6 +121,7 @@ async def _lock(connection: Connection, tenant: str, user_key: str) -> None:
 
 
 async def _put_if_room(connection: Connection, tenant: str, user_key: str, key: str, text: str) -> bool:
+    """Writes an entry, unless that would take the user's memory past its limit. Returns whether it did."""
     entries = {row[0]: row[1] for row in await connection.execute(_ENTRIES, tenant, user_key)}
     if fits := len(render(entries | {key: text})) <= MAX_TOTAL_CHARACTERS:
         await connection.execute(_PUT, tenant, user_key, key, text)

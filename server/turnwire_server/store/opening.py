@@ -30,7 +30,7 @@ async def connect_database(address: str) -> Database:
 
 
 async def open_database(address: str) -> Database:
-    """Connects, and migrates the database to the current format."""
+    """Opens a SQLite file or a PostgreSQL URL, and migrates it to today's format."""
     database = await connect_database(address)
     try:
         await migrate(database)
@@ -54,6 +54,8 @@ async def connect_postgres(url: str) -> "PostgresDatabase":
 
 
 async def forget_old(database: Database, clock: Clock) -> NoReturn:
+    """Deletes expired request ids and toolsets, every hour, for ever."""
+
     async def forget(connection: Connection) -> None:
         await request_ids.forget_old(connection, clock.now())
         await toolsets.forget_old(connection, clock.now())

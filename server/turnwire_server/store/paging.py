@@ -11,6 +11,7 @@ SESSION_OF_USER = "session_id IN (SELECT session_id FROM sessions WHERE user_key
 
 
 def page_size(asked: int) -> int:
+    """The size of page to give for the one that a request asks for."""
     if asked < 0:
         raise invalid("page_size", "it cannot be negative")
     return min(asked or 100, 1000)

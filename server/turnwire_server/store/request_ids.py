@@ -16,6 +16,7 @@ def _taken() -> Refused:
 
 
 async def remember(connection: Connection, tenant: str, request: Request, now: float) -> None:
+    """Stores a request's id and answer. Refuses if the id is taken, which undoes the change that it came with."""
     sql = (
         "INSERT INTO requests (tenant, request_id, digest, ack, created_at) "
         "VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING 1"
@@ -25,6 +26,7 @@ async def remember(connection: Connection, tenant: str, request: Request, now: f
 
 
 async def first_answer(database: Database, tenant: str, request_id: str, digest: bytes) -> pb.Ack | None:
+    """The answer that this request was given before, if any. Refuses if its id was used for another."""
     sql = "SELECT digest, ack FROM requests WHERE tenant = $1 AND request_id = $2"
     for first_digest, ack in await database.query(sql, tenant, request_id):
         if first_digest != digest:

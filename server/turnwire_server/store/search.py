@@ -21,6 +21,7 @@ def _folded(text: str) -> str:
 
 
 async def index(connection: Connection, session_id: str, entry_id: str, sequence: int, text: str) -> None:
+    """Makes a message searchable, unless it is a sub-agent's."""
     await connection.execute(
         "INSERT INTO search_text (entry_id, tenant, user_key, session_id, sequence, folded) "
         "SELECT $1, tenant, user_key, session_id, $2, $3 FROM sessions "
@@ -32,6 +33,7 @@ async def index(connection: Connection, session_id: str, entry_id: str, sequence
 async def search(
     database: Database, tenant: str, request: pb.SearchSessionsRequest, exclude_session: str = ""
 ) -> pb.SearchSessionsResponse:
+    """A page of the messages that hold every word of the query, newest first."""
     words = _folded(request.query[: MAX_QUERY_LENGTH + 1]).split()
     if not 0 < len(words) <= MAX_WORDS or len(request.query) > MAX_QUERY_LENGTH:
         raise invalid("query", f"give 1 to {MAX_WORDS} words, of up to {MAX_QUERY_LENGTH} characters in all")

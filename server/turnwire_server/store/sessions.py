@@ -1,4 +1,4 @@
-"""Reading and erasing sessions."""
+"""Reads sessions, their messages and their blobs, and deletes sessions."""
 
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict, invalid, not_found
@@ -57,7 +57,7 @@ class MessagePage:
         self._bytes = 0
 
     def add(self, event: pb.Event) -> bool:
-        """False once the page is full."""
+        """Adds the event's message, if it has one. Returns False once the page is full."""
         messages = self.response.messages
         if (message := message_of(event)) and not self.response.next_page_token:
             self._bytes += message.ByteSize()
@@ -84,6 +84,7 @@ async def list_messages(
 
 
 async def get_blob(log: Log, key: SessionKey, blob_id: str) -> bytes:
+    """The content that a blob stands for. Its id is the event's sequence, a dot and the block's index."""
     missing = not_found("blob", blob_id, "blob_id")
     index = _number(blob_id.partition(".")[2], missing)
     if data := blob_data(await event_of_blob(log, key, blob_id), index):

@@ -10,6 +10,8 @@ Result = TypeVar("Result")
 
 
 class Connection(Protocol):
+    """An open transaction."""
+
     async def execute(self, sql: str, *values: object) -> Sequence[Row]:
         """Run one statement inside the transaction, and return its rows."""
 
@@ -18,7 +20,7 @@ class Connection(Protocol):
 
 
 class Database(Protocol):
-    """Every method raises `StoreUnavailable` when the database fails."""
+    """SQLite or PostgreSQL. Every method raises `StoreUnavailable` when the database fails."""
 
     dialect: Literal["sqlite", "postgresql"]
     bus: Bus | None

@@ -1,4 +1,4 @@
-"""Notes between replicas. They arrive in order but may be lost, so none of them is needed for safety."""
+"""The bus: notes between replicas. They arrive in order but may be lost, so none of them is needed for safety."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ MAX_UNSENT_BYTES = 64 << 20
 
 
 class Bus:
-    """The database carries what is sent, and calls the handlers with what other replicas send."""
+    """Notes waiting to go out, and the handlers of those that come in. The database carries them."""
 
     def __init__(self) -> None:
         self.handlers: dict[str, Callable[[Note], None]] = {}

@@ -48,7 +48,7 @@ def _unavailable(error: Exception) -> StoreUnavailable:
 
 
 def storable(values: Sequence[object]) -> list[object]:
-    """PostgreSQL's text has no NUL. No stored id has its stand-in either, so a lookup finds nothing."""
+    """Replaces NUL, which PostgreSQL's text cannot hold. No id has the replacement, so a lookup finds nothing."""
     return [value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in values]
 
 
@@ -57,6 +57,8 @@ async def _leave_as_is(connection: object) -> None:
 
 
 class _Transaction:
+    """A `Connection` on PostgreSQL. It keeps its announcements until after the commit."""
+
     def __init__(self, connection: "asyncpg.pool.PoolConnectionProxy[Any]") -> None:
         self._connection = connection
         self.grown: list[Grown] = []
@@ -70,6 +72,8 @@ class _Transaction:
 
 
 class PostgresDatabase:
+    """A `Database` on PostgreSQL, which replicas share."""
+
     dialect: Literal["sqlite", "postgresql"] = "postgresql"
 
     def __init__(self, url: str, pool: "asyncpg.Pool[Any]") -> None:
@@ -135,6 +139,7 @@ class PostgresDatabase:
 
     @asynccontextmanager
     async def connection(self, seconds: float | None) -> AsyncIterator["asyncpg.pool.PoolConnectionProxy[Any]"]:
+        """A connection of the pool, for at most `seconds`. A failure becomes `StoreUnavailable`."""
         try:
             async with asyncio.timeout(seconds), self._pool.acquire() as connection:
                 try:
@@ -148,7 +153,10 @@ class PostgresDatabase:
             raise _unavailable(error) from None
 
     async def foreign_appends(self) -> AsyncIterator[tuple[str, int] | None]:
-        """Other notes go to their handlers from here, so that they keep their order with the appends."""
+        """Yields what other replicas announce, and None at each poll in case an announcement was lost.
+
+        Other notes go to their handlers from here, so that they keep their order with the appends.
+        """
         loop = asyncio.get_running_loop()
         poll_at = 0.0
         while True:
@@ -172,6 +180,7 @@ class PostgresDatabase:
             await asyncio.wait_for(self._pool.close(), CONNECT_SECONDS)
 
     async def _carry_notes(self) -> NoReturn:
+        """Keeps one connection open for the bus, and opens another whenever it is lost."""
         while True:
             try:
                 connection = await asyncpg.connect(
@@ -188,9 +197,10 @@ class PostgresDatabase:
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def _send_notes(self, connection: "asyncpg.Connection[Any]") -> NoReturn:
-        """The notifications of one statement arrive together, so a batch of any size can go in numbered pieces.
+        """Sends the bus's notes as notifications, for as long as the connection lasts.
 
-        With nothing to send, the statement still shows whether the connection is alive.
+        The notifications of one statement arrive together, so a batch of any size can go in numbered pieces. With
+        nothing to send, the statement still shows whether the connection is alive.
         """
         while True:
             text = ""
@@ -203,6 +213,7 @@ class PostgresDatabase:
             self._bus.batches_carried += 1
 
     def _hear(self, connection: Any, sender: int, channel: str, payload: object) -> None:
+        """Joins the pieces of another replica's batch, and queues its notes."""
         if connection.is_closed() or sender == connection.get_server_pid():
             return
         left, _, piece = str(payload).partition(" ")

@@ -26,6 +26,7 @@ TURNS_TO_JOIN = 6
 
 @lru_cache(maxsize=512)
 def _numbered(sql: str) -> str:
+    """Turns PostgreSQL's placeholders, such as $1, into SQLite's."""
     return sql.replace("$", "?")
 
 
@@ -34,6 +35,8 @@ def _run(connection: sqlite3.Connection, sql: str, values: Sequence[object] = ()
 
 
 class _Writer:
+    """A `Connection` on SQLite. It runs statements on the event loop, or on `thread` if it has one."""
+
     def __init__(self, connection: sqlite3.Connection, thread: ThreadPoolExecutor | None) -> None:
         self._connection = connection
         self._thread = thread
@@ -48,6 +51,8 @@ class _Writer:
 
 
 class _Job(NamedTuple):
+    """A transaction that waits for the writer, and the future of its result."""
+
     work: Callable[[Connection], Awaitable[Any]]
     bulky: bool
     done: asyncio.Future[Any]
@@ -58,6 +63,8 @@ class _Job(NamedTuple):
 
 
 class SqliteDatabase:
+    """A `Database` in one SQLite file, which several processes may share."""
+
     dialect: Literal["sqlite", "postgresql"] = "sqlite"
     bus: Bus | None = None
 
@@ -138,6 +145,7 @@ class SqliteDatabase:
             self._foreign_write.set()
 
     async def _write(self) -> None:
+        """Commits the waiting jobs, a group at a time, until none is left."""
         while self._jobs:
             await self._let_others_join()
             group = self._jobs[:MAX_GROUP]
@@ -164,7 +172,10 @@ class SqliteDatabase:
                 await asyncio.sleep(0)
 
     async def _commit(self, group: list[_Job]) -> bool:
-        """A job that fails leaves the group, which starts again. That is rare, and savepoints are not free."""
+        """Runs a group of jobs and commits them together. Returns False if one failed and has left the group.
+
+        The caller then rolls back and starts again. That is rare, and savepoints are not free.
+        """
         await self._begin()
         self._look_for_foreign_writes()
         results = []

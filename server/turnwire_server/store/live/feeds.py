@@ -17,6 +17,8 @@ FRAME_BYTES = 1 << 20
 
 
 class EventBatch(NamedTuple):
+    """Events that follow a sequence. With no events, it says only that the log has reached that sequence."""
+
     after: int
     """The sequence that a reader must have reached before it is given these events."""
     events: Sequence[pb.Event] = ()
@@ -24,6 +26,8 @@ class EventBatch(NamedTuple):
 
 
 class Feed:
+    """One reader's events of one session, in order: from memory while it keeps up, and else from the log."""
+
     def __init__(self, feeds: "Feeds", key: SessionKey, cursor: int) -> None:
         self.key = key
         self.cursor = cursor
@@ -48,6 +52,7 @@ class Feed:
             del self._feeds.by_session[self.key.session_id]
 
     def offer(self, batch: EventBatch, wake: bool = True) -> None:
+        """Buffers a batch. If the buffer is full, it is emptied, and the reader will catch up from the log."""
         if self._batches and self._buffered + batch.size > BUFFER_BYTES:
             newest = max(map(_end, (*self._batches, batch)))
             self._batches.clear()
@@ -63,7 +68,11 @@ class Feed:
             self.wake()
 
     def offer_from_elsewhere(self, previews: Previews) -> None:
-        """Deltas make sense only after the text so far, which is asked for and may come behind some of them."""
+        """Buffers another replica's previews.
+
+        Deltas make sense only after the reply's text so far, which is asked for and may arrive behind some of them. So
+        deltas from mid-reply are dropped until that text has come, and the text is dropped if it is not needed.
+        """
         first = previews.events[0]
         if isinstance(delta := getattr(first, first.WhichOneof("kind") or "run_id"), pb.Delta):
             if delta.offset if self._lacks_draft else previews.draft:
@@ -105,6 +114,7 @@ class Feed:
         return events
 
     def _offer_draft(self) -> None:
+        """Gives the reader the text so far of a reply that is being written, here or on another replica."""
         if so_far := self._feeds.drafts.get(self.key.session_id):
             self.offer(so_far())
         elif self._feeds.shared is not None:
@@ -112,6 +122,7 @@ class Feed:
             self._feeds.shared.ask_for(self.key.session_id)
 
     async def _reread(self, through: int) -> list[pb.Event]:
+        """Reads one frame of missed events from the log."""
         if not (records := await self._feeds.log.read(self.key, self.cursor)):
             raise self.key.missing()
         events: list[pb.Event] = []
@@ -131,6 +142,8 @@ def _end(batch: EventBatch) -> int:
 
 
 class Feeds:
+    """All of this server's feeds, by session."""
+
     def __init__(self, log: Log) -> None:
         self.log = log
         self.closed = False
@@ -143,7 +156,7 @@ class Feeds:
             bus.handlers["previews"] = self._on_previews
 
     def open(self, key: SessionKey, cursor: int = 0) -> Feed:
-        """It hears what happens from now on. Offer it the session's newest sequence for what came before."""
+        """A feed of what happens from now on. To get earlier events too, offer it the session's newest sequence."""
         return Feed(self, key, cursor)
 
     def close(self) -> None:
@@ -154,6 +167,7 @@ class Feeds:
                 feed.wake()
 
     def publish(self, session_id: str, batch: EventBatch, wake: bool = True) -> None:
+        """Gives a batch to the session's readers here, and its previews to other replicas that read it."""
         for feed in self.by_session.get(session_id, ()):
             feed.offer(batch, wake)
         if self.shared is not None and batch.events and not batch.events[0].sequence:
