@@ -15,6 +15,7 @@ from turnwire_server.errors import ConfigError
 
 if TYPE_CHECKING:
     from turnwire_server.config import Config
+    from turnwire_server.telemetry import Telemetry
 
 _REMOTE = Group("To use a running server", sort_key=1)
 _LOCAL = Group("Without --server", sort_key=2)
@@ -127,13 +128,18 @@ def mcp_server_names(mcp_config: Path | None) -> list[str]:
 
 
 @asynccontextmanager
-async def embedded(config: "Config", db: str | Path | None = None, tenant: str = "default") -> AsyncIterator[Client]:
-    """A client of a server in this process, which executes only the runs that this client starts."""
+async def embedded(
+    config: "Config", db: str | Path | None = None, tenant: str = "default", telemetry: "Telemetry | None" = None
+) -> AsyncIterator[Client]:
+    """A client of a server in this process, which executes only the runs that this client starts.
+
+    A process sets up telemetry only once, so a command that starts several servers passes its own.
+    """
     from turnwire_server.app import Server
     from turnwire_server.telemetry import from_environment
 
     logs.for_people(config)
-    with closing(from_environment()) as telemetry:
+    with closing(telemetry or from_environment()) as telemetry:
         async with (
             Server(config, db=db, embedded=True, tenant=tenant, telemetry=telemetry) as server,
             Client(server.address, token=server.token) as client,

@@ -25,6 +25,7 @@ from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
 from turnwire_server.errors import ConfigError
 from turnwire_server.evals.report import measure
 from turnwire_server.evals.suite import CONCURRENCY, TIMEOUT_SECONDS, Connect
+from turnwire_server.telemetry import from_environment
 
 app = App(name="eval")
 POSITIVE = Parameter(validator=Number(gt=0))
@@ -140,7 +141,7 @@ async def _service(target: Target, mcp_config: Path | None, agent: str | None) -
         else:
             config = load(target.config, mcp_config, agent)
             with TemporaryDirectory(prefix="turnwire-eval-") as folder:
-                new_server = partial(embedded, config, Path(folder, "eval.db"))
+                new_server = partial(embedded, config, Path(folder, "eval.db"), telemetry=from_environment())
                 if config.mcp_servers:
                     yield new_server
                 else:

@@ -103,8 +103,8 @@ def activity(event: pb.Event) -> Line | None:
             return _because(
                 f"pause asked for by {event.pause_requested.principal}", event.pause_requested.reason
             ), "dim"
-        case "skills_changed" if event.skills_changed.names:
-            return one_line(f"skills: {', '.join(event.skills_changed.names)}"), "dim"
+        case "skills_changed":
+            return one_line(f"skills: {', '.join(event.skills_changed.names) or 'none'}"), "dim"
         case "warning":
             return one_line(f"warning: {event.warning.message}", 1000), "yellow"
     return None

@@ -42,7 +42,7 @@ async def list_runs(
             {
                 "RUN": lambda run: run.run_id,
                 "BEGAN": lambda run: formatting.when(run.create_time),
-                "STATE": _delivery_result,
+                "STATE": _state_in_words,
                 "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
             },
             json=json,
@@ -51,7 +51,7 @@ async def list_runs(
         )
 
 
-def _delivery_result(run: pb.RunInfo) -> str:
+def _state_in_words(run: pb.RunInfo) -> str:
     if run.state != pb.RUN_STATE_ENDED:
         return formatting.word(pb.RunState, run.state)
     closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
@@ -82,7 +82,7 @@ def _show_heading(run: pb.RunInfo) -> None:
     facts = {
         "run": run.run_id,
         "session": run.session_id,
-        "state": _delivery_result(run),
+        "state": _state_in_words(run),
         "what": " ".join(filter(None, (formatting.word(pb.RunKind, run.kind), run.name, run.model))),
         "began": f"{formatting.when(run.create_time)}, by {run.principal} "
         f"({formatting.word(pb.RunSource, run.source)})",
