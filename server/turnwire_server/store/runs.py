@@ -101,9 +101,9 @@ async def names_in(database: Database, session_id: str) -> set[str]:
 
 
 async def census(database: Database) -> dict[pb.RunState.ValueType, int]:
-    """How many runs are live or waiting, by state."""
+    """How many runs are in each live state, but for those that are queued behind another."""
     rows = await database.query("SELECT state, count(*) FROM runs WHERE deliver_at IS NOT NULL GROUP BY state")
-    return {row[0]: row[1] for row in rows}
+    return dict.fromkeys(run_states.LIVE - {run_states.QUEUED}, 0) | {row[0]: row[1] for row in rows}
 
 
 async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:

@@ -20,7 +20,6 @@ from turnwire_server.telemetry import Telemetry, interception
 
 FLUSH_SECONDS = 2
 CENSUS_SECONDS = 5
-_LIVE_STATES = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING, pb.RUN_STATE_AWAITING_APPROVAL, pb.RUN_STATE_AWAITING_RETRY)
 _SECONDS = [0.01 * 2**power for power in range(16)]
 _USAGE_ATTRIBUTES = {
     "input_tokens": "gen_ai.usage.input_tokens",
@@ -132,9 +131,8 @@ class GenAiTelemetry(Telemetry):
     async def count_runs(self, census: Callable[[], Awaitable[Mapping[pb.RunState.ValueType, int]]]) -> None:
         while True:
             with suppress(StoreUnavailable):
-                counts = await census()
-                for state in _LIVE_STATES:
-                    self._runs.set(counts.get(state, 0), {"turnwire.run.state": _word(pb.RunState.Name(state))})
+                for state, count in (await census()).items():
+                    self._runs.set(count, {"turnwire.run.state": _word(pb.RunState.Name(state))})
             await asyncio.sleep(CENSUS_SECONDS)
 
     def close(self) -> None:
