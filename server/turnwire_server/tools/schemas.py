@@ -2,18 +2,40 @@
 
 import json
 import math
-from collections.abc import Callable
-from functools import lru_cache
-from itertools import islice
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import product
 from typing import Any, NoReturn
 
 import jsonschema_rs
 import orjson
 
+from turnwire_server.tools import patterns
+from turnwire_server.tools.schema_cost import SchemaCost
+from turnwire_server.tools.schema_errors import ROOT_URI, Explanation, Problem
+
 MAX_SCHEMA_BYTES = 256 << 10
+SMALL_SCHEMA_BYTES = 8 << 10
 MAX_DEPTH = 64
-MAX_BRANCHES = 2000
-_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=10_000)
+CHECK_SECONDS = 0.05
+"""The CPU time for a value's patterns, beyond what its length earns. Finding its errors gets twice as much."""
+HURRIED_CHECK_SECONDS = 0.002
+"""The same, in the second after a check against the same schema has run out of time."""
+SECONDS_PER_CHARACTER = 1.5e-7
+_OPTIONS: dict[str, Any] = {
+    "offline": True,
+    "keywords": {"pattern": patterns.PatternKeyword},
+    "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=10_000, size_limit=1 << 20),
+}
+_DRAFTS: dict[Any, int] = {
+    jsonschema_rs.Draft4Validator: jsonschema_rs.Draft4,
+    jsonschema_rs.Draft6Validator: jsonschema_rs.Draft6,
+    jsonschema_rs.Draft7Validator: jsonschema_rs.Draft7,
+    jsonschema_rs.Draft201909Validator: jsonschema_rs.Draft201909,
+    jsonschema_rs.Draft202012Validator: jsonschema_rs.Draft202012,
+}
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -58,56 +80,95 @@ def parse(text: str) -> Any:
 
 
 def _depth(value: object) -> int:
-    depth = 0
+    return sum(1 for _ in _levels(value))
+
+
+def _levels(value: object) -> Iterator[list[Any]]:
+    """The objects and arrays at each depth of a value."""
     level = [value]
     while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
+        yield level
         level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
-    return depth
 
 
-@lru_cache(maxsize=2048)
-def compiled(schema_json: str) -> jsonschema_rs.Validator:
+class CompiledSchema:
+    """A schema that is ready to check values. Raises ValueError if it is not a usable one."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._schema = schema
+        self._cost = SchemaCost(schema)
+        patterns.check(self._cost.patterns + self._cost.key_patterns)
+        self._validator = _validator_of_any_draft(schema)
+        self._last_slow_check = -math.inf
+
+    def violations(self, value: object) -> str:
+        value_json = json.dumps(value, ensure_ascii=False)
+        if not self._cost.allows(value_json):
+            return "it has too many parts to check against this schema; send fewer at a time"
+        # One reply can hold many calls that each take all the time they are given.
+        started = time.thread_time()
+        seconds = CHECK_SECONDS if time.monotonic() > self._last_slow_check + 1 else HURRIED_CHECK_SECONDS
+        seconds += len(value_json) * SECONDS_PER_CHARACTER
+        with patterns.allowing(seconds) as allowance:
+            valid = self._keys_match_in_time(value, allowance) and self._validator.is_valid(value)
+            problems = [] if valid or allowance.spent_on else self._explain(value, 2 * seconds)
+        if allowance.spent_on or time.thread_time() - started > seconds:
+            self._last_slow_check = time.monotonic()
+        if allowance.spent_on:
+            return f'a text took too long to match "{allowance.spent_on[:200]}"; send a shorter one that matches'
+        return "; ".join(map(str, problems))
+
+    def _keys_match_in_time(self, value: object, allowance: patterns.Allowance) -> bool:
+        """The validator matches `patternProperties` itself, with no deadline, so they are first tried with one."""
+        if self._cost.key_patterns:
+            keys = {key for level in _levels(value) for each in level if isinstance(each, dict) for key in each}
+            for key, pattern in product(keys, self._cost.key_patterns):
+                if not patterns.matches(pattern, key) and allowance.spent_on:
+                    return False
+        return True
+
+    def _explain(self, value: object, seconds: float) -> list[Problem]:
+        draft = type(self._validator)
+        registry = jsonschema_rs.Registry([(ROOT_URI, self._schema)], draft=_DRAFTS[draft])
+        return Explanation(self._schema, partial(draft, registry=registry, **_OPTIONS), seconds).problems(value)
+
+
+def _validator_of_any_draft(schema: dict[str, Any]) -> jsonschema_rs.Validator:
+    """Schemas often use the keywords of draft 7 or 4 without saying so."""
+    try:
+        return jsonschema_rs.validator_for(schema, **_OPTIONS)
+    except ValueError:
+        for draft in () if "$schema" in schema else (jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator):
+            with suppress(ValueError):
+                return draft(schema, **_OPTIONS)
+        raise
+
+
+def compiled(schema_json: str) -> CompiledSchema:
     """Raises ValueError if it is not a usable schema."""
+    return (_compile_small if len(schema_json) <= SMALL_SCHEMA_BYTES else _compile_large)(schema_json)
+
+
+def _compile(schema_json: str) -> CompiledSchema:
     if len(schema_json) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES >> 10} KiB")
     schema = parse(schema_json or "{}")
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON object")
     try:
-        if _branches(schema, schema, {}) > MAX_BRANCHES:
-            raise ValueError(f"its unions and references multiply into over {MAX_BRANCHES} branches")
-        return jsonschema_rs.validator_for(schema, offline=True, pattern_options=_PATTERNS)
+        return CompiledSchema(schema)
     except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
         raise ValueError(str(error).splitlines()[0][:300]) from None
 
 
-def _branches(root: dict[str, Any], schema: Any, known: dict[int, int]) -> int:
-    """The most alternatives that one value can be checked against, counting a cycle once."""
-    if not isinstance(schema, dict | list) or not schema:
-        return 1
-    if id(schema) not in known:
-        known[id(schema)] = 1
-        inner = schema
-        together = []
-        if isinstance(schema, dict):
-            inner = [value for key, value in schema.items() if key not in ("$defs", "definitions")]
-            unions = [schema[key] for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list)]
-            together = [branch for union in unions for branch in union]
-            together += [_resolved(root, schema)] if isinstance(schema.get("$ref"), str) else []
-        counts = [_branches(root, each, known) for each in inner]
-        known[id(schema)] = max(1, sum(_branches(root, each, known) for each in together), *counts)
-    return known[id(schema)]
+# Two caches, so that their counts also bound their memory.
+_compile_small = lru_cache(maxsize=2048)(_compile)
+_compile_large = lru_cache(maxsize=32)(_compile)
 
 
 def violations(schema_json: str, value: object) -> str:
     """What is wrong with a value, naming each field. Empty if nothing is."""
-    validator = compiled(schema_json)
-    if validator.is_valid(value):
-        return ""
-    found = islice(validator.iter_errors(value), 5)
-    problems = [(".".join(map(str, error.instance_path)), error.message[-300:]) for error in found]
-    return "; ".join(f"{path}: {message}" if path else message for path, message in problems) or "it is not valid"
+    return compiled(schema_json).violations(value)
 
 
 def plain_object(schema_json: str) -> dict[str, Any]:

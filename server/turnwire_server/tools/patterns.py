@@ -1,0 +1,146 @@
+"""JSON Schema's `pattern`, matched by an engine that can be stopped.
+
+The validator's own engine has no deadline, and can take megabytes to compile one short pattern.
+"""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import regex
+
+MAX_LENGTH = 50_000
+"""Of all the patterns in one schema."""
+MAX_UNROLLED_LENGTH = 10_000
+"""Of one pattern. The engine writes `x{3}` out as `xxx`."""
+SECONDS_PER_STRING = 2e-6
+
+_ESCAPE = r"\\[pPux]\{\w[^}]{0,80}\}|\\k<\w+>|\\c[A-Za-z]|\\."
+_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\[:\w+:\]|\\.|[^\]\\])*+\]?|\{{\d+(?:,\d*)?\}}|.", re.DOTALL)
+# In JSON Schema, as in JavaScript, these classes are ASCII.
+_CLASSES = {
+    r"\d": "0-9",
+    r"\D": r"\x00-/:-\U0010ffff",
+    r"\w": "0-9A-Z_a-z",
+    r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff",
+}
+
+
+@dataclass
+class Allowance:
+    """The CPU time that is left for the patterns of one check. Each string that is matched adds a little."""
+
+    seconds: float
+    spent_on: str = ""
+    """The pattern that used it up, if one has."""
+
+
+_allowance: ContextVar[Allowance] = ContextVar("allowance")
+
+
+@contextmanager
+def allowing(seconds: float) -> Iterator[Allowance]:
+    """Every match is made inside this. A verdict is worth nothing once the allowance is spent."""
+    token = _allowance.set(allowance := Allowance(seconds))
+    try:
+        yield allowance
+    finally:
+        _allowance.reset(token)
+
+
+def matches(pattern: str, text: str) -> bool:
+    allowance = _allowance.get()
+    if allowance.spent_on:
+        return False
+    compiled = _cached(pattern)
+    allowance.seconds += SECONDS_PER_STRING
+    started = time.thread_time()
+    try:
+        if allowance.seconds <= 0:
+            raise TimeoutError
+        return compiled.search(text, timeout=allowance.seconds, concurrent=False) is not None
+    except (TimeoutError, MemoryError):
+        allowance.spent_on = pattern
+        return False
+    finally:
+        allowance.seconds -= time.thread_time() - started
+
+
+class PatternKeyword:
+    """Takes the place of the validator's `pattern` keyword."""
+
+    def __init__(self, parent_schema: dict[str, Any], value: Any, schema_path: list[str | int]) -> None:
+        self._pattern = value
+
+    def validate(self, instance: Any) -> None:
+        if isinstance(instance, str) and not matches(self._pattern, instance):
+            shown = instance if len(instance) <= 100 else instance[:100] + "…"
+            raise ValueError(f'"{shown}" does not match "{self._pattern[:180]}"')
+
+
+def check(patterns: Iterable[str]) -> None:
+    """Raises ValueError unless a schema's patterns are all valid, and within the limits."""
+    distinct = list(dict.fromkeys(patterns))
+    if sum(map(len, distinct)) > MAX_LENGTH:
+        raise ValueError(f"its patterns have over {MAX_LENGTH} characters in all")
+    lengths = [_unrolled_length(pattern) for pattern in distinct]
+    if max(lengths, default=0) > MAX_UNROLLED_LENGTH or sum(lengths) > 2 * MAX_LENGTH:
+        raise ValueError("its patterns are too long once their repeats are written out; use minLength for a length")
+    for pattern in distinct:
+        _cached(pattern)
+
+
+@lru_cache(maxsize=256)
+def _cached(pattern: str) -> "regex.Pattern[str]":
+    import regex  # Slow to import, and most schemas have no pattern.
+
+    multiline = re.search(r"\(\?[a-z]*m", pattern) is not None
+    try:
+        translated = "".join(_translated(token, multiline) for token in _TOKEN.findall(pattern))
+        return regex.compile(translated, cache_pattern=False)
+    except (regex.error, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f'"{pattern[:100]}" is not a "regex": {getattr(error, "msg", error)}') from None
+
+
+def _translated(token: str, multiline: bool) -> str:
+    """One token of a JavaScript pattern, as Python spells it."""
+    if token == "$" and not multiline:
+        return r"\Z"  # Python's `$` would let a final newline through.
+    if token in _CLASSES:
+        return f"[{_CLASSES[token]}]"
+    return re.sub(_ESCAPE, lambda found: _translated_escape(found[0]), token) if "\\" in token else token
+
+
+def _translated_escape(escape: str) -> str:
+    if escape.startswith((r"\u{", r"\x{")):
+        return rf"\U{int(escape[3:-1], 16):08x}"
+    if escape.startswith(r"\k<"):
+        return f"(?P={escape[3:-1]})"
+    if escape.startswith(r"\c") and len(escape) == 3:
+        return rf"\x{ord(escape[2]) % 32:02x}"
+    return _CLASSES.get(escape, escape)
+
+
+def _unrolled_length(pattern: str) -> int:
+    groups = [0]
+    last = 0
+    for token in _TOKEN.findall(pattern):
+        if token == "(":
+            groups.append(0)
+        elif token == ")" and len(groups) > 1:
+            last = groups.pop()
+            groups[-1] += last
+        elif token == "+" or (token[0] == "{" and len(token) > 1):
+            at_least = 1 if token == "+" else int(token[1:-1].partition(",")[0][:9])
+            groups[-1] += last * at_least
+            last *= at_least + 1
+        else:
+            last = 1 + len(token) // 16
+            groups[-1] += last
+    return sum(groups)
