@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from turnwire import v1 as pb
 from turnwire._tracing import Tracing
 from turnwire._wire import Metadata, Wire
 from turnwire.errors import TurnwireError, client_closed
@@ -20,6 +21,7 @@ from turnwire.errors import TurnwireError, client_closed
 M = TypeVar("M", bound=Message)
 
 QUICK_CALL_SECONDS = 60.0
+PROBE_SECONDS = 5.0
 CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -32,7 +34,8 @@ CHANNEL_OPTIONS = (
 )
 # gRPC tells these apart only in words.
 _NEVER_SENT = re.compile("failed to connect|errors resolving|resolution failed|lookup failed")
-_CUT = re.compile("Stream removed|RST_STREAM")
+# How gRPC's libraries and proxies report a broken connection. An error from the server itself has a reason.
+_BROKEN = frozenset(grpc.StatusCode[name] for name in ("CANCELLED", "INTERNAL", "UNKNOWN", "DEADLINE_EXCEEDED"))
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,25 @@ class Connection:
             try:
                 answer: M = await self.wire.unary(request, timeout)
             except grpc.RpcError as failure:
-                await backoff.wait_or_raise(TurnwireError.from_rpc(failure), repeatable)
+                error = TurnwireError.from_rpc(failure)
+                if timeout is not None and error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise error from None
+                if timeout is None and await self._was_cut_by_a_proxy(error):
+                    backoff.succeeded()
+                await backoff.wait_or_raise(error, repeatable)
             else:
                 self.reached = True
                 return answer
+
+    async def _was_cut_by_a_proxy(self, error: TurnwireError) -> bool:
+        """Whether a long wait was cut though the server is there. That is no outage, however often it happens."""
+        if error.reason or self.closed or _NEVER_SENT.search(error.message):
+            return False
+        try:
+            await self.wire.unary(pb.GetRunRequest(), PROBE_SECONDS)
+        except grpc.RpcError as failure:
+            return bool(TurnwireError.from_rpc(failure).reason)  # Only the server can have refused it so.
+        return True
 
     async def pages(self, request: Any, response: type[Message], field: str) -> AsyncIterator[Any]:
         while True:
@@ -144,8 +162,7 @@ class Backoff:
         now = time.monotonic()
         if connection.closed:
             raise client_closed() from None
-        broke = error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-        if not broke and (error.reason or not _CUT.search(error.message)):
+        if error.code is not grpc.StatusCode.UNAVAILABLE and (error.reason or error.code not in _BROKEN):
             raise error from None
         if error.reason or not _NEVER_SENT.search(error.message):
             connection.reached = True

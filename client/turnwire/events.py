@@ -46,6 +46,8 @@ class Feed:
             if frame is None:
                 break
             self._backoff.succeeded()
+            if not frame.ListFields():
+                continue  # A heartbeat.
             self._move_past(frame)
             return frame
         self.close()

@@ -1,12 +1,11 @@
 """The one place where the parts are wired together."""
 
 import asyncio
-import logging
 import secrets
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import SecretStr
 
@@ -19,7 +18,7 @@ from turnwire_server.admission.sub_agents import SubAgents
 from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
-from turnwire_server.errors import ConfigError, Refused
+from turnwire_server.errors import ConfigError
 from turnwire_server.loop.compact import CompactWorker
 from turnwire_server.loop.invoke import InvokeWorker
 from turnwire_server.loop.services import Services
@@ -29,6 +28,7 @@ from turnwire_server.rpc.admin_service import AdminService
 from turnwire_server.rpc.agent_service import AgentService
 from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
+from turnwire_server.rpc.health import Health
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
@@ -57,9 +57,6 @@ from turnwire_server.workflows.worker import WorkflowWorker
 
 if TYPE_CHECKING:
     from turnwire_server.web.listener import HttpListener
-
-HEALTH_SECONDS = 1
-logger = logging.getLogger(__name__)
 
 
 class Server:
@@ -176,16 +173,17 @@ class Server:
             WorkflowService(triggers),
             AdminService(admission, models, webhooks),
         ]
-        api = Api(servicers, admission)
+        api = Api(servicers, admission, timeouts.heartbeat)
 
         await models.warm()
-        listener = Listener(config.listen, config.tls, self._telemetry.interceptors())
+        health = Health(database, scheduler.check)
+        listener = Listener(config.listen, config.tls, self._telemetry.interceptors(), health)
         self.address = listener.address
         await listener.start(api, authenticator)
         http = await cleanup.enter_async_context(AsyncExitStack())
         cleanup.push_async_callback(self._drain, listener, attempts, scheduler, journals, hosts)
         if config.http_listen:
-            web = await self._start_http(api, authenticator, listener)
+            web = await self._start_http(api, authenticator, health)
             http.push_async_callback(web.stop)  # After the drain, which ends its streams.
             cleanup.callback(web.drain)
         await scheduler.start()
@@ -193,19 +191,19 @@ class Server:
         chores.spawn(journals.activity.run())
         if not self._embedded:
             webhooks.start()
-            chores.spawn(self._watch_health(listener, journals, scheduler))
+            chores.spawn(health.watch())
             chores.spawn(forget_old(database, clock))
             if not config.temporal:
                 cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
             chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))
 
-    async def _start_http(self, api: Api, authenticator: Authenticator, listener: Listener) -> "HttpListener":
+    async def _start_http(self, api: Api, authenticator: Authenticator, health: Health) -> "HttpListener":
         from turnwire_server.web.listener import HttpListener
         from turnwire_server.web.routes import routes
 
         config = self._config
         web = HttpListener(
-            config, config.tls, routes(api, authenticator), lambda: listener.healthy, config.limits.max_http_requests
+            config, config.tls, routes(api, authenticator), health.is_ready, config.limits.max_http_requests
         )
         await web.start()
         self.http_address = web.address
@@ -226,21 +224,6 @@ class Server:
         await asyncio.wait([stopping], timeout=1)
         await listener.stop(None)
         await stopping
-
-    async def _watch_health(self, listener: Listener, journals: Journals, scheduler: Scheduler) -> NoReturn:
-        healthy = True
-        while True:
-            await asyncio.sleep(HEALTH_SECONDS)
-            problem = None
-            try:
-                await journals.database.query("SELECT version FROM turnwire_format")
-                await scheduler.check()
-            except Refused as error:
-                problem = error
-            if healthy != (problem is None):
-                healthy = problem is None
-                logger.warning("healthy again" if healthy else f"not healthy: {problem}")
-                await listener.report(healthy=healthy)
 
 
 def _workers(journals: Journals) -> Workers:

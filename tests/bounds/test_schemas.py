@@ -130,7 +130,8 @@ def test_no_random_schema_and_near_miss_passes_the_bounds():
     """The kernel enforces the bounds: one case of exponential cost would pass either of them many times over."""
     program = (
         "import resource; from tests.bounds.test_schemas import check_random_cases\n"
-        "resource.setrlimit(resource.RLIMIT_DATA, (400 << 20,) * 2); resource.setrlimit(resource.RLIMIT_CPU, (30, 30))\n"
+        "resource.setrlimit(resource.RLIMIT_DATA, (400 << 20,) * 2)\n"
+        "resource.setrlimit(resource.RLIMIT_CPU, (30, 30))\n"
         "check_random_cases(40)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

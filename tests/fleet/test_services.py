@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
+import asyncpg
 import grpc
 import psutil
 import pytest
@@ -19,9 +20,9 @@ pytestmark = pytest.mark.fleet
 Health = health_pb2.HealthCheckResponse
 
 
-async def health_becomes(service, status):
+async def health_becomes(service, status, name=""):
     async with grpc.aio.insecure_channel(service.address) as channel:
-        async for response in health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()):
+        async for response in health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service=name)):
             if response.status == status:
                 return
 
@@ -65,6 +66,24 @@ async def test_without_postgres_callers_are_refused_and_a_live_run_ends_later(se
     assert (await run.result()).text == "done"
 
 
+async def test_a_read_only_postgres_is_not_ready_but_alive(serve, postgres, postgres_url):
+    async def make_read_only(setting):
+        name = postgres_url.rpartition("/")[2].partition("?")[0]
+        connection = await asyncpg.connect(postgres.url())
+        await connection.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = {setting}")
+        await connection.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = $1", name)
+        await connection.close()
+
+    service = await serve()
+    await make_read_only("on")
+    await health_becomes(service, Health.NOT_SERVING)
+    assert [run async for run in service.client.list_runs()] == []
+    await health_becomes(service, Health.NOT_SERVING)
+    await health_becomes(service, Health.SERVING, "liveness")
+    await make_read_only("off")
+    await health_becomes(service, Health.SERVING)
+
+
 async def test_a_stall_of_postgres_is_not_held_against_a_host_on_another_replica(serve, postgres):
     grace, called, back = 2, asyncio.Event(), asyncio.Event()
 
@@ -92,11 +111,12 @@ async def test_without_temporal_live_runs_go_on_and_new_ones_start_later(serve, 
     async with outage(temporal):
         newcomer = await serve(config)
         accepted = [await each.client.run("short") for each in (service, newcomer)]
-        await health_becomes(service, Health.NOT_SERVING)
-        await health_becomes(newcomer, Health.NOT_SERVING)
+        for replica in (service, newcomer):
+            await health_becomes(replica, Health.NOT_SERVING, "scheduler")
+            await health_becomes(replica, Health.SERVING)
         assert len(model.requests) == 1
     assert [(await run.result()).text for run in accepted] == ["late", "late"]
-    await health_becomes(newcomer, Health.SERVING)
+    await health_becomes(newcomer, Health.SERVING, "scheduler")
     gate.open()
     result = await live.result()
     assert (result.text, result.receipt.attempts) == ("done", 1)

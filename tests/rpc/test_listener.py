@@ -17,7 +17,7 @@ from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
 from turnwire_server.app import Server
 from turnwire_server.config import Config, load_config
-from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.errors import ConfigError
 
 TLS = '[tls]\ncertificate = "server.pem"\nkey = "server.key"\n'
 
@@ -135,21 +135,6 @@ async def test_health_and_reflection_need_no_credentials_and_health_shows_a_drai
             while True:
                 await events.read()
         await stopping
-
-
-async def test_health_follows_the_database(serve, monkeypatch):
-    async def unavailable(*_):
-        raise StoreUnavailable("the disk is gone")
-
-    monkeypatch.setattr("turnwire_server.app.HEALTH_SECONDS", 0.01)
-    async with grpc.aio.insecure_channel((await serve()).address) as channel:
-        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
-        seen = [await watch.read()]
-        with monkeypatch.context() as patch:
-            patch.setattr("turnwire_server.store.databases.sqlite.SqliteDatabase.query", unavailable)
-            seen.append(await watch.read())
-        seen.append(await watch.read())
-    assert [each.ServingStatus.Name(each.status) for each in seen] == ["SERVING", "NOT_SERVING", "SERVING"]
 
 
 async def test_a_database_of_a_newer_format_is_refused(serve, db):

@@ -13,6 +13,7 @@ from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller, Scope
 from turnwire_server.errors import forbidden
 from turnwire_server.rpc.end_user_view import EndUserView
+from turnwire_server.rpc.heartbeat import Heartbeat
 from turnwire_server.store.log import SessionKey
 
 
@@ -37,7 +38,8 @@ class Rpc(NamedTuple):
 class Api:
     """The RPCs of the servicers, found from their descriptors. A method that names no scopes stops the start."""
 
-    def __init__(self, servicers: Sequence[object], admission: Admission) -> None:
+    def __init__(self, servicers: Sequence[object], admission: Admission, heartbeat_seconds: float) -> None:
+        self._heartbeat_seconds = heartbeat_seconds
         self._journals = admission.journals
         self._planner = admission.planner
         self.rpcs: list[Rpc] = []
@@ -60,6 +62,12 @@ class Api:
         """Make the RPC that takes this type of request. Returns its response, unless it writes them to `stream`."""
         rpc = self._by_request_type[type(request)]
         self.authorize(caller, rpc)
+        if stream is None:
+            return await self._handle(caller, rpc, request, None)
+        async with Heartbeat(stream, rpc.descriptor, self._heartbeat_seconds) as beating:
+            return await self._handle(caller, rpc, request, beating)
+
+    async def _handle(self, caller: Caller, rpc: Rpc, request: Message, stream: ResponseStream | None) -> Any:
         view = None
         if caller.user_key is not None:
             session_id = await end_users.confine(self._journals.database, caller, request)
@@ -74,7 +82,8 @@ class Api:
     async def converse(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
         """Serve an RPC whose handler reads its own requests from gRPC's context, and so must confine them itself."""
         self.authorize(caller, rpc)
-        await rpc.handler(caller, context if caller.user_key is None else self._view(caller, "", context))
+        async with Heartbeat(context, rpc.descriptor, self._heartbeat_seconds) as stream:
+            await rpc.handler(caller, stream if caller.user_key is None else self._view(caller, "", stream))
 
     def _view(self, caller: Caller, session_id: str, stream: ResponseStream | None) -> EndUserView:
         key = SessionKey(caller.tenant, session_id)

@@ -5,14 +5,14 @@ import socket
 from collections.abc import Sequence
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_health.v1.health import aio as health
+from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from turnwire_server.errors import ConfigError
 from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import Authenticator, TlsSettings
 from turnwire_server.rpc.handlers import serve
+from turnwire_server.rpc.health import Health
 
 MAX_REQUEST_BYTES = 32 << 20
 OPTIONS = (
@@ -58,12 +58,10 @@ def bind(listen: str) -> socket.socket:
 
 class Listener:
     def __init__(
-        self, listen: str, tls: TlsSettings | None, interceptors: Sequence[grpc.aio.ServerInterceptor]
+        self, listen: str, tls: TlsSettings | None, interceptors: Sequence[grpc.aio.ServerInterceptor], health: Health
     ) -> None:
         self._server = grpc.aio.server(options=OPTIONS, interceptors=interceptors)
-        self._health = health.HealthServicer()
-        self._names: list[str] = []
-        self.healthy = False
+        self._health = health
         host, port = split_address(listen)
         # gRPC would log its own noise and give no cause, so let the system say what is wrong.
         bind(listen).close()
@@ -80,20 +78,14 @@ class Listener:
         self.address = f"{host}:{port}"
 
     async def start(self, api: Api, authenticator: Authenticator) -> None:
-        self._names = serve(self._server, api, authenticator)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [*self._names, "grpc.health.v1.Health", reflection.SERVICE_NAME]
+        services = serve(self._server, api, authenticator)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health.servicer, self._server)
+        names = [*services, "grpc.health.v1.Health", reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
-        await self.report(healthy=True)
+        await self._health.start(services)
         await self._server.start()
-
-    async def report(self, *, healthy: bool) -> None:
-        self.healthy = healthy
-        status = health_pb2.HealthCheckResponse.SERVING if healthy else health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in ("", *self._names):
-            await self._health.set(name, status)
 
     async def stop(self, grace: float | None) -> None:
         """Takes no new call, and returns once all have ended, which it makes them do after the grace."""
-        await self._health.enter_graceful_shutdown()
+        await self._health.servicer.enter_graceful_shutdown()
         await self._server.stop(grace)

@@ -63,6 +63,8 @@ _SECOND = (
     "ALTER TABLE proposals RENAME TO memory_proposals",
     "ALTER TABLE runs RENAME COLUMN due_at TO deliver_at",
     "ALTER TABLE runs RENAME COLUMN keeper TO owning_stream",
+    # The readiness check writes a row here, and removes it in the same transaction.
+    "CREATE TABLE health_probe (filler BYTEA NOT NULL)",
     "CREATE INDEX sessions_by_user ON sessions (user_key, tenant, parent_id, session_id)",
     # Calls that wait for a result, or whose outcome is unknown. A row goes when its call is settled.
     """CREATE TABLE calls (call_id TEXT PRIMARY KEY, tenant TEXT NOT NULL, session_id TEXT NOT NULL,

@@ -2,9 +2,9 @@
 
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NoReturn
@@ -134,13 +134,17 @@ class CompiledSchema:
 
 
 def _validator_of_any_draft(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    """Schemas often use the keywords of draft 7 or 4 without saying so."""
+    """Schemas often use an older draft's form of a keyword without saying so."""
     try:
         return jsonschema_rs.validator_for(schema, **_OPTIONS)
-    except ValueError:
-        for draft in () if "$schema" in schema else (jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator):
-            with suppress(ValueError):
-                return draft(schema, **_OPTIONS)
+    except jsonschema_rs.ValidationError:
+        if "$schema" in schema:
+            raise
+        text = json.dumps(schema)
+        if re.search(r'"exclusiveM(in|ax)imum": (true|false)', text):
+            return jsonschema_rs.Draft4Validator(schema, **_OPTIONS)
+        if '"items": [' in text:
+            return jsonschema_rs.Draft201909Validator(schema, **_OPTIONS)
         raise
 
 

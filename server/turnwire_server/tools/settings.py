@@ -28,6 +28,7 @@ class Timeouts(Settings):
     disconnect: PositiveSeconds = 10
     lease: PositiveSeconds = 5
     drain: PositiveSeconds = 20
+    heartbeat: PositiveSeconds = 15
 
 
 class Limit(Settings):

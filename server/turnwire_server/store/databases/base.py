@@ -23,6 +23,8 @@ class Database(Protocol):
     """SQLite or PostgreSQL. Every method raises `StoreUnavailable` when the database fails."""
 
     dialect: Literal["sqlite", "postgresql"]
+    failed_writes: int
+    """How many transactions the database has failed since it was opened."""
     bus: Bus | None
     """To the other replicas, if this kind of database can carry one."""
 

@@ -75,6 +75,7 @@ class PostgresDatabase:
     """A `Database` on PostgreSQL, which replicas share."""
 
     dialect: Literal["sqlite", "postgresql"] = "postgresql"
+    failed_writes = 0
 
     def __init__(self, url: str, pool: "asyncpg.Pool[Any]") -> None:
         self._url = url
@@ -124,6 +125,7 @@ class PostgresDatabase:
                     # Let the winner take the locks.
                     await asyncio.sleep(0.05)
                 except _FAILURES:
+                    self.failed_writes += 1
                     raise
                 except Exception:
                     await connection.execute("ROLLBACK")

@@ -67,6 +67,7 @@ class SqliteDatabase:
 
     dialect: Literal["sqlite", "postgresql"] = "sqlite"
     bus: Bus | None = None
+    failed_writes = 0
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -154,6 +155,7 @@ class SqliteDatabase:
                 while group and not await self._commit(group):
                     self._connection.rollback()
             except sqlite3.Error as error:
+                self.failed_writes += len(group)
                 for job in group:
                     job.fail(StoreUnavailable(error))
                 with suppress(sqlite3.Error):
