@@ -3,7 +3,7 @@
 from turnwire.testing.conversation import Message
 from turnwire.testing.model import Script, ScriptedModel
 from turnwire.testing.request import Api, Request
-from turnwire.testing.script import Answer, Call, Failure, Gate, Reply, Usage
+from turnwire.testing.script import Answer, Call, Failure, Gate, Reply, Search, Usage
 
 __all__ = [
     "Answer",
@@ -16,5 +16,6 @@ __all__ = [
     "Request",
     "Script",
     "ScriptedModel",
+    "Search",
     "Usage",
 ]

@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Generator, Iterator
 from itertools import count
 
+from turnwire.testing import searches
 from turnwire.testing.conversation import Conversation, Json, Message
-from turnwire.testing.script import Failure
+from turnwire.testing.script import Failure, Search
 from turnwire.testing.streaming import (
     OVERFLOW,
     QUOTA,
@@ -23,6 +25,7 @@ END = b""
 
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _MAX_BREAKPOINTS = 4
+_STOPS = {"length": "max_tokens", "refusal": "refusal", "pause": "pause_turn"}
 _BINDS_THINKING = re.compile(r"claude-([a-z]+-5-[5-9]|fable-5-[12]|mythos-5-2)\b")
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _ERROR_TYPES = {
@@ -44,7 +47,12 @@ def read(body: Json, into: Conversation) -> None:
     system = _blocks(body.get("system") or [])
     into.system += [_read_text([block], into)[0] for block in system]
     for tool in body.get("tools", ()):
-        into.add_tool(tool["name"], tool.get("description", ""), tool["input_schema"])
+        if tool.get("type", "").startswith("web_search_"):
+            into.provider_tools.append(tool["name"])
+        else:
+            into.add_tool(tool["name"], tool.get("description", ""), tool["input_schema"])
+    into.require(not into.tools.keys() & into.provider_tools, "tools: Tool names must be unique.")
+    searches.check_messages(body, into)
     markable = [body, *system, *body.get("tools", ())]
     for message in body["messages"]:
         blocks = _blocks(message["content"])
@@ -159,7 +167,7 @@ def _read_assistant(blocks: list[Json], model: str, into: Conversation) -> None:
             case "tool_use":
                 into.require(_CALL_ID.fullmatch(block["id"]), f"tool_use.id: should match '^{_CALL_ID.pattern}$'")
                 message.calls.append(into.read_call(block["id"], block["name"], _spell(block["input"])))
-            case _:
+            case kind if kind not in searches.MESSAGES_BLOCKS:
                 rest.append(block)
     into.require(
         not blocks or blocks[-1]["type"] != "thinking", "The final block in an assistant message cannot be `thinking`."
@@ -183,6 +191,8 @@ def stream(answering: Answering) -> Frames:
     yield {"type": "message_start", "message": {**message, "stop_reason": None, "stop_sequence": None, **opening}}
     yield {"type": "ping"}
     indexes = count()
+    for waiting in searches.unanswered(answering.body["messages"]):
+        yield from _whole(next(indexes), searches.messages_result(Search(""), waiting["id"], model))
     if reply.thinking:
         yield _start(index := next(indexes), type="thinking", thinking="", signature="")
         for piece in chunks(reply.thinking):
@@ -191,8 +201,11 @@ def stream(answering: Answering) -> Frames:
         signature = ".".join(filter(None, (sign(model, reply.thinking), binding)))
         yield _delta(index, type="signature_delta", signature=signature)
         yield {"type": "content_block_stop", "index": index}
+    answered = yield from _searches(answering, indexes)
     if reply.text:
         yield _start(index := next(indexes), type="text", text="")
+        for search in answered:
+            yield _delta(index, type="citations_delta", citation=searches.messages_citation(search, model))
         for piece in chunks(reply.text):
             yield _delta(index, type="text_delta", text=piece)
     yield Mark.AFTER_TEXT
@@ -205,12 +218,33 @@ def stream(answering: Answering) -> Frames:
             yield part if isinstance(part, Mark) else _delta(index, type="input_json_delta", partial_json=part)
         if reply.stop != "length" or position < len(reply.calls) - 1:
             yield {"type": "content_block_stop", "index": index}
-    stop = "max_tokens" if reply.stop == "length" else reply.stop or ("tool_use" if reply.calls else "end_turn")
+    stop = _STOPS[reply.stop] if reply.stop else "tool_use" if reply.calls else "end_turn"
     closing: Json = {"usage": counts} if counts else {}
     if usage and usage.reasoning_tokens:
         closing["usage"]["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
+    if usage and reply.searches:
+        closing["usage"]["server_tool_use"] = {"web_search_requests": len(reply.searches), "web_fetch_requests": 0}
     yield {"type": "message_delta", "delta": {"stop_reason": stop, "stop_sequence": None}, **closing}
     yield {"type": "message_stop"}
+
+
+def _searches(answering: Answering, indexes: Iterator[int]) -> Generator[Json, None, list[Search]]:
+    """Streams the reply's searches, and returns those that got a result."""
+    reply = answering.reply
+    answered = list(reply.searches[:-1] if reply.stop == "pause" else reply.searches)
+    for position, search in enumerate(reply.searches):
+        search_id = f"srvtoolu_{answering.serial}_{position}"
+        yield _start(index := next(indexes), type="server_tool_use", id=search_id, name="web_search", input={})
+        for piece in chunks(_spell({"query": search.query})):
+            yield _delta(index, type="input_json_delta", partial_json=piece)
+        yield {"type": "content_block_stop", "index": index}
+        if position < len(answered):
+            yield from _whole(next(indexes), searches.messages_result(search, search_id, answering.body["model"]))
+    return answered
+
+
+def _whole(index: int, block: Json) -> list[Json]:
+    return [_start(index, **block), {"type": "content_block_stop", "index": index}]
 
 
 def _start(index: int, **block: object) -> Json:

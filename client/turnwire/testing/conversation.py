@@ -51,6 +51,8 @@ class Conversation:
     tools: dict[str, Json] = field(default_factory=dict)
     tools_forbidden: bool = False
     messages: list[Message] = field(default_factory=list)
+    provider_tools: list[str] = field(default_factory=list)
+    searches: list[str] = field(default_factory=list)
     documents: list[Document] = field(default_factory=list)
     images: list[SentImage] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

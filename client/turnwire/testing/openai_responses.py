@@ -5,13 +5,14 @@ from collections.abc import Generator
 
 from turnwire.testing.conversation import Conversation, Json, Message
 from turnwire.testing.script import Call, Failure
+from turnwire.testing.searches import responses_annotation
 from turnwire.testing.streaming import Answering, Frames, Mark, argument_chunks, chunks, encode, openai_error, sign
 
 END = b""
 error = openai_error
 
 # The id of an item that followed reasoning ends with that reasoning's id, so no state is needed to pair them.
-_PAIRED_ID = re.compile(r"(?:fc|msg)_\d+_\d+_(rs_\d+)")
+_PAIRED_ID = re.compile(r"(?:fc|msg|ws)_\d+_\d+_(rs_\d+)")
 _Item = Generator[Json | Mark, None, Json]
 
 
@@ -23,6 +24,9 @@ def read(body: Json, into: Conversation) -> None:
     if body.get("instructions"):
         into.system.append(body["instructions"])
     for tool in body.get("tools", ()):
+        if tool["type"] == "web_search":
+            into.provider_tools.append("web_search")
+            continue
         into.require(tool["type"] == "function", "The type of a tool must be 'function'.")
         into.add_tool(tool["name"], tool.get("description") or "", tool["parameters"])
     given = body["input"]
@@ -39,6 +43,9 @@ def read(body: Json, into: Conversation) -> None:
                 _read_reasoning(item, following, body["model"], into)
             case "function_call":
                 _read_call(item, into)
+            case "web_search_call":
+                _assistant(into)
+                into.searches.append(item["action"]["query"])
             case "function_call_output":
                 text, images = into.read_content(item["output"], "input_text", "input_image")
                 into.messages.append(Message("tool", text, call_id=item["call_id"], images=images))
@@ -82,7 +89,7 @@ def _read_reasoning(item: Json, following: Json, model: str, into: Conversation)
         f"The encrypted content for item {item_id} could not be verified.",
     )
     into.require(
-        following.get("type") == "function_call" or following.get("role") == "assistant",
+        following.get("type") in ("function_call", "web_search_call") or following.get("role") == "assistant",
         f"Item '{item_id}' of type 'reasoning' was provided without its required following item.",
     )
     _assistant(into).thinking += "".join(part["text"] for part in item["summary"])
@@ -110,6 +117,11 @@ def stream(answering: Answering) -> Frames:
     pairing = f"_rs_{serial}" if reply.thinking else ""
     if reply.thinking:
         output.append((yield from _reasoning(answering)))
+    for index, search in enumerate(reply.searches):
+        item = {"id": f"ws_{serial}_{index}{pairing}", "type": "web_search_call", "status": "in_progress"}
+        yield _item_event("added", len(output), item)
+        output.append(item | {"status": "completed", "action": {"type": "search", "query": search.query}})
+        yield _item_event("done", len(output) - 1, output[-1])
     if reply.text:
         output.append((yield from _message(answering, len(output), f"msg_{serial}_0{pairing}")))
     else:
@@ -163,7 +175,8 @@ def _message(answering: Answering, index: int, item_id: str) -> _Item:
     kind, key = ("refusal", "refusal") if answering.reply.stop == "refusal" else ("output_text", "text")
     item: Json = {"id": item_id, "type": "message", "role": "assistant", "status": "in_progress", "content": []}
     where = {"item_id": item_id, "output_index": index, "content_index": 0}
-    part: Json = {"type": kind, key: text} | ({"annotations": []} if key == "text" else {})
+    annotations = [responses_annotation(search, text) for search in answering.reply.searches]
+    part: Json = {"type": kind, key: text} | ({"annotations": annotations} if key == "text" else {})
     yield _item_event("added", index, item)
     yield {"type": "response.content_part.added", **where, "part": {**part, key: ""}}
     for piece in chunks(text):

@@ -77,6 +77,16 @@ class Request:
         return list(self._conversation.tools)
 
     @property
+    def provider_tools(self) -> list[str]:
+        """The tools that the provider is to run: "web_search", or none."""
+        return self._conversation.provider_tools
+
+    @property
+    def searches(self) -> list[str]:
+        """The query of each of the provider's searches that the history gives back."""
+        return self._conversation.searches
+
+    @property
     def schemas(self) -> dict[str, Json]:
         """Each tool's schema, by name."""
         return self._conversation.tools

@@ -78,6 +78,15 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
+class Search:
+    """A web search that the provider runs before its text, and the one page that it finds and cites."""
+
+    query: str
+    url: str = "https://example.com/"
+    title: str = "Example"
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     """Token counts. Input includes the cache's reads and writes, and output includes reasoning."""
 
@@ -105,8 +114,10 @@ class Reply:
     text: str = ""
     calls: Sequence[Call] = ()
     thinking: str = ""
-    stop: Literal["length", "refusal"] | None = None
+    stop: Literal["length", "refusal", "pause"] | None = None
+    """A pause, on Messages, leaves the last search without its result, which then opens the next reply."""
     _: KW_ONLY
+    searches: Sequence[Search] = ()
     usage: Usage | Literal["estimate"] | None = "estimate"
     """None reports no usage at all."""
     delay: float = 0
@@ -120,8 +131,8 @@ class Reply:
     """
 
     def __post_init__(self) -> None:
-        if self.stop not in (None, "length", "refusal"):
-            raise ValueError(f'stop is "length", "refusal" or None, not {self.stop!r}')
+        if self.stop not in (None, "length", "refusal", "pause"):
+            raise ValueError(f'stop is "length", "refusal", "pause" or None, not {self.stop!r}')
         if not isinstance(self.fault, Failure) and self.fault not in (None, "cut", "end", "stall"):
             raise ValueError(f'fault is "cut", "end", "stall", a Failure or None, not {self.fault!r}')
         if self.hold and self.hold.mid_call and not self.calls:

@@ -132,6 +132,7 @@ from turnwire.v1.receipt_pb2 import MODEL_STOP_END as MODEL_STOP_END
 from turnwire.v1.receipt_pb2 import MODEL_STOP_ERROR as MODEL_STOP_ERROR
 from turnwire.v1.receipt_pb2 import MODEL_STOP_INTERRUPTED as MODEL_STOP_INTERRUPTED
 from turnwire.v1.receipt_pb2 import MODEL_STOP_LENGTH as MODEL_STOP_LENGTH
+from turnwire.v1.receipt_pb2 import MODEL_STOP_PAUSED as MODEL_STOP_PAUSED
 from turnwire.v1.receipt_pb2 import MODEL_STOP_REFUSAL as MODEL_STOP_REFUSAL
 from turnwire.v1.receipt_pb2 import MODEL_STOP_TOOL_USE as MODEL_STOP_TOOL_USE
 from turnwire.v1.receipt_pb2 import MODEL_STOP_UNSPECIFIED as MODEL_STOP_UNSPECIFIED

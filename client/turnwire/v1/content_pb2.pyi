@@ -115,7 +115,9 @@ class Message(_message.Message):
     model: _builtins.str
     """For an assistant message, the model that wrote it, as "provider:name"."""
     label: _builtins.str
-    """For an app message, the caller's own type name. For a note, why the server wrote it."""
+    """For an app message, the caller's own type name. For a note, why the server wrote it.
+    "paused" on an assistant message that the next one continues.
+    """
     sequence: _builtins.int
     """The sequence of the event that added it. Set by the server."""
     @_builtins.property

@@ -163,6 +163,8 @@ class _ModelStopEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ModelStop.V
     """The call failed."""
     MODEL_STOP_INTERRUPTED: _ModelStop.ValueType  # 6
     """An abort, a deadline or the loss of its worker cut it off."""
+    MODEL_STOP_PAUSED: _ModelStop.ValueType  # 7
+    """The provider paused a long use of its own tools. The next step continues the reply."""
 
 class ModelStop(_ModelStop, metaclass=_ModelStopEnumTypeWrapper):
     """How one model call ended."""
@@ -181,6 +183,8 @@ MODEL_STOP_ERROR: ModelStop.ValueType  # 5
 """The call failed."""
 MODEL_STOP_INTERRUPTED: ModelStop.ValueType  # 6
 """An abort, a deadline or the loss of its worker cut it off."""
+MODEL_STOP_PAUSED: ModelStop.ValueType  # 7
+"""The provider paused a long use of its own tools. The next step continues the reply."""
 Global___ModelStop: _TypeAlias = ModelStop  # noqa: Y015
 
 @_typing.final

@@ -7,7 +7,7 @@ from turnwire_server.loop.model_calls import Answered
 from turnwire_server.models import harmony
 from turnwire_server.models.interface import Reply
 from turnwire_server.session.changes import Ending, end_run, end_step, failed
-from turnwire_server.session.content import calls_of, text_of
+from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.registry import Registry, wire_name
@@ -26,8 +26,10 @@ def find_leak(run: Run, answered: Answered, registry: Registry) -> harmony.Leak 
 def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
     content = leak.kept if leak else answered.reply.content
     message = pb.Message(role=pb.ROLE_ASSISTANT, model=answered.route.model.name)
+    if leak is None and answered.reply.stop == pb.MODEL_STOP_PAUSED:
+        message.label = PAUSED_LABEL
     # Providers reject a turn that is blank or holds only reasoning.
-    if calls_of(content) or text_of(content).strip():
+    if message.label or calls_of(content) or text_of(content).strip():
         message.content.extend(block for block in content if block.text or not block.HasField("text"))
     if leak and message.content and message.content[-1].text and not calls_of(content):
         # The cut is at the end of a line, and the rest of the answer will be joined to it.

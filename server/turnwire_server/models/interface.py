@@ -12,7 +12,7 @@ MAX_REPLY_BYTES = 1 << 20
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """One side's say. Roles alternate, from "user" to "user".
+    """One side's say. Roles alternate, from "user" to "user", unless the provider paused the last reply.
 
     After an assistant turn with calls, the user turn opens with one result for each, in call order.
     A turn never changes, so an adapter keeps its JSON in `spelled` and a step costs little more for a long history.
@@ -48,6 +48,8 @@ class ModelRequest:
     reasoning_effort: str | None = None
     output_schema_json: str | None = None
     """The prompt already states it, and the loop validates the answer. A provider may enforce it too."""
+    provider_tools: tuple[str, ...] = ()
+    """Tools for the provider to run. A model that has none goes without."""
 
 
 @dataclass(slots=True)

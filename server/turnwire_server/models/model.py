@@ -5,6 +5,7 @@ import logging
 import re
 import traceback
 from collections.abc import Awaitable
+from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
@@ -12,7 +13,7 @@ from hashlib import sha256
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
-from turnwire_server.models import markup
+from turnwire_server.models import markup, provider_tools
 from turnwire_server.models.adapters import claude_cli
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
 from turnwire_server.models.adapters.transport import Connections, Endpoint
@@ -69,6 +70,8 @@ class Model:
         self._clock = clock
         self._client = provider.client(name, settings)
         self._text_tools = self._client is None or (settings.tool_protocol or shared.tool_protocol) == "text"
+        self.has_provider_tools = provider_tools.has_provider_tools(shared) and not self._text_tools
+        self._has_extra_tools = "tools" in shared.extra_body | settings.extra_body
         listing = look_up(shared, self._id)
         self._prices = Prices(listing, settings)
         self.priced = self._prices.known
@@ -107,9 +110,13 @@ class Model:
     def digest(self, request: ModelRequest) -> bytes:
         """Equal for two requests that would reach the provider as the same."""
         if self._client is not None:
-            return sha256(self._client.adapter.body(request)).digest()
+            return sha256(self._client.adapter.body(self._with_provider_tools(request))).digest()
         blocks = (block.SerializeToString() for turn in request.turns for block in turn.blocks)
         return sha256(b"".join(blocks)).digest()
+
+    @property
+    def searches_are_priced(self) -> bool:
+        return self._prices.covers_searches(self._clock.now())
 
     def cost(self, usage: pb.Usage) -> Decimal | None:
         """US dollars for one call."""
@@ -119,6 +126,7 @@ class Model:
         seconds = self._provider.settings.reply_seconds
         call = partial(self._call_and_read_think_tags, key)
         try:
+            request = self._with_provider_tools(request)
             async with asyncio.timeout(seconds):
                 if self._text_tools:
                     reply = await complete_with_text_tools(call, request, listener)
@@ -136,6 +144,12 @@ class Model:
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("calling %s failed: %s\n%s", self.name, self._provider.printable(repr(error)), frames)
             raise ModelError(pb.FAILURE_CAUSE_INTERNAL, f"{self.name}: the call failed inside Turnwire") from None
+
+    def _with_provider_tools(self, request: ModelRequest) -> ModelRequest:
+        if request.provider_tools and not self.has_provider_tools:
+            request = replace(request, provider_tools=())
+        offered = self.has_provider_tools and (bool(request.provider_tools) or self._has_extra_tools)
+        return provider_tools.fit(request, self.name, offered=offered)
 
     async def _call_and_read_think_tags(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
         tags = markup.ThinkTagListener(listener)

@@ -42,6 +42,7 @@ class Prices:
             "output_mtok": settings.output_price,
             "cache_read_mtok": settings.cache_read_price,
             "cache_write_mtok": settings.cache_write_price,
+            "web_searches_kcount": settings.web_search_price,
         }
         self._overrides = {unit: price for unit, price in overrides.items() if price is not None}
         self.known = listing is not None or {"input_mtok", "output_mtok"} <= self._overrides.keys()
@@ -49,8 +50,7 @@ class Prices:
     def cost(self, usage: pb.Usage, now: float) -> Decimal | None:
         if not self.known:
             return None
-        listed = vars(self._listing.get_prices(datetime.fromtimestamp(now, UTC))) if self._listing else {}
-        prices = listed | self._overrides
+        prices = self._at(now)
 
         def rate(unit: str, otherwise: Decimal = Decimal(0)) -> Decimal:
             price: Decimal | TieredPrices | None = prices.get(unit)
@@ -73,5 +73,13 @@ class Prices:
             + (usage.output_tokens - reasoning) * output_rate
             + reasoning * rate("output_reasoning_mtok", output_rate)
             + 1000 * rate("requests_kcount")
+            + 1000 * usage.web_searches * rate("web_searches_kcount")
         )
         return millionths / 1_000_000
+
+    def covers_searches(self, now: float) -> bool:
+        return self._at(now).get("web_searches_kcount") is not None
+
+    def _at(self, now: float) -> dict[str, Decimal | TieredPrices | None]:
+        listed = vars(self._listing.get_prices(datetime.fromtimestamp(now, UTC))) if self._listing else {}
+        return listed | self._overrides

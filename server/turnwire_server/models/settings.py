@@ -114,3 +114,5 @@ class ModelSettings(ModelProfile):
     output_price: Price | None = None
     cache_read_price: Price | None = None
     cache_write_price: Price | None = None
+    web_search_price: Price | None = None
+    """For a thousand searches."""

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from turnwire import v1 as pb
 
+PAUSED_LABEL = "paused"
+"""Marks a reply that its provider paused, and that the next reply continues."""
+
 
 def text_of(blocks: Iterable[pb.Block], separator: str = "") -> str:
     return separator.join(block.text for block in blocks if block.text)

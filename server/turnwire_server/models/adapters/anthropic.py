@@ -2,14 +2,16 @@
 
 from base64 import b64encode
 from collections.abc import Iterable
+from typing import ClassVar
 
 import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, media_type
-from turnwire_server.models.adapters.stream_parser import Json, StreamParser, as_text
+from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text, is_object
 from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+from turnwire_server.models.provider_tools import WEB_SEARCH
 from turnwire_server.session import documents
 
 _STOPS = {
@@ -29,6 +31,8 @@ class MessagesParser(StreamParser):
         super().__init__(listener)
         self._counts = dict.fromkeys((*_COUNTS, "thinking_tokens"), 0)
         self._whole_inputs: dict[int, str] = {}
+        self._search_inputs: dict[int, list[str]] = {}
+        """By part, the pieces of JSON of each search that is being asked for."""
 
     def read(self, event: Json) -> None:
         match event.get("type"):
@@ -38,6 +42,8 @@ class MessagesParser(StreamParser):
                 self._start(event["index"], event["content_block"])
             case "content_block_stop" if part := self.parts.get(event["index"]):
                 part.closed = True
+                if part.index in self._search_inputs:
+                    self._close_search(part)
                 if part.empty:
                     part.fresh.append(self._whole_inputs.get(part.index, ""))
             case "message_start":
@@ -51,6 +57,7 @@ class MessagesParser(StreamParser):
                         pb.FAILURE_CAUSE_INVALID_REQUEST, f"the reply ended with stop_reason {reason!r}"
                     )
                 if reason:
+                    self.paused = reason == "pause_turn"
                     self.stop = _STOPS.get(reason) or self._plain_stop()
             case "message_stop":
                 self.done = True
@@ -75,7 +82,16 @@ class MessagesParser(StreamParser):
     def _start(self, index: int, block: Json) -> None:
         match block["type"]:
             case "text":
-                self.open(index, "text").fresh.append(block.get("text") or "")
+                part = self.open(index, "text")
+                part.fresh.append(block.get("text") or "")
+                for citation in block.get("citations") or ():
+                    self._keep_citation(part, citation)
+            case "server_tool_use" if block["name"] == WEB_SEARCH:
+                part = self.open_provider_tool_use(index, WEB_SEARCH)
+                part.replay = self.counted({"block": block})
+                self._search_inputs[part.index] = []
+            case "web_search_tool_result":
+                self.open_provider_tool_use(index, WEB_SEARCH).replay = self.counted({"block": block})
             case "thinking":
                 part = self.open(index, "thinking")
                 part.fresh.append(block.get("thinking") or "")
@@ -91,16 +107,34 @@ class MessagesParser(StreamParser):
     def _read_delta(self, index: int, delta: Json) -> None:
         if (part := self.parts.get(index)) is None:
             self.size += 1  # A hosted tool at work is progress.
+        elif part.index in self._search_inputs:
+            self._search_inputs[part.index].append(self.counted(delta.get("partial_json", "")))
+        elif delta["type"] == "citations_delta":
+            self._keep_citation(part, delta["citation"])
         elif field := _DELTA_FIELDS.get(delta["type"]):
             part.fresh.append(delta[field])
         elif delta["type"] == "signature_delta" and delta["signature"]:
             part.replay = {"signature": (part.replay or {}).get("signature", "") + self.counted(delta["signature"])}
+
+    def _close_search(self, part: Part) -> None:
+        assert part.replay is not None and part.provider_tool_use is not None
+        block = part.replay["block"]
+        if is_object(streamed := "".join(self._search_inputs.pop(part.index))):
+            block["input"] = orjson.loads(streamed)
+        part.provider_tool_use.input_json = as_text(block.get("input", {}))
+
+    def _keep_citation(self, part: Part, citation: Json) -> None:
+        self.cite(part, citation)
+        if "encrypted_index" in citation:
+            part.replay = part.replay or {"citations": []}
+            part.replay["citations"].append(self.counted(citation))
 
     def _read_usage(self, usage: Json | None) -> None:
         if not usage:
             return
         latest = usage | (usage.get("output_tokens_details") or {})
         self._counts |= {name: latest[name] for name in self._counts if latest.get(name) is not None}
+        self.web_searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or self.web_searches
         uncached, output, read, written, thinking = self._counts.values()
         self.report(uncached + read + written, output, read, written, thinking)
 
@@ -109,6 +143,7 @@ class Messages(Adapter):
     path = "/messages"
     history_field = b"messages"
     parser = MessagesParser
+    provider_tools: ClassVar = {WEB_SEARCH: {"type": "web_search_20250305", "name": WEB_SEARCH}}
 
     def headers(self, key: str) -> dict[str, str]:
         beta = {"anthropic-beta": _BINDING_BETA} if self.profile.binds_thinking else {}
@@ -162,7 +197,9 @@ class Messages(Adapter):
                 opening = turn
             elif not (turn.blocks and turn.blocks[0].HasField("tool_result")):
                 break
-        return opening is not None and not any(self.replay(opening, block) for block in opening.blocks)
+        if opening is None:
+            return False
+        return not any(block.HasField("thinking") and self.replay(opening, block) for block in opening.blocks)
 
     @staticmethod
     def tool(spec: ToolSpec) -> Json:
@@ -174,6 +211,7 @@ class Messages(Adapter):
 
     def assistant(self, turn: Turn) -> list[Json]:
         content: list[Json] = []
+        found_urls: set[str] = set()
         for block in turn.blocks:
             replay = self.replay(turn, block)
             if block.HasField("tool_call"):
@@ -184,11 +222,22 @@ class Messages(Adapter):
                 content.append({"type": "thinking", "thinking": block.thinking, "signature": replay["signature"]})
             elif "redacted" in replay:
                 content.append({"type": "redacted_thinking", "data": replay["redacted"]})
+            elif "block" in replay:
+                content.append(replay["block"])
+                found_urls.update(_urls_found(replay["block"]))
             elif block.text.strip():
-                content.append({"type": "text", "text": block.text})
+                # A citation is refused without the result that it cites, and an earlier turn may be compacted away.
+                citations = [each for each in replay.get("citations", ()) if each.get("url") in found_urls]
+                content.append({"type": "text", "text": block.text} | ({"citations": citations} if citations else {}))
         while content and content[-1]["type"] in ("thinking", "redacted_thinking"):
             content.pop()
         return [{"role": "assistant", "content": content}] if content else []
+
+
+def _urls_found(search_block: Json) -> list[str]:
+    """Empty for a search itself, and for one that failed."""
+    pages = search_block.get("content")
+    return [page.get("url", "") for page in pages] if isinstance(pages, list) else []
 
 
 def image_part(image: pb.Image) -> Json:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import orjson
 
@@ -25,6 +25,8 @@ class Adapter(ABC):
     path: ClassVar[str]
     history_field: ClassVar[bytes]
     parser: ClassVar[type[StreamParser]]
+    provider_tools: ClassVar[dict[str, Json]] = {}
+    """By our name for it, the definition of each tool that the provider runs."""
 
     def __init__(self, name: str, provider: ProviderSettings, settings: ModelSettings) -> None:
         self.name = name
@@ -72,9 +74,10 @@ class Adapter(ABC):
 
     def tool_fields(self, request: ModelRequest, none: str | Json, keep_when_forbidden: bool | None) -> Json:
         """Forbidden tools stay where the server obeys `tool_choice`, since that keeps its cache."""
-        if not request.tools or (request.forbid_tools and not keep_when_forbidden):
+        if not (request.tools or request.provider_tools) or (request.forbid_tools and not keep_when_forbidden):
             return {}
-        return {"tools": _tools(self.tool, request.tools), "tool_choice": none if request.forbid_tools else None}
+        tools = _tools(type(self), request.tools, request.provider_tools)
+        return {"tools": tools, "tool_choice": none if request.forbid_tools else None}
 
     def replay(self, turn: Turn, block: pb.Block) -> Json:
         mine = turn.issuer == self.name and block.replay_json and is_object(block.replay_json)
@@ -140,8 +143,9 @@ def data_url(image: pb.Image) -> str:
 
 
 @lru_cache(maxsize=64)
-def _tools(spell: Any, tools: tuple[ToolSpec, ...]) -> orjson.Fragment:
-    return orjson.Fragment(orjson.dumps([spell(spec) for spec in tools]))
+def _tools(adapter: type[Adapter], tools: tuple[ToolSpec, ...], provider_tools: tuple[str, ...]) -> orjson.Fragment:
+    definitions = [*map(adapter.tool, tools), *(adapter.provider_tools[name] for name in provider_tools)]
+    return orjson.Fragment(orjson.dumps(definitions))
 
 
 def _merged(base: Json, extra: Json) -> Json:

@@ -1,7 +1,7 @@
 """OpenAI's Responses API, used without server-side state."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import orjson
 
@@ -10,6 +10,7 @@ from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, da
 from turnwire_server.models.adapters.stream_parser import Json, Kind, Part, StreamParser, as_text
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+from turnwire_server.models.provider_tools import WEB_SEARCH
 
 _DELTAS: dict[str, Kind] = {
     "response.output_text.delta": "text",
@@ -60,6 +61,8 @@ class ResponsesParser(StreamParser):
         return part
 
     def _read_item(self, item: Json, index: Any, done: bool) -> None:
+        if item.get("type") == "web_search_call" and done:
+            self._read_search(item)
         if (kind := _ITEMS.get(item.get("type", ""))) is None:
             self.size += 1  # A hosted tool at work is progress.
             return
@@ -72,6 +75,15 @@ class ResponsesParser(StreamParser):
         if done:
             self._close(part, item)
 
+    def _read_search(self, item: Json) -> None:
+        part = self.open_provider_tool_use(len(self.parts), WEB_SEARCH)
+        assert part.provider_tool_use is not None
+        part.replay = self.counted(item)
+        action = item.get("action") or {}
+        part.provider_tool_use.input_json = self.counted(as_text(action))
+        # Opening a page, or finding words in it, has no fee.
+        self.web_searches += action.get("type", "search") == "search" and item.get("status") != "failed"
+
     def _close(self, part: Part, item: Json) -> None:
         part.closed = item.get("status") != "incomplete"
         if part.kind == "arguments":
@@ -81,6 +93,9 @@ class ResponsesParser(StreamParser):
             pieces = item.get("content") or item.get("summary") or ()
             whole = "".join(piece.get("text") or piece.get("refusal") or "" for piece in pieces)
             self._refused |= any(piece.get("type") == "refusal" for piece in pieces)
+            for piece in pieces:
+                for annotation in piece.get("annotations") or ():
+                    self.cite(part, annotation)
         if whole.startswith(streamed := part.text):
             part.fresh.append(whole[len(streamed) :])
         elif whole and part.kind == "arguments":
@@ -93,6 +108,11 @@ class ResponsesParser(StreamParser):
             part.replay = self.counted({"type": "reasoning", "summary": [], **kept})
 
     def _read_ending(self, name: str, response: Json) -> None:
+        if not self.parts and name != "response.failed":
+            for index, item in enumerate(response.get("output") or ()):
+                self._read_item(item, index, done=True)
+        billed = (response.get("tool_usage") or {}).get("web_search") or {}
+        self.web_searches = billed.get("num_requests", self.web_searches)
         if usage := response.get("usage"):
             cache = usage.get("input_tokens_details") or {}
             output = usage.get("output_tokens_details") or {}
@@ -106,9 +126,6 @@ class ResponsesParser(StreamParser):
         status = response.get("status")
         if name == "response.failed" or status in ("failed", "cancelled"):
             raise classify(response.get("error") or "the response failed")
-        if not self.parts:
-            for index, item in enumerate(response.get("output") or ()):
-                self._read_item(item, index, done=True)
         self.done = True
         self._close_calls(response.get("output") or ())
         if name == "response.incomplete" or status == "incomplete":
@@ -129,6 +146,7 @@ class Responses(Adapter):
     path = "/responses"
     history_field = b"input"
     parser = ResponsesParser
+    provider_tools: ClassVar = {WEB_SEARCH: {"type": "web_search"}}
 
     def fields(self, request: ModelRequest) -> Json:
         limit = self.max_tokens(request)
@@ -185,6 +203,9 @@ class Responses(Adapter):
                     content = [{"type": "output_text", "text": block.text, "annotations": []}]
                     message |= {**item_id, "status": "completed", "content": content}
                 output.append(message | ({"phase": replay["phase"]} if "phase" in replay else {}))
+            elif replay.get("type") == "web_search_call":
+                search = {name: value for name, value in replay.items() if name != "id"}
+                output.append(search | _item_id(replay, "ws", reasoned))
             elif replay.get("type") == "reasoning":
                 output.append(replay)
                 reasoned = True

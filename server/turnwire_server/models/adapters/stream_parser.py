@@ -37,6 +37,9 @@ class Part:
     name: str = ""
     closed: bool = False
     replay: Json | None = None
+    citations: list[pb.Citation] = field(default_factory=list)
+    provider_tool_use: pb.ProviderToolUse | None = None
+    """Set on a block that stands for a use of the provider's own tool. It has no text."""
 
     @property
     def empty(self) -> bool:
@@ -59,6 +62,9 @@ class StreamParser(ABC):
         self.done = False
         """The stream's last event has come."""
         self.stop: pb.ModelStop.ValueType | None = None
+        self.paused = False
+        """The provider will go on with this reply if it is sent back."""
+        self.web_searches = 0
         self.parts: dict[Hashable, Part] = {}
         self._listener = listener
         self._splitter = SseSplitter()
@@ -137,6 +143,8 @@ class StreamParser(ABC):
             raise self._unreadable() from None
         call_blocks = [index for index, block in blocks.items() if block.HasField("tool_call")]
         stop = pb.MODEL_STOP_TOOL_USE if self.stop == pb.MODEL_STOP_END and call_blocks else self.stop
+        if stop == pb.MODEL_STOP_END and self.paused:
+            stop = pb.MODEL_STOP_PAUSED
         return Reply(list(blocks.values()), stop, call_blocks=call_blocks)
 
     def _finish_whole(self, body: bytearray) -> None:
@@ -171,6 +179,17 @@ class StreamParser(ABC):
         if name and not part.name:
             part.name = self.counted(name)
 
+    def open_provider_tool_use(self, key: Hashable, tool_name: str) -> Part:
+        part = self.open(key, "text")
+        part.provider_tool_use = pb.ProviderToolUse(tool_name=tool_name)
+        return part
+
+    def cite(self, part: Part, source: Json) -> None:
+        """Both APIs give a web page's fields the names that `Citation` has."""
+        if source.get("url"):
+            fields = {name: source.get(name) or "" for name in ("url", "title", "cited_text")}
+            part.citations.append(pb.Citation(**self.counted(fields)))
+
     def counted(self, kept: Any) -> Any:
         """Charge something other than streamed text to the reply's size."""
         try:
@@ -191,6 +210,7 @@ class StreamParser(ABC):
             cache_read_tokens=_count(cache_read),
             cache_write_tokens=_count(cache_write),
             reasoning_tokens=_count(reasoning),
+            web_searches=min(_count(self.web_searches), MAX_BLOCKS),
         )
 
     def _tell(self) -> None:
@@ -220,8 +240,10 @@ class StreamParser(ABC):
     def _block(self, part: Part) -> pb.Block | None:
         text = part.text
         replay = orjson.dumps(part.replay).decode() if part.replay else ""
+        if part.provider_tool_use is not None:
+            return pb.Block(provider_tool_use=part.provider_tool_use, replay_json=replay)
         if part.kind == "text":
-            return pb.Block(text=text, replay_json=replay) if text else None
+            return pb.Block(text=text, replay_json=replay, citations=part.citations) if text else None
         if part.kind == "thinking":
             return pb.Block(thinking=text, replay_json=replay) if text or replay else None
         if not (part.name or text):
