@@ -5,6 +5,7 @@ from typing import Literal, Unpack
 
 import grpc
 
+from turnwire import _commands
 from turnwire import v1 as pb
 from turnwire._connection import Backoff, Connection
 from turnwire.content import json_text
@@ -12,7 +13,9 @@ from turnwire.errors import TurnwireError
 from turnwire.options import AgentOptions, agent_message, enum_value
 from turnwire.run import new_request_id, send
 
-RunState = Literal["queued", "ready", "running", "awaiting_approval", "awaiting_retry", "ended", "dead_letter"]
+RunState = Literal[
+    "queued", "ready", "running", "awaiting_approval", "awaiting_result", "awaiting_retry", "ended", "dead_letter"
+]
 
 
 class Verbs:
@@ -24,12 +27,26 @@ class Verbs:
         copy.CopyFrom(command)
         return await send(self._connection, copy)
 
-    async def approve(self, approval_id: str, reason: str = "") -> pb.Ack:
-        return await self.send(pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason)))
+    async def approve(
+        self, approval_id: str, reason: str = "", *, arguments: object = None, approver: str = ""
+    ) -> pb.Ack:
+        """Lets a call run, with `arguments` in place of the model's if they are given. `approver` names the person."""
+        return await self.send(_commands.approve(approval_id, reason, arguments, approver))
 
-    async def deny(self, approval_id: str, reason: str = "") -> pb.Ack:
-        """The model sees the reason."""
-        return await self.send(pb.Command(decide=pb.Decide(approval_id=approval_id, reason=reason)))
+    async def deny(self, approval_id: str, reason: str = "", *, approver: str = "") -> pb.Ack:
+        """Refuses a call. The model sees the reason."""
+        return await self.send(_commands.deny(approval_id, reason, approver))
+
+    async def resolve_call(self, session_id: str, call_id: str, result: object) -> pb.Ack:
+        """Supplies the result of a call that waits or has an unknown outcome: anything that a tool may return."""
+        return await self.send(_commands.resolve_call(session_id, call_id, result))
+
+    def list_calls(
+        self, session_id: str = "", *, state: Literal["waiting", "unknown"] | None = None
+    ) -> AsyncIterator[pb.PendingCall]:
+        """The calls that can be resolved, newest first."""
+        request = pb.ListCallsRequest(session_id=session_id, state=enum_value(pb.CallState, "call_state", state or 0))
+        return self._connection.pages(request, pb.ListCallsResponse, "calls")
 
     def list_approvals(self, session_id: str = "") -> AsyncIterator[pb.Approval]:
         """Those that are pending, newest first."""

@@ -76,11 +76,13 @@ class Client(Verbs):
     async def ask(
         self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
     ) -> Result[Output]:
-        """Starts a run and waits until it ends, or until it needs approval: see `wait`."""
+        """Starts a run and waits until it ends, or needs an approval or a call's result: see `wait`."""
         start = start_message(input, output, options)
         tools = await self._prepare(start, options)
         with starting(tools):
-            result = await self._ask(pb.AskRequest(start=start), output)
+            result = await self._ask(
+                pb.AskRequest(start=start, return_on_wait=bool(options.get("return_on_wait"))), output
+            )
         return _release(result, tools)
 
     async def invoke(self, tool_name: str, arguments: object = None, **options: Unpack[InvokeOptions]) -> Result:
@@ -92,7 +94,7 @@ class Client(Verbs):
         return _release(result, tools)
 
     async def wait(self, result: Result[Output]) -> Result[Output]:
-        """Waits again for an `ask` or `invoke` that returned with pending approvals. Decide them first.
+        """Waits again for an `ask` or `invoke` that returned with pending approvals or calls. Settle them first.
 
         The result may be another client's. If that one has been closed, this one takes over the run's `tools`.
         """
@@ -217,7 +219,7 @@ class Client(Verbs):
 
     async def _ask(self, request: pb.AskRequest, output: type[Output] | None) -> Result[Output]:
         answer = await self._connection.call(request, pb.AskResponse, timeout=None)
-        again = pb.AskRequest(run_id=answer.run_id)
+        again = pb.AskRequest(run_id=answer.run_id, return_on_wait=request.return_on_wait)
         result = _result(answer, again, text=answer.text, output_json=answer.output_json, _output_type=output)
         result.messages += answer.messages
         if token := answer.next_page_token:
@@ -228,7 +230,7 @@ class Client(Verbs):
     async def _invoke(self, request: pb.InvokeRequest) -> Result:
         answer = await self._connection.call(request, pb.InvokeResponse, timeout=None)
         tool_result = answer.result if answer.HasField("result") else None
-        again = pb.InvokeRequest(run_id=answer.run_id)
+        again = pb.InvokeRequest(run_id=answer.run_id, return_on_wait=request.return_on_wait)
         return _result(answer, again, text=text_of(answer.result.content), tool_result=tool_result)
 
     async def _acknowledged(self, feed: Feed) -> pb.RunResponse:
@@ -247,6 +249,7 @@ def _result(
         run_id=answer.run_id,
         receipt=answer.receipt,
         pending_approvals=list(answer.pending_approvals),
+        pending_calls=list(answer.pending_calls),
         _unfinished=None if answer.HasField("receipt") else Unfinished(again),
         **fields,
     )

@@ -1,6 +1,6 @@
 """The keywords that start a run, and the messages that they become. proto/ describes each field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Literal, TypedDict
@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire._signature import schema_json
 from turnwire._toolset import Tools
 from turnwire.content import Input, input_blocks
-from turnwire.tools import AfterTool, BeforeTool, Tier, reject_unknown
+from turnwire.tools import AfterTool, BeforeTool, Tier, Tool, as_tool, reject_unknown
 
 OnDisconnect = Literal["continue", "abort"]
 
@@ -49,6 +49,10 @@ class AgentOptions(TypedDict, total=False):
     max_output_tokens: int | None
     reasoning_effort: str | None
     trace_intent: bool | None
+    ordered_writes: bool | None
+    max_repeats: int | None
+    deferred_tools: Sequence[Tool[..., Any] | Callable[..., Any] | pb.ToolDefinition] | None
+    """Tools with no host. A function gives only its definition, and is never called: see `Client.resolve_call`."""
 
 
 class InvokeOptions(AgentOptions, HostedOptions, total=False):
@@ -57,6 +61,8 @@ class InvokeOptions(AgentOptions, HostedOptions, total=False):
     session_id: str | None
     metadata: Mapping[str, str] | None
     user_key: str | None
+    return_on_wait: bool | None
+    """Makes `ask` and `invoke` return also for a deferred call of a tool that they did not bring."""
 
 
 class RunOptions(InvokeOptions, total=False):
@@ -95,6 +101,8 @@ def _fields_of(message: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             fields[name] = format(Decimal(str(value)), "f") if not isinstance(value, str) else value
         elif isinstance(value, str) and known[name].is_repeated:
             raise TypeError(f"{name} takes a list, not the string {value!r}")
+        elif name == "deferred_tools":
+            fields[name] = [each if isinstance(each, pb.ToolDefinition) else as_tool(each).definition for each in value]
         elif name == "allowed_tools":
             fields[name] = list(value) or [""]  # On the wire, an empty list is one that was left out.
     return fields

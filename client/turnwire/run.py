@@ -11,6 +11,7 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
+from turnwire import _commands
 from turnwire import v1 as pb
 from turnwire._connection import Connection
 from turnwire.content import Input, input_blocks
@@ -34,16 +35,17 @@ class Unfinished:
 
 @dataclass(kw_only=True)
 class Result(Generic[Output]):
-    """How a run ended or, if there are `pending_approvals`, what it waits for."""
+    """How a run ended or, if there are `pending_approvals` or `pending_calls`, what it waits for."""
 
     session_id: str
     run_id: str
     text: str
     receipt: pb.Receipt = field(repr=False)
-    """Empty while the run waits for approval."""
+    """Empty while the run waits."""
     messages: list[pb.Message] = field(default_factory=list, repr=False)
     output_json: str = ""
     pending_approvals: list[pb.Approval] = field(default_factory=list)
+    pending_calls: list[pb.PendingCall] = field(default_factory=list)
     tool_result: pb.ToolResult | None = None
     """What `invoke` got."""
     _output_type: Any = field(default=None, repr=False, compare=False)
@@ -147,12 +149,19 @@ class Run(Events, Generic[Output]):
         """Ends the run after this step. A run with no input continues it."""
         return await self._send(pb.Command(pause=pb.Stop(reason=reason)))
 
-    async def approve(self, approval_id: str, reason: str = "") -> pb.Ack:
-        return await self._send(pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason)))
+    async def approve(
+        self, approval_id: str, reason: str = "", *, arguments: object = None, approver: str = ""
+    ) -> pb.Ack:
+        """Lets a call run, with `arguments` in place of the model's if they are given. `approver` names the person."""
+        return await self._send(_commands.approve(approval_id, reason, arguments, approver))
 
-    async def deny(self, approval_id: str, reason: str = "") -> pb.Ack:
-        """The model sees the reason."""
-        return await self._send(pb.Command(decide=pb.Decide(approval_id=approval_id, reason=reason)))
+    async def deny(self, approval_id: str, reason: str = "", *, approver: str = "") -> pb.Ack:
+        """Refuses a call. The model sees the reason."""
+        return await self._send(_commands.deny(approval_id, reason, approver))
+
+    async def resolve_call(self, call_id: str, result: object) -> pb.Ack:
+        """Supplies the result of a call that waits or has an unknown outcome: anything that a tool may return."""
+        return await self._send(_commands.resolve_call(self.session_id, call_id, result))
 
     async def append_message(self, content: Input, label: str = "") -> pb.Ack:
         """Stores a message in the session that no model sees."""

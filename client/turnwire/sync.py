@@ -129,6 +129,7 @@ class SyncRun(_SyncEvents[Run[Output]]):
     pause = _blocking(Run.pause)
     approve = _blocking(Run.approve)
     deny = _blocking(Run.deny)
+    resolve_call = _blocking(Run.resolve_call)
     append_message = _blocking(Run.append_message)
 
     def result(self) -> Result[Output]:
@@ -237,7 +238,7 @@ class SyncClient(_Facade[Client]):
         return self._loop.wait(self._inner.ask(input, output=output, **options))
 
     def wait(self, result: Result[Output]) -> Result[Output]:
-        """Waits again for an `ask` or `invoke` that returned with pending approvals. Decide them first."""
+        """Waits again for an `ask` or `invoke` that returned with pending approvals or calls. Settle them first."""
         return self._loop.wait(self._inner.wait(result))
 
     def attach(
@@ -299,6 +300,8 @@ class SyncClient(_Facade[Client]):
     approve = _blocking(Client.approve)
     deny = _blocking(Client.deny)
     list_approvals = _listing(Client.list_approvals)
+    resolve_call = _blocking(Client.resolve_call)
+    list_calls = _listing(Client.list_calls)
     get_run = _blocking(Client.get_run)
     list_runs = _listing(Client.list_runs)
     retry_run = _blocking(Client.retry_run)

@@ -47,9 +47,10 @@ from turnwire_server.store.opening import forget_old, open_database
 from turnwire_server.tasks import Tasks
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.builtins import BuiltinSource
+from turnwire_server.tools.deferred import DeferredSource
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
-from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST, MCP, Source
+from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, Source
 from turnwire_server.webhooks.delivery import Webhooks
 from turnwire_server.workflows import plans
 from turnwire_server.workflows.triggers import Triggers
@@ -139,7 +140,13 @@ class Server:
         memories = Memories(database)
         sub_agents = SubAgents(journals, lambda delivery: plans.for_child(planner, delivery))
         builtins = BuiltinSource(memories, partial(search.search, database))
-        sources: dict[str, Source] = {HOST: hosts, MCP: mcp, BUILTIN: builtins, DELEGATE: sub_agents}
+        sources: dict[str, Source] = {
+            HOST: hosts,
+            MCP: mcp,
+            BUILTIN: builtins,
+            DELEGATE: sub_agents,
+            DEFERRED: DeferredSource(),
+        }
         services = Services(
             models=models,
             sources=sources,
@@ -155,7 +162,7 @@ class Server:
         )
         attempts = Attempts(journals, services, _workers(journals), config.retries)
         planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
-        admission = Admission(journals, planner, attempts.count)
+        admission = Admission(journals, planner, services, attempts.count)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
             temporal_scheduler(config.temporal, journals, attempts, triggers)

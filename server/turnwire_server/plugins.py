@@ -46,12 +46,14 @@ class Plugins:
             hook: [getattr(plugin, hook) for plugin in plugins if hasattr(plugin, hook)] for hook in HOOKS
         }
 
-    async def gate(self, hook: Callable[..., Any], *arguments: object, returns: type = NoneType) -> Any:
+    async def gate(
+        self, hook: Callable[..., Any], *arguments: object, returns: type | tuple[type, ...] = NoneType
+    ) -> Any:
         """Call a hook that decides something. If it fails or is slow, the answer is no."""
         try:
             answer = await self._call(partial(hook, *arguments))
             if answer is not None and not isinstance(answer, returns):
-                raise TypeError(f"it returned a {type(answer).__name__}, not a {returns.__name__}")
+                raise TypeError(f"it may not return a {type(answer).__name__}")
             return answer
         except Block:
             raise

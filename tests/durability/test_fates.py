@@ -259,8 +259,8 @@ async def test_a_late_result_passes_the_after_hook_of_its_own_run_and_becomes_on
     assert b"paid from card ****" in model.requests[-1].raw
     assert not [event for event in events if b"card 4242" in event.SerializeToString()]
 
-    model.script = [Call("pay")]
-    assert (await service.client.ask("again", session_id=run.session_id, toolsets=["bank"])).pending_approvals
+    assert [each.run_id for each in events if each.HasField("tool_returned")] == [call.run_id]
+    assert [each async for each in service.client.list_calls()] == []
 
 
 async def test_a_duplicate_result_is_acknowledged_and_dropped(serve, model, raw_host):

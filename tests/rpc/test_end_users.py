@@ -15,7 +15,13 @@ from turnwire.testing import Call
 from turnwire_server.admission.end_users import OPEN_FIELDS
 
 OPEN = {"Run", "Ask", "Watch", "Send", "GetRun", "GetSession", "ListMessages", "ForkSession", "GetBlob"}
-LISTS = {"ListRuns": {}, "ListApprovals": {}, "ListSessions": {}, "SearchSessions": {"query": "secret"}}
+LISTS = {
+    "ListRuns": {},
+    "ListApprovals": {},
+    "ListCalls": {},
+    "ListSessions": {},
+    "SearchSessions": {"query": "secret"},
+}
 HELP = {"name": "help"}
 CONFIG = principal("shop") + JWT + '[agents.help]\ntoolsets = ["shop"]\nworkspace = "."\n'
 
@@ -42,6 +48,7 @@ async def test_no_rpc_reaches_another_user_of_the_tenant(serve, connect, model):
     start = {"agent": HELP, "input": blocks("a secret"), "request_id": "same", "session_key": "chat"}
     [asked] = await call("Ask", bearer("ann", "run"), start=start)
     [approval] = asked.pending_approvals
+    waiting = await shop.invoke("ask_user", {"question": "Sure?"}, builtin_tools=["ask_user"], user_key="ann")
     before = await replay(shop, asked.session_id)
 
     for name in names - OPEN - set(LISTS):
@@ -49,6 +56,8 @@ async def test_no_rpc_reaches_another_user_of_the_tenant(serve, connect, model):
             await call(name, bearer("ann"))
     requests = foreign_requests(asked.session_id, asked.run_id, approval.approval_id, asked.run_id)
     requests["Ask"] = [*requests["Ask"], {"run_id": asked.run_id}]
+    answer = {"session_id": waiting.session_id, "call_id": waiting.pending_calls[0].call_id}
+    requests["Send"].append({"command": {"resolve_call": answer}})
     requests["GetSession"].append({"session_key": "chat"})
     for name in names & {*OPEN, *LISTS} - {"ListSessions", "SearchSessions"}:
         for fields in requests[name]:

@@ -19,10 +19,11 @@ ANY_OF = {
     "Watch": "read",
     "WatchActivity": "read",
     "ListWebhooks": "admin",
-    "Send": "run approve",
+    "Send": "run approve host",
     "GetRun": "read run",
     "ListRuns": "read admin",
     "ListApprovals": "read approve",
+    "ListCalls": "read approve",
     "Host": "host",
     "ListTools": "read run",
     "Invoke": "run",
@@ -64,6 +65,7 @@ async def test_every_rpc_needs_one_of_its_scopes_and_no_other(serve, connect):
     config = "".join(principal(scope, scopes=[scope]) for scope in SCOPES) + principal("none", scopes=[])
     names, call = await connect(await serve(config))
     fields = {"Send": {"command": {"decide": {}}}, "ListMessages": {"run_id": "run_1"}}
+    sends = {"run": {"start": {}}, "host": {"command": {"resolve_call": {}}}}
     fields["WatchActivity"] = {"stop_at_end": True}
     for name in names:
         let_in = set()
@@ -72,7 +74,7 @@ async def test_every_rpc_needs_one_of_its_scopes_and_no_other(serve, connect):
                 await call(
                     name,
                     f"Bearer {scope}",
-                    **({"start": {}} if (name, scope) == ("Send", "run") else fields.get(name, {})),
+                    **(sends.get(scope, fields[name]) if name == "Send" else fields.get(name, {})),
                 )
             except TurnwireError as error:
                 if error.code is grpc.StatusCode.PERMISSION_DENIED:
@@ -123,6 +125,7 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
         "GetRun": [run],
         "ListRuns": [session],
         "ListApprovals": [session],
+        "ListCalls": [session],
         "ListTools": [shop],
         "Invoke": [session | {"tool_name": "todo", "agent": {"builtin_tools": ["todo"]}}, shop | {"tool_name": "pay"}],
         "ListAudit": [run],
@@ -138,7 +141,9 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
     }
 
 
-LISTS = {name: {} for name in ("ListRuns", "ListApprovals", "ListAudit", "ListSessions", "ListWorkflows")} | {
+LISTS = {
+    name: {} for name in ("ListRuns", "ListApprovals", "ListCalls", "ListAudit", "ListSessions", "ListWorkflows")
+} | {
     "ListKillSwitches": {},
     "SearchSessions": {"query": "secret"},
     "EmitEvent": {"event": "go"},
@@ -151,6 +156,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     service = await serve('workflows = ["sum.toml"]\n' + principal("ann", "a") + principal("bob", "b"), token="ann")
     ann, till, (names, call) = service.client, Till(tier=Tier.ALWAYS_CONFIRM), await connect(service)
     model.script = [Failure(401), Call("pay", {"cents": 5}), "done", "bob's own"]
+    [question] = (await ann.invoke("ask_user", {"question": "Sure?"}, builtin_tools=["ask_user"])).pending_calls
     await ann.host("shop", [till.tool]).start()
     await ann.set_kill_switch("other")
     dead = await ann.ask("hi")
@@ -160,6 +166,11 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     before = await replay(ann, run.session_id)
 
     requests = foreign_requests(run.session_id, run.run_id, approval_id, dead.run_id)
+    answer = {"session_id": question.session_id, "call_id": question.call_id}
+    requests["Send"] += [
+        {"command": {"resolve_call": answer}},
+        {"command": {"approve_edited": {"approval_id": approval_id}}},
+    ]
     assert names == {*requests, *LISTS, "SetKillSwitch", "Host", "WatchActivity", "ListWebhooks"}
     for name, each in requests.items():
         for fields in each:

@@ -26,7 +26,8 @@ def check(events, *, idempotent=(), received=None):
     assert [event.sequence for event in events] == list(range(1, len(events) + 1)), "the sequences have a gap"
     runs = defaultdict(list)
     for event in events:
-        runs[event.run_id].append(event)
+        if kind(event) != "tool_returned":  # A late result may follow its run's end.
+            runs[event.run_id].append(event)
     runs.pop("", None)
     for run_id, own in runs.items():
         assert len(of(own, "run_ended")) == 1, f"{run_id} must end exactly once"
@@ -79,11 +80,14 @@ def _check_calls(events, idempotent):
 
 def _check_received(events, received, idempotent):
     started = {each.call_id: each for each in of(events, "tool_started")}
+    approved = {each.approval_id: each.call_id for each in of(events, "approval_requested")}
+    edits = {approved[each.approval_id]: each.arguments_json for each in of(events, "approval_decided")}
     dispatched = Counter(each.call_id for each in of(events, "tool_dispatched"))
     ran = Counter(call_id for call_id, _ in received)
     for call_id, arguments_json in received:
         assert dispatched[call_id], f"{call_id} ran with no dispatch in the log"
-        assert arguments_json == started[call_id].arguments_json, f"{call_id} got other bytes than were logged"
+        logged = edits.get(call_id) or started[call_id].arguments_json
+        assert arguments_json == logged, f"{call_id} got other bytes than were logged"
         assert ran[call_id] == 1 or started[call_id].tool_name in idempotent, f"{call_id} ran more than once"
     for result in results(events):
         assert not (ran[result.call_id] and result.status in NEVER_RAN), f"{result.call_id} ran, and is said not to"

@@ -86,6 +86,7 @@ from turnwire.v1.content_pb2 import ToolResult as ToolResult
 from turnwire.v1.content_pb2 import ToolStatus as ToolStatus
 from turnwire.v1.event_pb2 import ApprovalDecided as ApprovalDecided
 from turnwire.v1.event_pb2 import AttemptStarted as AttemptStarted
+from turnwire.v1.event_pb2 import CallSettled as CallSettled
 from turnwire.v1.event_pb2 import Compacted as Compacted
 from turnwire.v1.event_pb2 import Delta as Delta
 from turnwire.v1.event_pb2 import Event as Event

@@ -196,7 +196,7 @@ class AskResponse(_message.Message):
 
     @_builtins.property
     def pending_calls(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.PendingCall]:
-        """The calls whose results it waits for: as many as fit in 1 MiB, and at least one."""
+        """The calls whose results it waits for: as many as fit in what the approvals leave of 2 MiB."""
 
     def __init__(
         self,

@@ -82,6 +82,11 @@ class AgentServiceStub:
                 request_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsResponse.FromString,
                 _registered_method=True)
+        self.ListCalls = channel.unary_unary(
+                '/turnwire.v1.AgentService/ListCalls',
+                request_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -156,6 +161,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCalls(self, request, context):
+        """Lists the calls that wait for a result or have an unknown outcome, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -198,6 +210,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ListApprovals,
                     request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsResponse.SerializeToString,
+            ),
+            'ListCalls': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCalls,
+                    request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -424,6 +441,33 @@ class AgentService:
             '/turnwire.v1.AgentService/ListApprovals',
             turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsRequest.SerializeToString,
             turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCalls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AgentService/ListCalls',
+            turnwire_dot_v1_dot_agent__service__pb2.ListCallsRequest.SerializeToString,
+            turnwire_dot_v1_dot_agent__service__pb2.ListCallsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,6 +65,8 @@ class AgentServiceStub:
     """Lists runs, newest first."""
     ListApprovals: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListApprovalsRequest, _agent_service_pb2.ListApprovalsResponse]
     """Lists pending approvals, newest first."""
+    ListCalls: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListCallsRequest, _agent_service_pb2.ListCallsResponse]
+    """Lists the calls that wait for a result or have an unknown outcome, newest first."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -103,6 +105,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Lists runs, newest first."""
     ListApprovals: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListApprovalsRequest, _agent_service_pb2.ListApprovalsResponse]  # type: ignore[assignment]
     """Lists pending approvals, newest first."""
+    ListCalls: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListCallsRequest, _agent_service_pb2.ListCallsResponse]  # type: ignore[assignment]
+    """Lists the calls that wait for a result or have an unknown outcome, newest first."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs agents. The default address is 127.0.0.1:7420.
@@ -186,5 +190,13 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.ListApprovalsResponse, _abc.Awaitable[_agent_service_pb2.ListApprovalsResponse]]:
         """Lists pending approvals, newest first."""
+
+    @_abc_1.abstractmethod
+    def ListCalls(
+        self,
+        request: _agent_service_pb2.ListCallsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_service_pb2.ListCallsResponse, _abc.Awaitable[_agent_service_pb2.ListCallsResponse]]:
+        """Lists the calls that wait for a result or have an unknown outcome, newest first."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -67,6 +67,7 @@ class Event(_message.Message):
     CALL_WAITING_FIELD_NUMBER: _builtins.int
     RUN_WAITING_FIELD_NUMBER: _builtins.int
     CALL_UNKNOWN_FIELD_NUMBER: _builtins.int
+    CALL_SETTLED_FIELD_NUMBER: _builtins.int
     FORKED_FIELD_NUMBER: _builtins.int
     TOOL_HANDED_BACK_FIELD_NUMBER: _builtins.int
     TOOL_REROUTED_FIELD_NUMBER: _builtins.int
@@ -210,6 +211,12 @@ class Event(_message.Message):
         """A call of this run, or of its sub-agent, has an unknown outcome and can be resolved."""
 
     @_builtins.property
+    def call_settled(self) -> Global___CallSettled:
+        """A sub-agent's call, which `call_waiting` or `call_unknown` announced, was settled in the
+        sub-agent's own run, and can no longer be resolved.
+        """
+
+    @_builtins.property
     def forked(self) -> Global___Forked:
         """This session is a fork that was rewound or took a key, or it gave its key to a fork."""
 
@@ -278,6 +285,7 @@ class Event(_message.Message):
         call_waiting: _tool_pb2.PendingCall | None = ...,
         run_waiting: Global___RunSuspended | None = ...,
         call_unknown: _tool_pb2.PendingCall | None = ...,
+        call_settled: Global___CallSettled | None = ...,
         forked: Global___Forked | None = ...,
         tool_handed_back: Global___ToolHandedBack | None = ...,
         tool_rerouted: Global___ToolDispatched | None = ...,
@@ -287,11 +295,11 @@ class Event(_message.Message):
         tool_progress: Global___ToolProgress | None = ...,
         preview_discarded: Global___PreviewDiscarded | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_settled", b"call_settled", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_id", b"run_id", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "sequence", b"sequence", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_settled", b"call_settled", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_id", b"run_id", "run_queued", b"run_queued", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "sequence", b"sequence", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_queued", "run_started", "attempt_started", "step_started", "step_ended", "model_call_started", "model_call_ended", "message_added", "input_queued", "input_applied", "input_discarded", "tool_started", "tool_dispatched", "tool_returned", "tool_ended", "approval_requested", "approval_decided", "run_suspended", "model_switched", "retry_scheduled", "compacted", "leak_detected", "abort_requested", "pause_requested", "todos_changed", "skills_changed", "warning", "run_ended", "call_waiting", "run_waiting", "call_unknown", "forked", "tool_handed_back", "tool_rerouted", "text_delta", "thinking_delta", "arguments_delta", "tool_progress", "preview_discarded"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_queued", "run_started", "attempt_started", "step_started", "step_ended", "model_call_started", "model_call_ended", "message_added", "input_queued", "input_applied", "input_discarded", "tool_started", "tool_dispatched", "tool_returned", "tool_ended", "approval_requested", "approval_decided", "run_suspended", "model_switched", "retry_scheduled", "compacted", "leak_detected", "abort_requested", "pause_requested", "todos_changed", "skills_changed", "warning", "run_ended", "call_waiting", "run_waiting", "call_unknown", "call_settled", "forked", "tool_handed_back", "tool_rerouted", "text_delta", "thinking_delta", "arguments_delta", "tool_progress", "preview_discarded"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -596,6 +604,28 @@ class ToolReturned(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolReturned: _TypeAlias = ToolReturned  # noqa: Y015
+
+@_typing.final
+class CallSettled(_message.Message):
+    """The end of a sub-agent's wait, or of its unknown outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """The call's id."""
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallSettled: _TypeAlias = CallSettled  # noqa: Y015
 
 @_typing.final
 class ToolEnded(_message.Message):

@@ -9,12 +9,13 @@ from hashlib import sha256
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
-from turnwire_server.admission import asides, commands, validation
-from turnwire_server.admission.caller import Caller
+from turnwire_server.admission import asides, commands, decisions, resolve_call, validation
+from turnwire_server.admission.caller import Caller, Scope
 from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
 from turnwire_server.admission.validation import ValidStart
 from turnwire_server.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
 from turnwire_server.ids import new_id
+from turnwire_server.loop.services import Services
 from turnwire_server.session.changes import open_run
 from turnwire_server.session.content import text_of
 from turnwire_server.session.documents import text_of_documents
@@ -25,6 +26,12 @@ from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionKey
 from turnwire_server.tools import pdfs
 
+_SCOPES: dict[str, tuple[Scope, ...]] = {
+    "decide": ("approve",),
+    "approve_edited": ("approve", "edit"),
+    "resolve_call": (),
+}
+"""What the commands need that do not need just `run`. Who may resolve a call depends on the call."""
 Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
 """Does the part of a request that must wait for something, and returns its session and the change to append."""
 
@@ -32,9 +39,12 @@ Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
 class Admission:
     """The one way in for every request that changes a session."""
 
-    def __init__(self, journals: Journals, planner: Planner, count_running: Callable[[], int]) -> None:
+    def __init__(
+        self, journals: Journals, planner: Planner, services: Services, count_running: Callable[[], int]
+    ) -> None:
         self.journals = journals
         self.planner = planner
+        self._services = services
         self._count_running = count_running
         self._limits = planner.policies.limits
 
@@ -179,19 +189,20 @@ class Admission:
     async def command(self, caller: Caller, command: pb.Command) -> pb.Ack:
         """Admits a command to a run that has started: a steer, an abort, a decision and so on."""
         kind = command.WhichOneof("kind")
-        caller.require("approve" if kind == "decide" else "run")
+        for scope in _SCOPES.get(kind or "", ("run",)):
+            caller.require(scope)
         if kind is None:
             raise invalid("command", "it has no kind that this server knows")
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            database = self.journals.database
-            if kind == "decide":
-                validation.remark(command.decide.reason, "decide.reason")
-                session_id = await runs.session_of_approval(database, caller.tenant, command.decide.approval_id)
-            elif command.run_id:
-                session_id = (await runs.get(database, caller.tenant, command.run_id)).session_id
-            else:
+            if kind in ("decide", "approve_edited"):
+                return await decisions.prepare(self.journals, self._services, caller, getattr(command, kind))
+            if kind == "resolve_call":
+                policy = self.planner.policies.tenant(caller.tenant)
+                return await resolve_call.prepare(self.journals, policy, caller, command.resolve_call)
+            if not command.run_id:
                 raise invalid("run_id", "name the run")
+            session_id = (await runs.get(self.journals.database, caller.tenant, command.run_id)).session_id
             journal = await self.journals.open(SessionKey(caller.tenant, session_id))
             if kind in ("steer", "follow_up"):
                 return journal, await self._input_change(journal, command, kind)
@@ -229,8 +240,6 @@ def _digest(request: Message) -> bytes:
 
 
 def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:
-    if kind == "decide":
-        return pb.Ack(run_id=commands.decide(tx, command.decide, caller.principal).id)
     run = commands.target(tx, command.run_id, aborting=kind == "abort")
     if kind == "append_message":
         given = command.append_message

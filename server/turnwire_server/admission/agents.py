@@ -55,9 +55,10 @@ def models_of(agent: pb.Agent) -> list[str]:
 
 def from_settings(settings: AgentSettings) -> pb.Agent:
     """An agent in the config, as the protocol's message."""
-    shared = set(pb.Agent.DESCRIPTOR.fields_by_name) - {"budget", "risk_ceiling", "interrupt_mode"}
+    shared = set(pb.Agent.DESCRIPTOR.fields_by_name) - {"budget", "risk_ceiling", "interrupt_mode", "deferred_tools"}
     agent = pb.Agent(**settings.model_dump(include=shared), budget=_budget(settings.budget))
     agent.interrupt_mode = pb.InterruptMode.Value(f"INTERRUPT_MODE_{settings.interrupt_mode.upper()}")
+    agent.deferred_tools.extend(tool.definition() for tool in settings.deferred_tools)
     if settings.risk_ceiling is not None:
         agent.risk_ceiling = tier_named(settings.risk_ceiling)
     if settings.output_schema is not None:
@@ -88,6 +89,10 @@ def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.A
             raise refuse(name)
     if not settings.caller_tools and not set(asked.toolsets).issubset(named.toolsets):
         raise forbidden(f"the agent {asked.name!r} takes no tools from its callers", "agent.toolsets")
+    if not settings.caller_tools and asked.deferred_tools:
+        raise forbidden(f"the agent {asked.name!r} takes no tools from its callers", "agent.deferred_tools")
+    if named.ordered_writes and asked.HasField("ordered_writes") and not asked.ordered_writes:
+        raise refuse("ordered_writes")
     both_have_ceilings = asked.HasField("risk_ceiling") and named.HasField("risk_ceiling")
     if both_have_ceilings and risk(asked.risk_ceiling) > risk(named.risk_ceiling):
         raise refuse("risk_ceiling")

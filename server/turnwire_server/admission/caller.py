@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 
 from turnwire_server.errors import forbidden
 
-Scope = Literal["run", "read", "host", "approve", "admin"]
+Scope = Literal["run", "read", "host", "approve", "edit", "admin"]
 ALL_SCOPES: frozenset[Scope] = frozenset(get_args(Scope))
 DEFAULT_TENANT = "default"
 

@@ -2,9 +2,10 @@
 
 from turnwire import v1 as pb
 from turnwire_server.admission.settings import Limits
-from turnwire_server.errors import Refused, conflict, over_limit
+from turnwire_server.errors import conflict, over_limit
 from turnwire_server.ids import new_id
-from turnwire_server.session.changes import ABORTED, decide_approval, end_run, give_receipt, withdraw_approvals
+from turnwire_server.session.approvals import withdraw_approvals
+from turnwire_server.session.changes import ABORTED, end_run, give_receipt
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 
@@ -51,19 +52,3 @@ def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
     if run.info.kind != pb.RUN_KIND_AGENT:
         raise conflict("NO_MODEL", f"run {run.id} is not an agent's, and could not be continued; abort it instead")
     tx.add(pb.Event(pause_requested=request), run_id=run.id)
-
-
-def decide(tx: Transaction, decision: pb.Decide, principal: str) -> Run:
-    approval = tx.state.run.approvals.get(decision.approval_id) if tx.state.run else None
-    if approval is None or approval.decision is not None:
-        raise _settled(decision, "was already decided or withdrawn")
-    if approval.expires_at <= tx.now:
-        raise _settled(decision, "has expired")
-    decide_approval(
-        tx, approval, pb.VERDICT_APPROVED if decision.approve else pb.VERDICT_DENIED, principal, decision.reason
-    )
-    return tx.run
-
-
-def _settled(decision: pb.Decide, how: str) -> Refused:
-    return conflict("APPROVAL_SETTLED", f"approval {decision.approval_id} {how}")

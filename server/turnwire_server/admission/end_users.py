@@ -21,6 +21,7 @@ OPEN_FIELDS = {
         "GetRunRequest": "run_id",
         "GetSessionRequest": "session_id session_key user_key",
         "ListApprovalsRequest": f"session_id user_key {_PAGE}",
+        "ListCallsRequest": f"session_id state user_key {_PAGE}",
         "ListMessagesRequest": f"session_id run_id {_PAGE}",
         "ListRunsRequest": f"session_id state user_key {_PAGE}",
         "ListSessionsRequest": f"session_key user_key {_PAGE}",
@@ -96,6 +97,3 @@ class _Confinement:
     async def _check_approval(self, approval_id: str) -> None:
         if not await self._owns(await runs.session_of_approval(self._database, self._caller.tenant, approval_id)):
             raise not_found("approval", approval_id, "decide.approval_id")
-        approval = await runs.pending_approval(self._database, approval_id)
-        if approval is not None and approval.cause == pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME:
-            raise forbidden("this call may repeat one whose outcome is unknown, so an end user cannot decide it")

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.settings import AgentSettings, Policies
-from turnwire_server.admission.tool_resolution import ToolResolver, raise_tier
+from turnwire_server.admission.tool_resolution import ToolResolver, apply_rules
 from turnwire_server.admission.validation import ValidStart
 from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
@@ -46,7 +46,7 @@ class Planner:
         agent, settings = agents.define(request.agent, self.policies, caller.tenant)
         await self.check_models(caller.tenant, agent)
 
-        plan = await self._with_tools(caller, agent, settings, user_key)
+        plan = await self._with_tools(caller, request.agent, agent, settings, user_key)
         library = await _add_skills(plan, settings)
 
         plan.input.extend(start.input)
@@ -70,7 +70,7 @@ class Planner:
         """The plan of a run that calls tools with no model, and the config of its agent."""
         validation.agent(asked)
         agent, settings = agents.define(asked, self.policies, caller.tenant)
-        plan = await self._with_tools(caller, agent, settings, user_key)
+        plan = await self._with_tools(caller, asked, agent, settings, user_key)
         await _add_skills(plan, settings)
         return plan, settings
 
@@ -79,7 +79,7 @@ class Planner:
         settings = self.policies.agents.get(plan.agent.name, AgentSettings())
         agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
         for tool in plan.tools:
-            raise_tier(tool, self.policies.rules_for(tenant))
+            apply_rules(tool, self.policies.rules_for(tenant))
         await self.check_models(tenant, plan.agent)
 
     async def check_models(self, tenant: str, agent: pb.Agent) -> None:
@@ -105,10 +105,12 @@ class Planner:
                 problem = f"a limit on cost needs a price for {name}; give one in the server's config"
                 raise invalid("agent.budget.max_cost_usd", problem)
 
-    async def _with_tools(self, caller: Caller, agent: pb.Agent, settings: AgentSettings, user_key: str) -> Plan:
+    async def _with_tools(
+        self, caller: Caller, asked: pb.Agent, agent: pb.Agent, settings: AgentSettings, user_key: str
+    ) -> Plan:
         """A new plan that holds the agent and its tools."""
         plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
-        await self._tool_resolver.bind(plan, caller, settings, self.policies.rules_for(caller.tenant))
+        await self._tool_resolver.bind(plan, asked, caller, settings, self.policies.rules_for(caller.tenant))
         return plan
 
     async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:

@@ -1,14 +1,16 @@
 """The config's `[agents]`, `[tenants]` and `[limits]`."""
 
+import json
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from turnwire import v1 as pb
 from turnwire_server.settings import FilePath, Settings
-from turnwire_server.tools.settings import TierName, ToolRule
+from turnwire_server.tools.settings import TierName, ToolRule, tier_named
 
-BuiltinName = Literal["activate_skill", "calculator", "delegate", "memory", "session_search", "todo"]
+BuiltinName = Literal["activate_skill", "ask_user", "calculator", "delegate", "memory", "session_search", "todo"]
 Patterns = Annotated[list[str], AfterValidator(lambda patterns: patterns or [""])]
 """Left out, it matches every name. Given empty, it matches none."""
 Dollars = Annotated[Decimal, Field(gt=0)]
@@ -18,6 +20,25 @@ class BudgetSettings(Settings):
     max_tokens: PositiveInt | None = None
     max_cost_usd: Dollars | None = None
     max_seconds: PositiveFloat | None = None
+
+
+class DeferredToolSettings(Settings):
+    """A tool with no host, whose calls wait until someone supplies their results."""
+
+    name: str
+    description: str = ""
+    label: str = ""
+    input_schema: dict[str, Any] = Field(default_factory=dict)
+    tier: TierName | None = None
+    idempotent: bool = False
+    timeout_seconds: PositiveFloat | None = None
+
+    def definition(self) -> pb.ToolDefinition:
+        return pb.ToolDefinition(
+            **self.model_dump(exclude={"input_schema", "tier"}),
+            input_schema_json=json.dumps(self.input_schema, default=str),
+            tier=tier_named(self.tier or "undeclared"),
+        )
 
 
 class AgentSettings(Settings):
@@ -41,6 +62,9 @@ class AgentSettings(Settings):
     max_output_tokens: Annotated[int, Field(gt=0, lt=2**31)] | None = None
     reasoning_effort: str | None = None
     trace_intent: bool | None = None
+    ordered_writes: bool | None = None
+    max_repeats: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    deferred_tools: list[DeferredToolSettings] = Field(default_factory=list)
 
     caller_tools: bool = True
     show_internals_to_end_users: bool = False

@@ -1,45 +1,37 @@
-"""Sub-agents. A child's ids derive from the call that makes it, so a resumed call rejoins the same child.
+"""Sub-agents. A child's ids derive from the call that makes it, so a resumed call rejoins the same child."""
 
-People decide a child's approvals on its parent, whose worker passes each decision down. So no change spans two
-sessions, and the parent can be suspended for as long as its child is.
-"""
-
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from functools import partial
-from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.admission import agents, commands
+from turnwire_server.admission import agents
+from turnwire_server.admission import sub_agent_mirroring as mirroring
 from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.ids import derived_id
 from turnwire_server.loop.calls.ordering import MAX_CHILDREN_AT_ONCE
-from turnwire_server.session import receipt
-from turnwire_server.session.changes import decide_approval, open_run, request_approval
+from turnwire_server.session import receipt, run_states
+from turnwire_server.session.changes import open_run
 from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
-from turnwire_server.session.state import ApprovalState, Run
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.live.feeds import Feed
 from turnwire_server.store.log import SessionKey
 from turnwire_server.tools import schemas
-from turnwire_server.tools.source import DELEGATE, Answer, CallWaiting, Delivery, Unreachable
+from turnwire_server.tools.source import DELEGATE, Answer, Delivery, SubAgentWaiting, Unreachable
 
 CHILD_STEPS = 50
-_NEWS = ("tool_ended", "approval_requested", "approval_decided", "run_suspended", "run_ended")
-_INTERRUPTED = pb.StopRequested(reason="its parent was interrupted")
-
-
-class _Child(NamedTuple):
-    """A child as last committed."""
-
-    run: Run
-    state: pb.RunState.ValueType
-    pending: list[pb.Approval]
-    guarded_tools: list[str]
+_NEWS = (
+    *("tool_ended", "tool_returned", "call_waiting", "approval_requested", "approval_decided"),
+    *("run_suspended", "run_waiting", "run_ended"),
+)
+"""The child's events that its parent may have to act on."""
 
 
 class SubAgents:
+    """The source for calls that delegate: each runs an agent in a child session."""
+
     def __init__(self, journals: Journals, plan_child: Callable[[Delivery], Awaitable[Plan]]) -> None:
         self._journals = journals
         self._plan_child = plan_child
@@ -69,10 +61,10 @@ class SubAgents:
                 while True:
                     poked.clear()
                     child = await self._exchange(journal, delivery)
-                    if child.state == pb.RUN_STATE_ENDED:
+                    if child.info.state not in run_states.LIVE:
                         return _answer(child)
-                    if (child.state == pb.RUN_STATE_AWAITING_APPROVAL and not poked) or parent.draining:
-                        raise CallWaiting([approval.approval_id for approval in child.pending])
+                    if (self._is_asleep(child) and not poked) or parent.draining:
+                        raise SubAgentWaiting(list(child.expiries()))
                     await _news(feed, poked)
             finally:
                 parent.journal.listeners.discard(poke)
@@ -80,7 +72,7 @@ class SubAgents:
     async def abandon(self, tenant: str, call_id: str) -> None:
         """Stop the child of a call that was closed without it, as in a dead letter."""
         journal = await self._journals.open(SessionKey(tenant, derived_id("ses", call_id)))
-        await journal.update(partial(_pass_down, [], (), True))
+        await journal.update(mirroring.interrupt)
 
     async def _create(self, journal: Journal, delivery: Delivery) -> None:
         parent = delivery.attempt
@@ -116,19 +108,20 @@ class SubAgents:
 
         await self._journals.update(journal, create)
 
-    async def _exchange(self, journal: Journal, delivery: Delivery) -> _Child:
-        """Pass decisions and an interruption down, requests for approval up, and guards both ways."""
+    async def _exchange(self, journal: Journal, delivery: Delivery) -> Run:
+        """Bring parent and child up to date with each other, and return the child's run."""
         parent = delivery.attempt
         call_id = delivery.call.call_id
-
-        def news(tx: Transaction) -> tuple[list[pb.ApprovalDecided], set[str]]:
-            return [each.decision for each in _mirrored(tx.run, call_id) if each.decision], set(tx.state.guarded_tools)
-
-        told = await parent.journal.update(news, parent.fence)
         await journal.catch_up()
-        child = await self._journals.update(journal, partial(_pass_down, *told, delivery.interrupted.done()))
-        await parent.journal.update(partial(_pass_up, call_id, child), parent.fence)
-        return child
+        pass_down = partial(mirroring.pass_down, parent.run, parent.state, delivery.interrupted.done())
+        child = await self._journals.update(journal, pass_down)
+        await parent.journal.update(partial(mirroring.pass_up, call_id, child), parent.fence)
+        assert child.last_run is not None
+        return child.last_run
+
+    def _is_asleep(self, child: Run) -> bool:
+        """Whether only someone outside can move the child on. One whose wait has run out is about to move by itself."""
+        return child.info.state in run_states.SUSPENDED and (child.due_at() or 0) > self._journals.clock.now()
 
 
 async def copy_of_parent(delivery: Delivery) -> Plan:
@@ -164,53 +157,13 @@ def _share_of_budget(parent: Run, now: float) -> pb.Budget:
     return share
 
 
-def _mirrored(parent: Run, call_id: str) -> list[ApprovalState]:
-    return [each for each in parent.approvals.values() if each.call_id == call_id and each.request.child_run_id]
-
-
-def _pass_down(
-    decisions: Sequence[pb.ApprovalDecided], guarded: Iterable[str], interrupted: bool, tx: Transaction
-) -> _Child:
-    run = tx.state.last_run
-    assert run is not None
-    if tx.state.run is run and interrupted and run.abort is None:
-        commands.abort(tx, run, _INTERRUPTED)
-    for decision in decisions:
-        if (approval := run.approvals.get(decision.approval_id)) and approval.decision is None:
-            decide_approval(tx, approval, decision.verdict, decision.principal, decision.reason)
-    if tx.state.run is run:
-        _share_guards(tx, guarded, "its parent")
-    pending = [approval.request for approval in run.pending_approvals()]
-    return _Child(run, run.info.state, pending, sorted(tx.state.guarded_tools))
-
-
-def _pass_up(call_id: str, child: _Child, tx: Transaction) -> None:
-    _share_guards(tx, child.guarded_tools, "a sub-agent")
-    pending = {approval.approval_id: approval for approval in child.pending}
-    for approval in _mirrored(tx.run, call_id):
-        if pending.pop(approval.request.approval_id, None) is None and approval.decision is None:
-            expired = approval.expires_at <= tx.now
-            decide_approval(tx, approval, pb.VERDICT_EXPIRED if expired else pb.VERDICT_WITHDRAWN)
-    for request in pending.values():
-        mirror = pb.Approval(child_run_id=child.run.id)
-        mirror.MergeFrom(request)
-        request_approval(tx, mirror, Record(call_id=call_id))
-
-
-def _share_guards(tx: Transaction, guarded: Iterable[str], source: str) -> None:
-    if new := sorted(set(guarded) - tx.state.guarded_tools):
-        message = f"a call of {', '.join(new)} by {source} has an unknown outcome, so the next one needs approval"
-        tx.warn(message, Record(guarded_tools=new))
-
-
 async def _news(feed: Feed, poked: Sequence[object]) -> None:
     while not poked and not any(event.WhichOneof("kind") in _NEWS for event in await feed.next()):
         pass
 
 
-def _answer(child: _Child) -> Answer:
-    run = child.run
-    final = child.run.info.receipt
+def _answer(run: Run) -> Answer:
+    final = run.info.receipt
     text = run.output_json or run.text
     output = pb.ToolOutput(is_error=final.stop_reason != pb.STOP_REASON_COMPLETED)
     if output.is_error:

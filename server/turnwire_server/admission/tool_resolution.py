@@ -10,13 +10,14 @@ from turnwire_server.errors import Refused, forbidden, invalid, not_found, over_
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.session.tiers import risk
 from turnwire_server.tools import builtins
+from turnwire_server.tools.deferred import ASK_USER
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.gates import matches
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.tools.settings import ToolRule, tier_named
-from turnwire_server.tools.source import BUILTIN, DELEGATE, HOST
+from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST
 
 DELEGATE_TOOL = pb.ToolDefinition(
     name="delegate",
@@ -34,9 +35,13 @@ class ToolResolver:
         self._mcp = mcp
         self._mcp_names = mcp_names
 
-    async def bind(self, plan: Plan, caller: Caller, settings: AgentSettings, rules: Sequence[ToolRule]) -> None:
+    async def bind(
+        self, plan: Plan, asked: pb.Agent, caller: Caller, settings: AgentSettings, rules: Sequence[ToolRule]
+    ) -> None:
         agent = plan.agent
         tools = [_builtin(name) for name in dict.fromkeys(agent.builtin_tools)]
+        tools += [BoundTool(definition=each, source=DEFERRED) for each in agent.deferred_tools]
+        agent.ClearField("deferred_tools")  # The plan holds them once, among its tools.
         tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
         for name in dict.fromkeys(agent.toolsets):
             host, toolset = await self._toolset(caller, name)
@@ -58,8 +63,12 @@ class ToolResolver:
             if count > 1:
                 raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
         for tool in tools:
-            raise_tier(tool, rules)
-            callers_own = tool.source == HOST and tool.origin not in settings.toolsets
+            apply_rules(tool, rules)
+            callers_own = _is_callers_own(tool, settings)
+            if tool.source == DEFERRED:
+                tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
+            else:
+                tool.brought_by_request = bool(tool.owner)
             allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
             tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
@@ -96,14 +105,24 @@ class ToolResolver:
         return caller.principal if hosts_it else found.principal, found.toolset
 
 
+def _is_callers_own(tool: BoundTool, settings: AgentSettings) -> bool:
+    """Whether the start added the tool to those that the config gives its agent."""
+    if tool.source == DEFERRED and tool.origin != BUILTIN:
+        return all(each.name != tool.definition.name for each in settings.deferred_tools)
+    return tool.source == HOST and tool.origin not in settings.toolsets
+
+
 def _builtin(name: str) -> BoundTool:
+    if name == ASK_USER.name:
+        return BoundTool(definition=ASK_USER, source=DEFERRED, origin=BUILTIN)
     if name == DELEGATE_TOOL.name:
         return BoundTool(definition=DELEGATE_TOOL, source=DELEGATE)
     return BoundTool(definition=builtins.DEFINITIONS[name], source=BUILTIN)
 
 
-def raise_tier(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
-    """Config gives a tier to a tool that declares none, and can only raise one that is declared."""
+def apply_rules(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
+    """A rule can make a tool exclusive, give it a tier if it declares none, and raise one that it declares."""
+    tool.definition.exclusive |= any(rule.exclusive and matches(tool, rule.match) for rule in rules)
     tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
     if tiers:
         declared = [tool.definition.tier] if tool.definition.tier else []

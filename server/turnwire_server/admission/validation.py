@@ -15,7 +15,7 @@ from turnwire_server.session import documents
 from turnwire_server.session.content import calls_of, results_message, text_of
 from turnwire_server.session.history_repair import left_unknown, paired
 from turnwire_server.tools import schemas
-from turnwire_server.tools.definitions import MAX_TOOLS
+from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.results import MAX_BLOCKS, block_problem
 
 MAX_LABEL_BYTES = 200
@@ -86,12 +86,21 @@ def agent(definition: pb.Agent) -> None:
         if name and name not in get_args(BuiltinName):
             hint = f"they are {', '.join(get_args(BuiltinName))}"
             raise not_found("builtin tool", name, "agent.builtin_tools", hint)
+    if (
+        len(definition.deferred_tools) > MAX_TOOLS
+        or sum(t.ByteSize() for t in definition.deferred_tools) > MAX_TOOLSET_BYTES
+    ):
+        raise over_limit(f"give up to {MAX_TOOLS} tools and {MAX_TOOLSET_BYTES >> 20} MiB", "agent.deferred_tools")
+    for index, tool in enumerate(definition.deferred_tools):
+        check_tool(tool, f"agent.deferred_tools[{index}]")
+        if tool.has_preview or tool.has_reconcile:
+            raise invalid(f"agent.deferred_tools[{index}]", "a tool with no host can neither preview nor reconcile")
     known(pb.Tier, definition.risk_ceiling, "agent.risk_ceiling")
     known(pb.InterruptMode, definition.interrupt_mode, "agent.interrupt_mode")
     if definition.budget.HasField("max_cost_usd") and not _DOLLARS.fullmatch(definition.budget.max_cost_usd):
         raise invalid("agent.budget.max_cost_usd", 'give a decimal such as "0.25"')
     for holder, prefix, names in (
-        (definition, "", ("max_steps", "max_output_tokens")),
+        (definition, "", ("max_steps", "max_output_tokens", "max_repeats")),
         (definition.budget, "budget.", BUDGET_FIELDS),
     ):
         for field, value in holder.ListFields():

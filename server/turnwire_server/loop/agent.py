@@ -5,7 +5,6 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.context.review import review
 from turnwire_server.loop import replies, stop_rules
-from turnwire_server.loop.calls.execution import call_message
 from turnwire_server.loop.calls.ordering import Action
 from turnwire_server.loop.healing import ask_and_heal
 from turnwire_server.loop.request_builder import RequestBuilder
@@ -14,11 +13,8 @@ from turnwire_server.loop.worker import Worker
 from turnwire_server.models.fallback import Route
 from turnwire_server.models.interface import ModelError
 from turnwire_server.session.changes import Ending, apply_input, start_step
-from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.tools.hooks import ToolHooks
-from turnwire_server.tools.registry import Registry
 
 
 class AgentWorker(Worker):
@@ -34,8 +30,6 @@ class AgentWorker(Worker):
         await super().work()
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
-        if tx.state.late_results:
-            return self._report_late_results
         if ending := self._ending(tx):
             return self._review if self._review_due and ending.reason == pb.STOP_REASON_COMPLETED else ending
         if self.attempt.draining:
@@ -76,21 +70,6 @@ class AgentWorker(Worker):
             self._requests.adopt(compacted)
         elif overflow is not None:
             raise ModelError(overflow.cause, overflow.message)
-
-    async def _report_late_results(self) -> None:
-        """The call already has its one result, `unknown`, so what came afterwards is a note."""
-        attempt = self.attempt
-        services = self.services
-        for call, returned in list(attempt.state.late_results.values()):
-            # It passes the hooks of the run that made the call, which this one may not have.
-            plan = attempt.state.unknown_plans[call.call_id]
-            hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, plan)
-            output = await hooks.after(call_message(attempt, call, Registry(plan).get(call.tool_name)), returned.output)
-            outcome = "failed" if output.is_error else "succeeded"
-            heading = f"The earlier call of {call.tool_name} ({call.call_id}), whose outcome was unknown, {outcome}:\n"
-            note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
-            fact = partial(Transaction.add, event=pb.Event(message_added=note), envelope=Record(call_id=call.call_id))
-            attempt.stage(fact)
 
     async def _review(self) -> None:
         self._review_due = False

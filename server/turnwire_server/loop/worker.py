@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 
 from turnwire_server.loop.calls.ordering import Action, CallScheduler
 from turnwire_server.loop.services import Services
+from turnwire_server.loop.unknown_outcomes import UnknownOutcomes
 from turnwire_server.session.changes import ABORTED, Ending, end_run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
@@ -21,6 +22,7 @@ class Worker(ABC):
         self.services = services
         self.registry = Registry(attempt.plan)
         self.calls = CallScheduler(attempt, services, self.registry)
+        self._unknown_outcomes = UnknownOutcomes(attempt, services)
 
     async def work(self) -> None:
         """Returns when the run has ended or is suspended, or at a step's edge if the server is draining."""
@@ -34,7 +36,7 @@ class Worker(ABC):
             action = self.calls.advance(tx)
             if run.calls:
                 return action
-        move = ABORTED if run.abort is not None else self.between_steps(tx)
+        move = ABORTED if run.abort is not None else self._unknown_outcomes.next_action(tx) or self.between_steps(tx)
         if isinstance(move, Ending):
             end_run(tx, move)
             return None

@@ -11,7 +11,7 @@ from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import first_frame, needs
 from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
-from turnwire_server.store import runs, sessions
+from turnwire_server.store import calls, runs, sessions
 from turnwire_server.store.log import SessionKey
 from turnwire_server.tasks import Tasks
 
@@ -62,7 +62,8 @@ class AgentService:
             else:
                 start = _with_no_stream(request.start)
                 await follower.start(start.session_id, partial(self._admission.start, caller, start))
-            outcome = await follower.wait()
+            outcome = await follower.wait(request.return_on_wait)
+        approvals, waiting_calls = outcome.pending()
         ack = follower.ack
         page = outcome.messages.response
         ended = outcome.ended
@@ -72,7 +73,8 @@ class AgentService:
             text=ended.text if ended else "",
             output_json=ended.output_json if ended else "",
             receipt=ended.receipt if ended else None,
-            pending_approvals=outcome.first_approvals(),
+            pending_approvals=approvals,
+            pending_calls=waiting_calls,
             messages=page.messages,
             next_page_token=page.next_page_token,
         )
@@ -90,7 +92,7 @@ class AgentService:
     async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, context: Context) -> None:
         await stream_activity(self._journals.activity, caller.tenant, request, context)
 
-    @needs("run", "approve")
+    @needs("run", "approve", "host")
     async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:
         if request.HasField("start"):
             caller.require("run")
@@ -110,6 +112,11 @@ class AgentService:
     async def ListApprovals(self, caller: Caller, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
         await self._check_session(caller, request.session_id)
         return await runs.list_approvals(self._database, caller.tenant, request)
+
+    @needs("read", "approve")
+    async def ListCalls(self, caller: Caller, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
+        await self._check_session(caller, request.session_id)
+        return await calls.list_calls(self._database, caller.tenant, request)
 
     async def _check_session(self, caller: Caller, session_id: str) -> None:
         if session_id:

@@ -19,7 +19,7 @@ from turnwire_server.store.live.feeds import EventBatch, Feed
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.sessions import MessagePage
 
-MAX_APPROVALS_BYTES = 2 << 20
+MAX_PENDING_BYTES = 2 << 20
 
 
 async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.RunInfo:
@@ -31,7 +31,7 @@ async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.Ru
 
 
 def waits_again(request: pb.AskRequest | pb.InvokeRequest) -> bool:
-    if request.run_id and len(request.ListFields()) > 1:
+    if request.run_id and len(request.ListFields()) > 1 + request.return_on_wait:
         raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
     return bool(request.run_id)
 
@@ -49,18 +49,52 @@ async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
 
 @dataclass
 class RunOutcome:
-    """A run that has ended, or waits for approval."""
+    """Where a run stands, from its events so far: ended, waiting, or still at work."""
 
     ended: pb.RunEnded | None = None
-    pending: dict[str, pb.Approval] = field(default_factory=dict)
+    suspended: bool = False
+    approvals: dict[str, pb.Approval] = field(default_factory=dict)
+    calls: dict[str, pb.PendingCall] = field(default_factory=dict)
     messages: MessagePage = field(default_factory=MessagePage)
     latest: pb.Event = field(default_factory=pb.Event)
     """The last tool result or compaction."""
 
-    def first_approvals(self) -> list[pb.Approval]:
-        """Those that fit in a response. The others come once these are decided."""
-        sizes = accumulate(approval.ByteSize() for approval in self.pending.values())
-        return [each for each, size in zip(self.pending.values(), sizes, strict=True) if size <= MAX_APPROVALS_BYTES]
+    def add(self, event: pb.Event) -> None:
+        self.messages.add(event)
+        match event.WhichOneof("kind"):
+            case "run_ended":
+                self.ended = event.run_ended
+                self.calls.clear()
+            case "run_suspended" | "run_waiting":
+                self.suspended = True
+                waiting = [*event.run_suspended.call_ids, *event.run_waiting.call_ids]
+                self.calls = {call_id: self.calls[call_id] for call_id in waiting}
+            case "approval_requested":
+                self.approvals[event.approval_requested.approval_id] = event.approval_requested
+            case "approval_decided":
+                self.approvals.pop(event.approval_decided.approval_id, None)
+                self.suspended = False
+            case "call_waiting":
+                self.calls[event.call_waiting.call_id] = event.call_waiting
+            case "tool_returned" if event.tool_returned.call_id in self.calls:
+                self.suspended = False
+            case "input_queued" if event.input_queued.steer:
+                self.suspended = False
+            case "attempt_started" | "abort_requested":
+                self.suspended = False
+            case "tool_ended" | "compacted":
+                self.latest = event
+
+    def needs_caller(self, return_on_wait: bool) -> bool:
+        """Programs that know only approvals go on waiting through a deferred call that they did not ask for."""
+        has_own_call = any(call.brought_by_request for call in self.calls.values())
+        return self.suspended and (bool(self.approvals) or has_own_call or return_on_wait)
+
+    def pending(self) -> tuple[list[pb.Approval], list[pb.PendingCall]]:
+        """The approvals and calls that fit in a response. The others come once these are settled."""
+        waits: list[pb.Approval | pb.PendingCall] = [*self.approvals.values(), *self.calls.values()]
+        count = sum(size <= MAX_PENDING_BYTES for size in accumulate(each.ByteSize() for each in waits))
+        return list(self.approvals.values())[:count], list(self.calls.values())[: max(0, count - len(self.approvals))]
 
 
 class RunFollower:
@@ -108,28 +142,19 @@ class RunFollower:
     async def next(self) -> list[pb.Event]:
         run_id = self.ack.run_id
         events = [event for event in await self.feed.next() if event.run_id == run_id]
+        # A late result names its run, and may follow that run's end.
+        while events and events[-1].HasField("tool_returned") and any(each.HasField("run_ended") for each in events):
+            events.pop()
         self.done = bool(events and events[-1].HasField("run_ended"))
         self.done |= self._ended_before and self.feed.cursor >= self._newest
         return events
 
-    async def wait(self) -> RunOutcome:
+    async def wait(self, return_on_wait: bool = False) -> RunOutcome:
+        """Until the run ends, or waits for something that its caller is to settle."""
         outcome = RunOutcome()
-        suspended = False
-        while not self.done and not (suspended and self.feed.cursor >= self._newest):
+        while not self.done and not (outcome.needs_caller(return_on_wait) and self.feed.cursor >= self._newest):
             for event in await self.next():
-                outcome.messages.add(event)
-                match event.WhichOneof("kind"):
-                    case "run_ended":
-                        outcome.ended = event.run_ended
-                    case "run_suspended":
-                        suspended = True
-                    case "approval_requested":
-                        outcome.pending[event.approval_requested.approval_id] = event.approval_requested
-                    case "approval_decided":
-                        outcome.pending.pop(event.approval_decided.approval_id, None)
-                        suspended = False
-                    case "tool_ended" | "compacted":
-                        outcome.latest = event
+                outcome.add(event)
         return outcome
 
     def _listen(self, session_id: str) -> None:

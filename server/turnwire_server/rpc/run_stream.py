@@ -66,6 +66,8 @@ class RunStream:
             if not request.HasField("command"):
                 raise invalid("frame", "every frame after the first must be a command")
             command.run_id = command.run_id or self._follower.ack.run_id
+            if command.HasField("resolve_call") and not command.resolve_call.session_id:
+                command.resolve_call.session_id = self._follower.ack.session_id
             await end_users.confine(self._admission.journals.database, self._caller, request)
             return await self._admission.command(self._caller, command)
         except FAULTS as fault:

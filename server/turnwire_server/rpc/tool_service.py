@@ -34,13 +34,15 @@ class ToolService:
                 await follower.attach(caller, request.run_id)
             else:
                 await follower.join(await invoke_and_compact.invoke(self._admission, caller, request))
-            outcome = await follower.wait()
+            outcome = await follower.wait(request.return_on_wait)
+        approvals, waiting_calls = outcome.pending()
         return pb.InvokeResponse(
             session_id=follower.ack.session_id,
             run_id=follower.ack.run_id,
             result=outcome.latest.tool_ended.result if outcome.latest.HasField("tool_ended") else None,
             receipt=outcome.ended.receipt if outcome.ended else None,
-            pending_approvals=outcome.first_approvals(),
+            pending_approvals=approvals,
+            pending_calls=waiting_calls,
         )
 
     @needs("read", "admin")

@@ -1,13 +1,15 @@
 """The changes that both workers and callers' commands make. Every call ends in `close_call`, every run in `end_run`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session import receipt, tiers
+from turnwire_server.session.approvals import withdraw_approvals
 from turnwire_server.session.content import clip
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import ApprovalState, Call, Run
+from turnwire_server.session.resolutions import add_sub_agent_call
+from turnwire_server.session.state import Call, Run
 from turnwire_server.session.transaction import Transaction
 
 MAX_FINAL_TEXT_BYTES = 1 << 20
@@ -95,14 +97,25 @@ def close_call(
         started = pb.ToolStarted(call_id=call.id, tool_name=request.tool_name, arguments_json=request.arguments_json)
         tx.add(pb.Event(tool_started=started))
     withdraw_approvals(tx, (each for each in run.pending_approvals() if each.call_id == call.id), "the call ended")
+    for wait in list(run.waits.values()):
+        if wait.own_call_id == call.id and wait.info.child_run_id and wait.info.call_id not in run.supplied:
+            # Its sub-agent is left behind, as by a dead letter.
+            add_sub_agent_call(tx, call.id, wait, pb.CALL_STATE_UNKNOWN)
     blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
     result = pb.ToolResult(call_id=call.id, tool_name=call.tool_name, status=status, content=blocks)
     result.details_json = details_json
     result.truncated = truncated
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
     tx.add(pb.Event(tool_ended=ended))
+    if unknown := tx.state.unknown_calls.get(call.id):
+        tx.add(pb.Event(call_unknown=unknown.info))
     if all(each.result is not None for each in run.calls.values()):
         end_step(tx)
+
+
+def close_unknown_call(tx: Transaction, call: Call, why: str) -> None:
+    """Close a call that may or may not have taken effect."""
+    close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
 
 
 def skip_call(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:
@@ -116,31 +129,6 @@ def skip_call(tx: Transaction, call: Call, why: str = "new input from the user c
 def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
     """Close an idempotent call that was sent and never answered."""
     close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")
-
-
-def decide_approval(
-    tx: Transaction, approval: ApprovalState, verdict: pb.Verdict.ValueType, by: str = "", reason: str = ""
-) -> None:
-    request = approval.request
-    decided = pb.ApprovalDecided(approval_id=request.approval_id, verdict=verdict, principal=by, reason=reason)
-    tx.add(pb.Event(approval_decided=decided))
-    # A sub-agent's approvals are put to people, and so audited, on the run at the top.
-    if not tx.run.info.parent_run_id:
-        tx.audit(receipt.short_name(pb.Verdict.Name(verdict), "VERDICT_"), by or "gate:approval", request, reason)
-
-
-def request_approval(tx: Transaction, approval: pb.Approval, envelope: Record | None = None) -> None:
-    event = pb.Event(approval_requested=approval)
-    event.approval_requested.session_id = tx.run.info.session_id
-    event.approval_requested.run_id = tx.run.id
-    tx.add(event, envelope)
-    if not tx.run.info.parent_run_id:
-        tx.audit("asked", "gate:approval", approval, approval.reason)
-
-
-def withdraw_approvals(tx: Transaction, approvals: Iterable[ApprovalState], reason: str) -> None:
-    for approval in approvals:
-        decide_approval(tx, approval, pb.VERDICT_WITHDRAWN, reason=reason)
 
 
 def close_model_call(tx: Transaction) -> None:
@@ -160,11 +148,12 @@ def schedule_retry(tx: Transaction, wait: float, failure: pb.Failure | None = No
 def end_run(tx: Transaction, ending: Ending) -> None:
     """The commit: close all that is open, settle queued input, give the receipt, and begin the next run."""
     reason, failure, _ = ending
-    run, why = tx.run, f"the run ended ({receipt.short_name(pb.StopReason.Name(reason), 'STOP_REASON_')})"
+    run = tx.run
+    why = f"the run ended ({receipt.short_name(pb.StopReason.Name(reason), 'STOP_REASON_')})"
     close_model_call(tx)
     for call in run.open_calls():
         if call.token:
-            close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
+            close_unknown_call(tx, call, why)
         else:
             skip_call(tx, call, why)
     if run.open_step is not None:

@@ -60,6 +60,8 @@ class Record(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     GUARDED_TOOLS_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
+    SUB_AGENT_CALL_FIELD_NUMBER: _builtins.int
+    APPROVAL_REASON_FIELD_NUMBER: _builtins.int
     REDUCTION_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
@@ -67,7 +69,11 @@ class Record(_message.Message):
     """On tool_dispatched and tool_rerouted: the delivery's token, and the host instance that it goes to."""
     executor: _builtins.str
     call_id: _builtins.str
-    """On approval_requested: the call that waits here for a sub-agent. On a note: the late call."""
+    """On approval_requested: the call that waits here for a sub-agent. On a note: the late call.
+    On a warning: the call that could not be reconciled.
+    """
+    approval_reason: _builtins.str
+    """On tool_started: why a before-hook wants the call approved."""
     @_builtins.property
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
@@ -76,7 +82,7 @@ class Record(_message.Message):
 
     @_builtins.property
     def returned(self) -> _tool_service_pb2.CallResult:
-        """On tool_returned: the host's answer, before any hook."""
+        """On tool_returned: the answer, before any hook."""
 
     @_builtins.property
     def guarded_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -85,6 +91,10 @@ class Record(_message.Message):
     @_builtins.property
     def call(self) -> _content_pb2.ToolCall:
         """On step_started, where no model makes the calls: the step's call, if it has one."""
+
+    @_builtins.property
+    def sub_agent_call(self) -> Global___ResolvableCall:
+        """On call_waiting and call_unknown, if the call is a sub-agent's."""
 
     @_builtins.property
     def reduction(self) -> Global___Reduction:
@@ -102,13 +112,17 @@ class Record(_message.Message):
         call_id: _builtins.str = ...,
         guarded_tools: _abc.Iterable[_builtins.str] | None = ...,
         call: _content_pb2.ToolCall | None = ...,
+        sub_agent_call: Global___ResolvableCall | None = ...,
+        approval_reason: _builtins.str | None = ...,
         reduction: Global___Reduction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "event", b"event", "plan", b"plan", "reduction", b"reduction", "returned", b"returned"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "event", b"event", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "call_id", b"call_id", "event", b"event", "executor", b"executor", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "event", b"event", "executor", b"executor", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
+    _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__approval_reason) -> _WhichOneofReturnType__approval_reason | None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
 
@@ -361,8 +375,9 @@ class BoundTool(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     DISALLOWED_FIELD_NUMBER: _builtins.int
     SKILLS_FIELD_NUMBER: _builtins.int
+    BROUGHT_BY_REQUEST_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """"builtin", "delegate", "mcp" or "host"."""
+    """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
     """The MCP server or the toolset."""
     origin_name: _builtins.str
@@ -371,6 +386,8 @@ class BoundTool(_message.Message):
     """For a private toolset, the only principal that may host it."""
     disallowed: _builtins.bool
     """Outside the run's allowed set."""
+    brought_by_request: _builtins.bool
+    """The request that started the run brought it, and not the server's config or a shared toolset."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -389,10 +406,11 @@ class BoundTool(_message.Message):
         owner: _builtins.str = ...,
         disallowed: _builtins.bool = ...,
         skills: _abc.Iterable[_builtins.str] | None = ...,
+        brought_by_request: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition", "disallowed", b"disallowed", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -425,3 +443,49 @@ class Hook(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hook: _TypeAlias = Hook  # noqa: Y015
+
+@_typing.final
+class ResolvableCall(_message.Message):
+    """A call that waits for its result or has an unknown outcome, with all that is needed to take that result in."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    OWN_CALL_ID_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """Its host may still answer under this token."""
+    own_call_id: _builtins.str
+    """The call of this session that it belongs to: itself, or the one that delegated to its sub-agent."""
+    @_builtins.property
+    def info(self) -> _tool_pb2.PendingCall: ...
+    @_builtins.property
+    def tool(self) -> Global___BoundTool: ...
+    @_builtins.property
+    def hooks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hook]:
+        """The hooks of the run that made the call, which its result must pass whichever run is live by then."""
+
+    @_builtins.property
+    def call(self) -> _tool_service_pb2.Call:
+        """What those hooks are shown."""
+
+    def __init__(
+        self,
+        *,
+        info: _tool_pb2.PendingCall | None = ...,
+        token: _builtins.str = ...,
+        tool: Global___BoundTool | None = ...,
+        hooks: _abc.Iterable[Global___Hook] | None = ...,
+        call: _tool_service_pb2.Call | None = ...,
+        own_call_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "info", b"info", "tool", b"tool"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "token", b"token", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolvableCall: _TypeAlias = ResolvableCall  # noqa: Y015

@@ -1,8 +1,10 @@
 """The states of a run, and the events that move it from one to another."""
 
+from typing import TypeAlias
+
 from turnwire import v1 as pb
 
-RunState = pb.RunState.ValueType
+RunState: TypeAlias = pb.RunState.ValueType
 
 QUEUED = pb.RUN_STATE_QUEUED
 READY = pb.RUN_STATE_READY

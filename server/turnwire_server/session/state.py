@@ -12,10 +12,13 @@ from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from turnwire import v1 as pb
-from turnwire_server.session.record_pb2 import BoundTool, Plan, Reduction
+from turnwire_server.session import run_states
+from turnwire_server.session.record_pb2 import BoundTool, Plan, Reduction, ResolvableCall
 
 INTENT = "_i"
 """The argument in which a model says why it makes a call."""
+INHERITED = ""
+"""The cause of a guard that no call of this session can settle, as in a fork. Only an approval lifts it."""
 Part = TypeVar("Part")
 
 
@@ -53,6 +56,8 @@ class Call:
     """An answer from its host that was stored while no worker was there to take it."""
     result: pb.ToolResult | None = None
     invalid: bool = False
+    approval_reason: str | None = None
+    """Why a before-hook wants it approved."""
 
     @property
     def id(self) -> str:
@@ -91,8 +96,22 @@ class ApprovalState:
 
 
 class LateResult(NamedTuple):
-    call: pb.ToolStarted
-    returned: pb.CallResult
+    """The truth about a call that has already had its one result."""
+
+    call: ResolvableCall
+    output: pb.ToolOutput
+    contradicts: bool = False
+    """It is the host's own answer, and says the opposite of a result that someone supplied."""
+
+
+class Resolution(NamedTuple):
+    """What is remembered of a late or supplied result, so that a repeat can be told from a second, different one."""
+
+    call: ResolvableCall
+    digest: bytes
+    is_error: bool
+    resolved_by: str
+    host_answered: bool
 
 
 class Repeats(NamedTuple):
@@ -136,6 +155,10 @@ class Run:
     """The open step's calls by id, in the order asked."""
     approvals: dict[str, ApprovalState] = field(default_factory=dict)
     """The open step's approvals, by id."""
+    waits: dict[str, ResolvableCall] = field(default_factory=dict)
+    """The open step's deferred calls and those of its sub-agents, by id."""
+    supplied: dict[str, pb.ToolOutput] = field(default_factory=dict)
+    """Results that were supplied for the open step's calls. One counts only once its call is in `waits`."""
     step_results: dict[str, pb.ToolResult | None] = field(default_factory=dict)
     """In a workflow or an invocation: each finished step's result, by its name. None if it made no call."""
     model_calls: int = 0
@@ -190,13 +213,20 @@ class Run:
         active = now - self.started_at - self.suspended_seconds
         return budget.max_seconds - active if budget.HasField("max_seconds") else None
 
+    def pending_waits(self) -> list[ResolvableCall]:
+        return [wait for call_id, wait in self.waits.items() if call_id not in self.supplied]
+
+    def expiries(self) -> dict[str, float]:
+        """All that the run waits for, by approval id or call id, and when each wait runs out."""
+        approvals = {each.request.approval_id: each.expires_at for each in self.pending_approvals()}
+        calls = {each.info.call_id: each.info.expire_time.ToMilliseconds() / 1000 for each in self.pending_waits()}
+        return approvals | calls
+
     def due_at(self) -> float | None:
         """When a waiting run needs a worker even if nobody acts."""
-        if self.info.state == pb.RUN_STATE_AWAITING_RETRY:
+        if self.info.state == run_states.AWAITING_RETRY:
             return self.retry_at
-        if self.info.state == pb.RUN_STATE_AWAITING_APPROVAL:
-            return min(approval.expires_at for approval in self.pending_approvals())
-        return None
+        return min(self.expiries().values()) if self.info.state in run_states.SUSPENDED else None
 
 
 @dataclass(eq=False)
@@ -229,16 +259,26 @@ class SessionState:
 
     granted_tools: set[str] = field(default_factory=set)
     """Tools of the tier `confirm_once` that have had their approval."""
-    guarded_tools: set[str] = field(default_factory=set)
-    """Tools with a call of unknown outcome, so their next call needs approval."""
-    unanswered: dict[str, pb.ToolStarted] = field(default_factory=dict)
-    """Calls that ended unknown, by the token under which a result may still come."""
-    unknown_plans: dict[str, Plan] = field(default_factory=dict)
-    """By call id: the plan of the run that left it unknown, whose hooks a late result must pass."""
+    guards: dict[str, frozenset[str]] = field(default_factory=dict)
+    """For each tool whose next call needs approval: the unknown calls that are the cause, or `INHERITED`."""
+    unknown_calls: dict[str, ResolvableCall] = field(default_factory=dict)
+    """Calls with an unknown outcome that nobody has resolved, by id."""
+    reconciled: set[str] = field(default_factory=set)
+    """Those of them that their tool has been asked about, in vain."""
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
+    resolutions: dict[str, Resolution] = field(default_factory=dict)
     cancelled_tokens: set[str] = field(default_factory=set)
     """Of calls that were told to stop and ended with no answer. A host that comes back with one is told again."""
+
+    @property
+    def guarded_tools(self) -> set[str]:
+        return set(self.guards)
+
+    def pending_calls(self) -> dict[str, ResolvableCall]:
+        """Every call whose result someone can supply, by id."""
+        waiting = self.run.pending_waits() if self.run else ()
+        return self.unknown_calls | {wait.info.call_id: wait for wait in waiting}
 
     def copy(self) -> "SessionState":
         """A state that can be folded further while this one stays as it is. Ended runs never change, and are shared."""
@@ -257,7 +297,7 @@ class SessionState:
         """
         asked = self.run.approvals.values() if self.run else ()
         lifted = (approval.request.tool_name for approval in asked if approval.lifts_guard)
-        return tool_name in self.guarded_tools or tool_name in lifted
+        return tool_name in self.guards or tool_name in lifted
 
     def find_run(self, run_id: str) -> Run | None:
         """The live or queued run with this id."""
@@ -275,7 +315,7 @@ class SessionState:
         return self.run is not None and (self.run.abort is not None or self.steered())
 
     def call_holding(self, token: str) -> Call | None:
-        """The open call that still waits for a result under this token."""
-        calls = self.run.open_calls() if self.run else ()
+        """The open call that still waits for its host's first answer under this token."""
+        calls = [call for call in self.run.open_calls() if call.id not in self.run.waits] if self.run else ()
         holding = (call for call in calls if call.token == token and call.handed_back is None)
         return next((call for call in holding if call.returned is None), None)

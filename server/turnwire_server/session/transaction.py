@@ -125,12 +125,21 @@ class Transaction:
     def warn(self, message: str, envelope: Record | None = None) -> None:
         self.add(pb.Event(warning=pb.Warning(message=message)), envelope)
 
-    def audit(self, decision: str, by: str, call: pb.ToolStarted | pb.Approval | None = None, reason: str = "") -> None:
-        entry = pb.AuditEntry(decision=decision, decided_by=by, reason=reason)
-        entry.session_id = self.run.info.session_id
-        entry.run_id = self.run.id
+    def audit(
+        self,
+        decision: str,
+        by: str,
+        call: pb.ToolStarted | pb.Approval | pb.PendingCall | None = None,
+        reason: str = "",
+    ) -> pb.AuditEntry:
+        """Add an entry to the audit log, about the live run unless the call names its own."""
+        run = call if isinstance(call, pb.PendingCall) else self.run.info
+        entry = pb.AuditEntry(
+            decision=decision, decided_by=by, reason=reason, session_id=run.session_id, run_id=run.run_id
+        )
         if call is not None:
             entry.call_id = call.call_id
             entry.tool_name = call.tool_name
             entry.arguments_sha256 = sha256(call.arguments_json.encode()).hexdigest()
         self.audit_entries.append(entry)
+        return entry

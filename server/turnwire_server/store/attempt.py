@@ -1,6 +1,8 @@
 """A worker's right to write to a run, which lasts until another attempt starts."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Change, Decision, Transaction
@@ -53,6 +55,23 @@ class Attempt:
             return decision
         finally:
             self._report(staged, stored)
+
+    @asynccontextmanager
+    async def until_aborted(self, seconds: float | None = None) -> AsyncIterator[None]:
+        """Like `asyncio.timeout`, and it also expires when the run is aborted or another attempt takes it."""
+
+        def expire_if_unwanted() -> None:
+            run = self.state.run
+            if (run is None or run.fence != self.fence or run.abort is not None) and not scope.expired():
+                scope.reschedule(0)
+
+        async with asyncio.timeout(seconds) as scope:
+            self.journal.listeners.add(expire_if_unwanted)
+            try:
+                expire_if_unwanted()
+                yield
+            finally:
+                self.journal.listeners.discard(expire_if_unwanted)
 
     def drain(self) -> None:
         self.draining = True

@@ -83,7 +83,7 @@ class Journal:
         else:
             batch = EventBatch(after, [record.event for record in tx.appended.records], len(records))
         self._journals.feeds.publish(self.key.session_id, batch)
-        if not by_worker or len(tx.state.guarded_tools) > len(tx.committed.guarded_tools):
+        if not by_worker or len(tx.state.guards) > len(tx.committed.guards):
             self.notify()
         for observe in self._journals.observers:
             observe(self.key, tx)

@@ -9,7 +9,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import activity, audit, limits, request_ids, runs, search, session_keys
+from turnwire_server.store import activity, audit, calls, limits, request_ids, runs, search, session_keys
 from turnwire_server.store.databases.base import Connection, Database
 
 PAGE_ROWS = 100
@@ -108,6 +108,7 @@ class Log:
         await activity.write(connection, key.tenant, key.session_id, tx)
         for run in tx.changed_runs.values():
             await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
+        await calls.update(connection, key.session_id, tx.committed, tx.state)
         if tx.max_live_runs is not None:
             await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
         if tx.limit_checks:

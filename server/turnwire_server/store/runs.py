@@ -88,11 +88,6 @@ async def session_of_approval(database: Database, tenant: str, approval_id: str)
     return str(rows[0][0])
 
 
-async def pending_approval(database: Database, approval_id: str) -> pb.Approval | None:
-    rows = await database.query("SELECT info FROM approvals WHERE approval_id = $1 AND info IS NOT NULL", approval_id)
-    return pb.Approval.FromString(rows[0][0]) if rows else None
-
-
 async def names_in(database: Database, session_id: str) -> set[str]:
     """The agents, workflows and invoked tools that have run in a session. An inline agent's name is empty."""
     rows = await database.query("SELECT info FROM runs WHERE session_id = $1", session_id)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import orjson
 
@@ -18,6 +19,13 @@ from turnwire_server.tools.settings import Limit, ToolRule
 
 _AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
 _AMOUNT = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
+
+
+class ApprovalNeed(NamedTuple):
+    """Why a call needs approval, for programs and for people."""
+
+    cause: pb.ApprovalCause.ValueType
+    reason: str
 
 
 @dataclass(slots=True)
@@ -45,17 +53,26 @@ class GatedCall:
                 return Denial(name, reason)
         return None
 
-    def reason_to_ask(self, state: SessionState) -> str:
+    def approval_need(self, state: SessionState, hook_reason: str | None) -> ApprovalNeed | None:
+        """Why a person must approve the call, if one must. `hook_reason` is a before-hook's request for that."""
         name = self.call.tool_name
         tier = self.tool.definition.tier
         if state.is_guarded(name):
-            return f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
+            reason = f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
+            return ApprovalNeed(pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, reason)
+        if hook_reason is not None:
+            return ApprovalNeed(pb.APPROVAL_CAUSE_HOOK, hook_reason or f"a hook wants this call of {name} approved")
+        for _, limit, amount in self.amounts():
+            if limit.ask_above is not None and amount is not None and amount > limit.ask_above:
+                return ApprovalNeed(pb.APPROVAL_CAUSE_RULE, f"{limit.argument} is over {limit.ask_above}")
         if tier >= pb.TIER_ALWAYS_CONFIRM:
-            return f"every call of {name} needs approval"
-        if tier == pb.TIER_CONFIRM_ONCE and name not in state.granted_tools:
-            granted = self.plan.unattended and any(rule.grant_unattended for rule in self._matching_rules())
-            return "" if granted else f"{name} needs approval once in a session"
-        return ""
+            return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"every call of {name} needs approval")
+        if tier == pb.TIER_CONFIRM_ONCE and name not in state.granted_tools and not self._is_granted_by_rule():
+            return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"{name} needs approval once in a session")
+        return None
+
+    def _is_granted_by_rule(self) -> bool:
+        return self.plan.unattended and any(rule.grant_unattended for rule in self._matching_rules())
 
     def limit_check(self, *, spend: bool) -> LimitCheck:
         # Rules that share a counter must debit it once, against the lowest limit.

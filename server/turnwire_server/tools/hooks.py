@@ -1,5 +1,6 @@
 """The hooks around a call: plugins first, then the hosts of the run's toolsets. Each fails closed, with `Block`."""
 
+from turnwire import NeedsApproval
 from turnwire import v1 as pb
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session.record_pb2 import BoundTool, Plan
@@ -20,15 +21,22 @@ class ToolHooks:
         self._plan = plan
         self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
 
-    async def before(self, call: pb.Call) -> str:
-        """The arguments to go on with."""
+    async def before(self, call: pb.Call) -> tuple[str, str | None]:
+        """The arguments to go on with and, if a hook wants the call approved, its reason."""
+        approval_reason = None
         for plugin in self._plugins.hooks["before_tool"]:
-            call.arguments_json = await self._plugins.gate(plugin, call, returns=str) or call.arguments_json
+            answer = await self._plugins.gate(plugin, call, returns=(str, NeedsApproval))
+            if isinstance(answer, NeedsApproval):
+                approval_reason = answer.reason[:MAX_REMARK_LENGTH]
+            elif answer:
+                call.arguments_json = answer
         for hook in self._plan.hooks:
             if hook.before:
                 reply = await self._ask(hook.toolset, hook.owner, pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
-                call.arguments_json = reply.arguments_json or call.arguments_json
-        return call.arguments_json
+                call.arguments_json = reply.needs_approval.arguments_json or reply.arguments_json or call.arguments_json
+                if reply.HasField("needs_approval"):
+                    approval_reason = reply.needs_approval.reason[:MAX_REMARK_LENGTH]
+        return call.arguments_json, approval_reason
 
     async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
         """The result to show. A hook that blocks withholds it, since the call cannot be undone."""
@@ -54,6 +62,14 @@ class ToolHooks:
             return f"No preview: {block}"
         return reply.preview[:MAX_REMARK_LENGTH]
 
+    async def reconcile(self, tool: BoundTool, call: pb.Call) -> pb.ToolOutput | None:
+        """The result of a call with an unknown outcome, if a host of its tool can confirm that it took effect."""
+        try:
+            reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_RECONCILE, call=call))
+        except Block:
+            return None
+        return reply.output if reply.HasField("output") and not reply.output.is_error else None
+
     async def _ask(self, toolset: str, owner: str, question: pb.HookCall) -> pb.HookReply:
         question.toolset = toolset
         # A frame over gRPC's default limit would end the stream that all of the host's tools share.
@@ -66,6 +82,7 @@ class ToolHooks:
             reply = await self._hosts.ask(self._tenant, about, question)
         except TimeoutError:
             raise Block(f"the host of {toolset!r} did not answer its hook in time") from None
-        if reply.HasField("block"):
+        asks_for_approval = question.kind == pb.HOOK_KIND_BEFORE_TOOL and reply.HasField("needs_approval")
+        if reply.HasField("block") and not asks_for_approval:
             raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply

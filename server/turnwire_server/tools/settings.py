@@ -36,11 +36,13 @@ class Limit(Settings):
     """A dotted path reaches into nested objects."""
     per_call: Amount | None = None
     per_day: Amount | None = None
+    ask_above: Amount | None = None
+    """A larger amount needs approval."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:
-        if self.per_call is None and self.per_day is None:
-            raise ValueError("give per_call, per_day or both")
+        if self.per_call is None and self.per_day is None and self.ask_above is None:
+            raise ValueError("give per_call, per_day or ask_above")
         return self
 
 
@@ -49,4 +51,5 @@ class ToolRule(Settings):
     """A pattern for tool names. All the tools that it matches share one daily total."""
     tier: TierName | None = None
     grant_unattended: bool = False
+    exclusive: bool = False
     limit: Limit | None = None

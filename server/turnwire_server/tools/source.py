@@ -14,6 +14,8 @@ HOST = "host"
 MCP = "mcp"
 BUILTIN = "builtin"
 DELEGATE = "delegate"
+DEFERRED = "deferred"
+"""A tool with no host: its calls wait until someone supplies their results."""
 
 
 def new_token(session_id: str) -> str:
@@ -42,12 +44,16 @@ class Delivery:
 
 @dataclass(slots=True)
 class Answer:
+    """What a source got from a tool."""
+
     output: pb.ToolOutput
     events: Sequence[pb.Event] = ()
     """Changes to the session, logged with the result."""
     child_run: pb.RunInfo | None = None
     on_stored: Callable[[bool], None] | None = None
     """Told whether the result reached the log."""
+    outcome_unknown: bool = False
+    """The tool cannot tell whether it took effect, and `output` says why."""
 
 
 def text_answer(text: str, *, is_error: bool = False, events: Sequence[pb.Event] = ()) -> Answer:
@@ -79,14 +85,25 @@ class HandedBack(Exception):
         self.on_stored = on_stored
 
 
-class CallWaiting(Exception):
-    """The call can do nothing until an approval is decided. A later attempt resumes it."""
+class Deferred(Exception):
+    """The result will be supplied later, within `seconds` if that is given. `on_stored` is as an answer's."""
 
-    def __init__(self, approval_ids: Sequence[str]) -> None:
-        self.approval_ids = approval_ids
+    def __init__(self, seconds: float | None, on_stored: Callable[[bool], None] | None = None) -> None:
+        super().__init__()
+        self.seconds = seconds
+        self.on_stored = on_stored
+
+
+class SubAgentWaiting(Exception):
+    """A sub-agent can do nothing until one of these approvals or calls is settled. Its call is resumed then."""
+
+    def __init__(self, awaited_ids: Sequence[str]) -> None:
+        self.awaited_ids = awaited_ids
 
 
 class Source(Protocol):
+    """A place where tools run."""
+
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
         """Name something that can take a call right now. If `pinned`, it must have the tool's exact schema."""
 
@@ -94,4 +111,4 @@ class Source(Protocol):
         """Wait for one, or raise `Unreachable`. The caller sets the deadline."""
 
     async def execute(self, delivery: Delivery) -> Answer:
-        """Run the call, or carry on with a resumed one. Raises `Unreachable`, `Lost`, `Stopped` or `CallWaiting`."""
+        """Run the call, or carry on with a resumed one. If it has no answer, raise one of the exceptions above."""

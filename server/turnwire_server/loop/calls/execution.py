@@ -2,16 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from turnwire import v1 as pb
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import UNKNOWN_OUTCOME, close_call, close_unanswered_call, skip_call
-from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.session.changes import (
+    close_call,
+    close_unanswered_call,
+    close_unknown_call,
+    skip_call,
+)
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
+from turnwire_server.session.resolutions import start_wait
+from turnwire_server.session.resolvable import call_message
 from turnwire_server.session.state import Call
 from turnwire_server.session.tiers import is_abortable
 from turnwire_server.session.transaction import Change, Transaction
@@ -22,18 +31,19 @@ from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hooks import ToolHooks
 from turnwire_server.tools.source import (
     DELEGATE,
-    HOST,
     MCP,
     Answer,
-    CallWaiting,
+    Deferred,
     Delivery,
     HandedBack,
     Lost,
     Stopped,
+    SubAgentWaiting,
     Unreachable,
 )
 
 MAX_REDELIVERIES = 3
+MAX_WAIT_SECONDS = 1e8
 MAX_DISPATCHES = 50
 logger = logging.getLogger(__name__)
 
@@ -60,18 +70,8 @@ def _if_still_open(call_id: str, record: Callable[[Transaction, Call], None]) ->
     return change
 
 
-def call_message(attempt: Attempt, started: pb.ToolStarted, tool: BoundTool | None) -> pb.Call:
-    info = attempt.info
-    return pb.Call(
-        call_id=started.call_id,
-        toolset=tool.origin if tool and tool.source == HOST else "",
-        tool_name=started.tool_name,
-        arguments_json=started.arguments_json,
-        session_id=info.session_id,
-        run_id=info.run_id,
-        source=info.source,
-        metadata=info.metadata,
-    )
+Job = Callable[[], Coroutine[Any, Any, Outcome]]
+"""Work for one call that must wait for something outside, and so cannot be done in a transaction."""
 
 
 class _Watch:
@@ -96,6 +96,8 @@ class _Watch:
 
 
 class Executions:
+    """The dispatched calls of one attempt."""
+
     def __init__(self, attempt: Attempt, services: Services, hooks: ToolHooks) -> None:
         self._attempt = attempt
         self._services = services
@@ -104,7 +106,7 @@ class Executions:
         self.lost: set[str] = set()
         """Tokens of idempotent calls that are to be dispatched again."""
         self.waiting: dict[str, Sequence[str]] = {}
-        """By call id: the approvals that it waits for."""
+        """For each call that delegates: the ids of the approvals and calls that its sub-agent waits for."""
 
     def interrupt(self) -> None:
         """Stop every call that may be stopped, including those whose tasks have yet to take their first step."""
@@ -116,37 +118,63 @@ class Executions:
                 watch.stop()
 
     async def run(self, call: Call, tool: BoundTool, resumed: bool) -> Outcome:
+        """Have the call's source execute it, and give the change that records whatever came of it."""
         assert call.started is not None
         self.waiting.pop(call.id, None)
         watch = _Watch(tool, self._services.timeouts.cancel)
         with self._services.telemetry.tool_call(call.started) as report:
-            request = call_message(self._attempt, call.started, tool)
+            request = call_message(self._attempt.run, call.started, tool)
             request.token = call.token
             request.trace_context.update(self._services.telemetry.trace_context())
             progress = partial(self._progress, call.id)
             delivery = Delivery(self._attempt, tool, request, call.executor, resumed, watch.interrupted, progress)
             try:
                 answer = await self._execute(delivery, watch, call.dispatched_at)
-            except CallWaiting as waiting:
-                self.waiting[call.id] = waiting.approval_ids
+            except SubAgentWaiting as waiting:
+                self.waiting[call.id] = waiting.awaited_ids
                 return Outcome()
+            except Deferred as deferred:
+                seconds = min(deferred.seconds or self._services.timeouts.approval, MAX_WAIT_SECONDS)
+                return Outcome.of(call.id, partial(start_wait, seconds=seconds), deferred.on_stored)
             except HandedBack as handed:
                 return Outcome.of(call.id, partial(_hand_back, started=handed.started), handed.on_stored)
             except (Unreachable, Lost, Stopped) as failure:
                 lost_deliveries = call.deliveries - call.abandoned_deliveries
                 if (fate := _fate(failure, tool.definition, watch, lost_deliveries)) is None:
                     self.lost.add(call.token)
-                    return Outcome()
+                    return Outcome.of(call.id, _unless_supplied(None))
                 report(fate[0], ())
                 close = partial(_close_unanswered, *fate, never_ran=isinstance(failure, Unreachable))
-                return Outcome.of(call.id, close, failure.on_stored if isinstance(failure, Stopped) else None)
+                on_stored = failure.on_stored if isinstance(failure, Stopped) else None
+                return Outcome.of(
+                    call.id, close if isinstance(failure, Unreachable) else _unless_supplied(close), on_stored
+                )
             request.token = ""
             output = await self._after_hook(request, answer)
-            status = pb.TOOL_STATUS_ERROR if output.is_error else pb.TOOL_STATUS_OK
-            if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
-                status = pb.TOOL_STATUS_ABORTED
+            status = _status(answer, output)
             report(status, output.content)
+            if answer.outcome_unknown:
+                close = partial(close_unknown_call, why=text_of(output.content, " ").rstrip("."))
+                return Outcome.of(call.id, _unless_supplied(close), answer.on_stored)
             return Outcome.of(call.id, partial(_close_answered, status, output, answer), answer.on_stored)
+
+    def continue_wait(self, tx: Transaction, call: Call, tool: BoundTool) -> Job | None:
+        """A deferred call ends when its result is supplied, its time runs out, or its run is steered or aborted."""
+        if call.id in tx.run.supplied:
+            return partial(self._take_supplied, tx.run.waits[call.id], tx.run.supplied[call.id])
+        if tx.state.stopping():
+            status, why = pb.TOOL_STATUS_ABORTED, "the wait for its result was cancelled"
+        elif tx.run.expiries()[call.id] <= tx.now:
+            status, why = pb.TOOL_STATUS_TIMEOUT, "its result did not come in time"
+        else:
+            return None
+        _close_unanswered(status if is_idempotent(tool.definition) else pb.TOOL_STATUS_UNKNOWN, why, tx, call, False)
+        return None
+
+    async def _take_supplied(self, wait: ResolvableCall, supplied: pb.ToolOutput) -> Outcome:
+        answer = Answer(supplied)
+        output = await self._after_hook(copy(wait.call), answer)
+        return Outcome.of(wait.own_call_id, partial(_close_answered, _status(answer, output), output, answer))
 
     async def _execute(self, delivery: Delivery, watch: _Watch, dispatched_at: float) -> Answer:
         timeouts = self._services.timeouts
@@ -168,7 +196,7 @@ class Executions:
             if self._attempt.draining and delivery.tool.source == MCP and is_idempotent(delivery.tool.definition):
                 self._attempt.stage(_if_still_open(delivery.call.call_id, partial(_hand_back, started=True)))
             raise
-        except (Unreachable, Lost, Stopped, HandedBack, CallWaiting, StaleAttempt, StoreUnavailable):
+        except (Unreachable, Lost, Stopped, HandedBack, Deferred, SubAgentWaiting, StaleAttempt, StoreUnavailable):
             raise
         except Exception as error:
             logger.exception("the tool %s failed inside the server", delivery.call.tool_name)
@@ -189,6 +217,26 @@ class Executions:
     def _progress(self, call_id: str, text: str) -> None:
         event = pb.Event(run_id=self._attempt.info.run_id, tool_progress=pb.ToolProgress(call_id=call_id, text=text))
         self._services.feeds.publish(self._attempt.session_id, EventBatch(0, [event], event.ByteSize()))
+
+
+def _status(answer: Answer, output: pb.ToolOutput) -> pb.ToolStatus.ValueType:
+    if answer.outcome_unknown:
+        return pb.TOOL_STATUS_UNKNOWN
+    if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
+        return pb.TOOL_STATUS_ABORTED
+    return pb.TOOL_STATUS_ERROR if output.is_error else pb.TOOL_STATUS_OK
+
+
+def _unless_supplied(close: Callable[[Transaction, Call], None] | None) -> Callable[[Transaction, Call], None]:
+    """A result that was supplied while the host still had the call counts once that host has failed to give one."""
+
+    def record(tx: Transaction, call: Call) -> None:
+        if call.id in tx.run.supplied:
+            start_wait(tx, call, 0)
+        elif close is not None:
+            close(tx, call)
+
+    return record
 
 
 def _fate(
@@ -216,10 +264,10 @@ def _hand_back(tx: Transaction, call: Call, started: bool) -> None:
 
 def _close_unanswered(status: pb.ToolStatus.ValueType, why: str, tx: Transaction, call: Call, never_ran: bool) -> None:
     if status == pb.TOOL_STATUS_UNKNOWN:
-        close_call(tx, call, status, UNKNOWN_OUTCOME.format(why=why))
+        close_unknown_call(tx, call, why)
     elif not never_ran or call.deliveries > 1:
         close_unanswered_call(tx, call, status, why)
-    elif tx.run.abort is not None or tx.state.steered():
+    elif tx.state.stopping():
         skip_call(tx, call)
     else:
         close_call(tx, call, status, f"Not run: {why}.", unreachable=True)

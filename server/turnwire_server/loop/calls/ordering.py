@@ -1,14 +1,14 @@
-"""Schedules the calls of one step, and suspends the run when all that are left wait for approval."""
+"""The order of a step's calls: which run at once, and which in turn. Suspends the run when all that are left wait."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.loop.calls.execution import Outcome
-from turnwire_server.loop.calls.pipeline import CallPipeline, Job
+from turnwire_server.loop.calls.execution import Job, Outcome
+from turnwire_server.loop.calls.pipeline import CallPipeline
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import decide_approval
+from turnwire_server.session.approvals import expire_approvals
 from turnwire_server.session.state import Call
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
@@ -46,16 +46,14 @@ class CallScheduler:
     def advance(self, tx: Transaction) -> Action | None:
         """Move each open call as far as it can go without waiting."""
         run = tx.run
-        for approval in run.pending_approvals():
-            if approval.expires_at <= tx.now:
-                decide_approval(tx, approval, pb.VERDICT_EXPIRED)
+        expire_approvals(tx)
         stopping = tx.state.stopping()
         jobs: dict[str, Job] = {}
         ahead: list[Call] = []
         for call in run.open_calls():
             job = None
             idle = call.id not in self._tasks and not self._attempt.draining
-            if self._pipeline.in_flight(call):
+            if self._pipeline.in_flight(tx, call):
                 job = self._pipeline.resume(tx, call) if idle else None
             elif stopping:
                 self._pipeline.skip(tx, call)
@@ -66,10 +64,10 @@ class CallScheduler:
             if call.result is None:
                 ahead.append(call)
         if jobs or any(call.id in self._tasks for call in ahead):
-            return partial(self._carry_out, jobs)
+            next_expiry = min((at for at in run.expiries().values() if at > tx.now), default=None)
+            return partial(self._carry_out, jobs, next_expiry)
         if ahead and not self._attempt.draining:
-            waiting = [approval.request.approval_id for approval in run.pending_approvals()]
-            tx.add(pb.Event(run_suspended=pb.RunSuspended(approval_ids=waiting)))
+            _suspend(tx)
         return None
 
     def _has_turn(self, call: Call, ahead: list[Call], jobs: Mapping[str, Job]) -> bool:
@@ -92,7 +90,7 @@ class CallScheduler:
         tool = self._registry.get(call.tool_name)
         return tool is not None and tool.source == DELEGATE
 
-    async def _carry_out(self, jobs: Mapping[str, Job]) -> None:
+    async def _carry_out(self, jobs: Mapping[str, Job], next_expiry: float | None) -> None:
         """Start what was decided, and return when there is something new to decide on."""
         run = self._attempt.run
         for call_id, job in jobs.items():
@@ -104,9 +102,17 @@ class CallScheduler:
         patient = run.plan.agent.interrupt_mode == pb.INTERRUPT_MODE_WAIT
         if run.abort is not None or (not patient and self._attempt.state.steered()):
             self._pipeline.interrupt()
-        await self._clock.wait(self._changed, min((each.expires_at for each in run.pending_approvals()), default=None))
+        await self._clock.wait(self._changed, next_expiry)
         self._changed.clear()
         for call_id in [call_id for call_id, task in self._tasks.items() if task.done()]:
             task = self._tasks.pop(call_id)
             if not task.cancelled() and (outcome := task.result()).fact:
                 self._attempt.stage(outcome.fact, outcome.on_stored)
+
+
+def _suspend(tx: Transaction) -> None:
+    waits = pb.RunSuspended(
+        approval_ids=[approval.request.approval_id for approval in tx.run.pending_approvals()],
+        call_ids=[wait.info.call_id for wait in tx.run.pending_waits()],
+    )
+    tx.add(pb.Event(run_suspended=waits) if waits.approval_ids else pb.Event(run_waiting=waits))

@@ -4,29 +4,31 @@ Each stage either decides at once, in the transaction, or returns a job that mus
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
-from turnwire_server.loop.calls.execution import Executions, Outcome, call_message
+from turnwire_server.loop.calls.execution import Executions, Job, Outcome
 from turnwire_server.loop.services import Services
 from turnwire_server.plugins import Block
-from turnwire_server.session.changes import close_call, close_unanswered_call, request_approval, skip_call
+from turnwire_server.session.approvals import request_approval
+from turnwire_server.session.changes import close_call, close_unanswered_call, skip_call
 from turnwire_server.session.record_pb2 import BoundTool, Record
+from turnwire_server.session.resolutions import NOW_KNOWN
+from turnwire_server.session.resolvable import call_message
 from turnwire_server.session.state import ApprovalState, Call
 from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.tools.gates import GatedCall, blocked_text
+from turnwire_server.tools.gates import ApprovalNeed, GatedCall, blocked_text
 from turnwire_server.tools.hooks import ToolHooks
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import Unreachable, new_token
 
-Job = Callable[[], Coroutine[Any, Any, Outcome]]
-
 
 class CallPipeline:
+    """Takes each call of an attempt through the stages that come before its tool."""
+
     def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
         self._attempt = attempt
         self._services = services
@@ -39,15 +41,19 @@ class CallPipeline:
         self._previews: dict[str, str] = {}
         self.interrupt = self._executions.interrupt
 
-    def in_flight(self, call: Call) -> bool:
-        return bool(call.token) and call.handed_back is None and call.token not in self._executions.lost
+    def in_flight(self, tx: Transaction, call: Call) -> bool:
+        """Whether the call has been dispatched, and is not to be dispatched again."""
+        is_with_host = bool(call.token) and call.handed_back is None and call.token not in self._executions.lost
+        return is_with_host or call.id in tx.run.waits
 
     def resume(self, tx: Transaction, call: Call) -> Job | None:
-        """Carry on with a dispatched call, unless it still waits for the approvals that it lay down for."""
-        waits_for = self._executions.waiting.get(call.id)
-        if waits_for and all(tx.run.approvals[each].decision is None for each in waits_for):
+        """Carry on with a dispatched call. None while it waits, or if it has just ended."""
+        tool = self._registry[call.tool_name]
+        if call.id in tx.run.waits:
+            return self._executions.continue_wait(tx, call, tool)
+        if (awaited := self._executions.waiting.get(call.id)) and _all_still_pending(tx, awaited):
             return None
-        return partial(self._executions.run, call, self._registry[call.tool_name], resumed=True)
+        return partial(self._executions.run, call, tool, resumed=True)
 
     def skip(self, tx: Transaction, call: Call) -> None:
         """An abort or a steer came before the call could be sent, or sent again."""
@@ -78,16 +84,20 @@ class CallPipeline:
         approval = next((each for each in tx.run.approvals.values() if each.request.call_id == call.id), None)
         if approval is not None and not _approved(tx, call, approval):
             return None
-        if approval is None and not call.token and (reason := gated.reason_to_ask(tx.state)):
-            return self._ask(tx, gated, reason)
+        if not call.token and _repeats_a_call_just_resolved(tx, call):
+            skip_call(tx, call, NOW_KNOWN)
+            return None
+        if approval is None and not call.token and (need := gated.approval_need(tx.state, call.approval_reason)):
+            return self._ask(tx, gated, need)
         return self._dispatch(tx, call, gated, pinned=approval is not None or bool(tool.owner))
 
     async def _before_hook(self, started: pb.ToolStarted) -> Outcome:
         denial = None
+        envelope = Record()
         try:
-            arguments = await self._hooks.before(
-                call_message(self._attempt, started, self._registry[started.tool_name])
-            )
+            message = call_message(self._attempt.run, started, self._registry[started.tool_name])
+            arguments, approval_reason = await self._hooks.before(message)
+            envelope = Record(approval_reason=approval_reason)
             rewritten = self._registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
             # An intent that is derived from the arguments must tell an approver of the new ones.
             started.arguments_json = rewritten.arguments_json
@@ -98,34 +108,43 @@ class CallPipeline:
             denial = Denial("hook", f"a hook gave arguments that are not valid. {problem}")
 
         def start(tx: Transaction, call: Call) -> None:
-            tx.add(pb.Event(tool_started=started))
+            tx.add(pb.Event(tool_started=started), envelope)
             if denial is not None:
                 _block(tx, call, denial)
 
         return Outcome.of(started.call_id, start)
 
-    def _ask(self, tx: Transaction, gated: GatedCall, reason: str) -> Job | None:
+    def _ask(self, tx: Transaction, gated: GatedCall, need: ApprovalNeed) -> Job | None:
         call = gated.call
         definition = gated.tool.definition
         pending = (approval.request.tool_name for approval in tx.run.pending_approvals())
-        # One approval grants such a tool, but any of its calls may be the one that repeats an unknown.
-        shares_an_approval = definition.tier == pb.TIER_CONFIRM_ONCE and not tx.state.is_guarded(call.tool_name)
+        # One approval grants such a tool, unless this very call is what needs it.
+        shares_an_approval = definition.tier == pb.TIER_CONFIRM_ONCE and need.cause == pb.APPROVAL_CAUSE_TIER
         if shares_an_approval and call.tool_name in pending:
             return None
         if definition.has_preview and call.call_id not in self._previews:
             return partial(self._fetch_preview, gated)
         tx.limit_checks.append(gated.limit_check(spend=False))
-        approval = pb.Approval(approval_id=new_id("apr"), call_id=call.call_id, tool_name=call.tool_name, reason=reason)
-        approval.arguments_json = call.arguments_json
-        approval.intent = call.intent
-        approval.tier = definition.tier
-        approval.preview = self._previews.get(call.call_id, "")
+        approval = pb.Approval(
+            approval_id=new_id("apr"),
+            call_id=call.call_id,
+            tool_name=call.tool_name,
+            label=call.label,
+            arguments_json=call.arguments_json,
+            intent=call.intent,
+            tier=definition.tier,
+            cause=need.cause,
+            reason=need.reason,
+            preview=self._previews.get(call.call_id, ""),
+            user_key=tx.run.plan.user_key,
+            metadata=tx.run.info.metadata,
+        )
         approval.expire_time.FromMilliseconds(int((tx.now + self._services.timeouts.approval) * 1000))
         request_approval(tx, approval)
         return None
 
     async def _fetch_preview(self, gated: GatedCall) -> Outcome:
-        call = call_message(self._attempt, gated.call, gated.tool)
+        call = call_message(self._attempt.run, gated.call, gated.tool)
         self._previews[call.call_id] = await self._hooks.preview(gated.tool, call)
         return Outcome()
 
@@ -164,10 +183,27 @@ def _approved(tx: Transaction, call: Call, approval: ApprovalState) -> bool:
         return False
     if decision.verdict == pb.VERDICT_APPROVED:
         return True
+    if decision.verdict == pb.VERDICT_WITHDRAWN:
+        skip_call(tx, call, decision.reason or "its approval was withdrawn")
+        return False
     verdict = "was denied" if decision.verdict == pb.VERDICT_DENIED else "was not given in time"
     denial = Denial("approval", f"approval {verdict}" + (f": {decision.reason}" if decision.reason else ""))
     close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))
     return False
+
+
+def _all_still_pending(tx: Transaction, awaited_ids: Sequence[str]) -> bool:
+    """Whether nothing has happened that a waiting sub-agent must hear of."""
+    expiries = tx.run.expiries()
+    if tx.state.stopping() and not tx.run.waits.keys().isdisjoint(awaited_ids):
+        return False
+    return all(expiries.get(each, 0) > tx.now for each in awaited_ids)
+
+
+def _repeats_a_call_just_resolved(tx: Transaction, call: Call) -> bool:
+    """The reply that makes this call was written before the truth about an unknown call of its tool was told."""
+    untold = (late.call.info.tool_name for late in tx.state.late_results.values())
+    return tx.run.info.kind == pb.RUN_KIND_AGENT and call.tool_name in untold and tx.state.is_guarded(call.tool_name)
 
 
 def _unsent(why: str, tx: Transaction, call: Call) -> None:

@@ -6,10 +6,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from turnwire_server.session import run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.fold import calls, history, runs, steps
+from turnwire_server.session.fold import calls, history, resolutions, runs, steps
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
-from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.state import INHERITED, Run, SessionState
 
 
 def _no_change(state: SessionState, run: Run, record: Record) -> None:
@@ -24,7 +24,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
     "compacted": history.history_compacted,
     "todos_changed": history.todos_changed,
     "skills_changed": history.skills_changed,
-    "tool_returned": calls.tool_returned,
+    "tool_returned": resolutions.tool_returned,
     "forked": lambda state, record: None,
 }
 """Events that need no run."""
@@ -52,6 +52,9 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "tool_ended": calls.tool_ended,
     "approval_requested": calls.approval_requested,
     "approval_decided": calls.approval_decided,
+    "call_waiting": resolutions.call_waiting,
+    "call_unknown": resolutions.call_unknown,
+    "call_settled": resolutions.call_settled,
     "warning": history.warning,
 }
 """Events of a run that has not ended."""
@@ -84,7 +87,8 @@ def _apply(state: SessionState, record: Record, kind: str) -> Run | None:
     if event.sequence != state.sequence + 1:
         raise IllegalEvent(f"the log has reached event {state.sequence}")
     state.sequence = event.sequence
-    state.guarded_tools.update(record.guarded_tools)
+    for tool_name in record.guarded_tools:
+        resolutions.guard(state, tool_name, INHERITED)
     run = state.find_run(event.run_id)
     if run is None and kind in ("run_queued", "run_started") and record.HasField("plan"):
         run = runs.admit(state, record, getattr(event, kind))

@@ -1,18 +1,23 @@
 """Folds the events of tool calls and their approvals."""
 
+from copy import copy
 from hashlib import sha256
 
 from turnwire import v1 as pb
 from turnwire_server.session import receipt, tiers
 from turnwire_server.session.content import seconds_of
+from turnwire_server.session.fold import resolutions
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
-from turnwire_server.session.state import ApprovalState, Call, LateResult, Repeats, Run, SessionState
+from turnwire_server.session.state import ApprovalState, Call, Repeats, Run, SessionState
 
 
 def tool_started(state: SessionState, run: Run, record: Record) -> None:
     started = record.event.tool_started
-    run.calls[started.call_id].started = started
+    call = run.calls[started.call_id]
+    call.started = started
+    if record.HasField("approval_reason"):
+        call.approval_reason = record.approval_reason
 
 
 def tool_dispatched(state: SessionState, run: Run, record: Record) -> None:
@@ -40,14 +45,6 @@ def tool_handed_back(state: SessionState, run: Run, record: Record) -> None:
         call.token = ""
 
 
-def tool_returned(state: SessionState, record: Record) -> None:
-    if call := state.call_holding(record.returned.token):
-        call.returned = record.returned
-    else:
-        started = state.unanswered.pop(record.returned.token)
-        state.late_results[started.call_id] = LateResult(started, record.returned)
-
-
 def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     ended = record.event.tool_ended
     result = ended.result
@@ -60,22 +57,16 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     latency = seconds_of(record.event) - call.dispatched_at if call.token else 0
     receipt.count_call(run.receipt, ended, max(0, round(latency * 1000)))
     run.failed_attempts.clear()
-    if status == pb.TOOL_STATUS_UNKNOWN:
-        state.guarded_tools.add(result.tool_name)
-        state.unknown_plans[call.id] = run.plan
-        if call.returned and not call.returned.cancelled:
-            state.late_results[call.id] = LateResult(call.started, call.returned)
-        else:
-            state.unanswered[call.token] = call.started
-    if call.token and _was_told_to_stop(state, run, result):
+    if call.token and call.id not in run.waits and _was_told_to_stop(state, run, result):
         state.cancelled_tokens.add(call.token)
+    resolutions.call_ended(state, run, call, status, seconds_of(record.event))
     if not ended.invalid and status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
         _count_repeat(run, call, result)
 
 
 def approval_requested(state: SessionState, run: Run, record: Record) -> None:
     request = record.event.approval_requested
-    guarded = request.tool_name in state.guarded_tools
+    guarded = request.tool_name in state.guards
     run.approvals[request.approval_id] = ApprovalState(request, record.call_id or request.call_id, guarded)
 
 
@@ -85,9 +76,17 @@ def approval_decided(state: SessionState, run: Run, record: Record) -> None:
     approval.decision = decision
     if decision.verdict == pb.VERDICT_APPROVED:
         if approval.lifts_guard:
-            state.guarded_tools.discard(approval.request.tool_name)
+            state.guards.pop(approval.request.tool_name, None)
         if approval.request.tier == pb.TIER_CONFIRM_ONCE:
             state.granted_tools.add(approval.request.tool_name)
+        if decision.arguments_json and not approval.request.child_run_id:
+            _change_arguments(run.calls[approval.call_id], decision.arguments_json)
+
+
+def _change_arguments(call: Call, arguments_json: str) -> None:
+    assert call.started is not None
+    call.started = copy(call.started)
+    call.started.arguments_json = arguments_json
 
 
 def _was_told_to_stop(state: SessionState, run: Run, result: pb.ToolResult) -> bool:

@@ -3,6 +3,8 @@
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
 from turnwire_server.session.content import calls_of, text_of
+from turnwire_server.session.fold import resolutions
+from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Call, Run, SessionState
 
@@ -20,13 +22,16 @@ def message_added(state: SessionState, record: Record) -> None:
     if run is not None and run.id == record.event.run_id:
         _take_into_run(run, message)
     if record.call_id:
-        del state.late_results[record.call_id], state.unknown_plans[record.call_id]
+        resolutions.late_result_told(state, record.call_id)
     if message.label == compacted.CONTEXT_LABEL:
         state.context_note = text_of(message.content)
 
 
 def input_queued(state: SessionState, record: Record) -> None:
-    state.inputs[record.event.input_queued.input_id] = record.event.input_queued
+    queued = record.event.input_queued
+    state.inputs[queued.input_id] = queued
+    if queued.steer and state.run is not None:
+        wake(state.run, record)
 
 
 def input_applied(state: SessionState, record: Record) -> None:
@@ -50,6 +55,8 @@ def history_compacted(state: SessionState, record: Record) -> None:
 def warning(state: SessionState, run: Run, record: Record) -> None:
     if record.HasField("reduction"):
         state.reductions[record.reduction.model] = record.reduction
+    if record.call_id:
+        state.reconciled.add(record.call_id)
 
 
 def todos_changed(state: SessionState, record: Record) -> None:

@@ -32,6 +32,8 @@ def step_ended(state: SessionState, run: Run, record: Record) -> None:
     run.open_step = None
     run.calls = {}
     run.approvals = {}
+    run.waits = {}
+    run.supplied = {}
 
 
 def model_call_started(state: SessionState, run: Run, record: Record) -> None:

@@ -8,19 +8,25 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, StoreUnavailable, not_found
 from turnwire_server.ids import new_id
-from turnwire_server.session.record_pb2 import BoundTool, Record
-from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import toolsets
+from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.session.resolutions import add_host_result
+from turnwire_server.store import sessions, toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tasks import Tasks
-from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import Relay, host_went_away
 from turnwire_server.tools.settings import Timeouts
-from turnwire_server.tools.source import Answer, Delivery, HandedBack, Stopped, session_of_token
+from turnwire_server.tools.source import (
+    Answer,
+    Deferred,
+    Delivery,
+    HandedBack,
+    Stopped,
+    session_of_token,
+)
 
 MAX_PROGRESS_LENGTH = 4096
 
@@ -114,8 +120,12 @@ class Hosts:
             if self._waiters.get(key) is waiter:
                 del self._waiters[key]
         settle = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
-        if result.not_started or (result.abandoned and is_idempotent(delivery.tool.definition)):
-            raise HandedBack(started=not result.not_started, on_stored=settle)
+        if result.HasField("deferred"):
+            seconds = result.deferred.timeout_seconds
+            raise Deferred(seconds if seconds > 0 else None, on_stored=settle)
+        if result.HasField("outcome_unknown"):
+            why = pb.Block(text=result.outcome_unknown.reason or "the tool gave no reason")
+            return Answer(pb.ToolOutput(content=[why], is_error=True), on_stored=settle, outcome_unknown=True)
         if result.cancelled:
             raise Stopped(on_stored=settle)
         return Answer(result.output, on_stored=settle)
@@ -251,16 +261,15 @@ class Hosts:
         self._settle(tenant, executor, result, stored=True)
 
     async def _store(self, tenant: str, executor: str, result: pb.CallResult) -> None:
-        def record(tx: Transaction) -> None:
-            if call := tx.state.call_holding(result.token):
-                if executor != call.executor and (result.not_started or result.abandoned):
-                    return  # Only the instance that was sent a call knows what it did with it.
-                tx.add(pb.Event(tool_returned=pb.ToolReturned(call_id=call.id)), Record(returned=result))
-            elif (late := tx.state.unanswered.get(result.token)) and not result.cancelled:
-                tx.add(pb.Event(tool_returned=pb.ToolReturned(call_id=late.call_id)), Record(returned=result), "")
-
-        journal = await self._journals.open(SessionKey(tenant, session_of_token(result.token)))
-        await self._journals.update(journal, record)
+        """Log a result in its session, and in those above it, which show a sub-agent's waiting and unknown calls."""
+        key = SessionKey(tenant, session_of_token(result.token))
+        while True:
+            journal = await self._journals.open(key)
+            await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
+            run = journal.state.last_run
+            if run is None or not run.info.parent_run_id:
+                return
+            key = SessionKey(tenant, (await sessions.get(self._journals.database, key)).parent_session_id)
 
     def _connected_elsewhere(self, note: Note) -> None:
         if stale := self.directory.connection(note.tenant, note.executor):

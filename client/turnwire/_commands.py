@@ -1,0 +1,29 @@
+"""The commands that both a client and a run can send."""
+
+from turnwire import v1 as pb
+from turnwire.content import json_text, tool_output
+
+
+def approve(approval_id: str, reason: str, arguments: object, approver: str) -> pb.Command:
+    if arguments is None:
+        return pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason, approver=approver))
+    edit = pb.ApproveEdited(
+        approval_id=approval_id, arguments_json=json_text(arguments), reason=reason, approver=approver
+    )
+    return pb.Command(approve_edited=edit)
+
+
+def deny(approval_id: str, reason: str, approver: str) -> pb.Command:
+    return pb.Command(decide=pb.Decide(approval_id=approval_id, reason=reason, approver=approver))
+
+
+def resolve_call(session_id: str, call_id: str, result: object) -> pb.Command:
+    output = tool_output(result)
+    resolve = pb.ResolveCall(
+        session_id=session_id,
+        call_id=call_id,
+        content=output.content,
+        details_json=output.details_json,
+        is_error=output.is_error,
+    )
+    return pb.Command(resolve_call=resolve)
