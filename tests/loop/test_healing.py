@@ -124,6 +124,14 @@ async def test_an_overflow_in_any_words_is_compacted(client, model, ask, wording
     assert model.requests[-1].messages[:-2] == answered.messages and len(model.rejections) == refused
 
 
+async def test_the_summariser_is_asked_again_with_less_if_it_overflows_too(client, model, ask):
+    model.context_window = 2000
+    model.script = lambda request: "They talked." if is_summary(request) else "ok"
+    result = await ask(client, history=talk(60))
+    assert result.text == "ok" and "They talked." in model.requests[-1].messages[0].text
+    assert not any("digest" in warning for warning in warnings(result))
+
+
 async def test_a_huge_result_in_unknown_words_is_collapsed(client, model, ask):
     model.context_window = 2000
     model.script = lambda request: "ok" if request.step or not request.tools else Call("read")

@@ -45,7 +45,9 @@ async def demo(
             about = "The model is scripted, so no key is needed. For a real one, add --model PROVIDER:NAME."
             model = "scripted:demo"
             config = folder / "turnwire.toml"
-            config.write_text(stack.enter_context(ScriptedModel(_script)).config(), encoding="utf-8")
+            scripted = stack.enter_context(ScriptedModel(_script, context_window=128_000))
+            free = f'[models."{model}"]\ninput_price = 0\noutput_price = 0\n'
+            config.write_text(scripted.config() + free, encoding="utf-8")
         # Only the models: the demo must not set off a user's plugins, rules or scheduler.
         given = load(config)
         settings = type(given)(providers=given.providers, models=given.models)

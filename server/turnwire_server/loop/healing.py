@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.context import tokens
 from turnwire_server.context.set_aside import set_aside
 from turnwire_server.loop import stop_rules
-from turnwire_server.loop.model_calls import Answered, ModelCalls
+from turnwire_server.loop.model_calls import REFUSALS, Answered, ModelCalls
 from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.services import Services
 from turnwire_server.models import reductions
@@ -28,7 +28,6 @@ MAX_COMPACTIONS = 3
 _WORTH_COMPACTING = 300
 """Tokens. A summary and its framing take about as many."""
 _CHECK = "This request only checks the connection. Call no tool, and answer with the one word OK."
-_REFUSALS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
 
 
 async def ask_and_heal(
@@ -169,7 +168,7 @@ class _Healing:
         try:
             answered = await models.complete(request, trial=reduction)
         except ModelError as error:
-            if error.cause not in _REFUSALS:
+            if error.cause not in REFUSALS:
                 raise
             self._refused_again = True
             return None

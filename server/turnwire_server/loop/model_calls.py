@@ -16,6 +16,8 @@ from turnwire_server.session.record_pb2 import Reduction
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
 
+REFUSALS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
+
 
 @dataclass(slots=True)
 class Answered:
@@ -39,6 +41,8 @@ class ModelCalls:
         """The one last asked, or else the first choice."""
         self.failure = ""
         """Why `ask` gave no answer."""
+        self.was_refused = False
+        """Whether the provider found fault with what `ask` sent, so that a shorter question may do."""
         self._fitters: dict[str, RequestFitter] = {}
 
     def announce(self, tx: Transaction) -> Route | ModelError:
@@ -88,6 +92,7 @@ class ModelCalls:
         except ModelError as error:
             self._chain.succeeded()
             self.failure = str(error)
+            self.was_refused = error.cause in REFUSALS
             return None
         finished = answered and answered.reply.stop in (pb.MODEL_STOP_END, pb.MODEL_STOP_LENGTH)
         answer = text_of(answered.reply.content).strip() if answered and finished else ""

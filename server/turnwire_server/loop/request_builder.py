@@ -23,7 +23,7 @@ from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.registry import Registry
 
 _REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
-_SMALLEST_WINDOW = 1000
+_SMALLEST_WINDOW = 500
 
 
 class RequestBuilder:
@@ -89,24 +89,32 @@ class RequestBuilder:
         self._compacted_at_step = self._attempt.run.receipt.steps
         # A compaction refers to messages by sequence, which those that a hook adds do not have.
         logged = [each for each in await self.history(history) if each.sequence or is_note(each, SUMMARY_LABEL)]
-        self.auxiliary.failure = ""
         size = self._size(state) if history in (None, state.history) else self._overhead + tokens.estimate(logged)
+        for summariser_window in self._summariser_windows(size):
+            self.auxiliary.failure = ""
+            self.auxiliary.was_refused = False
+            compacted = await compaction.compact(
+                logged,
+                todos=state.todos,
+                tokens=size,
+                overhead=self._overhead,
+                window=self.models.model.context_window,
+                settings=self._services.compaction,
+                force=force,
+                summarise=self.auxiliary.ask,
+                summariser_window=summariser_window,
+            )
+            if not self.auxiliary.was_refused:
+                break
+        return compacted
+
+    def _summariser_windows(self, size: int) -> list[int]:
+        """The windows to try in turn. Within a step a request of `size` has been refused, so a guess is too high."""
         summariser = self.auxiliary.model
-        summariser_window = summariser.context_window
-        if force and summariser.window_is_guessed and self._attempt.run.open_step is not None:
-            # A request of this size has just been refused, so the guess is too high.
-            summariser_window = min(summariser_window, max(size, _SMALLEST_WINDOW))
-        return await compaction.compact(
-            logged,
-            todos=state.todos,
-            tokens=size,
-            overhead=self._overhead,
-            window=self.models.model.context_window,
-            settings=self._services.compaction,
-            force=force,
-            summarise=self.auxiliary.ask,
-            summariser_window=summariser_window,
-        )
+        if not summariser.window_is_guessed or self._attempt.run.open_step is None:
+            return [summariser.context_window]
+        windows = (min(size, summariser.context_window) // divisor for divisor in (1, 3, 9))
+        return list(dict.fromkeys(max(window, _SMALLEST_WINDOW) for window in windows))
 
     def adopt(self, compacted: pb.Compacted) -> None:
         # An abort may have cut the summary short, and a poor one would outlast this run.
