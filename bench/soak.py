@@ -1,4 +1,4 @@
-"""Kills a busy server again and again, and checks that nothing acknowledged was lost and nothing was paid twice.
+"""Kills, terminates and freezes busy servers and tool hosts, and checks that nothing is lost, repeated or stuck.
 
 Run it from the repository's root: `python -m bench.soak`. It exits 1 if a promise was broken.
 """
@@ -9,21 +9,29 @@ import math
 import random
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from bench.soak_faults import Faults, any_of, executions
+from scripts.fleet import Postgres, Temporal
 from tests.support import promises
-from tests.support.events import kind, of, replay
+from tests.support.events import kind, of, replay, results
 from tests.support.servers import ServerProcess, write_config
-from turnwire import Client, Tier, Tool, ToolContext, tool
+from turnwire import Client, Run, TurnwireError, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Request, ScriptedModel
 
-SETTINGS = "[timeouts]\nlease = 1"
-UPTIME_SECONDS = (0.2, 4.0)
+# Shorter than the longest freeze, so that frozen processes wake to find themselves given up.
+IMPATIENT = "[timeouts]\nlease = 1\nhost_reconnect = 2\ntool_call = 2\ncancel = 0.3\n"
 STEPS = ([Call("look"), Call("pay"), Call("pay", {"cents": 2})], [Call("refund", {"cents": 3})], [Call("pay")])
+INTERRUPTIONS = {"steer": 2, "abort": 1, "": 7}
+"""How often a run gets each, at one of its dispatches."""
+HOSTS = 4
+REPLICAS = 2
+STUCK_SECONDS = 120
 
 
 def script(request: Request) -> Reply:
@@ -39,75 +47,116 @@ class Heard:
     input_ids: list[str] = field(default_factory=list)
 
 
-class Soak:
+class Callers:
+    """Starts runs, approves their calls, and steers or aborts some."""
+
     def __init__(self, client: Client, seed: int) -> None:
-        self.client = client
-        self.seed = seed
-        self.killing = True
         self.runs: list[Heard] = []
-        self.ran: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-        """By session: how often each (tool, call id) really ran."""
+        self._client = client
+        self._random = random.Random(seed)
 
-    def tools(self) -> list[Tool[..., object]]:
-        delays = random.Random(self.seed)
-
-        async def act(context: ToolContext, cents: int = 1) -> str:
-            self.ran[context.session_id][context.tool_name, context.call_id] += 1
-            await asyncio.sleep(delays.uniform(0, 0.5))
-            return "ok"
-
-        look = tool(name="look", tier=Tier.READ_ONLY)
-        refund = tool(name="refund", tier=Tier.ALWAYS_CONFIRM)
-        return [look(act), tool(name="pay")(act), refund(act)]
-
-    async def keep_a_run_going(self) -> None:
-        while self.killing:
-            run = await self.client.run("Settle the account.", toolsets=["bank"])
+    async def keep_a_run_going(self, faults: Faults) -> None:
+        while faults.going_on:
+            run = await self._client.run("Settle the account.", toolsets=["bank"])
             self.runs.append(heard := Heard(run.session_id))
+            [interruption] = self._random.choices(list(INTERRUPTIONS), list(INTERRUPTIONS.values()))
+            dispatches_left = self._random.randint(1, sum(map(len, STEPS)))
             async for event in run:
                 if event.sequence:
                     heard.events.append(event)
-                if kind(event) == "approval_requested":
-                    heard.input_ids.append((await run.follow_up("And confirm it.")).input_id)
-                    await run.approve(event.approval_requested.approval_id)
+                dispatches_left -= kind(event) == "tool_dispatched"
+                try:
+                    if kind(event) == "tool_dispatched" and not dispatches_left:
+                        await _interrupt(run, interruption, heard)
+                    elif kind(event) == "approval_requested":
+                        heard.input_ids.append((await run.follow_up("And confirm it.")).input_id)
+                        await run.approve(event.approval_requested.approval_id)
+                except TurnwireError as error:
+                    if error.reason not in ("RUN_ENDED", "APPROVAL_SETTLED"):
+                        raise
 
-    async def kill(self, server: ServerProcess, times: int) -> None:
-        moments = random.Random(self.seed)
-        for number in range(1, times + 1):
-            await asyncio.sleep(moments.uniform(*UPTIME_SECONDS))
-            await server.kill()
-            print(f"kill {number} of {times}, {len(self.runs)} runs started", file=sys.stderr)
-            await server.start()
-        self.killing = False
 
-    async def audit(self) -> tuple[Counter[str], Counter[str]]:
-        """The figures, and the faults, which should all be 0."""
-        figures = Counter[str]()
-        faults = Counter[str]()
-        for heard in self.runs:
-            stored = await replay(self.client, heard.session_id)
-            receipt = stored[-1].run_ended.receipt
-            applied = {each.input_id for each in of(stored, "input_applied")}
-            effects = [times for (name, _), times in self.ran[heard.session_id].items() if name != "look"]
-            figures["runs"] += 1
-            figures["runs completed"] += receipt.stop_reason == pb.STOP_REASON_COMPLETED
-            figures["attempts cut short"] += len(of(stored, "retry_scheduled"))
-            figures["events acknowledged"] += len(heard.events)
-            figures["commands acknowledged"] += 2 * len(heard.input_ids)
-            figures["model calls"] += receipt.model_calls
-            figures["model calls with no usage"] += receipt.usage.unreported_calls
-            figures["tool calls"] += receipt.tools.total
-            figures["non-idempotent calls run"] += len(effects)
-            figures["calls that ended unknown"] += receipt.tools.unknown
-            faults["acknowledged events lost"] += sum(
-                stored[event.sequence - 1 : event.sequence] != [event] for event in heard.events
+async def _interrupt(run: Run, interruption: str, heard: Heard) -> None:
+    if interruption == "steer":
+        heard.input_ids.append((await run.steer("Be quick.")).input_id)
+    elif interruption == "abort":
+        await run.abort()
+
+
+class Audit:
+    """Compares what callers heard and what tools did with the log. Each count of `broken` should be 0."""
+
+    def __init__(self, ledger: Path, orderly: bool) -> None:
+        self.figures = Counter[str]()
+        self.broken = Counter[str]()
+        self._ledger = ledger
+        self._orderly = orderly
+
+    def add(self, heard: Heard, stored: list[pb.Event]) -> None:
+        broken = self._check(heard, stored)
+        self.broken.update(broken)
+        if any(broken.values()):
+            print(f"{heard.session_id}: {', '.join(name for name in broken if broken[name])}", file=sys.stderr)
+            print("   ", " ".join(map(_summary, stored)), file=sys.stderr)
+
+    def _check(self, heard: Heard, stored: list[pb.Event]) -> dict[str, int]:
+        if not of(heard.events, "run_ended"):
+            return {"runs stuck": 1}
+        receipt = heard.events[-1].run_ended.receipt
+        ran = executions(self._ledger, heard.session_id)
+        ended = results(stored)
+        told = [each for each in stored[: heard.events[-1].sequence] if each.run_id]
+        effects = [ran[each.call_id] for each in ended if each.tool_name != "look" and ran[each.call_id]]
+        settled = {each.input_id for each in of(stored, "input_applied") + of(stored, "input_discarded")}
+        self.figures.update(
+            {
+                "runs": 1,
+                "runs completed": int(receipt.stop_reason == pb.STOP_REASON_COMPLETED),
+                "runs aborted": int(receipt.stop_reason == pb.STOP_REASON_ABORTED),
+                "steers": sum(each.steer for each in of(stored, "input_queued")),
+                "attempts cut short": len(of(stored, "retry_scheduled")),
+                "events acknowledged": len(heard.events),
+                "model calls": receipt.model_calls,
+                "tool calls": receipt.tools.total,
+                "non-idempotent calls run": len(effects),
+                "calls handed back": len(of(stored, "tool_handed_back")),
+                "calls that ended unknown": receipt.tools.unknown,
+            }
+        )
+        broken = {
+            "runs stuck": 0,
+            "acknowledged events lost": sum(
+                stored[each.sequence - 1 : each.sequence] != [each] for each in heard.events
+            ),
+            "events that a caller missed": len(told) - len(heard.events),
+            "acknowledged inputs lost": len(set(heard.input_ids) - settled),
+            "non-idempotent calls repeated": sum(effects) - len(effects),
+            "calls that ran and are said not to": sum(
+                _denies_running(each) and ran[each.call_id] > 0 for each in ended
+            ),
+            "calls that are OK and never ran": sum(
+                each.status == pb.TOOL_STATUS_OK and not ran[each.call_id] for each in ended
+            ),
+            "sessions that break another promise": int(not _keeps_promises(heard.session_id, stored)),
+        }
+        if self._orderly:
+            broken["calls that failed or are unknown"] = (
+                receipt.tools.error + receipt.tools.timeout + receipt.tools.unknown
             )
-            faults["events that a caller missed"] += max(0, len(stored) - len(heard.events))
-            faults["acknowledged inputs lost"] += len(set(heard.input_ids) - applied)
-            faults["non-idempotent calls repeated"] += sum(effects) - len(effects)
-            faults["sessions that break another promise"] += not _keeps_promises(heard.session_id, stored)
-        faults["runs started twice"] = len([each async for each in self.client.list_runs()]) - len(self.runs)
-        return figures, faults
+            broken["runs that failed"] = int(
+                receipt.stop_reason not in (pb.STOP_REASON_COMPLETED, pb.STOP_REASON_ABORTED)
+            )
+        return broken
+
+
+def _denies_running(result: pb.ToolResult) -> bool:
+    return result.status in promises.NEVER_RAN or text_of(result.content).startswith("Not run")
+
+
+def _summary(event: pb.Event) -> str:
+    return (
+        f"tool_ended({text_of(event.tool_ended.result.content)[:60]})" if kind(event) == "tool_ended" else kind(event)
+    )
 
 
 def _keeps_promises(session_id: str, events: list[pb.Event]) -> bool:
@@ -119,42 +168,67 @@ def _keeps_promises(session_id: str, events: list[pb.Event]) -> bool:
     return True
 
 
-async def soak(folder: Path, model: ScriptedModel, runs: int, kills: int, seed: int) -> bool:
+async def soak(folder: Path, model: ScriptedModel, db: str, settings: str, options: argparse.Namespace) -> bool:
     began = time.monotonic()
     log = folder / "server.log"
-    async with (
-        ServerProcess(write_config(folder, model, SETTINGS), folder / "turnwire.db", log) as server,
+    ledger = folder / "ledger"
+    ledger.mkdir()
+    config = write_config(folder, model, settings)
+    audit = Audit(ledger, options.orderly)
+    async with AsyncExitStack() as running:
+        servers = [ServerProcess(config, db, log) for _ in range(REPLICAS if options.fleet else 1)]
+        for server in servers:
+            await running.enter_async_context(server)
         # On a busy machine, a start can go unanswered through many short lives of the server.
-        Client(server.address, reconnect_timeout=math.inf) as client,
-    ):
-        trial = Soak(client, seed)
-        await client.host("bank", trial.tools()).start()
-        await asyncio.gather(trial.kill(server, kills), *(trial.keep_a_run_going() for _ in range(runs)))
-        figures, faults = await trial.audit()
-    faults["model requests on no receipt"] = max(0, len(model.requests) - figures["model calls"])
-    faults["requests that a provider would refuse"] = len(model.rejections)
-    faults["tracebacks in the server's log"] = log.read_text().count("Traceback")
-    print(f"{runs} concurrent runs, {kills} SIGKILLs, seed {seed}, {time.monotonic() - began:.0f} s")
-    for name, count in (*figures.items(), *faults.items()):
+        client = await running.enter_async_context(Client(any_of(servers), reconnect_timeout=math.inf))
+        await client.list_kill_switches()
+        faults = Faults(servers, ledger, options.faults, options.seed, options.orderly)
+        running.push_async_callback(faults.stop_hosts)
+        hosts = [await faults.start_host() for _ in range(HOSTS)]
+        callers = Callers(client, options.seed)
+        async with asyncio.TaskGroup() as group:
+            calling = [group.create_task(callers.keep_a_run_going(faults)) for _ in range(options.runs)]
+            await asyncio.gather(*map(faults.strike_host, hosts), *map(faults.strike_server, servers))
+            _, stuck = await asyncio.wait(calling, timeout=STUCK_SECONDS)
+            for task in stuck:
+                task.cancel()
+        for heard in callers.runs:
+            audit.add(heard, await replay(client, heard.session_id))
+        audit.broken["runs started twice"] = len([each async for each in client.list_runs()]) - len(callers.runs)
+    audit.broken["model requests on no receipt"] = max(0, len(model.requests) - audit.figures["model calls"])
+    audit.broken["requests that a provider would refuse"] = len(model.rejections)
+    audit.broken["processes that exited badly"] = faults.bad_exits
+    audit.broken["tracebacks in the servers' log"] = log.read_text().count("Traceback")
+    where = f"{REPLICAS} replicas on PostgreSQL and Temporal" if options.fleet else "SQLite"
+    print(f"{where}, {options.runs} runs at once, seed {options.seed}, {time.monotonic() - began:.0f} s")
+    for name, count in (*sorted(faults.dealt.items()), *audit.figures.items(), *audit.broken.items()):
         print(f"{count:>9,}  {name}")
-    if faults.total():
-        print(log.read_text()[-10_000:], file=sys.stderr)
-    return not any(faults.values())
+    if "Traceback" in (text := log.read_text()):
+        print(text[text.index("Traceback") :][:10_000], file=sys.stderr)
+    return not any(audit.broken.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
-    parser.add_argument("--runs", type=int, default=200, help="how many to keep going at once")
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=1, help="chooses how long the server lives each time")
-    parser.add_argument("--limit", type=float, default=600, help="seconds after which the soak fails")
+    parser.add_argument("--runs", type=int, default=30, help="how many to keep going at once")
+    parser.add_argument("--faults", type=int, default=100, help="how many signals to send in all")
+    parser.add_argument("--fleet", action="store_true", help="use replicas on PostgreSQL and Temporal, and not SQLite")
+    parser.add_argument("--orderly", action="store_true", help="only deploy, by SIGTERM; then no call may fail")
+    parser.add_argument("--seed", type=int, default=1, help="chooses the faults and their times")
+    parser.add_argument("--limit", type=float, default=1800, help="seconds after which the soak fails")
     options = parser.parse_args()
-    with TemporaryDirectory() as folder, ScriptedModel(script) as model:
-        trial = soak(Path(folder), model, options.runs, options.kills, options.seed)
+    with ExitStack() as running:
+        folder = Path(running.enter_context(TemporaryDirectory()))
+        model = running.enter_context(ScriptedModel(script))
+        db = str(folder / "turnwire.db")
+        settings = "" if options.orderly else IMPATIENT
+        if options.fleet:
+            db = running.enter_context(Postgres()).url()
+            settings += f'[temporal]\naddress = "{running.enter_context(Temporal()).address}"\n'
         try:
-            kept = asyncio.run(asyncio.wait_for(trial, options.limit))
+            kept = asyncio.run(asyncio.wait_for(soak(folder, model, db, settings, options), options.limit))
         except TimeoutError:
-            sys.exit(f"the runs had not all ended after {options.limit:g} s")
+            sys.exit(f"the soak had not ended after {options.limit:g} s")
     sys.exit(not kept)
 
 
