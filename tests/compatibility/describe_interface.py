@@ -4,12 +4,15 @@
 its user must supply. A later version is compatible if it offers no less and requires no more.
 """
 
+import asyncio
 import dataclasses
 import enum
 import inspect
 import json
+import tempfile
 import typing
 from inspect import Parameter
+from pathlib import Path
 
 import turnwire
 import turnwire.testing
@@ -88,6 +91,33 @@ def describe_protocol():
             offered.add(f"turnwire.v1.{name}.{field.name} = {field.number}, of type {field.type}")
 
 
+def describe_attributes(path, value):
+    """Records the attributes of one of the server's own objects, and of those that it holds."""
+    if type(value).__module__.startswith("turnwire_server"):
+        for name in dir(value):
+            if not name.startswith("_") and not callable(attribute := getattr(value, name)):
+                offered.add(f"{path}.{name}")
+                describe_attributes(f"{path}.{name}", attribute)
+    elif isinstance(value, list | tuple) and value:
+        describe_attributes(f"{path}[]", value[0])
+
+
+def before_model(run, request):
+    """This program is its own plugin. The other hooks are given only the protocol's messages."""
+    describe_attributes("before_model: request", request)
+
+
+async def describe_hook_arguments():
+    with tempfile.TemporaryDirectory() as folder, turnwire.testing.ScriptedModel(["Done."]) as model:
+        file = Path(folder, "turnwire.toml")
+        file.write_text(f'plugins = ["__main__"]\n{model.config()}')
+        async with (
+            app.Server(config.load_config(file), db=Path(folder, "turnwire.db"), listen="127.0.0.1:0") as server,
+            turnwire.Client(server.address) as client,
+        ):
+            await client.ask("Hello", model="scripted:m", builtin_tools=["calculator"])
+
+
 def describe_config(path, schema, definitions, parents=()):
     """Records each key under `path`, with the types and choices that it takes, from the config's JSON Schema."""
     if (reference := schema.get("$ref")) and reference not in parents:
@@ -133,6 +163,7 @@ if __name__ == "__main__":
     describe_names(config, ["load_config"])
     describe_names(plugins, ["Block"])
     offered.update(f"plugin hook {name}" for name in plugins.HOOKS)
+    asyncio.run(describe_hook_arguments())
     describe_protocol()
     config_schema = config.Config.model_json_schema()
     describe_config("config", config_schema, config_schema["$defs"])

@@ -16,6 +16,8 @@ SAMPLES = {
     "turnwire_server.app.Server.__init__(embedded=)",
     "turnwire_server.evals.Report",
     "plugin hook after_model",
+    "before_model: request.turns[].role",
+    "before_model: request.tools[].name",
     "config.tenants.*.tool_rules.*.limit.per_day",
     "config.scan_input takes 'block'",
     "$ turnwire run --mcp-config",
