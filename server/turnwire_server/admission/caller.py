@@ -1,4 +1,4 @@
-"""Who is asking. Only credentials, or the server itself, can say."""
+"""Who makes a request, and what they may do. It comes from credentials, never from the request itself."""
 
 from typing import Literal, NamedTuple, get_args
 
@@ -10,6 +10,8 @@ DEFAULT_TENANT = "default"
 
 
 class Caller(NamedTuple):
+    """An authenticated principal, with its tenant and its scopes."""
+
     tenant: str
     principal: str
     scopes: frozenset[Scope] = ALL_SCOPES
@@ -17,5 +19,6 @@ class Caller(NamedTuple):
     """Set only for an end user's token, which reaches nothing but that user's sessions."""
 
     def require(self, *any_of: Scope) -> None:
+        """Refuses a caller that has none of these scopes."""
         if self.scopes.isdisjoint(any_of):
             raise forbidden(f"{self.principal!r} lacks the scope {' or '.join(map(repr, any_of))}")

@@ -30,6 +30,8 @@ DELEGATE_TOOL = pb.ToolDefinition(
 
 
 class ToolResolver:
+    """Gathers a run's tools from the built-ins, MCP servers and hosts."""
+
     def __init__(self, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
         self._hosts = hosts
         self._mcp = mcp
@@ -38,6 +40,7 @@ class ToolResolver:
     async def bind(
         self, plan: Plan, asked: pb.Agent, caller: Caller, settings: AgentSettings, rules: Sequence[ToolRule]
     ) -> None:
+        """Adds the agent's tools and hooks to its plan, each tool with its tier and whether it is allowed."""
         agent = plan.agent
         tools = [_builtin(name) for name in dict.fromkeys(agent.builtin_tools)]
         tools += [BoundTool(definition=each, source=DEFERRED) for each in agent.deferred_tools]
@@ -74,6 +77,7 @@ class ToolResolver:
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
 
     async def _from_mcp(self, plan: Plan, taken: Collection[str]) -> list[BoundTool]:
+        """The tools of the agent's MCP servers. One whose name is shared gets its server's name before it."""
         if not (names := list(dict.fromkeys(plan.agent.mcp_servers))):
             return []
         for name in names:

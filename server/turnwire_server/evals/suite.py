@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import partial
 from typing import Unpack
 
 from turnwire import Client
@@ -40,7 +39,7 @@ async def evaluate(
         raise ValueError("give at least one scenario, and a positive repeat, concurrency and timeout_seconds")
     require_distinct(scenarios)
     options["tools"] = list(options.get("tools") or ())  # An iterator would serve only the first scenario.
-    connect: Connect = client if callable(client) else partial(nullcontext, client)
+    connect: Connect = client if callable(client) else lambda: nullcontext(client)
     prepared = []
     async with connect() as checking_client:
         for scenario in scenarios:
