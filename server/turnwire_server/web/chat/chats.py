@@ -1,0 +1,214 @@
+"""One chat, acted on through the API as its caller. The log is the history: a request adds only what is new."""
+
+from collections.abc import Awaitable, Callable, Set
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+from turnwire import v1 as pb
+from turnwire_server.admission import validation
+from turnwire_server.admission.caller import Caller
+from turnwire_server.errors import Refused, conflict, invalid, not_found
+from turnwire_server.rpc.api import Api
+from turnwire_server.web.chat.outline import Outline, Position
+from turnwire_server.web.chat.replies import FINISHED, ReplyTranslator
+from turnwire_server.web.chat.requests import ChatRequest
+from turnwire_server.web.chat.spelling import Spelling
+from turnwire_server.web.responses import Body
+
+HEARTBEAT = b": idle\n\n"
+
+
+class _Enough(Exception):
+    """Ends a Watch from inside."""
+
+
+class _Reader:
+    """Hands each response of a streaming RPC to a function."""
+
+    def __init__(self, take: Callable[[Any], Awaitable[None]]) -> None:
+        self._take = take
+
+    async def send_initial_metadata(self, _: tuple[()]) -> None:
+        pass
+
+    async def write(self, response: Any) -> None:
+        await self._take(response)
+
+
+class Chat:
+    """The chat's id is its session's key."""
+
+    def __init__(self, api: Api, caller: Caller, chat_id: str, user_key: str) -> None:
+        if not validation.label(chat_id, "the chat's id"):
+            raise invalid("the chat's id", "it is empty")
+        self._api = api
+        self._caller = caller
+        self._key = chat_id
+        self._user_key = user_key
+        self._session_id = ""
+
+    async def read(self, take: Callable[[pb.Event], None]) -> None:
+        """Give each stored event to `take`. There are none before the chat's first message."""
+
+        async def take_all(frame: pb.WatchResponse) -> None:
+            for event in frame.events:
+                if event.sequence:
+                    take(event)
+
+        if self._session_id or (await self._find()).session_id:
+            watch = pb.WatchRequest(session_id=self._session_id, stop_at_end=True)
+            await self._api.call(self._caller, watch, _Reader(take_all))
+
+    async def outline(self) -> Outline:
+        outline = Outline(await self._find())
+        await self.read(outline.add)
+        return outline
+
+    async def blob(self, blob: pb.Blob) -> bytes:
+        pieces = []
+
+        async def take(piece: pb.GetBlobResponse) -> None:
+            pieces.append(piece.data)
+
+        request = pb.GetBlobRequest(session_id=self._session_id, blob_id=blob.blob_id)
+        await self._api.call(self._caller, request, _Reader(take))
+        return b"".join(pieces)
+
+    async def submit(self, agent: str, request: ChatRequest) -> Position:
+        """Act on a request, and return where the stream that answers it begins."""
+        outline = await self.outline()
+        if request.input is None:
+            position = _where_client_stands(outline, request)
+            await self._answer(outline, request)
+            return position
+        if not request.input:
+            raise invalid("messages", "the user's newest message is empty")
+        if repeated := _repeated(outline, request):
+            return repeated
+        session = outline.session
+        if cut := _cut_sequence(outline, request):
+            fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
+            session = (await self._api.call(self._caller, fork)).session
+        start = pb.Start(session_key=self._key, user_key=self._user_key, message_id=request.message_id)
+        start.input.extend(request.input)
+        start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
+        start.on_busy = pb.ON_BUSY_INTERRUPT
+        if request.message_id:
+            # Two copies of one request may both get this far. After a rewind, the same message is a new request.
+            same = session.forked_from_session_id.encode() + start.SerializeToString(deterministic=True)
+            start.request_id = f"chat/{sha256(same).hexdigest()}"
+        ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
+        self._session_id = ack.session_id
+        return Position(ack.after_sequence, ack.run_id)
+
+    async def stream(self, position: Position, shown_call_ids: Set[str], spelling: Spelling, body: Body) -> bool:
+        """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
+        found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=self._session_id))
+        stored = found.session.last_sequence
+        reply = ReplyTranslator(spelling, shown_call_ids)
+        cursor = position.after_sequence
+
+        async def take(frame: pb.WatchResponse) -> None:
+            nonlocal cursor
+            for event in frame.events:
+                cursor = event.sequence or cursor
+                if event.run_id == position.run_id:
+                    reply.add(event)
+            # A wait in the part that was already stored may be over by that part's end.
+            pauses = reply.waits and cursor >= stored
+            if pauses:
+                reply.pause()
+            await body.write(spelling.take() if frame.events else HEARTBEAT)
+            if pauses or reply.ended:
+                raise _Enough
+
+        spelling.begin(position.run_id)
+        await body.write(spelling.take())
+        with suppress(_Enough):
+            watch = pb.WatchRequest(session_id=self._session_id, after_sequence=cursor)
+            await self._api.call(self._caller, watch, _Reader(take))
+        return reply.ended
+
+    async def _find(self) -> pb.Session:
+        request = pb.GetSessionRequest(session_key=self._key, user_key=self._user_key)
+        try:
+            session: pb.Session = (await self._api.call(self._caller, request)).session
+        except Refused as error:
+            if error.reason != "SESSION_NOT_FOUND":
+                raise
+            session = pb.Session()
+        self._session_id = session.session_id
+        return session
+
+    async def _answer(self, outline: Outline, request: ChatRequest) -> None:
+        """Clients send old answers again, so only those that the run still waits for count."""
+        decisions = list(request.decisions)
+        if "approve" in self._caller.scopes:
+            decisions += [pb.Decide(approval_id=each) for each in request.dismissed_approval_ids]
+        for decision in decisions:
+            if decision.approval_id not in outline.approvals:
+                raise not_found("approval", decision.approval_id, "messages")
+        for decision in decisions:
+            if decision.approval_id in outline.pending_approval_ids:
+                kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
+                await self._send(**{kind: decision})
+        for result in request.results:
+            if result.call_id in outline.waiting_call_ids:
+                result.session_id = self._session_id
+                await self._send(resolve_call=result)
+
+    async def _send(self, **command: Any) -> None:
+        try:
+            await self._api.call(self._caller, pb.SendRequest(command=pb.Command(**command)))
+        except Refused as error:
+            if error.reason != "APPROVAL_SETTLED":  # The stream will show how.
+                raise
+
+
+def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
+    """After the last reply whose calls it shows, or else at the start of the run that answers its newest message."""
+    if shown := [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]:
+        return max(shown)
+    answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
+    if asked := [outline.approvals[each] for each in answered if each in outline.approvals]:
+        return max(asked)
+    index = outline.index_of(request.message_id)
+    if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
+        return run.start
+    raise conflict("NOTHING_TO_CONTINUE", "the last message is not the user's, and answers no call of this chat")
+
+
+def _repeated(outline: Outline, request: ChatRequest) -> Position | None:
+    """The run that already answers this very message, unless a new reply is wanted."""
+    if request.again == "always" or outline.index_of(request.message_id) != len(outline.user_messages) - 1:
+        return None
+    logged = outline.user_messages[-1]
+    run = outline.runs.get(logged.run_id)
+    if run is None or not _says_the_same(logged.message_added, request.input or []):
+        return None
+    if run.stop_reason is None or (request.again == "if_failed" and run.stop_reason in FINISHED):
+        return run.start
+    return None
+
+
+def _says_the_same(logged: pb.Message, sent: list[pb.Block]) -> bool:
+    """A large block is read back as a blob, so only its size can be compared."""
+
+    def same(kept: pb.Block, block: pb.Block) -> bool:
+        data = block.text.encode() or block.image.data or block.document.data
+        if kept.HasField("blob"):
+            return kept.blob.size_bytes == len(data)
+        return data == (kept.text.encode() or kept.image.data or kept.document.data)
+
+    return len(logged.content) == len(sent) and all(map(same, logged.content, sent))
+
+
+def _cut_sequence(outline: Outline, request: ChatRequest) -> int:
+    """The user's message that this one replaces, in an edit or a regeneration. 0 if it only adds to the chat."""
+    index = outline.index_of(request.message_id)
+    if index is None and (earlier := outline.index_of(request.follows_message_id)) is not None:
+        # A message with no id came from another kind of client, which this one would not have seen.
+        later = (event for event in outline.user_messages[earlier + 1 :] if event.message_added.message_id)
+        return next((event.sequence for event in later), 0)
+    return 0 if index is None else outline.user_messages[index].sequence

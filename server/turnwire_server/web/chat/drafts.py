@@ -1,0 +1,89 @@
+"""One reply of the model while it streams, kept true to the log however often the request is made again."""
+
+from turnwire import v1 as pb
+from turnwire_server.session.content import calls_of
+from turnwire_server.web.chat.spelling import Spelling, TextKind
+
+_SEPARATORS: dict[TextKind, str] = {"reasoning": "\n\n", "text": ""}
+
+
+class Draft:
+    """Shows deltas, and then settles on the logged reply.
+
+    Text is withdrawn only once a new try differs from it, since not every client can withdraw.
+    """
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+        self._began = False
+        self._shown: dict[TextKind, str] = {}
+        self._shown_call_ids: set[str] = set()
+        self._heard: dict[TextKind, dict[int, str]] = {}
+        """The current try's text, by block."""
+        self._heard_bytes: dict[tuple[str, int], int] = {}
+
+    def try_again(self) -> None:
+        """Deltas from here on belong to a new request."""
+        self._heard.clear()
+        self._heard_bytes.clear()
+        if self._shown_call_ids:
+            self._withdraw()  # The new try's calls have other ids.
+
+    def add_text(self, kind: TextKind, delta: pb.Delta) -> None:
+        if more := self._unheard(kind, delta):
+            blocks = self._heard.setdefault(kind, {})
+            blocks[delta.block] = blocks.get(delta.block, "") + more
+            heard = {each: _SEPARATORS[each].join(parts.values()) for each, parts in self._heard.items()}
+            self._show(heard, final=False)
+
+    def add_arguments(self, delta: pb.Delta) -> None:
+        if delta.tool_name and (more := self._unheard("arguments", delta)):
+            self._begin()
+            self._shown_call_ids.add(delta.call_id)
+            self._spelling.arguments(delta.call_id, delta.tool_name, more)
+
+    def settle(self, reply: pb.Message) -> None:
+        """Make what is shown equal to the reply, which is empty if none was kept."""
+        if not self._shown_call_ids <= {call.call_id for call in calls_of(reply.content)}:
+            self._withdraw()
+        if reply.content:
+            self._begin()
+        self._show(texts_in(reply), final=True)
+        self._spelling.end_text()
+
+    def _unheard(self, kind: str, delta: pb.Delta) -> str:
+        """Nothing after a hole, which `settle` fills."""
+        heard = self._heard_bytes.get((kind, delta.block), 0)
+        more = delta.text.encode()[heard - delta.offset :] if delta.offset <= heard else b""
+        self._heard_bytes[kind, delta.block] = heard + len(more)
+        return more.decode()
+
+    def _show(self, texts: dict[TextKind, str], *, final: bool) -> None:
+        for kind, shown in list(self._shown.items()):
+            text = texts.get(kind, "")
+            may_catch_up = not final and shown.startswith(text)
+            if not (text.startswith(shown) or may_catch_up):
+                self._withdraw()
+                break
+        for kind, text in texts.items():
+            if more := text[len(self._shown.get(kind, "")) :]:
+                self._begin()
+                self._shown[kind] = text
+                self._spelling.text(kind, more)
+
+    def _begin(self) -> None:
+        if not self._began:
+            self._began = True
+            self._spelling.begin_step()
+
+    def _withdraw(self) -> None:
+        self._shown.clear()
+        self._shown_call_ids.clear()
+        self._spelling.withdraw_step()
+
+
+def texts_in(reply: pb.Message) -> dict[TextKind, str]:
+    return {
+        "reasoning": _SEPARATORS["reasoning"].join(block.thinking for block in reply.content if block.thinking),
+        "text": _SEPARATORS["text"].join(block.text for block in reply.content),
+    }

@@ -1,0 +1,70 @@
+"""What a chat needs to know of its session's log in order to place a request in it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.session.content import calls_of
+from turnwire_server.web.chat.replies import shown_id
+
+
+class Position(NamedTuple):
+    """Where a stream begins."""
+
+    after_sequence: int
+    run_id: str
+
+
+@dataclass
+class RunOutline:
+    start: Position
+    stop_reason: pb.StopReason.ValueType | None = None
+    """None while it is live."""
+
+
+class Outline:
+    """Folds a session's events."""
+
+    def __init__(self, session: pb.Session) -> None:
+        """The session is empty if the chat has none yet."""
+        self.session = session
+        self.user_messages: list[pb.Event] = []
+        self.runs: dict[str, RunOutline] = {}
+        """The agents' runs, oldest first."""
+        self.calls: dict[str, Position] = {}
+        """By the id that a chat shows, the position just after the reply that made the call."""
+        self.approvals: dict[str, Position] = {}
+        self.pending_approval_ids: set[str] = set()
+        self.waiting_call_ids: set[str] = set()
+        self._after_reply = Position(0, "")
+
+    def add(self, event: pb.Event) -> None:
+        match kind := event.WhichOneof("kind"):
+            case "run_queued" | "run_started" if getattr(event, kind).kind == pb.RUN_KIND_AGENT:
+                self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence, event.run_id)))
+            case "run_ended" if event.run_id in self.runs:
+                self.runs[event.run_id].stop_reason = event.run_ended.receipt.stop_reason
+                self.waiting_call_ids.clear()
+            case "message_added" if event.message_added.role == pb.ROLE_USER:
+                self.user_messages.append(event)
+            case "message_added" if event.run_id and (calls := calls_of(event.message_added.content)):
+                self._after_reply = Position(event.sequence, event.run_id)
+                self.calls.update((call.call_id, self._after_reply) for call in calls)
+            case "approval_requested":
+                approval = event.approval_requested
+                self.calls[shown_id(approval)] = self.approvals[approval.approval_id] = self._after_reply
+                self.pending_approval_ids.add(approval.approval_id)
+            case "approval_decided":
+                self.pending_approval_ids.discard(event.approval_decided.approval_id)
+            case "call_waiting":
+                self.calls[event.call_waiting.call_id] = self._after_reply
+                self.waiting_call_ids.add(event.call_waiting.call_id)
+            case "tool_returned":
+                self.waiting_call_ids.discard(event.tool_returned.call_id)
+            case "tool_ended":
+                self.waiting_call_ids.discard(event.tool_ended.result.call_id)
+
+    def index_of(self, message_id: str) -> int | None:
+        """The place among `user_messages` of the one that has the client's id."""
+        ids = [event.message_added.message_id for event in self.user_messages]
+        return ids.index(message_id) if message_id and message_id in ids else None

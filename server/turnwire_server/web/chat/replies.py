@@ -1,0 +1,138 @@
+"""Translates one run's events into a reply of a chat."""
+
+from collections.abc import Set
+
+from turnwire import v1 as pb
+from turnwire_server.session.content import text_of
+from turnwire_server.web.chat.drafts import Draft
+from turnwire_server.web.chat.spelling import ShownCall, Spelling
+
+FINISHED = (
+    pb.STOP_REASON_COMPLETED,
+    pb.STOP_REASON_PAUSED,
+    pb.STOP_REASON_ABORTED,
+    pb.STOP_REASON_STEP_LIMIT,
+    pb.STOP_REASON_OUTPUT_LIMIT,
+)
+"""The ways for a run to end that a chat does not show as an error."""
+
+
+class ReplyTranslator:
+    """Approvals and waiting calls are put to the client only by `pause`, so a replay asks nothing that is settled."""
+
+    def __init__(self, spelling: Spelling, shown_call_ids: Set[str]) -> None:
+        self.ended = False
+        self.waits = False
+        """As far as the events so far say, the run can do nothing until someone answers."""
+        self._spelling = spelling
+        self._draft = Draft(spelling)
+        self._model_call = 0
+        self._shown_call_ids = set(shown_call_ids)
+        self._calls: dict[str, ShownCall] = {}
+        self._approvals: dict[str, tuple[ShownCall, pb.Approval]] = {}
+        self._waiting: dict[str, pb.PendingCall] = {}
+        self._denials: dict[str, str] = {}
+        """By call id, the approval that was refused."""
+
+    def add(self, event: pb.Event) -> None:
+        kind = event.WhichOneof("kind")
+        match kind:
+            case "model_call_started" if not event.model_call_started.auxiliary:
+                self._model_call = event.model_call_started.model_call
+                self._draft.try_again()
+            case "text_delta" | "thinking_delta" | "arguments_delta":
+                self._add_delta(kind, getattr(event, kind))
+            case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT and self._model_call:
+                self._settle(event.message_added)
+            case "tool_started":
+                started = event.tool_started
+                self._show(ShownCall(started.call_id, started.tool_name, started.arguments_json, started.label))
+            case "approval_requested":
+                self._ask(event.approval_requested)
+            case "approval_decided":
+                self._decided(event.approval_decided)
+            case "call_waiting":
+                self._wait(event.call_waiting)
+            case "tool_returned":
+                self._returned(event.tool_returned.call_id)
+            case "tool_ended":
+                self._end_call(event.tool_ended.result)
+            case "run_ended":
+                self._end(event.run_ended)
+        if kind in ("run_suspended", "run_waiting"):
+            self.waits = True
+        elif kind in ("approval_decided", "tool_returned", "attempt_started", "abort_requested", "run_ended"):
+            self.waits = False
+
+    def pause(self) -> None:
+        self._spelling.pause(list(self._approvals.values()), [self._calls[call_id] for call_id in self._waiting])
+
+    def _add_delta(self, kind: str, delta: pb.Delta) -> None:
+        if delta.model_call != self._model_call:
+            return
+        if kind == "arguments_delta":
+            self._draft.add_arguments(delta)
+        else:
+            self._draft.add_text("text" if kind == "text_delta" else "reasoning", delta)
+
+    def _settle(self, reply: pb.Message) -> None:
+        self._draft.settle(reply)
+        self._draft = Draft(self._spelling)
+        self._model_call = 0
+
+    def _show(self, call: ShownCall) -> None:
+        self._calls[call.id] = call
+        if call.id not in self._shown_call_ids:
+            self._spelling.call(call)
+
+    def _ask(self, approval: pb.Approval) -> None:
+        """A sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
+        call = ShownCall(shown_id(approval), approval.tool_name, approval.arguments_json, approval.label)
+        if self._calls.get(call.id) != call:
+            self._show(call)
+        self._approvals[approval.approval_id] = call, approval
+
+    def _decided(self, decided: pb.ApprovalDecided) -> None:
+        if decided.approval_id not in self._approvals:
+            return
+        call, approval = self._approvals.pop(decided.approval_id)
+        if decided.arguments_json:
+            self._calls[call.id] = call._replace(arguments_json=decided.arguments_json)
+            self._spelling.call(self._calls[call.id])
+        if approval.child_run_id and decided.verdict == pb.VERDICT_APPROVED:
+            self._spelling.result(call.id, "Approved, and passed to the sub-agent.", failed=False)
+        elif approval.child_run_id:
+            self._spelling.denied(call.id, approval.approval_id, "Not approved.")
+        elif decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
+            self._denials[call.id] = approval.approval_id
+
+    def _wait(self, waiting: pb.PendingCall) -> None:
+        if waiting.call_id not in self._calls:
+            self._show(ShownCall(waiting.call_id, waiting.tool_name, waiting.arguments_json, waiting.label))
+        self._waiting[waiting.call_id] = waiting
+
+    def _returned(self, call_id: str) -> None:
+        if (waiting := self._waiting.pop(call_id, None)) and waiting.child_run_id:
+            self._spelling.result(call_id, "Passed to the sub-agent.", failed=False)
+
+    def _end_call(self, result: pb.ToolResult) -> None:
+        self._waiting.pop(result.call_id, None)
+        text = text_of(result.content, "\n")
+        if approval_id := self._denials.get(result.call_id):
+            self._spelling.denied(result.call_id, approval_id, text)
+        elif result.call_id in self._calls:
+            self._spelling.result(result.call_id, text, failed=result.status != pb.TOOL_STATUS_OK)
+
+    def _end(self, ended: pb.RunEnded) -> None:
+        self.ended = True
+        self._settle(pb.Message())
+        if ended.receipt.stop_reason in FINISHED:
+            self._spelling.finish(ended)
+        else:
+            reason = pb.StopReason.Name(ended.receipt.stop_reason).removeprefix("STOP_REASON_")
+            self._spelling.fail(reason, ended.receipt.error.message or f"the run ended: {reason.lower()}")
+
+
+def shown_id(approval: pb.Approval) -> str:
+    """The id of the call that a chat shows this approval on."""
+    return approval.approval_id if approval.child_run_id else approval.call_id
