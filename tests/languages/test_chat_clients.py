@@ -1,0 +1,146 @@
+"""The chat endpoints, with the real `ai` 6 and 7 and `@ag-ui/client`. chat/page.mjs stands in for the page."""
+
+import asyncio
+import json
+import shutil
+from base64 import b64encode
+from pathlib import Path
+
+import pytest
+
+from tests.languages import toolchains
+from tests.support.gating import Till, principal
+from tests.support.web import ANY_PORT, JWT, signed
+from turnwire import Client, Tier
+from turnwire.testing import Call, Failure, Gate, Reply
+
+pytestmark = [pytest.mark.languages, pytest.mark.timeout(300)]
+
+CONFIG = principal("shop") + JWT + "[retries]\nfirst_execution_wait = 0.01\n[timeouts]\nlease = 1\n[agents.help]\n"
+ORDER = 9007199254740993  # The first integer that a double cannot hold.
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    toolchains.need("node", "npm", remedy="install Node.js 20.11 or newer")
+    folder = shutil.copytree(Path(__file__).parent / "chat", tmp_path_factory.mktemp("node") / "chat")
+    toolchains.call(folder, "npm", "install", "--prefer-offline", "--no-audit", "--no-fund")
+    return folder
+
+
+class Page:
+    def __init__(self, client, process):
+        self.client, self._process, self.error = client, process, None
+
+    async def open(self, server, chat_id="chat-1", scope="run approve", query=""):
+        options = {"url": f"http://{server.http_address}", "id": chat_id, "token": signed("ann", scope), "query": query}
+        await self.do("open", options)
+
+    async def do(self, action, *args, until=None):
+        """What the page shows once the action is over, or as soon as it shows the text `until`."""
+        self._process.stdin.write(json.dumps({"action": action, "args": args, "until": until}).encode() + b"\n")
+        async with asyncio.timeout(60):
+            answer = json.loads(await self._process.stdout.readline())
+        self.error = answer["error"]
+        return [tuple(each) for each in answer["shown"]]
+
+
+@pytest.fixture(params=["ai6", "ai7", "ag-ui"])
+async def page(request, installed):
+    process = await asyncio.create_subprocess_exec("node", installed / "page.mjs", request.param, stdin=-1, stdout=-1)
+    yield Page(request.param, process)
+    process.kill()
+    await process.wait()
+
+
+def texts(request):
+    return [message.text for message in request.messages if message.role != "system"]
+
+
+async def test_text_reasoning_files_and_an_error(serve, page, model):
+    await page.open(await serve(CONFIG, api="anthropic", http=ANY_PORT))
+    model.script = [Reply("Hello, 世界\u2028!\n\ndata: x", thinking="A greeting."), "A dot.", "Noted.", Failure(400, "no")]
+    expected = [("user", "hi"), ("reasoning", "A greeting."), ("assistant", "Hello, 世界\u2028!\n\ndata: x")]
+    assert await page.do("send", "hi") == expected
+    shown = await page.do("send", "what is it?", {"type": "image/png", "name": "dot.png", "data": PNG})
+    assert shown[3:] == [("file", "image/png"), ("user", "what is it?"), ("assistant", "A dot.")]
+    assert len(model.requests[1].messages[-1].images) == 1
+    await page.do("send", "read it", {"type": "text/csv", "name": "a.csv", "data": b64encode(b"x,y\n1,2").decode()})
+    assert "x,y\n1,2" in model.requests[2].last_text
+    assert (page.error, (await page.do("send", "again"))[-1]) == (None, ("user", "again"))
+    assert "no" in page.error
+
+
+async def test_an_approval_a_denial_and_a_tool_in_the_browser(serve, page, model):
+    service = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT)
+    await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
+    await page.open(service)
+    model.script = [
+        Reply("Paying.", calls=[Call("pay", {"cents": ORDER})]),
+        Call("pay", {"cents": 2}),
+        Call("locate"),
+        lambda request: f"In {json.loads(request.last_text)['city']}.",
+    ]
+    exact = {"cents": str(ORDER)}
+    assert await page.do("send", "pay") == [("user", "pay"), ("assistant", "Paying."), ("pay", exact, "asks")]
+    assert (await page.do("decide", True))[2:] == [("pay", exact, "paid"), ("pay", {"cents": 2}, "asks")]
+    assert (await page.do("decide", False, "Too much"))[1:] == [
+        ("assistant", "Paying."),
+        ("pay", exact, "paid"),
+        ("pay", {"cents": 2}, "failed"),
+        ("locate", {}, {"city": "Oslo"}),
+        ("assistant", "In Oslo."),
+    ]
+    assert (till.paid, page.error, "Too much" in model.requests[2].last_text) == ([ORDER], None, True)
+
+
+async def test_edit_and_regenerate(serve, page, model):
+    await page.open(await serve(CONFIG, http=ANY_PORT))
+    model.script = ["A", "B", "B again", "C", "D"]
+    await page.do("send", "one")
+    await page.do("send", "two")
+    first = [("user", "one"), ("assistant", "A")]
+    assert await page.do("regenerate") == [*first, ("user", "two"), ("assistant", "B again")]
+    assert await page.do("edit", "two", "three") == [*first, ("user", "three"), ("assistant", "C")]
+    assert await page.do("edit", "one", "four") == [("user", "four"), ("assistant", "D")]
+    assert list(map(texts, model.requests[2:])) == [["one", "A", "two"], ["one", "A", "three"], ["four"]]
+
+
+async def test_a_reply_that_the_provider_cuts_is_withdrawn_and_a_reload_loses_nothing(serve, page, model):
+    await page.open(await serve(CONFIG, http=ANY_PORT), query="?sdk=7" if page.client == "ai7" else "")
+    cut, held = Gate(), Gate()
+    model.script = [Reply("Half", thinking="Hm.", hold=cut, fault="cut"), "Whole.", Reply("Slow.", hold=held)]
+    await page.do("send", "one", until="Half")
+    cut.open()
+    kept = [("reasoning", "Hm."), ("assistant", "Half")] if page.client == "ai6" else []  # It cannot withdraw.
+    assert await page.do("wait") == [("user", "one"), *kept, ("assistant", "Whole.")]
+    await page.do("send", "two", until="Slow.")
+    await page.do("reload", until="Slow.")
+    held.open()
+    expected = [("user", "one"), ("assistant", "Whole."), ("user", "two"), ("assistant", "Slow.")]
+    assert (await page.do("wait"), page.error, len(model.requests)) == (expected, None, 3)
+
+
+@pytest.mark.parametrize("ends_first", [False, True])
+async def test_a_server_killed_in_mid_reply_shows_no_text_twice(spawn, page, model, ends_first):
+    server = await spawn(CONFIG + 'builtin_tools = ["calculator"]', http=ANY_PORT)
+    await page.open(server)
+    sum_ = Reply("Adding.", calls=[Call("calculator", {"expression": "1/0"})])
+    model.script = [sum_, Reply("Half a rep", hold=Gate()), "The whole reply."]
+    await page.do("send", "hi", until="Half a rep")
+    await server.kill()
+    await page.do("wait")
+    assert page.error
+    await server.start()
+    if ends_first:
+        async with Client(server.address, token="shop") as shop:
+            [run] = [each async for each in shop.list_runs()]
+            await (await shop.attach(run.run_id)).result()
+    assert await page.do("resume") == [
+        ("user", "hi"),
+        ("assistant", "Adding."),
+        ("calculator", {"expression": "1/0"}, "failed"),
+        ("assistant", "The whole reply."),
+    ]
+    assert page.error is None
