@@ -60,7 +60,12 @@ def texts(request):
 
 async def test_text_reasoning_files_and_an_error(serve, page, model):
     await page.open(await serve(CONFIG, api="anthropic", http=ANY_PORT))
-    model.script = [Reply("Hello, 世界\u2028!\n\ndata: x", thinking="A greeting."), "A dot.", "Noted.", Failure(400, "no")]
+    model.script = [
+        Reply("Hello, 世界\u2028!\n\ndata: x", thinking="A greeting."),
+        "A dot.",
+        "Noted.",
+        Failure(400, "no"),
+    ]
     expected = [("user", "hi"), ("reasoning", "A greeting."), ("assistant", "Hello, 世界\u2028!\n\ndata: x")]
     assert await page.do("send", "hi") == expected
     shown = await page.do("send", "what is it?", {"type": "image/png", "name": "dot.png", "data": PNG})

@@ -4,8 +4,9 @@ from starlette.routing import BaseRoute
 
 from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import Authenticator
+from turnwire_server.web.chat.routes import ChatEndpoints
 from turnwire_server.web.connect import Connect
 
 
 def routes(api: Api, authenticator: Authenticator) -> list[BaseRoute]:
-    return [*Connect(api, authenticator).routes()]
+    return [*Connect(api, authenticator).routes(), *ChatEndpoints(api, authenticator).routes()]

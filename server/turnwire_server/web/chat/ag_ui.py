@@ -73,14 +73,15 @@ class RunInput(ClientJson):
         """The protocol has no word for an edit or a regeneration: the client cuts its list of messages short."""
         users = [message for message in self.messages if message.role == "user"]
         request = ChatRequest(self.thread_id, users[-1].id if users else "", again="if_ended")
-        reply = self.messages[self.reply_begins() :]
+        reply_begins = max((index + 1 for index, each in enumerate(self.messages) if each.role == "user"), default=0)
+        reply = self.messages[reply_begins:]
         if users and not any(message.role in ("assistant", "reasoning", "tool") for message in reply):
-            request.input = _blocks(users[-1].content, f"messages.{self.reply_begins() - 1}.content")
+            request.input = _blocks(users[-1].content, f"messages.{reply_begins - 1}.content")
             request.tools = [tool.definition() for tool in self.tools]
             request.follows_message_id = users[-2].id if len(users) > 1 else ""
             return request
-        for index, message in enumerate(reply, self.reply_begins()):
-            request.shown_call_ids.update(call.id for call in message.tool_calls or ())
+        request.shown_call_ids = {call.id for message in self.messages for call in message.tool_calls or ()}
+        for index, message in enumerate(reply, reply_begins):
             if message.role == "tool":
                 content = _blocks(message.error or message.content, f"messages.{index}.content")
                 failed = bool(message.error)
@@ -91,10 +92,6 @@ class RunInput(ClientJson):
             else:
                 request.decisions.append(_decision(entry, f"resume.{index}.payload"))
         return request
-
-    def reply_begins(self) -> int:
-        """The index after the user's newest message."""
-        return max((index + 1 for index, message in enumerate(self.messages) if message.role == "user"), default=0)
 
 
 def _blocks(content: Any, path: str) -> list[pb.Block]:
@@ -133,8 +130,10 @@ class AgUiSpelling(Spelling):
         super().__init__()
         self._ids = {"threadId": given.thread_id, "runId": given.run_id}
         self._messages = [message.model_dump(by_alias=True, exclude_unset=True) for message in given.messages]
-        self._reply_begins = given.reply_begins()
-        self._step_begins = 0
+        self._run_id = ""
+        """Begins the id of each message that the run makes, so that a later request shows which are its."""
+        self._step: list[Json] = []
+        """The messages of the current step."""
         self._assistant: Json | None = None
         """The message that takes the current step's text and calls."""
         self._open_text: Json | None = None
@@ -142,16 +141,17 @@ class AgUiSpelling(Spelling):
     def begin(self, run_id: str) -> None:
         """What the client shows after its last call may be half of a reply, and will be sent again."""
         self.add("RUN_STARTED", **self._ids)
-        self._step_begins = self._reply_begins
-        for index, message in enumerate(self._messages[self._reply_begins :], self._reply_begins):
-            if message.get("toolCalls"):
+        self._run_id = run_id
+        for message in self._messages:
+            if message["id"].startswith(run_id) and message.get("toolCalls"):
                 self._assistant = message
-            if message.get("toolCalls") or message["role"] not in ("assistant", "reasoning"):
-                self._step_begins = index + 1
+                self._step = []
+            elif message["id"].startswith(run_id) and message["role"] != "tool":
+                self._step.append(message)
         self._drop_step()
 
     def begin_step(self) -> None:
-        self._step_begins = len(self._messages)
+        self._step = []
         self._assistant = None
 
     def text(self, kind: TextKind, more: str) -> None:
@@ -193,7 +193,7 @@ class AgUiSpelling(Spelling):
         self.add("TOOL_CALL_END", toolCallId=call.id)
 
     def result(self, call_id: str, text: str, *, failed: bool) -> None:
-        if not any(message.get("toolCallId") == call_id for message in self._messages[self._reply_begins :]):
+        if not any(message.get("toolCallId") == call_id for message in self._messages):
             message = self._new_message("tool")
             message.update(toolCallId=call_id, content=text)
             flag = {"metadata": {"isError": True}} if failed else {}
@@ -225,7 +225,9 @@ class AgUiSpelling(Spelling):
     def finish(self, ended: pb.RunEnded) -> None:
         outcome = "cancelled" if ended.receipt.stop_reason == pb.STOP_REASON_ABORTED else "success"
         output = for_javascript(ended.output_json or "null")
-        self.add("RUN_FINISHED", **self._ids, outcome={"type": outcome}, **({} if output is None else {"result": output}))
+        self.add(
+            "RUN_FINISHED", **self._ids, outcome={"type": outcome}, **({} if output is None else {"result": output})
+        )
 
     def fail(self, code: str, message: str) -> None:
         self.add("RUN_ERROR", message=message, code=code)
@@ -236,14 +238,16 @@ class AgUiSpelling(Spelling):
         return self._assistant
 
     def _new_message(self, role: str) -> Json:
-        self._messages.append({"id": new_id("msg"), "role": role})
-        return self._messages[-1]
+        message = {"id": new_id(self._run_id), "role": role}
+        self._messages.append(message)
+        self._step.append(message)
+        return message
 
     def _drop_step(self) -> None:
-        dropped = self._messages[self._step_begins :]
-        del self._messages[self._step_begins :]
+        if not (dropped := {message["id"] for message in self._step}):
+            return
+        self._messages = [message for message in self._messages if message["id"] not in dropped]
         if not any(message["role"] == "reasoning" for message in self._messages):
             # A client keeps its reasoning unless the snapshot has some, so this can only be emptied.
-            self._messages += [message | {"content": ""} for message in dropped if message["role"] == "reasoning"][:1]
-        if dropped:
-            self.add("MESSAGES_SNAPSHOT", messages=self._messages)
+            self._messages += [message | {"content": ""} for message in self._step if message["role"] == "reasoning"]
+        self.add("MESSAGES_SNAPSHOT", messages=self._messages)

@@ -93,18 +93,19 @@ class Chat:
         start = pb.Start(session_key=self._key, user_key=self._user_key, message_id=request.message_id)
         start.input.extend(request.input)
         start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
-        start.on_busy = pb.ON_BUSY_INTERRUPT
         if request.message_id:
             # Two copies of one request may both get this far. After a rewind, the same message is a new request.
             same = session.forked_from_session_id.encode() + start.SerializeToString(deterministic=True)
             start.request_id = f"chat/{sha256(same).hexdigest()}"
+        start.on_busy = pb.ON_BUSY_ASIDE if not cut and self._waits_for_others(outline) else pb.ON_BUSY_INTERRUPT
         ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
         self._session_id = ack.session_id
-        return Position(ack.after_sequence, ack.run_id)
+        return Position(ack.after_sequence, ack.run_id, ack.aside_session_id)
 
     async def stream(self, position: Position, shown_call_ids: Set[str], spelling: Spelling, body: Body) -> bool:
         """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
-        found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=self._session_id))
+        session_id = position.aside_session_id or self._session_id
+        found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=session_id))
         stored = found.session.last_sequence
         reply = ReplyTranslator(spelling, shown_call_ids)
         cursor = position.after_sequence
@@ -126,7 +127,7 @@ class Chat:
         spelling.begin(position.run_id)
         await body.write(spelling.take())
         with suppress(_Enough):
-            watch = pb.WatchRequest(session_id=self._session_id, after_sequence=cursor)
+            watch = pb.WatchRequest(session_id=session_id, after_sequence=cursor)
             await self._api.call(self._caller, watch, _Reader(take))
         return reply.ended
 
@@ -141,6 +142,14 @@ class Chat:
         self._session_id = session.session_id
         return session
 
+    def _waits_for_others(self, outline: Outline) -> bool:
+        """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
+        causes = {approval.cause for approval in outline.pending_approvals.values()}
+        is_barred = self._caller.user_key is not None and pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME in causes
+        if is_barred or (causes and "approve" not in self._caller.scopes):
+            return True
+        return not all(call.caller_may_resolve for call in outline.waiting_calls.values())
+
     async def _answer(self, outline: Outline, request: ChatRequest) -> None:
         """Clients send old answers again, so only those that the run still waits for count."""
         decisions = list(request.decisions)
@@ -150,11 +159,11 @@ class Chat:
             if decision.approval_id not in outline.approvals:
                 raise not_found("approval", decision.approval_id, "messages")
         for decision in decisions:
-            if decision.approval_id in outline.pending_approval_ids:
+            if decision.approval_id in outline.pending_approvals:
                 kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
                 await self._send(**{kind: decision})
         for result in request.results:
-            if result.call_id in outline.waiting_call_ids:
+            if result.call_id in outline.waiting_calls:
                 result.session_id = self._session_id
                 await self._send(resolve_call=result)
 
@@ -168,14 +177,14 @@ class Chat:
 
 def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
     """After the last reply whose calls it shows, or else at the start of the run that answers its newest message."""
-    if shown := [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]:
-        return max(shown)
     answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
-    if asked := [outline.approvals[each] for each in answered if each in outline.approvals]:
-        return max(asked)
+    reached = [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]
+    reached += [outline.approvals[each] for each in answered if each in outline.approvals]
     index = outline.index_of(request.message_id)
     if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
-        return run.start
+        reached.append(run.start)
+    if reached:
+        return max(reached)
     raise conflict("NOTHING_TO_CONTINUE", "the last message is not the user's, and answers no call of this chat")
 
 

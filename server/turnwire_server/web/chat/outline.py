@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.session import asides
 from turnwire_server.session.content import calls_of
 from turnwire_server.web.chat.replies import shown_id
 
@@ -13,6 +14,8 @@ class Position(NamedTuple):
 
     after_sequence: int
     run_id: str
+    aside_session_id: str = ""
+    """For an aside, the session that has its events."""
 
 
 @dataclass
@@ -34,8 +37,8 @@ class Outline:
         self.calls: dict[str, Position] = {}
         """By the id that a chat shows, the position just after the reply that made the call."""
         self.approvals: dict[str, Position] = {}
-        self.pending_approval_ids: set[str] = set()
-        self.waiting_call_ids: set[str] = set()
+        self.pending_approvals: dict[str, pb.Approval] = {}
+        self.waiting_calls: dict[str, pb.PendingCall] = {}
         self._after_reply = Position(0, "")
 
     def add(self, event: pb.Event) -> None:
@@ -44,7 +47,9 @@ class Outline:
                 self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence, event.run_id)))
             case "run_ended" if event.run_id in self.runs:
                 self.runs[event.run_id].stop_reason = event.run_ended.receipt.stop_reason
-                self.waiting_call_ids.clear()
+                self.waiting_calls.clear()
+            case "message_added" if event.message_added.label == asides.LABEL:
+                pass  # It lies inside a step, where no chat can be cut.
             case "message_added" if event.message_added.role == pb.ROLE_USER:
                 self.user_messages.append(event)
             case "message_added" if event.run_id and (calls := calls_of(event.message_added.content)):
@@ -53,16 +58,16 @@ class Outline:
             case "approval_requested":
                 approval = event.approval_requested
                 self.calls[shown_id(approval)] = self.approvals[approval.approval_id] = self._after_reply
-                self.pending_approval_ids.add(approval.approval_id)
+                self.pending_approvals[approval.approval_id] = approval
             case "approval_decided":
-                self.pending_approval_ids.discard(event.approval_decided.approval_id)
+                self.pending_approvals.pop(event.approval_decided.approval_id, None)
             case "call_waiting":
                 self.calls[event.call_waiting.call_id] = self._after_reply
-                self.waiting_call_ids.add(event.call_waiting.call_id)
+                self.waiting_calls[event.call_waiting.call_id] = event.call_waiting
             case "tool_returned":
-                self.waiting_call_ids.discard(event.tool_returned.call_id)
+                self.waiting_calls.pop(event.tool_returned.call_id, None)
             case "tool_ended":
-                self.waiting_call_ids.discard(event.tool_ended.result.call_id)
+                self.waiting_calls.pop(event.tool_ended.result.call_id, None)
 
     def index_of(self, message_id: str) -> int | None:
         """The place among `user_messages` of the one that has the client's id."""

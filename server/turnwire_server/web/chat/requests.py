@@ -32,7 +32,7 @@ class ChatRequest:
     """Denied if the caller may decide them, and otherwise left for someone who may."""
     results: list[pb.ResolveCall] = field(default_factory=list)
     shown_call_ids: set[str] = field(default_factory=set)
-    """The calls that the client already shows in its newest reply. The stream goes on from the last of them."""
+    """The calls that the client already shows. The stream goes on from the last of them."""
 
 
 class ClientJson(BaseModel):
