@@ -148,6 +148,7 @@ class Start(_message.Message):
     HISTORY_FIELD_NUMBER: _builtins.int
     MERGE_DELTAS_MS_FIELD_NUMBER: _builtins.int
     SESSION_KEY_FIELD_NUMBER: _builtins.int
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes the request safe to repeat: for 24 hours, the same id gets the first answer, and the same
     id with other content gets ALREADY_EXISTS. Optional; scoped to the tenant; up to 200 bytes.
@@ -167,6 +168,10 @@ class Start(_message.Message):
     session_key: _builtins.str
     """Your own name for the session, such as "ticket/31", in place of `session_id`. It is unique within
     the tenant and `user_key`, and its first use creates the session. Up to 200 bytes.
+    """
+    message_id: _builtins.str
+    """Your own id for `input`, which the user's message keeps if this starts a run in the session.
+    Optional; up to 200 bytes.
     """
     @_builtins.property
     def input(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
@@ -204,10 +209,11 @@ class Start(_message.Message):
         history: _abc.Iterable[_content_pb2.Message] | None = ...,
         merge_deltas_ms: _builtins.int | None = ...,
         session_key: _builtins.str = ...,
+        message_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "merge_deltas_ms", b"merge_deltas_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "history", b"history", "input", b"input", "merge_deltas_ms", b"merge_deltas_ms", "metadata", b"metadata", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "request_id", b"request_id", "session_id", b"session_id", "session_key", b"session_key", "signals", b"signals", "title", b"title", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "history", b"history", "input", b"input", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "metadata", b"metadata", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "request_id", b"request_id", "session_id", b"session_id", "session_key", b"session_key", "signals", b"signals", "title", b"title", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__merge_deltas_ms: _TypeAlias = _typing.Literal["merge_deltas_ms"]  # noqa: Y015
     _WhichOneofArgType__merge_deltas_ms: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms"]  # noqa: Y015

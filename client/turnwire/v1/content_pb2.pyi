@@ -110,6 +110,7 @@ class Message(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """Who it is from."""
     model: _builtins.str
@@ -120,6 +121,8 @@ class Message(_message.Message):
     """
     sequence: _builtins.int
     """The sequence of the event that added it. Set by the server."""
+    message_id: _builtins.str
+    """For a user's message, the Start.message_id that it came with. A fork keeps it."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """What it says, in order."""
@@ -132,10 +135,11 @@ class Message(_message.Message):
         model: _builtins.str = ...,
         label: _builtins.str = ...,
         sequence: _builtins.int = ...,
+        message_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "label", b"label", "model", b"model", "role", b"role", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "label", b"label", "message_id", b"message_id", "model", b"model", "role", b"role", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,7 +36,8 @@ OPEN_FIELDS = {
         "Command": "request_id run_id steer follow_up abort pause decide approve_edited resolve_call",
         "Decide": "approval_id approve reason",
         "ResolveCall": "session_id call_id content details_json is_error",
-        "Start": "request_id session_id session_key user_key input agent title on_busy on_disconnect merge_deltas_ms",
+        "Start": "request_id session_id session_key user_key input message_id agent title on_busy on_disconnect "
+        "merge_deltas_ms",
     }.items()
 }
 """By message, the fields that an end user may set. An RPC whose request is not here is closed to end users.

@@ -50,6 +50,7 @@ class Planner:
         library = await _add_skills(plan, settings)
 
         plan.input.extend(start.input)
+        plan.message_id = request.message_id
         plan.signals.update(request.signals)
         plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
         plan.replaces_skills = settings.route_skills_each_run

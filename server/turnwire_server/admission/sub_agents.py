@@ -132,6 +132,7 @@ async def copy_of_parent(delivery: Delivery) -> Plan:
     del plan.tools[:], plan.prompt[:], plan.input[:], plan.warnings[:]
     plan.tools.extend(tool for tool in parent.tools if tool.source != DELEGATE)
     plan.prompt.extend(block for block in parent.prompt if block.name != "output")
+    plan.message_id = ""
     plan.input.add(text=schemas.parse(delivery.call.arguments_json)["task"])
     plan.skills[:] = delivery.attempt.state.skills
     plan.review_memory = False

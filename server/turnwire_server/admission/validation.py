@@ -51,6 +51,7 @@ def start(request: pb.Start) -> ValidStart:
     if request.session_id and request.session_key:
         raise invalid("session_key", "give it or session_id, not both")
     label(request.session_key, "session_key")
+    label(request.message_id, "message_id")
     if not 0 <= request.merge_deltas_ms <= MAX_MERGE_MS:
         raise invalid("merge_deltas_ms", f"it must be from 0 to {MAX_MERGE_MS}")
     known(pb.OnBusy, request.on_busy, "on_busy")

@@ -61,7 +61,7 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if plan.input:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
-        tx.add_message(pb.ROLE_USER, plan.input)
+        tx.add(pb.Event(message_added=pb.Message(role=pb.ROLE_USER, content=plan.input, message_id=plan.message_id)))
 
 
 def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:

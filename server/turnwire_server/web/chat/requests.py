@@ -5,7 +5,6 @@ from base64 import b64decode
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
