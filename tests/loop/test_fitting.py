@@ -142,6 +142,7 @@ async def test_tools_in_extra_body_are_added(serve, model, ask, echo, api):
 
 
 async def test_a_guessed_window_no_price_and_a_shutdown_are_warned_of_once(serve, model, ask, caplog):
+    caplog.set_level("INFO")
     client = (await serve(f'[providers.openai]\nbase_url = "{model.base_url}"\napi_keys = []')).client
     model.script = lambda _: "ok"
     first = await ask(client, model="openai:unheard-of")

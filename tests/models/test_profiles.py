@@ -97,3 +97,10 @@ def test_arguments_are_restored_only_where_nothing_else_could_be_meant(shape, wr
 
 def test_arguments_that_are_one_string_of_json_are_decoded():
     assert restored("", json.dumps('{"a": 1.50}')) == '{"a":1.50}'
+
+
+def test_arguments_too_intricate_to_walk_stay_as_written():
+    schema = json.dumps({"properties": {"x": {"anyOf": [{"type": "array", "items": OBJECT}] * 1000}}})
+    assert restored(schema, '{"x": ["{}"]}') == '{"x":[{}]}'
+    many = json.dumps({"x": ["{}"] * 1000})
+    assert restored(schema, many) == many

@@ -173,19 +173,24 @@ class RequestFitter:
 
     def _leave_out_oldest_files(self) -> None:
         """Past a limit, go down to half of it. Leaving out one at every step would spoil the cache at every step."""
-        if self._files_fit(1):
+        images = sum(file.is_image for file in self._files)
+        size = sum(file.size_bytes for file in self._files)
+        if self._is_within_limits(images, size):
             return
-        newest = len(self._fitted) - 1
         excess: Counter[int] = Counter()
-        while self._files and not self._files_fit(1 if self._files[0].turn == newest else 2):
-            excess[self._files.pop(0).turn] += 1
+        for file in self._files:
+            is_newest = file.turn == len(self._fitted) - 1
+            if self._is_within_limits(images, size, share=1 if is_newest else 0.5):
+                break
+            excess[file.turn] += 1
+            images -= file.is_image
+            size -= file.size_bytes
+        del self._files[: excess.total()]
         for turn, count in excess.items():
             self._fitted[turn] = Turn("user", self._without_first_files(self._fitted[turn].blocks, count))
 
-    def _files_fit(self, divisor: int) -> bool:
-        images = sum(file.is_image for file in self._files)
-        size = sum(file.size_bytes for file in self._files)
-        return images * divisor <= self._profile.max_images and size * divisor <= self._profile.max_media_bytes
+    def _is_within_limits(self, images: int, size_bytes: int, share: float = 1) -> bool:
+        return images <= self._profile.max_images * share and size_bytes <= self._profile.max_media_bytes * share
 
     def _without_first_files(self, blocks: Sequence[pb.Block], count: int) -> list[pb.Block]:
         left = iter(range(count))

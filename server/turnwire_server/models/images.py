@@ -85,12 +85,14 @@ def _fit(data: bytes, limits: ImageLimits) -> FittedImage:
         picture.load()
         if fits and not getattr(picture, "is_animated", False):
             return FittedImage()
+        if picture.mode in ("1", "P"):  # Pillow would drop pixels of these, not blend them, and ruin any text.
+            picture = picture.convert("RGBA")
         picture.thumbnail((limits.side, limits.side))
         ImageOps.exif_transpose(picture, in_place=True)
         replacement = _encode_within(picture, limits)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         return FittedImage(left_out=_TOO_LARGE)
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except Exception:  # Pillow's decoders raise many kinds, and no image may cost a session its turn.
         return FittedImage() if fits and not limits.must_decode else FittedImage(left_out="it cannot be read")
     if replacement is None:
         return FittedImage(left_out=_TOO_LARGE)

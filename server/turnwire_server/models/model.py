@@ -101,11 +101,11 @@ class Model:
         return warnings
 
     def log_warnings(self) -> None:
-        """Only the first call logs anything."""
+        """Only the first call logs anything. Callers hear of a hosted model's warnings in events too."""
         if not self._has_logged_warnings:
             self._has_logged_warnings = True
             for warning in self.warnings:
-                log.warning("%s", warning)
+                log.log(logging.INFO if self.is_hosted else logging.WARNING, "%s", warning)
 
     def digest(self, request: ModelRequest) -> bytes:
         """Equal for two requests that would reach the provider as the same."""

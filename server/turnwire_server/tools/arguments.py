@@ -17,6 +17,8 @@ from turnwire_server.tools import schemas
 
 _MAY_HOLD_JSON = re.compile(r'(?<!\\)"(?: |\\[nrt]){0,16}[\[{]')
 _ANYTHING: Schema = {}
+_MAX_STEPS = 200_000
+"""Values times the parts of the schema that may describe them. Past it, arguments stay as they were written."""
 
 
 def restored(schema_json: str, arguments_json: str) -> str:
@@ -48,13 +50,15 @@ class _Restorer:
         self.root = root
         self.changed = False
         self._types: dict[int, set[str] | None] = {}
-        self._expansions: dict[tuple[int, ...], list[Schema]] = {}
+        self._steps = 0
 
     def restore(self, value: Any, shapes: list[Any]) -> Any:
+        self._count(1 + len(shapes))
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             value = self.decoded(value, self._types_of_any(shapes) or set())
         if isinstance(value, list):
             parts = self._expanded(shapes)
+            self._count(len(parts) * len(value))
             return [self.restore(item, _item_shapes(parts, index)) for index, item in enumerate(value)]
         if isinstance(value, dict):
             return self._restore_members(value, self._expanded(shapes))
@@ -75,6 +79,7 @@ class _Restorer:
 
     def _restore_members(self, members: dict[str, Any], parts: list[Schema]) -> dict[str, Any]:
         declared = {name for part in parts for name in part.get("properties", ())}
+        self._count(len(declared) + len(parts) * len(members))
         originals = {} if members.keys() <= declared else {plain_name(name): name for name in declared - members.keys()}
         result = {}
         for written, value in members.items():
@@ -85,16 +90,19 @@ class _Restorer:
 
     def _expanded(self, shapes: list[Any]) -> list[Schema]:
         """The shapes, and all that their unions and references lead to."""
-        key = tuple(map(id, shapes))
-        if key not in self._expansions:
-            found: dict[int, Schema] = {}
-            waiting = list(shapes)
-            while waiting:
-                if isinstance(shape := waiting.pop(), dict) and id(shape) not in found:
-                    found[id(shape)] = shape
-                    waiting += [*shape.get("anyOf", ()), *shape.get("oneOf", ()), *self._also_required(shape)]
-            self._expansions[key] = list(found.values())
-        return self._expansions[key]
+        found: dict[int, Schema] = {}
+        waiting = list(shapes)
+        while waiting:
+            self._count(1)
+            if isinstance(shape := waiting.pop(), dict) and id(shape) not in found:
+                found[id(shape)] = shape
+                waiting += [*shape.get("anyOf", ()), *shape.get("oneOf", ()), *self._also_required(shape)]
+        return list(found.values())
+
+    def _count(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise ValueError("the arguments are too intricate to restore")
 
     def _also_required(self, shape: Schema) -> list[Any]:
         return [*shape.get("allOf", ()), *([resolve(self.root, shape["$ref"])] if "$ref" in shape else ())]
