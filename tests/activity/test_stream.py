@@ -2,9 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from tests.support.clock import ManualClock
 from tests.support.gating import Till, pays, principal, refused
-from turnwire import Client, SyncClient, Tier, tool
+from turnwire import Client, Deferred, OutcomeUnknown, SyncClient, Tier, tool
 from turnwire.testing import Call
 from turnwire_server.store import activity
 from turnwire_server.store.opening import open_database
@@ -39,6 +41,32 @@ async def test_a_reader_follows_a_sub_agents_approval_across_a_restart(serve, mo
             return list(stream), stream.cursor
 
     assert await asyncio.to_thread(read_without_a_loop) == (items[1:], items[-1].cursor)
+
+
+@pytest.mark.parametrize("delegated", [False, True])
+async def test_calls_that_wait_or_are_unknown_are_each_told_once_and_so_is_their_resolution(client, model, delegated):
+    @tool
+    def transfer() -> Deferred:
+        return Deferred()
+
+    @tool
+    def pay() -> str:
+        raise OutcomeUnknown("the bank did not answer")
+
+    steps = [Call("transfer", {}), Call("pay", {}), "done"]
+    model.script = [Call("delegate", {"task": "pay"}), *steps, "done"] if delegated else steps
+    async with client.activity() as stream:
+        ack = await client.start("go", tools=[transfer, pay], builtin_tools=["delegate"], metadata={"shop": "3"})
+        waiting = (await anext(stream)).event.call_waiting
+        await client.resolve_call(ack.session_id, waiting.call_id, "arrived")
+        *_, unknown, _ = [await anext(stream) for _ in range(3)]
+        await client.resolve_call(ack.session_id, unknown.event.call_unknown.call_id, "paid")
+    items = await stored(client)
+    types = ["call_waiting", "tool_returned", "call_unknown", "run_ended", "tool_returned"]
+    assert [item.type for item in items] == types
+    assert {(item.session_id, item.run_id, item.metadata["shop"]) for item in items} == {
+        (ack.session_id, ack.run_id, "3")
+    }
 
 
 async def test_many_items_come_in_order_whatever_the_page_size(client, model, monkeypatch):

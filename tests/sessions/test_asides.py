@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support.clock import ManualClock
-from tests.support.events import kind, statuses
+from tests.support.events import kind, results, statuses
 from tests.support.faults import QUICK_STOP, Crash
 from tests.support.gating import Till, refused
-from turnwire import Tier, text_of, tool
+from turnwire import Deferred, Tier, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 
@@ -138,3 +138,38 @@ async def test_a_crash_around_the_answer_neither_loses_nor_doubles_it(serve, mod
     await crash.recover(service, clock)
     assert (await run.result()).text == "Not yet."
     assert [text for _, text in await exchange(service.client, waiting.session_id)] == ["any news?", "Not yet."]
+
+
+async def test_an_aside_to_a_deferred_call_never_waits_itself(client, model):
+    @tool
+    def transfer() -> Deferred:
+        return Deferred()
+
+    @tool(tier=Tier.READ_ONLY)
+    def slow_report() -> Deferred:
+        return Deferred()
+
+    @tool(tier=Tier.READ_ONLY, needs_approval=lambda: True)
+    def salaries() -> str:
+        return "secret"
+
+    options = {"tools": [transfer, slow_report, salaries], "builtin_tools": ["ask_user"], "session_key": "k"}
+    calls = [Call("slow_report", {}), Call("salaries", {}), Call("ask_user", {"question": "Why?"})]
+    model.script = [Call("transfer", {}), Reply(calls=calls), "Not yet.", "Sent."]
+    waiting = await client.ask("send it", **options)
+    events = [event async for event in await client.run("any news?", on_busy="aside", **options)]
+    outcomes = {result.tool_name: status for result, status in zip(results(events), statuses(events), strict=True)}
+    assert outcomes == {"slow_report": "error", "salaries": "blocked", "ask_user": "blocked"}
+    await client.resolve_call(waiting.session_id, waiting.pending_calls[0].call_id, "it arrived")
+    assert (await client.wait(waiting)).text == "Sent."
+    assert in_order(model.requests[-1], "it arrived", "any news?", "Not yet.")
+
+
+async def test_an_aside_while_a_sub_agent_or_an_invocation_waits(client, model):
+    till = Till(tier=Tier.ALWAYS_CONFIRM)
+    model.script = [Call("delegate", {"task": "pay"}), Call("pay", {"cents": 5}), "Not yet.", "Not yet."]
+    delegated = await client.ask("refund me", tools=[till.tool], builtin_tools=["delegate"])
+    invoked = await client.invoke("pay", {"cents": 6}, tools=[till.tool])
+    for waiting in (delegated, invoked):
+        assert (await client.ask("any news?", session_id=waiting.session_id, on_busy="aside")).text == "Not yet."
+        assert (await client.get_run(waiting.run_id)).state == pb.RUN_STATE_AWAITING_APPROVAL

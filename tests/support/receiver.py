@@ -29,6 +29,9 @@ class Receiver:
         """The body of the next request."""
         return await self._received.get()
 
+    def forget_unread(self):
+        self._received = asyncio.Queue()
+
     async def _handle(self, request):
         body = Webhook(SECRET).verify(await request.read(), dict(request.headers))
         assert request.headers["webhook-id"] == body["activity_id"]

@@ -64,6 +64,7 @@ class CutOffCalls:
         self._tools_by_run: dict[str, dict[str, BoundTool]] = {}
         self._latest_tools: dict[str, BoundTool] = {}
         self._calls: dict[str, _Call] = {}
+        self._call_ids_by_approval: dict[str, str] = {}
         self._earlier_notes: list[pb.Message] = []
         self._guarded_tools: set[str] = set()
 
@@ -114,6 +115,12 @@ class CutOffCalls:
                 call = _Call(started.tool_name, clip(started.arguments_json, EXCERPT_BYTES))
                 call.tool = self._tools_by_run[event.run_id].get(started.tool_name)
                 self._calls[started.call_id] = call
+            case "approval_requested":
+                self._call_ids_by_approval[event.approval_requested.approval_id] = event.approval_requested.call_id
+            case "approval_decided" if edited := event.approval_decided.arguments_json:
+                # A sub-agent's call is not among this session's.
+                if approved := self._calls.get(self._call_ids_by_approval[event.approval_decided.approval_id]):
+                    approved.arguments = clip(edited, EXCERPT_BYTES)
             case "tool_dispatched":
                 self._calls[event.tool_dispatched.call_id].dispatched = True
             case "tool_ended":
@@ -135,5 +142,5 @@ class CutOffCalls:
 
 
 def _has_effects(tool: BoundTool) -> bool:
-    # A rule that raises a read-only tool's tier leaves no trace of it, so such a tool counts.
+    """A read-only tool whose tier a rule has raised counts as one that has."""
     return tool.definition.tier != pb.TIER_READ_ONLY

@@ -16,6 +16,7 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, invalid
+from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import MAX_PAGE_BYTES
@@ -85,9 +86,9 @@ def events_in(tx: Transaction) -> list[pb.Event]:
 
 
 async def write(connection: Connection, tenant: str, session_id: str, tx: Transaction) -> None:
-    """Store a change's activity. This must come before the change settles its rows in the table of calls."""
+    """Store the activity of a change to this session."""
     for event in events_in(tx):
-        if (item := await _item_for(connection, event, tx)) is None:
+        if (item := _item_for(event, tx)) is None:
             continue
         sql = "SELECT user_key, (SELECT session_key FROM session_keys WHERE session_id = $1) FROM sessions"
         [(user_key, session_key)] = await connection.execute(f"{sql} WHERE session_id = $1", item.session_id)
@@ -104,19 +105,26 @@ async def write(connection: Connection, tenant: str, session_id: str, tx: Transa
         )
 
 
-async def _item_for(connection: Connection, event: pb.Event, tx: Transaction) -> pb.Activity | None:
-    """Whose activity an event is. None for a sub-agent's, whose waits its parent repeats, and for a routine answer."""
-    if event.HasField("tool_returned"):
-        rows = await connection.execute("SELECT info FROM calls WHERE call_id = $1", event.tool_returned.call_id)
-        if not rows:
-            return None
-        call = pb.PendingCall.FromString(rows[0][0])
-        return pb.Activity(session_id=call.session_id, run_id=call.run_id, metadata=call.metadata)
-    run = tx.changed_runs.get(event.run_id) or tx.state.find_run(event.run_id)
-    if run is None or run.info.source == pb.RUN_SOURCE_DELEGATION:
+def _item_for(event: pb.Event, tx: Transaction) -> pb.Activity | None:
+    """Whose activity an event is. None for a sub-agent's, which its parent repeats, and for a routine answer."""
+    run = tx.changed_runs.get(event.run_id) or tx.state.find_run(event.run_id) or tx.state.last_run
+    if run is not None and run.info.source == pb.RUN_SOURCE_DELEGATION:
         return None
-    session_id = run.plan.root_session_id or run.info.session_id
+    if event.HasField("tool_returned"):
+        return _item_of_call(event.tool_returned.call_id, tx.committed)
+    if call_id := event.call_waiting.call_id or event.call_unknown.call_id:
+        # Its result may have come first, and then there is nothing to act on.
+        return _item_of_call(call_id, tx.state)
+    assert run is not None
+    session_id = run.info.aside_of_session_id or run.info.session_id
     return pb.Activity(session_id=session_id, run_id=run.id, metadata=run.info.metadata)
+
+
+def _item_of_call(call_id: str, state: SessionState) -> pb.Activity | None:
+    """None unless the call waits, or has an unknown outcome, in this state."""
+    if (call := state.pending_calls().get(call_id)) is None:
+        return None
+    return pb.Activity(session_id=call.info.session_id, run_id=call.info.run_id, metadata=call.info.metadata)
 
 
 def _drop_large_fields(body: Message) -> bool:

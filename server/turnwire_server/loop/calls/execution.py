@@ -134,6 +134,8 @@ class Executions:
                 self.waiting[call.id] = waiting.awaited_ids
                 return Outcome()
             except Deferred as deferred:
+                if self._attempt.info.source == pb.RUN_SOURCE_ASIDE:
+                    return Outcome.of(call.id, _refuse_to_wait, deferred.on_stored)
                 seconds = min(deferred.seconds or self._services.timeouts.approval, MAX_WAIT_SECONDS)
                 return Outcome.of(call.id, partial(start_wait, seconds=seconds), deferred.on_stored)
             except HandedBack as handed:
@@ -225,6 +227,10 @@ def _status(answer: Answer, output: pb.ToolOutput) -> pb.ToolStatus.ValueType:
     if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
         return pb.TOOL_STATUS_ABORTED
     return pb.TOOL_STATUS_ERROR if output.is_error else pb.TOOL_STATUS_OK
+
+
+def _refuse_to_wait(tx: Transaction, call: Call) -> None:
+    close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, "the tool would answer later, and an aside cannot wait")
 
 
 def _unless_supplied(close: Callable[[Transaction, Call], None] | None) -> Callable[[Transaction, Call], None]:

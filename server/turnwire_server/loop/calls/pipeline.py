@@ -116,6 +116,9 @@ class CallPipeline:
 
     def _ask(self, tx: Transaction, gated: GatedCall, need: ApprovalNeed) -> Job | None:
         call = gated.call
+        if tx.run.info.source == pb.RUN_SOURCE_ASIDE:
+            _block(tx, tx.run.calls[call.call_id], Denial("aside", f"an aside cannot wait for approval: {need.reason}"))
+            return None
         definition = gated.tool.definition
         pending = (approval.request.tool_name for approval in tx.run.pending_approvals())
         # One approval grants such a tool, unless this very call is what needs it.
