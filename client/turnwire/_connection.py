@@ -162,6 +162,9 @@ class Backoff:
         now = time.monotonic()
         if connection.closed:
             raise client_closed() from None
+        if error.retry_after is not None:
+            await self._wait_as_told(error, error.retry_after)
+            return
         if error.code is not grpc.StatusCode.UNAVAILABLE and (error.reason or error.code not in _BROKEN):
             raise error from None
         if error.reason or not _NEVER_SENT.search(error.message):
@@ -175,6 +178,18 @@ class Backoff:
         if not connection.reached or now - self._first_failure >= self._patience:
             raise (error if error.reason else unreachable(connection.address, error.message)) from None
         await asyncio.sleep(min(0.05 * 2 ** min(self._failures, 4), 0.4) * random.uniform(0.5, 1))
+        self._failures += 1
+        self._last_try = time.monotonic()
+
+    async def _wait_as_told(self, refusal: TurnwireError, seconds: float) -> None:
+        """The server did nothing, and named a time to come back. Callers that it refused together spread out."""
+        self._connection.reached = True
+        now = time.monotonic()
+        if not self._failures:
+            self._first_failure = now
+        if now + seconds - self._first_failure > self._patience:
+            raise refusal from None
+        await asyncio.sleep(seconds * random.uniform(1, 1.5))
         self._failures += 1
         self._last_try = time.monotonic()
 

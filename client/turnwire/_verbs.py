@@ -68,6 +68,11 @@ class Verbs:
         request = pb.RetryRunRequest(run_id=run_id)
         return (await self._connection.call(request, pb.RetryRunResponse, repeatable=False)).ack
 
+    async def retry_dead_letters(self, *causes: str | pb.FailureCause.ValueType) -> list[pb.DeadLetterRetry]:
+        """Retries the dead letters with these causes, such as "capacity". With none named, all but "worker_lost"."""
+        request = pb.RetryDeadLettersRequest(causes=[enum_value(pb.FailureCause, "failure_cause", c) for c in causes])
+        return [retry async for retry in self._connection.pages(request, pb.RetryDeadLettersResponse, "retries")]
+
     async def dismiss_run(self, run_id: str) -> None:
         """Takes a dead letter off the list."""
         await self._connection.call(pb.DismissRunRequest(run_id=run_id), pb.DismissRunResponse, repeatable=False)

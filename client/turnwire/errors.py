@@ -13,6 +13,9 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 class TurnwireError(Exception):
     """`code` is the gRPC status, `reason` a constant such as "RUN_ENDED", and `field` the field at fault."""
 
+    retry_after: float | None = None
+    """Seconds after which the server may grant the same request, if it said so."""
+
     def __init__(
         self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNKNOWN, reason: str = "", field: str = ""
     ):
@@ -30,11 +33,16 @@ class TurnwireError(Exception):
     def from_rpc(cls, error: Any) -> Self:
         """Reads the error of a raw stub, sync or async."""
         info = error_details_pb2.ErrorInfo()
+        retry = error_details_pb2.RetryInfo()
         for key, value in error.trailing_metadata() or ():
             if key == "grpc-status-details-bin":
                 for detail in status_pb2.Status.FromString(value).details:
                     detail.Unpack(info)
-        return cls(error.details() or error.code().name, error.code(), info.reason, info.metadata.get("field", ""))
+                    detail.Unpack(retry)
+        refusal = cls(error.details() or error.code().name, error.code(), info.reason, info.metadata.get("field", ""))
+        if retry.HasField("retry_delay"):
+            refusal.retry_after = retry.retry_delay.ToMilliseconds() / 1000
+        return refusal
 
 
 def client_closed() -> TurnwireError:

@@ -305,6 +305,7 @@ class SyncClient(_Facade[Client]):
     get_run = _blocking(Client.get_run)
     list_runs = _listing(Client.list_runs)
     retry_run = _blocking(Client.retry_run)
+    retry_dead_letters = _blocking(Client.retry_dead_letters)
     dismiss_run = _blocking(Client.dismiss_run)
     get_session = _blocking(Client.get_session)
     list_sessions = _listing(Client.list_sessions)

@@ -21,6 +21,7 @@ from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
 from turnwire_server.loop.compact import CompactWorker
 from turnwire_server.loop.invoke import InvokeWorker
+from turnwire_server.loop.model_turns import DailyQuotas
 from turnwire_server.loop.services import Services
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
@@ -134,7 +135,7 @@ class Server:
         cleanup.push_async_callback(writes.close, timeouts.cancel)
         cleanup.push_async_callback(chores.close)
 
-        metered = {name for name, policy in config.tenants.items() if policy.max_daily_usd is not None}
+        metered = {name: policy.max_daily_usd for name, policy in config.tenants.items() if policy.max_daily_usd}
         journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
         hosts = Hosts(journals, timeouts, writes)
         memories = Memories(database)
@@ -159,10 +160,11 @@ class Server:
             timeouts=timeouts,
             compaction=config.compaction,
             tool_rules=config.rules_for,
+            daily_quotas=DailyQuotas(database, clock, metered),
         )
-        attempts = Attempts(journals, services, _workers(journals), config.retries)
+        attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs)
         planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
-        admission = Admission(journals, planner, services, attempts.count)
+        admission = Admission(journals, planner, services)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
             temporal_scheduler(config.temporal, journals, attempts, triggers)

@@ -10,11 +10,15 @@ class ConfigError(Exception):
 class Refused(Exception):
     """A request that cannot be granted. `reason` is a constant for programs."""
 
-    def __init__(self, code: StatusCode, reason: str, message: str, field: str = "") -> None:
+    def __init__(
+        self, code: StatusCode, reason: str, message: str, field: str = "", retry_after: int | None = None
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.reason = reason
         self.field = field
+        self.retry_after = retry_after
+        """Seconds after which the same request may be granted."""
 
 
 class StoreUnavailable(Refused):

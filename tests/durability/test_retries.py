@@ -46,11 +46,11 @@ async def dead_letters(client):
     ("answers", "settings", "expected", "cause"),
     [
         ([Failure(503)] * 5, "", [30, 120, 300, 750], "CAPACITY"),
-        ([Failure(429)] * 5, "", [30, 120, 300, 750], "CAPACITY"),
+        ([Failure(429)] * 5, "deliveries = 5", [30, 120, 300, 750], "CAPACITY"),
         ([CUT] * 5, "", [5, 10, 20, 40], "TRANSPORT"),
         ([CUT] * 8, "deliveries = 8", [5, 10, 20, 40, 80, 120, 120], "TRANSPORT"),
         ([CUT, Failure(503), CUT, Failure(503), CUT], "", [5, 30, 10, 120], "TRANSPORT"),
-        ([Failure(429, retry_after=7), *[Failure(503)] * 4], "", [7, 120, 300, 750], "CAPACITY"),
+        ([Failure(429, retry_after=7), *[Failure(503)] * 4], "deliveries = 5", [7, 120, 300, 750], "CAPACITY"),
         ([Failure(429, retry_after=500)] * 3, "", [500, 500], "CAPACITY"),
         ([Failure(429, retry_after=3600)], "", [], "CAPACITY"),
         ([Failure(401)], "", [], "AUTH"),
@@ -112,16 +112,6 @@ async def test_a_run_waits_for_a_resting_pool_without_asking_it(serve, model, cl
     assert (waits(await replay(service.client, second.session_id)), len(model.requests)) == ([150], 1)
     clock.advance(150)
     assert {(await run.result()).text for run in (first, second)} == {"one", "two"}
-
-
-async def test_a_pool_that_rests_for_auth_is_a_dead_letter_until_an_operator_retries(serve, model, clock):
-    client = (await serve(clock=clock)).client
-    model.script = [Failure(401), "mended"]
-    await client.ask("go")
-    second = await client.ask("go")
-    assert (second.receipt.error.cause, len(model.requests)) == (pb.FAILURE_CAUSE_AUTH, 1)
-    retried = await client.attach((await client.retry_run(second.run_id)).run_id)
-    assert (await retried.result()).text == "mended"
 
 
 async def test_lost_workers_back_off_outside_the_budget_up_to_their_own_cap(serve, model, clock):

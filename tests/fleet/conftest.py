@@ -49,3 +49,8 @@ def db(postgres_url):
 def on_temporal(temporal):
     """The config section. Each test has a task queue of its own."""
     return f'[temporal]\naddress = "{temporal.address}"\ntask_queue = "{secrets.token_hex(6)}"\n'
+
+
+@pytest.fixture(params=["local", pytest.param("temporal", marks=pytest.mark.fleet)])
+def scheduler(request):
+    return "" if request.param == "local" else request.getfixturevalue("on_temporal")

@@ -11,11 +11,6 @@ from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 
 
-@pytest.fixture(params=["local", pytest.param("temporal", marks=pytest.mark.fleet)])
-def scheduler(request):
-    return "" if request.param == "local" else request.getfixturevalue("on_temporal")
-
-
 @pytest.fixture
 def db(request, scheduler, tmp_path):
     return request.getfixturevalue("postgres_url") if scheduler else tmp_path / "turnwire.db"

@@ -56,7 +56,7 @@ async def rig():
     ("strategy", "keys"), [("fill-first", "a1 a1 a1 a1"), ("round-robin", "a1 a2 a1 a2"), ("least-used", "a1 a1 a1 a2")]
 )
 async def test_strategies_differ_in_how_a_rested_key_comes_back(rig, strategy, keys):
-    rig.configure(key_strategy=strategy)
+    rig.configure(key_strategy=strategy, rate_limit_rest_seconds=30)
     rig.faults["a1"] = Failure(429)
     assert [await rig.step(["a:m"]) for _ in range(3)] == [["a1", "a2"], ["a2"], ["a2"]]
     rig.faults.clear()
@@ -79,10 +79,8 @@ async def test_fallback_tries_keys_then_models_and_harms_no_other_run(rig, fault
 @pytest.mark.parametrize(
     ("fault", "cause", "seconds", "retry_after"),
     [
-        (Failure(429), pb.FAILURE_CAUSE_CAPACITY, 30, None),
+        (Failure(429), pb.FAILURE_CAUSE_CAPACITY, 1, None),
         (Failure(429, retry_after=7), pb.FAILURE_CAUSE_CAPACITY, 7, 1),
-        (Failure(401), pb.FAILURE_CAUSE_AUTH, 300, None),
-        (Failure(429, code="insufficient_quota"), pb.FAILURE_CAUSE_QUOTA, 3600, None),
     ],
 )
 async def test_a_key_rests_for_as_long_as_its_failure_calls_for(rig, fault, cause, seconds, retry_after):
@@ -103,11 +101,22 @@ async def test_a_limit_on_one_model_leaves_the_key_to_others(rig, status):
     assert await rig.step(["b:large", "b:small"]) == ["b1"]
 
 
+@pytest.mark.parametrize(("fault", "seconds"), [(Failure(401), 300), (Failure(429, code="insufficient_quota"), 3600)])
+async def test_a_refused_key_is_avoided_while_there_is_another(rig, fault, seconds):
+    rig.faults["a1"] = fault
+    assert await rig.step(["a:m"]) == ["a1", "a2"]
+    rig.faults.clear()
+    rig.clock.time += seconds - 1
+    assert await rig.step(["a:other"]) == ["a2"]
+    rig.clock.time += 1
+    assert await rig.step(["a:m"]) == ["a1"]
+
+
 async def test_waking_ends_rests(rig):
-    rig.faults["b1"] = Failure(401)
+    rig.faults["b1"] = Failure(429, retry_after=60)
     await rig.failure(["b:m"])
     rig.faults.clear()
-    assert (await rig.failure(["b:other"])).cause == pb.FAILURE_CAUSE_AUTH
+    assert (await rig.failure(["b:m"])).cause == pb.FAILURE_CAUSE_CAPACITY
     rig.models.wake(["gone:m", "b:m"])
     assert await rig.step(["b:m"]) == ["b1"]
 

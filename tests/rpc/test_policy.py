@@ -163,9 +163,6 @@ async def test_the_servers_limits_on_runs_and_queued_input(serve, model):
     with refused("RESOURCE_EXHAUSTED", "up to 1 runs"):
         await client.run("next", session_id=first.session_id, on_busy="queue")
     second = await client.run("go")
-    await until(second, "attempt_started")
-    with refused("RESOURCE_EXHAUSTED", "limit of 2 runs"):
-        await client.run("go")
     gate.open()
     assert [(await each.result()).text for each in (first, queued, second)] == ["ok"] * 3
 

@@ -40,6 +40,7 @@ ANY_OF = {
     "StartWorkflow": "run",
     "EmitEvent": "run",
     "RetryRun": "admin",
+    "RetryDeadLetters": "admin",
     "DismissRun": "admin",
     "SetKillSwitch": "admin",
     "ListKillSwitches": "admin",

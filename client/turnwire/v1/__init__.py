@@ -2,6 +2,7 @@
 
 from turnwire.v1.activity_pb2 import Activity as Activity
 from turnwire.v1.activity_pb2 import Webhook as Webhook
+from turnwire.v1.admin_service_pb2 import DeadLetterRetry as DeadLetterRetry
 from turnwire.v1.admin_service_pb2 import DismissRunRequest as DismissRunRequest
 from turnwire.v1.admin_service_pb2 import DismissRunResponse as DismissRunResponse
 from turnwire.v1.admin_service_pb2 import KillSwitch as KillSwitch
@@ -9,6 +10,8 @@ from turnwire.v1.admin_service_pb2 import ListKillSwitchesRequest as ListKillSwi
 from turnwire.v1.admin_service_pb2 import ListKillSwitchesResponse as ListKillSwitchesResponse
 from turnwire.v1.admin_service_pb2 import ListWebhooksRequest as ListWebhooksRequest
 from turnwire.v1.admin_service_pb2 import ListWebhooksResponse as ListWebhooksResponse
+from turnwire.v1.admin_service_pb2 import RetryDeadLettersRequest as RetryDeadLettersRequest
+from turnwire.v1.admin_service_pb2 import RetryDeadLettersResponse as RetryDeadLettersResponse
 from turnwire.v1.admin_service_pb2 import RetryRunRequest as RetryRunRequest
 from turnwire.v1.admin_service_pb2 import RetryRunResponse as RetryRunResponse
 from turnwire.v1.admin_service_pb2 import SetKillSwitchRequest as SetKillSwitchRequest

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from turnwire.v1 import activity_pb2 as _activity_pb2
 from turnwire.v1 import command_pb2 as _command_pb2
+from turnwire.v1 import receipt_pb2 as _receipt_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -65,6 +66,94 @@ class RetryRunResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RetryRunResponse: _TypeAlias = RetryRunResponse  # noqa: Y015
+
+@_typing.final
+class RetryDeadLettersRequest(_message.Message):
+    """Which dead letters to retry."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAUSES_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_token: _builtins.str
+    """From the page before."""
+    @_builtins.property
+    def causes(self) -> _containers.RepeatedScalarFieldContainer[_receipt_pb2.FailureCause.ValueType]:
+        """Only those with one of these causes. Empty means all but FAILURE_CAUSE_WORKER_LOST, which may crash servers again."""
+
+    def __init__(
+        self,
+        *,
+        causes: _abc.Iterable[_receipt_pb2.FailureCause.ValueType] | None = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["causes", b"causes", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryDeadLettersRequest: _TypeAlias = RetryDeadLettersRequest  # noqa: Y015
+
+@_typing.final
+class RetryDeadLettersResponse(_message.Message):
+    """The retries are on disk."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RETRIES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty after the last page."""
+    @_builtins.property
+    def retries(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeadLetterRetry]:
+        """One for each dead letter of this page that matched. There may be none, though more pages follow."""
+
+    def __init__(
+        self,
+        *,
+        retries: _abc.Iterable[Global___DeadLetterRetry] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "retries", b"retries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryDeadLettersResponse: _TypeAlias = RetryDeadLettersResponse  # noqa: Y015
+
+@_typing.final
+class DeadLetterRetry(_message.Message):
+    """What became of one dead letter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEAD_RUN_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    dead_run_id: _builtins.str
+    """The dead letter."""
+    run_id: _builtins.str
+    """The new run. Empty if the retry was refused."""
+    @_builtins.property
+    def error(self) -> _command_pb2.Refusal:
+        """Why it was refused. The dead letter then stays as it was."""
+
+    def __init__(
+        self,
+        *,
+        dead_run_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        error: _command_pb2.Refusal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_run_id", b"dead_run_id", "error", b"error", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeadLetterRetry: _TypeAlias = DeadLetterRetry  # noqa: Y015
 
 @_typing.final
 class DismissRunRequest(_message.Message):

@@ -40,6 +40,11 @@ class AdminServiceStub:
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.RetryRunRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.RetryRunResponse.FromString,
                 _registered_method=True)
+        self.RetryDeadLetters = channel.unary_unary(
+                '/turnwire.v1.AdminService/RetryDeadLetters',
+                request_serializer=turnwire_dot_v1_dot_admin__service__pb2.RetryDeadLettersRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.RetryDeadLettersResponse.FromString,
+                _registered_method=True)
         self.DismissRun = channel.unary_unary(
                 '/turnwire.v1.AdminService/DismissRun',
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.DismissRunRequest.SerializeToString,
@@ -68,6 +73,13 @@ class AdminServiceServicer:
 
     def RetryRun(self, request, context):
         """Retries a dead letter as a new, linked run, or ends the wait of a run that awaits a retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetryDeadLetters(self, request, context):
+        """Retries a page of dead letters, each as RetryRun would. Call it again until there is no next page.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +120,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.RetryRun,
                     request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.RetryRunRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_admin__service__pb2.RetryRunResponse.SerializeToString,
+            ),
+            'RetryDeadLetters': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryDeadLetters,
+                    request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.RetryDeadLettersRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_admin__service__pb2.RetryDeadLettersResponse.SerializeToString,
             ),
             'DismissRun': grpc.unary_unary_rpc_method_handler(
                     servicer.DismissRun,
@@ -158,6 +175,33 @@ class AdminService:
             '/turnwire.v1.AdminService/RetryRun',
             turnwire_dot_v1_dot_admin__service__pb2.RetryRunRequest.SerializeToString,
             turnwire_dot_v1_dot_admin__service__pb2.RetryRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryDeadLetters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AdminService/RetryDeadLetters',
+            turnwire_dot_v1_dot_admin__service__pb2.RetryDeadLettersRequest.SerializeToString,
+            turnwire_dot_v1_dot_admin__service__pb2.RetryDeadLettersResponse.FromString,
             options,
             channel_credentials,
             insecure,

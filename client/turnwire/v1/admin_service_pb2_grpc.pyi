@@ -35,6 +35,8 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     RetryRun: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RetryRunRequest, _admin_service_pb2.RetryRunResponse]
     """Retries a dead letter as a new, linked run, or ends the wait of a run that awaits a retry."""
+    RetryDeadLetters: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RetryDeadLettersRequest, _admin_service_pb2.RetryDeadLettersResponse]
+    """Retries a page of dead letters, each as RetryRun would. Call it again until there is no next page."""
     DismissRun: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.DismissRunRequest, _admin_service_pb2.DismissRunResponse]
     """Takes a dead letter off the list."""
     SetKillSwitch: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.SetKillSwitchRequest, _admin_service_pb2.SetKillSwitchResponse]
@@ -51,6 +53,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     RetryRun: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RetryRunRequest, _admin_service_pb2.RetryRunResponse]  # type: ignore[assignment]
     """Retries a dead letter as a new, linked run, or ends the wait of a run that awaits a retry."""
+    RetryDeadLetters: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RetryDeadLettersRequest, _admin_service_pb2.RetryDeadLettersResponse]  # type: ignore[assignment]
+    """Retries a page of dead letters, each as RetryRun would. Call it again until there is no next page."""
     DismissRun: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.DismissRunRequest, _admin_service_pb2.DismissRunResponse]  # type: ignore[assignment]
     """Takes a dead letter off the list."""
     SetKillSwitch: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.SetKillSwitchRequest, _admin_service_pb2.SetKillSwitchResponse]  # type: ignore[assignment]
@@ -70,6 +74,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.RetryRunResponse, _abc.Awaitable[_admin_service_pb2.RetryRunResponse]]:
         """Retries a dead letter as a new, linked run, or ends the wait of a run that awaits a retry."""
+
+    @_abc_1.abstractmethod
+    def RetryDeadLetters(
+        self,
+        request: _admin_service_pb2.RetryDeadLettersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.RetryDeadLettersResponse, _abc.Awaitable[_admin_service_pb2.RetryDeadLettersResponse]]:
+        """Retries a page of dead letters, each as RetryRun would. Call it again until there is no next page."""
 
     @_abc_1.abstractmethod
     def DismissRun(

@@ -320,19 +320,27 @@ class Failure(_message.Message):
 
     MESSAGE_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    RATE_LIMITED_FIELD_NUMBER: _builtins.int
+    ORDERLY_SHUTDOWN_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     """For people. It never holds a key."""
     cause: Global___FailureCause.ValueType
     """For programs."""
+    rate_limited: _builtins.bool
+    """With FAILURE_CAUSE_CAPACITY, on a failed attempt: the key is over its rate limit, and the provider is not failing."""
+    orderly_shutdown: _builtins.bool
+    """With FAILURE_CAUSE_WORKER_LOST: the server was told to stop and handed the run back, and did not crash."""
     def __init__(
         self,
         *,
         message: _builtins.str = ...,
         cause: Global___FailureCause.ValueType = ...,
+        rate_limited: _builtins.bool = ...,
+        orderly_shutdown: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "message", b"message", "orderly_shutdown", b"orderly_shutdown", "rate_limited", b"rate_limited"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from hashlib import sha256
 
@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.admission import asides, commands, decisions, resolve_call, validation
+from turnwire_server.admission.backlog import Backlog
 from turnwire_server.admission.caller import Caller, Scope
 from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
 from turnwire_server.admission.validation import ValidStart
@@ -39,14 +40,12 @@ Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
 class Admission:
     """The one way in for every request that changes a session."""
 
-    def __init__(
-        self, journals: Journals, planner: Planner, services: Services, count_running: Callable[[], int]
-    ) -> None:
+    def __init__(self, journals: Journals, planner: Planner, services: Services) -> None:
         self.journals = journals
         self.planner = planner
         self._services = services
-        self._count_running = count_running
         self._limits = planner.policies.limits
+        self._backlog = Backlog(journals.database, self._limits.max_waiting_runs)
 
     async def once(
         self, caller: Caller, request_id: str, request: Message, prepare: Prepare, space: str = ""
@@ -67,8 +66,10 @@ class Admission:
             return ack
 
         try:
-            journal, change = await prepare()
-            return await self.journals.update(journal, acknowledge)
+            # A command is for a run that is already in, and may be what stops it.
+            async with nullcontext() if isinstance(request, pb.Command) else self._backlog.turn(caller.tenant):
+                journal, change = await prepare()
+                return await self.journals.update(journal, acknowledge)
         except StoreUnavailable:
             raise
         except Refused:
@@ -170,8 +171,6 @@ class Admission:
                 raise conflict("SESSION_BUSY", f"run {live.id} is live in this session; wait, or set on_busy")
             if len(tx.state.queue) >= self._limits.max_queued_runs:
                 raise over_limit(f"a session queues up to {self._limits.max_queued_runs} runs")
-        if self._count_running() >= self._limits.max_running_runs:
-            raise over_limit(f"this server is already running its limit of {self._limits.max_running_runs} runs")
         if not session.last_sequence:
             session.create_time.FromMicroseconds(int(tx.now * 1e6))
             tx.new_session = session

@@ -94,6 +94,7 @@ class TenantPolicy(Settings):
 
 class Limits(Settings):
     max_running_runs: PositiveInt = 5000
+    max_waiting_runs: PositiveInt = 10_000
     max_queued_inputs: PositiveInt = 256
     max_queued_runs: PositiveInt = 64
     max_http_requests: PositiveInt = 10_000

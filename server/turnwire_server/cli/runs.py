@@ -14,6 +14,10 @@ from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 
 app = App(name="runs")
 State = Literal["queued", "ready", "running", "awaiting_approval", "awaiting_retry", "ended", "dead_letter"]
+Cause = Literal[
+    "auth", "quota", "capacity", "context_overflow", "invalid_request", "not_found",
+    "transport", "timeout", "bad_response", "worker_lost", "internal",
+]  # fmt: skip
 
 
 @app.default
@@ -132,6 +136,29 @@ async def retry(run: str, /, *, mcp_config: McpConfig = None, target: Target = E
         else:  # The new run is this process's own, and would stop with it.
             return await follow(client, await client.attach(ack.run_id), target)
     return Exit.OK
+
+
+@app.command(name="retry-all")
+async def retry_all(*, cause: tuple[Cause, ...] = (), mcp_config: McpConfig = None, target: Target = EMBEDDED) -> Exit:
+    """Retry many dead letters, each as a new run.
+
+    Parameters
+    ----------
+    cause
+        Only those with this cause. Repeat it for several. By default, all but worker_lost.
+    """
+    async with connect(target, mcp_config=mcp_config) as client:
+        retries = await client.retry_dead_letters(*cause)
+        for each in retries:
+            outcome = f"retrying as {each.run_id}" if each.run_id else f"not retried: {one_line(each.error.message)}"
+            show(f"{each.dead_run_id} {outcome}")
+        if not retries:
+            show("There are no such dead letters.")
+        exits = [Exit.OK if each.run_id else Exit.FAILED for each in retries]
+        # With no server, the new runs are this process's own, and would stop with it.
+        for run_id in [each.run_id for each in retries if each.run_id and not target.server]:
+            exits.append(await follow(client, await client.attach(run_id), target))
+    return max(exits, default=Exit.OK)
 
 
 @app.command

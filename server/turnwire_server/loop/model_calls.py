@@ -1,10 +1,13 @@
 """Asks a chain of models for one reply. Each request is logged before it is sent, so no spending can hide."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from turnwire import v1 as pb
+from turnwire_server.fairness import Waiter
+from turnwire_server.loop.model_turns import interruptible
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
 from turnwire_server.models.fallback import Route
@@ -13,6 +16,7 @@ from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Tu
 from turnwire_server.models.model import Model
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Reduction
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
 
@@ -45,12 +49,16 @@ class ModelCalls:
         """Whether the provider found fault with what `ask` sent, so that a shorter question may do."""
         self._fitters: dict[str, RequestFitter] = {}
 
-    def announce(self, tx: Transaction) -> Route | ModelError:
-        """Choose a model and key, and log the request to come."""
+    def announce(self, tx: Transaction) -> Route | ModelError | None:
+        """Choose a model and key, and log the request to come. None if it may first have to wait for its turn."""
+        if self._chain.may_wait() or self._services.daily_quotas.apply_to(self._attempt.tenant):
+            return None
         try:
-            route = self._chain.pick()
+            return self._log_request(tx, self._chain.pick())
         except ModelError as nothing_left:
             return nothing_left
+
+    def _log_request(self, tx: Transaction, route: Route) -> Route:
         if route.model.name != self.model.name and not self._auxiliary:
             tx.add(pb.Event(model_switched=pb.ModelSwitched(from_model=self.model.name, to_model=route.model.name)))
         started = pb.ModelCallStarted(model_call=tx.run.model_calls + 1, model=route.model.name)
@@ -69,20 +77,25 @@ class ModelCalls:
 
         A `trial` takes the place of the session's reduction for the model that it names.
         """
-        while route := announced or await self._attempt.write(self._announce_unless_aborted):
-            if isinstance(route, ModelError):
-                raise route
-            self.model = route.model
-            try:
-                answered = await self._call(route, request, trial)
-            except ModelError as error:
-                if not self._chain.failed(route, error):
-                    raise
+        if isinstance(announced, ModelError):
+            raise announced
+        if announced is not None:
+            announced.skip_turn()
+        while True:
+            async with AsyncExitStack() as turn:
+                route = announced or await self._announce_in_turn(turn)
+                if route is None:
+                    return None
                 announced = None
-            else:
-                self._chain.succeeded()
-                return answered
-        return None
+                self.model = route.model
+                try:
+                    answered = await self._call(route, request, trial)
+                except ModelError as error:
+                    if not self._chain.failed(route, error):
+                        raise
+                else:
+                    self._chain.replied(route)
+                    return answered
 
     async def ask(self, system: str, text: str) -> str | None:
         """A plain question, whose failure the caller can do without."""
@@ -99,8 +112,29 @@ class ModelCalls:
         self.failure = "" if answer else f"{self.model.name} gave no answer"
         return answer or None
 
-    def _announce_unless_aborted(self, tx: Transaction) -> Route | ModelError | None:
-        return self.announce(tx) if tx.run.abort is None else None
+    async def _announce_in_turn(self, turn: AsyncExitStack) -> Route | None:
+        """Wait for a route's turn, which `turn` then holds, and log the request. None if the run is stopping."""
+        attempt = self._attempt
+        waiter = Waiter(attempt.tenant, attempt.run.started_at)
+        # What the last request cost is stored first, so that it is seen during the wait and counts against the quota.
+        if await attempt.write(lambda tx: tx.run.abort is None) is not True:
+            return None
+        while True:
+            route = self._chain.pick()
+            try:
+                async with interruptible(attempt, self._services.clock.now(), self._should_not_begin):
+                    await turn.enter_async_context(route.turn(waiter))
+            except TimeoutError:
+                return None
+            if self._chain.pick() == route:
+                break
+            await turn.aclose()
+        await self._services.daily_quotas.check(attempt.tenant)
+        return await attempt.write(lambda tx: self._log_request(tx, route) if tx.run.abort is None else None)
+
+    def _should_not_begin(self, run: Run) -> bool:
+        """A pause or a drain ends a step's wait. An auxiliary request would take that for a failure, so it waits on."""
+        return not self._auxiliary and (run.pausing or self._attempt.draining)
 
     async def _call(self, route: Route, request: ModelRequest, trial: Reduction | None) -> Answered:
         attempt = self._attempt
@@ -158,24 +192,8 @@ class ModelCalls:
         self, route: Route, request: ModelRequest, previews: Previews, trial: Reduction | None
     ) -> Reply | None:
         """An abort, a newer attempt or the time budget closes the connection at once."""
-        attempt = self._attempt
-        scope = asyncio.timeout(attempt.run.seconds_left(self._services.clock.now()))
-
-        def unwanted() -> bool:
-            run = attempt.state.run
-            return run is None or run.fence != attempt.fence or run.abort is not None
-
-        def interrupt_if_unwanted() -> None:
-            if unwanted() and not scope.expired():
-                scope.reschedule(0)
-
-        if unwanted():
-            return None
-        attempt.journal.listeners.add(interrupt_if_unwanted)
         try:
-            async with scope:
+            async with interruptible(self._attempt, self._services.clock.now()):
                 return await route.complete(await self._fit(route.model, request, trial), previews)
         except TimeoutError:
             return None
-        finally:
-            attempt.journal.listeners.discard(interrupt_if_unwanted)

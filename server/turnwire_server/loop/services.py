@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from turnwire_server.clock import Clock
 from turnwire_server.context.compaction import CompactionSettings
+from turnwire_server.loop.model_turns import DailyQuotas
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
 from turnwire_server.store.live.feeds import Feeds
@@ -29,3 +30,4 @@ class Services:
     compaction: CompactionSettings
     tool_rules: Callable[[str], Sequence[ToolRule]]
     """By tenant."""
+    daily_quotas: DailyQuotas

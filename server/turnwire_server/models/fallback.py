@@ -1,10 +1,12 @@
 """Fallback within a step: another key, then the next model. Waiting is the control plane's job."""
 
-from collections.abc import Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from turnwire import v1 as pb
-from turnwire_server.models.errors import MalformedCall
+from turnwire_server.fairness import Waiter
+from turnwire_server.models.errors import MalformedCall, RateLimited
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key
 from turnwire_server.models.model import Model
@@ -16,8 +18,21 @@ _LASTING = (pb.FAILURE_CAUSE_AUTH, pb.FAILURE_CAUSE_QUOTA, pb.FAILURE_CAUSE_NOT_
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """A model, and the key to ask it with."""
+
     model: Model
     key: Key
+
+    @asynccontextmanager
+    async def turn(self, waiter: Waiter) -> AsyncIterator[None]:
+        """Waits until the key's pace and the provider's `max_concurrent_requests` allow one more request."""
+        await self.key.pacer(self.model.name).wait(waiter)
+        async with self.model.pool.open_requests.hold(waiter):
+            yield
+
+    def skip_turn(self) -> None:
+        """Counts a request that has nothing to wait for."""
+        self.key.pacer(self.model.name).count_request()
 
     def complete(self, request: ModelRequest, listener: Listener) -> Coroutine[None, None, Reply]:
         """Raises only ModelError. Cancelling it closes the connection."""
@@ -33,18 +48,28 @@ class FallbackChain:
         self._failures: dict[Route, ModelError] = {}
         self._malformed_calls = 0
 
+    def may_wait(self) -> bool:
+        """Whether the next request may have to wait for its turn."""
+        return any(model.pool.may_wait(model.name) for model in self._models)
+
     def pick(self) -> Route:
         """The same route until it has failed or succeeded, or another run has put its key to rest."""
         if self._picked is not None and self._obstacle(self._picked) is None:
             return self._picked
-        obstacles = []
+        obstacles: dict[Route, ModelError] = {}
         for model in self._models:
             found = {key: self._obstacle(Route(model, key)) for key in model.pool.keys}
             if usable := [key for key, obstacle in found.items() if obstacle is None]:
-                self._picked = Route(model, model.pool.take(usable))
+                self._picked = Route(model, model.pool.take(usable, model.name))
                 return self._picked
-            obstacles += [obstacle for obstacle in found.values() if obstacle is not None]
-        raise _nothing_left(obstacles)
+            obstacles |= {Route(model, key): obstacle for key, obstacle in found.items() if obstacle is not None}
+        error = _nothing_left(list(obstacles.values()))
+        untried = [route for route in obstacles if route not in self._failures]
+        if error.cause not in _LASTING or not untried:
+            raise error
+        # What another run met may have been a fluke, so no run is given up without asking for itself.
+        self._picked = untried[0]
+        return self._picked
 
     def failed(self, route: Route, error: ModelError) -> bool:
         """Whether to `pick` again."""
@@ -56,6 +81,10 @@ class FallbackChain:
         route.model.pool.rest(route.key, route.model.name, error)
         self._failures[route] = error
         return True
+
+    def replied(self, route: Route) -> None:
+        route.model.pool.replied(route.key, route.model.name)
+        self.succeeded()
 
     def succeeded(self) -> None:
         if self._picked is not None and (index := self._models.index(self._picked.model)):
@@ -72,4 +101,5 @@ def _nothing_left(obstacles: list[ModelError]) -> ModelError:
     """The obstacle that will pass soonest decides what happens next. The message tells of the others too."""
     first = min(obstacles, key=lambda error: (error.cause in _LASTING, error.recovers_in or error.retry_after or 0))
     messages = list(dict.fromkeys(str(error) for error in (first, *obstacles)))
-    return ModelError(first.cause, "; ".join(messages[:4]), first.retry_after, first.recovers_in)
+    kind = RateLimited if isinstance(first, RateLimited) else ModelError
+    return kind(first.cause, "; ".join(messages[:4]), first.retry_after, first.recovers_in)

@@ -1,19 +1,24 @@
-"""A provider's keys: whose turn it is, and which are resting."""
+"""A provider's keys: whose turn it is, which are resting, and how fast each may be used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
+from turnwire_server.fairness import FairSemaphore
 from turnwire_server.models.errors import Forbidden, RateLimited
 from turnwire_server.models.interface import ModelError
+from turnwire_server.models.pacing import Pacer
 from turnwire_server.models.settings import ProviderSettings
 
+MAX_PACED_MODELS = 1024
 _EVERY_MODEL = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Rest:
+    """A time for which a key is avoided, and the failure that caused it."""
+
     until: float
     cause: pb.FailureCause.ValueType
     message: str
@@ -23,58 +28,105 @@ class Rest:
 
 @dataclass(slots=True, eq=False)
 class Key:
+    """One API key, and what this server has learnt of it. Providers count rate limits for each model."""
+
     secret: str = field(repr=False)
     uses: int = 0
     last_use: int = 0
     rests: dict[str, Rest] = field(default_factory=dict)
+    pacers: dict[str, Pacer] = field(default_factory=dict)
+    rate_limit_streaks: dict[str, int] = field(default_factory=dict)
+    """By model: the rests for a rate limit since its last reply."""
+
+    def pacer(self, model: str) -> Pacer:
+        if model not in self.pacers:
+            if len(self.pacers) >= MAX_PACED_MODELS:
+                del self.pacers[next(iter(self.pacers))]
+            self.pacers[model] = Pacer()
+        return self.pacers[model]
 
 
 class KeyPool:
+    """The keys of one provider, which all of a server's runs share."""
+
     def __init__(self, settings: ProviderSettings, clock: Clock) -> None:
         secrets = dict.fromkeys(key.get_secret_value() for key in settings.api_keys)
         self.keys = [Key(secret) for secret in secrets or [""]]
+        self.open_requests = FairSemaphore(settings.max_concurrent_requests or float("inf"))
         self._settings = settings
         self._clock = clock
         self._uses = 0
 
-    def take(self, usable: Sequence[Key]) -> Key:
+    def may_wait(self, model: str) -> bool:
+        """Whether a request for this model may have to wait for its turn."""
+        limited = self._settings.max_concurrent_requests is not None
+        return limited or any(key.pacer(model).is_pacing for key in self.keys)
+
+    def take(self, usable: Sequence[Key], model: str) -> Key:
+        """The strategy chooses among the keys that have the shortest wait."""
+        waits = {key: key.pacer(model).windows_to_wait() for key in usable}
+        soonest = [key for key in usable if waits[key] == min(waits.values())]
         match self._settings.key_strategy:
             case "fill-first":
-                key = usable[0]
+                key = soonest[0]
             case "round-robin":
-                key = min(usable, key=lambda key: key.last_use)
+                key = min(soonest, key=lambda key: key.last_use)
             case "least-used":
-                key = min(usable, key=lambda key: key.uses)
+                key = min(soonest, key=lambda key: key.uses)
         self._uses += 1
         key.uses += 1
         key.last_use = self._uses
         return key
 
     def resting(self, key: Key, model: str) -> ModelError | None:
-        """Why the key cannot be used now, and for how long."""
+        """Why the key should not be used now, and for how long."""
         if not key.rests:
             return None
         now = self._clock.now()
-        key.rests = {scope: rest for scope, rest in key.rests.items() if rest.until > now}
+        self._end_rests(key, [scope for scope, rest in key.rests.items() if rest.until <= now])
         if (rest := key.rests.get(_EVERY_MODEL) or key.rests.get(model)) is None:
             return None
         left = rest.until - now
-        return ModelError(rest.cause, rest.message, left if rest.announced else None, left)
+        kind = RateLimited if rest.cause == pb.FAILURE_CAUSE_CAPACITY else ModelError
+        return kind(rest.cause, rest.message, left if rest.announced else None, left)
 
     def rest(self, key: Key, model: str, error: ModelError) -> None:
-        """Only a failure that is about the key rests it. Providers count rate limits for each model."""
+        """Only a failure that is about the key rests it."""
         if isinstance(error, RateLimited):
-            seconds = self._settings.rate_limit_rest_seconds
+            # A key that its provider counts requests for is a valid key.
+            key.rests.pop(_EVERY_MODEL, None)
+            seconds = error.retry_after or self._rate_limit_rest(key, model)
+            key.pacer(model).refused(seconds)
         elif error.cause == pb.FAILURE_CAUSE_AUTH:
-            seconds = self._settings.auth_rest_seconds
+            seconds = error.retry_after or self._settings.auth_rest_seconds
         elif error.cause == pb.FAILURE_CAUSE_QUOTA:
-            seconds = self._settings.quota_rest_seconds
+            seconds = error.retry_after or self._settings.quota_rest_seconds
         else:
             return
         scope = model if isinstance(error, RateLimited | Forbidden) else _EVERY_MODEL
-        until = self._clock.now() + (error.retry_after or seconds)
-        key.rests[scope] = Rest(until, error.cause, str(error), error.retry_after is not None)
+        key.rests[scope] = Rest(self._clock.now() + seconds, error.cause, str(error), error.retry_after is not None)
+
+    def replied(self, key: Key, model: str) -> None:
+        """A reply shows that the key is good. It does not end a rate limit, which may have begun after its request."""
+        key.rate_limit_streaks.pop(model, None)
+        for scope in (_EVERY_MODEL, model):
+            if scope in key.rests and key.rests[scope].cause != pb.FAILURE_CAUSE_CAPACITY:
+                del key.rests[scope]
 
     def wake(self) -> None:
         for key in self.keys:
-            key.rests.clear()
+            self._end_rests(key, list(key.rests))
+
+    def _end_rests(self, key: Key, scopes: Sequence[str]) -> None:
+        for scope in scopes:
+            if key.rests.pop(scope).cause == pb.FAILURE_CAUSE_CAPACITY:
+                key.pacer(scope).rest_is_over()
+
+    def _rate_limit_rest(self, key: Key, model: str) -> float:
+        """For a provider that names no time: what the config sets, or else 1 s, doubling up to the default."""
+        longest = self._settings.rate_limit_rest_seconds
+        if "rate_limit_rest_seconds" in self._settings.model_fields_set:
+            return longest
+        if self.resting(key, model) is None:
+            key.rate_limit_streaks[model] = key.rate_limit_streaks.get(model, 0) + 1
+        return min(longest, 2.0 ** min(key.rate_limit_streaks.get(model, 1) - 1, 10))

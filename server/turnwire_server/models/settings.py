@@ -83,6 +83,7 @@ class ProviderSettings(Settings):
     leak_check: bool | None = None
 
     key_strategy: Strategy = "fill-first"
+    max_concurrent_requests: PositiveInt | None = None
     rate_limit_rest_seconds: Rest = 30
     auth_rest_seconds: Rest = 300
     quota_rest_seconds: Rest = 3600

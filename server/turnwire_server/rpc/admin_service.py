@@ -22,6 +22,12 @@ class AdminService:
         return pb.RetryRunResponse(ack=await dead_letters.retry(self._admission, self._models, caller, request))
 
     @needs("admin")
+    async def RetryDeadLetters(
+        self, caller: Caller, request: pb.RetryDeadLettersRequest
+    ) -> pb.RetryDeadLettersResponse:
+        return await dead_letters.retry_page(self._admission, self._models, caller, request)
+
+    @needs("admin")
     async def DismissRun(self, caller: Caller, request: pb.DismissRunRequest) -> pb.DismissRunResponse:
         await dead_letters.dismiss(self._admission, caller, request.run_id)
         return pb.DismissRunResponse()

@@ -113,8 +113,11 @@ def _guarded(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., 
         detail = any_pb2.Any()
         detail.Pack(error_info(error))
         status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])
+        if error.retry_after is not None:
+            status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after}))
         # The plain trailers are for clients that have no google.rpc messages.
         trailers = {"turnwire-reason": error.reason, "turnwire-field": error.field}
+        trailers["turnwire-retry-after"] = str(error.retry_after or "")
         rich = ("grpc-status-details-bin", status.SerializeToString())
         await context.abort(error.code, refusal.message, (rich, *(each for each in trailers.items() if each[1])))
         return None

@@ -3,26 +3,35 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, StoreUnavailable
+from turnwire_server.fairness import FairSemaphore, Waiter
+from turnwire_server.loop.model_turns import DailyQuotaSpent
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
+from turnwire_server.models.errors import RateLimited
 from turnwire_server.models.interface import ModelError
 from turnwire_server.plugins import Block
 from turnwire_server.scheduling import retries
+from turnwire_server.scheduling.quarantine import Quarantine
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.session.changes import ABORTED, Ending, end_run, failed, schedule_retry
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store import runs
 from turnwire_server.store.attempt import Attempt
-from turnwire_server.store.journal import Journals, StaleAttempt
+from turnwire_server.store.journal import Journal, Journals, StaleAttempt
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.runs import RunKey
 
 Workers = Mapping[pb.RunKind.ValueType, Callable[[Attempt, Services], Worker]]
+CLAIMS_AT_ONCE = 32
+"""Runs that fall due together are read and claimed by turns, so that they do not crowd out other tenants' work."""
+CLAIM_SECONDS = 0.25
 logger = logging.getLogger(__name__)
 
 
@@ -34,38 +43,58 @@ class DeliveryResult(NamedTuple):
     """When to deliver it again. None means when it is next woken."""
 
 
+class DueRun(NamedTuple):
+    """What a run that needs a worker must wait for. It is all that is kept of the run meanwhile."""
+
+    waiter: Waiter
+    needs_place: bool
+    """False for a sub-agent, which uses its parent's place, and for a run that only has to be stopped."""
+
+
 class Attempts:
-    def __init__(self, journals: Journals, services: Services, workers: Workers, settings: Retries) -> None:
+    """Makes one server's attempts, up to `max_running_runs` at once."""
+
+    def __init__(
+        self, journals: Journals, services: Services, workers: Workers, settings: Retries, max_running_runs: int
+    ) -> None:
         self._journals = journals
         self._services = services
         self._workers = workers
         self._settings = settings
+        self._places = FairSemaphore(max_running_runs)
+        self._claims = FairSemaphore(CLAIMS_AT_ONCE)
+        self._quarantine = Quarantine(journals, settings)
+        self._unclaimed: set[RunKey] = set()
         self._live: set[Attempt] = set()
         self._working: set[asyncio.Timeout] = set()
         self._idle = asyncio.Event()
         self.draining = False
-
-    def count(self) -> int:
-        return len(self._live)
 
     async def deliver(self, key: RunKey, *, take_over: bool) -> DeliveryResult:
         """Work on a run if it is due. `take_over` says that the scheduler holds any running attempt to be dead.
 
         It is always safe to call: at worst it fences off an attempt that was alive. Raises `StoreUnavailable`.
         """
+        self._unclaimed.add(key)
         try:
-            journal = await self._journals.open(SessionKey(key.tenant, key.session_id), trust_cache=not take_over)
+            due = await self._check_due(key, take_over)
+            if isinstance(due, DeliveryResult):
+                return due
+            async with self._places.hold(due.waiter) if due.needs_place else nullcontext():
+                return await self._claim_and_work(key, due.waiter)
         except StoreUnavailable:
             raise
-        except Refused:
+        except Refused:  # Its session was deleted.
             return DeliveryResult(ended=True)
-        if run := await journal.update(partial(self._claim, key.run_id, take_over)):
-            await self._attempt(Attempt(journal, run))
-        return await journal.update(partial(self._delivery_result, key.run_id))
+        finally:
+            self._unclaimed.discard(key)
 
     async def drain(self, grace: float) -> None:
         """Let steps in flight finish, and hand every run back to be resumed."""
         self.draining = True
+        unclaimed = list(self._unclaimed)
+        self._places.lift_limit()
+        self._quarantine.stop_waiting()
         for attempt in self._live:
             attempt.drain()
         for scope in self._working:
@@ -73,17 +102,71 @@ class Attempts:
         while self._live:
             self._idle.clear()
             await self._idle.wait()
+        if unclaimed:
+            with suppress(StoreUnavailable):
+                await runs.release(self._journals.database, unclaimed, self._journals.clock.now())
 
-    def _claim(self, run_id: str, take_over: bool, tx: Transaction) -> Run | None:
+    async def _open(self, key: RunKey, *, trust_cache: bool) -> Journal:
+        return await self._journals.open(SessionKey(key.tenant, key.session_id), trust_cache=trust_cache)
+
+    async def _check_due(self, key: RunKey, take_over: bool) -> DueRun | DeliveryResult:
+        def check(tx: Transaction) -> DueRun | DeliveryResult:
+            run = tx.state.run
+            if run is not None and run.id == key.run_id and run.fence and take_over and not self.draining:
+                self._lose_worker(tx, orderly=False)
+            if not self._is_due(key.run_id, tx):
+                return self._delivery_result(key.run_id, tx)
+            waiter = Waiter(key.tenant, tx.run.started_at)
+            return DueRun(waiter, needs_place=not tx.run.info.parent_run_id and tx.run.abort is None)
+
+        async with self._claims.hold(Waiter(key.tenant), CLAIM_SECONDS):
+            journal = await self._open(key, trust_cache=not take_over)
+            return await journal.update(check)
+
+    async def _claim_and_work(self, key: RunKey, waiter: Waiter) -> DeliveryResult:
+        async with self._claims.hold(waiter, CLAIM_SECONDS):
+            journal = await self._open(key, trust_cache=True)
+            run = journal.state.find_run(key.run_id)
+            suspect = run if run is not None and self._quarantine.suspects(run) else None
+            attempt = None if suspect else await self._claim(journal, key)
+        if attempt is not None:
+            await self._attempt(attempt)
+        elif suspect is not None:
+            await self._try_suspect(journal, key, suspect, waiter)
+        return await journal.update(partial(self._delivery_result, key.run_id))
+
+    async def _try_suspect(self, journal: Journal, key: RunKey, suspect: Run, waiter: Waiter) -> None:
+        def quarantine(tx: Transaction) -> None:
+            if self._is_due(key.run_id, tx):
+                crashes = retries.count_crashes(tx.run.failed_attempts)
+                why = f"it is quarantined: its server died {crashes} times while running it, and it is the likely cause"
+                _retry_or_give_up(tx, None, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
+
+        if await self._quarantine.is_guilty(suspect):
+            await journal.update(quarantine)
+        elif not self.draining:
+            async with self._quarantine.trial(journal, suspect, waiter):
+                if attempt := await self._claim(journal, key):
+                    await self._attempt(attempt)
+
+    def _is_due(self, run_id: str, tx: Transaction) -> bool:
         run = tx.state.run
         if run is None or run.id != run_id or self.draining:
+            return False
+        return run.info.state == pb.RUN_STATE_READY or (run.due_at() or float("inf")) <= tx.now
+
+    async def _claim(self, journal: Journal, key: RunKey) -> Attempt | None:
+        def start_attempt(tx: Transaction) -> Run | None:
+            if not self._is_due(key.run_id, tx):
+                return None
+            tx.add(pb.Event(attempt_started=pb.AttemptStarted(attempt=tx.run.receipt.attempts + 1)))
+            return tx.run
+
+        run = await journal.update(start_attempt)
+        if run is None:
             return None
-        if run.fence and take_over:
-            self._lose_worker("the server that was running it stopped", tx)
-        if run.info.state != pb.RUN_STATE_READY and (run.due_at() or float("inf")) > tx.now:
-            return None
-        tx.add(pb.Event(attempt_started=pb.AttemptStarted(attempt=run.receipt.attempts + 1)))
-        return run
+        self._unclaimed.discard(key)
+        return Attempt(journal, run)
 
     def _delivery_result(self, run_id: str, tx: Transaction) -> DeliveryResult:
         if (run := tx.state.find_run(run_id)) is None:
@@ -112,6 +195,8 @@ class Attempts:
                 await self._workers[attempt.info.kind](attempt, self._services).work()
         except (StaleAttempt, StoreUnavailable):
             raise
+        except DailyQuotaSpent as spent:
+            return partial(end_run, ending=failed(pb.STOP_REASON_BUDGET_EXCEEDED, str(spent)))
         except ModelError as error:
             return partial(self._fail, error)
         except Block as block:
@@ -125,17 +210,20 @@ class Attempts:
                 return partial(self._fail, ModelError(pb.FAILURE_CAUSE_INTERNAL, message))
         finally:
             self._working.remove(scope)
-        return partial(self._lose_worker, "the server that was running it shut down")
+        return partial(self._lose_worker, orderly=True)
 
     def _fail(self, error: ModelError, tx: Transaction) -> None:
         wait = retries.wait_after(error, tx.run.failed_attempts, self._settings)
-        _retry_or_give_up(tx, wait, pb.Failure(cause=error.cause, message=str(error)))
+        failure = pb.Failure(cause=error.cause, message=str(error), rate_limited=isinstance(error, RateLimited))
+        _retry_or_give_up(tx, wait, failure)
 
-    def _lose_worker(self, why: str, tx: Transaction) -> None:
-        wait = retries.wait_after_lost_worker(tx.run.failed_attempts, self._settings)
+    def _lose_worker(self, tx: Transaction, *, orderly: bool) -> None:
+        why = f"the server that was running it {'shut down' if orderly else 'stopped'}"
+        wait = retries.wait_after_lost_worker(tx.run.failed_attempts, self._settings, orderly)
         if wait is None:
             why += f", and it has lost {self._settings.max_lost_workers} workers without making progress"
-        _retry_or_give_up(tx, wait, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
+        failure = pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why, orderly_shutdown=orderly)
+        _retry_or_give_up(tx, wait, failure)
 
 
 def _retry_or_give_up(tx: Transaction, wait: float | None, failure: pb.Failure) -> None:

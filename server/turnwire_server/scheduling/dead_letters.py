@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import agents
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
-from turnwire_server.errors import conflict
+from turnwire_server.errors import Refused, StoreUnavailable, conflict
 from turnwire_server.ids import new_id
 from turnwire_server.models.catalog import Models
 from turnwire_server.session.changes import schedule_retry
@@ -53,6 +53,27 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
         return journal, change
 
     return await admission.once(caller, "", request, prepare)
+
+
+async def retry_page(
+    admission: Admission, models: Models, caller: Caller, request: pb.RetryDeadLettersRequest
+) -> pb.RetryDeadLettersResponse:
+    """Retries a page of dead letters. A retry that dies too is newer than the page, so later pages leave it alone."""
+    listing = pb.ListRunsRequest(state=pb.RUN_STATE_DEAD_LETTER, page_token=request.page_token)
+    page = await runs.list_runs(admission.journals.database, caller.tenant, listing)
+    response = pb.RetryDeadLettersResponse(next_page_token=page.next_page_token)
+    for dead in reversed(page.runs):
+        cause = dead.receipt.error.cause
+        if not (cause in request.causes if request.causes else cause != pb.FAILURE_CAUSE_WORKER_LOST):
+            continue
+        outcome = response.retries.add(dead_run_id=dead.run_id)
+        try:
+            outcome.run_id = (await retry(admission, models, caller, pb.RetryRunRequest(run_id=dead.run_id))).run_id
+        except StoreUnavailable:
+            raise
+        except Refused as refusal:
+            outcome.error.CopyFrom(pb.Refusal(code=refusal.code.value[0], reason=refusal.reason, message=str(refusal)))
+    return response
 
 
 def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:

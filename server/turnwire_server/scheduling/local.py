@@ -90,7 +90,8 @@ class LocalScheduler:
             self._renewed_at = now
             await runs.renew(self._database, self._delivering, now + self._lease)
         soon = await runs.soonest(self._database, now + interval)
-        soon = [(key, at) for key, at in soon if key not in self._delivering and self._is_mine(key)]
+        soon = [(key, at) for key, at in soon if self._is_mine(key)]
+        # A due retry that waits here for a place is leased again too, or many such would hide other due runs.
         if due := [key for key, at in soon if at <= now]:
             for key in await runs.lease(self._database, due, now, now + self._lease):
                 self._launch(key, take_over=True)

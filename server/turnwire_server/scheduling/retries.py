@@ -1,44 +1,75 @@
-"""The retry policy, for every scheduler. Its counts start again whenever the run makes progress."""
+"""The retry policy, for every scheduler. Its counts start again whenever the run makes progress.
+
+Each wait is in seconds until the next attempt. None means that the run becomes a dead letter.
+"""
 
 import random
 from collections.abc import Sequence
 
 from turnwire import v1 as pb
+from turnwire_server.models.errors import RateLimited
 from turnwire_server.models.interface import ModelError
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.session.state import FailedAttempt
 
-EXECUTION = (pb.FAILURE_CAUSE_TRANSPORT, pb.FAILURE_CAUSE_TIMEOUT, pb.FAILURE_CAUSE_BAD_RESPONSE)
+EXECUTION = (
+    pb.FAILURE_CAUSE_TRANSPORT,
+    pb.FAILURE_CAUSE_TIMEOUT,
+    pb.FAILURE_CAUSE_BAD_RESPONSE,
+    pb.FAILURE_CAUSE_INTERNAL,
+)
 MAX_LOST_WORKER_WAIT = 30
+MIN_RATE_LIMIT_WAIT = 0.05
 
 
-def wait_after_lost_worker(failed_attempts: Sequence[FailedAttempt], settings: Retries) -> float | None:
-    """Seconds until the next attempt, or None for a dead letter."""
-    lost = sum(each.cause == pb.FAILURE_CAUSE_WORKER_LOST for each in failed_attempts)
+def count_crashes(failed_attempts: Sequence[FailedAttempt]) -> int:
+    return sum(each.cause == pb.FAILURE_CAUSE_WORKER_LOST and not each.orderly_shutdown for each in failed_attempts)
+
+
+def wait_after_lost_worker(failed_attempts: Sequence[FailedAttempt], settings: Retries, orderly: bool) -> float | None:
+    """An orderly shutdown counts only where the config sets `max_lost_workers`."""
+    if settings.is_set("max_lost_workers"):
+        lost = sum(each.cause == pb.FAILURE_CAUSE_WORKER_LOST for each in failed_attempts)
+    elif orderly:
+        return 0
+    else:
+        lost = count_crashes(failed_attempts)
     if lost + 1 >= settings.max_lost_workers:
         return None
     return _jittered(min(2 ** (lost - 1) / 4, MAX_LOST_WORKER_WAIT), settings) if lost else 0
 
 
 def wait_after(error: ModelError, failed_attempts: Sequence[FailedAttempt], settings: Retries) -> float | None:
-    """Seconds until the next attempt, or None for a dead letter."""
-    capacity = [each.wait for each in failed_attempts if each.cause == pb.FAILURE_CAUSE_CAPACITY]
+    """A rate limit uses up a delivery only where the config sets `deliveries`."""
+    rate_limits_count = settings.is_set("deliveries")
     executions = sum(each.cause in EXECUTION for each in failed_attempts)
-    waits_left = settings.deliveries - 1 - len(capacity) - executions
-    if waits_left <= 0:
+    capacity = [each for each in failed_attempts if each.cause == pb.FAILURE_CAUSE_CAPACITY]
+    deliveries_used = 1 + executions + sum(rate_limits_count or not each.rate_limited for each in capacity)
+    if deliveries_used >= settings.deliveries and (rate_limits_count or not isinstance(error, RateLimited)):
         return None
     if error.cause in EXECUTION:
         return _jittered(min(settings.first_execution_wait * 2**executions, settings.max_execution_wait), settings)
-    if error.cause != pb.FAILURE_CAUSE_CAPACITY:
+    if error.cause == pb.FAILURE_CAUSE_CAPACITY:
+        return _wait_for_capacity(error, capacity, settings)
+    return None
+
+
+def _wait_for_capacity(error: ModelError, earlier: Sequence[FailedAttempt], settings: Retries) -> float | None:
+    waited = sum(each.wait for each in earlier)
+    seconds_left = settings.max_capacity_seconds - waited
+    soonest = max(error.retry_after or 0, error.recovers_in)
+    if soonest >= seconds_left:
         return None
-    seconds_left = settings.max_capacity_seconds - sum(capacity)
-    if error.retry_after is not None:
-        wait = soonest = max(error.retry_after, error.recovers_in)
+    rate_limits_climb = settings.is_set("deliveries") or settings.is_set("capacity_waits")
+    if isinstance(error, RateLimited) and not rate_limits_climb:
+        # With no jitter, runs come back together and are paced oldest first. One that is refused for long asks less.
+        wait = max(soonest, waited / 10, MIN_RATE_LIMIT_WAIT)
+    elif error.retry_after is not None:
+        wait = _jittered(soonest, settings)
     else:
-        rung = settings.capacity_waits[min(len(capacity), len(settings.capacity_waits) - 1)]
-        wait = max(rung, error.recovers_in)
-        soonest = error.recovers_in
-    return min(_jittered(wait, settings), seconds_left) if soonest < seconds_left else None
+        rung = sum(rate_limits_climb or not each.rate_limited for each in earlier)
+        wait = _jittered(max(settings.capacity_waits[min(rung, len(settings.capacity_waits) - 1)], soonest), settings)
+    return min(wait, seconds_left)
 
 
 def _jittered(wait: float, settings: Retries) -> float:

@@ -1,6 +1,6 @@
 """The config's `[retries]`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -8,6 +8,8 @@ from turnwire_server.settings import PositiveSeconds, Seconds, Settings
 
 
 class Retries(Settings):
+    """How often, and after what waits, a failed attempt is made again."""
+
     deliveries: PositiveInt = 5
     capacity_waits: Annotated[tuple[Seconds, ...], Field(min_length=1)] = (30, 120, 300, 750)
     max_capacity_seconds: PositiveSeconds = 1200
@@ -15,3 +17,7 @@ class Retries(Settings):
     max_execution_wait: Seconds = 120
     max_lost_workers: PositiveInt = 20
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.1
+
+    def is_set(self, key: Literal["deliveries", "capacity_waits", "max_lost_workers"]) -> bool:
+        """These keys also apply to rate limits and shutdowns, but only where a config gives them."""
+        return key in self.model_fields_set

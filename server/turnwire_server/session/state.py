@@ -126,6 +126,8 @@ class FailedAttempt(NamedTuple):
 
     cause: pb.FailureCause.ValueType
     wait: float
+    rate_limited: bool = False
+    orderly_shutdown: bool = False
 
 
 @dataclass(eq=False)

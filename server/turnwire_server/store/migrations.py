@@ -63,6 +63,7 @@ _SECOND = (
     "ALTER TABLE proposals RENAME TO memory_proposals",
     "ALTER TABLE runs RENAME COLUMN due_at TO deliver_at",
     "ALTER TABLE runs RENAME COLUMN keeper TO owning_stream",
+    "ALTER TABLE runs ADD COLUMN open_trials INTEGER NOT NULL DEFAULT 0",
     # The readiness check writes a row here, and removes it in the same transaction.
     "CREATE TABLE health_probe (filler BYTEA NOT NULL)",
     "CREATE INDEX sessions_by_user ON sessions (user_key, tenant, parent_id, session_id)",

@@ -101,6 +101,13 @@ async def census(database: Database) -> dict[pb.RunState.ValueType, int]:
     return dict.fromkeys(run_states.LIVE - {run_states.QUEUED}, 0) | {row[0]: row[1] for row in rows}
 
 
+async def count_ready(database: Database, tenant: str) -> int:
+    """How many of the tenant's runs wait for a worker."""
+    sql = "SELECT count(*) FROM runs WHERE tenant = $1 AND state = $2"
+    [(count,)] = await database.query(sql, tenant, pb.RUN_STATE_READY)
+    return int(count)
+
+
 async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
     """Runs that will need a worker before this time, and when."""
     sql = "SELECT tenant, session_id, run_id, deliver_at FROM runs WHERE deliver_at < $1 ORDER BY deliver_at LIMIT $2"
@@ -128,6 +135,32 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
             await connection.execute(sql, lease_end, *HELD, *some)
 
     await database.transact(extend)
+
+
+async def release(database: Database, keys: Collection[RunKey], now: float) -> None:
+    """End the leases on runs that no worker has begun, so that another server takes them at once."""
+    sql = "UPDATE runs SET deliver_at = $2 WHERE run_id = $1 AND state = $3"
+
+    async def end_leases(connection: Connection) -> None:
+        for key in sorted(keys, key=lambda key: key.run_id):
+            await connection.execute(sql, key.run_id, now, pb.RUN_STATE_READY)
+
+    await database.transact(end_leases)
+
+
+async def failed_trials(database: Database, run_id: str) -> int:
+    """How many of the run's trials as a suspect, in a row, were begun and never ended."""
+    return sum(count for (count,) in await database.query("SELECT open_trials FROM runs WHERE run_id = $1", run_id))
+
+
+async def begin_trial(database: Database, run_id: str) -> None:
+    sql = "UPDATE runs SET open_trials = open_trials + 1 WHERE run_id = $1"
+    await database.transact(lambda connection: connection.execute(sql, run_id))
+
+
+async def clear_trials(database: Database, run_id: str) -> None:
+    sql = "UPDATE runs SET open_trials = 0 WHERE run_id = $1"
+    await database.transact(lambda connection: connection.execute(sql, run_id))
 
 
 async def set_owning_stream(database: Database, run_id: str, stream_id: str) -> None:

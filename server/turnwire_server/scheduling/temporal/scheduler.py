@@ -9,12 +9,13 @@ from typing import NoReturn
 
 from grpc import StatusCode
 from temporalio.client import Client
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.common import Priority, WorkflowIDConflictPolicy
 from temporalio.service import RPCError, TLSConfig
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused
+from turnwire_server.fairness import FairSemaphore, Waiter
 from turnwire_server.scheduling.attempts import Attempts
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
@@ -33,8 +34,10 @@ WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
 SWEEP_SECONDS = 1
 RESEND_SECONDS = 30
 STOP_SECONDS = 3
+SIGNALS_AT_ONCE = 4
+"""Tenants take turns at these, so a burst waits here and not in Temporal's queue, ahead of everyone else."""
 SLOTS = 1_000_000
-"""Admission is what limits runs. With few slots, parents could take them all and wait for their children for ever."""
+"""`Attempts` is what limits runs. With few slots, parents could take them all and wait for their children for ever."""
 logger = logging.getLogger(__name__)
 
 
@@ -63,6 +66,7 @@ class TemporalScheduler:
         self._lease = journals.log.lease_seconds
         self._tasks = Tasks()
         self._signals = Tasks()
+        self._signal_turns = FairSemaphore(SIGNALS_AT_ONCE)
         self._activities = Activities(journals, attempts, triggers, self._tasks)
         self._client: Client | None = None
         self._problem = "it has not been reached yet"
@@ -139,6 +143,10 @@ class TemporalScheduler:
         )
 
     async def _signal(self, key: RunKey, *, start: bool) -> None:
+        async with self._signal_turns.hold(Waiter(key.tenant)):
+            await self._send_signal(key, start=start)
+
+    async def _send_signal(self, key: RunKey, *, start: bool) -> None:
         try:
             if start:
                 await self._connected().start_workflow(
@@ -148,6 +156,7 @@ class TemporalScheduler:
                     task_queue=self._settings.task_queue,
                     task_timeout=WORKFLOW_TASK_TIMEOUT,
                     start_signal="wake",
+                    priority=Priority(fairness_key=key.tenant.encode()[:64].decode(errors="ignore")),
                     rpc_timeout=RPC_TIMEOUT,
                 )
             else:

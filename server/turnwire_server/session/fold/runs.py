@@ -48,7 +48,9 @@ def retry_scheduled(state: SessionState, run: Run, record: Record) -> None:
     retry = record.event.retry_scheduled
     run.retry_at = retry.retry_time.ToMilliseconds() / 1000
     if retry.HasField("error"):
-        run.failed_attempts.append(FailedAttempt(retry.error.cause, run.retry_at - seconds_of(record.event)))
+        error = retry.error
+        wait = run.retry_at - seconds_of(record.event)
+        run.failed_attempts.append(FailedAttempt(error.cause, wait, error.rate_limited, error.orderly_shutdown))
 
 
 def abort_requested(state: SessionState, run: Run, record: Record) -> None:

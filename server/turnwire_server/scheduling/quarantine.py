@@ -1,0 +1,78 @@
+"""Finds the run that keeps killing its server, among all the runs that die with it.
+
+A run that has been through two crashes without progress is a suspect. A server resumes suspects one at a time, each
+on trial until it makes progress or has lived long enough. A trial is noted in the database before it begins and struck
+out when it ends, so only a crash leaves the note standing.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from turnwire_server.fairness import FairSemaphore, Waiter
+from turnwire_server.scheduling.retries import count_crashes
+from turnwire_server.scheduling.settings import Retries
+from turnwire_server.session.state import Run
+from turnwire_server.store import runs
+from turnwire_server.store.journal import Journal, Journals
+
+CRASHES_OF_A_SUSPECT = 2
+MAX_FAILED_TRIALS = 3
+FIRST_TRIAL_SECONDS = 2
+"""It doubles with each crash, so that it comes to cover a run that takes long to kill its server."""
+MAX_TRIAL_SECONDS = 600
+POLL_SECONDS = 0.02
+
+
+class Quarantine:
+    """One server's trials of suspects."""
+
+    def __init__(self, journals: Journals, settings: Retries) -> None:
+        self._database = journals.database
+        self._enabled = not settings.is_set("max_lost_workers")
+        self._trials = FairSemaphore(1)
+
+    def suspects(self, run: Run) -> bool:
+        return self._enabled and count_crashes(run.failed_attempts) >= CRASHES_OF_A_SUSPECT
+
+    async def is_guilty(self, run: Run) -> bool:
+        return await runs.failed_trials(self._database, run.id) >= MAX_FAILED_TRIALS
+
+    def stop_waiting(self) -> None:
+        self._trials.lift_limit()
+
+    @asynccontextmanager
+    async def trial(self, journal: Journal, run: Run, waiter: Waiter) -> AsyncIterator[None]:
+        """Waits until no other suspect is on trial. Make the run's attempt inside it."""
+        began = asyncio.Event()
+        attempt_ended = asyncio.Event()
+        holding = asyncio.create_task(self._hold_trial(journal, run, waiter, began, attempt_ended))
+        holding.add_done_callback(lambda _: began.set())
+        try:
+            await began.wait()
+            if holding.done():
+                holding.result()
+            yield
+            attempt_ended.set()
+            await holding
+        finally:
+            holding.cancel()
+
+    async def _hold_trial(
+        self, journal: Journal, run: Run, waiter: Waiter, began: asyncio.Event, attempt_ended: asyncio.Event
+    ) -> None:
+        crashes = count_crashes(run.failed_attempts)
+        seconds = min(FIRST_TRIAL_SECONDS * 2 ** (crashes - CRASHES_OF_A_SUSPECT), MAX_TRIAL_SECONDS)
+
+        def still_suspected() -> bool:
+            live = journal.state.find_run(run.id)
+            return live is not None and self.suspects(live) and not attempt_ended.is_set()
+
+        async with self._trials.hold(waiter):
+            await runs.begin_trial(self._database, run.id)
+            began.set()
+            for _ in range(round(seconds / POLL_SECONDS)):
+                await asyncio.sleep(POLL_SECONDS)
+                if not still_suspected():
+                    break
+            await runs.clear_trials(self._database, run.id)
