@@ -51,6 +51,12 @@ class Result(Generic[Output]):
     _output_type: Any = field(default=None, repr=False, compare=False)
     _unfinished: Unfinished | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def citations(self) -> list[pb.Citation]:
+        """The sources that the run's replies cite, in order and each once."""
+        cited = (each for message in self.messages for block in message.content for each in block.citations)
+        return list({(each.url, each.cited_text): each for each in cited}.values())
+
     @cached_property
     def output(self) -> Output | None:
         """The structured answer, as the run's `output` model or else as plain data. None if there is none."""

@@ -42,6 +42,7 @@ from turnwire_server.scheduling.temporal.loading import temporal_scheduler
 from turnwire_server.settings import database_address
 from turnwire_server.store import runs, search
 from turnwire_server.store.journal import Journals
+from turnwire_server.store.limits import list_switches
 from turnwire_server.store.log import Log
 from turnwire_server.store.memories import Memories
 from turnwire_server.store.opening import forget_old, open_database
@@ -160,6 +161,7 @@ class Server:
             timeouts=timeouts,
             compaction=config.compaction,
             tool_rules=config.rules_for,
+            kill_switches=partial(list_switches, database),
             daily_quotas=DailyQuotas(database, clock, metered),
         )
         attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs)

@@ -8,6 +8,7 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.provider_tools import add_provider_tools
 from turnwire_server.admission.settings import AgentSettings, Policies
 from turnwire_server.admission.tool_resolution import ToolResolver, apply_rules
 from turnwire_server.admission.validation import ValidStart
@@ -49,6 +50,7 @@ class Planner:
         plan = await self._with_tools(caller, request.agent, agent, settings, user_key)
         library = await _add_skills(plan, settings)
 
+        add_provider_tools(plan, settings.provider_tools, self._services.models)
         plan.input.extend(start.input)
         plan.message_id = request.message_id
         plan.signals.update(request.signals)
@@ -81,6 +83,7 @@ class Planner:
         agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
         for tool in plan.tools:
             apply_rules(tool, self.policies.rules_for(tenant))
+        plan.provider_tools[:] = [name for name in plan.provider_tools if name in settings.provider_tools]
         await self.check_models(tenant, plan.agent)
 
     async def check_models(self, tenant: str, agent: pb.Agent) -> None:

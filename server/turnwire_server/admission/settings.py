@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from turnwire import v1 as pb
+from turnwire_server.models.provider_tools import ProviderToolName
 from turnwire_server.settings import FilePath, Settings
 from turnwire_server.tools.settings import TierName, ToolRule, tier_named
 
@@ -67,6 +68,7 @@ class AgentSettings(Settings):
     deferred_tools: list[DeferredToolSettings] = Field(default_factory=list)
 
     caller_tools: bool = True
+    provider_tools: list[ProviderToolName] = Field(default_factory=list)
     show_internals_to_end_users: bool = False
     workspace: FilePath | None = None
     skills: list[FilePath] = Field(default_factory=list)

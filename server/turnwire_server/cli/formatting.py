@@ -55,6 +55,12 @@ def _block(block: pb.Block) -> str:
     return block.text
 
 
+def sources(reply: pb.Message) -> list[str]:
+    """A line for each web page that a reply cites."""
+    pages = {each.url: each.title for block in reply.content for each in block.citations}
+    return [one_line(f"source: {url} {title}", 1000) for url, title in pages.items()]
+
+
 def activity(event: pb.Event) -> Line | None:
     """One line, for the events that someone who watches a run wants to know of."""
     match event.WhichOneof("kind"):
@@ -149,6 +155,8 @@ def spending(receipt: pb.Receipt) -> str:
         parts.append(count(tools.total, "tool call") + (f" ({others})" if others else ""))
     if receipt.model_calls > usage.unreported_calls:
         parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
+    if usage.web_searches:
+        parts.append(f"{usage.web_searches:,} web search{'es' * (usage.web_searches > 1)}")
     if usage.unreported_calls:
         parts.append(f"{count(usage.unreported_calls, 'model call')} reported no usage")
     if receipt.model_calls:

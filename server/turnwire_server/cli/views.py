@@ -17,6 +17,8 @@ class View:
                 self.tell(formatting.approval(event.approval_requested), "yellow")
             case "run_ended":
                 self.end(event.run_ended.receipt)
+            case "message_added" if sources := formatting.sources(event.message_added):
+                self.tell("\n".join(sources))
             case _ if line := formatting.activity(event):
                 self.tell(*line)
 

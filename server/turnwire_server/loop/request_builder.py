@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from copy import deepcopy
+from fnmatch import fnmatchcase
 from functools import partial
 
 from turnwire import v1 as pb
@@ -12,7 +13,7 @@ from turnwire_server.loop import stop_rules
 from turnwire_server.loop.model_calls import ModelCalls
 from turnwire_server.loop.services import Services
 from turnwire_server.models import harmony
-from turnwire_server.models.interface import ModelRequest, ToolSpec
+from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.plugins import Block
 from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_note
 from turnwire_server.session.history_repair import paired
@@ -42,6 +43,7 @@ class RequestBuilder:
         self._all_tools = registry.specs()
         tools_text = "".join(f"{tool.name} {tool.description} {tool.schema_json}" for tool in self._all_tools)
         self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
+        self._switched_off: set[str] = set()
         self._compacted_at_step: int | None = None
         self._last_up_to_date = (notes.Situation(), "")
         """A situation, and the newest note when nothing more had to be said of it. It saves reading the history."""
@@ -142,7 +144,7 @@ class RequestBuilder:
         agent = self._plan.agent
         plugins = self._services.plugins
         turns = await self._conversation.read(await self.history(history))
-        if plugins.hooks["transform_context"] and not (turns and turns[-1].role == "user"):
+        if plugins.hooks["transform_context"] and not _has_something_to_answer(turns):
             raise Block("the hook transform_context left the model nothing to answer")
         temperature = agent.temperature if agent.HasField("temperature") else None
         if retries := run.leaks["retry"]:
@@ -156,10 +158,21 @@ class RequestBuilder:
             max_output_tokens=agent.max_output_tokens or None,
             reasoning_effort=agent.reasoning_effort or None,
             output_schema_json=agent.output_schema_json or None,
+            provider_tools=await self._provider_tools() if self._plan.provider_tools else (),
         )
         for hook in plugins.hooks["before_model"]:
             await plugins.gate(hook, run.info, request)
         return request
+
+    async def _provider_tools(self) -> tuple[str, ...]:
+        """Those that no kill switch matches now. They pass no gate, so they are checked before each request."""
+        switches = await self._services.kill_switches(self._attempt.tenant)
+        names = self._plan.provider_tools
+        off = {name for name in names if any(fnmatchcase(name, switch.tool_pattern) for switch in switches)}
+        for name in sorted(off - self._switched_off):
+            self._warn(f"an operator has switched {name} off, so the model goes without it")
+        self._switched_off = off
+        return tuple(name for name in names if name not in off)
 
     def _tools(self) -> tuple[ToolSpec, ...]:
         if not self._plan.hide_inactive_tools:
@@ -174,3 +187,10 @@ class RequestBuilder:
         if state.reported_tokens:
             return state.reported_tokens + tokens.estimate(state.history[state.reported_length :])
         return self._overhead + tokens.estimate(state.history)
+
+
+def _has_something_to_answer(turns: list[Turn]) -> bool:
+    """The user spoke last, or the provider paused amid its own tools."""
+    if not turns:
+        return False
+    return turns[-1].role == "user" or any(block.HasField("provider_tool_use") for block in turns[-1].blocks)

@@ -1,8 +1,9 @@
 """What every worker of a server shares."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.loop.model_turns import DailyQuotas
@@ -29,5 +30,7 @@ class Services:
     timeouts: Timeouts
     compaction: CompactionSettings
     tool_rules: Callable[[str], Sequence[ToolRule]]
+    """By tenant."""
+    kill_switches: Callable[[str], Awaitable[Sequence[pb.KillSwitch]]]
     """By tenant."""
     daily_quotas: DailyQuotas

@@ -244,6 +244,7 @@ class Plan(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     ROOT_SESSION_ID_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    PROVIDER_TOOLS_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -304,6 +305,10 @@ class Plan(_message.Message):
 
     @_builtins.property
     def private_toolsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def provider_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tools for the model's provider to run."""
+
     def __init__(
         self,
         *,
@@ -333,10 +338,11 @@ class Plan(_message.Message):
         memory: _builtins.str | None = ...,
         root_session_id: _builtins.str = ...,
         message_id: _builtins.str = ...,
+        provider_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015

@@ -135,7 +135,8 @@ async def _listed_names(model: Model) -> list[str]:
     try:
         async with asyncio.timeout(LISTING_SECONDS), httpx.AsyncClient() as client:
             response = await client.get(base.copy_with(path=f"{base.path.rstrip('/')}/models"), headers=headers)
-        return [str(name) for entry in response.json()["data"] for name in (entry["id"], *entry.get("aliases", ()))]
+        entries = response.json()["data"]
+        return list(dict.fromkeys(str(name) for each in entries for name in (each["id"], *each.get("aliases", ()))))
     except (httpx.HTTPError, TimeoutError, ValueError, LookupError, TypeError):
         return []
 

@@ -157,7 +157,8 @@ class Endpoint:
             )
         if isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
             return ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"{place} did not answer in HTTP: {error.message}")
-        return ModelError(pb.FAILURE_CAUSE_TRANSPORT, f"the connection to {place} failed: {error}")
+        cause = error.__cause__.os_error if isinstance(error.__cause__, aiohttp.ClientConnectorError) else error
+        return ModelError(pb.FAILURE_CAUSE_TRANSPORT, f"the connection to {place} failed: {cause}")
 
 
 class _Watchdog:

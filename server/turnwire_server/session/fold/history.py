@@ -2,7 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
-from turnwire_server.session.content import calls_of, text_of
+from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
 from turnwire_server.session.fold import resolutions
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record
@@ -18,7 +18,7 @@ def message_added(state: SessionState, record: Record) -> None:
     state.history.append(message)
     if message.role == pb.ROLE_APP or asides.is_aside(message):
         return
-    state.awaits_model = message.role != pb.ROLE_ASSISTANT
+    state.awaits_model = message.role != pb.ROLE_ASSISTANT or message.label == PAUSED_LABEL
     if run is not None and run.id == record.event.run_id:
         _take_into_run(run, message)
     if record.call_id:
@@ -72,6 +72,8 @@ def _take_into_run(run: Run, message: pb.Message) -> None:
     if message.role == pb.ROLE_ASSISTANT:
         run.replied = True
         run.text = (run.text if run.reminders.pop("resume", 0) else "") + text_of(message.content)
+        if message.label == PAUSED_LABEL:
+            run.reminders["resume"] = 1
         run.calls = {call.call_id: Call(call) for call in calls_of(message.content)}
         if run.leaks and run.leaky_model_call != run.model_calls:
             run.leaks.clear()
