@@ -18,6 +18,8 @@ Dollars = Annotated[Decimal, Field(gt=0)]
 
 
 class BudgetSettings(Settings):
+    """Limits on what one run may spend."""
+
     max_tokens: PositiveInt | None = None
     max_cost_usd: Dollars | None = None
     max_seconds: PositiveFloat | None = None
@@ -79,7 +81,7 @@ class AgentSettings(Settings):
 
 
 class TenantPolicy(Settings):
-    """A list that is not given allows everything."""
+    """One of the config's `[tenants]`: what its callers may use. A list that is not given allows everything."""
 
     agents: list[str] | None = None
     inline_agents: bool = True
@@ -95,6 +97,8 @@ class TenantPolicy(Settings):
 
 
 class Limits(Settings):
+    """The config's `[limits]`: how much work one server takes on."""
+
     max_running_runs: PositiveInt = 5000
     max_waiting_runs: PositiveInt = 10_000
     max_queued_inputs: PositiveInt = 256
@@ -116,6 +120,7 @@ class Policies(Settings):
         return self.tenants.get(name, _UNRESTRICTED)
 
     def rules_for(self, tenant: str) -> list[ToolRule]:
+        """The tool rules for every tenant, and then this one's own."""
         return [*self.tool_rules, *self.tenant(tenant).tool_rules]
 
 

@@ -17,12 +17,15 @@ HELD = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
 
 
 class RunKey(NamedTuple):
+    """Names a run, with what a scheduler needs to open its session."""
+
     tenant: str
     session_id: str
     run_id: str
 
 
 async def save(connection: Connection, tenant: str, run: Run, lease_end: float) -> None:
+    """Writes a run's row, with the time at which it next needs a worker."""
     info = run.info
     await connection.execute(
         "INSERT INTO runs (run_id, tenant, session_id, parent_id, state, deliver_at, info) "
@@ -34,6 +37,7 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
 
 
 async def save_approval(connection: Connection, tenant: str, event: pb.Event) -> None:
+    """Lists an approval as pending when it is requested, and no longer when it is decided."""
     if event.HasField("approval_decided"):
         sql = "UPDATE approvals SET info = NULL WHERE approval_id = $1"
         await connection.execute(sql, event.approval_decided.approval_id)
@@ -48,6 +52,7 @@ async def save_approval(connection: Connection, tenant: str, event: pb.Event) ->
 
 
 async def close_dead_letter(connection: Connection, tenant: str, run_id: str) -> None:
+    """Takes a dead letter off the list. Refuses if it is not on it."""
     sql = "UPDATE runs SET state = $3 WHERE run_id = $1 AND tenant = $2 AND state = $4 RETURNING 1"
     if not await connection.execute(sql, run_id, tenant, pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER):
         raise conflict("NOT_A_DEAD_LETTER", f"run {run_id} is not a dead letter, or was already retried or dismissed")
@@ -125,6 +130,7 @@ async def lease(database: Database, keys: Sequence[RunKey], now: float, lease_en
 
 
 async def renew(database: Database, keys: Collection[RunKey], lease_end: float) -> None:
+    """Extends the leases of the runs that this server holds."""
     ids = sorted(key.run_id for key in keys)
 
     async def extend(connection: Connection) -> None:
