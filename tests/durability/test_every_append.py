@@ -34,7 +34,7 @@ class Story:
 
     def __init__(self, folder, model):
         self.folder, self.model, self.effects, self.seen = folder, model, [], []
-        self.config = write_config(folder, model, QUICK_STOP)
+        self.config = write_config(folder, model, f"{QUICK_STOP}[retries]\nfirst_execution_wait = 0")
         model.requests.clear()
         model.script = lambda request: Reply("done", STEPS[request.step], usage=Usage(100, 10))
 
