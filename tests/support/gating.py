@@ -10,7 +10,7 @@ from turnwire import TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 
-SCOPES = ("run", "read", "host", "approve", "admin")
+SCOPES = ("run", "read", "host", "approve", "edit", "admin")
 
 
 class Till:
