@@ -21,6 +21,7 @@ from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
 from turnwire_server.loop.compact import CompactWorker
 from turnwire_server.loop.invoke import InvokeWorker
+from turnwire_server.loop.memory_review import LiveReviews, MemoryReviewWorker
 from turnwire_server.loop.model_turns import DailyQuotas
 from turnwire_server.loop.services import Services
 from turnwire_server.models.catalog import Models
@@ -197,6 +198,9 @@ class Server:
             web = await self._start_http(api, authenticator, health)
             http.push_async_callback(web.stop)  # After the drain, which ends its streams.
             cleanup.callback(web.drain)
+        if self._embedded:
+            journals.observers.append(reviews := LiveReviews())
+            cleanup.push_async_callback(reviews.wait, timeouts.drain)
         await scheduler.start()
         chores.spawn(journals.follow_other_servers())
         chores.spawn(journals.activity.run())
@@ -243,5 +247,6 @@ def _workers(journals: Journals) -> Workers:
         pb.RUN_KIND_AGENT: partial(asides.agent_worker, journals),
         pb.RUN_KIND_INVOKE: InvokeWorker,
         pb.RUN_KIND_COMPACT: CompactWorker,
+        pb.RUN_KIND_MEMORY_REVIEW: MemoryReviewWorker,
         pb.RUN_KIND_WORKFLOW: WorkflowWorker,
     }

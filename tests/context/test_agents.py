@@ -133,6 +133,8 @@ async def test_reviews_of_three_sessions_graduate_a_preference(serve, model):
     for _ in reviews:
         result = await client.ask("Keep it short.", agent="shop", user_key="u1")
         assert (result.text, result.receipt.stop_reason) == ("OK.", pb.STOP_REASON_COMPLETED)
+        review = await anext(client.list_runs())
+        await (await client.attach(review.run_id)).result()
     assert ["short answers" in request.system for request in model.requests[::2]] == [False] * 4 + [True]
 
 

@@ -161,6 +161,7 @@ from turnwire.v1.receipt_pb2 import Usage as Usage
 from turnwire.v1.run_pb2 import RUN_KIND_AGENT as RUN_KIND_AGENT
 from turnwire.v1.run_pb2 import RUN_KIND_COMPACT as RUN_KIND_COMPACT
 from turnwire.v1.run_pb2 import RUN_KIND_INVOKE as RUN_KIND_INVOKE
+from turnwire.v1.run_pb2 import RUN_KIND_MEMORY_REVIEW as RUN_KIND_MEMORY_REVIEW
 from turnwire.v1.run_pb2 import RUN_KIND_UNSPECIFIED as RUN_KIND_UNSPECIFIED
 from turnwire.v1.run_pb2 import RUN_KIND_WORKFLOW as RUN_KIND_WORKFLOW
 from turnwire.v1.run_pb2 import RUN_SOURCE_ASIDE as RUN_SOURCE_ASIDE

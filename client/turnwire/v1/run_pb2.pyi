@@ -37,6 +37,8 @@ class _RunKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunKind.Value
     """Compaction of the session's history."""
     RUN_KIND_WORKFLOW: _RunKind.ValueType  # 4
     """A workflow file gives the steps."""
+    RUN_KIND_MEMORY_REVIEW: _RunKind.ValueType  # 5
+    """The review of a completed run for preferences to remember, in a child session."""
 
 class RunKind(_RunKind, metaclass=_RunKindEnumTypeWrapper):
     """What a run does."""
@@ -51,6 +53,8 @@ RUN_KIND_COMPACT: RunKind.ValueType  # 3
 """Compaction of the session's history."""
 RUN_KIND_WORKFLOW: RunKind.ValueType  # 4
 """A workflow file gives the steps."""
+RUN_KIND_MEMORY_REVIEW: RunKind.ValueType  # 5
+"""The review of a completed run for preferences to remember, in a child session."""
 Global___RunKind: _TypeAlias = RunKind  # noqa: Y015
 
 class _RunSource:

@@ -93,7 +93,7 @@ async def _owns_toolset(database: Database, policy: TenantPolicy, caller: Caller
     if (owners := policy.toolset_owners.get(tool.origin)) is not None:
         return caller.principal in owners
     registered = await toolsets.get(database, caller.tenant, tool.origin)
-    return registered is not None and registered[0] == caller.principal
+    return registered is not None and registered.owner == caller.principal
 
 
 def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:

@@ -3,10 +3,10 @@
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.context.review import review
 from turnwire_server.loop import replies, stop_rules
 from turnwire_server.loop.calls.ordering import Action
 from turnwire_server.loop.healing import ask_and_heal
+from turnwire_server.loop.memory_review import start_review
 from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
@@ -23,7 +23,6 @@ class AgentWorker(Worker):
     def __init__(self, attempt: Attempt, services: Services) -> None:
         super().__init__(attempt, services)
         self._requests = RequestBuilder(attempt, services, self.registry)
-        self._review_due = attempt.plan.review_memory
 
     async def work(self) -> None:
         await self._requests.load_skills()
@@ -31,7 +30,9 @@ class AgentWorker(Worker):
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
         if ending := self._ending(tx):
-            return self._review if self._review_due and ending.reason == pb.STOP_REASON_COMPLETED else ending
+            if tx.run.plan.review_memory and ending.reason == pb.STOP_REASON_COMPLETED:
+                start_review(tx)
+            return ending
         if self.attempt.draining:
             return None
         _apply_queued_input(tx)
@@ -70,14 +71,6 @@ class AgentWorker(Worker):
             self._requests.adopt(compacted)
         elif overflow is not None:
             raise ModelError(overflow.cause, overflow.message)
-
-    async def _review(self) -> None:
-        self._review_due = False
-        attempt = self.attempt
-        reviewer = self._requests.auxiliary
-        scope = (attempt.tenant, attempt.plan.user_key, attempt.root_session_id)
-        history = await self._requests.history()
-        await review(history, self.services.memories, *scope, reviewer.ask, reviewer.model.context_window)
 
 
 def _model_is_done(tx: Transaction) -> bool:

@@ -42,7 +42,8 @@ class UnknownOutcomes:
         self._attempt.stage(partial(_add_note, late, output))
 
     def _hooks(self, call: ResolvableCall) -> ToolHooks:
-        return ToolHooks(self._services.plugins, self._services.hosts, self._attempt.tenant, Plan(hooks=call.hooks))
+        plan = Plan(hooks=call.hooks, tools=[call.tool])
+        return ToolHooks(self._services.plugins, self._services.hosts, self._attempt.tenant, plan)
 
 
 def _record_lookup(call: ResolvableCall, found: pb.ToolOutput | None, tx: Transaction) -> None:

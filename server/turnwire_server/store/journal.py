@@ -58,8 +58,9 @@ class Journal:
                         await self._commit(tx, by_worker=bool(fence))
                     return decision
                 except SequenceConflict:
-                    # This raises if the session has been deleted.
-                    await sessions.get(self._journals.database, self.key)
+                    heads = await sessions.heads(self._journals.database, [self.key.session_id])
+                    if heads.get(self.key.session_id, sessions.DELETED) == sessions.DELETED:
+                        raise (StaleAttempt() if fence else self.key.missing()) from None
                 except Denied as denied:
                     self._may_be_behind = False
                     denials.update(denied.denials)

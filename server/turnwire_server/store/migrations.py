@@ -1,6 +1,7 @@
 """The tables. A released migration never changes: a new format is a new entry at the end."""
 
 from turnwire_server.errors import ConfigError
+from turnwire_server.store import calls
 from turnwire_server.store.databases.base import Connection, Database
 
 # BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.
@@ -109,5 +110,7 @@ async def migrate(database: Database) -> None:
             for statement in statements:
                 await connection.execute(statement.replace(" TEXT", text))
             await connection.execute("INSERT INTO turnwire_format (version) VALUES ($1)", version)
+        if found == 1:
+            await calls.add_from_format_1(connection)
 
     await database.transact(upgrade, bulky=True)

@@ -121,9 +121,11 @@ async def delete(database: Database, key: SessionKey) -> list[str]:
             )
             if not rows:
                 raise key.missing()
-            sql = f"SELECT run_id FROM runs WHERE session_id = $1 AND {IS_LIVE}"
-            if live := await connection.execute(sql, session_id):
-                raise conflict("SESSION_BUSY", f"run {live[0][0]} has not ended; abort it first")
+            for (info,) in await connection.execute(
+                f"SELECT info FROM runs WHERE session_id = $1 AND {IS_LIVE}", session_id
+            ):
+                if (live := pb.RunInfo.FromString(info)).kind != pb.RUN_KIND_MEMORY_REVIEW:
+                    raise conflict("SESSION_BUSY", f"run {live.run_id} has not ended; abort it first")
             sql = "DELETE FROM search_text WHERE tenant = $1 AND user_key = $2 AND session_id = $3"
             await connection.execute(sql, key.tenant, rows[0][0], session_id)
             await connection.execute("UPDATE sessions SET user_key = '' WHERE session_id = $1", session_id)
