@@ -38,15 +38,16 @@ async def _output(request: pb.ResolveCall) -> pb.ToolOutput:
     content = validation.content(request.content, "resolve_call.content")
     await pdfs.read_input(content, "resolve_call.content")
     output = pb.ToolOutput(content=content, details_json=request.details_json, is_error=request.is_error)
+    try:
+        if 0 < len(request.details_json) <= results.MAX_DETAILS_BYTES:
+            schemas.parse(request.details_json)
+    except ValueError as error:
+        raise invalid("resolve_call.details_json", f"it is not valid JSON: {error}") from None
     if results.coerce(output).truncated:
         limits = f"{results.MAX_CHARACTERS:,} characters, {results.MAX_FILE_BYTES >> 20} MiB of files"
         raise over_limit(
             f"a result holds up to {limits} and {results.MAX_DETAILS_BYTES >> 10} KiB of details", "resolve_call"
         )
-    try:
-        schemas.parse(request.details_json or "null")
-    except ValueError as error:
-        raise invalid("resolve_call.details_json", f"it is not valid JSON: {error}") from None
     return output
 
 
@@ -93,7 +94,7 @@ async def _owns_toolset(database: Database, policy: TenantPolicy, caller: Caller
     if (owners := policy.toolset_owners.get(tool.origin)) is not None:
         return caller.principal in owners
     registered = await toolsets.get(database, caller.tenant, tool.origin)
-    return registered is not None and registered.owner == caller.principal
+    return registered is not None and registered.principal == caller.principal
 
 
 def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:
