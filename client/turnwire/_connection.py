@@ -33,7 +33,7 @@ CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # A new client does not inherit another's backoff.
 )
 # gRPC tells these apart only in words.
-_NEVER_SENT = re.compile("failed to connect|errors resolving|resolution failed|lookup failed")
+NEVER_SENT = re.compile("failed to connect|errors resolving|resolution failed|lookup failed")
 # How gRPC's libraries and proxies report a broken connection. An error from the server itself has a reason.
 _BROKEN = frozenset(grpc.StatusCode[name] for name in ("CANCELLED", "INTERNAL", "UNKNOWN", "DEADLINE_EXCEEDED"))
 
@@ -110,7 +110,7 @@ class Connection:
 
     async def _was_cut_by_a_proxy(self, error: TurnwireError) -> bool:
         """Whether a long wait was cut though the server is there. That is no outage, however often it happens."""
-        if error.reason or self.closed or _NEVER_SENT.search(error.message):
+        if error.reason or self.closed or NEVER_SENT.search(error.message):
             return False
         try:
             await self.wire.unary(pb.GetRunRequest(), PROBE_SECONDS)
@@ -167,7 +167,7 @@ class Backoff:
             return
         if error.code is not grpc.StatusCode.UNAVAILABLE and (error.reason or error.code not in _BROKEN):
             raise error from None
-        if error.reason or not _NEVER_SENT.search(error.message):
+        if error.reason or not NEVER_SENT.search(error.message):
             connection.reached = True
             if not repeatable:
                 raise error from None

@@ -3,9 +3,13 @@
 Libraries' classes are matched by name, so that the SDK imports none of them.
 """
 
+import asyncio
 import traceback
 from collections.abc import Iterator
 
+import grpc
+
+from turnwire._connection import NEVER_SENT
 from turnwire.tools import OutcomeUnknown
 
 _CONNECT_FAILURES = {
@@ -25,6 +29,7 @@ _LOST_CONNECTIONS = {
     "httpcore": {"ReadError", "RemoteProtocolError", "WriteError"},
     "httpx": {"CloseError", "ReadError", "RemoteProtocolError", "WriteError"},
     "requests": {"ChunkedEncodingError"},
+    "smtplib": {"SMTPServerDisconnected"},
     "ssl": {"SSLEOFError", "SSLZeroReturnError"},
     "urllib3": {"ProtocolError"},
 }
@@ -61,6 +66,9 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def _went_unanswered(error: BaseException) -> bool:
     """Whether this is a timeout or a lost connection, after a request could have been sent."""
+    if isinstance(error, grpc.RpcError) and hasattr(error, "code"):
+        broke = error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
+        return broke and not NEVER_SENT.search(error.details() or "")
     kinds = type(error).__mro__
     if any(kind.__name__ in _CONNECT_FAILURES for kind in kinds) or _raised_while_connecting(error):
         return False
@@ -73,10 +81,16 @@ def _went_unanswered(error: BaseException) -> bool:
 
 def _raised_while_connecting(error: BaseException) -> bool:
     """A plain `TimeoutError` is the same class whether it cut short a connection or a reply. Its traceback tells."""
-    return any(
-        frame.f_code.co_name in _CONNECTING_FUNCTIONS.get(_package(frame.f_globals.get("__name__", "")), ())
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
+    frames = _frames(error)
+    if frames and frames[-1][0] == "aiohttp" and isinstance(error.__cause__, asyncio.CancelledError):
+        frames = _frames(error.__cause__)  # Its total timeout cancels whatever the request is doing.
+    return any(function in _CONNECTING_FUNCTIONS.get(package, ()) for package, function in frames)
+
+
+def _frames(error: BaseException) -> list[tuple[str, str]]:
+    """The package and function of each, ending with the one that raised."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [(_package(frame.f_globals.get("__name__", "")), frame.f_code.co_name) for frame in frames]
 
 
 def _package(module: str) -> str:

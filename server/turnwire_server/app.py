@@ -234,8 +234,7 @@ class Server:
         await scheduler.stop()
         journals.feeds.close()
         journals.activity.close()
-        for connection in hosts.directory:
-            hosts.disconnect(connection)
+        await hosts.close(grace)
         await asyncio.wait([stopping], timeout=1)
         await listener.stop(None)
         await stopping

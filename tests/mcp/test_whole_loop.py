@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.events import of, results, statuses
+from tests.support.events import of, results, statuses, until
 from tests.support.mcp_servers import as_toml, odd_server
 from turnwire import Client, text_of
 from turnwire import v1 as pb
@@ -79,6 +79,16 @@ async def test_a_call_that_kills_its_server_is_sent_again_only_if_idempotent(ser
     model.script = [Call("die"), "Done."]
     events = await follow(await client.run("Go", mcp_servers=["safe"]))
     assert statuses(events) == ["error"] and "4 tries" in texts(events)[0]
+
+
+async def test_deploys_of_the_server_use_up_no_delivery_of_an_idempotent_call(serve, model):
+    service = await serve("[timeouts]\ndrain = 0.001\n" + as_toml(odd=odd_server(idempotent_tools=["hold"])))
+    model.script = [Call("hold"), "Done."]
+    run = await service.client.run("Go", mcp_servers=["odd"])
+    for _ in range(5):
+        await until(run, "tool_dispatched")
+        await service.restart()
+    assert (await until(run, "tool_dispatched")).delivery == 6
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import aiohttp
+import grpc
 import httpx
 import pytest
 import requests
@@ -104,6 +105,12 @@ async def with_aiohttp(bank):
         await response.read()
 
 
+async def with_aiohttp_total_timeout(bank):
+    timeout = aiohttp.ClientTimeout(total=bank.patience + 0.3)
+    async with aiohttp.ClientSession(timeout=timeout) as session, session.post(bank.url, data=b"cents=5") as response:
+        await response.read()
+
+
 def with_urllib(bank):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(bank.url, b"cents=5", bank.patience) as response:
@@ -114,10 +121,10 @@ async def post(library, bank):
     await (library(bank) if asyncio.iscoroutinefunction(library) else asyncio.to_thread(library, bank))
 
 
-LIBRARIES = [with_httpx, with_async_httpx, with_requests, with_aiohttp, with_urllib]
+LIBRARIES = [with_httpx, with_async_httpx, with_requests, with_urllib]
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", [*LIBRARIES, with_aiohttp, with_aiohttp_total_timeout])
 @pytest.mark.parametrize("failure", ["hangs", "hangs up", "resets", "cuts its answer", "refuses", "never accepts"])
 async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_an_error(library, failure):
     bank = Bank(failure)
@@ -137,7 +144,7 @@ async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_a
 
 
 # With aiohttp, Python itself leaves the first try out of the chain.
-@pytest.mark.parametrize("library", [each for each in LIBRARIES if each is not with_aiohttp])
+@pytest.mark.parametrize("library", LIBRARIES)
 async def test_a_retry_that_fails_to_connect_does_not_hide_the_first_try(library):
     first = Bank("hangs up")
     second = Bank("refuses")
@@ -178,6 +185,23 @@ async def test_which_exceptions_are_unknown(error, options, expected):
         raise error
 
     assert outcome(await answer(pay, **options)) == expected
+
+
+async def test_a_grpc_call_that_breaks_is_unknown_only_if_it_was_sent():
+    async def pay_and_fail(request, context):
+        await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the bank is slow")
+
+    async def pay():
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            await channel.unary_unary("/Bank/Pay")(b"")
+
+    handler = grpc.method_handlers_generic_handler("Bank", {"Pay": grpc.unary_unary_rpc_method_handler(pay_and_fail)})
+    bank = grpc.aio.server(handlers=[handler])
+    port = bank.add_insecure_port("127.0.0.1:0")
+    await bank.start()
+    assert outcome(await answer(pay)) == "unknown"
+    await bank.stop(None)
+    assert outcome(await answer(pay)) == "error"
 
 
 async def test_a_stated_failure_is_certain_and_a_deferral_is_no_success():

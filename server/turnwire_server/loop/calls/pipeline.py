@@ -23,7 +23,7 @@ from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.gates import ApprovalNeed, GatedCall, blocked_text
 from turnwire_server.tools.hooks import ToolHooks
 from turnwire_server.tools.registry import InvalidCall, Registry
-from turnwire_server.tools.source import Unreachable, new_token
+from turnwire_server.tools.source import HOST, Unreachable, new_token
 
 
 class CallPipeline:
@@ -173,7 +173,7 @@ class CallPipeline:
             async with asyncio.timeout(seconds):
                 found = await self._services.sources[tool.source].find_executor(self._attempt.tenant, tool, pinned)
         except (TimeoutError, Unreachable) as error:
-            same = ", with the schema that this call was made for," if pinned else ""
+            same = ", with the schema that this call was made for," if pinned or tool.source == HOST else ""
             why = str(error) or f"no host of this tool{same} appeared within {seconds:g} s"
             return Outcome.of(call.id, partial(_unsent, why))
         self._executors[call.id, call.dispatches] = found

@@ -64,8 +64,7 @@ class Directory:
     def remove(self, connection: HostConnection) -> None:
         if self.connection(connection.tenant, connection.executor) is connection:
             del self._connections[connection.tenant, connection.executor]
-        for name in list(connection.registrations):
-            self.withdraw(connection, name)
+        self.withdraw_all(connection)
         connection.close()
 
     def offer(self, connection: HostConnection, registration: Registration) -> None:
@@ -82,6 +81,10 @@ class Directory:
             connections.remove(connection)
             if not connections:
                 del self._serving[connection.tenant, name]
+
+    def withdraw_all(self, connection: HostConnection) -> None:
+        for name in list(connection.registrations):
+            self.withdraw(connection, name)
 
     def pass_over(self, connection: HostConnection) -> None:
         """Give a host no calls for a moment. One that declines calls is the least busy, and would get them all."""

@@ -8,6 +8,7 @@ the call, nobody did, and the call can go to another host. Once the host has mov
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
@@ -98,6 +99,7 @@ class Relay:
         """By tenant and executor: the stream that a search found."""
         self._closed_streams = _Recent[tuple[str, str], HostConnection](2 * KEEP_STREAM_SECONDS)
         """By tenant and id, for the calls that are still on their way to them."""
+        self._calls_expected_until = 0.0
         bus.handlers.update(
             answer=self._on_answer, seek=self._on_seek, deliver=self._on_deliver, hook_call=self._on_hook_call
         )
@@ -136,12 +138,12 @@ class Relay:
         """
         tenant = delivery.attempt.tenant
         token = delivery.call.token
-        time = asyncio.get_running_loop().time
-        has_it = ever_had_it = False
-        heard_at = time()
+        has_it = False
+        ever_had_it = False
+        heard_at = time.monotonic()
         with self._inbox(tenant, token) as inbox:
             delivery.interrupted.add_done_callback(lambda _: inbox.put(None))
-            while time() < heard_at + self._timeouts.host_reconnect:
+            while time.monotonic() < heard_at + self._timeouts.host_reconnect:
                 deliver = Deliver(call=None if has_it else delivery.call, cancel=delivery.interrupted.done())
                 deliver.stream_id = stream_id
                 self._bus.send(Note(tenant=tenant, executor=delivery.executor, subject=token, deliver=deliver))
@@ -155,15 +157,16 @@ class Relay:
                         stream_id = ""
                         inbox.put(None)
                     elif not note.answer.withheld:
-                        has_it = ever_had_it = True
-                        heard_at = time()
+                        has_it = True
+                        ever_had_it = True
+                        heard_at = time.monotonic()
                     elif not ever_had_it:
                         return Unreachable("it never reached its host")
                     if note.answer.HasField("progress"):
                         delivery.progress(note.answer.progress)
                 if self._bus.batches_carried == carried:
                     # The database is away, so the silence says nothing of the host.
-                    heard_at = min(heard_at + self._repeat, time())
+                    heard_at = min(heard_at + self._repeat, time.monotonic())
         return host_went_away()
 
     async def ask(self, tenant: str, executor: str, hook_call: pb.HookCall) -> pb.HookReply | None:
@@ -178,6 +181,10 @@ class Relay:
                         return note.answer.hook_reply
                     there = True
         return None
+
+    def seconds_until_quiet(self) -> float:
+        """Until the calls that follow from this replica's answers to searches should all have come."""
+        return max(0, self._calls_expected_until - time.monotonic())
 
     def disconnected(self, connection: HostConnection) -> None:
         self._closed_streams.put((connection.tenant, connection.id), connection)
@@ -212,6 +219,7 @@ class Relay:
                 served = Registration(digest=digest) if any(each.digest == digest for each in versions) else versions[0]
                 self._bus.send(Note(tenant=note.tenant, subject=note.subject, answer=Answer(registration=served)))
         elif connection := self._directory.find(note.tenant, note.seek):
+            self._calls_expected_until = time.monotonic() + self._repeat
             self._answer(connection, note.subject, Answer(stream_id=connection.id))
 
     def _on_deliver(self, note: Note) -> None:

@@ -15,6 +15,7 @@ from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tasks import Tasks
+from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import Relay, host_went_away
@@ -71,6 +72,15 @@ class Hosts:
         if self._relay is not None:
             self._relay.disconnected(connection)
 
+    async def close(self, grace: float) -> None:
+        """End every stream, after a moment to turn back the calls that other replicas have just addressed to them."""
+        for connection in self.directory:
+            self.directory.withdraw_all(connection)
+        if self._relay is not None:
+            await asyncio.sleep(min(grace, self._relay.seconds_until_quiet()))
+        for connection in self.directory:
+            self.disconnect(connection)
+
     async def version_for_new_runs(self, tenant: str, toolset: str) -> Registration | None:
         """The latest deploy of a toolset that some host serves, or the last known one while no host does."""
         served = self.directory.versions(tenant, toolset)
@@ -120,6 +130,8 @@ class Hosts:
             if self._waiters.get(key) is waiter:
                 del self._waiters[key]
         settle = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
+        if result.not_started or (result.abandoned and is_idempotent(delivery.tool.definition)):
+            raise HandedBack(started=not result.not_started, on_stored=settle)
         if result.HasField("deferred"):
             seconds = result.deferred.timeout_seconds
             raise Deferred(seconds if seconds > 0 else None, on_stored=settle)

@@ -29,7 +29,7 @@ def can_stand_in(new: pb.Toolset, old: pb.Toolset) -> bool:
     return gates(new) == gates(old) and all(takes_calls_of(tool, planned[tool.name], True) for tool in new.tools)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _takes(offered_json: str, planned_json: str, pinned: bool) -> bool:
     offered = _without_wording(json.loads(offered_json or "{}"))
     planned = _without_wording(json.loads(planned_json or "{}"))
@@ -46,7 +46,7 @@ def _without_wording(schema: Any) -> Any:
         if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
             bare[keyword] = {name: _without_wording(each) for name, each in value.items()}
         elif keyword == "required" and isinstance(value, list):
-            bare[keyword] = sorted(value)
+            bare[keyword] = sorted(map(repr, value))
         elif keyword not in _ANNOTATIONS:
             bare[keyword] = value if keyword in _LITERALS else _without_wording(value)
     return bare
@@ -69,14 +69,18 @@ def _keyword_widens(keyword: str, new: Any, old: Any) -> bool:
             return all(name in new and _widens(new[name], each) for name, each in (old or {}).items())
         case "required" if isinstance(new, list | None) and isinstance(old, list):
             return set(new or ()) <= set(old)
-        case "enum" if new and old:
+        case "enum" if isinstance(new, list) and isinstance(old, list):
             return set(map(repr, old)) <= set(map(repr, new))
-        case "anyOf" if new and old:
+        case "anyOf" if isinstance(new, list) and isinstance(old, list):
             return len(old) <= len(new) and all(map(_widens, new, old))
         case "items":
             return _widens(new, old)
         case "maximum" | "maxLength" | "maxItems":
-            return new is None or (old is not None and new >= old)
+            return new is None or _in_order(old, new)
         case "minimum" | "minLength" | "minItems":
-            return new is None or (old is not None and new <= old)
+            return new is None or _in_order(new, old)
     return False
+
+
+def _in_order(lower: object, upper: object) -> bool:
+    return isinstance(lower, int | float) and isinstance(upper, int | float) and lower <= upper
