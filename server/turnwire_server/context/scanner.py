@@ -4,6 +4,11 @@ Every repetition in a pattern is bounded, so the time is linear.
 """
 
 import re
+import time
+
+# A long text is read in pieces, each after the tail of the one before, so its length costs no memory.
+_PIECE = re.compile("(?s).{1,32000}[\U000e0000-\U000e007f]{0,8}")
+_LONGEST_MATCH = 2100
 
 # Joiners, direction marks and single variation selectors are ordinary in Persian, Hebrew and emoji.
 _HIDDEN = {
@@ -51,16 +56,24 @@ _SECRETS = {
 
 def scan(text: str) -> list[str]:
     """The kinds of thing found. A finding never quotes the text."""
-    unflagged = _REGIONAL_FLAG.sub("", text)
+    checks = {"hidden Unicode": _HIDDEN, "possible prompt injection": _INJECTION, "possible secret": _SECRETS}
+    tails = dict.fromkeys(checks, "")
+    found = set()
+    for piece in _PIECE.finditer(text):
+        for kind, added in zip(checks, _subjects(piece[0]), strict=True):
+            tail = tails[kind]
+            subject = tail + (added.lstrip(" ") if checks[kind] is _INJECTION and tail.endswith(" ") else added)
+            tails[kind] = subject[-_LONGEST_MATCH:]
+            if checks[kind] is not _HIDDEN or not subject.isascii():
+                start = 1 if len(tail) == _LONGEST_MATCH else 0  # A pattern may look one character behind.
+                found.update(name for name, pattern in checks[kind].items() if pattern.search(subject, start))
+        if piece.end() < len(text):
+            time.sleep(0.001)  # A long text is scanned on a thread, and the event loop needs the GIL.
+    return [f"{kind}: {name}" for kind, patterns in checks.items() for name in patterns if name in found]
+
+
+def _subjects(text: str) -> tuple[str, str, str]:
+    """The text as the patterns for hidden Unicode, injection and secrets read it."""
     visible = _FULL_WIDTH.sub(lambda wide: chr(ord(wide[0]) - 0xFEE0), _INVISIBLE.sub("", text))
-    checks = (
-        ("hidden Unicode", {} if text.isascii() else _HIDDEN, unflagged),
-        ("possible prompt injection", _INJECTION, " ".join(visible.lower().split())),
-        ("possible secret", _SECRETS, visible),
-    )
-    return [
-        f"{kind}: {name}"
-        for kind, patterns, subject in checks
-        for name, pattern in patterns.items()
-        if pattern.search(subject)
-    ]
+    folded = " ".join(f".{visible.lower()}.".split())[1:-1]  # The dots keep a space at either end.
+    return _REGIONAL_FLAG.sub("", text), folded, visible

@@ -16,6 +16,8 @@ from turnwire_server.errors import ConfigError
 from turnwire_server.settings import read_text, validate
 
 MAX_FILE_BYTES = 256 * 1024
+MAX_ROUTED_LENGTH = 100_000
+"""Keywords are looked for in the start and the end of a longer input."""
 MAX_ROUTED = 5
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 
@@ -99,7 +101,8 @@ def _read(path: Path) -> Skill:
 
 def route(skills: Mapping[str, Skill], text: str, signals: Mapping[str, str]) -> list[str]:
     """The best few skills that score at all, best first."""
-    text = _fold(text)
+    half = MAX_ROUTED_LENGTH // 2
+    text = _fold(text if len(text) <= MAX_ROUTED_LENGTH else f"{text[:half]} {text[-half:]}")
     stage = _fold(signals.get("stage", ""))
     category = _fold(signals.get("category", ""))
     scores = {

@@ -8,6 +8,7 @@ from turnwire_server.session import documents
 
 IMAGE_TOKENS = 1200
 _FRAMING_TOKENS = 4
+_SAMPLE_LENGTH = 20_000
 _CJK = re.compile(
     "[\u1100-\u11ff\u2e80-\u9fff\ua960-\ua97f\uac00-\ud7ff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]+"
 )
@@ -15,7 +16,11 @@ _CJK = re.compile(
 
 def estimate_text(text: str) -> int:
     """One token for each CJK character, and one for every four others."""
-    narrow = len(text if text.isascii() else _CJK.sub("", text))
+    narrow = len(text)
+    if not text.isascii():
+        # A long text is judged by a sample. The step is odd, since a text may alternate between two scripts.
+        sample = text[:: len(text) // _SAMPLE_LENGTH | 1]
+        narrow = len(_CJK.sub("", sample)) * len(text) // len(sample)
     return (narrow + 3) // 4 + len(text) - narrow
 
 

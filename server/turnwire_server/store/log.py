@@ -48,7 +48,7 @@ class Log:
 
         await self.database.transact(write, bulky=len(records) + sum(map(len, created.values())) > PAGE_BYTES)
 
-    async def read(self, key: SessionKey, after: int) -> list[Record]:
+    async def read(self, key: SessionKey, after: int, page_bytes: int = PAGE_BYTES) -> list[Record]:
         """A page of records, bounded by bytes. Empty at the end."""
         sizes = await self.database.query(
             "SELECT sequence, length(records) FROM session_log WHERE session_id = $1 AND sequence > $2 "
@@ -58,7 +58,7 @@ class Log:
         last = after
         total = 0
         for sequence, size in sizes:
-            if total < PAGE_BYTES:
+            if total < page_bytes:
                 last = sequence
                 total = total + size
         if last == after:

@@ -14,10 +14,26 @@ MAX_SEARCHED_LENGTH = 200_000
 MAX_WORDS = 16
 MAX_QUERY_LENGTH = 1000
 SNIPPET_MARGIN = 100
+MIN_ROOM = 100
+_PIECE = re.compile(r".{1,200}(?:\s|\Z)|.{1,200}", re.DOTALL)
+"""Ends at a space where there is one, so that a letter stays with its marks."""
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text[:MAX_SEARCHED_LENGTH]).casefold().replace("\0", " ")
+    return _normalized(text).casefold().replace("\0", " ")
+
+
+def _normalized(text: str) -> str:
+    """The searched part of a text, in NFKC. That form can be 18 times as long, so it is cut at about twice."""
+    text = text[:MAX_SEARCHED_LENGTH]
+    room = 2 * len(text) + MIN_ROOM
+    pieces = []
+    # Normalizing also takes quadratic time in a run of combining marks.
+    for piece in [text] if text.isascii() else _PIECE.findall(text):
+        pieces.append(unicodedata.normalize("NFKC", piece))
+        if (room := room - len(pieces[-1])) < 0:
+            return "".join(pieces)[:room]
+    return "".join(pieces)
 
 
 async def index(connection: Connection, session_id: str, entry_id: str, sequence: int, text: str) -> None:
@@ -61,7 +77,7 @@ async def search(
 
 
 def _snippet(text: str, word: str) -> str:
-    text = unicodedata.normalize("NFKC", text[:MAX_SEARCHED_LENGTH])
+    text = _normalized(text)
     found = re.search(re.escape(word), text, re.IGNORECASE)
     start = max(0, found.start() - SNIPPET_MARGIN) if found else 0
     return text[start : start + 3 * SNIPPET_MARGIN]

@@ -13,7 +13,8 @@ from turnwire_server.store.log import Log, SessionKey
 from turnwire_server.store.note_pb2 import Note, Previews
 
 BUFFER_BYTES = 256 << 10
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = 64 << 10
+"""Of a frame that is reread from the log. A reader that has stopped keeps a few copies of its last one alive."""
 
 
 class EventBatch(NamedTuple):
@@ -123,7 +124,7 @@ class Feed:
 
     async def _reread(self, through: int) -> list[pb.Event]:
         """Reads one frame of missed events from the log."""
-        if not (records := await self._feeds.log.read(self.key, self.cursor)):
+        if not (records := await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES)):
             raise self.key.missing()
         events: list[pb.Event] = []
         size = 0
