@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import resource
 import signal
 import sys
+
+import psutil
 
 from turnwire import Client
 from turnwire_server.app import Server
@@ -73,6 +76,11 @@ class ServerProcess:
         self.address = line.split()[-1]
         if self.http_address:
             self.http_address = (await self.process.stdout.readline()).decode().split()[-1]
+
+    def cap_memory(self, more_megabytes):
+        """From now on, an allocation that would grow the process by more than this fails. Only on Linux."""
+        limit = psutil.Process(self.process.pid).memory_info().data + (more_megabytes << 20)
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (limit, limit))
 
     async def kill(self, how=signal.SIGKILL):
         """Returns its exit code."""

@@ -68,6 +68,7 @@ FAILURES = {
     'tool = "echo", args.value = "${1.0 / 0.0}"': "not JSON compliant",
     'tool = "echo", args.value = "${input.text + input.text}"': "over the limit of 1 MiB",
     'tool = "echo", args.value = "${input.rows.map(x, x)}"': "up to 1000 items",
+    'tool = "hold", if = "input.rows.all(x, input.rows.all(y, x == y))"': "loops inside loops",
     'tool = "hold", if = "input.text"': "if: `input.text`: a condition must give true or false",
 }
 

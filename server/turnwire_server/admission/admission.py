@@ -244,7 +244,7 @@ def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> p
         given = command.append_message
         message = pb.Message(role=pb.ROLE_APP, label=validation.label(given.label, "append_message.label"))
         message.content.extend(validation.content(given.content, "append_message.content"))
-        tx.add(pb.Event(message_added=message), run_id=run.id)
+        commands.append_message(tx, run, message)
     else:
         reason = validation.remark(getattr(command, kind).reason, f"{kind}.reason")
         stop = commands.abort if kind == "abort" else commands.pause

@@ -10,6 +10,8 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 
 MAX_QUEUED_BYTES = 128 << 20
+MAX_APP_MESSAGES = 10_000
+MAX_APP_MESSAGE_BYTES = 32 << 20
 
 
 def target(tx: Transaction, run_id: str, *, aborting: bool = False) -> Run:
@@ -35,6 +37,15 @@ def queue_input(tx: Transaction, run: Run, content: list[pb.Block], limits: Limi
     if steer:
         withdraw_approvals(tx, run.pending_approvals(), "a steer came first")
     return queued.input_id
+
+
+def append_message(tx: Transaction, run: Run, message: pb.Message) -> None:
+    """Log an app message. These cost no tokens, so they would never bring on the compaction that frees them."""
+    held = [each for each in (*tx.state.history, *tx.state.held_back, message) if each.role == pb.ROLE_APP]
+    if len(held) > MAX_APP_MESSAGES or sum(each.ByteSize() for each in held) > MAX_APP_MESSAGE_BYTES:
+        limit = f"{MAX_APP_MESSAGES} app messages and {MAX_APP_MESSAGE_BYTES >> 20} MiB of them"
+        raise over_limit(f"a session holds up to {limit} since its last summary")
+    tx.add(pb.Event(message_added=message), run_id=run.id)
 
 
 def abort(tx: Transaction, run: Run, request: pb.StopRequested) -> None:

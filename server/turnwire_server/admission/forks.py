@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import commands, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.cut_off_calls import CutOffCalls, Effects
-from turnwire_server.errors import conflict, invalid
+from turnwire_server.errors import conflict, invalid, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.session.asides import is_aside
 from turnwire_server.session.fold import fold
@@ -22,6 +22,9 @@ from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.source import DELEGATE
 
 TAKEOVER_TRIES = 50
+MAX_EVENTS = 30_000
+MAX_BYTES = 64 << 20
+"""A fork is one write, which other writers may have to wait for."""
 
 
 @dataclass
@@ -117,6 +120,7 @@ async def _read_copy(log: Log, key: SessionKey, request: pb.ForkSessionRequest, 
     spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
     finished = 0
     cut = 0
+    size = 0
     last = request.through_sequence or request.before_sequence
     async for record in log.records(key):
         event = record.event
@@ -130,6 +134,7 @@ async def _read_copy(log: Log, key: SessionKey, request: pb.ForkSessionRequest, 
             finished = len(events)
             cut = event.sequence
             continue
+        copied = len(events)
         if is_aside(event.message_added):
             spoken_aside[event.sequence] = event.message_added
         if event.WhichOneof("kind") in ("compacted", "todos_changed", "skills_changed"):
@@ -139,6 +144,11 @@ async def _read_copy(log: Log, key: SessionKey, request: pb.ForkSessionRequest, 
             for message in validation.one_result_each(state.history[known:]):
                 events.append(pb.Event(message_added=spoken_aside.get(message.sequence, message)))
                 old_sequences.append(max(message.sequence, *old_sequences[-1:], 0))
+        size += sum(each.ByteSize() for each in events[copied:])
+        if len(events) > MAX_EVENTS or size > MAX_BYTES:
+            raise over_limit(
+                f"a fork copies up to {MAX_EVENTS} messages and {MAX_BYTES >> 20} MiB; fork at an earlier point"
+            )
         if state.run is None or state.run.open_step is None:
             finished = len(events)
             cut = event.sequence

@@ -21,6 +21,7 @@ from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.versions import can_stand_in
 
 MAX_TOOLSETS = 10_000
+SMALL_TOOLSET_BYTES = 16 << 10
 
 
 class HostStream:
@@ -79,7 +80,10 @@ class HostStream:
 
     async def _register(self, connection: HostConnection, toolset: pb.Toolset) -> pb.ToolsetAck:
         try:
-            check_toolset(toolset)
+            if toolset.ByteSize() <= SMALL_TOOLSET_BYTES:
+                check_toolset(toolset)
+            else:
+                await asyncio.to_thread(check_toolset, toolset)
             if len(connection.registrations) >= MAX_TOOLSETS and toolset.name not in connection.registrations:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
             owners = self._policy.toolset_owners.get(toolset.name)

@@ -1,12 +1,10 @@
 """The log: append a transaction if nobody else came first, and read records after a cursor."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, not_found
-from turnwire_server.ids import new_id
-from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import activity, audit, calls, limits, request_ids, runs, search, session_keys
@@ -14,6 +12,7 @@ from turnwire_server.store.databases.base import Connection, Database
 
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
+ROW_BYTES = 64 << 10
 
 
 class SessionKey(NamedTuple):
@@ -87,8 +86,10 @@ class Log:
         if tx.session_key:
             await session_keys.hold(connection, key.session_id, tx.session_key)
         sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
-        await connection.execute(sql, key.session_id, last, records)
+        for sequence, row in _rows(tx.appended) if len(records) > 4 * ROW_BYTES else [(last, records)]:
+            await connection.execute(sql, key.session_id, sequence, row)
         await self._derive(connection, key, tx)
+        await search.index(connection, key.session_id, tx.appended, len(records))
         await connection.announce(key.session_id, last)
 
     async def _advance(
@@ -118,9 +119,6 @@ class Log:
         for record in tx.appended.records:
             event = record.event
             match event.WhichOneof("kind"):
-                case "message_added" if event.message_added.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT):
-                    if text := text_of(event.message_added.content, "\n"):
-                        await search.index(connection, key.session_id, new_id("said"), event.sequence, text)
                 case "model_call_ended" if key.tenant in self._metered_tenants and event.model_call_ended.cost_usd:
                     await limits.spend(connection, key.tenant, event.model_call_ended.cost_usd, tx.now)
                 case "approval_requested" | "approval_decided":
@@ -129,3 +127,16 @@ class Log:
                     await session_keys.release(connection, key.session_id)
                 case "run_started" if event.run_started.retry_of_run_id:
                     await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)
+
+
+def _rows(appended: Records) -> Iterator[tuple[int, bytes]]:
+    """A large append as several rows, each under its last sequence, so that reading a page never reads it all."""
+    row: list[bytes] = []
+    size = 0
+    for record in appended.records:
+        row.append(Records(records=[record]).SerializeToString())
+        size += len(row[-1])
+        if size >= ROW_BYTES or record.event.sequence == appended.records[-1].event.sequence:
+            yield record.event.sequence, b"".join(row)
+            row = []
+            size = 0

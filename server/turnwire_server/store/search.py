@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
+from itertools import chain
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
+from turnwire_server.ids import new_id
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.store.databases.base import Connection, Database
@@ -15,6 +17,9 @@ MAX_WORDS = 16
 MAX_QUERY_LENGTH = 1000
 SNIPPET_MARGIN = 100
 MIN_ROOM = 100
+BATCH_ROWS = 100
+MAX_INDEXED_BYTES = 4 << 20
+"""Of one append."""
 _PIECE = re.compile(r".{1,200}(?:\s|\Z)|.{1,200}", re.DOTALL)
 """Ends at a space where there is one, so that a letter stays with its marks."""
 
@@ -36,13 +41,34 @@ def _normalized(text: str) -> str:
     return "".join(pieces)
 
 
-async def index(connection: Connection, session_id: str, entry_id: str, sequence: int, text: str) -> None:
-    """Makes a message searchable, unless it is a sub-agent's."""
+async def index(connection: Connection, session_id: str, appended: Records, appended_bytes: int) -> None:
+    """Makes the user's and the assistant's messages searchable, unless the session is a sub-agent's."""
+    rows: list[tuple[str, int, str]] = []
+    size = 0
+    # Of a very large history, each message gets an equal share of the index.
+    share = None if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(appended.records)
+    for record in appended.records:
+        event = record.event
+        message = event.message_added
+        if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := text_of(message.content, "\n")):
+            rows.append((new_id("said"), event.sequence, _folded(text[:share])))
+            size += len(rows[-1][2])
+            if len(rows) == BATCH_ROWS or size > MAX_SEARCHED_LENGTH:
+                await _insert(connection, session_id, rows)
+                rows = []
+                size = 0
+    if rows:
+        await _insert(connection, session_id, rows)
+
+
+async def _insert(connection: Connection, session_id: str, rows: list[tuple[str, int, str]]) -> None:
+    """Many rows go in one statement, since other writers may be waiting for a long history to be stored."""
+    values = ", ".join(f"(${at}, CAST(${at + 1} AS BIGINT), ${at + 2})" for at in range(2, 3 * len(rows) + 2, 3))
     await connection.execute(
         "INSERT INTO search_text (entry_id, tenant, user_key, session_id, sequence, folded) "
-        "SELECT $1, tenant, user_key, session_id, $2, $3 FROM sessions "
-        "WHERE session_id = $4 AND parent_id = ''",
-        *(entry_id, sequence, _folded(text), session_id),
+        f"SELECT column1, tenant, user_key, session_id, column2, column3 FROM sessions, (VALUES {values}) AS entries "
+        "WHERE session_id = $1 AND parent_id = ''",
+        *(session_id, *chain.from_iterable(rows)),
     )
 
 

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from turnwire_server.tools import schemas
+from turnwire_server.workflows import loop_cost
 
 if TYPE_CHECKING:
     from cel import Program
@@ -21,6 +22,7 @@ MAX_LOOP_ITEMS = 1000
 """The library's `map` and `filter` take quadratic time, and hold up the whole server meanwhile."""
 _BUILDS_A_LIST = re.compile(r"\.\s*(?:filter|map)\s*\(")
 _STRING = re.compile(r"""(?s)\b[rR](?:'[^']*'|"[^"]*")|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+_STRING_OR_COMMENT = re.compile(_STRING.pattern + r"|//[^\n]*")
 _STRING_OR_BRACE = re.compile(_STRING.pattern + "|[{}]")
 _LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|filter|map)\s*\(\s*(\w+)")
 _FIELD = re.compile(r"(?<![\w.])(\w+)\s*\.\s*(\w+)\b(?!\s*\()")
@@ -163,6 +165,8 @@ def _evaluate(source: str, lookup: Lookup) -> Any:
     variables = {name: value for name in program.variables() if (value := lookup(name)) is not None}
     if _BUILDS_A_LIST.search(source) and _longest(variables) > MAX_LOOP_ITEMS:
         raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
+    if loop_cost.nested_turns(_STRING_OR_COMMENT.sub("''", source), variables) > loop_cost.MAX_TURNS:
+        raise ExpressionError(source, f"loops inside loops may turn up to {loop_cost.MAX_TURNS} times in all")
     functions = {name: STDLIB_FUNCTIONS[name] for name in program.functions() if name in _EXTENSIONS}
     try:
         return program.execute(Context(variables, functions))
