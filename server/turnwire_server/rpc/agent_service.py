@@ -85,8 +85,9 @@ class AgentService:
             newest = await read_from(self._journals, feed, request.after_sequence)
             await context.send_initial_metadata(())
             while not (request.stop_at_end and feed.cursor >= newest):
-                if events := await feed.next():
-                    await context.write(pb.WatchResponse(events=events))
+                # Only the frame is kept while the write waits: the events hold whole rows of the log.
+                if (frame := pb.WatchResponse(events=await feed.next())).events:
+                    await context.write(frame)
 
     @needs("read")
     async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, context: Context) -> None:
