@@ -11,7 +11,7 @@ from typing import TypeVar
 import uvloop
 
 from bench import rig
-from turnwire import Client, Tier, tool
+from turnwire import Client, Deferred, Tier, Tool, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply, Request, ScriptedModel
 
@@ -67,20 +67,33 @@ async def concurrent() -> str:
 
 
 async def waiting() -> str:
-    gated = tool(rig.lookup, tier=Tier.ALWAYS_CONFIRM)
+    return f"10,000 runs waiting for approval: {await _growth(tool(rig.lookup, tier=Tier.ALWAYS_CONFIRM))}"
+
+
+async def deferred() -> str:
+    async def lookup(key: str) -> Deferred:
+        return Deferred()
+
+    return f"10,000 deferred calls: {await _growth(tool(lookup))}"
+
+
+async def _growth(lookup: Tool[..., object]) -> str:
+    """What the server's memory grows by while 10,000 runs come to wait for this tool."""
     slots = asyncio.Semaphore(16)
     with rig.model_server() as url, rig.folder() as home, rig.turnwire(home, bench=url) as server:
-        async with Client(server.address) as client:
+        async with Client(server.address) as client, client.host("waits", [lookup]):
 
             async def suspend() -> None:
                 async with slots:
-                    assert (await client.ask("go", model="bench:bench", toolsets=["gated"])).pending_approvals
+                    result = await client.ask("go", model="bench:bench", toolsets=["waits"], return_on_wait=True)
+                    assert result.pending_approvals or result.pending_calls
 
-            async with client.host("gated", [gated]):
-                await suspend()
-                before = server.megabytes()
-                await asyncio.gather(*(suspend() for _ in range(10_000)))
-                return f"10,000 runs waiting for approval: {server.megabytes() - before:+.0f} MB"
+            await suspend()
+            before = server.megabytes()
+            await asyncio.gather(*(suspend() for _ in range(10_000)))
+            growth = server.megabytes() - before
+            running = [run async for run in client.list_runs(state="running")]
+            return f"{growth:+.0f} MB, {len(running)} with a worker"
 
 
 async def latency() -> str:
@@ -174,7 +187,7 @@ async def _with_stalled_readers(readers: int) -> str:
             return f"{readers:2} stalled readers: peak {peak:.0f} MB; other runs {others}"
 
 
-MEASURES = {each.__name__: each for each in (concurrent, waiting, latency, history, opening, stalled)}
+MEASURES = {each.__name__: each for each in (concurrent, waiting, deferred, latency, history, opening, stalled)}
 
 
 def main(names: Sequence[str]) -> None:

@@ -48,3 +48,30 @@ async def test_piped_lines_are_turns_of_one_session(cli, remote, model):
     model.script = lambda request: f"{request.step}: {request.last_text}"
     done = await cli("chat", stdin=b"one\r\n\ntwo")
     assert (done.code, done.out) == (0, "0: one\n1: two\n")
+
+
+QUESTION = Call("ask_user", {"question": "Which city?", "choices": ["Oslo", "Rome"]})
+
+
+async def test_the_models_question_is_put_to_the_person(cli, remote, model):
+    await remote()
+    model.script = [QUESTION, "Sunny."]
+    terminal = await cli.on_terminal("chat", "--tools", "ask_user")
+    await terminal.expect(">")
+    terminal.type("Weather?\r")
+    await terminal.expect("2. Rome")
+    terminal.type("2\r")
+    await terminal.expect("completed")
+    assert model.requests[-1].results == ["Rome"]
+
+
+async def test_with_no_terminal_a_question_is_answered_by_a_command(cli, remote, model):
+    client = await remote()
+    model.script = [QUESTION, "Sunny."]
+    done = await cli("run", "Weather?", "--tools", "ask_user")
+    [call] = [each async for each in client.list_calls()]
+    assert done.code == 3 and f"turnwire calls resolve {call.call_id} ANSWER" in done.err
+    assert f"{call.call_id}  waiting" in (await cli("calls")).out
+    assert (await cli("calls", "resolve", call.call_id, "Oslo")).code == 0
+    await (await client.attach(call.run_id)).result()
+    assert model.requests[-1].results == ["Oslo"]

@@ -59,10 +59,10 @@ async def test_a_refund_is_held_to_its_limit_and_paid_by_a_restarted_agent(cli, 
     assert payments(cli.folder / "ledger.db") == []
 
     restarted = await cli.start("--attach", run_id, program=example("refunds/agent.py"))
-    await cli(*approve)
+    await cli(*approve, "--arguments", '{"order_id": 7, "cents": 2000}', "--approver", "desk-4")
     done = await cli.finish(restarted)
     assert done.code == 0 and done.out.endswith("All done.\n")
-    assert payments(cli.folder / "ledger.db") == [(7, 4250)]
+    assert payments(cli.folder / "ledger.db") == [(7, 2000)]
 
 
 def test_the_ledger_pays_once_for_each_call_id(tmp_path):
@@ -70,6 +70,8 @@ def test_the_ledger_pays_once_for_each_call_id(tmp_path):
     for call_id in ("call_1", "call_1", "call_2"):
         ledger.refund(7, 1000, SimpleNamespace(call_id=call_id))
     assert payments(tmp_path / "ledger.db") == [(7, 1000), (7, 1000)]
+    found = [ledger.find_refund(SimpleNamespace(call_id=call_id)) for call_id in ("call_2", "call_3")]
+    assert found == ["Refunded 1000 cents on order 7.", None]
 
 
 async def test_the_demo_takes_another_model_and_lets_it_pay_only_once(cli, model):

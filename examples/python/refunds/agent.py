@@ -1,4 +1,4 @@
-"""A refund agent. Each payment waits until someone approves it, from any process and after any restart.
+"""A refund agent. Each large payment waits until someone approves it, from any process and after any restart.
 
 python agent.py --model PROVIDER:NAME
 """
@@ -31,6 +31,9 @@ async def main(request: str, server: str, model: str | None, ledger: Path, attac
                 async for approval in client.list_approvals(run.session_id):
                     print(f"Waiting for approval: {approval.preview}")
                     print(f"  turnwire approvals approve {approval.approval_id} --server {server}", flush=True)
+                    print(
+                        "  To pay another amount, add --arguments with the JSON. It asked for", approval.arguments_json
+                    )
             elif event.HasField("tool_ended"):
                 called = event.tool_ended.result
                 print(f"[{called.tool_name}: {text_of(called.content)}]", flush=True)

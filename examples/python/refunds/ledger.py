@@ -32,8 +32,13 @@ class Ledger:
             item, left = _refundable(db, order_id)
         return f"Pay back ${cents / 100:.2f} of the ${left / 100:.2f} left on order {order_id} ({item})."
 
-    # `idempotent` lets the server send a lost call again. That is safe only because the call's id is the row's key.
-    @tool(tier=Tier.ALWAYS_CONFIRM, idempotent=True, preview=preview_refund)
+    def find_refund(self, context: ToolContext) -> str | None:
+        """Asked when a refund's outcome is unknown, as when this process is killed just after it pays."""
+        with self._transaction() as db:
+            paid = db.execute("SELECT cents, order_id FROM refunds WHERE call_id = ?", [context.call_id]).fetchone()
+        return f"Refunded {paid[0]} cents on order {paid[1]}." if paid else None
+
+    @tool(preview=preview_refund, reconcile=find_refund)
     def refund(self, order_id: int, cents: int, context: ToolContext) -> str:
         """Refund part or all of an order."""
         with self._transaction() as db:

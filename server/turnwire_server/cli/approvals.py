@@ -4,6 +4,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
 from turnwire_server.cli.listing import Json
@@ -11,6 +12,7 @@ from turnwire_server.cli.terminal import note, show, show_json
 
 app = App(name="approvals")
 Reason = Annotated[str | None, Parameter(help="For the audit log. The model sees the reason for a denial.")]
+Approver = Annotated[str | None, Parameter(metavar="NAME", help="The person who decides, for the audit log.")]
 
 
 @app.default
@@ -37,18 +39,40 @@ async def list_approvals(
 
 
 @app.command
-async def approve(approval: str, /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
-    """Let a call run, once, with exactly the arguments shown."""
+async def approve(
+    approval: str,
+    /,
+    *,
+    reason: Reason = None,
+    approver: Approver = None,
+    arguments: Annotated[str | None, Parameter(metavar="JSON")] = None,
+    target: Target = EMBEDDED,
+) -> None:
+    """Let a call run, once, with exactly the arguments shown.
+
+    Parameters
+    ----------
+    arguments
+        Run it with these arguments instead.
+    """
     async with connect(target) as client:
-        await client.approve(approval, reason or "")
+        if arguments is None:
+            await client.approve(approval, reason or "", approver=approver or "")
+        else:
+            edit = pb.ApproveEdited(
+                approval_id=approval, arguments_json=arguments, reason=reason or "", approver=approver or ""
+            )
+            await client.send(pb.Command(approve_edited=edit))
     _confirm(f"approved {approval}", target)
 
 
 @app.command
-async def deny(approval: str, /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
+async def deny(
+    approval: str, /, *, reason: Reason = None, approver: Approver = None, target: Target = EMBEDDED
+) -> None:
     """Refuse a call. The run goes on without it."""
     async with connect(target) as client:
-        await client.deny(approval, reason or "")
+        await client.deny(approval, reason or "", approver=approver or "")
     _confirm(f"denied {approval}", target)
 
 

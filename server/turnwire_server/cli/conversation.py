@@ -11,9 +11,9 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.utils import get_cwidth
 
 from turnwire import Client, Run, TurnwireError
-from turnwire import v1 as pb
 from turnwire_server.cli.agent_flags import AgentFlags
-from turnwire_server.cli.following import abandon, abort, decision, events_of, on_stop_signals, question
+from turnwire_server.cli.following import abandon, abort, events_of, on_stop_signals
+from turnwire_server.cli.questions import Questions, prompt
 from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
 
@@ -40,7 +40,7 @@ class Conversation:
         self._view = _AbovePrompt()
         self._run: Run | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._pending: dict[str, pb.Approval] = {}
+        self._questions = Questions()
         self._begun = False
 
     async def hold(self) -> Exit:
@@ -85,12 +85,10 @@ class Conversation:
             return ""
 
     async def _say(self, line: str) -> None:
-        """Acts on a line: it decides a pending approval, or steers the live run, or starts a new one."""
+        """Acts on a line: it answers an open question, or steers the live run, or starts a new one."""
         if run := self._run:
-            approval = next(iter(self._pending.values()), None)
-            if approval and (deciding := decision(run, approval, line)):
-                await deciding
-                self._pending.pop(approval.approval_id, None)
+            if (question := self._questions.first()) and (sending := self._questions.answer(run, question, line)):
+                await sending
                 return
             try:
                 await run.steer(line)
@@ -108,9 +106,7 @@ class Conversation:
     async def _watch(self, run: Run) -> None:
         try:
             async for event in events_of(self._client, run):
-                if event.HasField("approval_requested"):
-                    self._pending[event.approval_requested.approval_id] = event.approval_requested
-                self._pending.pop(event.approval_decided.approval_id, None)
+                self._questions.take(event)
                 if not event.HasField("input_queued"):  # It is on the screen as it was typed.
                     self._view.show(event)
                 self._prompt.app.invalidate()
@@ -118,14 +114,13 @@ class Conversation:
             self._view.tell(f"turnwire: {error.message}", "red")
         finally:
             self._run = None
-            self._pending = {}
+            self._questions = Questions()
             self._prompt.app.invalidate()
 
     def _label(self) -> StyleAndTextTuples:
-        if approval := next(iter(self._pending.values()), None):
-            label = question(approval)
-        else:
-            label = "steer> " if self._run else "> "
+        label = "steer> " if self._run else "> "
+        if question := self._questions.first():
+            label = prompt(question)
         unfinished = "" if self._prompt.app.is_done else self._view.unfinished
         return [("", unfinished and f"{unfinished}\n"), ("bold", label)]
 

@@ -1,6 +1,7 @@
 """`turnwire demo`: a refund agent, from prompt to receipt."""
 
 import asyncio
+import json
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from turnwire import Client, Tier, tool
+from turnwire import Client, Deferred, Run, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Request, ScriptedModel
 from turnwire_server.cli import formatting
@@ -19,6 +20,7 @@ from turnwire_server.errors import ConfigError
 
 PROMPT = "Look up order 7."
 STEER = "It arrived broken. Refund 4250 cents on order 7."
+REFUND = {"order_id": 7, "cents": 4250}
 MAX_STEPS = 6
 SECONDS_PER_CHUNK = 0.03
 
@@ -57,7 +59,7 @@ async def demo(
 
 async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
     steered = asyncio.Event()
-    paid: list[int] = []
+    paid: list[str] = []
 
     @tool(tier=Tier.READ_ONLY, intent=False)
     async def look_up_order(order_id: int) -> str:
@@ -69,10 +71,10 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
         return f"${cents / 100:.2f} would go back to the card that paid for order {order_id}."
 
     @tool(tier=Tier.ALWAYS_CONFIRM, preview=dry_run, intent=False)
-    async def refund(order_id: int, cents: int) -> str:
+    async def refund(order_id: int, cents: int) -> Deferred:
         """Refund an order."""
-        paid.append(cents)
-        return f"Refunded {cents} cents on order {order_id}."
+        paid.append(f"Refunded {cents} cents on order {order_id}.")
+        return Deferred()
 
     run = await client.run(
         PROMPT, model=model, tools=[look_up_order, refund], interrupt_mode="wait", max_steps=MAX_STEPS
@@ -82,18 +84,20 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
     show(about)
     show(f"\n> {PROMPT}", "bold")
     view = _OnStdout()
+    approvals: dict[str, pb.Approval] = {}
     async for event in run:
         view.show(event)
         if event.HasField("tool_dispatched") and not steered.is_set():
             view.explain("While the tool runs, the user has more to say, and steers the run.")
             await run.steer(STEER)
             steered.set()
-        elif event.HasField("run_suspended") and paid:
-            view.explain("The model wants to pay again. The demo denies that.")
-            await run.deny(event.run_suspended.approval_ids[0], "it is already refunded; tell the user so")
+        elif event.HasField("approval_requested"):
+            approvals[event.approval_requested.approval_id] = event.approval_requested
         elif event.HasField("run_suspended"):
-            view.explain("The run now waits on disk, and would outlive a restart. The demo approves for you.")
-            await run.approve(event.run_suspended.approval_ids[0])
+            await _decide(run, view, approvals[event.run_suspended.approval_ids[0]], is_paid=bool(paid))
+        elif event.HasField("run_waiting"):
+            view.explain("The bank may take hours, and no process waits for it. The demo gives its answer now.")
+            await run.resolve_call(event.run_waiting.call_ids[0], paid[0])
     receipt = (await run.result()).receipt
     if receipt.stop_reason != pb.STOP_REASON_COMPLETED:
         return Exit.FAILED
@@ -101,6 +105,21 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
         view.explain("This model never called the refund tool, so there was nothing to approve.")
     show('\nNext: turnwire run "What is 17 times 23?" --tools calculator --model PROVIDER:NAME')
     return Exit.OK
+
+
+async def _decide(run: Run, view: "_OnStdout", approval: pb.Approval, is_paid: bool) -> None:
+    """Plays the manager, who looks at what is asked."""
+    if is_paid:
+        view.explain("The model wants to pay again. The demo denies that.")
+        await run.deny(approval.approval_id, "it is already refunded; tell the user so", approver="demo")
+    elif json.loads(approval.arguments_json) != REFUND:
+        view.explain("That is not what the order cost. The demo corrects the call as it approves it.")
+        await run.approve(approval.approval_id, arguments=REFUND, approver="demo")
+    else:
+        view.explain(
+            "The run now waits on disk, and would outlive a restart. The amount is right, so the demo approves."
+        )
+        await run.approve(approval.approval_id, approver="demo")
 
 
 class _OnStdout(LiveView):
@@ -128,7 +147,7 @@ def _script(request: Request) -> Reply:
         calls = [Call("look_up_order", {"order_id": 7})]
     elif STEER in request.last_text:
         text = "I am sorry about the teapot. I will refund it."
-        calls = [Call("refund", {"order_id": 7, "cents": 4250})]
+        calls = [Call("refund", REFUND)]
     else:
         text = f"{request.results[-1]} Is there anything else that I can do?"
         calls = []

@@ -1,23 +1,22 @@
-"""Stays with a run until it ends: shows it, asks about its approvals, and aborts it on Ctrl-C."""
+"""Stays with a run until it ends: shows it, asks its questions, and aborts it on Ctrl-C."""
 
 import asyncio
 import os
-import re
 import shlex
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
 from turnwire_server.cli.connecting import Target
-from turnwire_server.cli.terminal import Exit, complain, note, one_line
+from turnwire_server.cli.questions import Question, Questions, prompt
+from turnwire_server.cli.terminal import Exit, complain, note
 from turnwire_server.cli.views import View, view_for_stdout
 
 ABORT_SECONDS = 10
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_DENIAL = re.compile(r"no?(?:[\s,.:]+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 async def follow(client: Client, run: Run, target: Target, *, json: bool = False) -> Exit:
@@ -34,18 +33,6 @@ async def events_of(client: Client, run: Run) -> AsyncIterator[pb.Event]:
             if block.blob.media_type == "text/plain":
                 block.text = (await client.blob(run.session_id, block.blob)).decode()
         yield event
-
-
-def question(approval: pb.Approval) -> str:
-    return f"Allow {one_line(f'{approval.tool_name} {approval.arguments_json}', 50)}? [y/n] "
-
-
-def decision(run: Run, approval: pb.Approval, answer: str) -> Awaitable[pb.Ack] | None:
-    """The command that a typed answer stands for, or None if it is no yes or no. What follows a no is the reason."""
-    if answer.strip().lower() in ("y", "yes"):
-        return run.approve(approval.approval_id)
-    denial = _DENIAL.fullmatch(answer.strip())
-    return run.deny(approval.approval_id, denial[1] or "") if denial else None
 
 
 async def abort(run: Run, reason: str) -> None:
@@ -79,7 +66,7 @@ def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
 
 
 class Follower:
-    """Shows one run, and asks about its approvals. A first Ctrl-C aborts the run, and a second stops waiting."""
+    """Shows one run, and asks its questions. A first Ctrl-C aborts the run, and a second stops waiting."""
 
     def __init__(self, client: Client, run: Run, target: Target, view: View) -> None:
         self._client = client
@@ -89,7 +76,7 @@ class Follower:
         self._tasks = asyncio.TaskGroup()
         self._patience = asyncio.timeout(None)
         self._asking: asyncio.Task[None] | None = None
-        self._pending: dict[str, pb.Approval] = {}
+        self._questions = Questions()
         self._interrupted = False
 
     async def until_ended(self) -> Exit:
@@ -116,20 +103,18 @@ class Follower:
         return Exit.INTERRUPTED if self._interrupted else Exit.FAILED
 
     def _take(self, event: pb.Event) -> bool:
-        """Shows an event and acts on it. Returns False if the run waits for a decision that nobody here can give."""
-        if event.HasField("approval_decided"):
-            self._pending.pop(event.approval_decided.approval_id, None)
+        """Shows an event and acts on it. Returns False if the run waits for an answer that nobody here can give."""
+        if self._questions.take(event):
             self._stop_asking()
         self._view.show(event)
-        if event.HasField("approval_requested"):
-            self._pending[event.approval_requested.approval_id] = event.approval_requested
-        elif event.HasField("run_suspended") and self._pending and not self._interrupted:
+        is_suspended = event.WhichOneof("kind") in ("run_suspended", "run_waiting")
+        if is_suspended and (question := self._questions.first()) and not self._interrupted:
             if not (os.name == "posix" and os.isatty(0) and sys.stderr.isatty()):
-                self._say_how_to_decide()
+                self._say_how_to_answer()
                 return False
-            # After each decision the run goes on, and is suspended again if others are left.
+            # After each answer the run goes on, and is suspended again if other questions are left.
             self._stop_asking()
-            self._asking = self._tasks.create_task(self._ask(next(iter(self._pending.values()))))
+            self._asking = self._tasks.create_task(self._ask(question))
         return True
 
     def _interrupt(self) -> None:
@@ -142,15 +127,15 @@ class Follower:
         elif not self._patience.expired():
             self._patience.reschedule(0)
 
-    async def _ask(self, approval: pb.Approval) -> None:
+    async def _ask(self, question: Question) -> None:
         sending = None
         while sending is None:
-            sending = decision(self._run, approval, await _read_answer(question(approval)))
+            sending = self._questions.answer(self._run, question, await _read_answer(prompt(question)))
         self._asking = None
         try:
             await sending
         except TurnwireError as error:
-            if error.reason != "APPROVAL_SETTLED":
+            if error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):
                 raise
 
     def _stop_asking(self) -> None:
@@ -160,21 +145,25 @@ class Follower:
             with suppress(OSError):
                 note()
 
-    def _say_how_to_decide(self) -> None:
-        flags = self._target.flags()
-        note("The run waits for approval, and there is no terminal to ask on. Decide with:", "plain")
-        for approval_id in self._pending:
-            for verb in ("approve", "deny"):
-                note(f"  {shlex.join(['turnwire', 'approvals', verb, approval_id, *flags])}", "plain")
+    def _say_how_to_answer(self) -> None:
+        what = "approval" if isinstance(self._questions.first(), pb.Approval) else "an answer"
+        note(f"The run waits for {what}, and there is no terminal to ask on. Decide with:", "plain")
+        for question in self._questions.open.values():
+            if isinstance(question, pb.Approval):
+                commands = [["approvals", verb, question.approval_id] for verb in ("approve", "deny")]
+            else:
+                commands = [["calls", "resolve", question.call_id, "ANSWER"]]
+            for command in commands:
+                note(f"  {shlex.join(['turnwire', *command, *self._target.flags()])}", "plain")
 
 
-async def _read_answer(prompt: str) -> str:
+async def _read_answer(label: str) -> str:
     import termios
 
     loop = asyncio.get_running_loop()
     readable = asyncio.Event()
     termios.tcflush(0, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
-    note(prompt, "bold", end="")
+    note(label, "bold", end="")
     loop.add_reader(0, readable.set)
     try:
         await readable.wait()

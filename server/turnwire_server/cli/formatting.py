@@ -1,5 +1,6 @@
 """Turns the protocol's events, receipts and approvals into lines for people."""
 
+import json
 from collections.abc import Iterable
 from datetime import UTC
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
+from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
 
 Line = tuple[str, Style]
@@ -85,10 +87,16 @@ def activity(event: pb.Event) -> Line | None:
             return one_line(f"{kind}: {content(event.input_queued.content)}"), "green"
         case "input_discarded":
             return one_line(f"queued input was discarded: {event.input_discarded.reason}"), "yellow"
+        case "call_waiting":
+            return _waiting(event.call_waiting), "yellow"
+        case "call_unknown":
+            return f"to say what happened: turnwire calls resolve {event.call_unknown.call_id} RESULT", "yellow"
+        case "tool_returned" if event.tool_returned.resolved_by:
+            return f"{event.tool_returned.call_id} resolved by {one_line(event.tool_returned.resolved_by)}", "dim"
         case "approval_decided":
             decided = event.approval_decided
-            by = f" by {decided.principal}" if decided.principal else ""
-            said = _because(word(pb.Verdict, decided.verdict) + by, decided.reason)
+            by = one_line(f"by {decided.approver or decided.principal}") if decided.principal else ""
+            said = _because(f"{word(pb.Verdict, decided.verdict)} {by}".strip(), decided.reason)
             return said, "green" if decided.verdict == pb.VERDICT_APPROVED else "yellow"
         case "model_switched":
             switch = event.model_switched
@@ -114,6 +122,13 @@ def activity(event: pb.Event) -> Line | None:
         case "warning":
             return one_line(f"warning: {event.warning.message}", 1000), "yellow"
     return None
+
+
+def _waiting(call: pb.PendingCall) -> str:
+    if not questions.is_for_the_user(call):
+        return f"{one_line(call.tool_name)} waits for its result, as {call.call_id}"
+    choices = (f"  {number}. {one_line(choice)}" for number, choice in enumerate(questions.choices(call), 1))
+    return "\n".join([str(json.loads(call.arguments_json).get("question", "")), *choices])
 
 
 def _because(what: str, reason: str) -> str:

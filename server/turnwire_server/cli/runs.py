@@ -13,7 +13,9 @@ from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 
 app = App(name="runs")
-State = Literal["queued", "ready", "running", "awaiting_approval", "awaiting_retry", "ended", "dead_letter"]
+State = Literal[
+    "queued", "ready", "running", "awaiting_approval", "awaiting_result", "awaiting_retry", "ended", "dead_letter"
+]
 Cause = Literal[
     "auth", "quota", "capacity", "context_overflow", "invalid_request", "not_found",
     "transport", "timeout", "bad_response", "worker_lost", "internal",

@@ -1,0 +1,79 @@
+"""`turnwire calls`: lists and resolves the calls that wait for a result or have an unknown outcome."""
+
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+from turnwire import Client, ToolOutput
+from turnwire import v1 as pb
+from turnwire_server.cli import formatting
+from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
+from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
+from turnwire_server.cli.terminal import note, show
+from turnwire_server.errors import ConfigError
+
+app = App(name="calls")
+Session = Annotated[str | None, Parameter(metavar="ID")]
+
+
+@app.default
+@app.command(name="list")
+async def list_calls(
+    *,
+    session: Session = None,
+    state: Literal["waiting", "unknown"] | None = None,
+    limit: Limit = LIMIT,
+    json: Json = False,
+    target: Target = EMBEDDED,
+) -> None:
+    """List the calls that can be resolved, newest first. This is the default.
+
+    Parameters
+    ----------
+    session
+        Only this session's.
+    state
+        Only those in this state.
+    """
+    async with connect(target) as client:
+        await show_list(
+            client.list_calls(session or "", state=state),
+            {
+                "call": lambda call: call.call_id,
+                "state": lambda call: formatting.word(pb.CallState, call.state),
+                "since": lambda call: formatting.when(call.create_time),
+                "session": lambda call: call.session_id,
+                "tool": lambda call: call.tool_name,
+                "arguments": lambda call: call.arguments_json,
+            },
+            json=json,
+            limit=limit,
+            empty="No call waits for a result or has an unknown outcome.",
+        )
+
+
+@app.command
+async def resolve(
+    call: str, result: str, /, *, error: bool = False, session: Session = None, target: Target = EMBEDDED
+) -> None:
+    """Supply a call's result, which the model then reads.
+
+    Parameters
+    ----------
+    error
+        The call failed, and had no effect.
+    session
+        The call's session. Without it, the call is looked for in the list.
+    """
+    async with connect(target) as client:
+        await client.resolve_call(session or await _session_of(client, call), call, ToolOutput(result, is_error=error))
+    show(f"resolved {call}")
+    if not target.server:
+        note(UNSERVED)
+
+
+async def _session_of(client: Client, call_id: str) -> str:
+    async for call in client.list_calls():
+        if call.call_id == call_id:
+            return call.session_id
+    raise ConfigError(f"no call {call_id!r} waits for a result or has an unknown outcome; `turnwire calls` lists them")
