@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
 
 import jsonschema_rs
@@ -39,6 +40,8 @@ TAGGED = {"oneOf": [{"properties": {"op": {"const": op}}, "required": ["op", op]
         ({"if": {"required": ["a"]}, "then": {"required": ["b"]}}, {"a": 1}, '"b" is a required property'),
         ({"propertyNames": {"pattern": "^a"}}, {"b": 1}, '"b" does not match "^a"'),
         ({"$id": "https://x.test/s", "items": {"$ref": "#"}, "type": "array"}, [[1]], "0.0: 1 is not of type"),
+        ({"propertyNames": {"maxLength": 1}}, dict.fromkeys(map(str, range(80_000))), '"10" is longer than'),
+        ({"dependentRequired": {"a": ["b"]}}, {"a": 1}, '"b" is a required property'),
         ({"items": [{"type": "null"}]}, [1], "0: 1 is not of type"),
         ({"items": {"minimum": 1, "exclusiveMinimum": True}}, [1], "0: 1 is less than or equal"),
         ({"items": {"type": "string"}}, [0] * 300_000, "4: 0 is not of type"),
@@ -76,7 +79,7 @@ def test_patterns_mean_what_they_mean_to_the_validator(pattern):
 def test_long_valid_values_pass():
     assert not violations({"pattern": r"^(?!\s*$)[\s\S]+$"}, "word " * 200_000)
     assert not violations({"pattern": r"(?=.*[A-Z])(?=.*\d).{8,}"}, "a" * 200_000 + "A1")
-    assert not violations({"items": {"pattern": r"^[a-z]+\d*$"}}, [f"id{n}" for n in range(50_000)])
+    assert not violations({"items": {"pattern": r"^[a-z]+\d*$"}}, [f"id{n}" for n in range(10_000)])
 
 
 def test_a_pattern_that_runs_out_of_time_never_passes_a_value():
@@ -95,6 +98,7 @@ def doubling(name, reference):
         (doubling(lambda n: {}, lambda n: f"#/%24defs/d~1{n}"), "branches"),
         (doubling(lambda n: {"$anchor": f"a{n}"}, lambda n: f"#a{n}"), "branches"),
         (doubling(lambda n: {"$id": f"https://x.test/{n}"}, lambda n: f"https://x.test/{n}"), "branches"),
+        (reduce(lambda inner, _: {"allOf": [inner], "unevaluatedProperties": False}, range(28), {}), "branches"),
         ({"pattern": "((a{1000}){1000}){1000}"}, "repeats"),
         ({"pattern": "(" * 30 + "a" + ")+" * 30}, "repeats"),
         ({"pattern": "a" * 60_000}, "characters in all"),

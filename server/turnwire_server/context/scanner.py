@@ -58,7 +58,7 @@ def scan(text: str) -> list[str]:
     """The kinds of thing found. A finding never quotes the text."""
     checks = {"hidden Unicode": _HIDDEN, "possible prompt injection": _INJECTION, "possible secret": _SECRETS}
     tails = dict.fromkeys(checks, "")
-    found = set()
+    found = set[str]()
     for piece in _PIECE.finditer(text):
         for kind, added in zip(checks, _subjects(piece[0]), strict=True):
             tail = tails[kind]

@@ -8,18 +8,19 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import regex
 
+MAX_PATTERNS = 1000
 MAX_LENGTH = 50_000
 """Of all the patterns in one schema."""
 MAX_UNROLLED_LENGTH = 10_000
 """Of one pattern. The engine writes `x{3}` out as `xxx`."""
-SECONDS_PER_STRING = 2e-6
+SECONDS_PER_STRING = 1e-5
 
 _ESCAPE = r"\\[pPux]\{\w[^}]{0,80}\}|\\k<\w+>|\\c[A-Za-z]|\\."
 _TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\[:\w+:\]|\\.|[^\]\\])*+\]?|\{{\d+(?:,\d*)?\}}|.", re.DOTALL)
@@ -39,6 +40,8 @@ class Allowance:
     seconds: float
     spent_on: str = ""
     """The pattern that used it up, if one has."""
+    compiled: "dict[str, regex.Pattern[str]]" = field(default_factory=dict)
+    """A schema may have more patterns than the cache holds."""
 
 
 _allowance: ContextVar[Allowance] = ContextVar("allowance")
@@ -58,7 +61,7 @@ def matches(pattern: str, text: str) -> bool:
     allowance = _allowance.get()
     if allowance.spent_on:
         return False
-    compiled = _cached(pattern)
+    compiled = allowance.compiled[pattern] = allowance.compiled.get(pattern) or _cached(pattern)
     allowance.seconds += SECONDS_PER_STRING
     started = time.thread_time()
     try:
@@ -87,8 +90,8 @@ class PatternKeyword:
 def check(patterns: Iterable[str]) -> None:
     """Raises ValueError unless a schema's patterns are all valid, and within the limits."""
     distinct = list(dict.fromkeys(patterns))
-    if sum(map(len, distinct)) > MAX_LENGTH:
-        raise ValueError(f"its patterns have over {MAX_LENGTH} characters in all")
+    if len(distinct) > MAX_PATTERNS or sum(map(len, distinct)) > MAX_LENGTH:
+        raise ValueError(f"it has over {MAX_PATTERNS} patterns, or they have over {MAX_LENGTH} characters in all")
     lengths = [_unrolled_length(pattern) for pattern in distinct]
     if max(lengths, default=0) > MAX_UNROLLED_LENGTH or sum(lengths) > 2 * MAX_LENGTH:
         raise ValueError("its patterns are too long once their repeats are written out; use minLength for a length")

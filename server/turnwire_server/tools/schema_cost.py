@@ -7,7 +7,7 @@ from urllib.parse import unquote
 MAX_BRANCHES = 2000
 MAX_COMPARISONS = 10_000_000
 """Of one check: about a quarter of a second."""
-PATTERN_COMPARISONS = 25
+PATTERN_COMPARISONS = 100
 """What matching one short string costs."""
 MAX_KEY_PATTERNS = 32
 
@@ -63,6 +63,8 @@ class SchemaCost:
             for keyword in _REFERENCES:
                 if isinstance(reference := schema.get(keyword), str):
                     together += max(map(self._count_branches, self._targets(reference)), default=1)
+            if "unevaluatedProperties" in schema or "unevaluatedItems" in schema:
+                together *= 3  # They go through the branches again, to learn what each has evaluated.
             self._known[id(schema)] = max(together, apart)
         return self._known[id(schema)]
 

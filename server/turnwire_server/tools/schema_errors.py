@@ -20,7 +20,7 @@ MAX_PROBLEMS = 5
 ROOT_URI = "https://schema.invalid/root"
 _FOLLOWED = frozenset(
     "$ref $dynamicRef $recursiveRef allOf anyOf oneOf if then else items prefixItems additionalItems "  # noqa: SIM905
-    "dependentSchemas unevaluatedItems unevaluatedProperties $defs definitions $id id $schema".split()
+    "dependentSchemas propertyNames unevaluatedItems unevaluatedProperties $defs definitions $id id $schema".split()
 )
 """Keywords that are left out when a schema is checked without its subschemas."""
 
@@ -63,7 +63,7 @@ class Explanation:
 
     def _find(self, schema: Schema, pointer: str, value: Any) -> Iterator[Problem]:
         self._check_time()
-        for error in self._build(_without_subschemas(schema, pointer)).iter_errors(value):
+        for error in self._own_errors(_without_subschemas(schema, pointer), value):
             yield Problem(tuple(error.instance_path), error.message[-300:], error.kind.name)
         for inner_pointer, inner_value, step in self._parts(schema, pointer, value):
             if not self._fits(inner_value, inner_pointer):
@@ -77,6 +77,17 @@ class Explanation:
             elif keyword == "oneOf" and fitting > 1:
                 yield Problem((), "it is valid under more than one of the schemas listed in the 'oneOf' keyword")
 
+    def _own_errors(self, rules: Schema, value: Any) -> Iterator[jsonschema_rs.ValidationError]:
+        """Each error holds a copy of the value, so where there could be very many, only the first is asked for."""
+        validator = self._build(rules)
+        if len(rules.get("required", ())) <= 50 and not rules.keys() & {"dependentRequired", "dependencies"}:
+            yield from validator.iter_errors(value)
+            return
+        try:
+            validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            yield error
+
     def _parts(self, schema: Schema, pointer: str, value: Any) -> Iterator[tuple[str, Any, Step]]:
         """Each subschema that must hold, the part of the value that it must hold for, and the way to that part."""
         if (reference := schema.get("$ref", "")) == "#" or reference.startswith("#/"):
@@ -87,6 +98,8 @@ class Explanation:
             yield _below(pointer, branch), value, ()
         if isinstance(value, dict):
             for name, member in value.items():
+                if "propertyNames" in schema:
+                    yield _below(pointer, "propertyNames"), name, ()
                 if name in schema.get("dependentSchemas", ()):
                     yield _below(pointer, "dependentSchemas", name), value, ()
                 yield from ((_below(pointer, *place), member, (name,)) for place in _places_of_member(schema, name))
@@ -129,7 +142,7 @@ def _without_subschemas(schema: Schema, pointer: str) -> Schema:
         del own["additionalProperties"]
     if "dependencies" in own:
         own["dependencies"] = {name: rule for name, rule in own["dependencies"].items() if isinstance(rule, list)}
-    for keyword in own.keys() & {"not", "contains", "propertyNames"}:
+    for keyword in own.keys() & {"not", "contains"}:
         if "$ref" in str(own[keyword]):
             own[keyword] = _reference(_below(pointer, keyword))
     return own
