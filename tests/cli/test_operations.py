@@ -46,6 +46,17 @@ async def test_dead_letters_and_live_runs(cli, remote, model):
     assert not [run async for run in client.list_runs(state="dead_letter")]
 
 
+async def test_dead_letters_are_retried_in_bulk(cli, remote, model):
+    client = await remote()
+    model.script = [Failure(404), Failure(401), "Better."]
+    missing, refused = [(await client.ask("Hi")).run_id for _ in range(2)]
+    del cli.env["TURNWIRE_SERVER"]
+    retried = await cli("runs", "retry-all", "--cause", "auth", "--cause", "quota", "--db", "turnwire.db")
+    assert retried.code == 0
+    assert retried.out.startswith(f"{refused} retrying as run_") and retried.out.endswith("Better.\n")
+    assert [run.run_id async for run in client.list_runs(state="dead_letter")] == [missing]
+
+
 async def test_approvals_the_kill_switch_and_the_audit_log(cli, remote, model):
     @tool(tier=Tier.ALWAYS_CONFIRM, preview=lambda cents: f"would pay {cents}")
     def pay(cents: int) -> str:

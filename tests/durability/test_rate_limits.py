@@ -13,6 +13,7 @@ from turnwire.testing import Call, Failure, Gate, Reply, Usage
 from turnwire_server.fairness import Waiter
 from turnwire_server.loop.agent import AgentWorker
 from turnwire_server.models import pacing
+from turnwire_server.scheduling import quarantine
 
 
 def limited_to(model, requests):
@@ -36,6 +37,14 @@ async def test_a_provider_that_always_refuses_ends_in_a_dead_letter_within_the_b
     receipt = events[-1].run_ended.receipt
     assert waits(events) == [1, 2, 4, 8, 16, 30, 30]
     assert (receipt.stop_reason, receipt.error.rate_limited) == (pb.STOP_REASON_DEAD_LETTER, True)
+
+
+async def test_runs_that_queue_for_a_provider_that_is_down_are_given_up_too(serve, model):
+    client = (await serve("[retries]\nmax_capacity_seconds = 0.5")).client
+    model.script = lambda request: Failure(429, retry_after=0.1)
+    results = await asyncio.gather(*(client.ask("go") for _ in range(20)))
+    assert {each.receipt.stop_reason for each in results} == {pb.STOP_REASON_DEAD_LETTER}
+    assert len(model.requests) < 2 * len(results)
 
 
 async def test_the_pace_is_what_the_provider_accepted_and_the_oldest_go_first(monkeypatch):
@@ -132,6 +141,17 @@ async def test_orderly_deploys_count_towards_nothing(serve, model):
         await service.restart()
     assert (await run.result()).text == "done"
     assert waits(await replay(service.client, run.session_id)) == [0] * 6
+
+
+async def test_a_deploy_during_a_suspects_trial_is_not_held_against_it(serve, model, clock, monkeypatch):
+    monkeypatch.setattr(quarantine, "CRASHES_OF_A_SUSPECT", 0)
+    monkeypatch.setattr(quarantine, "MAX_FAILED_TRIALS", 1)
+    service, gate = await serve(QUICK_STOP, clock=clock), Gate()
+    model.script = [Reply("thinking", hold=gate), "done"]
+    run = await service.client.run("go")
+    await gate.reached()
+    await service.restart()
+    assert (await run.result()).text == "done"
 
 
 async def test_overlapping_runs_pass_the_daily_quota_by_one_model_call_each_at_most(serve, model):

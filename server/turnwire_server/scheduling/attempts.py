@@ -102,6 +102,7 @@ class Attempts:
         while self._live:
             self._idle.clear()
             await self._idle.wait()
+        await self._quarantine.trials_ended()
         if unclaimed:
             with suppress(StoreUnavailable):
                 await runs.release(self._journals.database, unclaimed, self._journals.clock.now())
@@ -124,6 +125,8 @@ class Attempts:
             return await journal.update(check)
 
     async def _claim_and_work(self, key: RunKey, waiter: Waiter) -> DeliveryResult:
+        if self.draining:
+            return DeliveryResult(False, self._journals.clock.now())
         async with self._claims.hold(waiter, CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=True)
             run = journal.state.find_run(key.run_id)

@@ -31,6 +31,8 @@ class Quarantine:
         self._database = journals.database
         self._enabled = not settings.is_set("max_lost_workers")
         self._trials = FairSemaphore(1)
+        self._holding: set[asyncio.Task[None]] = set()
+        self._stopping = False
 
     def suspects(self, run: Run) -> bool:
         return self._enabled and count_crashes(run.failed_attempts) >= CRASHES_OF_A_SUSPECT
@@ -39,7 +41,14 @@ class Quarantine:
         return await runs.failed_trials(self._database, run.id) >= MAX_FAILED_TRIALS
 
     def stop_waiting(self) -> None:
+        """The server is draining, so no further trial begins."""
+        self._stopping = True
         self._trials.lift_limit()
+
+    async def trials_ended(self) -> None:
+        """A server that stopped before this would leave a trial noted, as a crash does."""
+        if self._holding:
+            await asyncio.wait(self._holding)
 
     @asynccontextmanager
     async def trial(self, journal: Journal, run: Run, waiter: Waiter) -> AsyncIterator[None]:
@@ -47,6 +56,8 @@ class Quarantine:
         began = asyncio.Event()
         attempt_ended = asyncio.Event()
         holding = asyncio.create_task(self._hold_trial(journal, run, waiter, began, attempt_ended))
+        self._holding.add(holding)
+        holding.add_done_callback(self._holding.discard)
         holding.add_done_callback(lambda _: began.set())
         try:
             await began.wait()
@@ -69,6 +80,8 @@ class Quarantine:
             return live is not None and self.suspects(live) and not attempt_ended.is_set()
 
         async with self._trials.hold(waiter):
+            if self._stopping:
+                return
             await runs.begin_trial(self._database, run.id)
             began.set()
             for _ in range(round(seconds / POLL_SECONDS)):
