@@ -5,10 +5,12 @@
 The model is in test_stores.py: told "call NAME ARGUMENTS", it calls that tool.
 """
 
+import asyncio
 import json
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
@@ -22,6 +24,7 @@ PREVIEWS = {"text_delta", "thinking_delta", "arguments_delta", "tool_progress", 
 
 refunds = []
 wire_started = threading.Event()
+cable_started = threading.Event()
 wire_may_end = threading.Event()
 
 
@@ -33,10 +36,19 @@ def refund(cents: int) -> str:
 
 
 def wire() -> str:
-    """Send money, and ignore any request to cancel."""
+    """Send money, ignore any request to cancel, and answer late."""
     wire_started.set()
     wire_may_end.wait(60)
     return "wired"
+
+
+async def cable() -> str:
+    """Send money, ignore the request to cancel, and never answer."""
+    cable_started.set()
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(600)
+    await asyncio.sleep(600)
+    return "cabled"
 
 
 def tip(cents: int) -> str:
@@ -67,6 +79,16 @@ def completed(result):
     return result
 
 
+def leave_unknown(client, tool_name, started):
+    """Aborts a run while its call is running, so that the call's outcome is unknown."""
+    run = client.run(call(tool_name), agent="clerk")
+    assert started.wait(60)
+    run.follow_up("This is discarded.")
+    run.abort()
+    assert until(run, "tool_ended").tool_ended.result.status == pb.TOOL_STATUS_UNKNOWN
+    return run.result()
+
+
 def fill_history(client):
     """Runs that end before the upgrade."""
     earlier = [pb.Message(role=pb.ROLE_USER, content=[pb.Block(text="환불 please")])]
@@ -95,14 +117,10 @@ def fill_history(client):
         paused.deny(approval_id, "No.")
     assert paused.result().receipt.stop_reason == pb.STOP_REASON_PAUSED
 
-    unknown = client.run(call("wire"), agent="clerk")
-    assert wire_started.wait(60)
-    unknown.follow_up("This is discarded.")
-    unknown.abort()
-    assert until(unknown, "tool_ended").tool_ended.result.status == pb.TOOL_STATUS_UNKNOWN
-    unknown.result()
+    unknown = leave_unknown(client, "cable", cable_started)
+    answered_late = leave_unknown(client, "wire", wire_started)
     wire_may_end.set()
-    until(client.watch(unknown.session_id), "tool_returned")
+    until(client.watch(answered_late.session_id), "tool_returned")
 
     dead_letter = client.ask("Hello", model="broken:m")
     assert dead_letter.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
@@ -115,6 +133,7 @@ def fill_history(client):
         "chat": first.session_id,
         "paused": paused.session_id,
         "unknown": unknown.session_id,
+        "answered_late": answered_late.session_id,
         "dead_letter": dead_letter.run_id,
         "deleted": deleted.session_id,
     }
@@ -195,15 +214,17 @@ def resume(client, notes):
     completed(client.ask(session_id=notes["paused"], agent="clerk"))
 
     # A tool whose outcome was unknown still needs approval, and the day's limit still counts the earlier tip.
-    [guard] = client.ask(call("wire"), session_id=notes["unknown"], agent="clerk").pending_approvals
+    [guard] = client.ask(call("cable"), session_id=notes["unknown"], agent="clerk").pending_approvals
     client.deny(guard.approval_id)
     completed(client.attach(guard.run_id).result())
-    assert not wire_started.is_set()
+    assert not cable_started.is_set()
     over_the_limit = client.invoke("tip", {"cents": 70}, toolsets=["bank"])
     assert over_the_limit.tool_result.status == pb.TOOL_STATUS_BLOCKED or notes["day"] != utc_day()
 
     for session_id in notes["events"]:
         assert completed(client.ask("Still there?", session_id=session_id)).text == "Done."
+    notes_to_model = [each for each in client.list_messages(notes["answered_late"]) if each.role == pb.ROLE_NOTE]
+    assert any("wired" in text_of(note.content) for note in notes_to_model)
 
 
 def utc_day():
@@ -212,8 +233,10 @@ def utc_day():
 
 if __name__ == "__main__":
     phase, address, notes_file = sys.argv[1:]
-    with SyncClient(address) as client, client.host("bank", [refund, wire, tip, statement]):
-        if phase == "fill":
-            Path(notes_file).write_text(json.dumps({"day": utc_day()} | fill(client)))
-        else:
-            resume(client, json.loads(Path(notes_file).read_text()))
+    with SyncClient(address) as client:
+        with client.host("bank", [refund, wire, cable, tip, statement]):
+            if phase == "fill":
+                Path(notes_file).write_text(json.dumps({"day": utc_day()} | fill(client)))
+            else:
+                resume(client, json.loads(Path(notes_file).read_text()))
+        client.close(grace=0)
