@@ -43,6 +43,8 @@ class Admission:
     def __init__(self, journals: Journals, planner: Planner, services: Services) -> None:
         self.journals = journals
         self.planner = planner
+        self.database = journals.database
+        self.policies = planner.policies
         self._services = services
         self._limits = planner.policies.limits
         self._backlog = Backlog(journals.database, self._limits.max_waiting_runs)
@@ -74,9 +76,7 @@ class Admission:
             raise
         except Refused:
             # A repeat may be refused for what its first try did, such as making the session busy.
-            if request_id and (
-                ack := await request_ids.first_answer(self.journals.database, caller.tenant, stored_id, digest)
-            ):
+            if request_id and (ack := await request_ids.first_answer(self.database, caller.tenant, stored_id, digest)):
                 return ack
             raise
 
@@ -143,13 +143,13 @@ class Admission:
     async def session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
         """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
         if fresh.session_key:
-            database = self.journals.database
+            database = self.database
             session_id = await session_keys.find(database, caller.tenant, fresh.user_key, fresh.session_key)
         if not session_id:
             fresh.session_id = fresh.session_id or new_id("ses")
             return self.journals.create(SessionKey(caller.tenant, fresh.session_id)), fresh
         key = SessionKey(caller.tenant, session_id)
-        session = await sessions.get(self.journals.database, key)
+        session = await sessions.get(self.database, key)
         if fresh.user_key not in ("", session.user_key):
             raise invalid("user_key", "the session belongs to another user key")
         if session.parent_session_id:
@@ -174,7 +174,7 @@ class Admission:
         if not session.last_sequence:
             session.create_time.FromMicroseconds(int(tx.now * 1e6))
             tx.new_session = session
-        tx.max_live_runs = self.planner.policies.tenant(caller.tenant).max_concurrent_runs
+        tx.max_live_runs = self.policies.tenant(caller.tenant).max_concurrent_runs
         info.run_id = new_id("run")
         info.session_id = session.session_id
         info.principal = caller.principal
@@ -197,11 +197,11 @@ class Admission:
             if kind in ("decide", "approve_edited"):
                 return await decisions.prepare(self.journals, self._services, caller, getattr(command, kind))
             if kind == "resolve_call":
-                policy = self.planner.policies.tenant(caller.tenant)
+                policy = self.policies.tenant(caller.tenant)
                 return await resolve_call.prepare(self.journals, policy, caller, command.resolve_call)
             if not command.run_id:
                 raise invalid("run_id", "name the run")
-            session_id = (await runs.get(self.journals.database, caller.tenant, command.run_id)).session_id
+            session_id = (await runs.get(self.database, caller.tenant, command.run_id)).session_id
             journal = await self.journals.open(SessionKey(caller.tenant, session_id))
             if kind in ("steer", "follow_up"):
                 return journal, await self._input_change(journal, command, kind)

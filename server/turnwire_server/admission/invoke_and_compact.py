@@ -45,7 +45,7 @@ async def compact(admission: Admission, caller: Caller, request: pb.CompactSessi
         last = journal.state.last_run
         if request.HasField("agent") or last is None:
             validation.agent(request.agent)
-            plan = Plan(agent=agents.define(request.agent, admission.planner.policies, caller.tenant)[0])
+            plan = Plan(agent=agents.define(request.agent, admission.policies, caller.tenant)[0])
         else:
             plan = Plan(agent=last.plan.agent)
         await admission.planner.check_models(caller.tenant, plan.agent)

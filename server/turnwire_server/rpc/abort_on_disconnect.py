@@ -18,7 +18,7 @@ class AbortOnDisconnect:
         self._admission = admission
         self._caller = caller
         self._tasks = tasks
-        self._database = admission.journals.database
+        self._database = admission.database
         self._stream_id = new_id("str")
         self._run_id = ""
         self._busy = asyncio.Lock()

@@ -20,7 +20,7 @@ class AgentService:
     def __init__(self, admission: Admission, tasks: Tasks, disconnect_grace: float) -> None:
         self._admission = admission
         self._journals = admission.journals
-        self._database = admission.journals.database
+        self._database = admission.database
         self._tasks = tasks
         self._disconnect_grace = disconnect_grace
 

@@ -68,7 +68,7 @@ class RunStream:
             command.run_id = command.run_id or self._follower.ack.run_id
             if command.HasField("resolve_call") and not command.resolve_call.session_id:
                 command.resolve_call.session_id = self._follower.ack.session_id
-            await end_users.confine(self._admission.journals.database, self._caller, request)
+            await end_users.confine(self._admission.database, self._caller, request)
             return await self._admission.command(self._caller, command)
         except FAULTS as fault:
             return pb.Ack(request_id=command.request_id[:200], error=refusal_of(as_refused(fault)))

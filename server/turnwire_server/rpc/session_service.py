@@ -17,7 +17,7 @@ class SessionService:
     def __init__(self, admission: Admission, plugins: Plugins) -> None:
         self._admission = admission
         self._journals = admission.journals
-        self._database = admission.journals.database
+        self._database = admission.database
         self._plugins = plugins
 
     @needs("read")

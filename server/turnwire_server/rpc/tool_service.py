@@ -19,7 +19,7 @@ class ToolService:
 
     @needs("host")
     async def Host(self, caller: Caller, context: Context) -> None:
-        policy = self._admission.planner.policies.tenant(caller.tenant)
+        policy = self._admission.policies.tenant(caller.tenant)
         await HostStream(self._hosts, self._journals, caller, policy).serve(context)
 
     @needs("read", "run")

@@ -19,10 +19,10 @@ from turnwire_server.store.log import SessionKey
 
 async def retry(admission: Admission, models: Models, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-        dead = await runs.get(admission.journals.database, caller.tenant, request.run_id)
+        dead = await runs.get(admission.database, caller.tenant, request.run_id)
         key = SessionKey(caller.tenant, dead.session_id)
         journal = await admission.journals.open(key)
-        session = await sessions.get(admission.journals.database, key)
+        session = await sessions.get(admission.database, key)
         plan = Plan()
         if dead.state == pb.RUN_STATE_DEAD_LETTER and (last := journal.state.last_run):
             # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
@@ -60,7 +60,7 @@ async def retry_page(
 ) -> pb.RetryDeadLettersResponse:
     """Retries a page of dead letters. A retry that dies too is newer than the page, so later pages leave it alone."""
     listing = pb.ListRunsRequest(state=pb.RUN_STATE_DEAD_LETTER, page_token=request.page_token)
-    page = await runs.list_runs(admission.journals.database, caller.tenant, listing)
+    page = await runs.list_runs(admission.database, caller.tenant, listing)
     response = pb.RetryDeadLettersResponse(next_page_token=page.next_page_token)
     for dead in reversed(page.runs):
         cause = dead.receipt.error.cause

@@ -16,6 +16,8 @@ ROW_BYTES = 64 << 10
 
 
 class SessionKey(NamedTuple):
+    """Names a session. Every read gives the tenant too, so that no tenant can reach another's."""
+
     tenant: str
     session_id: str
 
@@ -28,6 +30,8 @@ class SequenceConflict(Exception):
 
 
 class Log:
+    """The sessions' append-only logs, and the tables that are kept in step with them."""
+
     def __init__(self, database: Database, lease_seconds: float, metered_tenants: Collection[str] = ()) -> None:
         self.database = database
         self.lease_seconds = lease_seconds
@@ -70,6 +74,7 @@ class Log:
         return [each for (row,) in rows for each in Records.FromString(row).records if each.event.sequence > after]
 
     async def records(self, key: SessionKey, after: int = 0) -> AsyncIterator[Record]:
+        """Every record after a sequence, oldest first."""
         while page := await self.read(key, after):
             for record in page:
                 yield record
@@ -95,6 +100,7 @@ class Log:
     async def _advance(
         self, connection: Connection, key: SessionKey, after: int, last: int, new: pb.Session | None
     ) -> bool:
+        """Moves a session's sequence on, or creates the session. False if another writer came first."""
         if new is None:
             sql = "UPDATE sessions SET sequence = $3 WHERE session_id = $1 AND sequence = $2 RETURNING 1"
             return bool(await connection.execute(sql, key.session_id, after, last))
@@ -106,6 +112,7 @@ class Log:
         return bool(await connection.execute(sql, *values))
 
     async def _derive(self, connection: Connection, key: SessionKey, tx: Transaction) -> None:
+        """Updates the tables that follow from the new records, and checks the tenant's limits."""
         await activity.write(connection, key.tenant, key.session_id, tx)
         for run in tx.changed_runs.values():
             await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
