@@ -101,8 +101,10 @@ class Events:
         return None
 
     def _trim(self, preview: pb.Event) -> bool:
-        """Cuts what was already given off a delta, since a new stream begins with the text so far."""
+        """Whether to give a preview. Deltas lose what was already given, and one that follows a hole is held back."""
         kind = preview.WhichOneof("kind")
+        if kind == "preview_discarded" and (preview.run_id, preview.preview_discarded.model_call) == self._reply:
+            self._shown = {}
         if kind is None or kind not in _DELTAS:
             return True
         delta: pb.Delta = getattr(preview, kind)
@@ -111,7 +113,8 @@ class Events:
             self._shown = {}
         text = delta.text.encode()
         shown = self._shown.get((kind, delta.block), 0)
-        if (end := delta.offset + len(text)) <= shown:
+        end = delta.offset + len(text)
+        if end <= shown or delta.offset > shown:
             return False
         if delta.offset < shown:
             delta.text = text[shown - delta.offset :].decode()

@@ -26,6 +26,7 @@ COMMANDS = (
     ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
     ("copy-db", "copy:app", OPERATIONS, "Copy one database into another."),
+    ("conformance", "conformance:conformance", OPERATIONS, "Check that an SDK keeps the rules when things break."),
 )
 
 

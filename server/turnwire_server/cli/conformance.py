@@ -1,0 +1,50 @@
+"""`turnwire conformance`: checks an SDK, through its adapter."""
+
+from contextlib import aclosing
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from turnwire_server.cli.terminal import Exit, show
+from turnwire_server.conformance.cases import CASES
+from turnwire_server.conformance.kit import open_kit
+from turnwire_server.errors import ConfigError
+
+
+async def conformance(
+    *command: str,
+    only: Annotated[tuple[str, ...], Parameter(metavar="PATTERN")] = (),
+    list_cases: Annotated[bool, Parameter(name="--list", show_default=False)] = False,
+) -> Exit:
+    """Check that an SDK keeps the protocol's rules when things break.
+
+    Parameters
+    ----------
+    command
+        After `--`, the command that runs the SDK's adapter.
+    only
+        Run only the cases whose names match, such as 'cancel/*'. It can be repeated.
+    list_cases
+        Name the cases, and run none.
+    """
+    for pattern in only:
+        if not any(fnmatchcase(case.name, pattern) for case in CASES):
+            raise ConfigError(f"--only: no case matches {pattern!r}; --list names them")
+    cases = [case for case in CASES if not only or any(fnmatchcase(case.name, pattern) for pattern in only)]
+    if list_cases:
+        for case in cases:
+            show(case.name)
+        return Exit.OK
+    if not command:
+        raise ConfigError("name the adapter's command: turnwire conformance -- COMMAND...")
+    failures = 0
+    async with open_kit() as kit, aclosing(kit.check(command, cases)) as outcomes:
+        async for outcome in outcomes:
+            if outcome.failure is None:
+                show(f"ok    {outcome.case}")
+            else:
+                failures += 1
+                show(f"FAIL  {outcome.case}: {outcome.failure}", "red")
+    show(f"{len(cases) - failures} passed, {failures} failed", "bold")
+    return Exit.FAILED if failures else Exit.OK
