@@ -60,7 +60,7 @@ async def test_costly_schemas_give_a_verdict_that_the_model_can_act_on(capped, m
 
 
 async def test_30_mib_that_would_grow_when_normalized(capped, db):
-    _, client = await capped(600, 'scan_input = "off"')
+    _, client = await capped(400, 'scan_input = "off"')
     roles = (pb.ROLE_USER, pb.ROLE_ASSISTANT) * 75
     history = [pb.Message(role=role, content=[pb.Block(text="needle " + "\ufdfa" * 69_000)]) for role in roles]
     result = await client.ask("go", history=history)

@@ -33,6 +33,7 @@ _SCOPES: dict[str, tuple[Scope, ...]] = {
     "resolve_call": (),
 }
 """What the commands need that do not need just `run`. Who may resolve a call depends on the call."""
+SHORT_HISTORY = 100
 Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
 """Does the part of a request that must wait for something, and returns its session and the change to append."""
 
@@ -84,7 +85,8 @@ class Admission:
         """Admits an agent's run in one trip: validate, find the session, plan, append."""
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            start = validation.start(request)
+            is_long = len(request.history) > SHORT_HISTORY
+            start = await asyncio.to_thread(validation.start, request) if is_long else validation.start(request)
             await pdfs.read_input(start.input, "input")
             await pdfs.read_input((block for message in start.history for block in message.content), "history")
             start.new_session.session_id = new_session_id

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from turnwire_server.app import Server
 
 OPEN_FILES = 1 << 16
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 logger = logging.getLogger(__name__)
 
 
@@ -66,6 +68,7 @@ def serve(
             import uvloop
 
             _allow_more_open_files()
+            _give_large_blocks_back()
             uvloop.run(serving)
 
 
@@ -107,3 +110,12 @@ def _allow_more_open_files() -> None:
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _give_large_blocks_back() -> None:
+    """Left to itself, glibc keeps freed blocks of up to 32 MiB, so each passing copy of a large request would stay."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)

@@ -7,7 +7,7 @@ from itertools import chain
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
 from turnwire_server.ids import new_id
-from turnwire_server.session.content import text_of
+from turnwire_server.session.content import clip, text_of
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page_size
@@ -46,12 +46,12 @@ async def index(connection: Connection, session_id: str, appended: Records, appe
     rows: list[tuple[str, int, str]] = []
     size = 0
     # Of a very large history, each message gets an equal share of the index.
-    share = None if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(appended.records)
+    share = appended_bytes if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(appended.records)
     for record in appended.records:
         event = record.event
         message = event.message_added
         if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := text_of(message.content, "\n")):
-            rows.append((new_id("said"), event.sequence, _folded(text[:share])))
+            rows.append((new_id("said"), event.sequence, _folded(clip(text[:MAX_SEARCHED_LENGTH], share))))
             size += len(rows[-1][2])
             if len(rows) == BATCH_ROWS or size > MAX_SEARCHED_LENGTH:
                 await _insert(connection, session_id, rows)
