@@ -6,9 +6,10 @@ import sys
 
 from google.protobuf.json_format import Parse
 
+from tests.support.servers import write_config
 from turnwire import tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire.testing import Call, Failure, Gate, Reply, Search
 
 ASK_FIRST = '[[tool_rules]]\nmatch = "calculator"\ntier = "always_confirm"'
 SUM = Call("calculator", {"expression": "6*7"})
@@ -149,3 +150,15 @@ async def test_flags_limit_a_runs_steps_and_budget(cli, model):
     for flag, value in (("--max-steps", "6"), ("--max-cost-usd", "$1"), ("--max-seconds", "0")):
         refused = await cli("run", "Go", "--agent", "clerk", flag, value)
         assert refused.code and f"{flag}:" in refused.err, refused.err
+
+
+async def test_a_document_goes_in_and_a_paused_answer_comes_out_whole_with_its_sources(cli, model):
+    (cli.folder / "terms.md").write_text("Net 30.")
+    write_config(cli.folder, model, 'db = "turnwire.db"\n[agents.a]\nprovider_tools = ["web_search"]', "anthropic")
+    model.script = [Reply("It is ", stop="pause", searches=[Search("terms"), Search("more")]), "usual."]
+    done = await cli("run", "Usual?", "--document", "terms.md", "--agent", "a")
+
+    assert '<document name="terms.md">\nNet 30.' in model.requests[0].last_text
+    assert done.out == "It is usual.\n"
+    assert "source: https://example.com/ Example" in done.err
+    assert "2 web searches" in done.err

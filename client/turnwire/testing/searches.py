@@ -34,7 +34,8 @@ def check_messages(body: Json, into: Conversation) -> None:
     waiting: set[str] = set()
     found: set[str] = set()
     for message in body["messages"]:
-        for block in message["content"] if isinstance(message["content"], list) else [{"type": "text"}]:
+        blocks: list[Json] = message["content"] if isinstance(message["content"], list) else [{"type": "text"}]
+        for block in blocks:
             if block["type"] in MESSAGES_BLOCKS:
                 into.require(into.provider_tools, "Tool 'web_search' not found in provided tools")
             if block["type"] == "server_tool_use":

@@ -6,6 +6,7 @@ from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.terminal import Style, note, show, show_json
+from turnwire_server.session.content import PAUSED_LABEL
 
 
 class View:
@@ -95,12 +96,16 @@ class PipedView(View):
 
     def __init__(self) -> None:
         self._reply = ""
+        self._is_paused = False
 
     def show(self, event: pb.Event) -> None:
         match event.WhichOneof("kind"):
             case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT:
-                self._reply = text_of(event.message_added.content)
-            case "tool_started" | "step_started" if self._reply:
+                self._reply = (self._reply if self._is_paused else "") + text_of(event.message_added.content)
+                self._is_paused = event.message_added.label == PAUSED_LABEL
+            case "message_added" if event.message_added.role == pb.ROLE_USER:
+                self._is_paused = False
+            case "tool_started" | "step_started" if self._reply and not self._is_paused:
                 self.tell(self._reply, "plain")
                 self._reply = ""
             case "run_ended" if answer := event.run_ended.output_json or self._reply:

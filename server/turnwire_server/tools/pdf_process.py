@@ -33,15 +33,26 @@ def read(data: bytes) -> dict[str, object]:
     except MemoryError:
         return {"problem": f"it needs over {MAX_MEMORY_BYTES >> 20} MiB of memory to read"}
     except Exception as error:  # pypdf raises errors of many kinds on a damaged file.
-        return {"problem": f"it is damaged ({str(error)[:200] or type(error).__name__})"}
+        return {"problem": f"it is damaged or too complex ({str(error)[:200] or type(error).__name__})"}
 
 
 def _text(reader: PdfReader) -> str:
-    """The text under the number of each page, and a note if the limits cut it short."""
+    """The text under the number of each page, and a note if the limits cut it short.
+
+    A page that pypdf cannot read may be fine for a model that takes the file, so only a file with no other fails.
+    """
     parts = []
+    failures: list[Exception] = []
     room = MAX_CHARACTERS
     for number, page in enumerate(reader.pages, 1):
-        if text := page.extract_text().replace("\0", "").strip():
+        try:
+            text = page.extract_text().replace("\0", "").strip()
+        except Exception as error:
+            failures.append(error.with_traceback(None))
+            text = "[The text of this page cannot be extracted.]"
+        if len(failures) == len(reader.pages):
+            raise failures[0]
+        if text:
             parts.append(f"[page {number}]\n{text[:room]}")
         room -= len(text)
         out_of_time = number < len(reader.pages) and time.process_time() > EXTRACTION_SECONDS

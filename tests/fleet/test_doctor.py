@@ -1,0 +1,26 @@
+"""Doctor's checks of PostgreSQL and Temporal."""
+
+import asyncpg
+import pytest
+
+from tests.support.servers import write_config
+from turnwire_server.cli.doctor.setup_checks import check_services
+from turnwire_server.config import load_config
+
+pytestmark = pytest.mark.fleet
+
+
+async def test_a_new_database_passes_and_stays_empty_and_a_read_only_one_fails(tmp_path, model, db, on_temporal):
+    config = load_config(write_config(tmp_path, model, on_temporal))
+    assert [finding.verdict for finding in await check_services(config, db)] == ["ok", "ok"]
+
+    connection = await asyncpg.connect(db)
+    try:
+        assert not await connection.fetch("SELECT 1 FROM pg_tables WHERE schemaname = 'public'")
+        name = await connection.fetchval("SELECT current_database()")
+        await connection.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    finally:
+        await connection.close()
+    database, _ = await check_services(config, db)
+    assert database.verdict == "problem"
+    assert "read-only" in database.detail
