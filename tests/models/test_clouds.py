@@ -25,6 +25,9 @@ from turnwire_server.models import presets
 from turnwire_server.models.interface import ModelError
 from turnwire_server.models.settings import ProviderSettings
 
+# Like the other tests of what is installed beside Turnwire: the SDKs take seconds to import.
+pytestmark = pytest.mark.packaging
+
 HELLO = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
 ARN = "arn:aws:bedrock:eu-west-1:123456789012:application-inference-profile/abc"
 MESSAGE = [

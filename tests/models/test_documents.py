@@ -48,7 +48,7 @@ async def test_a_pdf_goes_as_a_file_and_a_text_file_as_text(serve, model, api):
         (Document(b""), "is empty"),
         (Document(b"<html>", name="a.pdf"), "'a.pdf' is not a PDF"),
         (Document(INVOICE.data[:300], name="cut.pdf"), "'cut.pdf' cannot be read: it is damaged"),
-        (Document(pdf(b"BT (never closed")), "damaged or too complex"),
+        (Document(pdf(b"BT <zz> Tj ET")), "damaged or too complex"),
         (Document(pdf("secret", password="x")), "needs a password"),
         (Document(b"%PDF-" + bytes(20 << 20)), "over the limit of 20 MiB"),
         (Document(b"PK\3\4", "application/zip"), "has the type 'application/zip'"),
@@ -65,7 +65,7 @@ async def test_a_bad_file_is_refused_before_anything_is_stored(client, model, do
 
 async def test_one_unreadable_page_does_not_refuse_the_rest(client, model):
     model.script = ["done"]
-    result = await client.ask(Document(pdf("Readable", b"BT (never closed")))
+    result = await client.ask(Document(pdf("Readable", b"BT <zz> Tj ET")))
     extracted = result.messages[0].content[0].document.extracted_text
     assert extracted == "[page 1]\nReadable\n\n[page 2]\n[The text of this page cannot be extracted.]"
 
