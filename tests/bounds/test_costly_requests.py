@@ -88,7 +88,7 @@ async def test_watchers_that_never_read_hold_little(capped):
     process = psutil.Process(server.process.pid)
     before = process.memory_info().rss
     async with Client(server.address) as deaf:
-        streams = [deaf.stubs.agent.Watch(pb.WatchRequest(session_id=session_id)) for _ in range(40)]
+        streams = [deaf.stubs.agent.Watch(pb.WatchRequest(session_id=session_id)) for _ in range(100)]
         await asyncio.gather(*(stream.initial_metadata() for stream in streams))
         # One that reads to the end has given the others as many turns to fill their windows.
         assert len([event async for event in client.watch(session_id, stop_at_end=True)]) > 71

@@ -15,6 +15,8 @@ from turnwire_server.store.note_pb2 import Note, Previews
 BUFFER_BYTES = 256 << 10
 FRAME_BYTES = 64 << 10
 """Of a frame that is reread from the log. A reader that has stopped keeps a few copies of its last one alive."""
+MAX_REREADS = 4
+"""At once. Readers that are catching up must leave the database's connections to runs."""
 
 
 class EventBatch(NamedTuple):
@@ -124,7 +126,9 @@ class Feed:
 
     async def _reread(self, through: int) -> list[pb.Event]:
         """Reads one frame of missed events from the log."""
-        if not (records := await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES)):
+        async with self._feeds.rereading:
+            records = await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES)
+        if not records:
             raise self.key.missing()
         events: list[pb.Event] = []
         size = 0
@@ -148,6 +152,7 @@ class Feeds:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.closed = False
+        self.rereading = asyncio.Semaphore(MAX_REREADS)
         self.by_session: dict[str, set[Feed]] = {}
         self.drafts: dict[str, Callable[[], EventBatch]] = {}
         """For each session whose model is streaming: the text so far."""
