@@ -70,7 +70,7 @@ async def test_text_reasoning_files_and_an_error(serve, page, model):
     assert await page.do("send", "hi") == expected
     shown = await page.do("send", "what is it?", {"type": "image/png", "name": "dot.png", "data": PNG})
     assert shown[3:] == [("file", "image/png"), ("user", "what is it?"), ("assistant", "A dot.")]
-    assert len(model.requests[1].messages[-1].images) == 1
+    assert model.requests[1].messages[-1].images == 1
     await page.do("send", "read it", {"type": "text/csv", "name": "a.csv", "data": b64encode(b"x,y\n1,2").decode()})
     assert "x,y\n1,2" in model.requests[2].last_text
     assert (page.error, (await page.do("send", "again"))[-1]) == (None, ("user", "again"))
@@ -85,7 +85,7 @@ async def test_an_approval_a_denial_and_a_tool_in_the_browser(serve, page, model
         Reply("Paying.", calls=[Call("pay", {"cents": ORDER})]),
         Call("pay", {"cents": 2}),
         Call("locate"),
-        lambda request: f"In {json.loads(request.last_text)['city']}.",
+        "In Oslo.",
     ]
     exact = {"cents": str(ORDER)}
     assert await page.do("send", "pay") == [("user", "pay"), ("assistant", "Paying."), ("pay", exact, "asks")]
@@ -98,6 +98,37 @@ async def test_an_approval_a_denial_and_a_tool_in_the_browser(serve, page, model
         ("assistant", "In Oslo."),
     ]
     assert (till.paid, page.error, "Too much" in model.requests[2].last_text) == ([ORDER], None, True)
+    assert json.loads(model.requests[3].last_text) == {"city": "Oslo"}
+
+
+async def test_a_sub_agents_approval_shows_its_own_call(serve, page, model):
+    service = await serve(CONFIG + 'toolsets = ["shop"]\nbuiltin_tools = ["delegate"]', token="shop", http=ANY_PORT)
+    await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
+    await page.open(service)
+    model.script = [Call("delegate", {"task": "pay"}), Call("pay", {"cents": 5}), "I paid.", "Done."]
+    assert (await page.do("send", "pay"))[1:] == [("delegate", {"task": "pay"}, None), ("pay", {"cents": 5}, "asks")]
+    if page.client != "ag-ui":  # The SDK's own test for sending waits for `delegate`, which has no result yet.
+        await page.do("decide", True)
+        shown = await page.do("submit")
+    else:
+        shown = await page.do("decide", True)
+    assert (shown[1], shown[-1], till.paid) == (("delegate", {"task": "pay"}, "I paid."), ("assistant", "Done."), [5])
+
+
+async def test_a_customer_talks_while_a_manager_decides(serve, page, model):
+    service = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT)
+    shop = service.client
+    await shop.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
+    await page.open(service, scope="run")
+    model.script = [Call("pay", {"cents": 5}), "Not yet.", "Refunded."]
+    await page.do("send", "pay")
+    assert (await page.do("send", "any news?"))[2:] == [("user", "any news?"), ("assistant", "Not yet.")]
+    [approval] = [each async for each in shop.list_approvals()]
+    await shop.approve(approval.approval_id)
+    aside, ending = [("user", "any news?"), ("assistant", "Not yet.")], [("assistant", "Refunded.")]
+    rest = aside + ending if page.client == "ag-ui" else ending + aside  # The AI SDK has one message for each run.
+    assert await page.do("resume") == [("user", "pay"), ("pay", {"cents": 5}, "paid"), *rest]
+    assert (till.paid, page.error) == ([5], None)
 
 
 async def test_edit_and_regenerate(serve, page, model):

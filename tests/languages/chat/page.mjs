@@ -52,6 +52,9 @@ class AiSdkPage {
     const { id } = this.chat.messages.find((message) => message.parts.some((part) => part.text === old));
     return this.chat.sendMessage({ text, messageId: id });
   }
+  submit() {
+    return this.chat.sendMessage();
+  }
   regenerate() {
     return this.chat.regenerate();
   }
@@ -90,7 +93,9 @@ class AgUiPage {
       onRunErrorEvent: ({ event }) => void (this.error = event.message),
       onRunFinishedEvent: ({ pendingToolCallIds }) => void (pending = pendingToolCallIds ?? []),
     };
-    await this.agent.runAgent({ tools: [LOCATE], ...options }, subscriber).catch((error) => (this.error = error.message));
+    const resume = this.agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, status: "cancelled" }));
+    this.running = this.agent.runAgent({ tools: [LOCATE], resume, ...options }, subscriber);
+    await this.running.catch((error) => (this.error = error.message));
     for (const toolCallId of pending) {
       this.agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content: JSON.stringify(HERE) });
     }
@@ -126,6 +131,7 @@ class AgUiPage {
   async reload() {
     const kept = structuredClone(this.agent.messages);
     this.agent.abortRun();
+    await this.running.catch(() => {});
     this.agent = new library.HttpAgent({ url: this.agent.url, threadId: this.agent.threadId, headers: this.agent.headers, initialMessages: kept });
     await this.run();
   }
