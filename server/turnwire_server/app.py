@@ -217,9 +217,8 @@ class Server:
         from turnwire_server.web.routes import routes
 
         config = self._config
-        web = HttpListener(
-            config, config.tls, routes(api, authenticator), health.is_ready, config.limits.max_http_requests
-        )
+        paths = routes(api, authenticator)
+        web = HttpListener(config, config.tls, paths, health.is_ready, config.limits.max_http_requests, self._telemetry)
         await web.start()
         self.http_address = web.address
         return web

@@ -9,7 +9,7 @@ from tests.rpc.test_rights import foreign_requests
 from tests.support.events import replay, until
 from tests.support.gating import SCOPES, Till, blocks, principal, refused
 from tests.support.web import ANY_PORT, JWT, signed
-from turnwire import Client, Tier, ToolOutput, tool
+from turnwire import Client, OutcomeUnknown, Tier, ToolOutput, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.admission.end_users import OPEN_FIELDS
@@ -95,6 +95,24 @@ async def test_a_command_on_a_run_stream_is_confined_too(serve, model):
         await stream.write(pb.RunRequest(command=pb.Command(abort={})))
         reasons = [ack.error.reason async for frame in stream for ack in frame.acks]
     assert reasons == ["", "RUN_NOT_FOUND", "APPROVAL_NOT_FOUND", ""]
+
+
+async def test_an_end_user_cannot_settle_an_unknown_outcome_or_approve_its_repeat(serve, connect, model):
+    service, model.script = await serve(CONFIG), [Call("pay"), Call("pay")]
+    _, call = await connect(service)
+
+    @tool
+    def pay() -> str:
+        raise OutcomeUnknown("the bank did not answer")
+
+    await service.client.host("shop", [pay]).start()
+    [asked] = await call("Ask", bearer("ann"), start={"agent": HELP, "input": blocks("pay")})
+    [[unknown]] = [page.calls for page in await call("ListCalls", bearer("ann"))]
+    resolve = {"session_id": asked.session_id, "call_id": unknown.call_id, "is_error": True}
+    decide = {"approval_id": asked.pending_approvals[0].approval_id, "approve": True}
+    for command in ({"resolve_call": resolve}, {"decide": decide}):
+        with refused("PERMISSION_DENIED"):
+            await call("Send", bearer("ann"), command=command)
 
 
 async def test_an_end_user_takes_a_named_agent_as_it_is(serve, connect, model, tmp_path):

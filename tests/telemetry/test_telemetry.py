@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from tests.support.events import until
+from tests.support.web import ANY_PORT, http_client
 from turnwire import TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Reply, Usage
@@ -114,6 +115,16 @@ def in_memory():
     spans, metrics, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
     tracers.add_span_processor(SimpleSpanProcessor(spans))
     return GenAiTelemetry(tracers, MeterProvider([metrics]), record_content=True), spans, metrics
+
+
+async def test_a_run_that_is_started_over_http_joins_the_callers_trace(serve, model, in_memory):
+    telemetry, spans, _ = in_memory
+    service, model.script = await serve(telemetry=telemetry, http=ANY_PORT), ["hello"]
+    async with http_client(service) as http:
+        parent = {"traceparent": f"00-{7:032x}-{1:016x}-01"}
+        await http.post("/turnwire.v1.AgentService/Ask", json={"start": {"input": [{"text": "hi"}]}}, headers=parent)
+    await service.stop()
+    assert {span.name for span in spans.get_finished_spans() if span.context.trace_id == 7} >= {"POST", "chat m"}
 
 
 async def test_content_is_recorded_on_request_and_a_key_never_is(serve, model, in_memory):

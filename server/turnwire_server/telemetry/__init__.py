@@ -22,6 +22,10 @@ class Telemetry:
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
         return ()
 
+    def http_request(self, method: str, path: str, headers: Mapping[str, str]) -> AbstractContextManager[object]:
+        """The server's span for a request, in the trace that its headers name."""
+        return nullcontext()
+
     def trace_context(self) -> Mapping[str, str]:
         """The current span, in a form that can be stored or sent."""
         return {}

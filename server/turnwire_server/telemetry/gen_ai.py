@@ -59,6 +59,11 @@ class GenAiTelemetry(Telemetry):
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
         return interception.interceptors(self._tracers)
 
+    def http_request(self, method: str, path: str, headers: Mapping[str, str]) -> AbstractContextManager[object]:
+        attributes = {"http.request.method": method, "url.path": path}
+        parent = propagate.extract(headers, Context())
+        return self._tracer.start_as_current_span(method, parent, SpanKind.SERVER, attributes)
+
     def trace_context(self) -> Mapping[str, str]:
         carrier: dict[str, str] = {}
         propagate.inject(carrier)

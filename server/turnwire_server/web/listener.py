@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvicorn
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import BaseRoute, Router
@@ -16,6 +17,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from turnwire_server.errors import ConfigError, not_found
 from turnwire_server.rpc.auth import TlsSettings
 from turnwire_server.rpc.listener import bind, split_address
+from turnwire_server.telemetry import Telemetry
 from turnwire_server.web.guard import Guard
 from turnwire_server.web.settings import HttpSettings
 
@@ -36,10 +38,12 @@ class HttpListener:
         routes: Sequence[BaseRoute],
         is_ready: Callable[[], bool],
         max_open_requests: int,
+        telemetry: Telemetry,
     ) -> None:
         self._listen = settings.http_listen or ""
         self._tls = tls
         self._is_ready = is_ready
+        self._telemetry = telemetry
         self._guard = Guard(Router(routes, redirect_slashes=False, default=_no_route), settings, max_open_requests)
         self._guarded = CORSMiddleware(
             self._guard,
@@ -91,7 +95,8 @@ class HttpListener:
             ready = self._is_ready() and not self._guard.draining
             await PlainTextResponse("ready\n" if ready else "not ready\n", 200 if ready else 503)(scope, receive, send)
         else:
-            await self._guarded(scope, receive, send)
+            with self._telemetry.http_request(scope["method"], scope["path"], Headers(scope=scope)):
+                await self._guarded(scope, receive, send)
 
 
 async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:

@@ -100,7 +100,7 @@ class Chat:
         start.on_busy = pb.ON_BUSY_ASIDE if not cut and self._waits_for_others(outline) else pb.ON_BUSY_INTERRUPT
         ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
         self._session_id = ack.session_id
-        return Position(ack.after_sequence, ack.run_id, ack.aside_session_id)
+        return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
 
     async def stream(self, position: Position, shown_call_ids: Set[str], spelling: Spelling, body: Body) -> bool:
         """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""

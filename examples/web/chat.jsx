@@ -1,0 +1,84 @@
+import { useChat } from "@ai-sdk/react";
+import {
+  DefaultChatTransport,
+  isToolUIPart,
+  getToolName,
+  lastAssistantMessageIsCompleteWithApprovalResponses,
+  lastAssistantMessageIsCompleteWithToolCalls,
+} from "ai";
+import { createRoot } from "react-dom/client";
+
+const signIn = async () => (await fetch("/sign-in")).json();
+const headers = async () => ({ authorization: `Bearer ${(await signIn()).token}` });
+const { api } = await signIn();
+
+// The chat's id is all that the page keeps. Turnwire has the conversation.
+const id = (sessionStorage.chatId ??= crypto.randomUUID());
+const stored = await (await fetch(`${api}/${id}/messages`, { headers: await headers() })).json();
+
+const tools = { local_time: { description: "The customer's local date and time." } };
+const transport = new DefaultChatTransport({
+  api: `${api}?sdk=7`,
+  headers,
+  prepareSendMessagesRequest: ({ id, messages, trigger }) => ({
+    body: { id, trigger, tools, messages: messages.slice(-1) },
+  }),
+});
+
+function Chat() {
+  const chat = useChat({
+    id,
+    transport,
+    messages: stored,
+    resume: true,
+    onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
+      if (toolName === "local_time") chat.addToolOutput({ tool: toolName, toolCallId, output: new Date().toString() });
+    },
+    sendAutomaticallyWhen: (state) =>
+      lastAssistantMessageIsCompleteWithToolCalls(state) || lastAssistantMessageIsCompleteWithApprovalResponses(state),
+  });
+  return (
+    <>
+      <h1>Shop support</h1>
+      {!chat.messages.length && <p>Ask for a refund of order 7, or what time it is. Try a reload in mid-reply.</p>}
+      {chat.messages.map((message) => (
+        <div key={message.id} className={message.role}>
+          {message.parts.map((part, index) => (
+            <Part key={index} part={part} decide={chat.addToolApprovalResponse} />
+          ))}
+        </div>
+      ))}
+      {chat.error && (
+        <p role="alert">
+          {chat.error.message} <button onClick={() => chat.resumeStream()}>Reconnect</button>{" "}
+          <button onClick={() => chat.regenerate()}>Try again</button>
+        </p>
+      )}
+      <form action={(form) => void chat.sendMessage({ text: form.get("text") })}>
+        <input name="text" aria-label="Message" autoComplete="off" autoFocus required />
+        <button>Send</button>
+      </form>
+    </>
+  );
+}
+
+function Part({ part, decide }) {
+  if (part.type === "text") return <p>{part.text}</p>;
+  if (!isToolUIPart(part)) return null;
+  return (
+    <div className="call">
+      <strong>{part.title ?? getToolName(part)}</strong> <code>{JSON.stringify(part.input)}</code>
+      {part.state === "approval-requested" && (
+        <p>
+          <button onClick={() => decide({ id: part.approval.id, approved: true })}>Approve</button>{" "}
+          <button onClick={() => decide({ id: part.approval.id, approved: false })}>Deny</button>
+        </p>
+      )}
+      {part.state === "output-available" && <p>{String(part.output)}</p>}
+      {part.state === "output-error" && <p>{part.errorText}</p>}
+      {part.state === "output-denied" && <p>Denied.</p>}
+    </div>
+  );
+}
+
+createRoot(document.getElementById("chat")).render(<Chat />);

@@ -1,0 +1,57 @@
+"""The shop's own server: it serves the page, says who the customer is, and hosts the refund tool.
+
+No chat request passes through it.
+"""
+
+import argparse
+import asyncio
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import jwt
+from aiohttp import web
+
+from turnwire import Client, tool
+
+HERE = Path(__file__).parent
+
+
+@tool(tier="always_confirm", label="Refund an order")
+async def refund(order: int, cents: int) -> str:
+    """Refund an order."""
+    return f"Refunded {cents} cents for order {order}."
+
+
+def token_for(customer: str) -> str:
+    # With `approve`, customers confirm their own refunds. Without it, they wait for someone who has that scope.
+    claims = {"sub": customer, "user_key": customer, "scope": "run approve", "exp": int(time.time()) + 600}
+    return jwt.encode({"iss": "shop", "aud": "turnwire", **claims}, os.environ["JWT_SECRET"])
+
+
+async def main(server: str, http: str, port: int) -> None:
+    async def page(request: web.Request) -> web.FileResponse:
+        return web.FileResponse(HERE / "index.html")
+
+    async def sign_in(request: web.Request) -> web.Response:
+        # A real shop takes the customer from its own login.
+        return web.json_response({"api": f"{http}/chat/support", "token": token_for("customer-1")})
+
+    app = web.Application()
+    app.add_routes([web.get("/", page), web.get("/sign-in", sign_in), web.static("/build", HERE / "build")])
+    runner = web.AppRunner(app)
+    await runner.setup()
+    async with Client(server, token=os.environ["SHOP_TOKEN"]) as client, client.host("shop", [refund]):
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        print(f"Open http://localhost:{runner.addresses[0][1]}", flush=True)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--server", default="127.0.0.1:7420", help="Turnwire's gRPC port")
+    parser.add_argument("--http", default="http://127.0.0.1:7421", help="Turnwire's HTTP port, as browsers reach it")
+    parser.add_argument("--port", type=int, default=8000)
+    with suppress(KeyboardInterrupt):
+        asyncio.run(main(**vars(parser.parse_args())))
