@@ -189,6 +189,7 @@ async def soak(folder: Path, model: ScriptedModel, db: str, settings: str, optio
         async with asyncio.TaskGroup() as group:
             calling = [group.create_task(callers.keep_a_run_going(faults)) for _ in range(options.runs)]
             await asyncio.gather(*map(faults.strike_host, hosts), *map(faults.strike_server, servers))
+            print(f"the faults took {time.monotonic() - began:.0f} s; waiting for the runs", file=sys.stderr)
             _, stuck = await asyncio.wait(calling, timeout=STUCK_SECONDS)
             for task in stuck:
                 task.cancel()
