@@ -139,11 +139,11 @@ class Execution:
             raise TypeError(
                 f"before_tool must return None, a dict of arguments, NeedsApproval or Deny, not {verdict!r:.80}"
             )
-        arguments_json = None if arguments is None else json_text(dict(arguments))
+        arguments_json = "" if arguments is None else json_text(dict(arguments))
         if reason is None and call.toolset == toolset.name:
             reason = await self._reason_to_ask(self._tool(call), arguments_json or call.arguments_json)
         if reason is None:
-            return pb.HookReply(arguments_json=arguments_json)
+            return pb.HookReply(arguments_json=arguments_json) if arguments_json else pb.HookReply()
         # An older server knows only `block`, and so does not run the call unasked.
         return pb.HookReply(
             block=_remark(f"it needs approval, which this server cannot ask for: {reason}"),

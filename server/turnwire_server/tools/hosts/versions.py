@@ -41,7 +41,7 @@ def _without_wording(schema: Any) -> Any:
         return [_without_wording(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    bare = {}
+    bare: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
             bare[keyword] = {name: _without_wording(each) for name, each in value.items()}
