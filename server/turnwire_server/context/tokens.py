@@ -1,6 +1,5 @@
 """Token counts without a tokenizer. The provider's reported usage corrects them."""
 
-import re
 from collections.abc import Iterable
 
 from turnwire import v1 as pb
@@ -8,20 +7,15 @@ from turnwire_server.session import documents
 
 IMAGE_TOKENS = 1200
 _FRAMING_TOKENS = 4
-_SAMPLE_LENGTH = 20_000
-_CJK = re.compile(
-    "[\u1100-\u11ff\u2e80-\u9fff\ua960-\ua97f\uac00-\ud7ff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]+"
-)
+# The high bytes, in UTF-16, of CJK characters. Those past U+FFFF share theirs with emoji, which cost a token too.
+_WIDE = bytes([0x11, *range(0x2E, 0xA0), *range(0xAC, 0xD9), 0xF9, 0xFA, 0xFF])
 
 
 def estimate_text(text: str) -> int:
-    """One token for each CJK character, and one for every four others."""
-    narrow = len(text)
-    if not text.isascii():
-        # A long text is judged by a sample. The step is odd, since a text may alternate between two scripts.
-        sample = text[:: len(text) // _SAMPLE_LENGTH | 1]
-        narrow = len(_CJK.sub("", sample)) * len(text) // len(sample)
-    return (narrow + 3) // 4 + len(text) - narrow
+    """One token for each CJK character or emoji, and one for every four others."""
+    high_bytes = b"" if text.isascii() else text.encode("utf-16-be", "surrogatepass")[::2]
+    wide = len(high_bytes) - len(high_bytes.translate(None, _WIDE))
+    return (len(text) - wide + 3) // 4 + wide
 
 
 def estimate(messages: Iterable[pb.Message]) -> int:
