@@ -13,10 +13,11 @@ def for_readers(event: pb.Event) -> pb.Event:
         return event
     slim = pb.Event()
     slim.CopyFrom(event)
-    for index, block in sorted(enumerate(_movable(slim)), key=lambda each: -each[1].ByteSize()):
+    sized = [(block.ByteSize(), index, block) for index, block in enumerate(_movable(slim))]
+    for size, index, block in sorted(sized, key=lambda each: -each[0]):
         if excess <= 0:
             break
-        excess -= block.ByteSize()
+        excess -= size
         blob = pb.Blob(blob_id=f"{event.sequence}.{index}", size_bytes=len(_data(block)))
         blob.media_type = block.image.media_type or block.document.media_type or "text/plain"
         if block.HasField("document"):

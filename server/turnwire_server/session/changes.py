@@ -66,7 +66,9 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if said:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
-        tx.add(pb.Event(message_added=pb.Message(role=pb.ROLE_USER, content=said, message_id=plan.message_id)))
+        added = pb.Event(message_added=pb.Message(role=pb.ROLE_USER, message_id=plan.message_id))
+        added.message_added.content.extend(said)  # In place, since each constructor would copy it.
+        tx.add(added)
 
 
 def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:
