@@ -5,7 +5,8 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import count
-from statistics import quantiles
+from pathlib import Path
+from statistics import median, quantiles
 from typing import TypeVar
 
 import uvloop
@@ -17,6 +18,7 @@ from turnwire.testing import Call, Gate, Reply, Request, ScriptedModel
 
 Result = TypeVar("Result")
 STAMPS: list[float] = []
+SUMS = count()
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -130,14 +132,14 @@ async def history() -> str:
             )
 
 
+def busy(request: Request) -> Reply | str:
+    """A hundred different calls at every step, for as long as it has tools."""
+    if not request.tools or request.tools_forbidden:
+        return "Done."
+    return Reply(calls=[Call("calculator", {"expression": f"{next(SUMS)}+1"}) for _ in range(100)])
+
+
 async def opening() -> str:
-    sums = count()
-
-    def busy(request: Request) -> Reply | str:
-        if not request.tools or request.tools_forbidden:
-            return "Done."
-        return Reply(calls=[Call("calculator", {"expression": f"{next(sums)}+1"}) for _ in range(100)])
-
     with ScriptedModel(busy) as model, ScriptedModel(stamped) as probed, rig.folder() as home:
         with rig.turnwire(home, 128_000, busy=model.base_url) as server:
             async with Client(server.address) as client:
@@ -156,6 +158,35 @@ async def opening() -> str:
                 during = [each[2] for each in await meanwhile(again, lambda: probe(client))]
                 took = f"a run in a session of {events:,} events, after a restart: {time.perf_counter() - began:.1f} s"
                 return f"{took}\n  other runs meanwhile: {spread(during)}\n  and before: {spread(quiet)}"
+
+
+async def long_sessions() -> str:
+    """The time for the next turn of a compacted session, after a restart."""
+    costs = []
+    for steps in (3, 330):
+        with ScriptedModel(busy) as model, rig.folder() as home:
+            with rig.turnwire(home, 128_000, busy=model.base_url) as server:
+                async with Client(server.address) as client:
+                    result = await client.ask("go", model="busy:m", builtin_tools=["calculator"], max_steps=steps)
+                    await client.ask("and?", model="busy:m", session_id=result.session_id)
+                    await client.compact_session(result.session_id)
+                    await client.ask("warm up", model="busy:m")
+                    events = (await client.get_session(result.session_id)).last_sequence
+            model.requests.clear()
+            rounds = [await _turn_after_restart(home, model.base_url, result.session_id) for _ in range(5)]
+            costs.append((events, median(rounds)))
+    figures = ", ".join(f"{cost * 1000:.1f} ms at {events:,} events" for events, cost in costs)
+    return f"the next turn after a restart: {figures} ({costs[1][1] / costs[0][1]:.1f}x)"
+
+
+async def _turn_after_restart(home: Path, url: str, session_id: str) -> float:
+    with rig.turnwire(home, 128_000, busy=url) as server:
+        async with Client(server.address) as client:
+            for _ in range(3):
+                await client.ask("warm up", model="busy:m")
+            began = time.perf_counter()
+            await client.ask("again", model="busy:m", session_id=session_id)
+            return time.perf_counter() - began
 
 
 async def stalled() -> str:
@@ -187,7 +218,9 @@ async def _with_stalled_readers(readers: int) -> str:
             return f"{readers:2} stalled readers: peak {peak:.0f} MB; other runs {others}"
 
 
-MEASURES = {each.__name__: each for each in (concurrent, waiting, deferred, latency, history, opening, stalled)}
+MEASURES = {
+    each.__name__: each for each in (concurrent, waiting, deferred, latency, history, opening, long_sessions, stalled)
+}
 
 
 def main(names: Sequence[str]) -> None:

@@ -107,4 +107,4 @@ async def test_a_log_folds_to_the_same_state_in_every_process(client, model, db)
         subprocess.check_output([sys.executable, "-c", PRINT_STATE, db], env=os.environ | {"PYTHONHASHSEED": seed})
         for seed in "12"
     }
-    assert [state.count(b"Repeats(") for state in states] == [2]
+    assert [state.count(b"Repeats(") for state in states] == [1]

@@ -51,6 +51,26 @@ class Record(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FileDigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EVENT_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     GOES_NEXT_FIELD_NUMBER: _builtins.int
@@ -62,6 +82,8 @@ class Record(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     SUB_AGENT_CALL_FIELD_NUMBER: _builtins.int
     APPROVAL_REASON_FIELD_NUMBER: _builtins.int
+    FILE_DIGESTS_FIELD_NUMBER: _builtins.int
+    DEFINITIONS_DIGEST_FIELD_NUMBER: _builtins.int
     REDUCTION_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
@@ -74,6 +96,8 @@ class Record(_message.Message):
     """
     approval_reason: _builtins.str
     """On tool_started: why a before-hook wants the call approved."""
+    definitions_digest: _builtins.bytes
+    """Only in a stored row: the plan's tool definitions are kept apart from it, as a Toolset."""
     @_builtins.property
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
@@ -97,6 +121,10 @@ class Record(_message.Message):
         """On call_waiting and call_unknown, if the call is a sub-agent's."""
 
     @_builtins.property
+    def file_digests(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """Only in a stored row: the files that are kept apart from it, by their place among the record's files."""
+
+    @_builtins.property
     def reduction(self) -> Global___Reduction:
         """On warning: all that is from now on left out of requests to one model."""
 
@@ -114,11 +142,13 @@ class Record(_message.Message):
         call: _content_pb2.ToolCall | None = ...,
         sub_agent_call: Global___ResolvableCall | None = ...,
         approval_reason: _builtins.str | None = ...,
+        file_digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        definitions_digest: _builtins.bytes = ...,
         reduction: Global___Reduction | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "event", b"event", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "event", b"event", "executor", b"executor", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015

@@ -186,7 +186,9 @@ class Run:
     invalid_steps: int = 0
     """Steps in a row whose calls were all invalid."""
     repeats: dict[bytes, Repeats] = field(default_factory=dict)
-    """Every call since the user last spoke, by its identity."""
+    """The latest calls since the run last made progress or the user spoke, by their identities."""
+    earlier_calls: dict[bytes, None] = field(default_factory=dict)
+    """The identities of the latest calls since the user spoke. Making one of these again is no progress."""
 
     def copy(self) -> "Run":
         run = _copy(self)

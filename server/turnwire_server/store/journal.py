@@ -13,7 +13,7 @@ from turnwire_server.errors import SessionTooNew, StoreUnavailable
 from turnwire_server.session.fold import fold, is_understood
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
-from turnwire_server.store import sessions
+from turnwire_server.store import sessions, snapshots
 from turnwire_server.store.limits import Denied
 from turnwire_server.store.live.activity_feed import ActivityFeed
 from turnwire_server.store.live.feeds import BUFFER_BYTES, EventBatch, Feeds
@@ -41,6 +41,7 @@ class Journal:
         self._journals = journals
         self._lock = asyncio.Lock()
         self._may_be_behind = False
+        self._snapshot_sequence = 0
 
     async def update(self, change: Change[Decision], fence: int = 0) -> Decision:
         """Make a change, and return its decision once it is stored. With a `fence`, only that attempt may make it."""
@@ -90,10 +91,17 @@ class Journal:
             observe(self.key, tx)
             for session_id, first in tx.created.items():
                 observe(SessionKey(self.key.tenant, session_id), first)
+        if snapshots.is_due(self.state, self._snapshot_sequence):
+            self._snapshot_sequence = self.state.sequence
+            self._journals.save_snapshot(self.key, self.state)
 
     async def _read_on(self) -> None:
         self._may_be_behind = True
-        state = self.state.copy()
+        if self.state.sequence:
+            state = self.state.copy()
+        else:
+            state = await snapshots.load(self._journals.database, self.key.session_id)
+            self._snapshot_sequence = state.sequence
         async for record in self._journals.log.records(self.key, state.sequence):
             if not is_understood(record):
                 raise SessionTooNew(self.key.session_id, record.event.sequence)
@@ -149,6 +157,9 @@ class Journals:
     async def update(self, journal: Journal, change: Change[Decision]) -> Decision:
         """For callers that may be cancelled: once begun, the change is seen through and announced."""
         return await self._tasks.shielded(journal.update(change))
+
+    def save_snapshot(self, key: SessionKey, state: SessionState) -> None:
+        self._tasks.spawn(snapshots.save(self.database, key.session_id, state))
 
     def grown(self, session_id: str, sequence: int) -> None:
         """Take note of an append, or a deletion, that was not made through a journal here."""

@@ -7,7 +7,17 @@ from turnwire import v1 as pb
 from turnwire_server.errors import Refused, not_found
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import activity, audit, calls, limits, request_ids, runs, search, session_keys
+from turnwire_server.store import (
+    activity,
+    audit,
+    calls,
+    limits,
+    request_ids,
+    runs,
+    search,
+    session_keys,
+    shared_content,
+)
 from turnwire_server.store.databases.base import Connection, Database
 
 PAGE_ROWS = 100
@@ -71,7 +81,21 @@ class Log:
             "ORDER BY sequence",
             *(key.session_id, after, last),
         )
-        return [each for (row,) in rows for each in Records.FromString(row).records if each.event.sequence > after]
+        page: list[Record] = []
+        put_back = 0
+        for (row,) in rows:
+            for record in Records.FromString(row).records:
+                if record.event.sequence <= after:
+                    continue
+                page.append(record)
+                if record.definitions_digest or record.file_digests:
+                    try:
+                        put_back += await shared_content.put_back(self.database, *key, record)
+                    except LookupError:
+                        raise key.missing() from None
+                    if put_back >= page_bytes:
+                        return page
+        return page
 
     async def records(self, key: SessionKey, after: int = 0) -> AsyncIterator[Record]:
         """Every record after a sequence, oldest first."""
@@ -90,11 +114,17 @@ class Log:
             await request_ids.remember(connection, key.tenant, tx.request, tx.now)
         if tx.session_key:
             await session_keys.hold(connection, key.session_id, tx.session_key)
+        stored = tx.appended
+        size = len(records)
+        if taken_out := shared_content.take_out(tx.appended, size):
+            stored, parts = taken_out
+            records = stored.SerializeToString()
+            await shared_content.save(connection, *key, parts, tx.now)
         sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
-        for sequence, row in _rows(tx.appended) if len(records) > 4 * ROW_BYTES else [(last, records)]:
+        for sequence, row in _rows(stored) if len(records) > 4 * ROW_BYTES else [(last, records)]:
             await connection.execute(sql, key.session_id, sequence, row)
         await self._derive(connection, key, tx)
-        await search.index(connection, key.session_id, tx.appended, len(records))
+        await search.index(connection, key.session_id, tx.appended, size)
         await connection.announce(key.session_id, last)
 
     async def _advance(

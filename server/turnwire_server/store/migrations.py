@@ -85,6 +85,14 @@ _SECOND = (
     "CREATE TABLE activity_spans (tenant TEXT PRIMARY KEY, expired_through BIGINT NOT NULL, newest BIGINT NOT NULL)",
     """CREATE TABLE webhooks (webhook_id TEXT PRIMARY KEY, position BIGINT NOT NULL, failures INTEGER NOT NULL,
         last_error TEXT NOT NULL, holder TEXT NOT NULL, lease_end DOUBLE PRECISION NOT NULL)""",
+    # The bulky parts of records, which store/shared_content.py keeps once.
+    """CREATE TABLE session_files (session_id TEXT NOT NULL, digest BYTEA NOT NULL, data BYTEA NOT NULL,
+        PRIMARY KEY (session_id, digest))""",
+    """CREATE TABLE tool_definitions (tenant TEXT NOT NULL, digest BYTEA NOT NULL, used_day INTEGER NOT NULL,
+        data BYTEA NOT NULL, PRIMARY KEY (tenant, digest))""",
+    "CREATE TABLE definition_uses (session_id TEXT NOT NULL, digest BYTEA NOT NULL, PRIMARY KEY (session_id, digest))",
+    "CREATE INDEX definition_uses_by_digest ON definition_uses (digest)",
+    "CREATE TABLE snapshots (session_id TEXT PRIMARY KEY, version BYTEA NOT NULL, data BYTEA NOT NULL)",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, StoreUnavailable
-from turnwire_server.store import request_ids, toolsets
+from turnwire_server.store import request_ids, shared_content, toolsets
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import migrate
@@ -59,6 +59,7 @@ async def forget_old(database: Database, clock: Clock) -> NoReturn:
     async def forget(connection: Connection) -> None:
         await request_ids.forget_old(connection, clock.now())
         await toolsets.forget_old(connection, clock.now())
+        await shared_content.forget_unused(connection, clock.now())
 
     while True:
         with suppress(StoreUnavailable):

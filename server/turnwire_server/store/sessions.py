@@ -10,7 +10,18 @@ from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
 from turnwire_server.store.runs import IS_LIVE
 
 DELETED = -1
-_PURGED_TABLES = ("session_log", "runs", "approvals", "calls", "session_keys", "activity", "memory_proposals")
+_PURGED_TABLES = (
+    "session_log",
+    "runs",
+    "approvals",
+    "calls",
+    "session_keys",
+    "activity",
+    "memory_proposals",
+    "session_files",
+    "definition_uses",
+    "snapshots",
+)
 
 
 def _session(sequence: int, stored: bytes) -> pb.Session:

@@ -11,6 +11,9 @@ from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import ApprovalState, Call, Repeats, Run, SessionState
 
+REMEMBERED_CALLS = 512
+"""How far back a repeated call is noticed. It keeps the state of a long run small."""
+
 
 def tool_started(state: SessionState, run: Run, record: Record) -> None:
     started = record.event.tool_started
@@ -100,11 +103,15 @@ def _was_told_to_stop(state: SessionState, run: Run, result: pb.ToolResult) -> b
 def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
     tool = run.tool(result.tool_name)
     may_have_changed_something = call.token and tool is not None and tool.definition.tier != pb.TIER_READ_ONLY
-    if may_have_changed_something and call.identity not in run.repeats:
-        run.repeats = {identity: Repeats(b"", 0) for identity in run.repeats}
+    if may_have_changed_something and call.identity not in run.earlier_calls:
+        run.repeats.clear()
     digest = sha256(bytes([result.status]))
     for block in result.content:
         digest.update(block.SerializeToString(deterministic=True))
-    last = run.repeats.get(call.identity)
+    last = run.repeats.pop(call.identity, None)
     times = last.times + 1 if last is not None and last.result == digest.digest() else 1
     run.repeats[call.identity] = Repeats(digest.digest(), times)
+    run.earlier_calls[call.identity] = None
+    for remembered in (run.repeats, run.earlier_calls):
+        if len(remembered) > REMEMBERED_CALLS:
+            del remembered[next(iter(remembered))]

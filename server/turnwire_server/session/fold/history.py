@@ -85,3 +85,4 @@ def _take_into_run(run: Run, message: pb.Message) -> None:
         run.invalid_steps = 0
         run.reminders.clear()
         run.repeats.clear()
+        run.earlier_calls.clear()

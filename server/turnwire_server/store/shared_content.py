@@ -1,0 +1,114 @@
+"""Keeps the bulky parts of records once, under their digests: files for each session, tool definitions for each tenant.
+
+Only `Log` knows of this. Every record that it is given or gives back is whole.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from turnwire import v1 as pb
+from turnwire_server.session.record_pb2 import Record, Records
+from turnwire_server.store.databases.base import Connection, Database
+
+MIN_BYTES = 1024
+"""Anything smaller stays in its record."""
+DAY_SECONDS = 86400
+
+
+@dataclass(slots=True)
+class Parts:
+    """What has been taken out of an append's records, by digest."""
+
+    files: dict[bytes, bytes] = field(default_factory=dict)
+    definitions: dict[bytes, bytes] = field(default_factory=dict)
+
+
+def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
+    """A copy of the records without their bulky parts, and those parts. None if they have none."""
+    if size < MIN_BYTES or not any(record.plan.tools or any(_files(record)) for record in appended.records):
+        return None
+    slim = Records()
+    slim.CopyFrom(appended)
+    parts = Parts()
+    for record in slim.records:
+        for place, file in enumerate(_files(record)):
+            if len(data := file.data) >= MIN_BYTES:
+                record.file_digests[place] = _keep(parts.files, data)
+                file.ClearField("data")
+        definitions = pb.Toolset(tools=[tool.definition for tool in record.plan.tools])
+        if len(data := definitions.SerializeToString(deterministic=True)) >= MIN_BYTES:
+            record.definitions_digest = _keep(parts.definitions, data)
+            for tool in record.plan.tools:
+                tool.ClearField("definition")
+    return slim, parts
+
+
+async def save(connection: Connection, tenant: str, session_id: str, parts: Parts, now: float) -> None:
+    for digest, data in parts.files.items():
+        sql = "INSERT INTO session_files (session_id, digest, data) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
+        await connection.execute(sql, session_id, digest, data)
+    for digest, data in parts.definitions.items():
+        sql = "INSERT INTO definition_uses (session_id, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING 1"
+        if await connection.execute(sql, session_id, digest):
+            # The day keeps `forget_unused` away from a set whose new use is not committed yet.
+            await connection.execute(
+                "INSERT INTO tool_definitions (tenant, digest, data, used_day) VALUES ($1, $2, $3, $4) "
+                "ON CONFLICT (tenant, digest) DO UPDATE SET used_day = $4 WHERE tool_definitions.used_day < $4",
+                *(tenant, digest, data, int(now // DAY_SECONDS)),
+            )
+
+
+async def put_back(database: Database, tenant: str, session_id: str, record: Record) -> int:
+    """Make a stored record whole again, and return how many bytes that added. Raises LookupError if a part is gone."""
+    added = 0
+    for place, file in enumerate(_files(record) if record.file_digests else ()):
+        if digest := record.file_digests.get(place):
+            sql = "SELECT data FROM session_files WHERE session_id = $1 AND digest = $2"
+            file.data = data = (await database.query(sql, session_id, digest))[0][0]
+            added += len(data)
+    if record.definitions_digest:
+        sql = "SELECT data FROM tool_definitions WHERE tenant = $1 AND digest = $2"
+        data = (await database.query(sql, tenant, record.definitions_digest))[0][0]
+        for tool, definition in zip(record.plan.tools, pb.Toolset.FromString(data).tools, strict=True):
+            tool.definition.CopyFrom(definition)
+        added += len(data)
+    record.ClearField("file_digests")
+    record.ClearField("definitions_digest")
+    return added
+
+
+async def forget_unused(connection: Connection, now: float) -> None:
+    """Delete the sets of definitions whose sessions are all gone."""
+    await connection.execute(
+        "DELETE FROM tool_definitions WHERE used_day < $1 AND NOT EXISTS "
+        "(SELECT 1 FROM definition_uses WHERE definition_uses.digest = tool_definitions.digest)",
+        int(now // DAY_SECONDS) - 1,
+    )
+
+
+def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:
+    digest = sha256(data).digest()
+    parts[digest] = data
+    return digest
+
+
+def _files(record: Record) -> Iterator[pb.Image | pb.Document]:
+    """A record's images and documents. Stored rows rely on this order, so a new place for files goes last."""
+    event = record.event
+    yield from _files_in(record.plan.input)
+    yield from _files_in(event.message_added.content)
+    yield from _files_in(event.input_queued.content)
+    yield from _files_in(event.tool_ended.result.content)
+    yield from _files_in(record.returned.output.content)
+
+
+def _files_in(blocks: Iterable[pb.Block]) -> Iterator[pb.Image | pb.Document]:
+    for block in blocks:
+        match block.WhichOneof("kind"):
+            case "image":
+                yield block.image
+            case "document":
+                yield block.document
+            case "tool_result":
+                yield from _files_in(block.tool_result.content)
