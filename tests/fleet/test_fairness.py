@@ -88,8 +88,9 @@ async def test_past_the_backlog_a_start_is_told_when_to_come_back_and_the_sdk_do
     assert (await (await patient).result()).text == "ok"
 
 
-async def test_a_draining_server_gives_up_its_waiting_runs_without_waiting_out_their_leases(serve, model, scheduler):
-    config, gate = f"[limits]\nmax_running_runs = 1\n[timeouts]\ndrain = 0.1\nlease = 600\n{scheduler}", Gate()
+async def test_a_draining_server_hands_on_its_waiting_runs(serve, model, scheduler):
+    lease = 3 if scheduler else 600  # Temporal holds a task that it gave to a stopping replica for as long as a lease.
+    config, gate = f"[limits]\nmax_running_runs = 1\n[timeouts]\ndrain = 0.1\nlease = {lease}\n{scheduler}", Gate()
     model.script = [Reply("cut", hold=gate), *["done"] * 3]
     first = await serve(config)
     acks = [await first.client.start("go") for _ in range(3)]

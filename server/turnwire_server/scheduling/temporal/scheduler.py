@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from grpc import StatusCode
 from temporalio.client import Client
-from temporalio.common import Priority, WorkflowIDConflictPolicy
+from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, TLSConfig
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
@@ -34,8 +34,10 @@ WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
 SWEEP_SECONDS = 1
 RESEND_SECONDS = 30
 STOP_SECONDS = 3
-SIGNALS_AT_ONCE = 4
-"""Tenants take turns at these, so a burst waits here and not in Temporal's queue, ahead of everyone else."""
+HANDOVERS_AT_ONCE = 16
+"""Ready runs that Temporal has been sent and has not delivered. The rest wait here, where tenants take turns."""
+HANDOVER_SECONDS = 5
+HANDOVER_POLL_SECONDS = 0.05
 SLOTS = 1_000_000
 """`Attempts` is what limits runs. With few slots, parents could take them all and wait for their children for ever."""
 logger = logging.getLogger(__name__)
@@ -66,7 +68,8 @@ class TemporalScheduler:
         self._lease = journals.log.lease_seconds
         self._tasks = Tasks()
         self._signals = Tasks()
-        self._signal_turns = FairSemaphore(SIGNALS_AT_ONCE)
+        self._handovers = FairSemaphore(HANDOVERS_AT_ONCE)
+        self._unsent: set[RunKey] = set()
         self._activities = Activities(journals, attempts, triggers, self._tasks)
         self._client: Client | None = None
         self._problem = "it has not been reached yet"
@@ -83,7 +86,9 @@ class TemporalScheduler:
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
         # Where a delivery leaves its run is that activity's result, and needs no signal.
         news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.delivering
-        if news or state == pb.RUN_STATE_READY:
+        if state == pb.RUN_STATE_READY:
+            self._signals.spawn(self._hand_over(key))
+        elif news:
             self._signals.spawn(self._signal(key, start=state in run_states.LIVE))
 
     async def check(self) -> None:
@@ -142,11 +147,20 @@ class TemporalScheduler:
             graceful_shutdown_timeout=timedelta(days=1),
         )
 
-    async def _signal(self, key: RunKey, *, start: bool) -> None:
-        async with self._signal_turns.hold(Waiter(key.tenant)):
-            await self._send_signal(key, start=start)
+    async def _hand_over(self, key: RunKey) -> None:
+        """Send a ready run in its tenant's turn. The turn lasts until a replica has the run, or for a few seconds."""
+        self._unsent.add(key)
+        async with self._handovers.hold(Waiter(key.tenant)):
+            self._unsent.discard(key)
+            await self._signal(key, start=True)
+            for _ in range(round(HANDOVER_SECONDS / HANDOVER_POLL_SECONDS)):
+                await asyncio.sleep(HANDOVER_POLL_SECONDS)
+                if self._attempts.draining or key in self._activities.delivering:
+                    return
+                if (await runs.get(self._database, key.tenant, key.run_id)).state != pb.RUN_STATE_READY:
+                    return
 
-    async def _send_signal(self, key: RunKey, *, start: bool) -> None:
+    async def _signal(self, key: RunKey, *, start: bool) -> None:
         try:
             if start:
                 await self._connected().start_workflow(
@@ -156,7 +170,6 @@ class TemporalScheduler:
                     task_queue=self._settings.task_queue,
                     task_timeout=WORKFLOW_TASK_TIMEOUT,
                     start_signal="wake",
-                    priority=Priority(fairness_key=key.tenant.encode()[:64].decode(errors="ignore")),
                     rpc_timeout=RPC_TIMEOUT,
                 )
             else:
@@ -172,8 +185,8 @@ class TemporalScheduler:
             await asyncio.sleep(seconds)
 
     async def _renew(self) -> None:
-        if self._activities.delivering:
-            await runs.renew(self._database, self._activities.delivering, self._clock.now() + self._lease)
+        if held := self._unsent | self._activities.delivering.keys():
+            await runs.renew(self._database, held, self._clock.now() + self._lease)
 
     async def _sweep(self) -> None:
         """Send again what is overdue. A healthy run never is, since its lease is renewed."""
