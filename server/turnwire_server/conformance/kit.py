@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from turnwire import TurnwireError
 from turnwire.testing import Answer, Request, ScriptedModel
@@ -61,7 +62,8 @@ class Kit:
         """A case fails at once when its adapter does."""
         trying = asyncio.create_task(self._try(case, adapter))
         try:
-            await asyncio.wait([trying, adapter.failure], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [trying, adapter.failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return Outcome(case.name, trying.result() if trying.done() else adapter.failure.result())
         finally:
             trying.cancel()

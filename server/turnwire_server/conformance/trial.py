@@ -121,7 +121,7 @@ class Trial:
         order = [event.tool_started.call_id for event in log if event.HasField("tool_started")]
         results = [event.tool_ended.result for event in log if event.HasField("tool_ended")]
         results.sort(key=lambda result: order.index(result.call_id))
-        names = {number: name for name, number in pb.ToolStatus.items()}
+        names: dict[int, str] = {number: name for name, number in pb.ToolStatus.items()}
         expect("how the calls ended", [names[each.status] for each in results], [names[each] for each, _ in expected])
         for result, (_, text) in zip(results, expected, strict=True):
             said = text_of(result.content)

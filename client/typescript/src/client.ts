@@ -1,0 +1,189 @@
+import { createHash, randomUUID } from "node:crypto";
+import { type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { Code } from "@connectrpc/connect";
+import * as commands from "./commands.js";
+import { type ClientOptions, Connection, type Stubs } from "./connection.js";
+import type { Content } from "./content.js";
+import { TurnwireError } from "./errors.js";
+import { Position } from "./events.js";
+import * as pb from "./gen/index.js";
+import { Host, type HostedToolset } from "./host.js";
+import { type AttachOptions, type Hosted, type RunOptions, startMessage, type WatchOptions } from "./options.js";
+import { parseOutput, type Release, type Result, Run, releaseAtEnd } from "./run.js";
+import type { Hooks, Tool } from "./tool.js";
+import { Toolset } from "./toolset.js";
+
+/**
+ * A connection to a Turnwire server. Call `close` when you are done, or declare it with `await using`.
+ *
+ * If the first connection fails, that is an error at once. After that, requests and streams wait through an outage.
+ */
+export class Client implements AsyncDisposable {
+  /** The generated clients, for every RPC that has no method here. */
+  readonly stubs: Stubs;
+  readonly #connection: Connection;
+  readonly #host: Host;
+  #closing: Promise<void> | undefined;
+
+  /** @param address HOST:PORT. */
+  constructor(address = "127.0.0.1:7420", options: ClientOptions = {}) {
+    this.#connection = new Connection(address, options);
+    this.#host = new Host(this.#connection);
+    this.stubs = this.#connection.stubs;
+  }
+
+  /** Starts a run, and returns once the server has stored it. No input means "continue". */
+  async run<Output = unknown>(input?: Content, options: RunOptions<Output> = {}): Promise<Run<Output>> {
+    const start = startMessage(input, options);
+    const release = await this.#prepare(start, options);
+    return releasingIfRefused(release, Run.open(this.#connection, { case: "start", value: start }, options, release));
+  }
+
+  /** Starts a run, and waits until it ends or needs an approval or a call's result. Settle those, and then `wait`. */
+  async ask<Output = unknown>(input?: Content, options: RunOptions<Output> = {}): Promise<Result<Output>> {
+    const start = startMessage(input, options);
+    const release = await this.#prepare(start, options);
+    const answer = await releasingIfRefused(release, this.#ask({ start }, options));
+    if (answer.receipt) release?.();
+    else releaseAtEnd(this.#connection, answer.runId, release);
+    return resultOf(answer, options);
+  }
+
+  /** Waits again for a run whose `ask` returned with pending approvals or calls. */
+  async wait<Output = unknown>(
+    runId: string,
+    options: Pick<RunOptions<Output>, "output" | "returnOnWait" | "signal"> = {},
+  ): Promise<Result<Output>> {
+    return resultOf(await this.#ask({ runId }, options), options);
+  }
+
+  /** Joins a run, live or ended. */
+  async attach<Output = unknown>(runId: string, options: AttachOptions<Output> = {}): Promise<Run<Output>> {
+    let release: Release | undefined;
+    if (hostsAnything(options)) {
+      const { run } = await this.#connection.call((call) => this.stubs.agent.getRun({ runId }, call), options.signal);
+      const name = run?.privateToolsets.at(-1);
+      if (!name) {
+        const message = `run ${runId} was started with no tools of its caller's, so there are none to take back`;
+        throw new TurnwireError(message, { code: Code.FailedPrecondition, reason: "NO_PRIVATE_TOOLSET" });
+      }
+      release = await this.#hostPrivately(name, options, options.signal);
+    }
+    const opening = { case: "attach", value: { runId, afterSequence: BigInt(options.after ?? 0) } } as const;
+    return releasingIfRefused(release, Run.open(this.#connection, opening, options, release));
+  }
+
+  /** A session's stored events after a cursor, and then its live ones: each once, through any outage. */
+  async *watch(sessionId: string, { after = 0, stopAtEnd, signal }: WatchOptions = {}): AsyncGenerator<pb.Event> {
+    const position = new Position(BigInt(after));
+    const frames = this.#connection.stream(
+      (call) => this.stubs.agent.watch({ sessionId, afterSequence: position.cursor, stopAtEnd }, call),
+      signal,
+    );
+    for await (const { events } of frames) {
+      for (const event of events) if (position.advance(event)) yield event;
+    }
+  }
+
+  /** Serves tools under a name that any run can give in `toolsets`. It returns once the server has accepted them. */
+  host(name: string, tools: readonly Tool[], hooks: Hooks = {}): Promise<HostedToolset> {
+    return this.#host.offer(new Toolset(name, tools, hooks, false));
+  }
+
+  /** Lets a call run, whichever run it belongs to. */
+  approve(approvalId: string, options: commands.ApproveOptions = {}): Promise<pb.Ack> {
+    return this.send({ kind: commands.approve(approvalId, options) });
+  }
+
+  /** Refuses a call. The model sees the reason. */
+  deny(approvalId: string, reason = "", options: { approver?: string } = {}): Promise<pb.Ack> {
+    return this.send({ kind: commands.deny(approvalId, reason, options.approver) });
+  }
+
+  /** Supplies the result of a call that waits or has an unknown outcome: anything that a tool may return. */
+  resolveCall(sessionId: string, callId: string, result: unknown): Promise<pb.Ack> {
+    return this.send({ kind: commands.resolveCall(sessionId, callId, result) });
+  }
+
+  /** Sends any command, to any run, exactly once. */
+  send(command: commands.Command): Promise<pb.Ack> {
+    return commands.send(this.#connection, command);
+  }
+
+  /** A session's messages, or one of its runs', oldest first. */
+  async *messages(
+    sessionId: string,
+    options: { runId?: string; signal?: AbortSignal } = {},
+  ): AsyncGenerator<pb.Message> {
+    const request = { sessionId, runId: options.runId, pageToken: "" };
+    do {
+      const page = await this.#connection.call(
+        (call) => this.stubs.session.listMessages(request, call),
+        options.signal,
+      );
+      yield* page.messages;
+      request.pageToken = page.nextPageToken;
+    } while (request.pageToken);
+  }
+
+  /** The content that a `blob` block stands for. */
+  blob(sessionId: string, blobId: string, options: { signal?: AbortSignal } = {}): Promise<Buffer> {
+    return this.#connection.call(async (call) => {
+      const pieces = [];
+      for await (const { data } of this.stubs.session.getBlob({ sessionId, blobId }, call)) pieces.push(data);
+      return Buffer.concat(pieces);
+    }, options.signal);
+  }
+
+  /** Gives running tools `graceMs` to finish and deliver their results. Runs go on at the server. */
+  close({ graceMs = 5000 }: { graceMs?: number } = {}): Promise<void> {
+    this.#closing ??= this.#host.close(graceMs).finally(() => this.#connection.close());
+    return this.#closing;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  /** Gives the start an id, and a toolset for what this process hosts. */
+  async #prepare(start: pb.Start, options: RunOptions): Promise<Release | undefined> {
+    start.requestId ||= randomUUID();
+    if (!hostsAnything(options)) return undefined;
+    // A repeat of the start, even from a new process, must name the same toolset, and no other start may.
+    const name = `private-${createHash("sha256").update(toBinary(pb.StartSchema, start)).digest("hex").slice(0, 32)}`;
+    start.agent?.toolsets.push(name);
+    return this.#hostPrivately(name, options, options.signal);
+  }
+
+  async #hostPrivately(name: string, hosted: Hosted, signal?: AbortSignal): Promise<Release> {
+    const toolset = await this.#host.offer(new Toolset(name, hosted.tools ?? [], hosted, true), signal);
+    return () => void toolset.drain();
+  }
+
+  #ask(
+    { start, runId }: MessageInitShape<typeof pb.AskRequestSchema>,
+    { returnOnWait, signal }: RunOptions,
+  ): Promise<pb.AskResponse> {
+    return this.#connection.wait((call) => this.stubs.agent.ask({ start, runId, returnOnWait }, call), signal);
+  }
+}
+
+function hostsAnything({ tools, beforeTool, afterTool }: Hosted): boolean {
+  return Boolean(tools?.length || beforeTool || afterTool);
+}
+
+/** After any failure but a refusal, a run may exist and need its tools. */
+async function releasingIfRefused<T>(release: Release | undefined, starting: Promise<T>): Promise<T> {
+  try {
+    return await starting;
+  } catch (error) {
+    if (error instanceof TurnwireError && error.code !== Code.Unavailable) release?.();
+    throw error;
+  }
+}
+
+async function resultOf<Output>(answer: pb.AskResponse, options: RunOptions<Output>): Promise<Result<Output>> {
+  const { sessionId, runId, text, receipt, pendingApprovals, pendingCalls } = answer;
+  const output = await parseOutput(answer.outputJson, options);
+  return { sessionId, runId, text, output, receipt, pendingApprovals, pendingCalls };
+}

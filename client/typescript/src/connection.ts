@@ -1,0 +1,210 @@
+/** Requests that outlive a broken connection: what is tried again, and for how long. */
+
+import { setTimeout as sleep } from "node:timers/promises";
+import type { SecureContextOptions } from "node:tls";
+import { type CallOptions, type Client, Code, ConnectError, createClient, type Interceptor } from "@connectrpc/connect";
+import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-node";
+import { context, propagation } from "@opentelemetry/api";
+import { clientClosed, TurnwireError } from "./errors.js";
+import * as pb from "./gen/index.js";
+
+const CONNECT_TIMEOUT_MS = 10_000;
+const QUICK_CALL_MS = 60_000;
+const PING = { pingIntervalMs: 10_000, pingTimeoutMs: 10_000 };
+/** How Node and proxies report a broken connection. An error from the server itself has a reason. */
+const BROKEN = new Set([Code.Canceled, Code.Internal, Code.Unknown, Code.DeadlineExceeded, Code.Aborted]);
+
+/** How a client reaches its server. */
+export interface ClientOptions {
+  /** A bearer token. A function is asked before each request and each reconnection, so it can refresh the token. */
+  token?: string | (() => string | Promise<string>);
+  /** `true` trusts Node's own authorities. An object can give `ca`, and a client's `cert` and `key`. */
+  tls?: boolean | (SecureContextOptions & { servername?: string });
+  /** How long requests and runs wait through an outage. The default is a minute. Hosted tools wait for ever. */
+  reconnectTimeoutMs?: number;
+}
+
+/** The generated clients of every service. They carry the token, and do not retry. */
+export interface Stubs {
+  agent: Client<typeof pb.AgentService>;
+  tool: Client<typeof pb.ToolService>;
+  session: Client<typeof pb.SessionService>;
+  workflow: Client<typeof pb.WorkflowService>;
+  admin: Client<typeof pb.AdminService>;
+}
+
+/** One HTTP/2 connection after another, to one server. */
+export class Connection {
+  readonly address: string;
+  readonly options: ClientOptions;
+  readonly stubs: Stubs;
+  /** Until the server has been reached once, a failure to connect is an error at once. */
+  reached = false;
+  readonly #sessions: Http2SessionManager;
+  readonly #operations = new Set<AbortController>();
+  #closed = false;
+
+  constructor(address: string, options: ClientOptions) {
+    if (address.includes("://"))
+      throw new TypeError(`write the address as HOST:PORT, not ${address}; tls turns on TLS`);
+    this.address = address;
+    this.options = options;
+    const baseUrl = `${options.tls ? "https" : "http"}://${address}`;
+    const tls = typeof options.tls === "object" ? options.tls : {};
+    // In megabytes. Past its default of 10, Node refuses new streams while a large result is being sent.
+    this.#sessions = new Http2SessionManager(baseUrl, PING, { ...tls, maxSessionMemory: 1024 });
+    const transport = createGrpcTransport({ baseUrl, sessionManager: this.#sessions, interceptors: [this.#prepare] });
+    this.stubs = {
+      agent: createClient(pb.AgentService, transport),
+      tool: createClient(pb.ToolService, transport),
+      session: createClient(pb.SessionService, transport),
+      workflow: createClient(pb.WorkflowService, transport),
+      admin: createClient(pb.AdminService, transport),
+    };
+  }
+
+  /** Makes a request that the server answers at once, and that is safe to repeat. */
+  call<T>(request: (options: CallOptions) => Promise<T>, signal?: AbortSignal): Promise<T> {
+    return this.#retry((options) => request({ ...options, timeoutMs: QUICK_CALL_MS }), signal, false);
+  }
+
+  /** Makes a request whose answer may take hours. A proxy that cuts it is no outage, however often it does. */
+  wait<T>(request: (options: CallOptions) => Promise<T>, signal?: AbortSignal): Promise<T> {
+    return this.#retry(request, signal, true);
+  }
+
+  /** The frames of a stream that `open` opens again after every break. */
+  async *stream<T>(open: (options: CallOptions) => AsyncIterable<T>, signal?: AbortSignal): AsyncGenerator<T> {
+    using operation = this.operation(signal);
+    const backoff = new Backoff(this, operation.signal);
+    for (;;) {
+      try {
+        for await (const frame of open({ signal: operation.signal })) {
+          backoff.reset();
+          yield frame;
+        }
+        return;
+      } catch (error) {
+        await backoff.waitOrThrow(error);
+      }
+    }
+  }
+
+  /** A signal that is aborted with the caller's, when the client closes, and at the end of the `using` block. */
+  operation(callers?: AbortSignal): { signal: AbortSignal } & Disposable {
+    if (this.#closed) throw clientClosed();
+    callers?.throwIfAborted();
+    // Not AbortSignal.any, which in Node 20 keeps every signal that was made from a long-lived one.
+    const controller = new AbortController();
+    const abort = () => controller.abort(callers?.reason);
+    callers?.addEventListener("abort", abort, { signal: controller.signal });
+    this.#operations.add(controller);
+    return {
+      signal: controller.signal,
+      [Symbol.dispose]: () => {
+        this.#operations.delete(controller);
+        controller.abort();
+      },
+    };
+  }
+
+  close(): void {
+    this.#closed = true;
+    for (const operation of this.#operations) operation.abort(clientClosed());
+    this.#sessions.abort();
+  }
+
+  async #retry<T>(
+    request: (options: CallOptions) => Promise<T>,
+    signal: AbortSignal | undefined,
+    isLong: boolean,
+  ): Promise<T> {
+    using operation = this.operation(signal);
+    const backoff = new Backoff(this, operation.signal);
+    for (;;) {
+      try {
+        return await request({ signal: operation.signal });
+      } catch (error) {
+        const wasCut = isLong && this.reached && !TurnwireError.from(error).reason;
+        if (wasCut && (await this.#serverAnswers(operation.signal))) backoff.reset();
+        await backoff.waitOrThrow(error);
+      }
+    }
+  }
+
+  /** Only the server itself refuses an empty request with a reason. */
+  #serverAnswers(signal: AbortSignal): Promise<boolean> {
+    return this.stubs.agent.getRun({}, { signal, timeoutMs: CONNECT_TIMEOUT_MS }).then(
+      () => true,
+      (error) => TurnwireError.from(error).reason !== "",
+    );
+  }
+
+  readonly #prepare: Interceptor = (next) => async (request) => {
+    const { token } = this.options;
+    if (token) request.header.set("authorization", `Bearer ${typeof token === "string" ? token : await token()}`);
+    // The Host stream serves many traces, and belongs to none.
+    if (request.method !== pb.ToolService.method.host) {
+      propagation.inject(context.active(), request.header, { set: (header, name, value) => header.set(name, value) });
+    }
+    await this.#connect();
+    return next(request);
+  };
+
+  /** Node sets no deadline for connecting. */
+  async #connect(): Promise<void> {
+    if (this.#closed) throw new ConnectError("the client is closed", Code.Canceled);
+    const giveUp = () => this.#sessions.abort(new ConnectError("connecting took too long", Code.Unavailable));
+    const deadline = setTimeout(giveUp, CONNECT_TIMEOUT_MS);
+    const state = await this.#sessions.connect();
+    clearTimeout(deadline);
+    if (state === "error") {
+      const cause = this.#sessions.error();
+      throw new ConnectError(ConnectError.from(cause).rawMessage, Code.Unavailable, undefined, undefined, cause);
+    }
+    this.reached = true;
+  }
+}
+
+/** The waits of one request or stream through an outage. */
+export class Backoff {
+  readonly #connection: Connection;
+  readonly #signal: AbortSignal;
+  readonly #patienceMs: number;
+  #failures = 0;
+  #firstFailure = 0;
+
+  constructor(connection: Connection, signal: AbortSignal, patienceMs = connection.options.reconnectTimeoutMs) {
+    this.#connection = connection;
+    this.#signal = signal;
+    this.#patienceMs = patienceMs ?? 60_000;
+  }
+
+  /** The server has answered, so the next failure begins a new outage. */
+  reset(): void {
+    this.#failures = 0;
+  }
+
+  /** Returns when it is time to try again. It throws if the error is final, or the outage has lasted too long. */
+  async waitOrThrow(cause: unknown): Promise<void> {
+    this.#signal.throwIfAborted();
+    const error = TurnwireError.from(cause);
+    if (!this.#mayPass(error)) throw error;
+    if (this.#failures === 0) this.#firstFailure = performance.now();
+    const delay = (error.retryAfterMs ?? Math.min(25 * 2 ** this.#failures, 400)) * (1 + Math.random() / 2);
+    if (!this.#connection.reached || performance.now() + delay - this.#firstFailure > this.#patienceMs) {
+      if (error.reason) throw error;
+      const message = `cannot reach a Turnwire server at ${this.#connection.address}: ${error.message}`;
+      throw new TurnwireError(message, { code: Code.Unavailable, reason: "UNREACHABLE", cause });
+    }
+    this.#failures++;
+    await sleep(delay, undefined, { signal: this.#signal }).catch(() => this.#signal.throwIfAborted());
+  }
+
+  #mayPass({ code, reason, retryAfterMs }: TurnwireError): boolean {
+    if (code === Code.Unauthenticated) {
+      return this.#failures === 0 && typeof this.#connection.options.token === "function"; // It may have expired.
+    }
+    return code === Code.Unavailable || retryAfterMs !== undefined || (!reason && BROKEN.has(code));
+  }
+}

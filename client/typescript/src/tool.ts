@@ -1,0 +1,139 @@
+/** What an author of tools and hooks writes with. */
+
+import { create } from "@bufbuild/protobuf";
+import * as pb from "./gen/index.js";
+import { type JsonSchema, type Schema, schemaText } from "./json.js";
+
+const TIERS = {
+  read_only: pb.Tier.READ_ONLY,
+  confirm_once: pb.Tier.CONFIRM_ONCE,
+  always_confirm: pb.Tier.ALWAYS_CONFIRM,
+  manual_only: pb.Tier.MANUAL_ONLY,
+};
+const OPTIONS = {
+  name: true,
+  description: true,
+  input: true,
+  run: true,
+  label: true,
+  tier: true,
+  needsApproval: true,
+  idempotent: true,
+  exclusive: true,
+  abortable: true,
+  timeoutMs: true,
+  preview: true,
+  reconcile: true,
+  unknownOn: true,
+} satisfies Record<keyof ToolOptions<unknown>, true>;
+
+type Awaitable<T> = T | Promise<T>;
+
+/** How risky a tool is. The last three need approval: once a session, always, and always by a user's run. */
+export type Tier = keyof typeof TIERS;
+
+/** The call being made. Its `callId` is the same on every delivery: use it as an idempotency key. */
+export interface ToolContext extends Readonly<Omit<pb.Call, "$typeName" | "$unknown" | "token">> {
+  /** The arguments as `parseJson` reads them, before any schema. */
+  readonly arguments: Record<string, unknown>;
+  /** Aborted when the call should stop. A tool that returns all the same has its result kept. */
+  readonly signal: AbortSignal;
+  /** Shows the text to whoever watches the run. */
+  progress(text: string): void;
+}
+
+/** A tool's definition and its functions. `Input` is what its schema makes of the arguments. */
+export interface ToolOptions<Input> {
+  name: string;
+  /** Tells the model what the tool does. */
+  description: string;
+  /** A Standard Schema, such as zod's, or a JSON Schema. Use `z.coerce.bigint()` for an integer that may pass 2^53. */
+  input?: Schema<Input> | JsonSchema;
+  /** Returns text, data to send as JSON, an `image` or a `document`, a `ToolOutput`, or a `Deferred`. */
+  run(input: Input, context: ToolContext): unknown;
+  /** A name to show people. No model sees it. */
+  label?: string;
+  /** With none, the tool runs unasked, and is taken to have effects. */
+  tier?: Tier;
+  /** Whether a person must approve this call, or the reason why. */
+  needsApproval?(input: Input, context: ToolContext): Awaitable<boolean | string>;
+  /** Running it twice with one call id is harmless, so a lost call may be sent again. */
+  idempotent?: boolean;
+  /** It runs alone, after the earlier calls of its step and before the later ones. */
+  exclusive?: boolean;
+  /** An abort or a steer may cancel it. The default is true below "always_confirm". */
+  abortable?: boolean;
+  /** How long a call may run. The default is the server's. */
+  timeoutMs?: number;
+  /** Changes nothing, and returns text to show with an approval. */
+  preview?(input: Input, context: ToolContext): Awaitable<string>;
+  /** For a call whose outcome is unknown: returns its result if it took effect, and otherwise undefined or null. */
+  reconcile?(input: Input, context: ToolContext): unknown;
+  /** Further errors that leave the outcome unknown, as timeouts and lost connections do. `false` turns those off. */
+  unknownOn?: ((error: unknown) => boolean) | false;
+}
+
+/** What `tool` makes. */
+export interface Tool<Input = unknown> extends Readonly<Omit<ToolOptions<Input>, "input">> {
+  readonly input: Schema | JsonSchema;
+  /** What the server is told. */
+  readonly definition: pb.ToolDefinition;
+}
+
+/** Defines a tool. Give it to a run as one of its `tools`, or to `Client.host`. */
+export function tool<Input = Record<string, unknown>>(options: ToolOptions<Input>): Tool<Input> {
+  const { name, description, label, tier, idempotent, exclusive, abortable, timeoutMs } = options;
+  // In plain JavaScript, a misspelt tier would otherwise let a payment through unasked.
+  const misspelt = Object.keys(options).find((key) => !Object.hasOwn(OPTIONS, key));
+  if (misspelt) throw new TypeError(`${name}: unknown option "${misspelt}"`);
+  if (tier !== undefined && !Object.hasOwn(TIERS, tier)) {
+    throw new TypeError(`${name}: tier is one of ${Object.keys(TIERS).join(", ")}, not "${tier}"`);
+  }
+  const input = options.input ?? { type: "object" };
+  const definition = create(pb.ToolDefinitionSchema, {
+    name,
+    description,
+    label,
+    inputSchemaJson: schemaText(input),
+    tier: tier && TIERS[tier],
+    idempotent,
+    exclusive,
+    abortable,
+    timeoutSeconds: timeoutMs && timeoutMs / 1000,
+    hasPreview: options.preview !== undefined,
+    hasReconcile: options.reconcile !== undefined,
+  });
+  return { ...options, input, definition };
+}
+
+/** A tool returns this when its result will come later, by `resolveCall`. Its host may then go away. */
+export class Deferred {
+  /** How long the call waits. The default is the server's time for an approval. */
+  readonly timeoutMs: number | undefined;
+
+  constructor(options: { timeoutMs?: number } = {}) {
+    this.timeoutMs = options.timeoutMs;
+  }
+}
+
+/** A tool throws this when it cannot tell whether it took effect. */
+export class OutcomeUnknownError extends Error {
+  override readonly name = "OutcomeUnknownError";
+}
+
+/** Returns nothing to pass a call. Or it denies the call, changes its arguments, or gives a reason to ask a person. */
+export type BeforeTool = (
+  context: ToolContext,
+) => Awaitable<{ deny?: string; arguments?: Record<string, unknown>; needsApproval?: string } | undefined>;
+
+/** Returns nothing to pass a result. Or it withholds the result, or gives anything that a tool may return instead. */
+export type AfterTool = (
+  context: ToolContext,
+  output: pb.ToolOutput,
+) => Awaitable<{ deny?: string; result?: unknown } | undefined>;
+
+/** Functions that see every call of each run that uses their toolset. One that throws blocks the call. */
+export interface Hooks {
+  beforeTool?: BeforeTool;
+  afterTool?: AfterTool;
+}
