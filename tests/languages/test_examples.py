@@ -18,7 +18,7 @@ STEER = "Also say when the money will arrive."
 MODEL = "scripted:chosen"
 
 
-@pytest.fixture(params=["node", "go", "java"])
+@pytest.fixture(params=["go", "java"])
 def command(request, tmp_path):
     return getattr(toolchains, request.param)(tmp_path / "checkout")
 

@@ -39,14 +39,6 @@ def call(folder, *command, **env):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def node(root):
-    need("node", "npm", remedy="install Node.js 20.11 or newer")
-    folder = copy("node", root)
-    call(folder, "npm", "install", "--prefer-offline", "--no-audit", "--no-fund")
-    call(folder, "npm", "run", "build")
-    return lambda address, model: ["node", folder / "build/refund.js", address, model]
-
-
 def go(root):
     need(
         "go",
