@@ -19,7 +19,8 @@ async def test_the_customer_is_answered_twice_and_the_manager_lowers_the_amount(
         async with Client(server.address, token="chat") as customer, Client(server.address, token="desk") as manager:
             waiting = await customer.ask("Refund me $90.", **chat)
             assert (await customer.ask("Any news?", **chat)).text == "It is with a manager."
-            refused = await inbox.next()
+            await inbox.next()
+            refused = await inbox.next()  # Its first retry.
             await server.kill()
             inbox.status = 204
             inbox.forget_unread()
@@ -43,4 +44,5 @@ async def test_the_customer_is_answered_twice_and_the_manager_lowers_the_amount(
             fork = await customer.fork_session(waiting.session_id, before_sequence=waiting.messages[0].sequence)
             [note] = [text_of(each.content) async for each in manager.list_messages(fork.session_id)]
             assert "4000" in note and "9000" not in note
+    assert "webhook to 127.0.0.1:" in server.log.read_text()
     assert all(part in str(model.requests[-1].messages) for part in ("4000", "Any news?", "Still waiting."))

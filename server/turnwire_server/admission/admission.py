@@ -92,8 +92,8 @@ class Admission:
             start.new_session.session_id = new_session_id
             start.new_session.session_key = request.session_key
             journal, session = await self.session(caller, request.session_id, start.new_session)
-            if start.request.history and session.last_sequence:
-                raise invalid("history", "only a new session takes one")
+            if request.history and session.last_sequence:
+                raise invalid("history", "only a new session takes one, and this session_key names one that exists")
             authored = None if caller.user_key is None else ""  # An end user's text names no file of the server's.
             plan = await self.planner.for_agent(caller, start, session.user_key, journal.state, authored)
             return journal, partial(self._append_start, caller, start, session, plan)

@@ -48,6 +48,8 @@ class ValidStart:
 
 def start(request: pb.Start) -> ValidStart:
     """Checks all of a start, so that no later stage of admission has to."""
+    if request.session_id and request.history:
+        raise invalid("history", "only a new session takes one")
     if request.session_id and request.session_key:
         raise invalid("session_key", "give it or session_id, not both")
     label(request.session_key, "session_key")

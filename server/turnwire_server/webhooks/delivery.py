@@ -95,7 +95,7 @@ class Webhooks:
         try:
             return await self._feed.next_page(webhook.selection, after)
         except activity.CursorExpired:
-            logger.warning("webhook %s: some activity expired before it could be delivered", webhook.address)
+            logger.warning("webhook to %s: some activity expired before it could be delivered", webhook.host)
             return activity.Page([], (await self._feed.span(webhook.tenant)).expired_through)
 
     async def _deliver(self, webhook: WebhookSettings, item: pb.Activity, progress: Progress) -> Progress:
@@ -108,7 +108,7 @@ class Webhooks:
                 break
             wait = RETRY_WAITS[min(progress.failures, len(RETRY_WAITS) - 1)]
             retry_at = self._clock.now() + wait
-            logger.warning("webhook %s: %s; trying again in %s s", webhook.address, error, wait)
+            logger.warning("webhook to %s: %s; trying again in %s s", webhook.host, error, wait)
             progress = await self._save(webhook, Progress(progress.position, progress.failures + 1, error))
             await self._clock.wait(asyncio.Event(), retry_at)
         return await self._save(webhook, Progress(position))

@@ -42,10 +42,15 @@ class WebhookSettings(Settings):
         return sha256(f"{self.tenant}\0{self.url.get_secret_value()}".encode()).hexdigest()
 
     @property
+    def host(self) -> str:
+        """What the server's log calls it. The log hides the whole URL, which may be a secret."""
+        return urlsplit(self.url.get_secret_value()).netloc.rpartition("@")[2]
+
+    @property
     def address(self) -> str:
-        """The URL for people to read, without the credentials or query that it may have."""
+        """The URL for an administrator to read, without the credentials or query that it may have."""
         parts = urlsplit(self.url.get_secret_value())
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        return f"{parts.scheme}://{self.host}{parts.path}"
 
     @property
     def selection(self) -> Selection:
