@@ -13,12 +13,12 @@ from pathlib import Path
 import jwt
 from aiohttp import web
 
-from turnwire import Client, tool
+from turnwire import Client, Tier, tool
 
 HERE = Path(__file__).parent
 
 
-@tool(tier="always_confirm", label="Refund an order")
+@tool(tier=Tier.ALWAYS_CONFIRM, label="Refund an order")
 async def refund(order: int, cents: int) -> str:
     """Refund an order."""
     return f"Refunded {cents} cents for order {order}."

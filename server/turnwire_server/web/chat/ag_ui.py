@@ -119,8 +119,8 @@ def _decision(entry: _Resume, path: str) -> pb.Decide | pb.ApproveEdited:
         raise invalid(path, 'give {"approved": true} or {"approved": false}')
     if given.approved and given.edited_args is not None:
         edited = as_text(given.edited_args)
-        return pb.ApproveEdited(approval_id=entry.interrupt_id, arguments_json=edited, reason=given.reason)
-    return pb.Decide(approval_id=entry.interrupt_id, approve=given.approved, reason=given.reason)
+        return pb.ApproveEdited(approval_id=entry.interrupt_id, arguments_json=edited, reason=given.reason or "")
+    return pb.Decide(approval_id=entry.interrupt_id, approve=given.approved, reason=given.reason or "")
 
 
 class AgUiSpelling(Spelling):

@@ -76,7 +76,7 @@ def _answers(chat_id: str, parts: list[_Part]) -> ChatRequest:
     request = ChatRequest(chat_id, shown_call_ids={part.tool_call_id for part in calls})
     for part in calls:
         if part.state == "approval-responded" and (given := part.approval) and given.approved is not None:
-            request.decisions.append(pb.Decide(approval_id=given.id, approve=given.approved, reason=given.reason))
+            request.decisions.append(pb.Decide(approval_id=given.id, approve=given.approved, reason=given.reason or ""))
         elif part.state in ("output-available", "output-error"):
             failed = part.state == "output-error"
             content = [pb.Block(text=as_text(part.error_text if failed else part.output))]
