@@ -9,7 +9,6 @@ from contextlib import closing
 import pytest
 
 from tests.support.events import replay, until
-from tests.support.faults import QUICK_STOP
 from tests.support.gating import Till, pays, refused
 from turnwire import Client
 from turnwire import v1 as pb
@@ -25,7 +24,7 @@ A_FIELD_FROM_THE_FUTURE = b"\xf8\x3f\x01"
 
 
 async def test_a_refused_interruption_leaves_no_trace(serve, model):
-    service = await serve(f"[tenants.default]\nmax_concurrent_runs = 1\n{QUICK_STOP}")
+    service = await serve("[tenants.default]\nmax_concurrent_runs = 1\n[timeouts]\ndrain = 0.3")
     model.script = [Reply("Half", hold=(gate := Gate())), "Whole."]
     run = await service.client.run("go")
     await gate.reached()

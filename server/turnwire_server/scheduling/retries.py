@@ -1,4 +1,6 @@
-"""The retry policy, for every scheduler. Its counts start again whenever the run makes progress.
+"""The retry policy: how long a run waits after a 429, a failure or a lost worker, and when it becomes a dead letter.
+
+It is the same for every scheduler. Its counts start again whenever the run makes progress.
 
 Each wait is in seconds until the next attempt. None means that the run becomes a dead letter.
 """

@@ -1,4 +1,4 @@
-"""The changes that ask for an approval and settle it. Each is audited."""
+"""The changes that ask for an approval, and that decide, expire or withdraw it. Each is audited."""
 
 from collections.abc import Iterable
 

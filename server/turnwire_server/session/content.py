@@ -1,4 +1,4 @@
-"""Small readings of messages that every part needs."""
+"""Helpers that take text, calls and times out of messages and events."""
 
 from collections.abc import Iterable
 

@@ -1,1 +1,1 @@
-"""The one path of a call, its gates, and the sources that execute it."""
+"""Tools: their schemas, gates and hooks, and the sources that execute their calls."""
