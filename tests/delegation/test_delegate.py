@@ -244,7 +244,8 @@ async def test_a_child_meets_the_kill_switch_and_stops_at_fifty_steps(client, mo
     assert result.receipt.tools_by_name["calculator"].blocked == 50
 
 
-async def test_a_fault_in_the_parent_is_a_dead_letter_that_stops_its_child(client, model, monkeypatch, caplog):
+async def test_a_fault_in_the_parent_is_a_dead_letter_that_stops_its_child(serve, model, monkeypatch, caplog):
+    client = (await serve("[retries]\ndeliveries = 1")).client
     gate = Gate()
     model.script = family(lambda request: Reply("thinking", hold=gate))
     run = await client.run("go", builtin_tools=["delegate"])
