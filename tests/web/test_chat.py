@@ -98,6 +98,34 @@ async def test_a_forged_approval_or_result_changes_nothing(web, model):
     assert till.paid == [5]
 
 
+async def test_approvals_are_answered_one_at_a_time_and_an_edit_shows_what_ran(web, model):
+    service, till = await web(AGENT + 'toolsets = ["shop"]'), Till(tier=Tier.ALWAYS_CONFIRM)
+    http, model.script = service.http, [Reply(calls=[Call("pay", {"cents": n}) for n in (500, 2)]), "Done."]
+    await service.client.host("shop", [till.tool]).start()
+
+    async def interrupts(*messages, **more):
+        events = chunks((await http.post(AG_UI, json=thread(*messages, **more))).text)
+        return [each["id"] for each in events[-1]["outcome"].get("interrupts", ())]
+
+    first, second = await interrupts({"id": "u1", "role": "user", "content": "pay"})
+    edit = {"interruptId": first, "status": "resolved", "payload": {"approved": True, "editedArgs": {"cents": 1}}}
+    assert await interrupts(resume=[edit]) == [second]
+    assert (await interrupts(resume=[{"interruptId": second, "status": "cancelled"}]), till.paid) == ([], [1])
+    calls = (await http.get(f"{CHAT}/shop%2F1/messages")).json()[1]["parts"][1:3]
+    assert [(each["input"]["cents"], each["state"]) for each in calls] == [(1, "output-available"), (2, "output-error")]
+
+
+async def test_a_sub_agent_uses_a_tool_of_the_page(web, model):
+    http = (await web(JWT + AGENT + 'builtin_tools = ["delegate"]', token=signed("ann"))).http
+    model.script = [Call("delegate", {"task": "find"}), Call("locate"), "Found.", "Done."]
+    stream = await http.post(CHAT, json=chat(user("where?"), tools=[{"name": "locate"}]))
+    [asked] = [each for each in chunks(stream.text) if each.get("providerExecuted") is False]
+    part = {"type": "tool-locate", "toolCallId": asked["toolCallId"], "state": "output-available", "output": "Oslo"}
+    rest = await http.post(CHAT, json=chat({"role": "assistant", "parts": [part]}))
+    outputs = [each["output"] for each in chunks(rest.text) if "output" in each]
+    assert (said(rest), model.requests[2].last_text, len(outputs)) == ("Done.", "Oslo", 2)
+
+
 async def test_a_message_that_is_sent_again_runs_once_unless_it_failed(web, model):
     http, model.script = (await web(AGENT)).http, [Failure(400), "A"]
     assert chunks((await http.post(CHAT, json=chat(user("one")))).text)[-1]["type"] == "error"

@@ -58,6 +58,8 @@ async def test_bad_requests_get_a_4xx_that_names_the_cause(web):
         (ASK, b"{}", {}, 415, "application/json"),
         (ASK, b"{}", JSON | {"content-encoding": "gzip"}, 415, "Content-Encoding"),
         (WATCH, b"{}", JSON, 415, "application/connect+json"),
+        (ASK, b'{"start": {"input": [%b{}]}}' % (b"{}," * 300_000), JSON, 413, "JSON values"),
+        (ASK, b'{"start": {"title": "%b"}}' % (b'\\",' * 300_000), JSON, 400, "title"),
         (ASK, endless(), JSON, 413, "32 MiB"),
         ("/turnwire.v1.AgentService/Asks", b"{}", JSON, 404, "Asks"),
     ):

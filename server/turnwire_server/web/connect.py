@@ -20,6 +20,7 @@ from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.rpc.handlers import parse
 from turnwire_server.web.callers import caller_of
 from turnwire_server.web.guard import media_type, unsupported_media_type
+from turnwire_server.web.json_bodies import checked_json
 from turnwire_server.web.responses import Body, Streamed, error_json
 
 _ENVELOPE = struct.Struct(">BI")
@@ -102,7 +103,7 @@ def _decode(request_type: type[Message], data: bytes, kind: str) -> Message:
     if kind.endswith("proto"):
         return parse(request_type, data)
     try:
-        text = data.decode("utf-8-sig")
+        text = checked_json(data).decode()
         if not text.lstrip().startswith("{"):
             raise invalid("request", "send a JSON object, such as {}")
         return json_format.Parse(text, request_type())

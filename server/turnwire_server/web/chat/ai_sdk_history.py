@@ -7,6 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.content import calls_of, message_of, text_of
 from turnwire_server.web.chat.chats import Chat
 from turnwire_server.web.chat.drafts import texts_in
+from turnwire_server.web.chat.replies import shown_id
 from turnwire_server.web.chat.spelling import for_javascript
 
 Json = dict[str, Any]
@@ -30,6 +31,7 @@ class _History:
         self.blobs: list[tuple[Json, pb.Blob]] = []
         """Empty parts, each with the blob to fill it from."""
         self._calls: dict[str, Json] = {}
+        self._call_ids_by_approval: dict[str, str] = {}
         self._replies: dict[str, list[Json]] = {}
         self._copied_reply_id = ""
         """History that a fork copied belongs to no run."""
@@ -37,6 +39,12 @@ class _History:
     def add(self, event: pb.Event) -> None:
         if call := self._calls.get(event.tool_started.call_id):
             call["input"] = for_javascript(event.tool_started.arguments_json)
+            call.update({"title": event.tool_started.label} if event.tool_started.label else {})
+        if event.HasField("approval_requested"):
+            self._call_ids_by_approval[event.approval_requested.approval_id] = shown_id(event.approval_requested)
+        if edited := event.approval_decided.arguments_json:
+            call_id = self._call_ids_by_approval[event.approval_decided.approval_id]
+            self._calls.get(call_id, {})["input"] = for_javascript(edited)
         if (message := message_of(event)) is None:
             return
         if message.role == pb.ROLE_USER:

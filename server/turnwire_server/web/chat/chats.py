@@ -171,7 +171,7 @@ class Chat:
         try:
             await self._api.call(self._caller, pb.SendRequest(command=pb.Command(**command)))
         except Refused as error:
-            if error.reason != "APPROVAL_SETTLED":  # The stream will show how.
+            if error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):  # The stream will show how.
                 raise
 
 

@@ -47,7 +47,9 @@ class Outline:
                 self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence, event.run_id)))
             case "run_ended" if event.run_id in self.runs:
                 self.runs[event.run_id].stop_reason = event.run_ended.receipt.stop_reason
-                self.waiting_calls.clear()
+                self.waiting_calls = {
+                    key: call for key, call in self.waiting_calls.items() if call.run_id != event.run_id
+                }
             case "message_added" if event.message_added.label == asides.LABEL:
                 pass  # It lies inside a step, where no chat can be cut.
             case "message_added" if event.message_added.role == pb.ROLE_USER:

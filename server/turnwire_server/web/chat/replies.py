@@ -61,6 +61,10 @@ class ReplyTranslator:
                 self._end(event.run_ended)
         if kind in ("run_suspended", "run_waiting"):
             self.waits = True
+            # A sub-agent's call can time out with no event of its own in this run.
+            self._waiting = {
+                each: self._waiting[each] for each in getattr(event, kind).call_ids if each in self._waiting
+            }
         elif kind in ("approval_decided", "tool_returned", "attempt_started", "abort_requested", "run_ended"):
             self.waits = False
 

@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
+from turnwire_server.web.json_bodies import checked_json
 
 
 @dataclass
@@ -47,7 +48,7 @@ def parse(kind: type[Parsed], data: bytes | dict[str, Any], path: str = "") -> P
     """Validate a body or a part of one, and name the key at fault."""
     try:
         if isinstance(data, bytes):
-            return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+            return kind.model_validate_json(checked_json(data))
         return kind.model_validate(data)
     except ValidationError as error:
         problem = error.errors()[0]
