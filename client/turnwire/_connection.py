@@ -35,7 +35,7 @@ CHANNEL_OPTIONS = (
 # gRPC tells these apart only in words.
 NEVER_SENT = re.compile("failed to connect|errors resolving|resolution failed|lookup failed")
 # How gRPC's libraries and proxies report a broken connection. An error from the server itself has a reason.
-_BROKEN = frozenset(grpc.StatusCode[name] for name in ("CANCELLED", "INTERNAL", "UNKNOWN", "DEADLINE_EXCEEDED"))
+_BROKEN = {grpc.StatusCode[name] for name in ("CANCELLED", "INTERNAL", "UNKNOWN", "ABORTED", "DEADLINE_EXCEEDED")}
 
 
 @dataclass(frozen=True)

@@ -74,10 +74,11 @@ async def test_the_client_alone_runs_the_readmes_example(run, install, wheel, sp
     assert not list(tmp_path.glob("venv/**/turnwire_server"))
     assert list(tmp_path.glob("venv/**/turnwire/py.typed"))
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "127.0.0.1:7420" in example
     model.script, model.api_keys = call_a_tool_then_answer, ["test-key"]
     server = await spawn(model.config("openai"))
-    (tmp_path / "example.py").write_text(example.replace("127.0.0.1:7420", server.address))
-    assert "Here is the answer." in run(python, "example.py")
-    assert len(model.requests) == 2
+    for readme in (ROOT / "README.md", ROOT / "client/README.md"):
+        example = re.search(r"```python\n(.*?)```", readme.read_text(), re.DOTALL)[1]
+        assert "127.0.0.1:7420" in example
+        (tmp_path / "example.py").write_text(example.replace("127.0.0.1:7420", server.address))
+        assert "Here is the answer." in run(python, "example.py")
+    assert len(model.requests) == 4

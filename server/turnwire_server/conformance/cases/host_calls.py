@@ -72,6 +72,7 @@ async def held_token_comes_again(trial: Trial) -> None:
     pay = await trial.sdk.invoked("pay")
     trial.host_streams[-1].send(pb.HostResponse(calls=trial.deliveries))
     await _read_so_far(trial)
+    trial.sdk.check_nothing_else_ran()
     pay.answer("return", "Paid.")
     await trial.expect_results(run_id, PAID)
 

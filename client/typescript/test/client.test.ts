@@ -1,0 +1,181 @@
+/** The client against a real server. The conformance kit covers what happens when things break. */
+
+import assert from "node:assert/strict";
+import { AsyncLocalStorage } from "node:async_hooks";
+import { spawn } from "node:child_process";
+import { EventEmitter, once } from "node:events";
+import { type AddressInfo, createServer } from "node:net";
+import { createInterface } from "node:readline";
+import { after, test } from "node:test";
+import { trace } from "@opentelemetry/api";
+import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
+import { z } from "zod";
+import type * as pb from "../src/gen/index.js";
+import { Client, Code, type Run, ToolOutput, textOf, tool } from "../src/index.js";
+
+const server = spawn(process.env.TURNWIRE_PYTHON ?? "../../.venv/bin/python", ["test/server.py"], {
+  env: { ...process.env, OTEL_TRACES_EXPORTER: "console" },
+  stdio: ["pipe", "ignore", "pipe"],
+});
+const [address] = await once(createInterface(server.stderr), "line");
+after(() => server.stdin.end());
+
+const connect = () => new Client(address, { token: "right" });
+const script = (...steps: (string | [string, object | string])[]) => JSON.stringify(steps);
+const payment = { name: "pay", description: "Pay.", input: z.object({ cents: z.number() }) };
+const pay = tool({ ...payment, run: ({ cents }) => `Paid ${cents}.` });
+const guardedPay = tool({ ...payment, run: pay.run, needsApproval: ({ cents }) => cents > 100 && "A large sum." });
+
+async function approvalOf(run: Run): Promise<pb.Approval> {
+  for await (const { kind } of run) if (kind.case === "approvalRequested") return kind.value;
+  assert.fail("the run asked for no approval");
+}
+
+test("ask returns for an approval, whose edited arguments then run", async () => {
+  await using client = connect();
+  assert.equal((await client.ask(script(["pay", { cents: 100 }]), { tools: [guardedPay] })).text, "Paid 100.");
+  const { runId, receipt, pendingApprovals } = await client.ask(script(["pay", { cents: 101 }]), {
+    tools: [guardedPay],
+  });
+  assert.equal(receipt, undefined);
+  assert.match(pendingApprovals[0]?.reason ?? "", /A large sum/);
+  await client.approve(pendingApprovals[0]?.approvalId ?? "", { arguments: { cents: 7 } });
+  const { sessionId } = await client.wait(runId);
+  const results = [];
+  for await (const { content } of client.messages(sessionId)) {
+    for (const { kind } of content) if (kind.case === "toolResult") results.push(textOf(kind.value.content));
+  }
+  assert.deepEqual(results, ["Paid 7."]);
+});
+
+test("a tool's condition sees the arguments that the hook left", async () => {
+  await using client = connect();
+  const beforeTool = () => ({ arguments: { cents: 500 } });
+  const { pendingApprovals } = await client.ask(script(["pay", { cents: 1 }]), { tools: [guardedPay], beforeTool });
+  assert.deepEqual(JSON.parse(pendingApprovals[0]?.argumentsJson ?? ""), { cents: 500 });
+});
+
+test("a hook's misspelt verdict blocks the call", async () => {
+  await using client = connect();
+  const beforeTool = () => ({ block: "No." }) as never;
+  const { receipt } = await client.ask(script(["pay", { cents: 1 }]), { tools: [pay], beforeTool });
+  assert.equal(receipt?.tools?.blocked, 1);
+});
+
+test("a number schema refuses an integer that it would round", async () => {
+  await using client = connect();
+  const { text } = await client.ask(script(["pay", '{"cents": 9007199254740993}']), { tools: [pay] });
+  assert.match(text, /invalid arguments: cents/);
+});
+
+test("a result whose details cannot be sent is still a success", async () => {
+  await using client = connect();
+  const details: Record<string, unknown> = {};
+  details.self = details;
+  const tools = [tool({ ...payment, run: () => new ToolOutput("Paid.", { details }) })];
+  const { text, receipt } = await client.ask(script(["pay", { cents: 1 }]), { tools });
+  assert.match(text, /^Paid\./);
+  assert.equal(receipt?.tools?.ok, 1);
+});
+
+test("a structured answer has its schema's type", async () => {
+  await using client = connect();
+  const output = z.object({ order: z.coerce.bigint() });
+  const run = await client.run(script('{"order": 9007199254740993}'), { output });
+  const order: bigint | undefined = (await run.result()).output?.order;
+  assert.equal(order, 9007199254740993n);
+});
+
+test("a repeated start joins the first run, and another client can take over its tools", async () => {
+  const start = (client: Client) =>
+    client.run(script(["pay", { cents: 500 }]), { tools: [guardedPay], requestId: "ticket-31" });
+  await using first = connect();
+  const run = await start(first);
+  const { approvalId } = await approvalOf(run);
+  await first.close();
+  await assert.rejects(run.result(), { reason: "CLIENT_CLOSED" });
+  {
+    await using second = connect();
+    assert.equal((await start(second)).runId, run.runId);
+  }
+  await using third = connect();
+  const attached = await third.attach(run.runId, { tools: [guardedPay] });
+  await attached.approve(approvalId);
+  assert.equal((await attached.result()).text, "Paid 500.");
+});
+
+test("a signal stops the wait, and the run and its tools go on", async () => {
+  await using client = connect();
+  const leaving = new AbortController();
+  const run = await client.run(script(["pay", { cents: 500 }]), { tools: [guardedPay], signal: leaving.signal });
+  const { approvalId } = await approvalOf(run);
+  leaving.abort();
+  await assert.rejects(run.result(), { name: "AbortError" });
+  await client.approve(approvalId);
+  assert.equal((await client.wait(run.runId)).text, "Paid 500.");
+});
+
+test("a reader that falls far behind still gets every event once", async () => {
+  await using client = connect();
+  const steps = Array.from({ length: 130 }, (_, cents): [string, object] => ["pay", { cents }]);
+  const run = await client.run(script(...steps), { tools: [pay], agent: { maxSteps: 200 } });
+  await run.result();
+  const sequences = [];
+  for await (const { sequence } of run) if (sequence) sequences.push(Number(sequence));
+  assert.ok(sequences.length > 1000);
+  assert.deepEqual(
+    sequences,
+    sequences.map((_, index) => index + 1),
+  );
+});
+
+test("a drain waits for the call that is running", async () => {
+  await using client = connect();
+  const bank = new EventEmitter();
+  const slowPay = tool({ ...payment, run: async () => bank.emit("asked") && (await once(bank, "answer"))[0] });
+  const shop = await client.host("shop", [slowPay]);
+  const asked = once(bank, "asked");
+  const answer = client.ask(script(["pay", { cents: 1 }]), { toolsets: [shop.name] });
+  await asked;
+  assert.equal(await shop.drain({ timeoutMs: 20 }), false);
+  bank.emit("answer", "Paid.");
+  assert.equal(await shop.drain(), true);
+  await shop.stopped;
+  assert.equal((await answer).text, "Paid.");
+});
+
+test("a tool runs in its run's trace, and in no caller's async context", async () => {
+  new NodeTracerProvider().register();
+  await using client = connect();
+  const user = new AsyncLocalStorage<string>();
+  const run = () => [trace.getActiveSpan()?.spanContext().traceId, user.getStore()];
+  const ask = () => client.ask(script(["pay", { cents: 1 }]), { tools: [tool({ ...payment, run })] });
+  await trace.getTracer("test").startActiveSpan("request", async (span) => {
+    const { text } = await user.run("ann", ask);
+    assert.deepEqual(JSON.parse(text), [span.spanContext().traceId, null]);
+  });
+});
+
+test("a token that has expired is asked for again, once", async () => {
+  const tokens = ["expired", "right"];
+  await using client = new Client(address, { token: async () => tokens.shift() ?? "revoked" });
+  assert.equal((await client.ask(script("Hello."))).text, "Hello.");
+  await assert.rejects(client.ask(script("Hello.")), { code: Code.Unauthenticated });
+});
+
+test("a refusal has its code, reason and field", async () => {
+  await using client = connect();
+  const refusal = { name: "TurnwireError", code: Code.InvalidArgument, reason: "INVALID_FIELD", field: /max_steps/ };
+  await assert.rejects(client.run("Hello.", { agent: { maxSteps: -1 }, tools: [pay] }), refusal);
+  await assert.rejects(client.attach("run_none"), { reason: "RUN_NOT_FOUND" });
+});
+
+test("a server that was never reached is an error at once", async () => {
+  const listener = createServer().listen(0, "127.0.0.1");
+  await once(listener, "listening");
+  const { port } = listener.address() as AddressInfo;
+  listener.close();
+  await using client = new Client(`127.0.0.1:${port}`, { reconnectTimeoutMs: Infinity });
+  await assert.rejects(client.ask("Hello."), { reason: "UNREACHABLE", message: /ECONNREFUSED/ });
+  await assert.rejects(client.run("Hello.", { tools: [pay] }), { reason: "UNREACHABLE" });
+});
