@@ -1,9 +1,11 @@
 """The client's verbs that are one RPC each. Lists fetch their own pages."""
 
-from collections.abc import AsyncIterator
-from typing import Literal, Unpack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from datetime import UTC, date, datetime
+from typing import Any, Literal, Unpack
 
 import grpc
+from google.protobuf.message import Message
 
 from turnwire import _commands
 from turnwire import v1 as pb
@@ -57,11 +59,65 @@ class Verbs:
         return (await self._connection.call(pb.GetRunRequest(run_id=run_id), pb.GetRunResponse)).run
 
     def list_runs(
-        self, session_id: str = "", *, state: RunState | pb.RunState.ValueType = pb.RUN_STATE_UNSPECIFIED
+        self,
+        session_id: str = "",
+        *,
+        state: RunState | pb.RunState.ValueType = pb.RUN_STATE_UNSPECIFIED,
+        since: datetime | None = None,
+        before: datetime | None = None,
+        stop_reasons: Sequence[str | pb.StopReason.ValueType] = (),
+        name: str | None = None,
+        user_key: str | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> AsyncIterator[pb.RunInfo]:
-        """Newest first."""
-        request = pb.ListRunsRequest(session_id=session_id, state=enum_value(pb.RunState, "run_state", state))
+        """Newest first. `name` is that of an agent, a workflow or an invoked tool. A time with no zone is local."""
+        request = pb.ListRunsRequest(
+            session_id=session_id,
+            state=enum_value(pb.RunState, "run_state", state),
+            stop_reasons=[enum_value(pb.StopReason, "stop_reason", reason) for reason in stop_reasons],
+            name=name,
+            user_key=user_key,
+            metadata=metadata,
+        )
+        if since:
+            request.since_time.FromDatetime(since.astimezone(UTC))
+        if before:
+            request.before_time.FromDatetime(before.astimezone(UTC))
         return self._connection.pages(request, pb.ListRunsResponse, "runs")
+
+    async def get_model_request(self, run_id: str, step: int) -> pb.ModelRequest:
+        """What a step sent to its model, rebuilt from the log. Its `digest_check` says whether it is the same."""
+        request = pb.ModelRequest()
+        for frame in await self._read_all(pb.GetModelRequestRequest(run_id=run_id, step=step)):
+            request.MergeFrom(frame.request)
+        return request
+
+    async def get_usage(
+        self,
+        by: Literal["day", "model", "agent", "user"] = "day",
+        *,
+        first_day: date | None = None,
+        last_day: date | None = None,
+        user_key: str = "",
+    ) -> pb.GetUsageResponse:
+        """What model calls used and cost: every row, and their `total`. Days are in UTC, and both ends count."""
+        request = pb.GetUsageRequest(
+            group_by=enum_value(pb.UsageGrouping, "usage_grouping", by),
+            first_day=f"{first_day:%Y-%m-%d}" if first_day else "",
+            last_day=f"{last_day:%Y-%m-%d}" if last_day else "",
+            user_key=user_key,
+            page_size=1000,
+        )
+        report = await self._connection.call(request, pb.GetUsageResponse)
+        if report.next_page_token:
+            request.page_token = report.next_page_token
+            report.rows.extend([row async for row in self._connection.pages(request, pb.GetUsageResponse, "rows")])
+            report.next_page_token = ""
+        return report
+
+    async def list_agents(self) -> list[pb.AgentSummary]:
+        """The agents in the server's config that this tenant may run."""
+        return list((await self._connection.call(pb.ListAgentsRequest(), pb.ListAgentsResponse)).agents)
 
     async def retry_run(self, run_id: str) -> pb.Ack:
         """Retries a dead letter as a new run, or ends a run's wait for its next attempt."""
@@ -92,9 +148,11 @@ class Verbs:
         request = pb.ListMessagesRequest(session_id=session_id, run_id=run_id)
         return self._connection.pages(request, pb.ListMessagesResponse, "messages")
 
-    def search_sessions(self, query: str, *, user_key: str = "") -> AsyncIterator[pb.SearchHit]:
-        """The messages that hold every word of the query, in sessions with exactly this user key."""
-        request = pb.SearchSessionsRequest(query=query, user_key=user_key)
+    def search_sessions(
+        self, query: str, *, user_key: str = "", all_users: bool = False
+    ) -> AsyncIterator[pb.SearchHit]:
+        """The messages that hold every word of the query, in sessions with exactly this user key, or in all."""
+        request = pb.SearchSessionsRequest(query=query, user_key=user_key, all_users=all_users)
         return self._connection.pages(request, pb.SearchSessionsResponse, "hits")
 
     async def fork_session(
@@ -127,18 +185,7 @@ class Verbs:
     async def blob(self, session_id: str, blob: pb.Blob | str) -> bytes:
         """The content that a Blob block, or its id, stands for."""
         request = pb.GetBlobRequest(session_id=session_id, blob_id=blob if isinstance(blob, str) else blob.blob_id)
-        backoff = Backoff(self._connection, self._connection.reconnect_timeout)
-        while True:
-            stream = self._connection.wire.listen(request)
-            pieces = []
-            try:
-                while (piece := await stream.read()) is not None:
-                    pieces.append(piece.data)
-                return b"".join(pieces)
-            except grpc.RpcError as failure:
-                await backoff.wait_or_raise(TurnwireError.from_rpc(failure))
-            finally:
-                stream.cancel()
+        return b"".join(piece.data for piece in await self._read_all(request))
 
     async def list_tools(self, **options: Unpack[AgentOptions]) -> pb.ListToolsResponse:
         """The `tools` that an agent would be allowed, and `warnings` about sources that could not be listed."""
@@ -171,3 +218,22 @@ class Verbs:
     async def list_webhooks(self) -> list[pb.Webhook]:
         """The tenant's webhooks, and how far behind each is."""
         return list((await self._connection.call(pb.ListWebhooksRequest(), pb.ListWebhooksResponse)).webhooks)
+
+    async def get_health(self) -> pb.GetHealthResponse:
+        """The tenant's connected hosts and their toolsets, its MCP servers, and the API keys that are resting."""
+        return await self._connection.call(pb.GetHealthRequest(), pb.GetHealthResponse)
+
+    async def _read_all(self, request: Message) -> list[Any]:
+        """Every frame of a stream that ends by itself. After a break, it is read again from its start."""
+        backoff = Backoff(self._connection, self._connection.reconnect_timeout)
+        while True:
+            stream = self._connection.wire.listen(request)
+            frames = []
+            try:
+                while (frame := await stream.read()) is not None:
+                    frames.append(frame)
+                return frames
+            except grpc.RpcError as failure:
+                await backoff.wait_or_raise(TurnwireError.from_rpc(failure))
+            finally:
+                stream.cancel()

@@ -179,11 +179,11 @@ class Server:
         cleanup.push_async_callback(webhooks.close)
         await webhooks.register()
         servicers = [
-            AgentService(admission, chores, timeouts.disconnect),
+            AgentService(admission, models, chores, timeouts.disconnect),
             ToolService(admission, hosts),
             SessionService(admission, plugins),
             WorkflowService(triggers),
-            AdminService(admission, models, webhooks),
+            AdminService(admission, models, webhooks, hosts, mcp),
         ]
         api = Api(servicers, admission, timeouts.heartbeat)
 

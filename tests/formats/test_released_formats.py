@@ -5,11 +5,13 @@ format-1.sql has one session: a finished run with a call, a saved memory and a s
 
 import sqlite3
 from contextlib import closing
+from datetime import UTC
 from pathlib import Path
 
 import pytest
 
 from tests.support.clock import ManualClock
+from tests.support.events import of, replay
 from tests.support.promises import check_session
 from turnwire import Tier, tool
 from turnwire import v1 as pb
@@ -30,6 +32,14 @@ async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve
 
     [session] = [each async for each in client.list_sessions()]
     assert [hit.session_id async for hit in client.search_sessions("환불", user_key="u")] == [session.session_id]
+    waiting, ended = [run async for run in client.list_runs(user_key="u")]
+    assert [run async for run in client.list_runs(stop_reasons=["completed"], name=ended.name)] == [ended]
+    assert [run async for run in client.list_runs(since=waiting.create_time.ToDatetime(UTC))] == [waiting]
+    calls = of(await replay(client, session.session_id), "model_call_ended")
+    [spent] = (await client.get_usage("user")).rows
+    assert (spent.key, spent.model_calls) == ("u", len(calls))
+    assert spent.usage.input_tokens == sum(call.usage.input_tokens for call in calls) > 0
+    assert (await client.get_model_request(ended.run_id, 1)).digest_check == pb.DIGEST_CHECK_UNSPECIFIED
     memory = await client.invoke("memory", {"action": "read"}, builtin_tools=["memory"], user_key="u")
     assert "likes tea" in memory.text
 

@@ -24,6 +24,10 @@ ANY_OF = {
     "ListRuns": "read admin",
     "ListApprovals": "read approve",
     "ListCalls": "read approve",
+    "GetModelRequest": "read",
+    "GetUsage": "read admin",
+    "ListAgents": "read run",
+    "GetHealth": "admin",
     "Host": "host",
     "ListTools": "read run",
     "Invoke": "run",
@@ -124,6 +128,7 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
         "Watch": [session],
         "Send": [*starts, *({"command": run | {kind: body}} for kind, body in commands.items())],
         "GetRun": [run],
+        "GetModelRequest": [run | {"step": 1}],
         "ListRuns": [session],
         "ListApprovals": [session],
         "ListCalls": [session],
@@ -146,6 +151,8 @@ LISTS = {
     name: {} for name in ("ListRuns", "ListApprovals", "ListCalls", "ListAudit", "ListSessions", "ListWorkflows")
 } | {
     "ListKillSwitches": {},
+    "GetUsage": {},
+    "GetHealth": {},
     "SearchSessions": {"query": "secret"},
     "EmitEvent": {"event": "go"},
 }
@@ -172,7 +179,9 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
         {"command": {"resolve_call": answer}},
         {"command": {"approve_edited": {"approval_id": approval_id}}},
     ]
-    assert names == {*requests, *LISTS, "SetKillSwitch", "Host", "WatchActivity", "ListWebhooks"}
+    from_config = ("ListWebhooks", "ListAgents")
+    assert names == {*requests, *LISTS, *from_config, "SetKillSwitch", "Host", "WatchActivity", "RetryDeadLetters"}
+    assert await call("RetryDeadLetters", "Bearer bob") == [pb.RetryDeadLettersResponse()]
     for name, each in requests.items():
         for fields in each:
             with refused("NOT_FOUND", "there is no"):

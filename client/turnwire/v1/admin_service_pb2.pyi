@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from turnwire.v1 import activity_pb2 as _activity_pb2
 from turnwire.v1 import command_pb2 as _command_pb2
+from turnwire.v1 import health_pb2 as _health_pb2
 from turnwire.v1 import receipt_pb2 as _receipt_pb2
 import builtins as _builtins
 import sys
@@ -346,3 +347,62 @@ class ListWebhooksResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListWebhooksResponse: _TypeAlias = ListWebhooksResponse  # noqa: Y015
+
+@_typing.final
+class GetHealthRequest(_message.Message):
+    """Asks how things stand."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetHealthRequest: _TypeAlias = GetHealthRequest  # noqa: Y015
+
+@_typing.final
+class GetHealthResponse(_message.Message):
+    """What the tenant's runs depend on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: _builtins.int
+    UNSERVED_TOOLSETS_FIELD_NUMBER: _builtins.int
+    MCP_SERVERS_FIELD_NUMBER: _builtins.int
+    RESTING_KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.ConnectedHost]:
+        """The hosts on every replica, newest first: as many as fit in 1 MiB."""
+
+    @_builtins.property
+    def unserved_toolsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The toolsets that the tenant's agents in the config use, and that no host serves. Sorted."""
+
+    @_builtins.property
+    def mcp_servers(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.McpServerStatus]:
+        """The MCP servers that the tenant may use, as the replica that answers sees them."""
+
+    @_builtins.property
+    def resting_keys(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.RestingKey]:
+        """The keys of the tenant's models that are resting on the replica that answers."""
+
+    def __init__(
+        self,
+        *,
+        hosts: _abc.Iterable[_health_pb2.ConnectedHost] | None = ...,
+        unserved_toolsets: _abc.Iterable[_builtins.str] | None = ...,
+        mcp_servers: _abc.Iterable[_health_pb2.McpServerStatus] | None = ...,
+        resting_keys: _abc.Iterable[_health_pb2.RestingKey] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "mcp_servers", b"mcp_servers", "resting_keys", b"resting_keys", "unserved_toolsets", b"unserved_toolsets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetHealthResponse: _TypeAlias = GetHealthResponse  # noqa: Y015

@@ -65,6 +65,11 @@ class AdminServiceStub:
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.FromString,
                 _registered_method=True)
+        self.GetHealth = channel.unary_unary(
+                '/turnwire.v1.AdminService/GetHealth',
+                request_serializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -113,6 +118,13 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHealth(self, request, context):
+        """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +157,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListWebhooks,
                     request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.SerializeToString,
+            ),
+            'GetHealth': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHealth,
+                    request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +327,33 @@ class AdminService:
             '/turnwire.v1.AdminService/ListWebhooks',
             turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.SerializeToString,
             turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHealth(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AdminService/GetHealth',
+            turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.SerializeToString,
+            turnwire_dot_v1_dot_admin__service__pb2.GetHealthResponse.FromString,
             options,
             channel_credentials,
             insecure,

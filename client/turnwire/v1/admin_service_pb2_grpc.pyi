@@ -45,6 +45,8 @@ class AdminServiceStub:
     """Lists the kill switches that are engaged."""
     ListWebhooks: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListWebhooksRequest, _admin_service_pb2.ListWebhooksResponse]
     """Lists the tenant's webhooks, and how far behind each is."""
+    GetHealth: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.GetHealthRequest, _admin_service_pb2.GetHealthResponse]
+    """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -63,6 +65,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Lists the kill switches that are engaged."""
     ListWebhooks: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListWebhooksRequest, _admin_service_pb2.ListWebhooksResponse]  # type: ignore[assignment]
     """Lists the tenant's webhooks, and how far behind each is."""
+    GetHealth: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.GetHealthRequest, _admin_service_pb2.GetHealthResponse]  # type: ignore[assignment]
+    """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """For a tenant's operators. Every call needs the scope `admin`."""
@@ -114,5 +118,13 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.ListWebhooksResponse, _abc.Awaitable[_admin_service_pb2.ListWebhooksResponse]]:
         """Lists the tenant's webhooks, and how far behind each is."""
+
+    @_abc_1.abstractmethod
+    def GetHealth(
+        self,
+        request: _admin_service_pb2.GetHealthRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.GetHealthResponse, _abc.Awaitable[_admin_service_pb2.GetHealthResponse]]:
+        """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,16 +22,19 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from turnwire.v1 import activity_pb2 as turnwire_dot_v1_dot_activity__pb2
 from turnwire.v1 import command_pb2 as turnwire_dot_v1_dot_command__pb2
 from turnwire.v1 import content_pb2 as turnwire_dot_v1_dot_content__pb2
 from turnwire.v1 import event_pb2 as turnwire_dot_v1_dot_event__pb2
+from turnwire.v1 import model_request_pb2 as turnwire_dot_v1_dot_model__request__pb2
 from turnwire.v1 import receipt_pb2 as turnwire_dot_v1_dot_receipt__pb2
 from turnwire.v1 import run_pb2 as turnwire_dot_v1_dot_run__pb2
 from turnwire.v1 import tool_pb2 as turnwire_dot_v1_dot_tool__pb2
+from turnwire.v1 import usage_pb2 as turnwire_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/agent_service.proto\x12\x0bturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\x8a\x01\n\nRunRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12%\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x13.turnwire.v1.AttachH\x00\x12\'\n\x07\x63ommand\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x07\n\x05\x66rame\"b\n\x06\x41ttach\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x30\n\ron_disconnect\x18\x03 \x01(\x0e\x32\x19.turnwire.v1.OnDisconnect\"Q\n\x0bRunResponse\x12\x1e\n\x04\x61\x63ks\x18\x01 \x03(\x0b\x32\x10.turnwire.v1.Ack\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Event\"W\n\nAskRequest\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Start\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x16\n\x0ereturn_on_wait\x18\x03 \x01(\x08\"\x9f\x02\n\x0b\x41skResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0boutput_json\x18\x04 \x01(\t\x12%\n\x07receipt\x18\x05 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x30\n\x11pending_approvals\x18\x06 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12&\n\x08messages\x18\x07 \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x17\n\x0fnext_page_token\x18\x08 \x01(\t\x12/\n\rpending_calls\x18\t \x03(\x0b\x32\x18.turnwire.v1.PendingCall\"O\n\x0cWatchRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\"3\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Event\"\x80\x01\n\x14WatchActivityRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x10\n\x08\x66rom_now\x18\x02 \x01(\x08\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\x12\r\n\x05types\x18\x04 \x03(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"M\n\x15WatchActivityResponse\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Activity\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"c\n\x0bSendRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12\'\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x06\n\x04kind\"-\n\x0cSendResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"3\n\x0eGetRunResponse\x12!\n\x03run\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.RunInfo\"\x96\x01\n\x0fListRunsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.turnwire.v1.RunState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"O\n\x10ListRunsResponse\x12\"\n\x04runs\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.RunInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"u\n\x14ListApprovalsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x15\n\x08user_key\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"Z\n\x15ListApprovalsResponse\x12(\n\tapprovals\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x98\x01\n\x10ListCallsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.turnwire.v1.CallState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"U\n\x11ListCallsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.turnwire.v1.PendingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x8f\x05\n\x0c\x41gentService\x12<\n\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x01\x30\x01\x12\x38\n\x03\x41sk\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n\x05Watch\x12\x19.turnwire.v1.WatchRequest\x1a\x1a.turnwire.v1.WatchResponse0\x01\x12X\n\rWatchActivity\x12!.turnwire.v1.WatchActivityRequest\x1a\".turnwire.v1.WatchActivityResponse0\x01\x12;\n\x04Send\x12\x18.turnwire.v1.SendRequest\x1a\x19.turnwire.v1.SendResponse\x12\x41\n\x06GetRun\x12\x1a.turnwire.v1.GetRunRequest\x1a\x1b.turnwire.v1.GetRunResponse\x12G\n\x08ListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12V\n\rListApprovals\x12!.turnwire.v1.ListApprovalsRequest\x1a\".turnwire.v1.ListApprovalsResponse\x12J\n\tListCalls\x12\x1d.turnwire.v1.ListCallsRequest\x1a\x1e.turnwire.v1.ListCallsResponseBX\n\x0eio.turnwire.v1B\x11\x41gentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/agent_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x1fturnwire/v1/model_request.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\x1a\x17turnwire/v1/usage.proto\"\x8a\x01\n\nRunRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12%\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x13.turnwire.v1.AttachH\x00\x12\'\n\x07\x63ommand\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x07\n\x05\x66rame\"b\n\x06\x41ttach\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x30\n\ron_disconnect\x18\x03 \x01(\x0e\x32\x19.turnwire.v1.OnDisconnect\"Q\n\x0bRunResponse\x12\x1e\n\x04\x61\x63ks\x18\x01 \x03(\x0b\x32\x10.turnwire.v1.Ack\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Event\"W\n\nAskRequest\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Start\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x16\n\x0ereturn_on_wait\x18\x03 \x01(\x08\"\x9f\x02\n\x0b\x41skResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0boutput_json\x18\x04 \x01(\t\x12%\n\x07receipt\x18\x05 \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x30\n\x11pending_approvals\x18\x06 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12&\n\x08messages\x18\x07 \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x17\n\x0fnext_page_token\x18\x08 \x01(\t\x12/\n\rpending_calls\x18\t \x03(\x0b\x32\x18.turnwire.v1.PendingCall\"O\n\x0cWatchRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\"3\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Event\"\x80\x01\n\x14WatchActivityRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x10\n\x08\x66rom_now\x18\x02 \x01(\x08\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\x12\r\n\x05types\x18\x04 \x03(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"M\n\x15WatchActivityResponse\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Activity\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"c\n\x0bSendRequest\x12#\n\x05start\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.StartH\x00\x12\'\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.CommandH\x00\x42\x06\n\x04kind\"-\n\x0cSendResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"3\n\x0eGetRunResponse\x12!\n\x03run\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.RunInfo\"\xb1\x03\n\x0fListRunsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.turnwire.v1.RunState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x12.\n\nsince_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x62\x65\x66ore_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\x0cstop_reasons\x18\x08 \x03(\x0e\x32\x17.turnwire.v1.StopReason\x12\x11\n\x04name\x18\t \x01(\tH\x01\x88\x01\x01\x12<\n\x08metadata\x18\n \x03(\x0b\x32*.turnwire.v1.ListRunsRequest.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_user_keyB\x07\n\x05_name\"O\n\x10ListRunsResponse\x12\"\n\x04runs\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.RunInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"u\n\x14ListApprovalsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x15\n\x08user_key\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"Z\n\x15ListApprovalsResponse\x12(\n\tapprovals\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x98\x01\n\x10ListCallsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.turnwire.v1.CallState\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x15\n\x08user_key\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_user_key\"U\n\x11ListCallsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.turnwire.v1.PendingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"6\n\x16GetModelRequestRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\"E\n\x17GetModelRequestResponse\x12*\n\x07request\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.ModelRequest\"\x9d\x01\n\x0fGetUsageRequest\x12,\n\x08group_by\x18\x01 \x01(\x0e\x32\x1a.turnwire.v1.UsageGrouping\x12\x11\n\tfirst_day\x18\x02 \x01(\t\x12\x10\n\x08last_day\x18\x03 \x01(\t\x12\x10\n\x08user_key\x18\x04 \x01(\t\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x12\n\npage_token\x18\x06 \x01(\t\"\x8f\x01\n\x10GetUsageResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.turnwire.v1.UsageRow\x12$\n\x05total\x18\x02 \x01(\x0b\x32\x15.turnwire.v1.UsageRow\x12\x17\n\x0f\x64\x61ily_quota_usd\x18\x03 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"\x13\n\x11ListAgentsRequest\"?\n\x12ListAgentsResponse\x12)\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x19.turnwire.v1.AgentSummary\"R\n\x0c\x41gentSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08toolsets\x18\x03 \x03(\t\x12\x13\n\x0bmcp_servers\x18\x04 \x03(\t2\x87\x07\n\x0c\x41gentService\x12<\n\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x01\x30\x01\x12\x38\n\x03\x41sk\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n\x05Watch\x12\x19.turnwire.v1.WatchRequest\x1a\x1a.turnwire.v1.WatchResponse0\x01\x12X\n\rWatchActivity\x12!.turnwire.v1.WatchActivityRequest\x1a\".turnwire.v1.WatchActivityResponse0\x01\x12;\n\x04Send\x12\x18.turnwire.v1.SendRequest\x1a\x19.turnwire.v1.SendResponse\x12\x41\n\x06GetRun\x12\x1a.turnwire.v1.GetRunRequest\x1a\x1b.turnwire.v1.GetRunResponse\x12G\n\x08ListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12V\n\rListApprovals\x12!.turnwire.v1.ListApprovalsRequest\x1a\".turnwire.v1.ListApprovalsResponse\x12J\n\tListCalls\x12\x1d.turnwire.v1.ListCallsRequest\x1a\x1e.turnwire.v1.ListCallsResponse\x12^\n\x0fGetModelRequest\x12#.turnwire.v1.GetModelRequestRequest\x1a$.turnwire.v1.GetModelRequestResponse0\x01\x12G\n\x08GetUsage\x12\x1c.turnwire.v1.GetUsageRequest\x1a\x1d.turnwire.v1.GetUsageResponse\x12M\n\nListAgents\x12\x1e.turnwire.v1.ListAgentsRequest\x1a\x1f.turnwire.v1.ListAgentsResponseBX\n\x0eio.turnwire.v1B\x11\x41gentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,44 +42,62 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.agent_service_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\021AgentServiceProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_RUNREQUEST']._serialized_start=230
-  _globals['_RUNREQUEST']._serialized_end=368
-  _globals['_ATTACH']._serialized_start=370
-  _globals['_ATTACH']._serialized_end=468
-  _globals['_RUNRESPONSE']._serialized_start=470
-  _globals['_RUNRESPONSE']._serialized_end=551
-  _globals['_ASKREQUEST']._serialized_start=553
-  _globals['_ASKREQUEST']._serialized_end=640
-  _globals['_ASKRESPONSE']._serialized_start=643
-  _globals['_ASKRESPONSE']._serialized_end=930
-  _globals['_WATCHREQUEST']._serialized_start=932
-  _globals['_WATCHREQUEST']._serialized_end=1011
-  _globals['_WATCHRESPONSE']._serialized_start=1013
-  _globals['_WATCHRESPONSE']._serialized_end=1064
-  _globals['_WATCHACTIVITYREQUEST']._serialized_start=1067
-  _globals['_WATCHACTIVITYREQUEST']._serialized_end=1195
-  _globals['_WATCHACTIVITYRESPONSE']._serialized_start=1197
-  _globals['_WATCHACTIVITYRESPONSE']._serialized_end=1274
-  _globals['_SENDREQUEST']._serialized_start=1276
-  _globals['_SENDREQUEST']._serialized_end=1375
-  _globals['_SENDRESPONSE']._serialized_start=1377
-  _globals['_SENDRESPONSE']._serialized_end=1422
-  _globals['_GETRUNREQUEST']._serialized_start=1424
-  _globals['_GETRUNREQUEST']._serialized_end=1455
-  _globals['_GETRUNRESPONSE']._serialized_start=1457
-  _globals['_GETRUNRESPONSE']._serialized_end=1508
-  _globals['_LISTRUNSREQUEST']._serialized_start=1511
-  _globals['_LISTRUNSREQUEST']._serialized_end=1661
-  _globals['_LISTRUNSRESPONSE']._serialized_start=1663
-  _globals['_LISTRUNSRESPONSE']._serialized_end=1742
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=1744
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=1861
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=1863
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=1953
-  _globals['_LISTCALLSREQUEST']._serialized_start=1956
-  _globals['_LISTCALLSREQUEST']._serialized_end=2108
-  _globals['_LISTCALLSRESPONSE']._serialized_start=2110
-  _globals['_LISTCALLSRESPONSE']._serialized_end=2195
-  _globals['_AGENTSERVICE']._serialized_start=2198
-  _globals['_AGENTSERVICE']._serialized_end=2853
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_RUNREQUEST']._serialized_start=321
+  _globals['_RUNREQUEST']._serialized_end=459
+  _globals['_ATTACH']._serialized_start=461
+  _globals['_ATTACH']._serialized_end=559
+  _globals['_RUNRESPONSE']._serialized_start=561
+  _globals['_RUNRESPONSE']._serialized_end=642
+  _globals['_ASKREQUEST']._serialized_start=644
+  _globals['_ASKREQUEST']._serialized_end=731
+  _globals['_ASKRESPONSE']._serialized_start=734
+  _globals['_ASKRESPONSE']._serialized_end=1021
+  _globals['_WATCHREQUEST']._serialized_start=1023
+  _globals['_WATCHREQUEST']._serialized_end=1102
+  _globals['_WATCHRESPONSE']._serialized_start=1104
+  _globals['_WATCHRESPONSE']._serialized_end=1155
+  _globals['_WATCHACTIVITYREQUEST']._serialized_start=1158
+  _globals['_WATCHACTIVITYREQUEST']._serialized_end=1286
+  _globals['_WATCHACTIVITYRESPONSE']._serialized_start=1288
+  _globals['_WATCHACTIVITYRESPONSE']._serialized_end=1365
+  _globals['_SENDREQUEST']._serialized_start=1367
+  _globals['_SENDREQUEST']._serialized_end=1466
+  _globals['_SENDRESPONSE']._serialized_start=1468
+  _globals['_SENDRESPONSE']._serialized_end=1513
+  _globals['_GETRUNREQUEST']._serialized_start=1515
+  _globals['_GETRUNREQUEST']._serialized_end=1546
+  _globals['_GETRUNRESPONSE']._serialized_start=1548
+  _globals['_GETRUNRESPONSE']._serialized_end=1599
+  _globals['_LISTRUNSREQUEST']._serialized_start=1602
+  _globals['_LISTRUNSREQUEST']._serialized_end=2035
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._serialized_start=1966
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._serialized_end=2013
+  _globals['_LISTRUNSRESPONSE']._serialized_start=2037
+  _globals['_LISTRUNSRESPONSE']._serialized_end=2116
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=2118
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=2235
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=2237
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=2327
+  _globals['_LISTCALLSREQUEST']._serialized_start=2330
+  _globals['_LISTCALLSREQUEST']._serialized_end=2482
+  _globals['_LISTCALLSRESPONSE']._serialized_start=2484
+  _globals['_LISTCALLSRESPONSE']._serialized_end=2569
+  _globals['_GETMODELREQUESTREQUEST']._serialized_start=2571
+  _globals['_GETMODELREQUESTREQUEST']._serialized_end=2625
+  _globals['_GETMODELREQUESTRESPONSE']._serialized_start=2627
+  _globals['_GETMODELREQUESTRESPONSE']._serialized_end=2696
+  _globals['_GETUSAGEREQUEST']._serialized_start=2699
+  _globals['_GETUSAGEREQUEST']._serialized_end=2856
+  _globals['_GETUSAGERESPONSE']._serialized_start=2859
+  _globals['_GETUSAGERESPONSE']._serialized_end=3002
+  _globals['_LISTAGENTSREQUEST']._serialized_start=3004
+  _globals['_LISTAGENTSREQUEST']._serialized_end=3023
+  _globals['_LISTAGENTSRESPONSE']._serialized_start=3025
+  _globals['_LISTAGENTSRESPONSE']._serialized_end=3088
+  _globals['_AGENTSUMMARY']._serialized_start=3090
+  _globals['_AGENTSUMMARY']._serialized_end=3172
+  _globals['_AGENTSERVICE']._serialized_start=3175
+  _globals['_AGENTSERVICE']._serialized_end=4078
 # @@protoc_insertion_point(module_scope)

@@ -87,6 +87,21 @@ class AgentServiceStub:
                 request_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsResponse.FromString,
                 _registered_method=True)
+        self.GetModelRequest = channel.unary_stream(
+                '/turnwire.v1.AgentService/GetModelRequest',
+                request_serializer=turnwire_dot_v1_dot_agent__service__pb2.GetModelRequestRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.GetModelRequestResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/turnwire.v1.AgentService/GetUsage',
+                request_serializer=turnwire_dot_v1_dot_agent__service__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.ListAgents = channel.unary_unary(
+                '/turnwire.v1.AgentService/ListAgents',
+                request_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListAgentsRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListAgentsResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -168,6 +183,27 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetModelRequest(self, request, context):
+        """Streams the request that a step sent to its model, rebuilt from the log.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Reports what the tenant's model calls used and cost. Deleting a session does not change it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAgents(self, request, context):
+        """Lists the agents in the server's config that the tenant may run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -215,6 +251,21 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ListCalls,
                     request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListCallsResponse.SerializeToString,
+            ),
+            'GetModelRequest': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetModelRequest,
+                    request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.GetModelRequestRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_agent__service__pb2.GetModelRequestResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.GetUsageRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_agent__service__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'ListAgents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAgents,
+                    request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListAgentsRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListAgentsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -468,6 +519,87 @@ class AgentService:
             '/turnwire.v1.AgentService/ListCalls',
             turnwire_dot_v1_dot_agent__service__pb2.ListCallsRequest.SerializeToString,
             turnwire_dot_v1_dot_agent__service__pb2.ListCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModelRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/turnwire.v1.AgentService/GetModelRequest',
+            turnwire_dot_v1_dot_agent__service__pb2.GetModelRequestRequest.SerializeToString,
+            turnwire_dot_v1_dot_agent__service__pb2.GetModelRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AgentService/GetUsage',
+            turnwire_dot_v1_dot_agent__service__pb2.GetUsageRequest.SerializeToString,
+            turnwire_dot_v1_dot_agent__service__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAgents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AgentService/ListAgents',
+            turnwire_dot_v1_dot_agent__service__pb2.ListAgentsRequest.SerializeToString,
+            turnwire_dot_v1_dot_agent__service__pb2.ListAgentsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -67,6 +67,12 @@ class AgentServiceStub:
     """Lists pending approvals, newest first."""
     ListCalls: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListCallsRequest, _agent_service_pb2.ListCallsResponse]
     """Lists the calls that wait for a result or have an unknown outcome, newest first."""
+    GetModelRequest: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.GetModelRequestRequest, _agent_service_pb2.GetModelRequestResponse]
+    """Streams the request that a step sent to its model, rebuilt from the log."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.GetUsageRequest, _agent_service_pb2.GetUsageResponse]
+    """Reports what the tenant's model calls used and cost. Deleting a session does not change it."""
+    ListAgents: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]
+    """Lists the agents in the server's config that the tenant may run."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -107,6 +113,12 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Lists pending approvals, newest first."""
     ListCalls: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListCallsRequest, _agent_service_pb2.ListCallsResponse]  # type: ignore[assignment]
     """Lists the calls that wait for a result or have an unknown outcome, newest first."""
+    GetModelRequest: _aio.UnaryStreamMultiCallable[_agent_service_pb2.GetModelRequestRequest, _agent_service_pb2.GetModelRequestResponse]  # type: ignore[assignment]
+    """Streams the request that a step sent to its model, rebuilt from the log."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.GetUsageRequest, _agent_service_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Reports what the tenant's model calls used and cost. Deleting a session does not change it."""
+    ListAgents: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]  # type: ignore[assignment]
+    """Lists the agents in the server's config that the tenant may run."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs agents. The default address is 127.0.0.1:7420.
@@ -198,5 +210,29 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.ListCallsResponse, _abc.Awaitable[_agent_service_pb2.ListCallsResponse]]:
         """Lists the calls that wait for a result or have an unknown outcome, newest first."""
+
+    @_abc_1.abstractmethod
+    def GetModelRequest(
+        self,
+        request: _agent_service_pb2.GetModelRequestRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_agent_service_pb2.GetModelRequestResponse], _abc.AsyncIterator[_agent_service_pb2.GetModelRequestResponse]]:
+        """Streams the request that a step sent to its model, rebuilt from the log."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _agent_service_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_service_pb2.GetUsageResponse, _abc.Awaitable[_agent_service_pb2.GetUsageResponse]]:
+        """Reports what the tenant's model calls used and cost. Deleting a session does not change it."""
+
+    @_abc_1.abstractmethod
+    def ListAgents(
+        self,
+        request: _agent_service_pb2.ListAgentsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_service_pb2.ListAgentsResponse, _abc.Awaitable[_agent_service_pb2.ListAgentsResponse]]:
+        """Lists the agents in the server's config that the tenant may run."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

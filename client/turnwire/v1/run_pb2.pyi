@@ -183,6 +183,7 @@ class RunInfo(_message.Message):
     RETRY_OF_RUN_ID_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     ASIDE_OF_SESSION_ID_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Its id."""
     session_id: _builtins.str
@@ -207,6 +208,8 @@ class RunInfo(_message.Message):
     """The dead letter that this run retries."""
     aside_of_session_id: _builtins.str
     """For an aside, the session that it was asked in."""
+    user_key: _builtins.str
+    """Its session's user key. GetRun and ListRuns set it, and events do not."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's metadata."""
@@ -242,10 +245,11 @@ class RunInfo(_message.Message):
         retry_of_run_id: _builtins.str = ...,
         receipt: _receipt_pb2.Receipt | None = ...,
         aside_of_session_id: _builtins.str = ...,
+        user_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "aside_of_session_id", b"aside_of_session_id", "create_time", b"create_time", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "aside_of_session_id", b"aside_of_session_id", "create_time", b"create_time", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -291,6 +291,7 @@ class SearchSessionsRequest(_message.Message):
     USER_KEY_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    ALL_USERS_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Up to 16 words, each of which a message must contain, in any case and even inside a longer word.
     Quotes and operators are plain text.
@@ -301,6 +302,8 @@ class SearchSessionsRequest(_message.Message):
     """The most to return. The default is 100, and the limit 1000."""
     page_token: _builtins.str
     """From the previous page."""
+    all_users: _builtins.bool
+    """In place of `user_key`: search all of the tenant's sessions."""
     def __init__(
         self,
         *,
@@ -308,10 +311,11 @@ class SearchSessionsRequest(_message.Message):
         user_key: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        all_users: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "query", b"query", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_users", b"all_users", "page_size", b"page_size", "page_token", b"page_token", "query", b"query", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

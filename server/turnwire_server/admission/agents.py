@@ -43,6 +43,20 @@ def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, 
     return agent, settings
 
 
+def summaries(policies: Policies, tenant: str) -> list[pb.AgentSummary]:
+    """The config's agents that the tenant may run, by name."""
+    return [
+        pb.AgentSummary(
+            name=name,
+            model=agent.model or policies.default_model or "",
+            toolsets=agent.toolsets,
+            mcp_servers=agent.mcp_servers,
+        )
+        for name, agent in sorted(policies.agents.items())
+        if permits(policies.tenant(tenant).agents, name)
+    ]
+
+
 def permits(patterns: Iterable[str] | None, name: str) -> bool:
     """Whether a policy's list of patterns allows a name. With no list, it allows all."""
     return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -23,7 +23,7 @@ OPEN_FIELDS = {
         "ListApprovalsRequest": f"session_id user_key {_PAGE}",
         "ListCallsRequest": f"session_id state user_key {_PAGE}",
         "ListMessagesRequest": f"session_id run_id {_PAGE}",
-        "ListRunsRequest": f"session_id state user_key {_PAGE}",
+        "ListRunsRequest": f"session_id state user_key since_time before_time stop_reasons name {_PAGE}",
         "ListSessionsRequest": f"session_key user_key {_PAGE}",
         "RunRequest": "start attach command",
         "SearchSessionsRequest": f"query user_key {_PAGE}",

@@ -48,6 +48,7 @@ async def compact(admission: Admission, caller: Caller, request: pb.CompactSessi
             plan = Plan(agent=agents.define(request.agent, admission.policies, caller.tenant)[0])
         else:
             plan = Plan(agent=last.plan.agent)
+        plan.user_key = session.user_key
         await admission.planner.check_models(caller.tenant, plan.agent)
         info = pb.RunInfo(kind=pb.RUN_KIND_COMPACT, model=plan.agent.auxiliary_model)
         return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)

@@ -3,34 +3,21 @@
 import json
 from collections.abc import Iterable
 from datetime import UTC
-from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
+from turnwire_server.wording import count as count
+from turnwire_server.wording import duration as duration
+from turnwire_server.wording import word as word
 
 Line = tuple[str, Style]
 
 
-def word(enum: Any, value: int) -> str:
-    """RUN_STATE_DEAD_LETTER becomes "dead letter"."""
-    values = enum.DESCRIPTOR.values_by_number
-    prefix = values[0].name.removesuffix("UNSPECIFIED")
-    return str(values[value].name.removeprefix(prefix).lower().replace("_", " ") if value in values else value)
-
-
 def when(time: Timestamp) -> str:
     return f"{time.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def duration(milliseconds: int) -> str:
-    return f"{milliseconds / 1000:.1f} s" if milliseconds < 100_000 else f"{milliseconds / 60_000:,.1f} min"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def content(blocks: Iterable[pb.Block]) -> str:

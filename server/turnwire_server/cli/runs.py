@@ -1,8 +1,10 @@
 """`turnwire runs`: lists, shows, retries, dismisses and aborts runs."""
 
+import textwrap
+from datetime import datetime
 from typing import Annotated, Literal
 
-from cyclopts import App, Parameter
+from cyclopts import App, Parameter, validators
 
 from turnwire import TurnwireError
 from turnwire import v1 as pb
@@ -11,6 +13,8 @@ from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, McpConfig, Target
 from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
+from turnwire_server.errors import ConfigError
+from turnwire_server.wording import request_settings
 
 app = App(name="runs")
 State = Literal[
@@ -20,6 +24,16 @@ Cause = Literal[
     "auth", "quota", "capacity", "context_overflow", "invalid_request", "not_found",
     "transport", "timeout", "bad_response", "worker_lost", "internal",
 ]  # fmt: skip
+StopReason = Literal[
+    "completed", "paused", "aborted", "step_limit", "loop_detected", "budget_exceeded",
+    "model_error", "refused", "output_limit", "blocked", "failed", "dead_letter",
+]  # fmt: skip
+Time = Annotated[datetime | None, Parameter(metavar="TIME")]
+DIGEST_CHECKS: dict[int, formatting.Line] = {
+    pb.DIGEST_CHECK_UNSPECIFIED: ("no digest was stored, so this may not be what was sent", "yellow"),
+    pb.DIGEST_CHECK_MATCHES: ("it matches the digest of what was sent", "green"),
+    pb.DIGEST_CHECK_DIFFERS: ("it DIFFERS from what was sent; a plugin may have changed the request", "red"),
+}
 
 
 @app.default
@@ -28,6 +42,12 @@ async def list_runs(
     *,
     state: State | None = None,
     session: Annotated[str | None, Parameter(metavar="ID")] = None,
+    since: Time = None,
+    before: Time = None,
+    stop_reason: tuple[StopReason, ...] = (),
+    agent: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    user_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
+    metadata: Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE")] = (),
     limit: Limit = LIMIT,
     json: Json = False,
     target: Target = EMBEDDED,
@@ -40,11 +60,35 @@ async def list_runs(
         Only the runs in this state.
     session
         Only this session's.
+    since
+        Only those that began at this time or later, such as 2026-03-01 or 2026-03-01T14:30. With no zone, it is local.
+    before
+        Only those that began before this time.
+    stop_reason
+        Only those that ended for this reason. Repeat it for several.
+    agent
+        Only those of this agent, workflow or invoked tool.
+    user_key
+        Only this user's.
+    metadata
+        Only those with this pair in their metadata. Repeat it for several.
     """
+    if any("=" not in pair for pair in metadata):
+        raise ConfigError("write --metadata as KEY=VALUE")
+    is_filtered = any((state, session, since, before, stop_reason, agent, user_key, metadata))
     wanted = pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}")
     async with connect(target) as client:
         await show_list(
-            client.list_runs(session or "", state=wanted),
+            client.list_runs(
+                session or "",
+                state=wanted,
+                since=since,
+                before=before,
+                stop_reasons=stop_reason,
+                name=agent,
+                user_key=user_key,
+                metadata=dict(pair.split("=", 1) for pair in metadata),
+            ),
             {
                 "RUN": lambda run: run.run_id,
                 "BEGAN": lambda run: formatting.when(run.create_time),
@@ -53,7 +97,7 @@ async def list_runs(
             },
             json=json,
             limit=limit,
-            empty="There are no such runs." if state or session else "There are no runs.",
+            empty="There are no such runs." if is_filtered else "There are no runs.",
         )
 
 
@@ -65,9 +109,25 @@ def _state_in_words(run: pb.RunInfo) -> str:
 
 
 @app.command(name="show")
-async def show_run(run: str, /, *, json: Json = False, target: Target = EMBEDDED) -> None:
-    """Show a run as a timeline."""
+async def show_run(
+    run: str,
+    /,
+    *,
+    request: Annotated[int | None, Parameter(metavar="STEP", validator=validators.Number(gte=1, lt=2**31))] = None,
+    json: Json = False,
+    target: Target = EMBEDDED,
+) -> None:
+    """Show a run as a timeline.
+
+    Parameters
+    ----------
+    request
+        Show instead what this step sent to the model, rebuilt from the log.
+    """
     async with connect(target) as client:
+        if request is not None:
+            (show_json if json else _show_request)(await client.get_model_request(run, request))
+            return
         info = await client.get_run(run)
         if not json:
             _show_heading(info)
@@ -82,6 +142,19 @@ async def show_run(run: str, /, *, json: Json = False, target: Target = EMBEDDED
                     show(f"{event.sequence:>5} {elapsed:>9.2f}s  {line[0]}", line[1])
                 if event.HasField("run_ended"):
                     break
+
+
+def _show_request(request: pb.ModelRequest) -> None:
+    show(one_line(f"step {request.step}, model call {request.model_call}, to {request.model}"), "bold")
+    show(*DIGEST_CHECKS[request.digest_check])
+    for name, value in request_settings(request).items():
+        show(f"{name}: {value}")
+    sections = [("system", text) for text in request.system]
+    sections += [(f"tool {tool.name}", f"{tool.description}\n{tool.input_schema_json}") for tool in request.tools]
+    sections += [(formatting.word(pb.Role, each.role), formatting.content(each.content)) for each in request.messages]
+    for heading, text in sections:
+        show(f"\n[{heading}]", "cyan")
+        show(textwrap.indent(text, "  "))  # So that no text can pass for a heading.
 
 
 def _show_heading(run: pb.RunInfo) -> None:

@@ -10,12 +10,13 @@ from turnwire_server.fairness import Waiter
 from turnwire_server.loop.model_turns import interruptible
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
+from turnwire_server.loop.step_request import RequestDigests
 from turnwire_server.models.fallback import Route
 from turnwire_server.models.fitting import RequestFitter
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.model import Model
 from turnwire_server.session.content import text_of
-from turnwire_server.session.record_pb2 import Reduction
+from turnwire_server.session.record_pb2 import Record, Reduction
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
@@ -48,6 +49,7 @@ class ModelCalls:
         self.was_refused = False
         """Whether the provider found fault with what `ask` sent, so that a shorter question may do."""
         self._fitters: dict[str, RequestFitter] = {}
+        self._digests = RequestDigests()
 
     def announce(self, tx: Transaction) -> Route | ModelError | None:
         """Choose a model and key, and log the request to come. None if it may first have to wait for its turn."""
@@ -141,12 +143,13 @@ class ModelCalls:
         loop = asyncio.get_running_loop()
         ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
         previews = Previews(attempt, None if self._auxiliary else self._services.feeds)
+        envelope = Record()
         reply = None
         began = loop.time()
         with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
             try:
                 with previews:
-                    reply = await self._interruptibly(route, request, previews, trial)
+                    reply = await self._interruptibly(route, request, previews, trial, envelope)
                 reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
                 ended.stop = reply.stop
                 return Answered(route, reply, previews)
@@ -163,7 +166,7 @@ class ModelCalls:
                     ended.usage.CopyFrom(usage)
                     if (cost := route.model.cost(usage)) is not None:
                         ended.cost_usd = f"{cost:f}"
-                attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended)))
+                attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended), envelope=envelope))
                 report(ended, reply.content if reply else ())
 
     async def _fit(self, model: Model, request: ModelRequest, trial: Reduction | None) -> ModelRequest:
@@ -189,11 +192,13 @@ class ModelCalls:
         return [] if has_replied else model.warnings
 
     async def _interruptibly(
-        self, route: Route, request: ModelRequest, previews: Previews, trial: Reduction | None
+        self, route: Route, request: ModelRequest, previews: Previews, trial: Reduction | None, envelope: Record
     ) -> Reply | None:
-        """An abort, a newer attempt or the time budget closes the connection at once."""
+        """An abort, a newer attempt or the time budget closes the connection at once. `envelope` gets the digest."""
         try:
             async with interruptible(self._attempt, self._services.clock.now()):
-                return await route.complete(await self._fit(route.model, request, trial), previews)
+                fitted = await self._fit(route.model, request, trial)
+                envelope.request_digest = self._digests.digest(fitted)
+                return await route.complete(fitted, previews)
         except TimeoutError:
             return None

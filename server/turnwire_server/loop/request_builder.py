@@ -9,16 +9,14 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.context import compaction, notes, prompt, skills, tokens
 from turnwire_server.context.conversation import Conversation
-from turnwire_server.loop import stop_rules
 from turnwire_server.loop.model_calls import ModelCalls
 from turnwire_server.loop.services import Services
-from turnwire_server.models import harmony
+from turnwire_server.loop.step_request import hidden_tools, step_request
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.plugins import Block
 from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_note
 from turnwire_server.session.history_repair import paired
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.tiers import is_locked
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.registry import Registry
@@ -141,25 +139,12 @@ class RequestBuilder:
     async def request(self, history: list[pb.Message] | None = None) -> ModelRequest:
         """The input for the open step, from the session's history or this one. Raises `Block` if a hook says no."""
         run = self._attempt.run
-        agent = self._plan.agent
         plugins = self._services.plugins
         turns = await self._conversation.read(await self.history(history))
         if plugins.hooks["transform_context"] and not _has_something_to_answer(turns):
             raise Block("the hook transform_context left the model nothing to answer")
-        temperature = agent.temperature if agent.HasField("temperature") else None
-        if retries := run.leaks["retry"]:
-            temperature = min(2, (1 if temperature is None else temperature) + retries * harmony.TEMPERATURE_STEP)
-        request = ModelRequest(
-            self._system,
-            turns,
-            self._tools(),
-            forbid_tools=stop_rules.on_last_step(run),
-            temperature=temperature,
-            max_output_tokens=agent.max_output_tokens or None,
-            reasoning_effort=agent.reasoning_effort or None,
-            output_schema_json=agent.output_schema_json or None,
-            provider_tools=await self._provider_tools() if self._plan.provider_tools else (),
-        )
+        provider_tools = await self._provider_tools() if self._plan.provider_tools else ()
+        request = step_request(run, self._system, turns, self._tools(), provider_tools)
         for hook in plugins.hooks["before_model"]:
             await plugins.gate(hook, run.info, request)
         return request
@@ -175,10 +160,8 @@ class RequestBuilder:
         return tuple(name for name in names if name not in off)
 
     def _tools(self) -> tuple[ToolSpec, ...]:
-        if not self._plan.hide_inactive_tools:
-            return self._all_tools
-        active = self._attempt.state.skills
-        return self._registry.specs([tool.definition.name for tool in self._plan.tools if is_locked(tool, active)])
+        hidden = hidden_tools(self._plan, self._attempt.state.skills)
+        return self._registry.specs(hidden) if hidden else self._all_tools
 
     def _warn(self, message: str) -> None:
         self._attempt.stage(partial(Transaction.warn, message=message))

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from grpc import StatusCode
 
+from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, Refused, invalid, not_found
 from turnwire_server.models import presets
@@ -68,6 +69,9 @@ class Models:
         for name in names:
             with suppress(Refused):  # The run itself will say that its model is gone.
                 self.resolve(name).pool.wake()
+
+    def resting_keys(self) -> list[pb.RestingKey]:
+        return [key for name, provider in sorted(self._providers.items()) for key in provider.pool.describe(name)]
 
     async def warm(self) -> None:
         """Load certificates, and prices if any provider could use them, without holding up the event loop."""

@@ -1,6 +1,6 @@
 """A provider's keys: whose turn it is, which are resting, and how fast each may be used."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from turnwire import v1 as pb
@@ -112,6 +112,15 @@ class KeyPool:
         for scope in (_EVERY_MODEL, model):
             if scope in key.rests and key.rests[scope].cause != pb.FAILURE_CAUSE_CAPACITY:
                 del key.rests[scope]
+
+    def describe(self, provider: str) -> Iterator[pb.RestingKey]:
+        """The rests that are not over. Their messages are left out, since they may quote any tenant's request."""
+        for number, key in enumerate(self.keys, 1):
+            for model, rest in key.rests.items():
+                if rest.until > self._clock.now():
+                    resting = pb.RestingKey(provider=provider, key_number=number, model=model, cause=rest.cause)
+                    resting.end_time.FromMilliseconds(int(rest.until * 1000))
+                    yield resting
 
     def wake(self) -> None:
         for key in self.keys:

@@ -1,5 +1,7 @@
+from itertools import accumulate
+
 from turnwire import v1 as pb
-from turnwire_server.admission import validation
+from turnwire_server.admission import agents, validation
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
@@ -7,15 +9,20 @@ from turnwire_server.models.catalog import Models
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.scheduling import dead_letters
 from turnwire_server.store import limits
+from turnwire_server.store.paging import MAX_PAGE_BYTES
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.webhooks.delivery import Webhooks
 
 
 class AdminService:
-    def __init__(self, admission: Admission, models: Models, webhooks: Webhooks) -> None:
+    def __init__(self, admission: Admission, models: Models, webhooks: Webhooks, hosts: Hosts, mcp: McpSource) -> None:
         self._admission = admission
         self._journals = admission.journals
         self._models = models
         self._webhooks = webhooks
+        self._hosts = hosts
+        self._mcp = mcp
 
     @needs("admin")
     async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:
@@ -52,3 +59,24 @@ class AdminService:
     @needs("admin")
     async def ListWebhooks(self, caller: Caller, request: pb.ListWebhooksRequest) -> pb.ListWebhooksResponse:
         return pb.ListWebhooksResponse(webhooks=await self._webhooks.describe(caller.tenant))
+
+    @needs("admin")
+    async def GetHealth(self, caller: Caller, request: pb.GetHealthRequest) -> pb.GetHealthResponse:
+        policies = self._admission.policies
+        policy = policies.tenant(caller.tenant)
+        hosts = await self._hosts.describe(caller.tenant)
+        wanted = {name for agent in agents.summaries(policies, caller.tenant) for name in agent.toolsets}
+        fitting = sum(size <= MAX_PAGE_BYTES for size in accumulate(host.ByteSize() for host in hosts))
+        return pb.GetHealthResponse(
+            hosts=hosts[:fitting],
+            unserved_toolsets=sorted(wanted - {toolset.name for host in hosts for toolset in host.toolsets}),
+            mcp_servers=[each for each in self._mcp.describe() if agents.permits(policy.mcp_servers, each.name)],
+            resting_keys=[key for key in self._models.resting_keys() if _concerns(policy.models, key)],
+        )
+
+
+def _concerns(allowed_models: list[str] | None, key: pb.RestingKey) -> bool:
+    """Whether a tenant may use some model that the key rests for."""
+    if key.model or allowed_models is None:
+        return agents.permits(allowed_models, key.model)
+    return agents.permits([pattern.partition(":")[0] for pattern in allowed_models], key.provider)

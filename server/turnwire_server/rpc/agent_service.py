@@ -1,26 +1,29 @@
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.admission import end_users, validation
+from turnwire_server.admission import agents, end_users, validation
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
+from turnwire_server.models.catalog import Models
+from turnwire_server.rpc import model_requests
 from turnwire_server.rpc.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.rpc.activity_stream import stream_activity
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import first_frame, needs
 from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
-from turnwire_server.store import calls, runs, sessions
+from turnwire_server.store import calls, run_lists, runs, sessions, usage
 from turnwire_server.store.log import SessionKey
 from turnwire_server.tasks import Tasks
 
 
 class AgentService:
-    def __init__(self, admission: Admission, tasks: Tasks, disconnect_grace: float) -> None:
+    def __init__(self, admission: Admission, models: Models, tasks: Tasks, disconnect_grace: float) -> None:
         self._admission = admission
         self._journals = admission.journals
         self._database = admission.database
+        self._models = models
         self._tasks = tasks
         self._disconnect_grace = disconnect_grace
 
@@ -107,7 +110,7 @@ class AgentService:
     @needs("read", "admin")
     async def ListRuns(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
         await self._check_session(caller, request.session_id)
-        return await runs.list_runs(self._database, caller.tenant, request)
+        return await run_lists.list_runs(self._database, caller.tenant, request)
 
     @needs("read", "approve")
     async def ListApprovals(self, caller: Caller, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
@@ -118,6 +121,23 @@ class AgentService:
     async def ListCalls(self, caller: Caller, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
         await self._check_session(caller, request.session_id)
         return await calls.list_calls(self._database, caller.tenant, request)
+
+    @needs("read")
+    async def GetModelRequest(self, caller: Caller, request: pb.GetModelRequestRequest, context: Context) -> None:
+        run = await runs.get(self._database, caller.tenant, request.run_id)
+        for frame in await model_requests.frames(self._journals.log, self._models, caller.tenant, run, request.step):
+            await context.write(pb.GetModelRequestResponse(request=frame))
+
+    @needs("read", "admin")
+    async def GetUsage(self, caller: Caller, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
+        report = await usage.report(self._database, caller.tenant, request)
+        if quota := self._admission.policies.tenant(caller.tenant).max_daily_usd:
+            report.daily_quota_usd = f"{quota:f}"
+        return report
+
+    @needs("read", "run")
+    async def ListAgents(self, caller: Caller, request: pb.ListAgentsRequest) -> pb.ListAgentsResponse:
+        return pb.ListAgentsResponse(agents=agents.summaries(self._admission.policies, caller.tenant))
 
     async def _check_session(self, caller: Caller, session_id: str) -> None:
         if session_id:

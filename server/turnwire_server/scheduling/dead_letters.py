@@ -11,7 +11,7 @@ from turnwire_server.session.changes import schedule_retry
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
-from turnwire_server.store import audit, runs, sessions
+from turnwire_server.store import audit, run_lists, runs, sessions
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.journal import Journal
 from turnwire_server.store.log import SessionKey
@@ -60,7 +60,7 @@ async def retry_page(
 ) -> pb.RetryDeadLettersResponse:
     """Retries a page of dead letters. A retry that dies too is newer than the page, so later pages leave it alone."""
     listing = pb.ListRunsRequest(state=pb.RUN_STATE_DEAD_LETTER, page_token=request.page_token)
-    page = await runs.list_runs(admission.database, caller.tenant, listing)
+    page = await run_lists.list_runs(admission.database, caller.tenant, listing)
     response = pb.RetryDeadLettersResponse(next_page_token=page.next_page_token)
     for dead in reversed(page.runs):
         cause = dead.receipt.error.cause

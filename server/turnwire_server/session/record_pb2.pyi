@@ -84,6 +84,7 @@ class Record(_message.Message):
     APPROVAL_REASON_FIELD_NUMBER: _builtins.int
     FILE_DIGESTS_FIELD_NUMBER: _builtins.int
     DEFINITIONS_DIGEST_FIELD_NUMBER: _builtins.int
+    REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     REDUCTION_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
@@ -98,6 +99,8 @@ class Record(_message.Message):
     """On tool_started: why a before-hook wants the call approved."""
     definitions_digest: _builtins.bytes
     """Only in a stored row: the plan's tool definitions are kept apart from it, as a Toolset."""
+    request_digest: _builtins.bytes
+    """On model_call_ended: a digest of the request, as it was fitted to the model."""
     @_builtins.property
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
@@ -144,11 +147,12 @@ class Record(_message.Message):
         approval_reason: _builtins.str | None = ...,
         file_digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         definitions_digest: _builtins.bytes = ...,
+        request_digest: _builtins.bytes = ...,
         reduction: Global___Reduction | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "event", b"event", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "request_digest", b"request_digest", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015

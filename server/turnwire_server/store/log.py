@@ -13,10 +13,12 @@ from turnwire_server.store import (
     calls,
     limits,
     request_ids,
+    run_lists,
     runs,
     search,
     session_keys,
     shared_content,
+    usage,
 )
 from turnwire_server.store.databases.base import Connection, Database
 
@@ -146,6 +148,8 @@ class Log:
         await activity.write(connection, key.tenant, key.session_id, tx)
         for run in tx.changed_runs.values():
             await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
+            if run.info.metadata and tx.committed.find_run(run.id) is None:
+                await run_lists.index_metadata(connection, [(key.tenant, run.info)])
         await calls.update(connection, key.session_id, tx.committed, tx.state)
         if tx.max_live_runs is not None:
             await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
@@ -164,6 +168,8 @@ class Log:
                     await session_keys.release(connection, key.session_id)
                 case "run_started" if event.run_started.retry_of_run_id:
                     await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)
+        # Last, since other sessions wait for its rows from here until the commit.
+        await usage.add(connection, key.tenant, key.session_id, tx)
 
 
 def _rows(appended: Records) -> Iterator[tuple[int, bytes]]:

@@ -1,7 +1,7 @@
 """The tables. A released migration never changes: a new format is a new entry at the end."""
 
 from turnwire_server.errors import ConfigError
-from turnwire_server.store import calls
+from turnwire_server.store import calls, run_lists, usage
 from turnwire_server.store.databases.base import Connection, Database
 
 # BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.
@@ -47,6 +47,11 @@ _FIRST = (
         PRIMARY KEY (tenant, user_key, name, session_id))""",
     "CREATE INDEX proposals_by_session ON proposals (session_id)",
 )
+_USAGE_COLUMNS = """model TEXT NOT NULL, agent TEXT NOT NULL, model_calls BIGINT NOT NULL,
+    unpriced_calls BIGINT NOT NULL, input_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL,
+    cache_read_tokens BIGINT NOT NULL, cache_write_tokens BIGINT NOT NULL, reasoning_tokens BIGINT NOT NULL,
+    unreported_calls BIGINT NOT NULL, web_searches BIGINT NOT NULL,
+    usd_e6 BIGINT NOT NULL, usd_e15 BIGINT NOT NULL, usd_e24 BIGINT NOT NULL"""
 _SECOND = (
     # A server of format 1 checks the format only when it starts. Each of its transactions uses one of these names,
     # so one that is still running can write nothing.
@@ -93,6 +98,28 @@ _SECOND = (
     "CREATE TABLE definition_uses (session_id TEXT NOT NULL, digest BYTEA NOT NULL, PRIMARY KEY (session_id, digest))",
     "CREATE INDEX definition_uses_by_digest ON definition_uses (digest)",
     "CREATE TABLE snapshots (session_id TEXT PRIMARY KEY, version BYTEA NOT NULL, data BYTEA NOT NULL)",
+    # What runs are listed by. `sort_key` orders them by time: see store/run_lists.py.
+    "ALTER TABLE runs ADD COLUMN sort_key TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN user_key TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN name TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN stop_reason INTEGER",
+    "DROP INDEX runs_by_state",
+    "DROP INDEX runs_by_session",
+    "CREATE INDEX runs_by_state ON runs (tenant, state, sort_key)",
+    "CREATE INDEX runs_by_session ON runs (session_id, sort_key)",
+    "CREATE INDEX runs_by_time ON runs (tenant, sort_key)",
+    "CREATE INDEX runs_by_user ON runs (tenant, user_key, sort_key)",
+    "CREATE INDEX runs_by_name ON runs (tenant, name, sort_key)",
+    "CREATE INDEX runs_by_stop_reason ON runs (tenant, stop_reason, sort_key) WHERE stop_reason IS NOT NULL",
+    """CREATE TABLE run_metadata (tenant TEXT NOT NULL, pair_digest BYTEA NOT NULL, sort_key TEXT NOT NULL,
+        session_id TEXT NOT NULL, PRIMARY KEY (tenant, pair_digest, sort_key))""",
+    "CREATE INDEX run_metadata_by_session ON run_metadata (session_id)",
+    "CREATE INDEX search_text_by_tenant ON search_text (tenant, entry_id)",
+    f"""CREATE TABLE usage_totals (tenant TEXT NOT NULL, day INTEGER NOT NULL, stripe INTEGER NOT NULL,
+        {_USAGE_COLUMNS}, PRIMARY KEY (tenant, day, stripe, model, agent))""",
+    f"""CREATE TABLE usage_by_user (tenant TEXT NOT NULL, day INTEGER NOT NULL, user_key TEXT NOT NULL,
+        {_USAGE_COLUMNS}, PRIMARY KEY (tenant, day, user_key, model, agent))""",
+    "CREATE INDEX usage_of_user ON usage_by_user (tenant, user_key, day)",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 
@@ -120,5 +147,7 @@ async def migrate(database: Database) -> None:
             await connection.execute("INSERT INTO turnwire_format (version) VALUES ($1)", version)
         if found == 1:
             await calls.add_from_format_1(connection)
+            await run_lists.add_from_format_1(connection)
+            await usage.add_from_format_1(connection)
 
     await database.transact(upgrade, bulky=True)

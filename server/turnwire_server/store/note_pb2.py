@@ -23,33 +23,34 @@ _sym_db = _symbol_database.Default()
 
 
 from turnwire.v1 import event_pb2 as turnwire_dot_v1_dot_event__pb2
+from turnwire.v1 import health_pb2 as turnwire_dot_v1_dot_health__pb2
 from turnwire.v1 import tool_service_pb2 as turnwire_dot_v1_dot_tool__service__pb2
 from turnwire_server.session import record_pb2 as turnwire__server_dot_session_dot_record__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n turnwire_server/store/note.proto\x12\x15turnwire_server.store\x1a\x17turnwire/v1/event.proto\x1a\x1eturnwire/v1/tool_service.proto\x1a$turnwire_server/session/record.proto\"3\n\x05Notes\x12*\n\x05notes\x18\x01 \x03(\x0b\x32\x1b.turnwire_server.store.Note\"\xaa\x03\n\x04Note\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08\x65xecutor\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12-\n\x05grown\x18\x04 \x01(\x0b\x32\x1c.turnwire_server.store.GrownH\x00\x12\x31\n\x07reading\x18\x05 \x01(\x0b\x32\x1e.turnwire_server.store.ReadingH\x00\x12\x33\n\x08previews\x18\x06 \x01(\x0b\x32\x1f.turnwire_server.store.PreviewsH\x00\x12\x13\n\tconnected\x18\x07 \x01(\x08H\x00\x12+\n\x04seek\x18\x08 \x01(\x0b\x32\x1b.turnwire_server.store.SeekH\x00\x12\x31\n\x07\x64\x65liver\x18\t \x01(\x0b\x32\x1e.turnwire_server.store.DeliverH\x00\x12*\n\thook_call\x18\n \x01(\x0b\x32\x15.turnwire.v1.HookCallH\x00\x12/\n\x06\x61nswer\x18\x0b \x01(\x0b\x32\x1d.turnwire_server.store.AnswerH\x00\x42\x06\n\x04kind\"-\n\x05Grown\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x03\"3\n\x07Reading\x12\x13\n\x0bsession_ids\x18\x01 \x03(\t\x12\x13\n\x0bwants_draft\x18\x02 \x01(\x08\"`\n\x08Previews\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x12\"\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Event\x12\r\n\x05\x64raft\x18\x04 \x01(\x08\"\x85\x01\n\x04Seek\x12\x30\n\x04tool\x18\x01 \x01(\x0b\x32\".turnwire_server.session.BoundTool\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12#\n\x04hook\x18\x03 \x01(\x0e\x32\x15.turnwire.v1.HookKind\x12\x16\n\x0eversion_digest\x18\x04 \x01(\x0c\"j\n\x0cRegistration\x12%\n\x07toolset\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Toolset\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x0c\"M\n\x07\x44\x65liver\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.turnwire.v1.Call\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x01(\x08\x12\x11\n\tstream_id\x18\x03 \x01(\t\"\xdd\x01\n\x06\x41nswer\x12\x12\n\x08withheld\x18\x01 \x01(\x08H\x00\x12\x12\n\x08progress\x18\x02 \x01(\tH\x00\x12,\n\nhook_reply\x18\x03 \x01(\x0b\x32\x16.turnwire.v1.HookReplyH\x00\x12\x13\n\tstream_id\x18\x04 \x01(\tH\x00\x12\x12\n\x08not_sent\x18\x05 \x01(\x08H\x00\x12\x0f\n\x05moved\x18\x06 \x01(\x08H\x00\x12;\n\x0cregistration\x18\x07 \x01(\x0b\x32#.turnwire_server.store.RegistrationH\x00\x42\x06\n\x04newsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n turnwire_server/store/note.proto\x12\x15turnwire_server.store\x1a\x17turnwire/v1/event.proto\x1a\x18turnwire/v1/health.proto\x1a\x1eturnwire/v1/tool_service.proto\x1a$turnwire_server/session/record.proto\"3\n\x05Notes\x12*\n\x05notes\x18\x01 \x03(\x0b\x32\x1b.turnwire_server.store.Note\"\xc0\x03\n\x04Note\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08\x65xecutor\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12-\n\x05grown\x18\x04 \x01(\x0b\x32\x1c.turnwire_server.store.GrownH\x00\x12\x31\n\x07reading\x18\x05 \x01(\x0b\x32\x1e.turnwire_server.store.ReadingH\x00\x12\x33\n\x08previews\x18\x06 \x01(\x0b\x32\x1f.turnwire_server.store.PreviewsH\x00\x12\x13\n\tconnected\x18\x07 \x01(\x08H\x00\x12+\n\x04seek\x18\x08 \x01(\x0b\x32\x1b.turnwire_server.store.SeekH\x00\x12\x31\n\x07\x64\x65liver\x18\t \x01(\x0b\x32\x1e.turnwire_server.store.DeliverH\x00\x12*\n\thook_call\x18\n \x01(\x0b\x32\x15.turnwire.v1.HookCallH\x00\x12/\n\x06\x61nswer\x18\x0b \x01(\x0b\x32\x1d.turnwire_server.store.AnswerH\x00\x12\x14\n\nlist_hosts\x18\x0c \x01(\x08H\x00\x42\x06\n\x04kind\"-\n\x05Grown\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x03\"3\n\x07Reading\x12\x13\n\x0bsession_ids\x18\x01 \x03(\t\x12\x13\n\x0bwants_draft\x18\x02 \x01(\x08\"`\n\x08Previews\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x12\"\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Event\x12\r\n\x05\x64raft\x18\x04 \x01(\x08\"\x85\x01\n\x04Seek\x12\x30\n\x04tool\x18\x01 \x01(\x0b\x32\".turnwire_server.session.BoundTool\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12#\n\x04hook\x18\x03 \x01(\x0e\x32\x15.turnwire.v1.HookKind\x12\x16\n\x0eversion_digest\x18\x04 \x01(\x0c\"j\n\x0cRegistration\x12%\n\x07toolset\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Toolset\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x0c\"M\n\x07\x44\x65liver\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.turnwire.v1.Call\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x01(\x08\x12\x11\n\tstream_id\x18\x03 \x01(\t\"\x88\x02\n\x06\x41nswer\x12\x12\n\x08withheld\x18\x01 \x01(\x08H\x00\x12\x12\n\x08progress\x18\x02 \x01(\tH\x00\x12,\n\nhook_reply\x18\x03 \x01(\x0b\x32\x16.turnwire.v1.HookReplyH\x00\x12\x13\n\tstream_id\x18\x04 \x01(\tH\x00\x12\x12\n\x08not_sent\x18\x05 \x01(\x08H\x00\x12\x0f\n\x05moved\x18\x06 \x01(\x08H\x00\x12;\n\x0cregistration\x18\x07 \x01(\x0b\x32#.turnwire_server.store.RegistrationH\x00\x12)\n\x05hosts\x18\x08 \x03(\x0b\x32\x1a.turnwire.v1.ConnectedHostB\x06\n\x04newsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire_server.store.note_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_NOTES']._serialized_start=154
-  _globals['_NOTES']._serialized_end=205
-  _globals['_NOTE']._serialized_start=208
-  _globals['_NOTE']._serialized_end=634
-  _globals['_GROWN']._serialized_start=636
-  _globals['_GROWN']._serialized_end=681
-  _globals['_READING']._serialized_start=683
-  _globals['_READING']._serialized_end=734
-  _globals['_PREVIEWS']._serialized_start=736
-  _globals['_PREVIEWS']._serialized_end=832
-  _globals['_SEEK']._serialized_start=835
-  _globals['_SEEK']._serialized_end=968
-  _globals['_REGISTRATION']._serialized_start=970
-  _globals['_REGISTRATION']._serialized_end=1076
-  _globals['_DELIVER']._serialized_start=1078
-  _globals['_DELIVER']._serialized_end=1155
-  _globals['_ANSWER']._serialized_start=1158
-  _globals['_ANSWER']._serialized_end=1379
+  _globals['_NOTES']._serialized_start=180
+  _globals['_NOTES']._serialized_end=231
+  _globals['_NOTE']._serialized_start=234
+  _globals['_NOTE']._serialized_end=682
+  _globals['_GROWN']._serialized_start=684
+  _globals['_GROWN']._serialized_end=729
+  _globals['_READING']._serialized_start=731
+  _globals['_READING']._serialized_end=782
+  _globals['_PREVIEWS']._serialized_start=784
+  _globals['_PREVIEWS']._serialized_end=880
+  _globals['_SEEK']._serialized_start=883
+  _globals['_SEEK']._serialized_end=1016
+  _globals['_REGISTRATION']._serialized_start=1018
+  _globals['_REGISTRATION']._serialized_end=1124
+  _globals['_DELIVER']._serialized_start=1126
+  _globals['_DELIVER']._serialized_end=1203
+  _globals['_ANSWER']._serialized_start=1206
+  _globals['_ANSWER']._serialized_end=1470
 # @@protoc_insertion_point(module_scope)

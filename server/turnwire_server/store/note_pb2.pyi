@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from turnwire.v1 import event_pb2 as _event_pb2
+from turnwire.v1 import health_pb2 as _health_pb2
 from turnwire.v1 import tool_service_pb2 as _tool_service_pb2
 from turnwire_server.session import record_pb2 as _record_pb2
 import builtins as _builtins
@@ -58,6 +59,7 @@ class Note(_message.Message):
     DELIVER_FIELD_NUMBER: _builtins.int
     HOOK_CALL_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    LIST_HOSTS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """For the kinds that concern hosts."""
     executor: _builtins.str
@@ -65,6 +67,8 @@ class Note(_message.Message):
     """What its answers will name: a call's token, or the id of a search or of a hook call."""
     connected: _builtins.bool
     """The host has a new stream, so any other stream of its is dead."""
+    list_hosts: _builtins.bool
+    """Asks every replica for the tenant's hosts."""
     @_builtins.property
     def grown(self) -> Global___Grown: ...
     @_builtins.property
@@ -93,12 +97,13 @@ class Note(_message.Message):
         deliver: Global___Deliver | None = ...,
         hook_call: _tool_service_pb2.HookCall | None = ...,
         answer: Global___Answer | None = ...,
+        list_hosts: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "connected", b"connected", "deliver", b"deliver", "grown", b"grown", "hook_call", b"hook_call", "kind", b"kind", "previews", b"previews", "reading", b"reading", "seek", b"seek"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "connected", b"connected", "deliver", b"deliver", "grown", b"grown", "hook_call", b"hook_call", "kind", b"kind", "list_hosts", b"list_hosts", "previews", b"previews", "reading", b"reading", "seek", b"seek"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "connected", b"connected", "deliver", b"deliver", "executor", b"executor", "grown", b"grown", "hook_call", b"hook_call", "kind", b"kind", "previews", b"previews", "reading", b"reading", "seek", b"seek", "subject", b"subject", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "connected", b"connected", "deliver", b"deliver", "executor", b"executor", "grown", b"grown", "hook_call", b"hook_call", "kind", b"kind", "list_hosts", b"list_hosts", "previews", b"previews", "reading", b"reading", "seek", b"seek", "subject", b"subject", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["grown", "reading", "previews", "connected", "seek", "deliver", "hook_call", "answer"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["grown", "reading", "previews", "connected", "seek", "deliver", "hook_call", "answer", "list_hosts"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -296,6 +301,7 @@ class Answer(_message.Message):
     NOT_SENT_FIELD_NUMBER: _builtins.int
     MOVED_FIELD_NUMBER: _builtins.int
     REGISTRATION_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
     withheld: _builtins.bool
     """The host never got the call, and now will not."""
     progress: _builtins.str
@@ -311,6 +317,10 @@ class Answer(_message.Message):
     def registration(self) -> Global___Registration:
         """To a search for a version. It has no toolset if its digest is the one asked for."""
 
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.ConnectedHost]:
+        """To list_hosts."""
+
     def __init__(
         self,
         *,
@@ -321,10 +331,11 @@ class Answer(_message.Message):
         not_sent: _builtins.bool = ...,
         moved: _builtins.bool = ...,
         registration: Global___Registration | None = ...,
+        hosts: _abc.Iterable[_health_pb2.ConnectedHost] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "moved", b"moved", "news", b"news", "not_sent", b"not_sent", "progress", b"progress", "registration", b"registration", "stream_id", b"stream_id", "withheld", b"withheld"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "moved", b"moved", "news", b"news", "not_sent", b"not_sent", "progress", b"progress", "registration", b"registration", "stream_id", b"stream_id", "withheld", b"withheld"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hook_reply", b"hook_reply", "hosts", b"hosts", "moved", b"moved", "news", b"news", "not_sent", b"not_sent", "progress", b"progress", "registration", b"registration", "stream_id", b"stream_id", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["withheld", "progress", "hook_reply", "stream_id", "not_sent", "moved", "registration"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015

@@ -22,20 +22,23 @@ async def page(
 ) -> tuple[Sequence[Row], str]:
     """Rows of `columns`, whose first is the time-ordered id, followed by `info`.
 
-    `where` maps a column to its value, or a condition with a `?` to what stands there. None matches anything.
+    `where` maps a column to its value or to a tuple of values, or a condition with a `?` to what stands there.
+    None matches anything.
     """
     size = page_size(size)
     order = columns[0]
-    tests = {test if "?" in test else f"{test} = ?": value for test, value in where.items() if value is not None}
+    tests = {_condition(test, value): value for test, value in where.items() if value is not None}
     if token:
         if not (token.isascii() and token.isidentifier() and "_" in token):
             raise invalid("page_token", "it did not come from an earlier page")
-        tests[f"{order} < ?"] = token
+        # A database uses only one upper bound to begin its scan.
+        tests[f"{order} < ?"] = min(token, str(tests.get(f"{order} < ?", token)))
 
     async def select(what: str) -> Sequence[Row]:
-        conditions = " AND ".join(test.replace("?", f"${number}") for number, test in enumerate(tests, 1))
+        values = [each for value in tests.values() for each in (value if isinstance(value, tuple) else [value])]
+        conditions = " AND ".join(tests).replace("?", "${}").format(*range(1, len(values) + 1))
         sql = f"SELECT {what} FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} DESC"
-        return await database.query(f"{sql} LIMIT {size + 1}", *tests.values())
+        return await database.query(f"{sql} LIMIT {size + 1}", *values)
 
     if not (sizes := await select(f"{order}, length(info)")):
         return [], ""
@@ -45,5 +48,12 @@ async def page(
         count += 1
     # By id and not by count, so that a row written between the two reads pushes none off the page.
     last = sizes[count - 1][0]
+    tests.pop(f"{order} < ?", None)
     tests |= {f"{order} <= ?": sizes[0][0], f"{order} >= ?": last}
     return await select(f"{', '.join(columns)}, info"), last if len(sizes) > count else ""
+
+
+def _condition(test: str, value: object) -> str:
+    if isinstance(value, tuple):
+        return f"{test} IN ({', '.join('?' * len(value))})"
+    return test if "?" in test else f"{test} = ?"

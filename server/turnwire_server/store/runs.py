@@ -9,6 +9,7 @@ from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import SESSION_OF_USER, page
+from turnwire_server.store.run_lists import described, sort_key
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 """An SQL condition on the table of runs."""
@@ -28,10 +29,13 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
     """Writes a run's row, with the time at which it next needs a worker."""
     info = run.info
     await connection.execute(
-        "INSERT INTO runs (run_id, tenant, session_id, parent_id, state, deliver_at, info) "
-        "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (run_id) "
-        "DO UPDATE SET state = excluded.state, deliver_at = excluded.deliver_at, info = excluded.info",
-        *(run.id, tenant, info.session_id, info.parent_run_id, info.state),
+        "INSERT INTO runs (run_id, tenant, session_id, parent_id, sort_key, name, state, stop_reason, deliver_at, "
+        "info, user_key) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, "
+        "(SELECT user_key FROM sessions WHERE session_id = $3)) ON CONFLICT (run_id) DO UPDATE SET "
+        "state = excluded.state, stop_reason = excluded.stop_reason, deliver_at = excluded.deliver_at, "
+        "info = excluded.info",
+        *(run.id, tenant, info.session_id, info.parent_run_id, sort_key(info), info.name),
+        *(info.state, info.receipt.stop_reason or None),
         *(lease_end if info.state in HELD else run.due_at(), info.SerializeToString()),
     )
 
@@ -58,24 +62,11 @@ async def close_dead_letter(connection: Connection, tenant: str, run_id: str) ->
         raise conflict("NOT_A_DEAD_LETTER", f"run {run_id} is not a dead letter, or was already retried or dismissed")
 
 
-def _info(state: pb.RunState.ValueType, stored: bytes) -> pb.RunInfo:
-    info = pb.RunInfo.FromString(stored)
-    info.state = state
-    return info
-
-
 async def get(database: Database, tenant: str, run_id: str) -> pb.RunInfo:
-    rows = await database.query("SELECT state, info FROM runs WHERE run_id = $1 AND tenant = $2", run_id, tenant)
-    if not rows:
+    sql = "SELECT state, user_key, info FROM runs WHERE run_id = $1 AND tenant = $2"
+    if not (rows := await database.query(sql, run_id, tenant)):
         raise not_found("run", run_id, "run_id")
-    return _info(*rows[0])
-
-
-async def list_runs(database: Database, tenant: str, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
-    where = {"tenant": tenant, "session_id": request.session_id or None, "state": request.state or None}
-    where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
-    rows, token = await page(database, "runs", ("run_id", "state"), where, request.page_size, request.page_token)
-    return pb.ListRunsResponse(runs=[_info(state, info) for _, state, info in rows], next_page_token=token)
+    return described(*rows[0])
 
 
 async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:

@@ -1,4 +1,4 @@
-"""Search within one tenant and user key. It is by substring, so any script works and nothing is syntax."""
+"""Search within a tenant, or one of its user keys. It is by substring, so any script works and nothing is syntax."""
 
 import re
 import unicodedata
@@ -81,12 +81,18 @@ async def search(
         raise invalid("query", f"give 1 to {MAX_WORDS} words, of up to {MAX_QUERY_LENGTH} characters in all")
     size = page_size(request.page_size)
     position = "strpos" if database.dialect == "postgresql" else "instr"
-    contains = " AND ".join(f"{position}(folded, ${number}) > 0" for number in range(6, len(words) + 6))
+    values = [tenant, exclude_session, request.page_token or "z", size + 1]
+    tests = [f"{position}(folded, ${number}) > 0" for number in range(5, len(words) + 5)]
+    values += words
+    if not request.all_users:
+        values.append(request.user_key)
+        tests.append(f"user_key = ${len(values)}")
+    elif request.user_key:
+        raise invalid("all_users", "give it or user_key, not both")
     rows = await database.query(
-        "SELECT entry_id, session_id, sequence FROM search_text "
-        "WHERE tenant = $1 AND user_key = $2 AND session_id <> $3 "
-        f"AND entry_id < $4 AND {contains} ORDER BY entry_id DESC LIMIT $5",
-        *(tenant, request.user_key, exclude_session, request.page_token or "z", size + 1, *words),
+        "SELECT entry_id, session_id, sequence FROM search_text WHERE tenant = $1 AND session_id <> $2 "
+        f"AND entry_id < $3 AND {' AND '.join(tests)} ORDER BY entry_id DESC LIMIT $4",
+        *values,
     )
     response = pb.SearchSessionsResponse(next_page_token=rows[size - 1][0] if len(rows) > size else "")
     for _, session_id, sequence in rows[:size]:

@@ -13,6 +13,7 @@ DELETED = -1
 _PURGED_TABLES = (
     "session_log",
     "runs",
+    "run_metadata",
     "approvals",
     "calls",
     "session_keys",

@@ -1,6 +1,7 @@
 """One Host stream, as the server sees it."""
 
 import asyncio
+import time
 from collections import deque
 
 from turnwire import v1 as pb
@@ -25,6 +26,8 @@ class HostConnection:
         self.tenant = tenant
         self.principal = principal
         self.executor = f"{principal}/{hello.instance_id}"
+        self._instance_id = hello.instance_id
+        self._connected_at = time.time_ns()
         self.held = set(hello.held_tokens)
         """Tokens that the host has: those that it named, and those sent since, until their ack."""
         self.relayed: set[str] = set()
@@ -40,6 +43,16 @@ class HostConnection:
         self._acks: list[str] = []
         self._ack_timer: asyncio.TimerHandle | None = None
         self._ready = asyncio.Event()
+
+    def describe(self) -> pb.ConnectedHost:
+        host = pb.ConnectedHost(principal=self.principal, instance_id=self._instance_id, open_calls=len(self.held))
+        host.connect_time.FromNanoseconds(self._connected_at)
+        for name, served in sorted(self.registrations.items()):
+            if served.toolset.private:
+                host.private_toolsets += 1
+            else:
+                host.toolsets.add(name=name, tool_count=len(served.toolset.tools), version=served.digest[:4].hex())
+        return host
 
     def takes(self, tool: BoundTool, pinned: bool) -> bool:
         """Whether this host's version of a tool can take the calls that were made for `tool`."""

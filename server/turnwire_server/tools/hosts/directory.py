@@ -26,6 +26,9 @@ class Directory:
     def connection(self, tenant: str, executor: str) -> HostConnection | None:
         return self._connections.get((tenant, executor))
 
+    def describe(self, tenant: str) -> list[pb.ConnectedHost]:
+        return [connection.describe() for connection in self if connection.tenant == tenant]
+
     def serving(self, tenant: str, toolset: str, owner: str = "") -> list[HostConnection]:
         """The latest deploy comes first."""
         connections = [each for each in self._serving.get((tenant, toolset), ()) if owner in ("", each.principal)]

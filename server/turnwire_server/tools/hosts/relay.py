@@ -103,6 +103,7 @@ class Relay:
         bus.handlers.update(
             answer=self._on_answer, seek=self._on_seek, deliver=self._on_deliver, hook_call=self._on_hook_call
         )
+        bus.handlers["list_hosts"] = self._on_list_hosts
 
     async def seek(self, tenant: str, seek: Seek) -> str | None:
         """Ask once for an executor."""
@@ -130,6 +131,13 @@ class Relay:
                     return [wanted]
                 others.append(found.answer.registration)
         return others
+
+    async def list_hosts(self, tenant: str) -> list[pb.ConnectedHost]:
+        """The tenant's hosts on the replicas that answer in time."""
+        subject = new_id("seek")
+        with self._inbox(tenant, subject) as inbox:
+            self._bus.send(Note(tenant=tenant, subject=subject, list_hosts=True))
+            return [host async for found in inbox.read_for(self._repeat / 2) for host in found.answer.hosts]
 
     async def deliver(self, delivery: Delivery, stream_id: str) -> Exception:
         """Keep a call with its host until cancelled, or until it is clear why no result will come.
@@ -221,6 +229,10 @@ class Relay:
         elif connection := self._directory.find(note.tenant, note.seek):
             self._calls_expected_until = time.monotonic() + self._repeat
             self._answer(connection, note.subject, Answer(stream_id=connection.id))
+
+    def _on_list_hosts(self, note: Note) -> None:
+        if hosts := self._directory.describe(note.tenant):
+            self._bus.send(Note(tenant=note.tenant, subject=note.subject, answer=Answer(hosts=hosts)))
 
     def _on_deliver(self, note: Note) -> None:
         token = note.subject

@@ -81,6 +81,11 @@ class Hosts:
         for connection in self.directory:
             self.disconnect(connection)
 
+    async def describe(self, tenant: str) -> list[pb.ConnectedHost]:
+        """The tenant's hosts on every replica, newest first."""
+        elsewhere = await self._relay.list_hosts(tenant) if self._relay is not None else []
+        return sorted(self.directory.describe(tenant) + elsewhere, key=lambda host: -host.connect_time.ToNanoseconds())
+
     async def version_for_new_runs(self, tenant: str, toolset: str) -> Registration | None:
         """The latest deploy of a toolset that some host serves, or the last known one while no host does."""
         served = self.directory.versions(tenant, toolset)

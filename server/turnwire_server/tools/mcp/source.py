@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
+from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.mcp.settings import McpServerSettings
@@ -44,6 +45,15 @@ class McpSource:
             else:
                 warnings.append(self._why_not(name))
         return tools, warnings
+
+    def describe(self) -> list[pb.McpServerStatus]:
+        """How each server stands. It connects to none."""
+        return [
+            pb.McpServerStatus(name=name, connected=True, tool_count=len(connection.tools))
+            if (connection := self._open(name))
+            else pb.McpServerStatus(name=name, error=self._failures.get(name, ""))
+            for name in sorted(self._servers)
+        ]
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
         connection = self._open(tool.origin)

@@ -1,0 +1,49 @@
+"""`turnwire health`: the hosts, MCP servers and API keys that a running server's runs depend on."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from turnwire import v1 as pb
+from turnwire_server.cli import formatting
+from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json, show_table
+from turnwire_server.errors import ConfigError
+
+
+async def health(
+    *, json: Annotated[bool, Parameter(help="Print the report in protobuf JSON.")] = False, target: Target = EMBEDDED
+) -> Exit:
+    """List a running server's hosts and their toolsets, and what is amiss. It exits with 1 if anything is."""
+    if not target.server:
+        raise ConfigError("name a running server with --server; to check a config, use `turnwire doctor`")
+    async with connect(target) as client:
+        report = await client.get_health()
+    problems = list(_problems(report))
+    if json:
+        show_json(report)
+    else:
+        if report.hosts:
+            show_table(["PRINCIPAL", "INSTANCE", "CONNECTED", "CALLS", "TOOLSETS"], map(_cells, report.hosts))
+        else:
+            note("No host is connected.")
+        for problem in problems:
+            show(one_line(problem, 1000), "yellow")
+    return Exit.FAILED if problems else Exit.OK
+
+
+def _cells(host: pb.ConnectedHost) -> list[object]:
+    toolsets = [f"{toolset.name} ({toolset.version})" for toolset in host.toolsets]
+    toolsets += [f"{host.private_toolsets} private"] if host.private_toolsets else []
+    return [host.principal, host.instance_id, formatting.when(host.connect_time), host.open_calls, ", ".join(toolsets)]
+
+
+def _problems(report: pb.GetHealthResponse) -> Iterator[str]:
+    for name in report.unserved_toolsets:
+        yield f"no host serves the toolset {name}"
+    yield from (server.error for server in report.mcp_servers if server.error)
+    for key in report.resting_keys:
+        cause = formatting.word(pb.FailureCause, key.cause)
+        end = formatting.when(key.end_time)
+        yield f"key {key.key_number} of {key.model or key.provider} rests until {end} ({cause})"

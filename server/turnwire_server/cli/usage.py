@@ -1,0 +1,59 @@
+"""`turnwire usage`: what model calls used and cost."""
+
+from datetime import date
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from turnwire import v1 as pb
+from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.listing import Json
+from turnwire_server.cli.terminal import note, show_json, show_table
+from turnwire_server.wording import count
+
+Day = Annotated[date | None, Parameter(metavar="YYYY-MM-DD")]
+
+
+async def usage(
+    *,
+    by: Literal["day", "model", "agent", "user"] = "day",
+    first_day: Day = None,
+    last_day: Day = None,
+    user_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
+    json: Json = False,
+    target: Target = EMBEDDED,
+) -> None:
+    """Show what model calls used and cost. Each call counts once, and deleting a session changes nothing.
+
+    Parameters
+    ----------
+    by
+        What each row stands for.
+    first_day
+        The first day to include, in UTC.
+    last_day
+        The last day to include.
+    user_key
+        Only this user's sessions.
+    """
+    async with connect(target) as client:
+        report = await client.get_usage(by, first_day=first_day, last_day=last_day, user_key=user_key or "")
+    if json:
+        for row in report.rows:
+            show_json(row)
+        return
+    if not report.rows:
+        note("There are no such model calls.")
+        return
+    rows = [_cells(row.key or f"(no {by})", row) for row in report.rows]
+    show_table([by.upper(), "CALLS", "TOKENS IN", "TOKENS OUT", "USD"], [*rows, _cells("total", report.total)])
+    if unpriced := report.total.unpriced_calls:
+        note(f"The cost leaves out {count(unpriced, 'call')} to models with no known price.")
+    if unreported := report.total.usage.unreported_calls:
+        note(f"{count(unreported, 'call')} reported no usage.")
+    if report.daily_quota_usd:
+        note(f"The tenant's daily quota is {report.daily_quota_usd} USD.")
+
+
+def _cells(name: str, row: pb.UsageRow) -> list[object]:
+    return [name, f"{row.model_calls:,}", f"{row.usage.input_tokens:,}", f"{row.usage.output_tokens:,}", row.cost_usd]

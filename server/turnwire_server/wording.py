@@ -1,0 +1,33 @@
+"""Words and figures for people, as both the command line and the console show them."""
+
+from typing import Any
+
+from turnwire import v1 as pb
+
+
+def word(enum: Any, value: int) -> str:
+    """RUN_STATE_DEAD_LETTER becomes "dead letter"."""
+    values = enum.DESCRIPTOR.values_by_number
+    prefix = values[0].name.removesuffix("UNSPECIFIED")
+    return str(values[value].name.removeprefix(prefix).lower().replace("_", " ") if value in values else value)
+
+
+def duration(milliseconds: int) -> str:
+    return f"{milliseconds / 1000:.1f} s" if milliseconds < 100_000 else f"{milliseconds / 60_000:,.1f} min"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def request_settings(request: pb.ModelRequest) -> dict[str, str]:
+    """The settings that a request to a model has, by name."""
+    settings = {
+        "temperature": f"{request.temperature:g}" if request.HasField("temperature") else "",
+        "most output tokens": str(request.max_output_tokens or ""),
+        "reasoning effort": request.reasoning_effort,
+        "tool calls": "forbidden" if request.forbid_tools else "",
+        "provider's tools": ", ".join(request.provider_tools),
+        "output schema": request.output_schema_json,
+    }
+    return {name: value for name, value in settings.items() if value}
