@@ -40,6 +40,15 @@ async def test_each_kind_of_stream_gets_heartbeats_but_none_before_its_ack(serve
     host.cancel()
 
 
+async def test_a_watch_with_nothing_to_send_soon_shows_that_the_server_is_there(serve, model):
+    model.script = ["done"]
+    client = (await serve("[timeouts]\nheartbeat = 3600")).client
+    run = await client.run("go")
+    [*_, last] = [event async for event in run]
+    watch = client.stubs.agent.Watch(pb.WatchRequest(session_id=run.session_id, after_sequence=last.sequence))
+    assert await watch.read() == pb.WatchResponse()
+
+
 async def test_the_sdk_shows_nothing_of_heartbeats(serve, model):
     async def slow() -> str:
         await asyncio.sleep(0.05)

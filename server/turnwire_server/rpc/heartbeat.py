@@ -8,12 +8,15 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
+FIRST_BEAT_SECONDS = 1.0
+
 
 class Heartbeat:
     """A handler's stream, which also gets an empty response after each `seconds` of silence.
 
     The heartbeat begins with the handler's first frame, so that a stream's ack always comes first. A stream that
-    only the server writes to has no ack: there it begins once the request is accepted.
+    only the server writes to has no ack: there it begins once the request is accepted, and its first beat comes
+    early. Otherwise a client whose idle streams a proxy keeps cutting would never hear from the server, and give up.
     """
 
     def __init__(self, stream: Any, method: MethodDescriptor, seconds: float) -> None:
@@ -43,15 +46,15 @@ class Heartbeat:
     async def send_initial_metadata(self, initial_metadata: tuple[()], /) -> None:
         await self._stream.send_initial_metadata(initial_metadata)
         if not self._method.client_streaming:
-            self._restart_timer()
+            self._restart_timer(min(self._seconds, FIRST_BEAT_SECONDS))
 
     async def write(self, message: Any, /) -> None:
         async with self._writing:
             await self._stream.write(message)
-            self._restart_timer()
+            self._restart_timer(self._seconds)
 
-    def _restart_timer(self) -> None:
-        self._due_at = self._loop.time() + self._seconds
+    def _restart_timer(self, seconds: float) -> None:
+        self._due_at = self._loop.time() + seconds
         self._task = self._task or self._loop.create_task(self._beat())
 
     async def _beat(self) -> None:
@@ -62,4 +65,4 @@ class Heartbeat:
                 async with self._writing:
                     if self._due_at <= self._loop.time():
                         await self._stream.write(GetMessageClass(self._method.output_type)())
-                        self._restart_timer()
+                        self._restart_timer(self._seconds)
