@@ -1,5 +1,6 @@
 """`turnwire conformance`: checks an SDK, through its adapter."""
 
+import signal
 from contextlib import aclosing
 from fnmatch import fnmatchcase
 from typing import Annotated
@@ -38,6 +39,8 @@ async def conformance(
         return Exit.OK
     if not command:
         raise ConfigError("name the adapter's command: turnwire conformance -- COMMAND...")
+    # As on Ctrl-C, so that the kit's servers do not outlive it.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     failures = 0
     async with open_kit() as kit, aclosing(kit.check(command, cases)) as outcomes:
         async for outcome in outcomes:

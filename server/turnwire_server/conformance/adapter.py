@@ -102,6 +102,10 @@ class Adapter:
         with suppress(ProcessLookupError):
             self._process.kill()
 
+    def give_up(self, why: str) -> None:
+        if not self.failure.done():
+            self.failure.set_result(why)
+
     def request(self, op: str, **fields: object) -> Request:
         number = next(self._ids)
         self._requests[number] = Request(op, asyncio.get_running_loop().create_future())
@@ -120,9 +124,9 @@ class Adapter:
             while line := await self._process.stdout.readline():
                 if line.strip():
                     self._take(json.loads(line))
-            self.failure.set_result(f"the adapter exited with status {await self._process.wait()}")
+            self.give_up(f"the adapter exited with status {await self._process.wait()}")
         except (ValueError, LookupError, TypeError, DecodeError, asyncio.InvalidStateError):
-            self.failure.set_result(f"the adapter wrote a line that its protocol does not allow: {line[:200]!r}")
+            self.give_up(f"the adapter wrote a line that its protocol does not allow: {line[:200]!r}")
 
     def _take(self, line: dict[str, Any]) -> None:
         if "invocation" in line:

@@ -17,8 +17,9 @@ from turnwire_server.conformance.trial import DONE, Case, Trial
 from turnwire_server.conformance.verdicts import CaseFailed
 
 CASES_AT_ONCE = 8
-# A killed server's runs are taken over soon, and a slow machine does not make a host seem lost.
-_TIMEOUTS = "[timeouts]\nlease = 1\nhost_reconnect = 120\nhook = 60\n"
+# A slow machine must not make a host seem lost.
+_TIMEOUTS = "[timeouts]\nhost_reconnect = 120\nhook = 60\n"
+_QUICK_TAKEOVER = "lease = 1\n"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Kit:
     def __init__(self, folder: Path, model: ScriptedModel) -> None:
         model.script = self._reply
         self._steady = ServerProcess(folder / "steady", model.config() + _TIMEOUTS)
-        self._doomed = ServerProcess(folder / "doomed", model.config() + _TIMEOUTS)
+        self._doomed = ServerProcess(folder / "doomed", model.config() + _TIMEOUTS + _QUICK_TAKEOVER)
         self._steady_starting = asyncio.Lock()
         self._doomed_in_use = asyncio.Lock()
         self._slots = asyncio.Semaphore(CASES_AT_ONCE)
@@ -81,6 +82,8 @@ class Kit:
             return str(failure)
         except TurnwireError as error:
             return f"the server refused the kit's own request: {error}"
+        except (LookupError, TypeError, ValueError) as error:  # A frame or a field that the case counts on is missing.
+            return f"the SDK did something that the case does not foresee: {error!r}"
         return None
 
     @asynccontextmanager
@@ -96,7 +99,7 @@ class Kit:
                 yield self._steady
 
     def _reply(self, request: Request) -> Answer:
-        script = self._trials[request.model].script
+        script = self._trials[request.model].script if request.model in self._trials else ()
         return script[request.step] if request.step < len(script) else DONE
 
 

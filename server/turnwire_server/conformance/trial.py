@@ -42,7 +42,11 @@ class Trial:
             for part in (self.proxy, self.network):
                 await part.start()
                 stack.push_async_callback(part.stop)
-            await self.sdk.do("connect", address=self.network.address)
+            try:
+                await self.sdk.do("connect", address=self.network.address)
+            except CaseFailed as failure:
+                self.adapter.give_up(str(failure))  # Every other case would wait as long, to learn the same.
+                raise
             stack.callback(self.sdk.begin, "close", grace_ms=0)
             yield
 
