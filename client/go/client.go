@@ -1,0 +1,251 @@
+// Package turnwire is the Go SDK for Turnwire, a durable LLM agent loop.
+//
+// A [Client] starts and follows runs, and serves tools from this process. Its requests and streams
+// outlive a broken connection or a restarted server: no event is lost or given twice, and no
+// delivery of a tool's call is run twice.
+//
+// The protocol's messages are in package [turnwire.io/turnwire/gen/turnwirev1].
+package turnwire
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"iter"
+	"log/slog"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	pb "turnwire.io/turnwire/gen/turnwirev1"
+)
+
+// DefaultAddress is where "turnwire serve" listens unless it is told otherwise.
+const DefaultAddress = "127.0.0.1:7420"
+
+const closeGrace = 5 * time.Second
+
+// An Option configures a [Client].
+type Option func(*settings)
+
+type settings struct {
+	reconnectTimeout time.Duration
+	logger           *slog.Logger
+	dial             []grpc.DialOption
+}
+
+// WithTLS connects with TLS. A nil config trusts the system's roots.
+func WithTLS(config *tls.Config) Option {
+	return WithDialOptions(grpc.WithTransportCredentials(credentials.NewTLS(config)))
+}
+
+// WithToken sends a bearer token.
+func WithToken(token string) Option {
+	return WithTokenFunc(func(context.Context) (string, error) { return token, nil })
+}
+
+// WithTokenFunc sends the bearer token that token returns. It is called for every request and
+// every reconnection, so it should cache. If it fails, that counts as an outage.
+func WithTokenFunc(token func(context.Context) (string, error)) Option {
+	return WithDialOptions(grpc.WithPerRPCCredentials(bearer(token)))
+}
+
+// WithReconnectTimeout sets how long a request or a stream of events waits through an outage. The
+// default is a minute. Hosted tools wait without limit.
+func WithReconnectTimeout(timeout time.Duration) Option {
+	return func(s *settings) { s.reconnectTimeout = timeout }
+}
+
+// WithLogger sets where problems with hosted tools are logged. The default is [slog.Default].
+func WithLogger(logger *slog.Logger) Option {
+	return func(s *settings) { s.logger = logger }
+}
+
+// WithDialOptions adds gRPC options, which take precedence over the SDK's own.
+func WithDialOptions(options ...grpc.DialOption) Option {
+	return func(s *settings) { s.dial = append(s.dial, options...) }
+}
+
+type bearer func(context.Context) (string, error)
+
+func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
+	token, err := b(ctx)
+	if err != nil {
+		return nil, status.Errorf(codes.Unavailable, "getting a token: %v", err)
+	}
+	token = strings.TrimSpace(token)
+	if token == "" || strings.ContainsFunc(token, func(r rune) bool { return r < ' ' || r > '~' }) {
+		return nil, status.Error(codes.Unauthenticated, "the token must be printable ASCII, and not empty")
+	}
+	return map[string]string{"authorization": "Bearer " + token}, nil
+}
+
+func (bearer) RequireTransportSecurity() bool { return false }
+
+// A Client is a connection to a Turnwire server. It is safe for concurrent use.
+type Client struct {
+	settings
+	conn     *grpc.ClientConn
+	agents   pb.AgentServiceClient
+	sessions pb.SessionServiceClient
+	host     *host
+	reached  atomic.Bool // A request has been sent, so a failure is an outage and not a wrong address.
+
+	lifetime context.Context // It ends when the client is closed.
+	end      context.CancelFunc
+
+	mu     sync.Mutex
+	leases map[string][]*toolset // By run id: the private toolsets that live runs need.
+}
+
+// NewClient returns a client for the server at address. It connects when it is first used. If that
+// fails, the request fails at once; after that, the client waits through outages.
+func NewClient(address string, options ...Option) (*Client, error) {
+	c := &Client{leases: map[string][]*toolset{}}
+	c.settings = settings{
+		reconnectTimeout: time.Minute,
+		logger:           slog.Default(),
+		dial: []grpc.DialOption{
+			grpc.WithTransportCredentials(insecure.NewCredentials()),
+			grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second}),
+			grpc.WithConnectParams(grpc.ConnectParams{
+				Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 2, Jitter: 0.2, MaxDelay: time.Second},
+				MinConnectTimeout: 5 * time.Second,
+			}),
+			grpc.WithStatsHandler(observer{&c.reached}),
+		},
+	}
+	for _, option := range options {
+		option(&c.settings)
+	}
+	conn, err := grpc.NewClient(address, c.dial...)
+	if err != nil {
+		return nil, fmt.Errorf("turnwire: %w", err)
+	}
+	c.conn = conn
+	c.agents = pb.NewAgentServiceClient(conn)
+	c.sessions = pb.NewSessionServiceClient(conn)
+	c.lifetime, c.end = context.WithCancel(context.Background())
+	c.host = newHost(c)
+	return c, nil
+}
+
+// Conn returns the connection, with the client's credentials, for the RPCs that have no method
+// here: turnwirev1.NewAdminServiceClient(client.Conn()). Such calls are not retried.
+func (c *Client) Conn() grpc.ClientConnInterface { return c.conn }
+
+// Shutdown takes no more calls for named toolsets, waits until the server has the results of the
+// running ones, and closes the client. Runs go on at the server. If ctx ends first, Shutdown hands
+// the running calls back, cancels them, and returns ctx's error.
+func (c *Client) Shutdown(ctx context.Context) error {
+	err := c.host.drain(ctx)
+	c.end()
+	_ = c.conn.Close() // It fails only if it is closed already.
+	return err
+}
+
+// Close is [Client.Shutdown] with five seconds of grace.
+func (c *Client) Close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
+	defer cancel()
+	return c.Shutdown(ctx)
+}
+
+// Send sends any command, and returns once it is on disk. It takes effect once, however often it
+// has to be sent.
+func (c *Client) Send(ctx context.Context, command *pb.Command) (*pb.Ack, error) {
+	command = proto.CloneOf(command)
+	if command.RequestId == "" {
+		command.RequestId = rand.Text()
+	}
+	response, err := unary(ctx, c, c.agents.Send, &pb.SendRequest{Kind: &pb.SendRequest_Command{Command: command}})
+	return response.GetAck(), err
+}
+
+// Approve lets a call run. To name the approver or change the arguments, use [Client.Send].
+func (c *Client) Approve(ctx context.Context, approvalID string) error {
+	return c.decide(ctx, &pb.Decide{ApprovalId: approvalID, Approve: true})
+}
+
+// Deny refuses a call. The model sees the reason.
+func (c *Client) Deny(ctx context.Context, approvalID, reason string) error {
+	return c.decide(ctx, &pb.Decide{ApprovalId: approvalID, Reason: reason})
+}
+
+func (c *Client) decide(ctx context.Context, decision *pb.Decide) error {
+	_, err := c.Send(ctx, &pb.Command{Kind: &pb.Command_Decide{Decide: decision}})
+	return err
+}
+
+// Resolve supplies the result of a call that was deferred or has an unknown outcome. The result is
+// anything that [Func.Run] may return.
+func (c *Client) Resolve(ctx context.Context, sessionID, callID string, result any) error {
+	output, err := encodeOutput(result)
+	if err != nil {
+		return fmt.Errorf("turnwire: the result of %s: %w", callID, err)
+	}
+	_, err = c.Send(ctx, &pb.Command{Kind: &pb.Command_ResolveCall{ResolveCall: &pb.ResolveCall{
+		SessionId:   sessionID,
+		CallId:      callID,
+		Content:     output.Content,
+		DetailsJson: output.DetailsJson,
+		IsError:     output.IsError,
+	}}})
+	return err
+}
+
+// Blob fetches the content that a blob block stands in for.
+func (c *Client) Blob(ctx context.Context, sessionID, blobID string) ([]byte, error) {
+	return retry(ctx, c, func() ([]byte, error) {
+		stream, err := c.sessions.GetBlob(ctx, &pb.GetBlobRequest{SessionId: sessionID, BlobId: blobID})
+		if err != nil {
+			return nil, err
+		}
+		var data []byte
+		for {
+			piece, err := stream.Recv()
+			if err == io.EOF {
+				return data, nil
+			}
+			if err != nil {
+				return nil, err
+			}
+			data = append(data, piece.Data...)
+		}
+	})
+}
+
+// Messages yields all of a session's messages, oldest first. An error is the last thing yielded.
+func (c *Client) Messages(ctx context.Context, sessionID string) iter.Seq2[*pb.Message, error] {
+	return func(yield func(*pb.Message, error) bool) {
+		request := &pb.ListMessagesRequest{SessionId: sessionID}
+		for {
+			page, err := unary(ctx, c, c.sessions.ListMessages, request)
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+			for _, message := range page.Messages {
+				if !yield(message, nil) {
+					return
+				}
+			}
+			if page.NextPageToken == "" {
+				return
+			}
+			request.PageToken = page.NextPageToken
+		}
+	}
+}

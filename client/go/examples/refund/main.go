@@ -1,0 +1,113 @@
+// Refund starts a run that can refund an order, and asks you before it pays.
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"regexp"
+	"strings"
+	"sync"
+
+	"turnwire.io/turnwire"
+	pb "turnwire.io/turnwire/gen/turnwirev1"
+)
+
+type refund struct {
+	OrderID int64  `json:"order_id"`
+	Note    string `json:"note" jsonschema:"why the customer gets the money back"`
+}
+
+// payments stands in for a bank, which pays once for each idempotency key.
+var payments sync.Map
+
+var refundTool = turnwire.Func[refund]{
+	Name:        "refund",
+	Description: "Refund an order.",
+	Tier:        turnwire.AlwaysConfirm,
+	Preview: func(_ context.Context, _ *turnwire.Call, r refund) (string, error) {
+		return fmt.Sprintf("Refund order %d in full.", r.OrderID), nil
+	},
+	Run: func(_ context.Context, call *turnwire.Call, r refund) (any, error) {
+		payment, _ := payments.LoadOrStore(call.CallId, r)
+		return payment, nil
+	},
+	Reconcile: func(_ context.Context, call *turnwire.Call, _ refund) (any, error) {
+		payment, _ := payments.Load(call.CallId)
+		return payment, nil
+	},
+}
+
+func main() {
+	log.SetFlags(0)
+	address := flag.String("server", turnwire.DefaultAddress, "the server's address")
+	model := flag.String("model", "", "provider:name; the default is the server's")
+	flag.Parse()
+	if err := converse(*address, *model); err != nil {
+		log.Fatal("error: ", printable(err.Error()))
+	}
+}
+
+func converse(address, model string) error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	defer stop()
+	context.AfterFunc(ctx, stop) // A second interrupt ends the program, even at a question.
+	client, err := turnwire.NewClient(address)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+
+	run, err := client.Run(ctx, turnwire.Request{
+		Input: "Refund order 9007199254740993 with the note: 상품이 파손되었습니다",
+		Model: model,
+		Tools: []turnwire.Tool{refundTool},
+	})
+	if err != nil {
+		return err
+	}
+	for event, err := range run.Events(ctx) {
+		if err != nil {
+			return err
+		}
+		switch kind := event.Kind.(type) {
+		case *pb.Event_TextDelta:
+			fmt.Print(printable(kind.TextDelta.Text))
+		case *pb.Event_ApprovalRequested:
+			if err := askAPerson(ctx, client, kind.ApprovalRequested); err != nil {
+				return err
+			}
+		}
+	}
+	result, err := run.Result(ctx)
+	if err != nil {
+		return err
+	}
+	receipt := result.Receipt
+	fmt.Printf("\n[%s steps=%d tools_ok=%d]\n", receipt.StopReason, receipt.Steps, receipt.Tools.GetOk())
+	if receipt.Error != nil {
+		return errors.New(receipt.Error.Message)
+	}
+	return nil
+}
+
+var keyboard = bufio.NewScanner(os.Stdin)
+
+func askAPerson(ctx context.Context, client *turnwire.Client, a *pb.Approval) error {
+	question := fmt.Sprintf("\n%s\n%s %s\nAsked because %s.\nApprove? [y/N] ", a.Preview, a.ToolName, a.ArgumentsJson, a.Reason)
+	fmt.Print(printable(question))
+	if keyboard.Scan() && strings.EqualFold(strings.TrimSpace(keyboard.Text()), "y") {
+		return client.Approve(ctx, a.ApprovalId)
+	}
+	return client.Deny(ctx, a.ApprovalId, "The operator said no.")
+}
+
+var controls = regexp.MustCompile(`[^\P{Cc}\n\t]`)
+
+// printable removes the control characters with which a model could drive the terminal.
+func printable(text string) string { return controls.ReplaceAllString(text, "") }

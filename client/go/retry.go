@@ -1,0 +1,95 @@
+package turnwire
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+)
+
+// An attempt that lasted this long was working, as when a proxy cuts a long wait.
+const workingAfter = time.Second
+
+// An outage paces the attempts of one request or stream.
+type outage struct {
+	client   *Client
+	patience time.Duration
+	failures int
+	since    time.Time // The first failure.
+	lastTry  time.Time
+}
+
+// wait sleeps until the next attempt is due, or returns the error to report instead.
+func (o *outage) wait(ctx context.Context, cause error) error {
+	if o.client.lifetime.Err() != nil {
+		return ErrClosed
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	err := fromRPC(cause)
+	if !err.retriable() {
+		return err
+	}
+	if o.failures == 0 || err.Reason == "" && time.Since(o.lastTry) > workingAfter {
+		o.failures = 0
+		o.since = time.Now()
+	}
+	if !o.client.reached.Load() || time.Since(o.since)+err.RetryAfter >= o.patience {
+		if err.Reason == "" {
+			err.Message = fmt.Sprintf("cannot reach a server at %s: %s", o.client.conn.Target(), err.Message)
+		}
+		return err
+	}
+	delay := max(err.RetryAfter, 25*time.Millisecond<<min(o.failures, 4))
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-o.client.lifetime.Done():
+		return ErrClosed
+	case <-time.After(delay + rand.N(delay/2)):
+	}
+	o.failures++
+	o.lastTry = time.Now()
+	return nil
+}
+
+// retriable reports whether the same request may yet succeed. Proxies report a broken connection
+// under many codes, but only the server gives a reason.
+func (e *Error) retriable() bool {
+	switch e.Code {
+	case codes.Unavailable:
+		return true
+	case codes.Canceled, codes.Internal, codes.Unknown, codes.DeadlineExceeded:
+		// gRPC tells of a request that it cannot encode, such as invalid UTF-8, only in words.
+		return e.Reason == "" && !strings.Contains(e.Message, "error while marshaling")
+	default:
+		return e.RetryAfter > 0
+	}
+}
+
+// retry makes attempts until one succeeds or ends with io.EOF, or the client gives up.
+func retry[T any](ctx context.Context, c *Client, attempt func() (T, error)) (T, error) {
+	o := outage{client: c, patience: c.reconnectTimeout}
+	for {
+		value, err := attempt()
+		if err == nil || err == io.EOF {
+			return value, err
+		}
+		if err := o.wait(ctx, err); err != nil {
+			return value, err
+		}
+	}
+}
+
+// unary calls a method that is safe to repeat.
+func unary[Request, Response any](
+	ctx context.Context, c *Client, method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) (Response, error) {
+	return retry(ctx, c, func() (Response, error) { return method(ctx, request) })
+}
