@@ -1,7 +1,9 @@
 """The one place where the parts are wired together."""
 
 import asyncio
+import logging
 import secrets
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
+from turnwire_server.log_fields import log_fields
 from turnwire_server.loop.compact import CompactWorker
 from turnwire_server.loop.invoke import InvokeWorker
 from turnwire_server.loop.memory_review import LiveReviews, MemoryReviewWorker
@@ -26,10 +29,12 @@ from turnwire_server.loop.model_turns import DailyQuotas
 from turnwire_server.loop.services import Services
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
+from turnwire_server.reloading import LiveConfig
 from turnwire_server.rpc.admin_service import AdminService
 from turnwire_server.rpc.agent_service import AgentService
 from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
+from turnwire_server.rpc.certificates import Certificates
 from turnwire_server.rpc.health import Health
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
@@ -62,6 +67,8 @@ from turnwire_server.workflows.worker import WorkflowWorker
 if TYPE_CHECKING:
     from turnwire_server.web.listener import HttpListener
 
+logger = logging.getLogger(__name__)
+
 
 class Server:
     """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
@@ -72,6 +79,7 @@ class Server:
 
     address: str
     http_address: str | None = None
+    last_reload_failed = False
 
     def __init__(
         self,
@@ -88,16 +96,13 @@ class Server:
     ) -> None:
         self._workflows = config.load_workflows()
         self.token = secrets.token_urlsafe() if embedded else None
-        changes: dict[str, object] = {
-            "db": database_address(str(db)) if db else config.db,
-            "listen": listen or config.listen,
-            "http_listen": None if embedded else http or config.http_listen,
-        }
+        flags = {"db": db and database_address(str(db)), "listen": listen, "http_listen": http}
+        self._overrides: dict[str, object] = {key: value for key, value in flags.items() if value}
         if self.token is not None:
             only = PrincipalSettings(tenant=tenant, scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
-            changes |= {"listen": "127.0.0.1:0", "tls": None, "temporal": None}
-            changes |= {"principals": {LOCAL.principal: only}, "jwt": None}
-        self._config = config = config.model_copy(update=changes)
+            self._overrides |= {"listen": "127.0.0.1:0", "http_listen": None, "tls": None, "temporal": None}
+            self._overrides |= {"principals": {LOCAL.principal: only}, "jwt": None}
+        self._config = config = config.model_copy(update=self._overrides)
         if not (config.asks_for_credentials or insecure):
             for address in filter(None, (config.listen, config.http_listen)):
                 if not is_loopback(address):
@@ -119,12 +124,29 @@ class Server:
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
+    def reload(self, read_config: Callable[[], Config]) -> None:
+        """Takes up the config as it is now, and logs what came of that. A bad one changes nothing."""
+        self.last_reload_failed = True
+        try:
+            done = self._live_config.replace(read_config().model_copy(update=self._overrides))
+        except ConfigError as error:
+            logger.error(
+                "the config was not reloaded, and the old one stays: %s", error, extra=log_fields("reload_failed")
+            )
+            return
+        self.last_reload_failed = False
+        fields = log_fields("reloaded", changed=",".join(done.changed), ended_requests=done.ended_requests)
+        logger.info("the config was reloaded", extra=fields)
+        if keys := ",".join(done.needs_restart):
+            logger.warning("these changes need a restart: %s", keys, extra=log_fields("restart_needed", keys=keys))
+
     async def _start(self, cleanup: AsyncExitStack) -> None:
         config = self._config
         clock = self._clock
         timeouts = self._config.timeouts
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
-        authenticator = Authenticator(config.principals, config.jwt)
+        authenticator = Authenticator(config.credentials())
+        certificates = Certificates(config.tls) if config.tls else None
         plugins = Plugins(config.plugins, timeouts.hook)
         models = Models(config.providers, config.models, clock)
         cleanup.push_async_callback(models.close)
@@ -137,7 +159,7 @@ class Server:
         cleanup.push_async_callback(writes.close, timeouts.cancel)
         cleanup.push_async_callback(chores.close)
 
-        metered = {name: policy.max_daily_usd for name, policy in config.tenants.items() if policy.max_daily_usd}
+        metered = config.daily_quotas()
         journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
         hosts = Hosts(journals, timeouts, writes)
         memories = Memories(database)
@@ -161,12 +183,13 @@ class Server:
             clock=clock,
             timeouts=timeouts,
             compaction=config.compaction,
-            tool_rules=config.rules_for,
+            tool_rules=lambda tenant: planner.policies.rules_for(tenant),
             kill_switches=partial(list_switches, database),
             daily_quotas=DailyQuotas(database, clock, metered),
         )
         attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs)
         planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
+        self._live_config = LiveConfig(config, authenticator, certificates, models, planner, metered)
         admission = Admission(journals, planner, services)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
@@ -185,11 +208,11 @@ class Server:
             WorkflowService(triggers),
             AdminService(admission, models, webhooks, hosts, mcp),
         ]
-        api = Api(servicers, admission, timeouts.heartbeat)
+        api = Api(servicers, admission, authenticator, timeouts.heartbeat)
 
         await models.warm()
         health = Health(database, scheduler.check)
-        listener = Listener(config.listen, config.tls, self._telemetry.interceptors(), health)
+        listener = Listener(config.listen, certificates, self._telemetry.interceptors(), health)
         self.address = listener.address
         await listener.start(api, authenticator)
         http = await cleanup.enter_async_context(AsyncExitStack())
@@ -218,7 +241,14 @@ class Server:
 
         config = self._config
         paths = routes(api, authenticator)
-        web = HttpListener(config, config.tls, paths, health.is_ready, config.limits.max_http_requests, self._telemetry)
+        web = HttpListener(
+            config,
+            self._live_config.certificates,
+            paths,
+            health.is_ready,
+            config.limits.max_http_requests,
+            self._telemetry,
+        )
         await web.start()
         self.http_address = web.address
         return web

@@ -1,22 +1,24 @@
 """turnwire.toml. docs/config.md is the reference."""
 
 import tomllib
+from decimal import Decimal
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from platformdirs import user_data_path
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.settings import Policies
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
-from turnwire_server.rpc.auth import PrincipalSettings, TlsSettings
+from turnwire_server.rpc.auth import Credentials, CredentialSettings, PrincipalSettings
+from turnwire_server.rpc.certificates import TlsSettings
 from turnwire_server.rpc.signed_tokens import JwtSettings
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
-from turnwire_server.settings import FilePath, from_environment, read_text, validate
+from turnwire_server.settings import FilePath, read_secret, read_text, validate
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.web.settings import HttpSettings
@@ -28,7 +30,9 @@ DEFAULT_FILE = Path("turnwire.toml")
 
 class Config(Policies, HttpSettings):
     listen: str = "127.0.0.1:7420"
-    db: str = Field(default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db"))
+    db: Annotated[str, BeforeValidator(read_secret)] = Field(
+        default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db")
+    )
     workflows: list[FilePath] = Field(default_factory=list)
     plugins: list[str] = Field(default_factory=list)
     providers: dict[str, ProviderSettings] = Field(default_factory=dict)
@@ -36,6 +40,7 @@ class Config(Policies, HttpSettings):
     mcp_servers: dict[str, McpServerSettings] = Field(default_factory=dict)
     principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
     jwt: JwtSettings | None = None
+    metrics: CredentialSettings | None = None
     webhooks: list[WebhookSettings] = Field(default_factory=list)
     tls: TlsSettings | None = None
     temporal: TemporalSettings | None = None
@@ -46,7 +51,6 @@ class Config(Policies, HttpSettings):
     @field_validator("db")
     @classmethod
     def _locate(cls, db: str, info: ValidationInfo) -> str:
-        db = from_environment(db)
         return db if "://" in db else str((info.context or {}).get("folder", Path()) / Path(db).expanduser())
 
     @model_validator(mode="after")
@@ -61,6 +65,8 @@ class Config(Policies, HttpSettings):
                 raise ValueError(f"principals.{name}: names that begin with jwt: belong to signed tokens")
             if principal.certificate and not (self.tls and self.tls.client_ca):
                 raise ValueError(f"principals.{name}.certificate: it needs tls.client_ca")
+        if self.metrics and self.metrics.certificate and not (self.tls and self.tls.client_ca):
+            raise ValueError("metrics.certificate: it needs tls.client_ca")
         if unused := sorted(set(self.tenants) - self._known_tenants()):
             raise ValueError(f"tenants.{unused[0]}: no principal belongs to this tenant")
         return self
@@ -79,6 +85,13 @@ class Config(Policies, HttpSettings):
     @property
     def asks_for_credentials(self) -> bool:
         return bool(self.principals or self.jwt or (self.tls and self.tls.client_ca))
+
+    def credentials(self) -> Credentials:
+        return Credentials(self.principals, self.jwt, self.metrics)
+
+    def daily_quotas(self) -> dict[str, Decimal]:
+        """By tenant, for those that have a `max_daily_usd`."""
+        return {name: policy.max_daily_usd for name, policy in self.tenants.items() if policy.max_daily_usd}
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
         return workflow_files.load(self.workflows, self, self.mcp_servers, self._known_tenants())

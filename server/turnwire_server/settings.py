@@ -4,7 +4,16 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+)
 
 from turnwire_server.errors import ConfigError
 
@@ -35,8 +44,26 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return (folder / path.expanduser()).absolute()
 
 
-Secret = Annotated[SecretStr, AfterValidator(lambda secret: SecretStr(from_environment(secret.get_secret_value())))]
-"""The value itself, or "env:NAME"."""
+def read_secret(given: object, info: ValidationInfo) -> object:
+    """The text that "env:NAME" or `{ file = "PATH" }` stands for. Anything else is itself."""
+    if isinstance(given, str):
+        return from_environment(given)
+    if not isinstance(given, dict):
+        return given
+    if given.keys() != {"file"} or not isinstance(given["file"], str):
+        raise ValueError('give the value itself, "env:NAME" or { file = "PATH" }')
+    path = _beside_the_file(Path(given["file"]), info)
+    try:
+        secret = read_text(path).strip()
+    except ConfigError as error:
+        raise ValueError(str(error)) from None
+    if not secret:
+        raise ValueError(f"{path}: the file is empty")
+    return secret
+
+
+Secret = Annotated[SecretStr, BeforeValidator(read_secret)]
+"""The value itself, "env:NAME" or `{ file = "PATH" }`."""
 
 Seconds = Annotated[float, Field(ge=0, le=10 * 365 * 24 * 3600)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]

@@ -13,6 +13,7 @@ from turnwire_server.admission import asides, commands, decisions, resolve_call,
 from turnwire_server.admission.backlog import Backlog
 from turnwire_server.admission.caller import Caller, Scope
 from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
+from turnwire_server.admission.settings import Policies
 from turnwire_server.admission.validation import ValidStart
 from turnwire_server.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
 from turnwire_server.ids import new_id
@@ -45,10 +46,14 @@ class Admission:
         self.journals = journals
         self.planner = planner
         self.database = journals.database
-        self.policies = planner.policies
         self._services = services
         self._limits = planner.policies.limits
         self._backlog = Backlog(journals.database, self._limits.max_waiting_runs)
+
+    @property
+    def policies(self) -> Policies:
+        """Those in force now. A reload replaces them."""
+        return self.planner.policies
 
     async def once(
         self, caller: Caller, request_id: str, request: Message, prepare: Prepare, space: str = ""

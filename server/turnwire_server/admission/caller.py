@@ -17,6 +17,8 @@ class Caller(NamedTuple):
     scopes: frozenset[Scope] = ALL_SCOPES
     user_key: str | None = None
     """Set only for an end user's token, which reaches nothing but that user's sessions."""
+    credential: object = None
+    """What the authenticator knew the caller by, so that it can tell when a reload revokes it."""
 
     def require(self, *any_of: Scope) -> None:
         """Refuses a caller that has none of these scopes."""

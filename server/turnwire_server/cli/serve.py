@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -32,6 +33,7 @@ def serve(
     mcp_config: Path | None = None,
     insecure: bool = False,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
+    log_format: Literal["json", "text"] = "json",
 ) -> None:
     """Start the server.
 
@@ -50,18 +52,30 @@ def serve(
     insecure
         Listen beyond loopback although the config asks callers for no credentials.
     log_level
-        The log is on stderr, one JSON object a line.
+        The log is on stderr.
+    log_format
+        Each line of the log is a JSON object, or text with `name=value` fields.
     """
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: None)  # One that comes before the config is read asks for nothing.
     from turnwire_server.app import Server
     from turnwire_server.cli import connecting, logs
+    from turnwire_server.config import DEFAULT_FILE, Config
     from turnwire_server.telemetry import from_environment
 
-    settings = connecting.load(config, mcp_config)
-    logs.for_machines(settings, log_level)
+    # A default file that has gone by the time of a reload is an error, and not an empty config.
+    file = config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
+    settings = connecting.load(file, mcp_config)
+    log = logs.for_operators(settings, log_level, log_format)
+
+    def read_again() -> Config:
+        new = connecting.load(file, mcp_config)
+        log.hide_secrets_of(new)
+        return new
+
     with closing(from_environment()) as telemetry:
-        serving = _until_stopped(
-            Server(settings, db=db, listen=listen, http=http, insecure=insecure, telemetry=telemetry), db or settings.db
-        )
+        server = Server(settings, db=db, listen=listen, http=http, insecure=insecure, telemetry=telemetry)
+        serving = _until_stopped(server, db or settings.db, lambda: server.reload(read_again))
         if sys.platform == "win32":
             asyncio.run(serving)
         else:
@@ -72,15 +86,17 @@ def serve(
             uvloop.run(serving)
 
 
-async def _until_stopped(server: "Server", db: str) -> None:
-    """Serves until SIGINT or SIGTERM. A second signal exits without draining."""
+async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) -> None:
+    """Serves until SIGINT or SIGTERM, and reloads on SIGHUP. A second signal exits without draining."""
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
+    started: asyncio.Future[None] = loop.create_future()
 
     def stop(number: int) -> None:
         if stopping.is_set():
             # Nothing is lost: all that was acknowledged is on disk.
             logger.warning("stopping at once; runs resume at the next start")
+            logging.shutdown()
             os._exit(128 + number)
         logger.info("draining; a second signal stops at once")
         stopping.set()
@@ -88,7 +104,10 @@ async def _until_stopped(server: "Server", db: str) -> None:
     for each in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task, which drains too.
             loop.add_signal_handler(each, stop, each)
+    if sys.platform != "win32":
+        loop.add_signal_handler(signal.SIGHUP, started.add_done_callback, lambda _: reload())
     async with server:
+        started.set_result(None)
         # What start-up made lives for good, and a step makes many short-lived objects but few cycles.
         gc.freeze()
         gc.set_threshold(10_000, 20, 50)

@@ -25,27 +25,30 @@ _MODEL_NAME = re.compile(r"[^\s\0-\x1f\x7f-][^\0-\x1f\x7f]{0,255}(?<!\s)")
 
 
 class Models:
+    """Every model that the server can name, and the connections that they share."""
+
     def __init__(
         self, providers: Mapping[str, ProviderSettings], models: Mapping[str, ModelSettings], clock: Clock
     ) -> None:
-        self._settings = models
         self._clock = clock
         self._connections = Connections()
         self._providers: dict[str, Provider] = {}
         self._unusable: dict[str, str] = {}
         """By provider: what its models lack."""
-        self._model = lru_cache(maxsize=1024)(self._build)
-        sections = dict.fromkeys(presets.PRESETS, ProviderSettings()) | _from_environment() | dict(providers)
-        for name, section in sections.items():
-            self._add(name, section)
-        for name in presets.CLOUD_PRESETS.keys() - sections.keys():
-            try:
-                self._providers[name] = Provider(presets.unconfigured_cloud(name), self._connections, clock)
-            except ConfigError as problem:
-                self._unusable[name] = f"is not set up: {problem}"
+        self.configure(providers, models)
+
+    def configure(self, providers: Mapping[str, ProviderSettings], models: Mapping[str, ModelSettings]) -> None:
+        """Takes a config whole, or raises having changed nothing."""
+        completed, unusable = _complete(providers)
+        names = completed.keys() | unusable.keys()
         for name in models:
-            if name.partition(":")[0] not in self._names() or not name.partition(":")[2]:
-                raise ConfigError(f'models."{name}": write it as "provider:name"; {self._known()}')
+            if name.partition(":")[0] not in names or not name.partition(":")[2]:
+                known = ", ".join(sorted(names))
+                raise ConfigError(f'models."{name}": write it as "provider:name"; the providers are {known}')
+        self._providers = {name: self._provider(name, settings) for name, settings in completed.items()}
+        self._unusable = unusable
+        self._settings = models
+        self._model = lru_cache(maxsize=1024)(self._build)
 
     def resolve(self, name: str, field: str = "agent.model") -> Model:
         provider, colon, model = name.partition(":")
@@ -62,7 +65,7 @@ class Models:
         return self._model(provider, model)
 
     def chain(self, names: Sequence[str]) -> FallbackChain:
-        return FallbackChain(list(dict.fromkeys(self.resolve(name) for name in names)))
+        return FallbackChain(list(dict.fromkeys(self.resolve(name) for name in names)), self._renewed)
 
     def wake(self, names: Sequence[str]) -> None:
         """End the rests of these models' keys."""
@@ -87,23 +90,43 @@ class Models:
             if name not in self._unusable and may_be_listed(provider.settings):
                 look_up(provider.settings, "")
 
-    def _add(self, name: str, section: ProviderSettings) -> None:
-        if not re.fullmatch(r"[\w.-]+", name):
-            raise ConfigError(f"providers.{name}: a name may hold only letters, digits, '_', '.' and '-'")
-        settings, lacks = presets.complete(name, section)
-        if lacks:
-            self._unusable[name] = lacks
-        self._providers[name] = Provider(settings, self._connections, self._clock)
+    def _provider(self, name: str, settings: ProviderSettings) -> Provider:
+        """One that a new config leaves as it was keeps its keys' rests and pace."""
+        earlier = self._providers.get(name)
+        return (
+            earlier if earlier and earlier.settings == settings else Provider(settings, self._connections, self._clock)
+        )
+
+    def _renewed(self, model: Model) -> Model:
+        """An attempt keeps a model that the config has since lost."""
+        provider, _, name = model.name.partition(":")
+        return self._model(provider, name) if provider in self._providers and provider not in self._unusable else model
 
     def _build(self, provider: str, model: str) -> Model:
         name = f"{provider}:{model}"
         return Model(name, self._providers[provider], self._settings.get(name) or ModelSettings(), self._clock)
 
-    def _names(self) -> set[str]:
-        return {*self._providers, *self._unusable}
-
     def _known(self) -> str:
-        return f"the providers are {', '.join(sorted(self._names()))}"
+        return f"the providers are {', '.join(sorted({*self._providers, *self._unusable}))}"
+
+
+def _complete(providers: Mapping[str, ProviderSettings]) -> tuple[dict[str, ProviderSettings], dict[str, str]]:
+    """The full settings of each provider, presets included, and what those that cannot be used lack."""
+    completed: dict[str, ProviderSettings] = {}
+    unusable: dict[str, str] = {}
+    sections = dict.fromkeys(presets.PRESETS, ProviderSettings()) | _from_environment() | dict(providers)
+    for name, section in sections.items():
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ConfigError(f"providers.{name}: a name may hold only letters, digits, '_', '.' and '-'")
+        completed[name], lacks = presets.complete(name, section)
+        if lacks:
+            unusable[name] = lacks
+    for name in presets.CLOUD_PRESETS.keys() - sections.keys():
+        try:
+            completed[name] = presets.unconfigured_cloud(name)
+        except ConfigError as problem:
+            unusable[name] = f"is not set up: {problem}"
+    return completed, unusable
 
 
 def _from_environment() -> dict[str, ProviderSettings]:

@@ -1,6 +1,6 @@
 """Fallback within a step: another key, then the next model. Waiting is the control plane's job."""
 
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -42,7 +42,9 @@ class Route:
 class FallbackChain:
     """One attempt's way through an agent's models."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Sequence[Model], renew: Callable[[Model], Model]) -> None:
+        """`renew` gives a model as the config now describes it, so that a long run takes up a new key."""
+        self._renew = renew
         self._models = list(models)
         self._picked: Route | None = None
         self._failures: dict[Route, ModelError] = {}
@@ -56,6 +58,7 @@ class FallbackChain:
         """The same route until it has failed or succeeded, or another run has put its key to rest."""
         if self._picked is not None and self._obstacle(self._picked) is None:
             return self._picked
+        self._models = [self._renew(model) for model in self._models]
         obstacles: dict[Route, ModelError] = {}
         for model in self._models:
             found = {key: self._obstacle(Route(model, key)) for key in model.pool.keys}

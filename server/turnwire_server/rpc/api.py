@@ -12,6 +12,7 @@ from turnwire_server.admission import end_users
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller, Scope
 from turnwire_server.errors import forbidden
+from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.rpc.end_user_view import EndUserView
 from turnwire_server.rpc.heartbeat import Heartbeat
 from turnwire_server.store.log import SessionKey
@@ -38,7 +39,10 @@ class Rpc(NamedTuple):
 class Api:
     """The RPCs of the servicers, found from their descriptors. A method that names no scopes stops the start."""
 
-    def __init__(self, servicers: Sequence[object], admission: Admission, heartbeat_seconds: float) -> None:
+    def __init__(
+        self, servicers: Sequence[object], admission: Admission, authenticator: Authenticator, heartbeat_seconds: float
+    ) -> None:
+        self._until_revoked = authenticator.until_revoked
         self._heartbeat_seconds = heartbeat_seconds
         self._journals = admission.journals
         self._planner = admission.planner
@@ -63,8 +67,9 @@ class Api:
         rpc = self._by_request_type[type(request)]
         self.authorize(caller, rpc)
         if stream is None:
-            return await self._handle(caller, rpc, request, None)
-        async with Heartbeat(stream, rpc.descriptor, self._heartbeat_seconds) as beating:
+            async with self._until_revoked(caller):
+                return await self._handle(caller, rpc, request, None)
+        async with Heartbeat(stream, rpc.descriptor, self._heartbeat_seconds) as beating, self._until_revoked(caller):
             return await self._handle(caller, rpc, request, beating)
 
     async def _handle(self, caller: Caller, rpc: Rpc, request: Message, stream: ResponseStream | None) -> Any:
@@ -82,7 +87,7 @@ class Api:
     async def converse(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
         """Serve an RPC whose handler reads its own requests from gRPC's context, and so must confine them itself."""
         self.authorize(caller, rpc)
-        async with Heartbeat(context, rpc.descriptor, self._heartbeat_seconds) as stream:
+        async with Heartbeat(context, rpc.descriptor, self._heartbeat_seconds) as stream, self._until_revoked(caller):
             await rpc.handler(caller, stream if caller.user_key is None else self._view(caller, "", stream))
 
     def _view(self, caller: Caller, session_id: str, stream: ResponseStream | None) -> EndUserView:

@@ -100,7 +100,9 @@ def _guarded(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., 
     async def handle(request: bytes, context: Context) -> Any:
         try:
             header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
-            caller = await authenticator.caller(cast(str | None, header), context.peer_identities() or ())
+            caller = await authenticator.caller(
+                cast(str | None, header), context.peer_identities() or (), context.peer()
+            )
             if reads:
                 return await api.converse(caller, rpc, context)
             api.authorize(caller, rpc)

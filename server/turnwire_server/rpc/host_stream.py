@@ -8,13 +8,12 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire_server.admission import validation
+from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
-from turnwire_server.admission.settings import TenantPolicy
 from turnwire_server.errors import invalid, not_found, over_limit, shutting_down
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import FAULTS, as_refused, first_frame, parse, refusal_of
 from turnwire_server.store import toolsets
-from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.hosts.connection import HostConnection
@@ -27,11 +26,11 @@ SMALL_TOOLSET_BYTES = 16 << 10
 class HostStream:
     """Serves one call of the Host RPC."""
 
-    def __init__(self, hosts: Hosts, journals: Journals, caller: Caller, policy: TenantPolicy) -> None:
+    def __init__(self, hosts: Hosts, admission: Admission, caller: Caller) -> None:
         self._hosts = hosts
-        self._journals = journals
+        self._admission = admission
+        self._journals = admission.journals
         self._caller = caller
-        self._policy = policy
 
     async def serve(self, context: Context) -> None:
         first = await first_frame(context, pb.HostRequest)
@@ -86,7 +85,8 @@ class HostStream:
                 await asyncio.to_thread(check_toolset, toolset)
             if len(connection.registrations) >= MAX_TOOLSETS and toolset.name not in connection.registrations:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
-            owners = self._policy.toolset_owners.get(toolset.name)
+            policy = self._admission.policies.tenant(connection.tenant)
+            owners = policy.toolset_owners.get(toolset.name)
             now = self._journals.clock.now()
             host = toolsets.Registrant(connection.tenant, connection.principal, connection.executor)
             registration = await toolsets.register(self._journals.database, host, toolset, owners, can_stand_in, now)

@@ -10,7 +10,8 @@ from grpc_reflection.v1alpha import reflection
 
 from turnwire_server.errors import ConfigError
 from turnwire_server.rpc.api import Api
-from turnwire_server.rpc.auth import Authenticator, TlsSettings
+from turnwire_server.rpc.auth import Authenticator
+from turnwire_server.rpc.certificates import Certificates
 from turnwire_server.rpc.handlers import serve
 from turnwire_server.rpc.health import Health
 
@@ -58,7 +59,7 @@ def bind(listen: str) -> socket.socket:
 
 class Listener:
     def __init__(
-        self, listen: str, tls: TlsSettings | None, interceptors: Sequence[grpc.aio.ServerInterceptor], health: Health
+        self, listen: str, tls: Certificates | None, interceptors: Sequence[grpc.aio.ServerInterceptor], health: Health
     ) -> None:
         self._server = grpc.aio.server(options=OPTIONS, interceptors=interceptors)
         self._health = health
@@ -67,7 +68,7 @@ class Listener:
         bind(listen).close()
         try:
             port = (
-                self._server.add_secure_port(listen, tls.credentials())
+                self._server.add_secure_port(listen, tls.grpc_credentials)
                 if tls
                 else self._server.add_insecure_port(listen)
             )

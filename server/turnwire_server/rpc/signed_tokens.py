@@ -60,13 +60,13 @@ class SignedTokens:
     """Verifies tokens."""
 
     def __init__(self, settings: JwtSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._key_set = _KeySet(settings.jwks_url or "")
 
     async def caller(self, token: str) -> Caller:
         import jwt
 
-        settings = self._settings
+        settings = self.settings
         try:
             key: Any
             if settings.secret:
@@ -91,7 +91,7 @@ class SignedTokens:
         return self._named_by(claims)
 
     def _named_by(self, claims: dict[str, Any]) -> Caller:
-        settings = self._settings
+        settings = self.settings
         user_key = _name_in(claims, settings.user_key_claim)
         if user_key is None and not settings.allow_services:
             raise _not_valid(f"it has no claim {settings.user_key_claim!r}, and jwt.allow_services is off")
@@ -103,7 +103,7 @@ class SignedTokens:
         scopes = {scope for scope in settings.max_scopes if scope in words}
         if user_key is not None and "run" in scopes:
             scopes.add("read")  # All that an end user can read is their own.
-        return Caller(tenant, f"jwt:{_name_in(claims, 'sub') or ''}", frozenset(scopes), user_key)
+        return Caller(tenant, f"jwt:{_name_in(claims, 'sub') or ''}", frozenset(scopes), user_key, credential=settings)
 
 
 def _name_in(claims: dict[str, Any], claim: str) -> str | None:

@@ -19,8 +19,7 @@ class ToolService:
 
     @needs("host")
     async def Host(self, caller: Caller, context: Context) -> None:
-        policy = self._admission.policies.tenant(caller.tenant)
-        await HostStream(self._hosts, self._journals, caller, policy).serve(context)
+        await HostStream(self._hosts, self._admission, caller).serve(context)
 
     @needs("read", "run")
     async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:

@@ -7,4 +7,10 @@ from turnwire_server.rpc.auth import Authenticator
 
 
 async def caller_of(request: Request, authenticator: Authenticator) -> Caller:
-    return await authenticator.caller(request.headers.get("authorization"), request.state.certificate_names)
+    return await authenticator.caller(
+        request.headers.get("authorization"), request.state.certificate_names, peer_of(request)
+    )
+
+
+def peer_of(request: Request) -> str:
+    return f"{request.client.host}:{request.client.port}" if request.client else ""

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ from starlette.routing import BaseRoute, Router
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from turnwire_server.errors import ConfigError, not_found
-from turnwire_server.rpc.auth import TlsSettings
+from turnwire_server.errors import not_found
+from turnwire_server.rpc.certificates import Certificates
 from turnwire_server.rpc.listener import bind, split_address
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.web.guard import Guard
@@ -34,7 +33,7 @@ class HttpListener:
     def __init__(
         self,
         settings: HttpSettings,
-        tls: TlsSettings | None,
+        tls: Certificates | None,
         routes: Sequence[BaseRoute],
         is_ready: Callable[[], bool],
         max_open_requests: int,
@@ -68,7 +67,7 @@ class HttpListener:
             timeout_graceful_shutdown=1,
         )
         config.load()
-        config.ssl = _ssl_context(self._tls) if self._tls else None
+        config.ssl = self._tls.http_context() if self._tls else None
         listening = bind(self._listen)
         # Connections inherit it. Without it, a response's body waits 40 ms behind its headers.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -125,15 +124,3 @@ def _names_in(certificate: dict[str, Any]) -> list[bytes]:
     names = [name for _, name in certificate.get("subjectAltName", ()) if isinstance(name, str)]
     common = [name for part in certificate.get("subject", ()) for key, name in part if key == "commonName"]
     return [name.encode() for name in names or common]
-
-
-def _ssl_context(tls: TlsSettings) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(tls.certificate, tls.key)
-        if tls.client_ca:
-            context.load_verify_locations(tls.client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise ConfigError(f"check the files in [tls]: {error}") from None
-    return context

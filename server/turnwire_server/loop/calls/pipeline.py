@@ -34,7 +34,6 @@ class CallPipeline:
         self._services = services
         self._registry = registry
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
-        self._rules = services.tool_rules(attempt.tenant)
         self._executions = Executions(attempt, services, self._hooks)
         self._executors: dict[tuple[str, int], str] = {}
         """By call id and count of dispatches, since each dispatch needs a search of its own."""
@@ -77,7 +76,8 @@ class CallPipeline:
             tx.add(pb.Event(tool_started=started))
         assert call.started is not None
         tool = self._registry[call.tool_name]
-        gated = GatedCall(call.started, tool, self._attempt.plan, self._rules, tx.state.skills)
+        rules = self._services.tool_rules(self._attempt.tenant)
+        gated = GatedCall(call.started, tool, self._attempt.plan, rules, tx.state.skills)
         if denial := gated.judge(tx):
             _block(tx, call, denial)
             return None

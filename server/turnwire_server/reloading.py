@@ -1,0 +1,75 @@
+"""Gives a running server a new config: all that can be reloaded, or nothing if any of it is wrong."""
+
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from turnwire_server.admission.planning import Planner
+from turnwire_server.config import Config
+from turnwire_server.errors import ConfigError
+from turnwire_server.models.catalog import Models
+from turnwire_server.rpc.auth import Authenticator
+from turnwire_server.rpc.certificates import Certificates, TlsFiles
+
+RELOADED = frozenset(
+    {"principals", "jwt", "metrics", "tls"}
+    | {"agents", "default_model", "scan_input", "tenants", "tool_rules"}
+    | {"providers", "models"}
+)
+"""The top-level keys that a reload applies. The others are read once, at start."""
+
+
+class Reloaded(NamedTuple):
+    """What a reload did."""
+
+    changed: list[str]
+    needs_restart: list[str]
+    """Keys that differ from what the server started with, and were not applied."""
+    ended_requests: int
+
+
+@dataclass
+class LiveConfig:
+    """The config in force, and the parts of a server that hold some of it."""
+
+    config: Config
+    authenticator: Authenticator
+    certificates: Certificates | None
+    models: Models
+    planner: Planner
+    daily_quotas: MutableMapping[str, Decimal]
+
+    def replace(self, new: Config) -> Reloaded:
+        """Raises `ConfigError` having changed nothing. It never waits, so no request sees half of each config."""
+        _check_protection_is_kept(self.config, new)
+        differing = [key for key in Config.model_fields if getattr(new, key) != getattr(self.config, key)]
+        config = self.config.model_copy(update={key: getattr(new, key) for key in RELOADED})
+        new.load_workflows()  # They name agents, and a restart would refuse what does not fit.
+        credentials = config.credentials()
+        tls_files = TlsFiles(config.tls) if config.tls else None
+        if tls_files:
+            tls_files.check()
+        self.models.configure(config.providers, config.models)  # The last step that can fail.
+
+        self.config = config
+        self.planner.policies = config
+        self.daily_quotas.clear()
+        self.daily_quotas.update(config.daily_quotas())
+        if self.certificates and tls_files:
+            self.certificates.use(tls_files)
+        return Reloaded(
+            changed=[key for key in differing if key in RELOADED],
+            needs_restart=[key for key in differing if key not in RELOADED],
+            ended_requests=self.authenticator.use(credentials),
+        )
+
+
+def _check_protection_is_kept(old: Config, new: Config) -> None:
+    """A port's kind of TLS is fixed once it listens. And a file that is half written must not open the server."""
+    if (old.tls is None) != (new.tls is None):
+        raise ConfigError("tls: turning TLS on or off needs a restart")
+    if old.tls and new.tls and (old.tls.client_ca is None) != (new.tls.client_ca is None):
+        raise ConfigError("tls.client_ca: adding or removing it needs a restart")
+    if (old.principals or old.jwt) and not (new.principals or new.jwt):
+        raise ConfigError("with no [principals] and no [jwt] every caller would be let in, which needs a restart")
