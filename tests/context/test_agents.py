@@ -69,7 +69,7 @@ async def test_a_skill_that_breaks_in_mid_run_keeps_its_lock(serve, model, agent
     run = await client.run("Hello", agent="shop", tools=[greet, refund])
     approval = await until(run, "approval_requested")
     await until(run, "run_suspended")
-    (tmp_path / "skills/refunds/SKILL.md").write_text("---\ndescription: Use when: asked\n---\n")
+    (tmp_path / "skills/refunds/SKILL.md").write_text("---\nkeywords: [unclosed\n---\n")
     await run.approve(approval.approval_id)
     result = await run.result()
     assert [each.status for each in results_of(result)] == [pb.TOOL_STATUS_OK, pb.TOOL_STATUS_BLOCKED]

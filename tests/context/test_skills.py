@@ -3,7 +3,8 @@ import unicodedata
 
 import pytest
 
-from turnwire_server.context.skills import Skill, claiming, instructions, load_skills, route
+from turnwire_server.context.skills import claiming, instructions, route
+from turnwire_server.skills.library import Skill, load_skills
 
 REFUNDS = """\
 ---
@@ -44,6 +45,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         body="# 환불\n\nCheck the order.\n---\nThen pay.",
         keywords=["refund", "환불", "money back"],
         stages=["after-sale", "404"],
+        path=tmp_path / "refunds" / "SKILL.md",
         **{"allowed-tools": ["refund_*", "lookup", "Bash(git add:*)"]},
     )
     assert load_skills([str(tmp_path)]) == load_skills([str(tmp_path / "refunds")]) == ({"refunds": skill}, [])
@@ -54,10 +56,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     [
         ("# Only a body", "must begin with YAML front matter"),
         ("---\nname: x\n---\n", "description: Field required"),
-        ("\n---\nname: x\ndescription: a: b\n---\n", "SKILL.md:4: the front matter is not valid YAML"),
+        ("\n---\nname: x\nkeywords: [a, b\n---\n", "SKILL.md:4: keywords is not valid YAML"),
         ("---\n- a\n---\n", "must hold keys"),
-        ("---\ndescription: \x01\n---\n", "not valid YAML"),
-        ("---\ndescription: d\nkeywords: {a: b}\n---\n", "keywords"),
+        ("---\ndescription: d\nand more\n---\n", "SKILL.md:3: the front matter must hold keys"),
+        ("---\ndescription: d\nkeywords: {a: b}\n---\n", "SKILL.md:3: keywords"),
         (REFUNDS.encode("utf-16"), "not UTF-8"),
         (REFUNDS + "x" * 300_000, "at most 256 KiB"),
         (REFUNDS, "the name 'refunds' is taken"),

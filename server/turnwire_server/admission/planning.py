@@ -19,6 +19,7 @@ from turnwire_server.session.content import text_of
 from turnwire_server.session.documents import documents_in, text_of_documents
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState
+from turnwire_server.skills.library import Skill, load_skills
 from turnwire_server.store import limits
 from turnwire_server.store.databases.base import Database
 
@@ -47,8 +48,9 @@ class Planner:
         agent, settings = agents.define(request.agent, self.policies, caller.tenant)
         await self.check_models(caller.tenant, agent)
 
-        plan = await self._with_tools(caller, request.agent, agent, settings, user_key)
-        library = await _add_skills(plan, settings)
+        plan, library = await self._with_tools(caller, request.agent, agent, settings, user_key)
+        if library and state.last_run is None:
+            plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
 
         add_provider_tools(plan, settings.provider_tools, self._services.models)
         plan.input.extend(start.input)
@@ -73,8 +75,7 @@ class Planner:
         """The plan of a run that calls tools with no model, and the config of its agent."""
         validation.agent(asked)
         agent, settings = agents.define(asked, self.policies, caller.tenant)
-        plan = await self._with_tools(caller, asked, agent, settings, user_key)
-        await _add_skills(plan, settings)
+        plan, _ = await self._with_tools(caller, asked, agent, settings, user_key)
         return plan, settings
 
     async def hold_to_config(self, tenant: str, plan: Plan) -> None:
@@ -111,11 +112,16 @@ class Planner:
 
     async def _with_tools(
         self, caller: Caller, asked: pb.Agent, agent: pb.Agent, settings: AgentSettings, user_key: str
-    ) -> Plan:
-        """A new plan that holds the agent and its tools."""
+    ) -> tuple[Plan, Mapping[str, Skill]]:
+        """A new plan that holds the agent, its tools and the locks on them; and the agent's skills."""
         plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
-        await self._tool_resolver.bind(plan, asked, caller, settings, self.policies.rules_for(caller.tenant))
-        return plan
+        library = await _add_skills(plan, settings)
+        has_skill_files = any(skill.has_files for skill in library.values())
+        rules = self.policies.rules_for(caller.tenant)
+        await self._tool_resolver.bind(plan, asked, caller, settings, rules, has_skill_files=has_skill_files)
+        for tool in plan.tools:
+            tool.skills.extend(skills.claiming(library, tool.definition.name))
+        return plan, library
 
     async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:
         """The user's memory for the prompt. A session keeps the one it began with, so that its prompt stays cached."""
@@ -127,7 +133,7 @@ class Planner:
         return await memories.snapshot(tenant, user_key)
 
     def _add_context(
-        self, plan: Plan, settings: AgentSettings, library: Mapping[str, skills.Skill], text: str, authored: str
+        self, plan: Plan, settings: AgentSettings, library: Mapping[str, Skill], text: str, authored: str
     ) -> None:
         """Routes skills, builds the prompt, attaches the files that the input names, and scans the input."""
         plan.skills.extend(skills.route(library, text, plan.signals))
@@ -153,15 +159,13 @@ class Planner:
                 plan.warnings.append(finding)
 
 
-async def _add_skills(plan: Plan, settings: AgentSettings) -> Mapping[str, skills.Skill]:
-    """Reads the agent's skills, and notes in the plan which tools they lock. Returns them by name."""
+async def _add_skills(plan: Plan, settings: AgentSettings) -> Mapping[str, Skill]:
+    """Reads the agent's skills, and notes them in the plan. Returns them by name."""
     if not settings.skills:
         return {}
     plan.skill_folders.extend(map(str, settings.skills))
-    library, problems = await asyncio.to_thread(skills.load_skills, list(plan.skill_folders))
-    plan.skill_names.extend(sorted(library))
-    for tool in plan.tools:
-        tool.skills.extend(skills.claiming(library, tool.definition.name))
+    library, problems = await asyncio.to_thread(load_skills, list(plan.skill_folders))
+    plan.skill_names.extend(name for name, skill in library.items() if not skill.hidden_from_model)
     plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
     return library
 

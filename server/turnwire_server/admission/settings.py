@@ -11,7 +11,9 @@ from turnwire_server.models.provider_tools import ProviderToolName
 from turnwire_server.settings import FilePath, Settings
 from turnwire_server.tools.settings import TierName, ToolRule, tier_named
 
-BuiltinName = Literal["activate_skill", "ask_user", "calculator", "delegate", "memory", "session_search", "todo"]
+BuiltinName = Literal[
+    "activate_skill", "ask_user", "calculator", "delegate", "memory", "read_skill_file", "session_search", "todo"
+]
 Patterns = Annotated[list[str], AfterValidator(lambda patterns: patterns or [""])]
 """Left out, it matches every name. Given empty, it matches none."""
 Dollars = Annotated[Decimal, Field(gt=0)]

@@ -10,6 +10,7 @@ from turnwire_server.errors import Refused, forbidden, invalid, not_found, over_
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.session.tiers import risk
 from turnwire_server.tools import builtins
+from turnwire_server.tools.builtins import read_skill_file
 from turnwire_server.tools.deferred import ASK_USER
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.gates import matches
@@ -38,7 +39,14 @@ class ToolResolver:
         self._mcp_names = mcp_names
 
     async def bind(
-        self, plan: Plan, asked: pb.Agent, caller: Caller, settings: AgentSettings, rules: Sequence[ToolRule]
+        self,
+        plan: Plan,
+        asked: pb.Agent,
+        caller: Caller,
+        settings: AgentSettings,
+        rules: Sequence[ToolRule],
+        *,
+        has_skill_files: bool,
     ) -> None:
         """Adds the agent's tools and hooks to its plan, each tool with its tier and whether it is allowed."""
         agent = plan.agent
@@ -58,6 +66,10 @@ class ToolResolver:
                 plan.hooks.append(hook)
             if toolset.private:
                 plan.private_toolsets.append(name)
+        # Skills bring their reader, unless the start chose its own built-ins or another tool has that name.
+        reader = read_skill_file.DEFINITION.name
+        if has_skill_files and not asked.builtin_tools and all(tool.definition.name != reader for tool in tools):
+            tools.append(_builtin(reader))
         if len(tools) > MAX_TOOLS:
             raise over_limit(f"a run can have up to {MAX_TOOLS} tools, and this one has {len(tools)}", "agent")
         if sum(tool.definition.ByteSize() for tool in tools) > MAX_TOOLSET_BYTES:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from turnwire_server.context.skills import Skill
-from turnwire_server.context.workspace import Unreadable, read_inside
+from turnwire_server.folders import Unreadable, read_inside
 from turnwire_server.session.record_pb2 import PromptBlock
+from turnwire_server.skills.library import Skill
 
 WORKSPACE_FILES = ("SOUL.md", "MEMORY.md", "HEARTBEAT.md")
 MAX_FILE_CHARACTERS = 20_000
@@ -18,7 +18,8 @@ def build_prompt(
 ) -> tuple[list[PromptBlock], list[str]]:
     """The blocks that have something to say, and the problems met in the workspace."""
     markdown, problems = _workspace_markdown(workspace) if workspace else ("", [])
-    catalogue = "\n".join(f"- {name}: {' '.join(skills[name].description.split())}" for name in sorted(skills))
+    listed = [skill for _, skill in sorted(skills.items()) if not skill.hidden_from_model]
+    catalogue = "\n".join(f"- {skill.name}: {' '.join(skill.description.split())}" for skill in listed)
     blocks = {
         "identity": instructions.strip() or "You are a helpful assistant.",
         "skills": _headed("Skills. You are given a skill's instructions once it is active:", catalogue),

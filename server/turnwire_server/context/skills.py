@@ -1,102 +1,19 @@
-"""Skills: SKILL.md folders in the Agent Skills convention, the router that picks them, and the tools they lock."""
+"""Skills in a run: the router that picks them, the tools that they lock, and the room that their instructions get."""
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from pathlib import Path
-from typing import Annotated
-
-import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from turnwire_server.context.tokens import clip, estimate_text
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import read_text, validate
+from turnwire_server.skills.library import Skill
 
-MAX_FILE_BYTES = 256 * 1024
 MAX_ROUTED_LENGTH = 100_000
 """Keywords are looked for in the start and the end of a longer input."""
 MAX_ROUTED = 5
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
-
-
-def _split_commas(value: object) -> object:
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-_Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_split_commas)]
-
-
-class Skill(BaseModel):
-    """One SKILL.md: its instructions, the hints that route to it, and the tools that it locks."""
-
-    # Skills are shared between programs, so keys that mean nothing here are no mistake.
-    model_config = ConfigDict(extra="ignore", frozen=True, str_strip_whitespace=True)
-
-    name: str = Field(pattern=r"^\w[\w .-]*$", max_length=64)
-    description: str = Field(min_length=1, max_length=2048)
-    body: str = ""
-    tools: tuple[str, ...] = Field((), alias="allowed-tools")
-    keywords: _Words = ()
-    negative_keywords: _Words = Field((), alias="negative-keywords")
-    stages: _Words = ()
-    categories: _Words = ()
-    co_activates: _Words = Field((), alias="co-activates")
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _split_names(cls, value: object) -> object:
-        return re.findall(r"[^\s,(]+(?:\([^()]*\))?", value) if isinstance(value, str) else value
-
-
-def load_skills(folders: Sequence[str]) -> tuple[dict[str, Skill], list[str]]:
-    """The skills by name, and the problems. Each folder is a skill, or holds one in each subfolder."""
-    skills: dict[str, Skill] = {}
-    sources: dict[str, Path] = {}
-    problems = []
-    for folder in map(Path, folders):
-        try:
-            candidates = [folder] if (folder / "SKILL.md").exists() else sorted(folder.iterdir())
-        except OSError as error:
-            problems.append(f"{folder}: {error.strerror}")
-            continue
-        for path in (candidate / "SKILL.md" for candidate in candidates):
-            try:
-                skill = _read(path)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                problems.append(f"{path}: {error.strerror}")
-            except ConfigError as error:
-                problems.append(str(error))
-            else:
-                if sources.setdefault(skill.name, path) == path:
-                    skills[skill.name] = skill
-                else:
-                    problems.append(f"{path}: the name {skill.name!r} is taken by {sources[skill.name]}")
-    return dict(sorted(skills.items())), problems
-
-
-def _read(path: Path) -> Skill:
-    if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
-        raise ConfigError(f"{path}: a skill must be a plain file of at most {MAX_FILE_BYTES // 1024} KiB")
-    text = read_text(path)
-    if not (parts := _FRONT_MATTER.match(text)):
-        raise ConfigError(f"{path}: it must begin with YAML front matter between two lines of ---")
-    try:
-        # This loader makes only strings, lists and mappings, so keywords such as `no` and `404` stay words.
-        fields = yaml.load("\n" * text.count("\n", 0, parts.start(1)) + parts[1], yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: the front matter is not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path}: the front matter is not valid YAML: {str(error).splitlines()[0]}") from None
-    if not isinstance(fields, dict):
-        raise ConfigError(f"{path}: the front matter must hold keys, such as name and description")
-    hints = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
-    return validate(Skill, {**hints, "name": path.parent.name, **fields, "body": parts[2]}, str(path))
+_NEVER_LOCKED = ("activate_skill", "read_skill_file")
+_OTHER_PROGRAMS_TOOL = re.compile(r"(Bash|Read|Write|Edit|Grep|Glob|WebFetch|WebSearch)(\(.*)?|mcp__.*")
 
 
 def route(skills: Mapping[str, Skill], text: str, signals: Mapping[str, str]) -> list[str]:
@@ -109,6 +26,7 @@ def route(skills: Mapping[str, Skill], text: str, signals: Mapping[str, str]) ->
         name: min(60, 30 * sum(_mentions(text, word) for word in skill.keywords))
         + 20 * (stage in map(_fold, skill.stages))
         + 15 * (category in map(_fold, skill.categories))
+        + 100 * (skill.hidden_from_model and f"{text} ".startswith(f"/{_fold(name)} "))
         for name, skill in skills.items()
         if not any(_mentions(text, word) for word in skill.negative_keywords)
     }
@@ -136,10 +54,36 @@ def _mentions(text: str, keyword: str) -> bool:
 
 
 def claiming(skills: Mapping[str, Skill], tool: str) -> list[str]:
-    """The skills that lock a tool. None can lock `activate_skill`, which unlocks the others."""
-    if tool == "activate_skill":
+    """The skills that lock a tool. None can lock the tools through which the model gets at skills."""
+    if tool in _NEVER_LOCKED:
         return []
     return [name for name, skill in skills.items() if any(fnmatchcase(tool, claim) for claim in skill.tools)]
+
+
+def warnings(skills: Mapping[str, Skill], tools: Collection[str]) -> list[str]:
+    """Where skills that have loaded may not do what their authors meant, for an agent that has these tools."""
+    found = [warning for skill in skills.values() for warning in skill.warnings]
+    if doubtful := [_locks_of(skill, tools) for skill in skills.values() if _may_not_mean_to_lock(skill)]:
+        found.append(
+            "allowed-tools locks the tools that it lists until their skill is active. Unlike in other programs, "
+            f"it neither approves them nor keeps the skill from using others. Check it in {', '.join(doubtful)}"
+        )
+    partners = {partner for skill in skills.values() for partner in skill.co_activates}
+    idle = [name for name, each in skills.items() if not (each.has_hints or each.hidden_from_model or name in partners)]
+    if idle and "activate_skill" not in tools:
+        advice = "add activate_skill to the agent's builtin_tools, or give them keywords"
+        found.append(f"nothing can activate these skills: {', '.join(idle)}; {advice}")
+    return found
+
+
+def _may_not_mean_to_lock(skill: Skill) -> bool:
+    """Whether a skill with `allowed-tools` looks written for another program, where hints do not exist."""
+    return bool(skill.tools) and (not skill.has_hints or any(map(_OTHER_PROGRAMS_TOOL.fullmatch, skill.tools)))
+
+
+def _locks_of(skill: Skill, tools: Collection[str]) -> str:
+    locked = [tool for tool in tools if claiming({skill.name: skill}, tool)]
+    return f"{skill.path} (it locks {', '.join(locked)})" if locked else str(skill.path)
 
 
 @lru_cache(maxsize=64)

@@ -18,6 +18,7 @@ from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_n
 from turnwire_server.session.history_repair import paired
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.skills.library import Skill, load_skills
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.registry import Registry
 
@@ -37,7 +38,7 @@ class RequestBuilder:
         self._conversation = Conversation(services.plugins)
         self.is_hooked = any(services.plugins.hooks[name] for name in _REQUEST_HOOKS)
         self._system = prompt.system_blocks(attempt.plan.prompt)
-        self._skills: Mapping[str, skills.Skill] = {}
+        self._skills: Mapping[str, Skill] = {}
         self._all_tools = registry.specs()
         tools_text = "".join(f"{tool.name} {tool.description} {tool.schema_json}" for tool in self._all_tools)
         self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
@@ -48,7 +49,7 @@ class RequestBuilder:
 
     async def load_skills(self) -> None:
         if self._plan.skill_folders:
-            self._skills, _ = await asyncio.to_thread(skills.load_skills, self._plan.skill_folders)
+            self._skills, _ = await asyncio.to_thread(load_skills, self._plan.skill_folders)
         for name in self._plan.skill_names:
             if name not in self._skills:
                 self._warn(f"the skill {name!r} can no longer be read, so the run goes on without its instructions")

@@ -13,6 +13,7 @@ from turnwire_server.context import skills
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.plugins import Plugins
 from turnwire_server.settings import database_address
+from turnwire_server.skills.library import load_skills
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.migrations import MIGRATIONS
 from turnwire_server.store.opening import connect_database
@@ -51,9 +52,11 @@ def _check_agents(config: Config) -> Iterator[Finding]:
                 yield Finding("problem", subject, f"there is no MCP server named {server!r}", advice)
         if agent.workspace is not None and not agent.workspace.is_dir():
             yield Finding("problem", subject, f"its workspace, {agent.workspace}, is not a folder")
-        _, problems = skills.load_skills([str(folder) for folder in agent.skills])
+        library, problems = load_skills([str(folder) for folder in agent.skills])
         for problem in problems:
             yield Finding("problem", subject, f"a skill is left out: {problem}")
+        for warning in skills.warnings(library, agent.builtin_tools):
+            yield Finding("warning", subject, warning)
 
 
 async def check_services(config: Config, db: str) -> list[Finding]:

@@ -1,5 +1,6 @@
 """The tools that run inside the server."""
 
+import asyncio
 from collections.abc import Mapping
 
 import orjson
@@ -8,11 +9,12 @@ from turnwire import v1 as pb
 from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.memories import Memories
-from turnwire_server.tools.builtins import activate_skill, calculator, memory, session_search, todo
+from turnwire_server.tools.builtins import activate_skill, calculator, memory, read_skill_file, session_search, todo
 from turnwire_server.tools.source import Answer, Delivery, text_answer
 
 DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
-    tool.DEFINITION.name: tool.DEFINITION for tool in (activate_skill, calculator, memory, session_search, todo)
+    tool.DEFINITION.name: tool.DEFINITION
+    for tool in (activate_skill, calculator, memory, read_skill_file, session_search, todo)
 }
 
 
@@ -48,5 +50,11 @@ class BuiltinSource:
                 return await memory.use(self._memories, *scope, attempt.root_session_id, arguments)
             case "session_search":
                 return await session_search.find(self._search, *scope, attempt.session_id, arguments["query"])
+            case "read_skill_file":
+                known = {*attempt.plan.skill_names, *attempt.state.skills}
+                folders = list(attempt.plan.skill_folders)
+                return await asyncio.to_thread(
+                    read_skill_file.read, folders, known, arguments["skill"], arguments["path"]
+                )
             case _:
                 return activate_skill.activate(attempt.plan.skill_names, attempt.state.skills, arguments["name"])

@@ -18,7 +18,11 @@ DEFINITION = define(
 
 def activate(known: Collection[str], active: Collection[str], name: str) -> Answer:
     if name not in known:
-        choice = f"The skills are: {', '.join(sorted(known))}." if known else "This agent has no skills."
-        return text_answer(f"There is no skill {name[:100]!r}. {choice}", is_error=True)
+        return no_such_skill(name, known)
     events = [] if name in active else [pb.Event(skills_changed=pb.SkillsChanged(names=sorted([*active, name])))]
     return text_answer(f"The skill {name} is active.", events=events)
+
+
+def no_such_skill(name: str, known: Collection[str]) -> Answer:
+    choice = f"The skills are: {', '.join(sorted(known))}." if known else "This agent has no skills."
+    return text_answer(f"There is no skill {name[:100]!r}. {choice}", is_error=True)

@@ -1,4 +1,4 @@
-"""Reads inside an agent's workspace, and nowhere else."""
+"""Reads inside one folder, such as an agent's workspace or a skill's, and nowhere else."""
 
 import os
 from collections.abc import Iterator
@@ -7,21 +7,21 @@ from pathlib import Path
 
 
 class Unreadable(Exception):
-    """A file or folder cannot be read. The message does not reveal where the workspace is."""
+    """A file or folder cannot be read. The message does not reveal where it is."""
 
 
 @contextmanager
-def located(workspace: Path, name: str) -> Iterator[Path]:
-    """The real path of `name`. A failure to read it becomes `Unreadable`."""
+def located(folder: Path, name: str, called: str = "the workspace") -> Iterator[Path]:
+    """The real path of `name`. A failure to read it becomes `Unreadable`, where the folder is `called` this."""
     if "\0" in name:
         raise Unreadable("this is not a valid path")
     try:
-        root = Path(os.path.realpath(workspace))
+        root = Path(os.path.realpath(folder))
         # The first check does not depend on what exists outside. The second is exact, even past a loop of links.
         for strict in (False, True):
             path = Path(os.path.realpath(root / name, strict=strict))
             if not path.is_relative_to(root):
-                raise Unreadable("it is outside the workspace")
+                raise Unreadable(f"it is outside {called}")
         yield path
     except OSError as error:
         raise Unreadable(error.strerror) from None
@@ -29,9 +29,9 @@ def located(workspace: Path, name: str) -> Iterator[Path]:
         raise Unreadable("this is not UTF-8 text") from None
 
 
-def read_inside(workspace: Path, name: str, characters: int) -> str:
-    """Reads up to `characters` of a text file in the workspace."""
-    with located(workspace, name) as path:
+def read_inside(folder: Path, name: str, characters: int, called: str = "the workspace") -> str:
+    """Reads up to `characters` of a text file in the folder."""
+    with located(folder, name, called) as path:
         if not path.is_file():
             raise Unreadable("this is not a plain file")
         with path.open(encoding="utf-8-sig") as file:

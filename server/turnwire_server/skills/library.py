@@ -1,0 +1,138 @@
+"""Finds the skills in an agent's folders, and reads each one's SKILL.md."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from turnwire_server.errors import ConfigError
+from turnwire_server.settings import read_text
+from turnwire_server.skills.front_matter import FrontMatter
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_DESCRIPTION_LENGTH = 2048
+_COMMAS = "[,，、;；،]"
+_KEYS = (
+    *("name", "description", "allowed-tools", "disable-model-invocation"),
+    *("keywords", "negative-keywords", "stages", "categories", "co-activates"),
+)
+
+
+def _split_words(value: object) -> object:
+    """Hints are a list or a string. YAML does not split a list at the commas of other scripts, so that is done here."""
+    if isinstance(value, str):
+        words = re.split(f"{_COMMAS}|\n", value)
+    elif isinstance(value, list) and all(isinstance(item, str) for item in value):
+        words = [word for item in value for word in re.split("[，、]", item)]
+    else:
+        return value
+    return [word for word in words if word.strip()]
+
+
+_Words = Annotated[tuple[str, ...], BeforeValidator(_split_words)]
+
+
+class Skill(BaseModel):
+    """One SKILL.md: its instructions, the hints that route to it, and the tools that it locks."""
+
+    model_config = ConfigDict(frozen=True, str_strip_whitespace=True)
+
+    name: str = Field(pattern=r"^\w[\w .:/&+()'-]*$", max_length=64)
+    description: str = Field(min_length=1)
+    body: str = ""
+    tools: tuple[str, ...] = Field((), alias="allowed-tools")
+    hidden_from_model: bool = Field(False, alias="disable-model-invocation")
+    keywords: _Words = ()
+    negative_keywords: _Words = Field((), alias="negative-keywords")
+    stages: _Words = ()
+    categories: _Words = ()
+    co_activates: _Words = Field((), alias="co-activates")
+
+    path: Path = Path()
+    """Of the SKILL.md."""
+    has_files: bool = False
+    """Whether its folder holds anything else that is not hidden."""
+    warnings: tuple[str, ...] = ()
+    """What may have been read otherwise than it was meant."""
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _split_names(cls, value: object) -> object:
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = ",".join(value)
+        if isinstance(value, str):
+            return re.findall(r"[^\s,(]+(?:\([^()]*\))?", re.sub(_COMMAS, ",", value))
+        return value
+
+    @property
+    def has_hints(self) -> bool:
+        return bool(self.keywords or self.stages or self.categories)
+
+
+def load_skills(folders: Sequence[str]) -> tuple[dict[str, Skill], list[str]]:
+    """The skills by name, and why any are left out. Each folder is a skill, or holds one in each subfolder."""
+    skills: dict[str, Skill] = {}
+    problems: list[str] = []
+    for path in (path for folder in folders for path in _find(Path(folder), problems)):
+        try:
+            skill = _read(path)
+        except OSError as error:
+            problems.append(f"{path}: {error.strerror}")
+        except ConfigError as error:
+            problems.append(str(error))
+        else:
+            first = skills.setdefault(skill.name, skill)
+            if first.path != path:
+                problems.append(f"{path}: the name {skill.name!r} is taken by {first.path}")
+    return dict(sorted(skills.items())), problems
+
+
+def _find(folder: Path, problems: list[str]) -> list[Path]:
+    """The skill files of one folder that an agent names."""
+    try:
+        subfolders = sorted(folder.iterdir())
+    except OSError as error:
+        problems.append(f"{folder}: {error.strerror}")
+        return []
+    if own := _skill_file(folder):
+        return [own]
+    found = []
+    for subfolder in subfolders:
+        if path := _skill_file(subfolder):
+            found.append(path)
+        elif not subfolder.name.startswith(".") and any(map(_skill_file, subfolder.glob("*/"))):
+            problems.append(f"{subfolder}: its skills are one folder too deep; add it to the agent's `skills`")
+    return found
+
+
+def _skill_file(folder: Path) -> Path | None:
+    """SKILL.md, in any case: a skill made on macOS or Windows works there under any of them."""
+    try:
+        names = [name for name in os.listdir(folder) if name.lower() == "skill.md"]
+    except PermissionError:
+        names = ["SKILL.md"]  # Reading it will give the cause.
+    except OSError:
+        return None
+    return folder / min(names) if names else None
+
+
+def _read(path: Path) -> Skill:
+    if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
+        raise ConfigError(f"{path}: a skill must be a plain file of at most {MAX_FILE_BYTES // 1024} KiB")
+    front = FrontMatter(path, read_text(path), _KEYS)
+    fields = {key: value for key, value in front.values.items() if value != ""}
+    if len(description := str(fields.get("description", ""))) > MAX_DESCRIPTION_LENGTH:
+        fields["description"] = description[:MAX_DESCRIPTION_LENGTH]
+        cut = f"only the first {MAX_DESCRIPTION_LENGTH:,} characters of the description are used"
+        front.warnings.append(f"{front.place('description')}: {cut}")
+    has_files = any(name != path.name and not name.startswith(".") for name in os.listdir(path.parent))
+    about = {"body": front.body, "path": path, "has_files": has_files, "warnings": front.warnings}
+    try:
+        return Skill.model_validate({"name": path.parent.name, **fields, **about})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        raise ConfigError("; ".join([f"{front.place(key)}: {key}: {problem['msg']}", *front.warnings])) from None
