@@ -95,7 +95,9 @@ async def measure(model: str, postgres: Postgres | None, temporal: Temporal | No
             running.enter_context(rig.started("-m", "turnwire_server", "serve", "--log-level", "warning", *flags))
             for _ in range(replicas)
         ]
-        figures = await drive(servers[0][1], {"turnwire": [process for process, _ in servers], **processes})
+        # It executes no run, so all of its work is hearing the first one's notifications.
+        others = {"idle_replica": [process for process, _ in servers[1:]]} if replicas > 1 else {}
+        figures = await drive(servers[0][1], {"turnwire": [servers[0][0]], **others, **processes})
     if postgres:
         figures |= await writes_per_step(db, wal_before)
     return figures
@@ -106,6 +108,7 @@ def main() -> None:
         for name, services, replicas in (
             ("SQLite", (None, None), 1),
             ("PostgreSQL", (postgres, None), 1),
+            ("PostgreSQL", (postgres, None), 2),
             ("PostgreSQL and Temporal", (postgres, temporal), 1),
             ("PostgreSQL and Temporal", (postgres, temporal), 2),
         ):

@@ -72,6 +72,7 @@ class RunOptions(InvokeOptions, total=False):
     on_disconnect: OnDisconnect | None
     signals: Mapping[str, str] | None
     title: str | None
+    message_id: str | None
     history: Sequence[pb.Message] | None
     merge_deltas_ms: int | None
 

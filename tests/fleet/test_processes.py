@@ -36,8 +36,8 @@ class Bank:
 
 @pytest.fixture
 def replicas(spawn, on_temporal):
-    async def start(count, extra=""):
-        return await asyncio.gather(*(spawn(f"{extra}\n{on_temporal}") for _ in range(count)))
+    async def start(count, extra="", with_temporal=True):
+        return await asyncio.gather(*(spawn(f"{extra}\n{on_temporal * with_temporal}") for _ in range(count)))
 
     return start
 
@@ -63,8 +63,9 @@ async def start_with(bank, replica):
         return await client.start("go", toolsets=["bank"])
 
 
-async def test_it_runs_on_a_is_steered_through_b_calls_a_host_on_c_and_outlives_a(replicas, model):
-    bank, gate, three = Bank(), Gate(), await replicas(3)
+@pytest.mark.parametrize("with_temporal", [True, False])
+async def test_it_runs_on_a_is_steered_through_b_calls_a_host_on_c_and_outlives_a(replicas, model, with_temporal):
+    bank, gate, three = Bank(), Gate(), await replicas(3, with_temporal=with_temporal)
     model.script = [Reply("thinking aloud", hold=gate), Call("pay", {}), "done"]
     ack = await start_with(bank, three[0])
     await gate.reached()
@@ -90,8 +91,9 @@ async def test_it_runs_on_a_is_steered_through_b_calls_a_host_on_c_and_outlives_
     assert (ended.text, ended.receipt.attempts, statuses(events), len(bank.received)) == ("done", 2, ["ok"], 1)
 
 
-async def test_a_frozen_replica_that_wakes_after_takeover_writes_and_dispatches_nothing(replicas, model):
-    bank, stale, current, two = Bank(), Gate(), Gate(), await replicas(2, "[timeouts]\nlease = 2")
+@pytest.mark.parametrize("with_temporal", [True, False])
+async def test_a_frozen_replica_that_wakes_after_takeover_writes_and_dispatches_nothing(replicas, model, with_temporal):
+    bank, stale, current, two = Bank(), Gate(), Gate(), await replicas(2, "[timeouts]\nlease = 2", with_temporal)
     bank.open.set()
     model.script = [Reply("paying", calls=[Call("pay", {})], hold=stale), Reply("no need to pay", hold=current)]
     ack = await start_with(bank, two[0])

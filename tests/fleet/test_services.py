@@ -102,20 +102,23 @@ async def test_a_stall_of_postgres_is_not_held_against_a_host_on_another_replica
         assert (await paying).text == "paid"
 
 
-async def test_without_temporal_live_runs_go_on_and_new_ones_start_later(serve, model, temporal, on_temporal):
-    config, gate = f"[timeouts]\nlease = 2\n{on_temporal}", Gate()
+async def test_without_temporal_runs_go_on_and_only_those_past_the_direct_ones_wait(
+    serve, model, temporal, on_temporal
+):
+    config, gate = f"[timeouts]\nlease = 2\n{on_temporal}max_direct_runs = 1", Gate()
     model.script = lambda request: Reply("done", hold=gate) if request.last_text == "long" else "late"
     service = await serve(config)
     live = await service.client.run("long")
     await gate.reached()
     async with outage(temporal):
         newcomer = await serve(config)
-        accepted = [await each.client.run("short") for each in (service, newcomer)]
+        accepted = await service.client.run("short")
+        assert (await newcomer.client.ask("short")).text == "late"
         for replica in (service, newcomer):
             await health_becomes(replica, Health.NOT_SERVING, "scheduler")
             await health_becomes(replica, Health.SERVING)
-        assert len(model.requests) == 1
-    assert [(await run.result()).text for run in accepted] == ["late", "late"]
+        assert len(model.requests) == 2
+    assert (await accepted.result()).text == "late"
     await health_becomes(newcomer, Health.SERVING, "scheduler")
     gate.open()
     result = await live.result()
@@ -124,7 +127,7 @@ async def test_without_temporal_live_runs_go_on_and_new_ones_start_later(serve, 
 
 async def test_a_replica_whose_heartbeats_are_lost_keeps_its_run(serve, model, temporal, on_temporal, monkeypatch):
     monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
-    config, gate = f"[timeouts]\nlease = 2\n{on_temporal}", Gate()
+    config, gate = f"[timeouts]\nlease = 2\n{on_temporal}max_direct_runs = 0", Gate()
     model.script = lambda request: Reply("done", hold=gate)
     first = await serve(config)
     run = await first.client.run("go")
@@ -167,7 +170,7 @@ async def test_a_long_history_continues_as_new(serve, model, temporal, on_tempor
     monkeypatch.setattr(
         "temporalio.workflow.Info.is_continue_as_new_suggested", lambda info: info.get_current_history_length() > 8
     )
-    client = (await serve(f"[retries]\ncapacity_waits = [0.1]\n{on_temporal}")).client
+    client = (await serve(f"[retries]\ncapacity_waits = [0.1]\n{on_temporal}max_direct_runs = 0")).client
     model.script = [Failure(529), Failure(529), "done"]
     result = await client.ask("go")
     assert result.text == "done"

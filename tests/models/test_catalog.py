@@ -44,7 +44,7 @@ def test_a_bad_name_is_refused_with_its_cause(name, cause):
     assert raised.value.field == "agent.fallback_models"
 
 
-def test_every_preset_works_from_its_variable(monkeypatch):
+async def test_every_preset_works_from_its_variable(monkeypatch):
     for name in VARIABLES:
         monkeypatch.setenv(name, " key\r\n")
     models = catalog()

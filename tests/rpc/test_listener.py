@@ -78,7 +78,7 @@ def test_with_no_credentials_only_loopback_is_served(listen):
     [
         ("[limits]\nmax_runing_runs = 1", "limits.max_runing_runs: unknown key"),
         ('[[tool_rules]]\nmatch = "a"\ntier = "always"', "tool_rules.0.tier: .*always_confirm"),
-        ('[[tool_rules]]\nmatch = "a"\nlimit = { argument = "a" }', "per_call, per_day or both"),
+        ('[[tool_rules]]\nmatch = "a"\nlimit = { argument = "a" }', "per_call, per_day or ask_above"),
         ('[[tool_rules]]\nmatch = "a"\nlimit = { argument = "a", per_day = nan }', "per_day: .*finite"),
         (principal("ann", "acme") + "[tenants.amce]", "tenants.amce: no principal"),
         ('[[tool_rules]]\nmatch = ""', "tool_rules.0.match"),

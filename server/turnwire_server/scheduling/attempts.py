@@ -61,6 +61,7 @@ class Attempts:
         self._services = services
         self._workers = workers
         self._settings = settings
+        self._max_running_runs = max_running_runs
         self._places = FairSemaphore(max_running_runs)
         self._claims = FairSemaphore(CLAIMS_AT_ONCE)
         self._quarantine = Quarantine(journals, settings)
@@ -88,6 +89,10 @@ class Attempts:
             return DeliveryResult(ended=True)
         finally:
             self._unclaimed.discard(key)
+
+    def has_room(self) -> bool:
+        """Whether a run that is delivered now would begin at once."""
+        return len(self._live) + len(self._unclaimed) < self._max_running_runs
 
     async def drain(self, grace: float) -> None:
         """Let steps in flight finish, and hand every run back to be resumed."""

@@ -67,13 +67,17 @@ class Activities:
             sql = "SELECT deliver_at FROM runs WHERE run_id = $1 AND state = $2 AND deliver_at > $3"
             for (lease_end,) in await self._database.query(sql, key.run_id, pb.RUN_STATE_RUNNING, self._clock.now()):
                 return DeliveryResult(False, lease_end)
-        if key not in self.delivering:
-            self.delivering[key] = self._tasks.spawn(self._attempt(key))
-        return await asyncio.shield(self.delivering[key])
+        return await asyncio.shield(self.begin(key, take_over=True))
 
-    async def _attempt(self, key: RunKey) -> DeliveryResult:
+    def begin(self, key: RunKey, *, take_over: bool) -> asyncio.Task[DeliveryResult]:
+        """The delivery of a run on this replica, which is started unless it is under way."""
+        if key not in self.delivering:
+            self.delivering[key] = self._tasks.spawn(self._attempt(key, take_over))
+        return self.delivering[key]
+
+    async def _attempt(self, key: RunKey, take_over: bool) -> DeliveryResult:
         try:
-            return await self._attempts.deliver(key, take_over=True)
+            return await self._attempts.deliver(key, take_over=take_over)
         finally:
             del self.delivering[key]
 

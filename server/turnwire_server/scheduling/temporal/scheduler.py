@@ -1,7 +1,8 @@
-"""The scheduler of a fleet: one workflow for each run, and the table of runs as the outbox."""
+"""The scheduler of a fleet: one workflow for each run that waits or moves, and the table of runs as the outbox."""
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,9 +15,9 @@ from temporalio.service import RPCError, TLSConfig
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from turnwire import v1 as pb
-from turnwire_server.errors import Refused
+from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.fairness import FairSemaphore, Waiter
-from turnwire_server.scheduling.attempts import Attempts
+from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.scheduling.temporal.workflows import RunIds, RunWorkflow, ScheduleWorkflow
@@ -56,7 +57,7 @@ def _tls(settings: TemporalSettings) -> TLSConfig | bool:
 
 
 class TemporalScheduler:
-    """It starts even if Temporal is away. Runs are accepted meanwhile, and the sweep sends them later."""
+    """Has Temporal time waits, hand out takeovers and spread load. While Temporal is away, only those are delayed."""
 
     def __init__(self, settings: TemporalSettings, journals: Journals, attempts: Attempts, triggers: Triggers) -> None:
         self._settings = settings
@@ -69,6 +70,7 @@ class TemporalScheduler:
         self._tasks = Tasks()
         self._signals = Tasks()
         self._handovers = FairSemaphore(HANDOVERS_AT_ONCE)
+        self._begun_here: Counter[str] = Counter()
         self._unsent: set[RunKey] = set()
         self._activities = Activities(journals, attempts, triggers, self._tasks)
         self._client: Client | None = None
@@ -86,7 +88,11 @@ class TemporalScheduler:
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
         # Where a delivery leaves its run is that activity's result, and needs no signal.
         news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.delivering
-        if state == pb.RUN_STATE_READY:
+        if state == pb.RUN_STATE_READY and self._can_begin_here(key):
+            self._begun_here[key.tenant] += 1
+            attempt = self._activities.begin(key, take_over=False)
+            self._signals.spawn(self._tell_afterwards(key, attempt, is_new=asked_here))
+        elif state == pb.RUN_STATE_READY:
             self._signals.spawn(self._hand_over(key))
         elif news:
             self._signals.spawn(self._signal(key, start=state in run_states.LIVE))
@@ -146,6 +152,27 @@ class TemporalScheduler:
             # `Attempts.drain` is what ends attempts.
             graceful_shutdown_timeout=timedelta(days=1),
         )
+
+    def _can_begin_here(self, key: RunKey) -> bool:
+        """A run goes through Temporal, to any replica, once this one is full or has many of its tenant's runs."""
+        begun = self._begun_here[key.tenant]
+        if self._attempts.draining or key in self._activities.delivering or begun >= self._settings.max_direct_runs:
+            return False
+        # A tenant with no run here gets the next free place, sooner than it would behind a burst in Temporal.
+        return self._attempts.has_room() or not begun
+
+    async def _tell_afterwards(self, key: RunKey, attempt: Awaitable[DeliveryResult], is_new: bool) -> None:
+        """Temporal hears of a run that began here only if it outlives that attempt, or from another replica's sweep."""
+        try:
+            ended = (await asyncio.shield(attempt)).ended
+        except StoreUnavailable:
+            ended = False
+        finally:
+            self._begun_here -= Counter([key.tenant])
+        if self._attempts.draining:
+            self._activities.turned_away.set()
+        if not (ended and is_new):
+            await self._signal(key, start=not ended)
 
     async def _hand_over(self, key: RunKey) -> None:
         """Send a ready run in its tenant's turn. The turn lasts until a replica has the run, or for a few seconds."""

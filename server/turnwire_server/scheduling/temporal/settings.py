@@ -3,7 +3,7 @@
 import re
 from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from turnwire_server.settings import FilePath, Secret, Settings
 
@@ -14,6 +14,8 @@ class TemporalSettings(Settings):
     address: str = "127.0.0.1:7233"
     namespace: str = Field("default", min_length=1)
     task_queue: str = Field("turnwire", min_length=1)
+    max_direct_runs: NonNegativeInt = 200
+    """How many of one tenant's runs a replica begins by itself at once. Temporal spreads the rest."""
     api_key: Secret | None = None
     tls: bool = False
     """An API key or any of the files below turns it on too."""
