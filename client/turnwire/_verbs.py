@@ -182,6 +182,23 @@ class Verbs:
         request = pb.DeleteSessionRequest(session_id=session_id)
         await self._connection.call(request, pb.DeleteSessionResponse, repeatable=False)
 
+    async def erase_user(self, user_key: str, *, skip_rewrite: bool = False) -> pb.EraseUserResponse:
+        """Erases a user's sessions, memories, activity and usage. It is refused while one of their runs is live."""
+        request = pb.EraseUserRequest(user_key=user_key, skip_rewrite=skip_rewrite)
+        return await self._connection.call(request, pb.EraseUserResponse, timeout=None)
+
+    async def export_user(self, user_key: str) -> AsyncIterator[pb.ExportUserResponse]:
+        """What `erase_user` would erase, one item at a time. If the connection is lost it raises: export again."""
+        stream = self._connection.wire.listen(pb.ExportUserRequest(user_key=user_key))
+        try:
+            while (frame := await stream.read()) is not None:
+                if frame.WhichOneof("item"):
+                    yield frame
+        except grpc.RpcError as failure:
+            raise TurnwireError.from_rpc(failure) from None
+        finally:
+            stream.cancel()
+
     async def blob(self, session_id: str, blob: pb.Blob | str) -> bytes:
         """The content that a Blob block, or its id, stands for."""
         request = pb.GetBlobRequest(session_id=session_id, blob_id=blob if isinstance(blob, str) else blob.blob_id)

@@ -22,7 +22,10 @@ Metadata = tuple[tuple[str, str], ...]
 # Each RPC has a request type of its own, so a request says where it goes.
 _METHODS = {
     GetMessageClass(method.input_type): method
-    for request in (pb.RunRequest, pb.HostRequest, pb.GetSessionRequest, pb.EmitEventRequest, pb.RetryRunRequest)
+    for request in (
+        *(pb.RunRequest, pb.HostRequest, pb.GetSessionRequest),
+        *(pb.EmitEventRequest, pb.RetryRunRequest, pb.EraseUserRequest),
+    )
     for service in request.DESCRIPTOR.file.services_by_name.values()
     for method in service.methods
 }

@@ -6,6 +6,7 @@ from turnwire.v1.admin_service_pb2_grpc import AdminServiceStub
 from turnwire.v1.agent_service_pb2_grpc import AgentServiceStub
 from turnwire.v1.session_service_pb2_grpc import SessionServiceStub
 from turnwire.v1.tool_service_pb2_grpc import ToolServiceStub
+from turnwire.v1.user_service_pb2_grpc import UserServiceStub
 from turnwire.v1.workflow_service_pb2_grpc import WorkflowServiceStub
 
 
@@ -16,6 +17,7 @@ class AsyncStubs:
         self.session = SessionServiceStub(channel)
         self.workflow = WorkflowServiceStub(channel)
         self.admin = AdminServiceStub(channel)
+        self.user = UserServiceStub(channel)
 
 
 class SyncStubs:
@@ -27,3 +29,4 @@ class SyncStubs:
         self.session = SessionServiceStub(channel)
         self.workflow = WorkflowServiceStub(channel)
         self.admin = AdminServiceStub(channel)
+        self.user = UserServiceStub(channel)

@@ -318,6 +318,8 @@ class SyncClient(_Facade[Client]):
     fork_session = _blocking(Client.fork_session)
     compact_session = _blocking(Client.compact_session)
     delete_session = _blocking(Client.delete_session)
+    erase_user = _blocking(Client.erase_user)
+    export_user = _listing(Client.export_user)
     blob = _blocking(Client.blob)
     list_tools = _blocking(Client.list_tools)
     list_audit = _listing(Client.list_audit)

@@ -39,6 +39,7 @@ from turnwire_server.rpc.health import Health
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.rpc.session_service import SessionService
 from turnwire_server.rpc.tool_service import ToolService
+from turnwire_server.rpc.user_service import UserService
 from turnwire_server.rpc.workflow_service import WorkflowService
 from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
@@ -47,11 +48,14 @@ from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.temporal.loading import temporal_scheduler
 from turnwire_server.settings import database_address
 from turnwire_server.store import runs, search
+from turnwire_server.store.erasure import Eraser
+from turnwire_server.store.hold import Hold
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.limits import list_switches
 from turnwire_server.store.log import Log
 from turnwire_server.store.memories import Memories
-from turnwire_server.store.opening import forget_old, open_database
+from turnwire_server.store.opening import open_database
+from turnwire_server.store.retention import Retention
 from turnwire_server.tasks import Tasks
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.builtins import BuiltinSource
@@ -187,7 +191,12 @@ class Server:
             kill_switches=partial(list_switches, database),
             daily_quotas=DailyQuotas(database, clock, metered),
         )
-        attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs)
+        eraser = Eraser(journals, plugins)
+        hold = Hold(database)
+        await hold.refresh()
+        attempts = Attempts(
+            journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold
+        )
         planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
         self._live_config = LiveConfig(config, authenticator, certificates, models, planner, metered)
         admission = Admission(journals, planner, services)
@@ -204,7 +213,8 @@ class Server:
         servicers = [
             AgentService(admission, models, chores, timeouts.disconnect),
             ToolService(admission, hosts),
-            SessionService(admission, plugins),
+            SessionService(admission, eraser),
+            UserService(journals.log, eraser),
             WorkflowService(triggers),
             AdminService(admission, models, webhooks, hosts, mcp),
         ]
@@ -227,10 +237,11 @@ class Server:
         await scheduler.start()
         chores.spawn(journals.follow_other_servers())
         chores.spawn(journals.activity.run())
+        chores.spawn(hold.watch())
         if not self._embedded:
             webhooks.start()
             chores.spawn(health.watch())
-            chores.spawn(forget_old(database, clock))
+            chores.spawn(Retention(journals, eraser, hold, config.retention_for).run())
             if not config.temporal:
                 cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
             chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))

@@ -126,7 +126,7 @@ async def test_an_expired_cursor_is_refused_and_a_deleted_session_leaves_nothing
         await client.ask("hi")
     items = await stored(client)
     database = await open_database(str(db))
-    await database.transact(lambda connection: activity.expire(connection, "default", clock.now() - 15))
+    await database.transact(lambda connection: activity.expire(connection, "default", clock.now() - 15, 10))
     await database.close()
     with refused("OUT_OF_RANGE", "has expired", "cursor"):
         await stored(client, items[0].cursor)

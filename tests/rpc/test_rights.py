@@ -40,6 +40,8 @@ ANY_OF = {
     "CompactSession": "run",
     "DeleteSession": "admin",
     "GetBlob": "read",
+    "ExportUser": "read",
+    "EraseUser": "admin",
     "ListWorkflows": "read run",
     "StartWorkflow": "run",
     "EmitEvent": "run",
@@ -180,7 +182,17 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
         {"command": {"approve_edited": {"approval_id": approval_id}}},
     ]
     from_config = ("ListWebhooks", "ListAgents")
-    assert names == {*requests, *LISTS, *from_config, "SetKillSwitch", "Host", "WatchActivity", "RetryDeadLetters"}
+    by_user_key = ("ExportUser", "EraseUser")  # In tests/data.
+    assert names == {
+        *requests,
+        *LISTS,
+        *by_user_key,
+        *from_config,
+        "SetKillSwitch",
+        "Host",
+        "WatchActivity",
+        "RetryDeadLetters",
+    }
     assert await call("RetryDeadLetters", "Bearer bob") == [pb.RetryDeadLettersResponse()]
     for name, each in requests.items():
         for fields in each:

@@ -284,6 +284,11 @@ from turnwire.v1.usage_pb2 import USAGE_GROUPING_UNSPECIFIED as USAGE_GROUPING_U
 from turnwire.v1.usage_pb2 import USAGE_GROUPING_USER as USAGE_GROUPING_USER
 from turnwire.v1.usage_pb2 import UsageGrouping as UsageGrouping
 from turnwire.v1.usage_pb2 import UsageRow as UsageRow
+from turnwire.v1.user_service_pb2 import EraseUserRequest as EraseUserRequest
+from turnwire.v1.user_service_pb2 import EraseUserResponse as EraseUserResponse
+from turnwire.v1.user_service_pb2 import ExportUserRequest as ExportUserRequest
+from turnwire.v1.user_service_pb2 import ExportUserResponse as ExportUserResponse
+from turnwire.v1.user_service_pb2 import Memory as Memory
 from turnwire.v1.workflow_service_pb2 import EmitEventRequest as EmitEventRequest
 from turnwire.v1.workflow_service_pb2 import EmitEventResponse as EmitEventResponse
 from turnwire.v1.workflow_service_pb2 import ListWorkflowsRequest as ListWorkflowsRequest

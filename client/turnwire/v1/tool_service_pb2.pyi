@@ -960,7 +960,7 @@ class AuditEntry(_message.Message):
     APPROVER_FIELD_NUMBER: _builtins.int
     decision: _builtins.str
     """"allowed", "blocked", "asked", "approved", "denied", "expired", "withdrawn", "switched_off",
-    "switched_on", "retried", "dismissed", "edited" or "resolved".
+    "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
     """
     decided_by: _builtins.str
     """The principal that decided, or the gate that did, such as "gate:limit"."""

@@ -60,7 +60,7 @@ class Admission:
     ) -> pb.Ack:
         """Make a change, unless its request id has been answered before. Callers' ids are in the empty `space`."""
         if caller.user_key is not None:
-            space = f"user/{caller.user_key.encode().hex()}"  # Or one user's id would get another's answer.
+            space = request_ids.space_of_user(caller.user_key)
         stored_id = f"{space}:{validation.label(request_id, 'request_id')}"
         digest = _digest(request) if request_id else b""
 

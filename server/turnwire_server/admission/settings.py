@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 from turnwire import v1 as pb
 from turnwire_server.models.provider_tools import ProviderToolName
 from turnwire_server.settings import FilePath, Settings
+from turnwire_server.store.retention import RetentionSettings
 from turnwire_server.tools.settings import TierName, ToolRule, tier_named
 
 BuiltinName = Literal[
@@ -96,6 +97,7 @@ class TenantPolicy(Settings):
     max_daily_usd: Dollars | None = None
     toolset_owners: dict[str, list[str]] = Field(default_factory=dict)
     tool_rules: list[ToolRule] = Field(default_factory=list)
+    retention: RetentionSettings = RetentionSettings()
 
 
 class Limits(Settings):
@@ -117,6 +119,7 @@ class Policies(Settings):
     tenants: dict[str, TenantPolicy] = Field(default_factory=dict)
     tool_rules: list[ToolRule] = Field(default_factory=list)
     limits: Limits = Limits()
+    retention: RetentionSettings = RetentionSettings()
 
     def tenant(self, name: str) -> TenantPolicy:
         return self.tenants.get(name, _UNRESTRICTED)
@@ -124,6 +127,9 @@ class Policies(Settings):
     def rules_for(self, tenant: str) -> list[ToolRule]:
         """The tool rules for every tenant, and then this one's own."""
         return [*self.tool_rules, *self.tenant(tenant).tool_rules]
+
+    def retention_for(self, tenant: str) -> RetentionSettings:
+        return self.retention.overridden_by(self.tenant(tenant).retention)
 
 
 _UNRESTRICTED = TenantPolicy()

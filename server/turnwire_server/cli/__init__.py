@@ -27,6 +27,9 @@ COMMANDS = (
     ("health", "health:health", OPERATIONS, "List a running server's hosts and their toolsets, and what is amiss."),
     ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
+    ("users", "users:app", OPERATIONS, "Export or erase all that is stored about a user."),
+    ("backup", "backup:backup", OPERATIONS, "Copy the database to a file, while it is in use."),
+    ("hold", "backup:hold_app", OPERATIONS, "Hold every run, as after a restore, or let them go on."),
     ("copy-db", "copy:app", OPERATIONS, "Copy one database into another."),
     ("conformance", "conformance:conformance", OPERATIONS, "Check that an SDK keeps the rules when things break."),
 )

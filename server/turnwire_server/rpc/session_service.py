@@ -3,22 +3,22 @@ from turnwire_server.admission import forks, invoke_and_compact
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import conflict, invalid, not_found
-from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.run_follower import RunFollower, readable_run
 from turnwire_server.store import search, session_keys, sessions
+from turnwire_server.store.erasure import Eraser
 from turnwire_server.store.log import SessionKey
 
 BLOB_PIECE_BYTES = 1 << 20
 
 
 class SessionService:
-    def __init__(self, admission: Admission, plugins: Plugins) -> None:
+    def __init__(self, admission: Admission, eraser: Eraser) -> None:
         self._admission = admission
         self._journals = admission.journals
         self._database = admission.database
-        self._plugins = plugins
+        self._eraser = eraser
 
     @needs("read")
     async def GetSession(self, caller: Caller, request: pb.GetSessionRequest) -> pb.GetSessionResponse:
@@ -75,9 +75,7 @@ class SessionService:
             raise conflict(
                 "SUB_AGENT", f"this is a sub-agent's session; delete its parent, {session.parent_session_id}"
             )
-        for session_id in await sessions.delete(self._database, key):
-            self._journals.grown(session_id, sessions.DELETED)
-        await self._plugins.observe("on_session_end", session)
+        await self._eraser.delete_session(key)
         return pb.DeleteSessionResponse()
 
     @needs("read")

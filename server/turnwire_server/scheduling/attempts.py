@@ -24,6 +24,7 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs
 from turnwire_server.store.attempt import Attempt
+from turnwire_server.store.hold import Hold
 from turnwire_server.store.journal import Journal, Journals, StaleAttempt
 from turnwire_server.store.log import SessionKey
 from turnwire_server.store.runs import RunKey
@@ -55,13 +56,20 @@ class Attempts:
     """Makes one server's attempts, up to `max_running_runs` at once."""
 
     def __init__(
-        self, journals: Journals, services: Services, workers: Workers, settings: Retries, max_running_runs: int
+        self,
+        journals: Journals,
+        services: Services,
+        workers: Workers,
+        settings: Retries,
+        max_running_runs: int,
+        hold: Hold,
     ) -> None:
         self._journals = journals
         self._services = services
         self._workers = workers
         self._settings = settings
         self._max_running_runs = max_running_runs
+        self._hold = hold
         self._places = FairSemaphore(max_running_runs)
         self._claims = FairSemaphore(CLAIMS_AT_ONCE)
         self._quarantine = Quarantine(journals, settings)
@@ -122,6 +130,9 @@ class Attempts:
                 self._lose_worker(tx, orderly=False)
             if not self._is_due(key.run_id, tx):
                 return self._delivery_result(key.run_id, tx)
+            # A run that is being aborted calls nothing, and an operator must be able to end it.
+            if self._hold.is_engaged and tx.run.abort is None:
+                return DeliveryResult(False, tx.now + self._journals.log.lease_seconds)
             waiter = Waiter(key.tenant, tx.run.started_at)
             return DueRun(waiter, needs_place=not tx.run.info.parent_run_id and tx.run.abort is None)
 

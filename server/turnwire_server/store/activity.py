@@ -8,6 +8,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Collection
 from functools import partial
+from itertools import takewhile
 from typing import Literal, NamedTuple, get_args
 from zlib import crc32
 
@@ -213,11 +214,13 @@ async def backlog(database: Database, selection: Selection, after: int) -> tuple
     return count, oldest
 
 
-async def expire(connection: Connection, tenant: str, before: float) -> None:
-    """Remove the items that were written before a time. A cursor that would miss one is refused from then on."""
-    sql = "SELECT max(position) FROM activity WHERE tenant = $1 AND position IS NOT NULL AND created_at < $2"
-    [(through,)] = await connection.execute(sql, tenant, before)
-    if through is not None:
+async def expire(connection: Connection, tenant: str, before: float, limit: int) -> int:
+    """Remove the oldest items from before a time, and count them. A cursor that would miss one is then refused."""
+    sql = "SELECT position, created_at FROM activity WHERE tenant = $1 AND position IS NOT NULL ORDER BY 1 LIMIT $2"
+    old = list(takewhile(lambda row: row[1] < before, await connection.execute(sql, tenant, limit)))
+    if old:
+        through = old[-1][0]
         sql = "UPDATE activity_spans SET expired_through = $2 WHERE tenant = $1 AND expired_through < $2"
         await connection.execute(sql, tenant, through)
         await connection.execute("DELETE FROM activity WHERE tenant = $1 AND position <= $2", tenant, through)
+    return len(old)

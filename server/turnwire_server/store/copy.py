@@ -45,11 +45,16 @@ def _check(source: sqlite3.Connection, path: Path) -> None:
         raise ConfigError(f"{path} has format version {version}, and this Turnwire copies {len(MIGRATIONS)}; {remedy}")
 
 
+def tables_of(store: sqlite3.Connection) -> list[str]:
+    """The names of the tables that hold a store's data."""
+    ours = "type = 'table' AND name NOT LIKE 'sqlite%' AND name <> 'turnwire_format'"
+    return [name for (name,) in store.execute(f"SELECT name FROM sqlite_master WHERE {ours}")]
+
+
 async def _copy(source: sqlite3.Connection, target: "PostgresDatabase") -> dict[str, int]:
     from turnwire_server.store.databases.postgres import storable
 
-    ours = "type = 'table' AND name NOT LIKE 'sqlite%' AND name <> 'turnwire_format'"
-    tables = [name for (name,) in source.execute(f"SELECT name FROM sqlite_master WHERE {ours}")]
+    tables = tables_of(source)
     counts = {}
     async with target.connection(seconds=None) as connection:
         await connection.execute("BEGIN; SET LOCAL lock_timeout = '10s'")

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from turnwire_server.clock import Clock
@@ -156,7 +156,11 @@ class Journals:
 
     async def update(self, journal: Journal, change: Change[Decision]) -> Decision:
         """For callers that may be cancelled: once begun, the change is seen through and announced."""
-        return await self._tasks.shielded(journal.update(change))
+        return await self.see_through(journal.update(change))
+
+    async def see_through(self, write: Coroutine[Any, Any, Decision]) -> Decision:
+        """Wait for a write that goes on even if the waiter is cancelled."""
+        return await self._tasks.shielded(write)
 
     def save_snapshot(self, key: SessionKey, state: SessionState) -> None:
         self._tasks.spawn(snapshots.save(self.database, key.session_id, state))

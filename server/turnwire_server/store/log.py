@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Collection, Iterator
 from typing import NamedTuple
 
-from turnwire import v1 as pb
 from turnwire_server.errors import Refused, not_found
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
@@ -110,7 +109,7 @@ class Log:
         self, connection: Connection, key: SessionKey, after: int, tx: Transaction, records: bytes
     ) -> None:
         last = after + len(tx.appended.records)
-        if not await self._advance(connection, key, after, last, tx.new_session):
+        if not await self._advance(connection, key, after, last, tx):
             raise SequenceConflict
         if tx.request is not None:
             await request_ids.remember(connection, key.tenant, tx.request, tx.now)
@@ -129,19 +128,22 @@ class Log:
         await search.index(connection, key.session_id, tx.appended, size)
         await connection.announce(key.session_id, last)
 
-    async def _advance(
-        self, connection: Connection, key: SessionKey, after: int, last: int, new: pb.Session | None
-    ) -> bool:
+    async def _advance(self, connection: Connection, key: SessionKey, after: int, last: int, tx: Transaction) -> bool:
         """Moves a session's sequence on, or creates the session. False if another writer came first."""
-        if new is None:
-            sql = "UPDATE sessions SET sequence = $3 WHERE session_id = $1 AND sequence = $2 RETURNING 1"
-            return bool(await connection.execute(sql, key.session_id, after, last))
+        state = tx.state
+        idle_since = None if state.run or state.queue or state.unknown_calls else tx.now
+        if (new := tx.new_session) is None:
+            sql = (
+                "UPDATE sessions SET sequence = $3, idle_since = CASE WHEN parent_id = '' "
+                "THEN CAST($4 AS DOUBLE PRECISION) END WHERE session_id = $1 AND sequence = $2 RETURNING 1"
+            )
+            return bool(await connection.execute(sql, key.session_id, after, last, idle_since))
         sql = (
-            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info) "
-            "VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING RETURNING 1"
+            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info, idle_since) "
+            "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING 1"
         )
         values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
-        return bool(await connection.execute(sql, *values))
+        return bool(await connection.execute(sql, *values, None if new.parent_session_id else idle_since))
 
     async def _derive(self, connection: Connection, key: SessionKey, tx: Transaction) -> None:
         """Updates the tables that follow from the new records, and checks the tenant's limits."""

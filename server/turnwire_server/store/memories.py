@@ -92,6 +92,13 @@ class Memories:
             await self._database.transact(work)
 
 
+async def forget_user(connection: Connection, tenant: str, user_key: str) -> int:
+    """Removes a user's entries and proposals, and returns how many entries there were."""
+    await connection.execute(f"DELETE FROM memory_proposals WHERE {_SCOPE}", tenant, user_key)
+    rows = await connection.execute(f"DELETE FROM user_memories WHERE {_SCOPE} RETURNING name", tenant, user_key)
+    return sum(bool(name) for (name,) in rows)
+
+
 def render(entries: Mapping[str, str]) -> str:
     return "\n".join(f"- {key}: {text}" for key, text in sorted(entries.items()))
 

@@ -1,8 +1,10 @@
 """The tables. A released migration never changes: a new format is a new entry at the end."""
 
 from turnwire_server.errors import ConfigError
-from turnwire_server.store import calls, run_lists, usage
+from turnwire_server.session.record_pb2 import Records
+from turnwire_server.store import calls, hold, run_lists, usage
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.runs import IS_LIVE
 
 # BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.
 _FIRST = (
@@ -120,6 +122,15 @@ _SECOND = (
     f"""CREATE TABLE usage_by_user (tenant TEXT NOT NULL, day INTEGER NOT NULL, user_key TEXT NOT NULL,
         {_USAGE_COLUMNS}, PRIMARY KEY (tenant, day, user_key, model, agent))""",
     "CREATE INDEX usage_of_user ON usage_by_user (tenant, user_key, day)",
+    # What retention goes by: when a session was last written or was deleted. It is NULL while the session has a live
+    # run or an unknown outcome, and for a session that has a parent, with which it goes.
+    "ALTER TABLE sessions ADD COLUMN idle_since DOUBLE PRECISION",
+    "UPDATE sessions SET idle_since = 0 WHERE info IS NULL",
+    """CREATE INDEX sessions_idle ON sessions (tenant, idle_since, session_id)
+        WHERE idle_since IS NOT NULL AND info IS NOT NULL""",
+    "CREATE INDEX sessions_deleted ON sessions (tenant, idle_since) WHERE info IS NULL",
+    "CREATE INDEX search_text_by_session ON search_text (session_id)",
+    hold.CREATE_TABLE,
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 
@@ -149,5 +160,23 @@ async def migrate(database: Database) -> None:
             await calls.add_from_format_1(connection)
             await run_lists.add_from_format_1(connection)
             await usage.add_from_format_1(connection)
+            await _date_idle_sessions(connection)
 
     await database.transact(upgrade, bulky=True)
+
+
+async def _date_idle_sessions(connection: Connection) -> None:
+    """Give each idle session of format 1 the time of its last event."""
+    sql = (
+        "SELECT session_id, records FROM sessions JOIN session_log USING (session_id, sequence) "
+        "WHERE session_id > $1 AND parent_id = '' "
+        f"AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.session_id = sessions.session_id AND {IS_LIVE}) "
+        "AND NOT EXISTS (SELECT 1 FROM calls WHERE calls.session_id = sessions.session_id) "
+        "ORDER BY session_id LIMIT 100"
+    )
+    after = ""
+    while rows := await connection.execute(sql, after):
+        after = rows[-1][0]
+        for session_id, records in rows:
+            time = Records.FromString(records).records[-1].event.time.ToMicroseconds() / 1e6
+            await connection.execute("UPDATE sessions SET idle_since = $2 WHERE session_id = $1", session_id, time)

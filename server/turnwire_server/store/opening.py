@@ -1,22 +1,16 @@
-"""Opens the database that an address names, and keeps it tidy."""
+"""Opens the database that an address names."""
 
-import asyncio
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, StoreUnavailable
-from turnwire_server.store import request_ids, shared_content, toolsets
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Database
 from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import migrate
 
 if TYPE_CHECKING:
     from turnwire_server.store.databases.postgres import PostgresDatabase
-
-TIDY_SECONDS = 3600
 
 
 async def connect_database(address: str) -> Database:
@@ -51,17 +45,3 @@ async def connect_postgres(url: str) -> "PostgresDatabase":
     except ModuleNotFoundError as error:
         raise ConfigError(f"PostgreSQL needs {error.name}; install Turnwire with its extra, `fleet`") from None
     return await PostgresDatabase.connect(url)
-
-
-async def forget_old(database: Database, clock: Clock) -> NoReturn:
-    """Deletes expired request ids and toolsets, every hour, for ever."""
-
-    async def forget(connection: Connection) -> None:
-        await request_ids.forget_old(connection, clock.now())
-        await toolsets.forget_old(connection, clock.now())
-        await shared_content.forget_unused(connection, clock.now())
-
-    while True:
-        with suppress(StoreUnavailable):
-            await database.transact(forget, bulky=True)
-        await asyncio.sleep(TIDY_SECONDS)

@@ -10,6 +10,11 @@ from turnwire_server.store.databases.base import Connection, Database
 KEPT_SECONDS = 24 * 3600
 
 
+def space_of_user(user_key: str) -> str:
+    """The prefix of an end user's request ids, without which one user's id would get another's answer."""
+    return f"user/{user_key.encode().hex()}"
+
+
 def _taken() -> Refused:
     message = "this request_id was already used for a different request"
     return Refused(StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message, "request_id")
@@ -37,3 +42,10 @@ async def first_answer(database: Database, tenant: str, request_id: str, digest:
 
 async def forget_old(connection: Connection, now: float) -> None:
     await connection.execute("DELETE FROM requests WHERE created_at < $1", now - KEPT_SECONDS)
+
+
+async def forget_user(connection: Connection, tenant: str, user_key: str) -> None:
+    """Removes the ids that an end user's token sent, since they are stored under the user key."""
+    space = space_of_user(user_key)
+    sql = "DELETE FROM requests WHERE tenant = $1 AND request_id >= $2 AND request_id < $3"
+    await connection.execute(sql, tenant, f"{space}:", f"{space};")

@@ -1,31 +1,17 @@
-"""Reads sessions, their messages and their blobs, and deletes sessions."""
+"""Reads sessions, their messages and their blobs."""
 
 from turnwire import v1 as pb
-from turnwire_server.errors import conflict, invalid, not_found
+from turnwire_server.errors import invalid, not_found
 from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import Log, SessionKey
 from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
-from turnwire_server.store.runs import IS_LIVE
 
 DELETED = -1
-_PURGED_TABLES = (
-    "session_log",
-    "runs",
-    "run_metadata",
-    "approvals",
-    "calls",
-    "session_keys",
-    "activity",
-    "memory_proposals",
-    "session_files",
-    "definition_uses",
-    "snapshots",
-)
 
 
-def _session(sequence: int, stored: bytes) -> pb.Session:
+def from_row(sequence: int, stored: bytes) -> pb.Session:
     session = pb.Session.FromString(stored)
     session.last_sequence = sequence
     return session
@@ -35,7 +21,7 @@ async def get(database: Database, key: SessionKey) -> pb.Session:
     sql = "SELECT sequence, info FROM sessions WHERE tenant = $1 AND session_id = $2 AND info IS NOT NULL"
     if not (rows := await database.query(sql, *key)):
         raise key.missing()
-    return _session(*rows[0])
+    return from_row(*rows[0])
 
 
 async def heads(database: Database, session_ids: list[str]) -> dict[str, int]:
@@ -57,7 +43,7 @@ async def list_sessions(database: Database, tenant: str, request: pb.ListSession
         where["session_key"] = request.session_key
     columns = ("session_id", "sequence")
     rows, token = await page(database, table, columns, where, request.page_size, request.page_token)
-    return pb.ListSessionsResponse(sessions=[_session(*row[1:]) for row in rows], next_page_token=token)
+    return pb.ListSessionsResponse(sessions=[from_row(*row[1:]) for row in rows], next_page_token=token)
 
 
 class MessagePage:
@@ -117,35 +103,3 @@ def _number(text: str, otherwise: Exception) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 18):
         raise otherwise
     return int(text)
-
-
-async def delete(database: Database, key: SessionKey) -> list[str]:
-    """Erase a session and its descendants, and return their ids."""
-
-    async def erase(connection: Connection) -> list[str]:
-        erased = [key.session_id]
-        for session_id in erased:
-            # Writing the row first makes any append that races with this one fail.
-            rows = await connection.execute(
-                "UPDATE sessions SET sequence = $3, info = NULL WHERE tenant = $1 AND session_id = $2 "
-                "AND info IS NOT NULL RETURNING user_key",
-                *(key.tenant, session_id, DELETED),
-            )
-            if not rows:
-                raise key.missing()
-            for (info,) in await connection.execute(
-                f"SELECT info FROM runs WHERE session_id = $1 AND {IS_LIVE}", session_id
-            ):
-                if (live := pb.RunInfo.FromString(info)).kind != pb.RUN_KIND_MEMORY_REVIEW:
-                    raise conflict("SESSION_BUSY", f"run {live.run_id} has not ended; abort it first")
-            sql = "DELETE FROM search_text WHERE tenant = $1 AND user_key = $2 AND session_id = $3"
-            await connection.execute(sql, key.tenant, rows[0][0], session_id)
-            await connection.execute("UPDATE sessions SET user_key = '' WHERE session_id = $1", session_id)
-            for table in _PURGED_TABLES:
-                await connection.execute(f"DELETE FROM {table} WHERE session_id = $1", session_id)
-            await connection.announce(session_id, DELETED)
-            sql = "SELECT session_id FROM sessions WHERE tenant = $1 AND parent_id = $2 AND info IS NOT NULL"
-            erased += [child for (child,) in await connection.execute(sql, key.tenant, session_id)]
-        return erased
-
-    return await database.transact(erase, bulky=True)

@@ -116,6 +116,12 @@ async def forget_user(connection: Connection, tenant: str, user_key: str) -> Non
     await connection.execute("DELETE FROM usage_by_user WHERE tenant = $1 AND user_key = $2", tenant, user_key)
 
 
+async def days_of_user(database: Database, tenant: str, user_key: str) -> list[pb.UsageRow]:
+    sql = f"SELECT day, {_SUMS} FROM usage_by_user WHERE tenant = $1 AND user_key = $2 GROUP BY day ORDER BY day"
+    rows = await database.query(sql, tenant, user_key)
+    return [_row((_EPOCH + timedelta(day)).isoformat(), sums) for day, *sums in rows]
+
+
 async def add_from_format_1(connection: Connection) -> None:
     """Counts the model calls in a store that was written before these tables existed."""
     sql = (

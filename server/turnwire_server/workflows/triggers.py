@@ -17,6 +17,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.session.changes import end_run, failed, open_run
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store import hold
 from turnwire_server.store.journal import Journal
 from turnwire_server.tasks import Tasks
 from turnwire_server.workflows import plans, schedule
@@ -95,6 +96,10 @@ class Triggers:
         when = datetime.fromtimestamp(tick, UTC).isoformat()
         if self._clock.now() - tick > CATCH_UP_SECONDS:
             logger.warning("workflow %s: it is too late for the tick of %s", name, when)
+            return
+        if await hold.lasted_past(self._admission.database, tick):
+            # It may have fired before the store was restored.
+            logger.warning("workflow %s: the tick of %s is skipped, since runs were held", name, when)
             return
         caller = Caller(workflow.tenant, CRON_PRINCIPAL)
         request = pb.StartWorkflowRequest(name=name)

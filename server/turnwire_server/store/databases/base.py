@@ -38,6 +38,12 @@ class Database(Protocol):
     async def query(self, sql: str, *values: object) -> Sequence[Row]:
         """Read what has been committed."""
 
+    async def reclaim_space(self) -> None:
+        """Give the space of deleted rows back, as far as that can be done without holding up other work."""
+
+    async def rewrite(self) -> None:
+        """Leave no byte of a deleted row in the files, if they are Turnwire's own. Other writes wait meanwhile."""
+
     async def close(self) -> None: ...
 
     def foreign_appends(self) -> AsyncIterator[tuple[str, int] | None]:

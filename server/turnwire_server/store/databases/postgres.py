@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
+import ssl
 from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
 import asyncpg
 
 from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.store.databases import postgres_url
 from turnwire_server.store.databases.base import Connection, Result, Row
 from turnwire_server.store.databases.bus import Bus
+from turnwire_server.store.databases.postgres_url import PostgresUrl
 from turnwire_server.store.note_pb2 import Grown, Note, Notes
 from turnwire_server.tasks import Tasks
 
 POOL_SIZE = 12
-CONNECT_SECONDS = 5
+CLOSE_SECONDS = 5
 WAIT_SECONDS = 15
 BULKY_WAIT_SECONDS = 300
 POLL_SECONDS = 1
@@ -27,7 +31,6 @@ CHANNEL = "turnwire"
 PIECE_LENGTH = 7900
 """A notification holds under 8,000 bytes."""
 SETTINGS = {
-    "application_name": "turnwire",
     "default_transaction_isolation": "read committed",
     "synchronous_commit": "on",
     # A replica that freezes or vanishes must not keep its locks, nor hold up the queue of notifications.
@@ -56,6 +59,22 @@ async def _leave_as_is(connection: object) -> None:
     """Nothing here changes a session's settings, so the pool's reset would be a wasted round trip."""
 
 
+async def _connect(url: PostgresUrl, *_: object, **options: Any) -> "asyncpg.Connection[Any]":
+    """Settings are made by a statement, since a pooler refuses those in the first message that it does not know."""
+    connection: asyncpg.Connection[Any] = await asyncpg.connect(url.for_driver, timeout=url.connect_seconds, **options)
+    settings = {"application_name": "turnwire"} | url.settings | SETTINGS
+    try:
+        await connection.execute(
+            "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS settings (name, value)",
+            *(list(settings), list(settings.values())),
+            timeout=url.connect_seconds,
+        )
+    except BaseException:
+        connection.terminate()
+        raise
+    return connection
+
+
 class _Transaction:
     """A `Connection` on PostgreSQL. It keeps its announcements until after the commit."""
 
@@ -77,11 +96,12 @@ class PostgresDatabase:
     dialect: Literal["sqlite", "postgresql"] = "postgresql"
     failed_writes = 0
 
-    def __init__(self, url: str, pool: "asyncpg.Pool[Any]") -> None:
+    def __init__(self, url: PostgresUrl, pool: "asyncpg.Pool[Any]") -> None:
         self._url = url
         self._pool = pool
         self._bus = Bus()
         self.bus: Bus | None = self._bus
+        self._own_pid = 0
         self._pieces: list[str] = []
         self._unread: deque[Note] = deque(maxlen=MAX_UNREAD_NOTES)
         self._arrived = asyncio.Event()
@@ -89,20 +109,19 @@ class PostgresDatabase:
         self._tasks.spawn(self._carry_notes())
 
     @classmethod
-    async def connect(cls, url: str) -> Self:
+    async def connect(cls, address: str) -> Self:
         try:
+            url = postgres_url.parse(address)
             pool = await asyncpg.create_pool(
-                url,
-                min_size=0,
-                max_size=POOL_SIZE,
-                reset=_leave_as_is,
-                timeout=CONNECT_SECONDS,
-                server_settings=SETTINGS,
+                min_size=0, max_size=POOL_SIZE, connect=partial(_connect, url), reset=_leave_as_is
             )
-            await pool.execute("SELECT 1", timeout=CONNECT_SECONDS)
+            await pool.execute("SELECT 1", timeout=url.connect_seconds)
+        except ssl.SSLError as error:
+            raise ConfigError(f"cannot connect to PostgreSQL over TLS: {error}") from None
         except (ValueError, OverflowError, IndexError) as error:
             if str(error).startswith("root certificate"):
-                raise ConfigError(f"cannot connect to PostgreSQL: {error}") from None
+                remedy = "add sslrootcert=system to the URL, or sslrootcert=PATH for a private authority"
+                raise ConfigError(f"cannot connect to PostgreSQL: {str(error).splitlines()[0]}; {remedy}") from None
             # The error would quote a part of the URL, which may be the password.
             raise ConfigError(
                 "cannot read the PostgreSQL URL; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
@@ -176,20 +195,26 @@ class PostgresDatabase:
                 async with asyncio.timeout_at(poll_at):
                     await self._arrived.wait()
 
+    async def reclaim_space(self) -> None:
+        """Autovacuum does this."""
+
+    async def rewrite(self) -> None:
+        """PostgreSQL's files are its own."""
+
     async def close(self) -> None:
         await self._tasks.close()
         with suppress(*_FAILURES):
-            await asyncio.wait_for(self._pool.close(), CONNECT_SECONDS)
+            await asyncio.wait_for(self._pool.close(), CLOSE_SECONDS)
 
     async def _carry_notes(self) -> NoReturn:
         """Keeps one connection open for the bus, and opens another whenever it is lost."""
         while True:
             try:
-                connection = await asyncpg.connect(
-                    self._url, timeout=CONNECT_SECONDS, command_timeout=WAIT_SECONDS, server_settings=SETTINGS
-                )
+                connection = await _connect(self._url, command_timeout=WAIT_SECONDS)
                 try:
                     self._pieces.clear()
+                    # A pooler makes up the process id that it gives the driver.
+                    self._own_pid = await connection.fetchval("SELECT pg_backend_pid()")
                     await connection.add_listener(CHANNEL, self._hear)
                     await self._send_notes(connection)
                 finally:
@@ -216,7 +241,7 @@ class PostgresDatabase:
 
     def _hear(self, connection: Any, sender: int, channel: str, payload: object) -> None:
         """Joins the pieces of another replica's batch, and queues its notes."""
-        if connection.is_closed() or sender == connection.get_server_pid():
+        if connection.is_closed() or sender == self._own_pid:
             return
         left, _, piece = str(payload).partition(" ")
         self._pieces.append(piece)

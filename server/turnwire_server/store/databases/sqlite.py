@@ -9,16 +9,18 @@ import sqlite3
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.errors import ConfigError, StoreUnavailable, conflict
+from turnwire_server.store.databases import sqlite_space
 from turnwire_server.store.databases.base import Connection, Result, Row
 from turnwire_server.store.databases.bus import Bus
 
 LOCK_WAIT_SECONDS = 10
+UPKEEP_WAIT_SECONDS = 0.2
 FOREIGN_POLL_SECONDS = 0.1
 MAX_GROUP = 64
 TURNS_TO_JOIN = 6
@@ -77,6 +79,8 @@ class SqliteDatabase:
             if not path.exists():
                 path.touch(mode=0o600)
             self._connection = self._connect()
+            if not path.stat().st_size:
+                sqlite_space.make_shrinkable(self._connection)
             for pragma in (
                 "journal_mode=WAL",
                 "synchronous=FULL",
@@ -93,6 +97,7 @@ class SqliteDatabase:
         self._read_threads = ThreadPoolExecutor(4, "sqlite-read")
         self._readers: dict[int, sqlite3.Connection] = {}
         self._jobs: list[_Job] = []
+        self._turn_to_write = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
         self._foreign_version: int | None = None
         self._foreign_write = asyncio.Event()
@@ -122,6 +127,23 @@ class SqliteDatabase:
                 self._foreign_write.clear()
                 yield None
 
+    async def reclaim_space(self) -> None:
+        # What another process keeps from being done now is done the next time.
+        with suppress(StoreUnavailable):
+            while await self._between_commits(sqlite_space.shrink, UPKEEP_WAIT_SECONDS):
+                pass
+            await self._between_commits(sqlite_space.empty_log, UPKEEP_WAIT_SECONDS)
+
+    async def rewrite(self) -> None:
+        await self._between_commits(sqlite_space.rewrite, LOCK_WAIT_SECONDS)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + LOCK_WAIT_SECONDS
+        while not await self._between_commits(sqlite_space.empty_log, UPKEEP_WAIT_SECONDS):
+            if loop.time() > deadline:
+                message = "the rows are erased, but a reader such as a backup keeps them in the -wal file; erase again"
+                raise conflict("STORE_BUSY", message)
+            await asyncio.sleep(UPKEEP_WAIT_SECONDS)
+
     async def close(self) -> None:
         if self._writing is not None:
             await self._writing
@@ -139,6 +161,20 @@ class SqliteDatabase:
             self._readers[thread] = self._connect()
         return _run(self._readers[thread], sql, values)
 
+    async def _between_commits(self, upkeep: Callable[[sqlite3.Connection], Result], lock_seconds: float) -> Result:
+        """Runs work that cannot be in a transaction, on a connection of its own, while the writer waits."""
+
+        def run() -> Result:
+            with closing(sqlite3.connect(self._path, lock_seconds, isolation_level=None)) as connection:
+                connection.execute("PRAGMA secure_delete=ON")
+                return upkeep(connection)
+
+        try:
+            async with self._turn_to_write:
+                return await asyncio.get_running_loop().run_in_executor(self._sync_thread, run)
+        except sqlite3.Error as error:
+            raise StoreUnavailable(error) from error
+
     def _look_for_foreign_writes(self) -> None:
         [(version,)] = _run(self._connection, "PRAGMA data_version")
         if version != self._foreign_version:
@@ -152,8 +188,9 @@ class SqliteDatabase:
             group = self._jobs[:MAX_GROUP]
             self._jobs = self._jobs[MAX_GROUP:]
             try:
-                while group and not await self._commit(group):
-                    self._connection.rollback()
+                async with self._turn_to_write:
+                    while group and not await self._commit(group):
+                        self._connection.rollback()
             except sqlite3.Error as error:
                 self.failed_writes += len(group)
                 for job in group:

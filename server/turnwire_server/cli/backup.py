@@ -1,0 +1,82 @@
+"""`turnwire backup` and `turnwire hold`. Both work on the database itself, for all tenants, and need no server."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from turnwire_server.cli.terminal import note, show
+from turnwire_server.config import load_config
+from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.settings import database_address
+from turnwire_server.store import hold
+from turnwire_server.store.backup import back_up
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.opening import open_database
+
+hold_app = App(name="hold")
+ConfigFile = Annotated[Path | None, Parameter(help="The config. The default is turnwire.toml, if it is here.")]
+Db = Annotated[
+    str | None, Parameter(metavar="PATH|URL", help="The database, or env:NAME. The default is the config's.")
+]
+
+
+async def backup(file: Path, /, *, config: ConfigFile = None, db: Db = None) -> None:
+    """Copy the database to a SQLite file, while servers go on using it.
+
+    Parameters
+    ----------
+    file
+        A new file. A server that is started on it holds its runs until `turnwire hold release`.
+    """
+    await back_up(_address(config, db), file)
+    show(f"backed up to {file}")
+
+
+@hold_app.default
+@hold_app.command
+async def status(*, config: ConfigFile = None, db: Db = None) -> None:
+    """Say whether runs are held, and why. This is the default."""
+    async with _opened(config, db) as database:
+        why = await hold.reason(database)
+    show(f"runs are held, because {why}" if why else "runs are not held")
+
+
+@hold_app.command
+async def engage(*, config: ConfigFile = None, db: Db = None) -> None:
+    """Hold every run. Use it before you start a server on a database that was restored by other means."""
+    async with _opened(config, db) as database:
+        await hold.engage(database, "an operator engaged the hold")
+    show("runs are held")
+
+
+@hold_app.command
+async def release(*, config: ConfigFile = None, db: Db = None) -> None:
+    """Let runs go on. First abort those that may have gone further since the backup."""
+    async with _opened(config, db) as database:
+        released = await hold.release(database, time.time())
+    if released:
+        show("released: runs go on")
+    else:
+        note("Runs were not held.")
+
+
+def _address(config: Path | None, db: str | None) -> str:
+    address = database_address(db) if db else load_config(config).db
+    if "://" not in address and not Path(address).exists():
+        raise ConfigError(f"there is no database at {address}")
+    return address
+
+
+@asynccontextmanager
+async def _opened(config: Path | None, db: str | None) -> AsyncIterator[Database]:
+    database = await open_database(_address(config, db))
+    try:
+        yield database
+    except StoreUnavailable as error:
+        raise ConfigError(str(error)) from None
+    finally:
+        await database.close()

@@ -1,0 +1,65 @@
+"""The hold: while it is engaged, no run in the store gets a worker. A backup has it engaged.
+
+A restored store does not know what happened after its backup, so its runs could repeat a payment.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import NoReturn
+
+from turnwire_server.errors import StoreUnavailable
+from turnwire_server.store.databases.base import Connection, Database
+
+# It may exist before the migration that adds it, in a backup of an older store. It has at most one row.
+CREATE_TABLE = "CREATE TABLE IF NOT EXISTS dispatch_hold (reason TEXT NOT NULL, released_at DOUBLE PRECISION)"
+POLL_SECONDS = 1
+logger = logging.getLogger(__name__)
+
+
+class Hold:
+    """One server's view of the hold, at most a second old."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.is_engaged = False
+
+    async def refresh(self) -> None:
+        why = await reason(self._database)
+        if why and not self.is_engaged:
+            logger.warning("runs are held, because %s; check them, and then use `turnwire hold release`", why)
+        elif self.is_engaged and not why:
+            logger.info("the hold is released, and runs go on")
+        self.is_engaged = bool(why)
+
+    async def watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(StoreUnavailable):
+                await self.refresh()
+
+
+async def reason(database: Database) -> str:
+    """Why the hold is engaged. Empty if it is not."""
+    rows = await database.query("SELECT reason FROM dispatch_hold WHERE released_at IS NULL")
+    return str(rows[0][0]) if rows else ""
+
+
+async def lasted_past(database: Database, time: float) -> bool:
+    """Whether the hold is engaged, or was released only after this time."""
+    return bool(await database.query("SELECT 1 FROM dispatch_hold WHERE released_at IS NULL OR released_at > $1", time))
+
+
+async def engage(database: Database, why: str) -> None:
+    async def write(connection: Connection) -> None:
+        await connection.execute(CREATE_TABLE)
+        await connection.execute("DELETE FROM dispatch_hold")
+        await connection.execute("INSERT INTO dispatch_hold (reason) VALUES ($1)", why)
+
+    await database.transact(write)
+
+
+async def release(database: Database, now: float) -> bool:
+    """False if the hold was not engaged."""
+    sql = "UPDATE dispatch_hold SET released_at = $1 WHERE released_at IS NULL RETURNING 1"
+    return bool(await database.transact(lambda connection: connection.execute(sql, now)))
