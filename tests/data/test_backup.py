@@ -1,0 +1,158 @@
+"""Backups, and the hold that a restored store starts with."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.data.test_erasure import call, obedient, sqlite_only
+from tests.support.clock import ManualClock
+from tests.support.events import until
+from tests.support.gating import Till
+from tests.support.servers import Service, write_config
+from tests.support.stores import eventually, opened, rows_by_table
+from turnwire import Tier
+from turnwire import v1 as pb
+from turnwire.testing import Gate, Reply
+from turnwire_server.errors import ConfigError
+from turnwire_server.scheduling.attempts import Attempts
+from turnwire_server.store import hold
+from turnwire_server.store.backup import back_up
+
+QUICK = "[timeouts]\nlease = 0.3\nhost_reconnect = 0.1\ncancel = 0.1\n"
+
+
+async def test_a_restored_store_repeats_no_payment_before_an_operator_has_looked(
+    serve, model, db, tmp_path, turnwire, monkeypatch
+):
+    gate, till, backup = Gate(), Till(), tmp_path / "backup.db"
+    model.script = lambda request: Reply(calls=[obedient(request)], hold=gate)
+    service = await serve()
+    async with service.client.host("bank", [till.tool]):
+        paying = await service.client.run(call("pay", cents=1), toolsets=["bank"])
+        await gate.reached()
+        assert (await turnwire("backup", backup, "--db", db)).out == f"backed up to {backup}\n"
+        model.script = obedient
+        gate.open()
+        await paying.result()
+    assert (till.paid, backup.stat().st_mode & 0o777) == ([1], 0o600)
+    assert sorted(path.name for path in tmp_path.glob("*backup*")) == ["backup.db"]
+
+    delivered = set()
+    deliver = Attempts.deliver
+
+    async def noted(self, key, **options):
+        result = await deliver(self, key, **options)
+        delivered.add(key.run_id)
+        return result
+
+    async def both_were_delivered():
+        return delivered >= {paying.run_id, new.run_id}
+
+    monkeypatch.setattr(Attempts, "deliver", noted)
+    clock = ManualClock()
+    clock.advance(60)  # The leases in the backup have ended.
+    async with Service(write_config(tmp_path, model), backup, clock=clock) as restored:
+        client, asked = restored.client, len(model.requests)
+        await client.host("bank", [till.tool]).start()
+        new = await client.run(call("pay", cents=2), toolsets=["bank"])
+        await eventually(both_were_delivered)
+        assert (till.paid, len(model.requests)) == ([1], asked)
+
+        repeated = await client.attach(paying.run_id)
+        await repeated.abort()
+        assert (await repeated.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
+        assert (await turnwire("hold", "release", "--db", backup)).out == "released: runs go on\n"
+
+        async def has_ended():
+            clock.advance(1)
+            return (await client.get_run(new.run_id)).state == pb.RUN_STATE_ENDED
+
+        await eventually(has_ended)
+    assert till.paid == [1, 2]
+
+
+@sqlite_only
+async def test_a_held_run_with_a_sub_agent_can_be_aborted_and_an_approval_waits(serve, model, db):
+    model.script, till = obedient, Till(tier=Tier.ALWAYS_CONFIRM)
+    service = await serve(QUICK)
+    client = service.client
+    await client.host("bank", [till.tool]).start()
+    parent = await client.run(call("delegate", task=call("pay")), toolsets=["bank"], builtin_tools=["delegate"])
+    plain = await client.run(call("pay", cents=3), toolsets=["bank"])
+    await until(parent, "run_suspended")
+    [approval_id] = (await until(plain, "run_suspended")).approval_ids
+    async with opened(db) as database:
+        await hold.engage(database, "a test")
+        await service.restart()
+        await plain.approve(approval_id)
+        await parent.abort()
+        assert (await parent.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
+        assert ((await client.get_run(plain.run_id)).state, till.paid) == (pb.RUN_STATE_READY, [])
+        await hold.release(database, 0)
+    await plain.result()
+    assert till.paid == [3]
+
+
+@sqlite_only
+async def test_no_tick_from_before_the_release_fires(serve, db, tmp_path, caplog):
+    steps = '[[steps]]\nid = "a"\ntool = "calculator"\nargs = { expression = "1" }'
+    (tmp_path / "sum.toml").write_text(f'cron = "* * * * *"\nbuiltin_tools = ["calculator"]\n{steps}')
+    clock = ManualClock(1_800_000_030)
+    await (await serve()).stop()
+    async with opened(db) as database:
+        await hold.engage(database, "a test")
+        await hold.release(database, clock.now())
+    client = (await serve('workflows = ["sum.toml"]', clock=clock)).client
+
+    async def is_skipped():
+        return "is skipped, since runs were held" in caplog.text
+
+    async def ticks():
+        return [run.metadata["tick"] async for run in client.list_runs()]
+
+    await eventually(is_skipped)
+    clock.advance(30)
+    await eventually(ticks)
+    assert await ticks() == ["2027-01-15T08:01:00+00:00"]
+
+
+async def test_a_backup_under_load_is_one_snapshot(client, model, db, tmp_path):
+    async def talk():
+        while not backing_up.done():
+            await client.ask("Hello")
+
+    model.script = obedient
+    await client.ask("Hello")
+    backing_up = asyncio.create_task(back_up(str(db), tmp_path / "backup.db"))
+    await asyncio.gather(backing_up, talk(), talk())
+    rows = await rows_by_table(tmp_path / "backup.db")
+    newest = {session_id: sequence for session_id, sequence, _ in sorted(rows["session_log"])}
+    assert newest == {row[0]: row[4] for row in rows["sessions"]} and len(rows["runs"]) == len(newest) > 0
+
+
+@sqlite_only
+async def test_a_backup_of_format_1_migrates_neither_file_and_is_held_once_it_is_served(serve, db, tmp_path, caplog):
+    old = tmp_path / "old.db"
+    with closing(sqlite3.connect(old)) as connection:
+        connection.executescript((Path(__file__).parents[1] / "formats/format-1.sql").read_text())
+    await back_up(str(old), db)
+    for file in (old, db):
+        assert (await rows_by_table(file))["turnwire_format"] == [(1,)]
+    await serve()
+    assert "runs are held, because this database is a backup from" in caplog.text
+
+
+@sqlite_only
+async def test_a_backup_that_cannot_be_made_says_why_and_leaves_nothing(client, db, tmp_path):
+    for source, target, cause in (
+        (db, db, "replaces nothing"),
+        (db, tmp_path / "absent/backup.db", "no such folder"),
+        (tmp_path / "absent.db", tmp_path / "backup.db", "no database at"),
+        (tmp_path / "turnwire.toml", tmp_path / "backup.db", "not a database"),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            await back_up(str(source), target)
+    assert list(tmp_path.glob("*backup*")) == []
