@@ -20,6 +20,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def run_state(run: pb.RunInfo) -> str:
+    """A live run's state, or why an ended one stopped."""
+    if run.state != pb.RUN_STATE_ENDED:
+        return word(pb.RunState, run.state)
+    closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
+    return word(pb.StopReason, run.receipt.stop_reason) + (", closed" if closed else "")
+
+
 def request_settings(request: pb.ModelRequest) -> dict[str, str]:
     """The settings that a request to a model has, by name."""
     settings = {

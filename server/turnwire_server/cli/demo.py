@@ -26,7 +26,11 @@ SECONDS_PER_CHUNK = 0.03
 
 
 async def demo(
-    *, model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None, config: Path | None = None
+    *,
+    model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None,
+    config: Path | None = None,
+    console: bool = False,
+    http: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
 ) -> Exit:
     """See a whole run in a few seconds, with no key and no set-up.
 
@@ -36,7 +40,19 @@ async def demo(
         A real model to use in place of the scripted one.
     config
         A config that has this model's provider.
+    console
+        Open the console on a store full of runs instead, and stay up.
+    http
+        Where the console listens. The default is a free port on loopback.
     """
+    if console:
+        if model or config:
+            raise ConfigError("--console uses a scripted model; for your own agents, use `turnwire serve --http`")
+        from turnwire_server.cli.demo_console import serve_console
+
+        await serve_console(http or "127.0.0.1:0")
+    if http:
+        raise ConfigError("--http needs --console")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="turnwire-demo-")))
         if model:
@@ -104,6 +120,7 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
     if not paid:
         view.explain("This model never called the refund tool, so there was nothing to approve.")
     show('\nNext: turnwire run "What is 17 times 23?" --tools calculator --model PROVIDER:NAME')
+    show("Or see the console: turnwire demo --console")
     return Exit.OK
 
 

@@ -14,7 +14,7 @@ from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 from turnwire_server.errors import ConfigError
-from turnwire_server.wording import request_settings
+from turnwire_server.wording import request_settings, run_state
 
 app = App(name="runs")
 State = Literal[
@@ -92,20 +92,13 @@ async def list_runs(
             {
                 "RUN": lambda run: run.run_id,
                 "BEGAN": lambda run: formatting.when(run.create_time),
-                "STATE": _state_in_words,
+                "STATE": run_state,
                 "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
             },
             json=json,
             limit=limit,
             empty="There are no such runs." if is_filtered else "There are no runs.",
         )
-
-
-def _state_in_words(run: pb.RunInfo) -> str:
-    if run.state != pb.RUN_STATE_ENDED:
-        return formatting.word(pb.RunState, run.state)
-    closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
-    return formatting.word(pb.StopReason, run.receipt.stop_reason) + (", closed" if closed else "")
 
 
 @app.command(name="show")
@@ -161,7 +154,7 @@ def _show_heading(run: pb.RunInfo) -> None:
     facts = {
         "run": run.run_id,
         "session": run.session_id,
-        "state": _state_in_words(run),
+        "state": run_state(run),
         "what": " ".join(filter(None, (formatting.word(pb.RunKind, run.kind), run.name, run.model))),
         "began": f"{formatting.when(run.create_time)}, by {run.principal} "
         f"({formatting.word(pb.RunSource, run.source)})",

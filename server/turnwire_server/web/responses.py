@@ -40,14 +40,17 @@ def error_json(error: Refused) -> dict[str, Any]:
     return {"code": error.code.name.lower(), "message": refusal_of(error).message, "details": [detail]}
 
 
+def status_of(error: Refused) -> int:
+    return _STATUS_BY_REASON.get(error.reason) or _STATUS_BY_CODE.get(error.code, 500)
+
+
 def error_response(error: Refused) -> Response:
     headers = {"turnwire-reason": error.reason}
     if error.code is StatusCode.UNAUTHENTICATED:
         headers["www-authenticate"] = "Bearer"
     if error.retry_after is not None:
         headers["retry-after"] = str(error.retry_after)
-    status = _STATUS_BY_REASON.get(error.reason) or _STATUS_BY_CODE.get(error.code, 500)
-    return JSONResponse(error_json(error), status, headers)
+    return JSONResponse(error_json(error), status_of(error), headers)
 
 
 class Body:

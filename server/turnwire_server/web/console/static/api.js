@@ -1,0 +1,60 @@
+// Requests to the server. The token travels in a header and never in a cookie, so no other page can borrow it.
+
+const TOKEN = "turnwire-token";
+const END_OF_STREAM = 2;
+
+export const token = () => sessionStorage.getItem(TOKEN) ?? localStorage.getItem(TOKEN);
+
+export function signIn(given, remember) {
+  signOut();
+  (remember ? localStorage : sessionStorage).setItem(TOKEN, given);
+}
+
+export function signOut() {
+  sessionStorage.removeItem(TOKEN);
+  localStorage.removeItem(TOKEN);
+}
+
+export function request(address, { headers, ...options } = {}) {
+  return fetch(address, { ...options, headers: { ...headers, ...(token() && { authorization: `Bearer ${token()}` }) } });
+}
+
+/** Makes a unary RPC, such as "AgentService/Send". A refusal is thrown. */
+export async function call(rpc, message) {
+  const response = await request(`/turnwire.v1.${rpc}`, {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    body: JSON.stringify(message),
+    signal: AbortSignal.timeout(60_000),
+  }).catch(() => {
+    throw new Error("The server did not answer, so this may or may not have been done.");
+  });
+  const answer = await response.json();
+  if (!response.ok) throw new Error(answer.message);
+  return answer;
+}
+
+/** Yields the frames of a streaming RPC. In Connect, each follows a byte of flags and four of length. */
+export async function* stream(rpc, message, signal) {
+  const body = new TextEncoder().encode(JSON.stringify(message));
+  const prefix = new DataView(new ArrayBuffer(5));
+  prefix.setUint32(1, body.length);
+  const headers = { "content-type": "application/connect+json" };
+  const response = await request(`/turnwire.v1.${rpc}`, { method: "POST", headers, body: new Blob([prefix, body]), signal });
+  if (!response.ok) return;
+  const reader = response.body.getReader();
+  let unread = new Uint8Array();
+  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+    const joined = new Uint8Array(unread.length + piece.value.length);
+    joined.set(unread);
+    joined.set(piece.value, unread.length);
+    unread = joined;
+    while (unread.length >= 5) {
+      const end = 5 + new DataView(unread.buffer, unread.byteOffset).getUint32(1);
+      if (unread.length < end) break;
+      if (unread[0] & END_OF_STREAM) return;
+      yield JSON.parse(new TextDecoder().decode(unread.subarray(5, end)));
+      unread = unread.subarray(end);
+    }
+  }
+}

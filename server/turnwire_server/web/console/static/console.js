@@ -1,0 +1,62 @@
+// Connects the page's events to what they do. Links and forms go through script so that they carry the token.
+
+import { signIn, signOut, token } from "./api.js";
+import { submit, submitSelected } from "./forms.js";
+import { follow } from "./live.js";
+import { go, load, prepare, scrollToStart } from "./page.js";
+
+document.addEventListener("click", (event) => {
+  const { target } = event;
+  const link = target.closest("a[href]");
+  const wantsNewTab = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
+  if (link && !wantsNewTab) {
+    event.preventDefault();
+    if (link.matches(".skip")) document.getElementById("main").focus();
+    else go(link.getAttribute("href"), link.hasAttribute("data-stay"));
+  } else if (target.matches("[data-each]")) {
+    submitSelected(target.closest("section"), target.dataset.each);
+  } else if (target.id === "sign-out") {
+    signOut();
+    load(true);
+  } else if (target.id === "toast") {
+    target.hidden = true;
+  }
+});
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  event.preventDefault();
+  if (form.dataset.rpc) {
+    submit(form, event.submitter);
+  } else if (form.id === "sign-in") {
+    signIn(form.elements.token.value.trim(), form.elements.remember.checked);
+    load(true);
+  } else {
+    go(`?${new URLSearchParams([...new FormData(form)].filter(([, value]) => value))}`);
+  }
+});
+
+document.addEventListener("change", ({ target }) => {
+  if (!target.matches("[data-pick-all]")) return;
+  for (const box of target.closest("section").querySelectorAll("[data-pick]")) box.checked = target.checked;
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing && event.target.matches("[data-enter-sends]")) {
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
+});
+
+document.addEventListener("page-loaded", ({ detail }) => follow(detail.isNew));
+document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load()));
+addEventListener("popstate", () => load(true));
+
+prepare(document);
+// The browser asked for this page with no token.
+if (token() && document.getElementById("sign-in")) {
+  document.getElementById("sign-in").hidden = true;
+  await load(true);
+}
+follow();
+scrollToStart();
