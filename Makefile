@@ -3,7 +3,7 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: help demo test test-fleet test-languages test-packaging check format generate release-protocol bench fleet
+.PHONY: help demo test test-fleet test-languages test-packaging check format generate generate-go release-protocol bench fleet
 
 help:
 	@awk -F ':.*## ' 'NF == 2 && /^[a-z]/ { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -17,7 +17,7 @@ test: .venv/has-tools ## Run the tests that need only Python
 test-fleet: .venv/has-tools ## Test replicas; needs PostgreSQL and Temporal
 	$(BIN)/pytest -m fleet
 
-test-languages: .venv/has-tools ## Test the other languages' clients; needs Node, Go, Java and grpcurl
+test-languages: .venv/has-tools ## Test the other languages' clients; needs Node, Go, Maven, nginx and grpcurl
 	$(BIN)/pytest -m languages
 
 test-packaging: .venv/has-tools ## Install the packages into fresh environments and use them; needs git
@@ -39,6 +39,9 @@ format: .venv/has-tools ## Format the Python and proto files
 
 generate: .venv/has-tools ## Regenerate the Python code from the proto files
 	$(BIN)/python scripts/generate.py
+
+generate-go: .venv/has-tools ## Regenerate the Go SDK's code from the proto files; needs Go
+	$(BIN)/python scripts/generate_go.py
 
 release-protocol: .venv/has-tools ## Record the proto files as released; from then on they can only grow
 	$(BIN)/python scripts/protocol.py release

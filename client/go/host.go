@@ -178,6 +178,9 @@ func (h *host) serve() {
 	h.mu.Lock()
 	defer h.unlock()
 	h.serving = false
+	if ctx.Err() == nil && h.client.reached.Load() {
+		h.client.logger.Warn("turnwire: tools are no longer hosted", "error", err)
+	}
 	for _, s := range h.toolsets {
 		h.forget(s, err)
 	}

@@ -112,10 +112,7 @@ func (t *tool) answer(ctx context.Context, call *Call, logger *slog.Logger) *pb.
 		span.SetStatus(codes.Error, "the tool failed")
 		return t.failure(ctx, err)
 	}
-	if pointer, ok := value.(*Deferred); ok && pointer != nil {
-		value = *pointer
-	}
-	if deferred, ok := value.(Deferred); ok {
+	if deferred, ok := asDeferred(value); ok {
 		result := &pb.CallResult{Cancelled: true, Deferred: &pb.Deferred{}}
 		if deferred.Timeout > 0 {
 			result.Deferred.TimeoutSeconds = new(deferred.Timeout.Seconds())
@@ -189,7 +186,7 @@ func (s *toolset) verdict(ctx context.Context, hook *pb.HookCall, logger *slog.L
 		return &pb.HookReply{Verdict: &pb.HookReply_Preview{Preview: remark(preview)}}, err
 	case hook.Kind == pb.HookKind_HOOK_KIND_RECONCILE && t.reconcile != nil:
 		value, err := t.reconcile(ctx, call)
-		if _, deferred := value.(Deferred); err != nil || deferred || isNil(value) {
+		if _, deferred := asDeferred(value); err != nil || deferred || isNil(value) {
 			return &pb.HookReply{}, err
 		}
 		return &pb.HookReply{Verdict: &pb.HookReply_Output{Output: outputOrNote(value, logger)}}, nil
@@ -225,6 +222,14 @@ func (s *toolset) before(ctx context.Context, call *Call, t *tool) (_ *pb.HookRe
 		reply.Verdict = &pb.HookReply_Block{Block: remark("it needs approval, which this server cannot ask for: " + reason)}
 	}
 	return reply, nil
+}
+
+func asDeferred(value any) (Deferred, bool) {
+	if pointer, ok := value.(*Deferred); ok && pointer != nil {
+		return *pointer, true
+	}
+	deferred, ok := value.(Deferred)
+	return deferred, ok
 }
 
 // isNil also sees a nil pointer or map inside value, which is how a lookup says "not found".

@@ -5,6 +5,10 @@ import sys
 
 from tests.languages.toolchains import ROOT, call, need
 
+QUICK_START = "-XX:TieredStopAtLevel=1"  # For a JVM that lives only seconds.
+JAVA = ["java", QUICK_START]
+MAVEN_ENV = {"MAVEN_OPTS": QUICK_START}
+
 
 def copy_sdk(language, checkout, *built):
     """`built` names what a build leaves in the SDK's folder, which is not copied."""
@@ -26,4 +30,19 @@ def typescript(checkout):
     return ["node", str(folder / "dist/conformance/adapter.js")]
 
 
-BUILDERS = {"python": python, "typescript": typescript}
+def go(checkout):
+    need("go", remedy="install Go 1.26 or newer")
+    folder = copy_sdk("go", checkout, "build")
+    call(folder, "go", "build", "-o", "build/", "./internal/adapter")
+    return [folder / "build/adapter"]
+
+
+def java(checkout):
+    need("mvn", "java", remedy="install Maven and a JDK, 17 or newer")
+    folder = copy_sdk("java", checkout, "target")
+    call(folder, "mvn", "-B", "-Plint", "-DskipTests", "install", **MAVEN_ENV)
+    target = folder / "target"
+    return [*JAVA, "-cp", f"{target}/*:{target}/dependency/*:{target}/test-classes", "io.turnwire.conformance.Adapter"]
+
+
+BUILDERS = {"python": python, "typescript": typescript, "go": go, "java": java}

@@ -64,7 +64,7 @@ func converse(address, model string) error {
 	defer client.Close()
 
 	run, err := client.Run(ctx, turnwire.Request{
-		Input: "Refund order 9007199254740993 with the note: 상품이 파손되었습니다",
+		Input: "Refund order 9007199254740993, which arrived broken.",
 		Model: model,
 		Tools: []turnwire.Tool{refundTool},
 	})

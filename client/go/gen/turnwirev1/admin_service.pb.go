@@ -683,11 +683,121 @@ func (x *ListWebhooksResponse) GetWebhooks() []*Webhook {
 	return nil
 }
 
+// Asks how things stand.
+type GetHealthRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetHealthRequest) Reset() {
+	*x = GetHealthRequest{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetHealthRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetHealthRequest) ProtoMessage() {}
+
+func (x *GetHealthRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetHealthRequest.ProtoReflect.Descriptor instead.
+func (*GetHealthRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{14}
+}
+
+// What the tenant's runs depend on.
+type GetHealthResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The hosts on every replica, newest first: as many as fit in 1 MiB.
+	Hosts []*ConnectedHost `protobuf:"bytes,1,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	// The toolsets that the tenant's agents in the config use, and that no host serves. Sorted.
+	UnservedToolsets []string `protobuf:"bytes,2,rep,name=unserved_toolsets,json=unservedToolsets,proto3" json:"unserved_toolsets,omitempty"`
+	// The MCP servers that the tenant may use, as the replica that answers sees them.
+	McpServers []*McpServerStatus `protobuf:"bytes,3,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`
+	// The keys of the tenant's models that are resting on the replica that answers.
+	RestingKeys   []*RestingKey `protobuf:"bytes,4,rep,name=resting_keys,json=restingKeys,proto3" json:"resting_keys,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetHealthResponse) Reset() {
+	*x = GetHealthResponse{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetHealthResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetHealthResponse) ProtoMessage() {}
+
+func (x *GetHealthResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetHealthResponse.ProtoReflect.Descriptor instead.
+func (*GetHealthResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *GetHealthResponse) GetHosts() []*ConnectedHost {
+	if x != nil {
+		return x.Hosts
+	}
+	return nil
+}
+
+func (x *GetHealthResponse) GetUnservedToolsets() []string {
+	if x != nil {
+		return x.UnservedToolsets
+	}
+	return nil
+}
+
+func (x *GetHealthResponse) GetMcpServers() []*McpServerStatus {
+	if x != nil {
+		return x.McpServers
+	}
+	return nil
+}
+
+func (x *GetHealthResponse) GetRestingKeys() []*RestingKey {
+	if x != nil {
+		return x.RestingKeys
+	}
+	return nil
+}
+
 var File_turnwire_v1_admin_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1fturnwire/v1/admin_service.proto\x12\vturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/receipt.proto\"(\n" +
+	"\x1fturnwire/v1/admin_service.proto\x12\vturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\"(\n" +
 	"\x0fRetryRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\"6\n" +
 	"\x10RetryRunResponse\x12\"\n" +
@@ -720,7 +830,14 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\rkill_switches\x18\x01 \x03(\v2\x17.turnwire.v1.KillSwitchR\fkillSwitches\"\x15\n" +
 	"\x13ListWebhooksRequest\"H\n" +
 	"\x14ListWebhooksResponse\x120\n" +
-	"\bwebhooks\x18\x01 \x03(\v2\x14.turnwire.v1.WebhookR\bwebhooks2\x95\x04\n" +
+	"\bwebhooks\x18\x01 \x03(\v2\x14.turnwire.v1.WebhookR\bwebhooks\"\x12\n" +
+	"\x10GetHealthRequest\"\xed\x01\n" +
+	"\x11GetHealthResponse\x120\n" +
+	"\x05hosts\x18\x01 \x03(\v2\x1a.turnwire.v1.ConnectedHostR\x05hosts\x12+\n" +
+	"\x11unserved_toolsets\x18\x02 \x03(\tR\x10unservedToolsets\x12=\n" +
+	"\vmcp_servers\x18\x03 \x03(\v2\x1c.turnwire.v1.McpServerStatusR\n" +
+	"mcpServers\x12:\n" +
+	"\fresting_keys\x18\x04 \x03(\v2\x17.turnwire.v1.RestingKeyR\vrestingKeys2\xe1\x04\n" +
 	"\fAdminService\x12G\n" +
 	"\bRetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n" +
 	"\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n" +
@@ -728,7 +845,8 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"DismissRun\x12\x1e.turnwire.v1.DismissRunRequest\x1a\x1f.turnwire.v1.DismissRunResponse\x12V\n" +
 	"\rSetKillSwitch\x12!.turnwire.v1.SetKillSwitchRequest\x1a\".turnwire.v1.SetKillSwitchResponse\x12_\n" +
 	"\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponse\x12S\n" +
-	"\fListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponseBX\n" +
+	"\fListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12J\n" +
+	"\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponseBX\n" +
 	"\x0eio.turnwire.v1B\x11AdminServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -743,7 +861,7 @@ func file_turnwire_v1_admin_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_admin_service_proto_rawDescData
 }
 
-var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*RetryRunRequest)(nil),          // 0: turnwire.v1.RetryRunRequest
 	(*RetryRunResponse)(nil),         // 1: turnwire.v1.RetryRunResponse
@@ -759,36 +877,46 @@ var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*ListKillSwitchesResponse)(nil), // 11: turnwire.v1.ListKillSwitchesResponse
 	(*ListWebhooksRequest)(nil),      // 12: turnwire.v1.ListWebhooksRequest
 	(*ListWebhooksResponse)(nil),     // 13: turnwire.v1.ListWebhooksResponse
-	(*Ack)(nil),                      // 14: turnwire.v1.Ack
-	(FailureCause)(0),                // 15: turnwire.v1.FailureCause
-	(*Refusal)(nil),                  // 16: turnwire.v1.Refusal
-	(*Webhook)(nil),                  // 17: turnwire.v1.Webhook
+	(*GetHealthRequest)(nil),         // 14: turnwire.v1.GetHealthRequest
+	(*GetHealthResponse)(nil),        // 15: turnwire.v1.GetHealthResponse
+	(*Ack)(nil),                      // 16: turnwire.v1.Ack
+	(FailureCause)(0),                // 17: turnwire.v1.FailureCause
+	(*Refusal)(nil),                  // 18: turnwire.v1.Refusal
+	(*Webhook)(nil),                  // 19: turnwire.v1.Webhook
+	(*ConnectedHost)(nil),            // 20: turnwire.v1.ConnectedHost
+	(*McpServerStatus)(nil),          // 21: turnwire.v1.McpServerStatus
+	(*RestingKey)(nil),               // 22: turnwire.v1.RestingKey
 }
 var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
-	14, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
-	15, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
+	16, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
+	17, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
 	4,  // 2: turnwire.v1.RetryDeadLettersResponse.retries:type_name -> turnwire.v1.DeadLetterRetry
-	16, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
+	18, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
 	7,  // 4: turnwire.v1.SetKillSwitchRequest.kill_switch:type_name -> turnwire.v1.KillSwitch
 	7,  // 5: turnwire.v1.ListKillSwitchesResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	17, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
-	0,  // 7: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
-	2,  // 8: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
-	5,  // 9: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
-	8,  // 10: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
-	10, // 11: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
-	12, // 12: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
-	1,  // 13: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
-	3,  // 14: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
-	6,  // 15: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
-	9,  // 16: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
-	11, // 17: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
-	13, // 18: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
-	13, // [13:19] is the sub-list for method output_type
-	7,  // [7:13] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	19, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
+	20, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
+	21, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
+	22, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
+	0,  // 10: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
+	2,  // 11: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
+	5,  // 12: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
+	8,  // 13: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
+	10, // 14: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
+	12, // 15: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
+	14, // 16: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
+	1,  // 17: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
+	3,  // 18: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
+	6,  // 19: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
+	9,  // 20: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
+	11, // 21: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
+	13, // 22: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
+	15, // 23: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
+	17, // [17:24] is the sub-list for method output_type
+	10, // [10:17] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_admin_service_proto_init() }
@@ -798,6 +926,7 @@ func file_turnwire_v1_admin_service_proto_init() {
 	}
 	file_turnwire_v1_activity_proto_init()
 	file_turnwire_v1_command_proto_init()
+	file_turnwire_v1_health_proto_init()
 	file_turnwire_v1_receipt_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -805,7 +934,7 @@ func file_turnwire_v1_admin_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_admin_service_proto_rawDesc), len(file_turnwire_v1_admin_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -9,6 +9,7 @@ package turnwirev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -911,7 +912,18 @@ type ListRunsRequest struct {
 	// From the previous page.
 	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only those in sessions with this user key. Absent lists all of the tenant's.
-	UserKey       *string `protobuf:"bytes,5,opt,name=user_key,json=userKey,proto3,oneof" json:"user_key,omitempty"`
+	UserKey *string `protobuf:"bytes,5,opt,name=user_key,json=userKey,proto3,oneof" json:"user_key,omitempty"`
+	// Only those that were accepted at this time or later. Optional.
+	SinceTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=since_time,json=sinceTime,proto3" json:"since_time,omitempty"`
+	// Only those that were accepted before this time. Optional.
+	BeforeTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=before_time,json=beforeTime,proto3" json:"before_time,omitempty"`
+	// Only those that ended for one of these reasons. Optional.
+	StopReasons []StopReason `protobuf:"varint,8,rep,packed,name=stop_reasons,json=stopReasons,proto3,enum=turnwire.v1.StopReason" json:"stop_reasons,omitempty"`
+	// Only those of the agent, workflow or invoked tool with this name. Empty means inline agents, and
+	// absent means all.
+	Name *string `protobuf:"bytes,9,opt,name=name,proto3,oneof" json:"name,omitempty"`
+	// Only those whose metadata has all of these pairs; up to 8. A run is found by its first 100 keys.
+	Metadata      map[string]string `protobuf:"bytes,10,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -981,7 +993,43 @@ func (x *ListRunsRequest) GetUserKey() string {
 	return ""
 }
 
-// A page of runs.
+func (x *ListRunsRequest) GetSinceTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SinceTime
+	}
+	return nil
+}
+
+func (x *ListRunsRequest) GetBeforeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.BeforeTime
+	}
+	return nil
+}
+
+func (x *ListRunsRequest) GetStopReasons() []StopReason {
+	if x != nil {
+		return x.StopReasons
+	}
+	return nil
+}
+
+func (x *ListRunsRequest) GetName() string {
+	if x != nil && x.Name != nil {
+		return *x.Name
+	}
+	return ""
+}
+
+func (x *ListRunsRequest) GetMetadata() map[string]string {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
+}
+
+// A page of runs. A sub-agent is listed too, and its parent's receipt includes its own, so do not add
+// receipts up: use GetUsage.
 type ListRunsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The runs.
@@ -1301,11 +1349,432 @@ func (x *ListCallsResponse) GetNextPageToken() string {
 	return ""
 }
 
+// Names a step.
+type GetModelRequestRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The run.
+	RunId string `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	// The step, from 1. If it made several requests, after a failure or a fallback, the last is given.
+	Step          int32 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetModelRequestRequest) Reset() {
+	*x = GetModelRequestRequest{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetModelRequestRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetModelRequestRequest) ProtoMessage() {}
+
+func (x *GetModelRequestRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetModelRequestRequest.ProtoReflect.Descriptor instead.
+func (*GetModelRequestRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *GetModelRequestRequest) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *GetModelRequestRequest) GetStep() int32 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+// A piece of a model's request.
+type GetModelRequestResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Merge the pieces in order, as protobuf merges messages: lists are joined.
+	Request       *ModelRequest `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetModelRequestResponse) Reset() {
+	*x = GetModelRequestResponse{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetModelRequestResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetModelRequestResponse) ProtoMessage() {}
+
+func (x *GetModelRequestResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetModelRequestResponse.ProtoReflect.Descriptor instead.
+func (*GetModelRequestResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *GetModelRequestResponse) GetRequest() *ModelRequest {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+// Chooses a usage report.
+type GetUsageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What each row stands for.
+	GroupBy UsageGrouping `protobuf:"varint,1,opt,name=group_by,json=groupBy,proto3,enum=turnwire.v1.UsageGrouping" json:"group_by,omitempty"`
+	// The first day to include, in UTC, as YYYY-MM-DD. Optional.
+	FirstDay string `protobuf:"bytes,2,opt,name=first_day,json=firstDay,proto3" json:"first_day,omitempty"`
+	// The last day to include. Optional.
+	LastDay string `protobuf:"bytes,3,opt,name=last_day,json=lastDay,proto3" json:"last_day,omitempty"`
+	// Only the sessions with this user key. Empty includes all.
+	UserKey string `protobuf:"bytes,4,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// The most rows to return, not counting the one for no user. The default is 100, and the limit 1000.
+	PageSize int32 `protobuf:"varint,5,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// From the previous page.
+	PageToken     string `protobuf:"bytes,6,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageRequest) Reset() {
+	*x = GetUsageRequest{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageRequest) ProtoMessage() {}
+
+func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *GetUsageRequest) GetGroupBy() UsageGrouping {
+	if x != nil {
+		return x.GroupBy
+	}
+	return UsageGrouping_USAGE_GROUPING_UNSPECIFIED
+}
+
+func (x *GetUsageRequest) GetFirstDay() string {
+	if x != nil {
+		return x.FirstDay
+	}
+	return ""
+}
+
+func (x *GetUsageRequest) GetLastDay() string {
+	if x != nil {
+		return x.LastDay
+	}
+	return ""
+}
+
+func (x *GetUsageRequest) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
+func (x *GetUsageRequest) GetPageSize() int32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *GetUsageRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+// A page of a usage report.
+type GetUsageResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The newest day first, or else the greatest cost. By user, the row for no user comes before all.
+	Rows []*UsageRow `protobuf:"bytes,1,rep,name=rows,proto3" json:"rows,omitempty"`
+	// The sum of the rows of all pages. Absent if there are none.
+	Total *UsageRow `protobuf:"bytes,2,opt,name=total,proto3" json:"total,omitempty"`
+	// The tenant's `max_daily_usd`. Empty if it has none.
+	DailyQuotaUsd string `protobuf:"bytes,3,opt,name=daily_quota_usd,json=dailyQuotaUsd,proto3" json:"daily_quota_usd,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,4,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageResponse) Reset() {
+	*x = GetUsageResponse{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageResponse) ProtoMessage() {}
+
+func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
+func (*GetUsageResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *GetUsageResponse) GetRows() []*UsageRow {
+	if x != nil {
+		return x.Rows
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetTotal() *UsageRow {
+	if x != nil {
+		return x.Total
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetDailyQuotaUsd() string {
+	if x != nil {
+		return x.DailyQuotaUsd
+	}
+	return ""
+}
+
+func (x *GetUsageResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+// Asks for the config's agents.
+type ListAgentsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListAgentsRequest) Reset() {
+	*x = ListAgentsRequest{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListAgentsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListAgentsRequest) ProtoMessage() {}
+
+func (x *ListAgentsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListAgentsRequest.ProtoReflect.Descriptor instead.
+func (*ListAgentsRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{23}
+}
+
+// The config's agents.
+type ListAgentsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Sorted by name.
+	Agents        []*AgentSummary `protobuf:"bytes,1,rep,name=agents,proto3" json:"agents,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListAgentsResponse) Reset() {
+	*x = ListAgentsResponse{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListAgentsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListAgentsResponse) ProtoMessage() {}
+
+func (x *ListAgentsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListAgentsResponse.ProtoReflect.Descriptor instead.
+func (*ListAgentsResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *ListAgentsResponse) GetAgents() []*AgentSummary {
+	if x != nil {
+		return x.Agents
+	}
+	return nil
+}
+
+// An agent in the server's config.
+type AgentSummary struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name to give as Agent.name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Its first choice of model. Empty if neither it nor the config names one.
+	Model string `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
+	// The named toolsets that it uses.
+	Toolsets []string `protobuf:"bytes,3,rep,name=toolsets,proto3" json:"toolsets,omitempty"`
+	// The MCP servers that it uses.
+	McpServers    []string `protobuf:"bytes,4,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AgentSummary) Reset() {
+	*x = AgentSummary{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AgentSummary) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AgentSummary) ProtoMessage() {}
+
+func (x *AgentSummary) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AgentSummary.ProtoReflect.Descriptor instead.
+func (*AgentSummary) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *AgentSummary) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *AgentSummary) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *AgentSummary) GetToolsets() []string {
+	if x != nil {
+		return x.Toolsets
+	}
+	return nil
+}
+
+func (x *AgentSummary) GetMcpServers() []string {
+	if x != nil {
+		return x.McpServers
+	}
+	return nil
+}
+
 var File_turnwire_v1_agent_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1fturnwire/v1/agent_service.proto\x12\vturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xa2\x01\n" +
+	"\x1fturnwire/v1/agent_service.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x1fturnwire/v1/model_request.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\x1a\x17turnwire/v1/usage.proto\"\xa2\x01\n" +
 	"\n" +
 	"RunRequest\x12*\n" +
 	"\x05start\x18\x01 \x01(\v2\x12.turnwire.v1.StartH\x00R\x05start\x12-\n" +
@@ -1362,7 +1831,7 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\rGetRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\"8\n" +
 	"\x0eGetRunResponse\x12&\n" +
-	"\x03run\x18\x01 \x01(\v2\x14.turnwire.v1.RunInfoR\x03run\"\xc6\x01\n" +
+	"\x03run\x18\x01 \x01(\v2\x14.turnwire.v1.RunInfoR\x03run\"\xa1\x04\n" +
 	"\x0fListRunsRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12+\n" +
@@ -1370,8 +1839,20 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\tpage_size\x18\x03 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\x12\x1e\n" +
-	"\buser_key\x18\x05 \x01(\tH\x00R\auserKey\x88\x01\x01B\v\n" +
-	"\t_user_key\"d\n" +
+	"\buser_key\x18\x05 \x01(\tH\x00R\auserKey\x88\x01\x01\x129\n" +
+	"\n" +
+	"since_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\tsinceTime\x12;\n" +
+	"\vbefore_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"beforeTime\x12:\n" +
+	"\fstop_reasons\x18\b \x03(\x0e2\x17.turnwire.v1.StopReasonR\vstopReasons\x12\x17\n" +
+	"\x04name\x18\t \x01(\tH\x01R\x04name\x88\x01\x01\x12F\n" +
+	"\bmetadata\x18\n" +
+	" \x03(\v2*.turnwire.v1.ListRunsRequest.MetadataEntryR\bmetadata\x1a;\n" +
+	"\rMetadataEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\v\n" +
+	"\t_user_keyB\a\n" +
+	"\x05_name\"d\n" +
 	"\x10ListRunsResponse\x12(\n" +
 	"\x04runs\x18\x01 \x03(\v2\x14.turnwire.v1.RunInfoR\x04runs\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9e\x01\n" +
@@ -1397,7 +1878,34 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\t_user_key\"k\n" +
 	"\x11ListCallsResponse\x12.\n" +
 	"\x05calls\x18\x01 \x03(\v2\x18.turnwire.v1.PendingCallR\x05calls\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken2\x8f\x05\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"C\n" +
+	"\x16GetModelRequestRequest\x12\x15\n" +
+	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\x05R\x04step\"N\n" +
+	"\x17GetModelRequestResponse\x123\n" +
+	"\arequest\x18\x01 \x01(\v2\x19.turnwire.v1.ModelRequestR\arequest\"\xd7\x01\n" +
+	"\x0fGetUsageRequest\x125\n" +
+	"\bgroup_by\x18\x01 \x01(\x0e2\x1a.turnwire.v1.UsageGroupingR\agroupBy\x12\x1b\n" +
+	"\tfirst_day\x18\x02 \x01(\tR\bfirstDay\x12\x19\n" +
+	"\blast_day\x18\x03 \x01(\tR\alastDay\x12\x19\n" +
+	"\buser_key\x18\x04 \x01(\tR\auserKey\x12\x1b\n" +
+	"\tpage_size\x18\x05 \x01(\x05R\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x06 \x01(\tR\tpageToken\"\xba\x01\n" +
+	"\x10GetUsageResponse\x12)\n" +
+	"\x04rows\x18\x01 \x03(\v2\x15.turnwire.v1.UsageRowR\x04rows\x12+\n" +
+	"\x05total\x18\x02 \x01(\v2\x15.turnwire.v1.UsageRowR\x05total\x12&\n" +
+	"\x0fdaily_quota_usd\x18\x03 \x01(\tR\rdailyQuotaUsd\x12&\n" +
+	"\x0fnext_page_token\x18\x04 \x01(\tR\rnextPageToken\"\x13\n" +
+	"\x11ListAgentsRequest\"G\n" +
+	"\x12ListAgentsResponse\x121\n" +
+	"\x06agents\x18\x01 \x03(\v2\x19.turnwire.v1.AgentSummaryR\x06agents\"u\n" +
+	"\fAgentSummary\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05model\x18\x02 \x01(\tR\x05model\x12\x1a\n" +
+	"\btoolsets\x18\x03 \x03(\tR\btoolsets\x12\x1f\n" +
+	"\vmcp_servers\x18\x04 \x03(\tR\n" +
+	"mcpServers2\x87\a\n" +
 	"\fAgentService\x12<\n" +
 	"\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x010\x01\x128\n" +
 	"\x03Ask\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n" +
@@ -1407,7 +1915,11 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\x06GetRun\x12\x1a.turnwire.v1.GetRunRequest\x1a\x1b.turnwire.v1.GetRunResponse\x12G\n" +
 	"\bListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12V\n" +
 	"\rListApprovals\x12!.turnwire.v1.ListApprovalsRequest\x1a\".turnwire.v1.ListApprovalsResponse\x12J\n" +
-	"\tListCalls\x12\x1d.turnwire.v1.ListCallsRequest\x1a\x1e.turnwire.v1.ListCallsResponseBX\n" +
+	"\tListCalls\x12\x1d.turnwire.v1.ListCallsRequest\x1a\x1e.turnwire.v1.ListCallsResponse\x12^\n" +
+	"\x0fGetModelRequest\x12#.turnwire.v1.GetModelRequestRequest\x1a$.turnwire.v1.GetModelRequestResponse0\x01\x12G\n" +
+	"\bGetUsage\x12\x1c.turnwire.v1.GetUsageRequest\x1a\x1d.turnwire.v1.GetUsageResponse\x12M\n" +
+	"\n" +
+	"ListAgents\x12\x1e.turnwire.v1.ListAgentsRequest\x1a\x1f.turnwire.v1.ListAgentsResponseBX\n" +
 	"\x0eio.turnwire.v1B\x11AgentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -1422,87 +1934,115 @@ func file_turnwire_v1_agent_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_agent_service_proto_rawDescData
 }
 
-var file_turnwire_v1_agent_service_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_turnwire_v1_agent_service_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_turnwire_v1_agent_service_proto_goTypes = []any{
-	(*RunRequest)(nil),            // 0: turnwire.v1.RunRequest
-	(*Attach)(nil),                // 1: turnwire.v1.Attach
-	(*RunResponse)(nil),           // 2: turnwire.v1.RunResponse
-	(*AskRequest)(nil),            // 3: turnwire.v1.AskRequest
-	(*AskResponse)(nil),           // 4: turnwire.v1.AskResponse
-	(*WatchRequest)(nil),          // 5: turnwire.v1.WatchRequest
-	(*WatchResponse)(nil),         // 6: turnwire.v1.WatchResponse
-	(*WatchActivityRequest)(nil),  // 7: turnwire.v1.WatchActivityRequest
-	(*WatchActivityResponse)(nil), // 8: turnwire.v1.WatchActivityResponse
-	(*SendRequest)(nil),           // 9: turnwire.v1.SendRequest
-	(*SendResponse)(nil),          // 10: turnwire.v1.SendResponse
-	(*GetRunRequest)(nil),         // 11: turnwire.v1.GetRunRequest
-	(*GetRunResponse)(nil),        // 12: turnwire.v1.GetRunResponse
-	(*ListRunsRequest)(nil),       // 13: turnwire.v1.ListRunsRequest
-	(*ListRunsResponse)(nil),      // 14: turnwire.v1.ListRunsResponse
-	(*ListApprovalsRequest)(nil),  // 15: turnwire.v1.ListApprovalsRequest
-	(*ListApprovalsResponse)(nil), // 16: turnwire.v1.ListApprovalsResponse
-	(*ListCallsRequest)(nil),      // 17: turnwire.v1.ListCallsRequest
-	(*ListCallsResponse)(nil),     // 18: turnwire.v1.ListCallsResponse
-	(*Start)(nil),                 // 19: turnwire.v1.Start
-	(*Command)(nil),               // 20: turnwire.v1.Command
-	(OnDisconnect)(0),             // 21: turnwire.v1.OnDisconnect
-	(*Ack)(nil),                   // 22: turnwire.v1.Ack
-	(*Event)(nil),                 // 23: turnwire.v1.Event
-	(*Receipt)(nil),               // 24: turnwire.v1.Receipt
-	(*Approval)(nil),              // 25: turnwire.v1.Approval
-	(*Message)(nil),               // 26: turnwire.v1.Message
-	(*PendingCall)(nil),           // 27: turnwire.v1.PendingCall
-	(*Activity)(nil),              // 28: turnwire.v1.Activity
-	(*RunInfo)(nil),               // 29: turnwire.v1.RunInfo
-	(RunState)(0),                 // 30: turnwire.v1.RunState
-	(CallState)(0),                // 31: turnwire.v1.CallState
+	(*RunRequest)(nil),              // 0: turnwire.v1.RunRequest
+	(*Attach)(nil),                  // 1: turnwire.v1.Attach
+	(*RunResponse)(nil),             // 2: turnwire.v1.RunResponse
+	(*AskRequest)(nil),              // 3: turnwire.v1.AskRequest
+	(*AskResponse)(nil),             // 4: turnwire.v1.AskResponse
+	(*WatchRequest)(nil),            // 5: turnwire.v1.WatchRequest
+	(*WatchResponse)(nil),           // 6: turnwire.v1.WatchResponse
+	(*WatchActivityRequest)(nil),    // 7: turnwire.v1.WatchActivityRequest
+	(*WatchActivityResponse)(nil),   // 8: turnwire.v1.WatchActivityResponse
+	(*SendRequest)(nil),             // 9: turnwire.v1.SendRequest
+	(*SendResponse)(nil),            // 10: turnwire.v1.SendResponse
+	(*GetRunRequest)(nil),           // 11: turnwire.v1.GetRunRequest
+	(*GetRunResponse)(nil),          // 12: turnwire.v1.GetRunResponse
+	(*ListRunsRequest)(nil),         // 13: turnwire.v1.ListRunsRequest
+	(*ListRunsResponse)(nil),        // 14: turnwire.v1.ListRunsResponse
+	(*ListApprovalsRequest)(nil),    // 15: turnwire.v1.ListApprovalsRequest
+	(*ListApprovalsResponse)(nil),   // 16: turnwire.v1.ListApprovalsResponse
+	(*ListCallsRequest)(nil),        // 17: turnwire.v1.ListCallsRequest
+	(*ListCallsResponse)(nil),       // 18: turnwire.v1.ListCallsResponse
+	(*GetModelRequestRequest)(nil),  // 19: turnwire.v1.GetModelRequestRequest
+	(*GetModelRequestResponse)(nil), // 20: turnwire.v1.GetModelRequestResponse
+	(*GetUsageRequest)(nil),         // 21: turnwire.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),        // 22: turnwire.v1.GetUsageResponse
+	(*ListAgentsRequest)(nil),       // 23: turnwire.v1.ListAgentsRequest
+	(*ListAgentsResponse)(nil),      // 24: turnwire.v1.ListAgentsResponse
+	(*AgentSummary)(nil),            // 25: turnwire.v1.AgentSummary
+	nil,                             // 26: turnwire.v1.ListRunsRequest.MetadataEntry
+	(*Start)(nil),                   // 27: turnwire.v1.Start
+	(*Command)(nil),                 // 28: turnwire.v1.Command
+	(OnDisconnect)(0),               // 29: turnwire.v1.OnDisconnect
+	(*Ack)(nil),                     // 30: turnwire.v1.Ack
+	(*Event)(nil),                   // 31: turnwire.v1.Event
+	(*Receipt)(nil),                 // 32: turnwire.v1.Receipt
+	(*Approval)(nil),                // 33: turnwire.v1.Approval
+	(*Message)(nil),                 // 34: turnwire.v1.Message
+	(*PendingCall)(nil),             // 35: turnwire.v1.PendingCall
+	(*Activity)(nil),                // 36: turnwire.v1.Activity
+	(*RunInfo)(nil),                 // 37: turnwire.v1.RunInfo
+	(RunState)(0),                   // 38: turnwire.v1.RunState
+	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
+	(StopReason)(0),                 // 40: turnwire.v1.StopReason
+	(CallState)(0),                  // 41: turnwire.v1.CallState
+	(*ModelRequest)(nil),            // 42: turnwire.v1.ModelRequest
+	(UsageGrouping)(0),              // 43: turnwire.v1.UsageGrouping
+	(*UsageRow)(nil),                // 44: turnwire.v1.UsageRow
 }
 var file_turnwire_v1_agent_service_proto_depIdxs = []int32{
-	19, // 0: turnwire.v1.RunRequest.start:type_name -> turnwire.v1.Start
+	27, // 0: turnwire.v1.RunRequest.start:type_name -> turnwire.v1.Start
 	1,  // 1: turnwire.v1.RunRequest.attach:type_name -> turnwire.v1.Attach
-	20, // 2: turnwire.v1.RunRequest.command:type_name -> turnwire.v1.Command
-	21, // 3: turnwire.v1.Attach.on_disconnect:type_name -> turnwire.v1.OnDisconnect
-	22, // 4: turnwire.v1.RunResponse.acks:type_name -> turnwire.v1.Ack
-	23, // 5: turnwire.v1.RunResponse.events:type_name -> turnwire.v1.Event
-	19, // 6: turnwire.v1.AskRequest.start:type_name -> turnwire.v1.Start
-	24, // 7: turnwire.v1.AskResponse.receipt:type_name -> turnwire.v1.Receipt
-	25, // 8: turnwire.v1.AskResponse.pending_approvals:type_name -> turnwire.v1.Approval
-	26, // 9: turnwire.v1.AskResponse.messages:type_name -> turnwire.v1.Message
-	27, // 10: turnwire.v1.AskResponse.pending_calls:type_name -> turnwire.v1.PendingCall
-	23, // 11: turnwire.v1.WatchResponse.events:type_name -> turnwire.v1.Event
-	28, // 12: turnwire.v1.WatchActivityResponse.items:type_name -> turnwire.v1.Activity
-	19, // 13: turnwire.v1.SendRequest.start:type_name -> turnwire.v1.Start
-	20, // 14: turnwire.v1.SendRequest.command:type_name -> turnwire.v1.Command
-	22, // 15: turnwire.v1.SendResponse.ack:type_name -> turnwire.v1.Ack
-	29, // 16: turnwire.v1.GetRunResponse.run:type_name -> turnwire.v1.RunInfo
-	30, // 17: turnwire.v1.ListRunsRequest.state:type_name -> turnwire.v1.RunState
-	29, // 18: turnwire.v1.ListRunsResponse.runs:type_name -> turnwire.v1.RunInfo
-	25, // 19: turnwire.v1.ListApprovalsResponse.approvals:type_name -> turnwire.v1.Approval
-	31, // 20: turnwire.v1.ListCallsRequest.state:type_name -> turnwire.v1.CallState
-	27, // 21: turnwire.v1.ListCallsResponse.calls:type_name -> turnwire.v1.PendingCall
-	0,  // 22: turnwire.v1.AgentService.Run:input_type -> turnwire.v1.RunRequest
-	3,  // 23: turnwire.v1.AgentService.Ask:input_type -> turnwire.v1.AskRequest
-	5,  // 24: turnwire.v1.AgentService.Watch:input_type -> turnwire.v1.WatchRequest
-	7,  // 25: turnwire.v1.AgentService.WatchActivity:input_type -> turnwire.v1.WatchActivityRequest
-	9,  // 26: turnwire.v1.AgentService.Send:input_type -> turnwire.v1.SendRequest
-	11, // 27: turnwire.v1.AgentService.GetRun:input_type -> turnwire.v1.GetRunRequest
-	13, // 28: turnwire.v1.AgentService.ListRuns:input_type -> turnwire.v1.ListRunsRequest
-	15, // 29: turnwire.v1.AgentService.ListApprovals:input_type -> turnwire.v1.ListApprovalsRequest
-	17, // 30: turnwire.v1.AgentService.ListCalls:input_type -> turnwire.v1.ListCallsRequest
-	2,  // 31: turnwire.v1.AgentService.Run:output_type -> turnwire.v1.RunResponse
-	4,  // 32: turnwire.v1.AgentService.Ask:output_type -> turnwire.v1.AskResponse
-	6,  // 33: turnwire.v1.AgentService.Watch:output_type -> turnwire.v1.WatchResponse
-	8,  // 34: turnwire.v1.AgentService.WatchActivity:output_type -> turnwire.v1.WatchActivityResponse
-	10, // 35: turnwire.v1.AgentService.Send:output_type -> turnwire.v1.SendResponse
-	12, // 36: turnwire.v1.AgentService.GetRun:output_type -> turnwire.v1.GetRunResponse
-	14, // 37: turnwire.v1.AgentService.ListRuns:output_type -> turnwire.v1.ListRunsResponse
-	16, // 38: turnwire.v1.AgentService.ListApprovals:output_type -> turnwire.v1.ListApprovalsResponse
-	18, // 39: turnwire.v1.AgentService.ListCalls:output_type -> turnwire.v1.ListCallsResponse
-	31, // [31:40] is the sub-list for method output_type
-	22, // [22:31] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	28, // 2: turnwire.v1.RunRequest.command:type_name -> turnwire.v1.Command
+	29, // 3: turnwire.v1.Attach.on_disconnect:type_name -> turnwire.v1.OnDisconnect
+	30, // 4: turnwire.v1.RunResponse.acks:type_name -> turnwire.v1.Ack
+	31, // 5: turnwire.v1.RunResponse.events:type_name -> turnwire.v1.Event
+	27, // 6: turnwire.v1.AskRequest.start:type_name -> turnwire.v1.Start
+	32, // 7: turnwire.v1.AskResponse.receipt:type_name -> turnwire.v1.Receipt
+	33, // 8: turnwire.v1.AskResponse.pending_approvals:type_name -> turnwire.v1.Approval
+	34, // 9: turnwire.v1.AskResponse.messages:type_name -> turnwire.v1.Message
+	35, // 10: turnwire.v1.AskResponse.pending_calls:type_name -> turnwire.v1.PendingCall
+	31, // 11: turnwire.v1.WatchResponse.events:type_name -> turnwire.v1.Event
+	36, // 12: turnwire.v1.WatchActivityResponse.items:type_name -> turnwire.v1.Activity
+	27, // 13: turnwire.v1.SendRequest.start:type_name -> turnwire.v1.Start
+	28, // 14: turnwire.v1.SendRequest.command:type_name -> turnwire.v1.Command
+	30, // 15: turnwire.v1.SendResponse.ack:type_name -> turnwire.v1.Ack
+	37, // 16: turnwire.v1.GetRunResponse.run:type_name -> turnwire.v1.RunInfo
+	38, // 17: turnwire.v1.ListRunsRequest.state:type_name -> turnwire.v1.RunState
+	39, // 18: turnwire.v1.ListRunsRequest.since_time:type_name -> google.protobuf.Timestamp
+	39, // 19: turnwire.v1.ListRunsRequest.before_time:type_name -> google.protobuf.Timestamp
+	40, // 20: turnwire.v1.ListRunsRequest.stop_reasons:type_name -> turnwire.v1.StopReason
+	26, // 21: turnwire.v1.ListRunsRequest.metadata:type_name -> turnwire.v1.ListRunsRequest.MetadataEntry
+	37, // 22: turnwire.v1.ListRunsResponse.runs:type_name -> turnwire.v1.RunInfo
+	33, // 23: turnwire.v1.ListApprovalsResponse.approvals:type_name -> turnwire.v1.Approval
+	41, // 24: turnwire.v1.ListCallsRequest.state:type_name -> turnwire.v1.CallState
+	35, // 25: turnwire.v1.ListCallsResponse.calls:type_name -> turnwire.v1.PendingCall
+	42, // 26: turnwire.v1.GetModelRequestResponse.request:type_name -> turnwire.v1.ModelRequest
+	43, // 27: turnwire.v1.GetUsageRequest.group_by:type_name -> turnwire.v1.UsageGrouping
+	44, // 28: turnwire.v1.GetUsageResponse.rows:type_name -> turnwire.v1.UsageRow
+	44, // 29: turnwire.v1.GetUsageResponse.total:type_name -> turnwire.v1.UsageRow
+	25, // 30: turnwire.v1.ListAgentsResponse.agents:type_name -> turnwire.v1.AgentSummary
+	0,  // 31: turnwire.v1.AgentService.Run:input_type -> turnwire.v1.RunRequest
+	3,  // 32: turnwire.v1.AgentService.Ask:input_type -> turnwire.v1.AskRequest
+	5,  // 33: turnwire.v1.AgentService.Watch:input_type -> turnwire.v1.WatchRequest
+	7,  // 34: turnwire.v1.AgentService.WatchActivity:input_type -> turnwire.v1.WatchActivityRequest
+	9,  // 35: turnwire.v1.AgentService.Send:input_type -> turnwire.v1.SendRequest
+	11, // 36: turnwire.v1.AgentService.GetRun:input_type -> turnwire.v1.GetRunRequest
+	13, // 37: turnwire.v1.AgentService.ListRuns:input_type -> turnwire.v1.ListRunsRequest
+	15, // 38: turnwire.v1.AgentService.ListApprovals:input_type -> turnwire.v1.ListApprovalsRequest
+	17, // 39: turnwire.v1.AgentService.ListCalls:input_type -> turnwire.v1.ListCallsRequest
+	19, // 40: turnwire.v1.AgentService.GetModelRequest:input_type -> turnwire.v1.GetModelRequestRequest
+	21, // 41: turnwire.v1.AgentService.GetUsage:input_type -> turnwire.v1.GetUsageRequest
+	23, // 42: turnwire.v1.AgentService.ListAgents:input_type -> turnwire.v1.ListAgentsRequest
+	2,  // 43: turnwire.v1.AgentService.Run:output_type -> turnwire.v1.RunResponse
+	4,  // 44: turnwire.v1.AgentService.Ask:output_type -> turnwire.v1.AskResponse
+	6,  // 45: turnwire.v1.AgentService.Watch:output_type -> turnwire.v1.WatchResponse
+	8,  // 46: turnwire.v1.AgentService.WatchActivity:output_type -> turnwire.v1.WatchActivityResponse
+	10, // 47: turnwire.v1.AgentService.Send:output_type -> turnwire.v1.SendResponse
+	12, // 48: turnwire.v1.AgentService.GetRun:output_type -> turnwire.v1.GetRunResponse
+	14, // 49: turnwire.v1.AgentService.ListRuns:output_type -> turnwire.v1.ListRunsResponse
+	16, // 50: turnwire.v1.AgentService.ListApprovals:output_type -> turnwire.v1.ListApprovalsResponse
+	18, // 51: turnwire.v1.AgentService.ListCalls:output_type -> turnwire.v1.ListCallsResponse
+	20, // 52: turnwire.v1.AgentService.GetModelRequest:output_type -> turnwire.v1.GetModelRequestResponse
+	22, // 53: turnwire.v1.AgentService.GetUsage:output_type -> turnwire.v1.GetUsageResponse
+	24, // 54: turnwire.v1.AgentService.ListAgents:output_type -> turnwire.v1.ListAgentsResponse
+	43, // [43:55] is the sub-list for method output_type
+	31, // [31:43] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_agent_service_proto_init() }
@@ -1514,9 +2054,11 @@ func file_turnwire_v1_agent_service_proto_init() {
 	file_turnwire_v1_command_proto_init()
 	file_turnwire_v1_content_proto_init()
 	file_turnwire_v1_event_proto_init()
+	file_turnwire_v1_model_request_proto_init()
 	file_turnwire_v1_receipt_proto_init()
 	file_turnwire_v1_run_proto_init()
 	file_turnwire_v1_tool_proto_init()
+	file_turnwire_v1_usage_proto_init()
 	file_turnwire_v1_agent_service_proto_msgTypes[0].OneofWrappers = []any{
 		(*RunRequest_Start)(nil),
 		(*RunRequest_Attach)(nil),
@@ -1536,7 +2078,7 @@ func file_turnwire_v1_agent_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_agent_service_proto_rawDesc), len(file_turnwire_v1_agent_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,15 +19,18 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AgentService_Run_FullMethodName           = "/turnwire.v1.AgentService/Run"
-	AgentService_Ask_FullMethodName           = "/turnwire.v1.AgentService/Ask"
-	AgentService_Watch_FullMethodName         = "/turnwire.v1.AgentService/Watch"
-	AgentService_WatchActivity_FullMethodName = "/turnwire.v1.AgentService/WatchActivity"
-	AgentService_Send_FullMethodName          = "/turnwire.v1.AgentService/Send"
-	AgentService_GetRun_FullMethodName        = "/turnwire.v1.AgentService/GetRun"
-	AgentService_ListRuns_FullMethodName      = "/turnwire.v1.AgentService/ListRuns"
-	AgentService_ListApprovals_FullMethodName = "/turnwire.v1.AgentService/ListApprovals"
-	AgentService_ListCalls_FullMethodName     = "/turnwire.v1.AgentService/ListCalls"
+	AgentService_Run_FullMethodName             = "/turnwire.v1.AgentService/Run"
+	AgentService_Ask_FullMethodName             = "/turnwire.v1.AgentService/Ask"
+	AgentService_Watch_FullMethodName           = "/turnwire.v1.AgentService/Watch"
+	AgentService_WatchActivity_FullMethodName   = "/turnwire.v1.AgentService/WatchActivity"
+	AgentService_Send_FullMethodName            = "/turnwire.v1.AgentService/Send"
+	AgentService_GetRun_FullMethodName          = "/turnwire.v1.AgentService/GetRun"
+	AgentService_ListRuns_FullMethodName        = "/turnwire.v1.AgentService/ListRuns"
+	AgentService_ListApprovals_FullMethodName   = "/turnwire.v1.AgentService/ListApprovals"
+	AgentService_ListCalls_FullMethodName       = "/turnwire.v1.AgentService/ListCalls"
+	AgentService_GetModelRequest_FullMethodName = "/turnwire.v1.AgentService/GetModelRequest"
+	AgentService_GetUsage_FullMethodName        = "/turnwire.v1.AgentService/GetUsage"
+	AgentService_ListAgents_FullMethodName      = "/turnwire.v1.AgentService/ListAgents"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -66,6 +69,12 @@ type AgentServiceClient interface {
 	ListApprovals(ctx context.Context, in *ListApprovalsRequest, opts ...grpc.CallOption) (*ListApprovalsResponse, error)
 	// Lists the calls that wait for a result or have an unknown outcome, newest first.
 	ListCalls(ctx context.Context, in *ListCallsRequest, opts ...grpc.CallOption) (*ListCallsResponse, error)
+	// Streams the request that a step sent to its model, rebuilt from the log.
+	GetModelRequest(ctx context.Context, in *GetModelRequestRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetModelRequestResponse], error)
+	// Reports what the tenant's model calls used and cost. Deleting a session does not change it.
+	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
+	// Lists the agents in the server's config that the tenant may run.
+	ListAgents(ctx context.Context, in *ListAgentsRequest, opts ...grpc.CallOption) (*ListAgentsResponse, error)
 }
 
 type agentServiceClient struct {
@@ -187,6 +196,45 @@ func (c *agentServiceClient) ListCalls(ctx context.Context, in *ListCallsRequest
 	return out, nil
 }
 
+func (c *agentServiceClient) GetModelRequest(ctx context.Context, in *GetModelRequestRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetModelRequestResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[3], AgentService_GetModelRequest_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[GetModelRequestRequest, GetModelRequestResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AgentService_GetModelRequestClient = grpc.ServerStreamingClient[GetModelRequestResponse]
+
+func (c *agentServiceClient) GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetUsageResponse)
+	err := c.cc.Invoke(ctx, AgentService_GetUsage_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) ListAgents(ctx context.Context, in *ListAgentsRequest, opts ...grpc.CallOption) (*ListAgentsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListAgentsResponse)
+	err := c.cc.Invoke(ctx, AgentService_ListAgents_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -223,6 +271,12 @@ type AgentServiceServer interface {
 	ListApprovals(context.Context, *ListApprovalsRequest) (*ListApprovalsResponse, error)
 	// Lists the calls that wait for a result or have an unknown outcome, newest first.
 	ListCalls(context.Context, *ListCallsRequest) (*ListCallsResponse, error)
+	// Streams the request that a step sent to its model, rebuilt from the log.
+	GetModelRequest(*GetModelRequestRequest, grpc.ServerStreamingServer[GetModelRequestResponse]) error
+	// Reports what the tenant's model calls used and cost. Deleting a session does not change it.
+	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
+	// Lists the agents in the server's config that the tenant may run.
+	ListAgents(context.Context, *ListAgentsRequest) (*ListAgentsResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -259,6 +313,15 @@ func (UnimplementedAgentServiceServer) ListApprovals(context.Context, *ListAppro
 }
 func (UnimplementedAgentServiceServer) ListCalls(context.Context, *ListCallsRequest) (*ListCallsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListCalls not implemented")
+}
+func (UnimplementedAgentServiceServer) GetModelRequest(*GetModelRequestRequest, grpc.ServerStreamingServer[GetModelRequestResponse]) error {
+	return status.Error(codes.Unimplemented, "method GetModelRequest not implemented")
+}
+func (UnimplementedAgentServiceServer) GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
+}
+func (UnimplementedAgentServiceServer) ListAgents(context.Context, *ListAgentsRequest) (*ListAgentsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListAgents not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -418,6 +481,53 @@ func _AgentService_ListCalls_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_GetModelRequest_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(GetModelRequestRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AgentServiceServer).GetModelRequest(m, &grpc.GenericServerStream[GetModelRequestRequest, GetModelRequestResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AgentService_GetModelRequestServer = grpc.ServerStreamingServer[GetModelRequestResponse]
+
+func _AgentService_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUsageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).GetUsage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_GetUsage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).GetUsage(ctx, req.(*GetUsageRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_ListAgents_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListAgentsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).ListAgents(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_ListAgents_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).ListAgents(ctx, req.(*ListAgentsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -449,6 +559,14 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "ListCalls",
 			Handler:    _AgentService_ListCalls_Handler,
 		},
+		{
+			MethodName: "GetUsage",
+			Handler:    _AgentService_GetUsage_Handler,
+		},
+		{
+			MethodName: "ListAgents",
+			Handler:    _AgentService_ListAgents_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
@@ -465,6 +583,11 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "WatchActivity",
 			Handler:       _AgentService_WatchActivity_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "GetModelRequest",
+			Handler:       _AgentService_GetModelRequest_Handler,
 			ServerStreams: true,
 		},
 	},

@@ -264,8 +264,10 @@ type RunInfo struct {
 	Receipt *Receipt `protobuf:"bytes,15,opt,name=receipt,proto3" json:"receipt,omitempty"`
 	// For an aside, the session that it was asked in.
 	AsideOfSessionId string `protobuf:"bytes,20,opt,name=aside_of_session_id,json=asideOfSessionId,proto3" json:"aside_of_session_id,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Its session's user key. GetRun and ListRuns set it, and events do not.
+	UserKey       string `protobuf:"bytes,21,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RunInfo) Reset() {
@@ -410,11 +412,18 @@ func (x *RunInfo) GetAsideOfSessionId() string {
 	return ""
 }
 
+func (x *RunInfo) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
 var File_turnwire_v1_run_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\n" +
-	"\x15turnwire/v1/run.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xc4\x05\n" +
+	"\x15turnwire/v1/run.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xdf\x05\n" +
 	"\aRunInfo\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +
@@ -434,7 +443,8 @@ const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\rparent_run_id\x18\r \x01(\tR\vparentRunId\x12%\n" +
 	"\x0fretry_of_run_id\x18\x0e \x01(\tR\fretryOfRunId\x12.\n" +
 	"\areceipt\x18\x0f \x01(\v2\x14.turnwire.v1.ReceiptR\areceipt\x12-\n" +
-	"\x13aside_of_session_id\x18\x14 \x01(\tR\x10asideOfSessionId\x1a;\n" +
+	"\x13aside_of_session_id\x18\x14 \x01(\tR\x10asideOfSessionId\x12\x19\n" +
+	"\buser_key\x18\x15 \x01(\tR\auserKey\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x95\x01\n" +

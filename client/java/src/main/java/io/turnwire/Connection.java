@@ -1,0 +1,204 @@
+package io.turnwire;
+
+import io.grpc.CallCredentials;
+import io.grpc.CallOptions;
+import io.grpc.Channel;
+import io.grpc.ClientCall;
+import io.grpc.ClientInterceptor;
+import io.grpc.ClientInterceptors;
+import io.grpc.ClientStreamTracer;
+import io.grpc.Context;
+import io.grpc.ManagedChannel;
+import io.grpc.Metadata;
+import io.grpc.MethodDescriptor;
+import io.grpc.Status;
+import io.grpc.StatusRuntimeException;
+import io.turnwire.v1.AgentServiceGrpc;
+import io.turnwire.v1.SessionServiceGrpc;
+import java.lang.System.Logger;
+import java.time.Duration;
+import java.util.concurrent.Callable;
+import java.util.concurrent.Executor;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.ThreadLocalRandom;
+import java.util.function.Supplier;
+
+/** A client's channel and threads, and requests that outlive a broken connection. */
+final class Connection {
+  static final Logger LOG = System.getLogger("io.turnwire");
+  private static final Metadata.Key<String> AUTHORIZATION =
+      Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
+
+  final Channel channel;
+  final Duration reconnectTimeout;
+  final Tracing tracing;
+  final ExecutorService threads = Executors.newCachedThreadPool(Connection::daemon);
+
+  private final ManagedChannel managed;
+  private final String address;
+
+  /** A request has been sent, so a failure is an outage and not a wrong address. */
+  private volatile boolean reached;
+
+  Connection(
+      ManagedChannel managed,
+      String address,
+      Callable<String> token,
+      Duration reconnectTimeout,
+      Tracing tracing) {
+    this.managed = managed;
+    this.address = address;
+    this.reconnectTimeout = reconnectTimeout;
+    this.tracing = tracing;
+    CallCredentials credentials = token == null ? null : new Bearer(token);
+    var observer =
+        new ClientStreamTracer.Factory() {
+          @Override
+          public ClientStreamTracer newClientStreamTracer(
+              ClientStreamTracer.StreamInfo info, Metadata headers) {
+            return new ClientStreamTracer() {
+              @Override
+              public void outboundHeaders() {
+                reached = true;
+              }
+            };
+          }
+        };
+    var options =
+        new ClientInterceptor() {
+          @Override
+          public <Q, R> ClientCall<Q, R> interceptCall(
+              MethodDescriptor<Q, R> method, CallOptions given, Channel next) {
+            return next.newCall(
+                method, given.withCallCredentials(credentials).withStreamTracerFactory(observer));
+          }
+        };
+    this.channel = ClientInterceptors.intercept(managed, options, tracing);
+  }
+
+  private static Thread daemon(Runnable work) {
+    var thread = new Thread(work, "turnwire");
+    thread.setDaemon(true);
+    return thread;
+  }
+
+  AgentServiceGrpc.AgentServiceBlockingStub agents() {
+    return AgentServiceGrpc.newBlockingStub(channel);
+  }
+
+  SessionServiceGrpc.SessionServiceBlockingStub sessions() {
+    return SessionServiceGrpc.newBlockingStub(channel);
+  }
+
+  /**
+   * Makes attempts at a request that is safe to repeat, until one succeeds or the client gives up.
+   */
+  <T> T retry(Supplier<T> attempt) throws InterruptedException {
+    var outage = new Outage(reconnectTimeout);
+    while (true) {
+      try {
+        return attempt.get();
+      } catch (StatusRuntimeException failure) {
+        outage.sleepOrThrow(TurnwireException.from(failure));
+      }
+    }
+  }
+
+  boolean isClosed() {
+    return managed.isShutdown();
+  }
+
+  void close() {
+    managed.shutdownNow();
+    threads.shutdownNow();
+  }
+
+  /** Paces the attempts of one request or stream. */
+  final class Outage {
+    /** An attempt that lasted this long was working, as when a proxy cuts a long wait. */
+    private static final Duration WORKING_AFTER = Duration.ofSeconds(1);
+
+    private final Duration patience;
+    private int failures;
+    private long firstFailure;
+    private long lastTry;
+
+    Outage(Duration patience) {
+      this.patience = patience;
+    }
+
+    /** Sleeps until the next attempt is due, or throws what is to be reported instead. */
+    void sleepOrThrow(TurnwireException error) throws InterruptedException {
+      if (isClosed()) {
+        throw TurnwireException.closed();
+      }
+      if (Thread.interrupted()) {
+        throw new InterruptedException();
+      }
+      if (!error.isRetriable() || Context.current().isCancelled()) {
+        throw error;
+      }
+      boolean fromTransport = error.reason().isEmpty();
+      if (failures == 0 || (fromTransport && since(lastTry).compareTo(WORKING_AFTER) > 0)) {
+        failures = 0;
+        firstFailure = System.nanoTime();
+      }
+      if (!reached || since(firstFailure).plus(error.retryAfter()).compareTo(patience) >= 0) {
+        throw fromTransport ? unreachable(error) : error;
+      }
+      long millis = Math.max(error.retryAfter().toMillis(), 25L << Math.min(failures, 4));
+      Thread.sleep(millis + ThreadLocalRandom.current().nextLong(millis / 2));
+      managed.resetConnectBackoff(); // gRPC's own grows to two minutes.
+      failures++;
+      lastTry = System.nanoTime();
+    }
+
+    private TurnwireException unreachable(TurnwireException cause) {
+      var error =
+          new TurnwireException(
+              Status.Code.UNAVAILABLE,
+              "cannot reach a Turnwire server at " + address + ": " + cause.getMessage());
+      error.initCause(cause);
+      return error;
+    }
+
+    private static Duration since(long nanoTime) {
+      return Duration.ofNanos(System.nanoTime() - nanoTime);
+    }
+  }
+
+  /** Asks for the token anew at each call, off gRPC's own threads. */
+  private static final class Bearer extends CallCredentials {
+    private final Callable<String> token;
+
+    Bearer(Callable<String> token) {
+      this.token = token;
+    }
+
+    @Override
+    public void applyRequestMetadata(
+        RequestInfo request, Executor executor, MetadataApplier applier) {
+      executor.execute(
+          () -> {
+            String value;
+            try {
+              value = token.call().strip();
+            } catch (Exception failure) {
+              applier.fail(
+                  Status.UNAVAILABLE.withDescription("getting a token").withCause(failure));
+              return;
+            }
+            if (!value.matches("[ -~]+")) {
+              applier.fail(
+                  Status.UNAUTHENTICATED.withDescription(
+                      "the token must be printable ASCII, and not empty"));
+              return;
+            }
+            var headers = new Metadata();
+            headers.put(AUTHORIZATION, "Bearer " + value);
+            applier.apply(headers);
+          });
+    }
+  }
+}
