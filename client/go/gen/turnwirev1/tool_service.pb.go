@@ -1772,7 +1772,7 @@ type AuditEntry struct {
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
 	// "allowed", "blocked", "asked", "approved", "denied", "expired", "withdrawn", "switched_off",
-	// "switched_on", "retried", "dismissed", "edited" or "resolved".
+	// "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
 	Decision string `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
 	// The principal that decided, or the gate that did, such as "gate:limit".
 	DecidedBy string `protobuf:"bytes,3,opt,name=decided_by,json=decidedBy,proto3" json:"decided_by,omitempty"`
