@@ -15,7 +15,7 @@ from turnwire_server.errors import ConfigError
 
 async def conformance(
     *command: str,
-    only: Annotated[tuple[str, ...], Parameter(metavar="PATTERN")] = (),
+    only: Annotated[tuple[str, ...], Parameter(metavar="PATTERN", show_default=False)] = (),
     list_cases: Annotated[bool, Parameter(name="--list", show_default=False)] = False,
 ) -> Exit:
     """Check that an SDK keeps the protocol's rules when things break.
