@@ -1,7 +1,6 @@
 """The one place where the parts are wired together."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -21,13 +20,14 @@ from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
-from turnwire_server.log_fields import log_fields
 from turnwire_server.loop.compact import CompactWorker
 from turnwire_server.loop.invoke import InvokeWorker
 from turnwire_server.loop.memory_review import LiveReviews, MemoryReviewWorker
 from turnwire_server.loop.model_turns import DailyQuotas
 from turnwire_server.loop.services import Services
 from turnwire_server.models.catalog import Models
+from turnwire_server.monitoring.observed import Observed
+from turnwire_server.monitoring.observers import RenderMetrics, observe, observe_embedded
 from turnwire_server.plugins import Plugins
 from turnwire_server.reloading import LiveConfig
 from turnwire_server.rpc.admin_service import AdminService
@@ -47,7 +47,7 @@ from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.temporal.loading import temporal_scheduler
 from turnwire_server.settings import database_address
-from turnwire_server.store import runs, search
+from turnwire_server.store import search
 from turnwire_server.store.erasure import Eraser
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.journal import Journals
@@ -71,8 +71,6 @@ from turnwire_server.workflows.worker import WorkflowWorker
 if TYPE_CHECKING:
     from turnwire_server.web.listener import HttpListener
 
-logger = logging.getLogger(__name__)
-
 
 class Server:
     """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
@@ -83,7 +81,6 @@ class Server:
 
     address: str
     http_address: str | None = None
-    last_reload_failed = False
 
     def __init__(
         self,
@@ -130,19 +127,7 @@ class Server:
 
     def reload(self, read_config: Callable[[], Config]) -> None:
         """Takes up the config as it is now, and logs what came of that. A bad one changes nothing."""
-        self.last_reload_failed = True
-        try:
-            done = self._live_config.replace(read_config().model_copy(update=self._overrides))
-        except ConfigError as error:
-            logger.error(
-                "the config was not reloaded, and the old one stays: %s", error, extra=log_fields("reload_failed")
-            )
-            return
-        self.last_reload_failed = False
-        fields = log_fields("reloaded", changed=",".join(done.changed), ended_requests=done.ended_requests)
-        logger.info("the config was reloaded", extra=fields)
-        if keys := ",".join(done.needs_restart):
-            logger.warning("these changes need a restart: %s", keys, extra=log_fields("restart_needed", keys=keys))
+        self._live_config.reload(lambda: read_config().model_copy(update=self._overrides))
 
     async def _start(self, cleanup: AsyncExitStack) -> None:
         config = self._config
@@ -198,7 +183,7 @@ class Server:
             journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold
         )
         planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
-        self._live_config = LiveConfig(config, authenticator, certificates, models, planner, metered)
+        self._live_config = live = LiveConfig(config, authenticator, certificates, models, planner, metered)
         admission = Admission(journals, planner, services)
         triggers = Triggers(admission, self._workflows)
         scheduler = (
@@ -222,13 +207,23 @@ class Server:
 
         await models.warm()
         health = Health(database, scheduler.check)
+        observed = Observed(
+            journals,
+            hosts.directory,
+            health,
+            hold,
+            authenticator,
+            tenants=lambda: live.config.known_tenants(),
+            last_reload_failed=lambda: live.last_reload_failed,
+        )
+        metrics = self._monitor(observed, chores)
         listener = Listener(config.listen, certificates, self._telemetry.interceptors(), health)
         self.address = listener.address
         await listener.start(api, authenticator)
         http = await cleanup.enter_async_context(AsyncExitStack())
         cleanup.push_async_callback(self._drain, listener, attempts, scheduler, journals, hosts)
         if config.http_listen:
-            web = await self._start_http(api, authenticator, health)
+            web = await self._start_http(api, authenticator, metrics, health)
             http.push_async_callback(web.stop)  # After the drain, which ends its streams.
             cleanup.callback(web.drain)
         if self._embedded:
@@ -241,17 +236,26 @@ class Server:
         if not self._embedded:
             webhooks.start()
             chores.spawn(health.watch())
-            chores.spawn(Retention(journals, eraser, hold, config.retention_for).run())
+            chores.spawn(Retention(journals, eraser, hold, lambda tenant: live.config.retention_for(tenant)).run())
             if not config.temporal:
                 cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
-            chores.spawn(self._telemetry.count_runs(partial(runs.census, database)))
 
-    async def _start_http(self, api: Api, authenticator: Authenticator, health: Health) -> "HttpListener":
+    def _monitor(self, observed: Observed, chores: Tasks) -> RenderMetrics | None:
+        if self._embedded:
+            observe_embedded(observed, self._telemetry)
+            return None
+        return observe(observed, self._telemetry, chores, scraped=bool(self._config.http_listen))
+
+    async def _start_http(
+        self, api: Api, authenticator: Authenticator, metrics: RenderMetrics | None, health: Health
+    ) -> "HttpListener":
         from turnwire_server.web.listener import HttpListener
+        from turnwire_server.web.metrics import metrics_route
         from turnwire_server.web.routes import routes
 
         config = self._config
         paths = routes(api, authenticator)
+        paths += [metrics_route(metrics, authenticator)] if metrics else []
         web = HttpListener(
             config,
             self._live_config.certificates,

@@ -67,7 +67,7 @@ class Config(Policies, HttpSettings):
                 raise ValueError(f"principals.{name}.certificate: it needs tls.client_ca")
         if self.metrics and self.metrics.certificate and not (self.tls and self.tls.client_ca):
             raise ValueError("metrics.certificate: it needs tls.client_ca")
-        if unused := sorted(set(self.tenants) - self._known_tenants()):
+        if unused := sorted(set(self.tenants) - self.known_tenants()):
             raise ValueError(f"tenants.{unused[0]}: no principal belongs to this tenant")
         return self
 
@@ -76,7 +76,7 @@ class Config(Policies, HttpSettings):
         ids = [webhook.id for webhook in self.webhooks]
         tokens_name_tenants = self.jwt is not None and not self.jwt.tenant
         for index, webhook in enumerate(self.webhooks):
-            if webhook.tenant not in self._known_tenants() and not tokens_name_tenants:
+            if webhook.tenant not in self.known_tenants() and not tokens_name_tenants:
                 raise ValueError(f"webhooks.{index}.tenant: no principal belongs to this tenant")
             if webhook.id in ids[:index]:
                 raise ValueError(f"webhooks.{index}.url: an earlier webhook has this URL; join their events")
@@ -94,9 +94,9 @@ class Config(Policies, HttpSettings):
         return {name: policy.max_daily_usd for name, policy in self.tenants.items() if policy.max_daily_usd}
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
-        return workflow_files.load(self.workflows, self, self.mcp_servers, self._known_tenants())
+        return workflow_files.load(self.workflows, self, self.mcp_servers, self.known_tenants())
 
-    def _known_tenants(self) -> set[str]:
+    def known_tenants(self) -> set[str]:
         known = {"default", *(principal.tenant for principal in self.principals.values())}
         if self.jwt:
             known |= {self.jwt.tenant} if self.jwt.tenant else set(self.tenants)  # A token may claim any.

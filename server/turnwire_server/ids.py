@@ -12,3 +12,8 @@ def new_id(prefix: str) -> str:
 
 def derived_id(prefix: str, other: str) -> str:
     return f"{prefix}_{other.partition('_')[2]}"
+
+
+def time_of(id_: str) -> float:
+    """When `new_id` made it."""
+    return int(id_.partition("_")[2][:14], 16) * 250 / 1e9

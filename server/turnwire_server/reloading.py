@@ -1,6 +1,7 @@
 """Gives a running server a new config: all that can be reloaded, or nothing if any of it is wrong."""
 
-from collections.abc import MutableMapping
+import logging
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
@@ -8,16 +9,18 @@ from typing import NamedTuple
 from turnwire_server.admission.planning import Planner
 from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
+from turnwire_server.log_fields import log_fields
 from turnwire_server.models.catalog import Models
 from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.rpc.certificates import Certificates, TlsFiles
 
 RELOADED = frozenset(
     {"principals", "jwt", "metrics", "tls"}
-    | {"agents", "default_model", "scan_input", "tenants", "tool_rules"}
+    | {"agents", "default_model", "scan_input", "tenants", "tool_rules", "retention"}
     | {"providers", "models"}
 )
 """The top-level keys that a reload applies. The others are read once, at start."""
+logger = logging.getLogger(__name__)
 
 
 class Reloaded(NamedTuple):
@@ -39,8 +42,23 @@ class LiveConfig:
     models: Models
     planner: Planner
     daily_quotas: MutableMapping[str, Decimal]
+    last_reload_failed: bool = False
 
-    def replace(self, new: Config) -> Reloaded:
+    def reload(self, read_config: Callable[[], Config]) -> None:
+        """Takes up the config as it is now, and logs what came of that."""
+        self.last_reload_failed = True
+        try:
+            done = self._replace(read_config())
+        except ConfigError as error:
+            logger.error("the old config stays: %s", error, extra=log_fields("reload_failed"))
+            return
+        self.last_reload_failed = False
+        fields = log_fields("reloaded", changed=",".join(done.changed), ended_requests=done.ended_requests)
+        logger.info("the config was reloaded", extra=fields)
+        if keys := ",".join(done.needs_restart):
+            logger.warning("these changes need a restart: %s", keys, extra=log_fields("restart_needed", keys=keys))
+
+    def _replace(self, new: Config) -> Reloaded:
         """Raises `ConfigError` having changed nothing. It never waits, so no request sees half of each config."""
         _check_protection_is_kept(self.config, new)
         differing = [key for key in Config.model_fields if getattr(new, key) != getattr(self.config, key)]

@@ -1,12 +1,16 @@
 import asyncio
 import os
 import signal
+import socket
 import sys
 from decimal import Decimal
 from pathlib import Path
 
 import grpc
+import httpx
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from google.protobuf import json_format
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
@@ -15,12 +19,14 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
 
 from tests.support.events import until
+from tests.support.gating import Till
 from tests.support.web import ANY_PORT, http_client
-from turnwire import TurnwireError
+from turnwire import Client, Tier, TurnwireError
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure, Reply, Usage
+from turnwire.testing import Call, Failure, Gate, Reply, Usage
 from turnwire_server.errors import ConfigError
 from turnwire_server.telemetry import Telemetry, from_environment
 from turnwire_server.telemetry.gen_ai import GenAiTelemetry
@@ -70,7 +76,7 @@ def attributes(span):
 async def test_one_trace_runs_from_the_caller_into_its_tool_and_adds_up_to_the_receipt(spawn, model, collector):
     model.script = [
         Reply("half a reply", usage=Usage(50, 2), fault=Failure(529)),
-        Reply(calls=[Call("lookup", {"_i": "to find it", "key": "a private key"})], usage=Usage(100, 10)),
+        Reply(calls=[Call("lookup", {"_i": "a private reason", "key": "a private key"})], usage=Usage(100, 10)),
         Reply("a private answer", usage=Usage(200, 20)),
     ]
     server = await spawn(PRICES, api="anthropic", env=collector.env)
@@ -94,7 +100,7 @@ async def test_one_trace_runs_from_the_caller_into_its_tool_and_adds_up_to_the_r
         "invoke_agent",
         "execute_tool lookup",
     ]
-    assert attributes(chain[4])["turnwire.tool.intent"] == "to find it"
+    assert attributes(chain[3])["turnwire.stop_reason"] == "completed"
 
     chats = [attributes(span) for span in collector.spans if span.parent_span_id == chain[3].span_id]
     chats = [each for each in chats if each["gen_ai.operation.name"] == "chat"]
@@ -145,9 +151,88 @@ async def test_retries_and_dead_letters_are_counted(serve, model, in_memory):
     model.script = [Failure(503), Failure(400)]
     await until(await client.run("go"), "run_ended")
     [scope] = metrics.get_metrics_data().resource_metrics[0].scope_metrics
-    counted = {metric.name: metric.data.data_points[0] for metric in scope.metrics}
+    counted = {metric.name: metric.data.data_points[0] for metric in scope.metrics if metric.data.data_points}
     for name, cause in (("turnwire.retries", "capacity"), ("turnwire.dead_letters", "invalid_request")):
-        assert (counted[name].value, counted[name].attributes) == (1, {"error.type": cause})
+        assert (counted[name].value, counted[name].attributes) == (
+            1,
+            {"error.type": cause, "turnwire.tenant": "default"},
+        )
+
+
+def finished(spans, prefix):
+    return [span for span in spans.get_finished_spans() if span.name.startswith(prefix)]
+
+
+async def test_calls_that_are_never_sent_have_spans_under_their_attempt(serve, model, in_memory):
+    telemetry, spans, _ = in_memory
+    service, gate = await serve(telemetry=telemetry), Gate()
+    await service.client.set_kill_switch("pay")
+    model.script = [Reply(calls=[Call("pay"), Call("no_such_tool")]), Reply(calls=[Call("look")], hold=gate), "done"]
+    tools = [Till(tier=Tier.CONFIRM_ONCE).tool, Till("look", tier=Tier.READ_ONLY).tool]
+    run = await service.client.run("go", tools=tools)
+    await gate.reached()
+    await run.steer("never mind")
+    gate.open()
+    await until(run, "run_ended")
+    await service.stop()
+    [attempt] = finished(spans, "invoke_agent")
+    calls = finished(spans, "execute_tool")
+    assert sorted((span.attributes["gen_ai.tool.name"], span.attributes["turnwire.tool.status"]) for span in calls) == [
+        ("look", "skipped"),
+        ("no_such_tool", "error"),
+        ("pay", "blocked"),
+    ]
+    assert {span.parent.span_id for span in calls} == {attempt.context.span_id}
+    assert attempt.status.status_code is StatusCode.UNSET
+
+
+async def test_failed_attempts_and_a_dead_letter_are_errors_and_quote_no_provider(serve, model):
+    spans, tracers = InMemorySpanExporter(), TracerProvider()
+    tracers.add_span_processor(SimpleSpanProcessor(spans))
+    service = await serve("[retries]\ncapacity_waits = [0]", telemetry=GenAiTelemetry(tracers))
+    model.script = [Failure(503), Failure(400, "cannot read 'a private prompt'")]
+    await service.client.ask("go")
+    await service.stop()
+    assert [
+        (span.status.status_code, span.attributes["error.type"], span.attributes.get("turnwire.stop_reason"))
+        for span in finished(spans, "invoke_agent")
+    ] == [(StatusCode.ERROR, "capacity", None), (StatusCode.ERROR, "invalid_request", "dead_letter")]
+    assert "private" not in "".join(span.to_json() for span in spans.get_finished_spans())
+
+
+async def test_a_run_that_ends_with_no_attempt_has_its_stop_reason_too(serve, model, in_memory):
+    telemetry, spans, _ = in_memory
+    client, model.script = (await serve(telemetry=telemetry)).client, [Reply("first", hold=Gate())]
+    first = await client.run("go")
+    queued = await client.run("next", session_id=first.session_id, on_busy="queue")
+    await queued.abort()
+    [span] = finished(spans, "invoke_agent")
+    assert (span.attributes["turnwire.run.id"], span.attributes["turnwire.stop_reason"]) == (queued.run_id, "aborted")
+    await first.abort()
+
+
+async def test_traces_go_over_http_while_prometheus_exporter_serves_the_metrics(spawn, model):
+    collector = Collector()
+
+    async def receive(request):
+        await collector.Export(trace_service_pb2.ExportTraceServiceRequest.FromString(await request.read()), None)
+        return web.Response()
+
+    app = web.Application()
+    app.router.add_post("/v1/traces", receive)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    async with TestServer(app) as endpoint:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": str(endpoint.make_url("")), "OTEL_METRICS_EXPORTER": "prometheus"}
+        env |= {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_EXPORTER_PROMETHEUS_PORT": str(port)}
+        server, model.script = await spawn(env=env), ["hello"]
+        async with Client(server.address) as client, httpx.AsyncClient(trust_env=False) as http:
+            await client.ask("go")
+            assert 'turnwire_stop_reason="completed"' in (await http.get(f"http://localhost:{port}/metrics")).text
+        with pytest.raises(AssertionError, match="the exporter cannot listen: Address already in use"):
+            await spawn(env=env)
+        assert await server.kill(signal.SIGTERM) == 0
+    assert {"invoke_agent", "chat m"} <= {span.name for span in collector.spans}
 
 
 async def test_a_refusal_keeps_its_details_under_tracing(serve, in_memory):

@@ -65,7 +65,7 @@ class ServerLog(_Redacting):
         self._spell = json.dumps if log_format == "json" else _as_text
         self._unwritten: Queue[str | threading.Event] = Queue(MAX_UNWRITTEN_LINES)
         self._dropped = 0
-        threading.Thread(target=self._write_lines, name="log", daemon=True).start()
+        threading.Thread(target=self._write_lines, args=[sys.stderr.fileno()], name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -96,9 +96,9 @@ class ServerLog(_Redacting):
             entry["exception"] = self.redact(logging.Formatter().formatException(record.exc_info))
         return self._spell(entry)
 
-    def _write_lines(self) -> None:
+    def _write_lines(self, descriptor: int) -> None:
         # A stream of its own, since Python cannot exit while a thread is stuck in `sys.stderr`.
-        with open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stderr:
+        with open(descriptor, "wb", buffering=0, closefd=False) as stderr:
             while True:
                 line = self._unwritten.get()
                 if isinstance(line, threading.Event):

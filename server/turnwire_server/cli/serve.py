@@ -73,7 +73,7 @@ def serve(
         log.hide_secrets_of(new)
         return new
 
-    with closing(from_environment()) as telemetry:
+    with closing(from_environment(serving=True)) as telemetry:
         server = Server(settings, db=db, listen=listen, http=http, insecure=insecure, telemetry=telemetry)
         serving = _until_stopped(server, db or settings.db, lambda: server.reload(read_again))
         if sys.platform == "win32":

@@ -37,7 +37,10 @@ class Health:
         self._failed_writes_seen = 0
 
     def is_ready(self) -> bool:
-        return READINESS not in self._failing
+        return self.passes(READINESS)
+
+    def passes(self, check: str) -> bool:
+        return check not in self._failing
 
     async def start(self, services: Sequence[str]) -> None:
         """Report everything as serving: the server has just written to its database, in migrating it."""

@@ -19,11 +19,9 @@ class AfterCommit:
         self._sub_agents = sub_agents
         self._log = log
         self._plugins = services.plugins
-        self._telemetry = services.telemetry
         self._tasks = tasks
 
     def __call__(self, key: SessionKey, tx: Transaction) -> None:
-        self._telemetry.committed(record.event for record in tx.appended.records)
         if tx.new_session is not None and self._plugins.hooks["on_session_start"]:
             self._tasks.spawn(self._plugins.observe("on_session_start", tx.new_session))
         for run in tx.changed_runs.values():

@@ -196,7 +196,7 @@ class Attempts:
         attempt.draining = self.draining
         self._live.add(attempt)
         try:
-            with self._services.telemetry.attempt(attempt.info, attempt.plan.trace_context):
+            with self._services.telemetry.attempt(attempt.tenant, attempt.info, attempt.plan.trace_context):
                 await attempt.write(await self._work(attempt))
         except StaleAttempt:
             pass

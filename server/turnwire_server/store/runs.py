@@ -91,12 +91,6 @@ async def names_in(database: Database, session_id: str) -> set[str]:
     return {info.name for info in infos if info.kind != pb.RUN_KIND_COMPACT}
 
 
-async def census(database: Database) -> dict[pb.RunState.ValueType, int]:
-    """How many runs are in each live state, but for those that are queued behind another."""
-    rows = await database.query("SELECT state, count(*) FROM runs WHERE deliver_at IS NOT NULL GROUP BY state")
-    return dict.fromkeys(run_states.LIVE - {run_states.QUEUED}, 0) | {row[0]: row[1] for row in rows}
-
-
 async def count_ready(database: Database, tenant: str) -> int:
     """How many of the tenant's runs wait for a worker."""
     sql = "SELECT count(*) FROM runs WHERE tenant = $1 AND state = $2"

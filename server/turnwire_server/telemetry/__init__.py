@@ -1,12 +1,47 @@
 """Traces and metrics: the interface that the server reports to, and the choice of whether to export."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from threading import Thread
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from turnwire import v1 as pb
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.metrics import MeterProvider
+
+FLUSH_SECONDS = 2
+TENANT = "turnwire.tenant"
+_PROVIDER_NAMES = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "bedrock-mantle": "aws.bedrock",
+    "bedrock-openai": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "vertex-gemini": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+"""The presets that the GenAI conventions know by another name."""
+
+
+def enum_word(enum: Any, value: int) -> str:
+    """The "tool_use" of MODEL_STOP_TOOL_USE: every enum that is reported has a prefix of two words."""
+    return str(enum.Name(value)).split("_", 2)[2].lower()
+
+
+def model_attributes(model: str) -> dict[str, str]:
+    """How the GenAI conventions describe a request to "provider:name"."""
+    provider, _, name = model.partition(":")
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": _PROVIDER_NAMES.get(provider, provider),
+        "gen_ai.request.model": name,
+    }
 
 
 def _ignore(*_: object) -> None:
@@ -14,10 +49,14 @@ def _ignore(*_: object) -> None:
 
 
 class Telemetry:
-    """Telemetry that is switched off: it makes no span and imports nothing of OpenTelemetry.
+    """Telemetry that makes no span, and imports nothing of OpenTelemetry. `GenAiTelemetry` is the one that traces."""
 
-    `GenAiTelemetry` is the subclass that records.
-    """
+    is_tracing = False
+
+    def __init__(self, meters: "MeterProvider | None" = None) -> None:
+        self.meters = meters
+        """Where metrics are exported, if they are. `monitoring` has the instruments."""
+        self._flushes: list[Callable[[], object]] = [meters.force_flush] if meters else []
 
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
         return ()
@@ -30,7 +69,7 @@ class Telemetry:
         """The current span, in a form that can be stored or sent."""
         return {}
 
-    def attempt(self, run: pb.RunInfo, parent: Mapping[str, str]) -> AbstractContextManager[object]:
+    def attempt(self, tenant: str, run: pb.RunInfo, parent: Mapping[str, str]) -> AbstractContextManager[object]:
         """The span of one attempt of a run, under the stored trace context `parent`."""
         return nullcontext()
 
@@ -46,14 +85,23 @@ class Telemetry:
         """The span of one call of a tool. It gives a function to report the call's status and output to."""
         return nullcontext(_ignore)
 
-    def committed(self, events: Iterable[pb.Event]) -> None:
-        """Counts the retries and run endings among events that have just been stored."""
+    def call_not_sent(self, run: pb.RunInfo, parent: Mapping[str, str], result: pb.ToolResult) -> None:
+        """Makes the span of a call that was blocked, skipped or invalid."""
 
-    async def count_runs(self, census: Callable[[], Awaitable[Mapping[pb.RunState.ValueType, int]]]) -> None:
-        """Keep reporting how many runs are in each state."""
+    def attempt_failed(self, run: pb.RunInfo, failure: pb.Failure) -> None:
+        """Marks the span of an attempt that will be made again."""
+
+    def run_ended(self, tenant: str, run: pb.RunInfo, parent: Mapping[str, str]) -> None:
+        """Puts the stop reason on the last attempt's span, or on a span of its own if no attempt ended the run."""
 
     def close(self) -> None:
         """Export what is left. It may block."""
+        # The exporters heed no deadline while they retry a collector that is down.
+        threads = [Thread(target=flush, daemon=True) for flush in self._flushes]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(FLUSH_SECONDS)
 
 
 def exporters(signal: str) -> list[str]:
@@ -65,10 +113,13 @@ def exporters(signal: str) -> list[str]:
     return [name for each in chosen.split(",") if (name := each.strip()) != "none"]
 
 
-def from_environment() -> Telemetry:
-    """Telemetry as the standard OTEL_ variables ask for it. With none of them, it is off."""
+def from_environment(*, serving: bool = False) -> Telemetry:
+    """Telemetry as the standard OTEL_ variables ask for it. With none of them, it is off.
+
+    Only a process that is `serving` opens an exporter's port, which a command beside it would find taken.
+    """
     if not (exporters("TRACES") or exporters("METRICS")):
         return Telemetry()
     from turnwire_server.telemetry.exporting import start_exporting
 
-    return start_exporting()
+    return start_exporting(serving)

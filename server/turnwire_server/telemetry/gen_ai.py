@@ -1,60 +1,46 @@
-"""Spans and metrics by OpenTelemetry's GenAI conventions."""
+"""Spans by OpenTelemetry's GenAI conventions."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from threading import Thread
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import grpc
 import orjson
-from opentelemetry import propagate
+from opentelemetry import propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.errors import StoreUnavailable
-from turnwire_server.telemetry import Telemetry, interception
+from turnwire_server.telemetry import TENANT, Telemetry, enum_word, interception, model_attributes
 
-FLUSH_SECONDS = 2
-CENSUS_SECONDS = 5
-_SECONDS = [0.01 * 2**power for power in range(16)]
 _USAGE_ATTRIBUTES = {
-    "input_tokens": "gen_ai.usage.input_tokens",
-    "output_tokens": "gen_ai.usage.output_tokens",
-    "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
-    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
-    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+    "gen_ai.usage.input_tokens": "input_tokens",
+    "gen_ai.usage.output_tokens": "output_tokens",
+    "gen_ai.usage.cache_read.input_tokens": "cache_read_tokens",
+    "gen_ai.usage.cache_write.input_tokens": "cache_write_tokens",
+    "gen_ai.usage.cache_creation.input_tokens": "cache_write_tokens",  # Its earlier name, which backends still read.
+    "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
 }
-
-
-def _word(enum_name: str) -> str:
-    """The "tool_use" of MODEL_STOP_TOOL_USE: every enum here has a prefix of two words."""
-    return enum_name.split("_", 2)[2].lower()
+_FAILED = (pb.STOP_REASON_MODEL_ERROR, pb.STOP_REASON_FAILED, pb.STOP_REASON_DEAD_LETTER)
 
 
 class GenAiTelemetry(Telemetry):
-    """Records spans and metrics. Prompts and results are left out unless `record_content` is set."""
+    """Records spans. What users, models, tools and providers said is left out unless `record_content` is set."""
 
-    def __init__(self, tracers: TracerProvider, meters: MeterProvider, *, record_content: bool = False) -> None:
+    is_tracing = True
+
+    def __init__(
+        self, tracers: TracerProvider, meters: MeterProvider | None = None, *, record_content: bool = False
+    ) -> None:
+        super().__init__(meters)
+        self._flushes.append(tracers.force_flush)
         self._tracers = tracers
-        self._meters = meters
         self._record_content = record_content
         self._tracer = tracers.get_tracer("turnwire")
-        meter = meters.get_meter("turnwire")
-        self._tokens = meter.create_histogram(
-            "gen_ai.client.token.usage", "{token}", explicit_bucket_boundaries_advisory=[4**n for n in range(14)]
-        )
-        self._model_seconds, self._tool_seconds, self._run_seconds = (
-            meter.create_histogram(name, "s", explicit_bucket_boundaries_advisory=_SECONDS)
-            for name in ("gen_ai.client.operation.duration", "turnwire.tool.duration", "turnwire.run.duration")
-        )
-        self._cost = meter.create_counter("turnwire.cost", "{USD}")
-        self._retries = meter.create_counter("turnwire.retries", "{retry}")
-        self._dead_letters = meter.create_counter("turnwire.dead_letters", "{run}")
-        self._runs = meter.create_gauge("turnwire.runs", "{run}")
+        self._attempts: dict[str, Span] = {}
+        """The open spans of attempts, by run id."""
 
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
         return interception.interceptors(self._tracers)
@@ -69,84 +55,88 @@ class GenAiTelemetry(Telemetry):
         propagate.inject(carrier)
         return carrier
 
-    def attempt(self, run: pb.RunInfo, parent: Mapping[str, str]) -> AbstractContextManager[object]:
+    @contextmanager
+    def attempt(self, tenant: str, run: pb.RunInfo, parent: Mapping[str, str]) -> Iterator[Span]:
         operation = "invoke_workflow" if run.kind == pb.RUN_KIND_WORKFLOW else "invoke_agent"
-        attributes = {"gen_ai.conversation.id": run.session_id, "turnwire.run.id": run.run_id}
+        attributes = {"gen_ai.conversation.id": run.session_id, "turnwire.run.id": run.run_id, TENANT: tenant}
         attributes |= {"gen_ai.agent.name": run.name} if run.name else {}
-        return self._span(operation, run.name, attributes, parent=propagate.extract(dict(parent), Context()))
+        with self._span(operation, run.name, attributes, parent=_stored_context(parent)) as span:
+            self._attempts[run.run_id] = span
+            try:
+                yield span
+            finally:
+                if self._attempts.get(run.run_id) is span:
+                    del self._attempts[run.run_id]
 
     @contextmanager
     def model_call(
         self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]
     ) -> Iterator[Callable[[pb.ModelCallEnded, Sequence[pb.Block]], None]]:
-        provider, _, name = model.partition(":")
-        labels = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": provider, "gen_ai.request.model": name}
-
         def report(ended: pb.ModelCallEnded, reply: Sequence[pb.Block]) -> None:
-            span.set_attribute("gen_ai.response.finish_reasons", [_word(pb.ModelStop.Name(ended.stop))])
+            span.set_attribute("gen_ai.response.finish_reasons", [enum_word(pb.ModelStop, ended.stop)])
             if ended.HasField("error"):
-                labels["error.type"] = _fail(span, pb.FailureCause.Name(ended.error.cause), ended.error.message)
-            self._model_seconds.record(ended.latency_ms / 1000, labels)
+                self._fail(span, enum_word(pb.FailureCause, ended.error.cause), ended.error.message)
             if ended.HasField("usage"):
-                span.set_attributes({key: getattr(ended.usage, field) for field, key in _USAGE_ATTRIBUTES.items()})
-                self._tokens.record(ended.usage.input_tokens, labels | {"gen_ai.token.type": "input"})
-                self._tokens.record(ended.usage.output_tokens, labels | {"gen_ai.token.type": "output"})
+                span.set_attributes({key: getattr(ended.usage, field) for key, field in _USAGE_ATTRIBUTES.items()})
             if ended.cost_usd:
                 span.set_attribute("turnwire.cost_usd", ended.cost_usd)
-                self._cost.add(float(ended.cost_usd), labels)
             if self._record_content:
                 span.set_attribute("gen_ai.input.messages", _as_messages("user", newest_input))
                 span.set_attribute("gen_ai.output.messages", _as_messages("assistant", reply))
 
-        with self._span("chat", name, labels | {"gen_ai.conversation.id": run.session_id}, SpanKind.CLIENT) as span:
+        attributes = model_attributes(model) | {"gen_ai.conversation.id": run.session_id}
+        with self._span("chat", attributes["gen_ai.request.model"], attributes, SpanKind.CLIENT) as span:
             yield report
 
     @contextmanager
     def tool_call(
         self, call: pb.ToolStarted
     ) -> Iterator[Callable[[pb.ToolStatus.ValueType, Sequence[pb.Block]], None]]:
-        began = time.monotonic()
-        labels = {"gen_ai.tool.name": call.tool_name}
-
-        def report(status: pb.ToolStatus.ValueType, output: Sequence[pb.Block]) -> None:
-            labels["turnwire.tool.status"] = _word(pb.ToolStatus.Name(status))
-            span.set_attributes(labels)
-            if status != pb.TOOL_STATUS_OK:
-                _fail(span, pb.ToolStatus.Name(status))
-            self._tool_seconds.record(time.monotonic() - began, labels)
+        with self._tool_span(call) as span:
             if self._record_content:
                 span.set_attribute("gen_ai.tool.call.arguments", call.arguments_json)
-                span.set_attribute("gen_ai.tool.call.result", "".join(block.text for block in output))
+                span.set_attribute("turnwire.tool.intent", call.intent)
+            yield partial(self._report_result, span)
 
-        attributes = labels | {"gen_ai.tool.call.id": call.call_id, "turnwire.tool.intent": call.intent}
-        with self._span("execute_tool", call.tool_name, attributes) as span:
-            yield report
+    def call_not_sent(self, run: pb.RunInfo, parent: Mapping[str, str], result: pb.ToolResult) -> None:
+        attempt = self._attempts.get(run.run_id)
+        with self._tool_span(
+            result, trace.set_span_in_context(attempt) if attempt else _stored_context(parent)
+        ) as span:
+            self._report_result(span, result.status, result.content)
 
-    def committed(self, events: Iterable[pb.Event]) -> None:
-        for event in events:
-            if event.retry_scheduled.HasField("error"):
-                self._retries.add(1, {"error.type": _word(pb.FailureCause.Name(event.retry_scheduled.error.cause))})
-            elif event.HasField("run_ended"):
-                receipt = event.run_ended.receipt
-                reason = _word(pb.StopReason.Name(receipt.stop_reason))
-                self._run_seconds.record(receipt.duration_ms / 1000, {"turnwire.stop_reason": reason})
-                if receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER:
-                    self._dead_letters.add(1, {"error.type": _word(pb.FailureCause.Name(receipt.error.cause))})
+    def attempt_failed(self, run: pb.RunInfo, failure: pb.Failure) -> None:
+        if failure.cause and not failure.orderly_shutdown and (span := self._attempts.get(run.run_id)):
+            self._fail(span, enum_word(pb.FailureCause, failure.cause), failure.message)
 
-    async def count_runs(self, census: Callable[[], Awaitable[Mapping[pb.RunState.ValueType, int]]]) -> None:
-        while True:
-            with suppress(StoreUnavailable):
-                for state, count in (await census()).items():
-                    self._runs.set(count, {"turnwire.run.state": _word(pb.RunState.Name(state))})
-            await asyncio.sleep(CENSUS_SECONDS)
+    def run_ended(self, tenant: str, run: pb.RunInfo, parent: Mapping[str, str]) -> None:
+        receipt = run.receipt
+        reason = enum_word(pb.StopReason, receipt.stop_reason)
+        attempt = self._attempts.get(run.run_id)
+        with nullcontext(attempt) if attempt else self.attempt(tenant, run, parent) as span:
+            span.set_attribute("turnwire.stop_reason", reason)
+            if receipt.stop_reason in _FAILED:
+                cause = enum_word(pb.FailureCause, receipt.error.cause) if receipt.error.cause else reason
+                self._fail(span, cause, receipt.error.message)
 
-    def close(self) -> None:
-        # The exporters heed no deadline while they retry a collector that is down.
-        flushes = [Thread(target=each.force_flush, daemon=True) for each in (self._tracers, self._meters)]
-        for flush in flushes:
-            flush.start()
-        for flush in flushes:
-            flush.join(FLUSH_SECONDS)
+    def _tool_span(
+        self, call: pb.ToolStarted | pb.ToolResult, parent: Context | None = None
+    ) -> AbstractContextManager[Span]:
+        attributes = {"gen_ai.tool.name": call.tool_name, "gen_ai.tool.call.id": call.call_id}
+        return self._span("execute_tool", call.tool_name, attributes | {"gen_ai.tool.type": "function"}, parent=parent)
+
+    def _report_result(self, span: Span, status: pb.ToolStatus.ValueType, output: Sequence[pb.Block]) -> None:
+        word = enum_word(pb.ToolStatus, status)
+        span.set_attribute("turnwire.tool.status", word)
+        if status not in (pb.TOOL_STATUS_OK, pb.TOOL_STATUS_SKIPPED):
+            self._fail(span, word)
+        if self._record_content:
+            span.set_attribute("gen_ai.tool.call.result", "".join(block.text for block in output))
+
+    def _fail(self, span: Span, error_type: str, message: str = "") -> None:
+        """A provider's message may quote the prompt, so it counts as content."""
+        span.set_attribute("error.type", error_type)
+        span.set_status(StatusCode.ERROR, message if self._record_content else None)
 
     def _span(
         self,
@@ -167,11 +157,8 @@ class GenAiTelemetry(Telemetry):
         )
 
 
-def _fail(span: Span, enum_name: str, message: str | None = None) -> str:
-    """Marks a span as failed, and returns the error's type."""
-    span.set_attribute("error.type", _word(enum_name))
-    span.set_status(StatusCode.ERROR, message)
-    return _word(enum_name)
+def _stored_context(carrier: Mapping[str, str]) -> Context:
+    return propagate.extract(dict(carrier), Context())
 
 
 def _as_messages(role: str, blocks: Sequence[pb.Block]) -> str:

@@ -1,0 +1,100 @@
+"""The gauges: how things stand now, in the database and in this server."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn
+
+from opentelemetry.metrics import Meter, Observation
+
+from turnwire import v1 as pb
+from turnwire_server.errors import StoreUnavailable
+from turnwire_server.monitoring.observed import Observed
+from turnwire_server.rpc.health import READINESS, SCHEDULER
+from turnwire_server.store import census
+from turnwire_server.telemetry import TENANT, enum_word
+
+CENSUS_SECONDS = 5
+CENSUS_DEADLINE_SECONDS = 5
+LAG_PROBE_SECONDS = 0.25
+_LAG_BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10]
+_NO_CENSUS = census.Census({}, {})
+
+
+class Gauges:
+    """Exporters read these from their own threads, so what comes from the database is counted beforehand."""
+
+    def __init__(self, meter: Meter, observed: Observed) -> None:
+        self._observed = observed
+        self._census = _NO_CENSUS
+
+        def gauge(name: str, unit: str, read: Callable[[], Iterable[Observation]], description: str) -> None:
+            meter.create_observable_gauge(name, [lambda _: read()], unit, description)
+
+        gauge("turnwire.runs", "{run}", self._runs, "Live runs and dead letters in the whole database.")
+        gauge("turnwire.waits", "{wait}", self._waits, "What waits for someone, in the whole database.")
+        gauge("turnwire.wait.age", "s", self._wait_ages, "The age of the oldest wait, or 0 if there is none.")
+        gauge("turnwire.hosts", "{host}", self._hosts, "Tool hosts that are connected to this server.")
+        gauge("turnwire.healthy", "", self._checks, "1 while a health check passes.")
+        gauge("turnwire.held", "", self._held, "1 while a restored store holds its runs.")
+        gauge("turnwire.reload.failed", "", self._reload_failed, "1 if the latest reload was refused.")
+        meter.create_observable_counter(
+            "turnwire.credentials.refused",
+            [lambda _: [Observation(observed.authenticator.refusals)]],
+            "{request}",
+            "Requests with missing or wrong credentials.",
+        )
+        self._lag = meter.create_histogram(
+            "turnwire.event_loop.lag",
+            "s",
+            "How late the event loop runs a timer.",
+            explicit_bucket_boundaries_advisory=_LAG_BUCKETS,
+        )
+
+    async def count(self) -> None:
+        """While the database does not answer, its gauges are left out, so that old figures do not pass for new."""
+        try:
+            async with asyncio.timeout(CENSUS_DEADLINE_SECONDS):
+                self._census = await census.take(self._observed.journals.database, self._observed.tenants())
+        except (StoreUnavailable, TimeoutError):
+            self._census = _NO_CENSUS
+
+    async def keep_counting(self) -> NoReturn:
+        while True:
+            await self.count()
+            await asyncio.sleep(CENSUS_SECONDS)
+
+    async def measure_lag(self) -> NoReturn:
+        while True:
+            due = time.monotonic() + LAG_PROBE_SECONDS
+            await asyncio.sleep(LAG_PROBE_SECONDS)
+            self._lag.record(max(0, time.monotonic() - due))
+
+    def _runs(self) -> Iterator[Observation]:
+        for (tenant, state), count in self._census.runs.items():
+            yield Observation(count, {TENANT: tenant, "turnwire.run.state": enum_word(pb.RunState, state)})
+
+    def _waits(self) -> Iterator[Observation]:
+        for (tenant, kind), waits in self._census.waits.items():
+            yield Observation(waits.waiting, {TENANT: tenant, "turnwire.wait.kind": kind})
+
+    def _wait_ages(self) -> Iterator[Observation]:
+        for (tenant, kind), waits in self._census.waits.items():
+            age = 0 if waits.oldest_time is None else max(0, time.time() - waits.oldest_time)
+            yield Observation(age, {TENANT: tenant, "turnwire.wait.kind": kind})
+
+    def _hosts(self) -> Iterator[Observation]:
+        connected = Counter(connection.tenant for connection in self._observed.hosts)
+        for tenant in connected.keys() | {tenant for tenant, _ in self._census.runs}:
+            yield Observation(connected[tenant], {TENANT: tenant})
+
+    def _checks(self) -> Iterator[Observation]:
+        for check in (READINESS, SCHEDULER):
+            yield Observation(int(self._observed.health.passes(check)), {"turnwire.check": check})
+
+    def _held(self) -> Iterator[Observation]:
+        yield Observation(int(self._observed.hold.is_engaged))
+
+    def _reload_failed(self) -> Iterator[Observation]:
+        yield Observation(int(self._observed.last_reload_failed()))

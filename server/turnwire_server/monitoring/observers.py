@@ -1,0 +1,46 @@
+"""Attaches the log lines, spans and metrics to a server. OpenTelemetry is imported only if there are metrics."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from turnwire_server.monitoring.commits import trace_commit
+from turnwire_server.monitoring.observed import Observed
+from turnwire_server.monitoring.run_log import log_commit
+from turnwire_server.tasks import Tasks
+from turnwire_server.telemetry import Telemetry
+
+RenderMetrics = Callable[[], Awaitable[bytes]]
+
+
+def observe_embedded(server: Observed, telemetry: Telemetry) -> None:
+    """A command's own server exports what it does. It logs no runs, and has no gauges."""
+    if telemetry.is_tracing:
+        server.journals.observers.append(partial(trace_commit, telemetry))
+    if telemetry.meters:
+        from turnwire_server.monitoring.counters import Counters
+
+        server.journals.observers.append(Counters(telemetry.meters.get_meter("turnwire")))
+
+
+def observe(server: Observed, telemetry: Telemetry, chores: Tasks, *, scraped: bool) -> RenderMetrics | None:
+    """Returns what renders `/metrics`, if the server is to be `scraped`."""
+    observers = server.journals.observers
+    observers.append(log_commit)
+    if telemetry.is_tracing:
+        observers.append(partial(trace_commit, telemetry))
+    if not (scraped or telemetry.meters):
+        return None
+    from opentelemetry.sdk.metrics import MeterProvider
+
+    from turnwire_server.monitoring.counters import Counters
+    from turnwire_server.monitoring.gauges import Gauges
+    from turnwire_server.monitoring.prometheus import MetricsPage
+
+    meters = telemetry.meters or MeterProvider(shutdown_on_exit=False)
+    meter = meters.get_meter("turnwire")
+    observers.append(Counters(meter))
+    gauges = Gauges(meter, server)
+    chores.spawn(gauges.measure_lag())
+    if telemetry.meters:
+        chores.spawn(gauges.keep_counting())
+    return MetricsPage(meters, gauges).render if scraped else None
