@@ -3,7 +3,7 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: help demo test test-fleet test-languages test-packaging check format generate generate-go release-protocol bench fleet
+.PHONY: help demo test test-fleet test-languages test-browser test-packaging check format generate generate-go release-protocol bench fleet
 
 help:
 	@awk -F ':.*## ' 'NF == 2 && /^[a-z]/ { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +19,9 @@ test-fleet: .venv/has-tools ## Test replicas; needs PostgreSQL and Temporal
 
 test-languages: .venv/has-tools ## Test the other languages' clients; needs Node, Go, Maven, nginx and grpcurl
 	$(BIN)/pytest -m languages
+
+test-browser: .venv/has-tools ## Use the console in a real browser; needs Chromium
+	$(BIN)/pytest -m browser
 
 test-packaging: .venv/has-tools ## Install the packages into fresh environments and use them; needs git
 	$(BIN)/pytest -m packaging

@@ -2,15 +2,19 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from turnwire.testing import Call
+from turnwire_server.web.console.routes import PAGES
 
 ROOT = Path(__file__).parents[2]
+STATIC = ROOT / "server/turnwire_server/web/console/static"
 UV = (sys.executable, "-m", "uv")
 SAMPLES = {"string": "7", "integer": 7, "number": 7, "boolean": True, "array": [], "object": {}}
 
@@ -50,8 +54,32 @@ def wheel(run, tmp_path):
     return wheel
 
 
-def test_the_demo_runs_from_the_wheel(run, install, wheel):
-    assert "scripted" in run(install(wheel(ROOT)) / "turnwire", "demo").lower()
+def test_the_demo_and_its_console_run_from_the_wheel(run, install, wheel, tmp_path):
+    turnwire = install(wheel(ROOT)) / "turnwire"
+    assert "scripted" in run(turnwire, "demo").lower()
+
+    with subprocess.Popen([turnwire, "demo", "--console"], cwd=tmp_path, stdout=-1, stderr=-1, text=True) as demo:
+        try:
+            address = next(line for line in demo.stdout if "http://" in line).split()[-1]
+            seen = visit_every_kind_of_page(address)
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert "Traceback" not in demo.communicate()[1]
+    assert "Refund an order" in seen["/"]
+    assert {*PAGES, *(f"/console/static/{file.name}" for file in STATIC.iterdir())} == set(seen)
+
+
+def visit_every_kind_of_page(address):
+    """Follows one link to each route, and every import of a script. Returns their texts."""
+    seen, links = {}, ["/"]
+    with httpx.Client(base_url=address, trust_env=False, timeout=60) as http:
+        for link in links:
+            route = re.sub(r"ses_\w+", "{session_id}", re.sub(r"run_\w+", "{run_id}", link.partition("?")[0]))
+            if route not in seen:
+                seen[route] = text = http.get(link).raise_for_status().text
+                links += re.findall(r'(?:href|src)="(/[^"]*)"', text)
+                links += [f"/console/static/{name}" for name in re.findall(r'from "\./(.+)"', text)]
+    return seen
 
 
 def test_the_demo_runs_from_a_git_url(run, install):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.ids import derived_id
 from turnwire_server.wording import count, word
 
 MAX_CHARACTERS = 20_000
@@ -133,6 +134,8 @@ class Timeline:
             case "tool_dispatched":
                 call.status = "running"
                 call.dispatched_at = event.time.ToMilliseconds()
+                if call.name == "delegate":
+                    call.child_run_id = derived_id("run", event.tool_dispatched.call_id)
                 if event.tool_dispatched.delivery > 1:
                     call.gates.append("Sent again, after its host was lost")
             case "call_waiting":

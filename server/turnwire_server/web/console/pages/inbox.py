@@ -32,10 +32,17 @@ class Waiting:
         return cls(**{name: await visit.call_if_allowed(request) for name, request in requests.items()})
 
     @property
+    def counts(self) -> dict[str, int]:
+        return {
+            "approvals": len(self.approvals.approvals) if self.approvals else 0,
+            "unknown": len(self.unknown.calls) if self.unknown else 0,
+            "calls": len(self.calls.calls) if self.calls else 0,
+            "dead_letters": len(self.dead_letters.runs) if self.dead_letters else 0,
+        }
+
+    @property
     def count(self) -> int:
-        approvals = len(self.approvals.approvals) if self.approvals else 0
-        dead_letters = len(self.dead_letters.runs) if self.dead_letters else 0
-        return approvals + dead_letters + sum(len(page.calls) for page in (self.unknown, self.calls) if page)
+        return sum(self.counts.values())
 
     @property
     def has_more(self) -> bool:

@@ -5,14 +5,20 @@ import { submit, submitSelected } from "./forms.js";
 import { follow } from "./live.js";
 import { go, load, prepare, scrollToStart } from "./page.js";
 
+function jumpTo(part) {
+  part.focus({ preventScroll: true });
+  part.scrollIntoView();
+}
+
 document.addEventListener("click", (event) => {
   const { target } = event;
   const link = target.closest("a[href]");
   const wantsNewTab = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
   if (link && !wantsNewTab) {
     event.preventDefault();
-    if (link.matches(".skip")) document.getElementById("main").focus();
-    else go(link.getAttribute("href"), link.hasAttribute("data-stay"));
+    const address = link.getAttribute("href");
+    if (address.startsWith("#")) jumpTo(document.querySelector(address));
+    else go(address, link.hasAttribute("data-stay"));
   } else if (target.matches("[data-each]")) {
     submitSelected(target.closest("section"), target.dataset.each);
   } else if (target.id === "sign-out") {

@@ -5,6 +5,8 @@ import { request, token } from "./api.js";
 const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
 const relative = new Intl.RelativeTimeFormat("en", { numeric: "always", style: "short" });
 const absolute = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+const CARDS_MOVED_MS = 700;
+let cardsMovedTimer;
 let latestLoad = 0;
 let needsReplacing = false;
 
@@ -24,7 +26,9 @@ export async function load(replace = false) {
     shown.replaceWith(next);
     (document.querySelector("[autofocus]") ?? document.getElementById("main")).focus({ preventScroll: true });
   } else {
+    const cards = [...shown.querySelectorAll("article")];
     keepingChatInView(() => update(shown, next));
+    if (cards.some((card) => !card.isConnected)) ignoreClicksOnCards();
   }
   document.dispatchEvent(new CustomEvent("page-loaded", { detail: { isNew } }));
   return true;
@@ -62,6 +66,13 @@ export function prepare(page) {
     time.title = absolute.format(date);
   }
   page.getElementById("sign-out")?.toggleAttribute("hidden", !token());
+}
+
+/** When a card goes, the next slides under the pointer. A click that was meant for the one must not decide the other. */
+function ignoreClicksOnCards() {
+  document.body.toggleAttribute("data-cards-moved", true);
+  clearTimeout(cardsMovedTimer);
+  cardsMovedTimer = setTimeout(() => document.body.removeAttribute("data-cards-moved"), CARDS_MOVED_MS);
 }
 
 async function fetchPage() {
