@@ -20,6 +20,8 @@ if "any-of" in quirks:
         {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]} for key in ("id", "email")
     ]
     tools.append({"name": "find.user", "inputSchema": {"type": "object", "anyOf": choices}})
+if "cut-emoji" in quirks:
+    tools.append({"name": "cut", "inputSchema": {"type": "object"}})
 if "new-schema" in quirks and os.path.exists(os.environ["MARK"]):
     tools[0]["inputSchema"]["required"] = ["text"]
     del tools[1]
@@ -42,6 +44,9 @@ def call(request_id, params):
             send(id=request_id, result={"content": [], "structuredContent": arguments})
         case "reply":
             send(id=request_id, result=arguments)
+        case "cut":
+            content = [{"type": "text", "text": "cut \ud83d"}]
+            send(id=request_id, result={"content": content, "structuredContent": {"title": "\ude00"}})
         case "fail":
             send(id=request_id, error={"code": -32000, "message": "the ledger is locked"})
         case "pid":
@@ -88,6 +93,7 @@ for line in sys.stdin:
             send(id=request_id, result={"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}})
         case "initialize" if "newest-only" not in quirks:
             about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "odd", "version": "1"}}
+            about |= {"instructions": "Amounts are in cents."} if "instructions" in quirks else {}
             send(id=request_id, result={"protocolVersion": "2025-06-18", **about})
         case "tools/list":
             start = 0 if "endless" in quirks else int(params.get("cursor", 0))

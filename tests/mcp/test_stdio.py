@@ -66,6 +66,7 @@ async def test_each_kind_of_content_becomes_text_or_an_image(connect):
         "[resource a://text]\ninside",
         "[resource a://csv]\nabc",
         "[link to a://far] report: of May",
+        '{"a":1}',
     ]
     assert output.details_json == '{"a":1}'
 

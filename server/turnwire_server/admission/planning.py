@@ -141,6 +141,7 @@ class Planner:
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,
             skills=library,
+            mcp_instructions=self._tool_resolver.mcp_instructions(plan),
             workspace=settings.workspace,
             memory=plan.memory,
         )

@@ -18,7 +18,7 @@ from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.tools.settings import ToolRule, tier_named
-from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST
+from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
 
 DELEGATE_TOOL = pb.ToolDefinition(
     name="delegate",
@@ -87,6 +87,11 @@ class ToolResolver:
             allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
             tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
+
+    def mcp_instructions(self, plan: Plan) -> dict[str, str]:
+        """By name, the instructions of the MCP servers whose tools the run may use."""
+        servers = sorted({tool.origin for tool in plan.tools if tool.source == MCP and not tool.disallowed})
+        return {name: text for name in servers if (text := self._mcp.instructions(name))}
 
     async def _from_mcp(self, plan: Plan, taken: Collection[str]) -> list[BoundTool]:
         """The tools of the agent's MCP servers. One whose name is shared gets its server's name before it."""

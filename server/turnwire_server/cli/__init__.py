@@ -30,6 +30,7 @@ COMMANDS = (
     ("users", "users:app", OPERATIONS, "Export or erase all that is stored about a user."),
     ("backup", "backup:backup", OPERATIONS, "Copy the database to a file, while it is in use."),
     ("hold", "backup:hold_app", OPERATIONS, "Hold every run, as after a restore, or let them go on."),
+    ("mcp", "mcp:app", OPERATIONS, "Sign in to MCP servers that use OAuth, and out again."),
     ("copy-db", "copy:app", OPERATIONS, "Copy one database into another."),
     ("conformance", "conformance:conformance", OPERATIONS, "Check that an SDK keeps the rules when things break."),
 )

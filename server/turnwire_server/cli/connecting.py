@@ -1,7 +1,7 @@
 """How a command reaches the service: at `--server`, or through a server inside its own process."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from cyclopts import Group, Parameter
 
 from turnwire import Client, Tls
 from turnwire_server.cli import logs
+from turnwire_server.cli.terminal import complain
 from turnwire_server.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -100,16 +101,25 @@ def _tenant(config: "Config", asked: str | None) -> str:
     return tenants[0]
 
 
-def load(path: Path | None, mcp_config: Path | None = None, agent: str | None = None) -> "Config":
+def load(
+    path: Path | None,
+    mcp_config: Path | None = None,
+    agent: str | None = None,
+    *,
+    warn: Callable[[str], None] = complain,
+) -> "Config":
     """The config with the servers of an `mcpServers` file added, to it and to the named `agent`."""
     from turnwire_server.config import load_config
 
     config = load_config(path)
     if mcp_config is None:
         return config
-    from turnwire_server.tools.mcp.settings import load_mcp_file
+    from turnwire_server.tools.mcp.editor_file import load_mcp_file
 
-    servers = load_mcp_file(mcp_config)
+    loaded = load_mcp_file(mcp_config)
+    for warning in loaded.warnings:
+        warn(warning)
+    servers = loaded.servers
     agents = dict(config.agents)
     if both := sorted(servers.keys() & config.mcp_servers.keys()):
         raise ConfigError(f"{mcp_config}: the config has an MCP server named {both[0]!r} too")
@@ -122,9 +132,9 @@ def mcp_server_names(mcp_config: Path | None) -> list[str]:
     """For the `mcp_servers` of an inline agent."""
     if mcp_config is None:
         return []
-    from turnwire_server.tools.mcp.settings import load_mcp_file
+    from turnwire_server.tools.mcp.editor_file import load_mcp_file
 
-    return list(load_mcp_file(mcp_config))
+    return list(load_mcp_file(mcp_config).servers)
 
 
 @asynccontextmanager

@@ -65,11 +65,14 @@ def serve(
 
     # A default file that has gone by the time of a reload is an error, and not an empty config.
     file = config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
-    settings = connecting.load(file, mcp_config)
+    warnings: list[str] = []
+    settings = connecting.load(file, mcp_config, warn=warnings.append)
     log = logs.for_operators(settings, log_level, log_format)
+    for warning in warnings:
+        logger.warning(warning)
 
     def read_again() -> Config:
-        new = connecting.load(file, mcp_config)
+        new = connecting.load(file, mcp_config, warn=logger.warning)
         log.hide_secrets_of(new)
         return new
 

@@ -10,19 +10,32 @@ from turnwire_server.skills.library import Skill
 
 WORKSPACE_FILES = ("SOUL.md", "MEMORY.md", "HEARTBEAT.md")
 MAX_FILE_CHARACTERS = 20_000
-_STABLE = ("identity", "skills")
+_STABLE = ("identity", "skills", "mcp")
 
 
 def build_prompt(
-    *, instructions: str, output_schema_json: str, skills: Mapping[str, Skill], workspace: Path | None, memory: str
+    *,
+    instructions: str,
+    output_schema_json: str,
+    skills: Mapping[str, Skill],
+    mcp_instructions: Mapping[str, str],
+    workspace: Path | None,
+    memory: str,
 ) -> tuple[list[PromptBlock], list[str]]:
-    """The blocks that have something to say, and the problems met in the workspace."""
+    """The blocks that have something to say, and the problems met in making them."""
     markdown, problems = _workspace_markdown(workspace) if workspace else ("", [])
+    from_servers = [
+        _headed(
+            f"From the MCP server {name}, about its tools:", _cut(text, f"MCP server {name!r}: instructions", problems)
+        )
+        for name, text in mcp_instructions.items()
+    ]
     listed = [skill for _, skill in sorted(skills.items()) if not skill.hidden_from_model]
     catalogue = "\n".join(f"- {skill.name}: {' '.join(skill.description.split())}" for skill in listed)
     blocks = {
         "identity": instructions.strip() or "You are a helpful assistant.",
         "skills": _headed("Skills. You are given a skill's instructions once it is active:", catalogue),
+        "mcp": "\n\n".join(from_servers),
         "output": _headed("Your final answer must be only JSON that satisfies this JSON Schema:", output_schema_json),
         "workspace": markdown,
         "memory": _headed("What you remembered about this user when the session began:", memory),
@@ -41,6 +54,12 @@ def _headed(heading: str, text: str) -> str:
     return text and f"{heading}\n{text}"
 
 
+def _cut(text: str, source: str, problems: list[str]) -> str:
+    if len(text) > MAX_FILE_CHARACTERS:
+        problems.append(f"{source}: only the first {MAX_FILE_CHARACTERS:,} characters are used")
+    return text[:MAX_FILE_CHARACTERS].strip()
+
+
 def _workspace_markdown(workspace: Path) -> tuple[str, list[str]]:
     if not os.path.isdir(workspace):
         return "", [f"{workspace}: the workspace is not a folder"]
@@ -52,7 +71,5 @@ def _workspace_markdown(workspace: Path) -> tuple[str, list[str]]:
         except Unreadable as error:
             problems.append(f"{workspace / name}: {error}")
             continue
-        if len(text) > MAX_FILE_CHARACTERS:
-            problems.append(f"{workspace / name}: only the first {MAX_FILE_CHARACTERS:,} characters are used")
-        sections.append(_headed(f"From {name}:", text[:MAX_FILE_CHARACTERS].strip()))
+        sections.append(_headed(f"From {name}:", _cut(text, str(workspace / name), problems)))
     return "\n\n".join(filter(None, sections)), problems

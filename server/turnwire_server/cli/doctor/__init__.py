@@ -59,7 +59,7 @@ async def _examine(
                 show(f"{'':<8}{finding.advice}")
 
     try:
-        config = connecting.load(path, mcp_config)
+        config = connecting.load(path, mcp_config, warn=lambda text: report([Finding("warning", "MCP file", text)]))
     except ConfigError as error:
         report(setup_checks.config_problems(error))
         return verdicts

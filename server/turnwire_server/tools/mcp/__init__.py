@@ -1,1 +1,1 @@
-"""Tools from MCP servers, over stdio and streamable HTTP."""
+"""Tools from MCP servers, over stdio, streamable HTTP and SSE."""

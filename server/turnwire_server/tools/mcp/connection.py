@@ -6,6 +6,7 @@ wait on that task and on their calls' tasks, and never see those cancellations.
 
 import asyncio
 import logging
+import shlex
 from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -13,13 +14,15 @@ from functools import partial
 from typing import Any
 
 import anyio
+import httpx2
 from mcp import Client, types
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from turnwire import v1 as pb
 from turnwire_server.tools.definitions import MAX_TOOLS
-from turnwire_server.tools.mcp import convert, transports
+from turnwire_server.tools.mcp import convert, oauth, transports
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import Lost, Unreachable
 
@@ -29,10 +32,12 @@ log = logging.getLogger(__name__)
 
 
 class Connection:
-    def __init__(self, label: str, settings: McpServerSettings) -> None:
+    def __init__(self, name: str, label: str, settings: McpServerSettings) -> None:
         self.tools: dict[str, pb.ToolDefinition] = {}
+        self.instructions = ""
         self.settled: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Why it could not be opened, or "" once it has opened."""
+        self._name = name
         self._label = label
         self._settings = settings
         self._client: Client | None = None
@@ -69,6 +74,7 @@ class Connection:
                     client = await self._shake_hands(stack)
                     await self._list_tools(client)
                     deadline.cancel()
+                    self.instructions = (client.instructions or "").strip()
                     self._client = client
                     self._settle("")
                     await self._serve(client)
@@ -84,18 +90,41 @@ class Connection:
 
     async def _shake_hands(self, stack: AsyncExitStack) -> Client:
         settings = self._settings
-        # A result that breaks its output schema is still the only record of what the tool did.
-        client = partial(Client, message_handler=self._notified, cache=None, validate_tool_results=False)
         if settings.url:
-            return await stack.enter_async_context(client(transports.http(settings.url, settings)))
+            return await self._shake_hands_over_http(stack)
         process = partial(transports.stdio, str(settings.command), settings, self._stderr, self._retire)
         try:
             # The SDK would first probe for the newest protocol, which makes some older servers exit or hang.
-            return await stack.enter_async_context(client(process(), mode="legacy"))
+            return await stack.enter_async_context(self._new_client(process(), mode="legacy"))
         except Exception as error:
             if type(_root(error)) is not MCPError:
                 raise
-        return await stack.enter_async_context(client(process()))
+        return await stack.enter_async_context(self._new_client(process()))
+
+    async def _shake_hands_over_http(self, stack: AsyncExitStack) -> Client:
+        auth = await oauth.authentication(self._settings)
+        refusal = None
+        if self._settings.transport != "sse":
+            try:
+                return await stack.enter_async_context(self._new_client(transports.http(self._settings, auth)))
+            except Exception as error:
+                # This is how a server that has only the old transport answers.
+                if transports.status_of(_root(error)) not in (400, 404, 405):
+                    raise
+                refusal = error
+        try:
+            transport = transports.sse(
+                self._settings, auth, self._retire, lambda error: self.close(self._explain(error))
+            )
+            return await stack.enter_async_context(self._new_client(transport, mode="legacy"))
+        except Exception as error:
+            if refusal and transports.status_of(_root(error)) != 401:
+                raise refusal from None
+            raise
+
+    def _new_client(self, transport: Any, **options: Any) -> Client:
+        # A result that breaks its output schema is still the only record of what the tool did.
+        return Client(transport, message_handler=self._notified, cache=None, validate_tool_results=False, **options)
 
     async def _serve(self, client: Client) -> None:
         while self._calls or not self._retired:
@@ -105,7 +134,7 @@ class Connection:
                 try:
                     with anyio.fail_after(self._settings.connect_timeout_seconds):
                         await self._list_tools(client)
-                except (MCPError, ValueError, TimeoutError):
+                except (MCPError, OAuthError, ValueError, TimeoutError):
                     self._retire()
         # Saying goodbye to an HTTP server has a deadline only when cancelled.
         self._scope.cancel()
@@ -141,10 +170,11 @@ class Connection:
             return convert.output(await self._client.call_tool(name, arguments, progress_callback=report))
         except Exception as error:
             cause = self._explain(error)
-            if not _is_disconnection(error):
+            unauthorized = isinstance(error, OAuthError)
+            if not (unauthorized or _is_disconnection(error)):
                 return pb.ToolOutput(content=[pb.Block(text=f"{self._label}: {cause}")], is_error=True)
             self._retire()
-            if transports.never_ran(error.__cause__):
+            if unauthorized or transports.never_ran(error.__cause__):
                 raise Unreachable(f"{self._label} did not take the call: {cause}") from None
             raise Lost(f"{self._label} was lost during the call: {cause}") from None
 
@@ -167,16 +197,26 @@ class Connection:
 
     def _explain(self, error: BaseException) -> str:
         match error := _root(error):
+            case AuthorizationRequiredError():
+                return self._settings.redact(oauth.explain(error)) + self._login_advice()
+            case OAuthError():
+                return self._settings.redact(oauth.explain(error))
             case ConnectionClosedError() if self._settings.command:
                 return "the process exited"
             case ConnectionClosedError() if error.__cause__:
                 error = error.__cause__
+            case httpx2.HTTPStatusError():
+                error = transports.HttpStatus(error.response)
             case FileNotFoundError() if self._settings.command:
                 return "the command was not found"
             case ValidationError():
                 problem = error.errors()[0]
                 return f"its answer is malformed: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-        return self._settings.redact(str(error) or type(error).__name__)
+        advice = self._login_advice() if transports.status_of(error) == 401 else ""
+        return self._settings.redact(str(error) or type(error).__name__) + advice
+
+    def _login_advice(self) -> str:
+        return f"; run `turnwire mcp login {shlex.quote(self._name)}`" if self._settings.can_log_in else ""
 
 
 def _root(error: BaseException) -> BaseException:

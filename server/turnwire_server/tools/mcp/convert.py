@@ -29,10 +29,30 @@ def definition(tool: types.Tool, settings: McpServerSettings) -> pb.ToolDefiniti
 def output(result: types.CallToolResult) -> pb.ToolOutput:
     details = "" if result.structured_content is None else _json(result.structured_content)
     content = [_block(item) for item in result.content]
-    # Servers should repeat structured content as text. Where one does not, the model would see nothing.
-    if details and not any(isinstance(item, types.TextContent) for item in result.content):
+    if details and not _repeats_content(result):
         content.append(pb.Block(text=details))
     return pb.ToolOutput(content=content, details_json=details, is_error=result.is_error)
+
+
+def _repeats_content(result: types.CallToolResult) -> bool:
+    """Whether the structured content says only what the content does, so that sending both would double the cost."""
+    texts = [item.text for item in result.content if isinstance(item, types.TextContent)]
+    values = [_parsed(text) for text in texts]
+    match result.structured_content:
+        case structured if structured in values:
+            return True
+        # Structured content used to have to be an object, so servers wrap other values in one.
+        case {"result": wrapped, **rest} | {"content": wrapped, **rest} if not rest and result.content:
+            blocks = [item.model_dump(mode="json", by_alias=True, exclude_none=True) for item in result.content]
+            return wrapped in (*texts, *values, texts, values, blocks)
+    return False
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def progress(done: float, total: float | None, message: str | None) -> str:

@@ -1,32 +1,67 @@
-"""How to reach an MCP server: a section of the config, or an entry of another program's `mcpServers` file."""
+"""How to reach an MCP server: a section of the config, or an entry of an editor's file."""
 
-import json
-import os
 import re
-from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
-from turnwire_server.errors import ConfigError
 from turnwire_server.redaction import Redactor
-from turnwire_server.settings import FilePath, PositiveSeconds, Secret, Settings, read_text, validate
+from turnwire_server.settings import FilePath, PositiveSeconds, Secret, Settings, from_environment
 
-VARIABLE = re.compile(r"\$\{(?:env:)?([^}]+?)(?::-([^}]*))?\}")
-OTHER_SPELLINGS = {"serverUrl": "url", "httpUrl": "url"}
 SHORTEST_SECRET = 8
 """A server's environment also holds plain settings, such as "true", which its messages must keep."""
 
 
+def _variable(value: SecretStr) -> SecretStr:
+    """Only "env:NAME" is special here: "file:./dev.db" is an ordinary value for a program's variable."""
+    text = value.get_secret_value()
+    return SecretStr(from_environment(text)) if text.startswith("env:") else value
+
+
+class OAuthSettings(Settings):
+    """How to get tokens for an HTTP server. One that registers clients by itself needs none of this."""
+
+    client_id: str | None = None
+    client_secret: Secret | None = None
+    issuer: str | None = Field(None, pattern=r"^https?://\S+$")
+    scopes: tuple[Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")], ...] | None = None
+    grant: Literal["authorization_code", "client_credentials"] | None = None
+    callback_port: int | None = Field(None, ge=1, le=65535)
+    token_folder: FilePath | None = None
+
+    @field_validator("scopes", mode="before")
+    @classmethod
+    def _split(cls, scopes: object) -> object:
+        return scopes.split() if isinstance(scopes, str) else scopes
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.client_secret and not self.client_id:
+            raise ValueError("`client_secret` needs `client_id`")
+        # If the MCP server named the issuer, it could have the secret sent wherever it liked.
+        if self.uses_client_credentials and not (self.client_secret and self.issuer):
+            raise ValueError("client credentials need `client_id`, `client_secret` and the `issuer` that gave them")
+        return self
+
+    @property
+    def uses_client_credentials(self) -> bool:
+        return self.grant == "client_credentials" if self.grant else bool(self.client_secret)
+
+
 class McpServerSettings(Settings):
+    """One server: a program to start, or an address."""
+
     command: str | None = None
     args: tuple[str, ...] = ()
-    env: dict[str, Secret] = Field(default_factory=dict)
+    env: dict[str, Annotated[SecretStr, AfterValidator(_variable)]] = Field(default_factory=dict)
     cwd: FilePath | None = None
 
     url: Secret | None = None
     headers: dict[str, Secret] = Field(default_factory=dict)
+    transport: Literal["sse"] | None = None
+    """Without it, SSE is tried only if the server refuses streamable HTTP."""
+    oauth: OAuthSettings | None = None
 
     connect_timeout_seconds: PositiveSeconds = 30
     call_timeout_seconds: PositiveSeconds | None = None
@@ -34,6 +69,8 @@ class McpServerSettings(Settings):
     """Believe the server when it says that a tool is read-only or idempotent."""
     idempotent_tools: tuple[str, ...] = ()
     """Name patterns of the tools whose lost calls may be sent again."""
+    use_instructions: bool = True
+    """Put the server's instructions in the prompt."""
 
     @field_validator("url")
     @classmethod
@@ -55,83 +92,34 @@ class McpServerSettings(Settings):
     def _has_one_transport(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("give either `command` or `url`")
-        if self.command and self.headers:
-            raise ValueError("`headers` goes with `url`, not with `command`")
+        if self.command and (self.headers or self.transport or self.oauth):
+            raise ValueError("`headers`, `transport` and `oauth` go with `url`, not with `command`")
         if self.url and (self.args or self.env or self.cwd):
             raise ValueError("`args`, `env` and `cwd` go with `command`, not with `url`")
         return self
+
+    @property
+    def full_url(self) -> str:
+        return self.url.get_secret_value() if self.url else ""
+
+    @property
+    def can_log_in(self) -> bool:
+        """Whether a person's sign-in would be used: it has an address, and no other credentials."""
+        has_password = "authorization" in map(str.lower, self.headers) or "@" in urlsplit(self.full_url).netloc
+        return bool(self.url) and not has_password and not (self.oauth and self.oauth.uses_client_credentials)
 
     @property
     def address(self) -> str:
         """For messages. Arguments, queries and long path segments often hold keys, so they are left out."""
         if not self.url:
             return str(self.command)
-        parts = urlsplit(self.url.get_secret_value())
+        parts = urlsplit(self.full_url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{re.sub(r'[^/]{16,}', '***', parts.path)}"
 
     def redact(self, text: str) -> str:
         """Take out of a server's own words whatever it was told in confidence."""
         if self.url:
-            text = text.replace(self.url.get_secret_value(), self.address)
-        secrets = (secret.get_secret_value() for secret in (*self.env.values(), *self.headers.values()))
+            text = text.replace(self.full_url, self.address)
+        held = (*self.env.values(), *self.headers.values(), self.oauth.client_secret if self.oauth else None)
+        secrets = (secret.get_secret_value() for secret in held if secret)
         return Redactor(secrets, min_length=SHORTEST_SECRET).redact(text)
-
-
-class _Switch(BaseModel):
-    enabled: bool | None = None
-    disabled: bool | None = None
-
-
-def load_mcp_file(path: Path) -> dict[str, McpServerSettings]:
-    try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}: line {error.lineno}: this is not valid JSON: {error.msg}") from None
-    entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
-    if not isinstance(entries, dict):
-        raise ConfigError(f'{path}: expected an object such as {{"mcpServers": {{"NAME": {{"command": "..."}}}}}}')
-    servers = {}
-    for name, entry in entries.items():
-        where = f"{path}: server {name!r}"
-        if not isinstance(entry, dict):
-            raise ConfigError(f"{where}: expected an object with `command` or `url`")
-        switch = validate(_Switch, entry, where)
-        if switch.enabled is not False and not switch.disabled:
-            servers[name] = validate(McpServerSettings, _translate(entry, where), where, path.parent)
-    return servers
-
-
-def _translate(entry: dict[str, Any], where: str) -> dict[str, Any]:
-    """Keep the keys that we know: the file is shared with programs that have keys of their own."""
-    if entry.get("type") == "sse":
-        raise ConfigError(
-            f"{where}: the old SSE transport is not supported; give the server's streamable HTTP address "
-            'with "type": "http", or set "disabled": true'
-        )
-    ours = {OTHER_SPELLINGS.get(key, key): value for key, value in entry.items() if value not in (None, "")}
-    return {
-        key: _expand(value, f"{where}: {key}") for key, value in ours.items() if key in McpServerSettings.model_fields
-    }
-
-
-def _expand(value: Any, where: str) -> Any:
-    def look_up(match: re.Match[str]) -> str:
-        name, default = match.groups()
-        editors = {"workspaceFolder": os.getcwd(), "userHome": os.path.expanduser("~")}
-        found: str | None = os.environ.get(name) or editors.get(name, default)
-        if found is None:
-            raise ConfigError(f"{where}: the environment variable {name} is not set")
-        return found
-
-    def text(item: Any) -> Any:
-        # People write ports and switches without quotes.
-        return json.dumps(item) if isinstance(item, int | float) else _expand(item, where)
-
-    match value:
-        case str():
-            return VARIABLE.sub(look_up, value)
-        case list():
-            return [text(item) for item in value]
-        case dict():
-            return {key: text(item) for key, item in value.items()}
-    return value

@@ -46,6 +46,11 @@ class McpSource:
                 warnings.append(self._why_not(name))
         return tools, warnings
 
+    def instructions(self, name: str) -> str:
+        """What a connected server wants a model to know about its tools."""
+        connection = self._open(name)
+        return connection.instructions if connection and self._servers[name].use_instructions else ""
+
     def describe(self) -> list[pb.McpServerStatus]:
         """How each server stands. It connects to none."""
         return [
@@ -126,7 +131,7 @@ class McpSource:
             raise Unreachable(self._why_not(name))
         connection = self._latest.get(name)
         if connection is None or (connection.settled.done() and not connection.is_open):
-            started: Connection = module.Connection(self._label(name), self._servers[name])
+            started: Connection = module.Connection(name, self._label(name), self._servers[name])
             connection = self._latest[name] = started
             self._alive.add(started)
             started.task.add_done_callback(lambda _: self._alive.discard(started))

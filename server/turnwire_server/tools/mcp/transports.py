@@ -1,4 +1,4 @@
-"""The SDK's two transports, set up so that a failure can be noticed and explained."""
+"""The SDK's three transports, set up so that a failure can be noticed and explained."""
 
 import asyncio
 import logging
@@ -10,10 +10,11 @@ from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import httpx2
+from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
-from pydantic import SecretStr
 
+from turnwire_server.tools.mcp import broken_text
 from turnwire_server.tools.mcp.settings import McpServerSettings
 
 MAX_EVENT_BYTES = 32 << 20
@@ -24,49 +25,97 @@ log = logging.getLogger(__name__)
 for noisy in ("mcp", "client", "httpx2"):
     logging.getLogger(noisy).setLevel(logging.CRITICAL)
 
+broken_text.tolerate()
+
 
 class HttpStatus(httpx2.RequestError):
+    """An error status that is not a tool's own answer."""
+
     def __init__(self, response: httpx2.Response) -> None:
         super().__init__(f"HTTP {response.status_code} {response.reason_phrase}", request=response.request)
-        self.code = response.status_code
+        self.response = response
 
 
 def never_ran(cause: BaseException | None) -> bool:
     """Whether this failure proves that the server did not take the call. A GET only resumes one that it took."""
-    refused = isinstance(cause, HttpStatus) and cause.code < 500 and cause.code != 408
+    refused = isinstance(cause, HttpStatus) and cause.response.is_client_error and status_of(cause) != 408
     unsent = refused or isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
     return unsent and isinstance(cause, httpx2.RequestError) and cause.request.method == "POST"
 
 
 @asynccontextmanager
-async def http(url: SecretStr, settings: McpServerSettings) -> AsyncIterator[Any]:
+async def http(settings: McpServerSettings, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
     async with (
-        httpx2.AsyncClient(
-            headers={name: value.get_secret_value().strip() for name, value in settings.headers.items()},
-            # The loop sets each call's deadline, and bounds how many there are.
-            timeout=httpx2.Timeout(None, connect=settings.connect_timeout_seconds),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            event_hooks={"response": [_check_status]},
-        ) as client,
+        _HttpClient(settings, auth) as client,
         streamable_http_client(
-            url.get_secret_value(),
-            http_client=client,
-            max_sse_event_size=MAX_EVENT_BYTES,
-            keep_open_on_network_error=True,
+            settings.full_url, http_client=client, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
         ) as streams,
     ):
         yield streams
 
 
-async def _check_status(response: httpx2.Response) -> None:
-    """The SDK drops the status, and so would pass off a gateway's timeout as the tool's own failure."""
+@asynccontextmanager
+async def sse(
+    settings: McpServerSettings,
+    auth: httpx2.Auth | None,
+    on_end: Callable[[], None],
+    on_failure: Callable[[Exception], None],
+) -> AsyncIterator[Any]:
+    """The old transport. The SDK tells nobody of a message that it could not send, so `on_failure` does."""
+
+    def new_client(*_: object, **__: object) -> httpx2.AsyncClient:
+        return _HttpClient(settings, auth, on_failure)
+
+    transport = sse_client(settings.full_url, httpx_client_factory=new_client, max_sse_event_size=MAX_EVENT_BYTES)
+    async with transport as (incoming, outgoing):
+        yield _Watched(incoming, on_end), outgoing
+
+
+class _HttpClient(httpx2.AsyncClient):
+    """Raises `HttpStatus` where the SDK would drop the status, and pass off a gateway's timeout as the tool's error."""
+
+    def __init__(
+        self,
+        settings: McpServerSettings,
+        auth: httpx2.Auth | None,
+        on_failure: Callable[[Exception], None] = lambda _: None,
+    ) -> None:
+        super().__init__(
+            headers={name: value.get_secret_value().strip() for name, value in settings.headers.items()},
+            auth=auth,
+            # The loop sets each call's deadline, and bounds how many there are.
+            timeout=httpx2.Timeout(None, connect=settings.connect_timeout_seconds),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+        )
+        self._on_failure = on_failure
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        try:
+            response = await super().send(request, **options)
+            if await _is_transport_error(response):
+                await response.aclose()
+                raise HttpStatus(response)
+        except httpx2.RequestError as error:
+            if request.method == "POST":
+                self._on_failure(error)
+            raise
+        return response
+
+
+async def _is_transport_error(response: httpx2.Response) -> bool:
     request = response.request
     # Older servers refuse the version probe in any way they like, and the SDK then tries the older handshake.
     if not response.is_error or request.method != "POST" or request.headers.get("mcp-method") == "server/discover":
-        return
+        return False
     # Only servers without sessions give a call's own error an error status.
-    if MCP_SESSION_ID in request.headers or b'"jsonrpc"' not in await response.aread():
-        raise HttpStatus(response)
+    return MCP_SESSION_ID in request.headers or b'"jsonrpc"' not in await response.aread()
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """The HTTP status behind a failure, if it has one."""
+    if isinstance(error, HttpStatus | httpx2.HTTPStatusError):
+        return error.response.status_code
+    return status_of(error.__cause__) if error else None
 
 
 @asynccontextmanager

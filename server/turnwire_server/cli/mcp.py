@@ -1,0 +1,66 @@
+"""`turnwire mcp`: signs in to MCP servers that use OAuth, and out again."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, Parameter
+
+from turnwire_server.cli.connecting import load
+from turnwire_server.cli.terminal import Exit, complain, note, show
+from turnwire_server.errors import ConfigError
+
+if TYPE_CHECKING:
+    from turnwire_server.tools.mcp.settings import McpServerSettings
+
+app = App(name="mcp")
+Name = Annotated[str, Parameter(help="The server's name in the config or the MCP file.")]
+ConfigFile = Annotated[Path | None, Parameter(help="The config. The default is turnwire.toml, if it is here.")]
+McpFile = Annotated[Path | None, Parameter(help="An editor's MCP file.")]
+NoBrowser = Annotated[bool, Parameter(help="Print the address, and open no browser.", show_default=False)]
+
+
+@app.command
+async def login(
+    name: Name, /, *, config: ConfigFile = None, mcp_config: McpFile = None, no_browser: NoBrowser = False
+) -> Exit:
+    """Sign in through a browser. Turnwire then uses and refreshes the tokens, in every process of this user."""
+    from mcp.client.oauth import OAuthError
+
+    from turnwire_server.tools.mcp import oauth
+
+    async def print_address(url: str) -> None:
+        note(f"Open this in a browser on this machine: {url}", "plain")
+
+    settings = _server(name, config, mcp_config)
+    if not settings.can_log_in:
+        raise ConfigError(f"the MCP server {name!r} has credentials in its settings, so it uses no login")
+    session = oauth.Login(settings)
+    try:
+        await session.sign_in(print_address if no_browser else None)
+    except OAuthError as error:
+        complain(f"could not sign in to {name!r}: {settings.redact(oauth.explain(error))}")
+        return Exit.FAILED
+    show(f"signed in to {name}; the tokens are in {session.folder}")
+    return Exit.OK
+
+
+@app.command
+async def logout(name: Name, /, *, config: ConfigFile = None, mcp_config: McpFile = None) -> None:
+    """Delete a server's tokens, and ask their issuer to revoke them."""
+    from turnwire_server.tools.mcp import oauth
+
+    if (signed_in := await oauth.Login(_server(name, config, mcp_config)).resume()) is None:
+        show(f"not signed in to {name}")
+    elif await signed_in.delete_tokens():
+        show(f"signed out of {name}")
+    else:
+        show(f"signed out of {name}; the tokens are deleted, but their issuer did not revoke them")
+
+
+def _server(name: str, config: Path | None, mcp_config: Path | None) -> "McpServerSettings":
+    servers = load(config, mcp_config).mcp_servers
+    if name not in servers:
+        raise ConfigError(f"there is no MCP server named {name!r}; the servers are: {', '.join(servers) or 'none'}")
+    if not servers[name].url:
+        raise ConfigError(f"the MCP server {name!r} is a local program, and only servers with a URL have a login")
+    return servers[name]
