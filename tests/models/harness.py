@@ -30,6 +30,9 @@ class Heard:
     def usage(self, usage):
         self.used = usage
 
+    def caught_up(self):
+        return 0
+
 
 class SetClock(Clock):
     time = 1_800_000_000.0

@@ -5,6 +5,7 @@ import ssl
 
 import pytest
 import trustme
+from yarl import URL
 
 from tests.models.harness import (
     END,
@@ -21,6 +22,7 @@ from tests.models.harness import (
     sse,
 )
 from turnwire import v1 as pb
+from turnwire_server.models.adapters.connections import proxy_for
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ModelError
 
 KEY = "sk-0123456789abcdef"
@@ -71,6 +73,26 @@ async def test_calls_share_a_connection_even_after_an_error():
         await failure(server.ask())
         await server.ask()
         assert len(server.connections) == 1
+
+
+class Pausing(Heard):
+    def caught_up(self):
+        return 0.02
+
+
+@pytest.mark.parametrize("ending", [END, b""], ids=["kept alive", "cut after the last event"])
+async def test_a_connection_that_is_left_unread_for_moments_loses_nothing(ending):
+    async def word_by_word(writer):
+        writer.write(HEAD)
+        for number in range(20):
+            writer.write(chunk(sse(delta(content=f"{number} "))))
+            await asyncio.sleep(0.003)
+        writer.write(answer("end").removeprefix(HEAD).removesuffix(END) + ending)
+
+    async with serving(word_by_word, answer("again")) as server:
+        reply = await server.ask(Pausing())
+        assert reply.content[0].text == " ".join([*map(str, range(20)), "end"])
+        assert (await server.ask(Pausing())).content[0].text == "again"
 
 
 async def test_a_dead_kept_alive_connection_is_reopened():
@@ -214,6 +236,42 @@ async def test_the_proxy_variables_are_obeyed(monkeypatch):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         async with serving(answer("direct")) as origin:
             assert (await origin.ask()).content[0].text == "direct"
+
+
+async def test_every_request_through_a_proxy_carries_its_password(monkeypatch):
+    async with serving(answer(), answer()) as proxy, serving() as origin:
+        monkeypatch.setenv("ALL_PROXY", proxy.url.replace("http://", "ann:p%40ss@"))
+        await origin.ask()
+        await origin.ask()
+        assert ["Proxy-Authorization: Basic YW5uOnBAc3M=" in head for head, _ in proxy.requests] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "url", "is_direct"),
+    [
+        ("a.test, *", "https://b.test", True),
+        ("Example.test", "https://api.example.test", True),
+        ("example.test", "https://myexample.test", False),
+        (".example.test", "https://api.example.test", True),
+        ("https://example.test", "https://example.test", True),
+        ("http://example.test", "https://example.test", False),
+        ("example.test:8443", "https://example.test:8443", True),
+        ("example.test:8443", "https://example.test", False),
+        ("::1", "https://[::1]:8443", True),
+        ("a.test,,", "https://example.test.", False),
+    ],
+)
+def test_no_proxy_names_hosts_and_domains(monkeypatch, no_proxy, url, is_direct):
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.test")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert (proxy_for(URL(url)) is None) == is_direct
+
+
+async def test_a_socks_proxy_is_refused_without_its_password(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "socks5://ann:hunter2@proxy.test")
+    async with serving() as server:
+        error = await failure(server.ask())
+    assert "proxy or certificate variables" in str(error) and "hunter2" not in str(error)
 
 
 async def test_https_goes_through_a_tunnel_and_trusts_ssl_cert_file(monkeypatch, tmp_path):

@@ -9,6 +9,10 @@ from turnwire_server.ids import new_id
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.live.feeds import EventBatch, Feeds
 
+MANY_REPLIES = 16
+"""With this many streaming at once, CPU counts for more than hearing of a reply's end half a tick sooner."""
+LONGEST_READ_PAUSE_SECONDS = 0.1
+
 
 @dataclass(slots=True)
 class _Block:
@@ -33,6 +37,7 @@ class Previews:
         self._blocks: dict[tuple[str, int], _Block] = {}
         self._timer: asyncio.Handle | None = None
         self._text_began = False
+        self._reads_on_ticks = False
 
     def __enter__(self) -> Self:
         if self._feeds is not None:
@@ -56,11 +61,18 @@ class Previews:
                 self._timer = asyncio.get_running_loop().call_soon(self._flush)
         stream.unsent.append(text)
         stream.tool_name = tool_name
-        if self._timer is None:
-            # All runs flush on the same ticks, so that their frames go out in one batch.
-            loop = asyncio.get_running_loop()
-            tick = self._merge_seconds
-            self._timer = loop.call_later(tick and tick - loop.time() % tick, self._flush)
+        if self._timer is None and not self._reads_on_ticks:
+            self._timer = asyncio.get_running_loop().call_later(self._until_next_tick(), self._flush)
+
+    def caught_up(self) -> float:
+        """On a busy server the provider is read once a tick, so that tokens wait in its socket and wake nobody."""
+        is_busy = self._feeds is not None and len(self._feeds.drafts) >= MANY_REPLIES
+        if is_busy and self._blocks and 0 < self._merge_seconds <= LONGEST_READ_PAUSE_SECONDS:
+            self._reads_on_ticks = True
+        if not self._reads_on_ticks:
+            return 0
+        self._flush()
+        return self._until_next_tick()
 
     def usage(self, usage: pb.Usage) -> None:
         self.reported_usage = usage
@@ -77,6 +89,11 @@ class Previews:
         if self._feeds is not None and self._blocks:
             event = pb.Event(run_id=self._run_id, preview_discarded=pb.PreviewDiscarded(model_call=self._model_call))
             self._feeds.publish(self._session_id, EventBatch(self._after, [event], event.ByteSize()))
+
+    def _until_next_tick(self) -> float:
+        """All runs share the same ticks, so that their frames go out in one batch."""
+        tick = self._merge_seconds
+        return tick and tick - asyncio.get_running_loop().time() % tick
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:

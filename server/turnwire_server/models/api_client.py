@@ -3,15 +3,13 @@
 import asyncio
 from collections.abc import Awaitable
 
-import httpx
-
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.anthropic import Messages
 from turnwire_server.models.adapters.base import Adapter
 from turnwire_server.models.adapters.chat_completions import ChatCompletions
 from turnwire_server.models.adapters.clouds import BedrockMessages, VertexMessages
 from turnwire_server.models.adapters.responses import Responses
-from turnwire_server.models.adapters.transport import Endpoint
+from turnwire_server.models.adapters.transport import Endpoint, Headers
 from turnwire_server.models.credentials import Credential, ExpiringCredential, Token
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key
@@ -43,7 +41,7 @@ class ApiClient:
         self._cloud = cloud
         self._expiring = expiring
         self._url = endpoint.url(adapter.request_path())
-        self._fixed_headers: dict[Key, httpx.Headers] = {}
+        self._fixed_headers: dict[Key, Headers] = {}
 
     def send(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]:
         body = self.adapter.body(request)
@@ -63,15 +61,15 @@ class ApiClient:
                 raise
         return await self._exchange(await self._headers_for(newer, body), body, listener)
 
-    def _exchange(self, headers: httpx.Headers, body: bytes, listener: Listener) -> Awaitable[Reply]:
+    def _exchange(self, headers: Headers, body: bytes, listener: Listener) -> Awaitable[Reply]:
         return self._endpoint.exchange(self._url, headers, body, self.adapter.parser(listener))
 
-    async def _headers_for(self, credential: Credential, body: bytes) -> httpx.Headers:
+    async def _headers_for(self, credential: Credential, body: bytes) -> Headers:
         if isinstance(credential, Token):
             return self._endpoint.headers(self._token_headers(credential.value) | credential.headers)
         unsigned = dict(self._endpoint.headers(self.adapter.headers("")))
         # Signing hashes the body, which may be many megabytes.
-        return httpx.Headers(await asyncio.to_thread(credential.sign, str(self._url), unsigned, body))
+        return Headers(await asyncio.to_thread(credential.sign, str(self._url), unsigned, body))
 
     def _key_headers(self, key: str) -> dict[str, str]:
         if self._cloud == "azure" and key:

@@ -13,7 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.errors import ConfigError, Refused, invalid, not_found
 from turnwire_server.models import presets
-from turnwire_server.models.adapters.transport import Connections
+from turnwire_server.models.adapters.connections import Connections
 from turnwire_server.models.fallback import FallbackChain
 from turnwire_server.models.interface import ModelError
 from turnwire_server.models.model import Model, Provider
@@ -85,7 +85,7 @@ class Models:
 
     def _load(self) -> None:
         with suppress(ModelError):  # Each call will report it.
-            _ = self._connections.client
+            _ = self._connections.trusted
         for name, provider in self._providers.items():
             if name not in self._unusable and may_be_listed(provider.settings):
                 look_up(provider.settings, "")

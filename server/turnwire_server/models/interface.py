@@ -72,6 +72,9 @@ class Listener(Protocol):
     def usage(self, usage: pb.Usage) -> None:
         """The call's usage so far, which replaces any earlier report. It counts even if the call then fails."""
 
+    def caught_up(self) -> float:
+        """All that has come so far has been heard. Returns the seconds for which more need not be read."""
+
 
 class ModelError(Exception):
     """No reply could be had. The message never holds a key."""

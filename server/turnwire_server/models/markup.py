@@ -35,6 +35,9 @@ class ThinkTagListener:
     def usage(self, usage: pb.Usage) -> None:
         self._listener.usage(usage)
 
+    def caught_up(self) -> float:
+        return self._listener.caught_up()
+
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if self._place == "answer" or kind != "text":
             self._listener.delta(kind, block, text, tool_name)

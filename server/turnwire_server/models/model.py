@@ -15,8 +15,9 @@ from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.models import markup, provider_tools
 from turnwire_server.models.adapters import claude_cli
+from turnwire_server.models.adapters.connections import Connections
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
-from turnwire_server.models.adapters.transport import Connections, Endpoint
+from turnwire_server.models.adapters.transport import Endpoint
 from turnwire_server.models.api_client import ApiClient, adapter_for
 from turnwire_server.models.credentials import expiring_credential
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply

@@ -6,10 +6,10 @@ except for a run's receipt, so `SessionState.copy` can share them.
 
 import json
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, fields
+from functools import cache, cached_property
 from hashlib import sha256
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 from turnwire import v1 as pb
 from turnwire_server.session import run_states
@@ -25,11 +25,15 @@ Part = TypeVar("Part")
 def _copy(original: Part) -> Part:
     """A copy of a dataclass that has lists, dicts and sets of its own, and shares their items."""
     copy = object.__new__(type(original))
-    vars(copy).update(vars(original))
-    for name, value in vars(original).items():
-        if isinstance(value, (list, dict, set)):
-            setattr(copy, name, value.copy())
+    copy.__dict__ = values = vars(original).copy()
+    for name in _container_fields(type(original)):
+        values[name] = values[name].copy()
     return copy
+
+
+@cache
+def _container_fields(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind) if get_origin(each.type) in (list, dict, set, Counter)]
 
 
 @dataclass

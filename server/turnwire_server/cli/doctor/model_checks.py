@@ -163,3 +163,6 @@ class _Unheard:
 
     def usage(self, usage: pb.Usage) -> None:
         pass
+
+    def caught_up(self) -> float:
+        return 0

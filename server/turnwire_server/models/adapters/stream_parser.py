@@ -66,7 +66,7 @@ class StreamParser(ABC):
         """The provider will go on with this reply if it is sent back."""
         self.web_searches = 0
         self.parts: dict[Hashable, Part] = {}
-        self._listener = listener
+        self.listener = listener
         self._splitter = SseSplitter()
         self._usage: pb.Usage | None = None
         self._raw: bytes | bytearray = b""
@@ -215,7 +215,7 @@ class StreamParser(ABC):
 
     def _tell(self) -> None:
         if self._usage is not None:
-            self._listener.usage(self._usage)
+            self.listener.usage(self._usage)
             self._usage = None
         for part in self.parts.values():
             if part.fresh:
@@ -233,7 +233,7 @@ class StreamParser(ABC):
                 self.size += len(text.encode())
                 if text and self.size <= MAX_REPLY_BYTES:
                     part.heard.append(text)
-                    self._listener.delta(part.kind, part.index, text, part.name)
+                    self.listener.delta(part.kind, part.index, text, part.name)
         if self.size > MAX_REPLY_BYTES:
             raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
 

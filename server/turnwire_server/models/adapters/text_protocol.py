@@ -116,6 +116,9 @@ class _ProseListener:
     def usage(self, usage: pb.Usage) -> None:
         self._listener.usage(usage)
 
+    def caught_up(self) -> float:
+        return self._listener.caught_up()
+
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if kind != "text":
             self._listener.delta(kind, block, text, tool_name)

@@ -6,21 +6,24 @@ from functools import cached_property
 
 import aiohttp
 import httpx
-from httpx_aiohttp import HttpxAiohttpClient
-from httpx_aiohttp.transport import AiohttpResponseStream
+from multidict import CIMultiDict
+from yarl import URL
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
+from turnwire_server.models.adapters.connections import Connections, proxy_for
 from turnwire_server.models.adapters.stream_parser import StreamParser
 from turnwire_server.models.errors import classify_response
 from turnwire_server.models.interface import ModelError, Reply
 from turnwire_server.models.settings import ProviderSettings
 
+Headers = CIMultiDict[str]
+
 MAX_ERROR_BYTES = 64 << 10
 LINGER_SECONDS = 1
 """How long a body may stay open after its last event. Reading it to the end keeps the connection."""
 _REOPENINGS = 3
-_BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _HEADERS = {
     "content-type": "application/json",
     "accept": "text/event-stream",
@@ -29,63 +32,41 @@ _HEADERS = {
 }
 
 
-class Client(HttpxAiohttpClient):
-    def __init__(self) -> None:
-        super().__init__(limits=httpx.Limits(max_connections=None, keepalive_expiry=60))
-
-    def transport_for(self, url: httpx.URL) -> httpx.AsyncBaseTransport:
-        """Direct or by proxy. `send` would add cookies, auth flows and a wrapper around every read."""
-        return self._transport_for_url(url)
-
-
-class Connections:
-    """The one pool of connections. It is made when first needed, since loading certificates is slow."""
-
-    @cached_property
-    def client(self) -> Client:
-        try:
-            return Client()
-        except (ValueError, OSError, httpx.InvalidURL) as error:
-            problem = f"the proxy or certificate variables cannot be used ({type(error).__name__})"
-            raise ModelError(pb.FAILURE_CAUSE_INVALID_REQUEST, problem) from None
-
-    async def close(self) -> None:
-        if client := vars(self).pop("client", None):
-            await client.aclose()
-
-
 class Endpoint:
+    """A provider's address, with the headers and deadlines that its settings give every request."""
+
     def __init__(self, connections: Connections, settings: ProviderSettings, clock: Clock) -> None:
         self._base = httpx.URL(settings.base_url or "")
         self._headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
-        self._extensions = {"timeout": {"connect": settings.connect_seconds}}
+        self._timeout = aiohttp.ClientTimeout(connect=settings.connect_seconds, sock_connect=settings.connect_seconds)
         self._connections = connections
         self._settings = settings
         self._clock = clock
         self._kept_alive = 0
 
-    def url(self, path: str) -> httpx.URL:
+    def url(self, path: str) -> URL:
         """`base_url` with the path added before its query, unless it already ends so."""
         base_path = self._base.raw_path.decode().partition("?")[0]
-        return self._base.copy_with(path=base_path.rstrip("/").removesuffix(path) + path)
+        return URL(str(self._base.copy_with(path=base_path.rstrip("/").removesuffix(path) + path)), encoded=True)
 
-    def headers(self, credentials: dict[str, str]) -> httpx.Headers:
-        headers = httpx.Headers(_HEADERS | credentials | self._headers)
+    def headers(self, credentials: dict[str, str]) -> Headers:
+        headers = Headers(_HEADERS | credentials | self._headers)
         if "anthropic-beta" in credentials.keys() & self._headers.keys():
             headers["anthropic-beta"] += f",{credentials['anthropic-beta']}"
         return headers
 
-    async def exchange(self, url: httpx.URL, headers: httpx.Headers, body: bytes, parser: StreamParser) -> Reply:
+    async def exchange(self, url: URL, headers: Headers, body: bytes, parser: StreamParser) -> Reply:
         """The caller sets the deadline for the whole reply."""
-        # Given a stream, httpx leaves the headers alone, and aiohttp adds Host and Content-Length.
-        stream = httpx.ByteStream(body)
-        request = httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
-        request.read()
         try:
             async with asyncio.timeout(None) as deadline:
                 watchdog = _Watchdog(deadline, self._settings.idle_seconds, parser)
                 try:
-                    await self._read(await self._open(request), parser, watchdog)
+                    async with await self._open(url, headers, body) as response:
+                        if response.status >= 300:
+                            self._kept_alive += 1
+                            raise await self._refusal(response)
+                        await _read(response, parser, watchdog)
+                        self._kept_alive += 1
                 finally:
                     watchdog.stop()
         except _BROKEN as error:
@@ -93,55 +74,32 @@ class Endpoint:
                 raise self._broken(error, deadline.expired()) from None
         return parser.finish()
 
-    async def _open(self, request: httpx.Request) -> httpx.Response:
-        transport = self._connections.client.transport_for(request.url)
+    @cached_property
+    def _proxy(self) -> URL | None:
+        return proxy_for(self.url("/"))
+
+    async def _open(self, url: URL, headers: Headers, body: bytes) -> aiohttp.ClientResponse:
         reopenings = min(self._kept_alive, _REOPENINGS)
         while True:
             self._kept_alive = max(self._kept_alive - 1, 0)
             try:
-                return await transport.handle_async_request(request)
-            except httpx.ConnectError as error:
+                return await self._connections.session.post(
+                    url, headers=headers, data=body, allow_redirects=False, proxy=self._proxy, timeout=self._timeout
+                )
+            except aiohttp.ClientConnectionError as error:
                 # An idle connection that the other end has dropped looks alive until it is used.
-                if not reopenings or isinstance(error.__cause__, aiohttp.ClientConnectorError):
+                if not reopenings or isinstance(error, aiohttp.ClientConnectorError | TimeoutError):
                     raise
                 reopenings -= 1
 
-    async def _read(self, response: httpx.Response, parser: StreamParser, watchdog: "_Watchdog") -> None:
-        stream = response.stream
-        assert isinstance(stream, AiohttpResponseStream)
-        # The stream's own iterator wraps each read in two more layers, a tenth of the cost of a paced reply.
-        content = stream._aiohttp_response.content
-        receive = content.readany
-        # Otherwise aiohttp restarts its parser for each buffered event, a tenth of the cost of a step.
-        content._low_water_chunks = 2
-        try:
-            if response.status_code >= 300:
-                self._kept_alive += 1
-                raise await self._refusal(response, stream)
-            size = 0
-            now = watchdog.now
-            while chunk := await receive():
-                if parser.done:
-                    continue
-                parser.feed(chunk)
-                if parser.done:
-                    watchdog.expire_in(LINGER_SECONDS)
-                elif parser.size != size or parser.is_thinking:
-                    size = parser.size
-                    watchdog.heard_at = now()
-            self._kept_alive += 1
-        finally:
-            await stream.aclose()
-
-    async def _refusal(self, response: httpx.Response, stream: httpx.AsyncByteStream) -> ModelError:
+    async def _refusal(self, response: aiohttp.ClientResponse) -> ModelError:
         body = b""
         with suppress(*_BROKEN):  # The status says enough if the body never comes.
             async with asyncio.timeout(min(self._settings.connect_seconds, self._settings.idle_seconds / 2)):
-                async for chunk in stream:
-                    if len(body := body + chunk) > MAX_ERROR_BYTES:
-                        break
-        error = classify_response(response.status_code, response.headers, body, self._clock.now())
-        if response.status_code == 400 and not body and self._settings.quirks.bare_400_is_overflow:
+                while len(body) <= MAX_ERROR_BYTES and (chunk := await response.content.read(MAX_ERROR_BYTES)):
+                    body += chunk
+        error = classify_response(response.status, response.headers, body, self._clock.now())
+        if response.status == 400 and not body and self._settings.quirks.bare_400_is_overflow:
             error.cause = pb.FAILURE_CAUSE_CONTEXT_OVERFLOW
         return error
 
@@ -151,14 +109,65 @@ class Endpoint:
             return ModelError(
                 pb.FAILURE_CAUSE_TIMEOUT, f"{place} sent no content for {self._settings.idle_seconds:g} s"
             )
-        if isinstance(error, httpx.TimeoutException):
+        if isinstance(error, aiohttp.ServerTimeoutError):
             return ModelError(
                 pb.FAILURE_CAUSE_TIMEOUT, f"no connection to {place} in {self._settings.connect_seconds:g} s"
             )
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return ModelError(pb.FAILURE_CAUSE_TRANSPORT, f"the proxy refused to reach {place}: {error.status}")
         if isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
             return ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"{place} did not answer in HTTP: {error.message}")
-        cause = error.__cause__.os_error if isinstance(error.__cause__, aiohttp.ClientConnectorError) else error
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
         return ModelError(pb.FAILURE_CAUSE_TRANSPORT, f"the connection to {place} failed: {cause}")
+
+
+async def _read(response: aiohttp.ClientResponse, parser: StreamParser, watchdog: "_Watchdog") -> None:
+    """Gives the parser the whole body."""
+    # Otherwise aiohttp restarts its parser for each buffered event, a tenth of the cost of a step.
+    # The member is private, and only speed depends on it.
+    with suppress(AttributeError):
+        response.content._low_water_chunks = 2
+    pause = _ReadPause(response)
+    size = 0
+    try:
+        while chunk := await response.content.readany():
+            if parser.done:
+                continue
+            parser.feed(chunk)
+            if parser.done:
+                watchdog.expire_in(LINGER_SECONDS)
+                continue
+            if parser.size != size or parser.is_thinking:
+                size = parser.size
+                watchdog.heard_at = watchdog.now()
+            if seconds := parser.listener.caught_up():
+                pause.begin(seconds)
+    finally:
+        pause.end()
+
+
+class _ReadPause:
+    """Leaves a response's connection unread for a moment, so that the tokens which come meanwhile cost one wake-up."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self._paused: asyncio.Transport | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self, seconds: float) -> None:
+        # Once the whole body has come, the response has no connection: it may already serve another request.
+        connection = self._response.connection
+        if self._paused is None and connection is not None and connection.transport is not None:
+            self._paused = connection.transport
+            self._paused.pause_reading()
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.end)
+
+    def end(self) -> None:
+        if self._paused is not None and self._timer is not None:
+            self._timer.cancel()
+            if not self._paused.is_closing():
+                self._paused.resume_reading()
+            self._paused = None
 
 
 class _Watchdog:
