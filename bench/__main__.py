@@ -1,4 +1,5 @@
-from bench import compare, scale
+from bench import compare, scale, startup
 
 compare.main()
+startup.main()
 scale.main(())

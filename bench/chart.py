@@ -1,16 +1,16 @@
 """The comparison as an SVG, one panel for each workload."""
 
 ROW = 24
-LABELS = 125
+LABELS = 145
 BARS = 215
-PANEL = 390
+PANEL = 410
 
 
 def bars(results: dict[str, dict[str, float]]) -> str:
     shapes = []
     height = 0
     for panel, (workload, figures) in enumerate(results.items()):
-        wholes = sorted((value, name) for name, value in figures.items() if "(" not in name)
+        wholes = sorted((value, name) for name, value in figures.items())
         left = panel * PANEL + LABELS
         height = (len(wholes) + 2) * ROW
         shapes.append(f'<text x="{left}" y="18" font-weight="bold">{workload}: CPU ms per step</text>')

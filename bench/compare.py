@@ -1,4 +1,7 @@
-"""CPU per step, for Turnwire and its peers, in one sitting: python -m bench.compare [--rounds N] [--chart FILE]"""
+"""CPU per step, in one sitting, for Turnwire, its released commit and its peers.
+
+A contender's name may end in `+tls`, `+responses` or `+messages`. Otherwise it speaks Chat Completions in plain HTTP.
+"""
 
 import argparse
 import json
@@ -9,63 +12,92 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from bench import chart, rig
+from bench import chart, contenders, rig
+from bench.contenders import DURABLE_PEERS, NODE_PEERS, PYTHON_PEERS
 
 WORKLOADS = {"burst": ((), 64, 16), "paced": (("--gap-ms", "20"), 50, 50)}
-PYTHON_PEERS = ("pydantic-ai", "openai-agents", "langgraph", "langgraph-sqlite")
-NODE_PEERS = ("pi", "ai-sdk")
-PARTS = {"cpu_ms_per_step": "", "server_ms_per_step": " (server)", "sdk_ms_per_step": " (SDK)"}
+DURABLE_PEER_RUNS = 16
+"""One core could not keep more of their paced runs going."""
+GROUPS = {
+    "targets": ("turnwire", "released", "openai-agents"),
+    "apis": ("turnwire+tls", "turnwire+responses", "turnwire+messages"),
+    "peers": (*PYTHON_PEERS[1:], *DURABLE_PEERS, *NODE_PEERS),
+}
+CPU = "cpu_ms_per_step"
+PARTS = {CPU: "", "server_ms_per_step": " (server)", "sdk_ms_per_step": " (SDK)"}
+Figures = dict[str, float]
 
 
-def commands() -> dict[str, list[str]]:
-    """How to run each contender, having installed it."""
-    python = rig.BUILD / "peers" / "bin" / "python"
-    uv = [sys.executable, "-m", "uv", "--quiet"]
-    subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, python.parent.parent], check=True)
-    subprocess.run([*uv, "pip", "install", "--python", python, "-r", rig.HERE / "peers.txt"], check=True)
-    found = {"turnwire": [sys.executable, "-m", "bench.steps"]}
-    found |= {peer: [str(python), str(rig.HERE / "peers.py"), peer] for peer in PYTHON_PEERS}
-    if not shutil.which("npm"):
-        print("Leaving out the Node peers, since npm is not installed.", file=sys.stderr)
-        return found
-    for name in ("package.json", "peers.mjs"):
-        shutil.copy(rig.HERE / name, rig.BUILD)
-    subprocess.run(["npm", "install", "--silent"], cwd=rig.BUILD, check=True)
-    return found | {peer: ["node", str(rig.BUILD / "peers.mjs"), peer] for peer in NODE_PEERS}
+def measure(name: str, url: str, runs: int, concurrency: int, authority: Path) -> Figures:
+    program, *variants = name.split("+")
+    if program in DURABLE_PEERS:
+        runs = concurrency = DURABLE_PEER_RUNS
+    api = next((variant for variant in variants if variant != "tls"), "chat")
+    environment = rig.environment() | ({"SSL_CERT_FILE": str(authority)} if "tls" in variants else {})
+    command = [*contenders.command(program), url, str(runs), str(concurrency), api]
+    figures = json.loads(subprocess.check_output(command, env=environment))
+    steps = runs * rig.STEPS
+    if (figures["steps"], figures["characters"]) != (steps, steps * rig.CHARACTERS_PER_STEP):
+        raise SystemExit(f"{name} did not do the whole workload: {figures}")
+    del figures["peer"]
+    return dict(figures)
 
 
-def medians(contenders: dict[str, list[str]], workload: str, rounds: int) -> dict[str, float]:
+def medians(names: list[str], workload: str, rounds: int) -> dict[str, Figures]:
     flags, runs, concurrency = WORKLOADS[workload]
     samples = defaultdict(list)
-    with rig.model_server(*flags) as url:
-        # Round by round, so that a noisy minute falls on everyone.
-        for _ in range(rounds):
-            for name, command in contenders.items():
-                figures = json.loads(subprocess.check_output([*command, url, str(runs), str(concurrency)]))
-                steps = runs * rig.STEPS
-                if (figures["steps"], figures["characters"]) != (steps, steps * rig.CHARACTERS_PER_STEP):
-                    raise SystemExit(f"{name} did not do the whole workload: {figures}")
-                print(workload, figures, file=sys.stderr)
-                for key in PARTS.keys() & figures.keys():
-                    samples[name + PARTS[key]].append(figures[key])
-    return {name: median(values) for name, values in samples.items()}
+    with rig.folder() as home:
+        authority = home / "authority.pem"
+        with rig.model_server(*flags) as plain, rig.model_server(*flags, "--tls", str(authority)) as secure:
+            # Round by round, so that a noisy minute falls on everyone.
+            for _ in range(rounds):
+                for name in names:
+                    figures = measure(name, secure if "+tls" in name else plain, runs, concurrency, authority)
+                    print(workload, name, figures, file=sys.stderr)
+                    samples[name].append(figures)
+    return {name: {key: median(each[key] for each in taken) for key in taken[0]} for name, taken in samples.items()}
+
+
+def report(workload: str, results: dict[str, Figures]) -> None:
+    print(f"\n{workload}: CPU ms per step")
+    for name, figures in sorted(results.items(), key=lambda each: each[1][CPU]):
+        for key, part in PARTS.items():
+            if key in figures:
+                print(f"  {name + part:34}{figures[key]:8.2f}")
+    if (ours := results.get("turnwire")) is None:
+        return
+    if peers := {name: results[name][CPU] for name in PYTHON_PEERS if name in results}:
+        best = min(peers, key=peers.__getitem__)
+        print(f"  {peers[best] / ours[CPU]:.2f} times less than {best}, the fastest Python peer that was run")
+    if released := results.get("released"):
+        print(f"  {ours[CPU] / released[CPU] - 1:+.1%} against the released commit")
+        for key in ("text_delay_p99_ms", "step_time_ms"):
+            if key in ours:
+                print(f"  {key}: {ours[key]:.1f}, and {released[key]:.1f} at the released commit")
+
+
+def can_run(name: str) -> bool:
+    if (program := contenders.NEEDED_PROGRAMS.get(name)) and not shutil.which(program):
+        print(f"Leaving out {name}, since {program} is not installed.", file=sys.stderr)
+        return False
+    return True
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=GROUPS, help=f"contenders, or the groups {', '.join(GROUPS)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workload", choices=WORKLOADS)
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    contenders = commands()
-    results = {workload: medians(contenders, workload, options.rounds) for workload in WORKLOADS}
-    print(f"\n{'CPU ms per step':24}{'burst':>8}{'paced':>8}")
-    for name in sorted(results["burst"], key=results["burst"].__getitem__):
-        print(f"{name:24}{results['burst'][name]:8.2f}{results['paced'][name]:8.2f}")
+    names = [name for given in options.names for name in GROUPS.get(given, [given]) if can_run(name)]
+    workloads = [options.workload] if options.workload else WORKLOADS
+    results = {workload: medians(names, workload, options.rounds) for workload in workloads}
     for workload, figures in results.items():
-        best = min(PYTHON_PEERS, key=figures.__getitem__)
-        print(f"{workload}: {figures[best] / figures['turnwire']:.1f} times less than {best}, the best Python peer")
+        report(workload, figures)
     if options.chart:
-        options.chart.write_text(chart.bars(results))
+        cpu = {workload: {name: each[name][CPU] for name in names} for workload, each in results.items()}
+        options.chart.write_text(chart.bars(cpu))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ async def drive(address: str, processes: dict[str, list[psutil.Process]]) -> dic
         starts, steps = zip(*[await lone_run(client) for _ in range(LONE_RUNS)], strict=True)
         figures = {"first_text_ms": statistics.median(starts), "step_ms": statistics.mean(steps)}
         before = {name: sum(map(cpu_seconds, each)) for name, each in processes.items()}
-        made, _ = await rig.converse(client, RUNS, CONCURRENCY)
+        made = (await rig.converse(client, RUNS, CONCURRENCY)).steps
         for name, each in processes.items():
             figures[f"{name}_cpu_ms_per_step"] = 1000 * (sum(map(cpu_seconds, each)) - before[name]) / made
     return figures

@@ -1,11 +1,14 @@
 """The processes that a benchmark measures, and the standard workload."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -17,6 +20,11 @@ HERE = Path(__file__).parent
 BUILD = HERE.parent / "build" / "bench"
 STEPS = 10
 CHARACTERS_PER_STEP = 250
+
+
+def environment() -> dict[str, str]:
+    """Ours, but with modules compiled once and not at every start, as they are for users."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
 @contextmanager
@@ -32,7 +40,7 @@ def started(*arguments: str) -> Iterator[tuple[psutil.Process, str]]:
 
 @contextmanager
 def model_server(*flags: str) -> Iterator[str]:
-    with started(str(HERE / "model_server.py"), *flags) as (_, url):
+    with started("-m", "bench.model_server", *flags) as (_, url):
         yield url
 
 
@@ -56,15 +64,19 @@ class Turnwire:
         return self.process.memory_info().rss / 1e6
 
 
-@contextmanager
-def turnwire(home: Path, window: int = 10_000_000, **providers: str) -> Iterator[Turnwire]:
-    """`turnwire serve` with its defaults: SQLite, synced, and every check on."""
-    sections = [
-        f'[providers.{name}]\nbase_url = "{url}"\ncontext_window = {window}\n' for name, url in providers.items()
-    ]
+def write_config(home: Path, window: int = 10_000_000, api: str = "openai-chat", **providers: str) -> None:
+    """Each provider is given as its name and its address."""
+    settings = f'api = "{api}"\ncontext_window = {window}\n'
+    sections = [f'[providers.{name}]\nbase_url = "{url}"\n{settings}' for name, url in providers.items()]
     (home / "turnwire.toml").write_text("".join(sections))
+
+
+@contextmanager
+def turnwire(home: Path, window: int = 10_000_000, api: str = "openai-chat", **providers: str) -> Iterator[Turnwire]:
+    """`turnwire serve` with its defaults: SQLite, synced, and every check on."""
+    write_config(home, window, api, **providers)
     flags = ("--config", str(home / "turnwire.toml"), "--db", str(home / "turnwire.db"), "--listen", "127.0.0.1:0")
-    with started("-m", "turnwire_server", "serve", "--log-level", "warning", *flags) as (process, address):
+    with started("-m", "turnwire_server", "serve", "--log-level", "error", *flags) as (process, address):
         yield Turnwire(process, address)
 
 
@@ -73,23 +85,34 @@ async def lookup(key: str) -> str:
     return "v" * 1024
 
 
-async def converse(client: Client, runs: int, concurrency: int) -> tuple[int, int]:
-    """The standard conversation, many times. Returns the steps made and the characters streamed."""
-    slots = asyncio.Semaphore(concurrency)
+@dataclass
+class Conversations:
+    """What came of some runs."""
 
-    async def one() -> tuple[int, int]:
+    steps: int = 0
+    heard: list[tuple[float, str]] = field(default_factory=list)
+    """Each piece of text, and when it came."""
+    run_seconds: list[float] = field(default_factory=list)
+
+
+async def converse(client: Client, runs: int, concurrency: int) -> Conversations:
+    """The standard conversation, many times."""
+    slots = asyncio.Semaphore(concurrency)
+    done = Conversations()
+
+    async def one() -> None:
         async with slots:
-            steps = characters = 0
+            began = time.perf_counter()
             async for event in await client.run("go", model="bench:bench", tools=[lookup]):
                 kind = event.WhichOneof("kind")
                 if kind == "text_delta":
-                    characters += len(event.text_delta.text)
+                    done.heard.append((time.time(), event.text_delta.text))
                 elif kind == "run_ended":
                     receipt = event.run_ended.receipt
                     if receipt.stop_reason != pb.STOP_REASON_COMPLETED or receipt.attempts != 1:
                         raise SystemExit(f"a run went wrong: {receipt}")
-                    steps = receipt.tools.ok + 1
-            return steps, characters
+                    done.steps += receipt.tools.ok + 1
+            done.run_seconds.append(time.perf_counter() - began)
 
-    counts = await asyncio.gather(*(one() for _ in range(runs)))
-    return sum(steps for steps, _ in counts), sum(characters for _, characters in counts)
+    await asyncio.gather(*(one() for _ in range(runs)))
+    return done

@@ -19,6 +19,8 @@ from turnwire.testing import Call, Gate, Reply, Request, ScriptedModel
 Result = TypeVar("Result")
 STAMPS: list[float] = []
 SUMS = count()
+PACED_RUN_SECONDS = 10
+"""Ten replies of 50 deltas, 20 ms apart."""
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -56,16 +58,24 @@ async def probe(client: Client) -> tuple[float, float, float]:
     return heard - STAMPS.pop(), time.perf_counter() - heard, time.perf_counter() - began
 
 
-async def concurrent() -> str:
+async def _paced_at_once(runs: int) -> tuple[float, float]:
+    """The seconds until the last run has ended, and the server's peak memory."""
     with rig.model_server("--gap-ms", "20") as url, rig.folder() as home, rig.turnwire(home, bench=url) as server:
         async with Client(server.address) as client:
-            began = time.perf_counter()
-            work = asyncio.ensure_future(rig.converse(client, 1000, 1000))
+            work = asyncio.ensure_future(rig.converse(client, runs, runs))
             peak = await peak_megabytes(server, work)
-            seconds = time.perf_counter() - began
-            return (
-                f"1,000 paced runs at once: {work.result()[0]} steps in {seconds:.0f} s, no error, peak {peak:.0f} MB"
-            )
+            assert work.result().steps == runs * rig.STEPS
+            return max(work.result().run_seconds), peak
+
+
+async def keeping_pace() -> str:
+    seconds = median([(await _paced_at_once(300))[0] for _ in range(5)])
+    return f"300 paced runs at once: {seconds:.1f} s, {seconds / PACED_RUN_SECONDS:.2f} times the model's own time"
+
+
+async def concurrent() -> str:
+    seconds, peak = await _paced_at_once(1000)
+    return f"1,000 paced runs at once: {seconds:.0f} s, no error, peak {peak:.0f} MB"
 
 
 async def waiting() -> str:
@@ -123,7 +133,7 @@ async def history() -> str:
         async with Client(server.address) as client:
             await rig.converse(client, 1, 1)
             before = server.cpu_seconds()
-            steps, _ = await rig.converse(client, 20, 1)
+            steps = (await rig.converse(client, 20, 1)).steps
             early = (server.cpu_seconds() - before) / steps * 1000
             await (await client.run("go", model="long:bench", tools=[lookup], max_steps=2000)).result()
             late = (marks["k1050"] - marks["k950"]) / 100 * 1000
@@ -219,7 +229,8 @@ async def _with_stalled_readers(readers: int) -> str:
 
 
 MEASURES = {
-    each.__name__: each for each in (concurrent, waiting, deferred, latency, history, opening, long_sessions, stalled)
+    each.__name__: each
+    for each in (keeping_pace, concurrent, waiting, deferred, latency, history, opening, long_sessions, stalled)
 }
 
 

@@ -11,7 +11,7 @@ from turnwire_server.store.live.feeds import EventBatch, Feeds
 
 MANY_REPLIES = 16
 """With this many streaming at once, CPU counts for more than hearing of a reply's end half a tick sooner."""
-LONGEST_READ_PAUSE_SECONDS = 0.1
+LONGEST_READ_PAUSE_MS = 100
 
 
 @dataclass(slots=True)
@@ -33,7 +33,8 @@ class Previews:
         self._run_id = attempt.info.run_id
         self._model_call = attempt.run.model_calls
         self._after = attempt.run.model_call_sequence
-        self._merge_seconds = attempt.plan.merge_deltas_ms / 1000
+        self._tick_ms = attempt.plan.merge_deltas_ms
+        self._loop = asyncio.get_running_loop()
         self._blocks: dict[tuple[str, int], _Block] = {}
         self._timer: asyncio.Handle | None = None
         self._text_began = False
@@ -58,16 +59,16 @@ class Previews:
             if len(self._blocks) == 1 or (kind == "text" and not self._text_began):
                 self._text_began = kind == "text"
                 self._cancel_timer()
-                self._timer = asyncio.get_running_loop().call_soon(self._flush)
+                self._timer = self._loop.call_soon(self._flush)
         stream.unsent.append(text)
         stream.tool_name = tool_name
         if self._timer is None and not self._reads_on_ticks:
-            self._timer = asyncio.get_running_loop().call_later(self._until_next_tick(), self._flush)
+            self._timer = self._loop.call_later(self._until_next_tick(), self._flush)
 
     def caught_up(self) -> float:
         """On a busy server the provider is read once a tick, so that tokens wait in its socket and wake nobody."""
         is_busy = self._feeds is not None and len(self._feeds.drafts) >= MANY_REPLIES
-        if is_busy and self._blocks and 0 < self._merge_seconds <= LONGEST_READ_PAUSE_SECONDS:
+        if is_busy and self._blocks and 0 < self._tick_ms <= LONGEST_READ_PAUSE_MS:
             self._reads_on_ticks = True
         if not self._reads_on_ticks:
             return 0
@@ -92,8 +93,8 @@ class Previews:
 
     def _until_next_tick(self) -> float:
         """All runs share the same ticks, so that their frames go out in one batch."""
-        tick = self._merge_seconds
-        return tick and tick - asyncio.get_running_loop().time() % tick
+        tick = self._tick_ms
+        return tick and (tick - round(self._loop.time() * 1000) % tick) / 1000
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:
