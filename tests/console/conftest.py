@@ -1,0 +1,1 @@
+from tests.web.conftest import web  # noqa: F401

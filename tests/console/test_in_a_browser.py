@@ -1,0 +1,313 @@
+"""The console as a person uses it. Every text that a user, a model or a tool controls holds markup."""
+
+import json
+from functools import partial
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.browser import chromium
+from tests.support.events import of, replay
+from tests.support.gating import principal
+from tests.support.web import ANY_PORT
+from turnwire import Deferred, OutcomeUnknown, Tier, text_of, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Failure, Gate, Reply, Usage
+
+pytestmark = pytest.mark.browser
+MARKUP = '"></textarea></title><img class=injected src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}&amp;'
+CONFIG = """
+[models."scripted:m"]
+input_price = 2
+output_price = 10
+[agents.help]
+toolsets = ["shop"]
+builtin_tools = ["delegate"]
+[tenants.default]
+max_daily_usd = 10
+"""
+BIG = 2**53 + 1
+expect.set_options(timeout=30_000)
+
+
+class Shop:
+    def __init__(self):
+        self.paid = []
+
+        @tool(tier=Tier.ALWAYS_CONFIRM, label=MARKUP, preview=lambda order, note="": f"preview {MARKUP}")
+        async def pay(order: int, note: str = "") -> str:
+            self.paid.append(order)
+            return f"paid {MARKUP}"
+
+        @tool(description=MARKUP)
+        async def wire(note: str) -> str:
+            raise OutcomeUnknown(MARKUP)
+
+        @tool
+        async def book(note: str) -> Deferred:
+            return Deferred()
+
+        self.tools = [pay, wire, book]
+
+
+def script(request):
+    """The first word of the prompt names the tool to call, and its second is the order."""
+    if request.results:
+        return Reply(f"done {MARKUP}", usage=Usage(100_000, 1000))
+    name, order, *_ = request.last_text.split()
+    arguments = {"task": "say 0"} if name == "delegate" else {"note": MARKUP, "_i": f"intent {MARKUP}"}
+    calls = [] if name == "say" else [Call(name, arguments | ({"order": int(order)} if name == "pay" else {}))]
+    return Reply(f"reply {MARKUP}", calls, f"thought {MARKUP}", usage=Usage(100_000, 1000))
+
+
+async def ask(client, text):
+    options = {"user_key": MARKUP, "metadata": {MARKUP: MARKUP[:50]}, "title": MARKUP, "return_on_wait": True}
+    return await client.ask(f"{text} {MARKUP}", agent="help", **options)
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+@pytest.fixture
+async def page():
+    """A script error, a breach of the content security policy or an alert fails the test."""
+    faults = []
+
+    async def on_dialog(dialog):
+        if dialog.type != "confirm":
+            faults.append(dialog.message)
+        await dialog.accept()
+
+    async with chromium() as browser:
+        page = await browser.new_page()
+        page.on("dialog", on_dialog)
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("console", lambda line: faults.append(line.text) if "Content Security Policy" in line.text else None)
+        yield page
+    assert not faults
+
+
+@pytest.fixture
+def console(serve, model, page, shop):
+    async def start(extra="", token=None):
+        model.script = script
+        service = await serve(CONFIG + extra, token=token, http=ANY_PORT)
+        await service.client.host("shop", shop.tools).start()
+        await page.goto(f"http://{service.http_address}/")
+        return service
+
+    return start
+
+
+async def check(page, *texts):
+    """The texts are there as text, and the page fits a phone and has a dark mode."""
+    for text in texts:
+        await expect(page.locator("main")).to_contain_text(text)
+    assert await page.locator(".injected, main script").count() == 0
+    await page.set_viewport_size({"width": 360, "height": 700})
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+    await page.set_viewport_size({"width": 1200, "height": 800})
+    backgrounds = set()
+    for scheme in ("dark", "light"):
+        await page.emulate_media(color_scheme=scheme)
+        backgrounds.add(await page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+
+
+async def follow(page, name):
+    await page.get_by_role("link", name=name).first.click()
+
+
+async def press(place, name):
+    await place.get_by_role("button", name=name, exact=True).click()
+
+
+async def test_approving_editing_and_denying(console, page, shop):
+    client = (await console()).client
+    await check(page, "Nothing needs you")
+    asked = [await ask(client, f"pay {order}") for order in (BIG, 2, 3, 4, 5)]
+    first, second, third = (page.locator(f"#{each.pending_approvals[0].approval_id}") for each in asked[:3])
+    await check(page, "5 approvals", f'"order": {BIG}', f"preview {MARKUP}", f"intent {MARKUP}")
+    await expect(page).to_have_title("(5) Inbox · Turnwire")
+
+    # What is being typed outlasts the page's updates, and Enter decides nothing.
+    await third.get_by_label("Reason").fill(MARKUP)
+    await page.keyboard.press("Enter")
+    await first.get_by_role("button", name="Approve", exact=True).dblclick(delay=150)
+    await check(page, "4 approvals")
+    await second.get_by_text("Edit the arguments").click()
+    await second.get_by_label("Edited arguments").fill('{"order": "two"}')
+    await press(second, "Approve as edited")
+    await expect(page.get_by_role("alert")).to_contain_text("order")
+    await second.get_by_label("Edited arguments").fill(json.dumps({"order": BIG + 2}))
+    await press(second, "Approve as edited")
+    await check(page, "3 approvals")
+    await third.get_by_label("Reason").focus()
+    for key in ("Tab", "Tab", "Enter"):
+        await page.keyboard.press(key)
+    await check(page, "2 approvals")
+    await page.get_by_label("Select all").check()
+    await press(page, "Approve selected")
+    await check(page, "Nothing needs you")
+
+    for each in asked:
+        await client.wait(each)
+    [denial] = of(await replay(client, asked[2].session_id), "approval_decided")
+    assert (denial.verdict, denial.reason, sorted(shop.paid)) == (pb.VERDICT_DENIED, MARKUP, [4, 5, BIG, BIG + 2])
+
+
+async def test_resolving_calls_and_retrying_dead_letters(console, page, model):
+    client = (await console()).client
+    lost, waiting = await ask(client, "wire 0"), await ask(client, "book 0")
+    model.script = lambda request: Failure(404, MARKUP)
+    dead = [await ask(client, "say 0") for _ in range(3)]
+    model.script = script
+    await page.reload()
+    await check(page, "1 unknown outcome", "1 waiting call", "3 dead letters", MARKUP)
+    for region, button in (("Unknown outcomes", "It had no effect"), ("Waiting calls", "Send the result")):
+        await page.get_by_role("region", name=region).get_by_label("Result").fill(MARKUP)
+        await press(page, button)
+        await expect(page.get_by_role("region", name=region)).to_have_count(0)
+    await press(page.locator(f"#dead-{dead[0].run_id}"), "Dismiss")
+    await check(page, "2 dead letters")
+    await page.get_by_label("Select all").check()
+    await press(page, "Retry selected")
+    await check(page, "Nothing needs you")
+
+    await client.wait(waiting)
+    assert text_of(of(await replay(client, waiting.session_id), "tool_ended")[0].result.content) == MARKUP
+    assert "resolved" in [entry.decision async for entry in client.list_audit(lost.run_id)]
+    retried = {run.retry_of_run_id async for run in client.list_runs()} - {""}
+    assert retried == {each.run_id for each in dead[1:]}
+
+
+async def test_from_a_list_to_the_request_and_on_to_spending_and_health(console, page, model):
+    client = (await console()).client
+    for section, hint in (("Runs", "No runs yet"), ("Sessions", "No sessions yet"), ("Spending", "Nothing spent")):
+        await follow(page, section)
+        await check(page, hint)
+    await ask(client, "delegate 0")
+    model.script = [Reply(MARKUP, stop="refusal", usage=Usage(1, 0))]
+    await client.ask("needle", user_key="bob")
+
+    await follow(page, "Runs")
+    rows = page.locator("tbody tr")
+    await expect(rows).to_have_count(3)
+    await check(page, MARKUP)
+    await follow(page, "What failed")
+    await expect(rows).to_contain_text(["refused"])
+    await page.go_back()
+    await expect(rows).to_have_count(3)
+    await page.get_by_label("Stop reason").select_option("completed")
+    await page.get_by_label("Metadata").fill("no=match")
+    await press(page, "Filter")
+    await check(page, "No run matches")
+    await page.get_by_label("Metadata").fill("")
+    await page.get_by_label("User").fill(MARKUP)
+    await page.keyboard.press("Enter")
+    await expect(rows).to_have_count(2)
+    await page.reload()
+    await rows.last.get_by_role("link", name="help").click()
+    await check(page, "Receipt", f"thought {MARKUP}", f"done {MARKUP}", "$0.6300")
+    await follow(page, "sub-agent's run")
+    await follow(page, "The run that began it")
+    await follow(page, "The request of step 2")
+    await check(page, "matches the digest", f"delegate 0 {MARKUP}", "Result of delegate")
+
+    await follow(page, "Sessions")
+    await check(page, "needle", MARKUP)
+    await page.get_by_label("Search what was said").fill("DONE <script>")
+    await page.keyboard.press("Enter")
+    await expect(rows).to_have_count(1)
+    await rows.get_by_role("link").click()
+    await expect(page.locator(".found")).to_contain_text(f"done {MARKUP}")
+    await check(page, MARKUP)
+
+    await follow(page, "Spending")
+    await follow(page, "By user")
+    await expect(rows).to_contain_text([MARKUP, "< $0.0001"])
+    await check(page, "$0.6300", "6% of the $10.00 quota")
+
+    await follow(page, "Health")
+    await check(page, "Nothing is amiss", "shop 3 tools")
+    await page.get_by_label("Tools", exact=True).fill(MARKUP)
+    await page.get_by_label("Reason").fill(MARKUP)
+    await press(page, "Switch off")
+    await check(page, "1 tool pattern switched off", MARKUP)
+    assert await client.list_kill_switches() == [pb.KillSwitch(tool_pattern=MARKUP, reason=MARKUP)]
+    await press(page, "Switch on")
+    await check(page, "Nothing is amiss")
+
+
+async def test_a_chat_streams_is_steered_and_aborted_and_outlasts_a_restart(console, page, model, shop):
+    service = await console()
+    gate = Gate()
+    model.script = [
+        Reply(f"so far {MARKUP}", hold=gate),
+        Call("pay", {"order": 7}),
+        "Paid.",
+        Reply("more", hold=Gate()),
+    ]
+    await follow(page, "Chat")
+    await follow(page, "help")
+    say = partial(page.get_by_label, "Message")
+    await say().fill(MARKUP)
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#draft")).to_have_text(f"so far {MARKUP}")
+    await page.reload()
+    await expect(page.locator("#draft")).to_have_text(f"so far {MARKUP}")
+    await say().fill("pay order 7")
+    await press(page, "Steer")
+    await check(page, "Steered: pay order 7")
+    gate.open()
+    await expect(page.get_by_role("button", name="Approve", exact=True)).to_be_visible()
+    await expect(page.get_by_text(f"so far {MARKUP}")).to_have_count(1)
+
+    await service.stop()
+    await expect(page.get_by_role("status")).to_contain_text("not answering")
+    await service.start()
+    await expect(page.locator("#offline")).to_be_hidden()
+    await press(page, "Approve")
+    await check(page, "Paid.", "Approved by local", "Completed")
+    await say().fill("go on")
+    await press(page, "Send")
+    await expect(page.locator("#draft")).to_have_text("more")
+    await press(page, "Abort")
+    await check(page, "Aborted")
+    assert shop.paid == [7]
+
+
+async def test_signing_in_gives_only_the_tokens_rights(console, page, shop):
+    client = (await console(principal("all") + principal("clerk", scopes=["approve"]), token="all")).client
+    asked = await ask(client, "pay 1")
+    await check(page, "Sign in")
+    for token, shown in (("wrong", "the bearer token is not valid"), ("clerk", "1 approval")):
+        await page.get_by_label("Token").fill(token)
+        await page.keyboard.press("Enter")
+        await check(page, shown)
+    await follow(page, "See the run")
+    await check(page, "lacks the scope")
+    await page.go_back()
+    await page.reload()
+    await check(page, "1 approval")
+    assert (await page.get_by_text("Edit the arguments").count(), await page.context.cookies()) == (0, [])
+    await press(page, "Approve")
+    await client.wait(asked)
+    await press(page, "Sign out")
+    await page.reload()
+    await check(page, "Sign in")
+    assert shop.paid == [1]
+
+
+async def test_a_runs_timeline_is_live(console, page, model):
+    service = await console()
+    gate = Gate()
+    model.script = [Reply(MARKUP, [Call(MARKUP, MARKUP)], hold=gate), "The end."]
+    ack = await service.client.start("go")
+    await page.goto(f"http://{service.http_address}/console/runs/{ack.run_id}")
+    await expect(page.locator("#draft")).to_have_text(MARKUP)
+    gate.open()
+    await check(page, "There is no tool named", "The end.", "Receipt")
+    await expect(page.locator("#draft")).to_be_hidden()
