@@ -35,7 +35,7 @@ def measure(name: str, url: str, runs: int, concurrency: int, authority: Path) -
     api = next((variant for variant in variants if variant != "tls"), "chat")
     environment = rig.environment() | ({"SSL_CERT_FILE": str(authority)} if "tls" in variants else {})
     command = [*contenders.command(program), url, str(runs), str(concurrency), api]
-    figures = json.loads(subprocess.check_output(command, env=environment))
+    figures = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
     steps = runs * rig.STEPS
     if (figures["steps"], figures["characters"]) != (steps, steps * rig.CHARACTERS_PER_STEP):
         raise SystemExit(f"{name} did not do the whole workload: {figures}")

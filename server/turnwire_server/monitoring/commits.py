@@ -15,9 +15,7 @@ def dispatched_call(tx: Transaction, call_id: str) -> Call | None:
 
 def trace_commit(telemetry: Telemetry, key: SessionKey, tx: Transaction) -> None:
     """Reports what no span is open for: calls that never reached a tool, and how attempts and runs ended."""
-    for record in tx.appended.records:
-        event = record.event
-        kind = event.WhichOneof("kind")
+    for kind, event in tx.events:
         if kind not in ("tool_ended", "retry_scheduled", "run_ended"):
             continue
         run = tx.changed_runs.get(event.run_id) or tx.run

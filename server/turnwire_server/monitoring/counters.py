@@ -48,9 +48,8 @@ class Counters:
         tenant = {TENANT: key.tenant}
         open_call = tx.committed.run.open_model_call if tx.committed.run else None
         model = open_call.model if open_call else ""
-        for record in tx.appended.records:
-            event = record.event
-            match event.WhichOneof("kind"):
+        for kind, event in tx.events:
+            match kind:
                 case "model_call_started":
                     model = event.model_call_started.model
                 case "model_call_ended":

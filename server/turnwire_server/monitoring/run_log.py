@@ -13,15 +13,14 @@ logger = logging.getLogger(__name__)
 
 
 def log_commit(key: SessionKey, tx: Transaction) -> None:
-    for record in tx.appended.records:
-        event = record.event
-        match event.WhichOneof("kind"):
+    for at, (kind, event) in enumerate(tx.events):
+        match kind:
             case "run_ended":
                 _log_end(key, tx.changed_runs[event.run_id].info)
             case "retry_scheduled" if event.retry_scheduled.HasField("error"):
                 _log_retry(key, event)
             # A sub-agent's call is logged in its own session, and not again by each parent that lists it.
-            case "call_unknown" if not record.HasField("sub_agent_call"):
+            case "call_unknown" if not tx.appended.records[at].HasField("sub_agent_call"):
                 call = event.call_unknown
                 fields = _fields(key, event.run_id, "unknown_outcome", call_id=call.call_id, tool=call.tool_name)
                 logger.warning("a call's outcome is unknown", extra=fields)

@@ -19,6 +19,7 @@ INTENT = "_i"
 """The argument in which a model says why it makes a call."""
 INHERITED = ""
 """The cause of a guard that no call of this session can settle, as in a fork. Only an approval lifts it."""
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 Part = TypeVar("Part")
 
 
@@ -77,7 +78,7 @@ class Call:
         try:
             arguments = json.loads(self.request.arguments_json)
             arguments.pop(INTENT, None)
-            canonical = json.dumps(arguments, sort_keys=True)
+            canonical = _SORTED_JSON.encode(arguments)
         except (ValueError, TypeError, AttributeError, RecursionError):
             canonical = self.request.arguments_json
         return sha256(f"{self.request.tool_name}\0{canonical}".encode()).digest()
@@ -285,8 +286,9 @@ class SessionState:
 
     def pending_calls(self) -> dict[str, ResolvableCall]:
         """Every call whose result someone can supply, by id."""
-        waiting = self.run.pending_waits() if self.run else ()
-        return self.unknown_calls | {wait.info.call_id: wait for wait in waiting}
+        if self.run is None or not self.run.waits:
+            return dict(self.unknown_calls)
+        return self.unknown_calls | {wait.info.call_id: wait for wait in self.run.pending_waits()}
 
     def copy(self) -> "SessionState":
         """A state that can be folded further while this one stays as it is. Ended runs never change, and are shared."""

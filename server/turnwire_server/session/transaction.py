@@ -67,6 +67,8 @@ class Transaction:
     """By call id: limit checks that the store refused on an earlier try of this change."""
     state: SessionState = field(init=False)
     appended: Records = field(default_factory=Records)
+    events: list[tuple[str, pb.Event]] = field(default_factory=list)
+    """Each event of `appended`, after its kind. This is many times faster to walk than the message."""
     changed_runs: dict[str, Run] = field(default_factory=dict)
     limit_checks: list[LimitCheck] = field(default_factory=list)
     audit_entries: list[pb.AuditEntry] = field(default_factory=list)
@@ -98,7 +100,8 @@ class Transaction:
         time = event.time
         time.seconds = int(self.now)
         time.nanos = int(self.now % 1 * 1e9)
-        kind = event.WhichOneof("kind")
+        kind = event.WhichOneof("kind") or ""
+        self.events.append((kind, event))
         if kind == "message_added":
             event.message_added.sequence = event.sequence
         live = self.state.run

@@ -83,7 +83,7 @@ def position_of(tenant: str, cursor: str) -> int:
 
 def events_in(tx: Transaction) -> list[pb.Event]:
     """The events of a change that may be activity."""
-    return [record.event for record in tx.appended.records if record.event.WhichOneof("kind") in TYPES]
+    return [event for kind, event in tx.events if kind in TYPES]
 
 
 async def write(connection: Connection, tenant: str, session_id: str, tx: Transaction) -> None:

@@ -55,7 +55,7 @@ class Journal:
                 tx = Transaction(self.state, self._journals.clock.now(), denials)
                 decision = change(tx)
                 try:
-                    if tx.appended.records:
+                    if tx.events:
                         await self._commit(tx, by_worker=bool(fence))
                     return decision
                 except SequenceConflict:
@@ -83,7 +83,7 @@ class Journal:
         if len(records) > BUFFER_BYTES:
             batch = EventBatch(self.state.sequence)
         else:
-            batch = EventBatch(after, [record.event for record in tx.appended.records], len(records))
+            batch = EventBatch(after, [event for _, event in tx.events], len(records))
         self._journals.feeds.publish(self.key.session_id, batch)
         if not by_worker or len(tx.state.guards) > len(tx.committed.guards):
             self.notify()

@@ -108,7 +108,7 @@ class Log:
     async def _write(
         self, connection: Connection, key: SessionKey, after: int, tx: Transaction, records: bytes
     ) -> None:
-        last = after + len(tx.appended.records)
+        last = after + len(tx.events)
         if not await self._advance(connection, key, after, last, tx):
             raise SequenceConflict
         if tx.request is not None:
@@ -125,7 +125,7 @@ class Log:
         for sequence, row in _rows(stored) if len(records) > 4 * ROW_BYTES else [(last, records)]:
             await connection.execute(sql, key.session_id, sequence, row)
         await self._derive(connection, key, tx)
-        await search.index(connection, key.session_id, tx.appended, size)
+        await search.index(connection, key.session_id, tx, size)
         await connection.announce(key.session_id, last)
 
     async def _advance(self, connection: Connection, key: SessionKey, after: int, last: int, tx: Transaction) -> bool:
@@ -159,9 +159,8 @@ class Log:
             await limits.clear(connection, key.tenant, tx.limit_checks, tx.now)
         for entry in tx.audit_entries:
             await audit.write(connection, key.tenant, entry, tx.now)
-        for record in tx.appended.records:
-            event = record.event
-            match event.WhichOneof("kind"):
+        for kind, event in tx.events:
+            match kind:
                 case "model_call_ended" if key.tenant in self._metered_tenants and event.model_call_ended.cost_usd:
                     await limits.spend(connection, key.tenant, event.model_call_ended.cost_usd, tx.now)
                 case "approval_requested" | "approval_decided":

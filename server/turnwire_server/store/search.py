@@ -9,6 +9,7 @@ from turnwire_server.errors import invalid
 from turnwire_server.ids import new_id
 from turnwire_server.session.content import clip, text_of
 from turnwire_server.session.record_pb2 import Records
+from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page_size
 
@@ -41,17 +42,15 @@ def _normalized(text: str) -> str:
     return "".join(pieces)
 
 
-async def index(connection: Connection, session_id: str, appended: Records, appended_bytes: int) -> None:
+async def index(connection: Connection, session_id: str, tx: Transaction, appended_bytes: int) -> None:
     """Makes the user's and the assistant's messages searchable, unless the session is a sub-agent's."""
     rows: list[tuple[str, int, str]] = []
     size = 0
     # Of a very large history, each message gets an equal share of the index.
-    share = appended_bytes if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(appended.records)
-    for record in appended.records:
-        event = record.event
-        message = event.message_added
+    share = appended_bytes if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(tx.events)
+    for message in [event.message_added for kind, event in tx.events if kind == "message_added"]:
         if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := text_of(message.content, "\n")):
-            rows.append((new_id("said"), event.sequence, _folded(clip(text[:MAX_SEARCHED_LENGTH], share))))
+            rows.append((new_id("said"), message.sequence, _folded(clip(text[:MAX_SEARCHED_LENGTH], share))))
             size += len(rows[-1][2])
             if len(rows) == BATCH_ROWS or size > MAX_SEARCHED_LENGTH:
                 await _insert(connection, session_id, rows)

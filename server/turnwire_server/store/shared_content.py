@@ -26,7 +26,7 @@ class Parts:
 
 def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
     """A copy of the records without their bulky parts, and those parts. None if they have none."""
-    if size < MIN_BYTES or not any(record.plan.tools or any(_files(record)) for record in appended.records):
+    if size < MIN_BYTES or not any(map(_has_parts, appended.records)):
         return None
     slim = Records()
     slim.CopyFrom(appended)
@@ -87,6 +87,10 @@ async def forget_unused(connection: Connection, now: float) -> None:
     )
 
 
+def _has_parts(record: Record) -> bool:
+    return record.ByteSize() >= MIN_BYTES and (bool(record.plan.tools) or any(_files(record)))
+
+
 def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:
     digest = sha256(data).digest()
     parts[digest] = data
@@ -96,11 +100,17 @@ def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:
 def _files(record: Record) -> Iterator[pb.Image | pb.Document]:
     """A record's images and documents. Stored rows rely on this order, so a new place for files goes last."""
     event = record.event
-    yield from _files_in(record.plan.input)
-    yield from _files_in(event.message_added.content)
-    yield from _files_in(event.input_queued.content)
-    yield from _files_in(event.tool_ended.result.content)
-    yield from _files_in(record.returned.output.content)
+    if record.HasField("plan"):
+        yield from _files_in(record.plan.input)
+    match event.WhichOneof("kind"):
+        case "message_added":
+            yield from _files_in(event.message_added.content)
+        case "input_queued":
+            yield from _files_in(event.input_queued.content)
+        case "tool_ended":
+            yield from _files_in(event.tool_ended.result.content)
+    if record.HasField("returned"):
+        yield from _files_in(record.returned.output.content)
 
 
 def _files_in(blocks: Iterable[pb.Block]) -> Iterator[pb.Image | pb.Document]:

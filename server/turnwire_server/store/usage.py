@@ -6,7 +6,7 @@ deleting rows, and the spending that has no user is the difference between the t
 
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from typing import NamedTuple
@@ -72,10 +72,10 @@ class _Tally:
         self._model = live.open_model_call.model if live and live.open_model_call else ""
         self._counts: dict[_Key, list[int]] = defaultdict(lambda: [0] * len(_COUNTS))
 
-    def add(self, tenant: str, user_key: str, records: Records) -> None:
-        for record in records.records:
-            event = record.event
-            match event.WhichOneof("kind"):
+    def add(self, tenant: str, user_key: str, events: Iterable[tuple[str | None, pb.Event]]) -> None:
+        """Each event comes after its kind."""
+        for kind, event in events:
+            match kind:
                 case "run_started":
                     self._agent = event.run_started.name
                 case "model_call_started":
@@ -96,9 +96,9 @@ class _Tally:
 
 async def add(connection: Connection, tenant: str, session_id: str, tx: Transaction) -> None:
     """Counts the model calls that an append ends."""
-    if run := tx.committed.run:
+    if (run := tx.committed.run) and any(kind == "model_call_ended" for kind, _ in tx.events):
         tally = _Tally(run)
-        tally.add(tenant, run.plan.user_key, tx.appended)
+        tally.add(tenant, run.plan.user_key, tx.events)
         await tally.save(connection, session_id)
 
 
@@ -133,7 +133,8 @@ async def add_from_format_1(connection: Connection) -> None:
     while rows := await connection.execute(sql, after[0], after[1]):
         after = rows[-1]
         for _, _, tenant, user_key, records in rows:
-            tally.add(tenant, user_key, Records.FromString(records))
+            events = [record.event for record in Records.FromString(records).records]
+            tally.add(tenant, user_key, [(event.WhichOneof("kind"), event) for event in events])
         await tally.save(connection)
 
 
