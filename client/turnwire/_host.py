@@ -217,7 +217,7 @@ class Host:
         else:
             self._forget(toolset, error)
 
-    def _execution(self, toolset: str, call: pb.Call) -> Execution:
+    def _execution(self, toolset_name: str, call: pb.Call) -> Execution:
         loop = asyncio.get_running_loop()
         loop_thread = threading.get_ident()
 
@@ -229,7 +229,9 @@ class Host:
                 with suppress(RuntimeError):  # A thread can outlive the loop.
                     loop.call_soon_threadsafe(self._send_progress, progress)
 
-        return Execution(self._toolsets.get(toolset), ToolContext(call, report), self._threads)
+        toolset = self._toolsets.get(toolset_name)
+        context = ToolContext(call, report, toolset.deps_for(call) if toolset else None)
+        return Execution(toolset, context, self._threads)
 
     async def _answer_call(self, execution: Execution, call: pb.Call) -> None:
         result = await execution.run_tool(call, self._connection.tracing)

@@ -2,14 +2,16 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MethodType
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+
+from turnwire._parameters import refuse_injected, refuse_without_schema
 
 
 class InvalidArguments(Exception):
@@ -39,6 +41,8 @@ def bound_keywords(function: object) -> dict[str, Any]:
 
 
 class Signature:
+    """The parameters of an ordinary function."""
+
     def __init__(self, function: Callable[..., object], context_type: type) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("it is a generator; return the result, and report progress with ToolContext.progress")
@@ -51,15 +55,18 @@ class Signature:
         self.bound = bound_keywords(function)
         """What the author has fixed, and the model can neither see nor change."""
         fields: dict[str, Any] = {}
-        for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+        parameters = inspect.signature(function, eval_str=True).parameters
+        self._parameter_names = set(parameters)
+        for name, parameter in parameters.items():
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
                 raise TypeError(f"a model passes arguments by name, so `{parameter}` cannot be filled")
             if parameter.kind is parameter.VAR_KEYWORD:
                 self._takes_any = True
-            elif context_type in (annotation, *get_args(annotation)):
+            elif any(context_type in (each, get_origin(each)) for each in (annotation, *get_args(annotation))):
                 self._context_names.append(name)
             elif name != "self" and name not in self.bound and str(parameter) != "cls":
+                refuse_injected(parameter)
                 # Under an alias, a parameter may have a name that Pydantic keeps for itself, such as `schema`.
                 field = f"argument {len(fields)}"
                 about = Field(alias=name, description=described[name]) if described.get(name) else Field(alias=name)
@@ -67,8 +74,21 @@ class Signature:
                 fields[field] = (Annotated[annotation, about], default)
                 self._names[field] = name
         config = ConfigDict(extra="allow" if self._takes_any else "forbid")
-        self._model = create_model("Arguments", __config__=config, **fields)
-        self.schema_json = schema_json(self._model)
+        try:
+            self._model = create_model("Arguments", __config__=config, **fields)
+            self.schema_json = schema_json(self._model)
+        except PydanticUserError:
+            for name in self._names.values():
+                if parameters[name].annotation is not inspect.Parameter.empty:
+                    refuse_without_schema(name, parameters[name].annotation)
+            raise
+
+    def offers(self, name: str) -> bool:
+        """Whether a preview or an approval's condition may take a parameter of this name."""
+        return self._takes_any or name in self._parameter_names
+
+    def call(self, function: Callable[..., Any], arguments_json: str, context: object, lenient: bool) -> "partial[Any]":
+        return partial(function, **self.bind(arguments_json, context, lenient))
 
     def bind(self, arguments_json: str, context: object, lenient: bool) -> dict[str, Any]:
         try:
@@ -83,6 +103,36 @@ class Signature:
             arguments = {name: raw[name] for name in raw if self._takes_any or name in self._names.values()}
         arguments |= dict.fromkeys(self._context_names, context)
         return {name: value for name, value in arguments.items() if name not in self.bound}
+
+
+class SchemaSignature:
+    """A schema that is given as it is, for a function of `(arguments, context)`. The server checks the arguments."""
+
+    description = ""
+
+    def __init__(self, schema: Mapping[str, Any], function: Callable[..., object]) -> None:
+        if not isinstance(schema, Mapping):
+            raise TypeError(f"its schema must be a dict, such as `Model.model_json_schema()`, not {schema!r:.80}")
+        try:
+            inspect.signature(function).bind("arguments", "context")
+        except TypeError:
+            raise TypeError("its function must take two parameters, `(arguments, context)`") from None
+        self.schema_json = json.dumps(dict(schema), ensure_ascii=False, separators=(",", ":"))
+        self.bound: dict[str, Any] = {}
+        self._properties = set(schema.get("properties") or ())
+
+    def offers(self, name: str) -> bool:
+        """Whether a preview or an approval's condition may take a parameter of this name."""
+        return name in self._properties or name in ("arguments", "context")
+
+    def call(self, function: Callable[..., Any], arguments_json: str, context: object, lenient: bool) -> "partial[Any]":
+        return partial(function, json.loads(arguments_json or "{}"), context)
+
+    def bind(self, arguments_json: str, context: object, lenient: bool) -> dict[str, Any]:
+        """The model's arguments by name, with `arguments` and `context` unless the schema has taken those names."""
+        arguments: dict[str, Any] = json.loads(arguments_json or "{}")
+        whole = {"arguments": arguments, "context": context}
+        return arguments | {name: value for name, value in whole.items() if name not in self._properties}
 
 
 def schema_json(model: type[BaseModel]) -> str:

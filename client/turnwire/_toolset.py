@@ -30,12 +30,21 @@ class Toolset:
     """Tools and hooks under one name, and how their registration stands."""
 
     def __init__(
-        self, name: str, tools: Tools, before_tool: BeforeTool | None, after_tool: AfterTool | None, private: bool
+        self,
+        name: str,
+        tools: Tools,
+        before_tool: BeforeTool | None,
+        after_tool: AfterTool | None,
+        private: bool,
+        deps: object = None,
     ) -> None:
         made = [as_tool(each) for each in tools]
         self.tools = {each.definition.name: each for each in made}
         self.before_tool = before_tool
         self.after_tool = after_tool
+        self.deps = deps
+        self.deps_by_run: dict[str, object] = {}
+        """For runs that share this toolset, and were given their deps only by `attach`."""
         self.definition = pb.Toolset(
             name=name,
             tools=[each.definition for each in made],
@@ -52,6 +61,9 @@ class Toolset:
     @property
     def name(self) -> str:
         return self.definition.name
+
+    def deps_for(self, call: pb.Call) -> object:
+        return self.deps_by_run.get(call.run_id, self.deps_by_run.get(call.parent_run_id, self.deps))
 
 
 class Execution:
@@ -78,10 +90,10 @@ class Execution:
         try:
             with tracing.tool_span(call) if tracing else nullcontext():
                 tool = self._tool(call)
-                arguments = tool.signature.bind(call.arguments_json, self._context, tool.definition.lenient)
+                bound = tool.signature.call(tool.function, call.arguments_json, self._context, tool.definition.lenient)
                 if not tool.definition.idempotent and tool.definition.tier != pb.TIER_READ_ONLY:
                     unknown_on = tool.unknown_on
-                value = await self._invoke(partial(tool.function, **arguments))
+                value = await self._invoke(bound)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:

@@ -24,6 +24,7 @@ from turnwire.options import (
     OnDisconnect,
     RunOptions,
     enum_value,
+    hosts_something,
     invoke_message,
     start_message,
 )
@@ -101,7 +102,8 @@ class Client(Verbs):
         if (unfinished := result._unfinished) is None:
             return result
         if (tools := unfinished.tools) and tools.toolset.withdrawn.is_set():
-            unfinished.tools = await self._private.lease(tools.hosted, name=tools.toolset.name)
+            hosted = tools.options_for(result.run_id)
+            unfinished.tools = await self._private.lease(hosted, name=tools.toolset.name, run_id=result.run_id)
             unfinished.tools.release(result.run_id)
         if isinstance(unfinished.request, pb.AskRequest):
             newer: Result[Output] = await self._ask(unfinished.request, result._output_type)
@@ -132,16 +134,16 @@ class Client(Verbs):
         on_disconnect: OnDisconnect = "continue",
         **hosted: Unpack[HostedOptions],
     ) -> Run[Output]:
-        """Joins a run, live or ended. Give the tools and hooks that it started with to serve them from here."""
+        """Joins a run, live or ended. Give the tools, hooks and deps that it started with to serve them from here."""
         reject_unknown(hosted, HostedOptions.__optional_keys__)
         policy = enum_value(pb.OnDisconnect, "on_disconnect", on_disconnect)
         tools = None
-        if any(hosted.values()):
+        if hosts_something(hosted):
             names = (await self.get_run(run_id)).private_toolsets
             if not names:
                 message = f"run {run_id} was started with no tools of its caller's, so there are none to take back"
                 raise TurnwireError(message, grpc.StatusCode.FAILED_PRECONDITION, "NO_PRIVATE_TOOLSET", "tools")
-            tools = await self._private.lease(hosted, name=names[-1])
+            tools = await self._private.lease(hosted, name=names[-1], run_id=run_id)
         feed = Feed(self._connection, attach_request(run_id, policy), after_sequence)
         with starting(tools):
             first = await self._acknowledged(feed)
@@ -184,9 +186,10 @@ class Client(Verbs):
         *,
         before_tool: BeforeTool | None = None,
         after_tool: AfterTool | None = None,
+        deps: object = None,
     ) -> HostedToolset:
         """A toolset that any run can name in `toolsets`. Enter it with `async with`, or await its `serve`."""
-        return HostedToolset(self._host, Toolset(name, tools, before_tool, after_tool, private=False))
+        return HostedToolset(self._host, Toolset(name, tools, before_tool, after_tool, private=False, deps=deps))
 
     @cached_property
     def stubs(self) -> AsyncStubs:
@@ -210,7 +213,7 @@ class Client(Verbs):
     async def _prepare(self, request: pb.Start | pb.InvokeRequest, options: HostedOptions) -> PrivateToolset | None:
         """Gives the request an id, and a toolset for what this process hosts."""
         tools = None
-        if options.get("tools") or options.get("before_tool") or options.get("after_tool"):
+        if hosts_something(options):
             repeatable = request.SerializeToString(deterministic=True) if request.request_id else b""
             tools = await self._private.lease(options, request=repeatable)
             request.agent.toolsets.append(tools.toolset.name)

@@ -19,6 +19,8 @@ from turnwire.errors import TurnwireError
 from turnwire.options import HostedOptions
 
 SPARE_TOOLSETS = 32
+UNSHARED_PREFIX = "private-run-"
+"""Names the toolset of a run with deps. It is the run's alone, so its calls go only to a process that has them."""
 
 
 class HostedToolset:
@@ -86,6 +88,16 @@ class PrivateToolset:
     def unused(self) -> bool:
         return not self.leases and not self.detached
 
+    def give_deps(self, run_id: str, deps: object) -> None:
+        if self.toolset.name.startswith(UNSHARED_PREFIX):
+            self.toolset.deps = deps
+        else:
+            self.toolset.deps_by_run[run_id] = deps
+
+    def options_for(self, run_id: str) -> HostedOptions:
+        """What another client needs to serve this run."""
+        return {**self.hosted, "deps": self.toolset.deps_by_run.get(run_id, self.toolset.deps)}
+
     def release(self, live_run_id: str = "") -> None:
         self.leases -= 1
         if live_run_id:
@@ -114,11 +126,19 @@ class PrivateToolsets:
         self._until_sweep = SPARE_TOOLSETS
         self._sweep: asyncio.Task[None] | None = None
 
-    async def lease(self, hosted: HostedOptions, *, name: str = "", request: bytes = b"") -> PrivateToolset:
-        """`request` is given if it has an id of the caller's own, and so may be repeated."""
+    async def lease(
+        self, hosted: HostedOptions, *, name: str = "", run_id: str = "", request: bytes = b""
+    ) -> PrivateToolset:
+        """A toolset for one run, once the server has accepted it.
+
+        `name` and `run_id` take back that of a run that exists. `request` is given if it has an id of the caller's
+        own, and so may be repeated.
+        """
         tools = tuple(hosted.get("tools") or ())
         before = hosted.get("before_tool")
         after = hosted.get("after_tool")
+        deps = hosted.get("deps")
+        prefix = "private-" if deps is None else UNSHARED_PREFIX
         make = partial(Toolset, tools=tools, before_tool=before, after_tool=after, private=True)
         key: Hashable
         if name:
@@ -126,14 +146,21 @@ class PrivateToolsets:
         elif request:
             # A repeat, even from a new process, must name the same toolset, and no other request may.
             definition = make("").definition.SerializeToString(deterministic=True)
-            key = name = f"private-{hashlib.sha256(definition + request).hexdigest()[:32]}"
+            key = name = prefix + hashlib.sha256(definition + request).hexdigest()[:32]
+        elif deps is not None:
+            key = name = prefix + secrets.token_hex(16)
         else:
             key = tuple(each if isinstance(each, Hashable) else id(each) for each in (*tools, before, after))
         private = self._kept.pop(key, None)
         if private is None or private.toolset.error or (request and private.unused):
+            if deps is None and name.startswith(UNSHARED_PREFIX):
+                message = f"run {run_id} was started with `deps`, so give them again with its tools"
+                raise TurnwireError(message, grpc.StatusCode.FAILED_PRECONDITION, "DEPS_MISSING", "deps")
             made_from = HostedOptions(tools=tools, before_tool=before, after_tool=after)
-            private = PrivateToolset(make(name or f"private-{secrets.token_hex(16)}"), made_from)
+            private = PrivateToolset(make(name or prefix + secrets.token_hex(16)), made_from)
             self._host.offer(private.toolset)
+        if deps is not None:
+            private.give_deps(run_id, deps)
         self._kept[key] = private
         private.leases += 1
         self._until_sweep -= 1
@@ -148,9 +175,10 @@ class PrivateToolsets:
 
     async def _drop_unused(self) -> None:
         for private in list(self._kept.values()):
-            for run_id in list(private.detached):
+            for run_id in private.detached | private.toolset.deps_by_run.keys():
                 if await self._has_ended(run_id):
                     private.detached.discard(run_id)
+                    private.toolset.deps_by_run.pop(run_id, None)
         unused = [key for key, private in self._kept.items() if private.unused]
         for key in unused[:-SPARE_TOOLSETS]:
             self._host.withdraw(self._kept.pop(key).toolset)

@@ -22,6 +22,8 @@ class HostedOptions(TypedDict, total=False):
     tools: Tools | None
     before_tool: BeforeTool | None
     after_tool: AfterTool | None
+    deps: object
+    """Any object. Those tools and hooks get it as `context.deps`."""
 
 
 class AgentOptions(TypedDict, total=False):
@@ -80,6 +82,15 @@ class RunOptions(InvokeOptions, total=False):
 _ENUMS: dict[str, Any] = {"on_busy": pb.OnBusy, "on_disconnect": pb.OnDisconnect, "interrupt_mode": pb.InterruptMode}
 _REPLACED_LISTS = ("fallback_models", "builtin_tools", "mcp_servers")
 _output_schema = lru_cache(maxsize=256)(schema_json)
+
+
+def hosts_something(options: HostedOptions) -> bool:
+    """Whether the request brings tools or hooks. Without them its `deps` would reach nothing, which is an error."""
+    if options.get("tools") or options.get("before_tool") or options.get("after_tool"):
+        return True
+    if options.get("deps") is not None:
+        raise TypeError("deps reach only the `tools` and hooks given with them; a named toolset gets its own in `host`")
+    return False
 
 
 def enum_value(enum: Any, name: str, word: str | int) -> Any:

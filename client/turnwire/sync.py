@@ -250,7 +250,7 @@ class SyncClient(_Facade[Client]):
         on_disconnect: OnDisconnect = "continue",
         **hosted: Unpack[HostedOptions],
     ) -> SyncRun[Output]:
-        """Joins a run, live or ended. Give the tools and hooks that it started with to serve them from here."""
+        """Joins a run, live or ended. Give the tools, hooks and deps that it started with to serve them from here."""
         attaching = self._inner.attach(
             run_id, after_sequence=after_sequence, output=output, on_disconnect=on_disconnect, **hosted
         )
@@ -288,10 +288,11 @@ class SyncClient(_Facade[Client]):
         *,
         before_tool: BeforeTool | None = None,
         after_tool: AfterTool | None = None,
+        deps: object = None,
     ) -> SyncHostedToolset:
         """A toolset that any run can name in `toolsets`. Enter it with `with`, or call its `serve`."""
         return SyncHostedToolset(
-            self._loop, self._inner.host(name, tools, before_tool=before_tool, after_tool=after_tool)
+            self._loop, self._inner.host(name, tools, before_tool=before_tool, after_tool=after_tool, deps=deps)
         )
 
     start = _blocking(Client.start)

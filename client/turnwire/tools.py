@@ -9,15 +9,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, final, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, final, overload
 
+import typing_extensions
 from pydantic import PydanticUserError
 
 from turnwire import v1 as pb
-from turnwire._signature import Signature, layers
+from turnwire._signature import SchemaSignature, Signature, layers
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+Deps = typing_extensions.TypeVar("Deps", default=Any, covariant=True)
 
 
 class Tier(enum.IntEnum):
@@ -29,14 +32,20 @@ class Tier(enum.IntEnum):
     MANUAL_ONLY = pb.TIER_MANUAL_ONLY
 
 
-class ToolContext:
+class ToolContext(Generic[Deps]):
     """The call being made. A hook gets one, and so does a tool's parameter with this annotation."""
 
-    def __init__(self, call: pb.Call, report: Callable[[str, str], None]) -> None:
+    def __init__(self, call: pb.Call, report: Callable[[str, str], None], deps: Any = None) -> None:
         self._call = call
+        self._deps: Deps = deps
         self._report = report
         self.cancellation = threading.Event()
         """Set when the server asks the call to stop. A thread can sleep on it with `wait(seconds)`."""
+
+    @property
+    def deps(self) -> Deps:
+        """What `deps=` was given, or None. It never leaves this process. `ToolContext[Shop]` gives it a type."""
+        return self._deps
 
     @property
     def call_id(self) -> str:
@@ -173,24 +182,54 @@ class Tool(Generic[P, R]):
     """A function with its definition. Calling it calls the function."""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
-        reject_unknown(options, ToolOptions.__optional_keys__)
+        schema = None
         if inner := next((each for each in layers(function) if isinstance(each, Tool)), None):
-            # A partial or a decorator around a tool must not shed its tier.
+            # A partial or a decorator around a tool must not shed its tier, or a schema that it was given.
             options = inner._options | options
+            schema = inner._schema
+        self._define(function, schema, options)
+
+    @staticmethod
+    def from_schema(
+        name: str,
+        description: str,
+        schema: Mapping[str, Any],
+        function: Callable[[dict[str, Any], ToolContext], T],
+        **options: Any,
+    ) -> "Tool[[dict[str, Any], ToolContext], T]":
+        """A tool with a JSON Schema of your own. `function(arguments, context)` gets the arguments as a dict.
+
+        The options are those of `tool`.
+        """
+        if schema is None:
+            raise TypeError(f"{name} cannot be a tool: its schema must be a dict; give {{}} for no arguments")
+        made: Tool[[dict[str, Any], ToolContext], T] = Tool.__new__(Tool)
+        made._define(function, schema, cast(ToolOptions, {"name": name, "description": description, **options}))
+        return made
+
+    def _define(self, function: Callable[P, R], schema: Mapping[str, Any] | None, options: ToolOptions) -> None:
+        reject_unknown(options, ToolOptions.__optional_keys__)
+        if not callable(function):
+            raise TypeError(
+                f"a {type(function).__name__} is not a function; bring another library's tool over with "
+                "Tool.from_schema(name, description, schema, function)"
+            )
         update_wrapper(self, function, updated=())
         name = options.get("name") or getattr(getattr(function, "func", function), "__name__", "")
         if not name or name == "<lambda>":
             raise TypeError(f"{function!r} is not a function with a name: use tool(function, name=...)")
+        _check_fixed_options(name, options)
         self.function = function
+        self._schema = schema
         self.preview = options.get("preview")
         if self.preview is not None and not callable(self.preview):
             raise TypeError(f"{name}: preview is a function of the tool's arguments, not {self.preview!r}")
         try:
-            self.signature = Signature(function, ToolContext)
+            self.signature = Signature(function, ToolContext) if schema is None else SchemaSignature(schema, function)
         except (TypeError, NameError, PydanticUserError) as error:
             raise TypeError(f"{name} cannot be a tool: {error}") from None
         self.reconcile = options.get("reconcile")
-        self.needs_approval = _approval_condition(name, function, options.get("needs_approval", False))
+        self.needs_approval = _approval_condition(name, self.signature, options.get("needs_approval", False))
         self.unknown_on = _exception_classes(name, options.get("unknown_on", ()))
         if self.reconcile is not None and not callable(self.reconcile):
             raise TypeError(f"{name}: reconcile is a function of a ToolContext, not {self.reconcile!r}")
@@ -241,19 +280,30 @@ class Tool(Generic[P, R]):
         return id(self.definition)
 
 
+def _check_fixed_options(name: str, options: ToolOptions) -> None:
+    """Other libraries take a function for some of these. Here they are part of the definition, and so are fixed."""
+    tier: object = options.get("tier")
+    if not (tier is None or isinstance(tier, int) or tier in pb.Tier.keys()):  # noqa: SIM118
+        choices = ", ".join(f"Tier.{each.name}" for each in Tier)
+        advice = "; to decide for each call, write needs_approval=lambda cents: cents > 5000" if callable(tier) else ""
+        raise TypeError(f"{name}: tier is one of {choices}, not {tier!r}{advice}")
+    for option, value in options.items():
+        if callable(value) and option in ("description", "label", "idempotent", "exclusive", "abortable", "timeout"):
+            raise TypeError(f"{name}: {option} is the same for every call, so give a value and not a function")
+
+
 def _approval_condition(
-    name: str, function: Callable[..., object], condition: bool | Callable[..., object]
+    name: str, signature: Signature | SchemaSignature, condition: bool | Callable[..., object]
 ) -> Callable[..., object] | None:
     """Checks `needs_approval` now, since a misspelt parameter would block every call."""
     if isinstance(condition, bool):
         return (lambda: True) if condition else None
     if not callable(condition):
         raise TypeError(f"{name}: needs_approval is True or a function of the tool's arguments, not {condition!r}")
-    offered = inspect.signature(function).parameters
-    if all(each.kind is not each.VAR_KEYWORD for each in offered.values()):
-        for wanted in inspect.signature(condition).parameters.values():
-            if wanted.name not in offered and wanted.default is wanted.empty and wanted.kind is not wanted.VAR_KEYWORD:
-                raise TypeError(f"{name}: needs_approval takes `{wanted.name}`, which is not a parameter of the tool")
+    for wanted in inspect.signature(condition).parameters.values():
+        is_required = wanted.default is wanted.empty and wanted.kind is not wanted.VAR_KEYWORD
+        if is_required and not signature.offers(wanted.name):
+            raise TypeError(f"{name}: needs_approval takes `{wanted.name}`, which is not a parameter of the tool")
     return condition
 
 
