@@ -5,7 +5,7 @@ Libraries' classes are matched by name, so that the SDK imports none of them.
 
 import inspect
 from collections.abc import Iterator
-from typing import get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter
 
@@ -35,7 +35,7 @@ def refuse_injected(parameter: inspect.Parameter) -> None:
         raise TypeError(f"`{parameter.name}` {problem}; in its place, {USE_DEPS}")
 
 
-def refuse_without_schema(name: str, annotation: object) -> None:
+def refuse_without_schema(name: str, annotation: Any) -> None:
     """Refuses a type that JSON cannot express, such as a database session."""
     try:
         TypeAdapter(annotation).json_schema()

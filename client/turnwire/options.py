@@ -75,6 +75,7 @@ class RunOptions(InvokeOptions, total=False):
     signals: Mapping[str, str] | None
     title: str | None
     message_id: str | None
+    """Your own id for the input, which its message keeps."""
     history: Sequence[pb.Message] | None
     merge_deltas_ms: int | None
 

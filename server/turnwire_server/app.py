@@ -136,7 +136,7 @@ class Server:
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
         authenticator = Authenticator(config.credentials())
         certificates = Certificates(config.tls) if config.tls else None
-        plugins = Plugins(config.plugins, timeouts.hook)
+        plugins = Plugins(config.plugins, timeouts.hook, config.folder)
         models = Models(config.providers, config.models, clock)
         cleanup.push_async_callback(models.close)
         database = await open_database(config.db)

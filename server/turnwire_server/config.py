@@ -1,6 +1,5 @@
 """turnwire.toml. docs/config.md is the reference."""
 
-import tomllib
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Self
@@ -11,14 +10,14 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.settings import Policies
 from turnwire_server.context.compaction import CompactionSettings
-from turnwire_server.errors import ConfigError, Refused
+from turnwire_server.errors import Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.rpc.auth import Credentials, CredentialSettings, PrincipalSettings
 from turnwire_server.rpc.certificates import TlsSettings
 from turnwire_server.rpc.signed_tokens import JwtSettings
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
-from turnwire_server.settings import FilePath, read_secret, read_text, validate
+from turnwire_server.settings import FilePath, read_secret, read_toml, validate
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.web.settings import HttpSettings
@@ -47,6 +46,18 @@ class Config(Policies, HttpSettings):
     retries: Retries = Retries()
     timeouts: Timeouts = Timeouts()
     compaction: CompactionSettings = CompactionSettings()
+    _folder: Path | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its file is, if it came from one."""
+        return self._folder
+
+    @model_validator(mode="after")
+    def _note_folder(self, info: ValidationInfo) -> Self:
+        if folder := (info.context or {}).get("folder"):
+            self._folder = folder.absolute()
+        return self
 
     @field_validator("db")
     @classmethod
@@ -108,8 +119,4 @@ def load_config(path: Path | str | None = None) -> Config:
     if path is None and not DEFAULT_FILE.is_file():
         return Config()
     file = Path(path or DEFAULT_FILE)
-    try:
-        data = tomllib.loads(read_text(file))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file}: {error}") from None
-    return validate(Config, data, str(file), file.parent)
+    return validate(Config, read_toml(file), str(file), file.parent)

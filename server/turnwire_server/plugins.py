@@ -4,12 +4,14 @@ import asyncio
 import inspect
 import logging
 import pkgutil
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from types import NoneType
 from typing import Any
 
@@ -38,7 +40,9 @@ class Block(Exception):
 class Plugins:
     """Loads the config's plugins, and calls their hooks under a deadline."""
 
-    def __init__(self, names: Sequence[str], timeout: float) -> None:
+    def __init__(self, names: Sequence[str], timeout: float, folder: Path | None = None) -> None:
+        if names and folder and str(folder) not in sys.path:
+            sys.path.append(str(folder))  # Last, so that a file beside the config hides no installed module.
         self._timeout = timeout
         self._hung: set[Future[Any]] = set()
         plugins = [_load(name) for name in names]

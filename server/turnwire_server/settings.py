@@ -1,6 +1,7 @@
 """What every file that users write has in common. Each part declares its own section; `config` joins them."""
 
 import os
+import tomllib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -81,6 +82,13 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def validate(kind: type[Parsed], data: Any, where: str, folder: Path = Path()) -> Parsed:

@@ -22,9 +22,15 @@ SAMPLES = {"string": "7", "integer": 500, "number": 5, "boolean": True, "array":
 KEYS_ELSEWHERE = {"providers": "models", "models": "models", "mcp_servers": "mcp", "temporal": "fleet"}
 
 
+def needs_frameworks(code):
+    return bool(re.search(r"(?m)^(from|import) (langchain_core|pydantic_ai|agents)\b", code))
+
+
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.relative_to(ROOT)}-{number}")
+        pytest.param(
+            code, id=f"{page.relative_to(ROOT)}-{number}", marks=[pytest.mark.packaging] * needs_frameworks(code)
+        )
         for page in PAGES
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M), 1)
     ]
@@ -41,13 +47,16 @@ def call_a_tool_then_answer(request):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-async def test_python_runs(code, serve, model, tmp_path):
+async def test_python_runs(code, serve, model, tmp_path, request):
+    program = [request.getfixturevalue("python_with_frameworks") if needs_frameworks(code) else sys.executable]
+    if re.search(r"(?m)^(async )?def test_", code):
+        program += ["-m", "pytest"]
     model.script = call_a_tool_then_answer
     service = await serve(model.config("openai") + 'api_keys = ["key"]')
     (tmp_path / "example.py").write_text(code.replace(ADDRESS, service.address))
-    process = await asyncio.create_subprocess_exec(sys.executable, "example.py", cwd=tmp_path, stdout=-1, stderr=-1)
-    _, errors = await process.communicate()
-    assert process.returncode == 0 and not re.search(b"Traceback|never awaited", errors), errors.decode()
+    process = await asyncio.create_subprocess_exec(*program, "example.py", cwd=tmp_path, stdout=-1, stderr=-1)
+    output, errors = await process.communicate()
+    assert process.returncode == 0 and not re.search(b"Traceback|never awaited", errors), (output + errors).decode()
 
     receipts = [run.receipt async for run in service.client.list_runs()]
     if ADDRESS in code and re.search(r"\.(ask|run|start|invoke)\(", code.replace("asyncio.run(", "")):

@@ -146,12 +146,8 @@ def test_keywords_override_a_copy_of_the_agent():
 
 def test_every_field_of_a_start_has_a_keyword():
     fields = {field.name for message in (pb.Start, pb.Agent, pb.Budget) for field in message.DESCRIPTOR.fields}
-    assert fields - {"input", "name"} == RunOptions.__optional_keys__ - {
-        "tools",
-        "before_tool",
-        "after_tool",
-        "return_on_wait",
-    }
+    local = {"tools", "before_tool", "after_tool", "deps", "return_on_wait"}
+    assert fields - {"input", "name"} == RunOptions.__optional_keys__ - local
 
 
 @pytest.mark.parametrize(("async_type", "sync_type"), [(Client, SyncClient), (Run, SyncRun)])

@@ -2,6 +2,7 @@
 
 from turnwire.testing.conversation import Message
 from turnwire.testing.model import Script, ScriptedModel
+from turnwire.testing.replay import RecordedCall, Replay, call_statuses
 from turnwire.testing.request import Api, Request
 from turnwire.testing.script import Answer, Call, Failure, Gate, Reply, Search, Usage
 
@@ -12,10 +13,13 @@ __all__ = [
     "Failure",
     "Gate",
     "Message",
+    "RecordedCall",
+    "Replay",
     "Reply",
     "Request",
     "Script",
     "ScriptedModel",
     "Search",
     "Usage",
+    "call_statuses",
 ]

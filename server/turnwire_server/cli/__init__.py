@@ -11,13 +11,15 @@ from turnwire_server.cli.terminal import Exit, complain
 AGENTS, OPERATIONS, ABOUT = (Group(name, sort_key=at) for at, name in enumerate(("Agents", "Operations", "About")))
 COMMANDS = (
     ("demo", "demo:demo", AGENTS, "See a whole run in a few seconds, with no key and no set-up."),
+    ("init", "init:init", AGENTS, "Write a small working project to start from."),
     ("run", "run:run", AGENTS, "Run an agent on one prompt."),
     ("chat", "chat:chat", AGENTS, "Talk with an agent, and steer it while it works."),
     ("workflows", "workflows:app", AGENTS, "List and start workflows."),
     ("eval", "eval:app", AGENTS, "Measure an agent on a file of scenarios."),
     ("serve", "serve:serve", OPERATIONS, "Start the server."),
+    ("host", "host:host", OPERATIONS, "Serve Python tools to a running server."),
     ("doctor", "doctor:doctor", OPERATIONS, "Check the config, the database, MCP servers and models."),
-    ("sessions", "sessions:app", OPERATIONS, "List, show, search, fork, compact and delete conversations."),
+    ("sessions", "sessions:app", OPERATIONS, "List, show, search, export, fork, compact and delete conversations."),
     ("runs", "runs:app", OPERATIONS, "List, show, retry, dismiss and abort runs."),
     ("approvals", "approvals:app", OPERATIONS, "List, approve and deny the calls that wait for a person."),
     ("activity", "activity:activity", OPERATIONS, "List or follow the runs that end, and the calls that wait."),

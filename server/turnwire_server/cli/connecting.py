@@ -24,8 +24,8 @@ _LOCAL = Group("Without --server", sort_key=2)
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Target:
-    """A command takes these flags with the parameter `target: Target = EMBEDDED`."""
+class RemoteTarget:
+    """The flags that reach a running server."""
 
     server: Annotated[str | None, Parameter(group=_REMOTE, env_var="TURNWIRE_SERVER", metavar="HOST:PORT")] = None
     """Its address."""
@@ -39,6 +39,13 @@ class Target:
     """A client certificate."""
     tls_key: Annotated[Path | None, Parameter(group=_REMOTE)] = None
     """Its private key."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Target(RemoteTarget):
+    """A command takes these flags with the parameter `target: Target = EMBEDDED`."""
+
     config: Annotated[Path | None, Parameter(group=_LOCAL)] = None
     """The config. The default is turnwire.toml, if it is here."""
     db: Annotated[str | None, Parameter(group=_LOCAL, metavar="PATH|URL")] = None
@@ -74,7 +81,7 @@ async def connect(
         for flag, value in {"--config": target.config, "--db": target.db, "--mcp-config": mcp_config}.items():
             if value:
                 raise ConfigError(f"{flag} does not go with --server or TURNWIRE_SERVER; give it to `turnwire serve`")
-        async with _remote(target.server, target) as client:
+        async with remote(target.server, target) as client:
             yield client
         return
     token_flag = target.token and target.token != os.environ.get("TURNWIRE_TOKEN")
@@ -157,7 +164,8 @@ async def embedded(
             yield client
 
 
-def _remote(address: str, target: Target) -> Client:
+def remote(address: str, target: RemoteTarget) -> Client:
+    """A client of a running server."""
     if address.startswith(("http://", "https://")):
         raise ConfigError("write --server as HOST:PORT, with no http:// or https://; --tls turns on TLS")
     files = (target.tls_ca, target.tls_cert, target.tls_key)

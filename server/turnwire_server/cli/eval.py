@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
@@ -17,10 +16,10 @@ from grpc import StatusCode
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from turnwire import Client, Tool, TurnwireError
-from turnwire.tools import as_tool
+from turnwire import Client, TurnwireError
 from turnwire_server import evals
 from turnwire_server.cli.connecting import McpConfig, Target, connect, embedded, load, mcp_server_names
+from turnwire_server.cli.importing import import_tools
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
 from turnwire_server.errors import ConfigError
 from turnwire_server.evals.report import measure
@@ -87,7 +86,7 @@ async def run_evals(
     # A named agent has been given the file's servers, and naming any would take away its others.
     mcp_servers = [*mcp_server, *(mcp_server_names(mcp_config) if mcp_server or not agent else ())]
     with redirect_stdout(sys.stderr):  # Hosted tools may print.
-        hosted = [tool for name in tools for tool in _import_tools(name)]
+        hosted = [tool for name in tools for tool in import_tools(name, "--tools")]
         async with _service(target, mcp_config, agent) as client:
             with _progress(len(suite) * repeat) as on_trial:
                 report = await evals.evaluate(
@@ -118,17 +117,6 @@ def _require_writable(path: Path) -> None:
     path.open("ab").close()
     if not existed:
         path.unlink()
-
-
-def _import_tools(name: str) -> list[Tool[..., object]]:
-    if ":" not in name:
-        raise ConfigError(f"--tools {name}: expected MODULE:ATTR, such as shop:TOOLS")
-    sys.path.insert(0, "")
-    try:
-        found = resolve_name(name)
-        return [as_tool(each) for each in ([found] if callable(found) else found)]
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"--tools {name}: {type(error).__name__}: {error}") from None
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""`turnwire sessions`: lists, shows, searches, forks, compacts and deletes sessions."""
+"""`turnwire sessions`: lists, shows, searches, exports, forks, compacts and deletes sessions."""
 
 from typing import Annotated
 
@@ -7,10 +7,12 @@ from cyclopts import App, Parameter, validators
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.export import export
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
 
 app = App(name="sessions")
+app.command(export)
 UserKey = Annotated[str | None, Parameter(help="Only the sessions with this user key.")]
 EventNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63), show_default=False)]
 

@@ -114,11 +114,11 @@ class PipedView(View):
 
 
 class JsonView(View):
-    """Prints every event as JSON. Approvals, retries and the receipt are also told on stderr."""
+    """Prints every event as JSON. Approvals, retries, progress and the receipt are also told on stderr."""
 
     def show(self, event: pb.Event) -> None:
         show_json(event)
-        if event.WhichOneof("kind") in ("approval_requested", "retry_scheduled", "run_ended"):
+        if event.WhichOneof("kind") in ("approval_requested", "retry_scheduled", "tool_progress", "run_ended"):
             super().show(event)
 
 

@@ -1,6 +1,7 @@
 """One Host stream: the host's frames come up in one task, and the connection's frames go down in another."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,9 +19,11 @@ from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.versions import can_stand_in
+from turnwire_server.tools.near_misses import near_misses
 
 MAX_TOOLSETS = 10_000
 SMALL_TOOLSET_BYTES = 16 << 10
+logger = logging.getLogger(__name__)
 
 
 class HostStream:
@@ -31,6 +34,7 @@ class HostStream:
         self._admission = admission
         self._journals = admission.journals
         self._caller = caller
+        self._checked_names: set[str] = set()
 
     async def serve(self, context: Context) -> None:
         first = await first_frame(context, pb.HostRequest)
@@ -93,7 +97,17 @@ class HostStream:
         except FAULTS as fault:
             return pb.ToolsetAck(name=toolset.name[:200], error=refusal_of(as_refused(fault)))
         self._hosts.directory.offer(connection, registration)
+        self._warn_of_near_misses(toolset)
         return pb.ToolsetAck(name=toolset.name)
+
+    def _warn_of_near_misses(self, toolset: pb.Toolset) -> None:
+        """Not twice running, since a host may register the same tools for each of its runs."""
+        names = {tool.name for tool in toolset.tools}
+        if names != self._checked_names:
+            self._checked_names = names
+            rules = self._admission.policies.rules_for(self._caller.tenant)
+            for warning in near_misses(rules, sorted(names), typos=True):
+                logger.warning("toolset %r of tenant %r: %s", toolset.name, self._caller.tenant, warning)
 
 
 def _check_result(connection: HostConnection, result: pb.CallResult) -> None:

@@ -70,6 +70,15 @@ async def get(database: Database, tenant: str, name: str) -> Registration | None
     return None
 
 
+async def tool_names(database: Database) -> dict[str, set[str]]:
+    """By tenant, the tools of the named toolsets and of the newest private ones, up to 1,000 toolsets in all."""
+    names: dict[str, set[str]] = {}
+    sql = "SELECT tenant, info FROM registered_toolsets ORDER BY expires_at DESC NULLS FIRST LIMIT 1000"
+    for tenant, info in await database.query(sql):
+        names.setdefault(tenant, set()).update(tool.name for tool in pb.Toolset.FromString(info).tools)
+    return names
+
+
 async def replace(database: Database, tenant: str, stored: Registration, served: Registration) -> None:
     """Make `served` the version for new runs, unless a host has registered another since `stored` was read."""
     await database.transact(lambda connection: _replace(connection, tenant, stored.revision, served))

@@ -1,7 +1,6 @@
 """Reads workflow files, and checks them against the rest of the config."""
 
 import re
-import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import DEFAULT_TENANT
 from turnwire_server.admission.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
 from turnwire_server.errors import ConfigError, Refused
-from turnwire_server.settings import read_text, validate
+from turnwire_server.settings import read_toml, validate
 from turnwire_server.tools import builtins, schemas
 from turnwire_server.tools.settings import TierName
 from turnwire_server.workflows import expressions, schedule
@@ -113,10 +112,7 @@ def _files(paths: Iterable[Path]) -> Iterable[Path]:
 
 
 def _read(file: Path) -> Workflow:
-    try:
-        data: dict[str, Any] = {"name": file.stem, **tomllib.loads(read_text(file))}
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file}: {error}") from None
+    data: dict[str, Any] = {"name": file.stem, **read_toml(file)}
     if isinstance(data.get("steps"), list):
         # One by one, so that a mistake is reported under its step's id.
         for number, step in enumerate(data["steps"], 1):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from turnwire_server.app import Server
 from turnwire_server.cli.doctor.findings import Finding
+from turnwire_server.cli.doctor.rule_checks import check_rules, registered_tools
 from turnwire_server.cli.formatting import count
 from turnwire_server.config import Config
 from turnwire_server.context import skills
@@ -30,7 +31,7 @@ def check_config(config: Config) -> list[Finding]:
     """What `serve` would refuse at its start, and what would fail only once an agent runs."""
     loaders: list[Callable[[], object]] = [
         lambda: Server(config),
-        lambda: Plugins(config.plugins, config.timeouts.hook),
+        lambda: Plugins(config.plugins, config.timeouts.hook, config.folder),
     ]
     if config.tls:
         loaders.append(config.tls.credentials)
@@ -60,8 +61,9 @@ def _check_agents(config: Config) -> Iterator[Finding]:
 
 
 async def check_services(config: Config, db: str) -> list[Finding]:
-    database, mcp = await asyncio.gather(_check_database(db), _check_mcp_servers(config))
-    return [database, *await _check_temporal(config), *mcp]
+    database, (mcp, mcp_tools) = await asyncio.gather(_check_database(db), _check_mcp_servers(config))
+    hosted_tools = await registered_tools(db) if database.verdict == "ok" else {}
+    return [database, *await _check_temporal(config), *mcp, *check_rules(config, mcp_tools, hosted_tools)]
 
 
 async def _check_database(flag: str) -> Finding:
@@ -133,17 +135,20 @@ async def _check_temporal(config: Config) -> list[Finding]:
     return [Finding("ok", "Temporal", f"{address} takes connections")]
 
 
-async def _check_mcp_servers(config: Config) -> list[Finding]:
+async def _check_mcp_servers(config: Config) -> tuple[list[Finding], set[str]]:
+    """A finding for each server, and the names of their tools."""
+    tool_names: set[str] = set()
     source = McpSource(config.mcp_servers)
 
     async def check(name: str) -> Finding:
         tools, failures = await source.tools([name])
+        tool_names.update(tool.definition.name for tool in tools)
         subject = f"MCP server {name}"
         if not tools and failures:
             return Finding("problem", subject, failures[0], f"Check its command or URL in mcp_servers.{name}.")
         return Finding("ok" if tools else "warning", subject, f"it offers {count(len(tools), 'tool')}")
 
     try:
-        return await asyncio.gather(*map(check, config.mcp_servers))
+        return await asyncio.gather(*map(check, config.mcp_servers)), tool_names
     finally:
         await source.close()

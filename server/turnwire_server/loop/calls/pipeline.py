@@ -5,6 +5,7 @@ Each stage either decides at once, in the transaction, or returns a job that mus
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from turnwire import v1 as pb
@@ -22,6 +23,7 @@ from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.gates import ApprovalNeed, GatedCall, blocked_text
 from turnwire_server.tools.hooks import ToolHooks
+from turnwire_server.tools.hosts.waiting import announcing_wait
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import HOST, Unreachable, new_token
 
@@ -169,9 +171,12 @@ class CallPipeline:
 
     async def _find_executor(self, call: Call, tool: BoundTool, pinned: bool) -> Outcome:
         seconds = self._services.timeouts.find_host
+        about = pb.Call(session_id=self._attempt.session_id, run_id=self._attempt.info.run_id, call_id=call.id)
+        announcing = announcing_wait(self._services.feeds, about, tool.origin, seconds)
         try:
             async with asyncio.timeout(seconds):
-                found = await self._services.sources[tool.source].find_executor(self._attempt.tenant, tool, pinned)
+                with announcing if tool.source == HOST else nullcontext():
+                    found = await self._services.sources[tool.source].find_executor(self._attempt.tenant, tool, pinned)
         except (TimeoutError, Unreachable) as error:
             same = ", with the schema that this call was made for," if pinned or tool.source == HOST else ""
             why = str(error) or f"no host of this tool{same} appeared within {seconds:g} s"

@@ -19,6 +19,7 @@ from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import Relay, host_went_away
+from turnwire_server.tools.hosts.waiting import announcing_wait
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import (
     Answer,
@@ -218,7 +219,8 @@ class Hosts:
         reply = None
         async with asyncio.timeout(self._timeouts.hook):
             while reply is None:
-                executor = await self._find(tenant, Seek(tool=about, hook=hook_call.kind))
+                with announcing_wait(self._journals.feeds, hook_call.call, about.origin, self._timeouts.hook):
+                    executor = await self._find(tenant, Seek(tool=about, hook=hook_call.kind))
                 if connection := self.directory.connection(tenant, executor):
                     reply = await connection.ask(hook_call)
                 elif self._relay is not None:

@@ -1,0 +1,90 @@
+"""Runs a recorded session again. `turnwire sessions export` writes the tests that use this."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from turnwire import v1 as pb
+from turnwire._toolset import Tools
+from turnwire.content import Input, ToolOutput
+from turnwire.options import RunOptions
+from turnwire.run import Result
+from turnwire.sync import SyncClient
+from turnwire.tools import Deny, OutcomeUnknown, Tool, ToolContext, as_tool
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """A call of a tool, and how it ended. `status` is a word such as "ok", "error", "blocked" or "unknown"."""
+
+    tool: str
+    arguments: dict[str, Any]
+    status: str
+    text: str = ""
+    approved_arguments: dict[str, Any] | None = None
+    """What ran, if an approver changed the arguments."""
+
+
+class Replay:
+    """One session, in which `tools` run for real and every other recorded tool gives what it gave before."""
+
+    def __init__(self, client: SyncClient, calls: Iterable[RecordedCall], tools: Tools = ()) -> None:
+        self._client = client
+        self._unmatched = list(calls)
+        self._by_call_id: dict[str, RecordedCall] = {}
+        self._session_id: str | None = None
+        real = [as_tool(each) for each in ([tools] if callable(tools) else tools)]
+        self._stand_ins = {call.tool for call in self._unmatched} - {each.definition.name for each in real}
+        anything = {"type": "object"}
+        self._tools: Tools = [
+            *real,
+            *(Tool.from_schema(name, "", anything, self._answer) for name in sorted(self._stand_ins)),
+        ]
+
+    def ask(self, input: Input | None = None, **options: Unpack[RunOptions]) -> Result:
+        """Runs the next turn to its end. A call that asks is approved if the recording has it, and not as blocked."""
+        own = RunOptions(session_id=self._session_id, tools=self._tools, before_tool=self._match)
+        result: Result = self._client.ask(input, **own | options)
+        self._session_id = result.session_id
+        while result.pending_approvals or result.pending_calls:
+            for approval in result.pending_approvals:
+                recorded = self._by_call_id.get(approval.call_id)
+                if recorded and recorded.status != "blocked":
+                    self._client.approve(approval.approval_id, arguments=recorded.approved_arguments)
+                else:
+                    self._client.deny(approval.approval_id)
+            for call in result.pending_calls:
+                self._client.resolve_call(call.session_id, call.call_id, self._output(call.call_id))
+            result = self._client.wait(result)
+        return result
+
+    async def _match(self, call: ToolContext) -> Deny | None:
+        """Pairs a call with the first recorded one that is like it. Calls of one reply come in any order."""
+        alike = (each for each in self._unmatched if (each.tool, each.arguments) == (call.tool_name, call.arguments))
+        if call.call_id not in self._by_call_id and (recorded := next(alike, None)):
+            self._unmatched.remove(recorded)
+            self._by_call_id[call.call_id] = recorded
+            if recorded.status == "blocked" and call.tool_name in self._stand_ins:
+                return Deny(recorded.text)
+        return None
+
+    async def _answer(self, arguments: dict[str, Any], call: ToolContext) -> ToolOutput:
+        if (recorded := self._by_call_id.get(call.call_id)) is None:
+            raise LookupError(f"the recording has no more calls of {call.tool_name} with {json.dumps(arguments)}")
+        if recorded.status == "unknown":
+            raise OutcomeUnknown(recorded.text)
+        return self._output(call.call_id)
+
+    def _output(self, call_id: str) -> ToolOutput:
+        if (recorded := self._by_call_id.get(call_id)) is None:
+            return ToolOutput("The recording has no such call.", is_error=True)
+        return ToolOutput(recorded.text, is_error=recorded.status != "ok")
+
+
+def call_statuses(messages: Iterable[pb.Message]) -> list[tuple[str, str]]:
+    """Each call's tool and status, such as `("refund", "blocked")`, in the order in which the model made them."""
+    blocks = [block for message in messages for block in message.content]
+    results = {block.tool_result.call_id: block.tool_result for block in blocks if block.HasField("tool_result")}
+    ended = (results[block.tool_call.call_id] for block in blocks if block.tool_call.call_id in results)
+    return [(each.tool_name, pb.ToolStatus.Name(each.status).removeprefix("TOOL_STATUS_").lower()) for each in ended]

@@ -1,0 +1,60 @@
+"""The pytest plugin. docs/testing.md describes its fixtures.
+
+Pytest imports this at every start, so it stands outside both packages and loads them only for a test that asks.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from turnwire import Client, SyncClient
+    from turnwire_server.testing import ScriptedService
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "turnwire(config=PATH): the turnwire.toml, from the root folder, whose agents and rules a test uses"
+    )
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Adds the async fixture, once it is known which plugin will run it."""
+    fixture = pytest.fixture
+    if asyncio_plugin := session.config.pluginmanager.get_plugin("asyncio"):
+        fixture = asyncio_plugin.fixture
+
+    class AsyncFixtures:
+        @fixture
+        async def async_turnwire(
+            self, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+        ) -> AsyncIterator["ScriptedService[Client]"]:
+            """As `turnwire`, with an async `.client`. It needs pytest-asyncio or AnyIO's plugin."""
+            from turnwire_server.testing import async_scripted_service
+
+            async with async_scripted_service(tmp_path_factory.mktemp("turnwire"), _config(request)) as service:
+                yield service
+
+    session.config.pluginmanager.register(AsyncFixtures(), "turnwire-async")
+
+
+@pytest.fixture
+def turnwire(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator["ScriptedService[SyncClient]"]:
+    """A real server on a new database, with a `.client` of it and the scripted `.model` behind it."""
+    from turnwire_server.testing import scripted_service
+
+    with scripted_service(tmp_path_factory.mktemp("turnwire"), _config(request)) as service:
+        yield service
+
+
+def _config(request: pytest.FixtureRequest) -> Path | None:
+    marker = request.node.get_closest_marker("turnwire")
+    if marker is None:
+        return None
+    if marker.args or marker.kwargs.keys() != {"config"}:
+        raise TypeError('write the marker as pytest.mark.turnwire(config="turnwire.toml")')
+    return request.config.rootpath / Path(marker.kwargs["config"])

@@ -1,0 +1,72 @@
+"""`turnwire sessions export`: turns a session into a test with a scripted model, or into eval scenarios."""
+
+import json
+import re
+from typing import Annotated, Literal, get_args
+
+from cyclopts import Parameter
+
+from turnwire import v1 as pb
+from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.export.recording import RecordedRun, read_runs
+from turnwire_server.cli.terminal import note, show
+from turnwire_server.errors import ConfigError
+
+
+async def export(
+    session: str,
+    /,
+    *,
+    format: Literal["script", "eval"] = "script",
+    tools: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None,
+    target: Target = EMBEDDED,
+) -> None:
+    """Print a session as a test that needs no key, or as eval scenarios. It holds what users and tools said.
+
+    Parameters
+    ----------
+    format
+        `script` is a pytest file that replays the model's replies. `eval` is a line for each turn.
+    tools
+        Tools for the test to import and really run. The others give their recorded results.
+    """
+    if tools and (format == "eval" or not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+", tools)):
+        raise ConfigError("--tools takes MODULE:NAME, such as shop:TOOLS, and goes only with --format script")
+    async with connect(target) as client:
+        runs = await read_runs(client, session)
+    if not runs:
+        raise ConfigError(f"session {session} has no run of an agent that has ended, so there is nothing to export")
+    if format == "eval":
+        _show_scenarios(runs)
+        return
+    from turnwire_server.cli.export.script import test_file
+
+    show(test_file(session, runs, tools), end="")
+    for run in runs:
+        for gap in run.gaps:
+            note(f"warning: {run.info.run_id}: {gap}", "yellow")
+
+
+def _show_scenarios(runs: list[RecordedRun]) -> None:
+    if not (with_input := [run for run in runs if run.input.strip()]):
+        raise ConfigError("no run of this session began with text, and a scenario needs a task")
+    for run in with_input:
+        show(json.dumps(_scenario(run)))
+    note("Each scenario expects the calls that succeeded then. Edit `expect` to say what should happen.")
+    note("It approves what was approved then, and its tools' effects are real.")
+    if len(runs) > 1:
+        note("warning: each scenario starts a new session, so a later turn lacks the earlier ones", "yellow")
+
+
+def _scenario(run: RecordedRun) -> dict[str, object]:
+    from turnwire_server.admission.settings import BuiltinName
+
+    succeeded = sorted({result.tool_name for result in run.results.values() if result.status == pb.TOOL_STATUS_OK})
+    return {
+        "id": run.info.run_id,
+        "task": run.input,
+        "tools": [name for name in run.receipt.coverage.tools_available if name in get_args(BuiltinName)],
+        "approve": sorted(run.approved_tools),
+        "max_steps": max(10, run.receipt.steps),
+        "expect": {"tools_called": succeeded} if succeeded else {"answer_regex": r"\S"},
+    }

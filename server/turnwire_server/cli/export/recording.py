@@ -1,0 +1,103 @@
+"""Reads from a session's events what is needed to run it again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from turnwire import Client, text_of
+from turnwire import v1 as pb
+
+
+@dataclass
+class ModelCall:
+    """One request of a step, and what came of it."""
+
+    reply: pb.Message | None = None
+    ended: pb.ModelCallEnded = field(default_factory=pb.ModelCallEnded)
+
+
+@dataclass
+class RecordedRun:
+    """One run of an agent."""
+
+    info: pb.RunInfo
+    input: str = ""
+    model_calls: list[ModelCall] = field(default_factory=list)
+    messages: list[pb.Message] = field(default_factory=list)
+    results: dict[str, pb.ToolResult] = field(default_factory=dict)
+    """By call id."""
+    approved_tools: set[str] = field(default_factory=set)
+    approved_arguments: dict[str, str] = field(default_factory=dict)
+    """By call id, where an approver changed them."""
+    receipt: pb.Receipt = field(default_factory=pb.Receipt)
+    gaps: dict[str, None] = field(default_factory=dict)
+    """What happened that a replay leaves out, each once and in order."""
+    _approvals: dict[str, pb.Approval] = field(default_factory=dict)
+    _open_call: ModelCall = field(default_factory=ModelCall)
+
+    def take(self, event: pb.Event) -> None:
+        match event.WhichOneof("kind"):
+            case "model_call_started":
+                self._open_call = ModelCall()
+                if not event.model_call_started.auxiliary:
+                    self.model_calls.append(self._open_call)
+            case "model_call_ended":
+                self._open_call.ended = event.model_call_ended
+            case "message_added":
+                self._take_message(event.message_added)
+            case "tool_ended":
+                self._take_result(event.tool_ended.result)
+            case "approval_requested":
+                self._approvals[event.approval_requested.approval_id] = event.approval_requested
+            case "approval_decided" if event.approval_decided.verdict == pb.VERDICT_APPROVED:
+                approval = self._approvals[event.approval_decided.approval_id]
+                self.approved_tools.add(approval.tool_name)
+                if arguments := event.approval_decided.arguments_json:
+                    self.approved_arguments[approval.call_id] = arguments
+            case "input_applied":
+                self._leave_out("a steer or a follow-up")
+            case "abort_requested" | "pause_requested":
+                self._leave_out("an abort or a pause")
+            case "run_ended":
+                self._take_end(event.run_ended)
+
+    def _take_message(self, message: pb.Message) -> None:
+        if message.role == pb.ROLE_ASSISTANT:
+            self._open_call.reply = message
+            self.messages.append(message)
+        elif message.role == pb.ROLE_USER and not self.model_calls:
+            self.input = "\n\n".join(filter(None, (self.input, text_of(message.content))))
+        self._note_files(message.content)
+
+    def _take_result(self, result: pb.ToolResult) -> None:
+        self.results[result.call_id] = result
+        self.messages.append(pb.Message(role=pb.ROLE_TOOL, content=[pb.Block(tool_result=result)]))
+        self._note_files(result.content)
+        if result.status == pb.TOOL_STATUS_TIMEOUT:
+            self._leave_out("a tool's deadline")
+
+    def _take_end(self, end: pb.RunEnded) -> None:
+        self.receipt = end.receipt
+        if end.receipt.stop_reason == pb.STOP_REASON_BUDGET_EXCEEDED:
+            self._leave_out("the run's budget")
+        if end.receipt.stop_reason == pb.STOP_REASON_BLOCKED:
+            self._leave_out("the scanner or the plugin that blocked the run")
+        if end.output_json:
+            self._leave_out("the output schema")
+
+    def _note_files(self, content: Iterable[pb.Block]) -> None:
+        if any(block.WhichOneof("kind") in ("image", "document", "blob") for block in content):
+            self._leave_out("an image, a document or a text of over 1 MiB")
+
+    def _leave_out(self, what: str) -> None:
+        self.gaps[f"{what} is not replayed"] = None
+
+
+async def read_runs(client: Client, session_id: str) -> list[RecordedRun]:
+    """The session's runs of agents that have ended, oldest first."""
+    runs: dict[str, RecordedRun] = {}
+    async for event in client.watch(session_id, stop_at_end=True):
+        if event.run_started.kind == pb.RUN_KIND_AGENT:
+            runs[event.run_id] = RecordedRun(event.run_started)
+        elif run := runs.get(event.run_id):
+            run.take(event)
+    return [run for run in runs.values() if run.receipt.stop_reason]

@@ -1,0 +1,102 @@
+"""A server, a client and a scripted model together, for users' tests. The pytest fixtures are made of this."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from turnwire import Client, SyncClient
+from turnwire.testing import ScriptedModel
+from turnwire_server.admission.caller import DEFAULT_TENANT
+from turnwire_server.app import Server
+from turnwire_server.config import Config
+from turnwire_server.models import presets
+from turnwire_server.settings import read_toml, validate
+
+AnyClient = TypeVar("AnyClient", Client, SyncClient)
+
+_BEHAVIOUR = {"agents", "compaction", "default_model", "limits", "mcp_servers", "models", "plugins", "scan_input"}
+_BEHAVIOUR |= {"timeouts", "tool_rules"}
+"""The keys that a test takes from a config. The others hold credentials, or reach a real deployment."""
+_NO_WAITS = {"capacity_waits": [0], "first_execution_wait": 0, "max_execution_wait": 0}
+_NO_RESTS = {"rate_limit_rest_seconds": 0, "auth_rest_seconds": 0, "quota_rest_seconds": 0}
+
+
+@dataclass(frozen=True)
+class ScriptedService(Generic[AnyClient]):
+    """What a test works with. Set `model.script`, and call `client`."""
+
+    client: AnyClient
+    model: ScriptedModel
+    address: str
+    """The server's, for code that makes a client of its own."""
+
+
+@asynccontextmanager
+async def async_scripted_service(folder: Path, config: Path | None = None) -> AsyncIterator[ScriptedService[Client]]:
+    """Serves on the running event loop, with its database in `folder`."""
+    with ScriptedModel() as model:
+        async with _server(folder, config, model) as server, Client(server.address) as client:
+            yield ScriptedService(client, model, server.address)
+
+
+@contextmanager
+def scripted_service(folder: Path, config: Path | None = None) -> Iterator[ScriptedService[SyncClient]]:
+    """Serves from a thread, with its database in `folder`."""
+    with (
+        ScriptedModel() as model,
+        _in_a_thread(_server(folder, config, model)) as address,
+        SyncClient(address) as client,
+    ):
+        yield ScriptedService(client, model, address)
+
+
+def _server(folder: Path, file: Path | None, model: ScriptedModel) -> Server:
+    """Every provider is the scripted model, so no model's name can reach a real one."""
+    written = read_toml(file) if file else {}
+    sections: dict[str, Any] = {name: {} for name in ("scripted", "agent", *presets.PRESETS, *presets.CLOUD_PRESETS)}
+    sections |= written.get("providers", {})
+    # A misspelt key is kept, to be refused as `serve` would refuse it.
+    data: dict[str, Any] = {key: written[key] for key in written if key in _BEHAVIOUR or key not in Config.model_fields}
+    data.setdefault("default_model", "scripted:any")
+    data["providers"] = {name: _scripted_provider(name, section, model) for name, section in sections.items()}
+    data["tenants"] = {DEFAULT_TENANT: written.get("tenants", {}).get(DEFAULT_TENANT, {})}
+    data["retries"] = written.get("retries", {}) | _NO_WAITS
+    data["timeouts"] = written.get("timeouts", {}) | {"drain": 0.1}
+    config = validate(Config, data, str(file), file.parent if file else folder)
+    return Server(config, db=folder / "turnwire.db", listen="127.0.0.1:0")
+
+
+def _scripted_provider(name: str, section: dict[str, Any], model: ScriptedModel) -> dict[str, Any]:
+    """It keeps its prices and its window, which budgets and compaction go by."""
+    preset = section.get("preset", name)
+    kept: dict[str, Any] = {key: section[key] for key in ("price_list", "context_window") if key in section}
+    if preset in presets.PRESETS:  # Not a cloud's, which would look for that cloud's credentials.
+        kept["preset"] = preset
+    return kept | {"api": "openai-chat", "base_url": model.base_url, "api_keys": ["scripted-key"], **_NO_RESTS}
+
+
+@contextmanager
+def _in_a_thread(server: Server) -> Iterator[str]:
+    """Gives the server's address, and raises what stopped it from starting."""
+    address: Future[str] = Future()
+    finished: Future[None] = Future()
+
+    async def serve() -> None:
+        async with server:
+            address.set_result(server.address)
+            await asyncio.wrap_future(finished)
+
+    with ThreadPoolExecutor(1, "turnwire-server") as thread:
+        serving = thread.submit(asyncio.run, serve())
+        try:
+            either: list[Future[Any]] = [address, serving]
+            wait(either, return_when=FIRST_COMPLETED)
+            if address.done():
+                yield address.result()
+        finally:
+            finished.set_result(None)
+        serving.result()

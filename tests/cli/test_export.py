@@ -1,0 +1,81 @@
+"""A session that failed is exported, and its test fails in the same way with no key."""
+
+import json
+import sys
+
+from turnwire import OutcomeUnknown, Tier, tool
+from turnwire import v1 as pb
+from turnwire.testing import Call, Failure, Reply
+from turnwire_server.evals import evaluate, load_scenarios
+
+ODD_TEXT = "\"\"\"'''\\\n\x1b[2J\u2028\u202e{退款}\r\n"
+FIXED = """
+def look_up(order: int) -> str:
+    return "found"
+"""
+
+
+def look_up(order: int) -> str:
+    raise KeyError(ODD_TEXT)
+
+
+@tool(tier=Tier.ALWAYS_CONFIRM)
+def refund(cents: int) -> str:
+    raise OutcomeUnknown("the bank did not answer")
+
+
+async def test_each_failed_turn_fails_again_and_a_mended_tool_changes_that(cli, remote, model):
+    client = await remote()
+    session = None
+
+    async def turn(script, **options):
+        nonlocal session
+        model.script = script
+        result = await client.ask(ODD_TEXT, tools=[look_up, refund], session_id=session, **options)
+        while result.pending_approvals:
+            [approval] = result.pending_approvals
+            decide = client.approve if json.loads(approval.arguments_json)["cents"] < 100 else client.deny
+            await decide(approval.approval_id)
+            result = await client.wait(result)
+        session = result.session_id
+        return pb.StopReason.Name(result.receipt.stop_reason).removeprefix("STOP_REASON_")
+
+    wrong = [Call("look_up", '{"order": '), Call("look_up", {"order": "x"}), Call("made_up")]
+    reasons = [
+        await turn(lambda _: Call("look_up", {"_i": "To see", "order": 7})),
+        await turn(
+            [Reply(ODD_TEXT, wrong), Call("refund", {"cents": 500}), Call("refund", {"cents": 5}), Failure(402)]
+        ),
+        await turn([Call("look_up", {"order": 1}), Call("look_up", {"order": 2}), "No luck."], max_steps=2),
+        await turn([Reply("No.", stop="refusal")]),
+        await turn(lambda _: Reply()),
+    ]
+    assert reasons == ["LOOP_DETECTED", "DEAD_LETTER", "STEP_LIMIT", "REFUSED", "MODEL_ERROR"]
+
+    recorded = await cli("sessions", "export", session)
+    assert not recorded.err and all(f"STOP_REASON_{reason}" in recorded.out for reason in reasons)
+    (cli.folder / "test_recorded.py").write_text(recorded.out)
+    (cli.folder / "fixed.py").write_text(FIXED)
+    (cli.folder / "test_fixed.py").write_text(
+        (await cli("sessions", "export", session, "--tools", "fixed:look_up")).out
+    )
+    requests = len(model.requests)
+    tested = await cli("-rA", program=(sys.executable, "-m", "pytest"))
+    assert "PASSED test_recorded.py" in tested.out, tested.out
+    assert "FAILED test_fixed.py" in tested.out and "('look_up', 'ok') != ('look_up', 'error')" in tested.out
+    assert len(model.requests) == requests
+
+
+async def test_a_session_becomes_a_scenario_that_runs(cli, remote, model):
+    client = await remote()
+    model.script = lambda request: "Six." if request.results else Call("calculator", {"expression": "2*3"})
+    result = await client.ask(ODD_TEXT, builtin_tools=["calculator"])
+    (cli.folder / "incident.jsonl").write_text(
+        (await cli("sessions", "export", result.session_id, "--format", "eval")).out
+    )
+
+    [scenario] = load_scenarios(cli.folder / "incident.jsonl")
+    assert (scenario.task, scenario.expect.tools_called) == (ODD_TEXT, ["calculator"])
+    assert (await evaluate(client, [scenario])).metrics.success_rate == 1
+    model.script = ["Six."]
+    assert (await evaluate(client, [scenario])).metrics.success_rate == 0
