@@ -16,6 +16,7 @@ from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, chec
 from turnwire_server.tools.gates import matches
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.tools.near_misses import near_misses
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.tools.settings import ToolRule, tier_named
 from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
@@ -86,6 +87,8 @@ class ToolResolver:
                 tool.brought_by_request = bool(tool.owner)
             allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
             tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
+        names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
+        plan.warnings.extend(near_misses(rules, names, typos=False))
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
 
     def mcp_instructions(self, plan: Plan) -> dict[str, str]:
