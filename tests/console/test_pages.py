@@ -4,9 +4,10 @@ import json
 from html import unescape
 
 from tests.support.gating import Till, principal
+from tests.support.receiver import Receiver
 from tests.support.web import JWT, signed
 from turnwire import Tier
-from turnwire.testing import Call
+from turnwire.testing import Call, Failure
 from turnwire_server.web.console.pages import runs, sessions
 from turnwire_server.web.console.rendering import indented
 from turnwire_server.web.console.routes import PAGES
@@ -48,6 +49,19 @@ async def test_a_bad_address_names_its_cause(web):
     ):
         page = await http.get(f"/console/{address}")
         assert (page.status_code, cause in unescape(page.text), "<b>" in page.text) == (status, True, False), address
+
+
+async def test_health_names_what_is_amiss(web, model):
+    async with Receiver(status=500) as receiver:
+        mcp = '[mcp_servers.files]\ncommand = "./no-such-program"\n'
+        service = await web(mcp + '[agents.help]\ntoolsets = ["shop"]\n' + receiver.config())
+        model.script = [Failure(401)]
+        await service.client.ask("hi", mcp_servers=["files"])
+        for _ in range(2):  # The first failure is stored before the second try.
+            await receiver.next()
+        page = (await service.http.get("/console/health")).text
+    assert "1 toolset with no host · 1 MCP server failing · 1 key resting · 1 webhook failing" in page
+    assert "1 behind" in page
 
 
 async def test_a_long_run_and_a_long_session_are_shown_in_parts(web, model, monkeypatch):

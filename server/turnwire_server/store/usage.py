@@ -157,11 +157,11 @@ async def report(database: Database, tenant: str, request: pb.GetUsageRequest) -
 
     grouped = "usage_by_user" if column == "user_key" else table
     order = "day DESC" if column == "day" else f"{_COST_ORDER}, {column}"
-    rows = await database.query(
-        f"SELECT {column}, {_SUMS} FROM {grouped} WHERE {where} GROUP BY {column} "
-        f"ORDER BY {order} LIMIT {size + 1} OFFSET {offset}",
-        *values,
-    )
+    in_order = f"GROUP BY {column} ORDER BY {order}"
+    # The page's keys are chosen by their cost alone, since sorting every user's other counts would take longest.
+    keys = f"SELECT {column} FROM {grouped} WHERE {where} {in_order} LIMIT {size + 1} OFFSET {offset}"
+    sql = f"SELECT {column}, {_SUMS} FROM {grouped} WHERE {where} AND {column} IN ({keys}) {in_order}"
+    rows = await database.query(sql, *values)
     response = pb.GetUsageResponse(total=_row("", total))
     if grouped != table and not offset and (unowned := await _with_no_user(database, where, values))[0]:
         response.rows.append(_row("", unowned))

@@ -1,0 +1,27 @@
+import json
+from asyncio import gather
+
+from turnwire.testing import Reply, Usage
+
+CONFIG = '[models."scripted:m"]\ninput_price = 0.1\noutput_price = 0.2\n[agents.help]\ntoolsets = ["shop"]\n'
+
+
+async def test_usage_runs_requests_and_health(cli, remote, model):
+    client = await remote(CONFIG)
+    model.script = lambda request: Reply("Hello.", usage=Usage(1, 1))
+    first = await client.ask("\x1b[31mhi", user_key="ann", metadata={"a": "b=c"}, instructions="Be brief.")
+    await client.ask("hi")
+    usage, found, request, health, bad = await gather(
+        cli("usage", "--by", "user", "--json", "--first-day", "2020-01-01"),
+        cli("runs", "--metadata", "a=b=c", "--since", "2020-01-01T10:30", "--stop-reason", "completed", "--json"),
+        cli("runs", "show", first.run_id, "--request", "1"),
+        cli("health"),
+        cli("runs", "--metadata", "a"),
+    )
+    rows = [json.loads(line) for line in usage.out.splitlines()]
+    assert [(row.get("key"), row["costUsd"]) for row in rows] == [(None, "0.0000003"), ("ann", "0.0000003")]
+    assert json.loads(found.out)["runId"] == first.run_id
+    assert "matches the digest" in request.out
+    assert request.out.endswith("[system]\n  Be brief.\n\n[user]\n  \\x1b[31mhi\n")
+    assert (health.code, health.out) == (1, "no host serves the toolset shop\n")
+    assert (bad.code, "KEY=VALUE" in bad.err) == (2, True)
