@@ -13,6 +13,7 @@ from turnwire_server.config import Config
 from turnwire_server.context import skills
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.plugins import Plugins
+from turnwire_server.rpc.certificates import TlsFiles
 from turnwire_server.settings import database_address
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store.databases.base import Connection
@@ -33,8 +34,8 @@ def check_config(config: Config) -> list[Finding]:
         lambda: Server(config),
         lambda: Plugins(config.plugins, config.timeouts.hook, config.folder),
     ]
-    if config.tls:
-        loaders.append(config.tls.credentials)
+    if tls := config.tls:
+        loaders.append(lambda: TlsFiles(tls).check())
     findings = list(_check_agents(config))
     for load in loaders:
         try:
