@@ -19,7 +19,9 @@ def found(pattern, typos):
     return list(near_misses([ToolRule(match=pattern)], NAMES, typos=typos))
 
 
-@pytest.mark.parametrize("pattern", ["Refund", "refund ", "REF*", "send-email", "sendEmail", "Send.*"])
+@pytest.mark.parametrize(
+    "pattern", ["Refund", "refund ", "refund.", "ｒｅｆｕｎｄ", "REF*", "send-email", "sendEmail", "Send.*"]
+)
 def test_case_and_separators_are_near(pattern):
     assert repr(pattern) in found(pattern, typos=False)[0]
 

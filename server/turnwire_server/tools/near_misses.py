@@ -1,6 +1,7 @@
 """Finds tool rules that match no tool but nearly match one. Such a rule is off, and nothing else would say so."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -37,7 +38,7 @@ def _matches_loosely(name: str, pattern: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    return _SEPARATORS.sub("", name.casefold())
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _snake_case(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from typing import Annotated, Literal, get_args
 
 from cyclopts import Parameter
@@ -41,6 +42,7 @@ async def export(
         return
     from turnwire_server.cli.export.script import test_file
 
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Python reads its source as UTF-8.
     show(test_file(session, runs, tools), end="")
     for run in runs:
         for gap in run.gaps:
