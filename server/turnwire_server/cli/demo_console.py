@@ -1,6 +1,7 @@
 """`turnwire demo --console`: fills a temporary store with two weeks of real runs, and serves the console on it."""
 
 import asyncio
+import logging
 import random
 import sys
 import threading
@@ -101,6 +102,7 @@ async def _leave_work_for_a_person(customers: Customers, agents: demo_shop.Agent
 async def serve_console(http: str) -> NoReturn:
     """Serves until it is interrupted. A customer comes now and then, so that the pages move."""
     logs.for_people(Config())
+    logging.getLogger("turnwire_server").setLevel(logging.ERROR)  # The dead letters are part of the show.
     show("Filling a temporary store with two weeks of a shop's runs. The model is scripted, so no key is needed.")
     async with lively_server(http) as (address, customers):
         show(f"The console is at {address}", "bold")
