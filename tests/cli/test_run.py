@@ -162,3 +162,12 @@ async def test_a_document_goes_in_and_a_paused_answer_comes_out_whole_with_its_s
     assert done.out == "It is usual.\n"
     assert "source: https://example.com/ Example" in done.err
     assert "2 web searches" in done.err
+
+
+async def test_a_plain_run_imports_no_library_that_it_does_not_use(cli, model):
+    cli.configure()
+    model.script = ["hello"]
+    done = await cli("run", "hi", program=(sys.executable, "-X", "importtime", "-m", "turnwire_server"))
+    imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
+    assert done.out == "hello\n" and "aiohttp" in imported
+    assert not imported & {"httpx", "jinja2", "jwt", "mcp", "PIL", "pypdf", "regex", "rich", "starlette", "yaml"}

@@ -1,5 +1,7 @@
 """The command line, a client of the service. A command's module is imported only when it is used."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -62,6 +64,9 @@ def main() -> None:
     # gRPC reads both as it is imported. Its fork handlers make a few starts of subprocesses fail.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Imports and steps both make many objects and few cycles, so the usual threshold would only waste time.
+    gc.set_threshold(10_000, 20, 50)
+    atexit.register(gc.freeze)  # So would collecting everything on the way out.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

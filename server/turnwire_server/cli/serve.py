@@ -111,9 +111,7 @@ async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) 
         loop.add_signal_handler(signal.SIGHUP, started.add_done_callback, lambda _: reload())
     async with server:
         started.set_result(None)
-        # What start-up made lives for good, and a step makes many short-lived objects but few cycles.
-        gc.freeze()
-        gc.set_threshold(10_000, 20, 50)
+        gc.freeze()  # What start-up made lives for good.
         # A URL may hold a password.
         logger.info("serving %s at %s", "a PostgreSQL database" if "://" in db else db, server.address)
         show(f"Turnwire is listening on {server.address}")

@@ -64,8 +64,10 @@ class KeyPool:
 
     def take(self, usable: Sequence[Key], model: str) -> Key:
         """The strategy chooses among the keys that have the shortest wait."""
-        waits = {key: key.pacer(model).windows_to_wait() for key in usable}
-        soonest = [key for key in usable if waits[key] == min(waits.values())]
+        soonest = usable
+        if len(usable) > 1:
+            waits = {key: key.pacer(model).windows_to_wait() for key in usable}
+            soonest = [key for key in usable if waits[key] == min(waits.values())]
         match self._settings.key_strategy:
             case "fill-first":
                 key = soonest[0]

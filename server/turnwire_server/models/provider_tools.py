@@ -36,7 +36,7 @@ def fit(request: ModelRequest, model_name: str, *, offered: bool) -> ModelReques
     alone, since signed thinking is refused once a block beside it is missing.
     """
     turns = request.turns
-    uses = {at: found for at, turn in enumerate(turns) if (found := _uses(turn)) and turn.issuer == model_name}
+    uses = {at: found for at, turn in enumerate(turns) if turn.issuer == model_name and (found := _uses(turn))}
     is_paused = turns[-1].role == "assistant"
     if not (uses or is_paused):
         return request

@@ -7,7 +7,6 @@ import time
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-import httpx
 from grpc import StatusCode
 from pydantic import Field, model_validator
 
@@ -161,6 +160,7 @@ class _KeySet:
 
     async def _fetch(self) -> str:
         """Replaces the keys, or returns why it could not."""
+        import httpx
         import jwt
 
         body = bytearray()

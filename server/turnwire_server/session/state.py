@@ -64,7 +64,7 @@ class Call:
     approval_reason: str | None = None
     """Why a before-hook wants it approved."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         return self.request.call_id
 
@@ -206,7 +206,7 @@ class Run:
     def tool(self, name: str) -> BoundTool | None:
         return next((tool for tool in self.plan.tools if tool.definition.name == name), None)
 
-    @property
+    @cached_property
     def id(self) -> str:
         return self.info.run_id
 

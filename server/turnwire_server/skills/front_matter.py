@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-import yaml
-
 from turnwire_server.errors import ConfigError
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
@@ -116,6 +114,8 @@ def _bare(key: str) -> str:
 
 def _yaml(text: str) -> object:
     """None if the text is not valid YAML."""
+    import yaml  # Slow to import, and most runs have no skills.
+
     try:
         # This loader makes only strings, lists and mappings, so keywords such as `no` and `404` stay words.
         return yaml.load(text, yaml.BaseLoader)

@@ -1,11 +1,12 @@
 """The server's pool of connections to providers, and the proxy that the environment names for each of them."""
 
+import os
 import ssl
 import urllib.request
 from functools import cached_property
 
 import aiohttp
-import httpx
+import certifi
 from yarl import URL
 
 from turnwire import v1 as pb
@@ -20,8 +21,11 @@ class Connections:
     @cached_property
     def trusted(self) -> ssl.SSLContext:
         """The certificates of `SSL_CERT_FILE` or `SSL_CERT_DIR`, or else the usual public ones."""
+        file = os.environ.get("SSL_CERT_FILE")
         try:
-            return httpx.create_ssl_context()
+            if not file and (folder := os.environ.get("SSL_CERT_DIR")):
+                return ssl.create_default_context(capath=folder)
+            return ssl.create_default_context(cafile=file or certifi.where())
         except OSError as error:
             raise _unusable_environment(error) from None
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 
 import aiohttp
-import httpx
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -36,7 +35,7 @@ class Endpoint:
     """A provider's address, with the headers and deadlines that its settings give every request."""
 
     def __init__(self, connections: Connections, settings: ProviderSettings, clock: Clock) -> None:
-        self._base = httpx.URL(settings.base_url or "")
+        self._base = URL(settings.base_url or "")
         self._headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
         self._timeout = aiohttp.ClientTimeout(connect=settings.connect_seconds, sock_connect=settings.connect_seconds)
         self._connections = connections
@@ -46,8 +45,8 @@ class Endpoint:
 
     def url(self, path: str) -> URL:
         """`base_url` with the path added before its query, unless it already ends so."""
-        base_path = self._base.raw_path.decode().partition("?")[0]
-        return URL(str(self._base.copy_with(path=base_path.rstrip("/").removesuffix(path) + path)), encoded=True)
+        whole_path = self._base.raw_path.rstrip("/").removesuffix(path) + path
+        return self._base.with_path(whole_path, encoded=True, keep_query=True)
 
     def headers(self, credentials: dict[str, str]) -> Headers:
         headers = Headers(_HEADERS | credentials | self._headers)
@@ -76,7 +75,7 @@ class Endpoint:
 
     @cached_property
     def _proxy(self) -> URL | None:
-        return proxy_for(self.url("/"))
+        return proxy_for(self._base)
 
     async def _open(self, url: URL, headers: Headers, body: bytes) -> aiohttp.ClientResponse:
         reopenings = min(self._kept_alive, _REOPENINGS)
@@ -104,7 +103,7 @@ class Endpoint:
         return error
 
     def _broken(self, error: Exception, silent: bool) -> ModelError:
-        place = self._base.netloc.decode()
+        place = self._base.host_port_subcomponent
         if silent:
             return ModelError(
                 pb.FAILURE_CAUSE_TIMEOUT, f"{place} sent no content for {self._settings.idle_seconds:g} s"
