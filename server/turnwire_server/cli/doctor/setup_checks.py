@@ -33,6 +33,7 @@ def check_config(config: Config) -> list[Finding]:
     loaders: list[Callable[[], object]] = [
         lambda: Server(config),
         lambda: Plugins(config.plugins, config.timeouts.hook, config.folder),
+        config.credentials,
     ]
     if tls := config.tls:
         loaders.append(lambda: TlsFiles(tls).check())
