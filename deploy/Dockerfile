@@ -5,6 +5,7 @@ ARG EXTRAS=fleet
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY client/turnwire client/turnwire
+COPY server/pytest_turnwire server/pytest_turnwire
 COPY server/turnwire_server server/turnwire_server
 RUN python -m venv /opt/turnwire \
     && /opt/turnwire/bin/pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"

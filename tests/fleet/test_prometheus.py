@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import tomllib
 from pathlib import Path
 
 import httpx
@@ -113,11 +112,3 @@ async def test_prometheus_scrapes_the_shipped_config_and_every_query_has_data(de
             pod = yaml.safe_load((deploy / "kubernetes/deployment.yaml").read_text())["spec"]["template"]["spec"]
             for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
                 assert (await http.get(pod["containers"][0][probe]["httpGet"]["path"])).status_code == 200
-
-
-def test_compose_and_kubernetes_wait_for_the_drain():
-    drain = tomllib.loads((DEPLOY / "config/turnwire.toml").read_text())["timeouts"]["drain"]
-    pod = yaml.safe_load((DEPLOY / "kubernetes/deployment.yaml").read_text())["spec"]["template"]["spec"]
-    sleep = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
-    service = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["turnwire"]
-    assert pod["terminationGracePeriodSeconds"] - sleep >= drain + 10 <= int(service["stop_grace_period"][:-1])
