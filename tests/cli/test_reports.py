@@ -11,12 +11,13 @@ async def test_usage_runs_requests_and_health(cli, remote, model):
     model.script = lambda request: Reply("Hello.", usage=Usage(1, 1))
     first = await client.ask("\x1b[31mhi", user_key="ann", metadata={"a": "b=c"}, instructions="Be brief.")
     await client.ask("hi")
-    usage, found, request, health, bad = await gather(
+    usage, found, request, health, bad, said = await gather(
         cli("usage", "--by", "user", "--json", "--first-day", "2020-01-01"),
         cli("runs", "--metadata", "a=b=c", "--since", "2020-01-01T10:30", "--stop-reason", "completed", "--json"),
         cli("runs", "show", first.run_id, "--request", "1"),
         cli("health"),
         cli("runs", "--metadata", "a"),
+        cli("sessions", "search", "31mhi", "--all-users"),
     )
     rows = [json.loads(line) for line in usage.out.splitlines()]
     assert [(row.get("key"), row["costUsd"]) for row in rows] == [(None, "0.0000003"), ("ann", "0.0000003")]
@@ -25,3 +26,4 @@ async def test_usage_runs_requests_and_health(cli, remote, model):
     assert request.out.endswith("[system]\n  Be brief.\n\n[user]\n  \\x1b[31mhi\n")
     assert (health.code, health.out) == (1, "no host serves the toolset shop\n")
     assert (bad.code, "KEY=VALUE" in bad.err) == (2, True)
+    assert first.session_id in said.out

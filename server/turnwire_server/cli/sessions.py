@@ -57,16 +57,22 @@ async def show_session(session: str, /, *, json: Json = False, target: Target = 
 
 @app.command
 async def search(
-    *words: str, user_key: UserKey = None, limit: Limit = LIMIT, json: Json = False, target: Target = EMBEDDED
+    *words: str,
+    user_key: UserKey = None,
+    all_users: Annotated[bool, Parameter(help="Search every user's sessions.")] = False,
+    limit: Limit = LIMIT,
+    json: Json = False,
+    target: Target = EMBEDDED,
 ) -> None:
     """Find the messages that hold all of these words."""
     async with connect(target) as client:
         await show_list(
-            client.search_sessions(" ".join(words), user_key=user_key or ""),
+            client.search_sessions(" ".join(words), user_key=user_key or "", all_users=all_users),
             {"SESSION": lambda hit: hit.session_id, "TEXT": lambda hit: hit.snippet},
             json=json,
             limit=limit,
-            empty="Nothing matches." + ("" if user_key else " Sessions with a user key need --user-key."),
+            empty="Nothing matches."
+            + ("" if user_key or all_users else " Sessions with a user key need --user-key or --all-users."),
         )
 
 
