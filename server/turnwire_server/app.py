@@ -1,72 +1,26 @@
-"""The one place where the parts are wired together."""
+"""A server from start to drain: its ports, its background work and its reload."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pydantic import SecretStr
 
-from turnwire import v1 as pb
-from turnwire_server.admission import asides
-from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import ALL_SCOPES, DEFAULT_TENANT
-from turnwire_server.admission.planning import Planner
-from turnwire_server.admission.sub_agents import SubAgents
-from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
-from turnwire_server.loop.compact import CompactWorker
-from turnwire_server.loop.invoke import InvokeWorker
-from turnwire_server.loop.memory_review import LiveReviews, MemoryReviewWorker
-from turnwire_server.loop.model_turns import DailyQuotas
-from turnwire_server.loop.services import Services
-from turnwire_server.models.catalog import Models
+from turnwire_server.loop.memory_review import LiveReviews
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.monitoring.observers import RenderMetrics, observe, observe_embedded
-from turnwire_server.plugins import Plugins
-from turnwire_server.reloading import LiveConfig
-from turnwire_server.rpc.admin_service import AdminService
-from turnwire_server.rpc.agent_service import AgentService
-from turnwire_server.rpc.api import Api
-from turnwire_server.rpc.auth import LOCAL, Authenticator, PrincipalSettings
-from turnwire_server.rpc.certificates import Certificates
-from turnwire_server.rpc.health import Health
+from turnwire_server.rpc.auth import LOCAL, PrincipalSettings
 from turnwire_server.rpc.listener import Listener, is_loopback
-from turnwire_server.rpc.session_service import SessionService
-from turnwire_server.rpc.tool_service import ToolService
-from turnwire_server.rpc.user_service import UserService
-from turnwire_server.rpc.workflow_service import WorkflowService
-from turnwire_server.scheduling.after_commit import AfterCommit
-from turnwire_server.scheduling.attempts import Attempts, Workers
-from turnwire_server.scheduling.local import LocalScheduler
-from turnwire_server.scheduling.scheduler import Scheduler
-from turnwire_server.scheduling.temporal.loading import temporal_scheduler
 from turnwire_server.settings import database_address
-from turnwire_server.store import search
-from turnwire_server.store.erasure import Eraser
-from turnwire_server.store.hold import Hold
-from turnwire_server.store.journal import Journals
-from turnwire_server.store.limits import list_switches
-from turnwire_server.store.log import Log
-from turnwire_server.store.memories import Memories
-from turnwire_server.store.opening import open_database
-from turnwire_server.store.retention import Retention
-from turnwire_server.tasks import Tasks
 from turnwire_server.telemetry import Telemetry
-from turnwire_server.tools.builtins import BuiltinSource
-from turnwire_server.tools.deferred import DeferredSource
-from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.mcp.source import McpSource
-from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, Source
-from turnwire_server.webhooks.delivery import Webhooks
-from turnwire_server.workflows import plans
-from turnwire_server.workflows.triggers import Triggers
-from turnwire_server.workflows.worker import WorkflowWorker
+from turnwire_server.wiring import Parts, wire
 
 if TYPE_CHECKING:
     from turnwire_server.web.listener import HttpListener
@@ -131,136 +85,69 @@ class Server:
 
     async def _start(self, cleanup: AsyncExitStack) -> None:
         config = self._config
-        clock = self._clock
-        timeouts = self._config.timeouts
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
-        authenticator = Authenticator(config.credentials())
-        certificates = Certificates(config.tls) if config.tls else None
-        plugins = Plugins(config.plugins, timeouts.hook, config.folder)
-        models = Models(config.providers, config.models, clock)
-        cleanup.push_async_callback(models.close)
-        database = await open_database(config.db)
-        cleanup.push_async_callback(database.close)
-        mcp = McpSource(config.mcp_servers)
-        cleanup.push_async_callback(mcp.close)
-        writes = Tasks()
-        chores = Tasks()
-        cleanup.push_async_callback(writes.close, timeouts.cancel)
-        cleanup.push_async_callback(chores.close)
+        parts = await wire(config, self._workflows, self._clock, self._telemetry, cleanup, embedded=self._embedded)
+        self._live_config = live = parts.live_config
+        metrics = self._monitor(parts)
+        listener = Listener(config.listen, live.certificates, self._telemetry.interceptors(), parts.health)
+        self.address = listener.address
+        await listener.start(parts.api, live.authenticator)
+        http = await cleanup.enter_async_context(AsyncExitStack())
+        cleanup.push_async_callback(self._drain, listener, parts)
+        if config.http_listen:
+            web = await self._start_http(parts, metrics)
+            http.push_async_callback(web.stop)  # After the drain, which ends its streams.
+            cleanup.callback(web.drain)
+        await self._start_work(parts, cleanup)
 
-        metered = config.daily_quotas()
-        journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
-        hosts = Hosts(journals, timeouts, writes)
-        memories = Memories(database)
-        sub_agents = SubAgents(journals, lambda delivery: plans.for_child(planner, delivery))
-        builtins = BuiltinSource(memories, partial(search.search, database))
-        sources: dict[str, Source] = {
-            HOST: hosts,
-            MCP: mcp,
-            BUILTIN: builtins,
-            DELEGATE: sub_agents,
-            DEFERRED: DeferredSource(),
-        }
-        services = Services(
-            models=models,
-            sources=sources,
-            hosts=hosts,
-            plugins=plugins,
-            feeds=journals.feeds,
-            memories=memories,
-            telemetry=self._telemetry,
-            clock=clock,
-            timeouts=timeouts,
-            compaction=config.compaction,
-            tool_rules=lambda tenant: planner.policies.rules_for(tenant),
-            kill_switches=partial(list_switches, database),
-            daily_quotas=DailyQuotas(database, clock, metered),
-        )
-        eraser = Eraser(journals, plugins)
-        hold = Hold(database)
-        await hold.refresh()
-        attempts = Attempts(
-            journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold
-        )
-        planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
-        self._live_config = live = LiveConfig(config, authenticator, certificates, models, planner, metered)
-        admission = Admission(journals, planner, services)
-        triggers = Triggers(admission, self._workflows)
-        scheduler = (
-            temporal_scheduler(config.temporal, journals, attempts, triggers)
-            if config.temporal
-            else LocalScheduler(journals, attempts, own_runs_only=self._embedded)
-        )
-        journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
-        webhooks = Webhooks(config.webhooks, journals)
-        cleanup.push_async_callback(webhooks.close)
-        await webhooks.register()
-        servicers = [
-            AgentService(admission, models, chores, timeouts.disconnect),
-            ToolService(admission, hosts),
-            SessionService(admission, eraser),
-            UserService(journals.log, eraser),
-            WorkflowService(triggers),
-            AdminService(admission, models, webhooks, hosts, mcp),
-        ]
-        api = Api(servicers, admission, authenticator, timeouts.heartbeat)
+    async def _start_work(self, parts: Parts, cleanup: AsyncExitStack) -> None:
+        """Starts the scheduler and the background tasks."""
+        journals = parts.journals
+        chores = parts.chores
+        if self._embedded:
+            journals.observers.append(reviews := LiveReviews())
+            cleanup.push_async_callback(reviews.wait, self._config.timeouts.drain)
+        await parts.scheduler.start()
+        chores.spawn(journals.follow_other_servers())
+        chores.spawn(journals.activity.run())
+        chores.spawn(parts.hold.watch())
+        if not self._embedded:
+            parts.webhooks.start()
+            chores.spawn(parts.health.watch())
+            chores.spawn(parts.retention.run())
+            if not self._config.temporal:
+                cleanup.callback(chores.spawn(parts.triggers.run_locally()).cancel)  # No tick fires during the drain.
 
-        await models.warm()
-        health = Health(database, scheduler.check)
+    def _monitor(self, parts: Parts) -> RenderMetrics | None:
+        live = parts.live_config
         observed = Observed(
-            journals,
-            hosts.directory,
-            health,
-            hold,
-            authenticator,
+            parts.journals,
+            parts.hosts.directory,
+            parts.health,
+            parts.hold,
+            live.authenticator,
             tenants=lambda: live.config.known_tenants(),
             last_reload_failed=lambda: live.last_reload_failed,
         )
-        metrics = self._monitor(observed, chores)
-        listener = Listener(config.listen, certificates, self._telemetry.interceptors(), health)
-        self.address = listener.address
-        await listener.start(api, authenticator)
-        http = await cleanup.enter_async_context(AsyncExitStack())
-        cleanup.push_async_callback(self._drain, listener, attempts, scheduler, journals, hosts)
-        if config.http_listen:
-            web = await self._start_http(api, authenticator, metrics, health)
-            http.push_async_callback(web.stop)  # After the drain, which ends its streams.
-            cleanup.callback(web.drain)
-        if self._embedded:
-            journals.observers.append(reviews := LiveReviews())
-            cleanup.push_async_callback(reviews.wait, timeouts.drain)
-        await scheduler.start()
-        chores.spawn(journals.follow_other_servers())
-        chores.spawn(journals.activity.run())
-        chores.spawn(hold.watch())
-        if not self._embedded:
-            webhooks.start()
-            chores.spawn(health.watch())
-            chores.spawn(Retention(journals, eraser, hold, lambda tenant: live.config.retention_for(tenant)).run())
-            if not config.temporal:
-                cleanup.callback(chores.spawn(triggers.run_locally()).cancel)  # No tick fires during the drain.
-
-    def _monitor(self, observed: Observed, chores: Tasks) -> RenderMetrics | None:
         if self._embedded:
             observe_embedded(observed, self._telemetry)
             return None
-        return observe(observed, self._telemetry, chores, scraped=bool(self._config.http_listen))
+        return observe(observed, self._telemetry, parts.chores, scraped=bool(self._config.http_listen))
 
-    async def _start_http(
-        self, api: Api, authenticator: Authenticator, metrics: RenderMetrics | None, health: Health
-    ) -> "HttpListener":
+    async def _start_http(self, parts: Parts, metrics: RenderMetrics | None) -> "HttpListener":
         from turnwire_server.web.listener import HttpListener
         from turnwire_server.web.metrics import metrics_route
         from turnwire_server.web.routes import routes
 
         config = self._config
-        paths = routes(api, authenticator)
+        authenticator = parts.live_config.authenticator
+        paths = routes(parts.api, authenticator)
         paths += [metrics_route(metrics, authenticator)] if metrics else []
         web = HttpListener(
             config,
-            self._live_config.certificates,
+            parts.live_config.certificates,
             paths,
-            health.is_ready,
+            parts.health.is_ready,
             config.limits.max_http_requests,
             self._telemetry,
         )
@@ -268,28 +155,15 @@ class Server:
         self.http_address = web.address
         return web
 
-    async def _drain(
-        self, listener: Listener, attempts: Attempts, scheduler: Scheduler, journals: Journals, hosts: Hosts
-    ) -> None:
+    async def _drain(self, listener: Listener, parts: Parts) -> None:
         """Streams stay open while steps finish, and the hosts' go last, since those steps need them."""
         grace = 0 if self._embedded else self._config.timeouts.drain
         stopping = asyncio.create_task(listener.stop(grace + 60))
-        await attempts.drain(grace)
-        await scheduler.stop()
-        journals.feeds.close()
-        journals.activity.close()
-        await hosts.close(grace)
+        await parts.attempts.drain(grace)
+        await parts.scheduler.stop()
+        parts.journals.feeds.close()
+        parts.journals.activity.close()
+        await parts.hosts.close(grace)
         await asyncio.wait([stopping], timeout=1)
         await listener.stop(None)
         await stopping
-
-
-def _workers(journals: Journals) -> Workers:
-    """What carries each kind of run forward."""
-    return {
-        pb.RUN_KIND_AGENT: partial(asides.agent_worker, journals),
-        pb.RUN_KIND_INVOKE: InvokeWorker,
-        pb.RUN_KIND_COMPACT: CompactWorker,
-        pb.RUN_KIND_MEMORY_REVIEW: MemoryReviewWorker,
-        pb.RUN_KIND_WORKFLOW: WorkflowWorker,
-    }

@@ -57,7 +57,9 @@ class Certificates:
         self._given_to_grpc: grpc.ServerCertificateConfiguration | None = None
         self._http_context = _ReplaceableContext(ssl.PROTOCOL_TLS_SERVER)
         self.grpc_credentials = grpc.dynamic_ssl_server_credentials(
-            self._files.for_grpc, self._take_new_for_grpc, settings.client_ca is not None
+            self._files.for_grpc,
+            self._take_new_for_grpc,  # type: ignore[arg-type]  # The stubs leave out the None that gRPC documents.
+            require_client_authentication=settings.client_ca is not None,
         )
 
     def http_context(self) -> ssl.SSLContext:

@@ -1,0 +1,186 @@
+"""The one place where the parts that admit and execute runs are wired together."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.admission import asides
+from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.planning import Planner
+from turnwire_server.admission.sub_agents import SubAgents
+from turnwire_server.admission.tool_resolution import ToolResolver
+from turnwire_server.clock import Clock
+from turnwire_server.config import Config
+from turnwire_server.loop.compact import CompactWorker
+from turnwire_server.loop.invoke import InvokeWorker
+from turnwire_server.loop.memory_review import MemoryReviewWorker
+from turnwire_server.loop.model_turns import DailyQuotas
+from turnwire_server.loop.services import Services
+from turnwire_server.models.catalog import Models
+from turnwire_server.plugins import Plugins
+from turnwire_server.reloading import LiveConfig
+from turnwire_server.rpc.admin_service import AdminService
+from turnwire_server.rpc.agent_service import AgentService
+from turnwire_server.rpc.api import Api
+from turnwire_server.rpc.auth import Authenticator
+from turnwire_server.rpc.certificates import Certificates
+from turnwire_server.rpc.health import Health
+from turnwire_server.rpc.session_service import SessionService
+from turnwire_server.rpc.tool_service import ToolService
+from turnwire_server.rpc.user_service import UserService
+from turnwire_server.rpc.workflow_service import WorkflowService
+from turnwire_server.scheduling.after_commit import AfterCommit
+from turnwire_server.scheduling.attempts import Attempts, Workers
+from turnwire_server.scheduling.local import LocalScheduler
+from turnwire_server.scheduling.scheduler import Scheduler
+from turnwire_server.scheduling.temporal.loading import temporal_scheduler
+from turnwire_server.store import search
+from turnwire_server.store.erasure import Eraser
+from turnwire_server.store.hold import Hold
+from turnwire_server.store.journal import Journals
+from turnwire_server.store.limits import list_switches
+from turnwire_server.store.log import Log
+from turnwire_server.store.memories import Memories
+from turnwire_server.store.opening import open_database
+from turnwire_server.store.retention import Retention
+from turnwire_server.tasks import Tasks
+from turnwire_server.telemetry import Telemetry
+from turnwire_server.tools.builtins import BuiltinSource
+from turnwire_server.tools.deferred import DeferredSource
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, Source
+from turnwire_server.webhooks.delivery import Webhooks
+from turnwire_server.workflows import plans
+from turnwire_server.workflows.files import Workflow
+from turnwire_server.workflows.triggers import Triggers
+from turnwire_server.workflows.worker import WorkflowWorker
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a server puts behind its ports, starts and drains."""
+
+    api: Api
+    live_config: LiveConfig
+    journals: Journals
+    hosts: Hosts
+    attempts: Attempts
+    scheduler: Scheduler
+    triggers: Triggers
+    webhooks: Webhooks
+    retention: Retention
+    hold: Hold
+    health: Health
+    chores: Tasks
+    """The owner of background work, which is cancelled after the drain."""
+
+
+async def wire(
+    config: Config,
+    workflows: Mapping[str, Workflow],
+    clock: Clock,
+    telemetry: Telemetry,
+    cleanup: AsyncExitStack,
+    *,
+    embedded: bool,
+) -> Parts:
+    """Opens the database and builds the parts, which `cleanup` will close. Nothing listens or runs yet."""
+    timeouts = config.timeouts
+    authenticator = Authenticator(config.credentials())
+    certificates = Certificates(config.tls) if config.tls else None
+    plugins = Plugins(config.plugins, timeouts.hook, config.folder)
+    models = Models(config.providers, config.models, clock)
+    cleanup.push_async_callback(models.close)
+    database = await open_database(config.db)
+    cleanup.push_async_callback(database.close)
+    mcp = McpSource(config.mcp_servers)
+    cleanup.push_async_callback(mcp.close)
+    writes = Tasks()
+    chores = Tasks()
+    cleanup.push_async_callback(writes.close, timeouts.cancel)
+    cleanup.push_async_callback(chores.close)
+
+    metered = config.daily_quotas()
+    journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
+    hosts = Hosts(journals, timeouts, writes)
+    memories = Memories(database)
+    sub_agents = SubAgents(journals, lambda delivery: plans.for_child(planner, delivery))
+    builtins = BuiltinSource(memories, partial(search.search, database))
+    sources: dict[str, Source] = {
+        HOST: hosts,
+        MCP: mcp,
+        BUILTIN: builtins,
+        DELEGATE: sub_agents,
+        DEFERRED: DeferredSource(),
+    }
+    services = Services(
+        models=models,
+        sources=sources,
+        hosts=hosts,
+        plugins=plugins,
+        feeds=journals.feeds,
+        memories=memories,
+        telemetry=telemetry,
+        clock=clock,
+        timeouts=timeouts,
+        compaction=config.compaction,
+        tool_rules=lambda tenant: planner.policies.rules_for(tenant),
+        kill_switches=partial(list_switches, database),
+        daily_quotas=DailyQuotas(database, clock, metered),
+    )
+    eraser = Eraser(journals, plugins)
+    hold = Hold(database)
+    await hold.refresh()
+    attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
+    planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
+    live = LiveConfig(config, authenticator, certificates, models, planner, metered)
+    admission = Admission(journals, planner, services)
+    triggers = Triggers(admission, workflows)
+    scheduler = (
+        temporal_scheduler(config.temporal, journals, attempts, triggers)
+        if config.temporal
+        else LocalScheduler(journals, attempts, own_runs_only=embedded)
+    )
+    journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
+    webhooks = Webhooks(config.webhooks, journals)
+    cleanup.push_async_callback(webhooks.close)
+    await webhooks.register()
+    servicers = [
+        AgentService(admission, models, chores, timeouts.disconnect),
+        ToolService(admission, hosts),
+        SessionService(admission, eraser),
+        UserService(journals.log, eraser),
+        WorkflowService(triggers),
+        AdminService(admission, models, webhooks, hosts, mcp),
+    ]
+    api = Api(servicers, admission, authenticator, timeouts.heartbeat)
+
+    await models.warm()
+    return Parts(
+        api=api,
+        live_config=live,
+        journals=journals,
+        hosts=hosts,
+        attempts=attempts,
+        scheduler=scheduler,
+        triggers=triggers,
+        webhooks=webhooks,
+        retention=Retention(journals, eraser, hold, lambda tenant: live.config.retention_for(tenant)),
+        hold=hold,
+        health=Health(database, scheduler.check),
+        chores=chores,
+    )
+
+
+def _workers(journals: Journals) -> Workers:
+    """What carries each kind of run forward."""
+    return {
+        pb.RUN_KIND_AGENT: partial(asides.agent_worker, journals),
+        pb.RUN_KIND_INVOKE: InvokeWorker,
+        pb.RUN_KIND_COMPACT: CompactWorker,
+        pb.RUN_KIND_MEMORY_REVIEW: MemoryReviewWorker,
+        pb.RUN_KIND_WORKFLOW: WorkflowWorker,
+    }
