@@ -85,9 +85,11 @@ def test_a_reader_who_stalls_holds_up_nothing_and_is_told_what_was_dropped(monke
         log = logs.ServerLog(Config(), "json")
         for _ in range(100):
             log.handle(logging.makeLogRecord({"msg": "x" * 100_000}))
-        written = 0
-        while (entry := json.loads(reader.readline())).get("event") != "lines_dropped":
-            written += 1
-            log.handle(logging.makeLogRecord({"msg": "more"}))
-        assert 100 - written <= entry["count"] <= 100
+        written = dropped = 0
+        while written + dropped < 100:
+            entry = json.loads(reader.readline())
+            written += entry["message"].startswith("x")
+            dropped += entry.get("count", 0)
+            log.handle(logging.makeLogRecord({"msg": "the next line brings the count"}))
+        assert 0 < written < dropped
         log.flush()
