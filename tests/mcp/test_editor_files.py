@@ -114,7 +114,7 @@ def test_an_env_file_is_read(load, tmp_path):
     [
         ("npx", "expected an object"),
         ({"command": "npx", "disabled": "later"}, "disabled: "),
-        ({"comand": "npx"}, "give either `command` or `url`"),
+        ({"comand": "npx", "args": ["-y"]}, "give either `command` or `url`"),
         ({"command": "npx", "url": "http://127.0.0.1"}, "give either"),
         ({"command": "npx", "args": "-y"}, "args: "),
         ({"command": "npx", "args": ["${command:pickFolder}"]}, "args: only an editor can fill in"),
@@ -124,13 +124,13 @@ def test_an_env_file_is_read(load, tmp_path):
         ({"url": "127.0.0.1/?key=s3cret"}, "url: this is not an http"),
         ({"url": "http://[::1/?key=s3cret"}, "url: "),
         ({"url": "http://127.0.0.1", "headers": {"K": "s3cret\nX: 1"}}, "headers: 'K' has a"),
-        ({"url": "ws://127.0.0.1", "type": "ws"}, "url: this is not an http"),
+        ({"url": "ws://127.0.0.1"}, "url: this is not an http"),
     ],
 )
 def test_an_entry_that_cannot_be_used_is_left_out_with_its_cause(load, entry, cause):
     loaded = load({"a": entry, "b": {"command": "npx"}})
     assert list(loaded.servers) == ["b"]
-    assert f"server 'a' is left out: {cause}" in loaded.warnings[-1] and "s3cret" not in str(loaded.warnings)
+    assert f"server 'a' is left out: {cause}" in loaded.warnings[0] and "s3cret" not in str(loaded.warnings)
 
 
 def test_nothing_that_matters_is_ignored_in_silence(load):
@@ -148,6 +148,7 @@ def test_nothing_that_matters_is_ignored_in_silence(load):
     [
         ('{\n/* a\n b */ "mcpServers": {"a" {}}}', "line 3: this is not valid JSON"),
         ('{"servers": {"a": {"command": "C:\\Users"}}}', "line 1: this is not valid JSON: Invalid \\escape"),
+        ("// Nothing yet.\n", "the file is empty"),
         ("[]", 'expected an object such as {"mcpServers"'),
     ],
 )

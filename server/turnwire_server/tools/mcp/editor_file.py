@@ -116,6 +116,8 @@ class _Entry:
         """The file is shared with programs that have keys of their own."""
         given = {key: value for key, value in written.items() if value not in (None, "", [], {})}
         known = {*McpServerSettings.model_fields, "type", "envFile"}
+        if not any(_SPELLINGS.get(key, key) in ("command", "url") for key in given):
+            raise ConfigError(f"{self._left_out}: give either `command` or `url`")
         misplaced = _FOR_URLS if "command" in given else _FOR_COMMANDS
         usable = {}
         for key, value in given.items():

@@ -36,6 +36,8 @@ class Document:
 
 def read(path: Path) -> Document:
     text = _blank_out(_TRAILING_COMMA, _blank_out(_COMMENT, read_text(path)))
+    if not text.strip():
+        raise ConfigError(f"{path}: the file is empty")
     try:
         return Document(json.loads(text), _lines_of_keys(text))
     except json.JSONDecodeError as error:
