@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.compatibility.versions import Version, install_released
-from tests.fleet.conftest import postgres, postgres_url  # noqa: F401
+from tests.fleet.conftest import on_temporal, postgres, postgres_url, temporal  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -29,9 +29,9 @@ class Version:
         return run(self.python, "-I", HERE / program, *arguments, cwd=HERE)
 
     @contextmanager
-    def serve(self, config, db):
+    def serve(self, config, db, listen="127.0.0.1:0"):
         """Runs `turnwire serve` and gives its address. On leaving, stops it as a redeploy would."""
-        flags = ["--config", config, "--db", db, "--listen", "127.0.0.1:0"]
+        flags = ["--config", config, "--db", db, "--listen", listen]
         command = [self.python, "-I", "-m", "turnwire_server", "serve", *map(os.fspath, flags)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
