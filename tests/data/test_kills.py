@@ -1,7 +1,6 @@
 """A kill in the middle of an erasure or a sweep leaves each session whole or gone, and the rest follows later."""
 
 import asyncio
-import itertools
 import sys
 
 import pytest
@@ -14,8 +13,8 @@ from turnwire_server.store.erasure import SESSION_TABLES
 
 pytestmark = pytest.mark.fleet
 
-# Does the work in a process of its own, which forks a child for each number that it reads. The child is killed
-# before that many statements, or just after that many commits: whichever the count reaches.
+# For each number that it reads, this program forks a child to do the job, and prints the child's exit code. The child
+# kills itself at that step. Each statement is a step, and so is the moment after each commit.
 DYING = """
 import asyncio, os, signal, sys, time
 from turnwire import v1 as pb
@@ -86,16 +85,18 @@ async def test_a_kill_at_any_statement_leaves_each_session_whole_or_gone(job, se
     await service.stop()
     whole = rows_by_session(await rows_by_table(db))
 
-    counts_seen = set()
+    counts_seen = {len(whole)}
+    steps = 0
+    code = None
     dying = await asyncio.create_subprocess_exec(sys.executable, "-c", DYING, str(db), job, stdin=-1, stdout=-1)
-    for steps in itertools.count():
+    while code != 0:
         dying.stdin.write(b"%d\n" % steps)
         code = int(await dying.stdout.readline())
         left = rows_by_session(await rows_by_table(db))
         assert code in (0, -9) and left == {top: whole[top] for top in left}
+        # Once a batch has gone, the next one is tried from its first statement.
+        steps = steps + 1 if len(left) in counts_seen else 0
         counts_seen.add(len(left))
-        if code == 0:
-            break
     dying.stdin.close()
     await dying.wait()
     assert counts_seen == {4, 2, 0} and not left

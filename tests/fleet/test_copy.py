@@ -7,9 +7,12 @@ import pytest
 
 from tests.support.events import replay, until
 from tests.support.servers import Service, write_config
+from tests.support.stores import opened, rows_by_table
 from turnwire import Tier, tool
 from turnwire.testing import Call
 from turnwire_server.errors import ConfigError
+from turnwire_server.store import hold
+from turnwire_server.store.backup import back_up
 from turnwire_server.store.copy import copy_store
 
 pytestmark = pytest.mark.fleet
@@ -60,3 +63,18 @@ async def test_a_source_that_is_missing_foreign_or_in_use_is_refused(model, db, 
     async with Service(write_config(tmp_path, model), path):
         with pytest.raises(ConfigError, match="is in use"):
             await copy_store(path, db)
+
+
+async def test_a_backup_of_postgres_is_restored_with_every_row_and_is_held(serve, model, db, tmp_path):
+    model.script, service = [Call("refund", {})], await serve()
+    await service.client.ask("Grüße", user_key="ann", tools=[refund])
+    await service.stop()
+    rows = await rows_by_table(db)
+    await back_up(db, tmp_path / "backup.db")
+    async with opened(db) as database:
+        for sql in ("DROP SCHEMA public CASCADE", "CREATE SCHEMA public"):
+            await database.query(sql)
+        await copy_store(tmp_path / "backup.db", db)
+        assert "a backup from" in await hold.reason(database)
+    restored = await rows_by_table(db)
+    assert [table for table in rows if set(rows[table]) != set(restored[table])] == ["dispatch_hold"]

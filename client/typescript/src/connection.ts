@@ -29,6 +29,7 @@ export interface Stubs {
   agent: Client<typeof pb.AgentService>;
   tool: Client<typeof pb.ToolService>;
   session: Client<typeof pb.SessionService>;
+  user: Client<typeof pb.UserService>;
   workflow: Client<typeof pb.WorkflowService>;
   admin: Client<typeof pb.AdminService>;
 }
@@ -58,6 +59,7 @@ export class Connection {
       agent: createClient(pb.AgentService, transport),
       tool: createClient(pb.ToolService, transport),
       session: createClient(pb.SessionService, transport),
+      user: createClient(pb.UserService, transport),
       workflow: createClient(pb.WorkflowService, transport),
       admin: createClient(pb.AdminService, transport),
     };
