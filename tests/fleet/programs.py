@@ -79,5 +79,6 @@ class Standby(Postgres):
 
 
 def psql(postgres, sql):
-    command = [find("psql", GET_POSTGRES), "--no-psqlrc", "--tuples-only", "--no-align", "-c", sql, postgres.url()]
+    program = find("initdb", GET_POSTGRES).with_name("psql")
+    command = [program, "--no-psqlrc", "--tuples-only", "--no-align", "-c", sql, postgres.url()]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
