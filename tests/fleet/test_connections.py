@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 import trustme
-from tests.support.stores import opened
 
 from tests.fleet.programs import PgBouncer, TlsPostgres
 from tests.support.events import of
 from tests.support.gating import Till, pays
 from tests.support.servers import Service, write_config
+from tests.support.stores import opened
 from turnwire_server.errors import ConfigError
 from turnwire_server.store.note_pb2 import Note
 

@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 import pytest
-from tests.support.stores import eventually
 
 from scripts.fleet import Postgres
 from tests.fleet.programs import Standby, psql
@@ -15,6 +14,7 @@ from tests.fleet.test_processes import any_of
 from tests.support.events import statuses
 from tests.support.promises import check_session
 from tests.support.servers import ServerProcess, write_config
+from tests.support.stores import eventually
 from turnwire import Client, ToolContext, tool
 from turnwire.testing import Call
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from turnwire_server.errors import StoreUnavailable
+from turnwire_server.log_fields import log_fields
 from turnwire_server.store.databases.base import Connection, Database
 
 # It may exist before the migration that adds it, in a backup of an older store. It has at most one row.
@@ -27,9 +28,10 @@ class Hold:
     async def refresh(self) -> None:
         why = await reason(self._database)
         if why and not self.is_engaged:
-            logger.warning("runs are held, because %s; check them, and then use `turnwire hold release`", why)
+            message = "runs are held, because %s; check them, and then use `turnwire hold release`"
+            logger.warning(message, why, extra=log_fields("hold_engaged"))
         elif self.is_engaged and not why:
-            logger.info("the hold is released, and runs go on")
+            logger.info("the hold is released, and runs go on", extra=log_fields("hold_released"))
         self.is_engaged = bool(why)
 
     async def watch(self) -> NoReturn:

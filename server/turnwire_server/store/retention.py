@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 from pydantic import Field
 
 from turnwire_server.errors import StoreUnavailable
+from turnwire_server.log_fields import log_fields
 from turnwire_server.settings import Settings
 from turnwire_server.store import activity, audit, request_ids, shared_content, toolsets
 from turnwire_server.store.databases.base import Connection
@@ -98,8 +99,8 @@ class Retention:
             sessions = await self._expire_sessions(tenant, before)
             traces = await self._expire_rows(_forget_deleted_sessions, tenant, before)
         if sessions or entries or items:
-            message = "retention removed %d sessions, %d audit entries and %d items of activity of the tenant %r"
-            logger.info(message, sessions, entries, items, tenant)
+            fields = log_fields("expired", tenant=tenant, sessions=sessions, audit_entries=entries, activity=items)
+            logger.info("retention removed old data", extra=fields)
         return sessions + entries + items + traces
 
     async def _expire_rows(self, expire: Expire, tenant: str, before: float) -> int:
