@@ -82,9 +82,14 @@ def add_runs(connection, numbers):
             "stop_reason) VALUES (?, 't', ?, '', ?, x'', ?, ?, ?, ?)",
             (info.run_id, session, 7 if rare else 6, key, name, name, 12 if rare else 1),
         )
-        connection.execute("INSERT INTO sessions VALUES (?, 't', ?, '', 1, x'')", (session, name))
         connection.execute(
-            "INSERT INTO run_metadata VALUES ('t', ?, ?, ?)", (run_lists._digest("k", name), key, session)
+            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info) "
+            "VALUES (?, 't', ?, '', 1, x'')",
+            (session, name),
+        )
+        connection.execute(
+            "INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES ('t', ?, ?, ?)",
+            (run_lists._digest("k", name), key, session),
         )
 
 
