@@ -58,7 +58,8 @@ class Feed:
         self._hang_up()
 
     def _move_past(self, frame: Any) -> None:
-        self.cursor = next((event.sequence for event in reversed(frame.events) if event.sequence), self.cursor)
+        for event in frame.events[:]:
+            self.cursor = event.sequence or self.cursor
 
     def _hang_up(self) -> None:
         if self._stream:

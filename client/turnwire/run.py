@@ -213,10 +213,11 @@ class Run(Events, Generic[Output]):
             tools.release("" if self._transcript.end else self.run_id)
 
     def _receive(self, frame: pb.RunResponse) -> None:
-        self._transcript.add(frame.events)
+        events = frame.events[:]  # A list is much faster to walk than the field.
+        self._transcript.add(events)
         if self._replay:
             return
-        self._unread.append(frame.events)
+        self._unread.append(events)
         self._unread_bytes += frame.ByteSize() + FRAME_OVERHEAD_BYTES
         if self._unread_bytes > MAX_UNREAD_BYTES:
             # Nobody keeps up. Keep nothing: whoever comes back for events or messages reads them from the log.

@@ -6,7 +6,7 @@ import pytest
 
 from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
-from turnwire_server.loop.previews import MANY_REPLIES
+from turnwire_server.loop import previews
 
 TEXT = "one word after another " * 8
 
@@ -21,10 +21,11 @@ async def text_until(run, wanted):
 
 
 @pytest.mark.parametrize("merge_deltas_ms", [0, 50, 200])
-async def test_all_text_comes_before_the_reply_ends_and_an_abort_keeps_it(client, model, merge_deltas_ms):
+async def test_all_text_comes_before_the_reply_ends_and_an_abort_keeps_it(client, model, monkeypatch, merge_deltas_ms):
+    monkeypatch.setattr(previews, "MANY_REPLIES", 2)
     gate = Gate()
     model.script = lambda request: Reply(TEXT, delay=0.005, hold=gate)
-    starts = [client.run("go", merge_deltas_ms=merge_deltas_ms) for _ in range(MANY_REPLIES + 4)]
+    starts = [client.run("go", merge_deltas_ms=merge_deltas_ms) for _ in range(5)]
     aborted, *others = runs = await asyncio.gather(*starts)
     assert await asyncio.gather(*(text_until(run, TEXT) for run in runs)) == [TEXT] * len(runs)
 

@@ -9,8 +9,8 @@ from turnwire_server.ids import new_id
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.live.feeds import EventBatch, Feeds
 
-MANY_REPLIES = 16
-"""With this many streaming at once, CPU counts for more than hearing of a reply's end half a tick sooner."""
+MANY_REPLIES = 100
+"""With this many streaming at once, CPU counts for more than hearing of a reply's end a tick sooner."""
 LONGEST_READ_PAUSE_MS = 100
 
 
