@@ -12,7 +12,7 @@ demo: .venv/has-product ## See an agent stream, call a tool and be steered; need
 	@$(BIN)/turnwire demo
 
 test: .venv/has-tools ## Run the tests that need only Python
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-fleet: .venv/has-tools ## Test replicas; needs PostgreSQL and Temporal
 	$(BIN)/pytest -m fleet

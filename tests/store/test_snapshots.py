@@ -17,7 +17,7 @@ from turnwire.testing import Call, Reply
 from turnwire_server.session.fold import fold
 from turnwire_server.session.state import SessionState
 from turnwire_server.store import snapshots
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.opening import open_database
 
 
@@ -71,7 +71,7 @@ async def test_a_snapshot_and_the_rest_of_the_log_fold_to_the_whole_state(serve,
     await service.stop()
 
     database = await open_database(str(db))
-    records = [each async for each in Log(database, 5).records(SessionKey("default", session_id))]
+    records = [each async for each in Log(database, 5).records(SessionRef("default", session_id))]
     await database.close()
     whole, copied = SessionState(), SessionState()
     assert len(records) > 80

@@ -115,7 +115,9 @@ class Agent(_message.Message):
 
     @_builtins.property
     def builtin_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any of calculator, todo, memory, session_search, delegate, activate_skill and ask_user."""
+        """Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file and
+        ask_user.
+        """
 
     @_builtins.property
     def mcp_servers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

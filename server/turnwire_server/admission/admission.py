@@ -25,7 +25,7 @@ from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import request_ids, runs, session_keys, sessions
 from turnwire_server.store.journal import Journal, Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import pdfs
 
 _SCOPES: dict[str, tuple[Scope, ...]] = {
@@ -154,8 +154,8 @@ class Admission:
             session_id = await session_keys.find(database, caller.tenant, fresh.user_key, fresh.session_key)
         if not session_id:
             fresh.session_id = fresh.session_id or new_id("ses")
-            return self.journals.create(SessionKey(caller.tenant, fresh.session_id)), fresh
-        key = SessionKey(caller.tenant, session_id)
+            return self.journals.create(SessionRef(caller.tenant, fresh.session_id)), fresh
+        key = SessionRef(caller.tenant, session_id)
         session = await sessions.get(self.database, key)
         if fresh.user_key not in ("", session.user_key):
             raise invalid("user_key", "the session belongs to another user key")
@@ -209,7 +209,7 @@ class Admission:
             if not command.run_id:
                 raise invalid("run_id", "name the run")
             session_id = (await runs.get(self.database, caller.tenant, command.run_id)).session_id
-            journal = await self.journals.open(SessionKey(caller.tenant, session_id))
+            journal = await self.journals.open(SessionRef(caller.tenant, session_id))
             if kind in ("steer", "follow_up"):
                 return journal, await self._input_change(journal, command, kind)
             return journal, lambda tx: _apply(tx, caller, command, kind)

@@ -22,7 +22,7 @@ from turnwire_server.session.state import Call, Run
 from turnwire_server.session.transaction import Request, Transaction
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.journal import Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.tools.source import BUILTIN, HOST, MCP
 
 STILL_WAITING = (
@@ -117,7 +117,7 @@ class AsideWorker(AgentWorker):
             tx.request = Request(f"aside:{run_id}", b"", pb.Ack())
 
         try:
-            journal = await self._journals.open(SessionKey(self.attempt.tenant, self.attempt.root_session_id))
+            journal = await self._journals.open(SessionRef(self.attempt.tenant, self.attempt.root_session_id))
             await self._journals.update(journal, log_once)
         except StoreUnavailable:
             raise

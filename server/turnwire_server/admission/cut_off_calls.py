@@ -9,7 +9,7 @@ from turnwire_server.ids import derived_id
 from turnwire_server.session.content import calls_of, clip, text_of
 from turnwire_server.session.receipt import STATUS_FIELDS
 from turnwire_server.session.record_pb2 import BoundTool, Record
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.tools.source import DELEGATE
 
 NOTE_LABEL = "cut_off_calls"
@@ -55,7 +55,7 @@ class Effects:
 class CutOffCalls:
     """Reads a session's log, and keeps the calls that come after a sequence."""
 
-    def __init__(self, log: Log, key: SessionKey, cut: int) -> None:
+    def __init__(self, log: Log, key: SessionRef, cut: int) -> None:
         self.sequence = 0
         """How far the log has been read."""
         self._log = log
@@ -90,7 +90,7 @@ class CutOffCalls:
             if tool is not None and tool.source != DELEGATE:
                 found.append(call)
                 continue
-            child = CutOffCalls(self._log, SessionKey(self._key.tenant, derived_id("ses", call_id)), 0)
+            child = CutOffCalls(self._log, SessionRef(self._key.tenant, derived_id("ses", call_id)), 0)
             found += await child._with_effects()
             if call.result is None:
                 # A sub-agent that is still at work may yet call any of its tools.

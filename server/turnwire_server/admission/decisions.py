@@ -14,7 +14,7 @@ from turnwire_server.session.state import ApprovalState, SessionState
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journal, Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import schemas
 from turnwire_server.tools.gates import GatedCall
 from turnwire_server.tools.hooks import ToolHooks
@@ -36,7 +36,7 @@ async def prepare(
         approver=validation.label(request.approver, f"{kind}.approver"),
     )
     session_id = await runs.session_of_approval(journals.database, caller.tenant, request.approval_id)
-    journal = await journals.open(SessionKey(caller.tenant, session_id))
+    journal = await journals.open(SessionRef(caller.tenant, session_id))
     edited = None
     if isinstance(request, pb.ApproveEdited):
         approval = _pending(journal.state, request.approval_id, journals.clock.now()).request
@@ -75,7 +75,7 @@ async def _edited_call(
     tenant = journal.key.tenant
     if approval.child_run_id:
         child = await runs.get(journals.database, tenant, approval.child_run_id)
-        journal = await journals.open(SessionKey(tenant, child.session_id))
+        journal = await journals.open(SessionRef(tenant, child.session_id))
     state = journal.state
     if (run := state.run) is None:
         raise conflict("APPROVAL_SETTLED", f"approval {approval.approval_id} was withdrawn")

@@ -9,7 +9,7 @@ from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import forbidden, not_found
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 
 _PAGE = "page_size page_token"
 OPEN_FIELDS = {
@@ -77,7 +77,7 @@ class _Confinement:
                     raise forbidden(f"{name}: an end user's token reaches only its own user's sessions", name)
                 case "session_id":
                     if not await self._owns(value):
-                        raise SessionKey(self._caller.tenant, value).missing()
+                        raise SessionRef(self._caller.tenant, value).missing()
                 case "run_id":
                     if not await self._owns((await runs.get(self._database, self._caller.tenant, value)).session_id):
                         raise not_found("run", value, "run_id")
@@ -92,7 +92,7 @@ class _Confinement:
 
     async def _owns(self, session_id: str) -> bool:
         self.session_id = session_id
-        session = await sessions.get(self._database, SessionKey(self._caller.tenant, session_id))
+        session = await sessions.get(self._database, SessionRef(self._caller.tenant, session_id))
         return session.user_key == self._caller.user_key
 
     async def _check_approval(self, approval_id: str) -> None:

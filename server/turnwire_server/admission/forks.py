@@ -17,7 +17,7 @@ from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
 from turnwire_server.store.journal import Journals
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.source import DELEGATE
 
@@ -59,7 +59,7 @@ class _Copy:
 
 async def fork(journals: Journals, caller: Caller, request: pb.ForkSessionRequest) -> pb.Session:
     """Copies a session as the request says, and returns the copy."""
-    key = SessionKey(caller.tenant, request.session_id)
+    key = SessionRef(caller.tenant, request.session_id)
     original = await sessions.get(journals.database, key)
     _check(request, original)
     session = pb.Session(session_id=new_id("ses"), title=validation.title(request.title) or original.title)
@@ -68,7 +68,7 @@ async def fork(journals: Journals, caller: Caller, request: pb.ForkSessionReques
     session.session_key = original.session_key if request.take_session_key else ""
     session.metadata.update(original.metadata)
     copy = await _read_copy(journals.log, key, request, session)
-    new_key = SessionKey(caller.tenant, session.session_id)
+    new_key = SessionRef(caller.tenant, session.session_id)
     if request.take_session_key:
         await _take_over(journals, key, copy, caller.principal)
     else:
@@ -87,7 +87,7 @@ def _check(request: pb.ForkSessionRequest, original: pb.Session) -> None:
         raise conflict("NO_SESSION_KEY", f"session {original.session_id} has no key, or a fork has already taken it")
 
 
-async def _take_over(journals: Journals, key: SessionKey, copy: _Copy, principal: str) -> None:
+async def _take_over(journals: Journals, key: SessionRef, copy: _Copy, principal: str) -> None:
     """In one commit: abort the original's runs, store the copy, and move the key."""
     journal = await journals.open(key)
     calls = CutOffCalls(journals.log, key, copy.cut)
@@ -111,7 +111,7 @@ async def _take_over(journals: Journals, key: SessionKey, copy: _Copy, principal
     raise conflict("SESSION_BUSY", "the session changes too fast to be taken over; abort its run first")
 
 
-async def _read_copy(log: Log, key: SessionKey, request: pb.ForkSessionRequest, session: pb.Session) -> _Copy:
+async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, session: pb.Session) -> _Copy:
     """The events to copy, and the tools to guard: a fork from before an unknown call must not repeat it either."""
     state = SessionState()
     guarded = set[str]()

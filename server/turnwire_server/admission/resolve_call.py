@@ -15,7 +15,7 @@ from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import sessions, toolsets
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.journal import Journal, Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import pdfs, results, schemas
 from turnwire_server.tools.source import DELEGATE, HOST
 
@@ -27,7 +27,7 @@ async def prepare(
     if not request.session_id:
         raise invalid("resolve_call.session_id", "name the session")
     output = await _output(request)
-    journal = await _highest_session(journals, SessionKey(caller.tenant, request.session_id), request.call_id)
+    journal = await _highest_session(journals, SessionRef(caller.tenant, request.session_id), request.call_id)
     tool = _find(journal.state, request.call_id, journals.clock.now()).tool
     is_owner = await _owns_toolset(journals.database, policy, caller, tool)
     return journal, partial(_resolve, caller, is_owner, request.call_id, output)
@@ -51,10 +51,10 @@ async def _output(request: pb.ResolveCall) -> pb.ToolOutput:
     return output
 
 
-async def _highest_session(journals: Journals, key: SessionKey, call_id: str) -> Journal:
+async def _highest_session(journals: Journals, key: SessionRef, call_id: str) -> Journal:
     """A sub-agent's call is resolved in the session at the top, whose worker passes the result down."""
     while parent_id := (await sessions.get(journals.database, key)).parent_session_id:
-        parent = await journals.open(SessionKey(key.tenant, parent_id))
+        parent = await journals.open(SessionRef(key.tenant, parent_id))
         if call_id not in parent.state.pending_calls() and call_id not in parent.state.resolutions:
             break
         key = parent.key

@@ -17,7 +17,7 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.live.feeds import Feed
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import schemas
 from turnwire_server.tools.source import DELEGATE, Answer, Delivery, SubAgentWaiting, Unreachable
 
@@ -44,7 +44,7 @@ class SubAgents:
 
     async def execute(self, delivery: Delivery) -> Answer:
         parent = delivery.attempt
-        journal = self._journals.create(SessionKey(parent.tenant, derived_id("ses", delivery.call.call_id)))
+        journal = self._journals.create(SessionRef(parent.tenant, derived_id("ses", delivery.call.call_id)))
         await journal.catch_up()
         if not journal.state.sequence:
             await self._create(journal, delivery)
@@ -71,7 +71,7 @@ class SubAgents:
 
     async def abandon(self, tenant: str, call_id: str) -> None:
         """Stop the child of a call that was closed without it, as in a dead letter."""
-        journal = await self._journals.open(SessionKey(tenant, derived_id("ses", call_id)))
+        journal = await self._journals.open(SessionRef(tenant, derived_id("ses", call_id)))
         await journal.update(mirroring.interrupt)
 
     async def _create(self, journal: Journal, delivery: Delivery) -> None:

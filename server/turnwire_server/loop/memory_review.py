@@ -13,7 +13,7 @@ from turnwire_server.session.changes import Ending, failed, open_run
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 
 MAX_MESSAGES = 20
 MAX_MESSAGE_LENGTH = 2000
@@ -80,7 +80,7 @@ class LiveReviews:
         self._run_ids: set[str] = set()
         self._changed = asyncio.Event()
 
-    def __call__(self, key: SessionKey, tx: Transaction) -> None:
+    def __call__(self, key: SessionRef, tx: Transaction) -> None:
         for run in tx.changed_runs.values():
             if run.info.HasField("receipt"):
                 self._run_ids.discard(run.id)

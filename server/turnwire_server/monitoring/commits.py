@@ -2,7 +2,7 @@
 
 from turnwire_server.session.state import Call
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.telemetry import Telemetry
 
 
@@ -13,7 +13,7 @@ def dispatched_call(tx: Transaction, call_id: str) -> Call | None:
     return call if call and call.dispatches else None
 
 
-def trace_commit(telemetry: Telemetry, key: SessionKey, tx: Transaction) -> None:
+def trace_commit(telemetry: Telemetry, key: SessionRef, tx: Transaction) -> None:
     """Reports what no span is open for: calls that never reached a tool, and how attempts and runs ended."""
     for kind, event in tx.events:
         if kind not in ("tool_ended", "retry_scheduled", "run_ended"):

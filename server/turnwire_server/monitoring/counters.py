@@ -5,7 +5,7 @@ from opentelemetry.metrics import Histogram, Meter
 from turnwire import v1 as pb
 from turnwire_server.monitoring.commits import dispatched_call
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.telemetry import TENANT, enum_word, model_attributes
 
 Labels = dict[str, str]
@@ -44,7 +44,7 @@ class Counters:
         self._retries = meter.create_counter("turnwire.retries", "{retry}", "Attempts that will be made again.")
         self._dead_letters = meter.create_counter("turnwire.dead_letters", "{run}", "Runs that were given up.")
 
-    def __call__(self, key: SessionKey, tx: Transaction) -> None:
+    def __call__(self, key: SessionRef, tx: Transaction) -> None:
         tenant = {TENANT: key.tenant}
         open_call = tx.committed.run.open_model_call if tx.committed.run else None
         model = open_call.model if open_call else ""

@@ -6,13 +6,13 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.log_fields import log_fields
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.telemetry import enum_word
 
 logger = logging.getLogger(__name__)
 
 
-def log_commit(key: SessionKey, tx: Transaction) -> None:
+def log_commit(key: SessionRef, tx: Transaction) -> None:
     for at, (kind, event) in enumerate(tx.events):
         match kind:
             case "run_ended":
@@ -26,7 +26,7 @@ def log_commit(key: SessionKey, tx: Transaction) -> None:
                 logger.warning("a call's outcome is unknown", extra=fields)
 
 
-def _log_end(key: SessionKey, run: pb.RunInfo) -> None:
+def _log_end(key: SessionRef, run: pb.RunInfo) -> None:
     receipt = run.receipt
     fields = partial(
         _fields,
@@ -51,7 +51,7 @@ def _log_end(key: SessionKey, run: pb.RunInfo) -> None:
         logger.warning("a run became a dead letter", extra=fields("dead_letter"))
 
 
-def _log_retry(key: SessionKey, event: pb.Event) -> None:
+def _log_retry(key: SessionRef, event: pb.Event) -> None:
     error = event.retry_scheduled.error
     fields = partial(_fields, key, event.run_id)
     if error.orderly_shutdown:
@@ -64,5 +64,5 @@ def _log_retry(key: SessionKey, event: pb.Event) -> None:
         logger.info("a run will be retried", extra=fields("retry", cause=cause, retry_time=retry_time))
 
 
-def _fields(key: SessionKey, run_id: str, event: str, **more: object) -> dict[str, object]:
+def _fields(key: SessionRef, run_id: str, event: str, **more: object) -> dict[str, object]:
     return log_fields(event, tenant=key.tenant, session_id=key.session_id, run_id=run_id, **more)

@@ -14,7 +14,7 @@ from turnwire_server.rpc.handlers import first_frame, needs
 from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
 from turnwire_server.store import calls, run_lists, runs, sessions, usage
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.tasks import Tasks
 
 
@@ -84,7 +84,7 @@ class AgentService:
 
     @needs("read")
     async def Watch(self, caller: Caller, request: pb.WatchRequest, context: Context) -> None:
-        with self._journals.feeds.open(SessionKey(caller.tenant, request.session_id)) as feed:
+        with self._journals.feeds.open(SessionRef(caller.tenant, request.session_id)) as feed:
             newest = await read_from(self._journals, feed, request.after_sequence)
             await context.send_initial_metadata(())
             while not (request.stop_at_end and feed.cursor >= newest):
@@ -141,7 +141,7 @@ class AgentService:
 
     async def _check_session(self, caller: Caller, session_id: str) -> None:
         if session_id:
-            await sessions.get(self._database, SessionKey(caller.tenant, session_id))
+            await sessions.get(self._database, SessionRef(caller.tenant, session_id))
 
 
 def _with_no_stream(start: pb.Start) -> pb.Start:

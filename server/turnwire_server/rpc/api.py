@@ -15,7 +15,7 @@ from turnwire_server.errors import forbidden
 from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.rpc.end_user_view import EndUserView
 from turnwire_server.rpc.heartbeat import Heartbeat
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 
 
 class ResponseStream(Protocol):
@@ -91,5 +91,5 @@ class Api:
             await rpc.handler(caller, stream if caller.user_key is None else self._view(caller, "", stream))
 
     def _view(self, caller: Caller, session_id: str, stream: ResponseStream | None) -> EndUserView:
-        key = SessionKey(caller.tenant, session_id)
+        key = SessionRef(caller.tenant, session_id)
         return EndUserView(self._journals.log, self._planner.policies, key, stream)

@@ -9,13 +9,13 @@ from turnwire import v1 as pb
 from turnwire_server.admission.settings import Policies
 from turnwire_server.errors import Refused, not_found
 from turnwire_server.store import runs, sessions
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 
 
 class EndUserView:
     """Filters the responses of one RPC. It also stands in for the stream that they are written to."""
 
-    def __init__(self, log: Log, policies: Policies, key: SessionKey, stream: Any = None) -> None:
+    def __init__(self, log: Log, policies: Policies, key: SessionRef, stream: Any = None) -> None:
         """The key's session id is empty if the request named no session."""
         self._log = log
         self._open_agents = {name for name, agent in policies.agents.items() if agent.show_internals_to_end_users}

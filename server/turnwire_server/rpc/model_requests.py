@@ -16,7 +16,7 @@ from turnwire_server.plugins import Plugins
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Reduction
 from turnwire_server.session.state import Run, SessionState
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.tools.registry import Registry
 
 PART_BYTES = 1 << 20
@@ -35,7 +35,7 @@ class _LoggedCall:
 
 async def frames(log: Log, models: Models, tenant: str, run: pb.RunInfo, step: int) -> Iterator[pb.ModelRequest]:
     """The step's last request, in pieces that a reader merges."""
-    call = await _last_call_of(log, SessionKey(tenant, run.session_id), run.run_id, step)
+    call = await _last_call_of(log, SessionRef(tenant, run.session_id), run.run_id, step)
     if call is None:
         raise not_found("model request", str(step), "step", "the run has no such step, or it asked no model")
     request = await _rebuild(call, models)
@@ -55,7 +55,7 @@ async def frames(log: Log, models: Models, tenant: str, run: pb.RunInfo, step: i
     return _gathered(head, _parts(request))
 
 
-async def _last_call_of(log: Log, key: SessionKey, run_id: str, step: int) -> _LoggedCall | None:
+async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int) -> _LoggedCall | None:
     state = SessionState()
     found = None
     async for record in log.records(key):

@@ -16,7 +16,7 @@ from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.live.feeds import EventBatch, Feed
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.sessions import MessagePage
 
 MAX_PENDING_BYTES = 2 << 20
@@ -158,7 +158,7 @@ class RunFollower:
         return outcome
 
     def _listen(self, session_id: str) -> None:
-        key = SessionKey(self._tenant, session_id)
+        key = SessionRef(self._tenant, session_id)
         if not hasattr(self, "feed") or self.feed.key != key:
             self._feeds.close()
             self.feed = self._feeds.enter_context(self._journals.feeds.open(key))

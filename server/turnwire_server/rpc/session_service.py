@@ -8,7 +8,7 @@ from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.run_follower import RunFollower, readable_run
 from turnwire_server.store import search, session_keys, sessions
 from turnwire_server.store.erasure import Eraser
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 
 BLOB_PIECE_BYTES = 1 << 20
 
@@ -29,7 +29,7 @@ class SessionService:
             session_id = await session_keys.find(self._database, caller.tenant, request.user_key, request.session_key)
             if not session_id:
                 raise not_found("session", request.session_key, "session_key", "a key belongs to one user key")
-        return pb.GetSessionResponse(session=await sessions.get(self._database, SessionKey(caller.tenant, session_id)))
+        return pb.GetSessionResponse(session=await sessions.get(self._database, SessionRef(caller.tenant, session_id)))
 
     @needs("read")
     async def ListSessions(self, caller: Caller, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
@@ -45,7 +45,7 @@ class SessionService:
             run = await readable_run(self._database, caller, request.run_id)
             if request.session_id not in (run.session_id, run.aside_of_session_id):
                 raise not_found("run", request.run_id, "run_id", "it is in another session")
-            key = SessionKey(caller.tenant, run.session_id)
+            key = SessionRef(caller.tenant, run.session_id)
             after = run.after_sequence
         return await sessions.list_messages(self._journals.log, key, request, after)
 
@@ -69,7 +69,7 @@ class SessionService:
 
     @needs("admin")
     async def DeleteSession(self, caller: Caller, request: pb.DeleteSessionRequest) -> pb.DeleteSessionResponse:
-        key = SessionKey(caller.tenant, request.session_id)
+        key = SessionRef(caller.tenant, request.session_id)
         session = await sessions.get(self._database, key)
         if session.parent_session_id:
             raise conflict(
@@ -84,8 +84,8 @@ class SessionService:
         for start in range(0, len(data), BLOB_PIECE_BYTES):
             await context.write(pb.GetBlobResponse(data=data[start : start + BLOB_PIECE_BYTES]))
 
-    async def _key(self, caller: Caller, session_id: str) -> SessionKey:
+    async def _key(self, caller: Caller, session_id: str) -> SessionRef:
         """Refuses a session that is not the tenant's."""
-        key = SessionKey(caller.tenant, session_id)
+        key = SessionRef(caller.tenant, session_id)
         await sessions.get(self._database, key)
         return key

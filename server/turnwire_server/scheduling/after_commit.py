@@ -7,7 +7,7 @@ from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.session.content import message_of
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.runs import RunKey
 from turnwire_server.tasks import Tasks
 from turnwire_server.tools.source import DELEGATE
@@ -21,7 +21,7 @@ class AfterCommit:
         self._plugins = services.plugins
         self._tasks = tasks
 
-    def __call__(self, key: SessionKey, tx: Transaction) -> None:
+    def __call__(self, key: SessionRef, tx: Transaction) -> None:
         if tx.new_session is not None and self._plugins.hooks["on_session_start"]:
             self._tasks.spawn(self._plugins.observe("on_session_start", tx.new_session))
         for run in tx.changed_runs.values():
@@ -32,14 +32,14 @@ class AfterCommit:
                 if self._plugins.hooks["on_run_end"]:
                     self._tasks.spawn(self._report_end(key, run.info))
 
-    def _stop_orphans(self, key: SessionKey, run: Run, tx: Transaction) -> None:
+    def _stop_orphans(self, key: SessionRef, run: Run, tx: Transaction) -> None:
         delegating = {tool.definition.name for tool in run.plan.tools if tool.source == DELEGATE}
         for record in tx.appended.records if delegating else ():
             result = record.event.tool_ended.result
             if result.tool_name in delegating and result.status == pb.TOOL_STATUS_UNKNOWN:
                 self._tasks.spawn(self._sub_agents.abandon(key.tenant, result.call_id))
 
-    async def _report_end(self, key: SessionKey, run: pb.RunInfo) -> None:
+    async def _report_end(self, key: SessionRef, run: pb.RunInfo) -> None:
         events = [record.event async for record in self._log.records(key, run.after_sequence)]
         transcript = [message for event in events if event.run_id == run.run_id and (message := message_of(event))]
         await self._plugins.observe("on_run_end", run, transcript)

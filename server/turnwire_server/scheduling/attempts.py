@@ -26,7 +26,7 @@ from turnwire_server.store import runs
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.journal import Journal, Journals, StaleAttempt
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.runs import RunKey
 
 Workers = Mapping[pb.RunKind.ValueType, Callable[[Attempt, Services], Worker]]
@@ -121,7 +121,7 @@ class Attempts:
                 await runs.release(self._journals.database, unclaimed, self._journals.clock.now())
 
     async def _open(self, key: RunKey, *, trust_cache: bool) -> Journal:
-        return await self._journals.open(SessionKey(key.tenant, key.session_id), trust_cache=trust_cache)
+        return await self._journals.open(SessionRef(key.tenant, key.session_id), trust_cache=trust_cache)
 
     async def _check_due(self, key: RunKey, take_over: bool) -> DueRun | DeliveryResult:
         def check(tx: Transaction) -> DueRun | DeliveryResult:

@@ -14,13 +14,13 @@ from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import audit, run_lists, runs, sessions
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.journal import Journal
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 
 
 async def retry(admission: Admission, models: Models, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
         dead = await runs.get(admission.database, caller.tenant, request.run_id)
-        key = SessionKey(caller.tenant, dead.session_id)
+        key = SessionRef(caller.tenant, dead.session_id)
         journal = await admission.journals.open(key)
         session = await sessions.get(admission.database, key)
         plan = Plan()

@@ -55,4 +55,7 @@ def _tell_of_edit(tx: Transaction, request: pb.Approval, decision: pb.ApprovalDe
     if tx.run.info.kind == pb.RUN_KIND_AGENT:
         why = f" Their reason: {decision.reason}" if decision.reason else ""
         change = f"The approver changed the arguments of your call of {request.tool_name} ({request.call_id})"
-        tx.add_note("edited", f"{change} to {decision.arguments_json}. Its result is for those arguments.{why}")
+        tx.add_note(
+            "edited",
+            f"{change} to {decision.arguments_json}. The call went ahead with those, so do not make it again.{why}",
+        )

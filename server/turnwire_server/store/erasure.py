@@ -10,7 +10,7 @@ from turnwire_server.plugins import Plugins
 from turnwire_server.store import audit, memories, request_ids, usage
 from turnwire_server.store.databases.base import Connection, Row
 from turnwire_server.store.journal import Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.runs import IS_LIVE
 from turnwire_server.store.sessions import DELETED
 
@@ -51,7 +51,7 @@ class Eraser:
         self._clock = journals.clock
         self._plugins = plugins
 
-    async def delete_session(self, key: SessionKey) -> None:
+    async def delete_session(self, key: SessionRef) -> None:
         """Erase one session. Refuses while it has a live run."""
         if not await self._erase(key.tenant, [key.session_id]):
             raise key.missing()

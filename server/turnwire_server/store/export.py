@@ -6,7 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.blobs import for_readers
 from turnwire_server.store import usage
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.memories import Memories
 from turnwire_server.store.sessions import from_row
 
@@ -18,7 +18,7 @@ async def export_user(log: Log, tenant: str, user_key: str) -> AsyncIterator[pb.
     database = log.database
     async for session in _sessions(database, tenant, user_key):
         yield pb.ExportUserResponse(session=session)
-        async for record in log.records(SessionKey(tenant, session.session_id)):
+        async for record in log.records(SessionRef(tenant, session.session_id)):
             yield pb.ExportUserResponse(event=for_readers(record.event))
         async for item in _activity(database, session.session_id):
             yield pb.ExportUserResponse(activity=item)

@@ -17,7 +17,7 @@ from turnwire_server.store import sessions, snapshots
 from turnwire_server.store.limits import Denied
 from turnwire_server.store.live.activity_feed import ActivityFeed
 from turnwire_server.store.live.feeds import BUFFER_BYTES, EventBatch, Feeds
-from turnwire_server.store.log import Log, SequenceConflict, SessionKey
+from turnwire_server.store.log import Log, SequenceConflict, SessionRef
 from turnwire_server.tasks import Tasks
 
 RECENT_SESSIONS = 32
@@ -33,7 +33,7 @@ class StaleAttempt(Exception):
 class Journal:
     """One session in this process. Its `state` holds only what is stored, and is replaced whole by each change."""
 
-    def __init__(self, journals: "Journals", key: SessionKey) -> None:
+    def __init__(self, journals: "Journals", key: SessionRef) -> None:
         self.key = key
         self.state = SessionState()
         self.listeners: set[Callable[[], None]] = set()
@@ -90,7 +90,7 @@ class Journal:
         for observe in self._journals.observers:
             observe(self.key, tx)
             for session_id, first in tx.created.items():
-                observe(SessionKey(self.key.tenant, session_id), first)
+                observe(SessionRef(self.key.tenant, session_id), first)
         if snapshots.is_due(self.state, self._snapshot_sequence):
             self._snapshot_sequence = self.state.sequence
             self._journals.save_snapshot(self.key, self.state)
@@ -129,13 +129,13 @@ class Journals:
         self.clock = clock
         self.feeds = Feeds(log)
         self.activity = ActivityFeed(log.database)
-        self.observers: list[Callable[[SessionKey, Transaction], None]] = [self.activity.committed]
+        self.observers: list[Callable[[SessionRef, Transaction], None]] = [self.activity.committed]
         """Called after each of this process's commits."""
         self._tasks = tasks
         self._open: WeakValueDictionary[str, Journal] = WeakValueDictionary()
         self._recent: deque[Journal] = deque(maxlen=RECENT_SESSIONS)
 
-    def create(self, key: SessionKey) -> Journal:
+    def create(self, key: SessionRef) -> Journal:
         """The journal for a session that may not be stored yet."""
         journal = self._open.get(key.session_id)
         if journal is None:
@@ -144,7 +144,7 @@ class Journals:
             self._recent.append(journal)
         return journal
 
-    async def open(self, key: SessionKey, *, trust_cache: bool = False) -> Journal:
+    async def open(self, key: SessionRef, *, trust_cache: bool = False) -> Journal:
         """`trust_cache` saves a read when this process has just written to the session."""
         if trust_cache and (journal := self._open.get(key.session_id)) and journal.state.sequence:
             return journal
@@ -162,7 +162,7 @@ class Journals:
         """Wait for a write that goes on even if the waiter is cancelled."""
         return await self._tasks.shielded(write)
 
-    def save_snapshot(self, key: SessionKey, state: SessionState) -> None:
+    def save_snapshot(self, key: SessionRef, state: SessionState) -> None:
         self._tasks.spawn(snapshots.save(self.database, key.session_id, state))
 
     def grown(self, session_id: str, sequence: int) -> None:

@@ -26,7 +26,7 @@ PAGE_BYTES = 1 << 20
 ROW_BYTES = 64 << 10
 
 
-class SessionKey(NamedTuple):
+class SessionRef(NamedTuple):
     """Names a session. Every read gives the tenant too, so that no tenant can reach another's."""
 
     tenant: str
@@ -48,7 +48,7 @@ class Log:
         self.lease_seconds = lease_seconds
         self._metered_tenants = metered_tenants
 
-    async def append(self, key: SessionKey, after: int, tx: Transaction, records: bytes) -> None:
+    async def append(self, key: SessionRef, after: int, tx: Transaction, records: bytes) -> None:
         """Write the records, and all that derives from them, in one transaction.
 
         The fence is part of the state that was folded up to `after`, so comparing sequences also checks the fence.
@@ -58,11 +58,11 @@ class Log:
         async def write(connection: Connection) -> None:
             await self._write(connection, key, after, tx, records)
             for session_id, first in tx.created.items():
-                await self._write(connection, SessionKey(key.tenant, session_id), 0, first, created[session_id])
+                await self._write(connection, SessionRef(key.tenant, session_id), 0, first, created[session_id])
 
         await self.database.transact(write, bulky=len(records) + sum(map(len, created.values())) > PAGE_BYTES)
 
-    async def read(self, key: SessionKey, after: int, page_bytes: int = PAGE_BYTES) -> list[Record]:
+    async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES) -> list[Record]:
         """A page of records, bounded by bytes. Empty at the end."""
         sizes = await self.database.query(
             "SELECT sequence, length(records) FROM session_log WHERE session_id = $1 AND sequence > $2 "
@@ -98,7 +98,7 @@ class Log:
                         return page
         return page
 
-    async def records(self, key: SessionKey, after: int = 0) -> AsyncIterator[Record]:
+    async def records(self, key: SessionRef, after: int = 0) -> AsyncIterator[Record]:
         """Every record after a sequence, oldest first."""
         while page := await self.read(key, after):
             for record in page:
@@ -106,7 +106,7 @@ class Log:
             after = page[-1].event.sequence
 
     async def _write(
-        self, connection: Connection, key: SessionKey, after: int, tx: Transaction, records: bytes
+        self, connection: Connection, key: SessionRef, after: int, tx: Transaction, records: bytes
     ) -> None:
         last = after + len(tx.events)
         if not await self._advance(connection, key, after, last, tx):
@@ -128,7 +128,7 @@ class Log:
         await search.index(connection, key.session_id, tx, size)
         await connection.announce(key.session_id, last)
 
-    async def _advance(self, connection: Connection, key: SessionKey, after: int, last: int, tx: Transaction) -> bool:
+    async def _advance(self, connection: Connection, key: SessionRef, after: int, last: int, tx: Transaction) -> bool:
         """Moves a session's sequence on, or creates the session. False if another writer came first."""
         state = tx.state
         idle_since = None if state.run or state.queue or state.unknown_calls else tx.now
@@ -145,7 +145,7 @@ class Log:
         values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
         return bool(await connection.execute(sql, *values, None if new.parent_session_id else idle_since))
 
-    async def _derive(self, connection: Connection, key: SessionKey, tx: Transaction) -> None:
+    async def _derive(self, connection: Connection, key: SessionRef, tx: Transaction) -> None:
         """Updates the tables that follow from the new records, and checks the tenant's limits."""
         await activity.write(connection, key.tenant, key.session_id, tx)
         for run in tx.changed_runs.values():

@@ -5,7 +5,7 @@ from turnwire_server.errors import invalid, not_found
 from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
 
 DELETED = -1
@@ -17,7 +17,7 @@ def from_row(sequence: int, stored: bytes) -> pb.Session:
     return session
 
 
-async def get(database: Database, key: SessionKey) -> pb.Session:
+async def get(database: Database, key: SessionRef) -> pb.Session:
     sql = "SELECT sequence, info FROM sessions WHERE tenant = $1 AND session_id = $2 AND info IS NOT NULL"
     if not (rows := await database.query(sql, *key)):
         raise key.missing()
@@ -67,7 +67,7 @@ class MessagePage:
 
 
 async def list_messages(
-    log: Log, key: SessionKey, request: pb.ListMessagesRequest, after: int
+    log: Log, key: SessionRef, request: pb.ListMessagesRequest, after: int
 ) -> pb.ListMessagesResponse:
     if request.page_token:
         after = _number(request.page_token, invalid("page_token", "it did not come from an earlier page"))
@@ -81,7 +81,7 @@ async def list_messages(
     return messages.response
 
 
-async def get_blob(log: Log, key: SessionKey, blob_id: str) -> bytes:
+async def get_blob(log: Log, key: SessionRef, blob_id: str) -> bytes:
     """The content that a blob stands for. Its id is the event's sequence, a dot and the block's index."""
     missing = not_found("blob", blob_id, "blob_id")
     index = _number(blob_id.partition(".")[2], missing)
@@ -90,7 +90,7 @@ async def get_blob(log: Log, key: SessionKey, blob_id: str) -> bytes:
     raise missing
 
 
-async def event_of_blob(log: Log, key: SessionKey, blob_id: str) -> pb.Event:
+async def event_of_blob(log: Log, key: SessionRef, blob_id: str) -> pb.Event:
     missing = not_found("blob", blob_id, "blob_id")
     sequence = _number(blob_id.partition(".")[0], missing)
     for record in await log.read(key, sequence - 1):

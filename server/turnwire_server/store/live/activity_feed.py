@@ -12,7 +12,7 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import activity
 from turnwire_server.store.activity import Page, Selection, Span
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 
 POLL_SECONDS = 0.25
 """How soon a reader hears of what another server wrote."""
@@ -51,7 +51,7 @@ class ActivityFeed:
             raise shutting_down()
         return await activity.read(self._database, selection, after, newest)
 
-    def committed(self, key: SessionKey, tx: Transaction) -> None:
+    def committed(self, key: SessionRef, tx: Transaction) -> None:
         if self._waiting and activity.events_in(tx):
             self._look.set()
 

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import shutting_down
 from turnwire_server.session.blobs import for_readers
 from turnwire_server.store.live.shared_previews import SharedPreviews
-from turnwire_server.store.log import Log, SessionKey
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.note_pb2 import Note, Previews
 
 BUFFER_BYTES = 256 << 10
@@ -31,7 +31,7 @@ class EventBatch(NamedTuple):
 class Feed:
     """One reader's events of one session, in order: from memory while it keeps up, and else from the log."""
 
-    def __init__(self, feeds: "Feeds", key: SessionKey, cursor: int) -> None:
+    def __init__(self, feeds: "Feeds", key: SessionRef, cursor: int) -> None:
         self.key = key
         self.cursor = cursor
         self._feeds = feeds
@@ -161,7 +161,7 @@ class Feeds:
             self.shared = SharedPreviews(bus, self.by_session, self.drafts)
             bus.handlers["previews"] = self._on_previews
 
-    def open(self, key: SessionKey, cursor: int = 0) -> Feed:
+    def open(self, key: SessionRef, cursor: int = 0) -> Feed:
         """A feed of what happens from now on. To get earlier events too, offer it the session's newest sequence."""
         return Feed(self, key, cursor)
 

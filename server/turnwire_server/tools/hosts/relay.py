@@ -18,7 +18,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.journal import Journal, Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Answer, Deliver, Note, Registration, Seek
 from turnwire_server.tasks import Tasks
 from turnwire_server.tools.hosts.connection import HostConnection
@@ -255,7 +255,7 @@ class Relay:
 
     async def _hand_over(self, connection: HostConnection, deliver: Deliver) -> None:
         call = deliver.call
-        journal = self._journals.create(SessionKey(connection.tenant, call.session_id))
+        journal = self._journals.create(SessionRef(connection.tenant, call.session_id))
         self._journals_in_use.put(journal, journal)
         try:
             owed = await connection.is_owed(call, journal, deliver.cancel)

@@ -12,7 +12,7 @@ from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.resolutions import add_host_result
 from turnwire_server.store import sessions, toolsets
 from turnwire_server.store.journal import Journals
-from turnwire_server.store.log import SessionKey
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tasks import Tasks
 from turnwire_server.tools.definitions import is_idempotent
@@ -206,7 +206,7 @@ class Hosts:
         for token in list(connection.held):
             if not connection.closed and token in connection.held:
                 with suppress(Refused):
-                    journal = await self._journals.open(SessionKey(connection.tenant, session_of_token(token)))
+                    journal = await self._journals.open(SessionRef(connection.tenant, session_of_token(token)))
                     if token in journal.state.cancelled_tokens:
                         connection.cancel(token)
 
@@ -281,14 +281,14 @@ class Hosts:
 
     async def _store(self, tenant: str, executor: str, result: pb.CallResult) -> None:
         """Log a result in its session, and in those above it, which show a sub-agent's waiting and unknown calls."""
-        key = SessionKey(tenant, session_of_token(result.token))
+        key = SessionRef(tenant, session_of_token(result.token))
         while True:
             journal = await self._journals.open(key)
             await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
             run = journal.state.last_run
             if run is None or not run.info.parent_run_id:
                 return
-            key = SessionKey(tenant, (await sessions.get(self._journals.database, key)).parent_session_id)
+            key = SessionRef(tenant, (await sessions.get(self._journals.database, key)).parent_session_id)
 
     def _connected_elsewhere(self, note: Note) -> None:
         if stale := self.directory.connection(note.tenant, note.executor):
