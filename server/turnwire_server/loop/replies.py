@@ -20,7 +20,8 @@ def find_leak(run: Run, answered: Answered, registry: Registry) -> harmony.Leak 
     if not answered.route.model.checks_leaks:
         return None
     truncatable = {wire_name(tool.name): tool.truncatable_arguments for tool in registry.offered}
-    return harmony.inspect(answered.reply.content, truncatable, run.leaks["truncate"], run.leaks["retry"])
+    leaks = run.leaks
+    return harmony.inspect(answered.reply.content, truncatable, leaks.get("truncate", 0), leaks.get("retry", 0))
 
 
 def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
@@ -67,7 +68,7 @@ def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.L
         end_step(tx)
         if leak is not None:
             tx.add_note("resume", RESUME)
-        elif reply.reminder and run.reminders["format"] >= stop_rules.MAX_REMINDERS:
+        elif reply.reminder and run.reminders.get("format", 0) >= stop_rules.MAX_REMINDERS:
             return failed(pb.STOP_REASON_MODEL_ERROR, "the model kept breaking the format of its calls")
         elif reply.reminder:
             tx.add_note("format", reply.reminder)

@@ -98,7 +98,7 @@ def cut_off(run: Run, stop: pb.ModelStop.ValueType) -> Ending | None:
 def after_silence(state: SessionState, run: Run) -> Reminder | None:
     """A model that gives an empty reply to tool results is asked once to go on."""
     after_tools = run.receipt.tools.total or any(each.role == pb.ROLE_TOOL for each in state.history[-1:])
-    if after_tools and not run.reminders["continue"]:
+    if after_tools and not run.reminders.get("continue", 0):
         return Reminder("continue", "Your reply was empty. Continue: use the tool results above, and answer.")
     return None
 
@@ -116,7 +116,7 @@ def when_done(run: Run) -> Reminder | Ending:
         problems = f"it is not valid JSON: {error}"
     if not problems:
         return Ending(pb.STOP_REASON_COMPLETED, output_json=answer)
-    if run.reminders["schema"] >= MAX_REMINDERS:
+    if run.reminders.get("schema", 0) >= MAX_REMINDERS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"the answer does not fit the output schema: {problems}")
     return Reminder(
         "schema", f"Your answer does not fit the output schema: {problems}. Answer again, with only the JSON."

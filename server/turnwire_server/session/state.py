@@ -5,7 +5,6 @@ except for a run's receipt, so `SessionState.copy` can share them.
 """
 
 import json
-from collections import Counter
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from hashlib import sha256
@@ -25,16 +24,17 @@ Part = TypeVar("Part")
 
 def _copy(original: Part) -> Part:
     """A copy of a dataclass that has lists, dicts and sets of its own, and shares their items."""
-    copy = object.__new__(type(original))
-    copy.__dict__ = values = vars(original).copy()
-    for name in _container_fields(type(original)):
+    kind: type = type(original)
+    copy: Part = object.__new__(kind)
+    copy.__dict__ = values = dict(vars(original))
+    for name in _container_fields(kind):
         values[name] = values[name].copy()
     return copy
 
 
 @cache
 def _container_fields(kind: Any) -> list[str]:
-    return [each.name for each in fields(kind) if get_origin(each.type) in (list, dict, set, Counter)]
+    return [each.name for each in fields(kind) if get_origin(each.type) in (list, dict, set)]
 
 
 @dataclass
@@ -179,9 +179,9 @@ class Run:
     """The model has given a reply that is not empty in the latest step."""
     fell_silent: bool = False
     """The latest step's reply was empty, and the model has had no input or reminder since."""
-    reminders: Counter[str] = field(default_factory=Counter)
+    reminders: dict[str, int] = field(default_factory=dict)
     """How many notes the model has had since the user last spoke, by label."""
-    leaks: Counter[str] = field(default_factory=Counter)
+    leaks: dict[str, int] = field(default_factory=dict)
     """Replies in a row that leaked the model's internal format, by the remedy that was used."""
     leaky_model_call: int = 0
     overflows: int = 0

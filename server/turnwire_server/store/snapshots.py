@@ -5,7 +5,6 @@ import io
 import logging
 import pickle
 import sys
-from collections import Counter
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -74,9 +73,7 @@ class _StateUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> type:
         found = getattr(sys.modules.get(module), name, None)
-        if isinstance(found, type) and (
-            found is Counter or found.__module__ == state_module.__name__ or issubclass(found, Message)
-        ):
+        if isinstance(found, type) and (found.__module__ == state_module.__name__ or issubclass(found, Message)):
             return found
         raise pickle.UnpicklingError(f"{module}.{name} is no part of a session's state")
 

@@ -79,7 +79,7 @@ def _take_into_run(run: Run, message: pb.Message) -> None:
             run.leaks.clear()
     elif message.role == pb.ROLE_NOTE:
         run.fell_silent = False
-        run.reminders[message.label] += 1
+        run.reminders[message.label] = run.reminders.get(message.label, 0) + 1
     elif message.role == pb.ROLE_USER:
         run.fell_silent = False
         run.invalid_steps = 0

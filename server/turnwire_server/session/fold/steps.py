@@ -25,7 +25,8 @@ def step_ended(state: SessionState, run: Run, record: Record) -> None:
         state.history.append(results_message(results, state.history[-1].sequence))
         state.awaits_model = True
         run.invalid_steps = run.invalid_steps + 1 if all(call.invalid for call in run.calls.values()) else 0
-        del run.reminders["continue"], run.reminders["format"]
+        run.reminders.pop("continue", None)
+        run.reminders.pop("format", None)
     state.history += state.held_back
     state.held_back.clear()
     run.fell_silent = not run.replied
@@ -64,5 +65,6 @@ def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
 
 
 def leak_detected(state: SessionState, run: Run, record: Record) -> None:
-    run.leaks[record.event.leak_detected.action] += 1
+    action = record.event.leak_detected.action
+    run.leaks[action] = run.leaks.get(action, 0) + 1
     run.leaky_model_call = run.model_calls
