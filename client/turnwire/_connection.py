@@ -69,6 +69,8 @@ def bearer(token: str | None) -> Metadata:
 
 
 class Connection:
+    """Sends requests to one server, and tries them again while it cannot be reached."""
+
     def __init__(self, wire: Wire, address: str, reconnect_timeout: float, tracing: Tracing | None) -> None:
         self._wire = wire
         self.address = address

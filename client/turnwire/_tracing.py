@@ -11,6 +11,8 @@ from turnwire import v1 as pb
 
 
 class Tracing:
+    """Traces RPCs, and gives each call of a tool a span under the server's."""
+
     @classmethod
     def detect(cls) -> "Tracing | None":
         # Nobody can have set a provider without importing this module.

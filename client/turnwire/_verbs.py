@@ -21,6 +21,8 @@ RunState = Literal[
 
 
 class Verbs:
+    """The methods of `Client` that each make one RPC, or page through one list."""
+
     _connection: Connection
 
     async def send(self, command: pb.Command) -> pb.Ack:

@@ -32,6 +32,8 @@ _METHODS = {
 
 
 class Stream(Protocol):
+    """The responses of one streaming RPC."""
+
     async def read(self) -> Any:
         """The next response, or None after the last."""
 
@@ -39,10 +41,14 @@ class Stream(Protocol):
 
 
 class HostStream(Stream, Protocol):
+    """The Host stream, which also sends whatever is put in its `outbox`."""
+
     outbox: "asyncio.Queue[pb.HostRequest] | queue.SimpleQueue[pb.HostRequest | None]"
 
 
 class Wire(Protocol):
+    """A gRPC channel, as the rest of the SDK uses it."""
+
     @property
     def channel(self) -> Any: ...
 
@@ -78,6 +84,8 @@ class Authorized:
 
 
 class AsyncWire:
+    """A `Wire` over a grpc.aio channel, which is opened when it is first used."""
+
     def __init__(self, open_channel: Callable[[], grpc.aio.Channel], metadata: Metadata) -> None:
         self._open_channel = open_channel
         self._metadata = metadata
@@ -124,6 +132,8 @@ async def _unless_closed(pending: Awaitable[Any]) -> Any:
 
 
 class _AsyncStream:
+    """A `Stream` over a grpc.aio call."""
+
     def __init__(self, call: Any) -> None:
         self._call = call
 
@@ -136,6 +146,8 @@ class _AsyncStream:
 
 
 class _AsyncHostStream(_AsyncStream):
+    """A `HostStream` over a grpc.aio call, with a task that writes its outbox."""
+
     def __init__(self, call: Any) -> None:
         super().__init__(call)
         self.outbox: Any = asyncio.Queue()
@@ -196,6 +208,8 @@ def _deliver(future: asyncio.Future[Any], get: Callable[[], object]) -> None:
 
 
 class _SyncStream:
+    """A `Stream` over a blocking call, with a thread that reads it."""
+
     def __init__(self, call: Any) -> None:
         self._call = call
         reads = self._reads = queue.SimpleQueue[asyncio.Future[Any] | None]()
@@ -219,6 +233,8 @@ class _SyncStream:
 
 
 class _SyncHostStream(_SyncStream):
+    """A `HostStream` over a blocking call, which gRPC feeds from the outbox."""
+
     def __init__(self, method: Callable[[Iterator[object]], Any]) -> None:
         self.outbox: Any = queue.SimpleQueue()
         super().__init__(method(iter(self.outbox.get, None)))

@@ -76,6 +76,8 @@ class HostedToolset:
 
 @dataclass
 class PrivateToolset:
+    """Tools that runs have brought with them, and the runs that still need them hosted."""
+
     toolset: Toolset
     hosted: HostedOptions
     """What it was made from."""

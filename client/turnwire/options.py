@@ -27,6 +27,8 @@ class HostedOptions(TypedDict, total=False):
 
 
 class AgentOptions(TypedDict, total=False):
+    """The keywords that define an agent, or override a named one."""
+
     agent: str | pb.Agent | None
     """An agent in the server's config, or a definition. The other options override it."""
     model: str | None
@@ -58,6 +60,8 @@ class AgentOptions(TypedDict, total=False):
 
 
 class InvokeOptions(AgentOptions, HostedOptions, total=False):
+    """The keywords of `invoke`, which every other way to start a run takes too."""
+
     request_id: str | None
     """Makes the request safe to repeat, also from another process. The default is a random one."""
     session_id: str | None
@@ -68,6 +72,8 @@ class InvokeOptions(AgentOptions, HostedOptions, total=False):
 
 
 class RunOptions(InvokeOptions, total=False):
+    """The keywords that start an agent's run."""
+
     session_key: str | None
     """Your own name for the session, in place of `session_id`. Its first use creates the session."""
     on_busy: Literal["reject", "steer", "queue", "interrupt", "aside"] | None

@@ -11,6 +11,8 @@ from turnwire.v1.workflow_service_pb2_grpc import WorkflowServiceStub
 
 
 class AsyncStubs:
+    """One generated stub for each service, on a grpc.aio channel."""
+
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self.agent = AgentServiceStub(channel)
         self.tool = ToolServiceStub(channel)

@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 
 class _LoopThread:
+    """An event loop on a thread of its own, which runs the async client for callers that block."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
@@ -66,6 +68,8 @@ class _LoopThread:
 
 
 class _Facade(Generic[T]):
+    """A blocking wrapper of one of the async client's objects."""
+
     def __init__(self, loop: _LoopThread, inner: T) -> None:
         self._loop = loop
         self._inner = inner
@@ -97,6 +101,8 @@ E = TypeVar("E", bound=Events)
 
 
 class _SyncEvents(_Facade[E]):
+    """A stream of events as a blocking iterator."""
+
     @property
     def cursor(self) -> int:
         """The sequence of the last durable event that the iterator gave."""

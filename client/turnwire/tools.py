@@ -1,4 +1,4 @@
-"""What an author of tools and hooks writes with."""
+"""The `@tool` decorator, `ToolContext`, and the rest of what tools and hooks are written with."""
 
 import copy
 import enum
@@ -148,6 +148,8 @@ AfterTool = Callable[[ToolContext, pb.ToolOutput], object]
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keywords of `@tool`."""
+
     name: str
     description: str
     label: str
@@ -322,6 +324,8 @@ def as_tool(function: Callable[P, R]) -> Tool[P, R]:
 
 
 class _Decorator(Protocol):
+    """What `tool(...)` returns when it is given only options."""
+
     def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
 
 

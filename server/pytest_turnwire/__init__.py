@@ -27,6 +27,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         fixture = asyncio_plugin.fixture
 
     class AsyncFixtures:
+        """The fixtures that need a plugin for async tests."""
+
         @fixture
         async def async_turnwire(
             self, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory

@@ -5,6 +5,8 @@ import time
 
 
 class Clock:
+    """Tells the time in seconds since the epoch, and waits until a time."""
+
     def now(self) -> float:
         return time.time()
 

@@ -1,4 +1,4 @@
-"""turnwire.toml. docs/config.md is the reference."""
+"""Loads turnwire.toml, and checks its sections against each other. docs/config.md is the reference."""
 
 from decimal import Decimal
 from pathlib import Path
@@ -28,6 +28,8 @@ DEFAULT_FILE = Path("turnwire.toml")
 
 
 class Config(Policies, HttpSettings):
+    """A server's whole config. Its base classes hold more of the keys."""
+
     listen: str = "127.0.0.1:7420"
     db: Annotated[str, BeforeValidator(read_secret)] = Field(
         default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db")

@@ -1,4 +1,4 @@
-"""What every file that users write has in common. Each part declares its own section; `config` joins them."""
+"""Reads and validates the files that users write. Each part declares its own section; `config` joins them."""
 
 import os
 import re
@@ -22,6 +22,8 @@ from turnwire_server.errors import ConfigError
 
 
 class Settings(BaseModel):
+    """The base of every section of a config. It is immutable, and refuses keys that it does not know."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
 
 

@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 
 class Tasks:
+    """A set of background tasks that are closed together."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The scripted model's imitation of Anthropic's Messages API."""
 
 import json
 import re

@@ -33,6 +33,8 @@ parse_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 @dataclass(slots=True)
 class Message:
+    """One message of a request, in the same form for every API."""
+
     role: Literal["user", "assistant", "tool"]
     text: str = ""
     """Its text blocks, joined by newlines."""

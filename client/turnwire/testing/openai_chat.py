@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions API."""
+"""The scripted model's imitation of OpenAI's Chat Completions API."""
 
 from turnwire.testing.conversation import Conversation, Json, Message
 from turnwire.testing.script import Failure

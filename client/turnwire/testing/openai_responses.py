@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, used statelessly."""
+"""The scripted model's imitation of OpenAI's Responses API, used statelessly."""
 
 import re
 from collections.abc import Generator

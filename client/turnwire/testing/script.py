@@ -66,6 +66,8 @@ class Gate:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A call of a tool, as the scripted model makes it."""
+
     name: str
     arguments: dict[str, Any] | str = field(default_factory=dict)
     """A string is sent as it is, valid JSON or not. In a request's history this is always a dict."""
@@ -111,6 +113,8 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """One reply of the scripted model."""
+
     text: str = ""
     calls: Sequence[Call] = ()
     thinking: str = ""

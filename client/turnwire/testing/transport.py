@@ -40,6 +40,8 @@ class Exchange:
 
 
 class HttpServer:
+    """Listens on a free loopback port, and gives each request to `handle`."""
+
     def __init__(self, handle: Callable[[Exchange], Coroutine[None, None, None]]) -> None:
         self._handle = handle
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024)

@@ -33,6 +33,8 @@ _OPTIONS = (
 
 @dataclass(frozen=True)
 class _Status:
+    """The gRPC status with which the proxy ends a call."""
+
     code: grpc.StatusCode
     details: str = ""
     trailers: tuple[tuple[str, str | bytes], ...] = ()

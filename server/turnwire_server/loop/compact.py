@@ -9,6 +9,8 @@ from turnwire_server.session.transaction import Transaction
 
 
 class CompactWorker(Worker):
+    """Compacts the history once, and ends the run."""
+
     _ending: Ending | None = None
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:

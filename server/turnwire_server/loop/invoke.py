@@ -9,6 +9,8 @@ from turnwire_server.session.transaction import Transaction
 
 
 class InvokeWorker(Worker):
+    """Makes the plan's one call, and ends the run with its result."""
+
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
         result = tx.run.step_results.get("")
         if result is None:

@@ -26,6 +26,8 @@ REFUSALS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
 
 @dataclass(slots=True)
 class Answered:
+    """A model's reply, with the model and key that gave it and what was streamed of it."""
+
     route: Route
     reply: Reply
     previews: Previews
@@ -37,6 +39,8 @@ class Answered:
 
 
 class ModelCalls:
+    """Makes one attempt's requests to a model and its fallbacks, and logs the start and end of each."""
+
     def __init__(self, attempt: Attempt, services: Services, names: list[str], *, auxiliary: bool = False) -> None:
         self._attempt = attempt
         self._services = services

@@ -16,6 +16,8 @@ LONGEST_READ_PAUSE_MS = 100
 
 @dataclass(slots=True)
 class _Block:
+    """One block of a streaming reply: the text that readers have been sent, and the text that they have not."""
+
     sent: list[str] = field(default_factory=list)
     unsent: list[str] = field(default_factory=list)
     offset: int = 0

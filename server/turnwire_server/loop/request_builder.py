@@ -1,4 +1,4 @@
-"""A run's view of its context: the request for the next step, and compaction when that grows too large."""
+"""Builds a step's model request, with its notes and hooks, and compacts a history that has grown too large."""
 
 import asyncio
 from collections.abc import Mapping
@@ -27,6 +27,8 @@ _SMALLEST_WINDOW = 500
 
 
 class RequestBuilder:
+    """Builds the model requests of one attempt, and compacts the history that goes into them."""
+
     def __init__(self, attempt: Attempt, services: Services, registry: Registry) -> None:
         self._attempt = attempt
         self._services = services

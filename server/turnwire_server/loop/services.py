@@ -19,6 +19,8 @@ from turnwire_server.tools.source import Source
 
 @dataclass(frozen=True, slots=True)
 class Services:
+    """The parts of the server and the settings that a worker uses."""
+
     models: Models
     sources: Mapping[str, Source]
     hosts: Hosts

@@ -1,4 +1,4 @@
-"""What a provider's error means. Statuses mislead and bodies vary, so both are read."""
+"""Classifies a provider's error, such as a 429 or an overflow. Statuses mislead, so the body is read too."""
 
 import math
 import re

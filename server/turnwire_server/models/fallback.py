@@ -1,4 +1,4 @@
-"""Fallback within a step: another key, then the next model. Waiting is the control plane's job."""
+"""Fallback within a step: another key, then the next model. scheduling/retries.py decides any wait."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager

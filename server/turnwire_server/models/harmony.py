@@ -39,6 +39,8 @@ _JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"?', re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Leak:
+    """A leak that was found in a reply, and its remedy."""
+
     audit: pb.LeakDetected
     kept: list[pb.Block]
     """What is left of the reply. Empty unless the action is "truncate"."""
@@ -46,6 +48,8 @@ class Leak:
 
 @dataclass(frozen=True, slots=True)
 class _Dirt:
+    """The leak in one block of a reply."""
+
     surface: str
     signals: set[str]
     remainder: list[pb.Block] | None = None

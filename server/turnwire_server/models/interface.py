@@ -29,6 +29,8 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
+    """A tool as a model is told of it."""
+
     name: str
     """Already legal for every provider."""
     description: str
@@ -38,6 +40,8 @@ class ToolSpec:
 
 @dataclass(slots=True)
 class ModelRequest:
+    """All that a model is sent for one reply, in no provider's terms."""
+
     system: Sequence[str]
     """Blocks of the system prompt. The first is the stable prefix, shared by all of an agent's runs."""
     turns: Sequence[Turn]
@@ -54,6 +58,8 @@ class ModelRequest:
 
 @dataclass(slots=True)
 class Reply:
+    """A model's whole reply, and why it stopped."""
+
     content: list[pb.Block]
     """A call's `call_id` is the provider's, and may be empty or repeated. The loop replaces it."""
     stop: pb.ModelStop.ValueType

@@ -1,4 +1,4 @@
-"""A provider's keys: whose turn it is, which are resting, and how fast each may be used."""
+"""A provider's keys: which is next, which rest after a 429 or another refusal, and how fast each may be used."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

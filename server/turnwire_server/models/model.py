@@ -60,6 +60,8 @@ class Provider:
 
 
 class Model:
+    """A model's profile, prices and keys, and the means to send it a request."""
+
     def __init__(self, name: str, provider: Provider, settings: ModelSettings, clock: Clock) -> None:
         shared = provider.settings
         self.name = name

@@ -1,4 +1,4 @@
-"""Lets requests through at about the rate that a provider accepts, as learnt from its refusals."""
+"""Lets requests through at about the rate that a provider accepts, as learnt from its 429s."""
 
 import asyncio
 from collections import deque

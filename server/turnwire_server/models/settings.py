@@ -58,6 +58,8 @@ class Quirks(Settings):
 
 
 class ProviderSettings(Settings):
+    """One of the config's `[providers]`: its API, its address, its keys and its deadlines."""
+
     preset: str | None = None
     api: Literal["openai-chat", "openai-responses", "anthropic", "claude-cli"] = "openai-chat"
     base_url: Annotated[str, AfterValidator(_web_address)] | None = None

@@ -14,6 +14,8 @@ from turnwire_server.tasks import Tasks
 
 
 class AbortOnDisconnect:
+    """Records a stream as its run's owner, and aborts the run if the stream is lost and no other takes over."""
+
     def __init__(self, admission: Admission, caller: Caller, tasks: Tasks) -> None:
         self._admission = admission
         self._caller = caller

@@ -1,3 +1,5 @@
+"""The RPCs for operators: dead letters, kill switches, webhooks and health."""
+
 from itertools import accumulate
 
 from turnwire import v1 as pb
@@ -16,6 +18,8 @@ from turnwire_server.webhooks.delivery import Webhooks
 
 
 class AdminService:
+    """The handlers of `turnwire.v1.AdminService`."""
+
     def __init__(self, admission: Admission, models: Models, webhooks: Webhooks, hosts: Hosts, mcp: McpSource) -> None:
         self._admission = admission
         self._journals = admission.journals

@@ -1,3 +1,5 @@
+"""The RPCs that start, follow, steer and list runs, and that list approvals, calls, agents and usage."""
+
 from functools import partial
 
 from turnwire import v1 as pb
@@ -19,6 +21,8 @@ from turnwire_server.tasks import Tasks
 
 
 class AgentService:
+    """The handlers of `turnwire.v1.AgentService`."""
+
     def __init__(self, admission: Admission, models: Models, tasks: Tasks, disconnect_grace: float) -> None:
         self._admission = admission
         self._journals = admission.journals

@@ -1,4 +1,4 @@
-"""Every RPC's handler behind one door, so that gRPC and HTTP grant and refuse the same things."""
+"""The one entry to every RPC's handler, so that gRPC and HTTP grant and refuse the same things."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol

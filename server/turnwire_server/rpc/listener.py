@@ -58,6 +58,8 @@ def bind(listen: str) -> socket.socket:
 
 
 class Listener:
+    """The gRPC port."""
+
     def __init__(
         self, listen: str, tls: Certificates | None, interceptors: Sequence[grpc.aio.ServerInterceptor], health: Health
     ) -> None:

@@ -98,6 +98,8 @@ class RunOutcome:
 
 
 class RunFollower:
+    """Starts or attaches to a run, and reads that run's events from its session's feed."""
+
     feed: Feed
     ack: pb.Ack
 

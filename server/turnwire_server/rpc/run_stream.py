@@ -18,6 +18,8 @@ MAX_UNSENT_ACKS = 256
 
 
 class RunStream:
+    """Serves one call of the Run RPC, after its first frame."""
+
     def __init__(self, admission: Admission, caller: Caller, context: Context, follower: RunFollower) -> None:
         self._admission = admission
         self._caller = caller

@@ -1,3 +1,5 @@
+"""The RPCs that read, search, fork, compact and delete sessions."""
+
 from turnwire import v1 as pb
 from turnwire_server.admission import forks, invoke_and_compact
 from turnwire_server.admission.admission import Admission
@@ -14,6 +16,8 @@ BLOB_PIECE_BYTES = 1 << 20
 
 
 class SessionService:
+    """The handlers of `turnwire.v1.SessionService`."""
+
     def __init__(self, admission: Admission, eraser: Eraser) -> None:
         self._admission = admission
         self._journals = admission.journals

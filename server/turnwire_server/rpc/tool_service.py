@@ -1,3 +1,5 @@
+"""The RPCs that host, list and invoke tools, and that list the audit log."""
+
 from turnwire import v1 as pb
 from turnwire_server.admission import invoke_and_compact
 from turnwire_server.admission.admission import Admission
@@ -12,6 +14,8 @@ from turnwire_server.tools.hosts import Hosts
 
 
 class ToolService:
+    """The handlers of `turnwire.v1.ToolService`."""
+
     def __init__(self, admission: Admission, hosts: Hosts) -> None:
         self._admission = admission
         self._journals = admission.journals

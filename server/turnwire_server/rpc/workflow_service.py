@@ -1,3 +1,5 @@
+"""The RPCs that list and start workflows, and emit their events."""
+
 from turnwire import v1 as pb
 from turnwire_server.admission.caller import Caller
 from turnwire_server.rpc.handlers import needs
@@ -5,6 +7,8 @@ from turnwire_server.workflows.triggers import Triggers
 
 
 class WorkflowService:
+    """The handlers of `turnwire.v1.WorkflowService`."""
+
     def __init__(self, triggers: Triggers) -> None:
         self._triggers = triggers
 

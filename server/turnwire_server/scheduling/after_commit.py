@@ -1,4 +1,4 @@
-"""What follows from a commit, once it is safe: waking the scheduler, stopping orphans, and the hooks that observe."""
+"""What follows a commit: waking the scheduler, stopping abandoned sub-agents, and the hooks that observe."""
 
 from turnwire import v1 as pb
 from turnwire_server.admission.sub_agents import SubAgents
@@ -14,6 +14,8 @@ from turnwire_server.tools.source import DELEGATE
 
 
 class AfterCommit:
+    """An observer of this server's commits, which starts the work that each one calls for."""
+
     def __init__(self, scheduler: Scheduler, sub_agents: SubAgents, log: Log, services: Services, tasks: Tasks) -> None:
         self._scheduler = scheduler
         self._sub_agents = sub_agents

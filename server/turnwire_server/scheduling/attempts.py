@@ -1,4 +1,4 @@
-"""An attempt from end to end: claim the run, let a worker at it, and settle whatever the worker could not."""
+"""An attempt from end to end: claim the run, run its worker, and schedule a retry if that fails."""
 
 import asyncio
 import logging

@@ -14,6 +14,8 @@ MAX_QUESTION_BYTES = 4_000_000
 
 
 class ToolHooks:
+    """Calls one run's hooks: before a call, after it, for a preview, and to reconcile an unknown outcome."""
+
     def __init__(self, plugins: Plugins, hosts: Hosts, tenant: str, plan: Plan) -> None:
         self._plugins = plugins
         self._hosts = hosts

@@ -53,6 +53,8 @@ def _spec(name: str, description: str, schema_json: str, mode: pb.IntentMode.Val
 
 
 class Registry:
+    """The tools in one run's plan, by name."""
+
     def __init__(self, plan: Plan) -> None:
         self._agent = plan.agent
         self._by_name = {tool.definition.name: tool for tool in plan.tools}

@@ -1,4 +1,4 @@
-"""The config's `[timeouts]` and `[[tool_rules]]`."""
+"""The config's `[timeouts]`, with how long an approval stays open, and its `[[tool_rules]]`."""
 
 from decimal import Decimal
 from typing import Annotated, Literal, Self
@@ -32,6 +32,8 @@ class Timeouts(Settings):
 
 
 class Limit(Settings):
+    """Caps on one numeric argument of a tool, such as an amount of money."""
+
     argument: Annotated[str, Field(min_length=1)]
     """A dotted path reaches into nested objects."""
     per_call: Amount | None = None
@@ -47,6 +49,8 @@ class Limit(Settings):
 
 
 class ToolRule(Settings):
+    """One of the config's `[[tool_rules]]`."""
+
     match: Annotated[str, Field(min_length=1)]
     """A pattern for tool names. All the tools that it matches share one daily total."""
     tier: TierName | None = None

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The JSON of Anthropic's Messages API: its requests and its streamed replies."""
 
 from base64 import b64encode
 from collections.abc import Iterable
@@ -27,6 +27,8 @@ _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 class MessagesParser(StreamParser):
+    """Reads a streamed reply of the Messages API."""
+
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._counts = dict.fromkeys((*_COUNTS, "thinking_tokens"), 0)
@@ -140,6 +142,8 @@ class MessagesParser(StreamParser):
 
 
 class Messages(Adapter):
+    """Writes requests for the Messages API."""
+
     path = "/messages"
     history_field = b"messages"
     parser = MessagesParser

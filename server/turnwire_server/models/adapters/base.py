@@ -1,4 +1,4 @@
-"""What the three APIs share in writing a request. Turns and tools are spelled once, and then only joined."""
+"""What the three APIs share in writing a request. Turns and tools are encoded once, and then only joined."""
 
 from abc import ABC, abstractmethod
 from base64 import b64encode

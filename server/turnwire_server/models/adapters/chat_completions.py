@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, and the many servers that nearly speak it."""
+"""The JSON of OpenAI's Chat Completions API, and of the many servers that nearly speak it."""
 
 from hashlib import sha256
 from typing import Any
@@ -41,6 +41,8 @@ _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_va
 
 
 class ChatParser(StreamParser):
+    """Reads a streamed reply of the Chat Completions API."""
+
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self._calls: dict[Any, Part] = {}
@@ -184,6 +186,8 @@ def _starts_another(part: Part, call_id: Any, name: str, text: str | None) -> bo
 
 
 class ChatCompletions(Adapter):
+    """Writes requests for the Chat Completions API."""
+
     path = "/chat/completions"
     history_field = b"messages"
     parser = ChatParser

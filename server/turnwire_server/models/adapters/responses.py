@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, used without server-side state."""
+"""The JSON of OpenAI's Responses API, used without server-side state."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -26,6 +26,8 @@ _MIN_OUTPUT_TOKENS = 16
 
 
 class ResponsesParser(StreamParser):
+    """Reads a streamed reply of the Responses API."""
+
     pings_while_thinking = False
 
     def __init__(self, listener: Listener) -> None:
@@ -143,6 +145,8 @@ class ResponsesParser(StreamParser):
 
 
 class Responses(Adapter):
+    """Writes requests for the Responses API."""
+
     path = "/responses"
     history_field = b"input"
     parser = ResponsesParser

@@ -11,6 +11,8 @@ MAX_STRAY_BYTES = 64 << 10
 
 
 class SseSplitter:
+    """Takes a response's bytes as they arrive, and gives the data of each whole event."""
+
     def __init__(self) -> None:
         self.stray = bytearray()
         """Lines that are no part of any event: the body, if it is not a stream at all."""

@@ -18,6 +18,8 @@ UNTIL_IT_WORKS = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_in
 
 @dataclass
 class RunIds:
+    """Names a run in Temporal's history, which stores these field names."""
+
     tenant: str
     session_id: str
     run_id: str

@@ -19,6 +19,8 @@ DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
 
 
 class BuiltinSource:
+    """The source that executes calls of the built-in tools."""
+
     def __init__(self, memories: Memories, search: session_search.Search) -> None:
         self._memories = memories
         self._search = search

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class Connection:
+    """A session with one MCP server, and the tools and instructions that it has listed."""
+
     def __init__(self, name: str, label: str, settings: McpServerSettings) -> None:
         self.tools: dict[str, pb.ToolDefinition] = {}
         self.instructions = ""

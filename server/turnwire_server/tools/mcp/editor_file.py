@@ -78,6 +78,8 @@ def _is_repeated(document: jsonc.Document, keys: jsonc.Keys) -> bool:
 
 
 class _Switch(BaseModel):
+    """The two keys by which editors turn an entry off."""
+
     enabled: bool | None = None
     disabled: bool | None = None
 

@@ -24,6 +24,8 @@ RETRY_WAIT_SECONDS = 3.0
 
 
 class McpSource:
+    """The source that lists the tools of MCP servers, and executes their calls."""
+
     def __init__(self, servers: Mapping[str, McpServerSettings]) -> None:
         self._servers = servers
         self._latest: dict[str, Connection] = {}

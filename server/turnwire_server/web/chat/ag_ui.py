@@ -21,12 +21,16 @@ _DECISION_SCHEMA = {
 
 
 class _Source(ClientJson):
+    """Where the bytes of an image or a document are."""
+
     type: Literal["data", "url"]
     value: str
     mime_type: str = ""
 
 
 class _Part(ClientJson):
+    """One part of a message's content."""
+
     type: Literal["text", "image", "document"]
     text: str = ""
     source: _Source | None = None
@@ -34,10 +38,14 @@ class _Part(ClientJson):
 
 
 class _Call(ClientJson):
+    """A tool call that the client has been shown."""
+
     id: str
 
 
 class _Message(ClientJson):
+    """One message of the client's thread."""
+
     id: str
     role: str
     content: Any = None
@@ -47,6 +55,8 @@ class _Message(ClientJson):
 
 
 class _Decision(ClientJson):
+    """A person's decision on an approval."""
+
     model_config = ConfigDict(extra="forbid")  # A misspelt edit must not approve the first amount.
 
     approved: bool
@@ -55,6 +65,8 @@ class _Decision(ClientJson):
 
 
 class _Resume(ClientJson):
+    """The client's answer to one interrupt."""
+
     interrupt_id: str
     status: Literal["resolved", "cancelled"]
     payload: _Decision | None = None

@@ -12,12 +12,16 @@ from turnwire_server.web.chat.spelling import ShownCall, Spelling, TextKind, des
 
 
 class _Approval(ClientJson):
+    """The approval of a tool's part, with the decision if there is one."""
+
     id: str
     approved: bool | None = None
     reason: str | None = None
 
 
 class _Part(ClientJson):
+    """One part of a `UIMessage`, such as text, a file or a tool call."""
+
     type: str
     text: str = ""
     url: str = ""
@@ -31,12 +35,16 @@ class _Part(ClientJson):
 
 
 class _Message(ClientJson):
+    """A `UIMessage`."""
+
     id: str = ""
     role: Literal["user", "assistant"]
     parts: list[_Part]
 
 
 class _Body(ClientJson):
+    """The body that the AI SDK's chat transport posts."""
+
     id: str
     messages: list[dict[str, Any]] = Field(min_length=1)
     trigger: str = "submit-message"

@@ -20,6 +20,8 @@ class Position(NamedTuple):
 
 @dataclass
 class RunOutline:
+    """Where one run begins in the log, and how it ended."""
+
     start: Position
     stop_reason: pb.StopReason.ValueType | None = None
     """None while it is live."""
