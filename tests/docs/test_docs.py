@@ -10,6 +10,7 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
+from tests.docs.reader import FILE_NAME
 from tests.support.receiver import SECRET
 from turnwire import v1 as pb
 from turnwire.testing import Call
@@ -46,7 +47,12 @@ def call_a_tool_then_answer(request):
     return '{"summary": "Done."}'
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+def is_a_guides_file(block):
+    """test_guides.py runs these, through the commands of their page."""
+    return block.id.startswith(("docs/tutorial", "docs/how-to/")) and FILE_NAME.match(block.values[0])
+
+
+@pytest.mark.parametrize("code", [block for block in blocks("python") if not is_a_guides_file(block)])
 async def test_python_runs(code, serve, model, tmp_path, request):
     program = [request.getfixturevalue("python_with_frameworks") if needs_frameworks(code) else sys.executable]
     if re.search(r"(?m)^(async )?def test_", code):

@@ -1,0 +1,89 @@
+"""The commands of the tutorial and the how-tos work, in order, and print what their pages show."""
+
+import re
+import socket
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.docs.reader import Reader
+from turnwire.testing import Call
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(300)]
+
+DOCS = Path(__file__).parents[2] / "docs"
+NEEDS_CONTAINERS = "deploy.md"
+HOW_TOS = [
+    page for page in sorted(DOCS.glob("how-to/*.md")) if "```sh" in page.read_text() and page.name != NEEDS_CONTAINERS
+]
+
+
+def play_a_real_model(request):
+    task = request.messages[0].text
+    if request.results:
+        return request.results[-1]
+    if "ask_user" in request.tools:
+        return Call("ask_user", {"question": "Which colour?"})
+    if "look_up_order" not in request.tools:  # `turnwire doctor` brings a tool of its own.
+        schema = request.schemas[request.tools[0]] if request.tools else None
+        return Call(request.tools[0], dict.fromkeys(schema.get("required", ()), "7")) if schema else "Hello."
+    order = {"order_id": re.search(r"\d+", task)[0]}
+    return Call("refund", {**order, "cents": 4250}) if "broken" in task else Call("look_up_order", order)
+
+
+@pytest.fixture
+def addresses():
+    """A free address for each that the pages name."""
+    with socket.create_server(("127.0.0.1", 0)) as grpc, socket.create_server(("127.0.0.1", 0)) as http:
+        return {
+            "127.0.0.1:7420": f"127.0.0.1:{grpc.getsockname()[1]}",
+            "127.0.0.1:7421": f"127.0.0.1:{http.getsockname()[1]}",
+        }
+
+
+@pytest.fixture
+async def reader(tmp_path, addresses):
+    variables = {"MODEL": "anthropic:claude-sonnet-4-6", "CHEAPER_MODEL": "anthropic:claude-haiku-4-5"}
+    async with Reader(tmp_path, variables, addresses) as reader:
+        yield reader
+
+
+@pytest.fixture
+def keep_local(reader, model, addresses):
+    """Moves the reader's project to a free port, and its provider to the fake."""
+
+    def edit_config():
+        model.script = play_a_real_model
+        config = reader.folder / "turnwire.toml"
+        provider = f'[providers.anthropic]\nbase_url = "{model.base_url}"\n'
+        config.write_text(f'listen = "{addresses["127.0.0.1:7420"]}"\n{config.read_text()}\n{provider}')
+
+    return edit_config
+
+
+async def test_the_tutorial(reader, keep_local, addresses, model):
+    # What comes before the first step installs Turnwire, as tests/packaging does.
+    _, *steps = re.split(r"(?m)^## \d\. ", (DOCS / "tutorial.md").read_text())
+    await reader.follow(steps[0])
+    keep_local()
+    await reader.follow("".join(steps[1:6]))
+    assert len((reader.folder / "vouchers.txt").read_text().splitlines()) == 1
+
+    async with httpx.AsyncClient(trust_env=False, follow_redirects=True) as browser:
+        assert "Inbox" in (await browser.get(f"http://{addresses['127.0.0.1:7421']}/")).text
+    assert not model.requests, "only the last step needs a provider"
+    await reader.follow("".join(steps[6:]))
+    assert "teapot" in model.requests[-1].results[0]
+
+
+@pytest.mark.parametrize("page", HOW_TOS, ids=lambda page: page.stem)
+async def test_a_how_to(page, reader, keep_local):
+    await reader.type("turnwire init shop && cd shop")
+    keep_local()
+    await reader.type("export ANTHROPIC_API_KEY=made-up TURNWIRE_SERVER=127.0.0.1:7420")
+    await reader.type("turnwire serve 2>server.log & :")
+    await reader.type("turnwire host tools:shop & :")
+    await reader.type('turnwire run "What is in order 7?" --agent support')
+
+    await reader.follow(page.read_text())
