@@ -3,10 +3,11 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { SecureContextOptions } from "node:tls";
 import { type CallOptions, type Client, Code, ConnectError, createClient, type Interceptor } from "@connectrpc/connect";
-import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-node";
+import { createGrpcTransport } from "@connectrpc/connect-node";
 import { context, propagation } from "@opentelemetry/api";
 import { clientClosed, TurnwireError } from "./errors.js";
 import * as pb from "./gen/index.js";
+import { Sessions } from "./sessions.js";
 
 const CONNECT_TIMEOUT_MS = 10_000;
 const QUICK_CALL_MS = 60_000;
@@ -41,11 +42,12 @@ export class Connection {
   readonly stubs: Stubs;
   /** Until the server has been reached once, a failure to connect is an error at once. */
   reached = false;
-  readonly #sessions: Http2SessionManager;
+  readonly #sessions: Sessions;
   readonly #operations = new Set<AbortController>();
   #closed = false;
 
   constructor(address: string, options: ClientOptions) {
+    if (typeof address !== "string") throw new TypeError("give the address first, as HOST:PORT, and then the options");
     if (address.includes("://"))
       throw new TypeError(`write the address as HOST:PORT, not ${address}; tls turns on TLS`);
     this.address = address;
@@ -53,7 +55,7 @@ export class Connection {
     const baseUrl = `${options.tls ? "https" : "http"}://${address}`;
     const tls = typeof options.tls === "object" ? options.tls : {};
     // In megabytes. Past its default of 10, Node refuses new streams while a large result is being sent.
-    this.#sessions = new Http2SessionManager(baseUrl, PING, { ...tls, maxSessionMemory: 1024 });
+    this.#sessions = new Sessions(baseUrl, PING, { ...tls, maxSessionMemory: 1024 });
     const transport = createGrpcTransport({ baseUrl, sessionManager: this.#sessions, interceptors: [this.#prepare] });
     this.stubs = {
       agent: createClient(pb.AgentService, transport),
@@ -63,6 +65,11 @@ export class Connection {
       workflow: createClient(pb.WorkflowService, transport),
       admin: createClient(pb.AdminService, transport),
     };
+  }
+
+  /** The address is that of something other than gRPC, so trying again is no use. */
+  get isWrongProtocol(): boolean {
+    return this.#sessions.isWrongProtocol;
   }
 
   /** Makes a request that the server answers at once, and that is safe to repeat. */
@@ -194,9 +201,13 @@ export class Backoff {
     if (!this.#mayPass(error)) throw error;
     if (this.#failures === 0) this.#firstFailure = performance.now();
     const delay = (error.retryAfterMs ?? Math.min(25 * 2 ** this.#failures, 400)) * (1 + Math.random() / 2);
-    if (!this.#connection.reached || performance.now() + delay - this.#firstFailure > this.#patienceMs) {
+    const { address, reached, isWrongProtocol } = this.#connection;
+    if (!reached || isWrongProtocol || performance.now() + delay - this.#firstFailure > this.#patienceMs) {
       if (error.reason) throw error;
-      const message = `cannot reach a Turnwire server at ${this.#connection.address}: ${error.message}`;
+      const why = isWrongProtocol
+        ? "it does not speak gRPC; give the port of `listen`, not the HTTP one"
+        : error.message;
+      const message = `cannot reach a Turnwire server at ${address}: ${why}`;
       throw new TurnwireError(message, { code: Code.Unavailable, reason: "UNREACHABLE", cause });
     }
     this.#failures++;

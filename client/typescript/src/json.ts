@@ -14,9 +14,18 @@ export function parseJson(text: string): unknown {
   return structuredClone(parse(text, null, exact));
 }
 
-/** Like `JSON.stringify`, but it writes a bigint's digits. Undefined gives "". */
+/** Like `JSON.stringify`, but it writes a bigint's digits, and what a Map or a Set holds. Undefined gives "". */
 export function jsonText(value: unknown): string {
-  return stringify(value) ?? "";
+  return stringify(value, withContents) ?? "";
+}
+
+/** JSON would make each of these `{}`, which a model takes for "nothing found". */
+function withContents(_key: string, value: unknown): unknown {
+  if (value instanceof Promise || value instanceof Response) {
+    throw new TypeError(`a ${value.constructor.name} is not data; await its content`);
+  }
+  if (value instanceof Map) return Object.fromEntries(value);
+  return value instanceof Set ? [...value] : value;
 }
 
 export function isSchema(schema: Schema | JsonSchema): schema is Schema {
@@ -24,7 +33,13 @@ export function isSchema(schema: Schema | JsonSchema): schema is Schema {
 }
 
 export function schemaText(schema: Schema | JsonSchema): string {
-  if (!isSchema(schema)) return jsonText(schema);
+  if (!isSchema(schema)) {
+    // It would pass for a JSON Schema whose keywords are all unknown, which allows anything.
+    if (Object.values(schema).some((field) => "~standard" in Object(field))) {
+      throw new TypeError("a schema's fields go inside an object schema, such as z.object({ ... })");
+    }
+    return jsonText(schema);
+  }
   const { jsonSchema, vendor } = schema["~standard"];
   if (!jsonSchema) {
     throw new TypeError(`this ${vendor} schema cannot give its JSON Schema: upgrade ${vendor}, or pass a JSON Schema`);

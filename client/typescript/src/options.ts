@@ -14,6 +14,28 @@ const ON_BUSY = {
   aside: pb.OnBusy.ASIDE,
 };
 
+const RUN_OPTIONS = {
+  agent: true,
+  model: true,
+  instructions: true,
+  toolsets: true,
+  onBusy: true,
+  returnOnWait: true,
+  output: true,
+  signal: true,
+  tools: true,
+  beforeTool: true,
+  afterTool: true,
+  requestId: true,
+  sessionId: true,
+  sessionKey: true,
+  userKey: true,
+  title: true,
+  metadata: true,
+  signals: true,
+  history: true,
+} satisfies Record<keyof RunOptions, true>;
+
 type StartField = "requestId" | "sessionId" | "sessionKey" | "userKey" | "title" | "metadata" | "signals" | "history";
 
 /** What a run has of its own in this process. They are served until the run ends or the client closes. */
@@ -60,6 +82,10 @@ export interface WatchOptions {
 }
 
 export function startMessage(input: Content | undefined, options: RunOptions): pb.Start {
+  // Without a type check, `user_key` would start a session that belongs to no user.
+  const misspelt = Object.keys(options).find((key) => !Object.hasOwn(RUN_OPTIONS, key));
+  if (misspelt) throw new TypeError(`unknown option "${misspelt}"; a run takes ${Object.keys(RUN_OPTIONS).join(", ")}`);
+  if (options.tools && !Array.isArray(options.tools)) throw new TypeError("tools is a list, such as [refund]");
   const base = typeof options.agent === "string" ? { name: options.agent } : options.agent;
   const agent = clone(pb.AgentSchema, create(pb.AgentSchema, base));
   agent.model = options.model ?? agent.model;

@@ -85,7 +85,11 @@ export function tool<Input = Record<string, unknown>>(options: ToolOptions<Input
   const { name, description, label, tier, idempotent, exclusive, abortable, timeoutMs } = options;
   // In plain JavaScript, a misspelt tier would otherwise let a payment through unasked.
   const misspelt = Object.keys(options).find((key) => !Object.hasOwn(OPTIONS, key));
-  if (misspelt) throw new TypeError(`${name}: unknown option "${misspelt}"`);
+  if (misspelt)
+    throw new TypeError(`${name}: unknown option "${misspelt}"; a tool takes ${Object.keys(OPTIONS).join(", ")}`);
+  if (options.needsApproval !== undefined && typeof options.needsApproval !== "function") {
+    throw new TypeError(`${name}: needsApproval is a function; to ask about every call, give tier: "always_confirm"`);
+  }
   if (tier !== undefined && !Object.hasOwn(TIERS, tier)) {
     throw new TypeError(`${name}: tier is one of ${Object.keys(TIERS).join(", ")}, not "${tier}"`);
   }

@@ -4,7 +4,8 @@ import assert from "node:assert/strict";
 import { AsyncLocalStorage } from "node:async_hooks";
 import { spawn } from "node:child_process";
 import { EventEmitter, once } from "node:events";
-import { type AddressInfo, createServer } from "node:net";
+import { createServer as createHttpServer } from "node:http";
+import { type AddressInfo, createServer, type Socket } from "node:net";
 import { createInterface } from "node:readline";
 import { after, test } from "node:test";
 import { trace } from "@opentelemetry/api";
@@ -12,6 +13,7 @@ import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
 import { z } from "zod";
 import type * as pb from "../src/gen/index.js";
 import { Client, Code, type Run, ToolOutput, textOf, tool } from "../src/index.js";
+import { Sessions } from "../src/sessions.js";
 
 const server = spawn(process.env.TURNWIRE_PYTHON ?? "../../.venv/bin/python", ["test/server.py"], {
   env: { ...process.env, OTEL_TRACES_EXPORTER: "console" },
@@ -178,4 +180,47 @@ test("a server that was never reached is an error at once", async () => {
   await using client = new Client(`127.0.0.1:${port}`, { reconnectTimeoutMs: Infinity });
   await assert.rejects(client.ask("Hello."), { reason: "UNREACHABLE", message: /ECONNREFUSED/ });
   await assert.rejects(client.run("Hello.", { tools: [pay] }), { reason: "UNREACHABLE" });
+});
+
+test("an HTTP port in place of the gRPC one is an error that says so", async (context) => {
+  const http = createHttpServer().listen(0, "127.0.0.1");
+  context.after(() => http.close());
+  await once(http, "listening");
+  await using client = new Client(`127.0.0.1:${(http.address() as AddressInfo).port}`);
+  await assert.rejects(client.ask("Hello"), { reason: "UNREACHABLE", message: /does not speak gRPC/ });
+  await assert.rejects(client.host("shop", [pay]), /does not speak gRPC/);
+});
+
+test("a broken session that reports its error after a retry does not end the process", async (context) => {
+  const sockets: Socket[] = [];
+  // Half-open, so that each session's socket closes only when this test says.
+  const peer = createServer({ allowHalfOpen: true }, (socket) => {
+    sockets.push(socket.on("error", () => {}));
+    socket.once("data", () => socket.write("HTTP/1.1 502 Bad Gateway\r\n\r\n"));
+  }).listen(0, "127.0.0.1");
+  context.after(() => peer.close());
+  await once(peer, "listening");
+  const sessions = new Sessions(`http://127.0.0.1:${(peer.address() as AddressInfo).port}`);
+  const stream = await sessions.request("POST", "/", {}, {});
+  const closed = new Promise((resolve) => stream.session?.on("close", resolve));
+  await once(stream, "error");
+  await sessions.connect();
+  sessions.abort();
+  for (const socket of sockets) socket.destroy();
+  await closed;
+});
+
+test("options that would be dropped are refused", async () => {
+  await using client = connect();
+  await assert.rejects(client.ask("Hello", { user_key: "ann" } as never), /unknown option "user_key".*userKey/);
+  await assert.rejects(client.run("Hello", { tools: { pay } as never }), /tools is a list/);
+  assert.throws(() => new Client({ address } as never), /give the address first/);
+});
+
+test("a result keeps what a Map or a Set holds, and says when it is an unread Response", async () => {
+  await using client = connect();
+  const resultOf = async (value: unknown) =>
+    (await client.ask(script(["pay", { cents: 1 }]), { tools: [tool({ ...payment, run: () => value })] })).text;
+  assert.equal(await resultOf(new Map([["orders", new Set([7n])]])), '{"orders":[7]}');
+  assert.match(await resultOf(new Response("Paid.")), /the tool ran.*a Response is not data/);
 });

@@ -73,3 +73,9 @@ for (const [name, request] of Object.entries(CLIENTS)) {
     assert.equal(mayHaveTakenEffect(error, tool({ ...payment, unknownOn: (each) => each === error.cause })), true);
   });
 }
+
+test("other libraries' ways to write a tool are refused with ours", () => {
+  assert.throws(() => tool({ ...payment, input: { cents: z.int() } }), /z\.object/);
+  assert.throws(() => tool({ ...payment, needsApproval: true as never }), /always_confirm/);
+  assert.throws(() => tool({ ...payment, inputSchema: {} } as never), /a tool takes name, description, input, run/);
+});

@@ -1,0 +1,31 @@
+/** The HTTP/2 sessions under a connection. */
+
+import type { ClientHttp2Stream } from "node:http2";
+import { Http2SessionManager } from "@connectrpc/connect-node";
+
+const ignore = () => {};
+
+/** Connect's manager, made safe against a session's late error, and able to tell a port that is not gRPC's. */
+export class Sessions extends Http2SessionManager {
+  #answered = false;
+  #sawProtocolError = false;
+
+  /** Whatever listens there has never answered in HTTP/2, and has answered in something else. */
+  get isWrongProtocol(): boolean {
+    return this.#sawProtocolError && !this.#answered;
+  }
+
+  override async request(...given: Parameters<Http2SessionManager["request"]>): Promise<ClientHttp2Stream> {
+    const stream = await super.request(...given);
+    // A broken session emits its error only once its socket has closed. If a retry has replaced it by then, the manager
+    // no longer listens, and Node would end the process. Each of its streams gets the same error.
+    if (stream.session?.listenerCount("error", ignore) === 0) stream.session.on("error", ignore);
+    stream.once("response", () => {
+      this.#answered = true;
+    });
+    stream.once("error", (error: NodeJS.ErrnoException) => {
+      this.#sawProtocolError ||= error.code === "ERR_HTTP2_ERROR";
+    });
+    return stream;
+  }
+}
