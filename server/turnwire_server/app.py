@@ -103,20 +103,22 @@ class Server:
     async def _start_work(self, parts: Parts, cleanup: AsyncExitStack) -> None:
         """Starts the scheduler and the background tasks."""
         journals = parts.journals
-        chores = parts.chores
+        background = parts.background
         if self._embedded:
             journals.observers.append(reviews := LiveReviews())
             cleanup.push_async_callback(reviews.wait, self._config.timeouts.drain)
         await parts.scheduler.start()
-        chores.spawn(journals.follow_other_servers())
-        chores.spawn(journals.activity.run())
-        chores.spawn(parts.hold.watch())
+        background.spawn(journals.follow_other_servers())
+        background.spawn(journals.activity.run())
+        background.spawn(parts.hold.watch())
         if not self._embedded:
             parts.webhooks.start()
-            chores.spawn(parts.health.watch())
-            chores.spawn(parts.retention.run())
+            background.spawn(parts.health.watch())
+            background.spawn(parts.retention.run())
             if not self._config.temporal:
-                cleanup.callback(chores.spawn(parts.triggers.run_locally()).cancel)  # No tick fires during the drain.
+                cleanup.callback(
+                    background.spawn(parts.triggers.run_locally()).cancel
+                )  # No tick fires during the drain.
 
     def _monitor(self, parts: Parts) -> RenderMetrics | None:
         live = parts.live_config
@@ -132,7 +134,7 @@ class Server:
         if self._embedded:
             observe_embedded(observed, self._telemetry)
             return None
-        return observe(observed, self._telemetry, parts.chores, scraped=bool(self._config.http_listen))
+        return observe(observed, self._telemetry, parts.background, scraped=bool(self._config.http_listen))
 
     async def _start_http(self, parts: Parts, metrics: RenderMetrics | None) -> "HttpListener":
         from turnwire_server.web.listener import HttpListener

@@ -74,7 +74,7 @@ class Parts:
     retention: Retention
     hold: Hold
     health: Health
-    chores: Tasks
+    background: Tasks
     """The owner of background work, which is cancelled after the drain."""
 
 
@@ -99,9 +99,9 @@ async def wire(
     mcp = McpSource(config.mcp_servers)
     cleanup.push_async_callback(mcp.close)
     writes = Tasks()
-    chores = Tasks()
+    background = Tasks()
     cleanup.push_async_callback(writes.close, timeouts.cancel)
-    cleanup.push_async_callback(chores.close)
+    cleanup.push_async_callback(background.close)
 
     metered = config.daily_quotas()
     journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
@@ -149,7 +149,7 @@ async def wire(
     cleanup.push_async_callback(webhooks.close)
     await webhooks.register()
     servicers = [
-        AgentService(admission, models, chores, timeouts.disconnect),
+        AgentService(admission, models, background, timeouts.disconnect),
         ToolService(admission, hosts),
         SessionService(admission, eraser),
         UserService(journals.log, eraser),
@@ -171,7 +171,7 @@ async def wire(
         retention=Retention(journals, eraser, hold, lambda tenant: live.config.retention_for(tenant)),
         hold=hold,
         health=Health(database, scheduler.check),
-        chores=chores,
+        background=background,
     )
 
 

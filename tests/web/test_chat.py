@@ -12,9 +12,9 @@ from tests.support.web import JWT, signed
 from turnwire import Tier
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
-from turnwire_server.web.chat.ai_sdk import AiSdkSpelling
+from turnwire_server.web.chat.ai_sdk import AiSdkEventWriter
 from turnwire_server.web.chat.drafts import Draft
-from turnwire_server.web.chat.spelling import for_javascript
+from turnwire_server.web.chat.event_writer import for_javascript
 
 CHAT, AG_UI = "/chat/help", "/ag-ui/help"
 AGENT = "[agents.help]\n"
@@ -207,8 +207,8 @@ def test_javascript_is_sent_no_number_that_it_would_round(text, shown):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.lists(st.tuples(st.text("aé", min_size=1, max_size=2), st.integers(0, 2)), max_size=4), min_size=1))
 def test_a_draft_ends_as_the_logged_reply_whatever_deltas_are_lost_or_repeated(tries):
-    spelling = AiSdkSpelling(set(), can_reset=True)
-    draft = Draft(spelling)
+    writer = AiSdkEventWriter(set(), can_reset=True)
+    draft = Draft(writer)
     for deltas in tries:
         draft.try_again()
         reply = ""
@@ -218,6 +218,6 @@ def test_a_draft_ends_as_the_logged_reply_whatever_deltas_are_lost_or_repeated(t
             reply += text
     draft.settle(pb.Message(content=[pb.Block(text=reply)]))
     shown = ""
-    for chunk in chunks(spelling.take().decode()):
+    for chunk in chunks(writer.take().decode()):
         shown = "" if chunk["type"] == "reset-step" else shown + chunk.get("delta", "")
     assert shown == reply

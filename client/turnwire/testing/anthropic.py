@@ -37,7 +37,7 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     529: "overloaded_error",
 }
-_spell = json.JSONEncoder(ensure_ascii=False).encode
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def read(body: Json, into: Conversation) -> None:
@@ -166,7 +166,7 @@ def _read_assistant(blocks: list[Json], model: str, into: Conversation) -> None:
                 message.thinking += block["thinking"]
             case "tool_use":
                 into.require(_CALL_ID.fullmatch(block["id"]), f"tool_use.id: should match '^{_CALL_ID.pattern}$'")
-                message.calls.append(into.read_call(block["id"], block["name"], _spell(block["input"])))
+                message.calls.append(into.read_call(block["id"], block["name"], _to_json(block["input"])))
             case kind if kind not in searches.MESSAGES_BLOCKS:
                 rest.append(block)
     into.require(
@@ -235,7 +235,7 @@ def _searches(answering: Answering, indexes: Iterator[int]) -> Generator[Json, N
     for position, search in enumerate(reply.searches):
         search_id = f"srvtoolu_{answering.serial}_{position}"
         yield _start(index := next(indexes), type="server_tool_use", id=search_id, name="web_search", input={})
-        for piece in chunks(_spell({"query": search.query})):
+        for piece in chunks(_to_json({"query": search.query})):
             yield _delta(index, type="input_json_delta", partial_json=piece)
         yield {"type": "content_block_stop", "index": index}
         if position < len(answered):

@@ -159,8 +159,8 @@ def _usage(reply: Reply, request: Request) -> Usage | None:
     if reply.usage != "estimate":
         return reply.usage
     reasoning = count_tokens(reply.thinking)
-    said = count_tokens(reply.text + "".join(call.name + call.arguments_json for call in reply.calls))
-    return Usage(request.input_tokens, said + reasoning, reasoning_tokens=reasoning)
+    visible = count_tokens(reply.text + "".join(call.name + call.arguments_json for call in reply.calls))
+    return Usage(request.input_tokens, visible + reasoning, reasoning_tokens=reasoning)
 
 
 async def _fail(exchange: Exchange, dialect: Dialect, failure: Failure) -> None:

@@ -218,7 +218,7 @@ class Admission:
 
     async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
         """Validates and scans a steer or follow-up, and returns the change that queues it."""
-        content = validation.said(getattr(command, kind).content, f"{kind}.content")
+        content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
         await pdfs.read_input(content, f"{kind}.content")
         finding = ""
         text = "\n".join([text_of(content, "\n"), text_of_documents(content)])

@@ -78,7 +78,7 @@ class Planner:
         plan, _ = await self._with_tools(caller, asked, agent, settings, user_key)
         return plan, settings
 
-    async def hold_to_config(self, tenant: str, plan: Plan) -> None:
+    async def apply_current_policy(self, tenant: str, plan: Plan) -> None:
         """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
         settings = self.policies.agents.get(plan.agent.name, AgentSettings())
         agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))

@@ -22,7 +22,7 @@ from turnwire_server.tools import schemas
 from turnwire_server.tools.source import DELEGATE, Answer, Delivery, SubAgentWaiting, Unreachable
 
 CHILD_STEPS = 50
-_NEWS = (
+_EVENTS_FOR_PARENT = (
     *("tool_ended", "tool_returned", "call_waiting", "approval_requested", "approval_decided"),
     *("run_suspended", "run_waiting", "run_ended"),
 )
@@ -49,25 +49,25 @@ class SubAgents:
         if not journal.state.sequence:
             await self._create(journal, delivery)
         with self._journals.feeds.open(journal.key, journal.state.sequence) as feed:
-            poked: list[object] = []
+            parent_changed: list[object] = []
 
-            def poke(*_: object) -> None:
-                poked.append(True)
+            def note_change(*_: object) -> None:
+                parent_changed.append(True)
                 feed.wake()
 
-            parent.journal.listeners.add(poke)
-            delivery.interrupted.add_done_callback(poke)
+            parent.journal.listeners.add(note_change)
+            delivery.interrupted.add_done_callback(note_change)
             try:
                 while True:
-                    poked.clear()
+                    parent_changed.clear()
                     child = await self._exchange(journal, delivery)
                     if child.info.state not in run_states.LIVE:
                         return _answer(child)
-                    if (self._is_asleep(child) and not poked) or parent.draining:
+                    if (self._waits_for_outside(child) and not parent_changed) or parent.draining:
                         raise SubAgentWaiting(list(child.expiries()))
-                    await _news(feed, poked)
+                    await _wait_for_change(feed, parent_changed)
             finally:
-                parent.journal.listeners.discard(poke)
+                parent.journal.listeners.discard(note_change)
 
     async def abandon(self, tenant: str, call_id: str) -> None:
         """Stop the child of a call that was closed without it, as in a dead letter."""
@@ -119,7 +119,7 @@ class SubAgents:
         assert child.last_run is not None
         return child.last_run
 
-    def _is_asleep(self, child: Run) -> bool:
+    def _waits_for_outside(self, child: Run) -> bool:
         """Whether only someone outside can move the child on. One whose wait has run out is about to move by itself."""
         return child.info.state in run_states.SUSPENDED and (child.due_at() or 0) > self._journals.clock.now()
 
@@ -158,8 +158,8 @@ def _share_of_budget(parent: Run, now: float) -> pb.Budget:
     return share
 
 
-async def _news(feed: Feed, poked: Sequence[object]) -> None:
-    while not poked and not any(event.WhichOneof("kind") in _NEWS for event in await feed.next()):
+async def _wait_for_change(feed: Feed, parent_changed: Sequence[object]) -> None:
+    while not parent_changed and not any(event.WhichOneof("kind") in _EVENTS_FOR_PARENT for event in await feed.next()):
         pass
 
 

@@ -62,7 +62,7 @@ def start(request: pb.Start) -> ValidStart:
     first_words = " ".join(text_of(request.input, " ")[:500].split())[:DERIVED_TITLE_LENGTH]
     return ValidStart(
         request=request,
-        input=said(request.input, "input") if request.input else [],
+        input=user_input(request.input, "input") if request.input else [],
         history=history(request.history),
         unknown_outcomes=set(left_unknown(request.history)),
         new_session=new_session(title(request.title) or first_words, request.user_key, request.metadata),
@@ -164,7 +164,7 @@ def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
     return kept
 
 
-def said(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
+def user_input(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
     """A user's input: `content` that is not empty."""
     if not (kept := content(blocks, field)):
         raise invalid(field, "it is empty")

@@ -95,9 +95,9 @@ class Agents:
         return Reply(text, [call] if call else [], thinking, usage=usage, delay=self.seconds_per_chunk)
 
 
-def _story(said: str, request: Request) -> Iterator[tuple[str, str, Call | None]]:
+def _story(prompt: str, request: Request) -> Iterator[tuple[str, str, Call | None]]:
     """Each reply in turn: its reasoning, its text and its call."""
-    found = re.search(r"\b[0-9]{1,9}\b", said)
+    found = re.search(r"\b[0-9]{1,9}\b", prompt)
     if not found or not request.tools:
         offer = 'Try "Where is order 12?", "Refund order 12" or "Return order 12".'
         yield "", f"I am a scripted model, so I know few things. {offer}" if request.tools else "It adds up.", None
@@ -107,10 +107,10 @@ def _story(said: str, request: Request) -> Iterator[tuple[str, str, Call | None]
         yield "", "I will have that looked into.", Call("delegate", {"task": f"Find out about order {found[0]}."})
     else:
         yield "", "Let me find that order.", Call("look_up_order", order | {"_i": "See what was ordered"})
-    if "refund" in said.lower():
+    if "refund" in prompt.lower():
         arguments = order | {"cents": _price(order["order_id"]), "_i": "The customer reports damage"}
         yield "It was delivered, and the price is known.", "I am sorry. I will refund it.", Call("refund", arguments)
-    elif "return" in said.lower():
+    elif "return" in prompt.lower():
         yield "", "I will book a courier.", Call("book_pickup", order | {"_i": "The customer wants to send it back"})
     result = request.last_text.partition("\n")[0]
     yield "", f"{result} Is there anything else that I can do?", None

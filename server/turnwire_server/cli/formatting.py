@@ -83,8 +83,8 @@ def activity(event: pb.Event) -> Line | None:
         case "approval_decided":
             decided = event.approval_decided
             by = one_line(f"by {decided.approver or decided.principal}") if decided.principal else ""
-            said = _because(f"{word(pb.Verdict, decided.verdict)} {by}".strip(), decided.reason)
-            return said, "green" if decided.verdict == pb.VERDICT_APPROVED else "yellow"
+            line = _because(f"{word(pb.Verdict, decided.verdict)} {by}".strip(), decided.reason)
+            return line, "green" if decided.verdict == pb.VERDICT_APPROVED else "yellow"
         case "model_switched":
             switch = event.model_switched
             return one_line(f"{switch.from_model} could not answer; trying {switch.to_model}"), "yellow"

@@ -180,8 +180,8 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
             return f"model call {call.model_call}, {formatting.duration(call.latency_ms)}: {how}", "dim"
         case "message_added":
             message = event.message_added
-            said = formatting.content(block for block in message.content if not block.HasField("tool_call"))
-            return (one_line(f"{formatting.word(pb.Role, message.role)}: {said}"), "plain") if said else None
+            text = formatting.content(block for block in message.content if not block.HasField("tool_call"))
+            return (one_line(f"{formatting.word(pb.Role, message.role)}: {text}"), "plain") if text else None
         case "tool_dispatched" if event.tool_dispatched.delivery > 1:
             return f"call {event.tool_dispatched.call_id} was sent again", "yellow"
         case "approval_requested":

@@ -12,8 +12,8 @@ from typing import Any
 from turnwire import TurnwireError
 from turnwire.testing import Answer, Request, ScriptedModel
 from turnwire_server.conformance.adapter import Adapter
+from turnwire_server.conformance.harness import DONE, Case, Harness
 from turnwire_server.conformance.server import ServerProcess
-from turnwire_server.conformance.trial import DONE, Case, Trial
 from turnwire_server.conformance.verdicts import CaseFailed
 
 CASES_AT_ONCE = 8
@@ -40,7 +40,7 @@ class Kit:
         self._steady_starting = asyncio.Lock()
         self._doomed_in_use = asyncio.Lock()
         self._slots = asyncio.Semaphore(CASES_AT_ONCE)
-        self._trials: dict[str, Trial] = {}
+        self._harnesses: dict[str, Harness] = {}
         self._numbers = itertools.count(1)
 
     async def check(self, command: Sequence[str], cases: Sequence[Case]) -> AsyncGenerator[Outcome, None]:
@@ -73,11 +73,11 @@ class Kit:
     async def _try(self, case: Case, adapter: Adapter) -> str | None:
         try:
             async with self._server_for(case) as server:
-                trial = Trial(f"trial-{next(self._numbers)}", adapter, server)
-                self._trials[trial.name] = trial
-                async with trial.connected():
-                    await case.check(trial)
-                    trial.sdk.check_nothing_else_ran()
+                harness = Harness(f"case-{next(self._numbers)}", adapter, server)
+                self._harnesses[harness.name] = harness
+                async with harness.connected():
+                    await case.check(harness)
+                    harness.sdk.check_nothing_else_ran()
         except CaseFailed as failure:
             return str(failure)
         except TurnwireError as error:
@@ -99,7 +99,7 @@ class Kit:
                 yield self._steady
 
     def _reply(self, request: Request) -> Answer:
-        script = self._trials[request.model].script if request.model in self._trials else ()
+        script = self._harnesses[request.model].script if request.model in self._harnesses else ()
         return script[request.step] if request.step < len(script) else DONE
 
 

@@ -31,8 +31,8 @@ async def review(
 ) -> None:
     """Asks the auxiliary model for the user's preferences, and stores each as a proposal."""
     # Tool output is left out: a web page must not get a vote on what the user prefers.
-    said = [line for line in transcript.lines(history) if line.startswith((transcript.USER, transcript.ASSISTANT))]
-    if not said:
+    dialogue = [line for line in transcript.lines(history) if line.startswith((transcript.USER, transcript.ASSISTANT))]
+    if not dialogue:
         return
     room = min(window * 3 // 5, _MAX_INPUT_TOKENS) - estimate_text(_INSTRUCTIONS)
     remembered = await memories.read(tenant, user_key)
@@ -41,7 +41,7 @@ async def review(
         f"Already remembered:\n{clip(render(remembered), room // 4)}\n\n"
         f"Proposed before:\n{transcript.fit(proposed, room // 4)}\n\nConversation:\n"
     )
-    answer = await ask(_INSTRUCTIONS, opening + transcript.fit(said, room - estimate_text(opening)))
+    answer = await ask(_INSTRUCTIONS, opening + transcript.fit(dialogue, room - estimate_text(opening)))
     for text in map(str.strip, _ITEM.findall(answer or "")[:MAX_PROPOSED]):
         if text.rstrip(".").upper() != "NONE" and text not in remembered.values() and not scan(text):
             await memories.propose(tenant, user_key, session_id, text)

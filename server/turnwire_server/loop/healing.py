@@ -166,7 +166,7 @@ class _Healing:
         """None if it is refused. Any other failure is the attempt's, as ever."""
         await self._check_budget()
         try:
-            answered = await models.complete(request, trial=reduction)
+            answered = await models.complete(request, override=reduction)
         except ModelError as error:
             if error.cause not in REFUSALS:
                 raise

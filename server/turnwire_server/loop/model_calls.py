@@ -77,11 +77,11 @@ class ModelCalls:
         return self._attempt.state.reductions.get(model.name) or Reduction(model=model.name)
 
     async def complete(
-        self, request: ModelRequest, announced: Route | ModelError | None = None, trial: Reduction | None = None
+        self, request: ModelRequest, announced: Route | ModelError | None = None, override: Reduction | None = None
     ) -> Answered | None:
         """Fall back until a model answers. None if the run is stopping; `ModelError` if no answer can be had.
 
-        A `trial` takes the place of the session's reduction for the model that it names.
+        An `override` takes the place of the session's reduction for the model that it names.
         """
         if isinstance(announced, ModelError):
             raise announced
@@ -95,7 +95,7 @@ class ModelCalls:
                 announced = None
                 self.model = route.model
                 try:
-                    answered = await self._call(route, request, trial)
+                    answered = await self._call(route, request, override)
                 except ModelError as error:
                     if not self._chain.failed(route, error):
                         raise
@@ -142,7 +142,7 @@ class ModelCalls:
         """A pause or a drain ends a step's wait. An auxiliary request would take that for a failure, so it waits on."""
         return not self._auxiliary and (run.pausing or self._attempt.draining)
 
-    async def _call(self, route: Route, request: ModelRequest, trial: Reduction | None) -> Answered:
+    async def _call(self, route: Route, request: ModelRequest, override: Reduction | None) -> Answered:
         attempt = self._attempt
         loop = asyncio.get_running_loop()
         ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
@@ -153,7 +153,7 @@ class ModelCalls:
         with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
             try:
                 with previews:
-                    reply = await self._interruptibly(route, request, previews, trial, envelope)
+                    reply = await self._interruptibly(route, request, previews, override, envelope)
                 reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
                 ended.stop = reply.stop
                 return Answered(route, reply, previews)
@@ -173,10 +173,10 @@ class ModelCalls:
                 attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended), envelope=envelope))
                 report(ended, reply.content if reply else ())
 
-    async def _fit(self, model: Model, request: ModelRequest, trial: Reduction | None) -> ModelRequest:
+    async def _fit(self, model: Model, request: ModelRequest, override: Reduction | None) -> ModelRequest:
         """The request as this model can take it. The caller is warned of what that changed."""
-        if trial is not None and trial.model == model.name:
-            return await RequestFitter(model.name, model.profile, trial).fit(request)
+        if override is not None and override.model == model.name:
+            return await RequestFitter(model.name, model.profile, override).fit(request)
         reduction = self.reduction_for(model)
         fitter = self._fitters.get(model.name)
         warnings = self._warnings_about(model) if fitter is None else []
@@ -196,12 +196,12 @@ class ModelCalls:
         return [] if has_replied else model.warnings
 
     async def _interruptibly(
-        self, route: Route, request: ModelRequest, previews: Previews, trial: Reduction | None, envelope: Record
+        self, route: Route, request: ModelRequest, previews: Previews, override: Reduction | None, envelope: Record
     ) -> Reply | None:
         """An abort, a newer attempt or the time budget closes the connection at once. `envelope` gets the digest."""
         try:
             async with interruptible(self._attempt, self._services.clock.now()):
-                fitted = await self._fit(route.model, request, trial)
+                fitted = await self._fit(route.model, request, override)
                 envelope.request_digest = self._digests.digest(fitted)
                 return await route.complete(fitted, previews)
         except TimeoutError:

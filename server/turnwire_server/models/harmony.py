@@ -47,7 +47,7 @@ class Leak:
 
 
 @dataclass(frozen=True, slots=True)
-class _Dirt:
+class _BlockLeak:
     """The leak in one block of a reply."""
 
     surface: str
@@ -62,25 +62,25 @@ def inspect(
 ) -> Leak | None:
     """`truncatable` maps a tool's name to {argument: marker}. The counts are remedies used since a clean reply."""
     for index, block in enumerate(content):
-        if dirt := _examine(block, truncatable):
-            kept = [] if dirt.remainder is None else _kept(content[:index], dirt.remainder)
+        if block_leak := _examine(block, truncatable):
+            kept = [] if block_leak.remainder is None else _kept(content[:index], block_leak.remainder)
             cuttable = any(block.text.strip() or block.HasField("tool_call") for block in kept)
             if cuttable and truncations < MAX_USES:
-                return Leak(_audit("truncate", dirt, dirt.tail + _said(content[index + 1 :])), kept)
+                return Leak(_audit("truncate", block_leak, block_leak.tail + _all_text(content[index + 1 :])), kept)
             action = "retry" if not cuttable and retries < MAX_USES else "escalate"
-            return Leak(_audit(action, dirt, _said(content)), [])
+            return Leak(_audit(action, block_leak, _all_text(content)), [])
     return None
 
 
-def _said(blocks: Sequence[pb.Block]) -> str:
+def _all_text(blocks: Sequence[pb.Block]) -> str:
     return "".join(block.text or block.thinking or block.tool_call.arguments_json for block in blocks)
 
 
-def _audit(action: str, dirt: _Dirt, removed: str) -> pb.LeakDetected:
+def _audit(action: str, block_leak: _BlockLeak, removed: str) -> pb.LeakDetected:
     return pb.LeakDetected(
         action=action,
-        surface=dirt.surface,
-        signals=sorted(dirt.signals),
+        surface=block_leak.surface,
+        signals=sorted(block_leak.signals),
         removed_length=len(removed),
         removed_sha256=hashlib.sha256(removed.encode(errors="replace")).hexdigest(),
     )
@@ -98,36 +98,36 @@ def _kept(clean: Sequence[pb.Block], remainder: list[pb.Block]) -> list[pb.Block
     return kept + remainder
 
 
-def _examine(block: pb.Block, truncatable: Mapping[str, Mapping[str, str]]) -> _Dirt | None:
+def _examine(block: pb.Block, truncatable: Mapping[str, Mapping[str, str]]) -> _BlockLeak | None:
     if block.HasField("tool_call"):
         return _examine_call(block.tool_call, truncatable.get(block.tool_call.tool_name, {}))
     cut, signals = _scan(block.text or block.thinking)
     if not signals:
         return None
     if block.thinking:
-        return _Dirt("thinking", signals)
+        return _BlockLeak("thinking", signals)
     clean = block.text[:cut].rstrip()
-    return _Dirt("text", signals, [pb.Block(text=clean)] if clean else [], block.text[len(clean) :])
+    return _BlockLeak("text", signals, [pb.Block(text=clean)] if clean else [], block.text[len(clean) :])
 
 
-def _examine_call(call: pb.ToolCall, markers: Mapping[str, str]) -> _Dirt | None:
+def _examine_call(call: pb.ToolCall, markers: Mapping[str, str]) -> _BlockLeak | None:
     raw = call.arguments_json
     # A leak can also land in the name, or break the JSON and stand outside any string.
     outside = _scan(call.tool_name)[1] | _scan(_JSON_STRING.sub('""', raw))[1]
-    dirty = [(literal, *found) for literal in _JSON_STRING.finditer(raw) if (found := _scan(_decoded(literal)))[1]]
-    signals = outside.union(*(signals for _, _, signals in dirty))
+    leaking = [(literal, *found) for literal in _JSON_STRING.finditer(raw) if (found := _scan(_decoded(literal)))[1]]
+    signals = outside.union(*(signals for _, _, signals in leaking))
     if not signals:
         return None
-    if len(dirty) == 1 and not outside and not call.truncated:
-        literal, cut, _ = dirty[0]
+    if len(leaking) == 1 and not outside and not call.truncated:
+        literal, cut, _ = leaking[0]
         value = _decoded(literal)
         marker = _marker_for(literal, markers)
         if marker is not None and value[:cut].strip():
-            spelled = json.dumps(value[:cut] + marker, ensure_ascii=False).encode(errors="backslashreplace").decode()
-            arguments = raw[: literal.start()] + spelled + raw[literal.end() :]
+            encoded = json.dumps(value[:cut] + marker, ensure_ascii=False).encode(errors="backslashreplace").decode()
+            arguments = raw[: literal.start()] + encoded + raw[literal.end() :]
             shortened = pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json=arguments)
-            return _Dirt("arguments", signals, [pb.Block(tool_call=shortened)], value[cut:])
-    return _Dirt("arguments", signals)
+            return _BlockLeak("arguments", signals, [pb.Block(tool_call=shortened)], value[cut:])
+    return _BlockLeak("arguments", signals)
 
 
 def _decoded(literal: re.Match[str]) -> str:
@@ -151,7 +151,7 @@ def _marker_for(literal: re.Match[str], markers: Mapping[str, str]) -> str | Non
 
 
 def _scan(text: str) -> tuple[int, set[str]]:
-    """Where the first dirty line starts, and all the signs that the text shows."""
+    """Where the first leaking line starts, and all the signs that the text shows."""
     first = len(text)
     signals: set[str] = set()
     if "<|" in text or "to=functions." in text:

@@ -22,7 +22,7 @@ def observe_embedded(server: Observed, telemetry: Telemetry) -> None:
         server.journals.observers.append(Counters(telemetry.meters.get_meter("turnwire")))
 
 
-def observe(server: Observed, telemetry: Telemetry, chores: Tasks, *, scraped: bool) -> RenderMetrics | None:
+def observe(server: Observed, telemetry: Telemetry, background: Tasks, *, scraped: bool) -> RenderMetrics | None:
     """Returns what renders `/metrics`, if the server is to be `scraped`."""
     observers = server.journals.observers
     observers.append(log_commit)
@@ -40,7 +40,7 @@ def observe(server: Observed, telemetry: Telemetry, chores: Tasks, *, scraped: b
     meter = meters.get_meter("turnwire")
     observers.append(Counters(meter))
     gauges = Gauges(meter, server)
-    chores.spawn(gauges.measure_lag())
+    background.spawn(gauges.measure_lag())
     if telemetry.meters:
-        chores.spawn(gauges.keep_counting())
+        background.spawn(gauges.keep_counting())
     return MetricsPage(meters, gauges).render if scraped else None

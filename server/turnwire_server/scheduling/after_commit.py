@@ -30,11 +30,11 @@ class AfterCommit:
             asked_here = run.info.after_sequence >= tx.appended.records[0].event.sequence - 1 or run.abort is not None
             self._scheduler.wake(RunKey(*key, run.id), run.info.state, asked_here)
             if run.info.HasField("receipt"):
-                self._stop_orphans(key, run, tx)
+                self._stop_abandoned_sub_agents(key, run, tx)
                 if self._plugins.hooks["on_run_end"]:
                     self._tasks.spawn(self._report_end(key, run.info))
 
-    def _stop_orphans(self, key: SessionRef, run: Run, tx: Transaction) -> None:
+    def _stop_abandoned_sub_agents(self, key: SessionRef, run: Run, tx: Transaction) -> None:
         delegating = {tool.definition.name for tool in run.plan.tools if tool.source == DELEGATE}
         for record in tx.appended.records if delegating else ():
             result = record.event.tool_ended.result

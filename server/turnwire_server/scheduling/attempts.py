@@ -161,7 +161,7 @@ class Attempts:
                 why = f"it is quarantined: its server died {crashes} times while running it, and it is the likely cause"
                 _retry_or_give_up(tx, None, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
 
-        if await self._quarantine.is_guilty(suspect):
+        if await self._quarantine.has_failed_trials(suspect):
             await journal.update(quarantine)
         elif not self.draining:
             async with self._quarantine.trial(journal, suspect, waiter):

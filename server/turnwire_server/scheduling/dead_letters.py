@@ -28,7 +28,7 @@ async def retry(admission: Admission, models: Models, caller: Caller, request: p
             # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
             plan.CopyFrom(last.plan)
             del plan.input[:], plan.warnings[:]
-            await admission.planner.hold_to_config(caller.tenant, plan)
+            await admission.planner.apply_current_policy(caller.tenant, plan)
 
         def change(tx: Transaction) -> pb.Ack:
             run = tx.state.find_run(dead.run_id)

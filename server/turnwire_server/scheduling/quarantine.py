@@ -37,7 +37,7 @@ class Quarantine:
     def suspects(self, run: Run) -> bool:
         return self._enabled and count_crashes(run.failed_attempts) >= CRASHES_OF_A_SUSPECT
 
-    async def is_guilty(self, run: Run) -> bool:
+    async def has_failed_trials(self, run: Run) -> bool:
         return await runs.failed_trials(self._database, run.id) >= MAX_FAILED_TRIALS
 
     def stop_waiting(self) -> None:

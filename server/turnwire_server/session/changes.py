@@ -48,26 +48,26 @@ def open_run(tx: Transaction, info: pb.RunInfo, envelope: Record) -> None:
 def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) -> None:
     event = pb.Event(run_started=info)
     event.run_started.state = pb.RUN_STATE_READY
-    said = []
+    user_input = []
     if envelope is not None:
-        said = list(envelope.plan.input)
+        user_input = list(envelope.plan.input)
         envelope.plan.ClearField("input")  # It is logged below as a message, and may be large.
     tx.add(event, envelope, info.run_id)
     plan = tx.run.plan
-    said = said or list(plan.input)
+    user_input = user_input or list(plan.input)
     for message in plan.warnings:
         tx.warn(message)
     if plan.blocked:
         end_run(tx, failed(pb.STOP_REASON_BLOCKED, plan.blocked))
         return
-    skills = set(plan.skills) if plan.replaces_skills and said else {*tx.state.skills, *plan.skills}
+    skills = set(plan.skills) if plan.replaces_skills and user_input else {*tx.state.skills, *plan.skills}
     if skills != set(tx.state.skills):
         tx.add(pb.Event(skills_changed=pb.SkillsChanged(names=sorted(skills))))
-    if said:
+    if user_input:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
         added = pb.Event(message_added=pb.Message(role=pb.ROLE_USER, message_id=plan.message_id))
-        added.message_added.content.extend(said)  # In place, since each constructor would copy it.
+        added.message_added.content.extend(user_input)  # In place, since each constructor would copy it.
         tx.add(added)
 
 

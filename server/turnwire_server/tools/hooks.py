@@ -10,7 +10,7 @@ from turnwire_server.tools.results import coerce
 from turnwire_server.tools.source import HOST
 
 MAX_REMARK_LENGTH = 16_000
-MAX_QUESTION_BYTES = 4_000_000
+MAX_HOOK_CALL_BYTES = 4_000_000
 
 
 class ToolHooks:
@@ -48,8 +48,8 @@ class ToolHooks:
                 output = coerce(await self._plugins.gate(plugin, call, output, returns=pb.ToolOutput) or output, output)
             for hook in self._plan.hooks:
                 if hook.after:
-                    question = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
-                    reply = await self._ask(hook.toolset, hook.owner, question)
+                    hook_call = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
+                    reply = await self._ask(hook.toolset, hook.owner, hook_call)
                     output = coerce(reply.output, output) if reply.HasField("output") else output
         except Block as block:
             text = f"The tool ran, but its result was withheld: {block}"
@@ -72,19 +72,19 @@ class ToolHooks:
             return None
         return reply.output if reply.HasField("output") and not reply.output.is_error else None
 
-    async def _ask(self, toolset: str, owner: str, question: pb.HookCall) -> pb.HookReply:
-        question.toolset = toolset
+    async def _ask(self, toolset: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
+        hook_call.toolset = toolset
         # A frame over gRPC's default limit would end the stream that all of the host's tools share.
-        if question.ByteSize() > MAX_QUESTION_BYTES:
+        if hook_call.ByteSize() > MAX_HOOK_CALL_BYTES:
             raise Block("the call and its result together are too large to show to a hook")
         own = (each for each in self._plan.tools if each.source == HOST and each.origin == toolset)
-        called = (each for each in own if each.definition.name == question.call.tool_name)
+        called = (each for each in own if each.definition.name == hook_call.call.tool_name)
         about = next(called, BoundTool(origin=toolset, owner=owner))
         try:
-            reply = await self._hosts.ask(self._tenant, about, question)
+            reply = await self._hosts.ask(self._tenant, about, hook_call)
         except TimeoutError:
             raise Block(f"the host of {toolset!r} did not answer its hook in time") from None
-        asks_for_approval = question.kind == pb.HOOK_KIND_BEFORE_TOOL and reply.HasField("needs_approval")
+        asks_for_approval = hook_call.kind == pb.HOOK_KIND_BEFORE_TOOL and reply.HasField("needs_approval")
         if reply.HasField("block") and not asks_for_approval:
             raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply

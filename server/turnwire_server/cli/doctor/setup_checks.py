@@ -98,7 +98,7 @@ def _check_new_file(path: Path) -> Finding:
 
 
 class _Undo(Exception):
-    """Rolls back the trial write, and carries out what was read."""
+    """Rolls back the test write, and holds what was read."""
 
     def __init__(self, version: int) -> None:
         self.version = version

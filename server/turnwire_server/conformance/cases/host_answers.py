@@ -1,7 +1,7 @@
 """Cases on what hooks and tools answer."""
 
 from turnwire import v1 as pb
-from turnwire_server.conformance.trial import Family, Trial
+from turnwire_server.conformance.harness import Family, Harness
 from turnwire_server.conformance.verdicts import expect, require
 
 MAX_FRAME_BYTES = 32 << 20
@@ -11,137 +11,137 @@ outcomes = Family("outcomes")
 
 
 @hooks.case
-async def change_arguments_and_result(trial: Trial) -> None:
-    await trial.host(hooks=True)
-    run_id = await trial.model_calls("pay")
-    (await trial.sdk.invoked("before")).answer("rewrite", '{"order": 8}')
-    pay = await trial.sdk.invoked("pay")
+async def change_arguments_and_result(harness: Harness) -> None:
+    await harness.host(hooks=True)
+    run_id = await harness.model_calls("pay")
+    (await harness.sdk.invoked("before")).answer("rewrite", '{"order": 8}')
+    pay = await harness.sdk.invoked("pay")
     expect("the order after the hook", pay.order, "8")
     pay.answer("return", "A secret.")
-    (await trial.sdk.invoked("after")).answer("return", "Redacted.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Redacted."))
+    (await harness.sdk.invoked("after")).answer("return", "Redacted.")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Redacted."))
 
 
 @hooks.case
-async def deny(trial: Trial) -> None:
-    await _blocks(trial, "deny", "Not today.")
+async def deny(harness: Harness) -> None:
+    await _blocks(harness, "deny", "Not today.")
 
 
 @hooks.case
-async def failure_blocks(trial: Trial) -> None:
-    await _blocks(trial, "fail", "The rules are missing.")
+async def failure_blocks(harness: Harness) -> None:
+    await _blocks(harness, "fail", "The rules are missing.")
 
 
-async def _blocks(trial: Trial, action: str, why: str) -> None:
-    await trial.host(hooks=True)
-    run_id = await trial.model_calls("pay")
-    (await trial.sdk.invoked("before")).answer(action, why)
-    expect("the hook's verdict", (await _hook_reply(trial)).WhichOneof("verdict"), "block")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, why))
+async def _blocks(harness: Harness, action: str, why: str) -> None:
+    await harness.host(hooks=True)
+    run_id = await harness.model_calls("pay")
+    (await harness.sdk.invoked("before")).answer(action, why)
+    expect("the hook's verdict", (await _hook_reply(harness)).WhichOneof("verdict"), "block")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, why))
 
 
 @hooks.case
-async def ask_for_approval(trial: Trial) -> None:
-    await trial.host(hooks=True)
-    run_id = await trial.model_calls("pay")
-    (await trial.sdk.invoked("before")).answer("needs_approval", "A large sum.")
-    reply = await _hook_reply(trial)
+async def ask_for_approval(harness: Harness) -> None:
+    await harness.host(hooks=True)
+    run_id = await harness.model_calls("pay")
+    (await harness.sdk.invoked("before")).answer("needs_approval", "A large sum.")
+    reply = await _hook_reply(harness)
     expect("the reason to ask", reply.needs_approval.reason, "A large sum.")
     require(reply.block, "needs_approval came without `block`, so an older server would run the call unasked")
-    approval = await trial.observe(run_id, "approval_requested")
-    await trial.observer.deny(approval.approval_id, "No.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, "No."))
+    approval = await harness.observe(run_id, "approval_requested")
+    await harness.observer.deny(approval.approval_id, "No.")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, "No."))
 
 
 @hooks.case
-async def preview_and_progress(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("refund")
-    (await trial.sdk.invoked("preview")).answer("return", "It would pay $5.")
-    approval = await trial.observe(run_id, "approval_requested")
+async def preview_and_progress(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("refund")
+    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    approval = await harness.observe(run_id, "approval_requested")
     expect("the preview", approval.preview, "It would pay $5.")
-    await trial.observer.approve(approval.approval_id)
-    refund = await trial.sdk.invoked("refund")
-    progress = pb.Progress(token=trial.deliveries[0].token, text="working")
-    await trial.proxy.until(
-        "the tool's progress", lambda: progress in [frame.progress for frame in trial.proxy.frames(pb.HostRequest)]
+    await harness.observer.approve(approval.approval_id)
+    refund = await harness.sdk.invoked("refund")
+    progress = pb.Progress(token=harness.deliveries[0].token, text="working")
+    await harness.proxy.until(
+        "the tool's progress", lambda: progress in [frame.progress for frame in harness.proxy.frames(pb.HostRequest)]
     )
     refund.answer("return", "Refunded.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
 
 
-async def _hook_reply(trial: Trial) -> pb.HookReply:
+async def _hook_reply(harness: Harness) -> pb.HookReply:
     def replies() -> list[pb.HookReply]:
-        return [frame.hook_reply for frame in trial.proxy.frames(pb.HostRequest) if frame.HasField("hook_reply")]
+        return [frame.hook_reply for frame in harness.proxy.frames(pb.HostRequest) if frame.HasField("hook_reply")]
 
-    await trial.proxy.until("the hook's reply", replies)
+    await harness.proxy.until("the hook's reply", replies)
     return replies()[0]
 
 
 @outcomes.case
-async def error(trial: Trial) -> None:
-    await _ends(trial, "pay", "fail", pb.TOOL_STATUS_ERROR, "The card has expired.")
+async def error(harness: Harness) -> None:
+    await _ends(harness, "pay", "fail", pb.TOOL_STATUS_ERROR, "The card has expired.")
 
 
 @outcomes.case
-async def unknown(trial: Trial) -> None:
-    await _ends(trial, "pay", "unknown", pb.TOOL_STATUS_UNKNOWN, "The bank did not answer.")
-    require((await trial.result_sent()).cancelled, "outcome_unknown came without `cancelled`")
+async def unknown(harness: Harness) -> None:
+    await _ends(harness, "pay", "unknown", pb.TOOL_STATUS_UNKNOWN, "The bank did not answer.")
+    require((await harness.result_sent()).cancelled, "outcome_unknown came without `cancelled`")
 
 
 @outcomes.case
-async def timeout_is_unknown(trial: Trial) -> None:
-    await _ends(trial, "pay", "timeout", pb.TOOL_STATUS_UNKNOWN)
+async def timeout_is_unknown(harness: Harness) -> None:
+    await _ends(harness, "pay", "timeout", pb.TOOL_STATUS_UNKNOWN)
 
 
 @outcomes.case
-async def timeout_of_a_lookup_is_an_error(trial: Trial) -> None:
-    await _ends(trial, "lookup", "timeout", pb.TOOL_STATUS_ERROR)
+async def timeout_of_a_lookup_is_an_error(harness: Harness) -> None:
+    await _ends(harness, "lookup", "timeout", pb.TOOL_STATUS_ERROR)
 
 
-async def _ends(trial: Trial, tool: str, action: str, status: int, text: str = "") -> None:
-    await trial.host()
-    run_id = await trial.model_calls(tool)
-    (await trial.sdk.invoked(tool)).answer(action, text)
-    await trial.expect_results(run_id, (status, text))
+async def _ends(harness: Harness, tool: str, action: str, status: int, text: str = "") -> None:
+    await harness.host()
+    run_id = await harness.model_calls(tool)
+    (await harness.sdk.invoked(tool)).answer(action, text)
+    await harness.expect_results(run_id, (status, text))
 
 
 @outcomes.case
-async def reconciled(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("refund")
-    (await trial.sdk.invoked("preview")).answer("return", "It would pay $5.")
-    await trial.observer.approve((await trial.observe(run_id, "approval_requested")).approval_id)
-    refund = await trial.sdk.invoked("refund")
+async def reconciled(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("refund")
+    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    await harness.observer.approve((await harness.observe(run_id, "approval_requested")).approval_id)
+    refund = await harness.sdk.invoked("refund")
     refund.answer("unknown", "The bank did not answer.")
-    reconcile = await trial.sdk.invoked("reconcile")
+    reconcile = await harness.sdk.invoked("reconcile")
     expect("the call_id to reconcile", reconcile.call_id, refund.call_id)
     reconcile.answer("return", "The bank has it.")
-    sources = [event.tool_returned.resolved_by for event in await trial.log_of(run_id)]
+    sources = [event.tool_returned.resolved_by for event in await harness.log_of(run_id)]
     require("reconcile" in sources, "what `reconcile` returned did not resolve the call")
 
 
 @outcomes.case
-async def deferred(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    pay = await trial.sdk.invoked("pay")
+async def deferred(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    pay = await harness.sdk.invoked("pay")
     pay.answer("defer")
-    result = await trial.result_sent()
+    result = await harness.result_sent()
     expect("the result's `cancelled` and `deferred`", (result.cancelled, result.HasField("deferred")), (True, True))
-    await trial.observe(run_id, "call_waiting")
-    await trial.sdk.do("attach", run_id=run_id, after_sequence=0)
-    await trial.sdk.do("resolve", run_id=run_id, call_id=pay.call_id, text="Paid later.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid later."))
+    await harness.observe(run_id, "call_waiting")
+    await harness.sdk.do("attach", run_id=run_id, after_sequence=0)
+    await harness.sdk.do("resolve", run_id=run_id, call_id=pay.call_id, text="Paid later.")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid later."))
 
 
 @outcomes.case
-async def result_too_large(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
+async def result_too_large(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
     # Fewer characters than the limit has bytes, and more bytes.
-    (await trial.sdk.invoked("pay")).answer("return", "돈", repeat=MAX_FRAME_BYTES // 3 + 1000)
-    result = await trial.result_sent()
+    (await harness.sdk.invoked("pay")).answer("return", "돈", repeat=MAX_FRAME_BYTES // 3 + 1000)
+    result = await harness.result_sent()
     require(result.ByteSize() < MAX_FRAME_BYTES, "the SDK sent a result of over 32 MiB, which ends the stream")
     require(result.output.truncated, "the SDK left out part of a result, and did not set `truncated`")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, ""))
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, ""))

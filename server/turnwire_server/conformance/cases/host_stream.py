@@ -4,8 +4,8 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire_server.conformance.adapter import Adapter, SdkClient, SdkError
+from turnwire_server.conformance.harness import Family, Harness
 from turnwire_server.conformance.proxy import Exchange
-from turnwire_server.conformance.trial import Family, Trial
 from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 
 UNKNOWN_FIELD = b"\xba\x3e\x00"  # Field 999, empty: a kind from a later version of the protocol.
@@ -15,154 +15,155 @@ drain = Family("drain")
 
 
 @stream.case
-async def frozen_server(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    pay = await trial.sdk.invoked("pay")
-    trial.network.freeze()
+async def frozen_server(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    pay = await harness.sdk.invoked("pay")
+    harness.network.freeze()
     pay.answer("return", "Paid.")
-    await trial.next_hello()
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.next_hello()
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
 
 
 @stream.case
-async def ends_with_ok(trial: Trial) -> None:
-    await _survives(trial, grpc.StatusCode.OK)
+async def ends_with_ok(harness: Harness) -> None:
+    await _survives(harness, grpc.StatusCode.OK)
 
 
 @stream.case
-async def cancelled_by_a_proxy(trial: Trial) -> None:
-    await _survives(trial, grpc.StatusCode.CANCELLED)
+async def cancelled_by_a_proxy(harness: Harness) -> None:
+    await _survives(harness, grpc.StatusCode.CANCELLED)
 
 
 @stream.case
-async def internal_from_a_proxy(trial: Trial) -> None:
-    await _survives(trial, grpc.StatusCode.INTERNAL)
+async def internal_from_a_proxy(harness: Harness) -> None:
+    await _survives(harness, grpc.StatusCode.INTERNAL)
 
 
-async def _survives(trial: Trial, code: grpc.StatusCode) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    pay = await trial.sdk.invoked("pay")
-    [first] = trial.host_streams
+async def _survives(harness: Harness, code: grpc.StatusCode) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    pay = await harness.sdk.invoked("pay")
+    [first] = harness.host_streams
     first.end(code)
-    hello = await trial.next_hello()
+    hello = await harness.next_hello()
     expect("the instance_id on the second stream", hello.instance_id, first.requests[0].hello.instance_id)
-    expect("the held tokens", list(hello.held_tokens), [trial.deliveries[0].token])
+    expect("the held tokens", list(hello.held_tokens), [harness.deliveries[0].token])
     require(not pay.cancelled.is_set(), "the SDK cancelled a running tool because its stream ended")
     pay.answer("return", "Paid.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
-    await _still_serves(trial)
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await _still_serves(harness)
 
 
 @stream.case
-async def fresh_instance_id(trial: Trial) -> None:
-    await trial.host()
-    async with Adapter(trial.adapter.command) as second_process:
+async def fresh_instance_id(harness: Harness) -> None:
+    await harness.host()
+    async with Adapter(harness.adapter.command) as second_process:
         # The same names, since an id must not be made from them.
-        other = SdkClient(second_process, trial.name)
-        await other.do("connect", address=trial.network.address)
-        await other.do("host", toolset=trial.name, hooks=False)
-    ids = {each.requests[0].hello.instance_id for each in trial.host_streams}
+        other = SdkClient(second_process, harness.name)
+        await other.do("connect", address=harness.network.address)
+        await other.do("host", toolset=harness.name, hooks=False)
+    ids = {each.requests[0].hello.instance_id for each in harness.host_streams}
     require(len(ids) == 2, "two processes said hello with the same instance_id")
 
 
 @stream.case
-async def refused_registration(trial: Trial) -> None:
-    await trial.host()
+async def refused_registration(harness: Harness) -> None:
+    await harness.host()
     too_long = "x" * 150
     try:
-        await trial.sdk.do("host", toolset=too_long, hooks=False)
+        await harness.sdk.do("host", toolset=too_long, hooks=False)
     except SdkError as error:
         expect("the error's reason", error.reason, "INVALID_FIELD")
     else:
         raise CaseFailed("the SDK reported success for a toolset that the server refused")
-    trial.host_streams[-1].end()
-    await _still_serves(trial, after_streams=len(trial.host_streams))
-    names = [frame.register.name for frame in trial.proxy.frames(pb.HostRequest)]
+    harness.host_streams[-1].end()
+    await _still_serves(harness, after_streams=len(harness.host_streams))
+    names = [frame.register.name for frame in harness.proxy.frames(pb.HostRequest)]
     expect("how often the refused toolset was registered", names.count(too_long), 1)
 
 
 @stream.case
-async def registration_unavailable(trial: Trial) -> None:
+async def registration_unavailable(harness: Harness) -> None:
     async def refuse_the_first(frame: pb.HostResponse, exchange: Exchange) -> bool:
-        if frame.HasField("toolset_ack") and frame is trial.proxy.frames(pb.HostResponse)[0]:
+        if frame.HasField("toolset_ack") and frame is harness.proxy.frames(pb.HostResponse)[0]:
             code = grpc.StatusCode.UNAVAILABLE.value[0]
             frame.toolset_ack.error.CopyFrom(pb.Refusal(code=code, reason="STORE_UNAVAILABLE", message="Try again."))
         return True
 
-    trial.proxy.add_filter(pb.HostResponse, refuse_the_first)
-    await trial.host()
-    registrations = [frame for frame in trial.proxy.frames(pb.HostRequest) if frame.HasField("register")]
+    harness.proxy.add_filter(pb.HostResponse, refuse_the_first)
+    await harness.host()
+    registrations = [frame for frame in harness.proxy.frames(pb.HostRequest) if frame.HasField("register")]
     require(len(registrations) > 1, "the SDK took an ack with UNAVAILABLE for an acceptance")
-    await _still_serves(trial)
+    await _still_serves(harness)
 
 
 @stream.case
-async def empty_and_unknown_frames(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    ack = trial.proxy.lose(pb.HostResponse, lambda frame: frame.acked_tokens, cut=False)
-    (await trial.sdk.invoked("pay")).answer("return", "Paid.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+async def empty_and_unknown_frames(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    ack = harness.proxy.lose(pb.HostResponse, lambda frame: frame.acked_tokens, cut=False)
+    (await harness.sdk.invoked("pay")).answer("return", "Paid.")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
     unknown = pb.HostResponse.FromString(UNKNOWN_FIELD)
     unknown.acked_tokens.extend((await wait_for("the server's ack", ack)).acked_tokens)
-    [first] = trial.host_streams
+    [first] = harness.host_streams
     for frame in (pb.HostResponse(), pb.HostResponse(error=pb.Refusal(code=3, message="Never mind.")), unknown):
         first.send(frame)
     first.end()
-    expect("the tokens held after their ack", list((await trial.next_hello()).held_tokens), [])
+    expect("the tokens held after their ack", list((await harness.next_hello()).held_tokens), [])
 
 
-async def _still_serves(trial: Trial, after_streams: int = 0) -> None:
-    await trial.next_hello(after_streams)
-    run_id = await trial.model_calls("lookup")
-    (await trial.sdk.invoked("lookup")).answer("return", "Found.")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Found."))
+async def _still_serves(harness: Harness, after_streams: int = 0) -> None:
+    await harness.next_hello(after_streams)
+    run_id = await harness.model_calls("lookup")
+    (await harness.sdk.invoked("lookup")).answer("return", "Found.")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Found."))
 
 
 @drain.case
-async def finishes_running_calls(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    pay = await trial.sdk.invoked("pay")
-    closing = trial.sdk.begin("close", grace_ms=120_000)
-    await _unregistration(trial)
+async def finishes_running_calls(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    pay = await harness.sdk.invoked("pay")
+    closing = harness.sdk.begin("close", grace_ms=120_000)
+    await _unregistration(harness)
     pay.answer("return", "Paid.")
     await closing.result()
     require(not pay.cancelled.is_set(), "the SDK cancelled a tool before its grace was over")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
 
 
 @drain.case
-async def outlasts_a_broken_stream(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    pay = await trial.sdk.invoked("pay")
-    closing = trial.sdk.begin("close", grace_ms=120_000)
-    await _unregistration(trial)
-    trial.proxy.lose(pb.HostRequest, lambda frame: frame.results)
+async def outlasts_a_broken_stream(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    pay = await harness.sdk.invoked("pay")
+    closing = harness.sdk.begin("close", grace_ms=120_000)
+    await _unregistration(harness)
+    harness.proxy.lose(pb.HostRequest, lambda frame: frame.results)
     pay.answer("return", "Paid.")
     await closing.result()
-    require(len(trial.host_streams) > 1, "the client closed although its result had no ack")
-    again = [frame for frame in trial.host_streams[-1].requests if frame.HasField("register")]
+    require(len(harness.host_streams) > 1, "the client closed although its result had no ack")
+    again = [frame for frame in harness.host_streams[-1].requests if frame.HasField("register")]
     require(not again, "the SDK registered a toolset again that it had withdrawn")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
 
 
 @drain.case
-async def abandons_what_takes_too_long(trial: Trial) -> None:
-    await trial.host()
-    run_id = await trial.model_calls("pay")
-    pay = await trial.sdk.invoked("pay")
-    await trial.sdk.do("close", grace_ms=100)
-    result = await trial.result_sent()
+async def abandons_what_takes_too_long(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("pay")
+    pay = await harness.sdk.invoked("pay")
+    await harness.sdk.do("close", grace_ms=100)
+    result = await harness.result_sent()
     expect("the result's `cancelled` and `abandoned`", (result.cancelled, result.abandoned), (True, True))
     await wait_for("the abandoned tool to be cancelled", pay.cancelled.wait())
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_UNKNOWN, ""))
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_UNKNOWN, ""))
 
 
-async def _unregistration(trial: Trial) -> None:
-    await trial.proxy.until(
-        "the SDK to unregister its toolset", lambda: any(each.unregister for each in trial.proxy.frames(pb.HostRequest))
+async def _unregistration(harness: Harness) -> None:
+    await harness.proxy.until(
+        "the SDK to unregister its toolset",
+        lambda: any(each.unregister for each in harness.proxy.frames(pb.HostRequest)),
     )

@@ -8,8 +8,8 @@ from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.conformance.cases.host_stream import UNKNOWN_FIELD
+from turnwire_server.conformance.harness import DONE, Family, Harness
 from turnwire_server.conformance.proxy import Exchange
-from turnwire_server.conformance.trial import DONE, Family, Trial
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 BIG_INTEGER = 2**53 + 1
@@ -21,35 +21,35 @@ data = Family("data")
 
 
 @previews.case
-async def repeat(trial: Trial) -> None:
+async def repeat(harness: Harness) -> None:
     # Bytes, characters and UTF-16 units all count this text differently.
     sent = [_delta("돈😀", 0), _delta("돈😀", 0), _delta("돈😀é", 0), _delta("é!", 7)]
-    expect("the text of the deltas", await _text_given(trial, sent), "돈😀é!")
+    expect("the text of the deltas", await _text_given(harness, sent), "돈😀é!")
 
 
 @previews.case
-async def hole(trial: Trial) -> None:
+async def hole(harness: Harness) -> None:
     sent = [_delta("ab", 0), _delta("ef", 4), _delta("abcdef", 0), _delta("g", 6)]
-    expect("the text of the deltas", await _text_given(trial, sent), "abcdefg")
+    expect("the text of the deltas", await _text_given(harness, sent), "abcdefg")
 
 
 @previews.case
-async def discarded(trial: Trial) -> None:
+async def discarded(harness: Harness) -> None:
     sent = [_delta("Wrong", 0), pb.Event(preview_discarded=pb.PreviewDiscarded(model_call=1)), _delta("Right", 0)]
-    expect("the text of the deltas", await _text_given(trial, sent), f"Wrong{DISCARDED}Right")
+    expect("the text of the deltas", await _text_given(harness, sent), f"Wrong{DISCARDED}Right")
 
 
 @previews.case
-async def blocks_and_model_calls_count_apart(trial: Trial) -> None:
+async def blocks_and_model_calls_count_apart(harness: Harness) -> None:
     sent = [_delta("a", 0), _delta("b", 0, block=1), _delta("c", 1), _delta("d", 0, model_call=2)]
-    expect("the text of the deltas", await _text_given(trial, sent), "abcd")
+    expect("the text of the deltas", await _text_given(harness, sent), "abcd")
 
 
 def _delta(text: str, offset: int, *, block: int = 0, model_call: int = 1) -> pb.Event:
     return pb.Event(text_delta=pb.Delta(text=text, offset=offset, block=block, model_call=model_call))
 
 
-async def _text_given(trial: Trial, sent: list[pb.Event]) -> str:
+async def _text_given(harness: Harness, sent: list[pb.Event]) -> str:
     """Sends these previews in place of the real ones, and joins what the SDK makes of them."""
     gate = Gate()
 
@@ -57,13 +57,13 @@ async def _text_given(trial: Trial, sent: list[pb.Event]) -> str:
         exchange.send(pb.RunResponse(acks=frame.acks, events=[each for each in frame.events if each.sequence]))
         return False
 
-    trial.proxy.add_filter(pb.RunResponse, drop_previews)
-    run_id = await trial.sdk_runs(Reply(DONE, hold=gate))
-    following = trial.sdk.begin("follow", run_id=run_id)
+    harness.proxy.add_filter(pb.RunResponse, drop_previews)
+    run_id = await harness.sdk_runs(Reply(DONE, hold=gate))
+    following = harness.sdk.begin("follow", run_id=run_id)
     await following.event("model_call_started")
     for event in sent:
         event.run_id = run_id
-        trial.proxy.calls("Run")[-1].send(pb.RunResponse(events=[event]))
+        harness.proxy.calls("Run")[-1].send(pb.RunResponse(events=[event]))
     gate.open()
     await following.result()
     return "".join(
@@ -72,32 +72,32 @@ async def _text_given(trial: Trial, sent: list[pb.Event]) -> str:
 
 
 @data.case
-async def blob_split_inside_a_character(trial: Trial) -> None:
+async def blob_split_inside_a_character(harness: Harness) -> None:
     text = "돈" * 400_000  # Three bytes each, and a piece holds 2^20.
     gate = Gate()
-    trial.script = [Reply(DONE, hold=gate)]
-    run = await trial.observer.run("Go.", model=trial.model)
+    harness.script = [Reply(DONE, hold=gate)]
+    run = await harness.observer.run("Go.", model=harness.model)
     await run.append_message(text)
     gate.open()
-    blocks = [block for event in await trial.log_of(run.run_id) for block in event.message_added.content]
+    blocks = [block for event in await harness.log_of(run.run_id) for block in event.message_added.content]
     [blob_id] = [block.blob.blob_id for block in blocks if block.HasField("blob")]
-    fetched = await trial.sdk.do("blob", session_id=run.session_id, blob_id=blob_id)
+    fetched = await harness.sdk.do("blob", session_id=run.session_id, blob_id=blob_id)
     require(fetched["text"] == text, "the blob's text is not what was stored")
 
 
 @data.case
-async def integer_past_2_to_the_53(trial: Trial) -> None:
-    run_id = await trial.sdk_runs(Call("pay", {"order": BIG_INTEGER}), tools=True)
-    pay = await trial.sdk.invoked("pay")
+async def integer_past_2_to_the_53(harness: Harness) -> None:
+    run_id = await harness.sdk_runs(Call("pay", {"order": BIG_INTEGER}), tools=True)
+    pay = await harness.sdk.invoked("pay")
     expect("the order that the tool got", pay.order, str(BIG_INTEGER))
     pay.answer("echo")
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, str(BIG_INTEGER)))
-    returned = text_of((await trial.result_sent()).output.content)
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, str(BIG_INTEGER)))
+    returned = text_of((await harness.result_sent()).output.content)
     expect("the tool's result", "".join(returned.split()), json.dumps({"order": BIG_INTEGER}, separators=(",", ":")))
 
 
 @data.case
-async def unknown_kinds_and_enum_values(trial: Trial) -> None:
+async def unknown_kinds_and_enum_values(harness: Harness) -> None:
     disguised: list[int] = []
 
     async def disguise(frame: pb.RunResponse, exchange: Exchange) -> bool:
@@ -115,17 +115,17 @@ async def unknown_kinds_and_enum_values(trial: Trial) -> None:
                 return False
         return True
 
-    trial.proxy.add_filter(pb.RunResponse, disguise)
-    run_id = await trial.sdk_runs()
-    result = await trial.sdk.do("follow", run_id=run_id)
+    harness.proxy.add_filter(pb.RunResponse, disguise)
+    run_id = await harness.sdk_runs()
+    result = await harness.sdk.do("follow", run_id=run_id)
     expect("the run's text and stop reason", (result["text"], result["stop_reason"]), (DONE, UNKNOWN_ENUM_VALUE))
-    attach = trial.proxy.calls("Run")[1].requests[0].attach
+    attach = harness.proxy.calls("Run")[1].requests[0].attach
     expect("the cursor after an event of an unknown kind", [attach.after_sequence], disguised)
 
 
 @data.case
-async def short_pages(trial: Trial) -> None:
-    answer = await wait_for("the model's answer", trial.observer.ask("Go.", model=trial.model))
+async def short_pages(harness: Harness) -> None:
+    answer = await wait_for("the model's answer", harness.observer.ask("Go.", model=harness.model))
 
     async def shorten(request: pb.ListMessagesRequest, exchange: Exchange) -> bool:
         if not request.page_token:
@@ -136,6 +136,6 @@ async def short_pages(trial: Trial) -> None:
         request.page_size = 1
         return True
 
-    trial.proxy.add_filter(pb.ListMessagesRequest, shorten)
-    listed = await trial.sdk.do("messages", session_id=answer.session_id)
+    harness.proxy.add_filter(pb.ListMessagesRequest, shorten)
+    listed = await harness.sdk.do("messages", session_id=answer.session_id)
     expect("the messages' sequences", listed["sequences"], [message.sequence for message in answer.messages])

@@ -7,8 +7,8 @@ import grpc
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.conformance.adapter import Request, SdkError
+from turnwire_server.conformance.harness import DONE, Family, Harness
 from turnwire_server.conformance.proxy import Exchange
-from turnwire_server.conformance.trial import DONE, Family, Trial
 from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 
 REFUND = Call("refund", {"order": 7})
@@ -18,41 +18,41 @@ cursor = Family("cursor")
 
 
 @acks.case
-async def start_ack_lost(trial: Trial) -> None:
-    lost = trial.proxy.lose(pb.RunResponse, lambda frame: frame.acks)
-    run_id = await trial.sdk_runs()
+async def start_ack_lost(harness: Harness) -> None:
+    lost = harness.proxy.lose(pb.RunResponse, lambda frame: frame.acks)
+    run_id = await harness.sdk_runs()
     require(lost.done(), "the SDK did not start its run on a Run stream")
     expect("the run after the repeated start", run_id, lost.result().acks[0].run_id)
-    await _expect_all_events(trial, run_id, trial.sdk.begin("follow", run_id=run_id))
+    await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id))
 
 
 @acks.case
-async def ask_answer_lost(trial: Trial) -> None:
-    lost = trial.proxy.lose(pb.AskResponse, lambda _: True)
-    answer = await trial.sdk.do("ask", **trial.start_fields())
+async def ask_answer_lost(harness: Harness) -> None:
+    lost = harness.proxy.lose(pb.AskResponse, lambda _: True)
+    answer = await harness.sdk.do("ask", **harness.start_fields())
     require(lost.done(), "the SDK's ask did not call Ask")
     expect("the run after the repeated ask", answer["run_id"], lost.result().run_id)
     expect("the answer's text", answer["text"], DONE)
 
 
 @acks.case
-async def command_ack_lost(trial: Trial) -> None:
+async def command_ack_lost(harness: Harness) -> None:
     gate = Gate()
-    run_id = await trial.sdk_runs(Reply("Thinking.", hold=gate))
+    run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
     await wait_for("the model to be asked", gate.reached())
-    trial.proxy.lose(pb.SendResponse, lambda _: True)
-    trial.proxy.lose(pb.RunResponse, lambda frame: any(ack.input_id for ack in frame.acks))
-    await trial.sdk.do("steer", run_id=run_id, text="Be brief.")
+    harness.proxy.lose(pb.SendResponse, lambda _: True)
+    harness.proxy.lose(pb.RunResponse, lambda frame: any(ack.input_id for ack in frame.acks))
+    await harness.sdk.do("steer", run_id=run_id, text="Be brief.")
     gate.open()
-    steers = [event for event in await trial.log_of(run_id) if event.HasField("input_queued")]
+    steers = [event for event in await harness.log_of(run_id) if event.HasField("input_queued")]
     expect("how many steers the run got", len(steers), 1)
 
 
 @acks.case
-async def events_before_their_ack(trial: Trial) -> None:
+async def events_before_their_ack(harness: Harness) -> None:
     gate = Gate()
-    run_id = await trial.sdk_runs(Reply("Thinking.", hold=gate))
-    following = trial.sdk.begin("follow", run_id=run_id)
+    run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
+    following = harness.sdk.begin("follow", run_id=run_id)
     await wait_for("the model to be asked", gate.reached())
     events_given = asyncio.Event()
     held: list[pb.Ack] = []
@@ -66,126 +66,126 @@ async def events_before_their_ack(trial: Trial) -> None:
             held.append(frame.acks.pop())
         return True
 
-    trial.proxy.add_filter(pb.SendResponse, delay_the_answer)
-    trial.proxy.add_filter(pb.RunResponse, take_out_the_ack)
-    steering = trial.sdk.begin("steer", run_id=run_id, text="Be brief.")
+    harness.proxy.add_filter(pb.SendResponse, delay_the_answer)
+    harness.proxy.add_filter(pb.RunResponse, take_out_the_ack)
+    steering = harness.sdk.begin("steer", run_id=run_id, text="Be brief.")
     await following.event("input_queued")
     events_given.set()
     # The ack's after_sequence is now behind the cursor. An SDK that takes it repeats events after the cut.
-    stream = trial.proxy.calls("Run")[-1]
+    stream = harness.proxy.calls("Run")[-1]
     stream.send(pb.RunResponse(acks=held))
     await steering.result()
     stream.end()
     gate.open()
-    await _expect_all_events(trial, run_id, following)
+    await _expect_all_events(harness, run_id, following)
 
 
 @acks.case
-async def command_after_the_end(trial: Trial) -> None:
+async def command_after_the_end(harness: Harness) -> None:
     gate = Gate()
-    run_id = await trial.sdk_runs(Reply("Thinking.", hold=gate))
+    run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
     await wait_for("the model to be asked", gate.reached())
-    await trial.sdk.do("abort", run_id=run_id)
-    expect("the stop reason", (await trial.sdk.do("follow", run_id=run_id))["stop_reason"], pb.STOP_REASON_ABORTED)
-    await _expect_error(trial.sdk.begin("steer", run_id=run_id, text="Too late."), "RUN_ENDED")
+    await harness.sdk.do("abort", run_id=run_id)
+    expect("the stop reason", (await harness.sdk.do("follow", run_id=run_id))["stop_reason"], pb.STOP_REASON_ABORTED)
+    await _expect_error(harness.sdk.begin("steer", run_id=run_id, text="Too late."), "RUN_ENDED")
 
 
 @cursor.case_that_kills
-async def server_killed_while_approval_waits(trial: Trial) -> None:
-    run_id = await trial.sdk_runs(REFUND, tools=True)
-    following = trial.sdk.begin("follow", run_id=run_id)
-    (await trial.sdk.invoked("preview")).answer("return", "It would pay $5.")
+async def server_killed_while_approval_waits(harness: Harness) -> None:
+    run_id = await harness.sdk_runs(REFUND, tools=True)
+    following = harness.sdk.begin("follow", run_id=run_id)
+    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
     approval = await following.event("approval_requested")
-    async with trial.server_killed():
-        approving = trial.sdk.begin("approve", run_id=run_id, approval_id=approval.approval_id)
+    async with harness.server_killed():
+        approving = harness.sdk.begin("approve", run_id=run_id, approval_id=approval.approval_id)
     await approving.result()
-    (await trial.sdk.invoked("refund")).answer("return", "Refunded.")
-    await _expect_all_events(trial, run_id, following)
-    await trial.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
+    (await harness.sdk.invoked("refund")).answer("return", "Refunded.")
+    await _expect_all_events(harness, run_id, following)
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
 
 
 @cursor.case
-async def cancelled_by_a_proxy(trial: Trial) -> None:
-    await _goes_on_after(trial, grpc.StatusCode.CANCELLED)
+async def cancelled_by_a_proxy(harness: Harness) -> None:
+    await _goes_on_after(harness, grpc.StatusCode.CANCELLED)
 
 
 @cursor.case
-async def internal_from_a_proxy(trial: Trial) -> None:
-    await _goes_on_after(trial, grpc.StatusCode.INTERNAL)
+async def internal_from_a_proxy(harness: Harness) -> None:
+    await _goes_on_after(harness, grpc.StatusCode.INTERNAL)
 
 
-async def _goes_on_after(trial: Trial, code: grpc.StatusCode) -> None:
-    trial.cut_after("model_call_started", code)
-    trial.cut_after("step_ended", code)
-    run_id = await trial.sdk_runs()
-    await _expect_all_events(trial, run_id, trial.sdk.begin("follow", run_id=run_id))
+async def _goes_on_after(harness: Harness, code: grpc.StatusCode) -> None:
+    harness.cut_after("model_call_started", code)
+    harness.cut_after("step_ended", code)
+    run_id = await harness.sdk_runs()
+    await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id))
 
 
 @cursor.case
-async def error_with_a_reason_is_final(trial: Trial) -> None:
+async def error_with_a_reason_is_final(harness: Harness) -> None:
     gate = Gate()
-    run_id = await trial.sdk_runs(Reply("Thinking.", hold=gate))
-    trial.cut_after("model_call_ended", grpc.StatusCode.INTERNAL, reason="INTERNAL")
+    run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
+    harness.cut_after("model_call_ended", grpc.StatusCode.INTERNAL, reason="INTERNAL")
     gate.open()
-    await _expect_error(trial.sdk.begin("follow", run_id=run_id), "INTERNAL")
+    await _expect_error(harness.sdk.begin("follow", run_id=run_id), "INTERNAL")
 
 
 @cursor.case
-async def heartbeats(trial: Trial) -> None:
+async def heartbeats(harness: Harness) -> None:
     async def add_an_empty_frame(frame: pb.RunResponse, exchange: Exchange) -> bool:
         exchange.send(frame)
         exchange.send(pb.RunResponse())
         return False
 
-    trial.proxy.add_filter(pb.RunResponse, add_an_empty_frame)
-    run_id = await trial.sdk_runs()
-    await _expect_all_events(trial, run_id, trial.sdk.begin("follow", run_id=run_id))
+    harness.proxy.add_filter(pb.RunResponse, add_an_empty_frame)
+    run_id = await harness.sdk_runs()
+    await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id))
 
 
 @cursor.case
-async def attach_to_an_ended_run(trial: Trial) -> None:
-    run_id = (await trial.observer.ask("Go.", model=trial.model)).run_id
-    last = (await trial.log_of(run_id))[-1].sequence
+async def attach_to_an_ended_run(harness: Harness) -> None:
+    run_id = (await harness.observer.ask("Go.", model=harness.model)).run_id
+    last = (await harness.log_of(run_id))[-1].sequence
     for after_sequence in (3, last):
-        await trial.sdk.do("attach", run_id=run_id, after_sequence=after_sequence)
-        await _expect_all_events(trial, run_id, trial.sdk.begin("follow", run_id=run_id), after_sequence)
+        await harness.sdk.do("attach", run_id=run_id, after_sequence=after_sequence)
+        await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id), after_sequence)
 
 
 @cursor.case
-async def replayed_suspension(trial: Trial) -> None:
-    trial.script = [REFUND]
-    asking = trial.sdk.begin("ask", **trial.start_fields(tools=True))
-    (await trial.sdk.invoked("preview")).answer("return", "It would pay $5.")
+async def replayed_suspension(harness: Harness) -> None:
+    harness.script = [REFUND]
+    asking = harness.sdk.begin("ask", **harness.start_fields(tools=True))
+    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
     answer = await asking.result()
     run_id = answer["run_id"]
-    approval = await trial.observe(run_id, "approval_requested")
+    approval = await harness.observe(run_id, "approval_requested")
     expect("the pending approvals", answer["pending_approvals"], [approval.approval_id])
-    await trial.observer.approve(approval.approval_id)
-    refund = await trial.sdk.invoked("refund")
-    await trial.sdk.do("attach", run_id=run_id, after_sequence=0)
-    following = trial.sdk.begin("follow", run_id=run_id)
+    await harness.observer.approve(approval.approval_id)
+    refund = await harness.sdk.invoked("refund")
+    await harness.sdk.do("attach", run_id=run_id, after_sequence=0)
+    following = harness.sdk.begin("follow", run_id=run_id)
     await following.event("tool_dispatched")
     refund.answer("return", "Refunded.")
-    await _expect_all_events(trial, run_id, following)
+    await _expect_all_events(harness, run_id, following)
 
 
 @cursor.case
-async def watch_from_a_cursor(trial: Trial) -> None:
+async def watch_from_a_cursor(harness: Harness) -> None:
     gate = Gate()
-    trial.script = [Reply(DONE, hold=gate)]
-    ack = await trial.observer.start("Go.", model=trial.model)
+    harness.script = [Reply(DONE, hold=gate)]
+    ack = await harness.observer.start("Go.", model=harness.model)
     await wait_for("the model to be asked", gate.reached())
-    trial.cut_after("model_call_started", grpc.StatusCode.INTERNAL)
-    watching = trial.sdk.begin("watch", session_id=ack.session_id, after_sequence=2)
+    harness.cut_after("model_call_started", grpc.StatusCode.INTERNAL)
+    watching = harness.sdk.begin("watch", session_id=ack.session_id, after_sequence=2)
     await watching.event("model_call_started")
     gate.open()
     await watching.result()
-    await trial.expect_whole_log(ack.run_id, watching.events, after_sequence=2)
+    await harness.expect_whole_log(ack.run_id, watching.events, after_sequence=2)
 
 
-async def _expect_all_events(trial: Trial, run_id: str, following: Request, after_sequence: int = 0) -> None:
+async def _expect_all_events(harness: Harness, run_id: str, following: Request, after_sequence: int = 0) -> None:
     result = await following.result()
-    await trial.expect_whole_log(run_id, following.events, after_sequence)
+    await harness.expect_whole_log(run_id, following.events, after_sequence)
     expect("the run's text and stop reason", (result["text"], result["stop_reason"]), (DONE, pb.STOP_REASON_COMPLETED))
 
 

@@ -1,4 +1,4 @@
-"""A dispatched call: its deadline, its interruption, and its fate when no answer comes."""
+"""A dispatched call: its deadline, its interruption, and its result when no answer comes."""
 
 import asyncio
 import logging
@@ -52,7 +52,7 @@ logger = logging.getLogger(__name__)
 class Outcome:
     """What a job found out, to be recorded with the worker's next write."""
 
-    fact: Change[None] | None = None
+    change: Change[None] | None = None
     on_stored: Callable[[bool], None] | None = None
 
     @classmethod
@@ -74,7 +74,7 @@ Job = Callable[[], Coroutine[Any, Any, Outcome]]
 """Work for one call that must wait for something outside, and so cannot be done in a transaction."""
 
 
-class _Watch:
+class _Stopper:
     """Tells a call to stop, and gives up on it after the grace."""
 
     def __init__(self, tool: BoundTool, grace: float) -> None:
@@ -102,7 +102,7 @@ class Executions:
         self._attempt = attempt
         self._services = services
         self._hooks = hooks
-        self._watches: set[_Watch] = set()
+        self._stoppers: set[_Stopper] = set()
         self.lost: set[str] = set()
         """Tokens of idempotent calls that are to be dispatched again."""
         self.waiting: dict[str, Sequence[str]] = {}
@@ -113,23 +113,23 @@ class Executions:
         asyncio.get_running_loop().call_soon(self._stop_abortable)
 
     def _stop_abortable(self) -> None:
-        for watch in self._watches:
-            if watch.abortable:
-                watch.stop()
+        for stopper in self._stoppers:
+            if stopper.abortable:
+                stopper.stop()
 
     async def run(self, call: Call, tool: BoundTool, resumed: bool) -> Outcome:
         """Have the call's source execute it, and give the change that records whatever came of it."""
         assert call.started is not None
         self.waiting.pop(call.id, None)
-        watch = _Watch(tool, self._services.timeouts.cancel)
+        stopper = _Stopper(tool, self._services.timeouts.cancel)
         with self._services.telemetry.tool_call(call.started) as report:
             request = call_message(self._attempt.run, call.started, tool)
             request.token = call.token
             request.trace_context.update(self._services.telemetry.trace_context())
             progress = partial(self._progress, call.id)
-            delivery = Delivery(self._attempt, tool, request, call.executor, resumed, watch.interrupted, progress)
+            delivery = Delivery(self._attempt, tool, request, call.executor, resumed, stopper.interrupted, progress)
             try:
-                answer = await self._execute(delivery, watch, call.dispatched_at)
+                answer = await self._execute(delivery, stopper, call.dispatched_at)
             except SubAgentWaiting as waiting:
                 self.waiting[call.id] = waiting.awaited_ids
                 return Outcome()
@@ -142,11 +142,11 @@ class Executions:
                 return Outcome.of(call.id, partial(_hand_back, started=handed.started), handed.on_stored)
             except (Unreachable, Lost, Stopped) as failure:
                 lost_deliveries = call.deliveries - call.abandoned_deliveries
-                if (fate := _fate(failure, tool.definition, watch, lost_deliveries)) is None:
+                if (ending := _status_without_answer(failure, tool.definition, stopper, lost_deliveries)) is None:
                     self.lost.add(call.token)
                     return Outcome.of(call.id, _unless_supplied(None))
-                report(fate[0], ())
-                close = partial(_close_unanswered, *fate, never_ran=isinstance(failure, Unreachable))
+                report(ending[0], ())
+                close = partial(_close_unanswered, *ending, never_ran=isinstance(failure, Unreachable))
                 on_stored = failure.on_stored if isinstance(failure, Stopped) else None
                 return Outcome.of(
                     call.id, close if isinstance(failure, Unreachable) else _unless_supplied(close), on_stored
@@ -178,7 +178,7 @@ class Executions:
         output = await self._after_hook(copy(wait.call), answer)
         return Outcome.of(wait.own_call_id, partial(_close_answered, _status(answer, output), output, answer))
 
-    async def _execute(self, delivery: Delivery, watch: _Watch, dispatched_at: float) -> Answer:
+    async def _execute(self, delivery: Delivery, stopper: _Stopper, dispatched_at: float) -> Answer:
         timeouts = self._services.timeouts
         timer = None
         if delivery.tool.source != DELEGATE:
@@ -186,10 +186,10 @@ class Executions:
             if delivery.resumed:
                 # Its host may hold a result, however long this server was away.
                 seconds = max(seconds - (self._services.clock.now() - dispatched_at), timeouts.host_reconnect)
-            timer = asyncio.get_running_loop().call_later(seconds, watch.stop, True)
+            timer = asyncio.get_running_loop().call_later(seconds, stopper.stop, True)
         try:
-            async with watch.scope:
-                self._watches.add(watch)
+            async with stopper.scope:
+                self._stoppers.add(stopper)
                 return await self._services.sources[delivery.tool.source].execute(delivery)
         except TimeoutError:
             raise Stopped from None
@@ -204,7 +204,7 @@ class Executions:
             logger.exception("the tool %s failed inside the server", delivery.call.tool_name)
             raise Lost(f"it failed inside the server ({type(error).__name__})") from None
         finally:
-            self._watches.discard(watch)
+            self._stoppers.discard(stopper)
             if timer is not None:
                 timer.cancel()
 
@@ -245,18 +245,18 @@ def _unless_supplied(close: Callable[[Transaction, Call], None] | None) -> Calla
     return record
 
 
-def _fate(
-    failure: Exception, tool: pb.ToolDefinition, watch: _Watch, deliveries: int
+def _status_without_answer(
+    failure: Exception, tool: pb.ToolDefinition, stopper: _Stopper, deliveries: int
 ) -> tuple[pb.ToolStatus.ValueType, str] | None:
     """The status of a call that gave no answer, and why. None if it should be sent again."""
     if isinstance(failure, Unreachable):
         return pb.TOOL_STATUS_ERROR, str(failure)
-    why = "it passed its deadline" if watch.timed_out else str(failure) or "it was cancelled after it had started"
+    why = "it passed its deadline" if stopper.timed_out else str(failure) or "it was cancelled after it had started"
     if not is_idempotent(tool):
         return pb.TOOL_STATUS_UNKNOWN, why
-    if watch.timed_out:
+    if stopper.timed_out:
         return pb.TOOL_STATUS_TIMEOUT, why
-    if isinstance(failure, Stopped) or watch.interrupted.done():
+    if isinstance(failure, Stopped) or stopper.interrupted.done():
         return pb.TOOL_STATUS_ABORTED, why
     return (pb.TOOL_STATUS_ERROR, f"after {deliveries} tries, {why}") if deliveries > MAX_REDELIVERIES else None
 

@@ -40,8 +40,8 @@ class CallScheduler:
         for task in self._tasks.values():
             task.cancel()
         for outcome in await asyncio.gather(*self._tasks.values(), return_exceptions=True):
-            if isinstance(outcome, Outcome) and outcome.fact:
-                self._attempt.stage(outcome.fact, outcome.on_stored)
+            if isinstance(outcome, Outcome) and outcome.change:
+                self._attempt.stage(outcome.change, outcome.on_stored)
 
     def advance(self, tx: Transaction) -> Action | None:
         """Move each open call as far as it can go without waiting."""
@@ -106,8 +106,8 @@ class CallScheduler:
         self._changed.clear()
         for call_id in [call_id for call_id, task in self._tasks.items() if task.done()]:
             task = self._tasks.pop(call_id)
-            if not task.cancelled() and (outcome := task.result()).fact:
-                self._attempt.stage(outcome.fact, outcome.on_stored)
+            if not task.cancelled() and (outcome := task.result()).change:
+                self._attempt.stage(outcome.change, outcome.on_stored)
 
 
 def _suspend(tx: Transaction) -> None:

@@ -59,7 +59,7 @@ _LOGGED_OUT = re.compile(r"not logged in|/login", re.IGNORECASE)
 async def complete(
     command: Sequence[str], model: str, request: ModelRequest, listener: Listener, *, idle_seconds: float
 ) -> Reply:
-    """`request` holds no tools, calls or results: the text protocol has respelled them."""
+    """`request` holds no tools, calls or results: the text protocol has turned them into text."""
     # The folder is empty but for our files, so the command finds no project to read.
     with TemporaryDirectory(prefix="turnwire-claude-", ignore_cleanup_errors=True) as folder:
         process = await _start(command, model, request, Path(folder))

@@ -47,7 +47,7 @@ _RESULT_TAG = re.compile(r"<(?=/?tool_result)", re.IGNORECASE)
 
 
 async def complete_with_text_tools(complete: Complete, request: ModelRequest, listener: Listener) -> Reply:
-    turns = [_respelled(turn) for turn in request.turns]
+    turns = [_as_text_turn(turn) for turn in request.turns]
     plain = replace(request, turns=turns, tools=(), forbid_tools=False)
     if not request.tools:
         return await complete(plain, listener)
@@ -68,8 +68,8 @@ def _describe(tools: tuple[ToolSpec, ...]) -> str:
     return "\n\n".join([_INSTRUCTIONS, *entries])
 
 
-def _respelled(turn: Turn) -> Turn:
-    """Kept on the turn, so that the adapter's own spelling of the result is kept too."""
+def _as_text_turn(turn: Turn) -> Turn:
+    """Kept on the turn, so that the adapter's own JSON for the result is kept too."""
     cache = cast(dict[Hashable, Turn], turn.spelled)
     if __name__ not in cache:
         blocks: list[pb.Block] = []

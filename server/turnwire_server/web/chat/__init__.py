@@ -1,5 +1,5 @@
-"""The chat endpoints. The AI SDK and AG-UI are two spellings of one translation.
+"""The chat endpoints. The AI SDK and AG-UI share everything but the JSON that they read and write.
 
 A request becomes a `ChatRequest`, `Chat` acts on it through the API, and `ReplyTranslator` turns the run's events
-into calls of a `Spelling`.
+into calls of the protocol's `EventWriter`.
 """

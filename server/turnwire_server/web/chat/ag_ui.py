@@ -9,8 +9,8 @@ from pydantic import ConfigDict, Field
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
 from turnwire_server.ids import new_id
+from turnwire_server.web.chat.event_writer import EventWriter, ShownCall, TextKind, describe, for_javascript
 from turnwire_server.web.chat.requests import BrowserTool, ChatRequest, ClientJson, as_text, file_at, file_block, parse
-from turnwire_server.web.chat.spelling import ShownCall, Spelling, TextKind, describe, for_javascript
 
 Json = dict[str, Any]
 _DECISION_SCHEMA = {
@@ -135,7 +135,7 @@ def _decision(entry: _Resume, path: str) -> pb.Decide | pb.ApproveEdited:
     return pb.Decide(approval_id=entry.interrupt_id, approve=given.approved, reason=given.reason or "")
 
 
-class AgUiSpelling(Spelling):
+class AgUiEventWriter(EventWriter):
     """Keeps a copy of the client's messages, since the only way to withdraw one is to send all of the others."""
 
     def __init__(self, given: RunInput) -> None:

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict
+from turnwire_server.web.chat.event_writer import EventWriter, ShownCall, TextKind, describe, for_javascript
 from turnwire_server.web.chat.requests import BrowserTool, ChatRequest, ClientJson, as_text, file_at, parse
-from turnwire_server.web.chat.spelling import ShownCall, Spelling, TextKind, describe, for_javascript
 
 
 class _Approval(ClientJson):
@@ -92,10 +92,10 @@ def _answers(chat_id: str, parts: list[_Part]) -> ChatRequest:
     return request
 
 
-class AiSdkSpelling(Spelling):
+class AiSdkEventWriter(EventWriter):
     """`providerExecuted` tells the page that a call is not its to run, nor its result a reason to send again."""
 
-    headers: ClassVar[dict[str, str]] = {**Spelling.headers, "x-vercel-ai-ui-message-stream": "v1"}
+    headers: ClassVar[dict[str, str]] = {**EventWriter.headers, "x-vercel-ai-ui-message-stream": "v1"}
 
     def __init__(self, shown_call_ids: Set[str], *, can_reset: bool) -> None:
         """Only version 7 and later know `reset-step`. Version 6 fails on it."""

@@ -7,8 +7,8 @@ from turnwire import v1 as pb
 from turnwire_server.session.content import calls_of, message_of, text_of
 from turnwire_server.web.chat.chats import Chat
 from turnwire_server.web.chat.drafts import texts_in
+from turnwire_server.web.chat.event_writer import for_javascript
 from turnwire_server.web.chat.replies import shown_id
-from turnwire_server.web.chat.spelling import for_javascript
 
 Json = dict[str, Any]
 

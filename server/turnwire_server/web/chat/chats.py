@@ -10,10 +10,10 @@ from turnwire_server.admission import validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import Refused, conflict, invalid, not_found
 from turnwire_server.rpc.api import Api
+from turnwire_server.web.chat.event_writer import EventWriter
 from turnwire_server.web.chat.outline import Outline, Position
 from turnwire_server.web.chat.replies import FINISHED, ReplyTranslator
 from turnwire_server.web.chat.requests import ChatRequest
-from turnwire_server.web.chat.spelling import Spelling
 from turnwire_server.web.responses import Body
 
 HEARTBEAT = b": idle\n\n"
@@ -102,12 +102,12 @@ class Chat:
         self._session_id = ack.session_id
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
 
-    async def stream(self, position: Position, shown_call_ids: Set[str], spelling: Spelling, body: Body) -> bool:
+    async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, body: Body) -> bool:
         """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
         session_id = position.aside_session_id or self._session_id
         found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=session_id))
         stored = found.session.last_sequence
-        reply = ReplyTranslator(spelling, shown_call_ids)
+        reply = ReplyTranslator(writer, shown_call_ids)
         cursor = position.after_sequence
 
         async def take(frame: pb.WatchResponse) -> None:
@@ -120,12 +120,12 @@ class Chat:
             pauses = reply.waits and cursor >= stored
             if pauses:
                 reply.pause()
-            await body.write(spelling.take() if frame.events else HEARTBEAT)
+            await body.write(writer.take() if frame.events else HEARTBEAT)
             if pauses or reply.ended:
                 raise _Enough
 
-        spelling.begin(position.run_id)
-        await body.write(spelling.take())
+        writer.begin(position.run_id)
+        await body.write(writer.take())
         with suppress(_Enough):
             watch = pb.WatchRequest(session_id=session_id, after_sequence=cursor)
             await self._api.call(self._caller, watch, _Reader(take))

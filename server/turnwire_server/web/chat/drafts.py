@@ -2,7 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.session.content import calls_of
-from turnwire_server.web.chat.spelling import Spelling, TextKind
+from turnwire_server.web.chat.event_writer import EventWriter, TextKind
 
 _SEPARATORS: dict[TextKind, str] = {"reasoning": "\n\n", "text": ""}
 
@@ -13,8 +13,8 @@ class Draft:
     Text is withdrawn only once a new try differs from it, since not every client can withdraw.
     """
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+    def __init__(self, writer: EventWriter) -> None:
+        self._writer = writer
         self._began = False
         self._shown: dict[TextKind, str] = {}
         self._shown_call_ids: set[str] = set()
@@ -40,7 +40,7 @@ class Draft:
         if delta.tool_name and (more := self._unheard("arguments", delta)):
             self._begin()
             self._shown_call_ids.add(delta.call_id)
-            self._spelling.arguments(delta.call_id, delta.tool_name, more)
+            self._writer.arguments(delta.call_id, delta.tool_name, more)
 
     def settle(self, reply: pb.Message) -> None:
         """Make what is shown equal to the reply, which is empty if none was kept."""
@@ -49,7 +49,7 @@ class Draft:
         if reply.content:
             self._begin()
         self._show(texts_in(reply), final=True)
-        self._spelling.end_text()
+        self._writer.end_text()
 
     def _unheard(self, kind: str, delta: pb.Delta) -> str:
         """Nothing after a hole, which `settle` fills."""
@@ -69,17 +69,17 @@ class Draft:
             if more := text[len(self._shown.get(kind, "")) :]:
                 self._begin()
                 self._shown[kind] = text
-                self._spelling.text(kind, more)
+                self._writer.text(kind, more)
 
     def _begin(self) -> None:
         if not self._began:
             self._began = True
-            self._spelling.begin_step()
+            self._writer.begin_step()
 
     def _withdraw(self) -> None:
         self._shown.clear()
         self._shown_call_ids.clear()
-        self._spelling.withdraw_step()
+        self._writer.withdraw_step()
 
 
 def texts_in(reply: pb.Message) -> dict[TextKind, str]:

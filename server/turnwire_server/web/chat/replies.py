@@ -5,7 +5,7 @@ from collections.abc import Set
 from turnwire import v1 as pb
 from turnwire_server.session.content import text_of
 from turnwire_server.web.chat.drafts import Draft
-from turnwire_server.web.chat.spelling import ShownCall, Spelling
+from turnwire_server.web.chat.event_writer import EventWriter, ShownCall
 
 FINISHED = (
     pb.STOP_REASON_COMPLETED,
@@ -20,12 +20,12 @@ FINISHED = (
 class ReplyTranslator:
     """Approvals and waiting calls are put to the client only by `pause`, so a replay asks nothing that is settled."""
 
-    def __init__(self, spelling: Spelling, shown_call_ids: Set[str]) -> None:
+    def __init__(self, writer: EventWriter, shown_call_ids: Set[str]) -> None:
         self.ended = False
         self.waits = False
         """As far as the events so far say, the run can do nothing until someone answers."""
-        self._spelling = spelling
-        self._draft = Draft(spelling)
+        self._writer = writer
+        self._draft = Draft(writer)
         self._model_call = 0
         self._shown_call_ids = set(shown_call_ids)
         self._calls: dict[str, ShownCall] = {}
@@ -69,7 +69,7 @@ class ReplyTranslator:
             self.waits = False
 
     def pause(self) -> None:
-        self._spelling.pause(list(self._approvals.values()), [self._calls[call_id] for call_id in self._waiting])
+        self._writer.pause(list(self._approvals.values()), [self._calls[call_id] for call_id in self._waiting])
 
     def _add_delta(self, kind: str, delta: pb.Delta) -> None:
         if delta.model_call != self._model_call:
@@ -81,13 +81,13 @@ class ReplyTranslator:
 
     def _settle(self, reply: pb.Message) -> None:
         self._draft.settle(reply)
-        self._draft = Draft(self._spelling)
+        self._draft = Draft(self._writer)
         self._model_call = 0
 
     def _show(self, call: ShownCall) -> None:
         self._calls[call.id] = call
         if call.id not in self._shown_call_ids:
-            self._spelling.call(call)
+            self._writer.call(call)
 
     def _ask(self, approval: pb.Approval) -> None:
         """A sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
@@ -102,11 +102,11 @@ class ReplyTranslator:
         call, approval = self._approvals.pop(decided.approval_id)
         if decided.arguments_json:
             self._calls[call.id] = call._replace(arguments_json=decided.arguments_json)
-            self._spelling.call(self._calls[call.id])
+            self._writer.call(self._calls[call.id])
         if approval.child_run_id and decided.verdict == pb.VERDICT_APPROVED:
-            self._spelling.result(call.id, "Approved, and passed to the sub-agent.", failed=False)
+            self._writer.result(call.id, "Approved, and passed to the sub-agent.", failed=False)
         elif approval.child_run_id:
-            self._spelling.denied(call.id, approval.approval_id, "Not approved.")
+            self._writer.denied(call.id, approval.approval_id, "Not approved.")
         elif decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
             self._denials[call.id] = approval.approval_id
 
@@ -117,24 +117,24 @@ class ReplyTranslator:
 
     def _returned(self, call_id: str) -> None:
         if (waiting := self._waiting.pop(call_id, None)) and waiting.child_run_id:
-            self._spelling.result(call_id, "Passed to the sub-agent.", failed=False)
+            self._writer.result(call_id, "Passed to the sub-agent.", failed=False)
 
     def _end_call(self, result: pb.ToolResult) -> None:
         self._waiting.pop(result.call_id, None)
         text = text_of(result.content, "\n")
         if approval_id := self._denials.get(result.call_id):
-            self._spelling.denied(result.call_id, approval_id, text)
+            self._writer.denied(result.call_id, approval_id, text)
         elif result.call_id in self._calls:
-            self._spelling.result(result.call_id, text, failed=result.status != pb.TOOL_STATUS_OK)
+            self._writer.result(result.call_id, text, failed=result.status != pb.TOOL_STATUS_OK)
 
     def _end(self, ended: pb.RunEnded) -> None:
         self.ended = True
         self._settle(pb.Message())
         if ended.receipt.stop_reason in FINISHED:
-            self._spelling.finish(ended)
+            self._writer.finish(ended)
         else:
             reason = pb.StopReason.Name(ended.receipt.stop_reason).removeprefix("STOP_REASON_")
-            self._spelling.fail(reason, ended.receipt.error.message or f"the run ended: {reason.lower()}")
+            self._writer.fail(reason, ended.receipt.error.message or f"the run ended: {reason.lower()}")
 
 
 def shown_id(approval: pb.Approval) -> str:

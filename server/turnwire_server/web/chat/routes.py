@@ -13,12 +13,12 @@ from turnwire_server.rpc.api import Api
 from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.web.callers import caller_of
 from turnwire_server.web.chat import ai_sdk
-from turnwire_server.web.chat.ag_ui import AgUiSpelling, RunInput
+from turnwire_server.web.chat.ag_ui import AgUiEventWriter, RunInput
 from turnwire_server.web.chat.ai_sdk_history import ui_messages
 from turnwire_server.web.chat.chats import Chat
+from turnwire_server.web.chat.event_writer import EventWriter, compact_json
 from turnwire_server.web.chat.outline import Position
 from turnwire_server.web.chat.requests import parse
-from turnwire_server.web.chat.spelling import Spelling, compact_json
 from turnwire_server.web.responses import Body, Streamed
 
 REMEMBERED_RUNS = 10_000
@@ -44,10 +44,10 @@ class ChatEndpoints:
     async def _ai_sdk(self, request: Request) -> Response:
         caller = await caller_of(request, self._authenticator)
         asked = ai_sdk.read_request(await request.body())
-        spelling = ai_sdk.AiSdkSpelling(asked.shown_call_ids, can_reset=_can_reset(request))
+        writer = ai_sdk.AiSdkEventWriter(asked.shown_call_ids, can_reset=_can_reset(request))
         chat = self._chat(request, caller, asked.chat_id)
         position = await chat.submit(request.path_params["agent"], asked)
-        return self._stream(chat, position, asked.shown_call_ids, spelling)
+        return self._stream(chat, position, asked.shown_call_ids, writer)
 
     async def _ag_ui(self, request: Request) -> Response:
         caller = await caller_of(request, self._authenticator)
@@ -55,7 +55,7 @@ class ChatEndpoints:
         asked = given.chat_request()
         chat = self._chat(request, caller, asked.chat_id)
         position = await chat.submit(request.path_params["agent"], asked)
-        return self._stream(chat, position, asked.shown_call_ids, AgUiSpelling(given))
+        return self._stream(chat, position, asked.shown_call_ids, AgUiEventWriter(given))
 
     async def _resume(self, request: Request) -> Response:
         """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
@@ -63,7 +63,7 @@ class ChatEndpoints:
         run = next(reversed((await chat.outline()).runs.values()), None)
         if run is None or run.start.run_id in self._delivered:
             return Response(status_code=204)
-        return self._stream(chat, run.start, set(), ai_sdk.AiSdkSpelling(set(), can_reset=_can_reset(request)))
+        return self._stream(chat, run.start, set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request)))
 
     async def _history(self, request: Request) -> Response:
         chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
@@ -72,12 +72,12 @@ class ChatEndpoints:
     def _chat(self, request: Request, caller: Caller, chat_id: str) -> Chat:
         return Chat(self._api, caller, chat_id, request.query_params.get("user_key", ""))
 
-    def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], spelling: Spelling) -> Response:
+    def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], writer: EventWriter) -> Response:
         async def produce(body: Body) -> None:
-            if await chat.stream(position, shown_call_ids, spelling, body):
+            if await chat.stream(position, shown_call_ids, writer, body):
                 self._delivered.append(position.run_id)
 
-        return Streamed(produce, spelling.refusal, spelling.headers)
+        return Streamed(produce, writer.refusal, writer.headers)
 
 
 def _can_reset(request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Turns events into the entries of a timeline: what was said, each call of a model or a tool, and notices."""
+"""Turns events into the entries of a timeline: messages, each call of a model or a tool, and notices."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -30,10 +30,10 @@ class Entry:
 
 
 @dataclass
-class Said(Entry):
+class MessageEntry(Entry):
     """A message."""
 
-    kind = "said"
+    kind = "message"
     role: str
     label: str
     parts: list[Part]
@@ -104,8 +104,8 @@ class Timeline:
 
     def _new_entry(self, kind: str, event: pb.Event) -> Entry | None:
         match kind:
-            case "message_added" if said := parts(event.message_added.content):
-                return Said(word(pb.Role, event.message_added.role), event.message_added.label, said)
+            case "message_added" if content := parts(event.message_added.content):
+                return MessageEntry(word(pb.Role, event.message_added.role), event.message_added.label, content)
             case "model_call_started":
                 self._model_call = ModelCall(event.model_call_started)
                 return self._model_call
@@ -169,8 +169,8 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
         case "step_started" if event.step_started.name:
             return Notice(f"Step {event.step_started.name}")
         case "input_queued":
-            said = " ".join(part.text for part in parts(event.input_queued.content))
-            return Notice(f"{'Steered' if event.input_queued.steer else 'Followed up'}: {said}", "busy")
+            text = " ".join(part.text for part in parts(event.input_queued.content))
+            return Notice(f"{'Steered' if event.input_queued.steer else 'Followed up'}: {text}", "busy")
         case "input_discarded":
             return Notice(_because("Queued input was discarded", event.input_discarded.reason), "attention")
         case "model_switched":

@@ -19,12 +19,12 @@ from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wa
 DONE = "Done."
 
 
-class Trial:
+class Harness:
     """One case's surroundings. The SDK reaches the server through `network` and then `proxy`."""
 
     def __init__(self, name: str, adapter: Adapter, server: ServerProcess) -> None:
         self.name = name
-        """Unique in the kit: it names this trial's client, toolset and model."""
+        """Unique in the kit: it names this case's client, toolset and model."""
         self.script: Sequence[Answer] = []
         """The model's reply at each step. After the last it says `DONE`."""
         self.adapter = adapter
@@ -61,7 +61,7 @@ class Trial:
             self.observer = Client(self._server.address)
 
     async def host(self, *, hooks: bool = False) -> None:
-        """Has the SDK host its tools, under this trial's name."""
+        """Has the SDK host its tools, under this case's name."""
         await self.sdk.do("host", toolset=self.name, hooks=hooks)
 
     @property
@@ -128,8 +128,8 @@ class Trial:
         names: dict[int, str] = {number: name for name, number in pb.ToolStatus.items()}
         expect("how the calls ended", [names[each.status] for each in results], [names[each] for each, _ in expected])
         for result, (_, text) in zip(results, expected, strict=True):
-            said = text_of(result.content)
-            require(text in said, f"a call's result should hold {text!r}, and is {said!r:.200}")
+            actual = text_of(result.content)
+            require(text in actual, f"a call's result should hold {text!r}, and is {actual!r:.200}")
 
     async def expect_whole_log(self, run_id: str, given: Sequence[pb.Event], after_sequence: int = 0) -> None:
         """The SDK must have given each of the run's durable events after the cursor, once and in order."""
@@ -160,7 +160,7 @@ class Case:
     """One check. Its name begins with its family."""
 
     name: str
-    check: Callable[[Trial], Awaitable[None]]
+    check: Callable[[Harness], Awaitable[None]]
     kills_server: bool = False
 
 
@@ -170,14 +170,14 @@ class Family(list[Case]):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def case(self, check: Callable[[Trial], Awaitable[None]]) -> None:
+    def case(self, check: Callable[[Harness], Awaitable[None]]) -> None:
         self._add(check, kills_server=False)
 
-    def case_that_kills(self, check: Callable[[Trial], Awaitable[None]]) -> None:
+    def case_that_kills(self, check: Callable[[Harness], Awaitable[None]]) -> None:
         """Such cases take turns on a server of their own."""
         self._add(check, kills_server=True)
 
-    def _add(self, check: Callable[[Trial], Awaitable[None]], kills_server: bool) -> None:
+    def _add(self, check: Callable[[Harness], Awaitable[None]], kills_server: bool) -> None:
         self.append(Case(f"{self._name}/{check.__name__.replace('_', '-')}", check, kills_server))
 
 

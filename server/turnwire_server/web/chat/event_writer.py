@@ -22,8 +22,8 @@ class ShownCall(NamedTuple):
     label: str = ""
 
 
-class Spelling(ABC):
-    """One protocol's words for a reply. Each method adds events, and `take` gives their bytes."""
+class EventWriter(ABC):
+    """Writes a reply in one chat protocol. Each method adds events, and `take` gives their bytes."""
 
     headers: ClassVar[dict[str, str]] = {"content-type": "text/event-stream"}
 
