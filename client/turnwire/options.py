@@ -129,7 +129,8 @@ def _fields_of(message: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def agent_message(options: AgentOptions, allowed: Any = AgentOptions) -> pb.Agent:
     reject_unknown(options, allowed.__optional_keys__)
-    agent, base = pb.Agent(), options.get("agent")
+    agent = pb.Agent()
+    base = options.get("agent")
     if base is not None:
         agent.CopyFrom(pb.Agent(name=base) if isinstance(base, str) else base)
     overrides = _fields_of(pb.Agent, options)

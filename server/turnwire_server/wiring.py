@@ -33,6 +33,7 @@ from turnwire_server.rpc.user_service import UserService
 from turnwire_server.rpc.workflow_service import WorkflowService
 from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
+from turnwire_server.scheduling.dead_letters import DeadLetters
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.temporal.loading import temporal_scheduler
@@ -138,7 +139,7 @@ async def wire(
     planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
     live = LiveConfig(config, authenticator, certificates, models, planner, metered)
     admission = Admission(journals, planner, services)
-    triggers = Triggers(admission, workflows)
+    triggers = Triggers(admission, journals, planner, workflows)
     scheduler = (
         temporal_scheduler(config.temporal, journals, attempts, triggers)
         if config.temporal
@@ -148,15 +149,16 @@ async def wire(
     webhooks = Webhooks(config.webhooks, journals)
     cleanup.push_async_callback(webhooks.close)
     await webhooks.register()
+    dead_letters = DeadLetters(admission, journals, planner, models)
     servicers = [
-        AgentService(admission, models, background, timeouts.disconnect),
-        ToolService(admission, hosts),
-        SessionService(admission, eraser),
+        AgentService(admission, journals, models, background, timeouts.disconnect),
+        ToolService(admission, journals, planner, hosts),
+        SessionService(admission, journals, planner, eraser),
         UserService(journals.log, eraser),
         WorkflowService(triggers),
-        AdminService(admission, models, webhooks, hosts, mcp),
+        AdminService(dead_letters, journals, planner, models, webhooks, hosts, mcp),
     ]
-    api = Api(servicers, admission, authenticator, timeouts.heartbeat)
+    api = Api(servicers, journals, planner, authenticator, timeouts.heartbeat)
 
     await models.warm()
     return Parts(

@@ -43,8 +43,8 @@ class Admission:
     """The one way in for every request that changes a session."""
 
     def __init__(self, journals: Journals, planner: Planner, services: Services) -> None:
-        self.journals = journals
-        self.planner = planner
+        self._journals = journals
+        self._planner = planner
         self.database = journals.database
         self._services = services
         self._limits = planner.policies.limits
@@ -53,7 +53,7 @@ class Admission:
     @property
     def policies(self) -> Policies:
         """Those in force now. A reload replaces them."""
-        return self.planner.policies
+        return self._planner.policies
 
     async def once(
         self, caller: Caller, request_id: str, request: Message, prepare: Prepare, space: str = ""
@@ -77,7 +77,7 @@ class Admission:
             # A command is for a run that is already in, and may be what stops it.
             async with nullcontext() if isinstance(request, pb.Command) else self._backlog.turn(caller.tenant):
                 journal, change = await prepare()
-                return await self.journals.update(journal, acknowledge)
+                return await self._journals.update(journal, acknowledge)
         except StoreUnavailable:
             raise
         except Refused:
@@ -100,7 +100,7 @@ class Admission:
             if request.history and session.last_sequence:
                 raise invalid("history", "only a new session takes one, and this session_key names one that exists")
             authored = None if caller.user_key is None else ""  # An end user's text names no file of the server's.
-            plan = await self.planner.for_agent(caller, start, session.user_key, journal.state, authored)
+            plan = await self._planner.for_agent(caller, start, session.user_key, journal.state, authored)
             return journal, partial(self._append_start, caller, start, session, plan)
 
         while True:
@@ -154,14 +154,14 @@ class Admission:
             session_id = await session_keys.find(database, caller.tenant, fresh.user_key, fresh.session_key)
         if not session_id:
             fresh.session_id = fresh.session_id or new_id("ses")
-            return self.journals.create(SessionRef(caller.tenant, fresh.session_id)), fresh
+            return self._journals.create(SessionRef(caller.tenant, fresh.session_id)), fresh
         key = SessionRef(caller.tenant, session_id)
         session = await sessions.get(self.database, key)
         if fresh.user_key not in ("", session.user_key):
             raise invalid("user_key", "the session belongs to another user key")
         if session.parent_session_id:
             raise conflict("SUB_AGENT", f"session {session_id} is a sub-agent's; fork it to go on with it")
-        return await self.journals.open(key), session
+        return await self._journals.open(key), session
 
     def open_run(
         self,
@@ -202,14 +202,14 @@ class Admission:
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             if kind in ("decide", "approve_edited"):
-                return await decisions.prepare(self.journals, self._services, caller, getattr(command, kind))
+                return await decisions.prepare(self._journals, self._services, caller, getattr(command, kind))
             if kind == "resolve_call":
                 policy = self.policies.tenant(caller.tenant)
-                return await resolve_call.prepare(self.journals, policy, caller, command.resolve_call)
+                return await resolve_call.prepare(self._journals, policy, caller, command.resolve_call)
             if not command.run_id:
                 raise invalid("run_id", "name the run")
             session_id = (await runs.get(self.database, caller.tenant, command.run_id)).session_id
-            journal = await self.journals.open(SessionRef(caller.tenant, session_id))
+            journal = await self._journals.open(SessionRef(caller.tenant, session_id))
             if kind in ("steer", "follow_up"):
                 return journal, await self._input_change(journal, command, kind)
             return journal, lambda tx: _apply(tx, caller, command, kind)

@@ -4,6 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
@@ -12,7 +13,7 @@ from turnwire_server.session.transaction import Change
 from turnwire_server.store.journal import Journal
 
 
-async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
+async def invoke(admission: Admission, planner: Planner, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
     """Admits a run that calls one tool, with no model."""
 
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
@@ -21,7 +22,7 @@ async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest
         name = validation.label(request.tool_name, "tool_name", 512)
         fresh = validation.new_session(name, request.user_key, request.metadata)
         journal, session = await admission.session(caller, request.session_id, fresh)
-        plan, _ = await admission.planner.for_tools(caller, request.agent, session.user_key)
+        plan = await planner.for_tools(caller, request.agent, session.user_key)
         names = [tool.definition.name for tool in plan.tools]
         if name not in names:
             hint = "; ".join([f"the agent's tools are: {', '.join(names)[:2000] or 'none'}", *plan.warnings])
@@ -35,7 +36,7 @@ async def invoke(admission: Admission, caller: Caller, request: pb.InvokeRequest
     return await admission.once(caller, request.request_id, request, prepare)
 
 
-async def compact(admission: Admission, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
+async def compact(admission: Admission, planner: Planner, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
     """Admits a run that compacts a session, with the agent given or else that of its last run."""
 
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
@@ -45,11 +46,11 @@ async def compact(admission: Admission, caller: Caller, request: pb.CompactSessi
         last = journal.state.last_run
         if request.HasField("agent") or last is None:
             validation.agent(request.agent)
-            plan = Plan(agent=agents.define(request.agent, admission.policies, caller.tenant)[0])
+            plan = Plan(agent=agents.define(request.agent, planner.policies, caller.tenant)[0])
         else:
             plan = Plan(agent=last.plan.agent)
         plan.user_key = session.user_key
-        await admission.planner.check_models(caller.tenant, plan.agent)
+        await planner.check_models(caller.tenant, plan.agent)
         info = pb.RunInfo(kind=pb.RUN_KIND_COMPACT, model=plan.agent.auxiliary_model)
         return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
 

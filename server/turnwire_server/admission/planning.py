@@ -71,12 +71,12 @@ class Planner:
             add_context()
         return plan
 
-    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> tuple[Plan, AgentSettings]:
-        """The plan of a run that calls tools with no model, and the config of its agent."""
+    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> Plan:
+        """The plan of a run that calls tools with no model."""
         validation.agent(asked)
         agent, settings = agents.define(asked, self.policies, caller.tenant)
         plan, _ = await self._with_tools(caller, asked, agent, settings, user_key)
-        return plan, settings
+        return plan
 
     async def apply_current_policy(self, tenant: str, plan: Plan) -> None:
         """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""

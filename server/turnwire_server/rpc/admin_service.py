@@ -4,13 +4,14 @@ from itertools import accumulate
 
 from turnwire import v1 as pb
 from turnwire_server.admission import agents, validation
-from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import invalid
 from turnwire_server.models.catalog import Models
 from turnwire_server.rpc.handlers import needs
-from turnwire_server.scheduling import dead_letters
+from turnwire_server.scheduling.dead_letters import DeadLetters
 from turnwire_server.store import limits
+from turnwire_server.store.journal import Journals
 from turnwire_server.store.paging import MAX_PAGE_BYTES
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
@@ -20,9 +21,19 @@ from turnwire_server.webhooks.delivery import Webhooks
 class AdminService:
     """The handlers of `turnwire.v1.AdminService`."""
 
-    def __init__(self, admission: Admission, models: Models, webhooks: Webhooks, hosts: Hosts, mcp: McpSource) -> None:
-        self._admission = admission
-        self._journals = admission.journals
+    def __init__(
+        self,
+        dead_letters: DeadLetters,
+        journals: Journals,
+        planner: Planner,
+        models: Models,
+        webhooks: Webhooks,
+        hosts: Hosts,
+        mcp: McpSource,
+    ) -> None:
+        self._dead_letters = dead_letters
+        self._planner = planner
+        self._journals = journals
         self._models = models
         self._webhooks = webhooks
         self._hosts = hosts
@@ -30,17 +41,17 @@ class AdminService:
 
     @needs("admin")
     async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:
-        return pb.RetryRunResponse(ack=await dead_letters.retry(self._admission, self._models, caller, request))
+        return pb.RetryRunResponse(ack=await self._dead_letters.retry(caller, request))
 
     @needs("admin")
     async def RetryDeadLetters(
         self, caller: Caller, request: pb.RetryDeadLettersRequest
     ) -> pb.RetryDeadLettersResponse:
-        return await dead_letters.retry_page(self._admission, self._models, caller, request)
+        return await self._dead_letters.retry_page(caller, request)
 
     @needs("admin")
     async def DismissRun(self, caller: Caller, request: pb.DismissRunRequest) -> pb.DismissRunResponse:
-        await dead_letters.dismiss(self._admission, caller, request.run_id)
+        await self._dead_letters.dismiss(caller, request.run_id)
         return pb.DismissRunResponse()
 
     @needs("admin")
@@ -66,7 +77,7 @@ class AdminService:
 
     @needs("admin")
     async def GetHealth(self, caller: Caller, request: pb.GetHealthRequest) -> pb.GetHealthResponse:
-        policies = self._admission.policies
+        policies = self._planner.policies
         policy = policies.tenant(caller.tenant)
         hosts = await self._hosts.describe(caller.tenant)
         wanted = {name for agent in agents.summaries(policies, caller.tenant) for name in agent.toolsets}

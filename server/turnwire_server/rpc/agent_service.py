@@ -16,6 +16,7 @@ from turnwire_server.rpc.handlers import first_frame, needs
 from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
 from turnwire_server.store import calls, run_lists, runs, sessions, usage
+from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tasks import Tasks
 
@@ -23,10 +24,12 @@ from turnwire_server.tasks import Tasks
 class AgentService:
     """The handlers of `turnwire.v1.AgentService`."""
 
-    def __init__(self, admission: Admission, models: Models, tasks: Tasks, disconnect_grace: float) -> None:
+    def __init__(
+        self, admission: Admission, journals: Journals, models: Models, tasks: Tasks, disconnect_grace: float
+    ) -> None:
         self._admission = admission
-        self._journals = admission.journals
-        self._database = admission.database
+        self._journals = journals
+        self._database = journals.database
         self._models = models
         self._tasks = tasks
         self._disconnect_grace = disconnect_grace

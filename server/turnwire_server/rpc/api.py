@@ -9,12 +9,13 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.admission import end_users
-from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller, Scope
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import forbidden
 from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.rpc.end_user_view import EndUserView
 from turnwire_server.rpc.heartbeat import Heartbeat
+from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 
 
@@ -40,12 +41,17 @@ class Api:
     """The RPCs of the servicers, found from their descriptors. A method that names no scopes stops the start."""
 
     def __init__(
-        self, servicers: Sequence[object], admission: Admission, authenticator: Authenticator, heartbeat_seconds: float
+        self,
+        servicers: Sequence[object],
+        journals: Journals,
+        planner: Planner,
+        authenticator: Authenticator,
+        heartbeat_seconds: float,
     ) -> None:
         self._until_revoked = authenticator.until_revoked
         self._heartbeat_seconds = heartbeat_seconds
-        self._journals = admission.journals
-        self._planner = admission.planner
+        self._journals = journals
+        self._planner = planner
         self.rpcs: list[Rpc] = []
         for servicer in servicers:
             service = descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{type(servicer).__name__}")

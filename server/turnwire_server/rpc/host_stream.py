@@ -9,12 +9,13 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire_server.admission import validation
-from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import invalid, not_found, over_limit, shutting_down
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import FAULTS, as_refused, first_frame, parse, refusal_of
 from turnwire_server.store import toolsets
+from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.hosts.connection import HostConnection
@@ -29,10 +30,10 @@ logger = logging.getLogger(__name__)
 class HostStream:
     """Serves one call of the Host RPC."""
 
-    def __init__(self, hosts: Hosts, admission: Admission, caller: Caller) -> None:
+    def __init__(self, hosts: Hosts, journals: Journals, planner: Planner, caller: Caller) -> None:
         self._hosts = hosts
-        self._admission = admission
-        self._journals = admission.journals
+        self._planner = planner
+        self._journals = journals
         self._caller = caller
         self._checked_names: set[str] = set()
 
@@ -89,7 +90,7 @@ class HostStream:
                 await asyncio.to_thread(check_toolset, toolset)
             if len(connection.registrations) >= MAX_TOOLSETS and toolset.name not in connection.registrations:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
-            policy = self._admission.policies.tenant(connection.tenant)
+            policy = self._planner.policies.tenant(connection.tenant)
             owners = policy.toolset_owners.get(toolset.name)
             now = self._journals.clock.now()
             host = toolsets.Registrant(connection.tenant, connection.principal, connection.executor)
@@ -105,7 +106,7 @@ class HostStream:
         names = {tool.name for tool in toolset.tools}
         if names != self._checked_names:
             self._checked_names = names
-            rules = self._admission.policies.rules_for(self._caller.tenant)
+            rules = self._planner.policies.rules_for(self._caller.tenant)
             for warning in near_misses(rules, sorted(names), typos=True):
                 logger.warning("toolset %r of tenant %r: %s", toolset.name, self._caller.tenant, warning)
 

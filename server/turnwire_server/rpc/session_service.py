@@ -4,12 +4,14 @@ from turnwire import v1 as pb
 from turnwire_server.admission import forks, invoke_and_compact
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import conflict, invalid, not_found
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.run_follower import RunFollower, readable_run
 from turnwire_server.store import search, session_keys, sessions
 from turnwire_server.store.erasure import Eraser
+from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 
 BLOB_PIECE_BYTES = 1 << 20
@@ -18,10 +20,11 @@ BLOB_PIECE_BYTES = 1 << 20
 class SessionService:
     """The handlers of `turnwire.v1.SessionService`."""
 
-    def __init__(self, admission: Admission, eraser: Eraser) -> None:
+    def __init__(self, admission: Admission, journals: Journals, planner: Planner, eraser: Eraser) -> None:
         self._admission = admission
-        self._journals = admission.journals
-        self._database = admission.database
+        self._planner = planner
+        self._journals = journals
+        self._database = journals.database
         self._eraser = eraser
 
     @needs("read")
@@ -64,7 +67,7 @@ class SessionService:
     @needs("run")
     async def CompactSession(self, caller: Caller, request: pb.CompactSessionRequest) -> pb.CompactSessionResponse:
         with RunFollower(self._journals, caller.tenant) as follower:
-            await follower.join(await invoke_and_compact.compact(self._admission, caller, request))
+            await follower.join(await invoke_and_compact.compact(self._admission, self._planner, caller, request))
             outcome = await follower.wait()
         return pb.CompactSessionResponse(
             compacted=outcome.latest.compacted if outcome.latest.HasField("compacted") else None,

@@ -4,30 +4,33 @@ from turnwire import v1 as pb
 from turnwire_server.admission import invoke_and_compact
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.rpc.auth import Context
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.rpc.host_stream import HostStream
 from turnwire_server.rpc.run_follower import RunFollower, waits_again
 from turnwire_server.session.tiers import offered
 from turnwire_server.store import audit, runs
+from turnwire_server.store.journal import Journals
 from turnwire_server.tools.hosts import Hosts
 
 
 class ToolService:
     """The handlers of `turnwire.v1.ToolService`."""
 
-    def __init__(self, admission: Admission, hosts: Hosts) -> None:
+    def __init__(self, admission: Admission, journals: Journals, planner: Planner, hosts: Hosts) -> None:
         self._admission = admission
-        self._journals = admission.journals
+        self._planner = planner
+        self._journals = journals
         self._hosts = hosts
 
     @needs("host")
     async def Host(self, caller: Caller, context: Context) -> None:
-        await HostStream(self._hosts, self._admission, caller).serve(context)
+        await HostStream(self._hosts, self._journals, self._planner, caller).serve(context)
 
     @needs("read", "run")
     async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
-        plan, _ = await self._admission.planner.for_tools(caller, request.agent)
+        plan = await self._planner.for_tools(caller, request.agent)
         return pb.ListToolsResponse(tools=offered(plan), warnings=plan.warnings)
 
     @needs("run")
@@ -36,7 +39,7 @@ class ToolService:
             if waits_again(request):
                 await follower.attach(caller, request.run_id)
             else:
-                await follower.join(await invoke_and_compact.invoke(self._admission, caller, request))
+                await follower.join(await invoke_and_compact.invoke(self._admission, self._planner, caller, request))
             outcome = await follower.wait(request.return_on_wait)
         approvals, waiting_calls = outcome.pending()
         return pb.InvokeResponse(

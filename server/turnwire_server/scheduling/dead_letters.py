@@ -4,6 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission import agents
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import Refused, StoreUnavailable, conflict
 from turnwire_server.ids import new_id
 from turnwire_server.models.catalog import Models
@@ -13,67 +14,91 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import audit, run_lists, runs, sessions
 from turnwire_server.store.databases.base import Connection
-from turnwire_server.store.journal import Journal
+from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionRef
 
 
-async def retry(admission: Admission, models: Models, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
-    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-        dead = await runs.get(admission.database, caller.tenant, request.run_id)
-        key = SessionRef(caller.tenant, dead.session_id)
-        journal = await admission.journals.open(key)
-        session = await sessions.get(admission.database, key)
-        plan = Plan()
-        if dead.state == pb.RUN_STATE_DEAD_LETTER and (last := journal.state.last_run):
-            # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
-            plan.CopyFrom(last.plan)
-            del plan.input[:], plan.warnings[:]
-            await admission.planner.apply_current_policy(caller.tenant, plan)
+class DeadLetters:
+    """Retries and dismisses the runs that were given up."""
 
-        def change(tx: Transaction) -> pb.Ack:
-            run = tx.state.find_run(dead.run_id)
-            if run is not None and run.info.state == pb.RUN_STATE_AWAITING_RETRY:
-                schedule_retry(tx, 0)
-                ack = pb.Ack(run_id=run.id)
-            else:
-                unread = _dead_letter(tx, dead).discarded_inputs
-                info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
-                info.source = dead.source
-                info.retry_of_run_id = dead.run_id
-                starter = caller._replace(principal=dead.principal)
-                ack = admission.open_run(tx, starter, session, info, plan)
-                # A steer that was acknowledged may be the one that says not to pay.
-                for each in unread:
-                    queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
-                    tx.add(pb.Event(input_queued=queued))
-            tx.audit("retried", caller.principal, reason=dead.run_id)
-            models.wake(agents.models_of(tx.run.plan.agent))
-            return ack
+    def __init__(self, admission: Admission, journals: Journals, planner: Planner, models: Models) -> None:
+        self._admission = admission
+        self._journals = journals
+        self._database = journals.database
+        self._clock = journals.clock
+        self._planner = planner
+        self._models = models
 
-        return journal, change
+    async def retry(self, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
+        """Continues a dead letter as a new run, or ends the wait of a run that awaits a retry."""
 
-    return await admission.once(caller, "", request, prepare)
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            dead = await runs.get(self._database, caller.tenant, request.run_id)
+            key = SessionRef(caller.tenant, dead.session_id)
+            journal = await self._journals.open(key)
+            session = await sessions.get(self._database, key)
+            plan = Plan()
+            if dead.state == pb.RUN_STATE_DEAD_LETTER and (last := journal.state.last_run):
+                # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
+                plan.CopyFrom(last.plan)
+                del plan.input[:], plan.warnings[:]
+                await self._planner.apply_current_policy(caller.tenant, plan)
 
+            def change(tx: Transaction) -> pb.Ack:
+                run = tx.state.find_run(dead.run_id)
+                if run is not None and run.info.state == pb.RUN_STATE_AWAITING_RETRY:
+                    schedule_retry(tx, 0)
+                    ack = pb.Ack(run_id=run.id)
+                else:
+                    unread = _dead_letter(tx, dead).discarded_inputs
+                    info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
+                    info.source = dead.source
+                    info.retry_of_run_id = dead.run_id
+                    starter = caller._replace(principal=dead.principal)
+                    ack = self._admission.open_run(tx, starter, session, info, plan)
+                    # A steer that was acknowledged may be the one that says not to pay.
+                    for each in unread:
+                        queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
+                        tx.add(pb.Event(input_queued=queued))
+                tx.audit("retried", caller.principal, reason=dead.run_id)
+                self._models.wake(agents.models_of(tx.run.plan.agent))
+                return ack
 
-async def retry_page(
-    admission: Admission, models: Models, caller: Caller, request: pb.RetryDeadLettersRequest
-) -> pb.RetryDeadLettersResponse:
-    """Retries a page of dead letters. A retry that dies too is newer than the page, so later pages leave it alone."""
-    listing = pb.ListRunsRequest(state=pb.RUN_STATE_DEAD_LETTER, page_token=request.page_token)
-    page = await run_lists.list_runs(admission.database, caller.tenant, listing)
-    response = pb.RetryDeadLettersResponse(next_page_token=page.next_page_token)
-    for dead in reversed(page.runs):
-        cause = dead.receipt.error.cause
-        if not (cause in request.causes if request.causes else cause != pb.FAILURE_CAUSE_WORKER_LOST):
-            continue
-        outcome = response.retries.add(dead_run_id=dead.run_id)
-        try:
-            outcome.run_id = (await retry(admission, models, caller, pb.RetryRunRequest(run_id=dead.run_id))).run_id
-        except StoreUnavailable:
-            raise
-        except Refused as refusal:
-            outcome.error.CopyFrom(pb.Refusal(code=refusal.code.value[0], reason=refusal.reason, message=str(refusal)))
-    return response
+            return journal, change
+
+        return await self._admission.once(caller, "", request, prepare)
+
+    async def retry_page(self, caller: Caller, request: pb.RetryDeadLettersRequest) -> pb.RetryDeadLettersResponse:
+        """Retries a page of dead letters. A retry that dies too is newer than the page, so later pages skip it."""
+        listing = pb.ListRunsRequest(state=pb.RUN_STATE_DEAD_LETTER, page_token=request.page_token)
+        page = await run_lists.list_runs(self._database, caller.tenant, listing)
+        response = pb.RetryDeadLettersResponse(next_page_token=page.next_page_token)
+        for dead in reversed(page.runs):
+            cause = dead.receipt.error.cause
+            if not (cause in request.causes if request.causes else cause != pb.FAILURE_CAUSE_WORKER_LOST):
+                continue
+            outcome = response.retries.add(dead_run_id=dead.run_id)
+            try:
+                outcome.run_id = (await self.retry(caller, pb.RetryRunRequest(run_id=dead.run_id))).run_id
+            except StoreUnavailable:
+                raise
+            except Refused as refusal:
+                outcome.error.CopyFrom(
+                    pb.Refusal(code=refusal.code.value[0], reason=refusal.reason, message=str(refusal))
+                )
+        return response
+
+    async def dismiss(self, caller: Caller, run_id: str) -> None:
+        dead = await runs.get(self._database, caller.tenant, run_id)
+        entry = pb.AuditEntry(
+            decision="dismissed", decided_by=caller.principal, session_id=dead.session_id, run_id=run_id
+        )
+
+        async def write(connection: Connection) -> None:
+            await runs.close_dead_letter(connection, caller.tenant, run_id)
+            await audit.write(connection, caller.tenant, entry, self._clock.now())
+
+        await self._database.transact(write)
 
 
 def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:
@@ -85,15 +110,3 @@ def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:
         problem = "it is not an agent's run" if dead.kind != pb.RUN_KIND_AGENT else "its session has moved on"
         raise conflict("CANNOT_RETRY", f"run {dead.run_id} cannot be continued, since {problem}; dismiss it")
     return last
-
-
-async def dismiss(admission: Admission, caller: Caller, run_id: str) -> None:
-    journals = admission.journals
-    dead = await runs.get(journals.database, caller.tenant, run_id)
-    entry = pb.AuditEntry(decision="dismissed", decided_by=caller.principal, session_id=dead.session_id, run_id=run_id)
-
-    async def write(connection: Connection) -> None:
-        await runs.close_dead_letter(connection, caller.tenant, run_id)
-        await audit.write(connection, caller.tenant, entry, journals.clock.now())
-
-    await journals.database.transact(write)

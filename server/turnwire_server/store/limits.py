@@ -52,8 +52,9 @@ def _switched_off(limit_check: LimitCheck, switches: Sequence[Row]) -> Denial | 
 
 
 def _past_daily_limit(limit_check: LimitCheck, totals: Mapping[str, Decimal]) -> Denial | None:
-    for counter, amount, limit in limit_check.debits:
-        if amount > (left := max(limit - totals[counter], Decimal())):
+    for debit in limit_check.debits:
+        limit = debit.daily_limit
+        if debit.amount > (left := max(limit - totals[debit.counter], Decimal())):
             return Denial("limit", f"it would pass the daily limit of {limit:f}, of which {left:f} is left")
     return None
 

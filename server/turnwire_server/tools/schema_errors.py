@@ -104,9 +104,9 @@ class Explanation:
                     yield _below(pointer, "dependentSchemas", name), value, ()
                 yield from ((_below(pointer, *place), member, (name,)) for place in _places_of_member(schema, name))
         elif isinstance(value, list):
-            first, rest = ("prefixItems", "items")
-            if isinstance(schema.get("items"), list):
-                first, rest = ("items", "additionalItems")
+            is_older_draft = isinstance(schema.get("items"), list)
+            first = "items" if is_older_draft else "prefixItems"
+            rest = "additionalItems" if is_older_draft else "items"
             rest_pointer = _below(pointer, rest)
             for index, item in enumerate(value):
                 if index < len(schema.get(first, ())):

@@ -36,7 +36,7 @@ def input_of(input_json: str) -> dict[str, object]:
 
 async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: dict[str, object]) -> Plan:
     """The plan of a workflow's run. A missing tool is refused here, so that no run stops halfway for it."""
-    plan, _ = await _for_operator(planner).for_tools(caller, workflow.as_agent())
+    plan = await _for_operator(planner).for_tools(caller, workflow.as_agent())
     tools = {tool.definition.name: tool.definition for tool in plan.tools if not tool.disallowed}
     for step in workflow.steps:
         if step.tool is None:

@@ -12,13 +12,14 @@ from turnwire import v1 as pb
 from turnwire_server.admission import validation
 from turnwire_server.admission.admission import Admission, Prepare
 from turnwire_server.admission.caller import Caller
+from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import Refused, invalid, not_found
 from turnwire_server.ids import new_id
 from turnwire_server.session.changes import end_run, failed, open_run
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import hold
-from turnwire_server.store.journal import Journal
+from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.tasks import Tasks
 from turnwire_server.workflows import plans, schedule
 from turnwire_server.workflows.files import Workflow
@@ -35,10 +36,14 @@ logger = logging.getLogger(__name__)
 class Triggers:
     """Turns requests, events and the ticks of schedules into runs of workflows."""
 
-    def __init__(self, admission: Admission, workflows: Mapping[str, Workflow]) -> None:
+    def __init__(
+        self, admission: Admission, journals: Journals, planner: Planner, workflows: Mapping[str, Workflow]
+    ) -> None:
         self._admission = admission
+        self._planner = planner
+        self._database = journals.database
         self._workflows = workflows
-        self._clock = admission.journals.clock
+        self._clock = journals.clock
 
     def describe(self, tenant: str) -> list[pb.Workflow]:
         return [describe(workflow, self._clock.now()) for workflow in self._of(tenant).values()]
@@ -97,7 +102,7 @@ class Triggers:
         if self._clock.now() - tick > CATCH_UP_SECONDS:
             logger.warning("workflow %s: it is too late for the tick of %s", name, when)
             return
-        if await hold.lasted_past(self._admission.database, tick):
+        if await hold.lasted_past(self._database, tick):
             # It may have fired before the store was restored.
             logger.warning("workflow %s: the tick of %s is skipped, since runs were held", name, when)
             return
@@ -169,7 +174,7 @@ class Triggers:
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             admission = self._admission
             journal, session = await admission.session(caller, "", validation.new_session(workflow.name, "", metadata))
-            plan = await plans.for_run(admission.planner, caller, workflow, given)
+            plan = await plans.for_run(self._planner, caller, workflow, given)
             plan.unattended = source != pb.RUN_SOURCE_USER
             info = pb.RunInfo(kind=pb.RUN_KIND_WORKFLOW, name=workflow.name, source=source, metadata=metadata)
             return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)

@@ -165,9 +165,11 @@ class Executions:
         if call.id in tx.run.supplied:
             return partial(self._take_supplied, tx.run.waits[call.id], tx.run.supplied[call.id])
         if tx.state.stopping():
-            status, why = pb.TOOL_STATUS_ABORTED, "the wait for its result was cancelled"
+            status = pb.TOOL_STATUS_ABORTED
+            why = "the wait for its result was cancelled"
         elif tx.run.expiries()[call.id] <= tx.now:
-            status, why = pb.TOOL_STATUS_TIMEOUT, "its result did not come in time"
+            status = pb.TOOL_STATUS_TIMEOUT
+            why = "its result did not come in time"
         else:
             return None
         _close_unanswered(status if is_idempotent(tool.definition) else pb.TOOL_STATUS_UNKNOWN, why, tx, call, False)

@@ -24,7 +24,10 @@ class SseSplitter:
     def feed(self, chunk: bytes) -> list[bytes | bytearray]:
         """The data of each event that `chunk` completes."""
         if self._after_cr or 13 in chunk:
-            chunk, self._after_cr = chunk.removeprefix(b"\n") if self._after_cr else chunk, chunk.endswith(b"\r")
+            ends_with_cr = chunk.endswith(b"\r")
+            if self._after_cr:
+                chunk = chunk.removeprefix(b"\n")
+            self._after_cr = ends_with_cr
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         lines = chunk.split(b"\n")
         rest = lines.pop()
