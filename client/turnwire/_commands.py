@@ -1,10 +1,11 @@
 """The commands that both a client and a run can send."""
 
 from turnwire import v1 as pb
-from turnwire.content import json_text, tool_output
+from turnwire.content import json_text, require_text, tool_output
 
 
 def approve(approval_id: str, reason: str, arguments: object, approver: str) -> pb.Command:
+    require_text("approval_id", approval_id)
     if arguments is None:
         return pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason, approver=approver))
     edit = pb.ApproveEdited(
@@ -14,10 +15,13 @@ def approve(approval_id: str, reason: str, arguments: object, approver: str) -> 
 
 
 def deny(approval_id: str, reason: str, approver: str) -> pb.Command:
+    require_text("approval_id", approval_id)
     return pb.Command(decide=pb.Decide(approval_id=approval_id, reason=reason, approver=approver))
 
 
 def resolve_call(session_id: str, call_id: str, result: object) -> pb.Command:
+    require_text("session_id", session_id)
+    require_text("call_id", call_id)
     output = tool_output(result)
     resolve = pb.ResolveCall(
         session_id=session_id,

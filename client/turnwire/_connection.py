@@ -198,6 +198,8 @@ class Backoff:
 
 def unreachable(address: str, cause: str) -> TurnwireError:
     message = f"cannot reach a Turnwire server at {address}: {cause.rpartition('last error: ')[2]}"
-    if "Socket closed" in cause:
+    if address.startswith(("http://", "https://")):
+        message += "; write the address as HOST:PORT, with no http:// or https://"
+    elif "Socket closed" in cause:
         message += "; if the server is up, it may want TLS or a client certificate"
     return TurnwireError(message, grpc.StatusCode.UNAVAILABLE, "UNREACHABLE")

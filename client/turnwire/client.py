@@ -99,6 +99,8 @@ class Client(Verbs):
 
         The result may be another client's. If that one has been closed, this one takes over the run's `tools`.
         """
+        if not isinstance(result, Result):
+            raise TypeError("wait takes the Result of ask or invoke; with a run's id, use attach(run_id) and result()")
         if (unfinished := result._unfinished) is None:
             return result
         if (tools := unfinished.tools) and tools.toolset.withdrawn.is_set():

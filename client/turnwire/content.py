@@ -75,6 +75,12 @@ def json_text(value: object) -> str:
     return "" if value is None else to_json(value, inf_nan_mode="strings").decode()
 
 
+def require_text(name: str, value: object) -> None:
+    """Protobuf's own error for a wrong type does not say which argument has it."""
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+
+
 def valid_unicode(text: str) -> str:
     """The text with U+FFFD for each half of a surrogate pair that stands alone, as in an emoji that was cut."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -110,6 +116,9 @@ def _result_json(value: object) -> str:
 def _block(value: Part) -> pb.Block:
     if isinstance(value, str):
         return pb.Block(text=value)
+    if isinstance(value, Image | Document) and isinstance(value.data, str | Path):
+        kind = type(value).__name__
+        raise TypeError(f"{kind} takes bytes; encode a text, or read a file with {kind}.from_file(path)")
     if isinstance(value, Image):
         return pb.Block(image=pb.Image(media_type=value.media_type, data=value.data))
     if isinstance(value, Document):

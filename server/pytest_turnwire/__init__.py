@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "turnwire(config=PATH): the turnwire.toml, from the root folder, whose agents and rules a test uses"
+        "markers", "turnwire(config=PATH, mcp_config=PATH): the config and MCP file of a test, from the root folder"
     )
 
 
@@ -36,7 +36,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             """As `turnwire`, with an async `.client`. It needs pytest-asyncio or AnyIO's plugin."""
             from turnwire_server.testing import async_scripted_service
 
-            async with async_scripted_service(tmp_path_factory.mktemp("turnwire"), _config(request)) as service:
+            async with async_scripted_service(tmp_path_factory.mktemp("turnwire"), **_files(request)) as service:
                 yield service
 
     session.config.pluginmanager.register(AsyncFixtures(), "turnwire-async")
@@ -49,14 +49,15 @@ def turnwire(
     """A real server on a new database, with a `.client` of it and the scripted `.model` behind it."""
     from turnwire_server.testing import scripted_service
 
-    with scripted_service(tmp_path_factory.mktemp("turnwire"), _config(request)) as service:
+    with scripted_service(tmp_path_factory.mktemp("turnwire"), **_files(request)) as service:
         yield service
 
 
-def _config(request: pytest.FixtureRequest) -> Path | None:
+def _files(request: pytest.FixtureRequest) -> dict[str, Path]:
+    """The paths that the test's marker gives, by keyword."""
     marker = request.node.get_closest_marker("turnwire")
     if marker is None:
-        return None
-    if marker.args or marker.kwargs.keys() != {"config"}:
-        raise TypeError('write the marker as pytest.mark.turnwire(config="turnwire.toml")')
-    return request.config.rootpath / Path(marker.kwargs["config"])
+        return {}
+    if marker.args or not marker.kwargs or marker.kwargs.keys() - {"config", "mcp_config"}:
+        raise TypeError('write the marker as pytest.mark.turnwire(config="turnwire.toml"), or with mcp_config too')
+    return {keyword: request.config.rootpath / Path(path) for keyword, path in marker.kwargs.items()}

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.settings import Policies
 from turnwire_server.context.compaction import CompactionSettings
-from turnwire_server.errors import Refused
+from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.rpc.auth import Credentials, CredentialSettings, PrincipalSettings
 from turnwire_server.rpc.certificates import TlsSettings
@@ -108,6 +108,12 @@ class Config(Policies, HttpSettings):
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
         return workflow_files.load(self.workflows, self, self.mcp_servers, self.known_tenants())
+
+    def with_mcp_servers(self, servers: dict[str, McpServerSettings], file: Path) -> Self:
+        """A copy that also has the servers of an editor's MCP file."""
+        if both := sorted(servers.keys() & self.mcp_servers.keys()):
+            raise ConfigError(f"{file}: the config has an MCP server named {both[0]!r} too")
+        return self.model_copy(update={"mcp_servers": self.mcp_servers | servers})
 
     def known_tenants(self) -> set[str]:
         known = {"default", *(principal.tenant for principal in self.principals.values())}

@@ -2,6 +2,8 @@
 
 from grpc import StatusCode
 
+_KINDS_OF_ID = {"ses": "session", "run": "run", "apr": "approval", "call": "call"}
+
 
 class ConfigError(Exception):
     """A file, flag or environment variable is wrong. The message says which, and why."""
@@ -41,6 +43,10 @@ def invalid(field: str, problem: str) -> Refused:
 
 
 def not_found(kind: str, name: str, field: str, hint: str = "") -> Refused:
+    """If `name` is an id of another kind, the error says that in place of `hint`."""
+    actual = _KINDS_OF_ID.get(name.partition("_")[0], kind)
+    if actual != kind and kind in _KINDS_OF_ID.values():
+        hint = f"it has the form of {actual} ids"
     message = f"there is no {kind} {name[:200]!r}" + (f"; {hint}" if hint else "")
     return Refused(StatusCode.NOT_FOUND, f"{kind.upper().replace(' ', '_')}_NOT_FOUND", message, field)
 

@@ -1,6 +1,7 @@
 """A server, a client and a scripted model together, for users' tests. The pytest fixtures are made of this."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager
@@ -15,6 +16,7 @@ from turnwire_server.app import Server
 from turnwire_server.config import Config
 from turnwire_server.models import presets
 from turnwire_server.settings import read_toml, validate
+from turnwire_server.tools.mcp.editor_file import load_mcp_file
 
 AnyClient = TypeVar("AnyClient", Client, SyncClient)
 
@@ -36,25 +38,29 @@ class ScriptedService(Generic[AnyClient]):
 
 
 @asynccontextmanager
-async def async_scripted_service(folder: Path, config: Path | None = None) -> AsyncIterator[ScriptedService[Client]]:
+async def async_scripted_service(
+    folder: Path, config: Path | None = None, mcp_config: Path | None = None
+) -> AsyncIterator[ScriptedService[Client]]:
     """Serves on the running event loop, with its database in `folder`."""
     with ScriptedModel() as model:
-        async with _server(folder, config, model) as server, Client(server.address) as client:
+        async with _server(folder, config, mcp_config, model) as server, Client(server.address) as client:
             yield ScriptedService(client, model, server.address)
 
 
 @contextmanager
-def scripted_service(folder: Path, config: Path | None = None) -> Iterator[ScriptedService[SyncClient]]:
+def scripted_service(
+    folder: Path, config: Path | None = None, mcp_config: Path | None = None
+) -> Iterator[ScriptedService[SyncClient]]:
     """Serves from a thread, with its database in `folder`."""
     with (
         ScriptedModel() as model,
-        _in_a_thread(_server(folder, config, model)) as address,
+        _in_a_thread(_server(folder, config, mcp_config, model)) as address,
         SyncClient(address) as client,
     ):
         yield ScriptedService(client, model, address)
 
 
-def _server(folder: Path, file: Path | None, model: ScriptedModel) -> Server:
+def _server(folder: Path, file: Path | None, mcp_file: Path | None, model: ScriptedModel) -> Server:
     """Every provider is the scripted model, so no model's name can reach a real one."""
     written = read_toml(file) if file else {}
     sections: dict[str, Any] = {name: {} for name in ("scripted", "agent", *presets.PRESETS, *presets.CLOUD_PRESETS)}
@@ -67,6 +73,11 @@ def _server(folder: Path, file: Path | None, model: ScriptedModel) -> Server:
     data["retries"] = written.get("retries", {}) | _NO_WAITS
     data["timeouts"] = written.get("timeouts", {}) | {"drain": 0.1}
     config = validate(Config, data, str(file), file.parent if file else folder)
+    if mcp_file:
+        loaded = load_mcp_file(mcp_file)
+        for warning in loaded.warnings:
+            warnings.warn(warning, stacklevel=1)
+        config = config.with_mcp_servers(loaded.servers, mcp_file)
     return Server(config, db=folder / "turnwire.db", listen="127.0.0.1:0")
 
 

@@ -76,3 +76,19 @@ async def test_async(anyio_backend, async_turnwire):
     command = [sys.executable, "-m", "pytest", "-p", "no:asyncio", "-p", "no:hypothesispytest"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "2 passed" in done.stdout, done.stdout
+
+
+def test_the_marker_takes_an_mcp_file(tmp_path):
+    (tmp_path / "turnwire.toml").write_text('[agents.clerk]\nmcp_servers = ["faq"]')
+    (tmp_path / "mcp.json").write_text('{"mcpServers": {"faq": {"command": "./absent-faq"}}}')
+    (tmp_path / "test_theirs.py").write_text(
+        """
+import pytest
+
+@pytest.mark.turnwire(config="turnwire.toml", mcp_config="mcp.json")
+def test_the_agent_has_the_files_server(turnwire):
+    assert "absent-faq" in str(turnwire.client.list_tools(agent="clerk").warnings)
+"""
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout

@@ -89,7 +89,9 @@ async def _edited_call(
         started = registry.prepare(call)
         hooked, _ = await hooks.before(call_message(run, started, tool))
         is_unchanged = schemas.parse(hooked) == schemas.parse(started.arguments_json)
-    except (InvalidCall, ValueError) as problem:
+    except InvalidCall as problem:
+        raise invalid(_ARGUMENTS, f"{problem} They replace all of the model's arguments.") from None
+    except ValueError as problem:
         raise invalid(_ARGUMENTS, str(problem)) from None
     except Block as block:
         raise invalid(_ARGUMENTS, f"a hook blocks them: {block}") from None

@@ -102,7 +102,8 @@ class ToolResolver:
             return []
         for name in names:
             if name not in self._mcp_names:
-                raise not_found("MCP server", name, "agent.mcp_servers", "the server's config names them")
+                hint = "the server's config names them, or the MCP file that the server was started with"
+                raise not_found("MCP server", name, "agent.mcp_servers", hint)
         listed, warnings = await self._mcp.tools(names)
         plan.warnings.extend(warnings)
         counts = Counter([*taken, *(tool.definition.name for tool in listed)])

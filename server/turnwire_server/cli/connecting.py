@@ -93,6 +93,8 @@ async def connect(
     if not create and db and "://" not in db and not Path(db).exists():
         raise ConfigError(f"there is no database at {db}")
     config = load(target.config, mcp_config, agent)
+    if agent in config.agents and config.agents[agent].toolsets and "://" not in str(db or config.db):
+        complain(f"the agent {agent!r} has hosted tools, which only `turnwire serve` can reach; name it with --server")
     async with embedded(config, db, _tenant(config, target.tenant)) as client:
         yield client
 
@@ -128,11 +130,9 @@ def load(
         warn(warning)
     servers = loaded.servers
     agents = dict(config.agents)
-    if both := sorted(servers.keys() & config.mcp_servers.keys()):
-        raise ConfigError(f"{mcp_config}: the config has an MCP server named {both[0]!r} too")
     if agent in agents:
         agents[agent] = agents[agent].model_copy(update={"mcp_servers": [*agents[agent].mcp_servers, *servers]})
-    return config.model_copy(update={"mcp_servers": config.mcp_servers | servers, "agents": agents})
+    return config.with_mcp_servers(servers, mcp_config).model_copy(update={"agents": agents})
 
 
 def mcp_server_names(mcp_config: Path | None) -> list[str]:
