@@ -104,6 +104,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / target for target in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert not set(ROOT.glob("docs/**/*.md")) - listed - {index}
+
+
 def keys_of(annotation):
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():

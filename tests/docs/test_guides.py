@@ -1,13 +1,16 @@
-"""The commands of the tutorial and the how-tos work, in order, and print what their pages show."""
+"""The commands of the README, the tutorial and the how-tos work, in order, and print what their pages show."""
 
+import asyncio
 import re
 import socket
+import sys
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.docs.reader import Reader
+from turnwire import Tier, tool
 from turnwire.testing import Call
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(300)]
@@ -25,6 +28,8 @@ def play_a_real_model(request):
         return request.results[-1]
     if "ask_user" in request.tools:
         return Call("ask_user", {"question": "Which colour?"})
+    if request.tools == ["refund"]:
+        return Call("refund", {"order_id": "7", "cents": 500})
     if "look_up_order" not in request.tools:  # `turnwire doctor` brings a tool of its own.
         schema = request.schemas[request.tools[0]] if request.tools else None
         return Call(request.tools[0], dict.fromkeys(schema.get("required", ()), "7")) if schema else "Hello."
@@ -87,3 +92,42 @@ async def test_a_how_to(page, reader, keep_local):
     await reader.type('turnwire run "What is in order 7?" --agent support')
 
     await reader.follow(page.read_text())
+
+
+def first_block(language, page):
+    return re.search(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())[1]
+
+
+async def test_the_readme(reader, model, addresses):
+    readme = DOCS.parent / "README.md"
+    await reader.type("turnwire demo")
+    shown = first_block("text", readme).splitlines()
+    assert [line for line in reader.transcript.splitlines() if line in shown] == shown
+
+    model.script = play_a_real_model
+    address = addresses["127.0.0.1:7420"]
+    config = f'listen = "{address}"\ndb = "turnwire.db"\n[providers.openai]\nbase_url = "{model.base_url}"\n'
+    (reader.folder / "turnwire.toml").write_text(config)
+    (reader.folder / "first.py").write_text(first_block("python", readme).replace("127.0.0.1:7420", address))
+    await reader.type(re.search(r"(?m)^.* turnwire serve$", readme.read_text())[0] + " & :")
+    await reader.type("python first.py")
+    assert "Refunded 500 cents of order 7." in reader.transcript
+
+
+@pytest.mark.parametrize(("answer", "refunds"), [("y", [500]), ("", [])])
+async def test_the_approvals_page_does_as_its_person_says(answer, refunds, serve):
+    paid = []
+
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    def refund(cents: int) -> None:
+        """Refund."""
+        paid.append(cents)
+
+    service = await serve()
+    waiting = await service.client.invoke("refund", {"cents": 500}, tools=[refund])
+    program = first_block("python", DOCS / "how-to/ask-a-person.md").replace("127.0.0.1:7420", service.address)
+    page = await asyncio.create_subprocess_exec(sys.executable, "-c", program, stdin=-1, stdout=-1)
+    shown, _ = await page.communicate(f"{answer}\n".encode())
+    assert page.returncode == 0 and b"500" in shown
+    await service.client.wait(waiting)
+    assert paid == refunds
