@@ -28,6 +28,7 @@ async def test_a_token_that_is_not_right_in_every_claim_is_refused(serve):
         ("nonsense", "not valid"),
         (signed("ann", exp=time.time() - 1), "expired"),
         (signed("ann", exp=None), "exp"),
+        (signed("ann", exp=time.time() * 1000), "not milliseconds"),
         (signed("ann", nbf=time.time() + 600), "not yet"),
         (signed("ann", aud="other"), "Audience"),
         (signed("ann", aud=None), "aud"),

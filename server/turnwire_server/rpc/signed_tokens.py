@@ -17,6 +17,8 @@ from turnwire_server.settings import Secret, Settings
 
 CLOCK_SKEW_SECONDS = 30
 """How far the issuer's clock may run ahead of ours. Expiry gets no such allowance."""
+LATEST_EXPIRY = 10**11
+"""In seconds this is the year 5138, so a later `exp` is in milliseconds, as JavaScript's `Date.now()` gives."""
 KEYS_FRESH_SECONDS = 300
 FETCH_SPACING_SECONDS = 1
 FETCH_SECONDS = 5
@@ -87,6 +89,8 @@ class SignedTokens:
             raise _not_valid(str(error)) from None
         if float(claims["exp"]) <= time.time():
             raise _not_valid("it has expired")
+        if float(claims["exp"]) > LATEST_EXPIRY:
+            raise _not_valid("it would never expire; give its claim 'exp' in seconds, not milliseconds")
         return self._named_by(claims)
 
     def _named_by(self, claims: dict[str, Any]) -> Caller:

@@ -99,7 +99,8 @@ class HttpListener:
 
 
 async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
-    raise not_found("path", scope["path"], "", "an RPC is at a path such as /turnwire.v1.AgentService/Ask")
+    hint = "a chat is at /chat/AGENT, and an RPC is at a path such as /turnwire.v1.AgentService/Ask"
+    raise not_found("path", scope["path"], "", hint)
 
 
 class _Connection(H11Protocol):
