@@ -11,6 +11,7 @@ def new_id(prefix: str) -> str:
 
 
 def derived_id(prefix: str, other: str) -> str:
+    """An id of another kind that is always the same for `other`, as a sub-agent's session is for its call."""
     return f"{prefix}_{other.partition('_')[2]}"
 
 

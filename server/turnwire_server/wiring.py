@@ -14,9 +14,9 @@ from turnwire_server.admission.tool_resolution import ToolResolver
 from turnwire_server.clock import Clock
 from turnwire_server.config import Config
 from turnwire_server.loop.compact import CompactWorker
+from turnwire_server.loop.daily_quotas import DailyQuotas
 from turnwire_server.loop.invoke import InvokeWorker
 from turnwire_server.loop.memory_review import MemoryReviewWorker
-from turnwire_server.loop.model_turns import DailyQuotas
 from turnwire_server.loop.services import Services
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins

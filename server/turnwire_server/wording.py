@@ -1,15 +1,20 @@
-"""Words and figures for people, as both the command line and the console show them."""
+"""The names of the protocol's enum values, and the words and figures that the command line and console share."""
 
 from typing import Any
 
 from turnwire import v1 as pb
 
 
-def word(enum: Any, value: int) -> str:
-    """RUN_STATE_DEAD_LETTER becomes "dead letter"."""
+def short_name(enum: Any, value: int) -> str:
+    """RUN_STATE_DEAD_LETTER becomes "dead_letter". A value that the enum lacks becomes its number."""
     values = enum.DESCRIPTOR.values_by_number
     prefix = values[0].name.removesuffix("UNSPECIFIED")
-    return str(values[value].name.removeprefix(prefix).lower().replace("_", " ") if value in values else value)
+    return str(values[value].name.removeprefix(prefix).lower() if value in values else value)
+
+
+def word(enum: Any, value: int) -> str:
+    """RUN_STATE_DEAD_LETTER becomes "dead letter"."""
+    return short_name(enum, value).replace("_", " ")
 
 
 def duration(milliseconds: int) -> str:

@@ -179,8 +179,7 @@ class Admission:
             if len(tx.state.queue) >= self._limits.max_queued_runs:
                 raise over_limit(f"a session queues up to {self._limits.max_queued_runs} runs")
         if not session.last_sequence:
-            session.create_time.FromMicroseconds(int(tx.now * 1e6))
-            tx.new_session = session
+            tx.store_new_session(session)
         tx.max_live_runs = self.policies.tenant(caller.tenant).max_concurrent_runs
         info.run_id = new_id("run")
         info.session_id = session.session_id

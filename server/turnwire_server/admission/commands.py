@@ -15,6 +15,7 @@ MAX_APP_MESSAGE_BYTES = 32 << 20
 
 
 def target(tx: Transaction, run_id: str, *, aborting: bool = False) -> Run:
+    """The live or queued run that a command names. A sub-agent's run takes only an abort."""
     if (run := tx.state.find_run(run_id)) is None:
         raise conflict("RUN_ENDED", f"run {run_id} has ended")
     if run.info.parent_run_id and not aborting:
@@ -23,6 +24,7 @@ def target(tx: Transaction, run_id: str, *, aborting: bool = False) -> Run:
 
 
 def queue_input(tx: Transaction, run: Run, content: list[pb.Block], limits: Limits, *, steer: bool) -> str:
+    """Queue a steer or a follow-up for the live run, and return its id."""
     if run is not tx.state.run:
         raise conflict("RUN_QUEUED", f"run {run.id} is queued behind another, and takes no input yet")
     if run.abort is not None:
@@ -49,6 +51,7 @@ def append_message(tx: Transaction, run: Run, message: pb.Message) -> None:
 
 
 def abort(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
+    """End a run at once if nothing of it is under way, or else ask its worker to."""
     if run is not tx.state.run:
         give_receipt(tx, run, ABORTED)
         return

@@ -39,8 +39,7 @@ class _Copy:
 
     def write(self, effects: Effects | None, tx: Transaction) -> None:
         """The new session's first change. `effects` is None for a fork that ignores what it cuts off."""
-        self.session.create_time.FromMicroseconds(int(tx.now * 1e6))
-        tx.new_session = self.session
+        tx.store_new_session(self.session)
         tx.session_key = self.session.session_key
         for event in self.events:
             tx.add(event, Record(guarded_tools=sorted(self.guarded_tools - tx.state.guarded_tools)), run_id="")

@@ -20,6 +20,7 @@ from turnwire_server.store.live.feeds import Feed
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import schemas
 from turnwire_server.tools.source import DELEGATE, Answer, Delivery, SubAgentWaiting, Unreachable
+from turnwire_server.wording import short_name
 
 CHILD_STEPS = 50
 _EVENTS_FOR_PARENT = (
@@ -100,10 +101,10 @@ class SubAgents:
 
         def create(tx: Transaction) -> None:
             if not tx.state.sequence:
-                tx.new_session = pb.Session(session_id=info.session_id, parent_session_id=parent.session_id)
-                tx.new_session.user_key = plan.user_key
-                tx.new_session.title = f"Sub-agent of {parent.info.run_id}"
-                tx.new_session.create_time.FromMicroseconds(int(tx.now * 1e6))
+                session = pb.Session(session_id=info.session_id, parent_session_id=parent.session_id)
+                session.user_key = plan.user_key
+                session.title = f"Sub-agent of {parent.info.run_id}"
+                tx.store_new_session(session)
                 open_run(tx, info, Record(plan=plan, guarded_tools=sorted(parent.state.guarded_tools)))
 
         await self._journals.update(journal, create)
@@ -168,7 +169,7 @@ def _answer(run: Run) -> Answer:
     text = run.output_json or run.text
     output = pb.ToolOutput(is_error=final.stop_reason != pb.STOP_REASON_COMPLETED)
     if output.is_error:
-        reason = receipt.short_name(pb.StopReason.Name(final.stop_reason), "STOP_REASON_")
+        reason = short_name(pb.StopReason, final.stop_reason)
         why = f"{reason}: {final.error.message}" if final.error.message else reason
         text = f"The sub-agent did not finish ({why})." + (f" Its last words: {text}" if text else "")
     output.content.add(text=text)

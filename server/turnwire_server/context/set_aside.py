@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.context import summary
 from turnwire_server.context.tokens import estimate, estimate_text
 from turnwire_server.session.compacted import CONTEXT_LABEL, is_note
+from turnwire_server.wording import short_name
 
 _MAX_CALLS = 50
 _EXPLANATION = (
@@ -42,6 +43,6 @@ def _calls_made(messages: Sequence[pb.Message]) -> list[str]:
             lines.append(f"- {message.content[0].text.strip().removesuffix(':')}")
         elif message.role == pb.ROLE_TOOL:
             for block in message.content:
-                status = pb.ToolStatus.Name(block.tool_result.status).removeprefix("TOOL_STATUS_").lower()
+                status = short_name(pb.ToolStatus, block.tool_result.status)
                 lines.append(f"- {block.tool_result.tool_name}: {status}")
     return ["Its latest tool calls, and how they ended:", *lines[-_MAX_CALLS:]] if lines else []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from turnwire import v1 as pb
 from turnwire_server.context.tokens import clip, estimate_text
 from turnwire_server.session import documents
+from turnwire_server.wording import short_name
 
 USER = "User: "
 ASSISTANT = "Assistant: "
@@ -30,7 +31,7 @@ def lines(messages: Iterable[pb.Message]) -> list[str]:
 
 
 def result_line(result: pb.ToolResult) -> str:
-    status = pb.ToolStatus.Name(result.status).removeprefix("TOOL_STATUS_").lower()
+    status = short_name(pb.ToolStatus, result.status)
     return f"Result of {' '.join(result.tool_name.split())} ({status}): {_flat(result.content)}"
 
 

@@ -7,7 +7,6 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.fairness import Waiter
-from turnwire_server.loop.model_turns import interruptible
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.step_request import RequestDigests
@@ -128,7 +127,7 @@ class ModelCalls:
         while True:
             route = self._chain.pick()
             try:
-                async with interruptible(attempt, self._services.clock.now(), self._should_not_begin):
+                async with attempt.until_aborted(self._seconds_left(), self._should_not_begin):
                     await turn.enter_async_context(route.turn(waiter))
             except TimeoutError:
                 return None
@@ -138,11 +137,16 @@ class ModelCalls:
         await self._services.daily_quotas.check(attempt.tenant)
         return await attempt.write(lambda tx: self._log_request(tx, route) if tx.run.abort is None else None)
 
+    def _seconds_left(self) -> float | None:
+        """What remains of the run's time budget, if it has one."""
+        return self._attempt.run.seconds_left(self._services.clock.now())
+
     def _should_not_begin(self, run: Run) -> bool:
         """A pause or a drain ends a step's wait. An auxiliary request would take that for a failure, so it waits on."""
         return not self._auxiliary and (run.pausing or self._attempt.draining)
 
     async def _call(self, route: Route, request: ModelRequest, override: Reduction | None) -> Answered:
+        """Send one request that has been logged, and stage the event of its end, however it ends."""
         attempt = self._attempt
         loop = asyncio.get_running_loop()
         ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
@@ -200,7 +204,7 @@ class ModelCalls:
     ) -> Reply | None:
         """An abort, a newer attempt or the time budget closes the connection at once. `envelope` gets the digest."""
         try:
-            async with interruptible(self._attempt, self._services.clock.now()):
+            async with self._attempt.until_aborted(self._seconds_left()):
                 fitted = await self._fit(route.model, request, override)
                 envelope.request_digest = self._digests.digest(fitted)
                 return await route.complete(fitted, previews)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.context.compaction import CompactionSettings
-from turnwire_server.loop.model_turns import DailyQuotas
+from turnwire_server.loop.daily_quotas import DailyQuotas
 from turnwire_server.models.catalog import Models
 from turnwire_server.plugins import Plugins
 from turnwire_server.store.live.feeds import Feeds

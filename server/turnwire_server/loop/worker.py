@@ -31,6 +31,7 @@ class Worker(ABC):
                 await action()
 
     def decide(self, tx: Transaction) -> Action | None:
+        """Log what follows from the run's state, and return what to do next. None ends the attempt."""
         run = tx.run
         if run.calls:
             action = self.calls.advance(tx)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.fairness import FairSemaphore, Waiter
-from turnwire_server.loop.model_turns import DailyQuotaSpent
+from turnwire_server.loop.daily_quotas import DailyQuotaSpent
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.models.errors import RateLimited

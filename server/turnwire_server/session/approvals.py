@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from turnwire import v1 as pb
-from turnwire_server.session import receipt
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import ApprovalState
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.wording import short_name
 
 
 def request_approval(tx: Transaction, approval: pb.Approval, envelope: Record | None = None) -> None:
@@ -26,9 +26,7 @@ def decide_approval(tx: Transaction, approval: ApprovalState, decision: pb.Appro
     if decision.arguments_json and not request.child_run_id:
         _tell_of_edit(tx, request, decision)
     if _is_audited(tx):
-        verdict = (
-            "edited" if decision.arguments_json else receipt.short_name(pb.Verdict.Name(decision.verdict), "VERDICT_")
-        )
+        verdict = "edited" if decision.arguments_json else short_name(pb.Verdict, decision.verdict)
         arguments_json = decision.arguments_json or request.arguments_json
         call = pb.ToolStarted(call_id=request.call_id, tool_name=request.tool_name, arguments_json=arguments_json)
         tx.audit(verdict, decision.principal or "gate:approval", call, decision.reason).approver = decision.approver

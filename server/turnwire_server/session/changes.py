@@ -11,6 +11,7 @@ from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.resolutions import add_sub_agent_call
 from turnwire_server.session.state import Call, Run
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.wording import short_name
 
 MAX_FINAL_TEXT_BYTES = 1 << 20
 UNKNOWN_OUTCOME = (
@@ -156,7 +157,7 @@ def end_run(tx: Transaction, ending: Ending) -> None:
     """The commit: close all that is open, settle queued input, give the receipt, and begin the next run."""
     reason, failure, _ = ending
     run = tx.run
-    why = f"the run ended ({receipt.short_name(pb.StopReason.Name(reason), 'STOP_REASON_')})"
+    why = f"the run ended ({short_name(pb.StopReason, reason)})"
     close_model_call(tx)
     for call in run.open_calls():
         if call.token:

@@ -6,14 +6,10 @@ from decimal import Decimal
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
+from turnwire_server.wording import short_name
 
-
-def short_name(name: str, prefix: str) -> str:
-    return name.removeprefix(prefix).lower()
-
-
-STATUS_FIELDS = {number: short_name(name, "TOOL_STATUS_") for name, number in pb.ToolStatus.items()}
-STOP_KEYS = {number: short_name(name, "MODEL_STOP_") for name, number in pb.ModelStop.items()}
+STATUS_FIELDS = {number: short_name(pb.ToolStatus, number) for number in pb.ToolStatus.values()}
+STOP_KEYS = {number: short_name(pb.ModelStop, number) for number in pb.ModelStop.values()}
 
 
 def count_model_call(receipt: pb.Receipt, model: str, ended: pb.ModelCallEnded) -> None:

@@ -112,10 +112,15 @@ class Transaction:
         elif live is not None and live.info.state != live_state:
             self.changed_runs[live.id] = live
 
+    def store_new_session(self, session: pb.Session) -> None:
+        """Make this the first change of `session`, which is stored with it."""
+        session.create_time.FromMicroseconds(int(self.now * 1e6))
+        self.new_session = session
+
     def create_session(self, session: pb.Session) -> "Transaction":
         """Begin another session in the same commit, and return the transaction for its first events."""
-        session.create_time.FromMicroseconds(int(self.now * 1e6))
-        first = Transaction(SessionState(), self.now, {}, new_session=session)
+        first = Transaction(SessionState(), self.now, {})
+        first.store_new_session(session)
         self.created[session.session_id] = first
         return first
 

@@ -57,21 +57,30 @@ class Attempt:
             self._report(staged, stored)
 
     @asynccontextmanager
-    async def until_aborted(self, seconds: float | None = None) -> AsyncIterator[None]:
-        """Like `asyncio.timeout`, and it also expires when the run is aborted or another attempt takes it."""
+    async def until_aborted(
+        self, seconds: float | None = None, also_if: Callable[[Run], bool] | None = None
+    ) -> AsyncIterator[None]:
+        """Like `asyncio.timeout`, and it also expires on an abort, on a newer attempt, or once `also_if` holds."""
+        scope = asyncio.timeout(seconds)
+
+        def unwanted() -> bool:
+            run = self.state.run
+            if run is None or run.fence != self.fence or run.abort is not None:
+                return True
+            return also_if is not None and also_if(run)
 
         def expire_if_unwanted() -> None:
-            run = self.state.run
-            if (run is None or run.fence != self.fence or run.abort is not None) and not scope.expired():
+            if unwanted() and not scope.expired():
                 scope.reschedule(0)
 
-        async with asyncio.timeout(seconds) as scope:
-            self.journal.listeners.add(expire_if_unwanted)
-            try:
-                expire_if_unwanted()
+        if unwanted():
+            raise TimeoutError
+        self.journal.listeners.add(expire_if_unwanted)
+        try:
+            async with scope:
                 yield
-            finally:
-                self.journal.listeners.discard(expire_if_unwanted)
+        finally:
+            self.journal.listeners.discard(expire_if_unwanted)
 
     def drain(self) -> None:
         self.draining = True

@@ -196,8 +196,7 @@ class Triggers:
             info.principal = caller.principal
 
             def change(tx: Transaction) -> pb.Ack:
-                session.create_time.FromMicroseconds(int(tx.now * 1e6))
-                tx.new_session = session
+                tx.store_new_session(session)
                 open_run(tx, info, Record(plan=Plan(unattended=True)))
                 end_run(tx, failed(pb.STOP_REASON_FAILED, f"the run could not start: {refusal}"))
                 return pb.Ack(run_id=info.run_id)

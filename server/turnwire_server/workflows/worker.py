@@ -12,10 +12,11 @@ from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.session.changes import Ending, close_call, end_step, failed, start_step
 from turnwire_server.session.content import text_of
-from turnwire_server.session.receipt import STATUS_FIELDS, short_name
+from turnwire_server.session.receipt import STATUS_FIELDS
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
+from turnwire_server.wording import short_name
 from turnwire_server.workflows.expressions import Lookup, as_json, as_text, fill, from_json, holds
 from turnwire_server.workflows.steps import Procedure, Step, at
 
@@ -100,7 +101,7 @@ def _variable(run: Run, name: str) -> Any:
     if name == "input":
         return from_json(run.plan.input_json)
     if name == "run":
-        source = short_name(pb.RunSource.Name(run.info.source), "RUN_SOURCE_")
+        source = short_name(pb.RunSource, run.info.source)
         return {"id": run.id, "source": source, "time": run.info.create_time.ToJsonString()}
     if name not in run.step_results:
         return None

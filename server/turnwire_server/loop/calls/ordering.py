@@ -71,6 +71,7 @@ class CallScheduler:
         return None
 
     def _has_turn(self, call: Call, ahead: list[Call], jobs: Mapping[str, Job]) -> bool:
+        """Whether a call may begin while those `ahead` of it in the step are still open."""
         if not ahead:
             return True
         if self._attempt.plan.agent.sequential_tools or any(map(self._is_exclusive, (call, *ahead))):

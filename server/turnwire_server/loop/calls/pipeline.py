@@ -66,6 +66,7 @@ class CallPipeline:
             skip_call(tx, call)
 
     def advance(self, tx: Transaction, call: Call) -> Job | None:
+        """Take a call through each stage that it can pass now. None if it has ended, or waits for an approval."""
         if call.started is None:
             try:
                 started = self._registry.prepare(call.request)
@@ -117,6 +118,7 @@ class CallPipeline:
         return Outcome.of(started.call_id, start)
 
     def _ask(self, tx: Transaction, gated: GatedCall, need: ApprovalNeed) -> Job | None:
+        """Ask for the call's approval, after fetching its preview if its tool has one."""
         call = gated.call
         if tx.run.info.source == pb.RUN_SOURCE_ASIDE:
             _block(tx, tx.run.calls[call.call_id], Denial("aside", f"an aside cannot wait for approval: {need.reason}"))
@@ -154,6 +156,7 @@ class CallPipeline:
         return Outcome()
 
     def _dispatch(self, tx: Transaction, call: Call, gated: GatedCall, pinned: bool) -> Job:
+        """Log the dispatch and return the job that executes the call, or first the job that finds its executor."""
         tool = gated.tool
         source = self._services.sources[gated.tool.source]
         found_earlier = self._executors.get((call.id, call.dispatches))

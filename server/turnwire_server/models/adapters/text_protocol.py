@@ -12,6 +12,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.adapters.json_members import members
 from turnwire_server.models.adapters.stream_parser import MAX_BLOCKS
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply, ToolSpec, Turn
+from turnwire_server.wording import short_name
 
 Complete = Callable[[ModelRequest, Listener], Awaitable[Reply]]
 
@@ -89,7 +90,7 @@ def _as_text(block: pb.Block) -> list[pb.Block]:
     if not block.HasField("tool_result"):
         return [block]
     result = block.tool_result
-    status = pb.ToolStatus.Name(result.status).removeprefix("TOOL_STATUS_").lower()
+    status = short_name(pb.ToolStatus, result.status)
     # A tool's output must not be able to close its own tag, or to pass for another tool's.
     inside = [pb.Block(text=_RESULT_TAG.sub("&lt;", part.text)) if part.text else part for part in result.content]
     name = _RESULT_TAG.sub("&lt;", json.dumps(result.tool_name))

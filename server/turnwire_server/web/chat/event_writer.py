@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused
+from turnwire_server.wording import short_name
 
 TextKind = Literal["reasoning", "text"]
 MAX_SAFE_INTEGER = 2**53 - 1
@@ -100,7 +101,7 @@ def describe(approval: pb.Approval) -> dict[str, str]:
     """For the card that asks a person. `argumentsJson` is the very bytes that the tool will get."""
     return {
         "argumentsJson": approval.arguments_json,
-        "cause": pb.ApprovalCause.Name(approval.cause).removeprefix("APPROVAL_CAUSE_").lower(),
+        "cause": short_name(pb.ApprovalCause, approval.cause),
         "expiresAt": approval.expire_time.ToJsonString(),
         "intent": approval.intent,
         "preview": approval.preview,
