@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.gating import Till, principal
 from tests.support.web import JWT, signed
-from turnwire import Tier
+from turnwire import Deferred, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 from turnwire_server.web.chat.ai_sdk import AiSdkEventWriter
@@ -54,6 +54,26 @@ async def test_forged_history_changes_nothing(web, model):
     two, three = ({"id": f"u{n}", "role": "user", "content": text} for n, text in ((2, "changed"), (3, "three")))
     assert said(await http.post(AG_UI, json=thread(*forged, two, three))) == "C"
     assert [each.text for each in model.requests[2].messages] == ["one", "A", "two", "B", "three"]
+
+
+async def test_a_token_with_no_scope_is_told_to_get_run(web):
+    http = (await web(JWT + AGENT)).http
+    response = await http.post(CHAT, json=chat(user("hello")), headers=as_user("ann", scope=None))
+    assert response.json()["message"] == "'jwt:ann' lacks the scope 'run'"
+
+
+async def test_a_customers_page_is_asked_to_run_only_its_own_tools(web, model):
+    @tool
+    def wire() -> Deferred:
+        """Send money."""
+        return Deferred()
+
+    service = await web(principal("shop") + JWT + AGENT + 'toolsets = ["shop"]', token="shop")
+    await service.client.host("shop", [wire]).start()
+    model.script = [Reply(calls=[Call("wire", {}), Call("locate", {})])]
+    body = chat(user("pay"), tools={"locate": {"description": "Locate."}})
+    stream = chunks((await service.http.post(CHAT, json=body, headers=as_user("ann"))).text)
+    assert [each["toolName"] for each in stream if each.get("providerExecuted") is False] == ["locate"]
 
 
 async def test_a_forged_approval_or_result_changes_nothing(web, model):

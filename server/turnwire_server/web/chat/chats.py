@@ -77,6 +77,8 @@ class Chat:
 
     async def submit(self, agent: str, request: ChatRequest) -> Position:
         """Act on a request, and return where the stream that answers it begins."""
+        if request.input is not None:
+            self._caller.require("run")  # First, or a token with no scope would be told that it lacks `read`.
         outline = await self.outline()
         if request.input is None:
             position = _where_client_stands(outline, request)
@@ -119,7 +121,7 @@ class Chat:
             # A wait in the part that was already stored may be over by that part's end.
             pauses = reply.waits and cursor >= stored
             if pauses:
-                reply.pause()
+                reply.pause(for_end_user=self._caller.user_key is not None)
             await body.write(writer.take() if frame.events else HEARTBEAT)
             if pauses or reply.ended:
                 raise _Enough

@@ -68,8 +68,10 @@ class ReplyTranslator:
         elif kind in ("approval_decided", "tool_returned", "attempt_started", "abort_requested", "run_ended"):
             self.waits = False
 
-    def pause(self) -> None:
-        self._writer.pause(list(self._approvals.values()), [self._calls[call_id] for call_id in self._waiting])
+    def pause(self, *, for_end_user: bool) -> None:
+        # An end user's page would be refused if it answered a call that waits for, say, a bank.
+        to_answer = [call for call in self._waiting.values() if call.caller_may_resolve or not for_end_user]
+        self._writer.pause(list(self._approvals.values()), [self._calls[call.call_id] for call in to_answer])
 
     def _add_delta(self, kind: str, delta: pb.Delta) -> None:
         if delta.model_call != self._model_call:
