@@ -75,6 +75,9 @@ async def test_the_tutorial(reader, keep_local, addresses, model):
     await reader.follow("".join(steps[1:6]))
     assert len((reader.folder / "vouchers.txt").read_text().splitlines()) == 1
 
+    await reader.type('turnwire run "Hello" --agent support')
+    await reader.type('turnwire run "Ask me." --tools ask_user </dev/null')  # As a how-to does, with this script.
+
     async with httpx.AsyncClient(trust_env=False, follow_redirects=True) as browser:
         assert "Inbox" in (await browser.get(f"http://{addresses['127.0.0.1:7421']}/")).text
     assert not model.requests, "only the last step needs a provider"

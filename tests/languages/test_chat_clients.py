@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 from base64 import b64encode
 from pathlib import Path
@@ -180,3 +181,36 @@ async def test_a_server_killed_in_mid_reply_shows_no_text_twice(spawn, page, mod
         ("assistant", "The whole reply."),
     ]
     assert page.error is None
+
+
+HOW_TO = Path(__file__).parents[2] / "docs/how-to/add-a-chat-ui.md"
+AROUND_THE_HOW_TO = """
+import { HttpAgent } from "@ag-ui/client";
+import { DefaultChatTransport } from "ai7";
+import { SignJWT } from "jose";
+
+const customer = "ann";
+const id = "chat-1";
+const fetch = async (url, options) => (url === "/token" ? new Response(token) : globalThis.fetch(url, options));
+const useChat = (options) => options; // React is left out, and its transport is driven below.
+BLOCKS
+console.log(agent.messages.at(-1).content);
+const question = { id: "m1", role: "user", parts: [{ type: "text", text: "And the other?" }] };
+const reply = await chat.transport.sendMessages({ chatId: "chat-2", messages: [question], trigger: "submit-message" });
+for await (const chunk of reply) process.stdout.write(chunk.delta ?? "");
+"""
+
+
+async def test_the_how_tos_config_and_programs(serve, model, installed, monkeypatch):
+    for name in ("JWT_SECRET", "SHOP_TOKEN", "MANAGER_TOKEN"):
+        monkeypatch.setenv(name, name * 4)
+    text = HOW_TO.read_text()
+    service = await serve(re.search(r"(?s)```toml\n(.*?)```", text)[1], token="SHOP_TOKEN" * 4, http=ANY_PORT)
+    await service.client.host("billing", [Till().tool]).start()
+    model.script = ["It has shipped.", "So has that."]
+    blocks = "".join(re.findall(r"(?s)```js\n(.*?)```", text))
+    blocks = blocks.replace("https://agents.example.com", f"http://{service.http_address}")
+    (installed / "how-to.mjs").write_text(AROUND_THE_HOW_TO.replace("BLOCKS", blocks))
+
+    node = await asyncio.create_subprocess_exec("node", installed / "how-to.mjs", stdout=-1)
+    assert (await node.communicate())[0].decode() == "It has shipped.\nSo has that."
