@@ -94,3 +94,16 @@ async def test_changing_arguments_needs_a_scope_of_its_own(serve):
     [approval] = (await client.invoke("pay", tools=[Till(tier=Tier.ALWAYS_CONFIRM).tool])).pending_approvals
     with refused("PERMISSION_DENIED", "'edit'"):
         await client.approve(approval.approval_id, arguments={"cents": 1})
+
+
+@pytest.mark.parametrize("by", ["tool", "hook", "plugin"])
+async def test_a_condition_sees_the_arguments_that_a_later_hook_leaves(serve, monkeypatch, by):
+    plugin = SimpleNamespace(before_tool=lambda call: NeedsApproval("a lot") if "90" in call.arguments_json else None)
+    monkeypatch.setitem(sys.modules, "a_plugin", plugin)
+    client = (await serve('plugins = ["a_plugin"]' if by == "plugin" else "")).client
+    till = Till(needs_approval=lambda cents: by == "tool" and cents > 50)
+    await client.host("a_till", [till.tool], before_tool=over_50 if by == "hook" else None).start()
+    await client.host("b_tip", [Till("tip").tool], before_tool=lambda c: {"cents": c.arguments["cents"] * 2}).start()
+    assert outcome(await client.invoke("pay", {"cents": 20}, toolsets=["a_till", "b_tip"])) == "ok"
+    waiting = await client.invoke("pay", {"cents": 45}, toolsets=["a_till", "b_tip"])
+    assert ([each.arguments_json for each in waiting.pending_approvals], till.paid) == (['{"cents":90}'], [40])

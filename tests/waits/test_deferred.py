@@ -217,3 +217,18 @@ async def test_a_wait_and_an_approval_in_one_step(client, model):
     await run.resolve_call(both.call_ids[0], "a")
     await run.result()
     assert statuses(await check_session(client, run.session_id)) == ["blocked", "ok"]
+
+
+async def test_a_follow_up_that_joins_after_a_wait_began_is_shown_that_wait(client, model):
+    release = asyncio.Event()
+    model.script = echoing(ASK, Call("slow"))
+
+    async def slow():
+        await release.wait()
+
+    run = await client.run("go", builtin_tools=["ask_user"], tools=[slow])
+    question = await until(run, "call_waiting")
+    asking = asyncio.create_task(client.ask("any news?", session_id=run.session_id, on_busy="aside"))
+    await until(run, "input_queued")
+    release.set()
+    assert list((await asking).pending_calls) == [question]

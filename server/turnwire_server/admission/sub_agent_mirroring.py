@@ -4,8 +4,6 @@ People act on the parent, whose worker passes each decision down. So no change s
 be suspended for as long as its child is. Each change here is safe to repeat.
 """
 
-from collections.abc import Iterable
-
 from turnwire import v1 as pb
 from turnwire_server.admission import commands
 from turnwire_server.session.approvals import decide_approval, request_approval
@@ -33,14 +31,15 @@ def pass_down(parent_run: Run, parent: SessionState, interrupted: bool, tx: Tran
             if (mirror := parent_run.approvals.get(approval.request.approval_id)) and mirror.decision:
                 decide_approval(tx, approval, mirror.decision)
         own_calls = tx.state.unknown_calls.keys() | tx.state.resolutions.keys()
-        _share_guards(tx, (tool for tool, causes in parent.guards.items() if causes - own_calls), "its parent")
+        guarded_above = {tool for tool, causes in parent.guards.items() if causes - own_calls}
+        _share_guards(tx, guarded_above - _inherited(tx.state), "its parent")
     return tx.state
 
 
 def pass_up(call_id: str, child: SessionState, tx: Transaction) -> None:
     """A change to the parent: show what the child of this call waits for, and what it has left unknown."""
     _mirror_calls(tx, call_id, child)
-    _share_guards(tx, (tool for tool, causes in child.guards.items() if INHERITED in causes), "a sub-agent")
+    _share_guards(tx, _inherited(child) - tx.state.guarded_tools, "a sub-agent")
     _mirror_approvals(tx, call_id, child.run)
 
 
@@ -58,7 +57,9 @@ def _mirror_calls(tx: Transaction, call_id: str, child: SessionState) -> None:
         if id_ not in pending:
             tx.add(pb.Event(call_settled=pb.CallSettled(call_id=id_)))
     for id_, call in pending.items():
-        if id_ not in tx.state.resolutions and (id_ not in shown or shown[id_].info.state != call.info.state):
+        # A wait whose result came too late for the child becomes unknown too, so that the parent is told.
+        mirror = shown.get(id_) or tx.run.waits.get(id_)
+        if mirror.info.state != call.info.state if mirror else id_ not in tx.state.resolutions:
             add_sub_agent_call(tx, call_id, call, call.info.state)
 
 
@@ -75,7 +76,12 @@ def _mirror_approvals(tx: Transaction, call_id: str, child: Run | None) -> None:
             request_approval(tx, shown, Record(call_id=call_id))
 
 
-def _share_guards(tx: Transaction, guarded: Iterable[str], source: str) -> None:
-    if new := sorted(set(guarded) - tx.state.guarded_tools):
+def _inherited(state: SessionState) -> set[str]:
+    """The tools that stay guarded even if every unknown call of the session's own is resolved."""
+    return {tool for tool, causes in state.guards.items() if INHERITED in causes}
+
+
+def _share_guards(tx: Transaction, guarded: set[str], source: str) -> None:
+    if new := sorted(guarded):
         message = f"a call of {', '.join(new)} by {source} has an unknown outcome, so the next one needs approval"
         tx.warn(message, Record(guarded_tools=new))

@@ -67,4 +67,8 @@ def _add_note(late: LateResult, output: pb.ToolOutput, tx: Transaction) -> None:
     if late.contradicts:
         heading = f"Against what you were told, {info.tool_name} now says that the call {info.call_id} {outcome}:\n"
     note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
-    tx.add(pb.Event(message_added=note), Record(call_id=info.call_id))
+    envelope = Record(call_id=info.call_id)
+    if tx.run.info.kind == pb.RUN_KIND_WORKFLOW and not output.is_error:
+        # Its later steps read no note. They see the status `unknown`, and may repeat the call for that.
+        envelope.guarded_tools.append(info.tool_name)
+    tx.add(pb.Event(message_added=note), envelope)

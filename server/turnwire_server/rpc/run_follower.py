@@ -68,7 +68,7 @@ class RunOutcome:
             case "run_suspended" | "run_waiting":
                 self.suspended = True
                 waiting = [*event.run_suspended.call_ids, *event.run_waiting.call_ids]
-                self.calls = {call_id: self.calls[call_id] for call_id in waiting}
+                self.calls = {call_id: self.calls[call_id] for call_id in waiting if call_id in self.calls}
             case "approval_requested":
                 self.approvals[event.approval_requested.approval_id] = event.approval_requested
             case "approval_decided":
@@ -154,10 +154,17 @@ class RunFollower:
     async def wait(self, return_on_wait: bool = False) -> RunOutcome:
         """Until the run ends, or waits for something that its caller is to settle."""
         outcome = RunOutcome()
+        if self.ack.input_id:
+            outcome.calls = await self._waiting_calls()
         while not self.done and not (outcome.needs_caller(return_on_wait) and self.feed.cursor >= self._newest):
             for event in await self.next():
                 outcome.add(event)
         return outcome
+
+    async def _waiting_calls(self) -> dict[str, pb.PendingCall]:
+        """Input that joins a live run has not seen the events of the waits that began before it."""
+        run = (await self._journals.open(self.feed.key)).state.find_run(self.ack.run_id)
+        return {wait.info.call_id: wait.info for wait in run.pending_waits()} if run else {}
 
     def _listen(self, session_id: str) -> None:
         key = SessionRef(self._tenant, session_id)

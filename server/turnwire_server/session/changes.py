@@ -159,6 +159,7 @@ def end_run(tx: Transaction, ending: Ending) -> None:
     run = tx.run
     why = f"the run ended ({short_name(pb.StopReason, reason)})"
     close_model_call(tx)
+    _guard_tools_of_sub_agents(tx)
     for call in run.open_calls():
         if call.token:
             close_unknown_call(tx, call, why)
@@ -177,6 +178,16 @@ def end_run(tx: Transaction, ending: Ending) -> None:
     give_receipt(tx, run, ending)
     if tx.state.queue:
         _begin(tx, tx.state.queue[0].info)
+
+
+def _guard_tools_of_sub_agents(tx: Transaction) -> None:
+    """A sub-agent that outlives its parent's run may be in any call, and nothing will report how that ends."""
+    tools = {tool.definition.name: tool for tool in tx.run.plan.tools}
+    if any(call.token and tools[call.tool_name].source == "delegate" for call in tx.run.open_calls()):
+        definitions = (tool.definition for tool in tools.values())
+        if risky := [each.name for each in definitions if not each.idempotent and each.tier != pb.TIER_READ_ONLY]:
+            message = "a sub-agent was left at work, so the next call of each tool that it could repeat needs approval"
+            tx.warn(message, Record(guarded_tools=risky))
 
 
 def give_receipt(tx: Transaction, run: Run, ending: Ending) -> None:

@@ -91,9 +91,13 @@ class ApprovalState:
     request: pb.Approval
     call_id: str
     """The call of this run that waits: for a sub-agent's approval, the one that delegated."""
-    lifts_guard: bool
-    """It was asked while its tool was guarded after an unknown outcome."""
+    guard_causes: frozenset[str]
+    """Why its tool was guarded when it was asked. A yes covers these, and no unknown outcome that comes later."""
     decision: pb.ApprovalDecided | None = None
+
+    @property
+    def lifts_guard(self) -> bool:
+        return bool(self.guard_causes)
 
     @property
     def expires_at(self) -> float:
@@ -326,6 +330,8 @@ class SessionState:
 
     def call_holding(self, token: str) -> Call | None:
         """The open call that still waits for its host's first answer under this token."""
-        calls = [call for call in self.run.open_calls() if call.id not in self.run.waits] if self.run else ()
+        if self.run is None or not token:  # A call that is not dispatched has no token either.
+            return None
+        calls = (call for call in self.run.open_calls() if call.id not in self.run.waits)
         holding = (call for call in calls if call.token == token and call.handed_back is None)
         return next((call for call in holding if call.returned is None), None)

@@ -1,5 +1,9 @@
 """The hooks around a call: plugins first, then the hosts of the run's toolsets. Each fails closed, with `Block`."""
 
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+
 from turnwire import NeedsApproval
 from turnwire import v1 as pb
 from turnwire_server.plugins import Block, Plugins
@@ -25,20 +29,31 @@ class ToolHooks:
 
     async def before(self, call: pb.Call) -> tuple[str, str | None]:
         """The arguments to go on with and, if a hook wants the call approved, its reason."""
+        hooks = [partial(self._ask_plugin_before, plugin) for plugin in self._plugins.hooks["before_tool"]]
+        hooks += [partial(self._ask_host_before, hook.toolset, hook.owner) for hook in self._plan.hooks if hook.before]
         approval_reason = None
-        for plugin in self._plugins.hooks["before_tool"]:
-            answer = await self._plugins.gate(plugin, call, returns=(str, NeedsApproval))
-            if isinstance(answer, NeedsApproval):
-                approval_reason = answer.reason[:MAX_REMARK_LENGTH]
-            elif answer:
-                call.arguments_json = answer
-        for hook in self._plan.hooks:
-            if hook.before:
-                reply = await self._ask(hook.toolset, hook.owner, pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
-                call.arguments_json = reply.needs_approval.arguments_json or reply.arguments_json or call.arguments_json
-                if reply.HasField("needs_approval"):
-                    approval_reason = reply.needs_approval.reason[:MAX_REMARK_LENGTH]
-        return call.arguments_json, approval_reason
+        last_to_change = 0
+        for place, ask in enumerate(hooks):
+            arguments_json, reason = await ask(call)
+            if arguments_json and arguments_json != call.arguments_json:
+                call.arguments_json = arguments_json
+                last_to_change = place
+            approval_reason = approval_reason if reason is None else reason
+        # The earlier hooks judged arguments that will not run. They may judge these, and cannot change them.
+        for ask in hooks[:last_to_change]:
+            if approval_reason is None:
+                _, approval_reason = await ask(copy(call))
+        return call.arguments_json, approval_reason and approval_reason[:MAX_REMARK_LENGTH]
+
+    async def _ask_plugin_before(self, plugin: Callable[..., object], call: pb.Call) -> tuple[str, str | None]:
+        answer = await self._plugins.gate(plugin, call, returns=(str, NeedsApproval))
+        return ("", answer.reason) if isinstance(answer, NeedsApproval) else (answer or "", None)
+
+    async def _ask_host_before(self, toolset: str, owner: str, call: pb.Call) -> tuple[str, str | None]:
+        reply = await self._ask(toolset, owner, pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
+        if reply.HasField("needs_approval"):
+            return reply.needs_approval.arguments_json, reply.needs_approval.reason
+        return reply.arguments_json, None
 
     async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
         """The result to show. A hook that blocks withholds it, since the call cannot be undone."""

@@ -69,8 +69,8 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
 
 def approval_requested(state: SessionState, run: Run, record: Record) -> None:
     request = record.event.approval_requested
-    guarded = request.tool_name in state.guards
-    run.approvals[request.approval_id] = ApprovalState(request, record.call_id or request.call_id, guarded)
+    causes = state.guards.get(request.tool_name, frozenset())
+    run.approvals[request.approval_id] = ApprovalState(request, record.call_id or request.call_id, causes)
 
 
 def approval_decided(state: SessionState, run: Run, record: Record) -> None:
@@ -78,8 +78,7 @@ def approval_decided(state: SessionState, run: Run, record: Record) -> None:
     approval = run.approvals[decision.approval_id]
     approval.decision = decision
     if decision.verdict == pb.VERDICT_APPROVED:
-        if approval.lifts_guard:
-            state.guards.pop(approval.request.tool_name, None)
+        resolutions.lift_guard(state, approval.request.tool_name, approval.guard_causes)
         if approval.request.tier == pb.TIER_CONFIRM_ONCE:
             state.granted_tools.add(approval.request.tool_name)
         if decision.arguments_json and not approval.request.child_run_id:

@@ -27,7 +27,7 @@ def call_unknown(state: SessionState, run: Run, record: Record) -> None:
 def call_settled(state: SessionState, run: Run, record: Record) -> None:
     call_id = record.event.call_settled.call_id
     if run.waits.pop(call_id, None) is None:
-        _lift_guard(state, state.unknown_calls.pop(call_id))
+        _became_known(state, state.unknown_calls.pop(call_id))
 
 
 def call_ended(state: SessionState, run: Run, call: Call, status: pb.ToolStatus.ValueType, now: float) -> None:
@@ -39,6 +39,10 @@ def call_ended(state: SessionState, run: Run, call: Call, status: pb.ToolStatus.
     elif run.waits.pop(call.id, None) is None and call.id in run.supplied:
         # The host's own answer was used, and the supplied one was not.
         state.resolutions[call.id] = state.resolutions[call.id]._replace(host_answered=True)
+    if status != pb.TOOL_STATUS_OK:
+        # A sub-agent that did not finish has not reported the results that were supplied to it, so they are late ones.
+        for wait in [each for each in run.waits.values() if each.own_call_id == call.id]:
+            _became_unknown(state, run, wait)
 
 
 def tool_returned(state: SessionState, record: Record) -> None:
@@ -60,18 +64,22 @@ def tool_returned(state: SessionState, record: Record) -> None:
 
 
 def late_result_told(state: SessionState, call_id: str) -> None:
-    _lift_guard(state, state.late_results.pop(call_id).call)
+    _became_known(state, state.late_results.pop(call_id).call)
 
 
 def guard(state: SessionState, tool_name: str, cause: str) -> None:
     state.guards[tool_name] = state.guards.get(tool_name, frozenset()) | {cause}
 
 
-def _lift_guard(state: SessionState, call: ResolvableCall) -> None:
+def lift_guard(state: SessionState, tool_name: str, causes: frozenset[str]) -> None:
     """The guard stays for as long as it has another cause."""
+    if others := state.guards.pop(tool_name, frozenset()) - causes:
+        state.guards[tool_name] = others
+
+
+def _became_known(state: SessionState, call: ResolvableCall) -> None:
     state.reconciled.discard(call.info.call_id)
-    if causes := state.guards.pop(call.info.tool_name, frozenset()) - {call.info.call_id}:
-        state.guards[call.info.tool_name] = causes
+    lift_guard(state, call.info.tool_name, frozenset({call.info.call_id}))
 
 
 def _became_unknown(state: SessionState, run: Run, call: ResolvableCall) -> None:
