@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from turnwire import v1 as pb
 from turnwire._signature import schema_json
 from turnwire._toolset import Tools
-from turnwire.content import Input, input_blocks
+from turnwire.content import Input, input_blocks, require_text
 from turnwire.tools import AfterTool, BeforeTool, Tier, Tool, as_tool, reject_unknown
 
 OnDisconnect = Literal["continue", "abort"]
@@ -93,6 +93,8 @@ _output_schema = lru_cache(maxsize=256)(schema_json)
 
 def hosts_something(options: HostedOptions) -> bool:
     """Whether the request brings tools or hooks. Without them its `deps` would reach nothing, which is an error."""
+    if callable(options.get("tools")):
+        raise TypeError("tools takes a list, not one tool")
     if options.get("tools") or options.get("before_tool") or options.get("after_tool"):
         return True
     if options.get("deps") is not None:
@@ -120,6 +122,11 @@ def _fields_of(message: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             fields[name] = format(Decimal(str(value)), "f") if not isinstance(value, str) else value
         elif isinstance(value, str) and known[name].is_repeated:
             raise TypeError(f"{name} takes a list, not the string {value!r}")
+        elif name in ("metadata", "signals") and isinstance(value, Mapping):
+            for key, text in value.items():
+                require_text(f"{name}[{key!r}]", text)
+        elif known[name].type == known[name].TYPE_STRING and not known[name].is_repeated:
+            require_text(name, value)
         elif name == "deferred_tools":
             fields[name] = [each if isinstance(each, pb.ToolDefinition) else as_tool(each).definition for each in value]
         elif name == "allowed_tools":

@@ -1,7 +1,7 @@
 import json
 from asyncio import gather
 
-from turnwire.testing import Reply, Usage
+from turnwire.testing import Call, Reply, Usage
 
 CONFIG = '[models."scripted:m"]\ninput_price = 0.1\noutput_price = 0.2\n[agents.help]\ntoolsets = ["shop"]\n'
 
@@ -27,3 +27,13 @@ async def test_usage_runs_requests_and_health(cli, remote, model):
     assert (health.code, health.out) == (1, "no host serves the toolset shop\n")
     assert (bad.code, "KEY=VALUE" in bad.err) == (2, True)
     assert first.session_id in said.out
+
+
+async def test_a_timeline_has_the_asides_of_its_wait(cli, remote, model):
+    client = await remote(CONFIG)
+    model.script = [Call("ask_user", {"question": "Which?"}), "Not yet."]
+    waiting = await client.ask("Go.", builtin_tools=["ask_user"])
+    await client.ask("Any news?", session_id=waiting.session_id, on_busy="aside")
+    shown = await cli("runs", "show", waiting.run_id)
+    assert "user (aside): Any news?" in shown.out
+    assert "assistant (aside): Not yet." in shown.out

@@ -88,3 +88,12 @@ def test_arguments_are_shown_exactly_with_nothing_hidden():
     assert '\n  "n": 9007199254740993,\n  "x": 1.10,' in shown
     assert '"é\\u202e\\u200b\\udb40\\udc41"' in shown
     assert indented('{"cut": [1,') == '{"cut": [1,'
+
+
+async def test_a_runs_page_has_the_asides_of_its_wait(web, model):
+    service = await web("")
+    model.script = [Call("ask_user", {"question": "Which?"}), "Not yet."]
+    waiting = await service.client.ask("Go.", builtin_tools=["ask_user"])
+    await service.client.ask("Any news?", session_id=waiting.session_id, on_busy="aside")
+    page = await service.http.get(f"/console/runs/{waiting.run_id}")
+    assert all(text in page.text for text in ("User (aside)", "Any news?", "Not yet."))

@@ -14,6 +14,7 @@ from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 from turnwire_server.errors import ConfigError
+from turnwire_server.session.asides import is_aside
 from turnwire_server.wording import request_settings, run_state
 
 app = App(name="runs")
@@ -126,7 +127,9 @@ async def show_run(
             _show_heading(info)
         async with client.watch(info.session_id, info.after_sequence, stop_at_end=True) as events:
             async for event in events:
-                if event.run_id != run or not event.sequence:
+                # An aside is another run's, but this run's model reads it.
+                is_shown = event.run_id == run or (not json and is_aside(event.message_added))
+                if not is_shown or not event.sequence:
                     continue
                 if json:
                     show_json(event)
@@ -181,7 +184,8 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
         case "message_added":
             message = event.message_added
             text = formatting.content(block for block in message.content if not block.HasField("tool_call"))
-            return (one_line(f"{formatting.word(pb.Role, message.role)}: {text}"), "plain") if text else None
+            speaker = formatting.word(pb.Role, message.role) + (" (aside)" if is_aside(message) else "")
+            return (one_line(f"{speaker}: {text}"), "plain") if text else None
         case "tool_dispatched" if event.tool_dispatched.delivery > 1:
             return f"call {event.tool_dispatched.call_id} was sent again", "yellow"
         case "approval_requested":

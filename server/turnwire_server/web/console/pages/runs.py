@@ -4,6 +4,7 @@ from datetime import UTC, date, datetime, time, timedelta
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
+from turnwire_server.session.asides import is_aside
 from turnwire_server.web.console.pages.inbox import Waiting
 from turnwire_server.web.console.timeline import Timeline, parts
 from turnwire_server.web.console.visit import PAGE_SIZE, Page, Visit
@@ -66,7 +67,7 @@ async def run(visit: Visit) -> Page:
     def take(frame: pb.WatchResponse) -> bool:
         nonlocal has_ended
         for event in frame.events:
-            if event.run_id == info.run_id:
+            if event.run_id == info.run_id or (not has_ended and is_aside(event.message_added)):
                 timeline.add(event)
                 has_ended |= event.HasField("run_ended")
         # What follows the end is about other runs, but for the late results of unknown calls.
