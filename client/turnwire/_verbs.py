@@ -1,4 +1,4 @@
-"""The client's verbs that are one RPC each. Lists fetch their own pages."""
+"""The client's methods that are one RPC each. Lists fetch their own pages."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, date, datetime

@@ -60,7 +60,7 @@ class AgentOptions(TypedDict, total=False):
 
 
 class InvokeOptions(AgentOptions, HostedOptions, total=False):
-    """The keywords of `invoke`, which every other way to start a run takes too."""
+    """The keywords of `invoke`. `run`, `ask` and `start` take them too."""
 
     request_id: str | None
     """Makes the request safe to repeat, also from another process. The default is a random one."""

@@ -128,7 +128,7 @@ class Planner:
         earlier = state.last_run
         memories = self._services.memories
         if earlier is not None and earlier.plan.HasField("memory"):
-            await memories.graduate(tenant, user_key)
+            await memories.promote_proposals(tenant, user_key)
             return earlier.plan.memory
         return await memories.snapshot(tenant, user_key)
 

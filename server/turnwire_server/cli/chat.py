@@ -24,7 +24,7 @@ async def chat(*, flags: AgentFlags = DEFAULT_AGENT, target: Target = EMBEDDED) 
         if sys.stdin.isatty() and sys.stdout.isatty():
             from turnwire_server.cli.conversation import Conversation
 
-            return await Conversation(client, flags).hold()
+            return await Conversation(client, flags).until_closed()
         return await _turn_by_turn(client, flags, target)
 
 

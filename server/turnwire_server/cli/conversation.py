@@ -43,7 +43,7 @@ class Conversation:
         self._questions = Questions()
         self._begun = False
 
-    async def hold(self) -> Exit:
+    async def until_closed(self) -> Exit:
         """Chats until the user leaves, and then aborts any live run."""
         note("Type while the agent works to steer it. Ctrl-C aborts a run. Ctrl-D or /exit leaves.")
         with patch_stdout(raw=True):
@@ -64,7 +64,7 @@ class Conversation:
                 if (line := await self._read()).strip() == "/exit":
                     return Exit.OK
                 if line.strip():
-                    await self._say(line)
+                    await self._handle_line(line)
             except EOFError:
                 return Exit.OK
             except TurnwireError as error:
@@ -84,7 +84,7 @@ class Conversation:
                 note("Ctrl-D or /exit leaves.")
             return ""
 
-    async def _say(self, line: str) -> None:
+    async def _handle_line(self, line: str) -> None:
         """Acts on a line: it answers an open question, or steers the live run, or starts a new one."""
         if run := self._run:
             if (question := self._questions.first()) and (sending := self._questions.answer(run, question, line)):

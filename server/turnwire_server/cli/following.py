@@ -74,14 +74,14 @@ class Follower:
         self._target = target
         self._view = view
         self._tasks = asyncio.TaskGroup()
-        self._patience = asyncio.timeout(None)
+        self._stop_waiting = asyncio.timeout(None)
         self._asking: asyncio.Task[None] | None = None
         self._questions = Questions()
         self._interrupted = False
 
     async def until_ended(self) -> Exit:
         try:
-            async with self._patience, self._tasks:
+            async with self._stop_waiting, self._tasks:
                 with on_stop_signals(self._interrupt):
                     return await self._watch()
         except TimeoutError:
@@ -124,8 +124,8 @@ class Follower:
             self._tasks.create_task(abort(self._run, "interrupted"))
             with suppress(OSError):
                 self._view.tell("(aborting; Ctrl-C again leaves without waiting)", "yellow")
-        elif not self._patience.expired():
-            self._patience.reschedule(0)
+        elif not self._stop_waiting.expired():
+            self._stop_waiting.reschedule(0)
 
     async def _ask(self, question: Question) -> None:
         sending = None

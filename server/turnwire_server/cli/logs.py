@@ -62,7 +62,7 @@ class ServerLog(_Redacting):
 
     def __init__(self, config: BaseModel, log_format: LogFormat) -> None:
         super().__init__(config)
-        self._spell = json.dumps if log_format == "json" else _as_text
+        self._encode = json.dumps if log_format == "json" else _as_text
         self._unwritten: Queue[str | threading.Event] = Queue(MAX_UNWRITTEN_LINES)
         self._dropped = 0
         threading.Thread(target=self._write_lines, args=[sys.stderr.fileno()], name="log", daemon=True).start()
@@ -94,7 +94,7 @@ class ServerLog(_Redacting):
             entry[name] = self.redact(value) if isinstance(value, str) else value
         if record.exc_info:
             entry["exception"] = self.redact(logging.Formatter().formatException(record.exc_info))
-        return self._spell(entry)
+        return self._encode(entry)
 
     def _write_lines(self, descriptor: int) -> None:
         # A stream of its own, since Python cannot exit while a thread is stuck in `sys.stderr`.

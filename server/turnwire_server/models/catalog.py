@@ -67,11 +67,11 @@ class Models:
     def chain(self, names: Sequence[str]) -> FallbackChain:
         return FallbackChain(list(dict.fromkeys(self.resolve(name) for name in names)), self._renewed)
 
-    def wake(self, names: Sequence[str]) -> None:
+    def end_rests(self, names: Sequence[str]) -> None:
         """End the rests of these models' keys."""
         for name in names:
             with suppress(Refused):  # The run itself will say that its model is gone.
-                self.resolve(name).pool.wake()
+                self.resolve(name).pool.end_rests()
 
     def resting_keys(self) -> list[pb.RestingKey]:
         return [key for name, provider in sorted(self._providers.items()) for key in provider.pool.describe(name)]

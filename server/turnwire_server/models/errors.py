@@ -71,9 +71,8 @@ def classify(body: Any, status: int = 0, retry_after: float | None = None) -> Mo
     elif status == 429 or _RATE_LIMIT.search(labels if status else text):
         # Groq's 413 is for one request that is larger than a whole minute's allowance.
         too_large = status == 413
-        kind, cause = (
-            (kind, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW) if too_large else (RateLimited, pb.FAILURE_CAUSE_CAPACITY)
-        )
+        kind = ModelError if too_large else RateLimited
+        cause = pb.FAILURE_CAUSE_CONTEXT_OVERFLOW if too_large else pb.FAILURE_CAUSE_CAPACITY
     elif "tool_use_failed" in labels:
         kind = MalformedCall
         cause = pb.FAILURE_CAUSE_INVALID_REQUEST

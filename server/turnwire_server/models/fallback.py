@@ -12,7 +12,7 @@ from turnwire_server.models.key_pool import Key
 from turnwire_server.models.model import Model
 
 MALFORMED_CALL_RETRIES = 2
-_OURS_TO_MEND = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW, pb.FAILURE_CAUSE_INTERNAL)
+_NO_FALLBACK_HELPS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW, pb.FAILURE_CAUSE_INTERNAL)
 _LASTING = (pb.FAILURE_CAUSE_AUTH, pb.FAILURE_CAUSE_QUOTA, pb.FAILURE_CAUSE_NOT_FOUND)
 
 
@@ -79,7 +79,7 @@ class FallbackChain:
         if isinstance(error, MalformedCall):
             self._malformed_calls += 1
             return self._malformed_calls <= MALFORMED_CALL_RETRIES
-        if error.cause in _OURS_TO_MEND:
+        if error.cause in _NO_FALLBACK_HELPS:
             return False
         route.model.pool.rest(route.key, route.model.name, error)
         self._failures[route] = error

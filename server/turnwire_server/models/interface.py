@@ -12,7 +12,7 @@ MAX_REPLY_BYTES = 1 << 20
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """One side's say. Roles alternate, from "user" to "user", unless the provider paused the last reply.
+    """One side's message. Roles alternate, from "user" to "user", unless the provider paused the last reply.
 
     After an assistant turn with calls, the user turn opens with one result for each, in call order.
     A turn never changes, so an adapter keeps its JSON in `spelled` and a step costs little more for a long history.

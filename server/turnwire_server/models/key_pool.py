@@ -124,7 +124,7 @@ class KeyPool:
                     resting.end_time.FromMilliseconds(int(rest.until * 1000))
                     yield resting
 
-    def wake(self) -> None:
+    def end_rests(self) -> None:
         for key in self.keys:
             self._end_rests(key, list(key.rests))
 

@@ -61,7 +61,7 @@ class DeadLetters:
                         queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
                         tx.add(pb.Event(input_queued=queued))
                 tx.audit("retried", caller.principal, reason=dead.run_id)
-                self._models.wake(agents.models_of(tx.run.plan.agent))
+                self._models.end_rests(agents.models_of(tx.run.plan.agent))
                 return ack
 
             return journal, change

@@ -34,23 +34,23 @@ class Attempt:
             raise StaleAttempt
         return run
 
-    def stage(self, fact: Change[object], on_stored: Callable[[bool], None] | None = None) -> None:
-        """Have the next write record a fact first, so that it and what follows from it share one sync."""
-        self._staged.append((fact, on_stored))
+    def stage(self, change: Change[object], on_stored: Callable[[bool], None] | None = None) -> None:
+        """Have the next write make this change first, so that it and what follows from it share one sync."""
+        self._staged.append((change, on_stored))
 
     async def write(self, change: Change[Decision | None]) -> Decision | None:
         staged = self._staged
         self._staged = []
 
-        def facts_first(tx: Transaction) -> Decision | None:
+        def staged_first(tx: Transaction) -> Decision | None:
             run = tx.run
-            for fact, _ in staged:
-                fact(tx)
+            for earlier, _ in staged:
+                earlier(tx)
             return change(tx) if run.fence else None
 
         stored = False
         try:
-            decision = await self.journal.update(facts_first, self.fence)
+            decision = await self.journal.update(staged_first, self.fence)
             stored = True
             return decision
         finally:

@@ -89,13 +89,13 @@ class Eraser:
         async def erase_and_tell() -> int:
             erased = await self._database.transact(work, bulky=True)
             for session_id in erased.session_ids:
-                self._journals.grown(session_id, DELETED)
+                self._journals.note_new_sequence(session_id, DELETED)
             for session in erased.roots:
                 if not session.parent_session_id:
                     await self._plugins.observe("on_session_end", session)
             return len(erased.session_ids)
 
-        return await self._journals.see_through(erase_and_tell())
+        return await self._journals.shielded(erase_and_tell())
 
 
 async def _erase_trees(

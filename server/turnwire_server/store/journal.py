@@ -49,7 +49,7 @@ class Journal:
         async with self._lock:
             while True:
                 if self._may_be_behind:
-                    await self._read_on()
+                    await self._fold_new_records()
                 if fence and (self.state.run is None or self.state.run.fence != fence):
                     raise StaleAttempt
                 tx = Transaction(self.state, self._journals.clock.now(), denials)
@@ -70,7 +70,7 @@ class Journal:
     async def catch_up(self) -> None:
         """Fold what other processes have appended."""
         async with self._lock:
-            await self._read_on()
+            await self._fold_new_records()
 
     async def _commit(self, tx: Transaction, by_worker: bool) -> None:
         after = tx.committed.sequence
@@ -95,7 +95,7 @@ class Journal:
             self._snapshot_sequence = self.state.sequence
             self._journals.save_snapshot(self.key, self.state)
 
-    async def _read_on(self) -> None:
+    async def _fold_new_records(self) -> None:
         self._may_be_behind = True
         if self.state.sequence:
             state = self.state.copy()
@@ -156,16 +156,16 @@ class Journals:
 
     async def update(self, journal: Journal, change: Change[Decision]) -> Decision:
         """For callers that may be cancelled: once begun, the change is seen through and announced."""
-        return await self.see_through(journal.update(change))
+        return await self.shielded(journal.update(change))
 
-    async def see_through(self, write: Coroutine[Any, Any, Decision]) -> Decision:
+    async def shielded(self, write: Coroutine[Any, Any, Decision]) -> Decision:
         """Wait for a write that goes on even if the waiter is cancelled."""
         return await self._tasks.shielded(write)
 
     def save_snapshot(self, key: SessionRef, state: SessionState) -> None:
         self._tasks.spawn(snapshots.save(self.database, key.session_id, state))
 
-    def grown(self, session_id: str, sequence: int) -> None:
+    def note_new_sequence(self, session_id: str, sequence: int) -> None:
         """Take note of an append, or a deletion, that was not made through a journal here."""
         journal = self._open.get(session_id)
         if sequence == sessions.DELETED:
@@ -184,11 +184,11 @@ class Journals:
             try:
                 async for news in self.database.foreign_appends():
                     if news is not None:
-                        self.grown(*news)
+                        self.note_new_sequence(*news)
                         continue
                     watched = list({*self.feeds.by_session, *self._open})
                     for head in (await sessions.heads(self.database, watched)).items():
-                        self.grown(*head)
+                        self.note_new_sequence(*head)
             except StoreUnavailable as error:
                 logger.warning("cannot follow other servers: %s", error)
                 await asyncio.sleep(1)

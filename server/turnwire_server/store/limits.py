@@ -22,7 +22,7 @@ class Denied(Exception):
         self.denials = denials
 
 
-async def clear(connection: Connection, tenant: str, limit_checks: Sequence[LimitCheck], now: float) -> None:
+async def check_and_debit(connection: Connection, tenant: str, limit_checks: Sequence[LimitCheck], now: float) -> None:
     """Checks calls against the kill switches and daily limits, and debits them.
 
     It raises `Denied` with all that are refused, so that the change is made again only once.

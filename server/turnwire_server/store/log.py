@@ -156,7 +156,7 @@ class Log:
         if tx.max_live_runs is not None:
             await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
         if tx.limit_checks:
-            await limits.clear(connection, key.tenant, tx.limit_checks, tx.now)
+            await limits.check_and_debit(connection, key.tenant, tx.limit_checks, tx.now)
         for entry in tx.audit_entries:
             await audit.write(connection, key.tenant, entry, tx.now)
         for kind, event in tx.events:

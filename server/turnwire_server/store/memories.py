@@ -10,14 +10,14 @@ MAX_KEY_CHARACTERS = 64
 MAX_TEXT_CHARACTERS = 1000
 MAX_TOTAL_CHARACTERS = 8000
 MAX_PROPOSALS = 200
-SESSIONS_TO_GRADUATE = 3
+VOTES_TO_PROMOTE = 3
 
 _SCOPE = "tenant = $1 AND user_key = $2"
 _ENTRIES = f"SELECT name, content FROM user_memories WHERE {_SCOPE} AND name <> ''"
 _PUT = """INSERT INTO user_memories (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
     ON CONFLICT (tenant, user_key, name) DO UPDATE SET content = excluded.content"""
-_RIPE = f"""SELECT name, MIN(content) FROM memory_proposals WHERE {_SCOPE}
-    GROUP BY name HAVING COUNT(*) >= {SESSIONS_TO_GRADUATE} ORDER BY MIN(ordinal)"""
+_WITH_ENOUGH_VOTES = f"""SELECT name, MIN(content) FROM memory_proposals WHERE {_SCOPE}
+    GROUP BY name HAVING COUNT(*) >= {VOTES_TO_PROMOTE} ORDER BY MIN(ordinal)"""
 
 
 class Memories:
@@ -75,20 +75,20 @@ class Memories:
 
     async def snapshot(self, tenant: str, user_key: str) -> str:
         """The user's memory as text for a prompt, with the proposals that have enough votes added first."""
-        await self.graduate(tenant, user_key)
+        await self.promote_proposals(tenant, user_key)
         return render(await self.read(tenant, user_key))
 
-    async def graduate(self, tenant: str, user_key: str) -> None:
+    async def promote_proposals(self, tenant: str, user_key: str) -> None:
         """Make entries of the preferences that have enough votes and room."""
 
         async def work(connection: Connection) -> None:
             await _lock(connection, tenant, user_key)
-            for name, content in await connection.execute(_RIPE, tenant, user_key):
+            for name, content in await connection.execute(_WITH_ENOUGH_VOTES, tenant, user_key):
                 if await _put_if_room(connection, tenant, user_key, name, content):
                     sql = f"DELETE FROM memory_proposals WHERE {_SCOPE} AND name = $3"
                     await connection.execute(sql, tenant, user_key, name)
 
-        if await self._database.query(_RIPE, tenant, user_key):
+        if await self._database.query(_WITH_ENOUGH_VOTES, tenant, user_key):
             await self._database.transact(work)
 
 

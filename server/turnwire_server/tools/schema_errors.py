@@ -104,9 +104,9 @@ class Explanation:
                     yield _below(pointer, "dependentSchemas", name), value, ()
                 yield from ((_below(pointer, *place), member, (name,)) for place in _places_of_member(schema, name))
         elif isinstance(value, list):
-            is_older_draft = isinstance(schema.get("items"), list)
-            first = "items" if is_older_draft else "prefixItems"
-            rest = "additionalItems" if is_older_draft else "items"
+            is_old_tuple = isinstance(schema.get("items"), list)
+            first = "items" if is_old_tuple else "prefixItems"
+            rest = "additionalItems" if is_old_tuple else "items"
             rest_pointer = _below(pointer, rest)
             for index, item in enumerate(value):
                 if index < len(schema.get(first, ())):

@@ -145,7 +145,7 @@ async def _ask(model: Model, key: Key, turns: list[Turn], *tools: ToolSpec) -> R
     request = await RequestFitter(model.name, model.profile, Reduction()).fit(ModelRequest([], turns, tools))
     try:
         async with asyncio.timeout(REPLY_SECONDS):
-            return await model.complete(key, request, _Unheard())
+            return await model.complete(key, request, _NullListener())
     except TimeoutError:
         raise ModelError(pb.FAILURE_CAUSE_TIMEOUT, f"no whole reply came within {REPLY_SECONDS} s") from None
 
@@ -155,7 +155,7 @@ def _failed(model: Model, subject: str, error: ModelError) -> Finding:
     return Finding("problem", subject, str(error).removeprefix(f"{model.name}: "), advice)
 
 
-class _Unheard:
+class _NullListener:
     """A listener for a reply that nobody watches."""
 
     def delta(self, kind: str, block: int, text: str, tool_name: str = "") -> None:

@@ -79,7 +79,7 @@ def calculate(expression: str) -> Answer:
         return text_answer(f"The expression is longer than {MAX_CHARACTERS} characters.", is_error=True)
     source = " ".join(expression.translate(_SPELLINGS).split())
     try:
-        return text_answer(_spell(_evaluate(ast.parse(source, mode="eval").body, source.encode())))
+        return text_answer(_as_decimal(_evaluate(ast.parse(source, mode="eval").body, source.encode())))
     except ZeroDivisionError:
         cause = "division by zero"
     except ArithmeticError:
@@ -121,7 +121,7 @@ def _evaluate(node: ast.expr, source: bytes) -> Number:
     return Fraction(value)
 
 
-def _spell(number: Number) -> str:
+def _as_decimal(number: Number) -> str:
     """In full if it has an exact decimal form, or else to 15 digits."""
     if isinstance(number, float):
         return f"{number:.15g}"

@@ -1,4 +1,4 @@
-"""The way to a host whose stream is on another replica. Its results come back through the log.
+"""Relays calls to a host whose stream is on another replica. Its results come back through the log.
 
 The replica that waits repeats its note, and whichever replica has the stream just then answers.
 So nothing is recorded about where hosts are, and nothing needs clearing up when a replica dies.

@@ -153,7 +153,7 @@ class Hosts:
         delivery = waiter.delivery
         call = delivery.call
         # While only one stream can have been sent the call, that stream can prove that it was not.
-        only_stream = None if delivery.resumed else self._link_of(delivery)
+        only_stream = None if delivery.resumed else self._connection_of(delivery)
         if only_stream is not None:
             only_stream.offer(call)
         elif not delivery.resumed:
@@ -168,7 +168,7 @@ class Hosts:
                 return result
             if only_stream is not None and call.token in only_stream.never_sent:
                 raise HandedBack
-            if (connection := self._link_of(delivery)) is None:
+            if (connection := self._connection_of(delivery)) is None:
                 only_stream = None
                 await self._wait_for_host(waiter)
                 continue
@@ -190,7 +190,7 @@ class Hosts:
             failure = asyncio.create_task(self._relay.deliver(waiter.delivery, stream_id))
         failure.add_done_callback(lambda _: waiter.wake.set())
         try:
-            while not (waiter.returned() or self._link_of(waiter.delivery)):
+            while not (waiter.returned() or self._connection_of(waiter.delivery)):
                 if failure.done():
                     raise failure.result()
                 await waiter.wake.wait()
@@ -198,7 +198,7 @@ class Hosts:
         finally:
             failure.cancel()
 
-    def _link_of(self, delivery: Delivery) -> HostConnection | None:
+    def _connection_of(self, delivery: Delivery) -> HostConnection | None:
         return self.directory.connection(delivery.attempt.tenant, delivery.executor)
 
     async def _repeat_cancels(self, connection: HostConnection) -> None:

@@ -73,7 +73,7 @@ class Connection:
         try:
             with self._scope:
                 async with AsyncExitStack() as stack:
-                    client = await self._shake_hands(stack)
+                    client = await self._handshake(stack)
                     await self._list_tools(client)
                     deadline.cancel()
                     self.instructions = (client.instructions or "").strip()
@@ -90,10 +90,10 @@ class Connection:
             for call in self._calls:
                 call.cancel()
 
-    async def _shake_hands(self, stack: AsyncExitStack) -> Client:
+    async def _handshake(self, stack: AsyncExitStack) -> Client:
         settings = self._settings
         if settings.url:
-            return await self._shake_hands_over_http(stack)
+            return await self._handshake_over_http(stack)
         process = partial(transports.stdio, str(settings.command), settings, self._stderr, self._retire)
         try:
             # The SDK would first probe for the newest protocol, which makes some older servers exit or hang.
@@ -103,7 +103,7 @@ class Connection:
                 raise
         return await stack.enter_async_context(self._new_client(process()))
 
-    async def _shake_hands_over_http(self, stack: AsyncExitStack) -> Client:
+    async def _handshake_over_http(self, stack: AsyncExitStack) -> Client:
         auth = await oauth.authentication(self._settings)
         refusal = None
         if self._settings.transport != "sse":
