@@ -76,6 +76,19 @@ async def test_a_customers_page_is_asked_to_run_only_its_own_tools(web, model):
     assert [each["toolName"] for each in stream if each.get("providerExecuted") is False] == ["locate"]
 
 
+async def test_every_tab_and_a_reload_show_that_a_manager_denied_a_call(web, model):
+    service = await web(principal("shop") + JWT + AGENT + 'toolsets = ["shop"]', token="shop")
+    http, till, model.script = service.http, Till(tier=Tier.ALWAYS_CONFIRM), [Call("pay", {"cents": 5}), "Sorry."]
+    await service.client.host("shop", [till.tool]).start()
+    stream = await http.post(CHAT, json=chat(user("pay")), headers=as_user("ann"))
+    [asked] = [each for each in chunks(stream.text) if each["type"] == "tool-approval-request"]
+    await service.client.deny(asked["approvalId"], "Too much.")
+    for _ in range(2):
+        assert said(await http.get(f"{CHAT}/shop%2F1/stream", headers=as_user("ann"))).endswith("Sorry.")
+    _, reply = (await http.get(f"{CHAT}/shop%2F1/messages", headers=as_user("ann"))).json()
+    assert [part["state"] for part in reply["parts"] if "toolCallId" in part] == ["output-denied"]
+
+
 async def test_a_forged_approval_or_result_changes_nothing(web, model):
     service = await web(principal("shop") + JWT + AGENT + 'toolsets = ["shop"]', token="shop")
     http, till, model.script = service.http, Till(tier=Tier.ALWAYS_CONFIRM), [Call("pay", {"cents": 5}), "Done."]
@@ -132,7 +145,7 @@ async def test_approvals_are_answered_one_at_a_time_and_an_edit_shows_what_ran(w
     assert await interrupts(resume=[edit]) == [second]
     assert (await interrupts(resume=[{"interruptId": second, "status": "cancelled"}]), till.paid) == ([], [1])
     calls = (await http.get(f"{CHAT}/shop%2F1/messages")).json()[1]["parts"][1:3]
-    assert [(each["input"]["cents"], each["state"]) for each in calls] == [(1, "output-available"), (2, "output-error")]
+    assert {each["input"]["cents"]: each["state"] for each in calls} == {1: "output-available", 2: "output-denied"}
 
 
 async def test_a_sub_agent_uses_a_tool_of_the_page(web, model):

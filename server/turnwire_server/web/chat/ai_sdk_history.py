@@ -42,9 +42,8 @@ class _History:
             call.update({"title": event.tool_started.label} if event.tool_started.label else {})
         if event.HasField("approval_requested"):
             self._call_ids_by_approval[event.approval_requested.approval_id] = shown_id(event.approval_requested)
-        if edited := event.approval_decided.arguments_json:
-            call_id = self._call_ids_by_approval[event.approval_decided.approval_id]
-            self._calls.get(call_id, {})["input"] = for_javascript(edited)
+        if event.HasField("approval_decided"):
+            self._add_decision(event.approval_decided)
         if (message := message_of(event)) is None:
             return
         if message.role == pb.ROLE_USER:
@@ -85,12 +84,19 @@ class _History:
             }
             parts.append(self._calls[call.call_id])
 
+    def _add_decision(self, decided: pb.ApprovalDecided) -> None:
+        call = self._calls.get(self._call_ids_by_approval.get(decided.approval_id, ""), {})
+        if decided.arguments_json:
+            call["input"] = for_javascript(decided.arguments_json)
+        if decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
+            call.update(state="output-denied", approval={"id": decided.approval_id, "approved": False})
+
     def _add_result(self, result: pb.ToolResult) -> None:
         call = self._calls.get(result.call_id, {})
         text = text_of(result.content, "\n")
         if result.status == pb.TOOL_STATUS_OK:
             call.update(state="output-available", output=for_javascript(text))
-        else:
+        elif call.get("state") != "output-denied":
             call.update(state="output-error", errorText=text)
 
 

@@ -25,6 +25,7 @@ class RunOutline:
     start: Position
     stop_reason: pb.StopReason.ValueType | None = None
     """None while it is live."""
+    has_waited: bool = False
 
 
 class Outline:
@@ -52,6 +53,8 @@ class Outline:
                 self.waiting_calls = {
                     key: call for key, call in self.waiting_calls.items() if call.run_id != event.run_id
                 }
+            case "run_suspended" | "run_waiting" if event.run_id in self.runs:
+                self.runs[event.run_id].has_waited = True
             case "message_added" if event.message_added.label == asides.LABEL:
                 pass  # It lies inside a step, where no chat can be cut.
             case "message_added" if event.message_added.role == pb.ROLE_USER:

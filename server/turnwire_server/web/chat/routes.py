@@ -61,7 +61,8 @@ class ChatEndpoints:
         """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
         chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
         run = next(reversed((await chat.outline()).runs.values()), None)
-        if run is None or run.start.run_id in self._delivered:
+        # A wait ends every tab's stream, so the end that one tab was sent is still news to the others.
+        if run is None or (run.start.run_id in self._delivered and not run.has_waited):
             return Response(status_code=204)
         return self._stream(chat, run.start, set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request)))
 
