@@ -142,3 +142,20 @@ async def test_a_result_reaches_the_parent_of_a_sub_agent_that_gave_up_first(ser
     child_ended.set()
     await run.result()
     assert "payment 77" in model.requests[-1].last_text
+
+
+@pytest.mark.parametrize(("instance", "delegated"), [("first", False), ("first", True), ("another", False)])
+async def test_only_the_host_that_had_an_unknown_call_can_say_that_it_never_began(serve, model, instance, delegated):
+    service = await serve("[timeouts]\ntool_call = 0.05\ncancel = 0.01")
+    client, host = service.client, await RawHost(service.address).connect()
+    model.script = [*[DELEGATE] * delegated, PAY, "Unsure.", "Unsure.", "Noted."]
+    session_id = (await client.ask("go", toolsets=["bank"], builtin_tools=["delegate"])).session_id
+    call = await host.next("call")
+    await host.drop()
+    host = await RawHost(service.address, instance).connect(held=[call.token])
+    await host.send(results=[pb.CallResult(token=call.token, cancelled=True, not_started=True)])
+    await host.ack_of(call)
+    await host.drop()
+    await client.ask("and?", session_id=session_id)
+    assert ("failed:" in model.requests[-1].last_text) == (instance == "first")
+    assert await is_guarded(client, session_id, bank(0)) == (instance != "first")

@@ -37,18 +37,22 @@ def resolve(tx: Transaction, call: ResolvableCall, output: pb.ToolOutput, resolv
     tx.audit("resolved", resolved_by, call.info, "it failed" if output.is_error else "it succeeded")
 
 
-def add_host_result(tx: Transaction, executor: str, result: pb.CallResult) -> None:
-    """Log what a host sends while no worker waits for it. A duplicate changes nothing."""
+def add_host_result(tx: Transaction, executor: str, result: pb.CallResult) -> pb.CallResult:
+    """Log what a host sends while no worker waits for it, and return what it was taken as. A repeat changes nothing."""
     state = tx.state
+    if result.not_started and state.sole_executors.get(result.token) == executor:
+        output = pb.ToolOutput(content=[pb.Block(text="Not run: its host never began it.")], is_error=True)
+        result = pb.CallResult(token=result.token, output=output)
     if call := state.call_holding(result.token):
         if executor != call.executor and (result.not_started or result.abandoned):
-            return  # Only the instance that was sent a call knows what it did with it.
+            return result  # Only the instance that was sent a call knows what it did with it.
         tx.add(pb.Event(tool_returned=pb.ToolReturned(call_id=call.id)), Record(returned=result))
     elif not result.cancelled and result.HasField("output"):
         unanswered = [each.call for each in state.resolutions.values() if not each.host_answered]
         for each in (*state.pending_calls().values(), *unanswered):
             if each.token == result.token:
                 add_result(tx, each, result.output, "")
+    return result
 
 
 def add_sub_agent_call(tx: Transaction, own_call_id: str, call: ResolvableCall, state: pb.CallState.ValueType) -> None:

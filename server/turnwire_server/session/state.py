@@ -278,6 +278,8 @@ class SessionState:
     """Calls with an unknown outcome that nobody has resolved, by id."""
     reconciled: set[str] = field(default_factory=set)
     """Those of them that their tool has been asked about, in vain."""
+    sole_executors: dict[str, str] = field(default_factory=dict)
+    """By token: the host instance that had an unknown call's only delivery, and so can say that it never began."""
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)

@@ -33,6 +33,8 @@ def call_settled(state: SessionState, run: Run, record: Record) -> None:
 def call_ended(state: SessionState, run: Run, call: Call, status: pb.ToolStatus.ValueType, now: float) -> None:
     """The part of `tool_ended` that concerns waits and unknown outcomes."""
     if status == pb.TOOL_STATUS_UNKNOWN:
+        if call.deliveries == 1 and call.id not in run.waits:
+            state.sole_executors[call.token] = call.executor
         _became_unknown(state, run, resolvable.describe(run, call, pb.CALL_STATE_UNKNOWN, now))
         if call.returned and not call.returned.cancelled:
             _take_result(state, call.id, call.returned.output, "")

@@ -284,7 +284,7 @@ class Hosts:
         key = SessionRef(tenant, session_of_token(result.token))
         while True:
             journal = await self._journals.open(key)
-            await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
+            result = await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
             run = journal.state.last_run
             if run is None or not run.info.parent_run_id:
                 return
