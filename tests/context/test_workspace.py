@@ -88,10 +88,9 @@ def test_the_stable_prefix_does_not_depend_on_the_run(workspace):
     (workspace / "SOUL.md").write_bytes("\ufeff\r\n친절하게.\r\nBe brief.\r\n".encode())
     (workspace / "MEMORY.md").symlink_to("link.txt")
     (workspace / "HEARTBEAT.md").write_text("x" * 30_000)
-    bare, _ = build_prompt(instructions="Help.", output_schema_json="", skills={}, workspace=None, memory="")
-    full, problems = build_prompt(
-        instructions="Help.", output_schema_json="{}", skills={}, workspace=workspace, memory="- a: b"
-    )
+    common = {"instructions": "Help.", "skills": {}, "mcp_instructions": {}}
+    bare, _ = build_prompt(**common, output_schema_json="", workspace=None, memory="")
+    full, problems = build_prompt(**common, output_schema_json="{}", workspace=workspace, memory="- a: b")
     assert system_blocks(bare) == system_blocks(full)[:1] == ["Help."]
     assert [block.name for block in full] == ["identity", "output", "workspace", "memory"]
     assert full[2].text.startswith("From SOUL.md:\n친절하게.\nBe brief.\n\nFrom HEARTBEAT.md:\nxx")

@@ -19,7 +19,7 @@ async def served_methods(channel):
 
 async def over_grpc(channel, path, data, headers):
     stream = channel.stream_stream(path)(metadata=list(headers.items()), timeout=20)
-    with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # A refusal may overtake the request.
+    with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):  # A refusal may come first.
         await stream.write(data)
         await stream.done_writing()
     try:

@@ -106,10 +106,10 @@ async def test_a_callers_history_is_repaired_and_listed_one_result_a_message(cli
     assert [len(each.content) async for each in client.list_messages(result.session_id)] == [2, 1, 1, 1]
 
 
-async def test_delete_refuses_a_live_run_and_then_leaves_no_trace_but_the_audit(client, model, db):
+async def test_delete_refuses_a_live_run_and_then_leaves_only_the_audit_and_the_totals(client, model, db):
     model.script = ["kept", Call("pay", {"cents": 5551234}), "a secret answer"]
     kept = await client.ask("another session")
-    options = {"tools": [Till(tier=Tier.ALWAYS_CONFIRM).tool], "user_key": "secret", "metadata": {"a": "secret"}}
+    options = {"tools": [Till(tier=Tier.ALWAYS_CONFIRM).tool], "user_key": "customer-7", "metadata": {"a": "secret"}}
     waiting = await client.ask("my secret", **options)
     session_id = waiting.session_id
     with refused("FAILED_PRECONDITION", "abort it first"):
@@ -136,8 +136,14 @@ async def test_delete_refuses_a_live_run_and_then_leaves_no_trace_but_the_audit(
     assert len([each async for each in client.list_audit(waiting.run_id)]) == 3
     with closing(sqlite3.connect(db)) as connection:
         tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        rows = str([connection.execute(f"SELECT * FROM {table}").fetchall() for table in tables])
-    assert [word in rows for word in ("another session", "secret", "5551234")] == [True, False, False]
+        rows = {table: str(connection.execute(f"SELECT * FROM {table}").fetchall()) for table in tables}
+
+    def tables_with(word):
+        return [table for table in tables if word in rows[table]]
+
+    assert "session_log" in tables_with("another session")
+    assert tables_with("secret") == tables_with("5551234") == []
+    assert tables_with("customer-7") == ["usage_by_user"]
 
 
 async def test_lists_filter_and_an_operators_acts_are_audited(client, model):

@@ -25,14 +25,27 @@ def at(moment):
 
 
 class Time(ManualClock):
+    def __init__(self, now):
+        super().__init__(now)
+        self._schedules_sleep_until = {}
+
+    async def wait(self, event, until):
+        task = asyncio.current_task()
+        if task.get_coro().__name__ == "_keep_time":
+            self._schedules_sleep_until[task] = until
+        try:
+            await super().wait(event, until)
+        finally:
+            self._schedules_sleep_until.pop(task, None)
+
     async def go_to(self, moment, schedules=1):
         self.advance(at(moment) - self.now())
         await self.settled(schedules)
 
     async def settled(self, schedules=1):
-        """Until each schedule has done what is due, and sleeps. The server's other waits are shorter or far longer."""
+        """Until each schedule has done what is due, and sleeps."""
         async with asyncio.timeout(30):
-            while sum(5 < until - self.now() <= 60 for until, _ in self._alarms) < schedules:
+            while sum(until > self.now() for until in self._schedules_sleep_until.values()) < schedules:
                 await asyncio.sleep(0.005)
 
 
