@@ -6,6 +6,7 @@ Libraries' classes are matched by name, so that the SDK imports none of them.
 import asyncio
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 
 import grpc
 
@@ -21,6 +22,8 @@ _CONNECT_FAILURES = {
     "PoolTimeout",
 }
 _TIMEOUT_SUFFIXES = ("Timeout", "TimeoutError", "TimeoutException", "TimeoutExpired")
+_GATEWAY_STATUSES = (502, 504)
+"""With these a proxy says that it lost its connection to the service, or timed out."""
 _LOST_CONNECTIONS = {
     "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
     "asyncio": {"IncompleteReadError"},
@@ -69,6 +72,8 @@ def _went_unanswered(error: BaseException) -> bool:
     if isinstance(error, grpc.RpcError) and hasattr(error, "code"):
         broke = error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
         return broke and not NEVER_SENT.search(error.details() or "")
+    if _has_gateway_status(error):
+        return True
     kinds = type(error).__mro__
     if any(kind.__name__ in _CONNECT_FAILURES for kind in kinds) or _raised_while_connecting(error):
         return False
@@ -77,6 +82,15 @@ def _went_unanswered(error: BaseException) -> bool:
         or kind.__name__ in _LOST_CONNECTIONS.get(_package(kind.__module__), ())
         for kind in kinds
     )
+
+
+def _has_gateway_status(error: BaseException) -> bool:
+    """httpx and requests keep the status on the error's response, aiohttp and urllib on the error itself."""
+    with suppress(Exception):  # Any of these may be a property that raises.
+        holders = (error, getattr(error, "response", None))
+        names = ("status", "status_code", "http_status")
+        return any(getattr(holder, name, None) in _GATEWAY_STATUSES for holder in holders for name in names)
+    return False
 
 
 def _raised_while_connecting(error: BaseException) -> bool:

@@ -74,6 +74,8 @@ class Bank:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         if self.failure == "cuts its answer":
             connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\npa")
+        if self.failure.isdigit():
+            connection.sendall(f"HTTP/1.1 {self.failure} No\r\nContent-Length: 0\r\n\r\n".encode())
         if self.failure != "hangs":
             connection.close()
 
@@ -84,24 +86,25 @@ def connect_seconds(bank):
 
 def with_httpx(bank):
     timeout = httpx.Timeout(bank.patience, connect=connect_seconds(bank))
-    httpx.post(bank.url, content=b"cents=5", timeout=timeout, trust_env=False, verify=False)
+    httpx.post(bank.url, content=b"cents=5", timeout=timeout, trust_env=False, verify=False).raise_for_status()
 
 
 async def with_async_httpx(bank):
     timeout = httpx.Timeout(bank.patience, connect=connect_seconds(bank))
     async with httpx.AsyncClient(timeout=timeout, trust_env=False, verify=False) as client:
-        await client.post(bank.url, content=b"cents=5")
+        (await client.post(bank.url, content=b"cents=5")).raise_for_status()
 
 
 def with_requests(bank):
     with requests.Session() as session:
         session.trust_env = False
-        session.post(bank.url, data=b"cents=5", timeout=(connect_seconds(bank), bank.patience))
+        session.post(bank.url, data=b"cents=5", timeout=(connect_seconds(bank), bank.patience)).raise_for_status()
 
 
 async def with_aiohttp(bank):
     timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds(bank), sock_read=bank.patience)
     async with aiohttp.ClientSession(timeout=timeout) as session, session.post(bank.url, data=b"cents=5") as response:
+        response.raise_for_status()
         await response.read()
 
 
@@ -141,6 +144,18 @@ async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_a
             assert outcome(result) == "error"
         else:
             assert outcome(result) == "unknown" and bank.paid.wait(30)
+
+
+@pytest.mark.parametrize("library", [*LIBRARIES, with_aiohttp])
+@pytest.mark.parametrize(("status", "expected"), [("502", "unknown"), ("504", "unknown"), ("402", "error")])
+async def test_a_gateway_that_gives_up_leaves_a_payment_unknown(library, status, expected):
+    bank = Bank(status)
+
+    async def pay():
+        await post(library, bank)
+
+    with bank.sockets:
+        assert outcome(await answer(pay)) == expected
 
 
 # With aiohttp, Python itself leaves the first try out of the chain.
