@@ -64,10 +64,11 @@ async def test_approvals_the_kill_switch_and_the_audit_log(cli, remote, model):
 
     client = await remote()
     model.script = [Call("pay", {"cents": 5}), "Sorry."]
-    waiting = await client.ask("Pay", tools=[pay])
+    waiting = await client.ask("Pay", tools=[pay], user_key="c-1", metadata={"shop": "north"})
     approval = waiting.pending_approvals[0].approval_id
     listed = await cli("approvals")
     assert approval in listed.out and "would pay 5" in listed.out
+    assert """  user       c-1\n  metadata   {"shop": "north"}\n""" in listed.out
     await gather(cli("approvals", "deny", approval, "--reason", "not today"), cli("kill-switch", "engage", "p*"))
     await client.wait(waiting)
     assert "not today" in model.requests[-1].results[0]

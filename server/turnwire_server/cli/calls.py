@@ -39,12 +39,12 @@ async def list_calls(
         await show_list(
             client.list_calls(session or "", state=state),
             {
-                "call": lambda call: call.call_id,
-                "state": lambda call: formatting.word(pb.CallState, call.state),
-                "since": lambda call: formatting.when(call.create_time),
-                "session": lambda call: call.session_id,
-                "tool": lambda call: call.tool_name,
-                "arguments": lambda call: call.arguments_json,
+                "CALL": lambda call: call.call_id,
+                "STATE": lambda call: formatting.word(pb.CallState, call.state),
+                "SINCE": lambda call: formatting.when(call.create_time),
+                "SESSION": lambda call: call.session_id,
+                "TOOL": lambda call: call.tool_name,
+                "ARGUMENTS": lambda call: call.arguments_json,
             },
             json=json,
             limit=limit,

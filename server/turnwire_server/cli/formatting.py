@@ -133,6 +133,8 @@ def compaction(compacted: pb.Compacted) -> str:
 def approval(request: pb.Approval) -> str:
     """Describes a call that needs approval. People decide by this, so nothing is cut or can pass for a label."""
     facts = {"arguments": request.arguments_json, "intent": request.intent, "preview": request.preview}
+    metadata = json.dumps(dict(sorted(request.metadata.items())), ensure_ascii=False) if request.metadata else ""
+    facts |= {"user": request.user_key, "metadata": metadata}
     facts |= {"why": request.reason, "expires": when(request.expire_time), "id": request.approval_id}
     lines = [f"  {label:<10} " + value.replace("\n", "\n" + " " * 13) for label, value in facts.items() if value]
     return "\n".join([f"{one_line(request.tool_name)} needs approval", *lines])
