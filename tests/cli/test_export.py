@@ -13,6 +13,16 @@ FIXED = """
 def look_up(order: int) -> str:
     return "found"
 """
+SHOP = """
+from turnwire import ToolContext
+
+LEDGER = []
+
+
+def pay(cents: int, call: ToolContext) -> str:
+    call.deps.append((call.user_key, cents))
+    raise TimeoutError
+"""
 
 
 def look_up(order: int) -> str:
@@ -64,6 +74,30 @@ async def test_each_failed_turn_fails_again_and_a_mended_tool_changes_that(cli, 
     assert "PASSED test_recorded.py" in tested.out, tested.out
     assert "FAILED test_fixed.py" in tested.out and "('look_up', 'ok') != ('look_up', 'error')" in tested.out
     assert len(model.requests) == requests
+
+
+async def test_a_settled_outcome_is_settled_again_and_tools_get_their_deps_and_user(cli, remote, model):
+    def pay(cents: int) -> str:
+        raise TimeoutError
+
+    client = await remote()
+    repeats = Reply(calls=[Call("pay", {"cents": 5}), Call("pay", {"cents": 6})])
+    model.script = ["Hello.", Call("pay", {"cents": 5}), repeats, "It is paid."]
+    session = (await client.ask("Hello.", user_key="c-1")).session_id
+    held = await client.ask("Pay.", tools=[pay], session_id=session)
+    assert f"{held.run_id} has not ended" in (await cli("sessions", "export", session)).err
+    [unknown] = [call async for call in client.list_calls(session)]
+    await client.resolve_call(session, unknown.call_id, "Paid.")
+    await client.wait(held)
+
+    recorded = await cli("sessions", "export", session)
+    assert "[('pay', 'unknown'), ('pay', 'skipped'), ('pay', 'skipped')]" in recorded.out
+    real = await cli("sessions", "export", session, "--tools", "shop:pay", "--deps", "shop:LEDGER")
+    (cli.folder / "shop.py").write_text(SHOP)
+    (cli.folder / "test_recorded.py").write_text(recorded.out)
+    (cli.folder / "test_real.py").write_text(real.out + "    assert LEDGER == [('c-1', 5)]\n")
+    tested = await cli(program=(sys.executable, "-m", "pytest"))
+    assert "2 passed" in tested.out, tested.out
 
 
 async def test_a_session_becomes_a_scenario_that_runs(cli, remote, model):

@@ -43,21 +43,35 @@ class Replay:
         ]
 
     def ask(self, input: Input | None = None, **options: Unpack[RunOptions]) -> Result:
-        """Runs the next turn to its end. A call that asks is approved if the recording has it, and not as blocked."""
+        """Runs the next turn to its end. A call that asks is approved if the recording shows that it ran."""
         own = RunOptions(session_id=self._session_id, tools=self._tools, before_tool=self._match)
         result: Result = self._client.ask(input, **own | options)
         self._session_id = result.session_id
         while result.pending_approvals or result.pending_calls:
-            for approval in result.pending_approvals:
-                recorded = self._by_call_id.get(approval.call_id)
-                if recorded and recorded.status != "blocked":
-                    self._client.approve(approval.approval_id, arguments=recorded.approved_arguments)
-                else:
-                    self._client.deny(approval.approval_id)
             for call in result.pending_calls:
                 self._client.resolve_call(call.session_id, call.call_id, self._output(call.call_id))
+            if result.pending_approvals:
+                # One at a time, with the skipped last, since settling an unknown outcome withdraws the others.
+                self._decide(min(result.pending_approvals, key=self._was_skipped))
             result = self._client.wait(result)
         return result
+
+    def _was_skipped(self, approval: pb.Approval) -> bool:
+        recorded = self._by_call_id.get(approval.call_id)
+        return recorded is not None and recorded.status == "skipped"
+
+    def _decide(self, approval: pb.Approval) -> None:
+        recorded = self._by_call_id.get(approval.call_id)
+        if recorded and recorded.status not in ("blocked", "skipped"):
+            self._client.approve(approval.approval_id, arguments=recorded.approved_arguments)
+        elif self._was_skipped(approval) and (unknown := self._unknown_call(approval.tool_name)):
+            self._client.resolve_call(unknown.session_id, unknown.call_id, "It was settled in the recorded session.")
+        else:
+            self._client.deny(approval.approval_id)
+
+    def _unknown_call(self, tool_name: str) -> pb.PendingCall | None:
+        calls = self._client.list_calls(self._session_id or "", state="unknown")
+        return next((call for call in calls if call.tool_name == tool_name), None)
 
     async def _match(self, call: ToolContext) -> Deny | None:
         """Pairs a call with the first recorded one that is like it. Calls of one reply come in any order."""

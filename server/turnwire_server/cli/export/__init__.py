@@ -13,6 +13,8 @@ from turnwire_server.cli.export.recording import RecordedRun, read_runs
 from turnwire_server.cli.terminal import note, show
 from turnwire_server.errors import ConfigError
 
+_IMPORTABLE = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+")
+
 
 async def export(
     session: str,
@@ -20,6 +22,7 @@ async def export(
     *,
     format: Literal["script", "eval"] = "script",
     tools: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None,
+    deps: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None,
     target: Target = EMBEDDED,
 ) -> None:
     """Print a session as a test that needs no key, or as eval scenarios. It holds what users and tools said.
@@ -30,12 +33,20 @@ async def export(
         `script` is a pytest file that replays the model's replies. `eval` is a line for each turn.
     tools
         Tools for the test to import and really run. The others give their recorded results.
+    deps
+        An object for the test to import, which those tools get as `context.deps`.
     """
-    if tools and (format == "eval" or not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+", tools)):
+    if tools and (format == "eval" or not _IMPORTABLE.fullmatch(tools)):
         raise ConfigError("--tools takes MODULE:NAME, such as shop:TOOLS, and goes only with --format script")
+    if deps and not (tools and _IMPORTABLE.fullmatch(deps)):
+        raise ConfigError("--deps takes MODULE:NAME, such as fakes:BANK, and goes only with --tools")
     async with connect(target) as client:
-        runs = await read_runs(client, session)
-    if not runs:
+        recorded = await read_runs(client, session)
+        user_key = (await client.get_session(session)).user_key
+    for run in recorded:
+        if not run.receipt.stop_reason:
+            note(f"warning: {run.info.run_id} has not ended, so it is left out", "yellow")
+    if not (runs := [run for run in recorded if run.receipt.stop_reason]):
         raise ConfigError(f"session {session} has no run of an agent that has ended, so there is nothing to export")
     if format == "eval":
         _show_scenarios(runs)
@@ -43,7 +54,7 @@ async def export(
     from turnwire_server.cli.export.script import test_file
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Python reads its source as UTF-8.
-    show(test_file(session, runs, tools), end="")
+    show(test_file(session, runs, user_key, tools, deps), end="")
     for run in runs:
         for gap in run.gaps:
             note(f"warning: {run.info.run_id}: {gap}", "yellow")

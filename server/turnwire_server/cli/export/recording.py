@@ -93,11 +93,11 @@ class RecordedRun:
 
 
 async def read_runs(client: Client, session_id: str) -> list[RecordedRun]:
-    """The session's runs of agents that have ended, oldest first."""
+    """The session's runs of agents, oldest first."""
     runs: dict[str, RecordedRun] = {}
     async for event in client.watch(session_id, stop_at_end=True):
         if event.run_started.kind == pb.RUN_KIND_AGENT:
             runs[event.run_id] = RecordedRun(event.run_started)
         elif run := runs.get(event.run_id):
             run.take(event)
-    return [run for run in runs.values() if run.receipt.stop_reason]
+    return list(runs.values())

@@ -28,22 +28,25 @@ _HTTP_STATUSES = {
 _STOPS = {pb.MODEL_STOP_LENGTH: "length", pb.MODEL_STOP_REFUSAL: "refusal"}
 
 
-def test_file(session_id: str, runs: list[RecordedRun], tools: str | None) -> str:
-    """`tools` is the MODULE:NAME of the tools that really run."""
-    module, _, tools_name = (tools or "").partition(":")
+def test_file(session_id: str, runs: list[RecordedRun], user_key: str, tools: str | None, deps: str | None) -> str:
+    """`tools` is the MODULE:NAME of the tools that really run, and `deps` is that of their deps."""
+    tools_name = (tools or "").partition(":")[2]
+    options = [f"user_key={user_key!r}"] if user_key else []
+    if deps:
+        options.append(f"deps={deps.partition(':')[2]}")
     body = ["CALLS = [", *(f"{INDENT}{call}," for run in runs for call in _recorded_calls(run)), "]"]
     for number, run in enumerate(runs, 1):
         body += ["", f"SCRIPT_{number} = [", *(f"{INDENT}{answer}," for answer in _answers(run)), "]"]
     body += ["", "", f"def test_{re.sub(r'[^0-9A-Za-z]', '_', session_id)}(turnwire):"]
     body.append(f"{INDENT}replay = Replay(turnwire.client, CALLS, tools={tools_name or '[]'})")
     for number, run in enumerate(runs, 1):
-        body += ["", *(INDENT + line for line in _turn(run, number))]
+        body += ["", *(INDENT + line for line in _turn(run, number, options))]
     used = [name for name in ("Call", "Failure", "RecordedCall") if re.search(rf"\b{name}\(", "\n".join(body))]
     used += ["Replay", *["Reply"] * ("Reply(" in "\n".join(body)), "call_statuses"]
     head = [
         '"""A recorded session. The test passes while it goes as it did then: edit it to say what should happen."""',
         "",
-        *([f"from {module} import {tools_name}"] if tools else []),
+        *sorted(f"from {each.replace(':', ' import ')}" for each in (tools, deps) if each),
         "from turnwire import v1 as pb",
         f"from turnwire.testing import {', '.join(used)}",
         "",
@@ -51,9 +54,9 @@ def test_file(session_id: str, runs: list[RecordedRun], tools: str | None) -> st
     return "\n".join([*head, *body, ""])
 
 
-def _turn(run: RecordedRun, number: int) -> Iterator[str]:
+def _turn(run: RecordedRun, number: int, options: list[str]) -> Iterator[str]:
     receipt = run.receipt
-    arguments = [repr(run.input)] if run.input else []
+    arguments = [repr(run.input), *options] if run.input else [*options]
     if run.info.metadata:
         arguments.append(f"metadata={dict(sorted(run.info.metadata.items()))!r}")
     if receipt.stop_reason == pb.STOP_REASON_STEP_LIMIT and (limit := re.search(r"\d+", receipt.error.message)):
