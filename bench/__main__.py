@@ -1,5 +1,8 @@
-from bench import compare, scale, startup
+import asyncio
+
+from bench import compare, lists, scale, startup
 
 compare.main()
 startup.main()
 scale.main(())
+asyncio.run(lists.main())

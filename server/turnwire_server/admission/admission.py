@@ -241,7 +241,9 @@ class Admission:
 
 def _digest(request: Message) -> bytes:
     """Tells a repeat of a request from another request with the same id."""
-    return sha256(request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)).digest()
+    digest = sha256(request.DESCRIPTOR.name.encode())
+    digest.update(request.SerializeToString(deterministic=True))
+    return digest.digest()
 
 
 def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:

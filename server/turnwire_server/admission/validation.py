@@ -159,8 +159,8 @@ def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
             kept.append(pb.Block(image=block.image))
         elif block.HasField("document"):
             kept.append(documents.as_sent(block.document))
-        elif block.text and not block.text.isspace():
-            kept.append(pb.Block(text=block.text))
+        elif (text := block.text) and not text.isspace():
+            kept.append(pb.Block(text=text))
     return kept
 
 

@@ -9,7 +9,7 @@ PAUSED_LABEL = "paused"
 
 
 def text_of(blocks: Iterable[pb.Block], separator: str = "") -> str:
-    return separator.join(block.text for block in blocks if block.text)
+    return separator.join([text for block in blocks if (text := block.text)])
 
 
 def calls_of(blocks: Iterable[pb.Block]) -> list[pb.ToolCall]:
