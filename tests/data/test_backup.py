@@ -2,12 +2,14 @@
 
 import asyncio
 import sqlite3
-from contextlib import closing
+import time
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests.data.test_erasure import call, obedient, sqlite_only
+from tests.fleet.conftest import new_database
 from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import Till
@@ -20,6 +22,7 @@ from turnwire_server.errors import ConfigError
 from turnwire_server.scheduling.attempts import Attempts
 from turnwire_server.store import hold
 from turnwire_server.store.backup import back_up
+from turnwire_server.store.copy import copy_store
 
 QUICK = "[timeouts]\nlease = 0.3\nhost_reconnect = 0.1\ncancel = 0.1\n"
 
@@ -72,6 +75,50 @@ async def test_a_restored_store_repeats_no_payment_before_an_operator_has_looked
 
         await eventually(has_ended)
     assert till.paid == [1, 2]
+
+
+@pytest.mark.parametrize("is_aborted", [True, False], ids=["aborted", "released"])
+async def test_a_call_that_ended_after_the_backup_is_unknown_though_its_host_has_forgotten_it(
+    is_aborted, serve, model, db, tmp_path, request
+):
+    began, may_end, paid, backup = asyncio.Event(), asyncio.Event(), [], tmp_path / "backup.db"
+
+    async def pay(cents: int) -> str:
+        paid.append(cents)
+        began.set()
+        await may_end.wait()
+        return "paid"
+
+    model.script = obedient
+    service = await serve(QUICK.replace("host_reconnect = 0.1", "host_reconnect = 2"))
+    await service.client.host("bank", [pay]).start()
+    paying = await service.client.run(call("pay", cents=1), toolsets=["bank"])
+    await began.wait()
+    await back_up(str(db), backup)
+    may_end.set()
+    await paying.result()
+    await service.stop()
+
+    service.db = backup
+    if "://" in str(db):
+        service.db = await new_database(request.getfixturevalue("postgres"))
+        await copy_store(backup, service.db)
+    await service.start()
+
+    async def host_is_back():
+        return (await service.client.get_health()).hosts
+
+    await eventually(host_is_back)
+    # On PostgreSQL, the run can be on another replica than its host.
+    async with Service(service.config, service.db) if "://" in str(db) else nullcontext(service) as other:
+        restored = await other.client.attach(paying.run_id)
+        if is_aborted:
+            await restored.abort()
+        else:
+            async with opened(service.db) as database:
+                await hold.release(database, time.time())
+        await restored.result()
+        assert ((await other.client.get_run(paying.run_id)).receipt.tools.unknown, paid) == (1, [1])
 
 
 @sqlite_only

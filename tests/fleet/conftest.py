@@ -25,19 +25,19 @@ def temporal():
     yield from running(Temporal)
 
 
+async def new_database(postgres):
+    """Its URL. Its locale sorts digits as numbers, which would put ids out of order."""
+    name = f"test_{secrets.token_hex(6)}"
+    connection = await asyncpg.connect(postgres.url())
+    await connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-u-kn'")
+    await connection.close()
+    return postgres.url(name)
+
+
 @pytest.fixture
 def postgres_url(postgres):
-    """A new database. Its locale sorts digits as numbers, which would put ids out of order."""
-    name = f"test_{secrets.token_hex(6)}"
-
-    async def create():
-        connection = await asyncpg.connect(postgres.url())
-        await connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-u-kn'")
-        await connection.close()
-
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        runner.run(create())
-    return postgres.url(name)
+        return runner.run(new_database(postgres))
 
 
 @pytest.fixture

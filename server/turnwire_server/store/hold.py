@@ -5,6 +5,7 @@ A restored store does not know what happened after its backup, so its runs could
 
 import asyncio
 import logging
+import math
 from contextlib import suppress
 from typing import NoReturn
 
@@ -47,9 +48,12 @@ async def reason(database: Database) -> str:
     return str(rows[0][0]) if rows else ""
 
 
-async def lasted_past(database: Database, time: float) -> bool:
-    """Whether the hold is engaged, or was released only after this time."""
-    return bool(await database.query("SELECT 1 FROM dispatch_hold WHERE released_at IS NULL OR released_at > $1", time))
+async def held_until(database: Database) -> float:
+    """When the hold was released: infinity while it is engaged, and 0 if it never was."""
+    rows = await database.query("SELECT released_at FROM dispatch_hold")
+    if not rows:
+        return 0
+    return math.inf if rows[0][0] is None else float(rows[0][0])
 
 
 async def engage(database: Database, why: str) -> None:

@@ -102,7 +102,7 @@ class Triggers:
         if self._clock.now() - tick > CATCH_UP_SECONDS:
             logger.warning("workflow %s: it is too late for the tick of %s", name, when)
             return
-        if await hold.lasted_past(self._database, tick):
+        if tick < await hold.held_until(self._database):
             # It may have fired before the store was restored.
             logger.warning("workflow %s: the tick of %s is skipped, since runs were held", name, when)
             return

@@ -11,7 +11,7 @@ from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.journal import Journal
 from turnwire_server.store.note_pb2 import Registration
 from turnwire_server.tools.hosts.versions import takes_calls_of
-from turnwire_server.tools.source import Unreachable
+from turnwire_server.tools.source import Lost, Unreachable
 
 MAX_UNSENT_FRAMES = 20_000
 SHARED_FRAME_BYTES = 16 << 10
@@ -93,16 +93,19 @@ class HostConnection:
             self.send(pb.HostResponse())
         self._unsent[-1].calls.append(call)
 
-    async def is_owed(self, call: pb.Call, journal: Journal, stopping: bool) -> bool:
+    async def is_owed(self, call: pb.Call, journal: Journal, stopping: bool, held_until: float) -> bool:
         """Whether to send a call that may have been sent before. Raises `Unreachable` if it never was, and is unwanted.
 
         A host that does not hold a token never got it, or was acked. An ack follows the log, so ask the log.
-        Nothing may be awaited between that answer and the send.
+        Nothing may be awaited between that answer and the send. A restored log lacks what was acked after its backup,
+        so a call that was dispatched before `held_until` is `Lost`.
         """
         if call.token not in self.held:
             await journal.catch_up()
-        if call.token in self.held or journal.state.call_holding(call.token) is None:
+        if call.token in self.held or (logged := journal.state.call_holding(call.token)) is None:
             return False
+        if not self.closed and logged.dispatched_at < held_until:
+            raise Lost("its host no longer has it, and a restored database may lack its result")
         # A closed stream says nothing of what its host has been sent since.
         if not self.closed and (stopping or journal.state.stopping()):
             raise Unreachable("it never reached its host")

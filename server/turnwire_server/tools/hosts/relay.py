@@ -16,6 +16,7 @@ from typing import Generic, TypeVar
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.store import hold
 from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionRef
@@ -257,8 +258,12 @@ class Relay:
         call = deliver.call
         journal = self._journals.create(SessionRef(connection.tenant, call.session_id))
         self._journals_in_use.put(journal, journal)
+        # A call that is addressed to a stream was dispatched just now, and not before a backup.
+        held_until = 0 if deliver.stream_id else await hold.held_until(self._journals.database)
         try:
-            owed = await connection.is_owed(call, journal, deliver.cancel)
+            owed = await connection.is_owed(call, journal, deliver.cancel, held_until)
+        except Lost:
+            return  # With no answer, the replica that waits gives the call up as lost.
         except Unreachable:
             self._answer(connection, call.token, Answer(withheld=True))
             return

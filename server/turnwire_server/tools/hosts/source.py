@@ -10,7 +10,7 @@ from turnwire_server.errors import Refused, StoreUnavailable, not_found
 from turnwire_server.ids import new_id
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.resolutions import add_host_result
-from turnwire_server.store import sessions, toolsets
+from turnwire_server.store import hold, sessions, toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
@@ -175,7 +175,8 @@ class Hosts:
             if connection is not offered_on:
                 offered_on = connection
                 only_stream = None
-                if await connection.is_owed(call, delivery.attempt.journal, delivery.interrupted.done()):
+                held_until = await hold.held_until(self._journals.database)
+                if await connection.is_owed(call, delivery.attempt.journal, delivery.interrupted.done(), held_until):
                     connection.send_call(call)
             if delivery.interrupted.done():
                 connection.cancel(call.token)
