@@ -14,6 +14,7 @@ from tests.support.events import until
 from turnwire import Client, Tier, TurnwireError, tool
 from turnwire.testing import Call, Failure, Gate, Reply
 from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.store import sessions
 from turnwire_server.store.opening import open_database
 
 pytestmark = pytest.mark.fleet
@@ -64,6 +65,28 @@ async def test_without_postgres_callers_are_refused_and_a_live_run_ends_later(se
         await health_becomes(service, Health.NOT_SERVING)
     await health_becomes(service, Health.SERVING)
     assert (await run.result()).text == "done"
+
+
+async def test_an_outage_of_postgres_is_not_logged_anew_at_each_poll(serve, postgres, caplog, monkeypatch):
+    def warnings(start):
+        return sum(message.startswith(start) for message in caplog.messages)
+
+    failed_polls, polled_thrice, heads = [], asyncio.Event(), sessions.heads
+
+    async def counted(database, session_ids):
+        try:
+            return await heads(database, [*session_ids, "ses_none"])  # With no session, it would ask nothing.
+        except StoreUnavailable as error:
+            failed_polls.append(error)
+            if len(failed_polls) == 3:
+                polled_thrice.set()
+            raise
+
+    monkeypatch.setattr(sessions, "heads", counted)
+    await serve()
+    async with outage(postgres):
+        await polled_thrice.wait()
+        assert (warnings("cannot follow other servers"), warnings("cannot look for runs")) == (1, 1)
 
 
 async def test_a_read_only_postgres_is_not_ready_but_alive(serve, postgres, postgres_url):

@@ -73,12 +73,16 @@ class LocalScheduler:
                 self._launch(key, take_over=False)
 
     async def _poll(self) -> NoReturn:
+        has_warned = False
         while True:
             self._schedule_changed.clear()
             try:
                 next_look = await self._look()
+                has_warned = False
             except StoreUnavailable as error:
-                logger.warning("cannot look for runs: %s", error)
+                if not has_warned:
+                    logger.warning("cannot look for runs: %s", error)
+                has_warned = True
                 next_look = self._clock.now() + POLL_SECONDS
             await self._clock.wait(self._schedule_changed, next_look)
 

@@ -180,6 +180,7 @@ class Journals:
                 feed.offer(EventBatch(sequence))
 
     async def follow_other_servers(self) -> NoReturn:
+        has_warned = False
         while True:
             try:
                 async for news in self.database.foreign_appends():
@@ -189,6 +190,9 @@ class Journals:
                     watched = list({*self.feeds.by_session, *self._open})
                     for head in (await sessions.heads(self.database, watched)).items():
                         self.note_new_sequence(*head)
+                    has_warned = False
             except StoreUnavailable as error:
-                logger.warning("cannot follow other servers: %s", error)
+                if not has_warned:
+                    logger.warning("cannot follow other servers: %s", error)
+                has_warned = True
                 await asyncio.sleep(1)
