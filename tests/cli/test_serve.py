@@ -29,6 +29,9 @@ async def test_it_serves_over_tls_logs_no_key_and_drains_until_a_second_signal(c
     address = (await cli.read_until(server.stdout, "listening on")).split()[-1]
     assert json.loads(await cli.read_until(server.stderr, "careless"))["message"] == "using *** and ***"
 
+    refused = await cli("runs", "--server", address, "--tls-ca", "ca.pem", "--token", "an-old-one")
+    assert (refused.code, "the bearer token is not valid; check --token" in refused.err) == (2, True)
+
     finishing, stuck = Gate(), Gate()
     model.script = [Reply("Finished.", hold=finishing), Reply("Stuck", hold=stuck)]
     command = await cli.start("run", "Hi", "--server", address, "--tls-ca", "ca.pem", "--token", "open-sesame")

@@ -99,7 +99,7 @@ def _explain(error: Exception) -> tuple[str, Exit]:
         case TurnwireError(code=StatusCode.INVALID_ARGUMENT | StatusCode.NOT_FOUND):
             return error.message, Exit.USAGE
         case TurnwireError(code=StatusCode.UNAUTHENTICATED):
-            return "the server wants credentials that it knows: pass --token, or set TURNWIRE_TOKEN", Exit.USAGE
+            return f"{error.message}; check --token or TURNWIRE_TOKEN", Exit.USAGE
         case TurnwireError():
             return error.message, Exit.FAILED
         case OSError(filename=str(path)):
