@@ -36,7 +36,8 @@ async def test_a_restored_store_repeats_no_payment_before_an_operator_has_looked
     async with service.client.host("bank", [till.tool]):
         paying = await service.client.run(call("pay", cents=1), toolsets=["bank"])
         await gate.reached()
-        assert (await turnwire("backup", backup, "--db", db)).out == f"backed up to {backup}\n"
+        backed_up = await turnwire("backup", backup, "--db", db)
+        assert backed_up.out == f"backed up to {backup}\n" and Path(db).name in backed_up.err
         model.script = obedient
         gate.open()
         await paying.result()
@@ -67,7 +68,8 @@ async def test_a_restored_store_repeats_no_payment_before_an_operator_has_looked
         repeated = await client.attach(paying.run_id)
         await repeated.abort()
         assert (await repeated.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
-        assert (await turnwire("hold", "release", "--db", backup)).out == "released: runs go on\n"
+        released = await turnwire("hold", "release", "--db", backup)
+        assert (released.out, released.err) == ("released: runs go on\n", f"Using {backup}.\n")
 
         async def has_ended():
             clock.advance(1)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.events import of, replay, statuses, until
+from tests.support.logs import until_logged
 from tests.support.promises import check_session
 from turnwire import Client, ToolContext, tool
 from turnwire import v1 as pb
@@ -159,8 +160,11 @@ async def test_fifty_runs_survive_a_rolling_restart_and_restarts_of_both_service
 
 async def test_the_log_does_not_show_a_password_given_as_a_parameter(spawn, postgres, postgres_url):
     replica = await spawn()
+    await until_logged(replica, "serving")  # A thread writes the log, so it can lag behind the line on stdout.
     await replica.kill()
     replica.db = f"{postgres_url.replace(f':{postgres.password}@', '@')}?password={postgres.password}"
     await replica.start()
+    await until_logged(replica, "serving", count=2)
     log = replica.log.read_text()
-    assert log.count("serving") == 2 and postgres.password not in log
+    name = f"the PostgreSQL database {postgres_url.rpartition('/')[2]} on 127.0.0.1:{postgres.port} "
+    assert log.count(name) == 2 and postgres.password not in log

@@ -15,7 +15,7 @@ from turnwire_server.settings import database_address
 from turnwire_server.store import hold
 from turnwire_server.store.backup import back_up
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.opening import open_database
+from turnwire_server.store.opening import describe_database, open_database
 
 hold_app = App(name="hold")
 ConfigFile = Annotated[Path | None, Parameter(help="The config. The default is turnwire.toml, if it is here.")]
@@ -32,7 +32,9 @@ async def backup(file: Path, /, *, config: ConfigFile = None, db: Db = None) -> 
     file
         A new file. A server that is started on it holds its runs until `turnwire hold release`.
     """
-    await back_up(_address(config, db), file)
+    address = _address(config, db)
+    await back_up(address, file)
+    _say_which(address)
     show(f"backed up to {file}")
 
 
@@ -71,9 +73,16 @@ def _address(config: Path | None, db: str | None) -> str:
     return address
 
 
+def _say_which(address: str) -> None:
+    """It need not be the one that the servers use: TURNWIRE_SERVER is not read, and a restore leaves two."""
+    note(f"Using {describe_database(address)}.")
+
+
 @asynccontextmanager
 async def _opened(config: Path | None, db: str | None) -> AsyncIterator[Database]:
-    database = await open_database(_address(config, db))
+    address = _address(config, db)
+    database = await open_database(address)
+    _say_which(address)
     try:
         yield database
     except StoreUnavailable as error:

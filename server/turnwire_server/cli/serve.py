@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from turnwire_server.cli.terminal import show
+from turnwire_server.log_fields import log_fields
 
 if TYPE_CHECKING:
     from turnwire_server.app import Server
@@ -91,6 +92,8 @@ def serve(
 
 async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) -> None:
     """Serves until SIGINT or SIGTERM, and reloads on SIGHUP. A second signal exits without draining."""
+    from turnwire_server.store.opening import describe_database
+
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     started: asyncio.Future[None] = loop.create_future()
@@ -112,8 +115,7 @@ async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) 
     async with server:
         started.set_result(None)
         gc.freeze()  # What start-up made lives for good.
-        # A URL may hold a password.
-        logger.info("serving %s at %s", "a PostgreSQL database" if "://" in db else db, server.address)
+        logger.info("serving %s at %s", describe_database(db), server.address, extra=log_fields("serving"))
         show(f"Turnwire is listening on {server.address}")
         if server.http_address:
             show(f"HTTP is on {server.http_address}")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store.databases.base import Database
@@ -11,6 +12,15 @@ from turnwire_server.store.migrations import migrate
 
 if TYPE_CHECKING:
     from turnwire_server.store.databases.postgres import PostgresDatabase
+
+
+def describe_database(address: str) -> str:
+    """A name with no password. Only for an address that has connected: in a malformed URL, any part may be one."""
+    if "://" not in address:
+        return address
+    url = urlsplit(address)
+    name, hosts = url.path.lstrip("/"), url.netloc.rpartition("@")[2]
+    return " ".join(filter(None, ["the PostgreSQL database", name, hosts and f"on {hosts}"]))
 
 
 async def connect_database(address: str) -> Database:

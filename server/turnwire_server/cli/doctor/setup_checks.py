@@ -18,7 +18,7 @@ from turnwire_server.settings import database_address
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.migrations import MIGRATIONS
-from turnwire_server.store.opening import connect_database
+from turnwire_server.store.opening import connect_database, describe_database
 from turnwire_server.tools.mcp.source import McpSource
 
 WAIT_SECONDS = 20
@@ -72,7 +72,6 @@ async def _check_database(flag: str) -> Finding:
     """It is neither created nor migrated: a server of the earlier release may still be using it."""
     try:
         address = database_address(flag)
-        name = "the PostgreSQL database" if "://" in address else address  # A URL may hold a password.
         if "://" not in address and not Path(address).exists():
             return _check_new_file(Path(address))
         async with asyncio.timeout(WAIT_SECONDS):
@@ -80,6 +79,7 @@ async def _check_database(flag: str) -> Finding:
     except (ConfigError, StoreUnavailable, OSError) as error:
         advice = "Check `db` in the config, and that the database is up and this user may write to it."
         return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice)
+    name = describe_database(address)
     if version > len(MIGRATIONS):
         detail = f"{name} has format {version}, and this Turnwire reads up to {len(MIGRATIONS)}"
         return Finding("problem", "database", detail, "Upgrade Turnwire.")
