@@ -65,7 +65,8 @@ class ServerProcess:
         self.process = None
 
     async def start(self):
-        flags = ["--config", str(self.config), "--db", str(self.db), "--listen", self.address]
+        flags = ["--config", str(self.config), "--listen", self.address]
+        flags += ["--db", str(self.db)] if self.db else []
         flags += ["--http", self.http_address] if self.http_address else []
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
