@@ -181,6 +181,15 @@ async def test_an_odd_schema_is_adapted_and_calls_are_checked_against_the_origin
     assert json.loads(of(result.events, "tool_started")[1].arguments_json) == {"$top": 1, "pair": [{"a b": 1}]}
 
 
+@pytest.mark.parametrize(("name", "escaped"), [("Page<Order>", "Page%3COrder%3E"), ("shop/Page", "shop~1Page")])
+async def test_a_schema_whose_root_is_an_escaped_reference_shows_its_properties(client, model, ask, name, escaped):
+    page = {"type": "object", "properties": {"cursor": {"type": "string"}}, "required": ["cursor"]}
+    model.script = ["done"]
+    await ask(client, tools=[with_schema({"$ref": f"#/$defs/{escaped}", "$defs": {name: page}})])
+    shown = model.requests[0].schemas["look"]
+    assert "cursor" in shown["properties"] and shown["required"] == ["cursor"]
+
+
 async def test_an_object_sent_as_a_string_is_decoded_before_approval(client, model):
     @tool(tier=Tier.ALWAYS_CONFIRM)
     async def pay(order: dict[str, int], memo: str) -> str:

@@ -5,7 +5,9 @@ import re
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Literal
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
+
+from turnwire_server.json_pointers import at_pointer, below
 
 Dialect = Literal["standard", "anthropic", "basic"]
 """Draft 2020-12 with `items` on every array; that with plain property names; and that with only common keywords."""
@@ -44,15 +46,7 @@ def adapted(schema_json: str, dialect: Dialect) -> str:
 
 def resolve(root: Any, reference: str) -> Any:
     """What a reference within the schema points to, or None."""
-    if not reference.startswith("#/") and reference != "#":
-        return None
-    for escaped in unquote(reference).split("/")[1:]:
-        step = escaped.replace("~1", "/").replace("~0", "~")
-        if isinstance(root, list) and step.isdecimal() and int(step) < len(root):
-            root = root[int(step)]
-        else:
-            root = root.get(step) if isinstance(root, dict) else None
-    return root
+    return at_pointer(root, reference[1:]) if reference == "#" or reference.startswith("#/") else None
 
 
 class _Modernizer:
@@ -84,9 +78,9 @@ class _Modernizer:
             if keyword in _HOLD_ONE:
                 schema[keyword] = self._visit(value, inner)
             elif keyword in _HOLD_A_LIST and isinstance(value, list):
-                schema[keyword] = [self._visit(each, f"{inner}/{index}") for index, each in enumerate(value)]
+                schema[keyword] = [self._visit(each, below(inner, index)) for index, each in enumerate(value)]
             elif keyword in _HOLD_A_TABLE and isinstance(value, dict):
-                schema[keyword] = {name: self._visit(each, f"{inner}/{_escaped(name)}") for name, each in value.items()}
+                schema[keyword] = {name: self._visit(each, below(inner, name)) for name, each in value.items()}
         if isinstance(schema.get("$ref"), str):
             self._referring.append(schema)
         return schema
@@ -124,10 +118,6 @@ def _rename_properties(schema: Schema) -> None:
         schema["properties"] = {plain_name(name): shape for name, shape in schema["properties"].items()}
     if isinstance(schema.get("required"), list):
         schema["required"] = [plain_name(name) for name in schema["required"]]
-
-
-def _escaped(name: str) -> str:
-    return quote(name.replace("~", "~0").replace("/", "~1"), safe="$")
 
 
 class _Simplifier:

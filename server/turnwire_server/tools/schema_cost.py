@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
+
+from turnwire_server.json_pointers import at_pointer
 
 MAX_BRANCHES = 2000
 MAX_COMPARISONS = 10_000_000
@@ -75,17 +76,6 @@ class SchemaCost:
             return self._named.get(_last_part(reference), [])
         found = (at_pointer(resource, fragment) for resource in self._resources)
         return [each for each in found if isinstance(each, dict)]
-
-
-def at_pointer(schema: Any, pointer: str) -> Any:
-    """What a JSON pointer from a URI's fragment points to, or None."""
-    for escaped in unquote(pointer).split("/")[1:]:
-        step = escaped.replace("~1", "/").replace("~0", "~")
-        if isinstance(schema, list) and step.isdecimal() and int(step) < len(schema):
-            schema = schema[int(step)]
-        else:
-            schema = schema.get(step) if isinstance(schema, dict) else None
-    return schema
 
 
 def _last_part(uri: str) -> str:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import jsonschema_rs
 
+from turnwire_server.json_pointers import at_pointer, below
 from turnwire_server.tools import patterns
-from turnwire_server.tools.schema_cost import Schema, at_pointer
+from turnwire_server.tools.schema_cost import Schema
 
 MAX_PROBLEMS = 5
 ROOT_URI = "https://schema.invalid/root"
@@ -70,7 +70,7 @@ class Explanation:
                 for problem in self.problems(inner_value, inner_pointer):
                     yield problem._replace(path=step + problem.path)
         for keyword in ("anyOf", "oneOf"):
-            branches = [_below(pointer, keyword, index) for index in range(len(schema.get(keyword, ())))]
+            branches = [below(pointer, keyword, index) for index in range(len(schema.get(keyword, ())))]
             fitting = sum(self._fits(value, branch) for branch in branches)
             if branches and not fitting:
                 yield from _of_the_nearest([self.problems(value, branch) for branch in branches])
@@ -93,24 +93,24 @@ class Explanation:
         if (reference := schema.get("$ref", "")) == "#" or reference.startswith("#/"):
             yield reference[1:], value, ()
         for index in range(len(schema.get("allOf", ()))):
-            yield _below(pointer, "allOf", index), value, ()
-        if "if" in schema and (branch := "then" if self._fits(value, _below(pointer, "if")) else "else") in schema:
-            yield _below(pointer, branch), value, ()
+            yield below(pointer, "allOf", index), value, ()
+        if "if" in schema and (branch := "then" if self._fits(value, below(pointer, "if")) else "else") in schema:
+            yield below(pointer, branch), value, ()
         if isinstance(value, dict):
             for name, member in value.items():
                 if "propertyNames" in schema:
-                    yield _below(pointer, "propertyNames"), name, ()
+                    yield below(pointer, "propertyNames"), name, ()
                 if name in schema.get("dependentSchemas", ()):
-                    yield _below(pointer, "dependentSchemas", name), value, ()
-                yield from ((_below(pointer, *place), member, (name,)) for place in _places_of_member(schema, name))
+                    yield below(pointer, "dependentSchemas", name), value, ()
+                yield from ((below(pointer, *place), member, (name,)) for place in _places_of_member(schema, name))
         elif isinstance(value, list):
             is_old_tuple = isinstance(schema.get("items"), list)
             first = "items" if is_old_tuple else "prefixItems"
             rest = "additionalItems" if is_old_tuple else "items"
-            rest_pointer = _below(pointer, rest)
+            rest_pointer = below(pointer, rest)
             for index, item in enumerate(value):
                 if index < len(schema.get(first, ())):
-                    yield _below(pointer, first, index), item, (index,)
+                    yield below(pointer, first, index), item, (index,)
                 elif rest in schema:
                     yield rest_pointer, item, (index,)
 
@@ -144,7 +144,7 @@ def _without_subschemas(schema: Schema, pointer: str) -> Schema:
         own["dependencies"] = {name: rule for name, rule in own["dependencies"].items() if isinstance(rule, list)}
     for keyword in own.keys() & {"not", "contains"}:
         if "$ref" in str(own[keyword]):
-            own[keyword] = _reference(_below(pointer, keyword))
+            own[keyword] = _reference(below(pointer, keyword))
     return own
 
 
@@ -174,11 +174,6 @@ def _last_resort(schema: Any) -> str:
     if "unevaluatedProperties" in schema or "unevaluatedItems" in schema:
         return "it has a property or an item that the schema does not allow"
     return "it does not fit the schema"
-
-
-def _below(pointer: str, *steps: str | int) -> str:
-    escaped = (quote(str(step).replace("~", "~0").replace("/", "~1"), safe="$") for step in steps)
-    return "/".join((pointer, *escaped))
 
 
 def _reference(pointer: str) -> Schema:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import jsonschema_rs
 import orjson
 
+from turnwire_server.json_pointers import at_pointer
 from turnwire_server.tools import patterns
 from turnwire_server.tools.schema_cost import SchemaCost
 from turnwire_server.tools.schema_errors import ROOT_URI, Explanation, Problem
@@ -195,8 +196,7 @@ def plain_object(schema_json: str) -> dict[str, Any]:
 
 
 def _resolved(root: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """The schema, or what its `$ref` points to. Empty if that is the root itself, or is not an object."""
     if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
-        schema = root
-        for step in reference.split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, dict) else None
+        schema = at_pointer(root, reference.partition("#")[2])
     return schema if isinstance(schema, dict) and schema is not root else {}
