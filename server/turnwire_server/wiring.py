@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.admission import asides
 from turnwire_server.admission.admission import Admission
+from turnwire_server.admission.aside_worker import agent_worker
 from turnwire_server.admission.planning import Planner
 from turnwire_server.admission.sub_agents import SubAgents
 from turnwire_server.admission.tool_resolution import ToolResolver
@@ -180,7 +180,7 @@ async def wire(
 def _workers(journals: Journals) -> Workers:
     """What carries each kind of run forward."""
     return {
-        pb.RUN_KIND_AGENT: partial(asides.agent_worker, journals),
+        pb.RUN_KIND_AGENT: partial(agent_worker, journals),
         pb.RUN_KIND_INVOKE: InvokeWorker,
         pb.RUN_KIND_COMPACT: CompactWorker,
         pb.RUN_KIND_MEMORY_REVIEW: MemoryReviewWorker,

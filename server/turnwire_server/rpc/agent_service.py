@@ -11,8 +11,7 @@ from turnwire_server.models.catalog import Models
 from turnwire_server.rpc import model_requests
 from turnwire_server.rpc.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.rpc.activity_stream import stream_activity
-from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.handlers import first_frame, needs
+from turnwire_server.rpc.handlers import Context, first_frame, needs
 from turnwire_server.rpc.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.rpc.run_stream import RunStream
 from turnwire_server.store import calls, run_lists, runs, sessions, usage

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from hashlib import sha256
-from typing import Any, Self
+from typing import Self
 
 import grpc
 from pydantic import Field, SecretStr, model_validator
@@ -18,7 +18,6 @@ from turnwire_server.log_fields import log_fields
 from turnwire_server.rpc.signed_tokens import JwtSettings, SignedTokens
 from turnwire_server.settings import Secret, Settings
 
-Context = grpc.aio.ServicerContext[Any, Any]
 LOCAL = Caller(DEFAULT_TENANT, "local")
 LOGGED_REFUSALS_A_SECOND = 20
 logger = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
-"""Serves the API's handlers over gRPC, and turns their faults into statuses."""
+"""Serves the API's handlers over gRPC, and turns their refusals into statuses."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
@@ -10,24 +9,21 @@ from google.protobuf import any_pb2, message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
-from turnwire import v1 as pb
 from turnwire_server.admission.caller import Scope
 from turnwire_server.errors import Refused, invalid
 from turnwire_server.rpc.api import Api, Rpc
-from turnwire_server.rpc.auth import Authenticator, Context
+from turnwire_server.rpc.auth import Authenticator
+from turnwire_server.rpc.refusals import FAULTS, as_refused, error_info, refusal_of
 
+Context = grpc.aio.ServicerContext[Any, Any]
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 Request = TypeVar("Request", bound=Message)
-FAULTS = (Exception, asyncio.CancelledError)
 FIRST_FRAME_SECONDS = 120
-MAX_MESSAGE_LENGTH = 1000
-"""Clients refuse trailers over 8 KiB, and a status travels in them twice."""
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
     (True, True): grpc.stream_stream_rpc_method_handler,
 }
-logger = logging.getLogger(__name__)
 
 
 def needs(*any_of: Scope) -> Callable[[Method], Method]:
@@ -38,17 +34,6 @@ def needs(*any_of: Scope) -> Callable[[Method], Method]:
         return method
 
     return mark
-
-
-def as_refused(fault: BaseException) -> Refused:
-    """What to tell the caller. A CancelledError is a fault like any other, unless this task is being cancelled."""
-    if isinstance(fault, Refused):
-        return fault
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise fault
-    logger.error("a request failed", exc_info=fault)
-    message = f"a fault in the server ({type(fault).__name__}); its log has the details"
-    return Refused(grpc.StatusCode.INTERNAL, "INTERNAL", message)
 
 
 async def first_frame(context: Context, kind: type[Request]) -> Request:
@@ -67,16 +52,6 @@ def parse(kind: type[Request], data: bytes) -> Request:
         return kind.FromString(data)
     except DecodeError:
         raise invalid("request", f"it is not a {kind.DESCRIPTOR.full_name}, or has text that is not UTF-8") from None
-
-
-def refusal_of(error: Refused) -> pb.Refusal:
-    message = str(error).encode()[:MAX_MESSAGE_LENGTH].decode(errors="ignore")
-    return pb.Refusal(code=error.code.value[0], message=message, reason=error.reason, field=error.field)
-
-
-def error_info(error: Refused) -> error_details_pb2.ErrorInfo:
-    metadata = {"field": error.field} if error.field else {}
-    return error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata)
 
 
 def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> list[str]:

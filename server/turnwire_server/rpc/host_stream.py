@@ -12,8 +12,8 @@ from turnwire_server.admission import validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import invalid, not_found, over_limit, shutting_down
-from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.handlers import FAULTS, as_refused, first_frame, parse, refusal_of
+from turnwire_server.rpc.handlers import Context, first_frame, parse
+from turnwire_server.rpc.refusals import FAULTS, as_refused, refusal_of
 from turnwire_server.store import toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.tools.definitions import check_toolset

@@ -10,8 +10,8 @@ from turnwire_server.admission import end_users
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import invalid
-from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.handlers import FAULTS, as_refused, parse, refusal_of
+from turnwire_server.rpc.handlers import Context, parse
+from turnwire_server.rpc.refusals import FAULTS, as_refused, refusal_of
 from turnwire_server.rpc.run_follower import RunFollower
 
 MAX_UNSENT_ACKS = 256

@@ -6,8 +6,7 @@ from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import conflict, invalid, not_found
-from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.handlers import needs
+from turnwire_server.rpc.handlers import Context, needs
 from turnwire_server.rpc.run_follower import RunFollower, readable_run
 from turnwire_server.store import search, session_keys, sessions
 from turnwire_server.store.erasure import Eraser

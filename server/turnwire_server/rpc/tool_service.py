@@ -5,8 +5,7 @@ from turnwire_server.admission import invoke_and_compact
 from turnwire_server.admission.admission import Admission
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import Planner
-from turnwire_server.rpc.auth import Context
-from turnwire_server.rpc.handlers import needs
+from turnwire_server.rpc.handlers import Context, needs
 from turnwire_server.rpc.host_stream import HostStream
 from turnwire_server.rpc.run_follower import RunFollower, waits_again
 from turnwire_server.session.tiers import offered

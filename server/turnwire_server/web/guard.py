@@ -10,8 +10,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnwire_server.errors import Refused, forbidden, over_limit, shutting_down
-from turnwire_server.rpc.handlers import FAULTS, as_refused
 from turnwire_server.rpc.listener import MAX_REQUEST_BYTES, split_address
+from turnwire_server.rpc.refusals import FAULTS, as_refused
 from turnwire_server.web.responses import error_response
 from turnwire_server.web.settings import HttpSettings
 

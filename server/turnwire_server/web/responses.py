@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from turnwire_server.errors import Refused
-from turnwire_server.rpc.handlers import FAULTS, as_refused, error_info, refusal_of
+from turnwire_server.rpc.refusals import FAULTS, as_refused, error_info, refusal_of
 
 _STATUS_BY_CODE = {
     StatusCode.INVALID_ARGUMENT: 400,
