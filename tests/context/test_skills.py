@@ -3,7 +3,7 @@ import unicodedata
 
 import pytest
 
-from turnwire_server.context.skills import claiming, instructions, route
+from turnwire_server.context.skills import instructions, locking, route
 from turnwire_server.skills.library import Skill, load_skills
 
 REFUNDS = """\
@@ -113,8 +113,8 @@ def test_keywords_match_as_people_write(text):
 
 def test_which_skills_claim_a_tool():
     skills = skills_of(a={"allowed-tools": "pay_* shared"}, b={"allowed-tools": "shared"})
-    assert [claiming(skills, name) for name in ("pay_out", "shared", "free")] == [["a"], ["a", "b"], []]
-    assert claiming(skills_of(all={"allowed-tools": "*"}), "activate_skill") == []
+    assert [locking(skills, name) for name in ("pay_out", "shared", "free")] == [["a"], ["a", "b"], []]
+    assert locking(skills_of(all={"allowed-tools": "*"}), "activate_skill") == []
 
 
 def test_only_the_longest_instructions_are_cut_to_fit():

@@ -120,7 +120,7 @@ class Planner:
         rules = self.policies.rules_for(caller.tenant)
         await self._tool_resolver.bind(plan, asked, caller, settings, rules, has_skill_files=has_skill_files)
         for tool in plan.tools:
-            tool.skills.extend(skills.claiming(library, tool.definition.name))
+            tool.skills.extend(skills.locking(library, tool.definition.name))
         return plan, library
 
     async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:

@@ -35,10 +35,10 @@ class Kit:
 
     def __init__(self, folder: Path, model: ScriptedModel) -> None:
         model.script = self._reply
-        self._steady = ServerProcess(folder / "steady", model.config() + _TIMEOUTS)
-        self._doomed = ServerProcess(folder / "doomed", model.config() + _TIMEOUTS + _QUICK_TAKEOVER)
-        self._steady_starting = asyncio.Lock()
-        self._doomed_in_use = asyncio.Lock()
+        self._shared_server = ServerProcess(folder / "shared", model.config() + _TIMEOUTS)
+        self._killable_server = ServerProcess(folder / "killable", model.config() + _TIMEOUTS + _QUICK_TAKEOVER)
+        self._shared_server_starting = asyncio.Lock()
+        self._killable_server_in_use = asyncio.Lock()
         self._slots = asyncio.Semaphore(CASES_AT_ONCE)
         self._harnesses: dict[str, Harness] = {}
         self._numbers = itertools.count(1)
@@ -56,8 +56,8 @@ class Kit:
                 await asyncio.gather(*running, return_exceptions=True)
 
     async def close(self) -> None:
-        await self._steady.kill()
-        await self._doomed.kill()
+        await self._shared_server.kill()
+        await self._killable_server.kill()
 
     async def _outcome(self, case: Case, adapter: Adapter) -> Outcome:
         """A case fails at once when its adapter does."""
@@ -89,14 +89,14 @@ class Kit:
     @asynccontextmanager
     async def _server_for(self, case: Case) -> AsyncIterator[ServerProcess]:
         if case.kills_server:
-            async with self._doomed_in_use:
-                await self._doomed.start()
-                yield self._doomed
+            async with self._killable_server_in_use:
+                await self._killable_server.start()
+                yield self._killable_server
         else:
-            async with self._steady_starting:
-                await self._steady.start()
+            async with self._shared_server_starting:
+                await self._shared_server.start()
             async with self._slots:
-                yield self._steady
+                yield self._shared_server
 
     def _reply(self, request: Request) -> Answer:
         script = self._harnesses[request.model].script if request.model in self._harnesses else ()

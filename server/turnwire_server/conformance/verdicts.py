@@ -6,7 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 40.0
+WAIT_SECONDS = 40.0
 
 
 class CaseFailed(Exception):
@@ -24,6 +24,6 @@ def expect(what: str, actual: object, expected: object) -> None:
 
 async def wait_for(what: str, pending: Awaitable[T]) -> T:
     try:
-        return await asyncio.wait_for(pending, PATIENCE_SECONDS)
+        return await asyncio.wait_for(pending, WAIT_SECONDS)
     except TimeoutError:
-        raise CaseFailed(f"waited {PATIENCE_SECONDS:g} s for {what}") from None
+        raise CaseFailed(f"waited {WAIT_SECONDS:g} s for {what}") from None

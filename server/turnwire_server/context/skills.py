@@ -53,7 +53,7 @@ def _mentions(text: str, keyword: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(keyword)}(?:e?s)?(?![a-z0-9])", text) is not None
 
 
-def claiming(skills: Mapping[str, Skill], tool: str) -> list[str]:
+def locking(skills: Mapping[str, Skill], tool: str) -> list[str]:
     """The skills that lock a tool. None can lock the tools through which the model gets at skills."""
     if tool in _NEVER_LOCKED:
         return []
@@ -82,7 +82,7 @@ def _may_not_mean_to_lock(skill: Skill) -> bool:
 
 
 def _locks_of(skill: Skill, tools: Collection[str]) -> str:
-    locked = [tool for tool in tools if claiming({skill.name: skill}, tool)]
+    locked = [tool for tool in tools if locking({skill.name: skill}, tool)]
     return f"{skill.path} (it locks {', '.join(locked)})" if locked else str(skill.path)
 
 

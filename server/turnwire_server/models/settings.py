@@ -34,8 +34,8 @@ def _web_address(url: str) -> str:
 
 
 HeaderValue = Annotated[Secret, AfterValidator(_fits_a_header)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Rest = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+NonZeroSeconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+RestSeconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Price = Annotated[Decimal, Field(ge=0)]
 Strategy = Literal["fill-first", "round-robin", "least-used"]
 ToolProtocol = Literal["native", "text"]
@@ -68,7 +68,7 @@ class ProviderSettings(Settings):
     """Read for each request, so that another program can replace the key."""
     api_key_command: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Prints a key. It is run again after `api_key_refresh_seconds`, or when the provider refuses the key."""
-    api_key_refresh_seconds: Seconds = 300
+    api_key_refresh_seconds: NonZeroSeconds = 300
     cloud: Literal["azure", "bedrock", "bedrock-mantle", "vertex"] | None = None
     """Whose way of addressing and authorising requests to follow. The clouds' presets set it."""
     region: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")] | None = None
@@ -86,13 +86,13 @@ class ProviderSettings(Settings):
 
     key_strategy: Strategy = "fill-first"
     max_concurrent_requests: PositiveInt | None = None
-    rate_limit_rest_seconds: Rest = 30
-    auth_rest_seconds: Rest = 300
-    quota_rest_seconds: Rest = 3600
+    rate_limit_rest_seconds: RestSeconds = 30
+    auth_rest_seconds: RestSeconds = 300
+    quota_rest_seconds: RestSeconds = 3600
 
-    connect_seconds: Seconds = 10
-    idle_seconds: Seconds = 300
-    reply_seconds: Seconds = 3600
+    connect_seconds: NonZeroSeconds = 10
+    idle_seconds: NonZeroSeconds = 300
+    reply_seconds: NonZeroSeconds = 3600
 
     @model_validator(mode="after")
     def _has_one_source_of_keys(self) -> Self:

@@ -48,8 +48,8 @@ class DueRun(NamedTuple):
     """What a run that needs a worker must wait for. It is all that is kept of the run meanwhile."""
 
     waiter: Waiter
-    needs_place: bool
-    """False for a sub-agent, which uses its parent's place, and for a run that only has to be stopped."""
+    needs_slot: bool
+    """False for a sub-agent, which uses its parent's slot, and for a run that only has to be stopped."""
 
 
 class Attempts:
@@ -70,7 +70,7 @@ class Attempts:
         self._settings = settings
         self._max_running_runs = max_running_runs
         self._hold = hold
-        self._places = FairSemaphore(max_running_runs)
+        self._slots = FairSemaphore(max_running_runs)
         self._claims = FairSemaphore(CLAIMS_AT_ONCE)
         self._quarantine = Quarantine(journals, settings)
         self._unclaimed: set[RunKey] = set()
@@ -89,7 +89,7 @@ class Attempts:
             due = await self._check_due(key, take_over)
             if isinstance(due, DeliveryResult):
                 return due
-            async with self._places.hold(due.waiter) if due.needs_place else nullcontext():
+            async with self._slots.hold(due.waiter) if due.needs_slot else nullcontext():
                 return await self._claim_and_work(key, due.waiter)
         except StoreUnavailable:
             raise
@@ -106,7 +106,7 @@ class Attempts:
         """Let steps in flight finish, and hand every run back to be resumed."""
         self.draining = True
         unclaimed = list(self._unclaimed)
-        self._places.lift_limit()
+        self._slots.lift_limit()
         self._quarantine.stop_waiting()
         for attempt in self._live:
             attempt.drain()
@@ -134,7 +134,7 @@ class Attempts:
             if self._hold.is_engaged and tx.run.abort is None:
                 return DeliveryResult(False, tx.now + self._journals.log.lease_seconds)
             waiter = Waiter(key.tenant, tx.run.started_at)
-            return DueRun(waiter, needs_place=not tx.run.info.parent_run_id and tx.run.abort is None)
+            return DueRun(waiter, needs_slot=not tx.run.info.parent_run_id and tx.run.abort is None)
 
         async with self._claims.hold(Waiter(key.tenant), CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=not take_over)

@@ -14,7 +14,7 @@ from turnwire_server.models.interface import ModelError
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.session.state import FailedAttempt
 
-EXECUTION = (
+EXECUTION_FAILURES = (
     pb.FAILURE_CAUSE_TRANSPORT,
     pb.FAILURE_CAUSE_TIMEOUT,
     pb.FAILURE_CAUSE_BAD_RESPONSE,
@@ -44,12 +44,12 @@ def wait_after_lost_worker(failed_attempts: Sequence[FailedAttempt], settings: R
 def wait_after(error: ModelError, failed_attempts: Sequence[FailedAttempt], settings: Retries) -> float | None:
     """A rate limit uses up a delivery only where the config sets `deliveries`."""
     rate_limits_count = settings.is_set("deliveries")
-    executions = sum(each.cause in EXECUTION for each in failed_attempts)
+    executions = sum(each.cause in EXECUTION_FAILURES for each in failed_attempts)
     capacity = [each for each in failed_attempts if each.cause == pb.FAILURE_CAUSE_CAPACITY]
     deliveries_used = 1 + executions + sum(rate_limits_count or not each.rate_limited for each in capacity)
     if deliveries_used >= settings.deliveries and (rate_limits_count or not isinstance(error, RateLimited)):
         return None
-    if error.cause in EXECUTION:
+    if error.cause in EXECUTION_FAILURES:
         return _jittered(min(settings.first_execution_wait * 2**executions, settings.max_execution_wait), settings)
     if error.cause == pb.FAILURE_CAUSE_CAPACITY:
         return _wait_for_capacity(error, capacity, settings)
@@ -62,15 +62,17 @@ def _wait_for_capacity(error: ModelError, earlier: Sequence[FailedAttempt], sett
     soonest = max(error.retry_after or 0, error.recovers_in)
     if soonest >= seconds_left:
         return None
-    rate_limits_climb = settings.is_set("deliveries") or settings.is_set("capacity_waits")
-    if isinstance(error, RateLimited) and not rate_limits_climb:
+    rate_limits_use_waits = settings.is_set("deliveries") or settings.is_set("capacity_waits")
+    if isinstance(error, RateLimited) and not rate_limits_use_waits:
         # With no jitter, runs come back together and are paced oldest first. One that is refused for long asks less.
         wait = max(soonest, waited / 10, MIN_RATE_LIMIT_WAIT)
     elif error.retry_after is not None:
         wait = _jittered(soonest, settings)
     else:
-        rung = sum(rate_limits_climb or not each.rate_limited for each in earlier)
-        wait = _jittered(max(settings.capacity_waits[min(rung, len(settings.capacity_waits) - 1)], soonest), settings)
+        waits_used = sum(rate_limits_use_waits or not each.rate_limited for each in earlier)
+        wait = _jittered(
+            max(settings.capacity_waits[min(waits_used, len(settings.capacity_waits) - 1)], soonest), settings
+        )
     return min(wait, seconds_left)
 
 

@@ -15,7 +15,7 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.session.tiers import above_ceiling, is_locked
 from turnwire_server.session.transaction import Debit, Denial, LimitCheck, Transaction
 from turnwire_server.tools import schemas
-from turnwire_server.tools.settings import Limit, ToolRule
+from turnwire_server.tools.settings import ArgumentLimit, ToolRule
 
 _AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
 _AMOUNT = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
@@ -85,7 +85,7 @@ class GatedCall:
             self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend, self.tool.origin_name
         )
 
-    def amounts(self) -> Iterator[tuple[ToolRule, Limit, Decimal | None]]:
+    def amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
         for rule in self._matching_rules():
             if rule.limit is not None:
                 value = _AS_TEXT.decode(self.call.arguments_json)

@@ -31,7 +31,7 @@ class Timeouts(Settings):
     heartbeat: PositiveSeconds = 15
 
 
-class Limit(Settings):
+class ArgumentLimit(Settings):
     """Caps on one numeric argument of a tool, such as an amount of money."""
 
     argument: Annotated[str, Field(min_length=1)]
@@ -56,4 +56,4 @@ class ToolRule(Settings):
     tier: TierName | None = None
     grant_unattended: bool = False
     exclusive: bool = False
-    limit: Limit | None = None
+    limit: ArgumentLimit | None = None

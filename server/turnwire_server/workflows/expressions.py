@@ -165,8 +165,8 @@ def _evaluate(source: str, lookup: Lookup) -> Any:
     variables = {name: value for name in program.variables() if (value := lookup(name)) is not None}
     if _BUILDS_A_LIST.search(source) and _longest(variables) > MAX_LOOP_ITEMS:
         raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
-    if loop_cost.nested_turns(_STRING_OR_COMMENT.sub("''", source), variables) > loop_cost.MAX_TURNS:
-        raise ExpressionError(source, f"loops inside loops may turn up to {loop_cost.MAX_TURNS} times in all")
+    if loop_cost.nested_iterations(_STRING_OR_COMMENT.sub("''", source), variables) > loop_cost.MAX_ITERATIONS:
+        raise ExpressionError(source, f"loops inside loops may turn up to {loop_cost.MAX_ITERATIONS} times in all")
     functions = {name: STDLIB_FUNCTIONS[name] for name in program.functions() if name in _EXTENSIONS}
     try:
         return program.execute(Context(variables, functions))

@@ -75,7 +75,7 @@ def agent_of(step: Step) -> pb.Agent:
     return agents.from_settings(settings)
 
 
-def trusting(policies: Policies) -> Policies:
+def with_inline_agents(policies: Policies) -> Policies:
     """The policies for workflows. The operator writes those, so a tenant's ban on inline agents is lifted."""
     tenants = {name: policy.model_copy(update={"inline_agents": True}) for name, policy in policies.tenants.items()}
     return policies.model_copy(update={"tenants": tenants})
@@ -86,17 +86,17 @@ def load(
 ) -> dict[str, Workflow]:
     """Reads the workflows, by name. Raises one `ConfigError` for all the files that have a mistake."""
     workflows: dict[str, Workflow] = {}
-    homes: dict[str, Path] = {}
+    files_by_name: dict[str, Path] = {}
     problems = []
     for file in _files(paths):
         try:
             workflow = _read(file)
             with _within(str(file)):
-                if homes.setdefault(workflow.name, file) != file:
-                    raise ConfigError(f"name: {homes[workflow.name]} is also called {workflow.name!r}")
+                if files_by_name.setdefault(workflow.name, file) != file:
+                    raise ConfigError(f"name: {files_by_name[workflow.name]} is also called {workflow.name!r}")
                 if workflow.tenant not in tenants:
                     raise ConfigError(f"tenant: no principal belongs to {workflow.tenant!r}")
-                _check(workflow, trusting(policies), mcp_servers)
+                _check(workflow, with_inline_agents(policies), mcp_servers)
             workflows[workflow.name] = workflow
         except ConfigError as problem:
             problems.append(str(problem))

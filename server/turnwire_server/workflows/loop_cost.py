@@ -1,11 +1,11 @@
-"""Estimates how often a CEL expression's loops turn. The library cannot be stopped, and holds up the whole server."""
+"""Estimates the iterations of loops in CEL. The library cannot be stopped, and holds up the whole server."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-MAX_TURNS = 200_000
+MAX_ITERATIONS = 200_000
 _ANY_NAME = ""
 _LOOP_OR_BRACKET = re.compile(
     r"(?:(?P<name>\b\w++)|(?<![\w\])])(?P<literal>\[[^\[\]()]*+\]))?\s*+"
@@ -13,8 +13,8 @@ _LOOP_OR_BRACKET = re.compile(
 )
 
 
-def nested_turns(code: str, variables: Mapping[str, Any]) -> int:
-    """The most turns that a loop inside another can make. `code` is an expression with its strings emptied."""
+def nested_iterations(code: str, variables: Mapping[str, Any]) -> int:
+    """The most iterations that a loop inside another can make. `code` is an expression with its strings emptied."""
     tokens = list(_LOOP_OR_BRACKET.finditer(code))
     loop_variables = [token["variable"] for token in tokens if token["variable"]]
     if len(loop_variables) < 2:
@@ -36,7 +36,7 @@ def nested_turns(code: str, variables: Mapping[str, Any]) -> int:
             else:
                 length = unknown
             if enclosing[-1] > 1:
-                # `map` and `filter` copy their result at each turn.
+                # `map` and `filter` copy their result at each iteration.
                 copying = length // 50 if token["loop"] in ("map", "filter") else 0
                 most = max(most, enclosing[-1] * length * (1 + copying))
             enclosing.append(enclosing[-1] * max(length, 1))

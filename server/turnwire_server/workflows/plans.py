@@ -14,7 +14,7 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.tools import schemas
 from turnwire_server.tools.source import DELEGATE, Delivery
 from turnwire_server.workflows import expressions
-from turnwire_server.workflows.files import Workflow, agent_of, trusting, unusable
+from turnwire_server.workflows.files import Workflow, agent_of, unusable, with_inline_agents
 from turnwire_server.workflows.steps import Procedure, Step
 
 _TASK = '{"type":"object","properties":{"task":{"type":"string"}},"required":["task"]}'
@@ -84,5 +84,5 @@ def _stand_in(step: Step) -> BoundTool:
 def _for_operator(planner: Planner) -> Planner:
     """A planner that accepts inline agents, whatever the tenant's policy says of callers' own."""
     planner = copy(planner)
-    planner.policies = trusting(planner.policies)
+    planner.policies = with_inline_agents(planner.policies)
     return planner

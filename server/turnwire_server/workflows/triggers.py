@@ -46,17 +46,17 @@ class Triggers:
         self._clock = journals.clock
 
     def describe(self, tenant: str) -> list[pb.Workflow]:
-        return [describe(workflow, self._clock.now()) for workflow in self._of(tenant).values()]
+        return [describe(workflow, self._clock.now()) for workflow in self._of_tenant(tenant).values()]
 
     async def start(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.Ack:
         """Starts one workflow, by name."""
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            if (workflow := self._of(caller.tenant).get(request.name)) is None:
-                hint = f"the workflows are: {', '.join(self._of(caller.tenant)) or 'none'}"
+            if (workflow := self._of_tenant(caller.tenant).get(request.name)) is None:
+                hint = f"the workflows are: {', '.join(self._of_tenant(caller.tenant)) or 'none'}"
                 raise not_found("workflow", request.name, "name", hint)
             given = plans.input_of(request.input_json)
-            return await self._run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
+            return await self._prepare_run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
 
         return await self._admission.once(caller, request.request_id, request, prepare)
 
@@ -70,9 +70,9 @@ class Triggers:
         given = plans.input_of(request.input_json)
         acks: dict[str, pb.Ack] = {}
         refusals: dict[str, Refused] = {}
-        for name, workflow in self._of(caller.tenant).items():
+        for name, workflow in self._of_tenant(caller.tenant).items():
             if request.event in workflow.events:
-                run = self._run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
+                run = self._prepare_run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
                 try:
                     ack = await self._admission.once(caller, request.request_id, request, run, f"event/{name}")
                     acks[name] = ack
@@ -113,12 +113,12 @@ class Triggers:
             await self._admission.once(caller, when, request, prepare, f"tick/{name}")
 
         try:
-            await once(self._run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))
+            await once(self._prepare_run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))
         except Refused as refusal:
             if refusal.code == StatusCode.UNAVAILABLE:
                 raise
             logger.warning("workflow %s could not start at %s: %s", name, when, refusal)
-            await once(self._failed_run(caller, name, when, refusal))
+            await once(self._prepare_failed_run(caller, name, when, refusal))
 
     async def run_locally(self) -> None:
         """Fire every schedule on this server's clock, until cancelled."""
@@ -153,7 +153,7 @@ class Triggers:
                 upcoming = min(upcoming, now + RETRY_SECONDS)
         return fired, min(upcoming, now + MAX_SLEEP_SECONDS)
 
-    def _of(self, tenant: str) -> dict[str, Workflow]:
+    def _of_tenant(self, tenant: str) -> dict[str, Workflow]:
         return {name: workflow for name, workflow in self._workflows.items() if workflow.tenant == tenant}
 
     def _scheduled(self, name: str) -> Workflow:
@@ -161,7 +161,7 @@ class Triggers:
             raise not_found("schedule", name, "name")
         return self._workflows[name]
 
-    def _run(
+    def _prepare_run(
         self,
         caller: Caller,
         workflow: Workflow,
@@ -181,7 +181,7 @@ class Triggers:
 
         return prepare
 
-    def _failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepare:
+    def _prepare_failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepare:
         """Records a refused tick as a failed run, since no caller is there to see the refusal.
 
         It skips the limits on runs, which may be the cause.

@@ -47,7 +47,7 @@ class MessagesParser(StreamParser):
                 if part.index in self._search_inputs:
                     self._close_search(part)
                 if part.empty:
-                    part.fresh.append(self._whole_inputs.get(part.index, ""))
+                    part.pending.append(self._whole_inputs.get(part.index, ""))
             case "message_start":
                 message = event["message"]
                 self._read_usage(message.get("usage"))
@@ -85,7 +85,7 @@ class MessagesParser(StreamParser):
         match block["type"]:
             case "text":
                 part = self.open(index, "text")
-                part.fresh.append(block.get("text") or "")
+                part.pending.append(block.get("text") or "")
                 for citation in block.get("citations") or ():
                     self._keep_citation(part, citation)
             case "server_tool_use" if block["name"] == WEB_SEARCH:
@@ -96,7 +96,7 @@ class MessagesParser(StreamParser):
                 self.open_provider_tool_use(index, WEB_SEARCH).replay = self.counted({"block": block})
             case "thinking":
                 part = self.open(index, "thinking")
-                part.fresh.append(block.get("thinking") or "")
+                part.pending.append(block.get("thinking") or "")
                 part.replay = self.counted({"signature": block["signature"]}) if block.get("signature") else None
             case "redacted_thinking":
                 self.open(index, "thinking").replay = self.counted({"redacted": block["data"]})
@@ -114,7 +114,7 @@ class MessagesParser(StreamParser):
         elif delta["type"] == "citations_delta":
             self._keep_citation(part, delta["citation"])
         elif field := _DELTA_FIELDS.get(delta["type"]):
-            part.fresh.append(delta[field])
+            part.pending.append(delta[field])
         elif delta["type"] == "signature_delta" and delta["signature"]:
             part.replay = {"signature": (part.replay or {}).get("signature", "") + self.counted(delta["signature"])}
 
@@ -138,7 +138,7 @@ class MessagesParser(StreamParser):
         self._counts |= {name: latest[name] for name in self._counts if latest.get(name) is not None}
         self.web_searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or self.web_searches
         uncached, output, read, written, thinking = self._counts.values()
-        self.report(uncached + read + written, output, read, written, thinking)
+        self.report_usage(uncached + read + written, output, read, written, thinking)
 
 
 class Messages(Adapter):

@@ -60,7 +60,7 @@ class ChatParser(StreamParser):
         choice = choices[0]
         if delta := choice.get("delta"):
             if self._text and len(delta) == 1 and type(content := delta.get("content")) is str:
-                self._text.fresh.append(content)  # Nearly every event.
+                self._text.pending.append(content)  # Nearly every event.
             else:
                 self._read_delta(delta)
         if usage := choice.get("usage"):
@@ -97,23 +97,23 @@ class ChatParser(StreamParser):
                 self._keep_detail(part.replay["reasoning_details"], detail)
         if thought:
             part = self.open("thinking", "thinking")
-            part.fresh.append(thought)
+            part.pending.append(thought)
             part.replay = part.replay or {
                 "field": "reasoning_content" if delta.get("reasoning_content") else "reasoning"
             }
         if isinstance(content := delta.get("content"), list):
             self._read_content_parts(content)
         elif content:
-            self._say(content)
+            self._add_text(content)
         if refusal := delta.get("refusal"):
             self._refused = True
-            self._say(refusal)
+            self._add_text(refusal)
         if calls := delta.get("tool_calls"):
             self._read_calls(calls)
 
-    def _say(self, text: str) -> None:
+    def _add_text(self, text: str) -> None:
         self._text = self._text or self.open("text", "text")
-        self._text.fresh.append(text)
+        self._text.pending.append(text)
 
     def _keep_detail(self, kept: list[Json], detail: Json) -> None:
         """A detail streams in pieces with its signature last, and must go back whole."""
@@ -131,11 +131,11 @@ class ChatParser(StreamParser):
     def _read_content_parts(self, parts: list[Json]) -> None:
         for part in parts:
             if part.get("type") == "text":
-                self._say(part["text"])
+                self._add_text(part["text"])
             elif part.get("type") == "thinking":
                 thought = part["thinking"]
                 pieces = [thought] if isinstance(thought, str) else [piece.get("text", "") for piece in thought]
-                self.open("thinking", "thinking").fresh += pieces
+                self.open("thinking", "thinking").pending += pieces
 
     def _read_calls(self, calls: list[Json]) -> None:
         for position, call in enumerate(calls):
@@ -155,7 +155,7 @@ class ChatParser(StreamParser):
             if part.call_id:
                 part.replay["issued_id"] = part.call_id
             if text:
-                part.fresh.append(text)
+                part.pending.append(text)
             if extra := call.get("extra_content"):
                 part.replay |= self.counted({"extra_content": extra})
 
@@ -169,7 +169,7 @@ class ChatParser(StreamParser):
         if prompt and (uncounted := (usage.get("total_tokens") or 0) - prompt - output) > 0:
             output += uncounted
             reasoning = reasoning or uncounted
-        self.report(prompt, output, cached, details.get("cache_write_tokens"), reasoning)
+        self.report_usage(prompt, output, cached, details.get("cache_write_tokens"), reasoning)
 
 
 def _starts_another(part: Part, call_id: Any, name: str, text: str | None) -> bool:

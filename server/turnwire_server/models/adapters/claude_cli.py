@@ -64,23 +64,23 @@ async def complete(
     with TemporaryDirectory(prefix="turnwire-claude-", ignore_cleanup_errors=True) as folder:
         process = await _start(command, model, request, Path(folder))
         assert process.stdout and process.stderr
-        complaints = asyncio.create_task(_tail(process.stderr))
+        stderr_tail = asyncio.create_task(_tail(process.stderr))
         try:
             reply = await _Output(listener).read(process.stdout, idle_seconds)
             if reply is None or reply.stop == pb.MODEL_STOP_END:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(EXIT_SECONDS):
                         await process.wait()
-                        await asyncio.wait([complaints])
+                        await asyncio.wait([stderr_tail])
             if reply is None:
-                raise _ended_early(process.returncode, complaints.result() if complaints.done() else "")
+                raise _ended_early(process.returncode, stderr_tail.result() if stderr_tail.done() else "")
             return reply
         finally:
             _kill(process)
-            complaints.cancel()
+            stderr_tail.cancel()
             with suppress(TimeoutError):
                 async with asyncio.timeout(EXIT_SECONDS):
-                    await asyncio.wait([complaints])
+                    await asyncio.wait([stderr_tail])
                     await process.communicate()  # Its pipes close only once they are read to the end.
 
 
@@ -130,7 +130,7 @@ class _Output:
     """The command's lines of JSON, which wrap the events of Anthropic's API."""
 
     def __init__(self, listener: Listener) -> None:
-        self._reader = MessagesParser(listener)
+        self._parser = MessagesParser(listener)
         self._status = 0
         self._retry_after: float | None = None
 
@@ -140,10 +140,10 @@ class _Output:
         try:
             async with asyncio.timeout(idle_seconds) as deadline:
                 async for line in stdout:
-                    size = self._reader.size
+                    size = self._parser.size
                     if is_object(text := line.decode(errors="replace")) and (reply := self._take(orjson.loads(text))):
                         return reply
-                    if self._reader.size != size:
+                    if self._parser.size != size:
                         deadline.reschedule(loop.time() + idle_seconds)
         except TimeoutError:
             raise ModelError(pb.FAILURE_CAUSE_TIMEOUT, f"the command sent no content for {idle_seconds:g} s") from None
@@ -154,13 +154,13 @@ class _Output:
 
     def _take(self, line: Json) -> Reply | None:
         match line:
-            case {"type": "stream_event", "event": {"type": "message_start"}} if self._reader.parts:
+            case {"type": "stream_event", "event": {"type": "message_start"}} if self._parser.parts:
                 raise ModelError(pb.FAILURE_CAUSE_TRANSPORT, "the command began its reply again")
             case {"type": "stream_event", "event": event}:
                 self._feed(event)
                 # Left alone, the command would ask the model to go on, and pay for it.
-                if self._reader.done and self._reader.stop in (pb.MODEL_STOP_LENGTH, pb.MODEL_STOP_REFUSAL):
-                    return self._reader.finish()
+                if self._parser.done and self._parser.stop in (pb.MODEL_STOP_LENGTH, pb.MODEL_STOP_REFUSAL):
+                    return self._parser.finish()
             case {"type": "system", "subtype": "init", "tools": [_, *_] as tools}:
                 raise ModelError(pb.FAILURE_CAUSE_INVALID_REQUEST, f"the command kept its own tools on: {tools}")
             case {"type": "assistant", "error": str(kind)}:
@@ -180,14 +180,14 @@ class _Output:
             message = result.get("result") or "; ".join(result.get("errors") or ()) or result.get("subtype", "")
             status = result.get("api_error_status") or self._status or (401 if _LOGGED_OUT.search(message) else 0)
             raise classify(message, status, self._retry_after)
-        if not self._reader.parts:  # The command did not stream, so the result has the only copy of the text.
+        if not self._parser.parts:  # The command did not stream, so the result has the only copy of the text.
             block = {"type": "text", "text": result.get("result")}
             self._feed({"type": "content_block_start", "index": 0, "content_block": block})
             self._feed({"type": "message_delta", "delta": {"stop_reason": result.get("stop_reason") or "end_turn"}})
-        return self._reader.finish()
+        return self._parser.finish()
 
     def _feed(self, event: Json) -> None:
-        self._reader.feed(b"data: %b\n\n" % orjson.dumps(event))
+        self._parser.feed(b"data: %b\n\n" % orjson.dumps(event))
 
 
 async def _tail(stderr: asyncio.StreamReader) -> str:
@@ -197,15 +197,15 @@ async def _tail(stderr: asyncio.StreamReader) -> str:
     return kept.decode(errors="replace").strip()
 
 
-def _ended_early(status: int | None, complaint: str) -> ModelError:
-    if _LOGGED_OUT.search(complaint):
+def _ended_early(status: int | None, stderr: str) -> ModelError:
+    if _LOGGED_OUT.search(stderr):
         cause = pb.FAILURE_CAUSE_AUTH
-    elif "unknown option" in complaint:
+    elif "unknown option" in stderr:
         cause = pb.FAILURE_CAUSE_INVALID_REQUEST
-        complaint = f"{complaint} (update Claude Code)"
+        stderr = f"{stderr} (update Claude Code)"
     else:
         cause = pb.FAILURE_CAUSE_TRANSPORT
-    return ModelError(cause, f"the command ended before its reply did (exit status {status}). {complaint}".strip())
+    return ModelError(cause, f"the command ended before its reply did (exit status {status}). {stderr}".strip())
 
 
 def _kill(process: asyncio.subprocess.Process) -> None:

@@ -39,7 +39,7 @@ class ResponsesParser(StreamParser):
     def read(self, event: Json) -> None:
         name = event.get("type", "")
         if kind := _DELTAS.get(name):
-            self._part(kind, event.get("output_index"), event.get("item_id")).fresh.append(event["delta"] or "")
+            self._part(kind, event.get("output_index"), event.get("item_id")).pending.append(event["delta"] or "")
             self._refused |= name == "response.refusal.delta"
         elif name in ("response.output_item.added", "response.output_item.done"):
             self._read_item(event["item"], event.get("output_index"), done=name.endswith("done"))
@@ -99,10 +99,10 @@ class ResponsesParser(StreamParser):
                 for annotation in piece.get("annotations") or ():
                     self.cite(part, annotation)
         if whole.startswith(streamed := part.text):
-            part.fresh.append(whole[len(streamed) :])
+            part.pending.append(whole[len(streamed) :])
         elif whole and part.kind == "arguments":
-            part.heard = [self.counted(whole)]
-            part.fresh = []
+            part.emitted = [self.counted(whole)]
+            part.pending = []
         if part.kind != "thinking":
             part.replay = self.counted({name: item[name] for name in ("id", "phase") if item.get(name)})
         elif item.get("encrypted_content") or item.get("content"):
@@ -118,7 +118,7 @@ class ResponsesParser(StreamParser):
         if usage := response.get("usage"):
             cache = usage.get("input_tokens_details") or {}
             output = usage.get("output_tokens_details") or {}
-            self.report(
+            self.report_usage(
                 usage.get("input_tokens"),
                 usage.get("output_tokens"),
                 cache.get("cached_tokens"),

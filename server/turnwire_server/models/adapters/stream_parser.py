@@ -27,12 +27,12 @@ _STREAMED_FIELDS = frozenset(
 
 @dataclass(slots=True)
 class Part:
-    """A block in the making. Readers append to `fresh`, which the listener hears once for each network read."""
+    """A block that is being read. Parsers append to `pending`, which the listener gets once for each network read."""
 
     kind: Kind
     index: int
-    fresh: list[str] = field(default_factory=list)
-    heard: list[str] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)
+    emitted: list[str] = field(default_factory=list)
     call_id: str = ""
     name: str = ""
     closed: bool = False
@@ -43,11 +43,11 @@ class Part:
 
     @property
     def empty(self) -> bool:
-        return not (self.heard or any(self.fresh))
+        return not (self.emitted or any(self.pending))
 
     @property
     def text(self) -> str:
-        return "".join(self.heard + self.fresh)
+        return "".join(self.emitted + self.pending)
 
 
 class StreamParser(ABC):
@@ -113,12 +113,12 @@ class StreamParser(ABC):
                     if data.strip() == b"[DONE]":
                         self.end_marker()
                         continue
-                    event = json.loads(data.decode(errors="replace"), object_hook=_with_only_deltas_halved)
+                    event = json.loads(data.decode(errors="replace"), object_hook=_valid_except_in_deltas)
                 self.read(event)
         except _WRONG_SHAPE:
             raise self._unreadable() from None
         finally:
-            self._tell()
+            self._emit()
 
     def end_marker(self) -> None:
         """`[DONE]` came. Gateways add it to any stream, so only Chat Completions takes it for an ending."""
@@ -158,7 +158,7 @@ class StreamParser(ABC):
         except _WRONG_SHAPE:
             raise _not_a_stream(body) from None
         finally:
-            self._tell()
+            self._emit()
 
     def call_is_unfinished(self) -> bool:
         """For an API that closes its blocks. With no arguments yet, such a call would run on its defaults."""
@@ -195,7 +195,7 @@ class StreamParser(ABC):
         try:
             self.size += len(orjson.dumps(kept))
         except orjson.JSONEncodeError:
-            kept = json.loads(_joined(as_text(kept)))
+            kept = json.loads(_valid_text(as_text(kept)))
             self.size += len(orjson.dumps(kept))
         return kept
 
@@ -203,7 +203,7 @@ class StreamParser(ABC):
         """The current event again, for arguments sent as an object: orjson rounds integers past 64 bits."""
         return _parse_exactly(self._raw)
 
-    def report(self, input: Any, output: Any, cache_read: Any, cache_write: Any, reasoning: Any) -> None:
+    def report_usage(self, input: Any, output: Any, cache_read: Any, cache_write: Any, reasoning: Any) -> None:
         self._usage = pb.Usage(
             input_tokens=_count(input),
             output_tokens=_count(output),
@@ -213,26 +213,26 @@ class StreamParser(ABC):
             web_searches=min(_count(self.web_searches), MAX_BLOCKS),
         )
 
-    def _tell(self) -> None:
+    def _emit(self) -> None:
         if self._usage is not None:
             self.listener.usage(self._usage)
             self._usage = None
         for part in self.parts.values():
-            if part.fresh:
+            if part.pending:
                 try:
-                    text = "".join(part.fresh)
+                    text = "".join(part.pending)
                 except TypeError:
                     raise self._unreadable() from None
-                part.fresh.clear()
+                part.pending.clear()
                 if not text.isascii():
                     # An emoji may be cut between two deltas, so its first half waits for the second.
                     if "\ud800" <= text[-1] <= "\udbff" and self.stop is None:
-                        part.fresh.append(text[-1])
+                        part.pending.append(text[-1])
                         text = text[:-1]
-                    text = _joined(text)
+                    text = _valid_text(text)
                 self.size += len(text.encode())
                 if text and self.size <= MAX_REPLY_BYTES:
-                    part.heard.append(text)
+                    part.emitted.append(text)
                     self.listener.delta(part.kind, part.index, text, part.name)
         if self.size > MAX_REPLY_BYTES:
             raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
@@ -284,18 +284,18 @@ def as_text(value: Any) -> str:
 
 def _parse_exactly(data: bytes | bytearray) -> Any:
     """Slow, but it keeps every digit, and turns bad UTF-8 and lone surrogates into U+FFFD."""
-    return json.loads(_joined(as_text(json.loads(data.decode(errors="replace")))))
+    return json.loads(_valid_text(as_text(json.loads(data.decode(errors="replace")))))
 
 
-def _with_only_deltas_halved(members: Json) -> Json:
+def _valid_except_in_deltas(members: Json) -> Json:
     """Only streamed text may keep half of a surrogate pair, since only there can the other half follow."""
     return {
-        name: _joined(value) if isinstance(value, str) and name not in _STREAMED_FIELDS else value
+        name: _valid_text(value) if isinstance(value, str) and name not in _STREAMED_FIELDS else value
         for name, value in members.items()
     }
 
 
-def _joined(text: str) -> str:
+def _valid_text(text: str) -> str:
     """Each pair of surrogates becomes its character, and a lone one U+FFFD."""
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 

@@ -37,7 +37,7 @@ class Activities:
     @activity.defn(name=DELIVER)
     async def deliver(self, ids: RunIds) -> float | None:
         """Seconds until the run should be delivered again, or None if it has ended."""
-        beating = self._tasks.spawn(_beat())
+        heartbeats = self._tasks.spawn(_send_heartbeats())
         try:
             result = await self._deliver(RunKey(ids.tenant, ids.session_id, ids.run_id))
         except asyncio.CancelledError:
@@ -47,7 +47,7 @@ class Activities:
             # An error's own text could quote a transcript.
             raise ApplicationError(type(error).__name__, category=ApplicationErrorCategory.BENIGN) from None
         finally:
-            beating.cancel()
+            heartbeats.cancel()
         if self._attempts.draining:
             self.turned_away.set()
         if result.ended:
@@ -82,7 +82,7 @@ class Activities:
             del self.delivering[key]
 
 
-async def _beat() -> None:
+async def _send_heartbeats() -> None:
     timeout = activity.info().heartbeat_timeout
     while timeout is not None:
         await asyncio.sleep(timeout.total_seconds() / 3)

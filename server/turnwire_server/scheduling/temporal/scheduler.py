@@ -158,7 +158,7 @@ class TemporalScheduler:
         begun = self._begun_here[key.tenant]
         if self._attempts.draining or key in self._activities.delivering or begun >= self._settings.max_direct_runs:
             return False
-        # A tenant with no run here gets the next free place, sooner than it would behind a burst in Temporal.
+        # A tenant with no run here gets the next free slot, sooner than it would behind a burst in Temporal.
         return self._attempts.has_room() or not begun
 
     async def _tell_afterwards(self, key: RunKey, attempt: Awaitable[DeliveryResult], is_new: bool) -> None:

@@ -49,7 +49,7 @@ class Connection:
         self._stderr: deque[str] = deque(maxlen=20)
         self._wake = asyncio.Event()
         self._scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self._live(), name=label)
+        self.task = asyncio.create_task(self._run(), name=label)
 
     @property
     def is_open(self) -> bool:
@@ -67,9 +67,9 @@ class Connection:
         self._retired = True
         self._scope.cancel()
 
-    async def _live(self) -> None:
-        patience = self._settings.connect_timeout_seconds
-        deadline = asyncio.get_running_loop().call_later(patience, self.close, f"no answer within {patience:g} s")
+    async def _run(self) -> None:
+        timeout = self._settings.connect_timeout_seconds
+        deadline = asyncio.get_running_loop().call_later(timeout, self.close, f"no answer within {timeout:g} s")
         try:
             with self._scope:
                 async with AsyncExitStack() as stack:
@@ -193,8 +193,8 @@ class Connection:
 
     def _settle(self, cause: str) -> None:
         if not self.settled.done():
-            last_words = " | ".join(self._stderr.copy())[-1000:]
-            wrote = f"; it wrote {last_words!r}" if last_words else ""
+            stderr_tail = " | ".join(self._stderr.copy())[-1000:]
+            wrote = f"; it wrote {stderr_tail!r}" if stderr_tail else ""
             self.settled.set_result(f"{self._label} is unavailable: {cause}{wrote}" if cause else "")
 
     def _explain(self, error: BaseException) -> str:

@@ -37,40 +37,42 @@ class McpSource:
     async def tools(self, names: Sequence[str]) -> tuple[list[BoundTool], list[str]]:
         """These servers' tools, and a warning for each server that cannot be had."""
         names = list(dict.fromkeys(names))
-        await asyncio.gather(*(self._prepare(name) for name in names if name in self._servers and not self._open(name)))
+        await asyncio.gather(
+            *(self._prepare(name) for name in names if name in self._servers and not self._open_connection(name))
+        )
         tools = []
         warnings = []
         for name in names:
-            if connection := self._open(name):
+            if connection := self._open_connection(name):
                 for definition in connection.tools.values():
                     tools.append(BoundTool(definition=definition, source=MCP, origin=name, origin_name=definition.name))
             else:
-                warnings.append(self._why_not(name))
+                warnings.append(self._why_unavailable(name))
         return tools, warnings
 
     def instructions(self, name: str) -> str:
         """What a connected server wants a model to know about its tools."""
-        connection = self._open(name)
+        connection = self._open_connection(name)
         return connection.instructions if connection and self._servers[name].use_instructions else ""
 
     def describe(self) -> list[pb.McpServerStatus]:
         """How each server stands. It connects to none."""
         return [
             pb.McpServerStatus(name=name, connected=True, tool_count=len(connection.tools))
-            if (connection := self._open(name))
+            if (connection := self._open_connection(name))
             else pb.McpServerStatus(name=name, error=self._failures.get(name, ""))
             for name in sorted(self._servers)
         ]
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
-        connection = self._open(tool.origin)
+        connection = self._open_connection(tool.origin)
         offered = connection.tools.get(_own_name(tool)) if connection else None
         if offered is None or (pinned and offered.input_schema_json != tool.definition.input_schema_json):
             return None
         return tool.origin
 
     async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        connection = await self._reach(tool.origin)
+        connection = await self._connect(tool.origin)
         if executor := self.executor(tenant, tool, pinned):
             return executor
         change = "has changed the schema of" if _own_name(tool) in connection.tools else "no longer offers"
@@ -83,12 +85,12 @@ class McpSource:
             arguments = from_json(delivery.call.arguments_json or "{}", allow_inf_nan=False)
         except ValueError as error:
             return text_answer(f"The arguments are not valid JSON: {error}", is_error=True)
-        connection = await self._reach(delivery.tool.origin)
+        connection = await self._connect(delivery.tool.origin)
         try:
             return await self._send(connection, delivery, arguments)
         except Unreachable:
             # An HTTP server that has restarted shows it only by refusing a call, which is then safe to repeat.
-            return await self._send(await self._reach(delivery.tool.origin), delivery, arguments)
+            return await self._send(await self._connect(delivery.tool.origin), delivery, arguments)
 
     async def close(self) -> None:
         """Disconnect, and wait until every process that was started has ended."""
@@ -114,47 +116,47 @@ class McpSource:
             call.cancel()
 
     async def _prepare(self, name: str) -> None:
-        patience = None
+        timeout = None
         if name in self._failures:
             if time.monotonic() < self._retry_times[name]:
                 return
             self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
-            patience = RETRY_WAIT_SECONDS
+            timeout = RETRY_WAIT_SECONDS
         with suppress(Unreachable, TimeoutError):
-            async with asyncio.timeout(patience):
-                await self._reach(name)
+            async with asyncio.timeout(timeout):
+                await self._connect(name)
 
-    async def _reach(self, name: str) -> "Connection":
-        if connection := self._open(name):
+    async def _connect(self, name: str) -> "Connection":
+        if connection := self._open_connection(name):
             return connection
         # The SDK takes a second or more to import: not at start-up, and not on the event loop.
         module = await asyncio.to_thread(importlib.import_module, "turnwire_server.tools.mcp.connection")
         if name not in self._servers or self._closed:
-            raise Unreachable(self._why_not(name))
+            raise Unreachable(self._why_unavailable(name))
         connection = self._latest.get(name)
         if connection is None or (connection.settled.done() and not connection.is_open):
             started: Connection = module.Connection(name, self._label(name), self._servers[name])
             connection = self._latest[name] = started
             self._alive.add(started)
             started.task.add_done_callback(lambda _: self._alive.discard(started))
-            started.settled.add_done_callback(lambda settled: self._remember(name, settled.result()))
+            started.settled.add_done_callback(lambda settled: self._note_outcome(name, settled.result()))
         await asyncio.shield(connection.settled)
         if not connection.is_open:
-            raise Unreachable(connection.settled.result() or self._why_not(name))
+            raise Unreachable(connection.settled.result() or self._why_unavailable(name))
         return connection
 
-    def _remember(self, name: str, failure: str) -> None:
+    def _note_outcome(self, name: str, failure: str) -> None:
         if failure:
             self._failures[name] = failure
             self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
         else:
             self._failures.pop(name, None)
 
-    def _open(self, name: str) -> "Connection | None":
+    def _open_connection(self, name: str) -> "Connection | None":
         connection = self._latest.get(name)
         return connection if connection and connection.is_open else None
 
-    def _why_not(self, name: str) -> str:
+    def _why_unavailable(self, name: str) -> str:
         if name not in self._servers:
             return f"{self._label(name)} is not in this server's config"
         return self._failures.get(name, f"{self._label(name)} is not connected")
