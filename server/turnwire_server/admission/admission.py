@@ -55,13 +55,13 @@ class Admission:
         """Those in force now. A reload replaces them."""
         return self._planner.policies
 
-    async def once(
-        self, caller: Caller, request_id: str, request: Message, prepare: Prepare, space: str = ""
+    async def admit_once(
+        self, caller: Caller, request_id: str, request: Message, prepare: Prepare, namespace: str = ""
     ) -> pb.Ack:
-        """Make a change, unless its request id has been answered before. Callers' ids are in the empty `space`."""
+        """Make a change, unless its request id has been answered before. Callers' ids are in the empty `namespace`."""
         if caller.user_key is not None:
-            space = request_ids.space_of_user(caller.user_key)
-        stored_id = f"{space}:{validation.label(request_id, 'request_id')}"
+            namespace = request_ids.space_of_user(caller.user_key)
+        stored_id = f"{namespace}:{validation.label(request_id, 'request_id')}"
         digest = _digest(request) if request_id else b""
 
         def acknowledge(tx: Transaction) -> pb.Ack:
@@ -96,7 +96,7 @@ class Admission:
             await pdfs.read_input((block for message in start.history for block in message.content), "history")
             start.new_session.session_id = new_session_id
             start.new_session.session_key = request.session_key
-            journal, session = await self.session(caller, request.session_id, start.new_session)
+            journal, session = await self.open_session(caller, request.session_id, start.new_session)
             if request.history and session.last_sequence:
                 raise invalid("history", "only a new session takes one, and this session_key names one that exists")
             authored = None if caller.user_key is None else ""  # An end user's text names no file of the server's.
@@ -106,7 +106,7 @@ class Admission:
         while True:
             # Another start may create the key's session first, or a fork may take the key.
             with suppress(session_keys.KeyMoved):
-                return await self.once(caller, request.request_id, request, prepare)
+                return await self.admit_once(caller, request.request_id, request, prepare)
 
     def _append_start(
         self, caller: Caller, start: ValidStart, session: pb.Session, plan: Plan, tx: Transaction
@@ -147,7 +147,7 @@ class Admission:
         ack.aside_session_id = child.session_id
         return ack
 
-    async def session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
+    async def open_session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
         """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
         if fresh.session_key:
             database = self.database
@@ -213,7 +213,7 @@ class Admission:
                 return journal, await self._input_change(journal, command, kind)
             return journal, lambda tx: _apply(tx, caller, command, kind)
 
-        return await self.once(caller, command.request_id, command, prepare)
+        return await self.admit_once(caller, command.request_id, command, prepare)
 
     async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
         """Validates and scans a steer or follow-up, and returns the change that queues it."""

@@ -18,7 +18,7 @@ _REPLACED_LISTS = ("fallback_models", "builtin_tools", "mcp_servers")
 """A start that gives one of these replaces the named agent's. It gives [""] for none."""
 
 
-def define(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, AgentSettings]:
+def resolve(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, AgentSettings]:
     """The agent with every default filled in, and the config behind it. `asked` has passed `validation.agent`."""
     policy = policies.tenant(tenant)
     if not asked.name:

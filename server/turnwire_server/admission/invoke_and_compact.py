@@ -21,7 +21,7 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
             raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
         name = validation.label(request.tool_name, "tool_name", 512)
         fresh = validation.new_session(name, request.user_key, request.metadata)
-        journal, session = await admission.session(caller, request.session_id, fresh)
+        journal, session = await admission.open_session(caller, request.session_id, fresh)
         plan = await planner.for_tools(caller, request.agent, session.user_key)
         names = [tool.definition.name for tool in plan.tools]
         if name not in names:
@@ -33,7 +33,7 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         info = pb.RunInfo(kind=pb.RUN_KIND_INVOKE, name=name, metadata=request.metadata)
         return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
 
-    return await admission.once(caller, request.request_id, request, prepare)
+    return await admission.admit_once(caller, request.request_id, request, prepare)
 
 
 async def compact(admission: Admission, planner: Planner, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
@@ -42,11 +42,11 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
     async def prepare() -> tuple[Journal, Change[pb.Ack]]:
         if not request.session_id:
             raise invalid("session_id", "name the session")
-        journal, session = await admission.session(caller, request.session_id, pb.Session())
+        journal, session = await admission.open_session(caller, request.session_id, pb.Session())
         last = journal.state.last_run
         if request.HasField("agent") or last is None:
             validation.agent(request.agent)
-            plan = Plan(agent=agents.define(request.agent, planner.policies, caller.tenant)[0])
+            plan = Plan(agent=agents.resolve(request.agent, planner.policies, caller.tenant)[0])
         else:
             plan = Plan(agent=last.plan.agent)
         plan.user_key = session.user_key
@@ -54,4 +54,4 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
         info = pb.RunInfo(kind=pb.RUN_KIND_COMPACT, model=plan.agent.auxiliary_model)
         return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
 
-    return await admission.once(caller, request.request_id, request, prepare)
+    return await admission.admit_once(caller, request.request_id, request, prepare)

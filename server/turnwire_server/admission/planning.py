@@ -45,7 +45,7 @@ class Planner:
         `authored` is the part of the input that may name files, if the rest is only data.
         """
         request = start.request
-        agent, settings = agents.define(request.agent, self.policies, caller.tenant)
+        agent, settings = agents.resolve(request.agent, self.policies, caller.tenant)
         await self.check_models(caller.tenant, agent)
 
         plan, library = await self._with_tools(caller, request.agent, agent, settings, user_key)
@@ -74,7 +74,7 @@ class Planner:
     async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> Plan:
         """The plan of a run that calls tools with no model."""
         validation.agent(asked)
-        agent, settings = agents.define(asked, self.policies, caller.tenant)
+        agent, settings = agents.resolve(asked, self.policies, caller.tenant)
         plan, _ = await self._with_tools(caller, asked, agent, settings, user_key)
         return plan
 

@@ -64,7 +64,7 @@ class Customers:
 
 
 @asynccontextmanager
-async def lively_server(http: str) -> AsyncIterator[tuple[str, Customers]]:
+async def demo_server(http: str) -> AsyncIterator[tuple[str, Customers]]:
     """A server with something on every page of its console. It gives the console's address."""
     agents = demo_shop.Agents()
     clock = _ClockThatCatchesUp()
@@ -104,7 +104,7 @@ async def serve_console(http: str) -> NoReturn:
     logs.for_people(Config())
     logging.getLogger("turnwire_server").setLevel(logging.ERROR)  # The dead letters are part of the show.
     show("Filling a temporary store with two weeks of a shop's runs. The model is scripted, so no key is needed.")
-    async with lively_server(http) as (address, customers):
+    async with demo_server(http) as (address, customers):
         show(f"The console is at {address}", "bold")
         show("Press Ctrl-C to stop. Nothing is kept.")
         if sys.stdout.isatty():

@@ -50,7 +50,7 @@ def sources(reply: pb.Message) -> list[str]:
     return [one_line(f"source: {url} {title}", 1000) for url, title in pages.items()]
 
 
-def activity(event: pb.Event) -> Line | None:
+def event_line(event: pb.Event) -> Line | None:
     """One line, for the events that someone who watches a run wants to know of."""
     match event.WhichOneof("kind"):
         case "run_queued":

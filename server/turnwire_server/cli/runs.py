@@ -193,7 +193,7 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
             return one_line(f"{approval.tool_name} needs approval: {approval.approval_id}"), "yellow"
         case "run_ended":
             return formatting.outcome(event.run_ended.receipt)
-    return formatting.activity(event)
+    return formatting.event_line(event)
 
 
 @app.command

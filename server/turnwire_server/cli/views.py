@@ -20,7 +20,7 @@ class View:
                 self.end(event.run_ended.receipt)
             case "message_added" if sources := formatting.sources(event.message_added):
                 self.tell("\n".join(sources))
-            case _ if line := formatting.activity(event):
+            case _ if line := formatting.event_line(event):
                 self.tell(*line)
 
     def tell(self, text: str, style: Style = "dim") -> None:

@@ -75,8 +75,8 @@ class Api:
         if stream is None:
             async with self._until_revoked(caller):
                 return await self._handle(caller, rpc, request, None)
-        async with Heartbeat(stream, rpc.descriptor, self._heartbeat_seconds) as beating, self._until_revoked(caller):
-            return await self._handle(caller, rpc, request, beating)
+        async with Heartbeat(stream, rpc.descriptor, self._heartbeat_seconds) as heartbeat, self._until_revoked(caller):
+            return await self._handle(caller, rpc, request, heartbeat)
 
     async def _handle(self, caller: Caller, rpc: Rpc, request: Message, stream: ResponseStream | None) -> Any:
         view = None
@@ -90,7 +90,7 @@ class Api:
         response = await rpc.handler(caller, request)
         return await view.filtered(response) if view else response
 
-    async def converse(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
+    async def call_bidirectional(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
         """Serve an RPC whose handler reads its own requests from gRPC's context, and so must confine them itself."""
         self.authorize(caller, rpc)
         async with Heartbeat(context, rpc.descriptor, self._heartbeat_seconds) as stream, self._until_revoked(caller):

@@ -79,7 +79,7 @@ def _guarded(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., 
                 cast(str | None, header), context.peer_identities() or (), context.peer()
             )
             if reads:
-                return await api.converse(caller, rpc, context)
+                return await api.call_bidirectional(caller, rpc, context)
             api.authorize(caller, rpc)
             return await api.call(caller, parse(rpc.request_type, request), context if writes else None)
         except grpc.aio.BaseError:

@@ -52,7 +52,7 @@ async def frames(log: Log, models: Models, tenant: str, run: pb.RunInfo, step: i
     if call.digest:
         matches = RequestDigests().digest(request) == call.digest
         head.digest_check = pb.DIGEST_CHECK_MATCHES if matches else pb.DIGEST_CHECK_DIFFERS
-    return _gathered(head, _parts(request))
+    return _merged_into_frames(head, _parts(request))
 
 
 async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int) -> _LoggedCall | None:
@@ -88,13 +88,13 @@ async def _rebuild(call: _LoggedCall, models: Models) -> ModelRequest:
 def _parts(request: ModelRequest) -> Iterator[pb.ModelRequest]:
     """Everything that may be large, in order, and none of it much over `PART_BYTES`."""
     schema = pb.ModelRequest(output_schema_json=request.output_schema_json or "")
-    yield _or_else(schema, pb.ModelRequest(output_schema_json=_LEFT_OUT))
+    yield _if_it_fits(schema, pb.ModelRequest(output_schema_json=_LEFT_OUT))
     for text in request.system:
-        yield _or_else(pb.ModelRequest(system=[text]), pb.ModelRequest(system=[_LEFT_OUT]))
+        yield _if_it_fits(pb.ModelRequest(system=[text]), pb.ModelRequest(system=[_LEFT_OUT]))
     for tool in request.tools:
         whole = pb.ToolDefinition(name=tool.name, description=tool.description, input_schema_json=tool.schema_json)
         short = pb.ToolDefinition(name=tool.name, description=_LEFT_OUT)
-        yield _or_else(pb.ModelRequest(tools=[whole]), pb.ModelRequest(tools=[short]))
+        yield _if_it_fits(pb.ModelRequest(tools=[whole]), pb.ModelRequest(tools=[short]))
     for turn in request.turns:
         yield from _parts_of_turn(turn)
 
@@ -109,15 +109,15 @@ def _parts_of_turn(turn: Turn) -> Iterator[pb.ModelRequest]:
         yield whole
     else:
         for block in turn.blocks:
-            yield _or_else(part(block), part(pb.Block(text=_LEFT_OUT)))
+            yield _if_it_fits(part(block), part(pb.Block(text=_LEFT_OUT)))
 
 
-def _or_else(part: pb.ModelRequest, stand_in: pb.ModelRequest) -> pb.ModelRequest:
+def _if_it_fits(part: pb.ModelRequest, stand_in: pb.ModelRequest) -> pb.ModelRequest:
     stand_in.abridged = True
     return part if part.ByteSize() <= PART_BYTES else stand_in
 
 
-def _gathered(frame: pb.ModelRequest, parts: Iterator[pb.ModelRequest]) -> Iterator[pb.ModelRequest]:
+def _merged_into_frames(frame: pb.ModelRequest, parts: Iterator[pb.ModelRequest]) -> Iterator[pb.ModelRequest]:
     size = 0
     for part in parts:
         if size > PART_BYTES:

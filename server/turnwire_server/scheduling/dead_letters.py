@@ -66,7 +66,7 @@ class DeadLetters:
 
             return journal, change
 
-        return await self._admission.once(caller, "", request, prepare)
+        return await self._admission.admit_once(caller, "", request, prepare)
 
     async def retry_page(self, caller: Caller, request: pb.RetryDeadLettersRequest) -> pb.RetryDeadLettersResponse:
         """Retries a page of dead letters. A retry that dies too is newer than the page, so later pages skip it."""

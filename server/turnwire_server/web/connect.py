@@ -68,10 +68,10 @@ class Connect:
                 await self._api.call(caller, message, _Frames(body, kind))
             await body.write(_enveloped(b"{}", _END_OF_STREAM))
 
-        def spell_error(error: Refused) -> bytes:
+        def encode_error(error: Refused) -> bytes:
             return _enveloped(orjson.dumps({"error": error_json(error)}), _END_OF_STREAM)
 
-        return Streamed(produce, spell_error, {"content-type": kind})
+        return Streamed(produce, encode_error, {"content-type": kind})
 
     async def _refuse(self, rpc: Rpc, request: Request) -> Response:
         await caller_of(request, self._authenticator)

@@ -30,7 +30,7 @@ _STATUS_BY_REASON = {"BODY_TOO_SLOW": 408, "BODY_TOO_LARGE": 413, "UNSUPPORTED_M
 
 
 def error_json(error: Refused) -> dict[str, Any]:
-    """A refusal as Connect spells it. `debug` repeats the detail for those who have no protobuf library."""
+    """A refusal in Connect's JSON. `debug` repeats the detail for those who have no protobuf library."""
     info = error_info(error)
     detail = {
         "type": info.DESCRIPTOR.full_name,
@@ -72,20 +72,20 @@ class Body:
 class Streamed(Response):
     """A response that `produce` writes.
 
-    A refusal before its first write is an ordinary error response. A later one is spelled by `spell_error`.
+    A refusal before its first write is an ordinary error response. A later one is written by `encode_error`.
     """
 
     def __init__(
         self,
         produce: Callable[[Body], Awaitable[None]],
-        spell_error: Callable[[Refused], bytes],
+        encode_error: Callable[[Refused], bytes],
         headers: dict[str, str],
     ) -> None:
         self.status_code = 200
         # Without the last header, nginx would hold the stream back.
         self.init_headers({**headers, "x-accel-buffering": "no"})
         self._produce = produce
-        self._spell_error = spell_error
+        self._encode_error = encode_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = Body(send, self.raw_headers)
@@ -95,5 +95,5 @@ class Streamed(Response):
         except FAULTS as fault:
             if not body.begun:
                 raise
-            ending = self._spell_error(as_refused(fault))
+            ending = self._encode_error(as_refused(fault))
         await body.write(ending, last=True)

@@ -124,20 +124,20 @@ def _read(file: Path) -> Workflow:
 def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str]) -> None:
     """Refuses a workflow whose agents or tools the config does not provide."""
 
-    def define(asked: pb.Agent) -> pb.Agent:
+    def resolve(asked: pb.Agent) -> pb.Agent:
         validation.agent(asked)
-        agent, _ = agents.define(asked, policies, workflow.tenant)
+        agent, _ = agents.resolve(asked, policies, workflow.tenant)
         for name in agent.mcp_servers:
             if name not in mcp_servers:
                 raise ConfigError(f"mcp_servers: the config has no MCP server {name!r}")
         return agent
 
-    define(workflow.as_agent())
+    resolve(workflow.as_agent())
     # What MCP servers and hosts offer is known only when a run starts.
     open_ended = workflow.mcp_servers or workflow.toolsets
     for step in workflow.steps:
         with _within(f"step {step.id!r}"):
-            if step.agent is not None and not define(agent_of(step)).model:
+            if step.agent is not None and not resolve(agent_of(step)).model:
                 raise ConfigError("agent: give it a model, or set default_model in the config")
             if step.tool is None:
                 continue

@@ -58,7 +58,7 @@ class Triggers:
             given = plans.input_of(request.input_json)
             return await self._prepare_run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
 
-        return await self._admission.once(caller, request.request_id, request, prepare)
+        return await self._admission.admit_once(caller, request.request_id, request, prepare)
 
     async def emit(self, caller: Caller, request: pb.EmitEventRequest) -> list[pb.Ack]:
         """Starts each workflow that lists the event.
@@ -74,7 +74,7 @@ class Triggers:
             if request.event in workflow.events:
                 run = self._prepare_run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
                 try:
-                    ack = await self._admission.once(caller, request.request_id, request, run, f"event/{name}")
+                    ack = await self._admission.admit_once(caller, request.request_id, request, run, f"event/{name}")
                     acks[name] = ack
                 except Refused as refusal:
                     refusals[name] = refusal
@@ -110,7 +110,7 @@ class Triggers:
         request = pb.StartWorkflowRequest(name=name)
 
         async def once(prepare: Prepare) -> None:
-            await self._admission.once(caller, when, request, prepare, f"tick/{name}")
+            await self._admission.admit_once(caller, when, request, prepare, f"tick/{name}")
 
         try:
             await once(self._prepare_run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))
@@ -169,11 +169,13 @@ class Triggers:
         given: dict[str, object],
         metadata: Mapping[str, str],
     ) -> Prepare:
-        """How to admit a run of a workflow, for `Admission.once`."""
+        """How to admit a run of a workflow, for `Admission.admit_once`."""
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             admission = self._admission
-            journal, session = await admission.session(caller, "", validation.new_session(workflow.name, "", metadata))
+            journal, session = await admission.open_session(
+                caller, "", validation.new_session(workflow.name, "", metadata)
+            )
             plan = await plans.for_run(self._planner, caller, workflow, given)
             plan.unattended = source != pb.RUN_SOURCE_USER
             info = pb.RunInfo(kind=pb.RUN_KIND_WORKFLOW, name=workflow.name, source=source, metadata=metadata)
@@ -189,7 +191,7 @@ class Triggers:
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             fresh = pb.Session(title=name, metadata={"tick": when})
-            journal, session = await self._admission.session(caller, "", fresh)
+            journal, session = await self._admission.open_session(caller, "", fresh)
             info = pb.RunInfo(run_id=new_id("run"), session_id=session.session_id, name=name, metadata=fresh.metadata)
             info.kind = pb.RUN_KIND_WORKFLOW
             info.source = pb.RUN_SOURCE_SCHEDULE

@@ -18,26 +18,26 @@ class Draft:
         self._began = False
         self._shown: dict[TextKind, str] = {}
         self._shown_call_ids: set[str] = set()
-        self._heard: dict[TextKind, dict[int, str]] = {}
+        self._received: dict[TextKind, dict[int, str]] = {}
         """The current try's text, by block."""
-        self._heard_bytes: dict[tuple[str, int], int] = {}
+        self._received_bytes: dict[tuple[str, int], int] = {}
 
     def try_again(self) -> None:
         """Deltas from here on belong to a new request."""
-        self._heard.clear()
-        self._heard_bytes.clear()
+        self._received.clear()
+        self._received_bytes.clear()
         if self._shown_call_ids:
             self._withdraw()  # The new try's calls have other ids.
 
     def add_text(self, kind: TextKind, delta: pb.Delta) -> None:
-        if more := self._unheard(kind, delta):
-            blocks = self._heard.setdefault(kind, {})
+        if more := self._new_text(kind, delta):
+            blocks = self._received.setdefault(kind, {})
             blocks[delta.block] = blocks.get(delta.block, "") + more
-            heard = {each: _SEPARATORS[each].join(parts.values()) for each, parts in self._heard.items()}
-            self._show(heard, final=False)
+            received = {each: _SEPARATORS[each].join(parts.values()) for each, parts in self._received.items()}
+            self._show(received, final=False)
 
     def add_arguments(self, delta: pb.Delta) -> None:
-        if delta.tool_name and (more := self._unheard("arguments", delta)):
+        if delta.tool_name and (more := self._new_text("arguments", delta)):
             self._begin()
             self._shown_call_ids.add(delta.call_id)
             self._writer.arguments(delta.call_id, delta.tool_name, more)
@@ -51,11 +51,11 @@ class Draft:
         self._show(texts_in(reply), final=True)
         self._writer.end_text()
 
-    def _unheard(self, kind: str, delta: pb.Delta) -> str:
-        """Nothing after a hole, which `settle` fills."""
-        heard = self._heard_bytes.get((kind, delta.block), 0)
-        more = delta.text.encode()[heard - delta.offset :] if delta.offset <= heard else b""
-        self._heard_bytes[kind, delta.block] = heard + len(more)
+    def _new_text(self, kind: str, delta: pb.Delta) -> str:
+        """The part of a delta that has not come before. Empty after a gap, which `settle` fills."""
+        received = self._received_bytes.get((kind, delta.block), 0)
+        more = delta.text.encode()[received - delta.offset :] if delta.offset <= received else b""
+        self._received_bytes[kind, delta.block] = received + len(more)
         return more.decode()
 
     def _show(self, texts: dict[TextKind, str], *, final: bool) -> None:
