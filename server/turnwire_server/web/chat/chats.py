@@ -1,7 +1,6 @@
 """One chat, acted on through the API as its caller. The log is the history: a request adds only what is new."""
 
-from collections.abc import Awaitable, Callable, Set
-from contextlib import suppress
+from collections.abc import Callable, Set
 from hashlib import sha256
 from typing import Any
 
@@ -15,25 +14,9 @@ from turnwire_server.web.chat.outline import Outline, Position
 from turnwire_server.web.chat.replies import FINISHED, ReplyTranslator
 from turnwire_server.web.chat.requests import ChatRequest
 from turnwire_server.web.responses import Body
+from turnwire_server.web.streams import read_stream
 
 HEARTBEAT = b": idle\n\n"
-
-
-class _Enough(Exception):
-    """Ends a Watch from inside."""
-
-
-class _Reader:
-    """Hands each response of a streaming RPC to a function."""
-
-    def __init__(self, take: Callable[[Any], Awaitable[None]]) -> None:
-        self._take = take
-
-    async def send_initial_metadata(self, _: tuple[()]) -> None:
-        pass
-
-    async def write(self, response: Any) -> None:
-        await self._take(response)
 
 
 class Chat:
@@ -58,7 +41,7 @@ class Chat:
 
         if self._session_id or (await self._find()).session_id:
             watch = pb.WatchRequest(session_id=self._session_id, stop_at_end=True)
-            await self._api.call(self._caller, watch, _Reader(take_all))
+            await read_stream(self._api, self._caller, watch, take_all)
 
     async def outline(self) -> Outline:
         outline = Outline(await self._find())
@@ -72,7 +55,7 @@ class Chat:
             pieces.append(piece.data)
 
         request = pb.GetBlobRequest(session_id=self._session_id, blob_id=blob.blob_id)
-        await self._api.call(self._caller, request, _Reader(take))
+        await read_stream(self._api, self._caller, request, take)
         return b"".join(pieces)
 
     async def submit(self, agent: str, request: ChatRequest) -> Position:
@@ -112,7 +95,7 @@ class Chat:
         reply = ReplyTranslator(writer, shown_call_ids)
         cursor = position.after_sequence
 
-        async def take(frame: pb.WatchResponse) -> None:
+        async def take(frame: pb.WatchResponse) -> bool:
             nonlocal cursor
             for event in frame.events:
                 cursor = event.sequence or cursor
@@ -123,14 +106,11 @@ class Chat:
             if pauses:
                 reply.pause(for_end_user=self._caller.user_key is not None)
             await body.write(writer.take() if frame.events else HEARTBEAT)
-            if pauses or reply.ended:
-                raise _Enough
+            return pauses or reply.ended
 
         writer.begin(position.run_id)
         await body.write(writer.take())
-        with suppress(_Enough):
-            watch = pb.WatchRequest(session_id=session_id, after_sequence=cursor)
-            await self._api.call(self._caller, watch, _Reader(take))
+        await read_stream(self._api, self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
         return reply.ended
 
     async def _find(self) -> pb.Session:

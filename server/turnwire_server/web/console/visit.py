@@ -1,6 +1,5 @@
 """One request for a page: who asks, what the address says, and the way to the API."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -11,6 +10,7 @@ from starlette.requests import Request
 from turnwire_server.admission.caller import Caller, Scope
 from turnwire_server.errors import Refused, invalid
 from turnwire_server.rpc.api import Api
+from turnwire_server.web.streams import TakeFrame, read_stream
 
 PAGE_SIZE = 50
 
@@ -20,10 +20,6 @@ class Page(NamedTuple):
 
     template: str
     values: dict[str, Any]
-
-
-class _ReadEnough(Exception):
-    """Ends a stream early."""
 
 
 class Visit:
@@ -66,23 +62,6 @@ class Visit:
                 raise
             return None
 
-    async def read(self, request: Message, take: Callable[[Any], bool | None]) -> None:
+    async def read(self, request: Message, take: TakeFrame) -> None:
         """Gives each frame of a streaming RPC to `take`, until the stream ends or `take` returns True."""
-        try:
-            await self._api.call(self.caller, request, _Frames(take))
-        except _ReadEnough:
-            return
-
-
-class _Frames:
-    """The stream that a handler writes to."""
-
-    def __init__(self, take: Callable[[Any], bool | None]) -> None:
-        self._take = take
-
-    async def send_initial_metadata(self, _: tuple[()]) -> None:
-        """There is no client to tell."""
-
-    async def write(self, frame: Message) -> None:
-        if self._take(frame):
-            raise _ReadEnough
+        await read_stream(self._api, self.caller, request, take)

@@ -64,7 +64,7 @@ async def run(visit: Visit) -> Page:
     timeline = Timeline()
     has_ended = False
 
-    def take(frame: pb.WatchResponse) -> bool:
+    async def take(frame: pb.WatchResponse) -> bool:
         nonlocal has_ended
         for event in frame.events:
             if event.run_id == info.run_id or (not has_ended and is_aside(event.message_added)):
@@ -96,5 +96,9 @@ async def model_request(visit: Visit) -> Page:
     request = pb.ModelRequest()
     run_id = visit.path["run_id"]
     asking = pb.GetModelRequestRequest(run_id=run_id, step=visit.number("step", 1))
-    await visit.read(asking, lambda frame: request.MergeFrom(frame.request))
+
+    async def take(frame: pb.GetModelRequestResponse) -> None:
+        request.MergeFrom(frame.request)
+
+    await visit.read(asking, take)
     return Page("request.html", {"request": request, "run_id": run_id, "parts": parts})

@@ -43,7 +43,7 @@ async def _conversation(visit: Visit, session_id: str) -> dict[str, Any]:
     after = max(0, last - EVENTS_SHOWN)
     timeline = Timeline()
 
-    def take(frame: pb.WatchResponse) -> bool:
+    async def take(frame: pb.WatchResponse) -> bool:
         for event in frame.events:
             if event.sequence <= last:
                 timeline.add(event)
