@@ -25,6 +25,20 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def with_reason(what: str, reason: str) -> str:
+    return f"{what}: {reason}" if reason else what
+
+
+def attachment(block: pb.Block) -> str:
+    """An image, a document or a blob, by its name or else its type, and its size."""
+    match block.WhichOneof("kind"):
+        case "image":
+            return f"{block.image.media_type}, {count(len(block.image.data), 'byte')}"
+        case "document":
+            return f"{block.document.name or block.document.media_type}, {count(len(block.document.data), 'byte')}"
+    return f"{block.blob.document_name or block.blob.media_type}, {count(block.blob.size_bytes, 'byte')}"
+
+
 def run_state(run: pb.RunInfo) -> str:
     """A live run's state, or why an ended one stopped."""
     if run.state != pb.RUN_STATE_ENDED:
@@ -37,10 +51,10 @@ def request_settings(request: pb.ModelRequest) -> dict[str, str]:
     """The settings that a request to a model has, by name."""
     settings = {
         "temperature": f"{request.temperature:g}" if request.HasField("temperature") else "",
-        "most output tokens": str(request.max_output_tokens or ""),
+        "max output tokens": str(request.max_output_tokens or ""),
         "reasoning effort": request.reasoning_effort,
         "tool calls": "forbidden" if request.forbid_tools else "",
-        "provider's tools": ", ".join(request.provider_tools),
+        "provider tools": ", ".join(request.provider_tools),
         "output schema": request.output_schema_json,
     }
     return {name: value for name, value in settings.items() if value}

@@ -58,7 +58,7 @@ async def test_a_second_signal_gives_up_a_call_that_hangs(cli, paying):
     assert (await call).tool_result.status == pb.TOOL_STATUS_UNKNOWN
 
 
-@pytest.mark.parametrize(("name", "cause"), [("shop.py", "MODULE:ATTR"), ("os:sep", "a tool or a list of tools")])
+@pytest.mark.parametrize(("name", "cause"), [("shop.py", "MODULE:NAME"), ("os:sep", "a tool or a list of tools")])
 async def test_a_wrong_name_says_what_is_expected(cli, remote, name, cause):
     await remote()
     finished = await cli("host", name)

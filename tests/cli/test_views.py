@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.terminal import safe
 from turnwire_server.cli.views import LiveView
+from turnwire_server.session.blobs import for_readers
 
 
 def delta(text, offset):
@@ -29,6 +30,13 @@ def test_the_logged_reply_settles_what_was_streamed(previews, shown, capsys):
     printed = capsys.readouterr()
     assert printed.out == shown
     assert ("discarded" in printed.err) == (shown.count("\n") == 2)
+
+
+def test_a_document_too_large_for_its_event_is_still_shown_by_name():
+    report = pb.Document(media_type="text/csv", name="orders.csv", data=b"x" * 2_000_000)
+    event = for_readers(pb.Event(message_added=pb.Message(content=[pb.Block(document=report)])))
+    assert event.message_added.content[0].HasField("blob")
+    assert formatting.content(event.message_added.content) == "[orders.csv, 2,000,000 bytes]"
 
 
 def test_a_tools_text_cannot_forge_or_reorder_a_line_of_an_approval():

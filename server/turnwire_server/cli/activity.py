@@ -5,6 +5,7 @@ from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.terminal import note, one_line, show, show_json, show_table
+from turnwire_server.wording import word
 
 
 async def activity(
@@ -32,11 +33,11 @@ def _subject(item: pb.Activity) -> str:
     event = item.event
     match item.type:
         case "run_ended":
-            return formatting.word(pb.StopReason, event.run_ended.receipt.stop_reason)
+            return word(pb.StopReason, event.run_ended.receipt.stop_reason)
         case "approval_requested":
             return f"{event.approval_requested.approval_id} {event.approval_requested.tool_name}"
         case "approval_decided":
-            return f"{event.approval_decided.approval_id} {formatting.word(pb.Verdict, event.approval_decided.verdict)}"
+            return f"{event.approval_decided.approval_id} {word(pb.Verdict, event.approval_decided.verdict)}"
     return event.call_waiting.call_id or event.call_unknown.call_id or event.tool_returned.call_id
 
 

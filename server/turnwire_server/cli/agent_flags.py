@@ -36,7 +36,7 @@ class AgentFlags:
     instructions: Annotated[str | None, Parameter(metavar="TEXT")] = None
     """The system prompt."""
     tools: Annotated[list[str] | None, Parameter(metavar="NAME,NAME")] = None
-    """Any of calculator, todo, memory, session_search, delegate and activate_skill."""
+    """Any of calculator, todo, memory, session_search, ask_user, delegate, activate_skill and read_skill_file."""
     session: Annotated[str | None, Parameter(metavar="ID")] = None
     """A session to go on with."""
     max_steps: Annotated[int | None, Parameter(group=_LIMITS, metavar="N", validator=Number(gt=0, lt=2**31))] = None
@@ -61,12 +61,12 @@ class AgentFlags:
             agent=self.agent,
             instructions=self.instructions,
             session_id=self.session,
+            session_key=self.session_key,
             max_steps=self.max_steps,
             max_tokens=self.max_tokens,
             max_cost_usd=self.max_cost_usd,
             max_seconds=self.max_seconds,
         )
-        chosen["session_key"] = self.session_key
         if self.tools:
             chosen["builtin_tools"] = [name for names in self.tools for name in names.replace(",", " ").split()]
         if not self.agent:

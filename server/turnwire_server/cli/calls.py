@@ -11,6 +11,7 @@ from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import note, show
 from turnwire_server.errors import ConfigError
+from turnwire_server.wording import word
 
 app = App(name="calls")
 Session = Annotated[str | None, Parameter(metavar="ID")]
@@ -40,7 +41,7 @@ async def list_calls(
             client.list_calls(session or "", state=state),
             {
                 "CALL": lambda call: call.call_id,
-                "STATE": lambda call: formatting.word(pb.CallState, call.state),
+                "STATE": lambda call: word(pb.CallState, call.state),
                 "SINCE": lambda call: formatting.when(call.create_time),
                 "SESSION": lambda call: call.session_id,
                 "TOOL": lambda call: call.tool_name,

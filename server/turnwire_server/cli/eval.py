@@ -48,7 +48,7 @@ async def run_evals(
     *,
     model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None,
     agent: str | None = None,
-    tools: Annotated[tuple[str, ...], Parameter(metavar="MODULE:ATTR", show_default=False)] = (),
+    tools: Annotated[tuple[str, ...], Parameter(metavar="MODULE:NAME", show_default=False)] = (),
     mcp_server: Annotated[tuple[str, ...], Parameter(metavar="NAME", show_default=False)] = (),
     baseline: Path | None = None,
     min_success_rate: Annotated[float, Parameter(validator=Number(gte=0, lte=1))] = 0,

@@ -9,9 +9,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
+from turnwire_server.wording import attachment, duration, with_reason, word
 from turnwire_server.wording import count as count
-from turnwire_server.wording import duration as duration
-from turnwire_server.wording import word as word
 
 Line = tuple[str, Style]
 
@@ -26,15 +25,10 @@ def content(blocks: Iterable[pb.Block]) -> str:
 
 def _block(block: pb.Block) -> str:
     match block.WhichOneof("kind"):
-        case "image":
-            return f"[{block.image.media_type}, {count(len(block.image.data), 'byte')}]"
-        case "document":
-            document = block.document
-            return f"[{document.name or document.media_type}, {count(len(document.data), 'byte')}]"
+        case "image" | "document" | "blob":
+            return f"[{attachment(block)}]"
         case "provider_tool_use" if block.provider_tool_use.input_json:
             return f"→ {block.provider_tool_use.tool_name} {block.provider_tool_use.input_json}"
-        case "blob":
-            return f"[{block.blob.media_type}, {count(block.blob.size_bytes, 'byte')}]"
         case "tool_call":
             return f"→ {block.tool_call.tool_name} {block.tool_call.arguments_json}"
         case "tool_result":
@@ -83,7 +77,7 @@ def event_line(event: pb.Event) -> Line | None:
         case "approval_decided":
             decided = event.approval_decided
             by = one_line(f"by {decided.approver or decided.principal}") if decided.principal else ""
-            line = _because(f"{word(pb.Verdict, decided.verdict)} {by}".strip(), decided.reason)
+            line = one_line(with_reason(f"{word(pb.Verdict, decided.verdict)} {by}".strip(), decided.reason))
             return line, "green" if decided.verdict == pb.VERDICT_APPROVED else "yellow"
         case "model_switched":
             switch = event.model_switched
@@ -97,13 +91,9 @@ def event_line(event: pb.Event) -> Line | None:
         case "leak_detected":
             return f"the reply leaked the model's internal format: {event.leak_detected.action}", "yellow"
         case "abort_requested":
-            return _because(
-                f"abort asked for by {event.abort_requested.principal}", event.abort_requested.reason
-            ), "dim"
+            return _stop_request("abort", event.abort_requested), "dim"
         case "pause_requested":
-            return _because(
-                f"pause asked for by {event.pause_requested.principal}", event.pause_requested.reason
-            ), "dim"
+            return _stop_request("pause", event.pause_requested), "dim"
         case "skills_changed":
             return one_line(f"skills: {', '.join(event.skills_changed.names) or 'none'}"), "dim"
         case "warning":
@@ -118,8 +108,8 @@ def _waiting(call: pb.PendingCall) -> str:
     return "\n".join([str(json.loads(call.arguments_json).get("question", "")), *choices])
 
 
-def _because(what: str, reason: str) -> str:
-    return one_line(f"{what}: {reason}" if reason else what)
+def _stop_request(what: str, request: pb.StopRequested) -> str:
+    return one_line(with_reason(f"{what} asked for by {request.principal}", request.reason))
 
 
 def failure(error: pb.Failure) -> str:

@@ -10,6 +10,7 @@ from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json, show_table
 from turnwire_server.errors import ConfigError
+from turnwire_server.wording import word
 
 
 async def health(
@@ -44,6 +45,6 @@ def _problems(report: pb.GetHealthResponse) -> Iterator[str]:
         yield f"no host serves the toolset {name}"
     yield from (server.error for server in report.mcp_servers if server.error)
     for key in report.resting_keys:
-        cause = formatting.word(pb.FailureCause, key.cause)
+        cause = word(pb.FailureCause, key.cause)
         end = formatting.when(key.end_time)
         yield f"key {key.key_number} of {key.model or key.provider} rests until {end} ({cause})"

@@ -14,7 +14,7 @@ def import_object(reference: str, flag: str = "") -> Any:
     where = f"{flag} {reference}".strip()
     module, _, name = reference.partition(":")
     if not (module and name) or module.endswith(".py") or "/" in module:
-        raise ConfigError(f"{where}: expected MODULE:ATTR, such as shop:TOOLS for the name TOOLS in shop.py")
+        raise ConfigError(f"{where}: expected MODULE:NAME, such as shop:TOOLS for the name TOOLS in shop.py")
     if "" not in sys.path:
         sys.path.insert(0, "")
     try:

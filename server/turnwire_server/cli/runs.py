@@ -15,7 +15,7 @@ from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 from turnwire_server.errors import ConfigError
 from turnwire_server.session.asides import is_aside
-from turnwire_server.wording import request_settings, run_state
+from turnwire_server.wording import duration, request_settings, run_state, word
 
 app = App(name="runs")
 State = Literal[
@@ -147,7 +147,7 @@ def _show_request(request: pb.ModelRequest) -> None:
         show(f"{name}: {value}")
     sections = [("system", text) for text in request.system]
     sections += [(f"tool {tool.name}", f"{tool.description}\n{tool.input_schema_json}") for tool in request.tools]
-    sections += [(formatting.word(pb.Role, each.role), formatting.content(each.content)) for each in request.messages]
+    sections += [(word(pb.Role, each.role), formatting.content(each.content)) for each in request.messages]
     for heading, text in sections:
         show(f"\n[{heading}]", "cyan")
         show(textwrap.indent(text, "  "))  # So that no text can pass for a heading.
@@ -158,9 +158,8 @@ def _show_heading(run: pb.RunInfo) -> None:
         "run": run.run_id,
         "session": run.session_id,
         "state": run_state(run),
-        "what": " ".join(filter(None, (formatting.word(pb.RunKind, run.kind), run.name, run.model))),
-        "began": f"{formatting.when(run.create_time)}, by {run.principal} "
-        f"({formatting.word(pb.RunSource, run.source)})",
+        "what": " ".join(filter(None, (word(pb.RunKind, run.kind), run.name, run.model))),
+        "began": f"{formatting.when(run.create_time)}, by {run.principal} ({word(pb.RunSource, run.source)})",
         "parent": run.parent_run_id,
         "retry of": run.retry_of_run_id,
         "receipt": formatting.spending(run.receipt) if run.HasField("receipt") else "",
@@ -179,12 +178,12 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
             return f"step {event.step_ended.number} ended", "dim"
         case "model_call_ended":
             call = event.model_call_ended
-            how = formatting.failure(call.error) if call.HasField("error") else formatting.word(pb.ModelStop, call.stop)
-            return f"model call {call.model_call}, {formatting.duration(call.latency_ms)}: {how}", "dim"
+            how = formatting.failure(call.error) if call.HasField("error") else word(pb.ModelStop, call.stop)
+            return f"model call {call.model_call}, {duration(call.latency_ms)}: {how}", "dim"
         case "message_added":
             message = event.message_added
             text = formatting.content(block for block in message.content if not block.HasField("tool_call"))
-            speaker = formatting.word(pb.Role, message.role) + (" (aside)" if is_aside(message) else "")
+            speaker = word(pb.Role, message.role) + (" (aside)" if is_aside(message) else "")
             return (one_line(f"{speaker}: {text}"), "plain") if text else None
         case "tool_dispatched" if event.tool_dispatched.delivery > 1:
             return f"call {event.tool_dispatched.call_id} was sent again", "yellow"

@@ -10,6 +10,7 @@ from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.export import export
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
+from turnwire_server.wording import word
 
 app = App(name="sessions")
 app.command(export)
@@ -51,7 +52,7 @@ async def show_session(session: str, /, *, json: Json = False, target: Target = 
                 show_json(message)
                 continue
             detail = message.model or message.label
-            show(one_line(formatting.word(pb.Role, message.role) + (f" ({detail})" if detail else "")), "bold")
+            show(one_line(word(pb.Role, message.role) + (f" ({detail})" if detail else "")), "bold")
             show("  " + formatting.content(message.content).replace("\n", "\n  "))
 
 
@@ -112,7 +113,13 @@ async def fork(
 
 
 @app.command
-async def compact(session: str, /, *, model: str | None = None, target: Target = EMBEDDED) -> Exit:
+async def compact(
+    session: str,
+    /,
+    *,
+    model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None,
+    target: Target = EMBEDDED,
+) -> Exit:
     """Shorten what the model sees of a session. The log keeps everything.
 
     Parameters

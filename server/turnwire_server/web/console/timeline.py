@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.ids import derived_id
-from turnwire_server.wording import count, word
+from turnwire_server.wording import attachment, count, with_reason, word
 
 MAX_CHARACTERS = 20_000
 """Of one text on a timeline. The CLI and the SDK give the rest."""
@@ -127,7 +127,7 @@ class Timeline:
             case "approval_decided":
                 decided = event.approval_decided
                 by = f" by {decided.approver or decided.principal}" if decided.principal else ""
-                call.gates.append(_because(word(pb.Verdict, decided.verdict).capitalize() + by, decided.reason))
+                call.gates.append(with_reason(word(pb.Verdict, decided.verdict).capitalize() + by, decided.reason))
                 if decided.arguments_json:
                     call.gates.append(f"The approver changed the arguments, which were {call.arguments}")
                     call.arguments = _clipped(decided.arguments_json)
@@ -172,12 +172,12 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
             text = " ".join(part.text for part in parts(event.input_queued.content))
             return Notice(f"{'Steered' if event.input_queued.steer else 'Followed up'}: {text}", "busy")
         case "input_discarded":
-            return Notice(_because("Queued input was discarded", event.input_discarded.reason), "attention")
+            return Notice(with_reason("Queued input was discarded", event.input_discarded.reason), "attention")
         case "model_switched":
             switch = event.model_switched
             return Notice(f"Fell back from {switch.from_model} to {switch.to_model}.", "attention")
         case "retry_scheduled":
-            return Notice(_because("A retry was scheduled", event.retry_scheduled.error.message), "attention")
+            return Notice(with_reason("A retry was scheduled", event.retry_scheduled.error.message), "attention")
         case "compacted":
             sizes = event.compacted
             return Notice(f"The history was compacted from {sizes.tokens_before:,} tokens to {sizes.tokens_after:,}.")
@@ -185,14 +185,14 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
             return Notice(f"The reply leaked the model's internal format: {event.leak_detected.action}.", "attention")
         case "abort_requested" | "pause_requested":
             stop = getattr(event, kind)
-            return Notice(_because(f"{stop.principal} asked to {kind.partition('_')[0]}", stop.reason), "attention")
+            return Notice(with_reason(f"{stop.principal} asked to {kind.partition('_')[0]}", stop.reason), "attention")
         case "skills_changed":
             return Notice(f"Skills: {', '.join(event.skills_changed.names) or 'none'}")
         case "warning":
             return Notice(event.warning.message, "attention")
         case "run_ended":
             receipt = event.run_ended.receipt
-            ending = _because(word(pb.StopReason, receipt.stop_reason).capitalize(), receipt.error.message)
+            ending = with_reason(word(pb.StopReason, receipt.stop_reason).capitalize(), receipt.error.message)
             return Notice(ending, "bad" if receipt.HasField("error") else "plain", event.run_id)
     return None
 
@@ -204,27 +204,15 @@ def parts(blocks: Iterable[pb.Block], limit: int | None = MAX_CHARACTERS) -> lis
         match block.WhichOneof("kind"):
             case "text" | "thinking" as kind if text := getattr(block, kind):
                 found.append(Part(kind, _clipped(text, limit)))
-            case "image":
-                found.append(_attachment(block.image.media_type, len(block.image.data)))
-            case "document":
-                found.append(_attachment(block.document.name or block.document.media_type, len(block.document.data)))
-            case "blob":
-                found.append(_attachment(block.blob.document_name or block.blob.media_type, block.blob.size_bytes))
+            case "image" | "document" | "blob":
+                found.append(Part("attachment", attachment(block)))
             case "provider_tool_use" if block.provider_tool_use.input_json:
                 use = block.provider_tool_use
                 found.append(Part("attachment", _clipped(f"{use.tool_name} {use.input_json}", limit)))
     return found
 
 
-def _attachment(name: str, size: int) -> Part:
-    return Part("attachment", f"{name}, {count(size, 'byte')}")
-
-
 def _clipped(text: str, limit: int | None = MAX_CHARACTERS) -> str:
     if limit is None or len(text) <= limit:
         return text
     return f"{text[:limit]}\n[… and {count(len(text) - limit, 'more character')}]"
-
-
-def _because(what: str, reason: str) -> str:
-    return f"{what}: {reason}" if reason else what
