@@ -24,8 +24,14 @@ from turnwire_server.wording import short_name
 
 CHILD_STEPS = 50
 _EVENTS_FOR_PARENT = (
-    *("tool_ended", "tool_returned", "call_waiting", "approval_requested", "approval_decided"),
-    *("run_suspended", "run_waiting", "run_ended"),
+    "tool_ended",
+    "tool_returned",
+    "call_waiting",
+    "approval_requested",
+    "approval_decided",
+    "run_suspended",
+    "run_waiting",
+    "run_ended",
 )
 """The child's events that its parent may have to act on."""
 

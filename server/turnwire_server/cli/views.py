@@ -42,7 +42,8 @@ class LiveView(View):
         self._streamed = ""
         self._offsets: dict[int, int] = {}
         self._mid_line = False
-        self._replied = self._thinking = False
+        self._replied = False
+        self._thinking = False
 
     def show(self, event: pb.Event) -> None:
         match event.WhichOneof("kind"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.evals.scenarios import Expectations
+from turnwire_server.wording import short_name
 
 EXCERPT_CHARACTERS = 200
 
@@ -14,7 +15,7 @@ EXCERPT_CHARACTERS = 200
 def of_ending(receipt: pb.Receipt) -> Iterator[str]:
     """Checks that the run completed."""
     if receipt.stop_reason != pb.STOP_REASON_COMPLETED:
-        reason = pb.StopReason.Name(receipt.stop_reason).removeprefix("STOP_REASON_")
+        reason = short_name(pb.StopReason, receipt.stop_reason).upper()
         yield ": ".join(filter(None, ("stop_reason", reason, receipt.error.message)))
 
 

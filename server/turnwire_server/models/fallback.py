@@ -31,8 +31,18 @@ class Route:
             yield
 
     def skip_turn(self) -> None:
-        """Counts a request that has nothing to wait for."""
+        """In place of `turn`, where there is nothing to wait for: only counts the request against the key's pace."""
         self.key.pacer(self.model.name).count_request()
+
+    def resting(self) -> ModelError | None:
+        """Why the key should not be used for this model now, if it should not."""
+        return self.model.pool.resting(self.key, self.model.name)
+
+    def note_failure(self, error: ModelError) -> None:
+        self.model.pool.rest(self.key, self.model.name, error)
+
+    def note_reply(self) -> None:
+        self.model.pool.replied(self.key, self.model.name)
 
     def complete(self, request: ModelRequest, listener: Listener) -> Coroutine[None, None, Reply]:
         """Raises only ModelError. Cancelling it closes the connection."""
@@ -75,21 +85,22 @@ class FallbackChain:
         return self._picked
 
     def failed(self, route: Route, error: ModelError) -> bool:
-        """Whether to `pick` again."""
+        """Notes a failed request, and returns whether to `pick` again."""
         if isinstance(error, MalformedCall):
             self._malformed_calls += 1
             return self._malformed_calls <= MALFORMED_CALL_RETRIES
         if error.cause in _NO_FALLBACK_HELPS:
             return False
-        route.model.pool.rest(route.key, route.model.name, error)
+        route.note_failure(error)
         self._failures[route] = error
         return True
 
     def replied(self, route: Route) -> None:
-        route.model.pool.replied(route.key, route.model.name)
+        route.note_reply()
         self.succeeded()
 
     def succeeded(self) -> None:
+        """Forget this request's failures. The next request begins with the model that was picked last."""
         if self._picked is not None and (index := self._models.index(self._picked.model)):
             self._models = self._models[index:] + self._models[:index]
         self._picked = None
@@ -97,7 +108,7 @@ class FallbackChain:
         self._malformed_calls = 0
 
     def _obstacle(self, route: Route) -> ModelError | None:
-        return route.model.pool.resting(route.key, route.model.name) or self._failures.get(route)
+        return route.resting() or self._failures.get(route)
 
 
 def _nothing_left(obstacles: list[ModelError]) -> ModelError:

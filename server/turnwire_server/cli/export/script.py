@@ -10,8 +10,10 @@ from turnwire import v1 as pb
 from turnwire.testing import call_statuses
 from turnwire_server.admission.agents import DEFAULT_MAX_STEPS
 from turnwire_server.cli.export.recording import ModelCall, RecordedRun
-from turnwire_server.cli.formatting import word
+from turnwire_server.session.content import calls_of
+from turnwire_server.session.state import INTENT
 from turnwire_server.tools import schemas
+from turnwire_server.wording import word
 
 INDENT = "    "
 ENOUGH_FAILURES = 20
@@ -88,7 +90,7 @@ def _answers(run: RecordedRun) -> Iterator[str]:
 def _reply(call: ModelCall) -> str:
     blocks = call.reply.content if call.reply else ()
     parts = [repr(text)] if (text := text_of(blocks)) else []
-    if calls := [block.tool_call for block in blocks if block.HasField("tool_call")]:
+    if calls := calls_of(blocks):
         written = (f"Call({each.tool_name!r}, {_arguments(each.arguments_json)!r})" for each in calls)
         parts.append(f"calls=[{', '.join(written)}]")
     if stop := _STOPS.get(call.ended.stop):
@@ -98,14 +100,14 @@ def _reply(call: ModelCall) -> str:
 
 def _recorded_calls(run: RecordedRun) -> Iterator[str]:
     """Those of tools that the run had. A name that the model made up must be unknown again."""
-    calls = (block.tool_call for each in run.messages for block in each.content if block.HasField("tool_call"))
+    calls = (call for message in run.messages for call in calls_of(message.content))
     available = run.receipt.coverage.tools_available
     for call in calls:
         result = run.results.get(call.call_id)
         if result is None or (result.status == pb.TOOL_STATUS_ERROR and result.tool_name not in available):
             continue
         arguments = _parsed(call.arguments_json or "{}")
-        arguments.pop("_i", None)
+        arguments.pop(INTENT, None)
         parts = [result.tool_name, arguments, word(pb.ToolStatus, result.status), text_of(result.content)]
         if approved := run.approved_arguments.get(call.call_id):
             parts.append(_parsed(approved))

@@ -12,6 +12,7 @@ from turnwire_server.models.adapters.stream_parser import Json, StreamParser, is
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.session.content import text_of
 
 NOTHING = "(empty)"
 """Stands where a provider would refuse an empty string."""
@@ -115,7 +116,7 @@ def arguments(call: pb.ToolCall) -> str:
 
 def result_text(result: pb.ToolResult) -> str:
     """For the APIs that have no flag for an error."""
-    text = "\n".join(block.text for block in result.content if block.text)
+    text = text_of(result.content, "\n")
     if result.status != pb.TOOL_STATUS_OK and text[:5].lower() != "error":
         return f"Error: {text or NOTHING}"
     return text or NOTHING

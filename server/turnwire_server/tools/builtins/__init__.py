@@ -10,7 +10,7 @@ from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.memories import Memories
 from turnwire_server.tools.builtins import activate_skill, calculator, memory, read_skill_file, session_search, todo
-from turnwire_server.tools.source import Answer, Delivery, text_answer
+from turnwire_server.tools.source import BUILTIN, Answer, Delivery, text_answer
 
 DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
     tool.DEFINITION.name: tool.DEFINITION
@@ -26,7 +26,7 @@ class BuiltinSource:
         self._search = search
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return "builtin"
+        return BUILTIN
 
     async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
         return self.executor(tenant, tool, pinned)
@@ -42,16 +42,17 @@ class BuiltinSource:
     async def _run(self, delivery: Delivery) -> Answer:
         attempt = delivery.attempt
         arguments = orjson.loads(delivery.call.arguments_json)
-        scope = (attempt.tenant, attempt.plan.user_key)
+        tenant = attempt.tenant
+        user_key = attempt.plan.user_key
         match delivery.tool.definition.name:
             case "calculator":
                 return calculator.calculate(arguments["expression"])
             case "todo":
                 return todo.update(attempt.state.todos, arguments)
             case "memory":
-                return await memory.use(self._memories, *scope, attempt.root_session_id, arguments)
+                return await memory.use(self._memories, tenant, user_key, attempt.root_session_id, arguments)
             case "session_search":
-                return await session_search.find(self._search, *scope, attempt.session_id, arguments["query"])
+                return await session_search.find(self._search, tenant, user_key, attempt.session_id, arguments["query"])
             case "read_skill_file":
                 known = {*attempt.plan.skill_names, *attempt.state.skills}
                 folders = list(attempt.plan.skill_folders)

@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.content import text_of
 from turnwire_server.web.chat.drafts import Draft
 from turnwire_server.web.chat.event_writer import EventWriter, ShownCall
+from turnwire_server.wording import short_name
 
 FINISHED = (
     pb.STOP_REASON_COMPLETED,
@@ -135,8 +136,8 @@ class ReplyTranslator:
         if ended.receipt.stop_reason in FINISHED:
             self._writer.finish(ended)
         else:
-            reason = pb.StopReason.Name(ended.receipt.stop_reason).removeprefix("STOP_REASON_")
-            self._writer.fail(reason, ended.receipt.error.message or f"the run ended: {reason.lower()}")
+            reason = short_name(pb.StopReason, ended.receipt.stop_reason)
+            self._writer.fail(reason.upper(), ended.receipt.error.message or f"the run ended: {reason}")
 
 
 def shown_id(approval: pb.Approval) -> str:

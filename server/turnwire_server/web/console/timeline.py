@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.admission.tool_resolution import DELEGATE_TOOL
 from turnwire_server.ids import derived_id
 from turnwire_server.wording import attachment, count, with_reason, word
 
@@ -134,7 +135,7 @@ class Timeline:
             case "tool_dispatched":
                 call.status = "running"
                 call.dispatched_at = event.time.ToMilliseconds()
-                if call.name == "delegate":
+                if call.name == DELEGATE_TOOL.name:
                     call.child_run_id = derived_id("run", event.tool_dispatched.call_id)
                 if event.tool_dispatched.delivery > 1:
                     call.gates.append("Sent again, after its host was lost")
