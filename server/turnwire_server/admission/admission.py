@@ -87,7 +87,7 @@ class Admission:
             raise
 
     async def start(self, caller: Caller, request: pb.Start, new_session_id: str = "") -> pb.Ack:
-        """Admits an agent's run in one trip: validate, find the session, plan, append."""
+        """Admits an agent's run: validate, find the session, plan, append."""
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             is_long = len(request.history) > SHORT_HISTORY

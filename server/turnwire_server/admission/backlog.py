@@ -1,4 +1,4 @@
-"""Lets starts in by turns, so that one tenant's burst holds up no other, and refuses those past the backlog."""
+"""Admits tenants' starts in turn, so that one's burst holds up no other, and refuses those over `max_waiting_runs`."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator

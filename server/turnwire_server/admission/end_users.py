@@ -59,7 +59,7 @@ async def confine(database: Database, caller: Caller, request: Message) -> str:
 
 
 class _Confinement:
-    """The walk through one request."""
+    """Checks each field of one request, at any depth, against what its end user may set and owns."""
 
     def __init__(self, database: Database, caller: Caller) -> None:
         self.session_id = ""

@@ -75,7 +75,7 @@ TOOLS = (look_up_order, refund, book_pickup)
 
 
 class Agents:
-    """The script. It goes by the latest thing that a user said, and by what the tools have answered since."""
+    """The scripted model. Each reply follows from the user's latest message, and from the tools' answers since."""
 
     def __init__(self) -> None:
         self.seconds_per_chunk = 0.0

@@ -1,4 +1,4 @@
-"""From "provider:name" to a model, by way of the presets, the config and the environment."""
+"""Finds the model that "provider:name" names, from the presets, the config and the environment."""
 
 import asyncio
 import os

@@ -93,7 +93,7 @@ class KeyPool:
         return kind(rest.cause, rest.message, left if rest.announced else None, left)
 
     def rest(self, key: Key, model: str, error: ModelError) -> None:
-        """Only a failure that is about the key rests it."""
+        """Avoids the key for a time, if the failure is about the key: a rate limit, a refused key or a spent quota."""
         if isinstance(error, RateLimited):
             # A key that its provider counts requests for is a valid key.
             key.rests.pop(_EVERY_MODEL, None)

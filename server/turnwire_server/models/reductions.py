@@ -1,4 +1,4 @@
-"""The ladder of reductions: what can be taken out of a refused request without losing anybody's words."""
+"""Lists what healing can take out of a refused request without losing any text: reasoning, files, schema detail."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""ON_DISCONNECT_ABORT: the one stream whose loss aborts its run."""
+"""Aborts a run when its caller disconnects, if its stream asked for that with ON_DISCONNECT_ABORT."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

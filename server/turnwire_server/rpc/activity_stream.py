@@ -1,4 +1,4 @@
-"""One WatchActivity stream."""
+"""Serves the WatchActivity RPC: a tenant's activity from a cursor on, page by page."""
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid

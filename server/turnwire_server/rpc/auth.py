@@ -1,4 +1,4 @@
-"""From a call's credentials to its caller, and the config's `[principals]` and `[metrics]`."""
+"""Authenticates callers by token or certificate. It declares the config's `[principals]` and `[metrics]`."""
 
 import asyncio
 import logging
@@ -160,7 +160,7 @@ class Authenticator:
 
     @asynccontextmanager
     async def until_revoked(self, caller: Caller) -> AsyncIterator[None]:
-        """Cancels the block, and refuses, as soon as the config no longer makes this caller of its credentials."""
+        """Cancels the block, and refuses, as soon as a reload revokes or changes this caller's credentials."""
         if objection := self._credentials.objection_to(caller):
             raise objection
         request = asyncio.timeout(None)

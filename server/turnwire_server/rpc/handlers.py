@@ -27,7 +27,10 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 def needs(*any_of: Scope) -> Callable[[Method], Method]:
-    """A method takes the caller, then the request unless it reads a stream, then the context if it writes one."""
+    """Marks an RPC's handler with the scopes of which its caller must have one.
+
+    A handler takes the caller, then the request unless it reads a stream, then the context if it writes one.
+    """
 
     def mark(method: Method) -> Method:
         vars(method)["scopes"] = any_of
@@ -37,7 +40,7 @@ def needs(*any_of: Scope) -> Callable[[Method], Method]:
 
 
 async def first_frame(context: Context, kind: type[Request]) -> Request:
-    """An empty one if the client has sent none."""
+    """Reads a stream's first request. It is empty if the client has sent none."""
     try:
         async with asyncio.timeout(FIRST_FRAME_SECONDS):
             return parse(kind, await context.read() or b"")
@@ -47,7 +50,7 @@ async def first_frame(context: Context, kind: type[Request]) -> Request:
 
 
 def parse(kind: type[Request], data: bytes) -> Request:
-    """Left to gRPC, this would come before the credentials are checked, and fail as UNKNOWN with a traceback."""
+    """Decodes a request. gRPC would do so before the credentials are checked, and fail as UNKNOWN with a traceback."""
     try:
         return kind.FromString(data)
     except DecodeError:
@@ -55,7 +58,7 @@ def parse(kind: type[Request], data: bytes) -> Request:
 
 
 def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> list[str]:
-    """Returns the services' full names."""
+    """Adds every RPC of the API to the server, and returns the services' full names."""
     services: dict[str, dict[str, Any]] = {}
     for rpc in api.rpcs:
         method = rpc.descriptor

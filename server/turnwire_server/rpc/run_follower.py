@@ -31,6 +31,7 @@ async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.Ru
 
 
 def waits_again(request: pb.AskRequest | pb.InvokeRequest) -> bool:
+    """Whether the request only waits for an earlier run, and starts none."""
     if request.run_id and len(request.ListFields()) > 1 + request.return_on_wait:
         raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
     return bool(request.run_id)

@@ -1,8 +1,8 @@
 """Finds the run that keeps killing its server, among all the runs that die with it.
 
 A run that has been through two crashes without progress is a suspect. A server resumes suspects one at a time, each
-on trial until it makes progress or has lived long enough. A trial is noted in the database before it begins and struck
-out when it ends, so only a crash leaves the note standing.
+on trial until it makes progress or has lived long enough. A trial is recorded in the database before it begins and
+cleared when it ends, so only a crash leaves the record.
 """
 
 import asyncio

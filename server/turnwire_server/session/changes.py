@@ -154,7 +154,7 @@ def schedule_retry(tx: Transaction, wait: float, failure: pb.Failure | None = No
 
 
 def end_run(tx: Transaction, ending: Ending) -> None:
-    """The commit: close all that is open, settle queued input, give the receipt, and begin the next run."""
+    """End the live run: close all that is open, settle queued input, give the receipt, and begin the next run."""
     reason, failure, _ = ending
     run = tx.run
     why = f"the run ended ({short_name(pb.StopReason, reason)})"

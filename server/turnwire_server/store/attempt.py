@@ -10,7 +10,7 @@ from turnwire_server.store.journal import Journal, StaleAttempt
 
 
 class Attempt:
-    """A worker's hold on a run. Its writes are refused once any other attempt has started."""
+    """One worker's access to a run. Its writes are refused once any other attempt has started."""
 
     def __init__(self, journal: Journal, run: Run) -> None:
         self.journal = journal

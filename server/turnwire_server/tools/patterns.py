@@ -49,7 +49,7 @@ _allowance: ContextVar[Allowance] = ContextVar("allowance")
 
 @contextmanager
 def allowing(seconds: float) -> Iterator[Allowance]:
-    """Every match is made inside this. A verdict is worth nothing once the allowance is spent."""
+    """Limits the CPU time of all calls of `matches` inside it. Once that is spent, they return False unchecked."""
     token = _allowance.set(allowance := Allowance(seconds))
     try:
         yield allowance

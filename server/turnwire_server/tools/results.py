@@ -1,4 +1,4 @@
-"""Whatever a tool gave, as a result that can be stored, streamed and shown to any model."""
+"""Cleans a tool's output and cuts it to size, so that it can be stored, streamed and shown to any model."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,10 @@ def block_problem(block: pb.Block) -> str:
 
 
 def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
-    """What a hook makes from a part of a result is not whole either."""
+    """The output without its malformed parts, and cut to the limits.
+
+    `made_from` is the output that a hook made this one from. If that was truncated, so is this.
+    """
     output = _without_malformed_parts(output)
     blocks = _long_text_files_as_text(output.content)
     kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)

@@ -19,7 +19,7 @@ _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 class SchemaCost:
-    """Raises ValueError for a schema that is too costly whatever the value."""
+    """Estimates the work of checking values against a schema. Raises ValueError if any value would cost too much."""
 
     def __init__(self, root: Schema) -> None:
         nodes = list(_subschemas(root))

@@ -1,1 +1,1 @@
-"""The HTTP port: a second way in, over the same handlers as gRPC."""
+"""The HTTP port: the Connect protocol, the chat endpoints and the console, over the same handlers as gRPC."""

@@ -1,4 +1,4 @@
-"""From an HTTP request's credentials to its caller."""
+"""Finds out who makes an HTTP request, from its token or its client certificate."""
 
 from starlette.requests import Request
 

@@ -1,4 +1,4 @@
-"""What every HTTP request passes before its route: any page in a user's browser can reach this port."""
+"""Checks each HTTP request's host, origin, media type and size, since any page in a browser can reach this port."""
 
 import asyncio
 import ipaddress

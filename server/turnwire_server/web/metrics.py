@@ -1,4 +1,4 @@
-"""The path `/metrics`."""
+"""Serves `/metrics` to Prometheus, behind credentials of its own."""
 
 from starlette.requests import Request
 from starlette.responses import Response

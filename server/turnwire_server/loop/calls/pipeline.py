@@ -118,7 +118,7 @@ class CallPipeline:
         return Outcome.of(started.call_id, start)
 
     def _ask(self, tx: Transaction, gated: GatedCall, need: ApprovalNeed) -> Job | None:
-        """Ask for the call's approval, after fetching its preview if its tool has one."""
+        """Ask for the call's approval and set its expiry, after fetching its preview if its tool has one."""
         call = gated.call
         if tx.run.info.source == pb.RUN_SOURCE_ASIDE:
             _block(tx, tx.run.calls[call.call_id], Denial("aside", f"an aside cannot wait for approval: {need.reason}"))

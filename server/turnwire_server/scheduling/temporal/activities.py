@@ -1,4 +1,4 @@
-"""What Temporal has a replica do."""
+"""Temporal's activities: delivering a run to a worker on this replica, and firing a schedule."""
 
 import asyncio
 import logging
@@ -19,9 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 class Activities:
-    """An attempt outlives its activity, and keeps its lease in the database.
+    """One replica's activities.
 
-    So when Temporal misses heartbeats because it was away itself, the next delivery finds the lease and stands by.
+    An attempt outlives its activity, and keeps its lease in the database. So when Temporal misses heartbeats because
+    it was away itself, the next delivery finds the lease and stands by.
     """
 
     def __init__(self, journals: Journals, attempts: Attempts, triggers: Triggers, tasks: Tasks) -> None:

@@ -1,4 +1,4 @@
-"""What Temporal keeps: ids and waits. All that is decided is decided in activities, from the log.
+"""Temporal's workflows, which hold only ids and timers. Activities make every decision, from the log.
 
 Running workflows replay this code, so a change to what it schedules needs `workflow.patched`.
 """

@@ -1,4 +1,4 @@
-"""The bus: notes between replicas. They arrive in order but may be lost, so none of them is needed for safety."""
+"""Messages between replicas, called notes. They arrive in order but may be lost, so none is needed for safety."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""MCP's tools and results as ours."""
+"""Converts MCP's tools, results and progress reports into Turnwire's."""
 
 import base64
 import json

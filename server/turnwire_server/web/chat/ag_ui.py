@@ -136,7 +136,10 @@ def _decision(entry: _Resume, path: str) -> pb.Decide | pb.ApproveEdited:
 
 
 class AgUiEventWriter(EventWriter):
-    """Keeps a copy of the client's messages, since the only way to withdraw one is to send all of the others."""
+    """Writes a reply as AG-UI's events.
+
+    It keeps a copy of the client's messages, since the only way to withdraw one is to send all of the others.
+    """
 
     def __init__(self, given: RunInput) -> None:
         super().__init__()

@@ -93,7 +93,10 @@ def _answers(chat_id: str, parts: list[_Part]) -> ChatRequest:
 
 
 class AiSdkEventWriter(EventWriter):
-    """`providerExecuted` tells the page that a call is not its to run, nor its result a reason to send again."""
+    """Writes a reply as a UI message stream.
+
+    `providerExecuted` tells the page that a call is not its to run, nor its result a reason to send again.
+    """
 
     headers: ClassVar[dict[str, str]] = {**EventWriter.headers, "x-vercel-ai-ui-message-stream": "v1"}
 

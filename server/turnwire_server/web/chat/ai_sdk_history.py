@@ -24,7 +24,7 @@ async def ui_messages(chat: Chat) -> list[Json]:
 
 
 class _History:
-    """Folds events. A reply has its run's id, as in the stream, so resuming it replaces it."""
+    """Builds messages from events. A reply has its run's id, as in the stream, so resuming it replaces it."""
 
     def __init__(self) -> None:
         self.messages: list[Json] = []

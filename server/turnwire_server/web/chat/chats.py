@@ -1,4 +1,4 @@
-"""One chat, acted on through the API as its caller. The log is the history: a request adds only what is new."""
+"""Turns a chat client's request into RPCs, and streams the reply. The history comes from the log, not the client."""
 
 from collections.abc import Callable, Set
 from hashlib import sha256
@@ -20,7 +20,7 @@ HEARTBEAT = b": idle\n\n"
 
 
 class Chat:
-    """The chat's id is its session's key."""
+    """One chat, as one caller may use it. The chat's id is its session's key."""
 
     def __init__(self, api: Api, caller: Caller, chat_id: str, user_key: str) -> None:
         if not validation.label(chat_id, "the chat's id"):

@@ -1,4 +1,4 @@
-"""One reply of the model while it streams, kept true to the log however often the request is made again."""
+"""Shows a model's reply while it streams, and corrects what was shown if a retry or the logged reply differs."""
 
 from turnwire import v1 as pb
 from turnwire_server.session.content import calls_of

@@ -1,4 +1,4 @@
-"""What a chat needs to know of its session's log in order to place a request in it."""
+"""An index of a chat's log: its user messages, runs, calls and approvals, and where a stream of each would begin."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class RunOutline:
 
 
 class Outline:
-    """Folds a session's events."""
+    """The index, which is built by adding a session's events in order."""
 
     def __init__(self, session: pb.Session) -> None:
         """The session is empty if the chat has none yet."""

@@ -19,7 +19,10 @@ FINISHED = (
 
 
 class ReplyTranslator:
-    """Approvals and waiting calls are put to the client only by `pause`, so a replay asks nothing that is settled."""
+    """Is given a run's events in order, and calls an `EventWriter` for each that a chat shows.
+
+    Approvals and waiting calls are put to the client only by `pause`, so a replay asks nothing that is settled.
+    """
 
     def __init__(self, writer: EventWriter, shown_call_ids: Set[str]) -> None:
         self.ended = False
