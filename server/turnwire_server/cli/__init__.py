@@ -25,7 +25,7 @@ COMMANDS = (
     ("runs", "runs:app", OPERATIONS, "List, show, retry, dismiss and abort runs."),
     ("approvals", "approvals:app", OPERATIONS, "List, approve and deny the calls that wait for a person."),
     ("activity", "activity:activity", OPERATIONS, "List or follow the runs that end, and the calls that wait."),
-    ("webhooks", "activity:webhooks", OPERATIONS, "List the webhooks, and how far behind each is."),
+    ("webhooks", "webhooks:webhooks", OPERATIONS, "List the webhooks, and how far behind each is."),
     ("calls", "calls:app", OPERATIONS, "List and resolve the calls that wait or have an unknown outcome."),
     ("usage", "usage:usage", OPERATIONS, "Show what model calls used and cost, by day, model, agent or user."),
     ("health", "health:health", OPERATIONS, "List a running server's hosts and their toolsets, and what is amiss."),

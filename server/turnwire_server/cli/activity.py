@@ -1,10 +1,10 @@
-"""`turnwire activity` and `turnwire webhooks`: what happens across a tenant's runs, and its delivery."""
+"""`turnwire activity`: lists or follows what happens across a tenant's runs."""
 
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import Json
-from turnwire_server.cli.terminal import note, one_line, show, show_json, show_table
+from turnwire_server.cli.terminal import one_line, show, show_json
 from turnwire_server.wording import word
 
 
@@ -39,21 +39,3 @@ def _subject(item: pb.Activity) -> str:
         case "approval_decided":
             return f"{event.approval_decided.approval_id} {word(pb.Verdict, event.approval_decided.verdict)}"
     return event.call_waiting.call_id or event.call_unknown.call_id or event.tool_returned.call_id
-
-
-async def webhooks(*, json: Json = False, target: Target = EMBEDDED) -> None:
-    """List the config's webhooks, and how far behind each is."""
-    async with connect(target) as client:
-        listed = await client.list_webhooks()
-    if json:
-        for webhook in listed:
-            show_json(webhook)
-    elif listed:
-        show_table(["ADDRESS", "BACKLOG", "SINCE", "LAST ERROR"], [_row(webhook) for webhook in listed])
-    else:
-        note("The config has no webhooks for this tenant.")
-
-
-def _row(webhook: pb.Webhook) -> list[object]:
-    since = formatting.when(webhook.oldest_time) if webhook.backlog else ""
-    return [webhook.address, webhook.backlog, since, webhook.last_error]
