@@ -10,7 +10,9 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 from turnwire_server.cli.terminal import Exit, complain
 
-AGENTS, OPERATIONS, ABOUT = (Group(name, sort_key=at) for at, name in enumerate(("Agents", "Operations", "About")))
+AGENTS = Group("Agents", sort_key=0)
+OPERATIONS = Group("Operations", sort_key=1)
+ABOUT = Group("About", sort_key=2)
 COMMANDS = (
     ("demo", "demo:demo", AGENTS, "See a whole run in a few seconds, with no key and no set-up."),
     ("init", "init:init", AGENTS, "Write a small working project to start from."),

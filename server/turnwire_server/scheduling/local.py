@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 class LocalScheduler:
-    """Several can share a database: each holds its runs by a lease, and takes over those whose lease has run out."""
+    """Gives a worker in this process to each run that is due.
+
+    Several can share a database: each holds its runs by a lease, and takes over those whose lease has run out.
+    """
 
     def __init__(self, journals: Journals, attempts: Attempts, *, own_runs_only: bool = False) -> None:
         self._database = journals.database
@@ -95,7 +98,7 @@ class LocalScheduler:
             await runs.renew(self._database, self._delivering, now + self._lease)
         soon = await runs.soonest(self._database, now + interval)
         soon = [(key, at) for key, at in soon if self._is_mine(key)]
-        # A due retry that waits here for a place is leased again too, or many such would hide other due runs.
+        # A due retry that waits here for a slot is leased again too, or many such would hide other due runs.
         if due := [key for key, at in soon if at <= now]:
             for key in await runs.lease(self._database, due, now, now + self._lease):
                 self._launch(key, take_over=True)

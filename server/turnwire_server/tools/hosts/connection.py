@@ -1,4 +1,4 @@
-"""One Host stream, as the server sees it."""
+"""The state of one connected host: its toolsets, the calls that it holds, and its unsent frames."""
 
 import asyncio
 import time
