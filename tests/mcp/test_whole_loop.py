@@ -9,7 +9,7 @@ from tests.support.events import of, results, statuses, until
 from tests.support.mcp_servers import as_toml, odd_server
 from turnwire import Client, text_of
 from turnwire import v1 as pb
-from turnwire.testing import Call
+from turnwire.testing import Call, Gate, Reply
 
 
 async def follow(run, on_progress=None):
@@ -37,10 +37,11 @@ async def test_the_official_servers_one_on_each_transport(serve, model, filesyst
     rule = '[[tool_rules]]\nmatch = "write_*"\ntier = "always_confirm"\n'
     client = (await serve(rule + as_toml(files=filesystem_server, everything={"url": everything_server.url}))).client
     note = str(tmp_path / "files/note.txt")
+    restarted = Gate()
     model.script = [
         Call("write_file", {"path": note, "content": "환불 완료"}),
         Call("trigger-long-running-operation", {"duration": 100, "steps": 1000}),
-        Call("echo", {"message": "again"}),
+        Reply(calls=[Call("echo", {"message": "again"})], hold=restarted),
         Call("read_text_file", {"path": note}),
         "Done.",
     ]
@@ -48,6 +49,7 @@ async def test_the_official_servers_one_on_each_transport(serve, model, filesyst
     async def restart():
         everything_server.kill()
         await asyncio.to_thread(everything_server.start)
+        restarted.open()
 
     run = await client.run("Go", mcp_servers=["files", "everything"])
     events = await follow(run, restart)

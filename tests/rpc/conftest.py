@@ -1,5 +1,4 @@
-import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 import grpc
 import pytest
@@ -18,10 +17,8 @@ async def served_methods(channel):
 
 
 async def over_grpc(channel, path, data, headers):
-    stream = channel.stream_stream(path)(metadata=list(headers.items()), timeout=20)
-    with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):  # A refusal may come first.
-        await stream.write(data)
-        await stream.done_writing()
+    # On the wire this suits any RPC. A write to a two-way stream could race its refusal, and be reported as INTERNAL.
+    stream = channel.unary_stream(path)(data, metadata=list(headers.items()), timeout=20)
     try:
         return [each async for each in stream]
     except grpc.RpcError as error:
