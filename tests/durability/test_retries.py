@@ -1,4 +1,4 @@
-"""The ladders and dead letters, on a clock that only the test moves."""
+"""The delays between retries, and dead letters, on a clock that only the test moves."""
 
 import grpc
 import pytest
@@ -59,7 +59,9 @@ async def dead_letters(client):
         ([Failure(400)], "", [], "INVALID_REQUEST"),
     ],
 )
-async def test_each_failure_climbs_its_ladder_to_a_dead_letter(serve, model, clock, answers, settings, expected, cause):
+async def test_each_failure_waits_longer_each_time_until_a_dead_letter(
+    serve, model, clock, answers, settings, expected, cause
+):
     service = await serve(EXACT + settings, clock=clock)
     model.script = answers
     events = await sit_out(service, await service.client.run("go"), clock)
@@ -86,11 +88,11 @@ async def test_jitter_only_lengthens_a_wait_and_keeps_within_the_total(serve, mo
         if event.HasField("retry_scheduled"):
             clock.advance(1000)
     found = waits(await replay(service.client, run.session_id))
-    assert all(rung <= wait <= rung * 1.1 for rung, wait in zip([30, 120, 300], found, strict=False))
+    assert all(delay <= wait <= delay * 1.1 for delay, wait in zip([30, 120, 300], found, strict=False))
     assert found[:3] != [30, 120, 300] and sum(found) == pytest.approx(1200, abs=0.01)
 
 
-async def test_progress_starts_the_ladder_again_and_the_receipt_keeps_every_attempt(serve, model, clock):
+async def test_progress_resets_the_delay_and_the_receipt_keeps_every_attempt(serve, model, clock):
     service = await serve(EXACT, clock=clock)
     step = Reply(calls=[Call("calculator", {"expression": "1+1"})], usage=Usage(100, 1))
     model.script = [*[CUT] * 4, step, *[CUT] * 4, Reply("2", usage=Usage(200, 2))]

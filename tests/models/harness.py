@@ -120,7 +120,7 @@ async def serving(*scripts, **section):
     async with await asyncio.start_server(server.handle, "127.0.0.1", 0) as listener:
         server.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
         server.models = catalog({"p": {"base_url": f"{server.url}/v1", **section}})
-        server.models._load()  # Or loading certificates would count against a test's short deadline.
+        await server.models.warm()  # Or loading certificates would count against a test's short deadline.
         server.ask = lambda heard=None: server.models.chain(["p:m"]).pick().complete(question(), heard or Heard())
         try:
             yield server

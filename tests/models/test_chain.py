@@ -36,7 +36,7 @@ class Rig:
                 if not chain.failed(route, error):
                     raise
             else:
-                chain.succeeded()
+                chain.reset()
                 return [request.api_key for request in self.fake.requests[before:]]
 
     async def failure(self, names):

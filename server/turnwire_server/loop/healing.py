@@ -86,9 +86,9 @@ class _Healing:
 
     async def _reduce(self, request: ModelRequest) -> Answered | None:
         """Each reduction alone, so that no more is given up than must be, and then all together."""
-        ladder = await reductions.ladder(self._model, request, self._kept)
-        for rungs in [[rung] for rung in ladder] + ([ladder] if len(ladder) > 1 else []):
-            if answered := await self._try(request, rungs):
+        available = await reductions.remedies_for(self._model, request, self._kept)
+        for remedies in [[remedy] for remedy in available] + ([available] if len(available) > 1 else []):
+            if answered := await self._try(request, remedies):
                 return answered
         return None
 
@@ -120,17 +120,17 @@ class _Healing:
         """If the user's newest words alone are refused too, no summary is worth paying for."""
         check = pb.Message(role=pb.ROLE_NOTE, content=[pb.Block(text=_CHECK)])
         request = await self._requests.request([*newest, check])
-        ladder = await reductions.ladder(self._model, request, self._kept)
+        available = await reductions.remedies_for(self._model, request, self._kept)
         checker = ModelCalls(self._attempt, self._services, [self._model.name], auxiliary=True)
-        return await self._send(checker, request, reductions.combined(self._kept, ladder)) is not None
+        return await self._send(checker, request, reductions.combined(self._kept, available)) is not None
 
     async def _try_history(self, compactions: list[pb.Compacted], what: str) -> Answered | None:
         history, notes = self._after(compactions)
         request = await self._requests.request([*history, *notes])
-        ladder = await reductions.ladder(self._model, request, self._kept)
+        available = await reductions.remedies_for(self._model, request, self._kept)
         answered = await self._try(request, [], what)
-        if answered is None and ladder:
-            answered = await self._try(request, ladder, what)
+        if answered is None and available:
+            answered = await self._try(request, available, what)
         if answered is not None and self._healed(answered):
             for compaction in compactions:
                 self._requests.adopt(compaction)
@@ -152,13 +152,13 @@ class _Healing:
         ]
         return history, notes + self._requests.context_note_for(history)
 
-    async def _try(self, request: ModelRequest, rungs: list[reductions.Rung], what: str = "") -> Answered | None:
+    async def _try(self, request: ModelRequest, remedies: list[reductions.Remedy], what: str = "") -> Answered | None:
         """Send the request with these reductions, and keep them if that works."""
-        reduction = reductions.combined(self._kept, rungs)
+        reduction = reductions.combined(self._kept, remedies)
         answered = await self._send(self._requests.models, request, reduction)
-        remedies = " and ".join(filter(None, [*(rung.description for rung in rungs), what]))
-        if answered is not None and remedies and self._healed(answered):
-            message = f"the provider refused the request, and took it once {remedies}: {self._refusal}"
+        tried = " and ".join(filter(None, [*(remedy.description for remedy in remedies), what]))
+        if answered is not None and tried and self._healed(answered):
+            message = f"the provider refused the request, and took it once {tried}: {self._refusal}"
             self._attempt.stage(partial(Transaction.warn, message=message, envelope=Record(reduction=reduction)))
         return answered
 

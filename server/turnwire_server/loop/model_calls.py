@@ -85,7 +85,7 @@ class ModelCalls:
         if isinstance(announced, ModelError):
             raise announced
         if announced is not None:
-            announced.skip_turn()
+            announced.count_request()
         while True:
             async with AsyncExitStack() as turn:
                 route = announced or await self._announce_in_turn(turn)
@@ -108,7 +108,7 @@ class ModelCalls:
         try:
             answered = await self.complete(request)
         except ModelError as error:
-            self._chain.succeeded()
+            self._chain.reset()
             self.failure = str(error)
             self.was_refused = error.cause in REFUSALS
             return None

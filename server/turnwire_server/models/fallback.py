@@ -30,7 +30,7 @@ class Route:
         async with self.model.pool.open_requests.hold(waiter):
             yield
 
-    def skip_turn(self) -> None:
+    def count_request(self) -> None:
         """In place of `turn`, where there is nothing to wait for: only counts the request against the key's pace."""
         self.key.pacer(self.model.name).count_request()
 
@@ -97,9 +97,9 @@ class FallbackChain:
 
     def replied(self, route: Route) -> None:
         route.note_reply()
-        self.succeeded()
+        self.reset()
 
-    def succeeded(self) -> None:
+    def reset(self) -> None:
         """Forget this request's failures. The next request begins with the model that was picked last."""
         if self._picked is not None and (index := self._models.index(self._picked.model)):
             self._models = self._models[index:] + self._models[:index]

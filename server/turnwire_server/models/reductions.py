@@ -15,56 +15,56 @@ FOR_GOOD = 2**63 - 1
 """As a sequence, it covers all that the session will ever hold."""
 
 
-class Rung(NamedTuple):
+class Remedy(NamedTuple):
     """One reduction, and the words for it in a warning."""
 
     change: Reduction
     description: str
 
 
-async def ladder(model: Model, request: ModelRequest, kept: Reduction) -> list[Rung]:
+async def remedies_for(model: Model, request: ModelRequest, kept: Reduction) -> list[Remedy]:
     """The reductions that would change what is sent, beyond those already `kept`. The mildest is first."""
 
-    async def digest(rungs: list[Rung]) -> bytes:
-        fitted = await RequestFitter(model.name, model.profile, combined(kept, rungs)).fit(request)
+    async def digest(remedies: list[Remedy]) -> bytes:
+        fitted = await RequestFitter(model.name, model.profile, combined(kept, remedies)).fit(request)
         return await asyncio.to_thread(model.digest, fitted)
 
     seen = {await digest([])}
     useful = []
-    for rung in _candidates(model, request.turns, kept):
-        if (sent := await digest([rung])) not in seen:
+    for remedy in _candidates(model, request.turns, kept):
+        if (sent := await digest([remedy])) not in seen:
             seen.add(sent)
-            useful.append(rung)
+            useful.append(remedy)
     return useful
 
 
-def combined(kept: Reduction, rungs: Sequence[Rung]) -> Reduction:
+def combined(kept: Reduction, remedies: Sequence[Remedy]) -> Reduction:
     reduction = Reduction()
-    for part in (kept, *(rung.change for rung in rungs)):
+    for part in (kept, *(remedy.change for remedy in remedies)):
         reduction.MergeFrom(part)
     return reduction
 
 
-def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterator[Rung]:
+def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterator[Remedy]:
     now = max(1, *(turn.sequence for turn in turns))
     replies_since = sum(turn.issuer == model.name and turn.sequence > kept.reasoning_through for turn in turns)
     # Refused again at the very next reply, it is no old reasoning that this server minds, but any.
     through = FOR_GOOD if kept.reasoning_through and replies_since <= 1 else now
-    yield Rung(Reduction(reasoning_through=through), "its earlier reasoning was left out")
+    yield Remedy(Reduction(reasoning_through=through), "its earlier reasoning was left out")
 
     if with_pdfs := _turns_with(turns, documents.is_pdf, kept.pdfs_through):
         takes_them = "takes_pdfs" in model.profile.model_fields_set or _answered(model, turns, with_pdfs[0])
-        yield Rung(Reduction(pdfs_through=now if takes_them else FOR_GOOD), "PDFs were sent as their text")
+        yield Remedy(Reduction(pdfs_through=now if takes_them else FOR_GOOD), "PDFs were sent as their text")
 
     if with_images := _turns_with(turns, _is_image, kept.images_through):
-        yield Rung(Reduction(only_readable_images=True), "broken images were replaced by notes")
+        yield Remedy(Reduction(only_readable_images=True), "broken images were replaced by notes")
         if len(with_images) > 1 and with_images[-2].sequence:
-            yield Rung(Reduction(images_through=with_images[-2].sequence), "older images were replaced by notes")
-        yield Rung(Reduction(small_images=True), f"images were shrunk to {SMALL_IMAGE_SIDE} pixels")
+            yield Remedy(Reduction(images_through=with_images[-2].sequence), "older images were replaced by notes")
+        yield Remedy(Reduction(small_images=True), f"images were shrunk to {SMALL_IMAGE_SIDE} pixels")
         takes_them = "takes_images" in model.profile.model_fields_set or _answered(model, turns, with_images[0])
-        yield Rung(Reduction(images_through=now if takes_them else FOR_GOOD), "images were replaced by notes")
+        yield Remedy(Reduction(images_through=now if takes_them else FOR_GOOD), "images were replaced by notes")
 
-    yield Rung(Reduction(basic_schemas=True), "schemas were simplified")
+    yield Remedy(Reduction(basic_schemas=True), "schemas were simplified")
 
 
 def _turns_with(turns: Sequence[Turn], is_wanted: Callable[[pb.Block], bool], left_out_through: int) -> list[Turn]:
