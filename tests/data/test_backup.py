@@ -205,3 +205,22 @@ async def test_a_backup_that_cannot_be_made_says_why_and_leaves_nothing(client, 
         with pytest.raises(ConfigError, match=cause):
             await back_up(str(source), target)
     assert list(tmp_path.glob("*backup*")) == []
+
+
+async def test_hold_and_backup_refuse_a_database_that_no_server_has_used(db, tmp_path, turnwire):
+    if isinstance(db, Path):
+        db.touch()
+    for command in (["hold", "engage"], ["backup", tmp_path / "backup.db"]):
+        refused = await turnwire(*command, "--db", db)
+        assert (refused.code, "is not a Turnwire database" in refused.err) == (2, True), refused.err
+
+
+@sqlite_only
+async def test_hold_leaves_format_1_to_the_servers_that_use_it(serve, db, turnwire, caplog):
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript((Path(__file__).parents[1] / "formats/format-1.sql").read_text())
+    assert (await turnwire("hold", "--db", db)).out == "runs are not held\n"
+    await turnwire("hold", "engage", "--db", db)
+    assert (await rows_by_table(db))["turnwire_format"] == [(1,)]
+    await serve()
+    assert "runs are held, because an operator" in caplog.text

@@ -15,7 +15,8 @@ from turnwire_server.settings import database_address
 from turnwire_server.store import hold
 from turnwire_server.store.backup import back_up
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.opening import describe_database, open_database
+from turnwire_server.store.migrations import MIGRATIONS, stored_format
+from turnwire_server.store.opening import connect_database, describe_database
 
 hold_app = App(name="hold")
 ConfigFile = Annotated[Path | None, Parameter(help="The config. The default is turnwire.toml, if it is here.")]
@@ -80,10 +81,18 @@ def _say_which(address: str) -> None:
 
 @asynccontextmanager
 async def _opened(config: Path | None, db: str | None) -> AsyncIterator[Database]:
+    """It is not migrated, which would shut out the servers of an earlier release that may still be using it."""
     address = _address(config, db)
-    database = await open_database(address)
-    _say_which(address)
+    database = await connect_database(address)
     try:
+        version = await stored_format(database)
+        if not version:
+            raise ConfigError(f"{describe_database(address)} is not a Turnwire database")
+        if version > len(MIGRATIONS):
+            raise ConfigError(f"{describe_database(address)} has format version {version}; upgrade Turnwire")
+        _say_which(address)
+        if version == 1:
+            await database.transact(lambda connection: connection.execute(hold.CREATE_TABLE))
         yield database
     except StoreUnavailable as error:
         raise ConfigError(str(error)) from None

@@ -12,8 +12,8 @@ from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store import hold
 from turnwire_server.store.copy import tables_of
 from turnwire_server.store.databases.sqlite import LOCK_WAIT_SECONDS, SqliteDatabase
-from turnwire_server.store.migrations import MIGRATIONS
-from turnwire_server.store.opening import connect_postgres, open_database
+from turnwire_server.store.migrations import MIGRATIONS, stored_format
+from turnwire_server.store.opening import connect_postgres, describe_database, open_database
 
 ROWS_AT_ONCE = 100
 
@@ -59,6 +59,8 @@ async def _copy_postgres(url: str, target: Path) -> None:
     await (await open_database(str(target))).close()
     source = await connect_postgres(url)
     try:
+        if not await stored_format(source):
+            raise ConfigError(f"{describe_database(url)} is not a Turnwire database")
         async with source.connection(seconds=None) as connection:
             await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '10min'")

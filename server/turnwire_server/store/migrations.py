@@ -135,6 +135,17 @@ _SECOND = (
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
 
 
+async def stored_format(database: Database) -> int:
+    """Zero if it is not a Turnwire database."""
+    if database.dialect == "postgresql":
+        has_table = "SELECT 1 WHERE to_regclass('turnwire_format') IS NOT NULL"
+    else:
+        has_table = "SELECT 1 FROM sqlite_master WHERE name = 'turnwire_format'"
+    if not await database.query(has_table):
+        return 0
+    return int((await database.query("SELECT coalesce(max(version), 0) FROM turnwire_format"))[0][0])
+
+
 async def migrate(database: Database) -> None:
     async def upgrade(connection: Connection) -> None:
         text = " TEXT"
