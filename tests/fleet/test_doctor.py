@@ -24,3 +24,9 @@ async def test_a_new_database_passes_and_stays_empty_and_a_read_only_one_fails(t
     database, _ = await check_services(config, db)
     assert database.verdict == "problem"
     assert "read-only" in database.detail
+
+
+async def test_a_namespace_that_temporal_lacks_is_a_problem(tmp_path, model, db, on_temporal):
+    config = load_config(write_config(tmp_path, model, f'{on_temporal}namespace = "misspelt"'))
+    _, temporal = await check_services(config, db)
+    assert (temporal.verdict, "misspelt is not found" in temporal.detail) == ("problem", True)

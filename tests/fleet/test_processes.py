@@ -1,6 +1,7 @@
 """Replicas as real processes, on PostgreSQL and Temporal: killed, frozen and restarted."""
 
 import asyncio
+import json
 import signal
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ import pytest
 from tests.support.events import of, replay, statuses, until
 from tests.support.logs import until_logged
 from tests.support.promises import check_session
+from tests.support.stores import eventually
 from turnwire import Client, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
@@ -156,6 +158,18 @@ async def test_fifty_runs_survive_a_rolling_restart_and_restarts_of_both_service
     assert len(set(received)) == len(received) == 200
     assert outcomes == {"ok": 200}
     assert "Traceback" not in two[0].log.read_text()
+
+
+async def test_temporals_own_log_stays_off_stdout(spawn, on_temporal):
+    replica = await spawn(f'{on_temporal}namespace = "misspelt"')  # The first line there must be the server's.
+
+    async def has_said_why():
+        return "Namespace misspelt" in replica.log.read_text()
+
+    await eventually(has_said_why)
+    await replica.kill(signal.SIGTERM)
+    assert await replica.process.stdout.read() == b""
+    assert all(json.loads(line)["level"] for line in replica.log.read_text().splitlines())
 
 
 async def test_the_log_does_not_show_a_password_given_as_a_parameter(spawn, postgres, postgres_url):

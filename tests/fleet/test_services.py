@@ -9,6 +9,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from temporalio.client import Client as Temporal
+from temporalio.service import RPCError, RPCStatusCode, ServiceClient
 
 from tests.support.events import until
 from turnwire import Client, Tier, TurnwireError, tool
@@ -146,6 +147,24 @@ async def test_without_temporal_runs_go_on_and_only_those_past_the_direct_ones_w
     gate.open()
     result = await live.result()
     assert (result.text, result.receipt.attempts) == ("done", 1)
+
+
+async def test_one_failed_call_to_temporal_is_no_outage(serve, on_temporal, caplog, monkeypatch):
+    calls, checked_twice = [], asyncio.Event()
+    check_health = ServiceClient.check_health
+
+    async def cut_the_first(self, **options):
+        calls.append(self)
+        if len(calls) == 1:
+            raise RPCError("operation was canceled", RPCStatusCode.CANCELLED, b"")
+        if len(calls) == 3:
+            checked_twice.set()
+        return await check_health(self, **options)
+
+    monkeypatch.setattr(ServiceClient, "check_health", cut_the_first)
+    await serve(on_temporal)
+    await checked_twice.wait()
+    assert "operation was canceled" not in caplog.text
 
 
 async def test_a_replica_whose_heartbeats_are_lost_keeps_its_run(serve, model, temporal, on_temporal, monkeypatch):

@@ -125,16 +125,21 @@ async def _format_version(address: str) -> int:
 async def _check_temporal(config: Config) -> list[Finding]:
     if config.temporal is None:
         return []
-    address = config.temporal.address
-    host, _, port = address.rpartition(":")
     try:
-        async with asyncio.timeout(WAIT_SECONDS):
-            _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
-    except (OSError, OverflowError) as error:
-        detail = f"no connection to {address}: {str(error) or 'it did not answer'}"
-        return [Finding("problem", "Temporal", detail, "Start it, or correct temporal.address.")]
-    writer.close()
-    return [Finding("ok", "Temporal", f"{address} takes connections")]
+        from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+        from turnwire_server.scheduling.temporal.connecting import RPC_TIMEOUT, connect, load_tls
+    except ModuleNotFoundError as error:
+        return [Finding("problem", "Temporal", f"it needs {error.name}", "Install Turnwire with its extra, `fleet`.")]
+    address, namespace = config.temporal.address, config.temporal.namespace
+    try:
+        client = await connect(config.temporal, load_tls(config.temporal))
+        request = DescribeNamespaceRequest(namespace=namespace)
+        await client.workflow_service.describe_namespace(request, timeout=RPC_TIMEOUT)
+    except Exception as error:  # Its SDK has no one type for a failure to connect.
+        detail = f"{address}: {str(error) or 'it did not answer'}"
+        return [Finding("problem", "Temporal", detail, "Start it, or correct [temporal] in the config.")]
+    return [Finding("ok", "Temporal", f"{address} has the namespace {namespace!r}")]
 
 
 async def _check_mcp_servers(config: Config) -> tuple[list[Finding], set[str]]:

@@ -11,7 +11,7 @@ from typing import NoReturn
 from grpc import StatusCode
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError, TLSConfig
+from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from turnwire import v1 as pb
@@ -19,17 +19,16 @@ from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.fairness import FairSemaphore, Waiter
 from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
 from turnwire_server.scheduling.temporal.activities import Activities
+from turnwire_server.scheduling.temporal.connecting import RPC_TIMEOUT, connect, load_tls
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.scheduling.temporal.workflows import RunIds, RunWorkflow, ScheduleWorkflow
 from turnwire_server.session import run_states
-from turnwire_server.settings import read_text
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.runs import RunKey
 from turnwire_server.tasks import Tasks
 from turnwire_server.workflows.triggers import Triggers
 
-RPC_TIMEOUT = timedelta(seconds=5)
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
 """How long a dead replica can hold up a workflow."""
 SWEEP_SECONDS = 1
@@ -48,20 +47,12 @@ def _unavailable(cause: object) -> Refused:
     return Refused(StatusCode.UNAVAILABLE, "SCHEDULER_UNAVAILABLE", f"Temporal is unavailable: {cause}")
 
 
-def _tls(settings: TemporalSettings) -> TLSConfig | bool:
-    files = (settings.ca, settings.certificate, settings.private_key)
-    ca, certificate, key = (read_text(file).encode() if file else None for file in files)
-    if not (settings.tls or settings.api_key or any(files)):
-        return False
-    return TLSConfig(server_root_ca_cert=ca, client_cert=certificate, client_private_key=key)
-
-
 class TemporalScheduler:
     """Has Temporal time waits, hand out takeovers and spread load. While Temporal is away, only those are delayed."""
 
     def __init__(self, settings: TemporalSettings, journals: Journals, attempts: Attempts, triggers: Triggers) -> None:
         self._settings = settings
-        self._tls = _tls(settings)
+        self._tls = load_tls(settings)
         self._attempts = attempts
         self._triggers = triggers
         self._database = journals.database
@@ -98,6 +89,10 @@ class TemporalScheduler:
             self._signals.spawn(self._signal(key, start=state in run_states.LIVE))
 
     async def check(self) -> None:
+        # Temporal closes each connection after five minutes, which can fail one call.
+        with suppress(RPCError):
+            await self._connected().service_client.check_health(timeout=RPC_TIMEOUT / 2)
+            return
         try:
             await self._connected().service_client.check_health(timeout=RPC_TIMEOUT)
         except RPCError as error:
@@ -118,14 +113,9 @@ class TemporalScheduler:
 
     async def _work(self) -> None:
         """Take tasks until this replica drains. Once connected, the SDK waits out an outage by itself."""
-        settings = self._settings
-        api_key = settings.api_key.get_secret_value() if settings.api_key else None
         while not self._activities.turned_away.is_set():
             try:
-                async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
-                    client = await Client.connect(
-                        settings.address, namespace=settings.namespace, api_key=api_key, tls=self._tls
-                    )
+                client = await connect(self._settings, self._tls)
                 async with self._worker(client):
                     self._client = client
                     self._tried.set()
