@@ -10,13 +10,13 @@ from scripts.fleet import GET_POSTGRES, Postgres, Program, find, free_port
 
 
 class PgBouncer(Program):
-    """In session mode, with its defaults otherwise."""
+    """It has its defaults, but for the mode and the pool's size."""
 
     stop_signal = signal.SIGKILL
 
-    def __init__(self, postgres):
+    def __init__(self, postgres, mode="session"):
         self._program = shutil.which("pgbouncer", path="/usr/sbin") or find("pgbouncer", "apt-get install pgbouncer")
-        self._postgres = postgres
+        self._postgres, self._mode = postgres, mode
         self.port = free_port()
         self.user = postgres.user
 
@@ -25,7 +25,8 @@ class PgBouncer(Program):
         (self.folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={self._postgres.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            f"auth_type = scram-sha-256\nauth_file = {self.folder}/users\npool_mode = session\ndefault_pool_size = 30\n"
+            f"auth_type = scram-sha-256\nauth_file = {self.folder}/users\n"
+            f"pool_mode = {self._mode}\ndefault_pool_size = 30\n"
         )
         if self.user:
             shutil.chown(self.folder, self.user)

@@ -3,6 +3,7 @@
 import asyncpg
 import pytest
 
+from tests.fleet.programs import PgBouncer
 from tests.support.servers import write_config
 from turnwire_server.cli.doctor.setup_checks import check_services
 from turnwire_server.config import load_config
@@ -30,3 +31,11 @@ async def test_a_namespace_that_temporal_lacks_is_a_problem(tmp_path, model, db,
     config = load_config(write_config(tmp_path, model, f'{on_temporal}namespace = "misspelt"'))
     _, temporal = await check_services(config, db)
     assert (temporal.verdict, "misspelt is not found" in temporal.detail) == ("problem", True)
+
+
+@pytest.mark.parametrize(("mode", "verdict"), [("session", "ok"), ("transaction", "problem")])
+async def test_a_pooler_must_be_in_session_mode(mode, verdict, tmp_path, model, postgres, db):
+    with PgBouncer(postgres, mode) as pooler:
+        url = db.replace(f":{postgres.port}/", f":{pooler.port}/")
+        [database] = await check_services(load_config(write_config(tmp_path, model)), url)
+    assert (database.verdict, "session mode" in database.advice) == (verdict, verdict == "problem"), database

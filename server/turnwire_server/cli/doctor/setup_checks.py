@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from turnwire_server.app import Server
@@ -18,10 +19,12 @@ from turnwire_server.settings import database_address
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.migrations import MIGRATIONS
-from turnwire_server.store.opening import connect_database, describe_database
+from turnwire_server.store.opening import connect_database, connect_postgres, describe_database
 from turnwire_server.tools.mcp.source import McpSource
 
 WAIT_SECONDS = 20
+NOTIFICATION_SECONDS = 5
+POOLER_ADVICE = "Connect directly, or through a pooler in session mode."
 
 
 def config_problems(error: ConfigError) -> list[Finding]:
@@ -76,8 +79,13 @@ async def _check_database(flag: str) -> Finding:
             return _check_new_file(Path(address))
         async with asyncio.timeout(WAIT_SECONDS):
             version = await _format_version(address)
+            if "://" in address and not await _carries_notifications(address):
+                detail = f"{describe_database(address)} delivers no notifications, which replicas need"
+                return Finding("problem", "database", detail, POOLER_ADVICE)
     except (ConfigError, StoreUnavailable, OSError) as error:
         advice = "Check `db` in the config, and that the database is up and this user may write to it."
+        if "prepared statement" in str(error):  # A pooler gave the statement to another connection.
+            advice = POOLER_ADVICE
         return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice)
     name = describe_database(address)
     if version > len(MIGRATIONS):
@@ -118,6 +126,27 @@ async def _format_version(address: str) -> int:
         return await database.transact(try_writing)
     except _Undo as undone:
         return undone.version
+    finally:
+        await database.close()
+
+
+async def _carries_notifications(url: str) -> bool:
+    """A pooler in transaction mode takes a LISTEN, and then passes nothing on."""
+    heard = asyncio.Event()
+
+    def hear(*_: object) -> None:
+        heard.set()
+
+    database = await connect_postgres(url)
+    try:
+        async with database.connection(WAIT_SECONDS) as listener, database.connection(WAIT_SECONDS) as sender:
+            await listener.add_listener("turnwire_doctor", hear)
+            await sender.execute("NOTIFY turnwire_doctor")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(heard.wait(), NOTIFICATION_SECONDS)
+            was_heard = heard.is_set()  # The next statement could be handed the connection that has it.
+            await listener.remove_listener("turnwire_doctor", hear)
+        return was_heard
     finally:
         await database.close()
 
