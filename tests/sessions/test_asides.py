@@ -69,6 +69,17 @@ async def test_asides_are_answered_and_the_run_sees_them_when_it_resumes(serve, 
         await client.get_run(first.run_id)
 
 
+async def test_an_aside_keeps_the_warning_of_an_unknown_outcome(client, model):
+    def pay() -> str:
+        raise TimeoutError
+
+    model.script = [Call("pay", {}), Call("pay", {}), "I cannot tell yet."]
+    held = await client.ask("Pay.", tools=[pay])
+    await client.ask("Did it go through?", session_id=held.session_id, on_busy="aside")
+    seen = str(model.requests[-1].messages)
+    assert "may or may not have taken effect: pay" in seen and "no longer applies" not in seen
+
+
 async def test_an_aside_can_only_read(client, model):
     _, till, aside = await waiting_refund(client, model)
     calls = [Call("pay", {"cents": 5}), Call("note", {}), Call("delegate", {"task": "pay"}), Call("look_up", {})]

@@ -30,8 +30,8 @@ class Situation:
     skills: Mapping[str, str] = field(default_factory=dict)
     """The instructions of each active skill, by name."""
     signals: Mapping[str, str] = field(default_factory=dict)
-    warning: str = ""
-    """From `unknown_outcomes_warning`."""
+    warning: str | None = ""
+    """From `unknown_outcomes_warning`. None leaves the earlier one standing."""
 
 
 def unknown_outcomes_warning(tool_names: Collection[str]) -> str:
@@ -66,7 +66,7 @@ class EarlierNotes:
         if changed := {key: now.signals.get(key) for key in names if now.signals.get(key) != self._signals.get(key)}:
             heading = _CHANGED_SIGNALS if self._signals else _SIGNALS
             parts.append(heading + orjson.dumps(changed, option=orjson.OPT_SORT_KEYS).decode())
-        if now.warning != self._warning:
+        if now.warning not in (None, self._warning):
             parts.append(now.warning or _NO_UNKNOWN_OUTCOMES)
         return [pb.Block(text=part) for part in parts]
 

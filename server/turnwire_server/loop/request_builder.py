@@ -78,7 +78,10 @@ class RequestBuilder:
     def _situation(self, state: SessionState) -> notes.Situation:
         active = tuple(self._skills[name] for name in state.skills if name in self._skills)
         fitted = skills.instructions(active, self.models.model.context_window // 2)
-        return notes.Situation(fitted, self._plan.signals, notes.unknown_outcomes_warning(state.guarded_tools))
+        # An aside's session has none of the waiting session's guards, so it cannot say that one has lifted.
+        is_aside = self._attempt.info.source == pb.RUN_SOURCE_ASIDE
+        warning = None if is_aside else notes.unknown_outcomes_warning(state.guarded_tools)
+        return notes.Situation(fitted, self._plan.signals, warning)
 
     def needs_compaction(self, tx: Transaction) -> bool:
         if tx.run.overflow is not None:
