@@ -94,6 +94,11 @@ class Execution:
                 if not tool.definition.idempotent and tool.definition.tier != pb.TIER_READ_ONLY:
                     unknown_on = tool.unknown_on
                 value = await self._invoke(bound)
+                # As results, these would pass for a success.
+                if isinstance(value, Exception):
+                    raise value
+                if isinstance(value, NeedsApproval):
+                    raise TypeError("a tool cannot return NeedsApproval: give it the option `needs_approval`")
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -127,8 +132,11 @@ class Execution:
             return pb.HookReply(preview=_remark(preview))
         if hook.kind == pb.HOOK_KIND_RECONCILE and (reconcile := self._tool(hook.call).reconcile):
             found = await self._invoke(partial(reconcile, self._context))
-            confirmed = found is not None and not isinstance(found, Deferred)
-            return pb.HookReply(output=_result_of(hook.call, found) if confirmed else None)
+            # A search that finds nothing gives False, 0 or an empty list as often as None.
+            is_empty = isinstance(found, int | str | list | tuple | dict) and not found
+            confirmed = not (found is None or is_empty or isinstance(found, Deferred))
+            # What cannot be sent, such as a response that says 404, raises here and so confirms nothing.
+            return pb.HookReply(output=tool_output(found) if confirmed else None)
         if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.definition.before_tool_hook:
             return await self._before(toolset, hook.call)
         if hook.kind == pb.HOOK_KIND_AFTER_TOOL and toolset and toolset.after_tool:

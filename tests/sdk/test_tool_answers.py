@@ -226,6 +226,14 @@ async def test_a_stated_failure_is_certain_and_a_deferral_is_no_success():
     assert (await answer(lambda: Deferred())).HasField("deferred")
 
 
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [(ValueError("declined"), "error"), (OutcomeUnknown("no answer"), "unknown"), (NeedsApproval("large"), "error")],
+)
+async def test_a_returned_exception_or_request_for_approval_is_no_success(value, expected):
+    assert outcome(await answer(lambda: value)) == expected
+
+
 async def test_a_condition_sees_the_arguments_that_the_hook_left():
     @tool(needs_approval=lambda cents: cents > 5000)
     def pay(cents: int, note: str = ""): ...
@@ -259,6 +267,12 @@ async def test_reconcile_confirms_only_with_a_value():
     found, missing, failed = [await verdict(pb.HOOK_KIND_RECONCILE, Shop().pay, {"cents": n}) for n in (1, 2, 3)]
     assert text_of(found.output.content) == "paid in c"
     assert missing == failed == pb.HookReply()
+
+
+@pytest.mark.parametrize("nothing", [False, 0, "", [], (), {}, httpx.Response(404)])
+async def test_an_empty_or_unsendable_answer_of_reconcile_confirms_nothing(nothing):
+    pay = tool(lambda: None, name="pay", reconcile=lambda context: nothing)
+    assert await verdict(pb.HOOK_KIND_RECONCILE, pay, {}) == pb.HookReply()
 
 
 @pytest.mark.parametrize(
