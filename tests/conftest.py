@@ -1,10 +1,14 @@
 import logging
+import signal
 from contextlib import AsyncExitStack
 
 import pytest
 
 from tests.support.servers import ServerProcess, Service, write_config
 from turnwire.testing import ScriptedModel
+
+# A shell's background job ignores SIGINT, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

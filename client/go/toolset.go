@@ -148,7 +148,7 @@ func outputOrNote(value any, logger *slog.Logger) *pb.ToolOutput {
 
 // answerHook runs a hook. s is nil if this host does not have the toolset.
 func (s *toolset) answerHook(ctx context.Context, hook *pb.HookCall, logger *slog.Logger) *pb.HookReply {
-	reply, err := recovering(logger, func() (*pb.HookReply, error) { return s.verdict(ctx, hook, logger) })
+	reply, err := recovering(logger, func() (*pb.HookReply, error) { return s.verdict(ctx, hook) })
 	if err == nil {
 		err = checkSendable(reply)
 	}
@@ -162,7 +162,7 @@ func (s *toolset) answerHook(ctx context.Context, hook *pb.HookCall, logger *slo
 	return reply
 }
 
-func (s *toolset) verdict(ctx context.Context, hook *pb.HookCall, logger *slog.Logger) (*pb.HookReply, error) {
+func (s *toolset) verdict(ctx context.Context, hook *pb.HookCall) (*pb.HookReply, error) {
 	if s == nil {
 		return nil, fmt.Errorf("this host has no toolset %q", hook.Toolset)
 	}
@@ -189,7 +189,8 @@ func (s *toolset) verdict(ctx context.Context, hook *pb.HookCall, logger *slog.L
 		if _, deferred := asDeferred(value); err != nil || deferred || isNil(value) {
 			return &pb.HookReply{}, err
 		}
-		return &pb.HookReply{Verdict: &pb.HookReply_Output{Output: outputOrNote(value, logger)}}, nil
+		output, err := encodeOutput(value)
+		return &pb.HookReply{Verdict: &pb.HookReply_Output{Output: output}}, err
 	}
 	return nil, fmt.Errorf("this host has no such hook for the toolset %q", hook.Toolset)
 }

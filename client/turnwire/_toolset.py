@@ -132,9 +132,7 @@ class Execution:
             return pb.HookReply(preview=_remark(preview))
         if hook.kind == pb.HOOK_KIND_RECONCILE and (reconcile := self._tool(hook.call).reconcile):
             found = await self._invoke(partial(reconcile, self._context))
-            # A search that finds nothing gives False, 0 or an empty list as often as None.
-            is_empty = isinstance(found, int | str | list | tuple | dict) and not found
-            confirmed = not (found is None or is_empty or isinstance(found, Deferred))
+            confirmed = found is not None and not isinstance(found, Deferred)
             # What cannot be sent, such as a response that says 404, raises here and so confirms nothing.
             return pb.HookReply(output=tool_output(found) if confirmed else None)
         if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.definition.before_tool_hook:

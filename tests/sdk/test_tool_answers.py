@@ -269,9 +269,8 @@ async def test_reconcile_confirms_only_with_a_value():
     assert missing == failed == pb.HookReply()
 
 
-@pytest.mark.parametrize("nothing", [False, 0, "", [], (), {}, httpx.Response(404)])
-async def test_an_empty_or_unsendable_answer_of_reconcile_confirms_nothing(nothing):
-    pay = tool(lambda: None, name="pay", reconcile=lambda context: nothing)
+async def test_an_unsendable_answer_of_reconcile_confirms_nothing():
+    pay = tool(lambda: None, name="pay", reconcile=lambda context: httpx.Response(404))
     assert await verdict(pb.HOOK_KIND_RECONCILE, pay, {}) == pb.HookReply()
 
 

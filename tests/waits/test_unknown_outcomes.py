@@ -115,7 +115,9 @@ async def test_reconcile_settles_it_before_the_models_next_step(client, model):
     assert not await is_guarded(client, result.session_id, pay)
 
 
-@pytest.mark.parametrize("lookup", [lambda: None, lambda: 1 / 0, lambda: ToolOutput("not found", is_error=True)])
+@pytest.mark.parametrize(
+    "lookup", [lambda: None, lambda: 1 / 0, lambda: ToolOutput("not found", is_error=True), bool, int, str, list, dict]
+)
 async def test_reconcile_can_only_confirm_and_is_asked_once(client, model, lookup):
     asked = []
     pay = bank(reconcile=lambda context: asked.append(context.call_id) or lookup())

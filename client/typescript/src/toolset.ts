@@ -99,9 +99,8 @@ export class Toolset {
     }
     if (kind === pb.HookKind.RECONCILE && tool.reconcile) {
       const found = await tool.reconcile(input, context);
-      // Not `false` either, which `paid.has(id) && "Paid."` gives when it finds nothing.
-      const confirmed = found !== undefined && found !== null && found !== false && !(found instanceof Deferred);
-      return confirmed ? { verdict: { case: "output", value: sendable(found) } } : {};
+      const confirmed = found !== undefined && found !== null && !(found instanceof Deferred);
+      return confirmed ? { verdict: { case: "output", value: toolOutput(found) } } : {};
     }
     throw new Error(`this host has no such hook for the toolset "${this.name}"`);
   }

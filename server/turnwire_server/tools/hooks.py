@@ -7,6 +7,7 @@ from functools import partial
 from turnwire import NeedsApproval
 from turnwire import v1 as pb
 from turnwire_server.plugins import Block, Plugins
+from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools import pdfs
 from turnwire_server.tools.hosts import Hosts
@@ -15,6 +16,8 @@ from turnwire_server.tools.source import HOST
 
 MAX_REMARK_LENGTH = 16_000
 MAX_HOOK_CALL_BYTES = 4_000_000
+NOTHING_FOUND = ("", "null", "false", "0", "[]", "{}")
+"""What a lookup that finds nothing gives in one language or another, once it is text."""
 
 
 class ToolHooks:
@@ -85,7 +88,7 @@ class ToolHooks:
             reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_RECONCILE, call=call))
         except Block:
             return None
-        return reply.output if reply.HasField("output") and not reply.output.is_error else None
+        return reply.output if _confirms(reply.output) else None
 
     async def _ask(self, toolset: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
         hook_call.toolset = toolset
@@ -103,3 +106,8 @@ class ToolHooks:
         if reply.HasField("block") and not asks_for_approval:
             raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply
+
+
+def _confirms(found: pb.ToolOutput) -> bool:
+    has_file = any(not block.HasField("text") for block in found.content)
+    return not found.is_error and (has_file or text_of(found.content).strip() not in NOTHING_FOUND)

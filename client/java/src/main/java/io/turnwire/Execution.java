@@ -78,7 +78,7 @@ final class Execution {
    * A tool that returned has taken effect. If a value that cannot be sent became an error, the
    * model would call again.
    */
-  static ToolOutput outputOrNote(Object value) {
+  private static ToolOutput outputOrNote(Object value) {
     try {
       return Content.output(value);
     } catch (RuntimeException | StackOverflowError failure) {

@@ -49,7 +49,7 @@ final class Hooks {
           tool.orElseThrow()
               .reconcile(context)
               .filter(found -> !(found instanceof Deferred))
-              .map(found -> reply.setOutput(Execution.outputOrNote(found)))
+              .map(found -> reply.setOutput(Content.output(found)))
               .orElse(reply);
       default -> throw new IllegalStateException("this host does not know that kind of hook");
     };
