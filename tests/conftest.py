@@ -3,12 +3,27 @@ import signal
 from contextlib import AsyncExitStack
 
 import pytest
+import trustme
 
 from tests.support.servers import ServerProcess, Service, write_config
 from turnwire.testing import ScriptedModel
 
 # A shell's background job ignores SIGINT, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def lone_authority(tmp_path_factory):
+    path = tmp_path_factory.mktemp("authority") / "authority.pem"
+    trustme.CA().cert_pem.write_to_path(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def trust_no_public_authority(request, lone_authority, monkeypatch):
+    """Every server and HTTP client would spend 0.1 s loading them, and only tests that install packages need them."""
+    if not any(map(request.node.get_closest_marker, ("packaging", "languages", "fleet"))):
+        monkeypatch.setenv("SSL_CERT_FILE", str(lone_authority))
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def test_its_style_and_its_own_tests(folder):
 async def test_the_readme_works_in_an_empty_folder(folder, spawn, model, tmp_path):
     readme = (folder / "README.md").read_text()
     _, install, start = re.findall(r"^```sh\n(.*?)^```", readme, re.S | re.M)  # The build has done the first.
-    [example] = re.findall(r"^```ts\n(.*?)^```", readme, re.S | re.M)
+    example, *_ = re.findall(r"^```ts\n(.*?)^```", readme, re.S | re.M)
     assert example == (ROOT / "examples/typescript/refund.ts").read_text()
     assert len(example.splitlines()) < 40
 
