@@ -2,8 +2,9 @@
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help demo test test-fleet test-languages test-browser test-packaging check format generate generate-go release-protocol bench fleet
+.PHONY: help demo test test-slow test-fleet test-languages test-browser test-packaging check format generate generate-go release-protocol bench fleet
 
 help:
 	@awk -F ':.*## ' 'NF == 2 && /^[a-z]/ { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -11,8 +12,11 @@ help:
 demo: .venv/has-product ## See an agent stream, call a tool and be steered; needs no key
 	@$(BIN)/turnwire demo
 
-test: .venv/has-tools ## Run the tests that need only Python
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+test: .venv/has-tools ## Run the quick tests, which need only Python
+	$(BIN)/pytest $(IN_PARALLEL)
+
+test-slow: .venv/has-tools ## Run the tests that start many processes or crash at every write; needs only Python
+	$(BIN)/pytest $(IN_PARALLEL) -m 'slow and not fleet and not languages and not packaging'
 
 test-fleet: .venv/has-tools ## Test replicas; needs PostgreSQL and Temporal
 	$(BIN)/pytest -m fleet

@@ -12,7 +12,7 @@ from turnwire import Client, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory with prlimit")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="caps memory with prlimit")]
 MIB = 1 << 20
 ROOMY = '[models."scripted:m"]\ncontext_window = 100_000_000'
 

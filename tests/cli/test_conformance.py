@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
+
 ADAPTER = [sys.executable, "-m", "turnwire.testing.adapter"]
 
 

@@ -7,10 +7,15 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from tests.models.harness import answer, refusal, serving
 from turnwire.testing import Call, Failure
 from turnwire_server.cli.doctor import model_checks
 from turnwire_server.config import Config
+
+pytestmark = pytest.mark.slow
+
 
 SERVER = Path(__file__).parents[1] / "mcp" / "odd_server.py"
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "format-1.sql"

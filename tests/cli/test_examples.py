@@ -5,7 +5,12 @@ from pathlib import Path
 from runpy import run_path
 from types import SimpleNamespace
 
+import pytest
+
 from turnwire.testing import Call, Gate, Reply
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLES = Path(__file__).parents[2] / "examples/python"
 

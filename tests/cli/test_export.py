@@ -3,10 +3,15 @@
 import json
 import sys
 
+import pytest
+
 from turnwire import OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Reply
 from turnwire_server.evals import evaluate, load_scenarios
+
+pytestmark = pytest.mark.slow
+
 
 ODD_TEXT = "\"\"\"'''\\\n\x1b[2J\u2028\u202e{退款}\r\n"
 FIXED = """

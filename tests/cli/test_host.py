@@ -8,6 +8,9 @@ import pytest
 from turnwire import v1 as pb
 from turnwire.testing import Call
 
+pytestmark = pytest.mark.slow
+
+
 SHOP = """
 import time
 from pathlib import Path

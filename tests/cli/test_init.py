@@ -5,7 +5,11 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from turnwire.testing import Call
+
+pytestmark = pytest.mark.slow
 
 
 def play_the_agent(request):

@@ -1,9 +1,13 @@
 import json
 from asyncio import gather
 
+import pytest
+
 from turnwire import Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
+
+pytestmark = pytest.mark.slow
 
 
 async def test_sessions(cli, remote, model):

@@ -4,12 +4,16 @@ import os
 import signal
 import sys
 
+import pytest
 from google.protobuf.json_format import Parse
 
 from tests.support.servers import write_config
 from turnwire import tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Search
+
+pytestmark = pytest.mark.slow
+
 
 ASK_FIRST = '[[tool_rules]]\nmatch = "calculator"\ntier = "always_confirm"'
 SUM = Call("calculator", {"expression": "6*7"})

@@ -2,9 +2,14 @@
 
 import json
 
+import pytest
+
 from tests.support.events import of, replay
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure
+
+pytestmark = pytest.mark.slow
+
 
 WINDOW = 16_000
 

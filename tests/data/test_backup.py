@@ -24,6 +24,9 @@ from turnwire_server.store import hold
 from turnwire_server.store.backup import back_up
 from turnwire_server.store.copy import copy_store
 
+pytestmark = pytest.mark.slow
+
+
 QUICK = "[timeouts]\nlease = 0.3\nhost_reconnect = 0.1\ncancel = 0.1\n"
 
 

@@ -53,6 +53,7 @@ def is_a_guides_file(block):
 
 
 @pytest.mark.parametrize("code", [block for block in blocks("python") if not is_a_guides_file(block)])
+@pytest.mark.slow
 async def test_python_runs(code, serve, model, tmp_path, request):
     program = [request.getfixturevalue("python_with_frameworks") if needs_frameworks(code) else sys.executable]
     if re.search(r"(?m)^(async )?def test_", code):

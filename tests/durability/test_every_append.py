@@ -21,6 +21,9 @@ from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.journal import Journal
 from turnwire_server.store.log import Log
 
+pytestmark = pytest.mark.slow
+
+
 STEPS = [
     [Call("look"), Call("notify"), Call("migrate"), Call("refund", {"cents": 1250})],
     [Call("linger")],

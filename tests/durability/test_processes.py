@@ -17,6 +17,9 @@ from turnwire import Client, TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply, Usage
 
+pytestmark = pytest.mark.slow
+
+
 SHORT_LEASE = "[timeouts]\nlease = 0.4\n"
 
 

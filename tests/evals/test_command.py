@@ -5,6 +5,9 @@ import pytest
 
 from turnwire.testing import Call
 
+pytestmark = pytest.mark.slow
+
+
 SUITE = [{"id": name, "task": name, "expect": {"answer_contains": ["42"]}} for name in ("steady", "東京", "weak")]
 SHOP = """
 print("importing")

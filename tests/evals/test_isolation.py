@@ -3,7 +3,12 @@
 import json
 import sys
 
+import pytest
+
 from turnwire.testing import Call
+
+pytestmark = pytest.mark.slow
+
 
 COUNTER = """
 import json, sys

@@ -4,8 +4,13 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from turnwire.testing import Call
 from turnwire_server.evals import evaluate, load_scenarios
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLES = Path(__file__).parents[2] / "examples/evals"
 

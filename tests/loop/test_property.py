@@ -14,6 +14,9 @@ from turnwire import Tier, ToolContext, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Reply
 
+pytestmark = pytest.mark.slow
+
+
 SEEDS = int(os.environ.get("TURNWIRE_SEEDS", 24))
 AT_ONCE = 6
 APIS = ("openai-chat", "openai-responses", "anthropic")

@@ -11,6 +11,9 @@ from turnwire.testing import Call
 from turnwire_server.errors import ConfigError
 from turnwire_server.tools.mcp.editor_file import load_mcp_file
 
+pytestmark = pytest.mark.slow
+
+
 VS_CODE = """\
 // Servers for this project.
 {

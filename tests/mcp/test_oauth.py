@@ -17,6 +17,8 @@ from turnwire_server.tools.mcp.editor_file import load_mcp_file
 from turnwire_server.tools.mcp.oauth import Login
 from turnwire_server.tools.source import Unreachable
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def issuer(tmp_path, monkeypatch):

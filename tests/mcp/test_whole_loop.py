@@ -11,6 +11,8 @@ from turnwire import Client, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 
+pytestmark = pytest.mark.slow
+
 
 async def follow(run, on_progress=None):
     """All of a run's events. It approves whatever asks."""

@@ -10,6 +10,8 @@ from turnwire import ToolContext, TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 
+pytestmark = pytest.mark.slow
+
 
 class Cable:
     """Relays TCP to the server, and can drop every connection."""

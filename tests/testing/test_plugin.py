@@ -11,6 +11,9 @@ from turnwire_server.errors import ConfigError
 from turnwire_server.models import presets
 from turnwire_server.testing import scripted_service
 
+pytestmark = pytest.mark.slow
+
+
 PRODUCTION = """
 db = "env:UNSET_DATABASE_URL"
 default_model = "openai:gpt-5"

@@ -14,6 +14,9 @@ from tests.support.promises import check_session
 from turnwire import Client
 from turnwire.testing import Call
 
+pytestmark = pytest.mark.slow
+
+
 HERE = Path(__file__).parent
 
 

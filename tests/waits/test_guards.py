@@ -59,11 +59,12 @@ async def test_a_workflow_cannot_read_a_confirmation_so_its_repeat_still_needs_a
 
 async def test_a_sub_agent_stays_guarded_while_its_siblings_call_is_unknown(client, model):
     pay = bank(2)
-    both_sent = asyncio.Barrier(2)
+    both_sent = asyncio.Event()
 
     async def wait_for_the_other(context, output):
-        if len(pay.paid) <= 2:
-            await both_sent.wait()
+        if len(pay.paid) == 2:
+            both_sent.set()
+        await both_sent.wait()
 
     def script(request):
         if "delegate" in request.tools:

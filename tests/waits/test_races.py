@@ -17,6 +17,9 @@ from turnwire import v1 as pb
 from turnwire.content import text_of
 from turnwire.testing import Call, Reply
 
+pytestmark = pytest.mark.slow
+
+
 STEPS = [
     [Call("wire"), Call("ask_user", {"question": "Sure?"}), Call("refund", {"cents": 90})],
     [Call("charge"), Call("ship")],

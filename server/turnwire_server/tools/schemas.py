@@ -21,7 +21,7 @@ MAX_SCHEMA_BYTES = 256 << 10
 SMALL_SCHEMA_BYTES = 8 << 10
 MAX_DEPTH = 64
 CHECK_SECONDS = 0.05
-"""The CPU time for a value's patterns, beyond what its length earns. Finding its errors gets twice as much."""
+"""The CPU time for a value's patterns, beyond what its length earns. Finding its errors gets five times as much."""
 HURRIED_CHECK_SECONDS = 0.002
 """The same, in the second after a check against the same schema has run out of time."""
 SECONDS_PER_CHARACTER = 1.5e-7
@@ -112,7 +112,7 @@ class CompiledSchema:
         seconds += len(value_json) * SECONDS_PER_CHARACTER
         with patterns.allowing(seconds) as allowance:
             valid = self._keys_match_in_time(value, allowance) and self._validator.is_valid(value)
-            problems = [] if valid or allowance.spent_on else self._explain(value, 2 * seconds)
+            problems = [] if valid or allowance.spent_on else self._explain(value, 5 * seconds)
         if allowance.spent_on or time.thread_time() - started > seconds:
             self._last_slow_check = time.monotonic()
         if allowance.spent_on:
