@@ -9,7 +9,7 @@ from turnwire_server.ids import new_id
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.live.feeds import EventBatch, Feeds
 
-MANY_REPLIES = 100
+MANY_REPLIES = 20
 """With this many streaming at once, CPU counts for more than hearing of a reply's end a tick sooner."""
 LONGEST_READ_PAUSE_MS = 100
 
