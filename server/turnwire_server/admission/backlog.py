@@ -36,6 +36,7 @@ class Backlog:
             self._check(arrived_before)
             await self._bursts.wait_for_lull(tenant)
             async with self._turns.hold(Waiter(tenant), TURN_SECONDS):
+                await self._bursts.wait_while_held(tenant)  # The lull may have been only a pause.
                 with _counted(self._being_admitted, tenant) as admitted_before:
                     self._check(admitted_before + await runs.count_ready(self._database, tenant))
                     yield

@@ -5,13 +5,15 @@ from collections import Counter
 from contextlib import suppress
 
 BURST_STARTS = 64
-BURST_SECONDS = 0.5
+BURST_SECONDS = 5
 """A tenant that makes that many starts in this time may have many more on the way."""
+STARTS_BETWEEN_SAMPLES = 8
+"""A burst can pause and go on. Once its runs keep the loop busy its starts seem to come slowly, so sampling goes on."""
 SAMPLE_SECONDS = 0.005
 SAMPLE_PASSES = 40
 """A sample lasts for both, so that starts which wait to be handed over show up in it, on an idle loop or a busy one."""
 STARTS_IN_A_BUSY_SAMPLE = 3
-MAX_HOLD_SECONDS = 1
+MAX_HOLD_SECONDS = 3
 
 
 class Bursts:
@@ -30,15 +32,18 @@ class Bursts:
 
     async def wait_for_lull(self, tenant: str) -> None:
         self._arrivals += 1
-        if hold := self._holds.get(tenant):
-            await hold.wait()
-            return
+        if tenant in self._holds:
+            return await self.wait_while_held(tenant)
         if (now := asyncio.get_running_loop().time()) > self._counting_since + BURST_SECONDS:
             self._starts.clear()
             self._counting_since = now
         self._starts[tenant] += 1
-        if self._starts[tenant] % BURST_STARTS == 0:
+        if self._starts[tenant] >= BURST_STARTS and self._starts[tenant] % STARTS_BETWEEN_SAMPLES == 0:
             await self._hold_until_lull(tenant)
+
+    async def wait_while_held(self, tenant: str) -> None:
+        if hold := self._holds.get(tenant):
+            await hold.wait()
 
     async def _hold_until_lull(self, tenant: str) -> None:
         self._holds[tenant] = asyncio.Event()
