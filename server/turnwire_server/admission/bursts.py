@@ -33,7 +33,8 @@ class Bursts:
     async def wait_for_lull(self, tenant: str) -> None:
         self._arrivals += 1
         if tenant in self._holds:
-            return await self.wait_while_held(tenant)
+            await self.wait_while_held(tenant)
+            return
         if (now := asyncio.get_running_loop().time()) > self._counting_since + BURST_SECONDS:
             self._starts.clear()
             self._counting_since = now
