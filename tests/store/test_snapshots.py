@@ -108,6 +108,18 @@ async def test_a_long_session_opens_from_its_snapshot_or_else_from_its_log(
     assert query(db, "SELECT * FROM snapshots") == []
 
 
+async def test_a_compaction_replaces_the_snapshot(serve, model, db):
+    service = await serve()
+    sums = Reply(calls=[Call("calculator", {"expression": f"{n}+1"}) for n in range(80)])
+    model.script = [sums, "one", "two", "A summary."]
+    session_id = (await service.client.ask("go", builtin_tools=["calculator"])).session_id
+    await service.client.ask("more", session_id=session_id)
+    await service.client.compact_session(session_id)
+    await service.stop()
+    [(data,)] = query(db, "SELECT data FROM snapshots")
+    assert snapshots.decode(data).history[0].label == "summary"
+
+
 async def test_a_set_of_schemas_is_stored_once_and_goes_after_its_last_session(serve, model, db):
     service = await serve(clock=(clock := ManualClock()))
     tools = [tool(act, name=f"tool_{n}", description=f"Number {n} is marvellous. " * 40) for n in range(50)]

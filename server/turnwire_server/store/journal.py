@@ -91,6 +91,8 @@ class Journal:
             observe(self.key, tx)
             for session_id, first in tx.created.items():
                 observe(SessionRef(self.key.tenant, session_id), first)
+        if len(tx.state.history) < len(tx.committed.history):
+            self._snapshot_sequence = 0  # The stored one still holds all that a compaction has just removed.
         if snapshots.is_due(self.state, self._snapshot_sequence):
             self._snapshot_sequence = self.state.sequence
             self._journals.save_snapshot(self.key, self.state)
