@@ -31,8 +31,8 @@ action without running it, put it in single backticks. When you need no tool, an
 The tools, each with the JSON Schema of its arguments:"""
 _NO_MORE_TOOLS = "Tools are not available for this reply. Answer in plain text, with no action."
 
-# Every repeat is bounded, so that a search takes linear time and a stream holds little back.
-_GAP = r"\s{0,16}"
+# Every repeat is bounded and no gap backtracks, so that a search is quick and a stream holds little back.
+_GAP = r"\s{0,16}+"
 _WRAPPER = rf"{_GAP}(?:(?:```(?:json)?|<tool_call>){_GAP})?(?:\[{_GAP})?"
 _KEY = rf"""{_GAP}["']?(?:tool_call["']?{_GAP}:|arguments"{_GAP}:{_GAP}\{{)"""
 _OBJECT = re.compile(rf"(?P<object>\{{)(?<![^`]`.)(?<!\A`.){_KEY}")
