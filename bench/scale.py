@@ -179,7 +179,9 @@ async def long_sessions() -> str:
                 async with Client(server.address) as client:
                     result = await client.ask("go", model="busy:m", builtin_tools=["calculator"], max_steps=steps)
                     await client.ask("and?", model="busy:m", session_id=result.session_id)
-                    await client.compact_session(result.session_id)
+                    # Each leaves about a third, and both sessions must end with about as much to send to the model.
+                    for _ in range(5):
+                        await client.compact_session(result.session_id)
                     await client.ask("warm up", model="busy:m")
                     events = (await client.get_session(result.session_id)).last_sequence
             model.requests.clear()
