@@ -87,6 +87,13 @@ def test_a_pattern_that_runs_out_of_time_never_passes_a_value():
     assert "too long to match" in violations({"patternProperties": {r"(?=.*A)(?=.*\d).": {}}}, {"a" * 200_000: 1})
 
 
+def test_one_slow_check_does_not_hurry_the_next():
+    schema = {"anyOf": [FILTER_SCHEMA["properties"]["filter"], {"type": "string", "pattern": r"^(a|aa)+\1$"}]}
+    schema["$defs"] = FILTER_SCHEMA["$defs"]
+    assert "too long to match" in violations(schema, "a" * 200 + "!")
+    assert violations(schema, nested_filter(25, "one")["filter"]).endswith('value: "one" is not of type "integer"')
+
+
 def doubling(name, reference):
     levels = {f"d/{n}": name(n) | {"anyOf": [{"$ref": reference(n + 1)}] * 2} for n in range(40)}
     return {"$ref": reference(0), "$defs": levels | {"d/40": name(40) | {"required": ["x"]}}}

@@ -46,6 +46,7 @@ class Explanation:
         self._build = build
         self._deadline = time.thread_time() + seconds
         self._validators: dict[str, jsonschema_rs.Validator] = {}
+        self._own_validators: dict[str, jsonschema_rs.Validator] = {}
         self._known: dict[tuple[str, int], list[Problem]] = {}
 
     def problems(self, value: Any, pointer: str = "") -> list[Problem]:
@@ -63,7 +64,7 @@ class Explanation:
 
     def _find(self, schema: Schema, pointer: str, value: Any) -> Iterator[Problem]:
         self._check_time()
-        for error in self._own_errors(_without_subschemas(schema, pointer), value):
+        for error in self._own_errors(schema, pointer, value):
             yield Problem(tuple(error.instance_path), error.message[-300:], error.kind.name)
         for inner_pointer, inner_value, step in self._parts(schema, pointer, value):
             if not self._fits(inner_value, inner_pointer):
@@ -77,10 +78,12 @@ class Explanation:
             elif keyword == "oneOf" and fitting > 1:
                 yield Problem((), "it is valid under more than one of the schemas listed in the 'oneOf' keyword")
 
-    def _own_errors(self, rules: Schema, value: Any) -> Iterator[jsonschema_rs.ValidationError]:
+    def _own_errors(self, schema: Schema, pointer: str, value: Any) -> Iterator[jsonschema_rs.ValidationError]:
         """Each error holds a copy of the value, so where there could be very many, only the first is asked for."""
-        validator = self._build(rules)
-        if len(rules.get("required", ())) <= 50 and not rules.keys() & {"dependentRequired", "dependencies"}:
+        if pointer not in self._own_validators:
+            self._own_validators[pointer] = self._build(_without_subschemas(schema, pointer))
+        validator = self._own_validators[pointer]
+        if len(schema.get("required", ())) <= 50 and not schema.keys() & {"dependentRequired", "dependencies"}:
             yield from validator.iter_errors(value)
             return
         try:

@@ -23,7 +23,10 @@ MAX_DEPTH = 64
 CHECK_SECONDS = 0.05
 """The CPU time for a value's patterns, beyond what its length earns. Finding its errors gets five times as much."""
 HURRIED_CHECK_SECONDS = 0.002
-"""The same, in the second after a check against the same schema has run out of time."""
+"""The same, while a schema's checks are over their share. One reply can hold many calls that each take all they get."""
+SHARE_OF_CPU = 0.25
+BURST_SECONDS = 0.3
+"""How far one schema's checks may get ahead of that share."""
 SECONDS_PER_CHARACTER = 1.5e-7
 _OPTIONS: dict[str, Any] = {
     "offline": True,
@@ -100,21 +103,21 @@ class CompiledSchema:
         self._cost = SchemaCost(schema)
         patterns.check(self._cost.patterns + self._cost.key_patterns)
         self._validator = _validator_of_any_draft(schema)
-        self._last_slow_check = -math.inf
+        self._within_share_at = 0.0
 
     def violations(self, value: object) -> str:
         value_json = json.dumps(value, ensure_ascii=False)
         if not self._cost.allows(value_json):
             return "it has too many parts to check against this schema; send fewer at a time"
-        # One reply can hold many calls that each take all the time they are given.
+        now = time.monotonic()
         started = time.thread_time()
-        seconds = CHECK_SECONDS if time.monotonic() > self._last_slow_check + 1 else HURRIED_CHECK_SECONDS
-        seconds += len(value_json) * SECONDS_PER_CHARACTER
+        is_hurried = (self._within_share_at - now) * SHARE_OF_CPU > BURST_SECONDS
+        seconds = (HURRIED_CHECK_SECONDS if is_hurried else CHECK_SECONDS) + len(value_json) * SECONDS_PER_CHARACTER
         with patterns.allowing(seconds) as allowance:
             valid = self._keys_match_in_time(value, allowance) and self._validator.is_valid(value)
             problems = [] if valid or allowance.spent_on else self._explain(value, 5 * seconds)
-        if allowance.spent_on or time.thread_time() - started > seconds:
-            self._last_slow_check = time.monotonic()
+        if not is_hurried:
+            self._within_share_at = max(now, self._within_share_at) + (time.thread_time() - started) / SHARE_OF_CPU
         if allowance.spent_on:
             return f'a text took too long to match "{allowance.spent_on[:200]}"; send a shorter one that matches'
         return "; ".join(map(str, problems))
