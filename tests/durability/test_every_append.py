@@ -130,16 +130,17 @@ async def stall(story, when):
     """A worker stalls on its way to the log, and goes on once a second server has taken its run."""
     append, stalled, taken, second_clock = Log.append, [], asyncio.Event(), ManualClock()
 
-    async def append_late(log, key, sequence, tx, records):
+    async def append_late(log, key, sequence, tx):
         kinds = [kind(record.event) for record in tx.appended.records]
         by_caller = kinds[0] in ("run_started", "approval_decided", "input_queued")
         if not stalled and not by_caller and when(kinds):
             stalled.append(log)
             second_clock.advance(LEASE)
             await taken.wait()
-        await append(log, key, sequence, tx, records)
+        size = await append(log, key, sequence, tx)
         if stalled and log not in stalled and "attempt_started" in kinds:
             taken.set()
+        return size
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Log, "append", append_late)

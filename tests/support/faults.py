@@ -92,15 +92,15 @@ class Crash:
         self.happened = asyncio.Event()
         append, dead = Log.append, []
 
-        async def append_or_die(log, key, sequence, tx, records):
+        async def append_or_die(log, key, sequence, tx):
             if log in dead:
                 raise StoreUnavailable("crashed")
             if dead or not when([kind(record.event) for record in tx.appended.records]):
-                return await append(log, key, sequence, tx, records)
+                return await append(log, key, sequence, tx)
             dead.append(log)
             try:
                 if after:
-                    await append(log, key, sequence, tx, records)
+                    await append(log, key, sequence, tx)
             finally:
                 self.happened.set()
             raise StoreUnavailable("crashed")

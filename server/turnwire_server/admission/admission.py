@@ -1,6 +1,5 @@
 """Validates starts and commands, and appends them to the log before acknowledging them."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -9,6 +8,7 @@ from hashlib import sha256
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.admission import asides, commands, decisions, resolve_call, validation
 from turnwire_server.admission.backlog import Backlog
 from turnwire_server.admission.caller import Caller, Scope
@@ -62,7 +62,7 @@ class Admission:
         if caller.user_key is not None:
             namespace = request_ids.space_of_user(caller.user_key)
         stored_id = f"{namespace}:{validation.label(request_id, 'request_id')}"
-        digest = _digest(request) if request_id else b""
+        digest = await _digest(request) if request_id else b""
 
         def acknowledge(tx: Transaction) -> pb.Ack:
             after = tx.state.sequence
@@ -77,7 +77,7 @@ class Admission:
             # A command is for a run that is already in, and may be what stops it.
             async with nullcontext() if isinstance(request, pb.Command) else self._backlog.turn(caller.tenant):
                 journal, change = await prepare()
-                return await self._journals.update(journal, acknowledge)
+                return await self._journals.update(journal, acknowledge, on_thread=_has_long_history(request))
         except StoreUnavailable:
             raise
         except Refused:
@@ -90,8 +90,7 @@ class Admission:
         """Admits an agent's run: validate, find the session, plan, append."""
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            is_long = len(request.history) > SHORT_HISTORY
-            start = await asyncio.to_thread(validation.start, request) if is_long else validation.start(request)
+            start = await long_work.run(partial(validation.start, request), on_thread=_has_long_history(request))
             await pdfs.read_input(start.input, "input")
             await pdfs.read_input((block for message in start.history for block in message.content), "history")
             start.new_session.session_id = new_session_id
@@ -186,7 +185,9 @@ class Admission:
         info.principal = caller.principal
         info.source = info.source or pb.RUN_SOURCE_USER
         info.private_toolsets[:] = plan.private_toolsets
-        open_run(tx, info, Record(plan=plan, goes_next=on_busy == pb.ON_BUSY_INTERRUPT))
+        envelope = Record(goes_next=on_busy == pb.ON_BUSY_INTERRUPT)
+        envelope.plan.CopyFrom(plan)
+        open_run(tx, info, envelope)
         if live is not None and on_busy == pb.ON_BUSY_INTERRUPT:
             commands.abort(tx, live, pb.StopRequested(principal=caller.principal, reason="interrupted by a new run"))
         return pb.Ack(run_id=info.run_id)
@@ -222,9 +223,7 @@ class Admission:
         finding = ""
         text = "\n".join([text_of(content, "\n"), text_of_documents(content)])
         if run := journal.state.find_run(command.run_id):
-            finding = (
-                scan(run.plan, text) if len(text) <= SMALL_INPUT else await asyncio.to_thread(scan, run.plan, text)
-            )
+            finding = await long_work.run(partial(scan, run.plan, text), on_thread=len(text) > SMALL_INPUT)
         return lambda tx: self._queue_input(tx, command.run_id, content, finding, steer=kind == "steer")
 
     def _queue_input(
@@ -239,10 +238,15 @@ class Admission:
         return pb.Ack(run_id=run_id, input_id=input_id)
 
 
-def _digest(request: Message) -> bytes:
+def _has_long_history(request: Message) -> bool:
+    return isinstance(request, pb.Start) and len(request.history) > SHORT_HISTORY
+
+
+async def _digest(request: Message) -> bytes:
     """Tells a repeat of a request from another request with the same id."""
     digest = sha256(request.DESCRIPTOR.name.encode())
-    digest.update(request.SerializeToString(deterministic=True))
+    data = await long_work.run(partial(request.SerializeToString, deterministic=True))
+    await long_work.run(partial(digest.update, data))
     return digest.digest()
 
 

@@ -72,7 +72,7 @@ async def fork(journals: Journals, caller: Caller, request: pb.ForkSessionReques
         await _take_over(journals, key, copy, caller.principal)
     else:
         effects = await CutOffCalls(journals.log, key, copy.cut).effects() if request.before_sequence else None
-        await journals.update(journals.create(new_key), partial(copy.write, effects))
+        await journals.update(journals.create(new_key), partial(copy.write, effects), on_thread=True)
     return await sessions.get(journals.database, new_key)
 
 
@@ -104,7 +104,7 @@ async def _take_over(journals: Journals, key: SessionRef, copy: _Copy, principal
         return True
 
     for _ in range(TAKEOVER_TRIES):
-        if await journals.update(journal, partial(take_over, await calls.effects())):
+        if await journals.update(journal, partial(take_over, await calls.effects()), on_thread=True):
             return
         await journal.catch_up()
     raise conflict("SESSION_BUSY", "the session changes too fast to be taken over; abort its run first")

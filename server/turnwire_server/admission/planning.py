@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import partial
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.provider_tools import add_provider_tools
@@ -15,7 +16,7 @@ from turnwire_server.admission.validation import ValidStart
 from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
 from turnwire_server.loop.services import Services
-from turnwire_server.session.content import text_of
+from turnwire_server.session.content import copy_blocks, text_of
 from turnwire_server.session.documents import documents_in, text_of_documents
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState
@@ -53,7 +54,7 @@ class Planner:
             plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
 
         add_provider_tools(plan, settings.provider_tools, self._services.models)
-        plan.input.extend(start.input)
+        copy_blocks(start.input, plan.input)
         plan.message_id = request.message_id
         plan.signals.update(request.signals)
         plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
@@ -65,10 +66,8 @@ class Planner:
             plan.memory = await self._memory(caller.tenant, user_key, state)
         text = text_of(start.input, "\n")
         add_context = partial(self._add_context, plan, settings, library, text, text if authored is None else authored)
-        if settings.workspace or library or len(text) > SMALL_INPUT or any(documents_in(start.input)):
-            await asyncio.to_thread(add_context)
-        else:
-            add_context()
+        reads_files = bool(settings.workspace or library) or any(documents_in(start.input))
+        await long_work.run(add_context, on_thread=reads_files or len(text) > SMALL_INPUT)
         return plan
 
     async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> Plan:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Final, get_args
 
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 from turnwire import v1 as pb
 from turnwire_server.admission.settings import BuiltinName
 from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.session import documents
-from turnwire_server.session.content import calls_of, results_message, text_of
+from turnwire_server.session.content import calls_of, copy_blocks, results_message, text_of
 from turnwire_server.session.history_repair import left_unknown, paired
 from turnwire_server.tools import schemas
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
@@ -160,7 +162,8 @@ def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
         elif block.HasField("document"):
             kept.append(documents.as_sent(block.document))
         elif (text := block.text) and not text.isspace():
-            kept.append(pb.Block(text=text))
+            has_more = block.replay_json or block.citations or UnknownFieldSet(block)
+            kept.append(pb.Block(text=text) if has_more else block)
     return kept
 
 
@@ -214,5 +217,5 @@ def _message(message: pb.Message, field: str) -> pb.Message:
         elif message.role == pb.ROLE_ASSISTANT and block.HasField("tool_call"):
             kept.content.add(tool_call=block.tool_call)
         elif block.WhichOneof("kind") not in ("thinking", "provider_tool_use"):
-            kept.content.extend(content([block], f"{field}.content"))
+            copy_blocks(content([block], f"{field}.content"), kept.content)
     return kept

@@ -115,6 +115,8 @@ async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) 
     async with server:
         started.set_result(None)
         gc.freeze()  # What start-up made lives for good.
+        # Beside a busy thread the event loop waits this long after each system call, and the default is 5 ms.
+        sys.setswitchinterval(0.0005)
         logger.info("serving %s at %s", describe_database(db), server.address, extra=log_fields("serving"))
         show(f"Turnwire is listening on {server.address}")
         if server.http_address:

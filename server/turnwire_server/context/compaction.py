@@ -3,12 +3,13 @@
 Sizes here are estimates. The window and threshold are converted to that unit by what the provider reported.
 """
 
-import asyncio
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from pydantic import Field
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.context import notes, summary, transcript
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
 from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, stub
@@ -20,6 +21,8 @@ _MAX_SUMMARY_TOKENS = 4000
 _MAX_COLLAPSED = 1000
 _PUT_BACK = 3
 """How many of the latest old results are kept whole, if they fit."""
+Sizes = dict[int, int]
+"""The estimate for each message of a history, by its `id`."""
 
 
 class CompactionSettings(Settings):
@@ -55,7 +58,9 @@ async def compact(
     """
     if not history or (not force and tokens < threshold(window, settings)):
         return None
-    size = max(overhead + estimate(history), 1)
+    # With a window of a million tokens, each pass over the history takes long enough to stall other runs.
+    sizes = await long_work.run(lambda: {id(message): estimate([message]) for message in history}, on_thread=True)
+    size = max(overhead + sum(sizes[id(message)] for message in history), 1)
     # How many of the provider's tokens one estimated token stands for.
     scale = max(tokens / size, 0.25)
     limit = int(threshold(window, settings) / scale)
@@ -64,7 +69,7 @@ async def compact(
     overhead += estimate_blocks(notes.EarlierNotes(history).restated())
     messages = apply(history, pb.Compacted())
     pinned = [message for message in messages if message.role == pb.ROLE_USER][-1:]
-    fixed = overhead + estimate(pinned)
+    fixed = overhead + sum(sizes[id(message)] for message in pinned)
     # The size to bring the rest down to: half the threshold in all, but more if the fixed part leaves too little.
     goal = max(limit // 2 - fixed, (limit - fixed) // 3, (ceiling - fixed) // 8, 0)
     # The most that the newest reply and its results may take, and still leave room for a summary.
@@ -75,10 +80,10 @@ async def compact(
     # Where little can be freed, a compaction at every step would cost more than it saves.
     least_gain = 1 if force or size > ceiling else limit // 10
 
-    # With a window of a million tokens, this takes long enough to stall other runs.
-    plan = await asyncio.to_thread(_Plan, messages, pinned, min(limit // 5, goal // 2), newest_room)
-    compacted = await asyncio.to_thread(plan.collapse, goal)
-    left = await asyncio.to_thread(plan.size_after, compacted)
+    tail_room = min(limit // 5, goal // 2)
+    plan = await long_work.run(partial(_Plan, messages, sizes, pinned, tail_room, newest_room), on_thread=True)
+    compacted = await long_work.run(partial(plan.collapse, goal), on_thread=True)
+    left = await long_work.run(partial(plan.size_after, compacted), on_thread=True)
     if left > goal and plan.summary_gain(goal, todos) >= least_gain:
         summarised = await plan.summarise(goal, todos, summarise, int(summariser_window / max(scale, 1)))
         if plan.size_after(summarised) < left:
@@ -98,10 +103,12 @@ class _Plan:
     The pinned message is the user's newest. It always stays, so sizes here leave it out.
     """
 
-    def __init__(self, messages: list[pb.Message], pinned: list[pb.Message], tail_tokens: int, newest_tokens: int):
+    def __init__(
+        self, messages: list[pb.Message], sizes: Sizes, pinned: list[pb.Message], tail_tokens: int, newest_tokens: int
+    ) -> None:
         self.messages = messages
         self.pinned = pinned
-        self._sizes = {id(message): estimate([message]) for message in messages} | dict.fromkeys(map(id, pinned), 0)
+        self._sizes = sizes | dict.fromkeys(map(id, pinned), 0)
         groups = _groups(messages)
         # The model has yet to read the newest results, so they stay whole if they possibly can.
         replies = [at for at, group in enumerate(groups) if group[0].role == pb.ROLE_ASSISTANT]

@@ -1,9 +1,10 @@
 """Writes the summary that takes the place of the messages that a compaction removes."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.context import transcript
 from turnwire_server.context.tokens import clip, estimate_text
 
@@ -28,13 +29,14 @@ _CLOSING = "\n\nThe conversation ends here. Write its summary now, under the hea
 async def write(earlier: str, removed: Sequence[pb.Message], tokens: int, ask: Ask, window: int) -> str:
     """Update the `earlier` summary with `removed`, in at most `tokens`. The request and its answer fit `window`."""
     earlier = earlier.removeprefix(_PREFACE).partition(_END)[0]
-    lines = await asyncio.to_thread(transcript.lines, removed)
+    lines = await long_work.run(partial(transcript.lines, removed), on_thread=True)
     length = min(tokens, window // 4)
     system = _INSTRUCTIONS.format(words=length // 2, characters=length * 4 // 5)
     room = window * 3 // 5 - estimate_text(system)
     opening = f"Earlier summary:\n{clip(earlier, room // 2)}\n\n" if earlier else ""
     opening += "Conversation:\n"
-    conversation = await asyncio.to_thread(transcript.fit, lines, room - estimate_text(opening + _CLOSING))
+    room -= estimate_text(opening + _CLOSING)
+    conversation = await long_work.run(partial(transcript.fit, lines, room), on_thread=True)
     written = await ask(system, opening + conversation + _CLOSING)
     return clip((written or "").strip() or _digest(earlier, lines, tokens), tokens)
 

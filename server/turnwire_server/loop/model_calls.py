@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.fairness import Waiter
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
@@ -206,7 +207,7 @@ class ModelCalls:
         try:
             async with self._attempt.until_aborted(self._seconds_left()):
                 fitted = await self._fit(route.model, request, override)
-                envelope.request_digest = self._digests.digest(fitted)
+                envelope.request_digest = await long_work.run(partial(self._digests.digest, fitted))
                 return await route.complete(fitted, previews)
         except TimeoutError:
             return None

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.context import compaction, notes, prompt, skills, tokens
 from turnwire_server.context.conversation import Conversation
 from turnwire_server.loop.model_calls import ModelCalls
@@ -95,7 +96,10 @@ class RequestBuilder:
         self._compacted_at_step = self._attempt.run.receipt.steps
         # A compaction refers to messages by sequence, which those that a hook adds do not have.
         logged = [each for each in await self.history(history) if each.sequence or is_note(each, SUMMARY_LABEL)]
-        size = self._size(state) if history in (None, state.history) else self._overhead + tokens.estimate(logged)
+        if history in (None, state.history):
+            size = await long_work.run(partial(self._size, state), on_thread=True)
+        else:
+            size = self._overhead + await long_work.run(partial(tokens.estimate, logged), on_thread=True)
         for summariser_window in self._summariser_windows(size):
             self.auxiliary.failure = ""
             self.auxiliary.was_refused = False

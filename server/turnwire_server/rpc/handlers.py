@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -9,6 +10,7 @@ from google.protobuf import any_pb2, message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
+from turnwire_server import long_work
 from turnwire_server.admission.caller import Scope
 from turnwire_server.errors import Refused, invalid
 from turnwire_server.rpc.api import Api, Rpc
@@ -43,16 +45,16 @@ async def first_frame(context: Context, kind: type[Request]) -> Request:
     """Reads a stream's first request. It is empty if the client has sent none."""
     try:
         async with asyncio.timeout(FIRST_FRAME_SECONDS):
-            return parse(kind, await context.read() or b"")
+            return await parse(kind, await context.read() or b"")
     except TimeoutError:
         problem = f"no first frame came within {FIRST_FRAME_SECONDS:g} s"
         raise Refused(grpc.StatusCode.DEADLINE_EXCEEDED, "NO_FIRST_FRAME", problem) from None
 
 
-def parse(kind: type[Request], data: bytes) -> Request:
+async def parse(kind: type[Request], data: bytes) -> Request:
     """Decodes a request. gRPC would do so before the credentials are checked, and fail as UNKNOWN with a traceback."""
     try:
-        return kind.FromString(data)
+        return await long_work.run(partial(kind.FromString, data))
     except DecodeError:
         raise invalid("request", f"it is not a {kind.DESCRIPTOR.full_name}, or has text that is not UTF-8") from None
 
@@ -84,7 +86,7 @@ def _guarded(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., 
             if reads:
                 return await api.call_bidirectional(caller, rpc, context)
             api.authorize(caller, rpc)
-            return await api.call(caller, parse(rpc.request_type, request), context if writes else None)
+            return await api.call(caller, await parse(rpc.request_type, request), context if writes else None)
         except grpc.aio.BaseError:
             return None  # The client has gone.
         except FAULTS as fault:

@@ -59,7 +59,7 @@ class HostStream:
             with suppress(grpc.aio.BaseError):
                 while isinstance(frame := await context.read(), bytes):
                     with _refusing(connection):
-                        await self._take(connection, parse(pb.HostRequest, frame))
+                        await self._take(connection, await parse(pb.HostRequest, frame))
         finally:
             # A host that can no longer send can answer no call.
             self._hosts.disconnect(connection)

@@ -63,7 +63,7 @@ class RunStream:
     async def _answer(self, frame: bytes) -> pb.Ack:
         command = pb.Command()
         try:
-            request = parse(pb.RunRequest, frame)
+            request = await parse(pb.RunRequest, frame)
             command = request.command
             if not request.HasField("command"):
                 raise invalid("frame", "every frame after the first must be a command")

@@ -13,12 +13,12 @@ def for_readers(event: pb.Event) -> pb.Event:
         return event
     slim = pb.Event()
     slim.CopyFrom(event)
-    sized = [(block.ByteSize(), index, block) for index, block in enumerate(_movable(slim))]
-    for size, index, block in sorted(sized, key=lambda each: -each[0]):
+    sized = [(len(_data(block)), index, block) for index, block in enumerate(_movable(slim))]
+    for size, index, block in sorted(sized, key=lambda each: -each[0] - len(each[2].document.extracted_text)):
         if excess <= 0:
             break
-        excess -= size
-        blob = pb.Blob(blob_id=f"{event.sequence}.{index}", size_bytes=len(_data(block)))
+        excess -= size + len(block.document.extracted_text.encode())
+        blob = pb.Blob(blob_id=f"{event.sequence}.{index}", size_bytes=size)
         blob.media_type = block.image.media_type or block.document.media_type or "text/plain"
         if block.HasField("document"):
             blob.document_name = block.document.name

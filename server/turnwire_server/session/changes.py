@@ -67,9 +67,7 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if user_input:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
-        added = pb.Event(message_added=pb.Message(role=pb.ROLE_USER, message_id=plan.message_id))
-        added.message_added.content.extend(user_input)  # In place, since each constructor would copy it.
-        tx.add(added)
+        tx.add_message(pb.ROLE_USER, user_input, message_id=plan.message_id)
 
 
 def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:

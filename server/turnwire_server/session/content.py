@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
 from turnwire import v1 as pb
 
 PAUSED_LABEL = "paused"
@@ -10,6 +12,12 @@ PAUSED_LABEL = "paused"
 
 def text_of(blocks: Iterable[pb.Block], separator: str = "") -> str:
     return separator.join([text for block in blocks if (text := block.text)])
+
+
+def copy_blocks(blocks: Iterable[pb.Block], into: RepeatedCompositeFieldContainer[pb.Block]) -> None:
+    """`extend` and constructors would serialize each block and parse it again, which takes several times as long."""
+    for block in blocks:
+        into.add().CopyFrom(block)
 
 
 def calls_of(blocks: Iterable[pb.Block]) -> list[pb.ToolCall]:

@@ -12,6 +12,7 @@ from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from turnwire import v1 as pb
+from turnwire_server.session.content import copy_blocks
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.run_states import TRANSITIONS
@@ -91,9 +92,10 @@ class Transaction:
 
     def add(self, event: pb.Event, envelope: Record | None = None, run_id: str | None = None) -> None:
         """Log an event of the live run, unless `run_id` names another or none."""
-        record = self.appended.records.add(event=event)
+        record = self.appended.records.add()
         if envelope is not None:
-            record.MergeFrom(envelope)
+            record.CopyFrom(envelope)
+        record.event.CopyFrom(event)
         event = record.event
         event.sequence = self.state.sequence + 1
         event.run_id = self.run.id if run_id is None else run_id
@@ -124,8 +126,12 @@ class Transaction:
         self.created[session.session_id] = first
         return first
 
-    def add_message(self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "") -> None:
-        self.add(pb.Event(message_added=pb.Message(role=role, content=content, label=label)))
+    def add_message(
+        self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "", message_id: str = ""
+    ) -> None:
+        event = pb.Event(message_added=pb.Message(role=role, label=label, message_id=message_id))
+        copy_blocks(content, event.message_added.content)
+        self.add(event)
 
     def add_note(self, label: str, text: str) -> None:
         self.add_message(pb.ROLE_NOTE, [pb.Block(text=text)], label)

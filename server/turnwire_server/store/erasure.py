@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import conflict
 from turnwire_server.plugins import Plugins
 from turnwire_server.store import audit, memories, request_ids, usage
-from turnwire_server.store.databases.base import Connection, Row
+from turnwire_server.store.databases.base import Connection, Row, placeholders
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.runs import IS_LIVE
@@ -151,6 +151,6 @@ async def _for_ids(connection: Connection, sql: str, ids: Collection[str], *valu
     rows: list[Row] = []
     for start in range(0, len(ordered), IDS_PER_STATEMENT):
         some = ordered[start : start + IDS_PER_STATEMENT]
-        places = ", ".join(f"${len(values) + number + 1}" for number in range(len(some)))
+        places = placeholders(len(some), after=len(values))
         rows += await connection.execute(sql.replace("?", places), *values, *some)
     return rows

@@ -5,9 +5,11 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
+from turnwire_server import long_work
 from turnwire_server.clock import Clock
 from turnwire_server.errors import SessionTooNew, StoreUnavailable
 from turnwire_server.session.fold import fold, is_understood
@@ -43,8 +45,11 @@ class Journal:
         self._may_be_behind = False
         self._snapshot_sequence = 0
 
-    async def update(self, change: Change[Decision], fence: int = 0) -> Decision:
-        """Make a change, and return its decision once it is stored. With a `fence`, only that attempt may make it."""
+    async def update(self, change: Change[Decision], fence: int = 0, *, on_thread: bool = False) -> Decision:
+        """Make a change, and return its decision once it is stored. With a `fence`, only that attempt may make it.
+
+        `on_thread` is for a change that adds thousands of events.
+        """
         denials: dict[str, Denial] = {}
         async with self._lock:
             while True:
@@ -53,7 +58,7 @@ class Journal:
                 if fence and (self.state.run is None or self.state.run.fence != fence):
                     raise StaleAttempt
                 tx = Transaction(self.state, self._journals.clock.now(), denials)
-                decision = change(tx)
+                decision = await long_work.run(partial(change, tx), on_thread=on_thread)
                 try:
                     if tx.events:
                         await self._commit(tx, by_worker=bool(fence))
@@ -74,16 +79,15 @@ class Journal:
 
     async def _commit(self, tx: Transaction, by_worker: bool) -> None:
         after = tx.committed.sequence
-        records = tx.appended.SerializeToString()
         # An append that fails or is cancelled may have reached the log all the same.
         self._may_be_behind = True
-        await self._journals.log.append(self.key, after, tx, records)
+        size = await self._journals.log.append(self.key, after, tx)
         self._may_be_behind = False
         self.state = tx.state
-        if len(records) > BUFFER_BYTES:
+        if size > BUFFER_BYTES:
             batch = EventBatch(self.state.sequence)
         else:
-            batch = EventBatch(after, [event for _, event in tx.events], len(records))
+            batch = EventBatch(after, [event for _, event in tx.events], size)
         self._journals.feeds.publish(self.key.session_id, batch)
         if not by_worker or len(tx.state.guards) > len(tx.committed.guards):
             self.notify()
@@ -156,9 +160,9 @@ class Journals:
             await journal.catch_up()
         return journal
 
-    async def update(self, journal: Journal, change: Change[Decision]) -> Decision:
+    async def update(self, journal: Journal, change: Change[Decision], *, on_thread: bool = False) -> Decision:
         """For callers that may be cancelled: once begun, the change is seen through and announced."""
-        return await self.shielded(journal.update(change))
+        return await self.shielded(journal.update(change, on_thread=on_thread))
 
     async def shielded(self, write: Coroutine[Any, Any, Decision]) -> Decision:
         """Wait for a write that goes on even if the waiter is cancelled."""

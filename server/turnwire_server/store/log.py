@@ -1,8 +1,12 @@
 """The log: append a transaction if nobody else came first, and read records after a cursor."""
 
-from collections.abc import AsyncIterator, Collection, Iterator
+import time
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from functools import partial
+from math import ceil
 from typing import NamedTuple
 
+from turnwire_server import long_work
 from turnwire_server.errors import Refused, not_found
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
@@ -19,7 +23,7 @@ from turnwire_server.store import (
     shared_content,
     usage,
 )
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database, Row
 
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
@@ -40,6 +44,15 @@ class SequenceConflict(Exception):
     """The session is no longer at the sequence that the change was decided on."""
 
 
+class _Encoded(NamedTuple):
+    """An append as the tables take it. It is made before the write, during which other writers may have to wait."""
+
+    size: int
+    rows: Sequence[tuple[int, bytes | memoryview]]
+    parts: shared_content.Parts | None
+    searched: list[search.Entry]
+
+
 class Log:
     """The sessions' append-only logs, and the tables that are kept in step with them."""
 
@@ -48,19 +61,26 @@ class Log:
         self.lease_seconds = lease_seconds
         self._metered_tenants = metered_tenants
 
-    async def append(self, key: SessionRef, after: int, tx: Transaction, records: bytes) -> None:
-        """Write the records, and all that derives from them, in one transaction.
+    async def append(self, key: SessionRef, after: int, tx: Transaction) -> int:
+        """Write the records, and all that derives from them, in one transaction. Returns the records' size in bytes.
 
         The fence is part of the state that was folded up to `after`, so comparing sequences also checks the fence.
         """
-        created = {session_id: first.appended.SerializeToString() for session_id, first in tx.created.items()}
+        appends = [(key, after, tx, await _encoded(tx))]
+        for session_id, first in tx.created.items():
+            appends.append((SessionRef(key.tenant, session_id), 0, first, await _encoded(first)))
 
         async def write(connection: Connection) -> None:
-            await self._write(connection, key, after, tx, records)
-            for session_id, first in tx.created.items():
-                await self._write(connection, SessionRef(key.tenant, session_id), 0, first, created[session_id])
+            for append in appends:
+                await self._write(connection, *append)
 
-        await self.database.transact(write, bulky=len(records) + sum(map(len, created.values())) > PAGE_BYTES)
+        sizes = [encoded.size for *_, encoded in appends]
+        bulky = sum(sizes) > PAGE_BYTES
+        began = time.monotonic()
+        await self.database.transact(write, bulky=bulky)
+        if bulky:
+            await long_work.give_way(began)
+        return sizes[0]
 
     async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES) -> list[Record]:
         """A page of records, bounded by bytes. Empty at the end."""
@@ -106,44 +126,44 @@ class Log:
             after = page[-1].event.sequence
 
     async def _write(
-        self, connection: Connection, key: SessionRef, after: int, tx: Transaction, records: bytes
+        self, connection: Connection, key: SessionRef, after: int, tx: Transaction, encoded: _Encoded
     ) -> None:
         last = after + len(tx.events)
-        if not await self._advance(connection, key, after, last, tx):
+        if not (advanced := await self._advance(connection, key, after, last, tx)):
             raise SequenceConflict
+        [(user_key, parent_id)] = advanced
         if tx.request is not None:
             await request_ids.remember(connection, key.tenant, tx.request, tx.now)
         if tx.session_key:
             await session_keys.hold(connection, key.session_id, tx.session_key)
-        stored = tx.appended
-        size = len(records)
-        if taken_out := shared_content.take_out(tx.appended, size):
-            stored, parts = taken_out
-            records = stored.SerializeToString()
-            await shared_content.save(connection, *key, parts, tx.now)
+        if encoded.parts is not None:
+            await shared_content.save(connection, *key, encoded.parts, tx.now)
         sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
-        for sequence, row in _rows(stored) if len(records) > 4 * ROW_BYTES else [(last, records)]:
-            await connection.execute(sql, key.session_id, sequence, row)
+        await connection.execute_many(sql, [(key.session_id, *row) for row in encoded.rows])
         await self._derive(connection, key, tx)
-        await search.index(connection, key.session_id, tx, size)
+        if encoded.searched and not parent_id:
+            await search.index(connection, key.tenant, user_key, key.session_id, encoded.searched)
         await connection.announce(key.session_id, last)
 
-    async def _advance(self, connection: Connection, key: SessionRef, after: int, last: int, tx: Transaction) -> bool:
-        """Moves a session's sequence on, or creates the session. False if another writer came first."""
+    async def _advance(
+        self, connection: Connection, key: SessionRef, after: int, last: int, tx: Transaction
+    ) -> Sequence[Row]:
+        """Moves a session's sequence on, or creates it. Gives its user and parent, or no row if another came first."""
         state = tx.state
         idle_since = None if state.run or state.queue or state.unknown_calls else tx.now
         if (new := tx.new_session) is None:
             sql = (
                 "UPDATE sessions SET sequence = $3, idle_since = CASE WHEN parent_id = '' "
-                "THEN CAST($4 AS DOUBLE PRECISION) END WHERE session_id = $1 AND sequence = $2 RETURNING 1"
+                "THEN CAST($4 AS DOUBLE PRECISION) END WHERE session_id = $1 AND sequence = $2 "
+                "RETURNING user_key, parent_id"
             )
-            return bool(await connection.execute(sql, key.session_id, after, last, idle_since))
+            return await connection.execute(sql, key.session_id, after, last, idle_since)
         sql = (
             "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info, idle_since) "
-            "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING 1"
+            "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING user_key, parent_id"
         )
         values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
-        return bool(await connection.execute(sql, *values, None if new.parent_session_id else idle_since))
+        return await connection.execute(sql, *values, None if new.parent_session_id else idle_since)
 
     async def _derive(self, connection: Connection, key: SessionRef, tx: Transaction) -> None:
         """Updates the tables that follow from the new records, and checks the tenant's limits."""
@@ -173,14 +193,28 @@ class Log:
         await usage.add(connection, key.tenant, key.session_id, tx)
 
 
-def _rows(appended: Records) -> Iterator[tuple[int, bytes]]:
+async def _encoded(tx: Transaction) -> _Encoded:
+    records = await long_work.run(tx.appended.SerializeToString)
+    if len(records) <= PAGE_BYTES:
+        return _encode(tx, records)
+    return await long_work.run(partial(_encode, tx, records), on_thread=True)
+
+
+def _encode(tx: Transaction, records: bytes) -> _Encoded:
+    size = len(records)
+    stored, parts = shared_content.take_out(tx.appended, size) or (tx.appended, None)
+    if parts is not None:
+        records = stored.SerializeToString()
+    rows = list(_rows(stored, records)) if len(records) > 4 * ROW_BYTES else [(tx.state.sequence, records)]
+    return _Encoded(size, rows, parts, search.entries(tx, size))
+
+
+def _rows(appended: Records, serialized: bytes) -> Iterator[tuple[int, memoryview]]:
     """A large append as several rows, each under its last sequence, so that reading a page never reads it all."""
-    row: list[bytes] = []
-    size = 0
+    start = end = 0
     for record in appended.records:
-        row.append(Records(records=[record]).SerializeToString())
-        size += len(row[-1])
-        if size >= ROW_BYTES or record.event.sequence == appended.records[-1].event.sequence:
-            yield record.event.sequence, b"".join(row)
-            row = []
-            size = 0
+        size = record.ByteSize()
+        end += 1 + ceil(size.bit_length() / 7) + size  # On the wire: a tag, the size as a varint, and the record.
+        if end - start >= ROW_BYTES or end == len(serialized):
+            yield record.event.sequence, memoryview(serialized)[start:end]
+            start = end

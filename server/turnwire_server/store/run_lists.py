@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import chain
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -42,11 +41,8 @@ async def index_metadata(connection: Connection, new_runs: Sequence[tuple[str, p
         for tenant, info in new_runs
         for key in sorted(info.metadata)[:MAX_INDEXED_PAIRS]
     ]
-    for start in range(0, len(rows), _BATCH_ROWS):
-        some = rows[start : start + _BATCH_ROWS]
-        places = ", ".join(f"(${at}, ${at + 1}, ${at + 2}, ${at + 3})" for at in range(1, 4 * len(some), 4))
-        sql = f"INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES {places}"
-        await connection.execute(sql, *chain.from_iterable(some))
+    sql = "INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES ($1, $2, $3, $4)"
+    await connection.execute_many(sql, rows)
 
 
 def _digest(key: str, value: str) -> bytes:
@@ -119,12 +115,9 @@ async def add_from_format_1(connection: Connection) -> None:
     while rows := await connection.execute(sql, after, _BATCH_ROWS):
         after = rows[-1][0]
         runs = [(tenant, pb.RunInfo.FromString(info)) for _, tenant, info in rows]
-        values = [(info.run_id, sort_key(info), info.name, info.receipt.stop_reason or None) for _, info in runs]
-        places = (f"(${at}, ${at + 1}, ${at + 2}, CAST(${at + 3} AS INTEGER))" for at in range(1, 4 * len(rows), 4))
-        await connection.execute(
-            "UPDATE runs SET sort_key = column2, name = column3, stop_reason = column4, "
-            "user_key = (SELECT user_key FROM sessions WHERE sessions.session_id = runs.session_id) "
-            f"FROM (VALUES {', '.join(places)}) AS given WHERE run_id = column1",
-            *chain.from_iterable(values),
+        await connection.execute_many(
+            "UPDATE runs SET sort_key = $2, name = $3, stop_reason = $4, "
+            "user_key = (SELECT user_key FROM sessions WHERE sessions.session_id = runs.session_id) WHERE run_id = $1",
+            [(info.run_id, sort_key(info), info.name, info.receipt.stop_reason or None) for _, info in runs],
         )
         await index_metadata(connection, runs)

@@ -7,7 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import conflict, not_found
 from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database, placeholders
 from turnwire_server.store.paging import SESSION_OF_USER, page
 from turnwire_server.store.run_lists import described, sort_key
 
@@ -121,7 +121,7 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
     async def extend(connection: Connection) -> None:
         for start in range(0, len(ids), 500):
             some = ids[start : start + 500]
-            places = ", ".join(f"${number}" for number in range(4, len(some) + 4))
+            places = placeholders(len(some), after=3)
             sql = f"UPDATE runs SET deliver_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
             await connection.execute(sql, lease_end, *HELD, *some)
 

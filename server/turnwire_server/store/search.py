@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from itertools import chain
+from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
@@ -18,11 +18,18 @@ MAX_WORDS = 16
 MAX_QUERY_LENGTH = 1000
 SNIPPET_MARGIN = 100
 MIN_ROOM = 100
-BATCH_ROWS = 100
 MAX_INDEXED_BYTES = 4 << 20
 """Of one append."""
 _PIECE = re.compile(r".{1,200}(?:\s|\Z)|.{1,200}", re.DOTALL)
 """Ends at a space where there is one, so that a letter stays with its marks."""
+
+
+class Entry(NamedTuple):
+    """One message in the index."""
+
+    entry_id: str
+    sequence: int
+    folded: str
 
 
 def _folded(text: str) -> str:
@@ -42,32 +49,22 @@ def _normalized(text: str) -> str:
     return "".join(pieces)
 
 
-async def index(connection: Connection, session_id: str, tx: Transaction, appended_bytes: int) -> None:
-    """Makes the user's and the assistant's messages searchable, unless the session is a sub-agent's."""
-    rows: list[tuple[str, int, str]] = []
-    size = 0
+def entries(tx: Transaction, appended_bytes: int) -> list[Entry]:
+    """What there is to search in the user's and the assistant's new messages."""
+    found = []
     # Of a very large history, each message gets an equal share of the index.
     share = appended_bytes if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(tx.events)
     for message in [event.message_added for kind, event in tx.events if kind == "message_added"]:
         if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := text_of(message.content, "\n")):
-            rows.append((new_id("said"), message.sequence, _folded(clip(text[:MAX_SEARCHED_LENGTH], share))))
-            size += len(rows[-1][2])
-            if len(rows) == BATCH_ROWS or size > MAX_SEARCHED_LENGTH:
-                await _insert(connection, session_id, rows)
-                rows = []
-                size = 0
-    if rows:
-        await _insert(connection, session_id, rows)
+            found.append(Entry(new_id("said"), message.sequence, _folded(clip(text[:MAX_SEARCHED_LENGTH], share))))
+    return found
 
 
-async def _insert(connection: Connection, session_id: str, rows: list[tuple[str, int, str]]) -> None:
-    """Many rows go in one statement, since other writers may be waiting for a long history to be stored."""
-    values = ", ".join(f"(${at}, CAST(${at + 1} AS BIGINT), ${at + 2})" for at in range(2, 3 * len(rows) + 2, 3))
-    await connection.execute(
-        "INSERT INTO search_text (entry_id, tenant, user_key, session_id, sequence, folded) "
-        f"SELECT column1, tenant, user_key, session_id, column2, column3 FROM sessions, (VALUES {values}) AS entries "
-        "WHERE session_id = $1 AND parent_id = ''",
-        *(session_id, *chain.from_iterable(rows)),
+async def index(connection: Connection, tenant: str, user_key: str, session_id: str, new: list[Entry]) -> None:
+    await connection.execute_many(
+        "INSERT INTO search_text (tenant, user_key, session_id, entry_id, sequence, folded) "
+        "VALUES ($1, $2, $3, $4, $5, $6)",
+        [(tenant, user_key, session_id, *entry) for entry in new],
     )
 
 

@@ -88,7 +88,7 @@ async def forget_unused(connection: Connection, now: float) -> None:
 
 
 def _has_parts(record: Record) -> bool:
-    return record.ByteSize() >= MIN_BYTES and (bool(record.plan.tools) or any(_files(record)))
+    return (bool(record.plan.tools) or any(_files(record))) and record.ByteSize() >= MIN_BYTES
 
 
 def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:

@@ -16,7 +16,7 @@ from turnwire_server.errors import invalid
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store.databases.base import Connection, Database, Row
+from turnwire_server.store.databases.base import Connection, Database, Row, placeholders
 from turnwire_server.store.paging import page_size
 
 STRIPES = 16
@@ -41,7 +41,7 @@ _KEY_COLUMNS = {
 
 def _upsert(table: str, last_key: str) -> str:
     keys = ("tenant", "day", last_key, "model", "agent")
-    places = ", ".join(f"${number}" for number in range(1, len(keys + _COUNTS) + 1))
+    places = placeholders(len(keys + _COUNTS))
     additions = ", ".join(f"{column} = {table}.{column} + excluded.{column}" for column in _COUNTS)
     return (
         f"INSERT INTO {table} ({', '.join(keys + _COUNTS)}) VALUES ({places}) "

@@ -50,7 +50,7 @@ class Connect:
         caller = await caller_of(request, self._authenticator)
         self._api.authorize(caller, rpc)
         kind = _accepted(request, "application/json", "application/proto")
-        message = _decode(rpc.request_type, await request.body(), kind)
+        message = await _decode(rpc.request_type, await request.body(), kind)
         async with _deadline(request):
             response = await self._api.call(caller, message)
         return Response(_encode(response, kind), media_type=kind)
@@ -63,7 +63,7 @@ class Connect:
             await body.write(b"")
             caller = await caller_of(request, self._authenticator)
             self._api.authorize(caller, rpc)
-            message = _decode(rpc.request_type, _only_message(await request.body()), kind)
+            message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
             async with _deadline(request):
                 await self._api.call(caller, message, _Frames(body, kind))
             await body.write(_enveloped(b"{}", _END_OF_STREAM))
@@ -99,9 +99,9 @@ def _accepted(request: Request, *kinds: str) -> str:
     return kind
 
 
-def _decode(request_type: type[Message], data: bytes, kind: str) -> Message:
+async def _decode(request_type: type[Message], data: bytes, kind: str) -> Message:
     if kind.endswith("proto"):
-        return parse(request_type, data)
+        return await parse(request_type, data)
     try:
         text = checked_json(data).decode()
         if not text.lstrip().startswith("{"):

@@ -9,11 +9,19 @@ Row = Sequence[Any]
 Result = TypeVar("Result")
 
 
+def placeholders(count: int, after: int = 0) -> str:
+    """Such as `$3, $4`, for a statement that already has `after` values."""
+    return ", ".join(f"${after + number + 1}" for number in range(count))
+
+
 class Connection(Protocol):
     """An open transaction."""
 
     async def execute(self, sql: str, *values: object) -> Sequence[Row]:
         """Run one statement inside the transaction, and return its rows."""
+
+    async def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        """Run one statement for each row of values."""
 
     async def announce(self, session_id: str, sequence: int) -> None:
         """Tell other processes, on commit, that a session has grown."""

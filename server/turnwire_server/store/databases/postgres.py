@@ -85,6 +85,9 @@ class _Transaction:
     async def execute(self, sql: str, *values: object) -> Sequence[Row]:
         return await self._connection.fetch(sql, *storable(values))
 
+    async def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        await self._connection.executemany(sql, map(storable, rows))
+
     async def announce(self, session_id: str, sequence: int) -> None:
         # Sent after the commit: transactions that notify take turns to sync, where others share one.
         self.grown.append(Grown(session_id=session_id, sequence=sequence))

@@ -48,6 +48,13 @@ class _Writer:
             return _run(self._connection, sql, values)
         return await asyncio.get_running_loop().run_in_executor(self._thread, _run, self._connection, sql, values)
 
+    async def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        if self._thread is None:
+            self._connection.executemany(_numbered(sql), rows)
+        else:
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._thread, self._connection.executemany, _numbered(sql), rows)
+
     async def announce(self, session_id: str, sequence: int) -> None:
         """Other processes notice any commit by themselves."""
 
@@ -231,11 +238,22 @@ class SqliteDatabase:
                     job.fail(error)
                 group.remove(job)
                 return False
-        await asyncio.get_running_loop().run_in_executor(self._sync_thread, self._connection.commit)
+        commit = self._commit_bulky if any(job.bulky for job in group) else self._connection.commit
+        await asyncio.get_running_loop().run_in_executor(self._sync_thread, commit)
         for job, result in zip(group, results, strict=True):
             if not job.done.cancelled():
                 job.done.set_result(result)
         return True
+
+    def _commit_bulky(self) -> None:
+        """Leaves the checkpoint, which writes every page again, to a thread that no writer waits for."""
+        [(pages,)] = _run(self._connection, "PRAGMA wal_autocheckpoint")
+        _run(self._connection, "PRAGMA wal_autocheckpoint = 0")
+        try:
+            self._connection.commit()
+        finally:
+            _run(self._connection, f"PRAGMA wal_autocheckpoint = {pages}")
+        self._read_threads.submit(self._read, "PRAGMA wal_checkpoint(PASSIVE)", ())
 
     async def _begin(self) -> None:
         """Take the write lock without blocking the loop while another process holds it."""

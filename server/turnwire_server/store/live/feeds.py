@@ -3,9 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 from turnwire import v1 as pb
+from turnwire_server import long_work
 from turnwire_server.errors import shutting_down
 from turnwire_server.session.blobs import for_readers
 from turnwire_server.store.live.shared_previews import SharedPreviews
@@ -134,7 +136,7 @@ class Feed:
         size = 0
         for record in records:
             if record.event.sequence <= through and size < FRAME_BYTES:
-                events.append(for_readers(record.event))
+                events.append(await long_work.run(partial(for_readers, record.event)))
                 size += events[-1].ByteSize()
                 if record.event.HasField("model_call_ended"):
                     self._reply_ended_at = record.event.sequence
