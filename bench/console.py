@@ -9,7 +9,7 @@ import sqlite3
 import statistics
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,9 @@ class Writer:
 
     async def execute(self, sql: str, *values: object) -> list[tuple[object, ...]]:
         return self._connection.execute(sql.replace("$", "?"), values).fetchall()
+
+    async def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        self._connection.executemany(sql.replace("$", "?"), rows)
 
 
 async def store(db: Path, runs: list[pb.RunInfo]) -> None:
