@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from turnwire_server import long_work
 from turnwire_server.errors import Refused, not_found
+from turnwire_server.fairness import FairSemaphore, Waiter
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import (
@@ -28,6 +29,8 @@ from turnwire_server.store.databases.base import Connection, Database, Row
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
 ROW_BYTES = 64 << 10
+TURN_SECONDS = 1
+"""An append that takes longer waits for a lock or for a database that is away, and no longer keeps others out."""
 
 
 class SessionRef(NamedTuple):
@@ -60,11 +63,13 @@ class Log:
         self.database = database
         self.lease_seconds = lease_seconds
         self._metered_tenants = metered_tenants
+        self._turns = FairSemaphore(database.writes_at_once)
 
     async def append(self, key: SessionRef, after: int, tx: Transaction) -> int:
         """Write the records, and all that derives from them, in one transaction. Returns the records' size in bytes.
 
         The fence is part of the state that was folded up to `after`, so comparing sequences also checks the fence.
+        Tenants take turns. All work on a run goes through here, so this shares out the event loop too.
         """
         appends = [(key, after, tx, await _encoded(tx))]
         for session_id, first in tx.created.items():
@@ -76,8 +81,9 @@ class Log:
 
         sizes = [encoded.size for *_, encoded in appends]
         bulky = sum(sizes) > PAGE_BYTES
-        began = time.monotonic()
-        await self.database.transact(write, bulky=bulky)
+        async with self._turns.hold(Waiter(key.tenant), TURN_SECONDS):
+            began = time.monotonic()
+            await self.database.transact(write, bulky=bulky)
         if bulky:
             await long_work.give_way(began)
         return sizes[0]

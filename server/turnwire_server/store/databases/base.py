@@ -31,6 +31,8 @@ class Database(Protocol):
     """SQLite or PostgreSQL. Every method raises `StoreUnavailable` when the database fails."""
 
     dialect: Literal["sqlite", "postgresql"]
+    writes_at_once: int
+    """How many transactions keep it busy. More would only queue in the order of arrival, and delay queries."""
     failed_writes: int
     """How many transactions the database has failed since it was opened."""
     bus: Bus | None

@@ -97,6 +97,7 @@ class PostgresDatabase:
     """A `Database` on PostgreSQL, which replicas share."""
 
     dialect: Literal["sqlite", "postgresql"] = "postgresql"
+    writes_at_once = POOL_SIZE - 2
     failed_writes = 0
 
     def __init__(self, url: PostgresUrl, pool: "asyncpg.Pool[Any]") -> None:

@@ -76,6 +76,7 @@ class SqliteDatabase:
 
     dialect: Literal["sqlite", "postgresql"] = "sqlite"
     bus: Bus | None = None
+    writes_at_once = MAX_GROUP // 2
     failed_writes = 0
 
     def __init__(self, path: Path) -> None:
