@@ -196,7 +196,7 @@ async def test_the_check_fails_without_the_fence(story, monkeypatch, caplog):
     """The stale worker's reply then reaches the fold, and the `story` fixture fails on the fault that is logged."""
     assert await stall(story(), at("model_call_ended"))
     update = Journal.update
-    monkeypatch.setattr(Journal, "update", lambda journal, change, fence=0: update(journal, change))
+    monkeypatch.setattr(Journal, "update", lambda journal, change, fence=0, **_: update(journal, change))
     monkeypatch.setattr(Attempt, "run", property(lambda attempt: attempt.state.run))
     assert not faults(caplog)
     # Whether the run then survives depends on who is quicker, so it proves nothing either way.

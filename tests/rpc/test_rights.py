@@ -167,10 +167,10 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     ann, till, (names, call) = service.client, Till(tier=Tier.ALWAYS_CONFIRM), await connect(service)
     model.script = [Failure(401), Call("pay", {"cents": 5}), "done", "bob's own"]
     [question] = (await ann.invoke("ask_user", {"question": "Sure?"}, builtin_tools=["ask_user"])).pending_calls
-    await ann.host("shop", [till.tool]).start()
     await ann.set_kill_switch("other")
     dead = await ann.ask("hi")
     await service.restart()  # The refused key rests no longer.
+    await ann.host("shop", [till.tool]).start()
     run = await ann.run("a secret", toolsets=["shop"], request_id="same")
     [approval_id] = (await until(run, "run_suspended")).approval_ids
     before = await replay(ann, run.session_id)
