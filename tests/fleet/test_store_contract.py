@@ -12,6 +12,10 @@ from turnwire import Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store import log as log_module
+from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.memories import Memories
 from turnwire_server.store.migrations import MIGRATIONS
 from turnwire_server.store.opening import open_database
@@ -202,3 +206,37 @@ async def test_an_id_with_a_nul_is_not_found(client):
         with pytest.raises(TurnwireError) as refused:
             await call("ses_\0")
         assert refused.value.code == grpc.StatusCode.NOT_FOUND
+
+
+def first_change(tenant, session_id, *texts):
+    tx = Transaction(SessionState(), 0, {})
+    tx.store_new_session(pb.Session(session_id=session_id))
+    for text in texts:
+        message = pb.Message(role=pb.ROLE_APP, content=[pb.Block(text=text)])
+        tx.add(pb.Event(message_added=message), run_id="")
+    return SessionRef(tenant, session_id), 0, tx
+
+
+async def test_a_tenants_append_does_not_wait_behind_anothers_burst(databases, monkeypatch):
+    monkeypatch.setattr(log_module, "TURN_SECONDS", 60)
+    database, stored = databases[0], []
+    log = Log(database, lease_seconds=5)
+
+    async def append(tenant, number):
+        await log.append(*first_change(tenant, f"ses_{tenant}_{number}", "hello"))
+        stored.append(tenant)
+
+    burst = 10 * database.writes_at_once
+    await asyncio.gather(*(append("busy", number) for number in range(burst)), append("quiet", 0))
+    assert stored.index("quiet") < burst / 2
+
+
+async def test_a_large_append_is_stored_in_several_rows_and_read_back_whole(databases):
+    """The sizes lie on both sides of those at which a record's length takes another byte."""
+    sizes = [*range(80, 140), *range(16_340, 16_390), *range((1 << 21) - 40, (1 << 21) - 10, 6), 0]
+    key, after, tx = first_change("t", "ses_large", *("x" * size for size in sizes))
+    log = Log(databases[0], lease_seconds=5)
+    await log.append(key, after, tx)
+    assert [record async for record in log.records(key)] == list(tx.appended.records)
+    [(rows,)] = await databases[0].query("SELECT count(*) FROM session_log")
+    assert rows > 10
