@@ -7,7 +7,9 @@ import io.turnwire.TurnwireClient;
 import io.turnwire.TurnwireException;
 import io.turnwire.v1.Approval;
 import io.turnwire.v1.Event;
+import io.turnwire.v1.Message;
 import io.turnwire.v1.Receipt;
+import io.turnwire.v1.Role;
 import io.turnwire.v1.Tier;
 import java.io.BufferedReader;
 import java.io.IOException;
@@ -73,12 +75,19 @@ public final class Refund {
         Run run = client.run(request)) {
       for (Event event : run) {
         switch (event.getKindCase()) {
-          case TEXT_DELTA -> SCREEN.print(printable(event.getTextDelta().getText()));
+          case MESSAGE_ADDED -> showIfReply(event.getMessageAdded());
           case APPROVAL_REQUESTED -> askAPerson(client, event.getApprovalRequested());
           default -> {}
         }
       }
       return run.result().receipt();
+    }
+  }
+
+  /** Deltas come sooner, but those that are sent during a reconnect are lost. */
+  private static void showIfReply(Message message) {
+    if (message.getRole() == Role.ROLE_ASSISTANT) {
+      message.getContentList().forEach(block -> SCREEN.print(printable(block.getText())));
     }
   }
 

@@ -76,8 +76,12 @@ func converse(address, model string) error {
 			return err
 		}
 		switch kind := event.Kind.(type) {
-		case *pb.Event_TextDelta:
-			fmt.Print(printable(kind.TextDelta.Text))
+		case *pb.Event_MessageAdded: // Deltas come sooner, but those that are sent during a reconnect are lost.
+			if kind.MessageAdded.Role == pb.Role_ROLE_ASSISTANT {
+				for _, block := range kind.MessageAdded.Content {
+					fmt.Print(printable(block.GetText()))
+				}
+			}
 		case *pb.Event_ApprovalRequested:
 			if err := askAPerson(ctx, client, kind.ApprovalRequested); err != nil {
 				return err
