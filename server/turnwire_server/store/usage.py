@@ -4,6 +4,7 @@
 deleting rows, and the spending that has no user is the difference between the two tables.
 """
 
+import asyncio
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -161,10 +162,14 @@ async def report(database: Database, tenant: str, request: pb.GetUsageRequest) -
     # The page's keys are chosen by their cost alone, since sorting every user's other counts would take longest.
     keys = f"SELECT {column} FROM {grouped} WHERE {where} {in_order} LIMIT {size + 1} OFFSET {offset}"
     sql = f"SELECT {column}, {_SUMS} FROM {grouped} WHERE {where} AND {column} IN ({keys}) {in_order}"
-    rows = await database.query(sql, *values)
     response = pb.GetUsageResponse(total=_row("", total))
-    if grouped != table and not offset and (unowned := await _with_no_user(database, where, values))[0]:
-        response.rows.append(_row("", unowned))
+    if grouped == table or offset:
+        rows = await database.query(sql, *values)
+    else:
+        # Both read every user's rows, so they run side by side.
+        rows, unowned = await asyncio.gather(database.query(sql, *values), _with_no_user(database, where, values))
+        if unowned[0]:
+            response.rows.append(_row("", unowned))
     for key, *counts in rows[:size]:
         name = (_EPOCH + timedelta(key)).isoformat() if column == "day" else key
         response.rows.append(_row(name, counts))

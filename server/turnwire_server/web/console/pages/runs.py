@@ -10,7 +10,7 @@ from turnwire_server.web.console.timeline import Timeline, parts
 from turnwire_server.web.console.visit import PAGE_SIZE, Page, Visit
 from turnwire_server.wording import word
 
-STEPS_SHOWN = 200
+STEPS_SHOWN = 100
 PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(weeks=1)}
 STATES = {word(pb.RunState, state): state for state in pb.RunState.values()[1:]}
 _MEANT_TO_STOP = (pb.STOP_REASON_COMPLETED, pb.STOP_REASON_PAUSED, pb.STOP_REASON_ABORTED)
