@@ -105,6 +105,31 @@ async def test_a_settled_outcome_is_settled_again_and_tools_get_their_deps_and_u
     assert "2 passed" in tested.out, tested.out
 
 
+async def test_a_call_that_was_lowered_denied_or_withdrawn_is_so_again_without_the_gate(cli, remote, model):
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    def pay(cents: int) -> str:
+        return "Paid."
+
+    client = await remote()
+    model.script = [*(Call("pay", {"cents": cents}) for cents in (100, 200, 300)), "Done."]
+    result = await client.ask("Pay.", tools=[pay], user_key="c-1")
+    await client.approve(result.pending_approvals[0].approval_id, arguments={"cents": 50})
+    result = await client.wait(result)
+    await client.deny(result.pending_approvals[0].approval_id)
+    result = await client.wait(result)
+    await client.send(pb.Command(run_id=result.run_id, steer=pb.Input(content=[pb.Block(text="Stop.")])))
+    await client.wait(result)
+
+    recorded = await cli("sessions", "export", result.session_id)
+    assert "[('pay', 'ok'), ('pay', 'blocked'), ('pay', 'skipped')]" in recorded.out
+    real = await cli("sessions", "export", result.session_id, "--tools", "shop:pay", "--deps", "shop:LEDGER")
+    (cli.folder / "shop.py").write_text(SHOP.replace("raise TimeoutError", 'return "Paid."'))
+    (cli.folder / "test_recorded.py").write_text(recorded.out)
+    (cli.folder / "test_real.py").write_text(real.out + "    assert LEDGER == [('c-1', 50)]\n")
+    tested = await cli(program=(sys.executable, "-m", "pytest"))
+    assert "2 passed" in tested.out, tested.out
+
+
 async def test_a_session_becomes_a_scenario_that_runs(cli, remote, model):
     client = await remote()
     model.script = lambda request: "Six." if request.results else Call("calculator", {"expression": "2*3"})

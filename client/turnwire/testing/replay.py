@@ -7,11 +7,11 @@ from typing import Any, Unpack
 
 from turnwire import v1 as pb
 from turnwire._toolset import Tools
-from turnwire.content import Input, ToolOutput
+from turnwire.content import Input, ToolOutput, input_blocks
 from turnwire.options import RunOptions
 from turnwire.run import Result
 from turnwire.sync import SyncClient
-from turnwire.tools import Deny, OutcomeUnknown, Tool, ToolContext, as_tool
+from turnwire.tools import Deny, NeedsApproval, OutcomeUnknown, Tool, ToolContext, as_tool
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Replay:
         ]
 
     def ask(self, input: Input | None = None, **options: Unpack[RunOptions]) -> Result:
-        """Runs the next turn to its end. A call that asks is approved if the recording shows that it ran."""
-        own = RunOptions(session_id=self._session_id, tools=self._tools, before_tool=self._match)
+        """Runs the next turn to its end. A recorded call runs only if it ran then, and with the same arguments."""
+        own = RunOptions(session_id=self._session_id, tools=self._tools, before_tool=self._before_call)
         result: Result = self._client.ask(input, **own | options)
         self._session_id = result.session_id
         while result.pending_approvals or result.pending_calls:
@@ -64,24 +64,35 @@ class Replay:
         recorded = self._by_call_id.get(approval.call_id)
         if recorded and recorded.status not in ("blocked", "skipped"):
             self._client.approve(approval.approval_id, arguments=recorded.approved_arguments)
-        elif self._was_skipped(approval) and (unknown := self._unknown_call(approval.tool_name)):
+        elif not self._was_skipped(approval):
+            self._client.deny(approval.approval_id)
+        elif unknown := self._unknown_call(approval.tool_name):
             self._client.resolve_call(unknown.session_id, unknown.call_id, "It was settled in the recorded session.")
         else:
-            self._client.deny(approval.approval_id)
+            steer = pb.Input(content=input_blocks("The recorded session was steered here."))
+            self._client.send(pb.Command(run_id=approval.run_id, steer=steer))
 
     def _unknown_call(self, tool_name: str) -> pb.PendingCall | None:
         calls = self._client.list_calls(self._session_id or "", state="unknown")
         return next((call for call in calls if call.tool_name == tool_name), None)
 
-    async def _match(self, call: ToolContext) -> Deny | None:
+    async def _before_call(self, call: ToolContext) -> Deny | NeedsApproval | None:
+        """Holds a call that was stopped or changed then, since the test's server may lack the rule that did it."""
+        if (recorded := self._match(call)) is None:
+            return None
+        if recorded.status == "blocked" and call.tool_name in self._stand_ins:
+            return Deny(recorded.text)
+        if recorded.status in ("blocked", "skipped") or recorded.approved_arguments not in (None, call.arguments):
+            return NeedsApproval("it did not run as asked in the recorded session")
+        return None
+
+    def _match(self, call: ToolContext) -> RecordedCall | None:
         """Pairs a call with the first recorded one that is like it. Calls of one reply come in any order."""
         alike = (each for each in self._unmatched if (each.tool, each.arguments) == (call.tool_name, call.arguments))
         if call.call_id not in self._by_call_id and (recorded := next(alike, None)):
             self._unmatched.remove(recorded)
             self._by_call_id[call.call_id] = recorded
-            if recorded.status == "blocked" and call.tool_name in self._stand_ins:
-                return Deny(recorded.text)
-        return None
+        return self._by_call_id.get(call.call_id)
 
     async def _answer(self, arguments: dict[str, Any], call: ToolContext) -> ToolOutput:
         if (recorded := self._by_call_id.get(call.call_id)) is None:
