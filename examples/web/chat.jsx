@@ -37,6 +37,8 @@ function Chat() {
     sendAutomaticallyWhen: (state) =>
       lastAssistantMessageIsCompleteWithToolCalls(state) || lastAssistantMessageIsCompleteWithApprovalResponses(state),
   });
+  // A message with no reply may never have arrived. Sending it again is safe: one that did arrive is not run twice.
+  const reconnect = () => (chat.messages.at(-1)?.role === "user" ? chat.sendMessage() : chat.resumeStream());
   return (
     <>
       <h1>Shop support</h1>
@@ -50,8 +52,7 @@ function Chat() {
       ))}
       {chat.error && (
         <p role="alert">
-          {chat.error.message} <button onClick={() => chat.resumeStream()}>Reconnect</button>{" "}
-          <button onClick={() => chat.regenerate()}>Try again</button>
+          {explain(chat.error)} <button onClick={reconnect}>Reconnect</button>
         </p>
       )}
       <form action={(form) => void chat.sendMessage({ text: form.get("text") })}>
@@ -62,13 +63,25 @@ function Chat() {
   );
 }
 
+/** A refusal comes as JSON, and a broken connection as plain words. */
+function explain(error) {
+  try {
+    return JSON.parse(error.message).message;
+  } catch {
+    return error.message;
+  }
+}
+
 function Part({ part, decide }) {
   if (part.type === "text") return <p>{part.text}</p>;
   if (!isToolUIPart(part)) return null;
+  const isAsked = part.state === "approval-requested";
+  const mayRepeat = part.approval?.descriptor?.cause === "unknown_outcome";
   return (
     <div className="call">
       <strong>{part.title ?? getToolName(part)}</strong> <code>{JSON.stringify(part.input)}</code>
-      {part.state === "approval-requested" && (
+      {isAsked && mayRepeat && <p>This may have been done already, so the shop will check it first.</p>}
+      {isAsked && !mayRepeat && (
         <p>
           <button onClick={() => decide({ id: part.approval.id, approved: true })}>Approve</button>{" "}
           <button onClick={() => decide({ id: part.approval.id, approved: false })}>Deny</button>

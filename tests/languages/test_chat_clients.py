@@ -186,7 +186,11 @@ async def test_a_server_killed_in_mid_reply_shows_no_text_twice(spawn, page, mod
 HOW_TO = Path(__file__).parents[2] / "docs/how-to/add-a-chat-ui.md"
 AROUND_THE_HOW_TO = """
 import { HttpAgent } from "@ag-ui/client";
-import { DefaultChatTransport } from "ai7";
+import {
+  DefaultChatTransport,
+  lastAssistantMessageIsCompleteWithApprovalResponses,
+  lastAssistantMessageIsCompleteWithToolCalls,
+} from "ai7";
 import { SignJWT } from "jose";
 
 const customer = "ann";
@@ -196,6 +200,8 @@ const useChat = (options) => options; // React is left out, and its transport is
 BLOCKS
 console.log(agent.messages.at(-1).content);
 const question = { id: "m1", role: "user", parts: [{ type: "text", text: "And the other?" }] };
+const decided = { type: "tool-pay", state: "approval-responded", approval: { id: "a", approved: true } };
+if (!chat.sendAutomaticallyWhen({ messages: [{ role: "assistant", parts: [decided] }] })) console.log("Not sent.");
 const reply = await chat.transport.sendMessages({ chatId: "chat-2", messages: [question], trigger: "submit-message" });
 for await (const chunk of reply) process.stdout.write(chunk.delta ?? "");
 """
