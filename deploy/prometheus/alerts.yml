@@ -93,7 +93,7 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: The store was restored from a backup, and no run goes on until an operator releases it.
+          summary: The hold is engaged, as after a restore, and no run goes on until an operator releases it.
 
       - alert: TurnwireCredentialsRefused
         expr: sum(rate(turnwire_credentials_refused_total[5m])) > 1

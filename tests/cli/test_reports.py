@@ -29,6 +29,23 @@ async def test_usage_runs_requests_and_health(cli, remote, model):
     assert first.session_id in said.out
 
 
+async def test_health_names_the_hold_and_each_kill_switch(cli, remote, db):
+    client = await remote()
+    assert (await cli("health")).code == 0
+    await client.set_kill_switch("pay", reason="fraud")
+    await cli("hold", "engage", "--db", str(db))
+    health = await cli("health")
+    held, switched_off = health.out.splitlines()
+    assert (health.code, held.startswith("runs are held, because ")) == (1, True)
+    assert switched_off == "a kill switch blocks calls of pay: fraud"
+
+
+async def test_a_switch_or_an_erasure_with_no_server_names_the_database(cli):
+    for command in (("kill-switch", "engage"), ("kill-switch",), ("users", "erase", "ann")):
+        done = await cli(*command)
+        assert (done.code, "no --server was given, so this acts on " in done.err, ".db" in done.err) == (0, True, True)
+
+
 async def test_a_timeline_has_the_asides_of_its_wait(cli, remote, model):
     client = await remote(CONFIG)
     model.script = [Call("ask_user", {"question": "Which?"}), "Not yet."]

@@ -375,6 +375,10 @@ class GetHealthResponse(_message.Message):
     UNSERVED_TOOLSETS_FIELD_NUMBER: _builtins.int
     MCP_SERVERS_FIELD_NUMBER: _builtins.int
     RESTING_KEYS_FIELD_NUMBER: _builtins.int
+    KILL_SWITCHES_FIELD_NUMBER: _builtins.int
+    HOLD_REASON_FIELD_NUMBER: _builtins.int
+    hold_reason: _builtins.str
+    """Why every run in the store is held, as after a restore. Empty if runs go on."""
     @_builtins.property
     def hosts(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.ConnectedHost]:
         """The hosts on every replica, newest first: as many as fit in 1 MiB."""
@@ -391,6 +395,10 @@ class GetHealthResponse(_message.Message):
     def resting_keys(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.RestingKey]:
         """The keys of the tenant's models that are resting on the replica that answers."""
 
+    @_builtins.property
+    def kill_switches(self) -> _containers.RepeatedCompositeFieldContainer[Global___KillSwitch]:
+        """The tenant's switches that are engaged."""
+
     def __init__(
         self,
         *,
@@ -398,10 +406,12 @@ class GetHealthResponse(_message.Message):
         unserved_toolsets: _abc.Iterable[_builtins.str] | None = ...,
         mcp_servers: _abc.Iterable[_health_pb2.McpServerStatus] | None = ...,
         resting_keys: _abc.Iterable[_health_pb2.RestingKey] | None = ...,
+        kill_switches: _abc.Iterable[Global___KillSwitch] | None = ...,
+        hold_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "mcp_servers", b"mcp_servers", "resting_keys", b"resting_keys", "unserved_toolsets", b"unserved_toolsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold_reason", b"hold_reason", "hosts", b"hosts", "kill_switches", b"kill_switches", "mcp_servers", b"mcp_servers", "resting_keys", b"resting_keys", "unserved_toolsets", b"unserved_toolsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

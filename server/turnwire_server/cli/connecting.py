@@ -72,9 +72,17 @@ McpConfig = Annotated[Path | None, Parameter(group=_LOCAL, help="An `mcpServers`
 
 @asynccontextmanager
 async def connect(
-    target: Target, *, mcp_config: Path | None = None, agent: str | None = None, create: bool = False
+    target: Target,
+    *,
+    mcp_config: Path | None = None,
+    agent: str | None = None,
+    create: bool = False,
+    name_database: bool = False,
 ) -> AsyncIterator[Client]:
-    """`mcp_config` and `agent` are as for `load`. Unless `create`, a file that `--db` names must exist."""
+    """`mcp_config` and `agent` are as for `load`. Unless `create`, a file that `--db` names must exist.
+
+    `name_database` is for a command that would seem to succeed on the wrong one, if `--server` was forgotten.
+    """
     if target.server:
         if target.tenant:
             raise ConfigError("--tenant does not go with --server or TURNWIRE_SERVER; your credentials give the tenant")
@@ -88,6 +96,7 @@ async def connect(
     if token_flag or any((target.tls, target.tls_ca, target.tls_cert, target.tls_key)):
         raise ConfigError("--token and the TLS flags need --server")
     from turnwire_server.settings import database_address
+    from turnwire_server.store.opening import describe_database
 
     db = target.db and database_address(target.db)
     if not create and db and "://" not in db and not Path(db).exists():
@@ -96,6 +105,8 @@ async def connect(
     if agent in config.agents and config.agents[agent].toolsets and "://" not in str(db or config.db):
         complain(f"the agent {agent!r} has hosted tools, which only `turnwire serve` can reach; name it with --server")
     async with embedded(config, db, _tenant(config, target.tenant)) as client:
+        if name_database and not db:
+            complain(f"no --server was given, so this acts on {describe_database(config.db)}")
         yield client
 
 

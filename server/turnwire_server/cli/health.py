@@ -1,4 +1,4 @@
-"""`turnwire health`: the hosts, MCP servers and API keys that a running server's runs depend on."""
+"""`turnwire health`: a running server's hosts, and whatever keeps its runs from going on."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -10,7 +10,7 @@ from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json, show_table
 from turnwire_server.errors import ConfigError
-from turnwire_server.wording import word
+from turnwire_server.wording import with_reason, word
 
 
 async def health(
@@ -41,6 +41,10 @@ def _cells(host: pb.ConnectedHost) -> list[object]:
 
 
 def _problems(report: pb.GetHealthResponse) -> Iterator[str]:
+    if report.hold_reason:
+        yield f"runs are held, because {report.hold_reason}"
+    for switch in report.kill_switches:
+        yield with_reason(f"a kill switch blocks calls of {switch.tool_pattern}", switch.reason)
     for name in report.unserved_toolsets:
         yield f"no host serves the toolset {name}"
     yield from (server.error for server in report.mcp_servers if server.error)

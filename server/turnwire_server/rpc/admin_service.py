@@ -10,7 +10,7 @@ from turnwire_server.errors import invalid
 from turnwire_server.models.catalog import Models
 from turnwire_server.rpc.handlers import needs
 from turnwire_server.scheduling.dead_letters import DeadLetters
-from turnwire_server.store import limits
+from turnwire_server.store import hold, limits
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.paging import MAX_PAGE_BYTES
 from turnwire_server.tools.hosts import Hosts
@@ -87,6 +87,8 @@ class AdminService:
             unserved_toolsets=sorted(wanted - {toolset.name for host in hosts for toolset in host.toolsets}),
             mcp_servers=[each for each in self._mcp.describe() if agents.permits(policy.mcp_servers, each.name)],
             resting_keys=[key for key in self._models.resting_keys() if _concerns(policy.models, key)],
+            kill_switches=await limits.list_switches(self._journals.database, caller.tenant),
+            hold_reason=await hold.reason(self._journals.database),
         )
 
 

@@ -730,7 +730,11 @@ type GetHealthResponse struct {
 	// The MCP servers that the tenant may use, as the replica that answers sees them.
 	McpServers []*McpServerStatus `protobuf:"bytes,3,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`
 	// The keys of the tenant's models that are resting on the replica that answers.
-	RestingKeys   []*RestingKey `protobuf:"bytes,4,rep,name=resting_keys,json=restingKeys,proto3" json:"resting_keys,omitempty"`
+	RestingKeys []*RestingKey `protobuf:"bytes,4,rep,name=resting_keys,json=restingKeys,proto3" json:"resting_keys,omitempty"`
+	// The tenant's switches that are engaged.
+	KillSwitches []*KillSwitch `protobuf:"bytes,5,rep,name=kill_switches,json=killSwitches,proto3" json:"kill_switches,omitempty"`
+	// Why every run in the store is held, as after a restore. Empty if runs go on.
+	HoldReason    string `protobuf:"bytes,6,opt,name=hold_reason,json=holdReason,proto3" json:"hold_reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -793,6 +797,20 @@ func (x *GetHealthResponse) GetRestingKeys() []*RestingKey {
 	return nil
 }
 
+func (x *GetHealthResponse) GetKillSwitches() []*KillSwitch {
+	if x != nil {
+		return x.KillSwitches
+	}
+	return nil
+}
+
+func (x *GetHealthResponse) GetHoldReason() string {
+	if x != nil {
+		return x.HoldReason
+	}
+	return ""
+}
+
 var File_turnwire_v1_admin_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_admin_service_proto_rawDesc = "" +
@@ -831,13 +849,16 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\x13ListWebhooksRequest\"H\n" +
 	"\x14ListWebhooksResponse\x120\n" +
 	"\bwebhooks\x18\x01 \x03(\v2\x14.turnwire.v1.WebhookR\bwebhooks\"\x12\n" +
-	"\x10GetHealthRequest\"\xed\x01\n" +
+	"\x10GetHealthRequest\"\xcc\x02\n" +
 	"\x11GetHealthResponse\x120\n" +
 	"\x05hosts\x18\x01 \x03(\v2\x1a.turnwire.v1.ConnectedHostR\x05hosts\x12+\n" +
 	"\x11unserved_toolsets\x18\x02 \x03(\tR\x10unservedToolsets\x12=\n" +
 	"\vmcp_servers\x18\x03 \x03(\v2\x1c.turnwire.v1.McpServerStatusR\n" +
 	"mcpServers\x12:\n" +
-	"\fresting_keys\x18\x04 \x03(\v2\x17.turnwire.v1.RestingKeyR\vrestingKeys2\xe1\x04\n" +
+	"\fresting_keys\x18\x04 \x03(\v2\x17.turnwire.v1.RestingKeyR\vrestingKeys\x12<\n" +
+	"\rkill_switches\x18\x05 \x03(\v2\x17.turnwire.v1.KillSwitchR\fkillSwitches\x12\x1f\n" +
+	"\vhold_reason\x18\x06 \x01(\tR\n" +
+	"holdReason2\xe1\x04\n" +
 	"\fAdminService\x12G\n" +
 	"\bRetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n" +
 	"\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n" +
@@ -898,25 +919,26 @@ var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
 	20, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
 	21, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
 	22, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
-	0,  // 10: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
-	2,  // 11: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
-	5,  // 12: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
-	8,  // 13: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
-	10, // 14: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
-	12, // 15: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
-	14, // 16: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
-	1,  // 17: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
-	3,  // 18: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
-	6,  // 19: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
-	9,  // 20: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
-	11, // 21: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
-	13, // 22: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
-	15, // 23: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
-	17, // [17:24] is the sub-list for method output_type
-	10, // [10:17] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	7,  // 10: turnwire.v1.GetHealthResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
+	0,  // 11: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
+	2,  // 12: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
+	5,  // 13: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
+	8,  // 14: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
+	10, // 15: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
+	12, // 16: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
+	14, // 17: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
+	1,  // 18: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
+	3,  // 19: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
+	6,  // 20: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
+	9,  // 21: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
+	11, // 22: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
+	13, // 23: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
+	15, // 24: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
+	18, // [18:25] is the sub-list for method output_type
+	11, // [11:18] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_admin_service_proto_init() }

@@ -8,13 +8,14 @@ from turnwire_server.wording import count
 async def health(visit: Visit) -> Page:
     report: pb.GetHealthResponse = await visit.call(pb.GetHealthRequest())
     webhooks = (await visit.call(pb.ListWebhooksRequest())).webhooks
-    switches = (await visit.call(pb.ListKillSwitchesRequest())).kill_switches
     amiss = {
         ("toolset", "with no host"): len(report.unserved_toolsets),
         ("MCP server", "failing"): sum(bool(server.error) for server in report.mcp_servers),
         ("key", "resting"): len(report.resting_keys),
         ("webhook", "failing"): sum(bool(webhook.failures) for webhook in webhooks),
-        ("tool pattern", "switched off"): len(switches),
+        ("tool pattern", "switched off"): len(report.kill_switches),
     }
     problems = [f"{count(number, noun)} {how}" for (noun, how), number in amiss.items() if number]
-    return Page("health.html", {"report": report, "webhooks": webhooks, "switches": switches, "problems": problems})
+    if report.hold_reason:
+        problems.insert(0, f"Runs are held, because {report.hold_reason}")
+    return Page("health.html", {"report": report, "webhooks": webhooks, "problems": problems})
