@@ -127,6 +127,28 @@ async def test_a_call_that_ended_after_the_backup_is_unknown_though_its_host_has
 
 
 @sqlite_only
+async def test_activity_keeps_its_id_through_a_restore_and_what_happens_next_has_new_ones(serve, model, db, tmp_path):
+    async def ids_after_deciding(service, decide):
+        await decide(approval_id)
+        await (await service.client.attach(run.run_id)).result()
+        return [item.activity_id async for item in service.client.activity(stop_at_end=True)]
+
+    model.script, backup = obedient, tmp_path / "backup.db"
+    service = await serve()
+    await service.client.host("bank", [Till(tier=Tier.ALWAYS_CONFIRM).tool]).start()
+    run = await service.client.run(call("pay", cents=3), toolsets=["bank"])
+    [approval_id] = (await until(run, "run_suspended")).approval_ids
+    await back_up(str(db), backup)
+    asked, *approved = await ids_after_deciding(service, service.client.approve)
+
+    async with opened(backup) as database:
+        await hold.release(database, 0)
+    async with Service(write_config(tmp_path, model), backup) as restored:
+        asked_again, *denied = await ids_after_deciding(restored, restored.client.deny)
+    assert (asked_again, len(denied), set(denied) & set(approved)) == (asked, 2, set())
+
+
+@sqlite_only
 async def test_a_held_run_with_a_sub_agent_can_be_aborted_and_an_approval_waits(serve, model, db):
     model.script, till = obedient, Till(tier=Tier.ALWAYS_CONFIRM)
     service = await serve(QUICK)

@@ -17,6 +17,7 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, invalid
+from turnwire_server.ids import new_id
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database
@@ -93,7 +94,7 @@ async def write(connection: Connection, tenant: str, session_id: str, tx: Transa
             continue
         sql = "SELECT user_key, (SELECT session_key FROM session_keys WHERE session_id = $1) FROM sessions"
         [(user_key, session_key)] = await connection.execute(f"{sql} WHERE session_id = $1", item.session_id)
-        item.activity_id = f"{session_id}_{event.sequence}"
+        item.activity_id = new_id("act")  # A restored store gives the same sequence to another event.
         item.user_key = user_key
         item.session_key = session_key or ""
         item.type = event.WhichOneof("kind") or ""
