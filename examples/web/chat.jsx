@@ -14,7 +14,12 @@ const { api } = await signIn();
 
 // The chat's id is all that the page keeps. Turnwire has the conversation.
 const id = (sessionStorage.chatId ??= crypto.randomUUID());
-const stored = await (await fetch(`${api}/${id}/messages`, { headers: await headers() })).json();
+
+async function storedMessages() {
+  const response = await fetch(`${api}/${id}/messages`, { headers: await headers() });
+  if (!response.ok) throw new Error(await response.text());
+  return response.json();
+}
 
 const tools = { local_time: { description: "The customer's local date and time." } };
 const transport = new DefaultChatTransport({
@@ -25,7 +30,7 @@ const transport = new DefaultChatTransport({
   }),
 });
 
-function Chat() {
+function Chat({ stored }) {
   const chat = useChat({
     id,
     transport,
@@ -37,13 +42,19 @@ function Chat() {
     sendAutomaticallyWhen: (state) =>
       lastAssistantMessageIsCompleteWithToolCalls(state) || lastAssistantMessageIsCompleteWithApprovalResponses(state),
   });
-  // A message with no reply may never have arrived. Sending it again is safe: one that did arrive is not run twice.
-  const reconnect = () => (chat.messages.at(-1)?.role === "user" ? chat.sendMessage() : chat.resumeStream());
+  const shown = chat.messages.filter((message) => message.parts.length);
+  const isUnanswered = Boolean(chat.error) && shown.at(-1)?.role === "user";
+  function reconnect() {
+    if (!isUnanswered) return chat.resumeStream();
+    // Sending it again is safe: a message that did arrive runs again only if its run failed.
+    chat.setMessages(shown);
+    return chat.sendMessage();
+  }
   return (
     <>
       <h1>Shop support</h1>
-      {!chat.messages.length && <p>Ask for a refund of order 7, or what time it is. Try a reload in mid-reply.</p>}
-      {chat.messages.map((message) => (
+      {!shown.length && <p>Ask for a refund of order 7, or what time it is. Try a reload in mid-reply.</p>}
+      {shown.map((message) => (
         <div key={message.id} className={message.role}>
           {message.parts.map((part, index) => (
             <Part key={index} part={part} decide={chat.addToolApprovalResponse} />
@@ -57,7 +68,7 @@ function Chat() {
       )}
       <form action={(form) => void chat.sendMessage({ text: form.get("text") })}>
         <input name="text" aria-label="Message" autoComplete="off" autoFocus required />
-        <button>Send</button>
+        <button disabled={isUnanswered}>Send</button>
       </form>
     </>
   );
@@ -94,4 +105,8 @@ function Part({ part, decide }) {
   );
 }
 
-createRoot(document.getElementById("chat")).render(<Chat />);
+const root = createRoot(document.getElementById("chat"));
+storedMessages().then(
+  (stored) => root.render(<Chat stored={stored} />),
+  (error) => root.render(<p role="alert">{explain(error)}</p>),
+);
