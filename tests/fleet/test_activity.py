@@ -21,7 +21,7 @@ async def test_a_reader_that_reconnects_at_random_misses_nothing(serve, model, m
     async def write_and_linger(connection, tenant, session_id, tx):
         await write(connection, tenant, session_id, tx)
         if events := activity.events_in(tx):
-            written.extend(f"{session_id}_{event.sequence}" for event in events)
+            written.extend((session_id, event.sequence) for event in events)
             await asyncio.sleep(chance.choice([0, 0, 0.02, 0.3]))
 
     async def refund(number):
@@ -46,7 +46,8 @@ async def test_a_reader_that_reconnects_at_random_misses_nothing(serve, model, m
         items, other_readers, *run_ids = await asyncio.gather(read(), read(), *map(refund, range(RUNS)))
         ids = [item.activity_id for item in items]
         assert [(await receiver.next())["activity_id"] for _ in items] == ids
-    assert items == other_readers
-    assert sorted(ids) == sorted(set(written)) and ids != written, "some commits must have overtaken others"
+    assert items == other_readers and len(set(ids)) == len(ids)
+    heard = [(item.session_id, item.event.sequence) for item in items]
+    assert sorted(heard) == sorted(set(written)) and heard != written, "some commits must have overtaken others"
     for run_id in run_ids:
         assert [item.type for item in items if item.run_id == run_id] == TYPES
