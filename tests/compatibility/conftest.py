@@ -1,16 +1,28 @@
-"""Installs the released version from git, so that tests can run it beside today's code."""
+"""Installs the released versions from git, so that tests can run them beside today's code."""
 
 import sys
+from functools import cache
 
 import pytest
 
-from tests.compatibility.versions import Version, install_released
+from tests.compatibility.versions import RELEASES, Version, install
 from tests.fleet.conftest import on_temporal, postgres, postgres_url, temporal  # noqa: F401
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    return install_released(tmp_path_factory.mktemp("released"))
+def installed(tmp_path_factory):
+    """`installed(release)` gives its `Version`."""
+    return cache(lambda release: install(release, tmp_path_factory.mktemp(str(release))))
+
+
+@pytest.fixture(params=RELEASES, ids=str)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def released(release, installed):
+    return installed(release)
 
 
 @pytest.fixture(scope="session")

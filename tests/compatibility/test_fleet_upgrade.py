@@ -1,4 +1,4 @@
-"""A fleet of the released version is upgraded as docs/upgrading.md says, and every run completes."""
+"""A fleet of a released version is upgraded as docs/upgrading.md says, and every run completes."""
 
 import asyncio
 from contextlib import ExitStack

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.compatibility.versions import RELEASES
+
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(300)]
 
 # One of each kind, to show that the description reaches it.
@@ -26,6 +28,7 @@ SAMPLES = {
 }
 
 
+@pytest.mark.parametrize("release", RELEASES[:1], ids=str)
 def test_today_offers_all_that_was_released_and_requires_no_more(released, today):
     before = json.loads(released.run("describe_interface.py"))
     now = json.loads(today.run("describe_interface.py"))

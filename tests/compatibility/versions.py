@@ -1,12 +1,28 @@
-"""Runs programs and servers with one version of Turnwire: the released one, or today's."""
+"""Runs programs and servers with one version of Turnwire: a released one, or today's."""
 
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-RELEASED_COMMIT = "17e27328a502fdae5d53491bcf80e2e0719f8d74"
+
+class Release(NamedTuple):
+    """A released commit, the format of its stores, and the program that uses all that it can store."""
+
+    commit: str
+    format: int
+    program: str
+
+    def __str__(self):
+        return f"format-{self.format}"
+
+
+RELEASES = (
+    Release("17e27328a502fdae5d53491bcf80e2e0719f8d74", 1, "user_program.py"),
+    Release("51e372b8e54f182337b270366984308ad79120b7", 2, "user_program_2.py"),
+)
 HERE = Path(__file__).parent
 UV = (sys.executable, "-m", "uv")
 
@@ -19,14 +35,14 @@ def run(*command, cwd):
 
 
 class Version:
-    """A Python environment that has Turnwire installed. Its programs run with `-I`, so they import no other copy."""
+    """A Python environment that has Turnwire installed. Its programs import no other copy."""
 
     def __init__(self, python):
         self.python = python
 
     def run(self, program, *arguments):
         """Runs a program of this folder, and returns its stdout."""
-        return run(self.python, "-I", HERE / program, *arguments, cwd=HERE)
+        return run(self.python, "-E", "-s", HERE / program, *arguments, cwd=HERE)
 
     @contextmanager
     def serve(self, config, db, listen="127.0.0.1:0"):
@@ -44,9 +60,9 @@ class Version:
                 server.kill()
 
 
-def install_released(folder):
-    """Installs the released commit into `folder`, with the dependencies that it pinned."""
-    run("git", "archive", "--output", folder / "source.tar", RELEASED_COMMIT, cwd=HERE.parents[1])
+def install(release, folder):
+    """Installs a release into `folder`, with the dependencies that it pinned."""
+    run("git", "archive", "--output", folder / "source.tar", release.commit, cwd=HERE.parents[1])
     run("tar", "--extract", "--file", "source.tar", cwd=folder)
     run(*UV, "venv", "--python", sys.executable, "venv", cwd=folder)
     run(*UV, "pip", "install", "--python", "venv", "--constraint", "constraints.txt", ".[fleet]", cwd=folder)

@@ -1,6 +1,6 @@
 """Stores written by released versions must open, whole. A dump here is never edited or regenerated.
 
-format-1.sql has one session: a finished run with a call, a saved memory and a steer, then a run that awaits approval.
+Each has one session: a finished run with a call, a saved memory and a steer, then a run that awaits approval.
 """
 
 import sqlite3
@@ -10,19 +10,20 @@ from pathlib import Path
 
 import pytest
 
+from tests.compatibility.versions import RELEASES
 from tests.support.clock import ManualClock
 from tests.support.events import of, replay
 from tests.support.promises import check_session
 from turnwire import Tier, tool
 from turnwire import v1 as pb
-from turnwire_server.store.migrations import MIGRATIONS
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS)))
+@pytest.mark.parametrize("version", [release.format for release in RELEASES])
 async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve, model, db):
     with closing(sqlite3.connect(db)) as connection:
         connection.executescript(Path(__file__).with_name(f"format-{version}.sql").read_text(encoding="utf-8"))
-        [(expires_at,)] = connection.execute("SELECT max(due_at) FROM runs")
+        [(approval,)] = connection.execute("SELECT info FROM approvals WHERE info IS NOT NULL")
+    expires_at = pb.Approval.FromString(approval).expire_time.seconds
     client, paid = (await serve(clock=ManualClock(expires_at - 60))).client, []
 
     @tool(tier=Tier.ALWAYS_CONFIRM)
@@ -39,7 +40,8 @@ async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve
     [spent] = (await client.get_usage("user")).rows
     assert (spent.key, spent.model_calls) == ("u", len(calls))
     assert spent.usage.input_tokens == sum(call.usage.input_tokens for call in calls) > 0
-    assert (await client.get_model_request(ended.run_id, 1)).digest_check == pb.DIGEST_CHECK_UNSPECIFIED
+    digest_check = pb.DIGEST_CHECK_UNSPECIFIED if version == 1 else pb.DIGEST_CHECK_MATCHES
+    assert (await client.get_model_request(ended.run_id, 1)).digest_check == digest_check
     memory = await client.invoke("memory", {"action": "read"}, builtin_tools=["memory"], user_key="u")
     assert "likes tea" in memory.text
 
