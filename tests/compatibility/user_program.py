@@ -6,6 +6,7 @@ The model is in test_stores.py: told "call NAME ARGUMENTS", it calls that tool.
 """
 
 import asyncio
+import faulthandler
 import json
 import os
 import sys
@@ -410,6 +411,7 @@ def utc_day():
 
 def main(fill, resume, more_tools=()):
     phase, address, notes_file = sys.argv[1:]
+    faulthandler.dump_traceback_later(120, exit=True)  # A run that never ends is reported with its place.
     if phase == "resume":
         upgraded.set()
     tools = [refund, wire, cable, hold, unlock, tip, statement, *more_tools]

@@ -281,7 +281,7 @@ def finish_waits(client, notes):
     completed(steered.result())
     assert first.statuses(client, steered.run_id) == ["UNKNOWN"]
     for session_id in (aborted.session_id, steered.session_id, notes["aborted_wait"]):
-        assert_guarded(client, session_id, call("order", cents=905))
+        assert_guarded(client, session_id, call("order", cents=905), return_on_wait=True)
     assert sorted(paid) == [16, 17, 18, 24, 25], paid
 
 
