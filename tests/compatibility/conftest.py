@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests.compatibility.versions import RELEASES, Version, install
+from tests.compatibility.versions import RELEASES, ROOT, Version, install
 from tests.fleet.conftest import on_temporal, postgres, postgres_url, temporal  # noqa: F401
 
 
@@ -27,4 +27,4 @@ def released(release, installed):
 
 @pytest.fixture(scope="session")
 def today():
-    return Version(sys.executable)
+    return Version(sys.executable, ROOT)

@@ -24,6 +24,7 @@ RELEASES = (
     Release("51e372b8e54f182337b270366984308ad79120b7", 2, "user_program_2.py"),
 )
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 UV = (sys.executable, "-m", "uv")
 
 
@@ -37,8 +38,9 @@ def run(*command, cwd):
 class Version:
     """A Python environment that has Turnwire installed. Its programs import no other copy."""
 
-    def __init__(self, python):
+    def __init__(self, python, source):
         self.python = python
+        self.source = source
 
     def run(self, program, *arguments):
         """Runs a program of this folder, and returns its stdout."""
@@ -62,8 +64,8 @@ class Version:
 
 def install(release, folder):
     """Installs a release into `folder`, with the dependencies that it pinned."""
-    run("git", "archive", "--output", folder / "source.tar", release.commit, cwd=HERE.parents[1])
+    run("git", "archive", "--output", folder / "source.tar", release.commit, cwd=ROOT)
     run("tar", "--extract", "--file", "source.tar", cwd=folder)
     run(*UV, "venv", "--python", sys.executable, "venv", cwd=folder)
     run(*UV, "pip", "install", "--python", "venv", "--constraint", "constraints.txt", ".[fleet]", cwd=folder)
-    return Version(folder / "venv/bin/python")
+    return Version(folder / "venv/bin/python", folder)
