@@ -1,6 +1,5 @@
 """Loads turnwire.toml, and checks its sections against each other. docs/config.md is the reference."""
 
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -101,10 +100,6 @@ class Config(Policies, HttpSettings):
 
     def credentials(self) -> Credentials:
         return Credentials(self.principals, self.jwt, self.metrics)
-
-    def daily_quotas(self) -> dict[str, Decimal]:
-        """By tenant, for those that have a `max_daily_usd`."""
-        return {name: policy.max_daily_usd for name, policy in self.tenants.items() if policy.max_daily_usd}
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
         return workflow_files.load(self.workflows, self, self.mcp_servers, self.known_tenants())

@@ -1,9 +1,8 @@
 """Gives a running server a new config: all that can be reloaded, or nothing if any of it is wrong."""
 
 import logging
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import NamedTuple
 
 from turnwire_server.admission.planning import Planner
@@ -41,7 +40,6 @@ class LiveConfig:
     certificates: Certificates | None
     models: Models
     planner: Planner
-    daily_quotas: MutableMapping[str, Decimal]
     last_reload_failed: bool = False
 
     def reload(self, read_config: Callable[[], Config]) -> None:
@@ -72,8 +70,6 @@ class LiveConfig:
 
         self.config = config
         self.planner.policies = config
-        self.daily_quotas.clear()
-        self.daily_quotas.update(config.daily_quotas())
         if self.certificates and tls_files:
             self.certificates.use(tls_files)
         return Reloaded(

@@ -104,8 +104,7 @@ async def wire(
     cleanup.push_async_callback(writes.close, timeouts.cancel)
     cleanup.push_async_callback(background.close)
 
-    metered = config.daily_quotas()
-    journals = Journals(Log(database, timeouts.lease, metered), clock, writes)
+    journals = Journals(Log(database, timeouts.lease), clock, writes)
     hosts = Hosts(journals, timeouts, writes)
     memories = Memories(database)
     sub_agents = SubAgents(journals, lambda delivery: plans.for_child(planner, delivery))
@@ -130,14 +129,14 @@ async def wire(
         compaction=config.compaction,
         tool_rules=lambda tenant: planner.policies.rules_for(tenant),
         kill_switches=partial(list_switches, database),
-        daily_quotas=DailyQuotas(database, clock, metered),
+        daily_quotas=DailyQuotas(database, clock, lambda tenant: planner.policies.tenant(tenant).max_daily_usd),
     )
     eraser = Eraser(journals, plugins)
     hold = Hold(database)
     await hold.refresh()
     attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
-    planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), database, services)
-    live = LiveConfig(config, authenticator, certificates, models, planner, metered)
+    planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), services)
+    live = LiveConfig(config, authenticator, certificates, models, planner)
     admission = Admission(journals, planner, services)
     triggers = Triggers(admission, journals, planner, workflows)
     scheduler = (

@@ -7,6 +7,7 @@ import httpx
 import pytest
 import trustme
 
+from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import Till, outcome, principal, refused
 from tests.support.logs import until_logged
@@ -14,7 +15,7 @@ from tests.support.servers import write_config
 from tests.support.web import ANY_PORT, JWT, SECRET, enveloped, frames_in, http_client, signed
 from turnwire import Client, Tier, Tls
 from turnwire import v1 as pb
-from turnwire.testing import Call, Gate, Reply, ScriptedModel
+from turnwire.testing import Call, Gate, Reply, ScriptedModel, Usage
 from turnwire_server.config import load_config
 
 TLS = '[tls]\ncertificate = "server.pem"\nkey = "server.key"\nclient_ca = "ca.pem"\n'
@@ -184,12 +185,16 @@ async def test_a_run_under_way_takes_up_a_new_provider_and_a_new_limit(serve, re
     assert till.paid == []
 
 
-async def test_a_new_daily_quota_is_counted_from_the_reload(serve, reload, model):
-    price = '[models."scripted:m"]\ninput_price = 1000000\noutput_price = 1000000\n'
-    service, model.script = await serve(), ["hello"]
-    reload(service, price + "[tenants.default]\nmax_daily_usd = 0.5")
+async def test_a_new_daily_quota_counts_what_was_spent_before_the_reload(serve, reload, model):
+    price = '[models."scripted:m"]\ninput_price = 1000000\noutput_price = 0\n'
+    service, model.script = await serve(price, clock=ManualClock()), lambda request: Reply("hello", usage=Usage(5, 1))
     await service.client.ask("go")
-    with refused("RESOURCE_EXHAUSTED", "daily quota"):
+    reload(service, price + "[tenants.default]\nmax_daily_usd = 1")
+    with refused("RESOURCE_EXHAUSTED", "daily quota of 1 USD"):
+        await service.client.ask("go")
+    reload(service, price + "[tenants.default]\nmax_daily_usd = 6")
+    assert (await service.client.ask("go")).text == "hello"
+    with refused("RESOURCE_EXHAUSTED", "daily quota of 6 USD"):
         await service.client.ask("go")
 
 

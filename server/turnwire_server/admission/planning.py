@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from decimal import Decimal
 from functools import partial
 
 from turnwire import v1 as pb
@@ -15,14 +14,13 @@ from turnwire_server.admission.tool_resolution import ToolResolver, apply_rules
 from turnwire_server.admission.validation import ValidStart
 from turnwire_server.context import prompt, references, scanner, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
+from turnwire_server.loop.daily_quotas import DailyQuotaSpent
 from turnwire_server.loop.services import Services
 from turnwire_server.session.content import copy_blocks, text_of
 from turnwire_server.session.documents import documents_in, text_of_documents
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.skills.library import Skill, load_skills
-from turnwire_server.store import limits
-from turnwire_server.store.databases.base import Database
 
 DEFAULT_MERGE_MS = 50
 SMALL_INPUT = 2000
@@ -32,10 +30,9 @@ SMALL_INPUT = 2000
 class Planner:
     """Makes plans, from the config, the tool sources and the agent's files."""
 
-    def __init__(self, policies: Policies, tool_resolver: ToolResolver, database: Database, services: Services) -> None:
+    def __init__(self, policies: Policies, tool_resolver: ToolResolver, services: Services) -> None:
         self.policies = policies
         self._tool_resolver = tool_resolver
-        self._database = database
         self._services = services
 
     async def for_agent(
@@ -87,7 +84,7 @@ class Planner:
         await self.check_models(tenant, plan.agent)
 
     async def check_models(self, tenant: str, agent: pb.Agent) -> None:
-        """Refuse models that cannot or may not be used, and hold the budget to what the tenant has left today."""
+        """Refuse models that cannot or may not be used, and any model once the daily quota is spent."""
         if not agent.model:
             raise invalid("agent.model", 'name a model as "provider:name", or set default_model in the config')
         policy = self.policies.tenant(tenant)
@@ -97,17 +94,19 @@ class Planner:
         agent.fallback_models[:] = [
             models.resolve(name, "agent.fallback_models").name for name in agent.fallback_models
         ]
-        if policy.max_daily_usd is not None:
-            left = policy.max_daily_usd - await limits.spent_today(self._database, tenant, self._services.clock.now())
-            if left <= Decimal():
-                raise over_limit(f"the tenant has spent its daily quota of {policy.max_daily_usd} USD")
-            agents.tighten(agent.budget, pb.Budget(max_cost_usd=f"{left:f}"))
+        try:
+            await self._services.daily_quotas.check(tenant)
+        except DailyQuotaSpent as spent:
+            raise over_limit(str(spent)) from None
         for name in agents.models_of(agent):
             if not agents.permits(policy.models, name):
                 raise forbidden(f"this tenant may not use the model {name!r}", "agent.model")
-            if agent.budget.HasField("max_cost_usd") and not models.resolve(name).priced:
-                problem = f"a limit on cost needs a price for {name}; give one in the server's config"
-                raise invalid("agent.budget.max_cost_usd", problem)
+            if not models.resolve(name).priced:
+                problem = f"needs a price for {name}; give one in the server's config"
+                if agent.budget.HasField("max_cost_usd"):
+                    raise invalid("agent.budget.max_cost_usd", f"a limit on cost {problem}")
+                if policy.max_daily_usd is not None:
+                    raise invalid("agent.model", f"the tenant's daily quota {problem}")
 
     async def _with_tools(
         self, caller: Caller, asked: pb.Agent, agent: pb.Agent, settings: AgentSettings, user_key: str

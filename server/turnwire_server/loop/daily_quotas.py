@@ -1,12 +1,12 @@
 """Stops a tenant's model requests once it has spent its quota for the day."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from decimal import Decimal
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.models.interface import ModelError
-from turnwire_server.store import limits
+from turnwire_server.store import usage
 from turnwire_server.store.databases.base import Database
 
 
@@ -20,15 +20,15 @@ class DailyQuotaSpent(ModelError):
 class DailyQuotas:
     """Each tenant's `max_daily_usd`, checked before every model request against what all of its runs have spent."""
 
-    def __init__(self, database: Database, clock: Clock, quotas: Mapping[str, Decimal]) -> None:
+    def __init__(self, database: Database, clock: Clock, quota_of: Callable[[str], Decimal | None]) -> None:
         self._database = database
         self._clock = clock
-        self._quotas = quotas
+        self._quota_of = quota_of
 
     def apply_to(self, tenant: str) -> bool:
-        return tenant in self._quotas
+        return self._quota_of(tenant) is not None
 
     async def check(self, tenant: str) -> None:
-        quota = self._quotas.get(tenant)
-        if quota is not None and await limits.spent_today(self._database, tenant, self._clock.now()) >= quota:
+        quota = self._quota_of(tenant)
+        if quota is not None and await usage.spent_today(self._database, tenant, self._clock.now()) >= quota:
             raise DailyQuotaSpent(f"the tenant has spent its daily quota of {quota} USD")

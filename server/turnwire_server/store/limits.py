@@ -1,4 +1,4 @@
-"""Kill switches, daily totals and quotas. They hold across a tenant's sessions, so each is checked in the append."""
+"""Kill switches, daily totals and quotas. They span a tenant's sessions, so each is checked in the append."""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -11,7 +11,6 @@ from turnwire_server.store import audit
 from turnwire_server.store.databases.base import Connection, Database, Row
 from turnwire_server.store.runs import IS_LIVE
 
-SPENDING = "usd"
 MAX_SWITCHES = 256
 
 
@@ -28,9 +27,10 @@ async def check_and_debit(connection: Connection, tenant: str, limit_checks: Seq
     It raises `Denied` with all that are refused, so that the change is made again only once.
     """
     switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
+    day = int(now // 86400)
     # Locked in one order, so that two appends cannot deadlock.
     counters = sorted({debit.counter for limit_check in limit_checks for debit in limit_check.debits})
-    totals = {counter: await _lock(connection, tenant, counter, _day(now)) for counter in counters}
+    totals = {counter: await _lock(connection, tenant, counter, day) for counter in counters}
     denials = {}
     for limit_check in limit_checks:
         if denial := _switched_off(limit_check, switches) or _past_daily_limit(limit_check, totals):
@@ -41,7 +41,8 @@ async def check_and_debit(connection: Connection, tenant: str, limit_checks: Seq
     if denials:
         raise Denied(denials)
     for counter, total in totals.items():
-        await _set(connection, tenant, counter, _day(now), total)
+        sql = "UPDATE counters SET total = $4 WHERE tenant = $1 AND name = $2 AND day = $3"
+        await connection.execute(sql, tenant, counter, day, str(total))
 
 
 def _switched_off(limit_check: LimitCheck, switches: Sequence[Row]) -> Denial | None:
@@ -57,17 +58,6 @@ def _past_daily_limit(limit_check: LimitCheck, totals: Mapping[str, Decimal]) ->
         if debit.amount > (left := max(limit - totals[debit.counter], Decimal())):
             return Denial("limit", f"it would pass the daily limit of {limit:f}, of which {left:f} is left")
     return None
-
-
-async def spend(connection: Connection, tenant: str, usd: str, now: float) -> None:
-    """Adds the cost of a model call to the tenant's total for the day."""
-    total = await _lock(connection, tenant, SPENDING, _day(now))
-    await _set(connection, tenant, SPENDING, _day(now), total + Decimal(usd))
-
-
-async def spent_today(database: Database, tenant: str, now: float) -> Decimal:
-    sql = "SELECT total FROM counters WHERE tenant = $1 AND name = $2 AND day = $3"
-    return sum((Decimal(total) for (total,) in await database.query(sql, tenant, SPENDING, _day(now))), Decimal())
 
 
 async def check_live_runs(connection: Connection, tenant: str, quota: int) -> None:
@@ -108,10 +98,6 @@ async def list_switches(database: Database, tenant: str) -> list[pb.KillSwitch]:
     return [pb.KillSwitch(tool_pattern=pattern, reason=reason) for pattern, reason in sorted(map(tuple, rows))]
 
 
-def _day(now: float) -> int:
-    return int(now // 86400)
-
-
 async def _lock(connection: Connection, tenant: str, name: str, day: int) -> Decimal:
     """Locks a counter's row until the transaction ends, and returns its total."""
     [(total,)] = await connection.execute(
@@ -120,8 +106,3 @@ async def _lock(connection: Connection, tenant: str, name: str, day: int) -> Dec
         *(tenant, name, day),
     )
     return Decimal(total)
-
-
-async def _set(connection: Connection, tenant: str, name: str, day: int, total: Decimal) -> None:
-    sql = "UPDATE counters SET total = $4 WHERE tenant = $1 AND name = $2 AND day = $3"
-    await connection.execute(sql, tenant, name, day, str(total))

@@ -1,7 +1,7 @@
 """The log: append a transaction if nobody else came first, and read records after a cursor."""
 
 import time
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from math import ceil
 from typing import NamedTuple
@@ -59,10 +59,9 @@ class _Encoded(NamedTuple):
 class Log:
     """The sessions' append-only logs, and the tables that are kept in step with them."""
 
-    def __init__(self, database: Database, lease_seconds: float, metered_tenants: Collection[str] = ()) -> None:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
         self.database = database
         self.lease_seconds = lease_seconds
-        self._metered_tenants = metered_tenants
         self._turns = FairSemaphore(database.writes_at_once)
 
     async def append(self, key: SessionRef, after: int, tx: Transaction) -> int:
@@ -187,8 +186,6 @@ class Log:
             await audit.write(connection, key.tenant, entry, tx.now)
         for kind, event in tx.events:
             match kind:
-                case "model_call_ended" if key.tenant in self._metered_tenants and event.model_call_ended.cost_usd:
-                    await limits.spend(connection, key.tenant, event.model_call_ended.cost_usd, tx.now)
                 case "approval_requested" | "approval_decided":
                     await runs.save_approval(connection, key.tenant, event)
                 case "forked" if event.forked.from_session_id == key.session_id:

@@ -112,6 +112,13 @@ def _counts_of(call: pb.ModelCallEnded) -> list[int]:
     return [1, unpriced, *(getattr(usage, name) for name in _USAGE), *divmod(larger, 10**9), e24]
 
 
+async def spent_today(database: Database, tenant: str, now: float) -> Decimal:
+    """The tenant's spending in the UTC day of `now`, in dollars."""
+    sql = f"SELECT {_SUMS} FROM usage_totals WHERE tenant = $1 AND day = $2"
+    [sums] = await database.query(sql, tenant, int(now // 86400))
+    return Decimal(0 if sums[0] is None else _row("", sums).cost_usd)
+
+
 async def forget_user(connection: Connection, tenant: str, user_key: str) -> None:
     """What the user spent stays in the totals, as spending with no user."""
     await connection.execute("DELETE FROM usage_by_user WHERE tenant = $1 AND user_key = $2", tenant, user_key)
