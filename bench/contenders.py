@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench import rig
 
-RELEASED_COMMIT = "17e2732"
+RELEASED_COMMIT = "51e372b"
 PYTHON_PEERS = ("openai-agents", "pydantic-ai", "langgraph", "langgraph-sqlite")
 DURABLE_PEERS = ("pydantic-ai-dbos", "pydantic-ai-temporal")
 NODE_PEERS = ("pi", "ai-sdk")

@@ -21,16 +21,16 @@ from turnwire_server.store import request_ids, snapshots
 from turnwire_server.store.databases import sqlite
 from turnwire_server.store.erasure import SESSION_TABLES
 
-ERASED = {*SESSION_TABLES, "sessions", "user_memories", "usage_by_user"}
+ERASED = {*SESSION_TABLES, "sessions", "memory_entries", "usage_by_user"}
 STAYING = {
     "audit_log": "decisions, with ids and a digest of the arguments",
     "requests": "a caller's request ids for a day, so that a late repeat runs nothing again",
     "counters": "the tenant's totals",
     "usage_totals": "the tenant's totals",
-    "activity_spans": "positions",
+    "activity_positions": "positions",
     "webhooks": "positions",
     "tool_definitions": "the tenant's tools",
-    "registered_toolsets": "the tenant's tools",
+    "hosted_toolsets": "the tenant's tools",
     "toolset_revisions": "the tenant's tools",
     "switches": "an operator's setting",
     "dispatch_hold": "an operator's setting",
@@ -118,7 +118,7 @@ async def test_copies_that_sqlite_left_where_rows_used_to_lie_go_too(client, db)
     chance = random.Random(1)
     rows = [(f"user{chance.randrange(40):02}!", str(n), "x" * chance.randrange(300)) for n in range(6000)]
     with closing(sqlite3.connect(db)) as connection, connection:
-        connection.executemany("INSERT INTO user_memories VALUES ('default', ?, ?, ?)", rows)
+        connection.executemany("INSERT INTO memory_entries VALUES ('default', ?, ?, ?)", rows)
     last, *names = sorted({name for name, _, _ in rows})[::2]
     for name in names:
         await client.erase_user(name, skip_rewrite=True)

@@ -70,7 +70,7 @@ async def test_a_lease_is_renewed_through_a_three_minute_tool(serve, model, raw_
     call = await host.next("call")
     for _ in range(180 // (LEASE - 1)):
         clock.advance(LEASE - 1)
-        while query(db, "SELECT deliver_at FROM runs") != [(clock.now() + LEASE,)]:
+        while query(db, "SELECT wake_at FROM runs") != [(clock.now() + LEASE,)]:
             await asyncio.sleep(0.002)
     await host.answer(call)
     receipt = (await run.result()).receipt

@@ -94,7 +94,7 @@ async def test_a_long_session_opens_from_its_snapshot_or_else_from_its_log(
     session_id = (await service.client.ask("go", builtin_tools=["calculator"])).session_id
     await service.stop()
     hostile = f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode()
-    changes = {"of another version": ("version", b"0"), "damaged": ("data", b"\x80"), "hostile": ("data", hostile)}
+    changes = {"of another version": ("fold_digest", b"0"), "damaged": ("data", b"\x80"), "hostile": ("data", hostile)}
     if snapshot in changes:
         query(db, f"UPDATE snapshots SET {changes[snapshot][0]} = ?", changes[snapshot][1])
     records, cursors = Log.records, []

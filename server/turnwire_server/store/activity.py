@@ -151,8 +151,8 @@ async def number_new(database: Database) -> None:
 async def _number_some(tenant: str, until: float, connection: Connection) -> bool:
     """Returns whether there may be more. The lock on the tenant's row makes replicas take turns."""
     [(newest,)] = await connection.execute(
-        "INSERT INTO activity_spans (tenant, expired_through, newest) VALUES ($1, 0, 0) "
-        "ON CONFLICT (tenant) DO UPDATE SET newest = activity_spans.newest RETURNING newest",
+        "INSERT INTO activity_positions (tenant, expired_through, newest) VALUES ($1, 0, 0) "
+        "ON CONFLICT (tenant) DO UPDATE SET newest = activity_positions.newest RETURNING newest",
         tenant,
     )
     rows = await connection.execute(
@@ -168,18 +168,18 @@ async def _number_some(tenant: str, until: float, connection: Connection) -> boo
     for position, (session_id, _) in enumerate(rows, newest + 1):
         sql = "UPDATE activity SET position = $3 WHERE session_id = $1 AND sequence = $2"
         await connection.execute(sql, session_id, sequences[session_id].popleft(), position)
-    await connection.execute("UPDATE activity_spans SET newest = $2 WHERE tenant = $1", tenant, newest + len(rows))
+    await connection.execute("UPDATE activity_positions SET newest = $2 WHERE tenant = $1", tenant, newest + len(rows))
     return len(rows) >= NUMBERED_AT_ONCE
 
 
 async def span_of(database: Database, tenant: str) -> Span:
-    rows = await database.query("SELECT expired_through, newest FROM activity_spans WHERE tenant = $1", tenant)
+    rows = await database.query("SELECT expired_through, newest FROM activity_positions WHERE tenant = $1", tenant)
     return Span(*rows[0]) if rows else Span()
 
 
 async def newest_positions(database: Database) -> dict[str, int]:
     """By tenant."""
-    return {row[0]: row[1] for row in await database.query("SELECT tenant, newest FROM activity_spans")}
+    return {row[0]: row[1] for row in await database.query("SELECT tenant, newest FROM activity_positions")}
 
 
 async def read(database: Database, selection: Selection, after: int, through: int) -> Page:
@@ -221,7 +221,7 @@ async def expire(connection: Connection, tenant: str, before: float, limit: int)
     old = list(takewhile(lambda row: row[1] < before, await connection.execute(sql, tenant, limit)))
     if old:
         through = old[-1][0]
-        sql = "UPDATE activity_spans SET expired_through = $2 WHERE tenant = $1 AND expired_through < $2"
+        sql = "UPDATE activity_positions SET expired_through = $2 WHERE tenant = $1 AND expired_through < $2"
         await connection.execute(sql, tenant, through)
         await connection.execute("DELETE FROM activity WHERE tenant = $1 AND position <= $2", tenant, through)
     return len(old)

@@ -104,10 +104,10 @@ async def _erase_trees(
     """A live run refuses the whole erasure. With `idle_before`, it only keeps its own tree."""
     # Writing the rows first makes any append that races with this one wait, and then fail.
     lock = "UPDATE sessions SET sequence = sequence WHERE tenant = $1 AND info IS NOT NULL"
-    sql = f"{lock} AND session_id IN (?) RETURNING session_id, sequence, info, idle_since"
+    sql = f"{lock} AND session_id IN (?) RETURNING session_id, sequence, info, idle_at"
     roots = {}
-    for session_id, sequence, info, idle_since in await _for_ids(connection, sql, root_ids, tenant):
-        if idle_before is None or (idle_since is not None and idle_since < idle_before):
+    for session_id, sequence, info, idle_at in await _for_ids(connection, sql, root_ids, tenant):
+        if idle_before is None or (idle_at is not None and idle_at < idle_before):
             roots[session_id] = pb.Session.FromString(info)
             roots[session_id].last_sequence = sequence
     root_of = {session_id: session_id for session_id in roots}
@@ -130,7 +130,7 @@ async def _erase_trees(
 
 async def _purge(connection: Connection, session_ids: Collection[str], now: float) -> None:
     """Each session keeps an empty row, from which other servers learn that it has gone."""
-    sql = "UPDATE sessions SET sequence = $1, info = NULL, user_key = '', idle_since = $2 WHERE session_id IN (?)"
+    sql = "UPDATE sessions SET sequence = $1, info = NULL, user_key = '', idle_at = $2 WHERE session_id IN (?)"
     await _for_ids(connection, sql, session_ids, DELETED, now)
     for table in SESSION_TABLES:
         await _for_ids(connection, f"DELETE FROM {table} WHERE session_id IN (?)", session_ids)

@@ -155,20 +155,20 @@ class Log:
     ) -> Sequence[Row]:
         """Moves a session's sequence on, or creates it. Gives its user and parent, or no row if another came first."""
         state = tx.state
-        idle_since = None if state.run or state.queue or state.unknown_calls else tx.now
+        idle_at = None if state.run or state.queue or state.unknown_calls else tx.now
         if (new := tx.new_session) is None:
             sql = (
-                "UPDATE sessions SET sequence = $3, idle_since = CASE WHEN parent_id = '' "
+                "UPDATE sessions SET sequence = $3, idle_at = CASE WHEN parent_id = '' "
                 "THEN CAST($4 AS DOUBLE PRECISION) END WHERE session_id = $1 AND sequence = $2 "
                 "RETURNING user_key, parent_id"
             )
-            return await connection.execute(sql, key.session_id, after, last, idle_since)
+            return await connection.execute(sql, key.session_id, after, last, idle_at)
         sql = (
-            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info, idle_since) "
+            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info, idle_at) "
             "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING user_key, parent_id"
         )
         values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
-        return await connection.execute(sql, *values, None if new.parent_session_id else idle_since)
+        return await connection.execute(sql, *values, None if new.parent_session_id else idle_at)
 
     async def _derive(self, connection: Connection, key: SessionRef, tx: Transaction) -> None:
         """Updates the tables that follow from the new records, and checks the tenant's limits."""

@@ -13,8 +13,8 @@ MAX_PROPOSALS = 200
 VOTES_TO_PROMOTE = 3
 
 _SCOPE = "tenant = $1 AND user_key = $2"
-_ENTRIES = f"SELECT name, content FROM user_memories WHERE {_SCOPE} AND name <> ''"
-_PUT = """INSERT INTO user_memories (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
+_ENTRIES = f"SELECT name, content FROM memory_entries WHERE {_SCOPE} AND name <> ''"
+_PUT = """INSERT INTO memory_entries (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
     ON CONFLICT (tenant, user_key, name) DO UPDATE SET content = excluded.content"""
 _WITH_ENOUGH_VOTES = f"""SELECT name, MIN(content) FROM memory_proposals WHERE {_SCOPE}
     GROUP BY name HAVING COUNT(*) >= {VOTES_TO_PROMOTE} ORDER BY MIN(ordinal)"""
@@ -43,7 +43,7 @@ class Memories:
         return key
 
     async def remove(self, tenant: str, user_key: str, key: str) -> None:
-        sql = f"DELETE FROM user_memories WHERE {_SCOPE} AND name = $3"
+        sql = f"DELETE FROM memory_entries WHERE {_SCOPE} AND name = $3"
         await self._database.transact(lambda connection: connection.execute(sql, tenant, user_key, tidy_key(key)))
 
     async def propose(self, tenant: str, user_key: str, session_id: str, text: str) -> None:
@@ -95,7 +95,7 @@ class Memories:
 async def forget_user(connection: Connection, tenant: str, user_key: str) -> int:
     """Removes a user's entries and proposals, and returns how many entries there were."""
     await connection.execute(f"DELETE FROM memory_proposals WHERE {_SCOPE}", tenant, user_key)
-    rows = await connection.execute(f"DELETE FROM user_memories WHERE {_SCOPE} RETURNING name", tenant, user_key)
+    rows = await connection.execute(f"DELETE FROM memory_entries WHERE {_SCOPE} RETURNING name", tenant, user_key)
     return sum(bool(name) for (name,) in rows)
 
 

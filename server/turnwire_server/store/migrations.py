@@ -132,7 +132,22 @@ _SECOND = (
     "CREATE INDEX search_text_by_session ON search_text (session_id)",
     hold.CREATE_TABLE,
 )
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND)
+_THIRD = (
+    # A server of format 2 that is still running is shut out as one of format 1 was: by a new name in each transaction.
+    "ALTER TABLE sessions RENAME COLUMN idle_since TO idle_at",
+    "ALTER TABLE runs RENAME COLUMN deliver_at TO wake_at",
+    "ALTER TABLE runs RENAME COLUMN owning_stream TO owning_stream_id",
+    "ALTER TABLE runs RENAME COLUMN open_trials TO failed_trials",
+    "ALTER TABLE audit_log RENAME COLUMN entry_id TO audit_id",
+    "ALTER TABLE snapshots RENAME COLUMN version TO fold_digest",
+    "ALTER TABLE webhooks RENAME COLUMN holder TO leased_by",
+    "ALTER TABLE activity_spans RENAME TO activity_positions",
+    "ALTER TABLE registered_toolsets RENAME TO hosted_toolsets",
+    "ALTER TABLE user_memories RENAME TO memory_entries",
+    # What models cost is in `usage_totals`.
+    "DELETE FROM counters WHERE name = 'usd'",
+)
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 
 
 async def stored_format(database: Database) -> int:
@@ -190,4 +205,4 @@ async def _date_idle_sessions(connection: Connection) -> None:
         after = rows[-1][0]
         for session_id, records in rows:
             time = Records.FromString(records).records[-1].event.time.ToMicroseconds() / 1e6
-            await connection.execute("UPDATE sessions SET idle_since = $2 WHERE session_id = $1", session_id, time)
+            await connection.execute("UPDATE sessions SET idle_at = $2 WHERE session_id = $1", session_id, time)

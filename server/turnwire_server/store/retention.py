@@ -114,8 +114,8 @@ class Retention:
 
     async def _expire_sessions(self, tenant: str, before: float) -> int:
         sql = (
-            "SELECT idle_since, session_id FROM sessions WHERE tenant = $1 AND info IS NOT NULL AND idle_since < $2 "
-            f"AND (idle_since, session_id) > ($3, $4) ORDER BY idle_since, session_id LIMIT {SESSIONS_AT_ONCE}"
+            "SELECT idle_at, session_id FROM sessions WHERE tenant = $1 AND info IS NOT NULL AND idle_at < $2 "
+            f"AND (idle_at, session_id) > ($3, $4) ORDER BY idle_at, session_id LIMIT {SESSIONS_AT_ONCE}"
         )
         total = 0
         after = (-math.inf, "")
@@ -127,7 +127,7 @@ class Retention:
 
 async def _forget_deleted_sessions(connection: Connection, tenant: str, before: float, limit: int) -> int:
     """Removes the empty rows that deleted sessions leave."""
-    oldest = "SELECT session_id FROM sessions WHERE tenant = $1 AND info IS NULL AND idle_since < $2 LIMIT $3"
+    oldest = "SELECT session_id FROM sessions WHERE tenant = $1 AND info IS NULL AND idle_at < $2 LIMIT $3"
     sql = f"DELETE FROM sessions WHERE session_id IN ({oldest}) RETURNING 1"
     return len(await connection.execute(sql, tenant, before, limit))
 

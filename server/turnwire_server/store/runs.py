@@ -29,10 +29,10 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
     """Writes a run's row, with the time at which it next needs a worker."""
     info = run.info
     await connection.execute(
-        "INSERT INTO runs (run_id, tenant, session_id, parent_id, sort_key, name, state, stop_reason, deliver_at, "
+        "INSERT INTO runs (run_id, tenant, session_id, parent_id, sort_key, name, state, stop_reason, wake_at, "
         "info, user_key) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, "
         "(SELECT user_key FROM sessions WHERE session_id = $3)) ON CONFLICT (run_id) DO UPDATE SET "
-        "state = excluded.state, stop_reason = excluded.stop_reason, deliver_at = excluded.deliver_at, "
+        "state = excluded.state, stop_reason = excluded.stop_reason, wake_at = excluded.wake_at, "
         "info = excluded.info",
         *(run.id, tenant, info.session_id, info.parent_run_id, sort_key(info), info.name),
         *(info.state, info.receipt.stop_reason or None),
@@ -100,13 +100,13 @@ async def count_ready(database: Database, tenant: str) -> int:
 
 async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
     """Runs that will need a worker before this time, and when."""
-    sql = "SELECT tenant, session_id, run_id, deliver_at FROM runs WHERE deliver_at < $1 ORDER BY deliver_at LIMIT $2"
+    sql = "SELECT tenant, session_id, run_id, wake_at FROM runs WHERE wake_at < $1 ORDER BY wake_at LIMIT $2"
     return [(RunKey(*key), due_at) for *key, due_at in await database.query(sql, before, limit)]
 
 
 async def lease(database: Database, keys: Sequence[RunKey], now: float, lease_end: float) -> list[RunKey]:
     """Take those of the runs that are still due. Of two servers that try, one gets each."""
-    sql = "UPDATE runs SET deliver_at = $3 WHERE run_id = $1 AND deliver_at <= $2 RETURNING 1"
+    sql = "UPDATE runs SET wake_at = $3 WHERE run_id = $1 AND wake_at <= $2 RETURNING 1"
 
     async def take(connection: Connection) -> list[RunKey]:
         return [key for key in sorted(keys) if await connection.execute(sql, key.run_id, now, lease_end)]
@@ -122,7 +122,7 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
         for start in range(0, len(ids), 500):
             some = ids[start : start + 500]
             places = placeholders(len(some), after=3)
-            sql = f"UPDATE runs SET deliver_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
+            sql = f"UPDATE runs SET wake_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
             await connection.execute(sql, lease_end, *HELD, *some)
 
     await database.transact(extend)
@@ -130,7 +130,7 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
 
 async def release(database: Database, keys: Collection[RunKey], now: float) -> None:
     """End the leases on runs that no worker has begun, so that another server takes them at once."""
-    sql = "UPDATE runs SET deliver_at = $2 WHERE run_id = $1 AND state = $3"
+    sql = "UPDATE runs SET wake_at = $2 WHERE run_id = $1 AND state = $3"
 
     async def end_leases(connection: Connection) -> None:
         for key in sorted(keys, key=lambda key: key.run_id):
@@ -141,25 +141,25 @@ async def release(database: Database, keys: Collection[RunKey], now: float) -> N
 
 async def failed_trials(database: Database, run_id: str) -> int:
     """How many of the run's trials as a suspect, in a row, were begun and never ended."""
-    return sum(count for (count,) in await database.query("SELECT open_trials FROM runs WHERE run_id = $1", run_id))
+    return sum(count for (count,) in await database.query("SELECT failed_trials FROM runs WHERE run_id = $1", run_id))
 
 
 async def begin_trial(database: Database, run_id: str) -> None:
-    sql = "UPDATE runs SET open_trials = open_trials + 1 WHERE run_id = $1"
+    sql = "UPDATE runs SET failed_trials = failed_trials + 1 WHERE run_id = $1"
     await database.transact(lambda connection: connection.execute(sql, run_id))
 
 
 async def clear_trials(database: Database, run_id: str) -> None:
-    sql = "UPDATE runs SET open_trials = 0 WHERE run_id = $1"
+    sql = "UPDATE runs SET failed_trials = 0 WHERE run_id = $1"
     await database.transact(lambda connection: connection.execute(sql, run_id))
 
 
 async def set_owning_stream(database: Database, run_id: str, stream_id: str) -> None:
     """Note the one stream whose loss aborts the run."""
-    sql = "UPDATE runs SET owning_stream = $2 WHERE run_id = $1"
+    sql = "UPDATE runs SET owning_stream_id = $2 WHERE run_id = $1"
     await database.transact(lambda connection: connection.execute(sql, run_id, stream_id))
 
 
 async def is_owning_stream(database: Database, run_id: str, stream_id: str) -> bool:
-    sql = "SELECT 1 FROM runs WHERE run_id = $1 AND owning_stream = $2"
+    sql = "SELECT 1 FROM runs WHERE run_id = $1 AND owning_stream_id = $2"
     return bool(await database.query(sql, run_id, stream_id))

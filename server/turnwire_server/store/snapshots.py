@@ -40,9 +40,9 @@ async def save(database: Database, session_id: str, state: SessionState) -> None
         sql = "UPDATE sessions SET sequence = sequence WHERE session_id = $1 AND info IS NOT NULL RETURNING 1"
         if await connection.execute(sql, session_id):
             await connection.execute(
-                "INSERT INTO snapshots (session_id, version, data) VALUES ($1, $2, $3) "
-                "ON CONFLICT (session_id) DO UPDATE SET version = excluded.version, data = excluded.data",
-                *(session_id, _version(), data),
+                "INSERT INTO snapshots (session_id, fold_digest, data) VALUES ($1, $2, $3) "
+                "ON CONFLICT (session_id) DO UPDATE SET fold_digest = excluded.fold_digest, data = excluded.data",
+                *(session_id, _fold_digest(), data),
             )
 
     if len(data) <= MAX_BYTES:
@@ -52,9 +52,11 @@ async def save(database: Database, session_id: str, state: SessionState) -> None
 
 async def load(database: Database, session_id: str) -> SessionState:
     """The session's snapshot, or an empty state if it has none that this code wrote."""
-    for version, data in await database.query("SELECT version, data FROM snapshots WHERE session_id = $1", session_id):
+    for fold_digest, data in await database.query(
+        "SELECT fold_digest, data FROM snapshots WHERE session_id = $1", session_id
+    ):
         try:
-            if version == _version():
+            if fold_digest == _fold_digest():
                 return await asyncio.to_thread(decode, data)
         except Exception as error:
             logger.warning("the snapshot of session %s is damaged, and is ignored: %r", session_id, error)
@@ -79,7 +81,7 @@ class _StateUnpickler(pickle.Unpickler):
 
 
 @cache
-def _version() -> bytes:
+def _fold_digest() -> bytes:
     """A digest of the code that folds a log, so that no change to it can be forgotten here."""
     sources = sorted(Path(state_module.__file__).parent.rglob("*.py"))
     return sha256(b"".join(path.read_bytes() for path in sources)).digest()

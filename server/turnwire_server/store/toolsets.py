@@ -41,7 +41,7 @@ async def register(
 
     async def write(connection: Connection) -> None:
         [(owner, stored, revision)] = await connection.execute(
-            "INSERT INTO registered_toolsets (tenant, name, owner, info, expires_at) "
+            "INSERT INTO hosted_toolsets (tenant, name, owner, info, expires_at) "
             "VALUES ($1, $2, $3, $4, $5) ON CONFLICT (tenant, name) "
             "DO UPDATE SET expires_at = excluded.expires_at RETURNING owner, info, revision",
             *(host.tenant, toolset.name, host.principal, toolset.SerializeToString(), expires_at),
@@ -64,7 +64,7 @@ async def register(
 
 async def get(database: Database, tenant: str, name: str) -> Registration | None:
     """The version that new runs get, as long as some host serves it."""
-    sql = "SELECT owner, info, revision FROM registered_toolsets WHERE tenant = $1 AND name = $2"
+    sql = "SELECT owner, info, revision FROM hosted_toolsets WHERE tenant = $1 AND name = $2"
     for owner, info, revision in await database.query(sql, tenant, name):
         return _registration(pb.Toolset.FromString(info), owner, revision)
     return None
@@ -73,7 +73,7 @@ async def get(database: Database, tenant: str, name: str) -> Registration | None
 async def tool_names(database: Database) -> dict[str, set[str]]:
     """By tenant, the tools of the named toolsets and of the newest private ones, up to 1,000 toolsets in all."""
     names: dict[str, set[str]] = {}
-    sql = "SELECT tenant, info FROM registered_toolsets ORDER BY expires_at DESC NULLS FIRST LIMIT 1000"
+    sql = "SELECT tenant, info FROM hosted_toolsets ORDER BY expires_at DESC NULLS FIRST LIMIT 1000"
     for tenant, info in await database.query(sql):
         names.setdefault(tenant, set()).update(tool.name for tool in pb.Toolset.FromString(info).tools)
     return names
@@ -85,7 +85,7 @@ async def replace(database: Database, tenant: str, stored: Registration, served:
 
 
 async def forget_old(connection: Connection, now: float) -> None:
-    await connection.execute("DELETE FROM registered_toolsets WHERE expires_at < $1", now)
+    await connection.execute("DELETE FROM hosted_toolsets WHERE expires_at < $1", now)
     await connection.execute("DELETE FROM toolset_revisions WHERE expires_at < $1", now)
 
 
@@ -112,7 +112,7 @@ async def _revision_of(connection: Connection, host: Registrant, new: Registrati
 
 async def _replace(connection: Connection, tenant: str, revision: int, new: Registration) -> None:
     await connection.execute(
-        "UPDATE registered_toolsets SET owner = $4, info = $5, revision = $6 "
+        "UPDATE hosted_toolsets SET owner = $4, info = $5, revision = $6 "
         "WHERE tenant = $1 AND name = $2 AND revision = $3",
         *(tenant, new.toolset.name, revision, new.principal, new.toolset.SerializeToString(), new.revision),
     )

@@ -1,4 +1,4 @@
-"""The webhooks table: how far each has been delivered, and which server holds the lease to deliver it."""
+"""The webhooks table: how far each has been delivered, and which server has the lease to deliver it."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Progress(NamedTuple):
 async def register(database: Database, webhook_id: str, position: int) -> None:
     """Have a new webhook start at this position. A known one keeps its own."""
     sql = (
-        "INSERT INTO webhooks (webhook_id, position, failures, last_error, holder, lease_end) "
+        "INSERT INTO webhooks (webhook_id, position, failures, last_error, leased_by, lease_end) "
         "VALUES ($1, $2, 0, '', '', 0) ON CONFLICT DO NOTHING"
     )
     await database.transact(lambda connection: connection.execute(sql, webhook_id, position))
@@ -28,26 +28,26 @@ async def progress(database: Database, webhook_id: str) -> Progress:
     return Progress(*row)
 
 
-async def save(database: Database, webhook_id: str, holder: str, reached: Progress) -> bool:
+async def save(database: Database, webhook_id: str, server_id: str, reached: Progress) -> bool:
     """False if another server has taken the lease."""
     sql = (
         "UPDATE webhooks SET position = $3, failures = $4, last_error = $5 "
-        "WHERE webhook_id = $1 AND holder = $2 RETURNING 1"
+        "WHERE webhook_id = $1 AND leased_by = $2 RETURNING 1"
     )
-    return bool(await database.transact(lambda connection: connection.execute(sql, webhook_id, holder, *reached)))
+    return bool(await database.transact(lambda connection: connection.execute(sql, webhook_id, server_id, *reached)))
 
 
-async def lease(database: Database, webhook_id: str, holder: str, now: float, lease_end: float) -> bool:
+async def lease(database: Database, webhook_id: str, server_id: str, now: float, lease_end: float) -> bool:
     """Take or renew the lease. False while another server has it."""
     sql = (
-        "UPDATE webhooks SET holder = $2, lease_end = $4 "
-        "WHERE webhook_id = $1 AND (holder = $2 OR lease_end <= $3) RETURNING 1"
+        "UPDATE webhooks SET leased_by = $2, lease_end = $4 "
+        "WHERE webhook_id = $1 AND (leased_by = $2 OR lease_end <= $3) RETURNING 1"
     )
-    values = (webhook_id, holder, now, lease_end)
+    values = (webhook_id, server_id, now, lease_end)
     return bool(await database.transact(lambda connection: connection.execute(sql, *values)))
 
 
-async def release(database: Database, holder: str) -> None:
+async def release(database: Database, server_id: str) -> None:
     """Give up a server's leases, so that the next server need not wait for them to end."""
-    sql = "UPDATE webhooks SET holder = '', lease_end = 0 WHERE holder = $1"
-    await database.transact(lambda connection: connection.execute(sql, holder))
+    sql = "UPDATE webhooks SET leased_by = '', lease_end = 0 WHERE leased_by = $1"
+    await database.transact(lambda connection: connection.execute(sql, server_id))
