@@ -12,14 +12,14 @@ from turnwire import v1 as pb
 from turnwire_server.errors import StoreUnavailable
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.rpc.health import READINESS, SCHEDULER
-from turnwire_server.store import census
+from turnwire_server.store import stats
 from turnwire_server.telemetry import TENANT, enum_word
 
-CENSUS_SECONDS = 5
-CENSUS_DEADLINE_SECONDS = 5
+STATS_SECONDS = 5
+STATS_DEADLINE_SECONDS = 5
 LAG_PROBE_SECONDS = 0.25
 _LAG_BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10]
-_NO_CENSUS = census.Census({}, {})
+_NO_STATS = stats.Stats({}, {})
 
 
 class Gauges:
@@ -27,7 +27,7 @@ class Gauges:
 
     def __init__(self, meter: Meter, observed: Observed) -> None:
         self._observed = observed
-        self._census = _NO_CENSUS
+        self._stats = _NO_STATS
 
         def gauge(name: str, unit: str, read: Callable[[], Iterable[Observation]], description: str) -> None:
             meter.create_observable_gauge(name, [lambda _: read()], unit, description)
@@ -55,15 +55,15 @@ class Gauges:
     async def count(self) -> None:
         """While the database does not answer, its gauges are left out, so that old figures do not pass for new."""
         try:
-            async with asyncio.timeout(CENSUS_DEADLINE_SECONDS):
-                self._census = await census.take(self._observed.journals.database, self._observed.tenants())
+            async with asyncio.timeout(STATS_DEADLINE_SECONDS):
+                self._stats = await stats.collect(self._observed.journals.database, self._observed.tenants())
         except (StoreUnavailable, TimeoutError):
-            self._census = _NO_CENSUS
+            self._stats = _NO_STATS
 
     async def keep_counting(self) -> NoReturn:
         while True:
             await self.count()
-            await asyncio.sleep(CENSUS_SECONDS)
+            await asyncio.sleep(STATS_SECONDS)
 
     async def measure_lag(self) -> NoReturn:
         while True:
@@ -72,21 +72,21 @@ class Gauges:
             self._lag.record(max(0, time.monotonic() - due))
 
     def _runs(self) -> Iterator[Observation]:
-        for (tenant, state), count in self._census.runs.items():
+        for (tenant, state), count in self._stats.runs.items():
             yield Observation(count, {TENANT: tenant, "turnwire.run.state": enum_word(pb.RunState, state)})
 
     def _waits(self) -> Iterator[Observation]:
-        for (tenant, kind), waits in self._census.waits.items():
+        for (tenant, kind), waits in self._stats.waits.items():
             yield Observation(waits.waiting, {TENANT: tenant, "turnwire.wait.kind": kind})
 
     def _wait_ages(self) -> Iterator[Observation]:
-        for (tenant, kind), waits in self._census.waits.items():
+        for (tenant, kind), waits in self._stats.waits.items():
             age = 0 if waits.oldest_time is None else max(0, time.time() - waits.oldest_time)
             yield Observation(age, {TENANT: tenant, "turnwire.wait.kind": kind})
 
     def _hosts(self) -> Iterator[Observation]:
         connected = Counter(connection.tenant for connection in self._observed.hosts)
-        for tenant in connected.keys() | {tenant for tenant, _ in self._census.runs}:
+        for tenant in connected.keys() | {tenant for tenant, _ in self._stats.runs}:
             yield Observation(connected[tenant], {TENANT: tenant})
 
     def _checks(self) -> Iterator[Observation]:

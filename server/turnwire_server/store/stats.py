@@ -22,7 +22,7 @@ class Waits(NamedTuple):
     oldest_time: float | None = None
 
 
-class Census(NamedTuple):
+class Stats(NamedTuple):
     """Every tenant that is known or has a run is in both, with zeros if it has nothing open."""
 
     runs: dict[tuple[str, pb.RunState.ValueType], int]
@@ -31,7 +31,7 @@ class Census(NamedTuple):
     """By tenant and kind: `approval`, `result` or `unknown_outcome`."""
 
 
-async def take(database: Database, known_tenants: set[str]) -> Census:
+async def collect(database: Database, known_tenants: set[str]) -> Stats:
     states = ", ".join(map(str, _OPEN_STATES))
     rows = await database.query(
         f"{_TENANTS} SELECT found, state, count(state) FROM tenants "
@@ -51,4 +51,4 @@ async def take(database: Database, known_tenants: set[str]) -> Census:
     ):
         began = pb.PendingCall.FromString(oldest).create_time
         waits[tenant, _CALL_KINDS[state]] = Waits(count, began.ToMilliseconds() / 1000)
-    return Census(runs, waits)
+    return Stats(runs, waits)
