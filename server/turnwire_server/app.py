@@ -18,7 +18,7 @@ from turnwire_server.monitoring.observed import Observed
 from turnwire_server.monitoring.observers import RenderMetrics, observe, observe_embedded
 from turnwire_server.rpc.auth import LOCAL, PrincipalSettings
 from turnwire_server.rpc.listener import Listener, is_loopback
-from turnwire_server.settings import database_address
+from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.wiring import Parts, wire
 
@@ -30,7 +30,7 @@ class Server:
     """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
 
     An `embedded` server is for the process that starts it: it listens on a free loopback port, takes only `token`,
-    which is `tenant`'s, executes only the runs that it was asked for, and fires no triggers.
+    which is `tenant`'s, executes only the runs that it was asked for, fires no triggers and migrates no store.
     """
 
     address: str
@@ -51,7 +51,7 @@ class Server:
     ) -> None:
         self._workflows = config.load_workflows()
         self.token = secrets.token_urlsafe() if embedded else None
-        flags = {"db": db and database_address(str(db)), "listen": listen, "http_listen": http}
+        flags = {"db": db and DatabaseAddress.from_argument(db), "listen": listen, "http_listen": http}
         self._overrides: dict[str, object] = {key: value for key, value in flags.items() if value}
         if self.token is not None:
             only = PrincipalSettings(tenant=tenant, scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))

@@ -1,10 +1,10 @@
 """Loads turnwire.toml, and checks its sections against each other. docs/config.md is the reference."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 from platformdirs import user_data_path
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.settings import Policies
@@ -17,6 +17,7 @@ from turnwire_server.rpc.signed_tokens import JwtSettings
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.settings import FilePath, read_secret, read_toml, validate
+from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.web.settings import HttpSettings
@@ -30,8 +31,8 @@ class Config(Policies, HttpSettings):
     """A server's whole config. Its base classes hold more of the keys."""
 
     listen: str = "127.0.0.1:7420"
-    db: Annotated[str, BeforeValidator(read_secret)] = Field(
-        default_factory=lambda: str(user_data_path("turnwire", appauthor=False) / "turnwire.db")
+    db: DatabaseAddress = Field(
+        default_factory=lambda: DatabaseAddress(user_data_path("turnwire", appauthor=False) / "turnwire.db")
     )
     workflows: list[FilePath] = Field(default_factory=list)
     plugins: list[str] = Field(default_factory=list)
@@ -60,10 +61,14 @@ class Config(Policies, HttpSettings):
             self._folder = folder.absolute()
         return self
 
-    @field_validator("db")
+    @field_validator("db", mode="plain", json_schema_input_type=str)
     @classmethod
-    def _locate(cls, db: str, info: ValidationInfo) -> str:
-        return db if "://" in db else str((info.context or {}).get("folder", Path()) / Path(db).expanduser())
+    def _parse_address(cls, given: object, info: ValidationInfo) -> DatabaseAddress:
+        if isinstance(given, DatabaseAddress):
+            return given
+        if not isinstance(text := read_secret(given, info), str):
+            raise ValueError("give a path or a URL, as a string")
+        return DatabaseAddress.parse(text, (info.context or {}).get("folder", Path()))
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:

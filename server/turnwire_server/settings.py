@@ -36,14 +36,6 @@ def from_environment(text: str) -> str:
     return value
 
 
-def database_address(flag: str) -> str:
-    """A database as a flag names it. With "env:NAME", its password stays out of the list of processes."""
-    try:
-        return from_environment(flag)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-
-
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path())
     return (folder / path.expanduser()).absolute()

@@ -44,7 +44,7 @@ from turnwire_server.store.journal import Journals
 from turnwire_server.store.limits import list_switches
 from turnwire_server.store.log import Log
 from turnwire_server.store.memories import Memories
-from turnwire_server.store.opening import open_database
+from turnwire_server.store.opening import open_store
 from turnwire_server.store.retention import Retention
 from turnwire_server.tasks import Tasks
 from turnwire_server.telemetry import Telemetry
@@ -95,8 +95,7 @@ async def wire(
     plugins = Plugins(config.plugins, timeouts.hook, config.folder)
     models = Models(config.providers, config.models, clock)
     cleanup.push_async_callback(models.close)
-    database = await open_database(config.db)
-    cleanup.push_async_callback(database.close)
+    database = await cleanup.enter_async_context(open_store(config.db, create=True, upgrade=not embedded))
     mcp = McpSource(config.mcp_servers)
     cleanup.push_async_callback(mcp.close)
     writes = Tasks()

@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.clock import ManualClock
 from tests.support.gating import Till, pays, principal, refused
+from tests.support.stores import open_database
 from turnwire import Client, Deferred, OutcomeUnknown, SyncClient, Tier, tool
 from turnwire.testing import Call
 from turnwire_server.store import activity
-from turnwire_server.store.opening import open_database
 
 
 async def stored(client, cursor=None, **options):

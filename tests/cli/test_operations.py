@@ -3,6 +3,7 @@ from asyncio import gather
 
 import pytest
 
+from tests.support.stores import open_database
 from turnwire import Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
@@ -90,9 +91,10 @@ async def test_approvals_the_kill_switch_and_the_audit_log(cli, remote, model):
     assert not await client.list_kill_switches()
 
 
-async def test_a_command_with_no_server_never_guesses_the_tenant(cli):
+async def test_a_command_with_no_server_never_guesses_the_tenant(cli, db):
     principal = '[principals.{0}]\ntenant = "{0}"\ntoken = "{0}-token"\nscopes = ["admin"]\n'
     cli.configure(principal.format("acme"))
+    await (await open_database(db)).close()
     await cli("kill-switch", "engage", "refund")
     cli.configure(principal.format("acme") + principal.format("bolt"))
     unsure, acme, bolt = await gather(

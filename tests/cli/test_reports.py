@@ -1,6 +1,7 @@
 import json
 from asyncio import gather
 
+from tests.support.stores import open_database
 from turnwire.testing import Call, Reply, Usage
 
 CONFIG = '[models."scripted:m"]\ninput_price = 0.1\noutput_price = 0.2\n[agents.help]\ntoolsets = ["shop"]\n'
@@ -40,10 +41,11 @@ async def test_health_names_the_hold_and_each_kill_switch(cli, remote, db):
     assert switched_off == "a kill switch blocks calls of pay: fraud"
 
 
-async def test_a_switch_or_an_erasure_with_no_server_names_the_database(cli):
-    for command in (("kill-switch", "engage"), ("kill-switch",), ("users", "erase", "ann")):
+async def test_a_command_with_no_server_names_the_database(cli, db):
+    await (await open_database(db)).close()
+    for command in (("kill-switch", "engage"), ("users", "erase", "ann"), ("hold",)):
         done = await cli(*command)
-        assert (done.code, "no --server was given, so this acts on " in done.err, ".db" in done.err) == (0, True, True)
+        assert (done.code, done.err) == (0, "Using turnwire.db.\n")
 
 
 async def test_a_timeline_has_the_asides_of_its_wait(cli, remote, model):

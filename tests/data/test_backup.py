@@ -14,7 +14,7 @@ from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import Till
 from tests.support.servers import Service, write_config
-from tests.support.stores import eventually, opened, rows_by_table
+from tests.support.stores import address_of, eventually, opened, rows_by_table
 from turnwire import Tier
 from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
@@ -99,7 +99,7 @@ async def test_a_call_that_ended_after_the_backup_is_unknown_though_its_host_has
     await service.client.host("bank", [pay]).start()
     paying = await service.client.run(call("pay", cents=1), toolsets=["bank"])
     await began.wait()
-    await back_up(str(db), backup)
+    await back_up(address_of(db), backup)
     may_end.set()
     await paying.result()
     await service.stop()
@@ -107,7 +107,7 @@ async def test_a_call_that_ended_after_the_backup_is_unknown_though_its_host_has
     service.db = backup
     if "://" in str(db):
         service.db = await new_database(request.getfixturevalue("postgres"))
-        await copy_store(backup, service.db)
+        await copy_store(address_of(backup), address_of(service.db))
     await service.start()
 
     async def host_is_back():
@@ -138,7 +138,7 @@ async def test_activity_keeps_its_id_through_a_restore_and_what_happens_next_has
     await service.client.host("bank", [Till(tier=Tier.ALWAYS_CONFIRM).tool]).start()
     run = await service.client.run(call("pay", cents=3), toolsets=["bank"])
     [approval_id] = (await until(run, "run_suspended")).approval_ids
-    await back_up(str(db), backup)
+    await back_up(address_of(db), backup)
     asked, *approved = await ids_after_deciding(service, service.client.approve)
 
     async with opened(backup) as database:
@@ -200,7 +200,7 @@ async def test_a_backup_under_load_is_one_snapshot(client, model, db, tmp_path):
 
     model.script = obedient
     await client.ask("Hello")
-    backing_up = asyncio.create_task(back_up(str(db), tmp_path / "backup.db"))
+    backing_up = asyncio.create_task(back_up(address_of(db), tmp_path / "backup.db"))
     await asyncio.gather(backing_up, talk(), talk())
     rows = await rows_by_table(tmp_path / "backup.db")
     newest = {session_id: sequence for session_id, sequence, _ in sorted(rows["session_log"])}
@@ -212,7 +212,7 @@ async def test_a_backup_of_format_1_migrates_neither_file_and_is_held_once_it_is
     old = tmp_path / "old.db"
     with closing(sqlite3.connect(old)) as connection:
         connection.executescript((Path(__file__).parents[1] / "formats/format-1.sql").read_text())
-    await back_up(str(old), db)
+    await back_up(address_of(old), db)
     for file in (old, db):
         assert (await rows_by_table(file))["turnwire_format"] == [(1,)]
     await serve()
@@ -228,7 +228,7 @@ async def test_a_backup_that_cannot_be_made_says_why_and_leaves_nothing(client, 
         (tmp_path / "turnwire.toml", tmp_path / "backup.db", "not a database"),
     ):
         with pytest.raises(ConfigError, match=cause):
-            await back_up(str(source), target)
+            await back_up(address_of(source), target)
     assert list(tmp_path.glob("*backup*")) == []
 
 
@@ -238,14 +238,3 @@ async def test_hold_and_backup_refuse_a_database_that_no_server_has_used(db, tmp
     for command in (["hold", "engage"], ["backup", tmp_path / "backup.db"]):
         refused = await turnwire(*command, "--db", db)
         assert (refused.code, "is not a Turnwire database" in refused.err) == (2, True), refused.err
-
-
-@sqlite_only
-async def test_hold_leaves_format_1_to_the_servers_that_use_it(serve, db, turnwire, caplog):
-    with closing(sqlite3.connect(db)) as connection:
-        connection.executescript((Path(__file__).parents[1] / "formats/format-1.sql").read_text())
-    assert (await turnwire("hold", "--db", db)).out == "runs are not held\n"
-    await turnwire("hold", "engage", "--db", db)
-    assert (await rows_by_table(db))["turnwire_format"] == [(1,)]
-    await serve()
-    assert "runs are held, because an operator" in caplog.text

@@ -20,7 +20,7 @@ import asyncio, os, signal, sys, time
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.plugins import Plugins
-from turnwire_server.store import erasure, hold, journal, log, opening, retention
+from turnwire_server.store import address, erasure, hold, journal, log, opening, retention
 from turnwire_server.tasks import Tasks
 
 db, job = sys.argv[1:]
@@ -45,7 +45,7 @@ async def work(steps):
         step()
         return result
 
-    database = await opening.open_database(db)
+    database = await opening.connect_database(address.DatabaseAddress.from_argument(db))
     transact, database.transact = database.transact, counted
     journals = journal.Journals(log.Log(database, 5), Clock(), Tasks())
     eraser = erasure.Eraser(journals, Plugins([], 1))

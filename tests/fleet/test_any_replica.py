@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.events import of, replay, statuses, until
 from tests.support.promises import check_session
+from tests.support.stores import open_database
 from turnwire import Deny, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.store.note_pb2 import Deliver, Note
-from turnwire_server.store.opening import open_database
 
 pytestmark = pytest.mark.fleet
 PAY = pb.Toolset(name="bank", tools=[pb.ToolDefinition(name="pay", input_schema_json='{"type":"object"}')])

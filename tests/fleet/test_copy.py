@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.events import replay, until
 from tests.support.servers import Service, write_config
-from tests.support.stores import opened, rows_by_table
+from tests.support.stores import address_of, opened, rows_by_table
 from turnwire import Tier, tool
 from turnwire.testing import Call
 from turnwire_server.errors import ConfigError
@@ -51,18 +51,18 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
         await client.approve(asked.approval_id)
         assert (await (await client.attach(run.run_id)).result()).text == "refunded"
     with pytest.raises(ConfigError, match="not empty"):
-        await copy_store(path, db)
+        await copy_store(address_of(path), address_of(db))
 
 
 async def test_a_source_that_is_missing_foreign_or_in_use_is_refused(model, db, tmp_path):
     path = tmp_path / "old.db"
-    with pytest.raises(ConfigError, match="no such file"):
-        await copy_store(path, db)
+    with pytest.raises(ConfigError, match="no database at"):
+        await copy_store(address_of(path), address_of(db))
     with pytest.raises(ConfigError, match="not a database"):
-        await copy_store(write_config(tmp_path, model), db)
+        await copy_store(address_of(write_config(tmp_path, model)), address_of(db))
     async with Service(write_config(tmp_path, model), path):
         with pytest.raises(ConfigError, match="is in use"):
-            await copy_store(path, db)
+            await copy_store(address_of(path), address_of(db))
 
 
 async def test_a_backup_of_postgres_is_restored_with_every_row_and_is_held(serve, model, db, tmp_path):
@@ -70,11 +70,11 @@ async def test_a_backup_of_postgres_is_restored_with_every_row_and_is_held(serve
     await service.client.ask("Grüße", user_key="ann", tools=[refund])
     await service.stop()
     rows = await rows_by_table(db)
-    await back_up(db, tmp_path / "backup.db")
+    await back_up(address_of(db), tmp_path / "backup.db")
     async with opened(db) as database:
         for sql in ("DROP SCHEMA public CASCADE", "CREATE SCHEMA public"):
             await database.query(sql)
-        await copy_store(tmp_path / "backup.db", db)
+        await copy_store(address_of(tmp_path / "backup.db"), address_of(db))
         assert "a backup from" in await hold.reason(database)
     restored = await rows_by_table(db)
     assert [table for table in rows if set(rows[table]) != set(restored[table])] == ["dispatch_hold"]

@@ -12,11 +12,11 @@ from temporalio.client import Client as Temporal
 from temporalio.service import RPCError, RPCStatusCode, ServiceClient
 
 from tests.support.events import until
+from tests.support.stores import open_database
 from turnwire import Client, Tier, TurnwireError, tool
 from turnwire.testing import Call, Failure, Gate, Reply
 from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store import sessions
-from turnwire_server.store.opening import open_database
 
 pytestmark = pytest.mark.fleet
 Health = health_pb2.HealthCheckResponse

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from scripts import fleet
+from tests.support.stores import open_database
 from turnwire_server.errors import ConfigError
-from turnwire_server.store.opening import open_database
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.events import of, replay, statuses, until
 from tests.support.promises import check_session
+from tests.support.stores import open_database
 from turnwire import Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
@@ -18,7 +19,6 @@ from turnwire_server.store import log as log_module
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.memories import Memories
 from turnwire_server.store.migrations import MIGRATIONS
-from turnwire_server.store.opening import open_database
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.fleet)])
@@ -48,12 +48,12 @@ def switch(pattern):
     return lambda connection: connection.execute("INSERT INTO switches VALUES ('t', $1, '')", pattern)
 
 
-async def test_servers_that_start_together_migrate_once_and_refuse_a_newer_format(databases, db):
+async def test_servers_that_start_together_migrate_once_and_refuse_a_newer_format(databases, serve):
     versions = await databases[0].query("SELECT version FROM turnwire_format ORDER BY version")
     assert [version for (version,) in versions] == list(range(1, len(MIGRATIONS) + 1))
     await databases[0].transact(lambda connection: connection.execute("INSERT INTO turnwire_format VALUES (99)"))
     with pytest.raises(ConfigError, match="format version 99"):
-        await open_database(db)
+        await serve()
 
 
 async def test_a_transaction_is_refused_only_for_what_is_committed(databases):

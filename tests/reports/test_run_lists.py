@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.clock import ManualClock
 from tests.support.gating import refused
+from tests.support.stores import open_database
 from turnwire import v1 as pb
 from turnwire.testing import Failure, Reply
 from turnwire_server.store import run_lists, sessions
-from turnwire_server.store.opening import open_database
 
 
 async def test_each_filter_alone_and_with_others(serve, model):

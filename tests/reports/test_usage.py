@@ -4,11 +4,11 @@ from decimal import Decimal
 from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import Till, refused
+from tests.support.stores import open_database
 from turnwire import Tier
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Usage
 from turnwire_server.store import usage
-from turnwire_server.store.opening import connect_database
 
 PRICE = "0.123456789012345678"
 EACH = Decimal(PRICE) * 1001 / 10**6
@@ -74,7 +74,7 @@ async def test_totals_outlive_their_sessions_and_can_lose_their_user(serve, mode
     with refused("INVALID_ARGUMENT", field="last_day"):
         await client.get_usage(first_day=date(2031, 5, 2), last_day=date(2031, 5, 1))
 
-    database = await connect_database(str(db))
+    database = await open_database(db)
     await database.transact(lambda connection: usage.forget_user(connection, "default", "bob"))
     await database.close()
     assert await report(client, "user") == [("", 3, 3 * EACH), ("ann", 2, EACH)]

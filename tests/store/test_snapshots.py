@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.clock import ManualClock
 from tests.support.events import of, replay
+from tests.support.stores import open_database
 from turnwire import Deferred, Document, OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
@@ -18,7 +19,6 @@ from turnwire_server.session.fold import fold
 from turnwire_server.session.state import SessionState
 from turnwire_server.store import snapshots
 from turnwire_server.store.log import Log, SessionRef
-from turnwire_server.store.opening import open_database
 
 
 def query(db, sql, *values):

@@ -4,6 +4,8 @@ import asyncio
 import subprocess
 from contextlib import asynccontextmanager
 
+from turnwire_server.store.address import DatabaseAddress
+from turnwire_server.store.migrations import migrate
 from turnwire_server.store.opening import connect_database
 
 TABLE_NAMES = {
@@ -11,10 +13,19 @@ TABLE_NAMES = {
     "postgresql": "SELECT tablename FROM pg_tables WHERE schemaname = 'public'",
 }
 
+address_of = DatabaseAddress.from_argument
+
+
+async def open_database(db):
+    """With today's tables. The caller closes it."""
+    database = await connect_database(address_of(db))
+    await migrate(database)
+    return database
+
 
 @asynccontextmanager
 async def opened(db):
-    database = await connect_database(str(db))
+    database = await connect_database(address_of(db))
     try:
         yield database
     finally:

@@ -35,9 +35,10 @@ COMMANDS = (
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
     ("users", "users:app", OPERATIONS, "Export or erase all that is stored about a user."),
     ("backup", "database:backup", OPERATIONS, "Copy the database to a file, while it is in use."),
+    ("migrate", "database:migrate", OPERATIONS, "Bring the database up to this release's format."),
     ("hold", "database:hold_app", OPERATIONS, "Hold every run, as after a restore, or let them go on."),
     ("mcp", "mcp:app", OPERATIONS, "Sign in to MCP servers that use OAuth, and out again."),
-    ("copy-db", "copy:app", OPERATIONS, "Copy one database into another."),
+    ("copy-db", "database:copy_db", OPERATIONS, "Copy one database into another."),
     ("conformance", "conformance:conformance", OPERATIONS, "Check that an SDK keeps the rules when things break."),
 )
 

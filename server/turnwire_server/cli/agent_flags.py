@@ -9,7 +9,7 @@ from cyclopts.validators import Number
 
 from turnwire import Client, Run, RunOptions, TurnwireError
 from turnwire.content import Input
-from turnwire_server.cli.connecting import McpConfig, Target, connect, mcp_server_names
+from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, mcp_server_names
 
 _FLAGS = {
     "agent.model": "--model",
@@ -49,7 +49,7 @@ class AgentFlags:
     """Running time, without waits for approval."""
     session_key: Annotated[str | None, Parameter(metavar="KEY")] = None
     """Your own name for the session. Its first use creates it."""
-    mcp_config: McpConfig = None
+    mcp_config: LocalMcpConfig = None
 
     def connect(self, target: Target) -> AbstractAsyncContextManager[Client]:
         return connect(target, mcp_config=self.mcp_config, agent=self.agent, create=not self.session)

@@ -11,6 +11,7 @@ from cyclopts import Group, Parameter
 
 from turnwire import Client, Tls
 from turnwire_server.cli import logs
+from turnwire_server.cli.store_flags import McpConfig, StoreFlags, say_which
 from turnwire_server.cli.terminal import complain
 from turnwire_server.errors import ConfigError
 
@@ -41,48 +42,32 @@ class RemoteTarget:
     """Its private key."""
 
 
-@Parameter(name="*")
+@Parameter(name="*", group=_LOCAL)
 @dataclass(frozen=True, kw_only=True)
-class Target(RemoteTarget):
+class Target(StoreFlags, RemoteTarget):
     """A command takes these flags with the parameter `target: Target = EMBEDDED`."""
 
-    config: Annotated[Path | None, Parameter(group=_LOCAL)] = None
-    """The config. The default is turnwire.toml, if it is here."""
-    db: Annotated[str | None, Parameter(group=_LOCAL, metavar="PATH|URL")] = None
-    """The database, or env:NAME. The default is the config's."""
-    tenant: Annotated[str | None, Parameter(group=_LOCAL)] = None
+    tenant: str | None = None
     """The tenant to act on, if the config has several."""
 
     def flags(self) -> list[str]:
         """For a command that we suggest. They leave out what may be secret: the token, and a database's URL."""
-        given = {"--server": self.server, "--config": self.config, "--db": self.db and _without_url(self.db)}
+        given = {"--server": self.server, "--config": self.config, "--db": self.db and self.address().flag}
         given |= {"--tenant": self.tenant}
         given |= {"--tls-ca": self.tls_ca, "--tls-cert": self.tls_cert, "--tls-key": self.tls_key}
         return [str(part) for pair in given.items() if pair[1] for part in pair] + ["--tls"] * self.tls
 
 
-def _without_url(db: str) -> str:
-    return "URL" if "://" in db else db
-
-
 EMBEDDED = Target()
 UNSERVED = "The run goes on once `turnwire serve` is running on this database."
-McpConfig = Annotated[Path | None, Parameter(group=_LOCAL, help="An `mcpServers` JSON file.")]
+LocalMcpConfig = Annotated[McpConfig, Parameter(group=_LOCAL)]
 
 
 @asynccontextmanager
 async def connect(
-    target: Target,
-    *,
-    mcp_config: Path | None = None,
-    agent: str | None = None,
-    create: bool = False,
-    name_database: bool = False,
+    target: Target, *, mcp_config: Path | None = None, agent: str | None = None, create: bool = False
 ) -> AsyncIterator[Client]:
-    """`mcp_config` and `agent` are as for `load`. Unless `create`, a file that `--db` names must exist.
-
-    `name_database` is for a command that would seem to succeed on the wrong one, if `--server` was forgotten.
-    """
+    """`mcp_config` and `agent` are as for `load`. Only a command that starts new work may `create` a store."""
     if target.server:
         if target.tenant:
             raise ConfigError("--tenant does not go with --server or TURNWIRE_SERVER; your credentials give the tenant")
@@ -95,18 +80,17 @@ async def connect(
     token_flag = target.token and target.token != os.environ.get("TURNWIRE_TOKEN")
     if token_flag or any((target.tls, target.tls_ca, target.tls_cert, target.tls_key)):
         raise ConfigError("--token and the TLS flags need --server")
-    from turnwire_server.settings import database_address
-    from turnwire_server.store.opening import describe_database
+    from turnwire_server.store.opening import check_store
 
-    db = target.db and database_address(target.db)
-    if not create and db and "://" not in db and not Path(db).exists():
-        raise ConfigError(f"there is no database at {db}")
     config = load(target.config, mcp_config, agent)
-    if agent in config.agents and config.agents[agent].toolsets and "://" not in str(db or config.db):
+    tenant = _tenant(config, target.tenant)
+    address = target.address(config)
+    if not create:
+        await check_store(address)
+        say_which(address)
+    if agent in config.agents and config.agents[agent].toolsets and address.file:
         complain(f"the agent {agent!r} has hosted tools, which only `turnwire serve` can reach; name it with --server")
-    async with embedded(config, db, _tenant(config, target.tenant)) as client:
-        if name_database and not db:
-            complain(f"no --server was given, so this acts on {describe_database(config.db)}")
+    async with embedded(config, target.db, tenant) as client:
         yield client
 
 

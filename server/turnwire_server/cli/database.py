@@ -1,31 +1,27 @@
-"""`turnwire backup` and `turnwire hold`. Both work on the database itself, for all tenants, and need no server."""
+"""`turnwire backup`, `copy-db`, `migrate` and `hold`: they work on the database itself, and need no server."""
 
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import App
 
+from turnwire_server.cli.store_flags import DEFAULT_STORE, StoreFlags, say_which
 from turnwire_server.cli.terminal import note, show
-from turnwire_server.config import load_config
-from turnwire_server.errors import ConfigError, StoreUnavailable
-from turnwire_server.settings import database_address
-from turnwire_server.store import hold
+from turnwire_server.store import hold, migrations
+from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.store.backup import back_up
+from turnwire_server.store.copy import copy_store
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.migrations import MIGRATIONS, stored_format
-from turnwire_server.store.opening import connect_database, describe_database
+from turnwire_server.store.opening import open_store
 
+FIRST_FORMAT_WITH_HOLD = 2
+"""A restored store must be held before any server starts on it, so `hold` does not wait for a migration."""
 hold_app = App(name="hold")
-ConfigFile = Annotated[Path | None, Parameter(help="The config. The default is turnwire.toml, if it is here.")]
-Db = Annotated[
-    str | None, Parameter(metavar="PATH|URL", help="The database, or env:NAME. The default is the config's.")
-]
 
 
-async def backup(file: Path, /, *, config: ConfigFile = None, db: Db = None) -> None:
+async def backup(file: Path, /, *, store: StoreFlags = DEFAULT_STORE) -> None:
     """Copy the database to a SQLite file, while servers go on using it.
 
     Parameters
@@ -33,33 +29,54 @@ async def backup(file: Path, /, *, config: ConfigFile = None, db: Db = None) -> 
     file
         A new file. A server that is started on it holds its runs until `turnwire hold release`.
     """
-    address = _address(config, db)
+    address = store.address()
     await back_up(address, file)
-    _say_which(address)
+    say_which(address)
     show(f"backed up to {file}")
+
+
+async def copy_db(sqlite_path: str, postgres_url: str, /) -> None:
+    """Copy a SQLite store into an empty PostgreSQL database. Stop the server first.
+
+    Parameters
+    ----------
+    sqlite_path
+        The store to copy. It is not changed.
+    postgres_url
+        postgresql://USER@HOST/DATABASE, or env:NAME for a variable that holds it.
+    """
+    counts = await copy_store(DatabaseAddress.from_argument(sqlite_path), DatabaseAddress.from_argument(postgres_url))
+    show(f"Copied {counts['sessions']} sessions and {counts['runs']} runs ({sum(counts.values())} rows in all).")
+
+
+async def migrate(*, store: StoreFlags = DEFAULT_STORE) -> None:
+    """Bring the database up to this release's format. Earlier releases then cannot use it, so back it up first."""
+    async with _opened(store, oldest=1) as database:
+        await migrations.migrate(database)
+    show(f"the database has format {migrations.FORMAT}")
 
 
 @hold_app.default
 @hold_app.command
-async def status(*, config: ConfigFile = None, db: Db = None) -> None:
+async def status(*, store: StoreFlags = DEFAULT_STORE) -> None:
     """Say whether runs are held, and why. This is the default."""
-    async with _opened(config, db) as database:
+    async with _opened(store, FIRST_FORMAT_WITH_HOLD) as database:
         why = await hold.reason(database)
     show(f"runs are held, because {why}" if why else "runs are not held")
 
 
 @hold_app.command
-async def engage(*, config: ConfigFile = None, db: Db = None) -> None:
+async def engage(*, store: StoreFlags = DEFAULT_STORE) -> None:
     """Hold every run. Use it before you start a server on a database that was restored by other means."""
-    async with _opened(config, db) as database:
+    async with _opened(store, FIRST_FORMAT_WITH_HOLD) as database:
         await hold.engage(database, "an operator engaged the hold")
     show("runs are held")
 
 
 @hold_app.command
-async def release(*, config: ConfigFile = None, db: Db = None) -> None:
+async def release(*, store: StoreFlags = DEFAULT_STORE) -> None:
     """Let runs go on. First abort those that may have gone further since the backup."""
-    async with _opened(config, db) as database:
+    async with _opened(store, FIRST_FORMAT_WITH_HOLD) as database:
         released = await hold.release(database, time.time())
     if released:
         show("released: runs go on")
@@ -67,34 +84,9 @@ async def release(*, config: ConfigFile = None, db: Db = None) -> None:
         note("Runs were not held.")
 
 
-def _address(config: Path | None, db: str | None) -> str:
-    address = database_address(db) if db else load_config(config).db
-    if "://" not in address and not Path(address).exists():
-        raise ConfigError(f"there is no database at {address}")
-    return address
-
-
-def _say_which(address: str) -> None:
-    """It need not be the one that the servers use: TURNWIRE_SERVER is not read, and a restore leaves two."""
-    note(f"Using {describe_database(address)}.")
-
-
 @asynccontextmanager
-async def _opened(config: Path | None, db: str | None) -> AsyncIterator[Database]:
-    """It is not migrated, which would shut out the servers of an earlier release that may still be using it."""
-    address = _address(config, db)
-    database = await connect_database(address)
-    try:
-        version = await stored_format(database)
-        if not version:
-            raise ConfigError(f"{describe_database(address)} is not a Turnwire database")
-        if version > len(MIGRATIONS):
-            raise ConfigError(f"{describe_database(address)} has format version {version}; upgrade Turnwire")
-        _say_which(address)
-        if version == 1:
-            await database.transact(lambda connection: connection.execute(hold.CREATE_TABLE))
+async def _opened(store: StoreFlags, oldest: int) -> AsyncIterator[Database]:
+    address = store.address()
+    async with open_store(address, oldest=oldest) as database:
+        say_which(address)
         yield database
-    except StoreUnavailable as error:
-        raise ConfigError(str(error)) from None
-    finally:
-        await database.close()

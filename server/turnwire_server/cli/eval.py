@@ -18,7 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from turnwire import Client, TurnwireError
 from turnwire_server import evals
-from turnwire_server.cli.connecting import McpConfig, Target, connect, embedded, load, mcp_server_names
+from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, embedded, load, mcp_server_names
 from turnwire_server.cli.importing import import_tools
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
 from turnwire_server.errors import ConfigError
@@ -56,7 +56,7 @@ async def run_evals(
     concurrency: Annotated[int, POSITIVE] = CONCURRENCY,
     timeout: Annotated[float, POSITIVE] = TIMEOUT_SECONDS,
     junit: Path | None = None,
-    mcp_config: McpConfig = None,
+    mcp_config: LocalMcpConfig = None,
     target: EvalTarget = TEMPORARY,
 ) -> Exit:
     """Measure an agent on a file of scenarios.

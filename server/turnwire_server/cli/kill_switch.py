@@ -18,7 +18,7 @@ Reason = Annotated[str | None, Parameter(help="For the audit log and the model."
 @app.command(name="list")
 async def list_switches(*, json: Json = False, target: Target = EMBEDDED) -> None:
     """List the switches that are engaged. This is the default."""
-    async with connect(target, name_database=True) as client:
+    async with connect(target) as client:
         switches = await client.list_kill_switches()
     if json:
         for switch in switches:
@@ -32,7 +32,7 @@ async def list_switches(*, json: Json = False, target: Target = EMBEDDED) -> Non
 @app.command
 async def engage(pattern: Pattern = "*", /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
     """Block calls of these tools, on every server. Calls that are running go on."""
-    async with connect(target, name_database=True) as client:
+    async with connect(target) as client:
         await client.set_kill_switch(pattern, reason=reason or "")
     show(f"engaged: calls of {pattern} are blocked")
 
@@ -40,7 +40,7 @@ async def engage(pattern: Pattern = "*", /, *, reason: Reason = None, target: Ta
 @app.command
 async def release(pattern: Pattern = "*", /, *, reason: Reason = None, target: Target = EMBEDDED) -> None:
     """Remove the switch that has exactly this pattern."""
-    async with connect(target, name_database=True) as client:
+    async with connect(target) as client:
         engaged = [switch.tool_pattern for switch in await client.list_kill_switches()]
         if pattern not in engaged:
             raise ConfigError(f"no switch has the pattern {pattern!r}; engaged: {', '.join(engaged) or 'none'}")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 from turnwire_server.cli.connecting import load
+from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, complain, note, show
 from turnwire_server.errors import ConfigError
 
@@ -14,14 +15,12 @@ if TYPE_CHECKING:
 
 app = App(name="mcp")
 Name = Annotated[str, Parameter(help="The server's name in the config or the MCP file.")]
-ConfigFile = Annotated[Path | None, Parameter(help="The config. The default is turnwire.toml, if it is here.")]
-McpFile = Annotated[Path | None, Parameter(help="An editor's MCP file.")]
 NoBrowser = Annotated[bool, Parameter(help="Print the address, and open no browser.", show_default=False)]
 
 
 @app.command
 async def login(
-    name: Name, /, *, config: ConfigFile = None, mcp_config: McpFile = None, no_browser: NoBrowser = False
+    name: Name, /, *, config: ConfigFile = None, mcp_config: McpConfig = None, no_browser: NoBrowser = False
 ) -> Exit:
     """Sign in through a browser. Turnwire then uses and refreshes the tokens, in every process of this user."""
     from mcp.client.oauth import OAuthError
@@ -45,7 +44,7 @@ async def login(
 
 
 @app.command
-async def logout(name: Name, /, *, config: ConfigFile = None, mcp_config: McpFile = None) -> None:
+async def logout(name: Name, /, *, config: ConfigFile = None, mcp_config: McpConfig = None) -> None:
     """Delete a server's tokens, and ask their issuer to revoke them."""
     from turnwire_server.tools.mcp import oauth
 

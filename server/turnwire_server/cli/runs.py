@@ -9,7 +9,7 @@ from cyclopts import App, Parameter, validators
 from turnwire import TurnwireError
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
-from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, McpConfig, Target, connect
+from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, LocalMcpConfig, Target, connect
 from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
@@ -196,7 +196,7 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
 
 
 @app.command
-async def retry(run: str, /, *, mcp_config: McpConfig = None, target: Target = EMBEDDED) -> Exit:
+async def retry(run: str, /, *, mcp_config: LocalMcpConfig = None, target: Target = EMBEDDED) -> Exit:
     """Retry a dead letter as a new run, or end a run's wait for its next attempt."""
     async with connect(target, mcp_config=mcp_config) as client:
         ack = await client.retry_run(run)
@@ -210,7 +210,9 @@ async def retry(run: str, /, *, mcp_config: McpConfig = None, target: Target = E
 
 
 @app.command(name="retry-all")
-async def retry_all(*, cause: tuple[Cause, ...] = (), mcp_config: McpConfig = None, target: Target = EMBEDDED) -> Exit:
+async def retry_all(
+    *, cause: tuple[Cause, ...] = (), mcp_config: LocalMcpConfig = None, target: Target = EMBEDDED
+) -> Exit:
     """Retry many dead letters, each as a new run.
 
     Parameters

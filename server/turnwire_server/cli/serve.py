@@ -8,16 +8,17 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
+from turnwire_server.cli.store_flags import DEFAULT_STORE, McpConfig, StoreFlags
 from turnwire_server.cli.terminal import show
 from turnwire_server.log_fields import log_fields
 
 if TYPE_CHECKING:
     from turnwire_server.app import Server
+    from turnwire_server.store.address import DatabaseAddress
 
 OPEN_FILES = 1 << 16
 _M_TRIM_THRESHOLD = -1
@@ -27,11 +28,10 @@ logger = logging.getLogger(__name__)
 
 def serve(
     *,
-    config: Path | None = None,
+    store: StoreFlags = DEFAULT_STORE,
     listen: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
     http: Annotated[str | None, Parameter(metavar="HOST:PORT")] = None,
-    db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
-    mcp_config: Path | None = None,
+    mcp_config: McpConfig = None,
     insecure: bool = False,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
     log_format: Literal["json", "text"] = "json",
@@ -40,16 +40,10 @@ def serve(
 
     Parameters
     ----------
-    config
-        The config. The default is turnwire.toml, if it is here.
     listen
         The default is the config's, or 127.0.0.1:7420. Port 0 takes a free one.
     http
         Serve HTTP too, at this address. The default is the config's `http_listen`, or no HTTP.
-    db
-        The default is the config's, or a file in your data folder.
-    mcp_config
-        An `mcpServers` JSON file, whose servers agents can then name.
     insecure
         Listen beyond loopback although the config asks callers for no credentials.
     log_level
@@ -65,7 +59,7 @@ def serve(
     from turnwire_server.telemetry import from_environment
 
     # A default file that has gone by the time of a reload is an error, and not an empty config.
-    file = config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
+    file = store.config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
     warnings: list[str] = []
     settings = connecting.load(file, mcp_config, warn=warnings.append)
     log = logs.for_operators(settings, log_level, log_format)
@@ -78,8 +72,8 @@ def serve(
         return new
 
     with closing(from_environment(serving=True)) as telemetry:
-        server = Server(settings, db=db, listen=listen, http=http, insecure=insecure, telemetry=telemetry)
-        serving = _until_stopped(server, db or settings.db, lambda: server.reload(read_again))
+        server = Server(settings, db=store.db, listen=listen, http=http, insecure=insecure, telemetry=telemetry)
+        serving = _until_stopped(server, store.address(settings), lambda: server.reload(read_again))
         if sys.platform == "win32":
             asyncio.run(serving)
         else:
@@ -90,10 +84,8 @@ def serve(
             uvloop.run(serving)
 
 
-async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) -> None:
+async def _until_stopped(server: "Server", db: "DatabaseAddress", reload: Callable[[], None]) -> None:
     """Serves until SIGINT or SIGTERM, and reloads on SIGHUP. A second signal exits without draining."""
-    from turnwire_server.store.opening import describe_database
-
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     started: asyncio.Future[None] = loop.create_future()
@@ -117,7 +109,7 @@ async def _until_stopped(server: "Server", db: str, reload: Callable[[], None]) 
         gc.freeze()  # What start-up made lives for good.
         # Beside a busy thread the event loop waits this long after each system call, and the default is 5 ms.
         sys.setswitchinterval(0.0005)
-        logger.info("serving %s at %s", describe_database(db), server.address, extra=log_fields("serving"))
+        logger.info("serving %s at %s", db, server.address, extra=log_fields("serving"))
         show(f"Turnwire is listening on {server.address}")
         if server.http_address:
             show(f"HTTP is on {server.http_address}")

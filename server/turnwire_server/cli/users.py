@@ -21,7 +21,7 @@ _LISTS = {"memory": "memories", "proposed_memory": "proposedMemories", "activity
 async def export(user_key: str, /, *, target: Target = EMBEDDED) -> None:
     """Print a user's sessions, memories, activity and usage, as one JSON object."""
     data: dict[str, Any] = {"userKey": user_key, "sessions": []} | {name: [] for name in _LISTS.values()}
-    async with connect(target, name_database=True) as client:
+    async with connect(target) as client:
         async for frame in client.export_user(user_key):
             kind = frame.WhichOneof("item") or ""
             if kind == "session":
@@ -53,6 +53,6 @@ async def erase(user_key: str, /, *, skip_rewrite: bool = False, target: Target 
     skip_rewrite
         On SQLite, do not rewrite the file, which holds up other writes. Use it for all but the last of several users.
     """
-    async with connect(target, name_database=True) as client:
+    async with connect(target) as client:
         erased = await client.erase_user(user_key, skip_rewrite=skip_rewrite)
     show(f"erased {count(erased.sessions, 'session')} and {count(erased.memories, 'memory item')}")

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from turnwire import v1 as pb
-from turnwire_server.cli.connecting import EMBEDDED, McpConfig, Target, connect, load
+from turnwire_server.cli.connecting import EMBEDDED, LocalMcpConfig, Target, connect, load
 from turnwire_server.cli.following import follow
+from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, note, show, show_json, show_table
 from turnwire_server.errors import ConfigError
 from turnwire_server.tools import schemas
@@ -31,12 +32,11 @@ async def list_workflows(*, json: bool = False, target: Target = EMBEDDED) -> No
 
 
 @app.command
-def check(*paths: Path, config: Path | None = None, mcp_config: McpConfig = None) -> None:
+def check(*paths: Path, config: ConfigFile = None, mcp_config: McpConfig = None) -> None:
     """Report the mistakes in workflow files, and run nothing.
 
     Args:
         paths: Files or folders. The default is those that the config names.
-        config: The config. The default is turnwire.toml, if it is here.
     """
     from turnwire_server.workflows.triggers import describe
 
@@ -55,7 +55,7 @@ async def run(
     input_json: Input = "{}",
     request_id: RequestId = "",
     json: bool = False,
-    mcp_config: McpConfig = None,
+    mcp_config: LocalMcpConfig = None,
     target: Target = EMBEDDED,
 ) -> Exit:
     """Start a workflow by hand, follow it, and print its output.
@@ -76,7 +76,7 @@ async def emit(
     *,
     input_json: Input = "{}",
     request_id: RequestId = "",
-    mcp_config: McpConfig = None,
+    mcp_config: LocalMcpConfig = None,
     target: Target = EMBEDDED,
 ) -> Exit:
     """Start every workflow that listens for an event, unattended, and print the ids of their runs.

@@ -2,47 +2,32 @@
 
 import sqlite3
 from contextlib import closing
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from turnwire_server.errors import ConfigError, StoreUnavailable
-from turnwire_server.store.migrations import MIGRATIONS, migrate
-from turnwire_server.store.opening import connect_postgres
+from turnwire_server.errors import ConfigError
+from turnwire_server.store.address import DatabaseAddress
+from turnwire_server.store.opening import check_store, open_store
 
 if TYPE_CHECKING:
     from turnwire_server.store.databases.postgres import PostgresDatabase
 
 
-async def copy_store(path: Path, url: str) -> dict[str, int]:
+async def copy_store(source: DatabaseAddress, target: DatabaseAddress) -> dict[str, int]:
     """Copies every table, and returns how many rows each had. The source is only read."""
-    if not path.is_file():
-        raise ConfigError(f"{path}: there is no such file")
+    if not source.file or target.file:
+        raise ConfigError("name the SQLite file first, and then the PostgreSQL database's URL")
+    await check_store(source)
     try:
-        with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as source:
+        with closing(sqlite3.connect(source.file, timeout=1, isolation_level=None)) as connection:
             # This fails if any server has the file open, and keeps one from opening it meanwhile.
-            source.execute("PRAGMA locking_mode = EXCLUSIVE")
-            source.execute("BEGIN EXCLUSIVE")
-            _check(source, path)
-            target = await connect_postgres(url)
-            try:
-                await migrate(target)
-                return await _copy(source, target)
-            finally:
-                await target.close()
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+            connection.execute("BEGIN EXCLUSIVE")
+            async with open_store(target, create=True) as database:
+                return await _copy(connection, cast("PostgresDatabase", database))
     except sqlite3.Error as error:
         if error.sqlite_errorname == "SQLITE_BUSY":
-            raise ConfigError(f"{path} is in use, and its runs would go on in both places; stop its server") from None
-        raise ConfigError(f"{path}: cannot read it as a Turnwire database: {error}") from None
-    except StoreUnavailable as error:
-        raise ConfigError(f"the copy did not finish: {error}") from None
-
-
-def _check(source: sqlite3.Connection, path: Path) -> None:
-    """Refuses a source that is not in today's format."""
-    [(version,)] = source.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
-    if version != len(MIGRATIONS):
-        remedy = "upgrade Turnwire" if version > len(MIGRATIONS) else "start and stop `turnwire serve` on it once"
-        raise ConfigError(f"{path} has format version {version}, and this Turnwire copies {len(MIGRATIONS)}; {remedy}")
+            raise ConfigError(f"{source} is in use, and its runs would go on in both places; stop its server") from None
+        raise ConfigError(f"cannot read {source}: {error}") from None
 
 
 def tables_of(store: sqlite3.Connection) -> list[str]:

@@ -13,7 +13,7 @@ from turnwire_server.errors import StoreUnavailable
 from turnwire_server.log_fields import log_fields
 from turnwire_server.store.databases.base import Connection, Database
 
-# It may exist before the migration that adds it, in a backup of an older store. It has at most one row.
+# It may exist before the migration that adds it, in a backup of format 1. It has at most one row.
 CREATE_TABLE = "CREATE TABLE IF NOT EXISTS dispatch_hold (reason TEXT NOT NULL, released_at DOUBLE PRECISION)"
 POLL_SECONDS = 1
 logger = logging.getLogger(__name__)

@@ -148,6 +148,7 @@ _THIRD = (
     "DELETE FROM counters WHERE name = 'usd'",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
+FORMAT = len(MIGRATIONS)
 
 
 async def stored_format(database: Database) -> int:
@@ -161,24 +162,23 @@ async def stored_format(database: Database) -> int:
     return int((await database.query("SELECT coalesce(max(version), 0) FROM turnwire_format"))[0][0])
 
 
-async def migrate(database: Database) -> None:
+async def migrate(database: Database, *, to: int = FORMAT, only_if_empty: bool = False) -> None:
+    """Brings a database up to a format, in one transaction. One that is already there, or past it, is left alone."""
+
     async def upgrade(connection: Connection) -> None:
         text = " TEXT"
         if database.dialect == "postgresql":
             # Ids must sort by their bytes, as in SQLite, whatever the database's locale.
             text = ' TEXT COLLATE "C"'
             if (await connection.execute("SHOW server_encoding"))[0][0] != "UTF8":
-                raise ConfigError("its encoding must be UTF8")
+                raise ConfigError("the PostgreSQL database's encoding must be UTF8")
             # Replicas that start together take turns.
             await connection.execute("SELECT pg_advisory_xact_lock(hashtext('turnwire migrations'))")
         await connection.execute("CREATE TABLE IF NOT EXISTS turnwire_format (version INTEGER NOT NULL)")
         [(found,)] = await connection.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
-        if found > len(MIGRATIONS):
-            raise ConfigError(
-                f"the database has format version {found}, and this Turnwire reads up to {len(MIGRATIONS)}; "
-                "upgrade Turnwire"
-            )
-        for version, statements in enumerate(MIGRATIONS[found:], found + 1):
+        if found and only_if_empty:
+            return
+        for version, statements in enumerate(MIGRATIONS[found:to], found + 1):
             for statement in statements:
                 await connection.execute(statement.replace(" TEXT", text))
             await connection.execute("INSERT INTO turnwire_format (version) VALUES ($1)", version)

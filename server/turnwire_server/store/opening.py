@@ -1,57 +1,62 @@
 """Opens the database that an address names."""
 
-import re
-from pathlib import Path
+import shlex
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from turnwire_server.errors import ConfigError, StoreUnavailable
-from turnwire_server.store.databases.base import Database
+from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.store.databases.sqlite import SqliteDatabase
-from turnwire_server.store.migrations import migrate
+from turnwire_server.store.migrations import FORMAT, migrate, stored_format
 
 if TYPE_CHECKING:
     from turnwire_server.store.databases.postgres import PostgresDatabase
 
 
-def describe_database(address: str) -> str:
-    """A name with no password. Only for an address that has connected: in a malformed URL, any part may be one."""
-    if "://" not in address:
-        return address
-    url = urlsplit(address)
-    name, hosts = url.path.lstrip("/"), url.netloc.rpartition("@")[2]
-    return " ".join(filter(None, ["the PostgreSQL database", name, hosts and f"on {hosts}"]))
+@asynccontextmanager
+async def open_store(
+    address: DatabaseAddress, *, create: bool = False, upgrade: bool = False, oldest: int = FORMAT
+) -> AsyncIterator["SqliteDatabase | PostgresDatabase"]:
+    """Refuses a store whose format is before `oldest` or after today's. An empty database has format 0.
 
-
-async def connect_database(address: str) -> Database:
-    """Connects, and leaves the database's format as it is."""
-    if Path(address).name == ":memory:":
-        raise ConfigError("the database cannot be in memory; give the path of a file, which may be a temporary one")
-    is_url = "://" in address
-    if not is_url and re.search(r"\b(host|dbname|password)\s*=", address):
-        raise ConfigError("give PostgreSQL's address as a URL, postgresql://USER:PASSWORD@HOST:PORT/DATABASE")
-    return await connect_postgres(address) if is_url else SqliteDatabase(Path(address))
-
-
-async def open_database(address: str) -> Database:
-    """Opens a SQLite file or a PostgreSQL URL, and migrates it to today's format."""
+    Only if asked does it `create` a store where there is none, and then also `upgrade` one of an older format.
+    """
+    if not create and address.file and not address.file.exists():
+        raise ConfigError(f"there is no database at {address}")
     database = await connect_database(address)
     try:
-        await migrate(database)
-    except (ConfigError, StoreUnavailable) as error:
+        if create:
+            await migrate(database, only_if_empty=not upgrade)
+        _check_format(address, await stored_format(database), oldest)
+        yield database
+    except StoreUnavailable as error:
+        raise ConfigError(f"cannot use {address}: {error}") from None
+    finally:
         await database.close()
-        # A URL may hold a password.
-        raise ConfigError(
-            f"cannot open {'the PostgreSQL database' if '://' in address else address}: {error}"
-        ) from None
-    return database
 
 
-async def connect_postgres(url: str) -> "PostgresDatabase":
-    if not url.startswith(("postgresql://", "postgres://")):
-        raise ConfigError("a database's URL must begin with postgresql://; for SQLite, give the path of a file")
+async def check_store(address: DatabaseAddress) -> None:
+    """Refuses unless there is a store of today's format."""
+    async with open_store(address):
+        pass
+
+
+async def connect_database(address: DatabaseAddress) -> "SqliteDatabase | PostgresDatabase":
+    if address.file:
+        return SqliteDatabase(address.file)
     try:
         from turnwire_server.store.databases.postgres import PostgresDatabase
     except ModuleNotFoundError as error:
         raise ConfigError(f"PostgreSQL needs {error.name}; install Turnwire with its extra, `fleet`") from None
-    return await PostgresDatabase.connect(url)
+    return await PostgresDatabase.connect(address.url)
+
+
+def _check_format(address: DatabaseAddress, found: int, oldest: int) -> None:
+    if found > FORMAT:
+        raise ConfigError(f"{address} has format version {found}, which is newer than {FORMAT}; upgrade Turnwire")
+    if 0 < found < oldest:
+        command = shlex.join(["turnwire", "migrate", "--db", address.flag])
+        raise ConfigError(f"{address} has the older format {found}; stop any server that uses it, and run `{command}`")
+    if found < oldest:
+        raise ConfigError(f"{address} is not a Turnwire database")

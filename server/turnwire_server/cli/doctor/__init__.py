@@ -7,47 +7,38 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from turnwire_server.cli import connecting, logs
+from turnwire_server.cli.doctor import model_checks, setup_checks
 from turnwire_server.cli.doctor.findings import Finding
-from turnwire_server.cli.formatting import count
+from turnwire_server.cli.store_flags import DEFAULT_STORE, McpConfig, StoreFlags
 from turnwire_server.cli.terminal import Exit, Style, one_line, show
 from turnwire_server.errors import ConfigError
+from turnwire_server.wording import count
 
 _STYLES: dict[str, Style] = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 def doctor(
     *,
-    config: Path | None = None,
+    store: StoreFlags = DEFAULT_STORE,
     model: Annotated[list[str] | None, Parameter(metavar="PROVIDER:NAME")] = None,
-    db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
-    mcp_config: Path | None = None,
+    mcp_config: McpConfig = None,
 ) -> Exit:
     """Check the config, the database, MCP servers and models. It changes nothing, and makes small paid requests.
 
     Parameters
     ----------
-    config
-        The config. The default is turnwire.toml, if it is here.
     model
         A model to try, in place of those that the config names. Repeat it for more.
-    db
-        The default is the config's, or a file in your data folder.
-    mcp_config
-        An `mcpServers` JSON file, whose servers are checked too.
     """
-    verdicts = asyncio.run(_examine(config, model, db, mcp_config))
+    verdicts = asyncio.run(_examine(store, model, mcp_config))
     found = [count(verdicts[verdict], verdict) for verdict in ("problem", "warning") if verdicts[verdict]]
     show(f"\nFound {' and '.join(found) or 'no problems'}.", "bold")
     return Exit.FAILED if verdicts["problem"] else Exit.OK
 
 
-async def _examine(
-    path: Path | None, models: list[str] | None, db: str | None, mcp_config: Path | None
-) -> Counter[str]:
+async def _examine(store: StoreFlags, models: list[str] | None, mcp_config: Path | None) -> Counter[str]:
     """Runs the checks side by side, prints their findings in order, and counts the verdicts."""
-    from turnwire_server.cli import connecting, logs
-    from turnwire_server.cli.doctor import model_checks, setup_checks
-
     verdicts: Counter[str] = Counter()
 
     def report(findings: list[Finding]) -> None:
@@ -58,8 +49,12 @@ async def _examine(
             if finding.advice:
                 show(f"{'':<8}{finding.advice}")
 
+    def warn(text: str) -> None:
+        report([Finding("warning", "MCP file", text)])
+
     try:
-        config = connecting.load(path, mcp_config, warn=lambda text: report([Finding("warning", "MCP file", text)]))
+        config = connecting.load(store.config, mcp_config, warn=warn)
+        address = store.address(config)
     except ConfigError as error:
         report(setup_checks.config_problems(error))
         return verdicts
@@ -67,7 +62,7 @@ async def _examine(
     report(setup_checks.check_config(config))
     async with asyncio.TaskGroup() as group:
         checks = [
-            group.create_task(setup_checks.check_services(config, db or config.db)),
+            group.create_task(setup_checks.check_services(config, address)),
             group.create_task(model_checks.check_models(config, models)),
         ]
         for check in checks:

@@ -1,30 +1,11 @@
 """Doctor's check of the tool rules, against the tools that can be known without starting a run."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from turnwire_server.admission.caller import DEFAULT_TENANT
 from turnwire_server.cli.doctor.findings import Finding
 from turnwire_server.config import Config
-from turnwire_server.errors import StoreUnavailable
-from turnwire_server.settings import database_address
-from turnwire_server.store import toolsets
-from turnwire_server.store.opening import connect_database
 from turnwire_server.tools.near_misses import near_misses
-
-
-async def registered_tools(db: str) -> dict[str, set[str]]:
-    """By tenant, the names of the tools that hosts have registered. A new database has none."""
-    address = database_address(db)
-    if "://" in address or Path(address).exists():
-        database = await connect_database(address)
-        try:
-            with suppress(StoreUnavailable):
-                return await toolsets.tool_names(database)
-        finally:
-            await database.close()
-    return {}
 
 
 def check_rules(config: Config, mcp_tools: Collection[str], hosted: dict[str, set[str]]) -> Iterator[Finding]:

@@ -5,22 +5,28 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from turnwire_server.app import Server
 from turnwire_server.cli.doctor.findings import Finding
-from turnwire_server.cli.doctor.rule_checks import check_rules, registered_tools
-from turnwire_server.cli.formatting import count
+from turnwire_server.cli.doctor.rule_checks import check_rules
 from turnwire_server.config import Config
 from turnwire_server.context import skills
-from turnwire_server.errors import ConfigError, StoreUnavailable
+from turnwire_server.errors import ConfigError
 from turnwire_server.plugins import Plugins
 from turnwire_server.rpc.certificates import TlsFiles
-from turnwire_server.settings import database_address
 from turnwire_server.skills.library import load_skills
+from turnwire_server.store import toolsets
+from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.store.databases.base import Connection
-from turnwire_server.store.migrations import MIGRATIONS
-from turnwire_server.store.opening import connect_database, connect_postgres, describe_database
+from turnwire_server.store.databases.sqlite import SqliteDatabase
+from turnwire_server.store.migrations import FORMAT, stored_format
+from turnwire_server.store.opening import open_store
 from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.wording import count
+
+if TYPE_CHECKING:
+    from turnwire_server.store.databases.postgres import PostgresDatabase
 
 WAIT_SECONDS = 20
 NOTIFICATION_SECONDS = 5
@@ -65,36 +71,34 @@ def _check_agents(config: Config) -> Iterator[Finding]:
             yield Finding("warning", subject, warning)
 
 
-async def check_services(config: Config, db: str) -> list[Finding]:
-    database, (mcp, mcp_tools) = await asyncio.gather(_check_database(db), _check_mcp_servers(config))
-    hosted_tools = await registered_tools(db) if database.verdict == "ok" else {}
+async def check_services(config: Config, address: DatabaseAddress) -> list[Finding]:
+    (database, hosted_tools), (mcp, mcp_tools) = await asyncio.gather(
+        _check_database(address), _check_mcp_servers(config)
+    )
     return [database, *await _check_temporal(config), *mcp, *check_rules(config, mcp_tools, hosted_tools)]
 
 
-async def _check_database(flag: str) -> Finding:
-    """It is neither created nor migrated: a server of the earlier release may still be using it."""
+async def _check_database(address: DatabaseAddress) -> tuple[Finding, dict[str, set[str]]]:
+    """A finding and, by tenant, the names of the tools that hosts have registered."""
     try:
-        address = database_address(flag)
-        if "://" not in address and not Path(address).exists():
-            return _check_new_file(Path(address))
-        async with asyncio.timeout(WAIT_SECONDS):
-            version = await _format_version(address)
-            if "://" in address and not await _carries_notifications(address):
-                detail = f"{describe_database(address)} delivers no notifications, which replicas need"
-                return Finding("problem", "database", detail, POOLER_ADVICE)
-    except (ConfigError, StoreUnavailable, OSError) as error:
+        if address.file and not address.file.exists():
+            return _check_new_file(address.file), {}
+        async with asyncio.timeout(WAIT_SECONDS), open_store(address, oldest=0) as database:
+            with suppress(_Undo):
+                await database.transact(_try_writing)
+            if not isinstance(database, SqliteDatabase) and not await _carries_notifications(database):
+                detail = f"{address} delivers no notifications, which replicas need"
+                return Finding("problem", "database", detail, POOLER_ADVICE), {}
+            if 0 < (version := await stored_format(database)) < FORMAT:
+                advice = "Stop older servers, and then `turnwire serve` or `turnwire migrate` migrates it."
+                return Finding("warning", "database", f"{address} has the older format {version}", advice), {}
+            hosted_tools = await toolsets.tool_names(database) if version else {}
+            return Finding("ok", "database", f"{address} can be read and written"), hosted_tools
+    except (ConfigError, OSError) as error:
         advice = "Check `db` in the config, and that the database is up and this user may write to it."
         if "prepared statement" in str(error):  # A pooler gave the statement to another connection.
             advice = POOLER_ADVICE
-        return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice)
-    name = describe_database(address)
-    if version > len(MIGRATIONS):
-        detail = f"{name} has format {version}, and this Turnwire reads up to {len(MIGRATIONS)}"
-        return Finding("problem", "database", detail, "Upgrade Turnwire.")
-    if 0 < version < len(MIGRATIONS):
-        advice = "The next start migrates it. Stop older servers first; see docs/upgrading.md."
-        return Finding("warning", "database", f"{name} has the older format {version}", advice)
-    return Finding("ok", "database", f"{name} can be read and written")
+        return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice), {}
 
 
 def _check_new_file(path: Path) -> Finding:
@@ -106,49 +110,30 @@ def _check_new_file(path: Path) -> Finding:
 
 
 class _Undo(Exception):
-    """Rolls back the test write, and holds what was read."""
-
-    def __init__(self, version: int) -> None:
-        self.version = version
+    """Rolls back the test write."""
 
 
-async def _format_version(address: str) -> int:
-    """Zero for an empty database. A write is tried, and undone."""
-
-    async def try_writing(connection: Connection) -> int:
-        await connection.execute("CREATE TABLE IF NOT EXISTS turnwire_format (version INTEGER NOT NULL)")
-        [(version,)] = await connection.execute("SELECT coalesce(max(version), 0) FROM turnwire_format")
-        await connection.execute("INSERT INTO turnwire_format (version) VALUES (0)")
-        raise _Undo(version)
-
-    database = await connect_database(address)
-    try:
-        return await database.transact(try_writing)
-    except _Undo as undone:
-        return undone.version
-    finally:
-        await database.close()
+async def _try_writing(connection: Connection) -> None:
+    await connection.execute("CREATE TABLE IF NOT EXISTS turnwire_format (version INTEGER NOT NULL)")
+    await connection.execute("INSERT INTO turnwire_format (version) VALUES (0)")
+    raise _Undo
 
 
-async def _carries_notifications(url: str) -> bool:
+async def _carries_notifications(database: "PostgresDatabase") -> bool:
     """A pooler in transaction mode takes a LISTEN, and then passes nothing on."""
     heard = asyncio.Event()
 
     def hear(*_: object) -> None:
         heard.set()
 
-    database = await connect_postgres(url)
-    try:
-        async with database.connection(WAIT_SECONDS) as listener, database.connection(WAIT_SECONDS) as sender:
-            await listener.add_listener("turnwire_doctor", hear)
-            await sender.execute("NOTIFY turnwire_doctor")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(heard.wait(), NOTIFICATION_SECONDS)
-            was_heard = heard.is_set()  # The next statement could be handed the connection that has it.
-            await listener.remove_listener("turnwire_doctor", hear)
-        return was_heard
-    finally:
-        await database.close()
+    async with database.connection(WAIT_SECONDS) as listener, database.connection(WAIT_SECONDS) as sender:
+        await listener.add_listener("turnwire_doctor", hear)
+        await sender.execute("NOTIFY turnwire_doctor")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(heard.wait(), NOTIFICATION_SECONDS)
+        was_heard = heard.is_set()  # The next statement could be handed the connection that has it.
+        await listener.remove_listener("turnwire_doctor", hear)
+    return was_heard
 
 
 async def _check_temporal(config: Config) -> list[Finding]:
