@@ -1,9 +1,7 @@
 """Reads and validates the files that users write. Each part declares its own section; `config` joins them."""
 
 import os
-import re
 import tomllib
-import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -81,20 +79,10 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: {error}{_lookalike_at(text, str(error))}") from None
-
-
-def _lookalike_at(text: str, error: str) -> str:
-    """Names the character at fault if it is not ASCII. A no-break space or a curly quote looks like the right one."""
-    if place := re.search(r"at line (\d+), column (\d+)", error):
-        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-        if not character.isascii():
-            return f": the character there is {unicodedata.name(character, ascii(character))}"
-    return ""
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def validate(kind: type[Parsed], data: Any, where: str, folder: Path = Path()) -> Parsed:
