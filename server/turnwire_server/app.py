@@ -15,7 +15,7 @@ from turnwire_server.config import Config
 from turnwire_server.errors import ConfigError
 from turnwire_server.loop.memory_review import LiveReviews
 from turnwire_server.monitoring.observed import Observed
-from turnwire_server.monitoring.observers import RenderMetrics, observe, observe_embedded
+from turnwire_server.monitoring.observers import RenderMetrics, observe
 from turnwire_server.rpc.auth import LOCAL, PrincipalSettings
 from turnwire_server.rpc.listener import Listener, is_loopback
 from turnwire_server.store.address import DatabaseAddress
@@ -116,9 +116,8 @@ class Server:
             background.spawn(parts.health.watch())
             background.spawn(parts.retention.run())
             if not self._config.temporal:
-                cleanup.callback(
-                    background.spawn(parts.triggers.run_locally()).cancel
-                )  # No tick fires during the drain.
+                ticking = background.spawn(parts.triggers.run_locally())
+                cleanup.callback(ticking.cancel)  # No tick fires during the drain.
 
     def _monitor(self, parts: Parts) -> RenderMetrics | None:
         live = parts.live_config
@@ -131,10 +130,8 @@ class Server:
             tenants=lambda: live.config.known_tenants(),
             last_reload_failed=lambda: live.last_reload_failed,
         )
-        if self._embedded:
-            observe_embedded(observed, self._telemetry)
-            return None
-        return observe(observed, self._telemetry, parts.background, scraped=bool(self._config.http_listen))
+        scraped = bool(self._config.http_listen)
+        return observe(observed, self._telemetry, parts.background, embedded=self._embedded, scraped=scraped)
 
     async def _start_http(self, parts: Parts, metrics: RenderMetrics | None) -> "HttpListener":
         from turnwire_server.web.listener import HttpListener

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from turnwire_server.admission.planning import Planner
 from turnwire_server.config import Config
@@ -22,15 +21,6 @@ RELOADED = frozenset(
 logger = logging.getLogger(__name__)
 
 
-class Reloaded(NamedTuple):
-    """What a reload did."""
-
-    changed: list[str]
-    needs_restart: list[str]
-    """Keys that differ from what the server started with, and were not applied."""
-    ended_requests: int
-
-
 @dataclass
 class LiveConfig:
     """The config in force, and the parts of a server that hold some of it."""
@@ -46,17 +36,12 @@ class LiveConfig:
         """Takes up the config as it is now, and logs what came of that."""
         self.last_reload_failed = True
         try:
-            done = self._replace(read_config())
+            self._replace(read_config())
+            self.last_reload_failed = False
         except ConfigError as error:
             logger.error("the old config stays: %s", error, extra=log_fields("reload_failed"))
-            return
-        self.last_reload_failed = False
-        fields = log_fields("reloaded", changed=",".join(done.changed), ended_requests=done.ended_requests)
-        logger.info("the config was reloaded", extra=fields)
-        if keys := ",".join(done.needs_restart):
-            logger.warning("these changes need a restart: %s", keys, extra=log_fields("restart_needed", keys=keys))
 
-    def _replace(self, new: Config) -> Reloaded:
+    def _replace(self, new: Config) -> None:
         """Raises `ConfigError` having changed nothing. It never waits, so no request sees half of each config."""
         _check_protection_is_kept(self.config, new)
         differing = [key for key in Config.model_fields if getattr(new, key) != getattr(self.config, key)]
@@ -72,11 +57,13 @@ class LiveConfig:
         self.planner.policies = config
         if self.certificates and tls_files:
             self.certificates.use(tls_files)
-        return Reloaded(
-            changed=[key for key in differing if key in RELOADED],
-            needs_restart=[key for key in differing if key not in RELOADED],
-            ended_requests=self.authenticator.use(credentials),
-        )
+        ended_requests = self.authenticator.use(credentials)
+
+        changed = ",".join(key for key in differing if key in RELOADED)
+        fields = log_fields("reloaded", changed=changed, ended_requests=ended_requests)
+        logger.info("the config was reloaded", extra=fields)
+        if keys := ",".join(key for key in differing if key not in RELOADED):
+            logger.warning("these changes need a restart: %s", keys, extra=log_fields("restart_needed", keys=keys))
 
 
 def _check_protection_is_kept(old: Config, new: Config) -> None:

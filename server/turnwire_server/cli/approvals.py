@@ -6,8 +6,8 @@ from cyclopts import App, Parameter
 
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
-from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
-from turnwire_server.cli.listing import Json
+from turnwire_server.cli.connecting import EMBEDDED, Target, confirm, connect
+from turnwire_server.cli.listing import Json, Session
 from turnwire_server.cli.terminal import note, show, show_json
 
 app = App(name="approvals")
@@ -17,16 +17,8 @@ Approver = Annotated[str | None, Parameter(metavar="NAME", help="The person who 
 
 @app.default
 @app.command(name="list")
-async def list_approvals(
-    *, session: Annotated[str | None, Parameter(metavar="ID")] = None, json: Json = False, target: Target = EMBEDDED
-) -> None:
-    """List the calls that wait, newest first. This is the default.
-
-    Parameters
-    ----------
-    session
-        Only this session's.
-    """
+async def list_approvals(*, session: Session = None, json: Json = False, target: Target = EMBEDDED) -> None:
+    """List the calls that wait, newest first. This is the default."""
     async with connect(target) as client:
         pending = [approval async for approval in client.list_approvals(session or "")]
     if json:
@@ -63,7 +55,7 @@ async def approve(
                 approval_id=approval, arguments_json=arguments, reason=reason or "", approver=approver or ""
             )
             await client.send(pb.Command(approve_edited=edit))
-    _confirm(f"approved {approval}", target)
+    confirm(f"approved {approval}", target)
 
 
 @app.command
@@ -73,10 +65,4 @@ async def deny(
     """Refuse a call. The run goes on without it."""
     async with connect(target) as client:
         await client.deny(approval, reason or "", approver=approver or "")
-    _confirm(f"denied {approval}", target)
-
-
-def _confirm(done: str, target: Target) -> None:
-    show(done)
-    if not target.server:
-        note(UNSERVED)
+    confirm(f"denied {approval}", target)

@@ -7,14 +7,13 @@ from cyclopts import App, Parameter
 from turnwire import Client, ToolOutput
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
-from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, Target, connect
-from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
-from turnwire_server.cli.terminal import note, show
+from turnwire_server.cli.connecting import EMBEDDED, Target, confirm, connect
+from turnwire_server.cli.listing import LIMIT, Json, Limit, Session, show_list
 from turnwire_server.errors import ConfigError
 from turnwire_server.wording import word
 
 app = App(name="calls")
-Session = Annotated[str | None, Parameter(metavar="ID")]
+CallSession = Annotated[str | None, Parameter(metavar="ID")]
 
 
 @app.default
@@ -31,8 +30,6 @@ async def list_calls(
 
     Parameters
     ----------
-    session
-        Only this session's.
     state
         Only those in this state.
     """
@@ -55,7 +52,7 @@ async def list_calls(
 
 @app.command
 async def resolve(
-    call: str, result: str, /, *, error: bool = False, session: Session = None, target: Target = EMBEDDED
+    call: str, result: str, /, *, error: bool = False, session: CallSession = None, target: Target = EMBEDDED
 ) -> None:
     """Supply a call's result, which the model then reads.
 
@@ -68,9 +65,7 @@ async def resolve(
     """
     async with connect(target) as client:
         await client.resolve_call(session or await _session_of(client, call), call, ToolOutput(result, is_error=error))
-    show(f"resolved {call}")
-    if not target.server:
-        note(UNSERVED)
+    confirm(f"resolved {call}", target)
 
 
 async def _session_of(client: Client, call_id: str) -> str:

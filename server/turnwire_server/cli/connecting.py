@@ -12,7 +12,7 @@ from cyclopts import Group, Parameter
 from turnwire import Client, Tls
 from turnwire_server.cli import logs
 from turnwire_server.cli.store_flags import McpConfig, StoreFlags, say_which
-from turnwire_server.cli.terminal import complain
+from turnwire_server.cli.terminal import complain, note, show
 from turnwire_server.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -92,6 +92,13 @@ async def connect(
         complain(f"the agent {agent!r} has hosted tools, which only `turnwire serve` can reach; name it with --server")
     async with embedded(config, target.db, tenant) as client:
         yield client
+
+
+def confirm(done: str, target: Target) -> None:
+    """Says that a waiting run has been given its answer, and whether a server will now act on that."""
+    show(done)
+    if not target.server:
+        note(UNSERVED)
 
 
 def _tenant(config: "Config", asked: str | None) -> str:

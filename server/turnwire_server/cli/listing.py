@@ -11,6 +11,7 @@ from turnwire_server.cli.terminal import note, show_json, show_table
 Item = TypeVar("Item", bound=Message)
 Json = Annotated[bool, Parameter(help="Print one item a line, in protobuf JSON.")]
 Limit = Annotated[int, Parameter(help="The most to list. 0 lists all.", validator=validators.Number(gte=0))]
+Session = Annotated[str | None, Parameter(metavar="ID", help="Only this session's.")]
 LIMIT = 50
 
 

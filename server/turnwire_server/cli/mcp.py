@@ -1,17 +1,17 @@
 """`turnwire mcp`: signs in to MCP servers that use OAuth, and out again."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import App, Parameter
+from mcp.client.oauth import OAuthError
 
 from turnwire_server.cli.connecting import load
 from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, complain, note, show
 from turnwire_server.errors import ConfigError
-
-if TYPE_CHECKING:
-    from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.mcp import oauth
+from turnwire_server.tools.mcp.settings import McpServerSettings
 
 app = App(name="mcp")
 Name = Annotated[str, Parameter(help="The server's name in the config or the MCP file.")]
@@ -23,9 +23,6 @@ async def login(
     name: Name, /, *, config: ConfigFile = None, mcp_config: McpConfig = None, no_browser: NoBrowser = False
 ) -> Exit:
     """Sign in through a browser. Turnwire then uses and refreshes the tokens, in every process of this user."""
-    from mcp.client.oauth import OAuthError
-
-    from turnwire_server.tools.mcp import oauth
 
     async def print_address(url: str) -> None:
         note(f"Open this in a browser on this machine: {url}", "plain")
@@ -46,8 +43,6 @@ async def login(
 @app.command
 async def logout(name: Name, /, *, config: ConfigFile = None, mcp_config: McpConfig = None) -> None:
     """Delete a server's tokens, and ask their issuer to revoke them."""
-    from turnwire_server.tools.mcp import oauth
-
     if (signed_in := await oauth.Login(_server(name, config, mcp_config)).resume()) is None:
         show(f"not signed in to {name}")
     elif await signed_in.delete_tokens():
@@ -56,7 +51,7 @@ async def logout(name: Name, /, *, config: ConfigFile = None, mcp_config: McpCon
         show(f"signed out of {name}; the tokens are deleted, but their issuer did not revoke them")
 
 
-def _server(name: str, config: Path | None, mcp_config: Path | None) -> "McpServerSettings":
+def _server(name: str, config: Path | None, mcp_config: Path | None) -> McpServerSettings:
     servers = load(config, mcp_config).mcp_servers
     if name not in servers:
         raise ConfigError(f"there is no MCP server named {name!r}; the servers are: {', '.join(servers) or 'none'}")

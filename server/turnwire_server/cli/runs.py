@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, LocalMcpConfig, Target, connect
 from turnwire_server.cli.following import follow
-from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
+from turnwire_server.cli.listing import LIMIT, Json, Limit, Session, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 from turnwire_server.errors import ConfigError
 from turnwire_server.session.asides import is_aside
@@ -42,7 +42,7 @@ DIGEST_CHECKS: dict[int, formatting.Line] = {
 async def list_runs(
     *,
     state: State | None = None,
-    session: Annotated[str | None, Parameter(metavar="ID")] = None,
+    session: Session = None,
     since: Time = None,
     before: Time = None,
     stop_reason: tuple[StopReason, ...] = (),
@@ -59,8 +59,6 @@ async def list_runs(
     ----------
     state
         Only the runs in this state.
-    session
-        Only this session's.
     since
         Only those that began at this time or later, such as 2026-03-01 or 2026-03-01T14:30. With no zone, it is local.
     before

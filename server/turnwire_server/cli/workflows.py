@@ -10,6 +10,7 @@ from cyclopts import App, Parameter
 from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, LocalMcpConfig, Target, connect, load
 from turnwire_server.cli.following import follow
+from turnwire_server.cli.listing import Json
 from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, note, show, show_json, show_table
 from turnwire_server.errors import ConfigError
@@ -21,12 +22,8 @@ RequestId = Annotated[str, Parameter(show_default=False, help="A repeat with the
 
 
 @app.command(name="list")
-async def list_workflows(*, json: bool = False, target: Target = EMBEDDED) -> None:
-    """List the workflows, with their triggers.
-
-    Args:
-        json: Print one JSON object for each.
-    """
+async def list_workflows(*, json: Json = False, target: Target = EMBEDDED) -> None:
+    """List the workflows, with their triggers."""
     async with connect(target) as client:
         _show(await client.list_workflows(), json)
 

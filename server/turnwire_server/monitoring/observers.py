@@ -12,20 +12,13 @@ from turnwire_server.telemetry import Telemetry
 RenderMetrics = Callable[[], Awaitable[bytes]]
 
 
-def observe_embedded(server: Observed, telemetry: Telemetry) -> None:
-    """A command's own server exports what it does. It logs no runs, and has no gauges."""
-    if telemetry.is_tracing:
-        server.journals.observers.append(partial(trace_commit, telemetry))
-    if telemetry.meters:
-        from turnwire_server.monitoring.counters import Counters
-
-        server.journals.observers.append(Counters(telemetry.meters.get_meter("turnwire")))
-
-
-def observe(server: Observed, telemetry: Telemetry, background: Tasks, *, scraped: bool) -> RenderMetrics | None:
-    """Returns what renders `/metrics`, if the server is to be `scraped`."""
+def observe(
+    server: Observed, telemetry: Telemetry, background: Tasks, *, embedded: bool, scraped: bool
+) -> RenderMetrics | None:
+    """Returns what renders `/metrics`, if the server is to be `scraped`. An `embedded` one has no log and no gauges."""
     observers = server.journals.observers
-    observers.append(log_commit)
+    if not embedded:
+        observers.append(log_commit)
     if telemetry.is_tracing:
         observers.append(partial(trace_commit, telemetry))
     if not (scraped or telemetry.meters):
@@ -39,6 +32,8 @@ def observe(server: Observed, telemetry: Telemetry, background: Tasks, *, scrape
     meters = telemetry.meters or MeterProvider(shutdown_on_exit=False)
     meter = meters.get_meter("turnwire")
     observers.append(Counters(meter))
+    if embedded:
+        return None
     gauges = Gauges(meter, server)
     background.spawn(gauges.measure_lag())
     if telemetry.meters:

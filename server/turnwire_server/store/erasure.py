@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import conflict
 from turnwire_server.plugins import Plugins
 from turnwire_server.store import audit, memories, request_ids, usage
-from turnwire_server.store.databases.base import Connection, Row, placeholders
+from turnwire_server.store.databases.base import Connection, Row, for_ids
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.runs import IS_LIVE
@@ -30,7 +30,6 @@ SESSION_TABLES = (
 )
 """The tables whose rows go with their session."""
 SESSIONS_AT_ONCE = 25
-IDS_PER_STATEMENT = 500
 
 
 class Erased(NamedTuple):
@@ -106,18 +105,18 @@ async def _erase_trees(
     lock = "UPDATE sessions SET sequence = sequence WHERE tenant = $1 AND info IS NOT NULL"
     sql = f"{lock} AND session_id IN (?) RETURNING session_id, sequence, info, idle_at"
     roots = {}
-    for session_id, sequence, info, idle_at in await _for_ids(connection, sql, root_ids, tenant):
+    for session_id, sequence, info, idle_at in await for_ids(connection.execute, sql, root_ids, tenant):
         if idle_before is None or (idle_at is not None and idle_at < idle_before):
             roots[session_id] = pb.Session.FromString(info)
             roots[session_id].last_sequence = sequence
     root_of = {session_id: session_id for session_id in roots}
     parent_ids = list(roots)
     sql = f"{lock} AND parent_id IN (?) RETURNING session_id, parent_id"
-    while children := await _for_ids(connection, sql, parent_ids, tenant):
+    while children := await for_ids(connection.execute, sql, parent_ids, tenant):
         root_of |= {session_id: root_of[parent_id] for session_id, parent_id in children}
         parent_ids = [session_id for session_id, _ in children]
 
-    live = await _for_ids(connection, f"SELECT info FROM runs WHERE session_id IN (?) AND {IS_LIVE}", root_of)
+    live = await for_ids(connection.execute, f"SELECT info FROM runs WHERE session_id IN (?) AND {IS_LIVE}", root_of)
     if idle_before is None:
         _refuse_if_busy(live)
     else:
@@ -131,9 +130,9 @@ async def _erase_trees(
 async def _purge(connection: Connection, session_ids: Collection[str], now: float) -> None:
     """Each session keeps an empty row, from which other servers learn that it has gone."""
     sql = "UPDATE sessions SET sequence = $1, info = NULL, user_key = '', idle_at = $2 WHERE session_id IN (?)"
-    await _for_ids(connection, sql, session_ids, DELETED, now)
+    await for_ids(connection.execute, sql, session_ids, DELETED, now)
     for table in SESSION_TABLES:
-        await _for_ids(connection, f"DELETE FROM {table} WHERE session_id IN (?)", session_ids)
+        await for_ids(connection.execute, f"DELETE FROM {table} WHERE session_id IN (?)", session_ids)
     for session_id in session_ids:
         await connection.announce(session_id, DELETED)
 
@@ -143,14 +142,3 @@ def _refuse_if_busy(live_runs: Sequence[Row]) -> None:
     for (info,) in live_runs:
         if (run := pb.RunInfo.FromString(info)).kind != pb.RUN_KIND_MEMORY_REVIEW:
             raise conflict("SESSION_BUSY", f"run {run.run_id} has not ended; abort it first")
-
-
-async def _for_ids(connection: Connection, sql: str, ids: Collection[str], *values: object) -> list[Row]:
-    """Run a statement in which `?` stands for a list of ids."""
-    ordered = sorted(ids)
-    rows: list[Row] = []
-    for start in range(0, len(ordered), IDS_PER_STATEMENT):
-        some = ordered[start : start + IDS_PER_STATEMENT]
-        places = placeholders(len(some), after=len(values))
-        rows += await connection.execute(sql.replace("?", places), *values, *some)
-    return rows

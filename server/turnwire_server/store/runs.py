@@ -7,7 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import conflict, not_found
 from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
-from turnwire_server.store.databases.base import Connection, Database, placeholders
+from turnwire_server.store.databases.base import Connection, Database, for_ids
 from turnwire_server.store.paging import SESSION_OF_USER, page
 from turnwire_server.store.run_lists import described, sort_key
 
@@ -115,28 +115,17 @@ async def lease(database: Database, keys: Sequence[RunKey], now: float, lease_en
 
 
 async def renew(database: Database, keys: Collection[RunKey], lease_end: float) -> None:
-    """Extends the leases of the runs that this server holds."""
-    ids = sorted(key.run_id for key in keys)
-
-    async def extend(connection: Connection) -> None:
-        for start in range(0, len(ids), 500):
-            some = ids[start : start + 500]
-            places = placeholders(len(some), after=3)
-            sql = f"UPDATE runs SET wake_at = $1 WHERE state IN ($2, $3) AND run_id IN ({places})"
-            await connection.execute(sql, lease_end, *HELD, *some)
-
-    await database.transact(extend)
+    """Extends the leases of the runs that this server has."""
+    ids = [key.run_id for key in keys]
+    sql = "UPDATE runs SET wake_at = $1 WHERE state IN ($2, $3) AND run_id IN (?)"
+    await database.transact(lambda connection: for_ids(connection.execute, sql, ids, lease_end, *HELD))
 
 
 async def release(database: Database, keys: Collection[RunKey], now: float) -> None:
     """End the leases on runs that no worker has begun, so that another server takes them at once."""
-    sql = "UPDATE runs SET wake_at = $2 WHERE run_id = $1 AND state = $3"
-
-    async def end_leases(connection: Connection) -> None:
-        for key in sorted(keys, key=lambda key: key.run_id):
-            await connection.execute(sql, key.run_id, now, pb.RUN_STATE_READY)
-
-    await database.transact(end_leases)
+    ids = [key.run_id for key in keys]
+    sql = "UPDATE runs SET wake_at = $1 WHERE state = $2 AND run_id IN (?)"
+    await database.transact(lambda connection: for_ids(connection.execute, sql, ids, now, pb.RUN_STATE_READY))
 
 
 async def failed_trials(database: Database, run_id: str) -> int:

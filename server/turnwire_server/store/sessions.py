@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.errors import invalid, not_found
 from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
-from turnwire_server.store.databases.base import Database, placeholders
+from turnwire_server.store.databases.base import Database, for_ids
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
 
@@ -26,13 +26,9 @@ async def get(database: Database, key: SessionRef) -> pb.Session:
 
 async def heads(database: Database, session_ids: list[str]) -> dict[str, int]:
     """The newest sequence of each session, or DELETED."""
-    found: dict[str, int] = {}
-    for start in range(0, len(session_ids), 500):
-        some = session_ids[start : start + 500]
-        places = placeholders(len(some))
-        rows = await database.query(f"SELECT session_id, sequence FROM sessions WHERE session_id IN ({places})", *some)
-        found.update((session_id, sequence) for session_id, sequence in rows)
-    return found
+    sql = "SELECT session_id, sequence FROM sessions WHERE session_id IN (?)"
+    rows = await for_ids(database.query, sql, session_ids)
+    return {row[0]: row[1] for row in rows}
 
 
 async def list_sessions(database: Database, tenant: str, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:

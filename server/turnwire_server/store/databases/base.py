@@ -1,10 +1,11 @@
 """What the store needs of a SQL database. Statements are written once, for both, with `$1` placeholders."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 from turnwire_server.store.databases.bus import Bus
 
+IDS_PER_STATEMENT = 500
 Row = Sequence[Any]
 Result = TypeVar("Result")
 
@@ -12,6 +13,18 @@ Result = TypeVar("Result")
 def placeholders(count: int, after: int = 0) -> str:
     """Such as `$3, $4`, for a statement that already has `after` values."""
     return ", ".join(f"${after + number + 1}" for number in range(count))
+
+
+async def for_ids(
+    run: Callable[..., Awaitable[Sequence[Row]]], sql: str, ids: Collection[str], *values: object
+) -> list[Row]:
+    """Runs a query or statement in which `?` stands for any number of ids. They go in order, as locks must."""
+    ordered = sorted(ids)
+    rows: list[Row] = []
+    for start in range(0, len(ordered), IDS_PER_STATEMENT):
+        some = ordered[start : start + IDS_PER_STATEMENT]
+        rows += await run(sql.replace("?", placeholders(len(some), after=len(values))), *values, *some)
+    return rows
 
 
 class Connection(Protocol):
