@@ -86,7 +86,8 @@ def test_no_block_escapes_these_tests():
 @pytest.mark.parametrize("code", blocks("toml"))
 def test_toml_loads(code, tmp_path, monkeypatch):
     for name in re.findall(r'"env:(\w+)"', code):
-        monkeypatch.setenv(name, os.environ.get(name) or (SECRET if "WEBHOOK" in name else f"http://127.0.0.1/{name}"))
+        url = f"{'postgresql' if name.endswith('_DB') else 'http'}://127.0.0.1/{name}"
+        monkeypatch.setenv(name, os.environ.get(name) or (SECRET if "WEBHOOK" in name else url))
     file = tmp_path / "example.toml"
     file.write_text(code)
     if "[[steps]]" in code:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.stores import address_of
 from turnwire_server.cli.doctor.setup_checks import check_services
 from turnwire_server.config import load_config
 from turnwire_server.tools.near_misses import near_misses
@@ -47,6 +48,6 @@ async def test_the_log_the_run_and_doctor_each_name_it(serve, db, model, caplog)
         run = await service.client.run("Hi", toolsets=["shop"])
         assert [warning in event.warning.message async for event in run if event.HasField("warning")] == [True]
 
-    findings = await check_services(load_config(service.config), str(db))
+    findings = await check_services(load_config(service.config), address_of(db))
     first, second = (each.detail for each in findings if each.verdict == "warning")
     assert warning in first and "the tool 'calculator'" in second
