@@ -131,8 +131,9 @@ async def test_an_unexpected_exception_in_a_worker_is_retried(serve, model, cloc
     caplog.clear()
 
 
-async def test_orderly_deploys_count_towards_nothing(serve, model):
-    service = await serve(QUICK_STOP)
+@pytest.mark.parametrize("limits", ["", "[retries]\ndeliveries = 1\nmax_lost_workers = 1"])
+async def test_orderly_deploys_count_towards_nothing(serve, model, limits):
+    service = await serve(QUICK_STOP + limits)
     gates = [Gate() for _ in range(6)]
     model.script = [*(Reply("thinking", hold=gate) for gate in gates), "done"]
     run = await service.client.run("go")

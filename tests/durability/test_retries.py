@@ -1,14 +1,17 @@
 """The delays between retries, and dead letters, on a clock that only the test moves."""
 
+import json
+
 import grpc
 import pytest
 
 from tests.support.events import of, replay, until
-from tests.support.faults import QUICK_STOP
+from tests.support.faults import LEASE, Crash, at
 from tests.support.promises import check_session
 from turnwire import TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Usage
+from turnwire_server.scheduling.settings import Retries
 
 EXACT = "[retries]\njitter = 0\n"
 CUT = Reply("half a", fault="cut")
@@ -46,11 +49,11 @@ async def dead_letters(client):
     ("answers", "settings", "expected", "cause"),
     [
         ([Failure(503)] * 5, "", [30, 120, 300, 750], "CAPACITY"),
-        ([Failure(429)] * 5, "deliveries = 5", [30, 120, 300, 750], "CAPACITY"),
+        ([Failure(429)] * 4, "deliveries = 1\nmax_capacity_seconds = 10", [1, 2, 4], "CAPACITY"),
         ([CUT] * 5, "", [5, 10, 20, 40], "TRANSPORT"),
         ([CUT] * 8, "deliveries = 8", [5, 10, 20, 40, 80, 120, 120], "TRANSPORT"),
         ([CUT, Failure(503), CUT, Failure(503), CUT], "", [5, 30, 10, 120], "TRANSPORT"),
-        ([Failure(429, retry_after=7), *[Failure(503)] * 4], "deliveries = 5", [7, 120, 300, 750], "CAPACITY"),
+        ([Failure(429, retry_after=7), *[Failure(503)] * 5], "deliveries = 5", [7, 30, 120, 300, 743], "CAPACITY"),
         ([Failure(429, retry_after=500)] * 3, "", [500, 500], "CAPACITY"),
         ([Failure(429, retry_after=3600)], "", [], "CAPACITY"),
         ([Failure(401)], "", [], "AUTH"),
@@ -78,6 +81,15 @@ async def test_waits_and_the_budget_survive_restarts(serve, model, clock, failur
     model.script = lambda request: failure
     events = await sit_out(service, await service.client.run("go"), clock, restart=True)
     assert (waits(events), len(model.requests)) == (expected, 5)
+
+
+@pytest.mark.parametrize("written", [(), ("deliveries",), ("capacity_waits",), ("max_lost_workers",)])
+async def test_seven_429s_are_waited_out_whether_or_not_a_default_is_written(serve, model, clock, written):
+    lines = [f"{key} = {json.dumps(getattr(Retries(), key))}" for key in written]
+    service = await serve(EXACT + "\n".join(lines), clock=clock)
+    model.script = [*[Failure(429)] * 7, "done"]
+    events = await sit_out(service, await service.client.run("go"), clock)
+    assert (waits(events), events[-1].run_ended.text) == ([1, 2, 4, 8, 16, 30, 30], "done")
 
 
 async def test_jitter_only_lengthens_a_wait_and_keeps_within_the_total(serve, model, clock):
@@ -116,15 +128,19 @@ async def test_a_run_waits_for_a_resting_pool_without_asking_it(serve, model, cl
     assert {(await run.result()).text for run in (first, second)} == {"one", "two"}
 
 
-async def test_lost_workers_back_off_outside_the_budget_up_to_their_own_cap(serve, model, clock):
-    service = await serve(f"{QUICK_STOP}{EXACT}deliveries = 2\nmax_lost_workers = 4", clock=clock)
+async def test_lost_workers_back_off_outside_the_budget_up_to_their_own_cap(serve, model, clock, monkeypatch):
+    service = await serve(f"{EXACT}deliveries = 2\nmax_lost_workers = 4", clock=clock)
     gates = [Gate() for _ in range(4)]
     model.script = [Reply("thinking", hold=gate) for gate in gates]
     run = await service.client.run("go")
     for gate in gates:
         await gate.reached()
-        await service.restart()
-        clock.advance(1)
+        crash = Crash(monkeypatch, at("model_call_ended"))
+        gate.open()
+        await crash.recover(service, clock, away=2 * LEASE)
+        if gate is not gates[-1]:
+            await until(run, "retry_scheduled")
+            clock.advance(1)
     receipt = (await run.result()).receipt
     assert waits(await check_session(service.client, run.session_id)) == [0, 0.25, 0.5]
     assert (receipt.stop_reason, receipt.error.cause) == (pb.STOP_REASON_DEAD_LETTER, pb.FAILURE_CAUSE_WORKER_LOST)

@@ -56,7 +56,7 @@ async def rig():
     ("strategy", "keys"), [("fill-first", "a1 a1 a1 a1"), ("round-robin", "a1 a2 a1 a2"), ("least-used", "a1 a1 a1 a2")]
 )
 async def test_strategies_differ_in_how_a_rested_key_comes_back(rig, strategy, keys):
-    rig.configure(key_strategy=strategy, rate_limit_rest_seconds=30)
+    rig.configure(key_strategy=strategy)
     rig.faults["a1"] = Failure(429)
     assert [await rig.step(["a:m"]) for _ in range(3)] == [["a1", "a2"], ["a2"], ["a2"]]
     rig.faults.clear()

@@ -14,7 +14,8 @@ from turnwire_server.tools.arguments import restored
 @pytest.mark.parametrize(
     ("name", "facts"),
     [
-        ("unheard-of", {"takes_images": True, "takes_pdfs": True, "efforts": None, "schema_dialect": "standard"}),
+        ("unheard-of", {"takes_images": "until-refused", "takes_pdfs": "until-refused"}),
+        ("unheard-of", {"efforts": None, "schema_dialect": "standard"}),
         ("claude-3-5-sonnet-20241022", {"efforts": (), "default_output_tokens": 4096}),
         ("claude-3-7-sonnet-latest", {"thinking": "budget", "default_output_tokens": 32000}),
         ("claude-sonnet-4-20250514", {"thinking": "budget", "reasons_by_default": False}),

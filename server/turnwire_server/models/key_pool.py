@@ -134,10 +134,7 @@ class KeyPool:
                 key.pacer(scope).rest_is_over()
 
     def _rate_limit_rest(self, key: Key, model: str) -> float:
-        """For a provider that names no time: what the config sets, or else 1 s, doubling up to the default."""
-        longest = self._settings.rate_limit_rest_seconds
-        if "rate_limit_rest_seconds" in self._settings.model_fields_set:
-            return longest
+        """For a provider that names no time: 1 s, doubling up to `rate_limit_rest_seconds`."""
         if self.resting(key, model) is None:
             key.rate_limit_streaks[model] = key.rate_limit_streaks.get(model, 0) + 1
-        return min(longest, 2.0 ** min(key.rate_limit_streaks.get(model, 1) - 1, 10))
+        return min(self._settings.rate_limit_rest_seconds, 2.0 ** min(key.rate_limit_streaks.get(model, 1) - 1, 64))

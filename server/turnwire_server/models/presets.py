@@ -34,22 +34,21 @@ class Completed(NamedTuple):
 def complete(name: str, section: ProviderSettings) -> Completed:
     """The section's own keys win over the preset's."""
     preset = dict(_preset_for(name, section))
+    own = section.model_dump(exclude_unset=True)
     key_variable = preset.pop("key_variable", None)
     lacks = ""
-    if key_variable and not _KEY_SETTINGS & section.model_fields_set:
+    if key_variable and not _KEY_SETTINGS & own.keys():
         if _variable(key_variable):
             preset["api_keys"] = [f"env:{key_variable}"]
         elif "cloud" not in preset:
             lacks = f"needs a key: set {key_variable} for the server, or providers.{name}.api_keys"
     if "cloud" in preset:
         _locate(name, preset, section)
-    base = validate(ProviderSettings, preset, key_variable if key_variable and "cloud" not in preset else name)
-    changes = {key: getattr(section, key) for key in section.model_fields_set}
-    if section.api_key_file or section.api_key_command or (base.cloud and not (base.api_keys or section.api_keys)):
+    merged = preset | own | {"quirks": preset.get("quirks", {}) | own.get("quirks", {})}
+    if section.api_key_file or section.api_key_command or ("cloud" in preset and not merged.get("api_keys")):
         # A credential that is fetched anew may be good again at any moment.
-        changes.setdefault("auth_rest_seconds", 5)
-    changes["quirks"] = base.quirks.model_copy(update=section.quirks.model_dump(exclude_unset=True))
-    settings = base.model_copy(update=changes)
+        merged.setdefault("auth_rest_seconds", 5)
+    settings = validate(ProviderSettings, merged, key_variable if key_variable and "cloud" not in preset else name)
     if settings.base_url is None and settings.api != "claude-cli":
         raise ConfigError(f"providers.{name}: give a base_url or a preset")
     if settings.uses_cloud_identity and settings.cloud in ("bedrock", "bedrock-mantle") and not settings.region:
@@ -77,7 +76,7 @@ def _preset_for(name: str, section: ProviderSettings) -> Preset:
     if section.preset is not None and section.preset not in known:
         raise ConfigError(f"providers.{name}.preset: {section.preset!r} is not one of {', '.join(known)}")
     if section.preset is None and (section.base_url or section.api == "claude-cli"):
-        # A config from before the clouds had presets may give a gateway of its own the name "azure" or "bedrock".
+        # A gateway that only has the name "azure" or "bedrock" must not be sent this machine's identity.
         return PRESETS.get(name, {})
     return known.get(section.preset or name, {})
 

@@ -13,6 +13,8 @@ from turnwire_server.settings import Settings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ImageType = Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
+TakesFiles = bool | Literal["until-refused"]
+"""If it is not known, files are sent, and a refusal of the first ones is taken for a no."""
 
 
 class ModelProfile(Settings):
@@ -25,14 +27,14 @@ class ModelProfile(Settings):
     retires: date | None = None
     """The day on which its maker has said that it shuts down."""
 
-    takes_images: bool = True
+    takes_images: TakesFiles = "until-refused"
     image_types: tuple[ImageType, ...] = ("image/png", "image/jpeg", "image/gif", "image/webp")
     max_image_side: PositiveInt = 8000
     """In pixels."""
     max_image_bytes: PositiveInt = 15_000_000
     max_images: PositiveInt = 100
     """In one request."""
-    takes_pdfs: bool = True
+    takes_pdfs: TakesFiles = "until-refused"
     max_pdf_bytes: PositiveInt = 20_000_000
     max_pdf_pages: PositiveInt = 100
     max_media_bytes: PositiveInt = 22_000_000

@@ -72,7 +72,7 @@ class Attempts:
         self._hold = hold
         self._slots = FairSemaphore(max_running_runs)
         self._claims = FairSemaphore(CLAIMS_AT_ONCE)
-        self._quarantine = Quarantine(journals, settings)
+        self._quarantine = Quarantine(journals)
         self._unclaimed: set[RunKey] = set()
         self._live: set[Attempt] = set()
         self._working: set[asyncio.Timeout] = set()
@@ -157,7 +157,7 @@ class Attempts:
     async def _try_suspect(self, journal: Journal, key: RunKey, suspect: Run, waiter: Waiter) -> None:
         def quarantine(tx: Transaction) -> None:
             if self._is_due(key.run_id, tx):
-                crashes = retries.count_crashes(tx.run.failed_attempts)
+                crashes = retries.count(tx.run.failed_attempts, retries.Cause.CRASH)
                 why = f"it is quarantined: its server died {crashes} times while running it, and it is the likely cause"
                 _retry_or_give_up(tx, None, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
 
@@ -232,16 +232,16 @@ class Attempts:
         return partial(self._lose_worker, orderly=True)
 
     def _fail(self, error: ModelError, tx: Transaction) -> None:
-        wait = retries.wait_after(error, tx.run.failed_attempts, self._settings)
+        retry = retries.Retry(self._settings, tx.run.failed_attempts, error.retry_after, error.recovers_in)
         failure = pb.Failure(cause=error.cause, message=str(error), rate_limited=isinstance(error, RateLimited))
-        _retry_or_give_up(tx, wait, failure)
+        _retry_or_give_up(tx, retry.wait_after(failure), failure)
 
     def _lose_worker(self, tx: Transaction, *, orderly: bool) -> None:
         why = f"the server that was running it {'shut down' if orderly else 'stopped'}"
-        wait = retries.wait_after_lost_worker(tx.run.failed_attempts, self._settings, orderly)
-        if wait is None:
-            why += f", and it has lost {self._settings.max_lost_workers} workers without making progress"
         failure = pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why, orderly_shutdown=orderly)
+        wait = retries.Retry(self._settings, tx.run.failed_attempts).wait_after(failure)
+        if wait is None:
+            failure.message += f", and it has lost {self._settings.max_lost_workers} workers without making progress"
         _retry_or_give_up(tx, wait, failure)
 
 

@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from turnwire_server.fairness import FairSemaphore, Waiter
-from turnwire_server.scheduling.retries import count_crashes
-from turnwire_server.scheduling.settings import Retries
+from turnwire_server.scheduling.retries import Cause, count
 from turnwire_server.session.state import Run
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journal, Journals
@@ -27,15 +26,14 @@ POLL_SECONDS = 0.02
 class Quarantine:
     """One server's trials of suspects."""
 
-    def __init__(self, journals: Journals, settings: Retries) -> None:
+    def __init__(self, journals: Journals) -> None:
         self._database = journals.database
-        self._enabled = not settings.is_set("max_lost_workers")
         self._trials = FairSemaphore(1)
         self._holding: set[asyncio.Task[None]] = set()
         self._stopping = False
 
     def suspects(self, run: Run) -> bool:
-        return self._enabled and count_crashes(run.failed_attempts) >= CRASHES_OF_A_SUSPECT
+        return count(run.failed_attempts, Cause.CRASH) >= CRASHES_OF_A_SUSPECT
 
     async def has_failed_trials(self, run: Run) -> bool:
         return await runs.failed_trials(self._database, run.id) >= MAX_FAILED_TRIALS
@@ -72,7 +70,7 @@ class Quarantine:
     async def _hold_trial(
         self, journal: Journal, run: Run, waiter: Waiter, began: asyncio.Event, attempt_ended: asyncio.Event
     ) -> None:
-        crashes = count_crashes(run.failed_attempts)
+        crashes = count(run.failed_attempts, Cause.CRASH)
         seconds = min(FIRST_TRIAL_SECONDS * 2 ** (crashes - CRASHES_OF_A_SUSPECT), MAX_TRIAL_SECONDS)
 
         def still_suspected() -> bool:

@@ -1,80 +1,109 @@
-"""The retry policy: how long a run waits after a 429, a failure or a lost worker, and when it becomes a dead letter.
+"""The retry policy: for each cause of a failed attempt, how long the run waits, and when it becomes a dead letter.
 
 It is the same for every scheduler. Its counts start again whenever the run makes progress.
-
-Each wait is in seconds until the next attempt. None means that the run becomes a dead letter.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.models.errors import RateLimited
-from turnwire_server.models.interface import ModelError
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.session.state import FailedAttempt
 
-EXECUTION_FAILURES = (
-    pb.FAILURE_CAUSE_TRANSPORT,
-    pb.FAILURE_CAUSE_TIMEOUT,
-    pb.FAILURE_CAUSE_BAD_RESPONSE,
-    pb.FAILURE_CAUSE_INTERNAL,
-)
-MAX_LOST_WORKER_WAIT = 30
+MAX_CRASH_WAIT = 30
 MIN_RATE_LIMIT_WAIT = 0.05
 
 
-def count_crashes(failed_attempts: Sequence[FailedAttempt]) -> int:
-    return sum(each.cause == pb.FAILURE_CAUSE_WORKER_LOST and not each.orderly_shutdown for each in failed_attempts)
+class Cause(Enum):
+    """Why an attempt failed, as far as retrying it goes."""
+
+    SHUTDOWN = auto()
+    CRASH = auto()
+    RATE_LIMIT = auto()
+    CAPACITY = auto()
+    EXECUTION = auto()
+    PERMANENT = auto()
 
 
-def wait_after_lost_worker(failed_attempts: Sequence[FailedAttempt], settings: Retries, orderly: bool) -> float | None:
-    """An orderly shutdown counts only where the config sets `max_lost_workers`."""
-    if settings.is_set("max_lost_workers"):
-        lost = sum(each.cause == pb.FAILURE_CAUSE_WORKER_LOST for each in failed_attempts)
-    elif orderly:
-        return 0
-    else:
-        lost = count_crashes(failed_attempts)
-    if lost + 1 >= settings.max_lost_workers:
-        return None
-    return _jittered(min(2 ** (lost - 1) / 4, MAX_LOST_WORKER_WAIT), settings) if lost else 0
+def cause_of(failure: pb.Failure | FailedAttempt) -> Cause:
+    match failure.cause:
+        case pb.FAILURE_CAUSE_WORKER_LOST:
+            return Cause.SHUTDOWN if failure.orderly_shutdown else Cause.CRASH
+        case pb.FAILURE_CAUSE_CAPACITY:
+            return Cause.RATE_LIMIT if failure.rate_limited else Cause.CAPACITY
+        case pb.FAILURE_CAUSE_TRANSPORT | pb.FAILURE_CAUSE_TIMEOUT | pb.FAILURE_CAUSE_BAD_RESPONSE:
+            return Cause.EXECUTION
+    return Cause.EXECUTION if failure.cause == pb.FAILURE_CAUSE_INTERNAL else Cause.PERMANENT
 
 
-def wait_after(error: ModelError, failed_attempts: Sequence[FailedAttempt], settings: Retries) -> float | None:
-    """A rate limit uses up a delivery only where the config sets `deliveries`."""
-    rate_limits_count = settings.is_set("deliveries")
-    executions = sum(each.cause in EXECUTION_FAILURES for each in failed_attempts)
-    capacity = [each for each in failed_attempts if each.cause == pb.FAILURE_CAUSE_CAPACITY]
-    deliveries_used = 1 + executions + sum(rate_limits_count or not each.rate_limited for each in capacity)
-    if deliveries_used >= settings.deliveries and (rate_limits_count or not isinstance(error, RateLimited)):
-        return None
-    if error.cause in EXECUTION_FAILURES:
-        return _jittered(min(settings.first_execution_wait * 2**executions, settings.max_execution_wait), settings)
-    if error.cause == pb.FAILURE_CAUSE_CAPACITY:
-        return _wait_for_capacity(error, capacity, settings)
-    return None
+def count(failures: Sequence[FailedAttempt], *causes: Cause) -> int:
+    return sum(cause_of(each) in causes for each in failures)
 
 
-def _wait_for_capacity(error: ModelError, earlier: Sequence[FailedAttempt], settings: Retries) -> float | None:
-    waited = sum(each.wait for each in earlier)
-    seconds_left = settings.max_capacity_seconds - waited
-    soonest = max(error.retry_after or 0, error.recovers_in)
-    if soonest >= seconds_left:
-        return None
-    rate_limits_use_waits = settings.is_set("deliveries") or settings.is_set("capacity_waits")
-    if isinstance(error, RateLimited) and not rate_limits_use_waits:
+class Retry(NamedTuple):
+    """What the next attempt of a run is decided from. Times are in seconds."""
+
+    settings: Retries
+    earlier: Sequence[FailedAttempt]
+    """The failures before this one."""
+    retry_after: float | None = None
+    recovers_in: float = 0
+
+    def wait_after(self, failure: pb.Failure) -> float | None:
+        """None if the run becomes a dead letter."""
+        backoff, limits = POLICY[cause_of(failure)]
+        return None if any(reached(self) for reached in limits) else backoff(self)
+
+    def crash_backoff(self) -> float:
+        crashes = count(self.earlier, Cause.CRASH)
+        return self._doubled(0.25, crashes - 1, MAX_CRASH_WAIT) if crashes else 0
+
+    def rate_limit_backoff(self) -> float:
         # With no jitter, runs come back together and are paced oldest first. One that is refused for long asks less.
-        wait = max(soonest, waited / 10, MIN_RATE_LIMIT_WAIT)
-    elif error.retry_after is not None:
-        wait = _jittered(soonest, settings)
-    else:
-        waits_used = sum(rate_limits_use_waits or not each.rate_limited for each in earlier)
-        wait = _jittered(
-            max(settings.capacity_waits[min(waits_used, len(settings.capacity_waits) - 1)], soonest), settings
-        )
-    return min(wait, seconds_left)
+        return min(max(self._soonest(), self._waited() / 10, MIN_RATE_LIMIT_WAIT), self._time_left())
+
+    def capacity_backoff(self) -> float:
+        waits = self.settings.capacity_waits
+        listed = waits[min(count(self.earlier, Cause.CAPACITY), len(waits) - 1)] if self.retry_after is None else 0
+        return min(self._jittered(max(listed, self._soonest())), self._time_left())
+
+    def execution_backoff(self) -> float:
+        failures = count(self.earlier, Cause.EXECUTION)
+        return self._doubled(self.settings.first_execution_wait, failures, self.settings.max_execution_wait)
+
+    def out_of_workers(self) -> bool:
+        return 1 + count(self.earlier, Cause.CRASH) >= self.settings.max_lost_workers
+
+    def out_of_attempts(self) -> bool:
+        return 1 + count(self.earlier, Cause.CAPACITY, Cause.EXECUTION) >= self.settings.deliveries
+
+    def out_of_time(self) -> bool:
+        return self._soonest() >= self._time_left()
+
+    def _soonest(self) -> float:
+        return max(self.retry_after or 0, self.recovers_in)
+
+    def _waited(self) -> float:
+        return sum(each.wait for each in self.earlier if each.cause == pb.FAILURE_CAUSE_CAPACITY)
+
+    def _time_left(self) -> float:
+        return self.settings.max_capacity_seconds - self._waited()
+
+    def _doubled(self, first: float, times: int, longest: float) -> float:
+        return self._jittered(min(first * 2.0 ** min(times, 64), longest))
+
+    def _jittered(self, wait: float) -> float:
+        return wait * (1 + random.random() * self.settings.jitter)
 
 
-def _jittered(wait: float, settings: Retries) -> float:
-    return wait * (1 + random.random() * settings.jitter)
+POLICY: dict[Cause, tuple[Callable[[Retry], float], Sequence[Callable[[Retry], bool]]]] = {
+    Cause.SHUTDOWN: (lambda _: 0, []),
+    Cause.CRASH: (Retry.crash_backoff, [Retry.out_of_workers]),
+    Cause.RATE_LIMIT: (Retry.rate_limit_backoff, [Retry.out_of_time]),
+    Cause.CAPACITY: (Retry.capacity_backoff, [Retry.out_of_attempts, Retry.out_of_time]),
+    Cause.EXECUTION: (Retry.execution_backoff, [Retry.out_of_attempts]),
+    Cause.PERMANENT: (lambda _: 0, [lambda _: True]),
+}
+"""For each cause, its backoff, and the limits at any of which the run is given up."""

@@ -1,6 +1,6 @@
 """The config's `[retries]`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
@@ -17,7 +17,3 @@ class Retries(Settings):
     max_execution_wait: Seconds = 120
     max_lost_workers: PositiveInt = 20
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.1
-
-    def is_set(self, key: Literal["deliveries", "capacity_waits", "max_lost_workers"]) -> bool:
-        """These keys also apply to rate limits and shutdowns, but only where a config gives them."""
-        return key in self.model_fields_set
