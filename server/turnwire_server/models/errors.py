@@ -26,6 +26,13 @@ class MalformedCall(ModelError):
     """The provider rejected a call or an answer that its own model wrote, so the same request can succeed."""
 
 
+class ReplyTooLarge(ModelError):
+    """The reply passed a limit on its size, and was not read to its end. Asking again would only cost as much again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(pb.FAILURE_CAUSE_BAD_RESPONSE, message)
+
+
 class BodyTooLarge(ModelError):
     """The request has too many bytes. Its images and documents are a likelier cause than its words."""
 

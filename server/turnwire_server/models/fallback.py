@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from turnwire import v1 as pb
 from turnwire_server.fairness import Waiter
-from turnwire_server.models.errors import MalformedCall, RateLimited
+from turnwire_server.models.errors import MalformedCall, RateLimited, ReplyTooLarge
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key
 from turnwire_server.models.model import Model
@@ -89,7 +89,7 @@ class FallbackChain:
         if isinstance(error, MalformedCall):
             self._malformed_calls += 1
             return self._malformed_calls <= MALFORMED_CALL_RETRIES
-        if error.cause in _NO_FALLBACK_HELPS:
+        if error.cause in _NO_FALLBACK_HELPS or isinstance(error, ReplyTooLarge):
             return False
         route.note_failure(error)
         self._failures[route] = error

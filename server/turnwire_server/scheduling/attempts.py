@@ -13,7 +13,7 @@ from turnwire_server.fairness import FairSemaphore, Waiter
 from turnwire_server.loop.daily_quotas import DailyQuotaSpent
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
-from turnwire_server.models.errors import RateLimited
+from turnwire_server.models.errors import RateLimited, ReplyTooLarge
 from turnwire_server.models.interface import ModelError
 from turnwire_server.plugins import Block
 from turnwire_server.scheduling import retries
@@ -216,6 +216,8 @@ class Attempts:
             raise
         except DailyQuotaSpent as spent:
             return partial(end_run, ending=failed(pb.STOP_REASON_BUDGET_EXCEEDED, str(spent)))
+        except ReplyTooLarge as error:
+            return partial(end_run, ending=failed(pb.STOP_REASON_MODEL_ERROR, str(error)))
         except ModelError as error:
             return partial(self._fail, error)
         except Block as block:

@@ -3,6 +3,7 @@
 from codecs import BOM_UTF8
 
 from turnwire import v1 as pb
+from turnwire_server.models.errors import ReplyTooLarge
 from turnwire_server.models.interface import ModelError
 
 MAX_EVENT_BYTES = 8 << 20
@@ -50,7 +51,7 @@ class SseSplitter:
         if rest or data:
             self._line += rest
             if len(self._line) + len(data) > MAX_EVENT_BYTES:
-                raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
+                raise ReplyTooLarge(f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
         return events
 
     def _other_line(self, line: bytes, data: bytes | bytearray) -> bytes | bytearray:

@@ -10,7 +10,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.sse import MAX_EVENT_BYTES, SseSplitter
-from turnwire_server.models.errors import classify
+from turnwire_server.models.errors import ReplyTooLarge, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
 
 Json = dict[str, Any]
@@ -99,7 +99,7 @@ class StreamParser(ABC):
             return
         self._whole += chunk
         if len(self._whole) > MAX_EVENT_BYTES:
-            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the response is over {MAX_EVENT_BYTES >> 20} MiB")
+            raise ReplyTooLarge(f"the response is over {MAX_EVENT_BYTES >> 20} MiB")
 
     def _feed_events(self, chunk: bytes) -> None:
         try:
@@ -132,7 +132,7 @@ class StreamParser(ABC):
             try:
                 self._feed_events(b"\n\n")
             except ModelError as error:
-                if error.cause != pb.FAILURE_CAUSE_BAD_RESPONSE:
+                if error.cause != pb.FAILURE_CAUSE_BAD_RESPONSE or isinstance(error, ReplyTooLarge):
                     raise
                 self.stop = None
         if self.stop is None:
@@ -167,7 +167,7 @@ class StreamParser(ABC):
     def open(self, key: Hashable, kind: Kind) -> Part:
         if (part := self.parts.get(key)) is None:
             if len(self.parts) >= MAX_BLOCKS:
-                raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply has over {MAX_BLOCKS} blocks")
+                raise ReplyTooLarge(f"the reply has over {MAX_BLOCKS} calls or other blocks")
             part = self.parts[key] = Part(kind, len(self.parts))
             self.size += 1
         return part
@@ -235,7 +235,7 @@ class StreamParser(ABC):
                     part.emitted.append(text)
                     self.listener.delta(part.kind, part.index, text, part.name)
         if self.size > MAX_REPLY_BYTES:
-            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
+            raise ReplyTooLarge(f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
 
     def _block(self, part: Part) -> pb.Block | None:
         text = part.text

@@ -11,7 +11,8 @@ from typing import Literal, cast
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.json_members import members
 from turnwire_server.models.adapters.stream_parser import MAX_BLOCKS
-from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply, ToolSpec, Turn
+from turnwire_server.models.errors import ReplyTooLarge
+from turnwire_server.models.interface import Listener, ModelRequest, Reply, ToolSpec, Turn
 from turnwire_server.wording import short_name
 
 Complete = Callable[[ModelRequest, Listener], Awaitable[Reply]]
@@ -157,7 +158,7 @@ def _with_calls(reply: Reply) -> Reply:
     # Whatever follows the actions was written without their results, and is dropped.
     while _OBJECT.match(text, position):
         if len(calls) == MAX_BLOCKS:
-            raise ModelError(pb.FAILURE_CAUSE_BAD_RESPONSE, f"the reply has over {MAX_BLOCKS} actions")
+            raise ReplyTooLarge(f"the reply has over {MAX_BLOCKS} actions")
         try:
             call, end = _read_action(text, position)
         except ValueError as error:
