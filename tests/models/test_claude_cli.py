@@ -13,8 +13,10 @@ import pytest
 
 from tests.models.harness import Heard, catalog, question
 from turnwire import v1 as pb
-from turnwire_server.models.adapters import claude_cli
+from turnwire_server.models.adapters.claude_cli import ClaudeCli
 from turnwire_server.models.interface import ModelError, ModelRequest, ToolSpec, Turn
+from turnwire_server.models.key_pool import Key
+from turnwire_server.models.settings import ProviderSettings
 
 PRELUDE = """
 import json, os, subprocess, sys, time
@@ -61,8 +63,8 @@ class StandIn:
         return [str(self.path)]
 
     async def run(self, code, request=None, model="sonnet", idle_seconds=30):
-        command = self.write(code)
-        return await claude_cli.complete(command, model, request or question(), self.heard, idle_seconds=idle_seconds)
+        settings = ProviderSettings(command=self.write(code), idle_seconds=idle_seconds)
+        return await ClaudeCli(f"cli:{model}", settings).send(Key(""), request or question(), self.heard)
 
     @property
     def seen(self):
@@ -148,7 +150,9 @@ async def test_a_rate_limit_says_when_to_come_back(stand_in):
 
 async def test_a_missing_command_is_named(tmp_path):
     with pytest.raises(ModelError, match=r"absent.*was not found") as raised:
-        await claude_cli.complete([str(tmp_path / "absent")], "sonnet", question(), Heard(), idle_seconds=1)
+        await ClaudeCli("cli:sonnet", ProviderSettings(command=[str(tmp_path / "absent")])).send(
+            Key(""), question(), Heard()
+        )
     assert raised.value.cause == pb.FAILURE_CAUSE_NOT_FOUND
 
 

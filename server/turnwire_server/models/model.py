@@ -4,21 +4,18 @@ import asyncio
 import logging
 import re
 import traceback
-from collections.abc import Awaitable
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
-from hashlib import sha256
 
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.models import markup, provider_tools
-from turnwire_server.models.adapters import claude_cli
 from turnwire_server.models.adapters.connections import Connections
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
 from turnwire_server.models.adapters.transport import Endpoint
-from turnwire_server.models.api_client import ApiClient, adapter_for
+from turnwire_server.models.api_client import client_for
 from turnwire_server.models.credentials import expiring_credential
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.key_pool import Key, KeyPool
@@ -39,23 +36,16 @@ class Provider:
     def __init__(self, settings: ProviderSettings, connections: Connections, clock: Clock) -> None:
         self.settings = settings
         self.pool = KeyPool(settings, clock)
-        self._endpoint = None if settings.api == "claude-cli" else Endpoint(connections, settings, clock)
-        self._expiring = expiring_credential(settings, clock)
+        self.endpoint = Endpoint(connections, settings, clock)
+        self.expiring = expiring_credential(settings, clock)
         values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
         self._redactor = Redactor(values)
-
-    def client(self, model_name: str, settings: ModelSettings) -> ApiClient | None:
-        """None for `claude-cli`, which is a program and not an HTTP API."""
-        if self._endpoint is None:
-            return None
-        adapter = adapter_for(self.settings)(model_name, self.settings, settings)
-        return ApiClient(adapter, self._endpoint, self.settings.cloud, self._expiring)
 
     def printable(self, message: str) -> str:
         """One short line with no key in it, though providers and gateways do echo them."""
         message = self._redactor.redact(message)
-        if self._expiring is not None:
-            message = Redactor(self._expiring.secrets).redact(message)
+        if self.expiring is not None:
+            message = Redactor(self.expiring.secrets).redact(message)
         return re.sub(r"[\s\0-\x1f\x7f-\x9f]+", " ", message).strip()[:MAX_MESSAGE_CHARACTERS]
 
 
@@ -67,15 +57,15 @@ class Model:
         self.name = name
         self.pool = provider.pool
         self.provider_settings = shared
-        self._id = name.partition(":")[2]
-        self.profile = profile_for(self._id, shared.api, settings)
+        model_id = name.partition(":")[2]
+        self.profile = profile_for(model_id, shared.api, settings)
         self._provider = provider
         self._clock = clock
-        self._client = provider.client(name, settings)
-        self._text_tools = self._client is None or (settings.tool_protocol or shared.tool_protocol) == "text"
+        self._client = client_for(name, settings, shared, provider.endpoint, provider.expiring)
+        self._text_tools = not self._client.has_tool_calls or (settings.tool_protocol or shared.tool_protocol) == "text"
         self.has_provider_tools = provider_tools.has_provider_tools(shared) and not self._text_tools
         self._has_extra_tools = "tools" in shared.extra_body | settings.extra_body
-        listing = look_up(shared, self._id)
+        listing = look_up(shared, model_id)
         self._prices = Prices(listing, settings)
         self.priced = self._prices.known
         listed_window = listing.context_window if listing else None
@@ -112,10 +102,7 @@ class Model:
 
     def digest(self, request: ModelRequest) -> bytes:
         """Equal for two requests that would reach the provider as the same."""
-        if self._client is not None:
-            return sha256(self._client.adapter.body(self._with_provider_tools(request))).digest()
-        blocks = (block.SerializeToString() for turn in request.turns for block in turn.blocks)
-        return sha256(b"".join(blocks)).digest()
+        return self._client.digest(self._with_provider_tools(request))
 
     @property
     def searches_are_priced(self) -> bool:
@@ -156,12 +143,6 @@ class Model:
 
     async def _call_and_read_think_tags(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
         tags = markup.ThinkTagListener(listener)
-        reply = await self._call(key, request, tags)
+        reply = await self._client.send(key, request, tags)
         tags.flush()
         return markup.with_think_tags_read(reply)
-
-    def _call(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]:
-        shared = self._provider.settings
-        if self._client is None:
-            return claude_cli.complete(shared.command, self._id, request, listener, idle_seconds=shared.idle_seconds)
-        return self._client.send(key, request, listener)

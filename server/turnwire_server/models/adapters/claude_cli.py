@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +20,8 @@ from turnwire_server.models.adapters.anthropic import MessagesParser, image_part
 from turnwire_server.models.adapters.stream_parser import Json, is_object
 from turnwire_server.models.errors import LONGEST_WAIT_SECONDS, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
+from turnwire_server.models.key_pool import Key
+from turnwire_server.models.settings import ProviderSettings
 from turnwire_server.session import documents
 
 MAX_LINE_BYTES = 8 * MAX_REPLY_BYTES
@@ -56,32 +59,42 @@ _STATUSES = {
 _LOGGED_OUT = re.compile(r"not logged in|/login", re.IGNORECASE)
 
 
-async def complete(
-    command: Sequence[str], model: str, request: ModelRequest, listener: Listener, *, idle_seconds: float
-) -> Reply:
-    """`request` holds no tools, calls or results: the text protocol has turned them into text."""
-    # The folder is empty but for our files, so the command finds no project to read.
-    with TemporaryDirectory(prefix="turnwire-claude-", ignore_cleanup_errors=True) as folder:
-        process = await _start(command, model, request, Path(folder))
-        assert process.stdout and process.stderr
-        stderr_tail = asyncio.create_task(_tail(process.stderr))
-        try:
-            reply = await _Output(listener).read(process.stdout, idle_seconds)
-            if reply is None or reply.stop == pb.MODEL_STOP_END:
+class ClaudeCli:
+    """Asks one model through the command, which signs in by itself and so needs no key."""
+
+    has_tool_calls = False
+
+    def __init__(self, name: str, settings: ProviderSettings) -> None:
+        self._model = name.partition(":")[2]
+        self._settings = settings
+
+    def digest(self, request: ModelRequest) -> bytes:
+        return sha256(b"".join(block.SerializeToString() for turn in request.turns for block in turn.blocks)).digest()
+
+    async def send(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
+        """`request` holds no tools, calls or results: the text protocol has turned them into text."""
+        # The folder is empty but for our files, so the command finds no project to read.
+        with TemporaryDirectory(prefix="turnwire-claude-", ignore_cleanup_errors=True) as folder:
+            process = await _start(self._settings.command, self._model, request, Path(folder))
+            assert process.stdout and process.stderr
+            stderr_tail = asyncio.create_task(_tail(process.stderr))
+            try:
+                reply = await _Output(listener).read(process.stdout, self._settings.idle_seconds)
+                if reply is None or reply.stop == pb.MODEL_STOP_END:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(EXIT_SECONDS):
+                            await process.wait()
+                            await asyncio.wait([stderr_tail])
+                if reply is None:
+                    raise _ended_early(process.returncode, stderr_tail.result() if stderr_tail.done() else "")
+                return reply
+            finally:
+                _kill(process)
+                stderr_tail.cancel()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(EXIT_SECONDS):
-                        await process.wait()
                         await asyncio.wait([stderr_tail])
-            if reply is None:
-                raise _ended_early(process.returncode, stderr_tail.result() if stderr_tail.done() else "")
-            return reply
-        finally:
-            _kill(process)
-            stderr_tail.cancel()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(EXIT_SECONDS):
-                    await asyncio.wait([stderr_tail])
-                    await process.communicate()  # Its pipes close only once they are read to the end.
+                        await process.communicate()  # Its pipes close only once they are read to the end.
 
 
 async def _start(command: Sequence[str], model: str, request: ModelRequest, folder: Path) -> asyncio.subprocess.Process:
