@@ -105,3 +105,8 @@ def test_arguments_too_intricate_to_walk_stay_as_written():
     assert restored(schema, '{"x": ["{}"]}') == '{"x":[{}]}'
     many = json.dumps({"x": ["{}"] * 1000})
     assert restored(schema, many) == many
+
+
+def test_a_model_is_always_sent_its_own_call_ids():
+    with pytest.raises(ValueError, match="call_ids"):
+        ModelSettings(call_ids="turnwire")
