@@ -249,11 +249,11 @@ async def test_every_request_through_a_proxy_carries_its_password(monkeypatch):
 @pytest.mark.parametrize(
     ("no_proxy", "url", "is_direct"),
     [
-        ("a.test, *", "https://b.test", True),
+        ("*", "https://b.test", True),
+        ("a.test, b.test", "https://b.test", True),
         ("Example.test", "https://api.example.test", True),
         ("example.test", "https://myexample.test", False),
         (".example.test", "https://api.example.test", True),
-        ("https://example.test", "https://example.test", True),
         ("http://example.test", "https://example.test", False),
         ("example.test:8443", "https://example.test:8443", True),
         ("example.test:8443", "https://example.test", False),

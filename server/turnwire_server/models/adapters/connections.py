@@ -46,7 +46,7 @@ def proxy_for(url: URL) -> URL | None:
     """None to connect directly. aiohttp's `trust_env` would ask on a thread for each request, and read `.netrc`."""
     proxies = urllib.request.getproxies()
     address = proxies.get(url.scheme) or proxies.get("all")
-    if not address or _is_exempt(url, proxies.get("no", "")):
+    if not address or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
         return None
     try:
         proxy = URL(address if "://" in address else f"http://{address}")
@@ -55,17 +55,6 @@ def proxy_for(url: URL) -> URL | None:
     except ValueError as error:
         raise _unusable_environment(error) from None
     return proxy
-
-
-def _is_exempt(url: URL, no_proxy: str) -> bool:
-    """Whether `NO_PROXY` names this host, with or without its scheme and port, or a domain above it."""
-    names = {url.host or "", url.host_subcomponent or "", f"{url.host_subcomponent}:{url.port}"}
-    for entry in no_proxy.lower().split(","):
-        pattern = entry.strip().removeprefix(f"{url.scheme}://").removeprefix("all://").partition("/")[0]
-        suffix = "." + pattern.lstrip("*.")
-        if pattern == "*" or (pattern and any(name == pattern or name.endswith(suffix) for name in names)):
-            return True
-    return False
 
 
 def _unusable_environment(error: Exception) -> ModelError:
