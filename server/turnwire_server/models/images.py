@@ -1,11 +1,12 @@
 """Makes an image fit a model's limits, away from the event loop and in bounded memory."""
 
 import asyncio
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from io import BytesIO
 from typing import TYPE_CHECKING, NamedTuple
+
+from cachetools import LRUCache
 
 from turnwire import v1 as pb
 
@@ -43,30 +44,19 @@ class FittedImage(NamedTuple):
         return _ENTRY_BYTES + (self.replacement.ByteSize() if self.replacement else 0)
 
 
-class _Fitter:
-    """Remembers its latest results, since every run of a session sends the same images again."""
-
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(2, "images")
-        self._results: OrderedDict[tuple[bytes, ImageLimits], FittedImage] = OrderedDict()
-        self._weight = 0
-
-    async def fit(self, image: pb.Image, limits: ImageLimits) -> FittedImage:
-        data = image.data
-        key = (sha256(data).digest(), limits)
-        if key not in self._results:
-            fitted = await asyncio.get_running_loop().run_in_executor(self._threads, _fit, data, limits)
-            if key not in self._results:
-                self._results[key] = fitted
-                self._weight += fitted.weight
-        self._results.move_to_end(key)
-        fitted = self._results[key]
-        while self._weight > _CACHE_BYTES:
-            self._weight -= self._results.popitem(last=False)[1].weight
-        return fitted
+_threads = ThreadPoolExecutor(2, "images")
+_fitted = LRUCache[tuple[bytes, ImageLimits], FittedImage](_CACHE_BYTES, getsizeof=lambda fitted: fitted.weight)
+"""Every run of a session sends the same images again."""
 
 
-fit_image = _Fitter().fit
+async def fit_image(image: pb.Image, limits: ImageLimits) -> FittedImage:
+    data = image.data
+    key = (sha256(data).digest(), limits)
+    if (fitted := _fitted.get(key)) is None:
+        fitted = await asyncio.get_running_loop().run_in_executor(_threads, _fit, data, limits)
+        if fitted.weight <= _CACHE_BYTES:
+            _fitted[key] = fitted
+    return fitted
 
 
 def _fit(data: bytes, limits: ImageLimits) -> FittedImage:

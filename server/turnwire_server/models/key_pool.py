@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from cachetools import FIFOCache
+
 from turnwire import v1 as pb
 from turnwire_server.clock import Clock
 from turnwire_server.fairness import FairSemaphore
@@ -34,14 +36,12 @@ class Key:
     uses: int = 0
     last_use: int = 0
     rests: dict[str, Rest] = field(default_factory=dict)
-    pacers: dict[str, Pacer] = field(default_factory=dict)
+    pacers: FIFOCache[str, Pacer] = field(default_factory=lambda: FIFOCache(MAX_PACED_MODELS))
     rate_limit_streaks: dict[str, int] = field(default_factory=dict)
     """By model: the rests for a rate limit since its last reply."""
 
     def pacer(self, model: str) -> Pacer:
         if model not in self.pacers:
-            if len(self.pacers) >= MAX_PACED_MODELS:
-                del self.pacers[next(iter(self.pacers))]
             self.pacers[model] = Pacer()
         return self.pacers[model]
 

@@ -1,13 +1,14 @@
 """The scheduler of a fleet: one workflow for each run that waits or moves, and the table of runs as the outbox."""
 
 import asyncio
-import logging
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
+from cachetools import TTLCache
 from grpc import StatusCode
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
@@ -40,7 +41,6 @@ HANDOVER_SECONDS = 5
 HANDOVER_POLL_SECONDS = 0.05
 SLOTS = 1_000_000
 """`Attempts` is what limits runs. With few slots, parents could take them all and wait for their children for ever."""
-logger = logging.getLogger(__name__)
 
 
 def _unavailable(cause: object) -> Refused:
@@ -66,7 +66,7 @@ class TemporalScheduler:
         self._activities = Activities(journals, attempts, triggers, self._tasks)
         self._client: Client | None = None
         self._problem = "it has not been reached yet"
-        self._resent_at: dict[tuple[RunKey, float], float] = {}
+        self._resent: TTLCache[tuple[RunKey, float], bool] = TTLCache(math.inf, RESEND_SECONDS, self._clock.now)
         self._schedules_due_at = 0.0
         self._tried = asyncio.Event()
 
@@ -208,12 +208,10 @@ class TemporalScheduler:
     async def _sweep(self) -> None:
         """Send again what is overdue. A healthy run never is, since its lease is renewed."""
         now = self._clock.now()
-        overdue = await runs.soonest(self._database, now - SWEEP_SECONDS)
-        self._resent_at = {each: at for each, at in self._resent_at.items() if at > now - RESEND_SECONDS}
-        for key, due_at in overdue:
-            if (key, due_at) not in self._resent_at:
+        for key, due_at in await runs.soonest(self._database, now - SWEEP_SECONDS):
+            if (key, due_at) not in self._resent:
                 await self._signal(key, start=True)
-                self._resent_at[key, due_at] = now
+                self._resent[key, due_at] = True
         if now >= self._schedules_due_at and not self._attempts.draining:
             await self._start_schedules()
             self._schedules_due_at = now + RESEND_SECONDS
