@@ -1,8 +1,12 @@
 """One delivery of one item: a POST that is signed by the Standard Webhooks specification."""
 
+import asyncio
+import logging
+import ssl
 from datetime import UTC, datetime
+from functools import cache
 
-import aiohttp
+import httpx
 import orjson
 import standardwebhooks
 from google.protobuf.json_format import MessageToDict
@@ -11,6 +15,9 @@ from turnwire import v1 as pb
 from turnwire_server.webhooks.settings import WebhookSettings
 
 TIMEOUT_SECONDS = 15
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each URL, which may hold a secret.
+_system_certificates = cache(ssl.create_default_context)
 
 
 def body_of(item: pb.Activity) -> bytes:
@@ -32,17 +39,18 @@ async def post(webhook: WebhookSettings, item: pb.Activity) -> str:
         "webhook-signature": signer.sign(item.activity_id, now, body),
     }
     url = webhook.url.get_secret_value()
-    timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
     try:
-        # Only the config names addresses, so a redirect is a failure.
-        async with aiohttp.request(
-            "POST", url, data=body, headers=headers, timeout=timeout, allow_redirects=False
-        ) as response:
-            return "" if 200 <= response.status < 300 else f"it answered with HTTP status {response.status}"
+        # Only the config names addresses, so no proxy is used, and a redirect is a failure.
+        async with (
+            asyncio.timeout(TIMEOUT_SECONDS),
+            httpx.AsyncClient(verify=_system_certificates(), trust_env=False, timeout=None) as client,
+            client.stream("POST", url, content=body, headers=headers) as response,
+        ):
+            return "" if response.is_success else f"it answered with HTTP status {response.status_code}"
     except TimeoutError:
         return f"it did not answer within {TIMEOUT_SECONDS} s"
-    except aiohttp.ClientConnectorError as error:
-        return str(error)
-    except (aiohttp.ClientError, ValueError) as error:
+    except httpx.ConnectError as error:
+        return f"cannot connect to {webhook.host}: {error}"
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         # Their messages may quote the whole URL.
         return f"the request failed ({type(error).__name__})"
