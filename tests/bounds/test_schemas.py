@@ -11,7 +11,7 @@ import jsonschema_rs
 import pytest
 
 from tests.support.hard_inputs import FILTER_SCHEMA, nested_filter, random_case
-from turnwire_server.tools import schemas
+from turnwire_server.tools import patterns, schemas
 
 
 def violations(schema, value):
@@ -87,10 +87,14 @@ def test_a_pattern_that_runs_out_of_time_never_passes_a_value():
     assert "too long to match" in violations({"patternProperties": {r"(?=.*A)(?=.*\d).": {}}}, {"a" * 200_000: 1})
 
 
-def test_one_slow_check_does_not_hurry_the_next():
+def test_slow_checks_take_nothing_from_the_next(monkeypatch):
+    allowing, allowed = patterns.allowing, []
+    monkeypatch.setattr(patterns, "allowing", lambda seconds: allowed.append(seconds) or allowing(seconds))
     schema = {"anyOf": [FILTER_SCHEMA["properties"]["filter"], {"type": "string", "pattern": r"^(a|aa)+\1$"}]}
     schema["$defs"] = FILTER_SCHEMA["$defs"]
-    assert "too long to match" in violations(schema, "a" * 200 + "!")
+    for _ in range(100):
+        assert "too long to match" in violations(schema, "a" * 200 + "!")
+    assert allowed == allowed[:1] * 100
     assert violations(schema, nested_filter(25, "one")["filter"]).endswith('value: "one" is not of type "integer"')
 
 

@@ -63,16 +63,19 @@ def matches(pattern: str, text: str) -> bool:
         return False
     compiled = allowance.compiled[pattern] = allowance.compiled.get(pattern) or _cached(pattern)
     allowance.seconds += SECONDS_PER_STRING
-    started = time.thread_time()
-    try:
-        if allowance.seconds <= 0:
-            raise TimeoutError
-        return compiled.search(text, timeout=allowance.seconds, concurrent=False) is not None
-    except (TimeoutError, MemoryError):
-        allowance.spent_on = pattern
-        return False
-    finally:
-        allowance.seconds -= time.thread_time() - started
+    # The engine's timeout also counts the time of other threads, so it may give up while some is left.
+    while allowance.seconds > 0:
+        started = time.thread_time()
+        try:
+            return compiled.search(text, timeout=allowance.seconds, concurrent=False) is not None
+        except TimeoutError:
+            continue
+        except MemoryError:
+            break
+        finally:
+            allowance.seconds -= time.thread_time() - started
+    allowance.spent_on = pattern
+    return False
 
 
 class PatternKeyword:

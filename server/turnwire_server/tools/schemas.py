@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import product
@@ -20,13 +19,10 @@ from turnwire_server.tools.schema_errors import ROOT_URI, Explanation, Problem
 MAX_SCHEMA_BYTES = 256 << 10
 SMALL_SCHEMA_BYTES = 8 << 10
 MAX_DEPTH = 64
-CHECK_SECONDS = 0.05
-"""The CPU time for a value's patterns, beyond what its length earns. Finding its errors gets five times as much."""
-HURRIED_CHECK_SECONDS = 0.002
-"""The same, while a schema's checks are over their share. One reply can hold many calls that each take all they get."""
-SHARE_OF_CPU = 0.25
-BURST_SECONDS = 0.3
-"""How far one schema's checks may get ahead of that share."""
+PATTERN_SECONDS = 0.005
+"""The CPU time for a value's patterns, beyond what its length earns. One reply can hold many calls that take it all."""
+EXPLANATION_SECONDS = 0.05
+"""The same, for finding what is wrong with an invalid value."""
 SECONDS_PER_CHARACTER = 1.5e-7
 _OPTIONS: dict[str, Any] = {
     "offline": True,
@@ -103,21 +99,15 @@ class CompiledSchema:
         self._cost = SchemaCost(schema)
         patterns.check(self._cost.patterns + self._cost.key_patterns)
         self._validator = _validator_of_any_draft(schema)
-        self._within_share_at = 0.0
 
     def violations(self, value: object) -> str:
         value_json = json.dumps(value, ensure_ascii=False)
         if not self._cost.allows(value_json):
             return "it has too many parts to check against this schema; send fewer at a time"
-        now = time.monotonic()
-        started = time.thread_time()
-        is_hurried = (self._within_share_at - now) * SHARE_OF_CPU > BURST_SECONDS
-        seconds = (HURRIED_CHECK_SECONDS if is_hurried else CHECK_SECONDS) + len(value_json) * SECONDS_PER_CHARACTER
-        with patterns.allowing(seconds) as allowance:
+        earned = len(value_json) * SECONDS_PER_CHARACTER
+        with patterns.allowing(PATTERN_SECONDS + earned) as allowance:
             valid = self._keys_match_in_time(value, allowance) and self._validator.is_valid(value)
-            problems = [] if valid or allowance.spent_on else self._explain(value, 5 * seconds)
-        if not is_hurried:
-            self._within_share_at = max(now, self._within_share_at) + (time.thread_time() - started) / SHARE_OF_CPU
+            problems = [] if valid or allowance.spent_on else self._explain(value, EXPLANATION_SECONDS + 5 * earned)
         if allowance.spent_on:
             return f'a text took too long to match "{allowance.spent_on[:200]}"; send a shorter one that matches'
         return "; ".join(map(str, problems))
