@@ -34,16 +34,6 @@ class Route:
         """In place of `turn`, where there is nothing to wait for: only counts the request against the key's pace."""
         self.key.pacer(self.model.name).count_request()
 
-    def resting(self) -> ModelError | None:
-        """Why the key should not be used for this model now, if it should not."""
-        return self.model.pool.resting(self.key, self.model.name)
-
-    def note_failure(self, error: ModelError) -> None:
-        self.model.pool.rest(self.key, self.model.name, error)
-
-    def note_reply(self) -> None:
-        self.model.pool.replied(self.key, self.model.name)
-
     def complete(self, request: ModelRequest, listener: Listener) -> Coroutine[None, None, Reply]:
         """Raises only ModelError. Cancelling it closes the connection."""
         return self.model.complete(self.key, request, listener)
@@ -91,12 +81,12 @@ class FallbackChain:
             return self._malformed_calls <= MALFORMED_CALL_RETRIES
         if error.cause in _NO_FALLBACK_HELPS or isinstance(error, ReplyTooLarge):
             return False
-        route.note_failure(error)
+        route.model.pool.failed(route.key, route.model.name, error)
         self._failures[route] = error
         return True
 
     def replied(self, route: Route) -> None:
-        route.note_reply()
+        route.model.pool.replied(route.key, route.model.name)
         self.reset()
 
     def reset(self) -> None:
@@ -108,7 +98,7 @@ class FallbackChain:
         self._malformed_calls = 0
 
     def _obstacle(self, route: Route) -> ModelError | None:
-        return route.resting() or self._failures.get(route)
+        return route.model.pool.resting(route.key, route.model.name) or self._failures.get(route)
 
 
 def _nothing_left(obstacles: list[ModelError]) -> ModelError:

@@ -92,7 +92,7 @@ class KeyPool:
         kind = RateLimited if rest.cause == pb.FAILURE_CAUSE_CAPACITY else ModelError
         return kind(rest.cause, rest.message, left if rest.announced else None, left)
 
-    def rest(self, key: Key, model: str, error: ModelError) -> None:
+    def failed(self, key: Key, model: str, error: ModelError) -> None:
         """Avoids the key for a time, if the failure is about the key: a rate limit, a refused key or a spent quota."""
         if isinstance(error, RateLimited):
             # A key that its provider counts requests for is a valid key.

@@ -27,16 +27,12 @@ class ThinkTagListener:
     """Passes on text that begins with `<think>` as thinking, up to `</think>`. It holds back what may be a tag."""
 
     def __init__(self, listener: Listener) -> None:
+        self.usage = listener.usage
+        self.caught_up = listener.caught_up
         self._listener = listener
         self._place: Literal["start", "thinking", "gap", "answer"] = "start"
         self._held = ""
         self._block = 0
-
-    def usage(self, usage: pb.Usage) -> None:
-        self._listener.usage(usage)
-
-    def caught_up(self) -> float:
-        return self._listener.caught_up()
 
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if self._place == "answer" or kind != "text":

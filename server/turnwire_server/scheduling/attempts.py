@@ -157,7 +157,7 @@ class Attempts:
     async def _try_suspect(self, journal: Journal, key: RunKey, suspect: Run, waiter: Waiter) -> None:
         def quarantine(tx: Transaction) -> None:
             if self._is_due(key.run_id, tx):
-                crashes = retries.count(tx.run.failed_attempts, retries.Cause.CRASH)
+                crashes = retries.count(tx.run.failed_attempts, "crash")
                 why = f"it is quarantined: its server died {crashes} times while running it, and it is the likely cause"
                 _retry_or_give_up(tx, None, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from turnwire_server.fairness import FairSemaphore, Waiter
-from turnwire_server.scheduling.retries import Cause, count
+from turnwire_server.scheduling.retries import count
 from turnwire_server.session.state import Run
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journal, Journals
@@ -33,7 +33,7 @@ class Quarantine:
         self._stopping = False
 
     def suspects(self, run: Run) -> bool:
-        return count(run.failed_attempts, Cause.CRASH) >= CRASHES_OF_A_SUSPECT
+        return count(run.failed_attempts, "crash") >= CRASHES_OF_A_SUSPECT
 
     async def has_failed_trials(self, run: Run) -> bool:
         return await runs.failed_trials(self._database, run.id) >= MAX_FAILED_TRIALS
@@ -70,7 +70,7 @@ class Quarantine:
     async def _hold_trial(
         self, journal: Journal, run: Run, waiter: Waiter, began: asyncio.Event, attempt_ended: asyncio.Event
     ) -> None:
-        crashes = count(run.failed_attempts, Cause.CRASH)
+        crashes = count(run.failed_attempts, "crash")
         seconds = min(FIRST_TRIAL_SECONDS * 2 ** (crashes - CRASHES_OF_A_SUSPECT), MAX_TRIAL_SECONDS)
 
         def still_suspected() -> bool:

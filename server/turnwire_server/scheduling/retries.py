@@ -5,8 +5,7 @@ It is the same for every scheduler. Its counts start again whenever the run make
 
 import random
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.scheduling.settings import Retries
@@ -15,27 +14,22 @@ from turnwire_server.session.state import FailedAttempt
 MAX_CRASH_WAIT = 30
 MIN_RATE_LIMIT_WAIT = 0.05
 
-
-class Cause(Enum):
-    """Why an attempt failed, as far as retrying it goes."""
-
-    SHUTDOWN = auto()
-    CRASH = auto()
-    RATE_LIMIT = auto()
-    CAPACITY = auto()
-    EXECUTION = auto()
-    PERMANENT = auto()
+Cause = Literal["shutdown", "crash", "rate limit", "capacity", "execution", "permanent"]
+"""Why an attempt failed, as far as retrying it goes."""
+EXECUTION_FAILURES = (
+    pb.FAILURE_CAUSE_TRANSPORT,
+    pb.FAILURE_CAUSE_TIMEOUT,
+    pb.FAILURE_CAUSE_BAD_RESPONSE,
+    pb.FAILURE_CAUSE_INTERNAL,
+)
 
 
 def cause_of(failure: pb.Failure | FailedAttempt) -> Cause:
-    match failure.cause:
-        case pb.FAILURE_CAUSE_WORKER_LOST:
-            return Cause.SHUTDOWN if failure.orderly_shutdown else Cause.CRASH
-        case pb.FAILURE_CAUSE_CAPACITY:
-            return Cause.RATE_LIMIT if failure.rate_limited else Cause.CAPACITY
-        case pb.FAILURE_CAUSE_TRANSPORT | pb.FAILURE_CAUSE_TIMEOUT | pb.FAILURE_CAUSE_BAD_RESPONSE:
-            return Cause.EXECUTION
-    return Cause.EXECUTION if failure.cause == pb.FAILURE_CAUSE_INTERNAL else Cause.PERMANENT
+    if failure.cause == pb.FAILURE_CAUSE_WORKER_LOST:
+        return "shutdown" if failure.orderly_shutdown else "crash"
+    if failure.cause == pb.FAILURE_CAUSE_CAPACITY:
+        return "rate limit" if failure.rate_limited else "capacity"
+    return "execution" if failure.cause in EXECUTION_FAILURES else "permanent"
 
 
 def count(failures: Sequence[FailedAttempt], *causes: Cause) -> int:
@@ -57,7 +51,7 @@ class Retry(NamedTuple):
         return None if any(reached(self) for reached in limits) else backoff(self)
 
     def crash_backoff(self) -> float:
-        crashes = count(self.earlier, Cause.CRASH)
+        crashes = count(self.earlier, "crash")
         return self._doubled(0.25, crashes - 1, MAX_CRASH_WAIT) if crashes else 0
 
     def rate_limit_backoff(self) -> float:
@@ -66,18 +60,18 @@ class Retry(NamedTuple):
 
     def capacity_backoff(self) -> float:
         waits = self.settings.capacity_waits
-        listed = waits[min(count(self.earlier, Cause.CAPACITY), len(waits) - 1)] if self.retry_after is None else 0
+        listed = waits[min(count(self.earlier, "capacity"), len(waits) - 1)] if self.retry_after is None else 0
         return min(self._jittered(max(listed, self._soonest())), self._time_left())
 
     def execution_backoff(self) -> float:
-        failures = count(self.earlier, Cause.EXECUTION)
+        failures = count(self.earlier, "execution")
         return self._doubled(self.settings.first_execution_wait, failures, self.settings.max_execution_wait)
 
     def out_of_workers(self) -> bool:
-        return 1 + count(self.earlier, Cause.CRASH) >= self.settings.max_lost_workers
+        return 1 + count(self.earlier, "crash") >= self.settings.max_lost_workers
 
     def out_of_attempts(self) -> bool:
-        return 1 + count(self.earlier, Cause.CAPACITY, Cause.EXECUTION) >= self.settings.deliveries
+        return 1 + count(self.earlier, "capacity", "execution") >= self.settings.deliveries
 
     def out_of_time(self) -> bool:
         return self._soonest() >= self._time_left()
@@ -99,11 +93,11 @@ class Retry(NamedTuple):
 
 
 POLICY: dict[Cause, tuple[Callable[[Retry], float], Sequence[Callable[[Retry], bool]]]] = {
-    Cause.SHUTDOWN: (lambda _: 0, []),
-    Cause.CRASH: (Retry.crash_backoff, [Retry.out_of_workers]),
-    Cause.RATE_LIMIT: (Retry.rate_limit_backoff, [Retry.out_of_time]),
-    Cause.CAPACITY: (Retry.capacity_backoff, [Retry.out_of_attempts, Retry.out_of_time]),
-    Cause.EXECUTION: (Retry.execution_backoff, [Retry.out_of_attempts]),
-    Cause.PERMANENT: (lambda _: 0, [lambda _: True]),
+    "shutdown": (lambda _: 0, []),
+    "crash": (Retry.crash_backoff, [Retry.out_of_workers]),
+    "rate limit": (Retry.rate_limit_backoff, [Retry.out_of_time]),
+    "capacity": (Retry.capacity_backoff, [Retry.out_of_attempts, Retry.out_of_time]),
+    "execution": (Retry.execution_backoff, [Retry.out_of_attempts]),
+    "permanent": (lambda _: 0, [lambda _: True]),
 }
 """For each cause, its backoff, and the limits at any of which the run is given up."""

@@ -72,15 +72,11 @@ def parse(text: str) -> Any:
         value = _PLAIN.decode(text)
     except RecursionError:
         raise ValueError(f"it nests deeper than {MAX_DEPTH} levels") from None
-    if text.count("{") + text.count("[") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+    if text.count("{") + text.count("[") > MAX_DEPTH and len(list(_levels(value))) > MAX_DEPTH:
         raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
     if "\\ud" in text or "\\uD" in text:
         json.dumps(value, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
     return value
-
-
-def _depth(value: object) -> int:
-    return sum(1 for _ in _levels(value))
 
 
 def _levels(value: object) -> Iterator[list[Any]]:

@@ -108,18 +108,14 @@ class _ProseListener:
     """Passes on the text before the first action, holding back whatever may yet turn out to open one."""
 
     def __init__(self, listener: Listener) -> None:
+        self.usage = listener.usage
+        self.caught_up = listener.caught_up
         self._listener = listener
         self._block = 0
         self._context = ""
         """The last characters passed on, which show whether the next ones are inline code."""
         self._held = ""
         self._acting = False
-
-    def usage(self, usage: pb.Usage) -> None:
-        self._listener.usage(usage)
-
-    def caught_up(self) -> float:
-        return self._listener.caught_up()
 
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if kind != "text":
