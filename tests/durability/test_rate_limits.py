@@ -59,7 +59,7 @@ async def test_the_pace_is_what_the_provider_accepted_and_the_oldest_go_first(mo
     assert not any(each.done() for each in waiting.values())
 
     pacer._sent.clear()  # The next window.
-    pacer.rest_is_over()
+    pacer.cooldown_is_over()
     waiting[6] = asyncio.create_task(pacer.wait(Waiter("acme", 6)))
     await asyncio.wait([waiting[3]])
     assert sorted(age for age, each in waiting.items() if each.done()) == [1, 2, 3]
@@ -144,9 +144,9 @@ async def test_orderly_deploys_count_towards_nothing(serve, model, limits):
     assert waits(await replay(service.client, run.session_id)) == [0] * 6
 
 
-async def test_a_deploy_during_a_suspects_trial_is_not_held_against_it(serve, model, clock, monkeypatch):
-    monkeypatch.setattr(quarantine, "CRASHES_OF_A_SUSPECT", 0)
-    monkeypatch.setattr(quarantine, "MAX_FAILED_TRIALS", 1)
+async def test_a_deploy_while_a_run_is_isolated_is_not_held_against_it(serve, model, clock, monkeypatch):
+    monkeypatch.setattr(quarantine, "CRASHES_BEFORE_ISOLATION", 0)
+    monkeypatch.setattr(quarantine, "MAX_CRASHES_IN_ISOLATION", 1)
     service, gate = await serve(QUICK_STOP, clock=clock), Gate()
     model.script = [Reply("thinking", hold=gate), "done"]
     run = await service.client.run("go")

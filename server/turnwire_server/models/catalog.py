@@ -68,10 +68,10 @@ class Models:
         return FallbackChain(list(dict.fromkeys(self.resolve(name) for name in names)), self._renewed)
 
     def end_rests(self, names: Sequence[str]) -> None:
-        """End the rests of these models' keys."""
+        """End the cooldowns of these models' keys."""
         for name in names:
             with suppress(Refused):  # The run itself will say that its model is gone.
-                self.resolve(name).pool.end_rests()
+                self.resolve(name).pool.end_cooldowns()
 
     def resting_keys(self) -> list[pb.RestingKey]:
         return [key for name, provider in sorted(self._providers.items()) for key in provider.pool.describe(name)]
@@ -91,7 +91,7 @@ class Models:
                 look_up(provider.settings, "")
 
     def _provider(self, name: str, settings: ProviderSettings) -> Provider:
-        """One that a new config leaves as it was keeps its keys' rests and pace."""
+        """One that a new config leaves as it was keeps its keys' cooldowns and pace."""
         earlier = self._providers.get(name)
         return (
             earlier if earlier and earlier.settings == settings else Provider(settings, self._connections, self._clock)

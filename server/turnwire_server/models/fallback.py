@@ -51,11 +51,11 @@ class FallbackChain:
         self._malformed_calls = 0
 
     def may_wait(self) -> bool:
-        """Whether the next request may have to wait for its turn."""
+        """Whether the next request may have to wait before it is sent."""
         return any(model.pool.may_wait(model.name) for model in self._models)
 
     def pick(self) -> Route:
-        """The same route until it has failed or succeeded, or another run has put its key to rest."""
+        """The same route until it has failed or succeeded, or another run has begun its key's cooldown."""
         if self._picked is not None and self._obstacle(self._picked) is None:
             return self._picked
         self._models = [self._renew(model) for model in self._models]
@@ -98,7 +98,7 @@ class FallbackChain:
         self._malformed_calls = 0
 
     def _obstacle(self, route: Route) -> ModelError | None:
-        return route.model.pool.resting(route.key, route.model.name) or self._failures.get(route)
+        return route.model.pool.why_to_avoid(route.key, route.model.name) or self._failures.get(route)
 
 
 def _nothing_left(obstacles: list[ModelError]) -> ModelError:

@@ -1,4 +1,4 @@
-"""A provider's keys: which is next, which rest after a 429 or another refusal, and how fast each may be used."""
+"""A provider's keys: which is next, which cool down after a 429 or another refusal, and how fast each may be used."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _EVERY_MODEL = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Rest:
+class Cooldown:
     """A time for which a key is avoided, and the failure that caused it."""
 
     until: float
@@ -35,10 +35,10 @@ class Key:
     secret: str = field(repr=False)
     uses: int = 0
     last_use: int = 0
-    rests: dict[str, Rest] = field(default_factory=dict)
+    cooldowns: dict[str, Cooldown] = field(default_factory=dict)
     pacers: FIFOCache[str, Pacer] = field(default_factory=lambda: FIFOCache(MAX_PACED_MODELS))
     rate_limit_streaks: dict[str, int] = field(default_factory=dict)
-    """By model: the rests for a rate limit since its last reply."""
+    """By model: the cooldowns for a rate limit since its last reply."""
 
     def pacer(self, model: str) -> Pacer:
         if model not in self.pacers:
@@ -58,7 +58,7 @@ class KeyPool:
         self._uses = 0
 
     def may_wait(self, model: str) -> bool:
-        """Whether a request for this model may have to wait for its turn."""
+        """Whether a request for this model may have to wait before it is sent."""
         limited = self._settings.max_concurrent_requests is not None
         return limited or any(key.pacer(model).is_pacing for key in self.keys)
 
@@ -80,24 +80,24 @@ class KeyPool:
         key.last_use = self._uses
         return key
 
-    def resting(self, key: Key, model: str) -> ModelError | None:
+    def why_to_avoid(self, key: Key, model: str) -> ModelError | None:
         """Why the key should not be used now, and for how long."""
-        if not key.rests:
+        if not key.cooldowns:
             return None
         now = self._clock.now()
-        self._end_rests(key, [scope for scope, rest in key.rests.items() if rest.until <= now])
-        if (rest := key.rests.get(_EVERY_MODEL) or key.rests.get(model)) is None:
+        self._end_cooldowns(key, [scope for scope, cooldown in key.cooldowns.items() if cooldown.until <= now])
+        if (cooldown := key.cooldowns.get(_EVERY_MODEL) or key.cooldowns.get(model)) is None:
             return None
-        left = rest.until - now
-        kind = RateLimited if rest.cause == pb.FAILURE_CAUSE_CAPACITY else ModelError
-        return kind(rest.cause, rest.message, left if rest.announced else None, left)
+        left = cooldown.until - now
+        kind = RateLimited if cooldown.cause == pb.FAILURE_CAUSE_CAPACITY else ModelError
+        return kind(cooldown.cause, cooldown.message, left if cooldown.announced else None, left)
 
     def failed(self, key: Key, model: str, error: ModelError) -> None:
         """Avoids the key for a time, if the failure is about the key: a rate limit, a refused key or a spent quota."""
         if isinstance(error, RateLimited):
             # A key that its provider counts requests for is a valid key.
-            key.rests.pop(_EVERY_MODEL, None)
-            seconds = error.retry_after or self._rate_limit_rest(key, model)
+            key.cooldowns.pop(_EVERY_MODEL, None)
+            seconds = error.retry_after or self._rate_limit_cooldown(key, model)
             key.pacer(model).refused(seconds)
         elif error.cause == pb.FAILURE_CAUSE_AUTH:
             seconds = error.retry_after or self._settings.auth_rest_seconds
@@ -106,35 +106,37 @@ class KeyPool:
         else:
             return
         scope = model if isinstance(error, RateLimited | Forbidden) else _EVERY_MODEL
-        key.rests[scope] = Rest(self._clock.now() + seconds, error.cause, str(error), error.retry_after is not None)
+        key.cooldowns[scope] = Cooldown(
+            self._clock.now() + seconds, error.cause, str(error), error.retry_after is not None
+        )
 
     def replied(self, key: Key, model: str) -> None:
         """A reply shows that the key is good. It does not end a rate limit, which may have begun after its request."""
         key.rate_limit_streaks.pop(model, None)
         for scope in (_EVERY_MODEL, model):
-            if scope in key.rests and key.rests[scope].cause != pb.FAILURE_CAUSE_CAPACITY:
-                del key.rests[scope]
+            if scope in key.cooldowns and key.cooldowns[scope].cause != pb.FAILURE_CAUSE_CAPACITY:
+                del key.cooldowns[scope]
 
     def describe(self, provider: str) -> Iterator[pb.RestingKey]:
-        """The rests that are not over. Their messages are left out, since they may quote any tenant's request."""
+        """The cooldowns that are not over. Their messages are left out, since they may quote any tenant's request."""
         for number, key in enumerate(self.keys, 1):
-            for model, rest in key.rests.items():
-                if rest.until > self._clock.now():
-                    resting = pb.RestingKey(provider=provider, key_number=number, model=model, cause=rest.cause)
-                    resting.end_time.FromMilliseconds(int(rest.until * 1000))
+            for model, cooldown in key.cooldowns.items():
+                if cooldown.until > self._clock.now():
+                    resting = pb.RestingKey(provider=provider, key_number=number, model=model, cause=cooldown.cause)
+                    resting.end_time.FromMilliseconds(int(cooldown.until * 1000))
                     yield resting
 
-    def end_rests(self) -> None:
+    def end_cooldowns(self) -> None:
         for key in self.keys:
-            self._end_rests(key, list(key.rests))
+            self._end_cooldowns(key, list(key.cooldowns))
 
-    def _end_rests(self, key: Key, scopes: Sequence[str]) -> None:
+    def _end_cooldowns(self, key: Key, scopes: Sequence[str]) -> None:
         for scope in scopes:
-            if key.rests.pop(scope).cause == pb.FAILURE_CAUSE_CAPACITY:
-                key.pacer(scope).rest_is_over()
+            if key.cooldowns.pop(scope).cause == pb.FAILURE_CAUSE_CAPACITY:
+                key.pacer(scope).cooldown_is_over()
 
-    def _rate_limit_rest(self, key: Key, model: str) -> float:
+    def _rate_limit_cooldown(self, key: Key, model: str) -> float:
         """For a provider that names no time: 1 s, doubling up to `rate_limit_rest_seconds`."""
-        if self.resting(key, model) is None:
+        if self.why_to_avoid(key, model) is None:
             key.rate_limit_streaks[model] = key.rate_limit_streaks.get(model, 0) + 1
         return min(self._settings.rate_limit_rest_seconds, 2.0 ** min(key.rate_limit_streaks.get(model, 1) - 1, 64))

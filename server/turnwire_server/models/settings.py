@@ -35,7 +35,7 @@ def _web_address(url: str) -> str:
 
 HeaderValue = Annotated[Secret, AfterValidator(_fits_a_header)]
 NonZeroSeconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-RestSeconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+CooldownSeconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Price = Annotated[Decimal, Field(ge=0)]
 Strategy = Literal["fill-first", "round-robin", "least-used"]
 ToolProtocol = Literal["native", "text"]
@@ -86,9 +86,9 @@ class ProviderSettings(Settings):
 
     key_strategy: Strategy = "fill-first"
     max_concurrent_requests: PositiveInt | None = None
-    rate_limit_rest_seconds: RestSeconds = 30
-    auth_rest_seconds: RestSeconds = 300
-    quota_rest_seconds: RestSeconds = 3600
+    rate_limit_rest_seconds: CooldownSeconds = 30
+    auth_rest_seconds: CooldownSeconds = 300
+    quota_rest_seconds: CooldownSeconds = 3600
 
     connect_seconds: NonZeroSeconds = 10
     idle_seconds: NonZeroSeconds = 300

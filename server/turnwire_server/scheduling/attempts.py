@@ -115,7 +115,7 @@ class Attempts:
         while self._live:
             self._idle.clear()
             await self._idle.wait()
-        await self._quarantine.trials_ended()
+        await self._quarantine.isolations_ended()
         if unclaimed:
             with suppress(StoreUnavailable):
                 await runs.release(self._journals.database, unclaimed, self._journals.clock.now())
@@ -146,25 +146,25 @@ class Attempts:
         async with self._claims.hold(waiter, CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=True)
             run = journal.state.find_run(key.run_id)
-            suspect = run if run is not None and self._quarantine.suspects(run) else None
-            attempt = None if suspect else await self._claim(journal, key)
+            to_isolate = run if run is not None and self._quarantine.must_isolate(run) else None
+            attempt = None if to_isolate else await self._claim(journal, key)
         if attempt is not None:
             await self._attempt(attempt)
-        elif suspect is not None:
-            await self._try_suspect(journal, key, suspect, waiter)
+        elif to_isolate is not None:
+            await self._attempt_in_isolation(journal, key, to_isolate, waiter)
         return await journal.update(partial(self._delivery_result, key.run_id))
 
-    async def _try_suspect(self, journal: Journal, key: RunKey, suspect: Run, waiter: Waiter) -> None:
+    async def _attempt_in_isolation(self, journal: Journal, key: RunKey, run: Run, waiter: Waiter) -> None:
         def quarantine(tx: Transaction) -> None:
             if self._is_due(key.run_id, tx):
                 crashes = retries.count(tx.run.failed_attempts, "crash")
                 why = f"it is quarantined: its server died {crashes} times while running it, and it is the likely cause"
                 _retry_or_give_up(tx, None, pb.Failure(cause=pb.FAILURE_CAUSE_WORKER_LOST, message=why))
 
-        if await self._quarantine.has_failed_trials(suspect):
+        if await self._quarantine.keeps_crashing(run):
             await journal.update(quarantine)
         elif not self.draining:
-            async with self._quarantine.trial(journal, suspect, waiter):
+            async with self._quarantine.isolate(journal, run, waiter):
                 if attempt := await self._claim(journal, key):
                     await self._attempt(attempt)
 

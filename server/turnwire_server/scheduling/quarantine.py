@@ -1,8 +1,8 @@
 """Finds the run that keeps killing its server, among all the runs that die with it.
 
-A run that has been through two crashes without progress is a suspect. A server resumes suspects one at a time, each
-on trial until it makes progress or has lived long enough. A trial is recorded in the database before it begins and
-cleared when it ends, so only a crash leaves the record.
+A run that has been through two crashes without progress is resumed in isolation: a server resumes no other such run
+until it makes progress or has lived long enough. An isolation is recorded in the database before it begins and cleared
+when it ends, so only a crash leaves the record.
 """
 
 import asyncio
@@ -15,45 +15,45 @@ from turnwire_server.session.state import Run
 from turnwire_server.store import runs
 from turnwire_server.store.journal import Journal, Journals
 
-CRASHES_OF_A_SUSPECT = 2
-MAX_FAILED_TRIALS = 3
-FIRST_TRIAL_SECONDS = 2
+CRASHES_BEFORE_ISOLATION = 2
+MAX_CRASHES_IN_ISOLATION = 3
+FIRST_ISOLATION_SECONDS = 2
 """It doubles with each crash, so that it comes to cover a run that takes long to kill its server."""
-MAX_TRIAL_SECONDS = 600
+MAX_ISOLATION_SECONDS = 600
 POLL_SECONDS = 0.02
 
 
 class Quarantine:
-    """One server's trials of suspects."""
+    """Resumes, one at a time, the runs that may have crashed a server."""
 
     def __init__(self, journals: Journals) -> None:
         self._database = journals.database
-        self._trials = FairSemaphore(1)
+        self._one_at_a_time = FairSemaphore(1)
         self._holding: set[asyncio.Task[None]] = set()
         self._stopping = False
 
-    def suspects(self, run: Run) -> bool:
-        return count(run.failed_attempts, "crash") >= CRASHES_OF_A_SUSPECT
+    def must_isolate(self, run: Run) -> bool:
+        return count(run.failed_attempts, "crash") >= CRASHES_BEFORE_ISOLATION
 
-    async def has_failed_trials(self, run: Run) -> bool:
-        return await runs.failed_trials(self._database, run.id) >= MAX_FAILED_TRIALS
+    async def keeps_crashing(self, run: Run) -> bool:
+        return await runs.failed_trials(self._database, run.id) >= MAX_CRASHES_IN_ISOLATION
 
     def stop_waiting(self) -> None:
-        """The server is draining, so no further trial begins."""
+        """The server is draining, so no further run is isolated."""
         self._stopping = True
-        self._trials.lift_limit()
+        self._one_at_a_time.lift_limit()
 
-    async def trials_ended(self) -> None:
-        """A server that stopped before this would leave a trial noted, as a crash does."""
+    async def isolations_ended(self) -> None:
+        """A server that stopped before this would leave an isolation recorded, as a crash does."""
         if self._holding:
             await asyncio.wait(self._holding)
 
     @asynccontextmanager
-    async def trial(self, journal: Journal, run: Run, waiter: Waiter) -> AsyncIterator[None]:
-        """Waits until no other suspect is on trial. Make the run's attempt inside it."""
+    async def isolate(self, journal: Journal, run: Run, waiter: Waiter) -> AsyncIterator[None]:
+        """Waits until no other run is isolated. Make the run's attempt inside it."""
         began = asyncio.Event()
         attempt_ended = asyncio.Event()
-        holding = asyncio.create_task(self._hold_trial(journal, run, waiter, began, attempt_ended))
+        holding = asyncio.create_task(self._hold_isolation(journal, run, waiter, began, attempt_ended))
         self._holding.add(holding)
         holding.add_done_callback(self._holding.discard)
         holding.add_done_callback(lambda _: began.set())
@@ -67,23 +67,23 @@ class Quarantine:
         finally:
             holding.cancel()
 
-    async def _hold_trial(
+    async def _hold_isolation(
         self, journal: Journal, run: Run, waiter: Waiter, began: asyncio.Event, attempt_ended: asyncio.Event
     ) -> None:
         crashes = count(run.failed_attempts, "crash")
-        seconds = min(FIRST_TRIAL_SECONDS * 2 ** (crashes - CRASHES_OF_A_SUSPECT), MAX_TRIAL_SECONDS)
+        seconds = min(FIRST_ISOLATION_SECONDS * 2 ** (crashes - CRASHES_BEFORE_ISOLATION), MAX_ISOLATION_SECONDS)
 
-        def still_suspected() -> bool:
+        def still_in_doubt() -> bool:
             live = journal.state.find_run(run.id)
-            return live is not None and self.suspects(live) and not attempt_ended.is_set()
+            return live is not None and self.must_isolate(live) and not attempt_ended.is_set()
 
-        async with self._trials.hold(waiter):
+        async with self._one_at_a_time.hold(waiter):
             if self._stopping:
                 return
             await runs.begin_trial(self._database, run.id)
             began.set()
             for _ in range(round(seconds / POLL_SECONDS)):
                 await asyncio.sleep(POLL_SECONDS)
-                if not still_suspected():
+                if not still_in_doubt():
                     break
             await runs.clear_trials(self._database, run.id)

@@ -1,4 +1,4 @@
-"""Delivers each webhook's activity in order and at least once, from whichever server holds its lease."""
+"""Sends each webhook's activity in order and at least once, from whichever server holds its lease."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class _LeaseLost(Exception):
-    """Another server delivers the webhook now."""
+    """Another server sends the webhook now."""
 
 
 class Webhooks:
@@ -44,7 +44,7 @@ class Webhooks:
 
     def start(self) -> None:
         for webhook in self._settings:
-            self._tasks.spawn(self._deliver_while_leased(webhook))
+            self._tasks.spawn(self._send_while_leased(webhook))
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -67,27 +67,27 @@ class Webhooks:
             described.append(status)
         return described
 
-    async def _deliver_while_leased(self, webhook: WebhookSettings) -> NoReturn:
-        delivering: asyncio.Task[None] | None = None
+    async def _send_while_leased(self, webhook: WebhookSettings) -> NoReturn:
+        sending: asyncio.Task[None] | None = None
         while True:
             now = self._clock.now()
             leased = False
             with suppress(StoreUnavailable):
                 leased = await webhooks.lease(self._database, webhook.id, self._holder, now, now + self._lease)
-            if leased and (delivering is None or delivering.done()):
-                delivering = self._tasks.spawn(self._deliver_all(webhook))
-            elif not leased and delivering is not None:
-                delivering.cancel()
+            if leased and (sending is None or sending.done()):
+                sending = self._tasks.spawn(self._send_all(webhook))
+            elif not leased and sending is not None:
+                sending.cancel()
             await asyncio.sleep(self._lease / 4)
 
-    async def _deliver_all(self, webhook: WebhookSettings) -> None:
+    async def _send_all(self, webhook: WebhookSettings) -> None:
         """Goes on from the stored position, until the lease or the database is lost."""
         progress = await webhooks.progress(self._database, webhook.id)
         with suppress(_LeaseLost):
             while True:
                 page = await self._next_page(webhook, progress.position)
                 for item in page.items:
-                    progress = await self._deliver(webhook, item, progress)
+                    progress = await self._send(webhook, item, progress)
                 if progress.position != page.position:
                     progress = await self._save(webhook, Progress(page.position))
 
@@ -98,7 +98,7 @@ class Webhooks:
             logger.warning("webhook to %s: some activity expired before it could be delivered", webhook.host)
             return activity.Page([], (await self._feed.span(webhook.tenant)).expired_through)
 
-    async def _deliver(self, webhook: WebhookSettings, item: pb.Activity, progress: Progress) -> Progress:
+    async def _send(self, webhook: WebhookSettings, item: pb.Activity, progress: Progress) -> Progress:
         """Tries until the item is accepted, or is no longer stored."""
         from turnwire_server.webhooks.request import post
 

@@ -1,4 +1,4 @@
-"""One delivery of one item: a POST that is signed by the Standard Webhooks specification."""
+"""Sends one item, as a POST that is signed by the Standard Webhooks specification."""
 
 import asyncio
 import logging

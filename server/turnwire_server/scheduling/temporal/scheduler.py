@@ -36,7 +36,7 @@ SWEEP_SECONDS = 1
 RESEND_SECONDS = 30
 STOP_SECONDS = 3
 HANDOVERS_AT_ONCE = 16
-"""Ready runs that Temporal has been sent and has not delivered. The rest wait here, where tenants take turns."""
+"""Ready runs that Temporal has been sent and has not delivered. The rest wait here, in a queue that is fair to tenants."""
 HANDOVER_SECONDS = 5
 HANDOVER_POLL_SECONDS = 0.05
 SLOTS = 1_000_000
@@ -165,7 +165,7 @@ class TemporalScheduler:
             await self._signal(key, start=not ended)
 
     async def _hand_over(self, key: RunKey) -> None:
-        """Send a ready run in its tenant's turn. The turn lasts until a replica has the run, or for a few seconds."""
+        """Send a ready run when a slot is free. It holds the slot until a replica has the run, or for a few seconds."""
         self._unsent.add(key)
         async with self._handovers.hold(Waiter(key.tenant)):
             self._unsent.discard(key)
