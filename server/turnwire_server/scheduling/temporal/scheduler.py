@@ -36,7 +36,7 @@ SWEEP_SECONDS = 1
 RESEND_SECONDS = 30
 STOP_SECONDS = 3
 HANDOVERS_AT_ONCE = 16
-"""Ready runs that Temporal has been sent and has not delivered. The rest wait here, in a queue that is fair to tenants."""
+"""Ready runs that Temporal has been sent and has not delivered. The rest wait here, in a fair queue."""
 HANDOVER_SECONDS = 5
 HANDOVER_POLL_SECONDS = 0.05
 SLOTS = 1_000_000
