@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import product
@@ -21,8 +22,12 @@ SMALL_SCHEMA_BYTES = 8 << 10
 MAX_DEPTH = 64
 PATTERN_SECONDS = 0.005
 """The CPU time for a value's patterns, beyond what its length earns. One reply can hold many calls that take it all."""
-EXPLANATION_SECONDS = 0.05
-"""The same, for finding what is wrong with an invalid value."""
+EXPLANATION_SECONDS = 0.25
+"""The same, for finding what is wrong with an invalid value. It decides only how exact the words are."""
+BRIEF_EXPLANATION_SECONDS = 0.01
+"""In its place, once a schema's explanations have taken `BURST_SECONDS` more than their share of the CPU."""
+SHARE_OF_CPU = 0.25
+BURST_SECONDS = 0.3
 SECONDS_PER_CHARACTER = 1.5e-7
 _OPTIONS: dict[str, Any] = {
     "offline": True,
@@ -95,6 +100,7 @@ class CompiledSchema:
         self._cost = SchemaCost(schema)
         patterns.check(self._cost.patterns + self._cost.key_patterns)
         self._validator = _validator_of_any_draft(schema)
+        self._within_share_at = 0.0
 
     def violations(self, value: object) -> str:
         value_json = json.dumps(value, ensure_ascii=False)
@@ -103,7 +109,7 @@ class CompiledSchema:
         earned = len(value_json) * SECONDS_PER_CHARACTER
         with patterns.allowing(PATTERN_SECONDS + earned) as allowance:
             valid = self._keys_match_in_time(value, allowance) and self._validator.is_valid(value)
-            problems = [] if valid or allowance.spent_on else self._explain(value, EXPLANATION_SECONDS + 5 * earned)
+            problems = [] if valid or allowance.spent_on else self._explain(value, 5 * earned)
         if allowance.spent_on:
             return f'a text took too long to match "{allowance.spent_on[:200]}"; send a shorter one that matches'
         return "; ".join(map(str, problems))
@@ -117,10 +123,17 @@ class CompiledSchema:
                     return False
         return True
 
-    def _explain(self, value: object, seconds: float) -> list[Problem]:
+    def _explain(self, value: object, earned: float) -> list[Problem]:
+        now = time.monotonic()
+        started = time.thread_time()
+        is_brief = (self._within_share_at - now) * SHARE_OF_CPU > BURST_SECONDS
+        seconds = (BRIEF_EXPLANATION_SECONDS if is_brief else EXPLANATION_SECONDS) + earned
         draft = type(self._validator)
         registry = jsonschema_rs.Registry([(ROOT_URI, self._schema)], draft=_DRAFTS[draft])
-        return Explanation(self._schema, partial(draft, registry=registry, **_OPTIONS), seconds).problems(value)
+        problems = Explanation(self._schema, partial(draft, registry=registry, **_OPTIONS), seconds).problems(value)
+        if not is_brief:
+            self._within_share_at = max(now, self._within_share_at) + (time.thread_time() - started) / SHARE_OF_CPU
+        return problems
 
 
 def _validator_of_any_draft(schema: dict[str, Any]) -> jsonschema_rs.Validator:
