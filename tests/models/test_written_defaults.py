@@ -14,8 +14,8 @@ from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 SERVER = Path(turnwire_server.__file__).parent
-LAYERS = {"models/presets.py", "models/profiles.py"}
-"""These lay a section over a preset or a profile, which is where its defaults come from."""
+LAYERS = {"models/presets.py", "models/profiles.py", "store/retention.py"}
+"""These lay a section over a preset, a profile or the top level's section, which is where its defaults come from."""
 NOT_THE_CONFIG = ("evals/", "web/", "workflows/")
 
 
