@@ -55,6 +55,7 @@ async def shorten(history, summarise=None, **overrides):
     return await compact(
         history,
         overhead=500,
+        note_tokens=0,
         window=WINDOW,
         settings=CompactionSettings(),
         summarise=summarise or Summariser(),

@@ -4,6 +4,10 @@ import pytest
 
 from turnwire import v1 as pb
 from turnwire.testing import Call
+from turnwire_server.context import notes
+from turnwire_server.session.fold import fold
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import SessionState
 
 SKILL = "---\ndescription: About {0}.\nkeywords: {0}\nallowed-tools: {1}\n---\nThe rules of {0}."
 
@@ -40,6 +44,47 @@ async def test_only_what_changed_is_appended(clerk, model):
     assert model.requests[-1].last_text.endswith('{"profile":null}')
     await client.ask("more", agent="clerk", signals={"turn": "3"}, session_id=session_id)
     assert model.requests[-1].last_text == "more"
+
+
+async def test_what_the_model_was_told_does_not_depend_on_the_wording(clerk, model, monkeypatch):
+    monkeypatch.setattr(notes, "_SIGNALS", "Now in other words: ")
+    client = await clerk()
+    again = {"agent": "clerk", "signals": {"tier": "gold"}}
+    again["session_id"] = (await client.ask("sums", **again)).session_id
+    assert "Now in other words" in model.requests[-1].last_text
+    await client.ask("more", **again)
+    assert model.requests[-1].last_text == "more"
+
+
+async def test_a_fork_knows_what_the_model_was_told(clerk, model):
+    client = await clerk()
+    first = await client.ask("sums", agent="clerk", signals={"tier": "gold", "turn": "1"})
+    fork = await client.fork_session(first.session_id)
+    await client.ask("more", agent="clerk", signals={"tier": "gold"}, session_id=fork.session_id)
+    assert shown(model).count("rules of sums") == 1 and model.requests[-1].last_text.endswith('{"turn":null}')
+
+
+def test_notes_that_were_logged_with_only_their_words_are_read():
+    state = SessionState()
+
+    def after(*texts):
+        note = {"role": pb.ROLE_NOTE, "label": "context", "content": [{"text": text} for text in texts]}
+        fold(state, Record(event={"sequence": state.sequence + 1, "message_added": note}))
+        return state.briefing.situation
+
+    facts = 'Facts from the application: {"a":"1","b":"2"}'
+    changed = 'These facts from the application have changed, and null means that one no longer holds: {"a":null}'
+    warning = (
+        "An earlier call of each of these tools may or may not have taken effect: mail, pay. "
+        "Check before you call one again; that call will wait for approval."
+    )
+    lifted = "The warning about earlier calls with an unknown outcome no longer applies."
+    sums = {"sums": "Add."}
+    assert after("The skill sums is active.\nAdd.", facts, warning) == (sums, {"a": "1", "b": "2"}, {"mail", "pay"})
+    assert after("The skill sums is no longer active.", changed) == ({}, {"b": "2"}, {"mail", "pay"})
+    assert after("The skill sums is active again.\nFollow its instructions above.", lifted) == (sums, {"b": "2"}, set())
+    assert after('Facts from the application: {"c":"3"}\n\nMore text.') == (sums, {"c": "3"}, set())
+    assert after("The skills, signals and pending confirmations noted earlier no longer apply.") == ({}, {}, set())
 
 
 async def test_all_that_holds_is_said_again_after_a_compaction(clerk, model):

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from turnwire import v1 as pb
 from turnwire_server import long_work
-from turnwire_server.context import notes, summary, transcript
+from turnwire_server.context import summary, transcript
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
 from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, stub
 from turnwire_server.settings import Settings
@@ -45,6 +45,7 @@ async def compact(
     todos: Sequence[pb.Todo],
     tokens: int,
     overhead: int,
+    note_tokens: int,
     window: int,
     settings: CompactionSettings,
     force: bool,
@@ -53,8 +54,9 @@ async def compact(
 ) -> pb.Compacted | None:
     """Works out how to shorten a history. Returns None if there is no need, or nothing to gain.
 
-    `tokens` is the input's size as the provider counts it, and `overhead` the estimate for the prompt and tools. With
-    `force`, the threshold is ignored and each call aims at a third of what is left.
+    `tokens` is the input's size as the provider counts it, and `overhead` the estimate for the prompt and tools.
+    `note_tokens` is for the one context note that will take the place of the history's. With `force`, the threshold is
+    ignored and each call aims at a third of what is left.
     """
     if not history or (not force and tokens < threshold(window, settings)):
         return None
@@ -65,11 +67,9 @@ async def compact(
     scale = max(tokens / size, 0.25)
     limit = int(threshold(window, settings) / scale)
     ceiling = int(window * 0.95 / scale)
-    # The loop writes a new context note, and the user's newest message always stays.
-    overhead += estimate_blocks(notes.EarlierNotes(history).restated())
     messages = apply(history, pb.Compacted())
     pinned = [message for message in messages if message.role == pb.ROLE_USER][-1:]
-    fixed = overhead + sum(sizes[id(message)] for message in pinned)
+    fixed = overhead + note_tokens + sum(sizes[id(message)] for message in pinned)
     # The size to bring the rest down to: half the threshold in all, but more if the fixed part leaves too little.
     goal = max(limit // 2 - fixed, (limit - fixed) // 3, (ceiling - fixed) // 8, 0)
     # The most that the newest reply and its results may take, and still leave room for a summary.

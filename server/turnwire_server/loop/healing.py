@@ -150,7 +150,8 @@ class _Healing:
             for note in _unread_notes(self._history)
             if note.sequence not in kept
         ]
-        return history, notes + self._requests.context_note_for(history)
+        context = self._requests.note_after_compaction()
+        return history, [*notes, context] if compactions and context.content else notes
 
     async def _try(self, request: ModelRequest, remedies: list[reductions.Remedy], what: str = "") -> Answered | None:
         """Send the request with these reductions, and keep them if that works."""

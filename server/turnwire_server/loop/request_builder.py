@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -15,9 +16,10 @@ from turnwire_server.loop.services import Services
 from turnwire_server.loop.step_request import hidden_tools, step_request
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.plugins import Block
-from turnwire_server.session.compacted import CONTEXT_LABEL, SUMMARY_LABEL, is_note
+from turnwire_server.session.compacted import SUMMARY_LABEL, is_note
 from turnwire_server.session.history_repair import paired
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import Briefing, SessionState, Situation
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.skills.library import Skill, load_skills
 from turnwire_server.store.attempt import Attempt
@@ -47,8 +49,7 @@ class RequestBuilder:
         self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
         self._switched_off: set[str] = set()
         self._compacted_at_step: int | None = None
-        self._last_up_to_date = (notes.Situation(), "")
-        """A situation, and the newest note when nothing more had to be said of it. It saves reading the history."""
+        self._signals = dict(attempt.plan.signals)
 
     async def load_skills(self) -> None:
         if self._plan.skill_folders:
@@ -59,30 +60,26 @@ class RequestBuilder:
 
     def update_note(self, tx: Transaction) -> None:
         """What changes between steps is appended, so that all before it stays cached."""
-        state = tx.state
-        now = self._situation(state)
-        if (now, state.context_note) == self._last_up_to_date:
-            return
-        if not (changes := notes.EarlierNotes(state.history).changes(now)):
-            self._last_up_to_date = (now, state.context_note)
+        told = tx.state.briefing
+        if (now := self._situation(tx.state)) == told.situation:
             return
         for name, instructions in now.skills.items():
             if instructions != self._skills[name].body:
                 tx.warn(f"the skill {name!r} is cut short: skills may fill half of the model's window")
-        tx.add(pb.Event(message_added=pb.Message(role=pb.ROLE_NOTE, label=CONTEXT_LABEL, content=changes)))
+        tx.add(pb.Event(message_added=notes.context_note(told, now)), Record(context_note=told.note_for(now)))
 
-    def context_note_for(self, history: list[pb.Message]) -> list[pb.Message]:
-        """The note that `update_note` would add to this history, if any."""
-        changes = notes.EarlierNotes(history).changes(self._situation(self._attempt.state))
-        return [pb.Message(role=pb.ROLE_NOTE, label=CONTEXT_LABEL, content=changes)] if changes else []
+    def note_after_compaction(self) -> pb.Message:
+        """The note that `update_note` would add once a compaction has removed the earlier ones."""
+        state = self._attempt.state
+        return notes.context_note(Briefing(), self._situation(replace(state, briefing=Briefing())))
 
-    def _situation(self, state: SessionState) -> notes.Situation:
-        active = tuple(self._skills[name] for name in state.skills if name in self._skills)
+    def _situation(self, state: SessionState) -> Situation:
+        active = tuple([self._skills[name] for name in state.skills if name in self._skills])
         fitted = skills.instructions(active, self.models.model.context_window // 2)
         # An aside's session has none of the waiting session's guards, so it cannot say that one has lifted.
         is_aside = self._attempt.info.source == pb.RUN_SOURCE_ASIDE
-        warning = None if is_aside else notes.unknown_outcomes_warning(state.guarded_tools)
-        return notes.Situation(fitted, self._plan.signals, warning)
+        guarded_tools = state.briefing.situation.guarded_tools if is_aside else state.guarded_tools
+        return Situation(fitted, self._signals, guarded_tools)
 
     def needs_compaction(self, tx: Transaction) -> bool:
         if tx.run.overflow is not None:
@@ -98,8 +95,10 @@ class RequestBuilder:
         logged = [each for each in await self.history(history) if each.sequence or is_note(each, SUMMARY_LABEL)]
         if history in (None, state.history):
             size = await long_work.run(partial(self._size, state), on_thread=True)
+            note_tokens = tokens.estimate_blocks(notes.context_note(Briefing(), state.briefing.situation).content)
         else:
             size = self._overhead + await long_work.run(partial(tokens.estimate, logged), on_thread=True)
+            note_tokens = 0  # Its notes went with the compaction that made it.
         for summariser_window in self._summariser_windows(size):
             self.auxiliary.failure = ""
             self.auxiliary.was_refused = False
@@ -108,6 +107,7 @@ class RequestBuilder:
                 todos=state.todos,
                 tokens=size,
                 overhead=self._overhead,
+                note_tokens=note_tokens,
                 window=self.models.model.context_window,
                 settings=self._services.compaction,
                 force=force,

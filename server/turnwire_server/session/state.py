@@ -5,6 +5,7 @@ except for a run's receipt, so `SessionState.copy` can share them.
 """
 
 import json
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from hashlib import sha256
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, get_origin
 
 from turnwire import v1 as pb
 from turnwire_server.session import run_states
-from turnwire_server.session.record_pb2 import BoundTool, Plan, Reduction, ResolvableCall
+from turnwire_server.session.record_pb2 import BoundTool, ContextNote, Plan, Reduction, ResolvableCall
 
 INTENT = "_i"
 """The argument in which a model says why it makes a call."""
@@ -128,6 +129,33 @@ class Repeats(NamedTuple):
 
     result: bytes
     times: int
+
+
+class Situation(NamedTuple):
+    """What changes during a session, and so is told to the model in context notes."""
+
+    skills: Mapping[str, str] = {}
+    """The instructions of each active skill, by name."""
+    signals: Mapping[str, str] = {}
+    guarded_tools: Set[str] = frozenset()
+
+
+class Briefing(NamedTuple):
+    """What the context notes in a history have told the model."""
+
+    situation: Situation = Situation()
+    instructions: Mapping[str, str] = {}
+    """The latest that it was given for each skill, whether or not that is still active."""
+
+    def note_for(self, now: Situation) -> ContextNote:
+        """The fields of the note that brings the model from here to `now`."""
+        new = {name: text for name, text in now.skills.items() if self.instructions.get(name) != text}
+        return ContextNote(skills=now.skills, instructions=new, signals=now.signals, guarded_tools=now.guarded_tools)
+
+    def after(self, note: ContextNote) -> "Briefing":
+        instructions = {**self.instructions, **note.instructions}
+        skills = {name: instructions.get(name, "") for name in note.skills}
+        return Briefing(Situation(skills, dict(note.signals), frozenset(note.guarded_tools)), instructions)
 
 
 class FailedAttempt(NamedTuple):
@@ -264,7 +292,7 @@ class SessionState:
     reported_tokens: int = 0
     reported_length: int = 0
     """How much of the history the provider's `reported_tokens` covers."""
-    context_note: str = ""
+    briefing: Briefing = field(default_factory=Briefing)
     reductions: dict[str, Reduction] = field(default_factory=dict)
     """By model: what it has refused, and is no longer sent."""
     todos: list[pb.Todo] = field(default_factory=list)

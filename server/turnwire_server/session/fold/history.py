@@ -3,10 +3,10 @@
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
-from turnwire_server.session.fold import resolutions
+from turnwire_server.session.fold import old_notes, resolutions
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import Call, Run, SessionState
+from turnwire_server.session.state import Briefing, Call, Run, SessionState
 
 
 def message_added(state: SessionState, record: Record) -> None:
@@ -24,7 +24,9 @@ def message_added(state: SessionState, record: Record) -> None:
     if record.call_id:
         resolutions.late_result_told(state, record.call_id)
     if message.label == compacted.CONTEXT_LABEL:
-        state.context_note = text_of(message.content)
+        is_typed = record.HasField("context_note")
+        note = record.context_note if is_typed else old_notes.read(message, state.briefing.situation)
+        state.briefing = state.briefing.after(note)
 
 
 def input_queued(state: SessionState, record: Record) -> None:
@@ -47,7 +49,7 @@ def input_discarded(state: SessionState, record: Record) -> None:
 def history_compacted(state: SessionState, record: Record) -> None:
     state.history = compacted.apply(state.history, record.event.compacted)
     state.reported_tokens = state.reported_length = 0
-    state.context_note = ""
+    state.briefing = Briefing()
     if state.run:
         state.run.overflow = None
 
