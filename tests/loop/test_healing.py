@@ -8,9 +8,9 @@ import pytest
 from tests.support.events import of
 from tests.support.images import broken, picture
 from tests.support.pdfs import pdf
-from turnwire import Document, tool
+from turnwire import Client, Document, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure, Gate, Reply, ScriptedModel
+from turnwire.testing import Call, Failure, Gate, Reply, ScriptedModel, Usage
 
 APIS = ("openai-chat", "openai-responses", "anthropic")
 NO = Failure(400, "Computer says no.")
@@ -47,13 +47,13 @@ async def test_a_text_only_model_gets_notes_for_the_rest_of_the_session(serve, m
     assert "An image is left out" in model.requests[-1].results[0]
     await service.restart()
     assert (await ask(service.client, session_id=first.session_id, **options)).text == "Still."
-    assert len(model.rejections) == 1
+    assert len(model.rejections) == 2  # The first request, and the same once more.
     await ask(service.client, session_id=first.session_id)
     assert len(model.requests[-1].images) == 2
 
 
 @pytest.mark.parametrize(
-    ("refuses", "images", "remedy", "later"),
+    ("refuses", "images", "words", "later"),
     [
         (lambda sent: any(each.size_bytes == 200 for each in sent), [broken(), picture()], "broken images", [8, 9]),
         (lambda sent: any(each.width > 1500 for each in sent), [picture(1600), picture()], "shrunk", [1024, 8, 9]),
@@ -61,14 +61,14 @@ async def test_a_text_only_model_gets_notes_for_the_rest_of_the_session(serve, m
     ],
     ids=["broken", "large", "many"],
 )
-async def test_only_as_much_is_given_up_as_must_be(client, model, ask, refuses, images, remedy, later):
+async def test_only_as_much_is_given_up_as_must_be(client, model, ask, refuses, images, words, later):
     model.script = lambda request: NO if refuses(request.images) else "ok"
     session, warned = {}, []
     for image in (*images, picture(9)):
         result = await ask(client, ["Look.", image], **session)
         session = {"session_id": result.session_id}
         warned += warnings(result)
-    assert result.text == "ok" and remedy in warned[0]
+    assert result.text == "ok" and words in warned[0]
     assert [image.width for image in model.requests[-1].images] == later
 
 
@@ -93,7 +93,7 @@ async def test_bound_thinking_heals_where_the_profile_does_not_know_of_it(serve,
     model.script = [Reply("One.", thinking="Old."), Reply(calls=[Call("echo")], thinking="New."), "Two."]
     first = await ask(client, model=name)
     second = await ask(client, model=name, session_id=first.session_id, tools=[echo])
-    assert (second.text, len(model.rejections)) == ("Two.", 1)
+    assert (second.text, len(model.rejections)) == ("Two.", 2)
     assert [each.thinking for each in model.requests[-1].messages if each.role == "assistant"] == ["", "New."]
 
 
@@ -161,7 +161,7 @@ async def test_a_request_that_is_wrong_in_itself_fails_fast_and_reduces_nothing(
     model.script = lambda request: Failure(400, "No such temperature.") if "temperature" in request.body else "ok"
     result = await ask(client, ["Look.", picture()], history=talk(20), temperature=0.3)
     assert result.reason == "dead_letter" and "No such temperature." in result.receipt.error.message
-    assert len(model.requests) == 3 and not any(map(is_summary, model.requests))
+    assert len(model.requests) == 4 and not any(map(is_summary, model.requests))
     assert warnings(result) == of(result.events, "compacted") == []
     await ask(client, session_id=result.session_id)
     assert len(model.requests[-1].messages) == 21 and model.requests[-1].images
@@ -171,6 +171,116 @@ async def test_one_stray_refusal_costs_no_history(client, model, ask):
     model.script = [NO, "OK", "done"]
     result = await ask(client, history=talk(20))
     assert (result.text, warnings(result), len(model.requests[-1].messages)) == ("done", [], 21)
+
+
+@pytest.mark.parametrize("stray", [NO, Failure(413)], ids=["400", "413"])
+@pytest.mark.parametrize("file", [picture(), Document(pdf("Total 42"))], ids=["image", "pdf"])
+async def test_one_stray_refusal_costs_no_file(client, model, ask, stray, file):
+    model.script = [stray, "I see it.", "Still."]
+    first = await ask(client, ["Look.", file])
+    assert (first.text, warnings(first), model.requests[1].raw) == ("I see it.", [], model.requests[0].raw)
+    await ask(client, session_id=first.session_id)
+    assert model.requests[-1].images or model.requests[-1].documents
+
+
+def minds_length(gate=None):
+    """A script that refuses a long history, and holds its first answer to a compacted one at the gate."""
+    gates = [gate]
+
+    def script(request):
+        if is_summary(request):
+            return "They talked."
+        if len(request.messages) > 20:
+            return NO
+        return Reply("ok", hold=gates.pop() if gates and b"They talked." in request.raw else None)
+
+    return script
+
+
+async def test_healing_goes_on_from_where_a_crash_left_it(spawn, serve, model, finish):
+    server = await spawn("[timeouts]\nlease = 1")
+    model.script = minds_length(gate := Gate())
+    async with Client(server.address) as client:
+        ack = await client.start("go", history=talk(20))
+        await gate.reached()
+    await server.kill()
+    asked = len(model.requests)
+    client = (await serve()).client
+    result = await finish(client, await client.attach(ack.run_id))
+    assert (result.text, result.receipt.attempts, len(of(result.events, "compacted"))) == ("ok", 2, 1)
+    assert [request.raw for request in model.requests[asked:]] == [model.requests[asked - 1].raw]
+
+
+async def test_an_outage_amid_healing_repeats_only_the_request_that_it_hit(client, model, ask):
+    model.script = [NO, NO, Failure(503, retry_after=0.01), "ok"]
+    result = await ask(client, ["Look.", picture()])
+    assert (result.text, result.receipt.attempts) == ("ok", 2) and "images were replaced" in warnings(result)[0]
+    assert [len(request.images) for request in model.requests] == [1, 1, 0, 0]
+
+
+async def test_an_abort_amid_healing_keeps_nothing(client, model, finish):
+    model.script = minds_length(gate := Gate())
+    run = await client.run("go", history=talk(20))
+    await gate.reached()
+    await run.abort()
+    result = await finish(client, run)
+    assert (result.reason, warnings(result), of(result.events, "compacted")) == ("aborted", [], [])
+
+
+async def test_a_steer_amid_healing_is_read_and_healed_too(client, model, finish):
+    gate = Gate()
+
+    def script(request):
+        if "checks the connection" in request.last_text:
+            return Reply("OK", hold=gate)
+        return NO if request.images or "Never mind" not in request.last_text else "ok"
+
+    model.script = script
+    run = await client.run("go", history=talk(20))
+    await gate.reached()
+    await run.steer(["Never mind.", picture()])
+    gate.open()
+    result = await finish(client, run)
+    assert (result.text, of(result.events, "compacted")) == ("ok", [])
+    assert "images were replaced" in warnings(result)[0]
+
+
+async def test_a_fallback_that_answers_amid_healing_shows_nothing_about_the_first_model(client, model, ask):
+    model.script = [NO, NO, Failure(503), "ok", "again"]
+    result = await ask(client, ["Look.", picture()], fallback_models=["scripted:b"])
+    assert (result.text, warnings(result)) == ("ok", [])
+    await ask(client, session_id=result.session_id)
+    sent = [(request.model, len(request.images)) for request in model.requests[2:]]
+    assert sent == [("m", 0), ("b", 1), ("m", 1)]
+
+
+async def test_a_fallback_that_refuses_amid_healing_is_healed_from_the_start(client, model, ask):
+    model.script = [NO, NO, Failure(503), NO, NO, "ok"]
+    result = await ask(client, ["Look.", picture()], fallback_models=["scripted:b"])
+    assert result.text == "ok" and "images were replaced" in warnings(result)[0]
+    assert [(request.model, len(request.images)) for request in model.requests[3:]] == [("b", 1), ("b", 1), ("b", 0)]
+
+
+async def test_an_overflow_and_then_another_refusal_are_both_healed(client, model, ask):
+    def script(request):
+        if is_summary(request):
+            return "They talked."
+        if len(request.messages) > 20:
+            return Failure(400, code="context_length_exceeded")
+        return NO if request.images else "ok"
+
+    model.script = script
+    result = await ask(client, ["Look.", picture()], history=talk(20))
+    [warning] = warnings(result)
+    assert (result.text, len(of(result.events, "compacted"))) == ("ok", 1) and "once images were replaced" in warning
+
+
+async def test_no_request_follows_a_summary_that_spent_the_budget(client, model, ask):
+    script = minds_length()
+    model.script = lambda request: Reply("So.", usage=Usage(5000, 1)) if is_summary(request) else script(request)
+    result = await ask(client, history=talk(20), max_tokens=5000)
+    assert result.reason == "budget_exceeded" and is_summary(model.requests[-1])
+    assert of(result.events, "compacted") == []
 
 
 async def test_healing_stops_at_the_budget(client, model, ask):

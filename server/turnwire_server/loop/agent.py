@@ -5,14 +5,16 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.loop import replies, stop_rules
 from turnwire_server.loop.calls.ordering import Action
-from turnwire_server.loop.healing import ask_and_heal
+from turnwire_server.loop.healing import Healer
 from turnwire_server.loop.memory_review import start_review
+from turnwire_server.loop.model_calls import Answered
 from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.models.fallback import Route
 from turnwire_server.models.interface import ModelError
 from turnwire_server.session.changes import Ending, apply_input, start_step
+from turnwire_server.session.state import Healing
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
 
@@ -36,9 +38,12 @@ class AgentWorker(Worker):
         if self.attempt.draining:
             return None
         _apply_queued_input(tx)
-        if self._requests.needs_compaction(tx):
+        healing = tx.run.healing
+        if not healing and self._requests.needs_compaction(tx):
             return self._compact
         self._requests.update_note(tx)
+        if healing:
+            return partial(self._heal, healing)
         _open_step(tx)
         # A request that a hook may yet block is not logged until the hook has spoken.
         return partial(self._ask_model, None if self._requests.is_hooked else self._requests.models.announce(tx))
@@ -55,9 +60,14 @@ class AgentWorker(Worker):
         return Ending(pb.STOP_REASON_PAUSED) if run.pausing else stop_rules.must_stop(run, tx.now)
 
     async def _ask_model(self, announced: Route | ModelError | None) -> None:
-        answered = await ask_and_heal(self.attempt, self.services, self._requests, announced)
-        if answered is None:
-            return
+        if answered := await self._requests.models.complete(await self._requests.request(), announced):
+            await self._take_reply(answered)
+
+    async def _heal(self, healing: Healing) -> None:
+        if answered := await Healer(self.attempt, self.services, self._requests, healing).try_next():
+            await self._take_reply(answered)
+
+    async def _take_reply(self, answered: Answered) -> None:
         leak = replies.find_leak(self.attempt.run, answered, self.registry)
         if leak is not None:
             answered.previews.discard()
@@ -66,11 +76,8 @@ class AgentWorker(Worker):
         await self.services.plugins.observe("after_model", self.attempt.info, message, usage=answered.usage)
 
     async def _compact(self) -> None:
-        overflow = self.attempt.run.overflow
-        if (compacted := await self._requests.compact(force=overflow is not None)) is not None:
+        if (compacted := await self._requests.compact(force=False)) is not None:
             self._requests.adopt(compacted)
-        elif overflow is not None:
-            raise ModelError(overflow.cause, overflow.message)
 
 
 def _model_is_done(tx: Transaction) -> bool:

@@ -11,12 +11,13 @@ from turnwire_server.fairness import Waiter
 from turnwire_server.loop.previews import Previews
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.step_request import RequestDigests
+from turnwire_server.models.errors import BodyTooLarge, MalformedCall
 from turnwire_server.models.fallback import Route
-from turnwire_server.models.fitting import RequestFitter
+from turnwire_server.models.fitting import RequestFitter, files_in
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.model import Model
 from turnwire_server.session.content import text_of
-from turnwire_server.session.record_pb2 import Record, Reduction
+from turnwire_server.session.record_pb2 import Record, Reduction, Refusal, Workaround
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
@@ -64,12 +65,12 @@ class ModelCalls:
         except ModelError as nothing_left:
             return nothing_left
 
-    def _log_request(self, tx: Transaction, route: Route) -> Route:
+    def _log_request(self, tx: Transaction, route: Route, workaround: Workaround | None = None) -> Route:
         if route.model.name != self.model.name and not self._auxiliary:
             tx.add(pb.Event(model_switched=pb.ModelSwitched(from_model=self.model.name, to_model=route.model.name)))
         started = pb.ModelCallStarted(model_call=tx.run.model_calls + 1, model=route.model.name)
         started.auxiliary = self._auxiliary
-        tx.add(pb.Event(model_call_started=started))
+        tx.add(pb.Event(model_call_started=started), workaround and Record(workaround=workaround))
         return route
 
     def reduction_for(self, model: Model) -> Reduction:
@@ -77,11 +78,11 @@ class ModelCalls:
         return self._attempt.state.reductions.get(model.name) or Reduction(model=model.name)
 
     async def complete(
-        self, request: ModelRequest, announced: Route | ModelError | None = None, override: Reduction | None = None
+        self, request: ModelRequest, announced: Route | ModelError | None = None, workaround: Workaround | None = None
     ) -> Answered | None:
-        """Fall back until a model answers. None if the run is stopping; `ModelError` if no answer can be had.
+        """Fall back until a model answers. Raises `ModelError` if no answer can be had.
 
-        An `override` takes the place of the session's reduction for the model that it names.
+        None if the worker should look again: the run is stopping, or a step's request was refused.
         """
         if isinstance(announced, ModelError):
             raise announced
@@ -89,19 +90,24 @@ class ModelCalls:
             announced.count_request()
         while True:
             async with AsyncExitStack() as turn:
-                route = announced or await self._announce_in_turn(turn)
+                route = announced or await self._announce_in_turn(turn, workaround)
                 if route is None:
                     return None
                 announced = None
                 self.model = route.model
                 try:
-                    answered = await self._call(route, request, override)
+                    answered = await self._call(route, request, workaround)
                 except ModelError as error:
+                    if self._may_heal(error):
+                        return None
                     if not self._chain.failed(route, error):
                         raise
                 else:
                     self._chain.replied(route)
                     return answered
+
+    def _may_heal(self, error: ModelError) -> bool:
+        return error.cause in REFUSALS and not self._auxiliary and not isinstance(error, MalformedCall)
 
     async def ask(self, system: str, text: str) -> str | None:
         """A plain question, whose failure the caller can do without."""
@@ -118,7 +124,7 @@ class ModelCalls:
         self.failure = "" if answer else f"{self.model.name} gave no answer"
         return answer or None
 
-    async def _announce_in_turn(self, turn: AsyncExitStack) -> Route | None:
+    async def _announce_in_turn(self, turn: AsyncExitStack, workaround: Workaround | None) -> Route | None:
         """Wait for a route's turn, which `turn` then holds, and log the request. None if the run is stopping."""
         attempt = self._attempt
         waiter = Waiter(attempt.tenant, attempt.run.started_at)
@@ -136,7 +142,7 @@ class ModelCalls:
                 break
             await turn.aclose()
         await self._services.daily_quotas.check(attempt.tenant)
-        return await attempt.write(lambda tx: self._log_request(tx, route) if tx.run.abort is None else None)
+        return await attempt.write(lambda tx: None if tx.run.abort else self._log_request(tx, route, workaround))
 
     def _seconds_left(self) -> float | None:
         """What remains of the run's time budget, if it has one."""
@@ -146,7 +152,7 @@ class ModelCalls:
         """A pause or a drain ends a step's wait. An auxiliary request would take that for a failure, so it waits on."""
         return not self._auxiliary and (run.pausing or self._attempt.draining)
 
-    async def _call(self, route: Route, request: ModelRequest, override: Reduction | None) -> Answered:
+    async def _call(self, route: Route, request: ModelRequest, workaround: Workaround | None) -> Answered:
         """Send one request that has been logged, and stage the event of its end, however it ends."""
         attempt = self._attempt
         loop = asyncio.get_running_loop()
@@ -158,7 +164,7 @@ class ModelCalls:
         with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
             try:
                 with previews:
-                    reply = await self._interruptibly(route, request, previews, override, envelope)
+                    reply = await self._interruptibly(route, request, previews, workaround, envelope)
                 reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
                 ended.stop = reply.stop
                 return Answered(route, reply, previews)
@@ -166,6 +172,9 @@ class ModelCalls:
                 ended.stop = pb.MODEL_STOP_ERROR
                 ended.error.cause = error.cause
                 ended.error.message = str(error)
+                if self._may_heal(error):
+                    refusal = Refusal(kind=_kind_of(error, request), model=route.model.name, error=ended.error)
+                    envelope.refusal.CopyFrom(refusal)
                 raise
             finally:
                 if reply is None:
@@ -178,10 +187,10 @@ class ModelCalls:
                 attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended), envelope=envelope))
                 report(ended, reply.content if reply else ())
 
-    async def _fit(self, model: Model, request: ModelRequest, override: Reduction | None) -> ModelRequest:
+    async def _fit(self, model: Model, request: ModelRequest, workaround: Workaround | None) -> ModelRequest:
         """The request as this model can take it. The caller is warned of what that changed."""
-        if override is not None and override.model == model.name:
-            return await RequestFitter(model.name, model.profile, override).fit(request)
+        if workaround is not None and workaround.reduction.model == model.name:
+            return await RequestFitter(model.name, model.profile, workaround.reduction).fit(request)
         reduction = self.reduction_for(model)
         fitter = self._fitters.get(model.name)
         warnings = self._warnings_about(model) if fitter is None else []
@@ -201,13 +210,21 @@ class ModelCalls:
         return [] if has_replied else model.warnings
 
     async def _interruptibly(
-        self, route: Route, request: ModelRequest, previews: Previews, override: Reduction | None, envelope: Record
+        self, route: Route, request: ModelRequest, previews: Previews, workaround: Workaround | None, envelope: Record
     ) -> Reply | None:
         """An abort, a newer attempt or the time budget closes the connection at once. `envelope` gets the digest."""
         try:
             async with self._attempt.until_aborted(self._seconds_left()):
-                fitted = await self._fit(route.model, request, override)
+                fitted = await self._fit(route.model, request, workaround)
                 envelope.request_digest = await long_work.run(partial(self._digests.digest, fitted))
                 return await route.complete(fitted, previews)
         except TimeoutError:
             return None
+
+
+def _kind_of(refusal: ModelError, request: ModelRequest) -> Refusal.Kind.ValueType:
+    if refusal.cause == pb.FAILURE_CAUSE_INVALID_REQUEST:
+        return Refusal.KIND_INVALID
+    if isinstance(refusal, BodyTooLarge) and any(True for turn in request.turns for _ in files_in(turn.blocks)):
+        return Refusal.KIND_TOO_MANY_BYTES
+    return Refusal.KIND_TOO_MANY_TOKENS

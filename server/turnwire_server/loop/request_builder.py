@@ -82,8 +82,6 @@ class RequestBuilder:
         return Situation(fitted, self._signals, guarded_tools)
 
     def needs_compaction(self, tx: Transaction) -> bool:
-        if tx.run.overflow is not None:
-            return True
         limit = compaction.threshold(self.models.model.context_window, self._services.compaction)
         return self._compacted_at_step != tx.run.receipt.steps and self._size(tx.state) >= limit
 
@@ -126,12 +124,12 @@ class RequestBuilder:
         windows = (min(size, summariser.context_window) // divisor for divisor in (1, 3, 9))
         return list(dict.fromkeys(max(window, _SMALLEST_WINDOW) for window in windows))
 
-    def adopt(self, compacted: pb.Compacted) -> None:
+    def adopt(self, compacted: pb.Compacted, envelope: Record | None = None) -> None:
         # An abort may have cut the summary short, and a poor one would outlast this run.
         if self._attempt.run.abort is None:
             if compacted.summary and self.auxiliary.failure:
                 self._warn(f"a digest takes the place of the summary: {self.auxiliary.failure}")
-            self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted)))
+            self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted), envelope=envelope))
 
     async def history(self, instead: list[pb.Message] | None = None) -> list[pb.Message]:
         """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""

@@ -13,7 +13,6 @@ from turnwire_server.tools import schemas
 DEFAULT_MAX_REPEATS = 3
 MAX_INVALID_STEPS = 5
 MAX_REMINDERS = 2
-MAX_OVERFLOWS = 3
 FINAL_ANSWER = "You have used all of your steps. Call no more tools, and give your final answer now."
 
 
@@ -61,8 +60,6 @@ def must_stop(run: Run, now: float) -> Ending | None:
     receipt = run.receipt
     if run.invalid_steps >= MAX_INVALID_STEPS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"{MAX_INVALID_STEPS} steps in a row made only invalid calls")
-    if run.overflow is not None and run.overflows > MAX_OVERFLOWS:
-        return Ending(pb.STOP_REASON_DEAD_LETTER, run.overflow)
     if budget.HasField("max_tokens") and spent_tokens(receipt) >= budget.max_tokens:
         return failed(pb.STOP_REASON_BUDGET_EXCEEDED, f"the budget of {budget.max_tokens} tokens is spent")
     if budget.HasField("max_cost_usd") and spent_usd(receipt) >= Decimal(budget.max_cost_usd):

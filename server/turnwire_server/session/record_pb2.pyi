@@ -7,9 +7,11 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from turnwire.v1 import agent_pb2 as _agent_pb2
 from turnwire.v1 import content_pb2 as _content_pb2
 from turnwire.v1 import event_pb2 as _event_pb2
+from turnwire.v1 import receipt_pb2 as _receipt_pb2
 from turnwire.v1 import tool_pb2 as _tool_pb2
 from turnwire.v1 import tool_service_pb2 as _tool_service_pb2
 import builtins as _builtins
@@ -87,6 +89,8 @@ class Record(_message.Message):
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     REDUCTION_FIELD_NUMBER: _builtins.int
     CONTEXT_NOTE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    WORKAROUND_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -136,6 +140,14 @@ class Record(_message.Message):
     def context_note(self) -> Global___ContextNote:
         """On a note with the label "context": what its words say."""
 
+    @_builtins.property
+    def refusal(self) -> Global___Refusal:
+        """On model_call_ended: the provider found fault with a step's request."""
+
+    @_builtins.property
+    def workaround(self) -> Global___Workaround:
+        """On model_call_started: what the request tries after a refusal. On compacted: what the next request tries."""
+
     def __init__(
         self,
         *,
@@ -155,16 +167,116 @@ class Record(_message.Message):
         request_digest: _builtins.bytes = ...,
         reduction: Global___Reduction | None = ...,
         context_note: Global___ContextNote | None = ...,
+        refusal: Global___Refusal | None = ...,
+        workaround: Global___Workaround | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "event", b"event", "plan", b"plan", "reduction", b"reduction", "returned", b"returned", "sub_agent_call", b"sub_agent_call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "event", b"event", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "request_digest", b"request_digest", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "request_digest", b"request_digest", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__approval_reason) -> _WhichOneofReturnType__approval_reason | None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
+
+@_typing.final
+class Refusal(_message.Message):
+    """A provider's refusal of a step's request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Refusal._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: Refusal._Kind.ValueType  # 0
+        KIND_TOO_MANY_TOKENS: Refusal._Kind.ValueType  # 1
+        """An overflow that only a shorter history can mend."""
+        KIND_TOO_MANY_BYTES: Refusal._Kind.ValueType  # 2
+        """An overflow whose likely cause is the request's images and documents."""
+        KIND_INVALID: Refusal._Kind.ValueType  # 3
+        """Anything in the request may be the cause."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
+        """Each leaves more to be tried than the one before."""
+
+    KIND_UNSPECIFIED: Refusal.Kind.ValueType  # 0
+    KIND_TOO_MANY_TOKENS: Refusal.Kind.ValueType  # 1
+    """An overflow that only a shorter history can mend."""
+    KIND_TOO_MANY_BYTES: Refusal.Kind.ValueType  # 2
+    """An overflow whose likely cause is the request's images and documents."""
+    KIND_INVALID: Refusal.Kind.ValueType  # 3
+    """Anything in the request may be the cause."""
+
+    KIND_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    kind: Global___Refusal.Kind.ValueType
+    model: _builtins.str
+    """As "provider:name"."""
+    @_builtins.property
+    def error(self) -> _receipt_pb2.Failure: ...
+    def __init__(
+        self,
+        *,
+        kind: Global___Refusal.Kind.ValueType = ...,
+        model: _builtins.str = ...,
+        error: _receipt_pb2.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "kind", b"kind", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
+
+@_typing.final
+class Workaround(_message.Message):
+    """One way to send a refused request again. It changes nothing in the session unless the model then answers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    REDUCTION_FIELD_NUMBER: _builtins.int
+    COMPACTIONS_FIELD_NUMBER: _builtins.int
+    IS_PROBE_FIELD_NUMBER: _builtins.int
+    DESCRIPTIONS_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    """Its place in the list of workarounds, from 1."""
+    is_probe: _builtins.bool
+    """Only the user's newest message is sent, and the reply is not used."""
+    @_builtins.property
+    def reduction(self) -> Global___Reduction:
+        """All that is left out for the model that refused."""
+
+    @_builtins.property
+    def compactions(self) -> _containers.RepeatedCompositeFieldContainer[_event_pb2.Compacted]:
+        """Applied to the history in turn."""
+
+    @_builtins.property
+    def descriptions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it changes, in words for a warning."""
+
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        reduction: Global___Reduction | None = ...,
+        compactions: _abc.Iterable[_event_pb2.Compacted] | None = ...,
+        is_probe: _builtins.bool = ...,
+        descriptions: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reduction", b"reduction"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compactions", b"compactions", "descriptions", b"descriptions", "is_probe", b"is_probe", "position", b"position", "reduction", b"reduction"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Workaround: _TypeAlias = Workaround  # noqa: Y015
 
 @_typing.final
 class ContextNote(_message.Message):

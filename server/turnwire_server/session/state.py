@@ -13,7 +13,15 @@ from typing import Any, NamedTuple, TypeVar, get_origin
 
 from turnwire import v1 as pb
 from turnwire_server.session import run_states
-from turnwire_server.session.record_pb2 import BoundTool, ContextNote, Plan, Reduction, ResolvableCall
+from turnwire_server.session.record_pb2 import (
+    BoundTool,
+    ContextNote,
+    Plan,
+    Reduction,
+    Refusal,
+    ResolvableCall,
+    Workaround,
+)
 
 INTENT = "_i"
 """The argument in which a model says why it makes a call."""
@@ -158,6 +166,15 @@ class Briefing(NamedTuple):
         return Briefing(Situation(skills, dict(note.signals), frozenset(note.guarded_tools)), instructions)
 
 
+class Healing(NamedTuple):
+    """How far a step has come since its request was refused."""
+
+    refusal: Refusal
+    latest: Workaround
+    is_unanswered: bool = False
+    """The provider has neither taken nor refused `latest`, so that is still the one to try."""
+
+
 class FailedAttempt(NamedTuple):
     """Why an attempt failed, and how long the run then waited."""
 
@@ -216,10 +233,8 @@ class Run:
     leaks: dict[str, int] = field(default_factory=dict)
     """Replies in a row that leaked the model's internal format, by the remedy that was used."""
     leaky_model_call: int = 0
-    overflows: int = 0
-    """Requests in a row that did not fit the model's window."""
-    overflow: pb.Failure | None = None
-    """The provider's complaint, until compaction answers it."""
+    healing: Healing | None = None
+    """Set from a refusal until the model replies or the user speaks."""
     invalid_steps: int = 0
     """Steps in a row whose calls were all invalid."""
     repeats: dict[bytes, Repeats] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from turnwire_server.session import asides, compacted
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
 from turnwire_server.session.fold import old_notes, resolutions
 from turnwire_server.session.fold.runs import wake
+from turnwire_server.session.fold.steps import begin_workaround
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Briefing, Call, Run, SessionState
 
@@ -51,7 +52,7 @@ def history_compacted(state: SessionState, record: Record) -> None:
     state.reported_tokens = state.reported_length = 0
     state.briefing = Briefing()
     if state.run:
-        state.run.overflow = None
+        begin_workaround(state.run, record)
 
 
 def warning(state: SessionState, run: Run, record: Record) -> None:
@@ -84,6 +85,7 @@ def _take_into_run(run: Run, message: pb.Message) -> None:
         run.reminders[message.label] = run.reminders.get(message.label, 0) + 1
     elif message.role == pb.ROLE_USER:
         run.fell_silent = False
+        run.healing = None
         run.invalid_steps = 0
         run.reminders.clear()
         run.repeats.clear()

@@ -3,9 +3,9 @@
 from turnwire import v1 as pb
 from turnwire_server.session import receipt
 from turnwire_server.session.content import results_message
-from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.record_pb2 import Record, Refusal, Workaround
 from turnwire_server.session.run_states import IllegalEvent
-from turnwire_server.session.state import Call, Run, SessionState
+from turnwire_server.session.state import Call, Healing, Run, SessionState
 
 
 def step_started(state: SessionState, run: Run, record: Record) -> None:
@@ -41,6 +41,8 @@ def model_call_started(state: SessionState, run: Run, record: Record) -> None:
     run.open_model_call = record.event.model_call_started
     run.model_calls += 1
     run.model_call_sequence = state.sequence
+    if run.healing:
+        begin_workaround(run, record)
 
 
 def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
@@ -50,18 +52,28 @@ def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
         raise IllegalEvent("no model call is open")
     run.open_model_call = None
     receipt.count_model_call(run.receipt, started.model, ended)
-    if started.auxiliary:
-        return
-    if ended.stop == pb.MODEL_STOP_ERROR:
-        if ended.error.cause == pb.FAILURE_CAUSE_CONTEXT_OVERFLOW and run.overflow is None:
-            run.overflows += 1
-            run.overflow = ended.error
-    elif ended.stop != pb.MODEL_STOP_INTERRUPTED:
-        run.overflows = 0
-        run.overflow = None
+    if ended.stop in (pb.MODEL_STOP_ERROR, pb.MODEL_STOP_INTERRUPTED):
+        if record.HasField("refusal"):
+            run.healing = _after_refusal(run.healing, record.refusal)
+    elif started.auxiliary:
+        run.healing = run.healing and run.healing._replace(is_unanswered=False)
+    else:
+        run.healing = None
         run.failed_attempts.clear()
         state.reported_tokens = ended.usage.input_tokens
         state.reported_length = len(state.history)
+
+
+def begin_workaround(run: Run, record: Record) -> None:
+    if run.healing and record.HasField("workaround"):
+        run.healing = Healing(run.healing.refusal, record.workaround, is_unanswered=True)
+
+
+def _after_refusal(healing: Healing | None, refusal: Refusal) -> Healing:
+    """Healing begins again for another model, and for a kind of refusal that leaves more to be tried."""
+    if healing is None or refusal.model != healing.refusal.model or refusal.kind > healing.refusal.kind:
+        return Healing(refusal, Workaround())
+    return healing._replace(is_unanswered=False)
 
 
 def leak_detected(state: SessionState, run: Run, record: Record) -> None:
