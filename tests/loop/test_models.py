@@ -163,11 +163,11 @@ async def test_a_retry_stays_within_the_providers_range_of_temperature(serve, mo
     assert (await ask((await serve(CHECKED, api="anthropic")).client)).text == "done"
 
 
-@pytest.mark.parametrize(("reply", "remedy"), [(LEAK, "retry"), (f"Clean.\n{LEAK}", "truncate")])
-async def test_a_third_leak_escalates(serve, model, ask, reply, remedy):
+@pytest.mark.parametrize(("reply", "action"), [(LEAK, "retry"), (f"Clean.\n{LEAK}", "truncate")])
+async def test_a_third_leak_escalates(serve, model, ask, reply, action):
     model.script = lambda _: reply
     result = await ask((await serve(CHECKED)).client)
-    assert (result.reason, actions(result.events)) == ("model_error", [remedy, remedy, "escalate"])
+    assert (result.reason, actions(result.events)) == ("model_error", [action, action, "escalate"])
 
 
 async def test_leaks_are_checked_by_default_only_for_models_that_have_them(client, model, ask):

@@ -1,4 +1,4 @@
-"""Writes a model's reply into the log, after the remedies for a leak or a broken format."""
+"""Writes a model's reply into the log, and deals with one that leaks or breaks the format of calls."""
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
@@ -8,6 +8,7 @@ from turnwire_server.models import harmony
 from turnwire_server.models.interface import Reply
 from turnwire_server.session.changes import Ending, end_run, end_step, failed
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
+from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.registry import Registry, wire_name
@@ -20,8 +21,12 @@ def find_leak(run: Run, answered: Answered, registry: Registry) -> harmony.Leak 
     if not answered.route.model.checks_leaks:
         return None
     truncatable = {wire_name(tool.name): tool.truncatable_arguments for tool in registry.offered}
-    leaks = run.leaks
-    return harmony.inspect(answered.reply.content, truncatable, leaks.get("truncate", 0), leaks.get("retry", 0))
+    return harmony.inspect(answered.reply.content, truncatable, *_leaks_in_a_row(run))
+
+
+def _leaks_in_a_row(run: Run) -> tuple[int, int]:
+    """How many replies were truncated, and how many asked for again, since the last clean one."""
+    return run.reminders.get("leak_truncate", 0), run.reminders.get("leak_retry", 0)
 
 
 def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
@@ -51,7 +56,8 @@ def record(registry: Registry, reply: Reply, message: pb.Message, leak: harmony.
 def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.Leak | None) -> Ending | None:
     run = tx.run
     if leak is not None:
-        tx.add(pb.Event(leak_detected=leak.audit))
+        label = f"leak_{leak.audit.action}"
+        tx.add(pb.Event(leak_detected=leak.audit), Record(reminders={label: run.reminders.get(label, 0) + 1}))
         if leak.audit.action == "retry":
             return None
         if leak.audit.action == "escalate":
@@ -59,7 +65,9 @@ def _take_in(tx: Transaction, reply: Reply, message: pb.Message, leak: harmony.L
     if len(calls_of(message.content)) > MAX_CALLS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"one reply made over {MAX_CALLS} calls")
     if message.content:
-        tx.add(pb.Event(message_added=message))
+        ends_leaks = leak is None and _leaks_in_a_row(run) != (0, 0)
+        reset = Record(reminders={"leak_truncate": 0, "leak_retry": 0}) if ends_leaks else None
+        tx.add(pb.Event(message_added=message), reset)
     # A leak often runs on to the output limit, and that end of the reply is gone.
     stop = pb.MODEL_STOP_END if leak and reply.stop == pb.MODEL_STOP_LENGTH else reply.stop
     if ending := stop_rules.cut_off(run, stop) or (None if tx.state.steered() else stop_rules.repeated_call(run)):

@@ -18,7 +18,7 @@ def step_request(
 ) -> ModelRequest:
     agent = run.plan.agent
     temperature = agent.temperature if agent.HasField("temperature") else None
-    if retries := run.leaks.get("retry", 0):
+    if retries := run.reminders.get("leak_retry", 0):
         temperature = min(2, (1 if temperature is None else temperature) + retries * harmony.TEMPERATURE_STEP)
     return ModelRequest(
         system,

@@ -1,4 +1,4 @@
-"""Finds where a model has spilled Harmony, its internal format, into a reply, and picks the remedy. Pure."""
+"""Finds where a model has spilled Harmony, its internal format, into a reply, and picks the action. Pure."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from turnwire_server.models.adapters.json_members import members
 
 TEMPERATURE_STEP = 0.05
 MAX_USES = 2
-"""Of each remedy, between two clean replies."""
+"""Of each action, between two clean replies."""
 
 _MARKER = r"\bto=functions\.[\w-]+"
 _SUSPECT = re.compile(rf"(?P<token><\|(?:start|end|channel|message|call|return)\|>)|{_MARKER}", re.ASCII)
@@ -39,7 +39,7 @@ _JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"?', re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Leak:
-    """A leak that was found in a reply, and its remedy."""
+    """A leak that was found in a reply, and what is done about it."""
 
     audit: pb.LeakDetected
     kept: list[pb.Block]
@@ -60,7 +60,7 @@ class _BlockLeak:
 def inspect(
     content: Sequence[pb.Block], truncatable: Mapping[str, Mapping[str, str]], truncations: int, retries: int
 ) -> Leak | None:
-    """`truncatable` maps a tool's name to {argument: marker}. The counts are remedies used since a clean reply."""
+    """`truncatable` maps a tool's name to {argument: marker}. The counts are of actions taken since a clean reply."""
     for index, block in enumerate(content):
         if block_leak := _examine(block, truncatable):
             kept = [] if block_leak.remainder is None else _kept(content[:index], block_leak.remainder)

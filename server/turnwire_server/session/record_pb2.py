@@ -30,7 +30,7 @@ from turnwire.v1 import tool_pb2 as turnwire_dot_v1_dot_tool__pb2
 from turnwire.v1 import tool_service_pb2 as turnwire_dot_v1_dot_tool__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$turnwire_server/session/record.proto\x12\x17turnwire_server.session\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x16turnwire/v1/tool.proto\x1a\x1eturnwire/v1/tool_service.proto\";\n\x07Records\x12\x30\n\x07records\x18\x01 \x03(\x0b\x32\x1f.turnwire_server.session.Record\"\x86\x06\n\x06Record\x12!\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Event\x12+\n\x04plan\x18\x02 \x01(\x0b\x32\x1d.turnwire_server.session.Plan\x12\x11\n\tgoes_next\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08\x65xecutor\x18\x05 \x01(\t\x12)\n\x08returned\x18\x06 \x01(\x0b\x32\x17.turnwire.v1.CallResult\x12\x0f\n\x07\x63\x61ll_id\x18\x07 \x01(\t\x12\x15\n\rguarded_tools\x18\x08 \x03(\t\x12#\n\x04\x63\x61ll\x18\t \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12?\n\x0esub_agent_call\x18\x16 \x01(\x0b\x32\'.turnwire_server.session.ResolvableCall\x12\x1c\n\x0f\x61pproval_reason\x18\x15 \x01(\tH\x00\x88\x01\x01\x12\x46\n\x0c\x66ile_digests\x18\x1e \x03(\x0b\x32\x30.turnwire_server.session.Record.FileDigestsEntry\x12\x1a\n\x12\x64\x65\x66initions_digest\x18\x1f \x01(\x0c\x12\x16\n\x0erequest_digest\x18  \x01(\x0c\x12\x35\n\treduction\x18\x14 \x01(\x0b\x32\".turnwire_server.session.Reduction\x12:\n\x0c\x63ontext_note\x18< \x01(\x0b\x32$.turnwire_server.session.ContextNote\x12\x31\n\x07refusal\x18= \x01(\x0b\x32 .turnwire_server.session.Refusal\x12\x37\n\nworkaround\x18> \x01(\x0b\x32#.turnwire_server.session.Workaround\x1a\x32\n\x10\x46ileDigestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x12\n\x10_approval_reason\"\xd5\x01\n\x07Refusal\x12\x33\n\x04kind\x18\x01 \x01(\x0e\x32%.turnwire_server.session.Refusal.Kind\x12\r\n\x05model\x18\x02 \x01(\t\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.Failure\"a\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_TOO_MANY_TOKENS\x10\x01\x12\x17\n\x13KIND_TOO_MANY_BYTES\x10\x02\x12\x10\n\x0cKIND_INVALID\x10\x03\"\xaa\x01\n\nWorkaround\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x35\n\treduction\x18\x02 \x01(\x0b\x32\".turnwire_server.session.Reduction\x12+\n\x0b\x63ompactions\x18\x03 \x03(\x0b\x32\x16.turnwire.v1.Compacted\x12\x10\n\x08is_probe\x18\x04 \x01(\x08\x12\x14\n\x0c\x64\x65scriptions\x18\x05 \x03(\t\"\xab\x02\n\x0b\x43ontextNote\x12\x0e\n\x06skills\x18\x01 \x03(\t\x12L\n\x0cinstructions\x18\x02 \x03(\x0b\x32\x36.turnwire_server.session.ContextNote.InstructionsEntry\x12\x42\n\x07signals\x18\x03 \x03(\x0b\x32\x31.turnwire_server.session.ContextNote.SignalsEntry\x12\x15\n\rguarded_tools\x18\x04 \x03(\t\x1a\x33\n\x11InstructionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xae\x01\n\tReduction\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x11reasoning_through\x18\x02 \x01(\x03\x12\x16\n\x0eimages_through\x18\x03 \x01(\x03\x12\x14\n\x0cpdfs_through\x18\x04 \x01(\x03\x12\x1c\n\x14only_readable_images\x18\x05 \x01(\x08\x12\x14\n\x0csmall_images\x18\x06 \x01(\x08\x12\x15\n\rbasic_schemas\x18\x07 \x01(\x08\"\x9b\x07\n\x04Plan\x12!\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x31\n\x05tools\x18\x02 \x03(\x0b\x32\".turnwire_server.session.BoundTool\x12\x34\n\x06prompt\x18\x03 \x03(\x0b\x32$.turnwire_server.session.PromptBlock\x12,\n\x05hooks\x18\x04 \x03(\x0b\x32\x1d.turnwire_server.session.Hook\x12!\n\x05input\x18\x05 \x03(\x0b\x32\x12.turnwire.v1.Block\x12;\n\x07signals\x18\x06 \x03(\x0b\x32*.turnwire_server.session.Plan.SignalsEntry\x12\x10\n\x08user_key\x18\x07 \x01(\t\x12\x12\n\nunattended\x18\x08 \x01(\x08\x12\x17\n\x0fmerge_deltas_ms\x18\t \x01(\x05\x12\x15\n\rskill_folders\x18\n \x03(\t\x12\x0e\n\x06skills\x18\x0b \x03(\t\x12\x17\n\x0freplaces_skills\x18( \x01(\x08\x12\x1b\n\x13hide_inactive_tools\x18\x0c \x01(\x08\x12\x15\n\rreview_memory\x18\r \x01(\x08\x12\x10\n\x08warnings\x18\x0e \x03(\t\x12\x0f\n\x07\x62locked\x18\x0f \x01(\t\x12\x46\n\rtrace_context\x18\x10 \x03(\x0b\x32/.turnwire_server.session.Plan.TraceContextEntry\x12#\n\x04\x63\x61ll\x18\x11 \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12\x15\n\rworkflow_json\x18\x12 \x01(\t\x12\x12\n\ninput_json\x18\x13 \x01(\t\x12\x13\n\x0bskill_names\x18\x14 \x03(\t\x12\x18\n\x10private_toolsets\x18\x15 \x03(\t\x12\x12\n\nscan_input\x18\x16 \x01(\t\x12\x13\n\x06memory\x18\x17 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0froot_session_id\x18\x18 \x01(\t\x12\x12\n\nmessage_id\x18) \x01(\t\x12\x16\n\x0eprovider_tools\x18\x32 \x03(\t\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_memory\")\n\x0bPromptBlock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xc0\x01\n\tBoundTool\x12/\n\ndefinition\x18\x01 \x01(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06origin\x18\x03 \x01(\t\x12\x13\n\x0borigin_name\x18\x04 \x01(\t\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x12\n\ndisallowed\x18\x06 \x01(\x08\x12\x0e\n\x06skills\x18\x07 \x03(\t\x12\x1a\n\x12\x62rought_by_request\x18\x08 \x01(\x08\"E\n\x04Hook\x12\x0f\n\x07toolset\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x08\"\xdd\x01\n\x0eResolvableCall\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.turnwire.v1.PendingCall\x12\r\n\x05token\x18\x02 \x01(\t\x12\x30\n\x04tool\x18\x03 \x01(\x0b\x32\".turnwire_server.session.BoundTool\x12,\n\x05hooks\x18\x04 \x03(\x0b\x32\x1d.turnwire_server.session.Hook\x12\x1f\n\x04\x63\x61ll\x18\x05 \x01(\x0b\x32\x11.turnwire.v1.Call\x12\x13\n\x0bown_call_id\x18\x06 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$turnwire_server/session/record.proto\x12\x17turnwire_server.session\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x16turnwire/v1/tool.proto\x1a\x1eturnwire/v1/tool_service.proto\";\n\x07Records\x12\x30\n\x07records\x18\x01 \x03(\x0b\x32\x1f.turnwire_server.session.Record\"\xfb\x06\n\x06Record\x12!\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Event\x12+\n\x04plan\x18\x02 \x01(\x0b\x32\x1d.turnwire_server.session.Plan\x12\x11\n\tgoes_next\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08\x65xecutor\x18\x05 \x01(\t\x12)\n\x08returned\x18\x06 \x01(\x0b\x32\x17.turnwire.v1.CallResult\x12\x0f\n\x07\x63\x61ll_id\x18\x07 \x01(\t\x12\x15\n\rguarded_tools\x18\x08 \x03(\t\x12#\n\x04\x63\x61ll\x18\t \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12?\n\x0esub_agent_call\x18\x16 \x01(\x0b\x32\'.turnwire_server.session.ResolvableCall\x12\x1c\n\x0f\x61pproval_reason\x18\x15 \x01(\tH\x00\x88\x01\x01\x12\x46\n\x0c\x66ile_digests\x18\x1e \x03(\x0b\x32\x30.turnwire_server.session.Record.FileDigestsEntry\x12\x1a\n\x12\x64\x65\x66initions_digest\x18\x1f \x01(\x0c\x12\x16\n\x0erequest_digest\x18  \x01(\x0c\x12\x35\n\treduction\x18\x14 \x01(\x0b\x32\".turnwire_server.session.Reduction\x12:\n\x0c\x63ontext_note\x18< \x01(\x0b\x32$.turnwire_server.session.ContextNote\x12\x31\n\x07refusal\x18= \x01(\x0b\x32 .turnwire_server.session.Refusal\x12\x37\n\nworkaround\x18> \x01(\x0b\x32#.turnwire_server.session.Workaround\x12\x41\n\treminders\x18? \x03(\x0b\x32..turnwire_server.session.Record.RemindersEntry\x1a\x32\n\x10\x46ileDigestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x30\n\x0eRemindersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x12\n\x10_approval_reason\"\xd5\x01\n\x07Refusal\x12\x33\n\x04kind\x18\x01 \x01(\x0e\x32%.turnwire_server.session.Refusal.Kind\x12\r\n\x05model\x18\x02 \x01(\t\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.Failure\"a\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_TOO_MANY_TOKENS\x10\x01\x12\x17\n\x13KIND_TOO_MANY_BYTES\x10\x02\x12\x10\n\x0cKIND_INVALID\x10\x03\"\xaa\x01\n\nWorkaround\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x35\n\treduction\x18\x02 \x01(\x0b\x32\".turnwire_server.session.Reduction\x12+\n\x0b\x63ompactions\x18\x03 \x03(\x0b\x32\x16.turnwire.v1.Compacted\x12\x10\n\x08is_probe\x18\x04 \x01(\x08\x12\x14\n\x0c\x64\x65scriptions\x18\x05 \x03(\t\"\xab\x02\n\x0b\x43ontextNote\x12\x0e\n\x06skills\x18\x01 \x03(\t\x12L\n\x0cinstructions\x18\x02 \x03(\x0b\x32\x36.turnwire_server.session.ContextNote.InstructionsEntry\x12\x42\n\x07signals\x18\x03 \x03(\x0b\x32\x31.turnwire_server.session.ContextNote.SignalsEntry\x12\x15\n\rguarded_tools\x18\x04 \x03(\t\x1a\x33\n\x11InstructionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xae\x01\n\tReduction\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x11reasoning_through\x18\x02 \x01(\x03\x12\x16\n\x0eimages_through\x18\x03 \x01(\x03\x12\x14\n\x0cpdfs_through\x18\x04 \x01(\x03\x12\x1c\n\x14only_readable_images\x18\x05 \x01(\x08\x12\x14\n\x0csmall_images\x18\x06 \x01(\x08\x12\x15\n\rbasic_schemas\x18\x07 \x01(\x08\"\x9b\x07\n\x04Plan\x12!\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x31\n\x05tools\x18\x02 \x03(\x0b\x32\".turnwire_server.session.BoundTool\x12\x34\n\x06prompt\x18\x03 \x03(\x0b\x32$.turnwire_server.session.PromptBlock\x12,\n\x05hooks\x18\x04 \x03(\x0b\x32\x1d.turnwire_server.session.Hook\x12!\n\x05input\x18\x05 \x03(\x0b\x32\x12.turnwire.v1.Block\x12;\n\x07signals\x18\x06 \x03(\x0b\x32*.turnwire_server.session.Plan.SignalsEntry\x12\x10\n\x08user_key\x18\x07 \x01(\t\x12\x12\n\nunattended\x18\x08 \x01(\x08\x12\x17\n\x0fmerge_deltas_ms\x18\t \x01(\x05\x12\x15\n\rskill_folders\x18\n \x03(\t\x12\x0e\n\x06skills\x18\x0b \x03(\t\x12\x17\n\x0freplaces_skills\x18( \x01(\x08\x12\x1b\n\x13hide_inactive_tools\x18\x0c \x01(\x08\x12\x15\n\rreview_memory\x18\r \x01(\x08\x12\x10\n\x08warnings\x18\x0e \x03(\t\x12\x0f\n\x07\x62locked\x18\x0f \x01(\t\x12\x46\n\rtrace_context\x18\x10 \x03(\x0b\x32/.turnwire_server.session.Plan.TraceContextEntry\x12#\n\x04\x63\x61ll\x18\x11 \x01(\x0b\x32\x15.turnwire.v1.ToolCall\x12\x15\n\rworkflow_json\x18\x12 \x01(\t\x12\x12\n\ninput_json\x18\x13 \x01(\t\x12\x13\n\x0bskill_names\x18\x14 \x03(\t\x12\x18\n\x10private_toolsets\x18\x15 \x03(\t\x12\x12\n\nscan_input\x18\x16 \x01(\t\x12\x13\n\x06memory\x18\x17 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0froot_session_id\x18\x18 \x01(\t\x12\x12\n\nmessage_id\x18) \x01(\t\x12\x16\n\x0eprovider_tools\x18\x32 \x03(\t\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_memory\")\n\x0bPromptBlock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xc0\x01\n\tBoundTool\x12/\n\ndefinition\x18\x01 \x01(\x0b\x32\x1b.turnwire.v1.ToolDefinition\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06origin\x18\x03 \x01(\t\x12\x13\n\x0borigin_name\x18\x04 \x01(\t\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x12\n\ndisallowed\x18\x06 \x01(\x08\x12\x0e\n\x06skills\x18\x07 \x03(\t\x12\x1a\n\x12\x62rought_by_request\x18\x08 \x01(\x08\"E\n\x04Hook\x12\x0f\n\x07toolset\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x08\"\xdd\x01\n\x0eResolvableCall\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.turnwire.v1.PendingCall\x12\r\n\x05token\x18\x02 \x01(\t\x12\x30\n\x04tool\x18\x03 \x01(\x0b\x32\".turnwire_server.session.BoundTool\x12,\n\x05hooks\x18\x04 \x03(\x0b\x32\x1d.turnwire_server.session.Hook\x12\x1f\n\x04\x63\x61ll\x18\x05 \x01(\x0b\x32\x11.turnwire.v1.Call\x12\x13\n\x0bown_call_id\x18\x06 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RECORD_FILEDIGESTSENTRY']._loaded_options = None
   _globals['_RECORD_FILEDIGESTSENTRY']._serialized_options = b'8\001'
+  _globals['_RECORD_REMINDERSENTRY']._loaded_options = None
+  _globals['_RECORD_REMINDERSENTRY']._serialized_options = b'8\001'
   _globals['_CONTEXTNOTE_INSTRUCTIONSENTRY']._loaded_options = None
   _globals['_CONTEXTNOTE_INSTRUCTIONSENTRY']._serialized_options = b'8\001'
   _globals['_CONTEXTNOTE_SIGNALSENTRY']._loaded_options = None
@@ -50,35 +52,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDS']._serialized_start=225
   _globals['_RECORDS']._serialized_end=284
   _globals['_RECORD']._serialized_start=287
-  _globals['_RECORD']._serialized_end=1061
-  _globals['_RECORD_FILEDIGESTSENTRY']._serialized_start=991
-  _globals['_RECORD_FILEDIGESTSENTRY']._serialized_end=1041
-  _globals['_REFUSAL']._serialized_start=1064
-  _globals['_REFUSAL']._serialized_end=1277
-  _globals['_REFUSAL_KIND']._serialized_start=1180
-  _globals['_REFUSAL_KIND']._serialized_end=1277
-  _globals['_WORKAROUND']._serialized_start=1280
-  _globals['_WORKAROUND']._serialized_end=1450
-  _globals['_CONTEXTNOTE']._serialized_start=1453
-  _globals['_CONTEXTNOTE']._serialized_end=1752
-  _globals['_CONTEXTNOTE_INSTRUCTIONSENTRY']._serialized_start=1653
-  _globals['_CONTEXTNOTE_INSTRUCTIONSENTRY']._serialized_end=1704
-  _globals['_CONTEXTNOTE_SIGNALSENTRY']._serialized_start=1706
-  _globals['_CONTEXTNOTE_SIGNALSENTRY']._serialized_end=1752
-  _globals['_REDUCTION']._serialized_start=1755
-  _globals['_REDUCTION']._serialized_end=1929
-  _globals['_PLAN']._serialized_start=1932
-  _globals['_PLAN']._serialized_end=2855
-  _globals['_PLAN_SIGNALSENTRY']._serialized_start=1706
-  _globals['_PLAN_SIGNALSENTRY']._serialized_end=1752
-  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_start=2793
-  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_end=2844
-  _globals['_PROMPTBLOCK']._serialized_start=2857
-  _globals['_PROMPTBLOCK']._serialized_end=2898
-  _globals['_BOUNDTOOL']._serialized_start=2901
-  _globals['_BOUNDTOOL']._serialized_end=3093
-  _globals['_HOOK']._serialized_start=3095
-  _globals['_HOOK']._serialized_end=3164
-  _globals['_RESOLVABLECALL']._serialized_start=3167
-  _globals['_RESOLVABLECALL']._serialized_end=3388
+  _globals['_RECORD']._serialized_end=1178
+  _globals['_RECORD_FILEDIGESTSENTRY']._serialized_start=1058
+  _globals['_RECORD_FILEDIGESTSENTRY']._serialized_end=1108
+  _globals['_RECORD_REMINDERSENTRY']._serialized_start=1110
+  _globals['_RECORD_REMINDERSENTRY']._serialized_end=1158
+  _globals['_REFUSAL']._serialized_start=1181
+  _globals['_REFUSAL']._serialized_end=1394
+  _globals['_REFUSAL_KIND']._serialized_start=1297
+  _globals['_REFUSAL_KIND']._serialized_end=1394
+  _globals['_WORKAROUND']._serialized_start=1397
+  _globals['_WORKAROUND']._serialized_end=1567
+  _globals['_CONTEXTNOTE']._serialized_start=1570
+  _globals['_CONTEXTNOTE']._serialized_end=1869
+  _globals['_CONTEXTNOTE_INSTRUCTIONSENTRY']._serialized_start=1770
+  _globals['_CONTEXTNOTE_INSTRUCTIONSENTRY']._serialized_end=1821
+  _globals['_CONTEXTNOTE_SIGNALSENTRY']._serialized_start=1823
+  _globals['_CONTEXTNOTE_SIGNALSENTRY']._serialized_end=1869
+  _globals['_REDUCTION']._serialized_start=1872
+  _globals['_REDUCTION']._serialized_end=2046
+  _globals['_PLAN']._serialized_start=2049
+  _globals['_PLAN']._serialized_end=2972
+  _globals['_PLAN_SIGNALSENTRY']._serialized_start=1823
+  _globals['_PLAN_SIGNALSENTRY']._serialized_end=1869
+  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_start=2910
+  _globals['_PLAN_TRACECONTEXTENTRY']._serialized_end=2961
+  _globals['_PROMPTBLOCK']._serialized_start=2974
+  _globals['_PROMPTBLOCK']._serialized_end=3015
+  _globals['_BOUNDTOOL']._serialized_start=3018
+  _globals['_BOUNDTOOL']._serialized_end=3210
+  _globals['_HOOK']._serialized_start=3212
+  _globals['_HOOK']._serialized_end=3281
+  _globals['_RESOLVABLECALL']._serialized_start=3284
+  _globals['_RESOLVABLECALL']._serialized_end=3505
 # @@protoc_insertion_point(module_scope)

@@ -229,10 +229,7 @@ class Run:
     fell_silent: bool = False
     """The latest step's reply was empty, and the model has had no input or reminder since."""
     reminders: dict[str, int] = field(default_factory=dict)
-    """How many notes the model has had since the user last spoke, by label."""
-    leaks: dict[str, int] = field(default_factory=dict)
-    """Replies in a row that leaked the model's internal format, by the remedy that was used."""
-    leaky_model_call: int = 0
+    """How many second chances the model has had since the user last spoke, by label. Each note counts as one."""
     healing: Healing | None = None
     """Set from a refusal until the model replies or the user speaks."""
     invalid_steps: int = 0

@@ -44,7 +44,7 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "model_call_started": steps.model_call_started,
     "model_call_ended": steps.model_call_ended,
     "model_switched": _no_change,
-    "leak_detected": steps.leak_detected,
+    "leak_detected": _no_change,
     "tool_started": calls.tool_started,
     "tool_dispatched": calls.tool_dispatched,
     "tool_handed_back": calls.tool_handed_back,
@@ -92,6 +92,8 @@ def _apply(state: SessionState, record: Record, kind: str) -> Run | None:
     run = state.find_run(event.run_id)
     if run is None and kind in ("run_queued", "run_started") and record.HasField("plan"):
         run = runs.admit(state, record, getattr(event, kind))
+    if record.reminders and run is not None:
+        run.reminders.update(record.reminders)
     if kind in _SESSION_EVENTS:
         _SESSION_EVENTS[kind](state, record)
     elif kind not in _RUN_EVENTS:

@@ -78,8 +78,6 @@ def _take_into_run(run: Run, message: pb.Message) -> None:
         if message.label == PAUSED_LABEL:
             run.reminders["resume"] = 1
         run.calls = {call.call_id: Call(call) for call in calls_of(message.content)}
-        if run.leaks and run.leaky_model_call != run.model_calls:
-            run.leaks.clear()
     elif message.role == pb.ROLE_NOTE:
         run.fell_silent = False
         run.reminders[message.label] = run.reminders.get(message.label, 0) + 1

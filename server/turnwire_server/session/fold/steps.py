@@ -74,9 +74,3 @@ def _after_refusal(healing: Healing | None, refusal: Refusal) -> Healing:
     if healing is None or refusal.model != healing.refusal.model or refusal.kind > healing.refusal.kind:
         return Healing(refusal, Workaround())
     return healing._replace(is_unanswered=False)
-
-
-def leak_detected(state: SessionState, run: Run, record: Record) -> None:
-    action = record.event.leak_detected.action
-    run.leaks[action] = run.leaks.get(action, 0) + 1
-    run.leaky_model_call = run.model_calls
