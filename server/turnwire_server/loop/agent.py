@@ -12,7 +12,6 @@ from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.services import Services
 from turnwire_server.loop.worker import Worker
 from turnwire_server.models.fallback import Route
-from turnwire_server.models.interface import ModelError
 from turnwire_server.session.changes import Ending, apply_input, start_step
 from turnwire_server.session.state import Healing
 from turnwire_server.session.transaction import Transaction
@@ -59,7 +58,7 @@ class AgentWorker(Worker):
             tx.add_note(*verdict)
         return Ending(pb.STOP_REASON_PAUSED) if run.pausing else stop_rules.must_stop(run, tx.now)
 
-    async def _ask_model(self, announced: Route | ModelError | None) -> None:
+    async def _ask_model(self, announced: Route | None) -> None:
         if answered := await self._requests.models.complete(await self._requests.request(), announced):
             await self._take_reply(answered)
 

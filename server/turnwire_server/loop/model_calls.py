@@ -56,14 +56,14 @@ class ModelCalls:
         self._fitters: dict[str, RequestFitter] = {}
         self._digests = RequestDigests()
 
-    def announce(self, tx: Transaction) -> Route | ModelError | None:
-        """Choose a model and key, and log the request to come. None if it may first have to wait for its turn."""
+    def announce(self, tx: Transaction) -> Route | None:
+        """Choose a model and key, and log the request to come. None leaves that to `complete`, which can wait."""
         if self._chain.may_wait() or self._services.daily_quotas.apply_to(self._attempt.tenant):
             return None
         try:
             return self._log_request(tx, self._chain.pick())
-        except ModelError as nothing_left:
-            return nothing_left
+        except ModelError:
+            return None  # No route is left, and `complete` raises why.
 
     def _log_request(self, tx: Transaction, route: Route, workaround: Workaround | None = None) -> Route:
         if route.model.name != self.model.name and not self._auxiliary:
@@ -78,14 +78,12 @@ class ModelCalls:
         return self._attempt.state.reductions.get(model.name) or Reduction(model=model.name)
 
     async def complete(
-        self, request: ModelRequest, announced: Route | ModelError | None = None, workaround: Workaround | None = None
+        self, request: ModelRequest, announced: Route | None = None, workaround: Workaround | None = None
     ) -> Answered | None:
         """Fall back until a model answers. Raises `ModelError` if no answer can be had.
 
         None if the worker should look again: the run is stopping, or a step's request was refused.
         """
-        if isinstance(announced, ModelError):
-            raise announced
         if announced is not None:
             announced.count_request()
         while True:
