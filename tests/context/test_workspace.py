@@ -46,6 +46,39 @@ def test_other_text_is_left_alone(workspace):
 
 
 @pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("Review @diff.", "@diff"),
+        ("@diff를 봐\n@diff", "@diff"),
+        ("(@staged)\nThanks", "@staged"),
+        ("@git:3", "@git:"),
+        ("Read @url:https://example.com/?key=secret", "@url:"),
+    ],
+)
+def test_a_kind_that_other_programs_expand_gives_one_warning(workspace, text, named):
+    warning = f"{named} stays as text, because only @file: and @folder: are expanded"
+    assert expand(text, workspace, 1000) == expand(text, None, 1000) == ("", [warning])
+
+
+def test_a_reference_with_no_workspace_gives_one_warning():
+    warning = "@file: stays as text, because the agent has no workspace"
+    assert expand("@file:a.txt and @file:b.txt", None, 1000) == ("", [warning])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ann@diff.com, ann+@diff, ann@url:80, me@file:x, git@git:repo",
+        "@diff\ndef f(): ...\n@staged\r\n  @diff(1)\n@diff.register\n@url('/a')\n@property",
+        "@different, @diff-bot, @diff/core, @ann:example.org, @url: alone",
+    ],
+    ids=["addresses", "decorators", "names"],
+)
+def test_what_only_looks_like_a_reference_gives_no_warning(workspace, text):
+    assert expand(text, workspace, 1000) == expand(text, None, 1000) == ("", [])
+
+
+@pytest.mark.parametrize(
     ("reference", "cause"),
     [
         ("@file:../work-private/key.txt", "outside the workspace"),

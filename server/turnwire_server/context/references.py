@@ -1,4 +1,4 @@
-"""Expands `@file:path[:a-b]` and `@folder:path` in a user's input."""
+"""Expands `@file:path[:a-b]` and `@folder:path` in a user's input, and warns of references that stay text."""
 
 import os
 import re
@@ -12,20 +12,30 @@ from turnwire_server.folders import Unreadable, located, read_inside
 MAX_REFERENCES = 32
 MAX_ENTRIES = 500
 MAX_SEARCHED_CHARACTERS = 8_000_000
-_REFERENCE = re.compile(r'(?<![A-Za-z0-9_])@(file|folder):("[^"\n]{1,1024}"(?::\d+(?:-\d+)?)?|\S{1,1024})')
+_REFERENCE = re.compile(r'@(?<![A-Za-z0-9_]@)(file|folder):("[^"\n]{1,1024}"(?::\d+(?:-\d+)?)?|\S{1,1024})')
+# The kinds that other programs expand. A decorator goes on with a call, an attribute or a definition.
+_UNSUPPORTED = re.compile(
+    r"@(?<![\w.+-]@)((?:url|git):(?=\S)|(?:diff|staged)(?![\w(/@-]|\.\w|\r?\n\s*(?:@|def |async |class )))", re.ASCII
+)
 _RANGE = re.compile(r"(.+):(\d{1,12})(?:-(\d{1,12}))?")
 _CUT = "\n[Cut short.]"
 
 
-def expand(text: str, workspace: Path, token_budget: int) -> tuple[str, list[str]]:
+def expand(text: str, workspace: Path | None, token_budget: int) -> tuple[str, list[str]]:
     """Returns the text that the references stand for, within the budget, and the problems that were met.
 
     References inside that text are not expanded.
     """
     found = (match.groups() for match in _REFERENCE.finditer(text))
     references = list(dict.fromkeys((kind, _without_punctuation(target)) for kind, target in found))
+    problems = [
+        f"@{kind} stays as text, because only @file: and @folder: are expanded"
+        for kind in dict.fromkeys(_UNSUPPORTED.findall(text))
+    ]
+    if workspace is None:
+        kinds = dict.fromkeys(kind for kind, _ in references)
+        return "", problems + [f"@{kind}: stays as text, because the agent has no workspace" for kind in kinds]
     sections = []
-    problems = []
     for kind, target in references[:MAX_REFERENCES]:
         label = f"@{kind}:{target}"
         opening = f"--- {label} ---\n"
