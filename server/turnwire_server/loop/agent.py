@@ -36,7 +36,8 @@ class AgentWorker(Worker):
             return ending
         if self.attempt.draining:
             return None
-        _apply_queued_input(tx)
+        if tx.state.inputs:
+            _apply_queued_input(tx)
         healing = tx.run.healing
         if not healing and self._requests.needs_compaction(tx):
             return self._compact

@@ -59,10 +59,8 @@ class Healer:
             return None
         request = await self._request_after(workaround.compactions)
         answered = await self._requests.models.complete(request, workaround=workaround)
-        # A reply that was cut off, or that came from a fallback, shows nothing about this model.
-        if answered and answered.route.model.name == self._model.name:
-            if answered.reply.stop != pb.MODEL_STOP_INTERRUPTED:
-                self._attempt.stage(partial(self._keep, workaround))
+        if answered and self._shows_that_it_works(answered):
+            self._attempt.stage(partial(self._keep, workaround))
         return answered
 
     async def _choose(self) -> Workaround:
@@ -145,6 +143,10 @@ class Healer:
         history = reduce(compacted.apply, compactions, self._history)
         notes = [*self._notes_missing_from(history), self._requests.note_after_compaction()]
         return await self._requests.request(history + [note for note in notes if note.content])
+
+    def _shows_that_it_works(self, answered: Answered) -> bool:
+        """A reply that was cut off, or that came from a fallback, shows nothing about this model."""
+        return answered.route.model.name == self._model.name and answered.reply.stop != pb.MODEL_STOP_INTERRUPTED
 
     def _keep(self, workaround: Workaround, tx: Transaction) -> None:
         if workaround.compactions:
