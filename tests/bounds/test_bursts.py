@@ -1,7 +1,7 @@
 import asyncio
 
+from tests.support.stores import open_database
 from turnwire_server.admission import backlog, bursts
-from turnwire_server.store.opening import open_database
 from turnwire_server.tasks import Tasks
 
 

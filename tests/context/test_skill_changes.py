@@ -56,7 +56,8 @@ async def test_what_the_model_was_told_does_not_depend_on_the_wording(clerk, mod
     assert model.requests[-1].last_text == "more"
 
 
-async def test_a_fork_knows_what_the_model_was_told(clerk, model):
+async def test_a_fork_knows_what_the_model_was_told(clerk, model, monkeypatch):
+    monkeypatch.setattr(notes, "_SIGNALS", "Now in other words: ")
     client = await clerk()
     first = await client.ask("sums", agent="clerk", signals={"tier": "gold", "turn": "1"})
     fork = await client.fork_session(first.session_id)
@@ -108,6 +109,12 @@ async def test_skills_that_are_routed_at_each_run_turn_off_and_on(clerk, model):
     await client.ask("sums", **again)
     assert "The skill sums is active again" in shown(model) and model.requests[-1].last_text == "42"
     assert shown(model).count("rules of sums") == 1
+
+
+async def test_a_reference_for_an_agent_with_no_workspace_gives_a_warning(client, model):
+    model.script = ["Done."]
+    warnings = [event.warning.message async for event in await client.run("Read @file:a.txt")]
+    assert "@file: stays as text, because the agent has no workspace" in warnings
 
 
 async def test_invoke_is_blocked_until_the_tools_skill_is_active(clerk):

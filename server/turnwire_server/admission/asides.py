@@ -10,9 +10,10 @@ from turnwire_server.admission.settings import Limits
 from turnwire_server.errors import over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.session import asides, run_states
+from turnwire_server.session.compacted import CONTEXT_LABEL, is_note
 from turnwire_server.session.content import results_message
-from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.session.state import Call, Run
+from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
+from turnwire_server.session.state import Briefing, Call, Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.source import BUILTIN, HOST, MCP
 
@@ -40,8 +41,9 @@ def create_session(tx: Transaction, waiting: pb.Session, limits: Limits) -> tupl
     results = [results_message(map(_result_so_far, run.calls.values()))] if run.info.kind == pb.RUN_KIND_AGENT else []
     tools = ", ".join(dict.fromkeys(call.tool_name for call in run.open_calls()))
     note = pb.Message(role=pb.ROLE_NOTE, label="waiting", content=[pb.Block(text=STILL_WAITING.format(tools=tools))])
+    told = Record(context_note=Briefing().note_for(tx.state.briefing.situation))
     for message in validation.one_result_each([*tx.state.history, *results, *tx.state.held_back, note]):
-        child.add(pb.Event(message_added=message), run_id="")
+        child.add(pb.Event(message_added=message), told if is_note(message, CONTEXT_LABEL) else None, run_id="")
     if tx.state.skills:
         child.add(pb.Event(skills_changed=pb.SkillsChanged(names=tx.state.skills)), run_id="")
     return child, session

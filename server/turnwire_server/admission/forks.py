@@ -12,7 +12,7 @@ from turnwire_server.errors import conflict, invalid, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.session.asides import is_aside
 from turnwire_server.session.fold import fold
-from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.record_pb2 import ContextNote, Record
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
@@ -33,6 +33,8 @@ class _Copy:
 
     session: pb.Session
     events: list[pb.Event]
+    context_notes: dict[int, ContextNote]
+    """By the sequence of their messages in the original."""
     guarded_tools: set[str]
     cut: int
     """The last sequence of the original that the events cover."""
@@ -42,11 +44,13 @@ class _Copy:
         tx.store_new_session(self.session)
         tx.session_key = self.session.session_key
         for event in self.events:
-            tx.add(event, Record(guarded_tools=sorted(self.guarded_tools - tx.state.guarded_tools)), run_id="")
+            guarded = sorted(self.guarded_tools - tx.state.guarded_tools)
+            note = self.context_notes.get(event.message_added.sequence)
+            tx.add(event, Record(guarded_tools=guarded, context_note=note), run_id="")
         if effects is not None:
             # Last, so that a later fork of this one finds the guards in the part that it cuts off.
-            for note in effects.notes:
-                tx.add(pb.Event(message_added=note), run_id="")
+            for message in effects.notes:
+                tx.add(pb.Event(message_added=message), run_id="")
             tx.add(self.forked(), Record(guarded_tools=sorted(self.guarded_tools | effects.guarded_tools)), run_id="")
 
     def forked(self) -> pb.Event:
@@ -117,6 +121,7 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
     events: list[pb.Event] = []
     old_sequences: list[int] = []
     spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
+    context_notes: dict[int, ContextNote] = {}
     finished = 0
     cut = 0
     size = 0
@@ -134,6 +139,8 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
             cut = event.sequence
             continue
         copied = len(events)
+        if record.HasField("context_note"):
+            context_notes[event.sequence] = record.context_note
         if is_aside(event.message_added):
             spoken_aside[event.sequence] = event.message_added
         if event.WhichOneof("kind") in ("compacted", "todos_changed", "skills_changed"):
@@ -157,7 +164,7 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
     if not request.before_sequence and not any(event.HasField("message_added") for event in events):
         raise conflict("NOTHING_TO_FORK", "the session has no message up to that point")
     guarded |= state.guarded_tools | (_taking_effect(state.run) if state.run else set())
-    return _Copy(session, events, guarded, cut)
+    return _Copy(session, events, context_notes, guarded, cut)
 
 
 def _check_rewind(event: pb.Event, state: SessionState) -> None:

@@ -65,7 +65,7 @@ class Activities:
 
     async def _deliver(self, key: RunKey) -> DeliveryResult:
         if key not in self.delivering:
-            sql = "SELECT deliver_at FROM runs WHERE run_id = $1 AND state = $2 AND deliver_at > $3"
+            sql = "SELECT wake_at FROM runs WHERE run_id = $1 AND state = $2 AND wake_at > $3"
             for (lease_end,) in await self._database.query(sql, key.run_id, pb.RUN_STATE_RUNNING, self._clock.now()):
                 return DeliveryResult(False, lease_end)
         return await asyncio.shield(self.begin(key, take_over=True))
