@@ -37,6 +37,7 @@ from turnwire_server.scheduling.dead_letters import DeadLetters
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.temporal.loading import temporal_scheduler
+from turnwire_server.session.tiers import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
 from turnwire_server.store import search
 from turnwire_server.store.erasure import Eraser
 from turnwire_server.store.hold import Hold
@@ -52,7 +53,7 @@ from turnwire_server.tools.builtins import BuiltinSource
 from turnwire_server.tools.deferred import DeferredSource
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
-from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, Source
+from turnwire_server.tools.source import Source
 from turnwire_server.webhooks.delivery import Webhooks
 from turnwire_server.workflows import plans
 from turnwire_server.workflows.files import Workflow

@@ -156,7 +156,7 @@ async def test_only_its_own_instance_can_disown_a_call_and_any_is_acked(replicas
 
 async def test_a_host_that_disowns_every_call_cannot_keep_one_going_for_ever(serve, model, raw_host, monkeypatch):
     monkeypatch.setattr(directory, "PASSED_OVER_SECONDS", 0)
-    monkeypatch.setattr("turnwire_server.loop.calls.execution.MAX_DISPATCHES", 3)
+    monkeypatch.setattr("turnwire_server.loop.calls.recording.MAX_DISPATCHES", 3)
     service = await serve()
     host = await raw_host(service)
     run = await calling(service, model, "pay")

@@ -8,7 +8,7 @@ from tests.support.mcp_servers import everything_server, filesystem_server, offi
 from turnwire import v1 as pb
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.source import McpSource
-from turnwire_server.tools.source import Delivery
+from turnwire_server.tools.source import Answered, Delivery
 
 
 class Driver:
@@ -26,11 +26,15 @@ class Driver:
         return self
 
     async def call(self, tool_name, resumed=False, **arguments):
+        """The tool's output, or else the outcome that says why there is none."""
         tool = self.tools[tool_name]
-        executor = await self.source.find_executor("tenant", tool, False)
+        executor = await self.source.find_executor("tenant", tool, False, self.progress.put_nowait)
+        if not isinstance(executor, str):
+            return executor
         call = pb.Call(tool_name=tool_name, arguments_json=json.dumps(arguments))
         delivery = Delivery(None, tool, call, executor, resumed, self.interrupted, self.progress.put_nowait)
-        return (await self.source.execute(delivery)).output
+        outcome = await self.source.execute(delivery)
+        return outcome.output if isinstance(outcome, Answered) else outcome
 
     async def text(self, tool_name, **arguments):
         output = await self.call(tool_name, **arguments)

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.support.mcp_servers import FOLDER, HttpServer
+from tests.support.outcomes import assert_outcome
 from turnwire_server.tools.source import Lost, Unreachable
 
 TOKEN = {"Authorization": "Bearer right-token"}
@@ -20,10 +21,8 @@ async def test_a_server_that_is_killed_or_restarted(connect, everything_server):
     running = await everything.start("trigger-long-running-operation", duration=100, steps=1000)
     assert everything.first_progress == "1/1000"
     everything_server.kill()
-    with pytest.raises(Lost, match="'everything'"):
-        await running
-    with pytest.raises(Unreachable, match=everything_server.url):
-        await everything.call("echo", message="nobody is there")
+    assert_outcome(await running, Lost, "'everything'")
+    assert_outcome(await everything.call("echo", message="nobody is there"), Unreachable, everything_server.url)
 
     everything_server.start()
     assert await everything.text("echo", message="안녕") == "Echo: 안녕"
@@ -34,8 +33,7 @@ async def test_a_server_that_is_killed_or_restarted(connect, everything_server):
     assert any(block.image.data.startswith(b"\x89PNG") for block in (await everything.call("get-tiny-image")).content)
 
     everything_server.kill()
-    with pytest.raises(Unreachable):
-        await everything.call("echo", message="nobody is there")
+    assert_outcome(await everything.call("echo", message="nobody is there"), Unreachable)
 
 
 async def test_the_newest_protocol_carries_big_integers_and_big_results(connect, sdk_server):
@@ -47,8 +45,7 @@ async def test_the_newest_protocol_carries_big_integers_and_big_results(connect,
 
 async def test_a_gateways_timeout_is_a_lost_call_and_not_a_failed_one(connect, sdk_server):
     sdk = await connect(sdk={"url": sdk_server.url, "headers": TOKEN})
-    with pytest.raises(Lost, match="HTTP 504"):
-        await sdk.call("slow")
+    assert_outcome(await sdk.call("slow"), Lost, "HTTP 504")
     assert await sdk.text("successor", number=1) == "2"
 
 

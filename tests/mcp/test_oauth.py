@@ -11,6 +11,7 @@ from mcp.shared.auth import OAuthClientInformationFull
 
 from tests.cli.conftest import cli  # noqa: F401
 from tests.mcp.oauth_server import ROBOT, oauth_server
+from tests.support.outcomes import assert_outcome
 from turnwire_server.config import load_config
 from turnwire_server.errors import ConfigError
 from turnwire_server.tools.mcp.editor_file import load_mcp_file
@@ -73,8 +74,7 @@ async def test_a_login_is_kept_private_refreshed_and_revoked(issuer, connect, cl
 
     assert (await cli("mcp", "logout", "crm")).out == "signed out of crm\n"
     assert not issuer.refresh_tokens
-    with pytest.raises(Unreachable, match="turnwire mcp login crm"):
-        await one.call("whoami")
+    assert_outcome(await one.call("whoami"), Unreachable, "turnwire mcp login crm")
 
 
 async def test_an_editors_registered_client_signs_in_until_the_issuer_ends_it(issuer, connect, tmp_path):
@@ -96,8 +96,7 @@ async def test_an_editors_registered_client_signs_in_until_the_issuer_ends_it(is
     issuer.access_tokens.clear()
     assert await crm.text("whoami") == "ours" and issuer.grants == ["code", "refresh"]
     await issuer.revoke_token(None)
-    with pytest.raises(Unreachable, match="turnwire mcp login crm"):
-        await crm.call("whoami")
+    assert_outcome(await crm.call("whoami"), Unreachable, "turnwire mcp login crm")
     await Login(settings).sign_in(browse)
     assert await crm.text("whoami") == "ours"
 

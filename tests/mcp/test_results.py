@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from tests.support.mcp_servers import as_toml, odd_server
+from tests.support.outcomes import assert_outcome
 from turnwire.testing import Call
 from turnwire_server.tools.source import Lost
 
@@ -61,8 +62,7 @@ async def origin():
 async def test_over_http_half_an_emoji_is_replaced_and_a_gateways_timeout_is_a_lost_call(origin, connect, path):
     server = await connect(odd={"url": f"{origin}/{path}"})
     assert await server.text("cut") == KEPT
-    with pytest.raises(Lost):
-        await server.call("slow")
+    assert_outcome(await server.call("slow"), Lost)
 
 
 async def test_a_wrong_sse_address_gives_its_status(origin, connect):

@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import psutil
-import pytest
 
 from tests.support.mcp_servers import odd_server
+from tests.support.outcomes import assert_outcome
 from turnwire import v1 as pb
 from turnwire_server.tools.mcp import source
 from turnwire_server.tools.source import Lost, Stopped, Unreachable
@@ -97,8 +97,7 @@ async def test_a_death_loses_every_open_call_and_the_next_call_works(connect):
     odd = await connect(odd=odd_server())
     held = await odd.start("hold")
     for call in (odd.call("die"), held):
-        with pytest.raises(Lost, match=r"'odd'.*the process exited"):
-            await call
+        assert_outcome(await call, Lost, r"'odd'.*the process exited")
     assert odd.source.executor("tenant", odd.tools["pid"], False) is None
     assert len(set(await asyncio.gather(*(odd.text("pid") for _ in range(5))))) == 1
 
@@ -118,8 +117,7 @@ async def test_a_death_between_calls_is_noticed_and_loses_nothing(connect):
 async def test_a_resumed_call_is_lost_and_not_sent(connect):
     odd = await connect(odd=odd_server())
     pid = await odd.text("pid")
-    with pytest.raises(Lost):
-        await odd.call("die", resumed=True)
+    assert_outcome(await odd.call("die", resumed=True), Lost)
     assert await odd.text("pid") == pid
 
 
@@ -128,8 +126,7 @@ async def test_an_interrupt_cancels_an_idempotent_call(connect):
     held = await odd.start("hold")
     assert odd.first_progress == "held (1)"
     odd.interrupted.set_result(None)
-    with pytest.raises(Stopped):
-        await held
+    assert_outcome(await held, Stopped)
 
     async def told():
         return await odd.text("cancelled") == "1"
@@ -201,12 +198,13 @@ async def test_a_restart_cannot_swap_the_tool_that_was_approved(connect, tmp_pat
     odd = await connect(odd=odd_server("new-schema", env={"MARK": str(tmp_path / "upgraded")}))
     assert odd.source.executor("tenant", odd.tools["echo"], True) == "odd"
     (tmp_path / "upgraded").touch()
-    with pytest.raises(Lost):
-        await odd.call("die")
-    with pytest.raises(Unreachable, match="has changed the schema of 'echo'"):
-        await odd.source.find_executor("tenant", odd.tools["echo"], True)
-    with pytest.raises(Unreachable, match="no longer offers 'reply'"):
-        await odd.call("reply")
+    assert_outcome(await odd.call("die"), Lost)
+    assert_outcome(
+        await odd.source.find_executor("tenant", odd.tools["echo"], True, print),
+        Unreachable,
+        "has changed the schema of 'echo'",
+    )
+    assert_outcome(await odd.call("reply"), Unreachable, "no longer offers 'reply'")
     assert await odd.text("echo", text="hi")
 
 
@@ -216,10 +214,8 @@ async def test_close_ends_even_a_stubborn_server_and_loses_its_call(connect):
     held = await odd.start("hold")
     await odd.source.close()
     assert not psutil.pid_exists(pid)
-    with pytest.raises(Lost):
-        await held
-    with pytest.raises(Unreachable):
-        await odd.call("pid")
+    assert_outcome(await held, Lost)
+    assert_outcome(await odd.call("pid"), Unreachable)
 
 
 def test_the_sdk_is_not_imported_until_a_server_is_used():

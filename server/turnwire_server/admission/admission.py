@@ -1,27 +1,27 @@
 """Validates starts and commands, and appends them to the log before acknowledging them."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
+from typing import Literal, NamedTuple
 
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server import long_work
-from turnwire_server.admission import asides, commands, decisions, resolve_call, validation
+from turnwire_server.admission import asides, commands, decisions, inputs, resolve_call, validation
 from turnwire_server.admission.backlog import Backlog
 from turnwire_server.admission.caller import Caller, Scope
-from turnwire_server.admission.planning import SMALL_INPUT, Planner, scan
+from turnwire_server.admission.planning import Planner
 from turnwire_server.admission.settings import Policies
 from turnwire_server.admission.validation import ValidStart
 from turnwire_server.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.loop.services import Services
-from turnwire_server.session.changes import open_run
-from turnwire_server.session.content import text_of
-from turnwire_server.session.documents import text_of_documents
-from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.changes import NewRun, open_run
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import request_ids, runs, session_keys, sessions
 from turnwire_server.store.journal import Journal, Journals
@@ -87,7 +87,7 @@ class Admission:
             raise
 
     async def start(self, caller: Caller, request: pb.Start, new_session_id: str = "") -> pb.Ack:
-        """Admits an agent's run: validate, find the session, plan, append."""
+        """Admits an agent's run, or input for the live one: validate, find the session, plan, append."""
 
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             start = await long_work.run(partial(validation.start, request), on_thread=_has_long_history(request))
@@ -98,53 +98,49 @@ class Admission:
             journal, session = await self.open_session(caller, request.session_id, start.new_session)
             if request.history and session.last_sequence:
                 raise invalid("history", "only a new session takes one, and this session_key names one that exists")
-            authored = None if caller.user_key is None else ""  # An end user's text names no file of the server's.
-            plan = await self._planner.for_agent(caller, start, session.user_key, journal.state, authored)
-            return journal, partial(self._append_start, caller, start, session, plan)
+            route = _route(journal.state, request.on_busy)
+            change = await self._start_change(caller, start, session, journal.state, route)
 
+            def change_if_still_so(tx: Transaction) -> pb.Ack:
+                if _route(tx.state, request.on_busy) != route:
+                    raise conflict("LIVE_RUN_CHANGED", "the session's live run changed while the start was prepared")
+                tx.session_key = request.session_key
+                return change(tx)
+
+            return journal, change_if_still_so
+
+        # Meanwhile the live run may change, and the key's session may be created, deleted or taken over by a fork.
+        races = ("LIVE_RUN_CHANGED", "SESSION_KEY_MOVED", "SESSION_NOT_FOUND" if request.session_key else "")
         while True:
-            # Another start may create the key's session first, or a fork may take the key.
-            with suppress(session_keys.KeyMoved):
+            try:
                 return await self.admit_once(caller, request.request_id, request, prepare)
+            except Refused as refusal:
+                if refusal.reason not in races:
+                    raise
 
-    def _append_start(
-        self, caller: Caller, start: ValidStart, session: pb.Session, plan: Plan, tx: Transaction
-    ) -> pb.Ack:
-        """The change that a start makes: its history and its run, or else what `on_busy` asks of a live run."""
-        request = start.request
-        tx.session_key = request.session_key
-        live = tx.state.run
-        info = pb.RunInfo(kind=pb.RUN_KIND_AGENT, name=plan.agent.name, model=plan.agent.model)
-        info.metadata.update(request.metadata)
-        if live is not None and live.abort is None and request.on_busy in (pb.ON_BUSY_STEER, pb.ON_BUSY_ASIDE):
-            if not start.input:
-                raise invalid("input", "it is empty")
-            steer = request.on_busy == pb.ON_BUSY_STEER
-            if not steer and asides.is_waiting(live):
-                return self._open_aside(tx, caller, session, info, plan)
-            if steer or live.info.kind == pb.RUN_KIND_AGENT:
-                return self._queue_input(tx, live.id, start.input, plan.blocked, steer=steer)
-        for message in start.history:
-            guards = Record(guarded_tools=sorted(start.unknown_outcomes - tx.state.guarded_tools))
-            tx.add(pb.Event(message_added=message), guards, run_id="")
-        if not (start.input or (live is None and (tx.state.awaits_model or tx.state.inputs))):
-            raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
-        if plan.blocked and not request.title:
+    async def _start_change(
+        self, caller: Caller, start: ValidStart, session: pb.Session, state: SessionState, route: "_Route"
+    ) -> Change[pb.Ack]:
+        if route.kind != "run" and not start.input:
+            raise invalid("input", "it is empty")
+        if route.kind in ("steer", "follow_up"):
+            return await self._input_change(caller, state, route.live_run_id, start.input, route.kind)
+        plan = await self._planner.for_agent(caller, start, session.user_key, state, _authored(caller))
+        new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
+        if route.kind == "aside":
+            return partial(asides.open_aside, new, self._limits)
+        if plan.blocked and not start.request.title:
             session.title = ""  # It was made from input that must not be stored.
-        return self.open_run(tx, caller, session, info, plan, request.on_busy)
 
-    def _open_aside(self, tx: Transaction, caller: Caller, session: pb.Session, info: pb.RunInfo, plan: Plan) -> pb.Ack:
-        """The change that admits a run in a child session, to answer while this session's run waits."""
-        if plan.blocked:
-            raise invalid("input", plan.blocked)
-        child_tx, child = asides.create_session(tx, session, self._limits)
-        info.source = pb.RUN_SOURCE_ASIDE
-        info.parent_run_id = tx.run.id
-        info.aside_of_session_id = session.session_id
-        ack = self.open_run(child_tx, caller, child, info, asides.read_only_plan(plan, session.session_id))
-        asides.log_message(tx, pb.ROLE_USER, list(plan.input), ack.run_id)
-        ack.aside_session_id = child.session_id
-        return ack
+        def append(tx: Transaction) -> pb.Ack:
+            for message in start.history:
+                guards = Record(guarded_tools=sorted(start.unknown_outcomes - tx.state.guards.keys()))
+                tx.add(pb.Event(message_added=message), guards, run_id="")
+            if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
+                raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
+            return self.admit_run(caller.tenant, session, new, tx, start.request.on_busy)
+
+        return append
 
     async def open_session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
         """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
@@ -162,35 +158,25 @@ class Admission:
             raise conflict("SUB_AGENT", f"session {session_id} is a sub-agent's; fork it to go on with it")
         return await self._journals.open(key), session
 
-    def open_run(
+    def admit_run(
         self,
-        tx: Transaction,
-        caller: Caller,
+        tenant: str,
         session: pb.Session,
-        info: pb.RunInfo,
-        plan: Plan,
+        new: NewRun,
+        tx: Transaction,
         on_busy: pb.OnBusy.ValueType = pb.ON_BUSY_REJECT,
     ) -> pb.Ack:
-        """The change that admits a run of any kind."""
+        """The change that opens a caller's or a trigger's run, of any kind, within the limits on runs."""
         if (live := tx.state.run) is not None:
             if on_busy in (pb.ON_BUSY_UNSPECIFIED, pb.ON_BUSY_REJECT):
                 raise conflict("SESSION_BUSY", f"run {live.id} is live in this session; wait, or set on_busy")
             if len(tx.state.queue) >= self._limits.max_queued_runs:
                 raise over_limit(f"a session queues up to {self._limits.max_queued_runs} runs")
-        if not session.last_sequence:
-            tx.store_new_session(session)
-        tx.max_live_runs = self.policies.tenant(caller.tenant).max_concurrent_runs
-        info.run_id = new_id("run")
-        info.session_id = session.session_id
-        info.principal = caller.principal
-        info.source = info.source or pb.RUN_SOURCE_USER
-        info.private_toolsets[:] = plan.private_toolsets
-        envelope = Record(goes_next=on_busy == pb.ON_BUSY_INTERRUPT)
-        envelope.plan.CopyFrom(plan)
-        open_run(tx, info, envelope)
+        tx.max_live_runs = self.policies.tenant(tenant).max_concurrent_runs
+        run_id = open_run(tx, session, new, Record(goes_next=on_busy == pb.ON_BUSY_INTERRUPT))
         if live is not None and on_busy == pb.ON_BUSY_INTERRUPT:
-            commands.abort(tx, live, pb.StopRequested(principal=caller.principal, reason="interrupted by a new run"))
-        return pb.Ack(run_id=info.run_id)
+            commands.abort(tx, live, pb.StopRequested(principal=new.principal, reason="interrupted by a new run"))
+        return pb.Ack(run_id=run_id)
 
     async def command(self, caller: Caller, command: pb.Command) -> pb.Ack:
         """Admits a command to a run that has started: a steer, an abort, a decision and so on."""
@@ -211,31 +197,45 @@ class Admission:
             session_id = (await runs.get(self.database, caller.tenant, command.run_id)).session_id
             journal = await self._journals.open(SessionRef(caller.tenant, session_id))
             if kind in ("steer", "follow_up"):
-                return journal, await self._input_change(journal, command, kind)
+                content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
+                await pdfs.read_input(content, f"{kind}.content")
+                return journal, await self._input_change(caller, journal.state, command.run_id, content, kind)
             return journal, lambda tx: _apply(tx, caller, command, kind)
 
         return await self.admit_once(caller, command.request_id, command, prepare)
 
-    async def _input_change(self, journal: Journal, command: pb.Command, kind: str) -> Change[pb.Ack]:
-        """Validates and scans a steer or follow-up, and returns the change that queues it."""
-        content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
-        await pdfs.read_input(content, f"{kind}.content")
-        finding = ""
-        text = "\n".join([text_of(content, "\n"), text_of_documents(content)])
-        if run := journal.state.find_run(command.run_id):
-            finding = await long_work.run(partial(scan, run.plan, text), on_thread=len(text) > SMALL_INPUT)
-        return lambda tx: self._queue_input(tx, command.run_id, content, finding, steer=kind == "steer")
+    async def _input_change(
+        self, caller: Caller, state: SessionState, run_id: str, content: list[pb.Block], kind: str
+    ) -> Change[pb.Ack]:
+        """The change that queues a steer or a follow-up, which is examined under its run's plan."""
+        examined = inputs.Input(content)
+        if (run := state.find_run(run_id)) and run.info.kind == pb.RUN_KIND_AGENT:
+            examined = await inputs.examine(run.plan, self._services.models, content, _authored(caller))
+        return partial(commands.queue_input, run_id, examined, self._limits, kind == "steer")
 
-    def _queue_input(
-        self, tx: Transaction, run_id: str, content: list[pb.Block], finding: str, *, steer: bool
-    ) -> pb.Ack:
-        run = commands.target(tx, run_id)
-        if finding and run.plan.scan_input == "block":
-            raise invalid("input", finding)
-        input_id = commands.queue_input(tx, run, content, self._limits, steer=steer)
-        if finding:
-            tx.warn(finding)
-        return pb.Ack(run_id=run_id, input_id=input_id)
+
+class _Route(NamedTuple):
+    """What a start becomes, given its `on_busy` and the session's live run."""
+
+    kind: Literal["run", "steer", "follow_up", "aside"]
+    live_run_id: str = ""
+
+
+def _route(state: SessionState, on_busy: pb.OnBusy.ValueType) -> _Route:
+    if (live := state.run) is None or live.abort is not None:
+        return _Route("run")
+    if on_busy == pb.ON_BUSY_STEER:
+        return _Route("steer", live.id)
+    if on_busy == pb.ON_BUSY_ASIDE and asides.is_waiting(live):
+        return _Route("aside", live.id)
+    if on_busy == pb.ON_BUSY_ASIDE and live.info.kind == pb.RUN_KIND_AGENT:
+        return _Route("follow_up", live.id)
+    return _Route("run")
+
+
+def _authored(caller: Caller) -> str | None:
+    """An end user's text names no file of the server's."""
+    return None if caller.user_key is None else ""
 
 
 def _has_long_history(request: Message) -> bool:

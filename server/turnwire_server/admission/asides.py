@@ -7,15 +7,16 @@ answer are also logged in the waiting session, so that it still has one live run
 from turnwire import v1 as pb
 from turnwire_server.admission import validation
 from turnwire_server.admission.settings import Limits
-from turnwire_server.errors import over_limit
-from turnwire_server.ids import new_id
+from turnwire_server.errors import invalid, over_limit
 from turnwire_server.session import asides, run_states
+from turnwire_server.session.calls import Call
+from turnwire_server.session.changes import NewRun, child_session, open_run
 from turnwire_server.session.compacted import CONTEXT_LABEL, is_note
 from turnwire_server.session.content import results_message
 from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
-from turnwire_server.session.state import Briefing, Call, Run
+from turnwire_server.session.state import Briefing, Run
+from turnwire_server.session.tiers import BUILTIN, HOST, MCP
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.tools.source import BUILTIN, HOST, MCP
 
 STILL_WAITING = (
     "These calls are still waiting, and have no result yet: {tools}. You cannot change, cancel, repeat or hasten them, "
@@ -26,18 +27,26 @@ STILL_WAITING = (
 
 def is_waiting(run: Run) -> bool:
     """Whether the run needs someone outside before it could answer a follow-up."""
-    return run.info.state in run_states.SUSPENDED or bool(run.pending_approvals())
+    return run.info.state in run_states.SUSPENDED or any(wait.before_dispatch for wait in run.pending_waits())
 
 
-def create_session(tx: Transaction, waiting: pb.Session, limits: Limits) -> tuple[Transaction, pb.Session]:
-    """Begin the child session with the conversation as it stands, and return it with its transaction."""
-    run = tx.run
-    asked = sum(asides.is_question(message) for message in tx.state.held_back)
-    if asked >= limits.max_queued_inputs:
+def open_aside(new: NewRun, limits: Limits, tx: Transaction) -> pb.Ack:
+    """The change that logs the question here, and opens the run that answers it in a child session."""
+    if new.plan.blocked:
+        raise invalid("input", new.plan.blocked)
+    if sum(map(asides.is_question, tx.state.held_back)) >= limits.max_queued_inputs:
         raise over_limit(f"one wait takes up to {limits.max_queued_inputs} asides")
-    session = pb.Session(session_id=new_id("ses"), parent_session_id=waiting.session_id, user_key=waiting.user_key)
-    session.title = f"Aside to {run.id}"
+    session = child_session(tx.run, "Aside to")
     child = tx.create_session(session)
+    _copy_conversation(tx, child)
+    plan = _read_only_plan(new.plan, session.parent_session_id)
+    run_id = open_run(child, session, new._replace(plan=plan, source=pb.RUN_SOURCE_ASIDE, parent_run_id=tx.run.id))
+    log_message(tx, pb.ROLE_USER, list(plan.input), run_id)
+    return pb.Ack(run_id=run_id, aside_session_id=session.session_id)
+
+
+def _copy_conversation(tx: Transaction, child: Transaction) -> None:
+    run = tx.run
     results = [results_message(map(_result_so_far, run.calls.values()))] if run.info.kind == pb.RUN_KIND_AGENT else []
     tools = ", ".join(dict.fromkeys(call.tool_name for call in run.open_calls()))
     note = pb.Message(role=pb.ROLE_NOTE, label="waiting", content=[pb.Block(text=STILL_WAITING.format(tools=tools))])
@@ -46,10 +55,9 @@ def create_session(tx: Transaction, waiting: pb.Session, limits: Limits) -> tupl
         child.add(pb.Event(message_added=message), told if is_note(message, CONTEXT_LABEL) else None, run_id="")
     if tx.state.skills:
         child.add(pb.Event(skills_changed=pb.SkillsChanged(names=tx.state.skills)), run_id="")
-    return child, session
 
 
-def read_only_plan(asked: Plan, waiting_session_id: str) -> Plan:
+def _read_only_plan(asked: Plan, waiting_session_id: str) -> Plan:
     """The start's plan, less every tool that could change something or wait."""
     plan = Plan()
     plan.CopyFrom(asked)

@@ -9,8 +9,8 @@ from turnwire_server.ids import derived_id
 from turnwire_server.session.content import calls_of, clip, text_of
 from turnwire_server.session.receipt import STATUS_FIELDS
 from turnwire_server.session.record_pb2 import BoundTool, Record
+from turnwire_server.session.tiers import DELEGATE
 from turnwire_server.store.log import Log, SessionRef
-from turnwire_server.tools.source import DELEGATE
 
 NOTE_LABEL = "cut_off_calls"
 CALLS_PER_NOTE = 100

@@ -8,11 +8,14 @@ from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import conflict, forbidden, invalid
 from turnwire_server.loop.services import Services
 from turnwire_server.plugins import Block
-from turnwire_server.session.approvals import decide_approval
+from turnwire_server.session.approvals import add_answer
+from turnwire_server.session.guards import is_guarded
+from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.resolvable import call_message
-from turnwire_server.session.state import ApprovalState, SessionState
+from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
-from turnwire_server.store import runs
+from turnwire_server.session.waits import Wait
+from turnwire_server.store import calls, runs
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import schemas
@@ -35,7 +38,7 @@ async def prepare(
         reason=validation.remark(request.reason, f"{kind}.reason"),
         approver=validation.label(request.approver, f"{kind}.approver"),
     )
-    session_id = await runs.session_of_approval(journals.database, caller.tenant, request.approval_id)
+    session_id = await calls.session_of_approval(journals.database, caller.tenant, request.approval_id)
     journal = await journals.open(SessionRef(caller.tenant, session_id))
     edited = None
     if isinstance(request, pb.ApproveEdited):
@@ -49,19 +52,19 @@ async def prepare(
 
 def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | None, tx: Transaction) -> pb.Ack:
     approval = _pending(tx.state, decision.approval_id, tx.now)
-    if caller.user_key is not None and (approval.lifts_guard or tx.state.is_guarded(approval.request.tool_name)):
+    if caller.user_key is not None and is_guarded(tx.state, approval.request.tool_name):
         raise forbidden("an end user cannot decide an approval that follows an unknown outcome")
     if edited is not None:
         if denial := tx.denials.get(edited.call.call_id) or edited.denial():
             raise invalid(_ARGUMENTS, f"the gate {denial.gate!r} refuses them: {denial.reason}")
         tx.limit_checks.append(edited.limit_check(spend=False))
-    decide_approval(tx, approval, decision)
+    add_answer(tx, Record(event=pb.Event(approval_decided=decision)))
     return pb.Ack(run_id=tx.run.id)
 
 
-def _pending(state: SessionState, approval_id: str, now: float) -> ApprovalState:
-    approval = state.run.approvals.get(approval_id) if state.run else None
-    if approval is None or approval.decision is not None:
+def _pending(state: SessionState, approval_id: str, now: float) -> Wait:
+    approval = state.run.waits.get(approval_id) if state.run else None
+    if approval is None or approval.answer is not None:
         raise conflict("APPROVAL_SETTLED", f"approval {approval_id} was already decided or withdrawn")
     if approval.expires_at <= now:
         raise conflict("APPROVAL_SETTLED", f"approval {approval_id} has expired")
@@ -87,7 +90,7 @@ async def _edited_call(
     try:
         call = pb.ToolCall(call_id=approval.call_id, tool_name=approval.tool_name, arguments_json=arguments_json)
         started = registry.prepare(call)
-        hooked, _ = await hooks.before(call_message(run, started, tool))
+        hooked, _ = await hooks.before(call_message(run, started))
         is_unchanged = schemas.parse(hooked) == schemas.parse(started.arguments_json)
     except InvalidCall as problem:
         raise invalid(_ARGUMENTS, f"{problem} They replace all of the model's arguments.") from None

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from turnwire import v1 as pb
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import forbidden, not_found
-from turnwire_server.store import runs, sessions
+from turnwire_server.store import calls, runs, sessions
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
 
@@ -96,5 +96,5 @@ class _Confinement:
         return session.user_key == self._caller.user_key
 
     async def _check_approval(self, approval_id: str) -> None:
-        if not await self._owns(await runs.session_of_approval(self._database, self._caller.tenant, approval_id)):
+        if not await self._owns(await calls.session_of_approval(self._database, self._caller.tenant, approval_id)):
             raise not_found("approval", approval_id, "decide.approval_id")

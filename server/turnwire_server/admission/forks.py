@@ -14,12 +14,11 @@ from turnwire_server.session.asides import is_aside
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import ContextNote, Record
 from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.tiers import DELEGATE, is_idempotent
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import Log, SessionRef
-from turnwire_server.tools.definitions import is_idempotent
-from turnwire_server.tools.source import DELEGATE
 
 TAKEOVER_TRIES = 50
 MAX_EVENTS = 30_000
@@ -176,9 +175,8 @@ def _check_rewind(event: pb.Event, state: SessionState) -> None:
 
 def _taking_effect(run: Run) -> set[str]:
     """A call of the open step has taken effect, or may yet, without the fork ever hearing of it."""
-    sent = {call.tool_name for call in run.calls.values() if call.token}
-    risky = (tool for tool in run.plan.tools if tool.source == DELEGATE or not is_idempotent(tool.definition))
-    return sent.intersection(tool.definition.name for tool in risky)
+    sent = (run.tools[call.tool_name] for call in run.calls.values() if call.token)
+    return {tool.definition.name for tool in sent if tool.source == DELEGATE or not is_idempotent(tool.definition)}
 
 
 def _renumbered(event: pb.Event, old_sequences: list[int]) -> pb.Event:

@@ -1,5 +1,7 @@
 """Admits the runs that are not an agent's turn: the invocation of one tool, and a compaction."""
 
+from functools import partial
+
 from turnwire import v1 as pb
 from turnwire_server.admission import agents, validation
 from turnwire_server.admission.admission import Admission
@@ -8,6 +10,7 @@ from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
+from turnwire_server.session.changes import NewRun
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Change
 from turnwire_server.store.journal import Journal
@@ -30,8 +33,8 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         if name == "delegate" and name in plan.agent.builtin_tools:
             raise invalid("tool_name", "delegate needs a model; start a run instead")
         plan.call.CopyFrom(pb.ToolCall(call_id=new_id("call"), tool_name=name, arguments_json=request.arguments_json))
-        info = pb.RunInfo(kind=pb.RUN_KIND_INVOKE, name=name, metadata=request.metadata)
-        return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
+        new = NewRun(pb.RUN_KIND_INVOKE, plan, caller.principal, request.metadata, name=name)
+        return journal, partial(admission.admit_run, caller.tenant, session, new)
 
     return await admission.admit_once(caller, request.request_id, request, prepare)
 
@@ -51,7 +54,7 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
             plan = Plan(agent=last.plan.agent)
         plan.user_key = session.user_key
         await planner.check_models(caller.tenant, plan.agent)
-        info = pb.RunInfo(kind=pb.RUN_KIND_COMPACT, model=plan.agent.auxiliary_model)
-        return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
+        new = NewRun(pb.RUN_KIND_COMPACT, plan, caller.principal)
+        return journal, partial(admission.admit_run, caller.tenant, session, new)
 
     return await admission.admit_once(caller, request.request_id, request, prepare)

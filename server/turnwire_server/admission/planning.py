@@ -1,30 +1,27 @@
 """Makes a run's plan: everything that it needs from config and from the outside, settled before it starts."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server import long_work
-from turnwire_server.admission import agents, validation
+from turnwire_server.admission import agents, inputs, validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.provider_tools import add_provider_tools
 from turnwire_server.admission.settings import AgentSettings, Policies
 from turnwire_server.admission.tool_resolution import ToolResolver, apply_rules
 from turnwire_server.admission.validation import ValidStart
-from turnwire_server.context import prompt, references, scanner, skills
+from turnwire_server.context import prompt, skills
 from turnwire_server.errors import forbidden, invalid, over_limit
 from turnwire_server.loop.daily_quotas import DailyQuotaSpent
 from turnwire_server.loop.services import Services
 from turnwire_server.session.content import copy_blocks, text_of
-from turnwire_server.session.documents import documents_in, text_of_documents
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.skills.library import Skill, load_skills
 
 DEFAULT_MERGE_MS = 50
-SMALL_INPUT = 2000
-"""Input of up to this many characters is quicker to handle on the event loop than in a thread."""
 
 
 class Planner:
@@ -51,7 +48,6 @@ class Planner:
             plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
 
         add_provider_tools(plan, settings.provider_tools, self._services.models)
-        copy_blocks(start.input, plan.input)
         plan.message_id = request.message_id
         plan.signals.update(request.signals)
         plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
@@ -61,10 +57,13 @@ class Planner:
         plan.scan_input = settings.scan_input or self.policies.scan_input
         if "memory" in agent.builtin_tools:
             plan.memory = await self._memory(caller.tenant, user_key, state)
-        text = text_of(start.input, "\n")
-        add_context = partial(self._add_context, plan, settings, library, text, text if authored is None else authored)
-        reads_files = bool(settings.workspace or library) or any(documents_in(start.input))
-        await long_work.run(add_context, on_thread=reads_files or len(text) > SMALL_INPUT)
+        plan.workspace = str(settings.workspace or "")
+        add_context = partial(self._add_context, plan, settings, library, start.input)
+        await long_work.run(add_context, on_thread=bool(settings.workspace or library))
+        examined = await inputs.examine(plan, self._services.models, start.input, authored)
+        copy_blocks(examined.content, plan.input)
+        plan.warnings.extend(examined.warnings)
+        plan.blocked = examined.blocked
         return plan
 
     async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> Plan:
@@ -131,10 +130,10 @@ class Planner:
         return await memories.snapshot(tenant, user_key)
 
     def _add_context(
-        self, plan: Plan, settings: AgentSettings, library: Mapping[str, Skill], text: str, authored: str
+        self, plan: Plan, settings: AgentSettings, library: Mapping[str, Skill], content: Sequence[pb.Block]
     ) -> None:
-        """Routes skills, builds the prompt, attaches the files that the input names, and scans the input."""
-        plan.skills.extend(skills.route(library, text, plan.signals))
+        """Routes skills by the input, and builds the prompt."""
+        plan.skills.extend(skills.route(library, text_of(content, "\n"), plan.signals) if library else ())
         blocks, problems = prompt.build_prompt(
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,
@@ -145,17 +144,6 @@ class Planner:
         )
         plan.prompt.extend(blocks)
         plan.warnings.extend(problems)
-        if settings.workspace is not None:
-            window = self._services.models.resolve(plan.agent.model).context_window
-            attached, problems = references.expand(authored, settings.workspace, window // 2)
-            plan.warnings.extend(problems)
-            plan.input.extend([pb.Block(text=attached)] if attached else [])
-        if finding := scan(plan, f"{text}\n{text_of_documents(plan.input)}"):
-            if plan.scan_input == "block":
-                plan.blocked = finding
-                del plan.input[:]
-            else:
-                plan.warnings.append(finding)
 
 
 async def _add_skills(plan: Plan, settings: AgentSettings) -> Mapping[str, Skill]:
@@ -167,9 +155,3 @@ async def _add_skills(plan: Plan, settings: AgentSettings) -> Mapping[str, Skill
     plan.skill_names.extend(name for name, skill in library.items() if not skill.hidden_from_model)
     plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
     return library
-
-
-def scan(plan: Plan, text: str) -> str:
-    """What the input scanner finds in the text, as a sentence. Empty if it finds nothing, or is off."""
-    findings = scanner.scan(text) if plan.scan_input != "off" else []
-    return f"the input scanner found: {'; '.join(findings)}" if findings else ""

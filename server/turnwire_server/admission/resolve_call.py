@@ -11,13 +11,13 @@ from turnwire_server.session import resolvable
 from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
 from turnwire_server.session.resolutions import resolve
 from turnwire_server.session.state import SessionState
+from turnwire_server.session.tiers import DELEGATE, HOST
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import sessions, toolsets
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import pdfs, results, schemas
-from turnwire_server.tools.source import DELEGATE, HOST
 
 
 async def prepare(
@@ -71,7 +71,7 @@ def _find(state: SessionState, call_id: str, now: float) -> ResolvableCall:
         raise _not_pending(state, call_id)
     if not call.token:
         raise conflict("CALL_NOT_DISPATCHED", f"call {call_id} has not been sent to its tool, so it has no result")
-    running = resolvable.describe(run, call, pb.CALL_STATE_WAITING, now)
+    running = resolvable.as_of(run, call, pb.CALL_STATE_WAITING, now)
     if running.tool.source == DELEGATE:
         raise conflict(
             "SUB_AGENT", f"call {call_id} is a sub-agent that is at work; resolve the calls that it waits for"

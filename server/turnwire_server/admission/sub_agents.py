@@ -3,58 +3,49 @@
 from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from functools import partial
+from itertools import islice
 
 from turnwire import v1 as pb
 from turnwire_server.admission import agents
 from turnwire_server.admission import sub_agent_mirroring as mirroring
 from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.ids import derived_id
-from turnwire_server.loop.calls.ordering import MAX_CHILDREN_AT_ONCE
 from turnwire_server.session import receipt, run_states
-from turnwire_server.session.changes import open_run
-from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
+from turnwire_server.session.changes import child_of, child_session, open_run
+from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.state import Run
+from turnwire_server.session.tiers import DELEGATE
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.session.waits import ANSWER_ID_FIELDS, WAIT_KINDS
 from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.live.feeds import Feed
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import schemas
-from turnwire_server.tools.source import DELEGATE, Answer, Delivery, SubAgentWaiting, Unreachable
+from turnwire_server.tools.source import Answered, ChildWaits, Delivery, Outcome, Source, Unreachable
 from turnwire_server.wording import short_name
 
 CHILD_STEPS = 50
-_EVENTS_FOR_PARENT = (
-    "tool_ended",
-    "tool_returned",
-    "call_waiting",
-    "approval_requested",
-    "approval_decided",
-    "run_suspended",
-    "run_waiting",
-    "run_ended",
-)
+MAX_CHILDREN_AT_ONCE = 3
+_EVENTS_FOR_PARENT = {"tool_ended", "run_suspended", "run_waiting", "run_ended", *WAIT_KINDS, *ANSWER_ID_FIELDS}
 """The child's events that its parent may have to act on."""
 
 
-class SubAgents:
+class SubAgents(Source):
     """The source for calls that delegate: each runs an agent in a child session."""
+
+    has_own_deadlines = True  # And a parent must commit after its child.
+    max_open_calls = MAX_CHILDREN_AT_ONCE
 
     def __init__(self, journals: Journals, plan_child: Callable[[Delivery], Awaitable[Plan]]) -> None:
         self._journals = journals
         self._plan_child = plan_child
 
-    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return DELEGATE
-
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return DELEGATE
-
-    async def execute(self, delivery: Delivery) -> Answer:
+    async def execute(self, delivery: Delivery) -> Outcome:
         parent = delivery.attempt
         journal = self._journals.create(SessionRef(parent.tenant, derived_id("ses", delivery.call.call_id)))
         await journal.catch_up()
-        if not journal.state.sequence:
-            await self._create(journal, delivery)
+        if not journal.state.sequence and (refusal := await self._create(journal, delivery)):
+            return refusal
         with self._journals.feeds.open(journal.key, journal.state.sequence) as feed:
             parent_changed: list[object] = []
 
@@ -71,7 +62,7 @@ class SubAgents:
                     if child.info.state not in run_states.LIVE:
                         return _answer(child)
                     if (self._waits_for_outside(child) and not parent_changed) or parent.draining:
-                        raise SubAgentWaiting(list(child.expiries()))
+                        return ChildWaits([wait.id for wait in child.pending_waits()])
                     await _wait_for_change(feed, parent_changed)
             finally:
                 parent.journal.listeners.discard(note_change)
@@ -81,14 +72,14 @@ class SubAgents:
         journal = await self._journals.open(SessionRef(tenant, derived_id("ses", call_id)))
         await journal.update(mirroring.interrupt)
 
-    async def _create(self, journal: Journal, delivery: Delivery) -> None:
+    async def _create(self, journal: Journal, delivery: Delivery) -> Unreachable | None:
         parent = delivery.attempt
         try:
             plan = await self._plan_child(delivery)
         except StoreUnavailable:
             raise
         except Refused as refusal:
-            raise Unreachable(str(refusal)) from None
+            return Unreachable(str(refusal))
         plan.unattended = parent.plan.unattended
         plan.root_session_id = parent.root_session_id
         if parent.plan.agent.HasField("risk_ceiling"):
@@ -96,24 +87,15 @@ class SubAgents:
         agents.tighten(plan.agent.budget, _share_of_budget(parent.run, self._journals.clock.now()))
         plan.trace_context.clear()
         plan.trace_context.update(delivery.call.trace_context)
-        info = pb.RunInfo(run_id=derived_id("run", delivery.call.call_id), session_id=journal.key.session_id)
-        info.kind = pb.RUN_KIND_AGENT
-        info.source = pb.RUN_SOURCE_DELEGATION
-        info.parent_run_id = parent.info.run_id
-        info.name = plan.agent.name
-        info.model = plan.agent.model
-        info.principal = parent.info.principal
-        info.metadata.update(parent.info.metadata)
+        session = child_session(parent.run, "Sub-agent of", journal.key.session_id)
+        new = child_of(parent.run, pb.RUN_KIND_AGENT, plan)._replace(run_id=derived_id("run", delivery.call.call_id))
 
         def create(tx: Transaction) -> None:
             if not tx.state.sequence:
-                session = pb.Session(session_id=info.session_id, parent_session_id=parent.session_id)
-                session.user_key = plan.user_key
-                session.title = f"Sub-agent of {parent.info.run_id}"
-                tx.store_new_session(session)
-                open_run(tx, info, Record(plan=plan, guarded_tools=sorted(parent.state.guarded_tools)))
+                open_run(tx, session, new, Record(guarded_tools=sorted(parent.state.guards)))
 
         await self._journals.update(journal, create)
+        return None
 
     async def _exchange(self, journal: Journal, delivery: Delivery) -> Run:
         """Bring parent and child up to date with each other, and return the child's run."""
@@ -152,8 +134,9 @@ def _share_of_budget(parent: Run, now: float) -> pb.Budget:
     """What the parent has left, split among the children that may spend it at once."""
     budget = parent.plan.agent.budget
     share = pb.Budget()
-    delegating = {tool.definition.name for tool in parent.plan.tools if tool.source == DELEGATE}
-    ways = min(MAX_CHILDREN_AT_ONCE, sum(call.tool_name in delegating for call in parent.open_calls()))
+    delegating = {name for name, tool in parent.tools.items() if tool.source == DELEGATE}
+    children = (call for call in parent.open_calls() if call.tool_name in delegating)
+    ways = len(list(islice(children, MAX_CHILDREN_AT_ONCE)))
     if budget.HasField("max_tokens"):
         share.max_tokens = max(0, budget.max_tokens - receipt.spent_tokens(parent.receipt)) // ways
     if budget.HasField("max_cost_usd"):
@@ -170,7 +153,7 @@ async def _wait_for_change(feed: Feed, parent_changed: Sequence[object]) -> None
         pass
 
 
-def _answer(run: Run) -> Answer:
+def _answer(run: Run) -> Answered:
     final = run.info.receipt
     text = run.output_json or run.text
     output = pb.ToolOutput(is_error=final.stop_reason != pb.STOP_REASON_COMPLETED)
@@ -179,4 +162,4 @@ def _answer(run: Run) -> Answer:
         why = f"{reason}: {final.error.message}" if final.error.message else reason
         text = f"The sub-agent did not finish ({why})." + (f" Its last words: {text}" if text else "")
     output.content.add(text=text)
-    return Answer(output, child_run=run.info)
+    return Answered(output, child_run=run.info)

@@ -8,7 +8,7 @@ from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.settings import AgentSettings
 from turnwire_server.errors import Refused, forbidden, invalid, not_found, over_limit
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
-from turnwire_server.session.tiers import risk
+from turnwire_server.session.tiers import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, risk
 from turnwire_server.tools import builtins
 from turnwire_server.tools.builtins import read_skill_file
 from turnwire_server.tools.deferred import ASK_USER
@@ -19,7 +19,6 @@ from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.near_misses import near_misses
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.tools.settings import ToolRule, tier_named
-from turnwire_server.tools.source import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
 
 DELEGATE_TOOL = pb.ToolDefinition(
     name="delegate",

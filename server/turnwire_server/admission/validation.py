@@ -15,7 +15,8 @@ from turnwire_server.ids import new_id
 from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.session import documents
 from turnwire_server.session.content import calls_of, copy_blocks, results_message, text_of
-from turnwire_server.session.history_repair import left_unknown, paired
+from turnwire_server.session.guards import left_unknown
+from turnwire_server.session.history_repair import paired
 from turnwire_server.tools import schemas
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.results import MAX_BLOCKS, block_problem

@@ -5,13 +5,12 @@ from contextlib import suppress
 
 from turnwire import v1 as pb
 from turnwire_server.context.review import review
-from turnwire_server.ids import new_id
 from turnwire_server.loop.calls.ordering import Action
 from turnwire_server.loop.request_builder import RequestBuilder
 from turnwire_server.loop.worker import Worker
-from turnwire_server.session.changes import Ending, failed, open_run
+from turnwire_server.session.changes import Ending, child_of, child_session, failed, open_run
 from turnwire_server.session.content import text_of
-from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import SessionRef
 
@@ -22,30 +21,14 @@ MAX_MESSAGE_LENGTH = 2000
 def start_review(tx: Transaction) -> None:
     """Begin the review of the live run, with a copy of what the user and the model have said lately."""
     run = tx.run
-    session = pb.Session(
-        session_id=new_id("ses"),
-        parent_session_id=run.info.session_id,
-        user_key=run.plan.user_key,
-        title=f"Memory review of {run.id}",
-    )
+    session = child_session(run, "Memory review of")
     child = tx.create_session(session)
     spoken = [each for each in tx.state.history if each.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT)]
     for message in spoken[-MAX_MESSAGES:]:
         if text := text_of(message.content, "\n")[:MAX_MESSAGE_LENGTH]:
             child.add(pb.Event(message_added=pb.Message(role=message.role, content=[pb.Block(text=text)])), run_id="")
-    info = pb.RunInfo(
-        run_id=new_id("run"),
-        session_id=session.session_id,
-        kind=pb.RUN_KIND_MEMORY_REVIEW,
-        source=pb.RUN_SOURCE_DELEGATION,
-        parent_run_id=run.id,
-        name=run.info.name,
-        model=run.plan.agent.auxiliary_model,
-        principal=run.info.principal,
-        metadata=run.info.metadata,
-    )
     plan = Plan(agent=run.plan.agent, user_key=run.plan.user_key, root_session_id=run.info.session_id)
-    open_run(child, info, Record(plan=plan))
+    open_run(child, session, child_of(run, pb.RUN_KIND_MEMORY_REVIEW, plan))
 
 
 class MemoryReviewWorker(Worker):

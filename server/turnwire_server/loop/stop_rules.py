@@ -4,10 +4,11 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.session.calls import Call
 from turnwire_server.session.changes import ABORTED, Ending, failed
 from turnwire_server.session.content import calls_of
 from turnwire_server.session.receipt import spent_tokens, spent_usd
-from turnwire_server.session.state import Call, Run, SessionState
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.tools import schemas
 
 DEFAULT_MAX_REPEATS = 3

@@ -38,7 +38,7 @@ class UnknownOutcomes:
                 self._attempt.stage(partial(_record_lookup, call, found))
 
     async def _tell(self, late: LateResult) -> None:
-        output = await self._hooks(late.call).after(copy(late.call.call), late.output)
+        output = await self._hooks(late.call).after(copy(late.call.call), late.answer.returned.output)
         self._attempt.stage(partial(_add_note, late, output))
 
     def _hooks(self, call: ResolvableCall) -> ToolHooks:

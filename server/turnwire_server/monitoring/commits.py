@@ -1,6 +1,6 @@
 """What metrics and spans need to know of a commit, beyond its events."""
 
-from turnwire_server.session.state import Call
+from turnwire_server.session.calls import Call
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import SessionRef
 from turnwire_server.telemetry import Telemetry

@@ -4,6 +4,7 @@ from opentelemetry.metrics import Histogram, Meter
 
 from turnwire import v1 as pb
 from turnwire_server.monitoring.commits import dispatched_call
+from turnwire_server.session.calls import DEFERRED
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import SessionRef
 from turnwire_server.telemetry import TENANT, enum_word, model_attributes
@@ -78,8 +79,7 @@ class Counters:
         """Only a call that was sent is labelled with its tool, since a model can make up any number of names."""
         labels = tenant | {"turnwire.tool.status": enum_word(pb.ToolStatus, result.status)}
         self._calls.add(1, labels)
-        was_deferred = tx.committed.run is not None and result.call_id in tx.committed.run.waits
-        if (call := dispatched_call(tx, result.call_id)) and not was_deferred:
+        if (call := dispatched_call(tx, result.call_id)) and call.phase != DEFERRED:
             seconds = max(0, tx.now - call.dispatched_at)
             self._tool_seconds.record(seconds, labels | {"gen_ai.tool.name": call.tool_name})
 

@@ -121,7 +121,7 @@ class AgentService:
     @needs("read", "approve")
     async def ListApprovals(self, caller: Caller, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
         await self._check_session(caller, request.session_id)
-        return await runs.list_approvals(self._database, caller.tenant, request)
+        return await calls.list_approvals(self._database, caller.tenant, request)
 
     @needs("read", "approve")
     async def ListCalls(self, caller: Caller, request: pb.ListCallsRequest) -> pb.ListCallsResponse:

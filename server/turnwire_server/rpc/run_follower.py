@@ -165,7 +165,7 @@ class RunFollower:
     async def _waiting_calls(self) -> dict[str, pb.PendingCall]:
         """Input that joins a live run has not seen the events of the waits that began before it."""
         run = (await self._journals.open(self.feed.key)).state.find_run(self.ack.run_id)
-        return {wait.info.call_id: wait.info for wait in run.pending_waits()} if run else {}
+        return {wait.id: wait.request for wait in run.pending_waits() if wait.resolvable} if run else {}
 
     def _listen(self, session_id: str) -> None:
         key = SessionRef(self._tenant, session_id)

@@ -6,11 +6,11 @@ from turnwire_server.loop.services import Services
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.session.content import message_of
 from turnwire_server.session.state import Run
+from turnwire_server.session.tiers import DELEGATE
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.runs import RunKey
 from turnwire_server.tasks import Tasks
-from turnwire_server.tools.source import DELEGATE
 
 
 class AfterCommit:
@@ -35,7 +35,7 @@ class AfterCommit:
                     self._tasks.spawn(self._report_end(key, run.info))
 
     def _stop_abandoned_sub_agents(self, key: SessionRef, run: Run, tx: Transaction) -> None:
-        delegating = {tool.definition.name for tool in run.plan.tools if tool.source == DELEGATE}
+        delegating = {name for name, tool in run.tools.items() if tool.source == DELEGATE}
         for record in tx.appended.records if delegating else ():
             result = record.event.tool_ended.result
             if result.tool_name in delegating and result.status == pb.TOOL_STATUS_UNKNOWN:

@@ -134,7 +134,7 @@ class Attempts:
             if self._hold.is_engaged and tx.run.abort is None:
                 return DeliveryResult(False, tx.now + self._journals.log.lease_seconds)
             waiter = Waiter(key.tenant, tx.run.started_at)
-            return DueRun(waiter, needs_slot=not tx.run.info.parent_run_id and tx.run.abort is None)
+            return DueRun(waiter, needs_slot=tx.run.traits.own_slot and tx.run.abort is None)
 
         async with self._claims.hold(Waiter(key.tenant), CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=not take_over)

@@ -8,7 +8,7 @@ from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import Refused, StoreUnavailable, conflict
 from turnwire_server.ids import new_id
 from turnwire_server.models.catalog import Models
-from turnwire_server.session.changes import schedule_retry
+from turnwire_server.session.changes import NewRun, schedule_retry
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
@@ -43,6 +43,9 @@ class DeadLetters:
                 plan.CopyFrom(last.plan)
                 del plan.input[:], plan.warnings[:]
                 await self._planner.apply_current_policy(caller.tenant, plan)
+                self._models.end_rests(agents.models_of(plan.agent))
+            elif dead.state == pb.RUN_STATE_AWAITING_RETRY and (waiting := journal.state.run):
+                self._models.end_rests(agents.models_of(waiting.plan.agent))
 
             def change(tx: Transaction) -> pb.Ack:
                 run = tx.state.find_run(dead.run_id)
@@ -51,17 +54,13 @@ class DeadLetters:
                     ack = pb.Ack(run_id=run.id)
                 else:
                     unread = _dead_letter(tx, dead).discarded_inputs
-                    info = pb.RunInfo(kind=dead.kind, name=dead.name, model=dead.model, metadata=dead.metadata)
-                    info.source = dead.source
-                    info.retry_of_run_id = dead.run_id
-                    starter = caller._replace(principal=dead.principal)
-                    ack = self._admission.open_run(tx, starter, session, info, plan)
+                    new = NewRun(dead.kind, plan, dead.principal, dead.metadata, retry_of_run_id=dead.run_id)
+                    ack = self._admission.admit_run(caller.tenant, session, new, tx)
                     # A steer that was acknowledged may be the one that says not to pay.
                     for each in unread:
                         queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
                         tx.add(pb.Event(input_queued=queued))
                 tx.audit("retried", caller.principal, reason=dead.run_id)
-                self._models.end_rests(agents.models_of(tx.run.plan.agent))
                 return ack
 
             return journal, change

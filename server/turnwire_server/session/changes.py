@@ -1,15 +1,16 @@
 """The changes that both workers and callers' commands make. Every call ends in `close_call`, every run in `end_run`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.ids import new_id
 from turnwire_server.session import receipt, tiers
-from turnwire_server.session.approvals import withdraw_approvals
+from turnwire_server.session.approvals import mirror_unknown, withdraw
+from turnwire_server.session.calls import ASKED, DONE, Call
 from turnwire_server.session.content import clip
-from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.resolutions import add_sub_agent_call
-from turnwire_server.session.state import Call, Run
+from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.wording import short_name
 
@@ -35,15 +36,73 @@ def failed(reason: pb.StopReason.ValueType, message: str) -> Ending:
     return Ending(reason, pb.Failure(message=message))
 
 
-def open_run(tx: Transaction, info: pb.RunInfo, envelope: Record) -> None:
-    """Start a run, or queue it behind the live one."""
-    info.after_sequence = tx.state.sequence
+class NewRun(NamedTuple):
+    """What a run of any kind is opened from."""
+
+    kind: pb.RunKind.ValueType
+    plan: Plan
+    principal: str
+    metadata: Mapping[str, str] = {}
+    source: pb.RunSource.ValueType = pb.RUN_SOURCE_USER
+    name: str = ""
+    """Left out, it is the name of the plan's agent."""
+    run_id: str = ""
+    """Left out, it is a new one."""
+    parent_run_id: str = ""
+    retry_of_run_id: str = ""
+
+
+def child_of(parent: Run, kind: pb.RunKind.ValueType, plan: Plan) -> NewRun:
+    """A run that another starts for itself."""
+    info = parent.info
+    return NewRun(kind, plan, info.principal, info.metadata, pb.RUN_SOURCE_DELEGATION, parent_run_id=parent.id)
+
+
+def child_session(parent: Run, title: str, session_id: str = "") -> pb.Session:
+    """The session for a child of this run. `title` says how the two are related."""
+    return pb.Session(
+        session_id=session_id or new_id("ses"),
+        parent_session_id=parent.info.session_id,
+        user_key=parent.plan.user_key,
+        title=f"{title} {parent.id}",
+    )
+
+
+def open_run(tx: Transaction, session: pb.Session, new: NewRun, envelope: Record | None = None) -> str:
+    """Start a run, or queue it behind the live one, and return its id. A session that is new is stored with it."""
+    if not tx.committed.sequence:
+        tx.store_new_session(session)
+    agent = new.plan.agent
+    info = pb.RunInfo(
+        run_id=new.run_id or new_id("run"),
+        session_id=session.session_id,
+        kind=new.kind,
+        source=new.source,
+        name=new.name or ("" if new.kind == pb.RUN_KIND_COMPACT else agent.name),
+        model=_model_of(new),
+        principal=new.principal,
+        metadata=new.metadata,
+        after_sequence=tx.state.sequence,
+        private_toolsets=() if new.source == pb.RUN_SOURCE_DELEGATION else new.plan.private_toolsets,
+        parent_run_id=new.parent_run_id,
+        retry_of_run_id=new.retry_of_run_id,
+        aside_of_session_id=session.parent_session_id if new.source == pb.RUN_SOURCE_ASIDE else "",
+    )
     info.create_time.FromMicroseconds(int(tx.now * 1e6))
+    envelope = envelope or Record()
+    envelope.plan.CopyFrom(new.plan)
     if tx.state.run is None:
         _begin(tx, info, envelope)
     else:
         info.state = pb.RUN_STATE_QUEUED
         tx.add(pb.Event(run_queued=info), envelope, info.run_id)
+    return info.run_id
+
+
+def _model_of(new: NewRun) -> str:
+    if new.kind in (pb.RUN_KIND_COMPACT, pb.RUN_KIND_MEMORY_REVIEW):
+        return new.plan.agent.auxiliary_model
+    return new.plan.agent.model if new.kind == pb.RUN_KIND_AGENT else ""
 
 
 def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) -> None:
@@ -99,29 +158,24 @@ def close_call(
     """Give a call its one result. The step ends with its last."""
     run = tx.run
     request = call.request
-    if call.started is None:
+    if run.calls[call.id].phase == ASKED:
         started = pb.ToolStarted(call_id=call.id, tool_name=request.tool_name, arguments_json=request.arguments_json)
         tx.add(pb.Event(tool_started=started))
-    withdraw_approvals(tx, (each for each in run.pending_approvals() if each.call_id == call.id), "the call ended")
-    for wait in list(run.waits.values()):
-        if wait.own_call_id == call.id and wait.info.child_run_id and wait.info.call_id not in run.supplied:
-            # Its sub-agent is left behind, as by a dead letter.
-            add_sub_agent_call(tx, call.id, wait, pb.CALL_STATE_UNKNOWN)
+    for wait in run.pending_waits():
+        if wait.call_id == call.id and wait.before_dispatch:
+            withdraw(tx, [wait], "the call ended")
+        elif wait.call_id == call.id and wait.is_mirrored and wait.resolvable:
+            mirror_unknown(tx, call.id, wait.resolvable)  # Its sub-agent is left behind, as by a dead letter.
     blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
-    result = pb.ToolResult(call_id=call.id, tool_name=call.tool_name, status=status, content=blocks)
+    result = pb.ToolResult(call_id=call.id, tool_name=run.calls[call.id].tool_name, status=status, content=blocks)
     result.details_json = details_json
     result.truncated = truncated
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
     tx.add(pb.Event(tool_ended=ended))
     if unknown := tx.state.unknown_calls.get(call.id):
         tx.add(pb.Event(call_unknown=unknown.info))
-    if all(each.result is not None for each in run.calls.values()):
+    if all(each.phase == DONE for each in reversed(run.calls.values())):
         end_step(tx)
-
-
-def close_unknown_call(tx: Transaction, call: Call, why: str) -> None:
-    """Close a call that may or may not have taken effect."""
-    close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
 
 
 def skip_call(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:
@@ -133,8 +187,11 @@ def skip_call(tx: Transaction, call: Call, why: str = "new input from the user c
 
 
 def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
-    """Close an idempotent call that was sent and never answered."""
-    close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")
+    """Close a call that was sent and never answered. Unless its tool is idempotent, its status is `unknown`."""
+    if status == pb.TOOL_STATUS_UNKNOWN or not tiers.is_idempotent(tx.run.tools[call.tool_name].definition):
+        close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
+    else:
+        close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")
 
 
 def close_model_call(tx: Transaction) -> None:
@@ -160,7 +217,7 @@ def end_run(tx: Transaction, ending: Ending) -> None:
     _guard_tools_of_sub_agents(tx)
     for call in run.open_calls():
         if call.token:
-            close_unknown_call(tx, call, why)
+            close_unanswered_call(tx, call, pb.TOOL_STATUS_UNKNOWN, why)
         else:
             skip_call(tx, call, why)
     if run.open_step is not None:
@@ -180,12 +237,11 @@ def end_run(tx: Transaction, ending: Ending) -> None:
 
 def _guard_tools_of_sub_agents(tx: Transaction) -> None:
     """A sub-agent that outlives its parent's run may be in any call, and nothing will report how that ends."""
-    tools = {tool.definition.name: tool for tool in tx.run.plan.tools}
-    if any(call.token and tools[call.tool_name].source == "delegate" for call in tx.run.open_calls()):
-        definitions = (tool.definition for tool in tools.values())
-        if risky := [each.name for each in definitions if not each.idempotent and each.tier != pb.TIER_READ_ONLY]:
-            message = "a sub-agent was left at work, so the next call of each tool that it could repeat needs approval"
-            tx.warn(message, Record(guarded_tools=risky))
+    tools = tx.run.tools
+    left_at_work = any(call.token and tools[call.tool_name].source == tiers.DELEGATE for call in tx.run.open_calls())
+    if left_at_work and (risky := [name for name, tool in tools.items() if not tiers.is_idempotent(tool.definition)]):
+        message = "a sub-agent was left at work, so the next call of each tool that it could repeat needs approval"
+        tx.warn(message, Record(guarded_tools=risky))
 
 
 def give_receipt(tx: Transaction, run: Run, ending: Ending) -> None:

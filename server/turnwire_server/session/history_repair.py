@@ -31,17 +31,6 @@ def paired(history: Iterable[pb.Message]) -> list[pb.Message]:
     return repaired
 
 
-def left_unknown(history: Iterable[pb.Message]) -> set[str]:
-    """The tools that have a result of unknown outcome, and no later success."""
-    tools = set()
-    for result in (block.tool_result for message in history for block in message.content):
-        if result.status == pb.TOOL_STATUS_UNKNOWN and result.tool_name:
-            tools.add(result.tool_name)
-        elif result.status == pb.TOOL_STATUS_OK:
-            tools.discard(result.tool_name)
-    return tools
-
-
 def _placeholder(call: pb.ToolCall) -> pb.ToolResult:
     content = [pb.Block(text="No result was recorded for this call.")]
     return pb.ToolResult(call_id=call.call_id, tool_name=call.tool_name, status=pb.TOOL_STATUS_UNKNOWN, content=content)

@@ -103,6 +103,8 @@ class Record(_message.Message):
     GUARDED_TOOLS_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     SUB_AGENT_CALL_FIELD_NUMBER: _builtins.int
+    TOOL_ID_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     APPROVAL_REASON_FIELD_NUMBER: _builtins.int
     FILE_DIGESTS_FIELD_NUMBER: _builtins.int
     DEFINITIONS_DIGEST_FIELD_NUMBER: _builtins.int
@@ -118,9 +120,13 @@ class Record(_message.Message):
     """On tool_dispatched and tool_rerouted: the delivery's token, and the host instance that it goes to."""
     executor: _builtins.str
     call_id: _builtins.str
-    """On approval_requested: the call that waits here for a sub-agent. On a note: the late call.
+    """On a sub-agent's wait or unknown call: the call of this run that delegated. On a note: the late call.
     On a warning: the call that could not be reconciled.
     """
+    tool_id: _builtins.str
+    """On an event that opens a wait: the tool's identity, under which a grant is kept."""
+    lost: _builtins.bool
+    """On tool_handed_back: its host or server was lost, so the delivery counts against the call's limit."""
     approval_reason: _builtins.str
     """On tool_started: why a before-hook wants the call approved."""
     definitions_digest: _builtins.bytes
@@ -186,6 +192,8 @@ class Record(_message.Message):
         guarded_tools: _abc.Iterable[_builtins.str] | None = ...,
         call: _content_pb2.ToolCall | None = ...,
         sub_agent_call: Global___ResolvableCall | None = ...,
+        tool_id: _builtins.str = ...,
+        lost: _builtins.bool = ...,
         approval_reason: _builtins.str | None = ...,
         file_digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         definitions_digest: _builtins.bytes = ...,
@@ -198,7 +206,7 @@ class Record(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "event", b"event", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "lost", b"lost", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
@@ -503,6 +511,7 @@ class Plan(_message.Message):
     ROOT_SESSION_ID_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
     PROVIDER_TOOLS_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -523,6 +532,8 @@ class Plan(_message.Message):
     """For a sub-agent: the session at the top."""
     message_id: _builtins.str
     """The caller's id for `input`."""
+    workspace: _builtins.str
+    """The folder whose files the run's input may name. Empty if the agent has none."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -597,10 +608,11 @@ class Plan(_message.Message):
         root_session_id: _builtins.str = ...,
         message_id: _builtins.str = ...,
         provider_tools: _abc.Iterable[_builtins.str] | None = ...,
+        workspace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
@@ -724,10 +736,13 @@ class ResolvableCall(_message.Message):
     HOOKS_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     OWN_CALL_ID_FIELD_NUMBER: _builtins.int
+    SOLE_EXECUTOR_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """Its host may still answer under this token."""
     own_call_id: _builtins.str
     """The call of this session that it belongs to: itself, or the one that delegated to its sub-agent."""
+    sole_executor: _builtins.str
+    """The host instance that had its only delivery, and so can say that it never began."""
     @_builtins.property
     def info(self) -> _tool_pb2.PendingCall: ...
     @_builtins.property
@@ -749,10 +764,11 @@ class ResolvableCall(_message.Message):
         hooks: _abc.Iterable[Global___Hook] | None = ...,
         call: _tool_service_pb2.Call | None = ...,
         own_call_id: _builtins.str = ...,
+        sole_executor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "info", b"info", "tool", b"tool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "token", b"token", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "sole_executor", b"sole_executor", "token", b"token", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

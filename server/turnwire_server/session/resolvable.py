@@ -1,18 +1,23 @@
-"""Describes a call to those outside its run: to its host and hooks, and to whoever may supply its result."""
+"""Describes a call to those outside its run: to its host and hooks, and to whoever may answer what it waits for."""
 
+from copy import copy
 from hashlib import sha256
+from typing import Any
 
 from turnwire import v1 as pb
-from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
-from turnwire_server.session.state import Call, Run
+from turnwire_server.session.calls import Call
+from turnwire_server.session.record_pb2 import Record, ResolvableCall
+from turnwire_server.session.state import Run
+from turnwire_server.session.tiers import BUILTIN, DEFERRED, HOST
 
 
-def call_message(run: Run, started: pb.ToolStarted, tool: BoundTool) -> pb.Call:
+def call_message(run: Run, started: pb.ToolStarted) -> pb.Call:
     """A call with all that its run knows."""
     agent = run.plan.agent
+    tool = run.tools[started.tool_name]
     return pb.Call(
         call_id=started.call_id,
-        toolset=tool.origin if tool.source == "host" else "",
+        toolset=tool.origin if tool.source == HOST else "",
         tool_name=started.tool_name,
         arguments_json=started.arguments_json,
         session_id=run.info.session_id,
@@ -27,31 +32,61 @@ def call_message(run: Run, started: pb.ToolStarted, tool: BoundTool) -> pb.Call:
     )
 
 
-def describe(run: Run, call: Call, state: pb.CallState.ValueType, now: float) -> ResolvableCall:
-    """One of the run's dispatched calls, as one that waits or has an unknown outcome."""
-    started = call.started
-    tool = run.tool(call.tool_name)
-    assert started is not None and tool is not None
-    for_caller = tool.source == "deferred" and (tool.brought_by_request or tool.origin == "builtin")
-    info = pb.PendingCall(
-        session_id=run.info.session_id,
-        run_id=run.id,
-        call_id=call.id,
-        tool_name=started.tool_name,
-        arguments_json=started.arguments_json,
-        intent=started.intent,
-        label=started.label,
-        state=state,
-        user_key=run.plan.user_key,
-        metadata=run.info.metadata,
-        brought_by_request=tool.brought_by_request,
-        caller_may_resolve=for_caller and state == pb.CALL_STATE_WAITING,
-    )
+def shared_fields(run: Run, call: Call) -> dict[str, Any]:
+    """What the request of every kind of wait says of its call."""
+    return {
+        "session_id": run.info.session_id,
+        "run_id": run.id,
+        "call_id": call.id,
+        "tool_name": call.tool_name,
+        "arguments_json": call.started.arguments_json,
+        "intent": call.started.intent,
+        "label": call.started.label,
+        "user_key": run.plan.user_key,
+        "metadata": run.info.metadata,
+    }
+
+
+def pending_call(run: Run, call: Call, state: pb.CallState.ValueType, now: float) -> pb.PendingCall:
+    tool = run.tools[call.tool_name]
+    for_caller = tool.source == DEFERRED and (tool.brought_by_request or tool.origin == BUILTIN)
+    info = pb.PendingCall(**shared_fields(run, call), state=state, brought_by_request=tool.brought_by_request)
+    info.caller_may_resolve = for_caller and state == pb.CALL_STATE_WAITING
     info.create_time.FromMilliseconds(int(now * 1000))
-    message = call_message(run, started, tool)
+    return info
+
+
+def describe(run: Run, call: Call, info: pb.PendingCall) -> ResolvableCall:
+    """One of the run's dispatched calls, with all that is needed to take its result in later."""
     return ResolvableCall(
-        info=info, token=call.token, tool=tool, hooks=run.plan.hooks, call=message, own_call_id=call.id
+        info=info,
+        token=call.token,
+        tool=run.tools[call.tool_name],
+        hooks=run.plan.hooks,
+        call=call_message(run, call.started),
+        own_call_id=call.id,
     )
+
+
+def as_of(run: Run, call: Call, state: pb.CallState.ValueType, now: float) -> ResolvableCall:
+    """The same, for a call that begins to wait or becomes unknown now."""
+    return describe(run, call, pending_call(run, call, state, now))
+
+
+def logged_in(record: Record, info: pb.PendingCall) -> ResolvableCall | None:
+    """The sub-agent's call that a record shows on its parent, if it is such a record."""
+    if not record.HasField("sub_agent_call"):
+        return None
+    call = copy(record.sub_agent_call)
+    call.info.CopyFrom(info)
+    call.own_call_id = record.call_id or call.own_call_id
+    return call
+
+
+def result_record(call_id: str, output: pb.ToolOutput, resolved_by: str) -> Record:
+    """The record of a result that comes from outside its call's attempt. A host's own names nobody."""
+    returned = pb.ToolReturned(call_id=call_id, resolved_by=resolved_by)
+    return Record(event=pb.Event(tool_returned=returned), returned=pb.CallResult(output=output))
 
 
 def digest(output: pb.ToolOutput) -> bytes:

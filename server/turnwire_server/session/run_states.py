@@ -18,19 +18,19 @@ SUSPENDED = frozenset({AWAITING_APPROVAL, AWAITING_RESULT})
 LIVE = frozenset({QUEUED, READY, RUNNING, AWAITING_RETRY, *SUSPENDED})
 """The run has not ended."""
 
-_WAKES = {AWAITING_APPROVAL: READY, AWAITING_RESULT: READY, READY: READY, RUNNING: RUNNING}
-
 TRANSITIONS: dict[str, dict[RunState, RunState]] = {
     "run_started": {QUEUED: READY},
     "attempt_started": dict.fromkeys((READY, AWAITING_RETRY, *SUSPENDED), RUNNING),
     "run_suspended": {RUNNING: AWAITING_APPROVAL},
     "run_waiting": {RUNNING: AWAITING_RESULT},
     "retry_scheduled": {RUNNING: AWAITING_RETRY, AWAITING_RETRY: AWAITING_RETRY},
-    "approval_decided": {**_WAKES, AWAITING_RETRY: AWAITING_RETRY},
-    "abort_requested": {**_WAKES, AWAITING_RETRY: READY},
+    "abort_requested": {RUNNING: RUNNING, **dict.fromkeys((READY, AWAITING_RETRY, *SUSPENDED), READY)},
     "pause_requested": {**{state: state for state in LIVE}, AWAITING_RETRY: READY},
 }
-"""For each kind of event: the states in which it is legal, and the state that each leads to. Any live run may end."""
+"""For each kind of event: the states in which it is legal, and the state that each leads to.
+
+Any live run may end. A steer, or the answer to a wait, makes a suspended run ready.
+"""
 
 
 class IllegalEvent(Exception):

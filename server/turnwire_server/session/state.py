@@ -1,37 +1,44 @@
 """What the log says about a session: its runs, its history and its open calls. Only the fold changes it.
 
-All of it is plain data that depends on the log alone. Protobuf messages and tuples in it are never changed in place,
-except for a run's receipt, so `SessionState.copy` can share them.
+All of it is plain data that depends on the log alone. The calls, tuples and protobuf messages in it are never changed
+in place, except for a run's receipt, so `SessionState.copy` can share them.
 """
 
-import json
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
-from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar, get_origin
 
 from turnwire import v1 as pb
 from turnwire_server.session import run_states
+from turnwire_server.session.calls import DONE, SENT, Call
+from turnwire_server.session.children import Traits, traits_of
 from turnwire_server.session.record_pb2 import (
     BoundTool,
     ContextNote,
     Plan,
+    Record,
     Reduction,
     Refusal,
     ResolvableCall,
     Workaround,
 )
+from turnwire_server.session.waits import Wait
 
-INTENT = "_i"
-"""The argument in which a model says why it makes a call."""
-INHERITED = ""
-"""The cause of a guard that no call of this session can settle, as in a fork. Only an approval lifts it."""
-_SORTED_JSON = json.JSONEncoder(sort_keys=True)
+REMEMBERED_CALLS = 512
+"""How many past calls each of a state's records of them holds. It keeps the state of a long session small."""
 Part = TypeVar("Part")
+Key = TypeVar("Key")
 
 
-def _copy(original: Part) -> Part:
+def remember(latest: dict[Key, Part], key: Key, value: Part) -> None:
+    """Add to a record of past calls, which forgets its oldest."""
+    latest[key] = value
+    if len(latest) > REMEMBERED_CALLS:
+        del latest[next(iter(latest))]
+
+
+def shallow_copy(original: Part) -> Part:
     """A copy of a dataclass that has lists, dicts and sets of its own, and shares their items."""
     kind: type = type(original)
     copy: Part = object.__new__(kind)
@@ -46,78 +53,12 @@ def _container_fields(kind: Any) -> list[str]:
     return [each.name for each in fields(kind) if get_origin(each.type) in (list, dict, set)]
 
 
-@dataclass
-class Call:
-    """One use of a tool, from the model's request to its result."""
-
-    request: pb.ToolCall
-    started: pb.ToolStarted | None = None
-    """The call as its tool will receive it, once it has been validated and hooked."""
-    token: str = ""
-    """Names its latest delivery. Once it has one, the call may have taken effect."""
-    executor: str = ""
-    """The host instance or other source that the latest delivery went to."""
-    deliveries: int = 0
-    """How often it may have run."""
-    dispatches: int = 0
-    """How often it was sent, counting the times that it was handed back."""
-    abandoned_deliveries: int = 0
-    """Those that an orderly deploy cut short, which do not count against its limit."""
-    handed_back: pb.ToolHandedBack | None = None
-    """Set while it waits for another host, because its latest dispatch came to nothing."""
-    dispatched_at: float = 0
-    returned: pb.CallResult | None = None
-    """An answer from its host that was stored while no worker was there to take it."""
-    result: pb.ToolResult | None = None
-    invalid: bool = False
-    approval_reason: str | None = None
-    """Why a before-hook wants it approved."""
-
-    @cached_property
-    def id(self) -> str:
-        return self.request.call_id
-
-    @property
-    def tool_name(self) -> str:
-        return (self.started or self.request).tool_name
-
-    @cached_property
-    def identity(self) -> bytes:
-        """Equal for calls that differ only in key order, spacing or stated intent."""
-        try:
-            arguments = json.loads(self.request.arguments_json)
-            arguments.pop(INTENT, None)
-            canonical = _SORTED_JSON.encode(arguments)
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            canonical = self.request.arguments_json
-        return sha256(f"{self.request.tool_name}\0{canonical}".encode()).digest()
-
-
-@dataclass
-class ApprovalState:
-    """An approval, and what became of it."""
-
-    request: pb.Approval
-    call_id: str
-    """The call of this run that waits: for a sub-agent's approval, the one that delegated."""
-    guard_causes: frozenset[str]
-    """Why its tool was guarded when it was asked. A yes covers these, and no unknown outcome that comes later."""
-    decision: pb.ApprovalDecided | None = None
-
-    @property
-    def lifts_guard(self) -> bool:
-        return bool(self.guard_causes)
-
-    @property
-    def expires_at(self) -> float:
-        return self.request.expire_time.ToMilliseconds() / 1000
-
-
 class LateResult(NamedTuple):
     """The truth about a call that has already had its one result."""
 
     call: ResolvableCall
-    output: pb.ToolOutput
+    answer: Record
+    """The `tool_returned` that brought it."""
     contradicts: bool = False
     """It is the host's own answer, and says the opposite of a result that someone supplied."""
 
@@ -128,7 +69,6 @@ class Resolution(NamedTuple):
     call: ResolvableCall
     digest: bytes
     is_error: bool
-    resolved_by: str
     host_answered: bool
 
 
@@ -190,6 +130,8 @@ class Run:
 
     info: pb.RunInfo
     plan: Plan
+    tools: Mapping[str, BoundTool]
+    """The plan's tools, by name."""
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
     """The running totals. `receipt.finish` completes them."""
     started_at: float = 0
@@ -209,12 +151,8 @@ class Run:
     open_step: pb.Step | None = None
     calls: dict[str, Call] = field(default_factory=dict)
     """The open step's calls by id, in the order asked."""
-    approvals: dict[str, ApprovalState] = field(default_factory=dict)
-    """The open step's approvals, by id."""
-    waits: dict[str, ResolvableCall] = field(default_factory=dict)
-    """The open step's deferred calls and those of its sub-agents, by id."""
-    supplied: dict[str, pb.ToolOutput] = field(default_factory=dict)
-    """Results that were supplied for the open step's calls. One counts only once its call is in `waits`."""
+    waits: dict[str, Wait] = field(default_factory=dict)
+    """The open step's waits and those of its sub-agents, by id, answered or not."""
     step_results: dict[str, pb.ToolResult | None] = field(default_factory=dict)
     """In a workflow or an invocation: each finished step's result, by its name. None if it made no call."""
     model_calls: int = 0
@@ -240,25 +178,24 @@ class Run:
     """The identities of the latest calls since the user spoke. Making one of these again is no progress."""
 
     def copy(self) -> "Run":
-        run = _copy(self)
+        run = shallow_copy(self)
         run.receipt = pb.Receipt()
         run.receipt.CopyFrom(self.receipt)
-        run.calls = {call_id: _copy(call) for call_id, call in self.calls.items()}
-        run.approvals = {approval_id: _copy(approval) for approval_id, approval in self.approvals.items()}
         return run
-
-    def tool(self, name: str) -> BoundTool | None:
-        return next((tool for tool in self.plan.tools if tool.definition.name == name), None)
 
     @cached_property
     def id(self) -> str:
         return self.info.run_id
 
-    def open_calls(self) -> list[Call]:
-        return [call for call in self.calls.values() if call.result is None]
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.info)
 
-    def pending_approvals(self) -> list[ApprovalState]:
-        return [approval for approval in self.approvals.values() if approval.decision is None]
+    def open_calls(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.phase != DONE]
+
+    def pending_waits(self) -> list[Wait]:
+        return [wait for wait in self.waits.values() if wait.answer is None]
 
     def seconds_left(self, now: float) -> float | None:
         """What is left of the time budget, if there is one. Negative once it is overdrawn."""
@@ -266,20 +203,13 @@ class Run:
         active = now - self.started_at - self.suspended_seconds
         return budget.max_seconds - active if budget.HasField("max_seconds") else None
 
-    def pending_waits(self) -> list[ResolvableCall]:
-        return [wait for call_id, wait in self.waits.items() if call_id not in self.supplied]
-
-    def expiries(self) -> dict[str, float]:
-        """All that the run waits for, by approval id or call id, and when each wait runs out."""
-        approvals = {each.request.approval_id: each.expires_at for each in self.pending_approvals()}
-        calls = {each.info.call_id: each.info.expire_time.ToMilliseconds() / 1000 for each in self.pending_waits()}
-        return approvals | calls
-
     def due_at(self) -> float | None:
         """When a waiting run needs a worker even if nobody acts."""
         if self.info.state == run_states.AWAITING_RETRY:
             return self.retry_at
-        return min(self.expiries().values()) if self.info.state in run_states.SUSPENDED else None
+        if self.info.state in run_states.SUSPENDED:
+            return min(wait.expires_at for wait in self.pending_waits())
+        return None
 
 
 @dataclass(eq=False)
@@ -311,20 +241,19 @@ class SessionState:
     skills: list[str] = field(default_factory=list)
 
     granted_tools: set[str] = field(default_factory=set)
-    """Tools of the tier `confirm_once` that have had their approval."""
+    """The identities of the tools of the tier `confirm_once` that have had their approval."""
     guards: dict[str, frozenset[str]] = field(default_factory=dict)
-    """For each tool whose next call needs approval: the unknown calls that are the cause, or `INHERITED`."""
+    """For each tool whose next call needs approval: the unknown calls that are the cause, or `guards.INHERITED`."""
     unknown_calls: dict[str, ResolvableCall] = field(default_factory=dict)
     """Calls with an unknown outcome that nobody has resolved, by id."""
     reconciled: set[str] = field(default_factory=set)
     """Those of them that their tool has been asked about, in vain."""
-    sole_executors: dict[str, str] = field(default_factory=dict)
-    """By token: the host instance that had an unknown call's only delivery, and so can say that it never began."""
     late_results: dict[str, LateResult] = field(default_factory=dict)
     """By call id, until the model has been told."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
-    cancelled_tokens: set[str] = field(default_factory=set)
-    """Of calls that were told to stop and ended with no answer. A host that comes back with one is told again."""
+    """The latest results that came from outside their calls' attempts, by call id."""
+    cancelled_tokens: dict[str, None] = field(default_factory=dict)
+    """Of the latest calls that were told to stop and ended with no answer. A returning host is told again."""
 
     @property
     def guarded_tools(self) -> set[str]:
@@ -332,28 +261,18 @@ class SessionState:
 
     def pending_calls(self) -> dict[str, ResolvableCall]:
         """Every call whose result someone can supply, by id."""
-        if self.run is None or not self.run.waits:
-            return dict(self.unknown_calls)
-        return self.unknown_calls | {wait.info.call_id: wait for wait in self.run.pending_waits()}
+        waits = self.run.pending_waits() if self.run else ()
+        return self.unknown_calls | {wait.id: wait.resolvable for wait in waits if wait.resolvable}
 
     def copy(self) -> "SessionState":
         """A state that can be folded further while this one stays as it is. Ended runs never change, and are shared."""
-        state = _copy(self)
+        state = shallow_copy(self)
         state.queue = [run.copy() for run in self.queue]
         if self.run is not None:
             state.run = self.run.copy()
             if self.last_run is self.run:
                 state.last_run = state.run
         return state
-
-    def is_guarded(self, tool_name: str) -> bool:
-        """Whether a call of this tool needs approval because an earlier one has an unknown outcome.
-
-        An approval lifts the guard only for later steps, since any call of its own step may be the repeat.
-        """
-        asked = self.run.approvals.values() if self.run else ()
-        lifted = (approval.request.tool_name for approval in asked if approval.lifts_guard)
-        return tool_name in self.guards or tool_name in lifted
 
     def find_run(self, run_id: str) -> Run | None:
         """The live or queued run with this id."""
@@ -372,8 +291,5 @@ class SessionState:
 
     def call_holding(self, token: str) -> Call | None:
         """The open call that still waits for its host's first answer under this token."""
-        if self.run is None or not token:  # A call that is not dispatched has no token either.
-            return None
-        calls = (call for call in self.run.open_calls() if call.id not in self.run.waits)
-        holding = (call for call in calls if call.token == token and call.handed_back is None)
-        return next((call for call in holding if call.returned is None), None)
+        calls = self.run.calls.values() if self.run else ()
+        return next((call for call in calls if call.token == token and call.phase == SENT and not call.returned), None)

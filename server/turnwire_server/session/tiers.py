@@ -1,11 +1,26 @@
-"""How tiers rank, and which of its tools a run is offered."""
+"""A run's tools: where each runs, what identifies it, how its tier ranks, and whether the run is offered it."""
 
 from collections.abc import Collection
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 
+HOST = "host"
+MCP = "mcp"
+BUILTIN = "builtin"
+DELEGATE = "delegate"
+DEFERRED = "deferred"
+"""A tool with no host: its calls wait until someone supplies their results."""
 BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
+
+
+def tool_id(tool: BoundTool) -> str:
+    """The same for a tool in every run of a tenant, whatever it is called there.
+
+    An MCP tool is renamed when its name is shared. A toolset does not count, since a private one's name is random.
+    """
+    server = tool.origin if tool.source == MCP else ""
+    return "\t".join([tool.source, server, tool.origin_name or tool.definition.name])
 
 
 def risk(tier: pb.Tier.ValueType) -> int:
@@ -14,6 +29,10 @@ def risk(tier: pb.Tier.ValueType) -> int:
 
 def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
     return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
+
+
+def is_idempotent(tool: pb.ToolDefinition) -> bool:
+    return tool.idempotent or tool.tier == pb.TIER_READ_ONLY
 
 
 def is_abortable(tool: pb.ToolDefinition) -> bool:

@@ -6,6 +6,7 @@ so a change may touch nothing but its transaction.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from hashlib import sha256
@@ -116,8 +117,8 @@ class Transaction:
 
     def store_new_session(self, session: pb.Session) -> None:
         """Make this the first change of `session`, which is stored with it."""
-        session.create_time.FromMicroseconds(int(self.now * 1e6))
-        self.new_session = session
+        self.new_session = copy(session)
+        self.new_session.create_time.FromMicroseconds(int(self.now * 1e6))
 
     def create_session(self, session: pb.Session) -> "Transaction":
         """Begin another session in the same commit, and return the transaction for its first events."""

@@ -110,7 +110,7 @@ async def write(connection: Connection, tenant: str, session_id: str, tx: Transa
 def _item_for(event: pb.Event, tx: Transaction) -> pb.Activity | None:
     """Whose activity an event is. None for a sub-agent's, which its parent repeats, and for a routine answer."""
     run = tx.changed_runs.get(event.run_id) or tx.state.find_run(event.run_id) or tx.state.last_run
-    if run is not None and run.info.source == pb.RUN_SOURCE_DELEGATION:
+    if run is not None and not run.traits.is_activity:
         return None
     if event.HasField("tool_returned"):
         return _item_of_call(event.tool_returned.call_id, tx.committed)

@@ -1,22 +1,39 @@
-"""The table of calls that wait for a result or have an unknown outcome, which is derived from the log."""
+"""The tables of pending approvals, and of calls that wait or have an unknown outcome. Both are views of the log."""
 
 from turnwire import v1 as pb
+from turnwire_server.errors import not_found
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import SessionState
 from turnwire_server.store.databases.base import Connection, Database
-from turnwire_server.store.paging import page
+from turnwire_server.store.paging import SESSION_OF_USER, page
 
 
 async def update(connection: Connection, session_id: str, before: SessionState, after: SessionState) -> None:
-    """Write the difference that an append makes. A sub-agent's calls are listed by the session at the top."""
-    old = before.pending_calls()
-    new = after.pending_calls()
-    for call_id in old.keys() - new.keys():
-        await connection.execute("DELETE FROM calls WHERE call_id = $1 AND session_id = $2", call_id, session_id)
-    for call_id, call in new.items():
-        if call is not old.get(call_id) and not (after.last_run and after.last_run.info.parent_run_id):
-            await save(connection, call.info)
+    """Write the difference that an append makes. What is mirrored on a parent is listed there."""
+    old = _pending(before)
+    new = _pending(after)
+    for id_ in old.keys() - new.keys():
+        if isinstance(old[id_], pb.Approval):
+            await connection.execute("UPDATE approvals SET info = NULL WHERE approval_id = $1", id_)
+        else:
+            await connection.execute("DELETE FROM calls WHERE call_id = $1 AND session_id = $2", id_, session_id)
+    for id_, request in new.items():
+        if old.get(id_) == request or (after.last_run and after.last_run.traits.is_mirrored):
+            continue
+        if isinstance(request, pb.Approval):
+            await connection.execute(
+                "INSERT INTO approvals (approval_id, tenant, session_id, info) "
+                "SELECT $1, tenant, session_id, $2 FROM sessions WHERE session_id = $3",
+                *(id_, request.SerializeToString(), session_id),
+            )
+        elif isinstance(request, pb.PendingCall):
+            await save(connection, request)
+
+
+def _pending(state: SessionState) -> dict[str, object]:
+    waits = state.run.pending_waits() if state.run and state.run.waits else ()
+    return {id_: call.info for id_, call in state.unknown_calls.items()} | {wait.id: wait.request for wait in waits}
 
 
 async def save(connection: Connection, call: pb.PendingCall) -> None:
@@ -33,6 +50,21 @@ async def list_calls(database: Database, tenant: str, request: pb.ListCallsReque
     where["user_key"] = request.user_key if request.HasField("user_key") else None
     rows, token = await page(database, "calls", ("call_id",), where, request.page_size, request.page_token)
     return pb.ListCallsResponse(calls=[pb.PendingCall.FromString(info) for _, info in rows], next_page_token=token)
+
+
+async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
+    where = {"tenant": tenant, "session_id": request.session_id or None}
+    where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
+    rows, token = await page(database, "approvals", ("approval_id",), where, request.page_size, request.page_token)
+    approvals = [pb.Approval.FromString(info) for _, info in rows]
+    return pb.ListApprovalsResponse(approvals=approvals, next_page_token=token)
+
+
+async def session_of_approval(database: Database, tenant: str, approval_id: str) -> str:
+    sql = "SELECT session_id FROM approvals WHERE approval_id = $1 AND tenant = $2"
+    if not (rows := await database.query(sql, approval_id, tenant)):
+        raise not_found("approval", approval_id, "decide.approval_id")
+    return str(rows[0][0])
 
 
 async def add_from_format_1(connection: Connection) -> None:

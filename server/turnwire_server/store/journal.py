@@ -158,6 +158,8 @@ class Journals:
         journal = self.create(key)
         if journal.state.sequence < session.last_sequence:
             await journal.catch_up()
+        if journal.state.sequence < session.last_sequence:
+            raise key.missing()  # It was deleted while it was being read.
         return journal
 
     async def update(self, journal: Journal, change: Change[Decision], *, on_thread: bool = False) -> Decision:

@@ -186,8 +186,6 @@ class Log:
             await audit.write(connection, key.tenant, entry, tx.now)
         for kind, event in tx.events:
             match kind:
-                case "approval_requested" | "approval_decided":
-                    await runs.save_approval(connection, key.tenant, event)
                 case "forked" if event.forked.from_session_id == key.session_id:
                     await session_keys.release(connection, key.session_id)
                 case "run_started" if event.run_started.retry_of_run_id:

@@ -1,4 +1,4 @@
-"""The tables of runs and approvals, which are derived from the log, and the leases that schedulers keep there."""
+"""The table of runs, which is derived from the log, and the leases that schedulers keep there."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -8,7 +8,6 @@ from turnwire_server.errors import conflict, not_found
 from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
 from turnwire_server.store.databases.base import Connection, Database, for_ids
-from turnwire_server.store.paging import SESSION_OF_USER, page
 from turnwire_server.store.run_lists import described, sort_key
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
@@ -40,21 +39,6 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
     )
 
 
-async def save_approval(connection: Connection, tenant: str, event: pb.Event) -> None:
-    """Lists an approval as pending when it is requested, and no longer when it is decided."""
-    if event.HasField("approval_decided"):
-        sql = "UPDATE approvals SET info = NULL WHERE approval_id = $1"
-        await connection.execute(sql, event.approval_decided.approval_id)
-        return
-    # A sub-agent's approval is decided through its parent, so only the run at the top has a row for it.
-    approval = event.approval_requested
-    await connection.execute(
-        "INSERT INTO approvals (approval_id, tenant, session_id, info) SELECT $1, tenant, session_id, $2 FROM runs "
-        "WHERE run_id = $3 AND tenant = $4 AND parent_id = ''",
-        *(approval.approval_id, approval.SerializeToString(), event.run_id, tenant),
-    )
-
-
 async def close_dead_letter(connection: Connection, tenant: str, run_id: str) -> None:
     """Takes a dead letter off the list. Refuses if it is not on it."""
     sql = "UPDATE runs SET state = $3 WHERE run_id = $1 AND tenant = $2 AND state = $4 RETURNING 1"
@@ -67,21 +51,6 @@ async def get(database: Database, tenant: str, run_id: str) -> pb.RunInfo:
     if not (rows := await database.query(sql, run_id, tenant)):
         raise not_found("run", run_id, "run_id")
     return described(*rows[0])
-
-
-async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
-    where = {"tenant": tenant, "session_id": request.session_id or None}
-    where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
-    rows, token = await page(database, "approvals", ("approval_id",), where, request.page_size, request.page_token)
-    approvals = [pb.Approval.FromString(info) for _, info in rows]
-    return pb.ListApprovalsResponse(approvals=approvals, next_page_token=token)
-
-
-async def session_of_approval(database: Database, tenant: str, approval_id: str) -> str:
-    sql = "SELECT session_id FROM approvals WHERE approval_id = $1 AND tenant = $2"
-    if not (rows := await database.query(sql, approval_id, tenant)):
-        raise not_found("approval", approval_id, "decide.approval_id")
-    return str(rows[0][0])
 
 
 async def names_in(database: Database, session_id: str) -> set[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from turnwire_server.errors import StoreUnavailable
-from turnwire_server.session import run_states
+from turnwire_server.session import calls, run_states, waits
 from turnwire_server.session import state as state_module
 from turnwire_server.session.state import SessionState
 from turnwire_server.store.databases.base import Connection, Database
@@ -22,6 +22,7 @@ EVENTS_BETWEEN_RUNS = 200
 EVENTS_WITHIN_A_RUN = 5000
 EVENTS_PER_MESSAGE = 10
 MAX_BYTES = 16 << 20
+_STATE_MODULES = {state_module.__name__, calls.__name__, waits.__name__}
 logger = logging.getLogger(__name__)
 
 
@@ -75,7 +76,7 @@ class _StateUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> type:
         found = getattr(sys.modules.get(module), name, None)
-        if isinstance(found, type) and (found.__module__ == state_module.__name__ or issubclass(found, Message)):
+        if isinstance(found, type) and (found.__module__ in _STATE_MODULES or issubclass(found, Message)):
             return found
         raise pickle.UnpicklingError(f"{module}.{name} is no part of a session's state")
 

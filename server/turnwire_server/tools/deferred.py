@@ -1,8 +1,7 @@
 """Tools that have no host, `ask_user` among them. Their calls wait until someone supplies the result."""
 
-from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.tools.builtins.definition import define
-from turnwire_server.tools.source import DEFERRED, Answer, Deferred, Delivery
+from turnwire_server.tools.source import Delivery, Later, Source
 
 ASK_USER = define(
     "ask_user",
@@ -20,14 +19,8 @@ ASK_USER = define(
 )
 
 
-class DeferredSource:
+class DeferredSource(Source):
     """The source that defers every call."""
 
-    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return DEFERRED
-
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return DEFERRED
-
-    async def execute(self, delivery: Delivery) -> Answer:
-        raise Deferred(delivery.tool.definition.timeout_seconds)
+    async def execute(self, delivery: Delivery) -> Later:
+        return Later(delivery.tool.definition.timeout_seconds)

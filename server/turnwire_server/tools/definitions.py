@@ -10,10 +10,6 @@ MAX_NAME_LENGTH = 128
 MAX_TOOLSET_BYTES = 2 << 20
 
 
-def is_idempotent(tool: pb.ToolDefinition) -> bool:
-    return tool.idempotent or tool.tier == pb.TIER_READ_ONLY
-
-
 def check_name(name: str, field: str) -> None:
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
         raise invalid(field, f"give 1 to {MAX_NAME_LENGTH} printable characters")

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import orjson
 
 from turnwire import v1 as pb
+from turnwire_server.session import guards
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.tiers import above_ceiling, is_locked
+from turnwire_server.session.tiers import above_ceiling, is_locked, tool_id
 from turnwire_server.session.transaction import Debit, Denial, LimitCheck, Transaction
 from turnwire_server.tools import schemas
 from turnwire_server.tools.settings import ArgumentLimit, ToolRule
@@ -57,7 +58,7 @@ class GatedCall:
         """Why a person must approve the call, if one must. `hook_reason` is a before-hook's request for that."""
         name = self.call.tool_name
         tier = self.tool.definition.tier
-        if state.is_guarded(name):
+        if guards.is_guarded(state, name):
             reason = f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
             return ApprovalNeed(pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, reason)
         if hook_reason is not None:
@@ -67,11 +68,13 @@ class GatedCall:
                 return ApprovalNeed(pb.APPROVAL_CAUSE_RULE, f"{limit.argument} is over {limit.ask_above}")
         if tier >= pb.TIER_ALWAYS_CONFIRM:
             return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"every call of {name} needs approval")
-        if tier == pb.TIER_CONFIRM_ONCE and name not in state.granted_tools and not self._is_granted_by_rule():
+        if tier == pb.TIER_CONFIRM_ONCE and not self._is_granted(state):
             return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"{name} needs approval once in a session")
         return None
 
-    def _is_granted_by_rule(self) -> bool:
+    def _is_granted(self, state: SessionState) -> bool:
+        if tool_id(self.tool) in state.granted_tools:
+            return True
         return self.plan.unattended and any(rule.grant_unattended for rule in self._matching_rules())
 
     def limit_check(self, *, spend: bool) -> LimitCheck:

@@ -9,10 +9,10 @@ from turnwire import v1 as pb
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.tiers import HOST
 from turnwire_server.tools import pdfs
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.results import coerce
-from turnwire_server.tools.source import HOST
 
 MAX_REMARK_LENGTH = 16_000
 MAX_HOOK_CALL_BYTES = 4_000_000

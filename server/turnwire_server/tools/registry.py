@@ -11,8 +11,8 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
+from turnwire_server.session.calls import INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.session.state import INTENT
 from turnwire_server.session.tiers import offered
 from turnwire_server.tools import schemas
 from turnwire_server.tools.arguments import restored

@@ -1,21 +1,16 @@
 """The one interface behind which remote hosts, MCP servers, built-ins and sub-agents execute calls."""
 
 import asyncio
+import math
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.attempt import Attempt
-
-HOST = "host"
-MCP = "mcp"
-BUILTIN = "builtin"
-DELEGATE = "delegate"
-DEFERRED = "deferred"
-"""A tool with no host: its calls wait until someone supplies their results."""
 
 
 def new_token(session_id: str) -> str:
@@ -40,75 +35,90 @@ class Delivery:
     interrupted: asyncio.Future[None]
     """Done when the call should stop. The source has a short grace to answer before its task is cancelled."""
     progress: Callable[[str], None]
+    on_stored: Callable[[bool], None] | None = None
+    """A source sets this to be told whether the outcome reached the log."""
 
 
-@dataclass(slots=True)
-class Answer:
-    """What a source got from a tool."""
+class Answered(NamedTuple):
+    """The tool gave its result."""
 
     output: pb.ToolOutput
     events: Sequence[pb.Event] = ()
     """Changes to the session, logged with the result."""
     child_run: pb.RunInfo | None = None
-    on_stored: Callable[[bool], None] | None = None
-    """Told whether the result reached the log."""
-    outcome_unknown: bool = False
+
+
+class Unsure(NamedTuple):
     """The tool cannot tell whether it took effect, and `output` says why."""
 
-
-def text_answer(text: str, *, is_error: bool = False, events: Sequence[pb.Event] = ()) -> Answer:
-    return Answer(pb.ToolOutput(content=[pb.Block(text=text)], is_error=is_error), events)
+    output: pb.ToolOutput
 
 
-class Unreachable(Exception):
-    """Nothing was there to take the call, so it did not run."""
+class Later(NamedTuple):
+    """The result will be supplied later, within `seconds`, or else within the time of an approval."""
+
+    seconds: float = 0
 
 
-class Lost(Exception):
-    """The call may have run, and no answer will come."""
+class ChildWaits(NamedTuple):
+    """The call's sub-agent can do nothing until one of these waits ends. The call is resumed then."""
+
+    wait_ids: Sequence[str]
 
 
-class Stopped(Exception):
-    """The call was interrupted part way. `on_stored` is as an answer's."""
-
-    def __init__(self, on_stored: Callable[[bool], None] | None = None) -> None:
-        super().__init__()
-        self.on_stored = on_stored
-
-
-class HandedBack(Exception):
+class HandedBack(NamedTuple):
     """The call should go to another host: it provably did not start, or it is idempotent and its host is leaving."""
 
-    def __init__(self, *, started: bool = False, on_stored: Callable[[bool], None] | None = None) -> None:
-        super().__init__()
-        self.started = started
-        self.on_stored = on_stored
+    started: bool = False
 
 
-class Deferred(Exception):
-    """The result will be supplied later, within `seconds` if that is given. `on_stored` is as an answer's."""
+class Unreachable(NamedTuple):
+    """Nothing was there to take the call, so it did not run."""
 
-    def __init__(self, seconds: float | None, on_stored: Callable[[bool], None] | None = None) -> None:
-        super().__init__()
-        self.seconds = seconds
-        self.on_stored = on_stored
+    why: str
 
 
-class SubAgentWaiting(Exception):
-    """A sub-agent can do nothing until one of these approvals or calls is settled. Its call is resumed then."""
+class Lost(NamedTuple):
+    """The call may have run, and no answer will come."""
 
-    def __init__(self, awaited_ids: Sequence[str]) -> None:
-        self.awaited_ids = awaited_ids
+    why: str
 
 
-class Source(Protocol):
-    """A place where tools run."""
+class Stopped(NamedTuple):
+    """The call was interrupted part way."""
+
+    why: str = "it was cancelled after it had started"
+    status: pb.ToolStatus.ValueType = pb.TOOL_STATUS_ABORTED
+
+
+Outcome = Answered | Unsure | Later | ChildWaits | HandedBack | Unreachable | Lost | Stopped
+"""All that can come of a delivery."""
+
+
+def text_answer(text: str, *, is_error: bool = False, events: Sequence[pb.Event] = ()) -> Answered:
+    return Answered(pb.ToolOutput(content=[pb.Block(text=text)], is_error=is_error), events)
+
+
+class Source(ABC):
+    """A place where tools run. Unless it says otherwise, it is in this server and can always take a call."""
+
+    has_own_deadlines = False
+    """Its calls are waited for however long they take, even once they are told to stop."""
+    can_resume = True
+    """A later attempt can carry on with a call that an earlier one sent."""
+    max_open_calls: float = math.inf
+    """How many of one step's calls it may have at once, those that wait included."""
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
         """Name something that can take a call right now. If `pinned`, it must have the tool's exact schema."""
+        return tool.source
 
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        """Wait for one, or raise `Unreachable`. The caller sets the deadline."""
+    async def find_executor(
+        self, tenant: str, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
+    ) -> str | Unreachable:
+        """Wait for one, when there is none right now. The caller sets the deadline."""
+        return tool.source
 
-    async def execute(self, delivery: Delivery) -> Answer:
-        """Run the call, or carry on with a resumed one. If it has no answer, raise one of the exceptions above."""
+    @abstractmethod
+    async def execute(self, delivery: Delivery) -> Outcome:
+        """Run the call, or carry on with a resumed one."""

@@ -11,8 +11,9 @@ from turnwire_server.admission.sub_agents import copy_of_parent
 from turnwire_server.errors import invalid, not_found, over_limit
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
+from turnwire_server.session.tiers import DELEGATE
 from turnwire_server.tools import schemas
-from turnwire_server.tools.source import DELEGATE, Delivery
+from turnwire_server.tools.source import Delivery
 from turnwire_server.workflows import expressions
 from turnwire_server.workflows.files import Workflow, agent_of, unusable, with_inline_agents
 from turnwire_server.workflows.steps import Procedure, Step

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import partial
 from typing import NoReturn
 
 from grpc import StatusCode
@@ -14,9 +15,8 @@ from turnwire_server.admission.admission import Admission, Prepare
 from turnwire_server.admission.caller import Caller
 from turnwire_server.admission.planning import Planner
 from turnwire_server.errors import Refused, invalid, not_found
-from turnwire_server.ids import new_id
-from turnwire_server.session.changes import end_run, failed, open_run
-from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.changes import NewRun, end_run, failed, open_run
+from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import hold
 from turnwire_server.store.journal import Journal, Journals
@@ -178,8 +178,8 @@ class Triggers:
             )
             plan = await plans.for_run(self._planner, caller, workflow, given)
             plan.unattended = source != pb.RUN_SOURCE_USER
-            info = pb.RunInfo(kind=pb.RUN_KIND_WORKFLOW, name=workflow.name, source=source, metadata=metadata)
-            return journal, lambda tx: admission.open_run(tx, caller, session, info, plan)
+            new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, metadata, source, workflow.name)
+            return journal, partial(admission.admit_run, caller.tenant, session, new)
 
         return prepare
 
@@ -192,16 +192,13 @@ class Triggers:
         async def prepare() -> tuple[Journal, Change[pb.Ack]]:
             fresh = pb.Session(title=name, metadata={"tick": when})
             journal, session = await self._admission.open_session(caller, "", fresh)
-            info = pb.RunInfo(run_id=new_id("run"), session_id=session.session_id, name=name, metadata=fresh.metadata)
-            info.kind = pb.RUN_KIND_WORKFLOW
-            info.source = pb.RUN_SOURCE_SCHEDULE
-            info.principal = caller.principal
+            plan = Plan(unattended=True)
+            new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, fresh.metadata, pb.RUN_SOURCE_SCHEDULE, name)
 
             def change(tx: Transaction) -> pb.Ack:
-                tx.store_new_session(session)
-                open_run(tx, info, Record(plan=Plan(unattended=True)))
+                run_id = open_run(tx, session, new)
                 end_run(tx, failed(pb.STOP_REASON_FAILED, f"the run could not start: {refusal}"))
-                return pb.Ack(run_id=info.run_id)
+                return pb.Ack(run_id=run_id)
 
             return journal, change
 

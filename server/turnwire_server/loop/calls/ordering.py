@@ -5,19 +5,19 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.loop.calls.execution import Job, Outcome
-from turnwire_server.loop.calls.pipeline import CallPipeline
+from turnwire_server.loop.calls.pipeline import CallPipeline, Finding, Job
 from turnwire_server.loop.services import Services
-from turnwire_server.session.approvals import expire_approvals
-from turnwire_server.session.state import Call
+from turnwire_server.session.approvals import suspend
+from turnwire_server.session.calls import ASKED, CHECKED, DEFERRED, DONE, SENT, Call
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.attempt import Attempt
 from turnwire_server.tools.registry import Registry
-from turnwire_server.tools.source import DELEGATE
 
 Action = Callable[[], Awaitable[None]]
 MAX_CALLS_AT_ONCE = 8
-MAX_CHILDREN_AT_ONCE = 3
+MAX_CHECKS_AT_ONCE = 16
+"""Arguments are checked on the event loop, so other runs go on before a step's next calls are."""
 
 
 class CallScheduler:
@@ -27,8 +27,9 @@ class CallScheduler:
         self._registry = registry
         self._pipeline = CallPipeline(attempt, services, registry)
         self._attempt = attempt
-        self._clock = services.clock
-        self._tasks: dict[str, asyncio.Task[Outcome]] = {}
+        self._services = services
+        self._tasks: dict[str, asyncio.Task[Finding]] = {}
+        self._findings: dict[str, Finding] = {}
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> None:
@@ -39,57 +40,55 @@ class CallScheduler:
         self._attempt.journal.listeners.discard(self._changed.set)
         for task in self._tasks.values():
             task.cancel()
-        for outcome in await asyncio.gather(*self._tasks.values(), return_exceptions=True):
-            if isinstance(outcome, Outcome) and outcome.change:
-                self._attempt.stage(outcome.change, outcome.on_stored)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def advance(self, tx: Transaction) -> Action | None:
         """Move each open call as far as it can go without waiting."""
         run = tx.run
-        expire_approvals(tx)
         stopping = tx.state.stopping()
         jobs: dict[str, Job] = {}
-        ahead: list[Call] = []
+        ahead: dict[str, int] = {}  # By source: the calls that come before this one, and are still open.
+        is_behind_exclusive = False
+        checks = 0
         for call in run.open_calls():
-            job = None
-            idle = call.id not in self._tasks and not self._attempt.draining
-            if self._pipeline.in_flight(tx, call):
-                job = self._pipeline.resume(tx, call) if idle else None
-            elif stopping:
+            if checks == MAX_CHECKS_AT_ONCE:
+                return partial(self._carry_out, jobs, tx.now)
+            if stopping and call.phase not in (SENT, DEFERRED):
+                checks += call.phase == ASKED
                 self._pipeline.skip(tx, call)
-            elif idle and self._has_turn(call, ahead, jobs):
-                job = self._pipeline.advance(tx, call)
-            if job:
-                jobs[call.id] = job
-            if call.result is None:
-                ahead.append(call)
-        if jobs or any(call.id in self._tasks for call in ahead):
-            next_expiry = min((at for at in run.expiries().values() if at > tx.now), default=None)
-            return partial(self._carry_out, jobs, next_expiry)
+                continue
+            source, is_exclusive = self._needs_of(call)
+            has_turn = not ahead or not (is_exclusive or is_behind_exclusive or self._is_full(source, ahead, jobs))
+            if (has_turn or call.phase not in (ASKED, CHECKED)) and self._is_idle(call):
+                checks += call.phase == ASKED
+                if job := self._pipeline.advance(tx, call, self._findings.get(call.id)):
+                    jobs[call.id] = job
+                elif not _is_open(run, call.id):
+                    continue
+            ahead[source] = ahead.get(source, 0) + 1
+            is_behind_exclusive |= is_exclusive
+        if jobs or any(_is_open(run, call_id) for call_id in self._tasks):
+            expiries = (wait.expires_at for wait in run.pending_waits())
+            return partial(self._carry_out, jobs, min((at for at in expiries if at > tx.now), default=None))
         if ahead and not self._attempt.draining:
-            _suspend(tx)
+            suspend(tx)
         return None
 
-    def _has_turn(self, call: Call, ahead: list[Call], jobs: Mapping[str, Job]) -> bool:
-        """Whether a call may begin while those `ahead` of it in the step are still open."""
-        if not ahead:
+    def _needs_of(self, call: Call) -> tuple[str, bool]:
+        """The call's source, and whether it must run alone."""
+        agent = self._attempt.plan.agent
+        if (tool := self._registry.get(call.tool_name)) is None:
+            return "", agent.sequential_tools
+        is_ordered_write = agent.ordered_writes and tool.definition.tier != pb.TIER_READ_ONLY
+        return tool.source, agent.sequential_tools or tool.definition.exclusive or is_ordered_write
+
+    def _is_full(self, source: str, ahead: Mapping[str, int], jobs: Mapping[str, Job]) -> bool:
+        if source and ahead.get(source, 0) >= self._services.sources[source].max_open_calls:
             return True
-        if self._attempt.plan.agent.sequential_tools or any(map(self._is_exclusive, (call, *ahead))):
-            return False
-        if self._delegates(call) and sum(map(self._delegates, ahead)) >= MAX_CHILDREN_AT_ONCE:
-            return False
-        return len(self._tasks) + len(jobs) < MAX_CALLS_AT_ONCE
+        return len(self._tasks) + len(jobs) >= MAX_CALLS_AT_ONCE
 
-    def _is_exclusive(self, call: Call) -> bool:
-        tool = self._registry.get(call.tool_name)
-        if tool is None:
-            return False
-        is_ordered_write = self._attempt.plan.agent.ordered_writes and tool.definition.tier != pb.TIER_READ_ONLY
-        return tool.definition.exclusive or is_ordered_write
-
-    def _delegates(self, call: Call) -> bool:
-        tool = self._registry.get(call.tool_name)
-        return tool is not None and tool.source == DELEGATE
+    def _is_idle(self, call: Call) -> bool:
+        return call.id not in self._tasks and not self._attempt.draining
 
     async def _carry_out(self, jobs: Mapping[str, Job], next_expiry: float | None) -> None:
         """Start what was decided, and return when there is something new to decide on."""
@@ -98,22 +97,18 @@ class CallScheduler:
             self._tasks[call_id] = task = asyncio.create_task(job())
             task.add_done_callback(lambda _: self._changed.set())
         for call_id, task in self._tasks.items():
-            if call_id not in run.calls or run.calls[call_id].result is not None:
+            if not _is_open(run, call_id):
                 task.cancel()
         patient = run.plan.agent.interrupt_mode == pb.INTERRUPT_MODE_WAIT
         if run.abort is not None or (not patient and self._attempt.state.steered()):
             self._pipeline.interrupt()
-        await self._clock.wait(self._changed, next_expiry)
+        await self._services.clock.wait(self._changed, next_expiry)
         self._changed.clear()
         for call_id in [call_id for call_id, task in self._tasks.items() if task.done()]:
-            task = self._tasks.pop(call_id)
-            if not task.cancelled() and (outcome := task.result()).change:
-                self._attempt.stage(outcome.change, outcome.on_stored)
+            self._findings.pop(call_id, None)
+            if not (task := self._tasks.pop(call_id)).cancelled() and (finding := task.result()):
+                self._findings[call_id] = finding
 
 
-def _suspend(tx: Transaction) -> None:
-    waits = pb.RunSuspended(
-        approval_ids=[approval.request.approval_id for approval in tx.run.pending_approvals()],
-        call_ids=[wait.info.call_id for wait in tx.run.pending_waits()],
-    )
-    tx.add(pb.Event(run_suspended=waits) if waits.approval_ids else pb.Event(run_waiting=waits))
+def _is_open(run: Run, call_id: str) -> bool:
+    return call_id in run.calls and run.calls[call_id].phase != DONE

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from turnwire_server.session import run_states
+from turnwire_server.session import guards, run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.fold import calls, history, resolutions, runs, steps
+from turnwire_server.session.fold import calls, history, resolutions, runs, steps, waits
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
-from turnwire_server.session.state import INHERITED, Run, SessionState
+from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.waits import ANSWER_ID_FIELDS, WAIT_KINDS
 
 
 def _no_change(state: SessionState, run: Run, record: Record) -> None:
@@ -27,7 +28,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
     "tool_returned": resolutions.tool_returned,
     "forked": lambda state, record: None,
 }
-"""Events that need no run."""
+"""Events that need no run. A result can come after its run, so `tool_returned` finds its own wait, if it has one."""
 
 _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "run_queued": _no_change,
@@ -50,9 +51,8 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "tool_handed_back": calls.tool_handed_back,
     "tool_rerouted": calls.tool_dispatched,
     "tool_ended": calls.tool_ended,
-    "approval_requested": calls.approval_requested,
-    "approval_decided": calls.approval_decided,
-    "call_waiting": resolutions.call_waiting,
+    **dict.fromkeys(WAIT_KINDS, waits.opened),
+    **dict.fromkeys(ANSWER_ID_FIELDS, waits.answered),
     "call_unknown": resolutions.call_unknown,
     "call_settled": resolutions.call_settled,
     "warning": history.warning,
@@ -88,7 +88,7 @@ def _apply(state: SessionState, record: Record, kind: str) -> Run | None:
         raise IllegalEvent(f"the log has reached event {state.sequence}")
     state.sequence = event.sequence
     for tool_name in record.guarded_tools:
-        resolutions.guard(state, tool_name, INHERITED)
+        guards.add(state, tool_name, guards.INHERITED)
     run = state.find_run(event.run_id)
     if run is None and kind in ("run_queued", "run_started") and record.HasField("plan"):
         run = runs.admit(state, record, getattr(event, kind))

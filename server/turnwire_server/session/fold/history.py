@@ -2,12 +2,13 @@
 
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
+from turnwire_server.session.calls import Call
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
 from turnwire_server.session.fold import old_notes, resolutions
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.fold.steps import begin_workaround
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import Briefing, Call, Run, SessionState
+from turnwire_server.session.state import Briefing, Run, SessionState
 
 
 def message_added(state: SessionState, record: Record) -> None:

@@ -9,7 +9,8 @@ from turnwire_server.session.state import FailedAttempt, Run, SessionState
 
 def admit(state: SessionState, record: Record, logged: pb.RunInfo) -> Run:
     """Put a new run in the session's queue."""
-    run = Run(_in_state(logged, run_states.QUEUED), record.plan)
+    tools = {tool.definition.name: tool for tool in record.plan.tools}
+    run = Run(_in_state(logged, run_states.QUEUED), record.plan, tools)
     state.queue.insert(0 if record.goes_next else len(state.queue), run)
     return run
 
@@ -63,7 +64,7 @@ def pause_requested(state: SessionState, run: Run, record: Record) -> None:
 
 def run_ended(state: SessionState, run: Run, record: Record) -> None:
     ended = record.event.run_ended
-    dead = ended.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER and not run.info.parent_run_id
+    dead = ended.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER and not run.traits.is_child
     move(run, pb.RUN_STATE_DEAD_LETTER if dead else pb.RUN_STATE_ENDED, seconds_of(record.event))
     run.info.receipt.CopyFrom(ended.receipt)
     run.output_json = ended.output_json

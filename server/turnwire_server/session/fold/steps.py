@@ -2,10 +2,11 @@
 
 from turnwire import v1 as pb
 from turnwire_server.session import receipt
+from turnwire_server.session.calls import Call
 from turnwire_server.session.content import results_message
 from turnwire_server.session.record_pb2 import Record, Refusal, Workaround
 from turnwire_server.session.run_states import IllegalEvent
-from turnwire_server.session.state import Call, Healing, Run, SessionState
+from turnwire_server.session.state import Healing, Run, SessionState
 
 
 def step_started(state: SessionState, run: Run, record: Record) -> None:
@@ -32,9 +33,7 @@ def step_ended(state: SessionState, run: Run, record: Record) -> None:
     run.fell_silent = not run.replied
     run.open_step = None
     run.calls = {}
-    run.approvals = {}
     run.waits = {}
-    run.supplied = {}
 
 
 def model_call_started(state: SessionState, run: Run, record: Record) -> None:

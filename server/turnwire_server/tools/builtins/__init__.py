@@ -7,10 +7,9 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, StoreUnavailable
-from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.memories import Memories
 from turnwire_server.tools.builtins import activate_skill, calculator, memory, read_skill_file, session_search, todo
-from turnwire_server.tools.source import BUILTIN, Answer, Delivery, text_answer
+from turnwire_server.tools.source import Answered, Delivery, Source, text_answer
 
 DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
     tool.DEFINITION.name: tool.DEFINITION
@@ -18,20 +17,14 @@ DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
 }
 
 
-class BuiltinSource:
+class BuiltinSource(Source):
     """The source that executes calls of the built-in tools."""
 
     def __init__(self, memories: Memories, search: session_search.Search) -> None:
         self._memories = memories
         self._search = search
 
-    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return BUILTIN
-
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return self.executor(tenant, tool, pinned)
-
-    async def execute(self, delivery: Delivery) -> Answer:
+    async def execute(self, delivery: Delivery) -> Answered:
         try:
             return await self._run(delivery)
         except StoreUnavailable:
@@ -39,7 +32,7 @@ class BuiltinSource:
         except Refused as refusal:
             return text_answer(str(refusal), is_error=True)
 
-    async def _run(self, delivery: Delivery) -> Answer:
+    async def _run(self, delivery: Delivery) -> Answered:
         attempt = delivery.attempt
         arguments = orjson.loads(delivery.call.arguments_json)
         tenant = attempt.tenant

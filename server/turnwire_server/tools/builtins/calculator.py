@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from turnwire_server.tools.builtins.definition import define
-from turnwire_server.tools.source import Answer, text_answer
+from turnwire_server.tools.source import Answered, text_answer
 
 MAX_CHARACTERS = 1000
 MAX_DIGITS = 1000
@@ -74,7 +74,7 @@ _SPELLINGS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-"})
 _GRAMMAR = f"use only numbers (no commas or units), + - * / // % **, brackets, pi, e and {', '.join(_FUNCTIONS)}"
 
 
-def calculate(expression: str) -> Answer:
+def calculate(expression: str) -> Answered:
     if len(expression) > MAX_CHARACTERS:
         return text_answer(f"The expression is longer than {MAX_CHARACTERS} characters.", is_error=True)
     source = " ".join(expression.translate(_SPELLINGS).split())

@@ -6,7 +6,7 @@ from typing import Any
 from turnwire import v1 as pb
 from turnwire_server.store.memories import Memories, render, tidy_key
 from turnwire_server.tools.builtins.definition import define
-from turnwire_server.tools.source import Answer, text_answer
+from turnwire_server.tools.source import Answered, text_answer
 
 DEFINITION = define(
     "memory",
@@ -24,7 +24,9 @@ DEFINITION = define(
 )
 
 
-async def use(memories: Memories, tenant: str, user_key: str, session_id: str, arguments: Mapping[str, Any]) -> Answer:
+async def use(
+    memories: Memories, tenant: str, user_key: str, session_id: str, arguments: Mapping[str, Any]
+) -> Answered:
     action = arguments["action"]
     key = tidy_key(arguments.get("key", ""))
     text = arguments.get("text", "")

@@ -10,7 +10,7 @@ from turnwire_server.folders import Unreadable, located, read_inside
 from turnwire_server.skills.library import load_skills
 from turnwire_server.tools.builtins.activate_skill import no_such_skill
 from turnwire_server.tools.builtins.definition import define
-from turnwire_server.tools.source import Answer, text_answer
+from turnwire_server.tools.source import Answered, text_answer
 
 MAX_CHARACTERS = 90_000
 MAX_LISTED = 200
@@ -30,7 +30,7 @@ DEFINITION = define(
 )
 
 
-def read(skill_folders: Sequence[str], known: Collection[str], name: str, path: str) -> Answer:
+def read(skill_folders: Sequence[str], known: Collection[str], name: str, path: str) -> Answered:
     """The file's text, or the folder's list of files. This blocks, so call it in a thread."""
     library, _ = load_skills(skill_folders)
     if name not in known or name not in library:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from turnwire import v1 as pb
 from turnwire_server.tools.builtins.definition import define
-from turnwire_server.tools.source import Answer, text_answer
+from turnwire_server.tools.source import Answered, text_answer
 
 MAX_HITS = 10
 
@@ -20,7 +20,7 @@ DEFINITION = define(
 )
 
 
-async def find(search: Search, tenant: str, user_key: str, session_id: str, query: str) -> Answer:
+async def find(search: Search, tenant: str, user_key: str, session_id: str, query: str) -> Answered:
     found = await search(
         tenant, pb.SearchSessionsRequest(query=query, user_key=user_key, page_size=MAX_HITS), session_id
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server.tools.builtins.definition import define
-from turnwire_server.tools.source import Answer, text_answer
+from turnwire_server.tools.source import Answered, text_answer
 
 MAX_TODOS = 50
 
@@ -31,7 +31,7 @@ DEFINITION = define(
 )
 
 
-def update(current: Sequence[pb.Todo], arguments: Mapping[str, Any]) -> Answer:
+def update(current: Sequence[pb.Todo], arguments: Mapping[str, Any]) -> Answered:
     if "todos" not in arguments:
         return text_answer(_render(current))
     todos = {todo.id: todo for todo in current} if arguments.get("merge") else {}

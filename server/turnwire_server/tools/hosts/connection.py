@@ -93,8 +93,10 @@ class HostConnection:
             self.send(pb.HostResponse())
         self._unsent[-1].calls.append(call)
 
-    async def is_owed(self, call: pb.Call, journal: Journal, stopping: bool, held_until: float) -> bool:
-        """Whether to send a call that may have been sent before. Raises `Unreachable` if it never was, and is unwanted.
+    async def is_owed(
+        self, call: pb.Call, journal: Journal, stopping: bool, held_until: float
+    ) -> bool | Lost | Unreachable:
+        """Whether to send a call that may have been sent before. `Unreachable` if it never was, and is unwanted.
 
         A host that does not hold a token never got it, or was acked. An ack follows the log, so ask the log.
         Nothing may be awaited between that answer and the send. A restored log lacks what was acked after its backup,
@@ -105,10 +107,10 @@ class HostConnection:
         if call.token in self.held or (logged := journal.state.call_holding(call.token)) is None:
             return False
         if not self.closed and logged.dispatched_at < held_until:
-            raise Lost("its host no longer has it, and a restored database may lack its result")
+            return Lost("its host no longer has it, and a restored database may lack its result")
         # A closed stream says nothing of what its host has been sent since.
         if not self.closed and (stopping or journal.state.stopping()):
-            raise Unreachable("it never reached its host")
+            return Unreachable("it never reached its host")
         return True
 
     def cancel(self, token: str) -> None:

@@ -11,7 +11,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from typing import Generic, TypeVar
+
+from cachetools import TTLCache
 
 from turnwire import v1 as pb
 from turnwire_server.ids import new_id
@@ -25,18 +26,14 @@ from turnwire_server.tasks import Tasks
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.settings import Timeouts
-from turnwire_server.tools.source import Delivery, HandedBack, Lost, Unreachable
+from turnwire_server.tools.source import Delivery, HandedBack, Lost, Outcome, Unreachable
 
 REPEAT_SECONDS = 1
 MAX_UNREAD_ANSWERS = 256
 KEEP_JOURNAL_SECONDS = 30
 KEEP_STREAM_SECONDS = 30
-Key = TypeVar("Key")
-Value = TypeVar("Value")
-
-
-def host_went_away() -> Lost:
-    return Lost("its host went away and did not come back")
+MAX_RECENT = 100_000
+HOST_WENT_AWAY = Lost("its host went away and did not come back")
 
 
 class _Inbox:
@@ -63,26 +60,6 @@ class _Inbox:
             yield answer
 
 
-class _Recent(Generic[Key, Value]):
-    """A mapping whose entries last for some seconds after they were last put."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._entries: dict[Key, tuple[Value, asyncio.TimerHandle]] = {}
-
-    def get(self, key: Key) -> Value | None:
-        return self._entries[key][0] if key in self._entries else None
-
-    def put(self, key: Key, value: Value) -> None:
-        self.discard(key)
-        self._entries[key] = (value, asyncio.get_running_loop().call_later(self._seconds, self.discard, key))
-
-    def discard(self, key: Key) -> None:
-        if key in self._entries:
-            _, timer = self._entries.pop(key)
-            timer.cancel()
-
-
 class Relay:
     """Both ends of the relay: it asks other replicas, and answers for the hosts that are connected here."""
 
@@ -94,11 +71,11 @@ class Relay:
         self._timeouts = timeouts
         self._repeat = min(REPEAT_SECONDS, timeouts.host_reconnect / 3)
         self._inboxes: dict[tuple[str, str], _Inbox] = {}
-        self._journals_in_use = _Recent[Journal, Journal](KEEP_JOURNAL_SECONDS)
+        self._journals_in_use: TTLCache[Journal, Journal] = TTLCache(MAX_RECENT, KEEP_JOURNAL_SECONDS)
         """Or else a call's result, and the run's next call, would each read the whole log again."""
-        self._found_streams = _Recent[tuple[str, str], str](KEEP_STREAM_SECONDS)
+        self._found_streams: TTLCache[tuple[str, str], str] = TTLCache(MAX_RECENT, KEEP_STREAM_SECONDS)
         """By tenant and executor: the stream that a search found."""
-        self._closed_streams = _Recent[tuple[str, str], HostConnection](2 * KEEP_STREAM_SECONDS)
+        self._closed_streams: TTLCache[tuple[str, str], HostConnection] = TTLCache(MAX_RECENT, 2 * KEEP_STREAM_SECONDS)
         """By tenant and id, for the calls that are still on their way to them."""
         self._calls_expected_until = 0.0
         bus.handlers.update(
@@ -112,7 +89,7 @@ class Relay:
         with self._inbox(tenant, subject) as inbox:
             self._bus.send(Note(tenant=tenant, subject=subject, seek=seek))
             async for found in inbox.read_for(self._repeat / 2):
-                self._found_streams.put((tenant, found.executor), found.answer.stream_id)
+                self._found_streams[tenant, found.executor] = found.answer.stream_id
                 return found.executor
         return None
 
@@ -140,7 +117,7 @@ class Relay:
             self._bus.send(Note(tenant=tenant, subject=subject, list_hosts=True))
             return [host async for found in inbox.read_for(self._repeat / 2) for host in found.answer.hosts]
 
-    async def deliver(self, delivery: Delivery, stream_id: str) -> Exception:
+    async def deliver(self, delivery: Delivery, stream_id: str) -> Outcome:
         """Keep a call with its host until cancelled, or until it is clear why no result will come.
 
         `stream_id` is for a call that has not yet been offered to any stream.
@@ -176,7 +153,7 @@ class Relay:
                 if self._bus.batches_carried == carried:
                     # The database is away, so the silence says nothing of the host.
                     heard_at = min(heard_at + self._repeat, time.monotonic())
-        return host_went_away()
+        return HOST_WENT_AWAY
 
     async def ask(self, tenant: str, executor: str, hook_call: pb.HookCall) -> pb.HookReply | None:
         """None if the host is gone."""
@@ -196,10 +173,10 @@ class Relay:
         return max(0, self._calls_expected_until - time.monotonic())
 
     def disconnected(self, connection: HostConnection) -> None:
-        self._closed_streams.put((connection.tenant, connection.id), connection)
+        self._closed_streams[connection.tenant, connection.id] = connection
 
     def connected(self, connection: HostConnection) -> None:
-        self._found_streams.discard((connection.tenant, connection.executor))
+        self._found_streams.pop((connection.tenant, connection.executor), None)
         self._bus.send(Note(tenant=connection.tenant, executor=connection.executor, connected=True))
 
     def progressed(self, connection: HostConnection, token: str, text: str) -> None:
@@ -257,14 +234,14 @@ class Relay:
     async def _hand_over(self, connection: HostConnection, deliver: Deliver) -> None:
         call = deliver.call
         journal = self._journals.create(SessionRef(connection.tenant, call.session_id))
-        self._journals_in_use.put(journal, journal)
+        self._journals_in_use[journal] = journal
+        asyncio.get_running_loop().call_later(KEEP_JOURNAL_SECONDS + 1, self._journals_in_use.expire)
         # A call that is addressed to a stream was dispatched just now, and not before a backup.
         held_until = 0 if deliver.stream_id else await hold.held_until(self._journals.database)
-        try:
-            owed = await connection.is_owed(call, journal, deliver.cancel, held_until)
-        except Lost:
+        owed = await connection.is_owed(call, journal, deliver.cancel, held_until)
+        if isinstance(owed, Lost):
             return  # With no answer, the replica that waits gives the call up as lost.
-        except Unreachable:
+        if isinstance(owed, Unreachable):
             self._answer(connection, call.token, Answer(withheld=True))
             return
         if owed and deliver.stream_id:

@@ -1,6 +1,7 @@
 """Delivers calls to hosts, across their reconnects, and takes in their results."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,25 +9,29 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.errors import Refused, StoreUnavailable, not_found
 from turnwire_server.ids import new_id
+from turnwire_server.session.calls import has_output
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.resolutions import add_host_result
+from turnwire_server.session.tiers import is_idempotent
 from turnwire_server.store import hold, sessions, toolsets
 from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tasks import Tasks
-from turnwire_server.tools.definitions import is_idempotent
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
-from turnwire_server.tools.hosts.relay import Relay, host_went_away
-from turnwire_server.tools.hosts.waiting import announcing_wait
+from turnwire_server.tools.hosts.relay import HOST_WENT_AWAY, Relay
+from turnwire_server.tools.hosts.waiting import announcing_wait, publish_progress
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import (
-    Answer,
-    Deferred,
+    Answered,
     Delivery,
     HandedBack,
+    Later,
+    Outcome,
+    Source,
     Stopped,
+    Unsure,
     session_of_token,
 )
 
@@ -45,7 +50,7 @@ class _Waiter:
         return self.result or self.delivery.attempt.run.calls[self.delivery.call.call_id].returned
 
 
-class Hosts:
+class Hosts(Source):
     """The source of hosted tools, wherever their hosts are connected."""
 
     def __init__(self, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
@@ -108,8 +113,9 @@ class Hosts:
         connection = self.directory.least_busy(tenant, tool, pinned)
         return connection.executor if connection else None
 
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        return await self._find(tenant, Seek(tool=tool, pinned=pinned))
+    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool, progress: Callable[[str], None]) -> str:
+        with announcing_wait(progress, tool.origin, self._timeouts.find_host):
+            return await self._find(tenant, Seek(tool=tool, pinned=pinned))
 
     async def _find(self, tenant: str, seek: Seek) -> str:
         while (connection := self.directory.find(tenant, seek)) is None:
@@ -119,7 +125,7 @@ class Hosts:
                 return executor
         return connection.executor
 
-    async def execute(self, delivery: Delivery) -> Answer:
+    async def execute(self, delivery: Delivery) -> Outcome:
         key = (delivery.attempt.tenant, delivery.call.token)
         waiter = self._waiters[key] = _Waiter(delivery)
         listeners = delivery.attempt.journal.listeners
@@ -135,21 +141,14 @@ class Hosts:
             listeners.discard(waiter.wake.set)
             if self._waiters.get(key) is waiter:
                 del self._waiters[key]
-        settle = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
-        if result.not_started or (result.abandoned and is_idempotent(delivery.tool.definition)):
-            raise HandedBack(started=not result.not_started, on_stored=settle)
-        if result.HasField("deferred"):
-            seconds = result.deferred.timeout_seconds
-            raise Deferred(seconds if seconds > 0 else None, on_stored=settle)
-        if result.HasField("outcome_unknown"):
-            why = pb.Block(text=result.outcome_unknown.reason or "the tool gave no reason")
-            return Answer(pb.ToolOutput(content=[why], is_error=True), on_stored=settle, outcome_unknown=True)
-        if result.cancelled:
-            raise Stopped(on_stored=settle)
-        return Answer(result.output, on_stored=settle)
+        result = waiter.result or result  # It may have come while the log was being read.
+        if not isinstance(result, pb.CallResult):
+            return result
+        delivery.on_stored = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
+        return _outcome_of(result, delivery.tool)
 
-    async def _follow(self, waiter: _Waiter) -> pb.CallResult:
-        """Keep the call with its host, whichever stream that host is on, until a result comes."""
+    async def _follow(self, waiter: _Waiter) -> pb.CallResult | Outcome:
+        """Keep the call with its host, whichever stream that host is on, until a result comes or none will."""
         delivery = waiter.delivery
         call = delivery.call
         # While only one stream can have been sent the call, that stream can prove that it was not.
@@ -159,45 +158,51 @@ class Hosts:
         elif not delivery.resumed:
             stream_id = self._relay and self._relay.found_stream(delivery.attempt.tenant, delivery.executor)
             if not stream_id:
-                raise HandedBack
-            await self._wait_for_host(waiter, stream_id)
+                return HandedBack()
+            if no_result := await self._wait_for_host(waiter, stream_id):
+                return no_result
         offered_on = only_stream
         while True:
             waiter.wake.clear()
             if result := waiter.returned():
                 return result
             if only_stream is not None and call.token in only_stream.never_sent:
-                raise HandedBack
+                return HandedBack()
             if (connection := self._connection_of(delivery)) is None:
                 only_stream = None
-                await self._wait_for_host(waiter)
+                if no_result := await self._wait_for_host(waiter):
+                    return no_result
                 continue
             if connection is not offered_on:
                 offered_on = connection
                 only_stream = None
                 held_until = await hold.held_until(self._journals.database)
-                if await connection.is_owed(call, delivery.attempt.journal, delivery.interrupted.done(), held_until):
+                owed = await connection.is_owed(call, delivery.attempt.journal, delivery.interrupted.done(), held_until)
+                if not isinstance(owed, bool):
+                    return owed
+                if owed:
                     connection.send_call(call)
             if delivery.interrupted.done():
                 connection.cancel(call.token)
             await waiter.wake.wait()
 
-    async def _wait_for_host(self, waiter: _Waiter, stream_id: str = "") -> None:
-        """Until the host is here or its result is. Raises `Lost` if no server has its stream for the whole grace."""
-        failure: asyncio.Task[Exception]
+    async def _wait_for_host(self, waiter: _Waiter, stream_id: str = "") -> Outcome | None:
+        """None once the host is here or its result is. `Lost` if no server has its stream for the whole grace."""
+        no_result: asyncio.Task[Outcome]
         if self._relay is None:
-            failure = asyncio.create_task(asyncio.sleep(self._timeouts.host_reconnect, host_went_away()))
+            no_result = asyncio.create_task(asyncio.sleep(self._timeouts.host_reconnect, HOST_WENT_AWAY))
         else:
-            failure = asyncio.create_task(self._relay.deliver(waiter.delivery, stream_id))
-        failure.add_done_callback(lambda _: waiter.wake.set())
+            no_result = asyncio.create_task(self._relay.deliver(waiter.delivery, stream_id))
+        no_result.add_done_callback(lambda _: waiter.wake.set())
         try:
             while not (waiter.returned() or self._connection_of(waiter.delivery)):
-                if failure.done():
-                    raise failure.result()
+                if no_result.done():
+                    return no_result.result()
                 await waiter.wake.wait()
                 waiter.wake.clear()
+            return None
         finally:
-            failure.cancel()
+            no_result.cancel()
 
     def _connection_of(self, delivery: Delivery) -> HostConnection | None:
         return self.directory.connection(delivery.attempt.tenant, delivery.executor)
@@ -218,9 +223,10 @@ class Hosts:
         """
         hook_call.hook_id = new_id("hook")
         reply = None
+        progress = partial(publish_progress, self._journals.feeds, hook_call.call)
         async with asyncio.timeout(self._timeouts.hook):
             while reply is None:
-                with announcing_wait(self._journals.feeds, hook_call.call, about.origin, self._timeouts.hook):
+                with announcing_wait(progress, about.origin, self._timeouts.hook):
                     executor = await self._find(tenant, Seek(tool=about, hook=hook_call.kind))
                 if connection := self.directory.connection(tenant, executor):
                     reply = await connection.ask(hook_call)
@@ -285,9 +291,9 @@ class Hosts:
         key = SessionRef(tenant, session_of_token(result.token))
         while True:
             journal = await self._journals.open(key)
-            result = await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
+            await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
             run = journal.state.last_run
-            if run is None or not run.info.parent_run_id:
+            if run is None or not run.traits.is_mirrored:
                 return
             key = SessionRef(tenant, (await sessions.get(self._journals.database, key)).parent_session_id)
 
@@ -299,3 +305,16 @@ class Hosts:
         for waiter in self._waiters.values():
             if waiter.delivery.executor == connection.executor:
                 waiter.wake.set()
+
+
+def _outcome_of(result: pb.CallResult, tool: BoundTool) -> Outcome:
+    if has_output(result):
+        return Answered(result.output)
+    if result.not_started or (result.abandoned and is_idempotent(tool.definition)):
+        return HandedBack(started=not result.not_started)
+    if result.HasField("deferred"):
+        return Later(max(0, result.deferred.timeout_seconds))
+    if result.HasField("outcome_unknown"):
+        why = pb.Block(text=result.outcome_unknown.reason or "the tool gave no reason")
+        return Unsure(pb.ToolOutput(content=[why], is_error=True))
+    return Stopped()

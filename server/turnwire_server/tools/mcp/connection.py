@@ -24,7 +24,7 @@ from turnwire import v1 as pb
 from turnwire_server.tools.definitions import MAX_TOOLS
 from turnwire_server.tools.mcp import convert, oauth, transports
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import Lost, Unreachable
+from turnwire_server.tools.source import Answered, Lost, Outcome, Unreachable, text_answer
 
 MAX_PAGES = 200
 
@@ -45,7 +45,7 @@ class Connection:
         self._client: Client | None = None
         self._retired = False
         self._tools_changed = False
-        self._calls: set[asyncio.Task[pb.ToolOutput]] = set()
+        self._calls: set[asyncio.Task[Outcome]] = set()
         self._stderr: deque[str] = deque(maxlen=20)
         self._wake = asyncio.Event()
         self._scope = anyio.CancelScope()
@@ -55,8 +55,8 @@ class Connection:
     def is_open(self) -> bool:
         return self._client is not None and not self._retired
 
-    def call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> asyncio.Task[pb.ToolOutput]:
-        """The task raises `Unreachable` or `Lost`. Cancelling it tells the server to stop."""
+    def call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> asyncio.Task[Outcome]:
+        """Cancelling the task tells the server to stop."""
         task = asyncio.create_task(self._call(name, arguments, on_progress))
         self._calls.add(task)
         task.add_done_callback(self._forget)
@@ -162,30 +162,30 @@ class Connection:
             self._tools_changed = True
             self._wake.set()
 
-    async def _call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> pb.ToolOutput:
+    async def _call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> Outcome:
         async def report(progress: float, total: float | None, message: str | None) -> None:
             on_progress(convert.progress(progress, total, message))
 
         if self._client is None or self._retired:
-            raise Unreachable(f"{self._label} is not connected")
+            return Unreachable(f"{self._label} is not connected")
         try:
-            return convert.output(await self._client.call_tool(name, arguments, progress_callback=report))
+            return Answered(convert.output(await self._client.call_tool(name, arguments, progress_callback=report)))
         except Exception as error:
             cause = self._explain(error)
             unauthorized = isinstance(error, OAuthError)
             if not (unauthorized or _is_disconnection(error)):
-                return pb.ToolOutput(content=[pb.Block(text=f"{self._label}: {cause}")], is_error=True)
+                return text_answer(f"{self._label}: {cause}", is_error=True)
             self._retire()
             if unauthorized or transports.never_ran(error.__cause__):
-                raise Unreachable(f"{self._label} did not take the call: {cause}") from None
-            raise Lost(f"{self._label} was lost during the call: {cause}") from None
+                return Unreachable(f"{self._label} did not take the call: {cause}")
+            return Lost(f"{self._label} was lost during the call: {cause}")
 
     def _retire(self) -> None:
         """Take no more calls. Those in flight may still be answered."""
         self._retired = True
         self._wake.set()
 
-    def _forget(self, call: asyncio.Task[pb.ToolOutput]) -> None:
+    def _forget(self, call: asyncio.Task[Outcome]) -> None:
         self._calls.discard(call)
         self._wake.set()
         if not call.cancelled():

@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,9 @@ from pydantic_core import from_json
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.tools.definitions import is_idempotent
+from turnwire_server.session.tiers import MCP, is_idempotent
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import MCP, Answer, Delivery, Lost, Stopped, Unreachable, text_answer
+from turnwire_server.tools.source import Delivery, Lost, Outcome, Source, Stopped, Unreachable, text_answer
 
 if TYPE_CHECKING:
     from turnwire_server.tools.mcp.connection import Connection
@@ -23,8 +23,10 @@ RETRY_PERIOD_SECONDS = 10.0
 RETRY_WAIT_SECONDS = 3.0
 
 
-class McpSource:
+class McpSource(Source):
     """The source that lists the tools of MCP servers, and executes their calls."""
+
+    can_resume = False
 
     def __init__(self, servers: Mapping[str, McpServerSettings]) -> None:
         self._servers = servers
@@ -71,26 +73,26 @@ class McpSource:
             return None
         return tool.origin
 
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str:
-        connection = await self._connect(tool.origin)
+    async def find_executor(
+        self, tenant: str, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
+    ) -> str | Unreachable:
+        if isinstance(connection := await self._connect(tool.origin), Unreachable):
+            return connection
         if executor := self.executor(tenant, tool, pinned):
             return executor
         change = "has changed the schema of" if _own_name(tool) in connection.tools else "no longer offers"
-        raise Unreachable(f"{self._label(tool.origin)} {change} {_own_name(tool)!r}")
+        return Unreachable(f"{self._label(tool.origin)} {change} {_own_name(tool)!r}")
 
-    async def execute(self, delivery: Delivery) -> Answer:
+    async def execute(self, delivery: Delivery) -> Outcome:
         if delivery.resumed:
-            raise Lost(f"the connection to {self._label(delivery.tool.origin)} ended with an earlier attempt")
+            return Lost(f"the connection to {self._label(delivery.tool.origin)} ended with an earlier attempt")
         try:
             arguments = from_json(delivery.call.arguments_json or "{}", allow_inf_nan=False)
         except ValueError as error:
             return text_answer(f"The arguments are not valid JSON: {error}", is_error=True)
-        connection = await self._connect(delivery.tool.origin)
-        try:
-            return await self._send(connection, delivery, arguments)
-        except Unreachable:
-            # An HTTP server that has restarted shows it only by refusing a call, which is then safe to repeat.
-            return await self._send(await self._connect(delivery.tool.origin), delivery, arguments)
+        outcome = await self._send(delivery, arguments)
+        # An HTTP server that has restarted shows it only by refusing a call, which is then safe to repeat.
+        return await self._send(delivery, arguments) if isinstance(outcome, Unreachable) else outcome
 
     async def close(self) -> None:
         """Disconnect, and wait until every process that was started has ended."""
@@ -100,18 +102,20 @@ class McpSource:
         if self._alive:
             await asyncio.wait([connection.task for connection in self._alive])
 
-    async def _send(self, connection: "Connection", delivery: Delivery, arguments: Any) -> Answer:
+    async def _send(self, delivery: Delivery, arguments: Any) -> Outcome:
         tool = delivery.tool
+        if isinstance(connection := await self._connect(tool.origin), Unreachable):
+            return connection
         call = connection.call(_own_name(tool), arguments, delivery.progress)
         # MCP gives a cancelled call no answer, so cancel only where the outcome does not matter.
         ends: list[asyncio.Future[Any]] = [call, delivery.interrupted] if is_idempotent(tool.definition) else [call]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if not call.done():
-                raise Stopped
+                return Stopped()
             if call.cancelled():
-                raise Lost(f"{self._label(tool.origin)} was disconnected during the call")
-            return Answer(call.result())
+                return Lost(f"{self._label(tool.origin)} was disconnected during the call")
+            return call.result()
         finally:
             call.cancel()
 
@@ -122,17 +126,17 @@ class McpSource:
                 return
             self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
             timeout = RETRY_WAIT_SECONDS
-        with suppress(Unreachable, TimeoutError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._connect(name)
 
-    async def _connect(self, name: str) -> "Connection":
+    async def _connect(self, name: str) -> "Connection | Unreachable":
         if connection := self._open_connection(name):
             return connection
         # The SDK takes a second or more to import: not at start-up, and not on the event loop.
         module = await asyncio.to_thread(importlib.import_module, "turnwire_server.tools.mcp.connection")
         if name not in self._servers or self._closed:
-            raise Unreachable(self._why_unavailable(name))
+            return Unreachable(self._why_unavailable(name))
         connection = self._latest.get(name)
         if connection is None or (connection.settled.done() and not connection.is_open):
             started: Connection = module.Connection(name, self._label(name), self._servers[name])
@@ -142,7 +146,7 @@ class McpSource:
             started.settled.add_done_callback(lambda settled: self._note_outcome(name, settled.result()))
         await asyncio.shield(connection.settled)
         if not connection.is_open:
-            raise Unreachable(connection.settled.result() or self._why_unavailable(name))
+            return Unreachable(connection.settled.result() or self._why_unavailable(name))
         return connection
 
     def _note_outcome(self, name: str, failure: str) -> None:
