@@ -110,7 +110,7 @@ class RequestFitter:
 
     def _with_issued_id(self, block: pb.Block, even_if_odd: bool) -> pb.Block:
         """Some models go silent unless their calls have the ids that they gave. A repeated id cannot go back."""
-        if self._profile.call_ids != "issued" or '"issued_id"' not in block.replay_json:
+        if '"issued_id"' not in block.replay_json:
             return block
         issued = is_object(block.replay_json) and orjson.loads(block.replay_json).get("issued_id")
         if not isinstance(issued, str) or issued in self._used_ids:

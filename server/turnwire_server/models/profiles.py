@@ -5,7 +5,7 @@ import tomllib
 from datetime import date
 from functools import cache
 from importlib.resources import files
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
@@ -52,7 +52,6 @@ class ModelProfile(Settings):
 
     schema_dialect: Literal["standard", "anthropic", "basic"] = "standard"
     """How tools' schemas are rewritten for it."""
-    call_ids: ClassVar[str] = "issued"
     cache_breakpoints: bool = False
     """It caches only what is marked, even behind a Chat Completions gateway."""
     instructions_as_message: bool = False

@@ -49,7 +49,7 @@ def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterato
     yield Reduction(reasoning_through=through), "its earlier reasoning was left out"
 
     if with_pdfs := _turns_with(turns, documents.is_pdf, kept.pdfs_through):
-        takes_them = "takes_pdfs" in model.profile.model_fields_set or _answered(model, turns, with_pdfs[0])
+        takes_them = model.profile.takes_pdfs is True or _answered(model, turns, with_pdfs[0])
         yield Reduction(pdfs_through=now if takes_them else FOR_GOOD), "PDFs were sent as their text"
 
     if with_images := _turns_with(turns, _is_image, kept.images_through):
@@ -57,7 +57,7 @@ def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterato
         if len(with_images) > 1 and with_images[-2].sequence:
             yield Reduction(images_through=with_images[-2].sequence), "older images were replaced by notes"
         yield Reduction(small_images=True), f"images were shrunk to {SMALL_IMAGE_SIDE} pixels"
-        takes_them = "takes_images" in model.profile.model_fields_set or _answered(model, turns, with_images[0])
+        takes_them = model.profile.takes_images is True or _answered(model, turns, with_images[0])
         yield Reduction(images_through=now if takes_them else FOR_GOOD), "images were replaced by notes"
 
     yield Reduction(basic_schemas=True), "schemas were simplified"
