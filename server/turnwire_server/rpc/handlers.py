@@ -66,14 +66,14 @@ def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> li
         method = rpc.descriptor
         handlers = services.setdefault(method.containing_service.full_name, {})
         handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](
-            _guarded(api, rpc, authenticator),
+            _grpc_handler(api, rpc, authenticator),
             response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
         )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
     return list(services)
 
 
-def _guarded(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
+def _grpc_handler(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
     reads = rpc.descriptor.client_streaming
     writes = rpc.descriptor.server_streaming
 

@@ -19,8 +19,8 @@ from turnwire_server.rpc.api import Api, Rpc
 from turnwire_server.rpc.auth import Authenticator
 from turnwire_server.rpc.handlers import parse
 from turnwire_server.web.callers import caller_of
-from turnwire_server.web.guard import media_type, unsupported_media_type
 from turnwire_server.web.json_bodies import checked_json
+from turnwire_server.web.request_checks import media_type, unsupported_media_type
 from turnwire_server.web.responses import Body, Streamed, error_json
 
 _ENVELOPE = struct.Struct(">BI")

@@ -17,7 +17,7 @@ from turnwire_server.errors import not_found
 from turnwire_server.rpc.certificates import Certificates
 from turnwire_server.rpc.listener import bind, split_address
 from turnwire_server.telemetry import Telemetry
-from turnwire_server.web.guard import Guard
+from turnwire_server.web.request_checks import RequestChecks
 from turnwire_server.web.settings import HttpSettings
 
 FIRST_REQUEST_SECONDS = 30
@@ -26,7 +26,7 @@ KEEP_ALIVE_SECONDS = 75
 
 
 class HttpListener:
-    """Serves `routes` behind the guard. `/livez` and `/readyz` come before it, since a prober has no name for us."""
+    """Serves `routes` behind `RequestChecks`. `/livez` and `/readyz` skip those, since a prober has no name for us."""
 
     address: str
 
@@ -43,9 +43,10 @@ class HttpListener:
         self._tls = tls
         self._is_ready = is_ready
         self._telemetry = telemetry
-        self._guard = Guard(Router(routes, redirect_slashes=False, default=_no_route), settings, max_open_requests)
-        self._guarded = CORSMiddleware(
-            self._guard,
+        router = Router(routes, redirect_slashes=False, default=_no_route)
+        self._checks = RequestChecks(router, settings, max_open_requests)
+        self._app = CORSMiddleware(
+            self._checks,
             allow_origins=settings.cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
@@ -79,7 +80,7 @@ class HttpListener:
 
     def drain(self) -> None:
         """Take no new request but the probes. Open ones go on."""
-        self._guard.draining = True
+        self._checks.draining = True
 
     async def stop(self) -> None:
         await self._server.shutdown()
@@ -91,11 +92,11 @@ class HttpListener:
         if scope["path"] == "/livez":
             await PlainTextResponse("alive\n")(scope, receive, send)
         elif scope["path"] == "/readyz":
-            ready = self._is_ready() and not self._guard.draining
+            ready = self._is_ready() and not self._checks.draining
             await PlainTextResponse("ready\n" if ready else "not ready\n", 200 if ready else 503)(scope, receive, send)
         else:
             with self._telemetry.http_request(scope["method"], scope["path"], Headers(scope=scope)):
-                await self._guarded(scope, receive, send)
+                await self._app(scope, receive, send)
 
 
 async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:

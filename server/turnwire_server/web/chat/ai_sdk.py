@@ -108,7 +108,7 @@ class AiSdkEventWriter(EventWriter):
         self._in_step = False
         self._open_text: tuple[TextKind, str] | None = None
         self._texts = 0
-        self._previewed_calls: dict[str, str] = {}
+        self._streaming_calls: dict[str, str] = {}
         """By id, the tool's name."""
 
     def begin(self, run_id: str) -> None:
@@ -135,8 +135,8 @@ class AiSdkEventWriter(EventWriter):
             self._open_text = None
 
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:
-        if call_id not in self._previewed_calls:
-            self._previewed_calls[call_id] = tool_name
+        if call_id not in self._streaming_calls:
+            self._streaming_calls[call_id] = tool_name
             self.add("tool-input-start", toolCallId=call_id, toolName=tool_name, providerExecuted=True)
         self.add("tool-input-delta", toolCallId=call_id, inputTextDelta=more)
 
@@ -145,14 +145,14 @@ class AiSdkEventWriter(EventWriter):
         if self._can_reset:
             self.add("reset-step")
         else:
-            for call_id, name in self._previewed_calls.items():
+            for call_id, name in self._streaming_calls.items():
                 why = "Not run: the model's reply was cut off."
                 self.add("tool-input-error", toolCallId=call_id, toolName=name, input={}, errorText=why)
             self.begin_step()
-        self._previewed_calls.clear()
+        self._streaming_calls.clear()
 
     def call(self, call: ShownCall, *, for_the_page: bool = False) -> None:
-        self._previewed_calls.pop(call.id, None)
+        self._streaming_calls.pop(call.id, None)
         self.add(
             "tool-input-available",
             toolCallId=call.id,

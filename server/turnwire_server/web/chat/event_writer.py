@@ -63,7 +63,7 @@ class EventWriter(ABC):
 
     @abstractmethod
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:
-        """A preview of a call's arguments."""
+        """More of the arguments of a call that the model is still writing."""
 
     @abstractmethod
     def withdraw_step(self) -> None:
@@ -116,11 +116,11 @@ def for_javascript(text: str) -> Any:
     """
     try:
         value = json.loads(text, parse_int=_exact_integer, parse_float=_exact_float, parse_constant=str)
-        spelled = json.dumps(value)
+        encoded = json.dumps(value)
     except (ValueError, ArithmeticError, RecursionError):
         return text
     # The AI SDK's parser refuses a whole event that holds one of these keys.
-    return text if '"__proto__":' in spelled or '"prototype":' in spelled else value
+    return text if '"__proto__":' in encoded or '"prototype":' in encoded else value
 
 
 def _exact_integer(digits: str) -> int | str:

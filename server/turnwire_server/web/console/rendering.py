@@ -88,11 +88,11 @@ def iso_time(time: Timestamp) -> str:
 def visible(text: str) -> str:
     """Writes as escapes the characters that are invisible or reorder their neighbours, since people decide by this."""
 
-    def spelled(found: re.Match[str]) -> str:
+    def escaped(found: re.Match[str]) -> str:
         is_hidden = unicodedata.category(found[0]) in ("Cc", "Cf", "Zl", "Zp")
         return json.dumps(found[0])[1:-1] if is_hidden else found[0]
 
-    return _NOT_PLAIN.sub(spelled, text)
+    return _NOT_PLAIN.sub(escaped, text)
 
 
 def indented(text: str) -> str:

@@ -35,7 +35,7 @@ def unsupported_media_type(accepted: Sequence[str]) -> Refused:
     return Refused(StatusCode.INVALID_ARGUMENT, "UNSUPPORTED_MEDIA_TYPE", problem)
 
 
-class Guard:
+class RequestChecks:
     """Middleware that checks and bounds a request, answers a refusal, and cancels a route whose client has gone."""
 
     def __init__(self, app: ASGIApp, settings: HttpSettings, max_open_requests: int) -> None:
