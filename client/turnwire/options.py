@@ -68,7 +68,7 @@ class InvokeOptions(AgentOptions, HostedOptions, total=False):
     metadata: Mapping[str, str] | None
     user_key: str | None
     return_on_wait: bool | None
-    """Makes `ask` and `invoke` return also for a deferred call of a tool that they did not bring."""
+    """Makes `ask` and `invoke` return also for a deferred call that someone else is to resolve."""
 
 
 class RunOptions(InvokeOptions, total=False):

@@ -138,7 +138,7 @@ class AskRequest(_message.Message):
     run_id: _builtins.str
     """Set this, and nothing else, to wait again for a run that an earlier answer left waiting."""
     return_on_wait: _builtins.bool
-    """Return also when the run waits for a call whose tool this request did not bring. It may be given
+    """Return also when the run waits only for calls that someone else is to resolve. It may be given
     with `run_id`.
     """
     @_builtins.property

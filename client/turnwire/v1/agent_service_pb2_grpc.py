@@ -125,8 +125,9 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Ask(self, request, context):
-        """Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
-        that the request brought. To wait again, give its run_id.
+        """Starts a run and waits until it ends, or can do nothing more without its caller: it needs an
+        approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
+        again, give its run_id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -47,8 +47,9 @@ class AgentServiceStub:
     with OK after `run_ended`; a command that has no ack by then was not accepted.
     """
     Ask: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.AskRequest, _agent_service_pb2.AskResponse]
-    """Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
-    that the request brought. To wait again, give its run_id.
+    """Starts a run and waits until it ends, or can do nothing more without its caller: it needs an
+    approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
+    again, give its run_id.
     """
     Watch: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.WatchRequest, _agent_service_pb2.WatchResponse]
     """Streams a session's events after a cursor, and then live ones until you cancel."""
@@ -93,8 +94,9 @@ class AgentServiceAsyncStub(AgentServiceStub):
     with OK after `run_ended`; a command that has no ack by then was not accepted.
     """
     Ask: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.AskRequest, _agent_service_pb2.AskResponse]  # type: ignore[assignment]
-    """Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
-    that the request brought. To wait again, give its run_id.
+    """Starts a run and waits until it ends, or can do nothing more without its caller: it needs an
+    approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
+    again, give its run_id.
     """
     Watch: _aio.UnaryStreamMultiCallable[_agent_service_pb2.WatchRequest, _agent_service_pb2.WatchResponse]  # type: ignore[assignment]
     """Streams a session's events after a cursor, and then live ones until you cancel."""
@@ -148,8 +150,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_service_pb2.AskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.AskResponse, _abc.Awaitable[_agent_service_pb2.AskResponse]]:
-        """Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
-        that the request brought. To wait again, give its run_id.
+        """Starts a run and waits until it ends, or can do nothing more without its caller: it needs an
+        approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
+        again, give its run_id.
         """
 
     @_abc_1.abstractmethod

@@ -457,8 +457,8 @@ class PendingCall(_message.Message):
     brought_by_request: _builtins.bool
     """The request that started the run brought this tool, so Ask and Invoke return when it waits."""
     caller_may_resolve: _builtins.bool
-    """Whoever may steer the run may resolve it. Other calls need the scope `approve`, or their
-    toolset's owner.
+    """Whoever may steer the run may resolve it, so Ask and Invoke return when it waits. Other calls
+    need the scope `approve`, or their toolset's owner.
     """
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:

@@ -81,8 +81,8 @@ class ToolServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Invoke(self, request, context):
-        """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-        is suspended for approval. To wait again, give its run_id.
+        """Runs one tool with no model, as a run, through the same gates. It returns when Ask would. To
+        wait again, give its run_id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -44,8 +44,8 @@ class ToolServiceStub:
     ListTools: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.ListToolsRequest, _tool_service_pb2.ListToolsResponse]
     """Lists the tools that an agent would be allowed."""
     Invoke: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.InvokeRequest, _tool_service_pb2.InvokeResponse]
-    """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-    is suspended for approval. To wait again, give its run_id.
+    """Runs one tool with no model, as a run, through the same gates. It returns when Ask would. To
+    wait again, give its run_id.
     """
     ListAudit: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.ListAuditRequest, _tool_service_pb2.ListAuditResponse]
     """Lists the decisions of gates, approvers and operators, newest first."""
@@ -66,8 +66,8 @@ class ToolServiceAsyncStub(ToolServiceStub):
     ListTools: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.ListToolsRequest, _tool_service_pb2.ListToolsResponse]  # type: ignore[assignment]
     """Lists the tools that an agent would be allowed."""
     Invoke: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.InvokeRequest, _tool_service_pb2.InvokeResponse]  # type: ignore[assignment]
-    """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-    is suspended for approval. To wait again, give its run_id.
+    """Runs one tool with no model, as a run, through the same gates. It returns when Ask would. To
+    wait again, give its run_id.
     """
     ListAudit: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.ListAuditRequest, _tool_service_pb2.ListAuditResponse]  # type: ignore[assignment]
     """Lists the decisions of gates, approvers and operators, newest first."""
@@ -103,8 +103,8 @@ class ToolServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _tool_service_pb2.InvokeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_tool_service_pb2.InvokeResponse, _abc.Awaitable[_tool_service_pb2.InvokeResponse]]:
-        """Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-        is suspended for approval. To wait again, give its run_id.
+        """Runs one tool with no model, as a run, through the same gates. It returns when Ask would. To
+        wait again, give its run_id.
         """
 
     @_abc_1.abstractmethod

@@ -13,9 +13,10 @@ from prompt_toolkit.utils import get_cwidth
 from turnwire import Client, Run, TurnwireError
 from turnwire_server.cli.agent_flags import AgentFlags
 from turnwire_server.cli.following import abandon, abort, events_of, on_stop_signals
-from turnwire_server.cli.questions import Questions, prompt
+from turnwire_server.cli.questions import answer, prompt, questions_in
 from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
+from turnwire_server.session.pending import Pending
 
 _KEYS = KeyBindings()
 
@@ -40,7 +41,7 @@ class Conversation:
         self._view = _AbovePrompt()
         self._run: Run | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._questions = Questions()
+        self._pending = Pending()
         self._begun = False
 
     async def until_closed(self) -> Exit:
@@ -87,8 +88,9 @@ class Conversation:
     async def _handle_line(self, line: str) -> None:
         """Acts on a line: it answers an open question, or steers the live run, or starts a new one."""
         if run := self._run:
-            if (question := self._questions.first()) and (sending := self._questions.answer(run, question, line)):
+            if (questions := questions_in(self._pending)) and (sending := answer(run, questions[0], line)):
                 await sending
+                self._pending.waits.pop(questions[0].id, None)  # The next line may come before the event does.
                 return
             try:
                 await run.steer(line)
@@ -106,7 +108,7 @@ class Conversation:
     async def _watch(self, run: Run) -> None:
         try:
             async for event in events_of(self._client, run):
-                self._questions.take(event)
+                self._pending.add(event)
                 if not event.HasField("input_queued"):  # It is on the screen as it was typed.
                     self._view.show(event)
                 self._prompt.app.invalidate()
@@ -114,13 +116,13 @@ class Conversation:
             self._view.tell(f"turnwire: {error.message}", "red")
         finally:
             self._run = None
-            self._questions = Questions()
+            self._pending = Pending()
             self._prompt.app.invalidate()
 
     def _label(self) -> StyleAndTextTuples:
         label = "steer> " if self._run else "> "
-        if question := self._questions.first():
-            label = prompt(question)
+        if questions := questions_in(self._pending):
+            label = prompt(questions[0])
         unfinished = "" if self._prompt.app.is_done else self._view.unfinished
         return [("", unfinished and f"{unfinished}\n"), ("bold", label)]
 

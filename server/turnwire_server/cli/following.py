@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
 from turnwire_server.cli.connecting import Target
-from turnwire_server.cli.questions import Question, Questions, prompt
+from turnwire_server.cli.questions import answer, prompt, questions_in
 from turnwire_server.cli.terminal import Exit, complain, note
 from turnwire_server.cli.views import View, view_for_stdout
+from turnwire_server.session.pending import Pending, Wait
 
 ABORT_SECONDS = 10
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -76,7 +77,7 @@ class Follower:
         self._tasks = asyncio.TaskGroup()
         self._stop_waiting = asyncio.timeout(None)
         self._asking: asyncio.Task[None] | None = None
-        self._questions = Questions()
+        self._pending = Pending()
         self._interrupted = False
 
     async def until_ended(self) -> Exit:
@@ -104,17 +105,18 @@ class Follower:
 
     def _take(self, event: pb.Event) -> bool:
         """Shows an event and acts on it. Returns False if the run waits for an answer that nobody here can give."""
-        if self._questions.take(event):
+        was_suspended = self._pending.suspended
+        self._pending.add(event)
+        if not self._pending.suspended:
             self._stop_asking()
         self._view.show(event)
-        is_suspended = event.WhichOneof("kind") in ("run_suspended", "run_waiting")
-        if is_suspended and (question := self._questions.first()) and not self._interrupted:
+        suspends = self._pending.suspended and not was_suspended
+        if suspends and (questions := questions_in(self._pending)) and not self._interrupted:
             if not (os.name == "posix" and os.isatty(0) and sys.stderr.isatty()):
-                self._say_how_to_answer()
+                self._say_how_to_answer(questions)
                 return False
             # After each answer the run goes on, and is suspended again if other questions are left.
-            self._stop_asking()
-            self._asking = self._tasks.create_task(self._ask(question))
+            self._asking = self._tasks.create_task(self._ask(questions[0]))
         return True
 
     def _interrupt(self) -> None:
@@ -127,10 +129,10 @@ class Follower:
         elif not self._stop_waiting.expired():
             self._stop_waiting.reschedule(0)
 
-    async def _ask(self, question: Question) -> None:
+    async def _ask(self, question: Wait) -> None:
         sending = None
         while sending is None:
-            sending = self._questions.answer(self._run, question, await _read_answer(prompt(question)))
+            sending = answer(self._run, question, await _read_answer(prompt(question)))
         self._asking = None
         try:
             await sending
@@ -145,14 +147,14 @@ class Follower:
             with suppress(OSError):
                 note()
 
-    def _say_how_to_answer(self) -> None:
-        what = "approval" if isinstance(self._questions.first(), pb.Approval) else "an answer"
+    def _say_how_to_answer(self, questions: list[Wait]) -> None:
+        what = "approval" if isinstance(questions[0].request, pb.Approval) else "an answer"
         note(f"The run waits for {what}, and there is no terminal to ask on. Decide with:", "plain")
-        for question in self._questions.open.values():
-            if isinstance(question, pb.Approval):
-                commands = [["approvals", verb, question.approval_id] for verb in ("approve", "deny")]
+        for question in questions:
+            if isinstance(question.request, pb.Approval):
+                commands = [["approvals", verb, question.id] for verb in ("approve", "deny")]
             else:
-                commands = [["calls", "resolve", question.call_id, "ANSWER"]]
+                commands = [["calls", "resolve", question.id, "ANSWER"]]
             for command in commands:
                 note(f"  {shlex.join(['turnwire', *command, *self._target.flags()])}", "plain")
 

@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
+from turnwire_server.session.pending import Wait, opened_by
 from turnwire_server.wording import attachment, duration, with_reason, word
 from turnwire_server.wording import count as count
 
@@ -68,8 +69,6 @@ def event_line(event: pb.Event) -> Line | None:
             return one_line(f"{kind}: {content(event.input_queued.content)}"), "green"
         case "input_discarded":
             return one_line(f"queued input was discarded: {event.input_discarded.reason}"), "yellow"
-        case "call_waiting":
-            return _waiting(event.call_waiting), "yellow"
         case "call_unknown":
             return f"to say what happened: turnwire calls resolve {event.call_unknown.call_id} RESULT", "yellow"
         case "tool_returned" if event.tool_returned.resolved_by:
@@ -98,12 +97,15 @@ def event_line(event: pb.Event) -> Line | None:
             return one_line(f"skills: {', '.join(event.skills_changed.names) or 'none'}"), "dim"
         case "warning":
             return one_line(f"warning: {event.warning.message}", 1000), "yellow"
-    return None
+        case "approval_requested":
+            return None  # One line is too little to decide by: see `approval`.
+    return (_waiting(wait), "yellow") if (wait := opened_by(event)) else None
 
 
-def _waiting(call: pb.PendingCall) -> str:
+def _waiting(wait: Wait) -> str:
+    call = wait.request
     if not questions.is_for_the_user(call):
-        return f"{one_line(call.tool_name)} waits for its result, as {call.call_id}"
+        return f"{one_line(call.tool_name)} waits for {wait.kind.awaited}, as {wait.id}"
     choices = (f"  {number}. {one_line(choice)}" for number, choice in enumerate(questions.choices(call), 1))
     return "\n".join([str(json.loads(call.arguments_json).get("question", "")), *choices])
 

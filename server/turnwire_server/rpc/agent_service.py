@@ -72,7 +72,6 @@ class AgentService:
                 start = _with_no_stream(request.start)
                 await follower.start(start.session_id, partial(self._admission.start, caller, start))
             outcome = await follower.wait(request.return_on_wait)
-        approvals, waiting_calls = outcome.pending()
         ack = follower.ack
         page = outcome.messages.response
         ended = outcome.ended
@@ -81,11 +80,9 @@ class AgentService:
             run_id=ack.run_id,
             text=ended.text if ended else "",
             output_json=ended.output_json if ended else "",
-            receipt=ended.receipt if ended else None,
-            pending_approvals=approvals,
-            pending_calls=waiting_calls,
             messages=page.messages,
             next_page_token=page.next_page_token,
+            **outcome.response_fields(),
         )
 
     @needs("read")

@@ -3,8 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 from grpc import StatusCode
 
@@ -12,6 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import Refused, invalid
 from turnwire_server.ids import new_id
+from turnwire_server.session.pending import KINDS, Pending
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.journal import Journals
@@ -53,49 +53,28 @@ class RunOutcome:
     """Where a run stands, from its events so far: ended, waiting, or still at work."""
 
     ended: pb.RunEnded | None = None
-    suspended: bool = False
-    approvals: dict[str, pb.Approval] = field(default_factory=dict)
-    calls: dict[str, pb.PendingCall] = field(default_factory=dict)
+    pending: Pending = field(default_factory=Pending)
     messages: MessagePage = field(default_factory=MessagePage)
     latest: pb.Event = field(default_factory=pb.Event)
     """The last tool result or compaction."""
 
     def add(self, event: pb.Event) -> None:
         self.messages.add(event)
+        self.pending.add(event)
         match event.WhichOneof("kind"):
             case "run_ended":
                 self.ended = event.run_ended
-                self.calls.clear()
-            case "run_suspended" | "run_waiting":
-                self.suspended = True
-                waiting = [*event.run_suspended.call_ids, *event.run_waiting.call_ids]
-                self.calls = {call_id: self.calls[call_id] for call_id in waiting if call_id in self.calls}
-            case "approval_requested":
-                self.approvals[event.approval_requested.approval_id] = event.approval_requested
-            case "approval_decided":
-                self.approvals.pop(event.approval_decided.approval_id, None)
-                self.suspended = False
-            case "call_waiting":
-                self.calls[event.call_waiting.call_id] = event.call_waiting
-            case "tool_returned" if event.tool_returned.call_id in self.calls:
-                self.suspended = False
-            case "input_queued" if event.input_queued.steer:
-                self.suspended = False
-            case "attempt_started" | "abort_requested":
-                self.suspended = False
             case "tool_ended" | "compacted":
                 self.latest = event
 
-    def needs_caller(self, return_on_wait: bool) -> bool:
-        """Programs that know only approvals go on waiting through a deferred call that they did not ask for."""
-        has_own_call = any(call.brought_by_request for call in self.calls.values())
-        return self.suspended and (bool(self.approvals) or has_own_call or return_on_wait)
-
-    def pending(self) -> tuple[list[pb.Approval], list[pb.PendingCall]]:
-        """The approvals and calls that fit in a response. The others come once these are settled."""
-        waits: list[pb.Approval | pb.PendingCall] = [*self.approvals.values(), *self.calls.values()]
-        count = sum(size <= MAX_PENDING_BYTES for size in accumulate(each.ByteSize() for each in waits))
-        return list(self.approvals.values())[:count], list(self.calls.values())[: max(0, count - len(self.approvals))]
+    def response_fields(self) -> dict[str, Any]:
+        """What Ask and Invoke both answer with. Waits that do not fit come once these are settled."""
+        fields: dict[str, Any] = {kind.returned_in: [] for kind in KINDS}
+        size = 0
+        for wait in sorted(self.pending, key=lambda wait: KINDS.index(wait.kind)):
+            if (size := size + wait.request.ByteSize()) <= MAX_PENDING_BYTES:
+                fields[wait.kind.returned_in].append(wait.request)
+        return fields | {"receipt": self.ended.receipt if self.ended else None}
 
 
 class RunFollower:
@@ -154,18 +133,25 @@ class RunFollower:
 
     async def wait(self, return_on_wait: bool = False) -> RunOutcome:
         """Until the run ends, or waits for something that its caller is to settle."""
-        outcome = RunOutcome()
-        if self.ack.input_id:
-            outcome.calls = await self._waiting_calls()
-        while not self.done and not (outcome.needs_caller(return_on_wait) and self.feed.cursor >= self._newest):
+        outcome = RunOutcome(pending=await self._earlier_waits())
+        while not self.done:
             for event in await self.next():
                 outcome.add(event)
+            returns = outcome.pending.suspended if return_on_wait else outcome.pending.needs_caller
+            if returns and self.feed.cursor >= self._newest:
+                break
         return outcome
 
-    async def _waiting_calls(self) -> dict[str, pb.PendingCall]:
-        """Input that joins a live run has not seen the events of the waits that began before it."""
-        run = (await self._journals.open(self.feed.key)).state.find_run(self.ack.run_id)
-        return {wait.id: wait.request for wait in run.pending_waits() if wait.resolvable} if run else {}
+    async def _earlier_waits(self) -> Pending:
+        """Input that joins a live run is not sent the events that came before it."""
+        pending = Pending()
+        if self.ack.input_id:
+            run = await runs.get(self._journals.database, self._tenant, self.ack.run_id)
+            async for record in self._journals.log.records(self.feed.key, run.after_sequence):
+                if record.event.sequence > self.ack.after_sequence:
+                    break
+                pending.add(record.event)
+        return pending
 
     def _listen(self, session_id: str) -> None:
         key = SessionRef(self._tenant, session_id)

@@ -40,14 +40,11 @@ class ToolService:
             else:
                 await follower.join(await invoke_and_compact.invoke(self._admission, self._planner, caller, request))
             outcome = await follower.wait(request.return_on_wait)
-        approvals, waiting_calls = outcome.pending()
         return pb.InvokeResponse(
             session_id=follower.ack.session_id,
             run_id=follower.ack.run_id,
             result=outcome.latest.tool_ended.result if outcome.latest.HasField("tool_ended") else None,
-            receipt=outcome.ended.receipt if outcome.ended else None,
-            pending_approvals=approvals,
-            pending_calls=waiting_calls,
+            **outcome.response_fields(),
         )
 
     @needs("read", "admin")

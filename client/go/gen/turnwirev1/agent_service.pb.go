@@ -252,7 +252,7 @@ type AskRequest struct {
 	Start *Start `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
 	// Set this, and nothing else, to wait again for a run that an earlier answer left waiting.
 	RunId string `protobuf:"bytes,2,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// Return also when the run waits for a call whose tool this request did not bring. It may be given
+	// Return also when the run waits only for calls that someone else is to resolve. It may be given
 	// with `run_id`.
 	ReturnOnWait  bool `protobuf:"varint,3,opt,name=return_on_wait,json=returnOnWait,proto3" json:"return_on_wait,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -50,8 +50,9 @@ type AgentServiceClient interface {
 	// status. Then send commands, or close your half. Each frame gets one ack, in order. The call ends
 	// with OK after `run_ended`; a command that has no ack by then was not accepted.
 	Run(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[RunRequest, RunResponse], error)
-	// Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
-	// that the request brought. To wait again, give its run_id.
+	// Starts a run and waits until it ends, or can do nothing more without its caller: it needs an
+	// approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
+	// again, give its run_id.
 	Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error)
 	// Streams a session's events after a cursor, and then live ones until you cancel.
 	Watch(ctx context.Context, in *WatchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchResponse], error)
@@ -252,8 +253,9 @@ type AgentServiceServer interface {
 	// status. Then send commands, or close your half. Each frame gets one ack, in order. The call ends
 	// with OK after `run_ended`; a command that has no ack by then was not accepted.
 	Run(grpc.BidiStreamingServer[RunRequest, RunResponse]) error
-	// Starts a run and waits until it ends, is suspended for approval, or waits for a call of a tool
-	// that the request brought. To wait again, give its run_id.
+	// Starts a run and waits until it ends, or can do nothing more without its caller: it needs an
+	// approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
+	// again, give its run_id.
 	Ask(context.Context, *AskRequest) (*AskResponse, error)
 	// Streams a session's events after a cursor, and then live ones until you cancel.
 	Watch(*WatchRequest, grpc.ServerStreamingServer[WatchResponse]) error

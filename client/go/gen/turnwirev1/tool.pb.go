@@ -707,8 +707,8 @@ type PendingCall struct {
 	Metadata map[string]string `protobuf:"bytes,13,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The request that started the run brought this tool, so Ask and Invoke return when it waits.
 	BroughtByRequest bool `protobuf:"varint,14,opt,name=brought_by_request,json=broughtByRequest,proto3" json:"brought_by_request,omitempty"`
-	// Whoever may steer the run may resolve it. Other calls need the scope `approve`, or their
-	// toolset's owner.
+	// Whoever may steer the run may resolve it, so Ask and Invoke return when it waits. Other calls
+	// need the scope `approve`, or their toolset's owner.
 	CallerMayResolve bool `protobuf:"varint,15,opt,name=caller_may_resolve,json=callerMayResolve,proto3" json:"caller_may_resolve,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache

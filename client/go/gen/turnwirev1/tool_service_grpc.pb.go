@@ -40,8 +40,8 @@ type ToolServiceClient interface {
 	Host(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HostRequest, HostResponse], error)
 	// Lists the tools that an agent would be allowed.
 	ListTools(ctx context.Context, in *ListToolsRequest, opts ...grpc.CallOption) (*ListToolsResponse, error)
-	// Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-	// is suspended for approval. To wait again, give its run_id.
+	// Runs one tool with no model, as a run, through the same gates. It returns when Ask would. To
+	// wait again, give its run_id.
 	Invoke(ctx context.Context, in *InvokeRequest, opts ...grpc.CallOption) (*InvokeResponse, error)
 	// Lists the decisions of gates, approvers and operators, newest first.
 	ListAudit(ctx context.Context, in *ListAuditRequest, opts ...grpc.CallOption) (*ListAuditResponse, error)
@@ -113,8 +113,8 @@ type ToolServiceServer interface {
 	Host(grpc.BidiStreamingServer[HostRequest, HostResponse]) error
 	// Lists the tools that an agent would be allowed.
 	ListTools(context.Context, *ListToolsRequest) (*ListToolsResponse, error)
-	// Runs one tool with no model, as a run, through the same gates. It returns when the run ends or
-	// is suspended for approval. To wait again, give its run_id.
+	// Runs one tool with no model, as a run, through the same gates. It returns when Ask would. To
+	// wait again, give its run_id.
 	Invoke(context.Context, *InvokeRequest) (*InvokeResponse, error)
 	// Lists the decisions of gates, approvers and operators, newest first.
 	ListAudit(context.Context, *ListAuditRequest) (*ListAuditResponse, error)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from turnwire import Client, text_of
 from turnwire import v1 as pb
+from turnwire_server.session.pending import Pending
 
 
 @dataclass
@@ -31,10 +32,11 @@ class RecordedRun:
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
     gaps: dict[str, None] = field(default_factory=dict)
     """What happened that a replay leaves out, each once and in order."""
-    _approvals: dict[str, pb.Approval] = field(default_factory=dict)
+    _pending: Pending = field(default_factory=Pending)
     _open_call: ModelCall = field(default_factory=ModelCall)
 
     def take(self, event: pb.Event) -> None:
+        settled = self._pending.add(event)
         match event.WhichOneof("kind"):
             case "model_call_started":
                 self._open_call = ModelCall()
@@ -46,13 +48,10 @@ class RecordedRun:
                 self._take_message(event.message_added)
             case "tool_ended":
                 self._take_result(event.tool_ended.result)
-            case "approval_requested":
-                self._approvals[event.approval_requested.approval_id] = event.approval_requested
-            case "approval_decided" if event.approval_decided.verdict == pb.VERDICT_APPROVED:
-                approval = self._approvals[event.approval_decided.approval_id]
-                self.approved_tools.add(approval.tool_name)
+            case "approval_decided" if settled and event.approval_decided.verdict == pb.VERDICT_APPROVED:
+                self.approved_tools.add(settled.request.tool_name)
                 if arguments := event.approval_decided.arguments_json:
-                    self.approved_arguments[approval.call_id] = arguments
+                    self.approved_arguments[settled.request.call_id] = arguments
             case "input_applied":
                 self._leave_out("a steer or a follow-up")
             case "abort_requested" | "pause_requested":

@@ -5,6 +5,7 @@ from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server.session.content import calls_of, message_of, text_of
+from turnwire_server.session.pending import Pending
 from turnwire_server.web.chat.chats import Chat
 from turnwire_server.web.chat.drafts import texts_in
 from turnwire_server.web.chat.event_writer import for_javascript
@@ -31,7 +32,7 @@ class _History:
         self.blobs: list[tuple[Json, pb.Blob]] = []
         """Empty parts, each with the blob to fill it from."""
         self._calls: dict[str, Json] = {}
-        self._call_ids_by_approval: dict[str, str] = {}
+        self._pending = Pending()
         self._replies: dict[str, list[Json]] = {}
         self._copied_reply_id = ""
         """History that a fork copied belongs to no run."""
@@ -40,10 +41,8 @@ class _History:
         if call := self._calls.get(event.tool_started.call_id):
             call["input"] = for_javascript(event.tool_started.arguments_json)
             call.update({"title": event.tool_started.label} if event.tool_started.label else {})
-        if event.HasField("approval_requested"):
-            self._call_ids_by_approval[event.approval_requested.approval_id] = shown_id(event.approval_requested)
-        if event.HasField("approval_decided"):
-            self._add_decision(event.approval_decided)
+        if (settled := self._pending.add(event)) and event.HasField("approval_decided"):
+            _add_decision(self._calls.get(shown_id(settled), {}), event.approval_decided)
         if (message := message_of(event)) is None:
             return
         if message.role == pb.ROLE_USER:
@@ -84,13 +83,6 @@ class _History:
             }
             parts.append(self._calls[call.call_id])
 
-    def _add_decision(self, decided: pb.ApprovalDecided) -> None:
-        call = self._calls.get(self._call_ids_by_approval.get(decided.approval_id, ""), {})
-        if decided.arguments_json:
-            call["input"] = for_javascript(decided.arguments_json)
-        if decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
-            call.update(state="output-denied", approval={"id": decided.approval_id, "approved": False})
-
     def _add_result(self, result: pb.ToolResult) -> None:
         call = self._calls.get(result.call_id, {})
         text = text_of(result.content, "\n")
@@ -98,6 +90,13 @@ class _History:
             call.update(state="output-available", output=for_javascript(text))
         elif call.get("state") != "output-denied":
             call.update(state="output-error", errorText=text)
+
+
+def _add_decision(call: Json, decided: pb.ApprovalDecided) -> None:
+    if decided.arguments_json:
+        call["input"] = for_javascript(decided.arguments_json)
+    if decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
+        call.update(state="output-denied", approval={"id": decided.approval_id, "approved": False})
 
 
 def _file(media_type: str, data: bytes, name: str = "") -> Json:

@@ -102,7 +102,7 @@ class Chat:
                 if event.run_id == position.run_id:
                     reply.add(event)
             # A wait in the part that was already stored may be over by that part's end.
-            pauses = reply.waits and cursor >= stored
+            pauses = reply.pending.suspended and cursor >= stored
             if pauses:
                 reply.pause(for_end_user=self._caller.user_key is not None)
             await body.write(writer.take() if frame.events else HEARTBEAT)
@@ -126,11 +126,8 @@ class Chat:
 
     def _waits_for_others(self, outline: Outline) -> bool:
         """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
-        causes = {approval.cause for approval in outline.pending_approvals.values()}
-        is_barred = self._caller.user_key is not None and pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME in causes
-        if is_barred or (causes and "approve" not in self._caller.scopes):
-            return True
-        return not all(call.caller_may_resolve for call in outline.waiting_calls.values())
+        is_end_user = self._caller.user_key is not None
+        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, is_end_user) for wait in outline.pending)
 
     async def _answer(self, outline: Outline, request: ChatRequest) -> None:
         """Clients send old answers again, so only those that the run still waits for count."""
@@ -138,14 +135,14 @@ class Chat:
         if "approve" in self._caller.scopes:
             decisions += [pb.Decide(approval_id=each) for each in request.dismissed_approval_ids]
         for decision in decisions:
-            if decision.approval_id not in outline.approvals:
+            if decision.approval_id not in outline.waits:
                 raise not_found("approval", decision.approval_id, "messages")
         for decision in decisions:
-            if decision.approval_id in outline.pending_approvals:
+            if decision.approval_id in outline.pending.waits:
                 kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
                 await self._send(**{kind: decision})
         for result in request.results:
-            if result.call_id in outline.waiting_calls:
+            if (wait := outline.pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
                 result.session_id = self._session_id
                 await self._send(resolve_call=result)
 
@@ -161,7 +158,7 @@ def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
     """After the last reply whose calls it shows, or else at the start of the run that answers its newest message."""
     answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
     reached = [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]
-    reached += [outline.approvals[each] for each in answered if each in outline.approvals]
+    reached += [outline.waits[each] for each in answered if each in outline.waits]
     index = outline.index_of(request.message_id)
     if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
         reached.append(run.start)

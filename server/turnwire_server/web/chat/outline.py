@@ -6,6 +6,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.session import asides
 from turnwire_server.session.content import calls_of
+from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.web.chat.replies import shown_id
 
 
@@ -39,20 +40,18 @@ class Outline:
         """The agents' runs, oldest first."""
         self.calls: dict[str, Position] = {}
         """By the id that a chat shows, the position just after the reply that made the call."""
-        self.approvals: dict[str, Position] = {}
-        self.pending_approvals: dict[str, pb.Approval] = {}
-        self.waiting_calls: dict[str, pb.PendingCall] = {}
+        self.waits: dict[str, Position] = {}
+        """The same, by the id of each wait that there has been."""
+        self.pending = Pending()
         self._after_reply = Position(0, "")
 
     def add(self, event: pb.Event) -> None:
+        self.pending.add(event)
         match kind := event.WhichOneof("kind"):
             case "run_queued" | "run_started" if getattr(event, kind).kind == pb.RUN_KIND_AGENT:
                 self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence, event.run_id)))
             case "run_ended" if event.run_id in self.runs:
                 self.runs[event.run_id].stop_reason = event.run_ended.receipt.stop_reason
-                self.waiting_calls = {
-                    key: call for key, call in self.waiting_calls.items() if call.run_id != event.run_id
-                }
             case "run_suspended" | "run_waiting" if event.run_id in self.runs:
                 self.runs[event.run_id].has_waited = True
             case "message_added" if event.message_added.label == asides.LABEL:
@@ -62,19 +61,8 @@ class Outline:
             case "message_added" if event.run_id and (calls := calls_of(event.message_added.content)):
                 self._after_reply = Position(event.sequence, event.run_id)
                 self.calls.update((call.call_id, self._after_reply) for call in calls)
-            case "approval_requested":
-                approval = event.approval_requested
-                self.calls[shown_id(approval)] = self.approvals[approval.approval_id] = self._after_reply
-                self.pending_approvals[approval.approval_id] = approval
-            case "approval_decided":
-                self.pending_approvals.pop(event.approval_decided.approval_id, None)
-            case "call_waiting":
-                self.calls[event.call_waiting.call_id] = self._after_reply
-                self.waiting_calls[event.call_waiting.call_id] = event.call_waiting
-            case "tool_returned":
-                self.waiting_calls.pop(event.tool_returned.call_id, None)
-            case "tool_ended":
-                self.waiting_calls.pop(event.tool_ended.result.call_id, None)
+            case _ if wait := opened_by(event):
+                self.calls[shown_id(wait)] = self.waits[wait.id] = self._after_reply
 
     def index_of(self, message_id: str) -> int | None:
         """The place among `user_messages` of the one that has the client's id."""

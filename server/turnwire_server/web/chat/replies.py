@@ -4,6 +4,7 @@ from collections.abc import Set
 
 from turnwire import v1 as pb
 from turnwire_server.session.content import text_of
+from turnwire_server.session.pending import Pending, Wait, opened_by
 from turnwire_server.web.chat.drafts import Draft
 from turnwire_server.web.chat.event_writer import EventWriter, ShownCall
 from turnwire_server.wording import short_name
@@ -26,21 +27,18 @@ class ReplyTranslator:
 
     def __init__(self, writer: EventWriter, shown_call_ids: Set[str]) -> None:
         self.ended = False
-        self.waits = False
-        """As far as the events so far say, the run can do nothing until someone answers."""
+        self.pending = Pending()
         self._writer = writer
         self._draft = Draft(writer)
         self._model_call = 0
         self._shown_call_ids = set(shown_call_ids)
         self._calls: dict[str, ShownCall] = {}
-        self._approvals: dict[str, tuple[ShownCall, pb.Approval]] = {}
-        self._waiting: dict[str, pb.PendingCall] = {}
         self._denials: dict[str, str] = {}
         """By call id, the approval that was refused."""
 
     def add(self, event: pb.Event) -> None:
-        kind = event.WhichOneof("kind")
-        match kind:
+        settled = self.pending.add(event)
+        match kind := event.WhichOneof("kind"):
             case "model_call_started" if not event.model_call_started.auxiliary:
                 self._model_call = event.model_call_started.model_call
                 self._draft.try_again()
@@ -51,31 +49,25 @@ class ReplyTranslator:
             case "tool_started":
                 started = event.tool_started
                 self._show(ShownCall(started.call_id, started.tool_name, started.arguments_json, started.label))
-            case "approval_requested":
-                self._ask(event.approval_requested)
-            case "approval_decided":
-                self._decided(event.approval_decided)
-            case "call_waiting":
-                self._wait(event.call_waiting)
-            case "tool_returned":
-                self._returned(event.tool_returned.call_id)
+            case "approval_decided" if settled:
+                self._decided(settled, event.approval_decided)
+            case "tool_returned" if settled and settled.request.child_run_id:
+                self._writer.result(shown_id(settled), "Passed to the sub-agent.", failed=False)
             case "tool_ended":
                 self._end_call(event.tool_ended.result)
             case "run_ended":
                 self._end(event.run_ended)
-        if kind in ("run_suspended", "run_waiting"):
-            self.waits = True
-            # A sub-agent's call can time out with no event of its own in this run.
-            self._waiting = {
-                each: self._waiting[each] for each in getattr(event, kind).call_ids if each in self._waiting
-            }
-        elif kind in ("approval_decided", "tool_returned", "attempt_started", "abort_requested", "run_ended"):
-            self.waits = False
+            case _ if wait := opened_by(event):
+                self._show_waiting(wait)
 
     def pause(self, *, for_end_user: bool) -> None:
+        asked = [(self._calls[shown_id(wait)], wait.request) for wait in self.pending]
+        approvals = [(call, request) for call, request in asked if isinstance(request, pb.Approval)]
+        calls = [(call, request) for call, request in asked if isinstance(request, pb.PendingCall)]
         # An end user's page would be refused if it answered a call that waits for, say, a bank.
-        to_answer = [call for call in self._waiting.values() if call.caller_may_resolve or not for_end_user]
-        self._writer.pause(list(self._approvals.values()), [self._calls[call.call_id] for call in to_answer])
+        self._writer.pause(
+            approvals, [call for call, request in calls if request.caller_may_resolve or not for_end_user]
+        )
 
     def _add_delta(self, kind: str, delta: pb.Delta) -> None:
         if delta.model_call != self._model_call:
@@ -95,38 +87,25 @@ class ReplyTranslator:
         if call.id not in self._shown_call_ids:
             self._writer.call(call)
 
-    def _ask(self, approval: pb.Approval) -> None:
+    def _show_waiting(self, wait: Wait) -> None:
         """A sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
-        call = ShownCall(shown_id(approval), approval.tool_name, approval.arguments_json, approval.label)
+        call = ShownCall(shown_id(wait), wait.request.tool_name, wait.request.arguments_json, wait.request.label)
         if self._calls.get(call.id) != call:
             self._show(call)
-        self._approvals[approval.approval_id] = call, approval
 
-    def _decided(self, decided: pb.ApprovalDecided) -> None:
-        if decided.approval_id not in self._approvals:
-            return
-        call, approval = self._approvals.pop(decided.approval_id)
+    def _decided(self, approval: Wait, decided: pb.ApprovalDecided) -> None:
+        call = self._calls[shown_id(approval)]
         if decided.arguments_json:
             self._calls[call.id] = call._replace(arguments_json=decided.arguments_json)
             self._writer.call(self._calls[call.id])
-        if approval.child_run_id and decided.verdict == pb.VERDICT_APPROVED:
+        if approval.request.child_run_id and decided.verdict == pb.VERDICT_APPROVED:
             self._writer.result(call.id, "Approved, and passed to the sub-agent.", failed=False)
-        elif approval.child_run_id:
-            self._writer.denied(call.id, approval.approval_id, "Not approved.")
+        elif approval.request.child_run_id:
+            self._writer.denied(call.id, approval.id, "Not approved.")
         elif decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
-            self._denials[call.id] = approval.approval_id
-
-    def _wait(self, waiting: pb.PendingCall) -> None:
-        if waiting.call_id not in self._calls:
-            self._show(ShownCall(waiting.call_id, waiting.tool_name, waiting.arguments_json, waiting.label))
-        self._waiting[waiting.call_id] = waiting
-
-    def _returned(self, call_id: str) -> None:
-        if (waiting := self._waiting.pop(call_id, None)) and waiting.child_run_id:
-            self._writer.result(call_id, "Passed to the sub-agent.", failed=False)
+            self._denials[call.id] = approval.id
 
     def _end_call(self, result: pb.ToolResult) -> None:
-        self._waiting.pop(result.call_id, None)
         text = text_of(result.content, "\n")
         if approval_id := self._denials.get(result.call_id):
             self._writer.denied(result.call_id, approval_id, text)
@@ -143,6 +122,6 @@ class ReplyTranslator:
             self._writer.fail(reason.upper(), ended.receipt.error.message or f"the run ended: {reason}")
 
 
-def shown_id(approval: pb.Approval) -> str:
-    """The id of the call that a chat shows this approval on."""
-    return approval.approval_id if approval.child_run_id else approval.call_id
+def shown_id(wait: Wait) -> str:
+    """The id of the call that a chat shows this wait on."""
+    return wait.id if wait.request.child_run_id else wait.request.call_id

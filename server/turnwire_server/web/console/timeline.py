@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.admission.tool_resolution import DELEGATE_TOOL
 from turnwire_server.ids import derived_id
+from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.wording import attachment, count, with_reason, word
 
 MAX_CHARACTERS = 20_000
@@ -84,13 +85,14 @@ class Timeline:
         self.sequence = 0
         self._model_call: ModelCall | None = None
         self._calls: dict[str, ToolCall] = {}
-        """By call id, and by the id of its approval."""
+        self._pending = Pending()
 
     def add(self, event: pb.Event) -> None:
         if not event.sequence:
             return
         self.sequence = event.sequence
         kind = event.WhichOneof("kind") or ""
+        wait = self._pending.add(event) or opened_by(event)
         if kind == "step_started":
             self.step = event.step_started.number
         if entry := self._new_entry(kind, event):
@@ -100,7 +102,7 @@ class Timeline:
         elif kind == "model_call_ended" and self._model_call:
             self._model_call.ended = event.model_call_ended
             self._model_call.milliseconds = event.model_call_ended.latency_ms
-        elif call := self._calls.get(_call_named(kind, event)):
+        elif call := self._calls.get(wait.request.call_id if wait else _call_named(event)):
             self._update(call, kind, event)
 
     def _new_entry(self, kind: str, event: pb.Event) -> Entry | None:
@@ -120,10 +122,10 @@ class Timeline:
         return _notice(kind, event)
 
     def _update(self, call: ToolCall, kind: str, event: pb.Event) -> None:
+        if wait := opened_by(event):
+            call.status = wait.kind.status
         match kind:
             case "approval_requested":
-                self._calls[event.approval_requested.approval_id] = call
-                call.status = "awaiting approval"
                 call.gates.append(f"Approval needed: {event.approval_requested.reason}")
             case "approval_decided":
                 decided = event.approval_decided
@@ -139,8 +141,6 @@ class Timeline:
                     call.child_run_id = derived_id("run", event.tool_dispatched.call_id)
                 if event.tool_dispatched.delivery > 1:
                     call.gates.append("Sent again, after its host was lost")
-            case "call_waiting":
-                call.status = "waiting"
             case "tool_returned" if event.tool_returned.resolved_by:
                 call.gates.append(f"Resolved by {event.tool_returned.resolved_by}")
             case "tool_ended":
@@ -152,15 +152,8 @@ class Timeline:
                     call.milliseconds = max(0, event.time.ToMilliseconds() - call.dispatched_at)
 
 
-def _call_named(kind: str, event: pb.Event) -> str:
-    match kind:
-        case "tool_ended":
-            return event.tool_ended.result.call_id
-        case "approval_decided":
-            return event.approval_decided.approval_id
-        case "approval_requested" | "tool_dispatched" | "call_waiting" | "tool_returned":
-            return str(getattr(event, kind).call_id)
-    return ""
+def _call_named(event: pb.Event) -> str:
+    return event.tool_dispatched.call_id or event.tool_returned.call_id or event.tool_ended.result.call_id
 
 
 def _notice(kind: str, event: pb.Event) -> Notice | None:
