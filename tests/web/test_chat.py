@@ -12,6 +12,7 @@ from tests.support.web import JWT, signed
 from turnwire import Deferred, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire_server.store.log import Log
 from turnwire_server.web.chat.ai_sdk import AiSdkEventWriter
 from turnwire_server.web.chat.drafts import Draft
 from turnwire_server.web.chat.event_writer import for_javascript
@@ -168,6 +169,40 @@ async def test_a_message_that_is_sent_again_runs_once_unless_it_failed(web, mode
     assert list(map(said, both)) == ["B", "B"]
     assert [each.text for each in model.requests[-1].messages] == ["one", "A", "two"]
     assert (await http.get(f"{CHAT}/shop%2F1/stream")).status_code == 204
+
+
+@pytest.mark.parametrize("path", [CHAT, AG_UI])
+async def test_a_message_reads_no_more_of_the_log_as_its_chat_grows(web, model, monkeypatch, path):
+    http, model.script = (await web(AGENT)).http, lambda request: "Yes."
+    read, sequences, messages = Log.read, [], []
+
+    async def recording(*arguments):
+        records = await read(*arguments)
+        sequences.extend(record.event.sequence for record in records)
+        return records
+
+    monkeypatch.setattr(Log, "read", recording)
+    spans = []
+    for turn in range(20):
+        sequences.clear()
+        messages.append(user("hi", f"u{turn}") | {"content": "hi"})
+        assert said(await http.post(path, json=chat(*messages) | thread(*messages))) == "Yes."
+        spans.append(len(set(sequences)))
+    assert max(spans[10:]) <= 2 * spans[1], spans
+
+
+async def test_a_chat_sees_what_came_by_another_way_and_starts_anew_once_deleted(web, model):
+    service, model.script = await web(AGENT), ["A", "B", "C", "D", "E"]
+    http, client = service.http, service.client
+    for text, message_id in (("one", "u1"), ("two", "u2")):
+        await http.post(CHAT, json=chat(user(text, message_id)))
+    await client.ask("three", agent="help", session_key="shop/1", message_id="u3")
+    assert said(await http.post(CHAT, json=chat(user("three", "u3")))) == "C"
+    assert said(await http.post(CHAT, json=chat(user("tree!", "u3")))) == "D"
+    assert [each.text for each in model.requests[-1].messages] == ["one", "A", "two", "B", "tree!"]
+    await client.delete_session((await client.get_session(session_key="shop/1")).session_id)
+    assert said(await http.post(CHAT, json=chat(user("two", "u2")))) == "E"
+    assert [each.text for each in model.requests[-1].messages] == ["two"]
 
 
 async def test_a_new_message_interrupts_a_reply_and_an_idle_stream_has_a_heartbeat(web, model):

@@ -4,11 +4,14 @@ from collections.abc import Callable, Set
 from hashlib import sha256
 from typing import Any
 
+from cachetools import LRUCache
+
 from turnwire import v1 as pb
 from turnwire_server.admission import validation
 from turnwire_server.admission.caller import Caller
 from turnwire_server.errors import Refused, conflict, invalid, not_found
 from turnwire_server.rpc.api import Api
+from turnwire_server.session.pending import Pending
 from turnwire_server.web.chat.event_writer import EventWriter
 from turnwire_server.web.chat.outline import Outline, Position
 from turnwire_server.web.chat.replies import FINISHED, ReplyTranslator
@@ -17,21 +20,29 @@ from turnwire_server.web.responses import Body
 from turnwire_server.web.streams import read_stream
 
 HEARTBEAT = b": idle\n\n"
+CACHED_ENTRIES = 200_000
+"""Of all the outlines that are kept, which then take about 60 MB."""
+
+
+def outline_cache() -> LRUCache[str, Outline]:
+    """Outlines by session id, so that a request reads only the events since the last. An empty one has a cost too."""
+    return LRUCache(CACHED_ENTRIES, getsizeof=lambda outline: min(5 + outline.entries(), CACHED_ENTRIES))
 
 
 class Chat:
     """One chat, as one caller may use it. The chat's id is its session's key."""
 
-    def __init__(self, api: Api, caller: Caller, chat_id: str, user_key: str) -> None:
+    def __init__(self, api: Api, outlines: LRUCache[str, Outline], caller: Caller, chat_id: str, user_key: str) -> None:
         if not validation.label(chat_id, "the chat's id"):
             raise invalid("the chat's id", "it is empty")
         self._api = api
+        self._outlines = outlines
         self._caller = caller
         self._key = chat_id
         self._user_key = user_key
         self._session_id = ""
 
-    async def read(self, take: Callable[[pb.Event], None]) -> None:
+    async def read(self, take: Callable[[pb.Event], object], after_sequence: int = 0) -> None:
         """Give each stored event to `take`. There are none before the chat's first message."""
 
         async def take_all(frame: pb.WatchResponse) -> None:
@@ -40,13 +51,17 @@ class Chat:
                     take(event)
 
         if self._session_id or (await self._find()).session_id:
-            watch = pb.WatchRequest(session_id=self._session_id, stop_at_end=True)
+            watch = pb.WatchRequest(session_id=self._session_id, after_sequence=after_sequence, stop_at_end=True)
             await read_stream(self._api, self._caller, watch, take_all)
 
-    async def outline(self) -> Outline:
-        outline = Outline(await self._find())
-        await self.read(outline.add)
-        return outline
+    async def outline(self) -> tuple[pb.Session, Outline]:
+        """Both are empty before the chat's first message."""
+        session = await self._find()
+        outline = self._outlines.get(session.session_id) or Outline()
+        if outline.sequence < session.last_sequence:
+            await self.read(outline.add, outline.sequence)
+            self._outlines[session.session_id] = outline
+        return session, outline
 
     async def blob(self, blob: pb.Blob) -> bytes:
         pieces = []
@@ -62,7 +77,7 @@ class Chat:
         """Act on a request, and return where the stream that answers it begins."""
         if request.input is not None:
             self._caller.require("run")  # First, or a token with no scope would be told that it lacks `read`.
-        outline = await self.outline()
+        session, outline = await self.outline()
         if request.input is None:
             position = _where_client_stands(outline, request)
             await self._answer(outline, request)
@@ -71,7 +86,6 @@ class Chat:
             raise invalid("messages", "the user's newest message is empty")
         if repeated := _repeated(outline, request):
             return repeated
-        session = outline.session
         if cut := _cut_sequence(outline, request):
             fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
             session = (await self._api.call(self._caller, fork)).session
@@ -82,7 +96,8 @@ class Chat:
             # Two copies of one request may both get this far. After a rewind, the same message is a new request.
             same = session.forked_from_session_id.encode() + start.SerializeToString(deterministic=True)
             start.request_id = f"chat/{sha256(same).hexdigest()}"
-        start.on_busy = pb.ON_BUSY_ASIDE if not cut and self._waits_for_others(outline) else pb.ON_BUSY_INTERRUPT
+        is_aside = not cut and self._waits_for_others(await self._pending(outline))
+        start.on_busy = pb.ON_BUSY_ASIDE if is_aside else pb.ON_BUSY_INTERRUPT
         ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
         self._session_id = ack.session_id
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
@@ -124,13 +139,20 @@ class Chat:
         self._session_id = session.session_id
         return session
 
-    def _waits_for_others(self, outline: Outline) -> bool:
+    async def _pending(self, outline: Outline) -> Pending:
+        pending = Pending()
+        if outline.live_run:
+            await self.read(pending.add, outline.live_run.after_sequence)
+        return pending
+
+    def _waits_for_others(self, pending: Pending) -> bool:
         """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
         is_end_user = self._caller.user_key is not None
-        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, is_end_user) for wait in outline.pending)
+        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, is_end_user) for wait in pending)
 
     async def _answer(self, outline: Outline, request: ChatRequest) -> None:
         """Clients send old answers again, so only those that the run still waits for count."""
+        pending = await self._pending(outline)
         decisions = list(request.decisions)
         if "approve" in self._caller.scopes:
             decisions += [pb.Decide(approval_id=each) for each in request.dismissed_approval_ids]
@@ -138,11 +160,11 @@ class Chat:
             if decision.approval_id not in outline.waits:
                 raise not_found("approval", decision.approval_id, "messages")
         for decision in decisions:
-            if decision.approval_id in outline.pending.waits:
+            if decision.approval_id in pending.waits:
                 kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
                 await self._send(**{kind: decision})
         for result in request.results:
-            if (wait := outline.pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
+            if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
                 result.session_id = self._session_id
                 await self._send(resolve_call=result)
 
@@ -159,7 +181,7 @@ def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
     answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
     reached = [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]
     reached += [outline.waits[each] for each in answered if each in outline.waits]
-    index = outline.index_of(request.message_id)
+    index = outline.message_indexes.get(request.message_id)
     if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
         reached.append(run.start)
     if reached:
@@ -169,34 +191,20 @@ def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
 
 def _repeated(outline: Outline, request: ChatRequest) -> Position | None:
     """The run that already answers this very message, unless a new reply is wanted."""
-    if request.again == "always" or outline.index_of(request.message_id) != len(outline.user_messages) - 1:
+    if request.again == "always" or not outline.ends_with(request.message_id, request.input or []):
         return None
-    logged = outline.user_messages[-1]
-    run = outline.runs.get(logged.run_id)
-    if run is None or not _says_the_same(logged.message_added, request.input or []):
+    if (run := outline.runs.get(outline.user_messages[-1].run_id)) is None:
         return None
     if run.stop_reason is None or (request.again == "if_failed" and run.stop_reason in FINISHED):
         return run.start
     return None
 
 
-def _says_the_same(logged: pb.Message, sent: list[pb.Block]) -> bool:
-    """A large block is read back as a blob, so only its size can be compared."""
-
-    def same(kept: pb.Block, block: pb.Block) -> bool:
-        data = block.text.encode() or block.image.data or block.document.data
-        if kept.HasField("blob"):
-            return kept.blob.size_bytes == len(data)
-        return data == (kept.text.encode() or kept.image.data or kept.document.data)
-
-    return len(logged.content) == len(sent) and all(map(same, logged.content, sent))
-
-
 def _cut_sequence(outline: Outline, request: ChatRequest) -> int:
     """The user's message that this one replaces, in an edit or a regeneration. 0 if it only adds to the chat."""
-    index = outline.index_of(request.message_id)
-    if index is None and (earlier := outline.index_of(request.follows_message_id)) is not None:
+    index = outline.message_indexes.get(request.message_id)
+    if index is None and (earlier := outline.message_indexes.get(request.follows_message_id)) is not None:
         # A message with no id came from another kind of client, which this one would not have seen.
-        later = (event for event in outline.user_messages[earlier + 1 :] if event.message_added.message_id)
-        return next((event.sequence for event in later), 0)
+        later = (message for message in outline.user_messages[earlier + 1 :] if message.message_id)
+        return next((message.sequence for message in later), 0)
     return 0 if index is None else outline.user_messages[index].sequence

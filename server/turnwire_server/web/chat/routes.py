@@ -1,8 +1,8 @@
 """The paths of the chat endpoints."""
 
-from collections import deque
 from collections.abc import Set
 
+from cachetools import LRUCache
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,7 +15,7 @@ from turnwire_server.web.callers import caller_of
 from turnwire_server.web.chat import ai_sdk
 from turnwire_server.web.chat.ag_ui import AgUiEventWriter, RunInput
 from turnwire_server.web.chat.ai_sdk_history import ui_messages
-from turnwire_server.web.chat.chats import Chat
+from turnwire_server.web.chat.chats import Chat, outline_cache
 from turnwire_server.web.chat.event_writer import EventWriter, compact_json
 from turnwire_server.web.chat.outline import Position
 from turnwire_server.web.chat.requests import parse
@@ -30,7 +30,8 @@ class ChatEndpoints:
     def __init__(self, api: Api, authenticator: Authenticator) -> None:
         self._api = api
         self._authenticator = authenticator
-        self._delivered: deque[str] = deque(maxlen=REMEMBERED_RUNS)
+        self._outlines = outline_cache()
+        self._delivered: LRUCache[str, None] = LRUCache(REMEMBERED_RUNS)
         """Runs whose ends were sent. Any other may have ended while its page was cut off, and so is replayed."""
 
     def routes(self) -> list[Route]:
@@ -60,7 +61,8 @@ class ChatEndpoints:
     async def _resume(self, request: Request) -> Response:
         """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
         chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
-        run = next(reversed((await chat.outline()).runs.values()), None)
+        _, outline = await chat.outline()
+        run = next(reversed(outline.runs.values()), None)
         # A wait ends every tab's stream, so the end that one tab was sent is still news to the others.
         if run is None or (run.start.run_id in self._delivered and not run.has_waited):
             return Response(status_code=204)
@@ -71,12 +73,12 @@ class ChatEndpoints:
         return Response(compact_json(await ui_messages(chat)), media_type="application/json")
 
     def _chat(self, request: Request, caller: Caller, chat_id: str) -> Chat:
-        return Chat(self._api, caller, chat_id, request.query_params.get("user_key", ""))
+        return Chat(self._api, self._outlines, caller, chat_id, request.query_params.get("user_key", ""))
 
     def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], writer: EventWriter) -> Response:
         async def produce(body: Body) -> None:
             if await chat.stream(position, shown_call_ids, writer, body):
-                self._delivered.append(position.run_id)
+                self._delivered[position.run_id] = None
 
         return Streamed(produce, writer.refusal, writer.headers)
 
