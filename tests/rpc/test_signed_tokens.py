@@ -1,3 +1,4 @@
+import asyncio
 import json
 import time
 
@@ -91,6 +92,29 @@ async def test_an_issuers_keys_rotate(serve, monkeypatch):
             await runs_of(service, token("old"))
         published.clear()
         assert await runs_of(service, token("new")) == []
+
+
+@pytest.mark.parametrize("answer", ["symmetric", "failing", "huge"])
+async def test_a_bad_key_set_admits_nobody_and_is_not_fetched_for_each_token(answer):
+    key, fetches = ec.generate_private_key(ec.SECP256R1()), []
+    public = json.loads(jwt.algorithms.ECAlgorithm.to_jwk(key.public_key())) | {"kid": "k"}
+    token = signed("ann", key=key, algorithm="ES256", kid="k")
+    if answer == "symmetric":
+        public, token = json.loads(jwt.algorithms.HMACAlgorithm.to_jwk(SECRET)) | {"kid": "k"}, signed("ann", kid="k")
+
+    async def key_set(request):
+        fetches.append(request)
+        padding = " " * (signed_tokens.MAX_KEY_SET_BYTES if answer == "huge" else 0)
+        return web.json_response({"keys": [public], "padding": padding}, status=500 if answer == "failing" else 200)
+
+    app = web.Application()
+    app.router.add_get("/keys", key_set)
+    async with KeyServer(app) as issuer:
+        settings = signed_tokens.JwtSettings(jwks_url=str(issuer.make_url("/keys")), issuer="shop", audience="turnwire")
+        tokens = signed_tokens.SignedTokens(settings)
+        refusals = await asyncio.gather(*(tokens.caller(token) for _ in range(20)), return_exceptions=True)
+    assert {each.reason for each in refusals} == {"UNAUTHENTICATED" if answer == "symmetric" else "KEYS_UNAVAILABLE"}
+    assert len(fetches) <= 2
 
 
 @pytest.mark.parametrize(
