@@ -201,8 +201,8 @@ async def test_a_chat_sees_what_came_by_another_way_and_starts_anew_once_deleted
     assert said(await http.post(CHAT, json=chat(user("tree!", "u3")))) == "D"
     assert [each.text for each in model.requests[-1].messages] == ["one", "A", "two", "B", "tree!"]
     await client.delete_session((await client.get_session(session_key="shop/1")).session_id)
-    assert said(await http.post(CHAT, json=chat(user("two", "u2")))) == "E"
-    assert [each.text for each in model.requests[-1].messages] == ["two"]
+    assert said(await http.post(CHAT, json=chat(user("anew", "u2")))) == "E"
+    assert [each.text for each in model.requests[-1].messages] == ["anew"]
 
 
 async def test_a_new_message_interrupts_a_reply_and_an_idle_stream_has_a_heartbeat(web, model):
@@ -216,6 +216,12 @@ async def test_a_new_message_interrupts_a_reply_and_an_idle_stream_has_a_heartbe
     assert (chunks(body)[-1]["type"], body.endswith("data: [DONE]\n\n")) == ("abort", True)
 
 
+async def test_half_an_emoji_in_a_calls_arguments_does_not_break_the_stream(web, model):
+    http, model.script = (await web(AGENT)).http, [Call("nothing", '{"text": "\\ud83d"}'), "Done."]
+    events = chunks((await http.post(AG_UI, json=thread({"id": "u1", "role": "user", "content": "hi"}))).text)
+    assert [each["delta"] for each in events if "delta" in each] == ['{"text": "\ud83d"}', "Done."]
+
+
 async def test_a_large_file_comes_back_whole_in_the_history(web, model):
     http, model.script = (await web(AGENT)).http, ["Read."]
     file = {"type": "file", "mediaType": "text/plain", "filename": "a.txt", "url": "data:text/plain;base64,"}
@@ -226,6 +232,8 @@ async def test_a_large_file_comes_back_whole_in_the_history(web, model):
 
 async def test_bad_requests_name_their_cause(web):
     service = await web(AGENT + "[agents.closed]\ncaller_tools = false")
+
+    audio = {"type": "audio", "source": {"type": "data", "value": "AAAA", "mimeType": "audio/wav"}}
 
     def file(url, kind="image/png"):
         return chat({"id": "u", "role": "user", "parts": [{"type": "file", "mediaType": kind, "url": url}]})
@@ -249,10 +257,13 @@ async def test_bad_requests_name_their_cause(web):
         (AG_UI, thread(), 400, "not the user's"),
         (AG_UI, thread({"id": "u", "role": "user", "content": 7}), 400, "messages.0.content"),
         (AG_UI, thread({"id": "u", "role": "user", "content": [7]}), 400, "messages.0.content.0"),
-        (AG_UI, thread({"id": "u", "role": "user", "content": [{"type": "audio"}]}), 400, "content.0.type"),
+        (AG_UI, thread({"id": "u", "role": "user", "content": [audio]}), 400, "content.0.type"),
+        (AG_UI, thread({"id": "u", "role": "user", "content": [{"type": "image"}]}), 400, "content.0.source: Field"),
     ):
         response = await service.http.post(path, json=body)
         assert (response.status_code, words in response.json()["message"]) == (status, True), response.text
+    cut = await service.http.post(AG_UI, content=b'{"threadId": ', headers={"content-type": "application/json"})
+    assert (cut.status_code, "not JSON" in cut.json()["message"]) == (400, True)
     assert [each async for each in service.client.list_sessions()] == []
 
 

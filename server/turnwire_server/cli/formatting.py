@@ -83,8 +83,8 @@ def event_line(event: pb.Event) -> Line | None:
             return one_line(f"{switch.from_model} could not answer; trying {switch.to_model}"), "yellow"
         case "retry_scheduled":
             retry = event.retry_scheduled
-            wait = duration(max(retry.retry_time.ToMilliseconds() - event.time.ToMilliseconds(), 0))
-            return f"retrying in {wait}: {failure(retry.error)}", "yellow"
+            delay = duration(max(retry.retry_time.ToMilliseconds() - event.time.ToMilliseconds(), 0))
+            return f"retrying in {delay}: {failure(retry.error)}", "yellow"
         case "compacted":
             return compaction(event.compacted), "dim"
         case "leak_detected":

@@ -2,56 +2,29 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import ConfigDict, Field
+from ag_ui import core as ag
+from pydantic import ConfigDict
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
 from turnwire_server.ids import new_id
-from turnwire_server.web.chat.event_writer import EventWriter, ShownCall, TextKind, describe, for_javascript
+from turnwire_server.web.chat.event_writer import (
+    EventWriter,
+    ShownCall,
+    TextKind,
+    compact_json,
+    describe,
+    for_javascript,
+)
 from turnwire_server.web.chat.requests import BrowserTool, ChatRequest, ClientJson, as_text, file_at, file_block, parse
 
-Json = dict[str, Any]
 _DECISION_SCHEMA = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
     "required": ["approved"],
 }
-
-
-class _Source(ClientJson):
-    """Where the bytes of an image or a document are."""
-
-    type: Literal["data", "url"]
-    value: str
-    mime_type: str = ""
-
-
-class _Part(ClientJson):
-    """One part of a message's content."""
-
-    type: Literal["text", "image", "document"]
-    text: str = ""
-    source: _Source | None = None
-    metadata: Any = None
-
-
-class _Call(ClientJson):
-    """A tool call that the client has been shown."""
-
-    id: str
-
-
-class _Message(ClientJson):
-    """One message of the client's thread."""
-
-    id: str
-    role: str
-    content: Any = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str = ""
-    error: str | None = None
 
 
 class _Decision(ClientJson):
@@ -61,25 +34,13 @@ class _Decision(ClientJson):
 
     approved: bool
     reason: str | None = None
-    edited_args: Json | None = None
+    edited_args: dict[str, Any] | None = None
 
 
-class _Resume(ClientJson):
-    """The client's answer to one interrupt."""
+class RunInput(ag.RunAgentInput):
+    """The body of a request. A page describes its tools alike in both protocols."""
 
-    interrupt_id: str
-    status: Literal["resolved", "cancelled"]
-    payload: _Decision | None = None
-
-
-class RunInput(ClientJson):
-    """The body of a request."""
-
-    thread_id: str
-    run_id: str
-    messages: list[_Message]
-    tools: list[BrowserTool] = Field(default_factory=list)
-    resume: list[_Resume] | None = None
+    tools: list[BrowserTool] | None = None  # type: ignore[assignment]
 
     def chat_request(self) -> ChatRequest:
         """The protocol has no word for an edit or a regeneration: the client cuts its list of messages short."""
@@ -89,10 +50,11 @@ class RunInput(ClientJson):
         reply = self.messages[reply_begins:]
         if users and not any(message.role in ("assistant", "reasoning", "tool") for message in reply):
             request.input = _blocks(users[-1].content, f"messages.{reply_begins - 1}.content")
-            request.tools = [tool.definition() for tool in self.tools]
+            request.tools = [tool.definition() for tool in self.tools or ()]
             request.follows_message_id = users[-2].id if len(users) > 1 else ""
             return request
-        request.shown_call_ids = {call.id for message in self.messages for call in message.tool_calls or ()}
+        replies = (message for message in self.messages if message.role == "assistant")
+        request.shown_call_ids = {call.id for message in replies for call in message.tool_calls or ()}
         for index, message in enumerate(reply, reply_begins):
             if message.role == "tool":
                 content = _blocks(message.error or message.content, f"messages.{index}.content")
@@ -106,29 +68,29 @@ class RunInput(ClientJson):
         return request
 
 
-def _blocks(content: Any, path: str) -> list[pb.Block]:
+def _blocks(content: str | list[ag.ContentPart], path: str) -> list[pb.Block]:
     if isinstance(content, str):
         return [pb.Block(text=content)] if content.strip() else []
-    if not isinstance(content, list):
-        raise invalid(path, "give text, or a list of parts")
     blocks = []
-    for index, given in enumerate(content):
-        part = parse(_Part, given, f"{path}.{index}")
-        if part.source is None:
+    for index, part in enumerate(content):
+        if part.type == "text":
             blocks += _blocks(part.text, path)
             continue
+        if part.type not in ("image", "document"):
+            raise invalid(f"{path}.{index}.type", "give text, an image or a document")
         name = as_text(part.metadata.get("filename", "")) if isinstance(part.metadata, dict) else ""
         where = f"{path}.{index}.source"
         if part.source.type == "data":
             blocks.append(file_block(part.source.mime_type, part.source.value, name, where))
         else:
-            blocks.append(file_at(part.source.value, part.source.mime_type, name, where))
+            blocks.append(file_at(part.source.value, part.source.mime_type or "", name, where))
     return blocks
 
 
-def _decision(entry: _Resume, path: str) -> pb.Decide | pb.ApproveEdited:
-    if (given := entry.payload) is None:
+def _decision(entry: ag.ResumeEntry, path: str) -> pb.Decide | pb.ApproveEdited:
+    if not isinstance(entry.payload, dict):
         raise invalid(path, 'give {"approved": true} or {"approved": false}')
+    given = parse(_Decision, entry.payload, path)
     if given.approved and given.edited_args is not None:
         edited = as_text(given.edited_args)
         return pb.ApproveEdited(approval_id=entry.interrupt_id, arguments_json=edited, reason=given.reason or "")
@@ -143,25 +105,25 @@ class AgUiEventWriter(EventWriter):
 
     def __init__(self, given: RunInput) -> None:
         super().__init__()
-        self._ids = {"threadId": given.thread_id, "runId": given.run_id}
-        self._messages = [message.model_dump(by_alias=True, exclude_unset=True) for message in given.messages]
+        self._given = given
+        self._messages = list(given.messages)
         self._run_id = ""
         """Begins the id of each message that the run makes, so that a later request shows which are its."""
-        self._step: list[Json] = []
+        self._step: list[ag.Message] = []
         """The messages of the current step."""
-        self._assistant: Json | None = None
+        self._assistant: ag.AssistantMessage | None = None
         """The message that takes the current step's text and calls."""
-        self._open_text: Json | None = None
+        self._open_text: ag.AssistantMessage | ag.ReasoningMessage | None = None
 
     def begin(self, run_id: str) -> None:
         """What the client shows after its last call may be half of a reply, and will be sent again."""
-        self.add("RUN_STARTED", **self._ids)
+        self._add(ag.RunStartedEvent(thread_id=self._given.thread_id, run_id=self._given.run_id))
         self._run_id = run_id
-        for message in self._messages:
-            if message["id"].startswith(run_id) and message.get("toolCalls"):
+        for message in (each for each in self._messages if each.id.startswith(run_id)):
+            if message.role == "assistant" and message.tool_calls:
                 self._assistant = message
                 self._step = []
-            elif message["id"].startswith(run_id) and message["role"] != "tool":
+            elif message.role != "tool":
                 self._step.append(message)
         self._drop_step()
 
@@ -171,22 +133,22 @@ class AgUiEventWriter(EventWriter):
 
     def text(self, kind: TextKind, more: str) -> None:
         role = "assistant" if kind == "text" else "reasoning"
-        if self._open_text is None or self._open_text["role"] != role:
+        if self._open_text is None or self._open_text.role != role:
             self.end_text()
-            self._open_text = self._reply() if kind == "text" else self._new_message(role)
-            if kind == "reasoning":
-                self.add("REASONING_START", messageId=self._open_text["id"])
-            self.add(f"{kind.upper()}_MESSAGE_START", messageId=self._open_text["id"], role=role)
-        self._open_text["content"] = self._open_text.get("content", "") + more
-        self.add(f"{kind.upper()}_MESSAGE_CONTENT", messageId=self._open_text["id"], delta=more)
+            self._open_text = self._begin_text() if kind == "text" else self._begin_reasoning()
+        self._open_text.content = (self._open_text.content or "") + more
+        event = ag.TextMessageContentEvent if kind == "text" else ag.ReasoningMessageContentEvent
+        self._add(event(message_id=self._open_text.id, delta=more))
 
     def end_text(self) -> None:
         if (message := self._open_text) is None:
             return
         self._open_text = None
-        is_text = message["role"] == "assistant"
-        for kind in ["TEXT_MESSAGE_END"] if is_text else ["REASONING_MESSAGE_END", "REASONING_END"]:
-            self.add(kind, messageId=message["id"])
+        if message.role == "assistant":
+            self._add(ag.TextMessageEndEvent(message_id=message.id))
+        else:
+            self._add(ag.ReasoningMessageEndEvent(message_id=message.id))
+            self._add(ag.ReasoningEndEvent(message_id=message.id))
 
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:
         """Not shown: a page runs any call of its tools that it sees, and hooks may yet change these arguments."""
@@ -200,69 +162,87 @@ class AgUiEventWriter(EventWriter):
         value = for_javascript(call.arguments_json)
         arguments = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         reply = self._reply()
-        shown = {"id": call.id, "type": "function", "function": {"name": call.tool_name, "arguments": arguments}}
-        calls = {each["id"]: each for each in reply.get("toolCalls") or ()} | {call.id: shown}
-        reply["toolCalls"] = list(calls.values())
-        self.add("TOOL_CALL_START", toolCallId=call.id, toolCallName=call.tool_name, parentMessageId=reply["id"])
-        self.add("TOOL_CALL_ARGS", toolCallId=call.id, delta=arguments)
-        self.add("TOOL_CALL_END", toolCallId=call.id)
+        shown = ag.ToolCall(id=call.id, function=ag.FunctionCall(name=call.tool_name, arguments=arguments))
+        calls = {each.id: each for each in reply.tool_calls or ()} | {call.id: shown}
+        reply.tool_calls = list(calls.values())
+        self._add(
+            ag.ToolCallStartEvent(tool_call_id=call.id, tool_call_name=call.tool_name, parent_message_id=reply.id)
+        )
+        self._add(ag.ToolCallArgsEvent(tool_call_id=call.id, delta=arguments))
+        self._add(ag.ToolCallEndEvent(tool_call_id=call.id))
 
     def result(self, call_id: str, text: str, *, failed: bool) -> None:
-        if not any(message.get("toolCallId") == call_id for message in self._messages):
-            message = self._new_message("tool")
-            message.update(toolCallId=call_id, content=text)
-            flag = {"metadata": {"isError": True}} if failed else {}
-            message.update(flag)
-            self.add("TOOL_CALL_RESULT", messageId=message["id"], toolCallId=call_id, content=text, role="tool", **flag)
+        if not any(message.role == "tool" and message.tool_call_id == call_id for message in self._messages):
+            fields: dict[str, Any] = {"role": "tool", "tool_call_id": call_id, "content": text}
+            fields["metadata"] = {"isError": True} if failed else None
+            message = ag.ToolMessage(id=new_id(self._run_id), **fields)
+            self._keep(message)
+            self._add(ag.ToolCallResultEvent(message_id=message.id, **fields))
 
     def denied(self, call_id: str, approval_id: str, text: str) -> None:
         self.result(call_id, text, failed=True)
 
     def pause(self, approvals: Sequence[tuple[ShownCall, pb.Approval]], calls: Sequence[ShownCall]) -> None:
         interrupts = [
-            {
-                "id": approval.approval_id,
-                "reason": "tool_call",
-                "message": approval.preview or f"Allow {approval.tool_name} with {approval.arguments_json}?",
-                "toolCallId": call.id,
-                "responseSchema": _DECISION_SCHEMA,
-                "expiresAt": approval.expire_time.ToJsonString(),
-                "metadata": describe(approval),
-            }
+            ag.Interrupt(
+                id=approval.approval_id,
+                reason="tool_call",
+                message=approval.preview or f"Allow {approval.tool_name} with {approval.arguments_json}?",
+                tool_call_id=call.id,
+                response_schema=_DECISION_SCHEMA,
+                expires_at=approval.expire_time.ToJsonString(),
+                metadata=describe(approval),
+            )
             for call, approval in approvals
         ]
         if interrupts:
-            self.add("RUN_FINISHED", **self._ids, outcome={"type": "interrupt", "interrupts": interrupts})
+            self._finish(ag.RunFinishedInterruptOutcome(interrupts=interrupts))
         else:
-            pending = [call.id for call in calls]
-            self.add("RUN_FINISHED", **self._ids, outcome={"type": "success", "pendingToolCallIds": pending})
+            self._finish(ag.RunFinishedSuccessOutcome(pending_tool_call_ids=[call.id for call in calls]))
 
     def finish(self, ended: pb.RunEnded) -> None:
-        outcome = "cancelled" if ended.receipt.stop_reason == pb.STOP_REASON_ABORTED else "success"
-        output = for_javascript(ended.output_json or "null")
-        self.add(
-            "RUN_FINISHED", **self._ids, outcome={"type": outcome}, **({} if output is None else {"result": output})
-        )
+        is_aborted = ended.receipt.stop_reason == pb.STOP_REASON_ABORTED
+        outcome = ag.RunFinishedCancelledOutcome() if is_aborted else ag.RunFinishedSuccessOutcome()
+        self._finish(outcome, for_javascript(ended.output_json or "null"))
 
     def fail(self, code: str, message: str) -> None:
-        self.add("RUN_ERROR", message=message, code=code)
+        self._add(ag.RunErrorEvent(message=message, code=code))
 
-    def _reply(self) -> Json:
-        if self._assistant is None:
-            self._assistant = self._new_message("assistant")
-        return self._assistant
+    def _add(self, event: ag.BaseEvent) -> None:
+        self.add_line(compact_json(event.model_dump(by_alias=True)))
 
-    def _new_message(self, role: str) -> Json:
-        message = {"id": new_id(self._run_id), "role": role}
-        self._messages.append(message)
-        self._step.append(message)
+    def _finish(self, outcome: ag.RunFinishedOutcome, result: Any = None) -> None:
+        given = self._given
+        self._add(ag.RunFinishedEvent(thread_id=given.thread_id, run_id=given.run_id, outcome=outcome, result=result))
+
+    def _begin_text(self) -> ag.AssistantMessage:
+        self._add(ag.TextMessageStartEvent(message_id=self._reply().id, role="assistant"))
+        return self._reply()
+
+    def _begin_reasoning(self) -> ag.ReasoningMessage:
+        message = ag.ReasoningMessage(id=new_id(self._run_id), content="")
+        self._keep(message)
+        self._add(ag.ReasoningStartEvent(message_id=message.id))
+        self._add(ag.ReasoningMessageStartEvent(message_id=message.id))
         return message
 
+    def _reply(self) -> ag.AssistantMessage:
+        if self._assistant is None:
+            self._assistant = ag.AssistantMessage(id=new_id(self._run_id))
+            self._keep(self._assistant)
+        return self._assistant
+
+    def _keep(self, message: ag.Message) -> None:
+        self._messages.append(message)
+        self._step.append(message)
+
     def _drop_step(self) -> None:
-        if not (dropped := {message["id"] for message in self._step}):
+        if not (dropped := {message.id for message in self._step}):
             return
-        self._messages = [message for message in self._messages if message["id"] not in dropped]
-        if not any(message["role"] == "reasoning" for message in self._messages):
+        self._messages = [message for message in self._messages if message.id not in dropped]
+        if not any(message.role == "reasoning" for message in self._messages):
             # A client keeps its reasoning unless the snapshot has some, so this can only be emptied.
-            self._messages += [message | {"content": ""} for message in self._step if message["role"] == "reasoning"]
-        self.add("MESSAGES_SNAPSHOT", messages=self._messages)
+            self._messages += [
+                ag.ReasoningMessage(id=each.id, content="") for each in self._step if each.role == "reasoning"
+            ]
+        self._add(ag.MessagesSnapshotEvent(messages=self._messages))

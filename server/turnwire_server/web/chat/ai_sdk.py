@@ -7,7 +7,14 @@ from pydantic import Field
 
 from turnwire import v1 as pb
 from turnwire_server.errors import conflict
-from turnwire_server.web.chat.event_writer import EventWriter, ShownCall, TextKind, describe, for_javascript
+from turnwire_server.web.chat.event_writer import (
+    EventWriter,
+    ShownCall,
+    TextKind,
+    compact_json,
+    describe,
+    for_javascript,
+)
 from turnwire_server.web.chat.requests import BrowserTool, ChatRequest, ClientJson, as_text, file_at, parse
 
 
@@ -110,6 +117,9 @@ class AiSdkEventWriter(EventWriter):
         self._texts = 0
         self._streaming_calls: dict[str, str] = {}
         """By id, the tool's name."""
+
+    def add(self, kind: str, **fields: Any) -> None:
+        self.add_line(compact_json({"type": kind, **fields}))
 
     def begin(self, run_id: str) -> None:
         # With the same id each time, a replay replaces the message that was cut short.

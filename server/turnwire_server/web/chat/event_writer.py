@@ -31,9 +31,6 @@ class EventWriter(ABC):
     def __init__(self) -> None:
         self._unsent: list[str] = []
 
-    def add(self, kind: str, **fields: Any) -> None:
-        self.add_line(compact_json({"type": kind, **fields}))
-
     def add_line(self, data: str) -> None:
         self._unsent.append(f"data: {data}\n\n")
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
+from pydantic_core import from_json
 
 from turnwire import v1 as pb
 from turnwire_server.errors import invalid
@@ -41,19 +42,27 @@ class ClientJson(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="allow", strict=True)
 
 
-Parsed = TypeVar("Parsed", bound=ClientJson)
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def parse(kind: type[Parsed], data: bytes | dict[str, Any], path: str = "") -> Parsed:
-    """Validate a body or a part of one, and name the key at fault."""
+def parse(kind: type[Parsed], data: Any, path: str = "") -> Parsed:
+    """Validate a body's bytes, or a part of one, and name the key at fault."""
     try:
-        if isinstance(data, bytes):
-            return kind.model_validate_json(checked_json(data))
+        data = from_json(checked_json(data)) if isinstance(data, bytes) else data
         return kind.model_validate(data)
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(str(part) for part in (path, *problem["loc"]) if part != "")
-        raise invalid(where[:200] or "request", problem["msg"]) from None
+        # Of a union's branches, the one that got furthest is the one that was meant.
+        problem = max(error.errors(), key=lambda each: len(each["loc"]))
+        keys = [path] if path else []
+        for key in problem["loc"]:  # It names those branches too, which are no keys of the client's.
+            if isinstance(key, int) or (isinstance(data, dict) and key in data):
+                data = data[key]
+                keys.append(str(key))
+        if problem["type"] == "missing":
+            keys.append(str(problem["loc"][-1]))
+        raise invalid(".".join(keys)[:200] or "request", problem["msg"]) from None
+    except ValueError as error:
+        raise invalid("request", f"it is not JSON: {error}") from None
 
 
 class BrowserTool(ClientJson):
