@@ -22,6 +22,7 @@ from turnwire_server.web.callers import caller_of
 from turnwire_server.web.json_bodies import checked_json
 from turnwire_server.web.request_checks import media_type, unsupported_media_type
 from turnwire_server.web.responses import Body, Streamed, error_json
+from turnwire_server.web.streams import read_stream
 
 _ENVELOPE = struct.Struct(">BI")
 """What precedes each message of a stream: its flags and its length."""
@@ -65,7 +66,9 @@ class Connect:
             self._api.authorize(caller, rpc)
             message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
             async with _deadline(request):
-                await self._api.call(caller, message, _Frames(body, kind))
+                await read_stream(
+                    self._api, caller, message, lambda frame: body.write(_enveloped(_encode(frame, kind)))
+                )
             await body.write(_enveloped(b"{}", _END_OF_STREAM))
 
         def encode_error(error: Refused) -> bytes:
@@ -77,20 +80,6 @@ class Connect:
         await caller_of(request, self._authenticator)
         problem = f"{rpc.descriptor.name} streams both ways, which takes gRPC; over HTTP, use Send and Watch"
         raise Refused(StatusCode.UNIMPLEMENTED, "NEEDS_GRPC", problem)
-
-
-class _Frames:
-    """A handler's responses, as the messages of a Connect stream."""
-
-    def __init__(self, body: Body, kind: str) -> None:
-        self._body = body
-        self._kind = kind
-
-    async def send_initial_metadata(self, _: tuple[()]) -> None:
-        """The headers have gone already."""
-
-    async def write(self, message: Message) -> None:
-        await self._body.write(_enveloped(_encode(message, self._kind)))
 
 
 def _accepted(request: Request, *kinds: str) -> str:

@@ -30,7 +30,7 @@ class _Reader:
         self._take = take
 
     async def send_initial_metadata(self, _: tuple[()]) -> None:
-        """There is no client to tell."""
+        """A route sends its own headers."""
 
     async def write(self, frame: Message) -> None:
         if await self._take(frame):
