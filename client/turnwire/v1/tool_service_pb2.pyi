@@ -235,11 +235,11 @@ class CallResult(_message.Message):
     """Set this instead of `output` if a cancel stopped the tool part way."""
     not_started: _builtins.bool
     """This host never began the call and never will, as when it is draining. The call goes to another
-    host. Set `cancelled` too, for the same reason.
+    host.
     """
     abandoned: _builtins.bool
     """This host is shutting down, and gave the call up part way. An idempotent call goes to another host
-    and uses up no delivery; any other is unknown. Set `cancelled` too, for the same reason.
+    and uses up no delivery; any other is unknown.
     """
     @_builtins.property
     def output(self) -> Global___ToolOutput:
@@ -247,13 +247,11 @@ class CallResult(_message.Message):
 
     @_builtins.property
     def outcome_unknown(self) -> Global___OutcomeUnknown:
-        """The tool cannot tell whether it took effect. Set `cancelled` too, so that a server which does not
-        know this field cannot take the result for a success.
-        """
+        """The tool cannot tell whether it took effect."""
 
     @_builtins.property
     def deferred(self) -> Global___Deferred:
-        """The result will come later, by Command.resolve_call. Set `cancelled` too, for the same reason."""
+        """The result will come later, by Command.resolve_call."""
 
     def __init__(
         self,
@@ -382,9 +380,7 @@ class HookReply(_message.Message):
 
     @_builtins.property
     def needs_approval(self) -> Global___NeedsApproval:
-        """Before a tool: ask a person. It takes the place of the verdict. Set `block` too, so that a server
-        which does not know this field does not run the call unasked.
-        """
+        """Before a tool: ask a person. It takes the place of the verdict."""
 
     def __init__(
         self,

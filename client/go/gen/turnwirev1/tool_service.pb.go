@@ -435,16 +435,15 @@ type CallResult struct {
 	Output *ToolOutput `protobuf:"bytes,2,opt,name=output,proto3" json:"output,omitempty"`
 	// Set this instead of `output` if a cancel stopped the tool part way.
 	Cancelled bool `protobuf:"varint,3,opt,name=cancelled,proto3" json:"cancelled,omitempty"`
-	// The tool cannot tell whether it took effect. Set `cancelled` too, so that a server which does not
-	// know this field cannot take the result for a success.
+	// The tool cannot tell whether it took effect.
 	OutcomeUnknown *OutcomeUnknown `protobuf:"bytes,4,opt,name=outcome_unknown,json=outcomeUnknown,proto3" json:"outcome_unknown,omitempty"`
-	// The result will come later, by Command.resolve_call. Set `cancelled` too, for the same reason.
+	// The result will come later, by Command.resolve_call.
 	Deferred *Deferred `protobuf:"bytes,5,opt,name=deferred,proto3" json:"deferred,omitempty"`
 	// This host never began the call and never will, as when it is draining. The call goes to another
-	// host. Set `cancelled` too, for the same reason.
+	// host.
 	NotStarted bool `protobuf:"varint,6,opt,name=not_started,json=notStarted,proto3" json:"not_started,omitempty"`
 	// This host is shutting down, and gave the call up part way. An idempotent call goes to another host
-	// and uses up no delivery; any other is unknown. Set `cancelled` too, for the same reason.
+	// and uses up no delivery; any other is unknown.
 	Abandoned     bool `protobuf:"varint,7,opt,name=abandoned,proto3" json:"abandoned,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -708,8 +707,7 @@ type HookReply struct {
 	//	*HookReply_Output
 	//	*HookReply_Preview
 	Verdict isHookReply_Verdict `protobuf_oneof:"verdict"`
-	// Before a tool: ask a person. It takes the place of the verdict. Set `block` too, so that a server
-	// which does not know this field does not run the call unasked.
+	// Before a tool: ask a person. It takes the place of the verdict.
 	NeedsApproval *NeedsApproval `protobuf:"bytes,6,opt,name=needs_approval,json=needsApproval,proto3" json:"needs_approval,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
