@@ -345,14 +345,15 @@ async def test_a_lost_call_that_finds_no_other_host_may_have_run(serve, model, r
     assert "may have run" in text_of(result.content)
 
 
-async def test_a_cancellation_that_comes_through_the_log_is_no_late_result(serve, model, raw_host):
+@pytest.mark.parametrize("answer", [{"cancelled": True}, {"outcome_unknown": {}}])
+async def test_an_answer_with_no_output_that_comes_through_the_log_is_no_late_result(serve, model, raw_host, answer):
     service, other = await serve("[timeouts]\ncancel = 60"), await serve()
     host = await raw_host(service)
     run = await calling(service, model, "pay")
     call = await host.next("call")
     await run.steer("do not pay")
     await host.next("cancel")
-    await (await raw_host(other)).send(results=[pb.CallResult(token=call.token, cancelled=True)])
+    await (await raw_host(other)).send(results=[pb.CallResult(token=call.token, **answer)])
     events = await finished(service, run)
     assert statuses(events) == ["unknown"] and of(events, "tool_returned")
     assert "late_result" not in [message.label for message in of(events, "message_added")]

@@ -166,7 +166,7 @@ async def test_a_host_that_disowns_every_call_cannot_keep_one_going_for_ever(ser
     assert text_of(result.content).startswith("Not run: its hosts handed it back 3 times")
 
 
-@pytest.mark.parametrize("fields", [{}, {"not_started": True}, {"output": {}, "cancelled": True, "not_started": True}])
+@pytest.mark.parametrize("fields", [{}, {"not_started": True, "deferred": {}}, {"output": {}, "not_started": True}])
 async def test_a_result_that_says_nothing_or_two_things_is_refused(serve, model, raw_host, fields):
     service = await serve()
     host = await raw_host(service)

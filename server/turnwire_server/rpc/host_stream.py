@@ -114,12 +114,13 @@ class HostStream:
 def _check_result(connection: HostConnection, result: pb.CallResult) -> None:
     validation.label(result.token, "results.token")
     reasons = [result.HasField("outcome_unknown"), result.HasField("deferred"), result.not_started, result.abandoned]
-    if not result.HasField("output") and not result.cancelled:
+    answers = result.HasField("output") + sum(reasons)
+    choices = "`output`, `outcome_unknown`, `deferred`, `not_started` and `abandoned`"
+    if not answers and not result.cancelled:
         if result.token not in connection.held:
             raise not_found("call", result.token, "results.token", "this host holds no call with this token")
-        raise invalid("results.output", f"the result for {result.token!r} needs `output` or `cancelled`")
-    if any(reasons) and (sum(reasons) > 1 or result.HasField("output")):
-        choices = "`output`, `outcome_unknown`, `deferred`, `not_started` and `abandoned`"
+        raise invalid("results.output", f"the result for {result.token!r} needs `cancelled` or one of {choices}")
+    if answers > 1:
         raise invalid("results.output", f"the result for {result.token!r} has more than one of {choices}")
 
 
