@@ -115,6 +115,10 @@ class Config(Policies, HttpSettings):
             raise ConfigError(f"{file}: the config has an MCP server named {both[0]!r} too")
         return self.model_copy(update={"mcp_servers": self.mcp_servers | servers})
 
+    def has_several_tenants(self) -> bool:
+        tokens_name_tenants = self.jwt is not None and not self.jwt.tenant
+        return tokens_name_tenants or len(self.known_tenants()) > 1
+
     def known_tenants(self) -> set[str]:
         known = {"default", *(principal.tenant for principal in self.principals.values())}
         if self.jwt:

@@ -1,5 +1,9 @@
 import asyncio
+import itertools
 
+import pytest
+
+from tests.support.gating import principal
 from tests.support.stores import open_database
 from turnwire_server.admission import backlog, bursts
 from turnwire_server.tasks import Tasks
@@ -7,10 +11,10 @@ from turnwire_server.tasks import Tasks
 
 async def test_a_burst_that_pauses_and_goes_on_is_held_again_with_its_starts_that_wait(db, monkeypatch):
     monkeypatch.setattr(backlog, "TURN_SECONDS", 60)
-    monkeypatch.setattr(bursts, "MAX_HOLD_SECONDS", 60)
+    monkeypatch.setattr(bursts, "MAX_BURST_SECONDS", 60)
     monkeypatch.setattr(bursts, "BURST_SECONDS", 60)
     database, tasks = await open_database(str(db)), Tasks()
-    starts = backlog.Backlog(database, limit=1_000_000)
+    starts = backlog.Backlog(database, limit=1_000_000, has_neighbours=lambda: True)
     admitted, may_finish = asyncio.Queue(), asyncio.Event()
 
     async def start():
@@ -39,3 +43,27 @@ async def test_a_burst_that_pauses_and_goes_on_is_held_again_with_its_starts_tha
     await admitted.get()
     await tasks.close()
     await database.close()
+
+
+async def test_another_tenants_starts_do_not_prolong_a_burst(monkeypatch):
+    monkeypatch.setattr(bursts, "MAX_BURST_SECONDS", 600)
+    arrivals, tasks = bursts.Bursts(), Tasks()
+
+    async def pour():
+        for number in itertools.count():
+            await arrivals.arrive(f"tenant {number}")
+            await asyncio.sleep(0)
+
+    pouring = tasks.spawn(pour())
+    for _ in range(bursts.BURST_STARTS):
+        await arrivals.arrive("busy")
+    assert not pouring.done()
+    await tasks.close()
+
+
+@pytest.mark.parametrize(("others", "watched"), [("", False), (principal("bob", "other"), True)])
+async def test_bursts_are_looked_for_only_where_there_is_another_tenant(serve, model, monkeypatch, others, watched):
+    tenants, model.script = [], ["Done."]
+    monkeypatch.setattr(bursts.Bursts, "arrive", lambda _, tenant: asyncio.sleep(0, tenants.append(tenant)))
+    await (await serve(principal("ann") + others, token="ann")).client.ask("go")
+    assert tenants == ["default"] * watched

@@ -48,7 +48,9 @@ class Admission:
         self.database = journals.database
         self._services = services
         self._limits = planner.policies.limits
-        self._backlog = Backlog(journals.database, self._limits.max_waiting_runs)
+        self._backlog = Backlog(
+            journals.database, self._limits.max_waiting_runs, lambda: self.policies.has_several_tenants()
+        )
 
     @property
     def policies(self) -> Policies:

@@ -1,7 +1,7 @@
 """Admits tenants' starts in turn, so that one's burst holds up no other, and refuses those over `max_waiting_runs`."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from grpc import StatusCode
@@ -21,7 +21,9 @@ RETRY_SECONDS = 1
 class Backlog:
     """Each tenant's starts that wait to be admitted, and its runs that wait for a worker."""
 
-    def __init__(self, database: Database, limit: int) -> None:
+    def __init__(self, database: Database, limit: int, has_neighbours: Callable[[], bool]) -> None:
+        """`has_neighbours` says whether the server has more than one tenant, so that a burst could delay another."""
+        self._has_neighbours = has_neighbours
         self._database = database
         self._limit = limit
         self._turns = FairSemaphore(STARTS_AT_ONCE)
@@ -34,9 +36,10 @@ class Backlog:
         """Waits for the tenant's turn to admit a run, or refuses if its backlog is full."""
         with _counted(self._arrived, tenant) as arrived_before:
             self._check(arrived_before)
-            await self._bursts.wait_for_lull(tenant)
+            if self._has_neighbours():
+                await self._bursts.arrive(tenant)
             async with self._turns.hold(Waiter(tenant), TURN_SECONDS):
-                await self._bursts.wait_while_held(tenant)  # The lull may have been only a pause.
+                await self._bursts.wait(tenant)  # The burst may have paused and gone on.
                 with _counted(self._being_admitted, tenant) as admitted_before:
                     self._check(admitted_before + await runs.count_ready(self._database, tenant))
                     yield

@@ -1,4 +1,4 @@
-"""Notices a tenant's burst of starts, and holds it back until gRPC has handed over the calls behind it."""
+"""Notices a tenant's burst of starts, and keeps it back until gRPC has handed over the calls behind it."""
 
 import asyncio
 from collections import Counter
@@ -13,11 +13,11 @@ SAMPLE_SECONDS = 0.005
 SAMPLE_PASSES = 40
 """A sample lasts for both, so that starts which wait to be handed over show up in it, on an idle loop or a busy one."""
 STARTS_IN_A_BUSY_SAMPLE = 3
-MAX_HOLD_SECONDS = 3
+MAX_BURST_SECONDS = 3
 
 
 class Bursts:
-    """Holds a tenant's starts back for as long as more of them are pouring in.
+    """Keeps a tenant's starts back for as long as more of them are pouring in.
 
     gRPC hands over calls in their order of arrival, one for each pass of the event loop. If a burst's first runs made
     those passes long, another tenant's call would wait behind the whole burst before it could even ask for its turn.
@@ -27,38 +27,33 @@ class Bursts:
         self._starts: Counter[str] = Counter()
         """By tenant, since `_counting_since`."""
         self._counting_since = 0.0
-        self._holds: dict[str, asyncio.Event] = {}
-        self._arrivals = 0
+        self._bursts: dict[str, asyncio.Event] = {}
 
-    async def wait_for_lull(self, tenant: str) -> None:
-        self._arrivals += 1
-        if tenant in self._holds:
-            await self.wait_while_held(tenant)
-            return
-        if (now := asyncio.get_running_loop().time()) > self._counting_since + BURST_SECONDS:
+    async def arrive(self, tenant: str) -> None:
+        """Counts a start, and returns once its tenant's burst, if it has one, is over."""
+        now = asyncio.get_running_loop().time()
+        if now > self._counting_since + BURST_SECONDS and not self._bursts:
             self._starts.clear()
             self._counting_since = now
         self._starts[tenant] += 1
-        if self._starts[tenant] >= BURST_STARTS and self._starts[tenant] % STARTS_BETWEEN_SAMPLES == 0:
-            await self._hold_until_lull(tenant)
+        is_due = self._starts[tenant] >= BURST_STARTS and self._starts[tenant] % STARTS_BETWEEN_SAMPLES == 0
+        if is_due and tenant not in self._bursts:
+            self._bursts[tenant] = asyncio.Event()
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._until_quiet(tenant), MAX_BURST_SECONDS)
+            finally:
+                self._bursts.pop(tenant).set()
+        await self.wait(tenant)
 
-    async def wait_while_held(self, tenant: str) -> None:
-        if hold := self._holds.get(tenant):
-            await hold.wait()
+    async def wait(self, tenant: str) -> None:
+        if burst := self._bursts.get(tenant):
+            await burst.wait()
 
-    async def _hold_until_lull(self, tenant: str) -> None:
-        self._holds[tenant] = asyncio.Event()
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(MAX_HOLD_SECONDS):
-                    while await self._sample_arrivals() >= STARTS_IN_A_BUSY_SAMPLE:
-                        pass
-        finally:
-            self._holds.pop(tenant).set()
-
-    async def _sample_arrivals(self) -> int:
-        before = self._arrivals
-        for _ in range(SAMPLE_PASSES):
-            await asyncio.sleep(0)
-        await asyncio.sleep(SAMPLE_SECONDS)
-        return self._arrivals - before
+    async def _until_quiet(self, tenant: str) -> None:
+        before = 0
+        while self._starts[tenant] - before >= STARTS_IN_A_BUSY_SAMPLE:
+            before = self._starts[tenant]
+            for _ in range(SAMPLE_PASSES):
+                await asyncio.sleep(0)
+            await asyncio.sleep(SAMPLE_SECONDS)

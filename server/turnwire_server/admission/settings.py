@@ -124,6 +124,9 @@ class Policies(Settings):
     def tenant(self, name: str) -> TenantPolicy:
         return self.tenants.get(name, _UNRESTRICTED)
 
+    def has_several_tenants(self) -> bool:
+        return len(self.tenants) > 1
+
     def rules_for(self, tenant: str) -> list[ToolRule]:
         """The tool rules for every tenant, and then this one's own."""
         return [*self.tool_rules, *self.tenant(tenant).tool_rules]

@@ -5,11 +5,9 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
-from turnwire_server import long_work
 from turnwire_server.clock import Clock
 from turnwire_server.errors import SessionTooNew, StoreUnavailable
 from turnwire_server.session.fold import fold, is_understood
@@ -58,7 +56,7 @@ class Journal:
                 if fence and (self.state.run is None or self.state.run.fence != fence):
                     raise StaleAttempt
                 tx = Transaction(self.state, self._journals.clock.now(), denials)
-                decision = await long_work.run(partial(change, tx), on_thread=on_thread)
+                decision = await asyncio.to_thread(change, tx) if on_thread else change(tx)
                 try:
                     if tx.events:
                         await self._commit(tx, by_worker=bool(fence))

@@ -1,12 +1,10 @@
 """The log: append a transaction if nobody else came first, and read records after a cursor."""
 
-import time
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from functools import partial
 from math import ceil
 from typing import NamedTuple
 
-from turnwire_server import long_work
 from turnwire_server.errors import Refused, not_found
 from turnwire_server.fairness import FairSemaphore, Waiter
 from turnwire_server.session.record_pb2 import Record, Records
@@ -79,12 +77,8 @@ class Log:
                 await self._write(connection, *append)
 
         sizes = [encoded.size for *_, encoded in appends]
-        bulky = sum(sizes) > PAGE_BYTES
         async with self._turns.hold(Waiter(key.tenant), TURN_SECONDS):
-            began = time.monotonic()
-            await self.database.transact(write, bulky=bulky)
-        if bulky:
-            await long_work.give_way(began)
+            await self.database.transact(write, bulky=sum(sizes) > PAGE_BYTES)
         return sizes[0]
 
     async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES) -> list[Record]:
@@ -195,10 +189,10 @@ class Log:
 
 
 async def _encoded(tx: Transaction) -> _Encoded:
-    records = await long_work.run(tx.appended.SerializeToString)
+    records = tx.appended.SerializeToString()
     if len(records) <= PAGE_BYTES:
         return _encode(tx, records)
-    return await long_work.run(partial(_encode, tx, records), on_thread=True)
+    return await asyncio.to_thread(_encode, tx, records)
 
 
 def _encode(tx: Transaction, records: bytes) -> _Encoded:
