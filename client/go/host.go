@@ -155,7 +155,7 @@ func (h *host) drain(ctx context.Context) error {
 	}
 	for token, call := range h.held {
 		if call.result == nil {
-			h.keepAndSend(token, call, &pb.CallResult{Cancelled: true, Abandoned: true})
+			h.keepAndSend(token, call, &pb.CallResult{Abandoned: true})
 			call.cancel()
 		}
 	}
@@ -273,7 +273,7 @@ func (h *host) take(call *pb.Call) {
 	held := &heldCall{toolset: h.toolsets[call.Toolset]}
 	h.held[token] = held
 	if h.closing || held.toolset == nil || held.toolset.tools[call.ToolName] == nil {
-		h.keepAndSend(token, held, &pb.CallResult{Cancelled: true, NotStarted: true})
+		h.keepAndSend(token, held, &pb.CallResult{NotStarted: true})
 		return
 	}
 	ctx, cancel := context.WithCancel(h.client.lifetime)

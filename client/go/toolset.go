@@ -99,11 +99,10 @@ func newToolset(set Toolset) (*toolset, error) {
 	return s, nil
 }
 
-// answer runs a call. Every answer but an output is also Cancelled, so that an older server cannot
-// take it for a success.
+// answer runs a call. Whatever the tool does becomes its result.
 func (t *tool) answer(ctx context.Context, call *Call, logger *slog.Logger) *pb.CallResult {
 	if ctx.Err() != nil {
-		return &pb.CallResult{Cancelled: true, NotStarted: true}
+		return &pb.CallResult{NotStarted: true}
 	}
 	ctx, span := startSpan(ctx, call)
 	defer span.End()
@@ -113,7 +112,7 @@ func (t *tool) answer(ctx context.Context, call *Call, logger *slog.Logger) *pb.
 		return t.failure(ctx, err)
 	}
 	if deferred, ok := asDeferred(value); ok {
-		result := &pb.CallResult{Cancelled: true, Deferred: &pb.Deferred{}}
+		result := &pb.CallResult{Deferred: &pb.Deferred{}}
 		if deferred.Timeout > 0 {
 			result.Deferred.TimeoutSeconds = new(deferred.Timeout.Seconds())
 		}
@@ -128,7 +127,7 @@ func (t *tool) failure(ctx context.Context, err error) *pb.CallResult {
 	case ctx.Err() != nil: // Libraries report a cancellation in many ways.
 		return &pb.CallResult{Cancelled: true}
 	case errors.Is(err, ErrOutcomeUnknown) || t.unknownOn(err):
-		return &pb.CallResult{Cancelled: true, OutcomeUnknown: &pb.OutcomeUnknown{Reason: text}}
+		return &pb.CallResult{OutcomeUnknown: &pb.OutcomeUnknown{Reason: text}}
 	default:
 		return &pb.CallResult{Output: &pb.ToolOutput{Content: Text(text), IsError: true}}
 	}
@@ -218,9 +217,8 @@ func (s *toolset) before(ctx context.Context, call *Call, t *tool) (_ *pb.HookRe
 		}
 	}
 	if reason != "" {
-		reply.NeedsApproval = &pb.NeedsApproval{Reason: remark(reason), ArgumentsJson: reply.GetArgumentsJson()}
-		// An older server knows only Block, and so does not run the call unasked.
-		reply.Verdict = &pb.HookReply_Block{Block: remark("it needs approval, which this server cannot ask for: " + reason)}
+		ask := &pb.NeedsApproval{Reason: remark(reason), ArgumentsJson: reply.GetArgumentsJson()}
+		return &pb.HookReply{NeedsApproval: ask}, nil
 	}
 	return reply, nil
 }

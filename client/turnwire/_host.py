@@ -96,7 +96,7 @@ class Host:
             self.withdraw(toolset)
         for token, held in list(self._held.items()):
             if isinstance(held, Execution):
-                self._keep_and_send(pb.CallResult(token=token, cancelled=True, abandoned=True))
+                self._keep_and_send(pb.CallResult(token=token, abandoned=True))
                 held.cancel()
         await self._wait_until(lambda: not (self._stream and (self._held or self._unanswered)), BRIEFLY)
         self._disconnect()
@@ -202,7 +202,7 @@ class Host:
         self._toolset_of[call.token] = call.toolset
         toolset = self._toolsets.get(call.toolset)
         if self._closing or toolset is None or call.tool_name not in toolset.tools:
-            self._keep_and_send(pb.CallResult(token=call.token, cancelled=True, not_started=True))
+            self._keep_and_send(pb.CallResult(token=call.token, not_started=True))
         else:
             execution = self._held[call.token] = self._execution(call.toolset, call)
             self._connection.spawn(self._answer_call(execution, call))

@@ -83,9 +83,8 @@ class Execution:
                 self._interruptible.cancel()
 
     async def run_tool(self, call: pb.Call, tracing: Tracing | None) -> pb.CallResult:
-        """Every answer but an output is also `cancelled`, so that an older server cannot take it for a success."""
         if self._context.cancelled:
-            return pb.CallResult(token=call.token, cancelled=True, not_started=True)
+            return pb.CallResult(token=call.token, not_started=True)
         unknown_on: tuple[type[BaseException], ...] | None = None
         try:
             with tracing.tool_span(call) if tracing else nullcontext():
@@ -107,10 +106,10 @@ class Execution:
             cause = _explain(error, call)
             if may_have_taken_effect(error, unknown_on):
                 unknown = pb.OutcomeUnknown(reason=cause.removeprefix("OutcomeUnknown: "))
-                return pb.CallResult(token=call.token, cancelled=True, outcome_unknown=unknown)
+                return pb.CallResult(token=call.token, outcome_unknown=unknown)
             return pb.CallResult(token=call.token, output=pb.ToolOutput(content=[pb.Block(text=cause)], is_error=True))
         if isinstance(value, Deferred):
-            return pb.CallResult(token=call.token, cancelled=True, deferred=pb.Deferred(timeout_seconds=value.timeout))
+            return pb.CallResult(token=call.token, deferred=pb.Deferred(timeout_seconds=value.timeout))
         return pb.CallResult(token=call.token, output=_result_of(call, value))
 
     async def run_hook(self, hook: pb.HookCall) -> pb.HookReply:
@@ -162,11 +161,7 @@ class Execution:
             reason = await self._reason_to_ask(self._tool(call), arguments_json or call.arguments_json)
         if reason is None:
             return pb.HookReply(arguments_json=arguments_json) if arguments_json else pb.HookReply()
-        # An older server knows only `block`, and so does not run the call unasked.
-        return pb.HookReply(
-            block=_remark(f"it needs approval, which this server cannot ask for: {reason}"),
-            needs_approval=pb.NeedsApproval(reason=_remark(reason), arguments_json=arguments_json),
-        )
+        return pb.HookReply(needs_approval=pb.NeedsApproval(reason=_remark(reason), arguments_json=arguments_json))
 
     async def _reason_to_ask(self, tool: Tool[..., object], arguments_json: str) -> str | None:
         """What the tool's `needs_approval` says of these arguments. None if the call may run unasked."""

@@ -38,7 +38,7 @@ async def verdict(kind, made, arguments, before_tool=None):
 
 def outcome(result):
     if result.HasField("outcome_unknown"):
-        assert result.cancelled and not result.HasField("output")
+        assert not result.cancelled and not result.HasField("output")
         return "unknown"
     return "error" if result.output.is_error else "ok"
 
@@ -222,7 +222,7 @@ async def test_a_grpc_call_that_breaks_is_unknown_only_if_it_was_sent():
 async def test_a_stated_failure_is_certain_and_a_deferral_is_no_success():
     assert outcome(await answer(lambda: ToolOutput("timed out", is_error=True))) == "error"
     deferred = await answer(lambda: Deferred(timeout=60))
-    assert deferred == pb.CallResult(token="t", cancelled=True, deferred=pb.Deferred(timeout_seconds=60))
+    assert deferred == pb.CallResult(token="t", deferred=pb.Deferred(timeout_seconds=60))
     assert (await answer(lambda: Deferred())).HasField("deferred")
 
 
@@ -243,7 +243,7 @@ async def test_a_condition_sees_the_arguments_that_the_hook_left():
 
     assert await before(5000) == pb.HookReply()
     asked = await before(5001)
-    assert asked.needs_approval.reason and asked.block
+    assert asked.needs_approval.reason and not asked.HasField("block")
     assert (await before(1, lambda _: {"cents": 9000})).needs_approval.arguments_json == '{"cents":9000}'
     assert await before(9000, lambda _: {"cents": 1}) == pb.HookReply(arguments_json='{"cents":1}')
     assert (await before(1, lambda _: NeedsApproval("a new customer"))).needs_approval.reason == "a new customer"

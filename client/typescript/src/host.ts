@@ -103,7 +103,7 @@ export class Host {
     for (const registration of this.#registrations.values()) this.#withdraw(registration);
     for (const [token, held] of this.#held) {
       if (held.result) continue;
-      this.#answer(token, { cancelled: true, abandoned: true });
+      this.#answer(token, { abandoned: true });
       held.cancel.abort();
     }
     await this.#until(() => !this.#serving || isSettled(), LAST_ACKS_MS);
@@ -203,7 +203,7 @@ export class Host {
     this.#held.set(token, held);
     const toolset = this.#registrations.get(call.toolset)?.toolset;
     if (this.#handingBack || !toolset?.has(call.toolName)) {
-      this.#answer(token, { cancelled: true, notStarted: true });
+      this.#answer(token, { notStarted: true });
       return;
     }
     const isRunning = () => this.#held.get(token) === held && !held.result;

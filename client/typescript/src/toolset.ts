@@ -13,7 +13,7 @@ import { mayHaveTakenEffect } from "./unknown.js";
 const MAX_ANSWER_BYTES = 32 * 1024 * 1024 - 1024;
 const MAX_REMARK_LENGTH = 100_000;
 
-/** Every answer but an output is also `cancelled`, so that an older server cannot take it for a success. */
+/** What became of a call. */
 export type Answer = MessageInitShape<typeof pb.CallResultSchema>;
 type Reply = MessageInitShape<typeof pb.HookReplySchema>;
 
@@ -73,11 +73,11 @@ export class Toolset {
     } catch (error) {
       return failed(error);
     }
-    if (context.signal.aborted) return { cancelled: true, notStarted: true };
+    if (context.signal.aborted) return { notStarted: true };
     try {
       const value = await tool.run(input, context);
       if (!(value instanceof Deferred)) return { output: sendable(value) };
-      return { cancelled: true, deferred: { timeoutSeconds: value.timeoutMs && value.timeoutMs / 1000 } };
+      return { deferred: { timeoutSeconds: value.timeoutMs && value.timeoutMs / 1000 } };
     } catch (error) {
       if (context.signal.aborted) return { cancelled: true };
       return mayHaveTakenEffect(error, tool) ? outcomeUnknown(error) : failed(error);
@@ -113,9 +113,7 @@ export class Toolset {
     const argumentsJson = jsonText(verdict?.arguments);
     const reason = verdict?.needsApproval ?? (await this.#reasonToAsk(context, argumentsJson || context.argumentsJson));
     if (reason === undefined) return argumentsJson ? { verdict: { case: "argumentsJson", value: argumentsJson } } : {};
-    // An older server knows only `block`, and so does not run the call unasked.
-    const { verdict: block } = blocked(`it needs approval, which this server cannot ask for: ${reason}`);
-    return { verdict: block, needsApproval: { reason: remark(reason), argumentsJson } };
+    return { needsApproval: { reason: remark(reason), argumentsJson } };
   }
 
   async #reasonToAsk(context: ToolContext, argumentsJson: string): Promise<string | undefined> {
@@ -184,7 +182,7 @@ function failed(error: unknown): Answer {
 }
 
 function outcomeUnknown(error: unknown): Answer {
-  return { cancelled: true, outcomeUnknown: { reason: remark(error).replace(/^OutcomeUnknownError: /, "") } };
+  return { outcomeUnknown: { reason: remark(error).replace(/^OutcomeUnknownError: /, "") } };
 }
 
 function blocked(reason: string): Reply {

@@ -47,7 +47,6 @@ async def ask_for_approval(harness: Harness) -> None:
     (await harness.sdk.invoked("before")).answer("needs_approval", "A large sum.")
     reply = await _hook_reply(harness)
     expect("the reason to ask", reply.needs_approval.reason, "A large sum.")
-    require(reply.block, "needs_approval came without `block`, so an older server would run the call unasked")
     approval = await harness.observe(run_id, "approval_requested")
     await harness.observer.deny(approval.approval_id, "No.")
     await harness.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, "No."))
@@ -86,7 +85,7 @@ async def error(harness: Harness) -> None:
 @outcomes.case
 async def unknown(harness: Harness) -> None:
     await _ends(harness, "pay", "unknown", pb.TOOL_STATUS_UNKNOWN, "The bank did not answer.")
-    require((await harness.result_sent()).cancelled, "outcome_unknown came without `cancelled`")
+    require((await harness.result_sent()).HasField("outcome_unknown"), "the result lacks `outcome_unknown`")
 
 
 @outcomes.case
@@ -127,8 +126,7 @@ async def deferred(harness: Harness) -> None:
     run_id = await harness.model_calls("pay")
     pay = await harness.sdk.invoked("pay")
     pay.answer("defer")
-    result = await harness.result_sent()
-    expect("the result's `cancelled` and `deferred`", (result.cancelled, result.HasField("deferred")), (True, True))
+    require((await harness.result_sent()).HasField("deferred"), "the result lacks `deferred`")
     await harness.observe(run_id, "call_waiting")
     await harness.sdk.do("attach", run_id=run_id, after_sequence=0)
     await harness.sdk.do("resolve", run_id=run_id, call_id=pay.call_id, text="Paid later.")

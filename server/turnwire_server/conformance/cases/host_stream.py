@@ -156,8 +156,7 @@ async def abandons_what_takes_too_long(harness: Harness) -> None:
     run_id = await harness.model_calls("pay")
     pay = await harness.sdk.invoked("pay")
     await harness.sdk.do("close", grace_ms=100)
-    result = await harness.result_sent()
-    expect("the result's `cancelled` and `abandoned`", (result.cancelled, result.abandoned), (True, True))
+    require((await harness.result_sent()).abandoned, "the result lacks `abandoned`")
     await wait_for("the abandoned tool to be cancelled", pay.cancelled.wait())
     await harness.expect_results(run_id, (pb.TOOL_STATUS_UNKNOWN, ""))
 

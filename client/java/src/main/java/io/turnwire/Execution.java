@@ -8,14 +8,9 @@ import java.lang.System.Logger.Level;
 
 /** One call of a tool. Whatever the tool does becomes an answer. */
 final class Execution {
-  /**
-   * Every answer but an output is also cancelled, so that an older server cannot take it for a
-   * success.
-   */
   static final CallResult CANCELLED = CallResult.newBuilder().setCancelled(true).build();
-
-  static final CallResult NOT_STARTED = CANCELLED.toBuilder().setNotStarted(true).build();
-  static final CallResult ABANDONED = CANCELLED.toBuilder().setAbandoned(true).build();
+  static final CallResult NOT_STARTED = CallResult.newBuilder().setNotStarted(true).build();
+  static final CallResult ABANDONED = CallResult.newBuilder().setAbandoned(true).build();
 
   private Thread thread;
   private boolean cancelled;
@@ -50,7 +45,7 @@ final class Execution {
       if (!deferred.timeout().isZero()) {
         wait.setTimeoutSeconds(deferred.timeout().toMillis() / 1000.0);
       }
-      return CANCELLED.toBuilder().setDeferred(wait).build();
+      return CallResult.newBuilder().setDeferred(wait).build();
     }
     return CallResult.newBuilder().setOutput(outputOrNote(value)).build();
   }
@@ -58,7 +53,7 @@ final class Execution {
   private static CallResult failed(Tool<?> tool, ToolContext context, Throwable failure) {
     String cause = explain(failure, context.call());
     if (tool.mayHaveTakenEffect(failure)) {
-      return CANCELLED.toBuilder()
+      return CallResult.newBuilder()
           .setOutcomeUnknown(OutcomeUnknown.newBuilder().setReason(cause))
           .build();
     }

@@ -81,10 +81,8 @@ final class Hooks {
     return reply;
   }
 
-  /** An older server knows only the block, and so does not run the call unasked. */
   private static HookReply.Builder needsApproval(String reason, String argumentsJson) {
     return HookReply.newBuilder()
-        .setBlock(Content.remark("it needs approval, which this server cannot ask for: " + reason))
         .setNeedsApproval(
             NeedsApproval.newBuilder()
                 .setReason(Content.remark(reason))
