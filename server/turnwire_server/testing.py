@@ -1,13 +1,13 @@
 """A server, a client and a scripted model together, for users' tests. The pytest fixtures are made of this."""
 
-import asyncio
 import warnings
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+from anyio.from_thread import start_blocking_portal
 
 from turnwire import Client, SyncClient
 from turnwire.testing import ScriptedModel
@@ -54,10 +54,11 @@ def scripted_service(
     """Serves from a thread, with its database in `folder`."""
     with (
         ScriptedModel() as model,
-        _in_a_thread(_server(folder, config, mcp_config, model)) as address,
-        SyncClient(address) as client,
+        start_blocking_portal(name="turnwire-server") as thread,
+        thread.wrap_async_context_manager(_server(folder, config, mcp_config, model)) as server,
+        SyncClient(server.address) as client,
     ):
-        yield ScriptedService(client, model, address)
+        yield ScriptedService(client, model, server.address)
 
 
 def _server(folder: Path, file: Path | None, mcp_file: Path | None, model: ScriptedModel) -> Server:
@@ -88,26 +89,3 @@ def _scripted_provider(name: str, section: dict[str, Any], model: ScriptedModel)
     if preset in presets.PRESETS:  # Not a cloud's, which would look for that cloud's credentials.
         kept["preset"] = preset
     return kept | {"api": "openai-chat", "base_url": model.base_url, "api_keys": ["scripted-key"], **_NO_RESTS}
-
-
-@contextmanager
-def _in_a_thread(server: Server) -> Iterator[str]:
-    """Gives the server's address, and raises what stopped it from starting."""
-    address: Future[str] = Future()
-    finished: Future[None] = Future()
-
-    async def serve() -> None:
-        async with server:
-            address.set_result(server.address)
-            await asyncio.wrap_future(finished)
-
-    with ThreadPoolExecutor(1, "turnwire-server") as thread:
-        serving = thread.submit(asyncio.run, serve())
-        try:
-            either: list[Future[Any]] = [address, serving]
-            wait(either, return_when=FIRST_COMPLETED)
-            if address.done():
-                yield address.result()
-        finally:
-            finished.set_result(None)
-        serving.result()
