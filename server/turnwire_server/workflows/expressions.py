@@ -163,7 +163,7 @@ def _evaluate(source: str, lookup: Lookup) -> Any:
 
     program = _compiled(source)
     variables = {name: value for name in program.variables() if (value := lookup(name)) is not None}
-    if _BUILDS_A_LIST.search(source) and _longest(variables) > MAX_LOOP_ITEMS:
+    if _BUILDS_A_LIST.search(source) and loop_cost.longest_by_name(variables)[loop_cost.ANY_NAME] > MAX_LOOP_ITEMS:
         raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
     if loop_cost.nested_iterations(_STRING_OR_COMMENT.sub("''", source), variables) > loop_cost.MAX_ITERATIONS:
         raise ExpressionError(source, f"loops inside loops may turn up to {loop_cost.MAX_ITERATIONS} times in all")
@@ -174,10 +174,3 @@ def _evaluate(source: str, lookup: Lookup) -> Any:
         raise ExpressionError(source, f"there is no key {error}") from None
     except Exception as error:
         raise ExpressionError(source, str(error)) from None
-
-
-def _longest(value: Any) -> int:
-    """The number of items in the longest list or map anywhere in a value."""
-    if not isinstance(value, dict | list):
-        return 0
-    return max([len(value), *map(_longest, value.values() if isinstance(value, dict) else value)])

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 MAX_ITERATIONS = 200_000
-_ANY_NAME = ""
+ANY_NAME = ""
 _LOOP_OR_BRACKET = re.compile(
     r"(?:(?P<name>\b\w++)|(?<![\w\])])(?P<literal>\[[^\[\]()]*+\]))?\s*+"
     r"\.\s*(?P<loop>all|exists|exists_one|filter|map)\s*\(\s*(?P<variable>\w+)|[()]"
@@ -19,8 +19,8 @@ def nested_iterations(code: str, variables: Mapping[str, Any]) -> int:
     loop_variables = [token["variable"] for token in tokens if token["variable"]]
     if len(loop_variables) < 2:
         return 0
-    longest = _longest_by_name(variables)
-    unknown = max(longest[_ANY_NAME], code.count(",") + 1)
+    longest = longest_by_name(variables)
+    unknown = max(longest[ANY_NAME], code.count(",") + 1)
     enclosing = [1]  # For each open bracket, how often its contents are evaluated.
     most = 0
     for token in tokens:
@@ -43,14 +43,14 @@ def nested_iterations(code: str, variables: Mapping[str, Any]) -> int:
     return most
 
 
-def _longest_by_name(variables: Mapping[str, Any]) -> Counter[str]:
+def longest_by_name(variables: Mapping[str, Any]) -> Counter[str]:
     """The length of the longest list or map under each name, and under any name."""
     longest = Counter[str]()
     waiting = list(variables.items())
     while waiting:
         name, value = waiting.pop()
         if isinstance(value, dict | list):
-            for key in (name, _ANY_NAME):
+            for key in (name, ANY_NAME):
                 longest[key] = max(longest[key], len(value))
-            waiting += value.items() if isinstance(value, dict) else ((_ANY_NAME, item) for item in value)
+            waiting += value.items() if isinstance(value, dict) else ((ANY_NAME, item) for item in value)
     return longest
