@@ -13,18 +13,10 @@ from typing import Any, Self
 from google.protobuf.message import DecodeError
 
 from turnwire import v1 as pb
-from turnwire_server.conformance.verdicts import CaseFailed, expect, wait_for
+from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 
 MAX_LINE_BYTES = 64 << 20
 EXIT_SECONDS = 5.0
-
-
-class SdkError(CaseFailed):
-    """The SDK gave an error. That fails the case, unless the case expects it."""
-
-    def __init__(self, op: str, reason: str, message: str) -> None:
-        super().__init__(f"`{op}` failed: {message:.300}")
-        self.reason = reason
 
 
 @dataclass
@@ -37,10 +29,15 @@ class Request:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def result(self) -> dict[str, Any]:
-        reply = await wait_for(f"the reply to `{self.op}`", asyncio.shield(self.reply))
+        reply = await self._replied()
         if "error" in reply:
-            raise SdkError(self.op, reply["error"].get("reason", ""), str(reply["error"].get("message")))
+            raise CaseFailed(f"`{self.op}` failed: {reply['error'].get('message')!s:.300}")
         return defaultdict(lambda: None, reply.get("ok") or {})
+
+    async def expect_error(self, reason: str) -> None:
+        reply = await self._replied()
+        require("error" in reply, f"`{self.op}` succeeded, though the server's answer was {reason}")
+        expect("the error's reason", reply["error"].get("reason", ""), reason)
 
     async def event(self, kind: str) -> Any:
         """Waits for the first event of this kind, and returns its content."""
@@ -51,6 +48,9 @@ class Request:
             self.changed.clear()
             await wait_for(f"a {kind} event", self.changed.wait())
         return getattr(found[0], kind)
+
+    async def _replied(self) -> dict[str, Any]:
+        return await wait_for(f"the reply to `{self.op}`", asyncio.shield(self.reply))
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -10,13 +11,14 @@ import grpc
 from turnwire import Client, Run, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Answer, Call, Reply
-from turnwire_server.conformance.adapter import Adapter, SdkClient
+from turnwire_server.conformance.adapter import Adapter, Invocation, SdkClient
 from turnwire_server.conformance.network import Network
 from turnwire_server.conformance.proxy import Exchange, Proxy
 from turnwire_server.conformance.server import ServerProcess
 from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 
 DONE = "Done."
+PAID = (pb.TOOL_STATUS_OK, "Paid.")
 
 
 class Harness:
@@ -97,6 +99,12 @@ class Harness:
         self.script = [Reply(calls=[Call(name, {"order": order}) for order, name in enumerate(tools, 1)])]
         return (await self.observer.start("Go.", model=self.model, toolsets=[self.name])).run_id
 
+    async def call_running(self, tool: str = "pay") -> tuple[str, Invocation]:
+        """Has the SDK host its tools, and the model call one. Returns the run's id and the call, once that runs."""
+        await self.host()
+        run_id = await self.model_calls(tool)
+        return run_id, await self.sdk.invoked(tool)
+
     @property
     def model(self) -> str:
         return f"scripted:{self.name}"
@@ -155,12 +163,15 @@ class Harness:
         self.proxy.add_filter(pb.WatchResponse, cut)
 
 
+Check = Callable[[Harness], Awaitable[None]]
+
+
 @dataclass(frozen=True)
 class Case:
     """One check. Its name begins with its family."""
 
     name: str
-    check: Callable[[Harness], Awaitable[None]]
+    check: Check
     kills_server: bool = False
 
 
@@ -170,15 +181,21 @@ class Family(list[Case]):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def case(self, check: Callable[[Harness], Awaitable[None]]) -> None:
-        self._add(check, kills_server=False)
+    def case(self, check: Check, *, name: str = "", kills_server: bool = False) -> None:
+        self.append(Case(f"{self._name}/{name or check.__name__}".replace("_", "-"), check, kills_server))
 
-    def case_that_kills(self, check: Callable[[Harness], Awaitable[None]]) -> None:
+    def case_that_kills(self, check: Check) -> None:
         """Such cases take turns on a server of their own."""
-        self._add(check, kills_server=True)
+        self.case(check, kills_server=True)
 
-    def _add(self, check: Callable[[Harness], Awaitable[None]], kills_server: bool) -> None:
-        self.append(Case(f"{self._name}/{check.__name__.replace('_', '-')}", check, kills_server))
+    def cases(self, **keywords_by_name: dict[str, Any]) -> Callable[[Callable[..., Awaitable[None]]], None]:
+        """Makes a case of each name, which calls the decorated function with those keywords."""
+
+        def add(check: Callable[..., Awaitable[None]]) -> None:
+            for name, keywords in keywords_by_name.items():
+                self.case(partial(check, **keywords), name=name)
+
+        return add
 
 
 async def _first(run: Run, kind: str) -> Any:

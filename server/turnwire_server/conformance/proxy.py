@@ -95,6 +95,11 @@ class Proxy(grpc.GenericRpcHandler):
         async with self._changed:
             return await wait_for(what, self._changed.wait_for(find))
 
+    async def first(self, what: str, kind: type[M], matches: Callable[[M], object]) -> M:
+        """Waits until a frame that matches has reached the proxy, and returns it."""
+        await self.until(what, lambda: any(map(matches, self.frames(kind))))
+        return next(filter(matches, self.frames(kind)))
+
     def add_filter(self, kind: type[M], function: Filter[M]) -> None:
         self._filters.append((kind, function))
 

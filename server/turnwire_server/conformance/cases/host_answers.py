@@ -22,17 +22,11 @@ async def change_arguments_and_result(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Redacted."))
 
 
-@hooks.case
-async def deny(harness: Harness) -> None:
-    await _blocks(harness, "deny", "Not today.")
-
-
-@hooks.case
-async def failure_blocks(harness: Harness) -> None:
-    await _blocks(harness, "fail", "The rules are missing.")
-
-
-async def _blocks(harness: Harness, action: str, why: str) -> None:
+@hooks.cases(
+    deny={"action": "deny", "why": "Not today."},
+    failure_blocks={"action": "fail", "why": "The rules are missing."},
+)
+async def blocks(harness: Harness, action: str, why: str) -> None:
     await harness.host(hooks=True)
     run_id = await harness.model_calls("pay")
     (await harness.sdk.invoked("before")).answer(action, why)
@@ -62,46 +56,25 @@ async def preview_and_progress(harness: Harness) -> None:
     await harness.observer.approve(approval.approval_id)
     refund = await harness.sdk.invoked("refund")
     progress = pb.Progress(token=harness.deliveries[0].token, text="working")
-    await harness.proxy.until(
-        "the tool's progress", lambda: progress in [frame.progress for frame in harness.proxy.frames(pb.HostRequest)]
-    )
+    await harness.proxy.first("the tool's progress", pb.HostRequest, lambda frame: frame.progress == progress)
     refund.answer("return", "Refunded.")
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
 
 
 async def _hook_reply(harness: Harness) -> pb.HookReply:
-    def replies() -> list[pb.HookReply]:
-        return [frame.hook_reply for frame in harness.proxy.frames(pb.HostRequest) if frame.HasField("hook_reply")]
-
-    await harness.proxy.until("the hook's reply", replies)
-    return replies()[0]
+    frame = await harness.proxy.first("the hook's reply", pb.HostRequest, lambda frame: frame.HasField("hook_reply"))
+    return frame.hook_reply
 
 
-@outcomes.case
-async def error(harness: Harness) -> None:
-    await _ends(harness, "pay", "fail", pb.TOOL_STATUS_ERROR, "The card has expired.")
-
-
-@outcomes.case
-async def unknown(harness: Harness) -> None:
-    await _ends(harness, "pay", "unknown", pb.TOOL_STATUS_UNKNOWN, "The bank did not answer.")
-    require((await harness.result_sent()).HasField("outcome_unknown"), "the result lacks `outcome_unknown`")
-
-
-@outcomes.case
-async def timeout_is_unknown(harness: Harness) -> None:
-    await _ends(harness, "pay", "timeout", pb.TOOL_STATUS_UNKNOWN)
-
-
-@outcomes.case
-async def timeout_of_a_lookup_is_an_error(harness: Harness) -> None:
-    await _ends(harness, "lookup", "timeout", pb.TOOL_STATUS_ERROR)
-
-
-async def _ends(harness: Harness, tool: str, action: str, status: int, text: str = "") -> None:
-    await harness.host()
-    run_id = await harness.model_calls(tool)
-    (await harness.sdk.invoked(tool)).answer(action, text)
+@outcomes.cases(
+    error={"tool": "pay", "action": "fail", "status": pb.TOOL_STATUS_ERROR, "text": "The card has expired."},
+    unknown={"tool": "pay", "action": "unknown", "status": pb.TOOL_STATUS_UNKNOWN, "text": "The bank did not answer."},
+    timeout_is_unknown={"tool": "pay", "action": "timeout", "status": pb.TOOL_STATUS_UNKNOWN},
+    timeout_of_a_lookup_is_an_error={"tool": "lookup", "action": "timeout", "status": pb.TOOL_STATUS_ERROR},
+)
+async def ends(harness: Harness, tool: str, action: str, status: int, text: str = "") -> None:
+    run_id, call = await harness.call_running(tool)
+    call.answer(action, text)
     await harness.expect_results(run_id, (status, text))
 
 
@@ -122,9 +95,7 @@ async def reconciled(harness: Harness) -> None:
 
 @outcomes.case
 async def deferred(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     pay.answer("defer")
     require((await harness.result_sent()).HasField("deferred"), "the result lacks `deferred`")
     await harness.observe(run_id, "call_waiting")
@@ -135,10 +106,9 @@ async def deferred(harness: Harness) -> None:
 
 @outcomes.case
 async def result_too_large(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
+    run_id, pay = await harness.call_running()
     # Fewer characters than the limit has bytes, and more bytes.
-    (await harness.sdk.invoked("pay")).answer("return", "돈", repeat=MAX_FRAME_BYTES // 3 + 1000)
+    pay.answer("return", "돈", repeat=MAX_FRAME_BYTES // 3 + 1000)
     result = await harness.result_sent()
     require(result.ByteSize() < MAX_FRAME_BYTES, "the SDK sent a result of over 32 MiB, which ends the stream")
     require(result.output.truncated, "the SDK left out part of a result, and did not set `truncated`")

@@ -5,11 +5,10 @@ import copy
 
 from turnwire import text_of
 from turnwire import v1 as pb
-from turnwire_server.conformance.harness import Family, Harness
+from turnwire_server.conformance.harness import PAID, Family, Harness
 from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
-PAID = (pb.TOOL_STATUS_OK, "Paid.")
 MADE_UP_TOKEN = "made-up-by-the-kit"
 
 results = Family("results")
@@ -19,9 +18,7 @@ cancel = Family("cancel")
 
 @results.case_that_kills
 async def server_killed_before_the_result(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     async with harness.server_killed():
         pay.answer("return", "Paid.")
     await _expect_token_held(harness)
@@ -30,10 +27,9 @@ async def server_killed_before_the_result(harness: Harness) -> None:
 
 @results.case_that_kills
 async def server_killed_before_the_ack(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
+    run_id, pay = await harness.call_running()
     ack = harness.proxy.lose(pb.HostResponse, lambda frame: frame.acked_tokens, cut=False)
-    (await harness.sdk.invoked("pay")).answer("return", "Paid.")
+    pay.answer("return", "Paid.")
     await wait_for("the server's ack", ack)
     async with harness.server_killed():
         pass
@@ -44,10 +40,9 @@ async def server_killed_before_the_ack(harness: Harness) -> None:
 
 @results.case
 async def lost_in_transit(harness: Harness) -> None:
-    await harness.host()
+    run_id, pay = await harness.call_running()
     harness.proxy.lose(pb.HostRequest, lambda frame: frame.results)
-    run_id = await harness.model_calls("pay")
-    (await harness.sdk.invoked("pay")).answer("return", "Paid.")
+    pay.answer("return", "Paid.")
     await _expect_token_held(harness)
     await harness.expect_results(run_id, PAID)
 
@@ -58,18 +53,15 @@ async def _expect_token_held(harness: Harness) -> None:
 
 @delivery.case
 async def call_lost_in_transit(harness: Harness) -> None:
-    await harness.host()
     harness.proxy.lose(pb.HostResponse, lambda frame: frame.calls)
-    run_id = await harness.model_calls("pay")
-    (await harness.sdk.invoked("pay")).answer("return", "Paid.")
+    run_id, pay = await harness.call_running()
+    pay.answer("return", "Paid.")
     await harness.expect_results(run_id, PAID)
 
 
 @delivery.case
 async def held_token_comes_again(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     harness.host_streams[-1].send(pb.HostResponse(calls=harness.deliveries))
     await _read_so_far(harness)
     harness.sdk.check_nothing_else_ran()
@@ -79,9 +71,7 @@ async def held_token_comes_again(harness: Harness) -> None:
 
 @delivery.case
 async def one_call_id_under_two_tokens(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("lookup")
-    first = await harness.sdk.invoked("lookup")
+    run_id, first = await harness.call_running("lookup")
     again = copy.deepcopy(harness.deliveries[0])
     again.token = MADE_UP_TOKEN
     _deliver(harness, again)
@@ -114,9 +104,7 @@ async def tool_that_is_not_hosted(harness: Harness) -> None:
 
 @cancel.case
 async def running_call(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     await _abort(harness, run_id)
     await _expect_stopped(harness, pay.cancelled)
     await harness.expect_results(run_id, (pb.TOOL_STATUS_UNKNOWN, ""))
@@ -124,9 +112,7 @@ async def running_call(harness: Harness) -> None:
 
 @cancel.case
 async def issued_while_disconnected(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     with harness.network.down():
         await _abort(harness, run_id)
         await harness.log_of(run_id)
@@ -135,10 +121,9 @@ async def issued_while_disconnected(harness: Harness) -> None:
 
 @cancel.case
 async def finished_call(harness: Harness) -> None:
-    await harness.host()
+    run_id, pay = await harness.call_running()
     lost = harness.proxy.lose(pb.HostRequest, lambda frame: frame.results, cut=False)
-    run_id = await harness.model_calls("pay")
-    (await harness.sdk.invoked("pay")).answer("return", "Paid.")
+    pay.answer("return", "Paid.")
     await wait_for("the result", lost)
     harness.host_streams[-1].send(pb.HostResponse(cancel=harness.deliveries[0].token))
     harness.host_streams[-1].end()
@@ -147,9 +132,7 @@ async def finished_call(harness: Harness) -> None:
 
 @cancel.case
 async def unknown_call(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     harness.host_streams[-1].send(pb.HostResponse(cancel="no-such-token"))
     await _read_so_far(harness)
     pay.answer("return", "Paid.")

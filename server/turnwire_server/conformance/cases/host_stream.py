@@ -3,10 +3,10 @@
 import grpc
 
 from turnwire import v1 as pb
-from turnwire_server.conformance.adapter import Adapter, SdkClient, SdkError
-from turnwire_server.conformance.harness import Family, Harness
+from turnwire_server.conformance.adapter import Adapter, Request, SdkClient
+from turnwire_server.conformance.harness import PAID, Family, Harness
 from turnwire_server.conformance.proxy import Exchange
-from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
+from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 UNKNOWN_FIELD = b"\xba\x3e\x00"  # Field 999, empty: a kind from a later version of the protocol.
 
@@ -16,34 +16,20 @@ drain = Family("drain")
 
 @stream.case
 async def frozen_server(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     harness.network.freeze()
     pay.answer("return", "Paid.")
     await harness.next_hello()
-    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.expect_results(run_id, PAID)
 
 
-@stream.case
-async def ends_with_ok(harness: Harness) -> None:
-    await _survives(harness, grpc.StatusCode.OK)
-
-
-@stream.case
-async def cancelled_by_a_proxy(harness: Harness) -> None:
-    await _survives(harness, grpc.StatusCode.CANCELLED)
-
-
-@stream.case
-async def internal_from_a_proxy(harness: Harness) -> None:
-    await _survives(harness, grpc.StatusCode.INTERNAL)
-
-
-async def _survives(harness: Harness, code: grpc.StatusCode) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+@stream.cases(
+    ends_with_ok={"code": grpc.StatusCode.OK},
+    cancelled_by_a_proxy={"code": grpc.StatusCode.CANCELLED},
+    internal_from_a_proxy={"code": grpc.StatusCode.INTERNAL},
+)
+async def survives_its_end(harness: Harness, code: grpc.StatusCode) -> None:
+    run_id, pay = await harness.call_running()
     [first] = harness.host_streams
     first.end(code)
     hello = await harness.next_hello()
@@ -51,7 +37,7 @@ async def _survives(harness: Harness, code: grpc.StatusCode) -> None:
     expect("the held tokens", list(hello.held_tokens), [harness.deliveries[0].token])
     require(not pay.cancelled.is_set(), "the SDK cancelled a running tool because its stream ended")
     pay.answer("return", "Paid.")
-    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.expect_results(run_id, PAID)
     await _still_serves(harness)
 
 
@@ -71,12 +57,7 @@ async def fresh_instance_id(harness: Harness) -> None:
 async def refused_registration(harness: Harness) -> None:
     await harness.host()
     too_long = "x" * 150
-    try:
-        await harness.sdk.do("host", toolset=too_long, hooks=False)
-    except SdkError as error:
-        expect("the error's reason", error.reason, "INVALID_FIELD")
-    else:
-        raise CaseFailed("the SDK reported success for a toolset that the server refused")
+    await harness.sdk.begin("host", toolset=too_long, hooks=False).expect_error("INVALID_FIELD")
     harness.host_streams[-1].end()
     await _still_serves(harness, after_streams=len(harness.host_streams))
     names = [frame.register.name for frame in harness.proxy.frames(pb.HostRequest)]
@@ -100,11 +81,10 @@ async def registration_unavailable(harness: Harness) -> None:
 
 @stream.case
 async def empty_and_unknown_frames(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
+    run_id, pay = await harness.call_running()
     ack = harness.proxy.lose(pb.HostResponse, lambda frame: frame.acked_tokens, cut=False)
-    (await harness.sdk.invoked("pay")).answer("return", "Paid.")
-    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    pay.answer("return", "Paid.")
+    await harness.expect_results(run_id, PAID)
     unknown = pb.HostResponse.FromString(UNKNOWN_FIELD)
     unknown.acked_tokens.extend((await wait_for("the server's ack", ack)).acked_tokens)
     [first] = harness.host_streams
@@ -123,46 +103,37 @@ async def _still_serves(harness: Harness, after_streams: int = 0) -> None:
 
 @drain.case
 async def finishes_running_calls(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
-    closing = harness.sdk.begin("close", grace_ms=120_000)
-    await _unregistration(harness)
+    run_id, pay = await harness.call_running()
+    closing = await _begin_to_close(harness)
     pay.answer("return", "Paid.")
     await closing.result()
     require(not pay.cancelled.is_set(), "the SDK cancelled a tool before its grace was over")
-    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.expect_results(run_id, PAID)
 
 
 @drain.case
 async def outlasts_a_broken_stream(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
-    closing = harness.sdk.begin("close", grace_ms=120_000)
-    await _unregistration(harness)
+    run_id, pay = await harness.call_running()
+    closing = await _begin_to_close(harness)
     harness.proxy.lose(pb.HostRequest, lambda frame: frame.results)
     pay.answer("return", "Paid.")
     await closing.result()
     require(len(harness.host_streams) > 1, "the client closed although its result had no ack")
     again = [frame for frame in harness.host_streams[-1].requests if frame.HasField("register")]
     require(not again, "the SDK registered a toolset again that it had withdrawn")
-    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid."))
+    await harness.expect_results(run_id, PAID)
 
 
 @drain.case
 async def abandons_what_takes_too_long(harness: Harness) -> None:
-    await harness.host()
-    run_id = await harness.model_calls("pay")
-    pay = await harness.sdk.invoked("pay")
+    run_id, pay = await harness.call_running()
     await harness.sdk.do("close", grace_ms=100)
     require((await harness.result_sent()).abandoned, "the result lacks `abandoned`")
     await wait_for("the abandoned tool to be cancelled", pay.cancelled.wait())
     await harness.expect_results(run_id, (pb.TOOL_STATUS_UNKNOWN, ""))
 
 
-async def _unregistration(harness: Harness) -> None:
-    await harness.proxy.until(
-        "the SDK to unregister its toolset",
-        lambda: any(each.unregister for each in harness.proxy.frames(pb.HostRequest)),
-    )
+async def _begin_to_close(harness: Harness) -> Request:
+    closing = harness.sdk.begin("close", grace_ms=120_000)
+    await harness.proxy.first("the SDK to unregister its toolset", pb.HostRequest, lambda frame: frame.unregister)
+    return closing

@@ -6,10 +6,10 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
-from turnwire_server.conformance.adapter import Request, SdkError
+from turnwire_server.conformance.adapter import Request
 from turnwire_server.conformance.harness import DONE, Family, Harness
 from turnwire_server.conformance.proxy import Exchange
-from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
+from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 REFUND = Call("refund", {"order": 7})
 
@@ -87,7 +87,7 @@ async def command_after_the_end(harness: Harness) -> None:
     await wait_for("the model to be asked", gate.reached())
     await harness.sdk.do("abort", run_id=run_id)
     expect("the stop reason", (await harness.sdk.do("follow", run_id=run_id))["stop_reason"], pb.STOP_REASON_ABORTED)
-    await _expect_error(harness.sdk.begin("steer", run_id=run_id, text="Too late."), "RUN_ENDED")
+    await harness.sdk.begin("steer", run_id=run_id, text="Too late.").expect_error("RUN_ENDED")
 
 
 @cursor.case_that_kills
@@ -104,17 +104,11 @@ async def server_killed_while_approval_waits(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
 
 
-@cursor.case
-async def cancelled_by_a_proxy(harness: Harness) -> None:
-    await _goes_on_after(harness, grpc.StatusCode.CANCELLED)
-
-
-@cursor.case
-async def internal_from_a_proxy(harness: Harness) -> None:
-    await _goes_on_after(harness, grpc.StatusCode.INTERNAL)
-
-
-async def _goes_on_after(harness: Harness, code: grpc.StatusCode) -> None:
+@cursor.cases(
+    cancelled_by_a_proxy={"code": grpc.StatusCode.CANCELLED},
+    internal_from_a_proxy={"code": grpc.StatusCode.INTERNAL},
+)
+async def goes_on_after(harness: Harness, code: grpc.StatusCode) -> None:
     harness.cut_after("model_call_started", code)
     harness.cut_after("step_ended", code)
     run_id = await harness.sdk_runs()
@@ -127,7 +121,7 @@ async def error_with_a_reason_is_final(harness: Harness) -> None:
     run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
     harness.cut_after("model_call_ended", grpc.StatusCode.INTERNAL, reason="INTERNAL")
     gate.open()
-    await _expect_error(harness.sdk.begin("follow", run_id=run_id), "INTERNAL")
+    await harness.sdk.begin("follow", run_id=run_id).expect_error("INTERNAL")
 
 
 @cursor.case
@@ -187,12 +181,3 @@ async def _expect_all_events(harness: Harness, run_id: str, following: Request, 
     result = await following.result()
     await harness.expect_whole_log(run_id, following.events, after_sequence)
     expect("the run's text and stop reason", (result["text"], result["stop_reason"]), (DONE, pb.STOP_REASON_COMPLETED))
-
-
-async def _expect_error(request: Request, reason: str) -> None:
-    try:
-        await request.result()
-    except SdkError as error:
-        expect("the error's reason", error.reason, reason)
-    else:
-        raise CaseFailed(f"`{request.op}` succeeded, though the server's answer was {reason}")
