@@ -23,7 +23,7 @@ from turnwire import Client
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, ScriptedModel
 from turnwire_server.session.record_pb2 import Record, Records
-from turnwire_server.store import run_lists, usage
+from turnwire_server.store.reports import run_lists, usage
 
 DAYS = 90
 USERS = 5000

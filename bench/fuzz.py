@@ -18,12 +18,12 @@ from typing import Any
 
 from tests.models.harness import Heard, delta, sse
 from turnwire import v1 as pb
-from turnwire_server.models import harmony
 from turnwire_server.models.adapters.json_members import members
 from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
-from turnwire_server.models.api_client import ADAPTERS
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply, ToolSpec, Turn
+from turnwire_server.models.replies import harmony
+from turnwire_server.models.routing.api_client import ADAPTERS
 
 HANG_SECONDS = 1
 ARGUMENTS = '{"key": "값 \\" }", "n": [1.10, {"a": null}]}'

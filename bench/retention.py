@@ -11,10 +11,10 @@ from pathlib import Path
 
 from bench import rig
 from turnwire import Client
+from turnwire_server.admin.retention import DAY_SECONDS, SWEEP_SECONDS
 from turnwire_server.app import Server
-from turnwire_server.clock import Clock
 from turnwire_server.config import Config
-from turnwire_server.store.retention import DAY_SECONDS, SWEEP_SECONDS
+from turnwire_server.util.clock import Clock
 
 KEPT_DAYS = 5
 CONCURRENCY = 20

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import SecretStr
 
-from turnwire_server.admission.caller import ALL_SCOPES, DEFAULT_TENANT
-from turnwire_server.clock import Clock
+from turnwire_server.api.auth.authenticator import LOCAL, PrincipalSettings
+from turnwire_server.api.grpc.listener import Listener, is_loopback
 from turnwire_server.config import Config
-from turnwire_server.errors import ConfigError
-from turnwire_server.loop.memory_review import LiveReviews
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.monitoring.observers import RenderMetrics, observe
-from turnwire_server.rpc.auth import LOCAL, PrincipalSettings
-from turnwire_server.rpc.listener import Listener, is_loopback
+from turnwire_server.policy.caller import ALL_SCOPES, DEFAULT_TENANT
+from turnwire_server.runs.memory_review import LiveReviews
 from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.telemetry import Telemetry
+from turnwire_server.util.clock import Clock
+from turnwire_server.util.errors import ConfigError
 from turnwire_server.wiring import Parts, wire
 
 if TYPE_CHECKING:
-    from turnwire_server.web.listener import HttpListener
+    from turnwire_server.api.http.listener import HttpListener
 
 
 class Server:
@@ -134,9 +134,9 @@ class Server:
         return observe(observed, self._telemetry, parts.background, embedded=self._embedded, scraped=scraped)
 
     async def _start_http(self, parts: Parts, metrics: RenderMetrics | None) -> "HttpListener":
-        from turnwire_server.web.listener import HttpListener
-        from turnwire_server.web.metrics import metrics_route
-        from turnwire_server.web.routes import routes
+        from turnwire_server.api.http.listener import HttpListener
+        from turnwire_server.api.http.routes import routes
+        from turnwire_server.monitoring.route import metrics_route
 
         config = self._config
         authenticator = parts.live_config.authenticator

@@ -6,21 +6,21 @@ from typing import Self
 from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from turnwire_server.admission import agents, validation
-from turnwire_server.admission.settings import Policies
+from turnwire_server.api.auth.authenticator import Credentials, CredentialSettings, PrincipalSettings
+from turnwire_server.api.auth.certificates import TlsSettings
+from turnwire_server.api.auth.signed_tokens import JwtSettings
+from turnwire_server.api.http.settings import HttpSettings
 from turnwire_server.context.compaction import CompactionSettings
-from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
-from turnwire_server.rpc.auth import Credentials, CredentialSettings, PrincipalSettings
-from turnwire_server.rpc.certificates import TlsSettings
-from turnwire_server.rpc.signed_tokens import JwtSettings
+from turnwire_server.policy import agents, validation
+from turnwire_server.policy.settings import Policies
 from turnwire_server.scheduling.settings import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
-from turnwire_server.settings import FilePath, read_secret, read_toml, validate
 from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
-from turnwire_server.web.settings import HttpSettings
+from turnwire_server.util.errors import ConfigError, Refused
+from turnwire_server.util.settings import FilePath, read_secret, read_toml, validate
 from turnwire_server.webhooks.settings import WebhookSettings
 from turnwire_server.workflows import files as workflow_files
 

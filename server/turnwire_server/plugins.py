@@ -15,7 +15,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 HOOKS = (
     "on_session_start",

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from turnwire_server.admission.planning import Planner
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.auth.certificates import Certificates, TlsFiles
 from turnwire_server.config import Config
-from turnwire_server.errors import ConfigError
-from turnwire_server.log_fields import log_fields
-from turnwire_server.models.catalog import Models
-from turnwire_server.rpc.auth import Authenticator
-from turnwire_server.rpc.certificates import Certificates, TlsFiles
+from turnwire_server.models.routing.catalog import Models
+from turnwire_server.planning.planner import Planner
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.log_fields import log_fields
 
 RELOADED = frozenset(
     {"principals", "jwt", "metrics", "tls"}

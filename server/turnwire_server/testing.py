@@ -11,12 +11,12 @@ from anyio.from_thread import start_blocking_portal
 
 from turnwire import Client, SyncClient
 from turnwire.testing import ScriptedModel
-from turnwire_server.admission.caller import DEFAULT_TENANT
 from turnwire_server.app import Server
 from turnwire_server.config import Config
 from turnwire_server.models import presets
-from turnwire_server.settings import read_toml, validate
+from turnwire_server.policy.caller import DEFAULT_TENANT
 from turnwire_server.tools.mcp.editor_file import load_mcp_file
+from turnwire_server.util.settings import read_toml, validate
 
 AnyClient = TypeVar("AnyClient", Client, SyncClient)
 

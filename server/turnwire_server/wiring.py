@@ -6,59 +6,59 @@ from dataclasses import dataclass
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.admission.admission import Admission
-from turnwire_server.admission.aside_worker import agent_worker
-from turnwire_server.admission.planning import Planner
-from turnwire_server.admission.sub_agents import SubAgents
-from turnwire_server.admission.tool_resolution import ToolResolver
-from turnwire_server.clock import Clock
+from turnwire_server.admin.erasure import Eraser
+from turnwire_server.admin.retention import Retention
+from turnwire_server.api.api import Api
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.auth.certificates import Certificates
+from turnwire_server.api.health import Health
+from turnwire_server.api.services.admin import AdminService
+from turnwire_server.api.services.agent import AgentService
+from turnwire_server.api.services.session import SessionService
+from turnwire_server.api.services.tool import ToolService
+from turnwire_server.api.services.user import UserService
+from turnwire_server.api.services.workflow import WorkflowService
+from turnwire_server.calls.services import Services
+from turnwire_server.commands.admission import Admission
+from turnwire_server.commands.dead_letters import DeadLetters
 from turnwire_server.config import Config
-from turnwire_server.loop.compact import CompactWorker
-from turnwire_server.loop.daily_quotas import DailyQuotas
-from turnwire_server.loop.invoke import InvokeWorker
-from turnwire_server.loop.memory_review import MemoryReviewWorker
-from turnwire_server.loop.services import Services
-from turnwire_server.models.catalog import Models
+from turnwire_server.live.journal import Journals
+from turnwire_server.models.routing.catalog import Models
+from turnwire_server.planning.planner import Planner
+from turnwire_server.planning.tools import ToolResolver
+from turnwire_server.planning.workflows import for_child
 from turnwire_server.plugins import Plugins
+from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.reloading import LiveConfig
-from turnwire_server.rpc.admin_service import AdminService
-from turnwire_server.rpc.agent_service import AgentService
-from turnwire_server.rpc.api import Api
-from turnwire_server.rpc.auth import Authenticator
-from turnwire_server.rpc.certificates import Certificates
-from turnwire_server.rpc.health import Health
-from turnwire_server.rpc.session_service import SessionService
-from turnwire_server.rpc.tool_service import ToolService
-from turnwire_server.rpc.user_service import UserService
-from turnwire_server.rpc.workflow_service import WorkflowService
+from turnwire_server.runs.aside import agent_worker
+from turnwire_server.runs.compact import CompactWorker
+from turnwire_server.runs.invoke import InvokeWorker
+from turnwire_server.runs.memory_review import MemoryReviewWorker
+from turnwire_server.runs.sub_agents import SubAgents
+from turnwire_server.runs.workflow import WorkflowWorker
 from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
-from turnwire_server.scheduling.dead_letters import DeadLetters
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.temporal.loading import temporal_scheduler
-from turnwire_server.session.tiers import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
-from turnwire_server.store import search
-from turnwire_server.store.erasure import Eraser
+from turnwire_server.scheduling.triggers import Triggers
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
 from turnwire_server.store.hold import Hold
-from turnwire_server.store.journal import Journals
 from turnwire_server.store.limits import list_switches
 from turnwire_server.store.log import Log
 from turnwire_server.store.memories import Memories
 from turnwire_server.store.opening import open_store
-from turnwire_server.store.retention import Retention
-from turnwire_server.tasks import Tasks
+from turnwire_server.store.reports import search
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.builtins import BuiltinSource
 from turnwire_server.tools.deferred import DeferredSource
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import Source
-from turnwire_server.webhooks.delivery import Webhooks
-from turnwire_server.workflows import plans
+from turnwire_server.util.clock import Clock
+from turnwire_server.util.tasks import Tasks
+from turnwire_server.webhooks.sending import Webhooks
 from turnwire_server.workflows.files import Workflow
-from turnwire_server.workflows.triggers import Triggers
-from turnwire_server.workflows.worker import WorkflowWorker
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ async def wire(
     journals = Journals(Log(database, timeouts.lease), clock, writes)
     hosts = Hosts(journals, timeouts, writes)
     memories = Memories(database)
-    sub_agents = SubAgents(journals, lambda delivery: plans.for_child(planner, delivery))
+    sub_agents = SubAgents(journals, lambda delivery: for_child(planner, delivery))
     builtins = BuiltinSource(memories, partial(search.search, database))
     sources: dict[str, Source] = {
         HOST: hosts,

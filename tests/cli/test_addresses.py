@@ -7,7 +7,7 @@ import pytest
 from turnwire_server.app import Server
 from turnwire_server.cli.connecting import Target
 from turnwire_server.config import Config, load_config
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 URL = "postgresql://ann:hunter2@db.invalid:5432/shop?sslmode=require"
 

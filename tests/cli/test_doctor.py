@@ -17,8 +17,8 @@ from turnwire_server.config import Config
 pytestmark = pytest.mark.slow
 
 
-SERVER = Path(__file__).parents[1] / "mcp" / "odd_server.py"
-FORMAT_1 = Path(__file__).parents[1] / "formats" / "format-1.sql"
+SERVER = Path(__file__).parents[1] / "tools/mcp" / "odd_server.py"
+FORMAT_1 = Path(__file__).parents[1] / "promises/formats" / "format-1.sql"
 
 
 def behave(request):

@@ -3,7 +3,7 @@
 import pytest
 
 from turnwire_server.config import load_config
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 
 @pytest.mark.parametrize(("line", "column"), [('db =\xa0"a"', 5), ("db = “a”", 6)])

@@ -6,7 +6,7 @@ from tests.support.events import of, replay, until
 from turnwire import Client, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Reply
-from turnwire_server.admission.caller import ALL_SCOPES
+from turnwire_server.policy.caller import ALL_SCOPES
 
 
 @pytest.fixture

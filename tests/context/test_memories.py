@@ -4,11 +4,11 @@ import pytest
 
 from turnwire import v1 as pb
 from turnwire_server.context.review import review
-from turnwire_server.errors import Refused
 from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.memories import MAX_PROPOSALS, MAX_TOTAL_CHARACTERS, Memories
 from turnwire_server.store.migrations import migrate
 from turnwire_server.tools.builtins import memory
+from turnwire_server.util.errors import Refused
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.packaging, pytest.mark.timeout(300)]
 
 DOCS = Path(__file__).parents[2] / "docs"
 NEEDS_CONTAINERS = "deploy.md"
-"""tests/fleet/test_deploy_guide.py follows it."""
+"""tests/promises/fleet/test_deploy_guide.py follows it."""
 HOW_TOS = [
     page for page in sorted(DOCS.glob("how-to/*.md")) if "```sh" in page.read_text() and page.name != NEEDS_CONTAINERS
 ]

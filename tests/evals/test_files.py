@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from turnwire_server.errors import ConfigError
 from turnwire_server.evals import load_baseline, load_scenarios
+from turnwire_server.util.errors import ConfigError
 
 GOOD = {"id": "a", "task": "Go.", "expect": {"answer_contains": ["x"]}}
 FOREIGN = {"id": "東京", "task": "Сколько\u2028будет?", "expect": {"answer_contains": ["٤٢"]}}

@@ -5,8 +5,8 @@ import pytest
 from turnwire import Tier, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
-from turnwire_server.errors import ConfigError
 from turnwire_server.evals import Scenario, evaluate
+from turnwire_server.util.errors import ConfigError
 
 SAVE = Call("memory", {"action": "save", "key": "locker", "text": "4417"})
 

@@ -5,9 +5,9 @@ import sys
 import httpx
 import pytest
 
+from tests.api.http.test_chat import chat, chunks, user
 from tests.languages import toolchains
 from tests.support.web import ANY_PORT, SECRET
-from tests.web.test_chat import chat, chunks, user
 from turnwire.testing import Call
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(300)]

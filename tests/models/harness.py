@@ -7,11 +7,11 @@ from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 
 from turnwire import v1 as pb
-from turnwire_server.clock import Clock
-from turnwire_server.models.api_client import ADAPTERS
-from turnwire_server.models.catalog import Models
 from turnwire_server.models.interface import ModelRequest, Turn
+from turnwire_server.models.routing.api_client import ADAPTERS
+from turnwire_server.models.routing.catalog import Models
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.util.clock import Clock
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"

@@ -10,11 +10,11 @@ import pytest
 from tests.models.harness import Heard, SetClock, catalog, question
 from turnwire import v1 as pb
 from turnwire.testing import ScriptedModel
-from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models.presets import PRESETS
 from turnwire_server.models.prices import Prices
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
-from turnwire_server.settings import validate
+from turnwire_server.util.errors import ConfigError, Refused
+from turnwire_server.util.settings import validate
 
 VARIABLES = [preset["key_variable"] for preset in PRESETS.values() if "key_variable" in preset]
 

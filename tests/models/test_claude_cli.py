@@ -15,7 +15,7 @@ from tests.models.harness import Heard, catalog, question
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.claude_cli import ClaudeCli
 from turnwire_server.models.interface import ModelError, ModelRequest, ToolSpec, Turn
-from turnwire_server.models.key_pool import Key
+from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.settings import ProviderSettings
 
 PRELUDE = """

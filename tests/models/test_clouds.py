@@ -20,10 +20,10 @@ from aiohttp import web
 
 from tests.models.harness import END, HEAD, Heard, catalog, chunk, delta, question, serving, sse
 from turnwire import v1 as pb
-from turnwire_server.errors import ConfigError, Refused
 from turnwire_server.models import presets
 from turnwire_server.models.interface import ModelError
 from turnwire_server.models.settings import ProviderSettings
+from turnwire_server.util.errors import ConfigError, Refused
 
 # Like the other tests of what is installed beside Turnwire: the SDKs take seconds to import.
 pytestmark = pytest.mark.packaging

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from turnwire import v1 as pb
-from turnwire_server.models.harmony import inspect
+from turnwire_server.models.replies.harmony import inspect
 
 LEAK = "analysis to=functions.edit code"
 PATCH = {"edit": {"patch": "*** cut here ***"}}

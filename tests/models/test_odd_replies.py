@@ -10,9 +10,9 @@ from tests.models.harness import END, HEAD, Heard, answer, chunk, delta, questio
 from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire.testing import Reply as Scripted
-from turnwire_server.models import markup
 from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, ToolSpec
+from turnwire_server.models.replies import markup
 
 HIGH, LOW = "\ud83d", "\ude00"
 

@@ -6,8 +6,8 @@ import jsonschema_rs
 import pytest
 
 from turnwire_server.models.profiles import profile_for
-from turnwire_server.models.schema_dialects import adapted, plain_name
 from turnwire_server.models.settings import ModelSettings
+from turnwire_server.schemas.dialects import adapted, plain_name
 from turnwire_server.tools.arguments import restored
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.models.harness import Heard, read, result
 from turnwire import v1 as pb
-from turnwire_server.models.api_client import ADAPTERS
 from turnwire_server.models.errors import classify_response
 from turnwire_server.models.interface import ModelError, ModelRequest, ToolSpec, Turn
+from turnwire_server.models.routing.api_client import ADAPTERS
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 RECORDINGS = Path(__file__).parents[3] / "shared" / "recordings"

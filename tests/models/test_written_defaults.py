@@ -14,9 +14,9 @@ from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 SERVER = Path(turnwire_server.__file__).parent
-LAYERS = {"models/presets.py", "models/profiles.py", "store/retention.py"}
+LAYERS = {"models/presets.py", "models/profiles.py", "admin/retention.py"}
 """These lay a section over a preset, a profile or the top level's section, which is where its defaults come from."""
-NOT_THE_CONFIG = ("evals/", "web/", "workflows/")
+NOT_THE_CONFIG = ("evals/", "api/http/", "workflows/")
 
 
 def test_a_config_with_every_default_written_is_the_same_config():

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from turnwire.testing import Call
-from turnwire_server.web.console.routes import PAGES
+from turnwire_server.api.http.console.routes import PAGES
 
 ROOT = Path(__file__).parents[2]
 STATIC = ROOT / "server/turnwire_server/web/console/static"

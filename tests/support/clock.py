@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from turnwire_server.clock import Clock
+from turnwire_server.util.clock import Clock
 
 
 class ManualClock(Clock):

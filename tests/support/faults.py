@@ -7,8 +7,8 @@ import grpc
 from tests.support.events import kind
 from turnwire import v1 as pb
 from turnwire.stubs import AsyncStubs
-from turnwire_server.errors import StoreUnavailable
 from turnwire_server.store.log import Log
+from turnwire_server.util.errors import StoreUnavailable
 
 LEASE = 5
 """The default, in seconds."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parent.parent / "mcp"
+FOLDER = Path(__file__).parent.parent / "tools/mcp"
 
 # The everything server listens on every interface, and does not say which port it was given.
 ON_LOOPBACK = """
@@ -88,7 +88,7 @@ class HttpServer:
 
 
 def odd_server(*quirks, **settings):
-    """Settings for tests/mcp/odd_server.py, which starts quickly and needs no Node.js."""
+    """Settings for tests/tools/mcp/odd_server.py, which starts quickly and needs no Node.js."""
     return {"command": sys.executable, "args": ["-S", str(FOLDER / "odd_server.py"), *quirks], **settings}
 
 

@@ -27,9 +27,9 @@ from tests.support.web import ANY_PORT, http_client
 from turnwire import Client, Tier, TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Usage
-from turnwire_server.errors import ConfigError
 from turnwire_server.telemetry import Telemetry, from_environment
 from turnwire_server.telemetry.gen_ai import GenAiTelemetry
+from turnwire_server.util.errors import ConfigError
 
 PRICES = """
 [models."scripted:m"]

@@ -7,9 +7,9 @@ import pytest
 
 from turnwire import v1 as pb
 from turnwire.testing import Failure
-from turnwire_server.errors import ConfigError
 from turnwire_server.models import presets
 from turnwire_server.testing import scripted_service
+from turnwire_server.util.errors import ConfigError
 
 pytestmark = pytest.mark.slow
 

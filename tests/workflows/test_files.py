@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from turnwire_server.config import load_config
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 STEP = '[[steps]]\nid = "a"\ntool = "calculator"\n'
 AGENT = '[[steps]]\nid = "a"\nprompt = "p"\nagent = '

@@ -92,7 +92,7 @@ def _explain(error: Exception) -> tuple[str, Exit]:
     from grpc import StatusCode
 
     from turnwire import TurnwireError
-    from turnwire_server.errors import ConfigError
+    from turnwire_server.util.errors import ConfigError
 
     match error:
         case ExceptionGroup():

@@ -5,7 +5,7 @@ from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.terminal import one_line, show, show_json
-from turnwire_server.wording import word
+from turnwire_server.util.wording import word
 
 
 async def activity(

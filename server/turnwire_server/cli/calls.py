@@ -9,8 +9,8 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, confirm, connect
 from turnwire_server.cli.listing import LIMIT, Json, Limit, Session, show_list
-from turnwire_server.errors import ConfigError
-from turnwire_server.wording import word
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.wording import word
 
 app = App(name="calls")
 CallSession = Annotated[str | None, Parameter(metavar="ID")]

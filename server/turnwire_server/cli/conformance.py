@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from turnwire_server.cli.terminal import Exit, show
 from turnwire_server.conformance.cases import CASES
 from turnwire_server.conformance.kit import open_kit
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 
 async def conformance(

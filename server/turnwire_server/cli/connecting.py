@@ -13,7 +13,7 @@ from turnwire import Client, Tls
 from turnwire_server.cli import logs
 from turnwire_server.cli.store_flags import McpConfig, StoreFlags, say_which
 from turnwire_server.cli.terminal import complain, note, show
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 if TYPE_CHECKING:
     from turnwire_server.config import Config

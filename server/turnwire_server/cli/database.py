@@ -7,12 +7,12 @@ from pathlib import Path
 
 from cyclopts import App
 
+from turnwire_server.admin.backup import back_up
+from turnwire_server.admin.copy import copy_store
 from turnwire_server.cli.store_flags import DEFAULT_STORE, StoreFlags, say_which
 from turnwire_server.cli.terminal import note, show
 from turnwire_server.store import hold, migrations
 from turnwire_server.store.address import DatabaseAddress
-from turnwire_server.store.backup import back_up
-from turnwire_server.store.copy import copy_store
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.opening import open_store
 

@@ -16,7 +16,7 @@ from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import embedded, load
 from turnwire_server.cli.terminal import Exit, Style, show
 from turnwire_server.cli.views import LiveView
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 PROMPT = "Look up order 7."
 STEER = "It arrived broken. Refund 4250 cents on order 7."

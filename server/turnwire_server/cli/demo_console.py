@@ -18,8 +18,8 @@ from turnwire.testing import ScriptedModel
 from turnwire_server.app import Server
 from turnwire_server.cli import demo_shop, logs
 from turnwire_server.cli.terminal import show
-from turnwire_server.clock import Clock
 from turnwire_server.config import Config, load_config
+from turnwire_server.util.clock import Clock
 
 DAYS = 14
 SECONDS_BETWEEN_CUSTOMERS = 20

@@ -21,10 +21,10 @@ from turnwire_server import evals
 from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, embedded, load, mcp_server_names
 from turnwire_server.cli.importing import import_tools
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
-from turnwire_server.errors import ConfigError
 from turnwire_server.evals.report import measure
 from turnwire_server.evals.suite import CONCURRENCY, TIMEOUT_SECONDS, Connect
 from turnwire_server.telemetry import from_environment
+from turnwire_server.util.errors import ConfigError
 
 app = App(name="eval")
 POSITIVE = Parameter(validator=Number(gt=0))

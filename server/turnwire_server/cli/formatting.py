@@ -10,8 +10,8 @@ from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
 from turnwire_server.session.pending import Wait, opened_by
-from turnwire_server.wording import attachment, duration, with_reason, word
-from turnwire_server.wording import count as count
+from turnwire_server.util.wording import attachment, duration, with_reason, word
+from turnwire_server.util.wording import count as count
 
 Line = tuple[str, Style]
 

@@ -9,8 +9,8 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json, show_table
-from turnwire_server.errors import ConfigError
-from turnwire_server.wording import with_reason, word
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.wording import with_reason, word
 
 
 async def health(

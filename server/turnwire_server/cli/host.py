@@ -16,8 +16,8 @@ from turnwire_server.cli.connecting import RemoteTarget, remote
 from turnwire_server.cli.following import on_stop_signals
 from turnwire_server.cli.importing import import_object, import_tools
 from turnwire_server.cli.terminal import Exit, complain, note, show
-from turnwire_server.errors import ConfigError
-from turnwire_server.wording import count
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.wording import count
 
 Reference = Annotated[str | None, Parameter(metavar="MODULE:NAME")]
 LOCAL_SERVER = RemoteTarget()

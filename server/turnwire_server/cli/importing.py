@@ -6,7 +6,7 @@ from typing import Any
 
 from turnwire import Tool
 from turnwire.tools import as_tool
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 
 def import_object(reference: str, flag: str = "") -> Any:

@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.terminal import note, show, show_json, show_table
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 app = App(name="kill-switch")
 Pattern = Annotated[str, Parameter(help="Tool names, with `*` and `?`. Quote it.")]

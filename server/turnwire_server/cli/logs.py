@@ -15,8 +15,8 @@ from typing import Literal
 from pydantic import BaseModel, SecretStr
 
 from turnwire_server.cli.terminal import complain, safe
-from turnwire_server.log_fields import fields_of, log_fields
-from turnwire_server.redaction import Redactor
+from turnwire_server.util.log_fields import fields_of, log_fields
+from turnwire_server.util.redaction import Redactor
 
 LogFormat = Literal["json", "text"]
 SHORTEST_SECRET = 6

@@ -9,9 +9,9 @@ from mcp.client.oauth import OAuthError
 from turnwire_server.cli.connecting import load
 from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, complain, note, show
-from turnwire_server.errors import ConfigError
 from turnwire_server.tools.mcp import oauth
 from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.util.errors import ConfigError
 
 app = App(name="mcp")
 Name = Annotated[str, Parameter(help="The server's name in the config or the MCP file.")]

@@ -13,7 +13,7 @@ from turnwire_server.cli.agent_flags import DEFAULT_AGENT, AgentFlags
 from turnwire_server.cli.connecting import EMBEDDED, Target
 from turnwire_server.cli.following import follow
 from turnwire_server.cli.terminal import Exit
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 MAX_INPUT_BYTES = 32 << 20
 

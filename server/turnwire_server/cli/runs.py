@@ -13,9 +13,9 @@ from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, LocalMcpConfig, T
 from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import LIMIT, Json, Limit, Session, show_list
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
-from turnwire_server.errors import ConfigError
 from turnwire_server.session.asides import is_aside
-from turnwire_server.wording import duration, request_settings, run_state, word
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.wording import duration, request_settings, run_state, word
 
 app = App(name="runs")
 State = Literal[

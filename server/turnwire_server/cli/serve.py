@@ -14,7 +14,7 @@ from cyclopts import Parameter
 
 from turnwire_server.cli.store_flags import DEFAULT_STORE, McpConfig, StoreFlags
 from turnwire_server.cli.terminal import show
-from turnwire_server.log_fields import log_fields
+from turnwire_server.util.log_fields import log_fields
 
 if TYPE_CHECKING:
     from turnwire_server.app import Server

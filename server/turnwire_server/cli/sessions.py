@@ -10,7 +10,7 @@ from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.export import export
 from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
-from turnwire_server.wording import word
+from turnwire_server.util.wording import word
 
 app = App(name="sessions")
 app.command(export)

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.terminal import note, show_json, show_table
-from turnwire_server.wording import count
+from turnwire_server.util.wording import count
 
 Day = Annotated[date | None, Parameter(metavar="YYYY-MM-DD")]
 

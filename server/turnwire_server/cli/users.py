@@ -11,7 +11,7 @@ from turnwire import Client
 from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.terminal import show
-from turnwire_server.wording import count
+from turnwire_server.util.wording import count
 
 app = App(name="users")
 _LISTS = {"memory": "memories", "proposed_memory": "proposedMemories", "activity": "activity", "usage": "usage"}

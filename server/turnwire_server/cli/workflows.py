@@ -8,13 +8,13 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from turnwire import v1 as pb
+from turnwire_server import schemas
 from turnwire_server.cli.connecting import EMBEDDED, LocalMcpConfig, Target, connect, load
 from turnwire_server.cli.following import follow
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, note, show, show_json, show_table
-from turnwire_server.errors import ConfigError
-from turnwire_server.tools import schemas
+from turnwire_server.util.errors import ConfigError
 
 app = App(name="workflows", help="List, check and start workflows.")
 Input = Annotated[str, Parameter(name="--input", metavar="JSON", help="An object, which expressions see as `input`.")]
@@ -35,7 +35,7 @@ def check(*paths: Path, config: ConfigFile = None, mcp_config: McpConfig = None)
     Args:
         paths: Files or folders. The default is those that the config names.
     """
-    from turnwire_server.workflows.triggers import describe
+    from turnwire_server.scheduling.triggers import describe
 
     loaded = load(config, mcp_config)
     workflows = loaded.model_copy(update={"workflows": paths or loaded.workflows}).load_workflows()

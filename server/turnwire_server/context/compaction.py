@@ -9,11 +9,11 @@ from functools import partial
 from pydantic import Field
 
 from turnwire import v1 as pb
-from turnwire_server import long_work
 from turnwire_server.context import summary, transcript
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
 from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, stub
-from turnwire_server.settings import Settings
+from turnwire_server.util import long_work
+from turnwire_server.util.settings import Settings
 
 LARGE_WINDOW = 512_000
 _MIN_SUMMARY_TOKENS = 150

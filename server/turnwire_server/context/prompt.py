@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from turnwire_server.folders import Unreadable, read_inside
 from turnwire_server.session.record_pb2 import PromptBlock
 from turnwire_server.skills.library import Skill
+from turnwire_server.util.folders import Unreadable, read_inside
 
 WORKSPACE_FILES = ("SOUL.md", "MEMORY.md", "HEARTBEAT.md")
 MAX_FILE_CHARACTERS = 20_000

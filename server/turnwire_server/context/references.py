@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from turnwire_server.context.tokens import clip, estimate_text
-from turnwire_server.folders import Unreadable, located, read_inside
+from turnwire_server.util.folders import Unreadable, located, read_inside
 
 MAX_REFERENCES = 32
 MAX_ENTRIES = 500

@@ -6,7 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.context import summary
 from turnwire_server.context.tokens import estimate, estimate_text
 from turnwire_server.session.compacted import CONTEXT_LABEL, is_note
-from turnwire_server.wording import short_name
+from turnwire_server.util.wording import short_name
 
 _MAX_CALLS = 50
 _EXPLANATION = (

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server import long_work
 from turnwire_server.context import transcript
 from turnwire_server.context.tokens import clip, estimate_text
+from turnwire_server.util import long_work
 
 Ask = Callable[[str, str], Awaitable[str | None]]
 """Gives the auxiliary model a system prompt and a text. None means that it failed."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from turnwire import v1 as pb
 from turnwire_server.context.tokens import clip, estimate_text
 from turnwire_server.session import documents
-from turnwire_server.wording import short_name
+from turnwire_server.util.wording import short_name
 
 USER = "User: "
 ASSISTANT = "Assistant: "

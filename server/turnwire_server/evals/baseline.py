@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import validate
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import validate
 
 
 class _Entry(BaseModel):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.evals.scenarios import Expectations
-from turnwire_server.wording import short_name
+from turnwire_server.util.wording import short_name
 
 EXCERPT_CHARACTERS = 200
 

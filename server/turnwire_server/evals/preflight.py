@@ -9,10 +9,10 @@ from turnwire import Client, TurnwireError
 from turnwire import v1 as pb
 from turnwire.options import HostedOptions
 from turnwire.tools import as_tool
-from turnwire_server.errors import ConfigError
+from turnwire_server import schemas
 from turnwire_server.evals.scenarios import Invocation, Scenario, unique_word
 from turnwire_server.evals.trial import READ_MEMORY, Options
-from turnwire_server.tools import schemas
+from turnwire_server.util.errors import ConfigError
 
 Offered = Mapping[str, pb.ToolDefinition]
 

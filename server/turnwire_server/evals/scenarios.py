@@ -8,10 +8,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from turnwire_server.admission.settings import BuiltinName
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import Settings, read_text, validate
-from turnwire_server.tools import schemas
+from turnwire_server import schemas
+from turnwire_server.policy.settings import BuiltinName
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import Settings, read_text, validate
 
 UNIQUE = "{{unique}}"
 MAX_PROBLEMS = 20

@@ -6,9 +6,9 @@ from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from turnwire_server.errors import ConfigError
 from turnwire_server.models.settings import ProviderSettings
-from turnwire_server.settings import validate
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import validate
 
 Preset = dict[str, Any]
 PRESETS: dict[str, Preset] = tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))

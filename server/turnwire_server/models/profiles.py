@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from turnwire_server.settings import Settings
+from turnwire_server.util.settings import Settings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ImageType = Literal["image/png", "image/jpeg", "image/gif", "image/webp"]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt, SecretStr, model_validator
 
 from turnwire_server.models.profiles import ModelProfile
-from turnwire_server.settings import FilePath, Secret, Settings
+from turnwire_server.util.settings import FilePath, Secret, Settings
 
 
 def _fits_a_header(secret: SecretStr) -> SecretStr:

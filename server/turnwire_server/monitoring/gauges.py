@@ -9,11 +9,11 @@ from typing import NoReturn
 from opentelemetry.metrics import Meter, Observation
 
 from turnwire import v1 as pb
-from turnwire_server.errors import StoreUnavailable
+from turnwire_server.api.health import READINESS, SCHEDULER
 from turnwire_server.monitoring.observed import Observed
-from turnwire_server.rpc.health import READINESS, SCHEDULER
-from turnwire_server.store import stats
+from turnwire_server.store.reports import stats
 from turnwire_server.telemetry import TENANT, enum_word
+from turnwire_server.util.errors import StoreUnavailable
 
 STATS_SECONDS = 5
 STATS_DEADLINE_SECONDS = 5

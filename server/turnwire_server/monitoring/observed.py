@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from turnwire_server.rpc.auth import Authenticator
-from turnwire_server.rpc.health import Health
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.health import Health
+from turnwire_server.live.journal import Journals
 from turnwire_server.store.hold import Hold
-from turnwire_server.store.journal import Journals
 from turnwire_server.tools.hosts.directory import Directory
 
 

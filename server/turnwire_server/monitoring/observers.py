@@ -6,8 +6,8 @@ from functools import partial
 from turnwire_server.monitoring.commits import trace_commit
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.monitoring.run_log import log_commit
-from turnwire_server.tasks import Tasks
 from turnwire_server.telemetry import Telemetry
+from turnwire_server.util.tasks import Tasks
 
 RenderMetrics = Callable[[], Awaitable[bytes]]
 

@@ -4,10 +4,10 @@ import logging
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.log_fields import log_fields
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import SessionRef
 from turnwire_server.telemetry import enum_word
+from turnwire_server.util.log_fields import log_fields
 
 logger = logging.getLogger(__name__)
 

@@ -1,16 +1,16 @@
 """What follows a commit: waking the scheduler, stopping abandoned sub-agents, and the hooks that observe."""
 
 from turnwire import v1 as pb
-from turnwire_server.admission.sub_agents import SubAgents
-from turnwire_server.loop.services import Services
+from turnwire_server.calls.services import Services
+from turnwire_server.runs.sub_agents import SubAgents
 from turnwire_server.scheduling.scheduler import Scheduler
+from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.content import message_of
 from turnwire_server.session.state import Run
-from turnwire_server.session.tiers import DELEGATE
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.runs import RunKey
-from turnwire_server.tasks import Tasks
+from turnwire_server.util.tasks import Tasks
 
 
 class AfterCommit:

@@ -8,26 +8,26 @@ from functools import partial
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.errors import Refused, StoreUnavailable
-from turnwire_server.fairness import FairSemaphore, Waiter
-from turnwire_server.loop.daily_quotas import DailyQuotaSpent
-from turnwire_server.loop.services import Services
-from turnwire_server.loop.worker import Worker
+from turnwire_server.calls.services import Services
+from turnwire_server.live.attempt import Attempt
+from turnwire_server.live.journal import Journal, Journals, StaleAttempt
 from turnwire_server.models.errors import RateLimited, ReplyTooLarge
 from turnwire_server.models.interface import ModelError
 from turnwire_server.plugins import Block
+from turnwire_server.policy.daily_quotas import DailyQuotaSpent
+from turnwire_server.runs.worker import Worker
 from turnwire_server.scheduling import retries
 from turnwire_server.scheduling.quarantine import Quarantine
 from turnwire_server.scheduling.settings import Retries
-from turnwire_server.session.changes import ABORTED, Ending, end_run, failed, schedule_retry
+from turnwire_server.session.changes.runs import ABORTED, Ending, end_run, failed, schedule_retry
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs
-from turnwire_server.store.attempt import Attempt
 from turnwire_server.store.hold import Hold
-from turnwire_server.store.journal import Journal, Journals, StaleAttempt
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.runs import RunKey
+from turnwire_server.util.errors import Refused, StoreUnavailable
+from turnwire_server.util.fairness import FairSemaphore, Waiter
 
 Workers = Mapping[pb.RunKind.ValueType, Callable[[Attempt, Services], Worker]]
 CLAIMS_AT_ONCE = 32

@@ -5,13 +5,13 @@ import logging
 from typing import NoReturn
 
 from turnwire import v1 as pb
-from turnwire_server.errors import StoreUnavailable
+from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts
 from turnwire_server.session import run_states
 from turnwire_server.store import runs
-from turnwire_server.store.journal import Journals
 from turnwire_server.store.runs import RunKey
-from turnwire_server.tasks import Tasks
+from turnwire_server.util.errors import StoreUnavailable
+from turnwire_server.util.tasks import Tasks
 
 POLL_SECONDS = 1.0
 logger = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from turnwire_server.fairness import FairSemaphore, Waiter
+from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.scheduling.retries import count
 from turnwire_server.session.state import Run
 from turnwire_server.store import runs
-from turnwire_server.store.journal import Journal, Journals
+from turnwire_server.util.fairness import FairSemaphore, Waiter
 
 CRASHES_BEFORE_ISOLATION = 2
 MAX_CRASHES_IN_ISOLATION = 3

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from turnwire_server.settings import PositiveSeconds, Seconds, Settings
+from turnwire_server.util.settings import PositiveSeconds, Seconds, Settings
 
 
 class Retries(Settings):

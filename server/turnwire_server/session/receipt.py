@@ -6,7 +6,7 @@ from decimal import Decimal
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
-from turnwire_server.wording import short_name
+from turnwire_server.util.wording import short_name
 
 STATUS_FIELDS = {number: short_name(pb.ToolStatus, number) for number in pb.ToolStatus.values()}
 STOP_KEYS = {number: short_name(pb.ModelStop, number) for number in pb.ModelStop.values()}

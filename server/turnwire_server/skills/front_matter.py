@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 _ENTRY = re.compile(r"""^["']?(\w[\w .-]*?)["']?[ \t]*[:：](.*(?:\n(?:[ \t#-].*)?$)*)""", re.MULTILINE)

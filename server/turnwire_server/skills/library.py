@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import read_text
 from turnwire_server.skills.front_matter import FrontMatter
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import read_text
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_DESCRIPTION_LENGTH = 2048

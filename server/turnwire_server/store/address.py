@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import from_environment
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import from_environment
 
 _MEANT_FOR_A_SERVER = re.compile(r"://|^\w\w+:.*@|\b(host|dbname|password)\s*=")
 _HOST = r"([\w.-]*|\[[\da-f:]+\])(:\d+)?"

@@ -9,9 +9,9 @@ import math
 from contextlib import suppress
 from typing import NoReturn
 
-from turnwire_server.errors import StoreUnavailable
-from turnwire_server.log_fields import log_fields
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.util.errors import StoreUnavailable
+from turnwire_server.util.log_fields import log_fields
 
 # It may exist before the migration that adds it, in a backup of format 1. It has at most one row.
 CREATE_TABLE = "CREATE TABLE IF NOT EXISTS dispatch_hold (reason TEXT NOT NULL, released_at DOUBLE PRECISION)"

@@ -5,11 +5,11 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 
 from turnwire import v1 as pb
-from turnwire_server.errors import over_limit
 from turnwire_server.session.transaction import Denial, LimitCheck
-from turnwire_server.store import audit
 from turnwire_server.store.databases.base import Connection, Database, Row
+from turnwire_server.store.reports import audit
 from turnwire_server.store.runs import IS_LIVE
+from turnwire_server.util.errors import over_limit
 
 MAX_SWITCHES = 256
 

@@ -5,24 +5,13 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
-from turnwire_server.errors import Refused, not_found
-from turnwire_server.fairness import FairSemaphore, Waiter
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import (
-    activity,
-    audit,
-    calls,
-    limits,
-    request_ids,
-    run_lists,
-    runs,
-    search,
-    session_keys,
-    shared_content,
-    usage,
-)
+from turnwire_server.store import limits, request_ids, runs, session_keys, shared_content, waits
 from turnwire_server.store.databases.base import Connection, Database, Row
+from turnwire_server.store.reports import activity, audit, run_lists, search, usage
+from turnwire_server.util.errors import Refused, not_found
+from turnwire_server.util.fairness import FairSemaphore, Waiter
 
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
@@ -171,7 +160,7 @@ class Log:
             await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
             if run.info.metadata and tx.committed.find_run(run.id) is None:
                 await run_lists.index_metadata(connection, [(key.tenant, run.info)])
-        await calls.update(connection, key.session_id, tx.committed, tx.state)
+        await waits.update(connection, key.session_id, tx.committed, tx.state)
         if tx.max_live_runs is not None:
             await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
         if tx.limit_checks:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from hashlib import sha256
 
-from turnwire_server.errors import over_limit
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.util.errors import over_limit
 
 MAX_KEY_CHARACTERS = 64
 MAX_TEXT_CHARACTERS = 1000

@@ -1,10 +1,11 @@
 """The tables. A released migration never changes: a new format is a new entry at the end."""
 
-from turnwire_server.errors import ConfigError
 from turnwire_server.session.record_pb2 import Records
-from turnwire_server.store import calls, hold, run_lists, usage
+from turnwire_server.store import hold, waits
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.reports import run_lists, usage
 from turnwire_server.store.runs import IS_LIVE
+from turnwire_server.util.errors import ConfigError
 
 # BYTEA and DOUBLE PRECISION are PostgreSQL's names, which SQLite accepts too.
 _FIRST = (
@@ -100,7 +101,7 @@ _SECOND = (
     "CREATE TABLE definition_uses (session_id TEXT NOT NULL, digest BYTEA NOT NULL, PRIMARY KEY (session_id, digest))",
     "CREATE INDEX definition_uses_by_digest ON definition_uses (digest)",
     "CREATE TABLE snapshots (session_id TEXT PRIMARY KEY, version BYTEA NOT NULL, data BYTEA NOT NULL)",
-    # What runs are listed by. `sort_key` orders them by time: see store/run_lists.py.
+    # What runs are listed by. `sort_key` orders them by time: see store/reports/run_lists.py.
     "ALTER TABLE runs ADD COLUMN sort_key TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN user_key TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN name TEXT NOT NULL DEFAULT ''",
@@ -183,7 +184,7 @@ async def migrate(database: Database, *, to: int = FORMAT, only_if_empty: bool =
                 await connection.execute(statement.replace(" TEXT", text))
             await connection.execute("INSERT INTO turnwire_format (version) VALUES ($1)", version)
         if found == 1:
-            await calls.add_from_format_1(connection)
+            await waits.add_from_format_1(connection)
             await run_lists.add_from_format_1(connection)
             await usage.add_from_format_1(connection)
             await _date_idle_sessions(connection)

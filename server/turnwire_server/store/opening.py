@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import FORMAT, migrate, stored_format
+from turnwire_server.util.errors import ConfigError, StoreUnavailable
 
 if TYPE_CHECKING:
     from turnwire_server.store.databases.postgres import PostgresDatabase

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from turnwire_server.errors import invalid
 from turnwire_server.store.databases.base import Database, Row
+from turnwire_server.util.errors import invalid
 
 MAX_PAGE_BYTES = 1 << 20
 SESSION_OF_USER = "session_id IN (SELECT session_id FROM sessions WHERE user_key = ?)"

@@ -3,9 +3,9 @@
 from grpc import StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.errors import Refused
 from turnwire_server.session.transaction import Request
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.util.errors import Refused
 
 KEPT_SECONDS = 24 * 3600
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.errors import conflict, not_found
 from turnwire_server.session import run_states
 from turnwire_server.session.state import Run
 from turnwire_server.store.databases.base import Connection, Database, for_ids
-from turnwire_server.store.run_lists import described, sort_key
+from turnwire_server.store.reports.run_lists import described, sort_key
+from turnwire_server.util.errors import conflict, not_found
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 """An SQL condition on the table of runs."""

@@ -1,12 +1,12 @@
 """Reads sessions, their messages and their blobs."""
 
 from turnwire import v1 as pb
-from turnwire_server.errors import invalid, not_found
 from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
 from turnwire_server.store.databases.base import Database, for_ids
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
+from turnwire_server.util.errors import invalid, not_found
 
 DELETED = -1
 

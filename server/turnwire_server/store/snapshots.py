@@ -12,11 +12,11 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
-from turnwire_server.errors import StoreUnavailable
 from turnwire_server.session import calls, run_states, waits
 from turnwire_server.session import state as state_module
 from turnwire_server.session.state import SessionState
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.util.errors import StoreUnavailable
 
 EVENTS_BETWEEN_RUNS = 200
 EVENTS_WITHIN_A_RUN = 5000

@@ -5,9 +5,9 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.errors import conflict, forbidden
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.note_pb2 import Registration
+from turnwire_server.util.errors import conflict, forbidden
 
 KEPT_SECONDS = 30 * 86400
 """For a private toolset, and for the revision of a host instance, after it last registered."""

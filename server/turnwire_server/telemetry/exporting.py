@@ -11,9 +11,9 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from turnwire_server.errors import ConfigError
 from turnwire_server.telemetry import Telemetry, exporters
 from turnwire_server.telemetry.gen_ai import GenAiTelemetry
+from turnwire_server.util.errors import ConfigError
 
 
 def start_exporting(serving: bool) -> Telemetry:

@@ -11,9 +11,9 @@ from typing import Any
 
 import orjson
 
+from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES
-from turnwire_server.models.schema_dialects import Schema, adapted, plain_name, resolve
-from turnwire_server.tools import schemas
+from turnwire_server.schemas.dialects import Schema, adapted, plain_name, resolve
 
 _MAY_HOLD_JSON = re.compile(r'(?<!\\)"(?: |\\[nrt]){0,16}[\[{]')
 _ANYTHING: Schema = {}

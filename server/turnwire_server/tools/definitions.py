@@ -1,9 +1,9 @@
 """What a tool's definition means, and whether it is a valid one."""
 
 from turnwire import v1 as pb
-from turnwire_server.errors import invalid, over_limit
-from turnwire_server.session.tiers import BY_RISK
-from turnwire_server.tools import schemas
+from turnwire_server import schemas
+from turnwire_server.session.bound_tools import BY_RISK
+from turnwire_server.util.errors import invalid, over_limit
 
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 128

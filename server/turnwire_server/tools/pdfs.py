@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from turnwire import v1 as pb
-from turnwire_server.errors import invalid, over_limit
 from turnwire_server.session.documents import describe, documents_in, is_pdf
+from turnwire_server.util.errors import invalid, over_limit
 
 MAX_PDFS = 20
 """In one request, or one tool's result."""

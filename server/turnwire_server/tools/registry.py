@@ -10,11 +10,11 @@ from typing import Any
 import orjson
 
 from turnwire import v1 as pb
+from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
+from turnwire_server.session.bound_tools import offered
 from turnwire_server.session.calls import INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.session.tiers import offered
-from turnwire_server.tools import schemas
 from turnwire_server.tools.arguments import restored
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 

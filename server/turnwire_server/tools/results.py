@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from turnwire import v1 as pb
+from turnwire_server import schemas
 from turnwire_server.session import documents
-from turnwire_server.tools import schemas
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 MAX_CHARACTERS = 100_000

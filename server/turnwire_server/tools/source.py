@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.live.attempt import Attempt
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.store.attempt import Attempt
 
 
 def new_token(session_id: str) -> str:

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, field_validator
 
-from turnwire_server.admission.caller import DEFAULT_TENANT
-from turnwire_server.settings import Secret, Settings
-from turnwire_server.store.activity import TYPES, ActivityType, Selection
+from turnwire_server.policy.caller import DEFAULT_TENANT
+from turnwire_server.store.reports.activity import TYPES, ActivityType, Selection
+from turnwire_server.util.settings import Secret, Settings
 
 _SECRET = re.compile(r"whsec_(?:[A-Za-z0-9+/]{4}){4,}(?:[A-Za-z0-9+/]{2,3}={0,2})?")
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from turnwire_server.tools import schemas
+from turnwire_server import schemas
 from turnwire_server.workflows import loop_cost
 
 if TYPE_CHECKING:

@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from turnwire import v1 as pb
-from turnwire_server.admission import agents, validation
-from turnwire_server.admission.caller import DEFAULT_TENANT
-from turnwire_server.admission.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
-from turnwire_server.errors import ConfigError, Refused
-from turnwire_server.settings import read_toml, validate
-from turnwire_server.tools import builtins, schemas
-from turnwire_server.tools.settings import TierName
+from turnwire_server import schemas
+from turnwire_server.policy import agents, validation
+from turnwire_server.policy.caller import DEFAULT_TENANT
+from turnwire_server.policy.rules import TierName
+from turnwire_server.policy.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
+from turnwire_server.tools import builtins
+from turnwire_server.util.errors import ConfigError, Refused
+from turnwire_server.util.settings import read_toml, validate
 from turnwire_server.workflows import expressions, schedule
 from turnwire_server.workflows.steps import AGENT_PREFIX, Procedure, Step, at
 

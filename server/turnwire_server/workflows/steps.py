@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from turnwire_server.settings import Settings
+from turnwire_server.util.settings import Settings
 from turnwire_server.workflows import expressions
 
 MAX_STEPS = 200

@@ -12,8 +12,8 @@ from turnwire_server.cli.doctor import model_checks, setup_checks
 from turnwire_server.cli.doctor.findings import Finding
 from turnwire_server.cli.store_flags import DEFAULT_STORE, McpConfig, StoreFlags
 from turnwire_server.cli.terminal import Exit, Style, one_line, show
-from turnwire_server.errors import ConfigError
-from turnwire_server.wording import count
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.wording import count
 
 _STYLES: dict[str, Style] = {"ok": "green", "warning": "yellow", "problem": "red"}
 

@@ -9,17 +9,17 @@ import httpx
 from turnwire import v1 as pb
 from turnwire_server.cli.doctor.findings import Finding
 from turnwire_server.cli.doctor.setup_checks import config_problems
-from turnwire_server.clock import Clock
 from turnwire_server.config import Config
-from turnwire_server.errors import ConfigError, Refused
-from turnwire_server.ids import new_id
-from turnwire_server.models.catalog import Models
-from turnwire_server.models.fitting import RequestFitter
+from turnwire_server.models.fitting.fitter import RequestFitter
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, ToolSpec, Turn
-from turnwire_server.models.key_pool import Key
-from turnwire_server.models.model import Model
+from turnwire_server.models.keys.pool import Key
+from turnwire_server.models.routing.catalog import Models
+from turnwire_server.models.routing.model import Model
 from turnwire_server.session.content import calls_of, text_of
 from turnwire_server.session.record_pb2 import Reduction
+from turnwire_server.util.clock import Clock
+from turnwire_server.util.errors import ConfigError, Refused
+from turnwire_server.util.ids import new_id
 
 REPLY_SECONDS = 120
 LISTING_SECONDS = 5

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator
 
-from turnwire_server.admission.caller import DEFAULT_TENANT
 from turnwire_server.cli.doctor.findings import Finding
 from turnwire_server.config import Config
-from turnwire_server.tools.near_misses import near_misses
+from turnwire_server.policy.caller import DEFAULT_TENANT
+from turnwire_server.policy.near_misses import near_misses
 
 
 def check_rules(config: Config, mcp_tools: Collection[str], hosted: dict[str, set[str]]) -> Iterator[Finding]:

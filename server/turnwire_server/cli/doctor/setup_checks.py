@@ -7,14 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from turnwire_server.api.auth.certificates import TlsFiles
 from turnwire_server.app import Server
 from turnwire_server.cli.doctor.findings import Finding
 from turnwire_server.cli.doctor.rule_checks import check_rules
 from turnwire_server.config import Config
 from turnwire_server.context import skills
-from turnwire_server.errors import ConfigError
 from turnwire_server.plugins import Plugins
-from turnwire_server.rpc.certificates import TlsFiles
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store import toolsets
 from turnwire_server.store.address import DatabaseAddress
@@ -23,7 +22,8 @@ from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import FORMAT, stored_format
 from turnwire_server.store.opening import open_store
 from turnwire_server.tools.mcp.source import McpSource
-from turnwire_server.wording import count
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.wording import count
 
 if TYPE_CHECKING:
     from turnwire_server.store.databases.postgres import PostgresDatabase

@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.export.recording import RecordedRun, read_runs
 from turnwire_server.cli.terminal import note, show
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 _IMPORTABLE = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+")
 
@@ -72,7 +72,7 @@ def _show_scenarios(runs: list[RecordedRun]) -> None:
 
 
 def _scenario(run: RecordedRun) -> dict[str, object]:
-    from turnwire_server.admission.settings import BuiltinName
+    from turnwire_server.policy.settings import BuiltinName
 
     succeeded = sorted({result.tool_name for result in run.results.values() if result.status == pb.TOOL_STATUS_OK})
     return {

@@ -8,12 +8,12 @@ from typing import Any
 from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import call_statuses
-from turnwire_server.admission.agents import DEFAULT_MAX_STEPS
+from turnwire_server import schemas
 from turnwire_server.cli.export.recording import ModelCall, RecordedRun
+from turnwire_server.policy.agents import DEFAULT_MAX_STEPS
 from turnwire_server.session.calls import INTENT
 from turnwire_server.session.content import calls_of
-from turnwire_server.tools import schemas
-from turnwire_server.wording import word
+from turnwire_server.util.wording import word
 
 INDENT = "    "
 ENOUGH_FAILURES = 20

@@ -5,7 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from turnwire_server.cli.terminal import show
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 
 def init(name: Path, /) -> None:

@@ -20,7 +20,7 @@ from turnwire_server.models.adapters.anthropic import MessagesParser, image_part
 from turnwire_server.models.adapters.stream_parser import Json, is_object
 from turnwire_server.models.errors import LONGEST_WAIT_SECONDS, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
-from turnwire_server.models.key_pool import Key
+from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.settings import ProviderSettings
 from turnwire_server.session import documents
 

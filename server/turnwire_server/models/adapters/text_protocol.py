@@ -13,7 +13,7 @@ from turnwire_server.models.adapters.json_members import members
 from turnwire_server.models.adapters.stream_parser import MAX_BLOCKS
 from turnwire_server.models.errors import ReplyTooLarge
 from turnwire_server.models.interface import Listener, ModelRequest, Reply, ToolSpec, Turn
-from turnwire_server.wording import short_name
+from turnwire_server.util.wording import short_name
 
 Complete = Callable[[ModelRequest, Listener], Awaitable[Reply]]
 

@@ -9,12 +9,12 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from turnwire import v1 as pb
-from turnwire_server.clock import Clock
 from turnwire_server.models.adapters.connections import Connections, proxy_for
 from turnwire_server.models.adapters.stream_parser import StreamParser
 from turnwire_server.models.errors import classify_response
 from turnwire_server.models.interface import ModelError, Reply
 from turnwire_server.models.settings import ProviderSettings
+from turnwire_server.util.clock import Clock
 
 Headers = CIMultiDict[str]
 

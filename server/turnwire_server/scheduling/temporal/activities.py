@@ -7,12 +7,12 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from turnwire import v1 as pb
+from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
 from turnwire_server.scheduling.temporal.workflows import DELIVER, KEEP_TIME, RunIds
-from turnwire_server.store.journal import Journals
+from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.store.runs import RunKey
-from turnwire_server.tasks import Tasks
-from turnwire_server.workflows.triggers import Triggers
+from turnwire_server.util.tasks import Tasks
 
 LONGEST_WAIT_SECONDS = 3600
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import TLSConfig
 
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
-from turnwire_server.settings import read_text
+from turnwire_server.util.settings import read_text
 
 RPC_TIMEOUT = timedelta(seconds=5)
 

@@ -1,11 +1,11 @@
 """Imports the Temporal scheduler only when a config asks for it, since its library is an optional extra."""
 
-from turnwire_server.errors import ConfigError
+from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
-from turnwire_server.store.journal import Journals
-from turnwire_server.workflows.triggers import Triggers
+from turnwire_server.scheduling.triggers import Triggers
+from turnwire_server.util.errors import ConfigError
 
 
 def temporal_scheduler(

@@ -16,19 +16,19 @@ from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from turnwire import v1 as pb
-from turnwire_server.errors import Refused, StoreUnavailable
-from turnwire_server.fairness import FairSemaphore, Waiter
+from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.connecting import RPC_TIMEOUT, connect, load_tls
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.scheduling.temporal.workflows import RunIds, RunWorkflow, ScheduleWorkflow
+from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.session import run_states
 from turnwire_server.store import runs
-from turnwire_server.store.journal import Journals
 from turnwire_server.store.runs import RunKey
-from turnwire_server.tasks import Tasks
-from turnwire_server.workflows.triggers import Triggers
+from turnwire_server.util.errors import Refused, StoreUnavailable
+from turnwire_server.util.fairness import FairSemaphore, Waiter
+from turnwire_server.util.tasks import Tasks
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
 """How long a dead replica can hold up a workflow."""

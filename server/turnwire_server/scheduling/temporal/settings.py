@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from turnwire_server.settings import FilePath, Secret, Settings
+from turnwire_server.util.settings import FilePath, Secret, Settings
 
 
 class TemporalSettings(Settings):

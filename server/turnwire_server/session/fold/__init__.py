@@ -6,7 +6,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from turnwire_server.session import guards, run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.fold import calls, history, resolutions, runs, steps, waits
+from turnwire_server.session.fold import calls, history, results, runs, steps, waits
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import Run, SessionState
@@ -25,7 +25,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
     "compacted": history.history_compacted,
     "todos_changed": history.todos_changed,
     "skills_changed": history.skills_changed,
-    "tool_returned": resolutions.tool_returned,
+    "tool_returned": results.tool_returned,
     "forked": lambda state, record: None,
 }
 """Events that need no run. A result can come after its run, so `tool_returned` finds its own wait, if it has one."""
@@ -53,8 +53,8 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "tool_ended": calls.tool_ended,
     **dict.fromkeys(WAIT_KINDS, waits.opened),
     **dict.fromkeys(ANSWER_ID_FIELDS, waits.answered),
-    "call_unknown": resolutions.call_unknown,
-    "call_settled": resolutions.call_settled,
+    "call_unknown": results.call_unknown,
+    "call_settled": results.call_settled,
     "warning": history.warning,
 }
 """Events of a run that has not ended."""

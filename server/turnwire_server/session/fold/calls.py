@@ -3,10 +3,10 @@
 from hashlib import sha256
 
 from turnwire import v1 as pb
-from turnwire_server.session import receipt, tiers
+from turnwire_server.session import bound_tools, receipt
 from turnwire_server.session.calls import CALL_MOVES, SENT, Call
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.fold import resolutions
+from turnwire_server.session.fold import results
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import Repeats, Run, SessionState, remember, shallow_copy
@@ -66,7 +66,7 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     if result.status != pb.TOOL_STATUS_OK and _was_told_to_stop(state, run, call, result.status):
         remember(state.cancelled_tokens, call.token, None)
     if result.status == pb.TOOL_STATUS_UNKNOWN or run.waits:
-        resolutions.call_ended(state, run, call, was_sent, now)
+        results.call_ended(state, run, call, was_sent, now)
     if not ended.invalid and result.status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
         _count_repeat(run, call, result)
 
@@ -76,7 +76,7 @@ def _was_told_to_stop(state: SessionState, run: Run, call: Call, status: pb.Tool
     if not call.token or call.wait_id == call.id:
         return False
     was_cancelled = status in (pb.TOOL_STATUS_UNKNOWN, pb.TOOL_STATUS_ABORTED) and state.stopping()
-    is_abortable = tiers.is_abortable(run.tools[call.tool_name].definition)
+    is_abortable = bound_tools.is_abortable(run.tools[call.tool_name].definition)
     return is_abortable and (was_cancelled or status == pb.TOOL_STATUS_TIMEOUT)
 
 

@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
 from turnwire_server.session.calls import Call
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
-from turnwire_server.session.fold import old_notes, resolutions
+from turnwire_server.session.fold import old_notes, results
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.fold.steps import begin_workaround
 from turnwire_server.session.record_pb2 import Record
@@ -24,7 +24,7 @@ def message_added(state: SessionState, record: Record) -> None:
     if run is not None and run.id == record.event.run_id:
         _take_into_run(run, message)
     if record.call_id:
-        resolutions.late_result_told(state, record.call_id)
+        results.late_result_told(state, record.call_id)
     if message.label == compacted.CONTEXT_LABEL:
         is_typed = record.HasField("context_note")
         note = record.context_note if is_typed else old_notes.read(message, state.briefing.situation)

@@ -3,7 +3,7 @@
 from copy import copy
 
 from turnwire import v1 as pb
-from turnwire_server.session import guards, resolvable, tiers
+from turnwire_server.session import bound_tools, call_messages, guards
 from turnwire_server.session.fold.calls import move
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record
@@ -17,13 +17,13 @@ def opened(state: SessionState, run: Run, record: Record) -> None:
     call_id = record.call_id or record.sub_agent_call.own_call_id or request.call_id
     wait = Wait(kind, getattr(request, WAIT_KINDS[kind].id_field), call_id, request, record.tool_id)
     if not wait.tool_id and (tool := run.tools.get(request.tool_name)):
-        wait = wait._replace(tool_id=tiers.tool_id(tool))  # Formats 1 and 2 have only its name.
+        wait = wait._replace(tool_id=bound_tools.tool_id(tool))  # Formats 1 and 2 have only its name.
     if not wait.is_mirrored:
         move(run, call_id, kind).wait_id = wait.id
     if kind == APPROVAL:
         wait = wait._replace(guard_causes=state.guards.get(request.tool_name, frozenset()))
     elif kind == RESULT:
-        call = resolvable.logged_in(record, request) or resolvable.describe(run, run.calls[call_id], request)
+        call = call_messages.logged_in(record, request) or call_messages.describe(run, run.calls[call_id], request)
         supplied_early = run.waits.get(wait.id)
         wait = wait._replace(resolvable=call, answer=supplied_early and supplied_early.answer)
     run.waits[wait.id] = wait

@@ -12,13 +12,13 @@ from typing import Any, Literal, NoReturn, Self
 
 import asyncpg
 
-from turnwire_server.errors import ConfigError, StoreUnavailable
 from turnwire_server.store.databases import postgres_url
 from turnwire_server.store.databases.base import Connection, Result, Row
 from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.databases.postgres_url import PostgresUrl
 from turnwire_server.store.note_pb2 import Grown, Note, Notes
-from turnwire_server.tasks import Tasks
+from turnwire_server.util.errors import ConfigError, StoreUnavailable
+from turnwire_server.util.tasks import Tasks
 
 POOL_SIZE = 12
 CLOSE_SECONDS = 5

@@ -5,7 +5,7 @@ import ssl
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
-from turnwire_server.errors import ConfigError
+from turnwire_server.util.errors import ConfigError
 
 CONNECT_SECONDS = 5
 _FOR_THE_DRIVER = {

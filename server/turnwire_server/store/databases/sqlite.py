@@ -14,10 +14,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from turnwire_server.errors import ConfigError, StoreUnavailable, conflict
 from turnwire_server.store.databases import sqlite_space
 from turnwire_server.store.databases.base import Connection, Result, Row
 from turnwire_server.store.databases.bus import Bus
+from turnwire_server.util.errors import ConfigError, StoreUnavailable, conflict
 
 LOCK_WAIT_SECONDS = 10
 UPKEEP_WAIT_SECONDS = 0.2

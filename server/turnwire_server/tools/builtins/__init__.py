@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.errors import Refused, StoreUnavailable
 from turnwire_server.store.memories import Memories
 from turnwire_server.tools.builtins import activate_skill, calculator, memory, read_skill_file, session_search, todo
 from turnwire_server.tools.source import Answered, Delivery, Source, text_answer
+from turnwire_server.util.errors import Refused, StoreUnavailable
 
 DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
     tool.DEFINITION.name: tool.DEFINITION

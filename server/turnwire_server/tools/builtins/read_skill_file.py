@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from turnwire_server.folders import Unreadable, located, read_inside
 from turnwire_server.skills.library import load_skills
 from turnwire_server.tools.builtins.activate_skill import no_such_skill
 from turnwire_server.tools.builtins.definition import define
 from turnwire_server.tools.source import Answered, text_answer
+from turnwire_server.util.folders import Unreadable, located, read_inside
 
 MAX_CHARACTERS = 90_000
 MAX_LISTED = 200

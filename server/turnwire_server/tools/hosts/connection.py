@@ -5,13 +5,13 @@ import time
 from collections import deque
 
 from turnwire import v1 as pb
-from turnwire_server.errors import over_limit
-from turnwire_server.ids import new_id
+from turnwire_server.live.journal import Journal
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.store.journal import Journal
 from turnwire_server.store.note_pb2 import Registration
 from turnwire_server.tools.hosts.versions import takes_calls_of
 from turnwire_server.tools.source import Lost, Unreachable
+from turnwire_server.util.errors import over_limit
+from turnwire_server.util.ids import new_id
 
 MAX_UNSENT_FRAMES = 20_000
 SHARED_FRAME_BYTES = 16 << 10

@@ -15,18 +15,18 @@ from contextlib import contextmanager, suppress
 from cachetools import TTLCache
 
 from turnwire import v1 as pb
-from turnwire_server.ids import new_id
+from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store import hold
 from turnwire_server.store.databases.bus import Bus
-from turnwire_server.store.journal import Journal, Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Answer, Deliver, Note, Registration, Seek
-from turnwire_server.tasks import Tasks
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import Delivery, HandedBack, Lost, Outcome, Unreachable
+from turnwire_server.util.ids import new_id
+from turnwire_server.util.tasks import Tasks
 
 REPEAT_SECONDS = 1
 MAX_UNREAD_ANSWERS = 256

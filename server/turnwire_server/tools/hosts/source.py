@@ -7,17 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.errors import Refused, StoreUnavailable, not_found
-from turnwire_server.ids import new_id
+from turnwire_server.live.journal import Journals
+from turnwire_server.session.bound_tools import is_idempotent
 from turnwire_server.session.calls import has_output
+from turnwire_server.session.changes.results import add_host_result
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.session.resolutions import add_host_result
-from turnwire_server.session.tiers import is_idempotent
 from turnwire_server.store import hold, sessions, toolsets
-from turnwire_server.store.journal import Journals
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
-from turnwire_server.tasks import Tasks
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import HOST_WENT_AWAY, Relay
@@ -34,6 +31,9 @@ from turnwire_server.tools.source import (
     Unsure,
     session_of_token,
 )
+from turnwire_server.util.errors import Refused, StoreUnavailable, not_found
+from turnwire_server.util.ids import new_id
+from turnwire_server.util.tasks import Tasks
 
 MAX_PROGRESS_LENGTH = 4096
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from turnwire import v1 as pb
-from turnwire_server.store.live.feeds import EventBatch, Feeds
+from turnwire_server.live.feeds import EventBatch, Feeds
 
 QUIET_SECONDS = 1
 """Longer than it takes to find a host on another replica."""

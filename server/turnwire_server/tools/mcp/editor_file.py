@@ -12,11 +12,11 @@ from typing import Any
 from dotenv.parser import parse_stream
 from pydantic import BaseModel, SecretStr
 
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import read_text, validate
 from turnwire_server.tools.mcp import jsonc
 from turnwire_server.tools.mcp.editor_variables import Variables, project_of
 from turnwire_server.tools.mcp.settings import McpServerSettings, OAuthSettings
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import read_text, validate
 
 _SPELLINGS = {"serverUrl": "url", "httpUrl": "url", "auth": "oauth", "transport": "type", "transportType": "type"}
 _TYPES = ("stdio", "local", "http", "streamablehttp", "remote", "sse")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turnwire_server.errors import ConfigError
-from turnwire_server.settings import read_text
+from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.settings import read_text
 
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*(?s:.*?)\*/")

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
-from turnwire_server.redaction import Redactor
-from turnwire_server.settings import FilePath, PositiveSeconds, Secret, Settings, from_environment
+from turnwire_server.util.redaction import Redactor
+from turnwire_server.util.settings import FilePath, PositiveSeconds, Secret, Settings, from_environment
 
 SHORTEST_SECRET = 8
 """A server's environment also holds plain settings, such as "true", which its messages must keep."""

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from turnwire import v1 as pb
+from turnwire_server.session.bound_tools import MCP, is_idempotent
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.session.tiers import MCP, is_idempotent
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import Delivery, Lost, Outcome, Source, Stopped, Unreachable, text_answer
 

@@ -1,0 +1,1 @@
+"""Work on a whole store or a whole user: backups, copies, exports, erasure and retention."""

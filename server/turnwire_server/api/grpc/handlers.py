@@ -1,0 +1,107 @@
+"""Serves the API's handlers over gRPC, and turns their refusals into statuses."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import grpc
+from google.protobuf import any_pb2, message_factory
+from google.protobuf.message import DecodeError, Message
+from google.rpc import error_details_pb2, status_pb2
+
+from turnwire_server.api.api import Api, Rpc
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.refusals import FAULTS, as_refused, error_info, refusal_of
+from turnwire_server.policy.caller import Scope
+from turnwire_server.util import long_work
+from turnwire_server.util.errors import Refused, invalid
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
+Request = TypeVar("Request", bound=Message)
+FIRST_FRAME_SECONDS = 120
+_HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+def needs(*any_of: Scope) -> Callable[[Method], Method]:
+    """Marks an RPC's handler with the scopes of which its caller must have one.
+
+    A handler takes the caller, then the request unless it reads a stream, then the context if it writes one.
+    """
+
+    def mark(method: Method) -> Method:
+        vars(method)["scopes"] = any_of
+        return method
+
+    return mark
+
+
+async def first_frame(context: Context, kind: type[Request]) -> Request:
+    """Reads a stream's first request. It is empty if the client has sent none."""
+    try:
+        async with asyncio.timeout(FIRST_FRAME_SECONDS):
+            return await parse(kind, await context.read() or b"")
+    except TimeoutError:
+        problem = f"no first frame came within {FIRST_FRAME_SECONDS:g} s"
+        raise Refused(grpc.StatusCode.DEADLINE_EXCEEDED, "NO_FIRST_FRAME", problem) from None
+
+
+async def parse(kind: type[Request], data: bytes) -> Request:
+    """Decodes a request. gRPC would do so before the credentials are checked, and fail as UNKNOWN with a traceback."""
+    try:
+        return await long_work.run(partial(kind.FromString, data))
+    except DecodeError:
+        raise invalid("request", f"it is not a {kind.DESCRIPTOR.full_name}, or has text that is not UTF-8") from None
+
+
+def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> list[str]:
+    """Adds every RPC of the API to the server, and returns the services' full names."""
+    services: dict[str, dict[str, Any]] = {}
+    for rpc in api.rpcs:
+        method = rpc.descriptor
+        handlers = services.setdefault(method.containing_service.full_name, {})
+        handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](
+            _grpc_handler(api, rpc, authenticator),
+            response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
+        )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
+    return list(services)
+
+
+def _grpc_handler(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
+    reads = rpc.descriptor.client_streaming
+    writes = rpc.descriptor.server_streaming
+
+    async def handle(request: bytes, context: Context) -> Any:
+        try:
+            header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
+            caller = await authenticator.caller(
+                cast(str | None, header), context.peer_identities() or (), context.peer()
+            )
+            if reads:
+                return await api.call_bidirectional(caller, rpc, context)
+            api.authorize(caller, rpc)
+            return await api.call(caller, await parse(rpc.request_type, request), context if writes else None)
+        except grpc.aio.BaseError:
+            return None  # The client has gone.
+        except FAULTS as fault:
+            error = as_refused(fault)
+        refusal = refusal_of(error)
+        detail = any_pb2.Any()
+        detail.Pack(error_info(error))
+        status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])
+        if error.retry_after is not None:
+            status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after}))
+        # The plain trailers are for clients that have no google.rpc messages.
+        trailers = {"turnwire-reason": error.reason, "turnwire-field": error.field}
+        trailers["turnwire-retry-after"] = str(error.retry_after or "")
+        rich = ("grpc-status-details-bin", status.SerializeToString())
+        await context.abort(error.code, refusal.message, (rich, *(each for each in trailers.items() if each[1])))
+        return None
+
+    return handle

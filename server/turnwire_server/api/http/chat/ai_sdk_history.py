@@ -1,0 +1,104 @@
+"""A chat's stored conversation as the AI SDK's `UIMessage`s, for a page that has just loaded."""
+
+from base64 import b64encode
+from typing import Any
+
+from turnwire import v1 as pb
+from turnwire_server.api.http.chat.chats import Chat
+from turnwire_server.api.http.chat.drafts import texts_in
+from turnwire_server.api.http.chat.event_writer import for_javascript
+from turnwire_server.api.http.chat.replies import shown_id
+from turnwire_server.session.content import calls_of, message_of, text_of
+from turnwire_server.session.pending import Pending
+
+Json = dict[str, Any]
+
+
+async def ui_messages(chat: Chat) -> list[Json]:
+    history = _History()
+    await chat.read(history.add)
+    for part, blob in history.blobs:
+        data = await chat.blob(blob)
+        is_text = blob.media_type == "text/plain" and not blob.HasField("document_name")
+        part |= {"type": "text", "text": data.decode()} if is_text else _file(blob.media_type, data, blob.document_name)
+    return history.messages
+
+
+class _History:
+    """Builds messages from events. A reply has its run's id, as in the stream, so resuming it replaces it."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self.blobs: list[tuple[Json, pb.Blob]] = []
+        """Empty parts, each with the blob to fill it from."""
+        self._calls: dict[str, Json] = {}
+        self._pending = Pending()
+        self._replies: dict[str, list[Json]] = {}
+        self._copied_reply_id = ""
+        """History that a fork copied belongs to no run."""
+
+    def add(self, event: pb.Event) -> None:
+        if call := self._calls.get(event.tool_started.call_id):
+            call["input"] = for_javascript(event.tool_started.arguments_json)
+            call.update({"title": event.tool_started.label} if event.tool_started.label else {})
+        if (settled := self._pending.add(event)) and event.HasField("approval_decided"):
+            _add_decision(self._calls.get(shown_id(settled), {}), event.approval_decided)
+        if (message := message_of(event)) is None:
+            return
+        if message.role == pb.ROLE_USER:
+            parts = [self._user_part(block) for block in message.content]
+            self.messages.append({"id": message.message_id or f"user_{event.sequence}", "role": "user", "parts": parts})
+            self._copied_reply_id = f"reply_{event.sequence}"
+        elif message.role == pb.ROLE_ASSISTANT:
+            self._add_step(event.run_id or self._copied_reply_id, message)
+        elif message.role == pb.ROLE_TOOL:
+            for block in message.content:
+                self._add_result(block.tool_result)
+
+    def _user_part(self, block: pb.Block) -> Json:
+        match block.WhichOneof("kind"):
+            case "image":
+                return _file(block.image.media_type, block.image.data)
+            case "document":
+                return _file(block.document.media_type, block.document.data, block.document.name)
+            case "blob":
+                self.blobs.append(({}, block.blob))
+                return self.blobs[-1][0]
+        return {"type": "text", "text": block.text}
+
+    def _add_step(self, reply_id: str, reply: pb.Message) -> None:
+        if reply_id not in self._replies:
+            self._replies[reply_id] = []
+            self.messages.append({"id": reply_id, "role": "assistant", "parts": self._replies[reply_id]})
+        parts = self._replies[reply_id]
+        parts.append({"type": "step-start"})
+        parts += [{"type": kind, "text": text, "state": "done"} for kind, text in texts_in(reply).items() if text]
+        for call in calls_of(reply.content):
+            self._calls[call.call_id] = {
+                "type": f"tool-{call.tool_name}",
+                "toolCallId": call.call_id,
+                "state": "input-available",
+                "input": for_javascript(call.arguments_json),
+                "providerExecuted": True,
+            }
+            parts.append(self._calls[call.call_id])
+
+    def _add_result(self, result: pb.ToolResult) -> None:
+        call = self._calls.get(result.call_id, {})
+        text = text_of(result.content, "\n")
+        if result.status == pb.TOOL_STATUS_OK:
+            call.update(state="output-available", output=for_javascript(text))
+        elif call.get("state") != "output-denied":
+            call.update(state="output-error", errorText=text)
+
+
+def _add_decision(call: Json, decided: pb.ApprovalDecided) -> None:
+    if decided.arguments_json:
+        call["input"] = for_javascript(decided.arguments_json)
+    if decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
+        call.update(state="output-denied", approval={"id": decided.approval_id, "approved": False})
+
+
+def _file(media_type: str, data: bytes, name: str = "") -> Json:
+    part = {"type": "file", "mediaType": media_type, "url": f"data:{media_type};base64,{b64encode(data).decode()}"}
+    return part | ({"filename": name} if name else {})

@@ -1,0 +1,210 @@
+"""Turns a chat client's request into RPCs, and streams the reply. The history comes from the log, not the client."""
+
+from collections.abc import Callable, Set
+from hashlib import sha256
+from typing import Any
+
+from cachetools import LRUCache
+
+from turnwire import v1 as pb
+from turnwire_server.api.api import Api
+from turnwire_server.api.http.chat.event_writer import EventWriter
+from turnwire_server.api.http.chat.outline import Outline, Position
+from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
+from turnwire_server.api.http.chat.requests import ChatRequest
+from turnwire_server.api.http.responses import Body
+from turnwire_server.api.http.streams import read_stream
+from turnwire_server.policy import validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.session.pending import Pending
+from turnwire_server.util.errors import Refused, conflict, invalid, not_found
+
+HEARTBEAT = b": idle\n\n"
+CACHED_ENTRIES = 200_000
+"""Of all the outlines that are kept, which then take about 60 MB."""
+
+
+def outline_cache() -> LRUCache[str, Outline]:
+    """Outlines by session id, so that a request reads only the events since the last. An empty one has a cost too."""
+    return LRUCache(CACHED_ENTRIES, getsizeof=lambda outline: min(5 + outline.entries(), CACHED_ENTRIES))
+
+
+class Chat:
+    """One chat, as one caller may use it. The chat's id is its session's key."""
+
+    def __init__(self, api: Api, outlines: LRUCache[str, Outline], caller: Caller, chat_id: str, user_key: str) -> None:
+        if not validation.label(chat_id, "the chat's id"):
+            raise invalid("the chat's id", "it is empty")
+        self._api = api
+        self._outlines = outlines
+        self._caller = caller
+        self._key = chat_id
+        self._user_key = user_key
+        self._session_id = ""
+
+    async def read(self, take: Callable[[pb.Event], object], after_sequence: int = 0) -> None:
+        """Give each stored event to `take`. There are none before the chat's first message."""
+
+        async def take_all(frame: pb.WatchResponse) -> None:
+            for event in frame.events:
+                if event.sequence:
+                    take(event)
+
+        if self._session_id or (await self._find()).session_id:
+            watch = pb.WatchRequest(session_id=self._session_id, after_sequence=after_sequence, stop_at_end=True)
+            await read_stream(self._api, self._caller, watch, take_all)
+
+    async def outline(self) -> tuple[pb.Session, Outline]:
+        """Both are empty before the chat's first message."""
+        session = await self._find()
+        outline = self._outlines.get(session.session_id) or Outline()
+        if outline.sequence < session.last_sequence:
+            await self.read(outline.add, outline.sequence)
+            self._outlines[session.session_id] = outline
+        return session, outline
+
+    async def blob(self, blob: pb.Blob) -> bytes:
+        pieces = []
+
+        async def take(piece: pb.GetBlobResponse) -> None:
+            pieces.append(piece.data)
+
+        request = pb.GetBlobRequest(session_id=self._session_id, blob_id=blob.blob_id)
+        await read_stream(self._api, self._caller, request, take)
+        return b"".join(pieces)
+
+    async def submit(self, agent: str, request: ChatRequest) -> Position:
+        """Act on a request, and return where the stream that answers it begins."""
+        if request.input is not None:
+            self._caller.require("run")  # First, or a token with no scope would be told that it lacks `read`.
+        session, outline = await self.outline()
+        if request.input is None:
+            position = _where_client_stands(outline, request)
+            await self._answer(outline, request)
+            return position
+        if not request.input:
+            raise invalid("messages", "the user's newest message is empty")
+        if repeated := _repeated(outline, request):
+            return repeated
+        if cut := _cut_sequence(outline, request):
+            fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
+            session = (await self._api.call(self._caller, fork)).session
+        start = pb.Start(session_key=self._key, user_key=self._user_key, message_id=request.message_id)
+        start.input.extend(request.input)
+        start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
+        if request.message_id:
+            # Two copies of one request may both get this far. After a rewind, the same message is a new request.
+            same = session.forked_from_session_id.encode() + start.SerializeToString(deterministic=True)
+            start.request_id = f"chat/{sha256(same).hexdigest()}"
+        is_aside = not cut and self._waits_for_others(await self._pending(outline))
+        start.on_busy = pb.ON_BUSY_ASIDE if is_aside else pb.ON_BUSY_INTERRUPT
+        ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
+        self._session_id = ack.session_id
+        return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
+
+    async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, body: Body) -> bool:
+        """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
+        session_id = position.aside_session_id or self._session_id
+        found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=session_id))
+        stored = found.session.last_sequence
+        reply = ReplyTranslator(writer, shown_call_ids)
+        cursor = position.after_sequence
+
+        async def take(frame: pb.WatchResponse) -> bool:
+            nonlocal cursor
+            for event in frame.events:
+                cursor = event.sequence or cursor
+                if event.run_id == position.run_id:
+                    reply.add(event)
+            # A wait in the part that was already stored may be over by that part's end.
+            pauses = reply.pending.suspended and cursor >= stored
+            if pauses:
+                reply.pause(for_end_user=self._caller.user_key is not None)
+            await body.write(writer.take() if frame.events else HEARTBEAT)
+            return pauses or reply.ended
+
+        writer.begin(position.run_id)
+        await body.write(writer.take())
+        await read_stream(self._api, self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
+        return reply.ended
+
+    async def _find(self) -> pb.Session:
+        request = pb.GetSessionRequest(session_key=self._key, user_key=self._user_key)
+        try:
+            session: pb.Session = (await self._api.call(self._caller, request)).session
+        except Refused as error:
+            if error.reason != "SESSION_NOT_FOUND":
+                raise
+            session = pb.Session()
+        self._session_id = session.session_id
+        return session
+
+    async def _pending(self, outline: Outline) -> Pending:
+        pending = Pending()
+        if outline.live_run:
+            await self.read(pending.add, outline.live_run.after_sequence)
+        return pending
+
+    def _waits_for_others(self, pending: Pending) -> bool:
+        """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
+        is_end_user = self._caller.user_key is not None
+        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, is_end_user) for wait in pending)
+
+    async def _answer(self, outline: Outline, request: ChatRequest) -> None:
+        """Clients send old answers again, so only those that the run still waits for count."""
+        pending = await self._pending(outline)
+        decisions = list(request.decisions)
+        if "approve" in self._caller.scopes:
+            decisions += [pb.Decide(approval_id=each) for each in request.dismissed_approval_ids]
+        for decision in decisions:
+            if decision.approval_id not in outline.waits:
+                raise not_found("approval", decision.approval_id, "messages")
+        for decision in decisions:
+            if decision.approval_id in pending.waits:
+                kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
+                await self._send(**{kind: decision})
+        for result in request.results:
+            if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
+                result.session_id = self._session_id
+                await self._send(resolve_call=result)
+
+    async def _send(self, **command: Any) -> None:
+        try:
+            await self._api.call(self._caller, pb.SendRequest(command=pb.Command(**command)))
+        except Refused as error:
+            if error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):  # The stream will show how.
+                raise
+
+
+def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
+    """After the last reply whose calls it shows, or else at the start of the run that answers its newest message."""
+    answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
+    reached = [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]
+    reached += [outline.waits[each] for each in answered if each in outline.waits]
+    index = outline.message_indexes.get(request.message_id)
+    if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
+        reached.append(run.start)
+    if reached:
+        return max(reached)
+    raise conflict("NOTHING_TO_CONTINUE", "the last message is not the user's, and answers no call of this chat")
+
+
+def _repeated(outline: Outline, request: ChatRequest) -> Position | None:
+    """The run that already answers this very message, unless a new reply is wanted."""
+    if request.again == "always" or not outline.ends_with(request.message_id, request.input or []):
+        return None
+    if (run := outline.runs.get(outline.user_messages[-1].run_id)) is None:
+        return None
+    if run.stop_reason is None or (request.again == "if_failed" and run.stop_reason in FINISHED):
+        return run.start
+    return None
+
+
+def _cut_sequence(outline: Outline, request: ChatRequest) -> int:
+    """The user's message that this one replaces, in an edit or a regeneration. 0 if it only adds to the chat."""
+    index = outline.message_indexes.get(request.message_id)
+    if index is None and (earlier := outline.message_indexes.get(request.follows_message_id)) is not None:
+        # A message with no id came from another kind of client, which this one would not have seen.
+        later = (message for message in outline.user_messages[earlier + 1 :] if message.message_id)
+        return next((message.sequence for message in later), 0)
+    return 0 if index is None else outline.user_messages[index].sequence

@@ -1,0 +1,128 @@
+"""What the two protocols share in writing a reply as server-sent events."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.util.errors import Refused
+from turnwire_server.util.wording import short_name
+
+TextKind = Literal["reasoning", "text"]
+MAX_SAFE_INTEGER = 2**53 - 1
+
+
+class ShownCall(NamedTuple):
+    """A call as a chat shows it."""
+
+    id: str
+    tool_name: str
+    arguments_json: str
+    label: str = ""
+
+
+class EventWriter(ABC):
+    """Writes a reply in one chat protocol. Each method adds events, and `take` gives their bytes."""
+
+    headers: ClassVar[dict[str, str]] = {"content-type": "text/event-stream"}
+
+    def __init__(self) -> None:
+        self._unsent: list[str] = []
+
+    def add_line(self, data: str) -> None:
+        self._unsent.append(f"data: {data}\n\n")
+
+    def take(self) -> bytes:
+        data = "".join(self._unsent).encode()
+        self._unsent.clear()
+        return data
+
+    def refusal(self, error: Refused) -> bytes:
+        """The end of a stream that cannot go on."""
+        self.fail(error.reason, str(error))
+        return self.take()
+
+    @abstractmethod
+    def begin(self, run_id: str) -> None: ...
+
+    @abstractmethod
+    def begin_step(self) -> None:
+        """A new reply of the model begins."""
+
+    @abstractmethod
+    def text(self, kind: TextKind, more: str) -> None: ...
+
+    @abstractmethod
+    def end_text(self) -> None:
+        """Close the text or reasoning that is open, if any."""
+
+    @abstractmethod
+    def arguments(self, call_id: str, tool_name: str, more: str) -> None:
+        """More of the arguments of a call that the model is still writing."""
+
+    @abstractmethod
+    def withdraw_step(self) -> None:
+        """Take back all that was sent since `begin_step`, as far as the protocol can, and begin the step again."""
+
+    @abstractmethod
+    def call(self, call: ShownCall) -> None:
+        """Show a call, or replace the arguments of one that is shown."""
+
+    @abstractmethod
+    def result(self, call_id: str, text: str, *, failed: bool) -> None: ...
+
+    @abstractmethod
+    def denied(self, call_id: str, approval_id: str, text: str) -> None: ...
+
+    @abstractmethod
+    def pause(self, approvals: Sequence[tuple[ShownCall, pb.Approval]], calls: Sequence[ShownCall]) -> None:
+        """End the stream with what the run waits for."""
+
+    @abstractmethod
+    def finish(self, ended: pb.RunEnded) -> None:
+        """End the stream of a run that has not failed."""
+
+    @abstractmethod
+    def fail(self, code: str, message: str) -> None:
+        """End the stream with an error."""
+
+
+def compact_json(value: Any) -> str:
+    """In ASCII, so that nothing in a model's text can end an event's line."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def describe(approval: pb.Approval) -> dict[str, str]:
+    """For the card that asks a person. `argumentsJson` is the very bytes that the tool will get."""
+    return {
+        "argumentsJson": approval.arguments_json,
+        "cause": short_name(pb.ApprovalCause, approval.cause),
+        "expiresAt": approval.expire_time.ToJsonString(),
+        "intent": approval.intent,
+        "preview": approval.preview,
+        "reason": approval.reason,
+    }
+
+
+def for_javascript(text: str) -> Any:
+    """The value of JSON text, or else the text. A number that JavaScript would round becomes a string.
+
+    Otherwise a person would approve order 9007199254740992 while order 9007199254740993 is paid.
+    """
+    try:
+        value = json.loads(text, parse_int=_exact_integer, parse_float=_exact_float, parse_constant=str)
+        encoded = json.dumps(value)
+    except (ValueError, ArithmeticError, RecursionError):
+        return text
+    # The AI SDK's parser refuses a whole event that holds one of these keys.
+    return text if '"__proto__":' in encoded or '"prototype":' in encoded else value
+
+
+def _exact_integer(digits: str) -> int | str:
+    return int(digits) if len(digits) < 20 and abs(int(digits)) <= MAX_SAFE_INTEGER else digits
+
+
+def _exact_float(digits: str) -> float | str:
+    return float(digits) if Decimal(repr(float(digits))) == Decimal(digits) else digits

@@ -1,0 +1,127 @@
+"""Translates one run's events into a reply of a chat."""
+
+from collections.abc import Set
+
+from turnwire import v1 as pb
+from turnwire_server.api.http.chat.drafts import Draft
+from turnwire_server.api.http.chat.event_writer import EventWriter, ShownCall
+from turnwire_server.session.content import text_of
+from turnwire_server.session.pending import Pending, Wait, opened_by
+from turnwire_server.util.wording import short_name
+
+FINISHED = (
+    pb.STOP_REASON_COMPLETED,
+    pb.STOP_REASON_PAUSED,
+    pb.STOP_REASON_ABORTED,
+    pb.STOP_REASON_STEP_LIMIT,
+    pb.STOP_REASON_OUTPUT_LIMIT,
+)
+"""The ways for a run to end that a chat does not show as an error."""
+
+
+class ReplyTranslator:
+    """Is given a run's events in order, and calls an `EventWriter` for each that a chat shows.
+
+    Approvals and waiting calls are put to the client only by `pause`, so a replay asks nothing that is settled.
+    """
+
+    def __init__(self, writer: EventWriter, shown_call_ids: Set[str]) -> None:
+        self.ended = False
+        self.pending = Pending()
+        self._writer = writer
+        self._draft = Draft(writer)
+        self._model_call = 0
+        self._shown_call_ids = set(shown_call_ids)
+        self._calls: dict[str, ShownCall] = {}
+        self._denials: dict[str, str] = {}
+        """By call id, the approval that was refused."""
+
+    def add(self, event: pb.Event) -> None:
+        settled = self.pending.add(event)
+        match kind := event.WhichOneof("kind"):
+            case "model_call_started" if not event.model_call_started.auxiliary:
+                self._model_call = event.model_call_started.model_call
+                self._draft.try_again()
+            case "text_delta" | "thinking_delta" | "arguments_delta":
+                self._add_delta(kind, getattr(event, kind))
+            case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT and self._model_call:
+                self._settle(event.message_added)
+            case "tool_started":
+                started = event.tool_started
+                self._show(ShownCall(started.call_id, started.tool_name, started.arguments_json, started.label))
+            case "approval_decided" if settled:
+                self._decided(settled, event.approval_decided)
+            case "tool_returned" if settled and settled.request.child_run_id:
+                self._writer.result(shown_id(settled), "Passed to the sub-agent.", failed=False)
+            case "tool_ended":
+                self._end_call(event.tool_ended.result)
+            case "run_ended":
+                self._end(event.run_ended)
+            case _ if wait := opened_by(event):
+                self._show_waiting(wait)
+
+    def pause(self, *, for_end_user: bool) -> None:
+        asked = [(self._calls[shown_id(wait)], wait.request) for wait in self.pending]
+        approvals = [(call, request) for call, request in asked if isinstance(request, pb.Approval)]
+        calls = [(call, request) for call, request in asked if isinstance(request, pb.PendingCall)]
+        # An end user's page would be refused if it answered a call that waits for, say, a bank.
+        self._writer.pause(
+            approvals, [call for call, request in calls if request.caller_may_resolve or not for_end_user]
+        )
+
+    def _add_delta(self, kind: str, delta: pb.Delta) -> None:
+        if delta.model_call != self._model_call:
+            return
+        if kind == "arguments_delta":
+            self._draft.add_arguments(delta)
+        else:
+            self._draft.add_text("text" if kind == "text_delta" else "reasoning", delta)
+
+    def _settle(self, reply: pb.Message) -> None:
+        self._draft.settle(reply)
+        self._draft = Draft(self._writer)
+        self._model_call = 0
+
+    def _show(self, call: ShownCall) -> None:
+        self._calls[call.id] = call
+        if call.id not in self._shown_call_ids:
+            self._writer.call(call)
+
+    def _show_waiting(self, wait: Wait) -> None:
+        """A sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
+        call = ShownCall(shown_id(wait), wait.request.tool_name, wait.request.arguments_json, wait.request.label)
+        if self._calls.get(call.id) != call:
+            self._show(call)
+
+    def _decided(self, approval: Wait, decided: pb.ApprovalDecided) -> None:
+        call = self._calls[shown_id(approval)]
+        if decided.arguments_json:
+            self._calls[call.id] = call._replace(arguments_json=decided.arguments_json)
+            self._writer.call(self._calls[call.id])
+        if approval.request.child_run_id and decided.verdict == pb.VERDICT_APPROVED:
+            self._writer.result(call.id, "Approved, and passed to the sub-agent.", failed=False)
+        elif approval.request.child_run_id:
+            self._writer.denied(call.id, approval.id, "Not approved.")
+        elif decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
+            self._denials[call.id] = approval.id
+
+    def _end_call(self, result: pb.ToolResult) -> None:
+        text = text_of(result.content, "\n")
+        if approval_id := self._denials.get(result.call_id):
+            self._writer.denied(result.call_id, approval_id, text)
+        elif result.call_id in self._calls:
+            self._writer.result(result.call_id, text, failed=result.status != pb.TOOL_STATUS_OK)
+
+    def _end(self, ended: pb.RunEnded) -> None:
+        self.ended = True
+        self._settle(pb.Message())
+        if ended.receipt.stop_reason in FINISHED:
+            self._writer.finish(ended)
+        else:
+            reason = short_name(pb.StopReason, ended.receipt.stop_reason)
+            self._writer.fail(reason.upper(), ended.receipt.error.message or f"the run ended: {reason}")
+
+
+def shown_id(wait: Wait) -> str:
+    """The id of the call that a chat shows this wait on."""
+    return wait.id if wait.request.child_run_id else wait.request.call_id

@@ -1,0 +1,91 @@
+"""The paths of the chat endpoints."""
+
+from collections.abc import Set
+
+from cachetools import LRUCache
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from turnwire_server.api.api import Api
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.http.callers import caller_of
+from turnwire_server.api.http.chat import ai_sdk
+from turnwire_server.api.http.chat.ag_ui import AgUiEventWriter, RunInput
+from turnwire_server.api.http.chat.ai_sdk_history import ui_messages
+from turnwire_server.api.http.chat.chats import Chat, outline_cache
+from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json
+from turnwire_server.api.http.chat.outline import Position
+from turnwire_server.api.http.chat.requests import parse
+from turnwire_server.api.http.responses import Body, Streamed
+from turnwire_server.policy.caller import Caller
+from turnwire_server.util.errors import invalid
+
+REMEMBERED_RUNS = 10_000
+
+
+class ChatEndpoints:
+    """`/chat/AGENT` for the AI SDK, and `/ag-ui/AGENT`."""
+
+    def __init__(self, api: Api, authenticator: Authenticator) -> None:
+        self._api = api
+        self._authenticator = authenticator
+        self._outlines = outline_cache()
+        self._delivered: LRUCache[str, None] = LRUCache(REMEMBERED_RUNS)
+        """Runs whose ends were sent. Any other may have ended while its page was cut off, and so is replayed."""
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/chat/{agent}", self._ai_sdk, methods=["POST"]),
+            Route("/chat/{agent}/{chat_id:path}/stream", self._resume),
+            Route("/chat/{agent}/{chat_id:path}/messages", self._history),
+            Route("/ag-ui/{agent}", self._ag_ui, methods=["POST"]),
+        ]
+
+    async def _ai_sdk(self, request: Request) -> Response:
+        caller = await caller_of(request, self._authenticator)
+        asked = ai_sdk.read_request(await request.body())
+        writer = ai_sdk.AiSdkEventWriter(asked.shown_call_ids, can_reset=_can_reset(request))
+        chat = self._chat(request, caller, asked.chat_id)
+        position = await chat.submit(request.path_params["agent"], asked)
+        return self._stream(chat, position, asked.shown_call_ids, writer)
+
+    async def _ag_ui(self, request: Request) -> Response:
+        caller = await caller_of(request, self._authenticator)
+        given = parse(RunInput, await request.body())
+        asked = given.chat_request()
+        chat = self._chat(request, caller, asked.chat_id)
+        position = await chat.submit(request.path_params["agent"], asked)
+        return self._stream(chat, position, asked.shown_call_ids, AgUiEventWriter(given))
+
+    async def _resume(self, request: Request) -> Response:
+        """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
+        chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
+        _, outline = await chat.outline()
+        run = next(reversed(outline.runs.values()), None)
+        # A wait ends every tab's stream, so the end that one tab was sent is still news to the others.
+        if run is None or (run.start.run_id in self._delivered and not run.has_waited):
+            return Response(status_code=204)
+        return self._stream(chat, run.start, set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request)))
+
+    async def _history(self, request: Request) -> Response:
+        chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
+        return Response(compact_json(await ui_messages(chat)), media_type="application/json")
+
+    def _chat(self, request: Request, caller: Caller, chat_id: str) -> Chat:
+        return Chat(self._api, self._outlines, caller, chat_id, request.query_params.get("user_key", ""))
+
+    def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], writer: EventWriter) -> Response:
+        async def produce(body: Body) -> None:
+            if await chat.stream(position, shown_call_ids, writer, body):
+                self._delivered[position.run_id] = None
+
+        return Streamed(produce, writer.refusal, writer.headers)
+
+
+def _can_reset(request: Request) -> bool:
+    """Nothing in the AI SDK's requests tells its version, so the page may say it."""
+    version = request.query_params.get("sdk", "6")
+    if not (version.isascii() and version.isdigit() and len(version) < 4):
+        raise invalid("sdk", "give the AI SDK's major version, such as 7")
+    return int(version) >= 7

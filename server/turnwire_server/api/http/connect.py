@@ -1,0 +1,129 @@
+"""The Connect protocol (connectrpc.com/docs/protocol), for every unary and server-streaming RPC."""
+
+import asyncio
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import orjson
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from grpc import StatusCode
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from turnwire_server.api.api import Api, Rpc
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.grpc.handlers import parse
+from turnwire_server.api.http.callers import caller_of
+from turnwire_server.api.http.json_bodies import checked_json
+from turnwire_server.api.http.request_checks import media_type, unsupported_media_type
+from turnwire_server.api.http.responses import Body, Streamed, error_json
+from turnwire_server.api.http.streams import read_stream
+from turnwire_server.util.errors import Refused, invalid
+
+_ENVELOPE = struct.Struct(">BI")
+"""What precedes each message of a stream: its flags and its length."""
+_END_OF_STREAM = 2
+
+
+class Connect:
+    """The routes `POST /turnwire.v1.SERVICE/METHOD`."""
+
+    def __init__(self, api: Api, authenticator: Authenticator) -> None:
+        self._api = api
+        self._authenticator = authenticator
+
+    def routes(self) -> list[Route]:
+        routes = []
+        for rpc in self._api.rpcs:
+            method = rpc.descriptor
+            serve = (
+                self._refuse if method.client_streaming else self._stream if method.server_streaming else self._unary
+            )
+            path = f"/{method.containing_service.full_name}/{method.name}"
+            routes.append(Route(path, partial(serve, rpc), methods=["POST"]))
+        return routes
+
+    async def _unary(self, rpc: Rpc, request: Request) -> Response:
+        caller = await caller_of(request, self._authenticator)
+        self._api.authorize(caller, rpc)
+        kind = _accepted(request, "application/json", "application/proto")
+        message = await _decode(rpc.request_type, await request.body(), kind)
+        async with _deadline(request):
+            response = await self._api.call(caller, message)
+        return Response(_encode(response, kind), media_type=kind)
+
+    async def _stream(self, rpc: Rpc, request: Request) -> Response:
+        kind = _accepted(request, "application/connect+json", "application/connect+proto")
+
+        async def produce(body: Body) -> None:
+            # The protocol wants the status 200 even for a refusal, which then ends the stream.
+            await body.write(b"")
+            caller = await caller_of(request, self._authenticator)
+            self._api.authorize(caller, rpc)
+            message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
+            async with _deadline(request):
+                await read_stream(
+                    self._api, caller, message, lambda frame: body.write(_enveloped(_encode(frame, kind)))
+                )
+            await body.write(_enveloped(b"{}", _END_OF_STREAM))
+
+        def encode_error(error: Refused) -> bytes:
+            return _enveloped(orjson.dumps({"error": error_json(error)}), _END_OF_STREAM)
+
+        return Streamed(produce, encode_error, {"content-type": kind})
+
+    async def _refuse(self, rpc: Rpc, request: Request) -> Response:
+        await caller_of(request, self._authenticator)
+        problem = f"{rpc.descriptor.name} streams both ways, which takes gRPC; over HTTP, use Send and Watch"
+        raise Refused(StatusCode.UNIMPLEMENTED, "NEEDS_GRPC", problem)
+
+
+def _accepted(request: Request, *kinds: str) -> str:
+    if (kind := media_type(request.headers)) not in kinds:
+        raise unsupported_media_type(kinds)
+    return kind
+
+
+async def _decode(request_type: type[Message], data: bytes, kind: str) -> Message:
+    if kind.endswith("proto"):
+        return await parse(request_type, data)
+    try:
+        text = checked_json(data).decode()
+        if not text.lstrip().startswith("{"):
+            raise invalid("request", "send a JSON object, such as {}")
+        return json_format.Parse(text, request_type())
+    except (json_format.ParseError, UnicodeDecodeError) as error:
+        raise invalid("request", " ".join(str(error)[:1000].split()).encode(errors="replace").decode()) from None
+
+
+def _encode(message: Message, kind: str) -> bytes:
+    return message.SerializeToString() if kind.endswith("proto") else orjson.dumps(json_format.MessageToDict(message))
+
+
+def _enveloped(data: bytes, flags: int = 0) -> bytes:
+    return _ENVELOPE.pack(flags, len(data)) + data
+
+
+def _only_message(body: bytes) -> bytes:
+    data = body[_ENVELOPE.size :]
+    if not body.startswith(_ENVELOPE.pack(0, len(data))):
+        raise invalid("request", "send one uncompressed message, after a zero byte and its length in four bytes")
+    return data
+
+
+@asynccontextmanager
+async def _deadline(request: Request) -> AsyncIterator[None]:
+    text = request.headers.get("connect-timeout-ms")
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 10):
+        raise invalid("Connect-Timeout-Ms", "give a whole number of up to 10 digits")
+    try:
+        async with asyncio.timeout(None if text is None else int(text) / 1000) as limit:
+            yield
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise Refused(StatusCode.DEADLINE_EXCEEDED, "DEADLINE_EXCEEDED", f"the {text} ms have passed") from None

@@ -1,0 +1,61 @@
+"""The list of sessions and its search, one session's conversation, and the chat, which is one that can be joined."""
+
+from typing import Any
+
+from turnwire import v1 as pb
+from turnwire_server.api.http.console.pages.inbox import Waiting
+from turnwire_server.api.http.console.timeline import Timeline
+from turnwire_server.api.http.console.visit import PAGE_SIZE, Page, Visit
+from turnwire_server.session import run_states
+
+EVENTS_SHOWN = 1500
+
+
+async def session_list(visit: Visit) -> Page:
+    user_key = visit.text("user")
+    token = visit.text("page")
+    if query := visit.text("q"):
+        search = pb.SearchSessionsRequest(query=query, user_key=user_key, page_size=PAGE_SIZE, page_token=token)
+        search.all_users = not user_key and visit.caller.user_key is None
+        return Page("sessions.html", {"listed": await visit.call(search)})
+    listing = pb.ListSessionsRequest(user_key=user_key or None, page_size=PAGE_SIZE, page_token=token)
+    return Page("sessions.html", {"listed": await visit.call(listing)})
+
+
+async def session(visit: Visit) -> Page:
+    return Page("session.html", await _conversation(visit, visit.path["session_id"]))
+
+
+async def chat(visit: Visit) -> Page:
+    agents = (await visit.call(pb.ListAgentsRequest())).agents
+    agent = next((each for each in agents if each.name == visit.text("agent")), None)
+    if agent is None:
+        return Page("agents.html", {"agents": agents})
+    session_id = visit.text("session")
+    conversation = await _conversation(visit, session_id) if session_id else {"session": None, "live_run": None}
+    return Page("chat.html", {"agent": agent} | conversation)
+
+
+async def _conversation(visit: Visit, session_id: str) -> dict[str, Any]:
+    """The latest events are shown, unless the address names the last one to show."""
+    found: pb.Session = (await visit.call(pb.GetSessionRequest(session_id=session_id))).session
+    last = min(visit.number("through", found.last_sequence), found.last_sequence)
+    after = max(0, last - EVENTS_SHOWN)
+    timeline = Timeline()
+
+    async def take(frame: pb.WatchResponse) -> bool:
+        for event in frame.events:
+            if event.sequence <= last:
+                timeline.add(event)
+        return timeline.sequence >= last
+
+    await visit.read(pb.WatchRequest(session_id=session_id, after_sequence=after, stop_at_end=True), take)
+    runs = (await visit.call(pb.ListRunsRequest(session_id=session_id, page_size=PAGE_SIZE))).runs
+    return {
+        "session": found,
+        "timeline": timeline,
+        "after": after,
+        "runs": runs,
+        "live_run": next((run for run in reversed(runs) if run.state in run_states.LIVE), None),
+        "pending": await Waiting.read(visit, session_id),
+    }

@@ -1,0 +1,112 @@
+"""Fills in the templates, and says how values are written there. Everything is escaped; nothing is marked as safe."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from datetime import UTC
+from decimal import Decimal
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from turnwire import v1 as pb
+from turnwire_server.util import wording
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+MAX_INDENT = 10
+_JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
+_NOT_PLAIN = re.compile(r"[^\n\t -~]")
+_TONES = {
+    **dict.fromkeys(("completed", "ok", "approved"), "good"),
+    **dict.fromkeys(("queued", "ready", "running"), "busy"),
+    **dict.fromkeys(("awaiting approval", "awaiting result", "awaiting retry", "waiting", "unknown"), "attention"),
+    **dict.fromkeys(("paused", "aborted", "skipped", "withdrawn", "dead letter, closed"), "plain"),
+}
+
+
+class Status(NamedTuple):
+    """A word or two on how something stands, and the colour to show them in."""
+
+    text: str
+    tone: str
+
+
+def render(template: str, values: Mapping[str, object]) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        auto_reload=False,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
+    for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
+        environment.filters[each.__name__] = each
+    return environment
+
+
+def status(text: str) -> Status:
+    return Status(text, _TONES.get(text, "bad"))
+
+
+def run_status(run: pb.RunInfo) -> Status:
+    return status(wording.run_state(run))
+
+
+def thousands(number: int) -> str:
+    return f"{number:,}"
+
+
+def dollars(amount: str | Decimal) -> str:
+    """Rounded for reading. A sum too small to show is not passed off as nothing."""
+    exact = Decimal(amount or 0)
+    if 0 < exact < Decimal("0.0001"):
+        return "< $0.0001"
+    return f"${exact:,.4f}" if 0 < exact < 1 else f"${exact:,.2f}"
+
+
+def duration(milliseconds: int) -> str:
+    return f"{milliseconds} ms" if milliseconds < 1000 else wording.duration(milliseconds)
+
+
+def iso_time(time: Timestamp) -> str:
+    return f"{time.ToDatetime(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def visible(text: str) -> str:
+    """Writes as escapes the characters that are invisible or reorder their neighbours, since people decide by this."""
+
+    def escaped(found: re.Match[str]) -> str:
+        is_hidden = unicodedata.category(found[0]) in ("Cc", "Cf", "Zl", "Zp")
+        return json.dumps(found[0])[1:-1] if is_hidden else found[0]
+
+    return _NOT_PLAIN.sub(escaped, text)
+
+
+def indented(text: str) -> str:
+    """JSON with a line for each member. Only the spacing changes, so no number is rounded on its way to an approver."""
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError):
+        return visible(text)
+    pieces = []
+    depth = 0
+    for token in _JSON_TOKEN.findall(text):
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        new_line = "\n" + "  " * min(depth, MAX_INDENT)
+        if token in ("}", "]"):
+            pieces.append(new_line)
+        pieces.append(token + (new_line if token in ("{", "[", ",") else " " if token == ":" else ""))
+    return visible("".join(pieces))

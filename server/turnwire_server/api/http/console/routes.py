@@ -1,0 +1,74 @@
+"""The console's addresses, and what every page shares: credentials, the count of what waits, and refusals."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from grpc import StatusCode
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from turnwire_server.api.api import Api
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.http.callers import caller_of
+from turnwire_server.api.http.console.pages import health, inbox, runs, sessions, spending
+from turnwire_server.api.http.console.rendering import render
+from turnwire_server.api.http.console.visit import Page, Visit
+from turnwire_server.api.http.responses import status_of
+from turnwire_server.util.errors import Refused
+
+MakePage = Callable[[Visit], Awaitable[Page]]
+PAGES: dict[str, tuple[str, MakePage]] = {
+    "/": ("inbox", inbox.inbox),
+    "/console/runs": ("runs", runs.run_list),
+    "/console/runs/{run_id}": ("runs", runs.run),
+    "/console/runs/{run_id}/request": ("runs", runs.model_request),
+    "/console/sessions": ("sessions", sessions.session_list),
+    "/console/sessions/{session_id}": ("sessions", sessions.session),
+    "/console/spending": ("spending", spending.spending),
+    "/console/health": ("health", health.health),
+    "/console/chat": ("chat", sessions.chat),
+}
+"""By path: the section of the menu that a page belongs to, and what makes it."""
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {"content-security-policy": _POLICY, "referrer-policy": "same-origin"}
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+class Console:
+    """The routes `/` and `/console/...`."""
+
+    def __init__(self, api: Api, authenticator: Authenticator) -> None:
+        self._api = api
+        self._authenticator = authenticator
+
+    def routes(self) -> list[Route]:
+        files = (file for file in Path(__file__).with_name("static").iterdir() if file.suffix in _MEDIA_TYPES)
+        return [
+            *(Route(path, partial(self._serve, section, make)) for path, (section, make) in PAGES.items()),
+            *(Route(f"/console/static/{file.name}", partial(_serve_file, file)) for file in files),
+        ]
+
+    async def _serve(self, section: str, make: MakePage, request: Request) -> Response:
+        shared: dict[str, object] = {"section": section, "visit": None, "waiting": None}
+        status = 200
+        try:
+            visit = Visit(self._api, await caller_of(request, self._authenticator), request)
+            shared |= {"visit": visit, "waiting": await inbox.Waiting.read(visit)}
+            page = await make(visit)
+        except Refused as refusal:
+            status = status_of(refusal)
+            template = "sign_in.html" if refusal.code is StatusCode.UNAUTHENTICATED else "refused.html"
+            page = Page(template, {"refusal": refusal, "sent_token": "authorization" in request.headers})
+        # A long timeline takes long enough to hold up runs.
+        html = await asyncio.to_thread(render, page.template, shared | page.values)
+        return HTMLResponse(html, status, _HEADERS | ({"www-authenticate": "Bearer"} if status == 401 else {}))
+
+
+def _serve_file(file: Path, request: Request) -> Response:
+    return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix])

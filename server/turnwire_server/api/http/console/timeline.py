@@ -1,0 +1,212 @@
+"""Turns events into the entries of a timeline: messages, each call of a model or a tool, and notices."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.planning.tools import DELEGATE_TOOL
+from turnwire_server.session.pending import Pending, opened_by
+from turnwire_server.util.ids import derived_id
+from turnwire_server.util.wording import attachment, count, with_reason, word
+
+MAX_CHARACTERS = 20_000
+"""Of one text on a timeline. The CLI and the SDK give the rest."""
+
+
+class Part(NamedTuple):
+    """A piece of a message or of a result. `kind` is "text", "thinking" or "attachment"."""
+
+    kind: str
+    text: str
+
+
+@dataclass
+class Entry:
+    """One row of a timeline, under the event that began it."""
+
+    kind: ClassVar[str]
+    sequence: int = field(default=0, kw_only=True)
+    step: int = field(default=0, kw_only=True)
+    milliseconds: int | None = field(default=None, kw_only=True)
+
+
+@dataclass
+class MessageEntry(Entry):
+    """A message."""
+
+    kind = "message"
+    role: str
+    label: str
+    parts: list[Part]
+
+
+@dataclass
+class ModelCall(Entry):
+    """A request to a model, and how it ended."""
+
+    kind = "model_call"
+    started: pb.ModelCallStarted
+    ended: pb.ModelCallEnded | None = None
+
+
+@dataclass
+class ToolCall(Entry):
+    """A call of a tool, from the model's request to its result. It is timed from its last dispatch."""
+
+    kind = "tool_call"
+    name: str
+    intent: str
+    arguments: str
+    status: str = "running"
+    gates: list[str] = field(default_factory=list)
+    result: list[Part] = field(default_factory=list)
+    child_run_id: str = ""
+    dispatched_at: int | None = None
+
+
+@dataclass
+class Notice(Entry):
+    """Something else that happened, in a sentence."""
+
+    kind = "notice"
+    text: str
+    tone: str = "plain"
+    run_id: str = ""
+    """Set at the end of a run."""
+
+
+class Timeline:
+    """Collects entries from events in order. It may begin anywhere in a session."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.step = 0
+        self.sequence = 0
+        self._model_call: ModelCall | None = None
+        self._calls: dict[str, ToolCall] = {}
+        self._pending = Pending()
+
+    def add(self, event: pb.Event) -> None:
+        if not event.sequence:
+            return
+        self.sequence = event.sequence
+        kind = event.WhichOneof("kind") or ""
+        wait = self._pending.add(event) or opened_by(event)
+        if kind == "step_started":
+            self.step = event.step_started.number
+        if entry := self._new_entry(kind, event):
+            entry.sequence = event.sequence
+            entry.step = self.step
+            self.entries.append(entry)
+        elif kind == "model_call_ended" and self._model_call:
+            self._model_call.ended = event.model_call_ended
+            self._model_call.milliseconds = event.model_call_ended.latency_ms
+        elif call := self._calls.get(wait.request.call_id if wait else _call_named(event)):
+            self._update(call, kind, event)
+
+    def _new_entry(self, kind: str, event: pb.Event) -> Entry | None:
+        match kind:
+            case "message_added" if content := parts(event.message_added.content):
+                return MessageEntry(word(pb.Role, event.message_added.role), event.message_added.label, content)
+            case "model_call_started":
+                self._model_call = ModelCall(event.model_call_started)
+                return self._model_call
+            case "tool_started":
+                started = event.tool_started
+                call = ToolCall(started.tool_name, started.intent, _clipped(started.arguments_json))
+                self._calls[started.call_id] = call
+                return call
+            case "approval_requested" if event.approval_requested.child_run_id:
+                return Notice(f"A sub-agent asked for approval of {event.approval_requested.tool_name}.", "attention")
+        return _notice(kind, event)
+
+    def _update(self, call: ToolCall, kind: str, event: pb.Event) -> None:
+        if wait := opened_by(event):
+            call.status = wait.kind.status
+        match kind:
+            case "approval_requested":
+                call.gates.append(f"Approval needed: {event.approval_requested.reason}")
+            case "approval_decided":
+                decided = event.approval_decided
+                by = f" by {decided.approver or decided.principal}" if decided.principal else ""
+                call.gates.append(with_reason(word(pb.Verdict, decided.verdict).capitalize() + by, decided.reason))
+                if decided.arguments_json:
+                    call.gates.append(f"The approver changed the arguments, which were {call.arguments}")
+                    call.arguments = _clipped(decided.arguments_json)
+            case "tool_dispatched":
+                call.status = "running"
+                call.dispatched_at = event.time.ToMilliseconds()
+                if call.name == DELEGATE_TOOL.name:
+                    call.child_run_id = derived_id("run", event.tool_dispatched.call_id)
+                if event.tool_dispatched.delivery > 1:
+                    call.gates.append("Sent again, after its host was lost")
+            case "tool_returned" if event.tool_returned.resolved_by:
+                call.gates.append(f"Resolved by {event.tool_returned.resolved_by}")
+            case "tool_ended":
+                ended = event.tool_ended
+                call.status = word(pb.ToolStatus, ended.result.status)
+                call.result = parts(ended.result.content)
+                call.child_run_id = ended.child_run.run_id
+                if call.dispatched_at is not None:
+                    call.milliseconds = max(0, event.time.ToMilliseconds() - call.dispatched_at)
+
+
+def _call_named(event: pb.Event) -> str:
+    return event.tool_dispatched.call_id or event.tool_returned.call_id or event.tool_ended.result.call_id
+
+
+def _notice(kind: str, event: pb.Event) -> Notice | None:
+    match kind:
+        case "run_queued":
+            return Notice("Queued behind another run of this session.")
+        case "step_started" if event.step_started.name:
+            return Notice(f"Step {event.step_started.name}")
+        case "input_queued":
+            text = " ".join(part.text for part in parts(event.input_queued.content))
+            return Notice(f"{'Steered' if event.input_queued.steer else 'Followed up'}: {text}", "busy")
+        case "input_discarded":
+            return Notice(with_reason("Queued input was discarded", event.input_discarded.reason), "attention")
+        case "model_switched":
+            switch = event.model_switched
+            return Notice(f"Fell back from {switch.from_model} to {switch.to_model}.", "attention")
+        case "retry_scheduled":
+            return Notice(with_reason("A retry was scheduled", event.retry_scheduled.error.message), "attention")
+        case "compacted":
+            sizes = event.compacted
+            return Notice(f"The history was compacted from {sizes.tokens_before:,} tokens to {sizes.tokens_after:,}.")
+        case "leak_detected":
+            return Notice(f"The reply leaked the model's internal format: {event.leak_detected.action}.", "attention")
+        case "abort_requested" | "pause_requested":
+            stop = getattr(event, kind)
+            return Notice(with_reason(f"{stop.principal} asked to {kind.partition('_')[0]}", stop.reason), "attention")
+        case "skills_changed":
+            return Notice(f"Skills: {', '.join(event.skills_changed.names) or 'none'}")
+        case "warning":
+            return Notice(event.warning.message, "attention")
+        case "run_ended":
+            receipt = event.run_ended.receipt
+            ending = with_reason(word(pb.StopReason, receipt.stop_reason).capitalize(), receipt.error.message)
+            return Notice(ending, "bad" if receipt.HasField("error") else "plain", event.run_id)
+    return None
+
+
+def parts(blocks: Iterable[pb.Block], limit: int | None = MAX_CHARACTERS) -> list[Part]:
+    """What there is to read in some blocks. Calls and results have entries of their own."""
+    found = []
+    for block in blocks:
+        match block.WhichOneof("kind"):
+            case "text" | "thinking" as kind if text := getattr(block, kind):
+                found.append(Part(kind, _clipped(text, limit)))
+            case "image" | "document" | "blob":
+                found.append(Part("attachment", attachment(block)))
+            case "provider_tool_use" if block.provider_tool_use.input_json:
+                use = block.provider_tool_use
+                found.append(Part("attachment", _clipped(f"{use.tool_name} {use.input_json}", limit)))
+    return found
+
+
+def _clipped(text: str, limit: int | None = MAX_CHARACTERS) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[… and {count(len(text) - limit, 'more character')}]"

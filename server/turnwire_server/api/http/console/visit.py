@@ -1,0 +1,67 @@
+"""One request for a page: who asks, what the address says, and the way to the API."""
+
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from google.protobuf.message import Message
+from grpc import StatusCode
+from starlette.requests import Request
+
+from turnwire_server.api.api import Api
+from turnwire_server.api.http.streams import TakeFrame, read_stream
+from turnwire_server.policy.caller import Caller, Scope
+from turnwire_server.util.errors import Refused, invalid
+
+PAGE_SIZE = 50
+
+
+class Page(NamedTuple):
+    """A template, and the values that it shows."""
+
+    template: str
+    values: dict[str, Any]
+
+
+class Visit:
+    """What a page may use. Every RPC is made as the visitor, and is refused as theirs would be."""
+
+    def __init__(self, api: Api, caller: Caller, request: Request) -> None:
+        self.caller = caller
+        self.path = request.path_params
+        self._api = api
+        self._query = dict(request.query_params)
+
+    def can(self, scope: Scope) -> bool:
+        """Only for leaving out buttons that would be refused."""
+        return scope in self.caller.scopes
+
+    def text(self, name: str, default: str = "") -> str:
+        """A parameter of the address."""
+        return self._query.get(name, "").strip() or default
+
+    def number(self, name: str, default: int) -> int:
+        text = self.text(name, str(default))
+        if not (text.isascii() and text.isdigit() and len(text) < 10):
+            raise invalid(name, "give a whole number of up to 9 digits")
+        return int(text)
+
+    def link(self, **changes: object) -> str:
+        """This page's address with some parameters changed. It goes back to the first page of a list."""
+        kept = self._query | {"page": ""} | changes
+        return "?" + urlencode({name: value for name, value in kept.items() if value})
+
+    async def call(self, request: Message) -> Any:
+        return await self._api.call(self.caller, request)
+
+    async def call_if_allowed(self, request: Message) -> Any:
+        """For a part that the page can do without. None if the visitor lacks its scope."""
+        try:
+            return await self.call(request)
+        except Refused as refusal:
+            if refusal.code is not StatusCode.PERMISSION_DENIED:
+                raise
+            return None
+
+    async def read(self, request: Message, take: TakeFrame) -> None:
+        """Gives each frame of a streaming RPC to `take`, until the stream ends or `take` returns True."""
+        await read_stream(self._api, self.caller, request, take)

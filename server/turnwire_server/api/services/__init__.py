@@ -1,0 +1,1 @@
+"""The handlers of the protocol's services, and the streams that they serve."""

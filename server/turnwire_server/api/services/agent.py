@@ -1,0 +1,154 @@
+"""The RPCs that start, follow, steer and list runs, and that list approvals, calls, agents and usage."""
+
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.api.grpc.handlers import Context, first_frame, needs
+from turnwire_server.api.services import model_requests
+from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
+from turnwire_server.api.services.activity_stream import stream_activity
+from turnwire_server.api.services.run_follower import RunFollower, read_from, readable_run, waits_again
+from turnwire_server.api.services.run_stream import RunStream
+from turnwire_server.commands.admission import Admission
+from turnwire_server.live.journal import Journals
+from turnwire_server.models.routing.catalog import Models
+from turnwire_server.policy import agents, end_users, validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.store import runs, sessions, waits
+from turnwire_server.store.log import SessionRef
+from turnwire_server.store.reports import run_lists, usage
+from turnwire_server.util.errors import invalid
+from turnwire_server.util.tasks import Tasks
+
+
+class AgentService:
+    """The handlers of `turnwire.v1.AgentService`."""
+
+    def __init__(
+        self, admission: Admission, journals: Journals, models: Models, tasks: Tasks, disconnect_grace: float
+    ) -> None:
+        self._admission = admission
+        self._journals = journals
+        self._database = journals.database
+        self._models = models
+        self._tasks = tasks
+        self._disconnect_grace = disconnect_grace
+
+    @needs("run", "read")
+    async def Run(self, caller: Caller, context: Context) -> None:
+        first = await first_frame(context, pb.RunRequest)
+        await end_users.confine(self._database, caller, first)
+        kind = first.WhichOneof("frame")
+        if kind not in ("start", "attach"):
+            raise invalid("frame", "the first frame must be start or attach")
+        on_disconnect = getattr(first, kind).on_disconnect
+        validation.known(pb.OnDisconnect, on_disconnect, "on_disconnect")
+        ownership = (
+            AbortOnDisconnect(self._admission, caller, self._tasks) if on_disconnect == pb.ON_DISCONNECT_ABORT else None
+        )
+        if kind == "start" or ownership:
+            caller.require("run")
+        with RunFollower(self._journals, caller.tenant) as follower:
+            try:
+                if kind == "start":
+                    admit = partial(self._admission.start, caller, first.start)
+                    await follower.start(
+                        first.start.session_id, partial(ownership.start, admit) if ownership else admit
+                    )
+                else:
+                    await follower.attach(caller, first.attach.run_id, first.attach.after_sequence)
+                    if ownership:
+                        await ownership.own(follower.ack.run_id)
+                await RunStream(self._admission, caller, context, follower).serve()
+            finally:
+                if ownership and not follower.done and not self._journals.feeds.closed:
+                    self._tasks.spawn(ownership.abort_if_abandoned(self._disconnect_grace))
+
+    @needs("run")
+    async def Ask(self, caller: Caller, request: pb.AskRequest) -> pb.AskResponse:
+        with RunFollower(self._journals, caller.tenant) as follower:
+            if waits_again(request):
+                await follower.attach(caller, request.run_id)
+            else:
+                start = _with_no_stream(request.start)
+                await follower.start(start.session_id, partial(self._admission.start, caller, start))
+            outcome = await follower.wait(request.return_on_wait)
+        ack = follower.ack
+        page = outcome.messages.response
+        ended = outcome.ended
+        return pb.AskResponse(
+            session_id=ack.session_id,
+            run_id=ack.run_id,
+            text=ended.text if ended else "",
+            output_json=ended.output_json if ended else "",
+            messages=page.messages,
+            next_page_token=page.next_page_token,
+            **outcome.response_fields(),
+        )
+
+    @needs("read")
+    async def Watch(self, caller: Caller, request: pb.WatchRequest, context: Context) -> None:
+        with self._journals.feeds.open(SessionRef(caller.tenant, request.session_id)) as feed:
+            newest = await read_from(self._journals, feed, request.after_sequence)
+            await context.send_initial_metadata(())
+            while not (request.stop_at_end and feed.cursor >= newest):
+                # Only the frame is kept while the write waits: the events hold whole rows of the log.
+                if (frame := pb.WatchResponse(events=await feed.next())).events:
+                    await context.write(frame)
+
+    @needs("read")
+    async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, context: Context) -> None:
+        await stream_activity(self._journals.activity, caller.tenant, request, context)
+
+    @needs("run", "approve", "host")
+    async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:
+        if request.HasField("start"):
+            caller.require("run")
+            return pb.SendResponse(ack=await self._admission.start(caller, _with_no_stream(request.start)))
+        return pb.SendResponse(ack=await self._admission.command(caller, request.command))
+
+    @needs("read", "run")
+    async def GetRun(self, caller: Caller, request: pb.GetRunRequest) -> pb.GetRunResponse:
+        return pb.GetRunResponse(run=await readable_run(self._database, caller, request.run_id))
+
+    @needs("read", "admin")
+    async def ListRuns(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
+        await self._check_session(caller, request.session_id)
+        return await run_lists.list_runs(self._database, caller.tenant, request)
+
+    @needs("read", "approve")
+    async def ListApprovals(self, caller: Caller, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
+        await self._check_session(caller, request.session_id)
+        return await waits.list_approvals(self._database, caller.tenant, request)
+
+    @needs("read", "approve")
+    async def ListCalls(self, caller: Caller, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
+        await self._check_session(caller, request.session_id)
+        return await waits.list_calls(self._database, caller.tenant, request)
+
+    @needs("read")
+    async def GetModelRequest(self, caller: Caller, request: pb.GetModelRequestRequest, context: Context) -> None:
+        run = await runs.get(self._database, caller.tenant, request.run_id)
+        for frame in await model_requests.frames(self._journals.log, self._models, caller.tenant, run, request.step):
+            await context.write(pb.GetModelRequestResponse(request=frame))
+
+    @needs("read", "admin")
+    async def GetUsage(self, caller: Caller, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
+        report = await usage.report(self._database, caller.tenant, request)
+        if quota := self._admission.policies.tenant(caller.tenant).max_daily_usd:
+            report.daily_quota_usd = f"{quota:f}"
+        return report
+
+    @needs("read", "run")
+    async def ListAgents(self, caller: Caller, request: pb.ListAgentsRequest) -> pb.ListAgentsResponse:
+        return pb.ListAgentsResponse(agents=agents.summaries(self._admission.policies, caller.tenant))
+
+    async def _check_session(self, caller: Caller, session_id: str) -> None:
+        if session_id:
+            await sessions.get(self._database, SessionRef(caller.tenant, session_id))
+
+
+def _with_no_stream(start: pb.Start) -> pb.Start:
+    if start.on_disconnect == pb.ON_DISCONNECT_ABORT:
+        raise invalid("on_disconnect", "only a Run stream can abort its run by breaking")
+    return start

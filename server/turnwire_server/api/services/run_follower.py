@@ -1,0 +1,160 @@
+"""Follows one run's events, for the calls that stream them and for those that wait."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.live.feeds import EventBatch, Feed
+from turnwire_server.live.journal import Journals
+from turnwire_server.policy.caller import Caller
+from turnwire_server.session.pending import KINDS, Pending
+from turnwire_server.store import runs, sessions
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.log import SessionRef
+from turnwire_server.store.sessions import MessagePage
+from turnwire_server.util.errors import Refused, invalid
+from turnwire_server.util.ids import new_id
+
+MAX_PENDING_BYTES = 2 << 20
+
+
+async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.RunInfo:
+    """Whoever started a run may come back to it without the scope `read`."""
+    run = await runs.get(database, caller.tenant, run_id)
+    if run.principal != caller.principal:
+        caller.require("read")
+    return run
+
+
+def waits_again(request: pb.AskRequest | pb.InvokeRequest) -> bool:
+    """Whether the request only waits for an earlier run, and starts none."""
+    if request.run_id and len(request.ListFields()) > 1 + request.return_on_wait:
+        raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
+    return bool(request.run_id)
+
+
+async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
+    """Have an open feed give all that comes after a cursor. Returns the session's newest sequence."""
+    newest = (await sessions.get(journals.database, feed.key)).last_sequence
+    if not 0 <= cursor <= newest:
+        message = f"after_sequence is {cursor}, and the session's events go up to {newest}"
+        raise Refused(StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message, "after_sequence")
+    feed.cursor = cursor
+    feed.offer(EventBatch(newest))
+    return newest
+
+
+@dataclass
+class RunOutcome:
+    """Where a run stands, from its events so far: ended, waiting, or still at work."""
+
+    ended: pb.RunEnded | None = None
+    pending: Pending = field(default_factory=Pending)
+    messages: MessagePage = field(default_factory=MessagePage)
+    latest: pb.Event = field(default_factory=pb.Event)
+    """The last tool result or compaction."""
+
+    def add(self, event: pb.Event) -> None:
+        self.messages.add(event)
+        self.pending.add(event)
+        match event.WhichOneof("kind"):
+            case "run_ended":
+                self.ended = event.run_ended
+            case "tool_ended" | "compacted":
+                self.latest = event
+
+    def response_fields(self) -> dict[str, Any]:
+        """What Ask and Invoke both answer with. Waits that do not fit come once these are settled."""
+        fields: dict[str, Any] = {kind.returned_in: [] for kind in KINDS}
+        size = 0
+        for wait in sorted(self.pending, key=lambda wait: KINDS.index(wait.kind)):
+            if (size := size + wait.request.ByteSize()) <= MAX_PENDING_BYTES:
+                fields[wait.kind.returned_in].append(wait.request)
+        return fields | {"receipt": self.ended.receipt if self.ended else None}
+
+
+class RunFollower:
+    """Starts or attaches to a run, and reads that run's events from its session's feed."""
+
+    feed: Feed
+    ack: pb.Ack
+
+    def __init__(self, journals: Journals, tenant: str) -> None:
+        self._journals = journals
+        self._tenant = tenant
+        self._feeds = ExitStack()
+        self._newest = 0
+        self._ended_before = False
+        self.done = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._feeds.close()
+
+    async def start(self, session_id: str, admit: Callable[[str], Awaitable[pb.Ack]]) -> None:
+        """Listen first, so that not even the run's first preview is missed. `admit` gets the id for a new session."""
+        fresh = new_id("ses")
+        self._listen(session_id or fresh)
+        self.ack = await admit(fresh)
+        if self.ack.aside_session_id:
+            self.ack.after_sequence = 0  # The run's events have the sequences of the aside's own session.
+        if self.ack.session_id != fresh:
+            await self.join(self.ack)
+
+    async def attach(self, caller: Caller, run_id: str, after_sequence: int = 0) -> None:
+        run = await readable_run(self._journals.database, caller, run_id)
+        ack = pb.Ack(session_id=run.session_id, run_id=run.run_id, after_sequence=after_sequence or run.after_sequence)
+        if run.aside_of_session_id:
+            ack.session_id = run.aside_of_session_id
+            ack.aside_session_id = run.session_id
+        await self.join(ack, ended=run.HasField("receipt"))
+
+    async def join(self, ack: pb.Ack, ended: bool = False) -> None:
+        self.ack = ack
+        self._ended_before = ended
+        self._listen(ack.aside_session_id or ack.session_id)
+        self._newest = await read_from(self._journals, self.feed, ack.after_sequence)
+
+    async def next(self) -> list[pb.Event]:
+        run_id = self.ack.run_id
+        events = [event for event in await self.feed.next() if event.run_id == run_id]
+        # A late result names its run, and may follow that run's end.
+        while events and events[-1].HasField("tool_returned") and any(each.HasField("run_ended") for each in events):
+            events.pop()
+        self.done = bool(events and events[-1].HasField("run_ended"))
+        self.done |= self._ended_before and self.feed.cursor >= self._newest
+        return events
+
+    async def wait(self, return_on_wait: bool = False) -> RunOutcome:
+        """Until the run ends, or waits for something that its caller is to settle."""
+        outcome = RunOutcome(pending=await self._earlier_waits())
+        while not self.done:
+            for event in await self.next():
+                outcome.add(event)
+            returns = outcome.pending.suspended if return_on_wait else outcome.pending.needs_caller
+            if returns and self.feed.cursor >= self._newest:
+                break
+        return outcome
+
+    async def _earlier_waits(self) -> Pending:
+        """Input that joins a live run is not sent the events that came before it."""
+        pending = Pending()
+        if self.ack.input_id:
+            run = await runs.get(self._journals.database, self._tenant, self.ack.run_id)
+            async for record in self._journals.log.records(self.feed.key, run.after_sequence):
+                if record.event.sequence > self.ack.after_sequence:
+                    break
+                pending.add(record.event)
+        return pending
+
+    def _listen(self, session_id: str) -> None:
+        key = SessionRef(self._tenant, session_id)
+        if not hasattr(self, "feed") or self.feed.key != key:
+            self._feeds.close()
+            self.feed = self._feeds.enter_context(self._journals.feeds.open(key))

@@ -1,0 +1,57 @@
+"""The RPCs that host, list and invoke tools, and that list the audit log."""
+
+from turnwire import v1 as pb
+from turnwire_server.api.grpc.handlers import Context, needs
+from turnwire_server.api.services.host_stream import HostStream
+from turnwire_server.api.services.run_follower import RunFollower, waits_again
+from turnwire_server.commands import invoke_and_compact
+from turnwire_server.commands.admission import Admission
+from turnwire_server.live.journal import Journals
+from turnwire_server.planning.planner import Planner
+from turnwire_server.policy.caller import Caller
+from turnwire_server.session.bound_tools import offered
+from turnwire_server.store import runs
+from turnwire_server.store.reports import audit
+from turnwire_server.tools.hosts import Hosts
+
+
+class ToolService:
+    """The handlers of `turnwire.v1.ToolService`."""
+
+    def __init__(self, admission: Admission, journals: Journals, planner: Planner, hosts: Hosts) -> None:
+        self._admission = admission
+        self._planner = planner
+        self._journals = journals
+        self._hosts = hosts
+
+    @needs("host")
+    async def Host(self, caller: Caller, context: Context) -> None:
+        await HostStream(self._hosts, self._journals, self._planner, caller).serve(context)
+
+    @needs("read", "run")
+    async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+        plan = await self._planner.for_tools(caller, request.agent)
+        return pb.ListToolsResponse(tools=offered(plan), warnings=plan.warnings)
+
+    @needs("run")
+    async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:
+        with RunFollower(self._journals, caller.tenant) as follower:
+            if waits_again(request):
+                await follower.attach(caller, request.run_id)
+            else:
+                await follower.join(await invoke_and_compact.invoke(self._admission, self._planner, caller, request))
+            outcome = await follower.wait(request.return_on_wait)
+        return pb.InvokeResponse(
+            session_id=follower.ack.session_id,
+            run_id=follower.ack.run_id,
+            result=outcome.latest.tool_ended.result if outcome.latest.HasField("tool_ended") else None,
+            **outcome.response_fields(),
+        )
+
+    @needs("read", "admin")
+    async def ListAudit(self, caller: Caller, request: pb.ListAuditRequest) -> pb.ListAuditResponse:
+        page = await audit.list_entries(self._journals.database, caller.tenant, request)
+        if request.run_id and not page.entries:
+            # Entries outlive their run, so it need exist only if there are none.
+            await runs.get(self._journals.database, caller.tenant, request.run_id)
+        return page

@@ -1,0 +1,113 @@
+"""The hooks around a call: plugins first, then the hosts of the run's toolsets. Each fails closed, with `Block`."""
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+
+from turnwire import NeedsApproval
+from turnwire import v1 as pb
+from turnwire_server.plugins import Block, Plugins
+from turnwire_server.session.bound_tools import HOST
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.tools import pdfs
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.results import coerce
+
+MAX_REMARK_LENGTH = 16_000
+MAX_HOOK_CALL_BYTES = 4_000_000
+NOTHING_FOUND = ("", "null", "false", "0", "[]", "{}")
+"""What a lookup that finds nothing gives in one language or another, once it is text."""
+
+
+class ToolHooks:
+    """Calls one run's hooks: before a call, after it, for a preview, and to reconcile an unknown outcome."""
+
+    def __init__(self, plugins: Plugins, hosts: Hosts, tenant: str, plan: Plan) -> None:
+        self._plugins = plugins
+        self._hosts = hosts
+        self._tenant = tenant
+        self._plan = plan
+        self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
+
+    async def before(self, call: pb.Call) -> tuple[str, str | None]:
+        """The arguments to go on with and, if a hook wants the call approved, its reason."""
+        hooks = [partial(self._ask_plugin_before, plugin) for plugin in self._plugins.hooks["before_tool"]]
+        hooks += [partial(self._ask_host_before, hook.toolset, hook.owner) for hook in self._plan.hooks if hook.before]
+        approval_reason = None
+        last_to_change = 0
+        for place, ask in enumerate(hooks):
+            arguments_json, reason = await ask(call)
+            if arguments_json and arguments_json != call.arguments_json:
+                call.arguments_json = arguments_json
+                last_to_change = place
+            approval_reason = approval_reason if reason is None else reason
+        # The earlier hooks judged arguments that will not run. They may judge these, and cannot change them.
+        for ask in hooks[:last_to_change]:
+            if approval_reason is None:
+                _, approval_reason = await ask(copy(call))
+        return call.arguments_json, approval_reason and approval_reason[:MAX_REMARK_LENGTH]
+
+    async def _ask_plugin_before(self, plugin: Callable[..., object], call: pb.Call) -> tuple[str, str | None]:
+        answer = await self._plugins.gate(plugin, call, returns=(str, NeedsApproval))
+        return ("", answer.reason) if isinstance(answer, NeedsApproval) else (answer or "", None)
+
+    async def _ask_host_before(self, toolset: str, owner: str, call: pb.Call) -> tuple[str, str | None]:
+        reply = await self._ask(toolset, owner, pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
+        if reply.HasField("needs_approval"):
+            return reply.needs_approval.arguments_json, reply.needs_approval.reason
+        return reply.arguments_json, None
+
+    async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
+        """The result to show. A hook that blocks withholds it, since the call cannot be undone."""
+        output = coerce(output)
+        try:
+            for plugin in self._plugins.hooks["after_tool"]:
+                output = coerce(await self._plugins.gate(plugin, call, output, returns=pb.ToolOutput) or output, output)
+            for hook in self._plan.hooks:
+                if hook.after:
+                    hook_call = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
+                    reply = await self._ask(hook.toolset, hook.owner, hook_call)
+                    output = coerce(reply.output, output) if reply.HasField("output") else output
+        except Block as block:
+            text = f"The tool ran, but its result was withheld: {block}"
+            return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error)
+        await pdfs.read_result(output)
+        return output
+
+    async def preview(self, tool: BoundTool, call: pb.Call) -> str:
+        try:
+            reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_PREVIEW, call=call))
+        except Block as block:
+            return f"No preview: {block}"
+        return reply.preview[:MAX_REMARK_LENGTH]
+
+    async def reconcile(self, tool: BoundTool, call: pb.Call) -> pb.ToolOutput | None:
+        """The result of a call with an unknown outcome, if a host of its tool can confirm that it took effect."""
+        try:
+            reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_RECONCILE, call=call))
+        except Block:
+            return None
+        return reply.output if _confirms(reply.output) else None
+
+    async def _ask(self, toolset: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
+        hook_call.toolset = toolset
+        # A frame over gRPC's default limit would end the stream that all of the host's tools share.
+        if hook_call.ByteSize() > MAX_HOOK_CALL_BYTES:
+            raise Block("the call and its result together are too large to show to a hook")
+        own = (each for each in self._plan.tools if each.source == HOST and each.origin == toolset)
+        called = (each for each in own if each.definition.name == hook_call.call.tool_name)
+        about = next(called, BoundTool(origin=toolset, owner=owner))
+        try:
+            reply = await self._hosts.ask(self._tenant, about, hook_call)
+        except TimeoutError:
+            raise Block(f"the host of {toolset!r} did not answer its hook in time") from None
+        asks_for_approval = hook_call.kind == pb.HOOK_KIND_BEFORE_TOOL and reply.HasField("needs_approval")
+        if reply.HasField("block") and not asks_for_approval:
+            raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
+        return reply
+
+
+def _confirms(found: pb.ToolOutput) -> bool:
+    has_file = any(not block.HasField("text") for block in found.content)
+    return not found.is_error and (has_file or text_of(found.content).strip() not in NOTHING_FOUND)

@@ -1,0 +1,87 @@
+"""Writes whatever came of a delivery into the log."""
+
+from turnwire import v1 as pb
+from turnwire_server.session.bound_tools import is_idempotent
+from turnwire_server.session.call_messages import pending_call
+from turnwire_server.session.calls import DONE, SENT, Call
+from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
+from turnwire_server.session.changes.waits import open_wait
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.tools.source import Answered, HandedBack, Later, Lost, Outcome, Stopped, Unreachable, Unsure
+
+MAX_LOSSES = 3
+MAX_DISPATCHES = 50
+
+
+def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
+    if (call := tx.run.calls.get(call_id)) is None or call.phase == DONE:
+        return
+    match outcome:
+        case Answered():
+            _close_answered(tx, call, outcome)
+        case Later(seconds):
+            _defer(tx, call, seconds)
+        case HandedBack(started):
+            _hand_back(tx, call, started)
+        case Unreachable(why):
+            _close_unsent(tx, call, why)
+        case Unsure() | Stopped() | Lost() if call_id in tx.run.waits:
+            _defer(tx, call, 0)  # Its result was supplied meanwhile, and counts now that its host has given none.
+        case Unsure(output):
+            close_unanswered_call(tx, call, pb.TOOL_STATUS_UNKNOWN, text_of(output.content, " ").rstrip("."))
+        case Stopped(why, status):
+            close_unanswered_call(tx, call, status, why)
+        case Lost(why) if not is_idempotent(tx.run.tools[call.tool_name].definition):
+            close_unanswered_call(tx, call, pb.TOOL_STATUS_UNKNOWN, why)
+        case Lost(why) if call.losses >= MAX_LOSSES:
+            close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, f"after {call.losses + 1} tries, {why}")
+        case Lost():
+            _hand_back(tx, call, started=True, lost=True)
+
+
+def status_of(answer: Answered) -> pb.ToolStatus.ValueType:
+    if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
+        return pb.TOOL_STATUS_ABORTED
+    return pb.TOOL_STATUS_ERROR if answer.output.is_error else pb.TOOL_STATUS_OK
+
+
+def _close_answered(tx: Transaction, call: Call, answer: Answered) -> None:
+    for event in answer.events:
+        tx.add(event)
+    output = answer.output
+    close_call(
+        tx,
+        call,
+        status_of(answer),
+        output.content,
+        details_json=output.details_json,
+        truncated=output.truncated,
+        child_run=answer.child_run,
+    )
+
+
+def _defer(tx: Transaction, call: Call, seconds: float) -> None:
+    if tx.run.traits.may_wait or call.id in tx.run.waits:
+        open_wait(tx, call, pb.Event(call_waiting=pending_call(tx.run, call, pb.CALL_STATE_WAITING, tx.now)), seconds)
+    else:
+        why = f"the tool would answer later, and {tx.run.traits.name} cannot wait"
+        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, why)
+
+
+def _hand_back(tx: Transaction, call: Call, started: bool, lost: bool = False) -> None:
+    tx.add(pb.Event(tool_handed_back=pb.ToolHandedBack(call_id=call.id, started=started)), Record(lost=lost))
+    if call.dispatches >= MAX_DISPATCHES:
+        _close_unsent(tx, tx.run.calls[call.id], f"its hosts handed it back {MAX_DISPATCHES} times")
+
+
+def _close_unsent(tx: Transaction, call: Call, why: str) -> None:
+    """Close a call that no tool would take this time."""
+    earlier_deliveries = call.deliveries - (call.phase == SENT)
+    if earlier_deliveries:
+        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, why)
+    elif tx.state.stopping():
+        skip_call(tx, call)
+    else:
+        close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.", unreachable=True)

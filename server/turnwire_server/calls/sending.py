@@ -1,0 +1,171 @@
+"""Sends a call to its source: the search for an executor, the deadline, the interruption and the after-hooks."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.calls.hooks import ToolHooks
+from turnwire_server.calls.recording import record, status_of
+from turnwire_server.calls.services import Services
+from turnwire_server.live.attempt import Attempt
+from turnwire_server.live.journal import StaleAttempt
+from turnwire_server.session.bound_tools import is_abortable, is_idempotent
+from turnwire_server.session.call_messages import call_message
+from turnwire_server.session.calls import Call
+from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.tools.hosts.waiting import publish_progress
+from turnwire_server.tools.source import (
+    Answered,
+    ChildWaits,
+    Delivery,
+    HandedBack,
+    Later,
+    Lost,
+    Outcome,
+    Stopped,
+    Unreachable,
+    Unsure,
+)
+from turnwire_server.util.errors import StoreUnavailable
+
+logger = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    """An executor that a search has found for a call's next dispatch."""
+
+    executor: str
+
+
+class _Stopper:
+    """Tells a call to stop, and gives up on it after the grace."""
+
+    def __init__(self, tool: BoundTool, grace: float | None) -> None:
+        self.interrupted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.scope = asyncio.timeout(None)
+        self.abortable = is_abortable(tool.definition)
+        self.timed_out = False
+        self._grace = grace
+
+    def stop(self, timed_out: bool = False) -> None:
+        if self.interrupted.done() or self.timed_out:
+            return
+        self.timed_out = timed_out
+        if self.abortable:
+            self.interrupted.set_result(None)
+        if self._grace is not None:
+            self.scope.reschedule(asyncio.get_running_loop().time() + self._grace)
+
+
+class Executions:
+    """The jobs that take one attempt's calls to their sources. Each stages its outcome for the next write."""
+
+    def __init__(self, attempt: Attempt, services: Services, hooks: ToolHooks) -> None:
+        self._attempt = attempt
+        self._services = services
+        self._timeouts = services.timeouts
+        self._hooks = hooks
+        self._stoppers: set[_Stopper] = set()
+
+    def interrupt(self) -> None:
+        """Stop every call that may be stopped, including those whose tasks have yet to take their first step."""
+        asyncio.get_running_loop().call_soon(self._stop_abortable)
+
+    def _stop_abortable(self) -> None:
+        for stopper in self._stoppers:
+            if stopper.abortable:
+                stopper.stop()
+
+    async def find_executor(self, call: Call, tool: BoundTool, pinned: bool) -> Found | None:
+        seconds = self._timeouts.find_host
+        source = self._services.sources[tool.source]
+        progress = partial(publish_progress, self._services.feeds, call_message(self._attempt.run, call.started))
+        try:
+            async with asyncio.timeout(seconds):
+                found = await source.find_executor(self._attempt.tenant, tool, pinned, progress)
+        except TimeoutError:
+            wanted = "host of this tool, with the schema that this call was made for,"
+            found = Unreachable(f"no {wanted} appeared within {seconds:g} s")
+        if isinstance(found, str):
+            return Found(found)
+        self._attempt.stage(partial(record, call.id, found))
+        return None
+
+    async def send(self, call: Call, tool: BoundTool, resumed: bool) -> ChildWaits | None:
+        """Have the source execute a call that is logged as dispatched."""
+        source = self._services.sources[tool.source]
+        stopper = _Stopper(tool, None if source.has_own_deadlines else self._timeouts.cancel)
+        with self._services.telemetry.tool_call(call.started) as report:
+            request = call_message(self._attempt.run, call.started)
+            request.token = call.token
+            request.trace_context.update(self._services.telemetry.trace_context())
+            progress = partial(publish_progress, self._services.feeds, request)
+            delivery = Delivery(self._attempt, tool, request, call.executor, resumed, stopper.interrupted, progress)
+            try:
+                outcome = await self._execute(delivery, stopper, call.dispatched_at)
+                if isinstance(outcome, Answered | Unsure):
+                    request.token = ""
+                    outcome = outcome._replace(output=await self._hooks.after(request, outcome.output))
+            except BaseException:
+                if delivery.on_stored is not None:
+                    delivery.on_stored(False)
+                raise
+            match outcome:
+                case Answered(output):
+                    report(status_of(outcome), output.content)
+                case Unsure(output):
+                    report(pb.TOOL_STATUS_UNKNOWN, output.content)
+                case Lost() | Stopped() if not is_idempotent(tool.definition):
+                    report(pb.TOOL_STATUS_UNKNOWN, ())
+                case Stopped(_, status):
+                    report(status, ())
+                case Lost() | Unreachable():
+                    report(pb.TOOL_STATUS_ERROR, ())
+        if isinstance(outcome, ChildWaits):
+            return outcome
+        self._attempt.stage(partial(record, call.id, outcome), delivery.on_stored)
+        return None
+
+    async def take_supplied(self, call: Call, supplied: pb.ToolOutput) -> None:
+        output = await self._hooks.after(call_message(self._attempt.run, call.started), supplied)
+        self._attempt.stage(partial(record, call.id, Answered(output)))
+
+    async def _execute(self, delivery: Delivery, stopper: _Stopper, dispatched_at: float) -> Outcome:
+        source = self._services.sources[delivery.tool.source]
+        timer = None
+        if not source.has_own_deadlines:
+            seconds = delivery.tool.definition.timeout_seconds or self._timeouts.tool_call
+            if delivery.resumed:
+                # Its host may hold a result, however long this server was away.
+                seconds = max(seconds - (self._services.clock.now() - dispatched_at), self._timeouts.host_reconnect)
+            timer = asyncio.get_running_loop().call_later(seconds, stopper.stop, True)
+        try:
+            async with stopper.scope:
+                self._stoppers.add(stopper)
+                outcome = await source.execute(delivery)
+        except TimeoutError:
+            outcome = Stopped()
+        except asyncio.CancelledError:
+            # The call ends with this server, and an orderly deploy must not count as a loss.
+            if self._attempt.draining and not source.can_resume and is_idempotent(delivery.tool.definition):
+                self._attempt.stage(partial(record, delivery.call.call_id, HandedBack(started=True)))
+            raise
+        except (StaleAttempt, StoreUnavailable):
+            raise
+        except Exception as error:
+            logger.exception("the tool %s failed inside the server", delivery.call.tool_name)
+            outcome = Lost(f"it failed inside the server ({type(error).__name__})")
+        finally:
+            self._stoppers.discard(stopper)
+            if timer is not None:
+                timer.cancel()
+        match outcome:
+            case Lost() | Stopped() if stopper.timed_out:
+                return Stopped("it passed its deadline", pb.TOOL_STATUS_TIMEOUT)
+            case Lost(why) if stopper.interrupted.done():
+                return Stopped(why)
+            case Later(0):
+                return Later(self._timeouts.approval)
+        return outcome

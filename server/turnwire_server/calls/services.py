@@ -1,0 +1,39 @@
+"""What every worker of a server shares."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from turnwire import v1 as pb
+from turnwire_server.context.compaction import CompactionSettings
+from turnwire_server.live.feeds import Feeds
+from turnwire_server.models.routing.catalog import Models
+from turnwire_server.plugins import Plugins
+from turnwire_server.policy.daily_quotas import DailyQuotas
+from turnwire_server.policy.rules import ToolRule
+from turnwire_server.store.memories import Memories
+from turnwire_server.telemetry import Telemetry
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.settings import Timeouts
+from turnwire_server.tools.source import Source
+from turnwire_server.util.clock import Clock
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """The parts of the server and the settings that a worker uses."""
+
+    models: Models
+    sources: Mapping[str, Source]
+    hosts: Hosts
+    plugins: Plugins
+    feeds: Feeds
+    memories: Memories
+    telemetry: Telemetry
+    clock: Clock
+    timeouts: Timeouts
+    compaction: CompactionSettings
+    tool_rules: Callable[[str], Sequence[ToolRule]]
+    """By tenant."""
+    kill_switches: Callable[[str], Awaitable[Sequence[pb.KillSwitch]]]
+    """By tenant."""
+    daily_quotas: DailyQuotas

@@ -1,0 +1,268 @@
+"""Validates starts and commands, and appends them to the log before acknowledging them."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
+from hashlib import sha256
+from typing import Literal, NamedTuple
+
+from google.protobuf.message import Message
+
+from turnwire import v1 as pb
+from turnwire_server.calls.services import Services
+from turnwire_server.commands import asides, decisions, live_runs, resolve_call
+from turnwire_server.commands.backlog import Backlog
+from turnwire_server.live.journal import Journal, Journals
+from turnwire_server.planning import inputs
+from turnwire_server.planning.planner import Planner
+from turnwire_server.policy import validation
+from turnwire_server.policy.caller import Caller, Scope
+from turnwire_server.policy.settings import Policies
+from turnwire_server.policy.validation import ValidStart
+from turnwire_server.session.changes.runs import NewRun, open_run
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Change, Request, Transaction
+from turnwire_server.store import request_ids, runs, session_keys, sessions
+from turnwire_server.store.log import SessionRef
+from turnwire_server.tools import pdfs
+from turnwire_server.util import long_work
+from turnwire_server.util.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
+from turnwire_server.util.ids import new_id
+
+_SCOPES: dict[str, tuple[Scope, ...]] = {
+    "decide": ("approve",),
+    "approve_edited": ("approve", "edit"),
+    "resolve_call": (),
+}
+"""What the commands need that do not need just `run`. Who may resolve a call depends on the call."""
+SHORT_HISTORY = 100
+Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
+"""Does the part of a request that must wait for something, and returns its session and the change to append."""
+
+
+class Admission:
+    """The one way in for every request that changes a session."""
+
+    def __init__(self, journals: Journals, planner: Planner, services: Services) -> None:
+        self._journals = journals
+        self._planner = planner
+        self.database = journals.database
+        self._services = services
+        self._limits = planner.policies.limits
+        self._backlog = Backlog(
+            journals.database, self._limits.max_waiting_runs, lambda: self.policies.has_several_tenants()
+        )
+
+    @property
+    def policies(self) -> Policies:
+        """Those in force now. A reload replaces them."""
+        return self._planner.policies
+
+    async def admit_once(
+        self, caller: Caller, request_id: str, request: Message, prepare: Prepare, namespace: str = ""
+    ) -> pb.Ack:
+        """Make a change, unless its request id has been answered before. Callers' ids are in the empty `namespace`."""
+        if caller.user_key is not None:
+            namespace = request_ids.space_of_user(caller.user_key)
+        stored_id = f"{namespace}:{validation.label(request_id, 'request_id')}"
+        digest = await _digest(request) if request_id else b""
+
+        def acknowledge(tx: Transaction) -> pb.Ack:
+            after = tx.state.sequence
+            ack = change(tx)
+            ack.request_id = request_id
+            ack.session_id = journal.key.session_id
+            ack.after_sequence = after
+            tx.request = Request(stored_id, digest, ack) if request_id else None
+            return ack
+
+        try:
+            # A command is for a run that is already in, and may be what stops it.
+            async with nullcontext() if isinstance(request, pb.Command) else self._backlog.turn(caller.tenant):
+                journal, change = await prepare()
+                return await self._journals.update(journal, acknowledge, on_thread=_has_long_history(request))
+        except StoreUnavailable:
+            raise
+        except Refused:
+            # A repeat may be refused for what its first try did, such as making the session busy.
+            if request_id and (ack := await request_ids.first_answer(self.database, caller.tenant, stored_id, digest)):
+                return ack
+            raise
+
+    async def start(self, caller: Caller, request: pb.Start, new_session_id: str = "") -> pb.Ack:
+        """Admits an agent's run, or input for the live one: validate, find the session, plan, append."""
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            start = await long_work.run(partial(validation.start, request), on_thread=_has_long_history(request))
+            await pdfs.read_input(start.input, "input")
+            await pdfs.read_input((block for message in start.history for block in message.content), "history")
+            start.new_session.session_id = new_session_id
+            start.new_session.session_key = request.session_key
+            journal, session = await self.open_session(caller, request.session_id, start.new_session)
+            if request.history and session.last_sequence:
+                raise invalid("history", "only a new session takes one, and this session_key names one that exists")
+            route = _route(journal.state, request.on_busy)
+            change = await self._start_change(caller, start, session, journal.state, route)
+
+            def change_if_still_so(tx: Transaction) -> pb.Ack:
+                if _route(tx.state, request.on_busy) != route:
+                    raise conflict("LIVE_RUN_CHANGED", "the session's live run changed while the start was prepared")
+                tx.session_key = request.session_key
+                return change(tx)
+
+            return journal, change_if_still_so
+
+        # Meanwhile the live run may change, and the key's session may be created, deleted or taken over by a fork.
+        races = ("LIVE_RUN_CHANGED", "SESSION_KEY_MOVED", "SESSION_NOT_FOUND" if request.session_key else "")
+        while True:
+            try:
+                return await self.admit_once(caller, request.request_id, request, prepare)
+            except Refused as refusal:
+                if refusal.reason not in races:
+                    raise
+
+    async def _start_change(
+        self, caller: Caller, start: ValidStart, session: pb.Session, state: SessionState, route: "_Route"
+    ) -> Change[pb.Ack]:
+        if route.kind != "run" and not start.input:
+            raise invalid("input", "it is empty")
+        if route.kind in ("steer", "follow_up"):
+            return await self._input_change(caller, state, route.live_run_id, start.input, route.kind)
+        plan = await self._planner.for_agent(caller, start, session.user_key, state, _authored(caller))
+        new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
+        if route.kind == "aside":
+            return partial(asides.open_aside, new, self._limits)
+        if plan.blocked and not start.request.title:
+            session.title = ""  # It was made from input that must not be stored.
+
+        def append(tx: Transaction) -> pb.Ack:
+            for message in start.history:
+                guards = Record(guarded_tools=sorted(start.unknown_outcomes - tx.state.guards.keys()))
+                tx.add(pb.Event(message_added=message), guards, run_id="")
+            if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
+                raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
+            return self.admit_run(caller.tenant, session, new, tx, start.request.on_busy)
+
+        return append
+
+    async def open_session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
+        """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
+        if fresh.session_key:
+            database = self.database
+            session_id = await session_keys.find(database, caller.tenant, fresh.user_key, fresh.session_key)
+        if not session_id:
+            fresh.session_id = fresh.session_id or new_id("ses")
+            return self._journals.create(SessionRef(caller.tenant, fresh.session_id)), fresh
+        key = SessionRef(caller.tenant, session_id)
+        session = await sessions.get(self.database, key)
+        if fresh.user_key not in ("", session.user_key):
+            raise invalid("user_key", "the session belongs to another user key")
+        if session.parent_session_id:
+            raise conflict("SUB_AGENT", f"session {session_id} is a sub-agent's; fork it to go on with it")
+        return await self._journals.open(key), session
+
+    def admit_run(
+        self,
+        tenant: str,
+        session: pb.Session,
+        new: NewRun,
+        tx: Transaction,
+        on_busy: pb.OnBusy.ValueType = pb.ON_BUSY_REJECT,
+    ) -> pb.Ack:
+        """The change that opens a caller's or a trigger's run, of any kind, within the limits on runs."""
+        if (live := tx.state.run) is not None:
+            if on_busy in (pb.ON_BUSY_UNSPECIFIED, pb.ON_BUSY_REJECT):
+                raise conflict("SESSION_BUSY", f"run {live.id} is live in this session; wait, or set on_busy")
+            if len(tx.state.queue) >= self._limits.max_queued_runs:
+                raise over_limit(f"a session queues up to {self._limits.max_queued_runs} runs")
+        tx.max_live_runs = self.policies.tenant(tenant).max_concurrent_runs
+        run_id = open_run(tx, session, new, Record(goes_next=on_busy == pb.ON_BUSY_INTERRUPT))
+        if live is not None and on_busy == pb.ON_BUSY_INTERRUPT:
+            live_runs.abort(tx, live, pb.StopRequested(principal=new.principal, reason="interrupted by a new run"))
+        return pb.Ack(run_id=run_id)
+
+    async def command(self, caller: Caller, command: pb.Command) -> pb.Ack:
+        """Admits a command to a run that has started: a steer, an abort, a decision and so on."""
+        kind = command.WhichOneof("kind")
+        for scope in _SCOPES.get(kind or "", ("run",)):
+            caller.require(scope)
+        if kind is None:
+            raise invalid("command", "it has no kind that this server knows")
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            if kind in ("decide", "approve_edited"):
+                return await decisions.prepare(self._journals, self._services, caller, getattr(command, kind))
+            if kind == "resolve_call":
+                policy = self.policies.tenant(caller.tenant)
+                return await resolve_call.prepare(self._journals, policy, caller, command.resolve_call)
+            if not command.run_id:
+                raise invalid("run_id", "name the run")
+            session_id = (await runs.get(self.database, caller.tenant, command.run_id)).session_id
+            journal = await self._journals.open(SessionRef(caller.tenant, session_id))
+            if kind in ("steer", "follow_up"):
+                content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
+                await pdfs.read_input(content, f"{kind}.content")
+                return journal, await self._input_change(caller, journal.state, command.run_id, content, kind)
+            return journal, lambda tx: _apply(tx, caller, command, kind)
+
+        return await self.admit_once(caller, command.request_id, command, prepare)
+
+    async def _input_change(
+        self, caller: Caller, state: SessionState, run_id: str, content: list[pb.Block], kind: str
+    ) -> Change[pb.Ack]:
+        """The change that queues a steer or a follow-up, which is examined under its run's plan."""
+        examined = inputs.Input(content)
+        if (run := state.find_run(run_id)) and run.info.kind == pb.RUN_KIND_AGENT:
+            examined = await inputs.examine(run.plan, self._services.models, content, _authored(caller))
+        return partial(live_runs.queue_input, run_id, examined, self._limits, kind == "steer")
+
+
+class _Route(NamedTuple):
+    """What a start becomes, given its `on_busy` and the session's live run."""
+
+    kind: Literal["run", "steer", "follow_up", "aside"]
+    live_run_id: str = ""
+
+
+def _route(state: SessionState, on_busy: pb.OnBusy.ValueType) -> _Route:
+    if (live := state.run) is None or live.abort is not None:
+        return _Route("run")
+    if on_busy == pb.ON_BUSY_STEER:
+        return _Route("steer", live.id)
+    if on_busy == pb.ON_BUSY_ASIDE and asides.is_waiting(live):
+        return _Route("aside", live.id)
+    if on_busy == pb.ON_BUSY_ASIDE and live.info.kind == pb.RUN_KIND_AGENT:
+        return _Route("follow_up", live.id)
+    return _Route("run")
+
+
+def _authored(caller: Caller) -> str | None:
+    """An end user's text names no file of the server's."""
+    return None if caller.user_key is None else ""
+
+
+def _has_long_history(request: Message) -> bool:
+    return isinstance(request, pb.Start) and len(request.history) > SHORT_HISTORY
+
+
+async def _digest(request: Message) -> bytes:
+    """Tells a repeat of a request from another request with the same id."""
+    digest = sha256(request.DESCRIPTOR.name.encode())
+    data = await long_work.run(partial(request.SerializeToString, deterministic=True))
+    await long_work.run(partial(digest.update, data))
+    return digest.digest()
+
+
+def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:
+    run = live_runs.target(tx, command.run_id, aborting=kind == "abort")
+    if kind == "append_message":
+        given = command.append_message
+        message = pb.Message(role=pb.ROLE_APP, label=validation.label(given.label, "append_message.label"))
+        message.content.extend(validation.content(given.content, "append_message.content"))
+        live_runs.append_message(tx, run, message)
+    else:
+        reason = validation.remark(getattr(command, kind).reason, f"{kind}.reason")
+        stop = live_runs.abort if kind == "abort" else live_runs.pause
+        stop(tx, run, pb.StopRequested(principal=caller.principal, reason=reason))
+    return pb.Ack(run_id=run.id)

@@ -1,0 +1,103 @@
+"""Admits a decision on an approval: a yes, a no, or a yes with other arguments."""
+
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server import schemas
+from turnwire_server.calls.hooks import ToolHooks
+from turnwire_server.calls.services import Services
+from turnwire_server.live.journal import Journal, Journals
+from turnwire_server.plugins import Block
+from turnwire_server.policy import validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.policy.gates import GatedCall
+from turnwire_server.session.call_messages import call_message
+from turnwire_server.session.changes.waits import add_answer
+from turnwire_server.session.guards import is_guarded
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.session.waits import Wait
+from turnwire_server.store import runs, waits
+from turnwire_server.store.log import SessionRef
+from turnwire_server.tools.registry import InvalidCall, Registry
+from turnwire_server.util.errors import conflict, forbidden, invalid
+
+_ARGUMENTS = "approve_edited.arguments_json"
+
+
+async def prepare(
+    journals: Journals, services: Services, caller: Caller, request: pb.Decide | pb.ApproveEdited
+) -> tuple[Journal, Change[pb.Ack]]:
+    """The approval's session, and the change that decides it."""
+    kind = "decide" if isinstance(request, pb.Decide) else "approve_edited"
+    decision = pb.ApprovalDecided(
+        approval_id=request.approval_id,
+        verdict=pb.VERDICT_APPROVED,
+        principal=caller.principal,
+        reason=validation.remark(request.reason, f"{kind}.reason"),
+        approver=validation.label(request.approver, f"{kind}.approver"),
+    )
+    session_id = await waits.session_of_approval(journals.database, caller.tenant, request.approval_id)
+    journal = await journals.open(SessionRef(caller.tenant, session_id))
+    edited = None
+    if isinstance(request, pb.ApproveEdited):
+        approval = _pending(journal.state, request.approval_id, journals.clock.now()).request
+        edited = await _edited_call(journals, services, journal, approval, request.arguments_json)
+        decision.arguments_json = edited.call.arguments_json
+    elif not request.approve:
+        decision.verdict = pb.VERDICT_DENIED
+    return journal, partial(_decide, caller, decision, edited)
+
+
+def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | None, tx: Transaction) -> pb.Ack:
+    approval = _pending(tx.state, decision.approval_id, tx.now)
+    if caller.user_key is not None and is_guarded(tx.state, approval.request.tool_name):
+        raise forbidden("an end user cannot decide an approval that follows an unknown outcome")
+    if edited is not None:
+        if denial := tx.denials.get(edited.call.call_id) or edited.denial():
+            raise invalid(_ARGUMENTS, f"the gate {denial.gate!r} refuses them: {denial.reason}")
+        tx.limit_checks.append(edited.limit_check(spend=False))
+    add_answer(tx, Record(event=pb.Event(approval_decided=decision)))
+    return pb.Ack(run_id=tx.run.id)
+
+
+def _pending(state: SessionState, approval_id: str, now: float) -> Wait:
+    approval = state.run.waits.get(approval_id) if state.run else None
+    if approval is None or approval.answer is not None:
+        raise conflict("APPROVAL_SETTLED", f"approval {approval_id} was already decided or withdrawn")
+    if approval.expires_at <= now:
+        raise conflict("APPROVAL_SETTLED", f"approval {approval_id} has expired")
+    return approval
+
+
+async def _edited_call(
+    journals: Journals, services: Services, journal: Journal, approval: pb.Approval, arguments_json: str
+) -> GatedCall:
+    """The call with its new arguments, which have passed the schema and hooks of the run that made it."""
+    tenant = journal.key.tenant
+    if approval.child_run_id:
+        child = await runs.get(journals.database, tenant, approval.child_run_id)
+        journal = await journals.open(SessionRef(tenant, child.session_id))
+    state = journal.state
+    if (run := state.run) is None:
+        raise conflict("APPROVAL_SETTLED", f"approval {approval.approval_id} was withdrawn")
+    if not arguments_json.strip():
+        raise invalid(_ARGUMENTS, "give a JSON object")
+    registry = Registry(run.plan)
+    tool = registry[approval.tool_name]
+    hooks = ToolHooks(services.plugins, services.hosts, tenant, run.plan)
+    try:
+        call = pb.ToolCall(call_id=approval.call_id, tool_name=approval.tool_name, arguments_json=arguments_json)
+        started = registry.prepare(call)
+        hooked, _ = await hooks.before(call_message(run, started))
+        is_unchanged = schemas.parse(hooked) == schemas.parse(started.arguments_json)
+    except InvalidCall as problem:
+        raise invalid(_ARGUMENTS, f"{problem} They replace all of the model's arguments.") from None
+    except ValueError as problem:
+        raise invalid(_ARGUMENTS, str(problem)) from None
+    except Block as block:
+        raise invalid(_ARGUMENTS, f"a hook blocks them: {block}") from None
+    if not is_unchanged:
+        raise invalid(_ARGUMENTS, "a hook would change them, so they are not what would run")
+    return GatedCall(started, tool, run.plan, services.tool_rules(tenant), state.skills)

@@ -1,0 +1,60 @@
+"""Admits the runs that are not an agent's turn: the invocation of one tool, and a compaction."""
+
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.commands.admission import Admission
+from turnwire_server.live.journal import Journal
+from turnwire_server.models.interface import MAX_REPLY_BYTES
+from turnwire_server.planning.planner import Planner
+from turnwire_server.policy import agents, validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.session.changes.runs import NewRun
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.transaction import Change
+from turnwire_server.util.errors import invalid, not_found, over_limit
+from turnwire_server.util.ids import new_id
+
+
+async def invoke(admission: Admission, planner: Planner, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
+    """Admits a run that calls one tool, with no model."""
+
+    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        if len(request.arguments_json.encode()) > MAX_REPLY_BYTES:
+            raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
+        name = validation.label(request.tool_name, "tool_name", 512)
+        fresh = validation.new_session(name, request.user_key, request.metadata)
+        journal, session = await admission.open_session(caller, request.session_id, fresh)
+        plan = await planner.for_tools(caller, request.agent, session.user_key)
+        names = [tool.definition.name for tool in plan.tools]
+        if name not in names:
+            hint = "; ".join([f"the agent's tools are: {', '.join(names)[:2000] or 'none'}", *plan.warnings])
+            raise not_found("tool", name, "tool_name", hint)
+        if name == "delegate" and name in plan.agent.builtin_tools:
+            raise invalid("tool_name", "delegate needs a model; start a run instead")
+        plan.call.CopyFrom(pb.ToolCall(call_id=new_id("call"), tool_name=name, arguments_json=request.arguments_json))
+        new = NewRun(pb.RUN_KIND_INVOKE, plan, caller.principal, request.metadata, name=name)
+        return journal, partial(admission.admit_run, caller.tenant, session, new)
+
+    return await admission.admit_once(caller, request.request_id, request, prepare)
+
+
+async def compact(admission: Admission, planner: Planner, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
+    """Admits a run that compacts a session, with the agent given or else that of its last run."""
+
+    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        if not request.session_id:
+            raise invalid("session_id", "name the session")
+        journal, session = await admission.open_session(caller, request.session_id, pb.Session())
+        last = journal.state.last_run
+        if request.HasField("agent") or last is None:
+            validation.agent(request.agent)
+            plan = Plan(agent=agents.resolve(request.agent, planner.policies, caller.tenant)[0])
+        else:
+            plan = Plan(agent=last.plan.agent)
+        plan.user_key = session.user_key
+        await planner.check_models(caller.tenant, plan.agent)
+        new = NewRun(pb.RUN_KIND_COMPACT, plan, caller.principal)
+        return journal, partial(admission.admit_run, caller.tenant, session, new)
+
+    return await admission.admit_once(caller, request.request_id, request, prepare)

@@ -1,0 +1,110 @@
+"""Admits `resolve_call`: the result of a call that waits or has an unknown outcome, and who may supply it."""
+
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server import schemas
+from turnwire_server.live.journal import Journal, Journals
+from turnwire_server.policy import validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.policy.settings import TenantPolicy
+from turnwire_server.session import call_messages
+from turnwire_server.session.bound_tools import DELEGATE, HOST
+from turnwire_server.session.changes.results import resolve
+from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store import sessions, toolsets
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.log import SessionRef
+from turnwire_server.tools import pdfs, results
+from turnwire_server.util.errors import Refused, conflict, forbidden, invalid, not_found, over_limit
+
+
+async def prepare(
+    journals: Journals, policy: TenantPolicy, caller: Caller, request: pb.ResolveCall
+) -> tuple[Journal, Change[pb.Ack]]:
+    """The session in which the call is resolved, and the change that resolves it."""
+    if not request.session_id:
+        raise invalid("resolve_call.session_id", "name the session")
+    output = await _output(request)
+    journal = await _highest_session(journals, SessionRef(caller.tenant, request.session_id), request.call_id)
+    tool = _find(journal.state, request.call_id, journals.clock.now()).tool
+    is_owner = await _owns_toolset(journals.database, policy, caller, tool)
+    return journal, partial(_resolve, caller, is_owner, request.call_id, output)
+
+
+async def _output(request: pb.ResolveCall) -> pb.ToolOutput:
+    """A host's result is cut to size, since it cannot be asked for another. This one is refused, and can be mended."""
+    content = validation.content(request.content, "resolve_call.content")
+    await pdfs.read_input(content, "resolve_call.content")
+    output = pb.ToolOutput(content=content, details_json=request.details_json, is_error=request.is_error)
+    try:
+        if 0 < len(request.details_json) <= results.MAX_DETAILS_BYTES:
+            schemas.parse(request.details_json)
+    except ValueError as error:
+        raise invalid("resolve_call.details_json", f"it is not valid JSON: {error}") from None
+    if results.coerce(output).truncated:
+        limits = f"{results.MAX_CHARACTERS:,} characters, {results.MAX_FILE_BYTES >> 20} MiB of files"
+        raise over_limit(
+            f"a result holds up to {limits} and {results.MAX_DETAILS_BYTES >> 10} KiB of details", "resolve_call"
+        )
+    return output
+
+
+async def _highest_session(journals: Journals, key: SessionRef, call_id: str) -> Journal:
+    """A sub-agent's call is resolved in the session at the top, whose worker passes the result down."""
+    while parent_id := (await sessions.get(journals.database, key)).parent_session_id:
+        parent = await journals.open(SessionRef(key.tenant, parent_id))
+        if call_id not in parent.state.pending_calls() and call_id not in parent.state.resolutions:
+            break
+        key = parent.key
+    return await journals.open(key)
+
+
+def _find(state: SessionState, call_id: str, now: float) -> ResolvableCall:
+    if earlier := state.resolutions.get(call_id):
+        return earlier.call
+    if pending := state.pending_calls().get(call_id):
+        return pending
+    run = state.run
+    if run is None or (call := run.calls.get(call_id)) is None or call.result is not None:
+        raise _not_pending(state, call_id)
+    if not call.token:
+        raise conflict("CALL_NOT_DISPATCHED", f"call {call_id} has not been sent to its tool, so it has no result")
+    running = call_messages.as_of(run, call, pb.CALL_STATE_WAITING, now)
+    if running.tool.source == DELEGATE:
+        raise conflict(
+            "SUB_AGENT", f"call {call_id} is a sub-agent that is at work; resolve the calls that it waits for"
+        )
+    return running
+
+
+def _not_pending(state: SessionState, call_id: str) -> Refused:
+    answered = (block.tool_result.call_id for message in state.history for block in message.content)
+    if call_id and ((state.run and call_id in state.run.calls) or call_id in answered):
+        return conflict("CALL_SETTLED", f"call {call_id} already has its result")
+    return not_found("call", call_id, "resolve_call.call_id", "none with this id waits or has an unknown outcome here")
+
+
+async def _owns_toolset(database: Database, policy: TenantPolicy, caller: Caller, tool: BoundTool) -> bool:
+    if tool.source != HOST or "host" not in caller.scopes:
+        return False
+    if tool.owner:
+        return tool.owner == caller.principal
+    if (owners := policy.toolset_owners.get(tool.origin)) is not None:
+        return caller.principal in owners
+    registered = await toolsets.get(database, caller.tenant, tool.origin)
+    return registered is not None and registered.principal == caller.principal
+
+
+def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:
+    call = _find(tx.state, call_id, tx.now)
+    is_trusted = caller.user_key is None and (is_owner or "approve" in caller.scopes)
+    if not (is_trusted or (call.info.caller_may_resolve and "run" in caller.scopes)):
+        raise forbidden(f"to resolve this call, {caller.principal!r} must own its toolset or have the scope 'approve'")
+    if (earlier := tx.state.resolutions.get(call_id)) is None:
+        resolve(tx, call, output, caller.principal)
+    elif earlier.digest != call_messages.digest(output):
+        raise conflict("CALL_SETTLED", f"call {call_id} has already been given another result")
+    return pb.Ack(run_id=call.info.run_id)

@@ -1,0 +1,186 @@
+"""Live events for readers. A feed buffers a little; a reader that falls behind loses previews and rereads the log."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Self
+
+from turnwire import v1 as pb
+from turnwire_server.live.shared_previews import SharedPreviews
+from turnwire_server.session.blobs import for_readers
+from turnwire_server.store.log import Log, SessionRef
+from turnwire_server.store.note_pb2 import Note, Previews
+from turnwire_server.util import long_work
+from turnwire_server.util.errors import shutting_down
+
+BUFFER_BYTES = 256 << 10
+FRAME_BYTES = 64 << 10
+"""Of a frame that is reread from the log. A reader that has stopped keeps a few copies of its last one alive."""
+MAX_REREADS = 4
+"""At once. Readers that are catching up must leave the database's connections to runs."""
+
+
+class EventBatch(NamedTuple):
+    """Events that follow a sequence. With no events, it says only that the log has reached that sequence."""
+
+    after: int
+    """The sequence that a reader must have reached before it is given these events."""
+    events: Sequence[pb.Event] = ()
+    size: int = 0
+
+
+class Feed:
+    """One reader's events of one session, in order: from memory while it keeps up, and else from the log."""
+
+    def __init__(self, feeds: "Feeds", key: SessionRef, cursor: int) -> None:
+        self.key = key
+        self.cursor = cursor
+        self._feeds = feeds
+        self._batches: deque[EventBatch] = deque()
+        self._buffered = 0
+        self._missed_previews = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._woken = False
+        self._lacks_draft = False
+        self._reply_ended_at = 0
+
+    def __enter__(self) -> Self:
+        self._feeds.by_session.setdefault(self.key.session_id, set()).add(self)
+        self._offer_draft()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        feeds = self._feeds.by_session[self.key.session_id]
+        feeds.remove(self)
+        if not feeds:
+            del self._feeds.by_session[self.key.session_id]
+
+    def offer(self, batch: EventBatch, wake: bool = True) -> None:
+        """Buffers a batch. If the buffer is full, it is emptied, and the reader will catch up from the log."""
+        if self._batches and self._buffered + batch.size > BUFFER_BYTES:
+            newest = max(map(_end, (*self._batches, batch)))
+            self._batches.clear()
+            batch = EventBatch(newest)
+            self._buffered = 0
+            self._missed_previews = True
+        if batch.events or not self._batches or self._batches[-1].events:
+            self._batches.append(batch)
+        else:
+            self._batches[-1] = EventBatch(max(batch.after, self._batches[-1].after))
+        self._buffered += batch.size
+        if wake:
+            self.wake()
+
+    def offer_from_elsewhere(self, previews: Previews) -> None:
+        """Buffers another replica's previews.
+
+        Deltas make sense only after the reply's text so far, which is asked for and may arrive behind some of them. So
+        deltas from mid-reply are dropped until that text has come, and the text is dropped if it is not needed.
+        """
+        first = previews.events[0]
+        if isinstance(delta := getattr(first, first.WhichOneof("kind") or "run_id"), pb.Delta):
+            if delta.offset if self._lacks_draft else previews.draft:
+                return
+            self._lacks_draft = False
+        self.offer(EventBatch(previews.after, previews.events, previews.ByteSize()))
+
+    def wake(self) -> None:
+        """Make `next` return, with nothing if need be."""
+        self._woken = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def next(self) -> list[pb.Event]:
+        """Every event that is ready, up to one frame's worth."""
+        if not self._batches and self._feeds.closed:
+            raise shutting_down()
+        if not self._batches and not self._woken:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        self._woken = False
+        events: list[pb.Event] = []
+        while self._batches:
+            if self._batches[0].after > self.cursor:
+                return events or await self._reread(self._batches[0].after)
+            batch = self._batches.popleft()
+            self._buffered -= batch.size
+            for event in batch.events:
+                sequence = event.sequence
+                if 0 < batch.after < self._reply_ended_at and not (sequence or event.HasField("preview_discarded")):
+                    # Another replica's previews, which the log has overtaken.
+                    continue
+                if not sequence or sequence > self.cursor:
+                    events.append(event)
+                    self.cursor = sequence or self.cursor
+        if self._missed_previews:
+            self._missed_previews = False
+            self._offer_draft()
+        return events
+
+    def _offer_draft(self) -> None:
+        """Gives the reader the text so far of a reply that is being written, here or on another replica."""
+        if so_far := self._feeds.drafts.get(self.key.session_id):
+            self.offer(so_far())
+        elif self._feeds.shared is not None:
+            self._lacks_draft = True
+            self._feeds.shared.ask_for(self.key.session_id)
+
+    async def _reread(self, through: int) -> list[pb.Event]:
+        """Reads one frame of missed events from the log."""
+        async with self._feeds.rereading:
+            records = await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES)
+        if not records:
+            raise self.key.missing()
+        events: list[pb.Event] = []
+        size = 0
+        for record in records:
+            if record.event.sequence <= through and size < FRAME_BYTES:
+                events.append(await long_work.run(partial(for_readers, record.event)))
+                size += events[-1].ByteSize()
+                if record.event.HasField("model_call_ended"):
+                    self._reply_ended_at = record.event.sequence
+        self.cursor = events[-1].sequence
+        return events
+
+
+def _end(batch: EventBatch) -> int:
+    return max(batch.after, batch.events[-1].sequence if batch.events else 0)
+
+
+class Feeds:
+    """All of this server's feeds, by session."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.closed = False
+        self.rereading = asyncio.Semaphore(MAX_REREADS)
+        self.by_session: dict[str, set[Feed]] = {}
+        self.drafts: dict[str, Callable[[], EventBatch]] = {}
+        """For each session whose model is streaming: the text so far."""
+        self.shared: SharedPreviews | None = None
+        if (bus := log.database.bus) is not None:
+            self.shared = SharedPreviews(bus, self.by_session, self.drafts)
+            bus.handlers["previews"] = self._on_previews
+
+    def open(self, key: SessionRef, cursor: int = 0) -> Feed:
+        """A feed of what happens from now on. To get earlier events too, offer it the session's newest sequence."""
+        return Feed(self, key, cursor)
+
+    def close(self) -> None:
+        """End each feed once its reader has had all that is ready."""
+        self.closed = True
+        for feeds in self.by_session.values():
+            for feed in feeds:
+                feed.wake()
+
+    def publish(self, session_id: str, batch: EventBatch, wake: bool = True) -> None:
+        """Gives a batch to the session's readers here, and its previews to other replicas that read it."""
+        for feed in self.by_session.get(session_id, ()):
+            feed.offer(batch, wake)
+        if self.shared is not None and batch.events and not batch.events[0].sequence:
+            self.shared.share(session_id, batch)
+
+    def _on_previews(self, note: Note) -> None:
+        for feed in self.by_session.get(note.previews.session_id, ()):
+            feed.offer_from_elsewhere(note.previews)

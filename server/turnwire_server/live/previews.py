@@ -1,0 +1,136 @@
+"""A reply as it streams: the first delta goes out at once, and later ones are merged."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from turnwire import v1 as pb
+from turnwire_server.live.attempt import Attempt
+from turnwire_server.live.feeds import EventBatch, Feeds
+from turnwire_server.util.ids import new_id
+
+MANY_REPLIES = 20
+"""With this many streaming at once, CPU counts for more than hearing of a reply's end a tick sooner."""
+LONGEST_READ_PAUSE_MS = 100
+
+
+@dataclass(slots=True)
+class _Block:
+    """One block of a streaming reply: the text that readers have been sent, and the text that they have not."""
+
+    sent: list[str] = field(default_factory=list)
+    unsent: list[str] = field(default_factory=list)
+    offset: int = 0
+    call_id: str = ""
+    tool_name: str = ""
+
+
+class Previews:
+    """Listens to one model call. Without `feeds`, it keeps only the usage."""
+
+    def __init__(self, attempt: Attempt, feeds: Feeds | None) -> None:
+        self.reported_usage: pb.Usage | None = None
+        self._feeds = feeds
+        self._session_id = attempt.session_id
+        self._run_id = attempt.info.run_id
+        self._model_call = attempt.run.model_calls
+        self._after = attempt.run.model_call_sequence
+        self._tick_ms = attempt.plan.merge_deltas_ms
+        self._loop = asyncio.get_running_loop()
+        self._blocks: dict[tuple[str, int], _Block] = {}
+        self._timer: asyncio.Handle | None = None
+        self._text_began = False
+        self._reads_on_ticks = False
+
+    def __enter__(self) -> Self:
+        if self._feeds is not None:
+            self._feeds.drafts[self._session_id] = self._so_far
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The reply is about to be logged, and one frame can carry both.
+        self._flush(wake=False)
+        if self._feeds is not None and self._feeds.drafts.get(self._session_id) == self._so_far:
+            del self._feeds.drafts[self._session_id]
+
+    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
+        if self._feeds is None or not text:
+            return
+        if (stream := self._blocks.get((kind, block))) is None:
+            stream = self._blocks[kind, block] = _Block(call_id=new_id("call") if kind == "arguments" else "")
+            if len(self._blocks) == 1 or (kind == "text" and not self._text_began):
+                self._text_began = kind == "text"
+                self._cancel_timer()
+                self._timer = self._loop.call_soon(self._flush)
+        stream.unsent.append(text)
+        stream.tool_name = tool_name
+        if self._timer is None and not self._reads_on_ticks:
+            self._timer = self._loop.call_later(self._until_next_tick(), self._flush)
+
+    def caught_up(self) -> float:
+        """On a busy server the provider is read once a tick, so that tokens wait in its socket and wake nobody."""
+        is_busy = self._feeds is not None and len(self._feeds.drafts) >= MANY_REPLIES
+        if is_busy and self._blocks and 0 < self._tick_ms <= LONGEST_READ_PAUSE_MS:
+            self._reads_on_ticks = True
+        if not self._reads_on_ticks:
+            return 0
+        self._flush()
+        return self._until_next_tick()
+
+    def usage(self, usage: pb.Usage) -> None:
+        self.reported_usage = usage
+
+    def text(self) -> str:
+        return "".join("".join(block.sent) for (kind, _), block in self._blocks.items() if kind == "text")
+
+    def call_id(self, block: int) -> str:
+        """The id that readers were told this block's call would have. Empty if they heard nothing of it."""
+        stream = self._blocks.get(("arguments", block))
+        return stream.call_id if stream else ""
+
+    def discard(self) -> None:
+        if self._feeds is not None and self._blocks:
+            event = pb.Event(run_id=self._run_id, preview_discarded=pb.PreviewDiscarded(model_call=self._model_call))
+            self._feeds.publish(self._session_id, EventBatch(self._after, [event], event.ByteSize()))
+
+    def _until_next_tick(self) -> float:
+        """All runs share the same ticks, so that their frames go out in one batch."""
+        tick = self._tick_ms
+        return tick and (tick - round(self._loop.time() * 1000) % tick) / 1000
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _flush(self, wake: bool = True) -> None:
+        self._cancel_timer()
+        events = []
+        size = 0
+        for key, block in self._blocks.items():
+            if block.unsent:
+                text = "".join(block.unsent)
+                events.append(self._event(key, text, block.offset))
+                length = len(text.encode())
+                block.offset = block.offset + length
+                size = size + length + 64
+                block.sent.append(text)
+                block.unsent.clear()
+        if events and self._feeds is not None:
+            self._feeds.publish(self._session_id, EventBatch(self._after, events, size), wake)
+
+    def _so_far(self) -> EventBatch:
+        events = [self._event(key, "".join(block.sent), 0) for key, block in self._blocks.items() if block.sent]
+        return EventBatch(self._after, events)
+
+    def _event(self, key: tuple[str, int], text: str, offset: int) -> pb.Event:
+        event = pb.Event(run_id=self._run_id)
+        delta = getattr(event, f"{key[0]}_delta")
+        delta.text = text
+        delta.model_call = self._model_call
+        delta.block = key[1]
+        delta.offset = offset
+        if key[0] == "arguments":
+            delta.call_id = self._blocks[key].call_id
+            delta.tool_name = self._blocks[key].tool_name
+        return event

@@ -1,1 +1,0 @@
-"""The worker: decides a run's next step from its folded state."""

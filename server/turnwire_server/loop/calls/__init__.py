@@ -1,1 +1,0 @@
-"""A step's tool calls: their order, the checks that each passes, and their execution."""

@@ -1,0 +1,1 @@
+"""Makes a request into one that its model takes."""

@@ -1,0 +1,1 @@
+"""Reads what a model's own markup has left in its reply."""

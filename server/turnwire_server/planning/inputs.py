@@ -1,0 +1,47 @@
+"""What is done to a user's input before it is logged, whether it starts a run, steers one or follows one up."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.context import references, scanner
+from turnwire_server.models.routing.catalog import Models
+from turnwire_server.session.content import text_of
+from turnwire_server.session.documents import documents_in, text_of_documents
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.util import long_work
+
+SMALL_INPUT = 2000
+"""Input of up to this many characters is quicker to handle on the event loop than in a thread."""
+
+
+class Input(NamedTuple):
+    """Input as it will be logged."""
+
+    content: Sequence[pb.Block]
+    warnings: Sequence[str] = ()
+    blocked: str = ""
+    """Why the input scanner stops it."""
+
+
+async def examine(plan: Plan, models: Models, content: Sequence[pb.Block], authored: str | None) -> Input:
+    """Attaches the files that the input names, and scans it, as the plan of the run that gets it says.
+
+    `authored` is the part of the input that may name files, if the rest is only data.
+    """
+    text = text_of(content, "\n")
+    room = models.resolve(plan.agent.model).context_window // 2 if plan.workspace else 0
+    work = partial(_examine, plan, content, text, text if authored is None else authored, room)
+    return await long_work.run(work, on_thread=bool(room) or len(text) > SMALL_INPUT or any(documents_in(content)))
+
+
+def _examine(plan: Plan, content: Sequence[pb.Block], text: str, authored: str, room: int) -> Input:
+    attached, warnings = references.expand(authored, Path(plan.workspace) if plan.workspace else None, room)
+    if plan.scan_input != "off" and (findings := scanner.scan(f"{text}\n{text_of_documents(content)}")):
+        finding = f"the input scanner found: {'; '.join(findings)}"
+        if plan.scan_input == "block":
+            return Input([], warnings, finding)
+        warnings.append(finding)
+    return Input([*content, pb.Block(text=attached)] if attached else content, warnings)

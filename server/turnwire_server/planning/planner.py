@@ -1,0 +1,158 @@
+"""Makes a run's plan: everything that it needs from config and from the outside, settled before it starts."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.calls.services import Services
+from turnwire_server.context import prompt, skills
+from turnwire_server.planning import inputs
+from turnwire_server.planning.provider_tools import add_provider_tools
+from turnwire_server.planning.tools import ToolResolver, apply_rules
+from turnwire_server.policy import agents, validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.policy.daily_quotas import DailyQuotaSpent
+from turnwire_server.policy.settings import AgentSettings, Policies
+from turnwire_server.policy.validation import ValidStart
+from turnwire_server.session.content import copy_blocks, text_of
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.state import SessionState
+from turnwire_server.skills.library import Skill, load_skills
+from turnwire_server.util import long_work
+from turnwire_server.util.errors import forbidden, invalid, over_limit
+
+DEFAULT_MERGE_MS = 50
+
+
+class Planner:
+    """Makes plans, from the config, the tool sources and the agent's files."""
+
+    def __init__(self, policies: Policies, tool_resolver: ToolResolver, services: Services) -> None:
+        self.policies = policies
+        self._tool_resolver = tool_resolver
+        self._services = services
+
+    async def for_agent(
+        self, caller: Caller, start: ValidStart, user_key: str, state: SessionState, authored: str | None = None
+    ) -> Plan:
+        """The plan of an agent's run: resolves the agent, then its tools, then what the model is shown.
+
+        `authored` is the part of the input that may name files, if the rest is only data.
+        """
+        request = start.request
+        agent, settings = agents.resolve(request.agent, self.policies, caller.tenant)
+        await self.check_models(caller.tenant, agent)
+
+        plan, library = await self._with_tools(caller, request.agent, agent, settings, user_key)
+        if library and state.last_run is None:
+            plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
+
+        add_provider_tools(plan, settings.provider_tools, self._services.models)
+        plan.message_id = request.message_id
+        plan.signals.update(request.signals)
+        plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
+        plan.replaces_skills = settings.route_skills_each_run
+        plan.hide_inactive_tools = settings.hide_inactive_tools
+        plan.review_memory = settings.review_memory
+        plan.scan_input = settings.scan_input or self.policies.scan_input
+        if "memory" in agent.builtin_tools:
+            plan.memory = await self._memory(caller.tenant, user_key, state)
+        plan.workspace = str(settings.workspace or "")
+        add_context = partial(self._add_context, plan, settings, library, start.input)
+        await long_work.run(add_context, on_thread=bool(settings.workspace or library))
+        examined = await inputs.examine(plan, self._services.models, start.input, authored)
+        copy_blocks(examined.content, plan.input)
+        plan.warnings.extend(examined.warnings)
+        plan.blocked = examined.blocked
+        return plan
+
+    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> Plan:
+        """The plan of a run that calls tools with no model."""
+        validation.agent(asked)
+        agent, settings = agents.resolve(asked, self.policies, caller.tenant)
+        plan, _ = await self._with_tools(caller, asked, agent, settings, user_key)
+        return plan
+
+    async def apply_current_policy(self, tenant: str, plan: Plan) -> None:
+        """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
+        settings = self.policies.agents.get(plan.agent.name, AgentSettings())
+        agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
+        for tool in plan.tools:
+            apply_rules(tool, self.policies.rules_for(tenant))
+        plan.provider_tools[:] = [name for name in plan.provider_tools if name in settings.provider_tools]
+        await self.check_models(tenant, plan.agent)
+
+    async def check_models(self, tenant: str, agent: pb.Agent) -> None:
+        """Refuse models that cannot or may not be used, and any model once the daily quota is spent."""
+        if not agent.model:
+            raise invalid("agent.model", 'name a model as "provider:name", or set default_model in the config')
+        policy = self.policies.tenant(tenant)
+        models = self._services.models
+        agent.model = models.resolve(agent.model).name
+        agent.auxiliary_model = models.resolve(agent.auxiliary_model, "agent.auxiliary_model").name
+        agent.fallback_models[:] = [
+            models.resolve(name, "agent.fallback_models").name for name in agent.fallback_models
+        ]
+        try:
+            await self._services.daily_quotas.check(tenant)
+        except DailyQuotaSpent as spent:
+            raise over_limit(str(spent)) from None
+        for name in agents.models_of(agent):
+            if not agents.permits(policy.models, name):
+                raise forbidden(f"this tenant may not use the model {name!r}", "agent.model")
+            if not models.resolve(name).priced:
+                problem = f"needs a price for {name}; give one in the server's config"
+                if agent.budget.HasField("max_cost_usd"):
+                    raise invalid("agent.budget.max_cost_usd", f"a limit on cost {problem}")
+                if policy.max_daily_usd is not None:
+                    raise invalid("agent.model", f"the tenant's daily quota {problem}")
+
+    async def _with_tools(
+        self, caller: Caller, asked: pb.Agent, agent: pb.Agent, settings: AgentSettings, user_key: str
+    ) -> tuple[Plan, Mapping[str, Skill]]:
+        """A new plan that holds the agent, its tools and the locks on them; and the agent's skills."""
+        plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
+        library = await _add_skills(plan, settings)
+        has_skill_files = any(skill.has_files for skill in library.values())
+        rules = self.policies.rules_for(caller.tenant)
+        await self._tool_resolver.bind(plan, asked, caller, settings, rules, has_skill_files=has_skill_files)
+        for tool in plan.tools:
+            tool.skills.extend(skills.locking(library, tool.definition.name))
+        return plan, library
+
+    async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:
+        """The user's memory for the prompt. A session keeps the one it began with, so that its prompt stays cached."""
+        earlier = state.last_run
+        memories = self._services.memories
+        if earlier is not None and earlier.plan.HasField("memory"):
+            await memories.promote_proposals(tenant, user_key)
+            return earlier.plan.memory
+        return await memories.snapshot(tenant, user_key)
+
+    def _add_context(
+        self, plan: Plan, settings: AgentSettings, library: Mapping[str, Skill], content: Sequence[pb.Block]
+    ) -> None:
+        """Routes skills by the input, and builds the prompt."""
+        plan.skills.extend(skills.route(library, text_of(content, "\n"), plan.signals) if library else ())
+        blocks, problems = prompt.build_prompt(
+            instructions=plan.agent.instructions,
+            output_schema_json=plan.agent.output_schema_json,
+            skills=library,
+            mcp_instructions=self._tool_resolver.mcp_instructions(plan),
+            workspace=settings.workspace,
+            memory=plan.memory,
+        )
+        plan.prompt.extend(blocks)
+        plan.warnings.extend(problems)
+
+
+async def _add_skills(plan: Plan, settings: AgentSettings) -> Mapping[str, Skill]:
+    """Reads the agent's skills, and notes them in the plan. Returns them by name."""
+    if not settings.skills:
+        return {}
+    plan.skill_folders.extend(map(str, settings.skills))
+    library, problems = await asyncio.to_thread(load_skills, list(plan.skill_folders))
+    plan.skill_names.extend(name for name, skill in library.items() if not skill.hidden_from_model)
+    plan.warnings.extend(f"{problem} (left out, so it locks no tool)" for problem in problems)
+    return library

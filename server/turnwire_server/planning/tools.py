@@ -1,0 +1,154 @@
+"""Finds an agent's tools in their sources, and fixes their names and tiers for a run."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from turnwire import v1 as pb
+from turnwire_server.policy.caller import Caller
+from turnwire_server.policy.gates import matches
+from turnwire_server.policy.near_misses import near_misses
+from turnwire_server.policy.rules import ToolRule, tier_named
+from turnwire_server.policy.settings import AgentSettings
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, risk
+from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
+from turnwire_server.tools import builtins
+from turnwire_server.tools.builtins import read_skill_file
+from turnwire_server.tools.deferred import ASK_USER
+from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.tools.registry import wire_name
+from turnwire_server.util.errors import Refused, forbidden, invalid, not_found, over_limit
+
+DELEGATE_TOOL = pb.ToolDefinition(
+    name="delegate",
+    description="Give a self-contained task to a sub-agent that has your other tools and none of this conversation. "
+    "It returns the sub-agent's answer.",
+    input_schema_json='{"type":"object","properties":{"task":{"type":"string","pattern":"\\\\S",'
+    '"description":"All that the sub-agent needs to know."}},"required":["task"]}',
+    idempotent=True,
+)
+
+
+class ToolResolver:
+    """Gathers a run's tools from the built-ins, MCP servers and hosts."""
+
+    def __init__(self, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
+        self._hosts = hosts
+        self._mcp = mcp
+        self._mcp_names = mcp_names
+
+    async def bind(
+        self,
+        plan: Plan,
+        asked: pb.Agent,
+        caller: Caller,
+        settings: AgentSettings,
+        rules: Sequence[ToolRule],
+        *,
+        has_skill_files: bool,
+    ) -> None:
+        """Adds the agent's tools and hooks to its plan, each tool with its tier and whether it is allowed."""
+        agent = plan.agent
+        tools = [_builtin(name) for name in dict.fromkeys(agent.builtin_tools)]
+        tools += [BoundTool(definition=each, source=DEFERRED) for each in agent.deferred_tools]
+        agent.ClearField("deferred_tools")  # The plan holds them once, among its tools.
+        tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
+        for name in dict.fromkeys(agent.toolsets):
+            host, toolset = await self._toolset(caller, name)
+            if agent.name and name not in settings.toolsets and host != caller.principal:
+                problem = f"only toolsets that you host can be added to the agent {agent.name!r}, and not {name!r}"
+                raise forbidden(problem, "agent.toolsets")
+            owner = host if toolset.private else ""
+            tools += [BoundTool(definition=each, source=HOST, origin=name, owner=owner) for each in toolset.tools]
+            if toolset.before_tool_hook or toolset.after_tool_hook:
+                hook = Hook(toolset=name, owner=owner, before=toolset.before_tool_hook, after=toolset.after_tool_hook)
+                plan.hooks.append(hook)
+            if toolset.private:
+                plan.private_toolsets.append(name)
+        # Skills bring their reader, unless the start chose its own built-ins or another tool has that name.
+        reader = read_skill_file.DEFINITION.name
+        if has_skill_files and not asked.builtin_tools and all(tool.definition.name != reader for tool in tools):
+            tools.append(_builtin(reader))
+        if len(tools) > MAX_TOOLS:
+            raise over_limit(f"a run can have up to {MAX_TOOLS} tools, and this one has {len(tools)}", "agent")
+        if sum(tool.definition.ByteSize() for tool in tools) > MAX_TOOLSET_BYTES:
+            raise over_limit(f"the definitions of a run's tools can take up to {MAX_TOOLSET_BYTES >> 20} MiB", "agent")
+        for name, count in Counter(wire_name(tool.definition.name) for tool in tools).items():
+            if count > 1:
+                raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
+        for tool in tools:
+            apply_rules(tool, rules)
+            callers_own = _is_callers_own(tool, settings)
+            if tool.source == DEFERRED:
+                tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
+            else:
+                tool.brought_by_request = bool(tool.owner)
+            allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
+            tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
+        names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
+        plan.warnings.extend(near_misses(rules, names, typos=False))
+        plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
+
+    def mcp_instructions(self, plan: Plan) -> dict[str, str]:
+        """By name, the instructions of the MCP servers whose tools the run may use."""
+        servers = sorted({tool.origin for tool in plan.tools if tool.source == MCP and not tool.disallowed})
+        return {name: text for name in servers if (text := self._mcp.instructions(name))}
+
+    async def _from_mcp(self, plan: Plan, taken: Collection[str]) -> list[BoundTool]:
+        """The tools of the agent's MCP servers. One whose name is shared gets its server's name before it."""
+        if not (names := list(dict.fromkeys(plan.agent.mcp_servers))):
+            return []
+        for name in names:
+            if name not in self._mcp_names:
+                hint = "the server's config names them, or the MCP file that the server was started with"
+                raise not_found("MCP server", name, "agent.mcp_servers", hint)
+        listed, warnings = await self._mcp.tools(names)
+        plan.warnings.extend(warnings)
+        counts = Counter([*taken, *(tool.definition.name for tool in listed)])
+        tools: dict[str, BoundTool] = {}
+        for shared in listed:
+            tool = BoundTool()
+            tool.CopyFrom(shared)
+            if counts[tool.definition.name] > 1:
+                tool.definition.name = f"{tool.origin}_{tool.definition.name}"
+            try:
+                check_tool(tool.definition, "tool")
+                if tools.setdefault(tool.definition.name, tool) is not tool:
+                    raise invalid("tool.name", "another tool has this name")
+            except Refused as problem:
+                plan.warnings.append(f"MCP server {tool.origin!r}: {tool.origin_name[:200]!r} is left out: {problem}")
+        return list(tools.values())
+
+    async def _toolset(self, caller: Caller, name: str) -> tuple[str, pb.Toolset]:
+        """A principal that hosts it, which is the caller if it does, and the definition for new runs."""
+        found = await self._hosts.version_for_new_runs(caller.tenant, name)
+        if found is None or (found.toolset.private and found.principal != caller.principal):
+            raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
+        hosts_it = self._hosts.directory.serving(caller.tenant, name, caller.principal)
+        return caller.principal if hosts_it else found.principal, found.toolset
+
+
+def _is_callers_own(tool: BoundTool, settings: AgentSettings) -> bool:
+    """Whether the start added the tool to those that the config gives its agent."""
+    if tool.source == DEFERRED and tool.origin != BUILTIN:
+        return all(each.name != tool.definition.name for each in settings.deferred_tools)
+    return tool.source == HOST and tool.origin not in settings.toolsets
+
+
+def _builtin(name: str) -> BoundTool:
+    if name == ASK_USER.name:
+        return BoundTool(definition=ASK_USER, source=DEFERRED, origin=BUILTIN)
+    if name == DELEGATE_TOOL.name:
+        return BoundTool(definition=DELEGATE_TOOL, source=DELEGATE)
+    return BoundTool(definition=builtins.DEFINITIONS[name], source=BUILTIN)
+
+
+def apply_rules(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
+    """A rule can make a tool exclusive, give it a tier if it declares none, and raise one that it declares."""
+    tool.definition.exclusive |= any(rule.exclusive and matches(tool, rule.match) for rule in rules)
+    tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
+    if tiers:
+        declared = [tool.definition.tier] if tool.definition.tier else []
+        tool.definition.idempotent |= tool.definition.tier == pb.TIER_READ_ONLY
+        tool.definition.tier = max(tiers + declared, key=risk)

@@ -1,0 +1,89 @@
+"""Makes the plans of a workflow's run and of its agent steps."""
+
+import json
+from copy import copy
+
+from turnwire import v1 as pb
+from turnwire_server import schemas
+from turnwire_server.planning.planner import Planner
+from turnwire_server.planning.sub_agents import copy_of_parent
+from turnwire_server.policy import agents, validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.session.bound_tools import DELEGATE
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.state import SessionState
+from turnwire_server.tools.source import Delivery
+from turnwire_server.util.errors import invalid, not_found, over_limit
+from turnwire_server.workflows import expressions
+from turnwire_server.workflows.files import Workflow, agent_of, unusable, with_inline_agents
+from turnwire_server.workflows.steps import Procedure, Step
+
+_TASK = '{"type":"object","properties":{"task":{"type":"string"}},"required":["task"]}'
+
+
+def input_of(input_json: str) -> dict[str, object]:
+    """Parses and checks the input that a workflow is started with."""
+    if len(input_json.encode()) > expressions.MAX_VALUE_BYTES:
+        raise over_limit(f"input_json is over the limit of {expressions.MAX_VALUE_BYTES >> 20} MiB", "input_json")
+    try:
+        given = schemas.parse(input_json.strip() or "{}")
+        json.dumps(given, allow_nan=False)  # 1e999 parses as infinity.
+    except ValueError as error:
+        raise invalid("input_json", f"it is not valid JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise invalid("input_json", "it must be a JSON object")
+    return given
+
+
+async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: dict[str, object]) -> Plan:
+    """The plan of a workflow's run. A missing tool is refused here, so that no run stops halfway for it."""
+    plan = await _for_operator(planner).for_tools(caller, workflow.as_agent())
+    tools = {tool.definition.name: tool.definition for tool in plan.tools if not tool.disallowed}
+    for step in workflow.steps:
+        if step.tool is None:
+            continue
+        if step.tool not in tools:
+            needed = f"step {step.id!r} of {workflow.name!r} needs it"
+            hint = "; ".join([needed, *plan.warnings, f"its tools are: {', '.join(tools)[:2000] or 'none'}"])
+            raise not_found("tool", step.tool, "name", hint)
+        if problem := unusable(step, tools[step.tool]):
+            raise invalid("name", f"step {step.id!r} of {workflow.name!r}: {problem}")
+    plan.tools.extend(_stand_in(step) for step in workflow.steps if step.agent is not None)
+    plan.tools.sort(key=lambda tool: tool.definition.name)
+    plan.workflow_json = workflow.for_plan()
+    plan.input_json = json.dumps({**workflow.input, **given}, ensure_ascii=False)
+    return plan
+
+
+async def for_child(planner: Planner, delivery: Delivery) -> Plan:
+    """The plan of any sub-agent: an agent step's, or else the `delegate` tool's."""
+    parent = delivery.attempt
+    if parent.info.kind != pb.RUN_KIND_WORKFLOW:
+        return await copy_of_parent(delivery)
+    steps = Procedure.model_validate_json(parent.plan.workflow_json).steps
+    step = next(step for step in steps if step.tool_name == delivery.tool.definition.name)
+    start = pb.Start(agent=agent_of(step), input=[pb.Block(text=schemas.parse(delivery.call.arguments_json)["task"])])
+    caller = Caller(parent.tenant, parent.info.principal)
+    authored = expressions.without_expressions(step.prompt)
+    plan = await _for_operator(planner).for_agent(caller, validation.start(start), "", SessionState(), authored)
+    if parent.plan.agent.budget.HasField("max_cost_usd"):
+        # A model with no price would spend past the workflow's limit unseen.
+        agents.tighten(plan.agent.budget, parent.plan.agent.budget)
+        await planner.check_models(parent.tenant, plan.agent)
+    return plan
+
+
+def _stand_in(step: Step) -> BoundTool:
+    """The tool that an agent step is logged as a call of.
+
+    It is read-only, since each call that its agent makes passes the gates itself, under the workflow's ceiling.
+    """
+    definition = pb.ToolDefinition(name=step.tool_name, input_schema_json=_TASK, tier=pb.TIER_READ_ONLY)
+    return BoundTool(definition=definition, source=DELEGATE)
+
+
+def _for_operator(planner: Planner) -> Planner:
+    """A planner that accepts inline agents, whatever the tenant's policy says of callers' own."""
+    planner = copy(planner)
+    planner.policies = with_inline_agents(planner.policies)
+    return planner

@@ -1,0 +1,1 @@
+"""Who may do what: callers, tenants, agents, end users, limits on requests, gates, rules and quotas."""

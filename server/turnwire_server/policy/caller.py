@@ -1,0 +1,26 @@
+"""Who makes a request, and what they may do. It comes from credentials, never from the request itself."""
+
+from typing import Literal, NamedTuple, get_args
+
+from turnwire_server.util.errors import forbidden
+
+Scope = Literal["run", "read", "host", "approve", "edit", "admin"]
+ALL_SCOPES: frozenset[Scope] = frozenset(get_args(Scope))
+DEFAULT_TENANT = "default"
+
+
+class Caller(NamedTuple):
+    """An authenticated principal, with its tenant and its scopes."""
+
+    tenant: str
+    principal: str
+    scopes: frozenset[Scope] = ALL_SCOPES
+    user_key: str | None = None
+    """Set only for an end user's token, which reaches nothing but that user's sessions."""
+    credential: object = None
+    """What the authenticator knew the caller by, so that it can tell when a reload revokes it."""
+
+    def require(self, *any_of: Scope) -> None:
+        """Refuses a caller that has none of these scopes."""
+        if self.scopes.isdisjoint(any_of):
+            raise forbidden(f"{self.principal!r} lacks the scope {' or '.join(map(repr, any_of))}")

@@ -1,0 +1,149 @@
+"""The gates between a valid call and its tool. The kill switch and daily totals are the store's to judge."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server import schemas
+from turnwire_server.policy.rules import ArgumentLimit, ToolRule
+from turnwire_server.session import guards
+from turnwire_server.session.bound_tools import above_ceiling, is_locked, tool_id
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Debit, Denial, LimitCheck, Transaction
+
+_AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
+_AMOUNT = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
+
+
+class ApprovalNeed(NamedTuple):
+    """Why a call needs approval, for programs and for people."""
+
+    cause: pb.ApprovalCause.ValueType
+    reason: str
+
+
+@dataclass(slots=True)
+class GatedCall:
+    """One call on its way through the gates."""
+
+    call: pb.ToolStarted
+    tool: BoundTool
+    plan: Plan
+    rules: Sequence[ToolRule]
+    active_skills: Sequence[str]
+
+    def judge(self, tx: Transaction) -> Denial | None:
+        """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
+        if denial := tx.denials.get(self.call.call_id):
+            return denial
+        if denial := self.denial():
+            limit_check = self.limit_check(spend=False)
+            tx.limit_checks.append(limit_check if denial.gate == "tier" else limit_check._replace(debits=()))
+        return denial
+
+    def denial(self) -> Denial | None:
+        for name, gate in _GATES.items():
+            if reason := gate(self):
+                return Denial(name, reason)
+        return None
+
+    def approval_need(self, state: SessionState, hook_reason: str | None) -> ApprovalNeed | None:
+        """Why a person must approve the call, if one must. `hook_reason` is a before-hook's request for that."""
+        name = self.call.tool_name
+        tier = self.tool.definition.tier
+        if guards.is_guarded(state, name):
+            reason = f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
+            return ApprovalNeed(pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, reason)
+        if hook_reason is not None:
+            return ApprovalNeed(pb.APPROVAL_CAUSE_HOOK, hook_reason or f"a hook wants this call of {name} approved")
+        for _, limit, amount in self.amounts():
+            if limit.ask_above is not None and amount is not None and amount > limit.ask_above:
+                return ApprovalNeed(pb.APPROVAL_CAUSE_RULE, f"{limit.argument} is over {limit.ask_above}")
+        if tier >= pb.TIER_ALWAYS_CONFIRM:
+            return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"every call of {name} needs approval")
+        if tier == pb.TIER_CONFIRM_ONCE and not self._is_granted(state):
+            return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"{name} needs approval once in a session")
+        return None
+
+    def _is_granted(self, state: SessionState) -> bool:
+        if tool_id(self.tool) in state.granted_tools:
+            return True
+        return self.plan.unattended and any(rule.grant_unattended for rule in self._matching_rules())
+
+    def limit_check(self, *, spend: bool) -> LimitCheck:
+        # Rules that share a counter must debit it once, against the lowest limit.
+        debits: dict[str, Debit] = {}
+        for rule, limit, amount in self.amounts():
+            if limit.per_day is not None and amount is not None:
+                debit = Debit(f"{rule.match}:{limit.argument}", amount, limit.per_day)
+                debits[debit.counter] = min(debit, debits.get(debit.counter, debit))
+        return LimitCheck(
+            self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend, self.tool.origin_name
+        )
+
+    def amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
+        for rule in self._matching_rules():
+            if rule.limit is not None:
+                value = _AS_TEXT.decode(self.call.arguments_json)
+                for key in rule.limit.argument.split("."):
+                    value = _member(value, key)
+                yield rule, rule.limit, Decimal(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else None
+
+    def _matching_rules(self) -> Iterator[ToolRule]:
+        return (rule for rule in self.rules if matches(self.tool, rule.match))
+
+
+def matches(tool: BoundTool, pattern: str) -> bool:
+    """A tool that was renamed to avoid a collision still answers to its own name."""
+    return fnmatchcase(tool.definition.name, pattern) or bool(
+        tool.origin_name and fnmatchcase(tool.origin_name, pattern)
+    )
+
+
+def _member(value: object, key: str) -> object:
+    """None if the key also stands in another case, which some tools' parsers, such as Go's, would read instead."""
+    if isinstance(value, dict) and [each for each in value if each.casefold() == key.casefold()] == [key]:
+        return value[key]
+    return None
+
+
+def _allowed_set(gated: GatedCall) -> str:
+    if gated.tool.disallowed:
+        return "this run is not allowed to use the tool"
+    if is_locked(gated.tool, gated.active_skills):
+        return f"the tool belongs to the skill {gated.tool.skills[0]!r}, which is not active"
+    return ""
+
+
+def _ceiling(gated: GatedCall) -> str:
+    too_risky = above_ceiling(gated.plan.agent, gated.tool.definition)
+    return "the tool is above this run's risk ceiling" if too_risky else ""
+
+
+def _limit(gated: GatedCall) -> str:
+    for _, limit, amount in gated.amounts():
+        if amount is None:
+            return f"{limit.argument} must be given once, as a number that is not negative"
+        if limit.per_call is not None and amount > limit.per_call:
+            return f"{limit.argument} is over the limit of {limit.per_call} for one call"
+    return ""
+
+
+def _tier(gated: GatedCall) -> str:
+    manual = gated.tool.definition.tier == pb.TIER_MANUAL_ONLY
+    return "only a run that a user started may call the tool" if manual and gated.plan.unattended else ""
+
+
+_GATES = {"allowed_set": _allowed_set, "ceiling": _ceiling, "limit": _limit, "tier": _tier}
+
+
+def blocked_text(denial: Denial) -> str:
+    advice = "The call did not run. Do not try to get around this; tell the user."
+    return orjson.dumps({"error": "blocked", "gate": denial.gate, "reason": denial.reason, "advice": advice}).decode()

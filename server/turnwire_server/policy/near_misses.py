@@ -1,0 +1,45 @@
+"""Finds tool rules that match no tool but nearly match one. Such a rule is off, and nothing else would say so."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from turnwire_server.policy.rules import ToolRule
+
+TYPO_SIMILARITY = 0.8
+_SEPARATORS = re.compile(r"[\s_.-]")
+
+
+def near_misses(rules: Sequence[ToolRule], names: Collection[str], *, typos: bool) -> Iterator[str]:
+    """A warning for each rule that misses one of these tools by case or separators or, with `typos`, by a letter.
+
+    A rule for another agent's tool can look like a typo, so those are for an operator and not for every run.
+    """
+    for pattern in dict.fromkeys(rule.match for rule in rules):
+        if any(fnmatchcase(name, pattern) for name in names):
+            continue
+        by_spelling = {_plain(name): name for name in names}
+        wanted = _plain(pattern)
+        close = [spelling for spelling in by_spelling if _matches_loosely(by_spelling[spelling], pattern)]
+        if typos and not close:
+            close = get_close_matches(wanted, by_spelling, 1, TYPO_SIMILARITY)
+        if close:
+            yield (
+                f"the tool rule with match = {pattern!r} does not apply to the tool {by_spelling[close[0]]!r}; "
+                "if it is meant to, correct its spelling, since a name must match exactly"
+            )
+
+
+def _matches_loosely(name: str, pattern: str) -> bool:
+    # Without its separators, `get_*` would match `getaway`.
+    return _plain(name) == _plain(pattern) or fnmatchcase(_snake_case(name), _snake_case(pattern.strip()))
+
+
+def _plain(name: str) -> str:
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _snake_case(name: str) -> str:
+    return _SEPARATORS.sub("_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name)).casefold()

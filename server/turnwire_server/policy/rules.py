@@ -1,0 +1,44 @@
+"""The config's `[[tool_rules]]`."""
+
+from decimal import Decimal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from turnwire import v1 as pb
+from turnwire_server.util.settings import Settings
+
+TierName = Literal["read_only", "confirm_once", "always_confirm", "manual_only"]
+Amount = Annotated[Decimal, Field(ge=0)]
+
+
+def tier_named(name: TierName | Literal["undeclared"]) -> pb.Tier.ValueType:
+    return pb.TIER_UNSPECIFIED if name == "undeclared" else pb.Tier.Value(f"TIER_{name.upper()}")
+
+
+class ArgumentLimit(Settings):
+    """Caps on one numeric argument of a tool, such as an amount of money."""
+
+    argument: Annotated[str, Field(min_length=1)]
+    """A dotted path reaches into nested objects."""
+    per_call: Amount | None = None
+    per_day: Amount | None = None
+    ask_above: Amount | None = None
+    """A larger amount needs approval."""
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.per_call is None and self.per_day is None and self.ask_above is None:
+            raise ValueError("give per_call, per_day or ask_above")
+        return self
+
+
+class ToolRule(Settings):
+    """One of the config's `[[tool_rules]]`."""
+
+    match: Annotated[str, Field(min_length=1)]
+    """A pattern for tool names. All the tools that it matches share one daily total."""
+    tier: TierName | None = None
+    grant_unattended: bool = False
+    exclusive: bool = False
+    limit: ArgumentLimit | None = None

@@ -1,0 +1,138 @@
+"""The config's `[agents]`, `[tenants]` and `[limits]`."""
+
+import json
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from turnwire import v1 as pb
+from turnwire_server.admin.retention import RetentionSettings
+from turnwire_server.models.provider_tools import ProviderToolName
+from turnwire_server.policy.rules import TierName, ToolRule, tier_named
+from turnwire_server.util.settings import FilePath, Settings
+
+BuiltinName = Literal[
+    "activate_skill", "ask_user", "calculator", "delegate", "memory", "read_skill_file", "session_search", "todo"
+]
+Patterns = Annotated[list[str], AfterValidator(lambda patterns: patterns or [""])]
+"""Left out, it matches every name. Given empty, it matches none."""
+Dollars = Annotated[Decimal, Field(gt=0)]
+
+
+class BudgetSettings(Settings):
+    """Limits on what one run may spend."""
+
+    max_tokens: PositiveInt | None = None
+    max_cost_usd: Dollars | None = None
+    max_seconds: PositiveFloat | None = None
+
+
+class DeferredToolSettings(Settings):
+    """A tool with no host, whose calls wait until someone supplies their results."""
+
+    name: str
+    description: str = ""
+    label: str = ""
+    input_schema: dict[str, Any] = Field(default_factory=dict)
+    tier: TierName | None = None
+    idempotent: bool = False
+    timeout_seconds: PositiveFloat | None = None
+
+    def definition(self) -> pb.ToolDefinition:
+        return pb.ToolDefinition(
+            **self.model_dump(exclude={"input_schema", "tier"}),
+            input_schema_json=json.dumps(self.input_schema, default=str),
+            tier=tier_named(self.tier or "undeclared"),
+        )
+
+
+class AgentSettings(Settings):
+    """The fields of the protocol's `Agent`, and after them what only the server's config may say."""
+
+    model: str | None = None
+    fallback_models: list[str] = Field(default_factory=list)
+    auxiliary_model: str | None = None
+    instructions: str | None = None
+    builtin_tools: list[BuiltinName] = Field(default_factory=list)
+    mcp_servers: list[str] = Field(default_factory=list)
+    toolsets: list[str] = Field(default_factory=list)
+    allowed_tools: Patterns = Field(default_factory=list)
+    risk_ceiling: TierName | Literal["undeclared"] | None = None
+    max_steps: Annotated[int, Field(gt=0, lt=2**31 - 1)] | None = None
+    budget: BudgetSettings = BudgetSettings()
+    interrupt_mode: Literal["immediate", "wait"] = "immediate"
+    sequential_tools: bool | None = None
+    output_schema: dict[str, Any] | None = None
+    temperature: NonNegativeFloat | None = None
+    max_output_tokens: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    reasoning_effort: str | None = None
+    trace_intent: bool | None = None
+    ordered_writes: bool | None = None
+    max_repeats: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    deferred_tools: list[DeferredToolSettings] = Field(default_factory=list)
+
+    caller_tools: bool = True
+    provider_tools: list[ProviderToolName] = Field(default_factory=list)
+    show_internals_to_end_users: bool = False
+    workspace: FilePath | None = None
+    skills: list[FilePath] = Field(default_factory=list)
+    route_skills_each_run: bool = False
+    hide_inactive_tools: bool = False
+    scan_input: Literal["off", "warn", "block"] | None = None
+    review_memory: bool = False
+
+
+class TenantPolicy(Settings):
+    """One of the config's `[tenants]`: what its callers may use. A list that is not given allows everything."""
+
+    agents: list[str] | None = None
+    inline_agents: bool = True
+    models: list[str] | None = None
+    mcp_servers: list[str] | None = None
+    workspaces: list[FilePath] | None = None
+    risk_ceiling: TierName | Literal["undeclared"] | None = None
+    budget: BudgetSettings = BudgetSettings()
+    max_concurrent_runs: PositiveInt | None = None
+    max_daily_usd: Dollars | None = None
+    toolset_owners: dict[str, list[str]] = Field(default_factory=dict)
+    tool_rules: list[ToolRule] = Field(default_factory=list)
+    retention: RetentionSettings = RetentionSettings()
+
+
+class Limits(Settings):
+    """The config's `[limits]`: how much work one server takes on."""
+
+    max_running_runs: PositiveInt = 5000
+    max_waiting_runs: PositiveInt = 10_000
+    max_queued_inputs: PositiveInt = 256
+    max_queued_runs: PositiveInt = 64
+    max_http_requests: PositiveInt = 10_000
+
+
+class Policies(Settings):
+    """The part of the config that says what may run."""
+
+    default_model: str | None = None
+    scan_input: Literal["off", "warn", "block"] = "warn"
+    agents: dict[str, AgentSettings] = Field(default_factory=dict)
+    tenants: dict[str, TenantPolicy] = Field(default_factory=dict)
+    tool_rules: list[ToolRule] = Field(default_factory=list)
+    limits: Limits = Limits()
+    retention: RetentionSettings = RetentionSettings()
+
+    def tenant(self, name: str) -> TenantPolicy:
+        return self.tenants.get(name, _UNRESTRICTED)
+
+    def has_several_tenants(self) -> bool:
+        return len(self.tenants) > 1
+
+    def rules_for(self, tenant: str) -> list[ToolRule]:
+        """The tool rules for every tenant, and then this one's own."""
+        return [*self.tool_rules, *self.tenant(tenant).tool_rules]
+
+    def retention_for(self, tenant: str) -> RetentionSettings:
+        return self.retention.overridden_by(self.tenant(tenant).retention)
+
+
+_UNRESTRICTED = TenantPolicy()

@@ -1,1 +1,0 @@
-"""The gRPC surface: servicers, credentials and status codes."""

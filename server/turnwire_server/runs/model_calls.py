@@ -1,0 +1,228 @@
+"""Asks a chain of models for one reply. Each request is logged before it is sent, so no spending can hide."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.calls.services import Services
+from turnwire_server.live.attempt import Attempt
+from turnwire_server.live.previews import Previews
+from turnwire_server.models.errors import BodyTooLarge, MalformedCall
+from turnwire_server.models.fitting.fitter import RequestFitter, files_in
+from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
+from turnwire_server.models.routing.fallback import Route
+from turnwire_server.models.routing.model import Model
+from turnwire_server.runs.step_request import RequestDigests
+from turnwire_server.session.content import text_of
+from turnwire_server.session.record_pb2 import Record, Reduction, Refusal, Workaround
+from turnwire_server.session.state import Run
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.util import long_work
+from turnwire_server.util.fairness import Waiter
+
+REFUSALS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
+
+
+@dataclass(slots=True)
+class Answered:
+    """A model's reply, with the model and key that gave it and what was streamed of it."""
+
+    route: Route
+    reply: Reply
+    previews: Previews
+
+    @property
+    def usage(self) -> pb.Usage | None:
+        """None if the provider reported none."""
+        return self.previews.reported_usage
+
+
+class ModelCalls:
+    """Makes one attempt's requests to a model and its fallbacks, and logs the start and end of each."""
+
+    def __init__(self, attempt: Attempt, services: Services, names: list[str], *, auxiliary: bool = False) -> None:
+        self._attempt = attempt
+        self._services = services
+        self._auxiliary = auxiliary
+        self._chain = services.models.chain(names)
+        self.model = services.models.resolve(names[0])
+        """The one last asked, or else the first choice."""
+        self.failure = ""
+        """Why `ask` gave no answer."""
+        self.was_refused = False
+        """Whether the provider found fault with what `ask` sent, so that a shorter question may do."""
+        self._fitters: dict[str, RequestFitter] = {}
+        self._digests = RequestDigests()
+
+    def announce(self, tx: Transaction) -> Route | None:
+        """Choose a model and key, and log the request to come. None leaves that to `complete`, which can wait."""
+        if self._chain.may_wait() or self._services.daily_quotas.apply_to(self._attempt.tenant):
+            return None
+        try:
+            return self._log_request(tx, self._chain.pick())
+        except ModelError:
+            return None  # No route is left, and `complete` raises why.
+
+    def _log_request(self, tx: Transaction, route: Route, workaround: Workaround | None = None) -> Route:
+        if route.model.name != self.model.name and not self._auxiliary:
+            tx.add(pb.Event(model_switched=pb.ModelSwitched(from_model=self.model.name, to_model=route.model.name)))
+        started = pb.ModelCallStarted(model_call=tx.run.model_calls + 1, model=route.model.name)
+        started.auxiliary = self._auxiliary
+        tx.add(pb.Event(model_call_started=started), workaround and Record(workaround=workaround))
+        return route
+
+    def reduction_for(self, model: Model) -> Reduction:
+        """What the session has learnt to leave out for this model."""
+        return self._attempt.state.reductions.get(model.name) or Reduction(model=model.name)
+
+    async def complete(
+        self, request: ModelRequest, announced: Route | None = None, workaround: Workaround | None = None
+    ) -> Answered | None:
+        """Fall back until a model answers. Raises `ModelError` if no answer can be had.
+
+        None if the worker should look again: the run is stopping, or a step's request was refused.
+        """
+        if announced is not None:
+            announced.count_request()
+        while True:
+            async with AsyncExitStack() as turn:
+                route = announced or await self._announce_in_turn(turn, workaround)
+                if route is None:
+                    return None
+                announced = None
+                self.model = route.model
+                try:
+                    answered = await self._call(route, request, workaround)
+                except ModelError as error:
+                    if self._may_heal(error):
+                        return None
+                    if not self._chain.failed(route, error):
+                        raise
+                else:
+                    self._chain.replied(route)
+                    return answered
+
+    def _may_heal(self, error: ModelError) -> bool:
+        return error.cause in REFUSALS and not self._auxiliary and not isinstance(error, MalformedCall)
+
+    async def ask(self, system: str, text: str) -> str | None:
+        """A plain question, whose failure the caller can do without."""
+        request = ModelRequest([system], [Turn("user", [pb.Block(text=text)])])
+        try:
+            answered = await self.complete(request)
+        except ModelError as error:
+            self._chain.reset()
+            self.failure = str(error)
+            self.was_refused = error.cause in REFUSALS
+            return None
+        finished = answered and answered.reply.stop in (pb.MODEL_STOP_END, pb.MODEL_STOP_LENGTH)
+        answer = text_of(answered.reply.content).strip() if answered and finished else ""
+        self.failure = "" if answer else f"{self.model.name} gave no answer"
+        return answer or None
+
+    async def _announce_in_turn(self, turn: AsyncExitStack, workaround: Workaround | None) -> Route | None:
+        """Wait for a route's turn, which `turn` then holds, and log the request. None if the run is stopping."""
+        attempt = self._attempt
+        waiter = Waiter(attempt.tenant, attempt.run.started_at)
+        # What the last request cost is stored first, so that it is seen during the wait and counts against the quota.
+        if await attempt.write(lambda tx: tx.run.abort is None) is not True:
+            return None
+        while True:
+            route = self._chain.pick()
+            try:
+                async with attempt.until_aborted(self._seconds_left(), self._should_not_begin):
+                    await turn.enter_async_context(route.turn(waiter))
+            except TimeoutError:
+                return None
+            if self._chain.pick() == route:
+                break
+            await turn.aclose()
+        await self._services.daily_quotas.check(attempt.tenant)
+        return await attempt.write(lambda tx: None if tx.run.abort else self._log_request(tx, route, workaround))
+
+    def _seconds_left(self) -> float | None:
+        """What remains of the run's time budget, if it has one."""
+        return self._attempt.run.seconds_left(self._services.clock.now())
+
+    def _should_not_begin(self, run: Run) -> bool:
+        """A pause or a drain ends a step's wait. An auxiliary request would take that for a failure, so it waits on."""
+        return not self._auxiliary and (run.pausing or self._attempt.draining)
+
+    async def _call(self, route: Route, request: ModelRequest, workaround: Workaround | None) -> Answered:
+        """Send one request that has been logged, and stage the event of its end, however it ends."""
+        attempt = self._attempt
+        loop = asyncio.get_running_loop()
+        ended = pb.ModelCallEnded(model_call=attempt.run.model_calls, stop=pb.MODEL_STOP_INTERRUPTED)
+        previews = Previews(attempt, None if self._auxiliary else self._services.feeds)
+        envelope = Record()
+        reply = None
+        began = loop.time()
+        with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
+            try:
+                with previews:
+                    reply = await self._interruptibly(route, request, previews, workaround, envelope)
+                reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
+                ended.stop = reply.stop
+                return Answered(route, reply, previews)
+            except ModelError as error:
+                ended.stop = pb.MODEL_STOP_ERROR
+                ended.error.cause = error.cause
+                ended.error.message = str(error)
+                if self._may_heal(error):
+                    refusal = Refusal(kind=_kind_of(error, request), model=route.model.name, error=ended.error)
+                    envelope.refusal.CopyFrom(refusal)
+                raise
+            finally:
+                if reply is None:
+                    previews.discard()
+                ended.latency_ms = round((loop.time() - began) * 1000)
+                if (usage := previews.reported_usage) is not None:
+                    ended.usage.CopyFrom(usage)
+                    if (cost := route.model.cost(usage)) is not None:
+                        ended.cost_usd = f"{cost:f}"
+                attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended), envelope=envelope))
+                report(ended, reply.content if reply else ())
+
+    async def _fit(self, model: Model, request: ModelRequest, workaround: Workaround | None) -> ModelRequest:
+        """The request as this model can take it. The caller is warned of what that changed."""
+        if workaround is not None and workaround.reduction.model == model.name:
+            return await RequestFitter(model.name, model.profile, workaround.reduction).fit(request)
+        reduction = self.reduction_for(model)
+        fitter = self._fitters.get(model.name)
+        warnings = self._warnings_about(model) if fitter is None else []
+        if fitter is None or fitter.reduction != reduction:
+            fitter = self._fitters[model.name] = RequestFitter(model.name, model.profile, reduction)
+        fitted = await fitter.fit(request)
+        for message in dict.fromkeys(warnings + fitter.warnings):
+            self._attempt.stage(partial(Transaction.warn, message=message))
+        return fitted
+
+    def _warnings_about(self, model: Model) -> list[str]:
+        """The log has them once. A session has them once too, unless the model is local, where they are the rule."""
+        model.log_warnings()
+        if self._auxiliary or not (model.is_hosted and model.warnings):
+            return []
+        has_replied = any(message.model == model.name for message in reversed(self._attempt.state.history))
+        return [] if has_replied else model.warnings
+
+    async def _interruptibly(
+        self, route: Route, request: ModelRequest, previews: Previews, workaround: Workaround | None, envelope: Record
+    ) -> Reply | None:
+        """An abort, a newer attempt or the time budget closes the connection at once. `envelope` gets the digest."""
+        try:
+            async with self._attempt.until_aborted(self._seconds_left()):
+                fitted = await self._fit(route.model, request, workaround)
+                envelope.request_digest = await long_work.run(partial(self._digests.digest, fitted))
+                return await route.complete(fitted, previews)
+        except TimeoutError:
+            return None
+
+
+def _kind_of(refusal: ModelError, request: ModelRequest) -> Refusal.Kind.ValueType:
+    if refusal.cause == pb.FAILURE_CAUSE_INVALID_REQUEST:
+        return Refusal.KIND_INVALID
+    if isinstance(refusal, BodyTooLarge) and any(True for turn in request.turns for _ in files_in(turn.blocks)):
+        return Refusal.KIND_TOO_MANY_BYTES
+    return Refusal.KIND_TOO_MANY_TOKENS

@@ -1,0 +1,217 @@
+"""Starts workflows: by hand, on an event and on a schedule. A request id makes each start happen once."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import NoReturn
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.commands.admission import Admission, Prepare
+from turnwire_server.live.journal import Journal, Journals
+from turnwire_server.planning import workflows
+from turnwire_server.planning.planner import Planner
+from turnwire_server.policy import validation
+from turnwire_server.policy.caller import Caller
+from turnwire_server.session.changes.runs import NewRun, end_run, failed, open_run
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store import hold
+from turnwire_server.util.errors import Refused, invalid, not_found
+from turnwire_server.util.tasks import Tasks
+from turnwire_server.workflows import schedule
+from turnwire_server.workflows.files import Workflow
+
+CATCH_UP_SECONDS = 600
+"""How late a tick may fire. It must stay under the time for which request ids are kept."""
+RETRY_SECONDS = 5
+MAX_SLEEP_SECONDS = 60
+"""Timers do not follow a wall clock that is set, or a machine that sleeps."""
+CRON_PRINCIPAL = "trigger:cron"
+logger = logging.getLogger(__name__)
+
+
+class Triggers:
+    """Turns requests, events and the ticks of schedules into runs of workflows."""
+
+    def __init__(
+        self, admission: Admission, journals: Journals, planner: Planner, workflows: Mapping[str, Workflow]
+    ) -> None:
+        self._admission = admission
+        self._planner = planner
+        self._database = journals.database
+        self._workflows = workflows
+        self._clock = journals.clock
+
+    def describe(self, tenant: str) -> list[pb.Workflow]:
+        return [describe(workflow, self._clock.now()) for workflow in self._of_tenant(tenant).values()]
+
+    async def start(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.Ack:
+        """Starts one workflow, by name."""
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            if (workflow := self._of_tenant(caller.tenant).get(request.name)) is None:
+                hint = f"the workflows are: {', '.join(self._of_tenant(caller.tenant)) or 'none'}"
+                raise not_found("workflow", request.name, "name", hint)
+            given = workflows.input_of(request.input_json)
+            return await self._prepare_run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
+
+        return await self._admission.admit_once(caller, request.request_id, request, prepare)
+
+    async def emit(self, caller: Caller, request: pb.EmitEventRequest) -> list[pb.Ack]:
+        """Starts each workflow that lists the event.
+
+        One refusal does not hold back the others, and a repeat of the request starts only what is missing.
+        """
+        if not validation.label(request.event, "event"):
+            raise invalid("event", "name the event")
+        given = workflows.input_of(request.input_json)
+        acks: dict[str, pb.Ack] = {}
+        refusals: dict[str, Refused] = {}
+        for name, workflow in self._of_tenant(caller.tenant).items():
+            if request.event in workflow.events:
+                run = self._prepare_run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
+                try:
+                    ack = await self._admission.admit_once(caller, request.request_id, request, run, f"event/{name}")
+                    acks[name] = ack
+                except Refused as refusal:
+                    refusals[name] = refusal
+        if refusals:
+            first = next(iter(refusals.values()))
+            message = f"{', '.join(refusals)} did not start" + (f", though {', '.join(acks)} did" if acks else "")
+            raise Refused(first.code, first.reason, f"{message}: {first}", first.field)
+        return list(acks.values())
+
+    def schedules(self) -> list[str]:
+        """The names of the workflows that have a schedule."""
+        return [name for name, workflow in self._workflows.items() if workflow.cron]
+
+    def next_tick(self, name: str, after: float) -> float:
+        workflow = self._scheduled(name)
+        return schedule.next_tick(workflow.cron or "", workflow.time_zone, after)
+
+    async def fire(self, name: str, tick: float) -> None:
+        """Starts the run for one tick of a schedule. It is safe to repeat, on any server.
+
+        It raises only if another try may succeed, or if there is no such schedule.
+        """
+        workflow = self._scheduled(name)
+        when = datetime.fromtimestamp(tick, UTC).isoformat()
+        if self._clock.now() - tick > CATCH_UP_SECONDS:
+            logger.warning("workflow %s: it is too late for the tick of %s", name, when)
+            return
+        if tick < await hold.held_until(self._database):
+            # It may have fired before the store was restored.
+            logger.warning("workflow %s: the tick of %s is skipped, since runs were held", name, when)
+            return
+        caller = Caller(workflow.tenant, CRON_PRINCIPAL)
+        request = pb.StartWorkflowRequest(name=name)
+
+        async def once(prepare: Prepare) -> None:
+            await self._admission.admit_once(caller, when, request, prepare, f"tick/{name}")
+
+        try:
+            await once(self._prepare_run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))
+        except Refused as refusal:
+            if refusal.code == StatusCode.UNAVAILABLE:
+                raise
+            logger.warning("workflow %s could not start at %s: %s", name, when, refusal)
+            await once(self._prepare_failed_run(caller, name, when, refusal))
+
+    async def run_locally(self) -> None:
+        """Fire every schedule on this server's clock, until cancelled."""
+        tasks = Tasks()
+        try:
+            await asyncio.gather(*(tasks.spawn(self._keep_time(name)) for name in self.schedules()))
+        finally:
+            await tasks.close()
+
+    async def _keep_time(self, name: str) -> NoReturn:
+        """Fires one schedule's ticks, for ever."""
+        fired = 0.0
+        while True:
+            fired, again_at = await self.advance(name, fired)
+            await self._clock.wait(asyncio.Event(), again_at)
+
+    async def advance(self, name: str, fired: float) -> tuple[float, float]:
+        """Fire the latest tick that is due after `fired`. Returns the last tick fired, and when to call again."""
+        now = self._clock.now()
+        due = None
+        upcoming = self.next_tick(name, max(fired, now - CATCH_UP_SECONDS))
+        while upcoming <= now:
+            due = upcoming
+            upcoming = self.next_tick(name, upcoming)
+        if due is not None:
+            try:
+                await self.fire(name, due)
+                fired = due
+            except Exception as error:
+                bug = not isinstance(error, Refused)
+                logger.warning("workflow %s will be tried again: %s", name, error, exc_info=bug)
+                upcoming = min(upcoming, now + RETRY_SECONDS)
+        return fired, min(upcoming, now + MAX_SLEEP_SECONDS)
+
+    def _of_tenant(self, tenant: str) -> dict[str, Workflow]:
+        return {name: workflow for name, workflow in self._workflows.items() if workflow.tenant == tenant}
+
+    def _scheduled(self, name: str) -> Workflow:
+        if name not in self.schedules():
+            raise not_found("schedule", name, "name")
+        return self._workflows[name]
+
+    def _prepare_run(
+        self,
+        caller: Caller,
+        workflow: Workflow,
+        source: pb.RunSource.ValueType,
+        given: dict[str, object],
+        metadata: Mapping[str, str],
+    ) -> Prepare:
+        """How to admit a run of a workflow, for `Admission.admit_once`."""
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            admission = self._admission
+            journal, session = await admission.open_session(
+                caller, "", validation.new_session(workflow.name, "", metadata)
+            )
+            plan = await workflows.for_run(self._planner, caller, workflow, given)
+            plan.unattended = source != pb.RUN_SOURCE_USER
+            new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, metadata, source, workflow.name)
+            return journal, partial(admission.admit_run, caller.tenant, session, new)
+
+        return prepare
+
+    def _prepare_failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepare:
+        """Records a refused tick as a failed run, since no caller is there to see the refusal.
+
+        It skips the limits on runs, which may be the cause.
+        """
+
+        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+            fresh = pb.Session(title=name, metadata={"tick": when})
+            journal, session = await self._admission.open_session(caller, "", fresh)
+            plan = Plan(unattended=True)
+            new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, fresh.metadata, pb.RUN_SOURCE_SCHEDULE, name)
+
+            def change(tx: Transaction) -> pb.Ack:
+                run_id = open_run(tx, session, new)
+                end_run(tx, failed(pb.STOP_REASON_FAILED, f"the run could not start: {refusal}"))
+                return pb.Ack(run_id=run_id)
+
+            return journal, change
+
+        return prepare
+
+
+def describe(workflow: Workflow, now: float) -> pb.Workflow:
+    """A workflow as `ListWorkflows` shows it."""
+    described = pb.Workflow(name=workflow.name, description=workflow.description, events=workflow.events)
+    described.steps.extend(step.id for step in workflow.steps)
+    if workflow.cron:
+        described.cron = workflow.cron
+        described.time_zone = workflow.time_zone
+        described.next_time.FromSeconds(int(schedule.next_tick(workflow.cron, workflow.time_zone, now)))
+    return described

@@ -1,0 +1,75 @@
+"""The changes that open and close a step, and that end its calls. Every call ends in `close_call`."""
+
+from collections.abc import Sequence
+
+from turnwire import v1 as pb
+from turnwire_server.session import bound_tools
+from turnwire_server.session.calls import ASKED, DONE, Call
+from turnwire_server.session.changes.waits import mirror_unknown, withdraw
+from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.transaction import Transaction
+
+UNKNOWN_OUTCOME = (
+    "The outcome is unknown: {why}. The call may or may not have taken effect. "
+    "Do not assume either; check if you can, and tell the user."
+)
+
+
+def start_step(tx: Transaction, name: str = "", call: pb.ToolCall | None = None) -> None:
+    step = pb.Step(number=tx.run.receipt.steps + 1, name=name)
+    tx.add(pb.Event(step_started=step), None if call is None else Record(call=call))
+
+
+def end_step(tx: Transaction) -> None:
+    tx.add(pb.Event(step_ended=tx.run.open_step))
+
+
+def close_call(
+    tx: Transaction,
+    call: Call,
+    status: pb.ToolStatus.ValueType,
+    content: str | Sequence[pb.Block],
+    *,
+    details_json: str = "",
+    truncated: bool = False,
+    invalid: bool = False,
+    unreachable: bool = False,
+    child_run: pb.RunInfo | None = None,
+) -> None:
+    """Give a call its one result. The step ends with its last."""
+    run = tx.run
+    request = call.request
+    if run.calls[call.id].phase == ASKED:
+        started = pb.ToolStarted(call_id=call.id, tool_name=request.tool_name, arguments_json=request.arguments_json)
+        tx.add(pb.Event(tool_started=started))
+    for wait in run.pending_waits():
+        if wait.call_id == call.id and wait.before_dispatch:
+            withdraw(tx, [wait], "the call ended")
+        elif wait.call_id == call.id and wait.is_mirrored and wait.resolvable:
+            mirror_unknown(tx, call.id, wait.resolvable)  # Its sub-agent is left behind, as by a dead letter.
+    blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
+    result = pb.ToolResult(call_id=call.id, tool_name=run.calls[call.id].tool_name, status=status, content=blocks)
+    result.details_json = details_json
+    result.truncated = truncated
+    ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
+    tx.add(pb.Event(tool_ended=ended))
+    if unknown := tx.state.unknown_calls.get(call.id):
+        tx.add(pb.Event(call_unknown=unknown.info))
+    if all(each.phase == DONE for each in reversed(run.calls.values())):
+        end_step(tx)
+
+
+def skip_call(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:
+    """Close a call that never ran."""
+    if tx.run.abort is not None:
+        close_call(tx, call, pb.TOOL_STATUS_ABORTED, "Not run: the run was aborted.")
+    else:
+        close_call(tx, call, pb.TOOL_STATUS_SKIPPED, f"Not run: {why}.")
+
+
+def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
+    """Close a call that was sent and never answered. Unless its tool is idempotent, its status is `unknown`."""
+    if status == pb.TOOL_STATUS_UNKNOWN or not bound_tools.is_idempotent(tx.run.tools[call.tool_name].definition):
+        close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
+    else:
+        close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")

@@ -1,0 +1,1 @@
+"""The tables that people and programs read across sessions: lists, usage, search, activity and the audit log."""

@@ -1,0 +1,111 @@
+"""Search within a tenant, or one of its user keys. It is by substring, so any script works and nothing is syntax."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.session.content import clip, text_of
+from turnwire_server.session.record_pb2 import Records
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.paging import page_size
+from turnwire_server.util.errors import invalid
+from turnwire_server.util.ids import new_id
+
+MAX_SEARCHED_LENGTH = 200_000
+MAX_WORDS = 16
+MAX_QUERY_LENGTH = 1000
+SNIPPET_MARGIN = 100
+MIN_ROOM = 100
+MAX_INDEXED_BYTES = 4 << 20
+"""Of one append."""
+_PIECE = re.compile(r".{1,200}(?:\s|\Z)|.{1,200}", re.DOTALL)
+"""Ends at a space where there is one, so that a letter stays with its marks."""
+
+
+class Entry(NamedTuple):
+    """One message in the index."""
+
+    entry_id: str
+    sequence: int
+    folded: str
+
+
+def _folded(text: str) -> str:
+    return _normalized(text).casefold().replace("\0", " ")
+
+
+def _normalized(text: str) -> str:
+    """The searched part of a text, in NFKC. That form can be 18 times as long, so it is cut at about twice."""
+    text = text[:MAX_SEARCHED_LENGTH]
+    room = 2 * len(text) + MIN_ROOM
+    pieces = []
+    # Normalizing also takes quadratic time in a run of combining marks.
+    for piece in [text] if text.isascii() else _PIECE.findall(text):
+        pieces.append(unicodedata.normalize("NFKC", piece))
+        if (room := room - len(pieces[-1])) < 0:
+            return "".join(pieces)[:room]
+    return "".join(pieces)
+
+
+def entries(tx: Transaction, appended_bytes: int) -> list[Entry]:
+    """What there is to search in the user's and the assistant's new messages."""
+    found = []
+    # Of a very large history, each message gets an equal share of the index.
+    share = appended_bytes if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(tx.events)
+    for message in [event.message_added for kind, event in tx.events if kind == "message_added"]:
+        if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := text_of(message.content, "\n")):
+            found.append(Entry(new_id("said"), message.sequence, _folded(clip(text[:MAX_SEARCHED_LENGTH], share))))
+    return found
+
+
+async def index(connection: Connection, tenant: str, user_key: str, session_id: str, new: list[Entry]) -> None:
+    await connection.execute_many(
+        "INSERT INTO search_text (tenant, user_key, session_id, entry_id, sequence, folded) "
+        "VALUES ($1, $2, $3, $4, $5, $6)",
+        [(tenant, user_key, session_id, *entry) for entry in new],
+    )
+
+
+async def search(
+    database: Database, tenant: str, request: pb.SearchSessionsRequest, exclude_session: str = ""
+) -> pb.SearchSessionsResponse:
+    """A page of the messages that hold every word of the query, newest first."""
+    words = _folded(request.query[: MAX_QUERY_LENGTH + 1]).split()
+    if not 0 < len(words) <= MAX_WORDS or len(request.query) > MAX_QUERY_LENGTH:
+        raise invalid("query", f"give 1 to {MAX_WORDS} words, of up to {MAX_QUERY_LENGTH} characters in all")
+    size = page_size(request.page_size)
+    position = "strpos" if database.dialect == "postgresql" else "instr"
+    values = [tenant, exclude_session, request.page_token or "z", size + 1]
+    tests = [f"{position}(folded, ${number}) > 0" for number in range(5, len(words) + 5)]
+    values += words
+    if not request.all_users:
+        values.append(request.user_key)
+        tests.append(f"user_key = ${len(values)}")
+    elif request.user_key:
+        raise invalid("all_users", "give it or user_key, not both")
+    rows = await database.query(
+        "SELECT entry_id, session_id, sequence FROM search_text WHERE tenant = $1 AND session_id <> $2 "
+        f"AND entry_id < $3 AND {' AND '.join(tests)} ORDER BY entry_id DESC LIMIT $4",
+        *values,
+    )
+    response = pb.SearchSessionsResponse(next_page_token=rows[size - 1][0] if len(rows) > size else "")
+    for _, session_id, sequence in rows[:size]:
+        for info, stored in await database.query(
+            "SELECT info, records FROM sessions JOIN session_log USING (session_id) "
+            "WHERE session_id = $1 AND session_log.sequence >= $2 ORDER BY session_log.sequence LIMIT 1",
+            *(session_id, sequence),
+        ):
+            [event] = (each.event for each in Records.FromString(stored).records if each.event.sequence == sequence)
+            snippet = _snippet(text_of(event.message_added.content, "\n"), words[0])
+            title = pb.Session.FromString(info).title
+            response.hits.add(session_id=session_id, title=title, sequence=sequence, snippet=snippet)
+    return response
+
+
+def _snippet(text: str, word: str) -> str:
+    text = _normalized(text)
+    found = re.search(re.escape(word), text, re.IGNORECASE)
+    start = max(0, found.start() - SNIPPET_MARGIN) if found else 0
+    return text[start : start + 3 * SNIPPET_MARGIN]

@@ -1,0 +1,1 @@
+from tests.api.http.conftest import web  # noqa: F401

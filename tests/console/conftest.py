@@ -1,1 +1,0 @@
-from tests.web.conftest import web  # noqa: F401

@@ -1,0 +1,90 @@
+"""Reaching PostgreSQL as it is hosted: by the URL that a service prints, through a pooler, and over TLS."""
+
+import asyncio
+
+import pytest
+import trustme
+
+from tests.promises.fleet.programs import PgBouncer, TlsPostgres
+from tests.support.events import of
+from tests.support.gating import Till, pays
+from tests.support.servers import Service, write_config
+from tests.support.stores import opened
+from turnwire_server.store.note_pb2 import Note
+from turnwire_server.util.errors import ConfigError
+
+pytestmark = pytest.mark.fleet
+
+
+async def setting(url, name):
+    async with opened(url) as database:
+        return (await database.query("SELECT current_setting($1)", name))[0][0]
+
+
+async def test_the_parameters_that_services_print_are_understood(db, caplog):
+    for query, name, value in (
+        ("connect_timeout=10&channel_binding=prefer&gssencmode=disable", "application_name", "turnwire"),
+        ("keepalives=1&keepalives_idle=30&sslsni=1&client_encoding=latin1", "client_encoding", "UTF8"),
+        ("application_name=shop+one&supa=base-pooler.x", "application_name", "shop one"),
+        ("options=-c%20search_path%3Dagents", "search_path", "agents"),
+        ("schema=agents&connection_limit=1&pool_timeout=5", "search_path", "agents"),
+        ("statement_timeout=90s&synchronous_commit=off", "statement_timeout", "90s"),
+        ("synchronous_commit=off", "synchronous_commit", "on"),
+    ):
+        assert await setting(f"{db}?{query}", name) == value
+    assert not caplog.records
+    for query, cause in (
+        ("connect_timeout=soon", "whole number of seconds"),
+        ("pgbouncer=true", "transaction mode"),
+        ("conect_timeout=10", 'unrecognized configuration parameter "conect_timeout"'),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            await setting(f"{db}?{query}", "port")
+
+
+async def test_two_replicas_work_through_pgbouncer_in_session_mode(postgres, db, model, tmp_path):
+    till, model.script = Till(), pays(5)
+    with PgBouncer(postgres) as pooler:
+        url = db.replace(f":{postgres.port}/", f":{pooler.port}/") + "?connect_timeout=10"
+        config = write_config(tmp_path, model)
+        async with Service(config, url) as one, Service(config, url) as other, other.client.host("bank", [till.tool]):
+            events = [event async for event in await one.client.run("pay", toolsets=["bank"])]
+        assert (till.paid, of(events, "run_ended")[0].text) == ([5], "paid")
+        assert await setting(url, "idle_in_transaction_session_timeout") == "5s"
+
+        async with opened(url) as first, opened(url) as second:
+            heard = {first: [], second: []}
+
+            async def listen(database):
+                database.bus.handlers["connected"] = lambda note: heard[database].append(note.tenant)
+                async for _ in database.foreign_appends():
+                    database.bus.send(Note(tenant="first" if database is first else "second", connected=True))
+                    if min(map(len, heard.values())) >= 2:
+                        return
+
+            await asyncio.gather(listen(first), listen(second))
+            assert [set(notes) for notes in heard.values()] == [{"second"}, {"first"}], "a replica heard itself"
+
+
+async def test_tls_is_used_and_the_certificate_is_checked(model, tmp_path, monkeypatch, caplog):
+    authority, ours, foreign = trustme.CA(), tmp_path / "ours.pem", tmp_path / "foreign.pem"
+    authority.cert_pem.write_to_path(ours)
+    trustme.CA().cert_pem.write_to_path(foreign)
+    monkeypatch.setenv("SSL_CERT_FILE", str(ours))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model.script = ["hello"]
+    with TlsPostgres(authority) as postgres:
+        url = postgres.url().replace("127.0.0.1", "localhost")
+        async with Service(write_config(tmp_path, model), f"{url}?sslmode=verify-full&sslrootcert={ours}") as service:
+            assert (await service.client.ask("hi")).text == "hello"
+        for query in ("sslmode=require&channel_binding=require", "sslrootcert=system", "ssl=true", "sslmode=no-verify"):
+            assert await setting(f"{url}?{query}", "ssl") == "on"
+        assert caplog.text.count("channel_binding is not supported") == 1
+        for wrong, cause in (
+            (f"{url}?sslmode=disable", "no encryption"),
+            (f"{url}?sslmode=verify-full&sslrootcert={foreign}", "certificate verify failed"),
+            (f"{postgres.url()}?sslrootcert=system", "not valid for '127.0.0.1'"),
+            (f"{url}?sslmode=verify-full", "add sslrootcert=system"),
+        ):
+            with pytest.raises(ConfigError, match=cause):
+                await setting(wrong, "ssl")
