@@ -25,7 +25,7 @@ from turnwire_server.config import Config
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.planning.planner import Planner
-from turnwire_server.planning.tools import ToolResolver
+from turnwire_server.planning.tools import ToolBinder
 from turnwire_server.planning.workflows import for_child
 from turnwire_server.plugins import Plugins
 from turnwire_server.policy.daily_quotas import DailyQuotas
@@ -135,7 +135,7 @@ async def wire(
     hold = Hold(database)
     await hold.refresh()
     attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
-    planner: Planner = Planner(config, ToolResolver(hosts, mcp, config.mcp_servers), services)
+    planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
     live = LiveConfig(config, authenticator, certificates, models, planner)
     admission = Admission(journals, planner, services)
     triggers = Triggers(admission, journals, planner, workflows)

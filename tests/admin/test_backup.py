@@ -48,7 +48,7 @@ async def test_a_restored_store_repeats_no_payment_before_an_operator_has_looked
     assert sorted(path.name for path in tmp_path.glob("*backup*")) == ["backup.db"]
 
     delivered = set()
-    deliver = Attempts.deliver
+    deliver = Attempts.offer
 
     async def noted(self, key, **options):
         result = await deliver(self, key, **options)
@@ -58,7 +58,7 @@ async def test_a_restored_store_repeats_no_payment_before_an_operator_has_looked
     async def both_were_delivered():
         return delivered >= {paying.run_id, new.run_id}
 
-    monkeypatch.setattr(Attempts, "deliver", noted)
+    monkeypatch.setattr(Attempts, "offer", noted)
     clock = ManualClock()
     clock.advance(60)  # The leases in the backup have ended.
     async with Service(write_config(tmp_path, model), backup, clock=clock) as restored:

@@ -117,7 +117,7 @@ async def test_waking_ends_rests(rig):
     await rig.failure(["b:m"])
     rig.faults.clear()
     assert (await rig.failure(["b:m"])).cause == pb.FAILURE_CAUSE_CAPACITY
-    rig.models.end_rests(["gone:m", "b:m"])
+    rig.models.end_cooldowns(["gone:m", "b:m"])
     assert await rig.step(["b:m"]) == ["b1"]
 
 

@@ -79,7 +79,7 @@ class Admission:
 
         try:
             # A command is for a run that is already in, and may be what stops it.
-            async with nullcontext() if isinstance(request, pb.Command) else self._backlog.turn(caller.tenant):
+            async with nullcontext() if isinstance(request, pb.Command) else self._backlog.slot(caller.tenant):
                 journal, change = await prepare()
                 return await self._journals.update(journal, acknowledge, on_thread=_has_long_history(request))
         except StoreUnavailable:

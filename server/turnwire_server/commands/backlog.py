@@ -13,7 +13,7 @@ from turnwire_server.util.errors import Refused
 from turnwire_server.util.fairness import FairSemaphore, Waiter
 
 STARTS_AT_ONCE = 16
-TURN_SECONDS = 0.25
+SLOT_SECONDS = 0.25
 """A start that takes longer is waiting for something, such as an MCP server, and no longer keeps others out."""
 RETRY_SECONDS = 1
 
@@ -26,19 +26,19 @@ class Backlog:
         self._has_neighbours = has_neighbours
         self._database = database
         self._limit = limit
-        self._turns = FairSemaphore(STARTS_AT_ONCE)
+        self._slots = FairSemaphore(STARTS_AT_ONCE)
         self._bursts = Bursts()
         self._arrived: Counter[str] = Counter()
         self._being_admitted: Counter[str] = Counter()
 
     @asynccontextmanager
-    async def turn(self, tenant: str) -> AsyncIterator[None]:
+    async def slot(self, tenant: str) -> AsyncIterator[None]:
         """Waits for the tenant's turn to admit a run, or refuses if its backlog is full."""
         with _counted(self._arrived, tenant) as arrived_before:
             self._check(arrived_before)
             if self._has_neighbours():
                 await self._bursts.arrive(tenant)
-            async with self._turns.hold(Waiter(tenant), TURN_SECONDS):
+            async with self._slots.slot(Waiter(tenant), SLOT_SECONDS):
                 await self._bursts.wait(tenant)  # The burst may have paused and gone on.
                 with _counted(self._being_admitted, tenant) as admitted_before:
                     self._check(admitted_before + await runs.count_ready(self._database, tenant))

@@ -44,9 +44,9 @@ class DeadLetters:
                 plan.CopyFrom(last.plan)
                 del plan.input[:], plan.warnings[:]
                 await self._planner.apply_current_policy(caller.tenant, plan)
-                self._models.end_rests(agents.models_of(plan.agent))
+                self._models.end_cooldowns(agents.models_of(plan.agent))
             elif dead.state == pb.RUN_STATE_AWAITING_RETRY and (waiting := journal.state.run):
-                self._models.end_rests(agents.models_of(waiting.plan.agent))
+                self._models.end_cooldowns(agents.models_of(waiting.plan.agent))
 
             def change(tx: Transaction) -> pb.Ack:
                 run = tx.state.find_run(dead.run_id)

@@ -15,7 +15,7 @@ class Turn:
     """One side's message. Roles alternate, from "user" to "user", unless the provider paused the last reply.
 
     After an assistant turn with calls, the user turn opens with one result for each, in call order.
-    A turn never changes, so an adapter keeps its JSON in `spelled` and a step costs little more for a long history.
+    A turn never changes, so an adapter keeps its JSON in `cache` and a step costs little more for a long history.
     """
 
     role: Literal["user", "assistant"]
@@ -24,8 +24,8 @@ class Turn:
     """The "provider:name" that wrote it. No other model may be sent its thinking or `replay_json`."""
     sequence: int = 0
     """That of its last message in the log, if it is from there."""
-    spelled: dict[Hashable, Any] = field(default_factory=dict)
-    """A cache of its other forms. Hooks can see this name, so it stays."""
+    cache: dict[Hashable, Any] = field(default_factory=dict)
+    """Its other forms, by whatever made them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,11 +68,11 @@ def _paired(uses: dict[int, _Uses], turns: Sequence[Turn]) -> Collection[int]:
 
 def _uses(turn: Turn) -> _Uses | None:
     """None for a turn with none. The answer is kept on the turn, which never changes."""
-    if __name__ not in turn.spelled:
+    if __name__ not in turn.cache:
         blocks = [block for block in turn.blocks if block.HasField("provider_tool_use")]
         given = [orjson.loads(block.replay_json or "{}").get("block", {}) for block in blocks]
         begun = frozenset(each["id"] for each in given if "id" in each)
         answered = frozenset(each["tool_use_id"] for each in given if "tool_use_id" in each)
-        turn.spelled[__name__] = _Uses(begun, answered, Turn(turn.role, turn.blocks)) if blocks else None
-    found: _Uses | None = turn.spelled[__name__]
+        turn.cache[__name__] = _Uses(begun, answered, Turn(turn.role, turn.blocks)) if blocks else None
+    found: _Uses | None = turn.cache[__name__]
     return found

@@ -9,7 +9,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context import prompt, skills
 from turnwire_server.planning import inputs
 from turnwire_server.planning.provider_tools import add_provider_tools
-from turnwire_server.planning.tools import ToolResolver, apply_rules
+from turnwire_server.planning.tools import ToolBinder, apply_rules
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.daily_quotas import DailyQuotaSpent
@@ -28,9 +28,9 @@ DEFAULT_MERGE_MS = 50
 class Planner:
     """Makes plans, from the config, the tool sources and the agent's files."""
 
-    def __init__(self, policies: Policies, tool_resolver: ToolResolver, services: Services) -> None:
+    def __init__(self, policies: Policies, tool_binder: ToolBinder, services: Services) -> None:
         self.policies = policies
-        self._tool_resolver = tool_resolver
+        self._tool_binder = tool_binder
         self._services = services
 
     async def for_agent(
@@ -116,7 +116,7 @@ class Planner:
         library = await _add_skills(plan, settings)
         has_skill_files = any(skill.has_files for skill in library.values())
         rules = self.policies.rules_for(caller.tenant)
-        await self._tool_resolver.bind(plan, asked, caller, settings, rules, has_skill_files=has_skill_files)
+        await self._tool_binder.bind(plan, asked, caller, settings, rules, has_skill_files=has_skill_files)
         for tool in plan.tools:
             tool.skills.extend(skills.locking(library, tool.definition.name))
         return plan, library
@@ -139,7 +139,7 @@ class Planner:
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,
             skills=library,
-            mcp_instructions=self._tool_resolver.mcp_instructions(plan),
+            mcp_instructions=self._tool_binder.mcp_instructions(plan),
             workspace=settings.workspace,
             memory=plan.memory,
         )

@@ -30,7 +30,7 @@ DELEGATE_TOOL = pb.ToolDefinition(
 )
 
 
-class ToolResolver:
+class ToolBinder:
     """Gathers a run's tools from the built-ins, MCP servers and hosts."""
 
     def __init__(self, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:

@@ -87,8 +87,8 @@ class ModelCalls:
         if announced is not None:
             announced.count_request()
         while True:
-            async with AsyncExitStack() as turn:
-                route = announced or await self._announce_in_turn(turn, workaround)
+            async with AsyncExitStack() as slot:
+                route = announced or await self._announce_in_slot(slot, workaround)
                 if route is None:
                     return None
                 announced = None
@@ -122,8 +122,8 @@ class ModelCalls:
         self.failure = "" if answer else f"{self.model.name} gave no answer"
         return answer or None
 
-    async def _announce_in_turn(self, turn: AsyncExitStack, workaround: Workaround | None) -> Route | None:
-        """Wait for a route's turn, which `turn` then holds, and log the request. None if the run is stopping."""
+    async def _announce_in_slot(self, slot: AsyncExitStack, workaround: Workaround | None) -> Route | None:
+        """Wait for a slot at a route, which `slot` then keeps, and log the request. None if the run is stopping."""
         attempt = self._attempt
         waiter = Waiter(attempt.tenant, attempt.run.started_at)
         # What the last request cost is stored first, so that it is seen during the wait and counts against the quota.
@@ -133,12 +133,12 @@ class ModelCalls:
             route = self._chain.pick()
             try:
                 async with attempt.until_aborted(self._seconds_left(), self._should_not_begin):
-                    await turn.enter_async_context(route.turn(waiter))
+                    await slot.enter_async_context(route.slot(waiter))
             except TimeoutError:
                 return None
             if self._chain.pick() == route:
                 break
-            await turn.aclose()
+            await slot.aclose()
         await self._services.daily_quotas.check(attempt.tenant)
         return await attempt.write(lambda tx: None if tx.run.abort else self._log_request(tx, route, workaround))
 

@@ -36,12 +36,12 @@ CLAIM_SECONDS = 0.25
 logger = logging.getLogger(__name__)
 
 
-class DeliveryResult(NamedTuple):
-    """Where a delivery left its run."""
+class OfferResult(NamedTuple):
+    """Where the offer of a run to a worker left it."""
 
     ended: bool
     due_at: float | None = None
-    """When to deliver it again. None means when it is next woken."""
+    """When to offer it again. None means when it is next woken."""
 
 
 class DueRun(NamedTuple):
@@ -79,7 +79,7 @@ class Attempts:
         self._idle = asyncio.Event()
         self.draining = False
 
-    async def deliver(self, key: RunKey, *, take_over: bool) -> DeliveryResult:
+    async def offer(self, key: RunKey, *, take_over: bool) -> OfferResult:
         """Work on a run if it is due. `take_over` says that the scheduler holds any running attempt to be dead.
 
         It is always safe to call: at worst it fences off an attempt that was alive. Raises `StoreUnavailable`.
@@ -87,19 +87,19 @@ class Attempts:
         self._unclaimed.add(key)
         try:
             due = await self._check_due(key, take_over)
-            if isinstance(due, DeliveryResult):
+            if isinstance(due, OfferResult):
                 return due
-            async with self._slots.hold(due.waiter) if due.needs_slot else nullcontext():
+            async with self._slots.slot(due.waiter) if due.needs_slot else nullcontext():
                 return await self._claim_and_work(key, due.waiter)
         except StoreUnavailable:
             raise
         except Refused:  # Its session was deleted.
-            return DeliveryResult(ended=True)
+            return OfferResult(ended=True)
         finally:
             self._unclaimed.discard(key)
 
     def has_room(self) -> bool:
-        """Whether a run that is delivered now would begin at once."""
+        """Whether a run that is offered now would begin at once."""
         return len(self._live) + len(self._unclaimed) < self._max_running_runs
 
     async def drain(self, grace: float) -> None:
@@ -123,27 +123,27 @@ class Attempts:
     async def _open(self, key: RunKey, *, trust_cache: bool) -> Journal:
         return await self._journals.open(SessionRef(key.tenant, key.session_id), trust_cache=trust_cache)
 
-    async def _check_due(self, key: RunKey, take_over: bool) -> DueRun | DeliveryResult:
-        def check(tx: Transaction) -> DueRun | DeliveryResult:
+    async def _check_due(self, key: RunKey, take_over: bool) -> DueRun | OfferResult:
+        def check(tx: Transaction) -> DueRun | OfferResult:
             run = tx.state.run
             if run is not None and run.id == key.run_id and run.fence and take_over and not self.draining:
                 self._lose_worker(tx, orderly=False)
             if not self._is_due(key.run_id, tx):
-                return self._delivery_result(key.run_id, tx)
+                return self._offer_result(key.run_id, tx)
             # A run that is being aborted calls nothing, and an operator must be able to end it.
             if self._hold.is_engaged and tx.run.abort is None:
-                return DeliveryResult(False, tx.now + self._journals.log.lease_seconds)
+                return OfferResult(False, tx.now + self._journals.log.lease_seconds)
             waiter = Waiter(key.tenant, tx.run.started_at)
             return DueRun(waiter, needs_slot=tx.run.traits.own_slot and tx.run.abort is None)
 
-        async with self._claims.hold(Waiter(key.tenant), CLAIM_SECONDS):
+        async with self._claims.slot(Waiter(key.tenant), CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=not take_over)
             return await journal.update(check)
 
-    async def _claim_and_work(self, key: RunKey, waiter: Waiter) -> DeliveryResult:
+    async def _claim_and_work(self, key: RunKey, waiter: Waiter) -> OfferResult:
         if self.draining:
-            return DeliveryResult(False, self._journals.clock.now())
-        async with self._claims.hold(waiter, CLAIM_SECONDS):
+            return OfferResult(False, self._journals.clock.now())
+        async with self._claims.slot(waiter, CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=True)
             run = journal.state.find_run(key.run_id)
             to_isolate = run if run is not None and self._quarantine.must_isolate(run) else None
@@ -152,7 +152,7 @@ class Attempts:
             await self._attempt(attempt)
         elif to_isolate is not None:
             await self._attempt_in_isolation(journal, key, to_isolate, waiter)
-        return await journal.update(partial(self._delivery_result, key.run_id))
+        return await journal.update(partial(self._offer_result, key.run_id))
 
     async def _attempt_in_isolation(self, journal: Journal, key: RunKey, run: Run, waiter: Waiter) -> None:
         def quarantine(tx: Transaction) -> None:
@@ -187,10 +187,10 @@ class Attempts:
         self._unclaimed.discard(key)
         return Attempt(journal, run)
 
-    def _delivery_result(self, run_id: str, tx: Transaction) -> DeliveryResult:
+    def _offer_result(self, run_id: str, tx: Transaction) -> OfferResult:
         if (run := tx.state.find_run(run_id)) is None:
-            return DeliveryResult(ended=True)
-        return DeliveryResult(False, tx.now if run.info.state == pb.RUN_STATE_READY else run.due_at())
+            return OfferResult(ended=True)
+        return OfferResult(False, tx.now if run.info.state == pb.RUN_STATE_READY else run.due_at())
 
     async def _attempt(self, attempt: Attempt) -> None:
         attempt.draining = self.draining

@@ -30,7 +30,7 @@ class LocalScheduler:
         self._lease = journals.log.lease_seconds
         self._own: set[RunKey] | None = set() if own_runs_only else None
         self._tasks = Tasks()
-        self._delivering: dict[RunKey, bool] = {}
+        self._offered: dict[RunKey, bool] = {}
         """For each, whether it was woken again in the meantime."""
         self._schedule_changed = asyncio.Event()
         self._renewed_at = 0.0
@@ -58,21 +58,21 @@ class LocalScheduler:
         return not self._attempts.draining and (self._own is None or key in self._own)
 
     def _launch(self, key: RunKey, *, take_over: bool) -> None:
-        if key in self._delivering:
-            self._delivering[key] = True
+        if key in self._offered:
+            self._offered[key] = True
         elif self._is_mine(key):
-            self._delivering[key] = False
-            self._tasks.spawn(self._deliver(key, take_over))
+            self._offered[key] = False
+            self._tasks.spawn(self._offer(key, take_over))
 
-    async def _deliver(self, key: RunKey, take_over: bool) -> None:
+    async def _offer(self, key: RunKey, take_over: bool) -> None:
         try:
-            result = await self._attempts.deliver(key, take_over=take_over)
+            result = await self._attempts.offer(key, take_over=take_over)
             if result.due_at is not None and result.due_at < self._clock.now() + POLL_SECONDS:
                 self._schedule_changed.set()
         except StoreUnavailable as error:
-            logger.warning("run %s will be delivered again: %s", key.run_id, error)
+            logger.warning("run %s will be offered again: %s", key.run_id, error)
         finally:
-            if self._delivering.pop(key):
+            if self._offered.pop(key):
                 self._launch(key, take_over=False)
 
     async def _poll(self) -> NoReturn:
@@ -93,9 +93,9 @@ class LocalScheduler:
         """Renew leases and take what is due. Returns when to look again."""
         now = self._clock.now()
         interval = min(POLL_SECONDS, self._lease / 4)
-        if self._delivering and now - self._renewed_at >= interval:
+        if self._offered and now - self._renewed_at >= interval:
             self._renewed_at = now
-            await runs.renew(self._database, self._delivering, now + self._lease)
+            await runs.renew(self._database, self._offered, now + self._lease)
         soon = await runs.soonest(self._database, now + interval)
         soon = [(key, at) for key, at in soon if self._is_mine(key)]
         # A due retry that waits here for a slot is leased again too, or many such would hide other due runs.

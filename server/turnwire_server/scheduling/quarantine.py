@@ -36,7 +36,7 @@ class Quarantine:
         return count(run.failed_attempts, "crash") >= CRASHES_BEFORE_ISOLATION
 
     async def keeps_crashing(self, run: Run) -> bool:
-        return await runs.failed_trials(self._database, run.id) >= MAX_CRASHES_IN_ISOLATION
+        return await runs.crashes_in_isolation(self._database, run.id) >= MAX_CRASHES_IN_ISOLATION
 
     def stop_waiting(self) -> None:
         """The server is draining, so no further run is isolated."""
@@ -77,13 +77,13 @@ class Quarantine:
             live = journal.state.find_run(run.id)
             return live is not None and self.must_isolate(live) and not attempt_ended.is_set()
 
-        async with self._one_at_a_time.hold(waiter):
+        async with self._one_at_a_time.slot(waiter):
             if self._stopping:
                 return
-            await runs.begin_trial(self._database, run.id)
+            await runs.begin_isolation(self._database, run.id)
             began.set()
             for _ in range(round(seconds / POLL_SECONDS)):
                 await asyncio.sleep(POLL_SECONDS)
                 if not still_in_doubt():
                     break
-            await runs.clear_trials(self._database, run.id)
+            await runs.clear_isolations(self._database, run.id)

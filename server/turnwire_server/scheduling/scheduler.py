@@ -7,7 +7,7 @@ from turnwire_server.store.runs import RunKey
 
 
 class Scheduler(Protocol):
-    """Calls `Attempts.deliver` for each run that is due. The table of runs says which, so a lost `wake` only delays."""
+    """Calls `Attempts.offer` for each run that is due. The table of runs says which, so a lost `wake` only delays."""
 
     async def start(self) -> None: ...
 
@@ -15,6 +15,6 @@ class Scheduler(Protocol):
         """This server has just moved a run to this state. `asked_here` if it has also just admitted or aborted it."""
 
     async def check(self) -> None:
-        """Raise if runs cannot be delivered now."""
+        """Raise if runs cannot be offered now."""
 
     async def stop(self) -> None: ...

@@ -16,7 +16,7 @@ from turnwire_server.util.fairness import FairSemaphore, Waiter
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
 ROW_BYTES = 64 << 10
-TURN_SECONDS = 1
+SLOT_SECONDS = 1
 """An append that takes longer waits for a lock or for a database that is away, and no longer keeps others out."""
 
 
@@ -49,7 +49,7 @@ class Log:
     def __init__(self, database: Database, lease_seconds: float) -> None:
         self.database = database
         self.lease_seconds = lease_seconds
-        self._turns = FairSemaphore(database.writes_at_once)
+        self._slots = FairSemaphore(database.writes_at_once)
 
     async def append(self, key: SessionRef, after: int, tx: Transaction) -> int:
         """Write the records, and all that derives from them, in one transaction. Returns the records' size in bytes.
@@ -66,7 +66,7 @@ class Log:
                 await self._write(connection, *append)
 
         sizes = [encoded.size for *_, encoded in appends]
-        async with self._turns.hold(Waiter(key.tenant), TURN_SECONDS):
+        async with self._slots.slot(Waiter(key.tenant), SLOT_SECONDS):
             await self.database.transact(write, bulky=sum(sizes) > PAGE_BYTES)
         return sizes[0]
 
@@ -123,7 +123,7 @@ class Log:
         if tx.request is not None:
             await request_ids.remember(connection, key.tenant, tx.request, tx.now)
         if tx.session_key:
-            await session_keys.hold(connection, key.session_id, tx.session_key)
+            await session_keys.claim(connection, key.session_id, tx.session_key)
         if encoded.parts is not None:
             await shared_content.save(connection, *key, encoded.parts, tx.now)
         sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"

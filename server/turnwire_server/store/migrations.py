@@ -138,7 +138,7 @@ _THIRD = (
     "ALTER TABLE sessions RENAME COLUMN idle_since TO idle_at",
     "ALTER TABLE runs RENAME COLUMN deliver_at TO wake_at",
     "ALTER TABLE runs RENAME COLUMN owning_stream TO owning_stream_id",
-    "ALTER TABLE runs RENAME COLUMN open_trials TO failed_trials",
+    "ALTER TABLE runs RENAME COLUMN open_trials TO crashes_in_isolation",
     "ALTER TABLE audit_log RENAME COLUMN entry_id TO audit_id",
     "ALTER TABLE snapshots RENAME COLUMN version TO fold_digest",
     "ALTER TABLE webhooks RENAME COLUMN holder TO leased_by",

@@ -12,7 +12,7 @@ from turnwire_server.util.errors import conflict, not_found
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 """An SQL condition on the table of runs."""
-HELD = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
+LEASED = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
 """The server that put a run in one of these states has it until its lease ends."""
 
 
@@ -35,7 +35,7 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
         "info = excluded.info",
         *(run.id, tenant, info.session_id, info.parent_run_id, sort_key(info), info.name),
         *(info.state, info.receipt.stop_reason or None),
-        *(lease_end if info.state in HELD else run.due_at(), info.SerializeToString()),
+        *(lease_end if info.state in LEASED else run.due_at(), info.SerializeToString()),
     )
 
 
@@ -87,7 +87,7 @@ async def renew(database: Database, keys: Collection[RunKey], lease_end: float) 
     """Extends the leases of the runs that this server has."""
     ids = [key.run_id for key in keys]
     sql = "UPDATE runs SET wake_at = $1 WHERE state IN ($2, $3) AND run_id IN (?)"
-    await database.transact(lambda connection: for_ids(connection.execute, sql, ids, lease_end, *HELD))
+    await database.transact(lambda connection: for_ids(connection.execute, sql, ids, lease_end, *LEASED))
 
 
 async def release(database: Database, keys: Collection[RunKey], now: float) -> None:
@@ -97,18 +97,20 @@ async def release(database: Database, keys: Collection[RunKey], now: float) -> N
     await database.transact(lambda connection: for_ids(connection.execute, sql, ids, now, pb.RUN_STATE_READY))
 
 
-async def failed_trials(database: Database, run_id: str) -> int:
-    """How many of the run's trials as a suspect, in a row, were begun and never ended."""
-    return sum(count for (count,) in await database.query("SELECT failed_trials FROM runs WHERE run_id = $1", run_id))
+async def crashes_in_isolation(database: Database, run_id: str) -> int:
+    """How many of the run's attempts in isolation, in a row, were begun and never ended."""
+    return sum(
+        count for (count,) in await database.query("SELECT crashes_in_isolation FROM runs WHERE run_id = $1", run_id)
+    )
 
 
-async def begin_trial(database: Database, run_id: str) -> None:
-    sql = "UPDATE runs SET failed_trials = failed_trials + 1 WHERE run_id = $1"
+async def begin_isolation(database: Database, run_id: str) -> None:
+    sql = "UPDATE runs SET crashes_in_isolation = crashes_in_isolation + 1 WHERE run_id = $1"
     await database.transact(lambda connection: connection.execute(sql, run_id))
 
 
-async def clear_trials(database: Database, run_id: str) -> None:
-    sql = "UPDATE runs SET failed_trials = 0 WHERE run_id = $1"
+async def clear_isolations(database: Database, run_id: str) -> None:
+    sql = "UPDATE runs SET crashes_in_isolation = 0 WHERE run_id = $1"
     await database.transact(lambda connection: connection.execute(sql, run_id))
 
 

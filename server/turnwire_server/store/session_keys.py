@@ -21,7 +21,7 @@ async def find(database: Database, tenant: str, user_key: str, session_key: str)
     return str(rows[0][0]) if rows else ""
 
 
-async def hold(connection: Connection, session_id: str, session_key: str) -> None:
+async def claim(connection: Connection, session_id: str, session_key: str) -> None:
     """Give the key to this session if it is free, and keep it from moving until the commit."""
     [(holder,)] = await connection.execute(
         "INSERT INTO session_keys (tenant, user_key, session_key, session_id) "

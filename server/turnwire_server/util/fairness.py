@@ -79,7 +79,7 @@ class FairSemaphore:
         self._queue.release_all()
 
     @asynccontextmanager
-    async def hold(self, waiter: Waiter, at_most: float | None = None) -> AsyncIterator[None]:
+    async def slot(self, waiter: Waiter, at_most: float | None = None) -> AsyncIterator[None]:
         """After `at_most` seconds the next waiter is let in, though this holder goes on."""
         await self.acquire(waiter)
         held = True

@@ -35,7 +35,7 @@ class Webhooks:
         self._feed = journals.activity
         self._clock = journals.clock
         self._lease = journals.log.lease_seconds
-        self._holder = new_id("srv")
+        self._server_id = new_id("srv")
         self._tasks = Tasks()
 
     async def register(self) -> None:
@@ -51,7 +51,7 @@ class Webhooks:
         await self._tasks.close()
         if self._settings:
             with suppress(StoreUnavailable, TimeoutError):
-                await asyncio.wait_for(webhooks.release(self._database, self._holder), RELEASE_SECONDS)
+                await asyncio.wait_for(webhooks.release(self._database, self._server_id), RELEASE_SECONDS)
 
     async def describe(self, tenant: str) -> list[pb.Webhook]:
         """How far behind each of a tenant's webhooks is."""
@@ -74,7 +74,7 @@ class Webhooks:
             now = self._clock.now()
             leased = False
             with suppress(StoreUnavailable):
-                leased = await webhooks.lease(self._database, webhook.id, self._holder, now, now + self._lease)
+                leased = await webhooks.lease(self._database, webhook.id, self._server_id, now, now + self._lease)
             if leased and (sending is None or sending.done()):
                 sending = self._tasks.spawn(self._send_all(webhook))
             elif not leased and sending is not None:
@@ -115,6 +115,6 @@ class Webhooks:
         return await self._save(webhook, Progress(position))
 
     async def _save(self, webhook: WebhookSettings, progress: Progress) -> Progress:
-        if not await webhooks.save(self._database, webhook.id, self._holder, progress):
+        if not await webhooks.save(self._database, webhook.id, self._server_id, progress):
             raise _LeaseLost
         return progress

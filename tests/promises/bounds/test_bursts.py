@@ -10,7 +10,7 @@ from turnwire_server.util.tasks import Tasks
 
 
 async def test_a_burst_that_pauses_and_goes_on_is_held_again_with_its_starts_that_wait(db, monkeypatch):
-    monkeypatch.setattr(backlog, "TURN_SECONDS", 60)
+    monkeypatch.setattr(backlog, "SLOT_SECONDS", 60)
     monkeypatch.setattr(bursts, "MAX_BURST_SECONDS", 60)
     monkeypatch.setattr(bursts, "BURST_SECONDS", 60)
     database, tasks = await open_database(str(db)), Tasks()
@@ -18,7 +18,7 @@ async def test_a_burst_that_pauses_and_goes_on_is_held_again_with_its_starts_tha
     admitted, may_finish = asyncio.Queue(), asyncio.Event()
 
     async def start():
-        async with starts.turn("busy"):
+        async with starts.slot("busy"):
             admitted.put_nowait(None)
             await may_finish.wait()
 

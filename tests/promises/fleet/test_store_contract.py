@@ -218,7 +218,7 @@ def first_change(tenant, session_id, *texts):
 
 
 async def test_a_tenants_append_does_not_wait_behind_anothers_burst(databases, monkeypatch):
-    monkeypatch.setattr(log_module, "TURN_SECONDS", 60)
+    monkeypatch.setattr(log_module, "SLOT_SECONDS", 60)
     database, stored = databases[0], []
     log = Log(database, lease_seconds=5)
 

@@ -67,10 +67,10 @@ class Adapter(ABC):
         return b'%b,"%b":[%b]}' % (head[:-1], self.history_field, b",".join(filter(None, self.history(request))))
 
     def history(self, request: ModelRequest) -> list[bytes]:
-        return [turn.spelled.get(self) or self._encode(turn) for turn in request.turns]
+        return [turn.cache.get(self) or self._encode(turn) for turn in request.turns]
 
     def _encode(self, turn: Turn) -> bytes:
-        turn.spelled[self] = encoded = items(self.user(turn) if turn.role == "user" else self.assistant(turn))
+        turn.cache[self] = encoded = items(self.user(turn) if turn.role == "user" else self.assistant(turn))
         return encoded
 
     def tool_fields(self, request: ModelRequest, none: str | Json, keep_when_forbidden: bool | None) -> Json:

@@ -72,7 +72,7 @@ def _describe(tools: tuple[ToolSpec, ...]) -> str:
 
 def _as_text_turn(turn: Turn) -> Turn:
     """Kept on the turn, so that the adapter's own JSON for the result is kept too."""
-    cache = cast(dict[Hashable, Turn], turn.spelled)
+    cache = cast(dict[Hashable, Turn], turn.cache)
     if __name__ not in cache:
         blocks: list[pb.Block] = []
         pieces = [piece for block in turn.blocks for piece in _as_text(block)]

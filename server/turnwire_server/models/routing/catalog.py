@@ -67,7 +67,7 @@ class Models:
     def chain(self, names: Sequence[str]) -> FallbackChain:
         return FallbackChain(list(dict.fromkeys(self.resolve(name) for name in names)), self._renewed)
 
-    def end_rests(self, names: Sequence[str]) -> None:
+    def end_cooldowns(self, names: Sequence[str]) -> None:
         """End the cooldowns of these models' keys."""
         for name in names:
             with suppress(Refused):  # The run itself will say that its model is gone.

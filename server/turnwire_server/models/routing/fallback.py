@@ -24,10 +24,10 @@ class Route:
     key: Key
 
     @asynccontextmanager
-    async def turn(self, waiter: Waiter) -> AsyncIterator[None]:
+    async def slot(self, waiter: Waiter) -> AsyncIterator[None]:
         """Waits until the key's pace and the provider's `max_concurrent_requests` allow one more request."""
         await self.key.pacer(self.model.name).wait(waiter)
-        async with self.model.pool.open_requests.hold(waiter):
+        async with self.model.pool.open_requests.slot(waiter):
             yield
 
     def count_request(self) -> None:

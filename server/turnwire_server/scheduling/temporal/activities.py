@@ -1,4 +1,4 @@
-"""Temporal's activities: delivering a run to a worker on this replica, and firing a schedule."""
+"""Temporal's activities: offering a run to a worker on this replica, and firing a schedule."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
-from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
+from turnwire_server.scheduling.attempts import Attempts, OfferResult
 from turnwire_server.scheduling.temporal.workflows import DELIVER, KEEP_TIME, RunIds
 from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.store.runs import RunKey
@@ -31,20 +31,20 @@ class Activities:
         self._attempts = attempts
         self._triggers = triggers
         self._tasks = tasks
-        self.delivering: dict[RunKey, asyncio.Task[DeliveryResult]] = {}
+        self.offered: dict[RunKey, asyncio.Task[OfferResult]] = {}
         self.turned_away = asyncio.Event()
         """A delivery found this replica draining."""
 
     @activity.defn(name=DELIVER)
-    async def deliver(self, ids: RunIds) -> float | None:
-        """Seconds until the run should be delivered again, or None if it has ended."""
+    async def offer(self, ids: RunIds) -> float | None:
+        """Seconds until the run should be offered again, or None if it has ended."""
         heartbeats = self._tasks.spawn(_send_heartbeats())
         try:
-            result = await self._deliver(RunKey(ids.tenant, ids.session_id, ids.run_id))
+            result = await self._offer(RunKey(ids.tenant, ids.session_id, ids.run_id))
         except asyncio.CancelledError:
             raise ApplicationError("given up on", category=ApplicationErrorCategory.BENIGN) from None
         except Exception as error:
-            logger.warning("run %s will be delivered again: %s", ids.run_id, error)
+            logger.warning("run %s will be offered again: %s", ids.run_id, error)
             # An error's own text could quote a transcript.
             raise ApplicationError(type(error).__name__, category=ApplicationErrorCategory.BENIGN) from None
         finally:
@@ -63,24 +63,24 @@ class Activities:
         fired, again_at = await self._triggers.advance(name, fired)
         return fired, again_at - self._clock.now()
 
-    async def _deliver(self, key: RunKey) -> DeliveryResult:
-        if key not in self.delivering:
+    async def _offer(self, key: RunKey) -> OfferResult:
+        if key not in self.offered:
             sql = "SELECT wake_at FROM runs WHERE run_id = $1 AND state = $2 AND wake_at > $3"
             for (lease_end,) in await self._database.query(sql, key.run_id, pb.RUN_STATE_RUNNING, self._clock.now()):
-                return DeliveryResult(False, lease_end)
+                return OfferResult(False, lease_end)
         return await asyncio.shield(self.begin(key, take_over=True))
 
-    def begin(self, key: RunKey, *, take_over: bool) -> asyncio.Task[DeliveryResult]:
+    def begin(self, key: RunKey, *, take_over: bool) -> asyncio.Task[OfferResult]:
         """The delivery of a run on this replica, which is started unless it is under way."""
-        if key not in self.delivering:
-            self.delivering[key] = self._tasks.spawn(self._attempt(key, take_over))
-        return self.delivering[key]
+        if key not in self.offered:
+            self.offered[key] = self._tasks.spawn(self._attempt(key, take_over))
+        return self.offered[key]
 
-    async def _attempt(self, key: RunKey, take_over: bool) -> DeliveryResult:
+    async def _attempt(self, key: RunKey, take_over: bool) -> OfferResult:
         try:
-            return await self._attempts.deliver(key, take_over=take_over)
+            return await self._attempts.offer(key, take_over=take_over)
         finally:
-            del self.delivering[key]
+            del self.offered[key]
 
 
 async def _send_heartbeats() -> None:

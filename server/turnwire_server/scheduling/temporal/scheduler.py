@@ -17,7 +17,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRu
 
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
-from turnwire_server.scheduling.attempts import Attempts, DeliveryResult
+from turnwire_server.scheduling.attempts import Attempts, OfferResult
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.connecting import RPC_TIMEOUT, connect, load_tls
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
@@ -36,7 +36,7 @@ SWEEP_SECONDS = 1
 RESEND_SECONDS = 30
 STOP_SECONDS = 3
 HANDOVERS_AT_ONCE = 16
-"""Ready runs that Temporal has been sent and has not delivered. The rest wait here, in a fair queue."""
+"""Ready runs that Temporal has been sent and has not offered. The rest wait here, in a fair queue."""
 HANDOVER_SECONDS = 5
 HANDOVER_POLL_SECONDS = 0.05
 SLOTS = 1_000_000
@@ -78,7 +78,7 @@ class TemporalScheduler:
 
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
         # Where a delivery leaves its run is that activity's result, and needs no signal.
-        news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.delivering
+        news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.offered
         if state == pb.RUN_STATE_READY and self._can_begin_here(key):
             self._begun_here[key.tenant] += 1
             attempt = self._activities.begin(key, take_over=False)
@@ -131,7 +131,7 @@ class TemporalScheduler:
             client,
             task_queue=self._settings.task_queue,
             workflows=[RunWorkflow, ScheduleWorkflow],
-            activities=[self._activities.deliver, self._activities.keep_time],
+            activities=[self._activities.offer, self._activities.keep_time],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_concurrent_activities=SLOTS,
             # Each open poll of a frozen replica swallows a task until that times out, so keep them few.
@@ -146,12 +146,12 @@ class TemporalScheduler:
     def _can_begin_here(self, key: RunKey) -> bool:
         """A run goes through Temporal, to any replica, once this one is full or has many of its tenant's runs."""
         begun = self._begun_here[key.tenant]
-        if self._attempts.draining or key in self._activities.delivering or begun >= self._settings.max_direct_runs:
+        if self._attempts.draining or key in self._activities.offered or begun >= self._settings.max_direct_runs:
             return False
         # A tenant with no run here gets the next free slot, sooner than it would behind a burst in Temporal.
         return self._attempts.has_room() or not begun
 
-    async def _tell_afterwards(self, key: RunKey, attempt: Awaitable[DeliveryResult], is_new: bool) -> None:
+    async def _tell_afterwards(self, key: RunKey, attempt: Awaitable[OfferResult], is_new: bool) -> None:
         """Temporal hears of a run that began here only if it outlives that attempt, or from another replica's sweep."""
         try:
             ended = (await asyncio.shield(attempt)).ended
@@ -167,12 +167,12 @@ class TemporalScheduler:
     async def _hand_over(self, key: RunKey) -> None:
         """Send a ready run when a slot is free. It holds the slot until a replica has the run, or for a few seconds."""
         self._unsent.add(key)
-        async with self._handovers.hold(Waiter(key.tenant)):
+        async with self._handovers.slot(Waiter(key.tenant)):
             self._unsent.discard(key)
             await self._signal(key, start=True)
             for _ in range(round(HANDOVER_SECONDS / HANDOVER_POLL_SECONDS)):
                 await asyncio.sleep(HANDOVER_POLL_SECONDS)
-                if self._attempts.draining or key in self._activities.delivering:
+                if self._attempts.draining or key in self._activities.offered:
                     return
                 if (await runs.get(self._database, key.tenant, key.run_id)).state != pb.RUN_STATE_READY:
                     return
@@ -202,7 +202,7 @@ class TemporalScheduler:
             await asyncio.sleep(seconds)
 
     async def _renew(self) -> None:
-        if held := self._unsent | self._activities.delivering.keys():
+        if held := self._unsent | self._activities.offered.keys():
             await runs.renew(self._database, held, self._clock.now() + self._lease)
 
     async def _sweep(self) -> None:

@@ -124,8 +124,8 @@ class PostgresDatabase:
             raise ConfigError(f"cannot connect to PostgreSQL over TLS: {error}") from None
         except (ValueError, OverflowError, IndexError) as error:
             if str(error).startswith("root certificate"):
-                remedy = "add sslrootcert=system to the URL, or sslrootcert=PATH for a private authority"
-                raise ConfigError(f"cannot connect to PostgreSQL: {str(error).splitlines()[0]}; {remedy}") from None
+                advice = "add sslrootcert=system to the URL, or sslrootcert=PATH for a private authority"
+                raise ConfigError(f"cannot connect to PostgreSQL: {str(error).splitlines()[0]}; {advice}") from None
             # The error would quote a part of the URL, which may be the password.
             raise ConfigError(
                 "cannot read the PostgreSQL URL; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
