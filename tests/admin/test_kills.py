@@ -18,7 +18,7 @@ pytestmark = pytest.mark.fleet
 DYING = """
 import asyncio, os, signal, sys, time
 from turnwire import v1 as pb
-from turnwire_server.clock import Clock
+from turnwire_server.util.clock import Clock
 from turnwire_server.plugins import Plugins
 from turnwire_server.store import address, erasure, hold, journal, log, opening, retention
 from turnwire_server.tasks import Tasks

@@ -135,7 +135,7 @@ def test_our_sum_equals_that_of_genai_prices_for_every_model_of_a_preset(input_t
 
 def test_prices_are_not_loaded_until_a_provider_could_use_them():
     program = (
-        "import asyncio, sys; from turnwire_server.models.catalog import Models, Clock;"
+        "import asyncio, sys; from turnwire_server.models.routing.catalog import Models, Clock;"
         "models = Models({}, {}, Clock()); asyncio.run(models.warm()); models.resolve('ollama:m');"
         "print('genai_prices' in sys.modules)"
     )

@@ -20,7 +20,9 @@ NOT_THE_CONFIG = ("evals/", "api/http/", "workflows/")
 
 
 def test_a_config_with_every_default_written_is_the_same_config():
-    assert Config.model_validate(Config().model_dump()).model_dump() == Config().model_dump()
+    defaults = Config().model_dump(exclude={"db"})
+    written = Config.model_validate(defaults | {"db": str(Config().db)})
+    assert (written.model_dump(exclude={"db"}), written.db) == (defaults, Config().db)
 
 
 def test_nothing_asks_whether_a_key_of_the_config_was_written():

@@ -89,6 +89,7 @@ def test_a_pattern_that_runs_out_of_time_never_passes_a_value():
 
 
 def test_slow_checks_take_nothing_from_the_next(monkeypatch):
+    monkeypatch.setattr("turnwire_server.schemas.EXPLANATION_SECONDS", 60)
     allowing, allowed = patterns.allowing, []
     monkeypatch.setattr(patterns, "allowing", lambda seconds: allowed.append(seconds) or allowing(seconds))
     schema = {"anyOf": [FILTER_SCHEMA["properties"]["filter"], {"type": "string", "pattern": r"^(a|aa)+\1$"}]}
@@ -145,7 +146,7 @@ def check_random_cases(count):
 def test_no_random_schema_and_near_miss_passes_the_bounds():
     """The kernel enforces the bounds: one case of exponential cost would pass either of them many times over."""
     program = (
-        "import resource; from tests.promises.bounds.test_schemas import check_random_cases\n"
+        "import resource; from tests.schemas.test_bounds import check_random_cases\n"
         "resource.setrlimit(resource.RLIMIT_DATA, (400 << 20,) * 2)\n"
         "resource.setrlimit(resource.RLIMIT_CPU, (30, 30))\n"
         "check_random_cases(40)"

@@ -5,7 +5,7 @@ import pytest
 from tests.commands import test_keys_and_rewinds as keys
 from tests.commands.test_asides import exchange, waiting_refund
 from tests.store.activity import test_stream as stream
-from tests.store.activity import test_webhooks as webhooks
+from tests.webhooks import test_webhooks as webhooks
 
 pytestmark = pytest.mark.fleet
 
