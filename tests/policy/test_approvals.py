@@ -97,6 +97,26 @@ async def test_an_approval_expires_into_a_denial_after_a_day_across_a_restart(se
     assert (await audit(service.client))[-1] == ("expired", "gate:approval")
 
 
+async def test_a_call_that_shared_the_approval_of_a_later_call_asks_for_its_own_when_that_expires(serve, model):
+    clock, second_has_asked = ManualClock(), asyncio.Event()
+
+    async def preview(cents):
+        if cents == 1:
+            await second_has_asked.wait()
+        return f"would pay {cents}"
+
+    till, model.script = Till(tier=Tier.CONFIRM_ONCE, preview=preview), pays(1, 2)
+    run = await (await serve(clock=clock)).client.run("go", tools=[till.tool])
+    assert (await until(run, "approval_requested")).preview == "would pay 2"
+    second_has_asked.set()
+    await until(run, "run_suspended")
+    clock.advance(DAY)
+    own = await asyncio.wait_for(until(run, "approval_requested"), 15)
+    await run.approve(own.approval_id)
+    await run.result()
+    assert (own.preview, till.paid) == ("would pay 1", [1])
+
+
 async def test_an_approved_call_goes_only_to_a_host_with_the_schema_that_it_was_asked_under(serve):
     client, paid = (await serve("[timeouts]\nfind_host = 0.1")).client, []
 

@@ -9,7 +9,7 @@ from turnwire_server.calls.pipeline import CallPipeline, Finding, Job
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.session.calls import ASKED, CHECKED, DEFERRED, DONE, SENT, Call
-from turnwire_server.session.changes.waits import suspend
+from turnwire_server.session.changes.waits import expire_unsent, suspend
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.registry import Registry
@@ -45,6 +45,7 @@ class CallScheduler:
     def advance(self, tx: Transaction) -> Action | None:
         """Move each open call as far as it can go without waiting."""
         run = tx.run
+        expire_unsent(tx)  # First, since a call may share the approval of one that comes after it.
         stopping = tx.state.stopping()
         jobs: dict[str, Job] = {}
         ahead: dict[str, int] = {}  # By source: the calls that come before this one, and are still open.

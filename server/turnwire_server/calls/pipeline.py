@@ -18,7 +18,7 @@ from turnwire_server.session import calls, guards
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
-from turnwire_server.session.changes.waits import NOW_KNOWN, open_wait, withdraw
+from turnwire_server.session.changes.waits import NOW_KNOWN, open_wait
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.session.waits import APPROVAL
@@ -57,12 +57,12 @@ class CallPipeline:
                 job = self._check(tx, call)
             case calls.CHECKED:
                 job = self._gate(tx, call, finding)
-            case calls.WAITING | calls.DEFERRED:
-                job = self._wait(tx, call)
             case calls.SENT:
                 job = self._resume(tx, call, finding)
+            case calls.DEFERRED:
+                job = self._await_result(tx, call)
             case _:
-                return None
+                return None  # It is done, or it waits, and then its wait's answer or withdrawal moves it on.
         moved = tx.run.calls.get(call.id, call)
         return job if job or moved is call else self.advance(tx, moved, finding)
 
@@ -174,15 +174,13 @@ class CallPipeline:
                 return None
         return partial(self._executions.send, call, tx.run.tools[call.tool_name], resumed=True)
 
-    def _wait(self, tx: Transaction, call: Call) -> Job | None:
-        """A wait ends when it is answered, its time runs out, or its run is steered or aborted."""
+    def _await_result(self, tx: Transaction, call: Call) -> Job | None:
+        """A deferred call ends when its result is supplied, its time runs out, or its run is steered or aborted."""
         wait = tx.run.waits[call.wait_id]
         if wait.answer is not None:
             return partial(self._executions.take_supplied, call, wait.answer.returned.output)
         if tx.state.stopping():
             close_unanswered_call(tx, call, pb.TOOL_STATUS_ABORTED, "the wait for its result was cancelled")
-        elif wait.expires_at <= tx.now and wait.before_dispatch:
-            withdraw(tx, [wait])
         elif wait.expires_at <= tx.now:
             close_unanswered_call(tx, call, pb.TOOL_STATUS_TIMEOUT, "its result did not come in time")
         return None

@@ -64,6 +64,11 @@ def withdraw_unsent(tx: Transaction, reason: str) -> None:
     withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.before_dispatch], reason)
 
 
+def expire_unsent(tx: Transaction) -> None:
+    """The same for those whose time is over."""
+    withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.before_dispatch and wait.expires_at <= tx.now])
+
+
 def suspend(tx: Transaction) -> None:
     """Let the run go until one of its waits ends."""
     waits = pb.RunSuspended()
