@@ -40,7 +40,7 @@ def test_each_kind_of_wait_opens_suspends_and_closes_by_the_fields_that_it_names
     for closer, path in kind.closed_by.items():
         pending = Pending()
         for wait_id in ("first", "second", "unlisted"):
-            pending.add(pb.Event(run_id="run", **{kind.opened_by: {kind.id_field: wait_id}}))
+            pending.add(pb.Event(run_id="run", **{kind.opened_by: {kind.id_field: wait_id, "run_id": "run"}}))
         pending.add(pb.Event(run_id="run", run_suspended={kind.listed_in: ["first", "second"]}))
         pending.add(pb.Event(run_id="run", tool_returned={"call_id": "late"}))
         pending.add(pb.Event(run_id="queued", run_ended={}))

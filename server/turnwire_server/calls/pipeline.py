@@ -21,7 +21,6 @@ from turnwire_server.session.changes.calls import close_call, close_unanswered_c
 from turnwire_server.session.changes.waits import NOW_KNOWN, open_wait
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Denial, Transaction
-from turnwire_server.session.waits import APPROVAL
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
 from turnwire_server.util.ids import new_id
@@ -133,7 +132,7 @@ class CallPipeline:
             _block(tx, call, Denial("aside", f"{tx.run.traits.name} cannot wait for approval: {need.reason}"))
             return None
         definition = gated.tool.definition
-        asked = (wait.request.tool_name for wait in tx.run.pending_waits() if wait.kind == APPROVAL)
+        asked = (wait.request.tool_name for wait in tx.run.pending_waits() if isinstance(wait.request, pb.Approval))
         # One approval grants such a tool, unless this very call is what needs it.
         shares_an_approval = definition.tier == pb.TIER_CONFIRM_ONCE and need.cause == pb.APPROVAL_CAUSE_TIER
         if shares_an_approval and call.tool_name in asked:

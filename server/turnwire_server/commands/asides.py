@@ -27,7 +27,7 @@ STILL_WAITING = (
 
 def is_waiting(run: Run) -> bool:
     """Whether the run needs someone outside before it could answer a follow-up."""
-    return run.info.state in run_states.SUSPENDED or any(wait.before_dispatch for wait in run.pending_waits())
+    return run.info.state in run_states.SUSPENDED or any(wait.kind.before_dispatch for wait in run.pending_waits())
 
 
 def open_aside(new: NewRun, limits: Limits, tx: Transaction) -> pb.Ack:

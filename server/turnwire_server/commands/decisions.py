@@ -17,7 +17,6 @@ from turnwire_server.session.guards import is_guarded
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
-from turnwire_server.session.waits import Wait
 from turnwire_server.store import runs, waits
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools.registry import InvalidCall, Registry
@@ -42,7 +41,7 @@ async def prepare(
     journal = await journals.open(SessionRef(caller.tenant, session_id))
     edited = None
     if isinstance(request, pb.ApproveEdited):
-        approval = _pending(journal.state, request.approval_id, journals.clock.now()).request
+        approval = _pending(journal.state, request.approval_id, journals.clock.now())
         edited = await _edited_call(journals, services, journal, approval, request.arguments_json)
         decision.arguments_json = edited.call.arguments_json
     elif not request.approve:
@@ -52,7 +51,7 @@ async def prepare(
 
 def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | None, tx: Transaction) -> pb.Ack:
     approval = _pending(tx.state, decision.approval_id, tx.now)
-    if caller.user_key is not None and is_guarded(tx.state, approval.request.tool_name):
+    if caller.user_key is not None and is_guarded(tx.state, approval.tool_name):
         raise forbidden("an end user cannot decide an approval that follows an unknown outcome")
     if edited is not None:
         if denial := tx.denials.get(edited.call.call_id) or edited.denial():
@@ -62,13 +61,13 @@ def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | No
     return pb.Ack(run_id=tx.run.id)
 
 
-def _pending(state: SessionState, approval_id: str, now: float) -> Wait:
-    approval = state.run.waits.get(approval_id) if state.run else None
-    if approval is None or approval.answer is not None:
+def _pending(state: SessionState, approval_id: str, now: float) -> pb.Approval:
+    wait = state.run.waits.get(approval_id) if state.run else None
+    if wait is None or wait.answer is not None or not isinstance(wait.request, pb.Approval):
         raise conflict("APPROVAL_SETTLED", f"approval {approval_id} was already decided or withdrawn")
-    if approval.expires_at <= now:
+    if wait.expires_at <= now:
         raise conflict("APPROVAL_SETTLED", f"approval {approval_id} has expired")
-    return approval
+    return wait.request
 
 
 async def _edited_call(

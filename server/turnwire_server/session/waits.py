@@ -3,26 +3,42 @@
 Every kind is stored, expired, shown on a sub-agent's parent and answered from there in the same way.
 """
 
-from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import Record, ResolvableCall
 
+Request = pb.Approval | pb.PendingCall
+"""What announces a wait. Each has `call_id`, `tool_name`, `arguments_json`, `label` and `child_run_id`."""
+
 
 class WaitKind(NamedTuple):
-    """How one kind of wait appears in the log. Its request has the fields that `Approval` and `PendingCall` share."""
+    """One kind of wait: how the protocol shows it, and who sees to it."""
 
+    awaited: str
+    """For people: the call waits for this."""
+    status: str
+    """For people: the state of a call that waits so."""
+    opened_by: str
+    """The event that holds its request."""
     answered_by: str
-    """The event that answers it."""
     id_field: str
-    """Where both events have its id."""
-    listed_in: str
-    """The field of `RunSuspended` that has its id."""
-    before_dispatch: bool
-    """Its call has not been sent, so a steer or an abort can simply withdraw it."""
+    """Where both of those events have its id."""
+    closed_by: dict[str, str]
+    """All the events that end it, each with the path to its id."""
     withdrawal: Callable[[str, bool, str], pb.Event]
     """The event that ends it with no answer, from its id, whether it has expired, and the reason."""
+    before_dispatch: bool
+    """Its call has not been sent, so a steer or an abort can simply withdraw it."""
+    listed_in: str
+    """Its field in `RunSuspended`."""
+    returned_in: str
+    """Its field in `AskResponse` and `InvokeResponse`."""
+    needs_caller: Callable[[Any], bool]
+    """Whether whoever started the run is to see to this request, and so must not be left waiting."""
+    may_answer: Callable[[Any, Collection[str], bool], bool]
+    """Whether it is for someone to answer in a chat, given their scopes and whether they are an end user."""
 
 
 def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
@@ -30,29 +46,55 @@ def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
     return pb.Event(approval_decided=pb.ApprovalDecided(approval_id=approval_id, verdict=verdict, reason=reason))
 
 
-def _no_result(call_id: str, expired: bool, reason: str) -> pb.Event:
-    return pb.Event(call_settled=pb.CallSettled(call_id=call_id))
+def _may_decide(approval: pb.Approval, scopes: Collection[str], is_end_user: bool) -> bool:
+    return "approve" in scopes and not (is_end_user and approval.cause == pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME)
 
 
-APPROVAL: Final = "approval_requested"
-RESULT: Final = "call_waiting"
-WAIT_KINDS = {
-    APPROVAL: WaitKind("approval_decided", "approval_id", "approval_ids", True, _no_decision),
-    RESULT: WaitKind("tool_returned", "call_id", "call_ids", False, _no_result),
+_KINDS_BY_REQUEST: dict[type[Request], WaitKind] = {
+    pb.Approval: WaitKind(
+        awaited="approval",
+        status="awaiting approval",
+        opened_by="approval_requested",
+        answered_by="approval_decided",
+        id_field="approval_id",
+        closed_by={"approval_decided": "approval_id"},
+        withdrawal=_no_decision,
+        before_dispatch=True,
+        listed_in="approval_ids",
+        returned_in="pending_approvals",
+        needs_caller=lambda approval: True,
+        may_answer=_may_decide,
+    ),
+    pb.PendingCall: WaitKind(
+        awaited="its result",
+        status="waiting",
+        opened_by="call_waiting",
+        answered_by="tool_returned",
+        id_field="call_id",
+        closed_by={
+            "tool_returned": "call_id",
+            "tool_ended": "result.call_id",
+            "call_settled": "call_id",
+            "call_unknown": "call_id",
+        },
+        withdrawal=lambda call_id, expired, reason: pb.Event(call_settled=pb.CallSettled(call_id=call_id)),
+        before_dispatch=False,
+        listed_in="call_ids",
+        returned_in="pending_calls",
+        needs_caller=lambda call: call.brought_by_request or call.caller_may_resolve,
+        may_answer=lambda call, scopes, is_end_user: call.caller_may_resolve,
+    ),
 }
-"""By the event that opens the wait."""
+WAIT_KINDS = {kind.opened_by: kind for kind in _KINDS_BY_REQUEST.values()}
 ANSWER_ID_FIELDS = {kind.answered_by: kind.id_field for kind in WAIT_KINDS.values()}
 
 
 class Wait(NamedTuple):
-    """One wait of a run's open step, and its answer."""
+    """One thing that a run waits for. Its public events show only `request`: the rest is the fold's to fill in."""
 
-    kind: str
-    id: str
-    call_id: str
-    """The call of this run that waits: for a sub-agent's wait, the one that delegated."""
-    request: Any
-    """The body of the event that opened it."""
+    request: Request
+    delegating_call_id: str = ""
+    """If it is a sub-agent's, and is shown on this run for people to answer: the call that made the sub-agent."""
     tool_id: str = ""
     answer: Record | None = None
     resolvable: ResolvableCall | None = None
@@ -61,14 +103,19 @@ class Wait(NamedTuple):
     """Of an approval: why its tool was guarded. A yes covers these, and no unknown outcome that comes later."""
 
     @property
+    def kind(self) -> WaitKind:
+        return _KINDS_BY_REQUEST[type(self.request)]
+
+    @property
+    def id(self) -> str:
+        """No two waits have the same, whatever their kinds."""
+        return str(getattr(self.request, self.kind.id_field))
+
+    @property
+    def call_id(self) -> str:
+        """The call of this run that waits."""
+        return self.delegating_call_id or self.request.call_id
+
+    @property
     def expires_at(self) -> float:
-        return float(self.request.expire_time.ToMilliseconds() / 1000)
-
-    @property
-    def is_mirrored(self) -> bool:
-        """It is a sub-agent's, and is shown on this run so that people can answer it here."""
-        return bool(self.request.call_id != self.call_id)
-
-    @property
-    def before_dispatch(self) -> bool:
-        return WAIT_KINDS[self.kind].before_dispatch
+        return self.request.expire_time.ToMilliseconds() / 1000

@@ -43,9 +43,9 @@ def close_call(
         started = pb.ToolStarted(call_id=call.id, tool_name=request.tool_name, arguments_json=request.arguments_json)
         tx.add(pb.Event(tool_started=started))
     for wait in run.pending_waits():
-        if wait.call_id == call.id and wait.before_dispatch:
+        if wait.call_id == call.id and wait.kind.before_dispatch:
             withdraw(tx, [wait], "the call ended")
-        elif wait.call_id == call.id and wait.is_mirrored and wait.resolvable:
+        elif wait.delegating_call_id == call.id and wait.resolvable:
             mirror_unknown(tx, call.id, wait.resolvable)  # Its sub-agent is left behind, as by a dead letter.
     blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
     result = pb.ToolResult(call_id=call.id, tool_name=run.calls[call.id].tool_name, status=status, content=blocks)

@@ -8,7 +8,7 @@ from turnwire_server.session.call_messages import shared_fields
 from turnwire_server.session.calls import Call
 from turnwire_server.session.record_pb2 import Record, ResolvableCall
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.session.waits import APPROVAL, WAIT_KINDS, Wait
+from turnwire_server.session.waits import Wait
 from turnwire_server.util.wording import short_name
 
 MAX_WAIT_SECONDS = 1e8
@@ -26,7 +26,7 @@ def open_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float) ->
 
 def mirror_wait(tx: Transaction, call_id: str, wait: Wait) -> None:
     """Show a wait of this call's sub-agent on the live run, where people can answer it."""
-    event = pb.Event(**{wait.kind: wait.request})
+    event = pb.Event(**{wait.kind.opened_by: wait.request})
     _mirror(tx, Record(event=event, call_id=call_id, tool_id=wait.tool_id, sub_agent_call=wait.resolvable))
 
 
@@ -56,24 +56,24 @@ def withdraw(tx: Transaction, waits: Iterable[Wait], reason: str = "") -> None:
     """End waits that nobody has answered. With no reason, one whose time is over has expired."""
     for wait in waits:
         expired = not reason and wait.expires_at <= tx.now
-        add_answer(tx, Record(event=WAIT_KINDS[wait.kind].withdrawal(wait.id, expired, reason)))
+        add_answer(tx, Record(event=wait.kind.withdrawal(wait.id, expired, reason)))
 
 
 def withdraw_unsent(tx: Transaction, reason: str) -> None:
     """Withdraw every wait whose call has not been sent, so that no answer can send it now."""
-    withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.before_dispatch], reason)
+    withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.kind.before_dispatch], reason)
 
 
 def expire_unsent(tx: Transaction) -> None:
     """The same for those whose time is over."""
-    withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.before_dispatch and wait.expires_at <= tx.now])
+    withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.kind.before_dispatch and wait.expires_at <= tx.now])
 
 
 def suspend(tx: Transaction) -> None:
     """Let the run go until one of its waits ends."""
     waits = pb.RunSuspended()
     for wait in tx.run.pending_waits():
-        getattr(waits, WAIT_KINDS[wait.kind].listed_in).append(wait.id)
+        getattr(waits, wait.kind.listed_in).append(wait.id)
     tx.add(pb.Event(run_suspended=waits) if waits.approval_ids else pb.Event(run_waiting=waits))
 
 
@@ -87,14 +87,14 @@ def _mirror(tx: Transaction, record: Record) -> None:
 
 def _open(tx: Transaction, record: Record) -> None:
     tx.add(record.event, record)
-    if record.event.HasField(APPROVAL) and not tx.run.traits.is_mirrored:
+    if record.event.HasField("approval_requested") and not tx.run.traits.is_mirrored:
         tx.audit("asked", "gate:approval", record.event.approval_requested, record.event.approval_requested.reason)
 
 
 def _after_decision(tx: Transaction, approval: Wait, decision: pb.ApprovalDecided) -> None:
     """Tell the model of an edit, and audit the decision."""
     request = approval.request
-    if decision.arguments_json and not approval.is_mirrored and tx.run.info.kind == pb.RUN_KIND_AGENT:
+    if decision.arguments_json and not approval.delegating_call_id and tx.run.info.kind == pb.RUN_KIND_AGENT:
         why = f" Their reason: {decision.reason}" if decision.reason else ""
         change = f"The approver changed the arguments of your call of {request.tool_name} ({request.call_id})"
         tx.add_note(

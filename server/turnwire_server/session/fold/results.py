@@ -7,7 +7,7 @@ from turnwire_server.session.content import seconds_of
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record, ResolvableCall
 from turnwire_server.session.state import LateResult, Resolution, Run, SessionState, remember, shallow_copy
-from turnwire_server.session.waits import RESULT, Wait
+from turnwire_server.session.waits import Wait
 
 
 def call_unknown(state: SessionState, run: Run, record: Record) -> None:
@@ -67,7 +67,7 @@ def late_result_told(state: SessionState, call_id: str) -> None:
 def _wait_to_come(run: Run, call: Call, now: float) -> Wait:
     """Holds a result that was supplied while the host still has the call. It counts only if the call is deferred."""
     waiting = call_messages.as_of(run, call, pb.CALL_STATE_WAITING, now)
-    return Wait(RESULT, call.id, call.id, waiting.info, resolvable=waiting)
+    return Wait(waiting.info, resolvable=waiting)
 
 
 def _became_known(state: SessionState, call: ResolvableCall) -> None:

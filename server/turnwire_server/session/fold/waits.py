@@ -8,22 +8,21 @@ from turnwire_server.session.fold.calls import move
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Run, SessionState
-from turnwire_server.session.waits import ANSWER_ID_FIELDS, APPROVAL, RESULT, WAIT_KINDS, Wait
+from turnwire_server.session.waits import ANSWER_ID_FIELDS, Wait
 
 
 def opened(state: SessionState, run: Run, record: Record) -> None:
     kind = record.event.WhichOneof("kind") or ""
     request = getattr(record.event, kind)
-    call_id = record.call_id or record.sub_agent_call.own_call_id or request.call_id
-    wait = Wait(kind, getattr(request, WAIT_KINDS[kind].id_field), call_id, request, record.tool_id)
+    wait = Wait(request, record.call_id or record.sub_agent_call.own_call_id, record.tool_id)
     if not wait.tool_id and (tool := run.tools.get(request.tool_name)):
         wait = wait._replace(tool_id=bound_tools.tool_id(tool))  # Formats 1 and 2 have only its name.
-    if not wait.is_mirrored:
-        move(run, call_id, kind).wait_id = wait.id
-    if kind == APPROVAL:
+    if not wait.delegating_call_id:
+        move(run, wait.call_id, kind).wait_id = wait.id
+    if isinstance(request, pb.Approval):
         wait = wait._replace(guard_causes=state.guards.get(request.tool_name, frozenset()))
-    elif kind == RESULT:
-        call = call_messages.logged_in(record, request) or call_messages.describe(run, run.calls[call_id], request)
+    elif isinstance(request, pb.PendingCall):
+        call = call_messages.logged_in(record, request) or call_messages.describe(run, run.calls[wait.id], request)
         supplied_early = run.waits.get(wait.id)
         wait = wait._replace(resolvable=call, answer=supplied_early and supplied_early.answer)
     run.waits[wait.id] = wait
@@ -34,18 +33,18 @@ def answered(state: SessionState, run: Run, record: Record) -> None:
     wait = run.waits[getattr(getattr(record.event, kind), ANSWER_ID_FIELDS[kind])]
     run.waits[wait.id] = wait._replace(answer=record)
     wake(run, record)
-    if wait.before_dispatch and not wait.is_mirrored:
+    if wait.kind.before_dispatch and not wait.delegating_call_id:
         move(run, wait.call_id, kind)
-    if wait.kind == APPROVAL:
-        _decided(state, run, wait, record.event.approval_decided)
+    if isinstance(wait.request, pb.Approval):
+        _decided(state, run, wait, wait.request.tier, record.event.approval_decided)
 
 
-def _decided(state: SessionState, run: Run, approval: Wait, decision: pb.ApprovalDecided) -> None:
+def _decided(state: SessionState, run: Run, approval: Wait, tier: int, decision: pb.ApprovalDecided) -> None:
     if decision.verdict == pb.VERDICT_APPROVED:
         guards.lift(state, approval.request.tool_name, approval.guard_causes)
-        if approval.request.tier == pb.TIER_CONFIRM_ONCE:
+        if tier == pb.TIER_CONFIRM_ONCE:
             state.granted_tools.add(approval.tool_id)
-    if not approval.is_mirrored:
+    if not approval.delegating_call_id:
         call = run.calls[approval.call_id]
         call.approval = decision
         if decision.arguments_json:
