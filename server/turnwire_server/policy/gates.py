@@ -49,9 +49,21 @@ class GatedCall:
         return denial
 
     def denial(self) -> Denial | None:
-        for name, gate in _GATES.items():
-            if reason := gate(self):
-                return Denial(name, reason)
+        """The first refusal among the gates that need no store."""
+        tool = self.tool
+        if tool.disallowed:
+            return Denial("allowed_set", "this run is not allowed to use the tool")
+        if is_locked(tool, self.active_skills):
+            return Denial("allowed_set", f"the tool belongs to the skill {tool.skills[0]!r}, which is not active")
+        if above_ceiling(self.plan.agent, tool.definition):
+            return Denial("ceiling", "the tool is above this run's risk ceiling")
+        for _, limit, amount in self._amounts():
+            if amount is None:
+                return Denial("limit", f"{limit.argument} must be given once, as a number that is not negative")
+            if limit.per_call is not None and amount > limit.per_call:
+                return Denial("limit", f"{limit.argument} is over the limit of {limit.per_call} for one call")
+        if tool.definition.tier == pb.TIER_MANUAL_ONLY and self.plan.unattended:
+            return Denial("tier", "only a run that a user started may call the tool")
         return None
 
     def approval_need(self, state: SessionState, hook_reason: str | None) -> ApprovalNeed | None:
@@ -63,7 +75,7 @@ class GatedCall:
             return ApprovalNeed(pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, reason)
         if hook_reason is not None:
             return ApprovalNeed(pb.APPROVAL_CAUSE_HOOK, hook_reason or f"a hook wants this call of {name} approved")
-        for _, limit, amount in self.amounts():
+        for _, limit, amount in self._amounts():
             if limit.ask_above is not None and amount is not None and amount > limit.ask_above:
                 return ApprovalNeed(pb.APPROVAL_CAUSE_RULE, f"{limit.argument} is over {limit.ask_above}")
         if tier >= pb.TIER_ALWAYS_CONFIRM:
@@ -80,7 +92,7 @@ class GatedCall:
     def limit_check(self, *, spend: bool) -> LimitCheck:
         # Rules that share a counter must debit it once, against the lowest limit.
         debits: dict[str, Debit] = {}
-        for rule, limit, amount in self.amounts():
+        for rule, limit, amount in self._amounts():
             if limit.per_day is not None and amount is not None:
                 debit = Debit(f"{rule.match}:{limit.argument}", amount, limit.per_day)
                 debits[debit.counter] = min(debit, debits.get(debit.counter, debit))
@@ -88,7 +100,7 @@ class GatedCall:
             self.call.call_id, self.call.tool_name, tuple(sorted(debits.values())), spend, self.tool.origin_name
         )
 
-    def amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
+    def _amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
         for rule in self._matching_rules():
             if rule.limit is not None:
                 value = _AS_TEXT.decode(self.call.arguments_json)
@@ -112,36 +124,6 @@ def _member(value: object, key: str) -> object:
     if isinstance(value, dict) and [each for each in value if each.casefold() == key.casefold()] == [key]:
         return value[key]
     return None
-
-
-def _allowed_set(gated: GatedCall) -> str:
-    if gated.tool.disallowed:
-        return "this run is not allowed to use the tool"
-    if is_locked(gated.tool, gated.active_skills):
-        return f"the tool belongs to the skill {gated.tool.skills[0]!r}, which is not active"
-    return ""
-
-
-def _ceiling(gated: GatedCall) -> str:
-    too_risky = above_ceiling(gated.plan.agent, gated.tool.definition)
-    return "the tool is above this run's risk ceiling" if too_risky else ""
-
-
-def _limit(gated: GatedCall) -> str:
-    for _, limit, amount in gated.amounts():
-        if amount is None:
-            return f"{limit.argument} must be given once, as a number that is not negative"
-        if limit.per_call is not None and amount > limit.per_call:
-            return f"{limit.argument} is over the limit of {limit.per_call} for one call"
-    return ""
-
-
-def _tier(gated: GatedCall) -> str:
-    manual = gated.tool.definition.tier == pb.TIER_MANUAL_ONLY
-    return "only a run that a user started may call the tool" if manual and gated.plan.unattended else ""
-
-
-_GATES = {"allowed_set": _allowed_set, "ceiling": _ceiling, "limit": _limit, "tier": _tier}
 
 
 def blocked_text(denial: Denial) -> str:
