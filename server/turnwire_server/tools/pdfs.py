@@ -20,44 +20,37 @@ _COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("pdf_process.py")
 _readers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="pdf")
 
 
-class UnreadablePdf(Exception):
-    """The PDF is damaged, locked or past a limit. The message names it and says which."""
-
-
 async def read_input(blocks: Iterable[pb.Block], field: str) -> None:
     """Completes the PDFs that a caller sent, or refuses the request."""
     pdfs = [block.document for block in documents_in(blocks) if is_pdf(block)]
     if len(pdfs) > MAX_PDFS:
         raise over_limit(f"{field} has over {MAX_PDFS} PDFs", field)
-    try:
-        for pdf in pdfs:
-            await _read(pdf)
-    except UnreadablePdf as problem:
-        raise invalid(field, str(problem)) from None
+    for pdf in pdfs:
+        if problem := await _read(pdf):
+            raise invalid(field, problem)
 
 
 async def read_result(output: pb.ToolOutput) -> None:
     """Completes the PDFs that a tool gave. The tool has run, so one that is refused becomes a note."""
     for count, block in enumerate(filter(is_pdf, output.content), 1):
-        try:
-            if count > MAX_PDFS:
-                raise UnreadablePdf(f"{describe(block.document)} is past the limit of {MAX_PDFS} PDFs")
-            await _read(block.document)
-        except UnreadablePdf as problem:
+        too_many = f"{describe(block.document)} is past the limit of {MAX_PDFS} PDFs"
+        if problem := too_many if count > MAX_PDFS else await _read(block.document):
             block.text = f"[Left out: {problem}.]"
             output.truncated = True
 
 
-async def _read(pdf: pb.Document) -> None:
+async def _read(pdf: pb.Document) -> str:
+    """Completes the PDF, or else says that it is damaged, locked or past a limit."""
     try:
         async with asyncio.timeout(READ_SECONDS):
             found = json.loads(await asyncio.get_running_loop().run_in_executor(_readers, _run_reader, pdf.data))
     except (TimeoutError, subprocess.SubprocessError):
         found = {"problem": "it takes too much time or memory"}
     if "problem" in found:
-        raise UnreadablePdf(f"{describe(pdf)} cannot be read: {found['problem']}")
+        return f"{describe(pdf)} cannot be read: {found['problem']}"
     pdf.page_count = found["pages"]
     pdf.extracted_text = found["text"]
+    return ""
 
 
 def _run_reader(data: bytes) -> bytes:
