@@ -19,8 +19,10 @@ def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
     if (call := tx.run.calls.get(call_id)) is None or call.phase == DONE:
         return
     match outcome:
-        case Answered():
-            _close_answered(tx, call, outcome)
+        case Answered(output, events, child_run):
+            for event in events:
+                tx.add(event)
+            close_call(tx, call, status_of(outcome), output, child_run=child_run)
         case Later(seconds):
             _defer(tx, call, seconds)
         case HandedBack(started):
@@ -45,21 +47,6 @@ def status_of(answer: Answered) -> pb.ToolStatus.ValueType:
     if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
         return pb.TOOL_STATUS_ABORTED
     return pb.TOOL_STATUS_ERROR if answer.output.is_error else pb.TOOL_STATUS_OK
-
-
-def _close_answered(tx: Transaction, call: Call, answer: Answered) -> None:
-    for event in answer.events:
-        tx.add(event)
-    output = answer.output
-    close_call(
-        tx,
-        call,
-        status_of(answer),
-        output.content,
-        details_json=output.details_json,
-        truncated=output.truncated,
-        child_run=answer.child_run,
-    )
 
 
 def _defer(tx: Transaction, call: Call, seconds: float) -> None:

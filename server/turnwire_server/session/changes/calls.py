@@ -1,7 +1,5 @@
 """The changes that open and close a step, and that end its calls. Every call ends in `close_call`."""
 
-from collections.abc import Sequence
-
 from turnwire import v1 as pb
 from turnwire_server.session import bound_tools
 from turnwire_server.session.calls import ASKED, DONE, Call
@@ -28,10 +26,8 @@ def close_call(
     tx: Transaction,
     call: Call,
     status: pb.ToolStatus.ValueType,
-    content: str | Sequence[pb.Block],
+    output: str | pb.ToolOutput,
     *,
-    details_json: str = "",
-    truncated: bool = False,
     invalid: bool = False,
     unreachable: bool = False,
     child_run: pb.RunInfo | None = None,
@@ -47,10 +43,12 @@ def close_call(
             withdraw(tx, [wait], "the call ended")
         elif wait.delegating_call_id == call.id and wait.resolvable:
             mirror_unknown(tx, call.id, wait.resolvable)  # Its sub-agent is left behind, as by a dead letter.
-    blocks = [pb.Block(text=content)] if isinstance(content, str) else list(content)
-    result = pb.ToolResult(call_id=call.id, tool_name=run.calls[call.id].tool_name, status=status, content=blocks)
-    result.details_json = details_json
-    result.truncated = truncated
+    if isinstance(output, str):
+        output = pb.ToolOutput(content=[pb.Block(text=output)])
+    tool_name = run.calls[call.id].tool_name
+    result = pb.ToolResult(call_id=call.id, tool_name=tool_name, status=status, content=output.content)
+    result.details_json = output.details_json
+    result.truncated = output.truncated
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
     tx.add(pb.Event(tool_ended=ended))
     if unknown := tx.state.unknown_calls.get(call.id):
