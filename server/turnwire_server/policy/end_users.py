@@ -53,48 +53,41 @@ async def confine(database: Database, caller: Caller, request: Message) -> str:
         return ""
     if isinstance(request, pb.AskRequest) and not request.run_id:
         request.start.SetInParent()
-    confinement = _Confinement(database, caller)
-    await confinement.check(request)
-    return confinement.session_id
+    return await _confine_part(database, caller, request, "")
 
 
-class _Confinement:
-    """Checks each field of one request, at any depth, against what its end user may set and owns."""
+async def _confine_part(database: Database, caller: Caller, message: Any, path: str) -> str:
+    """Checks each field, at any depth, against what the end user may set and owns."""
+    open_fields = OPEN_FIELDS[message.DESCRIPTOR.name]
+    session_id = ""
+    for field, value in message.ListFields():
+        name = path + field.name
+        if field.name not in open_fields:
+            raise forbidden(f"{name}: an end user's token cannot set this", name)
+        if field.name == "user_key" and value != caller.user_key:
+            raise forbidden(f"{name}: an end user's token reaches only its own user's sessions", name)
+        if field.name in ("session_id", "run_id", "approval_id"):
+            session_id = await _own_session(database, caller, field.name, value)
+        elif field.message_type and field.message_type.name in OPEN_FIELDS:
+            session_id = await _confine_part(database, caller, value, f"{name}.") or session_id
+    if isinstance(message, pb.Start) and not message.agent.name:
+        raise forbidden("an end user's token may run only the agents in the server's config", "agent.name")
+    if "user_key" in open_fields:
+        message.user_key = caller.user_key
+    return session_id
 
-    def __init__(self, database: Database, caller: Caller) -> None:
-        self.session_id = ""
-        self._database = database
-        self._caller = caller
 
-    async def check(self, message: Any, path: str = "") -> None:
-        open_fields = OPEN_FIELDS[message.DESCRIPTOR.name]
-        for field, value in message.ListFields():
-            name = path + field.name
-            if field.name not in open_fields:
-                raise forbidden(f"{name}: an end user's token cannot set this", name)
-            match field.name:
-                case "user_key" if value != self._caller.user_key:
-                    raise forbidden(f"{name}: an end user's token reaches only its own user's sessions", name)
-                case "session_id":
-                    if not await self._owns(value):
-                        raise SessionRef(self._caller.tenant, value).missing()
-                case "run_id":
-                    if not await self._owns((await runs.get(self._database, self._caller.tenant, value)).session_id):
-                        raise not_found("run", value, "run_id")
-                case "approval_id":
-                    await self._check_approval(value)
-                case _ if field.message_type and field.message_type.name in OPEN_FIELDS:
-                    await self.check(value, f"{name}.")
-        if isinstance(message, pb.Start) and not message.agent.name:
-            raise forbidden("an end user's token may run only the agents in the server's config", "agent.name")
-        if "user_key" in open_fields:
-            message.user_key = self._caller.user_key
-
-    async def _owns(self, session_id: str) -> bool:
-        self.session_id = session_id
-        session = await sessions.get(self._database, SessionRef(self._caller.tenant, session_id))
-        return session.user_key == self._caller.user_key
-
-    async def _check_approval(self, approval_id: str) -> None:
-        if not await self._owns(await waits.session_of_approval(self._database, self._caller.tenant, approval_id)):
-            raise not_found("approval", approval_id, "decide.approval_id")
+async def _own_session(database: Database, caller: Caller, field: str, id_: str) -> str:
+    """The session that this id belongs to. Another user's is refused just as one that does not exist."""
+    if field == "run_id":
+        session_id = (await runs.get(database, caller.tenant, id_)).session_id
+        missing = not_found("run", id_, "run_id")
+    elif field == "approval_id":
+        session_id = await waits.session_of_approval(database, caller.tenant, id_)
+        missing = not_found("approval", id_, "decide.approval_id")
+    else:
+        session_id = id_
+        missing = SessionRef(caller.tenant, id_).missing()
+    if (await sessions.get(database, SessionRef(caller.tenant, session_id))).user_key != caller.user_key:
+        raise missing
+    return session_id
