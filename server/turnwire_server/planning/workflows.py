@@ -27,7 +27,6 @@ def input_of(input_json: str) -> dict[str, object]:
         raise over_limit(f"input_json is over the limit of {expressions.MAX_VALUE_BYTES >> 20} MiB", "input_json")
     try:
         given = schemas.parse(input_json.strip() or "{}")
-        json.dumps(given, allow_nan=False)  # 1e999 parses as infinity.
     except ValueError as error:
         raise invalid("input_json", f"it is not valid JSON: {error}") from None
     if not isinstance(given, dict):
