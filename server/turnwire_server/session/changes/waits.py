@@ -26,8 +26,9 @@ def open_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float) ->
 
 def mirror_wait(tx: Transaction, call_id: str, wait: Wait) -> None:
     """Show a wait of this call's sub-agent on the live run, where people can answer it."""
-    event = pb.Event(**{wait.kind.opened_by: wait.request})
-    _mirror(tx, Record(event=event, call_id=call_id, tool_id=wait.tool_id, sub_agent_call=wait.resolvable))
+    record = Record(call_id=call_id, tool_id=wait.tool_id, sub_agent_call=wait.resolvable)
+    getattr(record.event, wait.kind.opened_by).CopyFrom(wait.request)
+    _mirror(tx, record)
 
 
 def mirror_unknown(tx: Transaction, call_id: str, unknown: ResolvableCall) -> None:
