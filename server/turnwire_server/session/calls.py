@@ -30,7 +30,10 @@ CALL_MOVES: dict[str, dict[str, str]] = {
     DEFERRED: {"tool_ended": DONE},
     DONE: {},
 }
-"""For each phase: the events that are legal in it, and the phase that each leads to."""
+"""For each phase: the events that are legal in it, and the phase that each leads to.
+
+A call that ends while it is `ASKED` or `WAITING` is first moved to `CHECKED`, by `close_call`.
+"""
 
 INTENT = "_i"
 """The argument in which a model says why it makes a call."""
