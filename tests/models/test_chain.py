@@ -134,3 +134,11 @@ async def test_a_bad_request_never_falls_back(rig, code, requests):
     rig.faults["a1"] = Failure(400, code=code)
     await rig.failure(["a:m", "b:m"])
     assert [request.api_key for request in rig.fake.requests] == ["a1"] * requests
+
+
+async def test_choosing_takes_no_key_and_runs_that_chose_together_still_take_turns(rig):
+    rig.configure(key_strategy="round-robin")
+    rig.models.chain(["a:m"]).choose()
+    chains = [rig.models.chain(["a:m"]) for _ in range(3)]
+    choices = [chain.choose() for chain in chains]
+    assert [chain.take(choice).key.secret for chain, choice in zip(chains, choices, strict=True)] == ["a1", "a2", "a1"]

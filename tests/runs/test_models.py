@@ -10,6 +10,8 @@ from tests.support.events import kind, of, statuses, until
 from turnwire import tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire_server.scheduling import attempts
+from turnwire_server.store.log import Log
 
 APIS = ("openai-chat", "openai-responses", "anthropic")
 KEYS = ("sk-first-0123456789", "sk-second-0123456789")
@@ -187,3 +189,19 @@ async def test_the_text_protocol_reminds_twice_in_a_row(serve, model, ask, echo)
     assert [each.label for each in of(result.events, "message_added")].count("format") == 4
     assert not model.requests[0].tools and "Say it back." in model.requests[0].system
     assert "echo: a" in model.requests[3].last_text
+
+
+async def test_a_request_that_could_not_be_logged_takes_no_key(serve, model, monkeypatch):
+    append, faults = Log.append, [OSError("the disk is full")]
+
+    async def failing_once(log, key, after, tx):
+        if faults and "model_call_started" in dict(tx.events):
+            raise faults.pop()
+        return await append(log, key, after, tx)
+
+    monkeypatch.setattr(Log, "append", failing_once)
+    monkeypatch.setattr(attempts.logger, "disabled", True)
+    client = (await serve(provider(model, f"api_keys = {list(KEYS)}", 'key_strategy = "round-robin"'))).client
+    model.script = ["one", "two"]
+    assert [(await client.ask("go", model="own:m")).text for _ in KEYS] == ["one", "two"]
+    assert not faults and tuple(request.api_key for request in model.requests) == KEYS

@@ -6,7 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.calls.ordering import Action
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
-from turnwire_server.models.routing.fallback import Route
+from turnwire_server.models.routing.fallback import Choice
 from turnwire_server.runs import replies, stop_rules
 from turnwire_server.runs.healing import Healer
 from turnwire_server.runs.memory_review import start_review
@@ -60,7 +60,7 @@ class AgentWorker(Worker):
             tx.add_note(*verdict)
         return Ending(pb.STOP_REASON_PAUSED) if run.pausing else stop_rules.must_stop(run, tx.now)
 
-    async def _ask_model(self, announced: Route | None) -> None:
+    async def _ask_model(self, announced: Choice | None) -> None:
         if answered := await self._requests.models.complete(await self._requests.request(), announced):
             await self._take_reply(answered)
 

@@ -12,7 +12,7 @@ from turnwire_server.live.previews import Previews
 from turnwire_server.models.errors import BodyTooLarge, MalformedCall
 from turnwire_server.models.fitting.fitter import RequestFitter, files_in
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
-from turnwire_server.models.routing.fallback import Route
+from turnwire_server.models.routing.fallback import Choice, Route
 from turnwire_server.models.routing.model import Model
 from turnwire_server.runs.step_request import RequestDigests
 from turnwire_server.session.content import text_of
@@ -56,39 +56,42 @@ class ModelCalls:
         self._fitters: dict[str, RequestFitter] = {}
         self._digests = RequestDigests()
 
-    def announce(self, tx: Transaction) -> Route | None:
-        """Choose a model and key, and log the request to come. None leaves that to `complete`, which can wait."""
-        if self._chain.may_wait() or self._services.daily_quotas.apply_to(self._attempt.tenant):
-            return None
+    def announce(self, tx: Transaction) -> Choice | None:
+        """Choose a model, and log the request to come. None leaves that to `complete`, which can wait."""
         try:
-            return self._log_request(tx, self._chain.pick())
+            choice = self._chain.choose()
         except ModelError:
             return None  # No route is left, and `complete` raises why.
+        model = choice.model
+        if model.pool.may_wait(model.name) or self._services.daily_quotas.apply_to(self._attempt.tenant):
+            return None
+        self._log_request(tx, model)
+        return choice
 
-    def _log_request(self, tx: Transaction, route: Route, workaround: Workaround | None = None) -> Route:
-        if route.model.name != self.model.name and not self._auxiliary:
-            tx.add(pb.Event(model_switched=pb.ModelSwitched(from_model=self.model.name, to_model=route.model.name)))
-        started = pb.ModelCallStarted(model_call=tx.run.model_calls + 1, model=route.model.name)
-        started.auxiliary = self._auxiliary
+    def _log_request(self, tx: Transaction, model: Model, workaround: Workaround | None = None) -> bool:
+        """False, with nothing logged, if the run is being aborted."""
+        if tx.run.abort is not None:
+            return False
+        if model.name != self.model.name and not self._auxiliary:
+            tx.add(pb.Event(model_switched=pb.ModelSwitched(from_model=self.model.name, to_model=model.name)))
+        started = pb.ModelCallStarted(model_call=tx.run.model_calls + 1, model=model.name, auxiliary=self._auxiliary)
         tx.add(pb.Event(model_call_started=started), workaround and Record(workaround=workaround))
-        return route
+        return True
 
     def reduction_for(self, model: Model) -> Reduction:
         """What the session has learnt to leave out for this model."""
         return self._attempt.state.reductions.get(model.name) or Reduction(model=model.name)
 
     async def complete(
-        self, request: ModelRequest, announced: Route | None = None, workaround: Workaround | None = None
+        self, request: ModelRequest, announced: Choice | None = None, workaround: Workaround | None = None
     ) -> Answered | None:
         """Fall back until a model answers. Raises `ModelError` if no answer can be had.
 
         None if the worker should look again: the run is stopping, or a step's request was refused.
         """
-        if announced is not None:
-            announced.count_request()
         while True:
             async with AsyncExitStack() as slot:
-                route = announced or await self._announce_in_slot(slot, workaround)
+                route = self._take(announced) if announced else await self._announce_in_slot(slot, workaround)
                 if route is None:
                     return None
                 announced = None
@@ -103,6 +106,12 @@ class ModelCalls:
                 else:
                     self._chain.replied(route)
                     return answered
+
+    def _take(self, announced: Choice) -> Route:
+        """In place of a slot, where there is nothing to wait for. The request still counts against the key's pace."""
+        route = self._chain.take(announced)
+        route.key.pacer(route.model.name).count_request()
+        return route
 
     def _may_heal(self, error: ModelError) -> bool:
         return error.cause in REFUSALS and not self._auxiliary and not isinstance(error, MalformedCall)
@@ -140,7 +149,7 @@ class ModelCalls:
                 break
             await slot.aclose()
         await self._services.daily_quotas.check(attempt.tenant)
-        return await attempt.write(lambda tx: None if tx.run.abort else self._log_request(tx, route, workaround))
+        return route if await attempt.write(lambda tx: self._log_request(tx, route.model, workaround)) else None
 
     def _seconds_left(self) -> float | None:
         """What remains of the run's time budget, if it has one."""

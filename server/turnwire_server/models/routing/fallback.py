@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.models.errors import MalformedCall, RateLimited, ReplyTooLarge
@@ -30,13 +31,16 @@ class Route:
         async with self.model.pool.open_requests.slot(waiter):
             yield
 
-    def count_request(self) -> None:
-        """In place of `turn`, where there is nothing to wait for: only counts the request against the key's pace."""
-        self.key.pacer(self.model.name).count_request()
-
     def complete(self, request: ModelRequest, listener: Listener) -> Coroutine[None, None, Reply]:
         """Raises only ModelError. Cancelling it closes the connection."""
         return self.model.complete(self.key, request, listener)
+
+
+class Choice(NamedTuple):
+    """The model to ask next, and those of its keys that may be used."""
+
+    model: Model
+    keys: Sequence[Key]
 
 
 class FallbackChain:
@@ -50,28 +54,32 @@ class FallbackChain:
         self._failures: dict[Route, ModelError] = {}
         self._malformed_calls = 0
 
-    def may_wait(self) -> bool:
-        """Whether the next request may have to wait before it is sent."""
-        return any(model.pool.may_wait(model.name) for model in self._models)
-
     def pick(self) -> Route:
         """The same route until it has failed or succeeded, or another run has begun its key's cooldown."""
         if self._picked is not None and self._obstacle(self._picked) is None:
             return self._picked
-        self._models = [self._renew(model) for model in self._models]
+        return self.take(self.choose())
+
+    def choose(self) -> Choice:
+        """Takes no key, so a change to a session may ask as often as it is made. Raises if no route is left."""
         obstacles: dict[Route, ModelError] = {}
-        for model in self._models:
+        for model in map(self._renew, self._models):
             found = {key: self._obstacle(Route(model, key)) for key in model.pool.keys}
             if usable := [key for key, obstacle in found.items() if obstacle is None]:
-                self._picked = Route(model, model.pool.take(usable, model.name))
-                return self._picked
+                return Choice(model, usable)
             obstacles |= {Route(model, key): obstacle for key, obstacle in found.items() if obstacle is not None}
         error = _nothing_left(list(obstacles.values()))
         untried = [route for route in obstacles if route not in self._failures]
         if error.cause not in _LASTING or not untried:
             raise error
         # What another run met may have been a fluke, so no run is given up without asking for itself.
-        self._picked = untried[0]
+        return Choice(untried[0].model, [untried[0].key])
+
+    def take(self, choice: Choice) -> Route:
+        """Takes one of the keys. Which one is settled only now, so that runs which chose together still spread out."""
+        model = choice.model
+        self._models = [model if each.name == model.name else each for each in self._models]
+        self._picked = Route(model, model.pool.take(choice.keys, model.name))
         return self._picked
 
     def failed(self, route: Route, error: ModelError) -> bool:
