@@ -14,6 +14,7 @@ from turnwire_server.models.fitting.fitter import RequestFitter, files_in
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.routing.fallback import Choice, Route
 from turnwire_server.models.routing.model import Model
+from turnwire_server.policy.daily_quotas import DailyQuotaSpent
 from turnwire_server.runs.step_request import RequestDigests
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Record, Reduction, Refusal, Workaround
@@ -117,10 +118,12 @@ class ModelCalls:
         return error.cause in REFUSALS and not self._auxiliary and not isinstance(error, MalformedCall)
 
     async def ask(self, system: str, text: str) -> str | None:
-        """A plain question, whose failure the caller can do without."""
+        """A plain question, whose failure the caller can do without. A spent daily quota ends the run all the same."""
         request = ModelRequest([system], [Turn("user", [pb.Block(text=text)])])
         try:
             answered = await self.complete(request)
+        except DailyQuotaSpent:
+            raise
         except ModelError as error:
             self._chain.reset()
             self.failure = str(error)

@@ -1,8 +1,13 @@
 """A run is limited by what its tenant has left now, and not by what was left when it was planned."""
 
+import asyncio
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.clock import ManualClock
+from tests.support.events import of, replay
 from tests.support.gating import Till, refused
 from turnwire import Tier
 from turnwire import v1 as pb
@@ -11,6 +16,9 @@ from turnwire.testing import Call, Failure, Reply, Usage
 # A token of output costs a cent.
 CONFIG = '[models."scripted:m"]\ninput_price = 0\noutput_price = 10000\n[tenants.default]\nmax_daily_usd = 1\n'
 ELEVEN_AT_NIGHT = 21_000 * 86400 + 23 * 3600
+LONG_HISTORY = [
+    pb.Message(role=role, content=[pb.Block(text="word " * 100)]) for role in [pb.ROLE_USER, pb.ROLE_ASSISTANT] * 20
+]
 UNTIL_MORNING = 10 * 3600
 SUM = Call("calculator", {"expression": "1+1"})
 
@@ -64,6 +72,45 @@ async def test_a_compaction_goes_by_the_quota_of_its_own_day(client, model, cloc
         await client.compact_session(session_id)
     clock.advance(UNTIL_MORNING)
     assert (await client.compact_session(session_id)).receipt.stop_reason == pb.STOP_REASON_COMPLETED
+
+
+def assert_stopped_by_the_quota(receipt):
+    assert receipt.stop_reason == pb.STOP_REASON_BUDGET_EXCEEDED and "daily quota" in receipt.error.message
+
+
+async def test_a_run_that_must_compact_when_the_quota_is_spent_leaves_the_history_alone(client, model):
+    model.script = [Reply(calls=[SUM], usage=Usage(120_000, 5))]
+    result = await client.ask("Add", history=LONG_HISTORY, builtin_tools=["calculator"])
+    assert_stopped_by_the_quota(result.receipt)
+    assert not of(await replay(client, result.session_id), "compacted")
+
+
+async def test_a_compaction_stops_if_another_run_spends_the_quota_first(serve, model, clock, monkeypatch):
+    compacting, spent = asyncio.Event(), asyncio.Event()
+
+    async def transform_context(run, messages):
+        if run.kind == pb.RUN_KIND_COMPACT:
+            compacting.set()
+            await spent.wait()
+
+    monkeypatch.setitem(sys.modules, "a_plugin", SimpleNamespace(transform_context=transform_context))
+    client = (await serve(f'plugins = ["a_plugin"]\n{CONFIG}', clock=clock)).client
+    model.script = [costing(1, "Noted."), costing(99, "Dear.")]
+    session_id = (await client.ask("Remember this", history=LONG_HISTORY)).session_id
+    compaction = asyncio.create_task(client.compact_session(session_id))
+    await compacting.wait()
+    await client.ask("Spend")
+    spent.set()
+    assert_stopped_by_the_quota((await compaction).receipt)
+    assert not of(await replay(client, session_id), "compacted")
+
+
+async def test_a_memory_review_stops_if_its_run_has_spent_the_quota(serve, model, clock):
+    client = (await serve(f"{CONFIG}[agents.keeper]\nreview_memory = true", clock=clock)).client
+    model.script = [costing(100, "Noted.")]
+    assert (await client.ask("I like tea.", agent="keeper")).text == "Noted."
+    review = await anext(client.list_runs())
+    assert_stopped_by_the_quota((await (await client.attach(review.run_id)).result()).receipt)
 
 
 @pytest.mark.parametrize("option", [{"model": "scripted:free"}, {"fallback_models": ["scripted:free"]}])
