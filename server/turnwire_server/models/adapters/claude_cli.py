@@ -62,8 +62,6 @@ _LOGGED_OUT = re.compile(r"not logged in|/login", re.IGNORECASE)
 class ClaudeCli:
     """Asks one model through the command, which signs in by itself and so needs no key."""
 
-    has_tool_calls = False
-
     def __init__(self, name: str, settings: ProviderSettings) -> None:
         self._model = name.partition(":")[2]
         self._settings = settings

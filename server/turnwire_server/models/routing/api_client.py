@@ -1,23 +1,26 @@
-"""Chooses how a model's requests are sent, and sends those that go over HTTP with their provider's credentials."""
+"""A provider's endpoint and credentials, and the client that sends one model's requests with them."""
 
 import asyncio
+import re
 from collections.abc import Awaitable
 from hashlib import sha256
-from typing import Protocol
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.anthropic import Messages
 from turnwire_server.models.adapters.base import Adapter
 from turnwire_server.models.adapters.chat_completions import ChatCompletions
-from turnwire_server.models.adapters.claude_cli import ClaudeCli
 from turnwire_server.models.adapters.clouds import BedrockMessages, VertexMessages
+from turnwire_server.models.adapters.connections import Connections
 from turnwire_server.models.adapters.responses import Responses
 from turnwire_server.models.adapters.transport import Endpoint, Headers
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
-from turnwire_server.models.keys.credentials import Credential, ExpiringCredential, Token
-from turnwire_server.models.keys.pool import Key
+from turnwire_server.models.keys.credentials import Credential, ExpiringCredential, Token, expiring_credential
+from turnwire_server.models.keys.pool import Key, KeyPool
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.util.clock import Clock
+from turnwire_server.util.redaction import Redactor
 
+MAX_MESSAGE_CHARACTERS = 800
 ADAPTERS: dict[str, type[Adapter]] = {
     "openai-chat": ChatCompletions,
     "openai-responses": Responses,
@@ -29,39 +32,35 @@ _CLOUD_ADAPTERS: dict[tuple[str | None, str], type[Adapter]] = {
 }
 
 
-class Client(Protocol):
-    """The means to ask one model."""
+class Provider:
+    """What a provider's models share."""
 
-    has_tool_calls: bool
+    def __init__(self, settings: ProviderSettings, connections: Connections, clock: Clock) -> None:
+        self.settings = settings
+        self.pool = KeyPool(settings, clock)
+        self.endpoint = Endpoint(connections, settings, clock)
+        self.expiring = expiring_credential(settings, clock)
+        values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
+        self._redactor = Redactor(values)
 
-    def send(self, key: Key, request: ModelRequest, listener: Listener) -> Awaitable[Reply]: ...
-
-    def digest(self, request: ModelRequest) -> bytes:
-        """Equal for two requests that would reach the provider as the same."""
-
-
-def client_for(
-    name: str, model: ModelSettings, provider: ProviderSettings, endpoint: Endpoint, expiring: ExpiringCredential | None
-) -> Client:
-    if provider.api == "claude-cli":
-        return ClaudeCli(name, provider)
-    adapter = _CLOUD_ADAPTERS.get((provider.cloud, provider.api)) or ADAPTERS[provider.api]
-    return ApiClient(adapter(name, provider, model), endpoint, provider.cloud, expiring)
+    def printable(self, message: str) -> str:
+        """One short line with no key in it, though providers and gateways do echo them."""
+        message = self._redactor.redact(message)
+        if self.expiring is not None:
+            message = Redactor(self.expiring.secrets).redact(message)
+        return re.sub(r"[\s\0-\x1f\x7f-\x9f]+", " ", message).strip()[:MAX_MESSAGE_CHARACTERS]
 
 
 class ApiClient:
     """Joins a model's adapter, which writes and reads the JSON, to its provider's endpoint and credentials."""
 
-    has_tool_calls = True
-
-    def __init__(
-        self, adapter: Adapter, endpoint: Endpoint, cloud: str | None, expiring: ExpiringCredential | None
-    ) -> None:
-        self._adapter = adapter
-        self._endpoint = endpoint
-        self._cloud = cloud
-        self._expiring = expiring
-        self._url = endpoint.url(adapter.request_path())
+    def __init__(self, name: str, settings: ModelSettings, provider: Provider) -> None:
+        self._cloud = provider.settings.cloud
+        adapter = _CLOUD_ADAPTERS.get((self._cloud, provider.settings.api)) or ADAPTERS[provider.settings.api]
+        self._adapter = adapter(name, provider.settings, settings)
+        self._endpoint = provider.endpoint
+        self._expiring = provider.expiring
+        self._url = self._endpoint.url(self._adapter.request_path())
         self._fixed_headers: dict[Key, Headers] = {}
 
     def digest(self, request: ModelRequest) -> bytes:

@@ -13,9 +13,10 @@ from turnwire import v1 as pb
 from turnwire_server.models import presets
 from turnwire_server.models.adapters.connections import Connections
 from turnwire_server.models.interface import ModelError
-from turnwire_server.models.prices import look_up, may_be_listed
+from turnwire_server.models.prices import look_up
+from turnwire_server.models.routing.api_client import Provider
 from turnwire_server.models.routing.fallback import FallbackChain
-from turnwire_server.models.routing.model import Model, Provider
+from turnwire_server.models.routing.model import Model
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import ConfigError, Refused, invalid, not_found
@@ -87,7 +88,7 @@ class Models:
         with suppress(ModelError):  # Each call will report it.
             _ = self._connections.trusted
         for name, provider in self._providers.items():
-            if name not in self._unusable and may_be_listed(provider.settings):
+            if name not in self._unusable:
                 look_up(provider.settings, "")
 
     def _provider(self, name: str, settings: ProviderSettings) -> Provider:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import traceback
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,43 +10,20 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.models import provider_tools
-from turnwire_server.models.adapters.connections import Connections
+from turnwire_server.models.adapters.claude_cli import ClaudeCli
 from turnwire_server.models.adapters.text_protocol import complete_with_text_tools
-from turnwire_server.models.adapters.transport import Endpoint
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
-from turnwire_server.models.keys.credentials import expiring_credential
-from turnwire_server.models.keys.pool import Key, KeyPool
+from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.prices import Prices, look_up, may_be_listed
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.replies import markup
-from turnwire_server.models.routing.api_client import client_for
-from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.models.routing.api_client import ApiClient, Provider
+from turnwire_server.models.settings import ModelSettings
 from turnwire_server.util.clock import Clock
-from turnwire_server.util.redaction import Redactor
 
 DEFAULT_CONTEXT_WINDOW = 128_000
-MAX_MESSAGE_CHARACTERS = 800
 
 log = logging.getLogger(__name__)
-
-
-class Provider:
-    """What a provider's models share."""
-
-    def __init__(self, settings: ProviderSettings, connections: Connections, clock: Clock) -> None:
-        self.settings = settings
-        self.pool = KeyPool(settings, clock)
-        self.endpoint = Endpoint(connections, settings, clock)
-        self.expiring = expiring_credential(settings, clock)
-        values = [secret.get_secret_value() for secret in (*settings.api_keys, *settings.headers.values())]
-        self._redactor = Redactor(values)
-
-    def printable(self, message: str) -> str:
-        """One short line with no key in it, though providers and gateways do echo them."""
-        message = self._redactor.redact(message)
-        if self.expiring is not None:
-            message = Redactor(self.expiring.secrets).redact(message)
-        return re.sub(r"[\s\0-\x1f\x7f-\x9f]+", " ", message).strip()[:MAX_MESSAGE_CHARACTERS]
 
 
 class Model:
@@ -62,8 +38,9 @@ class Model:
         self.profile = profile_for(model_id, shared.api, settings)
         self._provider = provider
         self._clock = clock
-        self._client = client_for(name, settings, shared, provider.endpoint, provider.expiring)
-        self._text_tools = not self._client.has_tool_calls or (settings.tool_protocol or shared.tool_protocol) == "text"
+        is_cli = shared.api == "claude-cli"
+        self._client = ClaudeCli(name, shared) if is_cli else ApiClient(name, settings, provider)
+        self._text_tools = is_cli or (settings.tool_protocol or shared.tool_protocol) == "text"
         self.has_provider_tools = provider_tools.has_provider_tools(shared) and not self._text_tools
         self._has_extra_tools = "tools" in shared.extra_body | settings.extra_body
         listing = look_up(shared, model_id)
