@@ -74,7 +74,8 @@ class AgentWorker(Worker):
             answered.previews.discard()
         message = replies.as_message(answered, leak)
         self.attempt.stage(partial(replies.record, self.registry, answered.reply, message, leak))
-        await self.services.plugins.observe("after_model", self.attempt.info, message, usage=answered.usage)
+        usage = answered.previews.reported_usage
+        await self.services.plugins.observe("after_model", self.attempt.info, message, usage=usage)
 
     async def _compact(self) -> None:
         if (compacted := await self._requests.compact(force=False)) is not None:

@@ -146,7 +146,7 @@ class Healer:
 
     def _shows_that_it_works(self, answered: Answered) -> bool:
         """A reply that was cut off, or that came from a fallback, shows nothing about this model."""
-        return answered.route.model.name == self._model.name and answered.reply.stop != pb.MODEL_STOP_INTERRUPTED
+        return answered.model.name == self._model.name and answered.reply.stop != pb.MODEL_STOP_INTERRUPTED
 
     def _keep(self, workaround: Workaround, tx: Transaction) -> None:
         if workaround.compactions:

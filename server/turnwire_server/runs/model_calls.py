@@ -1,7 +1,7 @@
 """Asks a chain of models for one reply. Each request is logged before it is sent, so no spending can hide."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,16 +28,11 @@ REFUSALS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
 
 @dataclass(slots=True)
 class Answered:
-    """A model's reply, with the model and key that gave it and what was streamed of it."""
+    """A model's reply, with the model that gave it and what was streamed of it."""
 
-    route: Route
+    model: Model
     reply: Reply
     previews: Previews
-
-    @property
-    def usage(self) -> pb.Usage | None:
-        """None if the provider reported none."""
-        return self.previews.reported_usage
 
 
 class ModelCalls:
@@ -173,11 +168,15 @@ class ModelCalls:
         began = loop.time()
         with self._services.telemetry.model_call(attempt.info, route.model.name, request.turns[-1].blocks) as report:
             try:
-                with previews:
-                    reply = await self._interruptibly(route, request, previews, workaround, envelope)
+                # An abort, a newer attempt or the time budget closes the connection at once.
+                with previews, suppress(TimeoutError):
+                    async with attempt.until_aborted(self._seconds_left()):
+                        fitted = await self._fit(route.model, request, workaround)
+                        envelope.request_digest = await long_work.run(partial(self._digests.digest, fitted))
+                        reply = await route.complete(fitted, previews)
                 reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
                 ended.stop = reply.stop
-                return Answered(route, reply, previews)
+                return Answered(route.model, reply, previews)
             except ModelError as error:
                 ended.stop = pb.MODEL_STOP_ERROR
                 ended.error.cause = error.cause
@@ -218,18 +217,6 @@ class ModelCalls:
             return []
         has_replied = any(message.model == model.name for message in reversed(self._attempt.state.history))
         return [] if has_replied else model.warnings
-
-    async def _interruptibly(
-        self, route: Route, request: ModelRequest, previews: Previews, workaround: Workaround | None, envelope: Record
-    ) -> Reply | None:
-        """An abort, a newer attempt or the time budget closes the connection at once. `envelope` gets the digest."""
-        try:
-            async with self._attempt.until_aborted(self._seconds_left()):
-                fitted = await self._fit(route.model, request, workaround)
-                envelope.request_digest = await long_work.run(partial(self._digests.digest, fitted))
-                return await route.complete(fitted, previews)
-        except TimeoutError:
-            return None
 
 
 def _kind_of(refusal: ModelError, request: ModelRequest) -> Refusal.Kind.ValueType:

@@ -19,7 +19,7 @@ RESUME = "Your reply was cut off. Go on from exactly where it stops, without rep
 
 
 def find_leak(run: Run, answered: Answered, registry: Registry) -> harmony.Leak | None:
-    if not answered.route.model.checks_leaks:
+    if not answered.model.checks_leaks:
         return None
     truncatable = {wire_name(tool.name): tool.truncatable_arguments for tool in registry.offered}
     return harmony.inspect(answered.reply.content, truncatable, *_leaks_in_a_row(run))
@@ -32,7 +32,7 @@ def _leaks_in_a_row(run: Run) -> tuple[int, int]:
 
 def as_message(answered: Answered, leak: harmony.Leak | None) -> pb.Message:
     content = leak.kept if leak else answered.reply.content
-    message = pb.Message(role=pb.ROLE_ASSISTANT, model=answered.route.model.name)
+    message = pb.Message(role=pb.ROLE_ASSISTANT, model=answered.model.name)
     if leak is None and answered.reply.stop == pb.MODEL_STOP_PAUSED:
         message.label = PAUSED_LABEL
     # Providers reject a turn that is blank or holds only reasoning.
