@@ -25,6 +25,7 @@ from turnwire_server.session.record_pb2 import Reduction
 SMALL_IMAGE_SIDE = 1024
 SMALL_IMAGE_BYTES = 600_000
 _EFFORTS: tuple[str, ...] = get_args(Effort)
+_NOT_TAKEN = "this model does not take it"
 _ORDINARY_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
@@ -103,7 +104,7 @@ class RequestFitter:
         keeps_reasoning = not _covers(self.reduction.reasoning_through, turn.sequence)
         given = list(turn.blocks)
         blocks = [self._with_issued_id(block, keeps_reasoning) for block in given]
-        if keeps_reasoning and _same(blocks, given):
+        if keeps_reasoning and blocks == given:
             return turn
         # With no issuer, nothing that the provider gave with the turn goes back.
         return Turn("assistant", blocks, turn.issuer if keeps_reasoning else "")
@@ -132,12 +133,12 @@ class RequestFitter:
                 case "image":
                     fitted += await self._image(block, sequence)
                 case "document":
-                    fitted.append(block if self._takes_file(block, sequence) else _stand_in(block, ""))
+                    fitted.append(block if self._takes_file(block, sequence) else self._left_out(block, _NOT_TAKEN))
                 case "tool_result":
                     fitted.append(await self._result(block, sequence))
                 case _:
                     fitted.append(block)
-        return blocks if _same(fitted, given) else fitted
+        return blocks if fitted == given else fitted
 
     async def _result(self, block: pb.Block, sequence: int) -> pb.Block:
         result = block.tool_result
@@ -148,7 +149,7 @@ class RequestFitter:
 
     async def _image(self, block: pb.Block, sequence: int) -> list[pb.Block]:
         if not self._profile.takes_images or _covers(self.reduction.images_through, sequence):
-            return [self._left_out(block, "this model does not take it")]
+            return [self._left_out(block, _NOT_TAKEN)]
         fitted = await fit_image(block.image, self._image_limits)
         if fitted.left_out:
             return [self._left_out(block, fitted.left_out)]
@@ -167,9 +168,11 @@ class RequestFitter:
         return block.document.page_count <= profile.max_pdf_pages and block.ByteSize() <= profile.max_pdf_bytes
 
     def _left_out(self, block: pb.Block, reason: str) -> pb.Block:
-        if block.HasField("image"):
-            self.warnings.append(f"an image was left out for {self._name}: {reason}")
-        return _stand_in(block, reason)
+        """What stands in for a file. A document still goes as its text, so only an image is warned of."""
+        if block.HasField("document"):
+            return pb.Block(text=documents.as_text(block.document))
+        self.warnings.append(f"an image was left out for {self._name}: {reason}")
+        return pb.Block(text=f"[An image is left out here, because {reason}.]")
 
     def _leave_out_oldest_files(self) -> None:
         """Past a limit, go down to half of it. Leaving out one at every step would spoil the cache at every step."""
@@ -229,19 +232,9 @@ def _map_files(blocks: Sequence[pb.Block], change: Callable[[pb.Block], pb.Block
     return changed
 
 
-def _stand_in(block: pb.Block, reason: str) -> pb.Block:
-    if block.HasField("document"):
-        return pb.Block(text=documents.as_text(block.document))
-    return pb.Block(text=f"[An image is left out here, because {reason}.]")
-
-
 def _with_content(result: pb.ToolResult, content: Sequence[pb.Block], call_id: str) -> pb.Block:
     changed = pb.ToolResult(call_id=call_id, tool_name=result.tool_name, status=result.status, content=content)
     return pb.Block(tool_result=changed)
-
-
-def _same(first: Sequence[pb.Block], second: Sequence[pb.Block]) -> bool:
-    return len(first) == len(second) and all(one is other for one, other in zip(first, second, strict=True))
 
 
 def _covers(through: int, sequence: int) -> bool:
