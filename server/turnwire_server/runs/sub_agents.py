@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.live.feeds import Feed
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.policy import agents
-from turnwire_server.runs import mirroring as mirroring
+from turnwire_server.runs import mirroring
 from turnwire_server.session import receipt, run_states
 from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.changes.runs import child_of, child_session, open_run

@@ -10,7 +10,7 @@ from turnwire_server.models.adapters.anthropic import BREAKPOINT, Messages, Mess
 from turnwire_server.models.adapters.base import items
 from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.adapters.stream_parser import Json
-from turnwire_server.models.interface import Listener, ModelError, ModelRequest
+from turnwire_server.models.interface import ModelError, ModelRequest
 
 _STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
 """The statuses that Bedrock gives these errors when it has not yet begun to stream."""
@@ -47,9 +47,7 @@ def _unwrap(headers: dict[str, str], payload: bytes) -> bytes:
 class BedrockParser(MessagesParser):
     """Reads Messages events out of AWS's frames."""
 
-    def __init__(self, listener: Listener) -> None:
-        super().__init__(listener)
-        self._splitter = EventStreamSplitter()
+    splitter = EventStreamSplitter
 
 
 class BedrockMessages(Messages):

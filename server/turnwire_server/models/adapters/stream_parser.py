@@ -53,6 +53,7 @@ class Part:
 class StreamParser(ABC):
     """Reads one reply from the bytes of a response."""
 
+    splitter: ClassVar[type[SseSplitter]] = SseSplitter
     pings_while_thinking: ClassVar[bool] = True
     """If so, a stream with no bytes at all is dead even while the model thinks."""
 
@@ -67,7 +68,7 @@ class StreamParser(ABC):
         self.web_searches = 0
         self.parts: dict[Hashable, Part] = {}
         self.listener = listener
-        self._splitter = SseSplitter()
+        self._splitter = self.splitter()
         self._usage: pb.Usage | None = None
         self._raw: bytes | bytearray = b""
         self._began = False

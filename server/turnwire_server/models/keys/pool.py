@@ -55,7 +55,6 @@ class KeyPool:
         self.open_requests = FairSemaphore(settings.max_concurrent_requests or float("inf"))
         self._settings = settings
         self._clock = clock
-        self._uses = 0
 
     def may_wait(self, model: str) -> bool:
         """Whether a request for this model may have to wait before it is sent."""
@@ -75,9 +74,8 @@ class KeyPool:
                 key = min(soonest, key=lambda key: key.last_use)
             case "least-used":
                 key = min(soonest, key=lambda key: key.uses)
-        self._uses += 1
         key.uses += 1
-        key.last_use = self._uses
+        key.last_use = sum(each.uses for each in self.keys)
         return key
 
     def why_to_avoid(self, key: Key, model: str) -> ModelError | None:
