@@ -8,7 +8,7 @@ from turnwire import Client, ToolOutput
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, confirm, connect
-from turnwire_server.cli.listing import LIMIT, Json, Limit, Session, show_list
+from turnwire_server.cli.listing import NEWEST, Listing, Session
 from turnwire_server.util.errors import ConfigError
 from turnwire_server.util.wording import word
 
@@ -19,12 +19,7 @@ CallSession = Annotated[str | None, Parameter(metavar="ID")]
 @app.default
 @app.command(name="list")
 async def list_calls(
-    *,
-    session: Session = None,
-    state: Literal["waiting", "unknown"] | None = None,
-    limit: Limit = LIMIT,
-    json: Json = False,
-    target: Target = EMBEDDED,
+    *, session: Session = None, state: Literal["waiting", "unknown"] | None = None, listing: Listing = NEWEST
 ) -> None:
     """List the calls that can be resolved, newest first. This is the default.
 
@@ -33,21 +28,18 @@ async def list_calls(
     state
         Only those in this state.
     """
-    async with connect(target) as client:
-        await show_list(
-            client.list_calls(session or "", state=state),
-            {
-                "CALL": lambda call: call.call_id,
-                "STATE": lambda call: word(pb.CallState, call.state),
-                "SINCE": lambda call: formatting.when(call.create_time),
-                "SESSION": lambda call: call.session_id,
-                "TOOL": lambda call: call.tool_name,
-                "ARGUMENTS": lambda call: call.arguments_json,
-            },
-            json=json,
-            limit=limit,
-            empty="No call waits for a result or has an unknown outcome.",
-        )
+    await listing.show(
+        lambda client: client.list_calls(session or "", state=state),
+        {
+            "CALL": lambda call: call.call_id,
+            "STATE": lambda call: word(pb.CallState, call.state),
+            "SINCE": lambda call: formatting.when(call.create_time),
+            "SESSION": lambda call: call.session_id,
+            "TOOL": lambda call: call.tool_name,
+            "ARGUMENTS": lambda call: call.arguments_json,
+        },
+        empty="No call waits for a result or has an unknown outcome.",
+    )
 
 
 @app.command

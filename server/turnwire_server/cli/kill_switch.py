@@ -4,14 +4,16 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
-from turnwire_server.cli.listing import Json
-from turnwire_server.cli.terminal import note, show, show_json, show_table
+from turnwire_server.cli.listing import Columns, Json, show_list
+from turnwire_server.cli.terminal import show
 from turnwire_server.util.errors import ConfigError
 
 app = App(name="kill-switch")
 Pattern = Annotated[str, Parameter(help="Tool names, with `*` and `?`. Quote it.")]
 Reason = Annotated[str | None, Parameter(help="For the audit log and the model.")]
+_COLUMNS: Columns[pb.KillSwitch] = {"BLOCKED TOOLS": lambda each: each.tool_pattern, "REASON": lambda each: each.reason}
 
 
 @app.default
@@ -20,13 +22,7 @@ async def list_switches(*, json: Json = False, target: Target = EMBEDDED) -> Non
     """List the switches that are engaged. This is the default."""
     async with connect(target) as client:
         switches = await client.list_kill_switches()
-    if json:
-        for switch in switches:
-            show_json(switch)
-    elif switches:
-        show_table(["BLOCKED TOOLS", "REASON"], [(switch.tool_pattern, switch.reason) for switch in switches])
-    else:
-        note("No kill switch is engaged.")
+    show_list(switches, _COLUMNS, json=json, empty="No kill switch is engaged.")
 
 
 @app.command

@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, UNSERVED, LocalMcpConfig, Target, connect
 from turnwire_server.cli.following import follow
-from turnwire_server.cli.listing import LIMIT, Json, Limit, Session, show_list
+from turnwire_server.cli.listing import NEWEST, Json, Listing, Session
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 from turnwire_server.session.asides import is_aside
 from turnwire_server.util.errors import ConfigError
@@ -49,9 +49,7 @@ async def list_runs(
     agent: Annotated[str | None, Parameter(metavar="NAME")] = None,
     user_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
     metadata: Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE")] = (),
-    limit: Limit = LIMIT,
-    json: Json = False,
-    target: Target = EMBEDDED,
+    listing: Listing = NEWEST,
 ) -> None:
     """List runs, newest first. This is the default.
 
@@ -76,28 +74,25 @@ async def list_runs(
         raise ConfigError("write --metadata as KEY=VALUE")
     is_filtered = any((state, session, since, before, stop_reason, agent, user_key, metadata))
     wanted = pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}")
-    async with connect(target) as client:
-        await show_list(
-            client.list_runs(
-                session or "",
-                state=wanted,
-                since=since,
-                before=before,
-                stop_reasons=stop_reason,
-                name=agent,
-                user_key=user_key,
-                metadata=dict(pair.split("=", 1) for pair in metadata),
-            ),
-            {
-                "RUN": lambda run: run.run_id,
-                "BEGAN": lambda run: formatting.when(run.create_time),
-                "STATE": run_state,
-                "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
-            },
-            json=json,
-            limit=limit,
-            empty="There are no such runs." if is_filtered else "There are no runs.",
-        )
+    await listing.show(
+        lambda client: client.list_runs(
+            session or "",
+            state=wanted,
+            since=since,
+            before=before,
+            stop_reasons=stop_reason,
+            name=agent,
+            user_key=user_key,
+            metadata=dict(pair.split("=", 1) for pair in metadata),
+        ),
+        {
+            "RUN": lambda run: run.run_id,
+            "BEGAN": lambda run: formatting.when(run.create_time),
+            "STATE": run_state,
+            "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
+        },
+        empty="There are no such runs." if is_filtered else "There are no runs.",
+    )
 
 
 @app.command(name="show")

@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.export import export
-from turnwire_server.cli.listing import LIMIT, Json, Limit, show_list
+from turnwire_server.cli.listing import NEWEST, Json, Listing
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
 from turnwire_server.util.wording import word
 
@@ -24,23 +24,18 @@ async def list_sessions(
     *,
     user_key: UserKey = None,
     session_key: Annotated[str | None, Parameter(help="Only the sessions with this key.")] = None,
-    limit: Limit = LIMIT,
-    json: Json = False,
-    target: Target = EMBEDDED,
+    listing: Listing = NEWEST,
 ) -> None:
     """List sessions, newest first. This is the default."""
-    async with connect(target) as client:
-        await show_list(
-            client.list_sessions(user_key=user_key, session_key=session_key or ""),
-            {
-                "SESSION": lambda session: session.session_id,
-                "BEGAN": lambda session: formatting.when(session.create_time),
-                "TITLE": lambda session: session.title,
-            },
-            json=json,
-            limit=limit,
-            empty="There are no sessions.",
-        )
+    await listing.show(
+        lambda client: client.list_sessions(user_key=user_key, session_key=session_key or ""),
+        {
+            "SESSION": lambda session: session.session_id,
+            "BEGAN": lambda session: formatting.when(session.create_time),
+            "TITLE": lambda session: session.title,
+        },
+        empty="There are no sessions.",
+    )
 
 
 @app.command(name="show")
@@ -61,20 +56,15 @@ async def search(
     *words: str,
     user_key: UserKey = None,
     all_users: Annotated[bool, Parameter(help="Search every user's sessions.")] = False,
-    limit: Limit = LIMIT,
-    json: Json = False,
-    target: Target = EMBEDDED,
+    listing: Listing = NEWEST,
 ) -> None:
     """Find the messages that hold all of these words."""
-    async with connect(target) as client:
-        await show_list(
-            client.search_sessions(" ".join(words), user_key=user_key or "", all_users=all_users),
-            {"SESSION": lambda hit: hit.session_id, "TEXT": lambda hit: hit.snippet},
-            json=json,
-            limit=limit,
-            empty="Nothing matches."
-            + ("" if user_key or all_users else " Sessions with a user key need --user-key or --all-users."),
-        )
+    await listing.show(
+        lambda client: client.search_sessions(" ".join(words), user_key=user_key or "", all_users=all_users),
+        {"SESSION": lambda hit: hit.session_id, "TEXT": lambda hit: hit.snippet},
+        empty="Nothing matches."
+        + ("" if user_key or all_users else " Sessions with a user key need --user-key or --all-users."),
+    )
 
 
 @app.command

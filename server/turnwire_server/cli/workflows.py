@@ -1,7 +1,6 @@
 """`turnwire workflows`: lists, checks and starts workflows, and emits their events."""
 
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,21 +10,29 @@ from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.cli.connecting import EMBEDDED, LocalMcpConfig, Target, connect, load
 from turnwire_server.cli.following import follow
-from turnwire_server.cli.listing import Json
+from turnwire_server.cli.listing import Columns, Json, show_list
 from turnwire_server.cli.store_flags import ConfigFile, McpConfig
-from turnwire_server.cli.terminal import Exit, note, show, show_json, show_table
+from turnwire_server.cli.terminal import Exit, note, show
 from turnwire_server.util.errors import ConfigError
 
 app = App(name="workflows", help="List, check and start workflows.")
 Input = Annotated[str, Parameter(name="--input", metavar="JSON", help="An object, which expressions see as `input`.")]
 RequestId = Annotated[str, Parameter(show_default=False, help="A repeat with the same id starts nothing new.")]
+_COLUMNS: Columns[pb.Workflow] = {
+    "NAME": lambda each: each.name,
+    "STEPS": lambda each: len(each.steps),
+    "SCHEDULE": lambda each: f"{each.cron} {each.time_zone}" if each.cron else "-",
+    "NEXT": lambda each: each.next_time.ToJsonString() if each.cron else "-",
+    "EVENTS": lambda each: ",".join(each.events) or "-",
+    "DESCRIPTION": lambda each: each.description,
+}
 
 
 @app.command(name="list")
 async def list_workflows(*, json: Json = False, target: Target = EMBEDDED) -> None:
     """List the workflows, with their triggers."""
     async with connect(target) as client:
-        _show(await client.list_workflows(), json)
+        show_list(await client.list_workflows(), _COLUMNS, json=json)
 
 
 @app.command
@@ -41,7 +48,7 @@ def check(*paths: Path, config: ConfigFile = None, mcp_config: McpConfig = None)
     workflows = loaded.model_copy(update={"workflows": paths or loaded.workflows}).load_workflows()
     if not workflows:
         raise ConfigError("there is no workflow to check; name a .toml file, or set `workflows` in the config")
-    _show(describe(workflow, time.time()) for workflow in workflows.values())
+    show_list([describe(workflow, time.time()) for workflow in workflows.values()], _COLUMNS)
 
 
 @app.command
@@ -99,22 +106,3 @@ def _parsed(input_json: str) -> Any:
         return schemas.parse(input_json)
     except ValueError as error:
         raise ConfigError(f"--input is not valid JSON: {error}") from None
-
-
-def _show(workflows: Iterable[pb.Workflow], json: bool = False) -> None:
-    if json:
-        for workflow in workflows:
-            show_json(workflow)
-        return
-    rows = (
-        (
-            each.name,
-            len(each.steps),
-            f"{each.cron} {each.time_zone}" if each.cron else "-",
-            each.next_time.ToJsonString() if each.cron else "-",
-            ",".join(each.events) or "-",
-            each.description,
-        )
-        for each in workflows
-    )
-    show_table(("NAME", "STEPS", "SCHEDULE", "NEXT", "EVENTS", "DESCRIPTION"), rows)
