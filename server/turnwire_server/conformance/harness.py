@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Concatenate
 
 import grpc
 
@@ -163,7 +163,7 @@ class Harness:
         self.proxy.add_filter(pb.WatchResponse, cut)
 
 
-Check = Callable[[Harness], Awaitable[None]]
+Check = Callable[Concatenate[Harness, ...], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -172,30 +172,21 @@ class Case:
 
     name: str
     check: Check
-    kills_server: bool = False
+    kills_server: bool
+    """Such cases take turns on a server of their own."""
 
 
-class Family(list[Case]):
-    """The cases on one subject. Its `case` decorates each, and names it after the function."""
+class Cases(list[Case]):
+    """The cases of one module, in the order in which they are written."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def add(self, family: str, *, kills_server: bool = False, **variants: dict[str, Any]) -> Callable[[Check], None]:
+        """Decorates a check, and names its case after it. With `variants`, each is a case that gives it keywords."""
 
-    def case(self, check: Check, *, name: str = "", kills_server: bool = False) -> None:
-        self.append(Case(f"{self._name}/{name or check.__name__}".replace("_", "-"), check, kills_server))
+        def decorate(check: Check) -> None:
+            for name, keywords in (variants or {check.__name__: {}}).items():
+                self.append(Case(f"{family}/{name}".replace("_", "-"), partial(check, **keywords), kills_server))
 
-    def case_that_kills(self, check: Check) -> None:
-        """Such cases take turns on a server of their own."""
-        self.case(check, kills_server=True)
-
-    def cases(self, **keywords_by_name: dict[str, Any]) -> Callable[[Callable[..., Awaitable[None]]], None]:
-        """Makes a case of each name, which calls the decorated function with those keywords."""
-
-        def add(check: Callable[..., Awaitable[None]]) -> None:
-            for name, keywords in keywords_by_name.items():
-                self.case(partial(check, **keywords), name=name)
-
-        return add
+        return decorate
 
 
 async def _first(run: Run, kind: str) -> Any:

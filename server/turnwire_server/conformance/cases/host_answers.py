@@ -1,16 +1,15 @@
 """Cases on what hooks and tools answer."""
 
 from turnwire import v1 as pb
-from turnwire_server.conformance.harness import Family, Harness
+from turnwire_server.conformance.harness import Cases, Harness
 from turnwire_server.conformance.verdicts import expect, require
 
 MAX_FRAME_BYTES = 32 << 20
 
-hooks = Family("hooks")
-outcomes = Family("outcomes")
+cases = Cases()
 
 
-@hooks.case
+@cases.add("hooks")
 async def change_arguments_and_result(harness: Harness) -> None:
     await harness.host(hooks=True)
     run_id = await harness.model_calls("pay")
@@ -22,7 +21,8 @@ async def change_arguments_and_result(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Redacted."))
 
 
-@hooks.cases(
+@cases.add(
+    "hooks",
     deny={"action": "deny", "why": "Not today."},
     failure_blocks={"action": "fail", "why": "The rules are missing."},
 )
@@ -34,7 +34,7 @@ async def blocks(harness: Harness, action: str, why: str) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, why))
 
 
-@hooks.case
+@cases.add("hooks")
 async def ask_for_approval(harness: Harness) -> None:
     await harness.host(hooks=True)
     run_id = await harness.model_calls("pay")
@@ -46,7 +46,7 @@ async def ask_for_approval(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_BLOCKED, "No."))
 
 
-@hooks.case
+@cases.add("hooks")
 async def preview_and_progress(harness: Harness) -> None:
     await harness.host()
     run_id = await harness.model_calls("refund")
@@ -66,7 +66,8 @@ async def _hook_reply(harness: Harness) -> pb.HookReply:
     return frame.hook_reply
 
 
-@outcomes.cases(
+@cases.add(
+    "outcomes",
     error={"tool": "pay", "action": "fail", "status": pb.TOOL_STATUS_ERROR, "text": "The card has expired."},
     unknown={"tool": "pay", "action": "unknown", "status": pb.TOOL_STATUS_UNKNOWN, "text": "The bank did not answer."},
     timeout_is_unknown={"tool": "pay", "action": "timeout", "status": pb.TOOL_STATUS_UNKNOWN},
@@ -78,7 +79,7 @@ async def ends(harness: Harness, tool: str, action: str, status: int, text: str 
     await harness.expect_results(run_id, (status, text))
 
 
-@outcomes.case
+@cases.add("outcomes")
 async def reconciled(harness: Harness) -> None:
     await harness.host()
     run_id = await harness.model_calls("refund")
@@ -93,7 +94,7 @@ async def reconciled(harness: Harness) -> None:
     require("reconcile" in sources, "what `reconcile` returned did not resolve the call")
 
 
-@outcomes.case
+@cases.add("outcomes")
 async def deferred(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     pay.answer("defer")
@@ -104,7 +105,7 @@ async def deferred(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid later."))
 
 
-@outcomes.case
+@cases.add("outcomes")
 async def result_too_large(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     # Fewer characters than the limit has bytes, and more bytes.

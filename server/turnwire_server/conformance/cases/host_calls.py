@@ -5,18 +5,16 @@ import copy
 
 from turnwire import text_of
 from turnwire import v1 as pb
-from turnwire_server.conformance.harness import PAID, Family, Harness
+from turnwire_server.conformance.harness import PAID, Cases, Harness
 from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 MADE_UP_TOKEN = "made-up-by-the-kit"
 
-results = Family("results")
-delivery = Family("delivery")
-cancel = Family("cancel")
+cases = Cases()
 
 
-@results.case_that_kills
+@cases.add("results", kills_server=True)
 async def server_killed_before_the_result(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     async with harness.server_killed():
@@ -25,7 +23,7 @@ async def server_killed_before_the_result(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@results.case_that_kills
+@cases.add("results", kills_server=True)
 async def server_killed_before_the_ack(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     ack = harness.proxy.lose(pb.HostResponse, lambda frame: frame.acked_tokens, cut=False)
@@ -38,7 +36,7 @@ async def server_killed_before_the_ack(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@results.case
+@cases.add("results")
 async def lost_in_transit(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     harness.proxy.lose(pb.HostRequest, lambda frame: frame.results)
@@ -51,7 +49,7 @@ async def _expect_token_held(harness: Harness) -> None:
     expect("the held tokens", list((await harness.next_hello()).held_tokens), [harness.deliveries[0].token])
 
 
-@delivery.case
+@cases.add("delivery")
 async def call_lost_in_transit(harness: Harness) -> None:
     harness.proxy.lose(pb.HostResponse, lambda frame: frame.calls)
     run_id, pay = await harness.call_running()
@@ -59,7 +57,7 @@ async def call_lost_in_transit(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@delivery.case
+@cases.add("delivery")
 async def held_token_comes_again(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     harness.host_streams[-1].send(pb.HostResponse(calls=harness.deliveries))
@@ -69,7 +67,7 @@ async def held_token_comes_again(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@delivery.case
+@cases.add("delivery")
 async def one_call_id_under_two_tokens(harness: Harness) -> None:
     run_id, first = await harness.call_running("lookup")
     again = copy.deepcopy(harness.deliveries[0])
@@ -83,7 +81,7 @@ async def one_call_id_under_two_tokens(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "First."))
 
 
-@delivery.case
+@cases.add("delivery")
 async def overlapping_calls(harness: Harness) -> None:
     await harness.host()
     run_id = await harness.model_calls("lookup", "lookup", "lookup")
@@ -93,7 +91,7 @@ async def overlapping_calls(harness: Harness) -> None:
     await harness.expect_results(run_id, *((pb.TOOL_STATUS_OK, f"Order {order}.") for order in (1, 2, 3)))
 
 
-@delivery.case
+@cases.add("delivery")
 async def tool_that_is_not_hosted(harness: Harness) -> None:
     await harness.host()
     await _read_so_far(harness)
@@ -102,7 +100,7 @@ async def tool_that_is_not_hosted(harness: Harness) -> None:
     expect("the result", result, pb.CallResult(token=MADE_UP_TOKEN, not_started=True))
 
 
-@cancel.case
+@cases.add("cancel")
 async def running_call(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     await _abort(harness, run_id)
@@ -110,7 +108,7 @@ async def running_call(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_UNKNOWN, ""))
 
 
-@cancel.case
+@cases.add("cancel")
 async def issued_while_disconnected(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     with harness.network.down():
@@ -119,7 +117,7 @@ async def issued_while_disconnected(harness: Harness) -> None:
     await _expect_stopped(harness, pay.cancelled)
 
 
-@cancel.case
+@cases.add("cancel")
 async def finished_call(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     lost = harness.proxy.lose(pb.HostRequest, lambda frame: frame.results, cut=False)
@@ -130,7 +128,7 @@ async def finished_call(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@cancel.case
+@cases.add("cancel")
 async def unknown_call(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     harness.host_streams[-1].send(pb.HostResponse(cancel="no-such-token"))

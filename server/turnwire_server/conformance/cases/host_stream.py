@@ -4,17 +4,16 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire_server.conformance.adapter import Adapter, Request, SdkClient
-from turnwire_server.conformance.harness import PAID, Family, Harness
+from turnwire_server.conformance.harness import PAID, Cases, Harness
 from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 UNKNOWN_FIELD = b"\xba\x3e\x00"  # Field 999, empty: a kind from a later version of the protocol.
 
-stream = Family("host-stream")
-drain = Family("drain")
+cases = Cases()
 
 
-@stream.case
+@cases.add("host-stream")
 async def frozen_server(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     harness.network.freeze()
@@ -23,7 +22,8 @@ async def frozen_server(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@stream.cases(
+@cases.add(
+    "host-stream",
     ends_with_ok={"code": grpc.StatusCode.OK},
     cancelled_by_a_proxy={"code": grpc.StatusCode.CANCELLED},
     internal_from_a_proxy={"code": grpc.StatusCode.INTERNAL},
@@ -41,7 +41,7 @@ async def survives_its_end(harness: Harness, code: grpc.StatusCode) -> None:
     await _still_serves(harness)
 
 
-@stream.case
+@cases.add("host-stream")
 async def fresh_instance_id(harness: Harness) -> None:
     await harness.host()
     async with Adapter(harness.adapter.command) as second_process:
@@ -53,7 +53,7 @@ async def fresh_instance_id(harness: Harness) -> None:
     require(len(ids) == 2, "two processes said hello with the same instance_id")
 
 
-@stream.case
+@cases.add("host-stream")
 async def refused_registration(harness: Harness) -> None:
     await harness.host()
     too_long = "x" * 150
@@ -64,7 +64,7 @@ async def refused_registration(harness: Harness) -> None:
     expect("how often the refused toolset was registered", names.count(too_long), 1)
 
 
-@stream.case
+@cases.add("host-stream")
 async def registration_unavailable(harness: Harness) -> None:
     async def refuse_the_first(frame: pb.HostResponse, exchange: Exchange) -> bool:
         if frame.HasField("toolset_ack") and frame is harness.proxy.frames(pb.HostResponse)[0]:
@@ -79,7 +79,7 @@ async def registration_unavailable(harness: Harness) -> None:
     await _still_serves(harness)
 
 
-@stream.case
+@cases.add("host-stream")
 async def empty_and_unknown_frames(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     ack = harness.proxy.lose(pb.HostResponse, lambda frame: frame.acked_tokens, cut=False)
@@ -101,7 +101,7 @@ async def _still_serves(harness: Harness, after_streams: int = 0) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Found."))
 
 
-@drain.case
+@cases.add("drain")
 async def finishes_running_calls(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     closing = await _begin_to_close(harness)
@@ -111,7 +111,7 @@ async def finishes_running_calls(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@drain.case
+@cases.add("drain")
 async def outlasts_a_broken_stream(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     closing = await _begin_to_close(harness)
@@ -124,7 +124,7 @@ async def outlasts_a_broken_stream(harness: Harness) -> None:
     await harness.expect_results(run_id, PAID)
 
 
-@drain.case
+@cases.add("drain")
 async def abandons_what_takes_too_long(harness: Harness) -> None:
     run_id, pay = await harness.call_running()
     await harness.sdk.do("close", grace_ms=100)

@@ -8,7 +8,7 @@ from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.conformance.cases.host_stream import UNKNOWN_FIELD
-from turnwire_server.conformance.harness import DONE, Family, Harness
+from turnwire_server.conformance.harness import DONE, Cases, Harness
 from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
@@ -16,40 +16,28 @@ BIG_INTEGER = 2**53 + 1
 UNKNOWN_ENUM_VALUE = 999
 DISCARDED = "<discarded>"
 
-previews = Family("previews")
-data = Family("data")
-
-
-@previews.case
-async def repeat(harness: Harness) -> None:
-    # Bytes, characters and UTF-16 units all count this text differently.
-    sent = [_delta("돈😀", 0), _delta("돈😀", 0), _delta("돈😀é", 0), _delta("é!", 7)]
-    expect("the text of the deltas", await _text_given(harness, sent), "돈😀é!")
-
-
-@previews.case
-async def hole(harness: Harness) -> None:
-    sent = [_delta("ab", 0), _delta("ef", 4), _delta("abcdef", 0), _delta("g", 6)]
-    expect("the text of the deltas", await _text_given(harness, sent), "abcdefg")
-
-
-@previews.case
-async def discarded(harness: Harness) -> None:
-    sent = [_delta("Wrong", 0), pb.Event(preview_discarded=pb.PreviewDiscarded(model_call=1)), _delta("Right", 0)]
-    expect("the text of the deltas", await _text_given(harness, sent), f"Wrong{DISCARDED}Right")
-
-
-@previews.case
-async def blocks_and_model_calls_count_apart(harness: Harness) -> None:
-    sent = [_delta("a", 0), _delta("b", 0, block=1), _delta("c", 1), _delta("d", 0, model_call=2)]
-    expect("the text of the deltas", await _text_given(harness, sent), "abcd")
+cases = Cases()
 
 
 def _delta(text: str, offset: int, *, block: int = 0, model_call: int = 1) -> pb.Event:
     return pb.Event(text_delta=pb.Delta(text=text, offset=offset, block=block, model_call=model_call))
 
 
-async def _text_given(harness: Harness, sent: list[pb.Event]) -> str:
+@cases.add(
+    "previews",
+    # Bytes, characters and UTF-16 units all count this text differently.
+    repeat={"sent": [_delta("돈😀", 0), _delta("돈😀", 0), _delta("돈😀é", 0), _delta("é!", 7)], "text": "돈😀é!"},
+    hole={"sent": [_delta("ab", 0), _delta("ef", 4), _delta("abcdef", 0), _delta("g", 6)], "text": "abcdefg"},
+    discarded={
+        "sent": [_delta("Wrong", 0), pb.Event(preview_discarded=pb.PreviewDiscarded(model_call=1)), _delta("Right", 0)],
+        "text": f"Wrong{DISCARDED}Right",
+    },
+    blocks_and_model_calls_count_apart={
+        "sent": [_delta("a", 0), _delta("b", 0, block=1), _delta("c", 1), _delta("d", 0, model_call=2)],
+        "text": "abcd",
+    },
+)
+async def gives_text(harness: Harness, sent: list[pb.Event], text: str) -> None:
     """Sends these previews in place of the real ones, and joins what the SDK makes of them."""
     gate = Gate()
 
@@ -66,12 +54,11 @@ async def _text_given(harness: Harness, sent: list[pb.Event]) -> str:
         harness.proxy.calls("Run")[-1].send(pb.RunResponse(events=[event]))
     gate.open()
     await following.result()
-    return "".join(
-        DISCARDED if each.HasField("preview_discarded") else each.text_delta.text for each in following.events
-    )
+    given = [DISCARDED if each.HasField("preview_discarded") else each.text_delta.text for each in following.events]
+    expect("the text of the deltas", "".join(given), text)
 
 
-@data.case
+@cases.add("data")
 async def blob_split_inside_a_character(harness: Harness) -> None:
     text = "돈" * 400_000  # Three bytes each, and a piece holds 2^20.
     gate = Gate()
@@ -85,7 +72,7 @@ async def blob_split_inside_a_character(harness: Harness) -> None:
     require(fetched["text"] == text, "the blob's text is not what was stored")
 
 
-@data.case
+@cases.add("data")
 async def integer_past_2_to_the_53(harness: Harness) -> None:
     run_id = await harness.sdk_runs(Call("pay", {"order": BIG_INTEGER}), tools=True)
     pay = await harness.sdk.invoked("pay")
@@ -96,7 +83,7 @@ async def integer_past_2_to_the_53(harness: Harness) -> None:
     expect("the tool's result", "".join(returned.split()), json.dumps({"order": BIG_INTEGER}, separators=(",", ":")))
 
 
-@data.case
+@cases.add("data")
 async def unknown_kinds_and_enum_values(harness: Harness) -> None:
     disguised: list[int] = []
 
@@ -123,7 +110,7 @@ async def unknown_kinds_and_enum_values(harness: Harness) -> None:
     expect("the cursor after an event of an unknown kind", [attach.after_sequence], disguised)
 
 
-@data.case
+@cases.add("data")
 async def short_pages(harness: Harness) -> None:
     answer = await wait_for("the model's answer", harness.observer.ask("Go.", model=harness.model))
 

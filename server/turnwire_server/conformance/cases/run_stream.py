@@ -7,17 +7,16 @@ import grpc
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.conformance.adapter import Request
-from turnwire_server.conformance.harness import DONE, Family, Harness
+from turnwire_server.conformance.harness import DONE, Cases, Harness
 from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 REFUND = Call("refund", {"order": 7})
 
-acks = Family("acks")
-cursor = Family("cursor")
+cases = Cases()
 
 
-@acks.case
+@cases.add("acks")
 async def start_ack_lost(harness: Harness) -> None:
     lost = harness.proxy.lose(pb.RunResponse, lambda frame: frame.acks)
     run_id = await harness.sdk_runs()
@@ -26,7 +25,7 @@ async def start_ack_lost(harness: Harness) -> None:
     await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id))
 
 
-@acks.case
+@cases.add("acks")
 async def ask_answer_lost(harness: Harness) -> None:
     lost = harness.proxy.lose(pb.AskResponse, lambda _: True)
     answer = await harness.sdk.do("ask", **harness.start_fields())
@@ -35,7 +34,7 @@ async def ask_answer_lost(harness: Harness) -> None:
     expect("the answer's text", answer["text"], DONE)
 
 
-@acks.case
+@cases.add("acks")
 async def command_ack_lost(harness: Harness) -> None:
     gate = Gate()
     run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
@@ -48,7 +47,7 @@ async def command_ack_lost(harness: Harness) -> None:
     expect("how many steers the run got", len(steers), 1)
 
 
-@acks.case
+@cases.add("acks")
 async def events_before_their_ack(harness: Harness) -> None:
     gate = Gate()
     run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
@@ -80,7 +79,7 @@ async def events_before_their_ack(harness: Harness) -> None:
     await _expect_all_events(harness, run_id, following)
 
 
-@acks.case
+@cases.add("acks")
 async def command_after_the_end(harness: Harness) -> None:
     gate = Gate()
     run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
@@ -90,7 +89,7 @@ async def command_after_the_end(harness: Harness) -> None:
     await harness.sdk.begin("steer", run_id=run_id, text="Too late.").expect_error("RUN_ENDED")
 
 
-@cursor.case_that_kills
+@cases.add("cursor", kills_server=True)
 async def server_killed_while_approval_waits(harness: Harness) -> None:
     run_id = await harness.sdk_runs(REFUND, tools=True)
     following = harness.sdk.begin("follow", run_id=run_id)
@@ -104,7 +103,8 @@ async def server_killed_while_approval_waits(harness: Harness) -> None:
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
 
 
-@cursor.cases(
+@cases.add(
+    "cursor",
     cancelled_by_a_proxy={"code": grpc.StatusCode.CANCELLED},
     internal_from_a_proxy={"code": grpc.StatusCode.INTERNAL},
 )
@@ -115,7 +115,7 @@ async def goes_on_after(harness: Harness, code: grpc.StatusCode) -> None:
     await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id))
 
 
-@cursor.case
+@cases.add("cursor")
 async def error_with_a_reason_is_final(harness: Harness) -> None:
     gate = Gate()
     run_id = await harness.sdk_runs(Reply("Thinking.", hold=gate))
@@ -124,7 +124,7 @@ async def error_with_a_reason_is_final(harness: Harness) -> None:
     await harness.sdk.begin("follow", run_id=run_id).expect_error("INTERNAL")
 
 
-@cursor.case
+@cases.add("cursor")
 async def heartbeats(harness: Harness) -> None:
     async def add_an_empty_frame(frame: pb.RunResponse, exchange: Exchange) -> bool:
         exchange.send(frame)
@@ -136,7 +136,7 @@ async def heartbeats(harness: Harness) -> None:
     await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id))
 
 
-@cursor.case
+@cases.add("cursor")
 async def attach_to_an_ended_run(harness: Harness) -> None:
     run_id = (await harness.observer.ask("Go.", model=harness.model)).run_id
     last = (await harness.log_of(run_id))[-1].sequence
@@ -145,7 +145,7 @@ async def attach_to_an_ended_run(harness: Harness) -> None:
         await _expect_all_events(harness, run_id, harness.sdk.begin("follow", run_id=run_id), after_sequence)
 
 
-@cursor.case
+@cases.add("cursor")
 async def replayed_suspension(harness: Harness) -> None:
     harness.script = [REFUND]
     asking = harness.sdk.begin("ask", **harness.start_fields(tools=True))
@@ -163,7 +163,7 @@ async def replayed_suspension(harness: Harness) -> None:
     await _expect_all_events(harness, run_id, following)
 
 
-@cursor.case
+@cases.add("cursor")
 async def watch_from_a_cursor(harness: Harness) -> None:
     gate = Gate()
     harness.script = [Reply(DONE, hold=gate)]
