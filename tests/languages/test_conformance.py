@@ -8,7 +8,7 @@ import pytest
 
 from tests.languages.sdks import BUILDERS
 from turnwire_server.conformance.cases import CASES
-from turnwire_server.conformance.kit import open_kit
+from turnwire_server.conformance.kit import run_cases
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(600)]
 
@@ -40,11 +40,10 @@ def test_the_sdk_passes_the_whole_kit(sdk, language):
 async def test_each_family_fails_a_broken_client():
     cases = {case.name: case for case in CASES}
     assert {family(name) for name in CAUGHT_BY} == {family(name) for name in cases}
-    async with open_kit() as kit:
-        for name, complaint in CAUGHT_BY.items():
-            command = [sys.executable, str(BROKEN_CLIENT), family(name)]
-            [outcome] = [each async for each in kit.check(command, [cases[name]])]
-            assert complaint in (outcome.failure or "it passed"), name
+    failures = {}
+    for name, complaint in CAUGHT_BY.items():
+        await run_cases([sys.executable, str(BROKEN_CLIENT), family(name)], [cases[name]], failures.__setitem__)
+        assert complaint in (failures[name] or "it passed"), name
 
 
 def family(name):

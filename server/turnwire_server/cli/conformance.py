@@ -1,7 +1,6 @@
 """`turnwire conformance`: checks an SDK, through its adapter."""
 
 import signal
-from contextlib import aclosing
 from fnmatch import fnmatchcase
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from cyclopts import Parameter
 
 from turnwire_server.cli.terminal import Exit, show
 from turnwire_server.conformance.cases import CASES
-from turnwire_server.conformance.kit import open_kit
+from turnwire_server.conformance.kit import run_cases
 from turnwire_server.util.errors import ConfigError
 
 
@@ -41,13 +40,13 @@ async def conformance(
         raise ConfigError("name the adapter's command: turnwire conformance -- COMMAND...")
     # As on Ctrl-C, so that the kit's servers do not outlive it.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    failures = 0
-    async with open_kit() as kit, aclosing(kit.check(command, cases)) as outcomes:
-        async for outcome in outcomes:
-            if outcome.failure is None:
-                show(f"ok    {outcome.case}")
-            else:
-                failures += 1
-                show(f"FAIL  {outcome.case}: {outcome.failure}", "red")
+    failures = await run_cases(command, cases, _show_outcome)
     show(f"{len(cases) - failures} passed, {failures} failed", "bold")
     return Exit.FAILED if failures else Exit.OK
+
+
+def _show_outcome(case: str, failure: str | None) -> None:
+    if failure is None:
+        show(f"ok    {case}")
+    else:
+        show(f"FAIL  {case}: {failure}", "red")

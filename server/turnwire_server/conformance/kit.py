@@ -1,10 +1,8 @@
 """Runs cases against an adapter, many at once."""
 
 import asyncio
-import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,59 +19,55 @@ CASES_AT_ONCE = 8
 _TIMEOUTS = "[timeouts]\nhost_reconnect = 120\nhook = 60\n"
 _QUICK_TAKEOVER = "lease = 1\n"
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a case went."""
-
-    case: str
-    failure: str | None
+Report = Callable[[str, str | None], None]
+"""Is told a case's name as the case ends, and why it failed if it did."""
 
 
-class Kit:
-    """The model and the servers, which any number of adapters can be checked against. `open_kit` makes one."""
+async def run_cases(command: Sequence[str], cases: Sequence[Case], report: Report) -> int:
+    """Starts a model, servers and the adapter with this command, runs the cases, and returns how many failed."""
+    with TemporaryDirectory(prefix="turnwire-conformance-") as folder, ScriptedModel(context_window=128_000) as model:
+        shared = ServerProcess(Path(folder, "shared"), model.config() + _TIMEOUTS)
+        killable = ServerProcess(Path(folder, "killable"), model.config() + _TIMEOUTS + _QUICK_TAKEOVER)
+        try:
+            async with Adapter(command) as adapter, asyncio.TaskGroup() as running:
+                kit = _Kit(adapter, shared, killable)
+                model.script = kit.reply
+                outcomes = [running.create_task(kit.passes(case, report)) for case in cases]
+        finally:
+            await shared.kill()
+            await killable.kill()
+    return sum(not passed.result() for passed in outcomes)
 
-    def __init__(self, folder: Path, model: ScriptedModel) -> None:
-        model.script = self._reply
-        self._shared_server = ServerProcess(folder / "shared", model.config() + _TIMEOUTS)
-        self._killable_server = ServerProcess(folder / "killable", model.config() + _TIMEOUTS + _QUICK_TAKEOVER)
+
+class _Kit:
+    """Gives each case its turn on a server, a harness, and the replies of its script."""
+
+    def __init__(self, adapter: Adapter, shared_server: ServerProcess, killable_server: ServerProcess) -> None:
+        self._adapter = adapter
+        self._shared_server = shared_server
+        self._killable_server = killable_server
         self._shared_server_starting = asyncio.Lock()
         self._killable_server_in_use = asyncio.Lock()
         self._slots = asyncio.Semaphore(CASES_AT_ONCE)
         self._harnesses: dict[str, Harness] = {}
-        self._numbers = itertools.count(1)
 
-    async def check(self, command: Sequence[str], cases: Sequence[Case]) -> AsyncGenerator[Outcome, None]:
-        """Starts the adapter, and gives each case's outcome as it comes."""
-        async with Adapter(command) as adapter:
-            running = [asyncio.create_task(self._outcome(case, adapter)) for case in cases]
-            try:
-                for finished in asyncio.as_completed(running):
-                    yield await finished
-            finally:
-                for task in running:
-                    task.cancel()
-                await asyncio.gather(*running, return_exceptions=True)
-
-    async def close(self) -> None:
-        await self._shared_server.kill()
-        await self._killable_server.kill()
-
-    async def _outcome(self, case: Case, adapter: Adapter) -> Outcome:
+    async def passes(self, case: Case, report: Report) -> bool:
         """A case fails at once when its adapter does."""
-        trying = asyncio.create_task(self._try(case, adapter))
+        trying = asyncio.create_task(self._try(case))
         try:
-            either: list[asyncio.Future[Any]] = [trying, adapter.failure]
+            either: list[asyncio.Future[Any]] = [trying, self._adapter.failure]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            return Outcome(case.name, trying.result() if trying.done() else adapter.failure.result())
+            failure = trying.result() if trying.done() else self._adapter.failure.result()
+            report(case.name, failure)
+            return failure is None
         finally:
             trying.cancel()
             await asyncio.wait([trying])
 
-    async def _try(self, case: Case, adapter: Adapter) -> str | None:
+    async def _try(self, case: Case) -> str | None:
         try:
             async with self._server_for(case) as server:
-                harness = Harness(f"case-{next(self._numbers)}", adapter, server)
+                harness = Harness(f"case-{len(self._harnesses) + 1}", self._adapter, server)
                 self._harnesses[harness.name] = harness
                 async with harness.connected():
                     await case.check(harness)
@@ -98,15 +92,6 @@ class Kit:
             async with self._slots:
                 yield self._shared_server
 
-    def _reply(self, request: Request) -> Answer:
+    def reply(self, request: Request) -> Answer:
         script = self._harnesses[request.model].script if request.model in self._harnesses else ()
         return script[request.step] if request.step < len(script) else DONE
-
-
-@asynccontextmanager
-async def open_kit() -> AsyncIterator[Kit]:
-    async with AsyncExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="turnwire-conformance-")))
-        kit = Kit(folder, stack.enter_context(ScriptedModel(context_window=128_000)))
-        stack.push_async_callback(kit.close)
-        yield kit

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import grpc
-from google.protobuf import any_pb2, descriptor_pool
+from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
@@ -21,6 +22,7 @@ M = TypeVar("M", bound=Message)
 Filter = Callable[[M, "Exchange"], Awaitable[bool]]
 """Sees a frame on its way, and may change it. The frame goes on only if this returns True."""
 
+_serialize = methodcaller("SerializeToString")
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # A case must see a frame that is too large.
     ("grpc.keepalive_permit_without_calls", 1),
@@ -180,12 +182,7 @@ class Proxy(grpc.GenericRpcHandler):
         return True
 
 
-def _serialize(frame: Message) -> bytes:
-    return frame.SerializeToString()
-
-
 def _trailers(code: grpc.StatusCode, details: str, reason: str) -> tuple[tuple[str, str | bytes], ...]:
-    info = any_pb2.Any()
-    info.Pack(error_details_pb2.ErrorInfo(domain="turnwire", reason=reason))
-    status = status_pb2.Status(code=code.value[0], message=details, details=[info])
+    status = status_pb2.Status(code=code.value[0], message=details)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(domain="turnwire", reason=reason))
     return (("grpc-status-details-bin", status.SerializeToString()), ("turnwire-reason", reason))
