@@ -1,6 +1,5 @@
 """Reads from a session's events what is needed to run it again."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from turnwire import Client, text_of
@@ -47,17 +46,16 @@ class RecordedRun:
             case "message_added":
                 self._take_message(event.message_added)
             case "tool_ended":
-                self._take_result(event.tool_ended.result)
+                result = event.tool_ended.result
+                self.results[result.call_id] = result
+                self.messages.append(pb.Message(role=pb.ROLE_TOOL, content=[pb.Block(tool_result=result)]))
             case "approval_decided" if settled and event.approval_decided.verdict == pb.VERDICT_APPROVED:
                 self.approved_tools.add(settled.request.tool_name)
                 if arguments := event.approval_decided.arguments_json:
                     self.approved_arguments[settled.request.call_id] = arguments
-            case "input_applied":
-                self._leave_out("a steer or a follow-up")
-            case "abort_requested" | "pause_requested":
-                self._leave_out("an abort or a pause")
             case "run_ended":
-                self._take_end(event.run_ended)
+                self.receipt = event.run_ended.receipt
+        self.gaps |= dict.fromkeys(_gaps(event))
 
     def _take_message(self, message: pb.Message) -> None:
         if message.role == pb.ROLE_ASSISTANT:
@@ -65,30 +63,23 @@ class RecordedRun:
             self.messages.append(message)
         elif message.role == pb.ROLE_USER and not self.model_calls:
             self.input = "\n\n".join(filter(None, (self.input, text_of(message.content))))
-        self._note_files(message.content)
 
-    def _take_result(self, result: pb.ToolResult) -> None:
-        self.results[result.call_id] = result
-        self.messages.append(pb.Message(role=pb.ROLE_TOOL, content=[pb.Block(tool_result=result)]))
-        self._note_files(result.content)
-        if result.status == pb.TOOL_STATUS_TIMEOUT:
-            self._leave_out("a tool's deadline")
 
-    def _take_end(self, end: pb.RunEnded) -> None:
-        self.receipt = end.receipt
-        if end.receipt.stop_reason == pb.STOP_REASON_BUDGET_EXCEEDED:
-            self._leave_out("the run's budget")
-        if end.receipt.stop_reason == pb.STOP_REASON_BLOCKED:
-            self._leave_out("the scanner or the plugin that blocked the run")
-        if end.output_json:
-            self._leave_out("the output schema")
-
-    def _note_files(self, content: Iterable[pb.Block]) -> None:
-        if any(block.WhichOneof("kind") in ("image", "document", "blob") for block in content):
-            self._leave_out("an image, a document or a text of over 1 MiB")
-
-    def _leave_out(self, what: str) -> None:
-        self.gaps[f"{what} is not replayed"] = None
+def _gaps(event: pb.Event) -> list[str]:
+    """What this event tells of that a replay leaves out."""
+    result = event.tool_ended.result
+    block_kinds = {block.WhichOneof("kind") for block in (*event.message_added.content, *result.content)}
+    stop_reason = event.run_ended.receipt.stop_reason
+    happened = {
+        "a steer or a follow-up": event.HasField("input_applied"),
+        "an abort or a pause": event.HasField("abort_requested") or event.HasField("pause_requested"),
+        "an image, a document or a text of over 1 MiB": block_kinds & {"image", "document", "blob"},
+        "a tool's deadline": result.status == pb.TOOL_STATUS_TIMEOUT,
+        "the run's budget": stop_reason == pb.STOP_REASON_BUDGET_EXCEEDED,
+        "the scanner or the plugin that blocked the run": stop_reason == pb.STOP_REASON_BLOCKED,
+        "the output schema": event.run_ended.output_json,
+    }
+    return [f"{what} is not replayed" for what, did in happened.items() if did]
 
 
 async def read_runs(client: Client, session_id: str) -> list[RecordedRun]:
