@@ -1,8 +1,8 @@
-"""Doctor's checks of the config, the database, Temporal and MCP servers. None of them changes anything."""
+"""Doctor's checks of the config, the database, Temporal, MCP servers and tool rules. None changes anything."""
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from turnwire_server.api.auth.certificates import TlsFiles
 from turnwire_server.app import Server
 from turnwire_server.cli.doctor.findings import Finding
-from turnwire_server.cli.doctor.rule_checks import check_rules
 from turnwire_server.config import Config
 from turnwire_server.context import skills
 from turnwire_server.plugins import Plugins
+from turnwire_server.policy.caller import DEFAULT_TENANT
+from turnwire_server.policy.near_misses import near_misses
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store import toolsets
 from turnwire_server.store.address import DatabaseAddress
@@ -75,7 +76,7 @@ async def check_services(config: Config, address: DatabaseAddress) -> list[Findi
     (database, hosted_tools), (mcp, mcp_tools) = await asyncio.gather(
         _check_database(address), _check_mcp_servers(config)
     )
-    return [database, *await _check_temporal(config), *mcp, *check_rules(config, mcp_tools, hosted_tools)]
+    return [database, *await _check_temporal(config), *mcp, *_check_rules(config, mcp_tools, hosted_tools)]
 
 
 async def _check_database(address: DatabaseAddress) -> tuple[Finding, dict[str, set[str]]]:
@@ -173,3 +174,17 @@ async def _check_mcp_servers(config: Config) -> tuple[list[Finding], set[str]]:
         return await asyncio.gather(*map(check, config.mcp_servers)), tool_names
     finally:
         await source.close()
+
+
+def _check_rules(config: Config, mcp_tools: Collection[str], hosted: dict[str, set[str]]) -> Iterator[Finding]:
+    """Checks the tool rules against the tools that can be known without starting a run."""
+    shared = set(mcp_tools)
+    for agent in config.agents.values():
+        shared.update(agent.builtin_tools, (tool.name for tool in agent.deferred_tools))
+    warnings = (
+        warning
+        for tenant in sorted({DEFAULT_TENANT, *config.tenants, *hosted})
+        for warning in near_misses(config.rules_for(tenant), sorted(shared | hosted.get(tenant, set())), typos=True)
+    )
+    for warning in dict.fromkeys(warnings):
+        yield Finding("warning", "tool rules", warning)
