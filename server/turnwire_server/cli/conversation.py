@@ -42,7 +42,6 @@ class Conversation:
         self._run: Run | None = None
         self._watching: asyncio.Task[None] | None = None
         self._pending = Pending()
-        self._begun = False
 
     async def until_closed(self) -> Exit:
         """Chats until the user leaves, and then aborts any live run."""
@@ -69,7 +68,7 @@ class Conversation:
             except EOFError:
                 return Exit.OK
             except TurnwireError as error:
-                if not self._begun:  # A wrong flag would spoil every later turn too.
+                if not self._watching:  # No run has begun, and a wrong flag would spoil every later turn too.
                     raise
                 complain(error.message)
 
@@ -102,7 +101,6 @@ class Conversation:
             await self._watching
         self._run = await self._flags.start(self._client, line)
         self._flags = replace(self._flags, session=self._run.session_id, session_key=None)
-        self._begun = True
         self._watching = asyncio.create_task(self._watch(self._run))
 
     async def _watch(self, run: Run) -> None:

@@ -14,6 +14,7 @@ from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Request, ScriptedModel
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import embedded, load
+from turnwire_server.cli.demo_shop import dry_run
 from turnwire_server.cli.terminal import Exit, Style, show
 from turnwire_server.cli.views import LiveView
 from turnwire_server.util.errors import ConfigError
@@ -82,9 +83,6 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
         """Get an order's item and price."""
         await steered.wait()  # Holds the step open, so that the steer lands in mid-run however fast the model is.
         return "A blue teapot, 4250 cents, delivered." if order_id == 7 else "There is no such order."
-
-    def dry_run(order_id: int, cents: int) -> str:
-        return f"${cents / 100:.2f} would go back to the card that paid for order {order_id}."
 
     @tool(tier=Tier.ALWAYS_CONFIRM, preview=dry_run, intent=False)
     async def refund(order_id: int, cents: int) -> Deferred:

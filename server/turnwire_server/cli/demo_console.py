@@ -70,7 +70,7 @@ async def demo_server(http: str) -> AsyncIterator[tuple[str, Customers]]:
     clock = _ClockThatCatchesUp()
     with TemporaryDirectory(prefix="turnwire-demo-") as folder, ScriptedModel(agents, context_window=200_000) as model:
         path = Path(folder, "turnwire.toml")
-        path.write_text(agents.config(model), encoding="utf-8")
+        path.write_text(demo_shop.CONFIG + model.config() + model.config("ledger"), encoding="utf-8")
         server = Server(load_config(path), db=Path(folder, "turnwire.db"), listen="127.0.0.1:0", http=http, clock=clock)
         async with server, Client(server.address) as client, client.host("shop", demo_shop.TOOLS):
             customers = Customers(client)

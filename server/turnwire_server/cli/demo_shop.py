@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 
 from turnwire import Deferred, OutcomeUnknown, Tier, tool
-from turnwire.testing import Call, Failure, Reply, Request, ScriptedModel, Usage
+from turnwire.testing import Call, Failure, Reply, Request, Usage
 
 SECONDS_PER_CHUNK = 0.04
 UNREACHABLE_ORDER = 4031
 """The bank never answers about this one."""
-_CONFIG = """
+CONFIG = """
 [models."scripted:large"]
 input_price = 3
 output_price = 15
@@ -40,7 +40,7 @@ max_daily_usd = 5
 """
 
 
-def _dry_run(order_id: int, cents: int) -> str:
+def dry_run(order_id: int, cents: int) -> str:
     return f"${cents / 100:.2f} would go back to the card that paid for order {order_id}."
 
 
@@ -56,7 +56,7 @@ async def look_up_order(order_id: int) -> str:
     return f"{item}, {_price(order_id)} cents, delivered on Tuesday."
 
 
-@tool(tier=Tier.ALWAYS_CONFIRM, preview=_dry_run, label="Refund an order")
+@tool(tier=Tier.ALWAYS_CONFIRM, preview=dry_run, label="Refund an order")
 async def refund(order_id: int, cents: int) -> str:
     """Refund an order."""
     await asyncio.sleep(0.2)
@@ -81,9 +81,6 @@ class Agents:
         self.seconds_per_chunk = 0.0
         self.ledger_is_down = False
         self._random = random.Random(7)
-
-    def config(self, model: ScriptedModel) -> str:
-        return _CONFIG + model.config() + model.config("ledger")
 
     def __call__(self, request: Request) -> Reply | Failure:
         if self.ledger_is_down and "invoices" in request.system:

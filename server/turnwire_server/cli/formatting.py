@@ -10,8 +10,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
 from turnwire_server.session.pending import Wait, opened_by
-from turnwire_server.util.wording import attachment, duration, with_reason, word
-from turnwire_server.util.wording import count as count
+from turnwire_server.util.wording import attachment, count, duration, with_reason, word
 
 Line = tuple[str, Style]
 
@@ -89,10 +88,10 @@ def event_line(event: pb.Event) -> Line | None:
             return compaction(event.compacted), "dim"
         case "leak_detected":
             return f"the reply leaked the model's internal format: {event.leak_detected.action}", "yellow"
-        case "abort_requested":
-            return _stop_request("abort", event.abort_requested), "dim"
-        case "pause_requested":
-            return _stop_request("pause", event.pause_requested), "dim"
+        case "abort_requested" | "pause_requested" as kind:
+            request = getattr(event, kind)
+            asked = f"{kind.removesuffix('_requested')} asked for by {request.principal}"
+            return one_line(with_reason(asked, request.reason)), "dim"
         case "skills_changed":
             return one_line(f"skills: {', '.join(event.skills_changed.names) or 'none'}"), "dim"
         case "warning":
@@ -108,10 +107,6 @@ def _waiting(wait: Wait) -> str:
         return f"{one_line(call.tool_name)} waits for {wait.kind.awaited}, as {wait.id}"
     choices = (f"  {number}. {one_line(choice)}" for number, choice in enumerate(questions.choices(call), 1))
     return "\n".join([str(json.loads(call.arguments_json).get("question", "")), *choices])
-
-
-def _stop_request(what: str, request: pb.StopRequested) -> str:
-    return one_line(with_reason(f"{what} asked for by {request.principal}", request.reason))
 
 
 def failure(error: pb.Failure) -> str:
