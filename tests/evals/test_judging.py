@@ -112,6 +112,14 @@ async def test_a_gated_setup_step_needs_its_own_approval(judge, model, shop):
     assert ledger == [5]
 
 
+async def test_a_setup_step_that_waits_for_its_result_says_so_and_is_aborted(judge, client):
+    step = {"tool": "ask_user", "arguments": {"question": "Which?"}}
+    trial = await judge({"answer_contains": ["x"]}, tools=["ask_user"], setup=[step])
+    assert trial.failed_checks == ["setup: ask_user waits for its result, and nobody is here to give it"]
+    [run] = [run async for run in client.list_runs()]
+    assert (await (await client.attach(run.run_id)).result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
+
+
 async def test_a_call_afterwards_must_succeed(judge, model):
     model.script = ["Done."]
     call = {"tool": "calculator", "arguments": {"expression": "1/0"}, "result_lacks": ["7"]}

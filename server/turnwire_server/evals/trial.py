@@ -17,6 +17,7 @@ from turnwire_server.evals.scenarios import Inspection, Invocation, Scenario, un
 
 ABORT_SECONDS = 10
 DENIAL = "nobody is here to approve it"
+GAVE_UP = "the eval stopped waiting"
 READ_MEMORY = Invocation(tool="memory", arguments={"action": "read"}, approve=True)
 
 
@@ -123,7 +124,7 @@ class TrialRunner:
             with suppress(TimeoutError, TurnwireError):
                 async with asyncio.timeout(ABORT_SECONDS):
                     with _unless_too_late():
-                        await run.abort("the eval stopped waiting")
+                        await run.abort(GAVE_UP)
                     receipt.CopyFrom((await run.result()).receipt)
             raise
         receipt.CopyFrom(result.receipt)
@@ -136,6 +137,10 @@ class TrialRunner:
         while result.pending_approvals:
             await self._decide(result.pending_approvals[0], call.approve)
             result = await self._client.wait(result)
+        if result.pending_calls:
+            with _unless_too_late():
+                await self._client.send(pb.Command(run_id=result.run_id, abort=pb.Stop(reason=GAVE_UP)))
+            raise _StepFailed(f"{call.tool} waits for its result, and nobody is here to give it")
         if result.tool_result is None or result.tool_result.status != pb.TOOL_STATUS_OK:
             raise _StepFailed(
                 f"{call.tool} failed: {checks.excerpt(result.text or result.receipt.error.message)}{hint}"
