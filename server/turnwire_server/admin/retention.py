@@ -12,7 +12,7 @@ from pydantic import Field
 from turnwire_server.admin.erasure import SESSIONS_AT_ONCE, Eraser
 from turnwire_server.live.journal import Journals
 from turnwire_server.store import request_ids, shared_content, toolsets
-from turnwire_server.store.databases.base import Connection
+from turnwire_server.store.databases.base import Connection, batches
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.reports import activity, audit
 from turnwire_server.util.errors import StoreUnavailable
@@ -119,10 +119,8 @@ class Retention:
             f"AND (idle_at, session_id) > ($3, $4) ORDER BY idle_at, session_id LIMIT {SESSIONS_AT_ONCE}"
         )
         total = 0
-        after = (-math.inf, "")
-        while rows := await self._database.query(sql, tenant, before, *after):
+        async for rows in batches(self._database.query, sql, tenant, before, after=(-math.inf, "")):
             total += await self._eraser.expire_sessions(tenant, [session_id for _, session_id in rows], before)
-            after = (rows[-1][0], rows[-1][1])
         return total
 
 

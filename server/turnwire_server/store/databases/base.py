@@ -27,6 +27,15 @@ async def for_ids(
     return rows
 
 
+async def batches(
+    run: Callable[..., Awaitable[Sequence[Row]]], sql: str, *values: object, after: Row
+) -> AsyncIterator[Sequence[Row]]:
+    """Repeats a query that has a LIMIT. Its last placeholders take `after`, then the first columns of the last row."""
+    while rows := await run(sql, *values, *after):
+        yield rows
+        after = rows[-1][: len(after)]
+
+
 class Connection(Protocol):
     """An open transaction."""
 
