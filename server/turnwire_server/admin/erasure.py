@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
@@ -12,7 +11,7 @@ from turnwire_server.store.databases.base import Connection, Row, for_ids
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import audit, usage
 from turnwire_server.store.runs import IS_LIVE
-from turnwire_server.store.sessions import DELETED
+from turnwire_server.store.sessions import DELETED, from_row
 from turnwire_server.util.errors import conflict
 
 SESSION_TABLES = (
@@ -33,15 +32,6 @@ SESSION_TABLES = (
 SESSIONS_AT_ONCE = 25
 
 
-class Erased(NamedTuple):
-    """What one transaction erased."""
-
-    roots: list[pb.Session]
-    """The sessions that were asked for."""
-    session_ids: list[str]
-    """Their ids, and their descendants'."""
-
-
 class Eraser:
     """Removes data from the store and from every server's memory, and tells plugins of each session that goes."""
 
@@ -53,13 +43,9 @@ class Eraser:
 
     async def delete_session(self, key: SessionRef) -> None:
         """Erase one session. Refuses while it has a live run."""
-        if not await self._erase(key.tenant, [key.session_id]):
+        if not await self.erase_sessions(key.tenant, [key.session_id]):
             raise key.missing()
         await self._database.reclaim_space()
-
-    async def expire_sessions(self, tenant: str, session_ids: Sequence[str], idle_before: float) -> int:
-        """Erase those of the sessions that have been idle since before a time. Returns how many sessions went."""
-        return await self._erase(tenant, session_ids, idle_before)
 
     async def erase_user(self, tenant: str, request: pb.EraseUserRequest, principal: str) -> pb.EraseUserResponse:
         """Erase all that is stored under a user key. A repeat finishes what a crash has left."""
@@ -70,7 +56,7 @@ class Eraser:
         # Sessions at the top come first, and take their descendants with them.
         sql = "SELECT session_id FROM sessions WHERE tenant = $1 AND user_key = $2 AND info IS NOT NULL"
         while rows := await self._database.query(f"{sql} ORDER BY parent_id LIMIT {SESSIONS_AT_ONCE}", *user):
-            response.sessions += await self._erase(tenant, [session_id for (session_id,) in rows])
+            response.sessions += await self.erase_sessions(tenant, [session_id for (session_id,) in rows])
 
         async def erase_the_rest(connection: Connection) -> int:
             await usage.forget_user(connection, *user)
@@ -83,49 +69,50 @@ class Eraser:
         await (self._database.reclaim_space() if request.skip_rewrite else self._database.rewrite())
         return response
 
-    async def _erase(self, tenant: str, root_ids: Sequence[str], idle_before: float | None = None) -> int:
+    async def erase_sessions(self, tenant: str, root_ids: Sequence[str], idle_before: float | None = None) -> int:
+        """Erase the sessions, or those of them that have been idle since before a time. Returns how many went."""
         work = partial(_erase_trees, tenant, root_ids, idle_before, self._clock.now())
 
         async def erase_and_tell() -> int:
             erased = await self._database.transact(work, bulky=True)
-            for session_id in erased.session_ids:
-                self._journals.note_new_sequence(session_id, DELETED)
-            for session in erased.roots:
+            for session in erased:
+                self._journals.note_new_sequence(session.session_id, DELETED)
+            for session in erased:
                 if not session.parent_session_id:
                     await self._plugins.observe("on_session_end", session)
-            return len(erased.session_ids)
+            return len(erased)
 
-        return await self._journals.shielded(erase_and_tell())
+        return await self._journals.tasks.shielded(erase_and_tell())
 
 
 async def _erase_trees(
     tenant: str, root_ids: Sequence[str], idle_before: float | None, now: float, connection: Connection
-) -> Erased:
+) -> list[pb.Session]:
     """A live run refuses the whole erasure. With `idle_before`, it only keeps its own tree."""
     # Writing the rows first makes any append that races with this one wait, and then fail.
     lock = "UPDATE sessions SET sequence = sequence WHERE tenant = $1 AND info IS NOT NULL"
     sql = f"{lock} AND session_id IN (?) RETURNING session_id, sequence, info, idle_at"
-    roots = {}
+    sessions = {}
     for session_id, sequence, info, idle_at in await for_ids(connection.execute, sql, root_ids, tenant):
         if idle_before is None or (idle_at is not None and idle_at < idle_before):
-            roots[session_id] = pb.Session.FromString(info)
-            roots[session_id].last_sequence = sequence
-    root_of = {session_id: session_id for session_id in roots}
-    parent_ids = list(roots)
-    sql = f"{lock} AND parent_id IN (?) RETURNING session_id, parent_id"
+            sessions[session_id] = from_row(sequence, info)
+    root_of = {session_id: session_id for session_id in sessions}
+    parent_ids = list(sessions)
+    sql = f"{lock} AND parent_id IN (?) RETURNING session_id, parent_id, sequence, info"
     while children := await for_ids(connection.execute, sql, parent_ids, tenant):
-        root_of |= {session_id: root_of[parent_id] for session_id, parent_id in children}
-        parent_ids = [session_id for session_id, _ in children]
+        for session_id, parent_id, sequence, info in children:
+            sessions[session_id] = from_row(sequence, info)
+            root_of[session_id] = root_of[parent_id]
+        parent_ids = [session_id for session_id, *_ in children]
 
     live = await for_ids(connection.execute, f"SELECT info FROM runs WHERE session_id IN (?) AND {IS_LIVE}", root_of)
-    if idle_before is None:
-        _refuse_if_busy(live)
+    if idle_before is not None:
+        kept = {root_of[pb.RunInfo.FromString(info).session_id] for (info,) in live}
+        sessions = {session_id: each for session_id, each in sessions.items() if root_of[session_id] not in kept}
     else:
-        for (info,) in live:
-            roots.pop(root_of[pb.RunInfo.FromString(info).session_id], None)
-    session_ids = [session_id for session_id, root_id in root_of.items() if root_id in roots]
-    await _purge(connection, session_ids, now)
-    return Erased(list(roots.values()), session_ids)
+        _refuse_if_busy(live)
+    await _purge(connection, sessions, now)
+    return list(sessions.values())
 
 
 async def _purge(connection: Connection, session_ids: Collection[str], now: float) -> None:

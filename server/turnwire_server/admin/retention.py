@@ -120,7 +120,7 @@ class Retention:
         )
         total = 0
         async for rows in batches(self._database.query, sql, tenant, before, after=(-math.inf, "")):
-            total += await self._eraser.expire_sessions(tenant, [session_id for _, session_id in rows], before)
+            total += await self._eraser.erase_sessions(tenant, [session_id for _, session_id in rows], before)
         return total
 
 

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from turnwire_server.live.activity_feed import ActivityFeed
@@ -97,7 +97,7 @@ class Journal:
             self._snapshot_sequence = 0  # The stored one still holds all that a compaction has just removed.
         if snapshots.is_due(self.state, self._snapshot_sequence):
             self._snapshot_sequence = self.state.sequence
-            self._journals.save_snapshot(self.key, self.state)
+            self._journals.tasks.spawn(snapshots.save(self._journals.database, self.key.session_id, self.state))
 
     async def _fold_new_records(self) -> None:
         self._may_be_behind = True
@@ -135,7 +135,8 @@ class Journals:
         self.activity = ActivityFeed(log.database)
         self.observers: list[Callable[[SessionRef, Transaction], None]] = [self.activity.committed]
         """Called after each of this process's commits."""
-        self._tasks = tasks
+        self.tasks = tasks
+        """The owner of writes that go on even if whoever waits for them is cancelled."""
         self._open: WeakValueDictionary[str, Journal] = WeakValueDictionary()
         self._recent: deque[Journal] = deque(maxlen=RECENT_SESSIONS)
 
@@ -162,14 +163,7 @@ class Journals:
 
     async def update(self, journal: Journal, change: Change[Decision], *, on_thread: bool = False) -> Decision:
         """For callers that may be cancelled: once begun, the change is seen through and announced."""
-        return await self.shielded(journal.update(change, on_thread=on_thread))
-
-    async def shielded(self, write: Coroutine[Any, Any, Decision]) -> Decision:
-        """Wait for a write that goes on even if the waiter is cancelled."""
-        return await self._tasks.shielded(write)
-
-    def save_snapshot(self, key: SessionRef, state: SessionState) -> None:
-        self._tasks.spawn(snapshots.save(self.database, key.session_id, state))
+        return await self.tasks.shielded(journal.update(change, on_thread=on_thread))
 
     def note_new_sequence(self, session_id: str, sequence: int) -> None:
         """Take note of an append, or a deletion, that was not made through a journal here."""
@@ -180,7 +174,7 @@ class Journals:
                 self._recent.remove(journal)
             sequence = sys.maxsize
         elif journal is not None and journal.listeners and journal.state.sequence < sequence:
-            self._tasks.spawn(journal.catch_up())
+            self.tasks.spawn(journal.catch_up())
         for feed in self.feeds.by_session.get(session_id, ()):
             if feed.cursor < sequence:
                 feed.offer(EventBatch(sequence))
