@@ -1,16 +1,19 @@
 """Live events for readers. A feed buffers a little; a reader that falls behind loses previews and rereads the log."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
+from cachetools import TTLCache
+
 from turnwire import v1 as pb
-from turnwire_server.live.shared_previews import SharedPreviews
 from turnwire_server.session.blobs import for_readers
+from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.log import Log, SessionRef
-from turnwire_server.store.note_pb2 import Note, Previews
+from turnwire_server.store.note_pb2 import Note, Previews, Reading
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import shutting_down
 
@@ -19,6 +22,7 @@ FRAME_BYTES = 64 << 10
 """Of a frame that is reread from the log. A reader that has stopped keeps a few copies of its last one alive."""
 MAX_REREADS = 4
 """At once. Readers that are catching up must leave the database's connections to runs."""
+REPEAT_SECONDS = 3
 
 
 class EventBatch(NamedTuple):
@@ -40,14 +44,15 @@ class Feed:
         self._batches: deque[EventBatch] = deque()
         self._buffered = 0
         self._missed_previews = False
-        self._waiter: asyncio.Future[None] | None = None
-        self._woken = False
+        self._woken = asyncio.Event()
         self._lacks_draft = False
         self._reply_ended_at = 0
 
     def __enter__(self) -> Self:
         self._feeds.by_session.setdefault(self.key.session_id, set()).add(self)
         self._offer_draft()
+        if self._feeds.shared is not None:
+            self._feeds.shared.repeat_later()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -87,18 +92,15 @@ class Feed:
 
     def wake(self) -> None:
         """Make `next` return, with nothing if need be."""
-        self._woken = True
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._woken.set()
 
     async def next(self) -> list[pb.Event]:
         """Every event that is ready, up to one frame's worth."""
         if not self._batches and self._feeds.closed:
             raise shutting_down()
-        if not self._batches and not self._woken:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        self._woken = False
+        if not self._batches:
+            await self._woken.wait()
+        self._woken.clear()
         events: list[pb.Event] = []
         while self._batches:
             if self._batches[0].after > self.cursor:
@@ -158,10 +160,7 @@ class Feeds:
         self.by_session: dict[str, set[Feed]] = {}
         self.drafts: dict[str, Callable[[], EventBatch]] = {}
         """For each session whose model is streaming: the text so far."""
-        self.shared: SharedPreviews | None = None
-        if (bus := log.database.bus) is not None:
-            self.shared = SharedPreviews(bus, self.by_session, self.drafts)
-            bus.handlers["previews"] = self._on_previews
+        self.shared = None if log.database.bus is None else SharedPreviews(log.database.bus, self)
 
     def open(self, key: SessionRef, cursor: int = 0) -> Feed:
         """A feed of what happens from now on. To get earlier events too, offer it the session's newest sequence."""
@@ -181,6 +180,44 @@ class Feeds:
         if self.shared is not None and batch.events and not batch.events[0].sequence:
             self.shared.share(session_id, batch)
 
+
+class SharedPreviews:
+    """Previews between replicas. They cross only while another replica says that it has a reader."""
+
+    def __init__(self, bus: Bus, feeds: Feeds) -> None:
+        self._bus = bus
+        self._feeds = feeds
+        self._read_elsewhere: TTLCache[str, bool] = TTLCache(math.inf, 3 * REPEAT_SECONDS)
+        self._timer: asyncio.TimerHandle | None = None
+        bus.handlers["reading"] = self._on_reading
+        bus.handlers["previews"] = self._on_previews
+
+    def ask_for(self, session_id: str) -> None:
+        self._bus.send(Note(reading=Reading(session_ids=[session_id], wants_draft=True)))
+
+    def share(self, session_id: str, batch: EventBatch, draft: bool = False) -> None:
+        if batch.events and session_id in self._read_elsewhere:
+            previews = Previews(session_id=session_id, after=batch.after, events=batch.events, draft=draft)
+            self._bus.send(Note(previews=previews))
+
+    def _on_reading(self, note: Note) -> None:
+        for session_id in note.reading.session_ids:
+            is_new = session_id not in self._read_elsewhere
+            self._read_elsewhere[session_id] = True
+            if (is_new or note.reading.wants_draft) and (so_far := self._feeds.drafts.get(session_id)):
+                self.share(session_id, so_far(), draft=True)
+
     def _on_previews(self, note: Note) -> None:
-        for feed in self.by_session.get(note.previews.session_id, ()):
+        for feed in self._feeds.by_session.get(note.previews.session_id, ()):
             feed.offer_from_elsewhere(note.previews)
+
+    def repeat_later(self) -> None:
+        """Keep telling other replicas which sessions are read here, for as long as any is."""
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(REPEAT_SECONDS, self._repeat)
+
+    def _repeat(self) -> None:
+        self._timer = None
+        if self._feeds.by_session:
+            self._bus.send(Note(reading=Reading(session_ids=self._feeds.by_session)))
+            self.repeat_later()
