@@ -10,7 +10,7 @@ from typing import NoReturn
 from grpc import StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.commands.admission import Admission, Prepare
+from turnwire_server.commands.admission import Admission
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.planning import workflows
 from turnwire_server.planning.planner import Planner
@@ -21,7 +21,6 @@ from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import hold
 from turnwire_server.util.errors import Refused, invalid, not_found
-from turnwire_server.util.tasks import Tasks
 from turnwire_server.workflows import schedule
 from turnwire_server.workflows.files import Workflow
 
@@ -31,6 +30,7 @@ RETRY_SECONDS = 5
 MAX_SLEEP_SECONDS = 60
 """Timers do not follow a wall clock that is set, or a machine that sleeps."""
 CRON_PRINCIPAL = "trigger:cron"
+Prepared = tuple[Journal, Change[pb.Ack]]
 logger = logging.getLogger(__name__)
 
 
@@ -52,12 +52,12 @@ class Triggers:
     async def start(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.Ack:
         """Starts one workflow, by name."""
 
-        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        async def prepare() -> Prepared:
             if (workflow := self._of_tenant(caller.tenant).get(request.name)) is None:
                 hint = f"the workflows are: {', '.join(self._of_tenant(caller.tenant)) or 'none'}"
                 raise not_found("workflow", request.name, "name", hint)
             given = workflows.input_of(request.input_json)
-            return await self._prepare_run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)()
+            return await self._prepare_run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)
 
         return await self._admission.admit_once(caller, request.request_id, request, prepare)
 
@@ -73,7 +73,7 @@ class Triggers:
         refusals: dict[str, Refused] = {}
         for name, workflow in self._of_tenant(caller.tenant).items():
             if request.event in workflow.events:
-                run = self._prepare_run(caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
+                run = partial(self._prepare_run, caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
                 try:
                     ack = await self._admission.admit_once(caller, request.request_id, request, run, f"event/{name}")
                     acks[name] = ack
@@ -89,16 +89,12 @@ class Triggers:
         """The names of the workflows that have a schedule."""
         return [name for name, workflow in self._workflows.items() if workflow.cron]
 
-    def next_tick(self, name: str, after: float) -> float:
-        workflow = self._scheduled(name)
-        return schedule.next_tick(workflow.cron or "", workflow.time_zone, after)
-
-    async def fire(self, name: str, tick: float) -> None:
+    async def _fire(self, workflow: Workflow, tick: float) -> None:
         """Starts the run for one tick of a schedule. It is safe to repeat, on any server.
 
-        It raises only if another try may succeed, or if there is no such schedule.
+        It raises only if another try may succeed.
         """
-        workflow = self._scheduled(name)
+        name = workflow.name
         when = datetime.fromtimestamp(tick, UTC).isoformat()
         if self._clock.now() - tick > CATCH_UP_SECONDS:
             logger.warning("workflow %s: it is too late for the tick of %s", name, when)
@@ -109,25 +105,21 @@ class Triggers:
             return
         caller = Caller(workflow.tenant, CRON_PRINCIPAL)
         request = pb.StartWorkflowRequest(name=name)
-
-        async def once(prepare: Prepare) -> None:
-            await self._admission.admit_once(caller, when, request, prepare, f"tick/{name}")
-
+        run = partial(self._prepare_run, caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when})
         try:
-            await once(self._prepare_run(caller, workflow, pb.RUN_SOURCE_SCHEDULE, {}, {"tick": when}))
+            await self._admission.admit_once(caller, when, request, run, f"tick/{name}")
         except Refused as refusal:
             if refusal.code == StatusCode.UNAVAILABLE:
                 raise
             logger.warning("workflow %s could not start at %s: %s", name, when, refusal)
-            await once(self._prepare_failed_run(caller, name, when, refusal))
+            run = partial(self._prepare_failed_run, caller, name, when, refusal)
+            await self._admission.admit_once(caller, when, request, run, f"tick/{name}")
 
     async def run_locally(self) -> None:
         """Fire every schedule on this server's clock, until cancelled."""
-        tasks = Tasks()
-        try:
-            await asyncio.gather(*(tasks.spawn(self._keep_time(name)) for name in self.schedules()))
-        finally:
-            await tasks.close()
+        async with asyncio.TaskGroup() as group:
+            for name in self.schedules():
+                group.create_task(self._keep_time(name))
 
     async def _keep_time(self, name: str) -> NoReturn:
         """Fires one schedule's ticks, for ever."""
@@ -138,15 +130,17 @@ class Triggers:
 
     async def advance(self, name: str, fired: float) -> tuple[float, float]:
         """Fire the latest tick that is due after `fired`. Returns the last tick fired, and when to call again."""
+        workflow = self._workflows[name]
+        next_tick = partial(schedule.next_tick, workflow.cron or "", workflow.time_zone)
         now = self._clock.now()
         due = None
-        upcoming = self.next_tick(name, max(fired, now - CATCH_UP_SECONDS))
+        upcoming = next_tick(max(fired, now - CATCH_UP_SECONDS))
         while upcoming <= now:
             due = upcoming
-            upcoming = self.next_tick(name, upcoming)
+            upcoming = next_tick(upcoming)
         if due is not None:
             try:
-                await self.fire(name, due)
+                await self._fire(workflow, due)
                 fired = due
             except Exception as error:
                 bug = not isinstance(error, Refused)
@@ -157,53 +151,38 @@ class Triggers:
     def _of_tenant(self, tenant: str) -> dict[str, Workflow]:
         return {name: workflow for name, workflow in self._workflows.items() if workflow.tenant == tenant}
 
-    def _scheduled(self, name: str) -> Workflow:
-        if name not in self.schedules():
-            raise not_found("schedule", name, "name")
-        return self._workflows[name]
-
-    def _prepare_run(
+    async def _prepare_run(
         self,
         caller: Caller,
         workflow: Workflow,
         source: pb.RunSource.ValueType,
         given: dict[str, object],
         metadata: Mapping[str, str],
-    ) -> Prepare:
+    ) -> Prepared:
         """How to admit a run of a workflow, for `Admission.admit_once`."""
+        fresh = validation.new_session(workflow.name, "", metadata)
+        journal, session = await self._admission.open_session(caller, "", fresh)
+        plan = await workflows.for_run(self._planner, caller, workflow, given)
+        plan.unattended = source != pb.RUN_SOURCE_USER
+        new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, metadata, source, workflow.name)
+        return journal, partial(self._admission.admit_run, caller.tenant, session, new)
 
-        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            admission = self._admission
-            journal, session = await admission.open_session(
-                caller, "", validation.new_session(workflow.name, "", metadata)
-            )
-            plan = await workflows.for_run(self._planner, caller, workflow, given)
-            plan.unattended = source != pb.RUN_SOURCE_USER
-            new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, metadata, source, workflow.name)
-            return journal, partial(admission.admit_run, caller.tenant, session, new)
-
-        return prepare
-
-    def _prepare_failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepare:
+    async def _prepare_failed_run(self, caller: Caller, name: str, when: str, refusal: Refused) -> Prepared:
         """Records a refused tick as a failed run, since no caller is there to see the refusal.
 
         It skips the limits on runs, which may be the cause.
         """
+        fresh = pb.Session(title=name, metadata={"tick": when})
+        journal, session = await self._admission.open_session(caller, "", fresh)
+        plan = Plan(unattended=True)
+        new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, fresh.metadata, pb.RUN_SOURCE_SCHEDULE, name)
 
-        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
-            fresh = pb.Session(title=name, metadata={"tick": when})
-            journal, session = await self._admission.open_session(caller, "", fresh)
-            plan = Plan(unattended=True)
-            new = NewRun(pb.RUN_KIND_WORKFLOW, plan, caller.principal, fresh.metadata, pb.RUN_SOURCE_SCHEDULE, name)
+        def change(tx: Transaction) -> pb.Ack:
+            run_id = open_run(tx, session, new)
+            end_run(tx, failed(pb.STOP_REASON_FAILED, f"the run could not start: {refusal}"))
+            return pb.Ack(run_id=run_id)
 
-            def change(tx: Transaction) -> pb.Ack:
-                run_id = open_run(tx, session, new)
-                end_run(tx, failed(pb.STOP_REASON_FAILED, f"the run could not start: {refusal}"))
-                return pb.Ack(run_id=run_id)
-
-            return journal, change
-
-        return prepare
+        return journal, change
 
 
 def describe(workflow: Workflow, now: float) -> pb.Workflow:
