@@ -14,7 +14,7 @@ from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.settings import Policies
-from turnwire_server.scheduling.settings import Retries
+from turnwire_server.scheduling.retries import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.tools.mcp.settings import McpServerSettings

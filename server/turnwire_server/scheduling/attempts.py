@@ -18,7 +18,6 @@ from turnwire_server.policy.daily_quotas import DailyQuotaSpent
 from turnwire_server.runs.worker import Worker
 from turnwire_server.scheduling import retries
 from turnwire_server.scheduling.quarantine import Quarantine
-from turnwire_server.scheduling.settings import Retries
 from turnwire_server.session.changes.runs import ABORTED, Ending, end_run, failed, schedule_retry
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Change, Transaction
@@ -60,7 +59,7 @@ class Attempts:
         journals: Journals,
         services: Services,
         workers: Workers,
-        settings: Retries,
+        settings: retries.Retries,
         max_running_runs: int,
         hold: Hold,
     ) -> None:

@@ -5,11 +5,13 @@ It is the same for every scheduler. Its counts start again whenever the run make
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, PositiveInt
 
 from turnwire import v1 as pb
-from turnwire_server.scheduling.settings import Retries
 from turnwire_server.session.state import FailedAttempt
+from turnwire_server.util.settings import PositiveSeconds, Seconds, Settings
 
 MAX_CRASH_WAIT = 30
 MIN_RATE_LIMIT_WAIT = 0.05
@@ -22,6 +24,18 @@ EXECUTION_FAILURES = (
     pb.FAILURE_CAUSE_BAD_RESPONSE,
     pb.FAILURE_CAUSE_INTERNAL,
 )
+
+
+class Retries(Settings):
+    """The config's `[retries]`: how often, and after what waits, a failed attempt is made again."""
+
+    deliveries: PositiveInt = 5
+    capacity_waits: Annotated[tuple[Seconds, ...], Field(min_length=1)] = (30, 120, 300, 750)
+    max_capacity_seconds: PositiveSeconds = 1200
+    first_execution_wait: Seconds = 5
+    max_execution_wait: Seconds = 120
+    max_lost_workers: PositiveInt = 20
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.1
 
 
 def cause_of(failure: pb.Failure | FailedAttempt) -> Cause:

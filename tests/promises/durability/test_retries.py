@@ -11,7 +11,7 @@ from tests.support.promises import check_session
 from turnwire import TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Usage
-from turnwire_server.scheduling.settings import Retries
+from turnwire_server.scheduling.retries import Retries
 
 EXACT = "[retries]\njitter = 0\n"
 CUT = Reply("half a", fault="cut")
