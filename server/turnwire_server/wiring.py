@@ -40,7 +40,6 @@ from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
-from turnwire_server.scheduling.temporal.loading import temporal_scheduler
 from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
 from turnwire_server.store.hold import Hold
@@ -56,6 +55,7 @@ from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import Source
 from turnwire_server.util.clock import Clock
+from turnwire_server.util.errors import ConfigError
 from turnwire_server.util.tasks import Tasks
 from turnwire_server.webhooks.sending import Webhooks
 from turnwire_server.workflows.files import Workflow
@@ -139,11 +139,7 @@ async def wire(
     live = LiveConfig(config, authenticator, certificates, models, planner)
     admission = Admission(journals, planner, services)
     triggers = Triggers(admission, journals, planner, workflows)
-    scheduler = (
-        temporal_scheduler(config.temporal, journals, attempts, triggers)
-        if config.temporal
-        else LocalScheduler(journals, attempts, own_runs_only=embedded)
-    )
+    scheduler = _scheduler(config, journals, attempts, triggers, embedded)
     journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
     webhooks = Webhooks(config.webhooks, journals)
     cleanup.push_async_callback(webhooks.close)
@@ -174,6 +170,19 @@ async def wire(
         health=Health(database, scheduler.check),
         background=background,
     )
+
+
+def _scheduler(config: Config, journals: Journals, attempts: Attempts, triggers: Triggers, embedded: bool) -> Scheduler:
+    """Temporal's is imported only when the config asks for it, since its library is an optional extra."""
+    if not config.temporal:
+        return LocalScheduler(journals, attempts, own_runs_only=embedded)
+    if journals.database.dialect != "postgresql":
+        raise ConfigError("[temporal] is for replicas, which share PostgreSQL; set db to a postgresql:// URL")
+    try:
+        from turnwire_server.scheduling.temporal.scheduler import TemporalScheduler
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"[temporal] needs {error.name}; install Turnwire with its extra, `fleet`") from None
+    return TemporalScheduler(config.temporal, journals, attempts, triggers)
 
 
 def _workers(journals: Journals) -> Workers:
