@@ -17,6 +17,13 @@ def page_size(asked: int) -> int:
     return min(asked or 100, 1000)
 
 
+def number_in(text: str, otherwise: Exception) -> int:
+    """The whole number that a part of a token or of an id holds."""
+    if not (text.isascii() and text.isdigit() and len(text) < 18):
+        raise otherwise
+    return int(text)
+
+
 async def page(
     database: Database, table: str, columns: Sequence[str], where: Mapping[str, object], size: int, token: str
 ) -> tuple[Sequence[Row], str]:

@@ -5,7 +5,7 @@ from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
 from turnwire_server.store.databases.base import Database, for_ids
 from turnwire_server.store.log import Log, SessionRef
-from turnwire_server.store.paging import MAX_PAGE_BYTES, page, page_size
+from turnwire_server.store.paging import MAX_PAGE_BYTES, number_in, page, page_size
 from turnwire_server.util.errors import invalid, not_found
 
 DELETED = -1
@@ -66,7 +66,7 @@ async def list_messages(
     log: Log, key: SessionRef, request: pb.ListMessagesRequest, after: int
 ) -> pb.ListMessagesResponse:
     if request.page_token:
-        after = _number(request.page_token, invalid("page_token", "it did not come from an earlier page"))
+        after = number_in(request.page_token, invalid("page_token", "it did not come from an earlier page"))
     messages = MessagePage(request.page_size)
     async for record in log.records(key, after):
         event = record.event
@@ -80,7 +80,7 @@ async def list_messages(
 async def get_blob(log: Log, key: SessionRef, blob_id: str) -> bytes:
     """The content that a blob stands for. Its id is the event's sequence, a dot and the block's index."""
     missing = not_found("blob", blob_id, "blob_id")
-    index = _number(blob_id.partition(".")[2], missing)
+    index = number_in(blob_id.partition(".")[2], missing)
     if data := blob_data(await event_of_blob(log, key, blob_id), index):
         return data
     raise missing
@@ -88,14 +88,8 @@ async def get_blob(log: Log, key: SessionRef, blob_id: str) -> bytes:
 
 async def event_of_blob(log: Log, key: SessionRef, blob_id: str) -> pb.Event:
     missing = not_found("blob", blob_id, "blob_id")
-    sequence = _number(blob_id.partition(".")[0], missing)
+    sequence = number_in(blob_id.partition(".")[0], missing)
     for record in await log.read(key, sequence - 1):
         if record.event.sequence == sequence:
             return record.event
     raise missing
-
-
-def _number(text: str, otherwise: Exception) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 18):
-        raise otherwise
-    return int(text)

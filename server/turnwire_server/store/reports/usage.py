@@ -17,7 +17,7 @@ from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database, Row, placeholders
-from turnwire_server.store.paging import page_size
+from turnwire_server.store.paging import number_in, page_size
 from turnwire_server.util.errors import invalid
 
 STRIPES = 16
@@ -151,7 +151,7 @@ async def report(database: Database, tenant: str, request: pb.GetUsageRequest) -
     if (column := _KEY_COLUMNS.get(request.group_by)) is None:
         raise invalid("group_by", f"{request.group_by} is not a known value")
     size = page_size(request.page_size)
-    offset = _offset(request.page_token)
+    offset = number_in(request.page_token or "0", invalid("page_token", "it did not come from an earlier page"))
     first = _day(request.first_day, "first_day", date.min)
     last = _day(request.last_day, "last_day", date.max)
     if first > last:
@@ -210,9 +210,3 @@ def _day(text: str, field: str, default: date) -> int:
         return ((date.fromisoformat(text) if text else default) - _EPOCH).days
     except ValueError:
         raise invalid(field, "write a day as YYYY-MM-DD") from None
-
-
-def _offset(token: str) -> int:
-    if token and not (token.isascii() and token.isdigit() and len(token) < 10):
-        raise invalid("page_token", "it did not come from an earlier page")
-    return int(token or 0)
