@@ -19,11 +19,14 @@ from turnwire_server.runs.memory_review import LiveReviews
 from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.util.clock import Clock
-from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.errors import ConfigError, StoreUnavailable
+from turnwire_server.util.tasks import every
 from turnwire_server.wiring import Parts, wire
 
 if TYPE_CHECKING:
     from turnwire_server.api.http.listener import HttpListener
+
+HOLD_POLL_SECONDS = 1
 
 
 class Server:
@@ -110,7 +113,7 @@ class Server:
         await parts.scheduler.start()
         background.spawn(journals.follow_other_servers())
         background.spawn(journals.activity.run())
-        background.spawn(parts.hold.watch())
+        background.spawn(every(HOLD_POLL_SECONDS, parts.hold.refresh, StoreUnavailable))
         if not self._embedded:
             parts.webhooks.start()
             background.spawn(parts.health.watch())

@@ -3,24 +3,19 @@
 A restored store does not know what happened after its backup, so its runs could repeat a payment.
 """
 
-import asyncio
 import logging
 import math
-from contextlib import suppress
-from typing import NoReturn
 
 from turnwire_server.store.databases.base import Connection, Database
-from turnwire_server.util.errors import StoreUnavailable
 from turnwire_server.util.log_fields import log_fields
 
 # It may exist before the migration that adds it, in a backup of format 1. It has at most one row.
 CREATE_TABLE = "CREATE TABLE IF NOT EXISTS dispatch_hold (reason TEXT NOT NULL, released_at DOUBLE PRECISION)"
-POLL_SECONDS = 1
 logger = logging.getLogger(__name__)
 
 
 class Hold:
-    """One server's view of the hold, at most a second old."""
+    """One server's view of the hold, as it was at the last refresh."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -34,12 +29,6 @@ class Hold:
         elif self.is_engaged and not why:
             logger.info("the hold is released, and runs go on", extra=log_fields("hold_released"))
         self.is_engaged = bool(why)
-
-    async def watch(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            with suppress(StoreUnavailable):
-                await self.refresh()
 
 
 async def reason(database: Database) -> str:

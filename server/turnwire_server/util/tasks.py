@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 from turnwire_server.util.errors import Refused
 
@@ -40,3 +41,11 @@ class Tasks:
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, Refused):
             logger.error("a background task failed", exc_info=error)
+
+
+async def every(seconds: float, chore: Callable[[], Awaitable[None]], *outages: type[Exception]) -> NoReturn:
+    """Does a chore for ever. It passes over `outages`, which the health check reports."""
+    while True:
+        with suppress(*outages):
+            await chore()
+        await asyncio.sleep(seconds)

@@ -3,10 +3,9 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import timedelta
-from typing import NoReturn
 
 from cachetools import TTLCache
 from grpc import StatusCode
@@ -28,7 +27,7 @@ from turnwire_server.store import runs
 from turnwire_server.store.runs import RunKey
 from turnwire_server.util.errors import Refused, StoreUnavailable
 from turnwire_server.util.fairness import FairSemaphore, Waiter
-from turnwire_server.util.tasks import Tasks
+from turnwire_server.util.tasks import Tasks, every
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
 """How long a dead replica can hold up a workflow."""
@@ -72,8 +71,8 @@ class TemporalScheduler:
 
     async def start(self) -> None:
         self._working = asyncio.create_task(self._work())
-        self._tasks.spawn(self._every(min(1, self._lease / 4), self._renew))
-        self._tasks.spawn(self._every(SWEEP_SECONDS, self._sweep))
+        self._tasks.spawn(every(min(1, self._lease / 4), self._renew, Refused, RPCError))
+        self._tasks.spawn(every(SWEEP_SECONDS, self._sweep, Refused, RPCError))
         await self._tried.wait()
 
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
@@ -193,13 +192,6 @@ class TemporalScheduler:
                 await self._connected().get_workflow_handle(key.run_id).signal("wake", rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             raise _unavailable(error) from None
-
-    async def _every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> NoReturn:
-        while True:
-            # The health check is what reports an outage.
-            with suppress(Refused, RPCError):
-                await chore()
-            await asyncio.sleep(seconds)
 
     async def _renew(self) -> None:
         if held := self._unsent | self._activities.offered.keys():
