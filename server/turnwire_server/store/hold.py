@@ -57,4 +57,4 @@ async def engage(database: Database, why: str) -> None:
 async def release(database: Database, now: float) -> bool:
     """False if the hold was not engaged."""
     sql = "UPDATE dispatch_hold SET released_at = $1 WHERE released_at IS NULL RETURNING 1"
-    return bool(await database.transact(lambda connection: connection.execute(sql, now)))
+    return bool(await database.execute(sql, now))

@@ -44,7 +44,7 @@ class Memories:
 
     async def remove(self, tenant: str, user_key: str, key: str) -> None:
         sql = f"DELETE FROM memory_entries WHERE {_SCOPE} AND name = $3"
-        await self._database.transact(lambda connection: connection.execute(sql, tenant, user_key, tidy_key(key)))
+        await self._database.execute(sql, tenant, user_key, tidy_key(key))
 
     async def propose(self, tenant: str, user_key: str, session_id: str, text: str) -> None:
         """Count this session's vote for a preference. Case, spacing and a closing full stop make no difference."""

@@ -106,18 +106,18 @@ async def crashes_in_isolation(database: Database, run_id: str) -> int:
 
 async def begin_isolation(database: Database, run_id: str) -> None:
     sql = "UPDATE runs SET crashes_in_isolation = crashes_in_isolation + 1 WHERE run_id = $1"
-    await database.transact(lambda connection: connection.execute(sql, run_id))
+    await database.execute(sql, run_id)
 
 
 async def clear_isolations(database: Database, run_id: str) -> None:
     sql = "UPDATE runs SET crashes_in_isolation = 0 WHERE run_id = $1"
-    await database.transact(lambda connection: connection.execute(sql, run_id))
+    await database.execute(sql, run_id)
 
 
 async def set_owning_stream(database: Database, run_id: str, stream_id: str) -> None:
     """Note the one stream whose loss aborts the run."""
     sql = "UPDATE runs SET owning_stream_id = $2 WHERE run_id = $1"
-    await database.transact(lambda connection: connection.execute(sql, run_id, stream_id))
+    await database.execute(sql, run_id, stream_id)
 
 
 async def is_owning_stream(database: Database, run_id: str, stream_id: str) -> bool:

@@ -19,7 +19,7 @@ async def register(database: Database, webhook_id: str, position: int) -> None:
         "INSERT INTO webhooks (webhook_id, position, failures, last_error, leased_by, lease_end) "
         "VALUES ($1, $2, 0, '', '', 0) ON CONFLICT DO NOTHING"
     )
-    await database.transact(lambda connection: connection.execute(sql, webhook_id, position))
+    await database.execute(sql, webhook_id, position)
 
 
 async def progress(database: Database, webhook_id: str) -> Progress:
@@ -34,7 +34,7 @@ async def save(database: Database, webhook_id: str, server_id: str, reached: Pro
         "UPDATE webhooks SET position = $3, failures = $4, last_error = $5 "
         "WHERE webhook_id = $1 AND leased_by = $2 RETURNING 1"
     )
-    return bool(await database.transact(lambda connection: connection.execute(sql, webhook_id, server_id, *reached)))
+    return bool(await database.execute(sql, webhook_id, server_id, *reached))
 
 
 async def lease(database: Database, webhook_id: str, server_id: str, now: float, lease_end: float) -> bool:
@@ -43,11 +43,10 @@ async def lease(database: Database, webhook_id: str, server_id: str, now: float,
         "UPDATE webhooks SET leased_by = $2, lease_end = $4 "
         "WHERE webhook_id = $1 AND (leased_by = $2 OR lease_end <= $3) RETURNING 1"
     )
-    values = (webhook_id, server_id, now, lease_end)
-    return bool(await database.transact(lambda connection: connection.execute(sql, *values)))
+    return bool(await database.execute(sql, webhook_id, server_id, now, lease_end))
 
 
 async def release(database: Database, server_id: str) -> None:
     """Give up a server's leases, so that the next server need not wait for them to end."""
     sql = "UPDATE webhooks SET leased_by = '', lease_end = 0 WHERE leased_by = $1"
-    await database.transact(lambda connection: connection.execute(sql, server_id))
+    await database.execute(sql, server_id)

@@ -55,9 +55,9 @@ class Database(Protocol):
     dialect: Literal["sqlite", "postgresql"]
     writes_at_once: int
     """How many transactions keep it busy. More would only queue in the order of arrival, and delay queries."""
-    failed_writes: int
+    failed_writes: int = 0
     """How many transactions the database has failed since it was opened."""
-    bus: Bus | None
+    bus: Bus | None = None
     """To the other replicas, if this kind of database can carry one."""
 
     async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
@@ -69,6 +69,10 @@ class Database(Protocol):
 
     async def query(self, sql: str, *values: object) -> Sequence[Row]:
         """Read what has been committed."""
+
+    async def execute(self, sql: str, *values: object) -> Sequence[Row]:
+        """Run one statement as a transaction of its own, and return its rows."""
+        return await self.transact(lambda connection: connection.execute(sql, *values))
 
     async def reclaim_space(self) -> None:
         """Give the space of deleted rows back, as far as that can be done without holding up other work."""

@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import asyncpg
 
 from turnwire_server.store.databases import postgres_url
-from turnwire_server.store.databases.base import Connection, Result, Row
+from turnwire_server.store.databases.base import Connection, Database, Result, Row
 from turnwire_server.store.databases.bus import Bus
 from turnwire_server.store.databases.postgres_url import PostgresUrl
 from turnwire_server.store.note_pb2 import Grown, Note, Notes
@@ -93,18 +93,16 @@ class _Transaction:
         self.grown.append(Grown(session_id=session_id, sequence=sequence))
 
 
-class PostgresDatabase:
+class PostgresDatabase(Database):
     """A `Database` on PostgreSQL, which replicas share."""
 
-    dialect: Literal["sqlite", "postgresql"] = "postgresql"
+    dialect = "postgresql"
     writes_at_once = POOL_SIZE - 2
-    failed_writes = 0
 
     def __init__(self, url: PostgresUrl, pool: "asyncpg.Pool[Any]") -> None:
         self._url = url
         self._pool = pool
-        self._bus = Bus()
-        self.bus: Bus | None = self._bus
+        self.bus: Bus = Bus()
         self._own_pid = 0
         self._pieces: list[str] = []
         self._unread: deque[Note] = deque(maxlen=MAX_UNREAD_NOTES)
@@ -155,7 +153,7 @@ class PostgresDatabase:
                     raise
             await connection.execute("COMMIT")
         for grown in transaction.grown:
-            self._bus.send(Note(grown=grown))
+            self.bus.send(Note(grown=grown))
         return result
 
     async def query(self, sql: str, *values: object) -> Sequence[Row]:
@@ -193,7 +191,7 @@ class PostgresDatabase:
                 note = self._unread.popleft()
                 if note.HasField("grown"):
                     yield note.grown.session_id, note.grown.sequence
-                elif handle := self._bus.handlers.get(note.WhichOneof("kind") or ""):
+                elif handle := self.bus.handlers.get(note.WhichOneof("kind") or ""):
                     handle(note)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(poll_at):
@@ -237,11 +235,11 @@ class PostgresDatabase:
             text = ""
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
-                    text = b64encode(await self._bus.take_unsent()).decode()
+                    text = b64encode(await self.bus.take_unsent()).decode()
             pieces = [text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)]
             numbered = [f"{len(pieces) - number} {piece}" for number, piece in enumerate(pieces, 1)]
             await connection.execute("SELECT pg_notify($1, piece) FROM unnest($2::text[]) piece", CHANNEL, numbered)
-            self._bus.batches_carried += 1
+            self.bus.batches_carried += 1
 
     def _hear(self, connection: Any, sender: int, channel: str, payload: object) -> None:
         """Joins the pieces of another replica's batch, and queues its notes."""

@@ -12,11 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from turnwire_server.store.databases import sqlite_space
-from turnwire_server.store.databases.base import Connection, Result, Row
-from turnwire_server.store.databases.bus import Bus
+from turnwire_server.store.databases.base import Connection, Database, Result, Row
 from turnwire_server.util.errors import ConfigError, StoreUnavailable, conflict
 
 LOCK_WAIT_SECONDS = 10
@@ -71,13 +70,11 @@ class _Job(NamedTuple):
             self.done.set_exception(error)
 
 
-class SqliteDatabase:
+class SqliteDatabase(Database):
     """A `Database` in one SQLite file, which several processes may share."""
 
-    dialect: Literal["sqlite", "postgresql"] = "sqlite"
-    bus: Bus | None = None
+    dialect = "sqlite"
     writes_at_once = MAX_GROUP // 2
-    failed_writes = 0
 
     def __init__(self, path: Path) -> None:
         self._path = path
