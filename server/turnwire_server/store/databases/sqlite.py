@@ -8,6 +8,7 @@ import asyncio
 import sqlite3
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -101,6 +102,7 @@ class SqliteDatabase(Database):
         self._threaded = _Writer(self._connection, self._sync_thread)
         self._read_threads = ThreadPoolExecutor(4, "sqlite-read")
         self._readers: dict[int, sqlite3.Connection] = {}
+        self._checkpoints: list[futures.Future[Sequence[Row]]] = []
         self._jobs: list[_Job] = []
         self._turn_to_write = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
@@ -170,6 +172,7 @@ class SqliteDatabase(Database):
         """Runs work that cannot be in a transaction, on a connection of its own, while the writer waits."""
 
         def run() -> Result:
+            futures.wait(self._checkpoints)  # One that is running would make the work's own checkpoint give up.
             with closing(sqlite3.connect(self._path, lock_seconds, isolation_level=None)) as connection:
                 connection.execute("PRAGMA secure_delete=ON")
                 return upkeep(connection)
@@ -251,7 +254,8 @@ class SqliteDatabase(Database):
             self._connection.commit()
         finally:
             _run(self._connection, f"PRAGMA wal_autocheckpoint = {pages}")
-        self._read_threads.submit(self._read, "PRAGMA wal_checkpoint(PASSIVE)", ())
+        running = [each for each in self._checkpoints if not each.done()]
+        self._checkpoints = [*running, self._read_threads.submit(self._read, "PRAGMA wal_checkpoint(PASSIVE)", ())]
 
     async def _begin(self) -> None:
         """Take the write lock without blocking the loop while another process holds it."""
