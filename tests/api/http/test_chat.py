@@ -205,6 +205,23 @@ async def test_a_chat_sees_what_came_by_another_way_and_starts_anew_once_deleted
     assert [each.text for each in model.requests[-1].messages] == ["anew"]
 
 
+@pytest.mark.parametrize("edited", [True, False])
+async def test_a_message_of_a_deleted_chat_starts_a_new_one_once(web, model, edited):
+    service, model.script = await web(AGENT), lambda request: f"Reply {len(model.requests)}"
+    http, client = service.http, service.client
+    replies = [said(await http.post(CHAT, json=chat(user("one"))))]
+    for _ in range(2):
+        if edited:
+            await http.post(CHAT, json=chat(user("one, edited")))
+        await client.delete_session((await client.get_session(session_key="shop/1")).session_id)
+        asked_before = len(model.requests)
+        first, copy = map(said, await asyncio.gather(*(http.post(CHAT, json=chat(user("one"))) for _ in range(2))))
+        assert (first == copy, first in replies, len(model.requests)) == (True, False, asked_before + 1)
+        replies.append(first)
+        history = (await http.get(f"{CHAT}/shop%2F1/messages")).json()
+        assert [message["parts"][-1]["text"] for message in history] == ["one", first]
+
+
 async def test_a_new_message_interrupts_a_reply_and_an_idle_stream_has_a_heartbeat(web, model):
     http, model.script = (await web("[timeouts]\nheartbeat = 0.05\n" + AGENT)).http, [Reply("Half", hold=Gate()), "B"]
     async with http.stream("POST", CHAT, json=chat(user("one"))) as first:

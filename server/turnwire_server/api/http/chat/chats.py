@@ -92,13 +92,8 @@ class Chat:
         start = pb.Start(session_key=self._key, user_key=self._user_key, message_id=request.message_id)
         start.input.extend(request.input)
         start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
-        if request.message_id:
-            # Two copies of one request may both get this far. After a rewind, the same message is a new request.
-            same = session.forked_from_session_id.encode() + start.SerializeToString(deterministic=True)
-            start.request_id = f"chat/{sha256(same).hexdigest()}"
         is_aside = not cut and self._waits_for_others(await self._pending(outline))
-        start.on_busy = pb.ON_BUSY_ASIDE if is_aside else pb.ON_BUSY_INTERRUPT
-        ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
+        ack = await self._start_once(session, start, pb.ON_BUSY_ASIDE if is_aside else pb.ON_BUSY_INTERRUPT)
         self._session_id = ack.session_id
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
 
@@ -127,6 +122,20 @@ class Chat:
         await body.write(writer.take())
         await read_stream(self._api, self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
         return reply.ended
+
+    async def _start_once(self, session: pb.Session, start: pb.Start, on_busy: pb.OnBusy.ValueType) -> pb.Ack:
+        """Two copies of one request may both get this far. After a rewind, the same message is a new request."""
+        same = sha256(session.forked_from_session_id.encode() + start.SerializeToString(deterministic=True))
+        start.on_busy = on_busy
+        while True:
+            start.request_id = f"chat/{same.hexdigest()}" if start.message_id else ""
+            ack: pb.Ack = (await self._api.call(self._caller, pb.SendRequest(start=start))).ack
+            if not start.request_id or ack.session_id == session.session_id:
+                return ack
+            if ack.session_id == (await self._find()).session_id:
+                return ack
+            # The id was used in a session that is no longer this chat. Both copies come to the same next id.
+            same.update(ack.session_id.encode())
 
     async def _find(self) -> pb.Session:
         request = pb.GetSessionRequest(session_key=self._key, user_key=self._user_key)
