@@ -13,6 +13,7 @@ from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire.v1.agent_service_pb2_grpc import AgentServiceStub
 from turnwire_server.store import runs
+from turnwire_server.store.log import Log
 
 
 class Stream:
@@ -229,3 +230,20 @@ async def test_a_fault_in_a_handler_always_gives_a_status_or_an_ack(client, mode
     assert kind(stream.events[-1]) == "run_ended"
     assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [fault] * 4
     caplog.clear()
+
+
+async def test_an_ask_that_joins_a_run_learns_its_waits_without_rereading_it(client, model, monkeypatch):
+    model.script = [Call("locate"), "done"]
+    waiting = await client.ask("go", deferred_tools=[pb.ToolDefinition(name="locate", tier=pb.TIER_READ_ONLY)])
+    earlier = (await client.get_session(waiting.session_id)).last_sequence
+    read, cursors = Log.read, []
+
+    async def recording(log, key, after, *arguments):
+        cursors.append(after)
+        return await read(log, key, after, *arguments)
+
+    monkeypatch.setattr(Log, "read", recording)
+    joined = await client.ask("and hurry", session_id=waiting.session_id, on_busy="steer")
+    assert (joined.run_id, len(joined.pending_calls)) == (waiting.run_id, 1)
+    assert joined.pending_calls == waiting.pending_calls
+    assert [cursor for cursor in cursors if cursor < earlier] == []

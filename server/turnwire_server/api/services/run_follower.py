@@ -12,6 +12,8 @@ from turnwire_server.live.feeds import EventBatch, Feed
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.pending import KINDS, Pending
+from turnwire_server.session.run_states import SUSPENDED
+from turnwire_server.session.state import SessionState
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
@@ -57,10 +59,21 @@ class RunOutcome:
     messages: MessagePage = field(default_factory=MessagePage)
     latest: pb.Event = field(default_factory=pb.Event)
     """The last tool result or compaction."""
+    waits_known_through: int = 0
+
+    def take_waits(self, state: SessionState, run_id: str) -> None:
+        """Learn from the state what the events up to its sequence would say of the run's waits."""
+        self.waits_known_through = state.sequence
+        if run := state.find_run(run_id):
+            if run.info.state in SUSPENDED:
+                self.pending.add(pb.Event(run_id=run_id, run_suspended=pb.RunSuspended()))
+            for wait in run.pending_waits():
+                self.pending.add(pb.Event(run_id=run_id, **{wait.kind: wait.request}))
 
     def add(self, event: pb.Event) -> None:
         self.messages.add(event)
-        self.pending.add(event)
+        if event.sequence > self.waits_known_through:
+            self.pending.add(event)
         match event.WhichOneof("kind"):
             case "run_ended":
                 self.ended = event.run_ended
@@ -133,25 +146,16 @@ class RunFollower:
 
     async def wait(self, return_on_wait: bool = False) -> RunOutcome:
         """Until the run ends, or waits for something that its caller is to settle."""
-        outcome = RunOutcome(pending=await self._earlier_waits())
+        outcome = RunOutcome()
+        if self.ack.input_id:  # Input that joins a live run is not sent the events that came before it.
+            outcome.take_waits((await self._journals.open(self.feed.key)).state, self.ack.run_id)
         while not self.done:
             for event in await self.next():
                 outcome.add(event)
             returns = outcome.pending.suspended if return_on_wait else outcome.pending.needs_caller
-            if returns and self.feed.cursor >= self._newest:
+            if returns and self.feed.cursor >= max(self._newest, outcome.waits_known_through):
                 break
         return outcome
-
-    async def _earlier_waits(self) -> Pending:
-        """Input that joins a live run is not sent the events that came before it."""
-        pending = Pending()
-        if self.ack.input_id:
-            run = await runs.get(self._journals.database, self._tenant, self.ack.run_id)
-            async for record in self._journals.log.records(self.feed.key, run.after_sequence):
-                if record.event.sequence > self.ack.after_sequence:
-                    break
-                pending.add(record.event)
-        return pending
 
     def _listen(self, session_id: str) -> None:
         key = SessionRef(self._tenant, session_id)
