@@ -1,31 +1,21 @@
 """The one entry to every RPC's handler, so that gRPC and HTTP grant and refuse the same things."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from turnwire import v1 as pb
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.end_user_view import EndUserView
-from turnwire_server.api.heartbeat import Heartbeat
+from turnwire_server.api.stream import Context, StopReading, Stream, TakeFrame
 from turnwire_server.live.journal import Journals
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import end_users
 from turnwire_server.policy.caller import Caller, Scope
-from turnwire_server.store.log import SessionRef
 from turnwire_server.util.errors import forbidden
-
-
-class ResponseStream(Protocol):
-    """Where a streaming handler writes. The names are those of gRPC's context, which is one."""
-
-    async def send_initial_metadata(self, initial_metadata: tuple[()], /) -> None:
-        """Tell the client that its request is accepted."""
-
-    async def write(self, message: Any, /) -> None: ...
 
 
 class Rpc(NamedTuple):
@@ -68,34 +58,31 @@ class Api:
         if caller.user_key is not None and rpc.request_type.DESCRIPTOR.name not in end_users.OPEN_FIELDS:
             raise forbidden(f"an end user's token cannot use {rpc.descriptor.name}")
 
-    async def call(self, caller: Caller, request: Message, stream: ResponseStream | None = None) -> Any:
-        """Make the RPC that takes this type of request. Returns its response, unless it writes them to `stream`."""
+    async def call(self, caller: Caller, request: Message) -> Any:
+        """Make the unary RPC that takes this type of request, and return its response."""
         rpc = self._by_request_type[type(request)]
+        view = self._view(caller)
+        response = await self._handle(caller, rpc, view, request)
+        if view:
+            await view.filter(response)
+        return response
+
+    async def stream(self, caller: Caller, request: Message, take: TakeFrame, context: Context | None = None) -> None:
+        """Give each frame of a streaming RPC to `take`, until the stream ends or `take` returns True."""
+        rpc = self._by_request_type[type(request)]
+        view = self._view(caller)
+        with suppress(StopReading):
+            async with Stream(take, context, view, rpc.descriptor, self._heartbeat_seconds) as stream:
+                await self._handle(caller, rpc, view, request, stream)
+
+    async def _handle(
+        self, caller: Caller, rpc: Rpc, view: EndUserView | None, request: Message, *stream: Stream
+    ) -> Any:
         self.authorize(caller, rpc)
-        if stream is None:
-            async with self._until_revoked(caller):
-                return await self._handle(caller, rpc, request, None)
-        async with Heartbeat(stream, rpc.descriptor, self._heartbeat_seconds) as heartbeat, self._until_revoked(caller):
-            return await self._handle(caller, rpc, request, heartbeat)
+        async with self._until_revoked(caller):
+            if view:
+                await view.confine(request)
+            return await rpc.handler(caller, request, *stream)
 
-    async def _handle(self, caller: Caller, rpc: Rpc, request: Message, stream: ResponseStream | None) -> Any:
-        view = None
-        if caller.user_key is not None:
-            session_id = await end_users.confine(self._journals.database, caller, request)
-            view = self._view(caller, session_id, stream)
-            if isinstance(request, pb.GetBlobRequest):
-                await view.check_blob(request)
-        if stream is not None:
-            return await rpc.handler(caller, request, view or stream)
-        response = await rpc.handler(caller, request)
-        return await view.filtered(response) if view else response
-
-    async def call_bidirectional(self, caller: Caller, rpc: Rpc, context: ResponseStream) -> None:
-        """Serve an RPC whose handler reads its own requests from gRPC's context, and so must confine them itself."""
-        self.authorize(caller, rpc)
-        async with Heartbeat(context, rpc.descriptor, self._heartbeat_seconds) as stream, self._until_revoked(caller):
-            await rpc.handler(caller, stream if caller.user_key is None else self._view(caller, "", stream))
-
-    def _view(self, caller: Caller, session_id: str, stream: ResponseStream | None) -> EndUserView:
-        key = SessionRef(caller.tenant, session_id)
-        return EndUserView(self._journals.log, self._planner.policies, key, stream)
+    def _view(self, caller: Caller) -> EndUserView | None:
+        return None if caller.user_key is None else EndUserView(self._journals.log, self._planner.policies, caller)

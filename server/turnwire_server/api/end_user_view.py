@@ -6,6 +6,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from turnwire import v1 as pb
+from turnwire_server.policy import end_users
+from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.settings import Policies
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log, SessionRef
@@ -13,25 +15,25 @@ from turnwire_server.util.errors import Refused, not_found
 
 
 class EndUserView:
-    """Filters the responses of one RPC. It also stands in for the stream that they are written to."""
+    """Confines the request of one RPC, and filters its responses."""
 
-    def __init__(self, log: Log, policies: Policies, key: SessionRef, stream: Any = None) -> None:
-        """The key's session id is empty if the request named no session."""
+    def __init__(self, log: Log, policies: Policies, caller: Caller) -> None:
         self._log = log
         self._open_agents = {name for name, agent in policies.agents.items() if agent.show_internals_to_end_users}
-        self._key = key
-        self._stream = stream
+        self._caller = caller
+        self._key = SessionRef(caller.tenant, "")
 
-    async def read(self) -> Any:
-        return await self._stream.read()
+    async def confine(self, request: Message) -> None:
+        session_id = await end_users.confine(self._log.database, self._caller, request)
+        if not isinstance(request, pb.RunRequest):  # Its first ack names its session.
+            self._key = self._key._replace(session_id=session_id)
+        if isinstance(request, pb.GetBlobRequest):
+            # A blob's id can be guessed, and may point into a note.
+            event = await sessions.event_of_blob(self._log, self._key, request.blob_id)
+            if _is_note(event.message_added) and not await self._shows_internals():
+                raise not_found("blob", request.blob_id, "blob_id")
 
-    async def send_initial_metadata(self, initial_metadata: tuple[()]) -> None:
-        await self._stream.send_initial_metadata(initial_metadata)
-
-    async def write(self, response: Message) -> None:
-        await self._stream.write(await self.filtered(response))
-
-    async def filtered(self, response: Message) -> Message:
+    async def filter(self, response: Message) -> None:
         """Changes the response in place."""
         if isinstance(response, pb.AskResponse):
             self._key = self._key._replace(session_id=response.session_id)
@@ -44,13 +46,6 @@ class EndUserView:
                     _drop_notes(holder)
                 else:
                     holder.ClearField(field)
-        return response
-
-    async def check_blob(self, request: pb.GetBlobRequest) -> None:
-        """A blob's id can be guessed, and may point into a note."""
-        event = await sessions.event_of_blob(self._log, self._key, request.blob_id)
-        if event.message_added.role == pb.ROLE_NOTE and not await self._shows_internals():
-            raise not_found("blob", request.blob_id, "blob_id")
 
     async def _shows_internals(self) -> bool:
         """Only if every agent that has run in the session, or in one that it was copied from, allows it."""

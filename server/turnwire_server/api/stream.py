@@ -1,6 +1,7 @@
-"""Empty frames on idle streams. Proxies end a stream that carries no data, whatever its HTTP/2 pings."""
+"""The stream that a streaming RPC's handler is given, over gRPC or inside the server."""
 
 import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -8,19 +9,38 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
+from turnwire_server.api.end_user_view import EndUserView
+
 FIRST_BEAT_SECONDS = 1.0
+Context = grpc.aio.ServicerContext[Any, Any]
+TakeFrame = Callable[[Any], Awaitable[bool | None]]
+"""Is given each frame, and returns True if it wants no more."""
 
 
-class Heartbeat:
-    """A handler's stream, which also gets an empty response after each `seconds` of silence.
+class StopReading(Exception):
+    """Ends the RPC's handler from inside its write."""
 
+
+class Stream:
+    """Gives a handler's frames to `take`, through an end user's `view`, and an empty one after `seconds` of silence.
+
+    Proxies end a stream that carries no data, whatever its HTTP/2 pings.
     The heartbeat begins with the handler's first frame, so that a stream's ack always comes first. A stream that
     only the server writes to has no ack: there it begins once the request is accepted, and its first beat comes
     early. Otherwise a client whose idle streams a proxy keeps cutting would never hear from the server, and give up.
     """
 
-    def __init__(self, stream: Any, method: MethodDescriptor, seconds: float) -> None:
-        self._stream = stream
+    def __init__(
+        self,
+        take: TakeFrame,
+        context: Context | None,
+        view: EndUserView | None,
+        method: MethodDescriptor,
+        seconds: float,
+    ) -> None:
+        self._take = take
+        self._context = context
+        self._view = view
         self._method = method
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
@@ -40,17 +60,25 @@ class Heartbeat:
         finally:
             self._task.cancel()
 
-    async def read(self) -> Any:
-        return await self._stream.read()
+    async def requests(self) -> AsyncIterator[bytes]:
+        """Those after the first, until the client stops sending or goes away."""
+        with suppress(grpc.aio.BaseError):
+            while self._context and isinstance(frame := await self._context.read(), bytes):
+                yield frame
 
-    async def send_initial_metadata(self, initial_metadata: tuple[()], /) -> None:
-        await self._stream.send_initial_metadata(initial_metadata)
+    async def accept(self) -> None:
+        """Tell the client that its request is accepted. An HTTP route sends its own headers."""
+        if self._context:
+            await self._context.send_initial_metadata(())
         if not self._method.client_streaming:
             self._restart_timer(min(self._seconds, FIRST_BEAT_SECONDS))
 
-    async def write(self, message: Any, /) -> None:
+    async def write(self, message: Any) -> None:
+        if self._view:
+            await self._view.filter(message)
         async with self._writing:
-            await self._stream.write(message)
+            if await self._take(message):
+                raise StopReading
             self._restart_timer(self._seconds)
 
     def _restart_timer(self, seconds: float) -> None:
@@ -64,5 +92,5 @@ class Heartbeat:
                 await asyncio.sleep(self._due_at - self._loop.time())
                 async with self._writing:
                     if self._due_at <= self._loop.time():
-                        await self._stream.write(GetMessageClass(self._method.output_type)())
+                        await self._take(GetMessageClass(self._method.output_type)())
                         self._restart_timer(self._seconds)

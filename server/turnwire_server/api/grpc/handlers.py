@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 import grpc
-from google.protobuf import any_pb2, message_factory
+from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
 from turnwire_server.api.api import Api, Rpc
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.refusals import FAULTS, as_refused, error_info, refusal_of
+from turnwire_server.api.stream import Context
 from turnwire_server.policy.caller import Scope
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, invalid
 
-Context = grpc.aio.ServicerContext[Any, Any]
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 Request = TypeVar("Request", bound=Message)
 FIRST_FRAME_SECONDS = 120
@@ -31,7 +31,7 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
 def needs(*any_of: Scope) -> Callable[[Method], Method]:
     """Marks an RPC's handler with the scopes of which its caller must have one.
 
-    A handler takes the caller, then the request unless it reads a stream, then the context if it writes one.
+    A handler takes the caller, then the request, or the first of them, and then a `Stream` if it writes one.
     """
 
     def mark(method: Method) -> Method:
@@ -41,7 +41,7 @@ def needs(*any_of: Scope) -> Callable[[Method], Method]:
     return mark
 
 
-async def first_frame(context: Context, kind: type[Request]) -> Request:
+async def _first_frame(context: Context, kind: type[Request]) -> Request:
     """Reads a stream's first request. It is empty if the client has sent none."""
     try:
         async with asyncio.timeout(FIRST_FRAME_SECONDS):
@@ -74,27 +74,28 @@ def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> li
 
 
 def _grpc_handler(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
-    reads = rpc.descriptor.client_streaming
-    writes = rpc.descriptor.server_streaming
-
-    async def handle(request: bytes, context: Context) -> Any:
+    async def handle(data: bytes, context: Context) -> Any:
         try:
             header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
             caller = await authenticator.caller(
                 cast(str | None, header), context.peer_identities() or (), context.peer()
             )
-            if reads:
-                return await api.call_bidirectional(caller, rpc, context)
             api.authorize(caller, rpc)
-            return await api.call(caller, await parse(rpc.request_type, request), context if writes else None)
+            if rpc.descriptor.client_streaming:
+                async with authenticator.until_revoked(caller):
+                    request = await _first_frame(context, rpc.request_type)
+            else:
+                request = await parse(rpc.request_type, data)
+            if rpc.descriptor.server_streaming:
+                return await api.stream(caller, request, context.write, context)
+            return await api.call(caller, request)
         except grpc.aio.BaseError:
             return None  # The client has gone.
         except FAULTS as fault:
             error = as_refused(fault)
         refusal = refusal_of(error)
-        detail = any_pb2.Any()
-        detail.Pack(error_info(error))
-        status = status_pb2.Status(code=refusal.code, message=refusal.message, details=[detail])
+        status = status_pb2.Status(code=refusal.code, message=refusal.message)
+        status.details.add().Pack(error_info(error))
         if error.retry_after is not None:
             status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after}))
         # The plain trailers are for clients that have no google.rpc messages.

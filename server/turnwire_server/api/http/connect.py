@@ -21,7 +21,6 @@ from turnwire_server.api.http.callers import caller_of
 from turnwire_server.api.http.json_bodies import checked_json
 from turnwire_server.api.http.request_checks import media_type, unsupported_media_type
 from turnwire_server.api.http.responses import Body, Streamed, error_json
-from turnwire_server.api.http.streams import read_stream
 from turnwire_server.util.errors import Refused, invalid
 
 _ENVELOPE = struct.Struct(">BI")
@@ -66,9 +65,7 @@ class Connect:
             self._api.authorize(caller, rpc)
             message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
             async with _deadline(request):
-                await read_stream(
-                    self._api, caller, message, lambda frame: body.write(_enveloped(_encode(frame, kind)))
-                )
+                await self._api.stream(caller, message, lambda frame: body.write(_enveloped(_encode(frame, kind))))
             await body.write(_enveloped(b"{}", _END_OF_STREAM))
 
         def encode_error(error: Refused) -> bytes:

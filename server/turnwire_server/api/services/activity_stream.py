@@ -1,15 +1,13 @@
 """Serves the WatchActivity RPC: a tenant's activity from a cursor on, page by page."""
 
 from turnwire import v1 as pb
-from turnwire_server.api.api import ResponseStream
+from turnwire_server.api.stream import Stream
 from turnwire_server.live.activity_feed import ActivityFeed, starting_position
 from turnwire_server.store.reports import activity
 from turnwire_server.util.errors import invalid
 
 
-async def stream_activity(
-    feed: ActivityFeed, tenant: str, request: pb.WatchActivityRequest, stream: ResponseStream
-) -> None:
+async def stream_activity(feed: ActivityFeed, tenant: str, request: pb.WatchActivityRequest, stream: Stream) -> None:
     if not set(request.types).issubset(activity.TYPES):
         raise invalid("types", f"the types are {', '.join(activity.TYPES)}")
     if request.from_now and request.cursor:

@@ -3,16 +3,17 @@
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.api.grpc.handlers import Context, first_frame, needs
+from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.services import model_requests
 from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.api.services.activity_stream import stream_activity
 from turnwire_server.api.services.run_follower import RunFollower, read_from, readable_run, waits_again
 from turnwire_server.api.services.run_stream import RunStream
+from turnwire_server.api.stream import Stream
 from turnwire_server.commands.admission import Admission
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
-from turnwire_server.policy import agents, end_users, validation
+from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.store import runs, sessions, waits
 from turnwire_server.store.log import SessionRef
@@ -35,9 +36,7 @@ class AgentService:
         self._disconnect_grace = disconnect_grace
 
     @needs("run", "read")
-    async def Run(self, caller: Caller, context: Context) -> None:
-        first = await first_frame(context, pb.RunRequest)
-        await end_users.confine(self._database, caller, first)
+    async def Run(self, caller: Caller, first: pb.RunRequest, stream: Stream) -> None:
         kind = first.WhichOneof("frame")
         if kind not in ("start", "attach"):
             raise invalid("frame", "the first frame must be start or attach")
@@ -59,7 +58,7 @@ class AgentService:
                     await follower.attach(caller, first.attach.run_id, first.attach.after_sequence)
                     if ownership:
                         await ownership.own(follower.ack.run_id)
-                await RunStream(self._admission, caller, context, follower).serve()
+                await RunStream(self._admission, caller, stream, follower).serve()
             finally:
                 if ownership and not follower.done and not self._journals.feeds.closed:
                     self._tasks.spawn(ownership.abort_if_abandoned(self._disconnect_grace))
@@ -87,18 +86,18 @@ class AgentService:
         )
 
     @needs("read")
-    async def Watch(self, caller: Caller, request: pb.WatchRequest, context: Context) -> None:
+    async def Watch(self, caller: Caller, request: pb.WatchRequest, stream: Stream) -> None:
         with self._journals.feeds.open(SessionRef(caller.tenant, request.session_id)) as feed:
             newest = await read_from(self._journals, feed, request.after_sequence)
-            await context.send_initial_metadata(())
+            await stream.accept()
             while not (request.stop_at_end and feed.cursor >= newest):
                 # Only the frame is kept while the write waits: the events hold whole rows of the log.
                 if (frame := pb.WatchResponse(events=await feed.next())).events:
-                    await context.write(frame)
+                    await stream.write(frame)
 
     @needs("read")
-    async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, context: Context) -> None:
-        await stream_activity(self._journals.activity, caller.tenant, request, context)
+    async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, stream: Stream) -> None:
+        await stream_activity(self._journals.activity, caller.tenant, request, stream)
 
     @needs("run", "approve", "host")
     async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:
@@ -127,10 +126,10 @@ class AgentService:
         return await waits.list_calls(self._database, caller.tenant, request)
 
     @needs("read")
-    async def GetModelRequest(self, caller: Caller, request: pb.GetModelRequestRequest, context: Context) -> None:
+    async def GetModelRequest(self, caller: Caller, request: pb.GetModelRequestRequest, stream: Stream) -> None:
         run = await runs.get(self._database, caller.tenant, request.run_id)
         for frame in await model_requests.frames(self._journals.log, self._models, caller.tenant, run, request.step):
-            await context.write(pb.GetModelRequestResponse(request=frame))
+            await stream.write(pb.GetModelRequestResponse(request=frame))
 
     @needs("read", "admin")
     async def GetUsage(self, caller: Caller, request: pb.GetUsageRequest) -> pb.GetUsageResponse:

@@ -3,13 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-import grpc
+from contextlib import contextmanager
 
 from turnwire import v1 as pb
-from turnwire_server.api.grpc.handlers import Context, first_frame, parse
+from turnwire_server.api.grpc.handlers import parse
 from turnwire_server.api.refusals import FAULTS, as_refused, refusal_of
+from turnwire_server.api.stream import Stream
 from turnwire_server.live.journal import Journals
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import validation
@@ -37,29 +36,27 @@ class HostStream:
         self._caller = caller
         self._checked_names: set[str] = set()
 
-    async def serve(self, context: Context) -> None:
-        first = await first_frame(context, pb.HostRequest)
-        if not validation.label(first.hello.instance_id, "hello.instance_id"):
+    async def serve(self, hello: pb.Hello, stream: Stream) -> None:
+        if not validation.label(hello.instance_id, "hello.instance_id"):
             raise invalid("frame", "the first frame must be hello, with an instance_id")
-        connection = HostConnection(self._caller.tenant, self._caller.principal, first.hello)
+        connection = HostConnection(self._caller.tenant, self._caller.principal, hello)
         self._hosts.connect(connection)
-        reader = asyncio.create_task(self._read(context, connection))
+        reader = asyncio.create_task(self._read(stream, connection))
         try:
-            await context.send_initial_metadata(())
+            await stream.accept()
             while frame := await connection.next_frame():
-                await context.write(frame)
+                await stream.write(frame)
             if self._journals.feeds.closed:
                 raise shutting_down()
         finally:
             reader.cancel()
             self._hosts.disconnect(connection)
 
-    async def _read(self, context: Context, connection: HostConnection) -> None:
+    async def _read(self, stream: Stream, connection: HostConnection) -> None:
         try:
-            with suppress(grpc.aio.BaseError):
-                while isinstance(frame := await context.read(), bytes):
-                    with _refusing(connection):
-                        await self._take(connection, await parse(pb.HostRequest, frame))
+            async for frame in stream.requests():
+                with _refusing(connection):
+                    await self._take(connection, await parse(pb.HostRequest, frame))
         finally:
             # A host that can no longer send can answer no call.
             self._hosts.disconnect(connection)

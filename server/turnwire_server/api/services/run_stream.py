@@ -1,14 +1,12 @@
 """One Run stream: commands come up in one task, and acks and events go down in another."""
 
 import asyncio
-from contextlib import suppress
-
-import grpc
 
 from turnwire import v1 as pb
-from turnwire_server.api.grpc.handlers import Context, parse
+from turnwire_server.api.grpc.handlers import parse
 from turnwire_server.api.refusals import FAULTS, as_refused, refusal_of
 from turnwire_server.api.services.run_follower import RunFollower
+from turnwire_server.api.stream import Stream
 from turnwire_server.commands.admission import Admission
 from turnwire_server.policy import end_users
 from turnwire_server.policy.caller import Caller
@@ -20,10 +18,10 @@ MAX_UNSENT_ACKS = 256
 class RunStream:
     """Serves one call of the Run RPC, after its first frame."""
 
-    def __init__(self, admission: Admission, caller: Caller, context: Context, follower: RunFollower) -> None:
+    def __init__(self, admission: Admission, caller: Caller, stream: Stream, follower: RunFollower) -> None:
         self._admission = admission
         self._caller = caller
-        self._context = context
+        self._stream = stream
         self._follower = follower
         self._acks = [follower.ack]
         self._acks_sent = asyncio.Event()
@@ -46,19 +44,18 @@ class RunStream:
         if events or self._acks:
             frame = pb.RunResponse(acks=self._acks, events=events)
             self._acks = []
-            await self._context.write(frame)
+            await self._stream.write(frame)
             self._acks_sent.set()
 
     async def _read_commands(self) -> None:
-        with suppress(grpc.aio.BaseError):
-            while isinstance(frame := await self._context.read(), bytes):
-                async with self._commanding:
-                    ack = await self._answer(frame)
-                    self._acks.append(ack)
-                self._follower.feed.wake()
-                while len(self._acks) >= MAX_UNSENT_ACKS:
-                    self._acks_sent.clear()
-                    await self._acks_sent.wait()
+        async for frame in self._stream.requests():
+            async with self._commanding:
+                ack = await self._answer(frame)
+                self._acks.append(ack)
+            self._follower.feed.wake()
+            while len(self._acks) >= MAX_UNSENT_ACKS:
+                self._acks_sent.clear()
+                await self._acks_sent.wait()
 
     async def _answer(self, frame: bytes) -> pb.Ack:
         command = pb.Command()

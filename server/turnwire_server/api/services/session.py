@@ -2,8 +2,9 @@
 
 from turnwire import v1 as pb
 from turnwire_server.admin.erasure import Eraser
-from turnwire_server.api.grpc.handlers import Context, needs
+from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.services.run_follower import RunFollower, readable_run
+from turnwire_server.api.stream import Stream
 from turnwire_server.commands import forks, invoke_and_compact
 from turnwire_server.commands.admission import Admission
 from turnwire_server.live.journal import Journals
@@ -86,10 +87,10 @@ class SessionService:
         return pb.DeleteSessionResponse()
 
     @needs("read")
-    async def GetBlob(self, caller: Caller, request: pb.GetBlobRequest, context: Context) -> None:
+    async def GetBlob(self, caller: Caller, request: pb.GetBlobRequest, stream: Stream) -> None:
         data = await sessions.get_blob(self._journals.log, await self._key(caller, request.session_id), request.blob_id)
         for start in range(0, len(data), BLOB_PIECE_BYTES):
-            await context.write(pb.GetBlobResponse(data=data[start : start + BLOB_PIECE_BYTES]))
+            await stream.write(pb.GetBlobResponse(data=data[start : start + BLOB_PIECE_BYTES]))
 
     async def _key(self, caller: Caller, session_id: str) -> SessionRef:
         """Refuses a session that is not the tenant's."""

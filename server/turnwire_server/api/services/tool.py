@@ -1,9 +1,10 @@
 """The RPCs that host, list and invoke tools, and that list the audit log."""
 
 from turnwire import v1 as pb
-from turnwire_server.api.grpc.handlers import Context, needs
+from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.services.host_stream import HostStream
 from turnwire_server.api.services.run_follower import RunFollower, waits_again
+from turnwire_server.api.stream import Stream
 from turnwire_server.commands import invoke_and_compact
 from turnwire_server.commands.admission import Admission
 from turnwire_server.live.journal import Journals
@@ -25,8 +26,8 @@ class ToolService:
         self._hosts = hosts
 
     @needs("host")
-    async def Host(self, caller: Caller, context: Context) -> None:
-        await HostStream(self._hosts, self._journals, self._planner, caller).serve(context)
+    async def Host(self, caller: Caller, first: pb.HostRequest, stream: Stream) -> None:
+        await HostStream(self._hosts, self._journals, self._planner, caller).serve(first.hello, stream)
 
     @needs("read", "run")
     async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:

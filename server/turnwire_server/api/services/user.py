@@ -3,8 +3,8 @@
 from turnwire import v1 as pb
 from turnwire_server.admin.erasure import Eraser
 from turnwire_server.admin.export import export_user
-from turnwire_server.api.api import ResponseStream
 from turnwire_server.api.grpc.handlers import needs
+from turnwire_server.api.stream import Stream
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.store.log import Log
@@ -19,7 +19,7 @@ class UserService:
         self._eraser = eraser
 
     @needs("read")
-    async def ExportUser(self, caller: Caller, request: pb.ExportUserRequest, stream: ResponseStream) -> None:
+    async def ExportUser(self, caller: Caller, request: pb.ExportUserRequest, stream: Stream) -> None:
         _check(request.user_key)
         async for frame in export_user(self._log, caller.tenant, request.user_key):
             await stream.write(frame)

@@ -13,7 +13,6 @@ from turnwire_server.api.http.chat.outline import Outline, Position
 from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
 from turnwire_server.api.http.chat.requests import ChatRequest
 from turnwire_server.api.http.responses import Body
-from turnwire_server.api.http.streams import read_stream
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.pending import Pending
@@ -52,7 +51,7 @@ class Chat:
 
         if self._session_id or (await self._find()).session_id:
             watch = pb.WatchRequest(session_id=self._session_id, after_sequence=after_sequence, stop_at_end=True)
-            await read_stream(self._api, self._caller, watch, take_all)
+            await self._api.stream(self._caller, watch, take_all)
 
     async def outline(self) -> tuple[pb.Session, Outline]:
         """Both are empty before the chat's first message."""
@@ -70,7 +69,7 @@ class Chat:
             pieces.append(piece.data)
 
         request = pb.GetBlobRequest(session_id=self._session_id, blob_id=blob.blob_id)
-        await read_stream(self._api, self._caller, request, take)
+        await self._api.stream(self._caller, request, take)
         return b"".join(pieces)
 
     async def submit(self, agent: str, request: ChatRequest) -> Position:
@@ -120,7 +119,7 @@ class Chat:
 
         writer.begin(position.run_id)
         await body.write(writer.take())
-        await read_stream(self._api, self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
+        await self._api.stream(self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
         return reply.ended
 
     async def _start_once(self, session: pb.Session, start: pb.Start, on_busy: pb.OnBusy.ValueType) -> pb.Ack:

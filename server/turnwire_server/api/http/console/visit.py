@@ -1,5 +1,6 @@
 """One request for a page: who asks, what the address says, and the way to the API."""
 
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -8,7 +9,6 @@ from grpc import StatusCode
 from starlette.requests import Request
 
 from turnwire_server.api.api import Api
-from turnwire_server.api.http.streams import TakeFrame, read_stream
 from turnwire_server.policy.caller import Caller, Scope
 from turnwire_server.util.errors import Refused, invalid
 
@@ -28,7 +28,8 @@ class Visit:
     def __init__(self, api: Api, caller: Caller, request: Request) -> None:
         self.caller = caller
         self.path = request.path_params
-        self._api = api
+        self.call = partial(api.call, caller)
+        self.stream = partial(api.stream, caller)
         self._query = dict(request.query_params)
 
     def can(self, scope: Scope) -> bool:
@@ -50,9 +51,6 @@ class Visit:
         kept = self._query | {"page": ""} | changes
         return "?" + urlencode({name: value for name, value in kept.items() if value})
 
-    async def call(self, request: Message) -> Any:
-        return await self._api.call(self.caller, request)
-
     async def call_if_allowed(self, request: Message) -> Any:
         """For a part that the page can do without. None if the visitor lacks its scope."""
         try:
@@ -61,7 +59,3 @@ class Visit:
             if refusal.code is not StatusCode.PERMISSION_DENIED:
                 raise
             return None
-
-    async def read(self, request: Message, take: TakeFrame) -> None:
-        """Gives each frame of a streaming RPC to `take`, until the stream ends or `take` returns True."""
-        await read_stream(self._api, self.caller, request, take)

@@ -73,7 +73,7 @@ async def run(visit: Visit) -> Page:
         # What follows the end is about other runs, but for the late results of unknown calls.
         return has_ended and not info.receipt.tools.unknown
 
-    await visit.read(
+    await visit.stream(
         pb.WatchRequest(session_id=info.session_id, after_sequence=info.after_sequence, stop_at_end=True), take
     )
     # The page goes on from the timeline's last event, so what it says of the run must be no older than that.
@@ -100,5 +100,5 @@ async def model_request(visit: Visit) -> Page:
     async def take(frame: pb.GetModelRequestResponse) -> None:
         request.MergeFrom(frame.request)
 
-    await visit.read(asking, take)
+    await visit.stream(asking, take)
     return Page("request.html", {"request": request, "run_id": run_id, "parts": parts})

@@ -49,7 +49,7 @@ async def _conversation(visit: Visit, session_id: str) -> dict[str, Any]:
                 timeline.add(event)
         return timeline.sequence >= last
 
-    await visit.read(pb.WatchRequest(session_id=session_id, after_sequence=after, stop_at_end=True), take)
+    await visit.stream(pb.WatchRequest(session_id=session_id, after_sequence=after, stop_at_end=True), take)
     runs = (await visit.call(pb.ListRunsRequest(session_id=session_id, page_size=PAGE_SIZE))).runs
     return {
         "session": found,
