@@ -1,10 +1,10 @@
 """Aborts a run when its caller disconnects, if its stream asked for that with ON_DISCONNECT_ABORT."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from turnwire import v1 as pb
+from turnwire_server.api.services.run_follower import Admit
 from turnwire_server.commands.admission import Admission
 from turnwire_server.policy.caller import Caller
 from turnwire_server.store import runs
@@ -25,7 +25,7 @@ class AbortOnDisconnect:
         self._run_id = ""
         self._busy = asyncio.Lock()
 
-    async def start(self, admit: Callable[[str], Awaitable[pb.Ack]], new_session_id: str) -> pb.Ack:
+    async def start(self, admit: Admit, new_session_id: str) -> pb.Ack:
         """Seen through even if the stream breaks meanwhile, or a run could start that nothing would abort."""
 
         async def start() -> pb.Ack:

@@ -7,7 +7,7 @@ from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.services import model_requests
 from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.api.services.activity_stream import stream_activity
-from turnwire_server.api.services.run_follower import RunFollower, read_from, readable_run, waits_again
+from turnwire_server.api.services.run_follower import RunFollower, outcome_of, read_from, readable_run
 from turnwire_server.api.services.run_stream import RunStream
 from turnwire_server.api.stream import Stream
 from turnwire_server.commands.admission import Admission
@@ -47,7 +47,7 @@ class AgentService:
         )
         if kind == "start" or ownership:
             caller.require("run")
-        with RunFollower(self._journals, caller.tenant) as follower:
+        with RunFollower(self._journals, caller) as follower:
             try:
                 if kind == "start":
                     admit = partial(self._admission.start, caller, first.start)
@@ -55,7 +55,7 @@ class AgentService:
                         first.start.session_id, partial(ownership.start, admit) if ownership else admit
                     )
                 else:
-                    await follower.attach(caller, first.attach.run_id, first.attach.after_sequence)
+                    await follower.attach(first.attach.run_id, first.attach.after_sequence)
                     if ownership:
                         await ownership.own(follower.ack.run_id)
                 await RunStream(self._admission, caller, stream, follower).serve()
@@ -65,19 +65,11 @@ class AgentService:
 
     @needs("run")
     async def Ask(self, caller: Caller, request: pb.AskRequest) -> pb.AskResponse:
-        with RunFollower(self._journals, caller.tenant) as follower:
-            if waits_again(request):
-                await follower.attach(caller, request.run_id)
-            else:
-                start = _with_no_stream(request.start)
-                await follower.start(start.session_id, partial(self._admission.start, caller, start))
-            outcome = await follower.wait(request.return_on_wait)
-        ack = follower.ack
+        admit = partial(self._start_with_no_stream, caller, request.start)
+        outcome = await outcome_of(self._journals, caller, request, request.start.session_id, admit)
         page = outcome.messages.response
         ended = outcome.ended
         return pb.AskResponse(
-            session_id=ack.session_id,
-            run_id=ack.run_id,
             text=ended.text if ended else "",
             output_json=ended.output_json if ended else "",
             messages=page.messages,
@@ -103,7 +95,7 @@ class AgentService:
     async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:
         if request.HasField("start"):
             caller.require("run")
-            return pb.SendResponse(ack=await self._admission.start(caller, _with_no_stream(request.start)))
+            return pb.SendResponse(ack=await self._start_with_no_stream(caller, request.start))
         return pb.SendResponse(ack=await self._admission.command(caller, request.command))
 
     @needs("read", "run")
@@ -146,8 +138,7 @@ class AgentService:
         if session_id:
             await sessions.get(self._database, SessionRef(caller.tenant, session_id))
 
-
-def _with_no_stream(start: pb.Start) -> pb.Start:
-    if start.on_disconnect == pb.ON_DISCONNECT_ABORT:
-        raise invalid("on_disconnect", "only a Run stream can abort its run by breaking")
-    return start
+    async def _start_with_no_stream(self, caller: Caller, start: pb.Start, new_session_id: str = "") -> pb.Ack:
+        if start.on_disconnect == pb.ON_DISCONNECT_ABORT:
+            raise invalid("on_disconnect", "only a Run stream can abort its run by breaking")
+        return await self._admission.start(caller, start, new_session_id)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from grpc import StatusCode
 
@@ -22,6 +22,8 @@ from turnwire_server.util.errors import Refused, invalid
 from turnwire_server.util.ids import new_id
 
 MAX_PENDING_BYTES = 2 << 20
+Admit = Callable[[str], Awaitable[pb.Ack]]
+"""Admits a run, given the id for its session in case that is new."""
 
 
 async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.RunInfo:
@@ -30,13 +32,6 @@ async def readable_run(database: Database, caller: Caller, run_id: str) -> pb.Ru
     if run.principal != caller.principal:
         caller.require("read")
     return run
-
-
-def waits_again(request: pb.AskRequest | pb.InvokeRequest) -> bool:
-    """Whether the request only waits for an earlier run, and starts none."""
-    if request.run_id and len(request.ListFields()) > 1 + request.return_on_wait:
-        raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
-    return bool(request.run_id)
 
 
 async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
@@ -54,6 +49,7 @@ async def read_from(journals: Journals, feed: Feed, cursor: int) -> int:
 class RunOutcome:
     """Where a run stands, from its events so far: ended, waiting, or still at work."""
 
+    ack: pb.Ack
     ended: pb.RunEnded | None = None
     pending: Pending = field(default_factory=Pending)
     messages: MessagePage = field(default_factory=MessagePage)
@@ -87,31 +83,26 @@ class RunOutcome:
         for wait in sorted(self.pending, key=lambda wait: KINDS.index(wait.kind)):
             if (size := size + wait.request.ByteSize()) <= MAX_PENDING_BYTES:
                 fields[wait.kind.returned_in].append(wait.request)
-        return fields | {"receipt": self.ended.receipt if self.ended else None}
+        receipt = self.ended.receipt if self.ended else None
+        return fields | {"session_id": self.ack.session_id, "run_id": self.ack.run_id, "receipt": receipt}
 
 
-class RunFollower:
-    """Starts or attaches to a run, and reads that run's events from its session's feed."""
+class RunFollower(ExitStack):
+    """Starts or attaches to a run, and reads that run's events from its session's feed, which it closes."""
 
     feed: Feed
     ack: pb.Ack
 
-    def __init__(self, journals: Journals, tenant: str) -> None:
+    def __init__(self, journals: Journals, caller: Caller) -> None:
+        super().__init__()
         self._journals = journals
-        self._tenant = tenant
-        self._feeds = ExitStack()
+        self._caller = caller
         self._newest = 0
         self._ended_before = False
         self.done = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._feeds.close()
-
-    async def start(self, session_id: str, admit: Callable[[str], Awaitable[pb.Ack]]) -> None:
-        """Listen first, so that not even the run's first preview is missed. `admit` gets the id for a new session."""
+    async def start(self, session_id: str, admit: Admit) -> None:
+        """Listen first, so that not even the run's first preview is missed."""
         fresh = new_id("ses")
         self._listen(session_id or fresh)
         self.ack = await admit(fresh)
@@ -120,8 +111,8 @@ class RunFollower:
         if self.ack.session_id != fresh:
             await self.join(self.ack)
 
-    async def attach(self, caller: Caller, run_id: str, after_sequence: int = 0) -> None:
-        run = await readable_run(self._journals.database, caller, run_id)
+    async def attach(self, run_id: str, after_sequence: int = 0) -> None:
+        run = await readable_run(self._journals.database, self._caller, run_id)
         ack = pb.Ack(session_id=run.session_id, run_id=run.run_id, after_sequence=after_sequence or run.after_sequence)
         if run.aside_of_session_id:
             ack.session_id = run.aside_of_session_id
@@ -146,7 +137,7 @@ class RunFollower:
 
     async def wait(self, return_on_wait: bool = False) -> RunOutcome:
         """Until the run ends, or waits for something that its caller is to settle."""
-        outcome = RunOutcome()
+        outcome = RunOutcome(self.ack)
         if self.ack.input_id:  # Input that joins a live run is not sent the events that came before it.
             outcome.take_waits((await self._journals.open(self.feed.key)).state, self.ack.run_id)
         while not self.done:
@@ -158,7 +149,21 @@ class RunFollower:
         return outcome
 
     def _listen(self, session_id: str) -> None:
-        key = SessionRef(self._tenant, session_id)
+        key = SessionRef(self._caller.tenant, session_id)
         if not hasattr(self, "feed") or self.feed.key != key:
-            self._feeds.close()
-            self.feed = self._feeds.enter_context(self._journals.feeds.open(key))
+            self.close()
+            self.feed = self.enter_context(self._journals.feeds.open(key))
+
+
+async def outcome_of(
+    journals: Journals, caller: Caller, request: pb.AskRequest | pb.InvokeRequest, session_id: str, admit: Admit
+) -> RunOutcome:
+    """Waits for the run that the request starts, or for the earlier one that it names."""
+    with RunFollower(journals, caller) as follower:
+        if not request.run_id:
+            await follower.start(session_id, admit)
+        elif len(request.ListFields()) > 1 + request.return_on_wait:
+            raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
+        else:
+            await follower.attach(request.run_id)
+        return await follower.wait(request.return_on_wait)

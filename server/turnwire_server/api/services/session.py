@@ -67,7 +67,7 @@ class SessionService:
 
     @needs("run")
     async def CompactSession(self, caller: Caller, request: pb.CompactSessionRequest) -> pb.CompactSessionResponse:
-        with RunFollower(self._journals, caller.tenant) as follower:
+        with RunFollower(self._journals, caller) as follower:
             await follower.join(await invoke_and_compact.compact(self._admission, self._planner, caller, request))
             outcome = await follower.wait()
         return pb.CompactSessionResponse(

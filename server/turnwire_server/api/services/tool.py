@@ -1,9 +1,11 @@
 """The RPCs that host, list and invoke tools, and that list the audit log."""
 
+from functools import partial
+
 from turnwire import v1 as pb
 from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.services.host_stream import HostStream
-from turnwire_server.api.services.run_follower import RunFollower, waits_again
+from turnwire_server.api.services.run_follower import outcome_of
 from turnwire_server.api.stream import Stream
 from turnwire_server.commands import invoke_and_compact
 from turnwire_server.commands.admission import Admission
@@ -36,18 +38,10 @@ class ToolService:
 
     @needs("run")
     async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:
-        with RunFollower(self._journals, caller.tenant) as follower:
-            if waits_again(request):
-                await follower.attach(caller, request.run_id)
-            else:
-                await follower.join(await invoke_and_compact.invoke(self._admission, self._planner, caller, request))
-            outcome = await follower.wait(request.return_on_wait)
-        return pb.InvokeResponse(
-            session_id=follower.ack.session_id,
-            run_id=follower.ack.run_id,
-            result=outcome.latest.tool_ended.result if outcome.latest.HasField("tool_ended") else None,
-            **outcome.response_fields(),
-        )
+        invoke = partial(invoke_and_compact.invoke, self._admission, self._planner, caller, request)
+        outcome = await outcome_of(self._journals, caller, request, request.session_id, lambda _: invoke())
+        result = outcome.latest.tool_ended.result if outcome.latest.HasField("tool_ended") else None
+        return pb.InvokeResponse(result=result, **outcome.response_fields())
 
     @needs("read", "admin")
     async def ListAudit(self, caller: Caller, request: pb.ListAuditRequest) -> pb.ListAuditResponse:
