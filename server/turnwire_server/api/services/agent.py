@@ -6,18 +6,18 @@ from turnwire import v1 as pb
 from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.services import model_requests
 from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
-from turnwire_server.api.services.activity_stream import stream_activity
 from turnwire_server.api.services.run_follower import RunFollower, outcome_of, read_from, readable_run
 from turnwire_server.api.services.run_stream import RunStream
 from turnwire_server.api.stream import Stream
 from turnwire_server.commands.admission import Admission
+from turnwire_server.live.activity_feed import starting_position
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.store import runs, sessions, waits
 from turnwire_server.store.log import SessionRef
-from turnwire_server.store.reports import run_lists, usage
+from turnwire_server.store.reports import activity, run_lists, usage
 from turnwire_server.util.errors import invalid
 from turnwire_server.util.tasks import Tasks
 
@@ -89,7 +89,22 @@ class AgentService:
 
     @needs("read")
     async def WatchActivity(self, caller: Caller, request: pb.WatchActivityRequest, stream: Stream) -> None:
-        await stream_activity(self._journals.activity, caller.tenant, request, stream)
+        feed = self._journals.activity
+        if not set(request.types).issubset(activity.TYPES):
+            raise invalid("types", f"the types are {', '.join(activity.TYPES)}")
+        if request.from_now and request.cursor:
+            raise invalid("from_now", "give it or a cursor, not both")
+        user_key = request.user_key if request.HasField("user_key") else None
+        selection = activity.Selection(caller.tenant, set(request.types), user_key)
+        span = await feed.span(caller.tenant)
+        position = span.newest if request.from_now else starting_position(caller.tenant, span, request.cursor)
+        page = activity.Page([], position)
+        while True:
+            cursor = activity.cursor_at(caller.tenant, page.position)
+            await stream.write(pb.WatchActivityResponse(items=page.items, cursor=cursor))
+            if request.stop_at_end and page.position >= span.newest:
+                return
+            page = await feed.next_page(selection, page.position)
 
     @needs("run", "approve", "host")
     async def Send(self, caller: Caller, request: pb.SendRequest) -> pb.SendResponse:
