@@ -1,5 +1,6 @@
 """The RPCs for operators: dead letters, kill switches, webhooks and health."""
 
+from dataclasses import dataclass
 from itertools import accumulate
 
 from turnwire import v1 as pb
@@ -18,40 +19,31 @@ from turnwire_server.util.errors import invalid
 from turnwire_server.webhooks.sending import Webhooks
 
 
+@dataclass
 class AdminService:
     """The handlers of `turnwire.v1.AdminService`."""
 
-    def __init__(
-        self,
-        dead_letters: DeadLetters,
-        journals: Journals,
-        planner: Planner,
-        models: Models,
-        webhooks: Webhooks,
-        hosts: Hosts,
-        mcp: McpSource,
-    ) -> None:
-        self._dead_letters = dead_letters
-        self._planner = planner
-        self._journals = journals
-        self._models = models
-        self._webhooks = webhooks
-        self._hosts = hosts
-        self._mcp = mcp
+    dead_letters: DeadLetters
+    journals: Journals
+    planner: Planner
+    models: Models
+    webhooks: Webhooks
+    hosts: Hosts
+    mcp: McpSource
 
     @needs("admin")
     async def RetryRun(self, caller: Caller, request: pb.RetryRunRequest) -> pb.RetryRunResponse:
-        return pb.RetryRunResponse(ack=await self._dead_letters.retry(caller, request))
+        return pb.RetryRunResponse(ack=await self.dead_letters.retry(caller, request))
 
     @needs("admin")
     async def RetryDeadLetters(
         self, caller: Caller, request: pb.RetryDeadLettersRequest
     ) -> pb.RetryDeadLettersResponse:
-        return await self._dead_letters.retry_page(caller, request)
+        return await self.dead_letters.retry_page(caller, request)
 
     @needs("admin")
     async def DismissRun(self, caller: Caller, request: pb.DismissRunRequest) -> pb.DismissRunResponse:
-        await self._dead_letters.dismiss(caller, request.run_id)
+        await self.dead_letters.dismiss(caller, request.run_id)
         return pb.DismissRunResponse()
 
     @needs("admin")
@@ -59,7 +51,7 @@ class AdminService:
         validation.remark(request.kill_switch.reason, "kill_switch.reason")
         if not validation.label(request.kill_switch.tool_pattern, "kill_switch.tool_pattern"):
             raise invalid("kill_switch.tool_pattern", 'name the tools, or "*" for all')
-        journals = self._journals
+        journals = self.journals
         await limits.set_switch(journals.database, caller.tenant, request, caller.principal, journals.clock.now())
         return pb.SetKillSwitchResponse()
 
@@ -68,27 +60,27 @@ class AdminService:
         self, caller: Caller, request: pb.ListKillSwitchesRequest
     ) -> pb.ListKillSwitchesResponse:
         return pb.ListKillSwitchesResponse(
-            kill_switches=await limits.list_switches(self._journals.database, caller.tenant)
+            kill_switches=await limits.list_switches(self.journals.database, caller.tenant)
         )
 
     @needs("admin")
     async def ListWebhooks(self, caller: Caller, request: pb.ListWebhooksRequest) -> pb.ListWebhooksResponse:
-        return pb.ListWebhooksResponse(webhooks=await self._webhooks.describe(caller.tenant))
+        return pb.ListWebhooksResponse(webhooks=await self.webhooks.describe(caller.tenant))
 
     @needs("admin")
     async def GetHealth(self, caller: Caller, request: pb.GetHealthRequest) -> pb.GetHealthResponse:
-        policies = self._planner.policies
+        policies = self.planner.policies
         policy = policies.tenant(caller.tenant)
-        hosts = await self._hosts.describe(caller.tenant)
+        hosts = await self.hosts.describe(caller.tenant)
         wanted = {name for agent in agents.summaries(policies, caller.tenant) for name in agent.toolsets}
         fitting = sum(size <= MAX_PAGE_BYTES for size in accumulate(host.ByteSize() for host in hosts))
         return pb.GetHealthResponse(
             hosts=hosts[:fitting],
             unserved_toolsets=sorted(wanted - {toolset.name for host in hosts for toolset in host.toolsets}),
-            mcp_servers=[each for each in self._mcp.describe() if agents.permits(policy.mcp_servers, each.name)],
-            resting_keys=[key for key in self._models.resting_keys() if _concerns(policy.models, key)],
-            kill_switches=await limits.list_switches(self._journals.database, caller.tenant),
-            hold_reason=await hold.reason(self._journals.database),
+            mcp_servers=[each for each in self.mcp.describe() if agents.permits(policy.mcp_servers, each.name)],
+            resting_keys=[key for key in self.models.resting_keys() if _concerns(policy.models, key)],
+            kill_switches=await limits.list_switches(self.journals.database, caller.tenant),
+            hold_reason=await hold.reason(self.journals.database),
         )
 
 
