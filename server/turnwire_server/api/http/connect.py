@@ -18,8 +18,7 @@ from turnwire_server.api.api import Api, Rpc
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.grpc.handlers import parse
 from turnwire_server.api.http.callers import caller_of
-from turnwire_server.api.http.json_bodies import checked_json
-from turnwire_server.api.http.request_checks import media_type, unsupported_media_type
+from turnwire_server.api.http.request_checks import checked_json, media_type, unsupported_media_type
 from turnwire_server.api.http.responses import Body, Streamed, error_json
 from turnwire_server.util.errors import Refused, invalid
 

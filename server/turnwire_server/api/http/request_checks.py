@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -16,6 +17,8 @@ from turnwire_server.api.refusals import FAULTS, as_refused
 from turnwire_server.util.errors import Refused, forbidden, over_limit, shutting_down
 
 BODY_SECONDS = 120
+MAX_VALUES = 200_000
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 MEDIA_TYPES = ("application/json", "application/proto", "application/connect+json", "application/connect+proto")
 """A browser sends none of these to another origin without asking it first."""
 _DEFAULT_HEADERS = {
@@ -33,6 +36,16 @@ def media_type(headers: Headers) -> str:
 def unsupported_media_type(accepted: Sequence[str]) -> Refused:
     problem = f"send the header Content-Type: {' or '.join(accepted)}, and no Content-Encoding"
     return Refused(StatusCode.INVALID_ARGUMENT, "UNSUPPORTED_MEDIA_TYPE", problem)
+
+
+def checked_json(data: bytes) -> bytes:
+    """The body less any BOM. Millions of tiny values fit in the limit on size, and would stall every run."""
+    if data.count(b",") > MAX_VALUES:
+        outside_strings = _STRING.sub(b"", data, count=2 * MAX_VALUES)
+        if outside_strings.count(b",") > MAX_VALUES:
+            problem = f"the request is over the limit of {MAX_VALUES:,} JSON values"
+            raise Refused(StatusCode.RESOURCE_EXHAUSTED, "BODY_TOO_LARGE", problem)
+    return data.removeprefix(b"\xef\xbb\xbf")
 
 
 class RequestChecks:

@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import from_json
 
 from turnwire import v1 as pb
-from turnwire_server.api.http.json_bodies import checked_json
+from turnwire_server.api.http.request_checks import checked_json
 from turnwire_server.util.errors import invalid
 
 
