@@ -13,13 +13,14 @@ from grpc import StatusCode
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from turnwire_server.api.api import Api, Rpc
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.grpc.handlers import parse
 from turnwire_server.api.http.callers import caller_of
 from turnwire_server.api.http.request_checks import checked_json, media_type, unsupported_media_type
-from turnwire_server.api.http.responses import Body, Streamed, error_json
+from turnwire_server.api.http.responses import Write, error_json, streamed
 from turnwire_server.util.errors import Refused, invalid
 
 _ENVELOPE = struct.Struct(">BI")
@@ -54,23 +55,23 @@ class Connect:
             response = await self._api.call(caller, message)
         return Response(_encode(response, kind), media_type=kind)
 
-    async def _stream(self, rpc: Rpc, request: Request) -> Response:
+    async def _stream(self, rpc: Rpc, request: Request) -> ASGIApp:
         kind = _accepted(request, "application/connect+json", "application/connect+proto")
 
-        async def produce(body: Body) -> None:
+        async def produce(write: Write) -> None:
             # The protocol wants the status 200 even for a refusal, which then ends the stream.
-            await body.write(b"")
+            await write(b"")
             caller = await caller_of(request, self._authenticator)
             self._api.authorize(caller, rpc)
             message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
             async with _deadline(request):
-                await self._api.stream(caller, message, lambda frame: body.write(_enveloped(_encode(frame, kind))))
-            await body.write(_enveloped(b"{}", _END_OF_STREAM))
+                await self._api.stream(caller, message, lambda frame: write(_enveloped(_encode(frame, kind))))
+            await write(_enveloped(b"{}", _END_OF_STREAM))
 
         def encode_error(error: Refused) -> bytes:
             return _enveloped(orjson.dumps({"error": error_json(error)}), _END_OF_STREAM)
 
-        return Streamed(produce, encode_error, {"content-type": kind})
+        return streamed(produce, encode_error, {"content-type": kind})
 
     async def _refuse(self, rpc: Rpc, request: Request) -> Response:
         await caller_of(request, self._authenticator)

@@ -5,12 +5,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from grpc import StatusCode
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnwire_server.api.refusals import FAULTS, as_refused, error_info, refusal_of
 from turnwire_server.util.errors import Refused
 
+Write = Callable[[bytes], Awaitable[None]]
+"""Sends more of a streamed body, and waits while the client is behind."""
 _STATUS_BY_CODE = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.FAILED_PRECONDITION: 400,
@@ -53,47 +56,32 @@ def error_response(error: Refused) -> Response:
     return JSONResponse(error_json(error), status_of(error), headers)
 
 
-class Body:
-    """The body of a streamed response. Its headers go out with the first write, even an empty one."""
-
-    def __init__(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        self.begun = False
-        self._send = send
-        self._headers = headers
-
-    async def write(self, data: bytes, *, last: bool = False) -> None:
-        """Waits while the client is behind."""
-        if not self.begun:
-            self.begun = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-
-
-class Streamed(Response):
-    """A response that `produce` writes.
+def streamed(
+    produce: Callable[[Write], Awaitable[None]], encode_error: Callable[[Refused], bytes], headers: dict[str, str]
+) -> ASGIApp:
+    """A response that `produce` writes. Its headers go out with the first write, even an empty one.
 
     A refusal before its first write is an ordinary error response. A later one is written by `encode_error`.
     """
+    # Without the last header, nginx would hold the stream back.
+    raw_headers = Headers({**headers, "x-accel-buffering": "no"}).raw
 
-    def __init__(
-        self,
-        produce: Callable[[Body], Awaitable[None]],
-        encode_error: Callable[[Refused], bytes],
-        headers: dict[str, str],
-    ) -> None:
-        self.status_code = 200
-        # Without the last header, nginx would hold the stream back.
-        self.init_headers({**headers, "x-accel-buffering": "no"})
-        self._produce = produce
-        self._encode_error = encode_error
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = Body(send, self.raw_headers)
-        ending = b""
+        async def write(data: bytes) -> None:
+            nonlocal begun
+            if not begun:
+                begun = True
+                await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+
         try:
-            await self._produce(body)
+            await produce(write)
         except FAULTS as fault:
-            if not body.begun:
+            if not begun:
                 raise
-            ending = self._encode_error(as_refused(fault))
-        await body.write(ending, last=True)
+            await write(encode_error(as_refused(fault)))
+        await send({"type": "http.response.body"})
+
+    return respond

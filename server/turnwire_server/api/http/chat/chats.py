@@ -12,7 +12,7 @@ from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.api.http.chat.outline import Outline, Position
 from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
 from turnwire_server.api.http.chat.requests import ChatRequest
-from turnwire_server.api.http.responses import Body
+from turnwire_server.api.http.responses import Write
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.pending import Pending
@@ -96,7 +96,7 @@ class Chat:
         self._session_id = ack.session_id
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
 
-    async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, body: Body) -> bool:
+    async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
         """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
         session_id = position.aside_session_id or self._session_id
         found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=session_id))
@@ -114,11 +114,11 @@ class Chat:
             pauses = reply.pending.suspended and cursor >= stored
             if pauses:
                 reply.pause(for_end_user=self._caller.user_key is not None)
-            await body.write(writer.take() if frame.events else HEARTBEAT)
+            await write(writer.take() if frame.events else HEARTBEAT)
             return pauses or reply.ended
 
         writer.begin(position.run_id)
-        await body.write(writer.take())
+        await write(writer.take())
         await self._api.stream(self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
         return reply.ended
 

@@ -6,6 +6,7 @@ from cachetools import LRUCache
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from turnwire_server.api.api import Api
 from turnwire_server.api.auth.authenticator import Authenticator
@@ -17,7 +18,7 @@ from turnwire_server.api.http.chat.chats import Chat, outline_cache
 from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json
 from turnwire_server.api.http.chat.outline import Position
 from turnwire_server.api.http.chat.requests import parse
-from turnwire_server.api.http.responses import Body, Streamed
+from turnwire_server.api.http.responses import Write, streamed
 from turnwire_server.policy.caller import Caller
 from turnwire_server.util.errors import invalid
 
@@ -42,7 +43,7 @@ class ChatEndpoints:
             Route("/ag-ui/{agent}", self._ag_ui, methods=["POST"]),
         ]
 
-    async def _ai_sdk(self, request: Request) -> Response:
+    async def _ai_sdk(self, request: Request) -> ASGIApp:
         caller = await caller_of(request, self._authenticator)
         asked = ai_sdk.read_request(await request.body())
         writer = ai_sdk.AiSdkEventWriter(asked.shown_call_ids, can_reset=_can_reset(request))
@@ -50,7 +51,7 @@ class ChatEndpoints:
         position = await chat.submit(request.path_params["agent"], asked)
         return self._stream(chat, position, asked.shown_call_ids, writer)
 
-    async def _ag_ui(self, request: Request) -> Response:
+    async def _ag_ui(self, request: Request) -> ASGIApp:
         caller = await caller_of(request, self._authenticator)
         given = parse(RunInput, await request.body())
         asked = given.chat_request()
@@ -58,7 +59,7 @@ class ChatEndpoints:
         position = await chat.submit(request.path_params["agent"], asked)
         return self._stream(chat, position, asked.shown_call_ids, AgUiEventWriter(given))
 
-    async def _resume(self, request: Request) -> Response:
+    async def _resume(self, request: Request) -> ASGIApp:
         """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
         chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
         _, outline = await chat.outline()
@@ -68,19 +69,19 @@ class ChatEndpoints:
             return Response(status_code=204)
         return self._stream(chat, run.start, set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request)))
 
-    async def _history(self, request: Request) -> Response:
+    async def _history(self, request: Request) -> ASGIApp:
         chat = self._chat(request, await caller_of(request, self._authenticator), request.path_params["chat_id"])
         return Response(compact_json(await ui_messages(chat)), media_type="application/json")
 
     def _chat(self, request: Request, caller: Caller, chat_id: str) -> Chat:
         return Chat(self._api, self._outlines, caller, chat_id, request.query_params.get("user_key", ""))
 
-    def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], writer: EventWriter) -> Response:
-        async def produce(body: Body) -> None:
-            if await chat.stream(position, shown_call_ids, writer, body):
+    def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], writer: EventWriter) -> ASGIApp:
+        async def produce(write: Write) -> None:
+            if await chat.stream(position, shown_call_ids, writer, write):
                 self._delivered[position.run_id] = None
 
-        return Streamed(produce, writer.refusal, writer.headers)
+        return streamed(produce, writer.refusal, writer.headers)
 
 
 def _can_reset(request: Request) -> bool:
