@@ -1,6 +1,5 @@
 """AG-UI's requests and events (docs.ag-ui.com)."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +7,7 @@ from ag_ui import core as ag
 from pydantic import ConfigDict
 
 from turnwire import v1 as pb
-from turnwire_server.api.http.chat.event_writer import (
-    EventWriter,
-    ShownCall,
-    TextKind,
-    compact_json,
-    describe,
-    for_javascript,
-)
+from turnwire_server.api.http.chat.event_writer import EventWriter, TextKind, compact_json, describe, for_javascript
 from turnwire_server.api.http.chat.requests import (
     BrowserTool,
     ChatRequest,
@@ -166,18 +158,17 @@ class AgUiEventWriter(EventWriter):
         self._drop_step()
         self.begin_step()
 
-    def call(self, call: ShownCall) -> None:
-        value = for_javascript(call.arguments_json)
-        arguments = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    def call(self, call: pb.ToolStarted) -> None:
+        arguments = as_text(for_javascript(call.arguments_json))
         reply = self._reply()
-        shown = ag.ToolCall(id=call.id, function=ag.FunctionCall(name=call.tool_name, arguments=arguments))
-        calls = {each.id: each for each in reply.tool_calls or ()} | {call.id: shown}
+        shown = ag.ToolCall(id=call.call_id, function=ag.FunctionCall(name=call.tool_name, arguments=arguments))
+        calls = {each.id: each for each in reply.tool_calls or ()} | {call.call_id: shown}
         reply.tool_calls = list(calls.values())
         self._add(
-            ag.ToolCallStartEvent(tool_call_id=call.id, tool_call_name=call.tool_name, parent_message_id=reply.id)
+            ag.ToolCallStartEvent(tool_call_id=call.call_id, tool_call_name=call.tool_name, parent_message_id=reply.id)
         )
-        self._add(ag.ToolCallArgsEvent(tool_call_id=call.id, delta=arguments))
-        self._add(ag.ToolCallEndEvent(tool_call_id=call.id))
+        self._add(ag.ToolCallArgsEvent(tool_call_id=call.call_id, delta=arguments))
+        self._add(ag.ToolCallEndEvent(tool_call_id=call.call_id))
 
     def result(self, call_id: str, text: str, *, failed: bool) -> None:
         if not any(message.role == "tool" and message.tool_call_id == call_id for message in self._messages):
@@ -190,13 +181,13 @@ class AgUiEventWriter(EventWriter):
     def denied(self, call_id: str, approval_id: str, text: str) -> None:
         self.result(call_id, text, failed=True)
 
-    def pause(self, approvals: Sequence[tuple[ShownCall, pb.Approval]], calls: Sequence[ShownCall]) -> None:
+    def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
         interrupts = [
             ag.Interrupt(
                 id=approval.approval_id,
                 reason="tool_call",
                 message=approval.preview or f"Allow {approval.tool_name} with {approval.arguments_json}?",
-                tool_call_id=call.id,
+                tool_call_id=call.call_id,
                 response_schema=_DECISION_SCHEMA,
                 expires_at=approval.expire_time.ToJsonString(),
                 metadata=describe(approval),
@@ -206,7 +197,7 @@ class AgUiEventWriter(EventWriter):
         if interrupts:
             self._finish(ag.RunFinishedInterruptOutcome(interrupts=interrupts))
         else:
-            self._finish(ag.RunFinishedSuccessOutcome(pending_tool_call_ids=[call.id for call in calls]))
+            self._finish(ag.RunFinishedSuccessOutcome(pending_tool_call_ids=[call.call_id for call in calls]))
 
     def finish(self, ended: pb.RunEnded) -> None:
         is_aborted = ended.receipt.stop_reason == pb.STOP_REASON_ABORTED

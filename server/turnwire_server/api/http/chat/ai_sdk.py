@@ -6,14 +6,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from turnwire import v1 as pb
-from turnwire_server.api.http.chat.event_writer import (
-    EventWriter,
-    ShownCall,
-    TextKind,
-    compact_json,
-    describe,
-    for_javascript,
-)
+from turnwire_server.api.http.chat.event_writer import EventWriter, TextKind, compact_json, describe, for_javascript
 from turnwire_server.api.http.chat.requests import BrowserTool, ChatRequest, ClientJson, as_text, file_at, parse
 from turnwire_server.util.errors import conflict
 
@@ -161,11 +154,11 @@ class AiSdkEventWriter(EventWriter):
             self.begin_step()
         self._streaming_calls.clear()
 
-    def call(self, call: ShownCall, *, for_the_page: bool = False) -> None:
-        self._streaming_calls.pop(call.id, None)
+    def call(self, call: pb.ToolStarted, *, for_the_page: bool = False) -> None:
+        self._streaming_calls.pop(call.call_id, None)
         self.add(
             "tool-input-available",
-            toolCallId=call.id,
+            toolCallId=call.call_id,
             toolName=call.tool_name,
             input=for_javascript(call.arguments_json),
             providerExecuted=not for_the_page,
@@ -183,12 +176,12 @@ class AiSdkEventWriter(EventWriter):
             self.add("tool-approval-request", toolCallId=call_id, approvalId=approval_id)
         self.add("tool-output-denied", toolCallId=call_id)
 
-    def pause(self, approvals: Sequence[tuple[ShownCall, pb.Approval]], calls: Sequence[ShownCall]) -> None:
+    def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
         for call, approval in approvals:
             self.call(call)  # Whatever the page shows by now, it is asked about these arguments.
             self.add(
                 "tool-approval-request",
-                toolCallId=call.id,
+                toolCallId=call.call_id,
                 approvalId=approval.approval_id,
                 reason=approval.reason,
                 approvalDescriptor=describe(approval),

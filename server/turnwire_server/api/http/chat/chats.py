@@ -19,13 +19,6 @@ from turnwire_server.session.pending import Pending
 from turnwire_server.util.errors import Refused, conflict, invalid, not_found
 
 HEARTBEAT = b": idle\n\n"
-CACHED_ENTRIES = 200_000
-"""Of all the outlines that are kept, which then take about 60 MB."""
-
-
-def outline_cache() -> LRUCache[str, Outline]:
-    """Outlines by session id, so that a request reads only the events since the last. An empty one has a cost too."""
-    return LRUCache(CACHED_ENTRIES, getsizeof=lambda outline: min(5 + outline.entries(), CACHED_ENTRIES))
 
 
 class Chat:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from turnwire import v1 as pb
 from turnwire_server.util.errors import Refused
@@ -12,15 +12,6 @@ from turnwire_server.util.wording import short_name
 
 TextKind = Literal["reasoning", "text"]
 MAX_SAFE_INTEGER = 2**53 - 1
-
-
-class ShownCall(NamedTuple):
-    """A call as a chat shows it."""
-
-    id: str
-    tool_name: str
-    arguments_json: str
-    label: str = ""
 
 
 class EventWriter(ABC):
@@ -67,7 +58,7 @@ class EventWriter(ABC):
         """Take back all that was sent since `begin_step`, as far as the protocol can, and begin the step again."""
 
     @abstractmethod
-    def call(self, call: ShownCall) -> None:
+    def call(self, call: pb.ToolStarted) -> None:
         """Show a call, or replace the arguments of one that is shown."""
 
     @abstractmethod
@@ -77,7 +68,7 @@ class EventWriter(ABC):
     def denied(self, call_id: str, approval_id: str, text: str) -> None: ...
 
     @abstractmethod
-    def pause(self, approvals: Sequence[tuple[ShownCall, pb.Approval]], calls: Sequence[ShownCall]) -> None:
+    def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
         """End the stream with what the run waits for."""
 
     @abstractmethod

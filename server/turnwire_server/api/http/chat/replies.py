@@ -4,9 +4,9 @@ from collections.abc import Set
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.drafts import Draft
-from turnwire_server.api.http.chat.event_writer import EventWriter, ShownCall
+from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.session.content import text_of
-from turnwire_server.session.pending import Pending, Wait, opened_by
+from turnwire_server.session.pending import Pending, Request, Wait, opened_by
 from turnwire_server.util.wording import short_name
 
 FINISHED = (
@@ -32,7 +32,7 @@ class ReplyTranslator:
         self._draft = Draft(writer)
         self._model_call = 0
         self._shown_call_ids = set(shown_call_ids)
-        self._calls: dict[str, ShownCall] = {}
+        self._calls: dict[str, pb.ToolStarted] = {}
         self._denials: dict[str, str] = {}
         """By call id, the approval that was refused."""
 
@@ -47,8 +47,7 @@ class ReplyTranslator:
             case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT and self._model_call:
                 self._settle(event.message_added)
             case "tool_started":
-                started = event.tool_started
-                self._show(ShownCall(started.call_id, started.tool_name, started.arguments_json, started.label))
+                self._show(_as_shown(event.tool_started.call_id, event.tool_started))
             case "approval_decided" if settled:
                 self._decided(settled, event.approval_decided)
             case "tool_returned" if settled and settled.request.child_run_id:
@@ -82,28 +81,28 @@ class ReplyTranslator:
         self._draft = Draft(self._writer)
         self._model_call = 0
 
-    def _show(self, call: ShownCall) -> None:
-        self._calls[call.id] = call
-        if call.id not in self._shown_call_ids:
+    def _show(self, call: pb.ToolStarted) -> None:
+        self._calls[call.call_id] = call
+        if call.call_id not in self._shown_call_ids:
             self._writer.call(call)
 
     def _show_waiting(self, wait: Wait) -> None:
         """A sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
-        call = ShownCall(shown_id(wait), wait.request.tool_name, wait.request.arguments_json, wait.request.label)
-        if self._calls.get(call.id) != call:
+        call = _as_shown(shown_id(wait), wait.request)
+        if self._calls.get(call.call_id) != call:
             self._show(call)
 
     def _decided(self, approval: Wait, decided: pb.ApprovalDecided) -> None:
         call = self._calls[shown_id(approval)]
         if decided.arguments_json:
-            self._calls[call.id] = call._replace(arguments_json=decided.arguments_json)
-            self._writer.call(self._calls[call.id])
+            call.arguments_json = decided.arguments_json
+            self._writer.call(call)
         if approval.request.child_run_id and decided.verdict == pb.VERDICT_APPROVED:
-            self._writer.result(call.id, "Approved, and passed to the sub-agent.", failed=False)
+            self._writer.result(call.call_id, "Approved, and passed to the sub-agent.", failed=False)
         elif approval.request.child_run_id:
-            self._writer.denied(call.id, approval.id, "Not approved.")
+            self._writer.denied(call.call_id, approval.id, "Not approved.")
         elif decided.verdict in (pb.VERDICT_DENIED, pb.VERDICT_EXPIRED):
-            self._denials[call.id] = approval.id
+            self._denials[call.call_id] = approval.id
 
     def _end_call(self, result: pb.ToolResult) -> None:
         text = text_of(result.content, "\n")
@@ -120,6 +119,12 @@ class ReplyTranslator:
         else:
             reason = short_name(pb.StopReason, ended.receipt.stop_reason)
             self._writer.fail(reason.upper(), ended.receipt.error.message or f"the run ended: {reason}")
+
+
+def _as_shown(call_id: str, call: pb.ToolStarted | Request) -> pb.ToolStarted:
+    return pb.ToolStarted(
+        call_id=call_id, tool_name=call.tool_name, arguments_json=call.arguments_json, label=call.label
+    )
 
 
 def shown_id(wait: Wait) -> str:

@@ -14,15 +14,17 @@ from turnwire_server.api.http.callers import caller_of
 from turnwire_server.api.http.chat import ai_sdk
 from turnwire_server.api.http.chat.ag_ui import AgUiEventWriter, RunInput
 from turnwire_server.api.http.chat.ai_sdk_history import ui_messages
-from turnwire_server.api.http.chat.chats import Chat, outline_cache
+from turnwire_server.api.http.chat.chats import Chat
 from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json
-from turnwire_server.api.http.chat.outline import Position
+from turnwire_server.api.http.chat.outline import Outline, Position
 from turnwire_server.api.http.chat.requests import parse
 from turnwire_server.api.http.responses import Write, streamed
 from turnwire_server.policy.caller import Caller
 from turnwire_server.util.errors import invalid
 
 REMEMBERED_RUNS = 10_000
+CACHED_ENTRIES = 200_000
+"""Of all the outlines that are kept, which then take about 60 MB."""
 
 
 class ChatEndpoints:
@@ -31,7 +33,8 @@ class ChatEndpoints:
     def __init__(self, api: Api, authenticator: Authenticator) -> None:
         self._api = api
         self._authenticator = authenticator
-        self._outlines = outline_cache()
+        self._outlines = LRUCache[str, Outline](CACHED_ENTRIES, lambda each: min(5 + each.entries(), CACHED_ENTRIES))
+        """By session id, so that a request reads only the events since the last. An empty one has a cost too."""
         self._delivered: LRUCache[str, None] = LRUCache(REMEMBERED_RUNS)
         """Runs whose ends were sent. Any other may have ended while its page was cut off, and so is replayed."""
 
