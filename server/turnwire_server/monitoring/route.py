@@ -5,14 +5,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from turnwire_server.api.auth.authenticator import Authenticator
-from turnwire_server.api.http.callers import peer_of
+from turnwire_server.api.http.callers import credentials_of
 from turnwire_server.monitoring.observers import RenderMetrics
 
 
 def metrics_route(render: RenderMetrics, authenticator: Authenticator) -> Route:
     async def serve(request: Request) -> Response:
-        header = request.headers.get("authorization")
-        authenticator.check_metrics_reader(header, request.state.certificate_names, peer_of(request))
+        authenticator.check_metrics_reader(*credentials_of(request))
         return Response(await render(), media_type="text/plain; version=0.0.4")
 
     return Route("/metrics", serve)

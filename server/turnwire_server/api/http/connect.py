@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -28,55 +28,48 @@ _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
 
 
-class Connect:
+def connect_routes(api: Api, authenticator: Authenticator) -> Iterator[Route]:
     """The routes `POST /turnwire.v1.SERVICE/METHOD`."""
+    for rpc in api.rpcs:
+        method = rpc.descriptor
+        serve = _refuse if method.client_streaming else _stream if method.server_streaming else _unary
+        path = f"/{method.containing_service.full_name}/{method.name}"
+        yield Route(path, partial(serve, api, authenticator, rpc), methods=["POST"])
 
-    def __init__(self, api: Api, authenticator: Authenticator) -> None:
-        self._api = api
-        self._authenticator = authenticator
 
-    def routes(self) -> list[Route]:
-        routes = []
-        for rpc in self._api.rpcs:
-            method = rpc.descriptor
-            serve = (
-                self._refuse if method.client_streaming else self._stream if method.server_streaming else self._unary
-            )
-            path = f"/{method.containing_service.full_name}/{method.name}"
-            routes.append(Route(path, partial(serve, rpc), methods=["POST"]))
-        return routes
+async def _unary(api: Api, authenticator: Authenticator, rpc: Rpc, request: Request) -> Response:
+    caller = await caller_of(request, authenticator)
+    api.authorize(caller, rpc)
+    kind = _accepted(request, "application/json", "application/proto")
+    message = await _decode(rpc.request_type, await request.body(), kind)
+    async with _deadline(request):
+        response = await api.call(caller, message)
+    return Response(_encode(response, kind), media_type=kind)
 
-    async def _unary(self, rpc: Rpc, request: Request) -> Response:
-        caller = await caller_of(request, self._authenticator)
-        self._api.authorize(caller, rpc)
-        kind = _accepted(request, "application/json", "application/proto")
-        message = await _decode(rpc.request_type, await request.body(), kind)
+
+async def _stream(api: Api, authenticator: Authenticator, rpc: Rpc, request: Request) -> ASGIApp:
+    kind = _accepted(request, "application/connect+json", "application/connect+proto")
+
+    async def produce(write: Write) -> None:
+        # The protocol wants the status 200 even for a refusal, which then ends the stream.
+        await write(b"")
+        caller = await caller_of(request, authenticator)
+        api.authorize(caller, rpc)
+        message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
         async with _deadline(request):
-            response = await self._api.call(caller, message)
-        return Response(_encode(response, kind), media_type=kind)
+            await api.stream(caller, message, lambda frame: write(_enveloped(_encode(frame, kind))))
+        await write(_enveloped(b"{}", _END_OF_STREAM))
 
-    async def _stream(self, rpc: Rpc, request: Request) -> ASGIApp:
-        kind = _accepted(request, "application/connect+json", "application/connect+proto")
+    def encode_error(error: Refused) -> bytes:
+        return _enveloped(orjson.dumps({"error": error_json(error)}), _END_OF_STREAM)
 
-        async def produce(write: Write) -> None:
-            # The protocol wants the status 200 even for a refusal, which then ends the stream.
-            await write(b"")
-            caller = await caller_of(request, self._authenticator)
-            self._api.authorize(caller, rpc)
-            message = await _decode(rpc.request_type, _only_message(await request.body()), kind)
-            async with _deadline(request):
-                await self._api.stream(caller, message, lambda frame: write(_enveloped(_encode(frame, kind))))
-            await write(_enveloped(b"{}", _END_OF_STREAM))
+    return streamed(produce, encode_error, {"content-type": kind})
 
-        def encode_error(error: Refused) -> bytes:
-            return _enveloped(orjson.dumps({"error": error_json(error)}), _END_OF_STREAM)
 
-        return streamed(produce, encode_error, {"content-type": kind})
-
-    async def _refuse(self, rpc: Rpc, request: Request) -> Response:
-        await caller_of(request, self._authenticator)
-        problem = f"{rpc.descriptor.name} streams both ways, which takes gRPC; over HTTP, use Send and Watch"
-        raise Refused(StatusCode.UNIMPLEMENTED, "NEEDS_GRPC", problem)
+async def _refuse(api: Api, authenticator: Authenticator, rpc: Rpc, request: Request) -> Response:
+    await caller_of(request, authenticator)
+    problem = f"{rpc.descriptor.name} streams both ways, which takes gRPC; over HTTP, use Send and Watch"
+    raise Refused(StatusCode.UNIMPLEMENTED, "NEEDS_GRPC", problem)
 
 
 def _accepted(request: Request, *kinds: str) -> str:

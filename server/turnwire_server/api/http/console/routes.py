@@ -1,7 +1,7 @@
 """The console's addresses, and what every page shares: credentials, the count of what waits, and refusals."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -40,35 +40,28 @@ _HEADERS = {"content-security-policy": _POLICY, "referrer-policy": "same-origin"
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
-class Console:
+def console_routes(api: Api, authenticator: Authenticator) -> Iterator[Route]:
     """The routes `/` and `/console/...`."""
-
-    def __init__(self, api: Api, authenticator: Authenticator) -> None:
-        self._api = api
-        self._authenticator = authenticator
-
-    def routes(self) -> list[Route]:
-        files = (file for file in Path(__file__).with_name("static").iterdir() if file.suffix in _MEDIA_TYPES)
-        return [
-            *(Route(path, partial(self._serve, section, make)) for path, (section, make) in PAGES.items()),
-            *(Route(f"/console/static/{file.name}", partial(_serve_file, file)) for file in files),
-        ]
-
-    async def _serve(self, section: str, make: MakePage, request: Request) -> Response:
-        shared: dict[str, object] = {"section": section, "visit": None, "waiting": None}
-        status = 200
-        try:
-            visit = Visit(self._api, await caller_of(request, self._authenticator), request)
-            shared |= {"visit": visit, "waiting": await inbox.Waiting.read(visit)}
-            page = await make(visit)
-        except Refused as refusal:
-            status = status_of(refusal)
-            template = "sign_in.html" if refusal.code is StatusCode.UNAUTHENTICATED else "refused.html"
-            page = Page(template, {"refusal": refusal, "sent_token": "authorization" in request.headers})
-        # A long timeline takes long enough to hold up runs.
-        html = await asyncio.to_thread(render, page.template, shared | page.values)
-        return HTMLResponse(html, status, _HEADERS | ({"www-authenticate": "Bearer"} if status == 401 else {}))
+    for path, (section, make) in PAGES.items():
+        yield Route(path, partial(_serve, api, authenticator, section, make))
+    for file in Path(__file__).with_name("static").iterdir():
+        if media_type := _MEDIA_TYPES.get(file.suffix):
+            yield Route(
+                f"/console/static/{file.name}", Response(file.read_bytes(), media_type=media_type), methods=["GET"]
+            )
 
 
-def _serve_file(file: Path, request: Request) -> Response:
-    return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix])
+async def _serve(api: Api, authenticator: Authenticator, section: str, make: MakePage, request: Request) -> Response:
+    shared: dict[str, object] = {"section": section, "visit": None, "waiting": None}
+    status = 200
+    try:
+        visit = Visit(api, await caller_of(request, authenticator), request)
+        shared |= {"visit": visit, "waiting": await inbox.Waiting.read(visit)}
+        page = await make(visit)
+    except Refused as refusal:
+        status = status_of(refusal)
+        template = "sign_in.html" if refusal.code is StatusCode.UNAUTHENTICATED else "refused.html"
+        page = Page(template, {"refusal": refusal, "sent_token": "authorization" in request.headers})
+    # A long timeline takes long enough to hold up runs.
+    html = await asyncio.to_thread(render, page.template, shared | page.values)
+    return HTMLResponse(html, status, _HEADERS | ({"www-authenticate": "Bearer"} if status == 401 else {}))

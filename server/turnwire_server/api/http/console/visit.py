@@ -1,5 +1,6 @@
 """One request for a page: who asks, what the address says, and the way to the API."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -45,6 +46,11 @@ class Visit:
         if not (text.isascii() and text.isdigit() and len(text) < 10):
             raise invalid(name, "give a whole number of up to 9 digits")
         return int(text)
+
+    def choice(self, name: str, choices: Collection[str], default: str = "") -> str:
+        if (text := self.text(name, default)) not in (default, *choices):
+            raise invalid(name, f"choose one of: {', '.join(choices)}")
+        return text
 
     def link(self, **changes: object) -> str:
         """This page's address with some parameters changed. It goes back to the first page of a list."""

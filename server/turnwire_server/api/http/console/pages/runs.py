@@ -35,11 +35,8 @@ def _chosen_runs(visit: Visit) -> pb.ListRunsRequest:
         page_size=PAGE_SIZE,
         page_token=visit.text("page"),
     )
-    for name, choices in (("state", STATES), ("stop", STOP_REASONS)):
-        if visit.text(name) not in ("", *choices):
-            raise invalid(name, f"choose one of: {', '.join(choices)}")
-    request.state = STATES.get(visit.text("state"), pb.RUN_STATE_UNSPECIFIED)
-    request.stop_reasons.extend(STOP_REASONS.get(visit.text("stop"), ()))
+    request.state = STATES.get(visit.choice("state", STATES), pb.RUN_STATE_UNSPECIFIED)
+    request.stop_reasons.extend(STOP_REASONS.get(visit.choice("stop", STOP_REASONS), ()))
     if pair := visit.text("metadata"):
         key, equals, value = pair.partition("=")
         if not equals:

@@ -1,41 +1,28 @@
 """Spending: a chart by day, and a table by day, model, agent or user."""
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.console.visit import PAGE_SIZE, Page, Visit
-from turnwire_server.util.errors import invalid
 from turnwire_server.util.wording import word
 
 PERIODS = (7, 14, 30, 90)
 GROUPINGS = {word(pb.UsageGrouping, grouping): grouping for grouping in pb.UsageGrouping.values()[1:]}
 
 
-class Day(NamedTuple):
-    """One bar of the chart."""
-
-    date: date
-    cost: Decimal
-
-
 async def spending(visit: Visit) -> Page:
-    length = visit.number("days", 14)
-    by = visit.text("by", "model")
-    if length not in PERIODS:
-        raise invalid("days", f"choose one of: {', '.join(map(str, PERIODS))}")
-    if by not in GROUPINGS:
-        raise invalid("by", f"choose one of: {', '.join(GROUPINGS)}")
+    length = int(visit.choice("days", [str(period) for period in PERIODS], "14"))
+    by = visit.choice("by", GROUPINGS, "model")
     today = datetime.now(UTC).date()
-    dates = [today - timedelta(ago) for ago in reversed(range(length))]
-    request = pb.GetUsageRequest(first_day=dates[0].isoformat(), last_day=today.isoformat(), page_size=length)
+    dates = [(today - timedelta(ago)).isoformat() for ago in reversed(range(length))]
+    request = pb.GetUsageRequest(first_day=dates[0], last_day=dates[-1], page_size=length)
     daily: pb.GetUsageResponse = await visit.call(request)
     request.MergeFrom(pb.GetUsageRequest(group_by=GROUPINGS[by], page_size=PAGE_SIZE, page_token=visit.text("page")))
     costs = {row.key: Decimal(row.cost_usd) for row in daily.rows}
-    days = [Day(each, costs.get(each.isoformat(), Decimal())) for each in dates]
+    days = {day: costs.get(day, Decimal()) for day in dates}
     quota = Decimal(daily.daily_quota_usd or 0)
-    greatest = max(day.cost for day in days)
+    greatest = max(days.values())
     values = {
         "days": days,
         "quota": quota,
