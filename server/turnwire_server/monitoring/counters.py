@@ -7,7 +7,8 @@ from turnwire_server.monitoring.commits import dispatched_call
 from turnwire_server.session.calls import DEFERRED
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import SessionRef
-from turnwire_server.telemetry import TENANT, enum_word, model_attributes
+from turnwire_server.telemetry import TENANT, model_attributes
+from turnwire_server.util.wording import short_name
 
 Labels = dict[str, str]
 _SECONDS = [0.01 * 2**power for power in range(16)]
@@ -77,18 +78,18 @@ class Counters:
 
     def _count_tool_call(self, result: pb.ToolResult, tx: Transaction, tenant: Labels) -> None:
         """Only a call that was sent is labelled with its tool, since a model can make up any number of names."""
-        labels = tenant | {"turnwire.tool.status": enum_word(pb.ToolStatus, result.status)}
+        labels = tenant | {"turnwire.tool.status": short_name(pb.ToolStatus, result.status)}
         self._calls.add(1, labels)
         if (call := dispatched_call(tx, result.call_id)) and call.phase != DEFERRED:
             seconds = max(0, tx.now - call.dispatched_at)
             self._tool_seconds.record(seconds, labels | {"gen_ai.tool.name": call.tool_name})
 
     def _count_run(self, receipt: pb.Receipt, tenant: Labels) -> None:
-        reason = enum_word(pb.StopReason, receipt.stop_reason)
+        reason = short_name(pb.StopReason, receipt.stop_reason)
         self._run_seconds.record(receipt.duration_ms / 1000, tenant | {"turnwire.stop_reason": reason})
         if receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER:
             self._dead_letters.add(1, tenant | _error_type(receipt.error))
 
 
 def _error_type(failure: pb.Failure) -> Labels:
-    return {"error.type": enum_word(pb.FailureCause, failure.cause)}
+    return {"error.type": short_name(pb.FailureCause, failure.cause)}

@@ -12,8 +12,9 @@ from turnwire import v1 as pb
 from turnwire_server.api.health import READINESS, SCHEDULER
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.store.reports import stats
-from turnwire_server.telemetry import TENANT, enum_word
+from turnwire_server.telemetry import TENANT
 from turnwire_server.util.errors import StoreUnavailable
+from turnwire_server.util.wording import short_name
 
 STATS_SECONDS = 5
 STATS_DEADLINE_SECONDS = 5
@@ -73,7 +74,7 @@ class Gauges:
 
     def _runs(self) -> Iterator[Observation]:
         for (tenant, state), count in self._stats.runs.items():
-            yield Observation(count, {TENANT: tenant, "turnwire.run.state": enum_word(pb.RunState, state)})
+            yield Observation(count, {TENANT: tenant, "turnwire.run.state": short_name(pb.RunState, state)})
 
     def _waits(self) -> Iterator[Observation]:
         for (tenant, kind), waits in self._stats.waits.items():

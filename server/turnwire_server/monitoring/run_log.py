@@ -6,8 +6,8 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import SessionRef
-from turnwire_server.telemetry import enum_word
 from turnwire_server.util.log_fields import log_fields
+from turnwire_server.util.wording import short_name
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def _log_end(key: SessionRef, run: pb.RunInfo) -> None:
         run.run_id,
         agent=run.name,
         parent_run_id=run.parent_run_id,
-        stop_reason=enum_word(pb.StopReason, receipt.stop_reason),
-        cause=enum_word(pb.FailureCause, receipt.error.cause) if receipt.error.cause else None,
+        stop_reason=short_name(pb.StopReason, receipt.stop_reason),
+        cause=short_name(pb.FailureCause, receipt.error.cause) if receipt.error.cause else None,
         attempts=receipt.attempts,
     )
     totals = fields(
@@ -59,7 +59,7 @@ def _log_retry(key: SessionRef, event: pb.Event) -> None:
     elif error.cause == pb.FAILURE_CAUSE_WORKER_LOST:
         logger.warning("a run was taken over from a server that stopped", extra=fields("takeover"))
     else:
-        cause = enum_word(pb.FailureCause, error.cause)
+        cause = short_name(pb.FailureCause, error.cause)
         retry_time = event.retry_scheduled.retry_time.ToJsonString()
         logger.info("a run will be retried", extra=fields("retry", cause=cause, retry_time=retry_time))
 

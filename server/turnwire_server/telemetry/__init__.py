@@ -29,11 +29,6 @@ _PROVIDER_NAMES = {
 """The presets that the GenAI conventions know by another name."""
 
 
-def enum_word(enum: Any, value: int) -> str:
-    """The "tool_use" of MODEL_STOP_TOOL_USE: every enum that is reported has a prefix of two words."""
-    return str(enum.Name(value)).split("_", 2)[2].lower()
-
-
 def model_attributes(model: str) -> dict[str, str]:
     """How the GenAI conventions describe a request to "provider:name"."""
     provider, _, name = model.partition(":")

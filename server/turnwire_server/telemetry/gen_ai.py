@@ -13,7 +13,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.telemetry import TENANT, Telemetry, enum_word, interception, model_attributes
+from turnwire_server.telemetry import TENANT, Telemetry, interception, model_attributes
+from turnwire_server.util.wording import short_name
 
 _USAGE_ATTRIBUTES = {
     "gen_ai.usage.input_tokens": "input_tokens",
@@ -73,9 +74,9 @@ class GenAiTelemetry(Telemetry):
         self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]
     ) -> Iterator[Callable[[pb.ModelCallEnded, Sequence[pb.Block]], None]]:
         def report(ended: pb.ModelCallEnded, reply: Sequence[pb.Block]) -> None:
-            span.set_attribute("gen_ai.response.finish_reasons", [enum_word(pb.ModelStop, ended.stop)])
+            span.set_attribute("gen_ai.response.finish_reasons", [short_name(pb.ModelStop, ended.stop)])
             if ended.HasField("error"):
-                self._fail(span, enum_word(pb.FailureCause, ended.error.cause), ended.error.message)
+                self._fail(span, short_name(pb.FailureCause, ended.error.cause), ended.error.message)
             if ended.HasField("usage"):
                 span.set_attributes({key: getattr(ended.usage, field) for key, field in _USAGE_ATTRIBUTES.items()})
             if ended.cost_usd:
@@ -107,16 +108,16 @@ class GenAiTelemetry(Telemetry):
 
     def attempt_failed(self, run: pb.RunInfo, failure: pb.Failure) -> None:
         if failure.cause and not failure.orderly_shutdown and (span := self._attempts.get(run.run_id)):
-            self._fail(span, enum_word(pb.FailureCause, failure.cause), failure.message)
+            self._fail(span, short_name(pb.FailureCause, failure.cause), failure.message)
 
     def run_ended(self, tenant: str, run: pb.RunInfo, parent: Mapping[str, str]) -> None:
         receipt = run.receipt
-        reason = enum_word(pb.StopReason, receipt.stop_reason)
+        reason = short_name(pb.StopReason, receipt.stop_reason)
         attempt = self._attempts.get(run.run_id)
         with nullcontext(attempt) if attempt else self.attempt(tenant, run, parent) as span:
             span.set_attribute("turnwire.stop_reason", reason)
             if receipt.stop_reason in _FAILED:
-                cause = enum_word(pb.FailureCause, receipt.error.cause) if receipt.error.cause else reason
+                cause = short_name(pb.FailureCause, receipt.error.cause) if receipt.error.cause else reason
                 self._fail(span, cause, receipt.error.message)
 
     def _tool_span(
@@ -126,7 +127,7 @@ class GenAiTelemetry(Telemetry):
         return self._span("execute_tool", call.tool_name, attributes | {"gen_ai.tool.type": "function"}, parent=parent)
 
     def _report_result(self, span: Span, status: pb.ToolStatus.ValueType, output: Sequence[pb.Block]) -> None:
-        word = enum_word(pb.ToolStatus, status)
+        word = short_name(pb.ToolStatus, status)
         span.set_attribute("turnwire.tool.status", word)
         if status not in (pb.TOOL_STATUS_OK, pb.TOOL_STATUS_SKIPPED):
             self._fail(span, word)
