@@ -1,19 +1,22 @@
-"""Spans by OpenTelemetry's GenAI conventions."""
+"""The spans of requests, and those of runs by OpenTelemetry's GenAI conventions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any
 
 import grpc
 import orjson
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
+from opentelemetry.instrumentation.grpc import aio_server_interceptor, filters
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.telemetry import TENANT, Telemetry, interception, model_attributes
+from turnwire_server.telemetry import TENANT, Telemetry, model_attributes
 from turnwire_server.util.wording import short_name
 
 _USAGE_ATTRIBUTES = {
@@ -44,7 +47,8 @@ class GenAiTelemetry(Telemetry):
         """The open spans of attempts, by run id."""
 
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
-        return interception.interceptors(self._tracers)
+        ours = filters.service_prefix("turnwire.")  # type: ignore[no-untyped-call]
+        return [aio_server_interceptor(self._tracers, ours), _AsGenerators()]  # type: ignore[no-untyped-call]
 
     def http_request(self, method: str, path: str, headers: Mapping[str, str]) -> AbstractContextManager[object]:
         attributes = {"http.request.method": method, "url.path": path}
@@ -156,6 +160,22 @@ class GenAiTelemetry(Telemetry):
             record_exception=False,
             set_status_on_exception=False,
         )
+
+
+class _AsGenerators(grpc.aio.ServerInterceptor):
+    """OpenTelemetry's interceptor can only wrap a streaming handler that is a generator, and ours call `write`."""
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        handler = await continuation(details)
+        shape = "stream_stream" if handler and handler.request_streaming else "unary_stream"
+        if not iscoroutinefunction(behaviour := getattr(handler, shape, None)):
+            return handler
+
+        async def generator(request: object, context: object) -> AsyncIterator[object]:
+            for response in await behaviour(request, context) or ():
+                yield response
+
+        return handler._replace(**{shape: generator})
 
 
 def _stored_context(carrier: Mapping[str, str]) -> Context:
