@@ -1,12 +1,15 @@
-"""The gauges: how things stand now, in the database and in this server."""
+"""The gauges, which say how things stand now in the database and in this server, and the page that shows them."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import NoReturn
 
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import Meter, Observation
+from opentelemetry.sdk.metrics import MeterProvider
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from turnwire import v1 as pb
 from turnwire_server.api.health import READINESS, SCHEDULER
@@ -33,13 +36,16 @@ class Gauges:
         def gauge(name: str, unit: str, read: Callable[[], Iterable[Observation]], description: str) -> None:
             meter.create_observable_gauge(name, [lambda _: read()], unit, description)
 
+        def flag(name: str, read: Callable[[], bool], description: str) -> None:
+            gauge(name, "", lambda: [Observation(int(read()))], description)
+
         gauge("turnwire.runs", "{run}", self._runs, "Live runs and dead letters in the whole database.")
         gauge("turnwire.waits", "{wait}", self._waits, "What waits for someone, in the whole database.")
         gauge("turnwire.wait.age", "s", self._wait_ages, "The age of the oldest wait, or 0 if there is none.")
         gauge("turnwire.hosts", "{host}", self._hosts, "Tool hosts that are connected to this server.")
         gauge("turnwire.healthy", "", self._checks, "1 while a health check passes.")
-        gauge("turnwire.held", "", self._held, "1 while a restored store holds its runs.")
-        gauge("turnwire.reload.failed", "", self._reload_failed, "1 if the latest reload was refused.")
+        flag("turnwire.held", lambda: observed.hold.is_engaged, "1 while a restored store holds its runs.")
+        flag("turnwire.reload.failed", observed.last_reload_failed, "1 if the latest reload was refused.")
         meter.create_observable_counter(
             "turnwire.credentials.refused",
             [lambda _: [Observation(observed.authenticator.refusals)]],
@@ -94,8 +100,18 @@ class Gauges:
         for check in (READINESS, SCHEDULER):
             yield Observation(int(self._observed.health.passes(check)), {"turnwire.check": check})
 
-    def _held(self) -> Iterator[Observation]:
-        yield Observation(int(self._observed.hold.is_engaged))
 
-    def _reload_failed(self) -> Iterator[Observation]:
-        yield Observation(int(self._observed.last_reload_failed()))
+def metrics_page(meters: MeterProvider, gauges: Gauges) -> Callable[[], Awaitable[bytes]]:
+    """What renders the page that Prometheus scrapes. It shows the same instruments that any other exporter gets."""
+    registry = CollectorRegistry()
+    rendering = asyncio.Lock()
+    ProcessCollector(registry=registry)
+    reader = PrometheusMetricReader(disable_target_info=True, scope_info_enabled=False, registry=registry)
+    meters.add_metric_reader(reader)
+
+    async def render() -> bytes:
+        async with rendering:
+            await gauges.count()
+            return await asyncio.to_thread(generate_latest, registry)
+
+    return render

@@ -26,8 +26,7 @@ def observe(
     from opentelemetry.sdk.metrics import MeterProvider
 
     from turnwire_server.monitoring.counters import Counters
-    from turnwire_server.monitoring.gauges import Gauges
-    from turnwire_server.monitoring.prometheus import MetricsPage
+    from turnwire_server.monitoring.gauges import Gauges, metrics_page
 
     meters = telemetry.meters or MeterProvider(shutdown_on_exit=False)
     meter = meters.get_meter("turnwire")
@@ -38,4 +37,4 @@ def observe(
     background.spawn(gauges.measure_lag())
     if telemetry.meters:
         background.spawn(gauges.keep_counting())
-    return MetricsPage(meters, gauges).render if scraped else None
+    return metrics_page(meters, gauges) if scraped else None
