@@ -47,7 +47,7 @@ class GenAiTelemetry(Telemetry):
         """The open spans of attempts, by run id."""
 
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
-        ours = filters.service_prefix("turnwire.")  # type: ignore[no-untyped-call]
+        ours = filters.service_prefix("turnwire.")
         return [aio_server_interceptor(self._tracers, ours), _AsGenerators()]  # type: ignore[no-untyped-call]
 
     def http_request(self, method: str, path: str, headers: Mapping[str, str]) -> AbstractContextManager[object]:
