@@ -11,7 +11,7 @@ from turnwire_server.live.journal import Journals
 from turnwire_server.store import webhooks
 from turnwire_server.store.reports import activity
 from turnwire_server.store.webhooks import Progress
-from turnwire_server.util.errors import StoreUnavailable
+from turnwire_server.util.errors import StoreUnavailable, conflict
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.tasks import Tasks
 from turnwire_server.webhooks.settings import WebhookSettings
@@ -20,10 +20,6 @@ RETRY_WAITS = (1, 2, 5, 10, 30, 60, 120, 300)
 """In seconds. The last one repeats for as long as the address fails."""
 RELEASE_SECONDS = 2
 logger = logging.getLogger(__name__)
-
-
-class _LeaseLost(Exception):
-    """Another server sends the webhook now."""
 
 
 class Webhooks:
@@ -84,13 +80,12 @@ class Webhooks:
     async def _send_all(self, webhook: WebhookSettings) -> None:
         """Goes on from the stored position, until the lease or the database is lost."""
         progress = await webhooks.progress(self._database, webhook.id)
-        with suppress(_LeaseLost):
-            while True:
-                page = await self._next_page(webhook, progress.position)
-                for item in page.items:
-                    progress = await self._send(webhook, item, progress)
-                if progress.position != page.position:
-                    progress = await self._save(webhook, Progress(page.position))
+        while True:
+            page = await self._next_page(webhook, progress.position)
+            for item in page.items:
+                progress = await self._send(webhook, item, progress)
+            if progress.position != page.position:
+                progress = await self._save(webhook, Progress(page.position))
 
     async def _next_page(self, webhook: WebhookSettings, after: int) -> activity.Page:
         try:
@@ -116,5 +111,5 @@ class Webhooks:
 
     async def _save(self, webhook: WebhookSettings, progress: Progress) -> Progress:
         if not await webhooks.save(self._database, webhook.id, self._server_id, progress):
-            raise _LeaseLost
+            raise conflict("LEASE_LOST", "another server sends the webhook now")
         return progress
