@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
+import math
 import re
-import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Self
 
 import grpc
+from cachetools import TTLCache
 from pydantic import Field, SecretStr, model_validator
 
 from turnwire_server.api.auth.signed_tokens import JwtSettings, SignedTokens
@@ -140,8 +141,7 @@ class Authenticator:
         self._credentials = credentials
         self._open_requests: dict[asyncio.Timeout, Caller] = {}
         self._objections: dict[asyncio.Timeout, Refused] = {}
-        self._second = 0
-        self._refusals_this_second = 0
+        self._just_logged: TTLCache[int, None] = TTLCache(math.inf, ttl=1)
 
     async def caller(self, header: str | None, certificate_names: Iterable[bytes], peer: str) -> Caller:
         """Who sent this `authorization` header, or else showed a certificate with these names."""
@@ -190,10 +190,7 @@ class Authenticator:
     def _report(self, refusal: Refused, peer: str) -> None:
         """Anyone can send bad credentials, so the lines are rationed. Each has the count, which shows the rest."""
         self.refusals += 1
-        if (second := int(time.monotonic())) != self._second:
-            self._second = second
-            self._refusals_this_second = 0
-        self._refusals_this_second += 1
-        if self._refusals_this_second <= LOGGED_REFUSALS_A_SECOND:
+        if len(self._just_logged) < LOGGED_REFUSALS_A_SECOND:
+            self._just_logged[self.refusals] = None
             fields = log_fields("credentials_refused", peer=peer, refusals=self.refusals)
             logger.warning("credentials refused: %.200s", refusal, extra=fields)
