@@ -46,9 +46,8 @@ def console_routes(api: Api, authenticator: Authenticator) -> Iterator[Route]:
         yield Route(path, partial(_serve, api, authenticator, section, make))
     for file in Path(__file__).with_name("static").iterdir():
         if media_type := _MEDIA_TYPES.get(file.suffix):
-            yield Route(
-                f"/console/static/{file.name}", Response(file.read_bytes(), media_type=media_type), methods=["GET"]
-            )
+            response = Response(file.read_bytes(), media_type=media_type)
+            yield Route(f"/console/static/{file.name}", response, methods=["GET"])
 
 
 async def _serve(api: Api, authenticator: Authenticator, section: str, make: MakePage, request: Request) -> Response:

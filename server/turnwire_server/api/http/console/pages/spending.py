@@ -1,7 +1,8 @@
 """Spending: a chart by day, and a table by day, model, agent or user."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.console.visit import PAGE_SIZE, Page, Visit
@@ -11,18 +12,25 @@ PERIODS = (7, 14, 30, 90)
 GROUPINGS = {word(pb.UsageGrouping, grouping): grouping for grouping in pb.UsageGrouping.values()[1:]}
 
 
+class Day(NamedTuple):
+    """One bar of the chart."""
+
+    date: date
+    cost: Decimal
+
+
 async def spending(visit: Visit) -> Page:
     length = int(visit.choice("days", [str(period) for period in PERIODS], "14"))
     by = visit.choice("by", GROUPINGS, "model")
     today = datetime.now(UTC).date()
-    dates = [(today - timedelta(ago)).isoformat() for ago in reversed(range(length))]
-    request = pb.GetUsageRequest(first_day=dates[0], last_day=dates[-1], page_size=length)
+    dates = [today - timedelta(ago) for ago in reversed(range(length))]
+    request = pb.GetUsageRequest(first_day=dates[0].isoformat(), last_day=today.isoformat(), page_size=length)
     daily: pb.GetUsageResponse = await visit.call(request)
     request.MergeFrom(pb.GetUsageRequest(group_by=GROUPINGS[by], page_size=PAGE_SIZE, page_token=visit.text("page")))
     costs = {row.key: Decimal(row.cost_usd) for row in daily.rows}
-    days = {day: costs.get(day, Decimal()) for day in dates}
+    days = [Day(each, costs.get(each.isoformat(), Decimal())) for each in dates]
     quota = Decimal(daily.daily_quota_usd or 0)
-    greatest = max(days.values())
+    greatest = max(day.cost for day in days)
     values = {
         "days": days,
         "quota": quota,
