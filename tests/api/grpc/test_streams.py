@@ -8,7 +8,7 @@ import pytest
 from tests.support.clock import ManualClock
 from tests.support.events import kind, of, replay, until
 from tests.support.gating import Till, blocks, refused
-from turnwire import Tier
+from turnwire import Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire.v1.agent_service_pb2_grpc import AgentServiceStub
@@ -233,9 +233,19 @@ async def test_a_fault_in_a_handler_always_gives_a_status_or_an_ack(client, mode
 
 
 async def test_an_ask_that_joins_a_run_learns_its_waits_without_rereading_it(client, model, monkeypatch):
-    model.script = [Call("locate"), "done"]
-    waiting = await client.ask("go", deferred_tools=[pb.ToolDefinition(name="locate", tier=pb.TIER_READ_ONLY)])
-    earlier = (await client.get_session(waiting.session_id)).last_sequence
+    finished = asyncio.Event()
+
+    @tool(tier=Tier.READ_ONLY)
+    async def search() -> str:
+        await finished.wait()
+        return "found"
+
+    model.script = [Reply(calls=[Call("locate"), Call("search")])]
+    run = await client.run(
+        "go", tools=[search], deferred_tools=[pb.ToolDefinition(name="locate", tier=pb.TIER_READ_ONLY)]
+    )
+    await until(run, "call_waiting")
+    earlier = (await client.get_session(run.session_id)).last_sequence
     read, cursors = Log.read, []
 
     async def recording(log, key, after, *arguments):
@@ -243,7 +253,8 @@ async def test_an_ask_that_joins_a_run_learns_its_waits_without_rereading_it(cli
         return await read(log, key, after, *arguments)
 
     monkeypatch.setattr(Log, "read", recording)
-    joined = await client.ask("and hurry", session_id=waiting.session_id, on_busy="steer")
-    assert (joined.run_id, len(joined.pending_calls)) == (waiting.run_id, 1)
-    assert joined.pending_calls == waiting.pending_calls
+    asking = asyncio.create_task(client.ask("and then?", session_id=run.session_id, on_busy="aside"))
+    await until(run, "input_queued")
+    finished.set()
+    assert [call.tool_name for call in (await asking).pending_calls] == ["locate"]
     assert [cursor for cursor in cursors if cursor < earlier] == []
