@@ -5,7 +5,8 @@ import pytest
 from tests.support.gating import principal
 from turnwire import v1 as pb
 from turnwire.testing import Call
-from turnwire_server.session.pending import KINDS, Pending
+from turnwire_server.session.pending import Pending
+from turnwire_server.session.waits import WAIT_KINDS
 
 AGENT = principal("app", scopes=["run"]) + '[agents.help]\nbuiltin_tools = ["ask_user", "delegate"]\n'
 QUESTION = Call("ask_user", {"question": "Which?"})
@@ -34,7 +35,7 @@ async def test_invoke_returns_with_the_question_of_an_agent_in_the_config(serve)
     assert (await client.wait(asked)).text == "red"
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.opened_by)
+@pytest.mark.parametrize("kind", WAIT_KINDS.values(), ids=lambda kind: kind.opened_by)
 def test_each_kind_of_wait_opens_suspends_and_closes_by_the_fields_that_it_names(kind):
     assert all(kind.returned_in in each.DESCRIPTOR.fields_by_name for each in (pb.AskResponse, pb.InvokeResponse))
     for closer, path in kind.closed_by.items():

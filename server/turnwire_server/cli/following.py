@@ -14,7 +14,8 @@ from turnwire_server.cli.connecting import Target
 from turnwire_server.cli.questions import answer, prompt, questions_in
 from turnwire_server.cli.terminal import Exit, complain, note
 from turnwire_server.cli.views import View, view_for_stdout
-from turnwire_server.session.pending import Pending, Wait
+from turnwire_server.session.pending import Pending
+from turnwire_server.session.waits import Wait
 
 ABORT_SECONDS = 10
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -9,7 +9,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
-from turnwire_server.session.pending import Wait, opened_by
+from turnwire_server.session.pending import opened_by
+from turnwire_server.session.waits import Wait
 from turnwire_server.util.wording import attachment, count, duration, with_reason, word
 
 Line = tuple[str, Style]

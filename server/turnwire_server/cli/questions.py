@@ -7,7 +7,8 @@ from collections.abc import Awaitable
 from turnwire import Run
 from turnwire import v1 as pb
 from turnwire_server.cli.terminal import one_line
-from turnwire_server.session.pending import Pending, Request, Wait
+from turnwire_server.session.pending import Pending
+from turnwire_server.session.waits import Request, Wait
 
 _DENIAL = re.compile(r"no?(?:[\s,.:]+(.*))?", re.IGNORECASE | re.DOTALL)
 

@@ -1,13 +1,10 @@
-"""What a run waits for, going by its public events. Every reader of events asks this, and `KINDS` is all it knows."""
+"""What a run waits for, going by its public events. Every reader of events asks this."""
 
 from collections.abc import Iterator
 from operator import attrgetter
 
 from turnwire import v1 as pb
-from turnwire_server.session.waits import WAIT_KINDS, Request, Wait
-
-__all__ = ["KINDS", "Pending", "Request", "Wait", "opened_by"]
-KINDS = tuple(WAIT_KINDS.values())
+from turnwire_server.session.waits import WAIT_KINDS, Wait
 
 
 def opened_by(event: pb.Event) -> Wait | None:
@@ -44,7 +41,7 @@ class Pending:
         elif name in ("run_suspended", "run_waiting"):
             self._suspended_run_id = event.run_id
             # A result can be supplied before its call begins to wait, so this list has the last word.
-            listed = {each for kind in KINDS for each in getattr(getattr(event, name), kind.listed_in)}
+            listed = {each for kind in WAIT_KINDS.values() for each in getattr(getattr(event, name), kind.listed_in)}
             self.waits = {wait.id: wait for wait in self if wait.id in listed}
         elif name == "run_ended":
             self.waits = {wait.id: wait for wait in self if wait.request.run_id != event.run_id}
@@ -55,7 +52,7 @@ class Pending:
         return settled
 
     def _settle(self, name: str, event: pb.Event) -> Wait | None:
-        for kind in KINDS:
+        for kind in WAIT_KINDS.values():
             if (path := kind.closed_by.get(name)) and (wait_id := attrgetter(f"{name}.{path}")(event)) in self.waits:
                 return self.waits.pop(wait_id)
         return None

@@ -11,9 +11,10 @@ from turnwire import v1 as pb
 from turnwire_server.live.feeds import EventBatch, Feed
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.pending import KINDS, Pending
+from turnwire_server.session.pending import Pending
 from turnwire_server.session.run_states import SUSPENDED
 from turnwire_server.session.state import SessionState
+from turnwire_server.session.waits import WAIT_KINDS
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
@@ -78,9 +79,9 @@ class RunOutcome:
 
     def response_fields(self) -> dict[str, Any]:
         """What Ask and Invoke both answer with. Waits that do not fit come once these are settled."""
-        fields: dict[str, Any] = {kind.returned_in: [] for kind in KINDS}
+        fields: dict[str, Any] = {kind.returned_in: [] for kind in WAIT_KINDS.values()}
         size = 0
-        for wait in sorted(self.pending, key=lambda wait: KINDS.index(wait.kind)):
+        for wait in sorted(self.pending, key=lambda wait: list(WAIT_KINDS).index(wait.kind.opened_by)):
             if (size := size + wait.request.ByteSize()) <= MAX_PENDING_BYTES:
                 fields[wait.kind.returned_in].append(wait.request)
         receipt = self.ended.receipt if self.ended else None

@@ -6,7 +6,8 @@ from turnwire import v1 as pb
 from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.session.content import text_of
-from turnwire_server.session.pending import Pending, Request, Wait, opened_by
+from turnwire_server.session.pending import Pending, opened_by
+from turnwire_server.session.waits import Request, Wait
 from turnwire_server.util.wording import short_name
 
 FINISHED = (
