@@ -18,9 +18,17 @@ from turnwire_server.config import Config, load_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "client/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", *sorted([*ROOT.glob("client/*/README.md"), *ROOT.glob("examples/*/README.md")])]
+"""Only their links are checked here."""
 ADDRESS = "127.0.0.1:7420"
 SAMPLES = {"string": "7", "integer": 500, "number": 5, "boolean": True, "array": [], "object": {}}
-KEYS_ELSEWHERE = {"providers": "models", "models": "models", "mcp_servers": "mcp", "temporal": "fleet"}
+KEYS_ELSEWHERE = {
+    "providers": "models",
+    "models": "models",
+    "mcp_servers": "mcp",
+    "retries": "retries",
+    "temporal": "fleet",
+}
 
 
 def needs_frameworks(code):
@@ -96,7 +104,7 @@ def test_toml_loads(code, tmp_path, monkeypatch):
         assert load_config(file).model_fields_set
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("examples/*/README.md"))], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
         file = page.parent / target if target else page
