@@ -23,12 +23,21 @@ OTHER_PAGES = [ROOT / "CHANGELOG.md", *sorted([*ROOT.glob("client/*/README.md"),
 ADDRESS = "127.0.0.1:7420"
 SAMPLES = {"string": "7", "integer": 500, "number": 5, "boolean": True, "array": [], "object": {}}
 KEYS_ELSEWHERE = {
-    "providers": "models",
-    "models": "models",
-    "mcp_servers": "mcp",
-    "retries": "retries",
-    "temporal": "fleet",
+    "providers": ["models"],
+    "models": ["models"],
+    "mcp_servers": ["mcp"],
+    "retries": ["retries"],
+    "temporal": ["fleet"],
+    "tool_rules": ["approvals"],
+    "principals": ["operations"],
+    "tls": ["operations"],
+    "tenants": ["operations", "approvals", "data", "loop"],
+    "jwt": ["end-users"],
+    "metrics": ["telemetry"],
+    "retention": ["data"],
+    "webhooks": ["activity"],
 }
+"""The pages that explain a section's keys, if not config.md. A tenant has rules, retention and a budget of its own."""
 
 
 def needs_frameworks(code):
@@ -131,8 +140,8 @@ def keys_of(annotation):
 
 @pytest.mark.parametrize("section", Config.model_fields)
 def test_every_config_key_is_in_the_reference(section):
-    page = (ROOT / "docs" / f"{KEYS_ELSEWHERE.get(section, 'config')}.md").read_text()
-    assert re.search(rf"[`\[]{section}\b", page)
+    assert re.search(rf"[`\[]{section}\b", (ROOT / "docs/config.md").read_text())
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in KEYS_ELSEWHERE.get(section, ["config"]))
     keys = set(keys_of(Config.model_fields[section].annotation))
     # A key counts only where the text names it as code: not in an example, a link or a longer name.
     spans = re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", page))
