@@ -1,4 +1,4 @@
-"""Loads turnwire.toml, and checks its sections against each other. docs/config.md is the reference."""
+"""Loads turnwire.toml, and checks its sections against each other. docs/config.md leads to every key."""
 
 from pathlib import Path
 from typing import Self

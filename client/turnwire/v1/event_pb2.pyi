@@ -555,7 +555,7 @@ Global___ToolDispatched: _TypeAlias = ToolDispatched  # noqa: Y015
 
 @_typing.final
 class ToolHandedBack(_message.Message):
-    """A dispatch that came to nothing, through no fault."""
+    """A dispatch that came to nothing: its host did not begin it, left in good order, or was lost."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

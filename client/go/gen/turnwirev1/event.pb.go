@@ -1299,7 +1299,7 @@ func (x *ToolDispatched) GetDelivery() int32 {
 	return 0
 }
 
-// A dispatch that came to nothing, through no fault.
+// A dispatch that came to nothing: its host did not begin it, left in good order, or was lost.
 type ToolHandedBack struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The call's id.

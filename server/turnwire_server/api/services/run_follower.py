@@ -65,7 +65,7 @@ class RunOutcome:
             if run.info.state in SUSPENDED:
                 self.pending.add(pb.Event(run_id=run_id, run_suspended=pb.RunSuspended()))
             for wait in run.pending_waits():
-                self.pending.add(pb.Event(run_id=run_id, **{wait.kind: wait.request}))
+                self.pending.waits[wait.id] = wait
 
     def add(self, event: pb.Event) -> None:
         self.messages.add(event)
