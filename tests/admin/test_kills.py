@@ -18,10 +18,12 @@ pytestmark = pytest.mark.fleet
 DYING = """
 import asyncio, os, signal, sys, time
 from turnwire import v1 as pb
-from turnwire_server.util.clock import Clock
+from turnwire_server.admin import erasure, retention
+from turnwire_server.live import journal
 from turnwire_server.plugins import Plugins
-from turnwire_server.store import address, erasure, hold, journal, log, opening, retention
-from turnwire_server.tasks import Tasks
+from turnwire_server.store import address, hold, log, opening
+from turnwire_server.util.clock import Clock
+from turnwire_server.util.tasks import Tasks
 
 db, job = sys.argv[1:]
 erasure.SESSIONS_AT_ONCE = retention.SESSIONS_AT_ONCE = retention.ROWS_AT_ONCE = 2

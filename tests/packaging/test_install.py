@@ -14,7 +14,7 @@ from turnwire.testing import Call
 from turnwire_server.api.http.console.routes import PAGES
 
 ROOT = Path(__file__).parents[2]
-STATIC = ROOT / "server/turnwire_server/web/console/static"
+STATIC = ROOT / "server/turnwire_server/api/http/console/static"
 UV = (sys.executable, "-m", "uv")
 SAMPLES = {"string": "7", "integer": 7, "number": 7, "boolean": True, "array": [], "object": {}}
 

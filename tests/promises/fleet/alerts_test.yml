@@ -1,5 +1,5 @@
 # For `promtool test rules`: the alerts that depend on time or on a ratio.
-rule_files: [../../deploy/prometheus/alerts.yml]
+rule_files: [../../../deploy/prometheus/alerts.yml]
 tests:
   - interval: 1m
     input_series:
