@@ -44,7 +44,9 @@ class Feed:
         self._batches: deque[EventBatch] = deque()
         self._buffered = 0
         self._missed_previews = False
-        self._woken = asyncio.Event()
+        self._woken = False
+        self._waiter: asyncio.Future[None] | None = None
+        """Cheaper than an `asyncio.Event`, and it is awaited for every frame."""
         self._lacks_draft = False
         self._reply_ended_at = 0
 
@@ -92,15 +94,18 @@ class Feed:
 
     def wake(self) -> None:
         """Make `next` return, with nothing if need be."""
-        self._woken.set()
+        self._woken = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def next(self) -> list[pb.Event]:
         """Every event that is ready, up to one frame's worth."""
         if not self._batches and self._feeds.closed:
             raise shutting_down()
-        if not self._batches:
-            await self._woken.wait()
-        self._woken.clear()
+        if not self._batches and not self._woken:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        self._woken = False
         events: list[pb.Event] = []
         while self._batches:
             if self._batches[0].after > self.cursor:
