@@ -111,8 +111,7 @@ class Audit:
         self.figures.update(
             {
                 "runs": 1,
-                "runs completed": int(receipt.stop_reason == pb.STOP_REASON_COMPLETED),
-                "runs aborted": int(receipt.stop_reason == pb.STOP_REASON_ABORTED),
+                f"runs that ended {pb.StopReason.Name(receipt.stop_reason).removeprefix('STOP_REASON_')}": 1,
                 "steers": sum(each.steer for each in of(stored, "input_queued")),
                 "attempts cut short": len(of(stored, "retry_scheduled")),
                 "events acknowledged": len(heard.events),
