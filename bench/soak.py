@@ -23,6 +23,7 @@ from tests.support.servers import ServerProcess, write_config
 from turnwire import Client, Run, TurnwireError, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Request, ScriptedModel
+from turnwire_server.util.wording import short_name
 
 # Shorter than the longest freeze, so that frozen processes wake to find themselves given up.
 IMPATIENT = "[timeouts]\nlease = 1\nhost_reconnect = 2\ntool_call = 2\ncancel = 0.3\n"
@@ -111,7 +112,7 @@ class Audit:
         self.figures.update(
             {
                 "runs": 1,
-                f"runs that ended {pb.StopReason.Name(receipt.stop_reason).removeprefix('STOP_REASON_')}": 1,
+                f"runs that ended {short_name(pb.StopReason, receipt.stop_reason)}": 1,
                 "steers": sum(each.steer for each in of(stored, "input_queued")),
                 "attempts cut short": len(of(stored, "retry_scheduled")),
                 "events acknowledged": len(heard.events),

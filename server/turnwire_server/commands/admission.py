@@ -37,7 +37,8 @@ _SCOPES: dict[str, tuple[Scope, ...]] = {
 }
 """What the commands need that do not need just `run`. Who may resolve a call depends on the call."""
 SHORT_HISTORY = 100
-Prepare = Callable[[], Awaitable[tuple[Journal, Change[pb.Ack]]]]
+Prepared = tuple[Journal, Change[pb.Ack]]
+Prepare = Callable[[], Awaitable[Prepared]]
 """Does the part of a request that must wait for something, and returns its session and the change to append."""
 
 
@@ -93,7 +94,7 @@ class Admission:
     async def start(self, caller: Caller, request: pb.Start, new_session_id: str = "") -> pb.Ack:
         """Admits an agent's run, or input for the live one: validate, find the session, plan, append."""
 
-        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        async def prepare() -> Prepared:
             start = await long_work.run(partial(validation.start, request), on_thread=_has_long_history(request))
             await pdfs.read_input(start.input, "input")
             await pdfs.read_input((block for message in start.history for block in message.content), "history")
@@ -190,7 +191,7 @@ class Admission:
         if kind is None:
             raise invalid("command", "it has no kind that this server knows")
 
-        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        async def prepare() -> Prepared:
             if kind in ("decide", "approve_edited"):
                 return await decisions.prepare(self._journals, self._services, caller, getattr(command, kind))
             if kind == "resolve_call":

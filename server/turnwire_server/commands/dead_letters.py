@@ -1,8 +1,8 @@
 """What an operator can do with a dead letter: retry it as a new run, or dismiss it."""
 
 from turnwire import v1 as pb
-from turnwire_server.commands.admission import Admission
-from turnwire_server.live.journal import Journal, Journals
+from turnwire_server.commands.admission import Admission, Prepared
+from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents
@@ -10,7 +10,7 @@ from turnwire_server.policy.caller import Caller
 from turnwire_server.session.changes.runs import NewRun, schedule_retry
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run
-from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.log import SessionRef
@@ -33,7 +33,7 @@ class DeadLetters:
     async def retry(self, caller: Caller, request: pb.RetryRunRequest) -> pb.Ack:
         """Continues a dead letter as a new run, or ends the wait of a run that awaits a retry."""
 
-        async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+        async def prepare() -> Prepared:
             dead = await runs.get(self._database, caller.tenant, request.run_id)
             key = SessionRef(caller.tenant, dead.session_id)
             journal = await self._journals.open(key)

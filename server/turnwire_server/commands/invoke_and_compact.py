@@ -3,15 +3,13 @@
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.commands.admission import Admission
-from turnwire_server.live.journal import Journal
+from turnwire_server.commands.admission import Admission, Prepared
 from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.changes.runs import NewRun
 from turnwire_server.session.record_pb2 import Plan
-from turnwire_server.session.transaction import Change
 from turnwire_server.util.errors import invalid, not_found, over_limit
 from turnwire_server.util.ids import new_id
 
@@ -19,7 +17,7 @@ from turnwire_server.util.ids import new_id
 async def invoke(admission: Admission, planner: Planner, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
     """Admits a run that calls one tool, with no model."""
 
-    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+    async def prepare() -> Prepared:
         if len(request.arguments_json.encode()) > MAX_REPLY_BYTES:
             raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
         name = validation.label(request.tool_name, "tool_name", 512)
@@ -42,7 +40,7 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
 async def compact(admission: Admission, planner: Planner, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
     """Admits a run that compacts a session, with the agent given or else that of its last run."""
 
-    async def prepare() -> tuple[Journal, Change[pb.Ack]]:
+    async def prepare() -> Prepared:
         if not request.session_id:
             raise invalid("session_id", "name the session")
         journal, session = await admission.open_session(caller, request.session_id, pb.Session())

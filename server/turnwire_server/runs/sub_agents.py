@@ -11,7 +11,7 @@ from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.policy import agents
 from turnwire_server.runs import mirroring
 from turnwire_server.session import receipt, run_states
-from turnwire_server.session.bound_tools import DELEGATE
+from turnwire_server.session.bound_tools import delegating_names
 from turnwire_server.session.changes.runs import child_of, child_session, open_run
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.state import Run
@@ -115,7 +115,7 @@ def _share_of_budget(parent: Run, now: float) -> pb.Budget:
     """What the parent has left, split among the children that may spend it at once."""
     budget = parent.plan.agent.budget
     share = pb.Budget()
-    delegating = {name for name, tool in parent.tools.items() if tool.source == DELEGATE}
+    delegating = delegating_names(parent.tools)
     children = (call for call in parent.open_calls() if call.tool_name in delegating)
     ways = len(list(islice(children, MAX_CHILDREN_AT_ONCE)))
     if budget.HasField("max_tokens"):

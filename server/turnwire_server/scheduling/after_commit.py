@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.runs.sub_agents import SubAgents
 from turnwire_server.scheduling.scheduler import Scheduler
-from turnwire_server.session.bound_tools import DELEGATE
+from turnwire_server.session.bound_tools import delegating_names
 from turnwire_server.session.content import message_of
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
@@ -35,7 +35,7 @@ class AfterCommit:
                     self._tasks.spawn(self._report_end(key, run.info))
 
     def _stop_abandoned_sub_agents(self, key: SessionRef, run: Run, tx: Transaction) -> None:
-        delegating = {name for name, tool in run.tools.items() if tool.source == DELEGATE}
+        delegating = delegating_names(run.tools)
         for record in tx.appended.records if delegating else ():
             result = record.event.tool_ended.result
             if result.tool_name in delegating and result.status == pb.TOOL_STATUS_UNKNOWN:

@@ -10,15 +10,15 @@ from typing import NoReturn
 from grpc import StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.commands.admission import Admission
-from turnwire_server.live.journal import Journal, Journals
+from turnwire_server.commands.admission import Admission, Prepared
+from turnwire_server.live.journal import Journals
 from turnwire_server.planning import workflows
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.changes.runs import NewRun, end_run, failed, open_run
 from turnwire_server.session.record_pb2 import Plan
-from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import hold
 from turnwire_server.util.errors import Refused, invalid, not_found
 from turnwire_server.workflows import schedule
@@ -30,7 +30,6 @@ RETRY_SECONDS = 5
 MAX_SLEEP_SECONDS = 60
 """Timers do not follow a wall clock that is set, or a machine that sleeps."""
 CRON_PRINCIPAL = "trigger:cron"
-Prepared = tuple[Journal, Change[pb.Ack]]
 logger = logging.getLogger(__name__)
 
 

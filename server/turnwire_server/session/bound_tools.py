@@ -1,6 +1,6 @@
 """A run's tools: where each runs, what identifies it, how its tier ranks, and whether the run is offered it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool, Plan
@@ -29,6 +29,11 @@ def risk(tier: pb.Tier.ValueType) -> int:
 
 def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
     return agent.HasField("risk_ceiling") and risk(tool.tier) > risk(agent.risk_ceiling)
+
+
+def delegating_names(tools: Mapping[str, BoundTool]) -> set[str]:
+    """The names of the tools whose calls are sub-agents."""
+    return {name for name, tool in tools.items() if tool.source == DELEGATE}
 
 
 def is_idempotent(tool: pb.ToolDefinition) -> bool:

@@ -9,6 +9,7 @@ from turnwire_server.session.transaction import Denial, LimitCheck
 from turnwire_server.store.databases.base import Connection, Database, Row
 from turnwire_server.store.reports import audit
 from turnwire_server.store.runs import IS_LIVE
+from turnwire_server.util.clock import utc_day
 from turnwire_server.util.errors import over_limit
 
 MAX_SWITCHES = 256
@@ -27,7 +28,7 @@ async def check_and_debit(connection: Connection, tenant: str, limit_checks: Seq
     It raises `Denied` with all that are refused, so that the change is made again only once.
     """
     switches = await connection.execute("SELECT pattern, reason FROM switches WHERE tenant = $1", tenant)
-    day = int(now // 86400)
+    day = utc_day(now)
     # Locked in one order, so that two appends cannot deadlock.
     counters = sorted({debit.counter for limit_check in limit_checks for debit in limit_check.debits})
     totals = {counter: await _lock(connection, tenant, counter, day) for counter in counters}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from turnwire_server.store.databases.base import Database, Row
-from turnwire_server.util.errors import invalid
+from turnwire_server.util.errors import Refused, invalid
 
 MAX_PAGE_BYTES = 1 << 20
 SESSION_OF_USER = "session_id IN (SELECT session_id FROM sessions WHERE user_key = ?)"
@@ -15,6 +15,10 @@ def page_size(asked: int) -> int:
     if asked < 0:
         raise invalid("page_size", "it cannot be negative")
     return min(asked or 100, 1000)
+
+
+def bad_page_token() -> Refused:
+    return invalid("page_token", "it did not come from an earlier page")
 
 
 def number_in(text: str, otherwise: Exception) -> int:
@@ -37,7 +41,7 @@ async def page(
     tests = {_condition(test, value): value for test, value in where.items() if value is not None}
     if token:
         if not (token.isascii() and token.isidentifier() and "_" in token):
-            raise invalid("page_token", "it did not come from an earlier page")
+            raise bad_page_token()
         # A database uses only one upper bound to begin its scan.
         tests[f"{order} < ?"] = min(token, str(tests.get(f"{order} < ?", token)))
 

@@ -5,8 +5,8 @@ from turnwire_server.session.blobs import blob_data, for_readers
 from turnwire_server.session.content import message_of
 from turnwire_server.store.databases.base import Database, for_ids
 from turnwire_server.store.log import Log, SessionRef
-from turnwire_server.store.paging import MAX_PAGE_BYTES, number_in, page, page_size
-from turnwire_server.util.errors import invalid, not_found
+from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_in, page, page_size
+from turnwire_server.util.errors import not_found
 
 DELETED = -1
 
@@ -66,7 +66,7 @@ async def list_messages(
     log: Log, key: SessionRef, request: pb.ListMessagesRequest, after: int
 ) -> pb.ListMessagesResponse:
     if request.page_token:
-        after = number_in(request.page_token, invalid("page_token", "it did not come from an earlier page"))
+        after = number_in(request.page_token, bad_page_token())
     messages = MessagePage(request.page_size)
     async for record in log.records(key, after):
         event = record.event

@@ -18,3 +18,8 @@ class Clock:
         finally:
             if alarm is not None:
                 alarm.cancel()
+
+
+def utc_day(seconds: float) -> int:
+    """The number of the day that daily limits and usage totals count this time in."""
+    return int(seconds // 86400)

@@ -173,9 +173,8 @@ def end_run(tx: Transaction, ending: Ending) -> None:
 def _guard_tools_of_sub_agents(tx: Transaction) -> None:
     """A sub-agent that outlives its parent's run may be in any call, and nothing will report how that ends."""
     tools = tx.run.tools
-    left_at_work = any(
-        call.token and tools[call.tool_name].source == bound_tools.DELEGATE for call in tx.run.open_calls()
-    )
+    delegating = bound_tools.delegating_names(tools)
+    left_at_work = any(call.token and call.tool_name in delegating for call in tx.run.open_calls())
     if left_at_work and (
         risky := [name for name, tool in tools.items() if not bound_tools.is_idempotent(tool.definition)]
     ):

@@ -17,7 +17,8 @@ from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database, Row, placeholders
-from turnwire_server.store.paging import number_in, page_size
+from turnwire_server.store.paging import bad_page_token, number_in, page_size
+from turnwire_server.util.clock import utc_day
 from turnwire_server.util.errors import invalid
 
 STRIPES = 16
@@ -82,7 +83,7 @@ class _Tally:
                 case "model_call_started":
                     self._model = event.model_call_started.model
                 case "model_call_ended":
-                    counts = self._counts[_Key(tenant, event.time.seconds // 86400, user_key, self._model, self._agent)]
+                    counts = self._counts[_Key(tenant, utc_day(event.time.seconds), user_key, self._model, self._agent)]
                     for at, count in enumerate(_counts_of(event.model_call_ended)):
                         counts[at] += count
 
@@ -115,7 +116,7 @@ def _counts_of(call: pb.ModelCallEnded) -> list[int]:
 async def spent_today(database: Database, tenant: str, now: float) -> Decimal:
     """The tenant's spending in the UTC day of `now`, in dollars."""
     sql = f"SELECT {_SUMS} FROM usage_totals WHERE tenant = $1 AND day = $2"
-    [sums] = await database.query(sql, tenant, int(now // 86400))
+    [sums] = await database.query(sql, tenant, utc_day(now))
     return Decimal(0 if sums[0] is None else _row("", sums).cost_usd)
 
 
@@ -151,7 +152,7 @@ async def report(database: Database, tenant: str, request: pb.GetUsageRequest) -
     if (column := _KEY_COLUMNS.get(request.group_by)) is None:
         raise invalid("group_by", f"{request.group_by} is not a known value")
     size = page_size(request.page_size)
-    offset = number_in(request.page_token or "0", invalid("page_token", "it did not come from an earlier page"))
+    offset = number_in(request.page_token or "0", bad_page_token())
     first = _day(request.first_day, "first_day", date.min)
     last = _day(request.last_day, "last_day", date.max)
     if first > last:
