@@ -173,6 +173,7 @@ from turnwire.v1.receipt_pb2 import STOP_REASON_PAUSED as STOP_REASON_PAUSED
 from turnwire.v1.receipt_pb2 import STOP_REASON_REFUSED as STOP_REASON_REFUSED
 from turnwire.v1.receipt_pb2 import STOP_REASON_STEP_LIMIT as STOP_REASON_STEP_LIMIT
 from turnwire.v1.receipt_pb2 import STOP_REASON_UNSPECIFIED as STOP_REASON_UNSPECIFIED
+from turnwire.v1.receipt_pb2 import Settlement as Settlement
 from turnwire.v1.receipt_pb2 import StopReason as StopReason
 from turnwire.v1.receipt_pb2 import ToolStats as ToolStats
 from turnwire.v1.receipt_pb2 import Usage as Usage
@@ -220,6 +221,7 @@ from turnwire.v1.session_service_pb2 import SearchSessionsRequest as SearchSessi
 from turnwire.v1.session_service_pb2 import SearchSessionsResponse as SearchSessionsResponse
 from turnwire.v1.session_service_pb2 import Session as Session
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_HOOK as APPROVAL_CAUSE_HOOK
+from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_REPEAT as APPROVAL_CAUSE_REPEAT
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_RULE as APPROVAL_CAUSE_RULE
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_TIER as APPROVAL_CAUSE_TIER
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_UNKNOWN_OUTCOME as APPROVAL_CAUSE_UNKNOWN_OUTCOME
@@ -230,6 +232,13 @@ from turnwire.v1.tool_pb2 import CALL_STATE_UNKNOWN as CALL_STATE_UNKNOWN
 from turnwire.v1.tool_pb2 import CALL_STATE_UNSPECIFIED as CALL_STATE_UNSPECIFIED
 from turnwire.v1.tool_pb2 import CALL_STATE_WAITING as CALL_STATE_WAITING
 from turnwire.v1.tool_pb2 import CallState as CallState
+from turnwire.v1.tool_pb2 import EFFECT_STATE_DONE as EFFECT_STATE_DONE
+from turnwire.v1.tool_pb2 import EFFECT_STATE_IN_DOUBT as EFFECT_STATE_IN_DOUBT
+from turnwire.v1.tool_pb2 import EFFECT_STATE_IN_FLIGHT as EFFECT_STATE_IN_FLIGHT
+from turnwire.v1.tool_pb2 import EFFECT_STATE_UNKNOWN as EFFECT_STATE_UNKNOWN
+from turnwire.v1.tool_pb2 import EFFECT_STATE_UNSPECIFIED as EFFECT_STATE_UNSPECIFIED
+from turnwire.v1.tool_pb2 import Effect as Effect
+from turnwire.v1.tool_pb2 import EffectState as EffectState
 from turnwire.v1.tool_pb2 import INTENT_MODE_DERIVED as INTENT_MODE_DERIVED
 from turnwire.v1.tool_pb2 import INTENT_MODE_OMITTED as INTENT_MODE_OMITTED
 from turnwire.v1.tool_pb2 import INTENT_MODE_OPTIONAL as INTENT_MODE_OPTIONAL
@@ -269,6 +278,8 @@ from turnwire.v1.tool_service_pb2 import InvokeRequest as InvokeRequest
 from turnwire.v1.tool_service_pb2 import InvokeResponse as InvokeResponse
 from turnwire.v1.tool_service_pb2 import ListAuditRequest as ListAuditRequest
 from turnwire.v1.tool_service_pb2 import ListAuditResponse as ListAuditResponse
+from turnwire.v1.tool_service_pb2 import ListEffectsRequest as ListEffectsRequest
+from turnwire.v1.tool_service_pb2 import ListEffectsResponse as ListEffectsResponse
 from turnwire.v1.tool_service_pb2 import ListToolsRequest as ListToolsRequest
 from turnwire.v1.tool_service_pb2 import ListToolsResponse as ListToolsResponse
 from turnwire.v1.tool_service_pb2 import NeedsApproval as NeedsApproval

@@ -70,7 +70,7 @@ class _ToolStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolStatus
     TOOL_STATUS_BLOCKED: _ToolStatus.ValueType  # 3
     """A gate, a hook or an approver refused it. It did not run."""
     TOOL_STATUS_SKIPPED: _ToolStatus.ValueType  # 4
-    """A steer or a guard came first. It did not run."""
+    """A steer came first, or it repeats an earlier call. It did not run."""
     TOOL_STATUS_ABORTED: _ToolStatus.ValueType  # 5
     """It was cancelled: before it started, or later if its tool is idempotent."""
     TOOL_STATUS_TIMEOUT: _ToolStatus.ValueType  # 6
@@ -90,7 +90,7 @@ TOOL_STATUS_ERROR: ToolStatus.ValueType  # 2
 TOOL_STATUS_BLOCKED: ToolStatus.ValueType  # 3
 """A gate, a hook or an approver refused it. It did not run."""
 TOOL_STATUS_SKIPPED: ToolStatus.ValueType  # 4
-"""A steer or a guard came first. It did not run."""
+"""A steer came first, or it repeats an earlier call. It did not run."""
 TOOL_STATUS_ABORTED: ToolStatus.ValueType  # 5
 """It was cancelled: before it started, or later if its tool is idempotent."""
 TOOL_STATUS_TIMEOUT: ToolStatus.ValueType  # 6
@@ -423,6 +423,7 @@ class ToolResult(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     DETAILS_JSON_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    IN_DOUBT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call that this answers."""
     tool_name: _builtins.str
@@ -433,6 +434,8 @@ class ToolResult(_message.Message):
     """JSON for the caller, which the model never sees. May be empty."""
     truncated: _builtins.bool
     """It was too large, and a part of its content or its details is left out."""
+    in_doubt: _builtins.bool
+    """It failed, and may have taken effect first."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """The text, images and documents that the model sees."""
@@ -446,10 +449,11 @@ class ToolResult(_message.Message):
         content: _abc.Iterable[Global___Block] | None = ...,
         details_json: _builtins.str = ...,
         truncated: _builtins.bool = ...,
+        in_doubt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "in_doubt", b"in_doubt", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

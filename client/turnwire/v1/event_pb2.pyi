@@ -500,16 +500,19 @@ class ToolStarted(_message.Message):
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     INTENT_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    AGAIN_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call's id."""
     tool_name: _builtins.str
     """The tool's name, or what the model wrote if there is no such tool."""
     arguments_json: _builtins.str
-    """The arguments, less `_i` and after any hook. An invalid call keeps the model's bytes."""
+    """The arguments, less `_i` and `_again`, and after any hook. An invalid call keeps the model's bytes."""
     intent: _builtins.str
     """Why the model calls. May be empty."""
     label: _builtins.str
     """The tool's name for people. May be empty."""
+    again: _builtins.bool
+    """The model said, with `_again`, that it means to repeat an earlier call."""
     def __init__(
         self,
         *,
@@ -518,10 +521,11 @@ class ToolStarted(_message.Message):
         arguments_json: _builtins.str = ...,
         intent: _builtins.str = ...,
         label: _builtins.str = ...,
+        again: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "intent", b"intent", "label", b"label", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "arguments_json", b"arguments_json", "call_id", b"call_id", "intent", b"intent", "label", b"label", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,19 +539,23 @@ class ToolDispatched(_message.Message):
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     DELIVERY_FIELD_NUMBER: _builtins.int
+    EARLIER_CALL_ID_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call's id."""
     delivery: _builtins.int
     """Counts from 1. Only an idempotent tool's call is ever dispatched again."""
+    earlier_call_id: _builtins.str
+    """It repeats this call of an idempotent tool, so the tool gets this id in place of its own."""
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         delivery: _builtins.int = ...,
+        earlier_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "delivery", b"delivery"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "delivery", b"delivery", "earlier_call_id", b"earlier_call_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -587,19 +595,23 @@ class ToolReturned(_message.Message):
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     RESOLVED_BY_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call's id."""
     resolved_by: _builtins.str
     """Who supplied it: a principal, or "reconcile". Empty for the answer of the call's own host."""
+    status: _content_pb2.ToolStatus.ValueType
+    """TOOL_STATUS_OK or TOOL_STATUS_ERROR, for a result that is late or supplied."""
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         resolved_by: _builtins.str = ...,
+        status: _content_pb2.ToolStatus.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "resolved_by", b"resolved_by"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "resolved_by", b"resolved_by", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -637,10 +649,13 @@ class ToolEnded(_message.Message):
     INVALID_FIELD_NUMBER: _builtins.int
     CHILD_RUN_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
+    REPEAT_OF_CALL_ID_FIELD_NUMBER: _builtins.int
     invalid: _builtins.bool
     """It named an unknown tool or had invalid arguments."""
     unreachable: _builtins.bool
     """It is an error because nothing was there to run it. It did not run."""
+    repeat_of_call_id: _builtins.str
+    """It was skipped as a repeat of this call, and was told what that gave."""
     @_builtins.property
     def result(self) -> _content_pb2.ToolResult:
         """Its result."""
@@ -656,10 +671,11 @@ class ToolEnded(_message.Message):
         invalid: _builtins.bool = ...,
         child_run: _run_pb2.RunInfo | None = ...,
         unreachable: _builtins.bool = ...,
+        repeat_of_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "invalid", b"invalid", "result", b"result", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "invalid", b"invalid", "repeat_of_call_id", b"repeat_of_call_id", "result", b"result", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

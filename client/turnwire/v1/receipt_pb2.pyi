@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from turnwire.v1 import content_pb2 as _content_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -247,6 +248,7 @@ class Receipt(_message.Message):
     MODEL_CALLS_BY_STOP_FIELD_NUMBER: _builtins.int
     MODEL_LATENCY_MS_FIELD_NUMBER: _builtins.int
     DURATION_MS_FIELD_NUMBER: _builtins.int
+    SETTLEMENTS_FIELD_NUMBER: _builtins.int
     stop_reason: Global___StopReason.ValueType
     """Why the run ended."""
     steps: _builtins.int
@@ -287,6 +289,12 @@ class Receipt(_message.Message):
     def model_calls_by_stop(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The same, by the lower-case ending of their ModelStop, such as "tool_use"."""
 
+    @_builtins.property
+    def settlements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Settlement]:
+        """What became of the calls that are counted as unknown. GetRun and ListRuns also have those that
+        were settled after the run ended.
+        """
+
     def __init__(
         self,
         *,
@@ -303,14 +311,49 @@ class Receipt(_message.Message):
         model_calls_by_stop: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         model_latency_ms: _builtins.int = ...,
         duration_ms: _builtins.int = ...,
+        settlements: _abc.Iterable[Global___Settlement] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "coverage", b"coverage", "error", b"error", "tools", b"tools", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "cost", b"cost", "coverage", b"coverage", "duration_ms", b"duration_ms", "error", b"error", "model_calls", b"model_calls", "model_calls_by_stop", b"model_calls_by_stop", "model_latency_ms", b"model_latency_ms", "steps", b"steps", "stop_reason", b"stop_reason", "tools", b"tools", "tools_by_name", b"tools_by_name", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "cost", b"cost", "coverage", b"coverage", "duration_ms", b"duration_ms", "error", b"error", "model_calls", b"model_calls", "model_calls_by_stop", b"model_calls_by_stop", "model_latency_ms", b"model_latency_ms", "settlements", b"settlements", "steps", b"steps", "stop_reason", b"stop_reason", "tools", b"tools", "tools_by_name", b"tools_by_name", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
+
+@_typing.final
+class Settlement(_message.Message):
+    """The truth about a call that ended unknown."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SETTLED_BY_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """The call."""
+    tool_name: _builtins.str
+    """Its tool."""
+    status: _content_pb2.ToolStatus.ValueType
+    """TOOL_STATUS_OK or TOOL_STATUS_ERROR."""
+    settled_by: _builtins.str
+    """Who said so: a principal, "reconcile" or "host"."""
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        tool_name: _builtins.str = ...,
+        status: _content_pb2.ToolStatus.ValueType = ...,
+        settled_by: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "settled_by", b"settled_by", "status", b"status", "tool_name", b"tool_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Settlement: _TypeAlias = Settlement  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):

@@ -397,20 +397,15 @@ class ForkSessionRequest(_message.Message):
     session_id: _builtins.str
     """The session."""
     through_sequence: _builtins.int
-    """Copy up to this event, which must not lie inside a step. 0 means the last finished step.
-    The calls that this cuts off are not guarded; `before_sequence` guards them.
-    """
+    """Copy up to this event, which must not lie inside a step. 0 means the last finished step."""
     title: _builtins.str
     """The copy's title. Up to 1 KiB; the default is the original's."""
     before_sequence: _builtins.int
     """In place of `through_sequence`: copy what came before the user's message with this sequence, which
-    may be nothing. The model is told of each cut-off call that was dispatched and not read-only, and
-    the next call of its tool needs approval.
+    may be nothing.
     """
     take_session_key: _builtins.bool
-    """Move the original's key to the copy and abort the original's runs, in one step. Cut-off calls are
-    then told of and guarded, wherever the cut is.
-    """
+    """Move the original's key to the copy and abort the original's runs, in one step."""
     def __init__(
         self,
         *,

@@ -110,8 +110,9 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ForkSession(self, request, context):
-        """Copies a conversation into a new session. The copy keeps the guards set by unknown results, and
-        no grants, approvals or spending.
+        """Copies a conversation into a new session. The copy shares the original's effects, and has none of
+        its grants, approvals or spending. Its model is told of the effects that the copy cuts off, and the
+        next call of their tools needs approval.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

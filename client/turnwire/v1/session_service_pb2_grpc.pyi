@@ -42,8 +42,9 @@ class SessionServiceStub:
     SearchSessions: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.SearchSessionsRequest, _session_service_pb2.SearchSessionsResponse]
     """Finds what users and models said, newest first."""
     ForkSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ForkSessionRequest, _session_service_pb2.ForkSessionResponse]
-    """Copies a conversation into a new session. The copy keeps the guards set by unknown results, and
-    no grants, approvals or spending.
+    """Copies a conversation into a new session. The copy shares the original's effects, and has none of
+    its grants, approvals or spending. Its model is told of the effects that the copy cuts off, and the
+    next call of their tools needs approval.
     """
     CompactSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.CompactSessionRequest, _session_service_pb2.CompactSessionResponse]
     """Shortens what the model sees of an idle session, as a run, and waits for it."""
@@ -66,8 +67,9 @@ class SessionServiceAsyncStub(SessionServiceStub):
     SearchSessions: _aio.UnaryUnaryMultiCallable[_session_service_pb2.SearchSessionsRequest, _session_service_pb2.SearchSessionsResponse]  # type: ignore[assignment]
     """Finds what users and models said, newest first."""
     ForkSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ForkSessionRequest, _session_service_pb2.ForkSessionResponse]  # type: ignore[assignment]
-    """Copies a conversation into a new session. The copy keeps the guards set by unknown results, and
-    no grants, approvals or spending.
+    """Copies a conversation into a new session. The copy shares the original's effects, and has none of
+    its grants, approvals or spending. Its model is told of the effects that the copy cuts off, and the
+    next call of their tools needs approval.
     """
     CompactSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.CompactSessionRequest, _session_service_pb2.CompactSessionResponse]  # type: ignore[assignment]
     """Shortens what the model sees of an idle session, as a run, and waits for it."""
@@ -117,8 +119,9 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_service_pb2.ForkSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.ForkSessionResponse, _abc.Awaitable[_session_service_pb2.ForkSessionResponse]]:
-        """Copies a conversation into a new session. The copy keeps the guards set by unknown results, and
-        no grants, approvals or spending.
+        """Copies a conversation into a new session. The copy shares the original's effects, and has none of
+        its grants, approvals or spending. Its model is told of the effects that the copy cuts off, and the
+        next call of their tools needs approval.
         """
 
     @_abc_1.abstractmethod

@@ -84,6 +84,38 @@ INTENT_MODE_DERIVED: IntentMode.ValueType  # 4
 """The reason is made from `intent_template`."""
 Global___IntentMode: _TypeAlias = IntentMode  # noqa: Y015
 
+class _EffectState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EffectStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EffectState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EFFECT_STATE_UNSPECIFIED: _EffectState.ValueType  # 0
+    """Not valid."""
+    EFFECT_STATE_IN_FLIGHT: _EffectState.ValueType  # 1
+    """Its tool has it."""
+    EFFECT_STATE_DONE: _EffectState.ValueType  # 2
+    """It happened."""
+    EFFECT_STATE_IN_DOUBT: _EffectState.ValueType  # 3
+    """Its tool failed, and may have acted first."""
+    EFFECT_STATE_UNKNOWN: _EffectState.ValueType  # 4
+    """No answer came, and nobody has yet said what happened."""
+
+class EffectState(_EffectState, metaclass=_EffectStateEnumTypeWrapper):
+    """What is known of an effect. A call that is certain to have failed is not one."""
+
+EFFECT_STATE_UNSPECIFIED: EffectState.ValueType  # 0
+"""Not valid."""
+EFFECT_STATE_IN_FLIGHT: EffectState.ValueType  # 1
+"""Its tool has it."""
+EFFECT_STATE_DONE: EffectState.ValueType  # 2
+"""It happened."""
+EFFECT_STATE_IN_DOUBT: EffectState.ValueType  # 3
+"""Its tool failed, and may have acted first."""
+EFFECT_STATE_UNKNOWN: EffectState.ValueType  # 4
+"""No answer came, and nobody has yet said what happened."""
+Global___EffectState: _TypeAlias = EffectState  # noqa: Y015
+
 class _Verdict:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -132,10 +164,12 @@ class _ApprovalCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Approva
     """An amount is over a rule's `ask_above`."""
     APPROVAL_CAUSE_HOOK: _ApprovalCause.ValueType  # 4
     """A before-hook, or the tool's own condition, asked for it."""
+    APPROVAL_CAUSE_REPEAT: _ApprovalCause.ValueType  # 5
+    """An earlier call did take effect, and this one may repeat it."""
 
 class ApprovalCause(_ApprovalCause, metaclass=_ApprovalCauseEnumTypeWrapper):
-    """Why a call needs approval. If several apply, an unknown outcome is named first, then a hook, then
-    a rule.
+    """Why a call needs approval. If several apply, an unknown outcome is named first, then a repeat,
+    then a hook, then a rule.
     """
 
 APPROVAL_CAUSE_UNSPECIFIED: ApprovalCause.ValueType  # 0
@@ -148,6 +182,8 @@ APPROVAL_CAUSE_RULE: ApprovalCause.ValueType  # 3
 """An amount is over a rule's `ask_above`."""
 APPROVAL_CAUSE_HOOK: ApprovalCause.ValueType  # 4
 """A before-hook, or the tool's own condition, asked for it."""
+APPROVAL_CAUSE_REPEAT: ApprovalCause.ValueType  # 5
+"""An earlier call did take effect, and this one may repeat it."""
 Global___ApprovalCause: _TypeAlias = ApprovalCause  # noqa: Y015
 
 class _CallState:
@@ -215,6 +251,9 @@ class ToolDefinition(_message.Message):
     TRUNCATABLE_ARGUMENTS_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     HAS_RECONCILE_FIELD_NUMBER: _builtins.int
+    ONCE_PER_FIELD_NUMBER: _builtins.int
+    ONCE_WITHIN_SECONDS_FIELD_NUMBER: _builtins.int
+    REPEATABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique within a run. Up to 128 characters; the server makes a legal name for the provider."""
     description: _builtins.str
@@ -247,10 +286,20 @@ class ToolDefinition(_message.Message):
     """A name to show people, such as "Refund an order". No model sees it. Optional."""
     has_reconcile: _builtins.bool
     """The host can look up whether a call with an unknown outcome took effect: HOOK_KIND_RECONCILE."""
+    once_within_seconds: _builtins.float
+    """For how long an effect holds its `once_per` key. The default is for ever."""
+    repeatable: _builtins.bool
+    """The same call is meant to be made again and again, as a poll is. Its calls are not effects."""
     @_builtins.property
     def truncatable_arguments(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """String arguments that may be cut at a leak of the model's internal format, each with the marker
         to end it with.
+        """
+
+    @_builtins.property
+    def once_per(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Dotted paths of the arguments that name what it acts on, such as "order_id"; up to 8. A call with
+        the same values as any earlier effect of the tool in the tenant needs approval.
         """
 
     def __init__(
@@ -271,17 +320,24 @@ class ToolDefinition(_message.Message):
         truncatable_arguments: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         label: _builtins.str = ...,
         has_reconcile: _builtins.bool = ...,
+        once_per: _abc.Iterable[_builtins.str] | None = ...,
+        once_within_seconds: _builtins.float | None = ...,
+        repeatable: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_once_within_seconds", b"_once_within_seconds", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "once_within_seconds", b"once_within_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "description", b"description", "exclusive", b"exclusive", "has_preview", b"has_preview", "has_reconcile", b"has_reconcile", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "intent_mode", b"intent_mode", "intent_template", b"intent_template", "label", b"label", "lenient", b"lenient", "name", b"name", "tier", b"tier", "timeout_seconds", b"timeout_seconds", "truncatable_arguments", b"truncatable_arguments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abortable", b"_abortable", "_once_within_seconds", b"_once_within_seconds", "_timeout_seconds", b"_timeout_seconds", "abortable", b"abortable", "description", b"description", "exclusive", b"exclusive", "has_preview", b"has_preview", "has_reconcile", b"has_reconcile", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "intent_mode", b"intent_mode", "intent_template", b"intent_template", "label", b"label", "lenient", b"lenient", "name", b"name", "once_per", b"once_per", "once_within_seconds", b"once_within_seconds", "repeatable", b"repeatable", "tier", b"tier", "timeout_seconds", b"timeout_seconds", "truncatable_arguments", b"truncatable_arguments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abortable: _TypeAlias = _typing.Literal["abortable"]  # noqa: Y015
     _WhichOneofArgType__abortable: _TypeAlias = _typing.Literal["_abortable", b"_abortable"]  # noqa: Y015
+    _WhichOneofReturnType__once_within_seconds: _TypeAlias = _typing.Literal["once_within_seconds"]  # noqa: Y015
+    _WhichOneofArgType__once_within_seconds: _TypeAlias = _typing.Literal["_once_within_seconds", b"_once_within_seconds"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__abortable) -> _WhichOneofReturnType__abortable | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__once_within_seconds) -> _WhichOneofReturnType__once_within_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
@@ -329,6 +385,8 @@ class Approval(_message.Message):
     USER_KEY_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    EARLIER_EFFECTS_FIELD_NUMBER: _builtins.int
+    EARLIER_EFFECT_COUNT_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """The id to decide it by."""
     session_id: _builtins.str
@@ -357,6 +415,8 @@ class Approval(_message.Message):
     """The user key of the run that asks."""
     label: _builtins.str
     """The tool's name for people. May be empty."""
+    earlier_effect_count: _builtins.int
+    """How many there are, those that are not listed included."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it turns into a denial."""
@@ -364,6 +424,12 @@ class Approval(_message.Message):
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The metadata of the run that asks."""
+
+    @_builtins.property
+    def earlier_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___Effect]:
+        """The effects that this call may repeat, newest first; up to 10. An end user is sent none. In an
+        event, another user's effect has no user key, arguments or result: ListApprovals gives those.
+        """
 
     def __init__(
         self,
@@ -384,14 +450,76 @@ class Approval(_message.Message):
         user_key: _builtins.str = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         label: _builtins.str = ...,
+        earlier_effects: _abc.Iterable[Global___Effect] | None = ...,
+        earlier_effect_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "arguments_json", b"arguments_json", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "arguments_json", b"arguments_json", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "earlier_effect_count", b"earlier_effect_count", "earlier_effects", b"earlier_effects", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Approval: _TypeAlias = Approval  # noqa: Y015
+
+@_typing.final
+class Effect(_message.Message):
+    """A call that changed something, or may have."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    RESULT_TEXT_FIELD_NUMBER: _builtins.int
+    SETTLED_BY_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """The call."""
+    session_id: _builtins.str
+    """The session that made it, which may since have been deleted."""
+    run_id: _builtins.str
+    """The run that made it."""
+    tool_name: _builtins.str
+    """Its tool, by the name that the run used."""
+    state: Global___EffectState.ValueType
+    """Whether it happened."""
+    user_key: _builtins.str
+    """The user key of its session."""
+    arguments_json: _builtins.str
+    """What the tool received, cut at 4 KiB. Empty once its session is deleted."""
+    result_text: _builtins.str
+    """The text of its result, likewise."""
+    settled_by: _builtins.str
+    """If its outcome was unknown, who settled it: a principal, "reconcile" or "host"."""
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was dispatched."""
+
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        tool_name: _builtins.str = ...,
+        state: Global___EffectState.ValueType = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        user_key: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+        result_text: _builtins.str = ...,
+        settled_by: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "create_time", b"create_time", "result_text", b"result_text", "run_id", b"run_id", "session_id", b"session_id", "settled_by", b"settled_by", "state", b"state", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Effect: _TypeAlias = Effect  # noqa: Y015
 
 @_typing.final
 class PendingCall(_message.Message):

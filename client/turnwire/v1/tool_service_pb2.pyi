@@ -328,12 +328,17 @@ class ToolOutput(_message.Message):
     DETAILS_JSON_FIELD_NUMBER: _builtins.int
     IS_ERROR_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    IN_DOUBT_FIELD_NUMBER: _builtins.int
     details_json: _builtins.str
     """JSON for the caller, which the model never sees. Optional; up to 256 KiB."""
     is_error: _builtins.bool
     """The tool failed, and `content` says why."""
     truncated: _builtins.bool
     """A part is left out. The server sets this when it cuts a result, and a host may too."""
+    in_doubt: _builtins.bool
+    """With `is_error`: the tool may have taken effect before it failed, as when it raised an exception
+    that nobody foresaw. An error without this says that nothing happened.
+    """
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
         """Text, images and documents for the model. Past 100,000 characters or 3 MiB of files it is cut."""
@@ -345,10 +350,11 @@ class ToolOutput(_message.Message):
         details_json: _builtins.str = ...,
         is_error: _builtins.bool = ...,
         truncated: _builtins.bool = ...,
+        in_doubt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "details_json", b"details_json", "is_error", b"is_error", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "details_json", b"details_json", "in_doubt", b"in_doubt", "is_error", b"is_error", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -594,7 +600,9 @@ class Call(_message.Message):
     token: _builtins.str
     """Names this delivery. Empty inside a hook call."""
     call_id: _builtins.str
-    """The same on every delivery: use it as an idempotency key."""
+    """The same on every delivery, and on a model's repeat of an idempotent call: use it as an
+    idempotency key.
+    """
     toolset: _builtins.str
     """The toolset that has the tool. Empty for a tool of the server's."""
     tool_name: _builtins.str
@@ -790,7 +798,7 @@ class InvokeRequest(_message.Message):
     request_id: _builtins.str
     """As Start.request_id."""
     session_id: _builtins.str
-    """The session whose grants and guards apply. Empty starts a new one."""
+    """The session whose grants and unknown outcomes apply. Empty starts a new one."""
     tool_name: _builtins.str
     """The tool."""
     arguments_json: _builtins.str
@@ -881,6 +889,74 @@ class InvokeResponse(_message.Message):
 Global___InvokeResponse: _TypeAlias = InvokeResponse  # noqa: Y015
 
 @_typing.final
+class ListEffectsRequest(_message.Message):
+    """Chooses effects."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    tool_name: _builtins.str
+    """Only this tool's. Optional."""
+    session_id: _builtins.str
+    """Only those of this session's conversation, with its forks and sub-agents. Optional."""
+    page_size: _builtins.int
+    """The most to return. The default and the limit are 100."""
+    page_token: _builtins.str
+    """From the previous page."""
+    @_builtins.property
+    def key(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only those with this `once_per` key: a value for each of its paths, in any order. Optional."""
+
+    def __init__(
+        self,
+        *,
+        tool_name: _builtins.str = ...,
+        key: _abc.Iterable[_builtins.str] | None = ...,
+        session_id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "tool_name", b"tool_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListEffectsRequest: _TypeAlias = ListEffectsRequest  # noqa: Y015
+
+@_typing.final
+class ListEffectsResponse(_message.Message):
+    """A page of effects."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EFFECTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def effects(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.Effect]:
+        """The effects."""
+
+    def __init__(
+        self,
+        *,
+        effects: _abc.Iterable[_tool_pb2.Effect] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["effects", b"effects", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListEffectsResponse: _TypeAlias = ListEffectsResponse  # noqa: Y015
+
+@_typing.final
 class ListAuditRequest(_message.Message):
     """Chooses audit entries."""
 
@@ -955,8 +1031,8 @@ class AuditEntry(_message.Message):
     ARGUMENTS_SHA256_FIELD_NUMBER: _builtins.int
     APPROVER_FIELD_NUMBER: _builtins.int
     decision: _builtins.str
-    """"allowed", "blocked", "asked", "approved", "denied", "expired", "withdrawn", "switched_off",
-    "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
+    """"allowed", "blocked", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
+    "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
     """
     decided_by: _builtins.str
     """The principal that decided, or the gate that did, such as "gate:limit"."""

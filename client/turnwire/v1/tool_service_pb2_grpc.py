@@ -55,6 +55,11 @@ class ToolServiceStub:
                 request_serializer=turnwire_dot_v1_dot_tool__service__pb2.ListAuditRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_tool__service__pb2.ListAuditResponse.FromString,
                 _registered_method=True)
+        self.ListEffects = channel.unary_unary(
+                '/turnwire.v1.ToolService/ListEffects',
+                request_serializer=turnwire_dot_v1_dot_tool__service__pb2.ListEffectsRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_tool__service__pb2.ListEffectsResponse.FromString,
+                _registered_method=True)
 
 
 class ToolServiceServicer:
@@ -95,6 +100,13 @@ class ToolServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListEffects(self, request, context):
+        """Lists the calls that changed something, or may have, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ToolServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -117,6 +129,11 @@ def add_ToolServiceServicer_to_server(servicer, server):
                     servicer.ListAudit,
                     request_deserializer=turnwire_dot_v1_dot_tool__service__pb2.ListAuditRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_tool__service__pb2.ListAuditResponse.SerializeToString,
+            ),
+            'ListEffects': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEffects,
+                    request_deserializer=turnwire_dot_v1_dot_tool__service__pb2.ListEffectsRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_tool__service__pb2.ListEffectsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -228,6 +245,33 @@ class ToolService:
             '/turnwire.v1.ToolService/ListAudit',
             turnwire_dot_v1_dot_tool__service__pb2.ListAuditRequest.SerializeToString,
             turnwire_dot_v1_dot_tool__service__pb2.ListAuditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEffects(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.ToolService/ListEffects',
+            turnwire_dot_v1_dot_tool__service__pb2.ListEffectsRequest.SerializeToString,
+            turnwire_dot_v1_dot_tool__service__pb2.ListEffectsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,8 @@ class ToolServiceStub:
     """
     ListAudit: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.ListAuditRequest, _tool_service_pb2.ListAuditResponse]
     """Lists the decisions of gates, approvers and operators, newest first."""
+    ListEffects: _grpc.UnaryUnaryMultiCallable[_tool_service_pb2.ListEffectsRequest, _tool_service_pb2.ListEffectsResponse]
+    """Lists the calls that changed something, or may have, newest first."""
 
 @_typing.type_check_only
 class ToolServiceAsyncStub(ToolServiceStub):
@@ -71,6 +73,8 @@ class ToolServiceAsyncStub(ToolServiceStub):
     """
     ListAudit: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.ListAuditRequest, _tool_service_pb2.ListAuditResponse]  # type: ignore[assignment]
     """Lists the decisions of gates, approvers and operators, newest first."""
+    ListEffects: _aio.UnaryUnaryMultiCallable[_tool_service_pb2.ListEffectsRequest, _tool_service_pb2.ListEffectsResponse]  # type: ignore[assignment]
+    """Lists the calls that changed something, or may have, newest first."""
 
 class ToolServiceServicer(metaclass=_abc_1.ABCMeta):
     """Hosts, lists and invokes tools."""
@@ -114,5 +118,13 @@ class ToolServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tool_service_pb2.ListAuditResponse, _abc.Awaitable[_tool_service_pb2.ListAuditResponse]]:
         """Lists the decisions of gates, approvers and operators, newest first."""
+
+    @_abc_1.abstractmethod
+    def ListEffects(
+        self,
+        request: _tool_service_pb2.ListEffectsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tool_service_pb2.ListEffectsResponse, _abc.Awaitable[_tool_service_pb2.ListEffectsResponse]]:
+        """Lists the calls that changed something, or may have, newest first."""
 
 def add_ToolServiceServicer_to_server(servicer: ToolServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -98,7 +98,7 @@ const (
 	ToolStatus_TOOL_STATUS_ERROR ToolStatus = 2
 	// A gate, a hook or an approver refused it. It did not run.
 	ToolStatus_TOOL_STATUS_BLOCKED ToolStatus = 3
-	// A steer or a guard came first. It did not run.
+	// A steer came first, or it repeats an earlier call. It did not run.
 	ToolStatus_TOOL_STATUS_SKIPPED ToolStatus = 4
 	// It was cancelled: before it started, or later if its tool is idempotent.
 	ToolStatus_TOOL_STATUS_ABORTED ToolStatus = 5
@@ -875,7 +875,9 @@ type ToolResult struct {
 	// JSON for the caller, which the model never sees. May be empty.
 	DetailsJson string `protobuf:"bytes,5,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
 	// It was too large, and a part of its content or its details is left out.
-	Truncated     bool `protobuf:"varint,6,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	Truncated bool `protobuf:"varint,6,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	// It failed, and may have taken effect first.
+	InDoubt       bool `protobuf:"varint,7,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -952,6 +954,13 @@ func (x *ToolResult) GetTruncated() bool {
 	return false
 }
 
+func (x *ToolResult) GetInDoubt() bool {
+	if x != nil {
+		return x.InDoubt
+	}
+	return false
+}
+
 var File_turnwire_v1_content_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_content_proto_rawDesc = "" +
@@ -1013,7 +1022,7 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
 	"\ttool_name\x18\x02 \x01(\tR\btoolName\x12%\n" +
 	"\x0earguments_json\x18\x03 \x01(\tR\rargumentsJson\x12\x1c\n" +
-	"\ttruncated\x18\x04 \x01(\bR\ttruncated\"\xe2\x01\n" +
+	"\ttruncated\x18\x04 \x01(\bR\ttruncated\"\xfd\x01\n" +
 	"\n" +
 	"ToolResult\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
@@ -1021,7 +1030,8 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\x12,\n" +
 	"\acontent\x18\x04 \x03(\v2\x12.turnwire.v1.BlockR\acontent\x12!\n" +
 	"\fdetails_json\x18\x05 \x01(\tR\vdetailsJson\x12\x1c\n" +
-	"\ttruncated\x18\x06 \x01(\bR\ttruncated*k\n" +
+	"\ttruncated\x18\x06 \x01(\bR\ttruncated\x12\x19\n" +
+	"\bin_doubt\x18\a \x01(\bR\ainDoubt*k\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tROLE_USER\x10\x01\x12\x12\n" +

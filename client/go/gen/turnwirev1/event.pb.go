@@ -1169,12 +1169,14 @@ type ToolStarted struct {
 	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// The tool's name, or what the model wrote if there is no such tool.
 	ToolName string `protobuf:"bytes,2,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
-	// The arguments, less `_i` and after any hook. An invalid call keeps the model's bytes.
+	// The arguments, less `_i` and `_again`, and after any hook. An invalid call keeps the model's bytes.
 	ArgumentsJson string `protobuf:"bytes,3,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
 	// Why the model calls. May be empty.
 	Intent string `protobuf:"bytes,4,opt,name=intent,proto3" json:"intent,omitempty"`
 	// The tool's name for people. May be empty.
-	Label         string `protobuf:"bytes,5,opt,name=label,proto3" json:"label,omitempty"`
+	Label string `protobuf:"bytes,5,opt,name=label,proto3" json:"label,omitempty"`
+	// The model said, with `_again`, that it means to repeat an earlier call.
+	Again         bool `protobuf:"varint,6,opt,name=again,proto3" json:"again,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1244,13 +1246,22 @@ func (x *ToolStarted) GetLabel() string {
 	return ""
 }
 
+func (x *ToolStarted) GetAgain() bool {
+	if x != nil {
+		return x.Again
+	}
+	return false
+}
+
 // From here on, the call may have taken effect.
 type ToolDispatched struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The call's id.
 	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// Counts from 1. Only an idempotent tool's call is ever dispatched again.
-	Delivery      int32 `protobuf:"varint,2,opt,name=delivery,proto3" json:"delivery,omitempty"`
+	Delivery int32 `protobuf:"varint,2,opt,name=delivery,proto3" json:"delivery,omitempty"`
+	// It repeats this call of an idempotent tool, so the tool gets this id in place of its own.
+	EarlierCallId string `protobuf:"bytes,3,opt,name=earlier_call_id,json=earlierCallId,proto3" json:"earlier_call_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1297,6 +1308,13 @@ func (x *ToolDispatched) GetDelivery() int32 {
 		return x.Delivery
 	}
 	return 0
+}
+
+func (x *ToolDispatched) GetEarlierCallId() string {
+	if x != nil {
+		return x.EarlierCallId
+	}
+	return ""
 }
 
 // A dispatch that came to nothing: its host did not begin it, left in good order, or was lost.
@@ -1360,7 +1378,9 @@ type ToolReturned struct {
 	// The call's id.
 	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// Who supplied it: a principal, or "reconcile". Empty for the answer of the call's own host.
-	ResolvedBy    string `protobuf:"bytes,2,opt,name=resolved_by,json=resolvedBy,proto3" json:"resolved_by,omitempty"`
+	ResolvedBy string `protobuf:"bytes,2,opt,name=resolved_by,json=resolvedBy,proto3" json:"resolved_by,omitempty"`
+	// TOOL_STATUS_OK or TOOL_STATUS_ERROR, for a result that is late or supplied.
+	Status        ToolStatus `protobuf:"varint,3,opt,name=status,proto3,enum=turnwire.v1.ToolStatus" json:"status,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1407,6 +1427,13 @@ func (x *ToolReturned) GetResolvedBy() string {
 		return x.ResolvedBy
 	}
 	return ""
+}
+
+func (x *ToolReturned) GetStatus() ToolStatus {
+	if x != nil {
+		return x.Status
+	}
+	return ToolStatus_TOOL_STATUS_UNSPECIFIED
 }
 
 // The end of a sub-agent's wait, or of its unknown outcome.
@@ -1465,9 +1492,11 @@ type ToolEnded struct {
 	// The sub-agent that did the work, with its receipt.
 	ChildRun *RunInfo `protobuf:"bytes,3,opt,name=child_run,json=childRun,proto3" json:"child_run,omitempty"`
 	// It is an error because nothing was there to run it. It did not run.
-	Unreachable   bool `protobuf:"varint,4,opt,name=unreachable,proto3" json:"unreachable,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Unreachable bool `protobuf:"varint,4,opt,name=unreachable,proto3" json:"unreachable,omitempty"`
+	// It was skipped as a repeat of this call, and was told what that gave.
+	RepeatOfCallId string `protobuf:"bytes,5,opt,name=repeat_of_call_id,json=repeatOfCallId,proto3" json:"repeat_of_call_id,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ToolEnded) Reset() {
@@ -1526,6 +1555,13 @@ func (x *ToolEnded) GetUnreachable() bool {
 		return x.Unreachable
 	}
 	return false
+}
+
+func (x *ToolEnded) GetRepeatOfCallId() string {
+	if x != nil {
+		return x.RepeatOfCallId
+	}
+	return ""
 }
 
 // The settling of an approval.
@@ -2618,30 +2654,34 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\acontent\x18\x03 \x03(\v2\x12.turnwire.v1.BlockR\acontent\"A\n" +
 	"\fInputSettled\x12\x19\n" +
 	"\binput_id\x18\x01 \x01(\tR\ainputId\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x98\x01\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xae\x01\n" +
 	"\vToolStarted\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
 	"\ttool_name\x18\x02 \x01(\tR\btoolName\x12%\n" +
 	"\x0earguments_json\x18\x03 \x01(\tR\rargumentsJson\x12\x16\n" +
 	"\x06intent\x18\x04 \x01(\tR\x06intent\x12\x14\n" +
-	"\x05label\x18\x05 \x01(\tR\x05label\"E\n" +
+	"\x05label\x18\x05 \x01(\tR\x05label\x12\x14\n" +
+	"\x05again\x18\x06 \x01(\bR\x05again\"m\n" +
 	"\x0eToolDispatched\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1a\n" +
-	"\bdelivery\x18\x02 \x01(\x05R\bdelivery\"C\n" +
+	"\bdelivery\x18\x02 \x01(\x05R\bdelivery\x12&\n" +
+	"\x0fearlier_call_id\x18\x03 \x01(\tR\rearlierCallId\"C\n" +
 	"\x0eToolHandedBack\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x18\n" +
-	"\astarted\x18\x02 \x01(\bR\astarted\"H\n" +
+	"\astarted\x18\x02 \x01(\bR\astarted\"y\n" +
 	"\fToolReturned\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1f\n" +
 	"\vresolved_by\x18\x02 \x01(\tR\n" +
-	"resolvedBy\"&\n" +
+	"resolvedBy\x12/\n" +
+	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\"&\n" +
 	"\vCallSettled\x12\x17\n" +
-	"\acall_id\x18\x01 \x01(\tR\x06callId\"\xab\x01\n" +
+	"\acall_id\x18\x01 \x01(\tR\x06callId\"\xd6\x01\n" +
 	"\tToolEnded\x12/\n" +
 	"\x06result\x18\x01 \x01(\v2\x17.turnwire.v1.ToolResultR\x06result\x12\x18\n" +
 	"\ainvalid\x18\x02 \x01(\bR\ainvalid\x121\n" +
 	"\tchild_run\x18\x03 \x01(\v2\x14.turnwire.v1.RunInfoR\bchildRun\x12 \n" +
-	"\vunreachable\x18\x04 \x01(\bR\vunreachable\"\xdb\x01\n" +
+	"\vunreachable\x18\x04 \x01(\bR\vunreachable\x12)\n" +
+	"\x11repeat_of_call_id\x18\x05 \x01(\tR\x0erepeatOfCallId\"\xdb\x01\n" +
 	"\x0fApprovalDecided\x12\x1f\n" +
 	"\vapproval_id\x18\x01 \x01(\tR\n" +
 	"approvalId\x12.\n" +
@@ -2766,9 +2806,10 @@ var file_turnwire_v1_event_proto_goTypes = []any{
 	(*Usage)(nil),                 // 35: turnwire.v1.Usage
 	(*Failure)(nil),               // 36: turnwire.v1.Failure
 	(*Block)(nil),                 // 37: turnwire.v1.Block
-	(*ToolResult)(nil),            // 38: turnwire.v1.ToolResult
-	(Verdict)(0),                  // 39: turnwire.v1.Verdict
-	(*Receipt)(nil),               // 40: turnwire.v1.Receipt
+	(ToolStatus)(0),               // 38: turnwire.v1.ToolStatus
+	(*ToolResult)(nil),            // 39: turnwire.v1.ToolResult
+	(Verdict)(0),                  // 40: turnwire.v1.Verdict
+	(*Receipt)(nil),               // 41: turnwire.v1.Receipt
 }
 var file_turnwire_v1_event_proto_depIdxs = []int32{
 	29, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
@@ -2816,18 +2857,19 @@ var file_turnwire_v1_event_proto_depIdxs = []int32{
 	35, // 42: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
 	36, // 43: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
 	37, // 44: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
-	38, // 45: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
-	30, // 46: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
-	39, // 47: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
-	36, // 48: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
-	29, // 49: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
-	21, // 50: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
-	40, // 51: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
-	52, // [52:52] is the sub-list for method output_type
-	52, // [52:52] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	38, // 45: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
+	39, // 46: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
+	30, // 47: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
+	40, // 48: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
+	36, // 49: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
+	29, // 50: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
+	21, // 51: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
+	41, // 52: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
+	53, // [53:53] is the sub-list for method output_type
+	53, // [53:53] is the sub-list for method input_type
+	53, // [53:53] is the sub-list for extension type_name
+	53, // [53:53] is the sub-list for extension extendee
+	0,  // [0:53] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_event_proto_init() }

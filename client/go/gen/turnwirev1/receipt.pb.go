@@ -304,7 +304,10 @@ type Receipt struct {
 	// Time spent in model calls.
 	ModelLatencyMs int64 `protobuf:"varint,12,opt,name=model_latency_ms,json=modelLatencyMs,proto3" json:"model_latency_ms,omitempty"`
 	// Time from the run's start to its end.
-	DurationMs    int64 `protobuf:"varint,13,opt,name=duration_ms,json=durationMs,proto3" json:"duration_ms,omitempty"`
+	DurationMs int64 `protobuf:"varint,13,opt,name=duration_ms,json=durationMs,proto3" json:"duration_ms,omitempty"`
+	// What became of the calls that are counted as unknown. GetRun and ListRuns also have those that
+	// were settled after the run ended.
+	Settlements   []*Settlement `protobuf:"bytes,14,rep,name=settlements,proto3" json:"settlements,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -430,6 +433,86 @@ func (x *Receipt) GetDurationMs() int64 {
 	return 0
 }
 
+func (x *Receipt) GetSettlements() []*Settlement {
+	if x != nil {
+		return x.Settlements
+	}
+	return nil
+}
+
+// The truth about a call that ended unknown.
+type Settlement struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The call.
+	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	// Its tool.
+	ToolName string `protobuf:"bytes,2,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
+	// TOOL_STATUS_OK or TOOL_STATUS_ERROR.
+	Status ToolStatus `protobuf:"varint,3,opt,name=status,proto3,enum=turnwire.v1.ToolStatus" json:"status,omitempty"`
+	// Who said so: a principal, "reconcile" or "host".
+	SettledBy     string `protobuf:"bytes,4,opt,name=settled_by,json=settledBy,proto3" json:"settled_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Settlement) Reset() {
+	*x = Settlement{}
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Settlement) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Settlement) ProtoMessage() {}
+
+func (x *Settlement) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Settlement.ProtoReflect.Descriptor instead.
+func (*Settlement) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Settlement) GetCallId() string {
+	if x != nil {
+		return x.CallId
+	}
+	return ""
+}
+
+func (x *Settlement) GetToolName() string {
+	if x != nil {
+		return x.ToolName
+	}
+	return ""
+}
+
+func (x *Settlement) GetStatus() ToolStatus {
+	if x != nil {
+		return x.Status
+	}
+	return ToolStatus_TOOL_STATUS_UNSPECIFIED
+}
+
+func (x *Settlement) GetSettledBy() string {
+	if x != nil {
+		return x.SettledBy
+	}
+	return ""
+}
+
 // Something that went wrong.
 type Failure struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -447,7 +530,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[1]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -459,7 +542,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[1]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -472,7 +555,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{1}
+	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Failure) GetMessage() string {
@@ -526,7 +609,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[2]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -538,7 +621,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[2]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -551,7 +634,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{2}
+	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Usage) GetInputTokens() int64 {
@@ -618,7 +701,7 @@ type Cost struct {
 
 func (x *Cost) Reset() {
 	*x = Cost{}
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[3]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +713,7 @@ func (x *Cost) String() string {
 func (*Cost) ProtoMessage() {}
 
 func (x *Cost) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[3]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +726,7 @@ func (x *Cost) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cost.ProtoReflect.Descriptor instead.
 func (*Cost) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{3}
+	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Cost) GetUsd() string {
@@ -698,7 +781,7 @@ type ToolStats struct {
 
 func (x *ToolStats) Reset() {
 	*x = ToolStats{}
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[4]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -710,7 +793,7 @@ func (x *ToolStats) String() string {
 func (*ToolStats) ProtoMessage() {}
 
 func (x *ToolStats) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[4]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -723,7 +806,7 @@ func (x *ToolStats) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolStats.ProtoReflect.Descriptor instead.
 func (*ToolStats) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{4}
+	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ToolStats) GetTotal() int32 {
@@ -822,7 +905,7 @@ type Coverage struct {
 
 func (x *Coverage) Reset() {
 	*x = Coverage{}
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[5]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -834,7 +917,7 @@ func (x *Coverage) String() string {
 func (*Coverage) ProtoMessage() {}
 
 func (x *Coverage) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_receipt_proto_msgTypes[5]
+	mi := &file_turnwire_v1_receipt_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -847,7 +930,7 @@ func (x *Coverage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Coverage.ProtoReflect.Descriptor instead.
 func (*Coverage) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{5}
+	return file_turnwire_v1_receipt_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Coverage) GetToolsAvailable() []string {
@@ -889,7 +972,7 @@ var File_turnwire_v1_receipt_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_receipt_proto_rawDesc = "" +
 	"\n" +
-	"\x19turnwire/v1/receipt.proto\x12\vturnwire.v1\"\x82\x06\n" +
+	"\x19turnwire/v1/receipt.proto\x12\vturnwire.v1\x1a\x19turnwire/v1/content.proto\"\xbd\x06\n" +
 	"\aReceipt\x128\n" +
 	"\vstop_reason\x18\x01 \x01(\x0e2\x17.turnwire.v1.StopReasonR\n" +
 	"stopReason\x12*\n" +
@@ -907,13 +990,21 @@ const file_turnwire_v1_receipt_proto_rawDesc = "" +
 	"\x13model_calls_by_stop\x18\v \x03(\v2*.turnwire.v1.Receipt.ModelCallsByStopEntryR\x10modelCallsByStop\x12(\n" +
 	"\x10model_latency_ms\x18\f \x01(\x03R\x0emodelLatencyMs\x12\x1f\n" +
 	"\vduration_ms\x18\r \x01(\x03R\n" +
-	"durationMs\x1aV\n" +
+	"durationMs\x129\n" +
+	"\vsettlements\x18\x0e \x03(\v2\x17.turnwire.v1.SettlementR\vsettlements\x1aV\n" +
 	"\x10ToolsByNameEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12,\n" +
 	"\x05value\x18\x02 \x01(\v2\x16.turnwire.v1.ToolStatsR\x05value:\x028\x01\x1aC\n" +
 	"\x15ModelCallsByStopEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xa2\x01\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\x92\x01\n" +
+	"\n" +
+	"Settlement\x12\x17\n" +
+	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
+	"\ttool_name\x18\x02 \x01(\tR\btoolName\x12/\n" +
+	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\x12\x1d\n" +
+	"\n" +
+	"settled_by\x18\x04 \x01(\tR\tsettledBy\"\xa2\x01\n" +
 	"\aFailure\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12/\n" +
 	"\x05cause\x18\x02 \x01(\x0e2\x19.turnwire.v1.FailureCauseR\x05cause\x12!\n" +
@@ -1011,38 +1102,42 @@ func file_turnwire_v1_receipt_proto_rawDescGZIP() []byte {
 }
 
 var file_turnwire_v1_receipt_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_turnwire_v1_receipt_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_turnwire_v1_receipt_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_turnwire_v1_receipt_proto_goTypes = []any{
-	(StopReason)(0),   // 0: turnwire.v1.StopReason
-	(FailureCause)(0), // 1: turnwire.v1.FailureCause
-	(ModelStop)(0),    // 2: turnwire.v1.ModelStop
-	(*Receipt)(nil),   // 3: turnwire.v1.Receipt
-	(*Failure)(nil),   // 4: turnwire.v1.Failure
-	(*Usage)(nil),     // 5: turnwire.v1.Usage
-	(*Cost)(nil),      // 6: turnwire.v1.Cost
-	(*ToolStats)(nil), // 7: turnwire.v1.ToolStats
-	(*Coverage)(nil),  // 8: turnwire.v1.Coverage
-	nil,               // 9: turnwire.v1.Receipt.ToolsByNameEntry
-	nil,               // 10: turnwire.v1.Receipt.ModelCallsByStopEntry
-	nil,               // 11: turnwire.v1.Cost.UsdByModelEntry
+	(StopReason)(0),    // 0: turnwire.v1.StopReason
+	(FailureCause)(0),  // 1: turnwire.v1.FailureCause
+	(ModelStop)(0),     // 2: turnwire.v1.ModelStop
+	(*Receipt)(nil),    // 3: turnwire.v1.Receipt
+	(*Settlement)(nil), // 4: turnwire.v1.Settlement
+	(*Failure)(nil),    // 5: turnwire.v1.Failure
+	(*Usage)(nil),      // 6: turnwire.v1.Usage
+	(*Cost)(nil),       // 7: turnwire.v1.Cost
+	(*ToolStats)(nil),  // 8: turnwire.v1.ToolStats
+	(*Coverage)(nil),   // 9: turnwire.v1.Coverage
+	nil,                // 10: turnwire.v1.Receipt.ToolsByNameEntry
+	nil,                // 11: turnwire.v1.Receipt.ModelCallsByStopEntry
+	nil,                // 12: turnwire.v1.Cost.UsdByModelEntry
+	(ToolStatus)(0),    // 13: turnwire.v1.ToolStatus
 }
 var file_turnwire_v1_receipt_proto_depIdxs = []int32{
 	0,  // 0: turnwire.v1.Receipt.stop_reason:type_name -> turnwire.v1.StopReason
-	4,  // 1: turnwire.v1.Receipt.error:type_name -> turnwire.v1.Failure
-	5,  // 2: turnwire.v1.Receipt.usage:type_name -> turnwire.v1.Usage
-	6,  // 3: turnwire.v1.Receipt.cost:type_name -> turnwire.v1.Cost
-	7,  // 4: turnwire.v1.Receipt.tools:type_name -> turnwire.v1.ToolStats
-	9,  // 5: turnwire.v1.Receipt.tools_by_name:type_name -> turnwire.v1.Receipt.ToolsByNameEntry
-	8,  // 6: turnwire.v1.Receipt.coverage:type_name -> turnwire.v1.Coverage
-	10, // 7: turnwire.v1.Receipt.model_calls_by_stop:type_name -> turnwire.v1.Receipt.ModelCallsByStopEntry
-	1,  // 8: turnwire.v1.Failure.cause:type_name -> turnwire.v1.FailureCause
-	11, // 9: turnwire.v1.Cost.usd_by_model:type_name -> turnwire.v1.Cost.UsdByModelEntry
-	7,  // 10: turnwire.v1.Receipt.ToolsByNameEntry.value:type_name -> turnwire.v1.ToolStats
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	5,  // 1: turnwire.v1.Receipt.error:type_name -> turnwire.v1.Failure
+	6,  // 2: turnwire.v1.Receipt.usage:type_name -> turnwire.v1.Usage
+	7,  // 3: turnwire.v1.Receipt.cost:type_name -> turnwire.v1.Cost
+	8,  // 4: turnwire.v1.Receipt.tools:type_name -> turnwire.v1.ToolStats
+	10, // 5: turnwire.v1.Receipt.tools_by_name:type_name -> turnwire.v1.Receipt.ToolsByNameEntry
+	9,  // 6: turnwire.v1.Receipt.coverage:type_name -> turnwire.v1.Coverage
+	11, // 7: turnwire.v1.Receipt.model_calls_by_stop:type_name -> turnwire.v1.Receipt.ModelCallsByStopEntry
+	4,  // 8: turnwire.v1.Receipt.settlements:type_name -> turnwire.v1.Settlement
+	13, // 9: turnwire.v1.Settlement.status:type_name -> turnwire.v1.ToolStatus
+	1,  // 10: turnwire.v1.Failure.cause:type_name -> turnwire.v1.FailureCause
+	12, // 11: turnwire.v1.Cost.usd_by_model:type_name -> turnwire.v1.Cost.UsdByModelEntry
+	8,  // 12: turnwire.v1.Receipt.ToolsByNameEntry.value:type_name -> turnwire.v1.ToolStats
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_receipt_proto_init() }
@@ -1050,14 +1145,15 @@ func file_turnwire_v1_receipt_proto_init() {
 	if File_turnwire_v1_receipt_proto != nil {
 		return
 	}
-	file_turnwire_v1_receipt_proto_msgTypes[3].OneofWrappers = []any{}
+	file_turnwire_v1_content_proto_init()
+	file_turnwire_v1_receipt_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_receipt_proto_rawDesc), len(file_turnwire_v1_receipt_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -723,16 +723,13 @@ type ForkSessionRequest struct {
 	// The session.
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// Copy up to this event, which must not lie inside a step. 0 means the last finished step.
-	// The calls that this cuts off are not guarded; `before_sequence` guards them.
 	ThroughSequence int64 `protobuf:"varint,2,opt,name=through_sequence,json=throughSequence,proto3" json:"through_sequence,omitempty"`
 	// The copy's title. Up to 1 KiB; the default is the original's.
 	Title string `protobuf:"bytes,3,opt,name=title,proto3" json:"title,omitempty"`
 	// In place of `through_sequence`: copy what came before the user's message with this sequence, which
-	// may be nothing. The model is told of each cut-off call that was dispatched and not read-only, and
-	// the next call of its tool needs approval.
+	// may be nothing.
 	BeforeSequence int64 `protobuf:"varint,4,opt,name=before_sequence,json=beforeSequence,proto3" json:"before_sequence,omitempty"`
-	// Move the original's key to the copy and abort the original's runs, in one step. Cut-off calls are
-	// then told of and guarded, wherever the cut is.
+	// Move the original's key to the copy and abort the original's runs, in one step.
 	TakeSessionKey bool `protobuf:"varint,5,opt,name=take_session_key,json=takeSessionKey,proto3" json:"take_session_key,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache

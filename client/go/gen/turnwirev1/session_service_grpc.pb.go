@@ -43,8 +43,9 @@ type SessionServiceClient interface {
 	ListMessages(ctx context.Context, in *ListMessagesRequest, opts ...grpc.CallOption) (*ListMessagesResponse, error)
 	// Finds what users and models said, newest first.
 	SearchSessions(ctx context.Context, in *SearchSessionsRequest, opts ...grpc.CallOption) (*SearchSessionsResponse, error)
-	// Copies a conversation into a new session. The copy keeps the guards set by unknown results, and
-	// no grants, approvals or spending.
+	// Copies a conversation into a new session. The copy shares the original's effects, and has none of
+	// its grants, approvals or spending. Its model is told of the effects that the copy cuts off, and the
+	// next call of their tools needs approval.
 	ForkSession(ctx context.Context, in *ForkSessionRequest, opts ...grpc.CallOption) (*ForkSessionResponse, error)
 	// Shortens what the model sees of an idle session, as a run, and waits for it.
 	CompactSession(ctx context.Context, in *CompactSessionRequest, opts ...grpc.CallOption) (*CompactSessionResponse, error)
@@ -165,8 +166,9 @@ type SessionServiceServer interface {
 	ListMessages(context.Context, *ListMessagesRequest) (*ListMessagesResponse, error)
 	// Finds what users and models said, newest first.
 	SearchSessions(context.Context, *SearchSessionsRequest) (*SearchSessionsResponse, error)
-	// Copies a conversation into a new session. The copy keeps the guards set by unknown results, and
-	// no grants, approvals or spending.
+	// Copies a conversation into a new session. The copy shares the original's effects, and has none of
+	// its grants, approvals or spending. Its model is told of the effects that the copy cuts off, and the
+	// next call of their tools needs approval.
 	ForkSession(context.Context, *ForkSessionRequest) (*ForkSessionResponse, error)
 	// Shortens what the model sees of an idle session, as a run, and waits for it.
 	CompactSession(context.Context, *CompactSessionRequest) (*CompactSessionResponse, error)

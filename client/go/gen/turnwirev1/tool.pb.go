@@ -144,6 +144,67 @@ func (IntentMode) EnumDescriptor() ([]byte, []int) {
 	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{1}
 }
 
+// What is known of an effect. A call that is certain to have failed is not one.
+type EffectState int32
+
+const (
+	// Not valid.
+	EffectState_EFFECT_STATE_UNSPECIFIED EffectState = 0
+	// Its tool has it.
+	EffectState_EFFECT_STATE_IN_FLIGHT EffectState = 1
+	// It happened.
+	EffectState_EFFECT_STATE_DONE EffectState = 2
+	// Its tool failed, and may have acted first.
+	EffectState_EFFECT_STATE_IN_DOUBT EffectState = 3
+	// No answer came, and nobody has yet said what happened.
+	EffectState_EFFECT_STATE_UNKNOWN EffectState = 4
+)
+
+// Enum value maps for EffectState.
+var (
+	EffectState_name = map[int32]string{
+		0: "EFFECT_STATE_UNSPECIFIED",
+		1: "EFFECT_STATE_IN_FLIGHT",
+		2: "EFFECT_STATE_DONE",
+		3: "EFFECT_STATE_IN_DOUBT",
+		4: "EFFECT_STATE_UNKNOWN",
+	}
+	EffectState_value = map[string]int32{
+		"EFFECT_STATE_UNSPECIFIED": 0,
+		"EFFECT_STATE_IN_FLIGHT":   1,
+		"EFFECT_STATE_DONE":        2,
+		"EFFECT_STATE_IN_DOUBT":    3,
+		"EFFECT_STATE_UNKNOWN":     4,
+	}
+)
+
+func (x EffectState) Enum() *EffectState {
+	p := new(EffectState)
+	*p = x
+	return p
+}
+
+func (x EffectState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (EffectState) Descriptor() protoreflect.EnumDescriptor {
+	return file_turnwire_v1_tool_proto_enumTypes[2].Descriptor()
+}
+
+func (EffectState) Type() protoreflect.EnumType {
+	return &file_turnwire_v1_tool_proto_enumTypes[2]
+}
+
+func (x EffectState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use EffectState.Descriptor instead.
+func (EffectState) EnumDescriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+}
+
 // How an approval was settled.
 type Verdict int32
 
@@ -189,11 +250,11 @@ func (x Verdict) String() string {
 }
 
 func (Verdict) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[2].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[3].Descriptor()
 }
 
 func (Verdict) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[2]
+	return &file_turnwire_v1_tool_proto_enumTypes[3]
 }
 
 func (x Verdict) Number() protoreflect.EnumNumber {
@@ -202,11 +263,11 @@ func (x Verdict) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Verdict.Descriptor instead.
 func (Verdict) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
 }
 
-// Why a call needs approval. If several apply, an unknown outcome is named first, then a hook, then
-// a rule.
+// Why a call needs approval. If several apply, an unknown outcome is named first, then a repeat,
+// then a hook, then a rule.
 type ApprovalCause int32
 
 const (
@@ -220,6 +281,8 @@ const (
 	ApprovalCause_APPROVAL_CAUSE_RULE ApprovalCause = 3
 	// A before-hook, or the tool's own condition, asked for it.
 	ApprovalCause_APPROVAL_CAUSE_HOOK ApprovalCause = 4
+	// An earlier call did take effect, and this one may repeat it.
+	ApprovalCause_APPROVAL_CAUSE_REPEAT ApprovalCause = 5
 )
 
 // Enum value maps for ApprovalCause.
@@ -230,6 +293,7 @@ var (
 		2: "APPROVAL_CAUSE_UNKNOWN_OUTCOME",
 		3: "APPROVAL_CAUSE_RULE",
 		4: "APPROVAL_CAUSE_HOOK",
+		5: "APPROVAL_CAUSE_REPEAT",
 	}
 	ApprovalCause_value = map[string]int32{
 		"APPROVAL_CAUSE_UNSPECIFIED":     0,
@@ -237,6 +301,7 @@ var (
 		"APPROVAL_CAUSE_UNKNOWN_OUTCOME": 2,
 		"APPROVAL_CAUSE_RULE":            3,
 		"APPROVAL_CAUSE_HOOK":            4,
+		"APPROVAL_CAUSE_REPEAT":          5,
 	}
 )
 
@@ -251,11 +316,11 @@ func (x ApprovalCause) String() string {
 }
 
 func (ApprovalCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[3].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[4].Descriptor()
 }
 
 func (ApprovalCause) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[3]
+	return &file_turnwire_v1_tool_proto_enumTypes[4]
 }
 
 func (x ApprovalCause) Number() protoreflect.EnumNumber {
@@ -264,7 +329,7 @@ func (x ApprovalCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ApprovalCause.Descriptor instead.
 func (ApprovalCause) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{4}
 }
 
 // Why a call can be resolved.
@@ -304,11 +369,11 @@ func (x CallState) String() string {
 }
 
 func (CallState) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[4].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[5].Descriptor()
 }
 
 func (CallState) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[4]
+	return &file_turnwire_v1_tool_proto_enumTypes[5]
 }
 
 func (x CallState) Number() protoreflect.EnumNumber {
@@ -317,7 +382,7 @@ func (x CallState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use CallState.Descriptor instead.
 func (CallState) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{4}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{5}
 }
 
 // A tool as its host describes it.
@@ -355,7 +420,14 @@ type ToolDefinition struct {
 	// A name to show people, such as "Refund an order". No model sees it. Optional.
 	Label string `protobuf:"bytes,14,opt,name=label,proto3" json:"label,omitempty"`
 	// The host can look up whether a call with an unknown outcome took effect: HOOK_KIND_RECONCILE.
-	HasReconcile  bool `protobuf:"varint,15,opt,name=has_reconcile,json=hasReconcile,proto3" json:"has_reconcile,omitempty"`
+	HasReconcile bool `protobuf:"varint,15,opt,name=has_reconcile,json=hasReconcile,proto3" json:"has_reconcile,omitempty"`
+	// Dotted paths of the arguments that name what it acts on, such as "order_id"; up to 8. A call with
+	// the same values as any earlier effect of the tool in the tenant needs approval.
+	OncePer []string `protobuf:"bytes,16,rep,name=once_per,json=oncePer,proto3" json:"once_per,omitempty"`
+	// For how long an effect holds its `once_per` key. The default is for ever.
+	OnceWithinSeconds *float64 `protobuf:"fixed64,17,opt,name=once_within_seconds,json=onceWithinSeconds,proto3,oneof" json:"once_within_seconds,omitempty"`
+	// The same call is meant to be made again and again, as a poll is. Its calls are not effects.
+	Repeatable    bool `protobuf:"varint,18,opt,name=repeatable,proto3" json:"repeatable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -495,6 +567,27 @@ func (x *ToolDefinition) GetHasReconcile() bool {
 	return false
 }
 
+func (x *ToolDefinition) GetOncePer() []string {
+	if x != nil {
+		return x.OncePer
+	}
+	return nil
+}
+
+func (x *ToolDefinition) GetOnceWithinSeconds() float64 {
+	if x != nil && x.OnceWithinSeconds != nil {
+		return *x.OnceWithinSeconds
+	}
+	return 0
+}
+
+func (x *ToolDefinition) GetRepeatable() bool {
+	if x != nil {
+		return x.Repeatable
+	}
+	return false
+}
+
 // A request to let one call run, with exactly these arguments.
 type Approval struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -529,9 +622,14 @@ type Approval struct {
 	// The metadata of the run that asks.
 	Metadata map[string]string `protobuf:"bytes,15,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The tool's name for people. May be empty.
-	Label         string `protobuf:"bytes,16,opt,name=label,proto3" json:"label,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Label string `protobuf:"bytes,16,opt,name=label,proto3" json:"label,omitempty"`
+	// The effects that this call may repeat, newest first; up to 10. An end user is sent none. In an
+	// event, another user's effect has no user key, arguments or result: ListApprovals gives those.
+	EarlierEffects []*Effect `protobuf:"bytes,17,rep,name=earlier_effects,json=earlierEffects,proto3" json:"earlier_effects,omitempty"`
+	// How many there are, those that are not listed included.
+	EarlierEffectCount int32 `protobuf:"varint,18,opt,name=earlier_effect_count,json=earlierEffectCount,proto3" json:"earlier_effect_count,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *Approval) Reset() {
@@ -676,6 +774,147 @@ func (x *Approval) GetLabel() string {
 	return ""
 }
 
+func (x *Approval) GetEarlierEffects() []*Effect {
+	if x != nil {
+		return x.EarlierEffects
+	}
+	return nil
+}
+
+func (x *Approval) GetEarlierEffectCount() int32 {
+	if x != nil {
+		return x.EarlierEffectCount
+	}
+	return 0
+}
+
+// A call that changed something, or may have.
+type Effect struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The call.
+	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	// The session that made it, which may since have been deleted.
+	SessionId string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	// The run that made it.
+	RunId string `protobuf:"bytes,3,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	// Its tool, by the name that the run used.
+	ToolName string `protobuf:"bytes,4,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
+	// Whether it happened.
+	State EffectState `protobuf:"varint,5,opt,name=state,proto3,enum=turnwire.v1.EffectState" json:"state,omitempty"`
+	// When it was dispatched.
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// The user key of its session.
+	UserKey string `protobuf:"bytes,7,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// What the tool received, cut at 4 KiB. Empty once its session is deleted.
+	ArgumentsJson string `protobuf:"bytes,8,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
+	// The text of its result, likewise.
+	ResultText string `protobuf:"bytes,9,opt,name=result_text,json=resultText,proto3" json:"result_text,omitempty"`
+	// If its outcome was unknown, who settled it: a principal, "reconcile" or "host".
+	SettledBy     string `protobuf:"bytes,10,opt,name=settled_by,json=settledBy,proto3" json:"settled_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Effect) Reset() {
+	*x = Effect{}
+	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Effect) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Effect) ProtoMessage() {}
+
+func (x *Effect) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Effect.ProtoReflect.Descriptor instead.
+func (*Effect) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Effect) GetCallId() string {
+	if x != nil {
+		return x.CallId
+	}
+	return ""
+}
+
+func (x *Effect) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
+	}
+	return ""
+}
+
+func (x *Effect) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *Effect) GetToolName() string {
+	if x != nil {
+		return x.ToolName
+	}
+	return ""
+}
+
+func (x *Effect) GetState() EffectState {
+	if x != nil {
+		return x.State
+	}
+	return EffectState_EFFECT_STATE_UNSPECIFIED
+}
+
+func (x *Effect) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *Effect) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
+func (x *Effect) GetArgumentsJson() string {
+	if x != nil {
+		return x.ArgumentsJson
+	}
+	return ""
+}
+
+func (x *Effect) GetResultText() string {
+	if x != nil {
+		return x.ResultText
+	}
+	return ""
+}
+
+func (x *Effect) GetSettledBy() string {
+	if x != nil {
+		return x.SettledBy
+	}
+	return ""
+}
+
 // A call whose result someone can supply, with Command.resolve_call.
 type PendingCall struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -716,7 +955,7 @@ type PendingCall struct {
 
 func (x *PendingCall) Reset() {
 	*x = PendingCall{}
-	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	mi := &file_turnwire_v1_tool_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -728,7 +967,7 @@ func (x *PendingCall) String() string {
 func (*PendingCall) ProtoMessage() {}
 
 func (x *PendingCall) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	mi := &file_turnwire_v1_tool_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -741,7 +980,7 @@ func (x *PendingCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PendingCall.ProtoReflect.Descriptor instead.
 func (*PendingCall) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *PendingCall) GetSessionId() string {
@@ -853,7 +1092,7 @@ var File_turnwire_v1_tool_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\n" +
-	"\x16turnwire/v1/tool.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd8\x05\n" +
+	"\x16turnwire/v1/tool.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\x06\n" +
 	"\x0eToolDefinition\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12*\n" +
@@ -874,13 +1113,19 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"hasPreview\x12j\n" +
 	"\x15truncatable_arguments\x18\r \x03(\v25.turnwire.v1.ToolDefinition.TruncatableArgumentsEntryR\x14truncatableArguments\x12\x14\n" +
 	"\x05label\x18\x0e \x01(\tR\x05label\x12#\n" +
-	"\rhas_reconcile\x18\x0f \x01(\bR\fhasReconcile\x1aG\n" +
+	"\rhas_reconcile\x18\x0f \x01(\bR\fhasReconcile\x12\x19\n" +
+	"\bonce_per\x18\x10 \x03(\tR\aoncePer\x123\n" +
+	"\x13once_within_seconds\x18\x11 \x01(\x01H\x02R\x11onceWithinSeconds\x88\x01\x01\x12\x1e\n" +
+	"\n" +
+	"repeatable\x18\x12 \x01(\bR\n" +
+	"repeatable\x1aG\n" +
 	"\x19TruncatableArgumentsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
 	"\n" +
 	"_abortableB\x12\n" +
-	"\x10_timeout_seconds\"\xef\x04\n" +
+	"\x10_timeout_secondsB\x16\n" +
+	"\x14_once_within_seconds\"\xdf\x05\n" +
 	"\bApproval\x12\x1f\n" +
 	"\vapproval_id\x18\x01 \x01(\tR\n" +
 	"approvalId\x12\x1d\n" +
@@ -902,10 +1147,28 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\x05cause\x18\r \x01(\x0e2\x1a.turnwire.v1.ApprovalCauseR\x05cause\x12\x19\n" +
 	"\buser_key\x18\x0e \x01(\tR\auserKey\x12?\n" +
 	"\bmetadata\x18\x0f \x03(\v2#.turnwire.v1.Approval.MetadataEntryR\bmetadata\x12\x14\n" +
-	"\x05label\x18\x10 \x01(\tR\x05label\x1a;\n" +
+	"\x05label\x18\x10 \x01(\tR\x05label\x12<\n" +
+	"\x0fearlier_effects\x18\x11 \x03(\v2\x13.turnwire.v1.EffectR\x0eearlierEffects\x120\n" +
+	"\x14earlier_effect_count\x18\x12 \x01(\x05R\x12earlierEffectCount\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x90\x05\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe3\x02\n" +
+	"\x06Effect\x12\x17\n" +
+	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x15\n" +
+	"\x06run_id\x18\x03 \x01(\tR\x05runId\x12\x1b\n" +
+	"\ttool_name\x18\x04 \x01(\tR\btoolName\x12.\n" +
+	"\x05state\x18\x05 \x01(\x0e2\x18.turnwire.v1.EffectStateR\x05state\x12;\n" +
+	"\vcreate_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime\x12\x19\n" +
+	"\buser_key\x18\a \x01(\tR\auserKey\x12%\n" +
+	"\x0earguments_json\x18\b \x01(\tR\rargumentsJson\x12\x1f\n" +
+	"\vresult_text\x18\t \x01(\tR\n" +
+	"resultText\x12\x1d\n" +
+	"\n" +
+	"settled_by\x18\n" +
+	" \x01(\tR\tsettledBy\"\x90\x05\n" +
 	"\vPendingCall\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x15\n" +
@@ -942,19 +1205,26 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\x14INTENT_MODE_OPTIONAL\x10\x01\x12\x18\n" +
 	"\x14INTENT_MODE_REQUIRED\x10\x02\x12\x17\n" +
 	"\x13INTENT_MODE_OMITTED\x10\x03\x12\x17\n" +
-	"\x13INTENT_MODE_DERIVED\x10\x04*x\n" +
+	"\x13INTENT_MODE_DERIVED\x10\x04*\x93\x01\n" +
+	"\vEffectState\x12\x1c\n" +
+	"\x18EFFECT_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16EFFECT_STATE_IN_FLIGHT\x10\x01\x12\x15\n" +
+	"\x11EFFECT_STATE_DONE\x10\x02\x12\x19\n" +
+	"\x15EFFECT_STATE_IN_DOUBT\x10\x03\x12\x18\n" +
+	"\x14EFFECT_STATE_UNKNOWN\x10\x04*x\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10VERDICT_APPROVED\x10\x01\x12\x12\n" +
 	"\x0eVERDICT_DENIED\x10\x02\x12\x13\n" +
 	"\x0fVERDICT_EXPIRED\x10\x03\x12\x15\n" +
-	"\x11VERDICT_WITHDRAWN\x10\x04*\x9e\x01\n" +
+	"\x11VERDICT_WITHDRAWN\x10\x04*\xb9\x01\n" +
 	"\rApprovalCause\x12\x1e\n" +
 	"\x1aAPPROVAL_CAUSE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13APPROVAL_CAUSE_TIER\x10\x01\x12\"\n" +
 	"\x1eAPPROVAL_CAUSE_UNKNOWN_OUTCOME\x10\x02\x12\x17\n" +
 	"\x13APPROVAL_CAUSE_RULE\x10\x03\x12\x17\n" +
-	"\x13APPROVAL_CAUSE_HOOK\x10\x04*W\n" +
+	"\x13APPROVAL_CAUSE_HOOK\x10\x04\x12\x19\n" +
+	"\x15APPROVAL_CAUSE_REPEAT\x10\x05*W\n" +
 	"\tCallState\x12\x1a\n" +
 	"\x16CALL_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12CALL_STATE_WAITING\x10\x01\x12\x16\n" +
@@ -973,39 +1243,44 @@ func file_turnwire_v1_tool_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_tool_proto_rawDescData
 }
 
-var file_turnwire_v1_tool_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_turnwire_v1_tool_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_turnwire_v1_tool_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
+var file_turnwire_v1_tool_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_turnwire_v1_tool_proto_goTypes = []any{
 	(Tier)(0),                     // 0: turnwire.v1.Tier
 	(IntentMode)(0),               // 1: turnwire.v1.IntentMode
-	(Verdict)(0),                  // 2: turnwire.v1.Verdict
-	(ApprovalCause)(0),            // 3: turnwire.v1.ApprovalCause
-	(CallState)(0),                // 4: turnwire.v1.CallState
-	(*ToolDefinition)(nil),        // 5: turnwire.v1.ToolDefinition
-	(*Approval)(nil),              // 6: turnwire.v1.Approval
-	(*PendingCall)(nil),           // 7: turnwire.v1.PendingCall
-	nil,                           // 8: turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
-	nil,                           // 9: turnwire.v1.Approval.MetadataEntry
-	nil,                           // 10: turnwire.v1.PendingCall.MetadataEntry
-	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
+	(EffectState)(0),              // 2: turnwire.v1.EffectState
+	(Verdict)(0),                  // 3: turnwire.v1.Verdict
+	(ApprovalCause)(0),            // 4: turnwire.v1.ApprovalCause
+	(CallState)(0),                // 5: turnwire.v1.CallState
+	(*ToolDefinition)(nil),        // 6: turnwire.v1.ToolDefinition
+	(*Approval)(nil),              // 7: turnwire.v1.Approval
+	(*Effect)(nil),                // 8: turnwire.v1.Effect
+	(*PendingCall)(nil),           // 9: turnwire.v1.PendingCall
+	nil,                           // 10: turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
+	nil,                           // 11: turnwire.v1.Approval.MetadataEntry
+	nil,                           // 12: turnwire.v1.PendingCall.MetadataEntry
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
 }
 var file_turnwire_v1_tool_proto_depIdxs = []int32{
 	0,  // 0: turnwire.v1.ToolDefinition.tier:type_name -> turnwire.v1.Tier
 	1,  // 1: turnwire.v1.ToolDefinition.intent_mode:type_name -> turnwire.v1.IntentMode
-	8,  // 2: turnwire.v1.ToolDefinition.truncatable_arguments:type_name -> turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
+	10, // 2: turnwire.v1.ToolDefinition.truncatable_arguments:type_name -> turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
 	0,  // 3: turnwire.v1.Approval.tier:type_name -> turnwire.v1.Tier
-	11, // 4: turnwire.v1.Approval.expire_time:type_name -> google.protobuf.Timestamp
-	3,  // 5: turnwire.v1.Approval.cause:type_name -> turnwire.v1.ApprovalCause
-	9,  // 6: turnwire.v1.Approval.metadata:type_name -> turnwire.v1.Approval.MetadataEntry
-	4,  // 7: turnwire.v1.PendingCall.state:type_name -> turnwire.v1.CallState
-	11, // 8: turnwire.v1.PendingCall.create_time:type_name -> google.protobuf.Timestamp
-	11, // 9: turnwire.v1.PendingCall.expire_time:type_name -> google.protobuf.Timestamp
-	10, // 10: turnwire.v1.PendingCall.metadata:type_name -> turnwire.v1.PendingCall.MetadataEntry
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	13, // 4: turnwire.v1.Approval.expire_time:type_name -> google.protobuf.Timestamp
+	4,  // 5: turnwire.v1.Approval.cause:type_name -> turnwire.v1.ApprovalCause
+	11, // 6: turnwire.v1.Approval.metadata:type_name -> turnwire.v1.Approval.MetadataEntry
+	8,  // 7: turnwire.v1.Approval.earlier_effects:type_name -> turnwire.v1.Effect
+	2,  // 8: turnwire.v1.Effect.state:type_name -> turnwire.v1.EffectState
+	13, // 9: turnwire.v1.Effect.create_time:type_name -> google.protobuf.Timestamp
+	5,  // 10: turnwire.v1.PendingCall.state:type_name -> turnwire.v1.CallState
+	13, // 11: turnwire.v1.PendingCall.create_time:type_name -> google.protobuf.Timestamp
+	13, // 12: turnwire.v1.PendingCall.expire_time:type_name -> google.protobuf.Timestamp
+	12, // 13: turnwire.v1.PendingCall.metadata:type_name -> turnwire.v1.PendingCall.MetadataEntry
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_tool_proto_init() }
@@ -1019,8 +1294,8 @@ func file_turnwire_v1_tool_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_tool_proto_rawDesc), len(file_turnwire_v1_tool_proto_rawDesc)),
-			NumEnums:      5,
-			NumMessages:   6,
+			NumEnums:      6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

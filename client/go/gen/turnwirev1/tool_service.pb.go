@@ -630,7 +630,10 @@ type ToolOutput struct {
 	// The tool failed, and `content` says why.
 	IsError bool `protobuf:"varint,3,opt,name=is_error,json=isError,proto3" json:"is_error,omitempty"`
 	// A part is left out. The server sets this when it cuts a result, and a host may too.
-	Truncated     bool `protobuf:"varint,4,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	Truncated bool `protobuf:"varint,4,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	// With `is_error`: the tool may have taken effect before it failed, as when it raised an exception
+	// that nobody foresaw. An error without this says that nothing happened.
+	InDoubt       bool `protobuf:"varint,5,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -689,6 +692,13 @@ func (x *ToolOutput) GetIsError() bool {
 func (x *ToolOutput) GetTruncated() bool {
 	if x != nil {
 		return x.Truncated
+	}
+	return false
+}
+
+func (x *ToolOutput) GetInDoubt() bool {
+	if x != nil {
+		return x.InDoubt
 	}
 	return false
 }
@@ -1086,7 +1096,8 @@ type Call struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Names this delivery. Empty inside a hook call.
 	Token string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
-	// The same on every delivery: use it as an idempotency key.
+	// The same on every delivery, and on a model's repeat of an idempotent call: use it as an
+	// idempotency key.
 	CallId string `protobuf:"bytes,2,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// The toolset that has the tool. Empty for a tool of the server's.
 	Toolset string `protobuf:"bytes,3,opt,name=toolset,proto3" json:"toolset,omitempty"`
@@ -1441,7 +1452,7 @@ type InvokeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As Start.request_id.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// The session whose grants and guards apply. Empty starts a new one.
+	// The session whose grants and unknown outcomes apply. Empty starts a new one.
 	SessionId string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// Says where the tool comes from and which gates apply. It needs no model.
 	Agent *Agent `protobuf:"bytes,3,opt,name=agent,proto3" json:"agent,omitempty"`
@@ -1645,6 +1656,143 @@ func (x *InvokeResponse) GetPendingCalls() []*PendingCall {
 	return nil
 }
 
+// Chooses effects.
+type ListEffectsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only this tool's. Optional.
+	ToolName string `protobuf:"bytes,1,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
+	// Only those with this `once_per` key: a value for each of its paths, in any order. Optional.
+	Key []string `protobuf:"bytes,2,rep,name=key,proto3" json:"key,omitempty"`
+	// Only those of this session's conversation, with its forks and sub-agents. Optional.
+	SessionId string `protobuf:"bytes,3,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	// The most to return. The default and the limit are 100.
+	PageSize int32 `protobuf:"varint,4,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// From the previous page.
+	PageToken     string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListEffectsRequest) Reset() {
+	*x = ListEffectsRequest{}
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListEffectsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListEffectsRequest) ProtoMessage() {}
+
+func (x *ListEffectsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListEffectsRequest.ProtoReflect.Descriptor instead.
+func (*ListEffectsRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ListEffectsRequest) GetToolName() string {
+	if x != nil {
+		return x.ToolName
+	}
+	return ""
+}
+
+func (x *ListEffectsRequest) GetKey() []string {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *ListEffectsRequest) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
+	}
+	return ""
+}
+
+func (x *ListEffectsRequest) GetPageSize() int32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListEffectsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+// A page of effects.
+type ListEffectsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The effects.
+	Effects []*Effect `protobuf:"bytes,1,rep,name=effects,proto3" json:"effects,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListEffectsResponse) Reset() {
+	*x = ListEffectsResponse{}
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListEffectsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListEffectsResponse) ProtoMessage() {}
+
+func (x *ListEffectsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListEffectsResponse.ProtoReflect.Descriptor instead.
+func (*ListEffectsResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ListEffectsResponse) GetEffects() []*Effect {
+	if x != nil {
+		return x.Effects
+	}
+	return nil
+}
+
+func (x *ListEffectsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
 // Chooses audit entries.
 type ListAuditRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1660,7 +1808,7 @@ type ListAuditRequest struct {
 
 func (x *ListAuditRequest) Reset() {
 	*x = ListAuditRequest{}
-	mi := &file_turnwire_v1_tool_service_proto_msgTypes[18]
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1672,7 +1820,7 @@ func (x *ListAuditRequest) String() string {
 func (*ListAuditRequest) ProtoMessage() {}
 
 func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_tool_service_proto_msgTypes[18]
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1685,7 +1833,7 @@ func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditRequest.ProtoReflect.Descriptor instead.
 func (*ListAuditRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{18}
+	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListAuditRequest) GetRunId() string {
@@ -1722,7 +1870,7 @@ type ListAuditResponse struct {
 
 func (x *ListAuditResponse) Reset() {
 	*x = ListAuditResponse{}
-	mi := &file_turnwire_v1_tool_service_proto_msgTypes[19]
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1734,7 +1882,7 @@ func (x *ListAuditResponse) String() string {
 func (*ListAuditResponse) ProtoMessage() {}
 
 func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_tool_service_proto_msgTypes[19]
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1747,7 +1895,7 @@ func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditResponse.ProtoReflect.Descriptor instead.
 func (*ListAuditResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{19}
+	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListAuditResponse) GetEntries() []*AuditEntry {
@@ -1769,8 +1917,8 @@ type AuditEntry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
-	// "allowed", "blocked", "asked", "approved", "denied", "expired", "withdrawn", "switched_off",
-	// "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
+	// "allowed", "blocked", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
+	// "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
 	Decision string `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
 	// The principal that decided, or the gate that did, such as "gate:limit".
 	DecidedBy string `protobuf:"bytes,3,opt,name=decided_by,json=decidedBy,proto3" json:"decided_by,omitempty"`
@@ -1794,7 +1942,7 @@ type AuditEntry struct {
 
 func (x *AuditEntry) Reset() {
 	*x = AuditEntry{}
-	mi := &file_turnwire_v1_tool_service_proto_msgTypes[20]
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1806,7 +1954,7 @@ func (x *AuditEntry) String() string {
 func (*AuditEntry) ProtoMessage() {}
 
 func (x *AuditEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_tool_service_proto_msgTypes[20]
+	mi := &file_turnwire_v1_tool_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1819,7 +1967,7 @@ func (x *AuditEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditEntry.ProtoReflect.Descriptor instead.
 func (*AuditEntry) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{20}
+	return file_turnwire_v1_tool_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *AuditEntry) GetTime() *timestamppb.Timestamp {
@@ -1936,13 +2084,14 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\"L\n" +
 	"\bDeferred\x12,\n" +
 	"\x0ftimeout_seconds\x18\x01 \x01(\x01H\x00R\x0etimeoutSeconds\x88\x01\x01B\x12\n" +
-	"\x10_timeout_seconds\"\x96\x01\n" +
+	"\x10_timeout_seconds\"\xb1\x01\n" +
 	"\n" +
 	"ToolOutput\x12,\n" +
 	"\acontent\x18\x01 \x03(\v2\x12.turnwire.v1.BlockR\acontent\x12!\n" +
 	"\fdetails_json\x18\x02 \x01(\tR\vdetailsJson\x12\x19\n" +
 	"\bis_error\x18\x03 \x01(\bR\aisError\x12\x1c\n" +
-	"\ttruncated\x18\x04 \x01(\bR\ttruncated\"\x82\x02\n" +
+	"\ttruncated\x18\x04 \x01(\bR\ttruncated\x12\x19\n" +
+	"\bin_doubt\x18\x05 \x01(\bR\ainDoubt\"\x82\x02\n" +
 	"\tHookReply\x12\x17\n" +
 	"\ahook_id\x18\x01 \x01(\tR\x06hookId\x12\x16\n" +
 	"\x05block\x18\x02 \x01(\tH\x00R\x05block\x12'\n" +
@@ -2030,7 +2179,18 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\x06result\x18\x03 \x01(\v2\x17.turnwire.v1.ToolResultR\x06result\x12.\n" +
 	"\areceipt\x18\x04 \x01(\v2\x14.turnwire.v1.ReceiptR\areceipt\x12B\n" +
 	"\x11pending_approvals\x18\x05 \x03(\v2\x15.turnwire.v1.ApprovalR\x10pendingApprovals\x12=\n" +
-	"\rpending_calls\x18\x06 \x03(\v2\x18.turnwire.v1.PendingCallR\fpendingCalls\"e\n" +
+	"\rpending_calls\x18\x06 \x03(\v2\x18.turnwire.v1.PendingCallR\fpendingCalls\"\x9e\x01\n" +
+	"\x12ListEffectsRequest\x12\x1b\n" +
+	"\ttool_name\x18\x01 \x01(\tR\btoolName\x12\x10\n" +
+	"\x03key\x18\x02 \x03(\tR\x03key\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x03 \x01(\tR\tsessionId\x12\x1b\n" +
+	"\tpage_size\x18\x04 \x01(\x05R\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x05 \x01(\tR\tpageToken\"l\n" +
+	"\x13ListEffectsResponse\x12-\n" +
+	"\aeffects\x18\x01 \x03(\v2\x13.turnwire.v1.EffectR\aeffects\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"e\n" +
 	"\x10ListAuditRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\x12\x1d\n" +
@@ -2059,12 +2219,13 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\x15HOOK_KIND_BEFORE_TOOL\x10\x01\x12\x18\n" +
 	"\x14HOOK_KIND_AFTER_TOOL\x10\x02\x12\x15\n" +
 	"\x11HOOK_KIND_PREVIEW\x10\x03\x12\x17\n" +
-	"\x13HOOK_KIND_RECONCILE\x10\x042\xa9\x02\n" +
+	"\x13HOOK_KIND_RECONCILE\x10\x042\xfb\x02\n" +
 	"\vToolService\x12?\n" +
 	"\x04Host\x12\x18.turnwire.v1.HostRequest\x1a\x19.turnwire.v1.HostResponse(\x010\x01\x12J\n" +
 	"\tListTools\x12\x1d.turnwire.v1.ListToolsRequest\x1a\x1e.turnwire.v1.ListToolsResponse\x12A\n" +
 	"\x06Invoke\x12\x1a.turnwire.v1.InvokeRequest\x1a\x1b.turnwire.v1.InvokeResponse\x12J\n" +
-	"\tListAudit\x12\x1d.turnwire.v1.ListAuditRequest\x1a\x1e.turnwire.v1.ListAuditResponseBW\n" +
+	"\tListAudit\x12\x1d.turnwire.v1.ListAuditRequest\x1a\x1e.turnwire.v1.ListAuditResponse\x12P\n" +
+	"\vListEffects\x12\x1f.turnwire.v1.ListEffectsRequest\x1a .turnwire.v1.ListEffectsResponseBW\n" +
 	"\x0eio.turnwire.v1B\x10ToolServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -2080,7 +2241,7 @@ func file_turnwire_v1_tool_service_proto_rawDescGZIP() []byte {
 }
 
 var file_turnwire_v1_tool_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_turnwire_v1_tool_service_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_turnwire_v1_tool_service_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_turnwire_v1_tool_service_proto_goTypes = []any{
 	(HookKind)(0),                 // 0: turnwire.v1.HookKind
 	(*HostRequest)(nil),           // 1: turnwire.v1.HostRequest
@@ -2101,24 +2262,27 @@ var file_turnwire_v1_tool_service_proto_goTypes = []any{
 	(*ListToolsResponse)(nil),     // 16: turnwire.v1.ListToolsResponse
 	(*InvokeRequest)(nil),         // 17: turnwire.v1.InvokeRequest
 	(*InvokeResponse)(nil),        // 18: turnwire.v1.InvokeResponse
-	(*ListAuditRequest)(nil),      // 19: turnwire.v1.ListAuditRequest
-	(*ListAuditResponse)(nil),     // 20: turnwire.v1.ListAuditResponse
-	(*AuditEntry)(nil),            // 21: turnwire.v1.AuditEntry
-	nil,                           // 22: turnwire.v1.Call.MetadataEntry
-	nil,                           // 23: turnwire.v1.Call.TraceContextEntry
-	nil,                           // 24: turnwire.v1.Call.SignalsEntry
-	nil,                           // 25: turnwire.v1.InvokeRequest.MetadataEntry
-	(*ToolDefinition)(nil),        // 26: turnwire.v1.ToolDefinition
-	(*Block)(nil),                 // 27: turnwire.v1.Block
-	(*Refusal)(nil),               // 28: turnwire.v1.Refusal
-	(RunSource)(0),                // 29: turnwire.v1.RunSource
-	(Tier)(0),                     // 30: turnwire.v1.Tier
-	(*Agent)(nil),                 // 31: turnwire.v1.Agent
-	(*ToolResult)(nil),            // 32: turnwire.v1.ToolResult
-	(*Receipt)(nil),               // 33: turnwire.v1.Receipt
-	(*Approval)(nil),              // 34: turnwire.v1.Approval
-	(*PendingCall)(nil),           // 35: turnwire.v1.PendingCall
-	(*timestamppb.Timestamp)(nil), // 36: google.protobuf.Timestamp
+	(*ListEffectsRequest)(nil),    // 19: turnwire.v1.ListEffectsRequest
+	(*ListEffectsResponse)(nil),   // 20: turnwire.v1.ListEffectsResponse
+	(*ListAuditRequest)(nil),      // 21: turnwire.v1.ListAuditRequest
+	(*ListAuditResponse)(nil),     // 22: turnwire.v1.ListAuditResponse
+	(*AuditEntry)(nil),            // 23: turnwire.v1.AuditEntry
+	nil,                           // 24: turnwire.v1.Call.MetadataEntry
+	nil,                           // 25: turnwire.v1.Call.TraceContextEntry
+	nil,                           // 26: turnwire.v1.Call.SignalsEntry
+	nil,                           // 27: turnwire.v1.InvokeRequest.MetadataEntry
+	(*ToolDefinition)(nil),        // 28: turnwire.v1.ToolDefinition
+	(*Block)(nil),                 // 29: turnwire.v1.Block
+	(*Refusal)(nil),               // 30: turnwire.v1.Refusal
+	(RunSource)(0),                // 31: turnwire.v1.RunSource
+	(Tier)(0),                     // 32: turnwire.v1.Tier
+	(*Agent)(nil),                 // 33: turnwire.v1.Agent
+	(*ToolResult)(nil),            // 34: turnwire.v1.ToolResult
+	(*Receipt)(nil),               // 35: turnwire.v1.Receipt
+	(*Approval)(nil),              // 36: turnwire.v1.Approval
+	(*PendingCall)(nil),           // 37: turnwire.v1.PendingCall
+	(*Effect)(nil),                // 38: turnwire.v1.Effect
+	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
 }
 var file_turnwire_v1_tool_service_proto_depIdxs = []int32{
 	2,  // 0: turnwire.v1.HostRequest.hello:type_name -> turnwire.v1.Hello
@@ -2126,49 +2290,52 @@ var file_turnwire_v1_tool_service_proto_depIdxs = []int32{
 	4,  // 2: turnwire.v1.HostRequest.progress:type_name -> turnwire.v1.Progress
 	9,  // 3: turnwire.v1.HostRequest.hook_reply:type_name -> turnwire.v1.HookReply
 	5,  // 4: turnwire.v1.HostRequest.results:type_name -> turnwire.v1.CallResult
-	26, // 5: turnwire.v1.Toolset.tools:type_name -> turnwire.v1.ToolDefinition
+	28, // 5: turnwire.v1.Toolset.tools:type_name -> turnwire.v1.ToolDefinition
 	8,  // 6: turnwire.v1.CallResult.output:type_name -> turnwire.v1.ToolOutput
 	6,  // 7: turnwire.v1.CallResult.outcome_unknown:type_name -> turnwire.v1.OutcomeUnknown
 	7,  // 8: turnwire.v1.CallResult.deferred:type_name -> turnwire.v1.Deferred
-	27, // 9: turnwire.v1.ToolOutput.content:type_name -> turnwire.v1.Block
+	29, // 9: turnwire.v1.ToolOutput.content:type_name -> turnwire.v1.Block
 	8,  // 10: turnwire.v1.HookReply.output:type_name -> turnwire.v1.ToolOutput
 	10, // 11: turnwire.v1.HookReply.needs_approval:type_name -> turnwire.v1.NeedsApproval
 	12, // 12: turnwire.v1.HostResponse.toolset_ack:type_name -> turnwire.v1.ToolsetAck
 	14, // 13: turnwire.v1.HostResponse.hook_call:type_name -> turnwire.v1.HookCall
-	28, // 14: turnwire.v1.HostResponse.error:type_name -> turnwire.v1.Refusal
+	30, // 14: turnwire.v1.HostResponse.error:type_name -> turnwire.v1.Refusal
 	13, // 15: turnwire.v1.HostResponse.calls:type_name -> turnwire.v1.Call
-	28, // 16: turnwire.v1.ToolsetAck.error:type_name -> turnwire.v1.Refusal
-	29, // 17: turnwire.v1.Call.source:type_name -> turnwire.v1.RunSource
-	22, // 18: turnwire.v1.Call.metadata:type_name -> turnwire.v1.Call.MetadataEntry
-	23, // 19: turnwire.v1.Call.trace_context:type_name -> turnwire.v1.Call.TraceContextEntry
-	24, // 20: turnwire.v1.Call.signals:type_name -> turnwire.v1.Call.SignalsEntry
-	30, // 21: turnwire.v1.Call.risk_ceiling:type_name -> turnwire.v1.Tier
+	30, // 16: turnwire.v1.ToolsetAck.error:type_name -> turnwire.v1.Refusal
+	31, // 17: turnwire.v1.Call.source:type_name -> turnwire.v1.RunSource
+	24, // 18: turnwire.v1.Call.metadata:type_name -> turnwire.v1.Call.MetadataEntry
+	25, // 19: turnwire.v1.Call.trace_context:type_name -> turnwire.v1.Call.TraceContextEntry
+	26, // 20: turnwire.v1.Call.signals:type_name -> turnwire.v1.Call.SignalsEntry
+	32, // 21: turnwire.v1.Call.risk_ceiling:type_name -> turnwire.v1.Tier
 	0,  // 22: turnwire.v1.HookCall.kind:type_name -> turnwire.v1.HookKind
 	13, // 23: turnwire.v1.HookCall.call:type_name -> turnwire.v1.Call
 	8,  // 24: turnwire.v1.HookCall.output:type_name -> turnwire.v1.ToolOutput
-	31, // 25: turnwire.v1.ListToolsRequest.agent:type_name -> turnwire.v1.Agent
-	26, // 26: turnwire.v1.ListToolsResponse.tools:type_name -> turnwire.v1.ToolDefinition
-	31, // 27: turnwire.v1.InvokeRequest.agent:type_name -> turnwire.v1.Agent
-	25, // 28: turnwire.v1.InvokeRequest.metadata:type_name -> turnwire.v1.InvokeRequest.MetadataEntry
-	32, // 29: turnwire.v1.InvokeResponse.result:type_name -> turnwire.v1.ToolResult
-	33, // 30: turnwire.v1.InvokeResponse.receipt:type_name -> turnwire.v1.Receipt
-	34, // 31: turnwire.v1.InvokeResponse.pending_approvals:type_name -> turnwire.v1.Approval
-	35, // 32: turnwire.v1.InvokeResponse.pending_calls:type_name -> turnwire.v1.PendingCall
-	21, // 33: turnwire.v1.ListAuditResponse.entries:type_name -> turnwire.v1.AuditEntry
-	36, // 34: turnwire.v1.AuditEntry.time:type_name -> google.protobuf.Timestamp
-	1,  // 35: turnwire.v1.ToolService.Host:input_type -> turnwire.v1.HostRequest
-	15, // 36: turnwire.v1.ToolService.ListTools:input_type -> turnwire.v1.ListToolsRequest
-	17, // 37: turnwire.v1.ToolService.Invoke:input_type -> turnwire.v1.InvokeRequest
-	19, // 38: turnwire.v1.ToolService.ListAudit:input_type -> turnwire.v1.ListAuditRequest
-	11, // 39: turnwire.v1.ToolService.Host:output_type -> turnwire.v1.HostResponse
-	16, // 40: turnwire.v1.ToolService.ListTools:output_type -> turnwire.v1.ListToolsResponse
-	18, // 41: turnwire.v1.ToolService.Invoke:output_type -> turnwire.v1.InvokeResponse
-	20, // 42: turnwire.v1.ToolService.ListAudit:output_type -> turnwire.v1.ListAuditResponse
-	39, // [39:43] is the sub-list for method output_type
-	35, // [35:39] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	33, // 25: turnwire.v1.ListToolsRequest.agent:type_name -> turnwire.v1.Agent
+	28, // 26: turnwire.v1.ListToolsResponse.tools:type_name -> turnwire.v1.ToolDefinition
+	33, // 27: turnwire.v1.InvokeRequest.agent:type_name -> turnwire.v1.Agent
+	27, // 28: turnwire.v1.InvokeRequest.metadata:type_name -> turnwire.v1.InvokeRequest.MetadataEntry
+	34, // 29: turnwire.v1.InvokeResponse.result:type_name -> turnwire.v1.ToolResult
+	35, // 30: turnwire.v1.InvokeResponse.receipt:type_name -> turnwire.v1.Receipt
+	36, // 31: turnwire.v1.InvokeResponse.pending_approvals:type_name -> turnwire.v1.Approval
+	37, // 32: turnwire.v1.InvokeResponse.pending_calls:type_name -> turnwire.v1.PendingCall
+	38, // 33: turnwire.v1.ListEffectsResponse.effects:type_name -> turnwire.v1.Effect
+	23, // 34: turnwire.v1.ListAuditResponse.entries:type_name -> turnwire.v1.AuditEntry
+	39, // 35: turnwire.v1.AuditEntry.time:type_name -> google.protobuf.Timestamp
+	1,  // 36: turnwire.v1.ToolService.Host:input_type -> turnwire.v1.HostRequest
+	15, // 37: turnwire.v1.ToolService.ListTools:input_type -> turnwire.v1.ListToolsRequest
+	17, // 38: turnwire.v1.ToolService.Invoke:input_type -> turnwire.v1.InvokeRequest
+	21, // 39: turnwire.v1.ToolService.ListAudit:input_type -> turnwire.v1.ListAuditRequest
+	19, // 40: turnwire.v1.ToolService.ListEffects:input_type -> turnwire.v1.ListEffectsRequest
+	11, // 41: turnwire.v1.ToolService.Host:output_type -> turnwire.v1.HostResponse
+	16, // 42: turnwire.v1.ToolService.ListTools:output_type -> turnwire.v1.ListToolsResponse
+	18, // 43: turnwire.v1.ToolService.Invoke:output_type -> turnwire.v1.InvokeResponse
+	22, // 44: turnwire.v1.ToolService.ListAudit:output_type -> turnwire.v1.ListAuditResponse
+	20, // 45: turnwire.v1.ToolService.ListEffects:output_type -> turnwire.v1.ListEffectsResponse
+	41, // [41:46] is the sub-list for method output_type
+	36, // [36:41] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_tool_service_proto_init() }
@@ -2209,7 +2376,7 @@ func file_turnwire_v1_tool_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_tool_service_proto_rawDesc), len(file_turnwire_v1_tool_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

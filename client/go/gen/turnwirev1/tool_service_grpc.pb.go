@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	ToolService_Host_FullMethodName      = "/turnwire.v1.ToolService/Host"
-	ToolService_ListTools_FullMethodName = "/turnwire.v1.ToolService/ListTools"
-	ToolService_Invoke_FullMethodName    = "/turnwire.v1.ToolService/Invoke"
-	ToolService_ListAudit_FullMethodName = "/turnwire.v1.ToolService/ListAudit"
+	ToolService_Host_FullMethodName        = "/turnwire.v1.ToolService/Host"
+	ToolService_ListTools_FullMethodName   = "/turnwire.v1.ToolService/ListTools"
+	ToolService_Invoke_FullMethodName      = "/turnwire.v1.ToolService/Invoke"
+	ToolService_ListAudit_FullMethodName   = "/turnwire.v1.ToolService/ListAudit"
+	ToolService_ListEffects_FullMethodName = "/turnwire.v1.ToolService/ListEffects"
 )
 
 // ToolServiceClient is the client API for ToolService service.
@@ -45,6 +46,8 @@ type ToolServiceClient interface {
 	Invoke(ctx context.Context, in *InvokeRequest, opts ...grpc.CallOption) (*InvokeResponse, error)
 	// Lists the decisions of gates, approvers and operators, newest first.
 	ListAudit(ctx context.Context, in *ListAuditRequest, opts ...grpc.CallOption) (*ListAuditResponse, error)
+	// Lists the calls that changed something, or may have, newest first.
+	ListEffects(ctx context.Context, in *ListEffectsRequest, opts ...grpc.CallOption) (*ListEffectsResponse, error)
 }
 
 type toolServiceClient struct {
@@ -98,6 +101,16 @@ func (c *toolServiceClient) ListAudit(ctx context.Context, in *ListAuditRequest,
 	return out, nil
 }
 
+func (c *toolServiceClient) ListEffects(ctx context.Context, in *ListEffectsRequest, opts ...grpc.CallOption) (*ListEffectsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListEffectsResponse)
+	err := c.cc.Invoke(ctx, ToolService_ListEffects_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ToolServiceServer is the server API for ToolService service.
 // All implementations must embed UnimplementedToolServiceServer
 // for forward compatibility.
@@ -118,6 +131,8 @@ type ToolServiceServer interface {
 	Invoke(context.Context, *InvokeRequest) (*InvokeResponse, error)
 	// Lists the decisions of gates, approvers and operators, newest first.
 	ListAudit(context.Context, *ListAuditRequest) (*ListAuditResponse, error)
+	// Lists the calls that changed something, or may have, newest first.
+	ListEffects(context.Context, *ListEffectsRequest) (*ListEffectsResponse, error)
 	mustEmbedUnimplementedToolServiceServer()
 }
 
@@ -139,6 +154,9 @@ func (UnimplementedToolServiceServer) Invoke(context.Context, *InvokeRequest) (*
 }
 func (UnimplementedToolServiceServer) ListAudit(context.Context, *ListAuditRequest) (*ListAuditResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListAudit not implemented")
+}
+func (UnimplementedToolServiceServer) ListEffects(context.Context, *ListEffectsRequest) (*ListEffectsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListEffects not implemented")
 }
 func (UnimplementedToolServiceServer) mustEmbedUnimplementedToolServiceServer() {}
 func (UnimplementedToolServiceServer) testEmbeddedByValue()                     {}
@@ -222,6 +240,24 @@ func _ToolService_ListAudit_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ToolService_ListEffects_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListEffectsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ToolServiceServer).ListEffects(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ToolService_ListEffects_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ToolServiceServer).ListEffects(ctx, req.(*ListEffectsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // ToolService_ServiceDesc is the grpc.ServiceDesc for ToolService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -240,6 +276,10 @@ var ToolService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListAudit",
 			Handler:    _ToolService_ListAudit_Handler,
+		},
+		{
+			MethodName: "ListEffects",
+			Handler:    _ToolService_ListEffects_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{
