@@ -1,5 +1,5 @@
 import { createInterface } from "node:readline/promises";
-import { Client, tool } from "turnwire";
+import { Client, ToolError, tool } from "turnwire";
 import { z } from "zod";
 
 const refund = tool({
@@ -7,8 +7,12 @@ const refund = tool({
   description: "Refund an order.",
   input: z.object({ order: z.coerce.bigint(), cents: z.int() }),
   tier: "always_confirm",
-  // Give callId to your payment provider as the idempotency key.
-  run: async ({ order, cents }, { callId }) => `Refunded ${cents} cents on order ${order}, as ${callId}.`,
+  oncePer: ["order"],
+  onceWithinMs: 60_000, // Only so that you can run this again.
+  async run({ order, cents }, { callId }) {
+    if (cents > 4250) throw new ToolError("That is more than the order cost.");
+    return `Refunded ${cents} cents on order ${order}, as ${callId}.`; // Give your bank callId as the idempotency key.
+  },
 });
 
 async function askAPerson(question: string): Promise<boolean> {

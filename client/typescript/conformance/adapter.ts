@@ -27,6 +27,8 @@ interface Line {
   approval_id: string;
   call_id: string;
   blob_id: string;
+  tool_name: string;
+  key: string[];
   invocation: number;
   action: string;
   text: string;
@@ -67,6 +69,14 @@ function act({ action, text, repeat }: Line, order?: bigint): unknown {
       return { order };
     case "fail":
       throw new Error(text);
+    case "refuse":
+      throw new turnwire.ToolError(text);
+    case "http_error":
+      throw Object.assign(new Error("the bank's client failed"), { response: { status: Number(text) } });
+    case "disconnect":
+      throw new Error("the bank's client failed", { cause: Object.assign(new Error("reset"), { code: "ECONNRESET" }) });
+    case "unsendable":
+      return new Response();
     case "timeout":
       throw new Error("the bank's client failed", { cause: new DOMException("It timed out.", "TimeoutError") });
     case "unknown":
@@ -90,6 +100,8 @@ function toolsOf(client: string): turnwire.Tool[] {
   return [
     turnwire.tool({ ...common, name: "pay" }),
     turnwire.tool({ ...common, name: "lookup", tier: "read_only" }),
+    turnwire.tool({ ...common, name: "ship", idempotent: true, oncePer: ["order"], onceWithinMs: 3_600_000 }),
+    turnwire.tool({ ...common, name: "poll", repeatable: true }),
     turnwire.tool({
       ...common,
       name: "refund",
@@ -180,6 +192,12 @@ async function serve(request: Line): Promise<object | undefined> {
       const sequences = [];
       for await (const { sequence } of client.messages(request.session_id)) sequences.push(Number(sequence));
       return { sequences };
+    }
+    case "effects": {
+      const ids = [];
+      for await (const { callId } of client.effects({ toolName: request.tool_name, key: request.key }))
+        ids.push(callId);
+      return { call_ids: ids };
     }
     default:
       throw new Error(`unknown op ${request.op}`);

@@ -1,6 +1,6 @@
 import { createHash, randomUUID } from "node:crypto";
 import { type MessageInitShape, toBinary } from "@bufbuild/protobuf";
-import { Code } from "@connectrpc/connect";
+import { type CallOptions, Code } from "@connectrpc/connect";
 import * as commands from "./commands.js";
 import { type ClientOptions, Connection, type Stubs } from "./connection.js";
 import type { Content } from "./content.js";
@@ -113,17 +113,31 @@ export class Client implements AsyncDisposable {
   /** A session's messages, or one of its runs', oldest first. */
   async *messages(
     sessionId: string,
-    options: { runId?: string; signal?: AbortSignal } = {},
+    { runId, signal }: { runId?: string; signal?: AbortSignal } = {},
   ): AsyncGenerator<pb.Message> {
-    const request = { sessionId, runId: options.runId, pageToken: "" };
-    do {
-      const page = await this.#connection.call(
-        (call) => this.stubs.session.listMessages(request, call),
-        options.signal,
-      );
-      yield* page.messages;
-      request.pageToken = page.nextPageToken;
-    } while (request.pageToken);
+    const pages = this.#pages(
+      (pageToken, call) => this.stubs.session.listMessages({ sessionId, runId, pageToken }, call),
+      signal,
+    );
+    for await (const page of pages) yield* page.messages;
+  }
+
+  /** The calls that changed something, or may have, newest first. `key` has a value for each path of `oncePer`. */
+  async *effects(
+    options: {
+      toolName?: string;
+      key?: readonly (string | number | bigint)[];
+      sessionId?: string;
+      signal?: AbortSignal;
+    } = {},
+  ): AsyncGenerator<pb.Effect> {
+    const { toolName, sessionId, key = [], signal } = options;
+    if (!Array.isArray(key)) throw new TypeError("key is a list, such as [7]");
+    const pages = this.#pages(
+      (pageToken, call) => this.stubs.tool.listEffects({ toolName, sessionId, key: key.map(String), pageToken }, call),
+      signal,
+    );
+    for await (const page of pages) yield* page.effects;
   }
 
   /** The content that a `blob` block stands for. */
@@ -143,6 +157,18 @@ export class Client implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
+  }
+
+  async *#pages<Page extends { nextPageToken: string }>(
+    fetchPage: (pageToken: string, call: CallOptions) => Promise<Page>,
+    signal?: AbortSignal,
+  ): AsyncGenerator<Page> {
+    let pageToken = "";
+    do {
+      const page = await this.#connection.call((call) => fetchPage(pageToken, call), signal);
+      yield page;
+      pageToken = page.nextPageToken;
+    } while (pageToken);
   }
 
   /** Gives the start an id, and a toolset for what this process hosts. */

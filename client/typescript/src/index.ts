@@ -19,6 +19,7 @@ export {
   type Tier,
   type Tool,
   type ToolContext,
+  ToolError,
   type ToolOptions,
   tool,
 } from "./tool.js";

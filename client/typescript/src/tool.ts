@@ -19,6 +19,9 @@ const OPTIONS = {
   tier: true,
   needsApproval: true,
   idempotent: true,
+  oncePer: true,
+  onceWithinMs: true,
+  repeatable: true,
   exclusive: true,
   abortable: true,
   timeoutMs: true,
@@ -26,6 +29,7 @@ const OPTIONS = {
   reconcile: true,
   unknownOn: true,
 } satisfies Record<keyof ToolOptions<unknown>, true>;
+const MAX_KEY_PATHS = 8;
 
 type Awaitable<T> = T | Promise<T>;
 
@@ -49,7 +53,10 @@ export interface ToolOptions<Input> {
   description: string;
   /** A Standard Schema, such as zod's, or a JSON Schema. Use `z.coerce.bigint()` for an integer that may pass 2^53. */
   input?: Schema<Input> | JsonSchema;
-  /** Returns text, data to send as JSON, an `image` or a `document`, a `ToolOutput`, or a `Deferred`. */
+  /**
+   * Returns text, data to send as JSON, an `image` or a `document`, a `ToolOutput`, or a `Deferred`.
+   * Throw a `ToolError` if nothing happened. After any other error, the call may have taken effect.
+   */
   run(input: Input, context: ToolContext): unknown;
   /** A name to show people. No model sees it. */
   label?: string;
@@ -59,6 +66,12 @@ export interface ToolOptions<Input> {
   needsApproval?(input: Input, context: ToolContext): Awaitable<boolean | string>;
   /** Running it twice with one call id is harmless, so a lost call may be sent again. */
   idempotent?: boolean;
+  /** The arguments that name what it acts on, such as `["order"]` or `["order.id"]`. A second call with the same values needs approval. */
+  oncePer?: readonly string[];
+  /** For how long a call holds its `oncePer` key. The default is for ever. */
+  onceWithinMs?: number;
+  /** The same call is meant to be made again and again, as a poll is, so a repeat is never skipped. */
+  repeatable?: boolean;
   /** It runs alone, after the earlier calls of its step and before the later ones. */
   exclusive?: boolean;
   /** An abort or a steer may cancel it. The default is true below "always_confirm". */
@@ -67,9 +80,9 @@ export interface ToolOptions<Input> {
   timeoutMs?: number;
   /** Changes nothing, and returns text to show with an approval. */
   preview?(input: Input, context: ToolContext): Awaitable<string>;
-  /** For a call whose outcome is unknown: returns its result if it took effect, and otherwise undefined or null. */
+  /** For a call whose outcome is unknown: returns its result if it took effect, and `undefined` if it is not found. */
   reconcile?(input: Input, context: ToolContext): unknown;
-  /** Further errors that leave the outcome unknown, as timeouts and lost connections do. `false` turns those off. */
+  /** Further errors that leave the outcome unknown, as timeouts and lost connections do. `false` leaves those in doubt. */
   unknownOn?: ((error: unknown) => boolean) | false;
 }
 
@@ -80,11 +93,11 @@ export interface Tool<Input = unknown> extends Readonly<Omit<ToolOptions<Input>,
   readonly definition: pb.ToolDefinition;
 }
 
-/** Defines a tool. Give it to a run as one of its `tools`, or to `Client.host`. */
+/** Defines a tool, for a run's `tools` or for `Client.host`. To wrap one, write `tool({ ...refund, run })`. */
 export function tool<Input = Record<string, unknown>>(options: ToolOptions<Input>): Tool<Input> {
-  const { name, description, label, tier, idempotent, exclusive, abortable, timeoutMs } = options;
+  const { name, description, label, tier, idempotent, repeatable, exclusive, abortable, timeoutMs } = options;
   // In plain JavaScript, a misspelt tier would otherwise let a payment through unasked.
-  const misspelt = Object.keys(options).find((key) => !Object.hasOwn(OPTIONS, key));
+  const misspelt = Object.keys(options).find((key) => !Object.hasOwn(OPTIONS, key) && key !== "definition");
   if (misspelt)
     throw new TypeError(`${name}: unknown option "${misspelt}"; a tool takes ${Object.keys(OPTIONS).join(", ")}`);
   if (options.needsApproval !== undefined && typeof options.needsApproval !== "function") {
@@ -94,20 +107,56 @@ export function tool<Input = Record<string, unknown>>(options: ToolOptions<Input
     throw new TypeError(`${name}: tier is one of ${Object.keys(TIERS).join(", ")}, not "${tier}"`);
   }
   const input = options.input ?? { type: "object" };
+  if (repeatable !== undefined && typeof repeatable !== "boolean") {
+    throw new TypeError(`${name}: repeatable is true or false`);
+  }
+  const inputSchemaJson = schemaText(input);
+  checkKey(options, JSON.parse(inputSchemaJson));
   const definition = create(pb.ToolDefinitionSchema, {
     name,
     description,
     label,
-    inputSchemaJson: schemaText(input),
+    inputSchemaJson,
     tier: tier && TIERS[tier],
     idempotent,
+    oncePer: options.oncePer?.slice(),
+    onceWithinSeconds: options.onceWithinMs && options.onceWithinMs / 1000,
+    repeatable,
     exclusive,
     abortable,
     timeoutSeconds: timeoutMs && timeoutMs / 1000,
     hasPreview: options.preview !== undefined,
     hasReconcile: options.reconcile !== undefined,
   });
-  return { ...options, input, definition };
+  // A spread would lose what an instance inherits from its class, such as `needsApproval`.
+  const given = Object.keys(OPTIONS).flatMap((key) => (key in options ? [[key, Reflect.get(options, key)]] : []));
+  return { ...Object.fromEntries(given), input, definition };
+}
+
+function checkKey<Input>({ name, oncePer, onceWithinMs }: ToolOptions<Input>, schema: JsonSchema): void {
+  if (onceWithinMs !== undefined && !(Number.isFinite(onceWithinMs) && onceWithinMs > 0)) {
+    throw new TypeError(`${name}: onceWithinMs is a number above 0; leave it out to hold a key for ever`);
+  }
+  if (oncePer === undefined) {
+    if (onceWithinMs !== undefined) throw new TypeError(`${name}: onceWithinMs needs oncePer`);
+    return;
+  }
+  if (!Array.isArray(oncePer) || oncePer.length < 1 || oncePer.length > MAX_KEY_PATHS) {
+    throw new TypeError(`${name}: oncePer is a list of 1 to ${MAX_KEY_PATHS} arguments, such as ["order"]`);
+  }
+  for (const path of oncePer) {
+    if (typeof path !== "string" || !mayHave(schema, path.split("."))) {
+      throw new TypeError(`${name}: oncePer names "${path}", which is not one of its arguments`);
+    }
+  }
+}
+
+/** False only if a step is empty, or the schema lists its properties and the step is not among them. */
+function mayHave(schema: JsonSchema | undefined, [step, ...rest]: string[]): boolean {
+  if (!step) return step === undefined;
+  const properties = Object(schema?.properties);
+  if (Object.hasOwn(properties, step)) return mayHave(properties[step], rest);
+  return (!schema?.properties || Boolean(schema.additionalProperties)) && mayHave(undefined, rest);
 }
 
 /** A tool returns this when its result will come later, by `resolveCall`. Its host may then go away. */
@@ -118,6 +167,11 @@ export class Deferred {
   constructor(options: { timeoutMs?: number } = {}) {
     this.timeoutMs = options.timeoutMs;
   }
+}
+
+/** A tool throws this when it is certain that it did nothing. The model sees the message, and may try again. */
+export class ToolError extends Error {
+  override readonly name = "ToolError";
 }
 
 /** A tool throws this when it cannot tell whether it took effect. */

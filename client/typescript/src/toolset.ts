@@ -1,13 +1,13 @@
 /** A set of tools and hooks, and the running of their functions. Whatever they do becomes an answer. */
 
 import { inspect } from "node:util";
-import { create, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { create, isMessage, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import { propagation, ROOT_CONTEXT, SpanStatusCode, trace } from "@opentelemetry/api";
 import { ToolOutput, toolOutput } from "./content.js";
 import * as pb from "./gen/index.js";
-import { jsonText, parseJson, parseWith } from "./json.js";
-import { Deferred, type Hooks, type Tool, type ToolContext } from "./tool.js";
-import { mayHaveTakenEffect } from "./unknown.js";
+import { editedJson, parseJson, parseWith } from "./json.js";
+import { Deferred, type Hooks, type Tool, type ToolContext, ToolError, tool } from "./tool.js";
+import { Witness } from "./unknown.js";
 
 /** A larger request would end the stream that all tools share. */
 const MAX_ANSWER_BYTES = 32 * 1024 * 1024 - 1024;
@@ -24,7 +24,9 @@ export class Toolset {
   readonly #tools: Map<string, Tool>;
   readonly #hooks: Hooks;
 
-  constructor(name: string, tools: readonly Tool[], hooks: Hooks, isPrivate: boolean) {
+  constructor(name: string, given: readonly Tool[], hooks: Hooks, isPrivate: boolean) {
+    // A copy such as `{ ...pay, tier: "always_confirm" }` still carries the original's definition.
+    const tools = given.map((each) => tool(each));
     this.name = name;
     this.#tools = new Map(tools.map((each) => [each.name, each]));
     this.#hooks = hooks;
@@ -71,16 +73,18 @@ export class Toolset {
     try {
       input = await inputFor(tool, context.argumentsJson);
     } catch (error) {
-      return failed(error);
+      return failed(remark(error), { inDoubt: false });
     }
     if (context.signal.aborted) return { notStarted: true };
+    using witness = new Witness();
     try {
       const value = await tool.run(input, context);
       if (!(value instanceof Deferred)) return { output: sendable(value) };
       return { deferred: { timeoutSeconds: value.timeoutMs && value.timeoutMs / 1000 } };
     } catch (error) {
       if (context.signal.aborted) return { cancelled: true };
-      return mayHaveTakenEffect(error, tool) ? outcomeUnknown(error) : failed(error);
+      if (error instanceof ToolError) return failed(remark(error.message), { inDoubt: false });
+      return witness.isUnknown(error, tool) ? outcomeUnknown(error) : failed(remark(error), { inDoubt: true });
     }
   }
 
@@ -110,7 +114,7 @@ export class Toolset {
     const verdict = await this.#hooks.beforeTool?.(context);
     checkVerdict(verdict, ["deny", "arguments", "needsApproval"]);
     if (verdict?.deny !== undefined) return blocked(verdict.deny);
-    const argumentsJson = jsonText(verdict?.arguments);
+    const argumentsJson = editedJson(verdict?.arguments, context.argumentsJson);
     const reason = verdict?.needsApproval ?? (await this.#reasonToAsk(context, argumentsJson || context.argumentsJson));
     if (reason === undefined) return argumentsJson ? { verdict: { case: "argumentsJson", value: argumentsJson } } : {};
     return { needsApproval: { reason: remark(reason), argumentsJson } };
@@ -158,9 +162,12 @@ function sendable(value: unknown): pb.ToolOutput {
     checkSize(toBinary(pb.ToolOutputSchema, output));
     return output;
   } catch (error) {
+    const note = `[Note: the tool ran, but its result cannot be sent: ${remark(error)}]`;
+    if (isMessage(value, pb.ToolOutputSchema)) {
+      return { ...toolOutput(note), isError: value.isError, inDoubt: value.inDoubt, truncated: true };
+    }
     const { content, details, isError } = value instanceof ToolOutput ? value : new ToolOutput(value);
-    const kept =
-      details === undefined ? `[Note: the tool ran, but its result cannot be sent: ${remark(error)}]` : content;
+    const kept = details === undefined ? note : content;
     return { ...sendable(new ToolOutput(kept, { isError })), truncated: true };
   }
 }
@@ -177,8 +184,8 @@ function checkVerdict(verdict: unknown, keys: string[]): void {
   }
 }
 
-function failed(error: unknown): Answer {
-  return { output: toolOutput(new ToolOutput(remark(error), { isError: true })) };
+function failed(text: string, { inDoubt }: { inDoubt: boolean }): Answer {
+  return { output: { ...toolOutput(text), isError: true, inDoubt } };
 }
 
 function outcomeUnknown(error: unknown): Answer {
