@@ -229,23 +229,38 @@ func (c *Client) Blob(ctx context.Context, sessionID, blobID string) ([]byte, er
 
 // Messages yields all of a session's messages, oldest first. An error is the last thing yielded.
 func (c *Client) Messages(ctx context.Context, sessionID string) iter.Seq2[*pb.Message, error] {
-	return func(yield func(*pb.Message, error) bool) {
-		request := &pb.ListMessagesRequest{SessionId: sessionID}
-		for {
-			page, err := unary(ctx, c, c.sessions.ListMessages, request)
+	return paged(func(token string) ([]*pb.Message, string, error) {
+		page, err := unary(ctx, c, c.sessions.ListMessages, &pb.ListMessagesRequest{SessionId: sessionID, PageToken: token})
+		return page.GetMessages(), page.GetNextPageToken(), err
+	})
+}
+
+// Effects yields the calls that changed something, or may have, newest first. toolName may be "" for
+// every tool. key, if given, has a value for each of [Func.OncePer]. An error is the last thing yielded.
+func (c *Client) Effects(ctx context.Context, toolName string, key ...string) iter.Seq2[*pb.Effect, error] {
+	list := pb.NewToolServiceClient(c.conn).ListEffects
+	return paged(func(token string) ([]*pb.Effect, string, error) {
+		page, err := unary(ctx, c, list, &pb.ListEffectsRequest{ToolName: toolName, Key: key, PageToken: token})
+		return page.GetEffects(), page.GetNextPageToken(), err
+	})
+}
+
+func paged[T any](fetch func(token string) (items []*T, next string, err error)) iter.Seq2[*T, error] {
+	return func(yield func(*T, error) bool) {
+		for token := ""; ; {
+			items, next, err := fetch(token)
 			if err != nil {
 				yield(nil, err)
 				return
 			}
-			for _, message := range page.Messages {
-				if !yield(message, nil) {
+			for _, item := range items {
+				if !yield(item, nil) {
 					return
 				}
 			}
-			if page.NextPageToken == "" {
+			if token = next; token == "" {
 				return
 			}
-			request.PageToken = page.NextPageToken
 		}
 	}
 }

@@ -5,10 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
-	"github.com/google/jsonschema-go/jsonschema"
 	"google.golang.org/protobuf/proto"
 
 	pb "turnwire.io/turnwire/gen/turnwirev1"
@@ -35,13 +35,20 @@ type Func[Args any] struct {
 	Description string
 	Tier        pb.Tier
 	Idempotent  bool          // Running it twice with one call id is harmless, so a lost call may be sent again.
+	Repeatable  bool          // The same call is meant to be made again and again, as a poll is.
 	Timeout     time.Duration // How long a call may run. The default is the server's.
+
+	// OncePer has the JSON names of the arguments that say what the tool acts on, such as "order_id"
+	// or "order.id". A second call with the same values needs approval. Optional.
+	OncePer []string
+	// OnceWithin is for how long a call holds its OncePer key. The default is for ever.
+	OnceWithin time.Duration
 
 	// Run makes the call, in a goroutine of its own. ctx ends if the server cancels the call.
 	//
 	// A string goes to the model as it is, and so does a [*pb.ToolOutput]. [Deferred] says that the
-	// result will come later. Any other value goes as JSON. The model sees an error's text, and may
-	// try again unless the outcome is unknown: see [ErrOutcomeUnknown].
+	// result will come later. Any other value goes as JSON. The model sees an error's text. Return a
+	// [ToolError] if nothing happened, and see [ErrOutcomeUnknown].
 	Run func(ctx context.Context, call *Call, args Args) (any, error)
 
 	// Preview says what a call would do, for its approver. It must change nothing. Optional.
@@ -51,7 +58,7 @@ type Func[Args any] struct {
 	NeedsApproval func(args Args) string
 
 	// Reconcile looks up a call whose outcome is unknown. It returns the call's result if it took
-	// effect, and nil if it cannot confirm that. Optional.
+	// effect, and nil if it is not found. Optional.
 	Reconcile func(ctx context.Context, call *Call, args Args) (any, error)
 
 	// UnknownOn reports whether an error from Run leaves the outcome unknown. The default is
@@ -76,6 +83,10 @@ func (c *Call) Progress(text string) {
 		c.report(text)
 	}
 }
+
+// Arguments decodes the call's arguments into the value that args points to. Unlike
+// [json.Unmarshal], it rounds no number in a map or a field of type any.
+func (c *Call) Arguments(args any) error { return decodeArgs(c.ArgumentsJson, args) }
 
 // Deferred is what a tool returns when its result will come later, by [Client.Resolve].
 type Deferred struct {
@@ -133,8 +144,8 @@ func (f Func[Args]) compile() (*tool, error) {
 	}
 	if f.NeedsApproval != nil {
 		t.needsApproval = func(argumentsJSON string) (string, error) {
-			args, err := decodeArgs[Args](argumentsJSON)
-			if err != nil {
+			var args Args
+			if err := decodeArgs(argumentsJSON, &args); err != nil {
 				return "", err
 			}
 			return f.NeedsApproval(args), nil
@@ -152,26 +163,25 @@ func (f Func[Args]) define() (*pb.ToolDefinition, error) {
 		Description:  f.Description,
 		Tier:         f.Tier,
 		Idempotent:   f.Idempotent,
+		Repeatable:   f.Repeatable,
+		OncePer:      slices.Clone(f.OncePer),
 		HasPreview:   f.Preview != nil,
 		HasReconcile: f.Reconcile != nil,
 	}
 	if f.Timeout != 0 {
 		definition.TimeoutSeconds = new(f.Timeout.Seconds())
 	}
+	if f.OnceWithin != 0 {
+		definition.OnceWithinSeconds = new(f.OnceWithin.Seconds())
+	}
 	proto.Merge(definition, f.Definition)
-	if definition.InputSchemaJson != "" {
-		return definition, nil
+	if definition.InputSchemaJson == "" {
+		var err error
+		if definition.InputSchemaJson, err = schemaOf[Args](); err != nil {
+			return nil, err
+		}
 	}
-	schema, err := jsonschema.For[Args](nil)
-	if err != nil {
-		return nil, err
-	}
-	if schema.Type != "object" {
-		return nil, fmt.Errorf("its arguments must be a struct or a map, not %T", *new(Args))
-	}
-	encoded, err := json.Marshal(schema)
-	definition.InputSchemaJson = string(encoded)
-	return definition, err
+	return definition, checkKey(definition)
 }
 
 func withArgs[Args, T any](function func(context.Context, *Call, Args) (T, error)) func(context.Context, *Call) (T, error) {
@@ -179,23 +189,22 @@ func withArgs[Args, T any](function func(context.Context, *Call, Args) (T, error
 		return nil
 	}
 	return func(ctx context.Context, call *Call) (none T, _ error) {
-		args, err := decodeArgs[Args](call.ArgumentsJson)
-		if err != nil {
-			return none, err
+		var args Args
+		if err := call.Arguments(&args); err != nil {
+			return none, ToolError(err.Error())
 		}
 		return function(ctx, call, args)
 	}
 }
 
-func decodeArgs[Args any](argumentsJSON string) (Args, error) {
-	var args Args
+func decodeArgs(argumentsJSON string, args any) error {
 	decoder := json.NewDecoder(strings.NewReader(argumentsJSON))
 	decoder.UseNumber() // In a field of type any, a float64 would round integers past 2^53.
-	if err := decoder.Decode(&args); err != nil {
+	if err := decoder.Decode(args); err != nil {
 		// Not wrapped, since io.ErrUnexpectedEOF would look like a lost connection.
-		return args, fmt.Errorf("invalid arguments: %v", err)
+		return fmt.Errorf("invalid arguments: %v", err)
 	}
-	return args, nil
+	return nil
 }
 
 func encodeJSON(value any) (string, error) {

@@ -109,7 +109,7 @@ func (t *tool) answer(ctx context.Context, call *Call, logger *slog.Logger) *pb.
 	value, err := recovering(logger, func() (any, error) { return t.run(ctx, call) })
 	if err != nil {
 		span.SetStatus(codes.Error, "the tool failed")
-		return t.failure(ctx, err)
+		return t.failure(ctx, err, logger)
 	}
 	if deferred, ok := asDeferred(value); ok {
 		result := &pb.CallResult{Deferred: &pb.Deferred{}}
@@ -121,16 +121,25 @@ func (t *tool) answer(ctx context.Context, call *Call, logger *slog.Logger) *pb.
 	return &pb.CallResult{Output: outputOrNote(value, logger)}
 }
 
-func (t *tool) failure(ctx context.Context, err error) *pb.CallResult {
+func (t *tool) failure(ctx context.Context, err error, logger *slog.Logger) *pb.CallResult {
 	text := remark(fmt.Sprint(err))
+	_, certain := err.(ToolError)
 	switch {
 	case ctx.Err() != nil: // Libraries report a cancellation in many ways.
 		return &pb.CallResult{Cancelled: true}
-	case errors.Is(err, ErrOutcomeUnknown) || t.unknownOn(err):
+	case !certain && t.isUnknown(err, logger):
 		return &pb.CallResult{OutcomeUnknown: &pb.OutcomeUnknown{Reason: text}}
 	default:
-		return &pb.CallResult{Output: &pb.ToolOutput{Content: Text(text), IsError: true}}
+		return &pb.CallResult{Output: &pb.ToolOutput{Content: Text(text), IsError: true, InDoubt: !certain}}
 	}
+}
+
+// isUnknown is also true if asking panics, as the methods of a nil pointer may.
+func (t *tool) isUnknown(err error, logger *slog.Logger) bool {
+	unknown, failed := recovering(logger, func() (bool, error) {
+		return errors.Is(err, ErrOutcomeUnknown) || t.unknownOn(err), nil
+	})
+	return unknown || failed != nil
 }
 
 // outputOrNote encodes what a tool returned. The tool has taken effect, so if a value that cannot
@@ -142,7 +151,7 @@ func outputOrNote(value any, logger *slog.Logger) *pb.ToolOutput {
 	}
 	logger.Warn("turnwire: a tool's result cannot be sent", "error", err)
 	note := remark(fmt.Sprintf("[Note: the tool ran, but its result cannot be sent: %v]", err))
-	return &pb.ToolOutput{Content: Text(note), IsError: output.GetIsError(), Truncated: true}
+	return &pb.ToolOutput{Content: Text(note), IsError: output.GetIsError(), InDoubt: output.GetInDoubt(), Truncated: true}
 }
 
 // answerHook runs a hook. s is nil if this host does not have the toolset.

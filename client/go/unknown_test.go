@@ -1,6 +1,7 @@
 package turnwire_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,10 @@ import (
 
 	"turnwire.io/turnwire"
 )
+
+type bankError struct{ StatusCode int }
+
+func (e *bankError) Error() string { return http.StatusText(e.StatusCode) }
 
 func TestUnanswered(t *testing.T) {
 	bank := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -46,6 +51,10 @@ func TestUnanswered(t *testing.T) {
 		"cuts its reply": {pay(bank.URL+"/cuts-its-reply", 0), true},
 		"refuses":        {pay(gone.URL, 0), false},
 		"one of two":     {errors.Join(pay(gone.URL, 0), pay(bank.URL+"/hangs-up", 0)), true},
+		"cancelled":      {fmt.Errorf("paying: %w", context.Canceled), true},
+		"status 408":     {fmt.Errorf("paying: %w", &bankError{408}), true},
+		"status 503":     {&bankError{503}, true},
+		"status 402":     {&bankError{402}, false},
 		"missing file":   {noFile, false},
 		"declined":       {errors.New("the card has expired"), false},
 	} {

@@ -13,10 +13,13 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"time"
 
 	"turnwire.io/turnwire"
 	pb "turnwire.io/turnwire/gen/turnwirev1"
 )
+
+const brokenOrder int64 = 9007199254740993
 
 type refund struct {
 	OrderID int64  `json:"order_id"`
@@ -30,16 +33,21 @@ var refundTool = turnwire.Func[refund]{
 	Name:        "refund",
 	Description: "Refund an order.",
 	Tier:        turnwire.AlwaysConfirm,
+	OncePer:     []string{"order_id"},
+	OnceWithin:  time.Minute, // Only so that you can run this again.
 	Preview: func(_ context.Context, _ *turnwire.Call, r refund) (string, error) {
 		return fmt.Sprintf("Refund order %d in full.", r.OrderID), nil
 	},
 	Run: func(_ context.Context, call *turnwire.Call, r refund) (any, error) {
+		if r.OrderID != brokenOrder {
+			return nil, turnwire.ToolError("There is no such order.")
+		}
 		payment, _ := payments.LoadOrStore(call.CallId, r)
 		return payment, nil
 	},
 	Reconcile: func(_ context.Context, call *turnwire.Call, _ refund) (any, error) {
 		payment, _ := payments.Load(call.CallId)
-		return payment, nil
+		return payment, nil // A nil payment says "not found".
 	},
 }
 
@@ -64,7 +72,7 @@ func converse(address, model string) error {
 	defer client.Close()
 
 	run, err := client.Run(ctx, turnwire.Request{
-		Input: "Refund order 9007199254740993, which arrived broken.",
+		Input: fmt.Sprintf("Refund order %d, which arrived broken.", brokenOrder),
 		Model: model,
 		Tools: []turnwire.Tool{refundTool},
 	})

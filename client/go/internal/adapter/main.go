@@ -26,7 +26,7 @@ type request struct {
 	ID, Invocation, Repeat                           int
 	Op, Client, Address, Toolset, Input, Model, Text string
 	Action                                           string
-	Toolsets                                         []string
+	Toolsets, Key                                    []string
 	Hooks, Tools                                     bool
 
 	CAFile        string `json:"ca_file"`
@@ -36,6 +36,7 @@ type request struct {
 	ApprovalID    string `json:"approval_id"`
 	CallID        string `json:"call_id"`
 	BlobID        string `json:"blob_id"`
+	ToolName      string `json:"tool_name"`
 	AfterSequence int64  `json:"after_sequence"`
 }
 
@@ -176,6 +177,15 @@ func serve(ctx context.Context, r request) (line, error) {
 			sequences = append(sequences, message.Sequence)
 		}
 		return line{"sequences": sequences}, nil
+	case "effects":
+		ids := []string{}
+		for effect, err := range client.Effects(ctx, r.ToolName, r.Key...) {
+			if err != nil {
+				return nil, err
+			}
+			ids = append(ids, effect.CallId)
+		}
+		return line{"call_ids": ids}, nil
 	}
 	return nil, fmt.Errorf("unknown op %q", r.Op)
 }

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
+	"time"
 
 	"turnwire.io/turnwire"
 	pb "turnwire.io/turnwire/gen/turnwirev1"
@@ -20,6 +22,10 @@ type puppet string
 type order struct {
 	Order int64 `json:"order"`
 }
+
+type bankError struct{ StatusCode int }
+
+func (*bankError) Error() string { return "the bank's client failed" }
 
 var (
 	invocations atomic.Int64
@@ -40,6 +46,8 @@ func (p puppet) tools() []turnwire.Tool {
 	return []turnwire.Tool{
 		turnwire.Func[order]{Name: "pay", Run: run},
 		turnwire.Func[order]{Name: "lookup", Tier: turnwire.ReadOnly, Run: run},
+		turnwire.Func[order]{Name: "ship", Idempotent: true, OncePer: []string{"order"}, OnceWithin: time.Hour, Run: run},
+		turnwire.Func[order]{Name: "poll", Repeatable: true, Run: run},
 		turnwire.Func[order]{
 			Name: "refund",
 			Tier: turnwire.AlwaysConfirm,
@@ -95,6 +103,15 @@ func act(answer request, args *order) (any, error) {
 		return args, nil
 	case "fail", "deny":
 		return nil, errors.New(answer.Text)
+	case "refuse":
+		return nil, turnwire.ToolError(answer.Text)
+	case "http_error":
+		status, _ := strconv.Atoi(answer.Text)
+		return nil, &bankError{status}
+	case "disconnect":
+		return nil, fmt.Errorf("the bank's client failed: %w", syscall.ECONNRESET)
+	case "unsendable":
+		return make(chan int), nil
 	case "timeout":
 		return nil, fmt.Errorf("the bank's client failed: %w", context.DeadlineExceeded)
 	case "unknown":
