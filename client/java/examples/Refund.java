@@ -3,6 +3,8 @@ import com.fasterxml.jackson.annotation.JsonPropertyDescription;
 import io.turnwire.Request;
 import io.turnwire.Run;
 import io.turnwire.Tool;
+import io.turnwire.ToolContext;
+import io.turnwire.ToolErrorException;
 import io.turnwire.TurnwireClient;
 import io.turnwire.TurnwireException;
 import io.turnwire.v1.Approval;
@@ -16,6 +18,7 @@ import java.io.IOException;
 import java.io.InputStreamReader;
 import java.io.PrintStream;
 import java.nio.charset.StandardCharsets;
+import java.time.Duration;
 import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.ConcurrentHashMap;
@@ -29,6 +32,8 @@ public final class Refund {
       @JsonProperty("order_id") long orderId,
       @JsonPropertyDescription("Why the customer gets the money back") String note) {}
 
+  private static final long BROKEN_ORDER = 9007199254740993L;
+
   /** Stands in for a bank, which pays once for each idempotency key. */
   private static final Map<String, Payment> PAYMENTS = new ConcurrentHashMap<>();
 
@@ -36,9 +41,11 @@ public final class Refund {
       Tool.builder("refund", Payment.class)
           .description("Refund an order.")
           .tier(Tier.TIER_ALWAYS_CONFIRM)
+          .oncePer("order_id")
+          .onceWithin(Duration.ofMinutes(1)) // Only so that you can run this again.
           .preview((payment, context) -> "Refund order " + payment.orderId() + " in full.")
           .reconcile((payment, context) -> Optional.ofNullable(PAYMENTS.get(context.callId())))
-          .build((payment, context) -> PAYMENTS.computeIfAbsent(context.callId(), key -> payment));
+          .build(Refund::pay);
 
   private static final BufferedReader KEYBOARD =
       new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
@@ -47,9 +54,16 @@ public final class Refund {
 
   private Refund() {}
 
+  private static Payment pay(Payment payment, ToolContext context) {
+    if (payment.orderId() != BROKEN_ORDER) {
+      throw new ToolErrorException("There is no such order.");
+    }
+    return PAYMENTS.computeIfAbsent(context.callId(), key -> payment);
+  }
+
   public static void main(String[] arguments) throws IOException, InterruptedException {
     var request =
-        Request.builder("Refund order 9007199254740993, which arrived broken.").tools(REFUND);
+        Request.builder("Refund order " + BROKEN_ORDER + ", which arrived broken.").tools(REFUND);
     if (arguments.length > 1) {
       request.model(arguments[1]);
     }

@@ -2,6 +2,7 @@ package io.turnwire;
 
 import com.fasterxml.jackson.core.JsonProcessingException;
 import com.fasterxml.jackson.databind.DeserializationFeature;
+import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
 import com.fasterxml.jackson.databind.SerializationFeature;
 import com.fasterxml.jackson.databind.json.JsonMapper;
@@ -86,6 +87,28 @@ final class Content {
     } catch (JsonProcessingException e) {
       throw new IllegalArgumentException("invalid arguments: " + e.getOriginalMessage(), e);
     }
+  }
+
+  /**
+   * False only if a step is empty, or the schema lists its properties and the step is not among
+   * them.
+   */
+  static boolean mayHave(String schemaJson, String dottedPath) {
+    JsonNode schema;
+    try {
+      schema = JSON.readTree(schemaJson);
+    } catch (JsonProcessingException e) {
+      throw new IllegalArgumentException("invalid schema: " + e.getOriginalMessage(), e);
+    }
+    for (String step : dottedPath.split("\\.", -1)) {
+      JsonNode others = schema.path("additionalProperties");
+      boolean listed = schema.has("properties") && !others.isObject() && !others.asBoolean();
+      schema = schema.path("properties").path(step);
+      if (step.isEmpty() || (listed && schema.isMissingNode())) {
+        return false;
+      }
+    }
+    return true;
   }
 
   static String schema(Class<?> type) {

@@ -52,19 +52,27 @@ final class Execution {
 
   private static CallResult failed(Tool<?> tool, ToolContext context, Throwable failure) {
     String cause = explain(failure, context.call());
-    if (tool.mayHaveTakenEffect(failure)) {
+    boolean inDoubt = !(failure instanceof ToolErrorException);
+    if (inDoubt && tool.isUnknown(failure)) {
       return CallResult.newBuilder()
           .setOutcomeUnknown(OutcomeUnknown.newBuilder().setReason(cause))
           .build();
     }
     return CallResult.newBuilder()
-        .setOutput(ToolOutput.newBuilder().addContent(Content.text(cause)).setIsError(true))
+        .setOutput(
+            ToolOutput.newBuilder()
+                .addContent(Content.text(cause))
+                .setIsError(true)
+                .setInDoubt(inDoubt))
         .build();
   }
 
   static String explain(Throwable failure, Call call) {
     Connection.LOG.log(
         Level.DEBUG, () -> call.getToolName() + " failed in call " + call.getCallId(), failure);
+    if (failure instanceof ToolErrorException && failure.getMessage() != null) {
+      return Content.remark(failure.getMessage());
+    }
     String kind = failure.getClass().getSimpleName();
     return Content.remark(failure.getMessage() == null ? kind : kind + ": " + failure.getMessage());
   }
@@ -76,7 +84,7 @@ final class Execution {
   private static ToolOutput outputOrNote(Object value) {
     try {
       return Content.output(value);
-    } catch (RuntimeException | StackOverflowError failure) {
+    } catch (Throwable failure) {
       Connection.LOG.log(
           Level.WARNING, "a tool''s result cannot be sent: {0}", failure.getMessage());
       String note =
@@ -84,6 +92,7 @@ final class Execution {
       return ToolOutput.newBuilder()
           .addContent(Content.text(Content.remark(note)))
           .setIsError(value instanceof ToolOutput output && output.getIsError())
+          .setInDoubt(value instanceof ToolOutput output && output.getInDoubt())
           .setTruncated(true)
           .build();
     }

@@ -2,7 +2,9 @@ package io.turnwire;
 
 import io.turnwire.v1.Tier;
 import io.turnwire.v1.ToolDefinition;
+import java.lang.System.Logger.Level;
 import java.time.Duration;
+import java.util.List;
 import java.util.Objects;
 import java.util.Optional;
 import java.util.function.Consumer;
@@ -29,6 +31,8 @@ public final class Tool<A> {
     R handle(A arguments, ToolContext context) throws Exception;
   }
 
+  private static final int MAX_KEY_PATHS = 8;
+
   final ToolDefinition definition;
   private final Class<A> type;
   private final Handler<A, ?> handler;
@@ -48,6 +52,7 @@ public final class Tool<A> {
       described.setInputSchemaJson(Content.schema(builder.type));
     }
     definition = described.build();
+    checkKey(definition);
     type = builder.type;
     this.handler = Objects.requireNonNull(handler, "handler");
     preview = builder.preview;
@@ -62,7 +67,13 @@ public final class Tool<A> {
   }
 
   Object run(ToolContext context) throws Exception {
-    return handler.handle(context.arguments(type), context);
+    A arguments;
+    try {
+      arguments = context.arguments(type);
+    } catch (IllegalArgumentException e) {
+      throw new ToolErrorException(e.getMessage(), e);
+    }
+    return handler.handle(arguments, context);
   }
 
   String preview(ToolContext context) throws Exception {
@@ -81,10 +92,31 @@ public final class Tool<A> {
     return hasCondition() && needsApproval.test(Content.arguments(argumentsJson, type));
   }
 
-  boolean mayHaveTakenEffect(Throwable failure) {
+  boolean isUnknown(Throwable failure) {
     boolean harmless = definition.getIdempotent() || definition.getTier() == Tier.TIER_READ_ONLY;
-    return Failures.causes(failure).stream().anyMatch(OutcomeUnknownException.class::isInstance)
-        || (!harmless && unknownOn.test(failure));
+    try {
+      return Failures.causes(failure).stream().anyMatch(OutcomeUnknownException.class::isInstance)
+          || (!harmless && unknownOn.test(failure));
+    } catch (RuntimeException e) {
+      Connection.LOG.log(Level.WARNING, "unknownOn failed, so the outcome is unknown", e);
+      return true;
+    }
+  }
+
+  private static void checkKey(ToolDefinition definition) {
+    String name = definition.getName();
+    if (definition.hasOnceWithinSeconds() && definition.getOncePerCount() == 0) {
+      throw new IllegalArgumentException(name + ": onceWithin needs oncePer");
+    }
+    for (String path : definition.getOncePerList()) {
+      if (!Content.mayHave(definition.getInputSchemaJson(), path)) {
+        throw new IllegalArgumentException(
+            name
+                + ": oncePer has \""
+                + path
+                + "\", which is not the JSON name of one of its arguments");
+      }
+    }
   }
 
   /**
@@ -126,6 +158,35 @@ public final class Tool<A> {
       return this;
     }
 
+    /**
+     * Gives the JSON names of the arguments that say what it acts on, such as "order_id" or
+     * "order.id". A second call with the same values needs approval.
+     */
+    public Builder<A> oncePer(String... paths) {
+      if (paths.length < 1 || paths.length > MAX_KEY_PATHS) {
+        throw new IllegalArgumentException(
+            definition.getName() + ": oncePer takes 1 to " + MAX_KEY_PATHS + " arguments");
+      }
+      definition.clearOncePer().addAllOncePer(List.of(paths));
+      return this;
+    }
+
+    /** Sets for how long a call holds its {@link #oncePer} key. The default is for ever. */
+    public Builder<A> onceWithin(Duration window) {
+      if (window.toMillis() <= 0) {
+        throw new IllegalArgumentException(
+            definition.getName() + ": onceWithin must be at least a millisecond");
+      }
+      definition.setOnceWithinSeconds(window.toMillis() / 1000.0);
+      return this;
+    }
+
+    /** Says that the same call is meant to be made again and again, as a poll is. */
+    public Builder<A> repeatable() {
+      definition.setRepeatable(true);
+      return this;
+    }
+
     /** Sets how long a call may run. The default is the server's. */
     public Builder<A> timeout(Duration timeout) {
       definition.setTimeoutSeconds(timeout.toMillis() / 1000.0);
@@ -146,7 +207,7 @@ public final class Tool<A> {
 
     /**
      * Looks up a call whose outcome is unknown. It gives the call's result if it took effect, and
-     * nothing if it cannot confirm that.
+     * {@code Optional.empty()} if it is not found.
      */
     public Builder<A> reconcile(Handler<A, Optional<?>> lookup) {
       reconcile = Objects.requireNonNull(lookup, "lookup");
@@ -173,8 +234,8 @@ public final class Tool<A> {
      *
      * <p>A {@code String} or a {@link io.turnwire.v1.ToolOutput} goes to the model as it is, and
      * any other value as JSON. {@link Deferred} says that the result will come later. The model
-     * sees an exception's message, and may try again unless the outcome is unknown: see {@link
-     * OutcomeUnknownException}.
+     * sees an exception's message. Throw {@link ToolErrorException} if nothing happened, and see
+     * {@link OutcomeUnknownException}.
      */
     public Tool<A> build(Handler<A, ?> handler) {
       return new Tool<>(this, handler);

@@ -13,7 +13,9 @@ import io.turnwire.v1.AskResponse;
 import io.turnwire.v1.Attach;
 import io.turnwire.v1.Command;
 import io.turnwire.v1.Decide;
+import io.turnwire.v1.Effect;
 import io.turnwire.v1.GetBlobRequest;
+import io.turnwire.v1.ListEffectsRequest;
 import io.turnwire.v1.ListMessagesRequest;
 import io.turnwire.v1.Message;
 import io.turnwire.v1.ResolveCall;
@@ -21,6 +23,7 @@ import io.turnwire.v1.RunRequest;
 import io.turnwire.v1.RunResponse;
 import io.turnwire.v1.SendRequest;
 import io.turnwire.v1.ToolOutput;
+import io.turnwire.v1.ToolServiceGrpc;
 import io.turnwire.v1.WatchRequest;
 import java.time.Duration;
 import java.util.ArrayList;
@@ -215,6 +218,24 @@ public final class TurnwireClient implements AutoCloseable {
       request.setPageToken(page.getNextPageToken());
     } while (!request.getPageToken().isEmpty());
     return messages;
+  }
+
+  /**
+   * Returns the calls that changed something, or may have, newest first.
+   *
+   * @param toolName the tool, or "" for every tool
+   * @param key nothing, or a value for each path of {@link Tool.Builder#oncePer}
+   */
+  public List<Effect> effects(String toolName, String... key) throws InterruptedException {
+    var effects = new ArrayList<Effect>();
+    var tools = ToolServiceGrpc.newBlockingStub(connection.channel);
+    var request = ListEffectsRequest.newBuilder().setToolName(toolName).addAllKey(List.of(key));
+    do {
+      var page = connection.retry(() -> tools.listEffects(request.build()));
+      effects.addAll(page.getEffectsList());
+      request.setPageToken(page.getNextPageToken());
+    } while (!request.getPageToken().isEmpty());
+    return effects;
   }
 
   /**

@@ -10,6 +10,7 @@ import io.turnwire.Run;
 import io.turnwire.TurnwireClient;
 import io.turnwire.TurnwireException;
 import io.turnwire.v1.Approval;
+import io.turnwire.v1.Effect;
 import io.turnwire.v1.Event;
 import io.turnwire.v1.Message;
 import java.io.BufferedReader;
@@ -128,6 +129,12 @@ public final class Adapter {
         return Map.of(
             "sequences",
             client.messages(field.apply("session_id")).stream().map(Message::getSequence).toList());
+      }
+      case "effects" -> {
+        var key = JSON.convertValue(request.get("key"), String[].class);
+        return Map.of(
+            "call_ids",
+            client.effects(field.apply("tool_name"), key).stream().map(Effect::getCallId).toList());
       }
       default -> throw new IllegalArgumentException("unknown op " + field.apply("op"));
     }

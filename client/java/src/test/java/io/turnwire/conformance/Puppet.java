@@ -5,10 +5,13 @@ import io.turnwire.Deferred;
 import io.turnwire.OutcomeUnknownException;
 import io.turnwire.Tool;
 import io.turnwire.ToolContext;
+import io.turnwire.ToolErrorException;
 import io.turnwire.Toolset;
 import io.turnwire.Verdict;
 import io.turnwire.v1.Tier;
 import java.io.IOException;
+import java.net.SocketException;
+import java.time.Duration;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Optional;
@@ -20,6 +23,20 @@ import java.util.concurrent.atomic.AtomicInteger;
 /** The tools and hooks of one client, which do as the kit says. */
 record Puppet(String client) {
   record Order(long order) {}
+
+  static final class BankException extends IOException {
+    private static final long serialVersionUID = 1L;
+    private final int status;
+
+    BankException(int status) {
+      super("the bank's client failed");
+      this.status = status;
+    }
+
+    public int getStatusCode() {
+      return status;
+    }
+  }
 
   private static final AtomicInteger INVOCATIONS = new AtomicInteger();
   private static final Map<Integer, CompletableFuture<JsonNode>> WAITING =
@@ -40,6 +57,12 @@ record Puppet(String client) {
         Toolset.of(
             Tool.builder("pay", Order.class).build(handler),
             Tool.builder("lookup", Order.class).tier(Tier.TIER_READ_ONLY).build(handler),
+            Tool.builder("ship", Order.class)
+                .idempotent()
+                .oncePer("order")
+                .onceWithin(Duration.ofHours(1))
+                .build(handler),
+            Tool.builder("poll", Order.class).repeatable().build(handler),
             Tool.builder("refund", Order.class)
                 .tier(Tier.TIER_ALWAYS_CONFIRM)
                 .preview((order, context) -> (String) invoke("preview", context, null))
@@ -95,6 +118,11 @@ record Puppet(String client) {
       case "return" -> text.repeat(answer.get("repeat").asInt());
       case "echo" -> order;
       case "fail" -> throw new IllegalStateException(text);
+      case "refuse" -> throw new ToolErrorException(text);
+      case "http_error" -> throw new BankException(Integer.parseInt(text));
+      case "disconnect" ->
+          throw new IllegalStateException("the bank's client failed", new SocketException());
+      case "unsendable" -> new Object();
       case "timeout" ->
           throw new IllegalStateException("the bank's client failed", new TimeoutException());
       case "unknown" -> throw new OutcomeUnknownException(text);
