@@ -3,7 +3,7 @@
 import asyncio
 import sys
 
-from turnwire import _host, _toolset, client, events, run, tools
+from turnwire import _host, _toolset, client, events, run
 from turnwire import v1 as pb
 from turnwire._connection import Connection
 from turnwire.testing import adapter
@@ -62,7 +62,20 @@ def hooks():
 
 
 def outcomes():
-    _toolset.may_have_taken_effect = lambda error, _: isinstance(error, tools.OutcomeUnknown)
+    _toolset._result_of = lambda call, value: pb.ToolOutput(is_error=True)
+
+
+def failures():
+    @wrap(_toolset.Execution, "run_tool")
+    async def take_every_failure_for_certain(real, self, call, tracing):
+        result = await real(self, call, tracing)
+        failed = result.output.is_error or result.HasField("outcome_unknown")
+        return pb.CallResult(token=call.token, output=pb.ToolOutput(is_error=True)) if failed else result
+
+
+def effects():
+    real = adapter.tool
+    adapter.tool = lambda function, once_per=None, once_within=None, **options: real(function, **options)
 
 
 def acks():

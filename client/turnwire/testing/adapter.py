@@ -5,9 +5,11 @@ import base64
 import itertools
 import json
 import sys
+from email.message import Message
 from typing import Any
+from urllib.error import HTTPError
 
-from turnwire import Client, Deferred, Deny, NeedsApproval, OutcomeUnknown, Run, Tier, Tls, ToolContext, tool
+from turnwire import Client, Deferred, Deny, NeedsApproval, OutcomeUnknown, Run, Tier, Tls, ToolContext, ToolError, tool
 from turnwire import v1 as pb
 
 Line = dict[str, Any]
@@ -37,6 +39,8 @@ class AdaptedClient:
         self._tools = [
             tool(any_tool, name="pay"),
             tool(any_tool, name="lookup", tier=Tier.READ_ONLY),
+            tool(any_tool, name="ship", idempotent=True, once_per=["order"], once_within=3600),
+            tool(any_tool, name="poll", repeatable=True),
             tool(any_tool, name="refund", tier=Tier.ALWAYS_CONFIRM, preview=preview, reconcile=reconcile),
         ]
 
@@ -96,6 +100,10 @@ class AdaptedClient:
     async def messages(self, request: Line) -> Line:
         return {"sequences": [each.sequence async for each in self._client.list_messages(request["session_id"])]}
 
+    async def effects(self, request: Line) -> Line:
+        effects = self._client.list_effects(tool_name=request["tool_name"], key=request["key"])
+        return {"call_ids": [each.call_id async for each in effects]}
+
     def _options(self, request: Line) -> dict[str, Any]:
         tools = self._tools if request["tools"] else None
         return {"model": request["model"], "toolsets": request["toolsets"], "tools": tools}
@@ -128,6 +136,16 @@ def _act(answer: Line, order: int | None) -> object:
             return {"order": order}
         case "fail":
             raise RuntimeError(text)
+        case "refuse":
+            raise ToolError(text)
+        case "http_error":
+            raise HTTPError("/refunds", int(text), "the bank's client failed", Message(), None)
+        case "disconnect":
+            raise RuntimeError("the bank's client failed") from ConnectionResetError()
+        case "unsendable":
+            cycle: list[object] = []
+            cycle.append(cycle)
+            return cycle
         case "timeout":
             raise RuntimeError("the bank's client failed") from TimeoutError()
         case "unknown":

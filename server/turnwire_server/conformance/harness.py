@@ -18,19 +18,22 @@ from turnwire_server.conformance.server import ServerProcess
 from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 
 DONE = "Done."
+MADE_UP_TOKEN = "made-up-by-the-kit"
 PAID = (pb.TOOL_STATUS_OK, "Paid.")
 
 
 class Harness:
     """One case's surroundings. The SDK reaches the server through `network` and then `proxy`."""
 
-    def __init__(self, name: str, adapter: Adapter, server: ServerProcess) -> None:
-        self.name = name
+    def __init__(self, number: int, adapter: Adapter, server: ServerProcess) -> None:
+        self.name = f"case-{number}"
         """Unique in the kit: it names this case's client, toolset and model."""
+        self.own_order = number * 100
+        """No other case has it or the next few. A `once_per` key holds across the whole tenant."""
         self.script: Sequence[Answer] = []
         """The model's reply at each step. After the last it says `DONE`."""
         self.adapter = adapter
-        self.sdk = SdkClient(adapter, name)
+        self.sdk = SdkClient(adapter, self.name)
         self.proxy = Proxy(server)
         self.network = Network(self.proxy.port)
         self.observer = Client(server.address)
@@ -85,6 +88,19 @@ class Harness:
     def deliveries(self) -> list[pb.Call]:
         return [call for frame in self.proxy.frames(pb.HostResponse) for call in frame.calls]
 
+    def deliver(self, call: pb.Call) -> None:
+        """Gives the SDK the call under a token that the server knows nothing of, and acks it in the server's place."""
+
+        async def ack(frame: pb.HostRequest, exchange: Exchange) -> bool:
+            if any(result.token == MADE_UP_TOKEN for result in frame.results):
+                exchange.send(pb.HostResponse(acked_tokens=[MADE_UP_TOKEN]))
+            return True
+
+        self.proxy.add_filter(pb.HostRequest, ack)
+        frame = pb.HostResponse(calls=[call])
+        frame.calls[0].token = MADE_UP_TOKEN
+        self.host_streams[-1].send(frame)
+
     def results_sent(self, token: str) -> list[pb.CallResult]:
         return [each for frame in self.proxy.frames(pb.HostRequest) for each in frame.results if each.token == token]
 
@@ -94,9 +110,9 @@ class Harness:
         await self.proxy.until(f"result {number} for a call", lambda: len(self.results_sent(token)) >= number)
         return self.results_sent(token)[number - 1]
 
-    async def model_calls(self, *tools: str) -> str:
-        """Has the observer start a run whose model calls these hosted tools, for the orders 1, 2 and so on."""
-        self.script = [Reply(calls=[Call(name, {"order": order}) for order, name in enumerate(tools, 1)])]
+    async def model_calls(self, *tools: str, first_order: int = 1) -> str:
+        """Has the observer start a run whose model calls these hosted tools, each for the next order."""
+        self.script = [Reply(calls=[Call(name, {"order": order}) for order, name in enumerate(tools, first_order)])]
         return (await self.observer.start("Go.", model=self.model, toolsets=[self.name])).run_id
 
     async def call_running(self, tool: str = "pay") -> tuple[str, Invocation]:

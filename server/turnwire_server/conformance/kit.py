@@ -67,7 +67,7 @@ class _Kit:
     async def _try(self, case: Case) -> str | None:
         try:
             async with self._server_for(case) as server:
-                harness = Harness(f"case-{len(self._harnesses) + 1}", self._adapter, server)
+                harness = Harness(len(self._harnesses) + 1, self._adapter, server)
                 self._harnesses[harness.name] = harness
                 async with harness.connected():
                     await case.check(harness)

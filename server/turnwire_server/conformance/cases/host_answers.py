@@ -1,10 +1,11 @@
 """Cases on what hooks and tools answer."""
 
 from turnwire import v1 as pb
-from turnwire_server.conformance.harness import Cases, Harness
+from turnwire_server.conformance.harness import MADE_UP_TOKEN, Cases, Harness
 from turnwire_server.conformance.verdicts import expect, require
 
 MAX_FRAME_BYTES = 32 << 20
+CERTAIN, IN_DOUBT, UNKNOWN = "certain", "in doubt", "unknown"
 
 cases = Cases()
 
@@ -67,20 +68,71 @@ async def _hook_reply(harness: Harness) -> pb.HookReply:
 
 
 @cases.add(
-    "outcomes",
-    error={"tool": "pay", "action": "fail", "status": pb.TOOL_STATUS_ERROR, "text": "The card has expired."},
-    unknown={"tool": "pay", "action": "unknown", "status": pb.TOOL_STATUS_UNKNOWN, "text": "The bank did not answer."},
-    timeout_is_unknown={"tool": "pay", "action": "timeout", "status": pb.TOOL_STATUS_UNKNOWN},
-    timeout_of_a_lookup_is_an_error={"tool": "lookup", "action": "timeout", "status": pb.TOOL_STATUS_ERROR},
+    "failures",
+    tool_error_is_certain={"action": "refuse", "text": "No such order.", "kind": CERTAIN},
+    exception_is_in_doubt={"action": "fail", "text": "The receipt was not sent.", "kind": IN_DOUBT},
+    status_402_is_in_doubt={"action": "http_error", "text": "402", "kind": IN_DOUBT},
+    status_408_is_unknown={"action": "http_error", "text": "408", "kind": UNKNOWN},
+    status_500_is_unknown={"action": "http_error", "text": "500", "kind": UNKNOWN},
+    timeout_is_unknown={"action": "timeout", "kind": UNKNOWN},
+    lost_connection_is_unknown={"action": "disconnect", "kind": UNKNOWN},
+    said_to_be_unknown={"action": "unknown", "text": "The bank did not answer.", "kind": UNKNOWN},
+    timeout_of_a_lookup_is_in_doubt={"tool": "lookup", "action": "timeout", "kind": IN_DOUBT},
+    idempotent_timeout_is_in_doubt={"tool": "ship", "action": "timeout", "kind": IN_DOUBT},
+    idempotent_and_said_to_be_unknown={"tool": "ship", "action": "unknown", "kind": UNKNOWN},
 )
-async def ends(harness: Harness, tool: str, action: str, status: int, text: str = "") -> None:
-    run_id, call = await harness.call_running(tool)
-    call.answer(action, text)
-    await harness.expect_results(run_id, (status, text))
+async def fails(harness: Harness, action: str, kind: str, text: str = "", tool: str = "pay") -> None:
+    await harness.host()
+    run_id = await harness.model_calls(tool, first_order=harness.own_order)
+    (await harness.sdk.invoked(tool)).answer(action, text)
+    expect("the failure", _kind_of(await harness.result_sent()), kind)
+    status = pb.TOOL_STATUS_UNKNOWN if kind == UNKNOWN else pb.TOOL_STATUS_ERROR
+    await harness.expect_results(run_id, (status, "" if action == "http_error" else text))
 
 
-@cases.add("outcomes")
-async def reconciled(harness: Harness) -> None:
+@cases.add("failures")
+async def invalid_arguments_are_certain(harness: Harness) -> None:
+    await harness.host()
+    call = pb.Call(call_id="call", toolset=harness.name, tool_name="pay", arguments_json='{"order": "seven"}')
+    harness.deliver(call)
+    expect("the failure", _kind_of(await harness.result_sent(MADE_UP_TOKEN)), CERTAIN)
+
+
+def _kind_of(result: pb.CallResult) -> str:
+    if result.HasField("outcome_unknown"):
+        return UNKNOWN
+    if not result.output.is_error:
+        return "no failure"
+    return IN_DOUBT if result.output.in_doubt else CERTAIN
+
+
+@cases.add("effects")
+async def definitions(harness: Harness) -> None:
+    await harness.host()
+    frame = await harness.proxy.first("the toolset", pb.HostRequest, lambda frame: frame.HasField("register"))
+    tools = {each.name: each for each in frame.register.tools}
+    expect(
+        "`once_per`", {name: list(each.once_per) for name, each in tools.items() if each.once_per}, {"ship": ["order"]}
+    )
+    windows = {name: each.once_within_seconds for name, each in tools.items() if each.HasField("once_within_seconds")}
+    expect("`once_within_seconds`", windows, {"ship": 3600})
+    expect("the repeatable tools", [name for name, each in tools.items() if each.repeatable], ["poll"])
+
+
+@cases.add("effects")
+async def listed_by_key(harness: Harness) -> None:
+    await harness.host()
+    run_id = await harness.model_calls("ship", "ship", first_order=harness.own_order)
+    for _ in range(2):
+        ship = await harness.sdk.invoked("ship")
+        ship.answer("return", "Shipped.")
+    await harness.expect_results(run_id, *[(pb.TOOL_STATUS_OK, "Shipped.")] * 2)
+    listed = await harness.sdk.do("effects", tool_name="ship", key=[ship.order])
+    expect("the effects on one order", listed["call_ids"], [ship.call_id])
+
+
+@cases.add("outcomes", reconciled={"found": True}, not_found_by_reconcile={"found": False})
+async def reconciles(harness: Harness, found: bool) -> None:
     await harness.host()
     run_id = await harness.model_calls("refund")
     (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
@@ -89,9 +141,9 @@ async def reconciled(harness: Harness) -> None:
     refund.answer("unknown", "The bank did not answer.")
     reconcile = await harness.sdk.invoked("reconcile")
     expect("the call_id to reconcile", reconcile.call_id, refund.call_id)
-    reconcile.answer("return", "The bank has it.")
+    reconcile.answer("return" if found else "pass", "The bank has it.")
     sources = [event.tool_returned.resolved_by for event in await harness.log_of(run_id)]
-    require("reconcile" in sources, "what `reconcile` returned did not resolve the call")
+    expect("whether `reconcile` resolved the call", "reconcile" in sources, found)
 
 
 @cases.add("outcomes")
@@ -103,6 +155,13 @@ async def deferred(harness: Harness) -> None:
     await harness.sdk.do("attach", run_id=run_id, after_sequence=0)
     await harness.sdk.do("resolve", run_id=run_id, call_id=pay.call_id, text="Paid later.")
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Paid later."))
+
+
+@cases.add("outcomes")
+async def result_that_cannot_be_serialised(harness: Harness) -> None:
+    run_id, pay = await harness.call_running()
+    pay.answer("unsendable")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, ""))
 
 
 @cases.add("outcomes")

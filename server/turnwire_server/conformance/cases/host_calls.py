@@ -1,15 +1,11 @@
 """Cases on calls and their tokens: each runs once, and its result is kept until the server has it."""
 
 import asyncio
-import copy
 
 from turnwire import text_of
 from turnwire import v1 as pb
-from turnwire_server.conformance.harness import PAID, Cases, Harness
-from turnwire_server.conformance.proxy import Exchange
+from turnwire_server.conformance.harness import MADE_UP_TOKEN, PAID, Cases, Harness
 from turnwire_server.conformance.verdicts import expect, require, wait_for
-
-MADE_UP_TOKEN = "made-up-by-the-kit"
 
 cases = Cases()
 
@@ -70,9 +66,7 @@ async def held_token_comes_again(harness: Harness) -> None:
 @cases.add("delivery")
 async def one_call_id_under_two_tokens(harness: Harness) -> None:
     run_id, first = await harness.call_running("lookup")
-    again = copy.deepcopy(harness.deliveries[0])
-    again.token = MADE_UP_TOKEN
-    _deliver(harness, again)
+    harness.deliver(harness.deliveries[0])
     second = await harness.sdk.invoked("lookup")
     expect("the call_id that the tool got", [first.call_id, second.call_id], [harness.deliveries[0].call_id] * 2)
     second.answer("return", "Second.")
@@ -150,17 +144,5 @@ async def _expect_stopped(harness: Harness, cancelled: asyncio.Event) -> None:
 
 async def _read_so_far(harness: Harness) -> None:
     """Returns once the SDK has read every frame until now, which it shows by answering a call that it cannot run."""
-    _deliver(harness, pb.Call(token=MADE_UP_TOKEN, call_id="call", toolset=harness.name, tool_name="no_such_tool"))
+    harness.deliver(pb.Call(call_id="call", toolset=harness.name, tool_name="no_such_tool"))
     await harness.result_sent(MADE_UP_TOKEN)
-
-
-def _deliver(harness: Harness, call: pb.Call) -> None:
-    """Gives the SDK a call that the server knows nothing of, and acks its result in the server's place."""
-
-    async def ack(frame: pb.HostRequest, exchange: Exchange) -> bool:
-        if any(result.token == call.token for result in frame.results):
-            exchange.send(pb.HostResponse(acked_tokens=[call.token]))
-        return True
-
-    harness.proxy.add_filter(pb.HostRequest, ack)
-    harness.host_streams[-1].send(pb.HostResponse(calls=[call]))
