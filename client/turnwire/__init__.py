@@ -10,7 +10,7 @@ from turnwire.hosting import HostedToolset
 from turnwire.options import RunOptions
 from turnwire.run import Result, Run
 from turnwire.sync import SyncActivityStream, SyncClient, SyncHostedToolset, SyncRun, SyncWatch
-from turnwire.tools import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, Tool, ToolContext, tool
+from turnwire.tools import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, Tool, ToolContext, ToolError, tool
 
 __all__ = [
     "ActivityStream",
@@ -34,6 +34,7 @@ __all__ = [
     "Tls",
     "Tool",
     "ToolContext",
+    "ToolError",
     "ToolOutput",
     "TurnwireError",
     "Watch",

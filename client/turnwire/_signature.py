@@ -96,7 +96,8 @@ class Signature:
             arguments = {name: getattr(parsed, field) for field, name in self._names.items()}
             arguments.update(parsed.model_extra or ())
         except ValidationError as error:
-            if not lenient:
+            # Even a lenient function cannot be called without a parameter that it needs.
+            if not lenient or any(each["type"] == "missing" and len(each["loc"]) == 1 for each in error.errors()):
                 problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
                 raise InvalidArguments("; ".join(problems)) from None
             raw = json.loads(arguments_json)

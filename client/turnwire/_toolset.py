@@ -13,11 +13,11 @@ from typing import Any
 from turnwire import v1 as pb
 from turnwire._signature import InvalidArguments, bound_keywords
 from turnwire._tracing import Tracing
-from turnwire._unknown import may_have_taken_effect
+from turnwire._unknown import leaves_outcome_unknown
 from turnwire._wire import task_was_cancelled
 from turnwire.content import ToolOutput, json_text, tool_output, valid_unicode
 from turnwire.errors import TurnwireError
-from turnwire.tools import AfterTool, BeforeTool, Deferred, Deny, NeedsApproval, Tool, ToolContext, as_tool
+from turnwire.tools import AfterTool, BeforeTool, Deferred, Deny, NeedsApproval, Tool, ToolContext, ToolError, as_tool
 
 log = logging.getLogger("turnwire")
 
@@ -86,12 +86,14 @@ class Execution:
         if self._context.cancelled:
             return pb.CallResult(token=call.token, not_started=True)
         unknown_on: tuple[type[BaseException], ...] | None = None
+        began = False
         try:
             with tracing.tool_span(call) if tracing else nullcontext():
                 tool = self._tool(call)
                 bound = tool.signature.call(tool.function, call.arguments_json, self._context, tool.definition.lenient)
                 if not tool.definition.idempotent and tool.definition.tier != pb.TIER_READ_ONLY:
                     unknown_on = tool.unknown_on
+                began = True
                 value = await self._invoke(bound)
                 # As results, these would pass for a success.
                 if isinstance(value, Exception):
@@ -104,10 +106,13 @@ class Execution:
             if isinstance(error, asyncio.CancelledError) and (self._context.cancelled or task_was_cancelled()):
                 return pb.CallResult(token=call.token, cancelled=True)
             cause = _explain(error, call)
-            if may_have_taken_effect(error, unknown_on):
+            # Only the tool's last word counts: a ToolError further down the chain may be about one step of several.
+            in_doubt = began and not isinstance(error, ToolError)
+            if in_doubt and leaves_outcome_unknown(error, unknown_on):
                 unknown = pb.OutcomeUnknown(reason=cause.removeprefix("OutcomeUnknown: "))
                 return pb.CallResult(token=call.token, outcome_unknown=unknown)
-            return pb.CallResult(token=call.token, output=pb.ToolOutput(content=[pb.Block(text=cause)], is_error=True))
+            failure = pb.ToolOutput(content=[pb.Block(text=cause)], is_error=True, in_doubt=in_doubt)
+            return pb.CallResult(token=call.token, output=failure)
         if isinstance(value, Deferred):
             return pb.CallResult(token=call.token, deferred=pb.Deferred(timeout_seconds=value.timeout))
         return pb.CallResult(token=call.token, output=_result_of(call, value))
@@ -137,13 +142,20 @@ class Execution:
         if hook.kind == pb.HOOK_KIND_BEFORE_TOOL and toolset and toolset.definition.before_tool_hook:
             return await self._before(toolset, hook.call)
         if hook.kind == pb.HOOK_KIND_AFTER_TOOL and toolset and toolset.after_tool:
-            verdict = await self._invoke(partial(toolset.after_tool, self._context, hook.output))
-            if isinstance(verdict, Deny):
-                return pb.HookReply(block=_remark(verdict.reason))
-            if isinstance(verdict, Deferred | NeedsApproval):
-                raise TypeError(f"after_tool cannot return {type(verdict).__name__}: the call has already run")
-            return pb.HookReply(output=None if verdict is None else tool_output(verdict))
+            return await self._after(toolset.after_tool, hook.output)
         raise LookupError(f"this host has no such hook for the toolset {hook.toolset!r}")
+
+    async def _after(self, after_tool: AfterTool, output: pb.ToolOutput) -> pb.HookReply:
+        may_have_acted = output.in_doubt or not output.is_error
+        verdict = await self._invoke(partial(after_tool, self._context, output))
+        if isinstance(verdict, Deny):
+            return pb.HookReply(block=_remark(verdict.reason))
+        if isinstance(verdict, Deferred | NeedsApproval):
+            raise TypeError(f"after_tool cannot return {type(verdict).__name__}: the call has already run")
+        reply = pb.HookReply(output=None if verdict is None else tool_output(verdict))
+        if reply.output.is_error and may_have_acted:  # A hook can reword what a tool did, and cannot undo it.
+            reply.output.in_doubt = True
+        return reply
 
     async def _before(self, toolset: Toolset, call: pb.Call) -> pb.HookReply:
         """Asks the toolset's hook, and then the tool's own condition, about the arguments that the hook left."""
@@ -224,6 +236,7 @@ def _result_of(call: pb.Call, value: object) -> pb.ToolOutput:
             note = _remark(f"[Note: the tool ran, but its result cannot be sent: {error}]")
             output = pb.ToolOutput(content=[pb.Block(text=note)], is_error=is_error)
         output.truncated = True
+        output.in_doubt = isinstance(value, pb.ToolOutput) and value.in_doubt
     return output
 
 
@@ -238,5 +251,7 @@ def _check_size(size: int, what: str) -> None:
 
 def _explain(error: BaseException, call: pb.Call) -> str:
     log.info("%s failed in call %s", call.tool_name, call.call_id, exc_info=error)
+    if isinstance(error, ToolError) and str(error):
+        return _remark(error)
     kind = "Invalid arguments" if isinstance(error, InvalidArguments) else type(error).__name__
     return _remark(f"{kind}: {error}".removesuffix(": "))

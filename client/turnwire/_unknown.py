@@ -1,10 +1,9 @@
-"""Tells from a tool's exception whether the tool may have taken effect all the same.
+"""Tells from a tool's exception whether a request of the tool's went unanswered. Any other exception is only in doubt.
 
 Libraries' classes are matched by name, so that the SDK imports none of them.
 """
 
 import asyncio
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -13,17 +12,10 @@ import grpc
 from turnwire._connection import NEVER_SENT
 from turnwire.tools import OutcomeUnknown
 
-_CONNECT_FAILURES = {
-    "ClientConnectorError",
-    "ConnectionRefusedError",
-    "ConnectionTimeoutError",
-    "ConnectTimeout",
-    "ConnectTimeoutError",
-    "PoolTimeout",
-}
-_TIMEOUT_SUFFIXES = ("Timeout", "TimeoutError", "TimeoutException", "TimeoutExpired")
-_GATEWAY_STATUSES = (502, 504)
-"""With these a proxy says that it lost its connection to the service, or timed out."""
+_CONNECT_TIMEOUTS = {"ConnectionTimeoutError", "ConnectTimeout", "ConnectTimeoutError", "PoolTimeout"}
+_CONNECT_FAILURES = {"ClientConnectorError", "ConnectionRefusedError", *_CONNECT_TIMEOUTS}
+_CUT_SHORT_SUFFIXES = ("CancelledError", "Timeout", "TimeoutError", "TimeoutException", "TimeoutExpired")
+_CUT_SHORT_CODES = (grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
 _LOST_CONNECTIONS = {
     "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
     "asyncio": {"IncompleteReadError"},
@@ -36,21 +28,15 @@ _LOST_CONNECTIONS = {
     "ssl": {"SSLEOFError", "SSLZeroReturnError"},
     "urllib3": {"ProtocolError"},
 }
-_CONNECTING_FUNCTIONS = {
-    "aiohttp": {"connect"},
-    "asyncio": {"create_connection", "open_connection"},
-    "http": {"connect"},
-    "httpcore": {"connect_tcp", "start_tls", "wait_for_connection"},
-    "socket": {"create_connection"},
-    "urllib3": {"connect", "create_connection"},
-}
 
 
-def may_have_taken_effect(error: BaseException, unknown_on: tuple[type[BaseException], ...] | None) -> bool:
-    """`unknown_on` adds classes to timeouts and lost connections. With None, only `OutcomeUnknown` counts."""
-    if unknown_on is None:
-        return any(isinstance(each, OutcomeUnknown) for each in _chain(error))
-    return any(isinstance(each, (OutcomeUnknown, *unknown_on)) or _went_unanswered(each) for each in _chain(error))
+def leaves_outcome_unknown(error: BaseException, unknown_on: tuple[type[BaseException], ...] | None) -> bool:
+    """`unknown_on` adds classes to those that are built in. With None, only `OutcomeUnknown` counts."""
+    chain = list(_chain(error))
+    if any(isinstance(each, (OutcomeUnknown, *(unknown_on or ()))) for each in chain):
+        return True
+    connecting = {id(inner) for each in chain for inner in _beneath_connect_timeout(each)}
+    return unknown_on is not None and any(_went_unanswered(each) for each in chain if id(each) not in connecting)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -67,44 +53,41 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
                 pending += each.exceptions
 
 
+def _beneath_connect_timeout(error: BaseException) -> Iterator[BaseException]:
+    """A library makes its connect timeout of a plain `TimeoutError`, and asyncio makes that of a cancellation."""
+    if type(error).__name__ in _CONNECT_TIMEOUTS:
+        for kind in (TimeoutError, asyncio.CancelledError):
+            inner = error.__cause__ or error.__context__
+            if inner is None or type(inner) is not kind:
+                return
+            yield (error := inner)
+
+
 def _went_unanswered(error: BaseException) -> bool:
-    """Whether this is a timeout or a lost connection, after a request could have been sent."""
+    """Whether this is a timeout, a cancellation, a lost connection or a server's fault, once connected."""
     if isinstance(error, grpc.RpcError) and hasattr(error, "code"):
-        broke = error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
-        return broke and not NEVER_SENT.search(error.details() or "")
-    if _has_gateway_status(error):
+        return error.code() in _CUT_SHORT_CODES and not NEVER_SENT.search(error.details() or "")
+    if any(status == 408 or status >= 500 for status in _http_statuses(error)):
         return True
     kinds = type(error).__mro__
-    if any(kind.__name__ in _CONNECT_FAILURES for kind in kinds) or _raised_while_connecting(error):
+    if any(kind.__name__ in _CONNECT_FAILURES for kind in kinds):
         return False
     return any(
-        kind.__name__.endswith(_TIMEOUT_SUFFIXES)
+        kind.__name__.endswith(_CUT_SHORT_SUFFIXES)
         or kind.__name__ in _LOST_CONNECTIONS.get(_package(kind.__module__), ())
         for kind in kinds
     )
 
 
-def _has_gateway_status(error: BaseException) -> bool:
+def _http_statuses(error: BaseException) -> list[int]:
     """httpx and requests keep the status on the error's response, aiohttp and urllib on the error itself."""
-    with suppress(Exception):  # Any of these may be a property that raises.
-        holders = (error, getattr(error, "response", None))
-        names = ("status", "status_code", "http_status")
-        return any(getattr(holder, name, None) in _GATEWAY_STATUSES for holder in holders for name in names)
-    return False
-
-
-def _raised_while_connecting(error: BaseException) -> bool:
-    """A plain `TimeoutError` is the same class whether it cut short a connection or a reply. Its traceback tells."""
-    frames = _frames(error)
-    if frames and frames[-1][0] == "aiohttp" and isinstance(error.__cause__, asyncio.CancelledError):
-        frames = _frames(error.__cause__)  # Its total timeout cancels whatever the request is doing.
-    return any(function in _CONNECTING_FUNCTIONS.get(package, ()) for package, function in frames)
-
-
-def _frames(error: BaseException) -> list[tuple[str, str]]:
-    """The package and function of each, ending with the one that raised."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return [(_package(frame.f_globals.get("__name__", "")), frame.f_code.co_name) for frame in frames]
+    found = []
+    for name in ("status", "status_code", "http_status"):
+        with suppress(Exception):  # It may be missing, or a property that raises.
+            found.append(getattr(error, name))
+        with suppress(Exception):
+            found.append(getattr(error.response, name))  # type: ignore[attr-defined]
+    return [status for status in found if isinstance(status, int)]
 
 
 def _package(module: str) -> str:

@@ -137,6 +137,13 @@ class Deferred:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
 
 
+class ToolError(Exception):
+    """A tool raises this when it failed and is certain that nothing happened. The model sees the message.
+
+    After any other exception, the tool may have taken effect first.
+    """
+
+
 class OutcomeUnknown(Exception):
     """A tool raises this when it cannot tell whether it took effect."""
 
@@ -174,9 +181,9 @@ class ToolOptions(TypedDict, total=False):
     truncatable: Mapping[str, str]
     """String arguments that may be cut at a leak of the model's format, each with the marker to end it with."""
     unknown_on: type[BaseException] | tuple[type[BaseException], ...] | None
-    """Exceptions that leave the outcome unknown, as timeouts and lost connections do. None turns those off too."""
+    """Exceptions that leave the outcome unknown, as timeouts do. With None, even those are only errors in doubt."""
     reconcile: Callable[..., object]
-    """Takes the context of a call whose outcome is unknown. Returns its result if it took effect, and else None."""
+    """Takes the context of a call whose outcome is unknown. Returns its result, or None for "not found"."""
 
 
 @final

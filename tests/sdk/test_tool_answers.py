@@ -15,13 +15,24 @@ import httpx
 import pytest
 import requests
 
-from turnwire import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, ToolContext, ToolOutput, text_of, tool
+from turnwire import (
+    Deferred,
+    Deny,
+    NeedsApproval,
+    OutcomeUnknown,
+    Tier,
+    ToolContext,
+    ToolError,
+    ToolOutput,
+    text_of,
+    tool,
+)
 from turnwire import v1 as pb
 from turnwire._toolset import Execution, Toolset
 
 
-def execution(tools, arguments, before_tool=None):
-    toolset = Toolset("shop", tools, before_tool, None, private=False)
+def execution(tools, arguments, before_tool=None, after_tool=None):
+    toolset = Toolset("shop", tools, before_tool, after_tool, private=False)
     call = pb.Call(token="t", call_id="c", toolset="shop", tool_name="pay", arguments_json=json.dumps(arguments))
     return Execution(toolset, ToolContext(call, print), ThreadPoolExecutor()), call
 
@@ -40,7 +51,14 @@ def outcome(result):
     if result.HasField("outcome_unknown"):
         assert not result.cancelled and not result.HasField("output")
         return "unknown"
-    return "error" if result.output.is_error else "ok"
+    return {(False, False): "ok", (True, False): "certain", (True, True): "in doubt"}[
+        result.output.is_error, result.output.in_doubt
+    ]
+
+
+def raised_from(error, cause):
+    error.__cause__ = cause
+    return error
 
 
 class Bank:
@@ -129,7 +147,7 @@ LIBRARIES = [with_httpx, with_async_httpx, with_requests, with_urllib]
 
 @pytest.mark.parametrize("library", [*LIBRARIES, with_aiohttp, with_aiohttp_total_timeout])
 @pytest.mark.parametrize("failure", ["hangs", "hangs up", "resets", "cuts its answer", "refuses", "never accepts"])
-async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_an_error(library, failure):
+async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_in_doubt(library, failure):
     bank = Bank(failure)
 
     async def pay():
@@ -140,15 +158,19 @@ async def test_a_payment_with_no_answer_is_unknown_and_a_failure_to_connect_is_a
 
     with bank.sockets:
         result = await answer(pay)
-        if failure in ("refuses", "never accepts"):
-            assert outcome(result) == "error"
+        if failure == "never accepts" and library in (with_urllib, with_aiohttp_total_timeout):
+            assert outcome(result) == "unknown"  # These raise the same class as for a reply that is late.
+        elif failure in ("refuses", "never accepts"):
+            assert outcome(result) == "in doubt"
         else:
             assert outcome(result) == "unknown" and bank.paid.wait(30)
 
 
 @pytest.mark.parametrize("library", [*LIBRARIES, with_aiohttp])
-@pytest.mark.parametrize(("status", "expected"), [("502", "unknown"), ("504", "unknown"), ("402", "error")])
-async def test_a_gateway_that_gives_up_leaves_a_payment_unknown(library, status, expected):
+@pytest.mark.parametrize(
+    ("status", "expected"), [("408", "unknown"), ("500", "unknown"), ("504", "unknown"), ("402", "in doubt")]
+)
+async def test_a_fault_of_the_bank_or_its_gateway_leaves_a_payment_unknown(library, status, expected):
     bank = Bank(status)
 
     async def pay():
@@ -187,15 +209,26 @@ async def test_a_retry_that_fails_to_connect_does_not_hide_the_first_try(library
         (OutcomeUnknown("no answer"), {"unknown_on": None}, "unknown"),
         (TimeoutError(), {}, "unknown"),
         (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), {}, "unknown"),
-        (TimeoutError(), {"unknown_on": None}, "error"),
-        (TimeoutError(), {"idempotent": True}, "error"),
-        (TimeoutError(), {"tier": Tier.READ_ONLY}, "error"),
+        (TimeoutError(), {"unknown_on": None}, "in doubt"),
+        (TimeoutError(), {"idempotent": True}, "in doubt"),
+        (TimeoutError(), {"tier": Tier.READ_ONLY}, "in doubt"),
         (TimeoutError(), {"unknown_on": (KeyError,)}, "unknown"),
         (KeyError(), {"unknown_on": (LookupError,)}, "unknown"),
-        (KeyError(), {}, "error"),
+        (KeyError(), {}, "in doubt"),
+        (KeyError(), {"tier": Tier.READ_ONLY}, "in doubt"),
+        (SystemExit(1), {}, "in doubt"),
+        (OutcomeUnknown("no answer"), {"idempotent": True}, "unknown"),
+        (asyncio.CancelledError(), {}, "unknown"),
+        (raised_from(ConnectionRefusedError(), TimeoutError()), {}, "unknown"),
+        (ToolError("no such order"), {}, "certain"),
+        (ToolError("no such order"), {"unknown_on": Exception}, "certain"),
+        (raised_from(ToolError("the lookup timed out"), TimeoutError()), {}, "certain"),
+        (raised_from(RuntimeError(), ToolError("no such order")), {}, "in doubt"),
+        (raised_from(TimeoutError(), ToolError("no such order")), {}, "unknown"),
+        (ExceptionGroup("one of two tasks", [ToolError("no such order")]), {}, "in doubt"),
     ],
 )
-async def test_which_exceptions_are_unknown(error, options, expected):
+async def test_which_exceptions_are_certain_in_doubt_or_unknown(error, options, expected):
     def pay():
         raise error
 
@@ -216,11 +249,11 @@ async def test_a_grpc_call_that_breaks_is_unknown_only_if_it_was_sent():
     await bank.start()
     assert outcome(await answer(pay)) == "unknown"
     await bank.stop(None)
-    assert outcome(await answer(pay)) == "error"
+    assert outcome(await answer(pay)) == "in doubt"
 
 
 async def test_a_stated_failure_is_certain_and_a_deferral_is_no_success():
-    assert outcome(await answer(lambda: ToolOutput("timed out", is_error=True))) == "error"
+    assert outcome(await answer(lambda: ToolOutput("timed out", is_error=True))) == "certain"
     deferred = await answer(lambda: Deferred(timeout=60))
     assert deferred == pb.CallResult(token="t", deferred=pb.Deferred(timeout_seconds=60))
     assert (await answer(lambda: Deferred())).HasField("deferred")
@@ -228,10 +261,49 @@ async def test_a_stated_failure_is_certain_and_a_deferral_is_no_success():
 
 @pytest.mark.parametrize(
     ("value", "expected"),
-    [(ValueError("declined"), "error"), (OutcomeUnknown("no answer"), "unknown"), (NeedsApproval("large"), "error")],
+    [
+        (ToolError("declined"), "certain"),
+        (ValueError("declined"), "in doubt"),
+        (OutcomeUnknown("no answer"), "unknown"),
+        (NeedsApproval("large"), "in doubt"),
+    ],
 )
 async def test_a_returned_exception_or_request_for_approval_is_no_success(value, expected):
     assert outcome(await answer(lambda: value)) == expected
+
+
+async def test_a_tool_error_is_its_message_and_a_doubt_adds_no_words():
+    assert text_of((await answer(lambda: ToolError("no such order"))).output.content) == "no such order"
+    assert text_of((await answer(lambda: ToolError())).output.content) == "ToolError"
+    assert text_of((await answer(lambda: KeyError(7))).output.content) == "KeyError: 7"
+
+
+async def test_a_failure_before_the_function_begins_is_certain():
+    assert outcome(await answer(lambda cents: None)) == "certain"
+    assert outcome(await answer(lambda cents: None, lenient=True)) == "certain"
+    running, call = execution([], {})
+    assert outcome(await running.run_tool(call, None)) == "certain"
+
+
+async def test_a_result_that_cannot_be_sent_is_never_a_certain_failure():
+    assert outcome(await answer(lambda: object())) == "ok"
+    huge = pb.ToolOutput(content=[pb.Block(text="x" * (33 << 20))], is_error=True, in_doubt=True)
+    assert outcome(await answer(lambda: huge)) == "in doubt"
+
+
+@pytest.mark.parametrize("reworded", [ToolOutput("hidden", is_error=True), pb.ToolOutput(is_error=True)])
+@pytest.mark.parametrize(
+    ("output", "in_doubt"),
+    [
+        (pb.ToolOutput(is_error=True, in_doubt=True), True),
+        (pb.ToolOutput(), True),
+        (pb.ToolOutput(is_error=True), False),
+    ],
+)
+async def test_an_after_hook_cannot_make_a_failure_certain(reworded, output, in_doubt):
+    running, call = execution([], {}, after_tool=lambda context, output: reworded)
+    reply = await running.run_hook(pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output))
+    assert (reply.output.is_error, reply.output.in_doubt) == (True, in_doubt)
 
 
 async def test_a_condition_sees_the_arguments_that_the_hook_left():
