@@ -113,7 +113,7 @@ class Server:
         await parts.scheduler.start()
         background.spawn(journals.follow_other_servers())
         background.spawn(journals.activity.run())
-        background.spawn(every(HOLD_POLL_SECONDS, parts.hold.refresh, StoreUnavailable))
+        background.spawn(every(HOLD_POLL_SECONDS, parts.restores.refresh, StoreUnavailable))
         if not self._embedded:
             parts.webhooks.start()
             background.spawn(parts.health.watch())

@@ -21,6 +21,7 @@ from turnwire_server.api.services.workflow import WorkflowService
 from turnwire_server.calls.services import Services
 from turnwire_server.commands.admission import Admission
 from turnwire_server.commands.dead_letters import DeadLetters
+from turnwire_server.commands.restores import Restores
 from turnwire_server.config import Config
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
@@ -75,6 +76,7 @@ class Parts:
     webhooks: Webhooks
     retention: Retention
     hold: Hold
+    restores: Restores
     health: Health
     background: Tasks
     """The owner of background work, which is cancelled after the drain."""
@@ -116,6 +118,7 @@ async def wire(
         DELEGATE: sub_agents,
         DEFERRED: DeferredSource(),
     }
+    hold = Hold(database)
     services = Services(
         models=models,
         sources=sources,
@@ -130,10 +133,12 @@ async def wire(
         tool_rules=lambda tenant: planner.policies.rules_for(tenant),
         kill_switches=partial(list_switches, database),
         daily_quotas=DailyQuotas(database, clock, lambda tenant: planner.policies.tenant(tenant).max_daily_usd),
+        database=database,
+        hold=hold,
     )
     eraser = Eraser(journals, plugins)
-    hold = Hold(database)
-    await hold.refresh()
+    restores = Restores(journals, hold)
+    await restores.refresh()
     attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
     planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
     live = LiveConfig(config, authenticator, certificates, models, planner)
@@ -167,6 +172,7 @@ async def wire(
         webhooks=webhooks,
         retention=Retention(journals, eraser, hold, lambda tenant: live.config.retention_for(tenant)),
         hold=hold,
+        restores=restores,
         health=Health(database, scheduler.check),
         background=background,
     )

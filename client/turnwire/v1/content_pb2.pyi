@@ -111,6 +111,7 @@ class Message(_message.Message):
     LABEL_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    LATE_RESULT_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """Who it is from."""
     model: _builtins.str
@@ -127,6 +128,12 @@ class Message(_message.Message):
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """What it says, in order."""
 
+    @_builtins.property
+    def late_result(self) -> Global___ToolResult:
+        """On a note with the label "late_result": how the call really ended. Its content is left out here,
+        and follows the note's first block.
+        """
+
     def __init__(
         self,
         *,
@@ -136,10 +143,11 @@ class Message(_message.Message):
         label: _builtins.str = ...,
         sequence: _builtins.int = ...,
         message_id: _builtins.str = ...,
+        late_result: Global___ToolResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["late_result", b"late_result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "label", b"label", "message_id", b"message_id", "model", b"model", "role", b"role", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "label", b"label", "late_result", b"late_result", "message_id", b"message_id", "model", b"model", "role", b"role", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from turnwire_server.live.journal import Journals
 from turnwire_server.plugins import Plugins
 from turnwire_server.store import memories, request_ids
 from turnwire_server.store.databases.base import Connection, Row, for_ids
+from turnwire_server.store.ledger import writing
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import audit, usage
 from turnwire_server.store.runs import IS_LIVE
@@ -121,6 +122,7 @@ async def _purge(connection: Connection, session_ids: Collection[str], now: floa
     await for_ids(connection.execute, sql, session_ids, DELETED, now)
     for table in SESSION_TABLES:
         await for_ids(connection.execute, f"DELETE FROM {table} WHERE session_id IN (?)", session_ids)
+    await writing.forget(connection, session_ids)
     for session_id in session_ids:
         await connection.announce(session_id, DELETED)
 

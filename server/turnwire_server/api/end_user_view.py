@@ -1,4 +1,7 @@
-"""What an end user's token is sent: no notes, summaries, warnings or tools' details, unless the agent allows it."""
+"""What an end user's token is sent: no notes, summaries, warnings or tools' details, unless the agent allows it.
+
+It is never sent an approval's earlier effects.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,6 +43,9 @@ class EndUserView:
         elif isinstance(response, pb.RunResponse) and response.acks and not self._key.session_id:
             self._key = self._key._replace(session_id=response.acks[0].session_id)
         internals = list(_internals(response))
+        for holder, field in internals:
+            if field == "earlier_effects":
+                holder.ClearField(field)  # They may be another user's, whatever the agent allows.
         if internals and not await self._shows_internals():
             for holder, field in internals:
                 if field == "messages":
@@ -66,7 +72,7 @@ class EndUserView:
 def _internals(message: Message) -> Iterator[tuple[Message, str]]:
     """Each field to hide, at any depth. An event that loses its kind keeps its sequence, so a cursor sees no gap."""
     for field, value in message.ListFields():
-        if field.name == "details_json" or isinstance(value, pb.Warning) or _is_note(value):
+        if field.name in ("details_json", "earlier_effects") or isinstance(value, pb.Warning) or _is_note(value):
             yield message, field.name
         elif isinstance(value, pb.Compacted):
             yield value, "summary"

@@ -1,11 +1,13 @@
 """The hooks around a call: plugins first, then the hosts of the run's toolsets. Each fails closed, with `Block`."""
 
+import re
 from collections.abc import Callable
 from copy import copy
 from functools import partial
 
 from turnwire import NeedsApproval
 from turnwire import v1 as pb
+from turnwire_server import schemas
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session.bound_tools import HOST
 from turnwire_server.session.content import text_of
@@ -16,8 +18,9 @@ from turnwire_server.tools.results import coerce
 
 MAX_REMARK_LENGTH = 16_000
 MAX_HOOK_CALL_BYTES = 4_000_000
-NOTHING_FOUND = ("", "null", "false", "0", "[]", "{}")
-"""What a lookup that finds nothing gives in one language or another, once it is text."""
+_SAY_FOUND = ("found", "exists", "ok", "success", "data", "results", "items")
+"""The members in which an API's answer says whether it has anything."""
+_NOT_FOUND = re.compile(r"\bnot[ _]found\b|\bno such\b", re.IGNORECASE)
 
 
 class ToolHooks:
@@ -71,7 +74,7 @@ class ToolHooks:
                     output = coerce(reply.output, output) if reply.HasField("output") else output
         except Block as block:
             text = f"The tool ran, but its result was withheld: {block}"
-            return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error)
+            return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error, in_doubt=output.in_doubt)
         await pdfs.read_result(output)
         return output
 
@@ -109,5 +112,17 @@ class ToolHooks:
 
 
 def _confirms(found: pb.ToolOutput) -> bool:
-    has_file = any(not block.HasField("text") for block in found.content)
-    return not found.is_error and (has_file or text_of(found.content).strip() not in NOTHING_FOUND)
+    """No output is the way to say "not found". An answer that only reads like that must not pass for a payment."""
+    if found.is_error:
+        return False
+    if any(not block.HasField("text") for block in found.content):
+        return True
+    text = text_of(found.content).strip()
+    try:
+        value = schemas.parse(text)
+    except ValueError:
+        value = text
+    if isinstance(value, dict):
+        denies = any(not value.get(name, True) for name in _SAY_FOUND) or value.get("error")
+        return any(value.values()) and not denies
+    return bool(value) and not (isinstance(value, str) and _NOT_FOUND.search(value))

@@ -1,4 +1,4 @@
-"""The one path of a call, whoever made it: validate, before-hook, gates, approval, dispatch, result.
+"""The one path of a call, whoever made it: validate, before-hook, gates, ledger, approval, dispatch, result.
 
 Each stage either decides at once, in the transaction, or returns a job that must wait for something outside.
 """
@@ -13,17 +13,20 @@ from turnwire_server.calls.sending import Executions, Found
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.plugins import Block
-from turnwire_server.policy.gates import ApprovalNeed, GatedCall, blocked_text
-from turnwire_server.session import calls, guards
+from turnwire_server.policy import repeats
+from turnwire_server.policy.gates import RESTORED, ApprovalNeed, GatedCall, blocked_text
+from turnwire_server.session import calls
+from turnwire_server.session.bound_tools import is_write
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
-from turnwire_server.session.changes.waits import NOW_KNOWN, open_wait
+from turnwire_server.session.changes.waits import open_wait
 from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
-from turnwire_server.util.ids import new_id
+from turnwire_server.util.ids import new_id, time_of
 
 
 class Previewed(NamedTuple):
@@ -95,6 +98,8 @@ class CallPipeline:
             envelope = Record(approval_reason=approval_reason)
             rewritten = self._registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
             # An intent that is derived from the arguments must tell an approver of the new ones.
+            if rewritten.arguments_json != started.arguments_json:
+                envelope.asked_arguments_json = started.arguments_json
             started.arguments_json = rewritten.arguments_json
             started.intent = rewritten.intent or started.intent
         except Block as block:
@@ -118,13 +123,35 @@ class CallPipeline:
             _block(tx, call, denial)
         elif call.approval and call.approval.verdict != pb.VERDICT_APPROVED:
             _close_unapproved(tx, call, call.approval)
-        elif not call.token and _repeats_a_call_just_resolved(tx, call):
-            skip_call(tx, call, NOW_KNOWN)
-        elif not (call.approval or call.token) and (need := gated.approval_need(tx.state, call.approval_reason)):
-            return self._ask(tx, call, gated, need, finding)
+        elif call.token:
+            return self._dispatch(tx, call, gated, repeats.Proceed(earlier_call_id=call.sent_as), finding)
         else:
-            return self._dispatch(tx, call, gated, finding)
+            return self._gate_unsent(tx, call, gated, finding)
         return None
+
+    def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job | None:
+        """Answer a repeat that was not meant, or ask about one that was. Then come the routine reasons to ask."""
+        writes = bool(gated.keys) or is_write(gated.tool)
+        verdict = repeats.judge(tx, call, gated) if writes else repeats.Proceed()
+        if isinstance(verdict, repeats.Skip):
+            tx.audit("skipped", "gate:repeat", call.started, verdict.repeat_of_call_id)
+            close_call(tx, call, pb.TOOL_STATUS_SKIPPED, verdict.text, repeat_of_call_id=verdict.repeat_of_call_id)
+        if not isinstance(verdict, repeats.Proceed):
+            return None
+        need = verdict.need or (None if call.approval else gated.approval_need(tx.state, call.approval_reason))
+        if self._services.hold.until and writes and (need or call.approval or gated.is_risky()):
+            need = self._need_after_restore(tx.run, call, need)
+        return self._ask(tx, call, gated, need, finding) if need else self._dispatch(tx, call, gated, verdict, finding)
+
+    def _need_after_restore(self, run: Run, call: Call, need: ApprovalNeed | None) -> ApprovalNeed | None:
+        """A run that was in the backup went on afterwards, and the ledger has none of what it did then."""
+        info = run.info
+        if time_of(info.retry_of_run_id or info.parent_run_id or info.run_id) >= self._services.hold.until:
+            return need
+        if need:
+            return need._replace(cause=RESTORED.cause, reason=RESTORED.reason)
+        approval = run.waits[call.wait_id].request if call.approval else None
+        return None if isinstance(approval, pb.Approval) and approval.cause == RESTORED.cause else RESTORED
 
     def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, finding: Finding) -> Job | None:
         """Ask for the call's approval and set its expiry, after fetching its preview if its tool has one."""
@@ -142,14 +169,18 @@ class CallPipeline:
         tx.limit_checks.append(gated.limit_check(spend=False))
         approval = pb.Approval(approval_id=new_id("apr"), tier=definition.tier, cause=need.cause, reason=need.reason)
         approval.preview = finding.text if isinstance(finding, Previewed) else ""
-        open_wait(tx, call, pb.Event(approval_requested=approval), self._services.timeouts.approval)
+        approval.earlier_effects.extend(need.effects)
+        approval.earlier_effect_count = len(need.effect_ids)
+        open_wait(tx, call, pb.Event(approval_requested=approval), self._services.timeouts.approval, need.effect_ids)
         return None
 
     async def _fetch_preview(self, gated: GatedCall) -> Previewed:
         return Previewed(await self._hooks.preview(gated.tool, call_message(self._attempt.run, gated.call)))
 
-    def _dispatch(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job:
-        """Log the dispatch and return the job that sends the call, or first the job that finds its executor."""
+    def _dispatch(
+        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
+    ) -> Job:
+        """Log the dispatch, which claims its effect, and return the job that sends it, or first finds its executor."""
         tool = gated.tool
         pinned = call.approval is not None or bool(tool.owner)
         executor = self._services.sources[tool.source].executor(self._attempt.tenant, tool, pinned)
@@ -158,11 +189,18 @@ class CallPipeline:
                 return partial(self._executions.find_executor, call, tool, pinned)
             executor = finding.executor
         limit_check = gated.limit_check(spend=True)
-        tx.limit_checks.append(limit_check._replace(debits=()) if call.dispatches else limit_check)
+        tx.limit_checks.append(
+            limit_check._replace(debits=()) if call.dispatches or verdict.earlier_call_id else limit_check
+        )
         tx.audit("allowed", "gate:tier", gated.call)
-        dispatched = pb.ToolDispatched(call_id=call.id, delivery=call.deliveries + 1)
+        dispatched = pb.ToolDispatched(
+            call_id=call.id, delivery=call.deliveries + 1, earlier_call_id=verdict.earlier_call_id
+        )
         event = pb.Event(tool_rerouted=dispatched) if call.is_unstarted else pb.Event(tool_dispatched=dispatched)
-        tx.add(event, Record(token=new_token(self._attempt.session_id), executor=executor))
+        envelope = Record(token=new_token(self._attempt.session_id), executor=executor, is_repeat=verdict.is_repeat)
+        for key in gated.keys:
+            envelope.keys.append(key.once)
+        tx.add(event, envelope)
         return partial(self._executions.send, tx.run.calls[call.id], tool, resumed=False)
 
     def _resume(self, tx: Transaction, call: Call, finding: Finding) -> Job | None:
@@ -192,13 +230,6 @@ def _close_unapproved(tx: Transaction, call: Call, decision: pb.ApprovalDecided)
     verdict = "was denied" if decision.verdict == pb.VERDICT_DENIED else "was not given in time"
     denial = Denial("approval", f"approval {verdict}" + (f": {decision.reason}" if decision.reason else ""))
     close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))
-
-
-def _repeats_a_call_just_resolved(tx: Transaction, call: Call) -> bool:
-    """The reply that makes this call was written before the truth about an unknown call of its tool was told."""
-    untold = (late.call.info.tool_name for late in tx.state.late_results.values())
-    is_agents = tx.run.info.kind == pb.RUN_KIND_AGENT
-    return is_agents and call.tool_name in untold and guards.is_guarded(tx.state, call.tool_name)
 
 
 def _block(tx: Transaction, call: Call, denial: Denial) -> None:

@@ -1,10 +1,10 @@
 """Writes whatever came of a delivery into the log."""
 
 from turnwire import v1 as pb
-from turnwire_server.session.bound_tools import is_idempotent
+from turnwire_server.session.bound_tools import is_idempotent, is_write
 from turnwire_server.session.call_messages import pending_call
 from turnwire_server.session.calls import DONE, SENT, Call
-from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
+from turnwire_server.session.changes.calls import UNKNOWN_OUTCOME, close_call, close_unanswered_call, skip_call
 from turnwire_server.session.changes.waits import open_wait
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import Record
@@ -19,10 +19,15 @@ def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
     if (call := tx.run.calls.get(call_id)) is None or call.phase == DONE:
         return
     match outcome:
-        case Answered(output, events, child_run):
+        case Answered() if outcome.child_run and (unknown := _left_unknown_in_workflow(tx, call)):
+            text = UNKNOWN_OUTCOME.format(
+                why=f"its agent's call of {unknown.tool_name} ({unknown.call_id}) has no result"
+            )
+            close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, text, child_run=outcome.child_run)
+        case Answered(output, events, child_run, effect_state):
             for event in events:
                 tx.add(event)
-            close_call(tx, call, status_of(outcome), output, child_run=child_run)
+            close_call(tx, call, status_of(outcome), output, child_run=child_run, effect_state=effect_state)
         case Later(seconds):
             _defer(tx, call, seconds)
         case HandedBack(started):
@@ -47,6 +52,12 @@ def status_of(answer: Answered) -> pb.ToolStatus.ValueType:
     if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
         return pb.TOOL_STATUS_ABORTED
     return pb.TOOL_STATUS_ERROR if answer.output.is_error else pb.TOOL_STATUS_OK
+
+
+def _left_unknown_in_workflow(tx: Transaction, step: Call) -> pb.PendingCall | None:
+    """A model reads what its sub-agent says of an unknown write. A workflow reads only the step's status."""
+    unknown = tx.state.unknown_calls.values() if tx.run.info.kind == pb.RUN_KIND_WORKFLOW else ()
+    return next((each.info for each in unknown if each.own_call_id == step.id and is_write(each.tool)), None)
 
 
 def _defer(tx: Transaction, call: Call, seconds: float) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from copy import copy
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from turnwire_server.live.journal import StaleAttempt
 from turnwire_server.session.bound_tools import is_abortable, is_idempotent
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
+from turnwire_server.session.effects import state_after
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.tools.hosts.waiting import publish_progress
 from turnwire_server.tools.source import (
@@ -101,10 +103,14 @@ class Executions:
             request = call_message(self._attempt.run, call.started)
             request.token = call.token
             request.trace_context.update(self._services.telemetry.trace_context())
-            progress = partial(publish_progress, self._services.feeds, request)
+            progress = partial(publish_progress, self._services.feeds, copy(request) if call.sent_as else request)
+            request.call_id = call.effect_id
             delivery = Delivery(self._attempt, tool, request, call.executor, resumed, stopper.interrupted, progress)
+            delivery.logged_id = call.id
             try:
                 outcome = await self._execute(delivery, stopper, call.dispatched_at)
+                if isinstance(outcome, Answered):
+                    outcome = Answered(outcome.output, outcome.events, outcome.child_run, state_after(outcome.output))
                 if isinstance(outcome, Answered | Unsure):
                     request.token = ""
                     outcome = outcome._replace(output=await self._hooks.after(request, outcome.output))
@@ -130,7 +136,7 @@ class Executions:
 
     async def take_supplied(self, call: Call, supplied: pb.ToolOutput) -> None:
         output = await self._hooks.after(call_message(self._attempt.run, call.started), supplied)
-        self._attempt.stage(partial(record, call.id, Answered(output)))
+        self._attempt.stage(partial(record, call.id, Answered(output, effect_state=state_after(supplied))))
 
     async def _execute(self, delivery: Delivery, stopper: _Stopper, dispatched_at: float) -> Outcome:
         source = self._services.sources[delivery.tool.source]

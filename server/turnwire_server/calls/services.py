@@ -10,6 +10,8 @@ from turnwire_server.models.routing.catalog import Models
 from turnwire_server.plugins import Plugins
 from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.policy.rules import ToolRule
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.hold import Hold
 from turnwire_server.store.memories import Memories
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.hosts import Hosts
@@ -37,3 +39,5 @@ class Services:
     kill_switches: Callable[[str], Awaitable[Sequence[pb.KillSwitch]]]
     """By tenant."""
     daily_quotas: DailyQuotas
+    database: Database
+    hold: Hold

@@ -12,6 +12,7 @@ from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.commands import asides, decisions, live_runs, resolve_call
 from turnwire_server.commands.backlog import Backlog
+from turnwire_server.commands.supplied_history import add_supplied_history
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.planning import inputs
 from turnwire_server.planning.planner import Planner
@@ -138,9 +139,8 @@ class Admission:
             session.title = ""  # It was made from input that must not be stored.
 
         def append(tx: Transaction) -> pb.Ack:
-            for message in start.history:
-                guards = Record(guarded_tools=sorted(start.unknown_outcomes - tx.state.guards.keys()))
-                tx.add(pb.Event(message_added=message), guards, run_id="")
+            if start.history:
+                add_supplied_history(tx, start.history, plan)
             if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
                 raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
             return self.admit_run(caller.tenant, session, new, tx, start.request.on_busy)

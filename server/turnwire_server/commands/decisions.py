@@ -13,10 +13,10 @@ from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.gates import GatedCall
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.changes.waits import add_answer
-from turnwire_server.session.guards import is_guarded
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.session.waits import REPEAT_CAUSES
 from turnwire_server.store import runs, waits
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools.registry import InvalidCall, Registry
@@ -51,8 +51,9 @@ async def prepare(
 
 def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | None, tx: Transaction) -> pb.Ack:
     approval = _pending(tx.state, decision.approval_id, tx.now)
-    if caller.user_key is not None and is_guarded(tx.state, approval.tool_name):
-        raise forbidden("an end user cannot decide an approval that follows an unknown outcome")
+    may_repeat = approval.cause in REPEAT_CAUSES or tx.run.waits[approval.approval_id].effect_ids
+    if caller.user_key is not None and may_repeat:
+        raise forbidden("an end user cannot decide an approval of a repeat, or one that follows an unknown outcome")
     if edited is not None:
         if denial := tx.denials.get(edited.call.call_id) or edited.denial():
             raise invalid(_ARGUMENTS, f"the gate {denial.gate!r} refuses them: {denial.reason}")

@@ -1,27 +1,29 @@
 """A fork: a session's conversation up to some point, written into a new session as plain history."""
 
 from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.commands import live_runs
-from turnwire_server.commands.cut_off_calls import CutOffCalls, Effects
+from turnwire_server.context.recap import recap
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.asides import is_aside
-from turnwire_server.session.bound_tools import DELEGATE, is_idempotent
+from turnwire_server.session.bound_tools import DELEGATE, is_write
+from turnwire_server.session.content import calls_of
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import ContextNote, Record
-from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.util.errors import conflict, invalid, over_limit
 from turnwire_server.util.ids import new_id
 
-TAKEOVER_TRIES = 50
 MAX_EVENTS = 30_000
 MAX_BYTES = 64 << 20
 """A fork is one write, which other writers may have to wait for."""
@@ -35,23 +37,24 @@ class _Copy:
     events: list[pb.Event]
     context_notes: dict[int, ContextNote]
     """By the sequence of their messages in the original."""
-    guarded_tools: set[str]
-    cut: int
-    """The last sequence of the original that the events cover."""
+    in_view: list[pb.Message]
+    """The history as it stood at the cut."""
+    cut_off: set[str]
+    """The ids of the original's later calls that may write, those that have yet to be sent included."""
+    inheritance: Record
+    read_through: int
+    is_rewind: bool
 
-    def write(self, effects: Effects | None, tx: Transaction) -> None:
-        """The new session's first change. `effects` is None for a fork that ignores what it cuts off."""
+    def write(self, tx: Transaction, also_cut_off: Iterable[str] = ()) -> None:
+        """The new session's first change."""
         tx.store_new_session(self.session)
         tx.session_key = self.session.session_key
         for event in self.events:
-            guarded = sorted(self.guarded_tools - tx.state.guarded_tools)
-            note = self.context_notes.get(event.message_added.sequence)
-            tx.add(event, Record(guarded_tools=guarded, context_note=note), run_id="")
-        if effects is not None:
-            # Last, so that a later fork of this one finds the guards in the part that it cuts off.
-            for message in effects.notes:
-                tx.add(pb.Event(message_added=message), run_id="")
-            tx.add(self.forked(), Record(guarded_tools=sorted(self.guarded_tools | effects.guarded_tools)), run_id="")
+            tx.add(event, Record(context_note=self.context_notes.get(event.message_added.sequence)), run_id="")
+        envelope = Record(unseen_call_ids=sorted({*self.cut_off, *also_cut_off}))
+        envelope.MergeFrom(self.inheritance)
+        if self.is_rewind or self.session.session_key or envelope.ByteSize():
+            tx.add(self.forked(), envelope, run_id="")
 
     def forked(self) -> pb.Event:
         session = self.session
@@ -72,11 +75,12 @@ async def fork(journals: Journals, caller: Caller, request: pb.ForkSessionReques
     session.metadata.update(original.metadata)
     copy = await _read_copy(journals.log, key, request, session)
     new_key = SessionRef(caller.tenant, session.session_id)
+    if copy.cut_off and (note := await recap(journals.database, key.session_id, copy.in_view)):
+        copy.events.append(pb.Event(message_added=note))
     if request.take_session_key:
-        await _take_over(journals, key, copy, caller.principal)
+        await journals.update(await journals.open(key), partial(_take_over, copy, caller.principal), on_thread=True)
     else:
-        effects = await CutOffCalls(journals.log, key, copy.cut).effects() if request.before_sequence else None
-        await journals.update(journals.create(new_key), partial(copy.write, effects), on_thread=True)
+        await journals.update(journals.create(new_key), copy.write, on_thread=True)
     return await sessions.get(journals.database, new_key)
 
 
@@ -90,53 +94,57 @@ def _check(request: pb.ForkSessionRequest, original: pb.Session) -> None:
         raise conflict("NO_SESSION_KEY", f"session {original.session_id} has no key, or a fork has already taken it")
 
 
-async def _take_over(journals: Journals, key: SessionRef, copy: _Copy, principal: str) -> None:
+def _take_over(copy: _Copy, principal: str, tx: Transaction) -> None:
     """In one commit: abort the original's runs, store the copy, and move the key."""
-    journal = await journals.open(key)
-    calls = CutOffCalls(journals.log, key, copy.cut)
+    since_read = (message for message in tx.state.history if message.sequence > copy.read_through)
+    later_calls = [call.call_id for message in since_read for call in calls_of(message.content)]
     stop = pb.StopRequested(principal=principal, reason="a fork took over the session's key")
+    tx.add(copy.forked(), run_id="")
+    # Queued runs go first, or the end of the live one would begin them.
+    for run in (*tx.state.queue, tx.state.run):
+        if run is not None and run.abort is None:
+            live_runs.abort(tx, run, stop)
+    copy.write(tx.create_session(copy.session), later_calls)
 
-    def take_over(effects: Effects, tx: Transaction) -> bool:
-        if tx.state.sequence != calls.sequence:
-            return False  # The live run may have dispatched a call that `effects` lacks.
-        tx.add(copy.forked(), run_id="")
-        # Queued runs go first, or the end of the live one would begin them.
-        for run in (*tx.state.queue, tx.state.run):
-            if run is not None and run.abort is None:
-                live_runs.abort(tx, run, stop)
-        copy.write(effects, tx.create_session(copy.session))
-        return True
 
-    for _ in range(TAKEOVER_TRIES):
-        if await journals.update(journal, partial(take_over, await calls.effects()), on_thread=True):
-            return
-        await journal.catch_up()
-    raise conflict("SESSION_BUSY", "the session changes too fast to be taken over; abort its run first")
+class _Cut(NamedTuple):
+    """A place where the copy can end, and how the original stood there."""
+
+    sequence: int = 0
+    events: int = 0
+    history: Sequence[pb.Message] = ()
+    """The original's own list, which grows on past `messages`."""
+    messages: int = 0
+    unknown_call_ids: Collection[str] = ()
+    reviewed_ids: Collection[str] = ()
+
+
+def _cut_at(state: SessionState, events: int, messages: int) -> _Cut:
+    unknown = (*state.unknown_calls, *state.late_results)
+    return _Cut(state.sequence, events, state.history, messages, unknown, tuple(state.reviewed_ids))
 
 
 async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, session: pb.Session) -> _Copy:
-    """The events to copy, and the tools to guard: a fork from before an unknown call must not repeat it either."""
+    """The events to copy, and the calls that they leave out."""
     state = SessionState()
-    guarded = set[str]()
     events: list[pb.Event] = []
     old_sequences: list[int] = []
     spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
     context_notes: dict[int, ContextNote] = {}
-    finished = 0
-    cut = 0
+    sequences_of_calls: dict[str, int] = {}
+    cut = _Cut()
     size = 0
     last = request.through_sequence or request.before_sequence
     async for record in log.records(key):
         event = record.event
         known = len(state.history)
         fold(state, record)
+        sequences_of_calls.update(dict.fromkeys(_calls_that_may_write(state, record), event.sequence))
         if last and event.sequence > last:
             continue
-        guarded = set(state.guarded_tools)
         if event.sequence == request.before_sequence:
             _check_rewind(event, state)
-            finished = len(events)
-            cut = event.sequence
+            cut = _cut_at(state, len(events), known)
             continue
         copied = len(events)
         if record.HasField("context_note"):
@@ -156,15 +164,18 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
                 f"a fork copies up to {MAX_EVENTS} messages and {MAX_BYTES >> 20} MiB; fork at an earlier point"
             )
         if state.run is None or state.run.open_step is None:
-            finished = len(events)
-            cut = event.sequence
+            cut = _cut_at(state, len(events), len(state.history))
         elif event.sequence == request.through_sequence:
             raise conflict("INSIDE_A_STEP", f"event {last} is inside a step; fork at its step_ended")
-    del events[finished:]
+    del events[cut.events :]
     if not request.before_sequence and not any(event.HasField("message_added") for event in events):
         raise conflict("NOTHING_TO_FORK", "the session has no message up to that point")
-    guarded |= state.guarded_tools | (_taking_effect(state.run) if state.run else set())
-    return _Copy(session, events, context_notes, guarded, cut)
+    cut_off = {call_id for call_id, sequence in sequences_of_calls.items() if sequence > cut.sequence}
+    unseen = sorted(state.unseen_call_ids.union(cut.unknown_call_ids))
+    inheritance = Record(unseen_call_ids=unseen, reviewed_ids=sorted(cut.reviewed_ids))
+    in_view = list(cut.history[: cut.messages])
+    is_rewind = bool(request.before_sequence)
+    return _Copy(session, events, context_notes, in_view, cut_off, inheritance, state.sequence, is_rewind)
 
 
 def _check_rewind(event: pb.Event, state: SessionState) -> None:
@@ -174,10 +185,12 @@ def _check_rewind(event: pb.Event, state: SessionState) -> None:
         raise conflict("INSIDE_A_STEP", f"message {event.sequence} came inside a step; fork before an earlier one")
 
 
-def _taking_effect(run: Run) -> set[str]:
-    """A call of the open step has taken effect, or may yet, without the fork ever hearing of it."""
-    sent = (run.tools[call.tool_name] for call in run.calls.values() if call.token)
-    return {tool.definition.name for tool in sent if tool.source == DELEGATE or not is_idempotent(tool.definition)}
+def _calls_that_may_write(state: SessionState, record: Record) -> Iterator[str]:
+    """Of those that a record makes. Copied history does not say what its tools were, so all of its calls count."""
+    tools = state.run.tools if state.run else {}
+    for call in [record.call] if record.HasField("call") else calls_of(record.event.message_added.content):
+        if (tool := tools.get(call.tool_name)) is None or tool.source == DELEGATE or is_write(tool):
+            yield call.call_id
 
 
 def _renumbered(event: pb.Event, old_sequences: list[int]) -> pb.Event:

@@ -28,10 +28,18 @@ async def prepare(
     if not request.session_id:
         raise invalid("resolve_call.session_id", "name the session")
     output = await _output(request)
-    journal = await _highest_session(journals, SessionRef(caller.tenant, request.session_id), request.call_id)
-    tool = _find(journal.state, request.call_id, journals.clock.now()).tool
+    key = SessionRef(caller.tenant, request.session_id)
+    call_id = _logged_id((await journals.open(key)).state, request.call_id)
+    journal = await _highest_session(journals, key, call_id)
+    tool = _find(journal.state, call_id, journals.clock.now()).tool
     is_owner = await _owns_toolset(journals.database, policy, caller, tool)
-    return journal, partial(_resolve, caller, is_owner, request.call_id, output)
+    return journal, partial(_resolve, caller, is_owner, call_id, output)
+
+
+def _logged_id(state: SessionState, call_id: str) -> str:
+    """An idempotent tool that got a repeat under an earlier call's id knows it only by that."""
+    resent = (call.id for call in state.run.open_calls() if call.sent_as == call_id != "") if state.run else iter(())
+    return next(resent, call_id)
 
 
 async def _output(request: pb.ResolveCall) -> pb.ToolOutput:

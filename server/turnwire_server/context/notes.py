@@ -1,4 +1,4 @@
-"""The notes that tell the model what changes during a session: active skills, signals and unknown outcomes.
+"""The notes that tell the model what changes during a session: active skills and signals.
 
 Notes are only ever appended, so that the provider's cache stays valid, and each holds only what has changed.
 """
@@ -13,11 +13,6 @@ from turnwire_server.session.state import Briefing, Situation
 
 _SIGNALS = "Facts from the application: "
 _CHANGED_SIGNALS = "These facts from the application have changed, and null means that one no longer holds: "
-_UNKNOWN_OUTCOMES = (
-    "An earlier call of each of these tools may or may not have taken effect: {tools}. "
-    "Check before you call one again; that call will wait for approval."
-)
-_NO_UNKNOWN_OUTCOMES = "The warning about earlier calls with an unknown outcome no longer applies."
 
 
 def context_note(told: Briefing, now: Situation) -> pb.Message:
@@ -32,9 +27,6 @@ def context_note(told: Briefing, now: Situation) -> pb.Message:
     if changed := _changes(before.signals, now.signals):
         heading = _CHANGED_SIGNALS if before.signals else _SIGNALS
         parts.append(heading + orjson.dumps(changed, option=orjson.OPT_SORT_KEYS).decode())
-    if now.guarded_tools != before.guarded_tools:
-        tools = ", ".join(sorted(now.guarded_tools))
-        parts.append(_UNKNOWN_OUTCOMES.format(tools=tools) if tools else _NO_UNKNOWN_OUTCOMES)
     return pb.Message(role=pb.ROLE_NOTE, label=CONTEXT_LABEL, content=[pb.Block(text=part) for part in parts])
 
 

@@ -10,10 +10,12 @@ from weakref import WeakValueDictionary
 
 from turnwire_server.live.activity_feed import ActivityFeed
 from turnwire_server.live.feeds import BUFFER_BYTES, EventBatch, Feeds
+from turnwire_server.session.effects import Findings
 from turnwire_server.session.fold import fold, is_understood
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Decision, Denial, Transaction
 from turnwire_server.store import sessions, snapshots
+from turnwire_server.store.ledger.writing import Misinformed
 from turnwire_server.store.limits import Denied
 from turnwire_server.store.log import Log, SequenceConflict, SessionRef
 from turnwire_server.util.clock import Clock
@@ -37,7 +39,7 @@ class Journal:
         self.key = key
         self.state = SessionState()
         self.listeners: set[Callable[[], None]] = set()
-        """Called when someone other than the live attempt has changed the state, or a tool becomes guarded."""
+        """Called when someone other than the live attempt has changed the state."""
         self._journals = journals
         self._lock = asyncio.Lock()
         self._may_be_behind = False
@@ -49,13 +51,14 @@ class Journal:
         `on_thread` is for a change that adds thousands of events.
         """
         denials: dict[str, Denial] = {}
+        findings: dict[str, Findings] = {}
         async with self._lock:
             while True:
                 if self._may_be_behind:
                     await self._fold_new_records()
                 if fence and (self.state.run is None or self.state.run.fence != fence):
                     raise StaleAttempt
-                tx = Transaction(self.state, self._journals.clock.now(), denials)
+                tx = Transaction(self.state, self._journals.clock.now(), denials, findings)
                 decision = await asyncio.to_thread(change, tx) if on_thread else change(tx)
                 try:
                     if tx.events:
@@ -65,6 +68,9 @@ class Journal:
                     heads = await sessions.heads(self._journals.database, [self.key.session_id])
                     if heads.get(self.key.session_id, sessions.DELETED) == sessions.DELETED:
                         raise (StaleAttempt() if fence else self.key.missing()) from None
+                except Misinformed as correction:
+                    self._may_be_behind = False
+                    findings.update(correction.findings)
                 except Denied as denied:
                     self._may_be_behind = False
                     denials.update(denied.denials)
@@ -87,7 +93,7 @@ class Journal:
         else:
             batch = EventBatch(after, [event for _, event in tx.events], size)
         self._journals.feeds.publish(self.key.session_id, batch)
-        if not by_worker or len(tx.state.guards) > len(tx.committed.guards):
+        if not by_worker:
             self.notify()
         for observe in self._journals.observers:
             observe(self.key, tx)

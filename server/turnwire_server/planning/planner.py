@@ -49,6 +49,7 @@ class Planner:
             plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
 
         add_provider_tools(plan, settings.provider_tools, self._services.models)
+        plan.offers_again = True
         plan.message_id = request.message_id
         plan.signals.update(request.signals)
         plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS

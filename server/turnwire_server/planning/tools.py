@@ -1,7 +1,7 @@
 """Finds an agent's tools in their sources, and fixes their names and tiers for a run."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
@@ -14,7 +14,7 @@ from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.tools import builtins
 from turnwire_server.tools.builtins import read_skill_file
 from turnwire_server.tools.deferred import ASK_USER
-from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
+from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool, key_problem
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
@@ -88,6 +88,7 @@ class ToolBinder:
             tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
         names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
         plan.warnings.extend(near_misses(rules, names, typos=False))
+        plan.warnings.extend(_unusable_keys(tools, rules))
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
 
     def mcp_instructions(self, plan: Plan) -> dict[str, str]:
@@ -129,6 +130,13 @@ class ToolBinder:
         return caller.principal if hosts_it else found.principal, found.toolset
 
 
+def _unusable_keys(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) -> Iterator[str]:
+    for rule in rules:
+        for tool in tools if rule.once_per else ():
+            if matches(tool, rule.match) and (problem := key_problem(tool.definition, rule.once_per or ())):
+                yield f"once_per in the rule for {rule.match!r} will block every call: {problem}"
+
+
 def _is_callers_own(tool: BoundTool, settings: AgentSettings) -> bool:
     """Whether the start added the tool to those that the config gives its agent."""
     if tool.source == DEFERRED and tool.origin != BUILTIN:
@@ -145,10 +153,12 @@ def _builtin(name: str) -> BoundTool:
 
 
 def apply_rules(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
-    """A rule can make a tool exclusive, give it a tier if it declares none, and raise one that it declares."""
+    """A rule can make a tool exclusive or repeatable, give it a tier if it declares none, and raise its own."""
+    tool.definition.repeatable |= any(rule.repeatable and matches(tool, rule.match) for rule in rules)
     tool.definition.exclusive |= any(rule.exclusive and matches(tool, rule.match) for rule in rules)
     tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
     if tiers:
         declared = [tool.definition.tier] if tool.definition.tier else []
-        tool.definition.idempotent |= tool.definition.tier == pb.TIER_READ_ONLY
+        tool.only_reads |= tool.definition.tier == pb.TIER_READ_ONLY
+        tool.definition.idempotent |= tool.only_reads
         tool.definition.tier = max(tiers + declared, key=risk)

@@ -1,8 +1,9 @@
 """The gates between a valid call and its tool. The kill switch and daily totals are the store's to judge."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -12,11 +13,13 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.policy.rules import ArgumentLimit, ToolRule
-from turnwire_server.session import guards
+from turnwire_server.session.arguments import key_value
 from turnwire_server.session.bound_tools import above_ceiling, is_locked, tool_id
-from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.effects import Key
+from turnwire_server.session.record_pb2 import BoundTool, OnceKey, Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Debit, Denial, LimitCheck, Transaction
+from turnwire_server.tools.definitions import key_problem
 
 _AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
 _AMOUNT = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
@@ -27,6 +30,16 @@ class ApprovalNeed(NamedTuple):
 
     cause: pb.ApprovalCause.ValueType
     reason: str
+    effect_ids: Sequence[str] = ()
+    """The earlier effects that it may repeat."""
+    effects: Sequence[pb.Effect] = ()
+    """The newest of those."""
+
+
+RESTORED = ApprovalNeed(
+    pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME,
+    "the store was restored from a backup, and this call may have run after that was made",
+)
 
 
 @dataclass(slots=True)
@@ -38,6 +51,8 @@ class GatedCall:
     plan: Plan
     rules: Sequence[ToolRule]
     active_skills: Sequence[str]
+    keys: list[Key] = field(default_factory=list)
+    """The call's `once_per` keys, once `denial` has found none wanting."""
 
     def judge(self, tx: Transaction) -> Denial | None:
         """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
@@ -62,17 +77,46 @@ class GatedCall:
                 return Denial("limit", f"{limit.argument} must be given once, as a number that is not negative")
             if limit.per_call is not None and amount > limit.per_call:
                 return Denial("limit", f"{limit.argument} is over the limit of {limit.per_call} for one call")
+        if (self.rules or tool.definition.once_per) and (problem := self._read_keys()):
+            return Denial("once_per", problem)
         if tool.definition.tier == pb.TIER_MANUAL_ONLY and self.plan.unattended:
             return Denial("tier", "only a run that a user started may call the tool")
         return None
 
+    def is_risky(self) -> bool:
+        """Whether someone has said, in any way, that the tool's effects matter."""
+        tool = self.tool.definition
+        if tool.tier >= pb.TIER_ALWAYS_CONFIRM or tool.has_reconcile or self.keys:
+            return True
+        return bool(self.rules) and any(rule.limit for rule in self._matching_rules())
+
+    def _read_keys(self) -> str:
+        """Returns what is wrong with them, if anything is."""
+        tool = self.tool.definition
+        declared: list[tuple[Sequence[str], str, float | None]] = [(tool.once_per, "", tool.once_within_seconds)]
+        declared += [(rule.once_per or (), rule.match, rule.once_within_seconds) for rule in self._matching_rules()]
+        self.keys = []
+        for paths, pattern, seconds in declared:
+            key = OnceKey(paths=paths)
+            for path in paths:
+                try:
+                    key.values.append(key_value(self._argument(path)))
+                except ValueError as problem:
+                    return key_problem(tool, paths) or f"{path} says what the call acts on, and it {problem}"
+            if paths:
+                self.keys.append(Key(key, pattern, seconds or math.inf))
+        return ""
+
+    def _argument(self, path: str) -> object:
+        value = _AS_TEXT.decode(self.call.arguments_json)
+        for key in path.split("."):
+            value = _member(value, key)
+        return value
+
     def approval_need(self, state: SessionState, hook_reason: str | None) -> ApprovalNeed | None:
-        """Why a person must approve the call, if one must. `hook_reason` is a before-hook's request for that."""
+        """Why a person must approve the call as a matter of routine. `hook_reason` is a before-hook's request."""
         name = self.call.tool_name
         tier = self.tool.definition.tier
-        if guards.is_guarded(state, name):
-            reason = f"an earlier call of {name} has an unknown outcome, so this one may repeat it"
-            return ApprovalNeed(pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, reason)
         if hook_reason is not None:
             return ApprovalNeed(pb.APPROVAL_CAUSE_HOOK, hook_reason or f"a hook wants this call of {name} approved")
         for _, limit, amount in self._amounts():
@@ -103,9 +147,7 @@ class GatedCall:
     def _amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
         for rule in self._matching_rules():
             if rule.limit is not None:
-                value = _AS_TEXT.decode(self.call.arguments_json)
-                for key in rule.limit.argument.split("."):
-                    value = _member(value, key)
+                value = self._argument(rule.limit.argument)
                 yield rule, rule.limit, Decimal(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else None
 
     def _matching_rules(self) -> Iterator[ToolRule]:

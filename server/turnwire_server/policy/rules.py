@@ -6,10 +6,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from turnwire import v1 as pb
+from turnwire_server.session.arguments import MAX_KEY_PARTS
+from turnwire_server.tools.definitions import MAX_PATH_LENGTH
 from turnwire_server.util.settings import Settings
 
 TierName = Literal["read_only", "confirm_once", "always_confirm", "manual_only"]
 Amount = Annotated[Decimal, Field(ge=0)]
+ArgumentPath = Annotated[str, Field(min_length=1, max_length=MAX_PATH_LENGTH)]
 
 
 def tier_named(name: TierName | Literal["undeclared"]) -> pb.Tier.ValueType:
@@ -42,3 +45,13 @@ class ToolRule(Settings):
     grant_unattended: bool = False
     exclusive: bool = False
     limit: ArgumentLimit | None = None
+    once_per: Annotated[list[ArgumentPath], Field(min_length=1, max_length=MAX_KEY_PARTS)] | None = None
+    """The arguments that name what a call acts on. All the tools that the rule matches share its keys."""
+    once_within_seconds: Annotated[float, Field(gt=0)] | None = None
+    repeatable: bool = False
+
+    @model_validator(mode="after")
+    def _window_has_a_key(self) -> Self:
+        if self.once_within_seconds is not None and self.once_per is None:
+            raise ValueError("once_within_seconds needs once_per")
+        return self

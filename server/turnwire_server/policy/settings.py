@@ -37,6 +37,7 @@ class DeferredToolSettings(Settings):
     input_schema: dict[str, Any] = Field(default_factory=dict)
     tier: TierName | None = None
     idempotent: bool = False
+    repeatable: bool = False
     timeout_seconds: PositiveFloat | None = None
 
     def definition(self) -> pb.ToolDefinition:

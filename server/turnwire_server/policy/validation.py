@@ -14,7 +14,6 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.policy.settings import BuiltinName
 from turnwire_server.session import documents
 from turnwire_server.session.content import calls_of, copy_blocks, results_message, text_of
-from turnwire_server.session.guards import left_unknown
 from turnwire_server.session.history_repair import paired
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.results import MAX_BLOCKS, block_problem
@@ -43,8 +42,6 @@ class ValidStart:
     input: list[pb.Block]
     """Empty if the start only continues a session."""
     history: list[pb.Message]
-    unknown_outcomes: set[str]
-    """The tools of which `history` has a call with no known outcome."""
     new_session: pb.Session
     """The session to create, if the start names none."""
 
@@ -67,7 +64,6 @@ def start(request: pb.Start) -> ValidStart:
         request=request,
         input=user_input(request.input, "input") if request.input else [],
         history=history(request.history),
-        unknown_outcomes=set(left_unknown(request.history)),
         new_session=new_session(title(request.title) or first_words, request.user_key, request.metadata),
     )
 

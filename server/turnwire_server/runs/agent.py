@@ -42,6 +42,8 @@ class AgentWorker(Worker):
         healing = tx.run.healing
         if not healing and self._requests.needs_compaction(tx):
             return self._compact
+        if self._requests.owes_recap(tx.state):
+            return self._requests.add_recap
         self._requests.update_note(tx)
         if healing:
             return partial(self._heal, healing)

@@ -6,9 +6,7 @@ be suspended for as long as its child is. Each change here is safe to repeat.
 
 from turnwire import v1 as pb
 from turnwire_server.commands import live_runs
-from turnwire_server.session import guards
 from turnwire_server.session.changes.waits import add_answer, mirror_unknown, mirror_wait, withdraw
-from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
 
@@ -28,9 +26,6 @@ def pass_down(parent_run: Run, parent: SessionState, interrupted: bool, tx: Tran
         # One answer may withdraw another wait.
         if above and above.answer and not (id_ in tx.run.waits and tx.run.waits[id_].answer):
             add_answer(tx, above.answer)
-    own_calls = tx.state.unknown_calls.keys() | tx.state.resolutions.keys()
-    guarded_above = {tool for tool, causes in parent.guards.items() if causes - own_calls}
-    _share_guards(tx, guarded_above - guards.inherited(tx.state), "its parent")
     # A steer ends waits, even if it lets running calls finish.
     if interrupted or (parent.stopping() and tx.run.pending_waits()):
         interrupt(tx)
@@ -47,15 +42,8 @@ def pass_up(call_id: str, child: SessionState, tx: Transaction) -> None:
         # A wait whose result came too late for the child becomes unknown too, so that the parent is told.
         if id_ in run.waits or not (id_ in tx.state.unknown_calls or id_ in tx.state.resolutions):
             mirror_unknown(tx, call_id, unknown)
-    _share_guards(tx, guards.inherited(child) - tx.state.guards.keys(), "a sub-agent")
     pending = {wait.id: wait for wait in child.run.pending_waits()} if child.run else {}
     withdraw(tx, [wait for wait in run.pending_waits() if wait.call_id == call_id and wait.id not in pending])
     for wait in pending.values():
         if wait.id not in run.waits:
             mirror_wait(tx, call_id, wait)
-
-
-def _share_guards(tx: Transaction, guarded: set[str], source: str) -> None:
-    if new := sorted(guarded):
-        message = f"a call of {', '.join(new)} by {source} has an unknown outcome, so the next one needs approval"
-        tx.warn(message, Record(guarded_tools=new))

@@ -9,7 +9,7 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
-from turnwire_server.context import compaction, notes, prompt, skills, tokens
+from turnwire_server.context import compaction, notes, prompt, recap, skills, tokens
 from turnwire_server.context.conversation import Conversation
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
@@ -27,6 +27,8 @@ from turnwire_server.util import long_work
 
 _REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
 _SMALLEST_WINDOW = 500
+_WINDOW_PER_EFFECT = 2500
+"""Tokens of the window for each effect that a recap quotes, so that it takes a tenth at most."""
 
 
 class RequestBuilder:
@@ -49,6 +51,7 @@ class RequestBuilder:
         self._overhead = tokens.estimate_text("".join(self._system) + tools_text)
         self._switched_off: set[str] = set()
         self._compacted_at_step: int | None = None
+        self._recapped_at = 0
         self._signals = dict(attempt.plan.signals)
 
     async def load_skills(self) -> None:
@@ -76,10 +79,19 @@ class RequestBuilder:
     def _situation(self, state: SessionState) -> Situation:
         active = tuple([self._skills[name] for name in state.skills if name in self._skills])
         fitted = skills.instructions(active, self.models.model.context_window // 2)
-        # An aside's session has none of the waiting session's guards, so it cannot say that one has lifted.
-        is_aside = self._attempt.info.source == pb.RUN_SOURCE_ASIDE
-        guarded_tools = state.briefing.situation.guarded_tools if is_aside else state.guarded_tools
-        return Situation(fitted, self._signals, guarded_tools)
+        return Situation(fitted, self._signals)
+
+    def owes_recap(self, state: SessionState) -> bool:
+        return state.recap_due_at not in (0, self._recapped_at)
+
+    async def add_recap(self) -> None:
+        state = self._attempt.state
+        self._recapped_at = state.recap_due_at
+        most = min(recap.MAX_EFFECTS, max(1, self.models.model.context_window // _WINDOW_PER_EFFECT))
+        if note := await recap.recap(self._services.database, self._attempt.session_id, state.history, most):
+            if state.recap_was_refused:
+                del note.content[1:]
+            self._attempt.stage(partial(Transaction.add, event=pb.Event(message_added=note)))
 
     def needs_compaction(self, tx: Transaction) -> bool:
         limit = compaction.threshold(self.models.model.context_window, self._services.compaction)

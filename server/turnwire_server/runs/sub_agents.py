@@ -13,7 +13,7 @@ from turnwire_server.runs import mirroring
 from turnwire_server.session import receipt, run_states
 from turnwire_server.session.bound_tools import delegating_names
 from turnwire_server.session.changes.runs import child_of, child_session, open_run
-from turnwire_server.session.record_pb2 import Plan, Record
+from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.session.waits import ANSWER_ID_FIELDS, WAIT_KINDS
@@ -90,7 +90,7 @@ class SubAgents(Source):
 
         def create(tx: Transaction) -> None:
             if not tx.state.sequence:
-                open_run(tx, session, new, Record(guarded_tools=sorted(parent.state.guards)))
+                open_run(tx, session, new, parent.state.inheritance())
 
         await self._journals.update(journal, create)
         return None

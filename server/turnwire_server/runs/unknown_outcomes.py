@@ -9,6 +9,7 @@ from turnwire_server.calls.hooks import ToolHooks
 from turnwire_server.calls.ordering import Action
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
+from turnwire_server.session.call_messages import status_of
 from turnwire_server.session.changes.results import RECONCILE, resolve
 from turnwire_server.session.record_pb2 import Plan, Record, ResolvableCall
 from turnwire_server.session.state import LateResult
@@ -63,12 +64,14 @@ def _add_note(late: LateResult, output: pb.ToolOutput, tx: Transaction) -> None:
     if tx.state.late_results.get(info.call_id) != late:
         return  # A contradiction has come meanwhile, and is told instead.
     outcome = "failed" if output.is_error else "succeeded"
+    outcome += ", and may have taken effect first" if output.in_doubt else ""
     heading = f"The earlier call of {info.tool_name} ({info.call_id}), whose outcome was unknown, {outcome}:\n"
     if late.contradicts:
         heading = f"Against what you were told, {info.tool_name} now says that the call {info.call_id} {outcome}:\n"
     note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
-    envelope = Record(call_id=info.call_id)
-    if tx.run.info.kind == pb.RUN_KIND_WORKFLOW and not output.is_error:
-        # Its later steps read no note. They see the status `unknown`, and may repeat the call for that.
-        envelope.guarded_tools.append(info.tool_name)
-    tx.add(pb.Event(message_added=note), envelope)
+    truth = pb.ToolResult(call_id=info.call_id, tool_name=info.tool_name, status=status_of(output))
+    truth.details_json = output.details_json
+    truth.truncated = output.truncated
+    truth.in_doubt = output.in_doubt
+    note.late_result.CopyFrom(truth)
+    tx.add(pb.Event(message_added=note), Record(call_id=info.call_id, effect_id=late.call.call.call_id))

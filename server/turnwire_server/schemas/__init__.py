@@ -197,6 +197,35 @@ def plain_object(schema_json: str) -> dict[str, Any]:
     return schema | {"type": "object", "properties": properties}
 
 
+def may_have(schema_json: str, path: list[str]) -> bool:
+    """False if the schema lists the properties of an object on this path, and the path's is not among them."""
+    root = parse(schema_json or "{}")
+    shapes: list[Any] = [root]
+    for name in path:
+        parts: dict[int, dict[str, Any]] = {}
+        while shapes:
+            if isinstance(shape := shapes.pop(), dict) and id(shape) not in parts:
+                parts[id(shape)] = shape
+                shapes += [each for keyword in ("allOf", "anyOf", "oneOf") for each in shape.get(keyword, ())]
+                shapes += [_resolved(root, shape)] if "$ref" in shape else []
+        shapes = [part["properties"][name] for part in parts.values() if name in part.get("properties", ())]
+        if not shapes:
+            return any(map(_is_open_object, parts.values()))
+    return True
+
+
+def _is_open_object(schema: dict[str, Any]) -> bool:
+    if schema.get("additionalProperties") or "patternProperties" in schema:
+        return True
+    return "object" in schema.get("type", "object") and not schema.keys() & {
+        "properties",
+        "$ref",
+        "allOf",
+        "anyOf",
+        "oneOf",
+    }
+
+
 def _resolved(root: dict[str, Any], schema: Any) -> dict[str, Any]:
     """The schema, or what its `$ref` points to. Empty if that is the root itself, or is not an object."""
     if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):

@@ -23,6 +23,28 @@ def tool_id(tool: BoundTool) -> str:
     return "\t".join([tool.source, server, tool.origin_name or tool.definition.name])
 
 
+def own_name(tool: BoundTool) -> str:
+    return tool.origin_name or tool.definition.name
+
+
+def names_of(identity: str) -> list[str]:
+    """What a run may call the tool with this `tool_id`."""
+    _, server, name = identity.split("\t", 2)
+    return [name, f"{server}_{name}"] if server else [name]
+
+
+def is_write(tool: BoundTool) -> bool:
+    """Whether its calls are effects. A rule's `once_per` makes them so too."""
+    definition = tool.definition
+    if definition.once_per:
+        return True
+    if definition.tier == pb.TIER_READ_ONLY or definition.repeatable or tool.only_reads:
+        return False
+    if tool.source == MCP:
+        return not definition.idempotent  # It gets no call id, so that can only mean that a repeat is harmless.
+    return tool.source == HOST or (tool.source == DEFERRED and tool.origin != BUILTIN)
+
+
 def risk(tier: pb.Tier.ValueType) -> int:
     return BY_RISK.index(tier)
 

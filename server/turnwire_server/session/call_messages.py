@@ -8,7 +8,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, HOST
 from turnwire_server.session.calls import Call
 from turnwire_server.session.record_pb2 import Record, ResolvableCall
-from turnwire_server.session.state import Run
+from turnwire_server.session.state import LateResult, Run
 
 
 def call_message(run: Run, started: pb.ToolStarted) -> pb.Call:
@@ -58,12 +58,14 @@ def pending_call(run: Run, call: Call, state: pb.CallState.ValueType, now: float
 
 def describe(run: Run, call: Call, info: pb.PendingCall) -> ResolvableCall:
     """One of the run's dispatched calls, with all that is needed to take its result in later."""
+    message = call_message(run, call.started)
+    message.call_id = call.effect_id
     return ResolvableCall(
         info=info,
         token=call.token,
         tool=run.tools[call.tool_name],
         hooks=run.plan.hooks,
-        call=call_message(run, call.started),
+        call=message,
         own_call_id=call.id,
     )
 
@@ -85,8 +87,22 @@ def logged_in(record: Record, info: pb.PendingCall) -> ResolvableCall | None:
 
 def result_record(call_id: str, output: pb.ToolOutput, resolved_by: str) -> Record:
     """The record of a result that comes from outside its call's attempt. A host's own names nobody."""
-    returned = pb.ToolReturned(call_id=call_id, resolved_by=resolved_by)
+    returned = pb.ToolReturned(call_id=call_id, resolved_by=resolved_by, status=status_of(output))
     return Record(event=pb.Event(tool_returned=returned), returned=pb.CallResult(output=output))
+
+
+def status_of(output: pb.ToolOutput) -> pb.ToolStatus.ValueType:
+    return pb.TOOL_STATUS_ERROR if output.is_error else pb.TOOL_STATUS_OK
+
+
+def settled_by(answer: Record) -> str:
+    return answer.event.tool_returned.resolved_by or "host"
+
+
+def settlement(late: LateResult) -> pb.Settlement:
+    info, answer = late.call.info, late.answer
+    status = status_of(answer.returned.output)
+    return pb.Settlement(call_id=info.call_id, tool_name=info.tool_name, status=status, settled_by=settled_by(answer))
 
 
 def digest(output: pb.ToolOutput) -> bytes:

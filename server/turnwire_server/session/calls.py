@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Final
 
 from turnwire import v1 as pb
+from turnwire_server.session import arguments
 
 ASKED: Final = "asked"
 """A model or a program has made the call, and nothing has looked at it."""
@@ -37,6 +38,8 @@ A call that ends while it is `ASKED` or `WAITING` is first moved to `CHECKED`, b
 
 INTENT = "_i"
 """The argument in which a model says why it makes a call."""
+AGAIN = "_again"
+"""The argument in which a model insists on repeating a call."""
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
@@ -48,6 +51,10 @@ class Call:
     phase: str = ASKED
     started: pb.ToolStarted = field(default_factory=pb.ToolStarted)
     """The call as its tool will receive it, once it is checked."""
+    arguments_at: int = 0
+    """The sequence of the event that has those arguments."""
+    earlier_arguments: tuple[str, ...] = ()
+    """What they were before a hook or an approver changed them."""
     approval_reason: str | None = None
     """Why a before-hook wants it approved."""
     approval: pb.ApprovalDecided | None = None
@@ -56,6 +63,10 @@ class Call:
 
     token: str = ""
     """Names its latest delivery, if any may have run."""
+    is_write: bool = False
+    """Known once it is dispatched."""
+    sent_as: str = ""
+    """The id of the earlier call that it repeats, if its tool gets it under that."""
     executor: str = ""
     """The host instance or other source that the latest delivery went to."""
     dispatched_at: float = 0
@@ -81,13 +92,23 @@ class Call:
     def tool_name(self) -> str:
         return self.started.tool_name or self.request.tool_name
 
+    @property
+    def effect_id(self) -> str:
+        """The id that its tool knows it by."""
+        return self.sent_as or self.id
+
+    @cached_property
+    def digests(self) -> frozenset[bytes]:
+        """Of its arguments as they run, and as they were asked for. Two calls that share one are identical."""
+        return frozenset(map(arguments.digest, (self.started.arguments_json, *self.earlier_arguments)))
+
     @cached_property
     def identity(self) -> bytes:
-        """Equal for calls that differ only in key order, spacing or stated intent."""
+        """What a loop is known by: equal for requests that differ only in key order, spacing or stated intent."""
         try:
-            arguments = json.loads(self.request.arguments_json)
-            arguments.pop(INTENT, None)
-            canonical = _SORTED_JSON.encode(arguments)
+            written = json.loads(self.request.arguments_json)
+            written.pop(INTENT, None)
+            canonical = _SORTED_JSON.encode(written)
         except (ValueError, TypeError, AttributeError, RecursionError):
             canonical = self.request.arguments_json
         return sha256(f"{self.request.tool_name}\0{canonical}".encode()).digest()

@@ -6,13 +6,15 @@ from turnwire import v1 as pb
 
 SUMMARY_LABEL = "summary"
 CONTEXT_LABEL = "context"
+RECAP_LABEL = "cut_off_calls"
+_WRITTEN_AFRESH = (CONTEXT_LABEL, RECAP_LABEL)
 STUB_EXCERPT = 160
 _STUB_END = "\n[The rest of this result was removed to save space.]"
 
 
 def apply(history: Sequence[pb.Message], compacted: pb.Compacted) -> list[pb.Message]:
     """The shortened history. Messages that do not change are shared with `history`, which is left as it is."""
-    kept = [message for message in history if not is_note(message, CONTEXT_LABEL)]
+    kept = [message for message in history if message.role != pb.ROLE_NOTE or message.label not in _WRITTEN_AFRESH]
     if compacted.summary:
         kept = [message for message in kept if not is_note(message, SUMMARY_LABEL)]
         cut = next((at for at, message in enumerate(kept) if _opens_tail(message, compacted)), len(kept))

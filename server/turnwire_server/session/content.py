@@ -35,6 +35,13 @@ def message_of(event: pb.Event) -> pb.Message | None:
     return event.message_added if event.HasField("message_added") else None
 
 
+def late_result_of(note: pb.Message) -> pb.ToolResult:
+    """The real result that a note tells of."""
+    result = pb.ToolResult(content=note.content[1:])
+    result.MergeFrom(note.late_result)
+    return result
+
+
 def seconds_of(event: pb.Event) -> float:
     time = event.time
     return time.seconds + time.nanos / 1e9

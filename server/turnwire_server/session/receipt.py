@@ -39,6 +39,12 @@ def count_call(receipt: pb.Receipt, ended: pb.ToolEnded, latency_ms: int) -> Non
         _count_child(receipt, ended.child_run.receipt)
 
 
+def add_settlement(receipt: pb.Receipt, settlement: pb.Settlement) -> None:
+    """A call has one, and the latest word on it stands."""
+    earlier = (each for each in receipt.settlements if each.call_id == settlement.call_id)
+    (next(earlier, None) or receipt.settlements.add()).CopyFrom(settlement)
+
+
 def spent_usd(receipt: pb.Receipt) -> Decimal:
     return sum(map(Decimal, receipt.cost.usd_by_model.values()), Decimal())
 
@@ -73,6 +79,8 @@ def _count_child(receipt: pb.Receipt, child: pb.Receipt) -> None:
         _charge(receipt.cost, model, usd)
     _include(receipt.cost.unpriced_models, child.cost.unpriced_models)
     _add(receipt.tools, child.tools)
+    for settlement in child.settlements:
+        add_settlement(receipt, settlement)
     for name, stats in child.tools_by_name.items():
         _add(receipt.tools_by_name[name], stats)
     _include(receipt.coverage.models_used, child.coverage.models_used)

@@ -114,6 +114,14 @@ class Record(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     WORKAROUND_FIELD_NUMBER: _builtins.int
     REMINDERS_FIELD_NUMBER: _builtins.int
+    UNSEEN_CALL_IDS_FIELD_NUMBER: _builtins.int
+    REVIEWED_IDS_FIELD_NUMBER: _builtins.int
+    EFFECT_IDS_FIELD_NUMBER: _builtins.int
+    ASKED_ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    IS_REPEAT_FIELD_NUMBER: _builtins.int
+    EFFECT_STATE_FIELD_NUMBER: _builtins.int
+    EFFECT_ID_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -133,6 +141,13 @@ class Record(_message.Message):
     """Only in a stored row: the plan's tool definitions are kept apart from it, as a Toolset."""
     request_digest: _builtins.bytes
     """On model_call_ended: a digest of the request, as it was fitted to the model."""
+    asked_arguments_json: _builtins.str
+    """On tool_started: the arguments as they were asked for, if a hook changed them."""
+    is_repeat: _builtins.bool
+    effect_state: _tool_pb2.EffectState.ValueType
+    """On tool_ended, for a call that was sent: whether it took effect, by its tool's word and before any hook."""
+    effect_id: _builtins.str
+    """On a late result's note: the id that the tool got the call under, if not the call's own."""
     @_builtins.property
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
@@ -145,7 +160,7 @@ class Record(_message.Message):
 
     @_builtins.property
     def guarded_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Tools whose outcome is unknown in a related session: a fork's original, a parent or a sub-agent."""
+        """Only in formats 1 and 2: tools whose next call needs approval, because of what a related session did."""
 
     @_builtins.property
     def call(self) -> _content_pb2.ToolCall:
@@ -179,6 +194,20 @@ class Record(_message.Message):
     def reminders(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """On any event of a run: new counts of the model's second chances, by label, for those that no note counts."""
 
+    @_builtins.property
+    def unseen_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """On a fork's or a sub-agent's first events: what it takes over of the state's sets of these names."""
+
+    @_builtins.property
+    def reviewed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def effect_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """On approval_requested: every earlier effect that it is asked because of."""
+
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___OnceKey]:
+        """On tool_dispatched and tool_rerouted: the call's keys, and whether it is identical to an earlier effect."""
+
     def __init__(
         self,
         *,
@@ -203,16 +232,57 @@ class Record(_message.Message):
         refusal: Global___Refusal | None = ...,
         workaround: Global___Workaround | None = ...,
         reminders: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        unseen_call_ids: _abc.Iterable[_builtins.str] | None = ...,
+        reviewed_ids: _abc.Iterable[_builtins.str] | None = ...,
+        effect_ids: _abc.Iterable[_builtins.str] | None = ...,
+        asked_arguments_json: _builtins.str = ...,
+        keys: _abc.Iterable[Global___OnceKey] | None = ...,
+        is_repeat: _builtins.bool = ...,
+        effect_state: _tool_pb2.EffectState.ValueType | None = ...,
+        effect_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "event", b"event", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "effect_state", b"effect_state", "event", b"event", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "approval_reason", b"approval_reason", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "lost", b"lost", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
+    _WhichOneofReturnType__effect_state: _TypeAlias = _typing.Literal["effect_state"]  # noqa: Y015
+    _WhichOneofArgType__effect_state: _TypeAlias = _typing.Literal["_effect_state", b"_effect_state"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__approval_reason) -> _WhichOneofReturnType__approval_reason | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__effect_state) -> _WhichOneofReturnType__effect_state | None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
+
+@_typing.final
+class OnceKey(_message.Message):
+    """What a call acts on, by a tool's or a rule's `once_per`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATHS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each path, in the form that is compared."""
+
+    def __init__(
+        self,
+        *,
+        paths: _abc.Iterable[_builtins.str] | None = ...,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["paths", b"paths", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OnceKey: _TypeAlias = OnceKey  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
@@ -361,7 +431,6 @@ class ContextNote(_message.Message):
     SKILLS_FIELD_NUMBER: _builtins.int
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     SIGNALS_FIELD_NUMBER: _builtins.int
-    GUARDED_TOOLS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def skills(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The active skills."""
@@ -372,21 +441,16 @@ class ContextNote(_message.Message):
 
     @_builtins.property
     def signals(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
-    @_builtins.property
-    def guarded_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tools that the model is warned of."""
-
     def __init__(
         self,
         *,
         skills: _abc.Iterable[_builtins.str] | None = ...,
         instructions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        guarded_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["guarded_tools", b"guarded_tools", "instructions", b"instructions", "signals", b"signals", "skills", b"skills"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instructions", b"instructions", "signals", b"signals", "skills", b"skills"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,6 +576,7 @@ class Plan(_message.Message):
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
     PROVIDER_TOOLS_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    OFFERS_AGAIN_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -534,6 +599,8 @@ class Plan(_message.Message):
     """The caller's id for `input`."""
     workspace: _builtins.str
     """The folder whose files the run's input may name. Empty if the agent has none."""
+    offers_again: _builtins.bool
+    """The schemas of its writes have `_again`. A request of format 1 or 2 is rebuilt without."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -609,10 +676,11 @@ class Plan(_message.Message):
         message_id: _builtins.str = ...,
         provider_tools: _abc.Iterable[_builtins.str] | None = ...,
         workspace: _builtins.str = ...,
+        offers_again: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
@@ -656,6 +724,7 @@ class BoundTool(_message.Message):
     DISALLOWED_FIELD_NUMBER: _builtins.int
     SKILLS_FIELD_NUMBER: _builtins.int
     BROUGHT_BY_REQUEST_FIELD_NUMBER: _builtins.int
+    ONLY_READS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -668,6 +737,8 @@ class BoundTool(_message.Message):
     """Outside the run's allowed set."""
     brought_by_request: _builtins.bool
     """The request that started the run brought it, and not the server's config or a shared toolset."""
+    only_reads: _builtins.bool
+    """It declares that it changes nothing, though a rule has raised its tier."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -687,10 +758,11 @@ class BoundTool(_message.Message):
         disallowed: _builtins.bool = ...,
         skills: _abc.Iterable[_builtins.str] | None = ...,
         brought_by_request: _builtins.bool = ...,
+        only_reads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

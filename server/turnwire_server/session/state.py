@@ -4,7 +4,7 @@ All of it is plain data that depends on the log alone. The calls, tuples and pro
 in place, except for a run's receipt, so `SessionState.copy` can share them.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar, get_origin
@@ -85,7 +85,6 @@ class Situation(NamedTuple):
     skills: Mapping[str, str] = {}
     """The instructions of each active skill, by name."""
     signals: Mapping[str, str] = {}
-    guarded_tools: Set[str] = frozenset()
 
 
 class Briefing(NamedTuple):
@@ -98,12 +97,12 @@ class Briefing(NamedTuple):
     def note_for(self, now: Situation) -> ContextNote:
         """The fields of the note that brings the model from here to `now`."""
         new = {name: text for name, text in now.skills.items() if self.instructions.get(name) != text}
-        return ContextNote(skills=now.skills, instructions=new, signals=now.signals, guarded_tools=now.guarded_tools)
+        return ContextNote(skills=now.skills, instructions=new, signals=now.signals)
 
     def after(self, note: ContextNote) -> "Briefing":
         instructions = {**self.instructions, **note.instructions}
         skills = {name: instructions.get(name, "") for name in note.skills}
-        return Briefing(Situation(skills, dict(note.signals), frozenset(note.guarded_tools)), instructions)
+        return Briefing(Situation(skills, dict(note.signals)), instructions)
 
 
 class Healing(NamedTuple):
@@ -242,8 +241,17 @@ class SessionState:
 
     granted_tools: set[str] = field(default_factory=set)
     """The identities of the tools of the tier `confirm_once` that have had their approval."""
-    guards: dict[str, frozenset[str]] = field(default_factory=dict)
-    """For each tool whose next call needs approval: the unknown calls that are the cause, or `guards.INHERITED`."""
+    unseen_call_ids: set[str] = field(default_factory=set)
+    """Calls whose effects, or whose sub-agents' effects, this session was not told of: cut off, or never reported."""
+    reviewed_ids: set[str] = field(default_factory=set)
+    """The effects that an approver was shown and said yes to. They no longer hold their tools' other calls."""
+    recap_due_at: int = 0
+    """The sequence at which effects may have left the model's view, until the model is next asked."""
+    had_recap: bool = False
+    recap_was_refused: bool = False
+    """A provider refused a request after a recap, perhaps for what that quoted."""
+    has_lost_key: bool = False
+    """A fork has taken the session's key since its last run began, so the conversation has gone on there."""
     unknown_calls: dict[str, ResolvableCall] = field(default_factory=dict)
     """Calls with an unknown outcome that nobody has resolved, by id."""
     reconciled: set[str] = field(default_factory=set)
@@ -255,9 +263,10 @@ class SessionState:
     cancelled_tokens: dict[str, None] = field(default_factory=dict)
     """Of the latest calls that were told to stop and ended with no answer. A returning host is told again."""
 
-    @property
-    def guarded_tools(self) -> set[str]:
-        return set(self.guards)
+    def inheritance(self) -> Record:
+        """What a sub-agent takes over. It will not be told how the unknown calls are settled."""
+        unseen = {*self.unseen_call_ids, *self.unknown_calls, *self.late_results}
+        return Record(unseen_call_ids=sorted(unseen), reviewed_ids=sorted(self.reviewed_ids))
 
     def pending_calls(self) -> dict[str, ResolvableCall]:
         """Every call whose result someone can supply, by id."""

@@ -13,6 +13,7 @@ from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from turnwire import v1 as pb
+from turnwire_server.session import effects
 from turnwire_server.session.content import copy_blocks
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Record, Records
@@ -67,12 +68,15 @@ class Transaction:
     now: float
     denials: Mapping[str, Denial]
     """By call id: limit checks that the store refused on an earlier try of this change."""
+    findings: Mapping[str, effects.Findings] = field(default_factory=dict)
+    """By call id: what the ledger held for a write, where an earlier try of this change assumed otherwise."""
     state: SessionState = field(init=False)
     appended: Records = field(default_factory=Records)
     events: list[tuple[str, pb.Event]] = field(default_factory=list)
     """Each event of `appended`, after its kind. This is many times faster to walk than the message."""
     changed_runs: dict[str, Run] = field(default_factory=dict)
     limit_checks: list[LimitCheck] = field(default_factory=list)
+    ledger: list[effects.Entry] = field(default_factory=list)
     audit_entries: list[pb.AuditEntry] = field(default_factory=list)
     new_session: pb.Session | None = None
     request: Request | None = None
@@ -110,6 +114,8 @@ class Transaction:
         live = self.state.run
         live_state = live.info.state if live else None
         run = fold(self.state, record)
+        if kind in effects.EVENT_KINDS:
+            self.ledger += effects.entries_of(self.state, record, kind)
         if run is not None and (kind in TRANSITIONS or kind in ("run_queued", "run_ended")):
             self.changed_runs[run.id] = run
         elif live is not None and live.info.state != live_state:

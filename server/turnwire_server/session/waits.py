@@ -11,6 +11,8 @@ from turnwire_server.session.record_pb2 import Record, ResolvableCall
 
 Request = pb.Approval | pb.PendingCall
 """What announces a wait. Each has `call_id`, `tool_name`, `arguments_json`, `label` and `child_run_id`."""
+REPEAT_CAUSES = (pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, pb.APPROVAL_CAUSE_REPEAT)
+"""An approval with one of these is no routine one, and no end user may decide it."""
 
 
 class WaitKind(NamedTuple):
@@ -47,7 +49,7 @@ def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
 
 
 def _may_decide(approval: pb.Approval, scopes: Collection[str], is_end_user: bool) -> bool:
-    return "approve" in scopes and not (is_end_user and approval.cause == pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME)
+    return "approve" in scopes and not (is_end_user and approval.cause in REPEAT_CAUSES)
 
 
 _KINDS_BY_REQUEST: dict[type[Request], WaitKind] = {
@@ -99,8 +101,8 @@ class Wait(NamedTuple):
     answer: Record | None = None
     resolvable: ResolvableCall | None = None
     """Of a wait for a result: what is needed to take that in."""
-    guard_causes: frozenset[str] = frozenset()
-    """Of an approval: why its tool was guarded. A yes covers these, and no unknown outcome that comes later."""
+    effect_ids: frozenset[str] = frozenset()
+    """Of an approval: the earlier effects that its call may repeat. A yes covers these, and none that comes later."""
 
     @property
     def kind(self) -> WaitKind:

@@ -19,16 +19,21 @@ class Hold:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.is_engaged = False
+        self.until = 0.0
+        """As `held_until` gives it."""
+
+    @property
+    def is_engaged(self) -> bool:
+        return self.until == math.inf
 
     async def refresh(self) -> None:
-        why = await reason(self._database)
-        if why and not self.is_engaged:
+        until = await held_until(self._database)
+        if until == math.inf and not self.is_engaged:
             message = "runs are held, because %s; check them, and then use `turnwire hold release`"
-            logger.warning(message, why, extra=log_fields("hold_engaged"))
-        elif self.is_engaged and not why:
+            logger.warning(message, await reason(self._database), extra=log_fields("hold_engaged"))
+        elif self.is_engaged and until != math.inf:
             logger.info("the hold is released, and runs go on", extra=log_fields("hold_released"))
-        self.is_engaged = bool(why)
+        self.until = until
 
 
 async def reason(database: Database) -> str:

@@ -9,6 +9,8 @@ from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import limits, request_ids, runs, session_keys, shared_content, waits
 from turnwire_server.store.databases.base import Connection, Database, Row
+from turnwire_server.store.ledger import writing
+from turnwire_server.store.ledger.marks import Scope
 from turnwire_server.store.reports import activity, audit, run_lists, search, usage
 from turnwire_server.util.errors import Refused, not_found
 from turnwire_server.util.fairness import FairSemaphore, Waiter
@@ -99,7 +101,7 @@ class Log:
                 page.append(record)
                 if record.definitions_digest or record.file_digests:
                     try:
-                        put_back += await shared_content.put_back(self.database, *key, record)
+                        put_back += await shared_content.put_back(self.database.query, *key, record)
                     except LookupError:
                         raise key.missing() from None
                     if put_back >= page_bytes:
@@ -119,7 +121,7 @@ class Log:
         last = after + len(tx.events)
         if not (advanced := await self._advance(connection, key, after, last, tx)):
             raise SequenceConflict
-        [(user_key, parent_id)] = advanced
+        [(user_key, parent_id, conversation_id)] = advanced
         if tx.request is not None:
             await request_ids.remember(connection, key.tenant, tx.request, tx.now)
         if tx.session_key:
@@ -128,6 +130,9 @@ class Log:
             await shared_content.save(connection, *key, encoded.parts, tx.now)
         sql = "INSERT INTO session_log (session_id, sequence, records) VALUES ($1, $2, $3)"
         await connection.execute_many(sql, [(key.session_id, *row) for row in encoded.rows])
+        if tx.ledger:
+            # Before the limits, since a call that turns out to be a repeat spends nothing.
+            await writing.apply(Scope(connection, *key, conversation_id, user_key), tx.ledger, tx.now)
         await self._derive(connection, key, tx)
         if encoded.searched and not parent_id:
             await search.index(connection, key.tenant, user_key, key.session_id, encoded.searched)
@@ -136,22 +141,25 @@ class Log:
     async def _advance(
         self, connection: Connection, key: SessionRef, after: int, last: int, tx: Transaction
     ) -> Sequence[Row]:
-        """Moves a session's sequence on, or creates it. Gives its user and parent, or no row if another came first."""
+        """Moves a session on, or creates it. Gives its user, parent and conversation, unless another came first."""
         state = tx.state
         idle_at = None if state.run or state.queue or state.unknown_calls else tx.now
         if (new := tx.new_session) is None:
             sql = (
                 "UPDATE sessions SET sequence = $3, idle_at = CASE WHEN parent_id = '' "
                 "THEN CAST($4 AS DOUBLE PRECISION) END WHERE session_id = $1 AND sequence = $2 "
-                "RETURNING user_key, parent_id"
+                "RETURNING user_key, parent_id, conversation_id"
             )
             return await connection.execute(sql, key.session_id, after, last, idle_at)
         sql = (
-            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info, idle_at) "
-            "VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING user_key, parent_id"
+            "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info, idle_at, conversation_id) "
+            "VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING "
+            "RETURNING user_key, parent_id, conversation_id"
         )
         values = (key.session_id, key.tenant, new.user_key, new.parent_session_id, last, new.SerializeToString())
-        return await connection.execute(sql, *values, None if new.parent_session_id else idle_at)
+        origin_id = new.forked_from_session_id or new.parent_session_id
+        conversation_id = await _conversation_of(connection, key.tenant, origin_id) if origin_id else key.session_id
+        return await connection.execute(sql, *values, None if new.parent_session_id else idle_at, conversation_id)
 
     async def _derive(self, connection: Connection, key: SessionRef, tx: Transaction) -> None:
         """Updates the tables that follow from the new records, and checks the tenant's limits."""
@@ -161,6 +169,9 @@ class Log:
             if run.info.metadata and tx.committed.find_run(run.id) is None:
                 await run_lists.index_metadata(connection, [(key.tenant, run.info)])
         await waits.update(connection, key.session_id, tx.committed, tx.state)
+        for call_id, late in tx.state.late_results.items():
+            if late is not tx.committed.late_results.get(call_id):
+                await runs.add_settlement(connection, late)
         if tx.max_live_runs is not None:
             await limits.check_live_runs(connection, key.tenant, tx.max_live_runs)
         if tx.limit_checks:
@@ -175,6 +186,14 @@ class Log:
                     await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)
         # Last, since other sessions wait for its rows from here until the commit.
         await usage.add(connection, key.tenant, key.session_id, tx)
+
+
+async def _conversation_of(connection: Connection, tenant: str, session_id: str) -> str:
+    """It locks the session, whose deletion would otherwise take the conversation's effects from under its copy."""
+    sql = "UPDATE sessions SET sequence = sequence WHERE session_id = $1 AND info IS NOT NULL RETURNING conversation_id"
+    if not (rows := await connection.execute(sql, session_id)):
+        raise SessionRef(tenant, session_id).missing()
+    return str(rows[0][0])
 
 
 async def _encoded(tx: Transaction) -> _Encoded:

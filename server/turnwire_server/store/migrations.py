@@ -3,6 +3,7 @@
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.store import hold, waits
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.ledger import old_logs
 from turnwire_server.store.reports import run_lists, usage
 from turnwire_server.store.runs import IS_LIVE
 from turnwire_server.util.errors import ConfigError
@@ -147,6 +148,25 @@ _THIRD = (
     "ALTER TABLE user_memories RENAME TO memory_entries",
     # What models cost is in `usage_totals`.
     "DELETE FROM counters WHERE name = 'usd'",
+    # A conversation has the id of its first session, and its forks and child sessions share that.
+    "ALTER TABLE sessions ADD COLUMN conversation_id TEXT NOT NULL DEFAULT ''",
+    "UPDATE sessions SET conversation_id = session_id",
+    "CREATE INDEX sessions_by_conversation ON sessions (conversation_id) WHERE info IS NOT NULL",
+    # The ledger: see store/ledger/. A `state` of 0 is that of an unknown call that was settled as a failure.
+    """CREATE TABLE effects (conversation_id TEXT NOT NULL, call_id TEXT NOT NULL, sort_key TEXT NOT NULL,
+        tenant TEXT NOT NULL, session_id TEXT NOT NULL, run_id TEXT NOT NULL, user_key TEXT NOT NULL,
+        tool_id TEXT NOT NULL, tool_name TEXT NOT NULL, key_paths TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
+        state INTEGER NOT NULL, holds_tool INTEGER NOT NULL, is_repeat INTEGER NOT NULL, arguments_at BIGINT NOT NULL,
+        result_session_id TEXT NOT NULL DEFAULT '', result_at BIGINT NOT NULL DEFAULT 0,
+        settled_by TEXT NOT NULL DEFAULT '', PRIMARY KEY (conversation_id, call_id))""",
+    "CREATE INDEX effects_unsettled ON effects (conversation_id, tool_id) WHERE state > 2",
+    "CREATE INDEX effects_by_time ON effects (tenant, sort_key)",
+    "CREATE INDEX effects_by_tool ON effects (tenant, tool_name, sort_key)",
+    """CREATE TABLE effect_marks (conversation_id TEXT NOT NULL, call_id TEXT NOT NULL, sort_key TEXT NOT NULL,
+        digest BYTEA NOT NULL, exact_key BYTEA)""",
+    "CREATE INDEX effect_marks_by_digest ON effect_marks (digest, sort_key)",
+    "CREATE INDEX effect_marks_by_effect ON effect_marks (conversation_id, call_id)",
+    "CREATE TABLE key_secrets (tenant TEXT PRIMARY KEY, secret BYTEA NOT NULL)",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 FORMAT = len(MIGRATIONS)
@@ -188,8 +208,10 @@ async def migrate(database: Database, *, to: int = FORMAT, only_if_empty: bool =
             await run_lists.add_from_format_1(connection)
             await usage.add_from_format_1(connection)
             await _date_idle_sessions(connection)
+        if 0 < found < 3 <= to:
+            await old_logs.fill_ledger(connection)
 
-    await database.transact(upgrade, bulky=True)
+    await database.transact(upgrade, bulky=True, patient=True)
 
 
 async def _date_idle_sessions(connection: Connection) -> None:

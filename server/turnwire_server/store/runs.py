@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.session import run_states
-from turnwire_server.session.state import Run
+from turnwire_server.session import call_messages, receipt, run_states
+from turnwire_server.session.state import LateResult, Run
 from turnwire_server.store.databases.base import Connection, Database, for_ids
-from turnwire_server.store.reports.run_lists import described, sort_key
+from turnwire_server.store.reports.run_lists import described, sort_key, sort_key_at
 from turnwire_server.util.errors import conflict, not_found
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
@@ -37,6 +37,21 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
         *(info.state, info.receipt.stop_reason or None),
         *(lease_end if info.state in LEASED else run.due_at(), info.SerializeToString()),
     )
+
+
+async def add_settlement(connection: Connection, late: LateResult) -> None:
+    """Adds it to the receipts of the runs that have ended with the call unknown. A live run's fold does its own."""
+    sql = f"UPDATE runs SET info = info WHERE run_id IN ($1, $2) AND NOT {IS_LIVE} RETURNING info"
+    for (stored,) in await connection.execute(sql, late.call.info.run_id, late.call.info.child_run_id):
+        info = pb.RunInfo.FromString(stored)
+        receipt.add_settlement(info.receipt, call_messages.settlement(late))
+        await connection.execute("UPDATE runs SET info = $2 WHERE run_id = $1", info.run_id, info.SerializeToString())
+
+
+async def live_sessions(database: Database, before: float) -> list[tuple[str, str]]:
+    """The tenant and id of each session with a run that was accepted before this time, and has begun and not ended."""
+    sql = "SELECT DISTINCT tenant, session_id FROM runs WHERE wake_at IS NOT NULL AND sort_key < $1"
+    return [(row[0], row[1]) for row in await database.query(sql, sort_key_at(int(min(before, 1e10) * 1e6)))]
 
 
 async def close_dead_letter(connection: Connection, tenant: str, run_id: str) -> None:

@@ -9,7 +9,7 @@ from hashlib import sha256
 
 from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import Record, Records
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Connection, Query
 
 MIN_BYTES = 1024
 """Anything smaller stays in its record."""
@@ -59,17 +59,17 @@ async def save(connection: Connection, tenant: str, session_id: str, parts: Part
             )
 
 
-async def put_back(database: Database, tenant: str, session_id: str, record: Record) -> int:
+async def put_back(query: Query, tenant: str, session_id: str, record: Record) -> int:
     """Make a stored record whole again, and return how many bytes that added. Raises LookupError if a part is gone."""
     added = 0
     for place, file in enumerate(_files(record) if record.file_digests else ()):
         if digest := record.file_digests.get(place):
             sql = "SELECT data FROM session_files WHERE session_id = $1 AND digest = $2"
-            file.data = data = (await database.query(sql, session_id, digest))[0][0]
+            file.data = data = (await query(sql, session_id, digest))[0][0]
             added += len(data)
     if record.definitions_digest:
         sql = "SELECT data FROM tool_definitions WHERE tenant = $1 AND digest = $2"
-        data = (await database.query(sql, tenant, record.definitions_digest))[0][0]
+        data = (await query(sql, tenant, record.definitions_digest))[0][0]
         for tool, definition in zip(record.plan.tools, pb.Toolset.FromString(data).tools, strict=True):
             tool.definition.CopyFrom(definition)
         added += len(data)

@@ -5,6 +5,7 @@ from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import SessionState
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.ledger import reading
 from turnwire_server.store.paging import SESSION_OF_USER, page
 from turnwire_server.util.errors import not_found
 
@@ -57,6 +58,7 @@ async def list_approvals(database: Database, tenant: str, request: pb.ListApprov
     where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
     rows, token = await page(database, "approvals", ("approval_id",), where, request.page_size, request.page_token)
     approvals = [pb.Approval.FromString(info) for _, info in rows]
+    await reading.fill_in(database, approvals)
     return pb.ListApprovalsResponse(approvals=approvals, next_page_token=token)
 
 

@@ -1,12 +1,16 @@
 """What a tool's definition means, and whether it is a valid one."""
 
+from collections.abc import Collection
+
 from turnwire import v1 as pb
 from turnwire_server import schemas
+from turnwire_server.session.arguments import MAX_KEY_PARTS
 from turnwire_server.session.bound_tools import BY_RISK
 from turnwire_server.util.errors import invalid, over_limit
 
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 128
+MAX_PATH_LENGTH = 256
 MAX_TOOLSET_BYTES = 2 << 20
 
 
@@ -27,6 +31,22 @@ def check_tool(tool: pb.ToolDefinition, field: str) -> None:
             raise ValueError("it must describe an object")
     except ValueError as error:
         raise invalid(f"{field}.input_schema_json", f"the schema of {tool.name!r} is not valid: {error}") from None
+    if tool.HasField("once_within_seconds") and not (tool.once_per and tool.once_within_seconds > 0):
+        raise invalid(f"{field}.once_within_seconds", "it must be a positive number, and needs once_per")
+    if tool.once_per and (problem := key_problem(tool, tool.once_per)):
+        raise invalid(f"{field}.once_per", problem)
+
+
+def key_problem(tool: pb.ToolDefinition, paths: Collection[str]) -> str:
+    """Why no call of the tool could have this `once_per` key. Empty if one could."""
+    if len(paths) > MAX_KEY_PARTS:
+        return f"a key has up to {MAX_KEY_PARTS} paths"
+    for path in paths:
+        if len(path) > MAX_PATH_LENGTH or not all(path.split(".")):
+            return f"{path[:MAX_PATH_LENGTH]!r} is not a dotted path of up to {MAX_PATH_LENGTH} characters"
+        if not schemas.may_have(tool.input_schema_json, path.split(".")):
+            return f"{path!r} names no argument of {tool.name}"
+    return ""
 
 
 def check_toolset(toolset: pb.Toolset) -> None:

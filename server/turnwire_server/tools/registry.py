@@ -12,14 +12,15 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
-from turnwire_server.session.bound_tools import offered
-from turnwire_server.session.calls import INTENT
+from turnwire_server.session.bound_tools import is_write, offered
+from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools.arguments import restored
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
 _INTENT_SCHEMA = {"type": "string", "description": "Why you are making this call, in a few words."}
+_AGAIN_SCHEMA = {"type": "boolean", "description": "Leave out, unless told to set it."}
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -38,17 +39,20 @@ def wire_name(name: str) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _has_own_intent(schema_json: str) -> bool:
-    return INTENT in schemas.plain_object(schema_json)["properties"]
+def _has_own(schema_json: str, argument: str) -> bool:
+    return argument in schemas.plain_object(schema_json)["properties"]
 
 
 @lru_cache(maxsize=2048)
-def _spec(name: str, description: str, schema_json: str, mode: pb.IntentMode.ValueType) -> ToolSpec:
+def _spec(name: str, description: str, schema_json: str, mode: pb.IntentMode.ValueType, again: bool) -> ToolSpec:
     schema = schemas.plain_object(schema_json)
-    if mode not in (pb.INTENT_MODE_OMITTED, pb.INTENT_MODE_DERIVED) and not _has_own_intent(schema_json):
+    if mode not in (pb.INTENT_MODE_OMITTED, pb.INTENT_MODE_DERIVED) and not _has_own(schema_json, INTENT):
         schema["properties"] = {INTENT: _INTENT_SCHEMA, **schema["properties"]}
         if mode == pb.INTENT_MODE_REQUIRED:
             schema["required"] = [INTENT, *schema.get("required", ())]
+    if again:
+        # A decoder that keeps to the schema could not write it otherwise. Last, it follows what it is about.
+        schema["properties"].setdefault(AGAIN, _AGAIN_SCHEMA)
     return ToolSpec(wire_name(name), description, json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
 
 
@@ -60,6 +64,7 @@ class Registry:
         self._by_name = {tool.definition.name: tool for tool in plan.tools}
         self._by_any_name = {wire_name(name): tool for name, tool in self._by_name.items()} | self._by_name
         self.offered = offered(plan)
+        self._offers_again = plan.offers_again
 
     def __getitem__(self, name: str) -> BoundTool:
         return self._by_any_name[name]
@@ -68,12 +73,12 @@ class Registry:
         return self._by_any_name.get(name)
 
     def specs(self, hidden: Collection[str] = ()) -> tuple[ToolSpec, ...]:
-        traced = self._agent.trace_intent
-        return tuple(
-            _spec(t.name, t.description, t.input_schema_json, t.intent_mode if traced else pb.INTENT_MODE_OMITTED)
-            for t in self.offered
-            if t.name not in hidden
-        )
+        return tuple(self._spec_of(tool) for tool in self.offered if tool.name not in hidden)
+
+    def _spec_of(self, tool: pb.ToolDefinition) -> ToolSpec:
+        mode = tool.intent_mode if self._agent.trace_intent else pb.INTENT_MODE_OMITTED
+        again = self._offers_again and is_write(self._by_name[tool.name])
+        return _spec(tool.name, tool.description, tool.input_schema_json, mode, again)
 
     def describe(self, request: pb.ToolCall) -> pb.ToolStarted:
         """For a call that will not run, valid or not."""
@@ -91,7 +96,7 @@ class Registry:
         )
 
     def prepare(self, request: pb.ToolCall) -> pb.ToolStarted:
-        """Resolve the name, take out the intent and validate the arguments, or raise `InvalidCall`."""
+        """Resolve the name, take out `_i` and `_again`, and validate the arguments, or raise `InvalidCall`."""
         started = self._as_written(request)
         if (bound := self.get(request.tool_name)) is None:
             names = ", ".join(wire_name(tool.name) for tool in self.offered) or "none"
@@ -102,12 +107,8 @@ class Registry:
         written = request.arguments_json if request.arguments_json.strip() else "{}"
         started.arguments_json = restored(tool.input_schema_json, written)
         arguments = _object(started.arguments_json)
-        if INTENT in arguments and not _has_own_intent(tool.input_schema_json):
-            intent = arguments.pop(INTENT)
-            started.intent = intent[:MAX_INTENT_LENGTH] if isinstance(intent, str) else ""
-            verbatim = schemas.VERBATIM.decode(started.arguments_json)
-            del verbatim[INTENT]
-            started.arguments_json = orjson.dumps(verbatim).decode()
+        if INTENT in arguments or AGAIN in arguments:
+            _take_out_our_arguments(tool, arguments, started)
         if tool.intent_mode == pb.INTENT_MODE_DERIVED:
             shown = {name: str(value)[:MAX_INTENT_LENGTH] for name, value in arguments.items()}
             derived = _PLACEHOLDER.sub(lambda found: shown.get(found[1], ""), tool.intent_template[:MAX_INTENT_LENGTH])
@@ -115,6 +116,16 @@ class Registry:
         if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
             raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}. Correct them and call again.")
         return started
+
+
+def _take_out_our_arguments(tool: pb.ToolDefinition, arguments: dict[str, Any], started: pb.ToolStarted) -> None:
+    """A tool whose schema has one of those names keeps it."""
+    names = [name for name in (INTENT, AGAIN) if name in arguments and not _has_own(tool.input_schema_json, name)]
+    if ours := {name: arguments.pop(name) for name in names}:
+        started.intent = intent[:MAX_INTENT_LENGTH] if isinstance(intent := ours.get(INTENT), str) else ""
+        started.again = ours.get(AGAIN) is True or ours.get(AGAIN) == "true"
+        verbatim = schemas.VERBATIM.decode(started.arguments_json)
+        started.arguments_json = orjson.dumps({name: verbatim[name] for name in arguments}).decode()
 
 
 def _object(arguments_json: str) -> dict[str, Any]:

@@ -33,11 +33,12 @@ def block_problem(block: pb.Block) -> str:
 def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
     """The output without its malformed parts, and cut to the limits.
 
-    `made_from` is the output that a hook made this one from. If that was truncated, so is this.
+    `made_from` is the output that a hook made this one from. If that was truncated or in doubt, so is this.
     """
+    in_doubt = output.is_error and (output.in_doubt or bool(made_from and made_from.in_doubt))
     output = _without_malformed_parts(output)
     blocks = _long_text_files_as_text(output.content)
-    kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error)
+    kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error, in_doubt=in_doubt)
     characters = MAX_CHARACTERS
     file_bytes = MAX_FILE_BYTES
     cuts = []

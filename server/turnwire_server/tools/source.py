@@ -37,6 +37,8 @@ class Delivery:
     progress: Callable[[str], None]
     on_stored: Callable[[bool], None] | None = None
     """A source sets this to be told whether the outcome reached the log."""
+    logged_id: str = ""
+    """The call's id in the log. `call` has an earlier one's if it is an idempotent tool's repeat."""
 
 
 class Answered(NamedTuple):
@@ -46,6 +48,8 @@ class Answered(NamedTuple):
     events: Sequence[pb.Event] = ()
     """Changes to the session, logged with the result."""
     child_run: pb.RunInfo | None = None
+    effect_state: pb.EffectState.ValueType | None = None
+    """What the tool itself said of its effect, once a hook may have changed `output`."""
 
 
 class Unsure(NamedTuple):

@@ -174,7 +174,10 @@ type Message struct {
 	// The sequence of the event that added it. Set by the server.
 	Sequence int64 `protobuf:"varint,5,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	// For a user's message, the Start.message_id that it came with. A fork keeps it.
-	MessageId     string `protobuf:"bytes,6,opt,name=message_id,json=messageId,proto3" json:"message_id,omitempty"`
+	MessageId string `protobuf:"bytes,6,opt,name=message_id,json=messageId,proto3" json:"message_id,omitempty"`
+	// On a note with the label "late_result": how the call really ended. Its content is left out here,
+	// and follows the note's first block.
+	LateResult    *ToolResult `protobuf:"bytes,7,opt,name=late_result,json=lateResult,proto3" json:"late_result,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -249,6 +252,13 @@ func (x *Message) GetMessageId() string {
 		return x.MessageId
 	}
 	return ""
+}
+
+func (x *Message) GetLateResult() *ToolResult {
+	if x != nil {
+		return x.LateResult
+	}
+	return nil
 }
 
 // One piece of a message. Callers and tools send only `text`, `image` and `document`.
@@ -965,7 +975,7 @@ var File_turnwire_v1_content_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\n" +
-	"\x19turnwire/v1/content.proto\x12\vturnwire.v1\"\xc5\x01\n" +
+	"\x19turnwire/v1/content.proto\x12\vturnwire.v1\"\xff\x01\n" +
 	"\aMessage\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.turnwire.v1.RoleR\x04role\x12,\n" +
 	"\acontent\x18\x02 \x03(\v2\x12.turnwire.v1.BlockR\acontent\x12\x14\n" +
@@ -973,7 +983,9 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\x05label\x18\x04 \x01(\tR\x05label\x12\x1a\n" +
 	"\bsequence\x18\x05 \x01(\x03R\bsequence\x12\x1d\n" +
 	"\n" +
-	"message_id\x18\x06 \x01(\tR\tmessageId\"\xe1\x03\n" +
+	"message_id\x18\x06 \x01(\tR\tmessageId\x128\n" +
+	"\vlate_result\x18\a \x01(\v2\x17.turnwire.v1.ToolResultR\n" +
+	"lateResult\"\xe1\x03\n" +
 	"\x05Block\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12*\n" +
 	"\x05image\x18\x02 \x01(\v2\x12.turnwire.v1.ImageH\x00R\x05image\x12\x1c\n" +
@@ -1081,20 +1093,21 @@ var file_turnwire_v1_content_proto_goTypes = []any{
 var file_turnwire_v1_content_proto_depIdxs = []int32{
 	0,  // 0: turnwire.v1.Message.role:type_name -> turnwire.v1.Role
 	3,  // 1: turnwire.v1.Message.content:type_name -> turnwire.v1.Block
-	4,  // 2: turnwire.v1.Block.image:type_name -> turnwire.v1.Image
-	9,  // 3: turnwire.v1.Block.tool_call:type_name -> turnwire.v1.ToolCall
-	10, // 4: turnwire.v1.Block.tool_result:type_name -> turnwire.v1.ToolResult
-	8,  // 5: turnwire.v1.Block.blob:type_name -> turnwire.v1.Blob
-	5,  // 6: turnwire.v1.Block.document:type_name -> turnwire.v1.Document
-	6,  // 7: turnwire.v1.Block.provider_tool_use:type_name -> turnwire.v1.ProviderToolUse
-	7,  // 8: turnwire.v1.Block.citations:type_name -> turnwire.v1.Citation
-	1,  // 9: turnwire.v1.ToolResult.status:type_name -> turnwire.v1.ToolStatus
-	3,  // 10: turnwire.v1.ToolResult.content:type_name -> turnwire.v1.Block
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	10, // 2: turnwire.v1.Message.late_result:type_name -> turnwire.v1.ToolResult
+	4,  // 3: turnwire.v1.Block.image:type_name -> turnwire.v1.Image
+	9,  // 4: turnwire.v1.Block.tool_call:type_name -> turnwire.v1.ToolCall
+	10, // 5: turnwire.v1.Block.tool_result:type_name -> turnwire.v1.ToolResult
+	8,  // 6: turnwire.v1.Block.blob:type_name -> turnwire.v1.Blob
+	5,  // 7: turnwire.v1.Block.document:type_name -> turnwire.v1.Document
+	6,  // 8: turnwire.v1.Block.provider_tool_use:type_name -> turnwire.v1.ProviderToolUse
+	7,  // 9: turnwire.v1.Block.citations:type_name -> turnwire.v1.Citation
+	1,  // 10: turnwire.v1.ToolResult.status:type_name -> turnwire.v1.ToolStatus
+	3,  // 11: turnwire.v1.ToolResult.content:type_name -> turnwire.v1.Block
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_content_proto_init() }

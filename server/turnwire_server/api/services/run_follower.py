@@ -11,6 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.live.feeds import EventBatch, Feed
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy.caller import Caller
+from turnwire_server.session.content import late_result_of
 from turnwire_server.session.pending import Pending
 from turnwire_server.session.run_states import SUSPENDED
 from turnwire_server.session.state import SessionState
@@ -55,7 +56,7 @@ class RunOutcome:
     pending: Pending = field(default_factory=Pending)
     messages: MessagePage = field(default_factory=MessagePage)
     latest: pb.Event = field(default_factory=pb.Event)
-    """The last tool result or compaction."""
+    """The last tool result, as it really was if that has come out since; or the last compaction."""
     waits_known_through: int = 0
 
     def take_waits(self, state: SessionState, run_id: str) -> None:
@@ -76,6 +77,9 @@ class RunOutcome:
                 self.ended = event.run_ended
             case "tool_ended" | "compacted":
                 self.latest = event
+            case "message_added" if event.message_added.HasField("late_result"):
+                if event.message_added.late_result.call_id == self.latest.tool_ended.result.call_id:
+                    self.latest = pb.Event(tool_ended=pb.ToolEnded(result=late_result_of(event.message_added)))
 
     def response_fields(self) -> dict[str, Any]:
         """What Ask and Invoke both answer with. Waits that do not fit come once these are settled."""

@@ -1,4 +1,4 @@
-"""The RPCs that host, list and invoke tools, and that list the audit log."""
+"""The RPCs that host, list and invoke tools, and that list their effects and the audit log."""
 
 from functools import partial
 
@@ -13,7 +13,9 @@ from turnwire_server.live.journal import Journals
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.bound_tools import offered
-from turnwire_server.store import runs
+from turnwire_server.store import runs, sessions
+from turnwire_server.store.ledger import reading
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import audit
 from turnwire_server.tools.hosts import Hosts
 
@@ -50,3 +52,9 @@ class ToolService:
             # Entries outlive their run, so it need exist only if there are none.
             await runs.get(self._journals.database, caller.tenant, request.run_id)
         return page
+
+    @needs("read")
+    async def ListEffects(self, caller: Caller, request: pb.ListEffectsRequest) -> pb.ListEffectsResponse:
+        if request.session_id:
+            await sessions.get(self._journals.database, SessionRef(caller.tenant, request.session_id))
+        return await reading.list_effects(self._journals.database, caller.tenant, request)

@@ -1,7 +1,7 @@
 """The changes that open and close a step, and that end its calls. Every call ends in `close_call`."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import bound_tools
+from turnwire_server.session import bound_tools, effects
 from turnwire_server.session.calls import ASKED, DONE, Call
 from turnwire_server.session.changes.waits import mirror_unknown, withdraw
 from turnwire_server.session.record_pb2 import Record
@@ -11,6 +11,7 @@ UNKNOWN_OUTCOME = (
     "The outcome is unknown: {why}. The call may or may not have taken effect. "
     "Do not assume either; check if you can, and tell the user."
 )
+IN_DOUBT = "\nThe tool may have taken effect before it failed. Check before you try again."
 
 
 def start_step(tx: Transaction, name: str = "", call: pb.ToolCall | None = None) -> None:
@@ -31,8 +32,10 @@ def close_call(
     invalid: bool = False,
     unreachable: bool = False,
     child_run: pb.RunInfo | None = None,
+    repeat_of_call_id: str = "",
+    effect_state: effects.State | None = None,
 ) -> None:
-    """Give a call its one result. The step ends with its last."""
+    """Give a call its one result. The step ends with its last. Without an `effect_state`, the status decides that."""
     run = tx.run
     request = call.request
     if run.calls[call.id].phase == ASKED:
@@ -49,8 +52,12 @@ def close_call(
     result = pb.ToolResult(call_id=call.id, tool_name=tool_name, status=status, content=output.content)
     result.details_json = output.details_json
     result.truncated = output.truncated
+    if output.in_doubt and output.is_error and call.is_write:
+        result.in_doubt = True
+        result.content.add(text=IN_DOUBT)
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
-    tx.add(pb.Event(tool_ended=ended))
+    ended.repeat_of_call_id = repeat_of_call_id
+    tx.add(pb.Event(tool_ended=ended), None if effect_state is None else Record(effect_state=effect_state))
     if unknown := tx.state.unknown_calls.get(call.id):
         tx.add(pb.Event(call_unknown=unknown.info))
     if all(each.phase == DONE for each in reversed(run.calls.values())):
@@ -70,4 +77,5 @@ def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.Val
     if status == pb.TOOL_STATUS_UNKNOWN or not bound_tools.is_idempotent(tx.run.tools[call.tool_name].definition):
         close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
     else:
-        close_call(tx, call, status, f"No result: {why}. The call was sent, and may have run.")
+        text = f"No result: {why}. The call was sent, and may have run."
+        close_call(tx, call, status, text, effect_state=effects.IN_DOUBT)

@@ -149,7 +149,6 @@ def end_run(tx: Transaction, ending: Ending) -> None:
     run = tx.run
     why = f"the run ended ({short_name(pb.StopReason, reason)})"
     close_model_call(tx)
-    _guard_tools_of_sub_agents(tx)
     for call in run.open_calls():
         if call.token:
             close_unanswered_call(tx, call, pb.TOOL_STATUS_UNKNOWN, why)
@@ -168,18 +167,6 @@ def end_run(tx: Transaction, ending: Ending) -> None:
     give_receipt(tx, run, ending)
     if tx.state.queue:
         _begin(tx, tx.state.queue[0].info)
-
-
-def _guard_tools_of_sub_agents(tx: Transaction) -> None:
-    """A sub-agent that outlives its parent's run may be in any call, and nothing will report how that ends."""
-    tools = tx.run.tools
-    delegating = bound_tools.delegating_names(tools)
-    left_at_work = any(call.token and call.tool_name in delegating for call in tx.run.open_calls())
-    if left_at_work and (
-        risky := [name for name, tool in tools.items() if not bound_tools.is_idempotent(tool.definition)]
-    ):
-        message = "a sub-agent was left at work, so the next call of each tool that it could repeat needs approval"
-        tx.warn(message, Record(guarded_tools=risky))
 
 
 def give_receipt(tx: Transaction, run: Run, ending: Ending) -> None:

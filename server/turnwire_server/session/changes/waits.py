@@ -15,9 +15,9 @@ MAX_WAIT_SECONDS = 1e8
 NOW_KNOWN = "the outcome of an earlier call of this tool is now known, and this one may have repeated it"
 
 
-def open_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float) -> None:
+def open_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float, effect_ids: Iterable[str] = ()) -> None:
     """Make a call wait. `opening` needs only what is particular to its kind."""
-    record = Record(event=opening, tool_id=tool_id(tx.run.tools[call.tool_name]))
+    record = Record(event=opening, tool_id=tool_id(tx.run.tools[call.tool_name]), effect_ids=effect_ids)
     request = getattr(record.event, opening.WhichOneof("kind") or "")
     request.MergeFrom(type(request)(**shared_fields(tx.run, call)))
     request.expire_time.FromMilliseconds(int((tx.now + min(seconds, MAX_WAIT_SECONDS)) * 1000))
@@ -26,9 +26,25 @@ def open_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float) ->
 
 def mirror_wait(tx: Transaction, call_id: str, wait: Wait) -> None:
     """Show a wait of this call's sub-agent on the live run, where people can answer it."""
-    record = Record(call_id=call_id, tool_id=wait.tool_id, sub_agent_call=wait.resolvable)
+    _mirror(tx, _opening(wait, call_id))
+
+
+def ask_again(tx: Transaction, approval: Wait, cause: pb.ApprovalCause.ValueType, reason: str) -> None:
+    """Replace a pending approval, so that a yes to what it said counts for nothing.
+
+    The new id follows from the old, so that a parent and its sub-agent can each do this by themselves.
+    """
+    withdraw(tx, [approval], reason)
+    record = _opening(approval, approval.delegating_call_id)
+    record.event.approval_requested.MergeFrom(pb.Approval(approval_id=f"{approval.id}a", cause=cause, reason=reason))
+    _open(tx, record)
+
+
+def _opening(wait: Wait, delegating_call_id: str) -> Record:
+    record = Record(call_id=delegating_call_id, tool_id=wait.tool_id, sub_agent_call=wait.resolvable)
+    record.effect_ids.extend(sorted(wait.effect_ids))
     getattr(record.event, wait.kind.opened_by).CopyFrom(wait.request)
-    _mirror(tx, record)
+    return record
 
 
 def mirror_unknown(tx: Transaction, call_id: str, unknown: ResolvableCall) -> None:
@@ -49,8 +65,7 @@ def add_answer(tx: Transaction, answer: Record, run_id: str | None = None) -> No
         _after_decision(tx, tx.run.waits[event.approval_decided.approval_id], event.approval_decided)
     elif (late := tx.state.late_results.get(event.tool_returned.call_id)) and tx.state.run is not None:
         # A call that waits for approval because it may repeat this one goes back to its model.
-        repeats = [wait for wait in tx.run.pending_waits() if wait.guard_causes]
-        withdraw(tx, [wait for wait in repeats if wait.request.tool_name == late.call.info.tool_name], NOW_KNOWN)
+        withdraw(tx, [wait for wait in tx.run.pending_waits() if late.call.call.call_id in wait.effect_ids], NOW_KNOWN)
 
 
 def withdraw(tx: Transaction, waits: Iterable[Wait], reason: str = "") -> None:

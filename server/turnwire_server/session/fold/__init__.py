@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from turnwire_server.session import guards, run_states
+from turnwire_server.session import run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.fold import calls, history, results, runs, steps, waits
+from turnwire_server.session.fold import calls, history, old_guards, results, runs, steps, waits
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import Run, SessionState
@@ -26,7 +26,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
     "todos_changed": history.todos_changed,
     "skills_changed": history.skills_changed,
     "tool_returned": results.tool_returned,
-    "forked": lambda state, record: None,
+    "forked": history.forked,
 }
 """Events that need no run. A result can come after its run, so `tool_returned` finds its own wait, if it has one."""
 
@@ -87,8 +87,8 @@ def _apply(state: SessionState, record: Record, kind: str) -> Run | None:
     if event.sequence != state.sequence + 1:
         raise IllegalEvent(f"the log has reached event {state.sequence}")
     state.sequence = event.sequence
-    for tool_name in record.guarded_tools:
-        guards.add(state, tool_name, guards.INHERITED)
+    if record.guarded_tools:
+        old_guards.add(state, record)
     run = state.find_run(event.run_id)
     if run is None and kind in ("run_queued", "run_started") and record.HasField("plan"):
         run = runs.admit(state, record, getattr(event, kind))

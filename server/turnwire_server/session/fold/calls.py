@@ -26,6 +26,9 @@ def tool_started(state: SessionState, run: Run, record: Record) -> None:
     started = record.event.tool_started
     call = move(run, started.call_id, "tool_started")
     call.started = started
+    call.arguments_at = state.sequence
+    if record.asked_arguments_json:
+        call.earlier_arguments = (record.asked_arguments_json,)
     if record.HasField("approval_reason"):
         call.approval_reason = record.approval_reason
 
@@ -33,7 +36,10 @@ def tool_started(state: SessionState, run: Run, record: Record) -> None:
 def tool_dispatched(state: SessionState, run: Run, record: Record) -> None:
     event = record.event
     kind = "tool_rerouted" if event.HasField("tool_rerouted") else "tool_dispatched"
-    call = move(run, getattr(event, kind).call_id, kind)
+    dispatched = getattr(event, kind)
+    call = move(run, dispatched.call_id, kind)
+    call.sent_as = dispatched.earlier_call_id
+    call.is_write = call.is_write or bool(record.keys) or bound_tools.is_write(run.tools[call.tool_name])
     call.token = record.token
     call.executor = record.executor
     call.dispatched_at = seconds_of(event)
@@ -65,9 +71,16 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     run.failed_attempts.clear()
     if result.status != pb.TOOL_STATUS_OK and _was_told_to_stop(state, run, call, result.status):
         remember(state.cancelled_tokens, call.token, None)
-    if result.status == pb.TOOL_STATUS_UNKNOWN or run.waits:
-        results.call_ended(state, run, call, was_sent, now)
-    if not ended.invalid and result.status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
+    if result.status != pb.TOOL_STATUS_OK and call.token and run.tools[call.tool_name].source == bound_tools.DELEGATE:
+        state.unseen_call_ids.add(call.id)
+        state.recap_due_at = state.sequence
+    # A step that is unknown for its sub-agent's call is settled by settling that.
+    is_unknown = result.status == pb.TOOL_STATUS_UNKNOWN and not ended.HasField("child_run")
+    if is_unknown or run.waits:
+        results.call_ended(state, run, call, is_unknown, was_sent, now)
+    if ended.repeat_of_call_id:
+        _count_skip(run, call, ended.repeat_of_call_id)
+    elif not ended.invalid and result.status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
         _count_repeat(run, call, result)
 
 
@@ -80,8 +93,18 @@ def _was_told_to_stop(state: SessionState, run: Run, call: Call, status: pb.Tool
     return is_abortable and (was_cancelled or status == pb.TOOL_STATUS_TIMEOUT)
 
 
+def _count_skip(run: Run, call: Call, repeat_of_call_id: str) -> None:
+    """A repeat counts as giving the same result again. A twin does not, since the model had seen none."""
+    if repeat_of_call_id not in run.calls:
+        last = run.repeats.pop(call.identity, Repeats(b"", 0))
+        remember(run.repeats, call.identity, last._replace(times=last.times + 1))
+
+
 def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
-    may_have_changed_something = call.token and run.tools[call.tool_name].definition.tier != pb.TIER_READ_ONLY
+    tool = run.tools[call.tool_name].definition
+    if tool.repeatable and result.status == pb.TOOL_STATUS_OK:
+        return  # A poll may hear the same for as long as it takes.
+    may_have_changed_something = call.token and tool.tier != pb.TIER_READ_ONLY
     if may_have_changed_something and call.identity not in run.earlier_calls:
         run.repeats.clear()
     digest = sha256(bytes([result.status]))

@@ -5,7 +5,7 @@ from turnwire_server.session import asides, compacted
 from turnwire_server.session.calls import Call
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
 from turnwire_server.session.fold import old_notes, results
-from turnwire_server.session.fold.runs import wake
+from turnwire_server.session.fold.runs import inherit, wake
 from turnwire_server.session.fold.steps import begin_workaround
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Briefing, Run, SessionState
@@ -24,7 +24,10 @@ def message_added(state: SessionState, record: Record) -> None:
     if run is not None and run.id == record.event.run_id:
         _take_into_run(run, message)
     if record.call_id:
-        results.late_result_told(state, record.call_id)
+        results.late_result_told(state, record.call_id, message)
+    if message.label == compacted.RECAP_LABEL:
+        state.recap_due_at = 0
+        state.had_recap = True
     if message.label == compacted.CONTEXT_LABEL:
         is_typed = record.HasField("context_note")
         note = record.context_note if is_typed else old_notes.read(message, state.briefing.situation)
@@ -52,6 +55,7 @@ def history_compacted(state: SessionState, record: Record) -> None:
     state.history = compacted.apply(state.history, record.event.compacted)
     state.reported_tokens = state.reported_length = 0
     state.briefing = Briefing()
+    state.recap_due_at = state.sequence
     if state.run:
         begin_workaround(state.run, record)
 
@@ -59,8 +63,15 @@ def history_compacted(state: SessionState, record: Record) -> None:
 def warning(state: SessionState, run: Run, record: Record) -> None:
     if record.HasField("reduction"):
         state.reductions[record.reduction.model] = record.reduction
+        state.recap_was_refused = state.had_recap
     if record.call_id:
         state.reconciled.add(record.call_id)
+
+
+def forked(state: SessionState, record: Record) -> None:
+    """Both the copy and an original that gives up its key log this. Only the original has had a run."""
+    inherit(state, record)
+    state.has_lost_key = state.last_run is not None
 
 
 def todos_changed(state: SessionState, record: Record) -> None:

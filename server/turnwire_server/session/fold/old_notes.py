@@ -9,14 +9,12 @@ from turnwire_server.session.state import Situation
 
 _SKILL = re.compile(r"The skill (?P<name>[^\n]+?) is (?P<status>active|active again|no longer active)\.(?:\n|\Z)")
 _SIGNALS = re.compile("Facts from the application: |(These facts from the application have changed, .+? holds: )")
-_UNKNOWN_OUTCOMES = re.compile(r"An earlier call of each of these tools may or may not have taken effect: (.+)\. Check")
-_NO_UNKNOWN_OUTCOMES = "The warning about earlier calls with an unknown outcome no longer applies."
 _NOTHING_APPLIES = "The skills, signals and pending confirmations noted earlier no longer apply."
 
 
 def read(message: pb.Message, before: Situation) -> ContextNote:
     """The fields that the note would be logged with today."""
-    skills, signals, guarded_tools = set(before.skills), before.signals, before.guarded_tools
+    skills, signals = set(before.skills), before.signals
     instructions = {}
     for text in (block.text for block in message.content):
         if skill := _SKILL.match(text):
@@ -28,10 +26,6 @@ def read(message: pb.Message, before: Situation) -> ContextNote:
             stated, _ = json.JSONDecoder().raw_decode(text, heading.end())
             merged = {**signals, **stated} if heading[1] else stated
             signals = {key: value for key, value in merged.items() if value is not None}
-        elif warning := _UNKNOWN_OUTCOMES.match(text):
-            guarded_tools = frozenset(warning[1].split(", "))
-        elif text == _NO_UNKNOWN_OUTCOMES:
-            guarded_tools = frozenset()
         elif text == _NOTHING_APPLIES:
             return ContextNote()
-    return ContextNote(skills=sorted(skills), instructions=instructions, signals=signals, guarded_tools=guarded_tools)
+    return ContextNote(skills=sorted(skills), instructions=instructions, signals=signals)

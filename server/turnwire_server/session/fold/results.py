@@ -1,9 +1,9 @@
 """Folds the events of calls that end unknown, and of the results that come from outside a call's attempt."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import call_messages, guards
+from turnwire_server.session import call_messages, receipt
 from turnwire_server.session.calls import Call, has_output
-from turnwire_server.session.content import seconds_of
+from turnwire_server.session.content import late_result_of, seconds_of
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record, ResolvableCall
 from turnwire_server.session.state import LateResult, Resolution, Run, SessionState, remember, shallow_copy
@@ -19,13 +19,14 @@ def call_unknown(state: SessionState, run: Run, record: Record) -> None:
 def call_settled(state: SessionState, run: Run, record: Record) -> None:
     call_id = record.event.call_settled.call_id
     if run.waits.pop(call_id, None) is None:
-        _became_known(state, state.unknown_calls.pop(call_id))
+        del state.unknown_calls[call_id]
+        state.reconciled.discard(call_id)
 
 
-def call_ended(state: SessionState, run: Run, call: Call, was_sent: bool, now: float) -> None:
+def call_ended(state: SessionState, run: Run, call: Call, is_unknown: bool, was_sent: bool, now: float) -> None:
     """The part of `tool_ended` that concerns waits for results, and unknown outcomes."""
     assert call.result is not None
-    if call.result.status == pb.TOOL_STATUS_UNKNOWN:
+    if is_unknown:
         unknown = call_messages.as_of(run, call, pb.CALL_STATE_UNKNOWN, now)
         if was_sent and call.deliveries == 1:
             unknown.sole_executor = call.executor
@@ -59,9 +60,14 @@ def tool_returned(state: SessionState, record: Record) -> None:
         wake(run, record)
 
 
-def late_result_told(state: SessionState, call_id: str) -> None:
-    if late := state.late_results.pop(call_id, None):
-        _became_known(state, late.call)
+def late_result_told(state: SessionState, call_id: str, note: pb.Message) -> None:
+    """A model reads the note. A program reads its step's result, so that is put right."""
+    state.late_results.pop(call_id, None)
+    state.reconciled.discard(call_id)
+    if state.run is not None and note.HasField("late_result"):
+        for name, result in state.run.step_results.items():
+            if result is not None and result.call_id == call_id:
+                state.run.step_results[name] = late_result_of(note)
 
 
 def _wait_to_come(run: Run, call: Call, now: float) -> Wait:
@@ -70,16 +76,16 @@ def _wait_to_come(run: Run, call: Call, now: float) -> Wait:
     return Wait(waiting.info, resolvable=waiting)
 
 
-def _became_known(state: SessionState, call: ResolvableCall) -> None:
-    state.reconciled.discard(call.info.call_id)
-    guards.lift(state, call.info.tool_name, frozenset({call.info.call_id}))
+def _settle(state: SessionState, late: LateResult) -> None:
+    state.late_results[late.call.info.call_id] = late
+    if state.run is not None and state.run.id == late.call.info.run_id:
+        receipt.add_settlement(state.run.receipt, call_messages.settlement(late))
 
 
 def _became_unknown(state: SessionState, run: Run, call: ResolvableCall) -> None:
     call_id = call.info.call_id
-    guards.add(state, call.info.tool_name, call_id)
     if (wait := run.waits.pop(call_id, None)) and wait.answer:
-        state.late_results[call_id] = LateResult(call, wait.answer)
+        _settle(state, LateResult(call, wait.answer))
     else:
         state.unknown_calls[call_id] = call
 
@@ -89,12 +95,13 @@ def _take_late_result(state: SessionState, answer: Record) -> None:
     call_id = answer.event.tool_returned.call_id
     if call := state.unknown_calls.pop(call_id, None):
         _remember(state, call, answer)
-        state.late_results[call_id] = LateResult(call, answer)
+        _settle(state, LateResult(call, answer))
     elif earlier := state.resolutions.get(call_id):
         state.resolutions[call_id] = earlier._replace(host_answered=True)
         if answer.returned.output.is_error != earlier.is_error:
-            guards.add(state, earlier.call.info.tool_name, guards.INHERITED)
-            state.late_results[call_id] = LateResult(earlier.call, answer, contradicts=True)
+            state.unseen_call_ids.add(call_id)
+            state.reviewed_ids.discard(call_id)
+            _settle(state, LateResult(earlier.call, answer, contradicts=True))
 
 
 def _remember(state: SessionState, call: ResolvableCall, answer: Record) -> None:

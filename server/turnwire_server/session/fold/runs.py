@@ -34,10 +34,17 @@ def wake(run: Run, record: Record) -> None:
 def run_started(state: SessionState, run: Run, record: Record) -> None:
     state.queue.remove(run)
     state.run = run
+    inherit(state, record)
     run.started_at = seconds_of(record.event)
     run.started_sequence = state.sequence
     if run.info.kind == pb.RUN_KIND_AGENT:
         state.last_run = run
+        state.has_lost_key = False
+
+
+def inherit(state: SessionState, record: Record) -> None:
+    state.unseen_call_ids.update(record.unseen_call_ids)
+    state.reviewed_ids.update(record.reviewed_ids)
 
 
 def attempt_started(state: SessionState, run: Run, record: Record) -> None:

@@ -32,6 +32,10 @@ def step_ended(state: SessionState, run: Run, record: Record) -> None:
     state.held_back.clear()
     run.fell_silent = not run.replied
     run.open_step = None
+    for wait in run.waits.values():
+        # Only now, since any call of an approval's own step may be the repeat.
+        if wait.answer and wait.answer.event.approval_decided.verdict == pb.VERDICT_APPROVED:
+            state.reviewed_ids |= wait.effect_ids
     run.calls = {}
     run.waits = {}
 
@@ -58,6 +62,7 @@ def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
         run.healing = run.healing and run.healing._replace(is_unanswered=False)
     else:
         run.healing = None
+        state.recap_due_at = 0
         run.failed_attempts.clear()
         state.reported_tokens = ended.usage.input_tokens
         state.reported_length = len(state.history)

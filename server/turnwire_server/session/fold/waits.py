@@ -3,7 +3,8 @@
 from copy import copy
 
 from turnwire import v1 as pb
-from turnwire_server.session import bound_tools, call_messages, guards
+from turnwire_server.session import bound_tools, call_messages
+from turnwire_server.session.fold import old_guards
 from turnwire_server.session.fold.calls import move
 from turnwire_server.session.fold.runs import wake
 from turnwire_server.session.record_pb2 import Record
@@ -18,9 +19,12 @@ def opened(state: SessionState, run: Run, record: Record) -> None:
     if not wait.tool_id and (tool := run.tools.get(request.tool_name)):
         wait = wait._replace(tool_id=bound_tools.tool_id(tool))  # Formats 1 and 2 have only its name.
     if not wait.delegating_call_id:
-        move(run, wait.call_id, kind).wait_id = wait.id
+        own = move(run, wait.call_id, kind)
+        own.wait_id = wait.id
+        own.approval = None if wait.kind.before_dispatch else own.approval
     if isinstance(request, pb.Approval):
-        wait = wait._replace(guard_causes=state.guards.get(request.tool_name, frozenset()))
+        effect_ids = frozenset(record.effect_ids) if record.tool_id else old_guards.covered_by(state, request)
+        wait = wait._replace(effect_ids=effect_ids)
     elif isinstance(request, pb.PendingCall):
         call = call_messages.logged_in(record, request) or call_messages.describe(run, run.calls[wait.id], request)
         supplied_early = run.waits.get(wait.id)
@@ -40,13 +44,14 @@ def answered(state: SessionState, run: Run, record: Record) -> None:
 
 
 def _decided(state: SessionState, run: Run, approval: Wait, tier: int, decision: pb.ApprovalDecided) -> None:
-    if decision.verdict == pb.VERDICT_APPROVED:
-        guards.lift(state, approval.request.tool_name, approval.guard_causes)
-        if tier == pb.TIER_CONFIRM_ONCE:
-            state.granted_tools.add(approval.tool_id)
+    if decision.verdict == pb.VERDICT_APPROVED and tier == pb.TIER_CONFIRM_ONCE:
+        state.granted_tools.add(approval.tool_id)
     if not approval.delegating_call_id:
         call = run.calls[approval.call_id]
         call.approval = decision
         if decision.arguments_json:
+            call.earlier_arguments += (call.started.arguments_json,)
+            call.arguments_at = state.sequence
+            vars(call).pop("digests", None)
             call.started = copy(call.started)
             call.started.arguments_json = decision.arguments_json

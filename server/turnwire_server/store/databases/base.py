@@ -7,6 +7,8 @@ from turnwire_server.store.databases.bus import Bus
 
 IDS_PER_STATEMENT = 500
 Row = Sequence[Any]
+Query = Callable[..., Awaitable[Sequence[Row]]]
+"""A database's `query`, or a transaction's `execute`."""
 Result = TypeVar("Result")
 
 
@@ -15,9 +17,7 @@ def placeholders(count: int, after: int = 0) -> str:
     return ", ".join(f"${after + number + 1}" for number in range(count))
 
 
-async def for_ids(
-    run: Callable[..., Awaitable[Sequence[Row]]], sql: str, ids: Collection[str], *values: object
-) -> list[Row]:
+async def for_ids(run: Query, sql: str, ids: Collection[str], *values: object) -> list[Row]:
     """Runs a query or statement in which `?` stands for any number of ids. They go in order, as locks must."""
     ordered = sorted(ids)
     rows: list[Row] = []
@@ -27,9 +27,7 @@ async def for_ids(
     return rows
 
 
-async def batches(
-    run: Callable[..., Awaitable[Sequence[Row]]], sql: str, *values: object, after: Row
-) -> AsyncIterator[Sequence[Row]]:
+async def batches(run: Query, sql: str, *values: object, after: Row) -> AsyncIterator[Sequence[Row]]:
     """Repeats a query that has a LIMIT. Its last placeholders take `after`, then the first columns of the last row."""
     while rows := await run(sql, *values, *after):
         yield rows
@@ -44,6 +42,9 @@ class Connection(Protocol):
 
     async def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """Run one statement for each row of values."""
+
+    async def lock(self, names: Collection[bytes]) -> None:
+        """Wait until no other transaction holds any of these names, and hold them until this one ends."""
 
     async def announce(self, session_id: str, sequence: int) -> None:
         """Tell other processes, on commit, that a session has grown."""
@@ -60,11 +61,14 @@ class Database(Protocol):
     bus: Bus | None = None
     """To the other replicas, if this kind of database can carry one."""
 
-    async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
+    async def transact(
+        self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False, patient: bool = False
+    ) -> Result:
         """Run `work` atomically, and return once it is on disk. An exception from it undoes it.
 
         `work` awaits nothing but its connection. It may be undone and run again, and must lock a row
         (by writing it) before it relies on what it read. `bulky` work is kept off the event loop.
+        `patient` work, such as a migration, has no deadline.
         """
 
     async def query(self, sql: str, *values: object) -> Sequence[Row]:

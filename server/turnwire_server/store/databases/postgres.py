@@ -5,9 +5,10 @@ import logging
 import ssl
 from base64 import b64decode, b64encode
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from hashlib import sha256
 from typing import Any, NoReturn, Self
 
 import asyncpg
@@ -88,6 +89,11 @@ class _Transaction:
     async def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         await self._connection.executemany(sql, map(storable, rows))
 
+    async def lock(self, names: Collection[bytes]) -> None:
+        # In one order, so that two transactions cannot deadlock.
+        numbers = sorted({int.from_bytes(sha256(name).digest()[:8], signed=True) for name in names})
+        await self._connection.execute("SELECT pg_advisory_xact_lock(number) FROM unnest($1::bigint[]) number", numbers)
+
     async def announce(self, session_id: str, sequence: int) -> None:
         # Sent after the commit: transactions that notify take turns to sync, where others share one.
         self.grown.append(Grown(session_id=session_id, sequence=sequence))
@@ -133,8 +139,10 @@ class PostgresDatabase(Database):
             raise ConfigError(f"cannot connect to PostgreSQL: {_unavailable(error)}") from None
         return cls(url, pool)
 
-    async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
-        async with self.connection(BULKY_WAIT_SECONDS if bulky else WAIT_SECONDS) as connection:
+    async def transact(
+        self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False, patient: bool = False
+    ) -> Result:
+        async with self.connection(None if patient else BULKY_WAIT_SECONDS if bulky else WAIT_SECONDS) as connection:
             while True:
                 transaction = _Transaction(connection)
                 await connection.execute("BEGIN")

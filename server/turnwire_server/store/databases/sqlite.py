@@ -7,7 +7,7 @@ each one; this way only the sync leaves the loop.
 import asyncio
 import sqlite3
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -54,6 +54,9 @@ class _Writer:
         else:
             loop = asyncio.get_running_loop()
             await loop.run_in_executor(self._thread, self._connection.executemany, _numbered(sql), rows)
+
+    async def lock(self, names: Collection[bytes]) -> None:
+        """There is only one writer."""
 
     async def announce(self, session_id: str, sequence: int) -> None:
         """Other processes notice any commit by themselves."""
@@ -109,7 +112,9 @@ class SqliteDatabase(Database):
         self._foreign_version: int | None = None
         self._foreign_write = asyncio.Event()
 
-    async def transact(self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False) -> Result:
+    async def transact(
+        self, work: Callable[[Connection], Awaitable[Result]], *, bulky: bool = False, patient: bool = False
+    ) -> Result:
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._jobs.append(_Job(work, bulky, done))
         if self._writing is None:

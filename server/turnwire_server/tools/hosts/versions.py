@@ -22,7 +22,7 @@ def can_stand_in(new: pb.Toolset, old: pb.Toolset) -> bool:
     """Whether the runs of a private toolset are as safe with `new`: it has the same schemas, tiers and hooks."""
 
     def gates(toolset: pb.Toolset) -> object:
-        tools = {tool.name: (tool.tier, tool.idempotent) for tool in toolset.tools}
+        tools = {tool.name: (tool.tier, tool.idempotent, tool.repeatable, tool.once_per) for tool in toolset.tools}
         return toolset.private, toolset.before_tool_hook, toolset.after_tool_hook, tools
 
     planned = {tool.name: tool for tool in old.tools}

@@ -1,0 +1,47 @@
+"""The recap: the note that tells the model of its conversation's effects that it cannot see.
+
+A fork may have cut them off, a sub-agent may have left them unreported, or a compaction may have removed them.
+"""
+
+from collections.abc import Iterable
+
+import orjson
+
+from turnwire import v1 as pb
+from turnwire_server.session.compacted import RECAP_LABEL
+from turnwire_server.session.content import clip
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.ledger import reading
+from turnwire_server.util.wording import short_name
+
+MAX_EFFECTS = 10
+EXCERPT_BYTES = 400
+_HEADING = (
+    "These calls were made in this conversation and were not undone, though you cannot see them above: {calls}. "
+    "Do not repeat one unless the user asks for that."
+)
+
+
+async def recap(
+    database: Database, session_id: str, history: Iterable[pb.Message], most: int = MAX_EFFECTS
+) -> pb.Message | None:
+    """None if there is nothing to tell. Its first block quotes no call, and can stand if the rest is refused."""
+    in_view = {block.tool_result.call_id for message in history for block in message.content}
+    newest, count = await reading.out_of_view(database, session_id, in_view, most)
+    if not newest:
+        return None
+    calls = ", ".join(f"{effect.tool_name} ({_status(effect)})" for effect in newest)
+    calls += f", and {count - len(newest)} earlier ones" if count > len(newest) else ""
+    details = "\n".join(map(_describe, newest))
+    content = [pb.Block(text=_HEADING.format(calls=calls)), pb.Block(text=f"\n{details}")]
+    return pb.Message(role=pb.ROLE_NOTE, label=RECAP_LABEL, content=content)
+
+
+def _status(effect: pb.Effect) -> str:
+    return short_name(pb.EffectState, effect.state).replace("_", " ")
+
+
+def _describe(effect: pb.Effect) -> str:
+    arguments, result = (clip(text, EXCERPT_BYTES) for text in (effect.arguments_json, effect.result_text))
+    facts = {"tool": effect.tool_name, "arguments": arguments, "status": _status(effect), "result": result}
+    return orjson.dumps(facts).decode()

@@ -1,0 +1,202 @@
+"""The ledger's gate: whether a write has been done, or might have been, and what follows from that."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.policy.gates import ApprovalNeed, GatedCall
+from turnwire_server.session import asides, calls
+from turnwire_server.session.bound_tools import is_idempotent, is_write, tool_id
+from turnwire_server.session.calls import AGAIN, Call
+from turnwire_server.session.changes.waits import NOW_KNOWN
+from turnwire_server.session.effects import (
+    DONE,
+    IN_DOUBT,
+    IN_FLIGHT,
+    MAX_SHOWN,
+    UNKNOWN,
+    Findings,
+    Lookup,
+    Match,
+    Relation,
+)
+from turnwire_server.session.receipt import STATUS_FIELDS
+from turnwire_server.session.state import Run, SessionState
+from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.ledger.reading import excerpt
+
+_NOTHING = Findings()
+_HOW_TO_INSIST = f'Only if it must really happen once more, call again with "{AGAIN}": true.'
+_REASONS = {
+    Relation.IDENTICAL: "the same call of {tool} {outcome} in this conversation",
+    Relation.SAME_KEY: "a call with the same {paths} {outcome}",
+    Relation.SAME_USER: "the same call of {tool} {outcome} for this user in the last 24 hours",
+    Relation.UNSETTLED: "an earlier call of {tool} {outcome}",
+    Relation.UNSEEN: "a call of {tool} that this conversation no longer shows {outcome}",
+}
+_OUTCOMES = {
+    IN_FLIGHT: "is still running",
+    DONE: "has already succeeded",
+    IN_DOUBT: "failed but may have taken effect",
+    UNKNOWN: "has an unknown outcome",
+}
+
+
+class Behind(NamedTuple):
+    """The call cannot be judged until another of its reply has ended."""
+
+
+class Skip(NamedTuple):
+    """The call is a repeat that the model did not mean, and is answered with this text."""
+
+    text: str
+    repeat_of_call_id: str = ""
+
+
+class Proceed(NamedTuple):
+    """The call goes on."""
+
+    need: ApprovalNeed | None = None
+    """Why a person must approve it first, whatever its tier."""
+    is_repeat: bool = False
+    earlier_call_id: str = ""
+    """The id that its tool gets it under, if not its own."""
+
+
+def judge(tx: Transaction, call: Call, gated: GatedCall) -> Behind | Skip | Proceed:
+    """Goes by what the store last said, or else assumes no earlier effect. The store checks that as it commits."""
+    run = tx.run
+    by_model = run.info.kind == pb.RUN_KIND_AGENT
+    if by_model and tx.state.late_results and _was_just_settled(tx.state, gated):
+        return Skip(f"Not run: {NOW_KNOWN}.")
+    if by_model and len(run.calls) > 1 and not call.approval and (twin := _twin_of(run, call)):
+        return _as_twin(twin)
+    state = tx.state
+    unseen = state.unseen_call_ids.union(state.unknown_calls)
+    findings = tx.findings.get(call.id, _NOTHING)
+    is_risky = by_model and gated.is_risky()
+    tx.ledger.append(
+        Lookup(call.id, gated.tool, call.digests, gated.keys, is_risky, unseen, set(state.reviewed_ids), findings)
+    )
+    if not findings.matches:
+        return Proceed()
+    if any(each.id == match.call_id for each in run.open_calls() for match in findings.matches):
+        return Behind()
+    return _judge_by_findings(tx, call, gated, findings, by_model)
+
+
+def _judge_by_findings(
+    tx: Transaction, call: Call, gated: GatedCall, findings: Findings, by_model: bool
+) -> Behind | Skip | Proceed:
+    identical = [match for match in findings.matches if match.relation == Relation.IDENTICAL]
+    concerns = [match for match in findings.matches if match.relation != Relation.IDENTICAL]
+    if not by_model:
+        # A program means what it says, and has read its own results.
+        concerns = [each for each in concerns if each.relation != Relation.UNSEEN or each.state in (IN_FLIGHT, UNKNOWN)]
+    if not identical:
+        return Proceed(_need(tx.run, call, gated, concerns, findings))
+    latest = identical[0]
+    is_held = latest.state == UNKNOWN or (by_model and (latest.state == IN_FLIGHT or gated.is_risky()))
+    if by_model and latest.state in (DONE, IN_DOUBT):
+        is_meant = call.started.again or (latest.state == DONE and _follows_news(tx.state, latest, findings))
+        if not (is_meant or call.approval) and _has_open_write_before(tx.run, call):
+            return Behind()
+        if is_idempotent(gated.tool.definition) and (latest.state == IN_DOUBT or not (is_meant or is_held)):
+            others = [match for match in concerns if match.call_id != latest.call_id]
+            return Proceed(_need(tx.run, call, gated, others, findings), True, latest.call_id)
+        if not (is_meant or call.approval):
+            return _as_repeat(findings.effects[latest.call_id])
+        is_held |= not is_meant
+    return Proceed(_need(tx.run, call, gated, identical * is_held + concerns, findings), is_repeat=True)
+
+
+def _was_just_settled(state: SessionState, gated: GatedCall) -> bool:
+    """The reply that makes this call was written before the truth about an unknown call of its tool was told."""
+    return any(tool_id(late.call.tool) == tool_id(gated.tool) for late in state.late_results.values())
+
+
+def _earlier_in_reply(run: Run, call: Call) -> list[Call]:
+    ids = list(run.calls)
+    return [run.calls[each] for each in ids[: ids.index(call.id)]]
+
+
+def _twin_of(run: Run, call: Call) -> Call | None:
+    """The identical call that comes first in the reply, with no write of another tool between; or one that may be."""
+    twin = None
+    for earlier in reversed(_earlier_in_reply(run, call)):
+        if earlier.invalid or (tool := run.tools.get(earlier.tool_name)) is None:
+            continue
+        if earlier.tool_name != call.tool_name:
+            if is_write(tool):
+                break
+        elif earlier.phase == calls.ASKED:
+            return earlier
+        elif not earlier.digests.isdisjoint(call.digests) and earlier.started.again >= call.started.again:
+            twin = earlier
+    return twin
+
+
+def _has_open_write_before(run: Run, call: Call) -> bool:
+    """An earlier call of the reply may yet make the write after which this one is meant."""
+    others = (each for each in _earlier_in_reply(run, call) if each.phase != calls.DONE)
+    return any(each.tool_name != call.tool_name and _may_write(run, each) for each in others)
+
+
+def _may_write(run: Run, call: Call) -> bool:
+    tool = run.tools.get(call.tool_name)
+    return tool is None or tool.definition.tier != pb.TIER_READ_ONLY
+
+
+def _follows_news(state: SessionState, latest: Match, findings: Findings) -> bool:
+    """Whether the model can see the effect, and the user has spoken or another tool has written since."""
+    if state.run is not None and latest.call_id in state.run.calls:
+        return findings.has_written_since
+    has_spoken = in_aside = False
+    for message in reversed(state.history):
+        if message.role == pb.ROLE_USER:
+            has_spoken |= any(block.text for block in message.content)
+        elif asides.is_question(message):
+            in_aside = True
+        elif message.role == pb.ROLE_ASSISTANT:
+            has_spoken |= in_aside  # An aside comes after the results of the calls that waited during it.
+        elif any(block.tool_result.call_id == latest.call_id for block in message.content):
+            return has_spoken or findings.has_written_since
+    return False
+
+
+def _as_twin(twin: Call) -> Behind | Skip:
+    if twin.result is None:
+        return Behind()
+    heading = "Not run again: this reply has the same call more than once, and it was made only once."
+    outcome = f"That call ended {STATUS_FIELDS[twin.result.status]}:\n{excerpt(twin.result.content)}"
+    return Skip(f"{heading} {_HOW_TO_INSIST} {outcome}", twin.id)
+
+
+def _as_repeat(effect: pb.Effect) -> Skip:
+    heading = f"Not run again: the same call {_OUTCOMES[effect.state]}. {_HOW_TO_INSIST}"
+    return Skip(f"{heading} It gave:\n{effect.result_text}" if effect.result_text else heading, effect.call_id)
+
+
+def _need(run: Run, call: Call, gated: GatedCall, concerns: Sequence[Match], findings: Findings) -> ApprovalNeed | None:
+    """None if there is no concern, or the call has an approval that showed each."""
+    if not concerns or (call.approval and _are_covered(run, call, concerns)):
+        return None
+    first = next((match for match in concerns if match.state != DONE), concerns[0])
+    cause = pb.APPROVAL_CAUSE_REPEAT if first.state == DONE else pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME
+    paths = ", ".join(dict.fromkeys(path for key in gated.keys for path in key.once.paths))
+    reason = _REASONS[first.relation].format(tool=call.tool_name, paths=paths, outcome=_OUTCOMES[first.state])
+    ids = list(dict.fromkeys(match.call_id for match in concerns))
+    known = [findings.effects[each] for each in ids if each in findings.effects]
+    newest = sorted(known, key=lambda effect: effect.create_time.ToMicroseconds(), reverse=True)[:MAX_SHOWN]
+    return ApprovalNeed(cause, f"{reason}, so this one may repeat it", ids, newest)
+
+
+def _are_covered(run: Run, call: Call, concerns: Collection[Match]) -> bool:
+    """A yes to a call that only might be a repeat is no yes to one that is now known to be."""
+    approval = run.waits[call.wait_id]
+    assert isinstance(approval.request, pb.Approval)
+    unsure = {each.call_id for each in approval.request.earlier_effects if each.state in (IN_DOUBT, UNKNOWN)}
+    return all(
+        match.call_id in approval.effect_ids and not (match.state == DONE and match.call_id in unsure)
+        for match in concerns
+    )

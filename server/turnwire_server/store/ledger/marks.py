@@ -1,0 +1,66 @@
+"""Marks: the digests by which an effect is found. They stand for its arguments, and for its `once_per` keys."""
+
+import hmac
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+import orjson
+
+from turnwire_server.session.record_pb2 import OnceKey
+from turnwire_server.store.databases.base import Connection, Query
+
+MARK_BYTES = 16
+
+
+class KeyMark(NamedTuple):
+    """A key, as the ledger keeps it."""
+
+    of_values: bytes
+    """Lists go by this, since whoever asks about order 7 need not know what each tool calls it."""
+    exact: bytes
+    """Of its paths with their values."""
+
+
+class Scope(NamedTuple):
+    """A session that uses the ledger, and the open transaction in which it does."""
+
+    connection: Connection
+    tenant: str
+    session_id: str
+    conversation_id: str
+    user_key: str
+
+    def marks(self, tool_id: str, digests: Collection[bytes]) -> tuple[list[bytes], list[bytes]]:
+        """Those of a call within its conversation, and those for its user. No user key is no user."""
+        conversation = f"{self.conversation_id}\0{tool_id}\0".encode()
+        in_conversation = [sha256(conversation + each).digest()[:MARK_BYTES] for each in digests]
+        if not self.user_key:
+            return in_conversation, []
+        user = f"\0{self.tenant}\0{self.user_key}\0{tool_id}\0".encode()
+        return in_conversation, [sha256(user + each).digest()[:MARK_BYTES] for each in digests]
+
+    async def key_marks(self, keys: Sequence[OnceKey]) -> list[KeyMark]:
+        while (secret := await key_secret(self.connection.execute, self.tenant)) is None:
+            sql = "INSERT INTO key_secrets (tenant, secret) VALUES ($1, $2) ON CONFLICT DO NOTHING"
+            await self.connection.execute(sql, self.tenant, secrets.token_bytes(32))
+        return [
+            KeyMark(keyed_digest(secret, key.values), keyed_digest(secret, zip(key.paths, key.values, strict=True)))
+            for key in keys
+        ]
+
+
+async def key_secret(query: Query, tenant: str) -> bytes | None:
+    """What a tenant's keys are digested with. It has none until its first key."""
+    rows = await query("SELECT secret FROM key_secrets WHERE tenant = $1", tenant)
+    return bytes(rows[0][0]) if rows else None
+
+
+def keyed_digest(secret: bytes, parts: Iterable[str] | Iterable[tuple[str, str]]) -> bytes:
+    return hmac.digest(secret, orjson.dumps(sorted(parts)), "sha256")[:MARK_BYTES]
+
+
+def paths_of(keys: Sequence[OnceKey]) -> str:
+    """The same for two calls whose keys can be compared."""
+    return "\n".join(sorted({"\t".join(sorted(key.paths)) for key in keys})) if keys else ""

@@ -1,0 +1,125 @@
+"""Reads effects out of the ledger. Their arguments and results come from the log, for as long as that exists."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.session.arguments import MAX_KEY_PARTS, key_value
+from turnwire_server.session.content import calls_of, clip, text_of
+from turnwire_server.session.record_pb2 import Records
+from turnwire_server.store.databases.base import Database, Query
+from turnwire_server.store.ledger.marks import key_secret, keyed_digest
+from turnwire_server.store.paging import bad_page_token, page_size
+from turnwire_server.util.errors import invalid
+
+MAX_TEXT_BYTES = 4096
+MAX_PAGE = 100
+
+
+class StoredEffect(NamedTuple):
+    """A row of the ledger."""
+
+    conversation_id: str
+    call_id: str
+    sort_key: str
+    session_id: str
+    run_id: str
+    user_key: str
+    tool_id: str
+    tool_name: str
+    key_paths: str
+    state: pb.EffectState.ValueType
+    created_at: float
+    arguments_at: int
+    result_session_id: str
+    result_at: int
+    settled_by: str
+
+    def reference(self) -> pb.Effect:
+        """The effect, with nothing that a user said or was told."""
+        effect = pb.Effect(call_id=self.call_id, session_id=self.session_id, run_id=self.run_id, state=self.state)
+        effect.tool_name = self.tool_name
+        effect.settled_by = self.settled_by
+        effect.create_time.FromMicroseconds(int(self.created_at * 1e6))
+        return effect
+
+
+COLUMNS = ", ".join(StoredEffect._fields)
+_HAS_KEY = "(conversation_id, call_id) IN (SELECT conversation_id, call_id FROM effect_marks WHERE digest = ?)"
+_OF_SESSION = "conversation_id = (SELECT conversation_id FROM sessions WHERE session_id = ?)"
+
+
+async def read(query: Query, row: StoredEffect) -> pb.Effect:
+    effect = row.reference()
+    effect.user_key = row.user_key
+    asked = await _event_at(query, row.session_id, row.arguments_at)
+    supplied = (call.arguments_json for call in calls_of(asked.message_added.content) if call.call_id == row.call_id)
+    arguments_json = asked.tool_started.arguments_json or asked.approval_decided.arguments_json or next(supplied, "")
+    effect.arguments_json = clip(arguments_json, MAX_TEXT_BYTES)
+    ended = await _event_at(query, row.result_session_id, row.result_at)
+    # A late result is a note, whose first block is its heading.
+    effect.result_text = excerpt(ended.tool_ended.result.content or ended.message_added.content[1:])
+    return effect
+
+
+def excerpt(result: Iterable[pb.Block]) -> str:
+    return clip(text_of(result, "\n"), MAX_TEXT_BYTES)
+
+
+async def _event_at(query: Query, session_id: str, sequence: int) -> pb.Event:
+    """An empty event if there is none."""
+    sql = "SELECT records FROM session_log WHERE session_id = $1 AND sequence >= $2 ORDER BY sequence LIMIT 1"
+    for (stored,) in await query(sql, session_id, sequence) if sequence else ():
+        for record in Records.FromString(stored).records:
+            if record.event.sequence == sequence:
+                return record.event
+    return pb.Event()
+
+
+async def list_effects(database: Database, tenant: str, request: pb.ListEffectsRequest) -> pb.ListEffectsResponse:
+    if request.page_token and not (request.page_token.isascii() and request.page_token.isidentifier()):
+        raise bad_page_token()
+    size = min(page_size(request.page_size), MAX_PAGE)
+    tests = {
+        _HAS_KEY: await _mark_of_key(database, tenant, request.key) if request.key else None,
+        _OF_SESSION: request.session_id,
+        # With a key or a session, this keeps SQLite from going by the index of all the tenant's effects.
+        "tenant || '' = ?" if request.key or request.session_id else "tenant = ?": tenant,
+        "tool_name = ?": request.tool_name,
+        "sort_key < ?": request.page_token,
+    }
+    tests = {test: value for test, value in tests.items() if value}
+    where = " AND ".join(tests).replace("?", "${}").format(*range(1, len(tests) + 1))
+    sql = f"SELECT {COLUMNS} FROM effects WHERE state > 0 AND run_id <> '' AND {where} ORDER BY sort_key DESC"
+    rows = await database.query(f"{sql} LIMIT {size + 1}", *tests.values())
+    stored = [StoredEffect(*row) for row in rows[:size]]
+    effects = [await read(database.query, row) for row in stored]
+    return pb.ListEffectsResponse(effects=effects, next_page_token=stored[-1].sort_key if rows[size:] else "")
+
+
+async def _mark_of_key(database: Database, tenant: str, values: Sequence[str]) -> bytes:
+    if len(values) > MAX_KEY_PARTS:
+        raise invalid("key", f"give up to {MAX_KEY_PARTS} values")
+    try:
+        return keyed_digest(await key_secret(database.query, tenant) or b"", [key_value(each) for each in values])
+    except ValueError as problem:
+        raise invalid("key", f"a value {problem}") from None
+
+
+async def out_of_view(
+    database: Database, session_id: str, in_view: Collection[str], most: int
+) -> tuple[list[pb.Effect], int]:
+    """The newest few of the other effects of a session's conversation, oldest first, and how many there are in all."""
+    sql = f"SELECT {COLUMNS} FROM effects WHERE {_OF_SESSION.replace('?', '$1')} AND state > 0 AND tool_id <> ''"
+    stored = (StoredEffect(*row) for row in await database.query(sql, session_id))
+    others = sorted((row for row in stored if row.call_id not in in_view), key=lambda row: row.sort_key)
+    return [await read(database.query, row) for row in others[-most:]], len(others)
+
+
+async def fill_in(database: Database, approvals: Iterable[pb.Approval]) -> None:
+    """Give these approvals their earlier effects as they now stand, with what the log leaves out of other users'."""
+    sql = f"SELECT {COLUMNS} FROM effects WHERE {_OF_SESSION.replace('?', '$1')} AND call_id = $2"
+    for approval in approvals:
+        for effect in approval.earlier_effects:
+            if not effect.arguments_json and (rows := await database.query(sql, effect.session_id, effect.call_id)):
+                effect.MergeFrom(await read(database.query, StoredEffect(*rows[0])))
