@@ -21,7 +21,6 @@ from turnwire.testing import Call
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(600)]
 
-TRIES = 3
 OUTCOMES = {
     "paid": (["ok"], []),
     "unknown": (["unknown"], [pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME]),
@@ -58,16 +57,15 @@ def build_payer(language, checkout):
     return [*JAVA, "-cp", jars, folder / "Payer.java"]
 
 
-def try_until_paid(request):
-    if request.step == TRIES or (request.results and "re_" in request.results[-1]):
-        return "That is all."
-    return Call(*json.loads(next(message.text for message in request.messages if message.role == "user")))
+def script(request):
+    tries, tool, arguments = json.loads(next(message.text for message in request.messages if message.role == "user"))
+    return Call(tool, arguments) if request.step < tries else "That is all."
 
 
 @pytest.mark.parametrize("language", EXPECTED)
 async def test_the_bank_pays_once(language, sdk, serve, model):
     command = build_payer(language, sdk(language).checkout)
-    model.script = try_until_paid
+    model.script = script
     service = await serve()
     seen = {name: {} for name in EXPECTED[language]}
 
@@ -75,7 +73,8 @@ async def test_the_bank_pays_once(language, sdk, serve, model):
         charge = f"ch_{name}_{fault}"
         bank.faults[charge] = fault
         arguments = {"charge": charge, "timeout_ms": 1500 if fault == "hang" else 60_000}
-        result = await service.client.ask(json.dumps([f"with_{name}", arguments]), toolsets=["shop"])
+        tries = 1 if fault == "none" else 3
+        result = await service.client.ask(json.dumps([tries, f"with_{name}", arguments]), toolsets=["shop"])
         log = await replay(service.client, result.session_id)
         ends = [status + " in doubt" * each.in_doubt for status, each in zip(statuses(log), results(log), strict=True)]
         outcome = (ends, [approval.cause for approval in result.pending_approvals])
@@ -94,5 +93,5 @@ async def test_the_bank_pays_once(language, sdk, serve, model):
         finally:
             await payer.communicate(b"")
 
-    assert bank.payments == dict.fromkeys(bank.faults, 1)
+    assert dict(bank.payments) == dict.fromkeys(bank.faults, 1)
     assert seen == {name: {"none": "paid"} | expected for name, expected in EXPECTED[language].items()}

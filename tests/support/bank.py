@@ -43,7 +43,7 @@ class Bank:
         with suppress(ConnectionError, asyncio.IncompleteReadError):
             _, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
             headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-            [charge] = parse_qs((await reader.readexactly(int(headers["content-length"]))).decode())["charge"]
+            [charge] = parse_qs((await _body(reader, headers)).decode())["charge"]
             refund = self._pay(charge, headers.get("idempotency-key"))
             match self.faults.get(charge):
                 case "hang":
@@ -62,6 +62,16 @@ class Bank:
                     writer.write(_response("200 OK", refund))
         self._serving.remove(writer)
         writer.close()
+
+
+async def _body(reader, headers):
+    if "content-length" in headers:
+        return await reader.readexactly(int(headers["content-length"]))
+    body = b""
+    while size := int(await reader.readline(), 16):
+        body += (await reader.readexactly(size + 2))[:-2]
+    await reader.readline()
+    return body
 
 
 def _response(status, body, media_type="application/json"):
