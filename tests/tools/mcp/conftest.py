@@ -25,13 +25,13 @@ class Driver:
         self.tools = {tool.definition.name: tool for tool in tools}
         return self
 
-    async def call(self, tool_name, resumed=False, **arguments):
+    async def call(self, tool_name, resumed=False, arguments_json=None, **arguments):
         """The tool's output, or else the outcome that says why there is none."""
         tool = self.tools[tool_name]
         executor = await self.source.find_executor("tenant", tool, False, self.progress.put_nowait)
         if not isinstance(executor, str):
             return executor
-        call = pb.Call(tool_name=tool_name, arguments_json=json.dumps(arguments))
+        call = pb.Call(tool_name=tool_name, arguments_json=arguments_json or json.dumps(arguments))
         delivery = Delivery(None, tool, call, executor, resumed, self.interrupted, self.progress.put_nowait)
         outcome = await self.source.execute(delivery)
         return outcome.output if isinstance(outcome, Answered) else outcome

@@ -40,6 +40,8 @@ def say(request_id, text):
 def call(request_id, params):
     arguments = params.get("arguments", {})
     match params["name"]:
+        case "echo" if "verbatim" in quirks:
+            say(request_id, line)
         case "echo" | "find.user":
             send(id=request_id, result={"content": [], "structuredContent": arguments})
         case "reply":
@@ -48,7 +50,7 @@ def call(request_id, params):
             content = [{"type": "text", "text": "cut \ud83d"}]
             send(id=request_id, result={"content": content, "structuredContent": {"title": "\ude00"}})
         case "fail":
-            send(id=request_id, error={"code": -32000, "message": "the ledger is locked"})
+            send(id=request_id, error={"code": arguments.get("code", -32000), "message": "the ledger is locked"})
         case "pid":
             say(request_id, os.getpid())
         case "environment":

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.mcp_servers import FOLDER, HttpServer
 from tests.support.outcomes import assert_outcome
-from turnwire_server.tools.source import Lost, Unreachable
+from turnwire_server.tools.source import Lost, Unreachable, Unsure
 
 TOKEN = {"Authorization": "Bearer right-token"}
 
@@ -43,9 +43,10 @@ async def test_the_newest_protocol_carries_big_integers_and_big_results(connect,
     assert (await sdk.call("successor", number="seven")).is_error
 
 
-async def test_a_gateways_timeout_is_a_lost_call_and_not_a_failed_one(connect, sdk_server):
+async def test_a_gateways_timeout_is_an_unknown_outcome_and_not_a_failure(connect, sdk_server):
     sdk = await connect(sdk={"url": sdk_server.url, "headers": TOKEN})
-    assert_outcome(await sdk.call("slow"), Lost, "HTTP 504")
+    outcome = await sdk.call("slow")
+    assert isinstance(outcome, Unsure) and "HTTP 504" in outcome.output.content[0].text
     assert await sdk.text("successor", number=1) == "2"
 
 

@@ -8,9 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from tests.support.mcp_servers import as_toml, odd_server
-from tests.support.outcomes import assert_outcome
 from turnwire.testing import Call
-from turnwire_server.tools.source import Lost
 
 CUT = "cut \ud83d, whole 😀, and a backslash: \\ud83d"
 KEPT = "cut \ufffd, whole 😀, and a backslash: \\ud83d"
@@ -20,7 +18,7 @@ def answer(request):
     about = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "", "version": ""}}
     result = {
         "initialize": about,
-        "tools/list": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in ("cut", "slow")]},
+        "tools/list": {"tools": [{"name": "cut", "inputSchema": {"type": "object"}}]},
         "tools/call": {"content": [{"type": "text", "text": CUT}]},
     }.get(request["method"])
     reply = {"result": result} if result else {"error": {"code": -32601, "message": "no such method"}}
@@ -34,8 +32,6 @@ async def origin():
 
     async def post(request):
         message = await request.json()
-        if message.get("params", {}).get("name") == "slow":
-            return web.Response(status=504)
         if "id" not in message:
             return web.Response(status=202)
         if request.path == "/json":
@@ -59,10 +55,9 @@ async def origin():
 
 
 @pytest.mark.parametrize("path", ["json", "events", "sse"])
-async def test_over_http_half_an_emoji_is_replaced_and_a_gateways_timeout_is_a_lost_call(origin, connect, path):
+async def test_over_http_half_an_emoji_is_replaced(origin, connect, path):
     server = await connect(odd={"url": f"{origin}/{path}"})
     assert await server.text("cut") == KEPT
-    assert_outcome(await server.call("slow"), Lost)
 
 
 async def test_a_wrong_sse_address_gives_its_status(origin, connect):

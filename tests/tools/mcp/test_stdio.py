@@ -72,7 +72,7 @@ async def test_each_kind_of_content_becomes_text_or_an_image(connect):
 
 
 async def test_failures_are_results_and_leave_the_connection_alone(connect):
-    odd = await connect(odd=odd_server())
+    odd = await connect(odd=odd_server(idempotent_tools=["fail", "reply"]))
     pid = await odd.text("pid")
     for cause, output in {
         "no stock": await odd.call("reply", content=[{"type": "text", "text": "no stock"}], isError=True),

@@ -22,9 +22,9 @@ from pydantic import ValidationError
 
 from turnwire import v1 as pb
 from turnwire_server.tools.definitions import MAX_TOOLS
-from turnwire_server.tools.mcp import convert, oauth, transports
+from turnwire_server.tools.mcp import convert, oauth, parser, transports
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import Answered, Lost, Outcome, Unreachable, text_answer
+from turnwire_server.tools.source import Answered, Lost, Outcome, Unreachable, Unsure, text_answer
 
 MAX_PAGES = 200
 
@@ -163,22 +163,42 @@ class Connection:
             self._wake.set()
 
     async def _call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> Outcome:
+        exchange = transports.Exchange()
+        transports.exchange.set(exchange)
+
         async def report(progress: float, total: float | None, message: str | None) -> None:
+            exchange.began = True
             on_progress(convert.progress(progress, total, message))
 
         if self._client is None or self._retired:
             return Unreachable(f"{self._label} is not connected")
         try:
             return Answered(convert.output(await self._client.call_tool(name, arguments, progress_callback=report)))
+        except asyncio.CancelledError:
+            # Over the old transport, an error status ends the connection and its calls with it.
+            if exchange.status and self._retired:
+                return self._failure(exchange.status, exchange)
+            raise
         except Exception as error:
-            cause = self._explain(error)
-            unauthorized = isinstance(error, OAuthError)
-            if not (unauthorized or _is_disconnection(error)):
-                return text_answer(f"{self._label}: {cause}", is_error=True)
+            return self._failure(error, exchange)
+
+    def _failure(self, error: Exception, exchange: transports.Exchange) -> Outcome:
+        """Only a refusal shows that the tool did not run. A proxy may give any other error after it has."""
+        broke = isinstance(error, OAuthError | transports.HttpStatus) or _is_disconnection(error)
+        cause = self._explain((broke and exchange.status) or error)
+        if exchange.status:
+            refused = transports.never_ran(exchange.status)
+        else:
+            refused = isinstance(error, OAuthError) or parser.is_refusal(error) or transports.never_ran(error.__cause__)
+        if broke:
             self._retire()
-            if unauthorized or transports.never_ran(error.__cause__):
+        if refused and not exchange.began:
+            if broke:
                 return Unreachable(f"{self._label} did not take the call: {cause}")
+            return text_answer(f"{self._label}: {cause}", is_error=True)
+        if broke and not exchange.status:
             return Lost(f"{self._label} was lost during the call: {cause}")
+        return Unsure(pb.ToolOutput(content=[pb.Block(text=f"{self._label}: {cause}")], is_error=True, in_doubt=True))
 
     def _retire(self) -> None:
         """Take no more calls. Those in flight may still be answered."""

@@ -31,7 +31,8 @@ def output(result: types.CallToolResult) -> pb.ToolOutput:
     content = [_block(item) for item in result.content]
     if details and not _repeats_content(result):
         content.append(pb.Block(text=details))
-    return pb.ToolOutput(content=content, details_json=details, is_error=result.is_error)
+    failed = result.is_error  # MCP's SDKs make this of any exception, so the tool may have acted first.
+    return pb.ToolOutput(content=content, details_json=details, is_error=failed, in_doubt=failed)
 
 
 def _repeats_content(result: types.CallToolResult) -> bool:

@@ -7,13 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import from_json
-
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import MCP, is_idempotent
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.tools.mcp import digits
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import Delivery, Lost, Outcome, Source, Stopped, Unreachable, text_answer
+from turnwire_server.tools.source import (
+    Answered,
+    Delivery,
+    Lost,
+    Outcome,
+    Source,
+    Stopped,
+    Unreachable,
+    Unsure,
+    text_answer,
+)
 
 if TYPE_CHECKING:
     from turnwire_server.tools.mcp.connection import Connection
@@ -87,7 +96,7 @@ class McpSource(Source):
         if delivery.resumed:
             return Lost(f"the connection to {self._label(delivery.tool.origin)} ended with an earlier attempt")
         try:
-            arguments = from_json(delivery.call.arguments_json or "{}", allow_inf_nan=False)
+            arguments = digits.marked(delivery.call.arguments_json or "{}")
         except ValueError as error:
             return text_answer(f"The arguments are not valid JSON: {error}", is_error=True)
         outcome = await self._send(delivery, arguments)
@@ -115,7 +124,9 @@ class McpSource(Source):
                 return Stopped()
             if call.cancelled():
                 return Lost(f"{self._label(tool.origin)} was disconnected during the call")
-            return call.result()
+            if isinstance(outcome := call.result(), Unsure) and is_idempotent(tool.definition):
+                return Answered(outcome.output)
+            return outcome
         finally:
             call.cancel()
 

@@ -1,20 +1,25 @@
 """The SDK's three transports, set up so that a failure can be noticed and explained."""
 
 import asyncio
+import json
 import logging
 import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp.shared.message import SessionMessage
+from mcp.types import JSONRPCRequest
 
-from turnwire_server.tools.mcp import broken_text
+from turnwire_server.tools.mcp import digits, parser
 from turnwire_server.tools.mcp.settings import McpServerSettings
 
 MAX_EVENT_BYTES = 32 << 20
@@ -25,11 +30,25 @@ log = logging.getLogger(__name__)
 for noisy in ("mcp", "client", "httpx2"):
     logging.getLogger(noisy).setLevel(logging.CRITICAL)
 
-broken_text.tolerate()
+parser.install()
+
+
+@dataclass
+class Exchange:
+    """What is known of one call, beyond what the SDK tells of its failure."""
+
+    began: bool = False
+    """The server has reported progress, or answered an earlier round of the call."""
+    status: "HttpStatus | None" = None
+    """The error status that its latest request got."""
+
+
+exchange: ContextVar[Exchange] = ContextVar("exchange")
+"""The SDK sends each request in the context of the task that made it."""
 
 
 class HttpStatus(httpx2.RequestError):
-    """An error status that is not a tool's own answer."""
+    """An error status, in answer to a message that was posted."""
 
     def __init__(self, response: httpx2.Response) -> None:
         super().__init__(f"HTTP {response.status_code} {response.reason_phrase}", request=response.request)
@@ -49,9 +68,9 @@ async def http(settings: McpServerSettings, auth: httpx2.Auth | None) -> AsyncIt
         _HttpClient(settings, auth) as client,
         streamable_http_client(
             settings.full_url, http_client=client, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
-        ) as streams,
+        ) as (incoming, outgoing),
     ):
-        yield streams
+        yield incoming, _Outgoing(outgoing)
 
 
 @asynccontextmanager
@@ -68,7 +87,7 @@ async def sse(
 
     transport = sse_client(settings.full_url, httpx_client_factory=new_client, max_sse_event_size=MAX_EVENT_BYTES)
     async with transport as (incoming, outgoing):
-        yield _Watched(incoming, on_end), outgoing
+        yield _Watched(incoming, on_end), _Outgoing(outgoing)
 
 
 class _HttpClient(httpx2.AsyncClient):
@@ -78,7 +97,7 @@ class _HttpClient(httpx2.AsyncClient):
         self,
         settings: McpServerSettings,
         auth: httpx2.Auth | None,
-        on_failure: Callable[[Exception], None] = lambda _: None,
+        on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         super().__init__(
             headers={name: value.get_secret_value().strip() for name, value in settings.headers.items()},
@@ -89,14 +108,30 @@ class _HttpClient(httpx2.AsyncClient):
         )
         self._on_failure = on_failure
 
+    def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
+        message = options.get("json")
+        if not isinstance(message, dict) or message.get("method") != "tools/call":
+            return super().build_request(method, url, **options)
+        # The newest protocol repeats some arguments in headers.
+        headers = {name: value.removeprefix(digits.MARK) for name, value in (options.get("headers") or {}).items()}
+        options["headers"] = {"content-type": "application/json", **headers}
+        options["content"] = digits.unmarked(json.dumps(options.pop("json"), ensure_ascii=False, separators=(",", ":")))
+        options["extensions"] = {**(options.get("extensions") or {}), "exchange": exchange.get()}
+        return super().build_request(method, url, **options)
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        call: Exchange = request.extensions.get("exchange") or Exchange()
+        call.status = None
         try:
             response = await super().send(request, **options)
-            if await _is_transport_error(response):
-                await response.aclose()
-                raise HttpStatus(response)
+            if response.is_error and request.method == "POST":
+                call.status = HttpStatus(response)
+                # The old transport reads no answer from a POST, whatever its body.
+                if self._on_failure or await _is_transport_error(response):
+                    await response.aclose()
+                    raise call.status
         except httpx2.RequestError as error:
-            if request.method == "POST":
+            if self._on_failure and request.method == "POST":
                 self._on_failure(error)
             raise
         return response
@@ -105,7 +140,7 @@ class _HttpClient(httpx2.AsyncClient):
 async def _is_transport_error(response: httpx2.Response) -> bool:
     request = response.request
     # Older servers refuse the version probe in any way they like, and the SDK then tries the older handshake.
-    if not response.is_error or request.method != "POST" or request.headers.get("mcp-method") == "server/discover":
+    if request.headers.get("mcp-method") == "server/discover":
         return False
     # Only servers without sessions give a call's own error an error status.
     return MCP_SESSION_ID in request.headers or b'"jsonrpc"' not in await response.aread()
@@ -145,7 +180,7 @@ async def stdio(
     try:
         with open(write_end, "w") as errlog:
             async with stdio_client(parameters, errlog) as (incoming, outgoing):
-                yield _Watched(incoming, on_exit), outgoing
+                yield _Watched(incoming, on_exit), _Outgoing(outgoing)
     finally:
         await asyncio.to_thread(reader.join, 0.5)
 
@@ -167,3 +202,34 @@ class _Watched:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stream.aclose()
+
+
+class _Outgoing:
+    """A stream of messages to the server, which sees each round of a call as it leaves."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    async def send(self, item: SessionMessage) -> None:
+        request = item.message
+        if isinstance(request, JSONRPCRequest) and request.method == "tools/call":
+            if {"requestState", "inputResponses"} & (request.params or {}).keys():
+                exchange.get().began = True
+            item = replace(item, message=_ExactRequest.model_construct(request.model_fields_set, **dict(request)))
+        await self._stream.send(item)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class _ExactRequest(JSONRPCRequest):
+    """Over stdio a message writes itself. Over HTTP, `_HttpClient` does."""
+
+    def model_dump_json(self, **options: Any) -> str:
+        return digits.unmarked(super().model_dump_json(**options))

@@ -1,0 +1,45 @@
+"""Looks at each message as it arrives. The SDK has no hook before its parser, but all of its transports share one
+parser object, so this module wraps that object's method.
+
+It keeps a message whose text is not valid Unicode, as when a server in JavaScript cuts a result inside an emoji. And it
+marks a server's refusals, because the SDK makes up errors with the same codes for answers that it cannot read.
+"""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from mcp import types
+from mcp.shared.exceptions import MCPError
+from pydantic import ValidationError
+
+from turnwire.content import valid_unicode
+
+_REFUSAL_CODES = (types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
+_FROM_THE_SERVER = object()
+_parse_strictly = types.jsonrpc_message_adapter.validate_json
+
+
+def install() -> None:
+    types.jsonrpc_message_adapter.validate_json = _parse  # type: ignore[method-assign,assignment]
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the server itself said that it could not take the request."""
+    return isinstance(error, MCPError) and error.data is _FROM_THE_SERVER
+
+
+def _parse(data: str | bytes, **options: Any) -> types.JSONRPCMessage:
+    message = _parse_any_text(data, **options)
+    if isinstance(message, types.JSONRPCError) and message.error.code in _REFUSAL_CODES:
+        message.error.data = _FROM_THE_SERVER  # The one field that reaches the caller as it is.
+    return message
+
+
+def _parse_any_text(data: str | bytes, **options: Any) -> types.JSONRPCMessage:
+    with suppress(ValidationError):
+        return _parse_strictly(data, **options)
+    text = data if isinstance(data, str) else data.decode(errors="replace")
+    with suppress(ValueError, RecursionError):
+        text = valid_unicode(json.dumps(json.loads(text), ensure_ascii=False))
+    return _parse_strictly(text, **options)
