@@ -1,7 +1,8 @@
 """The commands that both a client and a run can send."""
 
 from turnwire import v1 as pb
-from turnwire.content import json_text, require_text, tool_output
+from turnwire._numbers import write_arguments
+from turnwire.content import require_text, tool_output
 
 
 def approve(approval_id: str, reason: str, arguments: object, approver: str) -> pb.Command:
@@ -9,7 +10,7 @@ def approve(approval_id: str, reason: str, arguments: object, approver: str) -> 
     if arguments is None:
         return pb.Command(decide=pb.Decide(approval_id=approval_id, approve=True, reason=reason, approver=approver))
     edit = pb.ApproveEdited(
-        approval_id=approval_id, arguments_json=json_text(arguments), reason=reason, approver=approver
+        approval_id=approval_id, arguments_json=write_arguments(arguments), reason=reason, approver=approver
     )
     return pb.Command(approve_edited=edit)
 

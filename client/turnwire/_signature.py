@@ -11,7 +11,10 @@ import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from turnwire._numbers import read_arguments, read_for, validate
 from turnwire._parameters import refuse_injected, refuse_without_schema
+
+_MORE_PROPERTIES = ("$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties")
 
 
 class InvalidArguments(Exception):
@@ -87,12 +90,16 @@ class Signature:
         """Whether a preview or an approval's condition may take a parameter of this name."""
         return self._takes_any or name in self._parameter_names
 
+    def is_argument(self, name: str) -> bool:
+        """Whether a call may have an argument of this name."""
+        return name in self._names.values() or (self._takes_any and name not in self._parameter_names)
+
     def call(self, function: Callable[..., Any], arguments_json: str, context: object, lenient: bool) -> "partial[Any]":
         return partial(function, **self.bind(arguments_json, context, lenient))
 
     def bind(self, arguments_json: str, context: object, lenient: bool) -> dict[str, Any]:
         try:
-            parsed = self._model.model_validate_json(arguments_json or "{}")
+            parsed = validate(self._model, arguments_json or "{}")
             arguments = {name: getattr(parsed, field) for field, name in self._names.items()}
             arguments.update(parsed.model_extra or ())
         except ValidationError as error:
@@ -100,7 +107,7 @@ class Signature:
             if not lenient or any(each["type"] == "missing" and len(each["loc"]) == 1 for each in error.errors()):
                 problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
                 raise InvalidArguments("; ".join(problems)) from None
-            raw = json.loads(arguments_json)
+            raw = read_for(self._model, arguments_json)
             arguments = {name: raw[name] for name in raw if self._takes_any or name in self._names.values()}
         arguments |= dict.fromkeys(self._context_names, context)
         return {name: value for name, value in arguments.items() if name not in self.bound}
@@ -121,17 +128,22 @@ class SchemaSignature:
         self.schema_json = json.dumps(dict(schema), ensure_ascii=False, separators=(",", ":"))
         self.bound: dict[str, Any] = {}
         self._properties = set(schema.get("properties") or ())
+        self._names_more = any(map(schema.get, _MORE_PROPERTIES))
 
     def offers(self, name: str) -> bool:
         """Whether a preview or an approval's condition may take a parameter of this name."""
         return name in self._properties or name in ("arguments", "context")
 
+    def is_argument(self, name: str) -> bool:
+        """Whether a call may have an argument of this name."""
+        return name in self._properties or self._names_more
+
     def call(self, function: Callable[..., Any], arguments_json: str, context: object, lenient: bool) -> "partial[Any]":
-        return partial(function, json.loads(arguments_json or "{}"), context)
+        return partial(function, read_arguments(arguments_json), context)
 
     def bind(self, arguments_json: str, context: object, lenient: bool) -> dict[str, Any]:
         """The model's arguments by name, with `arguments` and `context` unless the schema has taken those names."""
-        arguments: dict[str, Any] = json.loads(arguments_json or "{}")
+        arguments = read_arguments(arguments_json)
         whole = {"arguments": arguments, "context": context}
         return arguments | {name: value for name, value in whole.items() if name not in self._properties}
 

@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any
 
 from turnwire import v1 as pb
+from turnwire._numbers import write_arguments
 from turnwire._signature import InvalidArguments, bound_keywords
 from turnwire._tracing import Tracing
 from turnwire._unknown import leaves_outcome_unknown
 from turnwire._wire import task_was_cancelled
-from turnwire.content import ToolOutput, json_text, tool_output, valid_unicode
+from turnwire.content import ToolOutput, tool_output, valid_unicode
 from turnwire.errors import TurnwireError
 from turnwire.tools import AfterTool, BeforeTool, Deferred, Deny, NeedsApproval, Tool, ToolContext, ToolError, as_tool
 
@@ -168,7 +169,7 @@ class Execution:
             raise TypeError(
                 f"before_tool must return None, a dict of arguments, NeedsApproval or Deny, not {verdict!r:.80}"
             )
-        arguments_json = "" if arguments is None else json_text(dict(arguments))
+        arguments_json = "" if arguments is None else write_arguments(arguments)
         if reason is None and call.toolset == toolset.name:
             reason = await self._reason_to_ask(self._tool(call), arguments_json or call.arguments_json)
         if reason is None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack
 
 import grpc
 from google.protobuf.message import Message
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from turnwire import _commands
 from turnwire import v1 as pb
@@ -51,6 +52,16 @@ class Verbs:
         """The calls that can be resolved, newest first."""
         request = pb.ListCallsRequest(session_id=session_id, state=enum_value(pb.CallState, "call_state", state or 0))
         return self._connection.pages(request, pb.ListCallsResponse, "calls")
+
+    def list_effects(
+        self, *, tool_name: str = "", key: object = None, session_id: str = ""
+    ) -> AsyncIterator[pb.Effect]:
+        """The calls that changed something, or may have, newest first.
+
+        `key` is a tool's `once_per` key: one value, or a list or dict with one for each path, in any order.
+        """
+        request = pb.ListEffectsRequest(tool_name=tool_name, key=_key_texts(key), session_id=session_id)
+        return self._connection.pages(request, pb.ListEffectsResponse, "effects")
 
     def list_approvals(self, session_id: str = "") -> AsyncIterator[pb.Approval]:
         """Those that are pending, newest first."""
@@ -256,3 +267,17 @@ class Verbs:
                 await backoff.wait_or_raise(TurnwireError.from_rpc(failure))
             finally:
                 stream.cancel()
+
+
+def _key_texts(key: object) -> list[str]:
+    if key is None:
+        return []
+    try:
+        plain = to_jsonable_python(list(key.values()) if isinstance(key, Mapping) else key)
+    except PydanticSerializationError:
+        raise TypeError(f"key must be made of values that a call's arguments can hold, not {key!r:.80}") from None
+    values = plain if isinstance(plain, list) else [plain]
+    # On the wire an empty key is no filter, and every other order's effects would pass for this one's.
+    if plain in ("", []) or None in values:
+        raise ValueError(f"key must have a value for each path of once_per, not {key!r:.80}")
+    return [value if isinstance(value, str) else json_text(value) for value in values]

@@ -9,6 +9,7 @@ import grpc
 from turnwire import v1 as pb
 from turnwire._connection import Connection, Tls, bearer, open_channel
 from turnwire._host import Host
+from turnwire._numbers import write_arguments
 from turnwire._toolset import Tools, Toolset
 from turnwire._tracing import Tracing
 from turnwire._verbs import Verbs
@@ -88,7 +89,7 @@ class Client(Verbs):
 
     async def invoke(self, tool_name: str, arguments: object = None, **options: Unpack[InvokeOptions]) -> Result:
         """Runs one tool with no model, through the same gates. The result has `tool_result`, or needs approval."""
-        request = invoke_message(tool_name, json_text(arguments) or "{}", options)
+        request = invoke_message(tool_name, write_arguments({} if arguments is None else arguments), options)
         tools = await self._prepare(request, options)
         with starting(tools):
             result = await self._invoke(request)

@@ -14,6 +14,7 @@ from typing_extensions import TypeVar
 from turnwire import _commands
 from turnwire import v1 as pb
 from turnwire._connection import Connection
+from turnwire._numbers import validate
 from turnwire.content import Input, input_blocks
 from turnwire.errors import TurnwireError, client_closed
 from turnwire.events import Events, Feed
@@ -62,8 +63,9 @@ class Result(Generic[Output]):
         """The structured answer, as the run's `output` model or else as plain data. None if there is none."""
         if not self.output_json:
             return None
-        parse = self._output_type.model_validate_json if self._output_type else json.loads
-        return cast(Output, parse(self.output_json))
+        if self._output_type:
+            return cast(Output, validate(self._output_type, self.output_json))
+        return cast(Output, json.loads(self.output_json))
 
 
 class _Transcript:

@@ -309,6 +309,7 @@ class SyncClient(_Facade[Client]):
     list_approvals = _listing(Client.list_approvals)
     resolve_call = _blocking(Client.resolve_call)
     list_calls = _listing(Client.list_calls)
+    list_effects = _listing(Client.list_effects)
     get_run = _blocking(Client.get_run)
     list_runs = _listing(Client.list_runs)
     get_model_request = _blocking(Client.get_model_request)

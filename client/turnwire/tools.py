@@ -3,9 +3,9 @@
 import copy
 import enum
 import inspect
-import json
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from types import MethodType
@@ -15,6 +15,8 @@ import typing_extensions
 from pydantic import PydanticUserError
 
 from turnwire import v1 as pb
+from turnwire._hidden import overridden, reachable
+from turnwire._numbers import read_arguments
 from turnwire._signature import SchemaSignature, Signature, layers
 
 P = ParamSpec("P")
@@ -49,7 +51,7 @@ class ToolContext(Generic[Deps]):
 
     @property
     def call_id(self) -> str:
-        """The same on every delivery of this call: use it as an idempotency key."""
+        """The same on every delivery, and on a model's repeat of an idempotent call: use it as an idempotency key."""
         return self._call.call_id
 
     @property
@@ -99,8 +101,8 @@ class ToolContext(Generic[Deps]):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """A copy. To change the arguments, a before-hook returns them."""
-        return dict(json.loads(self._call.arguments_json or "{}"))
+        """A copy, with a Decimal for a number that a float would round. To change them, a before-hook returns them."""
+        return read_arguments(self._call.arguments_json)
 
     @property
     def cancelled(self) -> bool:
@@ -161,11 +163,17 @@ class ToolOptions(TypedDict, total=False):
     description: str
     label: str
     """A name to show people. No model sees it."""
-    tier: Tier
-    needs_approval: bool | Callable[..., object]
+    tier: Tier | None
+    needs_approval: bool | Callable[..., object] | None
     """Takes any of the tool's arguments, and returns whether a person must approve this call, or the reason why."""
     idempotent: bool
     """Running it twice with one call id is harmless, so a lost call may be sent again."""
+    once_per: Sequence[str] | None
+    """Dotted paths of the arguments that name what it acts on. A second call with their values needs approval."""
+    once_within: float | None
+    """Seconds for which a call holds its `once_per` key. The default is for ever."""
+    repeatable: bool
+    """The same call is meant to be made again and again, as a poll is."""
     exclusive: bool
     """It runs alone, after the earlier calls of its step and before the later ones."""
     abortable: bool
@@ -182,7 +190,7 @@ class ToolOptions(TypedDict, total=False):
     """String arguments that may be cut at a leak of the model's format, each with the marker to end it with."""
     unknown_on: type[BaseException] | tuple[type[BaseException], ...] | None
     """Exceptions that leave the outcome unknown, as timeouts do. With None, even those are only errors in doubt."""
-    reconcile: Callable[..., object]
+    reconcile: Callable[..., object] | None
     """Takes the context of a call whose outcome is unknown. Returns its result, or None for "not found"."""
 
 
@@ -247,8 +255,11 @@ class Tool(Generic[P, R]):
             label=options.get("label", ""),
             description=options.get("description", self.signature.description),
             input_schema_json=self.signature.schema_json,
-            tier=pb.Tier.ValueType(options.get("tier", pb.TIER_UNSPECIFIED)),
+            tier=pb.Tier.ValueType(options.get("tier") or pb.TIER_UNSPECIFIED),
             idempotent=options.get("idempotent", False),
+            once_per=_key_paths(name, self.signature, options.get("once_per")),
+            once_within_seconds=_key_seconds(name, options),
+            repeatable=options.get("repeatable", False),
             exclusive=options.get("exclusive", False),
             abortable=options.get("abortable"),
             lenient=options.get("lenient", False),
@@ -296,16 +307,48 @@ def _check_fixed_options(name: str, options: ToolOptions) -> None:
         choices = ", ".join(f"Tier.{each.name}" for each in Tier)
         advice = "; to decide for each call, write needs_approval=lambda cents: cents > 5000" if callable(tier) else ""
         raise TypeError(f"{name}: tier is one of {choices}, not {tier!r}{advice}")
-    for option, value in options.items():
-        if callable(value) and option in ("description", "label", "idempotent", "exclusive", "abortable", "timeout"):
+    for option in ("description", "label", "idempotent", "repeatable", "exclusive", "abortable", "timeout"):
+        if callable(options.get(option)):
             raise TypeError(f"{name}: {option} is the same for every call, so give a value and not a function")
 
 
+def _key_paths(name: str, signature: Signature | SchemaSignature, paths: object) -> Sequence[str]:
+    """Checks `once_per` now, since a misspelt path would block every call."""
+    if paths is None:
+        return ()
+    if not isinstance(paths, list | tuple) or not all(isinstance(path, str) for path in paths):
+        raise TypeError(f'{name}: once_per is a list of the names of arguments, such as ["order_id"], not {paths!r}')
+    if not paths:
+        raise ValueError(f"{name}: once_per is empty; name the arguments that say what the tool acts on")
+    for path in paths:
+        first, *rest = path.split(".")
+        if not all((first, *rest)):
+            raise ValueError(f'{name}: once_per has {path!r}, which is not a path like "order.id"')
+        if first in signature.bound:
+            raise ValueError(f"{name}: once_per names `{first}`, which a partial has bound, so no call holds it")
+        if not signature.is_argument(first):
+            raise ValueError(f"{name}: once_per names `{first}`, which is not a parameter that a model fills")
+    return paths
+
+
+def _key_seconds(name: str, options: ToolOptions) -> float | None:
+    seconds: object = options.get("once_within")
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{name}: once_within is a number of seconds, not {seconds!r}")
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{name}: once_within must be a positive number of seconds, not {seconds!r}")
+    if not options.get("once_per"):
+        raise ValueError(f"{name}: once_within says how long a key is held, so it needs once_per")
+    return seconds
+
+
 def _approval_condition(
-    name: str, signature: Signature | SchemaSignature, condition: bool | Callable[..., object]
+    name: str, signature: Signature | SchemaSignature, condition: bool | Callable[..., object] | None
 ) -> Callable[..., object] | None:
     """Checks `needs_approval` now, since a misspelt parameter would block every call."""
-    if isinstance(condition, bool):
+    if isinstance(condition, bool | None):
         return (lambda: True) if condition else None
     if not callable(condition):
         raise TypeError(f"{name}: needs_approval is True or a function of the tool's arguments, not {condition!r}")
@@ -327,7 +370,36 @@ def _exception_classes(name: str, given: object) -> tuple[type[BaseException], .
 
 def as_tool(function: Callable[P, R]) -> Tool[P, R]:
     # A decorator's proxy would pass `isinstance`, and then be skipped by the call.
-    return function if type(function) is Tool else Tool(function)
+    made = function if type(function) is Tool else Tool(function)
+    _refuse_lost_guards(made)
+    return made
+
+
+def _refuse_lost_guards(made: Tool[..., Any]) -> None:
+    """The server guards only what is hosted. This waits until then, when names have values and methods are bound."""
+    name = made.definition.name
+    base = next((each for each in overridden(made.function) if type(each) is Tool), None)
+    if base and (lost := _guards_lacking(made, base)):
+        raise TypeError(
+            f"{name} overrides a tool, and would run without its {lost}: give each again in @tool(...), or as None"
+        )
+    for inner in reachable(made, is_end=lambda value: type(value) is Tool and "tier" in value._options):
+        if type(inner) is Tool and (lost := _guards_lacking(made, inner)):
+            raise TypeError(
+                f"{name} uses the tool {inner.definition.name}, which would run without its {lost}. Wrap it with "
+                f"functools.wraps or functools.partial, or give {name} a tier of its own; tier=None declares none"
+            )
+
+
+def _guards_lacking(made: Tool[..., Any], other: Tool[..., Any]) -> str:
+    """The options that hold back the other tool's calls, and of which this one says nothing."""
+    guards = {
+        "tier": other.definition.tier >= pb.TIER_CONFIRM_ONCE,
+        "needs_approval": other.needs_approval,
+        "once_per": other.definition.once_per,
+        "reconcile": other.reconcile,
+    }
+    return " and ".join(f"`{option}`" for option, is_set in guards.items() if is_set and option not in made._options)
 
 
 class _Decorator(Protocol):

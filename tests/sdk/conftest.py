@@ -5,7 +5,16 @@ import pytest
 
 from turnwire import Client, SyncClient, SyncRun
 
-LOCAL_VERBS = ("host", "watch", "list_runs", "list_messages", "list_sessions", "list_approvals", "list_audit")
+LOCAL_VERBS = (
+    "host",
+    "watch",
+    "list_runs",
+    "list_messages",
+    "list_sessions",
+    "list_approvals",
+    "list_audit",
+    "list_effects",
+)
 
 
 class InThreads:

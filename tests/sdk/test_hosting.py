@@ -10,7 +10,19 @@ from functools import partial, wraps
 import pytest
 from pydantic import BaseModel
 
-from turnwire import Client, Deny, Image, Tier, ToolContext, ToolOutput, TurnwireError, hosting, text_of, tool
+from turnwire import (
+    Client,
+    Deny,
+    Image,
+    Tier,
+    ToolContext,
+    ToolError,
+    ToolOutput,
+    TurnwireError,
+    hosting,
+    text_of,
+    tool,
+)
 from turnwire import v1 as pb
 from turnwire.testing import Call
 
@@ -40,7 +52,7 @@ async def test_what_a_tool_returns_or_raises(sdk):
         (KeyError("kettle"), True, "KeyError: 'kettle'"),
         (SystemExit(2), True, "SystemExit: 2"),
         (StopIteration(), True, "StopIteration"),
-        (asyncio.CancelledError(), True, "CancelledError"),
+        (ToolError("no such order"), True, "no such order"),
         (object(), False, "the tool ran, but its result cannot be sent"),
         ("paid \ud83d", False, "paid \ufffd"),
         ({"note": ["paid \ud83d"]}, False, '{"note":["paid \ufffd"]}'),
@@ -60,6 +72,14 @@ async def test_what_a_tool_returns_or_raises(sdk):
         result = await sdk.invoke("give", {"index": index}, tools=[give])
         assert result.tool_result.status == (pb.TOOL_STATUS_ERROR if fails else pb.TOOL_STATUS_OK), index
         assert text in result.text
+
+
+async def test_a_cancellation_from_inside_a_tool_leaves_its_outcome_unknown(sdk):
+    def pay():
+        raise asyncio.CancelledError
+
+    result = await sdk.invoke("pay", tools=[pay])
+    assert result.tool_result.status == pb.TOOL_STATUS_UNKNOWN and "CancelledError" in result.text
 
 
 async def test_images_details_and_declared_types(sdk):
