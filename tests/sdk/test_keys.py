@@ -9,7 +9,7 @@ from uuid import UUID
 import grpc
 import pytest
 
-from turnwire import Tool, ToolContext, tool
+from turnwire import Tool, ToolContext, ToolError, ToolOutput, tool
 from turnwire import v1 as pb
 from turnwire.options import start_message
 
@@ -119,3 +119,18 @@ async def test_an_empty_key_never_lists_everything(connect, ledger):
         with pytest.raises((ValueError, TypeError), match="key must"):
             await anext(sdk.list_effects(key=key))
     assert not requests
+
+
+async def test_a_key_is_held_by_any_failure_but_a_certain_one(sdk):
+    @tool(once_per=["order"])
+    def pay(order: int):
+        if order > 7:
+            raise ToolError("no such order") if order == 8 else KeyError("receipt")
+
+    def reword(context, output):
+        return ToolOutput("It failed.", is_error=True) if output.is_error else None
+
+    for order, states in [(7, [pb.EFFECT_STATE_DONE]), (8, []), (9, [pb.EFFECT_STATE_IN_DOUBT])]:
+        await sdk.invoke("pay", {"order": order}, tools=[pay], after_tool=reword)
+        assert [effect.state async for effect in sdk.list_effects(tool_name="pay", key=order)] == states
+        assert len((await sdk.invoke("pay", {"order": order}, tools=[pay])).pending_approvals) == len(states)
