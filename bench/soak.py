@@ -5,6 +5,7 @@ Run it from the repository's root: `python -m bench.soak`. It exits 1 if a promi
 
 import argparse
 import asyncio
+import itertools
 import math
 import random
 import sys
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench.soak_faults import Faults, any_of, executions
+from bench.soak_faults import Faults, any_of, executions, refunds
 from scripts.fleet import Postgres, Temporal
 from tests.support import promises
 from tests.support.events import kind, of, replay, results
@@ -27,7 +28,8 @@ from turnwire_server.util.wording import short_name
 
 # Shorter than the longest freeze, so that frozen processes wake to find themselves given up.
 IMPATIENT = "[timeouts]\nlease = 1\nhost_reconnect = 2\ntool_call = 2\ncancel = 0.3\n"
-STEPS = ([Call("look"), Call("pay"), Call("pay", {"cents": 2})], [Call("refund", {"cents": 3})], [Call("pay")])
+RIVALS = 3
+"""How many runs, started one after another, try to refund each order."""
 INTERRUPTIONS = {"steer": 2, "abort": 1, "": 7}
 """How often a run gets each, at one of its dispatches."""
 HOSTS = 4
@@ -35,8 +37,19 @@ REPLICAS = 2
 STUCK_SECONDS = 120
 
 
+def steps_for(order_id: str) -> list[list[Call]]:
+    """No two are identical, since the server would answer a repeat itself."""
+    return [
+        [Call("refund_order", {"order_id": order_id})],
+        [Call("look"), Call("pay"), Call("pay", {"cents": 2})],
+        [Call("refund", {"cents": 3})],
+        [Call("pay", {"cents": 4})],
+    ]
+
+
 def script(request: Request) -> Reply:
-    return Reply("Working on it.", STEPS[request.step] if request.step < len(STEPS) else (), delay=0.01)
+    steps = steps_for(request.messages[0].text.split()[2])
+    return Reply("Working on it.", steps[request.step] if request.step < len(steps) else (), delay=0.01)
 
 
 @dataclass
@@ -49,19 +62,21 @@ class Heard:
 
 
 class Callers:
-    """Starts runs, approves their calls, and steers or aborts some."""
+    """Starts runs, approves all their calls but an order's second refund, and steers or aborts some."""
 
     def __init__(self, client: Client, seed: int) -> None:
         self.runs: list[Heard] = []
         self._client = client
         self._random = random.Random(seed)
+        self._numbers = itertools.count()
 
     async def keep_a_run_going(self, faults: Faults) -> None:
         while faults.going_on:
-            run = await self._client.run("Settle the account.", toolsets=["bank"])
+            order_id = str(next(self._numbers) // RIVALS)
+            run = await self._client.run(f"Refund order {order_id} and settle the account.", toolsets=["bank"])
             self.runs.append(heard := Heard(run.session_id))
             [interruption] = self._random.choices(list(INTERRUPTIONS), list(INTERRUPTIONS.values()))
-            dispatches_left = self._random.randint(1, sum(map(len, STEPS)))
+            dispatches_left = self._random.randint(1, sum(map(len, steps_for(order_id))))
             async for event in run:
                 if event.sequence:
                     heard.events.append(event)
@@ -70,11 +85,18 @@ class Callers:
                     if kind(event) == "tool_dispatched" and not dispatches_left:
                         await _interrupt(run, interruption, heard)
                     elif kind(event) == "approval_requested":
-                        heard.input_ids.append((await run.follow_up("And confirm it.")).input_id)
-                        await run.approve(event.approval_requested.approval_id)
+                        await _decide(run, event.approval_requested, heard)
                 except TurnwireError as error:
                     if error.reason not in ("RUN_ENDED", "APPROVAL_SETTLED"):
                         raise
+
+
+async def _decide(run: Run, approval: pb.Approval, heard: Heard) -> None:
+    if approval.tool_name == "refund_order":  # It has no tier, so only the ledger asks about it.
+        await run.deny(approval.approval_id)
+    else:
+        heard.input_ids.append((await run.follow_up("And confirm it.")).input_id)
+        await run.approve(approval.approval_id)
 
 
 async def _interrupt(run: Run, interruption: str, heard: Heard) -> None:
@@ -109,6 +131,7 @@ class Audit:
         told = [each for each in stored[: heard.events[-1].sequence] if each.run_id]
         effects = [ran[each.call_id] for each in ended if each.tool_name != "look" and ran[each.call_id]]
         settled = {each.input_id for each in of(stored, "input_applied") + of(stored, "input_discarded")}
+        held = [each.cause for each in of(stored, "approval_requested") if each.tool_name == "refund_order"]
         self.figures.update(
             {
                 "runs": 1,
@@ -121,6 +144,8 @@ class Audit:
                 "non-idempotent calls run": len(effects),
                 "calls handed back": len(of(stored, "tool_handed_back")),
                 "calls that ended unknown": receipt.tools.unknown,
+                "refunds held while a rival's was in flight or unknown": held.count(pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME),
+                "refunds held after a rival's was done": held.count(pb.APPROVAL_CAUSE_REPEAT),
             }
         )
         broken = {
@@ -131,6 +156,7 @@ class Audit:
             "events that a caller missed": len(told) - len(heard.events),
             "acknowledged inputs lost": len(set(heard.input_ids) - settled),
             "non-idempotent calls repeated": sum(effects) - len(effects),
+            "calls skipped as repeats": sum(bool(each.repeat_of_call_id) for each in of(stored, "tool_ended")),
             "calls that ran and are said not to": sum(
                 _denies_running(each) and ran[each.call_id] > 0 for each in ended
             ),
@@ -196,6 +222,9 @@ async def soak(folder: Path, model: ScriptedModel, db: str, settings: str, optio
         for heard in callers.runs:
             audit.add(heard, await replay(client, heard.session_id))
         audit.broken["runs started twice"] = len([each async for each in client.list_runs()]) - len(callers.runs)
+    paid = refunds(ledger)
+    audit.figures["orders refunded"] = len(paid)
+    audit.broken["orders refunded twice"] = sum(times > 1 for times in paid.values())
     audit.broken["model requests on no receipt"] = max(0, len(model.requests) - audit.figures["model calls"])
     audit.broken["requests that a provider would refuse"] = len(model.rejections)
     audit.broken["processes that exited badly"] = faults.bad_exits

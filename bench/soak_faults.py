@@ -20,6 +20,7 @@ SERVER_UPTIME_SECONDS = (0.5, 4.0)
 FREEZE_SECONDS = (0.1, 2.5)
 TOOL_SECONDS = (0.0, 0.3)
 DRAIN_SECONDS = 60
+ORDERS_FILE = "orders"
 
 # Forked from a process that has imported the SDK, a host starts in a few milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -37,12 +38,25 @@ def executions(ledger: Path, session_id: str) -> Counter[str]:
     return Counter(file.read_text().split() if file.exists() else ())
 
 
+def refunds(ledger: Path) -> Counter[str]:
+    """By order id: how often it was really refunded."""
+    return executions(ledger, ORDERS_FILE)
+
+
+def _enter(file: Path, line: str) -> None:
+    with file.open("a") as opened:
+        opened.write(f"{line}\n")
+
+
 def bank_tools(ledger: Path, version: int, orderly: bool) -> list[Tool[..., object]]:
     async def act(context: ToolContext, cents: int = 1) -> str:
-        with (ledger / context.session_id).open("a") as file:
-            file.write(f"{context.call_id}\n")
+        _enter(ledger / context.session_id, context.call_id)
         await asyncio.sleep(random.Random(context.call_id).uniform(*TOOL_SECONDS))
         return "ok"
+
+    async def refund_order(context: ToolContext, order_id: str) -> str:
+        _enter(ledger / ORDERS_FILE, order_id)
+        return await act(context)
 
     def find(context: ToolContext) -> str | None:
         return "ok" if executions(ledger, context.session_id)[context.call_id] else None
@@ -53,6 +67,7 @@ def bank_tools(ledger: Path, version: int, orderly: bool) -> list[Tool[..., obje
         # A steer that cancels a payment makes it unknown, which would hide those that a deploy made so.
         tool(act, name="pay", description=wording, abortable=not orderly),
         tool(act, name="refund", description=wording, tier=Tier.ALWAYS_CONFIRM, reconcile=find),
+        tool(refund_order, description=wording, once_per=["order_id"], abortable=not orderly),
     ]
 
 
