@@ -128,7 +128,7 @@ class SchemaSignature:
         self.schema_json = json.dumps(dict(schema), ensure_ascii=False, separators=(",", ":"))
         self.bound: dict[str, Any] = {}
         self._properties = set(schema.get("properties") or ())
-        self._names_more = any(map(schema.get, _MORE_PROPERTIES))
+        self._names_more = "properties" not in schema or any(map(schema.get, _MORE_PROPERTIES))
 
     def offers(self, name: str) -> bool:
         """Whether a preview or an approval's condition may take a parameter of this name."""

@@ -22,10 +22,11 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.store import request_ids, snapshots
 from turnwire_server.store.databases import sqlite, sqlite_space
 
-ERASED = {*SESSION_TABLES, "sessions", "memory_entries", "usage_by_user"}
+ERASED = {*SESSION_TABLES, "sessions", "memory_entries", "usage_by_user", "effects", "effect_marks"}
 STAYING = {
     "audit_log": "decisions, with ids and a digest of the arguments",
     "requests": "a caller's request ids for a day, so that a late repeat runs nothing again",
+    "key_secrets": "what the tenant's keys are digested with",
     "counters": "the tenant's totals",
     "usage_totals": "the tenant's totals",
     "activity_positions": "positions",
@@ -38,7 +39,10 @@ STAYING = {
     "health_probe": "it is always empty",
     "turnwire_format": "a number",
 }
-"""docs/data.md tells users of these. A new table belongs in one of the two lists."""
+"""docs/data.md tells users of these. A new table belongs in one of the two lists.
+
+An effect with a `once_per` key stays too, as tests/promises/effects/test_keys.py shows.
+"""
 PICTURE = b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(1_100_000)
 sqlite_only = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 

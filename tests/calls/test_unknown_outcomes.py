@@ -15,10 +15,14 @@ from turnwire.testing import Call, Gate, Reply
 PAY = Call("pay")
 
 
+def pays(cents):
+    return Call("pay", {"cents": cents})
+
+
 def bank(unknowns=1, **options):
     """A tool whose first calls pay and then cannot say so."""
 
-    async def pay(context: ToolContext) -> str:
+    async def pay(context: ToolContext, cents: int = 0) -> str:
         made.paid.append(context.call_id)
         if len(made.paid) <= unknowns:
             raise OutcomeUnknown("the bank did not answer")
@@ -29,10 +33,10 @@ def bank(unknowns=1, **options):
     return made
 
 
-async def is_guarded(client, session_id, pay):
+async def is_held(client, session_id, pay):
     result = await client.invoke("pay", tools=[pay], session_id=session_id)
     for approval in result.pending_approvals:
-        assert approval.cause == pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME
+        assert approval.cause in (pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, pb.APPROVAL_CAUSE_REPEAT)
         await client.deny(approval.approval_id)
         await client.wait(result)
     return bool(result.pending_approvals)
@@ -50,7 +54,7 @@ async def test_a_resolution_withdraws_the_repeat_and_the_model_decides_again(cli
     events = await check_session(client, waiting.session_id)
     assert (statuses(events), len(pay.paid)) == (["unknown", "skipped"], 1)
     assert [each.verdict for each in of(events, "approval_decided")] == [pb.VERDICT_WITHDRAWN]
-    assert not await is_guarded(client, waiting.session_id, pay)
+    assert not await is_held(client, waiting.session_id, pay)
 
 
 async def test_a_reply_that_was_being_written_cannot_repeat_the_call(client, model):
@@ -72,22 +76,25 @@ async def test_a_call_that_is_known_to_have_failed_may_be_made_again_unasked(cli
     assert statuses(await check_session(client, waiting.session_id)) == ["unknown", "skipped", "ok"]
 
 
-async def test_the_guard_stays_until_every_unknown_call_of_the_tool_is_resolved(client, model):
-    pay, model.script = bank(2), [Reply(calls=[PAY, PAY]), "Unsure."]
+async def test_the_hold_stays_until_every_unknown_call_of_the_tool_is_resolved(client, model):
+    pay, model.script = bank(2), [Reply(calls=[pays(1), pays(2)]), "Unsure.", "Noted."]
     session_id = (await client.ask("go", tools=[pay])).session_id
     fork = await client.fork_session(session_id)
     first, second = pay.paid
     await client.resolve_call(session_id, first, "paid")
-    assert await is_guarded(client, session_id, pay)
-    await client.resolve_call(session_id, second, "paid")
-    assert not await is_guarded(client, session_id, pay)
+    assert await is_held(client, session_id, pay)
+    assert await is_held(client, fork.session_id, pay)
+    await client.resolve_call(session_id, second, "payment 78")
+    assert not await is_held(client, session_id, pay)
     with refused("FAILED_PRECONDITION", "already has its result"):
         await client.resolve_call(fork.session_id, first, "paid")
-    assert await is_guarded(client, fork.session_id, pay)
+    assert not await is_held(client, fork.session_id, pay)
+    await client.ask("and?", session_id=fork.session_id)
+    assert model.requests[-1].raw.count(b"succeeded") == 2 and b"payment 78" in model.requests[-1].raw
 
 
 @pytest.mark.parametrize(("is_error", "guarded"), [(True, True), (False, False)])
-async def test_a_late_result_that_contradicts_the_resolution_guards_the_tool_again(serve, model, is_error, guarded):
+async def test_a_late_result_that_contradicts_the_resolution_holds_the_tool_again(serve, model, is_error, guarded):
     service = await serve("[timeouts]\ntool_call = 0.05\ncancel = 0.01")
     client, host = service.client, await RawHost(service.address).connect()
     model.script = [PAY, "Unsure.", "Noted.", "Noted again."]
@@ -101,7 +108,7 @@ async def test_a_late_result_that_contradicts_the_resolution_guards_the_tool_aga
     await host.drop()
     await client.ask("and now?", session_id=session_id)
     assert ("Against what you were told" in model.requests[-1].last_text) == guarded
-    assert await is_guarded(client, session_id, bank(0)) == guarded
+    assert await is_held(client, session_id, bank(0)) == guarded
     assert [each.resolved_by for each in of(await replay(client, session_id), "tool_returned")] == ["local", ""]
 
 
@@ -112,18 +119,23 @@ async def test_reconcile_settles_it_before_the_models_next_step(client, model):
     assert f"found {pay.paid[0]}" in model.requests[1].last_text
     assert [each async for each in client.list_calls()] == []
     assert ("resolved", "reconcile") in [(each.decision, each.decided_by) async for each in client.list_audit()]
-    assert not await is_guarded(client, result.session_id, pay)
+    assert not await is_held(client, result.session_id, pay)
 
 
 @pytest.mark.parametrize(
-    "lookup", [lambda: None, lambda: 1 / 0, lambda: ToolOutput("not found", is_error=True), bool, int, str, list, dict]
+    "lookup",
+    [
+        *(lambda: None, lambda: 1 / 0, lambda: ToolOutput("not found", is_error=True), bool, int, str, list, dict),
+        *(lambda: {"found": False}, lambda: {"found": False, "id": "call_1"}, lambda: {"refund": None}),
+        *(lambda: {"object": "list", "data": []}, lambda: {"error": {"code": 404}}, lambda: "Payment not found."),
+    ],
 )
 async def test_reconcile_can_only_confirm_and_is_asked_once(client, model, lookup):
     asked = []
     pay = bank(reconcile=lambda context: asked.append(context.call_id) or lookup())
     model.script = [PAY, "Unsure."]
     result = await client.ask("go", tools=[pay])
-    assert await is_guarded(client, result.session_id, pay)
+    assert await is_held(client, result.session_id, pay)
     assert asked == pay.paid == [each.call_id async for each in client.list_calls()]
 
 
@@ -152,7 +164,7 @@ async def test_a_sub_agents_unknown_outcome_is_settled_on_its_parent(client, mod
         await client.ask("and?", session_id=result.session_id)
         assert "payment 77" in model.requests[-1].last_text
     assert len([each async for each in client.list_calls()]) == (by == "nobody")
-    assert await is_guarded(client, result.session_id, pay) == (by == "nobody")
+    assert await is_held(client, result.session_id, pay) == (by == "nobody")
 
 
 async def test_a_resolution_reaches_the_sub_agent_that_waits_to_repeat_the_call(client, model):

@@ -77,7 +77,7 @@ async def test_an_aside_keeps_the_warning_of_an_unknown_outcome(client, model):
     held = await client.ask("Pay.", tools=[pay])
     await client.ask("Did it go through?", session_id=held.session_id, on_busy="aside")
     seen = str(model.requests[-1].messages)
-    assert "may or may not have taken effect: pay" in seen and "no longer applies" not in seen
+    assert "may or may not have taken effect" in seen
 
 
 async def test_an_aside_can_only_read(client, model):

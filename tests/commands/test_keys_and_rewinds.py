@@ -92,7 +92,9 @@ async def test_a_fork_before_the_first_message_is_empty_and_usable(client, model
 
 @pytest.mark.parametrize("delegated", [False, True])
 @pytest.mark.parametrize("forks_between", [0, 1])
-async def test_a_rewind_tells_of_the_payment_that_it_cuts_off_and_guards_it(client, model, delegated, forks_between):
+async def test_a_rewind_tells_of_the_payment_that_it_cuts_off_and_holds_its_tool(
+    client, model, delegated, forks_between
+):
     till = Till()
     options = {"tools": [till.tool, look_up], "builtin_tools": ["delegate"]}
     paying = [Call("look_up", {}), Call("pay", {"cents": 731}), "done"]
@@ -113,7 +115,7 @@ async def test_a_rewind_tells_of_the_payment_that_it_cuts_off_and_guards_it(clie
         *copied, note = await texts(client, session_id)
         assert copied == kept
         assert "731" in note and "paid" in note and "look_up" not in note and "delegate" not in note
-    model.script = pays(731)
+    model.script = pays(732)
     again = await client.ask("refund me", session_id=session_id, **options)
     assert ([each.tool_name for each in again.pending_approvals], till.paid) == (["pay"], [731])
 
@@ -142,7 +144,7 @@ async def test_taking_the_key_leaves_one_approval_for_one_payment(client, model)
     assert ((await client.wait(new)).session_id, till.paid) == (fork.session_id, [5])
 
 
-async def test_a_call_that_is_running_when_the_key_is_taken_is_guarded(client, model):
+async def test_a_call_that_is_running_when_the_key_is_taken_is_held(client, model):
     finish = asyncio.Event()
 
     @tool(abortable=False)
@@ -157,5 +159,5 @@ async def test_a_call_that_is_running_when_the_key_is_taken_is_guarded(client, m
     fork = await client.fork_session(old.session_id, before_sequence=user, take_session_key=True)
     finish.set()
     assert (await old.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
-    assert "had not ended" in (await texts(client, fork.session_id))[0]
+    assert "in flight" in (await texts(client, fork.session_id))[0]
     assert (await client.ask("refund me", session_key="k", tools=[pay])).pending_approvals

@@ -81,11 +81,11 @@ def test_notes_that_were_logged_with_only_their_words_are_read():
     )
     lifted = "The warning about earlier calls with an unknown outcome no longer applies."
     sums = {"sums": "Add."}
-    assert after("The skill sums is active.\nAdd.", facts, warning) == (sums, {"a": "1", "b": "2"}, {"mail", "pay"})
-    assert after("The skill sums is no longer active.", changed) == ({}, {"b": "2"}, {"mail", "pay"})
-    assert after("The skill sums is active again.\nFollow its instructions above.", lifted) == (sums, {"b": "2"}, set())
-    assert after('Facts from the application: {"c":"3"}\n\nMore text.') == (sums, {"c": "3"}, set())
-    assert after("The skills, signals and pending confirmations noted earlier no longer apply.") == ({}, {}, set())
+    assert after("The skill sums is active.\nAdd.", facts, warning) == (sums, {"a": "1", "b": "2"})
+    assert after("The skill sums is no longer active.", changed) == ({}, {"b": "2"})
+    assert after("The skill sums is active again.\nFollow its instructions above.", lifted) == (sums, {"b": "2"})
+    assert after('Facts from the application: {"c":"3"}\n\nMore text.') == (sums, {"c": "3"})
+    assert after("The skills, signals and pending confirmations noted earlier no longer apply.") == ({}, {})
 
 
 async def test_all_that_holds_is_said_again_after_a_compaction(clerk, model):

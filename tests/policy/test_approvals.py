@@ -216,9 +216,12 @@ async def test_a_request_cannot_both_start_a_run_and_wait_for_another(client):
         await client.stubs.tool.Invoke(pb.InvokeRequest(run_id="run_1", tool_name="pay"))
 
 
-async def test_a_fork_guards_a_payment_that_its_open_step_has_already_made(client, model):
+async def test_a_fork_holds_a_payment_that_its_open_step_has_already_made(client, model):
     till, closing = Till(), Till("close", tier=Tier.ALWAYS_CONFIRM)
-    model.script, tools = [Reply(calls=[Call("pay"), Call("close")]), Call("pay")], [till.tool, closing.tool]
+    model.script, tools = (
+        [Reply(calls=[Call("pay"), Call("close")]), Call("pay", {"cents": 1})],
+        [till.tool, closing.tool],
+    )
     fork = await client.fork_session((await client.ask("go", tools=tools)).session_id)
     [approval] = (await client.ask("go on", session_id=fork.session_id, tools=tools)).pending_approvals
     assert (approval.tool_name, till.paid) == ("pay", [0])

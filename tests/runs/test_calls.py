@@ -102,7 +102,11 @@ async def test_intent_modes(client, model, ask, echo):
     modes["derived"] = {"intent": "Say {text}"}
     tools = [tool(echo.function, name=name, **options) for name, options in modes.items()]
     calls = [Call(name, {"_i": "why", "text": "a"}) for name in modes]
-    model.script = [Reply(calls=[*calls, Call("required"), Call("required", {"_i": 7})]), "done", "untraced"]
+    model.script = [
+        Reply(calls=[*calls, Call("required"), Call("required", {"_i": 7, "text": "b"})]),
+        "done",
+        "untraced",
+    ]
     result = await ask(client, tools=tools)
     schemas = model.requests[0].schemas
     assert [next(iter(schemas[name]["properties"])) for name in modes] == ["_i", "_i", "text", "text"]
@@ -123,7 +127,7 @@ async def test_a_root_union_is_adapted_for_the_model_and_still_enforced(client, 
     branches = [{"properties": {name: {"type": "string"}}, "required": [name]} for name in ("id", "url")]
     model.script = [Reply(calls=[Call("raw", {"url": "u"}), Call("raw")]), "done"]
     result = await ask(client, tools=[with_schema({"anyOf": branches})], sequential_tools=True)
-    assert list(model.requests[0].schemas["raw"]["properties"]) == ["_i", "id", "url"]
+    assert list(model.requests[0].schemas["raw"]["properties"]) == ["_i", "id", "url", "_again"]
     assert statuses(result.events) == ["ok", "error"]
 
 

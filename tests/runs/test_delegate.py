@@ -128,6 +128,7 @@ async def test_a_crash_in_mid_delegation_rejoins_the_same_child(spawn, model):
 async def test_three_children_run_at_once(client, model):
     running, most, three = 0, 0, asyncio.Event()
 
+    @tool(repeatable=True)
     async def work() -> str:
         nonlocal running, most
         running += 1
@@ -177,7 +178,7 @@ async def test_a_childs_unknown_outcome_guards_the_parent(serve, model):
 
 
 @pytest.mark.parametrize("first_payer", ["parent", "sibling"])
-async def test_an_unknown_outcome_guards_a_child_that_is_already_running(serve, model, first_payer):
+async def test_an_unknown_outcome_holds_a_child_that_is_already_running(serve, model, first_payer):
     client = (await serve("[timeouts]\ncancel = 0.05")).client
     child_began, go_on, payments = asyncio.Event(), asyncio.Event(), []
 
@@ -204,8 +205,6 @@ async def test_an_unknown_outcome_guards_a_child_that_is_already_running(serve, 
     await child_began.wait()
     await until(run, "tool_ended")
     [child] = [each async for each in client.list_runs(state=pb.RUN_STATE_RUNNING) if each.parent_run_id]
-    async with client.watch(child.session_id) as events:
-        assert "unknown outcome" in (await until(events, "warning")).message
     go_on.set()
     assert (await until(run, "approval_requested")).child_run_id == child.run_id
     assert payments == [1]

@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.events import of, statuses
-from turnwire import TurnwireError, tool
+from turnwire import Tier, TurnwireError, tool
 from turnwire.testing import Call, Gate, Reply, Usage
 
 PRICED = '[models."scripted:m"]\ninput_price = 1\noutput_price = 1'
@@ -20,7 +20,7 @@ def busy(request):
 
 
 async def test_the_fourth_identical_call_is_not_run(client, model, ask):
-    @tool(name="math.add")
+    @tool(name="math.add", tier=Tier.READ_ONLY)
     async def add(a: int, b: int) -> int:
         return a + b
 
@@ -34,6 +34,7 @@ async def test_the_fourth_identical_call_is_not_run(client, model, ask):
 async def test_a_call_whose_result_changes_may_repeat(client, model, ask):
     states = iter("aabbcc")
 
+    @tool(tier=Tier.READ_ONLY)
     async def poll() -> str:
         return next(states)
 

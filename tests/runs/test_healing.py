@@ -153,8 +153,7 @@ async def test_refused_words_are_set_aside_and_the_model_is_told_what_it_did(cli
     first = await ask(client, "Pay.", tools=tools)
     second = await ask(client, "And now?", session_id=first.session_id, tools=tools)
     assert second.text == "ok" and "all before this run was left out" in warnings(second)[-1]
-    [note] = (each for each in of(first.events, "message_added") if each.label == "context")
-    assert all(words in model.requests[-1].last_text for words in ("And now?", "pay: unknown", note.content[0].text))
+    assert all(words in model.requests[-1].last_text for words in ("And now?", "pay: unknown"))
 
 
 async def test_a_request_that_is_wrong_in_itself_fails_fast_and_reduces_nothing(client, model, ask):

@@ -49,7 +49,7 @@ async def test_a_loop_is_warned_of_once_and_then_stopped(client, model, ask, max
     model.script = lambda _: Call("run_tests")
     result = await ask(client, tools=[run_tests], max_repeats=max_repeats)
     count = max_repeats or 3
-    assert (result.reason, statuses(result.events)) == ("loop_detected", [*["ok"] * count, "skipped"])
+    assert (result.reason, statuses(result.events)) == ("loop_detected", ["ok", *["skipped"] * count])
     assert [each.raw.count(b"you will be stopped") for each in model.requests] == [*[0] * count, 1]
 
 

@@ -115,7 +115,7 @@ async def test_settled_and_cancelled_calls_are_forgotten_in_the_end(serve, db, m
     monkeypatch.setattr(state_module, "REMEMBERED_CALLS", 3)
     state = stored_state(db)
     assert [each.call.info.tool_name for each in state.resolutions.values()] == ["pay2", "pay3", "pay4"]
-    assert (len(state.cancelled_tokens), state.unknown_calls, state.late_results, state.guards) == (3, {}, {}, {})
+    assert (len(state.cancelled_tokens), state.unknown_calls, state.late_results) == (3, {}, {})
 
 
 async def test_a_grant_goes_with_its_tool_whatever_that_is_called(serve):

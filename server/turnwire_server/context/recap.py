@@ -3,7 +3,7 @@
 A fork may have cut them off, a sub-agent may have left them unreported, or a compaction may have removed them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import orjson
 
@@ -23,10 +23,11 @@ _HEADING = (
 
 
 async def recap(
-    database: Database, session_id: str, history: Iterable[pb.Message], most: int = MAX_EFFECTS
+    database: Database, session_id: str, history: Sequence[pb.Message], most: int = MAX_EFFECTS
 ) -> pb.Message | None:
     """None if there is nothing to tell. Its first block quotes no call, and can stand if the rest is refused."""
     in_view = {block.tool_result.call_id for message in history for block in message.content}
+    in_view.update(message.late_result.call_id for message in history)
     newest, count = await reading.out_of_view(database, session_id, in_view, most)
     if not newest:
         return None

@@ -91,8 +91,7 @@ def _judge_by_findings(
     identical = [match for match in findings.matches if match.relation == Relation.IDENTICAL]
     concerns = [match for match in findings.matches if match.relation != Relation.IDENTICAL]
     if not by_model:
-        # A program means what it says, and has read its own results.
-        concerns = [each for each in concerns if each.relation != Relation.UNSEEN or each.state in (IN_FLIGHT, UNKNOWN)]
+        concerns = [each for each in concerns if _holds_a_program(each, findings)]
     if not identical:
         return Proceed(_need(tx.run, call, gated, concerns, findings))
     latest = identical[0]
@@ -108,6 +107,12 @@ def _judge_by_findings(
             return _as_repeat(findings.effects[latest.call_id])
         is_held |= not is_meant
     return Proceed(_need(tx.run, call, gated, identical * is_held + concerns, findings), is_repeat=True)
+
+
+def _holds_a_program(match: Match, findings: Findings) -> bool:
+    """A program means what it says, so of what it has not seen, only an outcome that it cannot know holds it."""
+    was_unknown = match.call_id in findings.effects and bool(findings.effects[match.call_id].settled_by)
+    return match.relation != Relation.UNSEEN or match.state in (IN_FLIGHT, UNKNOWN) or was_unknown
 
 
 def _was_just_settled(state: SessionState, gated: GatedCall) -> bool:

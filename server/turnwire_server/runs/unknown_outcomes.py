@@ -9,11 +9,13 @@ from turnwire_server.calls.hooks import ToolHooks
 from turnwire_server.calls.ordering import Action
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
+from turnwire_server.session import effects
 from turnwire_server.session.call_messages import status_of
 from turnwire_server.session.changes.results import RECONCILE, resolve
 from turnwire_server.session.record_pb2 import Plan, Record, ResolvableCall
-from turnwire_server.session.state import LateResult
+from turnwire_server.session.state import LateResult, SessionState
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.store.ledger import reading
 
 
 class UnknownOutcomes:
@@ -22,6 +24,7 @@ class UnknownOutcomes:
     def __init__(self, attempt: Attempt, services: Services) -> None:
         self._attempt = attempt
         self._services = services
+        self._has_asked_ledger = False
 
     def next_action(self, tx: Transaction) -> Action | None:
         state = tx.state
@@ -30,7 +33,19 @@ class UnknownOutcomes:
         for call_id, call in state.unknown_calls.items():
             if call.tool.definition.has_reconcile and call_id not in state.reconciled and not self._attempt.draining:
                 return partial(self._reconcile, call)
+        if state.unseen_call_ids and not self._has_asked_ledger:
+            return self._tell_of_copies
         return None
+
+    async def _tell_of_copies(self) -> None:
+        """A fork's unknown calls are settled in its original, and it learns of that from the ledger."""
+        self._has_asked_ledger = True
+        call_ids = _copied_as_unknown(self._attempt.state)
+        for effect in await reading.settled(self._services.database, self._attempt.session_id, call_ids):
+            output = pb.ToolOutput(is_error=effect.state != effects.DONE, in_doubt=effect.state == effects.IN_DOUBT)
+            output.content.extend([pb.Block(text=effect.result_text)] if effect.result_text else [])
+            note = pb.Event(message_added=_note(effect.call_id, effect.tool_name, output))
+            self._attempt.stage(partial(Transaction.add, event=note, envelope=Record(reviewed_ids=[effect.call_id])))
 
     async def _reconcile(self, call: ResolvableCall) -> None:
         with suppress(TimeoutError):
@@ -58,20 +73,31 @@ def _record_lookup(call: ResolvableCall, found: pb.ToolOutput | None, tx: Transa
         tx.warn(message, Record(call_id=info.call_id))
 
 
+def _copied_as_unknown(state: SessionState) -> set[str]:
+    results = (
+        block.tool_result for message in state.history if message.role == pb.ROLE_TOOL for block in message.content
+    )
+    unknown = {result.call_id for result in results if result.status == pb.TOOL_STATUS_UNKNOWN}
+    return (unknown & state.unseen_call_ids).difference(state.reviewed_ids, state.resolutions)
+
+
 def _add_note(late: LateResult, output: pb.ToolOutput, tx: Transaction) -> None:
-    """The call already has its one result, so what came afterwards is a note."""
     info = late.call.info
     if tx.state.late_results.get(info.call_id) != late:
         return  # A contradiction has come meanwhile, and is told instead.
+    note = _note(info.call_id, info.tool_name, output, late.contradicts)
+    tx.add(pb.Event(message_added=note), Record(call_id=info.call_id, effect_id=late.call.call.call_id))
+
+
+def _note(call_id: str, tool_name: str, output: pb.ToolOutput, contradicts: bool = False) -> pb.Message:
+    """The call already has its one result, so what came afterwards is a note."""
     outcome = "failed" if output.is_error else "succeeded"
     outcome += ", and may have taken effect first" if output.in_doubt else ""
-    heading = f"The earlier call of {info.tool_name} ({info.call_id}), whose outcome was unknown, {outcome}:\n"
-    if late.contradicts:
-        heading = f"Against what you were told, {info.tool_name} now says that the call {info.call_id} {outcome}:\n"
-    note = pb.Message(role=pb.ROLE_NOTE, label="late_result", content=[pb.Block(text=heading), *output.content])
-    truth = pb.ToolResult(call_id=info.call_id, tool_name=info.tool_name, status=status_of(output))
+    heading = f"The earlier call of {tool_name} ({call_id}), whose outcome was unknown, {outcome}:\n"
+    if contradicts:
+        heading = f"Against what you were told, {tool_name} now says that the call {call_id} {outcome}:\n"
+    truth = pb.ToolResult(call_id=call_id, tool_name=tool_name, status=status_of(output), in_doubt=output.in_doubt)
     truth.details_json = output.details_json
     truth.truncated = output.truncated
-    truth.in_doubt = output.in_doubt
-    note.late_result.CopyFrom(truth)
-    tx.add(pb.Event(message_added=note), Record(call_id=info.call_id, effect_id=late.call.call.call_id))
+    content = [pb.Block(text=heading), *output.content]
+    return pb.Message(role=pb.ROLE_NOTE, label="late_result", content=content, late_result=truth)

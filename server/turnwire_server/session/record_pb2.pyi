@@ -196,7 +196,9 @@ class Record(_message.Message):
 
     @_builtins.property
     def unseen_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """On a fork's or a sub-agent's first events: what it takes over of the state's sets of these names."""
+        """On a fork's or a sub-agent's first events: what it takes over of the state's sets of these names.
+        A note that tells a fork how an unknown call was settled adds that call to the second.
+        """
 
     @_builtins.property
     def reviewed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...

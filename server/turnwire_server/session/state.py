@@ -244,7 +244,7 @@ class SessionState:
     unseen_call_ids: set[str] = field(default_factory=set)
     """Calls whose effects, or whose sub-agents' effects, this session was not told of: cut off, or never reported."""
     reviewed_ids: set[str] = field(default_factory=set)
-    """The effects that an approver was shown and said yes to. They no longer hold their tools' other calls."""
+    """The effects that no longer hold their tools' other calls: an approver said yes, or the session was told."""
     recap_due_at: int = 0
     """The sequence at which effects may have left the model's view, until the model is next asked."""
     had_recap: bool = False

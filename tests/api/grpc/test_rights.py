@@ -32,6 +32,7 @@ ANY_OF = {
     "ListTools": "read run",
     "Invoke": "run",
     "ListAudit": "read admin",
+    "ListEffects": "read",
     "GetSession": "read",
     "ListSessions": "read",
     "ListMessages": "read run",
@@ -134,6 +135,7 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
         "ListRuns": [session],
         "ListApprovals": [session],
         "ListCalls": [session],
+        "ListEffects": [session],
         "ListTools": [shop],
         "Invoke": [session | {"tool_name": "todo", "agent": {"builtin_tools": ["todo"]}}, shop | {"tool_name": "pay"}],
         "ListAudit": [run],
@@ -153,6 +155,7 @@ LISTS = {
     name: {} for name in ("ListRuns", "ListApprovals", "ListCalls", "ListAudit", "ListSessions", "ListWorkflows")
 } | {
     "ListKillSwitches": {},
+    "ListEffects": {},
     "GetUsage": {},
     "GetHealth": {},
     "SearchSessions": {"query": "secret"},
@@ -167,6 +170,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     ann, till, (names, call) = service.client, Till(tier=Tier.ALWAYS_CONFIRM), await connect(service)
     model.script = [Failure(401), Call("pay", {"cents": 5}), "done", "bob's own"]
     [question] = (await ann.invoke("ask_user", {"question": "Sure?"}, builtin_tools=["ask_user"])).pending_calls
+    await ann.invoke("pay", tools=[Till().tool])
     await ann.set_kill_switch("other")
     dead = await ann.ask("hi")
     await service.restart()  # The refused key rests no longer.

@@ -28,7 +28,7 @@ async def test_a_fork_is_possible_at_every_event_outside_a_step_and_is_valid_for
         assert fork == await client.get_session(fork.session_id)
         lengths.append(fork.last_sequence)
         assert (await client.ask("second", session_id=fork.session_id)).text == "going on"
-    assert sorted(set(lengths)) == [1, 4, 5]
+    assert sorted(set(lengths)) == [3, 4, 5]  # A cut before the payments has a note of them, and `forked`.
     assert (fork.title, fork.user_key, dict(fork.metadata)) == ("Mine", "ann", {"a": "b"})
     assert fork.forked_from_session_id == original.session_id
     assert await replay(client, original.session_id) == events
@@ -79,7 +79,7 @@ async def test_a_fork_keeps_guards_and_no_grants_approvals_or_spending(serve, mo
     assert "unknown outcome" in guarded.pending_approvals[0].reason
 
 
-async def test_a_fork_of_a_live_run_guards_the_running_calls_that_may_take_effect(client, model):
+async def test_a_fork_of_a_live_run_holds_the_running_calls_that_may_take_effect(client, model):
     async def hangs() -> str:
         await asyncio.Future()
 
@@ -88,7 +88,8 @@ async def test_a_fork_of_a_live_run_guards_the_running_calls_that_may_take_effec
     for _ in range(2):
         await until(run, "tool_dispatched")
     fork = await client.fork_session(run.session_id)
-    assert await texts(client, fork.session_id) == ["go"]
+    copied, note = await texts(client, fork.session_id)
+    assert copied == "go" and "pay (in flight)" in note and "look" not in note
     for name, expected in (("look", "ok"), ("pay", "asks")):
         assert outcome(await client.invoke(name, tools=[Till(name).tool], session_id=fork.session_id)) == expected
     await run.abort()

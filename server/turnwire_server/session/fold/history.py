@@ -23,6 +23,7 @@ def message_added(state: SessionState, record: Record) -> None:
     state.awaits_model = message.role != pb.ROLE_ASSISTANT or message.label == PAUSED_LABEL
     if run is not None and run.id == record.event.run_id:
         _take_into_run(run, message)
+    state.reviewed_ids.update(record.reviewed_ids)
     if record.call_id:
         results.late_result_told(state, record.call_id, message)
     if message.label == compacted.RECAP_LABEL:

@@ -7,7 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.arguments import MAX_KEY_PARTS, key_value
 from turnwire_server.session.content import calls_of, clip, text_of
 from turnwire_server.session.record_pb2 import Records
-from turnwire_server.store.databases.base import Database, Query
+from turnwire_server.store.databases.base import Database, Query, for_ids
 from turnwire_server.store.ledger.marks import key_secret, keyed_digest
 from turnwire_server.store.paging import bad_page_token, page_size
 from turnwire_server.util.errors import invalid
@@ -47,6 +47,7 @@ class StoredEffect(NamedTuple):
 COLUMNS = ", ".join(StoredEffect._fields)
 _HAS_KEY = "(conversation_id, call_id) IN (SELECT conversation_id, call_id FROM effect_marks WHERE digest = ?)"
 _OF_SESSION = "conversation_id = (SELECT conversation_id FROM sessions WHERE session_id = ?)"
+_IN_CONVERSATION = f"SELECT {COLUMNS} FROM effects WHERE {_OF_SESSION.replace('?', '$1')}"
 
 
 async def read(query: Query, row: StoredEffect) -> pb.Effect:
@@ -110,15 +111,24 @@ async def out_of_view(
     database: Database, session_id: str, in_view: Collection[str], most: int
 ) -> tuple[list[pb.Effect], int]:
     """The newest few of the other effects of a session's conversation, oldest first, and how many there are in all."""
-    sql = f"SELECT {COLUMNS} FROM effects WHERE {_OF_SESSION.replace('?', '$1')} AND state > 0 AND tool_id <> ''"
+    sql = f"{_IN_CONVERSATION} AND state > 0 AND tool_id <> ''"
     stored = (StoredEffect(*row) for row in await database.query(sql, session_id))
     others = sorted((row for row in stored if row.call_id not in in_view), key=lambda row: row.sort_key)
     return [await read(database.query, row) for row in others[-most:]], len(others)
 
 
+async def settled(database: Database, session_id: str, call_ids: Collection[str]) -> list[pb.Effect]:
+    """Those of these unknown calls of a session's conversation that have been settled. A failure has no state."""
+    sql = f"{_IN_CONVERSATION} AND settled_by <> '' AND call_id IN (?)"
+    return [
+        await read(database.query, StoredEffect(*row))
+        for row in await for_ids(database.query, sql, call_ids, session_id)
+    ]
+
+
 async def fill_in(database: Database, approvals: Iterable[pb.Approval]) -> None:
     """Give these approvals their earlier effects as they now stand, with what the log leaves out of other users'."""
-    sql = f"SELECT {COLUMNS} FROM effects WHERE {_OF_SESSION.replace('?', '$1')} AND call_id = $2"
+    sql = f"{_IN_CONVERSATION} AND call_id = $2"
     for approval in approvals:
         for effect in approval.earlier_effects:
             if not effect.arguments_json and (rows := await database.query(sql, effect.session_id, effect.call_id)):

@@ -1,10 +1,11 @@
-"""The guard on a tool with an unknown outcome holds until that very outcome is dealt with, whoever makes the repeat."""
+"""An unknown outcome holds its tool until that very outcome is dealt with, whoever makes the repeat."""
 
 import asyncio
+from itertools import count
 
 import pytest
 
-from tests.calls.test_unknown_outcomes import PAY, bank, is_guarded
+from tests.calls.test_unknown_outcomes import PAY, bank, is_held, pays
 from tests.support.clock import ManualClock
 from tests.support.events import replay, statuses, until
 from tests.support.faults import RawHost
@@ -34,18 +35,22 @@ async def test_a_hosts_late_answer_withdraws_the_repeat_that_waits_for_approval(
 
 
 async def test_an_approval_does_not_cover_an_unknown_outcome_that_came_after_it_was_asked(client, model):
-    pay, model.script = bank(2), [PAY, Reply(calls=[PAY, PAY]), PAY, "Done."]
+    pay, model.script = bank(2), [pays(1), Reply(calls=[pays(2), pays(3)]), "Done."]
     waiting = await client.ask("go", tools=[pay])
     for approval in list(waiting.pending_approvals):
         await client.approve(approval.approval_id)
         waiting = await client.wait(waiting)
-    assert len(pay.paid) == 3
-    assert [each.cause for each in waiting.pending_approvals] == [pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME]
+    [again] = waiting.pending_approvals
+    assert (again.call_id, again.cause) == (approval.call_id, pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME)
+    assert [each.call_id for each in again.earlier_effects] == pay.paid[::-1]
+    await client.approve(again.approval_id)
+    assert ((await client.wait(waiting)).text, len(pay.paid)) == ("Done.", 3)
 
 
-async def test_a_workflow_cannot_read_a_confirmation_so_its_repeat_still_needs_approval(serve, tmp_path):
+async def test_a_workflows_step_gets_the_result_that_reconcile_found(serve, tmp_path):
     (tmp_path / "flow.toml").write_text("""
         toolsets = ["bank"]
+        output = "${first.text}"
         steps = [
           { id = "first", tool = "pay", continue_on_error = true },
           { id = "again", tool = "pay", if = "first.status != 'ok'" },
@@ -53,13 +58,14 @@ async def test_a_workflow_cannot_read_a_confirmation_so_its_repeat_still_needs_a
     """)
     client, pay = (await serve('workflows = ["flow.toml"]')).client, bank(reconcile=lambda _: "payment 77")
     await client.host("bank", [pay]).start()
-    approval = await until(await client.start_workflow("flow"), "approval_requested")
-    assert (approval.cause, len(pay.paid)) == (pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, 1)
+    ended = await until(await client.start_workflow("flow"), "run_ended")
+    assert (ended.output_json, len(pay.paid)) == ('"payment 77"', 1)
 
 
-async def test_a_sub_agent_stays_guarded_while_its_siblings_call_is_unknown(client, model):
+async def test_a_sub_agent_stays_held_while_its_siblings_call_is_unknown(client, model):
     pay = bank(2)
     both_sent = asyncio.Event()
+    amounts = count()
 
     async def wait_for_the_other(context, output):
         if len(pay.paid) == 2:
@@ -69,7 +75,7 @@ async def test_a_sub_agent_stays_guarded_while_its_siblings_call_is_unknown(clie
     def script(request):
         if "delegate" in request.tools:
             return "Done." if request.step else Reply(calls=[DELEGATE, DELEGATE])
-        return PAY if request.step < 3 else "Paid."
+        return pays(next(amounts)) if request.step < 3 else "Paid."
 
     model.script = script
     run = await client.run("go", tools=[pay], builtin_tools=["delegate"], after_tool=wait_for_the_other)
@@ -81,7 +87,7 @@ async def test_a_sub_agent_stays_guarded_while_its_siblings_call_is_unknown(clie
     assert len(pay.paid) == 2
 
 
-async def test_a_dead_letter_guards_what_its_sub_agent_may_have_been_calling(serve, model, monkeypatch, caplog):
+async def test_a_dead_letter_holds_what_its_sub_agent_may_have_been_calling(serve, model, monkeypatch, caplog):
     client, paying = (await serve("[retries]\ndeliveries = 1\n[timeouts]\ncancel = 0.01")).client, asyncio.Event()
 
     async def pay():
@@ -100,7 +106,7 @@ async def test_a_dead_letter_guards_what_its_sub_agent_may_have_been_calling(ser
         await run.append_message("this wakes the worker")
         assert (await run.result()).receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
     caplog.clear()
-    assert await is_guarded(client, run.session_id, bank(0))
+    assert await is_held(client, run.session_id, bank(0))
 
 
 @pytest.mark.parametrize("stop", ["steer", "abort"])
@@ -159,4 +165,4 @@ async def test_only_the_host_that_had_an_unknown_call_can_say_that_it_never_bega
     await host.drop()
     await client.ask("and?", session_id=session_id)
     assert ("failed:" in model.requests[-1].last_text) == (instance == "first")
-    assert await is_guarded(client, session_id, bank(0)) == (instance != "first")
+    assert await is_held(client, session_id, bank(0)) == (instance != "first")
