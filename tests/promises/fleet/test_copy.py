@@ -1,6 +1,7 @@
 import asyncio
 import sqlite3
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.events import replay, until
 from tests.support.servers import Service, write_config
 from tests.support.stores import address_of, opened, rows_by_table
 from turnwire import Tier, tool
+from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.admin.backup import back_up
 from turnwire_server.admin.copy import copy_store
@@ -23,6 +25,18 @@ async def refund() -> str:
     return "paid"
 
 
+@tool(once_per=["order_id"])
+async def ship(order_id: int) -> str:
+    return "shipped"
+
+
+async def assert_order_is_held(client):
+    """Its key is a digest under a secret, which must have come along."""
+    [approval] = (await client.invoke("ship", {"order_id": 7}, tools=[ship], return_on_wait=True)).pending_approvals
+    assert approval.cause == pb.APPROVAL_CAUSE_REPEAT
+    assert [(each.user_key, each.result_text) async for each in client.list_effects(key=7)] == [("bob", "shipped")]
+
+
 async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temporal, tmp_path):
     path = tmp_path / "old #1?.db"
     model.script = ["hello", Call("refund", {}), "refunded"]
@@ -30,6 +44,7 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
         chat = await old.client.ask("Grüße", request_id="greeting")
         run = await old.client.run("refund", toolsets=["bank"])
         asked = await until(run, "approval_requested")
+        await old.client.invoke("ship", {"order_id": 7}, tools=[ship], user_key="bob")
         await old.client.set_kill_switch("wire*")
         events = await replay(old.client, chat.session_id)
 
@@ -40,7 +55,7 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
     with closing(sqlite3.connect(path)) as source:
         tables = source.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name <> 'turnwire_format'")
         rows = sum(source.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for (name,) in tables.fetchall())
-    assert said == f"Copied 2 sessions and 2 runs ({rows} rows in all).\n"
+    assert said == f"Copied 3 sessions and 3 runs ({rows} rows in all).\n"
 
     client = (await serve(on_temporal)).client
     assert await replay(client, chat.session_id) == events
@@ -50,6 +65,7 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
     async with client.host("bank", [refund]):
         await client.approve(asked.approval_id)
         assert (await (await client.attach(run.run_id)).result()).text == "refunded"
+    await assert_order_is_held(client)
     with pytest.raises(ConfigError, match="not empty"):
         await copy_store(address_of(path), address_of(db))
 
@@ -68,6 +84,7 @@ async def test_a_source_that_is_missing_foreign_or_in_use_is_refused(model, db, 
 async def test_a_backup_of_postgres_is_restored_with_every_row_and_is_held(serve, model, db, tmp_path):
     model.script, service = [Call("refund", {})], await serve()
     await service.client.ask("Grüße", user_key="ann", tools=[refund])
+    await service.client.invoke("ship", {"order_id": 7}, tools=[ship], user_key="bob")
     await service.stop()
     rows = await rows_by_table(db)
     await back_up(address_of(db), tmp_path / "backup.db")
@@ -78,3 +95,7 @@ async def test_a_backup_of_postgres_is_restored_with_every_row_and_is_held(serve
         assert "a backup from" in await hold.reason(database)
     restored = await rows_by_table(db)
     assert [table for table in rows if set(rows[table]) != set(restored[table])] == ["dispatch_hold"]
+    async with opened(db) as database:
+        await hold.release(database, time.time())
+    await service.start()
+    await assert_order_is_held(service.client)
