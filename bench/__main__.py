@@ -1,8 +1,9 @@
 import asyncio
 
-from bench import compare, lists, scale, startup
+from bench import compare, effects, lists, scale, startup
 
 compare.main()
 startup.main()
 scale.main(())
+effects.main(())
 asyncio.run(lists.main())

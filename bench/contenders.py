@@ -26,13 +26,18 @@ def command(name: str) -> list[str]:
     return [str(_peers_python()), "-m", "bench.peers", name]
 
 
-@cache
-def released_python() -> Path:
-    source = rig.BUILD / f"source-{RELEASED_COMMIT}"
+def source_of(commit: str) -> Path:
+    source = rig.BUILD / f"source-{commit}"
     if not source.exists():
         source.mkdir(parents=True)
-        archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT], cwd=rig.HERE.parent)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=rig.HERE.parent)
         subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    return source
+
+
+@cache
+def released_python() -> Path:
+    source = source_of(RELEASED_COMMIT)
     return _environment("released", "-c", source / "constraints.txt", "-e", source, "psutil")
 
 

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -95,24 +96,30 @@ class Conversations:
     run_seconds: list[float] = field(default_factory=list)
 
 
-async def converse(client: Client, runs: int, concurrency: int) -> Conversations:
-    """The standard conversation, many times."""
+async def converse(
+    client: Client, runs: int, concurrency: int, options: Sequence[dict[str, Any]] = ()
+) -> Conversations:
+    """The standard conversation, many times. `options` may give each run some of its own."""
     slots = asyncio.Semaphore(concurrency)
     done = Conversations()
 
-    async def one() -> None:
+    async def one(own: dict[str, Any]) -> None:
         async with slots:
             began = time.perf_counter()
-            async for event in await client.run("go", model="bench:bench", tools=[lookup]):
+            async for event in await client.run("go", model="bench:bench", **{"tools": [lookup]} | own):
                 kind = event.WhichOneof("kind")
                 if kind == "text_delta":
                     done.heard.append((time.time(), event.text_delta.text))
                 elif kind == "run_ended":
                     receipt = event.run_ended.receipt
-                    if receipt.stop_reason != pb.STOP_REASON_COMPLETED or receipt.attempts != 1:
+                    if (
+                        receipt.stop_reason != pb.STOP_REASON_COMPLETED
+                        or receipt.attempts != 1
+                        or receipt.tools.ok != receipt.tools.total
+                    ):
                         raise SystemExit(f"a run went wrong: {receipt}")
                     done.steps += receipt.tools.ok + 1
             done.run_seconds.append(time.perf_counter() - began)
 
-    await asyncio.gather(*(one() for _ in range(runs)))
+    await asyncio.gather(*(one(each) for each in options or [{}] * runs))
     return done
