@@ -56,7 +56,7 @@ class Server:
         return int(await self.process.stdout.readline())
 
     async def new_session(self) -> str:
-        return (await self.client.invoke("lookup", {"key": ""}, tools=[TOOLS["read-only"]], user_key="ann")).session_id
+        return (await self.client.ask("hello", model="short:bench", user_key="ann")).session_id
 
     async def cpu_ms_per_step(self, in_conversation: int, others: Sequence[psutil.Process]) -> float:
         """The runs are forks of one session, so they share its conversation."""
@@ -77,8 +77,8 @@ async def serving(model_url: str, module: str, db: str = "", commit: str = "") -
     if commit:
         source = contenders.source_of(commit)
         environment["PYTHONPATH"] = f"{source}/server:{source}/client"
-    with rig.folder() as home:
-        rig.write_config(home, bench=model_url)
+    with rig.folder() as home, rig.model_server("--steps", "1") as short_url:
+        rig.write_config(home, bench=model_url, short=short_url)
         db = db or str(home / "turnwire.db")
         flags = ("--config", str(home / "turnwire.toml"), "--db", db, "--listen", "127.0.0.1:0", "--log-level", "error")
         command = (sys.executable, "-m", module, "serve", *flags)
