@@ -157,11 +157,12 @@ async def test_a_held_run_with_a_sub_agent_can_be_aborted_and_an_approval_waits(
     parent = await client.run(call("delegate", task=call("pay")), toolsets=["bank"], builtin_tools=["delegate"])
     plain = await client.run(call("pay", cents=3), toolsets=["bank"])
     await until(parent, "run_suspended")
-    [approval_id] = (await until(plain, "run_suspended")).approval_ids
+    await until(plain, "run_suspended")
     async with opened(db) as database:
         await hold.engage(database, "a test")
         await service.restart()
-        await plain.approve(approval_id)
+        [asked_again] = [each async for each in client.list_approvals(plain.session_id)]
+        await plain.approve(asked_again.approval_id)
         await parent.abort()
         assert (await parent.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
         assert ((await client.get_run(plain.run_id)).state, till.paid) == (pb.RUN_STATE_READY, [])

@@ -160,4 +160,5 @@ async def test_a_call_that_is_running_when_the_key_is_taken_is_held(client, mode
     finish.set()
     assert (await old.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
     assert "in flight" in (await texts(client, fork.session_id))[0]
+    model.script = pays(6)
     assert (await client.ask("refund me", session_key="k", tools=[pay])).pending_approvals

@@ -86,6 +86,7 @@ async def test_an_empty_reply_gets_one_nudge_for_each_set_of_results(client, mod
 
 
 async def test_a_second_failure_in_a_row_adds_a_hint(client, model, ask):
+    @tool(tier=Tier.READ_ONLY)
     async def divide(by: int) -> float:
         return 1 / by
 

@@ -54,6 +54,7 @@ async def test_a_loop_is_warned_of_once_and_then_stopped(client, model, ask, max
 
 
 async def test_hints_go_to_the_model_and_not_into_results(client, model, ask):
+    @tool(tier=Tier.READ_ONLY)
     async def divide(by: int) -> float:
         return 1 / by
 

@@ -428,7 +428,8 @@ class Approval(_message.Message):
     @_builtins.property
     def earlier_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___Effect]:
         """The effects that this call may repeat, newest first; up to 10. An end user is sent none. In an
-        event, another user's effect has no user key, arguments or result: ListApprovals gives those.
+        event, another user's effect has no user key, arguments or result: ListApprovals, Ask and Invoke
+        give those to a caller with the scope `read` or `approve`.
         """
 
     def __init__(

@@ -51,6 +51,7 @@ class CallScheduler:
         ahead: dict[str, int] = {}  # By source: the calls that come before this one, and are still open.
         is_behind_exclusive = False
         checks = 0
+        may_have_freed_one = False
         for call in run.open_calls():
             if checks == MAX_CHECKS_AT_ONCE:
                 return partial(self._carry_out, jobs, tx.now)
@@ -65,9 +66,12 @@ class CallScheduler:
                 if job := self._pipeline.advance(tx, call, self._findings.get(call.id)):
                     jobs[call.id] = job
                 elif not _is_open(run, call.id):
+                    may_have_freed_one |= bool(ahead) and call.is_write  # An earlier call may wait for its effect.
                     continue
             ahead[source] = ahead.get(source, 0) + 1
             is_behind_exclusive |= is_exclusive
+        if may_have_freed_one and run.calls:
+            return partial(self._carry_out, jobs, tx.now)
         if jobs or any(_is_open(run, call_id) for call_id in self._tasks):
             expiries = (wait.expires_at for wait in run.pending_waits())
             return partial(self._carry_out, jobs, min((at for at in expiries if at > tx.now), default=None))

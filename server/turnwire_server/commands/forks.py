@@ -75,8 +75,10 @@ async def fork(journals: Journals, caller: Caller, request: pb.ForkSessionReques
     session.metadata.update(original.metadata)
     copy = await _read_copy(journals.log, key, request, session)
     new_key = SessionRef(caller.tenant, session.session_id)
-    if copy.cut_off and (note := await recap(journals.database, key.session_id, copy.in_view)):
-        copy.events.append(pb.Event(message_added=note))
+    if copy.cut_off or copy.inheritance.unseen_call_ids:
+        note = await recap(journals.database, key.session_id, copy.in_view)
+        if note and all(message.content != note.content for message in copy.in_view):
+            copy.events.append(pb.Event(message_added=note))
     if request.take_session_key:
         await journals.update(await journals.open(key), partial(_take_over, copy, caller.principal), on_thread=True)
     else:

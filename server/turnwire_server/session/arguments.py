@@ -3,37 +3,40 @@
 import json
 import re
 from contextlib import suppress
+from decimal import Decimal
 from hashlib import sha256
 
 import orjson
 
 MAX_KEY_PARTS = 8
 MAX_KEY_BYTES = 1024
-_NUMBER = re.compile(r"(-?)(0|[1-9][0-9]*)(?:\.([0-9]+))?(?:[eE]([+-]?[0-9]{1,9}))?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_MAX_EXPONENT = 400
 
 
 def _one_form(number: str) -> str:
-    """The same for 100, 100.0 and 1e2, and exact however many digits there are. Any other text stays as it is."""
-    if not (parts := _NUMBER.fullmatch(number)):
-        return number
-    sign, whole, fraction, exponent = parts.groups("")
-    digits = (whole + fraction).lstrip("0")
-    significant = digits.rstrip("0")
-    power = int(exponent or 0) - len(fraction) + len(digits) - len(significant)
-    return f"{sign}{significant}e{power}" if significant else "0"
+    """The same for 100, 100.0 and 1e2, and exact however many digits there are."""
+    if "e" in number or "E" in number:
+        if abs(int(number.lower().partition("e")[2])) > _MAX_EXPONENT:
+            return number
+        number = f"{Decimal(number):f}"
+    return number.rstrip("0").removesuffix(".") if "." in number else number
 
 
-def _number(written: str) -> orjson.Fragment:
-    return orjson.Fragment(_one_form(written))
+def _exactly(fraction: str) -> int | str:
+    """A whole number as an int, like those that are written so. Any other as text that no argument is likely to be."""
+    number = _one_form(fraction)
+    return int(number) if number.lstrip("-").isdigit() else f"\0{number}"
 
 
-_IN_ONE_FORM = json.JSONDecoder(parse_int=_number, parse_float=_number)
+_EXACT = json.JSONDecoder(parse_float=_exactly)
+_SORTED = json.JSONEncoder(sort_keys=True)
 
 
 def digest(arguments_json: str) -> bytes:
     """Equal for arguments that differ only in key order, spacing or the form of their numbers."""
-    with suppress(ValueError, TypeError, RecursionError):
-        return sha256(orjson.dumps(_IN_ONE_FORM.decode(arguments_json), option=orjson.OPT_SORT_KEYS)).digest()
+    with suppress(ValueError, RecursionError):
+        arguments_json = _SORTED.encode(_EXACT.decode(arguments_json))
     return sha256(arguments_json.encode()).digest()
 
 
@@ -47,4 +50,4 @@ def key_value(value: object) -> str:
         raise ValueError("is missing or empty")
     if len(text.encode()) > MAX_KEY_BYTES:
         raise ValueError(f"is over the limit of {MAX_KEY_BYTES} bytes")
-    return _one_form(text).casefold()
+    return _one_form(text) if _NUMBER.fullmatch(text) else text.casefold()

@@ -303,7 +303,9 @@ def check_unknown_outcomes(client, notes):
     assert_unguarded(client, notes["reconciled"], call("charge", cents=34))
 
     assert client.get_session(session_key="ticket/31").session_id == notes["rewound"]
-    assert_guarded(client, notes["rewound"], call("pay", cents=2))
+    assert_guarded(client, notes["rewound"], call("pay", cents=907))
+    repeated = completed(client.ask(call("pay", cents=2), session_id=notes["rewound"], agent="clerk"))
+    assert first.statuses(client, repeated.run_id) == ["SKIPPED"]
     assert paid == [30, 31, 32, 33, 34], paid
 
 

@@ -6,14 +6,14 @@ import pytest
 
 from tests.promises.effects.shop import REFUND, REPEAT, UNKNOWN_OUTCOME, causes, deny_all, refund, statuses_in
 from tests.support.clock import ManualClock
-from tests.support.events import replay
+from tests.support.events import replay, until
 from tests.support.faults import RawHost
 from tests.support.gating import outcome, principal, refused
 from tests.support.mcp_servers import as_toml
 from tests.support.servers import write_config
 from tests.support.stores import rows_by_table
 from tests.support.web import JWT, signed
-from turnwire import Client, Tool, ToolError, text_of
+from turnwire import Client, Deferred, Tool, ToolError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 from turnwire_server.config import load_config
@@ -26,8 +26,8 @@ def anything(name="refund", schema=None, **options):
     return Tool.from_schema(name, "", schema or {}, lambda *_: "paid", **options)
 
 
-async def invoked(client, tool, arguments, **options):
-    return outcome(await client.invoke(tool.definition.name, arguments, tools=[tool], **options))
+async def invoked(client, made, arguments, **options):
+    return outcome(await client.invoke(made.definition.name, arguments, tools=[made], **options))
 
 
 @pytest.mark.parametrize("by", ["tool", "rule"])
@@ -179,8 +179,8 @@ async def test_a_key_that_no_call_could_have_is_refused_with_its_toolset(serve, 
     properties = {"order": order, "cents": {"type": "integer"}, "extra": {"type": "object"}}
     schema = {"properties": properties, "$defs": {"Order": {"properties": {"id": {}}}}}
     host = await RawHost((await serve()).address).connect()
-    tool = pb.ToolDefinition(name="pay", input_schema_json=json.dumps(schema), **definition)
-    await host.send(register=pb.Toolset(name="keys", tools=[tool]))
+    pay = pb.ToolDefinition(name="pay", input_schema_json=json.dumps(schema), **definition)
+    await host.send(register=pb.Toolset(name="keys", tools=[pay]))
     error = (await host.next("toolset_ack")).error
     await host.drop()
     assert words in error.message and bool(error.message) == bool(words) and len(error.message) < 500
@@ -197,3 +197,16 @@ async def test_a_rule_whose_key_names_no_argument_warns_and_blocks(serve, bank):
 def test_a_rule_that_cannot_work_is_refused_at_load(tmp_path, model, keys):
     with pytest.raises(ConfigError, match="once_"):
         load_config(write_config(tmp_path, model, f'[[tool_rules]]\nmatch = "refund"\n{keys}'))
+
+
+async def test_a_call_behind_a_later_one_goes_on_when_that_ones_wait_runs_out(serve, model):
+    clock, asks_first = ManualClock(), {"needs_approval": lambda cents: cents == 1}
+    client = (await serve(clock=clock)).client
+    pay = tool(lambda order, cents: Deferred(timeout=60), name="refund", once_per=["order"], **asks_first)
+    model.script = [Reply(calls=[refund(cents=1), REFUND]), "Unsure."]
+    waiting = await client.ask("go", tools=[pay])
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    run = await client.attach(waiting.run_id)
+    await until(run, "run_waiting")
+    clock.advance(61)
+    assert (await until(run, "approval_requested")).cause == UNKNOWN_OUTCOME

@@ -624,7 +624,8 @@ type Approval struct {
 	// The tool's name for people. May be empty.
 	Label string `protobuf:"bytes,16,opt,name=label,proto3" json:"label,omitempty"`
 	// The effects that this call may repeat, newest first; up to 10. An end user is sent none. In an
-	// event, another user's effect has no user key, arguments or result: ListApprovals gives those.
+	// event, another user's effect has no user key, arguments or result: ListApprovals, Ask and Invoke
+	// give those to a caller with the scope `read` or `approve`.
 	EarlierEffects []*Effect `protobuf:"bytes,17,rep,name=earlier_effects,json=earlierEffects,proto3" json:"earlier_effects,omitempty"`
 	// How many there are, those that are not listed included.
 	EarlierEffectCount int32 `protobuf:"varint,18,opt,name=earlier_effect_count,json=earlierEffectCount,proto3" json:"earlier_effect_count,omitempty"`

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.session.waits import WAIT_KINDS
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
+from turnwire_server.store.ledger import reading
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.sessions import MessagePage
 from turnwire_server.util.errors import Refused, invalid
@@ -171,4 +173,14 @@ async def outcome_of(
             raise invalid("run_id", "it names an earlier run to wait for, so give nothing else")
         else:
             await follower.attach(request.run_id)
-        return await follower.wait(request.return_on_wait)
+        outcome = await follower.wait(request.return_on_wait)
+    for wait in outcome.pending:
+        if (
+            isinstance(wait.request, pb.Approval)
+            and wait.request.earlier_effects
+            and {"read", "approve"} & caller.scopes
+        ):
+            approval = copy(wait.request)  # Other readers share the event.
+            await reading.fill_in(journals.database, [approval])
+            outcome.pending.waits[wait.id] = wait._replace(request=approval)
+    return outcome
