@@ -160,6 +160,7 @@ _THIRD = (
         result_session_id TEXT NOT NULL DEFAULT '', result_at BIGINT NOT NULL DEFAULT 0,
         settled_by TEXT NOT NULL DEFAULT '', PRIMARY KEY (conversation_id, call_id))""",
     "CREATE INDEX effects_unsettled ON effects (conversation_id, tool_id) WHERE state > 2",
+    "CREATE INDEX effects_by_session ON effects (conversation_id, session_id, sort_key)",
     "CREATE INDEX effects_by_time ON effects (tenant, sort_key)",
     "CREATE INDEX effects_by_tool ON effects (tenant, tool_name, sort_key)",
     """CREATE TABLE effect_marks (conversation_id TEXT NOT NULL, call_id TEXT NOT NULL, sort_key TEXT NOT NULL,

@@ -52,9 +52,9 @@ async def _find(scope: Scope, lookup: Lookup, now: float) -> Found:
     found: Found = {}
     if rows := await _newest(scope, in_conversation, ""):
         found[Relation.IDENTICAL] = rows
-    if key_marks:
-        keyed = zip(lookup.keys, key_marks, strict=True)
-        found[Relation.SAME_KEY] = [row for each in keyed for row in await _with_key(scope, *each, identity, now)]
+    for key, mark in zip(lookup.keys, key_marks, strict=True):
+        if rows := await _with_key(scope, key, mark, identity, now):
+            found.setdefault(Relation.SAME_KEY, []).extend(rows)
     if lookup.is_risky and of_user:
         rows = await _newest(scope, of_user, sort_key_at(int((now - SAME_USER_SECONDS) * 1e6)))
         found[Relation.SAME_USER] = [row for row in rows if row.conversation_id != scope.conversation_id]
@@ -84,7 +84,7 @@ async def _with_key(scope: Scope, key: Key, mark: KeyMark, identity: str, now: f
     def shares_key(row: StoredEffect) -> bool:
         return row.tool_id == identity or any(fnmatchcase(name, key.pattern) for name in names_of(row.tool_id))
 
-    return list(filter(shares_key, _newest_first(rows)))
+    return list(filter(shares_key, _newest_first(rows))) if rows else []
 
 
 def _still_holding(rows: Iterable[Row], lookup: Lookup) -> list[StoredEffect]:
@@ -105,8 +105,8 @@ def _newest_first(rows: Iterable[Row]) -> list[StoredEffect]:
 async def _has_written_since(scope: Scope, effect: StoredEffect) -> bool:
     sql = (
         "SELECT 1 FROM effects WHERE conversation_id = $1 AND sort_key > $2 AND tool_id <> $3 AND is_repeat = 0 "
-        "AND state > 0 AND (session_id = $4 OR session_id IN "
-        "(SELECT session_id FROM sessions WHERE tenant = $5 AND parent_id = $4)) ORDER BY call_id DESC LIMIT 1"
+        "AND state > 0 AND session_id IN (SELECT CAST($4 AS TEXT) UNION ALL "
+        "SELECT session_id FROM sessions WHERE tenant = $5 AND parent_id = $4) LIMIT 1"
     )
     values = (scope.conversation_id, effect.sort_key, effect.tool_id, scope.session_id, scope.tenant)
     return bool(await scope.connection.execute(sql, *values))

@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -23,7 +24,8 @@ class KeyMark(NamedTuple):
     """Of its paths with their values."""
 
 
-class Scope(NamedTuple):
+@dataclass(slots=True)
+class Scope:
     """A session that uses the ledger, and the open transaction in which it does."""
 
     connection: Connection
@@ -31,6 +33,8 @@ class Scope(NamedTuple):
     session_id: str
     conversation_id: str
     user_key: str
+    _latest: tuple[Sequence[OnceKey], list[KeyMark]] | None = None
+    """A claim has the keys of the lookup just before it."""
 
     def marks(self, tool_id: str, digests: Collection[bytes]) -> tuple[list[bytes], list[bytes]]:
         """Those of a call within its conversation, and those for its user. No user key is no user."""
@@ -42,13 +46,17 @@ class Scope(NamedTuple):
         return in_conversation, [sha256(user + each).digest()[:MARK_BYTES] for each in digests]
 
     async def key_marks(self, keys: Sequence[OnceKey]) -> list[KeyMark]:
+        if self._latest and self._latest[0] == keys:
+            return self._latest[1]
         while (secret := await key_secret(self.connection.execute, self.tenant)) is None:
             sql = "INSERT INTO key_secrets (tenant, secret) VALUES ($1, $2) ON CONFLICT DO NOTHING"
             await self.connection.execute(sql, self.tenant, secrets.token_bytes(32))
-        return [
+        marks = [
             KeyMark(keyed_digest(secret, key.values), keyed_digest(secret, zip(key.paths, key.values, strict=True)))
             for key in keys
         ]
+        self._latest = (keys, marks)
+        return marks
 
 
 async def key_secret(query: Query, tenant: str) -> bytes | None:
