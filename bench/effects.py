@@ -1,6 +1,6 @@
 """What the ledger of effects adds to a step, on the burst workload: python -m bench.effects [calls | cpu]
 
-It exits 1 if a plain write adds more than 5% to a step's function calls, or a query scans the ledger.
+It exits 1 if a write adds more than 5% to a step's function calls, or a query scans the ledger.
 """
 
 import argparse
@@ -119,7 +119,7 @@ async def calls(model_url: str, options: argparse.Namespace) -> bool:
     for name, rounds in counts.items():
         over = [f"{added(name, base):+.1%} over {base}" for base in bases if name not in bases]
         print(f"  {name:20}{spread(rounds, 0)}  {', '.join(over)}")
-    return all(added("write", base) <= MOST_ADDED for base in bases)
+    return max(added("once_per write", "read-only"), *(added("write", base) for base in bases)) <= MOST_ADDED
 
 
 async def cpu(model_url: str, options: argparse.Namespace) -> bool:

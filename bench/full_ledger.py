@@ -74,7 +74,8 @@ async def plans(database: Database, session_id: str) -> dict[str, str]:
     """By statement: those of a write that matches in every way, of each list, and of this session's erasure."""
     keys = [OnceKey(paths=["key"], values=["7"])]
     lookup = Lookup("b", TOOL, [b"7"], [Key(keys[0], "", 60)], True, ["a"], (), Findings())
-    entries = [Claim("a", tool_id(TOOL), "lookup", 1e9, "run", [b"7"], keys), Update("a", DONE), lookup]
+    claim = Claim("a", tool_id(TOOL), "lookup", 1e9, "run", [b"7"], keys)
+    entries = [claim, Update("a", DONE), lookup, lookup._replace(is_risky=False)]
     filters: list[dict[str, Any]] = [{}, {"key": ["7"]}, {"session_id": session_id}]
 
     async def explain(connection: Connection) -> dict[str, str]:
@@ -84,6 +85,7 @@ async def plans(database: Database, session_id: str) -> dict[str, str]:
         reader: Any = SimpleNamespace(query=explaining.execute)
         for request in (each | more for each in filters for more in ({}, {"tool_name": "x"}, {"page_token": "x"})):
             await reading.list_effects(reader, "default", pb.ListEffectsRequest(**request))
+        await reading.settled(reader, session_id, ["a"])
         await reading.out_of_view(reader, session_id, (), 1)
         await connection.execute("UPDATE sessions SET info = NULL WHERE session_id = $1", session_id)
         await writing.forget(explaining, [session_id])

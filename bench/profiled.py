@@ -1,4 +1,4 @@
-"""`turnwire`, under cProfile. At each SIGUSR1 it prints how many functions its main thread has called since the last."""
+"""`turnwire`, under cProfile. At each SIGUSR1 it prints how many calls its main thread has made since the last."""
 
 import cProfile
 import runpy

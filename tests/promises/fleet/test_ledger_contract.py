@@ -80,7 +80,9 @@ async def test_a_risky_call_is_held_for_the_same_user_only(shop):
 
 async def test_a_key_is_held_for_everyone_unless_its_call_certainly_failed(shop):
     await shop.ask(("refund", 7, "refused"), ("refund", 7), ("refund", 8, "crashed"), user_key="ann")
-    assert held(await shop.ask(("refund", "7"), user_key="bob")) == (REPEAT, [""])
+    bobs = await shop.ask(("refund", "7"), user_key="bob")
+    assert held(bobs) == (REPEAT, ["did 7"])
+    assert "did 7" not in str(await replay(shop.there, bobs.session_id))
     [listed] = [each async for each in shop.there.list_approvals()]
     assert [(each.user_key, each.result_text) for each in listed.earlier_effects] == [("ann", "did 7")]
     assert held(await shop.ask(("refund", 8)))[0] == UNKNOWN_OUTCOME
