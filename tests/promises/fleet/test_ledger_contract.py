@@ -1,23 +1,30 @@
 """What the ledger does on every store. Each test has two servers on one database, and they take turns."""
 
+# ruff: noqa: F811
+
 import asyncio
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
 from tests.promises.fleet.test_store_contract import databases, db  # noqa: F401
 from tests.support.events import replay, statuses
+from tests.support.gating import refused
 from tests.support.stores import eventually, rows_by_table
-from turnwire import OutcomeUnknown, ToolError, ToolOutput, TurnwireError, tool
+from turnwire import OutcomeUnknown, ToolError, ToolOutput, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.session.bound_tools import HOST, tool_id
 from turnwire_server.session.effects import Claim, Findings, Key, Lookup
 from turnwire_server.session.record_pb2 import BoundTool, OnceKey
+from turnwire_server.store import log
 from turnwire_server.store.ledger import writing
 from turnwire_server.store.ledger.marks import Scope
 
 REPEAT, UNKNOWN_OUTCOME = pb.APPROVAL_CAUSE_REPEAT, pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME
 FAILURES = {"refused": ToolError, "unknown": OutcomeUnknown, "crashed": RuntimeError}
+on_postgres = pytest.mark.parametrize("db", [pytest.param("postgresql", marks=pytest.mark.fleet)], indirect=True)
 
 
 class Shop:
@@ -62,6 +69,13 @@ def held(result):
     """Why it waits, and the results of the earlier effects that its approval shows."""
     [approval] = result.pending_approvals
     return approval.cause, [each.result_text for each in approval.earlier_effects]
+
+
+async def until_ended_or_waiting(task, postgres):
+    async def is_so():
+        return task.done() or await postgres.query("SELECT 1 FROM pg_locks WHERE NOT granted")
+
+    await eventually(is_so)
 
 
 async def test_an_identical_call_is_skipped_until_another_tool_has_written(shop):
@@ -137,7 +151,7 @@ async def test_effects_are_listed_newest_first_by_each_filter_and_in_pages(shop)
         assert await pages(**nothing) == [[]]
 
 
-async def test_only_a_key_outlives_its_users_erasure(shop, db):  # noqa: F811
+async def test_only_a_key_outlives_its_users_erasure(shop, db):
     await shop.ask(("note", "first-order"), ("refund", "second-order"), user_key="annabel")
     await shop.there.erase_user("annabel")
     [left] = await shop.effects()
@@ -148,24 +162,28 @@ async def test_only_a_key_outlives_its_users_erasure(shop, db):  # noqa: F811
     assert held(await shop.ask(("refund", "second-order"), user_key="bob")) == (REPEAT, [""])
 
 
-async def test_a_fork_that_races_with_its_originals_deletion_keeps_the_effects_or_is_refused(shop):
-    async def fork(session_id):
-        try:
-            return await shop.here.fork_session(session_id)
-        except TurnwireError as error:
-            assert error.code.name == "NOT_FOUND"
+@on_postgres
+@pytest.mark.parametrize("first", ["fork", "deletion"])
+async def test_a_fork_that_races_with_its_originals_deletion_keeps_the_effects_or_is_refused(
+    shop, databases, monkeypatch, first
+):
+    session_id = (await shop.ask(("note", 1))).session_id
+    rivals = [partial(shop.here.fork_session, session_id), partial(shop.there.delete_session, session_id)]
+    winner, loser = rivals if first == "fork" else reversed(rivals)
+    module, name = (log, "_conversation_of") if first == "fork" else (writing, "forget")
+    real, losing = getattr(module, name), []
 
-    async def delete(session_id, requests_before):
-        for _ in range(requests_before):
-            await shop.there.list_kill_switches()
-        await shop.there.delete_session(session_id)
+    async def then_let_the_other_try(*arguments):
+        result = await real(*arguments)
+        losing.append(asyncio.ensure_future(loser()))
+        await until_ended_or_waiting(losing[0], databases[0])
+        return result
 
-    for number in range(20):
-        session_id = (await shop.ask(("note", number))).session_id
-        copy, _ = await asyncio.gather(fork(session_id), delete(session_id, number % 5))
-        assert len(await shop.effects()) == bool(copy)
-        if copy:
-            await shop.here.delete_session(copy.session_id)
+    monkeypatch.setattr(module, name, then_let_the_other_try)
+    await winner()
+    with nullcontext() if first == "fork" else refused("NOT_FOUND"):
+        await losing[0]
+    assert len(await shop.effects()) == (first == "fork")
 
 
 async def test_the_last_two_sessions_deleted_at_once_take_the_effects_with_them(shop):
@@ -195,10 +213,9 @@ RIVALS = {
 }
 
 
-@pytest.mark.fleet
-@pytest.mark.parametrize("db", ["postgresql"], indirect=True)
+@on_postgres
 @pytest.mark.parametrize("rivals", RIVALS)
-async def test_a_claim_that_is_not_yet_committed_stops_its_rival(databases, rivals):  # noqa: F811
+async def test_a_claim_that_is_not_yet_committed_stops_its_rival(databases, rivals):
     one, other, observer = databases
     # Otherwise the two would take turns to make the tenant's secret.
     await one.transact(claim("earlier", "c0", "", "1"))
@@ -208,13 +225,10 @@ async def test_a_claim_that_is_not_yet_committed_stops_its_rival(databases, riva
         await has_claimed.wait()
         await other.transact(claim("second", *RIVALS[rivals][1]))
 
-    async def has_ended_or_waits():
-        return second.done() or await observer.query("SELECT 1 FROM pg_locks WHERE NOT granted")
-
     async def first(connection):
         await claim("first", *RIVALS[rivals][0])(connection)
         has_claimed.set()
-        await eventually(has_ended_or_waits)
+        await until_ended_or_waiting(second, observer)
 
     second = asyncio.create_task(rival())
     await one.transact(first)
@@ -222,7 +236,7 @@ async def test_a_claim_that_is_not_yet_committed_stops_its_rival(databases, riva
         await second
 
 
-async def test_of_appends_that_claim_the_same_keys_in_any_order_one_wins(databases):  # noqa: F811
+async def test_of_appends_that_claim_the_same_keys_in_any_order_one_wins(databases):
     for first, second in ("ab", "cd", "ef"):
         orders = [(first, second), (second, first), (first, second)]
         work = [each.transact(claim(f"call{n}", f"{first}{n}", "", *orders[n])) for n, each in enumerate(databases)]
