@@ -29,6 +29,7 @@ COMMANDS = (
     ("activity", "activity:activity", OPERATIONS, "List or follow the runs that end, and the calls that wait."),
     ("webhooks", "webhooks:webhooks", OPERATIONS, "List the webhooks, and how far behind each is."),
     ("calls", "calls:app", OPERATIONS, "List and resolve the calls that wait or have an unknown outcome."),
+    ("effects", "effects:effects", OPERATIONS, "List the calls that changed something, or may have."),
     ("usage", "usage:usage", OPERATIONS, "Show what model calls used and cost, by day, model, agent or user."),
     ("health", "health:health", OPERATIONS, "List a running server's hosts and their toolsets, and what is amiss."),
     ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),

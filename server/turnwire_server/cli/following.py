@@ -29,12 +29,21 @@ async def follow(client: Client, run: Run, target: Target, *, json: bool = False
 
 
 async def events_of(client: Client, run: Run) -> AsyncIterator[pb.Event]:
-    """A run's events, with the text of a very long reply fetched and put back."""
+    """A run's events, with what they leave out put back: a very long reply, and another user's earlier effects."""
     async for event in run:
         for block in event.message_added.content if event.message_added.role == pb.ROLE_ASSISTANT else ():
             if block.blob.media_type == "text/plain":
                 block.text = (await client.blob(run.session_id, block.blob)).decode()
+        if not all(effect.arguments_json for effect in event.approval_requested.earlier_effects):
+            await _fill_in(client, event.approval_requested)
         yield event
+
+
+async def _fill_in(client: Client, approval: pb.Approval) -> None:
+    with suppress(TurnwireError):  # A token that may not list approvals still sees their states and times.
+        async for listed in client.list_approvals(approval.session_id):
+            if listed.approval_id == approval.approval_id:
+                approval.CopyFrom(listed)
 
 
 async def abort(run: Run, reason: str) -> None:

@@ -1,7 +1,7 @@
 """Turns the protocol's events, receipts and approvals into lines for people."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -9,9 +9,19 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
+from turnwire_server.session.content import late_result_of
 from turnwire_server.session.pending import opened_by
-from turnwire_server.session.waits import Wait
-from turnwire_server.util.wording import attachment, count, duration, with_reason, word
+from turnwire_server.session.waits import REPEAT_CAUSES, Wait
+from turnwire_server.util.wording import (
+    attachment,
+    call_status,
+    count,
+    duration,
+    real_outcome,
+    settlements,
+    with_reason,
+    word,
+)
 
 Line = tuple[str, Style]
 
@@ -34,7 +44,7 @@ def _block(block: pb.Block) -> str:
             return f"→ {block.tool_call.tool_name} {block.tool_call.arguments_json}"
         case "tool_result":
             result = block.tool_result
-            status = "" if result.status == pb.TOOL_STATUS_OK else f" ({word(pb.ToolStatus, result.status)})"
+            status = "" if result.status == pb.TOOL_STATUS_OK else f" ({call_status(result)})"
             return f"← {result.tool_name}{status}: {content(result.content)}"
     return block.text
 
@@ -57,13 +67,18 @@ def event_line(event: pb.Event) -> Line | None:
         case "tool_started":
             call = event.tool_started
             why = f"  ({one_line(call.intent, 80)})" if call.intent else ""
-            return one_line(f"→ {call.tool_name} {call.arguments_json}") + why, "cyan"
+            return one_line(
+                f"→ {call.tool_name} {call.arguments_json}"
+            ) + "  (meant as a repeat)" * call.again + why, "cyan"
         case "tool_progress":
             return one_line(f"… {event.tool_progress.text}"), "dim"
+        case "tool_ended" if earlier := event.tool_ended.repeat_of_call_id:
+            return one_line(f"← {event.tool_ended.result.tool_name} (skipped): it repeats {earlier}"), "dim"
         case "tool_ended":
-            result = event.tool_ended.result
-            style: Style = "dim" if result.status == pb.TOOL_STATUS_OK else "yellow"
-            return one_line(_block(pb.Block(tool_result=result))), style
+            return _result_line(event.tool_ended.result)
+        case "message_added" if event.message_added.HasField("late_result"):
+            line, style = _result_line(late_result_of(event.message_added))
+            return f"late result {line}", style
         case "input_queued":
             kind = "steer" if event.input_queued.steer else "follow-up"
             return one_line(f"{kind}: {content(event.input_queued.content)}"), "green"
@@ -71,8 +86,10 @@ def event_line(event: pb.Event) -> Line | None:
             return one_line(f"queued input was discarded: {event.input_discarded.reason}"), "yellow"
         case "call_unknown":
             return f"to say what happened: turnwire calls resolve {event.call_unknown.call_id} RESULT", "yellow"
-        case "tool_returned" if event.tool_returned.resolved_by:
-            return f"{event.tool_returned.call_id} resolved by {one_line(event.tool_returned.resolved_by)}", "dim"
+        case "tool_returned" if event.tool_returned.resolved_by or event.tool_returned.status:
+            returned = event.tool_returned
+            resolved = f"{returned.call_id} resolved by {one_line(returned.resolved_by or 'host')}"
+            return with_reason(resolved, real_outcome(returned.status)), "dim"
         case "approval_decided":
             decided = event.approval_decided
             by = one_line(f"by {decided.approver or decided.principal}") if decided.principal else ""
@@ -102,6 +119,10 @@ def event_line(event: pb.Event) -> Line | None:
     return (_waiting(wait), "yellow") if (wait := opened_by(event)) else None
 
 
+def _result_line(result: pb.ToolResult) -> Line:
+    return one_line(_block(pb.Block(tool_result=result))), "dim" if result.status == pb.TOOL_STATUS_OK else "yellow"
+
+
 def _waiting(wait: Wait) -> str:
     call = wait.request
     if not questions.is_for_the_user(call):
@@ -123,9 +144,32 @@ def approval(request: pb.Approval) -> str:
     facts = {"arguments": request.arguments_json, "intent": request.intent, "preview": request.preview}
     metadata = json.dumps(dict(sorted(request.metadata.items())), ensure_ascii=False) if request.metadata else ""
     facts |= {"user": request.user_key, "metadata": metadata}
-    facts |= {"why": request.reason, "expires": when(request.expire_time), "id": request.approval_id}
-    lines = [f"  {label:<10} " + value.replace("\n", "\n" + " " * 13) for label, value in facts.items() if value]
-    return "\n".join([f"{one_line(request.tool_name)} needs approval", *lines])
+    lines = [needs_approval(request), *_labelled(facts | {"why": request.reason})]
+    for effect in request.earlier_effects:
+        lines += _labelled({"earlier": f"{effect_state(effect)}, {when(effect.create_time)}, {effect.call_id}"})
+        details = {"arguments": effect.arguments_json, "result": effect.result_text}
+        details["tool"] = "" if effect.tool_name == request.tool_name else effect.tool_name
+        details["user"] = "" if effect.user_key == request.user_key else effect.user_key
+        lines += _labelled(details, indent=4)
+    if request.earlier_effects and (unlisted := request.earlier_effect_count - len(request.earlier_effects)) > 0:
+        lines += _labelled({"earlier": f"and {unlisted:,} more"})
+    return "\n".join([*lines, *_labelled({"expires": when(request.expire_time), "id": request.approval_id})])
+
+
+def needs_approval(request: pb.Approval) -> str:
+    warning = ", and may repeat an earlier call" if request.cause in REPEAT_CAUSES else ""
+    return f"{one_line(request.tool_name)} needs approval{warning}"
+
+
+def _labelled(facts: Mapping[str, str], indent: int = 2) -> list[str]:
+    """Further lines of a value begin under its first, to the right of every label."""
+    margin = "\n" + " " * (indent + 11)
+    return [f"{'':{indent}}{label:<10} " + value.replace("\n", margin) for label, value in facts.items() if value]
+
+
+def effect_state(effect: pb.Effect) -> str:
+    by = f" (settled by {one_line(effect.settled_by)})" if effect.settled_by else ""
+    return word(pb.EffectState, effect.state) + by
 
 
 def outcome(receipt: pb.Receipt) -> Line:
@@ -145,6 +189,7 @@ def spending(receipt: pb.Receipt) -> str:
         statuses = ("error", "blocked", "skipped", "aborted", "timeout", "unknown")
         others = ", ".join(f"{number} {status}" for status in statuses if (number := getattr(tools, status)))
         parts.append(count(tools.total, "tool call") + (f" ({others})" if others else ""))
+    parts += map(one_line, settlements(receipt))
     if receipt.model_calls > usage.unreported_calls:
         parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
     if usage.web_searches:

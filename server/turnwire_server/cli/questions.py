@@ -8,7 +8,7 @@ from turnwire import Run
 from turnwire import v1 as pb
 from turnwire_server.cli.terminal import one_line
 from turnwire_server.session.pending import Pending
-from turnwire_server.session.waits import Request, Wait
+from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait
 
 _DENIAL = re.compile(r"no?(?:[\s,.:]+(.*))?", re.IGNORECASE | re.DOTALL)
 
@@ -44,4 +44,5 @@ def prompt(question: Wait) -> str:
     call = question.request
     if is_for_the_user(call):
         return "answer> "
-    return f"Allow {one_line(f'{call.tool_name} {call.arguments_json}', 50)}? [y/n] "
+    warning = "This may be a repeat. " if isinstance(call, pb.Approval) and call.cause in REPEAT_CAUSES else ""
+    return f"{warning}Allow {one_line(f'{call.tool_name} {call.arguments_json}', 50)}? [y/n] "

@@ -15,7 +15,15 @@ from turnwire_server.cli.listing import NEWEST, Json, Listing, Session
 from turnwire_server.cli.terminal import Exit, one_line, show, show_json
 from turnwire_server.session.asides import is_aside
 from turnwire_server.util.errors import ConfigError
-from turnwire_server.util.wording import duration, request_settings, run_state, word
+from turnwire_server.util.wording import (
+    duration,
+    request_settings,
+    run_state,
+    settled,
+    settlements,
+    still_unknown,
+    word,
+)
 
 app = App(name="runs")
 State = Literal[
@@ -89,10 +97,16 @@ async def list_runs(
             "RUN": lambda run: run.run_id,
             "BEGAN": lambda run: formatting.when(run.create_time),
             "STATE": run_state,
-            "WHAT": lambda run: " ".join(filter(None, (run.name, run.model, run.receipt.error.message))),
+            "WHAT": _gist,
         },
         empty="There are no such runs." if is_filtered else "There are no runs.",
     )
+
+
+def _gist(run: pb.RunInfo) -> str:
+    unknown = f"{number:,} unknown" if (number := still_unknown(run.receipt)) else ""
+    parts = (f"{run.name} {run.model}".strip(), unknown, *settlements(run.receipt), run.receipt.error.message)
+    return " · ".join(filter(None, parts))
 
 
 @app.command(name="show")
@@ -130,7 +144,16 @@ async def show_run(
                     elapsed = (event.time.ToMilliseconds() - info.create_time.ToMilliseconds()) / 1000
                     show(f"{event.sequence:>5} {elapsed:>9.2f}s  {line[0]}", line[1])
                 if event.HasField("run_ended"):
+                    if not json:
+                        _show_later_settlements(info.receipt, event.run_ended.receipt)
                     break
+
+
+def _show_later_settlements(now: pb.Receipt, at_the_end: pb.Receipt) -> None:
+    """These come from the receipt, since a sub-agent's call is settled in its parent's log."""
+    for each in now.settlements:
+        if each not in at_the_end.settlements:
+            show(f"{'later':>16}  {one_line(f'{each.tool_name} {each.call_id} {settled(each)}', 1000)}")
 
 
 def _show_request(request: pb.ModelRequest) -> None:
@@ -159,7 +182,7 @@ def _show_heading(run: pb.RunInfo) -> None:
     }
     for label, value in facts.items():
         if value:
-            show(f"{label:<9} {one_line(value)}")
+            show(f"{label:<9} {one_line(value, 1000)}")
     show()
 
 
@@ -173,7 +196,7 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
             call = event.model_call_ended
             how = formatting.failure(call.error) if call.HasField("error") else word(pb.ModelStop, call.stop)
             return f"model call {call.model_call}, {duration(call.latency_ms)}: {how}", "dim"
-        case "message_added":
+        case "message_added" if not event.message_added.HasField("late_result"):
             message = event.message_added
             text = formatting.content(block for block in message.content if not block.HasField("tool_call"))
             speaker = word(pb.Role, message.role) + (" (aside)" if is_aside(message) else "")
@@ -182,7 +205,10 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
             return f"call {event.tool_dispatched.call_id} was sent again", "yellow"
         case "approval_requested":
             approval = event.approval_requested
-            return one_line(f"{approval.tool_name} needs approval: {approval.approval_id}"), "yellow"
+            earlier = "".join(
+                f"; {each.call_id} was {formatting.effect_state(each)}" for each in approval.earlier_effects
+            )
+            return one_line(f"{formatting.needs_approval(approval)}: {approval.approval_id}{earlier}", 1000), "yellow"
         case "run_ended":
             return formatting.outcome(event.run_ended.receipt)
     return formatting.event_line(event)

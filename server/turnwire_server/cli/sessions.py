@@ -85,7 +85,7 @@ async def fork(
     through
         The last event to copy, by its number in `turnwire runs show`. The default is the last finished step.
     before
-        Copy what came before the user's message with this number, and guard the tools whose calls are cut off.
+        Copy what came before the user's message with this number.
     take_session_key
         Move the session's key to the copy, and abort the original's runs.
     title

@@ -4,6 +4,8 @@ from typing import Any
 
 from turnwire import v1 as pb
 
+_REAL_OUTCOMES: dict[int, str] = {pb.TOOL_STATUS_OK: "it succeeded", pb.TOOL_STATUS_ERROR: "it failed"}
+
 
 def short_name(enum: Any, value: int) -> str:
     """RUN_STATE_DEAD_LETTER becomes "dead_letter". A value that the enum lacks becomes its number."""
@@ -45,6 +47,29 @@ def run_state(run: pb.RunInfo) -> str:
         return word(pb.RunState, run.state)
     closed = run.receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
     return word(pb.StopReason, run.receipt.stop_reason) + (", closed" if closed else "")
+
+
+def call_status(result: pb.ToolResult) -> str:
+    return "error, may have taken effect" if result.in_doubt else word(pb.ToolStatus, result.status)
+
+
+def real_outcome(status: int) -> str:
+    """Of a result that came late, or that someone supplied."""
+    return _REAL_OUTCOMES.get(status, "")
+
+
+def settled(settlement: pb.Settlement) -> str:
+    return with_reason(f"settled by {settlement.settled_by}", real_outcome(settlement.status))
+
+
+def settlements(receipt: pb.Receipt, most: int = 3) -> list[str]:
+    """A few words on each unknown call that has been settled, up to `most`, and a count of the rest."""
+    told = [f"{each.tool_name} {settled(each)}" for each in receipt.settlements[:most]]
+    return told + [f"{len(receipt.settlements) - most:,} more settled"] * (len(receipt.settlements) > most)
+
+
+def still_unknown(receipt: pb.Receipt) -> int:
+    return max(receipt.tools.unknown - len(receipt.settlements), 0)
 
 
 def request_settings(request: pb.ModelRequest) -> dict[str, str]:
