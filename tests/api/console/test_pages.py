@@ -1,12 +1,13 @@
 """What the console's pages show to whom, and how they take a bad address. No browser is needed for this."""
 
 import json
+import re
 from html import unescape
 
 from tests.support.gating import Till, principal
 from tests.support.receiver import Receiver
 from tests.support.web import JWT, signed
-from turnwire import Tier
+from turnwire import Tier, tool
 from turnwire.testing import Call, Failure
 from turnwire_server.api.http.console.pages import runs, sessions
 from turnwire_server.api.http.console.rendering import indented
@@ -97,3 +98,63 @@ async def test_a_runs_page_has_the_asides_of_its_wait(web, model):
     await service.client.ask("Any news?", session_id=waiting.session_id, on_busy="aside")
     page = await service.http.get(f"/console/runs/{waiting.run_id}")
     assert all(text in page.text for text in ("User (aside)", "Any news?", "Not yet."))
+
+
+@tool(once_per=["order"])
+async def refund(order: int, note: str = "") -> str:
+    if note:
+        raise {"slow": TimeoutError, "odd": KeyError}[note]
+    return "paid <b>once</b>\u202e"
+
+
+async def words_on(service, address, **options):
+    page = await service.http.get(address, **options)
+    assert page.status_code == 200
+    return " ".join(unescape(re.sub("<[^>]*>", " ", page.text)).split())
+
+
+async def test_a_repeat_is_decided_alone_beside_the_earlier_call_and_never_by_an_end_user(web, model):
+    service = await web(principal("ann") + JWT, token="ann")
+    model.script = [Call("refund", {"order": 7}), "Done.", Call("refund", {"order": 7})]
+    await service.client.ask("Go.", tools=[refund], user_key="first-user")
+    held = await service.client.ask("Go.", tools=[refund], user_key="bob")
+    for address in ("/", f"/console/runs/{held.run_id}"):
+        shown = await words_on(service, address)
+        assert re.search(
+            r'Earlier refund done \S+ for first-user See its run {"order": 7} paid <b>once</b>\\u202e', shown
+        )
+        assert "Approve anyway" in shown
+        shown = await words_on(
+            service, address, headers={"authorization": f"Bearer {signed('bob', 'run read approve')}"}
+        )
+        assert "An end user cannot decide this" in shown and not re.search("first-user|paid|anyway", shown)
+    assert "Select refund" not in (await service.http.get("/")).text
+
+
+async def test_every_page_says_how_a_sub_agents_unknown_call_was_settled(web, model):
+    service = await web()
+    client = service.client
+    model.script = [Call("delegate", {"task": "Pay."}), Call("refund", {"order": 7, "note": "slow"}), "Lost.", "Lost."]
+    parent = await client.ask("Go.", tools=[refund], builtin_tools=["delegate"])
+    assert (await words_on(service, "/console/runs")).count("1 unknown") == 2
+    [lost] = [call async for call in client.list_calls(parent.session_id)]
+    await client.resolve_call(lost.session_id, lost.call_id, "The bank has it.")
+
+    listed = await words_on(service, "/console/runs")
+    assert listed.count("refund settled by local: it succeeded") == 2 and "1 unknown" not in listed
+    for run in [run async for run in client.list_runs()]:
+        assert "Was unknown refund settled by local" in await words_on(service, f"/console/runs/{run.run_id}")
+        for address in (f"/console/runs/{run.run_id}", f"/console/sessions/{run.session_id}"):
+            shown = await words_on(service, address)
+            assert "refund unknown, settled" in shown and "Later settled by local: it succeeded" in shown
+
+    model.script = [*[Call("refund", {"order": 8, "note": "odd"})] * 2, "Sorry."]
+    await client.ask("And 8?", tools=[refund], session_id=parent.session_id)
+    shown = await words_on(service, f"/console/sessions/{parent.session_id}")
+    for words in (
+        "The late result The bank has it.",
+        "refund in doubt",
+        "may have taken effect first",
+        "it repeats call_",
+    ):
+        assert words in shown

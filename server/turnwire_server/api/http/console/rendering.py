@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
+from turnwire_server.session.waits import REPEAT_CAUSES
 from turnwire_server.util import wording
 
 if TYPE_CHECKING:
@@ -21,9 +22,11 @@ MAX_INDENT = 10
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
 _TONES = {
-    **dict.fromkeys(("completed", "ok", "approved"), "good"),
-    **dict.fromkeys(("queued", "ready", "running"), "busy"),
+    **dict.fromkeys(("completed", "ok", "approved", "done"), "good"),
+    **dict.fromkeys(("queued", "ready", "running", "in flight"), "busy"),
     **dict.fromkeys(("awaiting approval", "awaiting result", "awaiting retry", "waiting", "unknown"), "attention"),
+    "in doubt": "attention",
+    "unknown, settled": "plain",
     **dict.fromkeys(("paused", "aborted", "skipped", "withdrawn", "dead letter, closed"), "plain"),
 }
 
@@ -52,6 +55,9 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
     )
     environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
+    environment.globals["REPEAT_CAUSES"] = REPEAT_CAUSES
+    for each in (wording.settlements, wording.still_unknown):
+        environment.filters[each.__name__] = each
     for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
         environment.filters[each.__name__] = each
     return environment

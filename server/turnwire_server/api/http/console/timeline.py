@@ -6,9 +6,10 @@ from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.planning.tools import DELEGATE_TOOL
+from turnwire_server.session.content import late_result_of
 from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.util.ids import derived_id
-from turnwire_server.util.wording import attachment, count, with_reason, word
+from turnwire_server.util.wording import attachment, count, real_outcome, settled, with_reason, word
 
 MAX_CHARACTERS = 20_000
 """Of one text on a timeline. The CLI and the SDK give the rest."""
@@ -61,6 +62,9 @@ class ToolCall(Entry):
     status: str = "running"
     gates: list[str] = field(default_factory=list)
     result: list[Part] = field(default_factory=list)
+    settlement: str = ""
+    """If it ended unknown: who has said what really happened."""
+    late_result: list[Part] = field(default_factory=list)
     child_run_id: str = ""
     dispatched_at: int | None = None
 
@@ -95,6 +99,8 @@ class Timeline:
         wait = self._pending.add(event) or opened_by(event)
         if kind == "step_started":
             self.step = event.step_started.number
+        if call := self._calls.get(event.message_added.late_result.call_id):
+            call.late_result = parts(late_result_of(event.message_added).content)
         if entry := self._new_entry(kind, event):
             entry.sequence = event.sequence
             entry.step = self.step
@@ -104,6 +110,12 @@ class Timeline:
             self._model_call.milliseconds = event.model_call_ended.latency_ms
         elif call := self._calls.get(wait.request.call_id if wait else _call_named(event)):
             self._update(call, kind, event)
+
+    def settle(self, settlements: Iterable[pb.Settlement]) -> None:
+        """Takes a receipt's settlements too, since a sub-agent's call is settled in its parent's log."""
+        for each in settlements:
+            if (call := self._calls.get(each.call_id)) and call.status == "unknown":
+                call.settlement = f"Later {settled(each)}"
 
     def _new_entry(self, kind: str, event: pb.Event) -> Entry | None:
         match kind:
@@ -116,6 +128,12 @@ class Timeline:
                 started = event.tool_started
                 call = ToolCall(started.tool_name, started.intent, _clipped(started.arguments_json))
                 self._calls[started.call_id] = call
+                return call
+            case "call_unknown" if event.call_unknown.child_run_id:
+                lost = event.call_unknown
+                call = ToolCall(lost.tool_name, lost.intent, _clipped(lost.arguments_json), "unknown")
+                call.child_run_id = lost.child_run_id
+                self._calls[lost.call_id] = call
                 return call
             case "approval_requested" if event.approval_requested.child_run_id:
                 return Notice(f"A sub-agent asked for approval of {event.approval_requested.tool_name}.", "attention")
@@ -141,11 +159,20 @@ class Timeline:
                     call.child_run_id = derived_id("run", event.tool_dispatched.call_id)
                 if event.tool_dispatched.delivery > 1:
                     call.gates.append("Sent again, after its host was lost")
-            case "tool_returned" if event.tool_returned.resolved_by:
-                call.gates.append(f"Resolved by {event.tool_returned.resolved_by}")
+            case "tool_returned" if call.status == "unknown":
+                late = event.tool_returned
+                self.settle(
+                    [pb.Settlement(call_id=late.call_id, status=late.status, settled_by=late.resolved_by or "host")]
+                )
+            case "tool_returned" if by := event.tool_returned.resolved_by:
+                call.gates.append(with_reason(f"Resolved by {by}", real_outcome(event.tool_returned.status)))
             case "tool_ended":
                 ended = event.tool_ended
-                call.status = word(pb.ToolStatus, ended.result.status)
+                call.status = "in doubt" if ended.result.in_doubt else word(pb.ToolStatus, ended.result.status)
+                if ended.result.in_doubt:
+                    call.gates.append("It failed, and may have taken effect first")
+                if ended.repeat_of_call_id:
+                    call.gates.append(f"Not run: it repeats {ended.repeat_of_call_id}")
                 call.result = parts(ended.result.content)
                 call.child_run_id = ended.child_run.run_id
                 if call.dispatched_at is not None:

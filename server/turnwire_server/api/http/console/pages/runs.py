@@ -75,6 +75,7 @@ async def run(visit: Visit) -> Page:
     )
     # The page goes on from the timeline's last event, so what it says of the run must be no older than that.
     info = (await visit.call(asking)).run
+    timeline.settle(info.receipt.settlements)
     last = min(visit.number("through", timeline.step), timeline.step)
     first = max(1, last - STEPS_SHOWN + 1)
     values = {

@@ -51,6 +51,7 @@ async def _conversation(visit: Visit, session_id: str) -> dict[str, Any]:
 
     await visit.stream(pb.WatchRequest(session_id=session_id, after_sequence=after, stop_at_end=True), take)
     runs = (await visit.call(pb.ListRunsRequest(session_id=session_id, page_size=PAGE_SIZE))).runs
+    timeline.settle(each for run in runs for each in run.receipt.settlements)
     return {
         "session": found,
         "timeline": timeline,
