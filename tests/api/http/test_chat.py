@@ -132,6 +132,43 @@ async def test_a_forged_approval_or_result_changes_nothing(web, model):
     assert till.paid == [5]
 
 
+@pytest.mark.parametrize("path", [CHAT, AG_UI])
+@pytest.mark.parametrize("through_a_backend", [False, True])
+@pytest.mark.parametrize("failure", [None, TimeoutError])
+async def test_a_customer_is_neither_offered_a_repeat_nor_shown_the_earlier_call(
+    web, model, path, through_a_backend, failure
+):
+    @tool(once_per=["order"])
+    async def pay(order: int, note: str = "") -> str:
+        if failure:
+            raise failure
+        return "a secret result"
+
+    service = await web(principal("shop") + JWT + AGENT + 'toolsets = ["shop"]', token="shop")
+    http, client = service.http, service.client
+    await client.host("shop", [pay]).start()
+    model.script = [Call("pay", {"order": 7, "note": "a secret"}), "Done.", Call("pay", {"order": 7}), "Not yet."]
+    await client.ask("Pay.", agent="help", user_key="secret-bob")
+    ann = {"params": {"user_key": "ann"}} if through_a_backend else {"headers": as_user("ann", "run approve")}
+
+    async def say(text):
+        message = user(text, text) | {"content": text}
+        return await http.post(path, json=chat(message) | thread(message), **ann)
+
+    seen = [await say("pay"), *[await http.get(f"{CHAT}/shop%2F1/{part}", **ann) for part in ("stream", "messages")]]
+    [held] = [approval async for approval in client.list_approvals()]
+    [earlier] = held.earlier_effects
+    for response in seen:
+        assert held.call_id in response.text
+        for hidden in ("secret", earlier.call_id, held.approval_id, held.reason):
+            assert hidden not in response.text
+    if not through_a_backend:
+        forged = [{"interruptId": held.approval_id, "status": "resolved", "payload": {"approved": True}}]
+        assert (await http.post(AG_UI, json=thread(resume=forged), **ann)).status_code == 403
+    assert said(await say("news?")) == "Not yet."
+    assert [approval async for approval in client.list_approvals()] == [held]
+
+
 async def test_approvals_are_answered_one_at_a_time_and_an_edit_shows_what_ran(web, model):
     service, till = await web(AGENT + 'toolsets = ["shop"]'), Till(tier=Tier.ALWAYS_CONFIRM)
     http, model.script = service.http, [Reply(calls=[Call("pay", {"cents": n}) for n in (500, 2)]), "Done."]

@@ -32,6 +32,8 @@ class Chat:
         self._caller = caller
         self._key = chat_id
         self._user_key = user_key
+        self._has_user = bool(user_key) or caller.user_key is not None
+        """Whether a customer reads it, with a token of their own or through a backend."""
         self._session_id = ""
 
     async def read(self, take: Callable[[pb.Event], object], after_sequence: int = 0) -> None:
@@ -106,7 +108,7 @@ class Chat:
             # A wait in the part that was already stored may be over by that part's end.
             pauses = reply.pending.suspended and cursor >= stored
             if pauses:
-                reply.pause(for_end_user=self._caller.user_key is not None)
+                reply.pause(for_end_user=self._caller.user_key is not None, has_user=self._has_user)
             await write(writer.take() if frame.events else HEARTBEAT)
             return pauses or reply.ended
 
@@ -148,8 +150,7 @@ class Chat:
 
     def _waits_for_others(self, pending: Pending) -> bool:
         """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
-        is_end_user = self._caller.user_key is not None
-        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, is_end_user) for wait in pending)
+        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, self._has_user) for wait in pending)
 
     async def _answer(self, outline: Outline, request: ChatRequest) -> None:
         """Clients send old answers again, so only those that the run still waits for count."""

@@ -7,7 +7,7 @@ from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.session.content import text_of
 from turnwire_server.session.pending import Pending, opened_by
-from turnwire_server.session.waits import Request, Wait
+from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait
 from turnwire_server.util.wording import short_name
 
 FINISHED = (
@@ -60,9 +60,12 @@ class ReplyTranslator:
             case _ if wait := opened_by(event):
                 self._show_waiting(wait)
 
-    def pause(self, *, for_end_user: bool) -> None:
+    def pause(self, *, for_end_user: bool, has_user: bool) -> None:
         asked = [(self._calls[shown_id(wait)], wait.request) for wait in self.pending]
         approvals = [(call, request) for call, request in asked if isinstance(request, pb.Approval)]
+        if has_user:
+            # A repeat is not its user's to allow, and even its reason may tell of another user's call.
+            approvals = [(call, request) for call, request in approvals if request.cause not in REPEAT_CAUSES]
         calls = [(call, request) for call, request in asked if isinstance(request, pb.PendingCall)]
         # An end user's page would be refused if it answered a call that waits for, say, a bank.
         self._writer.pause(

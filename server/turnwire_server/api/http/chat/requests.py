@@ -73,7 +73,7 @@ class BrowserTool(ClientJson):
     parameters: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("parameters", "inputSchema"))
 
     def definition(self) -> pb.ToolDefinition:
-        # A page can vanish in mid-call. With any other tier, that would leave an unknown outcome and a guarded tool.
+        # A page can vanish in mid-call. With any other tier, a person would have to settle an unknown outcome.
         tool = pb.ToolDefinition(name=self.name, description=self.description, tier=pb.TIER_READ_ONLY)
         tool.input_schema_json = as_text(self.parameters) if self.parameters else ""
         return tool
