@@ -15,7 +15,7 @@ ARGUMENTS_WIDTH = 60
 async def effects(
     *,
     tool: Annotated[str | None, Parameter(metavar="NAME")] = None,
-    key: Annotated[tuple[str, ...], Parameter(metavar="VALUE", consume_multiple=True, json_list=False)] = (),
+    key: Annotated[tuple[str, ...], Parameter(metavar="VALUE", consume_multiple=1, json_list=False)] = (),
     session: Annotated[str | None, Parameter(metavar="ID")] = None,
     listing: Listing = NEWEST,
 ) -> None:

@@ -158,6 +158,24 @@ async def test_approving_editing_and_denying(console, page, shop):
     assert (denial.verdict, denial.reason, sorted(shop.paid)) == (pb.VERDICT_DENIED, MARKUP, [4, 5, BIG, BIG + 2])
 
 
+async def test_approving_all_leaves_a_repeat_which_shows_the_earlier_call(console, page, shop):
+    client = (await console()).client
+    first = await ask(client, "pay 7")
+    await client.approve(first.pending_approvals[0].approval_id)
+    await client.wait(first)
+    repeat, routine = await ask(client, "pay 7"), await ask(client, "pay 8")
+    await check(page, "2 approvals", f"paid {MARKUP}")
+    await page.get_by_label("Select all").check()
+    await press(page, "Approve selected")
+    await check(page, "1 approval")
+    await client.wait(routine)
+    assert shop.paid == [7, 8]
+    await press(page, "Approve anyway")
+    await check(page, "Nothing needs you")
+    await client.wait(repeat)
+    assert shop.paid == [7, 8, 7]
+
+
 async def test_resolving_calls_and_retrying_dead_letters(console, page, model):
     client = (await console()).client
     lost, waiting = await ask(client, "wire 0"), await ask(client, "book 0")

@@ -56,8 +56,7 @@ def _environment() -> "Environment":
     )
     environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
     environment.globals["REPEAT_CAUSES"] = REPEAT_CAUSES
-    for each in (wording.settlements, wording.still_unknown):
-        environment.filters[each.__name__] = each
+    environment.filters |= {"settlements": wording.settlements, "still_unknown": wording.still_unknown}
     for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
         environment.filters[each.__name__] = each
     return environment
