@@ -1,6 +1,7 @@
 """A session that failed is exported, and its test fails in the same way with no key."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -143,3 +144,45 @@ async def test_a_session_becomes_a_scenario_that_runs(cli, remote, model):
     assert (await evaluate(client, [scenario])).metrics.success_rate == 1
     model.script = ["Six."]
     assert (await evaluate(client, [scenario])).metrics.success_rate == 0
+
+
+async def test_repeats_go_as_they_went_and_a_real_tool_makes_none_that_nobody_allowed(cli, remote, model):
+    @tool(tier=Tier.READ_ONLY)
+    def look() -> str:
+        return "Seen."
+
+    def pay(cents: int) -> str:
+        return f"Paid {100 // cents}."
+
+    client = await remote()
+    five, zero, insisting = (Call("pay", each) for each in ({"cents": 5}, {"cents": 0}, {"cents": 5, "_again": True}))
+    model.script = [five, Call("look"), Call("look"), five, insisting, zero, Reply(calls=[zero, Call("look")]), "Done."]
+    session = (await client.ask("Pay.", tools=[look, pay], user_key="c-1")).session_id
+    keyed = SHOP.replace("raise TimeoutError", 'return "Paid."').replace(
+        "def pay", '@tool(once_per=["cents"])\ndef pay'
+    )
+    (cli.folder / "shop.py").write_text(f"from turnwire import tool{keyed}")
+    recorded = await cli("sessions", "export", session)
+    assert re.findall(r"\('pay', '(\w+)'\)", recorded.out) == ["ok", "skipped", "ok", "error", "skipped"]
+    real = await cli("sessions", "export", session, "--tools", "shop:pay", "--deps", "shop:LEDGER")
+    (cli.folder / "test_recorded.py").write_text(recorded.out)
+    paid_once = "    assert LEDGER == [('c-1', 5), ('c-1', 0)]\n"
+    (cli.folder / "test_real.py").write_text(real.out.partition("    assert call_statuses")[0] + paid_once)
+    tested = await cli(program=(sys.executable, "-m", "pytest"))
+    assert "2 passed" in tested.out, tested.out
+
+
+async def test_a_repeat_that_a_person_allowed_is_allowed_again(cli, remote, model):
+    def pay(cents: int) -> str:
+        raise TimeoutError
+
+    client = await remote()
+    model.script = [Call("pay", {"cents": 5}), Call("pay", {"cents": 5}), "Lost."]
+    held = await client.ask("Pay.", tools=[pay])
+    await client.approve(held.pending_approvals[0].approval_id)
+    await client.wait(held)
+    real = await cli("sessions", "export", held.session_id, "--tools", "shop:pay", "--deps", "shop:LEDGER")
+    (cli.folder / "shop.py").write_text(SHOP)
+    (cli.folder / "test_real.py").write_text(real.out + "    assert len(LEDGER) == 2\n")
+    tested = await cli(program=(sys.executable, "-m", "pytest"))
+    assert "1 passed" in tested.out, tested.out

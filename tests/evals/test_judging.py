@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from tests.support.gating import Till
 from turnwire import Tier, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
@@ -94,6 +95,14 @@ async def test_only_the_tools_that_the_scenario_names_are_approved(judge, model,
     ]
     assert (await judge(expect, hosted=hosted, approve=["refund"])).passed
     assert ledger == [250]
+
+
+async def test_a_scenario_approves_no_repeat_and_says_why(judge, model):
+    till = Till(tier=Tier.ALWAYS_CONFIRM, once_per=["cents"])
+    model.script = [Call("pay", {"cents": 5}), "Done."] * 2
+    first, second = [await judge({"tools_called": ["pay"]}, hosted=[till.tool], approve=["pay"]) for _ in range(2)]
+    assert (first.passed, second.passed, till.paid) == (True, False, [5])
+    assert any("only a person may approve a repeat" in each for each in second.warnings)
 
 
 async def test_trying_a_forbidden_tool_fails_even_when_it_is_blocked(judge, model, shop):

@@ -11,7 +11,9 @@ from turnwire.content import Input, ToolOutput, input_blocks
 from turnwire.options import RunOptions
 from turnwire.run import Result
 from turnwire.sync import SyncClient
-from turnwire.tools import Deny, NeedsApproval, OutcomeUnknown, Tool, ToolContext, as_tool
+from turnwire.tools import Deny, NeedsApproval, OutcomeUnknown, Tool, ToolContext, ToolError, as_tool
+
+_REPEAT_CAUSES = (pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME, pb.APPROVAL_CAUSE_REPEAT)
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,21 @@ class RecordedCall:
     text: str = ""
     approved_arguments: dict[str, Any] | None = None
     """What ran, if an approver changed the arguments."""
+    in_doubt: bool = False
+    """It was an error, and may have taken effect first."""
+    approved_repeat: bool = False
+    """A person allowed it, though it might repeat an earlier call."""
 
 
 class Replay:
-    """One session, in which `tools` run for real and every other recorded tool gives what it gave before."""
+    """One session, in which `tools` run for real and every other recorded tool gives what it gave before.
 
-    def __init__(self, client: SyncClient, calls: Iterable[RecordedCall], tools: Tools = ()) -> None:
+    Of those others, the ones named in `writes` have effects, so the server skips their repeats as it did then.
+    """
+
+    def __init__(
+        self, client: SyncClient, calls: Iterable[RecordedCall], tools: Tools = (), writes: Iterable[str] = ()
+    ) -> None:
         self._client = client
         self._unmatched = list(calls)
         self._by_call_id: dict[str, RecordedCall] = {}
@@ -37,9 +48,14 @@ class Replay:
         real = [as_tool(each) for each in ([tools] if callable(tools) else tools)]
         self._stand_ins = {call.tool for call in self._unmatched} - {each.definition.name for each in real}
         anything = {"type": "object"}
+        # An unknown call that was settled as failed is no effect now, but it held its tool then.
+        writing = {*writes, *(call.tool for call in self._unmatched if call.status == "unknown")}
         self._tools: Tools = [
             *real,
-            *(Tool.from_schema(name, "", anything, self._answer) for name in sorted(self._stand_ins)),
+            *(
+                Tool.from_schema(name, "", anything, self._answer, repeatable=name not in writing)
+                for name in sorted(self._stand_ins)
+            ),
         ]
 
     def ask(self, input: Input | None = None, **options: Unpack[RunOptions]) -> Result:
@@ -62,7 +78,7 @@ class Replay:
 
     def _decide(self, approval: pb.Approval) -> None:
         recorded = self._by_call_id.get(approval.call_id)
-        if recorded and recorded.status not in ("blocked", "skipped"):
+        if recorded and recorded.status not in ("blocked", "skipped") and self._may_run(approval, recorded):
             self._client.approve(approval.approval_id, arguments=recorded.approved_arguments)
         elif not self._was_skipped(approval):
             self._client.deny(approval.approval_id)
@@ -71,6 +87,10 @@ class Replay:
         else:
             steer = pb.Input(content=input_blocks("The recorded session was steered here."))
             self._client.send(pb.Command(run_id=approval.run_id, steer=steer))
+
+    def _may_run(self, approval: pb.Approval, recorded: RecordedCall) -> bool:
+        """A real tool repeats an effect only where a person allowed that."""
+        return approval.cause not in _REPEAT_CAUSES or recorded.approved_repeat or recorded.tool in self._stand_ins
 
     def _unknown_call(self, tool_name: str) -> pb.PendingCall | None:
         calls = self._client.list_calls(self._session_id or "", state="unknown")
@@ -96,9 +116,11 @@ class Replay:
 
     async def _answer(self, arguments: dict[str, Any], call: ToolContext) -> ToolOutput:
         if (recorded := self._by_call_id.get(call.call_id)) is None:
-            raise LookupError(f"the recording has no more calls of {call.tool_name} with {json.dumps(arguments)}")
+            raise ToolError(f"the recording has no more calls of {call.tool_name} with {json.dumps(arguments)}")
         if recorded.status == "unknown":
             raise OutcomeUnknown(recorded.text)
+        if recorded.in_doubt:
+            raise RuntimeError(recorded.text)
         return self._output(call.call_id)
 
     def _output(self, call_id: str) -> ToolOutput:

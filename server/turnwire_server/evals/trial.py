@@ -13,7 +13,8 @@ from turnwire import v1 as pb
 from turnwire.options import AgentOptions, HostedOptions
 from turnwire_server.evals import checks
 from turnwire_server.evals.report import Trial
-from turnwire_server.evals.scenarios import Inspection, Invocation, Scenario, unique_word
+from turnwire_server.evals.scenarios import UNIQUE, Inspection, Invocation, Scenario, unique_word
+from turnwire_server.session.waits import REPEAT_CAUSES
 
 ABORT_SECONDS = 10
 DENIAL = "nobody is here to approve it"
@@ -150,6 +151,12 @@ class TrialRunner:
         return result.text
 
     async def _decide(self, approval: pb.Approval, approve: bool) -> None:
+        if approve and approval.cause in REPEAT_CAUSES:
+            approve = False
+            self._trial.warnings.append(
+                f"{approval.tool_name} was denied, since only a person may approve a repeat: {approval.reason}. "
+                f"If an earlier trial made that call, put {UNIQUE} in its key"
+            )
         with _unless_too_late():
             if approve:
                 await self._client.approve(approval.approval_id, "the eval scenario approves it")

@@ -43,6 +43,7 @@ async def export(
     async with connect(target) as client:
         recorded = await read_runs(client, session)
         user_key = (await client.get_session(session)).user_key
+        writes = {effect.tool_name async for effect in client.list_effects(session_id=session)}
     for run in recorded:
         if not run.receipt.stop_reason:
             note(f"warning: {run.info.run_id} has not ended, so it is left out", "yellow")
@@ -54,7 +55,7 @@ async def export(
     from turnwire_server.cli.export.script import test_file
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Python reads its source as UTF-8.
-    show(test_file(session, runs, user_key, tools, deps), end="")
+    show(test_file(session, runs, user_key, writes, tools, deps), end="")
     for run in runs:
         for gap in run.gaps:
             note(f"warning: {run.info.run_id}: {gap}", "yellow")
@@ -66,7 +67,7 @@ def _show_scenarios(runs: list[RecordedRun]) -> None:
     for run in with_input:
         show(json.dumps(_scenario(run)))
     note("Each scenario expects the calls that succeeded then. Edit `expect` to say what should happen.")
-    note("It approves what was approved then, and its tools' effects are real.")
+    note("It approves what was approved then, unless it is a repeat, and its tools' effects are real.")
     if len(runs) > 1:
         note("warning: each scenario starts a new session, so a later turn lacks the earlier ones", "yellow")
 

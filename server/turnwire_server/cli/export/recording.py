@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from turnwire import Client, text_of
 from turnwire import v1 as pb
 from turnwire_server.session.pending import Pending
+from turnwire_server.session.waits import REPEAT_CAUSES
 
 
 @dataclass
@@ -28,6 +29,8 @@ class RecordedRun:
     approved_tools: set[str] = field(default_factory=set)
     approved_arguments: dict[str, str] = field(default_factory=dict)
     """By call id, where an approver changed them."""
+    approved_repeats: set[str] = field(default_factory=set)
+    """The ids of the calls that were approved though they might repeat another."""
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
     gaps: dict[str, None] = field(default_factory=dict)
     """What happened that a replay leaves out, each once and in order."""
@@ -51,6 +54,8 @@ class RecordedRun:
                 self.messages.append(pb.Message(role=pb.ROLE_TOOL, content=[pb.Block(tool_result=result)]))
             case "approval_decided" if settled and event.approval_decided.verdict == pb.VERDICT_APPROVED:
                 self.approved_tools.add(settled.request.tool_name)
+                if isinstance(settled.request, pb.Approval) and settled.request.cause in REPEAT_CAUSES:
+                    self.approved_repeats.add(settled.request.call_id)
                 if arguments := event.approval_decided.arguments_json:
                     self.approved_arguments[settled.request.call_id] = arguments
             case "run_ended":

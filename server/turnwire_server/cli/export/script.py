@@ -11,7 +11,7 @@ from turnwire.testing import call_statuses
 from turnwire_server import schemas
 from turnwire_server.cli.export.recording import ModelCall, RecordedRun
 from turnwire_server.policy.agents import DEFAULT_MAX_STEPS
-from turnwire_server.session.calls import INTENT
+from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.session.content import calls_of
 from turnwire_server.util.wording import word
 
@@ -30,8 +30,10 @@ _HTTP_STATUSES = {
 _STOPS = {pb.MODEL_STOP_LENGTH: "length", pb.MODEL_STOP_REFUSAL: "refusal"}
 
 
-def test_file(session_id: str, runs: list[RecordedRun], user_key: str, tools: str | None, deps: str | None) -> str:
-    """`tools` is the MODULE:NAME of the tools that really run, and `deps` is that of their deps."""
+def test_file(
+    session_id: str, runs: list[RecordedRun], user_key: str, writes: set[str], tools: str | None, deps: str | None
+) -> str:
+    """`writes` had effects. `tools` is the MODULE:NAME of the tools that really run, and `deps` that of their deps."""
     tools_name = (tools or "").partition(":")[2]
     options = [f"user_key={user_key!r}"] if user_key else []
     if deps:
@@ -40,7 +42,8 @@ def test_file(session_id: str, runs: list[RecordedRun], user_key: str, tools: st
     for number, run in enumerate(runs, 1):
         body += ["", f"SCRIPT_{number} = [", *(f"{INDENT}{answer}," for answer in _answers(run)), "]"]
     body += ["", "", f"def test_{re.sub(r'[^0-9A-Za-z]', '_', session_id)}(turnwire):"]
-    body.append(f"{INDENT}replay = Replay(turnwire.client, CALLS, tools={tools_name or '[]'})")
+    with_writes = f", writes={sorted(writes)!r}" if writes else ""
+    body.append(f"{INDENT}replay = Replay(turnwire.client, CALLS, tools={tools_name or '[]'}{with_writes})")
     for number, run in enumerate(runs, 1):
         body += ["", *(INDENT + line for line in _turn(run, number, options))]
     used = [name for name in ("Call", "Failure", "RecordedCall") if re.search(rf"\b{name}\(", "\n".join(body))]
@@ -107,11 +110,13 @@ def _recorded_calls(run: RecordedRun) -> Iterator[str]:
         if result is None or (result.status == pb.TOOL_STATUS_ERROR and result.tool_name not in available):
             continue
         arguments = _parsed(call.arguments_json or "{}")
-        arguments.pop(INTENT, None)
+        arguments = {name: value for name, value in arguments.items() if name not in (INTENT, AGAIN)}
         parts = [result.tool_name, arguments, word(pb.ToolStatus, result.status), text_of(result.content)]
         if approved := run.approved_arguments.get(call.call_id):
             parts.append(_parsed(approved))
-        yield f"RecordedCall({', '.join(map(repr, parts))})"
+        flags = {"in_doubt": result.in_doubt, "approved_repeat": call.call_id in run.approved_repeats}
+        written = [*map(repr, parts), *(f"{name}=True" for name, is_set in flags.items() if is_set)]
+        yield f"RecordedCall({', '.join(written)})"
 
 
 def _arguments(text: str) -> dict[str, Any] | str:
