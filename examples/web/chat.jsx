@@ -57,7 +57,7 @@ function Chat({ stored }) {
       {shown.map((message) => (
         <div key={message.id} className={message.role}>
           {message.parts.map((part, index) => (
-            <Part key={index} part={part} decide={chat.addToolApprovalResponse} />
+            <Part key={index} part={part} decide={chat.addToolApprovalResponse} isIdle={chat.status === "ready"} />
           ))}
         </div>
       ))}
@@ -83,16 +83,16 @@ function explain(error) {
   }
 }
 
-function Part({ part, decide }) {
+function Part({ part, decide, isIdle }) {
   if (part.type === "text") return <p>{part.text}</p>;
   if (!isToolUIPart(part)) return null;
-  const isAsked = part.state === "approval-requested";
-  const mayRepeat = part.approval?.descriptor?.cause === "unknown_outcome";
+  // A refund that may repeat an earlier one is not put to the customer. The reply just stops at its call.
+  const waitsForShop = isIdle && part.state === "input-available" && part.providerExecuted;
   return (
     <div className="call">
       <strong>{part.title ?? getToolName(part)}</strong> <code>{JSON.stringify(part.input)}</code>
-      {isAsked && mayRepeat && <p>This may have been done already, so the shop will check it first.</p>}
-      {isAsked && !mayRepeat && (
+      {waitsForShop && <p>The shop will check this first.</p>}
+      {part.state === "approval-requested" && (
         <p>
           <button onClick={() => decide({ id: part.approval.id, approved: true })}>Approve</button>{" "}
           <button onClick={() => decide({ id: part.approval.id, approved: false })}>Deny</button>

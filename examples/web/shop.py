@@ -13,19 +13,21 @@ from pathlib import Path
 import jwt
 from aiohttp import web
 
-from turnwire import Client, Tier, tool
+from turnwire import Client, Tier, ToolError, tool
 
 HERE = Path(__file__).parent
 
 
-@tool(tier=Tier.ALWAYS_CONFIRM, label="Refund an order")
+@tool(tier=Tier.ALWAYS_CONFIRM, once_per=["order"], label="Refund an order")
 async def refund(order: int, cents: int) -> str:
     """Refund an order."""
+    if order != 7 or not 0 < cents <= 4250:
+        raise ToolError("only order 7 can be refunded, by up to 4250 cents")
     return f"Refunded {cents} cents for order {order}."
 
 
 def token_for(customer: str) -> str:
-    # With `approve`, customers confirm their own refunds. Without it, they wait for someone who has that scope.
+    # With `approve`, customers confirm their own refunds, but never a repeat. Without it, all wait for the shop.
     claims = {"sub": customer, "user_key": customer, "scope": "run approve", "exp": int(time.time()) + 600}
     return jwt.encode({"iss": "shop", "aud": "turnwire", **claims}, os.environ["JWT_SECRET"])
 

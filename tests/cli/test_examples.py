@@ -28,7 +28,8 @@ async def test_the_demo_needs_nothing_and_leaves_nothing(cli):
     (cli.folder / "turnwire.toml").write_text("this is not for the demo")
     done = await cli("demo")
     assert (done.code, done.err) == (0, "")
-    story = ["scripted", "→ look_up_order", "steer:", "$42.50 would go back", "approved", "← refund", "completed"]
+    story = ["scripted", "→ look_up_order", "steer:", "$42.50 would go back", "approved", "← refund"]
+    story += ["← refund (skipped)", "completed"]
     places = [done.out.index(each) for each in story]
     assert places == sorted(places)
     assert [path.name for path in cli.folder.iterdir()] == ["turnwire.toml"]
@@ -67,6 +68,10 @@ async def test_a_refund_is_held_to_its_limit_and_paid_by_a_restarted_agent(cli, 
     await cli(*approve, "--arguments", '{"order_id": 7, "cents": 2000}', "--approver", "desk-4")
     done = await cli.finish(restarted)
     assert done.code == 0 and done.out.endswith("All done.\n")
+
+    model.script = [Call("refund", {"order_id": 7, "cents": 500})]  # As a first refund, this would need no approval.
+    second = await cli.start(program=example("refunds/agent.py"))
+    assert "Refunded 2000 cents" in await cli.read_until(second.stdout, "It may repeat")
     assert payments(cli.folder / "ledger.db") == [(7, 2000)]
 
 
@@ -79,9 +84,25 @@ def test_the_ledger_pays_once_for_each_call_id(tmp_path):
     assert found == ["Refunded 1000 cents on order 7.", None]
 
 
-async def test_the_demo_takes_another_model_and_lets_it_pay_only_once(cli, model):
-    refund = Call("refund", {"order_id": 7, "cents": 4250})
-    model.script = [Call("look_up_order", {"order_id": 7}), refund, refund, "Done."]
+REFUND = Call("refund", {"order_id": 7, "cents": 4250})
+
+
+async def demo_on(cli, model, *replies):
+    model.script = [Call("look_up_order", {"order_id": 7}), *replies, "Done."]
     done = await cli("demo", "--model", "scripted:mine", "--config", "turnwire.toml")
-    assert done.code == 0 and "The model is scripted:mine." in done.out
-    assert done.out.count("← refund: Refunded") == 1 and "← refund (blocked)" in done.out
+    assert done.code == 0 and "The model is scripted:mine." in done.out, done.out
+    return done.out
+
+
+@pytest.mark.parametrize("replies", [[REFUND] * 4, [Reply(calls=[REFUND] * 4)]], ids=["in turn", "at once"])
+async def test_the_demo_pays_once_and_asks_once_when_a_model_asks_four_times(cli, model, replies):
+    out = await demo_on(cli, model, *replies)
+    marks = ("→ refund", "refund needs approval", "← refund: Refunded", "← refund (skipped): it repeats call_")
+    assert [out.count(mark) for mark in marks] == [4, 1, 1, 3]
+
+
+async def test_the_demo_approves_no_repeat(cli, model):
+    insisting = Call("refund", {"order_id": 7, "cents": 4250, "_again": True})
+    out = await demo_on(cli, model, REFUND, insisting, Call("refund", {"order_id": 7, "cents": 100}))
+    marks = ("(meant as a repeat)", "may repeat an earlier call", "← refund: Refunded", "← refund (blocked)")
+    assert [out.count(mark) for mark in marks] == [1, 2, 1, 2]

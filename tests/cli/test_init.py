@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def play_the_agent(request):
-    order = re.search(r"\d+", request.messages[0].text)[0]
+    order = re.search(r"(?i)order ([\w-]+)", request.messages[0].text)[1]
     if not request.results:
         return Call("look_up_order", {"order_id": order})
     if "broken" in request.messages[0].text and len(request.results) == 1:
@@ -40,8 +40,9 @@ async def test_its_tests_pass_with_no_key_and_its_commands_run(cli, model):
     await cli.read_until(host.stdout, "Hosting")
     asked = await cli(*commands["run"], cwd=project)
     assert asked.code == 3 and "waits for approval" in asked.err
-    report = json.loads((await cli(*commands["eval"], cwd=project)).out)
-    assert report["success_rate"] == 1, report
+    for _ in range(2):  # The first one's refund does not hold the second's.
+        report = json.loads((await cli(*commands["eval"], cwd=project)).out)
+        assert report["success_rate"] == 1, report
 
     session = re.search(r"ses_\w+", json.dumps(report["scenarios"][0]))[0]
     exported = await cli(*(word.replace("SESSION", session) for word in commands["sessions"]), cwd=project)

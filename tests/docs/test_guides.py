@@ -34,7 +34,7 @@ def play_a_real_model(request):
     if "look_up_order" not in request.tools:  # `turnwire doctor` brings a tool of its own.
         schema = request.schemas[request.tools[0]] if request.tools else None
         return Call(request.tools[0], dict.fromkeys(schema.get("required", ()), "7")) if schema else "Hello."
-    order = {"order_id": re.search(r"\d+", task)[0]}
+    order = {"order_id": re.search(r"(?i)order ([\w-]+)", task)[1]}
     return Call("refund", {**order, "cents": 4250}) if "broken" in task else Call("look_up_order", order)
 
 
@@ -81,6 +81,8 @@ async def test_the_tutorial(reader, keep_local, addresses, model):
 
     async with httpx.AsyncClient(trust_env=False, follow_redirects=True) as browser:
         assert "Inbox" in (await browser.get(f"http://{addresses['127.0.0.1:7421']}/")).text
+    await reader.type('turnwire run "Order 8 is late. Send a voucher." --agent support </dev/null')
+    assert "earlier    done (settled by local)" in reader.transcript
     assert not model.requests, "only the last step needs a provider"
     await reader.follow("".join(steps[6:]))
     assert "teapot" in model.requests[-1].results[0]
@@ -116,6 +118,10 @@ async def test_the_readme(reader, model, addresses):
     await reader.type(re.search(r"(?m)^.* turnwire serve$", readme.read_text())[0] + " & :")
     await reader.type("python first.py")
     assert "Refunded 500 cents of order 7." in reader.transcript
+
+    await reader.type("python -u first.py | sed 's/^A person must decide/It is ready for a person/;q' & :")
+    await reader.type("turnwire approvals --server 127.0.0.1:7420")
+    assert "result     Refunded 500 cents of order 7." in reader.transcript
 
 
 @pytest.mark.parametrize(("answer", "refunds"), [("y", [500]), ("", [])])

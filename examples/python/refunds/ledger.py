@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from turnwire import Tier, ToolContext, tool
+from turnwire import Tier, ToolContext, ToolError, tool
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS orders (order_id INTEGER PRIMARY KEY, item TEXT NOT NULL, cents INTEGER NOT NULL);
@@ -38,14 +38,14 @@ class Ledger:
             paid = db.execute("SELECT cents, order_id FROM refunds WHERE call_id = ?", [context.call_id]).fetchone()
         return f"Refunded {paid[0]} cents on order {paid[1]}." if paid else None
 
-    @tool(preview=preview_refund, reconcile=find_refund)
+    @tool(once_per=["order_id"], preview=preview_refund, reconcile=find_refund)
     def refund(self, order_id: int, cents: int, context: ToolContext) -> str:
         """Refund part or all of an order."""
         with self._transaction() as db:
             if not db.execute("SELECT 1 FROM refunds WHERE call_id = ?", [context.call_id]).fetchone():
                 _, left = _refundable(db, order_id)
                 if not 0 < cents <= left:
-                    raise ValueError(f"cannot refund {cents} cents: order {order_id} has {left} left")
+                    raise ToolError(f"cannot refund {cents} cents: order {order_id} has {left} left")
                 db.execute("INSERT INTO refunds VALUES (?, ?, ?)", [context.call_id, order_id, cents])
         return f"Refunded {cents} cents on order {order_id}."
 
@@ -60,6 +60,6 @@ class Ledger:
 def _refundable(db: sqlite3.Connection, order_id: int) -> tuple[str, int]:
     order = db.execute("SELECT item, cents FROM orders WHERE order_id = ?", [order_id]).fetchone()
     if order is None:
-        raise ValueError(f"there is no order {order_id}")
+        raise ToolError(f"there is no order {order_id}")
     (paid,) = db.execute("SELECT coalesce(sum(cents), 0) FROM refunds WHERE order_id = ?", [order_id]).fetchone()
     return order[0], order[1] - paid

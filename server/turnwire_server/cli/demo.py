@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from turnwire import Client, Deferred, Run, Tier, tool
+from turnwire import Client, Deferred, Run, Tier, ToolError, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Request, ScriptedModel
 from turnwire_server.cli import formatting
@@ -17,6 +17,7 @@ from turnwire_server.cli.connecting import embedded, load
 from turnwire_server.cli.demo_shop import dry_run
 from turnwire_server.cli.terminal import Exit, Style, show
 from turnwire_server.cli.views import LiveView
+from turnwire_server.session.waits import REPEAT_CAUSES
 from turnwire_server.util.errors import ConfigError
 
 PROMPT = "Look up order 7."
@@ -84,9 +85,11 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
         await steered.wait()  # Holds the step open, so that the steer lands in mid-run however fast the model is.
         return "A blue teapot, 4250 cents, delivered." if order_id == 7 else "There is no such order."
 
-    @tool(tier=Tier.ALWAYS_CONFIRM, preview=dry_run, intent=False)
+    @tool(tier=Tier.ALWAYS_CONFIRM, once_per=["order_id"], preview=dry_run, intent=False)
     async def refund(order_id: int, cents: int) -> Deferred:
         """Refund an order."""
+        if order_id != 7:
+            raise ToolError(f"there is no order {order_id}")
         paid.append(f"Refunded {cents} cents on order {order_id}.")
         return Deferred()
 
@@ -108,7 +111,9 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
         elif event.HasField("approval_requested"):
             approvals[event.approval_requested.approval_id] = event.approval_requested
         elif event.HasField("run_suspended"):
-            await _decide(run, view, approvals[event.run_suspended.approval_ids[0]], is_paid=bool(paid))
+            await _decide(run, view, approvals[event.run_suspended.approval_ids[0]])
+        elif event.tool_ended.repeat_of_call_id:
+            view.explain("The model asked again. The server answered from its ledger, and troubled nobody.")
         elif event.HasField("run_waiting"):
             view.explain("The bank may take hours, and no process waits for it. The demo gives its answer now.")
             await run.resolve_call(event.run_waiting.call_ids[0], paid[0])
@@ -122,10 +127,10 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
     return Exit.OK
 
 
-async def _decide(run: Run, view: "_OnStdout", approval: pb.Approval, is_paid: bool) -> None:
+async def _decide(run: Run, view: "_OnStdout", approval: pb.Approval) -> None:
     """Plays the manager, who looks at what is asked."""
-    if is_paid:
-        view.explain("The model wants to pay again. The demo denies that.")
+    if approval.cause in REPEAT_CAUSES:
+        view.explain("The ledger has a refund of this order. Only a person may allow another, so the demo denies it.")
         await run.deny(approval.approval_id, "it is already refunded; tell the user so", approver="demo")
     elif json.loads(approval.arguments_json) != REFUND:
         view.explain("That is not what the order cost. The demo corrects the call as it approves it.")
@@ -163,7 +168,10 @@ def _script(request: Request) -> Reply:
     elif STEER in request.last_text:
         text = "I am sorry about the teapot. I will refund it."
         calls = [Call("refund", REFUND)]
+    elif request.last_text.startswith("Refunded"):
+        text = "Let me make sure of that."
+        calls = [Call("refund", REFUND)]
     else:
-        text = f"{request.results[-1]} Is there anything else that I can do?"
+        text = f"{request.results[-1].splitlines()[-1]} Is there anything else that I can do?"
         calls = []
     return Reply(text, calls, delay=SECONDS_PER_CHUNK)

@@ -88,7 +88,7 @@ async def _leave_work_for_a_person(customers: Customers, agents: demo_shop.Agent
     agents.ledger_is_down = True
     agents.seconds_per_chunk = demo_shop.SECONDS_PER_CHUNK / 4
     await asyncio.gather(
-        customers.get_refund(),
+        customers.get_refund(demo_shop.TWICE_CLAIMED_ORDER),
         customers.get_refund(demo_shop.UNREACHABLE_ORDER),
         customers.ask("Order {} never came, so refund it.", max_steps=1),
         customers.ask("The lid in order {} is cracked. Can I have a refund?"),
@@ -97,6 +97,7 @@ async def _leave_work_for_a_person(customers: Customers, agents: demo_shop.Agent
         *(customers.ask("Check the invoice of order {}.", "billing") for _ in range(2)),
     )
     agents.ledger_is_down = False
+    await customers.ask("I still have no refund for order {}.", order=demo_shop.TWICE_CLAIMED_ORDER)
 
 
 async def serve_console(http: str) -> NoReturn:

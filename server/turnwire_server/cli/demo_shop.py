@@ -5,12 +5,14 @@ import random
 import re
 from collections.abc import Iterator
 
-from turnwire import Deferred, OutcomeUnknown, Tier, tool
+from turnwire import Deferred, OutcomeUnknown, Tier, ToolError, tool
 from turnwire.testing import Call, Failure, Reply, Request, Usage
 
 SECONDS_PER_CHUNK = 0.04
 UNREACHABLE_ORDER = 4031
 """The bank never answers about this one."""
+TWICE_CLAIMED_ORDER = 4107
+"""It is refunded, and then asked about again."""
 CONFIG = """
 [models."scripted:large"]
 input_price = 3
@@ -56,9 +58,11 @@ async def look_up_order(order_id: int) -> str:
     return f"{item}, {_price(order_id)} cents, delivered on Tuesday."
 
 
-@tool(tier=Tier.ALWAYS_CONFIRM, preview=dry_run, label="Refund an order")
+@tool(tier=Tier.ALWAYS_CONFIRM, once_per=["order_id"], preview=dry_run, label="Refund an order")
 async def refund(order_id: int, cents: int) -> str:
     """Refund an order."""
+    if not 0 < cents <= _price(order_id):
+        raise ToolError(f"order {order_id} cost {_price(order_id)} cents")
     await asyncio.sleep(0.2)
     if order_id == UNREACHABLE_ORDER:
         raise OutcomeUnknown("the bank did not answer in time")
