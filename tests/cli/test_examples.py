@@ -90,19 +90,24 @@ REFUND = Call("refund", {"order_id": 7, "cents": 4250})
 async def demo_on(cli, model, *replies):
     model.script = [Call("look_up_order", {"order_id": 7}), *replies, "Done."]
     done = await cli("demo", "--model", "scripted:mine", "--config", "turnwire.toml")
-    assert done.code == 0 and "The model is scripted:mine." in done.out, done.out
-    return done.out
+    assert "The model is scripted:mine." in done.out
+    return done
 
 
-@pytest.mark.parametrize("replies", [[REFUND] * 4, [Reply(calls=[REFUND] * 4)]], ids=["in turn", "at once"])
-async def test_the_demo_pays_once_and_asks_once_when_a_model_asks_four_times(cli, model, replies):
-    out = await demo_on(cli, model, *replies)
-    marks = ("→ refund", "refund needs approval", "← refund: Refunded", "← refund (skipped): it repeats call_")
-    assert [out.count(mark) for mark in marks] == [4, 1, 1, 3]
+@pytest.mark.parametrize(
+    ("replies", "ending", "code"),
+    [([REFUND] * 4, "loop detected", 1), ([Reply(calls=[REFUND] * 4)], "completed", 0)],
+    ids=["in turn", "at once"],
+)
+async def test_the_demo_pays_once_and_asks_once_when_a_model_asks_four_times(cli, model, replies, ending, code):
+    done = await demo_on(cli, model, *replies)
+    marks = ("→ refund", "\nrefund needs approval", "← refund: Refunded", "← refund (skipped)")
+    assert [done.out.count(mark) for mark in marks] == [4, 1, 1, 3]
+    assert done.code == code and f"Receipt\n  {ending}" in done.out
 
 
 async def test_the_demo_approves_no_repeat(cli, model):
     insisting = Call("refund", {"order_id": 7, "cents": 4250, "_again": True})
-    out = await demo_on(cli, model, REFUND, insisting, Call("refund", {"order_id": 7, "cents": 100}))
+    done = await demo_on(cli, model, REFUND, insisting, Call("refund", {"order_id": 7, "cents": 100}))
     marks = ("(meant as a repeat)", "may repeat an earlier call", "← refund: Refunded", "← refund (blocked)")
-    assert [out.count(mark) for mark in marks] == [1, 2, 1, 2]
+    assert [done.out.count(mark) for mark in marks] == [1, 2, 1, 2] and done.code == 0

@@ -118,6 +118,8 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
             view.explain("The bank may take hours, and no process waits for it. The demo gives its answer now.")
             await run.resolve_call(event.run_waiting.call_ids[0], paid[0])
     receipt = (await run.result()).receipt
+    if receipt.stop_reason == pb.STOP_REASON_LOOP_DETECTED:
+        view.explain("This model would not stop asking, so the server ended the run.")
     if receipt.stop_reason != pb.STOP_REASON_COMPLETED:
         return Exit.FAILED
     if not paid:

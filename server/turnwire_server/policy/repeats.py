@@ -7,7 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.policy.gates import ApprovalNeed, GatedCall
 from turnwire_server.session import asides, calls
 from turnwire_server.session.bound_tools import is_idempotent, is_write, tool_id
-from turnwire_server.session.calls import AGAIN, Call
+from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import NOW_KNOWN
 from turnwire_server.session.effects import (
     DONE,
@@ -26,7 +26,6 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.ledger.reading import excerpt
 
 _NOTHING = Findings()
-_HOW_TO_INSIST = f'Only if it must really happen once more, call again with "{AGAIN}": true.'
 _REASONS = {
     Relation.IDENTICAL: "the same call of {tool} {outcome} in this conversation",
     Relation.SAME_KEY: "a call with the same {paths} {outcome}",
@@ -47,7 +46,10 @@ class Behind(NamedTuple):
 
 
 class Skip(NamedTuple):
-    """The call is a repeat that the model did not mean, and is answered with this text."""
+    """The call is a repeat that the model did not mean, and is answered with this text.
+
+    Only the tool's schema tells of `_again`. A small model that reads of it here takes that as an order to set it.
+    """
 
     text: str
     repeat_of_call_id: str = ""
@@ -174,11 +176,11 @@ def _as_twin(twin: Call) -> Behind | Skip:
         return Behind()
     heading = "Not run again: this reply has the same call more than once, and it was made only once."
     outcome = f"That call ended {STATUS_FIELDS[twin.result.status]}:\n{excerpt(twin.result.content)}"
-    return Skip(f"{heading} {_HOW_TO_INSIST} {outcome}", twin.id)
+    return Skip(f"{heading} {outcome}", twin.id)
 
 
 def _as_repeat(effect: pb.Effect) -> Skip:
-    heading = f"Not run again: the same call {_OUTCOMES[effect.state]}. {_HOW_TO_INSIST}"
+    heading = f"Not run again: the same call {_OUTCOMES[effect.state]}."
     return Skip(f"{heading} It gave:\n{effect.result_text}" if effect.result_text else heading, effect.call_id)
 
 

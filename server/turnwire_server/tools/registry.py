@@ -20,7 +20,10 @@ from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
 _INTENT_SCHEMA = {"type": "string", "description": "Why you are making this call, in a few words."}
-_AGAIN_SCHEMA = {"type": "boolean", "description": "Leave out, unless told to set it."}
+_AGAIN_SCHEMA = {
+    "type": "boolean",
+    "description": "Leave out. Set it only to repeat a call on purpose, when the task needs it done twice.",
+}
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 

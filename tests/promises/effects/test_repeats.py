@@ -48,7 +48,7 @@ async def test_a_model_in_a_loop_pays_once_and_is_stopped(client, model, bank):
     model.script = lambda request: REFUND
     result = await client.ask("Refund it.", tools=[bank.tool()])
     assert (bank.paid, result.receipt.stop_reason) == ([7], pb.STOP_REASON_LOOP_DETECTED)
-    assert "payment-1" in model.requests[2].results[-1] and "_again" in model.requests[2].results[-1]
+    assert "payment-1" in model.requests[2].results[-1] and "_again" not in model.requests[2].results[-1]
     ended = of(await check_session(client, result.session_id), "tool_ended")
     assert [each.repeat_of_call_id for each in ended] == ["", *bank.call_ids * 2, ""]
 
