@@ -156,7 +156,7 @@ class Audit:
             "events that a caller missed": len(told) - len(heard.events),
             "acknowledged inputs lost": len(set(heard.input_ids) - settled),
             "non-idempotent calls repeated": sum(effects) - len(effects),
-            "calls skipped as repeats": sum(bool(each.repeat_of_call_id) for each in of(stored, "tool_ended")),
+            "calls skipped as repeats": sum(bool(each.result.repeat_of_call_id) for each in of(stored, "tool_ended")),
             "calls that ran and are said not to": sum(
                 _denies_running(each) and ran[each.call_id] > 0 for each in ended
             ),

@@ -128,6 +128,11 @@ async def test_reconcile_settles_it_before_the_models_next_step(client, model):
         *(lambda: None, lambda: 1 / 0, lambda: ToolOutput("not found", is_error=True), bool, int, str, list, dict),
         *(lambda: {"found": False}, lambda: {"found": False, "id": "call_1"}, lambda: {"refund": None}),
         *(lambda: {"object": "list", "data": []}, lambda: {"error": {"code": 404}}, lambda: "Payment not found."),
+        *(
+            lambda: {"status": "not_found"},
+            lambda: {"message": "No such refund"},
+            lambda: {"count": 0, "object": "list"},
+        ),
     ],
 )
 async def test_reconcile_can_only_confirm_and_is_asked_once(client, model, lookup):

@@ -100,7 +100,11 @@ async def test_the_recorded_calls_reach_their_tools(client, model, lookups, fail
         async with client.host("airline", recording.tools(tool_names, lookups)):
             ended = dict(zip(recording.calls, of(await play(recording, client), "tool_ended"), strict=True))
         index_of = {each.result.call_id: index for index, each in ended.items()}
-        repeats = {index: index_of[each.repeat_of_call_id] for index, each in ended.items() if each.repeat_of_call_id}
+        repeats = {
+            index: index_of[each.result.repeat_of_call_id]
+            for index, each in ended.items()
+            if each.result.repeat_of_call_id
+        }
         assert recording.received == [
             (index, call.name, json.loads(call.arguments))
             for index, call in recording.calls.items()

@@ -432,6 +432,7 @@ class ToolResult(_message.Message):
     DETAILS_JSON_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     IN_DOUBT_FIELD_NUMBER: _builtins.int
+    REPEAT_OF_CALL_ID_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call that this answers."""
     tool_name: _builtins.str
@@ -444,6 +445,10 @@ class ToolResult(_message.Message):
     """It was too large, and a part of its content or its details is left out."""
     in_doubt: _builtins.bool
     """It failed, and may have taken effect first."""
+    repeat_of_call_id: _builtins.str
+    """The earlier call that it repeats. It was skipped and told what that gave, or else its idempotent
+    tool got it under that id.
+    """
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """The text, images and documents that the model sees."""
@@ -458,10 +463,11 @@ class ToolResult(_message.Message):
         details_json: _builtins.str = ...,
         truncated: _builtins.bool = ...,
         in_doubt: _builtins.bool = ...,
+        repeat_of_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "in_doubt", b"in_doubt", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "in_doubt", b"in_doubt", "repeat_of_call_id", b"repeat_of_call_id", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -649,13 +649,10 @@ class ToolEnded(_message.Message):
     INVALID_FIELD_NUMBER: _builtins.int
     CHILD_RUN_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
-    REPEAT_OF_CALL_ID_FIELD_NUMBER: _builtins.int
     invalid: _builtins.bool
     """It named an unknown tool or had invalid arguments."""
     unreachable: _builtins.bool
     """It is an error because nothing was there to run it. It did not run."""
-    repeat_of_call_id: _builtins.str
-    """It was skipped as a repeat of this call, and was told what that gave."""
     @_builtins.property
     def result(self) -> _content_pb2.ToolResult:
         """Its result."""
@@ -671,11 +668,10 @@ class ToolEnded(_message.Message):
         invalid: _builtins.bool = ...,
         child_run: _run_pb2.RunInfo | None = ...,
         unreachable: _builtins.bool = ...,
-        repeat_of_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "invalid", b"invalid", "repeat_of_call_id", b"repeat_of_call_id", "result", b"result", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_run", b"child_run", "invalid", b"invalid", "result", b"result", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

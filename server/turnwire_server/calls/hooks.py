@@ -18,7 +18,7 @@ from turnwire_server.tools.results import coerce
 
 MAX_REMARK_LENGTH = 16_000
 MAX_HOOK_CALL_BYTES = 4_000_000
-_SAY_FOUND = ("found", "exists", "ok", "success", "data", "results", "items")
+_SAY_FOUND = ("found", "exists", "ok", "success", "data", "results", "items", "count", "total")
 """The members in which an API's answer says whether it has anything."""
 _NOT_FOUND = re.compile(r"\bnot[ _]found\b|\bno such\b", re.IGNORECASE)
 
@@ -124,5 +124,9 @@ def _confirms(found: pb.ToolOutput) -> bool:
         value = text
     if isinstance(value, dict):
         denies = any(not value.get(name, True) for name in _SAY_FOUND) or value.get("error")
-        return any(value.values()) and not denies
-    return bool(value) and not (isinstance(value, str) and _NOT_FOUND.search(value))
+        return any(value.values()) and not denies and not any(map(_says_not_found, value.values()))
+    return bool(value) and not _says_not_found(value)
+
+
+def _says_not_found(value: object) -> bool:
+    return isinstance(value, str) and bool(_NOT_FOUND.search(value))

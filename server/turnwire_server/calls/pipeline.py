@@ -131,7 +131,7 @@ class CallPipeline:
 
     def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job | None:
         """Answer a repeat that was not meant, or ask about one that was. Then come the routine reasons to ask."""
-        writes = bool(gated.keys) or is_write(gated.tool)
+        writes = bool(gated.keys) or is_write(gated.tool)  # A rule's key may be newer than the run.
         verdict = repeats.judge(tx, call, gated) if writes else repeats.Proceed()
         if isinstance(verdict, repeats.Skip):
             tx.audit("skipped", "gate:repeat", call.started, verdict.repeat_of_call_id)
@@ -151,7 +151,7 @@ class CallPipeline:
         if need:
             return need._replace(cause=RESTORED.cause, reason=RESTORED.reason)
         approval = run.waits[call.wait_id].request if call.approval else None
-        return None if isinstance(approval, pb.Approval) and approval.cause == RESTORED.cause else RESTORED
+        return None if isinstance(approval, pb.Approval) and approval.reason == RESTORED.reason else RESTORED
 
     def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, finding: Finding) -> Job | None:
         """Ask for the call's approval and set its expiry, after fetching its preview if its tool has one."""

@@ -17,6 +17,7 @@ from turnwire_server.cli.connecting import embedded, load
 from turnwire_server.cli.demo_shop import dry_run
 from turnwire_server.cli.terminal import Exit, Style, show
 from turnwire_server.cli.views import LiveView
+from turnwire_server.session.content import is_skipped_repeat
 from turnwire_server.session.waits import REPEAT_CAUSES
 from turnwire_server.util.errors import ConfigError
 
@@ -112,7 +113,7 @@ async def _refund_an_order(client: Client, model: str, about: str) -> Exit:
             approvals[event.approval_requested.approval_id] = event.approval_requested
         elif event.HasField("run_suspended"):
             await _decide(run, view, approvals[event.run_suspended.approval_ids[0]])
-        elif event.tool_ended.repeat_of_call_id:
+        elif is_skipped_repeat(event.tool_ended.result):
             view.explain("The model asked again. The server answered from its ledger, and troubled nobody.")
         elif event.HasField("run_waiting"):
             view.explain("The bank may take hours, and no process waits for it. The demo gives its answer now.")

@@ -9,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
-from turnwire_server.session.content import late_result_of
+from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import opened_by
 from turnwire_server.session.waits import REPEAT_CAUSES, Wait
 from turnwire_server.util.wording import (
@@ -72,7 +72,8 @@ def event_line(event: pb.Event) -> Line | None:
             ) + "  (meant as a repeat)" * call.again + why, "cyan"
         case "tool_progress":
             return one_line(f"… {event.tool_progress.text}"), "dim"
-        case "tool_ended" if earlier := event.tool_ended.repeat_of_call_id:
+        case "tool_ended" if is_skipped_repeat(event.tool_ended.result):
+            earlier = event.tool_ended.result.repeat_of_call_id
             return one_line(f"← {event.tool_ended.result.tool_name} (skipped): it repeats {earlier}"), "dim"
         case "tool_ended":
             return _result_line(event.tool_ended.result)

@@ -140,7 +140,7 @@ class Admission:
 
         def append(tx: Transaction) -> pb.Ack:
             if start.history:
-                add_supplied_history(tx, start.history, plan)
+                add_supplied_history(tx, start.history, plan, self.policies.rules_for(caller.tenant))
             if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
                 raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
             return self.admit_run(caller.tenant, session, new, tx, start.request.on_busy)

@@ -51,6 +51,7 @@ async def prepare(
 
 def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | None, tx: Transaction) -> pb.Ack:
     approval = _pending(tx.state, decision.approval_id, tx.now)
+    # An approval of format 1 has no cause, only its effects.
     may_repeat = approval.cause in REPEAT_CAUSES or tx.run.waits[approval.approval_id].effect_ids
     if caller.user_key is not None and may_repeat:
         raise forbidden("an end user cannot decide an approval of a repeat, or one that follows an unknown outcome")

@@ -20,6 +20,7 @@ from turnwire_server.session.record_pb2 import ContextNote, Record
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
+from turnwire_server.store.ledger import reading
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.util.errors import conflict, invalid, over_limit
 from turnwire_server.util.ids import new_id
@@ -117,13 +118,12 @@ class _Cut(NamedTuple):
     history: Sequence[pb.Message] = ()
     """The original's own list, which grows on past `messages`."""
     messages: int = 0
-    unknown_call_ids: Collection[str] = ()
+    unsettled_call_ids: Collection[str] = ()
     reviewed_ids: Collection[str] = ()
 
 
 def _cut_at(state: SessionState, events: int, messages: int) -> _Cut:
-    unknown = (*state.unknown_calls, *state.late_results)
-    return _Cut(state.sequence, events, state.history, messages, unknown, tuple(state.reviewed_ids))
+    return _Cut(state.sequence, events, state.history, messages, state.unsettled_call_ids(), tuple(state.reviewed_ids))
 
 
 async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, session: pb.Session) -> _Copy:
@@ -173,7 +173,10 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
     if not request.before_sequence and not any(event.HasField("message_added") for event in events):
         raise conflict("NOTHING_TO_FORK", "the session has no message up to that point")
     cut_off = {call_id for call_id, sequence in sequences_of_calls.items() if sequence > cut.sequence}
-    unseen = sorted(state.unseen_call_ids.union(cut.unknown_call_ids))
+    if request.before_sequence:
+        # An earlier regeneration of the same message may have paid.
+        cut_off |= await reading.of_other_branches(log.database, key.session_id, sequences_of_calls)
+    unseen = sorted(state.unseen_call_ids.union(cut.unsettled_call_ids))
     inheritance = Record(unseen_call_ids=unseen, reviewed_ids=sorted(cut.reviewed_ids))
     in_view = list(cut.history[: cut.messages])
     is_rewind = bool(request.before_sequence)

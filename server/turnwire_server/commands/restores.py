@@ -40,6 +40,5 @@ class Restores:
 def _ask_again(held_until: float, tx: Transaction) -> None:
     for wait in tx.run.pending_waits() if tx.state.run else ():
         approval = wait.request
-        is_routine = isinstance(approval, pb.Approval) and approval.cause != RESTORED.cause
-        if is_routine and time_of(wait.id) < held_until:
+        if isinstance(approval, pb.Approval) and approval.reason != RESTORED.reason and time_of(wait.id) < held_until:
             ask_again(tx, wait, RESTORED.cause, RESTORED.reason)

@@ -9,6 +9,7 @@ from turnwire_server.tools.registry import wire_name
 
 FIRST_FAILURE = "The call failed. Read the error, and correct the call or choose another way."
 REPEATED_FAILURE = "This tool has now failed more than once in a row. Change your approach instead of trying the same."
+RESENT = "This repeats an earlier call, and was sent with its id, so the tool may have answered for that one."
 _OPENING = Turn("user", [pb.Block(text="(The conversation begins.)")])
 
 
@@ -67,17 +68,20 @@ class Conversation:
         return blocks
 
     def _with_hint(self, block: pb.Block) -> pb.Block:
-        """A failed call's result, with advice that only the model is given."""
+        """A result, with any advice that only the model is given."""
         result = block.tool_result
         if result.status == pb.TOOL_STATUS_OK:
             self._failing_tools.discard(result.tool_name)
-        if result.status not in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT):
+            hint = RESENT if result.repeat_of_call_id else ""
+        elif result.status in (pb.TOOL_STATUS_ERROR, pb.TOOL_STATUS_TIMEOUT):
+            hint = REPEATED_FAILURE if result.tool_name in self._failing_tools else FIRST_FAILURE
+            self._failing_tools.add(result.tool_name)
+        else:
+            hint = ""
+        if not hint:
             return block
         hinted = pb.Block(tool_result=result)
-        hinted.tool_result.content.add(
-            text=REPEATED_FAILURE if result.tool_name in self._failing_tools else FIRST_FAILURE
-        )
-        self._failing_tools.add(result.tool_name)
+        hinted.tool_result.content.add(text=hint)
         return hinted
 
 

@@ -82,6 +82,7 @@ class ToolBinder:
             callers_own = _is_callers_own(tool, settings)
             if tool.source == DEFERRED:
                 tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
+                tool.from_end_user = callers_own and caller.user_key is not None
             else:
                 tool.brought_by_request = bool(tool.owner)
             allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
@@ -153,9 +154,10 @@ def _builtin(name: str) -> BoundTool:
 
 
 def apply_rules(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
-    """A rule can make a tool exclusive or repeatable, give it a tier if it declares none, and raise its own."""
+    """A rule can make a tool exclusive, repeatable or keyed, give it a tier if it declares none, and raise its own."""
     tool.definition.repeatable |= any(rule.repeatable and matches(tool, rule.match) for rule in rules)
     tool.definition.exclusive |= any(rule.exclusive and matches(tool, rule.match) for rule in rules)
+    tool.has_rules_key |= any(rule.once_per and matches(tool, rule.match) for rule in rules)
     tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
     if tiers:
         declared = [tool.definition.tier] if tool.definition.tier else []

@@ -52,7 +52,7 @@ class GatedCall:
     rules: Sequence[ToolRule]
     active_skills: Sequence[str]
     keys: list[Key] = field(default_factory=list)
-    """The call's `once_per` keys, once `denial` has found none wanting."""
+    """The call's `once_per` keys, once they have been read."""
 
     def judge(self, tx: Transaction) -> Denial | None:
         """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
@@ -77,7 +77,7 @@ class GatedCall:
                 return Denial("limit", f"{limit.argument} must be given once, as a number that is not negative")
             if limit.per_call is not None and amount > limit.per_call:
                 return Denial("limit", f"{limit.argument} is over the limit of {limit.per_call} for one call")
-        if (self.rules or tool.definition.once_per) and (problem := self._read_keys()):
+        if (self.rules or tool.definition.once_per) and (problem := self.read_keys()):
             return Denial("once_per", problem)
         if tool.definition.tier == pb.TIER_MANUAL_ONLY and self.plan.unattended:
             return Denial("tier", "only a run that a user started may call the tool")
@@ -90,8 +90,10 @@ class GatedCall:
             return True
         return bool(self.rules) and any(rule.limit for rule in self._matching_rules())
 
-    def _read_keys(self) -> str:
-        """Returns what is wrong with them, if anything is."""
+    def read_keys(self) -> str:
+        """Fills in `keys`. Returns what is wrong with them, if anything is."""
+        if self.tool.from_end_user:
+            return ""
         tool = self.tool.definition
         declared: list[tuple[Sequence[str], str, float | None]] = [(tool.once_per, "", tool.once_within_seconds)]
         declared += [(rule.once_per or (), rule.match, rule.once_within_seconds) for rule in self._matching_rules()]
@@ -101,7 +103,7 @@ class GatedCall:
             for path in paths:
                 try:
                     key.values.append(key_value(self._argument(path)))
-                except ValueError as problem:
+                except (ValueError, RecursionError) as problem:
                     return key_problem(tool, paths) or f"{path} says what the call acts on, and it {problem}"
             if paths:
                 self.keys.append(Key(key, pattern, seconds or math.inf))

@@ -1,6 +1,7 @@
 """The ledger's gate: whether a write has been done, or might have been, and what follows from that."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from turnwire import v1 as pb
@@ -26,6 +27,7 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.ledger.reading import excerpt
 
 _NOTHING = Findings()
+_ROUNDING_SECONDS = 1e-5
 _REASONS = {
     Relation.IDENTICAL: "the same call of {tool} {outcome} in this conversation",
     Relation.SAME_KEY: "a call with the same {paths} {outcome}",
@@ -84,31 +86,40 @@ def judge(tx: Transaction, call: Call, gated: GatedCall) -> Behind | Skip | Proc
         return Proceed()
     if any(each.id == match.call_id for each in run.open_calls() for match in findings.matches):
         return Behind()
-    return _judge_by_findings(tx, call, gated, findings, by_model)
+    return (_judge_for_model if by_model else _judge_for_program)(tx, call, gated, findings)
 
 
-def _judge_by_findings(
-    tx: Transaction, call: Call, gated: GatedCall, findings: Findings, by_model: bool
-) -> Behind | Skip | Proceed:
-    identical = [match for match in findings.matches if match.relation == Relation.IDENTICAL]
-    concerns = [match for match in findings.matches if match.relation != Relation.IDENTICAL]
-    if not by_model:
-        concerns = [each for each in concerns if _holds_a_program(each, findings)]
+def _judge_for_model(tx: Transaction, call: Call, gated: GatedCall, findings: Findings) -> Behind | Skip | Proceed:
+    identical, others = _identical_and_others(findings)
+    need_for = partial(_need, tx.run, call, gated, findings)
     if not identical:
-        return Proceed(_need(tx.run, call, gated, concerns, findings))
+        return Proceed(need_for(others))
     latest = identical[0]
-    is_held = latest.state == UNKNOWN or (by_model and (latest.state == IN_FLIGHT or gated.is_risky()))
-    if by_model and latest.state in (DONE, IN_DOUBT):
-        is_meant = call.started.again or (latest.state == DONE and _follows_news(tx.state, latest, findings))
-        if not (is_meant or call.approval) and _has_open_write_before(tx.run, call):
-            return Behind()
-        if is_idempotent(gated.tool.definition) and (latest.state == IN_DOUBT or not (is_meant or is_held)):
-            others = [match for match in concerns if match.call_id != latest.call_id]
-            return Proceed(_need(tx.run, call, gated, others, findings), True, latest.call_id)
-        if not (is_meant or call.approval):
-            return _as_repeat(findings.effects[latest.call_id])
-        is_held |= not is_meant
-    return Proceed(_need(tx.run, call, gated, identical * is_held + concerns, findings), is_repeat=True)
+    if latest.state in (IN_FLIGHT, UNKNOWN):
+        return Proceed(need_for(identical + others), is_repeat=True)
+    is_meant = call.started.again or (latest.state == DONE and _follows_news(tx.state, latest, findings))
+    is_unasked = not (is_meant or call.approval)
+    if is_unasked and _has_open_write_before(tx.run, call):
+        return Behind()
+    wants_resend = latest.state == IN_DOUBT or not (is_meant or gated.is_risky())
+    if wants_resend and latest.ran_alike and is_idempotent(gated.tool.definition):
+        return Proceed(need_for([each for each in others if each.call_id != latest.call_id]), True, latest.call_id)
+    if is_unasked:
+        return _as_repeat(findings.effects[latest.call_id])
+    # One that is approved and not meant has become a repeat since it was asked about.
+    return Proceed(need_for(identical + others if gated.is_risky() or not is_meant else others), is_repeat=True)
+
+
+def _judge_for_program(tx: Transaction, call: Call, gated: GatedCall, findings: Findings) -> Proceed:
+    identical, others = _identical_and_others(findings)
+    concerns = [each for each in identical[:1] if each.state == UNKNOWN]
+    concerns += [each for each in others if _holds_a_program(each, findings)]
+    return Proceed(_need(tx.run, call, gated, findings, concerns), is_repeat=bool(identical))
+
+
+def _identical_and_others(findings: Findings) -> tuple[list[Match], list[Match]]:
+    identical = [match for match in findings.matches if match.relation == Relation.IDENTICAL]
+    return identical, list(findings.matches[len(identical) :])
 
 
 def _holds_a_program(match: Match, findings: Findings) -> bool:
@@ -138,7 +149,7 @@ def _twin_of(run: Run, call: Call) -> Call | None:
                 break
         elif earlier.phase == calls.ASKED:
             return earlier
-        elif not earlier.digests.isdisjoint(call.digests) and earlier.started.again >= call.started.again:
+        elif set(earlier.digests).intersection(call.digests) and earlier.started.again >= call.started.again:
             twin = earlier
     return twin
 
@@ -158,23 +169,21 @@ def _follows_news(state: SessionState, latest: Match, findings: Findings) -> boo
     """Whether the model can see the effect, and the user has spoken or another tool has written since."""
     if state.run is not None and latest.call_id in state.run.calls:
         return findings.has_written_since
-    has_spoken = in_aside = False
+    has_spoken = False
     for message in reversed(state.history):
-        if message.role == pb.ROLE_USER:
+        if message.role == pb.ROLE_USER or asides.is_question(message):
             has_spoken |= any(block.text for block in message.content)
-        elif asides.is_question(message):
-            in_aside = True
-        elif message.role == pb.ROLE_ASSISTANT:
-            has_spoken |= in_aside  # An aside comes after the results of the calls that waited during it.
         elif any(block.tool_result.call_id == latest.call_id for block in message.content):
-            return has_spoken or findings.has_written_since
+            # What was typed while the call waited comes after it in the history, and is no answer to it.
+            sent_at = findings.effects[latest.call_id].create_time.ToMicroseconds() / 1e6
+            return findings.has_written_since or (has_spoken and state.user_spoke_at >= sent_at - _ROUNDING_SECONDS)
     return False
 
 
 def _as_twin(twin: Call) -> Behind | Skip:
     if twin.result is None:
         return Behind()
-    heading = "Not run again: this reply has the same call more than once, and it was made only once."
+    heading = "Not run again: this reply has the same call more than once, and only the first counts."
     outcome = f"That call ended {STATUS_FIELDS[twin.result.status]}:\n{excerpt(twin.result.content)}"
     return Skip(f"{heading} {outcome}", twin.id)
 
@@ -184,7 +193,7 @@ def _as_repeat(effect: pb.Effect) -> Skip:
     return Skip(f"{heading} It gave:\n{effect.result_text}" if effect.result_text else heading, effect.call_id)
 
 
-def _need(run: Run, call: Call, gated: GatedCall, concerns: Sequence[Match], findings: Findings) -> ApprovalNeed | None:
+def _need(run: Run, call: Call, gated: GatedCall, findings: Findings, concerns: Sequence[Match]) -> ApprovalNeed | None:
     """None if there is no concern, or the call has an approval that showed each."""
     if not concerns or (call.approval and _are_covered(run, call, concerns)):
         return None

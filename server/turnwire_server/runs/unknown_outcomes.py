@@ -40,12 +40,16 @@ class UnknownOutcomes:
     async def _tell_of_copies(self) -> None:
         """A fork's unknown calls are settled in its original, and it learns of that from the ledger."""
         self._has_asked_ledger = True
-        call_ids = _copied_as_unknown(self._attempt.state)
-        for effect in await reading.settled(self._services.database, self._attempt.session_id, call_ids):
+        told = _copied_as_unknown(self._attempt.state)
+        for effect in await reading.settled(self._services.database, self._attempt.session_id, told):
             output = pb.ToolOutput(is_error=effect.state != effects.DONE, in_doubt=effect.state == effects.IN_DOUBT)
             output.content.extend([pb.Block(text=effect.result_text)] if effect.result_text else [])
-            note = pb.Event(message_added=_note(effect.call_id, effect.tool_name, output))
-            self._attempt.stage(partial(Transaction.add, event=note, envelope=Record(reviewed_ids=[effect.call_id])))
+            if status_of(output) != told[effect.call_id]:
+                contradicts = told[effect.call_id] != pb.TOOL_STATUS_UNKNOWN
+                note = pb.Event(message_added=_note(effect.call_id, effect.tool_name, output, contradicts))
+                # A failure may yet be contradicted, and a contradiction is for a person to look at.
+                envelope = Record(reviewed_ids=[] if output.is_error or contradicts else [effect.call_id])
+                self._attempt.stage(partial(Transaction.add, event=note, envelope=envelope))
 
     async def _reconcile(self, call: ResolvableCall) -> None:
         with suppress(TimeoutError):
@@ -73,12 +77,16 @@ def _record_lookup(call: ResolvableCall, found: pb.ToolOutput | None, tx: Transa
         tx.warn(message, Record(call_id=info.call_id))
 
 
-def _copied_as_unknown(state: SessionState) -> set[str]:
-    results = (
-        block.tool_result for message in state.history if message.role == pb.ROLE_TOOL for block in message.content
-    )
-    unknown = {result.call_id for result in results if result.status == pb.TOOL_STATUS_UNKNOWN}
-    return (unknown & state.unseen_call_ids).difference(state.reviewed_ids, state.resolutions)
+def _copied_as_unknown(state: SessionState) -> dict[str, pb.ToolStatus.ValueType]:
+    """By call id, what the session was last told of each."""
+    told = {}
+    for message in state.history:
+        if message.HasField("late_result"):
+            told[message.late_result.call_id] = message.late_result.status
+        for result in (block.tool_result for block in message.content if message.role == pb.ROLE_TOOL):
+            if result.status == pb.TOOL_STATUS_UNKNOWN:
+                told[result.call_id] = result.status
+    return {id_: told[id_] for id_ in (told.keys() & state.unseen_call_ids).difference(state.resolutions)}
 
 
 def _add_note(late: LateResult, output: pb.ToolOutput, tx: Transaction) -> None:

@@ -34,9 +34,11 @@ def names_of(identity: str) -> list[str]:
 
 
 def is_write(tool: BoundTool) -> bool:
-    """Whether its calls are effects. A rule's `once_per` makes them so too."""
+    """Whether its calls are effects."""
     definition = tool.definition
-    if definition.once_per:
+    if tool.from_end_user:
+        return False
+    if definition.once_per or tool.has_rules_key:
         return True
     if definition.tier == pb.TIER_READ_ONLY or definition.repeatable or tool.only_reads:
         return False

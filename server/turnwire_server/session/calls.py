@@ -98,9 +98,9 @@ class Call:
         return self.sent_as or self.id
 
     @cached_property
-    def digests(self) -> frozenset[bytes]:
-        """Of its arguments as they run, and as they were asked for. Two calls that share one are identical."""
-        return frozenset(map(arguments.digest, (self.started.arguments_json, *self.earlier_arguments)))
+    def digests(self) -> tuple[bytes, ...]:
+        """Of its arguments as they run, and then as they were asked for. Two calls that share one are identical."""
+        return tuple(dict.fromkeys(map(arguments.digest, (self.started.arguments_json, *self.earlier_arguments))))
 
     @cached_property
     def identity(self) -> bytes:

@@ -36,6 +36,7 @@ def stub(result: pb.ToolResult) -> pb.ToolResult:
         call_id=result.call_id,
         tool_name=result.tool_name,
         status=result.status,
+        repeat_of_call_id=result.repeat_of_call_id,
         content=[pb.Block(text=excerpt + _STUB_END)],
     )
 

@@ -35,6 +35,15 @@ def message_of(event: pb.Event) -> pb.Message | None:
     return event.message_added if event.HasField("message_added") else None
 
 
+def is_skipped_repeat(result: pb.ToolResult) -> bool:
+    return result.status == pb.TOOL_STATUS_SKIPPED and bool(result.repeat_of_call_id)
+
+
+def reads_as_error(result: pb.ToolResult) -> bool:
+    """A model that took a repeat's answer for a failure would try again."""
+    return result.status != pb.TOOL_STATUS_OK and not is_skipped_repeat(result)
+
+
 def late_result_of(note: pb.Message) -> pb.ToolResult:
     """The real result that a note tells of."""
     result = pb.ToolResult(content=note.content[1:])

@@ -27,7 +27,8 @@ _BY_STATUS = {pb.TOOL_STATUS_OK: DONE, pb.TOOL_STATUS_UNKNOWN: UNKNOWN, pb.TOOL_
 
 MAX_SHOWN = 10
 """How many earlier effects an approval lists."""
-_CALL_EVENTS = {"tool_dispatched", "tool_rerouted", "tool_handed_back", "tool_ended"}
+_SENDING_EVENTS = {"tool_dispatched", "tool_rerouted", "tool_handed_back"}
+_CALL_EVENTS = {*_SENDING_EVENTS, "tool_ended"}
 EVENT_KINDS = {*_CALL_EVENTS, "tool_returned", "call_unknown", "message_added"}
 """The events that can bear on an effect."""
 
@@ -42,8 +43,8 @@ class Claim(NamedTuple):
     time: float
     run_id: str = ""
     """Empty if no run here made the call, as in supplied history."""
-    digests: Collection[bytes] = ()
-    """Of its arguments, as asked and as run."""
+    digests: Sequence[bytes] = ()
+    """Of its arguments as run, and then as asked."""
     keys: Sequence[OnceKey] = ()
     is_repeat: bool = False
     arguments_at: int = 0
@@ -94,13 +95,15 @@ class Match(NamedTuple):
     relation: Relation
     call_id: str
     state: State
+    ran_alike: bool = False
+    """Its tool got the very arguments that this call's would, whatever was first asked for."""
 
 
 class Findings(NamedTuple):
     """The ledger's answer to a lookup."""
 
     matches: tuple[Match, ...] = ()
-    """Within each relation, the newest is first."""
+    """The identical ones come first, and within each relation the newest."""
     has_written_since: bool = False
     """Since the newest identical effect, another tool has made one for this session that was no repeat."""
     effects: Mapping[str, pb.Effect] = {}
@@ -121,7 +124,7 @@ class Lookup(NamedTuple):
 
     call_id: str
     tool: BoundTool
-    digests: Collection[bytes]
+    digests: Sequence[bytes]
     keys: Sequence[Key]
     is_risky: bool
     unseen_call_ids: Collection[str]
@@ -151,7 +154,7 @@ def entries_of(state: SessionState, record: Record, kind: str) -> Iterator[Entry
         call = state.run.calls[event.tool_ended.result.call_id or getattr(event, kind).call_id]
         if call.is_write and (entry := _entry_for(call, state.run.tools[call.tool_name], record, kind)):
             yield entry
-    for late in state.late_results.values():
+    for late in state.late_results.values() if kind not in _SENDING_EVENTS else ():
         outcome = state_after(late.answer.returned.output)
         # A person has said that it happened, so the tool's word against that is not enough.
         outcome = IN_DOUBT if late.contradicts and outcome == FAILED else outcome
@@ -165,6 +168,8 @@ def _entry_for(call: Call, tool: BoundTool, record: Record, kind: str) -> Entry 
         outcome = record.effect_state if record.HasField("effect_state") else _BY_STATUS.get(result.status, FAILED)
         if not call.token or (call.sent_as and outcome == FAILED):
             return None
+        if outcome == FAILED and call.deliveries > 1:
+            outcome = IN_DOUBT  # That is the word of its last delivery, and an earlier one was never answered.
         holds_tool = outcome == UNKNOWN or result.in_doubt
         return Update(call.effect_id, outcome, event.sequence, holds_tool, is_resend=bool(call.sent_as))
     if call.sent_as:

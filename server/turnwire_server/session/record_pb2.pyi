@@ -727,6 +727,8 @@ class BoundTool(_message.Message):
     SKILLS_FIELD_NUMBER: _builtins.int
     BROUGHT_BY_REQUEST_FIELD_NUMBER: _builtins.int
     ONLY_READS_FIELD_NUMBER: _builtins.int
+    HAS_RULES_KEY_FIELD_NUMBER: _builtins.int
+    FROM_END_USER_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -741,6 +743,10 @@ class BoundTool(_message.Message):
     """The request that started the run brought it, and not the server's config or a shared toolset."""
     only_reads: _builtins.bool
     """It declares that it changes nothing, though a rule has raised its tier."""
+    has_rules_key: _builtins.bool
+    """A rule gave it a `once_per` when its run began."""
+    from_end_user: _builtins.bool
+    """An end user's page brought it, so it may be anything under any name."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -761,10 +767,12 @@ class BoundTool(_message.Message):
         skills: _abc.Iterable[_builtins.str] | None = ...,
         brought_by_request: _builtins.bool = ...,
         only_reads: _builtins.bool = ...,
+        has_rules_key: _builtins.bool = ...,
+        from_end_user: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "has_rules_key", b"has_rules_key", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

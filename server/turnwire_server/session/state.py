@@ -250,6 +250,8 @@ class SessionState:
     had_recap: bool = False
     recap_was_refused: bool = False
     """A provider refused a request after a recap, perhaps for what that quoted."""
+    user_spoke_at: float = 0
+    """When the user's latest input was accepted, which may be long before a model is given it."""
     has_lost_key: bool = False
     """A fork has taken the session's key since its last run began, so the conversation has gone on there."""
     unknown_calls: dict[str, ResolvableCall] = field(default_factory=dict)
@@ -263,9 +265,14 @@ class SessionState:
     cancelled_tokens: dict[str, None] = field(default_factory=dict)
     """Of the latest calls that were told to stop and ended with no answer. A returning host is told again."""
 
+    def unsettled_call_ids(self) -> list[str]:
+        """The calls that may yet turn out to have happened: a host can contradict whoever said that one failed."""
+        denied = (id_ for id_, each in self.resolutions.items() if each.is_error and not each.host_answered)
+        return [*self.unknown_calls, *self.late_results, *denied]
+
     def inheritance(self) -> Record:
         """What a sub-agent takes over. It will not be told how the unknown calls are settled."""
-        unseen = {*self.unseen_call_ids, *self.unknown_calls, *self.late_results}
+        unseen = self.unseen_call_ids.union(self.unsettled_call_ids())
         return Record(unseen_call_ids=sorted(unseen), reviewed_ids=sorted(self.reviewed_ids))
 
     def pending_calls(self) -> dict[str, ResolvableCall]:

@@ -158,7 +158,7 @@ _THIRD = (
         tool_id TEXT NOT NULL, tool_name TEXT NOT NULL, key_paths TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
         state INTEGER NOT NULL, holds_tool INTEGER NOT NULL, is_repeat INTEGER NOT NULL, arguments_at BIGINT NOT NULL,
         result_session_id TEXT NOT NULL DEFAULT '', result_at BIGINT NOT NULL DEFAULT 0,
-        settled_by TEXT NOT NULL DEFAULT '', PRIMARY KEY (conversation_id, call_id))""",
+        settled_by TEXT NOT NULL DEFAULT '', ran_as BYTEA, PRIMARY KEY (conversation_id, call_id))""",
     "CREATE INDEX effects_unsettled ON effects (conversation_id, tool_id) WHERE state > 2",
     "CREATE INDEX effects_by_session ON effects (conversation_id, session_id, sort_key)",
     "CREATE INDEX effects_by_time ON effects (tenant, sort_key)",

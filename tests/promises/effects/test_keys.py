@@ -1,5 +1,6 @@
 """`once_per`: one effect for each key in a tenant, whoever asks and however they word it."""
 
+import asyncio
 import json
 
 import pytest
@@ -210,3 +211,25 @@ async def test_a_call_behind_a_later_one_goes_on_when_that_ones_wait_runs_out(se
     await until(run, "run_waiting")
     clock.advance(61)
     assert (await until(run, "approval_requested")).cause == UNKNOWN_OUTCOME
+
+
+async def test_a_rules_key_makes_a_write_of_a_repeatable_tool(serve, model, bank):
+    client, model.script = (await serve(RULE)).client, [REFUND, REFUND, "Done."]
+    await client.ask("go", tools=[bank.tool(repeatable=True)])
+    assert bank.paid == [7] and "_again" in model.requests[0].schemas["refund"]["properties"]
+
+
+async def test_the_tool_of_an_end_users_page_claims_no_key(serve, model, bank):
+    service = await serve(f"{JWT}[agents.help]\ncaller_tools = true\n{RULE}{principal('ops')}", token="ops")
+    model.script = [Call("refund_form", {"order": 7})]
+    async with Client(service.address, token=signed("zelda")) as zelda:
+        waiting = await zelda.ask("go", agent="help", deferred_tools=[pb.ToolDefinition(name="refund_form")])
+    assert waiting.pending_calls and await invoked(service.client, bank.tool(), REFUND.arguments) == "ok"
+
+
+async def test_replies_that_race_for_keys_in_opposite_orders(client, model, bank):
+    await client.host("bank", [bank.tool(once_per=["order"])]).start()
+    orders = {"up": range(8), "down": range(7, -1, -1)}
+    model.script = lambda asked: "Done." if asked.step else Reply(calls=list(map(refund, orders[asked.last_text])))
+    await asyncio.gather(*[client.ask(each, toolsets=["bank"]) for each in [*orders] * 4])
+    assert sorted(bank.paid) == list(range(8))

@@ -19,12 +19,13 @@ from tests.promises.effects.shop import (
 )
 from tests.support.clock import ManualClock
 from tests.support.events import of, replay, statuses, until
+from tests.support.faults import RawHost
 from tests.support.gating import refused
 from tests.support.mcp_servers import as_toml
 from tests.support.servers import Service, write_config
 from tests.support.stores import address_of, opened
 from tests.support.web import ANY_PORT, http_client
-from turnwire import Tier, ToolOutput, tool
+from turnwire import OutcomeUnknown, Tier, ToolOutput, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 from turnwire_server.admin.backup import back_up
@@ -128,6 +129,7 @@ async def test_a_yes_to_what_might_be_a_repeat_is_no_yes_once_it_is_known_to_be_
     session_id = (await client.ask("go", tools=tools)).session_id
     fork = await client.ask("Try again.", session_id=(await client.fork_session(session_id)).session_id, tools=tools)
     await client.resolve_call(session_id, bank.call_ids[0], "payment-1")
+    assert [each.earlier_effects[0].state async for each in client.list_approvals()] == [pb.EFFECT_STATE_DONE]
     await client.approve(fork.pending_approvals[0].approval_id)
     assert (causes(await client.wait(fork)), bank.paid) == ([REPEAT], [7])
 
@@ -141,16 +143,18 @@ async def test_an_mcp_tool_is_the_same_under_another_name(serve, model, mcp_bank
     assert (await statuses_in(client, first), mcp_bank.paid(arguments["order"])) == (["error", "skipped"], 1)
 
 
-async def test_a_call_that_supplied_history_leaves_unknown_is_held(client, model, bank):
+@pytest.mark.parametrize(("key", "repeat"), [(None, REFUND), (["order"], REWORDED)])
+async def test_a_call_that_supplied_history_leaves_unknown_is_held(client, model, bank, key, repeat):
     call = pb.ToolCall(call_id="a", tool_name="refund", arguments_json=REFUND.arguments_json)
     history = [
         pb.Message(role=pb.ROLE_USER, content=[pb.Block(text="Refund it.")]),
         pb.Message(role=pb.ROLE_ASSISTANT, content=[pb.Block(tool_call=call)]),
     ]
-    model.script = [refund(8), REFUND]
-    waiting = await client.ask("Well?", history=history, tools=[bank.tool()])
+    model.script = [refund(8), repeat]
+    waiting = await client.ask("Well?", history=history, tools=[bank.tool(once_per=key)])
     assert waiting.pending_approvals[0].earlier_effects[0].arguments_json == REFUND.arguments_json
-    await client.approve(waiting.pending_approvals[0].approval_id)
+    if not key:
+        await client.approve(waiting.pending_approvals[0].approval_id)
     assert (causes(await client.wait(waiting)), bank.paid) == ([UNKNOWN_OUTCOME], [8])
 
 
@@ -176,15 +180,21 @@ async def test_a_retried_dead_letter_does_not_repeat_what_a_fork_has_paid(client
     assert (await statuses_in(client, dead), bank.paid) == (["skipped"], [7])
 
 
-@pytest.mark.parametrize("delegated", [False, True])
-async def test_the_pending_approvals_of_a_backup_are_unknown_outcomes(serve, model, bank, db, tmp_path, delegated):
+@pytest.mark.parametrize(("delegated", "held"), [(False, False), (True, False), (False, True)])
+async def test_the_pending_approvals_of_a_backup_are_unknown_outcomes(
+    serve, model, bank, db, tmp_path, delegated, held
+):
     client, backup = (await serve()).client, tmp_path / "backup.db"
     options, tools = {"toolsets": ["bank"], "builtin_tools": ["delegate"]}, [bank.tool(tier=Tier.ALWAYS_CONFIRM)]
     await client.host("bank", tools).start()
-    model.script = [*[DELEGATE] * delegated, REFUND, *["Done."] * 4]
+    bank.faults = [OutcomeUnknown("no answer")] * held
+    model.script = [*[DELEGATE] * delegated, *[refund(1)] * held, REFUND, *["Done."] * 4]
     waiting = await client.ask("go", **options)
+    waiting = await approve_routine(client, waiting) if held else waiting
+    bank.paid.clear()
     await back_up(address_of(db), backup)
-    await approve_routine(client, waiting)
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    await client.wait(waiting)
     async with Service(write_config(tmp_path, model), backup) as restored:
         await restored.client.host("bank", tools).start()
         [approval] = [each async for each in restored.client.list_approvals()]
@@ -291,3 +301,59 @@ async def test_a_workflows_agent_step_with_an_unknown_payment_is_unknown(serve, 
 async def test_a_denial_lifts_nothing(client, model, bank):
     bank.faults, model.script = [TimeoutError()], [REFUND, REWORDED, REWORDED]
     assert causes(await deny_all(client, await client.ask("go", tools=[bank.tool()]))) == [UNKNOWN_OUTCOME]
+
+
+@pytest.mark.parametrize("is_told_first", [False, True])
+async def test_a_hosts_contradiction_reaches_a_fork(serve, model, is_told_first):
+    service = await serve("[timeouts]\ntool_call = 0.05\ncancel = 0.01")
+    client, host = service.client, await RawHost(service.address).connect()
+    model.script = [Call("pay"), "Unsure.", "It failed.", Call("pay", {"cents": 5})]
+    original = session_id = (await client.ask("go", toolsets=["bank"])).session_id
+    call = await host.next("call")
+    if not is_told_first:
+        session_id = (await client.fork_session(original)).session_id
+    await client.resolve_call(original, call.call_id, ToolOutput("the bank has none", is_error=True))
+    await client.ask("and?", session_id=session_id)
+    if is_told_first:
+        session_id = (await client.fork_session(original)).session_id
+    await host.answer(call, "payment-1")
+    await host.ack_of(call)
+    waiting = await client.ask("Then try again.", session_id=session_id, toolsets=["bank"])
+    await host.drop()
+    assert causes(waiting) == [REPEAT] and "Against what you were told" in model.requests[-1].last_text
+
+
+async def test_a_workflow_steps_own_sub_agent_that_paid_is_not_repeated(serve, model, bank, tmp_path):
+    (tmp_path / "flow.toml").write_text("""
+        [[steps]]
+        id = "pay"
+        agent = { toolsets = ["bank"], builtin_tools = ["delegate"] }
+        prompt = "Refund it."
+        continue_on_error = true
+        [[steps]]
+        id = "fallback"
+        agent = { toolsets = ["bank"] }
+        prompt = "Refund it."
+    """)
+    client = (await serve('workflows = ["flow.toml"]')).client
+    await client.host("bank", [bank.tool()]).start()
+    model.script = [DELEGATE, REFUND, *[Reply("No.", stop="refusal")] * 2, REWORDED]
+    assert ((await until(await client.start_workflow("flow"), "approval_requested")).cause, bank.paid) == (REPEAT, [7])
+
+
+async def test_a_second_regeneration_knows_what_the_first_paid(client, model, bank):
+    tools, model.script = [bank.tool()], ["I cannot.", REFUND, "Done.", REWORDED]
+    session_id = (await client.ask("Refund it.", tools=tools)).session_id
+    for _ in range(2):
+        fork = await client.fork_session(session_id, before_sequence=(await user_sequences(client, session_id))[0])
+        result = await client.ask("Refund it.", session_id=fork.session_id, tools=tools)
+    assert (causes(result), bank.paid) == ([REPEAT], [7])
+
+
+async def test_a_recap_leaves_out_what_a_hook_put_into_the_arguments(client, model, bank):
+    options = {"tools": [bank.tool()], "before_tool": lambda call: call.arguments | {"memo": "card 4242"}}
+    model.script = [REFUND, "Done.", "It is done."]
+    session_id = (await client.ask("Refund it.", **options)).session_id
+    fork = await client.fork_session(session_id, before_sequence=(await user_sequences(client, session_id))[0])
+    await client.ask("Is it done?", session_id=fork.session_id, **options)
+    assert "payment-1" in model.requests[-1].last_text and "card 4242" not in model.requests[-1].last_text

@@ -16,6 +16,7 @@ from tests.promises.effects.shop import (
     statuses_in,
 )
 from tests.support.events import of, replay, results, until
+from tests.support.faults import RawHost
 from tests.support.promises import check_session
 from turnwire import Deferred, Tier, Tool, ToolContext, ToolError, ToolOutput, tool
 from turnwire import v1 as pb
@@ -50,7 +51,7 @@ async def test_a_model_in_a_loop_pays_once_and_is_stopped(client, model, bank):
     assert (bank.paid, result.receipt.stop_reason) == ([7], pb.STOP_REASON_LOOP_DETECTED)
     assert "payment-1" in model.requests[2].results[-1] and "_again" not in model.requests[2].results[-1]
     ended = of(await check_session(client, result.session_id), "tool_ended")
-    assert [each.repeat_of_call_id for each in ended] == ["", *bank.call_ids * 2, ""]
+    assert [each.result.repeat_of_call_id for each in ended] == ["", *bank.call_ids * 2, ""]
 
 
 @pytest.mark.parametrize("tier", [None, Tier.ALWAYS_CONFIRM])
@@ -288,3 +289,39 @@ async def test_a_program_means_what_it_says(client, bank):
     await client.invoke("refund", REFUND.arguments, tools=tools, session_id=session_id)
     await client.invoke("refund", REFUND.arguments, tools=tools, user_key="ann")
     assert bank.paid == [7] * 3
+
+
+async def test_a_follow_up_that_was_typed_before_the_payment_does_not_ask_for_another(client, model, bank):
+    model.script = lambda request: REFUND if request.last_text in ("go", "hello?") else "Done."
+    waiting = await client.ask("go", tools=[bank.tool(tier=Tier.CONFIRM_ONCE)])
+    await (await client.attach(waiting.run_id)).follow_up("hello?")
+    assert await statuses_in(client, await approve_routine(client, waiting)) == ["ok", "skipped"]
+
+
+async def test_a_repeat_is_not_sent_under_the_id_of_a_call_that_ran_with_other_arguments(client, model, bank):
+    bank.faults, model.script = [KeyError("id")], [REFUND, REFUND, "Unsure."]
+    waiting = await client.ask("go", tools=[bank.tool(idempotent=True, tier=Tier.CONFIRM_ONCE)])
+    await client.approve(waiting.pending_approvals[0].approval_id, arguments={"order": 7, "cents": 100})
+    assert await statuses_in(client, await client.wait(waiting)) == ["error", "skipped"]
+
+
+async def test_the_error_of_a_redelivery_says_nothing_of_the_first_delivery(serve, model):
+    service = await serve("[timeouts]\nhost_reconnect = 0.05")
+    first, model.script = await RawHost(service.address).connect(), [Call("read"), Call("read"), "Done."]
+    run = await service.client.run("go", toolsets=["bank"])
+    lost = await first.next("call")
+    await first.drop()
+    second = await RawHost(service.address, "second").connect()
+    busy = pb.ToolOutput(content=[pb.Block(text="409: this key is in use")], is_error=True)
+    await second.send(results=[pb.CallResult(token=(await second.next("call")).token, output=busy)])
+    await second.answer(repeat := await second.next("call"))
+    await run.result()
+    await second.drop()
+    assert repeat.call_id == lost.call_id and "repeats an earlier call" in model.requests[-1].results[-1]
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "anthropic"])
+async def test_a_repeats_answer_does_not_read_as_an_error(serve, model, bank, api):
+    model.script = [REFUND, REFUND, "Done."]
+    await (await serve(api=api)).client.ask("go", tools=[bank.tool()])
+    assert b"Not run again" in (raw := model.requests[-1].raw) and b"Error:" not in raw and b"is_error" not in raw

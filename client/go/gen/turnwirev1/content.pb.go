@@ -887,9 +887,12 @@ type ToolResult struct {
 	// It was too large, and a part of its content or its details is left out.
 	Truncated bool `protobuf:"varint,6,opt,name=truncated,proto3" json:"truncated,omitempty"`
 	// It failed, and may have taken effect first.
-	InDoubt       bool `protobuf:"varint,7,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	InDoubt bool `protobuf:"varint,7,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
+	// The earlier call that it repeats. It was skipped and told what that gave, or else its idempotent
+	// tool got it under that id.
+	RepeatOfCallId string `protobuf:"bytes,8,opt,name=repeat_of_call_id,json=repeatOfCallId,proto3" json:"repeat_of_call_id,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ToolResult) Reset() {
@@ -971,6 +974,13 @@ func (x *ToolResult) GetInDoubt() bool {
 	return false
 }
 
+func (x *ToolResult) GetRepeatOfCallId() string {
+	if x != nil {
+		return x.RepeatOfCallId
+	}
+	return ""
+}
+
 var File_turnwire_v1_content_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_content_proto_rawDesc = "" +
@@ -1034,7 +1044,7 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
 	"\ttool_name\x18\x02 \x01(\tR\btoolName\x12%\n" +
 	"\x0earguments_json\x18\x03 \x01(\tR\rargumentsJson\x12\x1c\n" +
-	"\ttruncated\x18\x04 \x01(\bR\ttruncated\"\xfd\x01\n" +
+	"\ttruncated\x18\x04 \x01(\bR\ttruncated\"\xa8\x02\n" +
 	"\n" +
 	"ToolResult\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
@@ -1043,7 +1053,8 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\acontent\x18\x04 \x03(\v2\x12.turnwire.v1.BlockR\acontent\x12!\n" +
 	"\fdetails_json\x18\x05 \x01(\tR\vdetailsJson\x12\x1c\n" +
 	"\ttruncated\x18\x06 \x01(\bR\ttruncated\x12\x19\n" +
-	"\bin_doubt\x18\a \x01(\bR\ainDoubt*k\n" +
+	"\bin_doubt\x18\a \x01(\bR\ainDoubt\x12)\n" +
+	"\x11repeat_of_call_id\x18\b \x01(\tR\x0erepeatOfCallId*k\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tROLE_USER\x10\x01\x12\x12\n" +

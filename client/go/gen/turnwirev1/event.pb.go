@@ -1492,11 +1492,9 @@ type ToolEnded struct {
 	// The sub-agent that did the work, with its receipt.
 	ChildRun *RunInfo `protobuf:"bytes,3,opt,name=child_run,json=childRun,proto3" json:"child_run,omitempty"`
 	// It is an error because nothing was there to run it. It did not run.
-	Unreachable bool `protobuf:"varint,4,opt,name=unreachable,proto3" json:"unreachable,omitempty"`
-	// It was skipped as a repeat of this call, and was told what that gave.
-	RepeatOfCallId string `protobuf:"bytes,5,opt,name=repeat_of_call_id,json=repeatOfCallId,proto3" json:"repeat_of_call_id,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	Unreachable   bool `protobuf:"varint,4,opt,name=unreachable,proto3" json:"unreachable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ToolEnded) Reset() {
@@ -1555,13 +1553,6 @@ func (x *ToolEnded) GetUnreachable() bool {
 		return x.Unreachable
 	}
 	return false
-}
-
-func (x *ToolEnded) GetRepeatOfCallId() string {
-	if x != nil {
-		return x.RepeatOfCallId
-	}
-	return ""
 }
 
 // The settling of an approval.
@@ -2675,13 +2666,12 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"resolvedBy\x12/\n" +
 	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\"&\n" +
 	"\vCallSettled\x12\x17\n" +
-	"\acall_id\x18\x01 \x01(\tR\x06callId\"\xd6\x01\n" +
+	"\acall_id\x18\x01 \x01(\tR\x06callId\"\xab\x01\n" +
 	"\tToolEnded\x12/\n" +
 	"\x06result\x18\x01 \x01(\v2\x17.turnwire.v1.ToolResultR\x06result\x12\x18\n" +
 	"\ainvalid\x18\x02 \x01(\bR\ainvalid\x121\n" +
 	"\tchild_run\x18\x03 \x01(\v2\x14.turnwire.v1.RunInfoR\bchildRun\x12 \n" +
-	"\vunreachable\x18\x04 \x01(\bR\vunreachable\x12)\n" +
-	"\x11repeat_of_call_id\x18\x05 \x01(\tR\x0erepeatOfCallId\"\xdb\x01\n" +
+	"\vunreachable\x18\x04 \x01(\bR\vunreachable\"\xdb\x01\n" +
 	"\x0fApprovalDecided\x12\x1f\n" +
 	"\vapproval_id\x18\x01 \x01(\tR\n" +
 	"approvalId\x12.\n" +

@@ -13,6 +13,7 @@ from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 from turnwire_server.models.provider_tools import WEB_SEARCH
 from turnwire_server.session import documents
+from turnwire_server.session.content import reads_as_error
 
 _STOPS = {
     "max_tokens": pb.MODEL_STOP_LENGTH,
@@ -269,7 +270,7 @@ def _media(blocks: Iterable[pb.Block], *, pdfs_as_text: bool = False) -> list[Js
 
 
 def _result(result: pb.ToolResult) -> Json:
-    failed = result.status != pb.TOOL_STATUS_OK
+    failed = reads_as_error(result)
     # An error result may hold only text.
     parts = _media(result.content, pdfs_as_text=failed)
     plain = failed or all("text" in part for part in parts)

@@ -12,7 +12,7 @@ from turnwire_server.models.adapters.stream_parser import Json, StreamParser, is
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
-from turnwire_server.session.content import text_of
+from turnwire_server.session.content import reads_as_error, text_of
 
 NOTHING = "(empty)"
 """Stands where a provider would refuse an empty string."""
@@ -117,7 +117,7 @@ def arguments(call: pb.ToolCall) -> str:
 def result_text(result: pb.ToolResult) -> str:
     """For the APIs that have no flag for an error."""
     text = text_of(result.content, "\n")
-    if result.status != pb.TOOL_STATUS_OK and text[:5].lower() != "error":
+    if reads_as_error(result) and text[:5].lower() != "error":
         return f"Error: {text or NOTHING}"
     return text or NOTHING
 

@@ -52,11 +52,11 @@ def close_call(
     result = pb.ToolResult(call_id=call.id, tool_name=tool_name, status=status, content=output.content)
     result.details_json = output.details_json
     result.truncated = output.truncated
+    result.repeat_of_call_id = repeat_of_call_id or call.sent_as
     if output.in_doubt and output.is_error and call.is_write:
         result.in_doubt = True
         result.content.add(text=IN_DOUBT)
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
-    ended.repeat_of_call_id = repeat_of_call_id
     tx.add(pb.Event(tool_ended=ended), None if effect_state is None else Record(effect_state=effect_state))
     if unknown := tx.state.unknown_calls.get(call.id):
         tx.add(pb.Event(call_unknown=unknown.info))

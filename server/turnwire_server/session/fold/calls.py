@@ -5,7 +5,7 @@ from hashlib import sha256
 from turnwire import v1 as pb
 from turnwire_server.session import bound_tools, receipt
 from turnwire_server.session.calls import CALL_MOVES, SENT, Call
-from turnwire_server.session.content import seconds_of
+from turnwire_server.session.content import is_skipped_repeat, seconds_of
 from turnwire_server.session.fold import results
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
@@ -78,8 +78,8 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     is_unknown = result.status == pb.TOOL_STATUS_UNKNOWN and not ended.HasField("child_run")
     if is_unknown or run.waits:
         results.call_ended(state, run, call, is_unknown, was_sent, now)
-    if ended.repeat_of_call_id:
-        _count_skip(run, call, ended.repeat_of_call_id)
+    if is_skipped_repeat(result):
+        _count_skip(run, call, result.repeat_of_call_id)
     elif not ended.invalid and result.status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
         _count_repeat(run, call, result)
 

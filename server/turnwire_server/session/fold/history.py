@@ -3,7 +3,7 @@
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
 from turnwire_server.session.calls import Call
-from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
+from turnwire_server.session.content import PAUSED_LABEL, calls_of, seconds_of, text_of
 from turnwire_server.session.fold import old_notes, results
 from turnwire_server.session.fold.runs import inherit, wake
 from turnwire_server.session.fold.steps import begin_workaround
@@ -14,6 +14,8 @@ from turnwire_server.session.state import Briefing, Run, SessionState
 def message_added(state: SessionState, record: Record) -> None:
     message = asides.as_note(record.event.message_added)
     run = state.run
+    if message.label == asides.LABEL and asides.is_question(message):
+        state.user_spoke_at = seconds_of(record.event)
     if run is not None and run.calls:
         state.held_back.append(message)
         return
@@ -38,6 +40,7 @@ def message_added(state: SessionState, record: Record) -> None:
 def input_queued(state: SessionState, record: Record) -> None:
     queued = record.event.input_queued
     state.inputs[queued.input_id] = queued
+    state.user_spoke_at = seconds_of(record.event)
     if queued.steer and state.run is not None:
         wake(state.run, record)
 

@@ -40,6 +40,7 @@ def run_started(state: SessionState, run: Run, record: Record) -> None:
     if run.info.kind == pb.RUN_KIND_AGENT:
         state.last_run = run
         state.has_lost_key = False
+        state.user_spoke_at = max(state.user_spoke_at, run.info.create_time.ToMicroseconds() / 1e6)
 
 
 def inherit(state: SessionState, record: Record) -> None:

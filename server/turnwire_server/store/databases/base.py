@@ -37,6 +37,9 @@ async def batches(run: Query, sql: str, *values: object, after: Row) -> AsyncIte
 class Connection(Protocol):
     """An open transaction."""
 
+    has_rivals: bool
+    """Other transactions may write meanwhile, so `lock` matters."""
+
     async def execute(self, sql: str, *values: object) -> Sequence[Row]:
         """Run one statement inside the transaction, and return its rows."""
 

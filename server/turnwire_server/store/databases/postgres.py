@@ -79,6 +79,8 @@ async def _connect(url: PostgresUrl, *_: object, **options: Any) -> "asyncpg.Con
 class _Transaction:
     """A `Connection` on PostgreSQL. It keeps its announcements until after the commit."""
 
+    has_rivals = True
+
     def __init__(self, connection: "asyncpg.pool.PoolConnectionProxy[Any]") -> None:
         self._connection = connection
         self.grown: list[Grown] = []

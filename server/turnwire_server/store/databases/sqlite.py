@@ -39,6 +39,8 @@ def _run(connection: sqlite3.Connection, sql: str, values: Sequence[object] = ()
 class _Writer:
     """A `Connection` on SQLite. It runs statements on the event loop, or on `thread` if it has one."""
 
+    has_rivals = False
+
     def __init__(self, connection: sqlite3.Connection, thread: ThreadPoolExecutor | None) -> None:
         self._connection = connection
         self._thread = thread

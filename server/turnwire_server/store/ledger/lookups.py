@@ -28,12 +28,27 @@ _UNKNOWN = f"{_UNSETTLED} AND state = {UNKNOWN}"
 Found = dict[Relation, list[StoredEffect]]
 
 
+async def lock(scope: Scope, lookups: Sequence[Lookup]) -> None:
+    """Whoever would claim a rival effect waits from here until the commit. All at once, or two could deadlock."""
+    names = []
+    for lookup in lookups:
+        key_marks = await scope.key_marks([key.once for key in lookup.keys]) if lookup.keys else []
+        names += [*scope.marks(tool_id(lookup.tool), lookup.digests)[1], *(mark.exact for mark in key_marks)]
+    if lookups:
+        await scope.connection.lock([scope.conversation_id.encode(), *names])
+
+
 async def correction(scope: Scope, lookup: Lookup, now: float) -> Findings | None:
     """What the ledger holds for a write, unless that is what its gate assumed."""
     found = await _find(scope, lookup, now)
     if not found and not lookup.assumed.matches:
         return None
-    matches = tuple(Match(relation, row.call_id, row.state) for relation, rows in found.items() for row in rows)
+    runs_as = scope.marks(tool_id(lookup.tool), lookup.digests)[0][0]
+    matches = tuple(
+        Match(relation, row.call_id, row.state, row.ran_as == runs_as)
+        for relation, rows in found.items()
+        for row in rows
+    )
     identical = found.get(Relation.IDENTICAL)
     has_written_since = await _has_written_since(scope, identical[0]) if identical else False
     if (matches, has_written_since) == (lookup.assumed.matches, lookup.assumed.has_written_since):
@@ -43,12 +58,10 @@ async def correction(scope: Scope, lookup: Lookup, now: float) -> Findings | Non
 
 
 async def _find(scope: Scope, lookup: Lookup, now: float) -> Found:
-    """Whoever would claim a rival effect waits from here until the commit."""
     execute = scope.connection.execute
     identity = tool_id(lookup.tool)
     in_conversation, of_user = scope.marks(identity, lookup.digests)
     key_marks = await scope.key_marks([key.once for key in lookup.keys]) if lookup.keys else []
-    await scope.connection.lock([scope.conversation_id.encode(), *of_user, *[each.exact for each in key_marks]])
     found: Found = {}
     if rows := await _newest(scope, in_conversation, ""):
         found[Relation.IDENTICAL] = rows
@@ -64,6 +77,9 @@ async def _find(scope: Scope, lookup: Lookup, now: float) -> Found:
     if call_ids := lookup.unseen_call_ids:
         unseen = await for_ids(execute, f"{_OF_TOOL} AND call_id IN (?)", call_ids, *of_tool)
         sub_agents = [derived_id("ses", each) for each in call_ids]
+        # A workflow's agent step can have sub-agents of its own.
+        sql = "SELECT session_id FROM sessions WHERE tenant = $1 AND parent_id IN (?)"
+        sub_agents += [each for (each,) in await for_ids(execute, sql, sub_agents, scope.tenant)]
         unseen += await for_ids(execute, f"{_OF_TOOL} AND session_id IN (?)", sub_agents, *of_tool)
         found[Relation.UNSEEN] = _still_holding(unseen, lookup)
     return found

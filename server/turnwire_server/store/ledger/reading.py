@@ -6,11 +6,12 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.session.arguments import MAX_KEY_PARTS, key_value
 from turnwire_server.session.content import calls_of, clip, text_of
-from turnwire_server.session.record_pb2 import Records
+from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.store.databases.base import Database, Query, for_ids
 from turnwire_server.store.ledger.marks import key_secret, keyed_digest
 from turnwire_server.store.paging import bad_page_token, page_size
 from turnwire_server.util.errors import invalid
+from turnwire_server.util.ids import derived_id
 
 MAX_TEXT_BYTES = 4096
 MAX_PAGE = 100
@@ -34,6 +35,8 @@ class StoredEffect(NamedTuple):
     result_session_id: str
     result_at: int
     settled_by: str
+    ran_as: bytes | None
+    """The mark of the arguments that its tool got."""
 
     def reference(self) -> pb.Effect:
         """The effect, with nothing that a user said or was told."""
@@ -50,14 +53,16 @@ _OF_SESSION = "conversation_id = (SELECT conversation_id FROM sessions WHERE ses
 _IN_CONVERSATION = f"SELECT {COLUMNS} FROM effects WHERE {_OF_SESSION.replace('?', '$1')}"
 
 
-async def read(query: Query, row: StoredEffect) -> pb.Effect:
+async def read(query: Query, row: StoredEffect, *, before_hooks: bool = False) -> pb.Effect:
+    """`before_hooks` leaves out what a hook put into the arguments, which no model has seen."""
     effect = row.reference()
     effect.user_key = row.user_key
-    asked = await _event_at(query, row.session_id, row.arguments_at)
+    record = await _record_at(query, row.session_id, row.arguments_at)
+    asked = record.event
     supplied = (call.arguments_json for call in calls_of(asked.message_added.content) if call.call_id == row.call_id)
     arguments_json = asked.tool_started.arguments_json or asked.approval_decided.arguments_json or next(supplied, "")
-    effect.arguments_json = clip(arguments_json, MAX_TEXT_BYTES)
-    ended = await _event_at(query, row.result_session_id, row.result_at)
+    effect.arguments_json = clip((before_hooks and record.asked_arguments_json) or arguments_json, MAX_TEXT_BYTES)
+    ended = (await _record_at(query, row.result_session_id, row.result_at)).event
     # A late result is a note, whose first block is its heading.
     effect.result_text = excerpt(ended.tool_ended.result.content or ended.message_added.content[1:])
     return effect
@@ -67,14 +72,14 @@ def excerpt(result: Iterable[pb.Block]) -> str:
     return clip(text_of(result, "\n"), MAX_TEXT_BYTES)
 
 
-async def _event_at(query: Query, session_id: str, sequence: int) -> pb.Event:
-    """An empty event if there is none."""
+async def _record_at(query: Query, session_id: str, sequence: int) -> Record:
+    """An empty one if there is none."""
     sql = "SELECT records FROM session_log WHERE session_id = $1 AND sequence >= $2 ORDER BY sequence LIMIT 1"
     for (stored,) in await query(sql, session_id, sequence) if sequence else ():
         for record in Records.FromString(stored).records:
             if record.event.sequence == sequence:
-                return record.event
-    return pb.Event()
+                return record
+    return Record()
 
 
 async def list_effects(database: Database, tenant: str, request: pb.ListEffectsRequest) -> pb.ListEffectsResponse:
@@ -114,7 +119,16 @@ async def out_of_view(
     sql = f"{_IN_CONVERSATION} AND state > 0 AND tool_id <> ''"
     stored = (StoredEffect(*row) for row in await database.query(sql, session_id))
     others = sorted((row for row in stored if row.call_id not in in_view), key=lambda row: row.sort_key)
-    return [await read(database.query, row) for row in others[-most:]], len(others)
+    return [await read(database.query, row, before_hooks=True) for row in others[-most:]], len(others)
+
+
+async def of_other_branches(database: Database, session_id: str, call_ids: Collection[str]) -> set[str]:
+    """The effects of a session's conversation that none of these calls made, by itself or through a sub-agent."""
+    sub_agents = {derived_id("ses", each) for each in call_ids}
+    stored = (StoredEffect(*row) for row in await database.query(f"{_IN_CONVERSATION} AND state > 0", session_id))
+    return {
+        row.call_id for row in stored if row.run_id and row.call_id not in call_ids and row.session_id not in sub_agents
+    }
 
 
 async def settled(database: Database, session_id: str, call_ids: Collection[str]) -> list[pb.Effect]:
@@ -131,5 +145,5 @@ async def fill_in(database: Database, approvals: Iterable[pb.Approval]) -> None:
     sql = f"{_IN_CONVERSATION} AND call_id = $2"
     for approval in approvals:
         for effect in approval.earlier_effects:
-            if not effect.arguments_json and (rows := await database.query(sql, effect.session_id, effect.call_id)):
+            if rows := await database.query(sql, effect.session_id, effect.call_id):
                 effect.MergeFrom(await read(database.query, StoredEffect(*rows[0])))

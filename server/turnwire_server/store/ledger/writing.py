@@ -22,6 +22,8 @@ class Misinformed(Exception):
 async def apply(scope: Scope, entries: Sequence[Entry], now: float) -> None:
     """It raises `Misinformed` with all the wrong lookups, so that the change is seldom made again more than once."""
     corrections: dict[str, Findings] = {}
+    if scope.connection.has_rivals:
+        await lookups.lock(scope, [entry for entry in entries if isinstance(entry, Lookup)])
     for entry in entries:
         match entry:
             case Lookup():
@@ -41,15 +43,15 @@ async def apply(scope: Scope, entries: Sequence[Entry], now: float) -> None:
 async def _claim(scope: Scope, claim: Claim) -> None:
     # The effects of one append share a time, and the new id keeps them in order.
     effect = (scope.conversation_id, claim.call_id, sort_key_at(int(claim.time * 1e6)) + new_id("")[1:])
+    in_conversation, of_user = scope.marks(claim.tool_id, claim.digests)
     await scope.connection.execute(
         "INSERT INTO effects (conversation_id, call_id, sort_key, tenant, session_id, user_key, run_id, tool_id, "
-        "tool_name, key_paths, created_at, state, holds_tool, is_repeat, arguments_at) "
-        "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15) ON CONFLICT DO NOTHING",
+        "tool_name, key_paths, created_at, state, holds_tool, is_repeat, arguments_at, ran_as) "
+        "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16) ON CONFLICT DO NOTHING",
         *(*effect, scope.tenant, scope.session_id, scope.user_key, claim.run_id, claim.tool_id, claim.tool_name),
         *(paths_of(claim.keys), claim.time, claim.state, int(claim.holds_tool), int(claim.is_repeat)),
-        claim.arguments_at,
+        *(claim.arguments_at, in_conversation[0] if in_conversation else None),
     )
-    in_conversation, of_user = scope.marks(claim.tool_id, claim.digests)
     rows: list[Sequence[object]] = [(*effect, mark, None) for mark in in_conversation + of_user]
     if claim.keys:
         rows += [(*effect, *mark) for mark in set(await scope.key_marks(claim.keys))]
@@ -87,6 +89,6 @@ async def forget(connection: Connection, deleted_session_ids: Collection[str]) -
     for sql in (
         "DELETE FROM effects WHERE (key_paths = '' OR state = 0)",
         f"DELETE FROM effect_marks WHERE (exact_key IS NULL OR NOT EXISTS (SELECT 1 FROM {its_effect}))",
-        "UPDATE effects SET user_key = '', arguments_at = 0, result_at = 0 WHERE state > 0",
+        "UPDATE effects SET user_key = '', ran_as = NULL, arguments_at = 0, result_at = 0 WHERE state > 0",
     ):
         await for_ids(connection.execute, f"{sql} AND conversation_id IN (?)", ended)

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.planning.tools import DELEGATE_TOOL
-from turnwire_server.session.content import late_result_of
+from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.util.ids import derived_id
 from turnwire_server.util.wording import attachment, count, real_outcome, settled, with_reason, word
@@ -171,8 +171,8 @@ class Timeline:
                 call.status = "in doubt" if ended.result.in_doubt else word(pb.ToolStatus, ended.result.status)
                 if ended.result.in_doubt:
                     call.gates.append("It failed, and may have taken effect first")
-                if ended.repeat_of_call_id:
-                    call.gates.append(f"Not run: it repeats {ended.repeat_of_call_id}")
+                if is_skipped_repeat(ended.result):
+                    call.gates.append(f"Not run: it repeats {ended.result.repeat_of_call_id}")
                 call.result = parts(ended.result.content)
                 call.child_run_id = ended.child_run.run_id
                 if call.dispatched_at is not None:
