@@ -331,6 +331,7 @@ class Settlement(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     SETTLED_BY_FIELD_NUMBER: _builtins.int
+    IN_DOUBT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call."""
     tool_name: _builtins.str
@@ -339,6 +340,8 @@ class Settlement(_message.Message):
     """TOOL_STATUS_OK or TOOL_STATUS_ERROR."""
     settled_by: _builtins.str
     """Who said so: a principal, "reconcile" or "host"."""
+    in_doubt: _builtins.bool
+    """It failed, and may have taken effect first."""
     def __init__(
         self,
         *,
@@ -346,10 +349,11 @@ class Settlement(_message.Message):
         tool_name: _builtins.str = ...,
         status: _content_pb2.ToolStatus.ValueType = ...,
         settled_by: _builtins.str = ...,
+        in_doubt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "settled_by", b"settled_by", "status", b"status", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "in_doubt", b"in_doubt", "settled_by", b"settled_by", "status", b"status", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

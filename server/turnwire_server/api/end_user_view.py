@@ -16,6 +16,8 @@ from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.util.errors import Refused, not_found
 
+_EARLIER_EFFECTS = ("earlier_effects", "earlier_effect_count")
+
 
 class EndUserView:
     """Confines the request of one RPC, and filters its responses."""
@@ -44,7 +46,7 @@ class EndUserView:
             self._key = self._key._replace(session_id=response.acks[0].session_id)
         internals = list(_internals(response))
         for holder, field in internals:
-            if field == "earlier_effects":
+            if field in _EARLIER_EFFECTS:
                 holder.ClearField(field)  # They may be another user's, whatever the agent allows.
         if internals and not await self._shows_internals():
             for holder, field in internals:
@@ -72,7 +74,7 @@ class EndUserView:
 def _internals(message: Message) -> Iterator[tuple[Message, str]]:
     """Each field to hide, at any depth. An event that loses its kind keeps its sequence, so a cursor sees no gap."""
     for field, value in message.ListFields():
-        if field.name in ("details_json", "earlier_effects") or isinstance(value, pb.Warning) or _is_note(value):
+        if field.name in ("details_json", *_EARLIER_EFFECTS) or isinstance(value, pb.Warning) or _is_note(value):
             yield message, field.name
         elif isinstance(value, pb.Compacted):
             yield value, "summary"

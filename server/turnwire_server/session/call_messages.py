@@ -100,9 +100,11 @@ def settled_by(answer: Record) -> str:
 
 
 def settlement(late: LateResult) -> pb.Settlement:
-    info, answer = late.call.info, late.answer
-    status = status_of(answer.returned.output)
-    return pb.Settlement(call_id=info.call_id, tool_name=info.tool_name, status=status, settled_by=settled_by(answer))
+    info, output = late.call.info, late.answer.returned.output
+    outcome = pb.Settlement(status=status_of(output), in_doubt=output.in_doubt, settled_by=settled_by(late.answer))
+    outcome.call_id = info.call_id
+    outcome.tool_name = info.tool_name
+    return outcome
 
 
 def digest(output: pb.ToolOutput) -> bytes:

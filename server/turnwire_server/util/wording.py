@@ -59,7 +59,8 @@ def real_outcome(status: int) -> str:
 
 
 def settled(settlement: pb.Settlement) -> str:
-    return with_reason(f"settled by {settlement.settled_by}", real_outcome(settlement.status))
+    outcome = real_outcome(settlement.status) + (", and may have taken effect" if settlement.in_doubt else "")
+    return with_reason(f"settled by {settlement.settled_by}", outcome)
 
 
 def settlements(receipt: pb.Receipt, most: int = 3) -> list[str]:

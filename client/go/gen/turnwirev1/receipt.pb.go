@@ -450,7 +450,9 @@ type Settlement struct {
 	// TOOL_STATUS_OK or TOOL_STATUS_ERROR.
 	Status ToolStatus `protobuf:"varint,3,opt,name=status,proto3,enum=turnwire.v1.ToolStatus" json:"status,omitempty"`
 	// Who said so: a principal, "reconcile" or "host".
-	SettledBy     string `protobuf:"bytes,4,opt,name=settled_by,json=settledBy,proto3" json:"settled_by,omitempty"`
+	SettledBy string `protobuf:"bytes,4,opt,name=settled_by,json=settledBy,proto3" json:"settled_by,omitempty"`
+	// It failed, and may have taken effect first.
+	InDoubt       bool `protobuf:"varint,5,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -511,6 +513,13 @@ func (x *Settlement) GetSettledBy() string {
 		return x.SettledBy
 	}
 	return ""
+}
+
+func (x *Settlement) GetInDoubt() bool {
+	if x != nil {
+		return x.InDoubt
+	}
+	return false
 }
 
 // Something that went wrong.
@@ -997,14 +1006,15 @@ const file_turnwire_v1_receipt_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\v2\x16.turnwire.v1.ToolStatsR\x05value:\x028\x01\x1aC\n" +
 	"\x15ModelCallsByStopEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\x92\x01\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xad\x01\n" +
 	"\n" +
 	"Settlement\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
 	"\ttool_name\x18\x02 \x01(\tR\btoolName\x12/\n" +
 	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\x12\x1d\n" +
 	"\n" +
-	"settled_by\x18\x04 \x01(\tR\tsettledBy\"\xa2\x01\n" +
+	"settled_by\x18\x04 \x01(\tR\tsettledBy\x12\x19\n" +
+	"\bin_doubt\x18\x05 \x01(\bR\ainDoubt\"\xa2\x01\n" +
 	"\aFailure\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12/\n" +
 	"\x05cause\x18\x02 \x01(\x0e2\x19.turnwire.v1.FailureCauseR\x05cause\x12!\n" +

@@ -234,6 +234,7 @@ def _map_files(blocks: Sequence[pb.Block], change: Callable[[pb.Block], pb.Block
 
 def _with_content(result: pb.ToolResult, content: Sequence[pb.Block], call_id: str) -> pb.Block:
     changed = pb.ToolResult(call_id=call_id, tool_name=result.tool_name, status=result.status, content=content)
+    changed.repeat_of_call_id = result.repeat_of_call_id
     return pb.Block(tool_result=changed)
 
 
