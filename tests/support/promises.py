@@ -71,11 +71,25 @@ def _check_calls(events, idempotent):
         assert len(dispatches) <= 1 or started.tool_name in idempotent, f"{started.tool_name} was dispatched again"
         assert dispatches or status not in (pb.TOOL_STATUS_OK, pb.TOOL_STATUS_UNKNOWN), f"{call_id} ran undispatched"
         for approval in of(events, "approval_requested"):
-            if approval.call_id == call_id and dispatches:
+            if approval.call_id == call_id and (sent := _sendings_that_need(approval, events)):
                 decision = decided[approval.approval_id]
                 assert decision.approval_decided.verdict == pb.VERDICT_APPROVED, f"{call_id} ran unapproved"
-                assert decision.sequence < dispatches[0].sequence, f"{call_id} ran before its approval"
+                assert decision.sequence < sent[0].sequence, f"{call_id} ran before its approval"
                 assert (approval.tool_name, approval.arguments_json) == (started.tool_name, started.arguments_json)
+
+
+def _sendings_that_need(approval, events):
+    """All of its call's, but one that came back unstarted before it was asked for: a rival may claim it meanwhile."""
+    sent, was_asked = [], False
+    for event in events:
+        body = getattr(event, name := kind(event))
+        if name == "approval_requested":
+            was_asked |= body.approval_id == approval.approval_id
+        elif name in ("tool_dispatched", "tool_rerouted") and body.call_id == approval.call_id:
+            sent.append(event)
+        elif name == "tool_handed_back" and body.call_id == approval.call_id and not (body.started or was_asked):
+            sent.pop()
+    return sent
 
 
 def _check_received(events, received, idempotent):
