@@ -36,7 +36,7 @@ async def work(steps):
 
     class Counted:
         def __init__(self, connection):
-            self._connection, self.announce = connection, connection.announce
+            self._connection, self.announce, self.lock = connection, connection.announce, connection.lock
 
         async def execute(self, *statement):
             step()
