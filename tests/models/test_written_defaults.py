@@ -16,7 +16,7 @@ from turnwire_server.models.settings import ModelSettings, ProviderSettings
 SERVER = Path(turnwire_server.__file__).parent
 LAYERS = {"models/presets.py", "models/profiles.py", "admin/retention.py"}
 """These lay a section over a preset, a profile or the top level's section, which is where its defaults come from."""
-NOT_THE_CONFIG = ("evals/", "api/http/", "workflows/")
+NOT_THE_CONFIG = ("tools/mcp/transports.py", "evals/", "api/http/", "workflows/")
 
 
 def test_a_config_with_every_default_written_is_the_same_config():
