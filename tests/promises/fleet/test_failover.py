@@ -27,7 +27,7 @@ class Load:
     """Callers that each start one run after another. Every run pays three times, and `pay` is not idempotent."""
 
     def __init__(self, model):
-        model.script = lambda request: Call("pay", {}) if request.step < STEPS else "done"
+        model.script = lambda request: Call("pay", {"step": request.step}) if request.step < STEPS else "done"
         self.paid = []
         self.runs = []
         self.seen = {}
@@ -36,7 +36,7 @@ class Load:
         self._stopping = False
 
         @tool
-        async def pay(context: ToolContext) -> str:
+        async def pay(step: int, context: ToolContext) -> str:
             self.paid.append(context.call_id)
             await asyncio.sleep(0.02)
             return "paid"
