@@ -68,8 +68,7 @@ async def _find(scope: Scope, lookup: Lookup, now: float) -> Found:
     for key, mark in zip(lookup.keys, key_marks, strict=True):
         if rows := await _with_key(scope, key, mark, identity, now):
             found.setdefault(Relation.SAME_KEY, []).extend(rows)
-    if lookup.is_risky and of_user:
-        rows = await _newest(scope, of_user, sort_key_at(int((now - SAME_USER_SECONDS) * 1e6)))
+    if lookup.is_risky and (rows := await _newest(scope, of_user, sort_key_at(int((now - SAME_USER_SECONDS) * 1e6)))):
         found[Relation.SAME_USER] = [row for row in rows if row.conversation_id != scope.conversation_id]
     of_tool = (scope.conversation_id, identity, lookup.tool.definition.name, own_name(lookup.tool))
     if unsettled := await execute(_UNSETTLED if lookup.is_risky else _UNKNOWN, *of_tool):

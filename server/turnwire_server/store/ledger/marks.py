@@ -33,21 +33,24 @@ class Scope:
     session_id: str
     conversation_id: str
     user_key: str
-    _latest: tuple[Sequence[OnceKey], list[KeyMark]] | None = None
-    """A claim has the keys of the lookup just before it."""
+    # A claim has the marks of the lookup just before it.
+    _last_call: tuple[tuple[str, Collection[bytes]], tuple[list[bytes], list[bytes]]] | None = None
+    _last_keys: tuple[Sequence[OnceKey], list[KeyMark]] | None = None
 
     def marks(self, tool_id: str, digests: Collection[bytes]) -> tuple[list[bytes], list[bytes]]:
         """Those of a call within its conversation, and those for its user. No user key is no user."""
+        if self._last_call and self._last_call[0] == (tool_id, digests):
+            return self._last_call[1]
         conversation = f"{self.conversation_id}\0{tool_id}\0".encode()
         in_conversation = [sha256(conversation + each).digest()[:MARK_BYTES] for each in digests]
-        if not self.user_key:
-            return in_conversation, []
         user = f"\0{self.tenant}\0{self.user_key}\0{tool_id}\0".encode()
-        return in_conversation, [sha256(user + each).digest()[:MARK_BYTES] for each in digests]
+        of_user = [sha256(user + each).digest()[:MARK_BYTES] for each in digests] if self.user_key else []
+        self._last_call = ((tool_id, digests), (in_conversation, of_user))
+        return in_conversation, of_user
 
     async def key_marks(self, keys: Sequence[OnceKey]) -> list[KeyMark]:
-        if self._latest and self._latest[0] == keys:
-            return self._latest[1]
+        if self._last_keys and self._last_keys[0] == keys:
+            return self._last_keys[1]
         while (secret := await key_secret(self.connection.execute, self.tenant)) is None:
             sql = "INSERT INTO key_secrets (tenant, secret) VALUES ($1, $2) ON CONFLICT DO NOTHING"
             await self.connection.execute(sql, self.tenant, secrets.token_bytes(32))
@@ -55,7 +58,7 @@ class Scope:
             KeyMark(keyed_digest(secret, key.values), keyed_digest(secret, zip(key.paths, key.values, strict=True)))
             for key in keys
         ]
-        self._latest = (keys, marks)
+        self._last_keys = (keys, marks)
         return marks
 
 
