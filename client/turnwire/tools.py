@@ -371,35 +371,35 @@ def _exception_classes(name: str, given: object) -> tuple[type[BaseException], .
 def as_tool(function: Callable[P, R]) -> Tool[P, R]:
     # A decorator's proxy would pass `isinstance`, and then be skipped by the call.
     made = function if type(function) is Tool else Tool(function)
-    _refuse_lost_guards(made)
+    _refuse_lost_gates(made)
     return made
 
 
-def _refuse_lost_guards(made: Tool[..., Any]) -> None:
-    """The server guards only what is hosted. This waits until then, when names have values and methods are bound."""
+def _refuse_lost_gates(made: Tool[..., Any]) -> None:
+    """The server gates only what is hosted. This waits until then, when names have values and methods are bound."""
     name = made.definition.name
     base = next((each for each in overridden(made.function) if type(each) is Tool), None)
-    if base and (lost := _guards_lacking(made, base)):
+    if base and (lost := _gates_lacking(made, base)):
         raise TypeError(
             f"{name} overrides a tool, and would run without its {lost}: give each again in @tool(...), or as None"
         )
     for inner in reachable(made, is_end=lambda value: type(value) is Tool and "tier" in value._options):
-        if type(inner) is Tool and (lost := _guards_lacking(made, inner)):
+        if type(inner) is Tool and (lost := _gates_lacking(made, inner)):
             raise TypeError(
                 f"{name} uses the tool {inner.definition.name}, which would run without its {lost}. Wrap it with "
                 f"functools.wraps or functools.partial, or give {name} a tier of its own; tier=None declares none"
             )
 
 
-def _guards_lacking(made: Tool[..., Any], other: Tool[..., Any]) -> str:
+def _gates_lacking(made: Tool[..., Any], other: Tool[..., Any]) -> str:
     """The options that hold back the other tool's calls, and of which this one says nothing."""
-    guards = {
+    gates = {
         "tier": other.definition.tier >= pb.TIER_CONFIRM_ONCE,
         "needs_approval": other.needs_approval,
         "once_per": other.definition.once_per,
         "reconcile": other.reconcile,
     }
-    return " and ".join(f"`{option}`" for option, is_set in guards.items() if is_set and option not in made._options)
+    return " and ".join(f"`{option}`" for option, is_set in gates.items() if is_set and option not in made._options)
 
 
 class _Decorator(Protocol):
