@@ -84,7 +84,7 @@ def judge(tx: Transaction, call: Call, gated: GatedCall) -> Behind | Skip | Proc
     )
     if not findings.matches:
         return Proceed()
-    if any(each.id == match.call_id for each in run.open_calls() for match in findings.matches):
+    if any(each.id == match.call_id != call.id for each in run.open_calls() for match in findings.matches):
         return Behind()
     return (_judge_for_model if by_model else _judge_for_program)(tx, call, gated, findings)
 

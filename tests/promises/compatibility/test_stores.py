@@ -11,9 +11,9 @@ import asyncpg
 import pytest
 
 from tests.promises.compatibility.versions import RELEASES
-from tests.support.events import replay
+from tests.support.events import replay, results
 from tests.support.promises import check
-from turnwire import Client, Tier, TurnwireError, tool
+from turnwire import Client, Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Usage
 from turnwire_server.app import Server
@@ -133,6 +133,21 @@ async def check_every_log(address):
             check(events, idempotent={"hold", "poll", "delegate"})
 
 
+async def check_ledger(address):
+    """The migration has made an effect of each payment in the logs, a sub-agent's too."""
+    paying = ("pay", "cable", "tip")
+    async with Client(address) as client:
+        effects = {each.call_id: each async for each in client.list_effects()}
+        unknown = {call.call_id async for call in client.list_calls(state="unknown") if call.tool_name in paying}
+        paid = {}
+        for session_id in {run.session_id async for run in client.list_runs()}:
+            ended = [each for each in results(await replay(client, session_id)) if each.tool_name in paying]
+            paid |= {each.call_id: text_of(each.content) for each in ended if each.status == pb.TOOL_STATUS_OK}
+    assert paid and {id_: effects[id_].result_text for id_ in paid} == paid
+    assert unknown and {effects[id_].state for id_ in unknown} == {pb.EFFECT_STATE_UNKNOWN}
+    assert all("cents" in effects[id_].arguments_json for id_ in paid)
+
+
 async def test_a_released_store_goes_on_with_todays_server(release, released, today, config, db, model, tmp_path):
     notes = tmp_path / "notes.json"
     model.script = troubled
@@ -144,6 +159,7 @@ async def test_a_released_store_goes_on_with_todays_server(release, released, to
     config.write_text(config.read_text().replace("host_reconnect = 120", "host_reconnect = 0.1"))
     for sdk, store in ((released, await copy_of(db)), (today, db)):
         with today.serve(config, store) as address:
+            await check_ledger(address)
             sdk.run(release.program, "resume", address, notes)
             await check_every_log(address)
 
