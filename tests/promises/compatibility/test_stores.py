@@ -137,12 +137,13 @@ async def check_ledger(address):
     """The migration has made an effect of each payment in the logs, a sub-agent's too."""
     paying = ("pay", "cable", "tip")
     async with Client(address) as client:
-        effects = {each.call_id: each async for each in client.list_effects()}
         unknown = {call.call_id async for call in client.list_calls(state="unknown") if call.tool_name in paying}
         paid = {}
         for session_id in {run.session_id async for run in client.list_runs()}:
             ended = [each for each in results(await replay(client, session_id)) if each.tool_name in paying]
             paid |= {each.call_id: text_of(each.content) for each in ended if each.status == pb.TOOL_STATUS_OK}
+        # Last, since the stored runs go on meanwhile.
+        effects = {each.call_id: each async for each in client.list_effects()}
     assert paid and {id_: effects[id_].result_text for id_ in paid} == paid
     assert unknown and {effects[id_].state for id_ in unknown} == {pb.EFFECT_STATE_UNKNOWN}
     assert all("cents" in effects[id_].arguments_json for id_ in paid)
