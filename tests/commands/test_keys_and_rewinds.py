@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.events import of, replay, until
+from tests.support.events import of, replay, until, user_sequences
 from tests.support.gating import Till, blocks, pays, principal, refused
 from turnwire import Client, Tier, text_of, tool
 from turnwire import v1 as pb
@@ -14,10 +14,6 @@ from turnwire.testing import Call
 @tool(tier=Tier.READ_ONLY)
 def look_up() -> str:
     return "order 7"
-
-
-async def user_sequences(client, session_id):
-    return [each.sequence async for each in client.list_messages(session_id) if each.role == pb.ROLE_USER]
 
 
 async def texts(client, session_id):

@@ -32,3 +32,7 @@ async def until(stream, name, seen=None):
 
 async def replay(client, session_id):
     return [event async for event in client.watch(session_id, stop_at_end=True) if event.sequence]
+
+
+async def user_sequences(client, session_id):
+    return [message.sequence async for message in client.list_messages(session_id) if message.role == pb.ROLE_USER]

@@ -97,10 +97,10 @@ class CallPipeline:
             arguments, approval_reason = await self._hooks.before(call_message(self._attempt.run, started))
             envelope = Record(approval_reason=approval_reason)
             rewritten = self._registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
-            # An intent that is derived from the arguments must tell an approver of the new ones.
             if rewritten.arguments_json != started.arguments_json:
                 envelope.asked_arguments_json = started.arguments_json
             started.arguments_json = rewritten.arguments_json
+            # An intent that is derived from the arguments must tell an approver of the new ones.
             started.intent = rewritten.intent or started.intent
         except Block as block:
             denial = Denial("hook", str(block))

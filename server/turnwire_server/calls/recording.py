@@ -2,7 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import is_idempotent, is_write
-from turnwire_server.session.call_messages import pending_call
+from turnwire_server.session.call_messages import pending_call, status_of
 from turnwire_server.session.calls import DONE, SENT, Call
 from turnwire_server.session.changes.calls import UNKNOWN_OUTCOME, close_call, close_unanswered_call, skip_call
 from turnwire_server.session.changes.waits import open_wait
@@ -27,7 +27,7 @@ def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
         case Answered(output, events, child_run, effect_state):
             for event in events:
                 tx.add(event)
-            close_call(tx, call, status_of(outcome), output, child_run=child_run, effect_state=effect_state)
+            close_call(tx, call, answer_status(outcome), output, child_run=child_run, effect_state=effect_state)
         case Later(seconds):
             _defer(tx, call, seconds)
         case HandedBack(started):
@@ -48,10 +48,10 @@ def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
             _hand_back(tx, call, started=True, lost=True)
 
 
-def status_of(answer: Answered) -> pb.ToolStatus.ValueType:
+def answer_status(answer: Answered) -> pb.ToolStatus.ValueType:
     if answer.child_run and answer.child_run.receipt.stop_reason == pb.STOP_REASON_ABORTED:
         return pb.TOOL_STATUS_ABORTED
-    return pb.TOOL_STATUS_ERROR if answer.output.is_error else pb.TOOL_STATUS_OK
+    return status_of(answer.output)
 
 
 def _left_unknown_in_workflow(tx: Transaction, step: Call) -> pb.PendingCall | None:

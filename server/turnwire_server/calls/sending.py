@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.calls.hooks import ToolHooks
-from turnwire_server.calls.recording import record, status_of
+from turnwire_server.calls.recording import answer_status, record
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.journal import StaleAttempt
@@ -105,8 +105,9 @@ class Executions:
             request.trace_context.update(self._services.telemetry.trace_context())
             progress = partial(publish_progress, self._services.feeds, copy(request) if call.sent_as else request)
             request.call_id = call.effect_id
-            delivery = Delivery(self._attempt, tool, request, call.executor, resumed, stopper.interrupted, progress)
-            delivery.logged_id = call.id
+            delivery = Delivery(
+                self._attempt, tool, request, call.executor, resumed, stopper.interrupted, progress, logged_id=call.id
+            )
             try:
                 outcome = await self._execute(delivery, stopper, call.dispatched_at)
                 if isinstance(outcome, Answered):
@@ -120,7 +121,7 @@ class Executions:
                 raise
             match outcome:
                 case Answered(output):
-                    report(status_of(outcome), output.content)
+                    report(answer_status(outcome), output.content)
                 case Unsure(output):
                     report(pb.TOOL_STATUS_UNKNOWN, output.content)
                 case Lost() | Stopped() if not is_idempotent(tool.definition):

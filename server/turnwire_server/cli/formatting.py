@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
 from turnwire_server.cli.terminal import Style, one_line
+from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import opened_by
 from turnwire_server.session.waits import REPEAT_CAUSES, Wait
@@ -67,9 +68,8 @@ def event_line(event: pb.Event) -> Line | None:
         case "tool_started":
             call = event.tool_started
             why = f"  ({one_line(call.intent, 80)})" if call.intent else ""
-            return one_line(
-                f"→ {call.tool_name} {call.arguments_json}"
-            ) + "  (meant as a repeat)" * call.again + why, "cyan"
+            again = "  (meant as a repeat)" if call.again else ""
+            return one_line(f"→ {call.tool_name} {call.arguments_json}") + again + why, "cyan"
         case "tool_progress":
             return one_line(f"… {event.tool_progress.text}"), "dim"
         case "tool_ended" if is_skipped_repeat(event.tool_ended.result):
@@ -89,7 +89,7 @@ def event_line(event: pb.Event) -> Line | None:
             return f"to say what happened: turnwire calls resolve {event.call_unknown.call_id} RESULT", "yellow"
         case "tool_returned" if event.tool_returned.resolved_by or event.tool_returned.status:
             returned = event.tool_returned
-            resolved = f"{returned.call_id} resolved by {one_line(returned.resolved_by or 'host')}"
+            resolved = f"{returned.call_id} resolved by {one_line(settled_by(returned))}"
             return with_reason(resolved, real_outcome(returned.status)), "dim"
         case "approval_decided":
             decided = event.approval_decided

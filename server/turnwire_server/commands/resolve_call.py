@@ -38,8 +38,9 @@ async def prepare(
 
 def _logged_id(state: SessionState, call_id: str) -> str:
     """An idempotent tool that got a repeat under an earlier call's id knows it only by that."""
-    resent = (call.id for call in state.run.open_calls() if call.sent_as == call_id != "") if state.run else iter(())
-    return next(resent, call_id)
+    if not (state.run and call_id):
+        return call_id
+    return next((call.id for call in state.run.open_calls() if call.sent_as == call_id), call_id)
 
 
 async def _output(request: pb.ResolveCall) -> pb.ToolOutput:

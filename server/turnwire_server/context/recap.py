@@ -12,7 +12,7 @@ from turnwire_server.session.compacted import RECAP_LABEL
 from turnwire_server.session.content import clip
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.ledger import reading
-from turnwire_server.util.wording import short_name
+from turnwire_server.util.wording import word
 
 MAX_EFFECTS = 10
 EXCERPT_BYTES = 400
@@ -39,7 +39,7 @@ async def recap(
 
 
 def _status(effect: pb.Effect) -> str:
-    return short_name(pb.EffectState, effect.state).replace("_", " ")
+    return word(pb.EffectState, effect.state)
 
 
 def _describe(effect: pb.Effect) -> str:

@@ -155,10 +155,11 @@ def _builtin(name: str) -> BoundTool:
 
 def apply_rules(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
     """A rule can make a tool exclusive, repeatable or keyed, give it a tier if it declares none, and raise its own."""
-    tool.definition.repeatable |= any(rule.repeatable and matches(tool, rule.match) for rule in rules)
-    tool.definition.exclusive |= any(rule.exclusive and matches(tool, rule.match) for rule in rules)
-    tool.has_rules_key |= any(rule.once_per and matches(tool, rule.match) for rule in rules)
-    tiers = [tier_named(rule.tier) for rule in rules if rule.tier and matches(tool, rule.match)]
+    matching = [rule for rule in rules if matches(tool, rule.match)]
+    tool.definition.repeatable |= any(rule.repeatable for rule in matching)
+    tool.definition.exclusive |= any(rule.exclusive for rule in matching)
+    tool.has_rules_key |= any(rule.once_per for rule in matching)
+    tiers = [tier_named(rule.tier) for rule in matching if rule.tier]
     if tiers:
         declared = [tool.definition.tier] if tool.definition.tier else []
         tool.only_reads |= tool.definition.tier == pb.TIER_READ_ONLY

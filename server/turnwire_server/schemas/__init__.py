@@ -217,13 +217,8 @@ def may_have(schema_json: str, path: list[str]) -> bool:
 def _is_open_object(schema: dict[str, Any]) -> bool:
     if schema.get("additionalProperties") or "patternProperties" in schema:
         return True
-    return "object" in schema.get("type", "object") and not schema.keys() & {
-        "properties",
-        "$ref",
-        "allOf",
-        "anyOf",
-        "oneOf",
-    }
+    has_shape = schema.keys() & {"properties", "$ref", "allOf", "anyOf", "oneOf"}
+    return "object" in schema.get("type", "object") and not has_shape
 
 
 def _resolved(root: dict[str, Any], schema: Any) -> dict[str, Any]:

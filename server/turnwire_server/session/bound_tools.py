@@ -20,7 +20,7 @@ def tool_id(tool: BoundTool) -> str:
     An MCP tool is renamed when its name is shared. A toolset does not count, since a private one's name is random.
     """
     server = tool.origin if tool.source == MCP else ""
-    return "\t".join([tool.source, server, tool.origin_name or tool.definition.name])
+    return "\t".join([tool.source, server, own_name(tool)])
 
 
 def own_name(tool: BoundTool) -> str:

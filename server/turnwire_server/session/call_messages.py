@@ -95,13 +95,14 @@ def status_of(output: pb.ToolOutput) -> pb.ToolStatus.ValueType:
     return pb.TOOL_STATUS_ERROR if output.is_error else pb.TOOL_STATUS_OK
 
 
-def settled_by(answer: Record) -> str:
-    return answer.event.tool_returned.resolved_by or "host"
+def settled_by(returned: pb.ToolReturned) -> str:
+    return returned.resolved_by or "host"
 
 
 def settlement(late: LateResult) -> pb.Settlement:
     info, output = late.call.info, late.answer.returned.output
-    outcome = pb.Settlement(status=status_of(output), in_doubt=output.in_doubt, settled_by=settled_by(late.answer))
+    outcome = pb.Settlement(status=status_of(output), in_doubt=output.in_doubt)
+    outcome.settled_by = settled_by(late.answer.event.tool_returned)
     outcome.call_id = info.call_id
     outcome.tool_name = info.tool_name
     return outcome

@@ -158,7 +158,9 @@ def entries_of(state: SessionState, record: Record, kind: str) -> Iterator[Entry
         outcome = state_after(late.answer.returned.output)
         # A person has said that it happened, so the tool's word against that is not enough.
         outcome = IN_DOUBT if late.contradicts and outcome == FAILED else outcome
-        yield Update(late.call.call.call_id, outcome, 0, outcome == IN_DOUBT, settled_by(late.answer))
+        yield Update(
+            late.call.call.call_id, outcome, 0, outcome == IN_DOUBT, settled_by(late.answer.event.tool_returned)
+        )
 
 
 def _entry_for(call: Call, tool: BoundTool, record: Record, kind: str) -> Entry | None:

@@ -56,7 +56,3 @@ async def deny_all(client, result):
 
 async def statuses_in(client, result):
     return statuses(await replay(client, result.session_id))
-
-
-async def user_sequences(client, session_id):
-    return [message.sequence async for message in client.list_messages(session_id) if message.role == pb.ROLE_USER]

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.promises.effects.shop import REPEAT, UNKNOWN_OUTCOME, user_sequences
+from tests.promises.effects.shop import REPEAT, UNKNOWN_OUTCOME
 from tests.support.clock import ManualClock
-from tests.support.events import kind, of, replay
+from tests.support.events import kind, of, replay, user_sequences
 from tests.support.faults import LEASE, Crash
 from tests.support.mcp_servers import as_toml
 from turnwire import Tier, ToolContext, ToolError, ToolOutput, TurnwireError, tool

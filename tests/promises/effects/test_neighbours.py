@@ -15,10 +15,9 @@ from tests.promises.effects.shop import (
     deny_all,
     refund,
     statuses_in,
-    user_sequences,
 )
 from tests.support.clock import ManualClock
-from tests.support.events import of, replay, statuses, until
+from tests.support.events import of, replay, statuses, until, user_sequences
 from tests.support.faults import RawHost
 from tests.support.gating import refused
 from tests.support.mcp_servers import as_toml

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from tests.promises.effects.shop import REPEAT, UNKNOWN_OUTCOME
 from tests.promises.fleet.test_store_contract import databases, db  # noqa: F401
 from tests.support.events import replay, statuses
 from tests.support.gating import refused
@@ -22,7 +23,6 @@ from turnwire_server.store import log
 from turnwire_server.store.ledger import writing
 from turnwire_server.store.ledger.marks import Scope
 
-REPEAT, UNKNOWN_OUTCOME = pb.APPROVAL_CAUSE_REPEAT, pb.APPROVAL_CAUSE_UNKNOWN_OUTCOME
 FAILURES = {"refused": ToolError, "unknown": OutcomeUnknown, "crashed": RuntimeError}
 on_postgres = pytest.mark.parametrize("db", [pytest.param("postgresql", marks=pytest.mark.fleet)], indirect=True)
 

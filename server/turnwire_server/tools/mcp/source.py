@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from turnwire import v1 as pb
-from turnwire_server.session.bound_tools import MCP, is_idempotent
+from turnwire_server.session.bound_tools import MCP, is_idempotent, own_name
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.tools.mcp import digits
 from turnwire_server.tools.mcp.settings import McpServerSettings
@@ -77,7 +77,7 @@ class McpSource(Source):
 
     def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
         connection = self._open_connection(tool.origin)
-        offered = connection.tools.get(_own_name(tool)) if connection else None
+        offered = connection.tools.get(own_name(tool)) if connection else None
         if offered is None or (pinned and offered.input_schema_json != tool.definition.input_schema_json):
             return None
         return tool.origin
@@ -89,8 +89,8 @@ class McpSource(Source):
             return connection
         if executor := self.executor(tenant, tool, pinned):
             return executor
-        change = "has changed the schema of" if _own_name(tool) in connection.tools else "no longer offers"
-        return Unreachable(f"{self._label(tool.origin)} {change} {_own_name(tool)!r}")
+        change = "has changed the schema of" if own_name(tool) in connection.tools else "no longer offers"
+        return Unreachable(f"{self._label(tool.origin)} {change} {own_name(tool)!r}")
 
     async def execute(self, delivery: Delivery) -> Outcome:
         if delivery.resumed:
@@ -115,7 +115,7 @@ class McpSource(Source):
         tool = delivery.tool
         if isinstance(connection := await self._connect(tool.origin), Unreachable):
             return connection
-        call = connection.call(_own_name(tool), arguments, delivery.progress)
+        call = connection.call(own_name(tool), arguments, delivery.progress)
         # MCP gives a cancelled call no answer, so cancel only where the outcome does not matter.
         ends: list[asyncio.Future[Any]] = [call, delivery.interrupted] if is_idempotent(tool.definition) else [call]
         try:
@@ -179,7 +179,3 @@ class McpSource(Source):
     def _label(self, name: str) -> str:
         settings = self._servers.get(name)
         return f"MCP server {name!r}" + (f" ({settings.address})" if settings else "")
-
-
-def _own_name(tool: BoundTool) -> str:
-    return tool.origin_name or tool.definition.name

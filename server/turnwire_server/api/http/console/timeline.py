@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.planning.tools import DELEGATE_TOOL
+from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.util.ids import derived_id
@@ -161,9 +162,7 @@ class Timeline:
                     call.gates.append("Sent again, after its host was lost")
             case "tool_returned" if call.status == "unknown":
                 late = event.tool_returned
-                self.settle(
-                    [pb.Settlement(call_id=late.call_id, status=late.status, settled_by=late.resolved_by or "host")]
-                )
+                self.settle([pb.Settlement(call_id=late.call_id, status=late.status, settled_by=settled_by(late))])
             case "tool_returned" if by := event.tool_returned.resolved_by:
                 call.gates.append(with_reason(f"Resolved by {by}", real_outcome(event.tool_returned.status)))
             case "tool_ended":
