@@ -93,9 +93,10 @@ class Greedy:
         await self.at_once([self.client.ask(bulky_png(24 * MIB, seed), agent="slow") for seed in range(16)])
 
     async def steers(self) -> None:
-        """A large one on each of as many Run streams as it can open."""
+        """A large one on each of as many Run streams as it can open, and then small ones behind those."""
         runs = await self.at_once(self.client.run("hello", agent="waiting") for _ in range(16))
         await self.at_once([run.follow_up(bulky_png(24 * MIB, seed)) for seed, run in enumerate(runs)])
+        await self.at_once([run.follow_up("more") for run in runs[:2] for _ in range(10)])
 
     async def forks(self) -> None:
         """Then it talks in each fork, and reads each back."""

@@ -59,8 +59,7 @@ class DeadLetters:
                     ack = self._admission.admit_run(caller.tenant, session, new, tx)
                     # A steer that was acknowledged may be the one that says not to pay.
                     for each in unread:
-                        queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer, content=each.content)
-                        tx.add(pb.Event(input_queued=queued))
+                        tx.queue_input(new_id("inp"), each.content, steer=each.steer)
                 tx.audit("retried", caller.principal, reason=dead.run_id)
                 return ack
 

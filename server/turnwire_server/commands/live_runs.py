@@ -35,16 +35,14 @@ def queue_input(run_id: str, given: Input, limits: Limits, steer: bool, tx: Tran
         raise conflict("RUN_ENDED", f"run {run.id} is being aborted")
     if run.info.kind != pb.RUN_KIND_AGENT:
         raise conflict("NO_MODEL", f"run {run.id} has no model to give input to")
-    queued = pb.InputQueued(input_id=new_id("inp"), steer=steer, content=given.content)
-    waiting = [*tx.state.inputs.values(), queued]
-    if len(waiting) > limits.max_queued_inputs or sum(each.ByteSize() for each in waiting) > MAX_QUEUED_BYTES:
+    tx.queue_input(input_id := new_id("inp"), given.content, steer=steer)
+    if len(tx.state.inputs) > limits.max_queued_inputs or sum(tx.state.input_bytes.values()) > MAX_QUEUED_BYTES:
         raise over_limit(f"a session queues up to {limits.max_queued_inputs} inputs and {MAX_QUEUED_BYTES >> 20} MiB")
-    tx.add(pb.Event(input_queued=queued))
     if steer:
         withdraw_unsent(tx, "a steer came first")
     for warning in given.warnings:
         tx.warn(warning)
-    return pb.Ack(run_id=run_id, input_id=queued.input_id)
+    return pb.Ack(run_id=run_id, input_id=input_id)
 
 
 def append_message(tx: Transaction, run: Run, message: pb.Message) -> None:

@@ -139,7 +139,7 @@ class Journal:
     def _weigh(self) -> None:
         state = self.state
         queued = (run.plan for run in state.queue)
-        self.size = sum(each.ByteSize() for each in (*state.history, *state.inputs.values(), *queued))
+        self.size = sum(each.ByteSize() for each in (*state.history, *queued)) + sum(state.input_bytes.values())
         self._journals.trim_recent()
 
     def notify(self) -> None:

@@ -1,32 +1,51 @@
 """Keeps events small enough to stream. The log holds content whole; readers get a reference to what is too large."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.session.content import data_of
 from turnwire_server.session.record_pb2 import Record
 
 MAX_EVENT_BYTES = 1 << 20
 
 
+class _Sized(NamedTuple):
+    place: int
+    block: pb.Block
+    data_bytes: int
+    weight: int
+    """Its data and any extracted text."""
+
+
 def for_readers(event: pb.Event) -> pb.Event:
-    excess = event.ByteSize() - MAX_EVENT_BYTES
-    if excess <= 0:
-        return event
-    slim = pb.Event()
-    slim.CopyFrom(event)
-    sized = [(len(_data(block)), index, block) for index, block in enumerate(_movable(slim))]
-    for size, index, block in sorted(sized, key=lambda each: -each[0] - len(each[2].document.extracted_text)):
+    """May change `event`, since a copy of a large one would hold up other runs."""
+    largest_first = sorted((_sized(*each) for each in enumerate(_movable(event))), key=lambda each: -each.weight)
+    # Measuring an event copies it twice, so first what must go in any case goes.
+    rest = _replace(event, largest_first, sum(each.weight for each in largest_first) - MAX_EVENT_BYTES)
+    if rest:
+        rest = _replace(event, rest, event.ByteSize() - MAX_EVENT_BYTES)
+    # A fresh message, since this one's memory still holds what was replaced.
+    return event if len(rest) == len(largest_first) else pb.Event.FromString(event.SerializeToString())
+
+
+def _sized(place: int, block: pb.Block) -> _Sized:
+    size = len(data_of(block))
+    return _Sized(place, block, size, size + len(block.document.extracted_text.encode()))
+
+
+def _replace(event: pb.Event, blocks: list[_Sized], excess: int) -> list[_Sized]:
+    """Puts blobs in place of the first blocks until the excess is gone, and returns the others."""
+    for done, (place, block, size, weight) in enumerate(blocks):
         if excess <= 0:
-            break
-        excess -= size + len(block.document.extracted_text.encode())
-        blob = pb.Blob(blob_id=f"{event.sequence}.{index}", size_bytes=size)
+            return blocks[done:]
+        blob = pb.Blob(blob_id=f"{event.sequence}.{place}", size_bytes=size)
         blob.media_type = block.image.media_type or block.document.media_type or "text/plain"
         if block.HasField("document"):
             blob.document_name = block.document.name
         block.CopyFrom(pb.Block(blob=blob))
-        excess += block.ByteSize()
-    # A fresh message, since the copy's memory still holds what was replaced.
-    return pb.Event.FromString(slim.SerializeToString())
+        excess += block.ByteSize() - weight
+    return []
 
 
 def queued_input(record: Record) -> pb.Event:
@@ -39,7 +58,7 @@ def queued_input(record: Record) -> pb.Event:
 
 def blob_data(event: pb.Event, index: int) -> bytes | None:
     blocks = list(_movable(event))
-    return _data(blocks[index]) if index < len(blocks) else None
+    return data_of(blocks[index]) if index < len(blocks) else None
 
 
 def _movable(event: pb.Event) -> Iterator[pb.Block]:
@@ -52,7 +71,3 @@ def _leaves(blocks: Iterable[pb.Block]) -> Iterator[pb.Block]:
         if block.WhichOneof("kind") in ("text", "image", "document"):
             yield block
         yield from _leaves(block.tool_result.content)
-
-
-def _data(block: pb.Block) -> bytes:
-    return block.image.data or block.document.data or block.text.encode()

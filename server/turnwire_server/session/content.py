@@ -20,6 +20,11 @@ def copy_blocks(blocks: Iterable[pb.Block], into: RepeatedCompositeFieldContaine
         into.add().CopyFrom(block)
 
 
+def data_of(block: pb.Block) -> bytes:
+    """A file's bytes, or a text's."""
+    return block.image.data or block.document.data or block.text.encode()
+
+
 def calls_of(blocks: Iterable[pb.Block]) -> list[pb.ToolCall]:
     return [block.tool_call for block in blocks if block.HasField("tool_call")]
 

@@ -223,6 +223,8 @@ class SessionState:
     """The latest agent run to have started."""
     inputs: dict[str, pb.InputQueued] = field(default_factory=dict)
     """Steers and follow-ups that no model has been given yet, by id."""
+    input_bytes: dict[str, int] = field(default_factory=dict)
+    """The size of each. Measuring one copies it, so that is done once."""
 
     history: list[pb.Message] = field(default_factory=list)
     """What the model is shown. It only grows, until compaction replaces the list."""

@@ -102,8 +102,17 @@ class Transaction:
         assert self.state.run is not None
         return self.state.run
 
-    def add(self, event: pb.Event, envelope: Record | None = None, run_id: str | None = None) -> None:
-        """Log an event of the live run, unless `run_id` names another or none."""
+    def add(
+        self,
+        event: pb.Event,
+        envelope: Record | None = None,
+        run_id: str | None = None,
+        content: Iterable[pb.Block] = (),
+    ) -> None:
+        """Log an event of the live run, unless `run_id` names another or none.
+
+        The `content` of a message or a queued input may be large. Given apart from its event, it is copied only once.
+        """
         record = self.appended.records.add()
         if envelope is not None:
             record.CopyFrom(envelope)
@@ -115,6 +124,8 @@ class Transaction:
         time.seconds = int(self.now)
         time.nanos = int(self.now % 1 * 1e9)
         kind = event.WhichOneof("kind") or ""
+        if content:
+            copy_blocks(content, getattr(event, kind).content)
         self.events.append((kind, event))
         if kind == "message_added":
             event.message_added.sequence = event.sequence
@@ -143,9 +154,10 @@ class Transaction:
     def add_message(
         self, role: pb.Role.ValueType, content: Iterable[pb.Block], label: str = "", message_id: str = ""
     ) -> None:
-        event = pb.Event(message_added=pb.Message(role=role, label=label, message_id=message_id))
-        copy_blocks(content, event.message_added.content)
-        self.add(event)
+        self.add(pb.Event(message_added=pb.Message(role=role, label=label, message_id=message_id)), content=content)
+
+    def queue_input(self, input_id: str, content: Iterable[pb.Block], *, steer: bool) -> None:
+        self.add(pb.Event(input_queued=pb.InputQueued(input_id=input_id, steer=steer)), content=content)
 
     def add_note(self, label: str, text: str) -> None:
         self.add_message(pb.ROLE_NOTE, [pb.Block(text=text)], label)

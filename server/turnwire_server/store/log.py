@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from math import ceil
 from typing import NamedTuple
 
 from turnwire import v1 as pb
@@ -205,15 +204,13 @@ async def _carry_memory(connection: Connection, tenant: str, session: pb.Session
 
 async def _encoded(tx: Transaction) -> _Encoded:
     records = tx.appended.SerializeToString()
-    if (size := len(records)) <= PAGE_BYTES:
-        return _encode(tx, size, records)
-    del records  # One copy fewer at the peak.
-    return await asyncio.to_thread(_encode, tx, size)
+    return _encode(tx, records) if len(records) <= PAGE_BYTES else await asyncio.to_thread(_encode, tx, records)
 
 
-def _encode(tx: Transaction, size: int, records: bytes = b"") -> _Encoded:
+def _encode(tx: Transaction, records: bytes) -> _Encoded:
+    size = len(records)
     stored, parts = shared_content.take_out(tx.appended, size) or (tx.appended, None)
-    if parts is not None or not records:
+    if parts is not None:
         records = stored.SerializeToString()
     rows = list(_rows(stored, records)) if len(records) > 4 * ROW_BYTES else [(tx.state.sequence, records)]
     return _Encoded(size, rows, parts, search.entries(tx, size))
@@ -223,8 +220,15 @@ def _rows(appended: Records, serialized: bytes) -> Iterator[tuple[int, memoryvie
     """A large append as several rows, each under its last sequence, so that reading a page never reads it all."""
     start = end = 0
     for record in appended.records:
-        size = record.ByteSize()
-        end += 1 + ceil(size.bit_length() / 7) + size  # On the wire: a tag, the size as a varint, and the record.
+        end = _end_of_record(serialized, end)
         if end - start >= ROW_BYTES or end == len(serialized):
             yield record.event.sequence, memoryview(serialized)[start:end]
             start = end
+
+
+def _end_of_record(serialized: bytes, start: int) -> int:
+    """On the wire it is a tag, its size as a varint, and its fields. `ByteSize` would serialize it again."""
+    first = last = start + 1
+    while serialized[last] & 0x80:
+        last += 1
+    return last + 1 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(serialized[first : last + 1]))

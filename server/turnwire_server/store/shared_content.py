@@ -118,7 +118,7 @@ def size_of_files(event: pb.Event) -> int:
 
 
 def _has_parts(record: Record) -> bool:
-    return (bool(record.plan.tools) or any(_files(record))) and record.ByteSize() >= MIN_BYTES
+    return any(_files(record)) or (bool(record.plan.tools) and record.ByteSize() >= MIN_BYTES)
 
 
 def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:

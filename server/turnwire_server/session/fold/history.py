@@ -3,7 +3,7 @@
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
 from turnwire_server.session.calls import Call
-from turnwire_server.session.content import PAUSED_LABEL, calls_of, seconds_of, text_of
+from turnwire_server.session.content import PAUSED_LABEL, calls_of, data_of, seconds_of, text_of
 from turnwire_server.session.fold import old_notes, results
 from turnwire_server.session.fold.runs import inherit, wake
 from turnwire_server.session.fold.steps import begin_workaround
@@ -40,19 +40,26 @@ def message_added(state: SessionState, record: Record) -> None:
 def input_queued(state: SessionState, record: Record) -> None:
     queued = record.event.input_queued
     state.inputs[queued.input_id] = queued
+    sizes = (len(data_of(block)) + len(block.document.extracted_text) for block in queued.content)
+    state.input_bytes[queued.input_id] = sum(sizes)
     state.user_spoke_at = seconds_of(record.event)
     if queued.steer and state.run is not None:
         wake(state.run, record)
 
 
 def input_applied(state: SessionState, record: Record) -> None:
-    del state.inputs[record.event.input_applied.input_id]
+    _take_input(state, record.event.input_applied.input_id)
 
 
 def input_discarded(state: SessionState, record: Record) -> None:
-    queued = state.inputs.pop(record.event.input_discarded.input_id)
+    queued = _take_input(state, record.event.input_discarded.input_id)
     if state.run is not None:
         state.run.discarded_inputs.append(queued)
+
+
+def _take_input(state: SessionState, input_id: str) -> pb.InputQueued:
+    del state.input_bytes[input_id]
+    return state.inputs.pop(input_id)
 
 
 def history_compacted(state: SessionState, record: Record) -> None:

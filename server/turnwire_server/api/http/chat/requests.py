@@ -1,7 +1,7 @@
 """What a chat client asks for, whichever protocol it speaks."""
 
 import json
-from base64 import b64decode
+from binascii import a2b_base64
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -83,12 +83,14 @@ class BrowserTool(ClientJson):
 
 def file_block(media_type: str, base64: str, name: str, path: str) -> pb.Block:
     try:
-        data = b64decode(base64, validate=True)
+        data = a2b_base64(base64, strict_mode=True)
     except ValueError:
         raise invalid(path, "the file's data is not base64") from None
-    if media_type.startswith("image/"):
-        return pb.Block(image=pb.Image(media_type=media_type, data=data))
-    return pb.Block(document=pb.Document(media_type=media_type, data=data, name=name))
+    is_image = media_type.startswith("image/")
+    block = pb.Block() if is_image else pb.Block(document=pb.Document(name=name))
+    file = block.image if is_image else block.document
+    file.media_type, file.data = media_type, data  # Constructors would copy the data three times.
+    return block
 
 
 def file_at(url: str, media_type: str, name: str, path: str) -> pb.Block:
