@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 async def copy_store(source: DatabaseAddress, target: DatabaseAddress) -> dict[str, int]:
-    """Copies every table, and returns how many rows each had. The source is only read."""
+    """Copies every table, and returns how many rows each had. The source is left with the hold engaged."""
     if not source.file or target.file:
         raise ConfigError("name the SQLite file first, and then the PostgreSQL database's URL")
     await check_store(source)
@@ -23,11 +23,21 @@ async def copy_store(source: DatabaseAddress, target: DatabaseAddress) -> dict[s
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             connection.execute("BEGIN EXCLUSIVE")
             async with open_store(target, create=True) as database:
-                return await _copy(connection, cast("PostgresDatabase", database))
+                counts = await _copy(connection, cast("PostgresDatabase", database))
+            _engage_hold(connection)
+            return counts
     except sqlite3.Error as error:
         if error.sqlite_errorname == "SQLITE_BUSY":
             raise ConfigError(f"{source} is in use, and its runs would go on in both places; stop its server") from None
-        raise ConfigError(f"cannot read {source}: {error}") from None
+        raise ConfigError(f"cannot use {source}: {error}") from None
+
+
+def _engage_hold(source: sqlite3.Connection) -> None:
+    """A server that is started on the old file by mistake must not make its runs' calls a second time."""
+    source.execute("DELETE FROM dispatch_hold WHERE released_at IS NOT NULL")
+    sql = "INSERT INTO dispatch_hold (reason) SELECT ? WHERE NOT EXISTS (SELECT 1 FROM dispatch_hold)"
+    source.execute(sql, ["this database has been copied to PostgreSQL, where its runs go on"])
+    source.commit()
 
 
 def tables_of(store: sqlite3.Connection) -> list[str]:

@@ -43,7 +43,7 @@ async def copy_db(sqlite_path: str, postgres_url: str, /) -> None:
     Parameters
     ----------
     sqlite_path
-        The store to copy. It is not changed.
+        The store to copy. Its runs are held afterwards, so that they go on in only one place.
     postgres_url
         postgresql://USER@HOST/DATABASE, or env:NAME for a variable that holds it.
     """

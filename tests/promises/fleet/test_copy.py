@@ -48,13 +48,13 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
         await old.client.set_kill_switch("wire*")
         events = await replay(old.client, chat.session_id)
 
+    with closing(sqlite3.connect(path)) as source:
+        tables = source.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name <> 'turnwire_format'")
+        rows = sum(source.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for (name,) in tables.fetchall())
     command = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "turnwire_server", "copy-db", path, db, stdout=-1
     )
     said = (await command.communicate())[0].decode()
-    with closing(sqlite3.connect(path)) as source:
-        tables = source.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name <> 'turnwire_format'")
-        rows = sum(source.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for (name,) in tables.fetchall())
     assert said == f"Copied 3 sessions and 3 runs ({rows} rows in all).\n"
 
     client = (await serve(on_temporal)).client
@@ -68,6 +68,19 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
     await assert_order_is_held(client)
     with pytest.raises(ConfigError, match="not empty"):
         await copy_store(address_of(path), address_of(db))
+
+
+async def test_a_server_that_is_started_on_the_old_file_holds_its_runs(model, db, tmp_path):
+    path, model.script = tmp_path / "old.db", [Call("refund", {})]
+    async with Service(write_config(tmp_path, model), path) as old, old.client.host("bank", [refund]):
+        await old.client.ask("refund", toolsets=["bank"])
+
+    await copy_store(address_of(path), address_of(db))
+
+    async with Service(write_config(tmp_path, model), path) as old:
+        assert "copied to PostgreSQL" in str(await old.client.get_health())
+    async with opened(db) as database:
+        assert await hold.held_until(database) == 0
 
 
 async def test_a_source_that_is_missing_foreign_or_in_use_is_refused(model, db, tmp_path):
