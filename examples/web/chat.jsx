@@ -25,9 +25,11 @@ const tools = { local_time: { description: "The customer's local date and time."
 const transport = new DefaultChatTransport({
   api: `${api}?sdk=7`,
   headers,
-  prepareSendMessagesRequest: ({ id, messages, trigger }) => ({
-    body: { id, trigger, tools, messages: messages.slice(-1) },
-  }),
+  // The server has the earlier messages, and needs their ids only to tell whether this tab is out of date.
+  prepareSendMessagesRequest: ({ id, messages, trigger }) => {
+    const earlier = messages.slice(0, -1).map((message) => ({ id: message.id }));
+    return { body: { id, trigger, tools, messages: [...earlier, messages.at(-1)] } };
+  },
 });
 
 function Chat({ stored }) {

@@ -96,6 +96,16 @@ async def test_a_stale_tab_withdraws_no_approval_that_it_has_not_seen(web, model
     assert [each.text for each in model.requests[-1].messages if each.role == "user"] == ["one edited"]
 
 
+async def test_the_ids_of_earlier_messages_are_enough_to_tell_a_stale_tab(web, model):
+    service = await web(AGENT + 'toolsets = ["shop"]')
+    await service.client.host("shop", [Till(tier=Tier.ALWAYS_CONFIRM).tool]).start()
+    model.script = ["A", Call("pay"), "Not yet."]
+    await service.http.post(CHAT, json=chat(user("one", "one")))
+    for text in ("pay", "news?"):
+        response = await service.http.post(CHAT, json=chat({"id": "one"}, user(text, text)))
+    assert (said(response), len(await approvals(service.client))) == ("Not yet.", 1)
+
+
 async def test_a_tab_from_before_the_first_message_is_stale_and_one_that_saw_the_approval_is_not(web, model):
     service = await web(AGENT + 'toolsets = ["shop"]')
     await service.client.host("shop", [Till(tier=Tier.ALWAYS_CONFIRM).tool]).start()
