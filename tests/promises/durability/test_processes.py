@@ -10,6 +10,7 @@ from pathlib import Path
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.events import kind, of, replay, statuses, until
 from tests.support.promises import check_session
@@ -125,10 +126,12 @@ async def test_sigterm_lets_a_step_finish_and_is_no_disconnect(spawn, serve, mod
     async with Client(server.address, reconnect_timeout=0) as client:
         stream = client.stubs.agent.Run(iter([pb.RunRequest(start=start)]))
         call = await host.next("call")
-        server.process.terminate()
-        with pytest.raises(TurnwireError):
-            while await client.get_run(call.run_id):
-                await asyncio.sleep(0.01)
+        # A new call could not tell of the drain: gRPC may hold one that arrives just then until the drain ends.
+        async with grpc.aio.insecure_channel(server.address) as channel:
+            health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+            await health.read()
+            server.process.terminate()
+            assert (await health.read()).status == health_pb2.HealthCheckResponse.NOT_SERVING
         await host.answer(call, "paid")
         with pytest.raises(grpc.aio.AioRpcError) as ended:
             async for frame in stream:
