@@ -36,7 +36,7 @@ def _engage_hold(source: sqlite3.Connection) -> None:
     """A server that is started on the old file by mistake must not make its runs' calls a second time."""
     source.execute("DELETE FROM dispatch_hold WHERE released_at IS NOT NULL")
     sql = "INSERT INTO dispatch_hold (reason) SELECT ? WHERE NOT EXISTS (SELECT 1 FROM dispatch_hold)"
-    source.execute(sql, ["this database has been copied to PostgreSQL, where its runs go on"])
+    source.execute(sql, ["they may have gone on in a copy that `turnwire copy-db` made"])
     source.commit()
 
 

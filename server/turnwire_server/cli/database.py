@@ -47,8 +47,13 @@ async def copy_db(sqlite_path: str, postgres_url: str, /) -> None:
     postgres_url
         postgresql://USER@HOST/DATABASE, or env:NAME for a variable that holds it.
     """
-    counts = await copy_store(DatabaseAddress.from_argument(sqlite_path), DatabaseAddress.from_argument(postgres_url))
+    target = DatabaseAddress.from_argument(postgres_url)
+    counts = await copy_store(DatabaseAddress.from_argument(sqlite_path), target)
     show(f"Copied {counts['sessions']} sessions and {counts['runs']} runs ({sum(counts.values())} rows in all).")
+    note(f"The runs in {sqlite_path} are held, so that they go on only in the copy.")
+    async with open_store(target) as copy:
+        if why := await hold.reason(copy):
+            note(f"The copy's runs are held too, because {why}. Check them, and then use `turnwire hold release`.")
 
 
 async def migrate(*, store: StoreFlags = DEFAULT_STORE) -> None:

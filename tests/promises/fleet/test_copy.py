@@ -30,6 +30,13 @@ async def ship(order_id: int) -> str:
     return "shipped"
 
 
+async def copy_db(path, db):
+    """The command's stdout and stderr."""
+    arguments = ("-m", "turnwire_server", "copy-db", path, db)
+    command = await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=-1, stderr=-1)
+    return [each.decode() for each in await command.communicate()]
+
+
 async def assert_order_is_held(client):
     """Its key is a digest under a secret, which must have come along."""
     [approval] = (await client.invoke("ship", {"order_id": 7}, tools=[ship], return_on_wait=True)).pending_approvals
@@ -51,10 +58,7 @@ async def test_a_copy_has_every_row_and_its_runs_go_on(serve, model, db, on_temp
     with closing(sqlite3.connect(path)) as source:
         tables = source.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name <> 'turnwire_format'")
         rows = sum(source.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for (name,) in tables.fetchall())
-    command = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "turnwire_server", "copy-db", path, db, stdout=-1
-    )
-    said = (await command.communicate())[0].decode()
+    said, _ = await copy_db(path, db)
     assert said == f"Copied 3 sessions and 3 runs ({rows} rows in all).\n"
 
     client = (await serve(on_temporal)).client
@@ -75,12 +79,16 @@ async def test_a_server_that_is_started_on_the_old_file_holds_its_runs(model, db
     async with Service(write_config(tmp_path, model), path) as old, old.client.host("bank", [refund]):
         await old.client.ask("refund", toolsets=["bank"])
 
-    await copy_store(address_of(path), address_of(db))
+    _, notes = await copy_db(path, db)
 
+    assert "are held" in notes and "held too" not in notes
     async with Service(write_config(tmp_path, model), path) as old:
-        assert "copied to PostgreSQL" in str(await old.client.get_health())
+        assert "gone on in a copy" in str(await old.client.get_health())
     async with opened(db) as database:
         assert await hold.held_until(database) == 0
+        for sql in ("DROP SCHEMA public CASCADE", "CREATE SCHEMA public"):
+            await database.query(sql)
+    assert "held too, because they may have gone on in a copy" in (await copy_db(path, db))[1]
 
 
 async def test_a_source_that_is_missing_foreign_or_in_use_is_refused(model, db, tmp_path):
