@@ -18,7 +18,18 @@ from turnwire._unknown import leaves_outcome_unknown
 from turnwire._wire import task_was_cancelled
 from turnwire.content import ToolOutput, tool_output, valid_unicode
 from turnwire.errors import TurnwireError
-from turnwire.tools import AfterTool, BeforeTool, Deferred, Deny, NeedsApproval, Tool, ToolContext, ToolError, as_tool
+from turnwire.tools import (
+    AfterTool,
+    BeforeTool,
+    Deferred,
+    Deny,
+    NeedsApproval,
+    Tool,
+    ToolContext,
+    ToolError,
+    as_tool,
+    running_tool,
+)
 
 log = logging.getLogger("turnwire")
 
@@ -117,6 +128,7 @@ class Execution:
                 if not tool.definition.idempotent and tool.definition.tier != pb.TIER_READ_ONLY:
                     unknown_on = tool.unknown_on
                 began = True
+                running_tool.set(tool)
                 value = await self._invoke(bound)
                 # As results, these would pass for a success.
                 if isinstance(value, Exception):

@@ -6,6 +6,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from types import MethodType
@@ -279,6 +280,9 @@ class Tool(Generic[P, R]):
                 raise TypeError(f'{name}: intent is True, False or a template like "Refund {{order}}", not {other!r}')
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        # Hosting checks what a function names. A tool that it looks up as it runs shows only now.
+        if (outer := running_tool.get()) and "tier" not in outer._options:
+            _refuse_ungated_use(outer, self)
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
@@ -298,6 +302,9 @@ class Tool(Generic[P, R]):
 
     def __hash__(self) -> int:
         return id(self.definition)
+
+
+running_tool: ContextVar[Tool[..., Any] | None] = ContextVar("the hosted tool whose call this is", default=None)
 
 
 def _check_fixed_options(name: str, options: ToolOptions) -> None:
@@ -384,11 +391,17 @@ def _refuse_lost_gates(made: Tool[..., Any]) -> None:
             f"{name} overrides a tool, and would run without its {lost}: give each again in @tool(...), or as None"
         )
     for inner in reachable(made, is_end=lambda value: type(value) is Tool and "tier" in value._options):
-        if type(inner) is Tool and (lost := _gates_lacking(made, inner)):
-            raise TypeError(
-                f"{name} uses the tool {inner.definition.name}, which would run without its {lost}. Wrap it with "
-                f"functools.wraps or functools.partial, or give {name} a tier of its own; tier=None declares none"
-            )
+        if type(inner) is Tool:
+            _refuse_ungated_use(made, inner)
+
+
+def _refuse_ungated_use(outer: Tool[..., Any], inner: Tool[..., Any]) -> None:
+    if lost := _gates_lacking(outer, inner):
+        name = outer.definition.name
+        raise TypeError(
+            f"{name} uses the tool {inner.definition.name}, which would run without its {lost}. Wrap it with "
+            f"functools.wraps or functools.partial, or give {name} a tier of its own; tier=None declares none"
+        )
 
 
 def _gates_lacking(made: Tool[..., Any], other: Tool[..., Any]) -> str:

@@ -4,7 +4,7 @@ from functools import lru_cache, partial, wraps
 
 import pytest
 
-from turnwire import Tier, Tool, tool
+from turnwire import Tier, Tool, ToolContext, text_of, tool
 
 
 @tool(tier=Tier.ALWAYS_CONFIRM, once_per=["order"])
@@ -141,3 +141,21 @@ async def test_a_tool_that_hides_nothing_or_says_so_runs(client):
 
     for made in (logged(look_up), Desk().ask_the_bank, tool(lambda order: refund and "found", name="x", tier=None)):
         assert (await client.invoke("find", {"order": 7}, tools=[tool(made, name="find")])).text == "found"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_tool_that_is_looked_up_as_its_caller_runs_is_refused_then(client, is_async):
+    def act(name: str, context: ToolContext):
+        return context.deps[name](7)
+
+    async def act_later(name: str, context: ToolContext):
+        return act(name, context)
+
+    async def outcome(name, **options):
+        made = tool(act_later if is_async else act, name="act", **options)
+        deps = {"refund": refund, "look_up": look_up}
+        return text_of((await client.invoke("act", {"name": name}, tools=[made], deps=deps)).tool_result.content)
+
+    assert "act uses the tool refund, which would run without its `tier`" in await outcome("refund")
+    assert (await outcome("look_up"), await outcome("refund", tier=None)) == ("found", "refunded")
+    assert refund(7) == "refunded"
