@@ -126,6 +126,22 @@ async def test_memory_reaches_the_users_next_session_only(serve, model):
     assert ["- city: 부산" in request.system for request in model.requests] == [False, False, False, True, False]
 
 
+@pytest.mark.parametrize("change", [{"action": "replace", "text": "Seoul"}, {"action": "remove"}])
+async def test_a_memory_that_no_longer_holds_leaves_the_prompts_of_older_sessions(serve, model, change):
+    client, options = (await serve()).client, {"builtin_tools": ["memory"], "user_key": "u1"}
+    model.script = ["OK."] * 3
+    await client.invoke("memory", {"action": "save", "key": "city", "text": "Busan"}, **options)
+    old = await client.ask("Hello.", **options)
+    for arguments in ({"action": "save", "key": "pet", "text": "a cat"}, {"key": "city", **change}):
+        await client.invoke("memory", arguments, **options)
+        await client.ask("Again.", session_id=old.session_id, **options)
+
+    first, after_addition, after_change = (request.system for request in model.requests)
+    assert "Busan" in first and after_addition == first
+    assert "Busan" not in after_change and "a cat" in after_change
+    assert ("Seoul" in after_change) == ("text" in change)
+
+
 async def test_reviews_of_three_sessions_graduate_a_preference(serve, model):
     reviews = ["- Wants short answers", Failure(500), "- Wants short answers", "- wants short answers.", "NONE"]
     model.script = [answer for review in reviews for answer in ("OK.", review)]

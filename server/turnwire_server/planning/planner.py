@@ -134,13 +134,11 @@ class Planner:
         return plan, library
 
     async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:
-        """The user's memory for the prompt. A session keeps the one it began with, so that its prompt stays cached."""
-        earlier = state.last_run
-        memories = self._services.memories
-        if earlier is not None and earlier.plan.HasField("memory"):
-            await memories.promote_proposals(tenant, user_key)
-            return earlier.plan.memory
-        return await memories.snapshot(tenant, user_key)
+        """The user's memory for the prompt. A session keeps its own, for the cache, while all of it holds."""
+        current = await self._services.memories.snapshot(tenant, user_key)
+        if (earlier := state.last_run) is None or not earlier.plan.HasField("memory"):
+            return current
+        return earlier.plan.memory if set(earlier.plan.memory.splitlines()) <= set(current.splitlines()) else current
 
     def _add_context(
         self, plan: Plan, settings: AgentSettings, library: Mapping[str, Skill], content: Sequence[pb.Block]

@@ -78,10 +78,10 @@ class Memories:
 
     async def snapshot(self, tenant: str, user_key: str) -> str:
         """The user's memory as text for a prompt, with the proposals that have enough votes added first."""
-        await self.promote_proposals(tenant, user_key)
+        await self._promote_proposals(tenant, user_key)
         return render(await self.read(tenant, user_key))
 
-    async def promote_proposals(self, tenant: str, user_key: str) -> None:
+    async def _promote_proposals(self, tenant: str, user_key: str) -> None:
         """Make entries of the preferences that have enough votes and room."""
 
         async def work(connection: Connection) -> None:
