@@ -166,6 +166,20 @@ async def test_pause_ends_at_the_steps_edge_and_continue_takes_the_queued_input(
     assert [request.last_text for request in model.requests[1:]] == ["turn", "then"]
 
 
+async def test_a_named_agents_run_is_not_continued_by_the_default_agent(serve, model, held):
+    client, slow = (await serve('[agents.clerk]\ninstructions = "Never refund twice."')).client, held()
+    model.script = [batch("slow"), "done"]
+    run = await client.run("go", agent="clerk", tools=[slow])
+    await slow.began.wait()
+    await run.pause()
+    slow.release.set()
+    await run.result()
+    for options in ({}, {"max_steps": 5}, {"tools": [slow]}):
+        with pytest.raises(TurnwireError, match="had the agent 'clerk'; name it again"):
+            await client.ask(None, session_id=run.session_id, **options)
+    assert (await client.ask(None, session_id=run.session_id, agent="clerk", tools=[slow])).text == "done"
+
+
 async def test_a_pause_that_finds_the_work_done_completes(client, model, finish):
     model.script = [Reply("done", hold=(gate := Gate()))]
     run = await client.run("go")

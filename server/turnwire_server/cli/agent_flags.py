@@ -12,6 +12,7 @@ from turnwire.content import Input
 from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, mcp_server_names
 
 _FLAGS = {
+    "agent.name": "--agent",
     "agent.model": "--model",
     "agent.builtin_tools": "--tools",
     "agent.instructions": "--instructions",

@@ -149,6 +149,10 @@ class Admission:
             raise invalid("input", "it is empty")
         if route.kind in ("steer", "follow_up"):
             return await self._input_change(caller, state, route.live_run_id, start.input, route.kind)
+        if not (start.input or start.request.agent.name) and (last := state.last_run) and last.plan.agent.name:
+            # The default agent would finish its work without its instructions, tools or limits.
+            problem = f"run {last.id}, which this continues, had the agent {last.plan.agent.name!r}"
+            raise invalid("agent.name", f"{problem}; name it again, with the same options")
         plan = await self._planner.for_agent(caller, start, session.user_key, state, _authored(caller))
         new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
         if route.kind == "aside":
