@@ -72,7 +72,7 @@ class Planner:
         add_context = partial(self._add_context, plan, settings, library, start.input)
         await long_work.run(add_context, on_thread=bool(settings.workspace or library))
         examined = await inputs.examine(plan, self._services.models, start.input, authored)
-        copy_blocks(examined.content, plan.input)
+        await long_work.run(partial(copy_blocks, examined.content, plan.input))
         plan.warnings.extend(examined.warnings)
         plan.blocked = examined.blocked
         return plan

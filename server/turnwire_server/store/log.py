@@ -20,6 +20,9 @@ from turnwire_server.util.fairness import FairSemaphore, Waiter
 PAGE_ROWS = 100
 PAGE_BYTES = 1 << 20
 ROW_BYTES = 64 << 10
+PAUSED_BYTES_A_SECOND = 256 << 20
+MAX_PAUSE_SECONDS = 0.1
+"""Short, since the session is locked meanwhile."""
 SLOT_SECONDS = 1
 """An append that takes longer waits for a lock or for a database that is away, and no longer keeps others out."""
 
@@ -204,7 +207,14 @@ async def _carry_memory(connection: Connection, tenant: str, session: pb.Session
 
 async def _encoded(tx: Transaction) -> _Encoded:
     records = tx.appended.SerializeToString()
-    return _encode(tx, records) if len(records) <= PAGE_BYTES else await asyncio.to_thread(_encode, tx, records)
+    if len(records) <= PAGE_BYTES:
+        return _encode(tx, records)
+    # Making, encoding and writing it each hold up other runs, and without pauses one run would meet all three.
+    pause = min(len(records) / PAUSED_BYTES_A_SECOND, MAX_PAUSE_SECONDS)
+    await asyncio.sleep(pause)
+    encoded = await asyncio.to_thread(_encode, tx, records)
+    await asyncio.sleep(pause)
+    return encoded
 
 
 def _encode(tx: Transaction, records: bytes) -> _Encoded:
