@@ -239,7 +239,7 @@ async def test_patterns_that_would_backtrack_for_ever_are_matched_at_once(servic
 async def test_the_limits_that_are_too_high_to_reach_in_a_test(service, monkeypatch):
     monkeypatch.setattr("turnwire_server.commands.live_runs.MAX_QUEUED_BYTES", MIB)
     with refused(LIMIT, "1 MiB"):
-        await service.bystander.follow_up("a" * (MIB + 1))
+        await service.bystander.follow_up("a" * MIB)
     monkeypatch.setattr("turnwire_server.api.services.host_stream.MAX_TOOLSETS", 1)
     _, register = await open_host(service)
     assert [(await register(toolset(name))).reason for name in "aab"] == ["", "", "LIMIT_EXCEEDED"]

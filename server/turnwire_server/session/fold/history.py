@@ -3,7 +3,7 @@
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted
 from turnwire_server.session.calls import Call
-from turnwire_server.session.content import PAUSED_LABEL, calls_of, data_of, seconds_of, text_of
+from turnwire_server.session.content import PAUSED_LABEL, calls_of, seconds_of, text_of
 from turnwire_server.session.fold import old_notes, results
 from turnwire_server.session.fold.runs import inherit, wake
 from turnwire_server.session.fold.steps import begin_workaround
@@ -40,8 +40,7 @@ def message_added(state: SessionState, record: Record) -> None:
 def input_queued(state: SessionState, record: Record) -> None:
     queued = record.event.input_queued
     state.inputs[queued.input_id] = queued
-    sizes = (len(data_of(block)) + len(block.document.extracted_text) for block in queued.content)
-    state.input_bytes[queued.input_id] = sum(sizes)
+    state.input_bytes[queued.input_id] = queued.ByteSize()
     state.user_spoke_at = seconds_of(record.event)
     if queued.steer and state.run is not None:
         wake(state.run, record)
