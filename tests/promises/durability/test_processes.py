@@ -126,12 +126,15 @@ async def test_sigterm_lets_a_step_finish_and_is_no_disconnect(spawn, serve, mod
     async with Client(server.address, reconnect_timeout=0) as client:
         stream = client.stubs.agent.Run(iter([pb.RunRequest(start=start)]))
         call = await host.next("call")
-        # A new call could not tell of the drain: gRPC may hold one that arrives just then until the drain ends.
+        # gRPC may hold a call that races its shutdown until the drain ends, so first wait for its GOAWAY.
         async with grpc.aio.insecure_channel(server.address) as channel:
             health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
             await health.read()
             server.process.terminate()
             assert (await health.read()).status == health_pb2.HealthCheckResponse.NOT_SERVING
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+        with pytest.raises(TurnwireError):
+            await client.get_run(call.run_id)
         await host.answer(call, "paid")
         with pytest.raises(grpc.aio.AioRpcError) as ended:
             async for frame in stream:
