@@ -10,33 +10,37 @@ from turnwire_server.session.record_pb2 import Record
 MAX_EVENT_BYTES = 1 << 20
 
 
-class _Sized(NamedTuple):
+class _MovableBlock(NamedTuple):
+    """A block that a blob may replace, with its place among those of its event."""
+
     place: int
     block: pb.Block
     data_bytes: int
-    weight: int
+    total_bytes: int
     """Its data and any extracted text."""
 
 
 def for_readers(event: pb.Event) -> pb.Event:
     """May change `event`, since a copy of a large one would hold up other runs."""
-    largest_first = sorted((_sized(*each) for each in enumerate(_movable(event))), key=lambda each: -each.weight)
+    largest_first = sorted(
+        (_measured(*each) for each in enumerate(_movable(event))), key=lambda each: -each.total_bytes
+    )
     # Measuring an event copies it twice, so first what must go in any case goes.
-    rest = _replace(event, largest_first, sum(each.weight for each in largest_first) - MAX_EVENT_BYTES)
+    rest = _replace(event, largest_first, sum(each.total_bytes for each in largest_first) - MAX_EVENT_BYTES)
     if rest:
         rest = _replace(event, rest, event.ByteSize() - MAX_EVENT_BYTES)
     # A fresh message, since this one's memory still holds what was replaced.
     return event if len(rest) == len(largest_first) else pb.Event.FromString(event.SerializeToString())
 
 
-def _sized(place: int, block: pb.Block) -> _Sized:
+def _measured(place: int, block: pb.Block) -> _MovableBlock:
     size = len(data_of(block))
-    return _Sized(place, block, size, size + len(block.document.extracted_text.encode()))
+    return _MovableBlock(place, block, size, size + len(block.document.extracted_text.encode()))
 
 
-def _replace(event: pb.Event, blocks: list[_Sized], excess: int) -> list[_Sized]:
+def _replace(event: pb.Event, blocks: list[_MovableBlock], excess: int) -> list[_MovableBlock]:
     """Puts blobs in place of the first blocks until the excess is gone, and returns the others."""
-    for done, (place, block, size, weight) in enumerate(blocks):
+    for done, (place, block, size, total_bytes) in enumerate(blocks):
         if excess <= 0:
             return blocks[done:]
         blob = pb.Blob(blob_id=f"{event.sequence}.{place}", size_bytes=size)
@@ -44,7 +48,7 @@ def _replace(event: pb.Event, blocks: list[_Sized], excess: int) -> list[_Sized]
         if block.HasField("document"):
             blob.document_name = block.document.name
         block.CopyFrom(pb.Block(blob=blob))
-        excess += block.ByteSize() - weight
+        excess += block.ByteSize() - total_bytes
     return []
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.replies import shown_id
 from turnwire_server.session import asides
-from turnwire_server.session.content import calls_of
+from turnwire_server.session.content import calls_of, data_of
 from turnwire_server.session.pending import opened_by
 
 
@@ -114,5 +114,5 @@ def _size_and_digest(block: pb.Block) -> tuple[int, bytes | None]:
     """A large block is read back as a blob, so only its size can be compared."""
     if block.HasField("blob"):
         return block.blob.size_bytes, None
-    data = block.text.encode() or block.image.data or block.document.data
+    data = data_of(block)
     return len(data), sha256(data).digest()
