@@ -25,7 +25,7 @@ from turnwire_server.tools.arguments import restored
         ("claude-haiku-5-5", {"binds_thinking": True}),
         ("claude-fable-5-1", {"binds_thinking": True}),
         ("openai/gpt-5.2-pro", {"efforts": ("medium", "high", "xhigh"), "leak_check": True}),
-        ("gpt-6.1-terra", {"instructions_as_message": False, "retires": None}),
+        ("gpt-6.1-terra", {"instructions_as_message": True, "retires": None}),
         ("gpt-oss:20b", {"takes_images": False, "takes_temperature": None}),
     ],
 )

@@ -52,8 +52,10 @@ class ModelProfile(Settings):
 
     schema_dialect: Literal["standard", "anthropic", "basic"] = "standard"
     """How tools' schemas are rewritten for it."""
+    enforces_schema: bool = True
+    """It can be held to an output schema, if its provider has the quirk `enforce_schema`."""
     cache_breakpoints: bool = False
-    """It caches only what is marked, even behind a Chat Completions gateway."""
+    """It shares a prefix between conversations only if the end of the prefix is marked."""
     instructions_as_message: bool = False
     """It leaves the `instructions` of a Responses request outside the cached prefix."""
     leak_check: bool | None = None
