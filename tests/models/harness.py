@@ -27,8 +27,9 @@ class Heard:
         self.text[kind] += text
         self.spoke.set()
 
-    def usage(self, usage):
-        self.used = usage
+    def reported(self, report):
+        self.report = report
+        self.used = report.usage
 
     def caught_up(self):
         return 0

@@ -5,7 +5,7 @@ import re
 from collections.abc import Generator, Iterator
 from itertools import count
 
-from turnwire.testing import searches
+from turnwire.testing import schemas, searches
 from turnwire.testing.conversation import Conversation, Json, Message
 from turnwire.testing.script import Failure, Search
 from turnwire.testing.streaming import (
@@ -27,6 +27,8 @@ _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _MAX_BREAKPOINTS = 4
 _STOPS = {"length": "max_tokens", "refusal": "refusal", "pause": "pause_turn"}
 _BINDS_THINKING = re.compile(r"claude-([a-z]+-5-[5-9]|fable-5-[12]|mythos-5-2)\b")
+_HIDES_THINKING = re.compile(r"claude-([a-z]+-(4-[78]|[5-9])\b|fable|mythos)")
+"""Unless a summary is asked for."""
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -53,7 +55,9 @@ def read(body: Json, into: Conversation) -> None:
             into.add_tool(tool["name"], tool.get("description", ""), tool["input_schema"])
     into.require(not into.tools.keys() & into.provider_tools, "tools: Tool names must be unique.")
     searches.check_messages(body, into)
-    markable = [body, *system, *body.get("tools", ())]
+    if answer := body.get("output_config", {}).get("format"):
+        into.problems += schemas.problems_with_enforced(answer["schema"], for_anthropic=True)
+    markable = [*body.get("tools", ()), *system]
     for message in body["messages"]:
         blocks = _blocks(message["content"])
         markable += blocks
@@ -65,10 +69,20 @@ def read(body: Json, into: Conversation) -> None:
                 _read_assistant(blocks, body["model"], into)
             case role:
                 into.problems.append(f'messages: Unexpected role "{role}".')
+    _check_breakpoints([*markable, body], into)
+
+
+def _check_breakpoints(markable: list[Json], into: Conversation) -> None:
+    """The blocks are in the order of the prompt. The request's own mark stands for one on its last block."""
     marked = [block for block in markable if block.get("cache_control")]
     into.require(
         len(marked) <= _MAX_BREAKPOINTS,
         f"A maximum of {_MAX_BREAKPOINTS} blocks with cache_control may be provided. Found {len(marked)}.",
+    )
+    lifetimes = [block["cache_control"].get("ttl", "5m") for block in marked]
+    into.require(
+        lifetimes == sorted(lifetimes),
+        "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block",
     )
     for block in marked:
         into.require(block.get("type") != "thinking", "cache_control cannot be set on a thinking block")
@@ -195,10 +209,14 @@ def stream(answering: Answering) -> Frames:
         yield from _whole(next(indexes), searches.messages_result(Search(""), waiting["id"], model))
     if reply.thinking:
         yield _start(index := next(indexes), type="thinking", thinking="", signature="")
-        for piece in chunks(reply.thinking):
+        is_shown = answering.body.get("thinking", {}).get("display") == "summarized" or not _HIDES_THINKING.search(
+            model
+        )
+        thinking = reply.thinking if is_shown else ""
+        for piece in chunks(thinking):
             yield _delta(index, type="thinking_delta", thinking=piece)
         binding = _binding(answering.body, len(answering.body["messages"]))
-        signature = ".".join(filter(None, (sign(model, reply.thinking), binding)))
+        signature = ".".join(filter(None, (sign(model, thinking), binding)))
         yield _delta(index, type="signature_delta", signature=signature)
         yield {"type": "content_block_stop", "index": index}
     answered = yield from _searches(answering, indexes)

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from turnwire.content import Document
 from turnwire.testing.images import SentImage, read_image
-from turnwire.testing.pdfs import PDF_PARTS, read_pdf
+from turnwire.testing.pdfs import PDF_PARTS, is_pdf_as_image, read_pdf
 from turnwire.testing.script import Call
 
 Json = dict[str, Any]
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _CJK = re.compile("[\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]+")
+_TAKES_BREAKPOINTS = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 _IMAGE_TOKENS = 100
 
 
@@ -97,10 +98,10 @@ class Conversation:
             if part["type"] == text_type:
                 self.require(part["text"], "text content blocks must be non-empty")
                 texts.append(part["text"])
-            elif part["type"] == image_type:
+            elif part["type"] == image_type and not is_pdf_as_image(part):
                 images += 1
                 self.images.append(read_image(part))
-            elif part["type"] == PDF_PARTS.get(image_type):
+            elif part["type"] in (image_type, PDF_PARTS.get(image_type)):
                 self.documents.append(read_pdf(part, self.require))
                 texts.append(f"[PDF {self.documents[-1].name}]")
             else:
@@ -110,6 +111,12 @@ class Conversation:
     def check_range(self, body: Json, key: str, low: float, high: float = float("inf")) -> None:
         value = body.get(key)
         self.require(value is None or low <= value <= high, f"Invalid '{key}': {value} is not in {low}..{high}.")
+
+    def check_openai_breakpoints(self, model: str, messages: list[Json]) -> None:
+        parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
+        for mark in filter(None, (part.get("prompt_cache_breakpoint") for part in parts)):
+            self.require(_TAKES_BREAKPOINTS.search(model), "prompt_cache_breakpoint is not supported on this model")
+            self.require(mark["mode"] == "explicit", "Invalid 'prompt_cache_breakpoint.mode': expected 'explicit'.")
 
     def check_pairs(self) -> None:
         """Each call has a unique id, and exactly one result straight after its message."""

@@ -1,6 +1,8 @@
 """The scripted model's imitation of OpenAI's Chat Completions API."""
 
+from turnwire.testing import schemas
 from turnwire.testing.conversation import Conversation, Json, Message
+from turnwire.testing.pdfs import is_pdf_as_image
 from turnwire.testing.script import Failure
 from turnwire.testing.streaming import Answering, Frames, Mark, argument_chunks, chunks, encode, openai_error
 
@@ -21,12 +23,16 @@ def read(body: Json, into: Conversation) -> None:
     for tool in body.get("tools", ()):
         function = tool["function"]
         into.add_tool(function["name"], function.get("description", ""), function.get("parameters", {"type": "object"}))
+    into.check_openai_breakpoints(body["model"], body["messages"])
+    if (answer := body.get("response_format", {}).get("json_schema", {})).get("strict"):
+        into.problems += schemas.problems_with_enforced(answer["schema"], for_anthropic=False)
     for message in body["messages"]:
         match message["role"]:
             case "system" | "developer":
                 into.system.append(into.read_content(message["content"], "text")[0])
             case "user":
                 text, images = into.read_content(message["content"], "text", "image_url")
+                _check_pdfs(message["content"], body["model"], into)
                 into.require(text or images, "A user message must have content.")
                 into.messages.append(Message("user", text, images=images))
             case "assistant":
@@ -36,6 +42,13 @@ def read(body: Json, into: Conversation) -> None:
                 into.messages.append(Message("tool", text, call_id=message["tool_call_id"]))
             case role:
                 into.problems.append(f"Invalid value: '{role}' is not a role.")
+
+
+def _check_pdfs(content: str | list[Json], model: str, into: Conversation) -> None:
+    """A name such as "google/gemini-3.5-flash" may be Vertex's or a gateway's, and they differ."""
+    for part in content if isinstance(content, list) else ():
+        into.require(part["type"] != "file" or not model.startswith("gemini"), "Invalid content part type: file")
+        into.require("gemini" in model or not is_pdf_as_image(part), "Invalid MIME type. Only images are supported.")
 
 
 def _read_assistant(message: Json, into: Conversation) -> Message:

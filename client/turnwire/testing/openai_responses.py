@@ -3,6 +3,7 @@
 import re
 from collections.abc import Generator
 
+from turnwire.testing import schemas
 from turnwire.testing.conversation import Conversation, Json, Message
 from turnwire.testing.script import Call, Failure
 from turnwire.testing.searches import responses_annotation
@@ -13,6 +14,8 @@ error = openai_error
 
 # The id of an item that followed reasoning ends with that reasoning's id, so no state is needed to pair them.
 _PAIRED_ID = re.compile(r"(?:fc|msg|ws)_\d+_\d+_(rs_\d+)")
+_HIDES_REASONING = re.compile(r"o\d|gpt-[5-9]")
+"""Unless a summary is asked for."""
 _Item = Generator[Json | Mark, None, Json]
 
 
@@ -31,6 +34,9 @@ def read(body: Json, into: Conversation) -> None:
         into.add_tool(tool["name"], tool.get("description") or "", tool["parameters"])
     given = body["input"]
     items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    into.check_openai_breakpoints(body["model"], items)
+    if (answer := body.get("text", {}).get("format", {})).get("strict"):
+        into.problems += schemas.problems_with_enforced(answer["schema"], for_anthropic=False)
     reasoning_id = None
     for item, following in zip(items, [*items[1:], {}], strict=False):
         if (paired := _PAIRED_ID.fullmatch(item.get("id") or "")) and paired[1] != reasoning_id:
@@ -158,12 +164,13 @@ def _reasoning(answering: Answering) -> _Item:
     where = {"item_id": item_id, "output_index": 0, "summary_index": 0}
     part = {"type": "summary_text", "text": text}
     yield _item_event("added", 0, item)
-    yield {"type": "response.reasoning_summary_part.added", **where, "part": {**part, "text": ""}}
-    for piece in chunks(text):
-        yield {"type": "response.reasoning_summary_text.delta", **where, "delta": piece}
-    yield {"type": "response.reasoning_summary_text.done", **where, "text": text}
-    yield {"type": "response.reasoning_summary_part.done", **where, "part": part}
-    item = {**item, "summary": [part]}
+    if answering.body.get("reasoning", {}).get("summary") or not _HIDES_REASONING.match(answering.body["model"]):
+        yield {"type": "response.reasoning_summary_part.added", **where, "part": {**part, "text": ""}}
+        for piece in chunks(text):
+            yield {"type": "response.reasoning_summary_text.delta", **where, "delta": piece}
+        yield {"type": "response.reasoning_summary_text.done", **where, "text": text}
+        yield {"type": "response.reasoning_summary_part.done", **where, "part": part}
+        item = {**item, "summary": [part]}
     if "reasoning.encrypted_content" in (answering.body.get("include") or ()):
         item["encrypted_content"] = sign(answering.body["model"], item_id)
     yield _item_event("done", 0, item)

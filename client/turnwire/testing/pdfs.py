@@ -11,12 +11,20 @@ PDF_PARTS = {"image": "document", "image_url": "file", "input_image": "input_fil
 _DATA_URL = "data:application/pdf;base64,"
 
 
+def is_pdf_as_image(part: dict[str, Any]) -> bool:
+    """The only form that Gemini takes, and no other provider does."""
+    return bool(part["type"] == "image_url" and part["image_url"]["url"].startswith(_DATA_URL))
+
+
 def read_pdf(part: dict[str, Any], require: Callable[[object, str], None]) -> Document:
     if part["type"] == "document":
         source = part["source"]
         require(source["media_type"] == "application/pdf", "document.source.media_type: must be 'application/pdf'")
         name = part.get("title", "")
         encoded = source["data"]
+    elif part["type"] == "image_url":
+        name = ""
+        encoded = part["image_url"]["url"].removeprefix(_DATA_URL)
     else:
         file = part.get("file", part)
         name = file["filename"]

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.feeds import EventBatch, Feeds
+from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.ids import new_id
 
 MANY_REPLIES = 20
@@ -26,10 +27,10 @@ class _Block:
 
 
 class Previews:
-    """Listens to one model call. Without `feeds`, it keeps only the usage."""
+    """Listens to one model call. Without `feeds`, it keeps only the report."""
 
     def __init__(self, attempt: Attempt, feeds: Feeds | None) -> None:
-        self.reported_usage: pb.Usage | None = None
+        self.report = ModelReport()
         self._feeds = feeds
         self._session_id = attempt.session_id
         self._run_id = attempt.info.run_id
@@ -77,14 +78,14 @@ class Previews:
         self._flush()
         return self._until_next_tick()
 
-    def usage(self, usage: pb.Usage) -> None:
-        self.reported_usage = usage
+    def reported(self, report: ModelReport) -> None:
+        self.report = report
 
     def text(self) -> str:
         return "".join("".join(block.sent) for (kind, _), block in self._blocks.items() if kind == "text")
 
     def has_begun(self) -> bool:
-        return bool(self._blocks) or self.reported_usage is not None
+        return bool(self._blocks) or self.report.usage is not None
 
     def streamed(self) -> str:
         """Text, reasoning and arguments together."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from turnwire import v1 as pb
+from turnwire_server.session.model_reports import ModelReport
 
 MAX_REPLY_BYTES = 1 << 20
 """Text, thinking, arguments and replay data together. A reply and its approval then each fit one frame."""
@@ -51,6 +52,8 @@ class ModelRequest:
     temperature: float | None = None
     max_output_tokens: int | None = None
     reasoning_effort: str | None = None
+    shows_reasoning: bool = False
+    """Somebody may read the reasoning, so a provider that gives it only on request is asked for it."""
     output_schema_json: str | None = None
     """The prompt already states it, and the loop validates the answer. A provider may enforce it too."""
     provider_tools: tuple[str, ...] = ()
@@ -76,8 +79,8 @@ class Listener(Protocol):
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         """More of a block. `tool_name` comes with a call's arguments."""
 
-    def usage(self, usage: pb.Usage) -> None:
-        """The call's usage so far, which replaces any earlier report. It counts even if the call then fails."""
+    def reported(self, report: ModelReport) -> None:
+        """All that the provider has said of the call so far."""
 
     def caught_up(self) -> float:
         """All that has come so far has been heard. Returns the seconds for which more need not be read."""

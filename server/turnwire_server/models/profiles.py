@@ -58,6 +58,8 @@ class ModelProfile(Settings):
     """It shares a prefix between conversations only if the end of the prefix is marked."""
     instructions_as_message: bool = False
     """It leaves the `instructions` of a Responses request outside the cached prefix."""
+    template_opens_thinking: bool = False
+    """Its prompt ends with `<think>`, so a server that leaves reasoning in the text gives only the closing tag."""
     leak_check: bool | None = None
 
 

@@ -49,7 +49,10 @@ class Quirks(Settings):
     stream_options: bool = True
     tool_choice_none: bool | None = None
     cache_control: bool | None = None
-    enforce_schema: bool = False
+    prompt_cache_breakpoint: bool = False
+    enforce_schema: bool | Literal["without-tools"] = False
+    reasoning_summary: bool = True
+    pdf_as_image_url: bool = False
     short_call_ids: bool = False
     assistant_after_results: bool = False
     reasoning_content: bool = False

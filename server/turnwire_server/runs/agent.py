@@ -76,7 +76,7 @@ class AgentWorker(Worker):
             answered.previews.discard()
         message = replies.as_message(answered, leak)
         self.attempt.stage(partial(replies.record, self.registry, answered.reply, message, leak))
-        usage = answered.previews.reported_usage
+        usage = answered.previews.report.usage
         await self.services.plugins.observe("after_model", self.attempt.info, message, usage=usage)
 
     async def _compact(self) -> None:

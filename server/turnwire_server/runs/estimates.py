@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
 from turnwire_server.models.interface import ModelRequest
 from turnwire_server.models.routing.model import Model
+from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.session.record_pb2 import Plan
 
 
@@ -27,5 +28,5 @@ def of_lost_call(model: Model, plan: Plan, history: Iterable[pb.Message]) -> pb.
 
 
 def _priced(model: Model, usage: pb.Usage) -> pb.Estimate:
-    cost = model.cost(usage)
+    cost = model.cost(ModelReport(usage))
     return pb.Estimate(tokens=usage.input_tokens + usage.output_tokens, cost_usd="" if cost is None else f"{cost:f}")

@@ -196,8 +196,9 @@ class ModelCalls:
                     previews.discard()
                 ended.latency_ms = round((loop.time() - began) * 1000)
                 _add_spending(ended, route.model, billed, previews, reply)
+                envelope.usage_is_summed = previews.report.usage_is_summed
                 attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended), envelope=envelope))
-                report(ended, reply.content if reply else ())
+                report(ended, previews.report, reply.content if reply else ())
 
     async def _fit(self, model: Model, request: ModelRequest, workaround: Workaround | None) -> ModelRequest:
         """The request as this model can take it. The caller is warned of what that changed."""
@@ -226,9 +227,9 @@ def _add_spending(
     ended: pb.ModelCallEnded, model: Model, billed: ModelRequest | None, previews: Previews, reply: Reply | None
 ) -> None:
     """`billed` is the request, unless it was never sent or the provider refused it."""
-    if (usage := previews.reported_usage) is not None:
+    if (usage := previews.report.usage) is not None:
         ended.usage.CopyFrom(usage)
-        if (cost := model.cost(usage)) is not None:
+        if (cost := model.cost(previews.report)) is not None:
             ended.cost_usd = f"{cost:f}"
     is_cut = ended.stop in (pb.MODEL_STOP_ERROR, pb.MODEL_STOP_INTERRUPTED)
     if billed is not None and (is_cut or usage is None or not (usage.input_tokens or usage.output_tokens)):

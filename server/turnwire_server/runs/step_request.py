@@ -28,6 +28,7 @@ def step_request(
         temperature=temperature,
         max_output_tokens=agent.max_output_tokens or None,
         reasoning_effort=agent.reasoning_effort or None,
+        shows_reasoning=True,
         output_schema_json=agent.output_schema_json or None,
         provider_tools=tuple(provider_tools),
     )

@@ -109,6 +109,7 @@ class Record(_message.Message):
     FILE_DIGESTS_FIELD_NUMBER: _builtins.int
     DEFINITIONS_DIGEST_FIELD_NUMBER: _builtins.int
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
+    USAGE_IS_SUMMED_FIELD_NUMBER: _builtins.int
     REDUCTION_FIELD_NUMBER: _builtins.int
     CONTEXT_NOTE_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
@@ -141,6 +142,8 @@ class Record(_message.Message):
     """Only in a stored row: the plan's tool definitions are kept apart from it, as a Toolset."""
     request_digest: _builtins.bytes
     """On model_call_ended: a digest of the request, as it was fitted to the model."""
+    usage_is_summed: _builtins.bool
+    """With `model_call_ended`: the provider ran tools of its own, so its count of input is not the prompt's size."""
     asked_arguments_json: _builtins.str
     """On tool_started: the arguments as they were asked for, if a hook changed them."""
     is_repeat: _builtins.bool
@@ -229,6 +232,7 @@ class Record(_message.Message):
         file_digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         definitions_digest: _builtins.bytes = ...,
         request_digest: _builtins.bytes = ...,
+        usage_is_summed: _builtins.bool = ...,
         reduction: Global___Reduction | None = ...,
         context_note: Global___ContextNote | None = ...,
         refusal: Global___Refusal | None = ...,
@@ -245,7 +249,7 @@ class Record(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "effect_state", b"effect_state", "event", b"event", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015

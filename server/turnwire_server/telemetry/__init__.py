@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from threading import Thread
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import grpc
 
@@ -27,6 +27,16 @@ _PROVIDER_NAMES = {
     "xai": "x_ai",
 }
 """The presets that the GenAI conventions know by another name."""
+
+
+class Response(Protocol):
+    """What a provider calls its response, and the model that gave it. Either may be empty."""
+
+    response_id: str
+    response_model: str
+
+
+ReportModelCall = Callable[[pb.ModelCallEnded, Response, Sequence[pb.Block]], None]
 
 
 def model_attributes(model: str) -> dict[str, str]:
@@ -70,8 +80,8 @@ class Telemetry:
 
     def model_call(
         self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]
-    ) -> AbstractContextManager[Callable[[pb.ModelCallEnded, Sequence[pb.Block]], None]]:
-        """The span of one request to a model. It gives a function to report the call's end and its reply to."""
+    ) -> AbstractContextManager[ReportModelCall]:
+        """The span of one request to a model. It gives a function to report how the call ended."""
         return nullcontext(_ignore)
 
     def tool_call(

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.telemetry import TENANT, Telemetry, model_attributes
+from turnwire_server.telemetry import TENANT, ReportModelCall, Response, Telemetry, model_attributes
 from turnwire_server.util.wording import short_name
 
 _USAGE_ATTRIBUTES = {
@@ -26,6 +26,13 @@ _USAGE_ATTRIBUTES = {
     "gen_ai.usage.cache_write.input_tokens": "cache_write_tokens",
     "gen_ai.usage.cache_creation.input_tokens": "cache_write_tokens",  # Its earlier name, which backends still read.
     "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
+}
+_FINISH_REASONS = {
+    pb.MODEL_STOP_END: "stop",
+    pb.MODEL_STOP_PAUSED: "stop",
+    pb.MODEL_STOP_TOOL_USE: "tool_call",
+    pb.MODEL_STOP_LENGTH: "length",
+    pb.MODEL_STOP_REFUSAL: "content_filter",
 }
 _FAILED = (pb.STOP_REASON_MODEL_ERROR, pb.STOP_REASON_FAILED, pb.STOP_REASON_DEAD_LETTER)
 
@@ -74,11 +81,13 @@ class GenAiTelemetry(Telemetry):
                     del self._attempts[run.run_id]
 
     @contextmanager
-    def model_call(
-        self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]
-    ) -> Iterator[Callable[[pb.ModelCallEnded, Sequence[pb.Block]], None]]:
-        def report(ended: pb.ModelCallEnded, reply: Sequence[pb.Block]) -> None:
-            span.set_attribute("gen_ai.response.finish_reasons", [short_name(pb.ModelStop, ended.stop)])
+    def model_call(self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]) -> Iterator[ReportModelCall]:
+        def report(ended: pb.ModelCallEnded, response: Response, reply: Sequence[pb.Block]) -> None:
+            finish_reason = _FINISH_REASONS.get(ended.stop, "error")
+            span.set_attribute("gen_ai.response.finish_reasons", [finish_reason])
+            span.set_attribute("turnwire.model.stop", short_name(pb.ModelStop, ended.stop))
+            named = {"gen_ai.response.id": response.response_id, "gen_ai.response.model": response.response_model}
+            span.set_attributes({key: name for key, name in named.items() if name})
             if ended.HasField("error"):
                 self._fail(span, short_name(pb.FailureCause, ended.error.cause), ended.error.message)
             if ended.HasField("usage"):
@@ -87,7 +96,9 @@ class GenAiTelemetry(Telemetry):
                 span.set_attribute("turnwire.cost_usd", ended.cost_usd)
             if self._record_content:
                 span.set_attribute("gen_ai.input.messages", _as_messages("user", newest_input))
-                span.set_attribute("gen_ai.output.messages", _as_messages("assistant", reply))
+                span.set_attribute(
+                    "gen_ai.output.messages", _as_messages("assistant", reply, finish_reason=finish_reason)
+                )
 
         attributes = model_attributes(model) | {"gen_ai.conversation.id": run.session_id}
         with self._span("chat", attributes["gen_ai.request.model"], attributes, SpanKind.CLIENT) as span:
@@ -182,7 +193,7 @@ def _stored_context(carrier: Mapping[str, str]) -> Context:
     return propagate.extract(dict(carrier), Context())
 
 
-def _as_messages(role: str, blocks: Sequence[pb.Block]) -> str:
+def _as_messages(role: str, blocks: Sequence[pb.Block], **fields: str) -> str:
     """Content in the JSON form that the conventions give to messages."""
     parts = []
     for block in blocks:
@@ -195,4 +206,4 @@ def _as_messages(role: str, blocks: Sequence[pb.Block]) -> str:
         elif block.HasField("tool_result"):
             response = "".join(each.text for each in result.content)
             parts.append({"type": "tool_call_response", "id": result.call_id, "response": response})
-    return orjson.dumps([{"role": role, "parts": parts}]).decode()
+    return orjson.dumps([{"role": role, "parts": parts, **fields}]).decode()

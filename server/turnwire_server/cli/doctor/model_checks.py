@@ -16,6 +16,7 @@ from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.models.routing.model import Model
 from turnwire_server.session.content import calls_of, text_of
+from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.session.record_pb2 import Reduction
 from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import ConfigError, Refused
@@ -161,7 +162,7 @@ class _NullListener:
     def delta(self, kind: str, block: int, text: str, tool_name: str = "") -> None:
         pass
 
-    def usage(self, usage: pb.Usage) -> None:
+    def reported(self, report: ModelReport) -> None:
         pass
 
     def caught_up(self) -> float:

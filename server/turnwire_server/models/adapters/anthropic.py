@@ -1,14 +1,15 @@
 """The JSON of Anthropic's Messages API: its requests and its streamed replies."""
 
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, media_type
-from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text, is_object
+from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, items, media_type
+from turnwire_server.models.adapters.caching import end_out_of_reach
+from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_count, as_text, is_object
 from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 from turnwire_server.models.provider_tools import WEB_SEARCH
@@ -23,7 +24,6 @@ _STOPS = {
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192}
-BREAKPOINT = {"type": "ephemeral"}
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -51,6 +51,7 @@ class MessagesParser(StreamParser):
                     part.pending.append(self._whole_inputs.get(part.index, ""))
             case "message_start":
                 message = event["message"]
+                self.report_response(message)
                 self._read_usage(message.get("usage"))
             case "message_delta":
                 self._read_usage(event.get("usage"))
@@ -69,13 +70,13 @@ class MessagesParser(StreamParser):
                 raise classify(event)
 
     def as_events(self, reply: Json) -> list[Json]:
-        events: list[Json] = []
+        events: list[Json] = [{"type": "message_start", "message": reply}]
         for index, block in enumerate(reply["content"]):
             events.append({"type": "content_block_start", "index": index, "content_block": block})
             events.append({"type": "content_block_stop", "index": index})
         return [
             *events,
-            {"type": "message_delta", "delta": reply, "usage": reply.get("usage")},
+            {"type": "message_delta", "delta": reply},
             {"type": "message_stop"},
         ]
 
@@ -106,6 +107,8 @@ class MessagesParser(StreamParser):
                 self.name_call(part, block.get("id"), block.get("name"))
                 if block.get("input"):
                     self._whole_inputs[part.index] = self.counted(as_text(self.exact_event()["content_block"]["input"]))
+            case kind if kind.endswith(("_tool_use", "_tool_result")):
+                self.provider_tool_ran()
 
     def _read_delta(self, index: int, delta: Json) -> None:
         if (part := self.parts.get(index)) is None:
@@ -138,6 +141,9 @@ class MessagesParser(StreamParser):
         latest = usage | (usage.get("output_tokens_details") or {})
         self._counts |= {name: latest[name] for name in self._counts if latest.get(name) is not None}
         self.web_searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or self.web_searches
+        if by_lifetime := usage.get("cache_creation"):
+            self.report.hour_cache_write_tokens = as_count(by_lifetime.get("ephemeral_1h_input_tokens"))
+        self.report_response(usage)
         uncached, output, read, written, thinking = self._counts.values()
         self.report_usage(uncached + read + written, output, read, written, thinking)
 
@@ -165,19 +171,35 @@ class Messages(Adapter):
             **self._thinking(request, limit),
         }
         if self.quirks.cache_control is not False:
-            # The stable prefix with the tools before it, the whole system prompt, and the history so far.
-            for marked in (*system[:1], *system[-1:], fields):
-                marked["cache_control"] = BREAKPOINT
-        if schema := self.enforced_schema(request):
-            fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+            # The stable prefix with the tools before it, the whole system prompt, and the history so far. Marks are
+            # few, so one on the end of the last request stands in for that of the whole prompt, which it covers.
+            whole_prompt = () if end_out_of_reach(request.turns) is not None else system[-1:]
+            for marked in (*system[:1], *whole_prompt, fields):
+                marked["cache_control"] = self.cache_mark
+        # A search's citations cannot be given within enforced JSON.
+        if not request.provider_tools and (schema := self.enforced_schema(request)) and schema.is_strict:
+            fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema.json}
         return fields
+
+    def history(self, request: ModelRequest) -> list[bytes]:
+        history = super().history(request)
+        if self.quirks.cache_control is not False:
+            for index in self.turns_to_mark(request.turns):
+                messages = self.user(request.turns[index])
+                messages[-1]["content"][-1]["cache_control"] = self.cache_mark
+                history[index] = items(messages)
+        return history
+
+    def turns_to_mark(self, turns: Sequence[Turn]) -> list[int]:
+        """The request's own `cache_control` marks the last one."""
+        return [] if (end := end_out_of_reach(turns)) is None else [end]
 
     def _thinking(self, request: ModelRequest, limit: int) -> Json:
         effort = request.reasoning_effort
         if effort == "none":
             return {"thinking": {"type": "disabled"}} if self.profile.reasons_by_default else {}
         if self.profile.thinking == "adaptive":
-            return self._adaptive_thinking(effort)
+            return self._adaptive_thinking(effort, request.shows_reasoning)
         if effort is None:
             return {}
         budget = min(_BUDGETS.get(effort, 16_000), max(limit // 2, 1024))
@@ -185,12 +207,15 @@ class Messages(Adapter):
             return {}
         return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
-    def _adaptive_thinking(self, effort: str | None) -> Json:
+    def _adaptive_thinking(self, effort: str | None, is_shown: bool) -> Json:
         thinking: Json = {"type": "adaptive"}
+        if is_shown and "thinking" not in self._extra_body:
+            # Claude 4.7 and later otherwise give only a signature.
+            thinking["display"] = "summarized"
         if self.profile.binds_thinking and "thinking" not in self._extra_body:
             # Otherwise a compaction, or a change of tools or instructions, has every later request refused.
             thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
-        elif effort is None:
+        elif effort is None and not ("display" in thinking and self.profile.reasons_by_default):
             return {}
         return {"thinking": thinking, **({"output_config": {"effort": effort}} if effort else {})}
 

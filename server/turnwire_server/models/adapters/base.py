@@ -3,21 +3,31 @@
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from functools import lru_cache
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import orjson
 
 from turnwire import v1 as pb
+from turnwire_server.models.adapters.caching import anthropic_mark
 from turnwire_server.models.adapters.stream_parser import Json, StreamParser, is_object
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.schemas.strict import strict_form
 from turnwire_server.session.content import reads_as_error, text_of
 
 NOTHING = "(empty)"
 """Stands where a provider would refuse an empty string."""
 
 _IMAGE_TYPES = {b"\x89PN": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF": "image/gif", b"RIF": "image/webp"}
+
+
+class OutputSchema(NamedTuple):
+    """An output schema as a provider is sent it."""
+
+    json: orjson.Fragment
+    is_strict: bool
+    """Otherwise it says more than a provider can enforce, and only guides the model."""
 
 
 class Adapter(ABC):
@@ -36,6 +46,7 @@ class Adapter(ABC):
         self.settings = settings
         self.profile = profile_for(self.model, provider.api, settings)
         self._extra_body = _merged(provider.extra_body, settings.extra_body)
+        self.cache_mark = anthropic_mark(self._extra_body)
 
     def new_parser(self, listener: Listener) -> StreamParser:
         return self.parser(listener)
@@ -97,12 +108,20 @@ class Adapter(ABC):
     def max_tokens(self, request: ModelRequest) -> int | None:
         return min(filter(None, (request.max_output_tokens, self.settings.max_output_tokens)), default=None)
 
-    def enforced_schema(self, request: ModelRequest) -> orjson.Fragment | None:
-        """Providers refuse a schema whose root is not an object."""
+    def enforced_schema(self, request: ModelRequest) -> OutputSchema | None:
         schema = request.output_schema_json
-        if schema and self.quirks.enforce_schema and is_object(schema) and orjson.loads(schema).get("type") == "object":
-            return orjson.Fragment(schema)
-        return None
+        enforces = self.quirks.enforce_schema
+        if not (schema and enforces and self.profile.enforces_schema):
+            return None
+        if enforces == "without-tools" and request.tools and not request.forbid_tools:
+            return None
+        # Providers refuse a schema whose root is not an object.
+        if not (is_object(schema) and orjson.loads(schema).get("type") == "object"):
+            return None
+        is_claude = self.profile.schema_dialect == "anthropic"
+        if strict := strict_form(schema, "anthropic" if is_claude else "openai"):
+            return OutputSchema(orjson.Fragment(strict), is_strict=True)
+        return None if is_claude else OutputSchema(orjson.Fragment(schema), is_strict=False)
 
 
 def items(values: list[Json]) -> bytes:

@@ -16,6 +16,7 @@ from turnwire_server.models.adapters.base import (
     pdf_fields,
     result_text,
 )
+from turnwire_server.models.adapters.caching import OPENAI_MARK, end_out_of_reach, with_prefix_marked
 from turnwire_server.models.adapters.stream_parser import (
     CLOSE_TAG,
     OPEN_TAG,
@@ -28,14 +29,21 @@ from turnwire_server.models.adapters.stream_parser import (
 from turnwire_server.models.errors import MalformedCall, classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
 
-_STOPS = {
-    "length": pb.MODEL_STOP_LENGTH,
-    "model_length": pb.MODEL_STOP_LENGTH,
-    "max_tokens": pb.MODEL_STOP_LENGTH,
-    "content_filter": pb.MODEL_STOP_REFUSAL,
-    "refusal": pb.MODEL_STOP_REFUSAL,
-}
-_FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
+# Gemini gives reasons of its own, bare or after a kind, as in "content_filter: RECITATION".
+_FILTERED = (
+    *("content_filter", "refusal", "safety", "recitation", "language", "blocklist", "prohibited_content", "spii"),
+    *("image_safety", "image_prohibited_content", "image_recitation", "escalation", "model_armor"),
+)
+_CUT_SHORT = ("length", "model_length", "max_tokens", "continuation")
+_STOPS = dict.fromkeys(_FILTERED, pb.MODEL_STOP_REFUSAL) | dict.fromkeys(_CUT_SHORT, pb.MODEL_STOP_LENGTH)
+_MALFORMED = (
+    *("function_call_filter", "malformed_function_call", "malformed_response"),
+    *("unexpected_tool_call", "too_many_tool_calls"),
+)
+_FAILED = (
+    *("error", "network_error", "insufficient_system_resource", "abort"),
+    *("other", "missing_thought_signature", "pup_limited_disabled"),
+)
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 """What Gemini takes on a call that it did not make."""
 
@@ -54,6 +62,7 @@ class ChatParser(StreamParser):
     def read(self, event: Json) -> None:
         choices = event.get("choices")
         if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
+            self.report_response(event)
             self._read_usage(usage)
         if event.get("error") or (choices is None and event.get("object") == "error"):
             raise classify(event)
@@ -68,11 +77,13 @@ class ChatParser(StreamParser):
         if usage := choice.get("usage"):
             self._read_usage(usage)
         if reason := choice.get("finish_reason"):
+            self.report_response(event)
             word = reason.partition(":")[0].lower()
+            # OpenRouter may call such an ending a plain stop, and give the model's own reason beside it.
+            if word in _MALFORMED or str(choice.get("native_finish_reason")).lower() in _MALFORMED:
+                raise MalformedCall(pb.FAILURE_CAUSE_INVALID_REQUEST, f"the reply ended with finish_reason {reason!r}")
             if word in _FAILED:
                 raise classify(choice.get("error") or f"the reply ended with finish_reason {reason!r}")
-            if word == "malformed_function_call":
-                raise MalformedCall(pb.FAILURE_CAUSE_INVALID_REQUEST, f"the reply ended with finish_reason {reason!r}")
             self.stop = _STOPS.get(word) or self.stop or self._plain_stop()
 
     def as_events(self, reply: Json) -> list[Json]:
@@ -174,6 +185,7 @@ class ChatParser(StreamParser):
             output += uncounted
             reasoning = reasoning or uncounted
         self.report_usage(prompt, output, cached, details.get("cache_write_tokens"), reasoning)
+        self.report_charge(usage)
 
 
 def _starts_another(part: Part, call_id: Any, name: str, text: str | None) -> bool:
@@ -210,7 +222,7 @@ class ChatCompletions(Adapter):
             **self.tool_fields(request, "none", quirks.tool_choice_none),
         }
         if schema := self.enforced_schema(request):
-            answer = {"name": "answer", "schema": schema, "strict": False}
+            answer = {"name": "answer", "schema": schema.json, "strict": schema.is_strict}
             fields["response_format"] = {"type": "json_schema", "json_schema": answer}
         return fields
 
@@ -218,17 +230,23 @@ class ChatCompletions(Adapter):
         history = super().history(request)
         system = [text for text in request.system if text]
         content: str | list[Json] = "\n\n".join(system)
-        if self.quirks.cache_control and self.profile.cache_breakpoints:
-            content = [_text(text) for text in system]
-            messages = self.user(request.turns[-1])
-            if isinstance(messages[-1]["content"], str):
-                messages[-1]["content"] = [_text(messages[-1]["content"])]
-            for part in (*content[:1], messages[-1]["content"][-1]):
-                part["cache_control"] = {"type": "ephemeral"}
-            history[-1] = items(messages)
+        if self.profile.cache_breakpoints and self.quirks.cache_control:
+            content = with_prefix_marked(map(_text, system), {"cache_control": self.cache_mark})
+            for index in {end_out_of_reach(request.turns), len(history) - 1}:
+                if index is not None:
+                    history[index] = self._marked(request.turns[index])
+        elif self.profile.cache_breakpoints and self.quirks.prompt_cache_breakpoint:
+            content = with_prefix_marked(map(_text, system), OPENAI_MARK)
         if system:
             history.insert(0, orjson.dumps({"role": "system", "content": content}))
         return history
+
+    def _marked(self, turn: Turn) -> bytes:
+        messages = self.user(turn)
+        if isinstance(messages[-1]["content"], str):
+            messages[-1]["content"] = [_text(messages[-1]["content"])]
+        messages[-1]["content"][-1]["cache_control"] = self.cache_mark
+        return items(messages)
 
     @staticmethod
     def tool(spec: ToolSpec) -> Json:
@@ -242,13 +260,13 @@ class ChatCompletions(Adapter):
             if block.HasField("tool_result"):
                 result = block.tool_result
                 text = result_text(result)
-                if files := [_file(inner) for inner in result.content if is_file(inner)]:
-                    what = "Images" if all("image_url" in part for part in files) else "Files"
-                    parts += [_text(f"{what} from {result.tool_name}:"), *files]
+                if files := list(filter(is_file, result.content)):
+                    what = "Images" if all(file.HasField("image") for file in files) else "Files"
+                    parts += [_text(f"{what} from {result.tool_name}:"), *map(self._file, files)]
                     text = f"The {what.lower()} follow." if text == NOTHING else text
                 messages.append({"role": "tool", "tool_call_id": self._call_id(result.call_id), "content": text})
             elif is_file(block):
-                parts.append(_file(block))
+                parts.append(self._file(block))
             elif block.text:
                 parts.append(_text(block.text))
         if messages and not parts:
@@ -291,15 +309,17 @@ class ChatCompletions(Adapter):
             elif field in ("reasoning", "reasoning_content"):
                 message[field] = block.thinking
 
+    def _file(self, block: pb.Block) -> Json:
+        if block.HasField("image"):
+            return {"type": "image_url", "image_url": {"url": data_url(block.image)}}
+        pdf = pdf_fields(block.document)
+        if self.quirks.pdf_as_image_url:
+            return {"type": "image_url", "image_url": {"url": pdf["file_data"]}}
+        return {"type": "file", "file": pdf}
+
     def _call_id(self, call_id: str) -> str:
         return sha256(call_id.encode()).hexdigest()[:9] if self.quirks.short_call_ids else call_id
 
 
 def _text(text: str) -> Json:
     return {"type": "text", "text": text}
-
-
-def _file(block: pb.Block) -> Json:
-    if block.HasField("document"):
-        return {"type": "file", "file": pdf_fields(block.document)}
-    return {"type": "image_url", "image_url": {"url": data_url(block.image)}}

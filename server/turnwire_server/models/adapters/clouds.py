@@ -1,16 +1,17 @@
 """Anthropic's Messages API as Amazon Bedrock and Google Vertex serve it: the model is in the URL, not the body."""
 
 from base64 import b64decode
+from collections.abc import Sequence
 from urllib.parse import quote
 
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.models.adapters.anthropic import BREAKPOINT, Messages, MessagesParser
-from turnwire_server.models.adapters.base import items
+from turnwire_server.models.adapters.anthropic import Messages, MessagesParser
 from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.adapters.stream_parser import Json
-from turnwire_server.models.interface import ModelError, ModelRequest
+from turnwire_server.models.interface import ModelError, ModelRequest, Turn
+from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 _STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
 """The statuses that Bedrock gives these errors when it has not yet begun to stream."""
@@ -55,6 +56,11 @@ class BedrockMessages(Messages):
 
     parser = BedrockParser
 
+    def __init__(self, name: str, provider: ProviderSettings, settings: ModelSettings) -> None:
+        super().__init__(name, provider, settings)
+        if self.quirks.cache_control is not False:
+            self._extra_body.pop("cache_control", None)  # `cache_mark` has it.
+
     def request_path(self) -> str:
         return f"/model/{quote(self.model, safe=':')}/invoke-with-response-stream"
 
@@ -72,14 +78,9 @@ class BedrockMessages(Messages):
             "cache_control": None,
         }
 
-    def history(self, request: ModelRequest) -> list[bytes]:
+    def turns_to_mark(self, turns: Sequence[Turn]) -> list[int]:
         """Older models here refuse the request's own `cache_control`, so the last block is marked instead."""
-        history = super().history(request)
-        if self.quirks.cache_control is not False and request.turns[-1].role == "user":
-            messages = self.user(request.turns[-1])
-            messages[-1]["content"][-1]["cache_control"] = BREAKPOINT
-            history[-1] = items(messages)
-        return history
+        return super().turns_to_mark(turns) + ([-1] if turns[-1].role == "user" else [])
 
 
 class VertexMessages(Messages):

@@ -7,6 +7,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, is_file, pdf_fields, result_text
+from turnwire_server.models.adapters.caching import OPENAI_MARK, with_prefix_marked
 from turnwire_server.models.adapters.stream_parser import Json, Kind, Part, StreamParser, as_text
 from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
@@ -23,6 +24,7 @@ _DELTAS: dict[str, Kind] = {
 _ITEMS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "arguments"}
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _MIN_OUTPUT_TOKENS = 16
+_BETWEEN_SUMMARIES = "\n\n"
 
 
 class ResponsesParser(StreamParser):
@@ -43,6 +45,11 @@ class ResponsesParser(StreamParser):
             self._refused |= name == "response.refusal.delta"
         elif name in ("response.output_item.added", "response.output_item.done"):
             self._read_item(event["item"], event.get("output_index"), done=name.endswith("done"))
+        elif name == "response.reasoning_summary_part.added" and event.get("summary_index"):
+            self._part("thinking", event.get("output_index"), event.get("item_id")).pending.append(_BETWEEN_SUMMARIES)
+        elif name == "response.created":
+            # Its tier is still the one that was asked for, which may be "auto".
+            self.report_response({field: (event.get("response") or {}).get(field) for field in ("id", "model")})
         elif name in _ENDINGS:
             self._read_ending(name, event["response"])
         elif name == "error" or event.get("error"):
@@ -66,7 +73,7 @@ class ResponsesParser(StreamParser):
         if item.get("type") == "web_search_call" and done:
             self._read_search(item)
         if (kind := _ITEMS.get(item.get("type", ""))) is None:
-            self.size += 1  # A hosted tool at work is progress.
+            self.provider_tool_ran()
             return
         item_id = item.get("call_id") or item.get("id")
         part = self._part(kind, index, item_id, new=not done or (kind == "arguments" and bool(item_id)))
@@ -93,7 +100,8 @@ class ResponsesParser(StreamParser):
             whole = whole if isinstance(whole, str) else as_text(self.exact_event()["item"]["arguments"])
         else:
             pieces = item.get("content") or item.get("summary") or ()
-            whole = "".join(piece.get("text") or piece.get("refusal") or "" for piece in pieces)
+            between = "" if item.get("content") else _BETWEEN_SUMMARIES
+            whole = between.join(piece.get("text") or piece.get("refusal") or "" for piece in pieces)
             self._refused |= any(piece.get("type") == "refusal" for piece in pieces)
             for piece in pieces:
                 for annotation in piece.get("annotations") or ():
@@ -115,7 +123,9 @@ class ResponsesParser(StreamParser):
                 self._read_item(item, index, done=True)
         billed = (response.get("tool_usage") or {}).get("web_search") or {}
         self.web_searches = billed.get("num_requests", self.web_searches)
+        self.report_response(response)
         if usage := response.get("usage"):
+            self.report_charge(usage)
             cache = usage.get("input_tokens_details") or {}
             output = usage.get("output_tokens_details") or {}
             self.report_usage(
@@ -160,17 +170,28 @@ class Responses(Adapter):
             "instructions": None if self.profile.instructions_as_message else _instructions(request) or None,
             "temperature": self.temperature(request),
             "max_output_tokens": limit and max(limit, _MIN_OUTPUT_TOKENS),
-            "reasoning": {"effort": request.reasoning_effort} if request.reasoning_effort else None,
+            "reasoning": self._reasoning(request) or None,
             **self.tool_fields(request, "none", self.quirks.tool_choice_none),
         }
         if schema := self.enforced_schema(request):
-            fields["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}}
+            answer = {"name": "answer", "schema": schema.json, "strict": schema.is_strict}
+            fields["text"] = {"format": {"type": "json_schema", **answer}}
         return fields
+
+    def _reasoning(self, request: ModelRequest) -> Json:
+        effort = request.reasoning_effort
+        reasons = effort != "none" if effort else self.profile.reasons_by_default
+        summary = {"summary": "auto"} if reasons and request.shows_reasoning and self.quirks.reasoning_summary else {}
+        return ({"effort": effort} if effort else {}) | summary
 
     def history(self, request: ModelRequest) -> list[bytes]:
         history = super().history(request)
         if self.profile.instructions_as_message and (instructions := _instructions(request)):
-            history.insert(0, orjson.dumps({"role": "developer", "content": instructions}))
+            content: str | list[Json] = instructions
+            if self.profile.cache_breakpoints and self.quirks.cache_control is not False:
+                parts = ({"type": "input_text", "text": text} for text in request.system if text)
+                content = with_prefix_marked(parts, OPENAI_MARK)
+            history.insert(0, orjson.dumps({"role": "developer", "content": content}))
         return history
 
     @staticmethod

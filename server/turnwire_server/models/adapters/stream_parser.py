@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
 import orjson
@@ -12,6 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.adapters.sse import MAX_EVENT_BYTES, SseSplitter
 from turnwire_server.models.errors import ReplyTooLarge, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
+from turnwire_server.session.model_reports import PRICE_TERMS, ModelReport
 
 Json = dict[str, Any]
 Kind = Literal["text", "thinking", "arguments"]
@@ -19,6 +21,8 @@ Kind = Literal["text", "thinking", "arguments"]
 OPEN_TAG = "<think>"
 CLOSE_TAG = "</think>"
 MAX_BLOCKS = 1024
+_MAX_COUNT = 1 << 40
+_MAX_LABEL_CHARACTERS = 200
 _WRONG_SHAPE = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 _STREAMED_FIELDS = frozenset(
     ("content", "text", "delta", "refusal", "thinking", "reasoning", "reasoning_content", "arguments", "partial_json")
@@ -68,8 +72,9 @@ class StreamParser(ABC):
         self.web_searches = 0
         self.parts: dict[Hashable, Part] = {}
         self.listener = listener
+        self.report = ModelReport()
+        self._report_changed = False
         self._splitter = self.splitter()
-        self._usage: pb.Usage | None = None
         self._raw: bytes | bytearray = b""
         self._began = False
         self._whole: bytearray | None = None
@@ -181,9 +186,15 @@ class StreamParser(ABC):
             part.name = self.counted(name)
 
     def open_provider_tool_use(self, key: Hashable, tool_name: str) -> Part:
+        self.provider_tool_ran()
         part = self.open(key, "text")
         part.provider_tool_use = pb.ProviderToolUse(tool_name=tool_name)
         return part
+
+    def provider_tool_ran(self) -> None:
+        """Even one whose blocks are not kept is progress, and is in the usage."""
+        self.size += 1
+        self._report_changed = self.report.usage_is_summed = True
 
     def cite(self, part: Part, source: Json) -> None:
         """Both APIs give a web page's fields the names that `Citation` has."""
@@ -205,19 +216,36 @@ class StreamParser(ABC):
         return _parse_exactly(self._raw)
 
     def report_usage(self, input: Any, output: Any, cache_read: Any, cache_write: Any, reasoning: Any) -> None:
-        self._usage = pb.Usage(
-            input_tokens=_count(input),
-            output_tokens=_count(output),
-            cache_read_tokens=_count(cache_read),
-            cache_write_tokens=_count(cache_write),
-            reasoning_tokens=_count(reasoning),
-            web_searches=min(_count(self.web_searches), MAX_BLOCKS),
+        self._report_changed = True
+        self.report.usage = pb.Usage(
+            input_tokens=as_count(input),
+            output_tokens=as_count(output),
+            cache_read_tokens=as_count(cache_read),
+            cache_write_tokens=as_count(cache_write),
+            reasoning_tokens=as_count(reasoning),
+            web_searches=min(as_count(self.web_searches), MAX_BLOCKS),
         )
 
+    def report_response(self, response: Json) -> None:
+        """Takes whichever of its id, its model and the terms of its price this part of a response has."""
+        self._report_changed = True
+        report = self.report
+        report.response_id = _label(response.get("id")) or report.response_id
+        report.response_model = _label(response.get("model")) or report.response_model
+        report.price_terms |= {name: term for name in PRICE_TERMS if (term := _label(response.get(name)))}
+
+    def report_charge(self, usage: Json) -> None:
+        """OpenRouter's `cost` is only its fee where the model's maker bills the user's own key."""
+        amounts: list[Any] = [usage.get("cost")]
+        if usage.get("is_byok"):
+            amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+        if all(type(amount) in (int, float) and 0 <= amount < _MAX_COUNT for amount in amounts):
+            self.report.charge = sum((Decimal(f"{amount:.12f}") for amount in amounts), Decimal(0)).normalize()
+
     def _emit(self) -> None:
-        if self._usage is not None:
-            self.listener.usage(self._usage)
-            self._usage = None
+        if self._report_changed:
+            self.listener.reported(self.report)
+            self._report_changed = False
         for part in self.parts.values():
             if part.pending:
                 try:
@@ -301,5 +329,9 @@ def _valid_text(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-def _count(tokens: Any) -> int:
-    return min(int(tokens), 1 << 40) if isinstance(tokens, int | float) and 0 < tokens < float("inf") else 0
+def _label(value: Any) -> str:
+    return value[:_MAX_LABEL_CHARACTERS] if isinstance(value, str) else ""
+
+
+def as_count(tokens: Any) -> int:
+    return min(int(tokens), _MAX_COUNT) if isinstance(tokens, int | float) and 0 < tokens < float("inf") else 0

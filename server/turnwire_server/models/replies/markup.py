@@ -26,16 +26,19 @@ _LINE_WITH_CALL = re.compile(rf"^{_OPENS_A_CALL}", re.MULTILINE)
 class ThinkTagListener:
     """Passes on text that begins with `<think>` as thinking, up to `</think>`. It holds back what may be a tag."""
 
-    def __init__(self, listener: Listener) -> None:
-        self.usage = listener.usage
+    def __init__(self, listener: Listener, *, is_opened: bool = False) -> None:
+        """If the prompt `is_opened` with the tag, text is thinking from its start, unless thinking comes apart."""
+        self.reported = listener.reported
         self.caught_up = listener.caught_up
         self._listener = listener
+        self._is_opened = is_opened
         self._place: Literal["start", "thinking", "gap", "answer"] = "start"
         self._held = ""
         self._block = 0
 
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if self._place == "answer" or kind != "text":
+            self._is_opened &= kind != "thinking"
             self._listener.delta(kind, block, text, tool_name)
             return
         self._block = block
@@ -61,7 +64,11 @@ class ThinkTagListener:
         if start.startswith(OPEN_TAG):
             self._place = "thinking"
             self._held = start.removeprefix(OPEN_TAG)
-        elif not OPEN_TAG.startswith(start):
+        elif OPEN_TAG.startswith(start):
+            return
+        elif self._is_opened:
+            self._place = "thinking"
+        else:
             self._place = "answer"
             self.flush()
 
@@ -75,6 +82,22 @@ class ThinkTagListener:
         self._held = rest
         if closed:
             self._place = "gap"
+
+
+def with_opening_tag(reply: Reply, *, is_certain: bool) -> Reply:
+    """The reply, with the `<think>` that its prompt ended with. If that is not certain, a lone closer shows it."""
+    if not (reply.content and reply.content[0].text) or any(block.HasField("thinking") for block in reply.content):
+        return reply
+    before, closed, after = reply.content[0].text.partition(CLOSE_TAG)
+    if OPEN_TAG in before and (not is_certain or before.lstrip().startswith(OPEN_TAG)):
+        return reply
+    if closed:
+        in_a_sentence = before.endswith((" ", "`", '"', "'", "(")) and not after.startswith("\n")
+        began_thinking = is_certain or not (in_a_sentence or before.count("```") % 2)
+    else:
+        began_thinking = is_certain and reply.stop == pb.MODEL_STOP_LENGTH
+    opened = pb.Block(text=OPEN_TAG + reply.content[0].text)
+    return replace(reply, content=[opened, *reply.content[1:]]) if began_thinking else reply
 
 
 def with_think_tags_read(reply: Reply) -> Reply:

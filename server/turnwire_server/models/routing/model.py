@@ -19,6 +19,7 @@ from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.replies import markup
 from turnwire_server.models.routing.api_client import ApiClient, Provider
 from turnwire_server.models.settings import ModelSettings
+from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.clock import Clock
 
 DEFAULT_CONTEXT_WINDOW = 128_000
@@ -44,7 +45,7 @@ class Model:
         self.has_provider_tools = provider_tools.has_provider_tools(shared) and not self._text_tools
         self._has_extra_tools = "tools" in shared.extra_body | settings.extra_body
         listing = look_up(shared, model_id)
-        self._prices = Prices(listing, settings)
+        self._prices = Prices(listing, shared, settings)
         self.priced = self._prices.known
         listed_window = listing.context_window if listing else None
         known_window = settings.context_window or shared.context_window or self.profile.context_window or listed_window
@@ -63,7 +64,7 @@ class Model:
         if self.window_is_guessed:
             guess = f"the context window of {self.name} is guessed to be {self.context_window:,} tokens"
             warnings.append(f"{guess}; set context_window in {section}")
-        if not self.priced:
+        if not (self.priced or self._prices.are_reported):
             problem = f"{self.name} has no price, so its cost is not counted"
             warnings.append(f"{problem}; set input_price and output_price in {section}")
         if retires := self.profile.retires:
@@ -86,9 +87,9 @@ class Model:
     def searches_are_priced(self) -> bool:
         return self._prices.covers_searches(self._clock.now())
 
-    def cost(self, usage: pb.Usage) -> Decimal | None:
+    def cost(self, report: ModelReport) -> Decimal | None:
         """US dollars for one call."""
-        return self._prices.cost(usage, self._clock.now())
+        return self._prices.cost(report, self._clock.now())
 
     async def complete(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
         seconds = self._provider.settings.reply_seconds
@@ -120,7 +121,14 @@ class Model:
         return provider_tools.fit(request, self.name, offered=offered)
 
     async def _call_and_read_think_tags(self, key: Key, request: ModelRequest, listener: Listener) -> Reply:
-        tags = markup.ThinkTagListener(listener)
+        is_opened = self.profile.template_opens_thinking
+        tags = markup.ThinkTagListener(listener, is_opened=is_opened)
         reply = await self._client.send(key, request, tags)
         tags.flush()
+        # A server of one's own may run any model under any name, with nothing to take its reasoning out.
+        may_be_opened = is_opened or (
+            self.provider_settings.api == "openai-chat" and not self.provider_settings.price_list
+        )
+        if may_be_opened:
+            reply = markup.with_opening_tag(reply, is_certain=is_opened)
         return markup.with_think_tags_read(reply)

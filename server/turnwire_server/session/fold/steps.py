@@ -64,8 +64,9 @@ def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
         run.healing = None
         state.recap_due_at = 0
         run.failed_attempts.clear()
-        state.reported_tokens = ended.usage.input_tokens
-        state.reported_length = len(state.history)
+        if not record.usage_is_summed:
+            state.reported_tokens = ended.usage.input_tokens
+            state.reported_length = len(state.history)
 
 
 def begin_workaround(run: Run, record: Record) -> None:
