@@ -13,6 +13,7 @@ from turnwire.testing import ScriptedModel
 from turnwire_server.models.presets import PRESETS
 from turnwire_server.models.prices import Prices
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.errors import ConfigError, Refused
 from turnwire_server.util.settings import validate
 
@@ -110,10 +111,12 @@ def test_a_models_section_beats_its_providers_and_that_beats_the_price_list():
 def test_prices_come_from_the_list_and_from_overrides():
     overrides = {"vllm:paid": {"input_price": 0.1, "output_price": "2"}, "openai:gpt-4o": {"output_price": 0}}
     models = catalog({"openai": {"api_keys": ["k"]}}, overrides)
-    usage = pb.Usage(input_tokens=1000, output_tokens=100, cache_read_tokens=400)
+    usage = ModelReport(pb.Usage(input_tokens=1000, output_tokens=100, cache_read_tokens=400))
     assert models.resolve("vllm:paid").cost(usage) == Decimal("0.0003")
     assert models.resolve("openai:gpt-4o").cost(usage) == Decimal("0.002")
-    assert models.resolve("openai:gpt-4o").cost(pb.Usage(input_tokens=8, cache_read_tokens=99)) == Decimal("0.00001")
+    assert models.resolve("openai:gpt-4o").cost(ModelReport(pb.Usage(input_tokens=8, cache_read_tokens=99))) == Decimal(
+        "0.00001"
+    )
     for name in ("vllm:gpt-4o", "openai:unheard-of"):
         assert (models.resolve(name).priced, models.resolve(name).cost(usage)) == (False, None)
 
@@ -129,8 +132,12 @@ def test_our_sum_equals_that_of_genai_prices_for_every_model_of_a_preset(input_t
     for seller in sellers:
         for listing in seller.models:
             moment = datetime.fromtimestamp(SetClock.time, UTC)
-            theirs = listing.calc_price(Usage(**counts), seller, genai_request_timestamp=moment).total_price
-            assert Prices(listing, ModelSettings()).cost(pb.Usage(**counts), SetClock.time) == theirs, listing.id
+            usage = Usage(**counts, cache_write_1h_tokens=50)
+            for terms in ({}, *(variant.when for variant in listing.price_variants or ())):
+                theirs = listing.calc_price(usage, seller, genai_request_timestamp=moment, price_context=terms)
+                report = ModelReport(pb.Usage(**counts), hour_cache_write_tokens=50, price_terms=terms)
+                ours = Prices(listing, ProviderSettings(), ModelSettings()).cost(report, SetClock.time)
+                assert ours == theirs.total_price, (listing.id, terms)
 
 
 def test_prices_are_not_loaded_until_a_provider_could_use_them():

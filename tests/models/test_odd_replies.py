@@ -186,3 +186,39 @@ async def test_responses_may_reason_with_no_pings_until_the_reply_deadline():
     async with serving(script, api="openai-responses", idle_seconds=0.3, reply_seconds=0.7) as server:
         with pytest.raises(ModelError, match="did not end within"):
             await server.ask()
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"},
+        {"finish_reason": "UNEXPECTED_TOOL_CALL"},
+        {"finish_reason": "stop", "native_finish_reason": "MALFORMED_FUNCTION_CALL"},
+    ],
+)
+async def test_a_promise_that_ends_in_a_filtered_call_is_asked_for_again(serve, ending):
+    filtered = HEAD + chunk(sse(delta(content="Let me refund that."), {"choices": [ending]}, "[DONE]")) + END
+    async with serving(filtered, answer("It is refunded.")) as raw:
+        client = (await serve(f'[providers.p]\nbase_url = "{raw.url}/v1"')).client
+        result = await client.ask("Refund it.", model="p:m")
+    assert (result.text, result.receipt.model_calls) == ("It is refunded.", 2)
+
+
+@pytest.mark.parametrize("reason", ["SAFETY", "RECITATION", "PROHIBITED_CONTENT", "content_filter: OTHER"])
+def test_a_reply_that_gemini_filters_is_a_refusal_and_its_call_is_not_whole(reason):
+    call = {"index": 0, "function": {"name": "pay", "arguments": "{}"}}
+    reply = read("openai-chat", sse(delta(tool_calls=[call]), delta(reason)))
+    assert (reply.stop, reply.content[0].tool_call.truncated) == (pb.MODEL_STOP_REFUSAL, True)
+
+
+def test_the_parts_of_a_summary_of_reasoning_are_paragraphs():
+    def part(index, text):
+        where = {"output_index": 0, "summary_index": index}
+        yield {"type": "response.reasoning_summary_part.added", **where}
+        yield {"type": "response.reasoning_summary_text.delta", **where, "delta": text}
+
+    item = {"type": "reasoning", "summary": [{"text": "First."}, {"text": "Then."}]}
+    done = {"type": "response.output_item.done", "output_index": 0, "item": item}
+    completed = {"type": "response.completed", "response": {}}
+    for events in ([*part(0, "First."), *part(1, "Then."), done], [done]):
+        assert read("openai-responses", sse(*events, completed)).content[0].thinking == "First.\n\nThen."

@@ -57,6 +57,21 @@ async def test_a_search_is_stored_cited_charged_and_replayed_after_a_restart(ser
     assert ("encrypted_index" in model.requests[2].raw.decode()) == (api == "anthropic")
 
 
+@BOTH_APIS
+async def test_usage_that_is_summed_over_searches_is_not_taken_for_the_size_of_the_prompt(serve, model, api):
+    client = (await serve(AGENT, api=api)).client
+    size = Usage(171_682, 10)
+    model.script = ["One.", "Two.", Reply("Three.", searches=[RATES] * 4, usage=size), Reply("Four.", usage=size)]
+    session_id = (await client.ask("word " * 9000, agent="researcher")).session_id
+    for _ in range(3):
+        result = await client.ask("word " * 9000, agent="researcher", session_id=session_id)
+    assert (result.text, len(model.requests)) == ("Four.", 4)
+
+    model.script = lambda request: "Five."
+    await client.ask("And now?", agent="researcher", session_id=session_id)
+    assert len(model.requests[-1].messages) < 9, "the same count with no search is the prompt's size"
+
+
 async def test_a_paused_reply_is_sent_back_as_it_is_and_continues(serve, model):
     client = (await serve(AGENT, api="anthropic")).client
     model.script = [PAUSE, Reply(stop="pause", searches=[Search("last")]), "It is 1.1.", "Yes."]

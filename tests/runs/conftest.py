@@ -50,6 +50,17 @@ def plugged(serve, monkeypatch):
 
 
 @pytest.fixture
+def as_preset(serve, model):
+    """`await as_preset("openai", extra_toml)` gives a client of a server whose provider `p` is the scripted model."""
+
+    async def start(preset, extra=""):
+        section = f'[providers.p]\npreset = "{preset}"\nbase_url = "{model.base_url}"\napi_keys = ["key"]'
+        return (await serve(f"{section}\n{extra}")).client
+
+    return start
+
+
+@pytest.fixture
 def held():
     """`held(name, **options)` is a tool that sets `began`, waits for `release`, and notes if it is `cancelled`."""
 

@@ -115,7 +115,7 @@ async def test_call_ids_go_back_as_issued_unless_repeated_and_reasoning_with_the
 @pytest.mark.parametrize(
     ("api", "name", "asked", "used"),
     [
-        ("openai-responses", "gpt-6.2-astra", "none", {"reasoning": {"effort": "low"}}),
+        ("openai-responses", "gpt-6.2-astra", "none", {"reasoning": {"effort": "low", "summary": "auto"}}),
         ("openai-chat", "gpt-5.4", "minimal", {"reasoning_effort": "low"}),
         ("openai-chat", "gpt-5.4", "max", {"reasoning_effort": "xhigh"}),
         ("openai-responses", "gpt-4o", "high", {"reasoning": None}),
@@ -130,7 +130,9 @@ async def test_an_effort_that_the_model_lacks_becomes_the_nearest(serve, model, 
     assert f"does not take the reasoning_effort {asked!r}" in warning
 
 
-@pytest.mark.parametrize(("name", "as_message"), [("gpt-6.2-sol", True), ("gpt-6.3-astra", True), ("gpt-6-sol", False)])
+@pytest.mark.parametrize(
+    ("name", "as_message"), [("gpt-6.2-sol", True), ("gpt-6.3-astra", True), ("gpt-6-sol", True), ("gpt-5.5", False)]
+)
 async def test_instructions_go_where_the_model_caches_them(serve, model, ask, name, as_message):
     model.script = ["ok"]
     await ask((await serve(api="openai-responses")).client, model=f"scripted:{name}", instructions="Be brief.")
@@ -211,3 +213,11 @@ async def test_an_object_sent_as_a_string_is_decoded_before_approval(client, mod
         if event.HasField("approval_requested"):
             break
     assert event.approval_requested.arguments_json == '{"order":{"cents":12345678901234567890123},"memo":"{}"}'
+
+
+@pytest.mark.parametrize(("preset", "name"), [("gemini", "gemini-3.5-flash"), ("openrouter", "openai/gpt-5.5")])
+async def test_a_pdf_goes_as_a_file_in_the_form_that_its_provider_takes(as_preset, model, ask, preset, name):
+    bill = Document(pdf("Total: 12"), name="bill.pdf")
+    model.script = [Call("fetch"), "Twelve, twice."]
+    await ask(await as_preset(preset), ["How much?", bill], model=f"p:{name}", tools=[tool(lambda: bill, name="fetch")])
+    assert ([each.data for each in model.requests[-1].documents], model.rejections) == ([bill.data] * 2, [])

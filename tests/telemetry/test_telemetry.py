@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -121,6 +122,26 @@ def in_memory():
     spans, metrics, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
     tracers.add_span_processor(SimpleSpanProcessor(spans))
     return GenAiTelemetry(tracers, MeterProvider([metrics]), record_content=True), spans, metrics
+
+
+@pytest.mark.parametrize(
+    ("api", "first_id"), [("openai-chat", "chatcmpl-1"), ("openai-responses", "resp_1"), ("anthropic", "msg_1")]
+)
+async def test_a_chat_span_has_the_conventions_finish_reason_and_names_the_response(
+    serve, model, in_memory, api, first_id
+):
+    telemetry, spans, _ = in_memory
+    service = await serve(telemetry=telemetry, api=api)
+    model.script = [Call("absent"), "Done.", Reply("Cut", stop="length"), Reply(stop="refusal"), Failure(404)]
+    for _ in range(4):
+        await service.client.ask("hi")
+    await service.stop()
+    chats = [span.attributes for span in spans.get_finished_spans() if span.name == "chat m"]
+    reasons = ["tool_call", "stop", "length", "content_filter", "error"]
+    assert [list(each["gen_ai.response.finish_reasons"]) for each in chats] == [[reason] for reason in reasons]
+    assert [json.loads(each["gen_ai.output.messages"])[0]["finish_reason"] for each in chats] == reasons
+    assert (chats[0]["gen_ai.response.id"], chats[0]["gen_ai.response.model"]) == (first_id, "m")
+    assert "gen_ai.response.id" not in chats[-1]
 
 
 async def test_a_run_that_is_started_over_http_joins_the_callers_trace(serve, model, in_memory):

@@ -4,7 +4,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server import schemas
+from turnwire_server.runs.answers import read_answer
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.runs import ABORTED, Ending, failed
 from turnwire_server.session.content import calls_of
@@ -107,11 +107,7 @@ def when_done(run: Run) -> Reminder | Ending:
         return failed(pb.STOP_REASON_MODEL_ERROR, "the model's reply was empty")
     if not (schema := run.plan.agent.output_schema_json):
         return Ending(pb.STOP_REASON_COMPLETED)
-    answer = run.text.strip().removeprefix("```json").removeprefix("```").removesuffix("```").strip()
-    try:
-        problems = schemas.compiled(schema, check_formats=True).violations(schemas.parse(answer))
-    except ValueError as error:
-        problems = f"it is not valid JSON: {error}"
+    answer, problems = read_answer(schema, run.text)
     if not problems:
         return Ending(pb.STOP_REASON_COMPLETED, output_json=answer)
     if run.reminders.get("schema", 0) >= MAX_REMINDERS:
