@@ -143,8 +143,8 @@ async def both(answer, section, path, model, official):
     return ours, theirs
 
 
-def messages(client, model):
-    return client.messages.create(model=model, max_tokens=32_000, messages=HELLO, stream=True)
+def messages(client, model, max_tokens=32_000):
+    return client.messages.create(model=model, max_tokens=max_tokens, messages=HELLO, stream=True)
 
 
 def responses(client, model):
@@ -312,7 +312,7 @@ async def test_vertex_with_a_service_account(monkeypatch, tmp_path):
 
     def claude(url):
         client = AnthropicVertex(region="eu-west-1", project_id="acme", access_token="issued", base_url=f"{url}/v1")
-        return messages(client, model)
+        return messages(client, model, 64_000)
 
     def gemini(url):
         provider = vertex(base_url=f"{url}{place}/endpoints/openapi", token_provider=lambda: "issued")

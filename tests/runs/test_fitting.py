@@ -116,8 +116,8 @@ async def test_call_ids_go_back_as_issued_unless_repeated_and_reasoning_with_the
     ("api", "name", "asked", "used"),
     [
         ("openai-responses", "gpt-6.2-astra", "none", {"reasoning": {"effort": "low"}}),
-        ("openai-chat", "gpt-5.4", "minimal", {"reasoning_effort": "low"}),
-        ("openai-chat", "gpt-5.4", "max", {"reasoning_effort": "xhigh"}),
+        ("openai-chat", "gpt-5.2", "minimal", {"reasoning_effort": "low"}),
+        ("openai-chat", "gpt-5.2", "max", {"reasoning_effort": "xhigh"}),
         ("openai-responses", "gpt-4o", "high", {"reasoning": None}),
         ("anthropic", "claude-fable-5-2", "none", {"output_config": {"effort": "low"}}),
     ],

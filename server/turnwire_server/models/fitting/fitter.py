@@ -1,4 +1,4 @@
-"""Fits each request to its model: its images and documents, schemas, call ids and level of reasoning.
+"""Fits each request to its model: its images and documents, schemas, call ids, level of reasoning and output cap.
 
 The log keeps the originals. What becomes of a turn depends only on it and on those before it, so the prefix that a
 provider has cached stays the same from step to step.
@@ -48,7 +48,7 @@ class RequestFitter:
         self._image_limits = _image_limits(profile, reduction)
         self.warnings: list[str] = []
         """What the caller should hear of the latest request. Earlier turns were warned of when they were new."""
-        self._is_first = True
+        self._warned_of: set[str] = set()
         self._start_over()
 
     async def fit(self, request: ModelRequest) -> ModelRequest:
@@ -58,15 +58,15 @@ class RequestFitter:
             self.warnings = []
             await self._add(turn)
         output_schema = None if self._dialect == "basic" else request.output_schema_json
-        fitted = replace(
+        effort = self._effort(request.reasoning_effort)
+        return replace(
             request,
             turns=list(self._fitted),
             tools=_tools(request.tools, self._dialect),
-            reasoning_effort=self._effort(request.reasoning_effort),
+            reasoning_effort=self._effort_with_tools(effort) if request.tools else effort,
+            max_output_tokens=self._output_cap(request.max_output_tokens),
             output_schema_json=output_schema and adapted(output_schema, "standard"),
         )
-        self._is_first = False
-        return fitted
 
     def _start_over(self) -> None:
         self._given: list[Turn] = []
@@ -205,10 +205,39 @@ class RequestFitter:
         if asked is None or levels is None or asked in levels or (levels and asked not in _EFFORTS):
             return asked
         nearest = min(levels, key=lambda level: _distance(asked, level), default=None)
-        if self._is_first and (nearest or asked != "none"):
+        if nearest or asked != "none":
             instead = f"{nearest!r} is used" if nearest else "it is left out"
-            self.warnings.append(f"{self._name} does not take the reasoning_effort {asked!r}, so {instead}")
+            self._warn_once(f"{self._name} does not take the reasoning_effort {asked!r}, so {instead}")
         return nearest
+
+    def _effort_with_tools(self, effort: str | None) -> str | None:
+        profile = self._profile
+        allowed = profile.effort_with_tools
+        if allowed == "any" or effort == "none":
+            return effort
+        if effort is None and (allowed == "default" or not profile.reasons_by_default):
+            return None
+        if allowed == "default":
+            effort, outcome = None, "its default effort is used"
+        elif "none" in (profile.efforts or ()):
+            effort, outcome = "none", "its reasoning is turned off"
+        else:
+            outcome = "the request may be refused"
+        problem = f"{self._name} restricts reasoning with tools on Chat Completions, so {outcome}"
+        self._warn_once(f'{problem}; set api = "openai-responses" for its provider')
+        return effort
+
+    def _output_cap(self, asked: int | None) -> int | None:
+        limit = self._profile.output_limit
+        if asked is None or limit is None or asked <= limit:
+            return asked
+        self._warn_once(f"{self._name} writes at most {limit:,} tokens, so max_output_tokens is lowered to that")
+        return limit
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned_of:
+            self._warned_of.add(warning)
+            self.warnings.append(warning)
 
 
 def files_in(blocks: Sequence[pb.Block]) -> Iterator[pb.Block]:
@@ -242,9 +271,9 @@ def _covers(through: int, sequence: int) -> bool:
     return through > 0 and sequence <= through
 
 
-def _distance(asked: str, level: str) -> float:
-    """Whoever asks for any reasoning is given the next level up sooner than none."""
-    return abs(_EFFORTS.index(asked) - _EFFORTS.index(level)) + (level == "none")
+def _distance(asked: str, level: str) -> tuple[bool, int]:
+    """Whoever asks for any reasoning is given any other level sooner than none."""
+    return level == "none", abs(_EFFORTS.index(asked) - _EFFORTS.index(level))
 
 
 def _image_limits(profile: ModelProfile, reduction: Reduction) -> ImageLimits:
