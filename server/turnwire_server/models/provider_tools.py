@@ -8,6 +8,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.interface import ModelRequest, Turn
+from turnwire_server.models.profiles import ModelProfile
 from turnwire_server.models.settings import ProviderSettings
 
 ProviderToolName = Literal["web_search"]
@@ -24,9 +25,8 @@ class _Uses(NamedTuple):
     """The turn with nothing that the provider gave with it."""
 
 
-def has_provider_tools(provider: ProviderSettings) -> bool:
-    serves_claude_on_aws = provider.api == "anthropic" and provider.cloud in ("bedrock", "bedrock-mantle")
-    return provider.api in ("anthropic", "openai-responses") and not serves_claude_on_aws
+def has_provider_tools(provider: ProviderSettings, profile: ModelProfile) -> bool:
+    return provider.api in ("anthropic", "openai-responses") and profile.searches_web
 
 
 def fit(request: ModelRequest, model_name: str, *, offered: bool) -> ModelRequest:

@@ -34,7 +34,7 @@ class Adapter(ABC):
         self.model = name.partition(":")[2]
         self.quirks = provider.quirks
         self.settings = settings
-        self.profile = profile_for(self.model, provider.api, settings)
+        self.profile = profile_for(self.model, provider.api, settings, provider.cloud)
         self._extra_body = _merged(provider.extra_body, settings.extra_body)
 
     def new_parser(self, listener: Listener) -> StreamParser:

@@ -34,16 +34,19 @@ class Model:
         self.name = name
         self.pool = provider.pool
         self.provider_settings = shared
-        model_id = name.partition(":")[2]
-        self.profile = profile_for(model_id, shared.api, settings)
+        self.profile = profile_for(name.partition(":")[2], shared.api, settings, shared.cloud)
+        if settings.max_output_tokens and (limit := self.profile.output_limit):
+            settings = settings.model_copy(update={"max_output_tokens": min(settings.max_output_tokens, limit)})
         self._provider = provider
         self._clock = clock
         is_cli = shared.api == "claude-cli"
         self._client = ClaudeCli(name, shared) if is_cli else ApiClient(name, settings, provider)
         self._text_tools = is_cli or (settings.tool_protocol or shared.tool_protocol) == "text"
-        self.has_provider_tools = provider_tools.has_provider_tools(shared) and not self._text_tools
+        if self._text_tools:  # The provider then sees no tools.
+            self.profile = self.profile.model_copy(update={"effort_with_tools": "any"})
+        self.has_provider_tools = provider_tools.has_provider_tools(shared, self.profile) and not self._text_tools
         self._has_extra_tools = "tools" in shared.extra_body | settings.extra_body
-        listing = look_up(shared, model_id)
+        listing = look_up(shared, self.profile.base_model)
         self._prices = Prices(listing, settings)
         self.priced = self._prices.known
         listed_window = listing.context_window if listing else None
@@ -60,6 +63,9 @@ class Model:
         """What an operator should know before relying on this model."""
         section = f'[models."{self.name}"]'
         warnings = []
+        if self.profile.base_model.startswith("arn:"):
+            problem = f"{self.name} does not say which model it is, so requests may not suit it"
+            warnings.append(f"{problem}; set base_model to that model's id in {section}")
         if self.window_is_guessed:
             guess = f"the context window of {self.name} is guessed to be {self.context_window:,} tokens"
             warnings.append(f"{guess}; set context_window in {section}")
