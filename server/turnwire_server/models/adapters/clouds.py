@@ -1,6 +1,7 @@
-"""Anthropic's Messages API as Amazon Bedrock and Google Vertex serve it: the model is in the URL, not the body."""
+"""The APIs as Amazon Bedrock and Google Vertex serve them. For Messages, the model is in the URL, not the body."""
 
 from base64 import b64decode
+from typing import ClassVar
 from urllib.parse import quote
 
 import orjson
@@ -8,9 +9,11 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.anthropic import BREAKPOINT, Messages, MessagesParser
 from turnwire_server.models.adapters.base import items
+from turnwire_server.models.adapters.responses import Responses
 from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.adapters.stream_parser import Json
 from turnwire_server.models.interface import ModelError, ModelRequest
+from turnwire_server.models.provider_tools import WEB_SEARCH
 
 _STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
 """The statuses that Bedrock gives these errors when it has not yet begun to stream."""
@@ -80,6 +83,12 @@ class BedrockMessages(Messages):
             messages[-1]["content"][-1]["cache_control"] = BREAKPOINT
             history[-1] = items(messages)
         return history
+
+
+class BedrockResponses(Responses):
+    """A search keeps to AWS's copy of the web. Otherwise no page can be opened under AWS's usual policy."""
+
+    provider_tools: ClassVar = {WEB_SEARCH: {"type": "web_search", "external_web_access": False}}
 
 
 class VertexMessages(Messages):

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.adapters.anthropic import Messages
 from turnwire_server.models.adapters.base import Adapter
 from turnwire_server.models.adapters.chat_completions import ChatCompletions
-from turnwire_server.models.adapters.clouds import BedrockMessages, VertexMessages
+from turnwire_server.models.adapters.clouds import BedrockMessages, BedrockResponses, VertexMessages
 from turnwire_server.models.adapters.connections import Connections
 from turnwire_server.models.adapters.responses import Responses
 from turnwire_server.models.adapters.transport import Endpoint, Headers
@@ -29,6 +29,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
 }
 _CLOUD_ADAPTERS: dict[tuple[str | None, str], type[Adapter]] = {
     ("bedrock", "anthropic"): BedrockMessages,
+    ("bedrock-mantle", "openai-responses"): BedrockResponses,
     ("vertex", "anthropic"): VertexMessages,
 }
 
