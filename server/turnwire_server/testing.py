@@ -88,4 +88,7 @@ def _scripted_provider(name: str, section: dict[str, Any], model: ScriptedModel)
     kept: dict[str, Any] = {key: section[key] for key in ("price_list", "context_window") if key in section}
     if preset in presets.PRESETS:  # Not a cloud's, which would look for that cloud's credentials.
         kept["preset"] = preset
-    return kept | {"api": "openai-chat", "base_url": model.base_url, "api_keys": ["scripted-key"], **_NO_RESTS}
+    # Models that need Responses would be refused their tools on Chat Completions.
+    real = (presets.PRESETS | presets.CLOUD_PRESETS).get(preset, {}) | section
+    api = "openai-responses" if real.get("api") == "openai-responses" else "openai-chat"
+    return kept | {"api": api, "base_url": model.base_url, "api_keys": ["scripted-key"], **_NO_RESTS}

@@ -77,7 +77,7 @@ async def test_python_runs(code, serve, model, tmp_path, request):
     if re.search(r"(?m)^(async )?def test_", code):
         program += ["-m", "pytest"]
     model.script = call_a_tool_then_answer
-    service = await serve(model.config("openai") + 'api_keys = ["key"]')
+    service = await serve(model.config("openai", "openai-responses") + 'api_keys = ["key"]')
     (tmp_path / "example.py").write_text(code.replace(ADDRESS, service.address))
     process = await asyncio.create_subprocess_exec(*program, "example.py", cwd=tmp_path, stdout=-1, stderr=-1)
     output, errors = await process.communicate()

@@ -103,7 +103,7 @@ async def test_the_client_alone_runs_the_readmes_example(run, install, wheel, sp
     assert list(tmp_path.glob("venv/**/turnwire/py.typed"))
 
     model.script, model.api_keys = call_a_tool_then_answer, ["test-key"]
-    server = await spawn(model.config("openai"))
+    server = await spawn(model.config("openai", "openai-responses"))
     for readme in (ROOT / "README.md", ROOT / "client/README.md"):
         example = re.search(r"```python\n(.*?)```", readme.read_text(), re.DOTALL)[1]
         assert "127.0.0.1:7420" in example

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from turnwire import tool
 from turnwire import v1 as pb
 from turnwire.testing import Failure
 from turnwire_server.models import presets
@@ -95,3 +96,9 @@ def test_the_agent_has_the_files_server(turnwire):
     )
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout
+
+
+def test_a_model_that_needs_responses_is_given_its_tools(turnwire):
+    turnwire.model.script = ["Scripted."]
+    result = turnwire.client.ask("Hi", model="openai:gpt-6.2-sol", tools=[tool(lambda: "paid", name="pay")])
+    assert (result.text, turnwire.model.rejections) == ("Scripted.", [])
