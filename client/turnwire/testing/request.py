@@ -1,20 +1,17 @@
 """A request as a script and a test see it."""
 
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal, Protocol
 
 from turnwire.content import Document
-from turnwire.testing import anthropic, openai_chat, openai_responses, schemas
+from turnwire.testing import anthropic, model_limits, openai_chat, openai_responses, schemas
 from turnwire.testing.conversation import Conversation, Json, Message, parse_json
 from turnwire.testing.images import SentImage
 from turnwire.testing.script import WAIT_SECONDS, Failure, Signal
 from turnwire.testing.streaming import Answering, Frames
 
 Api = Literal["openai-chat", "openai-responses", "anthropic"]
-
-_ALWAYS_REASONS = re.compile(r"o[134]\b|gpt-6(-astra|\.1-sol|\.[23]-)")
 
 
 class Dialect(Protocol):
@@ -168,9 +165,7 @@ class Request:
         if self.api == "anthropic":
             anthropic.check_images(found)
             anthropic.check_binding(self.body, self.headers.get("anthropic-beta", ""), found)
-        elif _ALWAYS_REASONS.match(self.model):
-            effort = self.body.get("reasoning_effort") or self.body.get("reasoning", {}).get("effort")
-            found.require(effort not in ("none", "minimal"), f"Unsupported value: '{effort}' is not supported here.")
+        model_limits.check(self.api, self.body, found)
 
     def _shrink(self) -> None:
         """Drops the parsed forms until they are asked for again. Those of a long session would fill memory."""
