@@ -1,16 +1,19 @@
-"""Anthropic's Messages API as Amazon Bedrock and Google Vertex serve it: the model is in the URL, not the body."""
+"""The APIs as Amazon Bedrock and Google Vertex serve them. For Messages, the model is in the URL, not the body."""
 
 from base64 import b64decode
 from collections.abc import Sequence
+from typing import ClassVar
 from urllib.parse import quote
 
 import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.anthropic import Messages, MessagesParser
+from turnwire_server.models.adapters.responses import Responses
 from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.adapters.stream_parser import Json
 from turnwire_server.models.interface import ModelError, ModelRequest, Turn
+from turnwire_server.models.provider_tools import WEB_SEARCH
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
 _STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
@@ -81,6 +84,12 @@ class BedrockMessages(Messages):
     def turns_to_mark(self, turns: Sequence[Turn]) -> list[int]:
         """Older models here refuse the request's own `cache_control`, so the last block is marked instead."""
         return super().turns_to_mark(turns) + ([-1] if turns[-1].role == "user" else [])
+
+
+class BedrockResponses(Responses):
+    """A search keeps to AWS's copy of the web. Otherwise no page can be opened under AWS's usual policy."""
+
+    provider_tools: ClassVar = {WEB_SEARCH: {"type": "web_search", "external_web_access": False}}
 
 
 class VertexMessages(Messages):
