@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -16,6 +15,7 @@ from turnwire_server.schemas import formats, patterns
 from turnwire_server.schemas.cost import SchemaCost
 from turnwire_server.schemas.errors import ROOT_URI, Explanation, Problem
 from turnwire_server.schemas.json_pointers import at_pointer
+from turnwire_server.schemas.openapi import as_json_schema
 
 MAX_SCHEMA_BYTES = 256 << 10
 SMALL_SCHEMA_BYTES = 8 << 10
@@ -144,12 +144,7 @@ def _validator_of_any_draft(schema: dict[str, Any], options: dict[str, Any]) -> 
     try:
         return jsonschema_rs.validator_for(schema, **options)
     except jsonschema_rs.ValidationError:
-        if "$schema" in schema:
-            raise
-        text = json.dumps(schema)
-        if re.search(r'"exclusiveM(in|ax)imum": (true|false)', text):
-            return jsonschema_rs.Draft4Validator(schema, **options)
-        if '"items": [' in text:
+        if "$schema" not in schema and '"items": [' in json.dumps(schema):
             return jsonschema_rs.Draft201909Validator(schema, **options)
         raise
 
@@ -162,11 +157,11 @@ def compiled(schema_json: str, *, check_formats: bool = False) -> CompiledSchema
 def _compile(schema_json: str, check_formats: bool) -> CompiledSchema:
     if len(schema_json) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES >> 10} KiB")
-    schema = parse(schema_json or "{}")
-    if not isinstance(schema, dict):
+    schema_json = schema_json or "{}"
+    if not isinstance(parse(schema_json), dict):
         raise ValueError("it must be a JSON object")
     try:
-        return CompiledSchema(schema, check_formats)
+        return CompiledSchema(json.loads(as_json_schema(schema_json)), check_formats)
     except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
         raise ValueError(str(error).splitlines()[0][:300]) from None
 
@@ -195,7 +190,7 @@ def plain_object(schema_json: str) -> dict[str, Any]:
                     properties[name] = {keyword.replace("one", "any"): [known, shape]}
             if keyword == "allOf":
                 schema["required"] = list(dict.fromkeys([*schema.get("required", ()), *branch.get("required", ())]))
-    for keyword in ("$schema", "not", "enum", "const"):
+    for keyword in ("$schema", "not", "enum", "const", "nullable"):
         schema.pop(keyword, None)
     return schema | {"type": "object", "properties": properties}
 

@@ -22,7 +22,7 @@ class SchemaCost:
     """Estimates the work of checking values against a schema. Raises ValueError if any value would cost too much."""
 
     def __init__(self, root: Schema) -> None:
-        nodes = list(_subschemas(root))
+        nodes = list(subschemas(root))
         self.patterns = [node["pattern"] for node in nodes if isinstance(node.get("pattern"), str)]
         tables = [node["patternProperties"] for node in nodes if isinstance(node.get("patternProperties"), dict)]
         self.key_patterns = sorted({pattern for table in tables for pattern in table})
@@ -91,7 +91,7 @@ def _children(schema: Schema) -> Iterator[tuple[str, Schema]]:
             yield from ((keyword, inner) for inner in value if isinstance(inner, dict))
 
 
-def _subschemas(schema: Schema) -> Iterator[Schema]:
+def subschemas(schema: Schema) -> Iterator[Schema]:
     yield schema
     for _, inner in _children(schema):
-        yield from _subschemas(inner)
+        yield from subschemas(inner)

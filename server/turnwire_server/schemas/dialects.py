@@ -8,6 +8,7 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from turnwire_server.schemas.json_pointers import at_pointer, below
+from turnwire_server.schemas.openapi import as_json_schema, make_bounds_numeric
 
 Dialect = Literal["standard", "anthropic", "basic"]
 """Draft 2020-12 with `items` on every array; that with plain property names; and that with only common keywords."""
@@ -37,6 +38,7 @@ def plain_name(name: str) -> str:
 @lru_cache(maxsize=2048)
 def adapted(schema_json: str, dialect: Dialect) -> str:
     """The very same text, if the dialect has nothing to change in it."""
+    schema_json = as_json_schema(schema_json)
     original = json.loads(schema_json)
     schema = _Modernizer(rename=dialect != "standard").rewrite(original)
     if dialect == "basic":
@@ -93,9 +95,7 @@ def _with_current_keywords(original: Schema) -> Schema:
         del schema["$id"]
     if isinstance(schema.get("definitions"), dict):
         schema["$defs"] = schema.pop("definitions") | schema.get("$defs", {})
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
-            schema[exclusive] = schema.pop(bound)
+    make_bounds_numeric(schema)
     if isinstance(schema.get("dependencies"), dict):
         for name, needs in schema.pop("dependencies").items():
             keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
