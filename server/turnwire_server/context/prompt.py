@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from turnwire_server.schemas.openapi import as_json_schema
 from turnwire_server.session.record_pb2 import PromptBlock
 from turnwire_server.skills.library import Skill
 from turnwire_server.util.folders import Unreadable, read_inside
@@ -32,11 +33,12 @@ def build_prompt(
     ]
     listed = [skill for _, skill in sorted(skills.items()) if not skill.hidden_from_model]
     catalogue = "\n".join(f"- {skill.name}: {' '.join(skill.description.split())}" for skill in listed)
+    output_schema = as_json_schema(output_schema_json)
     blocks = {
         "identity": instructions.strip() or "You are a helpful assistant.",
         "skills": _headed("Skills. You are given a skill's instructions once it is active:", catalogue),
         "mcp": "\n\n".join(from_servers),
-        "output": _headed("Your final answer must be only JSON that satisfies this JSON Schema:", output_schema_json),
+        "output": _headed("Your final answer must be only JSON that satisfies this JSON Schema:", output_schema),
         "workspace": markdown,
         "memory": _headed("What you remembered about this user when the session began:", memory),
     }
