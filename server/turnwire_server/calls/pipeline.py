@@ -50,6 +50,7 @@ class CallPipeline:
         self._attempt = attempt
         self._services = services
         self._registry = registry
+        self._by_model = attempt.info.kind not in (pb.RUN_KIND_INVOKE, pb.RUN_KIND_WORKFLOW)
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._executions = Executions(attempt, services, self._hooks)
         self._conversation_id = ""
@@ -74,7 +75,7 @@ class CallPipeline:
     def skip(self, tx: Transaction, call: Call) -> None:
         """An abort or a steer came before the call could be sent, or sent again."""
         if call.phase == calls.ASKED:
-            tx.add(pb.Event(tool_started=self._registry.describe(call.request)))
+            tx.add(pb.Event(tool_started=self._registry.describe(call.request, by_model=self._by_model)))
         if call.token:
             close_unanswered_call(tx, call, pb.TOOL_STATUS_ABORTED, Stopped().why)
         else:
@@ -83,9 +84,9 @@ class CallPipeline:
     def _check(self, tx: Transaction, call: Call) -> Job | None:
         """Validate the call, and have the before-hooks settle its arguments."""
         try:
-            started = self._registry.prepare(call.request)
+            started = self._registry.prepare(call.request, by_model=self._by_model)
         except InvalidCall as problem:
-            tx.add(pb.Event(tool_started=self._registry.describe(call.request)))
+            tx.add(pb.Event(tool_started=self._registry.describe(call.request, by_model=self._by_model)))
             close_call(tx, call, pb.TOOL_STATUS_ERROR, str(problem), invalid=True)
             return None
         if self._hooks.has_before:
@@ -99,7 +100,8 @@ class CallPipeline:
         try:
             arguments, approval_reason = await self._hooks.before(call_message(self._attempt.run, started))
             envelope = Record(approval_reason=approval_reason)
-            rewritten = self._registry.prepare(pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments))
+            hooked = pb.ToolCall(tool_name=started.tool_name, arguments_json=arguments)
+            rewritten = self._registry.prepare(hooked, by_model=False)
             if rewritten.arguments_json != started.arguments_json:
                 envelope.asked_arguments_json = started.arguments_json
             started.arguments_json = rewritten.arguments_json

@@ -91,7 +91,7 @@ async def _edited_call(
     hooks = ToolHooks(services.plugins, services.hosts, tenant, run.plan)
     try:
         call = pb.ToolCall(call_id=approval.call_id, tool_name=approval.tool_name, arguments_json=arguments_json)
-        started = registry.prepare(call)
+        started = registry.prepare(call, by_model=False)
         hooked, _ = await hooks.before(call_message(run, started))
         is_unchanged = schemas.parse(hooked) == schemas.parse(started.arguments_json)
     except InvalidCall as problem:

@@ -1,7 +1,8 @@
-"""Turns the arguments that a model wrote into the ones that the tool's own schema describes.
+"""Mends the arguments that a model wrote, where the tool's schema leaves one reading of them.
 
-A property that had to be renamed for the provider gets its name back. An object or a list that came as a string of
-JSON is decoded, where the schema allows no string. This comes before validation, gates and approval.
+A value of a type that the schema allows in its place is never changed. Of the others, a string that holds JSON of an
+allowed type is decoded, and a null for an optional property is left out. A property that had to be renamed for the
+provider gets its name back.
 """
 
 import json
@@ -11,139 +12,98 @@ from typing import Any
 
 import orjson
 
+from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES
-from turnwire_server.schemas.dialects import Schema, adapted, plain_name, resolve
+from turnwire_server.schemas.dialects import adapted, plain_name
+from turnwire_server.schemas.openapi import as_json_schema
+from turnwire_server.schemas.ways import Way, Ways
+from turnwire_server.session.record_pb2 import BoundTool
 
-_MAY_HOLD_JSON = re.compile(r'(?<!\\)"(?: |\\[nrt]){0,16}[\[{]')
-_ANYTHING: Schema = {}
-_MAX_STEPS = 200_000
-"""Values times the parts of the schema that may describe them. Past it, arguments stay as they were written."""
+_TYPE_OF_TEXT = {
+    "object": re.compile(r"\s*\{.*", re.DOTALL),
+    "array": re.compile(r"\s*\[.*", re.DOTALL),
+    "boolean": re.compile("true|false"),
+    "null": re.compile("null"),
+    "integer": re.compile("-?(0|[1-9][0-9]*)"),
+    # In much of the world, 1.500 is fifteen hundred.
+    "number": re.compile(r"-?(?![1-9][0-9]{0,2}\.[0-9]{3}$)(0|[1-9][0-9]*)(\.[0-9]+)?"),
+}
+_NO_VALUES: list[Any] = [None, False, "", [], {}]
+"""And 0, which equals False."""
 
 
-def restored(schema_json: str, arguments_json: str) -> str:
-    """The very same text if nothing needs restoring, or if it is not valid JSON. Numbers keep their digits."""
-    schema_json = schema_json or "{}"
+def mended(tool: BoundTool, arguments_json: str) -> str:
+    """The very same text if nothing can be mended, or if it is not valid JSON. Numbers keep their digits."""
     if len(arguments_json) > MAX_REPLY_BYTES:
-        return arguments_json
-    if not (_MAY_HOLD_JSON.search(arguments_json) or _has_renamed_properties(schema_json)):
         return arguments_json
     try:
         schemas.parse(arguments_json)
-        restorer = _Restorer(json.loads(schema_json))
-        whole = schemas.VERBATIM.decode(arguments_json)
-        arguments = restorer.restore(restorer.decoded(whole, {"object"}), [restorer.root])
-        return orjson.dumps(arguments).decode() if restorer.changed else arguments_json
-    except (ValueError, TypeError, RecursionError):
+        mender = _Mender(tool)
+        arguments = mender.mend(schemas.VERBATIM.decode(arguments_json), mender.schema.of_arguments())
+        return orjson.dumps(arguments).decode() if mender.changed else arguments_json
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return arguments_json
 
 
 @lru_cache(maxsize=2048)
-def _has_renamed_properties(schema_json: str) -> bool:
-    return adapted(schema_json, "anthropic") != adapted(schema_json, "standard")
+def has_renamed_properties(schema_json: str) -> bool:
+    return bool(schema_json) and adapted(schema_json, "anthropic") != adapted(schema_json, "standard")
 
 
-class _Restorer:
-    """Walks a value beside all the parts of a schema that could describe it."""
+class _Mender:
+    """Walks a value beside all the ways in which its schema could describe it."""
 
-    def __init__(self, root: Schema) -> None:
-        self.root = root
+    def __init__(self, tool: BoundTool) -> None:
+        self.schema = Ways(json.loads(as_json_schema(tool.definition.input_schema_json or "{}")))
         self.changed = False
-        self._types: dict[int, set[str] | None] = {}
-        self._steps = 0
+        self._is_lenient = tool.definition.lenient
+        self._only_reads = tool.only_reads or tool.definition.tier == pb.TIER_READ_ONLY
 
-    def restore(self, value: Any, shapes: list[Any]) -> Any:
-        self._count(1 + len(shapes))
-        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-            value = self.decoded(value, self._types_of_any(shapes) or set())
-        if isinstance(value, list):
-            parts = self._expanded(shapes)
-            self._count(len(parts) * len(value))
-            return [self.restore(item, _item_shapes(parts, index)) for index, item in enumerate(value)]
-        if isinstance(value, dict):
-            return self._restore_members(value, self._expanded(shapes))
+    def mend(self, value: Any, ways: list[Way]) -> Any:
+        if isinstance(value, str) and not self.schema.allowing(ways, "string"):
+            value = self._decoded(value, ways)
+        if isinstance(value, list) and (ways := self.schema.allowing(ways, "array")):
+            return [self.mend(item, self.schema.of_item(ways, index)) for index, item in enumerate(value)]
+        if isinstance(value, dict) and (ways := self.schema.allowing(ways, "object")):
+            return self._mend_members(self._with_own_names(value, ways), ways)
         return value
 
-    def decoded(self, value: Any, types: set[str]) -> Any:
-        """What a string of JSON holds, if that is of one of the types and a string is not. Otherwise the value."""
-        if not isinstance(value, str) or "string" in types:
-            return value
+    def _decoded(self, text: str, ways: list[Way]) -> Any:
+        if not any(form.fullmatch(text) and self.schema.allowing(ways, name) for name, form in _TYPE_OF_TEXT.items()):
+            return text
         try:
-            inner = schemas.parse(value)
+            schemas.parse(text)
         except ValueError:
-            return value
-        if not isinstance(inner, dict | list) or ("object" if isinstance(inner, dict) else "array") not in types:
-            return value
+            return text
         self.changed = True
-        return schemas.VERBATIM.decode(value.strip())
+        return schemas.VERBATIM.decode(text)
 
-    def _restore_members(self, members: dict[str, Any], parts: list[Schema]) -> dict[str, Any]:
-        declared = {name for part in parts for name in part.get("properties", ())}
-        self._count(len(declared) + len(parts) * len(members))
-        originals = {} if members.keys() <= declared else {plain_name(name): name for name in declared - members.keys()}
+    def _with_own_names(self, members: dict[str, Any], ways: list[Way]) -> dict[str, Any]:
+        declared = self.schema.property_names(ways)
+        if not (others := members.keys() - declared):
+            return members
+        originals = {plain: name for name in declared - members.keys() if (plain := plain_name(name)) in others}
+        self.changed |= bool(originals)
+        return {originals.get(name, name): value for name, value in members.items()}
+
+    def _mend_members(self, members: dict[str, Any], ways: list[Way]) -> dict[str, Any]:
+        ways = [way for way in ways if all(part.may_describe(members) for part in way)] or ways
         result = {}
-        for written, value in members.items():
-            name = written if written in declared else originals.get(written, written)
-            self.changed |= name != written
-            result[name] = self.restore(value, _member_shapes(parts, name))
+        for name, value in members.items():
+            own_ways = self.schema.of_member(ways, name)
+            if value is None and any(_is_optional(name, way) for way in ways) and self._null_means_absent(own_ways):
+                self.changed = True
+            else:
+                result[name] = self.mend(value, own_ways)
         return result
 
-    def _expanded(self, shapes: list[Any]) -> list[Schema]:
-        """The shapes, and all that their unions and references lead to."""
-        found: dict[int, Schema] = {}
-        waiting = list(shapes)
-        while waiting:
-            self._count(1)
-            if isinstance(shape := waiting.pop(), dict) and id(shape) not in found:
-                found[id(shape)] = shape
-                waiting += [*shape.get("anyOf", ()), *shape.get("oneOf", ()), *self._also_required(shape)]
-        return list(found.values())
-
-    def _count(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > _MAX_STEPS:
-            raise ValueError("the arguments are too intricate to restore")
-
-    def _also_required(self, shape: Schema) -> list[Any]:
-        return [*shape.get("allOf", ()), *([resolve(self.root, shape["$ref"])] if "$ref" in shape else ())]
-
-    def _types_of_any(self, shapes: list[Any]) -> set[str] | None:
-        """The JSON types that at least one of the shapes allows. None stands for all."""
-        union: set[str] = set()
-        for shape in shapes:
-            if (types := self._types_of(shape)) is None:
-                return None
-            union |= types
-        return union
-
-    def _types_of(self, shape: Any) -> set[str] | None:
-        if not isinstance(shape, dict):
-            return set() if shape is False else None
-        if id(shape) not in self._types:
-            self._types[id(shape)] = None  # Ends a cycle.
-            limits = [self._types_of(each) for each in self._also_required(shape)]
-            limits += [self._types_of_any(shape[keyword]) for keyword in ("anyOf", "oneOf") if keyword in shape]
-            if own := shape.get("type"):
-                limits.append({own} if isinstance(own, str) else set(own))
-            known = [types for types in limits if types is not None]
-            self._types[id(shape)] = set.intersection(*known) if known else None
-        return self._types[id(shape)]
+    def _null_means_absent(self, ways: list[Way]) -> bool:
+        """A null may also mean "none", which a lenient tool can take, and which a default such as a fee would undo."""
+        if self._is_lenient or self.schema.allowing(ways, "null"):
+            return False
+        return self._only_reads or all(part.default in _NO_VALUES for way in ways for part in way)
 
 
-def _member_shapes(parts: list[Schema], name: str) -> list[Any]:
-    declared = [part["properties"][name] for part in parts if name in part.get("properties", ())]
-    if declared or any("patternProperties" in part for part in parts):
-        return declared or [_ANYTHING]
-    return [part["additionalProperties"] for part in parts if "additionalProperties" in part] or [_ANYTHING]
-
-
-def _item_shapes(parts: list[Schema], index: int) -> list[Any]:
-    shapes = []
-    for part in parts:
-        is_old_tuple = isinstance(part.get("items"), list)
-        first = part["items"] if is_old_tuple else part.get("prefixItems", ())
-        if index < len(first):
-            shapes.append(first[index])
-        elif (further := part.get("additionalItems" if is_old_tuple else "items")) is not None:
-            shapes.append(further)
-    return shapes or [_ANYTHING]
+def _is_optional(name: str, way: Way) -> bool:
+    return any(name in part.properties for part in way) and not any(name in part.required for part in way)

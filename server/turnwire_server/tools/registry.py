@@ -15,7 +15,7 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
 from turnwire_server.session.bound_tools import is_write, offered
 from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.tools.arguments import restored
+from turnwire_server.tools.arguments import has_renamed_properties, mended
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
@@ -25,6 +25,8 @@ _AGAIN_SCHEMA = {
     "description": "Leave out. Set it only to repeat a call on purpose, when the task needs it done twice.",
 }
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+_LEGAL_START = re.compile(r"[a-zA-Z_]")
+"""Gemini refuses a digit or a dash there."""
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -36,7 +38,9 @@ class InvalidCall(Exception):
 def wire_name(name: str) -> str:
     """A name that every provider accepts. It depends on no other tool, so history stays valid when tools change."""
     legal = _ILLEGAL.sub("_", name)
-    if legal == name and 0 < len(name) <= 64:
+    if not _LEGAL_START.match(legal):
+        legal = f"_{legal}"
+    if legal == name and len(name) <= 64:
         return name
     return f"{legal[:57]}_{sha256(name.encode()).hexdigest()[:6]}"
 
@@ -83,10 +87,10 @@ class Registry:
         again = self._offers_again and is_write(self._by_name[tool.name])
         return _spec(tool.name, tool.description, tool.input_schema_json, mode, again)
 
-    def describe(self, request: pb.ToolCall) -> pb.ToolStarted:
+    def describe(self, request: pb.ToolCall, *, by_model: bool = True) -> pb.ToolStarted:
         """For a call that will not run, valid or not."""
         try:
-            return self.prepare(request)
+            return self.prepare(request, by_model=by_model)
         except InvalidCall:
             return self._as_written(request)
 
@@ -98,8 +102,11 @@ class Registry:
             call_id=request.call_id, tool_name=name, arguments_json=request.arguments_json, label=label
         )
 
-    def prepare(self, request: pb.ToolCall) -> pb.ToolStarted:
-        """Resolve the name, take out `_i` and `_again`, and validate the arguments, or raise `InvalidCall`."""
+    def prepare(self, request: pb.ToolCall, *, by_model: bool = True) -> pb.ToolStarted:
+        """Resolve the name, take out `_i` and `_again`, and validate the arguments, or raise `InvalidCall`.
+
+        Only a model's arguments are mended. A person or a program is told, and can put them right for good.
+        """
         started = self._as_written(request)
         if (bound := self.get(request.tool_name)) is None:
             names = ", ".join(wire_name(tool.name) for tool in self.offered) or "none"
@@ -108,17 +115,31 @@ class Registry:
             raise InvalidCall("Not run: the output limit cut the arguments short. Call again with shorter ones.")
         tool = bound.definition
         written = request.arguments_json if request.arguments_json.strip() else "{}"
-        started.arguments_json = restored(tool.input_schema_json, written)
-        arguments = _object(started.arguments_json)
-        if INTENT in arguments or AGAIN in arguments:
-            _take_out_our_arguments(tool, arguments, started)
-        if tool.intent_mode == pb.INTENT_MODE_DERIVED:
-            shown = {name: str(value)[:MAX_INTENT_LENGTH] for name, value in arguments.items()}
-            derived = _PLACEHOLDER.sub(lambda found: shown.get(found[1], ""), tool.intent_template[:MAX_INTENT_LENGTH])
-            started.intent = derived[:MAX_INTENT_LENGTH]
-        if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
-            raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}. Correct them and call again.")
-        return started
+        if by_model and (tool.lenient or has_renamed_properties(tool.input_schema_json)):
+            return _with_arguments(started, tool, mended(bound, written))  # Validation would not show the need.
+        try:
+            return _with_arguments(started, tool, written)
+        except InvalidCall:
+            if not by_model or (meant := mended(bound, written)) == written:
+                raise
+        return _with_arguments(started, tool, meant)
+
+
+def _with_arguments(started: pb.ToolStarted, tool: pb.ToolDefinition, arguments_json: str) -> pb.ToolStarted:
+    started.arguments_json = arguments_json
+    arguments = _object(arguments_json)
+    if INTENT in arguments or AGAIN in arguments:
+        _take_out_our_arguments(tool, arguments, started)
+    if tool.intent_mode == pb.INTENT_MODE_DERIVED:
+        shown = {name: str(value)[:MAX_INTENT_LENGTH] for name, value in arguments.items()}
+        derived = _PLACEHOLDER.sub(lambda found: shown.get(found[1], ""), tool.intent_template[:MAX_INTENT_LENGTH])
+        started.intent = derived[:MAX_INTENT_LENGTH]
+    if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
+        advice = (
+            " In place of null, give a value, or leave it out for its default." if "null is not" in problems else ""
+        )
+        raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}.{advice} Correct them and call again.")
+    return started
 
 
 def _take_out_our_arguments(tool: pb.ToolDefinition, arguments: dict[str, Any], started: pb.ToolStarted) -> None:
