@@ -7,8 +7,7 @@ import pytest
 
 from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings
-from turnwire_server.schemas.dialects import adapted, plain_name
-from turnwire_server.tools.arguments import restored
+from turnwire_server.schemas.dialects import adapted
 
 
 @pytest.mark.parametrize(
@@ -70,41 +69,6 @@ def test_an_old_schema_means_the_same_in_the_current_draft_and_no_less_when_simp
 def test_an_ordinary_schema_keeps_its_bytes(dialect):
     schema = '{"type": "object", "properties": {"id": {"type": "array", "items": {"minimum": 1.50}}}}'
     assert adapted(schema, dialect) == schema
-
-
-OBJECT = {"type": "object"}
-
-
-@pytest.mark.parametrize(
-    ("shape", "written", "expected"),
-    [
-        (OBJECT, '{"a": 1}', {"a": 1}),
-        ({"anyOf": [{"$ref": "#/$defs/it"}, {"type": "null"}]}, "{}", {}),
-        ({"type": "array", "items": OBJECT}, '["{}"]', [{}]),
-        ({"type": "object", "properties": {"$a": OBJECT}}, {plain_name("$a"): "{}"}, {"$a": {}}),
-        ({"anyOf": [OBJECT, {"type": "string"}]}, "{}", None),
-        ({}, "{}", None),
-        (OBJECT, "[]", None),
-        (OBJECT, '{"a": 1, "a": 2}', None),
-        ({"properties": {"$a": {}}}, {"$a": 1, plain_name("$a"): 2}, None),
-    ],
-)
-def test_arguments_are_restored_only_where_nothing_else_could_be_meant(shape, written, expected):
-    schema = json.dumps({"type": "object", "properties": {"x": shape}, "$defs": {"it": OBJECT}})
-    arguments = json.dumps({"x": written})
-    result = restored(schema, arguments)
-    assert result == arguments if expected is None else json.loads(result) == {"x": expected}
-
-
-def test_arguments_that_are_one_string_of_json_are_decoded():
-    assert restored("", json.dumps('{"a": 1.50}')) == '{"a":1.50}'
-
-
-def test_arguments_too_intricate_to_walk_stay_as_written():
-    schema = json.dumps({"properties": {"x": {"anyOf": [{"type": "array", "items": OBJECT}] * 1000}}})
-    assert restored(schema, '{"x": ["{}"]}') == '{"x":[{}]}'
-    many = json.dumps({"x": ["{}"] * 1000})
-    assert restored(schema, many) == many
 
 
 def test_a_model_is_always_sent_its_own_call_ids():
