@@ -106,7 +106,15 @@ class Executions:
             progress = partial(publish_progress, self._services.feeds, copy(request) if call.sent_as else request)
             request.call_id = call.effect_id
             delivery = Delivery(
-                self._attempt, tool, request, call.executor, resumed, stopper.interrupted, progress, logged_id=call.id
+                self._attempt,
+                tool,
+                request,
+                call.executor,
+                resumed,
+                stopper.interrupted,
+                progress,
+                logged_id=call.id,
+                dispatches=call.dispatches,
             )
             try:
                 outcome = await self._execute(delivery, stopper, call.dispatched_at)

@@ -39,6 +39,8 @@ class Delivery:
     """A source sets this to be told whether the outcome reached the log."""
     logged_id: str = ""
     """The call's id in the log. `call` has an earlier one's if it is an idempotent tool's repeat."""
+    dispatches: int = 1
+    """How often the call has been dispatched, this time included."""
 
 
 class Answered(NamedTuple):
@@ -71,7 +73,7 @@ class ChildWaits(NamedTuple):
 
 
 class HandedBack(NamedTuple):
-    """The call should go to another host: it provably did not start, or it is idempotent and its host is leaving."""
+    """The call should be dispatched anew: it provably did not start, or it is idempotent and its host is leaving."""
 
     started: bool = False
 

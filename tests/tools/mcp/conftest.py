@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, aclosing
 import pytest
 
 from tests.support.mcp_servers import everything_server, filesystem_server, official_servers  # noqa: F401
+from tests.tools.mcp.bank import bank  # noqa: F401
 from turnwire import v1 as pb
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.source import McpSource

@@ -20,6 +20,8 @@ if "any-of" in quirks:
         {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]} for key in ("id", "email")
     ]
     tools.append({"name": "find.user", "inputSchema": {"type": "object", "anyOf": choices}})
+if "unusable" in quirks:
+    tools += [{"name": "bare"}, {**tools[2], "name": "button", "_meta": {"ui": {"visibility": ["app"]}}}]
 if "cut-emoji" in quirks:
     tools.append({"name": "cut", "inputSchema": {"type": "object"}})
 if "new-schema" in quirks and os.path.exists(os.environ["MARK"]):
@@ -52,7 +54,7 @@ def call(request_id, params):
             content = [{"type": "text", "text": "cut \ud83d"}]
             send(id=request_id, result={"content": content, "structuredContent": {"title": "\ude00"}})
         case "fail":
-            send(id=request_id, error={"code": arguments.get("code", -32000), "message": "the ledger is locked"})
+            send(id=request_id, error={"code": -32000, "message": "the ledger is locked"} | arguments)
         case "pid":
             say(request_id, os.getpid())
         case "environment":

@@ -5,6 +5,7 @@ import socket
 
 import uvicorn
 from mcp.server.mcpserver import MCPServer
+from mcp.shared.exceptions import MCPError
 from starlette.responses import PlainTextResponse
 
 server = MCPServer("sdk", log_level="CRITICAL")
@@ -24,6 +25,11 @@ def long_text(size: int) -> str:
 @server.tool()
 def slow() -> None:
     """The gateway gives up on this one."""
+
+
+@server.tool()
+def pay() -> None:
+    raise MCPError(-32602, "the receipt could not be filed")
 
 
 async def gateway(scope, receive, send):

@@ -1,88 +1,30 @@
 """Which failures of an MCP server are certain, and that its tools get the digits that were approved."""
 
-import asyncio
-import json
 from decimal import Decimal
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 
+from tests.support.events import of, replay
 from tests.support.mcp_servers import as_toml, odd_server
+from tests.tools.mcp.bank import PATHS, fate
 from turnwire import v1 as pb
-from turnwire_server.tools.source import Unreachable, Unsure
+from turnwire.testing import Call
 
-PATHS = ["json", "events", "session", "newest", "sse"]
-REFUSALS = [-32700, -32600, -32601, -32602]
+BAD_REQUEST = [-32700, -32600, -32601, -32602]
+BEFORE_THE_TOOL = [
+    "MCP error -32602: Invalid arguments for tool pay: cents is required",
+    "Input validation error: Invalid arguments for tool pay: cents is required",
+    "MCP error -32602: Tool pay not found",
+    "Unknown tool: pay",
+]
+AFTER_THE_TOOL = [
+    "MCP error -32602: Tool pay has an output schema but no structured content was provided",
+    "MCP error -32602: Invalid structured content for tool pay: id is required",
+    "Output validation error: Invalid structured content for tool pay: id is required",
+    "MCP error -32602: Invalid tools/call result: content is not an array",
+]
 FAULTS = [-32001, -32603, -32000, 7]
 EXACT = '{"amount":90071992547409.93,"more":[{"fee":1.10},1.5,1e-7,"1.10"]}'
-
-
-class Bank:
-    """An MCP server over each kind of HTTP. The arguments of `pay` say how it answers."""
-
-    def __init__(self):
-        self.calls = []
-        self.outbox = asyncio.Queue()
-
-    async def post(self, request):
-        path, message = request.path[1:], await request.json()
-        if "id" not in message:
-            return web.Response(status=202)
-        how = {}
-        if message["method"] == "tools/call":
-            assert request.content_type == "application/json"
-            self.calls.append(await request.text())
-            how = message["params"]["arguments"]
-            if how.get("in_two_rounds") and "requestState" not in message["params"]:
-                how = {"result": {"resultType": "input_required", "requestState": "paid"}}
-        body = how.get("body", json.dumps({"jsonrpc": "2.0", "id": message["id"], **self.reply(path, message, how)}))
-        if "status" in how:
-            return web.Response(status=how["status"], text=body, content_type=how.get("type", "application/json"))
-        if path == "sse":
-            self.outbox.put_nowait(body)
-            return web.Response(status=202)
-        if path == "events":
-            return web.Response(text=f"data: {body}\n\n", content_type="text/event-stream")
-        return web.json_response(text=body, headers={"Mcp-Session-Id": "s"} if path == "session" else {})
-
-    def reply(self, path, message, how):
-        newest = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"} if path == "newest" else {}
-        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "bank", "version": "1"}}
-        result = {
-            "server/discover": newest and {"supportedVersions": ["2026-07-28"], **about},
-            "initialize": {"protocolVersion": "2025-06-18", **about},
-            "tools/list": {"tools": [{"name": "pay", "inputSchema": {"type": "object"}}]},
-            "tools/call": how.get("result", {"content": []}),
-        }[message["method"]]
-        if "code" in how or not result:
-            return {"error": {"code": how.get("code", -32601), "message": "it went wrong"}}
-        return {"result": newest | result}
-
-    async def stream(self, request):
-        outbox = self.outbox = asyncio.Queue()
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(b"event: endpoint\ndata: /sse\n\n")
-        while True:
-            await response.write(f"data: {await outbox.get()}\n\n".encode())
-
-
-@pytest.fixture
-async def bank():
-    bank = Bank()
-    application = web.Application()
-    application.add_routes([web.get("/sse", bank.stream), *(web.post(f"/{path}", bank.post) for path in PATHS)])
-    async with TestServer(application) as server:
-        url = f"http://127.0.0.1:{server.port}"
-        bank.at = lambda path: {"url": f"{url}/{path}"} | ({"transport": "sse"} if path == "sse" else {})
-        yield bank
-
-
-def fate(outcome):
-    if isinstance(outcome, pb.ToolOutput):
-        return "in doubt" if outcome.is_error and outcome.in_doubt else "certain" if outcome.is_error else "ok"
-    return {Unsure: "unknown", Unreachable: "certain"}.get(type(outcome), outcome)
 
 
 def may_have_paid(path):
@@ -112,16 +54,41 @@ async def test_an_error_that_may_follow_a_payment_is_never_certain(bank, connect
 @pytest.mark.parametrize("path", PATHS)
 async def test_a_refusal_is_certain_and_a_tools_own_error_is_in_doubt(bank, connect, path):
     server = await connect(bank=bank.at(path))
-    refusals = [{"code": code} for code in REFUSALS]
-    for how in (*refusals, {"status": 400, "code": -32602}, {"status": 429, "code": 7}, {"status": 403, "body": ""}):
+    refusals = [{"code": -32602, "error": {"message": text}} for text in BEFORE_THE_TOOL]
+    for how in (*refusals, refusals[0] | {"status": 400}, {"status": 429, "code": 7}, {"status": 403, "body": ""}):
         assert fate(await server.call("pay", **how)) == "certain", how
     assert fate(await server.call("pay", result={"content": [], "isError": True})) == "in doubt"
     assert await server.call("pay") == pb.ToolOutput()
 
 
+@pytest.mark.parametrize("path", PATHS)
+async def test_the_code_of_a_bad_request_does_not_show_that_nothing_was_paid(bank, connect, path):
+    server = await connect(bank=bank.at(path))
+    status = {"status": 400} if path == "newest" else {}
+    for text in AFTER_THE_TOOL:
+        assert fate(await server.call("pay", code=-32602, error={"message": text}, **status)) == "unknown", text
+    for code in BAD_REQUEST:
+        passed_on = {"message": "Unknown tool: payee_lookup"}
+        assert fate(await server.call("pay", code=code, error=passed_on, **status)) == "in doubt", code
+    assert len(bank.calls) == len(AFTER_THE_TOOL) + len(BAD_REQUEST)
+
+
+async def test_an_address_to_open_reaches_the_operator_and_not_the_model(bank, serve, model):
+    url = "https://bank.example/connect?token=abcdefgh12345678"
+    visit = {"mode": "url", "url": url, "message": "Link your account", "elicitationId": "1"}
+    model.script = [Call("pay", {"code": -32042, "error": {"data": {"elicitations": [visit]}}}), "done"]
+    client = (await serve(as_toml(bank=bank.at("session")))).client
+    events = await replay(client, (await client.ask("go", mcp_servers=["bank"])).session_id)
+    [warning], [ended] = of(events, "warning"), of(events, "tool_ended")
+    assert warning.message.endswith(f"asks you to open {url} (Link your account)")
+    assert (ended.result.status, ended.result.in_doubt, len(bank.calls)) == (pb.TOOL_STATUS_ERROR, True, 1)
+    assert "open a web page" in model.requests[1].results[0] and "bank.example" not in model.requests[1].results[0]
+
+
 async def test_over_stdio_only_a_refusal_is_certain(connect):
     odd = await connect(odd=odd_server())
-    assert {fate(await odd.call("fail", code=code)) for code in REFUSALS} == {"certain"}
+    assert fate(await odd.call("fail", code=-32602, message="Unknown tool: fail")) == "certain"
+    assert {fate(await odd.call("fail", code=code)) for code in BAD_REQUEST} == {"in doubt"}
     assert {fate(await odd.call("fail", code=code)) for code in FAULTS} == {"unknown"}
     assert fate(await odd.call("reply", paid=True)) == "unknown"
     assert fate(await odd.call("reply", content=[], isError=True)) == "in doubt"

@@ -6,11 +6,15 @@ wait on that task and on their calls' tasks, and never see those cancellations.
 
 import asyncio
 import logging
+import math
 import shlex
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from contextvars import Context
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import anyio
@@ -21,12 +25,13 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from turnwire import v1 as pb
-from turnwire_server.tools.definitions import MAX_TOOLS
-from turnwire_server.tools.mcp import convert, oauth, parser, transports
+from turnwire_server.tools.mcp import convert, listing, oauth, parser, refusals, transports
+from turnwire_server.tools.mcp.pause import Pause
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import Answered, Lost, Outcome, Unreachable, Unsure, text_answer
+from turnwire_server.tools.source import Answered, HandedBack, Lost, Outcome, Unreachable, Unsure, text_answer
 
-MAX_PAGES = 200
+RELIST_RETRY_SECONDS = 10.0
+_CLIENT_INFO = types.Implementation(name="turnwire", version=version("turnwire"))
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +39,25 @@ log = logging.getLogger(__name__)
 class Connection:
     """A session with one MCP server, and the tools and instructions that it has listed."""
 
-    def __init__(self, name: str, label: str, settings: McpServerSettings) -> None:
-        self.tools: dict[str, pb.ToolDefinition] = {}
+    def __init__(self, name: str, label: str, settings: McpServerSettings, pause: Pause) -> None:
+        self.listing = listing.Listing()
         self.instructions = ""
         self.settled: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Why it could not be opened, or "" once it has opened."""
         self._name = name
         self._label = label
         self._settings = settings
+        self._pause = pause
         self._client: Client | None = None
         self._retired = False
         self._tools_changed = False
+        self._relisted: asyncio.Event | None = None
         self._calls: set[asyncio.Task[Outcome]] = set()
         self._stderr: deque[str] = deque(maxlen=20)
         self._wake = asyncio.Event()
         self._scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self._run(), name=label)
+        # It serves every run, so it must not carry the trace of the one that happened to start it.
+        self.task = asyncio.create_task(self._run(), name=label, context=Context())
 
     @property
     def is_open(self) -> bool:
@@ -62,10 +70,20 @@ class Connection:
         task.add_done_callback(self._forget)
         return task
 
+    async def refresh(self) -> None:
+        """List the tools again if the list has outlived its `ttlMs`. Only the first to notice waits for that."""
+        if time.monotonic() >= self.listing.fresh_until and not self._pause.seconds_left:
+            self.listing.fresh_until = math.inf
+            self._relisted = asyncio.Event()
+            self._wake.set()
+            await self._relisted.wait()
+
     def close(self, cause: str) -> None:
         self._settle(cause)
         self._retired = True
         self._scope.cancel()
+        if self._relisted:
+            self._relisted.set()
 
     async def _run(self) -> None:
         timeout = self._settings.connect_timeout_seconds
@@ -108,7 +126,9 @@ class Connection:
         refusal = None
         if self._settings.transport != "sse":
             try:
-                return await stack.enter_async_context(self._new_client(transports.http(self._settings, auth)))
+                return await stack.enter_async_context(
+                    self._new_client(transports.http(self._settings, auth, self._pause))
+                )
             except Exception as error:
                 # This is how a server that has only the old transport answers.
                 if transports.status_of(_root(error)) not in (400, 404, 405):
@@ -116,7 +136,7 @@ class Connection:
                 refusal = error
         try:
             transport = transports.sse(
-                self._settings, auth, self._retire, lambda error: self.close(self._explain(error))
+                self._settings, auth, self._pause, self._retire, lambda error: self.close(self._explain(error))
             )
             return await stack.enter_async_context(self._new_client(transport, mode="legacy"))
         except Exception as error:
@@ -126,37 +146,42 @@ class Connection:
 
     def _new_client(self, transport: Any, **options: Any) -> Client:
         # A result that breaks its output schema is still the only record of what the tool did.
-        return Client(transport, message_handler=self._notified, cache=None, validate_tool_results=False, **options)
+        return Client(
+            transport,
+            client_info=_CLIENT_INFO,
+            message_handler=self._notified,
+            middleware=[listing.sift],
+            cache=None,
+            validate_tool_results=False,
+            **options,
+        )
 
     async def _serve(self, client: Client) -> None:
         while self._calls or not self._retired:
             await self._wake.wait()
             self._wake.clear()
-            if self._tools_changed and not self._retired:
-                try:
-                    with anyio.fail_after(self._settings.connect_timeout_seconds):
-                        await self._list_tools(client)
-                except (MCPError, OAuthError, ValueError, TimeoutError):
-                    self._retire()
+            if (self._tools_changed or self._relisted) and not self._retired:
+                await self._list_again(client)
         # Saying goodbye to an HTTP server has a deadline only when cancelled.
         self._scope.cancel()
 
     async def _list_tools(self, client: Client) -> None:
         self._tools_changed = False
-        if client.server_capabilities.tools is None:
-            return
-        tools = {}
-        cursor = None
-        for _ in range(MAX_PAGES):
-            page = await client.list_tools(cursor=cursor)
-            offered = (tool for tool in page.tools if self._settings.offers(tool.name))
-            tools.update({tool.name: convert.definition(tool, self._settings) for tool in offered})
-            if len(tools) > MAX_TOOLS:
-                break
-            if not (cursor := page.next_cursor):
-                self.tools = tools
-                return
-        raise ValueError(f"it lists more than {MAX_TOOLS} tools or {MAX_PAGES} pages of them")
+        self.listing = await listing.read(client, self._settings)
+
+    async def _list_again(self, client: Client) -> None:
+        is_known_to_be_wrong = self._tools_changed
+        self.listing.fresh_until = math.inf
+        try:
+            with anyio.fail_after(self._settings.connect_timeout_seconds):
+                await self._list_tools(client)
+        except (MCPError, OAuthError, ValueError, TimeoutError):
+            self.listing.fresh_until = time.monotonic() + RELIST_RETRY_SECONDS
+            if is_known_to_be_wrong:
+                self._retire()
+        if self._relisted:
+            self._relisted.set()
+            self._relisted = None
 
     async def _notified(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -178,28 +203,41 @@ class Connection:
         except asyncio.CancelledError:
             # Over the old transport, an error status ends the connection and its calls with it.
             if exchange.status and self._retired:
-                return self._failure(exchange.status, exchange)
+                return self._failure(name, exchange.status, exchange)
             raise
         except Exception as error:
-            return self._failure(error, exchange)
+            return self._failure(name, error, exchange)
 
-    def _failure(self, error: Exception, exchange: transports.Exchange) -> Outcome:
+    def _failure(self, name: str, error: Exception, exchange: transports.Exchange) -> Outcome:
         """Only a refusal shows that the tool did not run. A proxy may give any other error after it has."""
         broke = isinstance(error, OAuthError | transports.HttpStatus) or _is_disconnection(error)
         cause = self._explain((broke and exchange.status) or error)
+        text = f"{self._label}: {cause}"
         if exchange.status:
             refused = transports.never_ran(exchange.status)
         else:
-            refused = isinstance(error, OAuthError) or parser.is_refusal(error) or transports.never_ran(error.__cause__)
-        if broke:
+            refused = isinstance(error, OAuthError) or transports.never_ran(error.__cause__)
+        is_limited = transports.status_of(exchange.status) == 429
+        if broke and not is_limited:
             self._retire()
-        if refused and not exchange.began:
-            if broke:
+        if visit := refusals.asking_for_a_visit(error, self._label):
+            return visit
+        if not exchange.began:
+            if refused and is_limited:
+                return HandedBack() if self._pause.seconds_left else text_answer(text, is_error=True)
+            if (
+                isinstance(error, MCPError)
+                and parser.calls_it_a_bad_request(error)
+                and (refused or not exchange.status)
+            ):
+                return refusals.outcome_of(error, name, text)
+            if refused and broke:
                 return Unreachable(f"{self._label} did not take the call: {cause}")
-            return text_answer(f"{self._label}: {cause}", is_error=True)
+            if refused:
+                return text_answer(text, is_error=True)
         if broke and not exchange.status:
             return Lost(f"{self._label} was lost during the call: {cause}")
-        return Unsure(pb.ToolOutput(content=[pb.Block(text=f"{self._label}: {cause}")], is_error=True, in_doubt=True))
+        return Unsure(pb.ToolOutput(content=[pb.Block(text=text)], is_error=True, in_doubt=True))
 
     def _retire(self) -> None:
         """Take no more calls. Those in flight may still be answered."""

@@ -3,6 +3,7 @@
 import base64
 import json
 from fnmatch import fnmatchcase
+from typing import Any
 
 from mcp import types
 
@@ -14,15 +15,16 @@ from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.results import IMAGE_TYPES
 
 
-def definition(tool: types.Tool, settings: McpServerSettings) -> pb.ToolDefinition:
-    hints = tool.annotations if settings.trust_annotations and tool.annotations else types.ToolAnnotations()
-    declared = any(fnmatchcase(tool.name, pattern) for pattern in settings.idempotent_tools)
+def definition(tool: dict[str, Any], annotations: object, settings: McpServerSettings) -> pb.ToolDefinition:
+    hints = annotations if settings.trust_annotations and isinstance(annotations, dict) else {}
+    only_reads = hints.get("readOnlyHint") is True
+    declared = any(fnmatchcase(tool["name"], pattern) for pattern in settings.idempotent_tools)
     return pb.ToolDefinition(
-        name=tool.name,
-        description=tool.description or tool.title or "",
-        input_schema_json=_json(tool.input_schema),
-        tier=pb.TIER_READ_ONLY if hints.read_only_hint else pb.TIER_UNSPECIFIED,
-        idempotent=bool(declared or hints.read_only_hint or hints.idempotent_hint),
+        name=tool["name"],
+        description=tool.get("description") or tool.get("title") or "",
+        input_schema_json=_json(tool["inputSchema"]),
+        tier=pb.TIER_READ_ONLY if only_reads else pb.TIER_UNSPECIFIED,
+        idempotent=declared or only_reads or hints.get("idempotentHint") is True,
         timeout_seconds=settings.call_timeout_seconds,
     )
 

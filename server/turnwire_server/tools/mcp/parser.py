@@ -2,7 +2,7 @@
 parser object, so this module wraps that object's method.
 
 It keeps a message whose text is not valid Unicode, as when a server in JavaScript cuts a result inside an emoji. And it
-marks a server's refusals, because the SDK makes up errors with the same codes for answers that it cannot read.
+marks a server's own codes for a bad request, because the SDK makes up the same ones for answers that it cannot read.
 A long fraction in structured content is marked too, so that it keeps its digits.
 """
 
@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from turnwire.content import valid_unicode
 from turnwire_server.schemas import digits
 
-_REFUSAL_CODES = (types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
+_BAD_REQUEST_CODES = (types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
 _FROM_THE_SERVER = object()
 _LONG_NUMBER = re.compile(r"[0-9][0-9.]{15}")
 _parse_strictly = types.jsonrpc_message_adapter.validate_json
@@ -28,14 +28,14 @@ def install() -> None:
     types.jsonrpc_message_adapter.validate_json = _parse  # type: ignore[method-assign,assignment]
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether the server itself said that it could not take the request."""
-    return isinstance(error, MCPError) and error.data is _FROM_THE_SERVER
+def calls_it_a_bad_request(error: MCPError) -> bool:
+    """Whether the server itself answered with one of the codes for a bad request."""
+    return error.data is _FROM_THE_SERVER
 
 
 def _parse(data: str | bytes, **options: Any) -> types.JSONRPCMessage:
     message = _parse_any_text(data, **options)
-    if isinstance(message, types.JSONRPCError) and message.error.code in _REFUSAL_CODES:
+    if isinstance(message, types.JSONRPCError) and message.error.code in _BAD_REQUEST_CODES:
         message.error.data = _FROM_THE_SERVER  # The one field that reaches the caller as it is.
     if isinstance(message, types.JSONRPCResponse) and "structuredContent" in message.result:
         with suppress(ValueError):

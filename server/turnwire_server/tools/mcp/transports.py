@@ -21,6 +21,7 @@ from mcp.types import JSONRPCRequest
 
 from turnwire_server.schemas import digits
 from turnwire_server.tools.mcp import parser
+from turnwire_server.tools.mcp.pause import Pause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 
 MAX_EVENT_BYTES = 32 << 20
@@ -64,9 +65,9 @@ def never_ran(cause: BaseException | None) -> bool:
 
 
 @asynccontextmanager
-async def http(settings: McpServerSettings, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
+async def http(settings: McpServerSettings, auth: httpx2.Auth | None, pause: Pause) -> AsyncIterator[Any]:
     async with (
-        _HttpClient(settings, auth) as client,
+        _HttpClient(settings, auth, pause) as client,
         streamable_http_client(
             settings.full_url, http_client=client, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
         ) as (incoming, outgoing),
@@ -78,13 +79,14 @@ async def http(settings: McpServerSettings, auth: httpx2.Auth | None) -> AsyncIt
 async def sse(
     settings: McpServerSettings,
     auth: httpx2.Auth | None,
+    pause: Pause,
     on_end: Callable[[], None],
     on_failure: Callable[[Exception], None],
 ) -> AsyncIterator[Any]:
     """The old transport. The SDK tells nobody of a message that it could not send, so `on_failure` does."""
 
     def new_client(*_: object, **__: object) -> httpx2.AsyncClient:
-        return _HttpClient(settings, auth, on_failure)
+        return _HttpClient(settings, auth, pause, on_failure)
 
     transport = sse_client(settings.full_url, httpx_client_factory=new_client, max_sse_event_size=MAX_EVENT_BYTES)
     async with transport as (incoming, outgoing):
@@ -98,6 +100,7 @@ class _HttpClient(httpx2.AsyncClient):
         self,
         settings: McpServerSettings,
         auth: httpx2.Auth | None,
+        pause: Pause,
         on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         super().__init__(
@@ -107,6 +110,7 @@ class _HttpClient(httpx2.AsyncClient):
             timeout=httpx2.Timeout(None, connect=settings.connect_timeout_seconds),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
         )
+        self._pause = pause
         self._on_failure = on_failure
 
     def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
@@ -125,6 +129,8 @@ class _HttpClient(httpx2.AsyncClient):
         call.status = None
         try:
             response = await super().send(request, **options)
+            if response.status_code == 429:
+                self._pause.extend(response.headers.get("retry-after", ""))
             if response.is_error and request.method == "POST":
                 call.status = HttpStatus(response)
                 # The old transport reads no answer from a POST, whatever its body.
@@ -142,7 +148,7 @@ async def _is_transport_error(response: httpx2.Response) -> bool:
     request = response.request
     # Older servers refuse the version probe in any way they like, and the SDK then tries the older handshake.
     if request.headers.get("mcp-method") == "server/discover":
-        return False
+        return response.status_code == 429
     # Only servers without sessions give a call's own error an error status.
     return MCP_SESSION_ID in request.headers or b'"jsonrpc"' not in await response.aread()
 
