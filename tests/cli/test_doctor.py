@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.models.harness import answer, refusal, serving
+from tests.support.mcp_servers import as_toml, odd_server
 from turnwire.testing import Call, Failure
 from turnwire_server.cli.doctor import model_checks
 from turnwire_server.config import Config
@@ -44,6 +45,14 @@ async def test_a_sound_set_up_passes_and_nothing_is_changed(cli, model, db):
     assert model.requests[1].results == ["Sunny, 21 degrees."]
     with closing(sqlite3.connect(db)) as released:
         assert list(released.iterdump()) == before
+
+
+async def test_it_says_why_an_mcp_tool_is_left_out(cli, model):
+    model.script = behave
+    cli.configure(as_toml(odd=odd_server("unusable")))
+    out = (await cli("doctor")).out
+    assert "warning MCP server odd: it offers 10 tools" in out
+    assert "'bare' is left out: inputSchema" in out and "'button' is left out: it is only for the server's own" in out
 
 
 async def test_every_problem_is_told_with_what_to_do(cli, model, db):

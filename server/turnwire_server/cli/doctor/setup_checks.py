@@ -166,9 +166,10 @@ async def _check_mcp_servers(config: Config) -> tuple[list[Finding], set[str]]:
         tools, failures = await source.tools([name])
         tool_names.update(tool.definition.name for tool in tools)
         subject = f"MCP server {name}"
-        if not tools and failures:
+        if not any(each.connected for each in source.describe() if each.name == name):
             return Finding("problem", subject, failures[0], f"Check its command or URL in mcp_servers.{name}.")
-        return Finding("ok" if tools else "warning", subject, f"it offers {count(len(tools), 'tool')}")
+        detail = "; ".join([f"it offers {count(len(tools), 'tool')}", *failures, *source.withheld(name)])
+        return Finding("ok" if tools and not failures else "warning", subject, detail)
 
     try:
         return await asyncio.gather(*map(check, config.mcp_servers)), tool_names
