@@ -223,13 +223,10 @@ class Connection:
         if visit := refusals.asking_for_a_visit(error, self._label):
             return visit
         if not exchange.began:
-            if refused and is_limited:
-                return HandedBack() if self._pause.seconds_left else text_answer(text, is_error=True)
-            if (
-                isinstance(error, MCPError)
-                and parser.calls_it_a_bad_request(error)
-                and (refused or not exchange.status)
-            ):
+            if refused and is_limited and exchange.status:
+                says_when = "retry-after" in exchange.status.response.headers
+                return HandedBack() if says_when else text_answer(text, is_error=True)
+            if (refused or not exchange.status) and parser.calls_it_a_bad_request(error):
                 return refusals.outcome_of(error, name, text)
             if refused and broke:
                 return Unreachable(f"{self._label} did not take the call: {cause}")

@@ -9,7 +9,7 @@ A long fraction in structured content is marked too, so that it keeps its digits
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from mcp import types
 from mcp.shared.exceptions import MCPError
@@ -28,9 +28,9 @@ def install() -> None:
     types.jsonrpc_message_adapter.validate_json = _parse  # type: ignore[method-assign,assignment]
 
 
-def calls_it_a_bad_request(error: MCPError) -> bool:
+def calls_it_a_bad_request(error: BaseException) -> TypeGuard[MCPError]:
     """Whether the server itself answered with one of the codes for a bad request."""
-    return error.data is _FROM_THE_SERVER
+    return isinstance(error, MCPError) and error.data is _FROM_THE_SERVER
 
 
 def _parse(data: str | bytes, **options: Any) -> types.JSONRPCMessage:
