@@ -174,7 +174,7 @@ async def test_bedrock_searches_only_for_the_models_that_can(serve, model, ask, 
     [
         ("openai-chat", "grok-4.7", 'efforts = ["none"]', {"reasoning_effort": "none"}, "'none' is not supported"),
         ("openai-responses", "gpt-5.5", "takes_temperature = true", {"temperature": 0.2}, "'temperature'"),
-        ("anthropic", "claude-opus-5", "takes_temperature = true", {"temperature": 0.2}, "'temperature'"),
+        ("anthropic", "claude-opus-4-8", "takes_temperature = true", {"temperature": 0.2}, "'temperature'"),
         ("anthropic", "claude-opus-5", "default_output_tokens = 128001", {}, "'max_tokens'"),
         ("openai-responses", "openai.gpt-oss-120b", "searches_web = true", {"agent": "searcher"}, "'web_search'"),
     ],

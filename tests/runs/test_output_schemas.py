@@ -66,7 +66,7 @@ async def test_the_null_that_stands_for_an_absent_property_is_left_out_of_the_an
     model.script = [json.dumps(REFUND | {"others": None})]
     result = await ask(await as_preset("openai"), model="p:gpt-5.5", output=Refund)
     assert {"type": "null"} in enforced(model.requests[0])["properties"]["others"]["anyOf"]
-    assert json.loads(result.receipt.output_json) == REFUND
+    assert json.loads(result.output_json) == REFUND
 
 
 @pytest.mark.parametrize(

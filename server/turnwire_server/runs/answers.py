@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from turnwire_server import schemas
+from turnwire_server.schemas.mending import mended
 
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 _MAX_BLOCKS = 8
@@ -30,6 +31,14 @@ def read_answer(schema_json: str, text: str) -> Answer:
 
 
 def _checked(schema_json: str, text: str) -> Answer:
+    """Mended if need be, since a provider that enforces the schema may write null for a property that is absent."""
+    answer = _validated(schema_json, text)
+    if answer.problems and (meant := mended(schema_json, text)) != text:
+        return _validated(schema_json, meant)
+    return answer
+
+
+def _validated(schema_json: str, text: str) -> Answer:
     try:
         problems = schemas.compiled(schema_json, check_formats=True).violations(schemas.parse(text))
     except ValueError as error:

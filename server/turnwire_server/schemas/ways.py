@@ -19,7 +19,6 @@ class Part:
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self.default = schema.get("default")
         self.properties: dict[str, Any] = schema.get("properties", {})
         self.required = frozenset(schema.get("required", ()))
         declared = schema.get("type", [*_TYPE_NAMES.values(), "null"])
@@ -59,7 +58,8 @@ class Ways:
         self._parts: dict[int, Part] = {}
         self._steps = 0
 
-    def of_arguments(self) -> list[Way]:
+    def of_root(self) -> list[Way]:
+        """The root is taken to be an object, as arguments always are."""
         return self._through([self._root, _OBJECT])
 
     def of_member(self, ways: list[Way], name: str) -> list[Way]:

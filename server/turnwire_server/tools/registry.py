@@ -12,10 +12,10 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
+from turnwire_server.schemas.mending import has_renamed_properties, mended
 from turnwire_server.session.bound_tools import is_write, offered
 from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.tools.arguments import has_renamed_properties, mended
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
@@ -116,11 +116,12 @@ class Registry:
         tool = bound.definition
         written = request.arguments_json if request.arguments_json.strip() else "{}"
         if by_model and (tool.lenient or has_renamed_properties(tool.input_schema_json)):
-            return _with_arguments(started, tool, mended(bound, written))  # Validation would not show the need.
+            # Validation would not show the need.
+            return _with_arguments(started, tool, mended(tool.input_schema_json, written, keeps_nulls=tool.lenient))
         try:
             return _with_arguments(started, tool, written)
         except InvalidCall:
-            if not by_model or (meant := mended(bound, written)) == written:
+            if not by_model or (meant := mended(tool.input_schema_json, written)) == written:
                 raise
         return _with_arguments(started, tool, meant)
 
@@ -135,10 +136,7 @@ def _with_arguments(started: pb.ToolStarted, tool: pb.ToolDefinition, arguments_
         derived = _PLACEHOLDER.sub(lambda found: shown.get(found[1], ""), tool.intent_template[:MAX_INTENT_LENGTH])
         started.intent = derived[:MAX_INTENT_LENGTH]
     if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
-        advice = (
-            " In place of null, give a value, or leave it out for its default." if "null is not" in problems else ""
-        )
-        raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}.{advice} Correct them and call again.")
+        raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}. Correct them and call again.")
     return started
 
 

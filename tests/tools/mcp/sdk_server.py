@@ -5,7 +5,6 @@ import socket
 
 import uvicorn
 from mcp.server.mcpserver import MCPServer
-from mcp.shared.exceptions import MCPError
 from starlette.responses import PlainTextResponse
 
 server = MCPServer("sdk", log_level="CRITICAL")
@@ -25,11 +24,6 @@ def long_text(size: int) -> str:
 @server.tool()
 def slow() -> None:
     """The gateway gives up on this one."""
-
-
-@server.tool()
-def pay() -> None:
-    raise MCPError(-32602, "the receipt could not be filed")
 
 
 async def gateway(scope, receive, send):

@@ -55,6 +55,7 @@ async def test_an_error_that_may_follow_a_payment_is_never_certain(bank, connect
 async def test_a_refusal_is_certain_and_a_tools_own_error_is_in_doubt(bank, connect, path):
     server = await connect(bank=bank.at(path))
     refusals = [{"code": -32602, "error": {"message": text}} for text in BEFORE_THE_TOOL]
+    refusals += [{"code": code} for code in BAD_REQUEST]
     for how in (*refusals, refusals[0] | {"status": 400}, {"status": 429, "code": 7}, {"status": 403, "body": ""}):
         assert fate(await server.call("pay", **how)) == "certain", how
     assert fate(await server.call("pay", result={"content": [], "isError": True})) == "in doubt"
@@ -62,7 +63,7 @@ async def test_a_refusal_is_certain_and_a_tools_own_error_is_in_doubt(bank, conn
 
 
 @pytest.mark.parametrize("path", PATHS)
-async def test_the_code_of_a_bad_request_does_not_show_that_nothing_was_paid(bank, connect, path):
+async def test_a_bad_request_that_is_reported_from_after_or_inside_the_tool_may_have_paid(bank, connect, path):
     server = await connect(bank=bank.at(path))
     status = {"status": 400} if path == "newest" else {}
     for text in AFTER_THE_TOOL:
@@ -88,7 +89,7 @@ async def test_an_address_to_open_reaches_the_operator_and_not_the_model(bank, s
 async def test_over_stdio_only_a_refusal_is_certain(connect):
     odd = await connect(odd=odd_server())
     assert fate(await odd.call("fail", code=-32602, message="Unknown tool: fail")) == "certain"
-    assert {fate(await odd.call("fail", code=code)) for code in BAD_REQUEST} == {"in doubt"}
+    assert {fate(await odd.call("fail", code=code)) for code in BAD_REQUEST} == {"certain"}
     assert {fate(await odd.call("fail", code=code)) for code in FAULTS} == {"unknown"}
     assert fate(await odd.call("reply", paid=True)) == "unknown"
     assert fate(await odd.call("reply", content=[], isError=True)) == "in doubt"

@@ -50,11 +50,6 @@ async def test_a_gateways_timeout_is_an_unknown_outcome_and_not_a_failure(connec
     assert await sdk.text("successor", number=1) == "2"
 
 
-async def test_a_bad_request_that_a_tool_raises_itself_is_in_doubt(connect, sdk_server):
-    output = await (await connect(sdk={"url": sdk_server.url, "headers": TOKEN})).call("pay")
-    assert output.in_doubt and "could not be filed" in output.content[0].text
-
-
 async def test_warnings_give_the_cause_and_no_secret(connect, sdk_server, caplog):
     caplog.set_level("INFO")
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:

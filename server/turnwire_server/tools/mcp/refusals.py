@@ -1,7 +1,7 @@
 """What a server's JSON-RPC error says about whether the tool ran.
 
-The codes for a bad request prove nothing. MCP's SDKs also give them for a result that breaks its schema, and pass them
-on from inside a tool, where the newest protocol adds an HTTP 400. So only the SDKs' words for a refusal are believed.
+The codes for a bad request mean that it did not. But MCP's SDKs also give them for a result that breaks its schema, and
+pass them on from a server that the tool itself called. Only their words show that, and words can only add doubt.
 """
 
 import re
@@ -15,18 +15,21 @@ from turnwire_server.tools.source import Answered, Outcome, Unsure
 
 MAX_ADDRESSES = 5
 MAX_ADDRESS_LENGTH = 4096
-_PREFIXES = r"(MCP error -\d+: )*(Input validation error: )?"
-_BEFORE_THE_TOOL = r"""Invalid arguments for tool NAME:|Tool NAME (not found|disabled)|Unknown tool:? ['"]?NAME['"]?$"""
+_REFUSED_TOOL = re.compile(
+    r"""(?:Invalid arguments for tool|Unknown tool:?) ['"]?([\w./-]*\w)|Tool ([\w./-]+) (?:not found|disabled)"""
+)
 _AFTER_THE_TOOL = re.compile(r"output (schema|validation)|structured content|tools/call result", re.IGNORECASE)
 
 
 def outcome_of(error: MCPError, tool_name: str, text: str) -> Outcome:
     """Of a call that the server answered with the code of a bad request. `text` describes that for the model."""
     output = pb.ToolOutput(content=[pb.Block(text=text)], is_error=True)
-    # With the tool's name, since a tool that calls another server may pass on that one's refusal.
-    refusal = f"{_PREFIXES}({_BEFORE_THE_TOOL.replace('NAME', re.escape(tool_name))})"
-    output.in_doubt = not re.match(refusal, error.message, re.IGNORECASE)
-    return Unsure(output) if output.in_doubt and _AFTER_THE_TOOL.search(error.message) else Answered(output)
+    if named := _REFUSED_TOOL.search(error.message):
+        output.in_doubt = (named[1] or named[2]) != tool_name
+    elif _AFTER_THE_TOOL.search(error.message):
+        output.in_doubt = True
+        return Unsure(output)
+    return Answered(output)
 
 
 def asking_for_a_visit(error: BaseException, label: str) -> Answered | None:

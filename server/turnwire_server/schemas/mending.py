@@ -1,4 +1,4 @@
-"""Mends the arguments that a model wrote, where the tool's schema leaves one reading of them.
+"""Mends the arguments or the answer that a model wrote, where the schema leaves one reading.
 
 A value of a type that the schema allows in its place is never changed. Of the others, a string that holds JSON of an
 allowed type is decoded, and a null for an optional property is left out. A property that had to be renamed for the
@@ -12,13 +12,10 @@ from typing import Any
 
 import orjson
 
-from turnwire import v1 as pb
 from turnwire_server import schemas
-from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.schemas.dialects import adapted, plain_name
 from turnwire_server.schemas.openapi import as_json_schema
 from turnwire_server.schemas.ways import Way, Ways
-from turnwire_server.session.record_pb2 import BoundTool
 
 _TYPE_OF_TEXT = {
     "object": re.compile(r"\s*\{.*", re.DOTALL),
@@ -29,21 +26,23 @@ _TYPE_OF_TEXT = {
     # In much of the world, 1.500 is fifteen hundred.
     "number": re.compile(r"-?(?![1-9][0-9]{0,2}\.[0-9]{3}$)(0|[1-9][0-9]*)(\.[0-9]+)?"),
 }
-_NO_VALUES: list[Any] = [None, False, "", [], {}]
-"""And 0, which equals False."""
+_MAX_CHARACTERS = 1 << 20
 
 
-def mended(tool: BoundTool, arguments_json: str) -> str:
-    """The very same text if nothing can be mended, or if it is not valid JSON. Numbers keep their digits."""
-    if len(arguments_json) > MAX_REPLY_BYTES:
-        return arguments_json
+def mended(schema_json: str, text: str, *, keeps_nulls: bool = False) -> str:
+    """The very same text if nothing can be mended, or if it is not valid JSON. Numbers keep their digits.
+
+    `keeps_nulls` is for a reader that takes what its schema does not allow, and may mean something by a null.
+    """
+    if len(text) > _MAX_CHARACTERS:
+        return text
     try:
-        schemas.parse(arguments_json)
-        mender = _Mender(tool)
-        arguments = mender.mend(schemas.VERBATIM.decode(arguments_json), mender.schema.of_arguments())
-        return orjson.dumps(arguments).decode() if mender.changed else arguments_json
+        schemas.parse(text)
+        mender = _Mender(schema_json, keeps_nulls)
+        value = mender.mend(schemas.VERBATIM.decode(text), mender.schema.of_root())
+        return orjson.dumps(value).decode() if mender.changed else text
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return arguments_json
+        return text
 
 
 @lru_cache(maxsize=2048)
@@ -54,11 +53,10 @@ def has_renamed_properties(schema_json: str) -> bool:
 class _Mender:
     """Walks a value beside all the ways in which its schema could describe it."""
 
-    def __init__(self, tool: BoundTool) -> None:
-        self.schema = Ways(json.loads(as_json_schema(tool.definition.input_schema_json or "{}")))
+    def __init__(self, schema_json: str, keeps_nulls: bool) -> None:
+        self.schema = Ways(json.loads(as_json_schema(schema_json or "{}")))
         self.changed = False
-        self._is_lenient = tool.definition.lenient
-        self._only_reads = tool.only_reads or tool.definition.tier == pb.TIER_READ_ONLY
+        self._keeps_nulls = keeps_nulls
 
     def mend(self, value: Any, ways: list[Way]) -> Any:
         if isinstance(value, str) and not self.schema.allowing(ways, "string"):
@@ -99,10 +97,7 @@ class _Mender:
         return result
 
     def _null_means_absent(self, ways: list[Way]) -> bool:
-        """A null may also mean "none", which a lenient tool can take, and which a default such as a fee would undo."""
-        if self._is_lenient or self.schema.allowing(ways, "null"):
-            return False
-        return self._only_reads or all(part.default in _NO_VALUES for way in ways for part in way)
+        return not (self._keeps_nulls or self.schema.allowing(ways, "null"))
 
 
 def _is_optional(name: str, way: Way) -> bool:

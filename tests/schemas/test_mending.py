@@ -13,8 +13,8 @@ from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 from turnwire_server import schemas
 from turnwire_server.schemas.dialects import plain_name
+from turnwire_server.schemas.mending import mended
 from turnwire_server.session.record_pb2 import BoundTool, Plan
-from turnwire_server.tools.arguments import mended
 from turnwire_server.tools.registry import InvalidCall, Registry, wire_name
 
 INTEGER, NUMBER, STRING, BOOLEAN, OBJECT, NULL = (
@@ -86,14 +86,12 @@ def test_a_value_with_one_reading_is_mended(shape, written, expected):
         ({"anyOf": [INTEGER, STRING | {"pattern": "^id"}]}, "20"),
         ({"additionalProperties": STRING}, {"key": None}),
         (having(["a"], a=INTEGER), {"a": None}),
-        (INTEGER | {"default": 300}, None),
-        (BOOLEAN | {"default": True}, None),
         ({"anyOf": [having(a=INTEGER, b=STRING), having(a=STRING, b=INTEGER)]}, {"a": "1", "b": "2"}),
     ],
 )
 def test_a_value_with_two_readings_or_none_is_refused(shape, written):
     arguments = json.dumps({"x": written})
-    assert mended(bound(having(x=shape)), arguments) == arguments
+    assert mended(json.dumps(having(x=shape)), arguments) == arguments
     with pytest.raises(InvalidCall, match="Invalid arguments for t: x"):
         prepared(having(x=shape), arguments)
 
@@ -117,13 +115,9 @@ def test_a_valid_value_stays_even_beside_one_that_is_mended(shape, written):
     assert json.loads(prepared(schema, json.dumps({"x": written, "n": "1"}))) == {"x": written, "n": 1}
 
 
-def test_a_null_is_left_out_unless_that_could_do_what_was_not_meant():
-    for default in ({}, *({"default": each} for each in (None, 0, False, "", []))):
+def test_a_null_for_an_optional_property_is_left_out_unless_the_tool_is_lenient():
+    for default in ({}, *({"default": each} for each in (None, 0, 10))):
         assert prepared(having(x=INTEGER | default), '{"x": null}') == "{}"
-    with_fee = having(x=INTEGER | {"default": 300})
-    assert prepared(with_fee, '{"x": null}', tier=pb.TIER_READ_ONLY) == "{}"
-    with pytest.raises(InvalidCall, match="give a value, or leave it out"):
-        prepared(with_fee, '{"x": null}', idempotent=True)
     assert prepared(having(x=INTEGER, n=INTEGER), '{"x": null, "n": "1"}', lenient=True) == '{"x":null,"n":1}'
 
 
@@ -137,11 +131,11 @@ def test_arguments_that_are_one_string_of_json_are_decoded():
 
 
 def test_arguments_too_intricate_to_walk_stay_as_written():
-    intricate = bound({"properties": {"x": {"anyOf": [{"type": "array", "items": OBJECT}] * 1000}}})
+    intricate = json.dumps({"properties": {"x": {"anyOf": [{"type": "array", "items": OBJECT}] * 1000}}})
     assert mended(intricate, '{"x": ["{}"]}') == '{"x":[{}]}'
     many = json.dumps({"x": ["{}"] * 1000})
     assert mended(intricate, many) == many
-    multiplying = bound(having(x=INTEGER) | {"allOf": [{"anyOf": [{}, {}]} for _ in range(60)]})
+    multiplying = json.dumps(having(x=INTEGER) | {"allOf": [{"anyOf": [{}, {}]} for _ in range(60)]})
     assert mended(multiplying, '{"x": "1"}') == '{"x": "1"}'
 
 
@@ -175,9 +169,9 @@ def test_random_arguments_are_mended_to_what_was_meant_and_valid_ones_never_chan
         shape, value, written = random_case(rng, 3, with_unions)
         schema = having(x=shape)
         meant, careless = json.dumps({"x": value}), json.dumps({"x": written})
-        assert mended(bound(schema), meant) == meant
-        result = mended(bound(schema), careless)
-        assert mended(bound(schema), result) == result
+        assert mended(json.dumps(schema), meant) == meant
+        result = mended(json.dumps(schema), careless)
+        assert mended(json.dumps(schema), result) == result
         if not schemas.violations(json.dumps(schema), {"x": written}):
             assert result == careless
         if not with_unions:
