@@ -166,8 +166,8 @@ def _usage(reply: Reply, request: Request) -> Usage | None:
 async def _fail(exchange: Exchange, dialect: Dialect, failure: Failure) -> None:
     status, body = dialect.error(failure)
     retry = {} if failure.retry_after is None else {"retry-after": f"{failure.retry_after:.10g}"}
-    exchange.start(status, {"content-type": "application/json", **retry})
-    await exchange.send(encode(body), last=True)
+    exchange.start(status, {"content-type": "application/json", **retry, **(failure.headers or {})})
+    await exchange.send(encode(body) if failure.body is None else json.dumps(failure.body).encode(), last=True)
 
 
 async def _stream(exchange: Exchange, dialect: Dialect, answering: Answering) -> None:

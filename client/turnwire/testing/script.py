@@ -109,6 +109,9 @@ class Failure:
     code: str | None = None
     """OpenAI's error code. "insufficient_quota" and "context_length_exceeded" are translated for Anthropic."""
     retry_after: float | None = None
+    body: object = None
+    """JSON to send in place of the API's own shape, as another provider or a gateway would."""
+    headers: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +142,8 @@ class Reply:
             raise ValueError(f'stop is "length", "refusal", "pause" or None, not {self.stop!r}')
         if not isinstance(self.fault, Failure) and self.fault not in (None, "cut", "end", "stall"):
             raise ValueError(f'fault is "cut", "end", "stall", a Failure or None, not {self.fault!r}')
+        if isinstance(self.fault, Failure) and (self.fault.body or self.fault.headers):
+            raise ValueError("a fault inside a stream takes no body or headers")
         if self.hold and self.hold.mid_call and not self.calls:
             raise ValueError("a reply needs a call to be held at Gate(mid_call=True)")
 
