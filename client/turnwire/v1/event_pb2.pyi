@@ -823,6 +823,8 @@ class Compacted(_message.Message):
     COLLAPSED_CALL_IDS_FIELD_NUMBER: _builtins.int
     TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
     TOKENS_AFTER_FIELD_NUMBER: _builtins.int
+    WITHHELD_SEQUENCES_FIELD_NUMBER: _builtins.int
+    WITHHELD_CALL_IDS_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
     """Stands for the messages before `first_kept_sequence`. Empty if only results were collapsed."""
     first_kept_sequence: _builtins.int
@@ -837,6 +839,14 @@ class Compacted(_message.Message):
     def collapsed_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Calls whose results are now shown as a short stub."""
 
+    @_builtins.property
+    def withheld_sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Messages that the provider refused, whose content is now a short note. 0 stands for the summary."""
+
+    @_builtins.property
+    def withheld_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Likewise, calls whose results it refused."""
+
     def __init__(
         self,
         *,
@@ -846,10 +856,12 @@ class Compacted(_message.Message):
         collapsed_call_ids: _abc.Iterable[_builtins.str] | None = ...,
         tokens_before: _builtins.int = ...,
         tokens_after: _builtins.int = ...,
+        withheld_sequences: _abc.Iterable[_builtins.int] | None = ...,
+        withheld_call_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["collapsed_call_ids", b"collapsed_call_ids", "first_kept_sequence", b"first_kept_sequence", "pinned_sequence", b"pinned_sequence", "summary", b"summary", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collapsed_call_ids", b"collapsed_call_ids", "first_kept_sequence", b"first_kept_sequence", "pinned_sequence", b"pinned_sequence", "summary", b"summary", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "withheld_call_ids", b"withheld_call_ids", "withheld_sequences", b"withheld_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -137,6 +137,7 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
     state = SessionState()
     events: list[pb.Event] = []
     old_sequences: list[int] = []
+    new_sequences: dict[int, int] = {}
     spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
     context_notes: dict[int, ContextNote] = {}
     sequences_of_calls: dict[str, int] = {}
@@ -160,12 +161,13 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
         if is_aside(event.message_added):
             spoken_aside[event.sequence] = event.message_added
         if event.WhichOneof("kind") in ("compacted", "todos_changed", "skills_changed"):
-            events.append(_renumbered(event, old_sequences))
+            events.append(_renumbered(event, old_sequences, new_sequences))
             old_sequences.append(event.sequence)
         else:
             for message in validation.one_result_each(state.history[known:]):
                 events.append(pb.Event(message_added=spoken_aside.get(message.sequence, message)))
                 old_sequences.append(max(message.sequence, *old_sequences[-1:], 0))
+                new_sequences.setdefault(message.sequence, len(events))  # Results share their reply's.
         size += sum(each.ByteSize() for each in events[copied:])
         if len(events) > MAX_EVENTS or size > MAX_BYTES:
             raise over_limit(
@@ -205,10 +207,12 @@ def _calls_that_may_write(state: SessionState, record: Record) -> Iterator[str]:
             yield call.call_id
 
 
-def _renumbered(event: pb.Event, old_sequences: list[int]) -> pb.Event:
+def _renumbered(event: pb.Event, old_sequences: list[int], new_sequences: dict[int, int]) -> pb.Event:
     copy = pb.Event()
     copy.CopyFrom(event)
     for name in ("first_kept_sequence", "pinned_sequence"):
         if old := getattr(copy.compacted, name):
             setattr(copy.compacted, name, bisect_left(old_sequences, old) + 1)
+    if withheld := copy.compacted.withheld_sequences:
+        withheld[:] = [old and new_sequences[old] for old in withheld]
     return copy

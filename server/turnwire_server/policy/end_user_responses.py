@@ -40,7 +40,8 @@ SENT_FIELDS = {
         "Block": "text image thinking tool_call tool_result blob document provider_tool_use citations",
         "CallSettled": "call_id",
         "Citation": "url title cited_text",
-        "Compacted": "first_kept_sequence pinned_sequence collapsed_call_ids tokens_before tokens_after",
+        "Compacted": "first_kept_sequence pinned_sequence collapsed_call_ids tokens_before tokens_after "
+        "withheld_sequences withheld_call_ids",
         "Cost": "usd usd_by_model unpriced_models",
         "Coverage": "tools_available tools_invoked tools_unused models_used providers_used",
         "Delta": "text model_call block offset call_id tool_name",

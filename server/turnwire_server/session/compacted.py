@@ -1,8 +1,9 @@
 """What a `compacted` event does to the history that a model sees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from turnwire import v1 as pb
+from turnwire_server.session.content import calls_of, results_message
 
 SUMMARY_LABEL = "summary"
 CONTEXT_LABEL = "context"
@@ -10,6 +11,8 @@ RECAP_LABEL = "cut_off_calls"
 _WRITTEN_AFRESH = (CONTEXT_LABEL, RECAP_LABEL)
 STUB_EXCERPT = 160
 _STUB_END = "\n[The rest of this result was removed to save space.]"
+_WITHHELD = "[This is left out, because the model's provider refused it.]"
+_WITHHELD_CALLS = "[The text of this reply and its calls' arguments are left out, because the provider refused them.]"
 
 
 def apply(history: Sequence[pb.Message], compacted: pb.Compacted) -> list[pb.Message]:
@@ -21,8 +24,10 @@ def apply(history: Sequence[pb.Message], compacted: pb.Compacted) -> list[pb.Mes
         summary = pb.Message(role=pb.ROLE_NOTE, label=SUMMARY_LABEL, content=[pb.Block(text=compacted.summary)])
         pinned = [message for message in kept[:cut] if message.sequence == compacted.pinned_sequence]
         kept = [summary, *pinned, *kept[cut:]]
-    call_ids = set(compacted.collapsed_call_ids)
-    return [_collapse(message, call_ids) if message.role == pb.ROLE_TOOL else message for message in kept]
+    if withheld := set(compacted.withheld_sequences):
+        kept = [_emptied(each) if each.sequence in withheld and each.role != pb.ROLE_TOOL else each for each in kept]
+    changes = dict.fromkeys(compacted.collapsed_call_ids, stub) | dict.fromkeys(compacted.withheld_call_ids, _blank)
+    return [_shortened(message, changes) if message.role == pb.ROLE_TOOL else message for message in kept]
 
 
 def is_note(message: pb.Message, label: str) -> bool:
@@ -32,12 +37,20 @@ def is_note(message: pb.Message, label: str) -> bool:
 def stub(result: pb.ToolResult) -> pb.ToolResult:
     """A result's opening words. The stub of a stub is the same stub."""
     excerpt = "\n".join(block.text for block in result.content if block.text).removesuffix(_STUB_END)[:STUB_EXCERPT]
+    return _with_text(result, excerpt + _STUB_END)
+
+
+def _blank(result: pb.ToolResult) -> pb.ToolResult:
+    return _with_text(result, _WITHHELD)
+
+
+def _with_text(result: pb.ToolResult, text: str) -> pb.ToolResult:
     return pb.ToolResult(
         call_id=result.call_id,
         tool_name=result.tool_name,
         status=result.status,
         repeat_of_call_id=result.repeat_of_call_id,
-        content=[pb.Block(text=excerpt + _STUB_END)],
+        content=[pb.Block(text=text)],
     )
 
 
@@ -45,11 +58,22 @@ def _opens_tail(message: pb.Message, compacted: pb.Compacted) -> bool:
     return message.role != pb.ROLE_TOOL and message.sequence >= compacted.first_kept_sequence
 
 
-def _collapse(message: pb.Message, call_ids: set[str]) -> pb.Message:
-    if not any(block.tool_result.call_id in call_ids for block in message.content):
+def _emptied(message: pb.Message) -> pb.Message:
+    """A message without its words. It still shows which tools were called."""
+    emptied = pb.Message()
+    emptied.CopyFrom(message)
+    calls = calls_of(message.content)
+    # The first block of a late result says only how its call ended.
+    del emptied.content[1 if is_note(message, "late_result") else 0 :]
+    emptied.content.add(text=_WITHHELD_CALLS if calls else _WITHHELD)
+    for call in calls:
+        emptied.content.add(tool_call=pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json="{}"))
+    return emptied
+
+
+def _shortened(message: pb.Message, changes: Mapping[str, Callable[[pb.ToolResult], pb.ToolResult]]) -> pb.Message:
+    results = [block.tool_result for block in message.content]
+    if not any(result.call_id in changes for result in results):
         return message
-    content = [
-        pb.Block(tool_result=stub(block.tool_result)) if block.tool_result.call_id in call_ids else block
-        for block in message.content
-    ]
-    return pb.Message(role=pb.ROLE_TOOL, sequence=message.sequence, content=content)
+    shorter = (changes[result.call_id](result) if result.call_id in changes else result for result in results)
+    return results_message(shorter, message.sequence)

@@ -1834,9 +1834,13 @@ type Compacted struct {
 	// The input's estimated size before.
 	TokensBefore int64 `protobuf:"varint,5,opt,name=tokens_before,json=tokensBefore,proto3" json:"tokens_before,omitempty"`
 	// And after.
-	TokensAfter   int64 `protobuf:"varint,6,opt,name=tokens_after,json=tokensAfter,proto3" json:"tokens_after,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	TokensAfter int64 `protobuf:"varint,6,opt,name=tokens_after,json=tokensAfter,proto3" json:"tokens_after,omitempty"`
+	// Messages that the provider refused, whose content is now a short note. 0 stands for the summary.
+	WithheldSequences []int64 `protobuf:"varint,7,rep,packed,name=withheld_sequences,json=withheldSequences,proto3" json:"withheld_sequences,omitempty"`
+	// Likewise, calls whose results it refused.
+	WithheldCallIds []string `protobuf:"bytes,8,rep,name=withheld_call_ids,json=withheldCallIds,proto3" json:"withheld_call_ids,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Compacted) Reset() {
@@ -1909,6 +1913,20 @@ func (x *Compacted) GetTokensAfter() int64 {
 		return x.TokensAfter
 	}
 	return 0
+}
+
+func (x *Compacted) GetWithheldSequences() []int64 {
+	if x != nil {
+		return x.WithheldSequences
+	}
+	return nil
+}
+
+func (x *Compacted) GetWithheldCallIds() []string {
+	if x != nil {
+		return x.WithheldCallIds
+	}
+	return nil
 }
 
 // The audit record of a leak. It never holds the leaked text.
@@ -2702,14 +2720,16 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\x0eRetryScheduled\x12*\n" +
 	"\x05error\x18\x01 \x01(\v2\x14.turnwire.v1.FailureR\x05error\x129\n" +
 	"\n" +
-	"retry_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tretryTime\"\xf4\x01\n" +
+	"retry_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tretryTime\"\xcf\x02\n" +
 	"\tCompacted\x12\x18\n" +
 	"\asummary\x18\x01 \x01(\tR\asummary\x12.\n" +
 	"\x13first_kept_sequence\x18\x02 \x01(\x03R\x11firstKeptSequence\x12'\n" +
 	"\x0fpinned_sequence\x18\x03 \x01(\x03R\x0epinnedSequence\x12,\n" +
 	"\x12collapsed_call_ids\x18\x04 \x03(\tR\x10collapsedCallIds\x12#\n" +
 	"\rtokens_before\x18\x05 \x01(\x03R\ftokensBefore\x12!\n" +
-	"\ftokens_after\x18\x06 \x01(\x03R\vtokensAfter\"\xa8\x01\n" +
+	"\ftokens_after\x18\x06 \x01(\x03R\vtokensAfter\x12-\n" +
+	"\x12withheld_sequences\x18\a \x03(\x03R\x11withheldSequences\x12*\n" +
+	"\x11withheld_call_ids\x18\b \x03(\tR\x0fwithheldCallIds\"\xa8\x01\n" +
 	"\fLeakDetected\x12\x16\n" +
 	"\x06action\x18\x01 \x01(\tR\x06action\x12\x18\n" +
 	"\asurface\x18\x02 \x01(\tR\asurface\x12\x18\n" +
