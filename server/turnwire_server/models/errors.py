@@ -1,10 +1,16 @@
-"""Classifies a provider's error, such as a 429 or an overflow. Statuses mislead, so the body is read too."""
+"""Classifies a provider's error, such as a 429 or an overflow, by the table in errors.toml."""
 
+import json
 import math
 import re
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any
+from functools import cache
+from importlib.resources import files
+from typing import Any, ClassVar, NamedTuple
 
 import orjson
 
@@ -12,6 +18,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.interface import ModelError
 
 LONGEST_WAIT_SECONDS = 86_400
+_MAX_RELAYS = 3
 
 
 class RateLimited(ModelError):
@@ -22,87 +29,106 @@ class Forbidden(ModelError):
     """The key may not use this model, though it may be good for others."""
 
 
+class Hearsay(ModelError):
+    """It sounds like the key's fault, but may be a quote of the request or about a gateway's own key."""
+
+
 class MalformedCall(ModelError):
     """The provider rejected a call or an answer that its own model wrote, so the same request can succeed."""
-
-
-class ReplyTooLarge(ModelError):
-    """The reply passed a limit on its size, and was not read to its end. Asking again would only cost as much again."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(pb.FAILURE_CAUSE_BAD_RESPONSE, message)
 
 
 class BodyTooLarge(ModelError):
     """The request has too many bytes. Its images and documents are a likelier cause than its words."""
 
 
-_QUOTA = re.compile(
-    r"insufficient.(quota|balance|credits|funds)|credit balance is too low|billing_(error|hard_limit|not_active)"
-    r"|used all available credits|reached your specified .{0,20}usage limits"
-    r"|spend_limit_(exceeded|reached)|usage_limit_(exceeded|reached)|credit_balance_exhausted|exceeded_current_quota"
-)
-_RATE_LIMIT = re.compile(r"rate.?limit|too.many.requests|resource.exhausted")
-_OVERFLOW = re.compile(
-    r"prompt (is )?too long|input is too long|exceeds? (the )?(available |model's |max\w* )?context"
-    r"|context.(length|window).exceeded|maximum (context|prompt) length|reduce the length of the messages"
-    r"|too large for model with|input token count.{0,40}exceeds the maximum|too_many_prompt_tokens"
-    r"|exceed_context_size|request_too_large|longer than the (model's context|maximum model) length"
-    r"|context size has been exceeded|exceeded model token limit|exceeded max context length"
-    r"|range of input length should be|prompt exceeds max length|input tokens exceeded"
-)
-_MEDIA = re.compile(
-    r"image.(input|url)|(failed|unable) to (load|decode|process) (the )?image|multimodal.{0,20} support"
-)
-_AUTH = re.compile(
-    r"(incorrect|invalid|valid|missing).(x-)?api.key|api.key.(is )?(not valid|invalid|expired)"
-    r"|authentication_error|unauthenticated"
-)
-_NO_MODEL = re.compile(
-    r"model_not_found|not_found_error|model_decommissioned|(invalid|unknown|no such).model\b|not a valid model"
-    r"|\bmodel( \S+)? (does not exist|not found|not exist)|model identifier is invalid"
-)
-_INVALID = re.compile(r"invalid|bad.?request|unsupported|content.(filter|policy)")
+class EndsRun(ModelError):
+    """No retry, healing or fallback may follow."""
+
+    reason: ClassVar[pb.StopReason.ValueType]
 
 
-def classify(body: Any, status: int = 0, retry_after: float | None = None) -> ModelError:
-    """`body` is parsed JSON or text. An error inside a stream has no status, unless its body states one."""
-    message, codes = _describe(body)
+class ReplyTooLarge(EndsRun):
+    """The reply passed a limit on its size, and was not read to its end. Asking again would only cost as much again."""
+
+    reason = pb.STOP_REASON_MODEL_ERROR
+
+    def __init__(self, message: str) -> None:
+        super().__init__(pb.FAILURE_CAUSE_BAD_RESPONSE, message)
+
+
+class Stopped(EndsRun):
+    """The provider's monitor has stopped the agent for what it was doing, which a person should now review."""
+
+    reason = pb.STOP_REASON_REFUSED
+
+
+MEANINGS: dict[str, tuple[type[ModelError], pb.FailureCause.ValueType]] = {
+    "bad_key": (ModelError, pb.FAILURE_CAUSE_AUTH),
+    "forbidden": (Forbidden, pb.FAILURE_CAUSE_AUTH),
+    "no_credit": (ModelError, pb.FAILURE_CAUSE_QUOTA),
+    "daily_quota": (Forbidden, pb.FAILURE_CAUSE_QUOTA),
+    "rate_limit": (RateLimited, pb.FAILURE_CAUSE_CAPACITY),
+    "outage": (ModelError, pb.FAILURE_CAUSE_CAPACITY),
+    "timeout": (ModelError, pb.FAILURE_CAUSE_TIMEOUT),
+    "no_model": (ModelError, pb.FAILURE_CAUSE_NOT_FOUND),
+    "overflow": (ModelError, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW),
+    "too_many_bytes": (BodyTooLarge, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW),
+    "invalid": (ModelError, pb.FAILURE_CAUSE_INVALID_REQUEST),
+    "malformed_call": (MalformedCall, pb.FAILURE_CAUSE_INVALID_REQUEST),
+    "stopped": (Stopped, pb.FAILURE_CAUSE_INVALID_REQUEST),
+}
+_ABOUT_THE_KEY = ("bad_key", "forbidden", "no_credit", "daily_quota", "rate_limit")
+
+
+@dataclass(slots=True)
+class _Report:
+    """What one party, the provider or a gateway, says went wrong."""
+
+    message: str = ""
+    codes: list[str] = field(default_factory=list)
+    retry_delay: float | None = None
+    upstream: str = ""
+    """The error that OpenRouter got."""
+
+
+class _Row(NamedTuple):
+    means: str
+    status: Sequence[int]
+    codes: re.Pattern[str] | None
+    says: re.Pattern[str] | None
+
+    def holds(self, status: int, report: _Report) -> bool:
+        return (
+            (not self.status or status in self.status)
+            and (self.codes is None or any(map(self.codes.fullmatch, report.codes)))
+            and (self.says is None or self.says.match(report.message) is not None)
+        )
+
+
+class _Table(NamedTuple):
+    rows: Sequence[_Row]
+    relays: re.Pattern[str]
+
+
+def is_refusal(error: ModelError) -> bool:
+    """Whether the provider found fault with the request, so that one with less in it may do."""
+    refusals = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
+    return error.cause in refusals and not isinstance(error, MalformedCall | EndsRun)
+
+
+def classify(body: Any, status: int = 0, retry_after: float | None = None, code: str = "") -> ModelError:
+    """`body` is parsed JSON or text, and `code` one that came outside it. An error inside a stream has no status."""
+    own = _read(body)
+    own.codes.append(code)
+    message = ": ".join(filter(None, (own.message, own.upstream)))
     shown = f"HTTP {status}: {message or 'no details'}" if status else message or "an error with no details"
-    status = status or next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), 0)
-    labels = " ".join(codes).lower()
-    text = f"{labels} {message[:4000].lower()}"
-    kind = ModelError
-    if status == 402 or _QUOTA.search(text):
-        cause = pb.FAILURE_CAUSE_QUOTA
-    elif status == 429 or _RATE_LIMIT.search(labels if status else text):
-        # Groq's 413 is for one request that is larger than a whole minute's allowance.
-        too_large = status == 413
-        kind = ModelError if too_large else RateLimited
-        cause = pb.FAILURE_CAUSE_CONTEXT_OVERFLOW if too_large else pb.FAILURE_CAUSE_CAPACITY
-    elif "tool_use_failed" in labels:
-        kind = MalformedCall
-        cause = pb.FAILURE_CAUSE_INVALID_REQUEST
-    elif status == 413 or _OVERFLOW.search(text):
-        kind = BodyTooLarge if status == 413 else ModelError
-        cause = pb.FAILURE_CAUSE_CONTEXT_OVERFLOW
-    elif status in (404, 500, 501) and _MEDIA.search(text):
-        # llama.cpp and Ollama refuse an image with 500, and OpenRouter with 404.
-        cause = pb.FAILURE_CAUSE_INVALID_REQUEST
-    elif status == 401 or (status < 500 and _AUTH.search(text)):
-        cause = pb.FAILURE_CAUSE_AUTH
-    elif (status == 403 and "flagged" not in text) or "permission_error" in labels:
-        kind = Forbidden
-        cause = pb.FAILURE_CAUSE_AUTH
-    elif status == 404 or (status < 500 and _NO_MODEL.search(text)):
-        cause = pb.FAILURE_CAUSE_NOT_FOUND
-    elif status == 408:
-        cause = pb.FAILURE_CAUSE_TIMEOUT
-    elif status >= 500 or status in (409, 498, 499) or not (status or _INVALID.search(labels)):
-        cause = pb.FAILURE_CAUSE_CAPACITY
-    else:
-        cause = pb.FAILURE_CAUSE_INVALID_REQUEST
-    return kind(cause, shown, retry_after)
+    status = status or next((int(code) for code in own.codes if re.fullmatch(r"[45]\d\d", code)), 0)
+    means, is_first_hand = _look_up(status, own)
+    kind, cause = MEANINGS[means]
+    if means in _ABOUT_THE_KEY and not is_first_hand:
+        kind = Hearsay
+    # Gemini names a delay of seconds even when the quota is a day's.
+    return kind(cause, shown, retry_after or (None if means == "daily_quota" else own.retry_delay))
 
 
 def classify_response(status: int, headers: Mapping[str, str], body: bytes, now: float) -> ModelError:
@@ -111,38 +137,95 @@ def classify_response(status: int, headers: Mapping[str, str], body: bytes, now:
     except orjson.JSONDecodeError:
         parsed = body.decode(errors="replace")
     if status < 400:
-        parsed = f"base_url leads to a redirect, which is not followed: {headers.get('location', '')}"
-    error = classify(parsed, status, _retry_after(headers, now))
-    if error.cause == pb.FAILURE_CAUSE_INVALID_REQUEST and headers.get("x-should-retry") == "true":
+        problem = f"base_url leads to a redirect, which is not followed: {headers.get('location', '')}"
+        return ModelError(pb.FAILURE_CAUSE_INVALID_REQUEST, f"HTTP {status}: {problem}")
+    error = classify(parsed, status, _retry_after(headers, now), headers.get("x-amzn-errortype", "").partition(":")[0])
+    is_invalid = is_refusal(error) and error.cause == pb.FAILURE_CAUSE_INVALID_REQUEST
+    if is_invalid and headers.get("x-should-retry") == "true":
         error.cause = pb.FAILURE_CAUSE_CAPACITY
     return error
 
 
-def _describe(body: Any) -> tuple[str, list[str]]:
+def _look_up(status: int, own: _Report) -> tuple[str, bool]:
+    """What an error means, and whether that rests on nothing but the status, a code or the whole of its own message."""
+    reports = [own, *_relayed(own)]
+    for row in _table().rows:
+        for report in reports:
+            if row.holds(status, report):
+                return row.means, report is own and (row.says is None or row.says.fullmatch(own.message) is not None)
+    return "invalid" if 400 <= status < 500 else "outage", True
+
+
+def _relayed(report: _Report) -> Iterator[_Report]:
+    """The errors that gateways have passed on, from the outermost in."""
+    for _ in range(_MAX_RELAYS):
+        opening = _table().relays.match(report.message)
+        if not (text := report.upstream or (opening and report.message[opening.end() :])):
+            return
+        try:
+            report = _read(json.JSONDecoder().raw_decode(text)[0])
+        except (ValueError, RecursionError):
+            report = _Report(text)
+        yield report
+
+
+def _read(body: Any) -> _Report:
     """The message, and every code and type on the way down to it."""
-    codes: list[str] = []
-    upstream = ""
+    report = _Report()
     while body and isinstance(body, list | dict):
         if isinstance(body, list):
             body = body[0]
             continue
-        codes += [str(body[key]) for key in ("code", "type", "status", "status_code") if body.get(key)]
-        if isinstance(details := body.get("details"), dict) and details.get("error_code"):
-            codes.append(str(details["error_code"]))
-        if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):
-            upstream = f": {metadata['raw']}"
+        report.codes += _texts([body], "code", "type", "status", "status_code")
+        details = _objects(body.get("details"))
+        report.codes += _texts(details, "error_code", "reason")
+        for detail in details:
+            report.codes += _texts(_objects(detail.get("violations")), "quotaId")
+        for delay in _texts(details, "retryDelay"):
+            report.retry_delay = _wait(delay.removesuffix("s"))
+        report.upstream = "".join(_texts(_objects(body.get("metadata")), "raw")) or report.upstream
         inner = body.get("error") if isinstance(body.get("error"), dict) else None
         body = inner or body.get("message") or body.get("error") or body.get("detail") or str(body)
-    return f"{body or ''}{upstream}".strip(), codes
+    report.message = str(body or "").strip()
+    return report
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+
+
+def _texts(objects: Sequence[dict[str, Any]], *keys: str) -> list[str]:
+    return [str(each[key]) for each in objects for key in keys if each.get(key)]
 
 
 def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        text = headers.get(name, "")
-        try:
-            seconds = mktime_tz(date) - now if (date := parsedate_tz(text)) else float(text) * unit
-        except (ValueError, OverflowError):
-            continue
-        if 0 < seconds < math.inf:
-            return min(seconds, LONGEST_WAIT_SECONDS)
-    return None
+    text = headers.get("retry-after", "")
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(text):
+            text = str(mktime_tz(date) - now)
+    return _wait(headers.get("retry-after-ms", ""), 0.001) or _wait(text)
+
+
+def _wait(number: str, unit: float = 1) -> float | None:
+    try:
+        seconds = float(number) * unit
+    except ValueError:
+        return None
+    return min(seconds, LONGEST_WAIT_SECONDS) if 0 < seconds < math.inf else None
+
+
+@cache
+def _table() -> _Table:
+    def any_of(patterns: Sequence[str]) -> re.Pattern[str]:
+        return re.compile("|".join(patterns), re.IGNORECASE)
+
+    table = tomllib.loads(files(__package__).joinpath("errors.toml").read_text("utf-8"))
+    rows = [
+        _Row(
+            row["means"],
+            row.get("status", ()),
+            *(any_of(row[key]) if key in row else None for key in ("codes", "says")),
+        )
+        for row in table["error"]
+    ]
+    return _Table(rows, any_of(table["relays"]))

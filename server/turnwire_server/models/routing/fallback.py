@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.models.errors import MalformedCall, RateLimited, ReplyTooLarge
+from turnwire_server.models.errors import EndsRun, MalformedCall, RateLimited
 from turnwire_server.models.interface import Listener, ModelError, ModelRequest, Reply
 from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.routing.model import Model
@@ -14,7 +14,12 @@ from turnwire_server.util.fairness import Waiter
 
 MALFORMED_CALL_RETRIES = 2
 _NO_FALLBACK_HELPS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW, pb.FAILURE_CAUSE_INTERNAL)
-_LASTING = (pb.FAILURE_CAUSE_AUTH, pb.FAILURE_CAUSE_QUOTA, pb.FAILURE_CAUSE_NOT_FOUND)
+_LASTING = (
+    pb.FAILURE_CAUSE_AUTH,
+    pb.FAILURE_CAUSE_QUOTA,
+    pb.FAILURE_CAUSE_NOT_FOUND,
+    pb.FAILURE_CAUSE_CONTEXT_OVERFLOW,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,11 +92,15 @@ class FallbackChain:
         if isinstance(error, MalformedCall):
             self._malformed_calls += 1
             return self._malformed_calls <= MALFORMED_CALL_RETRIES
-        if error.cause in _NO_FALLBACK_HELPS or isinstance(error, ReplyTooLarge):
+        if error.cause in _NO_FALLBACK_HELPS or isinstance(error, EndsRun):
             return False
         route.model.pool.failed(route.key, route.model.name, error)
         self._failures[route] = error
         return True
+
+    def pass_over(self, model: Model, overflow: ModelError) -> None:
+        """The request is too large for this model and can shrink no more, so the next pick is another model."""
+        self._failures |= {Route(model, key): overflow for key in model.pool.keys}
 
     def replied(self, route: Route) -> None:
         route.model.pool.replied(route.key, route.model.name)
