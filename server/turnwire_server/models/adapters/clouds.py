@@ -12,9 +12,6 @@ from turnwire_server.models.adapters.sse import SseSplitter
 from turnwire_server.models.adapters.stream_parser import Json
 from turnwire_server.models.interface import ModelError, ModelRequest
 
-_STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
-"""The statuses that Bedrock gives these errors when it has not yet begun to stream."""
-
 
 class EventStreamSplitter(SseSplitter):
     """Splits AWS's binary event stream, each of whose frames wraps one event of the Messages API."""
@@ -41,7 +38,7 @@ def _unwrap(headers: dict[str, str], payload: bytes) -> bytes:
         return b64decode(orjson.loads(payload).get("bytes", ""))
     kind = headers.get(":exception-type") or headers.get(":error-code", "")
     message = orjson.loads(payload).get("message") if payload else headers.get(":error-message")
-    return orjson.dumps({"error": {"type": kind, "message": message, "status": _STREAM_ERRORS.get(kind, 500)}})
+    return orjson.dumps({"error": {"type": kind, "message": message}})
 
 
 class BedrockParser(MessagesParser):
