@@ -10,7 +10,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context.tokens import estimate_blocks, estimate_text
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.previews import Previews
-from turnwire_server.models.errors import BodyTooLarge, MalformedCall
+from turnwire_server.models.errors import BodyTooLarge, Stopped, is_refusal
 from turnwire_server.models.fitting.fitter import RequestFitter, files_in
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.routing.fallback import Choice, Route
@@ -24,8 +24,7 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.util import long_work
 from turnwire_server.util.fairness import Waiter
-
-REFUSALS = (pb.FAILURE_CAUSE_INVALID_REQUEST, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW)
+from turnwire_server.util.wording import short_name
 
 
 @dataclass(slots=True)
@@ -51,6 +50,8 @@ class ModelCalls:
         """Why `ask` gave no answer."""
         self.was_refused = False
         """Whether the provider found fault with what `ask` sent, so that a shorter question may do."""
+        self.was_interrupted = False
+        """Whether an abort or the time budget cut `ask` short."""
         self._fitters: dict[str, RequestFitter] = {}
         self._digests = RequestDigests()
 
@@ -106,6 +107,9 @@ class ModelCalls:
                     self._chain.replied(route)
                     return answered
 
+    def pass_over(self, model: Model, overflow: ModelError) -> None:
+        self._chain.pass_over(model, overflow)
+
     def _take(self, announced: Choice) -> Route:
         """In place of a slot, where there is nothing to wait for. The request still counts against the key's pace."""
         route = self._chain.take(announced)
@@ -113,22 +117,26 @@ class ModelCalls:
         return route
 
     def _may_heal(self, error: ModelError) -> bool:
-        return error.cause in REFUSALS and not self._auxiliary and not isinstance(error, MalformedCall)
+        return is_refusal(error) and not self._auxiliary
 
     async def ask(self, system: str, text: str) -> str | None:
-        """A plain question, whose failure the caller can do without. A spent daily quota ends the run all the same."""
+        """A plain question, whose failure the caller can do without, unless it is one that ends the run."""
         request = ModelRequest([system], [Turn("user", [pb.Block(text=text)])])
         try:
             answered = await self.complete(request)
-        except DailyQuotaSpent:
+        except (DailyQuotaSpent, Stopped):
             raise
         except ModelError as error:
             self._chain.reset()
             self.failure = str(error)
-            self.was_refused = error.cause in REFUSALS
+            self.was_refused = is_refusal(error)
             return None
-        finished = answered and answered.reply.stop in (pb.MODEL_STOP_END, pb.MODEL_STOP_LENGTH)
-        answer = text_of(answered.reply.content).strip() if answered and finished else ""
+        reply = answered.reply if answered else Reply([], pb.MODEL_STOP_INTERRUPTED)
+        self.was_interrupted = reply.stop == pb.MODEL_STOP_INTERRUPTED
+        if reply.stop != pb.MODEL_STOP_END:
+            self.failure = f"{self.model.name} did not finish its answer ({short_name(pb.ModelStop, reply.stop)})"
+            return None
+        answer = text_of(reply.content).strip()
         self.failure = "" if answer else f"{self.model.name} gave no answer"
         return answer or None
 

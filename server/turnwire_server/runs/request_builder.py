@@ -111,7 +111,7 @@ class RequestBuilder:
             note_tokens = 0  # Its notes went with the compaction that made it.
         for summariser_window in self._summariser_windows(size):
             self.auxiliary.failure = ""
-            self.auxiliary.was_refused = False
+            self.auxiliary.was_refused = self.auxiliary.was_interrupted = False
             compacted = await compaction.compact(
                 logged,
                 todos=state.todos,
@@ -129,16 +129,18 @@ class RequestBuilder:
         return compacted
 
     def _summariser_windows(self, size: int) -> list[int]:
-        """The windows to try in turn. Within a step a request of `size` has been refused, so a guess is too high."""
+        """The windows to try in turn. Within a step a request of `size` has been refused, so a summary's may be."""
         summariser = self.auxiliary.model
-        if not summariser.window_is_guessed or self._attempt.run.open_step is None:
+        if self._attempt.run.open_step is None:
             return [summariser.context_window]
-        windows = (min(size, summariser.context_window) // divisor for divisor in (1, 3, 9))
-        return list(dict.fromkeys(max(window, _SMALLEST_WINDOW) for window in windows))
+        windows = [max(min(size, summariser.context_window) // divisor, _SMALLEST_WINDOW) for divisor in (1, 3, 9)]
+        if not summariser.window_is_guessed:
+            windows[0] = summariser.context_window
+        return list(dict.fromkeys(windows))
 
     def adopt(self, compacted: pb.Compacted, envelope: Record | None = None) -> None:
-        # An abort may have cut the summary short, and a poor one would outlast this run.
-        if self._attempt.run.abort is None:
+        # An abort or the time budget may have cut the summary short, and a poor one would outlast this run.
+        if self._attempt.run.abort is None and not self.auxiliary.was_interrupted:
             if compacted.summary and self.auxiliary.failure:
                 self._warn(f"a digest takes the place of the summary: {self.auxiliary.failure}")
             self._attempt.stage(partial(Transaction.add, event=pb.Event(compacted=compacted), envelope=envelope))

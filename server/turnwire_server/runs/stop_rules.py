@@ -59,6 +59,9 @@ def must_stop(run: Run, now: float) -> Ending | None:
     """The budget or limit that forbids another model call, if one does."""
     budget = run.plan.agent.budget
     receipt = run.receipt
+    if run.stopped_child is not None:
+        # Or its model could do the same itself, or delegate it again.
+        return Ending(pb.STOP_REASON_REFUSED, run.stopped_child)
     if run.invalid_steps >= MAX_INVALID_STEPS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"{MAX_INVALID_STEPS} steps in a row made only invalid calls")
     if budget.HasField("max_tokens") and spent_tokens(receipt) >= budget.max_tokens:

@@ -12,7 +12,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.files import readers
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.journal import Journal, Journals, StaleAttempt
-from turnwire_server.models.errors import RateLimited, ReplyTooLarge
+from turnwire_server.models.errors import EndsRun, RateLimited
 from turnwire_server.models.interface import ModelError
 from turnwire_server.plugins import Block
 from turnwire_server.policy.daily_quotas import DailyQuotaSpent
@@ -232,8 +232,8 @@ class Attempts:
             raise
         except DailyQuotaSpent as spent:
             return partial(end_run, ending=failed(pb.STOP_REASON_BUDGET_EXCEEDED, str(spent)))
-        except ReplyTooLarge as error:
-            return partial(end_run, ending=failed(pb.STOP_REASON_MODEL_ERROR, str(error)))
+        except EndsRun as error:
+            return partial(end_run, ending=Ending(error.reason, pb.Failure(cause=error.cause, message=str(error))))
         except ModelError as error:
             return partial(self._fail, error)
         except Block as block:

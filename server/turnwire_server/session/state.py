@@ -169,6 +169,8 @@ class Run:
     """How many second chances the model has had since the user last spoke, by label. Each note counts as one."""
     healing: Healing | None = None
     """Set from a refusal until the model replies or the user speaks."""
+    stopped_child: pb.Failure | None = None
+    """Why a provider's monitor stopped one of its sub-agents."""
     invalid_steps: int = 0
     """Steps in a row whose calls were all invalid."""
     repeats: dict[bytes, Repeats] = field(default_factory=dict)

@@ -74,6 +74,9 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     if result.status != pb.TOOL_STATUS_OK and call.token and run.tools[call.tool_name].source == bound_tools.DELEGATE:
         state.unseen_call_ids.add(call.id)
         state.recap_due_at = state.sequence
+    # A model's own refusal has no cause.
+    if (child := ended.child_run.receipt).stop_reason == pb.STOP_REASON_REFUSED and child.error.cause:
+        run.stopped_child = child.error
     # A step that is unknown for its sub-agent's call is settled by settling that.
     is_unknown = result.status == pb.TOOL_STATUS_UNKNOWN and not ended.HasField("child_run")
     if is_unknown or run.waits:
