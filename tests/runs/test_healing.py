@@ -79,7 +79,12 @@ async def test_a_refused_pdf_goes_as_text_and_images_stay(client, model, ask):
 
 
 @pytest.mark.parametrize(
-    "refusal", [Failure(413), Failure(500, "image input is not supported"), Failure(404, "No image input here")]
+    "refusal",
+    [
+        Failure(413),
+        Failure(500, "image input is not supported"),
+        Failure(404, "No endpoints found that support image input", code="404"),
+    ],
 )
 async def test_an_image_that_is_refused_with_another_status_heals_too(client, model, ask, refusal):
     model.script = lambda request: refusal if request.images else "ok"
@@ -139,13 +144,15 @@ async def test_a_huge_result_in_unknown_words_is_collapsed(client, model, ask):
     assert result.text == "ok" and "removed to save space" in model.requests[-1].results[0]
 
 
-async def test_refused_words_are_set_aside_and_the_model_is_told_what_it_did(client, model, ask):
+async def test_words_that_are_refused_only_together_are_set_aside_and_the_model_is_told_what_it_did(client, model, ask):
     def lose_contact() -> str:
         raise TimeoutError
 
     def script(request):
-        if b"poison" in request.raw:
+        if b"poison" in request.raw and b"Pay." in request.raw:
             return NO
+        if "checks the connection" in request.last_text:
+            return "OK"
         return "poison" if request.results else Call("pay") if request.last_text == "Pay." else "ok"
 
     model.script = script

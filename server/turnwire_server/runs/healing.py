@@ -10,12 +10,13 @@ from functools import partial, reduce
 from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.context import tokens
-from turnwire_server.context.set_aside import set_aside
+from turnwire_server.context.set_aside import before_run, excerpt, set_aside, withhold
 from turnwire_server.live.attempt import Attempt
+from turnwire_server.models.errors import is_refusal
 from turnwire_server.models.fitting import reductions
 from turnwire_server.models.interface import ModelError, ModelRequest
 from turnwire_server.runs import stop_rules
-from turnwire_server.runs.model_calls import REFUSALS, Answered, ModelCalls
+from turnwire_server.runs.model_calls import Answered, ModelCalls
 from turnwire_server.runs.request_builder import RequestBuilder
 from turnwire_server.session import compacted
 from turnwire_server.session.record_pb2 import Record, Refusal, Workaround
@@ -23,6 +24,9 @@ from turnwire_server.session.state import Healing
 from turnwire_server.session.transaction import Transaction
 
 MAX_COMPACTIONS = 3
+MAX_SEARCH_PROBES = 32
+_MAX_SEARCHES = 3
+"""Each attempt begins the search again, so under a tight rate limit it might never end."""
 _WORTH_COMPACTING = 300
 """Tokens. A summary and its framing take about as many."""
 _PROBE = "This request only checks the connection. Call no tool, and answer with the one word OK."
@@ -51,17 +55,22 @@ class Healer:
         if self._is_overflow and workaround.compactions:
             self._requests.adopt(workaround.compactions.pop(), Record(workaround=workaround))
             return None
-        # A summary may have spent the last of the budget.
-        if await self._attempt.write(lambda tx: stop_rules.must_stop(tx.run, tx.now)):
+        if await self._must_stop():
             return None
         if workaround.is_probe:
-            await self._send_probe(workaround)
+            if await self._refuses_probe([], workaround):
+                raise self._error
             return None
         request = await self._request_after(workaround.compactions)
         answered = await self._requests.models.complete(request, workaround=workaround)
         if answered and self._shows_that_it_works(answered):
             self._attempt.stage(partial(self._keep, workaround))
         return answered
+
+    async def _must_stop(self) -> bool:
+        """A summary or a probe takes time, and may have spent the last of the budget."""
+        must_end = await self._attempt.write(lambda tx: tx.run.pausing or stop_rules.must_stop(tx.run, tx.now))
+        return bool(must_end) or self._attempt.draining
 
     async def _choose(self) -> Workaround:
         if self._refusal.kind != Refusal.KIND_TOO_MANY_TOKENS:
@@ -90,11 +99,37 @@ class Healer:
         others = tokens.estimate(compacted.apply(self._history, pb.Compacted())) - tokens.estimate(self._newest())
         if others < _WORTH_COMPACTING and await self.only_this_run() is None:
             raise self._error
-        available = await reductions.available(self._model, await self._probe_request(), self._kept)
+        available = await reductions.available(self._model, await self._probe_request([]), self._kept)
         return reductions.combined([Workaround(is_probe=True), *available])
 
     async def unchanged_before_compacting(self) -> Workaround | None:
         return None if self._is_overflow or self._reductions else Workaround()
+
+    async def without_refused_messages(self) -> Workaround | None:
+        """Halves the earlier messages again and again, to find those that are refused even by themselves."""
+        if self._is_overflow or len(self._attempt.run.failed_attempts) >= _MAX_SEARCHES:
+            return None
+        earlier = before_run(self._history, self._attempt.run.started_sequence)
+        # With every reduction, so that no message is blamed for a file or a schema.
+        probe = Workaround(position=self._latest.position, reduction=self._kept, is_probe=True)
+        probe = reductions.combined([probe, *self._reductions])
+        suspects = _halves(range(len(earlier)))
+        refused = []
+        for _ in range(MAX_SEARCH_PROBES):
+            if not suspects:
+                break
+            if await self._must_stop():
+                return Workaround()  # It is never sent, and keeps a summary from being paid for.
+            part = suspects.pop()
+            if await self._refuses_probe(excerpt(earlier, part), probe):
+                if len(part) > 1:
+                    suspects += _halves(part)
+                else:
+                    refused.append(earlier[part.start])
+        if not refused:
+            return None
+        description = f"{len(refused)} earlier messages were" if len(refused) > 1 else "one earlier message was"
+        return Workaround(compactions=[withhold(self._history, refused)], descriptions=[f"{description} left out"])
 
     async def compaction(self) -> Workaround | None:
         """One more, on top of those that were not enough."""
@@ -104,6 +139,8 @@ class Healer:
             self._can_compact = False
             return None
         description = "the history was compacted"
+        if any(each.withheld_sequences or each.withheld_call_ids for each in earlier):
+            description += " without its refused messages"
         if compaction.summary and (failure := self._requests.auxiliary.failure):
             description += f", with a digest in place of the summary ({failure})"
         return Workaround(compactions=[*earlier, compaction], descriptions=[description])
@@ -122,19 +159,30 @@ class Healer:
         shorter = Workaround(compactions=latest.compactions, descriptions=latest.descriptions)
         return reductions.combined([*self._reductions, shorter])
 
+    async def another_model(self) -> Workaround | None:
+        """What can shrink no more may fit a fallback's window, or its allowance for a minute."""
+        if not self._is_overflow:
+            return None
+        self._requests.models.pass_over(self._model, self._error)
+        # It keeps its place, since a later attempt begins with the first model again.
+        return Workaround(position=len(_WORKAROUNDS) - 1)
+
     def _newest(self) -> list[pb.Message]:
         return [message for message in self._history if message.role == pb.ROLE_USER][-1:]
 
-    async def _probe_request(self) -> ModelRequest:
+    async def _probe_request(self, earlier: Sequence[pb.Message]) -> ModelRequest:
         note = pb.Message(role=pb.ROLE_NOTE, content=[pb.Block(text=_PROBE)])
-        return await self._requests.request([*self._newest(), note])
+        return await self._requests.request([*earlier, *self._newest(), note])
 
-    async def _send_probe(self, workaround: Workaround) -> None:
+    async def _refuses_probe(self, earlier: Sequence[pb.Message], workaround: Workaround) -> bool:
         models = ModelCalls(self._attempt, self._services, [self._model.name], auxiliary=True)
         try:
-            await models.complete(await self._probe_request(), workaround=workaround)
+            await models.complete(await self._probe_request(earlier), workaround=workaround)
         except ModelError as error:
-            raise (self._error if error.cause in REFUSALS else error) from None
+            if is_refusal(error):
+                return True
+            raise
+        return False
 
     async def _request_after(self, compactions: Sequence[pb.Compacted]) -> ModelRequest:
         """The request as it would be if these compactions were kept."""
@@ -176,11 +224,18 @@ _WORKAROUNDS: Sequence[Callable[[Healer], Awaitable[Workaround | None]]] = (
     Healer.all_reductions,
     Healer.probe,
     Healer.unchanged_before_compacting,
+    Healer.without_refused_messages,
+    Healer.same_with_reductions,
     *(Healer.compaction, Healer.same_with_reductions) * MAX_COMPACTIONS,
     Healer.only_this_run,
     Healer.same_with_reductions,
+    Healer.another_model,
 )
 """What is tried, in order. One that does not apply gives None, and is skipped."""
+
+
+def _halves(whole: range) -> list[range]:
+    return [half for half in (whole[: len(whole) // 2], whole[len(whole) // 2 :]) if half]
 
 
 def _unread_notes(history: Sequence[pb.Message]) -> Iterator[pb.Message]:
