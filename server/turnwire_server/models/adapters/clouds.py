@@ -16,9 +16,6 @@ from turnwire_server.models.interface import ModelError, ModelRequest, Turn
 from turnwire_server.models.provider_tools import WEB_SEARCH
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 
-_STREAM_ERRORS = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
-"""The statuses that Bedrock gives these errors when it has not yet begun to stream."""
-
 
 class EventStreamSplitter(SseSplitter):
     """Splits AWS's binary event stream, each of whose frames wraps one event of the Messages API."""
@@ -45,7 +42,7 @@ def _unwrap(headers: dict[str, str], payload: bytes) -> bytes:
         return b64decode(orjson.loads(payload).get("bytes", ""))
     kind = headers.get(":exception-type") or headers.get(":error-code", "")
     message = orjson.loads(payload).get("message") if payload else headers.get(":error-message")
-    return orjson.dumps({"error": {"type": kind, "message": message, "status": _STREAM_ERRORS.get(kind, 500)}})
+    return orjson.dumps({"error": {"type": kind, "message": message}})
 
 
 class BedrockParser(MessagesParser):
