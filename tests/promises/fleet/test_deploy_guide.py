@@ -14,8 +14,9 @@ import httpx
 import pytest
 import yaml
 
-from scripts.fleet import Program, find, free_port
+from scripts.fleet import find, free_port
 from tests.docs.reader import Reader
+from tests.languages.nginx import Balancer
 from tests.support.logs import until_logged
 from tests.support.servers import MODEL, ServerProcess
 from tests.support.web import ANY_PORT
@@ -27,9 +28,10 @@ pytestmark = [pytest.mark.fleet, pytest.mark.timeout(300)]
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/how-to/deploy.md").read_text()
 GET_KUBECTL = "brew install kubectl, or conda install -c conda-forge kubernetes-client"
-GET_NGINX = "apt-get install nginx-light, or brew install nginx, and put its folder on the PATH"
 IMAGE_ARGUMENTS = json.loads(re.search(r"(?m)^CMD (.*)", (ROOT / "deploy/Dockerfile").read_text())[1])
 IMAGE_CONFIG = IMAGE_ARGUMENTS[IMAGE_ARGUMENTS.index("--config") + 1]
+RELOAD = """for replica in $(docker compose ps --quiet turnwire); do docker exec "$replica" sh -c 'kill -HUP 1'; done"""
+"""The image has no `kill` program, only the shell's. Process 1 is Docker's init, which passes the signal on."""
 
 
 def commands(text):
@@ -50,28 +52,6 @@ def write(container, path, content):
 def replica_in(container, log):
     """It finds its database as the image's would: through the config, and the secret that that names."""
     return ServerProcess(container / IMAGE_CONFIG.lstrip("/"), None, log, http=ANY_PORT)
-
-
-class Balancer(Program):
-    """nginx with the shipped config, but for its addresses."""
-
-    def __init__(self, config, replicas, ports):
-        self._text = config.read_text()
-        folders = [f"{kind}_temp_path tmp;" for kind in ("client_body", "fastcgi", "proxy", "scgi", "uwsgi")]
-        self._text = re.sub(r"resolver .*;", " ".join(folders), self._text)
-        for shipped, attribute in ((7420, "address"), (7421, "http_address")):
-            servers = " ".join(f"server {getattr(replica, attribute)};" for replica in replicas)
-            self._text = self._text.replace("http {", f"http {{ upstream port{shipped} {{ {servers} }}")
-            self._text = self._text.replace(f"$replicas:{shipped}", f"port{shipped}")
-            self._text = self._text.replace(f"listen {shipped}", f"listen 127.0.0.1:{ports[shipped]}")
-
-    def prepare(self):
-        (self.folder / "nginx.conf").write_text(f"daemon off; master_process off; pid nginx.pid;\n{self._text}")
-        program = shutil.which("nginx", path="/usr/sbin") or find("nginx", GET_NGINX)
-        self.command = [program, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
-
-    def is_ready(self):
-        return (self.folder / "nginx.pid").exists()  # It writes this once it listens.
 
 
 @pytest.fixture
@@ -111,7 +91,7 @@ async def test_compose(deploy, db, model, tmp_path):
             replica.process.send_signal(signal.SIGHUP)
             await until_logged(replica, "reloaded")
 
-    stand_ins = {"docker compose up --build --wait": up, "docker compose kill --signal SIGHUP turnwire": reload}
+    stand_ins = {"docker compose up --build --wait": up, RELOAD: reload}
     model.script = ["Hello from the fleet."]
     async with AsyncExitStack() as running, Reader(tmp_path, {"MODEL": MODEL}, replacements) as reader:
         for command in commands(section("Compose")):
