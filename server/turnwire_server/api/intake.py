@@ -10,6 +10,7 @@ from contextvars import ContextVar
 
 from turnwire_server.policy.allowances import LARGE_BYTES
 from turnwire_server.policy.caller import Caller
+from turnwire_server.util.errors import Refused
 from turnwire_server.util.fairness import PerCustomer, Pool
 
 MAX_REQUEST_BYTES = 32 << 20
@@ -40,11 +41,15 @@ class Intake:
         body: list[bytes] = []
         received = 0
         room = LARGE_BYTES
-        async for piece in pieces:
-            body.append(piece)
-            received += len(piece)
-            if received > room:
-                await self._reserve(caller, room := steps.pop(0), held)
+        try:
+            async for piece in pieces:
+                body.append(piece)
+                received += len(piece)
+                if received > room:
+                    await self._reserve(caller, room := steps.pop(0), held)
+        except Refused:
+            await _pause_around(caller, received, held)  # It may have cost its sender little, and us much to unpack.
+            raise
         await _pause_around(caller, received, held)
         return b"".join(body)
 

@@ -56,7 +56,7 @@ async def test_bad_requests_get_a_4xx_that_names_the_cause(web):
         (ASK, b"{}", JSON | {"connect-timeout-ms": "soon"}, 400, "Connect-Timeout-Ms"),
         (ASK, b"{}", {"content-type": "text/plain"}, 415, "application/json"),
         (ASK, b"{}", {}, 415, "application/json"),
-        (ASK, b"{}", JSON | {"content-encoding": "gzip"}, 415, "Content-Encoding"),
+        (ASK, b"{}", JSON | {"content-encoding": "br"}, 415, "Content-Encoding"),
         (WATCH, b"{}", JSON, 415, "application/connect+json"),
         (ASK, b'{"start": {"input": [%b{}]}}' % (b"{}," * 300_000), JSON, 413, "JSON values"),
         (ASK, b'{"start": {"title": "%b"}}' % (b'\\",' * 300_000), JSON, 400, "title"),

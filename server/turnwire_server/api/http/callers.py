@@ -6,6 +6,7 @@ from starlette.requests import Request
 
 from turnwire_server.api.api import Api
 from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.http.compression import names_gzip, unpacked
 from turnwire_server.policy.caller import Caller
 
 
@@ -21,5 +22,7 @@ async def caller_of(request: Request, authenticator: Authenticator) -> Caller:
 
 async def read_body(api: Api, caller: Caller, request: Request, held: AsyncExitStack) -> bytes:
     """Unlike `request.body()`, it waits for room and keeps no copy."""
+    if names_gzip(request, "Content-Encoding"):
+        return await api.intake.read_body(caller, unpacked(request.stream()), None, held)
     size = None if "transfer-encoding" in request.headers else int(request.headers.get("content-length", 0))
     return await api.intake.read_body(caller, request.stream(), size, held)

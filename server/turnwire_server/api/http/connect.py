@@ -19,6 +19,7 @@ from turnwire_server.api.api import Api, Rpc
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.grpc.handlers import parse
 from turnwire_server.api.http.callers import caller_of, read_body
+from turnwire_server.api.http.compression import names_gzip, unpacked
 from turnwire_server.api.http.request_checks import checked_json, media_type, unsupported_media_type
 from turnwire_server.api.http.responses import Write, error_json, streamed
 from turnwire_server.policy.caller import Caller
@@ -27,6 +28,7 @@ from turnwire_server.util.errors import Refused, invalid
 
 _ENVELOPE = struct.Struct(">BI")
 """What precedes each message of a stream: its flags and its length."""
+_COMPRESSED = 1
 _END_OF_STREAM = 2
 
 
@@ -37,6 +39,7 @@ def connect_routes(api: Api, authenticator: Authenticator) -> Iterator[Route]:
         serve = _refuse if method.client_streaming else _stream if method.server_streaming else _unary
         path = f"/{method.containing_service.full_name}/{method.name}"
         yield Route(path, partial(serve, api, authenticator, rpc), methods=["POST"])
+    yield Route("/{package}.{service}/{method}", _unknown, methods=["POST"])
 
 
 async def _unary(api: Api, authenticator: Authenticator, rpc: Rpc, request: Request) -> Response:
@@ -77,6 +80,10 @@ async def _refuse(api: Api, authenticator: Authenticator, rpc: Rpc, request: Req
     raise Refused(StatusCode.UNIMPLEMENTED, "NEEDS_GRPC", problem)
 
 
+async def _unknown(request: Request) -> Response:
+    raise Refused(StatusCode.UNIMPLEMENTED, "UNKNOWN_RPC", f"this server has no RPC {request.scope['path'][:200]!r}")
+
+
 def _accepted(request: Request, *kinds: str) -> str:
     if (kind := media_type(request.headers)) not in kinds:
         raise unsupported_media_type(kinds)
@@ -84,8 +91,10 @@ def _accepted(request: Request, *kinds: str) -> str:
 
 
 async def _read(api: Api, caller: Caller, rpc: Rpc, request: Request, held: AsyncExitStack) -> Message:
-    body = await read_body(api, caller, request, held)
-    data = _only_message(body) if rpc.descriptor.server_streaming else body
+    if rpc.descriptor.server_streaming:
+        data = await api.intake.read_body(caller, await _only_message(request), None, held)
+    else:
+        data = await read_body(api, caller, request, held)
     return await _decode(rpc.request_type, data, media_type(request.headers))
 
 
@@ -109,11 +118,28 @@ def _enveloped(data: bytes, flags: int = 0) -> bytes:
     return _ENVELOPE.pack(flags, len(data)) + data
 
 
-def _only_message(body: bytes) -> bytes:
-    data = body[_ENVELOPE.size :]
-    if not body.startswith(_ENVELOPE.pack(0, len(data))):
-        raise invalid("request", "send one uncompressed message, after a zero byte and its length in four bytes")
-    return data
+async def _only_message(request: Request) -> AsyncIterator[bytes]:
+    """The pieces of the message in a streaming RPC's request."""
+    allowed_flags = (0, _COMPRESSED) if names_gzip(request, "Connect-Content-Encoding") else (0,)
+    advice = "send one message, after a zero byte (or 1, with Connect-Content-Encoding) and its length in four bytes"
+    pieces = request.stream()
+    start = b""
+    while len(start) < _ENVELOPE.size and (piece := await anext(pieces, b"")):
+        start += piece
+    if len(start) < _ENVELOPE.size or start[0] not in allowed_flags:
+        raise invalid("request", advice)
+    flags, length = _ENVELOPE.unpack_from(start)
+
+    async def message() -> AsyncIterator[bytes]:
+        received = len(start) - _ENVELOPE.size
+        yield start[_ENVELOPE.size :]
+        async for piece in pieces:
+            received += len(piece)
+            yield piece
+        if received != length:
+            raise invalid("request", advice)
+
+    return unpacked(message()) if flags else message()
 
 
 @asynccontextmanager

@@ -38,7 +38,7 @@ def media_type(headers: Headers) -> str:
 
 
 def unsupported_media_type(accepted: Sequence[str]) -> Refused:
-    problem = f"send the header Content-Type: {' or '.join(accepted)}, and no Content-Encoding"
+    problem = f"send the header Content-Type: {' or '.join(accepted)}"
     return Refused(StatusCode.INVALID_ARGUMENT, "UNSUPPORTED_MEDIA_TYPE", problem)
 
 
@@ -112,12 +112,12 @@ def _is_address(name: str) -> bool:
 
 
 def _check_body(headers: Headers) -> None:
-    if media_type(headers) not in MEDIA_TYPES or headers.get("content-encoding", "identity") != "identity":
+    if media_type(headers) not in MEDIA_TYPES:
         raise unsupported_media_type(MEDIA_TYPES)
-    _check_size(int(headers.get("content-length", 0)))
+    check_size(int(headers.get("content-length", 0)))
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_REQUEST_BYTES:
         problem = f"the request is over the limit of {MAX_REQUEST_BYTES >> 20} MiB"
         raise Refused(StatusCode.RESOURCE_EXHAUSTED, "BODY_TOO_LARGE", problem)
@@ -172,5 +172,5 @@ class _Exchange:
             raise Refused(StatusCode.DEADLINE_EXCEEDED, "BODY_TOO_SLOW", problem) from None
         self._seconds += loop.time() - began
         self._size += len(message.get("body", b""))
-        _check_size(self._size)
+        check_size(self._size)
         return message

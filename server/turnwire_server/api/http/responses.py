@@ -29,7 +29,7 @@ _STATUS_BY_CODE = {
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
 """The Connect protocol's table."""
-_STATUS_BY_REASON = {"BODY_TOO_SLOW": 408, "BODY_TOO_LARGE": 413, "UNSUPPORTED_MEDIA_TYPE": 415}
+_STATUS_BY_REASON = {"BODY_TOO_SLOW": 408, "BODY_TOO_LARGE": 413, "UNSUPPORTED_MEDIA_TYPE": 415, "UNKNOWN_RPC": 404}
 
 
 def error_json(error: Refused) -> dict[str, Any]:
