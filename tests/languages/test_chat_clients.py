@@ -13,7 +13,7 @@ from tests.languages import toolchains
 from tests.support.gating import Till, principal
 from tests.support.web import ANY_PORT, JWT, signed
 from turnwire import Client, Tier
-from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire.testing import Call, Failure, Gate, Reply, Search
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(300)]
 
@@ -130,6 +130,17 @@ async def test_a_customer_talks_while_a_manager_decides(serve, page, model):
     rest = aside + ending if page.client == "ag-ui" else ending + aside  # The AI SDK has one message for each run.
     assert await page.do("resume") == [("user", "pay"), ("pay", {"cents": 5}, "paid"), *rest]
     assert (till.paid, page.error) == ([5], None)
+
+
+@pytest.mark.parametrize("api", ["anthropic", "openai-responses"])
+async def test_a_searchs_sources_are_shown_as_it_ends_and_after_a_reload(serve, page, model, api):
+    await page.open(await serve(CONFIG + 'provider_tools = ["web_search"]', api=api, http=ANY_PORT), scope="run")
+    rates = Search("euro", "https://bank.example/rates", "Rates")
+    model.script = [Reply("It is 1.1.", searches=[rates, rates, Search("more", "javascript:void(0)//https://")])]
+    sources = [] if page.client == "ag-ui" else [("source", rates.url, "Rates")]
+    expected = [("user", "The rate?"), ("assistant", "It is 1.1."), *sources]
+    assert await page.do("send", "The rate?") == expected
+    assert (await page.do("reload"), page.error) == (expected, None)
 
 
 async def test_edit_and_regenerate(serve, page, model):

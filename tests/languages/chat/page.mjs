@@ -72,6 +72,7 @@ class AiSdkPage {
       if (part.type === "text") return [[role, part.text]];
       if (part.type === "reasoning") return [["reasoning", part.text]];
       if (part.type === "file") return [["file", part.mediaType]];
+      if (part.type === "source-url") return [["source", part.url, part.title]];
       if (!part.toolCallId) return [];
       const states = { "approval-requested": "asks", "output-denied": "failed", "output-error": "failed" };
       return [[part.type.slice("tool-".length), part.input, states[part.state] ?? part.output ?? null]];

@@ -17,6 +17,7 @@ from turnwire_server.api.http.chat.requests import (
     file_block,
     parse,
 )
+from turnwire_server.api.http.chat.sources import Source
 from turnwire_server.util.errors import invalid
 from turnwire_server.util.ids import new_id
 
@@ -149,6 +150,9 @@ class AgUiEventWriter(EventWriter):
         else:
             self._add(ag.ReasoningMessageEndEvent(message_id=message.id))
             self._add(ag.ReasoningEndEvent(message_id=message.id))
+
+    def source(self, source: Source) -> None:
+        """Not shown: AG-UI has no event for one."""
 
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:
         """Not shown: a page runs any call of its tools that it sees, and hooks may yet change these arguments."""

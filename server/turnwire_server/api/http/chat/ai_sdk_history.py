@@ -10,6 +10,7 @@ from turnwire_server.api.http.chat.drafts import texts_in
 from turnwire_server.api.http.chat.event_writer import for_javascript
 from turnwire_server.api.http.chat.outline import shown_message_id
 from turnwire_server.api.http.chat.replies import shown_id
+from turnwire_server.api.http.chat.sources import sources_in
 from turnwire_server.session.content import calls_of, message_of, text_of
 from turnwire_server.session.pending import Pending
 
@@ -56,7 +57,7 @@ class _History:
             self.messages.append({"id": message_id, "role": "user", "parts": parts})
             self._copied_reply_id = f"reply_{event.sequence}"
         elif message.role == pb.ROLE_ASSISTANT:
-            self._add_step(event.run_id or self._copied_reply_id, message)
+            self._add_step(event.run_id or self._copied_reply_id, message, event.sequence)
         elif message.role == pb.ROLE_TOOL:
             for block in message.content:
                 self._add_result(block.tool_result)
@@ -71,13 +72,14 @@ class _History:
                 return block.blob
         return {"type": "text", "text": block.text}
 
-    def _add_step(self, reply_id: str, reply: pb.Message) -> None:
+    def _add_step(self, reply_id: str, reply: pb.Message, sequence: int) -> None:
         if reply_id not in self._replies:
             self._replies[reply_id] = []
             self.messages.append({"id": reply_id, "role": "assistant", "parts": self._replies[reply_id]})
         parts = self._replies[reply_id]
         parts.append({"type": "step-start"})
         parts += [{"type": kind, "text": text, "state": "done"} for kind, text in texts_in(reply).items() if text]
+        parts += [source.as_ui_part() for source in sources_in(reply, sequence)]
         for call in calls_of(reply.content):
             self._calls[call.call_id] = {
                 "type": f"tool-{call.tool_name}",

@@ -5,6 +5,7 @@ from collections.abc import Set
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import EventWriter
+from turnwire_server.api.http.chat.sources import sources_in
 from turnwire_server.session.content import text_of
 from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait
@@ -47,6 +48,8 @@ class ReplyTranslator:
                 self._add_delta(kind, getattr(event, kind))
             case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT and self._model_call:
                 self._settle(event.message_added)
+                for source in sources_in(event.message_added, event.sequence):
+                    self._writer.source(source)
             case "tool_started":
                 self._show(_as_shown(event.tool_started.call_id, event.tool_started))
             case "approval_decided" if settled:

@@ -1,0 +1,24 @@
+"""The web pages that a model's reply cites."""
+
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+
+
+class Source(NamedTuple):
+    """One page. Its id is the same in a stream and in the history."""
+
+    id: str
+    url: str
+    title: str
+
+    def as_ui_part(self) -> dict[str, str]:
+        part = {"type": "source-url", "sourceId": self.id, "url": self.url}
+        return part | ({"title": self.title} if self.title else {})
+
+
+def sources_in(reply: pb.Message, sequence: int) -> list[Source]:
+    """Each page once. A chat makes links of them, so a URL such as `javascript:` is left out."""
+    cited = (each for block in reply.content for each in block.citations)
+    titles = {each.url: each.title for each in cited if each.url.lower().startswith(("http://", "https://"))}
+    return [Source(f"source_{sequence}_{index}", *page) for index, page in enumerate(titles.items())]
