@@ -102,6 +102,19 @@ async def test_an_approval_a_denial_and_a_tool_in_the_browser(serve, page, model
     assert json.loads(model.requests[3].last_text) == {"city": "Oslo"}
 
 
+async def test_an_approval_and_a_message_that_come_together_both_count(serve, page, model):
+    service = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT)
+    await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
+    await page.open(service)
+    replies = {"pay": Call("pay", {"cents": 5}), "paid": Reply(hold=Gate()), "thanks": "Welcome."}
+    model.script = lambda request: replies[request.last_text]
+    await page.do("send", "pay")
+    shown = await page.do("decideAndSend", True, "thanks")
+    expected = [("user", "pay"), ("pay", {"cents": 5}, "paid"), ("user", "thanks"), ("assistant", "Welcome.")]
+    assert (shown[2:], page.error, till.paid) == (expected[2:], None, [5])
+    assert (shown if page.client == "ag-ui" else await page.do("reload")) == expected
+
+
 async def test_a_sub_agents_approval_shows_its_own_call(serve, page, model):
     service = await serve(CONFIG + 'toolsets = ["shop"]\nbuiltin_tools = ["delegate"]', token="shop", http=ANY_PORT)
     await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()

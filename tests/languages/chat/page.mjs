@@ -28,8 +28,9 @@ class AiSdkPage {
         this.chat.addToolOutput({ tool: toolCall.toolName, toolCallId: toolCall.toolCallId, output: HERE });
       },
       sendAutomaticallyWhen: (all) =>
-        library.lastAssistantMessageIsCompleteWithToolCalls(all) ||
-        library.lastAssistantMessageIsCompleteWithApprovalResponses(all),
+        !this.holdsAnswers &&
+        (library.lastAssistantMessageIsCompleteWithToolCalls(all) ||
+          library.lastAssistantMessageIsCompleteWithApprovalResponses(all)),
     });
   }
   get error() {
@@ -47,6 +48,13 @@ class AiSdkPage {
   decide(approved, reason) {
     const { approval } = this.chat.lastMessage.parts.find((part) => part.state === "approval-requested");
     return this.chat.addToolApprovalResponse({ id: approval.id, approved, reason });
+  }
+  async decideAndSend(approved, text) {
+    this.holdsAnswers = true;
+    await this.decide(approved);
+    await this.idle();
+    this.holdsAnswers = false;
+    return this.send(text);
   }
   edit(old, text) {
     const { id } = this.chat.messages.find((message) => message.parts.some((part) => part.text === old));
@@ -112,6 +120,10 @@ class AgUiPage {
   decide(approved, reason) {
     const [{ id }] = this.agent.pendingInterrupts;
     return this.run({ resume: [{ interruptId: id, status: "resolved", payload: { approved, reason } }] });
+  }
+  decideAndSend(approved, text) {
+    this.agent.addMessage({ id: crypto.randomUUID(), role: "user", content: text });
+    return this.decide(approved);
   }
   edit(old, text) {
     const { messages } = this.agent;

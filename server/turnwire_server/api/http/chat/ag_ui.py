@@ -48,15 +48,15 @@ class RunInput(ag.RunAgentInput):
         users = [message for message in self.messages if message.role == "user"]
         request = ChatRequest(self.thread_id, users[-1].id if users else "", again="if_ended")
         reply_begins = max((index + 1 for index, each in enumerate(self.messages) if each.role == "user"), default=0)
-        reply = self.messages[reply_begins:]
-        if users and not any(message.role in ("assistant", "reasoning", "tool") for message in reply):
+        results_begin = reply_begins
+        if users and not any(message.role in ("assistant", "reasoning") for message in self.messages[reply_begins:]):
             request.input = _blocks(users[-1].content, f"messages.{reply_begins - 1}.content")
             request.tools = [tool.definition() for tool in self.tools or ()]
             request.shown_message_ids = {message.id for message in users}
-            return request
+            results_begin = max((at for at, each in enumerate(self.messages) if each.role == "assistant"), default=0)
         replies = (message for message in self.messages if message.role == "assistant")
         request.shown_call_ids = {call.id for message in replies for call in message.tool_calls or ()}
-        for index, message in enumerate(reply, reply_begins):
+        for index, message in enumerate(self.messages[results_begin:], results_begin):
             if message.role == "tool":
                 content = _blocks(message.error or message.content, f"messages.{index}.content")
                 failed = bool(message.error)
@@ -66,6 +66,8 @@ class RunInput(ag.RunAgentInput):
                 request.dismissed_approval_ids.append(entry.interrupt_id)
             else:
                 request.decisions.append(_decision(entry, f"resume.{index}.payload"))
+        if request.decisions or reply_begins < len(self.messages):
+            request.again = "if_failed"  # A regeneration comes with no answers.
         return request
 
 
@@ -103,6 +105,8 @@ class AgUiEventWriter(EventWriter):
 
     It keeps a copy of the client's messages, since the only way to withdraw one is to send all of the others.
     """
+
+    can_change_earlier_replies = True
 
     def __init__(self, given: RunInput) -> None:
         super().__init__()
@@ -164,7 +168,7 @@ class AgUiEventWriter(EventWriter):
 
     def call(self, call: pb.ToolStarted) -> None:
         arguments = as_text(for_javascript(call.arguments_json))
-        reply = self._reply()
+        reply = self._reply_with(call.call_id) or self._reply()
         shown = ag.ToolCall(id=call.call_id, function=ag.FunctionCall(name=call.tool_name, arguments=arguments))
         calls = {each.id: each for each in reply.tool_calls or ()} | {call.call_id: shown}
         reply.tool_calls = list(calls.values())
@@ -228,6 +232,10 @@ class AgUiEventWriter(EventWriter):
         self._add(ag.ReasoningStartEvent(message_id=message.id))
         self._add(ag.ReasoningMessageStartEvent(message_id=message.id))
         return message
+
+    def _reply_with(self, call_id: str) -> ag.AssistantMessage | None:
+        replies = (message for message in reversed(self._messages) if message.role == "assistant")
+        return next((each for each in replies if any(call.id == call_id for call in each.tool_calls or ())), None)
 
     def _reply(self) -> ag.AssistantMessage:
         if self._assistant is None:

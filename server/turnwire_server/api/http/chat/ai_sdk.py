@@ -54,8 +54,8 @@ class _Body(ClientJson):
     tools: list[BrowserTool] | dict[str, BrowserTool] = Field(default_factory=list)
 
 
-def read_request(data: bytes) -> ChatRequest:
-    """Of all but the last message, only the ids are read."""
+def read_request(data: bytes, *, may_decide: bool) -> ChatRequest:
+    """Of all but the last message, only the ids are read, and the answers in the newest reply."""
     body = parse(_Body, data)
     path = f"messages.{len(body.messages) - 1}"
     last = parse(_Message, body.messages[-1], path)
@@ -76,7 +76,21 @@ def read_request(data: bytes) -> ChatRequest:
         request.tools = [tool.model_copy(update={"name": name}).definition() for name, tool in body.tools.items()]
     else:
         request.tools = [tool.definition() for tool in body.tools]
+    calls = _calls_in_newest_reply(body.messages)
+    _add_answers(request, calls)
+    unanswered = (part.approval for part in calls if part.state == "approval-requested")
+    request.dismissed_approval_ids = [approval.id for approval in unanswered if approval]
+    if not may_decide:
+        request.decisions = []  # A page keeps a decision that was refused, and would be refused every message for it.
     return request
+
+
+def _calls_in_newest_reply(messages: list[dict[str, Any]]) -> list[_Part]:
+    index = max((index for index, each in enumerate(messages) if each.get("role") == "assistant"), default=None)
+    if index is None or not isinstance(parts := messages[index].get("parts"), list):
+        return []
+    calls = ((at, part) for at, part in enumerate(parts) if isinstance(part, dict) and "toolCallId" in part)
+    return [parse(_Part, part, f"messages.{index}.parts.{at}") for at, part in calls]
 
 
 def _answers(chat_id: str, parts: list[_Part]) -> ChatRequest:
@@ -88,6 +102,11 @@ def _answers(chat_id: str, parts: list[_Part]) -> ChatRequest:
         problem = "the last message is not the user's, and waits for nothing; to resume it, GET the chat's stream"
         raise conflict("NOTHING_TO_CONTINUE", problem)
     request = ChatRequest(chat_id, shown_call_ids={part.tool_call_id for part in calls})
+    _add_answers(request, calls)
+    return request
+
+
+def _add_answers(request: ChatRequest, calls: list[_Part]) -> None:
     for part in calls:
         if part.state == "approval-responded" and (given := part.approval) and given.approved is not None:
             request.decisions.append(pb.Decide(approval_id=given.id, approve=given.approved, reason=given.reason or ""))
@@ -95,7 +114,6 @@ def _answers(chat_id: str, parts: list[_Part]) -> ChatRequest:
             failed = part.state == "output-error"
             content = [pb.Block(text=as_text(part.error_text if failed else part.output))]
             request.results.append(pb.ResolveCall(call_id=part.tool_call_id, content=content, is_error=failed))
-    return request
 
 
 class AiSdkEventWriter(EventWriter):

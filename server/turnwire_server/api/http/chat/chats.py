@@ -1,6 +1,8 @@
 """Turns a chat client's request into RPCs, and streams the reply. The history comes from the log, not the client."""
 
+import asyncio
 from collections.abc import Callable, Set
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -8,6 +10,7 @@ from cachetools import LRUCache
 
 from turnwire import v1 as pb
 from turnwire_server.api.api import Api
+from turnwire_server.api.http.chat.answered_step import AnsweredStep
 from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.api.http.chat.outline import Outline, Position, shown_message_id
 from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
@@ -21,6 +24,8 @@ from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, conflict, invalid, not_found
 
 HEARTBEAT = b": idle\n\n"
+ANSWERED_STEP_SECONDS = 20
+"""How long a message waits for the calls that came answered with it, before it is left with their run."""
 
 
 class Chat:
@@ -37,6 +42,8 @@ class Chat:
         self._has_user = bool(user_key) or caller.user_key is not None
         """Whether a customer reads it, with a token of their own or through a backend."""
         self._session_id = ""
+        self._earlier_events: list[pb.Event] = []
+        """What became of the calls that were answered together with a message."""
 
     async def read(self, take: Callable[[pb.Event], object], after_sequence: int = 0) -> None:
         """Give each stored event to `take`. There are none before the chat's first message."""
@@ -76,11 +83,19 @@ class Chat:
         session, outline = await self.outline()
         if request.input is None:
             position = _where_client_stands(outline, request)
+            for approval_id in (*(each.approval_id for each in request.decisions), *self._dismissed(request)):
+                if approval_id not in outline.waits:
+                    raise not_found("approval", approval_id, "messages")
             await self._answer(outline, request)
             return position
         if not request.input:
             raise invalid("messages", "the user's newest message is empty")
+        step = None
+        if answered_at := await self._answer_before_message(outline, request):
+            step = await self._follow(answered_at)
+            session, outline = await self.outline()
         if repeated := _repeated(outline, request):
+            self._earlier_events = step.events if step and step.start.run_id != repeated.run_id else []
             return repeated
         pending = await self._pending(outline)
         if cut := _cut_sequence(outline, request, is_waiting=any(pending)):
@@ -93,8 +108,12 @@ class Chat:
         copy_blocks(request.input, send.start.input)
         request.input = []  # It may be large.
         is_aside = not cut and any(pending) and (_is_stale(outline, request) or self._waits_for_others(pending))
+        is_aside |= not cut and step is not None and not step.ended  # Interrupting would undo the answers.
         ack = await self._start_once(session, send, pb.ON_BUSY_ASIDE if is_aside else pb.ON_BUSY_INTERRUPT)
         self._session_id = ack.session_id
+        if step and step.start.run_id == ack.run_id:
+            return step.start  # The message follows the calls, in their own run.
+        self._earlier_events = step.events if step and not cut else []
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
 
     async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
@@ -119,6 +138,10 @@ class Chat:
             return pauses or reply.ended
 
         writer.begin(position.run_id)
+        earlier = ReplyTranslator(writer, shown_call_ids)
+        for event in self._earlier_events if writer.can_change_earlier_replies else ():
+            earlier.add(event)
+        self._earlier_events = []
         await write(writer.take())
         await self._api.stream(self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
         return reply.ended
@@ -160,30 +183,81 @@ class Chat:
         """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
         return not all(wait.kind.may_answer(wait.request, self._caller.scopes, self._has_user) for wait in pending)
 
+    def _dismissed(self, request: ChatRequest) -> list[str]:
+        return request.dismissed_approval_ids if "approve" in self._caller.scopes else []
+
     async def _answer(self, outline: Outline, request: ChatRequest) -> None:
         """Clients send old answers again, so only those that the run still waits for count."""
         pending = await self._pending(outline)
-        decisions = list(request.decisions)
-        if "approve" in self._caller.scopes:
-            decisions += [pb.Decide(approval_id=each) for each in request.dismissed_approval_ids]
-        for decision in decisions:
-            if decision.approval_id not in outline.waits:
-                raise not_found("approval", decision.approval_id, "messages")
-        for decision in decisions:
+        for decision in request.decisions:
             if decision.approval_id in pending.waits:
-                kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
-                await self._send(**{kind: decision})
+                await self._decide(decision)
+        await self._deny_dismissed(pending, request)
+        await self._resolve(pending, request)
+
+    async def _answer_before_message(self, outline: Outline, request: ChatRequest) -> Position | None:
+        """Where the calls are that this request has answered, now or when it was first sent.
+
+        An approval that another request gave is no reason for this message to wait: it may well say "stop".
+        """
+        answered = [
+            decision.approval_id
+            for decision in request.decisions
+            if decision.approval_id in outline.waits and await self._decide(decision, request.message_id)
+        ]
+        if not (answered or request.results):
+            return None
+        pending = await self._pending(outline)
+        if answered := answered + await self._resolve(pending, request):
+            await self._deny_dismissed(pending, request)
+        return max((outline.waits[each] for each in answered if each in outline.waits), default=None)
+
+    async def _follow(self, start: Position) -> AnsweredStep:
+        """Until the step ends, waits again or has taken too long."""
+        step = AnsweredStep(start)
+        stored = (await self._find()).last_sequence
+
+        async def take(frame: pb.WatchResponse) -> bool:
+            for event in frame.events:
+                step.add(event)
+            return step.ended or step.waits_again(stored)
+
+        watch = pb.WatchRequest(session_id=self._session_id, after_sequence=start.after_sequence)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ANSWERED_STEP_SECONDS):
+                await self._api.stream(self._caller, watch, take)
+        return step
+
+    async def _deny_dismissed(self, pending: Pending, request: ChatRequest) -> None:
+        for approval_id in self._dismissed(request):
+            if approval_id in pending.waits:
+                await self._decide(pb.Decide(approval_id=approval_id))
+
+    async def _decide(self, decision: pb.Decide | pb.ApproveEdited, message_id: str = "") -> bool:
+        """With the id of the message that it came with, a decision that is sent again succeeds again."""
+        same = sha256(message_id.encode() + decision.SerializeToString(deterministic=True))
+        kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
+        return await self._send(request_id=f"chat/{same.hexdigest()}" if message_id else "", **{kind: decision})
+
+    async def _resolve(self, pending: Pending, request: ChatRequest) -> list[str]:
+        """Returns the ids of the calls that were waiting for these results."""
+        resolved = []
         for result in request.results:
             if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
                 result.session_id = self._session_id
                 await self._send(resolve_call=result)
+                resolved.append(result.call_id)
+        return resolved
 
-    async def _send(self, **command: Any) -> None:
+    async def _send(self, **command: Any) -> bool:
+        """False if the wait was already settled."""
         try:
             await self._api.call(self._caller, pb.SendRequest(command=pb.Command(**command)))
         except Refused as error:
             if error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):  # The stream will show how.
                 raise
+            return False
+        return True
 
 
 def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:

@@ -19,6 +19,7 @@ class EventWriter(ABC):
     """Writes a reply in one chat protocol. Each method adds events, and `take` gives their bytes."""
 
     headers: ClassVar[dict[str, str]] = {"content-type": "text/event-stream"}
+    can_change_earlier_replies: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._unsent: list[str] = []

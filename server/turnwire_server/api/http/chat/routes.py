@@ -68,7 +68,7 @@ class ChatEndpoints:
     async def _ai_sdk(self, request: Request, caller: Caller) -> ASGIApp:
         async with AsyncExitStack() as held:
             body = await read_body(self._api, caller, request, held)
-            asked = await long_work.run(partial(ai_sdk.read_request, body))
+            asked = await long_work.run(partial(ai_sdk.read_request, body, may_decide="approve" in caller.scopes))
             del body
             writer = ai_sdk.AiSdkEventWriter(asked.shown_call_ids, can_reset=_can_reset(request))
             chat = self._chat(request, caller, asked.chat_id)
