@@ -1,6 +1,7 @@
 """The worker for the run that answers an aside."""
 
 from functools import partial
+from itertools import takewhile
 
 from turnwire import v1 as pb
 from turnwire_server.calls.ordering import Action
@@ -39,9 +40,12 @@ class AsideWorker(AgentWorker):
 
     async def _log_answer(self, text: str) -> None:
         run_id = self.attempt.info.run_id
+        replies = list(takewhile(lambda each: each.role != pb.ROLE_USER, reversed(self.attempt.state.history)))
+        citations = [each for reply in reversed(replies) for block in reply.content for each in block.citations]
+        answer = [pb.Block(text=text, citations=citations)] if text.strip() else []
 
         def log_once(tx: Transaction) -> None:
-            log_message(tx, pb.ROLE_ASSISTANT, [pb.Block(text=text)] if text.strip() else [], run_id)
+            log_message(tx, pb.ROLE_ASSISTANT, answer, run_id)
             tx.request = Request(f"aside:{run_id}", b"", pb.Ack())
 
         try:

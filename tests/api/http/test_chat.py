@@ -11,7 +11,7 @@ from tests.support.gating import Till, principal
 from tests.support.web import JWT, signed
 from turnwire import Deferred, Tier, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire.testing import Call, Failure, Gate, Reply, Search
 from turnwire_server.api.http.chat.ai_sdk import AiSdkEventWriter
 from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import for_javascript
@@ -115,6 +115,18 @@ async def test_a_tab_from_before_the_first_message_is_stale_and_one_that_saw_the
     assert len(await approvals(service.client)) == 1
     await service.http.post(AG_UI, json=both(AG_UI, "pay", "stop"))
     assert await approvals(service.client) == []
+
+
+async def test_an_asides_sources_are_in_the_history(web, model):
+    service = await web(AGENT + 'toolsets = ["shop"]\nprovider_tools = ["web_search"]', api="anthropic")
+    await service.client.host("shop", [Till(tier=Tier.ALWAYS_CONFIRM).tool]).start()
+    paying = Reply("Paying.", [Call("pay")], searches=[Search("price", "https://shop.example/")])
+    model.script = [paying, Reply("Not yet.", searches=[Search("news", "https://news.example/")])]
+    await service.http.post(CHAT, json=chat(user("pay")))
+    aside = await service.http.post(CHAT, json=chat({"id": "u0"}, user("news?", "u2")))
+    history = (await service.http.get(f"{CHAT}/shop%2F1/messages")).json()
+    for parts in (chunks(aside.text), history[-1]["parts"]):
+        assert [each["url"] for each in parts if each["type"] == "source-url"] == ["https://news.example/"]
 
 
 async def test_an_old_message_that_is_only_sent_again_rewinds_nothing(web, model):
