@@ -112,7 +112,7 @@ def classify_response(status: int, headers: Mapping[str, str], body: bytes, now:
         parsed = body.decode(errors="replace")
     if status < 400:
         parsed = f"base_url leads to a redirect, which is not followed: {headers.get('location', '')}"
-    error = classify(parsed, status, _retry_after(headers, now))
+    error = classify(parsed, status, retry_after_in(headers, now))
     if error.cause == pb.FAILURE_CAUSE_INVALID_REQUEST and headers.get("x-should-retry") == "true":
         error.cause = pb.FAILURE_CAUSE_CAPACITY
     return error
@@ -136,7 +136,7 @@ def _describe(body: Any) -> tuple[str, list[str]]:
     return f"{body or ''}{upstream}".strip(), codes
 
 
-def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
+def retry_after_in(headers: Mapping[str, str], now: float) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         text = headers.get(name, "")
         try:
