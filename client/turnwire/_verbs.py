@@ -253,6 +253,10 @@ class Verbs:
         """The tenant's webhooks, and how far behind each is."""
         return list((await self._connection.call(pb.ListWebhooksRequest(), pb.ListWebhooksResponse)).webhooks)
 
+    async def resume_webhooks(self) -> None:
+        """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for."""
+        await self._connection.call(pb.ResumeWebhooksRequest(), pb.ResumeWebhooksResponse)
+
     async def get_health(self) -> pb.GetHealthResponse:
         """The tenant's connected hosts and their toolsets, its MCP servers, and the API keys that are resting."""
         return await self._connection.call(pb.GetHealthRequest(), pb.GetHealthResponse)

@@ -12,6 +12,8 @@ from turnwire.v1.admin_service_pb2 import ListKillSwitchesRequest as ListKillSwi
 from turnwire.v1.admin_service_pb2 import ListKillSwitchesResponse as ListKillSwitchesResponse
 from turnwire.v1.admin_service_pb2 import ListWebhooksRequest as ListWebhooksRequest
 from turnwire.v1.admin_service_pb2 import ListWebhooksResponse as ListWebhooksResponse
+from turnwire.v1.admin_service_pb2 import ResumeWebhooksRequest as ResumeWebhooksRequest
+from turnwire.v1.admin_service_pb2 import ResumeWebhooksResponse as ResumeWebhooksResponse
 from turnwire.v1.admin_service_pb2 import RetryDeadLettersRequest as RetryDeadLettersRequest
 from turnwire.v1.admin_service_pb2 import RetryDeadLettersResponse as RetryDeadLettersResponse
 from turnwire.v1.admin_service_pb2 import RetryRunRequest as RetryRunRequest

@@ -116,6 +116,7 @@ class Webhook(_message.Message):
     OLDEST_TIME_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
+    DISABLED_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its URL, without any credentials or query, and with `***` for what looks like a key in its path."""
     backlog: _builtins.int
@@ -124,6 +125,8 @@ class Webhook(_message.Message):
     """How many deliveries have failed since one last succeeded."""
     last_error: _builtins.str
     """Why the last of those failed."""
+    disabled: _builtins.bool
+    """Whether it answered 410 Gone, and so is sent nothing until `ResumeWebhooks`."""
     @_builtins.property
     def types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The types of activity that it is sent."""
@@ -141,10 +144,11 @@ class Webhook(_message.Message):
         oldest_time: _timestamp_pb2.Timestamp | None = ...,
         failures: _builtins.int = ...,
         last_error: _builtins.str = ...,
+        disabled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["oldest_time", b"oldest_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backlog", b"backlog", "failures", b"failures", "last_error", b"last_error", "oldest_time", b"oldest_time", "types", b"types"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backlog", b"backlog", "disabled", b"disabled", "failures", b"failures", "last_error", b"last_error", "oldest_time", b"oldest_time", "types", b"types"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

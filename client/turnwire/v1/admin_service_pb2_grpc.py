@@ -65,6 +65,11 @@ class AdminServiceStub:
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.FromString,
                 _registered_method=True)
+        self.ResumeWebhooks = channel.unary_unary(
+                '/turnwire.v1.AdminService/ResumeWebhooks',
+                request_serializer=turnwire_dot_v1_dot_admin__service__pb2.ResumeWebhooksRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ResumeWebhooksResponse.FromString,
+                _registered_method=True)
         self.GetHealth = channel.unary_unary(
                 '/turnwire.v1.AdminService/GetHealth',
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.SerializeToString,
@@ -118,6 +123,13 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResumeWebhooks(self, request, context):
+        """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetHealth(self, request, context):
         """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys.
         """
@@ -157,6 +169,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListWebhooks,
                     request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.SerializeToString,
+            ),
+            'ResumeWebhooks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeWebhooks,
+                    request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.ResumeWebhooksRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_admin__service__pb2.ResumeWebhooksResponse.SerializeToString,
             ),
             'GetHealth': grpc.unary_unary_rpc_method_handler(
                     servicer.GetHealth,
@@ -327,6 +344,33 @@ class AdminService:
             '/turnwire.v1.AdminService/ListWebhooks',
             turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksRequest.SerializeToString,
             turnwire_dot_v1_dot_admin__service__pb2.ListWebhooksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeWebhooks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AdminService/ResumeWebhooks',
+            turnwire_dot_v1_dot_admin__service__pb2.ResumeWebhooksRequest.SerializeToString,
+            turnwire_dot_v1_dot_admin__service__pb2.ResumeWebhooksResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class AdminServiceStub:
     """Lists the kill switches that are engaged."""
     ListWebhooks: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListWebhooksRequest, _admin_service_pb2.ListWebhooksResponse]
     """Lists the tenant's webhooks, and how far behind each is."""
+    ResumeWebhooks: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ResumeWebhooksRequest, _admin_service_pb2.ResumeWebhooksResponse]
+    """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for."""
     GetHealth: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.GetHealthRequest, _admin_service_pb2.GetHealthResponse]
     """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
 
@@ -65,6 +67,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Lists the kill switches that are engaged."""
     ListWebhooks: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListWebhooksRequest, _admin_service_pb2.ListWebhooksResponse]  # type: ignore[assignment]
     """Lists the tenant's webhooks, and how far behind each is."""
+    ResumeWebhooks: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ResumeWebhooksRequest, _admin_service_pb2.ResumeWebhooksResponse]  # type: ignore[assignment]
+    """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for."""
     GetHealth: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.GetHealthRequest, _admin_service_pb2.GetHealthResponse]  # type: ignore[assignment]
     """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
 
@@ -118,6 +122,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.ListWebhooksResponse, _abc.Awaitable[_admin_service_pb2.ListWebhooksResponse]]:
         """Lists the tenant's webhooks, and how far behind each is."""
+
+    @_abc_1.abstractmethod
+    def ResumeWebhooks(
+        self,
+        request: _admin_service_pb2.ResumeWebhooksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.ResumeWebhooksResponse, _abc.Awaitable[_admin_service_pb2.ResumeWebhooksResponse]]:
+        """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for."""
 
     @_abc_1.abstractmethod
     def GetHealth(

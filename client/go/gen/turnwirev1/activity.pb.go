@@ -164,7 +164,9 @@ type Webhook struct {
 	// How many deliveries have failed since one last succeeded.
 	Failures int32 `protobuf:"varint,5,opt,name=failures,proto3" json:"failures,omitempty"`
 	// Why the last of those failed.
-	LastError     string `protobuf:"bytes,6,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	LastError string `protobuf:"bytes,6,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	// Whether it answered 410 Gone, and so is sent nothing until `ResumeWebhooks`.
+	Disabled      bool `protobuf:"varint,7,opt,name=disabled,proto3" json:"disabled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -241,6 +243,13 @@ func (x *Webhook) GetLastError() string {
 	return ""
 }
 
+func (x *Webhook) GetDisabled() bool {
+	if x != nil {
+		return x.Disabled
+	}
+	return false
+}
+
 var File_turnwire_v1_activity_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_activity_proto_rawDesc = "" +
@@ -263,7 +272,7 @@ const file_turnwire_v1_activity_proto_rawDesc = "" +
 	" \x01(\bR\babridged\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcb\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x01\n" +
 	"\aWebhook\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x14\n" +
 	"\x05types\x18\x02 \x03(\tR\x05types\x12\x18\n" +
@@ -272,7 +281,8 @@ const file_turnwire_v1_activity_proto_rawDesc = "" +
 	"oldestTime\x12\x1a\n" +
 	"\bfailures\x18\x05 \x01(\x05R\bfailures\x12\x1d\n" +
 	"\n" +
-	"last_error\x18\x06 \x01(\tR\tlastErrorBT\n" +
+	"last_error\x18\x06 \x01(\tR\tlastError\x12\x1a\n" +
+	"\bdisabled\x18\a \x01(\bR\bdisabledBT\n" +
 	"\x0eio.turnwire.v1B\rActivityProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (

@@ -702,6 +702,80 @@ func (x *ListWebhooksResponse) GetWebhooks() []*Webhook {
 	return nil
 }
 
+// Asks for the tenant's webhooks to be sent again.
+type ResumeWebhooksRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeWebhooksRequest) Reset() {
+	*x = ResumeWebhooksRequest{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeWebhooksRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeWebhooksRequest) ProtoMessage() {}
+
+func (x *ResumeWebhooksRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeWebhooksRequest.ProtoReflect.Descriptor instead.
+func (*ResumeWebhooksRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{14}
+}
+
+// Says that they will be.
+type ResumeWebhooksResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeWebhooksResponse) Reset() {
+	*x = ResumeWebhooksResponse{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeWebhooksResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeWebhooksResponse) ProtoMessage() {}
+
+func (x *ResumeWebhooksResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeWebhooksResponse.ProtoReflect.Descriptor instead.
+func (*ResumeWebhooksResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{15}
+}
+
 // Asks how things stand.
 type GetHealthRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -711,7 +785,7 @@ type GetHealthRequest struct {
 
 func (x *GetHealthRequest) Reset() {
 	*x = GetHealthRequest{}
-	mi := &file_turnwire_v1_admin_service_proto_msgTypes[14]
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -723,7 +797,7 @@ func (x *GetHealthRequest) String() string {
 func (*GetHealthRequest) ProtoMessage() {}
 
 func (x *GetHealthRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_admin_service_proto_msgTypes[14]
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -736,7 +810,7 @@ func (x *GetHealthRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHealthRequest.ProtoReflect.Descriptor instead.
 func (*GetHealthRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{14}
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{16}
 }
 
 // What the tenant's runs depend on.
@@ -764,7 +838,7 @@ type GetHealthResponse struct {
 
 func (x *GetHealthResponse) Reset() {
 	*x = GetHealthResponse{}
-	mi := &file_turnwire_v1_admin_service_proto_msgTypes[15]
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -776,7 +850,7 @@ func (x *GetHealthResponse) String() string {
 func (*GetHealthResponse) ProtoMessage() {}
 
 func (x *GetHealthResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_admin_service_proto_msgTypes[15]
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -789,7 +863,7 @@ func (x *GetHealthResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHealthResponse.ProtoReflect.Descriptor instead.
 func (*GetHealthResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{15}
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GetHealthResponse) GetHosts() []*ConnectedHost {
@@ -888,7 +962,9 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\rkill_switches\x18\x01 \x03(\v2\x17.turnwire.v1.KillSwitchR\fkillSwitches\"\x15\n" +
 	"\x13ListWebhooksRequest\"H\n" +
 	"\x14ListWebhooksResponse\x120\n" +
-	"\bwebhooks\x18\x01 \x03(\v2\x14.turnwire.v1.WebhookR\bwebhooks\"\x12\n" +
+	"\bwebhooks\x18\x01 \x03(\v2\x14.turnwire.v1.WebhookR\bwebhooks\"\x17\n" +
+	"\x15ResumeWebhooksRequest\"\x18\n" +
+	"\x16ResumeWebhooksResponse\"\x12\n" +
 	"\x10GetHealthRequest\"\xaf\x03\n" +
 	"\x11GetHealthResponse\x120\n" +
 	"\x05hosts\x18\x01 \x03(\v2\x1a.turnwire.v1.ConnectedHostR\x05hosts\x12+\n" +
@@ -900,7 +976,7 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\vhold_reason\x18\x06 \x01(\tR\n" +
 	"holdReason\x12,\n" +
 	"\x12last_reload_failed\x18\a \x01(\bR\x10lastReloadFailed\x123\n" +
-	"\x15scheduler_unavailable\x18\b \x01(\bR\x14schedulerUnavailable2\xe1\x04\n" +
+	"\x15scheduler_unavailable\x18\b \x01(\bR\x14schedulerUnavailable2\xbc\x05\n" +
 	"\fAdminService\x12G\n" +
 	"\bRetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n" +
 	"\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n" +
@@ -908,7 +984,8 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"DismissRun\x12\x1e.turnwire.v1.DismissRunRequest\x1a\x1f.turnwire.v1.DismissRunResponse\x12V\n" +
 	"\rSetKillSwitch\x12!.turnwire.v1.SetKillSwitchRequest\x1a\".turnwire.v1.SetKillSwitchResponse\x12_\n" +
 	"\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponse\x12S\n" +
-	"\fListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12J\n" +
+	"\fListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12Y\n" +
+	"\x0eResumeWebhooks\x12\".turnwire.v1.ResumeWebhooksRequest\x1a#.turnwire.v1.ResumeWebhooksResponse\x12J\n" +
 	"\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponseBX\n" +
 	"\x0eio.turnwire.v1B\x11AdminServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
@@ -924,7 +1001,7 @@ func file_turnwire_v1_admin_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_admin_service_proto_rawDescData
 }
 
-var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*RetryRunRequest)(nil),          // 0: turnwire.v1.RetryRunRequest
 	(*RetryRunResponse)(nil),         // 1: turnwire.v1.RetryRunResponse
@@ -940,27 +1017,29 @@ var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*ListKillSwitchesResponse)(nil), // 11: turnwire.v1.ListKillSwitchesResponse
 	(*ListWebhooksRequest)(nil),      // 12: turnwire.v1.ListWebhooksRequest
 	(*ListWebhooksResponse)(nil),     // 13: turnwire.v1.ListWebhooksResponse
-	(*GetHealthRequest)(nil),         // 14: turnwire.v1.GetHealthRequest
-	(*GetHealthResponse)(nil),        // 15: turnwire.v1.GetHealthResponse
-	(*Ack)(nil),                      // 16: turnwire.v1.Ack
-	(FailureCause)(0),                // 17: turnwire.v1.FailureCause
-	(*Refusal)(nil),                  // 18: turnwire.v1.Refusal
-	(*Webhook)(nil),                  // 19: turnwire.v1.Webhook
-	(*ConnectedHost)(nil),            // 20: turnwire.v1.ConnectedHost
-	(*McpServerStatus)(nil),          // 21: turnwire.v1.McpServerStatus
-	(*RestingKey)(nil),               // 22: turnwire.v1.RestingKey
+	(*ResumeWebhooksRequest)(nil),    // 14: turnwire.v1.ResumeWebhooksRequest
+	(*ResumeWebhooksResponse)(nil),   // 15: turnwire.v1.ResumeWebhooksResponse
+	(*GetHealthRequest)(nil),         // 16: turnwire.v1.GetHealthRequest
+	(*GetHealthResponse)(nil),        // 17: turnwire.v1.GetHealthResponse
+	(*Ack)(nil),                      // 18: turnwire.v1.Ack
+	(FailureCause)(0),                // 19: turnwire.v1.FailureCause
+	(*Refusal)(nil),                  // 20: turnwire.v1.Refusal
+	(*Webhook)(nil),                  // 21: turnwire.v1.Webhook
+	(*ConnectedHost)(nil),            // 22: turnwire.v1.ConnectedHost
+	(*McpServerStatus)(nil),          // 23: turnwire.v1.McpServerStatus
+	(*RestingKey)(nil),               // 24: turnwire.v1.RestingKey
 }
 var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
-	16, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
-	17, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
+	18, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
+	19, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
 	4,  // 2: turnwire.v1.RetryDeadLettersResponse.retries:type_name -> turnwire.v1.DeadLetterRetry
-	18, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
+	20, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
 	7,  // 4: turnwire.v1.SetKillSwitchRequest.kill_switch:type_name -> turnwire.v1.KillSwitch
 	7,  // 5: turnwire.v1.ListKillSwitchesResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	19, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
-	20, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
-	21, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
-	22, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
+	21, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
+	22, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
+	23, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
+	24, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
 	7,  // 10: turnwire.v1.GetHealthResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
 	0,  // 11: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
 	2,  // 12: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
@@ -968,16 +1047,18 @@ var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
 	8,  // 14: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
 	10, // 15: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
 	12, // 16: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
-	14, // 17: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
-	1,  // 18: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
-	3,  // 19: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
-	6,  // 20: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
-	9,  // 21: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
-	11, // 22: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
-	13, // 23: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
-	15, // 24: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
-	18, // [18:25] is the sub-list for method output_type
-	11, // [11:18] is the sub-list for method input_type
+	14, // 17: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
+	16, // 18: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
+	1,  // 19: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
+	3,  // 20: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
+	6,  // 21: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
+	9,  // 22: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
+	11, // 23: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
+	13, // 24: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
+	15, // 25: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
+	17, // 26: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
+	19, // [19:27] is the sub-list for method output_type
+	11, // [11:19] is the sub-list for method input_type
 	11, // [11:11] is the sub-list for extension type_name
 	11, // [11:11] is the sub-list for extension extendee
 	0,  // [0:11] is the sub-list for field type_name
@@ -998,7 +1079,7 @@ func file_turnwire_v1_admin_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_admin_service_proto_rawDesc), len(file_turnwire_v1_admin_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -25,6 +25,7 @@ const (
 	AdminService_SetKillSwitch_FullMethodName    = "/turnwire.v1.AdminService/SetKillSwitch"
 	AdminService_ListKillSwitches_FullMethodName = "/turnwire.v1.AdminService/ListKillSwitches"
 	AdminService_ListWebhooks_FullMethodName     = "/turnwire.v1.AdminService/ListWebhooks"
+	AdminService_ResumeWebhooks_FullMethodName   = "/turnwire.v1.AdminService/ResumeWebhooks"
 	AdminService_GetHealth_FullMethodName        = "/turnwire.v1.AdminService/GetHealth"
 )
 
@@ -46,6 +47,8 @@ type AdminServiceClient interface {
 	ListKillSwitches(ctx context.Context, in *ListKillSwitchesRequest, opts ...grpc.CallOption) (*ListKillSwitchesResponse, error)
 	// Lists the tenant's webhooks, and how far behind each is.
 	ListWebhooks(ctx context.Context, in *ListWebhooksRequest, opts ...grpc.CallOption) (*ListWebhooksResponse, error)
+	// Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for.
+	ResumeWebhooks(ctx context.Context, in *ResumeWebhooksRequest, opts ...grpc.CallOption) (*ResumeWebhooksResponse, error)
 	// Reports on what the tenant's runs depend on: hosts, MCP servers and API keys.
 	GetHealth(ctx context.Context, in *GetHealthRequest, opts ...grpc.CallOption) (*GetHealthResponse, error)
 }
@@ -118,6 +121,16 @@ func (c *adminServiceClient) ListWebhooks(ctx context.Context, in *ListWebhooksR
 	return out, nil
 }
 
+func (c *adminServiceClient) ResumeWebhooks(ctx context.Context, in *ResumeWebhooksRequest, opts ...grpc.CallOption) (*ResumeWebhooksResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeWebhooksResponse)
+	err := c.cc.Invoke(ctx, AdminService_ResumeWebhooks_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *adminServiceClient) GetHealth(ctx context.Context, in *GetHealthRequest, opts ...grpc.CallOption) (*GetHealthResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetHealthResponse)
@@ -146,6 +159,8 @@ type AdminServiceServer interface {
 	ListKillSwitches(context.Context, *ListKillSwitchesRequest) (*ListKillSwitchesResponse, error)
 	// Lists the tenant's webhooks, and how far behind each is.
 	ListWebhooks(context.Context, *ListWebhooksRequest) (*ListWebhooksResponse, error)
+	// Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for.
+	ResumeWebhooks(context.Context, *ResumeWebhooksRequest) (*ResumeWebhooksResponse, error)
 	// Reports on what the tenant's runs depend on: hosts, MCP servers and API keys.
 	GetHealth(context.Context, *GetHealthRequest) (*GetHealthResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
@@ -175,6 +190,9 @@ func (UnimplementedAdminServiceServer) ListKillSwitches(context.Context, *ListKi
 }
 func (UnimplementedAdminServiceServer) ListWebhooks(context.Context, *ListWebhooksRequest) (*ListWebhooksResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListWebhooks not implemented")
+}
+func (UnimplementedAdminServiceServer) ResumeWebhooks(context.Context, *ResumeWebhooksRequest) (*ResumeWebhooksResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResumeWebhooks not implemented")
 }
 func (UnimplementedAdminServiceServer) GetHealth(context.Context, *GetHealthRequest) (*GetHealthResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetHealth not implemented")
@@ -308,6 +326,24 @@ func _AdminService_ListWebhooks_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_ResumeWebhooks_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeWebhooksRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ResumeWebhooks(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ResumeWebhooks_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ResumeWebhooks(ctx, req.(*ResumeWebhooksRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_GetHealth_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetHealthRequest)
 	if err := dec(in); err != nil {
@@ -356,6 +392,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListWebhooks",
 			Handler:    _AdminService_ListWebhooks_Handler,
+		},
+		{
+			MethodName: "ResumeWebhooks",
+			Handler:    _AdminService_ResumeWebhooks_Handler,
 		},
 		{
 			MethodName: "GetHealth",
