@@ -127,7 +127,7 @@ async def test_session_keys_rewinds_and_activity(cli, remote, model):
     forked, activity, webhooks = await gather(
         cli("sessions", "fork", old.session_id, "--before", str(question.sequence), "--take-session-key"),
         cli("activity"),
-        cli("webhooks"),
+        cli("webhooks", "--resume"),
     )
     cursor, *_, kind, how = activity.out.split()
     listed, later = await gather(cli("sessions", "--session-key", "ticket/31"), cli("activity", "--after", cursor))

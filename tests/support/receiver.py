@@ -14,8 +14,8 @@ SECRET = "whsec_" + base64.b64encode(b"a key of twenty-four bytes").decode()
 class Receiver:
     """Verifies each request with the `standardwebhooks` library, and answers with `status`, or hangs if it is None."""
 
-    def __init__(self, status=204):
-        self.status = status
+    def __init__(self, status=204, headers=None):
+        self.status, self.headers, self.secret = status, headers or {}, SECRET
         self._received = asyncio.Queue()
         app = web.Application()
         app.router.add_post("/hook", self._handle)
@@ -29,17 +29,20 @@ class Receiver:
         """The body of the next request."""
         return await self._received.get()
 
+    def has_unread(self):
+        return not self._received.empty()
+
     def forget_unread(self):
         self._received = asyncio.Queue()
 
     async def _handle(self, request):
-        body = Webhook(SECRET).verify(await request.read(), dict(request.headers))
+        body = Webhook(self.secret).verify(await request.read(), dict(request.headers))
         assert request.headers["webhook-id"] == body["activity_id"]
         status = self.status
         self._received.put_nowait(body)
         if status is None:
             await asyncio.Future()
-        return web.Response(status=status, headers={"location": "/hook"})
+        return web.Response(status=status, headers={"location": "/hook", **self.headers})
 
     async def __aenter__(self):
         await self._server.start_server(shutdown_timeout=0.01)

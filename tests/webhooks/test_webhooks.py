@@ -1,14 +1,17 @@
 """Webhooks, against receivers that verify them with the `standardwebhooks` library."""
 
 import asyncio
+from email.utils import formatdate
 
 import pytest
 
+from tests.admin.conftest import postgres, postgres_url  # noqa: F401
 from tests.support.clock import ManualClock
 from tests.support.gating import Till, pays, principal
 from tests.support.receiver import SECRET, Receiver
 from turnwire import Client, Tier
 from turnwire_server.config import load_config
+from turnwire_server.store import webhooks
 from turnwire_server.util.errors import ConfigError
 
 
@@ -95,6 +98,83 @@ async def test_a_deleted_sessions_activity_is_not_sent_again(serve, model):
         assert [(await receiver.next())["run_id"] for _ in range(2)] == [deleted.run_id, kept.run_id]
 
 
+@pytest.fixture
+def db(request, tmp_path):
+    is_postgres = getattr(request, "param", "") == "postgresql"
+    return request.getfixturevalue("postgres_url") if is_postgres else tmp_path / "turnwire.db"
+
+
+@pytest.fixture
+def lease_is_refused(monkeypatch):
+    """Returns once each of two servers has next asked for a webhook's lease in vain."""
+    refused, lease = asyncio.Queue(), webhooks.lease
+
+    async def noting(database, webhook_id, server_id, *times):
+        if not (leased := await lease(database, webhook_id, server_id, *times)):
+            refused.put_nowait(server_id)
+        return leased
+
+    async def wait():
+        nonlocal refused
+        refused, servers = asyncio.Queue(), set()
+        while len(servers) < 2:
+            servers.add(await refused.get())
+
+    monkeypatch.setattr(webhooks, "lease", noting)
+    return wait
+
+
+@pytest.mark.parametrize("db", ["sqlite", pytest.param("postgresql", marks=pytest.mark.fleet)], indirect=True)
+async def test_an_address_that_is_gone_is_sent_nothing_until_it_is_resumed(serve, model, db, lease_is_refused):
+    clock, model.script = ManualClock(), lambda request: "hello"
+    async with Receiver(410) as receiver:
+        config = "[timeouts]\nlease = 1\n" + principal("ann") + principal("bob", "b") + receiver.config()
+        first, second = [await serve(config, token="ann", clock=clock) for _ in range(2)]
+        run_ids = [(await first.client.ask("hi")).run_id for _ in range(2)]
+        await receiver.next()
+        status = await status_once(second.client, lambda status: status.failures)
+        assert (status.disabled, status.backlog, "--resume" in status.last_error) == (True, 2, True)
+
+        receiver.status = 204
+        clock.advance(30 * 86400)
+        await first.restart()
+        async with Client(second.address, token="bob") as bob:
+            await bob.resume_webhooks()
+        await lease_is_refused()
+        assert not receiver.has_unread()
+
+        await second.client.resume_webhooks()
+        assert [(await receiver.next())["run_id"] for _ in run_ids] == run_ids
+        assert not (await status_once(second.client, lambda status: not status.backlog)).disabled
+
+
+@pytest.mark.parametrize("as_a_date", [False, True])
+async def test_every_server_waits_as_long_as_it_is_asked_to(serve, model, lease_is_refused, as_a_date):
+    clock, model.script = ManualClock(), ["hello"]
+    asked = formatdate(clock.now() + 3600, usegmt=True) if as_a_date else "3600"
+    async with Receiver(429, {"retry-after": asked}) as receiver:
+        first, second = [await serve("[timeouts]\nlease = 1\n" + receiver.config(), clock=clock) for _ in range(2)]
+        await first.client.ask("hi")
+        item = await receiver.next()
+        status = await status_once(second.client, lambda status: status.failures)
+        assert (status.disabled, "asked for a wait" in status.last_error) == (False, True)
+        clock.advance(3400)
+        await first.restart()
+        await lease_is_refused()
+        assert not receiver.has_unread()
+        clock.advance(200)
+        assert await receiver.next() == item
+
+
+async def test_a_receiver_may_have_either_secret_while_one_is_rotated(serve, model):
+    new, model.script = "whsec_" + "bmV3" * 8, lambda request: "hello"
+    async with Receiver() as receiver:
+        client = (await serve(receiver.config(secret=new, old_secrets=[SECRET]))).client
+        for receiver.secret in (SECRET, new):
+            run_id = (await client.ask("hi")).run_id
+            assert (await receiver.next())["run_id"] == run_id
+
+
 GOOD = f'[[webhooks]]\nurl = "https://shop.example.com/hook"\nsecret = "{SECRET}"\n'
 
 
@@ -106,6 +186,7 @@ GOOD = f'[[webhooks]]\nurl = "https://shop.example.com/hook"\nsecret = "{SECRET}
         (GOOD.replace(SECRET, "hunter2"), "webhooks.0.secret: give whsec_"),
         (GOOD.replace(SECRET, "env:NO_SUCH_SECRET"), "NO_SUCH_SECRET is not set"),
         (GOOD + 'events = ["run_finished"]', "webhooks.0.events.0: .*'run_ended'"),
+        (GOOD + 'old_secrets = ["hunter2"]', "webhooks.0.old_secrets.0: give whsec_"),
         (GOOD + "events = []", "webhooks.0.events"),
         (GOOD + 'tenant = "nobody"', "webhooks.0.tenant"),
         (GOOD + GOOD, "webhooks.1.url"),

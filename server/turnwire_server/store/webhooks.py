@@ -1,5 +1,6 @@
 """The webhooks table: how far each has been delivered, and which server has the lease to deliver it."""
 
+import math
 from typing import NamedTuple
 
 from turnwire_server.store.databases.base import Database
@@ -35,6 +36,28 @@ async def save(database: Database, webhook_id: str, server_id: str, reached: Pro
         "WHERE webhook_id = $1 AND leased_by = $2 RETURNING 1"
     )
     return bool(await database.execute(sql, webhook_id, server_id, *reached))
+
+
+async def rest(database: Database, webhook_id: str, server_id: str, reached: Progress, until: float) -> None:
+    """Pass the lease to nobody, so that no server sends until then. A webhook that rests for ever is disabled."""
+    sql = (
+        "UPDATE webhooks SET position = $3, failures = $4, last_error = $5, leased_by = '', lease_end = $6 "
+        "WHERE webhook_id = $1 AND leased_by = $2"
+    )
+    await database.execute(sql, webhook_id, server_id, *reached, until)
+
+
+async def is_disabled(database: Database, webhook_id: str) -> bool:
+    [(lease_end,)] = await database.query("SELECT lease_end FROM webhooks WHERE webhook_id = $1", webhook_id)
+    return math.isinf(lease_end)
+
+
+async def end_rest(database: Database, webhook_id: str) -> None:
+    sql = (
+        "UPDATE webhooks SET lease_end = 0, failures = 0, last_error = '' "
+        "WHERE webhook_id = $1 AND leased_by = '' AND lease_end > 0"
+    )
+    await database.execute(sql, webhook_id)
 
 
 async def lease(database: Database, webhook_id: str, server_id: str, now: float, lease_end: float) -> bool:

@@ -59,19 +59,26 @@ class Webhooks:
             status = pb.Webhook(address=webhook.address, types=webhook.events, backlog=backlog)
             status.failures = progress.failures
             status.last_error = progress.last_error
+            status.disabled = await webhooks.is_disabled(self._database, webhook.id)
             if oldest is not None:
                 status.oldest_time.FromMicroseconds(int(oldest * 1e6))
             described.append(status)
         return described
+
+    async def resume(self, tenant: str) -> None:
+        for webhook in (each for each in self._settings if each.tenant == tenant):
+            await webhooks.end_rest(self._database, webhook.id)
 
     async def _send_while_leased(self, webhook: WebhookSettings) -> NoReturn:
         sending: asyncio.Task[None] | None = None
         while True:
             now = self._clock.now()
             leased = False
+            # Before the renewal, since a task that ends during it may have given the lease up.
+            is_idle = sending is None or sending.done()
             with suppress(StoreUnavailable):
                 leased = await webhooks.lease(self._database, webhook.id, self._server_id, now, now + self._lease)
-            if leased and (sending is None or sending.done()):
+            if leased and is_idle:
                 sending = self._tasks.spawn(self._send_all(webhook))
             elif not leased and sending is not None:
                 sending.cancel()
@@ -100,13 +107,20 @@ class Webhooks:
 
         position = activity.position_of(webhook.tenant, item.cursor)
         while await activity.is_stored(self._database, webhook.tenant, position):
-            if not (error := await post(webhook, item)):
+            if (failure := await post(webhook, item)) is None:
                 break
             wait = RETRY_WAITS[min(progress.failures, len(RETRY_WAITS) - 1)]
-            retry_at = self._clock.now() + wait
-            logger.warning("webhook to %s: %s; trying again in %s s", webhook.host, error, wait)
-            progress = await self._save(webhook, Progress(progress.position, progress.failures + 1, error))
-            await self._clock.wait(asyncio.Event(), retry_at)
+            failed_at = self._clock.now()
+            progress = Progress(progress.position, progress.failures + 1, failure.cause)
+            if failure.asked_seconds > wait:
+                logger.warning("webhook to %s: %s", webhook.host, failure.cause)
+                await webhooks.rest(
+                    self._database, webhook.id, self._server_id, progress, failed_at + failure.asked_seconds
+                )
+                raise conflict("LEASE_LOST", "no server sends the webhook while it rests")
+            logger.warning("webhook to %s: %s; trying again in %s s", webhook.host, failure.cause, wait)
+            await self._save(webhook, progress)
+            await self._clock.wait(asyncio.Event(), failed_at + wait)
         return await self._save(webhook, Progress(position))
 
     async def _save(self, webhook: WebhookSettings, progress: Progress) -> Progress:

@@ -2,8 +2,9 @@
 
 import re
 from hashlib import sha256
+from typing import Annotated
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator
 
 from turnwire_server.policy.caller import DEFAULT_TENANT
 from turnwire_server.store.reports.activity import TYPES, ActivityType, Selection
@@ -13,11 +14,22 @@ from turnwire_server.util.settings import Secret, Settings
 _SECRET = re.compile(r"whsec_(?:[A-Za-z0-9+/]{4}){4,}(?:[A-Za-z0-9+/]{2,3}={0,2})?")
 
 
+def _is_standard(secret: SecretStr) -> SecretStr:
+    if not _SECRET.fullmatch(secret.get_secret_value()):
+        raise ValueError("give whsec_ and then a key in base64, such as `openssl rand -base64 32` prints")
+    return secret
+
+
+_SigningSecret = Annotated[Secret, AfterValidator(_is_standard)]
+
+
 class WebhookSettings(Settings):
     """One address, and the activity that it is sent."""
 
     url: Secret
-    secret: Secret
+    secret: _SigningSecret
+    old_secrets: list[_SigningSecret] = Field(default_factory=list)
+    """Each signs too, so that the receiver can move to `secret` when it likes."""
     events: list[ActivityType] = Field(default_factory=lambda: list(TYPES), min_length=1)
     tenant: str = DEFAULT_TENANT
 
@@ -28,13 +40,6 @@ class WebhookSettings(Settings):
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("give a URL that begins with https:// or http://")
         return url
-
-    @field_validator("secret")
-    @classmethod
-    def _is_standard(cls, secret: SecretStr) -> SecretStr:
-        if not _SECRET.fullmatch(secret.get_secret_value()):
-            raise ValueError("give whsec_ and then a key in base64, such as `openssl rand -base64 32` prints")
-        return secret
 
     @property
     def id(self) -> str:

@@ -19,6 +19,7 @@ ANY_OF = {
     "Watch": "read",
     "WatchActivity": "read",
     "ListWebhooks": "admin",
+    "ResumeWebhooks": "admin",
     "Send": "run approve host",
     "GetRun": "read run",
     "ListRuns": "read admin",
@@ -185,7 +186,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
         {"command": {"resolve_call": answer}},
         {"command": {"approve_edited": {"approval_id": approval_id}}},
     ]
-    from_config = ("ListWebhooks", "ListAgents")
+    from_config = ("ListWebhooks", "ResumeWebhooks", "ListAgents")
     by_user_key = ("ExportUser", "EraseUser")  # In tests/admin.
     assert names == {
         *requests,

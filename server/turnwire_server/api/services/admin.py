@@ -88,6 +88,11 @@ class AdminService:
         return pb.ListWebhooksResponse(webhooks=await self.webhooks.describe(caller.tenant))
 
     @needs("admin")
+    async def ResumeWebhooks(self, caller: Caller, request: pb.ResumeWebhooksRequest) -> pb.ResumeWebhooksResponse:
+        await self.webhooks.resume(caller.tenant)
+        return pb.ResumeWebhooksResponse()
+
+    @needs("admin")
     async def GetHealth(self, caller: Caller, request: pb.GetHealthRequest) -> pb.GetHealthResponse:
         policies = self.planner.policies
         policy = policies.tenant(caller.tenant)
