@@ -126,6 +126,7 @@ async def test_a_message_follows_a_call_that_is_slow(web, model, path, monkeypat
         till.may_end.set()
         await response.aread()
     assert said(response).endswith("Paid. Welcome.")
+    monkeypatch.setattr(chats, "ANSWERED_STEP_SECONDS", 3600)
     again = await service.http.post(path, json=both)
     assert (said(again).endswith("Welcome."), told(model).count("thanks")) == (True, 1)
 

@@ -154,7 +154,13 @@ class Chat:
         start.on_busy = on_busy
         while True:
             start.request_id = f"chat/{same.hexdigest()}" if start.message_id else ""
-            ack: pb.Ack = (await self._api.call(self._caller, send)).ack
+            try:
+                ack: pb.Ack = (await self._api.call(self._caller, send)).ack
+            except Refused as error:
+                if error.reason != "REQUEST_ID_REUSED" or start.on_busy == pb.ON_BUSY_ASIDE:
+                    raise
+                start.on_busy = pb.ON_BUSY_ASIDE  # As it was the first time, when the run still waited.
+                continue
             if not start.request_id or ack.session_id == session.session_id:
                 return ack
             if ack.session_id == (await self._find()).session_id:
