@@ -1,6 +1,7 @@
 """Reaching PostgreSQL as it is hosted: by the URL that a service prints, through a pooler, and over TLS."""
 
 import asyncio
+from urllib.parse import quote
 
 import asyncpg
 import pytest
@@ -31,16 +32,71 @@ async def test_the_parameters_that_services_print_are_understood(db, caplog):
         ("schema=agents&connection_limit=1&pool_timeout=5", "search_path", "agents"),
         ("statement_timeout=90s&synchronous_commit=off", "statement_timeout", "90s"),
         ("synchronous_commit=off", "synchronous_commit", "on"),
+        ("synchronous_commit=remote_write", "synchronous_commit", "on"),
+        ("options=-c%20synchronous_commit%3Doff", "synchronous_commit", "on"),
+        ("synchronous_commit=remote_apply", "synchronous_commit", "remote_apply"),
+        ("options=-c%20synchronous_commit%3Dremote_apply", "synchronous_commit", "remote_apply"),
+        ("sslcertmode=allow&gssdelegation=0&max_protocol_version=latest", "application_name", "turnwire"),
     ):
         assert await setting(f"{db}?{query}", name) == value
     assert not caplog.records
     for query, cause in (
         ("connect_timeout=soon", "whole number of seconds"),
         ("pgbouncer=true", "transaction mode"),
+        ("synchronous_commit=remote_aply", "synchronous_commit"),
+        ("sslmode=verify", "this sslmode"),
+        ("requiressl=1", "rejected SSL"),
+        ("host=localhost&hostaddr=127.0.0.1&sslmode=verify-full", "hostaddr"),
         ("conect_timeout=10", 'unrecognized configuration parameter "conect_timeout"'),
     ):
         with pytest.raises(ConfigError, match=cause):
             await setting(f"{db}?{query}", "port")
+
+
+async def test_a_database_that_waits_for_its_standbys_to_apply_keeps_doing_so(db):
+    async with opened(db) as database:
+        await database.execute(f"ALTER DATABASE {db.rpartition('/')[2]} SET synchronous_commit = remote_apply")
+    for query in ("", "?synchronous_commit=on", "?Synchronous_Commit=off"):
+        assert await setting(db + query, "synchronous_commit") == "remote_apply"
+
+
+async def test_the_address_may_be_in_the_query_or_in_a_service(postgres, db, tmp_path):
+    port, name = postgres.port, db.rpartition("/")[2]
+    login = f"postgresql://turnwire:{postgres.password}@"
+    (services := tmp_path / "services").write_text(f"[shop]\nhostaddr=127.0.0.1\nport={port}\ndbname={name}\n")
+    nowhere = quote(str(tmp_path), safe="")
+    for rest in (
+        f"{nowhere}:{port}/{name}?hostaddr=127.0.0.1",
+        f"{nowhere}:{port}/{name}?host=127.0.0.1",
+        f"{nowhere}/postgres?host=127.0.0.1&port={port}&dbname={name}",
+        f"{nowhere},127.0.0.1:{port}/{name}",
+        f"{nowhere}?service=shop&servicefile={services}",
+    ):
+        async with opened(login + rest) as database:
+            assert (await database.query("SELECT current_database()"))[0][0] == name
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "variable"),
+    [
+        ("require_auth", "scram-sha-256", "PGREQUIREAUTH"),
+        ("sslcertmode", "disable", "PGSSLCERTMODE"),
+        ("sslcrldir", "lists", "PGSSLCRLDIR"),
+        ("requirepeer", "postgres", "PGREQUIREPEER"),
+        ("sslsni", "0", "PGSSLSNI"),
+        ("channel_binding", "required", "PGCHANNELBINDING"),
+    ],
+)
+async def test_a_protection_that_the_driver_lacks_is_refused_before_connecting(
+    tmp_path, monkeypatch, name, value, variable
+):
+    (services := tmp_path / "services").write_text(f"[shop]\n{name}={value}\n")
+    nowhere = f"postgresql:///shop?host={tmp_path}"
+    for query in (f"&{name}={value}", f"&service=shop&servicefile={services}", ""):
+        if not query:
+            monkeypatch.setenv(variable, value)
+        with pytest.raises(ConfigError, match=f"cannot honour this {name}"):
+            await setting(nowhere + query, "port")
 
 
 async def test_two_replicas_work_through_pgbouncer_in_session_mode(postgres, db, model, tmp_path):
@@ -83,6 +139,7 @@ async def test_tls_is_used_and_the_certificate_is_checked(model, tmp_path, monke
         for wrong, cause in (
             (f"{url}?sslmode=disable", "no encryption"),
             (f"{url}?sslmode=verify-full&sslrootcert={foreign}", "certificate verify failed"),
+            (f"{url}?sslrootcert={foreign}", "certificate verify failed"),
             (f"{postgres.url()}?sslrootcert=system", "not valid for '127.0.0.1'"),
             (f"{postgres.url()}?sslmode=require&channel_binding=require", "not valid for '127.0.0.1'"),
             (f"{url}?gssencmode=require&sslmode=disable&sslrootcert={foreign}", "certificate verify failed"),

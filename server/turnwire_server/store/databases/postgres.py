@@ -33,13 +33,18 @@ PIECE_LENGTH = 7900
 """A notification holds under 8,000 bytes."""
 SETTINGS = {
     "default_transaction_isolation": "read committed",
-    "synchronous_commit": "on",
     # A replica that freezes or vanishes must not keep its locks, nor hold up the queue of notifications.
     "idle_in_transaction_session_timeout": "5s",
     "tcp_user_timeout": "20s",
     "tcp_keepalives_idle": "10",
     "tcp_keepalives_interval": "5",
 }
+_CONFIGURE = (
+    # Only `remote_apply` is more durable than what is asked for, and a role or a database may have it.
+    "SELECT set_config(name, CASE WHEN name = 'synchronous_commit' AND current_setting('synchronous_commit') "
+    "= 'remote_apply' THEN 'remote_apply' ELSE value END, false) "
+    "FROM unnest($1::text[], $2::text[]) AS settings (name, value)"
+)
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 logger = logging.getLogger(__name__)
 
@@ -65,11 +70,7 @@ async def _connect(url: PostgresUrl, *_: object, **options: Any) -> "asyncpg.Con
     connection: asyncpg.Connection[Any] = await asyncpg.connect(url.for_driver, timeout=url.connect_seconds, **options)
     settings = {"application_name": "turnwire"} | url.settings | SETTINGS
     try:
-        await connection.execute(
-            "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS settings (name, value)",
-            *(list(settings), list(settings.values())),
-            timeout=url.connect_seconds,
-        )
+        await connection.execute(_CONFIGURE, list(settings), list(settings.values()), timeout=url.connect_seconds)
     except BaseException:
         connection.terminate()
         raise
@@ -140,6 +141,9 @@ class PostgresDatabase(Database):
             if str(error).startswith("root certificate"):
                 advice = "add sslrootcert=system to the URL, or sslrootcert=PATH for a private authority"
                 raise ConfigError(f"cannot connect to PostgreSQL: {str(error).splitlines()[0]}; {advice}") from None
+            for name in ("sslmode", "sslnegotiation", "target_session_attrs", "gsslib"):
+                if isinstance(error, asyncpg.ClientConfigurationError) and name in str(error):
+                    raise ConfigError(f"PostgreSQL's driver cannot honour this {name}") from None
             # The error would quote a part of the URL, which may be the password.
             raise ConfigError(
                 "cannot read the PostgreSQL URL; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
