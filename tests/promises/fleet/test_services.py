@@ -266,7 +266,7 @@ async def test_no_message_shows_the_password(postgres):
         (postgres.url().replace(postgres.password, "hunter2"), "password authentication failed"),
         (postgres.url("absent").replace("postgresql", "postgres"), '"absent" does not exist'),
         (f"postgresql://turnwire:hunter2/x@127.0.0.1:{postgres.port}/postgres", "percent-encoded"),
-        (f"postgresql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres?sslmode=typo", "cannot read"),
+        (f"postgresql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres?sslmode=typo", "this sslmode"),
         (f"host=127.0.0.1 port={postgres.port} password=hunter2", "as a URL"),
         (f"mysql://turnwire:hunter2@127.0.0.1:{postgres.port}/postgres", "must begin with postgresql://"),
     ):
