@@ -13,7 +13,7 @@ from tests.languages import toolchains
 from tests.support.gating import Till, principal
 from tests.support.web import ANY_PORT, JWT, signed
 from turnwire import Client, Tier
-from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire.testing import Call, Failure, Gate, Reply, Search
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(300)]
 
@@ -102,6 +102,19 @@ async def test_an_approval_a_denial_and_a_tool_in_the_browser(serve, page, model
     assert json.loads(model.requests[3].last_text) == {"city": "Oslo"}
 
 
+async def test_an_approval_and_a_message_that_come_together_both_count(serve, page, model):
+    service = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT)
+    await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
+    await page.open(service)
+    replies = {"pay": Call("pay", {"cents": 5}), "paid": Reply(hold=Gate()), "thanks": "Welcome."}
+    model.script = lambda request: replies[request.last_text]
+    await page.do("send", "pay")
+    shown = await page.do("decideAndSend", True, "thanks")
+    expected = [("user", "pay"), ("pay", {"cents": 5}, "paid"), ("user", "thanks"), ("assistant", "Welcome.")]
+    assert (shown[2:], page.error, till.paid) == (expected[2:], None, [5])
+    assert (shown if page.client == "ag-ui" else await page.do("reload")) == expected
+
+
 async def test_a_sub_agents_approval_shows_its_own_call(serve, page, model):
     service = await serve(CONFIG + 'toolsets = ["shop"]\nbuiltin_tools = ["delegate"]', token="shop", http=ANY_PORT)
     await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
@@ -130,6 +143,17 @@ async def test_a_customer_talks_while_a_manager_decides(serve, page, model):
     rest = aside + ending if page.client == "ag-ui" else ending + aside  # The AI SDK has one message for each run.
     assert await page.do("resume") == [("user", "pay"), ("pay", {"cents": 5}, "paid"), *rest]
     assert (till.paid, page.error) == ([5], None)
+
+
+@pytest.mark.parametrize("api", ["anthropic", "openai-responses"])
+async def test_a_searchs_sources_are_shown_as_it_ends_and_after_a_reload(serve, page, model, api):
+    await page.open(await serve(CONFIG + 'provider_tools = ["web_search"]', api=api, http=ANY_PORT), scope="run")
+    rates = Search("euro", "https://bank.example/rates", "Rates")
+    model.script = [Reply("It is 1.1.", searches=[rates, rates, Search("more", "javascript:void(0)//https://")])]
+    sources = [] if page.client == "ag-ui" else [("source", rates.url, "Rates")]
+    expected = [("user", "The rate?"), ("assistant", "It is 1.1."), *sources]
+    assert await page.do("send", "The rate?") == expected
+    assert (await page.do("reload"), page.error) == (expected, None)
 
 
 async def test_edit_and_regenerate(serve, page, model):

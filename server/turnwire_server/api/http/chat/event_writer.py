@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
 from turnwire import v1 as pb
+from turnwire_server.api.http.chat.sources import Source
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.wording import short_name
 
@@ -18,6 +19,7 @@ class EventWriter(ABC):
     """Writes a reply in one chat protocol. Each method adds events, and `take` gives their bytes."""
 
     headers: ClassVar[dict[str, str]] = {"content-type": "text/event-stream"}
+    can_change_earlier_replies: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._unsent: list[str] = []
@@ -48,6 +50,9 @@ class EventWriter(ABC):
     @abstractmethod
     def end_text(self) -> None:
         """Close the text or reasoning that is open, if any."""
+
+    @abstractmethod
+    def source(self, source: Source) -> None: ...
 
     @abstractmethod
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:
