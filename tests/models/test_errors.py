@@ -19,7 +19,7 @@ from tests.models.test_clouds import aws_frame
 from turnwire import v1 as pb
 from turnwire.testing import Failure, ScriptedModel
 from turnwire_server.models.adapters.clouds import BedrockParser
-from turnwire_server.models.errors import MEANINGS, Hearsay, Stopped, classify, classify_response
+from turnwire_server.models.errors import MEANINGS, SafetyStop, UnprovenKeyFault, classify, classify_response
 from turnwire_server.models.interface import ModelError
 
 ROWS = tomllib.loads(files("turnwire_server.models").joinpath("errors.toml").read_text("utf-8"))["error"]
@@ -79,7 +79,7 @@ def test_each_of_openais_codes_has_its_class_in_a_stream(code):
         "rate_limit": "rate_limit_exceeded",
         "invalid": "invalid_prompt|bio_policy|.*image.*",
         "no_model": "data_residency_mismatch",
-        "stopped": "misalignment_policy_violation",
+        "safety_stop": "misalignment_policy_violation",
         "timeout": "vector_store_timeout",
     }
     call = {"type": "function_call", "call_id": "c", "name": "pay", "arguments": "{}"}
@@ -156,8 +156,8 @@ def test_each_of_bedrocks_exceptions_has_its_class_before_and_in_a_stream():
             "invalid",
         ),
         (403, {"error": {"code": 403, "message": "Request blocked: prompt injection patterns detected"}}, "invalid"),
-        (403, openrouter(openai("Blocked.", "misalignment_policy_violation"), 403), "stopped"),
-        (403, litellm(openai("Blocked.", "misalignment_policy_violation"), 403), "stopped"),
+        (403, openrouter(openai("Blocked.", "misalignment_policy_violation"), 403), "safety_stop"),
+        (403, litellm(openai("Blocked.", "misalignment_policy_violation"), 403), "safety_stop"),
         (429, openai(TOO_LARGE, "rate_limit_exceeded"), "overflow"),
         (0, openai(TOO_LARGE, "rate_limit_exceeded"), "overflow"),
         (413, openai("Request too large for model `a/b` in organization `org_a` on tokens per minute"), "overflow"),
@@ -177,7 +177,7 @@ def test_a_providers_own_words_count(status, body, means):
 def test_a_stop_is_not_retried_even_if_a_header_asks_for_it():
     body = json.dumps(openai("Blocked.", "misalignment_policy_violation")).encode()
     assert meaning(classify_response(403, {"x-should-retry": "true"}, body, 0)) == (
-        Stopped,
+        SafetyStop,
         pb.FAILURE_CAUSE_INVALID_REQUEST,
     )
 
@@ -227,7 +227,7 @@ def test_no_phrase_of_the_table_counts_when_it_is_quoted(row, data):
                 assert meaning(classify(quoted, 400)) == MEANINGS["invalid"], quoted
         # This one begins with the caller's own words.
         as_model = classify({"error": {"code": 400, "message": f"{phrase} is not a valid model ID"}}, 400)
-        assert isinstance(as_model, Hearsay) or as_model.cause not in RESTING, phrase
+        assert isinstance(as_model, UnprovenKeyFault) or as_model.cause not in RESTING, phrase
 
 
 async def rests_after(failure):
@@ -279,4 +279,4 @@ async def test_a_key_rests_only_for_its_own_fault_and_as_long_as_it_is_told(fail
 )
 async def test_what_may_not_be_about_this_key_falls_back_and_rests_none(failure, cause):
     error, rests = await rests_after(failure)
-    assert (meaning(error), rests) == ((Hearsay, pb.FailureCause.Value(f"FAILURE_CAUSE_{cause}")), [])
+    assert (meaning(error), rests) == ((UnprovenKeyFault, pb.FailureCause.Value(f"FAILURE_CAUSE_{cause}")), [])

@@ -222,3 +222,10 @@ def test_the_parts_of_a_summary_of_reasoning_are_paragraphs():
     completed = {"type": "response.completed", "response": {}}
     for events in ([*part(0, "First."), *part(1, "Then."), done], [done]):
         assert read("openai-responses", sse(*events, completed)).content[0].thinking == "First.\n\nThen."
+
+
+def test_a_completions_annotations_are_citations():
+    cited = {"type": "url_citation", "url_citation": {"url": "https://example.com/", "title": "Rates"}}
+    body = sse(delta(content="It is 1.1."), delta(annotations=[cited, {"type": "file"}]), delta("stop"))
+    [block] = read("openai-chat", body).content
+    assert list(block.citations) == [pb.Citation(url="https://example.com/", title="Rates")]

@@ -216,3 +216,30 @@ async def test_the_end_of_the_time_budget_amid_a_summary_keeps_the_history(serve
     model.script = lambda request: Reply("The user", hold=Gate()) if is_summary(request) else overflow
     result = await ask(client, history=talk(20), max_seconds=0.5)
     assert (result.reason, of(result.events, "compacted")) == ("budget_exceeded", [])
+
+
+async def test_a_call_whose_arguments_are_withheld_is_not_repeated_as_one_that_the_model_can_see(client, model, ask):
+    paid = []
+
+    @tool
+    async def pay(to: str) -> None:
+        paid.append(to)
+
+    model.script = [Reply("poison", [Call("pay", {"to": "Ann"})]), "Paid."]
+    first = await ask(client, "Pay Ann.", tools=[pay])
+    model.script = filtering(Call("pay", {"to": "Ann"}))
+    result = await ask(client, "Has Ann been paid?", session_id=first.session_id, tools=[pay])
+    assert of(result.events, "compacted")[0].withheld_sequences
+    assert (paid, result.receipt.tools.skipped) == (["Ann"], 1)
+
+
+@pytest.mark.parametrize(
+    ("refused", "kept"), [(b'"summary":"auto"', b"prompt_cache_breakpoint"), (b"prompt_cache_breakpoint", b'"summary"')]
+)
+async def test_an_option_that_the_provider_refuses_is_left_out_for_the_session(as_preset, model, ask, refused, kept):
+    client = await as_preset("openai")
+    model.script = lambda request: Failure(400, code="unsupported_value") if refused in request.raw else "Hello."
+    first = await ask(client, model="p:gpt-5.6-sol")
+    second = await ask(client, model="p:gpt-5.6-sol", session_id=first.session_id)
+    assert (first.text, second.text, second.receipt.model_calls) == ("Hello.", "Hello.", 1)
+    assert kept in model.requests[-1].raw

@@ -1,13 +1,10 @@
 """Classifies a provider's error, such as a 429 or an overflow, by the table in errors.toml."""
 
 import json
-import math
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from importlib.resources import files
 from typing import Any, ClassVar, NamedTuple
@@ -16,8 +13,8 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.interface import ModelError
+from turnwire_server.util.retry_after import as_wait, retry_after_in
 
-LONGEST_WAIT_SECONDS = 86_400
 _MAX_RELAYS = 3
 
 
@@ -29,7 +26,7 @@ class Forbidden(ModelError):
     """The key may not use this model, though it may be good for others."""
 
 
-class Hearsay(ModelError):
+class UnprovenKeyFault(ModelError):
     """It sounds like the key's fault, but may be a quote of the request or about a gateway's own key."""
 
 
@@ -56,7 +53,7 @@ class ReplyTooLarge(EndsRun):
         super().__init__(pb.FAILURE_CAUSE_BAD_RESPONSE, message)
 
 
-class Stopped(EndsRun):
+class SafetyStop(EndsRun):
     """The provider's monitor has stopped the agent for what it was doing, which a person should now review."""
 
     reason = pb.STOP_REASON_REFUSED
@@ -75,13 +72,13 @@ MEANINGS: dict[str, tuple[type[ModelError], pb.FailureCause.ValueType]] = {
     "too_many_bytes": (BodyTooLarge, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW),
     "invalid": (ModelError, pb.FAILURE_CAUSE_INVALID_REQUEST),
     "malformed_call": (MalformedCall, pb.FAILURE_CAUSE_INVALID_REQUEST),
-    "stopped": (Stopped, pb.FAILURE_CAUSE_INVALID_REQUEST),
+    "safety_stop": (SafetyStop, pb.FAILURE_CAUSE_INVALID_REQUEST),
 }
 _ABOUT_THE_KEY = ("bad_key", "forbidden", "no_credit", "daily_quota", "rate_limit")
 
 
 @dataclass(slots=True)
-class _Report:
+class _ErrorBody:
     """What one party, the provider or a gateway, says went wrong."""
 
     message: str = ""
@@ -97,7 +94,7 @@ class _Row(NamedTuple):
     codes: re.Pattern[str] | None
     says: re.Pattern[str] | None
 
-    def holds(self, status: int, report: _Report) -> bool:
+    def holds(self, status: int, report: _ErrorBody) -> bool:
         return (
             (not self.status or status in self.status)
             and (self.codes is None or any(map(self.codes.fullmatch, report.codes)))
@@ -126,7 +123,7 @@ def classify(body: Any, status: int = 0, retry_after: float | None = None, code:
     means, is_first_hand = _look_up(status, own)
     kind, cause = MEANINGS[means]
     if means in _ABOUT_THE_KEY and not is_first_hand:
-        kind = Hearsay
+        kind = UnprovenKeyFault
     # Gemini names a delay of seconds even when the quota is a day's.
     return kind(cause, shown, retry_after or (None if means == "daily_quota" else own.retry_delay))
 
@@ -139,14 +136,16 @@ def classify_response(status: int, headers: Mapping[str, str], body: bytes, now:
     if status < 400:
         problem = f"base_url leads to a redirect, which is not followed: {headers.get('location', '')}"
         return ModelError(pb.FAILURE_CAUSE_INVALID_REQUEST, f"HTTP {status}: {problem}")
-    error = classify(parsed, status, _retry_after(headers, now), headers.get("x-amzn-errortype", "").partition(":")[0])
+    error = classify(
+        parsed, status, retry_after_in(headers, now), headers.get("x-amzn-errortype", "").partition(":")[0]
+    )
     is_invalid = is_refusal(error) and error.cause == pb.FAILURE_CAUSE_INVALID_REQUEST
     if is_invalid and headers.get("x-should-retry") == "true":
         error.cause = pb.FAILURE_CAUSE_CAPACITY
     return error
 
 
-def _look_up(status: int, own: _Report) -> tuple[str, bool]:
+def _look_up(status: int, own: _ErrorBody) -> tuple[str, bool]:
     """What an error means, and whether that rests on nothing but the status, a code or the whole of its own message."""
     reports = [own, *_relayed(own)]
     for row in _table().rows:
@@ -156,7 +155,7 @@ def _look_up(status: int, own: _Report) -> tuple[str, bool]:
     return "invalid" if 400 <= status < 500 else "outage", True
 
 
-def _relayed(report: _Report) -> Iterator[_Report]:
+def _relayed(report: _ErrorBody) -> Iterator[_ErrorBody]:
     """The errors that gateways have passed on, from the outermost in."""
     for _ in range(_MAX_RELAYS):
         opening = _table().relays.match(report.message)
@@ -165,13 +164,13 @@ def _relayed(report: _Report) -> Iterator[_Report]:
         try:
             report = _read(json.JSONDecoder().raw_decode(text)[0])
         except (ValueError, RecursionError):
-            report = _Report(text)
+            report = _ErrorBody(text)
         yield report
 
 
-def _read(body: Any) -> _Report:
+def _read(body: Any) -> _ErrorBody:
     """The message, and every code and type on the way down to it."""
-    report = _Report()
+    report = _ErrorBody()
     while body and isinstance(body, list | dict):
         if isinstance(body, list):
             body = body[0]
@@ -182,7 +181,7 @@ def _read(body: Any) -> _Report:
         for detail in details:
             report.codes += _texts(_objects(detail.get("violations")), "quotaId")
         for delay in _texts(details, "retryDelay"):
-            report.retry_delay = _wait(delay.removesuffix("s"))
+            report.retry_delay = as_wait(delay.removesuffix("s"))
         report.upstream = "".join(_texts(_objects(body.get("metadata")), "raw")) or report.upstream
         inner = body.get("error") if isinstance(body.get("error"), dict) else None
         body = inner or body.get("message") or body.get("error") or body.get("detail") or str(body)
@@ -196,22 +195,6 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 
 def _texts(objects: Sequence[dict[str, Any]], *keys: str) -> list[str]:
     return [str(each[key]) for each in objects for key in keys if each.get(key)]
-
-
-def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
-    text = headers.get("retry-after", "")
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(text):
-            text = str(mktime_tz(date) - now)
-    return _wait(headers.get("retry-after-ms", ""), 0.001) or _wait(text)
-
-
-def _wait(number: str, unit: float = 1) -> float | None:
-    try:
-        seconds = float(number) * unit
-    except ValueError:
-        return None
-    return min(seconds, LONGEST_WAIT_SECONDS) if 0 < seconds < math.inf else None
 
 
 @cache

@@ -54,6 +54,8 @@ class ModelRequest:
     reasoning_effort: str | None = None
     shows_reasoning: bool = False
     """Somebody may read the reasoning, so a provider that gives it only on request is asked for it."""
+    marks_prefix: bool = True
+    """False where a gateway has refused OpenAI's cache breakpoint."""
     output_schema_json: str | None = None
     """The prompt already states it, and the loop validates the answer. A provider may enforce it too."""
     provider_tools: tuple[str, ...] = ()

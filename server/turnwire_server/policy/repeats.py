@@ -10,6 +10,7 @@ from turnwire_server.session import asides, calls
 from turnwire_server.session.bound_tools import is_idempotent, is_write, tool_id
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import NOW_KNOWN
+from turnwire_server.session.compacted import hides_arguments
 from turnwire_server.session.effects import (
     DONE,
     IN_DOUBT,
@@ -174,6 +175,8 @@ def _follows_news(state: SessionState, latest: Match, findings: Findings) -> boo
         if message.role == pb.ROLE_USER or asides.is_question(message):
             has_spoken |= any(block.text for block in message.content)
         elif any(block.tool_result.call_id == latest.call_id for block in message.content):
+            if hides_arguments(state.history, latest.call_id):
+                return False
             # What was typed while the call waited comes after it in the history, and is no answer to it.
             sent_at = findings.effects[latest.call_id].create_time.ToMicroseconds() / 1e6
             return findings.has_written_since or (has_spoken and state.user_spoke_at >= sent_at - _ROUNDING_SECONDS)

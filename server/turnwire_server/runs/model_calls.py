@@ -10,7 +10,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context.tokens import estimate_blocks, estimate_text
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.previews import Previews
-from turnwire_server.models.errors import BodyTooLarge, Stopped, is_refusal
+from turnwire_server.models.errors import BodyTooLarge, SafetyStop, is_refusal
 from turnwire_server.models.fitting.fitter import RequestFitter, files_in
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.routing.fallback import Choice, Route
@@ -124,7 +124,7 @@ class ModelCalls:
         request = ModelRequest([system], [Turn("user", [pb.Block(text=text)])])
         try:
             answered = await self.complete(request)
-        except (DailyQuotaSpent, Stopped):
+        except (DailyQuotaSpent, SafetyStop):
             raise
         except ModelError as error:
             self._chain.reset()

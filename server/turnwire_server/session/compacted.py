@@ -8,6 +8,7 @@ from turnwire_server.session.content import calls_of, results_message
 SUMMARY_LABEL = "summary"
 CONTEXT_LABEL = "context"
 RECAP_LABEL = "cut_off_calls"
+_EMPTIED_LABEL = "withheld"
 _WRITTEN_AFRESH = (CONTEXT_LABEL, RECAP_LABEL)
 STUB_EXCERPT = 160
 _STUB_END = "\n[The rest of this result was removed to save space.]"
@@ -32,6 +33,12 @@ def apply(history: Sequence[pb.Message], compacted: pb.Compacted) -> list[pb.Mes
 
 def is_note(message: pb.Message, label: str) -> bool:
     return message.role == pb.ROLE_NOTE and message.label == label
+
+
+def hides_arguments(history: Sequence[pb.Message], call_id: str) -> bool:
+    """Whether the model is shown that it made this call, but no longer what it asked for."""
+    emptied = (message for message in history if message.label == _EMPTIED_LABEL)
+    return any(call.call_id == call_id for message in emptied for call in calls_of(message.content))
 
 
 def stub(result: pb.ToolResult) -> pb.ToolResult:
@@ -67,6 +74,7 @@ def _emptied(message: pb.Message) -> pb.Message:
     del emptied.content[1 if is_note(message, "late_result") else 0 :]
     emptied.content.add(text=_WITHHELD_CALLS if calls else _WITHHELD)
     for call in calls:
+        emptied.label = _EMPTIED_LABEL
         emptied.content.add(tool_call=pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json="{}"))
     return emptied
 

@@ -475,6 +475,8 @@ class Reduction(_message.Message):
     ONLY_READABLE_IMAGES_FIELD_NUMBER: _builtins.int
     SMALL_IMAGES_FIELD_NUMBER: _builtins.int
     BASIC_SCHEMAS_FIELD_NUMBER: _builtins.int
+    HIDES_REASONING_FIELD_NUMBER: _builtins.int
+    UNMARKED_PREFIX_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """As "provider:name"."""
     reasoning_through: _builtins.int
@@ -489,6 +491,10 @@ class Reduction(_message.Message):
     """Images are shrunk to a size that any model takes."""
     basic_schemas: _builtins.bool
     """Schemas keep only the most common keywords."""
+    hides_reasoning: _builtins.bool
+    """The model is not asked to show its reasoning."""
+    unmarked_prefix: _builtins.bool
+    """The prompt has none of OpenAI's cache breakpoints."""
     def __init__(
         self,
         *,
@@ -499,10 +505,12 @@ class Reduction(_message.Message):
         only_readable_images: _builtins.bool = ...,
         small_images: _builtins.bool = ...,
         basic_schemas: _builtins.bool = ...,
+        hides_reasoning: _builtins.bool = ...,
+        unmarked_prefix: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["basic_schemas", b"basic_schemas", "images_through", b"images_through", "model", b"model", "only_readable_images", b"only_readable_images", "pdfs_through", b"pdfs_through", "reasoning_through", b"reasoning_through", "small_images", b"small_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["basic_schemas", b"basic_schemas", "hides_reasoning", b"hides_reasoning", "images_through", b"images_through", "model", b"model", "only_readable_images", b"only_readable_images", "pdfs_through", b"pdfs_through", "reasoning_through", b"reasoning_through", "small_images", b"small_images", "unmarked_prefix", b"unmarked_prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

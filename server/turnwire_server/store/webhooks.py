@@ -38,8 +38,8 @@ async def save(database: Database, webhook_id: str, server_id: str, reached: Pro
     return bool(await database.execute(sql, webhook_id, server_id, *reached))
 
 
-async def rest(database: Database, webhook_id: str, server_id: str, reached: Progress, until: float) -> None:
-    """Pass the lease to nobody, so that no server sends until then. A webhook that rests for ever is disabled."""
+async def suspend(database: Database, webhook_id: str, server_id: str, reached: Progress, until: float) -> None:
+    """Pass the lease to nobody, so that no server sends until then. One that is suspended for ever is disabled."""
     sql = (
         "UPDATE webhooks SET position = $3, failures = $4, last_error = $5, leased_by = '', lease_end = $6 "
         "WHERE webhook_id = $1 AND leased_by = $2"
@@ -52,7 +52,7 @@ async def is_disabled(database: Database, webhook_id: str) -> bool:
     return math.isinf(lease_end)
 
 
-async def end_rest(database: Database, webhook_id: str) -> None:
+async def resume(database: Database, webhook_id: str) -> None:
     sql = (
         "UPDATE webhooks SET lease_end = 0, failures = 0, last_error = '' "
         "WHERE webhook_id = $1 AND leased_by = '' AND lease_end > 0"

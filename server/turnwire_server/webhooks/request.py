@@ -13,7 +13,7 @@ import standardwebhooks
 from google.protobuf.json_format import MessageToDict
 
 from turnwire import v1 as pb
-from turnwire_server.models.errors import retry_after_in
+from turnwire_server.util.retry_after import retry_after_in
 from turnwire_server.webhooks.settings import WebhookSettings
 
 TIMEOUT_SECONDS = 15

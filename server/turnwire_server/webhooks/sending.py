@@ -67,7 +67,7 @@ class Webhooks:
 
     async def resume(self, tenant: str) -> None:
         for webhook in (each for each in self._settings if each.tenant == tenant):
-            await webhooks.end_rest(self._database, webhook.id)
+            await webhooks.resume(self._database, webhook.id)
 
     async def _send_while_leased(self, webhook: WebhookSettings) -> NoReturn:
         sending: asyncio.Task[None] | None = None
@@ -114,10 +114,10 @@ class Webhooks:
             progress = Progress(progress.position, progress.failures + 1, failure.cause)
             if failure.asked_seconds > wait:
                 logger.warning("webhook to %s: %s", webhook.host, failure.cause)
-                await webhooks.rest(
+                await webhooks.suspend(
                     self._database, webhook.id, self._server_id, progress, failed_at + failure.asked_seconds
                 )
-                raise conflict("LEASE_LOST", "no server sends the webhook while it rests")
+                raise conflict("LEASE_LOST", "no server sends the webhook while it is suspended")
             logger.warning("webhook to %s: %s; trying again in %s s", webhook.host, failure.cause, wait)
             await self._save(webhook, progress)
             await self._clock.wait(asyncio.Event(), failed_at + wait)

@@ -119,6 +119,8 @@ class ChatParser(StreamParser):
             self._read_content_parts(content)
         elif content:
             self._add_text(content)
+        for annotation in delta.get("annotations") or ():
+            self.cite(self.open("text", "text"), annotation.get("url_citation") or {})
         if refusal := delta.get("refusal"):
             self._refused = True
             self._add_text(refusal)
@@ -235,7 +237,7 @@ class ChatCompletions(Adapter):
             for index in {end_out_of_reach(request.turns), len(history) - 1}:
                 if index is not None:
                     history[index] = self._marked(request.turns[index])
-        elif self.profile.cache_breakpoints and self.quirks.prompt_cache_breakpoint:
+        elif self.profile.cache_breakpoints and self.quirks.prompt_cache_breakpoint and request.marks_prefix:
             content = with_prefix_marked(map(_text, system), OPENAI_MARK)
         if system:
             history.insert(0, orjson.dumps({"role": "system", "content": content}))

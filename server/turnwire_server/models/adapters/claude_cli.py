@@ -18,11 +18,12 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.anthropic import MessagesParser, image_part
 from turnwire_server.models.adapters.stream_parser import Json, is_object
-from turnwire_server.models.errors import LONGEST_WAIT_SECONDS, classify
+from turnwire_server.models.errors import classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.settings import ProviderSettings
 from turnwire_server.session import documents
+from turnwire_server.util.retry_after import LONGEST_WAIT_SECONDS
 
 MAX_LINE_BYTES = 8 * MAX_REPLY_BYTES
 """A whole reply comes again as one line, with JSON's escapes."""

@@ -188,7 +188,7 @@ class Responses(Adapter):
         history = super().history(request)
         if self.profile.instructions_as_message and (instructions := _instructions(request)):
             content: str | list[Json] = instructions
-            if self.profile.cache_breakpoints and self.quirks.cache_control is not False:
+            if self.profile.cache_breakpoints and self.quirks.cache_control is not False and request.marks_prefix:
                 parts = ({"type": "input_text", "text": text} for text in request.system if text)
                 content = with_prefix_marked(parts, OPENAI_MARK)
             history.insert(0, orjson.dumps({"role": "developer", "content": content}))

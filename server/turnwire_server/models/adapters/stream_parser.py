@@ -197,7 +197,7 @@ class StreamParser(ABC):
         self._report_changed = self.report.usage_is_summed = True
 
     def cite(self, part: Part, source: Json) -> None:
-        """Both APIs give a web page's fields the names that `Citation` has."""
+        """All three APIs give a web page's fields the names that `Citation` has."""
         if source.get("url"):
             fields = {name: source.get(name) or "" for name in ("url", "title", "cited_text")}
             part.citations.append(pb.Citation(**self.counted(fields)))

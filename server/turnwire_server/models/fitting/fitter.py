@@ -65,6 +65,8 @@ class RequestFitter:
             tools=_tools(request.tools, self._dialect),
             reasoning_effort=self._effort_with_tools(effort) if request.tools else effort,
             max_output_tokens=self._output_cap(request.max_output_tokens),
+            shows_reasoning=request.shows_reasoning and not self.reduction.hides_reasoning,
+            marks_prefix=not self.reduction.unmarked_prefix,
             output_schema_json=output_schema and adapted(output_schema, "standard"),
         )
 

@@ -1,4 +1,4 @@
-"""Lists what healing can take out of a refused request without losing any text: reasoning, files, schema detail."""
+"""Lists what healing can take out of a refused request without losing any text: reasoning, files, options."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from turnwire_server.session.record_pb2 import Reduction, Workaround
 
 FOR_GOOD = 2**63 - 1
 """As a sequence, it covers all that the session will ever hold."""
-MAX_AVAILABLE = 7
+MAX_AVAILABLE = 9
 """How many `_candidates` can give."""
 
 
@@ -42,6 +42,9 @@ def combined(parts: Iterable[Workaround]) -> Workaround:
 
 
 def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterator[tuple[Reduction, str]]:
+    # OpenAI refuses summaries to an organisation that it has not verified.
+    yield Reduction(hides_reasoning=True), "no summary of its reasoning was asked for"
+
     now = max(1, *(turn.sequence for turn in turns))
     replies_since = sum(turn.issuer == model.name and turn.sequence > kept.reasoning_through for turn in turns)
     # Refused again at the very next reply, it is no old reasoning that this server minds, but any.
@@ -61,6 +64,7 @@ def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterato
         yield Reduction(images_through=now if takes_them else FOR_GOOD), "images were replaced by notes"
 
     yield Reduction(basic_schemas=True), "schemas were simplified"
+    yield Reduction(unmarked_prefix=True), "the cache breakpoint was left out"
 
 
 def _turns_with(turns: Sequence[Turn], is_wanted: Callable[[pb.Block], bool], left_out_through: int) -> list[Turn]:

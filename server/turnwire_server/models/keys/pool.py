@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from cachetools import FIFOCache
 
 from turnwire import v1 as pb
-from turnwire_server.models.errors import Forbidden, Hearsay, RateLimited
+from turnwire_server.models.errors import Forbidden, RateLimited, UnprovenKeyFault
 from turnwire_server.models.interface import ModelError
 from turnwire_server.models.keys.pacing import Pacer
 from turnwire_server.models.settings import ProviderSettings
@@ -92,7 +92,7 @@ class KeyPool:
 
     def failed(self, key: Key, model: str, error: ModelError) -> None:
         """Avoids the key for a time, if the failure is about the key: a rate limit, a refused key or a spent quota."""
-        if isinstance(error, Hearsay):
+        if isinstance(error, UnprovenKeyFault):
             return
         if isinstance(error, RateLimited):
             # A key that its provider counts requests for is a valid key.

@@ -1,8 +1,9 @@
 """How long an MCP server has asked to be left alone."""
 
-import math
 import time
-from email.utils import mktime_tz, parsedate_tz
+from collections.abc import Mapping
+
+from turnwire_server.util.retry_after import retry_after_in
 
 MAX_SECONDS = 3600
 
@@ -17,11 +18,6 @@ class Pause:
     def seconds_left(self) -> float:
         return max(0.0, self._until - time.monotonic())
 
-    def extend(self, retry_after: str) -> None:
-        """By a `Retry-After` header. One that cannot be read asks for nothing."""
-        try:
-            seconds = mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else float(retry_after)
-        except (ValueError, OverflowError):
-            return
-        if 0 < seconds < math.inf:
+    def extend(self, headers: Mapping[str, str]) -> None:
+        if seconds := retry_after_in(headers, time.time()):
             self._until = max(self._until, time.monotonic() + min(seconds, MAX_SECONDS))

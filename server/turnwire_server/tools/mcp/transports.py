@@ -130,7 +130,7 @@ class _HttpClient(httpx2.AsyncClient):
         try:
             response = await super().send(request, **options)
             if response.status_code == 429:
-                self._pause.extend(response.headers.get("retry-after", ""))
+                self._pause.extend(response.headers)
             if response.is_error and request.method == "POST":
                 call.status = HttpStatus(response)
                 # The old transport reads no answer from a POST, whatever its body.
