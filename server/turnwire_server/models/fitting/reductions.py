@@ -42,14 +42,13 @@ def combined(parts: Iterable[Workaround]) -> Workaround:
 
 
 def _candidates(model: Model, turns: Sequence[Turn], kept: Reduction) -> Iterator[tuple[Reduction, str]]:
-    # OpenAI refuses summaries to an organisation that it has not verified.
-    yield Reduction(hides_reasoning=True), "no summary of its reasoning was asked for"
-
     now = max(1, *(turn.sequence for turn in turns))
     replies_since = sum(turn.issuer == model.name and turn.sequence > kept.reasoning_through for turn in turns)
     # Refused again at the very next reply, it is no old reasoning that this server minds, but any.
     through = FOR_GOOD if kept.reasoning_through and replies_since <= 1 else now
     yield Reduction(reasoning_through=through), "its earlier reasoning was left out"
+    # OpenAI refuses summaries to an organisation that it has not verified.
+    yield Reduction(hides_reasoning=True), "no summary of its reasoning was asked for"
 
     if with_pdfs := _turns_with(turns, documents.is_pdf, kept.pdfs_through):
         takes_them = model.profile.takes_pdfs is True or _answered(model, turns, with_pdfs[0])
