@@ -14,7 +14,7 @@ from turnwire import v1 as pb
 
 @dataclass(frozen=True)
 class Image:
-    """A PNG, JPEG, GIF or WebP picture, as input or as a tool's result."""
+    """A PNG, JPEG, GIF, WebP or HEIC picture, as input or as a tool's result."""
 
     data: bytes
     media_type: str = "image/png"
@@ -26,7 +26,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Document:
-    """A PDF or a UTF-8 text file, as input or as a tool's result. The model sees its `name`."""
+    """A PDF, xlsx, docx or text file, as input or as a tool's result. The model sees its `name`."""
 
     data: bytes
     media_type: str = "application/pdf"
@@ -34,10 +34,9 @@ class Document:
 
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
-        """A file whose name does not end in .pdf is taken for text. The server refuses it if it is not."""
+        """The server tells what the file is by its bytes, so the media type that its name suggests is only a hint."""
         file = Path(path)
-        media_type = "application/pdf" if file.suffix.lower() == ".pdf" else "text/plain"
-        return cls(file.read_bytes(), media_type, file.name)
+        return cls(file.read_bytes(), mimetypes.guess_type(file)[0] or "application/octet-stream", file.name)
 
 
 @dataclass(frozen=True)

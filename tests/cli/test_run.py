@@ -175,6 +175,7 @@ async def test_a_plain_run_imports_no_library_that_it_does_not_use(cli, model):
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
     assert done.out == "hello\n" and "aiohttp" in imported
     assert not imported & {"httpx", "jinja2", "jwt", "mcp", "PIL", "pypdf", "regex", "rich", "starlette", "yaml"}
+    assert not imported & {"docx", "lxml", "openpyxl", "pi_heif", "webencodings"}
 
 
 async def test_an_agent_with_hosted_tools_is_told_that_it_needs_a_server(cli):

@@ -53,7 +53,7 @@ async def test_a_pdf_goes_as_a_file_and_a_text_file_as_text(serve, model, api):
         (Document(pdf("secret", password="x")), "needs a password"),
         (Document(b"%PDF-" + bytes(20 << 20)), "over the limit of 20 MiB"),
         (Document(b"PK\3\4", "application/zip"), "has the type 'application/zip'"),
-        (Document("Zoë".encode("utf-16"), "text/plain"), "is not UTF-8 text"),
+        (Document("Zoë".encode("cp1252"), "text/plain"), "is not UTF-8 text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -7,12 +7,12 @@ import { jsonText } from "./json.js";
 /** Text, an `image`, a `document`, or a list of them. */
 export type Content = string | pb.Block | readonly (string | pb.Block)[];
 
-/** A PNG, JPEG, GIF or WebP picture, as input or in a tool's result. */
+/** A PNG, JPEG, GIF, WebP or HEIC picture, as input or in a tool's result. */
 export function image(data: Uint8Array, mediaType = "image/png"): pb.Block {
   return create(pb.BlockSchema, { kind: { case: "image", value: { data, mediaType } } });
 }
 
-/** A PDF or a UTF-8 text file, as input or in a tool's result. The model sees its name. */
+/** A PDF, xlsx, docx or text file, as input or in a tool's result. The model sees its name. */
 export function document(data: Uint8Array, mediaType = "application/pdf", name = ""): pb.Block {
   return create(pb.BlockSchema, { kind: { case: "document", value: { data, mediaType, name } } });
 }

@@ -8,14 +8,14 @@ from functools import partial
 from turnwire import NeedsApproval
 from turnwire import v1 as pb
 from turnwire_server import schemas
-from turnwire_server.files import pdfs
+from turnwire_server.files import extraction
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session.bound_tools import HOST
 from turnwire_server.session.content import text_of
-from turnwire_server.session.documents import as_text, is_pdf
+from turnwire_server.session.documents import as_text, needs_extraction
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.results import coerce
+from turnwire_server.tools.results import coerce, cut_extracted_text
 
 MAX_REMARK_LENGTH = 16_000
 MAX_HOOK_CALL_BYTES = 4_000_000
@@ -69,7 +69,7 @@ class ToolHooks:
     async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
         """The result to show. A hook that blocks withholds it, since the call cannot be undone."""
         output = coerce(output)
-        await pdfs.read_result(output)
+        await _read_documents(output)
         try:
             for plugin in self._plugins.hooks["after_tool"]:
                 shown = copy(output)
@@ -86,22 +86,23 @@ class ToolHooks:
         return output
 
     async def _as_rewritten(self, answer: pb.ToolOutput, shown: pb.ToolOutput) -> pb.ToolOutput:
-        """A PDF whose text the hook changed goes on as that text alone, since the file still holds the old one."""
-        known = {block.document.data: block.document for block in filter(is_pdf, shown.content)}
+        """A file whose text the hook changed goes on as that text alone, since the file still holds the old one."""
+        known = {block.document.data: block.document for block in filter(needs_extraction, shown.content)}
         answer = copy(answer)
-        for block in filter(is_pdf, answer.content):
-            pdf = block.document
+        for block in answer.content:
+            file = block.document
             # A hook that builds the document anew from its bytes leaves out the page count, and the text with it.
-            was_read = pdf.data in known and (pdf.page_count or pdf.extracted_text)
-            if was_read and pdf.extracted_text != known[pdf.data].extracted_text:
-                block.text = as_text(pdf)
+            was_read = file.data in known and (file.page_count or file.extracted_text)
+            if was_read and file.extracted_text != known[file.data].extracted_text:
+                file.media_type = known[file.data].media_type
+                block.text = as_text(file)
         output = coerce(answer, shown)
-        found = [block.document for block in filter(is_pdf, output.content)]
-        if all(pdf.data in known for pdf in found):
-            for pdf in found:
-                pdf.page_count, pdf.extracted_text = known[pdf.data].page_count, known[pdf.data].extracted_text
+        found = [block.document for block in filter(needs_extraction, output.content)]
+        if all(file.data in known for file in found):
+            for file in found:
+                file.page_count, file.extracted_text = known[file.data].page_count, known[file.data].extracted_text
         else:
-            await pdfs.read_result(output)
+            await _read_documents(output)
         return output
 
     async def preview(self, tool: BoundTool, call: pb.Call) -> str:
@@ -140,6 +141,11 @@ class ToolHooks:
         if reply.HasField("block") and not asks_for_approval:
             raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply
+
+
+async def _read_documents(output: pb.ToolOutput) -> None:
+    await extraction.read_result(output)
+    cut_extracted_text(output)
 
 
 def _confirms(found: pb.ToolOutput) -> bool:

@@ -42,9 +42,9 @@ def run(
     prompt
         What to ask, or `-` to read it from stdin. With none, `--session` continues a paused run.
     image
-        A PNG, JPEG, GIF or WebP file to send with it. Repeat it for more.
+        A PNG, JPEG, GIF, WebP or HEIC file to send with it. Repeat it for more.
     document
-        A PDF or a UTF-8 text file to send with it. Repeat it for more.
+        A PDF, xlsx, docx or text file to send with it. Repeat it for more.
     on_busy
         What to do if the session has a live run.
     json

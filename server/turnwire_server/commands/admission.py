@@ -13,7 +13,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.commands import asides, decisions, live_runs, resolve_call
 from turnwire_server.commands.backlog import Backlog
 from turnwire_server.commands.supplied_history import add_supplied_history
-from turnwire_server.files import pdfs
+from turnwire_server.files import extraction
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.planning import inputs
 from turnwire_server.planning.planner import Planner
@@ -114,8 +114,8 @@ class Admission:
 
         async def prepare() -> Prepared:
             start = await long_work.run(partial(validation.start, request), on_thread=_has_long_history(request))
-            await pdfs.read_input(start.input, "input")
-            await pdfs.read_input((block for message in start.history for block in message.content), "history")
+            await extraction.read_input(start.input, "input")
+            await extraction.read_input((block for message in start.history for block in message.content), "history")
             start.new_session.session_id = new_session_id
             start.new_session.session_key = request.session_key
             journal, session = await self.open_session(caller, request.session_id, start.new_session)
@@ -225,7 +225,7 @@ class Admission:
             journal = await self._journals.open(SessionRef(caller.tenant, session_id))
             if kind in ("steer", "follow_up"):
                 content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
-                await pdfs.read_input(content, f"{kind}.content")
+                await extraction.read_input(content, f"{kind}.content")
                 return journal, await self._input_change(caller, journal.state, command.run_id, content, kind)
             return journal, lambda tx: _apply(tx, caller, command, kind)
 

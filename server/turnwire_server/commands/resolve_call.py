@@ -4,7 +4,7 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
-from turnwire_server.files import pdfs
+from turnwire_server.files import extraction
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
@@ -47,7 +47,7 @@ def _logged_id(state: SessionState, call_id: str) -> str:
 async def _output(request: pb.ResolveCall) -> pb.ToolOutput:
     """A host's result is cut to size, since it cannot be asked for another. This one is refused, and can be mended."""
     content = validation.content(request.content, "resolve_call.content")
-    await pdfs.read_input(content, "resolve_call.content")
+    await extraction.read_input(content, "resolve_call.content")
     output = pb.ToolOutput(content=content, details_json=request.details_json, is_error=request.is_error)
     try:
         if 0 < len(request.details_json) <= results.MAX_DETAILS_BYTES:

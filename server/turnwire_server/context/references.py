@@ -3,10 +3,13 @@
 import os
 import re
 from collections import deque
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 
+from turnwire import v1 as pb
 from turnwire_server.context.tokens import clip, estimate_text
+from turnwire_server.session.documents import contents
 from turnwire_server.util.folders import Unreadable, is_private, located, read_inside
 
 MAX_REFERENCES = 32
@@ -20,14 +23,22 @@ _UNSUPPORTED = re.compile(
 _RANGE = re.compile(r"(.+):(\d{1,12})(?:-(\d{1,12}))?")
 _CUT = "\n[Cut short.]"
 
+Loaded = Mapping[str, pb.Block | Unreadable]
+"""The named files that are not UTF-8 text, by path."""
 
-def expand(text: str, workspace: Path | None, token_budget: int) -> tuple[str, list[str]]:
+
+def named_files(text: str) -> list[str]:
+    """The paths that `expand` will read."""
+    targets = (target for kind, target in _references(text)[:MAX_REFERENCES] if kind == "file")
+    return list(dict.fromkeys(map(_path, targets)))
+
+
+def expand(text: str, workspace: Path | None, token_budget: int, loaded: Loaded | None = None) -> tuple[str, list[str]]:
     """Returns the text that the references stand for, within the budget, and the problems that were met.
 
     References inside that text are not expanded.
     """
-    found = (match.groups() for match in _REFERENCE.finditer(text))
-    references = list(dict.fromkeys((kind, _without_punctuation(target)) for kind, target in found))
+    references = _references(text)
     problems = [
         f"@{kind} stays as text, because only @file: and @folder: are expanded"
         for kind in dict.fromkeys(_UNSUPPORTED.findall(text))
@@ -45,7 +56,10 @@ def expand(text: str, workspace: Path | None, token_budget: int) -> tuple[str, l
             problems.append(f"{label}: left out, because references may fill only half of the window")
             continue
         try:
-            content = _file(workspace, target, room) if kind == "file" else _listing(workspace, target.strip('"'))
+            if kind == "file":
+                content = _file(workspace, target, room, loaded or {})
+            else:
+                content = _listing(workspace, target.strip('"'))
         except Unreadable as error:
             problems.append(f"{label}: {error}")
             content = clip(f"[Not included: {error}]", room)
@@ -59,27 +73,44 @@ def expand(text: str, workspace: Path | None, token_budget: int) -> tuple[str, l
     return "\n\n".join(sections), problems
 
 
+def _references(text: str) -> list[tuple[str, str]]:
+    found = (match.groups() for match in _REFERENCE.finditer(text))
+    return list(dict.fromkeys((kind, _without_punctuation(target)) for kind, target in found))
+
+
+def _path(target: str) -> str:
+    return (ranged[1] if (ranged := _RANGE.fullmatch(target)) else target).strip('"')
+
+
 def _without_punctuation(target: str) -> str:
     """Drop what ends the sentence or the quotation, but not the dots of `.` and `..`."""
     path = target.rstrip(",;:!?)]}'`" if target.startswith('"') else ",;:!?)]}'`\"")
     return path if path.rpartition("/")[2] in (".", "..") else path.rstrip(".,;:!?)]}'`") or target
 
 
-def _file(workspace: Path, target: str, tokens: int) -> str:
+def _file(workspace: Path, target: str, tokens: int, loaded: Loaded) -> str:
     """The start of a file, or the lines that a range after its path names."""
     if not (ranged := _RANGE.fullmatch(target)):
-        return read_inside(workspace, target.strip('"'), tokens * 4 + 1)
+        return _start_of(workspace, _path(target), tokens * 4 + 1, loaded)
     first = int(ranged[2])
     last = int(ranged[3] or ranged[2])
     if not 1 <= first <= last:
         raise Unreadable("lines count from 1, and a range must not run backwards")
-    text = read_inside(workspace, ranged[1].strip('"'), MAX_SEARCHED_CHARACTERS + 1)
+    text = _start_of(workspace, _path(target), MAX_SEARCHED_CHARACTERS + 1, loaded)
     lines = text.removesuffix("\n").split("\n", last)
     if len(text) > MAX_SEARCHED_CHARACTERS and len(lines) <= last:
         raise Unreadable(f"a range must lie within the first {MAX_SEARCHED_CHARACTERS:,} characters")
     if first > len(lines):
         raise Unreadable(f"the file ends at line {len(lines)}")
     return "\n".join(lines[first - 1 : last])
+
+
+def _start_of(workspace: Path, path: str, characters: int, loaded: Loaded) -> str:
+    if (file := loaded.get(path)) is None:
+        return read_inside(workspace, path, characters)
+    if isinstance(file, Unreadable):
+        raise file
+    return contents(file.document)[:characters] if file.HasField("document") else "[This image is attached below.]"
 
 
 def _listing(workspace: Path, name: str) -> str:

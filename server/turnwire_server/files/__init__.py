@@ -1,1 +1,1 @@
-"""Reads PDFs and images, in processes of their own that customers take turns to use."""
+"""Reads documents and images, in processes of their own that customers take turns to use."""

@@ -12,6 +12,7 @@ from math import ceil, sqrt
 from PIL import ExifTags, Image, ImageOps
 
 from turnwire_server.files.limited import read_stdin
+from turnwire_server.session.file_types import HEIC, image_type
 
 MAX_DECODED_PIXELS = 50_000_000
 MAX_SHRUNK_PIXELS = 13_000_000
@@ -25,7 +26,7 @@ _TOO_LARGE: Fitted = ({"left_out": "it is too large"}, b"")
 def fit(data: bytes, side: int, size_bytes: int, types: Collection[str], only_check: bool) -> Fitted:
     """With `only_check` the image is within the limits, and is kept as it is if it is whole and still."""
     try:
-        picture: Image.Image = Image.open(BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP"))
+        picture = _opened(data)
         width, height = picture.size
         picture.draft(None, (side, side))
         if picture.width * picture.height > MAX_DECODED_PIXELS:
@@ -33,7 +34,7 @@ def fit(data: bytes, side: int, size_bytes: int, types: Collection[str], only_ch
         picture.load()
         if only_check and not getattr(picture, "is_animated", False):
             return {}, b""
-        is_photo = picture.format == "JPEG"
+        is_photo = picture.format in ("JPEG", "MPO", "HEIF")
         picture = _shrunk(picture, side)
         if (encoded := _encode_within(picture, size_bytes, types, is_photo)) is None:
             return _TOO_LARGE
@@ -43,6 +44,16 @@ def fit(data: bytes, side: int, size_bytes: int, types: Collection[str], only_ch
         return {"left_out": "it cannot be read"}, b""
     shrunk = f"from {width} x {height} to {picture.width} x {picture.height} pixels"
     return {"media_type": encoded[0], "shrunk": shrunk if max(picture.size) < max(width, height) else ""}, encoded[1]
+
+
+def _opened(data: bytes) -> Image.Image:
+    if image_type(data) != HEIC:
+        return Image.open(BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP"))
+    from pi_heif import register_heif_opener
+
+    # Each thread would reserve memory of its own, which counts against the limit.
+    register_heif_opener(decode_threads=0, thumbnails=False, depth_images=False, aux_images=False)
+    return Image.open(BytesIO(data), formats=("HEIF",))
 
 
 def _shrunk(picture: Image.Image, side: int) -> Image.Image:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.context import references, scanner
+from turnwire_server.context import referenced_files, references, scanner
+from turnwire_server.context.tokens import estimate_blocks
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.session.content import text_of
 from turnwire_server.session.documents import documents_in, text_of_documents
@@ -33,15 +34,22 @@ async def examine(plan: Plan, models: Models, content: Sequence[pb.Block], autho
     """
     text = text_of(content, "\n")
     room = models.resolve(plan.agent.model).context_window // 2 if plan.workspace else 0
-    work = partial(_examine, plan, content, text, text if authored is None else authored, room)
+    authored = text if authored is None else authored
+    names_files = plan.workspace and "@file:" in authored
+    loaded = await referenced_files.load(authored, Path(plan.workspace), room) if names_files else {}
+    work = partial(_examine, plan, content, text, authored, room, loaded)
     return await long_work.run(work, on_thread=bool(room) or len(text) > SMALL_INPUT or any(documents_in(content)))
 
 
-def _examine(plan: Plan, content: Sequence[pb.Block], text: str, authored: str, room: int) -> Input:
-    attached, warnings = references.expand(authored, Path(plan.workspace) if plan.workspace else None, room)
+def _examine(
+    plan: Plan, content: Sequence[pb.Block], text: str, authored: str, room: int, loaded: references.Loaded
+) -> Input:
+    images = [file for file in loaded.values() if isinstance(file, pb.Block) and file.HasField("image")]
+    room -= estimate_blocks(images)
+    attached, warnings = references.expand(authored, Path(plan.workspace) if plan.workspace else None, room, loaded)
     if plan.scan_input != "off" and (findings := scanner.scan(f"{text}\n{text_of_documents(content)}")):
         finding = f"the input scanner found: {'; '.join(findings)}"
         if plan.scan_input == "block":
             return Input([], warnings, finding)
         warnings.append(finding)
-    return Input([*content, pb.Block(text=attached)] if attached else content, warnings)
+    return Input([*content, pb.Block(text=attached), *images] if attached else content, warnings)

@@ -12,11 +12,11 @@ from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.policy.settings import BuiltinName
-from turnwire_server.session import documents
 from turnwire_server.session.content import calls_of, copy_blocks, results_message, text_of
+from turnwire_server.session.file_types import Unusable
 from turnwire_server.session.history_repair import paired
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
-from turnwire_server.tools.results import MAX_BLOCKS, block_problem
+from turnwire_server.tools.results import MAX_BLOCKS, accepted
 from turnwire_server.util.errors import invalid, not_found, over_limit
 from turnwire_server.util.ids import new_id
 
@@ -150,16 +150,17 @@ def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
     """Only the text, images and documents, without blank text, which providers reject."""
     if len(blocks) > MAX_BLOCKS:
         raise over_limit(f"{field} has over {MAX_BLOCKS} blocks", field)
-    for index, block in enumerate(blocks):
-        if problem := block_problem(block):
-            raise invalid(f"{field}[{index}]", problem)
     kept = []
-    for block in blocks:
+    for index, given in enumerate(blocks):
+        try:
+            block = accepted(given)
+        except Unusable as problem:
+            raise invalid(f"{field}[{index}]", str(problem)) from None
         has_more = block.replay_json or block.citations or UnknownFieldSet(block)
         if block.HasField("image"):
             kept.append(pb.Block(image=block.image) if has_more else block)
         elif block.HasField("document"):
-            kept.append(documents.as_sent(block.document))
+            kept.append(block)
         elif (text := block.text) and not text.isspace():
             kept.append(pb.Block(text=text) if has_more else block)
     return kept

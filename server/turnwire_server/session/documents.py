@@ -4,16 +4,25 @@ import json
 from collections.abc import Iterable, Iterator
 
 from turnwire import v1 as pb
+from turnwire_server.session.file_types import DOCX, IMAGE_TYPES, PDF, XLSX, Unusable, identify
 
-PDF = "application/pdf"
 MAX_DOCUMENT_BYTES = 20 << 20
 MAX_NAME_BYTES = 200
-_TEXT_FORMATS = ("json", "ndjson", "jsonl", "xml", "yaml", "toml", "javascript", "sql", "sh", "csv")
+_EXTRACTED = (PDF, XLSX, DOCX)
 _NO_TEXT = "[This PDF holds no text. It may be a scan, which only a model that takes PDFs can read.]"
 
 
 def is_pdf(block: pb.Block) -> bool:
     return block.document.media_type == PDF
+
+
+def needs_extraction(block: pb.Block) -> bool:
+    """Whether it is a document whose text must be taken out of it."""
+    return block.document.media_type in _EXTRACTED
+
+
+def is_text_file(block: pb.Block) -> bool:
+    return block.HasField("document") and not needs_extraction(block)
 
 
 def documents_in(blocks: Iterable[pb.Block]) -> Iterator[pb.Block]:
@@ -24,39 +33,28 @@ def documents_in(blocks: Iterable[pb.Block]) -> Iterator[pb.Block]:
         yield from documents_in(block.tool_result.content)
 
 
-def problem_with(document: pb.Document) -> str:
-    """Why the document is refused, as far as that shows without parsing it. Empty if it is not."""
-    data = document.data
-    if len(document.name.encode()) > MAX_NAME_BYTES or "\0" in document.name:
-        return f"a document's name may have up to {MAX_NAME_BYTES} bytes, with no NUL"
-    if not data:
-        return f"{describe(document)} is empty"
-    if len(data) > MAX_DOCUMENT_BYTES:
-        return f"{describe(document)} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB"
-    if document.media_type == PDF:
-        return "" if b"%PDF-" in data[:1024] else f"{describe(document)} is not a PDF"
-    if not _is_text_type(document.media_type):
-        return f"{describe(document)} has the type {document.media_type[:100]!r}; give {PDF}, or a type of text"
-    try:
-        is_text = "\0" not in data.decode()
-    except UnicodeDecodeError:
-        is_text = False
-    return "" if is_text else f"{describe(document)} is not UTF-8 text"
+def file_block(data: bytes, label: str, name: str) -> pb.Block:
+    """The image or the document that a file is. Raises `Unusable` for what is refused, if that shows unparsed."""
+    media_type, data = identify(data, label, describe(name))
+    is_image = media_type in IMAGE_TYPES
+    if not is_image and (len(name.encode()) > MAX_NAME_BYTES or "\0" in name):
+        raise Unusable(f"a document's name may have up to {MAX_NAME_BYTES} bytes, with no NUL")
+    if not is_image and len(data) > MAX_DOCUMENT_BYTES:
+        raise Unusable(f"{describe(name)} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+    block = pb.Block() if is_image else pb.Block(document=pb.Document(name=name))
+    file = block.image if is_image else block.document
+    file.media_type, file.data = media_type, data  # Constructors would copy the data three times.
+    return block
 
 
-def as_sent(document: pb.Document) -> pb.Block:
-    """The document without the fields that only the server may set."""
-    return pb.Block(document=pb.Document(media_type=document.media_type, data=document.data, name=document.name))
-
-
-def describe(document: pb.Document) -> str:
-    return f"the document {document.name!r}" if document.name else "the document"
+def describe(name: str) -> str:
+    return f"the document {name[:MAX_NAME_BYTES]!r}" if name else "the document"
 
 
 def contents(document: pb.Document) -> str:
-    """A text file's text, or what was extracted from a PDF."""
-    if document.media_type == PDF:
-        return document.extracted_text or _NO_TEXT
+    """A text file's text, or what was extracted from another."""
+    if document.media_type in _EXTRACTED:
+        return document.extracted_text or (_NO_TEXT if document.media_type == PDF else "")
     return document.data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
@@ -69,10 +67,3 @@ def as_text(document: pb.Document) -> str:
 
 def text_of_documents(blocks: Iterable[pb.Block]) -> str:
     return "\n".join(contents(block.document) for block in documents_in(blocks))
-
-
-def _is_text_type(media_type: str) -> bool:
-    """Such as text/csv, application/json, application/ld+json and application/x-yaml, with any parameters."""
-    family, _, subtype = media_type.partition(";")[0].strip().lower().partition("/")
-    text_format = subtype.rpartition("+")[2].removeprefix("x-")
-    return len(media_type) <= MAX_NAME_BYTES and (family == "text" or text_format in _TEXT_FORMATS)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.session import documents
+from turnwire_server.session.file_types import IMAGE_TYPES, Unusable, has_mark, image_type
 from turnwire_server.util.redaction import mask_credentials
 
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 MAX_CHARACTERS = 100_000
 MAX_FILE_BYTES = 3 << 20
 """Images and documents together."""
@@ -16,19 +16,25 @@ MAX_BLOCKS = 1000
 _NOTICE_LENGTH = 200
 
 
-def block_problem(block: pb.Block) -> str:
-    """Why a caller or a tool may not send this block. Empty if it may."""
+def accepted(block: pb.Block) -> pb.Block:
+    """What is kept of a block from a caller or a tool: a document has only the fields that they may set.
+
+    Raises `Unusable` if they may not send it.
+    """
     match block.WhichOneof("kind"):
         case "text":
-            return ""
-        case "image" if block.image.media_type in IMAGE_TYPES and block.image.data:
-            return ""
+            return block
         case "image":
-            return f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}"
+            data, label = block.image.data, block.image.media_type
+            if label == image_type(data) != "":
+                return block
+            if not (has_mark(data) or (data and label in IMAGE_TYPES)):
+                raise Unusable(f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}")
+            return documents.file_block(data, label, "")
         case "document":
-            return documents.problem_with(block.document)
+            return documents.file_block(block.document.data, block.document.media_type, block.document.name)
         case _:
-            return "a block must hold text, an image or a document"
+            raise Unusable("a block must hold text, an image or a document")
 
 
 def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
@@ -37,9 +43,9 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
     `made_from` is the output that a hook made this one from. If that was truncated or in doubt, so is this.
     """
     in_doubt = output.is_error and (output.in_doubt or bool(made_from and made_from.in_doubt))
-    output = _without_malformed_parts(output)
-    blocks = _long_text_files_as_text(output.content)
-    kept = pb.ToolOutput(details_json=output.details_json, is_error=output.is_error, in_doubt=in_doubt)
+    well_formed, details, was_malformed = _well_formed_parts(output)
+    blocks = _long_text_files_as_text(well_formed)
+    kept = pb.ToolOutput(details_json=details, is_error=output.is_error, in_doubt=in_doubt)
     characters = MAX_CHARACTERS
     file_bytes = MAX_FILE_BYTES
     cuts = []
@@ -54,7 +60,7 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
         elif block.HasField("document"):
             file_bytes -= len(block.document.data)
             if file_bytes >= 0:
-                kept.content.append(documents.as_sent(block.document))
+                kept.content.append(block)
         elif text := block.text:
             if characters > 0:
                 kept.content.add(text=text[:characters])
@@ -63,14 +69,29 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
         cuts.append(f"{-characters} characters")
     if file_bytes < 0:
         cuts.append(f"images and documents past {MAX_FILE_BYTES >> 20} MiB")
-    if len(output.details_json.encode()) > MAX_DETAILS_BYTES:
+    if len(details.encode()) > MAX_DETAILS_BYTES:
         kept.details_json = ""
         cuts.append("its details")
-    kept.truncated = bool(cuts or output.truncated or (made_from and made_from.truncated))
+    kept.truncated = bool(cuts or was_malformed or output.truncated or (made_from and made_from.truncated))
     if cuts:
         kept.content.add(text=f"[The result was too large and was cut. Left out: {', '.join(cuts)}.]")
     mask_error(kept)
     return kept
+
+
+def cut_extracted_text(output: pb.ToolOutput) -> None:
+    """Workbooks and Word files reach every model as text, so once they are read they share the limit on characters."""
+    room = MAX_CHARACTERS - sum(len(block.text) for block in output.content)
+    for block in output.content:
+        if block.HasField("document") and not documents.is_pdf(block):
+            text = documents.contents(block.document)
+            if documents.needs_extraction(block) and len(text) > room:
+                kept = text[: max(room - _NOTICE_LENGTH, 0)]
+                block.document.extracted_text = (
+                    f"{kept}\n[The result was too large. The rest of this file is left out.]"
+                )
+                output.truncated = True
+            room -= len(text)
 
 
 def mask_error(output: pb.ToolOutput) -> None:
@@ -86,18 +107,23 @@ def mask_error(output: pb.ToolOutput) -> None:
 
 def _long_text_files_as_text(blocks: Sequence[pb.Block]) -> Sequence[pb.Block]:
     """Text files share the limit on characters. Past it they become plain text, which can be cut."""
-
-    def is_text_file(block: pb.Block) -> bool:
-        return block.HasField("document") and not documents.is_pdf(block)
-
-    plain = [pb.Block(text=documents.as_text(block.document)) if is_text_file(block) else block for block in blocks]
+    plain = [
+        pb.Block(text=documents.as_text(block.document)) if documents.is_text_file(block) else block for block in blocks
+    ]
     return plain if sum(len(block.text) for block in plain) > MAX_CHARACTERS else blocks
 
 
-def _without_malformed_parts(output: pb.ToolOutput) -> pb.ToolOutput:
-    """The call keeps its status: if a payment with a malformed receipt were an error, the model would pay again."""
-    problems = [block_problem(block) for block in output.content[:MAX_BLOCKS]]
-    blocks = [block for block, problem in zip(output.content, problems, strict=False) if not problem]
+def _well_formed_parts(output: pb.ToolOutput) -> tuple[list[pb.Block], str, bool]:
+    """Its blocks, its details, and whether any part was left out.
+
+    The call keeps its status: if a payment with a malformed receipt were an error, the model would pay again.
+    """
+    blocks, problems = [], []
+    for block in output.content[:MAX_BLOCKS]:
+        try:
+            blocks.append(accepted(block))
+        except Unusable as problem:
+            problems.append(str(problem))
     if len(output.content) > MAX_BLOCKS:
         problems.append(f"it has over {MAX_BLOCKS} blocks")
     details = output.details_json
@@ -107,9 +133,8 @@ def _without_malformed_parts(output: pb.ToolOutput) -> pb.ToolOutput:
         except ValueError:
             problems.append("details_json is not valid JSON")
             details = ""
-    if not any(problems):
-        return output
-    causes = "; ".join(dict.fromkeys(filter(None, problems)))
-    note = pb.Block(text=f"[The tool ran, but a malformed part of its result is left out: {causes}.]")
-    content = [*blocks[: MAX_BLOCKS - 1], note]
-    return pb.ToolOutput(content=content, details_json=details, is_error=output.is_error, truncated=True)
+    if problems:
+        causes = "; ".join(dict.fromkeys(problems))
+        note = pb.Block(text=f"[The tool ran, but a malformed part of its result is left out: {causes}.]")
+        blocks = [*blocks[: MAX_BLOCKS - 1], note]
+    return blocks, details, bool(problems)

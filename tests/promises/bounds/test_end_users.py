@@ -191,7 +191,9 @@ async def test_slow_pdfs_hold_up_only_their_sender(serve, model, user, greedy):
     running = 1 if greedy == "a user" else 2
 
     async def readers_are(number):
-        return len([each for each in psutil.Process().children() if "pdf_process" in str(each.cmdline())]) == number
+        return (
+            len([each for each in psutil.Process().children() if "document_process" in str(each.cmdline())]) == number
+        )
 
     await eventually(partial(readers_are, running))
     other = await user(service, "bob", tenant="default" if greedy == "a user" else "other")

@@ -10,8 +10,10 @@ from cachetools import LRUCache
 
 from turnwire import v1 as pb
 from turnwire_server.files import readers
+from turnwire_server.session.file_types import HEIC, image_type
 
 _FORMATS = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
+_TURNED = range(2, 9)
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 1024
 
@@ -69,11 +71,16 @@ async def _fit(data: bytes, limits: ImageLimits) -> FittedImage:
 
 
 def _header_fits(data: bytes, limits: ImageLimits) -> bool:
-    from PIL import Image
+    from PIL import ExifTags, Image
 
+    if image_type(data) == HEIC:
+        return False
     try:
         picture = Image.open(BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP"))
-        return max(picture.size) <= limits.side and _FORMATS[picture.format or ""] in limits.types
+        if max(picture.size) > limits.side or _FORMATS[picture.format or ""] not in limits.types:
+            return False
+        # Models ignore the tag that turns a photo upright. A PNG's own `getexif` would decode all of it.
+        return Image.Image.getexif(picture).get(ExifTags.Base.Orientation) not in _TURNED
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         return False
     except Exception:  # Pillow raises many kinds. What it cannot read, a provider may.

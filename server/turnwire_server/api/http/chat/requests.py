@@ -4,6 +4,7 @@ import json
 from binascii import a2b_base64
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
+from urllib.parse import unquote_to_bytes
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
@@ -11,7 +12,12 @@ from pydantic_core import from_json
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.request_checks import checked_json
-from turnwire_server.util.errors import invalid
+from turnwire_server.session import documents
+from turnwire_server.session.file_types import Unusable
+from turnwire_server.util.errors import invalid, over_limit
+
+MAX_ESCAPES = 250_000
+"""In a percent-encoded file. Each takes time and memory on the event loop."""
 
 
 @dataclass
@@ -82,22 +88,37 @@ class BrowserTool(ClientJson):
 
 
 def file_block(media_type: str, base64: str, name: str, path: str) -> pb.Block:
-    try:
-        data = a2b_base64(base64, strict_mode=True)
-    except ValueError:
-        raise invalid(path, "the file's data is not base64") from None
-    is_image = media_type.startswith("image/")
-    block = pb.Block() if is_image else pb.Block(document=pb.Document(name=name))
-    file = block.image if is_image else block.document
-    file.media_type, file.data = media_type, data  # Constructors would copy the data three times.
-    return block
+    return _file(_from_base64(base64, path), media_type, name, path)
 
 
 def file_at(url: str, media_type: str, name: str, path: str) -> pb.Block:
-    head, _, base64 = url.partition(",")
-    if not (head.startswith("data:") and head.endswith(";base64")):
-        raise invalid(path, "send the file itself, as a base64 data: URL; the server fetches no URL")
-    return file_block(media_type or head.removeprefix("data:").partition(";")[0], base64, name, path)
+    head, comma, payload = url.partition(",")
+    head = head.lower()
+    if not (head.startswith("data:") and comma):
+        raise invalid(path, "send the file itself, as a data: URL; the server fetches no URL")
+    if (escapes := payload.count("%")) > MAX_ESCAPES:
+        raise over_limit(f"a data: URL may have up to {MAX_ESCAPES:,} percent escapes; send it as base64", path)
+    if head.endswith(";base64"):
+        data = _from_base64(unquote_to_bytes(payload) if escapes else payload, path)
+    else:
+        data = unquote_to_bytes(payload)
+    own_type, _, parameters = head.removeprefix("data:").removesuffix(";base64").partition(";")
+    return _file(data, ";".join(filter(None, (media_type or own_type or "text/plain", parameters))), name, path)
+
+
+def _from_base64(encoded: str | bytes, path: str) -> bytes:
+    try:
+        return a2b_base64(encoded, strict_mode=True)
+    except ValueError:
+        raise invalid(path, "the file's data is not base64") from None
+
+
+def _file(data: bytes, label: str, name: str, path: str) -> pb.Block:
+    """The file as it will be logged, so that a message that is sent again is seen to be the same."""
+    try:
+        return documents.file_block(data, label, name)
+    except Unusable as problem:
+        raise invalid(path, str(problem)) from None
 
 
 def as_text(value: Any) -> str:
