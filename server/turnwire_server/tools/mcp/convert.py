@@ -8,10 +8,10 @@ from mcp import types
 
 from turnwire import v1 as pb
 from turnwire_server.schemas import digits
+from turnwire_server.session import documents
 from turnwire_server.session.content import clip
-from turnwire_server.session.documents import MAX_NAME_BYTES, PDF
+from turnwire_server.session.file_types import Unusable
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.results import IMAGE_TYPES
 
 
 def definition(tool: types.Tool, settings: McpServerSettings) -> pb.ToolDefinition:
@@ -80,15 +80,14 @@ def _block(item: types.ContentBlock) -> pb.Block:
 def _binary(encoded: str, media_type: str, what: str) -> pb.Block:
     try:
         data = base64.b64decode(encoded)
-        if media_type in IMAGE_TYPES:
-            return pb.Block(image=pb.Image(media_type=media_type, data=data))
-        if media_type == PDF:
-            name = clip(what.rpartition("/")[2], MAX_NAME_BYTES)
-            return pb.Block(document=pb.Document(media_type=PDF, data=data, name=name))
-        if media_type.startswith("text/"):
-            return pb.Block(text=f"[{what}]\n{data.decode(errors='replace')}")
+        if not media_type.startswith("audio/"):
+            block = documents.file_block(data, media_type, clip(what.rpartition("/")[2], documents.MAX_NAME_BYTES))
+            is_text = documents.is_text_file(block)
+            return pb.Block(text=f"[{what}]\n{documents.contents(block.document)}") if is_text else block
     except ValueError:
         return pb.Block(text=f"[{what} left out: it is not valid base64]")
+    except Unusable as problem:
+        return pb.Block(text=f"[{what} left out: {problem}]")
     return pb.Block(text=f"[{what} left out: {len(data)} bytes of {media_type}]")
 
 
