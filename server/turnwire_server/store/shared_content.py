@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from turnwire import v1 as pb
+from turnwire_server.session.documents import is_text_file
 from turnwire_server.session.record_pb2 import Record, Records
 from turnwire_server.store.databases.base import Connection, Query, for_ids
 
@@ -113,8 +114,10 @@ async def forget_unused(connection: Connection, now: float) -> None:
 
 
 def size_of_files(event: pb.Event) -> int:
-    """What a fork's copy of the event adds nothing for."""
-    return sum(size for file in _files_of(event) if (size := len(file.data)) >= MIN_BYTES)
+    """What a fork's copy of the event adds nothing for. A message's text files add their rows for search."""
+    searched = [len(block.document.data) for block in event.message_added.content if is_text_file(block)]
+    shared = [len(file.data) for file in _files_of(event)]
+    return sum(size for size in shared if size >= MIN_BYTES) - sum(size for size in searched if size >= MIN_BYTES)
 
 
 def _has_parts(record: Record) -> bool:

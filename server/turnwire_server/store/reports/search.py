@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.content import clip, text_of
+from turnwire_server.session.documents import is_text_file, text_of_documents
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.store import shared_content
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.paging import page_size
 from turnwire_server.util.errors import invalid
@@ -30,6 +33,10 @@ class Entry(NamedTuple):
     entry_id: str
     sequence: int
     folded: str
+
+
+def _searched(message: pb.Message) -> str:
+    return "\n".join(filter(None, (text_of(message.content, "\n"), text_of_documents(message.content))))
 
 
 def _folded(text: str) -> str:
@@ -55,7 +62,7 @@ def entries(tx: Transaction, appended_bytes: int) -> list[Entry]:
     # Of a very large history, each message gets an equal share of the index.
     share = appended_bytes if appended_bytes <= MAX_INDEXED_BYTES else MAX_INDEXED_BYTES // len(tx.events)
     for message in [event.message_added for kind, event in tx.events if kind == "message_added"]:
-        if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := text_of(message.content, "\n")):
+        if message.role in (pb.ROLE_USER, pb.ROLE_ASSISTANT) and (text := _searched(message)):
             text = clip(text[:share], share)
             parts = (text[start : start + MAX_SEARCHED_LENGTH] for start in range(0, len(text), MAX_SEARCHED_LENGTH))
             found.append(Entry(new_id("said"), message.sequence, "".join(map(_folded, parts))))
@@ -102,8 +109,11 @@ async def search(
             "WHERE session_id = $1 AND session_log.sequence >= $2 ORDER BY session_log.sequence LIMIT 1",
             *(session_id, sequence),
         ):
-            [event] = (each.event for each in Records.FromString(stored).records if each.event.sequence == sequence)
-            snippet = _snippet(text_of(event.message_added.content, "\n"), words[0])
+            [record] = (each for each in Records.FromString(stored).records if each.event.sequence == sequence)
+            if any(map(is_text_file, record.event.message_added.content)):
+                with suppress(LookupError):  # It is being erased.
+                    await shared_content.put_back(database.query, tenant, session_id, record)
+            snippet = _snippet(_searched(record.event.message_added), words[0])
             title = pb.Session.FromString(info).title
             response.hits.add(session_id=session_id, title=title, sequence=sequence, snippet=snippet)
     return response
