@@ -10,7 +10,7 @@ from pypdf.generic import ArrayObject, DictionaryObject, NameObject, StreamObjec
 from tests.support.images import picture
 from tests.support.pdfs import pdf
 from turnwire import Document
-from turnwire_server.files import extract
+from turnwire_server.files import extracted_text
 from turnwire_server.files.document_process import read
 from turnwire_server.session.file_types import PDF
 
@@ -86,8 +86,15 @@ def test_a_scan_among_text_pages_is_named():
     assert read(scan.getvalue(), PDF) == {"pages": 1, "text": ""}
 
 
+def test_a_chart_that_is_drawn_beside_text_is_named():
+    writer = PdfWriter(BytesIO(pdf("Sales", b"72 72 20 90 re f")))
+    writer.pages[0].merge_page(writer.pages[1])
+    note = "[Its lines and shapes, such as those of a table or a chart, are left out.]"
+    assert lines(saved(writer))[:3] == ["[page 1]", "Sales", note]
+
+
 def test_attached_files_and_xfa_data_come_before_any_cut(monkeypatch):
-    monkeypatch.setattr(extract, "MAX_CHARACTERS", 200)
+    monkeypatch.setattr(extracted_text, "MAX_CHARACTERS", 200)
     writer = PdfWriter(BytesIO(pdf("Please wait" * 50, "More")))
     writer.add_attachment("invoice.xml", b"<a/>")
     xfa = StreamObject()

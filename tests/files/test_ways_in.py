@@ -46,6 +46,12 @@ async def post(serve, model):
         yield send
 
 
+@pytest.mark.parametrize("label", ["text/csv", "image/png", XLSX])
+async def test_a_chats_empty_file_is_said_to_be_empty(post, model, label):
+    assert (await post(data_url(b"", label), label)).status_code == 200
+    assert model.requests[0].last_text == '<document name="a">\n[This file is empty.]\n</document>'
+
+
 def colours(request):
     """The size of the request's one image, and its strongest colour at the top left."""
     [encoded] = re.findall(rb"data:image/(?:jpeg|png|webp);base64,([^\"]+)", request.raw)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.images import picture
 from tests.support.office import with_part, workbook
-from turnwire_server.files import extract
+from turnwire_server.files import extracted_text
 from turnwire_server.files.document_process import read
 from turnwire_server.session.file_types import XLSX
 
@@ -136,7 +136,7 @@ def test_all_that_is_around_the_cells_is_read_or_named():
     ("limit", "value", "place"), [("MAX_CHARACTERS", 300, "in row 2"), ("EXTRACTION_SECONDS", 0, "at the start")]
 )
 def test_a_cut_says_where_it_is(monkeypatch, limit, value, place):
-    monkeypatch.setattr(extract, limit, value)
+    monkeypatch.setattr(extracted_text, limit, value)
     assert (
         lines(workbook(*[["x" * 150]] * 5))[-1] == f'[The text stops {place} of sheet "Bills". The rest is left out.]'
     )

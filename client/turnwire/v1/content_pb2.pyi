@@ -195,7 +195,7 @@ class Block(_message.Message):
 
     @_builtins.property
     def document(self) -> Global___Document:
-        """A PDF or a text file."""
+        """A PDF, xlsx, docx or text file."""
 
     @_builtins.property
     def provider_tool_use(self) -> Global___ProviderToolUse:
@@ -238,7 +238,7 @@ class Image(_message.Message):
     MEDIA_TYPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     media_type: _builtins.str
-    """One of image/png, image/jpeg, image/gif and image/webp."""
+    """One of image/png, image/jpeg, image/gif, image/webp and image/heic."""
     data: _builtins.bytes
     """The file's bytes."""
     def __init__(
@@ -267,15 +267,15 @@ class Document(_message.Message):
     EXTRACTED_TEXT_FIELD_NUMBER: _builtins.int
     PAGE_COUNT_FIELD_NUMBER: _builtins.int
     media_type: _builtins.str
-    """"application/pdf", or a type of UTF-8 text: text/*, application/json, application/xml and the like."""
+    """A hint, which may name a text's charset. The server sets it by the file's bytes."""
     data: _builtins.bytes
-    """The file's bytes. Up to 20 MiB in input, and 3 MiB in a tool's result."""
+    """The file's bytes; text is stored as UTF-8. Up to 20 MiB in input, and 3 MiB in a tool's result."""
     name: _builtins.str
     """The file's name, which the model sees. Optional; up to 200 bytes."""
     extracted_text: _builtins.str
-    """Set by the server: a PDF's text, which a model that takes no PDFs is shown in its place."""
+    """Set by the server: the text of a PDF, xlsx or docx file, which a model that cannot take the file is shown."""
     page_count: _builtins.int
-    """Set by the server: how many pages a PDF has."""
+    """Set by the server: a PDF's pages, a workbook's sheets, or 1 for docx."""
     def __init__(
         self,
         *,

@@ -8,7 +8,7 @@ import sys
 from io import BytesIO
 from zipfile import ZipFile
 
-from turnwire_server.files.extract import Extract
+from turnwire_server.files.extracted_text import ExtractedText
 from turnwire_server.files.limited import MAX_MEMORY_BYTES, read_stdin
 from turnwire_server.session.file_types import PDF, XLSX, Unusable
 
@@ -25,7 +25,7 @@ def read(data: bytes, media_type: str) -> dict[str, object]:
         return {"problem": f"it is damaged or too complex ({str(error)[:200] or type(error).__name__})"}
 
 
-def _extract(file: BytesIO, media_type: str) -> Extract:
+def _extract(file: BytesIO, media_type: str) -> ExtractedText:
     """Each library takes a while to import, so only the one that is needed is."""
     if media_type == PDF:
         from turnwire_server.files.pdf_text import read_pdf

@@ -8,17 +8,17 @@ from xml.etree import ElementTree
 from pypdf import PageObject, PdfReader, mult
 from pypdf.errors import FileNotDecryptedError
 
-from turnwire_server.files.extract import Extract
+from turnwire_server.files.extracted_text import ExtractedText
 from turnwire_server.files.pdf_annotations import Printed, annotations_on, entry
 from turnwire_server.session.file_types import Unusable
 
 MAX_PAGES = 1000
-_PAINTING = {b"Do", b"INLINE IMAGE", b"sh", b"f", b"F", b"f*", b"S", b"s", b"B", b"B*", b"b", b"b*"}
+_DRAWING = {b"sh", b"f", b"F", b"f*", b"S", b"s", b"B", b"B*", b"b", b"b*"}
 _NO_TEXT = "[This page is a scan or a drawing with no text, and is left out.]"
 _XFA_DATA = "{http://www.xfa.org/schema/xfa-data/1.0/}data"
 
 
-def read_pdf(file: BytesIO) -> Extract:
+def read_pdf(file: BytesIO) -> ExtractedText:
     """A page that pypdf cannot read may be fine for a model that takes the file, so only a file with no other fails."""
     try:
         reader = PdfReader(file)
@@ -27,7 +27,7 @@ def read_pdf(file: BytesIO) -> Extract:
         raise Unusable("it needs a password") from None
     if not 0 < pages <= MAX_PAGES:
         raise Unusable(f"it has {pages} pages, and may have from 1 to {MAX_PAGES}")
-    extract = Extract(pages)
+    extract = ExtractedText(pages)
     failures: list[Exception] = []
     with extract.until_full():
         extract.add(*(beside_pages := _beside_pages(reader)))
@@ -46,7 +46,7 @@ def read_pdf(file: BytesIO) -> Extract:
                 extract.add("", f"[page {number}]", *lines)
                 is_all_scans &= lines == [_NO_TEXT]
         if is_all_scans:
-            return Extract(pages)  # With no text at all, its tokens are counted as those of images.
+            return ExtractedText(pages)  # With no text at all, its tokens are counted as those of images.
     return extract
 
 
@@ -56,7 +56,7 @@ class _PageContent:
     def __init__(self, page: PageObject) -> None:
         self._page = page
         self.printed: list[Printed] = []
-        self._is_painted = False
+        self._has_drawing = False
         self._objects: set[str] = set()
         self._has_inline_picture = False
         self._has_unknown_letters = False
@@ -64,16 +64,19 @@ class _PageContent:
     def lines(self) -> list[str]:
         text = self._page.extract_text(visitor_operand_before=self._on_operator, visitor_text=self._on_text)
         if not (text := text.replace("\0", "").strip()):
-            return [_NO_TEXT] if self._is_painted or self._has_unknown_letters else []
+            is_painted = self._has_drawing or self._objects or self._has_inline_picture or self._has_unknown_letters
+            return [_NO_TEXT] if is_painted else []
         lines = [text]
         if self._has_unknown_letters:
             lines.append("[A font on this page does not say which letters it draws, so some of the text is garbled.]")
         if self._has_inline_picture or not self._objects.isdisjoint(_picture_names(self._page, set())):
             lines.append("[The pictures on this page, and any text in them, are left out.]")
+        if self._has_drawing:
+            lines.append("[Its lines and shapes, such as those of a table or a chart, are left out.]")
         return lines
 
     def _on_operator(self, operator: bytes, operands: Any, *_: Any) -> None:
-        self._is_painted |= operator in _PAINTING
+        self._has_drawing |= operator in _DRAWING
         self._has_inline_picture |= operator == b"INLINE IMAGE"
         if operator == b"Do":
             self._objects.update(map(str, operands))

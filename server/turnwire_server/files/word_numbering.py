@@ -54,12 +54,12 @@ class Numbering:
         if setting(level, "numFmt") == "bullet":
             return "  " * depth + "- "
 
-        def spelt(found: re.Match[str]) -> str:
+        def counter(found: re.Match[str]) -> str:
             place = int(found[1]) - 1
             style = "decimal" if setting(level, "isLgl") else setting(levels.get(str(place)), "numFmt")
-            return _spelt(counts.get(place, 1), style)
+            return _formatted(counts.get(place, 1), style)
 
-        label = re.sub("%([1-9])", spelt, setting(level, "lvlText"))
+        label = re.sub("%([1-9])", counter, setting(level, "lvlText"))
         return label and f"{label} "
 
     def _membership(self, paragraph: Any) -> tuple[str, int]:
@@ -85,7 +85,7 @@ def _by_id(parent: Any, name: str, key: str) -> dict[str, Any]:
     return {} if parent is None else {each.get(qn(f"w:{key}")): each for each in parent.iterfind(qn(f"w:{name}"))}
 
 
-def _spelt(number: int, style: str) -> str:
+def _formatted(number: int, style: str) -> str:
     if style == "none":
         return ""
     text = f"{number:02}" if style == "decimalZero" else str(number)

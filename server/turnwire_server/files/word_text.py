@@ -8,7 +8,7 @@ from docx.opc.package import OpcPackage
 from docx.oxml.ns import qn
 from docx.oxml.parser import parse_xml
 
-from turnwire_server.files.extract import Extract
+from turnwire_server.files.extracted_text import ExtractedText
 from turnwire_server.files.word_numbering import Numbering, setting
 from turnwire_server.session.file_types import Unusable
 
@@ -24,7 +24,7 @@ _MAX_COLUMNS = 63
 _OFF = ("", "0", "false", "off")
 
 
-def read_word_file(file: BytesIO) -> Extract:
+def read_word_file(file: BytesIO) -> ExtractedText:
     """python-docx's own text skips tracked changes, text boxes, notes and controls, so its elements are walked here."""
     try:
         main = OpcPackage.open(file).main_document_part
@@ -35,7 +35,7 @@ def read_word_file(file: BytesIO) -> Extract:
     ]
     parts = dict(related)
     numbering = Numbering(*(_root(parts[kind]) if kind in parts else None for kind in ("numbering", "styles")))
-    extract = Extract(pages=1)
+    extract = ExtractedText(pages=1)
     with extract.until_full():
         margins = [(kind, _Story(part, numbering).text(_root(part))) for kind, part in related if kind in _MARGINS]
         extract.add(*(f"[{kind}: {text}]" for kind, text in dict.fromkeys(margins) if text))

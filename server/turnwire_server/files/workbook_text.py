@@ -16,7 +16,7 @@ from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 from openpyxl.xml.functions import fromstring
 
 from turnwire_server.files.cell_values import shown
-from turnwire_server.files.extract import Extract
+from turnwire_server.files.extracted_text import ExtractedText
 from turnwire_server.session.file_types import Unusable
 
 _LEGEND = "[Each row has its number, and then its cells from column A on, as CSV.]"
@@ -25,7 +25,7 @@ _NOT_READ = {"oleObject": "embedded files", "package": "embedded files", "ctrlPr
 _TRUE = ("1", "true")
 
 
-def read_workbook(file: BytesIO) -> Extract:
+def read_workbook(file: BytesIO) -> ExtractedText:
     """`load_workbook` would either hold every cell in memory, or drop all that is not a cell. So its steps are here."""
     reader: Any = ExcelReader(file, keep_links=False)
     reader.read_manifest()
@@ -38,7 +38,7 @@ def read_workbook(file: BytesIO) -> Extract:
     is_uncalculated = any(each.get("fullCalcOnLoad") in _TRUE for each in workbook.iterfind("{*}calcPr"))
     sheets = list(reader.parser.find_sheets())
     names = [f'"{sheet.name}"' + ("" if sheet.state in (None, "visible") else " (hidden)") for sheet, _ in sheets]
-    extract = Extract(len(sheets))
+    extract = ExtractedText(len(sheets))
     with extract.until_full():
         extract.add(_LEGEND)
         if len(sheets) > 1:
@@ -65,7 +65,7 @@ class _Sheet(WorkSheetParser):
         self._is_uncalculated = is_uncalculated
         self._has_colours = False
 
-    def write(self, name: str, extract: Extract) -> None:
+    def write(self, name: str, extract: ExtractedText) -> None:
         extract.add(*self._over_cells())
         for number, cells in self.parse():
             extract.begin(f"in row {number} of sheet {name}")

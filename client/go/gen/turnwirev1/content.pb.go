@@ -444,7 +444,7 @@ type Block_Blob struct {
 }
 
 type Block_Document struct {
-	// A PDF or a text file.
+	// A PDF, xlsx, docx or text file.
 	Document *Document `protobuf:"bytes,8,opt,name=document,proto3,oneof"`
 }
 
@@ -472,7 +472,7 @@ func (*Block_ProviderToolUse) isBlock_Kind() {}
 // A picture, by value. The server never fetches a URL that a caller names.
 type Image struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One of image/png, image/jpeg, image/gif and image/webp.
+	// One of image/png, image/jpeg, image/gif, image/webp and image/heic.
 	MediaType string `protobuf:"bytes,1,opt,name=media_type,json=mediaType,proto3" json:"media_type,omitempty"`
 	// The file's bytes.
 	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
@@ -527,15 +527,15 @@ func (x *Image) GetData() []byte {
 // A file, by value. One that is broken or over a limit is refused.
 type Document struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "application/pdf", or a type of UTF-8 text: text/*, application/json, application/xml and the like.
+	// A hint, which may name a text's charset. The server sets it by the file's bytes.
 	MediaType string `protobuf:"bytes,1,opt,name=media_type,json=mediaType,proto3" json:"media_type,omitempty"`
-	// The file's bytes. Up to 20 MiB in input, and 3 MiB in a tool's result.
+	// The file's bytes; text is stored as UTF-8. Up to 20 MiB in input, and 3 MiB in a tool's result.
 	Data []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
 	// The file's name, which the model sees. Optional; up to 200 bytes.
 	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
-	// Set by the server: a PDF's text, which a model that takes no PDFs is shown in its place.
+	// Set by the server: the text of a PDF, xlsx or docx file, which a model that cannot take the file is shown.
 	ExtractedText string `protobuf:"bytes,4,opt,name=extracted_text,json=extractedText,proto3" json:"extracted_text,omitempty"`
-	// Set by the server: how many pages a PDF has.
+	// Set by the server: a PDF's pages, a workbook's sheets, or 1 for docx.
 	PageCount     int32 `protobuf:"varint,5,opt,name=page_count,json=pageCount,proto3" json:"page_count,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -115,6 +115,9 @@ def _from_base64(encoded: str | bytes, path: str) -> bytes:
 
 def _file(data: bytes, label: str, name: str, path: str) -> pb.Block:
     """The file as it will be logged, so that a message that is sent again is seen to be the same."""
+    if not data:
+        # As a failed export leaves it. The model can say so, and the rest of the message is not lost.
+        data, label = b"[This file is empty.]", "text/plain"
     try:
         return documents.file_block(data, label, name)
     except Unusable as problem:

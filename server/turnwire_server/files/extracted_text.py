@@ -13,7 +13,7 @@ class _Full(Exception):
     """A limit is reached."""
 
 
-class Extract:
+class ExtractedText:
     """Lines of text, which end with a note if a limit cut them short."""
 
     def __init__(self, pages: int) -> None:
