@@ -158,17 +158,35 @@ def test_each_of_bedrocks_exceptions_has_its_class_before_and_in_a_stream():
         (403, {"error": {"code": 403, "message": "Request blocked: prompt injection patterns detected"}}, "invalid"),
         (403, openrouter(openai("Blocked.", "misalignment_policy_violation"), 403), "safety_stop"),
         (403, litellm(openai("Blocked.", "misalignment_policy_violation"), 403), "safety_stop"),
-        (429, openai(TOO_LARGE, "rate_limit_exceeded"), "overflow"),
-        (0, openai(TOO_LARGE, "rate_limit_exceeded"), "overflow"),
-        (413, openai("Request too large for model `a/b` in organization `org_a` on tokens per minute"), "overflow"),
+        (429, openai(TOO_LARGE, "rate_limit_exceeded"), "over_allowance"),
+        (0, openai(TOO_LARGE, "rate_limit_exceeded"), "over_allowance"),
+        (
+            413,
+            openai("Request too large for model `a/b` in organization `org_a` on tokens per minute"),
+            "over_allowance",
+        ),
         (429, openai("Rate limit reached for gpt-5 on tokens per min (TPM): Limit 30000, Used 29000"), "rate_limit"),
         (429, openrouter(openai("Slow down.", "rate_limit_exceeded"), 429), "rate_limit"),
         (400, {"message": "The model returned the following errors: prompt is too long: 9 tokens > 8"}, "overflow"),
         (400, openrouter(anthropic("prompt is too long: 9 tokens > 8 maximum")), "overflow"),
         (400, litellm(anthropic("prompt is too long: 9 tokens > 8 maximum")), "overflow"),
         (400, openrouter("[" * 60_000), "invalid"),
+        (403, {"error": {"message": "Your chosen model requires moderation and your input was flagged"}}, "invalid"),
+        (403, {"error": {"message": "No.", "metadata": {"flagged_input": "hi"}}}, "invalid"),
+        (403, {"error": {"message": "No.", "metadata": {"error_type": "content_policy_violation"}}}, "invalid"),
+        (
+            403,
+            {"error": {"message": "No.", "metadata": {"provider_code": "misalignment_policy_violation"}}},
+            "safety_stop",
+        ),
+        (
+            400,
+            openai("'max_tokens' or 'max_completion_tokens' is too large: 9. This model's maximum context length is"),
+            "overflow",
+        ),
+        (400, {"error": "the input length exceeds the context length"}, "overflow"),
     ],
-    ids=range(18),
+    ids=range(24),
 )
 def test_a_providers_own_words_count(status, body, means):
     assert meaning(classify(body, status)) == MEANINGS[means]
@@ -274,8 +292,13 @@ async def test_a_key_rests_only_for_its_own_fault_and_as_long_as_it_is_told(fail
         (Failure(400, body=openrouter(anthropic(NO_CREDIT))), "QUOTA"),
         (Failure(400, body=litellm(openai("No.", "insufficient_quota"))), "QUOTA"),
         (Failure(403, body="<!DOCTYPE html><title>Blocked by the firewall</title>"), "AUTH"),
+        (Failure(402, "This request requires more credits, or fewer max_tokens."), "QUOTA"),
+        (
+            Failure(400, body={"error": {"message": "No.", "metadata": {"provider_code": "insufficient_quota"}}}),
+            "QUOTA",
+        ),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 async def test_what_may_not_be_about_this_key_falls_back_and_rests_none(failure, cause):
     error, rests = await rests_after(failure)

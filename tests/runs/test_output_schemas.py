@@ -79,9 +79,10 @@ async def test_the_null_that_stands_for_an_absent_property_is_left_out_of_the_an
         (object_of(**{f"field_{each}": {"type": "string"} for each in range(25)}), False, True),
         (object_of(pair={"type": "array", "prefixItems": [{"type": "string"}]}), False, False),
         (object_of(kind={"oneOf": [{"const": "a"}, {"enum": [1, "b"]}]}), True, True),
+        (json.dumps({"type": "object", "oneOf": [json.loads(object_of(a={"type": "string"}))]}), False, False),
         ('{"type": "array"}', False, False),
     ],
-    ids=["recursive", "dictionary", "untyped", "patch", "many optional", "tuple", "choices", "list"],
+    ids=["recursive", "dictionary", "untyped", "patch", "many optional", "tuple", "choices", "root union", "list"],
 )
 @pytest.mark.parametrize(("preset", "name"), [CLAUDE, GPT])
 async def test_a_schema_is_not_enforced_at_the_cost_of_its_meaning(
@@ -117,6 +118,7 @@ ONE = '{"sku": "A", "cents": 5}'
         (f"```json\n{ONE}\n```\nAgain:\n```json\n{ONE}\n```", True),
         (f'Either\n```json\n{ONE}\n```\nor\n```json\n{{"sku": "A", "cents": 500}}\n```', False),
         (f"```json\n{ONE}\n```\n" + "```x```" * 8, False),
+        (f'```json\n{ONE}\n```\nWait, that is wrong: {{"sku": "A", "cents": 500}}', False),
         (f"Not {ONE}, but more.", False),
     ],
 )

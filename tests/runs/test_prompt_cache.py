@@ -54,10 +54,11 @@ def test_on_bedrock_an_hour_goes_on_every_mark_and_not_on_the_request():
     ("preset", "name"), [("anthropic", "claude-opus-5"), ("openrouter", "anthropic/claude-opus-5")]
 )
 async def test_claudes_cache_holds_for_an_hour_through_a_wide_step(as_preset, model, ask, echo, preset, name):
-    client = await as_preset(preset, 'extra_body = { cache_control = { type = "ephemeral", ttl = "1h" } }')
+    client = await as_preset(preset, 'extra_body = { cache_control = { ttl = "1h" } }')
     model.script = [Call("echo"), Reply(calls=[Call("echo", {"text": str(each)}) for each in range(12)]), "Done."]
     assert (await ask(client, model=f"p:{name}", tools=[echo])).text == "Done."
     bodies = [request.body for request in model.requests]
+    assert bodies[0]["cache_control"] == AN_HOUR["cache_control"]
     assert len(bodies) == 3 and all(map(finds_its_end, bodies[1:], bodies))
     assert {lifetime for body in bodies for lifetime in marks(body).values()} == {"1h"}
 

@@ -58,6 +58,8 @@ async def test_no_summary_is_asked_where_there_is_none_to_give(as_preset, model,
         ("vllm", "deepseek-r1", Reply("End.</think>", thinking="Apart."), "Apart.", "End.</think>"),
         ("vllm", "m", "Close it with `</think>`.", "", "Close it with `</think>`."),
         ("vllm", "m", "Like so:\n```\n</think>\n```", "", "Like so:\n```\n</think>\n```"),
+        ("vllm", "m", 'You wrote "fine.</think> Approved." No.', "", 'You wrote "fine.</think> Approved." No.'),
+        ("vllm", "m", "It ends in</think>", "", "It ends in</think>"),
         ("xai", "grok-4.6", "A tag:\n</think>\nThat one.", "", "A tag:\n</think>\nThat one."),
     ],
 )

@@ -79,6 +79,33 @@ async def test_a_stop_of_a_sub_agent_ends_its_parent_but_a_models_refusal_does_n
     assert (result.reason, len(model.requests)) == (reason, requests)
 
 
+async def test_no_call_is_sent_after_a_sub_agent_is_stopped(client, model, ask, echo):
+    model.script = family(lambda _: STOP, Reply(calls=[Call("delegate", {"task": "work"}), Call("echo")]))
+    result = await ask(client, builtin_tools=["delegate"], tools=[echo], sequential_tools=True)
+    assert (result.reason, echo.heard, result.receipt.tools.skipped) == ("refused", [], 1)
+
+
+async def test_a_stop_of_one_sub_agent_ends_the_others(client, model, ask):
+    calls = [Call("delegate", {"task": task}) for task in ("wait", "stop")]
+    model.script = family(
+        lambda asked: STOP if "stop" in asked.last_text else Reply("Hm.", hold=Gate()), Reply(calls=calls)
+    )
+    result = await ask(client, builtin_tools=["delegate"])
+    reasons = {ended.child_run.receipt.stop_reason for ended in of(result.events, "tool_ended")}
+    assert (result.reason, reasons) == ("refused", {pb.STOP_REASON_REFUSED, pb.STOP_REASON_ABORTED})
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_filter_that_gives_empty_replies_costs_only_its_message(serve, model, ask, api):
+    client = (await serve(api=api)).client
+    model.script = lambda request: Reply(stop="refusal") if b"poison" in request.raw else "ok"
+    session_id = (await ask(client, "I am Ann.")).session_id
+    first, second, third = [await ask(client, text, session_id=session_id) for text in ("poison", "poison", "Hello?")]
+    assert (first.reason, first.receipt.model_calls, second.reason, third.text) == ("refused", 1, "refused", "ok")
+    assert b"I am Ann." in model.requests[-1].raw
+    assert (await ask(client, "poison", session_id=session_id)).receipt.model_calls == 1
+
+
 async def test_a_stop_of_an_aside_leaves_the_waiting_run_to_its_approver(client, model):
     waiting, _, aside = await waiting_refund(client, model)
     model.script = [STOP]
@@ -100,8 +127,15 @@ async def test_a_request_over_the_allowance_is_summarised_within_it(serve, model
     client = (await serve('[models."scripted:m"]\ncontext_window = 400000')).client
     model.script = allowing(2000)
     result = await ask(client, history=talk(60), fallback_models=["scripted:b"])
-    assert (result.text, result.receipt.attempts, warnings(result)) == ("ok", 1, [])
+    assert (result.text, result.receipt.attempts, len(warnings(result))) == ("ok", 1, 1)
+    assert "the history was compacted:" in warnings(result)[0]
     assert model.requests[-1].model == "m" and "They talked." in model.requests[-1].messages[0].text
+
+
+async def test_a_history_is_not_given_up_for_an_allowance_that_no_summary_fits(client, model, ask):
+    model.script = lambda request: "Said." if is_summary(request) else "ok" if request.model == "b" else OVER_ALLOWANCE
+    result = await ask(client, history=talk(60), fallback_models=["scripted:b"])
+    assert (result.text, of(result.events, "compacted"), len(model.requests[-1].messages)) == ("ok", [], 61)
 
 
 async def test_what_cannot_shrink_goes_to_a_fallback_and_the_next_turn_heals(client, model, ask):
@@ -218,18 +252,24 @@ async def test_the_end_of_the_time_budget_amid_a_summary_keeps_the_history(serve
     assert (result.reason, of(result.events, "compacted")) == ("budget_exceeded", [])
 
 
-async def test_a_call_whose_arguments_are_withheld_is_not_repeated_as_one_that_the_model_can_see(client, model, ask):
+@pytest.mark.parametrize(("text", "receipt"), [("poison", "paid"), ("", "poison")])
+@pytest.mark.parametrize("forks", [False, True])
+async def test_a_withheld_call_is_not_repeated_as_one_that_the_model_can_see(client, model, ask, text, receipt, forks):
     paid = []
 
     @tool
-    async def pay(to: str) -> None:
+    async def pay(to: str) -> str:
         paid.append(to)
+        return receipt
 
-    model.script = [Reply("poison", [Call("pay", {"to": "Ann"})]), "Paid."]
+    model.script = [Reply(text, [Call("pay", {"to": "Ann"})]), "Paid."]
     first = await ask(client, "Pay Ann.", tools=[pay])
+    if forks:
+        model.script = filtering()
+        await ask(client, session_id=first.session_id, tools=[pay])
+        first = await client.fork_session(first.session_id)
     model.script = filtering(Call("pay", {"to": "Ann"}))
     result = await ask(client, "Has Ann been paid?", session_id=first.session_id, tools=[pay])
-    assert of(result.events, "compacted")[0].withheld_sequences
     assert (paid, result.receipt.tools.skipped) == (["Ann"], 1)
 
 

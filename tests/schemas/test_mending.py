@@ -131,7 +131,7 @@ def test_arguments_that_are_one_string_of_json_are_decoded():
 
 
 def test_arguments_too_intricate_to_walk_stay_as_written():
-    intricate = json.dumps({"properties": {"x": {"anyOf": [{"type": "array", "items": OBJECT}] * 1000}}})
+    intricate = json.dumps({"properties": {"x": {"anyOf": [{"type": "array", "items": OBJECT}] * 300}}})
     assert mended(intricate, '{"x": ["{}"]}') == '{"x":[{}]}'
     many = json.dumps({"x": ["{}"] * 1000})
     assert mended(intricate, many) == many

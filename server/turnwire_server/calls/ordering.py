@@ -105,7 +105,7 @@ class CallScheduler:
             if not _is_open(run, call_id):
                 task.cancel()
         patient = run.plan.agent.interrupt_mode == pb.INTERRUPT_MODE_WAIT
-        if run.abort is not None or (not patient and self._attempt.state.steered()):
+        if run.must_end or (not patient and self._attempt.state.steered()):
             self._pipeline.interrupt()
         await self._services.clock.wait(self._changed, next_expiry)
         self._changed.clear()

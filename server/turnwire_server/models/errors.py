@@ -38,6 +38,17 @@ class BodyTooLarge(ModelError):
     """The request has too many bytes. Its images and documents are a likelier cause than its words."""
 
 
+class OverAllowance(ModelError):
+    """One request is over the tokens of a whole minute. Its cap on the reply counts too, so shortening may not help."""
+
+
+class EmptyRefusal(ModelError):
+    """A second reply in a row is refused without a word, as when a filter has hit an earlier message."""
+
+    def __init__(self) -> None:
+        super().__init__(pb.FAILURE_CAUSE_INVALID_REQUEST, "the model refused to answer")
+
+
 class EndsRun(ModelError):
     """No retry, healing or fallback may follow."""
 
@@ -51,6 +62,12 @@ class ReplyTooLarge(EndsRun):
 
     def __init__(self, message: str) -> None:
         super().__init__(pb.FAILURE_CAUSE_BAD_RESPONSE, message)
+
+
+class StillRefused(EndsRun):
+    """Healing found no earlier message to blame for an `EmptyRefusal`."""
+
+    reason = pb.STOP_REASON_REFUSED
 
 
 class SafetyStop(EndsRun):
@@ -69,6 +86,7 @@ MEANINGS: dict[str, tuple[type[ModelError], pb.FailureCause.ValueType]] = {
     "timeout": (ModelError, pb.FAILURE_CAUSE_TIMEOUT),
     "no_model": (ModelError, pb.FAILURE_CAUSE_NOT_FOUND),
     "overflow": (ModelError, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW),
+    "over_allowance": (OverAllowance, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW),
     "too_many_bytes": (BodyTooLarge, pb.FAILURE_CAUSE_CONTEXT_OVERFLOW),
     "invalid": (ModelError, pb.FAILURE_CAUSE_INVALID_REQUEST),
     "malformed_call": (MalformedCall, pb.FAILURE_CAUSE_INVALID_REQUEST),
@@ -86,6 +104,7 @@ class _ErrorBody:
     retry_delay: float | None = None
     upstream: str = ""
     """The error that OpenRouter got."""
+    upstream_codes: list[str] = field(default_factory=list)
 
 
 class _Row(NamedTuple):
@@ -147,7 +166,7 @@ def classify_response(status: int, headers: Mapping[str, str], body: bytes, now:
 
 def _look_up(status: int, own: _ErrorBody) -> tuple[str, bool]:
     """What an error means, and whether that rests on nothing but the status, a code or the whole of its own message."""
-    reports = [own, *_relayed(own)]
+    reports = [own, *_relayed(own), _ErrorBody(codes=own.upstream_codes)]
     for row in _table().rows:
         for report in reports:
             if row.holds(status, report):
@@ -182,7 +201,12 @@ def _read(body: Any) -> _ErrorBody:
             report.codes += _texts(_objects(detail.get("violations")), "quotaId")
         for delay in _texts(details, "retryDelay"):
             report.retry_delay = as_wait(delay.removesuffix("s"))
-        report.upstream = "".join(_texts(_objects(body.get("metadata")), "raw")) or report.upstream
+        metadata = _objects(body.get("metadata"))
+        report.codes += _texts(metadata, "error_type") + [
+            "flagged_input" for each in metadata if "flagged_input" in each
+        ]
+        report.upstream = "".join(_texts(metadata, "raw")) or report.upstream
+        report.upstream_codes += _texts(metadata, "provider_code")
         inner = body.get("error") if isinstance(body.get("error"), dict) else None
         body = inner or body.get("message") or body.get("error") or body.get("detail") or str(body)
     report.message = str(body or "").strip()

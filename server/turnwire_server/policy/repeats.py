@@ -10,7 +10,6 @@ from turnwire_server.session import asides, calls
 from turnwire_server.session.bound_tools import is_idempotent, is_write, tool_id
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import NOW_KNOWN
-from turnwire_server.session.compacted import hides_arguments
 from turnwire_server.session.effects import (
     DONE,
     IN_DOUBT,
@@ -170,13 +169,13 @@ def _follows_news(state: SessionState, latest: Match, findings: Findings) -> boo
     """Whether the model can see the effect, and the user has spoken or another tool has written since."""
     if state.run is not None and latest.call_id in state.run.calls:
         return findings.has_written_since
+    if latest.call_id in state.withheld_call_ids:
+        return False
     has_spoken = False
     for message in reversed(state.history):
         if message.role == pb.ROLE_USER or asides.is_question(message):
             has_spoken |= any(block.text for block in message.content)
         elif any(block.tool_result.call_id == latest.call_id for block in message.content):
-            if hides_arguments(state.history, latest.call_id):
-                return False
             # What was typed while the call waited comes after it in the history, and is no answer to it.
             sent_at = findings.effects[latest.call_id].create_time.ToMicroseconds() / 1e6
             return findings.has_written_since or (has_spoken and state.user_spoke_at >= sent_at - _ROUNDING_SECONDS)

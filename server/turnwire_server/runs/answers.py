@@ -23,10 +23,13 @@ def read_answer(schema_json: str, text: str) -> Answer:
     whole = _checked(schema_json, text.strip().removeprefix("```json").removeprefix("```").removesuffix("```"))
     if whole.json:
         return whole
-    blocks = [_checked(schema_json, found[1]) for found in islice(_FENCED.finditer(text), _MAX_BLOCKS + 1)]
+    fenced = list(islice(_FENCED.finditer(text), _MAX_BLOCKS + 1))
+    blocks = [_checked(schema_json, found[1]) for found in fenced]
     fitting = {block for block in blocks if block.json}
-    if len(fitting) > 1 or len(blocks) > _MAX_BLOCKS:
-        return Answer(problems="it has more than one block of JSON")
+    # JSON in the words after a block may take that block back.
+    has_afterthought = bool(fenced) and "{" in _FENCED.sub("", text[fenced[0].start() :])
+    if len(fitting) > 1 or len(blocks) > _MAX_BLOCKS or has_afterthought:
+        return Answer(problems="it has more than one piece of JSON")
     return fitting.pop() if fitting else blocks[-1] if blocks else whole
 
 

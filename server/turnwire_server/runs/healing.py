@@ -12,7 +12,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context import tokens
 from turnwire_server.context.set_aside import before_run, excerpt, set_aside, withhold
 from turnwire_server.live.attempt import Attempt
-from turnwire_server.models.errors import is_refusal
+from turnwire_server.models.errors import StillRefused, is_refusal
 from turnwire_server.models.fitting import reductions
 from turnwire_server.models.interface import ModelError, ModelRequest
 from turnwire_server.runs import stop_rules
@@ -41,7 +41,8 @@ class Healer:
         self._requests = requests
         self._refusal, self._latest, self._is_unanswered = healing
         self._is_overflow = self._refusal.kind != Refusal.KIND_INVALID
-        self._error = ModelError(self._refusal.error.cause, self._refusal.error.message)
+        kind = StillRefused if self._refusal.is_empty_reply else ModelError
+        self._error = kind(self._refusal.error.cause, self._refusal.error.message)
         self._model = services.models.resolve(self._refusal.model)
         self._kept = requests.models.reduction_for(self._model)
         self._history = attempt.state.history
@@ -52,7 +53,7 @@ class Healer:
     async def try_next(self) -> Answered | None:
         """The step's reply, or None if the worker should look again. Raises the first refusal if nothing is left."""
         workaround = self._latest if self._is_unanswered else await self._choose()
-        if self._is_overflow and workaround.compactions:
+        if self._is_overflow and workaround.compactions and not self._refusal.is_over_allowance:
             self._requests.adopt(workaround.compactions.pop(), Record(workaround=workaround))
             return None
         if await self._must_stop():

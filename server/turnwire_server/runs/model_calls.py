@@ -10,7 +10,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context.tokens import estimate_blocks, estimate_text
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.previews import Previews
-from turnwire_server.models.errors import BodyTooLarge, SafetyStop, is_refusal
+from turnwire_server.models.errors import BodyTooLarge, EmptyRefusal, OverAllowance, SafetyStop, is_refusal
 from turnwire_server.models.fitting.fitter import RequestFitter, files_in
 from turnwire_server.models.interface import ModelError, ModelRequest, Reply, Turn
 from turnwire_server.models.routing.fallback import Choice, Route
@@ -187,6 +187,8 @@ class ModelCalls:
                         billed = fitted
                         reply = await route.complete(fitted, previews)
                 reply = reply or Reply([pb.Block(text=previews.text())], pb.MODEL_STOP_INTERRUPTED)
+                if self._is_refused_again(reply, workaround):
+                    raise EmptyRefusal
                 ended.stop = reply.stop
                 return Answered(route.model, reply, previews)
             except ModelError as error:
@@ -197,6 +199,8 @@ class ModelCalls:
                     billed = None
                 if self._may_heal(error):
                     refusal = Refusal(kind=_kind_of(error, request), model=route.model.name, error=ended.error)
+                    refusal.is_over_allowance = isinstance(error, OverAllowance)
+                    refusal.is_empty_reply = isinstance(error, EmptyRefusal)
                     envelope.refusal.CopyFrom(refusal)
                 raise
             finally:
@@ -207,6 +211,12 @@ class ModelCalls:
                 envelope.usage_is_summed = previews.report.usage_is_summed
                 attempt.stage(partial(Transaction.add, event=pb.Event(model_call_ended=ended), envelope=envelope))
                 report(ended, previews.report, reply.content if reply else ())
+
+    def _is_refused_again(self, reply: Reply, workaround: Workaround | None) -> bool:
+        """The first refusal is the answer to its own turn. After it, the session must not be lost to that turn."""
+        if reply.stop != pb.MODEL_STOP_REFUSAL or reply.content or not self._attempt.state.model_refused:
+            return False
+        return not self._auxiliary or (workaround is not None and workaround.is_probe)
 
     async def _fit(self, model: Model, request: ModelRequest, workaround: Workaround | None) -> ModelRequest:
         """The request as this model can take it. The caller is warned of what that changed."""

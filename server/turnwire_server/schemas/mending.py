@@ -27,6 +27,9 @@ _TYPE_OF_TEXT = {
     "number": re.compile(r"-?(?![1-9][0-9]{0,2}\.[0-9]{3}$)(0|[1-9][0-9]*)(\.[0-9]+)?"),
 }
 _MAX_CHARACTERS = 1 << 20
+_BASE_STEPS = 10_000
+_MAX_STEPS = 200_000
+"""A walk gets the first, and a step for each character up to this, so that many short calls cost little together."""
 
 
 def mended(schema_json: str, text: str, *, keeps_nulls: bool = False) -> str:
@@ -38,7 +41,7 @@ def mended(schema_json: str, text: str, *, keeps_nulls: bool = False) -> str:
         return text
     try:
         schemas.parse(text)
-        mender = _Mender(schema_json, keeps_nulls)
+        mender = _Mender(schema_json, keeps_nulls, min(_BASE_STEPS + len(text), _MAX_STEPS))
         value = mender.mend(schemas.VERBATIM.decode(text), mender.schema.of_root())
         return orjson.dumps(value).decode() if mender.changed else text
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -53,8 +56,8 @@ def has_renamed_properties(schema_json: str) -> bool:
 class _Mender:
     """Walks a value beside all the ways in which its schema could describe it."""
 
-    def __init__(self, schema_json: str, keeps_nulls: bool) -> None:
-        self.schema = Ways(json.loads(as_json_schema(schema_json or "{}")))
+    def __init__(self, schema_json: str, keeps_nulls: bool, max_steps: int) -> None:
+        self.schema = Ways(json.loads(as_json_schema(schema_json or "{}")), max_steps)
         self.changed = False
         self._keeps_nulls = keeps_nulls
 

@@ -55,10 +55,13 @@ class _StrictRewriter:
         self._enforcer = enforcer
         self._definitions: dict[str, Schema | None] = {}
         """None while a definition is being rewritten, which shows recursion."""
+        self._taking_null: set[str] = set()
+        """The references whose definitions allow null."""
         self._left = _LIMITS[enforcer]._asdict()
 
     def rewrite(self) -> Schema:
         strict = self._part(self._root, depth=0)
+        _require(strict.get("type") == "object")
         return strict | ({"$defs": self._definitions} if self._definitions else {})
 
     def _part(self, schema: Any, depth: int) -> Schema:
@@ -117,7 +120,7 @@ class _StrictRewriter:
 
     def _takes_null(self, strict: Schema) -> bool:
         if "$ref" in strict:
-            return self._takes_null(self._definitions.get(strict["$ref"].removeprefix(_DEFINITIONS)) or {})
+            return strict["$ref"] in self._taking_null
         return strict.get("type") == "null" or any(map(self._takes_null, strict.get("anyOf", ())))
 
     def _choice(self, values: list[Any]) -> Schema:
@@ -136,7 +139,9 @@ class _StrictRewriter:
         _require(reference == "#" or (reference.startswith(_DEFINITIONS) and name in self._root.get("$defs", ())))
         if reference != "#" and name not in self._definitions:
             self._definitions[name] = None
-            self._definitions[name] = self._part(self._root["$defs"][name], depth=0)
+            self._definitions[name] = strict = self._part(self._root["$defs"][name], depth=0)
+            if self._takes_null(strict):
+                self._taking_null.add(reference)
         _require(self._enforcer == "openai" or self._definitions.get(name))
         return {"$ref": reference}
 

@@ -8,8 +8,6 @@ from typing import Any
 
 from turnwire_server.schemas.dialects import Schema, resolve
 
-MAX_STEPS = 200_000
-"""Of one walk: values times the parts of the schema that may describe them."""
 _TYPE_NAMES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number", str: "string"}
 _OBJECT: Schema = {"type": "object"}
 
@@ -51,12 +49,12 @@ Way = list[Part]
 
 
 class Ways:
-    """One walk through a schema. It raises ValueError once it has taken `MAX_STEPS`."""
+    """One walk through a schema. A step is one part of it for one value, and past `max_steps` it raises ValueError."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, max_steps: int) -> None:
         self._root = root
         self._parts: dict[int, Part] = {}
-        self._steps = 0
+        self._steps_left = max_steps
 
     def of_root(self) -> list[Way]:
         """The root is taken to be an object, as arguments always are."""
@@ -100,8 +98,8 @@ class Ways:
         return [first + second for first in firsts for second in seconds]
 
     def _count(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS:
+        self._steps_left -= steps
+        if self._steps_left < 0:
             raise ValueError("the value is too intricate to walk")
 
 

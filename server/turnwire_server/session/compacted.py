@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.session.content import calls_of, results_message
+from turnwire_server.util.wording import short_name
 
 SUMMARY_LABEL = "summary"
 CONTEXT_LABEL = "context"
 RECAP_LABEL = "cut_off_calls"
-_EMPTIED_LABEL = "withheld"
 _WRITTEN_AFRESH = (CONTEXT_LABEL, RECAP_LABEL)
 STUB_EXCERPT = 160
 _STUB_END = "\n[The rest of this result was removed to save space.]"
@@ -35,10 +35,11 @@ def is_note(message: pb.Message, label: str) -> bool:
     return message.role == pb.ROLE_NOTE and message.label == label
 
 
-def hides_arguments(history: Sequence[pb.Message], call_id: str) -> bool:
-    """Whether the model is shown that it made this call, but no longer what it asked for."""
-    emptied = (message for message in history if message.label == _EMPTIED_LABEL)
-    return any(call.call_id == call_id for message in emptied for call in calls_of(message.content))
+def withheld_calls(history: Sequence[pb.Message], compacted: pb.Compacted) -> set[str]:
+    """The ids of the calls whose arguments or results the event withholds."""
+    sequences = set(compacted.withheld_sequences)
+    emptied = (message for message in history if message.sequence in sequences)
+    return {*compacted.withheld_call_ids, *(call.call_id for each in emptied for call in calls_of(each.content))}
 
 
 def stub(result: pb.ToolResult) -> pb.ToolResult:
@@ -48,7 +49,10 @@ def stub(result: pb.ToolResult) -> pb.ToolResult:
 
 
 def _blank(result: pb.ToolResult) -> pb.ToolResult:
-    return _with_text(result, _WITHHELD)
+    status = short_name(pb.ToolStatus, result.status)
+    return _with_text(
+        result, f"[This call ended {status}. The text of its result is left out: the provider refused it.]"
+    )
 
 
 def _with_text(result: pb.ToolResult, text: str) -> pb.ToolResult:
@@ -74,7 +78,6 @@ def _emptied(message: pb.Message) -> pb.Message:
     del emptied.content[1 if is_note(message, "late_result") else 0 :]
     emptied.content.add(text=_WITHHELD_CALLS if calls else _WITHHELD)
     for call in calls:
-        emptied.label = _EMPTIED_LABEL
         emptied.content.add(tool_call=pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json="{}"))
     return emptied
 

@@ -324,9 +324,15 @@ class Refusal(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    IS_OVER_ALLOWANCE_FIELD_NUMBER: _builtins.int
+    IS_EMPTY_REPLY_FIELD_NUMBER: _builtins.int
     kind: Global___Refusal.Kind.ValueType
     model: _builtins.str
     """As "provider:name"."""
+    is_over_allowance: _builtins.bool
+    """The overflow is of a minute's allowance of tokens, and not of the model's window."""
+    is_empty_reply: _builtins.bool
+    """It came as an empty reply, and not as an error."""
     @_builtins.property
     def error(self) -> _receipt_pb2.Failure: ...
     def __init__(
@@ -335,10 +341,12 @@ class Refusal(_message.Message):
         kind: Global___Refusal.Kind.ValueType = ...,
         model: _builtins.str = ...,
         error: _receipt_pb2.Failure | None = ...,
+        is_over_allowance: _builtins.bool = ...,
+        is_empty_reply: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "kind", b"kind", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "is_empty_reply", b"is_empty_reply", "is_over_allowance", b"is_over_allowance", "kind", b"kind", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

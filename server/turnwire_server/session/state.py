@@ -192,6 +192,10 @@ class Run:
     def traits(self) -> Traits:
         return traits_of(self.info)
 
+    @property
+    def must_end(self) -> bool:
+        return self.abort is not None or self.stopped_child is not None
+
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.phase != DONE]
 
@@ -237,6 +241,8 @@ class SessionState:
     reported_tokens: int = 0
     reported_length: int = 0
     """How much of the history the provider's `reported_tokens` covers."""
+    model_refused: bool = False
+    """The model's latest reply was a refusal."""
     briefing: Briefing = field(default_factory=Briefing)
     reductions: dict[str, Reduction] = field(default_factory=dict)
     """By model: what it has refused, and is no longer sent."""
@@ -247,6 +253,8 @@ class SessionState:
     """The identities of the tools of the tier `confirm_once` that have had their approval."""
     unseen_call_ids: set[str] = field(default_factory=set)
     """Calls whose effects, or whose sub-agents' effects, this session was not told of: cut off, or never reported."""
+    withheld_call_ids: set[str] = field(default_factory=set)
+    """Calls that are in the history without their arguments or their results, which a provider refused."""
     reviewed_ids: set[str] = field(default_factory=set)
     """The effects that no longer hold their tools' other calls: an approver said yes, or the session was told."""
     recap_due_at: int = 0
@@ -306,8 +314,8 @@ class SessionState:
         return waiting and self.run is not None and self.run.info.kind == pb.RUN_KIND_AGENT
 
     def stopping(self) -> bool:
-        """Whether an abort or a steer has come, so that the live run should start no more calls."""
-        return self.run is not None and (self.run.abort is not None or self.steered())
+        """Whether the live run must end or is steered, so that it should start no more calls."""
+        return self.run is not None and (self.run.must_end or self.steered())
 
     def call_holding(self, token: str) -> Call | None:
         """The open call that still waits for its host's first answer under this token."""

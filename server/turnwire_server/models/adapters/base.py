@@ -47,6 +47,8 @@ class Adapter(ABC):
         self.profile = profile_for(self.model, provider.api, settings, provider.cloud)
         self._extra_body = _merged(provider.extra_body, settings.extra_body)
         self.cache_mark = anthropic_mark(self._extra_body)
+        if self._extra_body.get("cache_control"):
+            self._extra_body["cache_control"] = self.cache_mark
 
     def new_parser(self, listener: Listener) -> StreamParser:
         return self.parser(listener)

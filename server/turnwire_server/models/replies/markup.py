@@ -92,12 +92,16 @@ def with_opening_tag(reply: Reply, *, is_certain: bool) -> Reply:
     if OPEN_TAG in before and (not is_certain or before.lstrip().startswith(OPEN_TAG)):
         return reply
     if closed:
-        in_a_sentence = before.endswith((" ", "`", '"', "'", "(")) and not after.startswith("\n")
-        began_thinking = is_certain or not (in_a_sentence or before.count("```") % 2)
+        began_thinking = is_certain or (bool(after.strip()) and not _only_quotes_the_tag(before, after))
     else:
         began_thinking = is_certain and reply.stop == pb.MODEL_STOP_LENGTH
     opened = pb.Block(text=OPEN_TAG + reply.content[0].text)
     return replace(reply, content=[opened, *reply.content[1:]]) if began_thinking else reply
+
+
+def _only_quotes_the_tag(before: str, after: str) -> bool:
+    in_a_sentence = before.endswith((" ", "'", "(")) or any(before.count(mark) % 2 for mark in '"`')
+    return before.count("```") % 2 == 1 or (in_a_sentence and not after.startswith("\n"))
 
 
 def with_think_tags_read(reply: Reply) -> Reply:

@@ -68,6 +68,8 @@ def skip_call(tx: Transaction, call: Call, why: str = "new input from the user c
     """Close a call that never ran."""
     if tx.run.abort is not None:
         close_call(tx, call, pb.TOOL_STATUS_ABORTED, "Not run: the run was aborted.")
+    elif tx.run.stopped_child is not None:
+        close_call(tx, call, pb.TOOL_STATUS_SKIPPED, "Not run: the provider stopped a sub-agent of this run.")
     else:
         close_call(tx, call, pb.TOOL_STATUS_SKIPPED, f"Not run: {why}.")
 

@@ -62,6 +62,7 @@ def _take_input(state: SessionState, input_id: str) -> pb.InputQueued:
 
 
 def history_compacted(state: SessionState, record: Record) -> None:
+    state.withheld_call_ids |= compacted.withheld_calls(state.history, record.event.compacted)
     state.history = compacted.apply(state.history, record.event.compacted)
     state.reported_tokens = state.reported_length = 0
     state.briefing = Briefing()

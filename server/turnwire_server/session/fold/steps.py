@@ -62,6 +62,7 @@ def model_call_ended(state: SessionState, run: Run, record: Record) -> None:
         run.healing = run.healing and run.healing._replace(is_unanswered=False)
     else:
         run.healing = None
+        state.model_refused = ended.stop == pb.MODEL_STOP_REFUSAL
         state.recap_due_at = 0
         run.failed_attempts.clear()
         if not record.usage_is_summed:
