@@ -5,7 +5,7 @@ from io import BytesIO
 import pytest
 from PIL import Image
 from pypdf import PdfWriter
-from pypdf.generic import ArrayObject, DictionaryObject, NameObject, StreamObject, read_object
+from pypdf.generic import ArrayObject, DecodedStreamObject, DictionaryObject, NameObject, StreamObject, read_object
 
 from tests.support.images import picture
 from tests.support.pdfs import pdf
@@ -70,6 +70,17 @@ async def test_a_filled_form_reaches_a_model_that_takes_no_pdfs(serve, model):
 )
 def test_what_lies_on_a_page(annotation, text):
     assert lines(annotated(f"/Subtype {annotation} {APART}"))[-1] == text
+
+
+def test_a_field_that_is_only_drawn_is_not_empty():
+    writer = PdfWriter(BytesIO(annotated(f"/Subtype /Widget /FT /Tx /T (a) {APART}")))
+    look = DecodedStreamObject()
+    look.set_data(b"BT /F1 9 Tf (4,250.00) Tj ET")
+    look[NameObject("/Resources")] = writer.pages[0]["/Resources"]
+    writer.pages[0]["/Annots"][0].get_object()[NameObject("/AP")] = DictionaryObject(
+        {NameObject("/N"): writer._add_object(look)}
+    )
+    assert lines(saved(writer))[-1] == '[field "a": 4,250.00 (as drawn; no value is saved)]'
 
 
 def test_a_scan_among_text_pages_is_named():

@@ -71,6 +71,12 @@ async def test_a_label_is_only_a_hint_and_a_declared_encoding_is_read(post, mode
         (data_url(("\ufeff" + CSV).encode("utf-16-be")), "text/csv; charset=windows-1252"),
         (data_url(CSV.encode("cp1252")), 'text/csv; Charset="ISO-8859-1"'),
         (data_url(CSV.encode("cp1252"), "text/csv;charset=windows-1252"), "text/csv"),
+        *(
+            (data_url(CSV.encode(name)), f"text/csv; charset={name}")
+            for name in ("latin-1", "cp850", "utf_8", "utf-8-sig")
+        ),
+        (data_url(CSV.encode()), "text/csv; charset=iso-8859-1"),
+        ("data:text/csv,\\x\\%5CZoë,%C2%A35%0A", "text/csv"),
         (f"data:text/csv,{quote(CSV)}", "text/csv"),
         (f"data:;charset=latin1,{quote(CSV, encoding='cp1252')}", ""),
         (data_url(BOOK), "application/vnd.ms-excel"),
@@ -103,7 +109,7 @@ async def test_what_cannot_be_read_is_refused_with_its_cause(post, model):
         (data_url(OLD_OFFICE), "application/vnd.ms-excel", "old Office format"),
         (data_url(OLD_OFFICE + "EncryptedPackage".encode("utf-16-le")), XLSX, "needs a password"),
         (data_url(BOOK[:-100]), XLSX, "damaged"),
-        ("data:," + "%41" * 250_001, "", "send it as base64"),
+        ("data:,100%", "", "send it as base64"),
     ]:
         response = await post(url, label)
         assert response.is_client_error and cause in response.json()["message"]

@@ -3,6 +3,7 @@
 from io import BytesIO
 
 import pytest
+from docx.enum.style import WD_STYLE_TYPE
 from docx.opc.packuri import PackURI
 from docx.opc.part import Part
 
@@ -47,6 +48,17 @@ PARAGRAPHS = {
 @pytest.mark.parametrize("text", PARAGRAPHS)
 def test_a_paragraph_reads_as_it_is_shown(text):
     assert lines(word_file(PARAGRAPHS[text])) == [text]
+
+
+def test_a_style_counts_as_the_same_setting_on_the_text_would():
+    def edit(document):
+        document.styles.add_style("Gone", WD_STYLE_TYPE.CHARACTER).font.strike = True
+        document.styles.add_style("Old", WD_STYLE_TYPE.CHARACTER).base_style = document.styles["Gone"]
+        document.styles.add_style("Unseen", WD_STYLE_TYPE.PARAGRAPH).font.hidden = True
+        document.add_paragraph("Pay ").add_run("5000", style="Old")
+        document.add_paragraph("To 999", style="Unseen").add_run(" or not").font.hidden = False
+
+    assert lines(word_file(edit=edit)) == ["Pay [struck out: 5000]", "[hidden: To 999] or not"]
 
 
 def test_tables_margins_notes_and_pictures():

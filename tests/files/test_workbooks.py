@@ -39,6 +39,13 @@ def lines(data):
         (-5, "0.00;[Red]0.00", "-5.00"),
         (-5, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_)', "$(5.00)"),
         (0, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_)', "0"),
+        (1200, r'"CHF" #,##0.\-', "CHF 1200"),
+        (-1200, r"#,##0.\-;[Red]#,##0.\-", "-1200"),
+        (-1200, r"0;0\-", "1200-"),
+        (12345, '#0"."00', "123.45"),
+        (12345, r"#\.##0", "12345"),
+        (1234567, r'[>=100000]"₹"##\,##\,##0;"₹"##,##0', "₹1234567"),
+        (0.05, "[<1]0%;0", "0.05"),
         (0.5, "#.00", "0.50"),
         (0, "#,###", "0"),
         (1234567, '0.0,,"M"', "1234567"),
@@ -59,6 +66,17 @@ def test_a_value_reads_as_it_is_shown_and_keeps_every_digit(value, number_format
         sheet.write(0, 0, value, book.add_format({"num_format": number_format}))
 
     assert lines(workbook(edit=edit)) == [f"1: {text}"]
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_part_of_a_cell_that_is_struck_out_or_raised_is_not_run_into_the_rest(inline):
+    def edit(book, sheet):
+        sheet.write_rich_string(0, 0, book.add_format({"font_strikeout": True}), "5000", " 500")
+        sheet.write_rich_string(0, 1, "$100", book.add_format({"font_script": 1}), "1")
+        sheet.write_string(0, 2, "plain")
+
+    data = workbook(edit=edit, in_memory=not inline, constant_memory=inline)
+    assert lines(data) == ["1: [struck out: 5000] 500,$100^1,plain"]
 
 
 def test_dates_that_count_from_1904():

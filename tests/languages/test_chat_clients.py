@@ -106,7 +106,7 @@ async def test_an_approval_and_a_message_that_come_together_both_count(serve, pa
     service = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT)
     await service.client.host("shop", [(till := Till(tier=Tier.ALWAYS_CONFIRM)).tool]).start()
     await page.open(service)
-    replies = {"pay": Call("pay", {"cents": 5}), "paid": Reply(hold=Gate()), "thanks": "Welcome."}
+    replies = {"pay": Call("pay", {"cents": 5}), "thanks": "Welcome."}
     model.script = lambda request: replies[request.last_text]
     await page.do("send", "pay")
     shown = await page.do("decideAndSend", True, "thanks")

@@ -200,8 +200,10 @@ class Admission:
             if len(tx.state.queue) >= self._limits.max_queued_runs:
                 raise over_limit(f"a session queues up to {self._limits.max_queued_runs} runs")
         tx.max_live_runs = self.policies.tenant(tenant).max_concurrent_runs
-        run_id = open_run(tx, session, new, Record(goes_next=on_busy == pb.ON_BUSY_INTERRUPT))
-        if live is not None and on_busy == pb.ON_BUSY_INTERRUPT:
+        interrupts = on_busy == pb.ON_BUSY_INTERRUPT
+        overtaken = interrupts and live_runs.pause_queued_messages(tx, new)
+        run_id = open_run(tx, session, new, Record(goes_next=interrupts and not overtaken))
+        if live is not None and interrupts:
             live_runs.abort(tx, live, pb.StopRequested(principal=new.principal, reason="interrupted by a new run"))
         return pb.Ack(run_id=run_id)
 

@@ -5,6 +5,7 @@ answer are also logged in the waiting session, so that it still has one live run
 """
 
 from turnwire import v1 as pb
+from turnwire_server.commands import live_runs
 from turnwire_server.policy import validation
 from turnwire_server.policy.settings import Limits
 from turnwire_server.session import asides, run_states
@@ -36,6 +37,7 @@ def open_aside(new: NewRun, limits: Limits, tx: Transaction) -> pb.Ack:
         raise invalid("input", new.plan.blocked)
     if sum(map(asides.is_question, tx.state.held_back)) >= limits.max_queued_inputs:
         raise over_limit(f"one wait takes up to {limits.max_queued_inputs} asides")
+    live_runs.pause_queued_messages(tx, new)
     session = child_session(tx.run, "Aside to")
     child = tx.create_session(session)
     _copy_conversation(tx, child)

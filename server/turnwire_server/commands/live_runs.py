@@ -3,7 +3,7 @@
 from turnwire import v1 as pb
 from turnwire_server.planning.inputs import Input
 from turnwire_server.policy.settings import Limits
-from turnwire_server.session.changes.runs import ABORTED, end_run, give_receipt
+from turnwire_server.session.changes.runs import ABORTED, NewRun, end_run, give_receipt
 from turnwire_server.session.changes.waits import withdraw_unsent
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
@@ -70,3 +70,12 @@ def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
     if run.info.kind != pb.RUN_KIND_AGENT:
         raise conflict("NO_MODEL", f"run {run.id} is not an agent's, and could not be continued; abort it instead")
     tx.add(pb.Event(pause_requested=request), run_id=run.id)
+
+
+def pause_queued_messages(tx: Transaction, newer: NewRun) -> bool:
+    """A chat's message that is still queued may be taken back by a newer one, so it only joins the history."""
+    queued = [run for run in tx.state.queue if newer.plan.message_id and run.plan.message_id]
+    for run in queued:
+        if not run.pausing:
+            pause(tx, run, pb.StopRequested(principal=newer.principal, reason="a newer message came"))
+    return bool(queued)

@@ -81,7 +81,12 @@ def _sections(number_format: str) -> list[_Section]:
         else:
             parts[-1].append("#" if token.lower() == "general" or token == "@" else token)
     has_condition = any(token.startswith(("[<", "[>", "[=")) for part in parts for token in part)
-    return [_Section()] if has_condition else list(map(_section, parts))
+    sections = list(map(_section, parts))
+    if not has_condition:
+        return sections
+    # Conditions are not worked out, so only the words that all of the sections share are kept, such as a currency.
+    agree = len({(each.before, each.after, each.percents, each.is_only_text) for each in sections}) == 1
+    return [sections[-1] if agree and len(sections) > 1 else _Section()]
 
 
 def _section(tokens: list[str]) -> _Section:
@@ -96,8 +101,11 @@ def _section(tokens: list[str]) -> _Section:
         return _Section()
     whole = tuple(token for token in digits[:point] if token != ",")
     # Some formats spell their separators out, as in #\ ##0.
-    whole = tuple(token for token in whole if token in _DIGITS or "#" not in whole or _literal(token).strip(" ,.'"))
+    separators = " ,.'" if len(whole) > 3 and all(token in _DIGITS for token in whole[-3:]) else ""
+    whole = tuple(token for token in whole if token in _DIGITS or "#" not in whole or _literal(token).strip(separators))
     text_before, text_after = ("".join(map(_literal, each)) for each in (before, after))
+    if digits[-1] == "." or text_after.startswith((".-", ",-")):
+        text_after = re.sub("^[.,]?-+", "", text_after)  # A dash in place of the cents, as in CHF 12.-, is no sign.
     return _Section(text_before.lstrip(), whole, digits[point:].count("0"), text_after, tokens.count("%"))
 
 

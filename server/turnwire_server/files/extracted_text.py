@@ -46,3 +46,12 @@ class ExtractedText:
 
     def text(self) -> str:
         return "\n".join(self._lines).replace("\0", "").strip().encode(errors="replace").decode()
+
+
+def marked(mark: str, text: str) -> str:
+    return f"[{mark}: {text}]" if text.strip() else text
+
+
+def superscript(text: str) -> str:
+    """Or a footnote's mark after a sum would pass for a digit of it."""
+    return f"^{text}" if text[:1].isdigit() else text

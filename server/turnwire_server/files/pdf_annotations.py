@@ -88,7 +88,15 @@ def _value(field: dict[str, Any]) -> str:
     options = (each.get_object() for each in field.get("/Opt") or ())
     shown = {_text(each[0]): _text(each[1]) for each in options if isinstance(each, list)}
     values = map(_text, value if isinstance(value, list) else [value])
-    return ", ".join(shown.get(each, each) for each in values) or "(empty)"
+    return ", ".join(shown.get(each, each) for each in values) or _drawn_value(field)
+
+
+def _drawn_value(field: dict[str, Any]) -> str:
+    """Some programs fill in only how a field looks."""
+    look = entry(field.get("/AP"), "/N")
+    is_drawn = isinstance(look, StreamObject)
+    drawn = PageObject().extract_xform_text(look).strip() if is_drawn else ""
+    return f"{drawn} (as drawn; no value is saved)" if drawn else "(empty)"
 
 
 def _place(annotation: Any, printed: list[Printed]) -> str:

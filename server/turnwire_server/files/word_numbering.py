@@ -4,28 +4,21 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from docx.oxml.ns import qn
+from turnwire_server.files.word_styles import Styles, by_id, setting
 
-_MAX_STYLE_DEPTH = 20
 _ROMAN = (
     *((1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc"), (50, "l"), (40, "xl")),
     *((10, "x"), (9, "ix"), (5, "v"), (4, "iv"), (1, "i")),
 )
 
 
-def setting(element: Any, *path: str) -> str:
-    """The value of the element at this path of names. Empty if there is none."""
-    found = None if element is None else element.find("/".join(qn(f"w:{name}") for name in path))
-    return "" if found is None else str(found.get(qn("w:val"), "true"))
-
-
 class Numbering:
     """Counts paragraphs, which it must be given in their order."""
 
-    def __init__(self, numbering: Any, styles: Any) -> None:
-        self._styles = _by_id(styles, "style", "styleId")
-        self._lists = _by_id(numbering, "num", "numId")
-        self._definitions = _by_id(numbering, "abstractNum", "abstractNumId")
+    def __init__(self, numbering: Any, styles: Styles) -> None:
+        self._styles = styles
+        self._lists = by_id(numbering, "num", "numId")
+        self._definitions = by_id(numbering, "abstractNum", "abstractNumId")
         self._counts: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._restarted: set[tuple[str, int]] = set()
 
@@ -35,10 +28,10 @@ class Numbering:
         if (members := self._lists.get(list_id)) is None:
             return ""
         definition_id = self._definition_id(members)
-        levels = _by_id(self._definitions.get(definition_id), "lvl", "ilvl")
-        overrides = _by_id(members, "lvlOverride", "ilvl")
+        levels = by_id(self._definitions.get(definition_id), "lvl", "ilvl")
+        overrides = by_id(members, "lvlOverride", "ilvl")
         for override in overrides.values():
-            levels |= _by_id(override, "lvl", "ilvl")
+            levels |= by_id(override, "lvl", "ilvl")
         level = levels.get(str(depth))
         counts = self._counts[definition_id]
         for above in range(depth):
@@ -64,25 +57,15 @@ class Numbering:
 
     def _membership(self, paragraph: Any) -> tuple[str, int]:
         """Its list and its depth there, either of which may come from its style."""
-        list_id = depth = ""
-        holder, style = paragraph, setting(paragraph, "pPr", "pStyle")
-        for _ in range(_MAX_STYLE_DEPTH):
-            list_id = list_id or setting(holder, "pPr", "numPr", "numId")
-            depth = depth or setting(holder, "pPr", "numPr", "ilvl")
-            if (holder := self._styles.get(style)) is None:
-                break
-            style = setting(holder, "basedOn")
+        list_id, depth = (self._styles.of_paragraph(paragraph, "pPr", "numPr", name) for name in ("numId", "ilvl"))
         return list_id, min(int(depth or 0), 8)
 
     def _definition_id(self, members: Any) -> str:
         """A definition may only point to a style, whose own list has the levels."""
         definition_id = setting(members, "abstractNumId")
-        style = self._styles.get(setting(self._definitions.get(definition_id), "numStyleLink"))
-        return setting(self._lists.get(setting(style, "pPr", "numPr", "numId")), "abstractNumId") or definition_id
-
-
-def _by_id(parent: Any, name: str, key: str) -> dict[str, Any]:
-    return {} if parent is None else {each.get(qn(f"w:{key}")): each for each in parent.iterfind(qn(f"w:{name}"))}
+        style_id = setting(self._definitions.get(definition_id), "numStyleLink")
+        list_id = self._styles.setting(style_id, "pPr", "numPr", "numId")
+        return setting(self._lists.get(list_id), "abstractNumId") or definition_id
 
 
 def _formatted(number: int, style: str) -> str:

@@ -1,6 +1,7 @@
 """What a person would see in a docx file, as text, with a note for each thing that text cannot hold."""
 
 from collections.abc import Iterator
+from functools import partial
 from io import BytesIO
 from typing import Any
 
@@ -8,8 +9,9 @@ from docx.opc.package import OpcPackage
 from docx.oxml.ns import qn
 from docx.oxml.parser import parse_xml
 
-from turnwire_server.files.extracted_text import ExtractedText
-from turnwire_server.files.word_numbering import Numbering, setting
+from turnwire_server.files.extracted_text import ExtractedText, marked, superscript
+from turnwire_server.files.word_numbering import Numbering
+from turnwire_server.files.word_styles import Styles, setting
 from turnwire_server.session.file_types import Unusable
 
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
@@ -34,19 +36,21 @@ def read_word_file(file: BytesIO) -> ExtractedText:
         (each.reltype.rpartition("/")[2], each.target_part) for each in main.rels.values() if not each.is_external
     ]
     parts = dict(related)
-    numbering = Numbering(*(_root(parts[kind]) if kind in parts else None for kind in ("numbering", "styles")))
+    styles = Styles(_root(parts["styles"]) if "styles" in parts else None)
+    numbering = Numbering(_root(parts["numbering"]) if "numbering" in parts else None, styles)
+    story = partial(_Story, styles=styles, numbering=numbering)
     extract = ExtractedText(pages=1)
     with extract.until_full():
-        margins = [(kind, _Story(part, numbering).text(_root(part))) for kind, part in related if kind in _MARGINS]
+        margins = [(kind, story(part).text(_root(part))) for kind, part in related if kind in _MARGINS]
         extract.add(*(f"[{kind}: {text}]" for kind, text in dict.fromkeys(margins) if text))
-        for number, line in enumerate(_Story(main, numbering).lines(_root(main)), 1):
+        for number, line in enumerate(story(main).lines(_root(main)), 1):
             extract.begin(f"at paragraph {number}")
             extract.add(line)
         for kind in _NOTES:
             part = parts.get(f"{kind}s")
             for note in _root(part).iterfind(qn(f"w:{kind}")) if part else ():
                 extract.begin(f"in the {kind}s")
-                if text := _Story(part, numbering).text(note):
+                if text := story(part).text(note):
                     extract.add(f"[{kind} {note.get(qn('w:id'))}{_by(note)}: {text}]")
     if not extract.text():
         extract.add("[This document is blank.]")
@@ -56,7 +60,8 @@ def read_word_file(file: BytesIO) -> ExtractedText:
 class _Story:
     """Reads one part of the file: its body, a header, or its notes."""
 
-    def __init__(self, part: Any, numbering: Numbering) -> None:
+    def __init__(self, part: Any, styles: Styles, numbering: Numbering) -> None:
+        self._styles = styles
         self._part = part
         self._numbering = numbering
 
@@ -94,31 +99,35 @@ class _Story:
     def _inside(self, element: Any) -> str:
         return "".join(map(self._inline, _children(element)))
 
+    def _run(self, run: Any) -> str:
+        text = self._inside(run)
+        look = self._styles.of_run(run)
+        if look["vanish"] not in _OFF:
+            return marked("hidden", text)
+        if look["strike"] not in _OFF or look["dstrike"] not in _OFF:
+            return marked("struck out", text)
+        return superscript(text) if look["vertAlign"] == "superscript" else text
+
     def _inline(self, element: Any) -> str:
         match name := _name(element):
             case "t" | "delText":
                 return element.text or ""
-            case "r" if setting(element, "rPr", "vanish") not in _OFF:
-                return _marked("hidden", self._inside(element))
-            case "r" if any(setting(element, "rPr", kind) not in _OFF for kind in ("strike", "dstrike")):
-                return _marked("struck out", self._inside(element))
-            case "r" if setting(element, "rPr", "vertAlign") == "superscript" and element.find(qn("w:t")) is not None:
-                text = self._inside(element)
-                return f"^{text}" if text[:1].isdigit() else text  # Or a mark after a sum would pass for a digit of it.
+            case "r":
+                return self._run(element)
             case "sdt" if setting(element, "sdtPr", "showingPlcHdr") not in _OFF:
-                return _marked("not filled in", self._inside(element))
+                return marked("not filled in", self._inside(element))
             case "hyperlink" if link := self._part.rels.get(element.get(qn("r:id"))):
                 return f"{self._inside(element)} [link to {link.target_ref}]"
             case "footnoteReference" | "endnoteReference" | "commentReference":
                 return f"[{name.removesuffix('Reference')} {element.get(qn('w:id'))}]"
             case "txbxContent":
-                return _marked("text box", self.text(element))
+                return marked("text box", self.text(element))
             case "textpath":
-                return _marked("watermark", element.get("string", ""))
+                return marked("watermark", element.get("string", ""))
             case "docPr":
-                return _marked("described as", element.get("descr", ""))
+                return marked("described as", element.get("descr", ""))
             case "oMath":
-                return _marked("equation, without its layout", " ".join(map(self._inline, element.iter(qn("m:t")))))
+                return marked("equation, without its layout", " ".join(map(self._inline, element.iter(qn("m:t")))))
             case "checkBox":
                 return "☐" if (setting(element, "checked") or setting(element, "default")) in _OFF else "☒"
             case "ddList":
@@ -134,7 +143,7 @@ class _Story:
             case "contentPart":
                 return "[Handwriting is left out.]"
             case _ if name in _CHANGES:
-                return _marked(_CHANGES[name] + _by(element), self._inside(element))
+                return marked(_CHANGES[name] + _by(element), self._inside(element))
             case _ if name in _PICTURES:
                 return f"[{_PICTURES[name]} is left out.]"
         return _CHARACTERS.get(name) or self._inside(element)
@@ -157,7 +166,3 @@ def _name(element: Any) -> str:
 def _by(element: Any) -> str:
     author = element.get(qn("w:author"), "")
     return f" by {author}" if author else ""
-
-
-def _marked(mark: str, text: str) -> str:
-    return f"[{mark}: {text}]" if text.strip() else text

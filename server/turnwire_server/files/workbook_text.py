@@ -6,6 +6,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.comments.comment_sheet import CommentSheet
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.reader.excel import ExcelReader
@@ -16,7 +17,7 @@ from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 from openpyxl.xml.functions import fromstring
 
 from turnwire_server.files.cell_values import shown
-from turnwire_server.files.extracted_text import ExtractedText
+from turnwire_server.files.extracted_text import ExtractedText, marked, superscript
 from turnwire_server.session.file_types import Unusable
 
 _LEGEND = "[Each row has its number, and then its cells from column A on, as CSV.]"
@@ -27,7 +28,7 @@ _TRUE = ("1", "true")
 
 def read_workbook(file: BytesIO) -> ExtractedText:
     """`load_workbook` would either hold every cell in memory, or drop all that is not a cell. So its steps are here."""
-    reader: Any = ExcelReader(file, keep_links=False)
+    reader: Any = ExcelReader(file, keep_links=False, rich_text=True)
     reader.read_manifest()
     reader.read_strings()
     reader.read_workbook()
@@ -59,6 +60,7 @@ class _Sheet(WorkSheetParser):
         book = reader.wb
         source = reader.archive.open(path)
         super().__init__(source, reader.shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        self.rich_text = True
         self._archive: ZipFile = reader.archive
         self._related = _related(reader.archive, path)
         self._styled = book.create_sheet()
@@ -95,6 +97,8 @@ class _Sheet(WorkSheetParser):
     def _text(self, cell: Any) -> str:
         if (value := cell["value"]) is None:
             return ""
+        if isinstance(value, CellRichText):
+            value = "".join(map(_piece, value))
         style: Any = ReadOnlyCell(self._styled, 0, 0, None, style_id=cell["style_id"] or 0)
         text = unescape(value) if isinstance(value, str) else shown(value, style.number_format)
         if cell["style_id"]:
@@ -153,6 +157,15 @@ def _related(archive: ZipFile, path: str) -> dict[str, Any]:
     """What a part refers to, by id."""
     listing = get_rels_path(path)  # type: ignore[no-untyped-call]
     return {each.id: each for each in get_dependents(archive, listing)} if listing in archive.NameToInfo else {}
+
+
+def _piece(piece: str | TextBlock) -> str:
+    """A part of a cell's text that may have a font of its own."""
+    if isinstance(piece, str):
+        return piece
+    if piece.font.strike:
+        return marked("struck out", piece.text)
+    return superscript(piece.text) if piece.font.vertAlign == "superscript" else piece.text
 
 
 def _quoted(text: str) -> str:

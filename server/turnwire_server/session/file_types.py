@@ -1,7 +1,13 @@
 """Tells what a file is. Its bytes decide, since a label comes from a file's name or a browser's guess."""
 
+import codecs
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from webencodings import Encoding
 
 PDF = "application/pdf"
 XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
@@ -81,7 +87,7 @@ def _as_utf8(data: bytes, label: str, called: str) -> tuple[str, bytes]:
     # Mail programs call any text ASCII, and the web's name for that is a code page.
     charset = declared[1] if declared and declared[1] not in ("ascii", "us-ascii") else "utf-8"
     try:
-        text, encoding = webencodings.decode(data, charset, errors="strict")
+        text, encoding = webencodings.decode(data, _encoding(charset, data), errors="strict")
     except LookupError:
         raise Unusable(f"{called} has the unknown charset {charset!r}; save it as UTF-8") from None
     except UnicodeDecodeError as error:
@@ -99,6 +105,24 @@ def _as_utf8(data: bytes, label: str, called: str) -> tuple[str, bytes]:
     if has_nuls or encoding.name != "utf-8":
         label, data = _essence(label), text.replace("\0", " ").encode()
     return label if _is_text_type(label) else "text/plain", data
+
+
+def _encoding(charset: str, data: bytes) -> "Encoding":
+    """The web's names, with Python's spellings of them and its code pages. Raises LookupError for any other."""
+    import webencodings
+
+    bare = re.sub("[_-]|sig$", "", charset)
+    if (encoding := webencodings.lookup(charset) or webencodings.lookup(bare)) is None:
+        if not re.fullmatch(r"cp[0-9]{3,4}", bare):
+            raise LookupError(charset)
+        return webencodings.Encoding(bare, codecs.lookup(bare))
+    if (
+        encoding.name == "windows-1252"
+    ):  # What HTTP's libraries call any text. Real text in it is hardly ever valid UTF-8.
+        with suppress(UnicodeDecodeError):
+            data.decode()
+            return webencodings.UTF8
+    return encoding
 
 
 def _not_text(label: str, called: str) -> Unusable:

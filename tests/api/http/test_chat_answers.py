@@ -8,8 +8,8 @@ from tests.api.http.test_chat import AG_UI, AGENT, CHAT, approvals, as_user, cha
 from tests.support.gating import Till, principal
 from tests.support.web import JWT
 from turnwire import Deferred, Tier, tool
-from turnwire.testing import Call, Gate, Reply
-from turnwire_server.api.http.chat import chats
+from turnwire import v1 as pb
+from turnwire.testing import Call, Reply
 
 BOTH = pytest.mark.parametrize("path", [CHAT, AG_UI])
 FIRST, SECOND = user("pay") | {"content": "pay"}, user("thanks", "u2") | {"content": "thanks"}
@@ -23,9 +23,9 @@ def said(response):
 
 
 def script(first):
-    """What the model would say to the results alone never ends."""
+    """The model is never asked about the results alone."""
     replies = {"pay": first, "for me": Call("pay", {"cents": 5}), "thanks": "Welcome."}
-    return lambda request: replies.get(request.last_text.splitlines()[-1], Reply(hold=Gate()))
+    return lambda request: replies[request.last_text.splitlines()[-1]]
 
 
 def body(path, *messages, **more):
@@ -100,8 +100,51 @@ async def test_an_approved_call_that_waits_again_is_left_waiting(web, model, pat
 
     service, [asked] = await waiting(web, model, path, pay, Call("pay"))
     for _ in range(2):
-        assert said(await service.http.post(path, json=deciding(path, (asked, True)))) == "Welcome."
-    assert "still waiting" in told(model)
+        assert said(await service.http.post(path, json=deciding(path, (asked, True)))) == ""
+    await service.restart()
+    await service.client.resolve_call(asked.session_id, asked.call_id, "settled")
+    async with service.client.watch(asked.session_id) as events:
+        await anext(event async for event in events if event.run_ended.text == "Welcome.")
+    assert ("settled" in told(model), told(model).count("thanks")) == (True, 1)
+
+
+async def test_a_message_that_waits_for_a_bank_is_not_acted_on_after_an_aside(web, model):
+    @tool(tier=Tier.ALWAYS_CONFIRM)
+    async def pay() -> Deferred:
+        return Deferred()
+
+    ann = as_user("ann", scope="run read approve")
+    service, [asked] = await waiting(web, model, CHAT, pay, Call("pay"), ann)
+    await service.http.post(CHAT, json=deciding(CHAT, (asked, True)), headers=ann)
+    model.script = ["All right."]
+    third = body(CHAT, FIRST, SECOND, user("not that", "u3"))
+    assert said(await service.http.post(CHAT, json=third, headers=ann)) == "All right."
+    await service.client.resolve_call(asked.session_id, asked.call_id, "settled")
+    async with service.client.watch(asked.session_id) as events:
+        ends = (event.run_ended.receipt.stop_reason async for event in events if event.HasField("run_ended"))
+        assert [await anext(ends), await anext(ends), len(model.requests)] == [pb.STOP_REASON_PAUSED] * 2 + [2]
+
+
+@BOTH
+async def test_the_message_withdraws_what_a_sub_agent_asks_next(web, model, path):
+    till = Till(tier=Tier.ALWAYS_CONFIRM)
+    service, [asked] = await waiting(web, model, path, till.tool, Call("delegate", {"task": "for me"}))
+    model.script = [Call("pay", {"cents": 6}), "Welcome."]
+    assert said(await service.http.post(path, json=deciding(path, (asked, True)))) == "Welcome."
+    assert (till.paid, await approvals(service.client)) == ([5], [])
+
+
+@BOTH
+async def test_nothing_is_approved_by_a_request_that_is_refused(web, model, path):
+    till = Till(tier=Tier.ALWAYS_CONFIRM)
+    service, [asked] = await waiting(web, model, path, till.tool, Call("pay", {"cents": 5}))
+    both, url = deciding(path, (asked, True)), "data:application/pdf,%25PDF-damaged"
+    content = [{"type": "document", "source": {"type": "url", "value": url}}]
+    attaching = SECOND | {"parts": [{"type": "file", "mediaType": "", "url": url}], "content": content}
+    both["messages"] = [*both["messages"][:-1], attaching]
+    response = await service.http.post(path, json=both)
+    assert (response.status_code, "damaged" in response.text) == (400, True)
+    assert (till.paid, await approvals(service.client)) == ([], [asked])
 
 
 class SlowTill:
@@ -117,22 +160,40 @@ class SlowTill:
 
 
 @BOTH
-async def test_a_message_follows_a_call_that_is_slow(web, model, path, monkeypatch):
-    monkeypatch.setattr(chats, "ANSWERED_STEP_SECONDS", 0)
+async def test_a_message_follows_a_slow_call_even_if_its_page_has_gone(web, model, path):
     till = SlowTill()
     service, [asked] = await waiting(web, model, path, till.tool, Call("pay"))
-    model.script, both = ["Paid. ", "Welcome."], deciding(path, (asked, True))
-    async with service.http.stream("POST", path, json=both) as response:
-        till.may_end.set()
-        await response.aread()
-    assert said(response).endswith("Paid. Welcome.")
-    monkeypatch.setattr(chats, "ANSWERED_STEP_SECONDS", 3600)
-    again = await service.http.post(path, json=both)
-    assert (said(again).endswith("Welcome."), told(model).count("thanks")) == (True, 1)
+    both = deciding(path, (asked, True))
+    for _ in range(2):
+        async with service.http.stream("POST", path, json=both):
+            await till.began.wait()
+    till.may_end.set()
+    async with service.client.watch(asked.session_id) as events:
+        await anext(event async for event in events if event.run_ended.text == "Welcome.")
+    assert ("paid" in told(model), told(model).count("thanks"), len(model.requests)) == (True, 1, 2)
 
 
-async def test_an_approval_that_was_given_before_does_not_hold_a_message_up(web, model, monkeypatch):
-    monkeypatch.setattr(chats, "ANSWERED_STEP_SECONDS", 3600)
+@BOTH
+@pytest.mark.parametrize("approves", [True, False])
+async def test_a_message_that_waits_for_a_call_is_not_overtaken_by_the_next(web, model, path, approves):
+    till = SlowTill()
+    service, [asked] = await waiting(web, model, path, till.tool, Call("pay"))
+    both = deciding(path, (asked, True))
+    if not approves:
+        await service.client.approve(asked.approval_id)
+        await till.began.wait()
+    third = user("not that", "u3") | {"content": "not that"}
+    model.script = ["All right."]
+    async with service.http.stream("POST", path, json=both):
+        await till.began.wait()
+        async with service.http.stream("POST", path, json=body(path, FIRST, SECOND, third)) as response:
+            till.may_end.set()
+            await response.aread()
+    assert (said(response), len(model.requests)) == ("All right.", 2)
+    assert model.requests[1].last_text.split() == ["thanks", "not", "that"]
+
+
+async def test_an_approval_that_was_given_before_does_not_hold_a_message_up(web, model):
     till = SlowTill()
     service, [asked] = await waiting(web, model, CHAT, till.tool, Call("pay"))
     await service.client.approve(asked.approval_id)

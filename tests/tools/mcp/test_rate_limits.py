@@ -65,6 +65,19 @@ async def test_a_limit_with_no_time_is_an_error_and_nothing_is_sent_again(bank, 
     assert len(bank.calls) == len(bank.asked("initialize")) == 1
 
 
+async def test_a_wait_that_cannot_be_read_is_none(bank, connect):
+    server = await connect(bank=bank.at("session"))
+    bank.limits = {"tools/call": ["soon"]}
+    assert (fate(await server.call("pay")), bank.calls) == ("certain", [])
+
+
+async def test_a_run_that_starts_during_a_short_wait_gets_the_servers_tools(bank, serve):
+    client = (await serve(as_toml(bank=bank.at("newest")))).client
+    bank.limits = {"server/discover": ["1"]}
+    listed = [await client.list_tools(mcp_servers=["bank"]) for _ in range(2)]
+    assert ["pay" in str(each) for each in listed] == [False, True]
+
+
 async def test_a_limit_on_connecting_is_told_and_kept(bank, connect):
     bank.limits = {"server/discover": ["9000"]}
     server = await connect(bank=bank.at("newest"))

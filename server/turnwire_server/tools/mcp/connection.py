@@ -29,6 +29,7 @@ from turnwire_server.tools.mcp import convert, listing, oauth, parser, refusals,
 from turnwire_server.tools.mcp.pause import Pause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import Answered, HandedBack, Lost, Outcome, Unreachable, Unsure, text_answer
+from turnwire_server.util.retry_after import retry_after_in
 
 RELIST_RETRY_SECONDS = 10.0
 _CLIENT_INFO = types.Implementation(name="turnwire", version=version("turnwire"))
@@ -224,7 +225,8 @@ class Connection:
             return visit
         if not exchange.began:
             if refused and is_limited and exchange.status:
-                says_when = "retry-after" in exchange.status.response.headers
+                headers = exchange.status.response.headers
+                says_when = retry_after_in(headers, time.time()) or headers.get("retry-after") == "0"
                 return HandedBack() if says_when else text_answer(text, is_error=True)
             if (refused or not exchange.status) and parser.calls_it_a_bad_request(error):
                 return refusals.outcome_of(error, name, text)

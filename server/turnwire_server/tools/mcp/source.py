@@ -153,6 +153,9 @@ class McpSource(Source):
 
     async def _prepare(self, name: str) -> None:
         timeout = None
+        if not self._open_connection(name) and 0 < (seconds := self._pauses[name].seconds_left) <= RETRY_WAIT_SECONDS:
+            await asyncio.sleep(seconds)  # Or the run would go without the server's tools.
+            self._retry_times[name] = 0
         if connection := self._open_connection(name):
             timeout = RETRY_WAIT_SECONDS
         elif name in self._failures:

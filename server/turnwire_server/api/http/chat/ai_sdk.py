@@ -76,10 +76,7 @@ def read_request(data: bytes, *, may_decide: bool) -> ChatRequest:
         request.tools = [tool.model_copy(update={"name": name}).definition() for name, tool in body.tools.items()]
     else:
         request.tools = [tool.definition() for tool in body.tools]
-    calls = _calls_in_newest_reply(body.messages)
-    _add_answers(request, calls)
-    unanswered = (part.approval for part in calls if part.state == "approval-requested")
-    request.dismissed_approval_ids = [approval.id for approval in unanswered if approval]
+    _add_answers(request, _calls_in_newest_reply(body.messages))
     if not may_decide:
         request.decisions = []  # A page keeps a decision that was refused, and would be refused every message for it.
     return request

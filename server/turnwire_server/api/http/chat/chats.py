@@ -1,16 +1,12 @@
 """Turns a chat client's request into RPCs, and streams the reply. The history comes from the log, not the client."""
 
-import asyncio
 from collections.abc import Callable, Set
-from contextlib import suppress
 from hashlib import sha256
-from typing import Any
 
 from cachetools import LRUCache
 
 from turnwire import v1 as pb
 from turnwire_server.api.api import Api
-from turnwire_server.api.http.chat.answered_step import AnsweredStep
 from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.api.http.chat.outline import Outline, Position, shown_message_id
 from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
@@ -20,12 +16,14 @@ from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.content import copy_blocks
 from turnwire_server.session.pending import Pending
+from turnwire_server.session.waits import Wait
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, conflict, invalid, not_found
 
 HEARTBEAT = b": idle\n\n"
-ANSWERED_STEP_SECONDS = 20
-"""How long a message waits for the calls that came answered with it, before it is left with their run."""
+_ON_BUSY = (pb.ON_BUSY_INTERRUPT, pb.ON_BUSY_QUEUE, pb.ON_BUSY_ASIDE)
+_TOO_LATE = ("APPROVAL_SETTLED", "CALL_SETTLED", "RUN_ENDED")
+_UNANSWERED = "Not answered: the user sent a new message instead."
 
 
 class Chat:
@@ -42,8 +40,8 @@ class Chat:
         self._has_user = bool(user_key) or caller.user_key is not None
         """Whether a customer reads it, with a token of their own or through a backend."""
         self._session_id = ""
-        self._earlier_events: list[pb.Event] = []
-        """What became of the calls that were answered together with a message."""
+        self._answered_step: Position | None = None
+        """Where the calls are that were answered together with a message, whose own run follows theirs."""
 
     async def read(self, take: Callable[[pb.Event], object], after_sequence: int = 0) -> None:
         """Give each stored event to `take`. There are none before the chat's first message."""
@@ -86,65 +84,110 @@ class Chat:
             for approval_id in (*(each.approval_id for each in request.decisions), *self._dismissed(request)):
                 if approval_id not in outline.waits:
                     raise not_found("approval", approval_id, "messages")
-            await self._answer(outline, request)
+            await self._send_all(self._answers(await self._pending(outline), request))
             return position
         if not request.input:
             raise invalid("messages", "the user's newest message is empty")
-        step = None
-        if answered_at := await self._answer_before_message(outline, request):
-            step = await self._follow(answered_at)
-            session, outline = await self.outline()
-        if repeated := _repeated(outline, request):
-            self._earlier_events = step.events if step and step.start.run_id != repeated.run_id else []
-            return repeated
+        return await self._submit_message(agent, request, session, outline)
+
+    async def _submit_message(
+        self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline
+    ) -> Position:
+        """The message is stored before any answer that came with it, so that nothing runs if it is refused.
+
+        An interruption would undo those answers. So the live run ends with their step, and the message's run follows.
+        """
         pending = await self._pending(outline)
+        answers = self._answers(pending, request)
+        answered = [*answers, *(each.approval_id for each in request.decisions)]
+        self._answered_step = max((outline.waits[each] for each in answered if each in outline.waits), default=None)
+        if repeated := _repeated(outline, request):
+            await self._send_all(answers)
+            return repeated
+        on_busy = pb.ON_BUSY_QUEUE if answers else pb.ON_BUSY_INTERRUPT
         if cut := _cut_sequence(outline, request, is_waiting=any(pending)):
             fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
             session = (await self._api.call(self._caller, fork)).session
+            answers, self._answered_step, on_busy = {}, None, pb.ON_BUSY_INTERRUPT  # Their calls are cut off.
+        elif any(pending) and (_is_stale(outline, request) or self._waits_for_others(pending)):
+            on_busy = pb.ON_BUSY_ASIDE
         send = pb.SendRequest(
             start=pb.Start(session_key=self._key, user_key=self._user_key, message_id=request.message_id)
         )
         send.start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
-        copy_blocks(request.input, send.start.input)
+        copy_blocks(request.input or [], send.start.input)
         request.input = []  # It may be large.
-        is_aside = not cut and any(pending) and (_is_stale(outline, request) or self._waits_for_others(pending))
-        is_aside |= not cut and step is not None and not step.ended  # Interrupting would undo the answers.
-        ack = await self._start_once(session, send, pb.ON_BUSY_ASIDE if is_aside else pb.ON_BUSY_INTERRUPT)
+        ack = await self._start_once(session, send, on_busy)
         self._session_id = ack.session_id
-        if step and step.start.run_id == ack.run_id:
-            return step.start  # The message follows the calls, in their own run.
-        self._earlier_events = step.events if step and not cut else []
+        if on_busy == pb.ON_BUSY_QUEUE and self._answered_step:
+            await self._send(pb.Command(run_id=self._answered_step.run_id, pause=pb.Stop()))
+            answers = {wait.id: self._dismissal(wait) for wait in pending} | answers
+        await self._send_all(answers)
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
 
     async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
         """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
+        writer.begin(position.run_id)
+        await write(writer.take())
+        reply = ReplyTranslator(writer, shown_call_ids)
+        step = self._answered_step
+        follows_step = step and step.run_id != position.run_id and not position.aside_session_id
+        if step and follows_step and not await self._see_out(step, shown_call_ids, writer, write):
+            is_waiting = True
+        else:
+            is_waiting = await self._follow(position, reply.add, reply.pending, lambda: reply.ended, writer, write)
+        if is_waiting:
+            reply.pause(for_end_user=self._caller.user_key is not None, has_user=self._has_user)
+            await write(writer.take())
+        return reply.ended
+
+    async def _see_out(self, step: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
+        """Follows the step that was answered together with the message. False if it now waits for somebody else."""
+        calls = ReplyTranslator(writer, shown_call_ids)
+        has_ended = False
+
+        def add(event: pb.Event) -> None:
+            nonlocal has_ended
+            has_ended |= event.WhichOneof("kind") in ("step_ended", "run_ended")
+            if not has_ended:
+                (calls.add if writer.can_change_earlier_replies else calls.pending.add)(event)
+
+        if not await self._follow(step, add, calls.pending, lambda: has_ended, writer, write):
+            return True
+        if self._waits_for_others(calls.pending):
+            return False
+        await self._send(pb.Command(run_id=step.run_id, abort=pb.Stop()))  # As the message would by itself.
+        return True
+
+    async def _follow(
+        self,
+        position: Position,
+        add: Callable[[pb.Event], object],
+        pending: Pending,
+        is_done: Callable[[], bool],
+        writer: EventWriter,
+        write: Write,
+    ) -> bool:
+        """Gives a run's events to `add`, and writes what it makes of them. True if it stopped because the run waits."""
         session_id = position.aside_session_id or self._session_id
         found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=session_id))
         stored = found.session.last_sequence
-        reply = ReplyTranslator(writer, shown_call_ids)
         cursor = position.after_sequence
+        is_waiting = False
 
         async def take(frame: pb.WatchResponse) -> bool:
-            nonlocal cursor
+            nonlocal cursor, is_waiting
             for event in frame.events:
                 cursor = event.sequence or cursor
                 if event.run_id == position.run_id:
-                    reply.add(event)
+                    add(event)
             # A wait in the part that was already stored may be over by that part's end.
-            pauses = reply.pending.suspended and cursor >= stored
-            if pauses:
-                reply.pause(for_end_user=self._caller.user_key is not None, has_user=self._has_user)
+            is_waiting = pending.suspended and cursor >= stored and not is_done()
             await write(writer.take() if frame.events else HEARTBEAT)
-            return pauses or reply.ended
+            return is_waiting or is_done()
 
-        writer.begin(position.run_id)
-        earlier = ReplyTranslator(writer, shown_call_ids)
-        for event in self._earlier_events if writer.can_change_earlier_replies else ():
-            earlier.add(event)
-        self._earlier_events = []
-        await write(writer.take())
         await self._api.stream(self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
-        return reply.ended
+        return is_waiting
 
     async def _start_once(self, session: pb.Session, send: pb.SendRequest, on_busy: pb.OnBusy.ValueType) -> pb.Ack:
         """Two copies of one request may both get this far. After a rewind, the same message is a new request."""
@@ -152,14 +195,15 @@ class Chat:
         same = sha256(session.forked_from_session_id.encode())
         await long_work.run(lambda: same.update(start.SerializeToString(deterministic=True)))
         start.on_busy = on_busy
+        others = [each for each in _ON_BUSY if each != on_busy]
         while True:
             start.request_id = f"chat/{same.hexdigest()}" if start.message_id else ""
             try:
                 ack: pb.Ack = (await self._api.call(self._caller, send)).ack
             except Refused as error:
-                if error.reason != "REQUEST_ID_REUSED" or start.on_busy == pb.ON_BUSY_ASIDE:
+                if error.reason != "REQUEST_ID_REUSED" or not others:
                     raise
-                start.on_busy = pb.ON_BUSY_ASIDE  # As it was the first time, when the run still waited.
+                start.on_busy = others.pop()  # The first copy found the run in another state.
                 continue
             if not start.request_id or ack.session_id == session.session_id:
                 return ack
@@ -192,78 +236,41 @@ class Chat:
     def _dismissed(self, request: ChatRequest) -> list[str]:
         return request.dismissed_approval_ids if "approve" in self._caller.scopes else []
 
-    async def _answer(self, outline: Outline, request: ChatRequest) -> None:
-        """Clients send old answers again, so only those that the run still waits for count."""
-        pending = await self._pending(outline)
-        for decision in request.decisions:
+    def _answers(self, pending: Pending, request: ChatRequest) -> dict[str, pb.Command]:
+        """By the id of each wait. Clients send old answers again, so only those that the run still waits for count."""
+        answers: dict[str, pb.Command] = {}
+        for decision in (*request.decisions, *(pb.Decide(approval_id=each) for each in self._dismissed(request))):
             if decision.approval_id in pending.waits:
-                await self._decide(decision)
-        await self._deny_dismissed(pending, request)
-        await self._resolve(pending, request)
-
-    async def _answer_before_message(self, outline: Outline, request: ChatRequest) -> Position | None:
-        """Where the calls are that this request has answered, now or when it was first sent.
-
-        An approval that another request gave is no reason for this message to wait: it may well say "stop".
-        """
-        answered = [
-            decision.approval_id
-            for decision in request.decisions
-            if decision.approval_id in outline.waits and await self._decide(decision, request.message_id)
-        ]
-        if not (answered or request.results):
-            return None
-        pending = await self._pending(outline)
-        if answered := answered + await self._resolve(pending, request):
-            await self._deny_dismissed(pending, request)
-        return max((outline.waits[each] for each in answered if each in outline.waits), default=None)
-
-    async def _follow(self, start: Position) -> AnsweredStep:
-        """Until the step ends, waits again or has taken too long."""
-        step = AnsweredStep(start)
-        stored = (await self._find()).last_sequence
-
-        async def take(frame: pb.WatchResponse) -> bool:
-            for event in frame.events:
-                step.add(event)
-            return step.ended or step.waits_again(stored)
-
-        watch = pb.WatchRequest(session_id=self._session_id, after_sequence=start.after_sequence)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(ANSWERED_STEP_SECONDS):
-                await self._api.stream(self._caller, watch, take)
-        return step
-
-    async def _deny_dismissed(self, pending: Pending, request: ChatRequest) -> None:
-        for approval_id in self._dismissed(request):
-            if approval_id in pending.waits:
-                await self._decide(pb.Decide(approval_id=approval_id))
-
-    async def _decide(self, decision: pb.Decide | pb.ApproveEdited, message_id: str = "") -> bool:
-        """With the id of the message that it came with, a decision that is sent again succeeds again."""
-        same = sha256(message_id.encode() + decision.SerializeToString(deterministic=True))
-        kind = "decide" if isinstance(decision, pb.Decide) else "approve_edited"
-        return await self._send(request_id=f"chat/{same.hexdigest()}" if message_id else "", **{kind: decision})
-
-    async def _resolve(self, pending: Pending, request: ChatRequest) -> list[str]:
-        """Returns the ids of the calls that were waiting for these results."""
-        resolved = []
+                self._caller.require("approve")
+                command = (
+                    pb.Command(decide=decision)
+                    if isinstance(decision, pb.Decide)
+                    else pb.Command(approve_edited=decision)
+                )
+                answers.setdefault(decision.approval_id, command)
         for result in request.results:
             if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
                 result.session_id = self._session_id
-                await self._send(resolve_call=result)
-                resolved.append(result.call_id)
-        return resolved
+                answers.setdefault(result.call_id, pb.Command(resolve_call=result))
+        return answers
 
-    async def _send(self, **command: Any) -> bool:
-        """False if the wait was already settled."""
+    def _dismissal(self, wait: Wait) -> pb.Command:
+        if isinstance(wait.request, pb.Approval):
+            return pb.Command(decide=pb.Decide(approval_id=wait.id))
+        content = [pb.Block(text=_UNANSWERED)]
+        unanswered = pb.ResolveCall(session_id=self._session_id, call_id=wait.id, content=content, is_error=True)
+        return pb.Command(resolve_call=unanswered)
+
+    async def _send_all(self, answers: dict[str, pb.Command]) -> None:
+        for command in answers.values():
+            await self._send(command)
+
+    async def _send(self, command: pb.Command) -> None:
         try:
-            await self._api.call(self._caller, pb.SendRequest(command=pb.Command(**command)))
+            await self._api.call(self._caller, pb.SendRequest(command=command))
         except Refused as error:
-            if error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):  # The stream will show how.
+            if error.reason not in _TOO_LATE:  # The stream will show what came first.
                 raise
-            return False
-        return True
 
 
 def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:

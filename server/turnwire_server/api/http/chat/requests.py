@@ -4,7 +4,6 @@ import json
 from binascii import a2b_base64
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
-from urllib.parse import unquote_to_bytes
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
@@ -14,10 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.api.http.request_checks import checked_json
 from turnwire_server.session import documents
 from turnwire_server.session.file_types import Unusable
-from turnwire_server.util.errors import invalid, over_limit
-
-MAX_ESCAPES = 250_000
-"""In a percent-encoded file. Each takes time and memory on the event loop."""
+from turnwire_server.util.errors import invalid
 
 
 @dataclass
@@ -96,14 +92,20 @@ def file_at(url: str, media_type: str, name: str, path: str) -> pb.Block:
     head = head.lower()
     if not (head.startswith("data:") and comma):
         raise invalid(path, "send the file itself, as a data: URL; the server fetches no URL")
-    if (escapes := payload.count("%")) > MAX_ESCAPES:
-        raise over_limit(f"a data: URL may have up to {MAX_ESCAPES:,} percent escapes; send it as base64", path)
     if head.endswith(";base64"):
-        data = _from_base64(unquote_to_bytes(payload) if escapes else payload, path)
+        data = _from_base64(_unescaped(payload, path) if "%" in payload else payload, path)
     else:
-        data = unquote_to_bytes(payload)
+        data = _unescaped(payload, path)
     own_type, _, parameters = head.removeprefix("data:").removesuffix(";base64").partition(";")
     return _file(data, ";".join(filter(None, (media_type or own_type or "text/plain", parameters))), name, path)
+
+
+def _unescaped(payload: str, path: str) -> bytes:
+    """`unquote_to_bytes` loops in Python, and would hold the event loop for seconds."""
+    try:
+        return payload.encode().replace(b"\\", b"\\\\").replace(b"%", b"\\x").decode("unicode_escape").encode("latin-1")
+    except UnicodeError:
+        raise invalid(path, "a % in its data: URL begins no escape; write %25, or send it as base64") from None
 
 
 def _from_base64(encoded: str | bytes, path: str) -> bytes:
