@@ -44,8 +44,10 @@ async def test_a_call_is_priced_by_the_tier_that_served_it(receipt_for, api, ask
     assert Decimal(receipt.cost.usd) == Decimal(usd)
 
 
-async def test_a_call_with_no_usage_is_estimated_by_the_tier_that_was_asked_for(receipt_for):
+async def test_a_call_with_no_usage_is_estimated_by_its_tier(receipt_for):
     plain, priority = [await receipt_for("openai", "gpt-5.4", response(), asked) for asked in ("", PRIORITY)]
+    served = await receipt_for("openai", "gpt-5.4", response(service_tier="priority"))
+    assert served.unreported == priority.unreported
     assert Decimal(priority.unreported.cost_usd) == 2 * Decimal(plain.unreported.cost_usd) > 0
 
 

@@ -95,10 +95,20 @@ async def test_a_stop_of_one_sub_agent_ends_the_others(client, model, ask):
     assert (result.reason, reasons) == ("refused", {pb.STOP_REASON_REFUSED, pb.STOP_REASON_ABORTED})
 
 
-@pytest.mark.parametrize("api", APIS)
-async def test_a_filter_that_gives_empty_replies_costs_only_its_message(serve, model, ask, api):
+async def test_a_pause_does_not_hide_a_sub_agents_stop(client, model, finish):
+    model.script = family(lambda _: Reply("Hm.", hold=gate, fault=STOP))
+    gate = Gate()
+    run = await client.run("go", builtin_tools=["delegate"])
+    await gate.reached()
+    await run.pause()
+    gate.open()
+    assert (await finish(client, run)).reason == "refused"
+
+
+@pytest.mark.parametrize(("api", "thinking"), [*((api, "") for api in APIS), ("anthropic", "Hm.")])
+async def test_a_filter_that_gives_empty_replies_costs_only_its_message(serve, model, ask, api, thinking):
     client = (await serve(api=api)).client
-    model.script = lambda request: Reply(stop="refusal") if b"poison" in request.raw else "ok"
+    model.script = lambda request: Reply(thinking=thinking, stop="refusal") if b"poison" in request.raw else "ok"
     session_id = (await ask(client, "I am Ann.")).session_id
     first, second, third = [await ask(client, text, session_id=session_id) for text in ("poison", "poison", "Hello?")]
     assert (first.reason, first.receipt.model_calls, second.reason, third.text) == ("refused", 1, "refused", "ok")
@@ -270,7 +280,7 @@ async def test_a_withheld_call_is_not_repeated_as_one_that_the_model_can_see(cli
         first = await client.fork_session(first.session_id)
     model.script = filtering(Call("pay", {"to": "Ann"}))
     result = await ask(client, "Has Ann been paid?", session_id=first.session_id, tools=[pay])
-    assert (paid, result.receipt.tools.skipped) == (["Ann"], 1)
+    assert (paid, result.receipt.tools.skipped, result.text) == (["Ann"], 1, "ok")
 
 
 @pytest.mark.parametrize(

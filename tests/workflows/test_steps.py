@@ -10,7 +10,7 @@ from tests.support.events import of, replay, statuses, until
 from tests.support.mcp_servers import as_toml, odd_server
 from turnwire import Client, TurnwireError, text_of, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Reply, Usage
+from turnwire.testing import Call, Failure, Reply, Usage
 
 BOOK = '{ id = "last", tool = "book", args = { entry = "last" } }'
 
@@ -259,6 +259,16 @@ async def test_a_result_that_was_cut_is_not_passed_on_unnoticed(start, bank, go_
     result = await (await service.client.start_workflow("flow", {"rows": "x" * 100_001})).result()
     cut = "step 'export' ran, but its result was too large and was cut"
     assert (result.output, result.receipt.error.message) == ((True, "") if go_on == "true" else (None, cut))
+
+
+@pytest.mark.parametrize("go_on", ["false", "true"])
+async def test_a_providers_stop_of_an_agent_ends_the_workflow(start, model, go_on):
+    service = await start(
+        f'[[steps]]\nid = "a"\nagent = {{ instructions = "x" }}\nprompt = "hi"\ncontinue_on_error = {go_on}'
+    )
+    model.script = [Failure(403, code="misalignment_policy_violation")]
+    result = await (await service.client.start_workflow("flow", {})).result()
+    assert result.receipt.stop_reason == pb.STOP_REASON_REFUSED
 
 
 async def test_only_the_prompts_own_text_can_name_a_file(start, model, tmp_path):

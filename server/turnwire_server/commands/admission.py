@@ -104,8 +104,8 @@ class Admission:
             raise
 
     def _count_against_user(self, caller: Caller, request: Message, size: int) -> None:
-        """An answer or an abort is never refused for a user's pace."""
-        if not isinstance(request, pb.Command) or request.WhichOneof("kind") in ("steer", "follow_up", "pause"):
+        """An answer, a pause or an abort is never refused for a user's pace."""
+        if not isinstance(request, pb.Command) or request.WhichOneof("kind") in ("steer", "follow_up"):
             self.allowances.count_start(caller)
         self.allowances.count_bytes(caller, size)
 

@@ -69,13 +69,14 @@ def abort(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
 def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
     if run.info.kind != pb.RUN_KIND_AGENT:
         raise conflict("NO_MODEL", f"run {run.id} is not an agent's, and could not be continued; abort it instead")
-    tx.add(pb.Event(pause_requested=request), run_id=run.id)
+    if not run.pausing:
+        tx.add(pb.Event(pause_requested=request), run_id=run.id)
 
 
 def pause_queued_messages(tx: Transaction, newer: NewRun) -> bool:
     """A chat's message that is still queued may be taken back by a newer one, so it only joins the history."""
     queued = [run for run in tx.state.queue if newer.plan.message_id and run.plan.message_id]
     for run in queued:
-        if not run.pausing:
-            pause(tx, run, pb.StopRequested(principal=newer.principal, reason="a newer message came"))
+        stop = abort if run.plan.message_id == newer.plan.message_id else pause  # An edit replaces it.
+        stop(tx, run, pb.StopRequested(principal=newer.principal, reason="a newer message came"))
     return bool(queued)

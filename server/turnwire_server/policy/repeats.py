@@ -105,7 +105,7 @@ def _judge_for_model(tx: Transaction, call: Call, gated: GatedCall, findings: Fi
     if wants_resend and latest.ran_alike and is_idempotent(gated.tool.definition):
         return Proceed(need_for([each for each in others if each.call_id != latest.call_id]), True, latest.call_id)
     if is_unasked:
-        return _as_repeat(findings.effects[latest.call_id])
+        return _as_repeat(findings.effects[latest.call_id], tx.state)
     # One that is approved and not meant has become a repeat since it was asked about.
     return Proceed(need_for(identical + others if gated.is_risky() or not is_meant else others), is_repeat=True)
 
@@ -190,9 +190,10 @@ def _as_twin(twin: Call) -> Behind | Skip:
     return Skip(f"{heading} {outcome}", twin.id)
 
 
-def _as_repeat(effect: pb.Effect) -> Skip:
+def _as_repeat(effect: pb.Effect, state: SessionState) -> Skip:
     heading = f"Not run again: the same call {_OUTCOMES[effect.state]}."
-    return Skip(f"{heading} It gave:\n{effect.result_text}" if effect.result_text else heading, effect.call_id)
+    may_quote = effect.result_text and effect.call_id not in state.withheld_call_ids
+    return Skip(f"{heading} It gave:\n{effect.result_text}" if may_quote else heading, effect.call_id)
 
 
 def _need(run: Run, call: Call, gated: GatedCall, findings: Findings, concerns: Sequence[Match]) -> ApprovalNeed | None:

@@ -60,7 +60,7 @@ class AgentWorker(Worker):
             if isinstance(verdict := stop_rules.when_done(run), Ending):
                 return verdict
             tx.add_note(*verdict)
-        return Ending(pb.STOP_REASON_PAUSED) if run.pausing else stop_rules.must_stop(run, tx.now)
+        return Ending(pb.STOP_REASON_PAUSED) if run.pausing and not run.must_end else stop_rules.must_stop(run, tx.now)
 
     async def _ask_model(self, announced: Choice | None) -> None:
         if answered := await self._requests.models.complete(await self._requests.request(), announced):

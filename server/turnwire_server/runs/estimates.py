@@ -10,23 +10,23 @@ from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.session.record_pb2 import Plan
 
 
-def of_call(model: Model, request: ModelRequest, output_tokens: int, reported: pb.Usage | None) -> pb.Estimate:
+def of_call(model: Model, request: ModelRequest, output_tokens: int, report: ModelReport) -> pb.Estimate:
     """Anthropic reports the input as its reply begins, and the output only at the end."""
-    reported = reported or pb.Usage()
+    reported = report.usage or pb.Usage()
     missing = pb.Usage(output_tokens=max(0, output_tokens - reported.output_tokens))
     if not reported.input_tokens:
         texts = [*request.system, *(tool.name + tool.description + tool.schema_json for tool in request.tools)]
         turns = sum(estimate_blocks(turn.blocks) for turn in request.turns)
         missing.input_tokens = sum(map(estimate_text, texts)) + turns
-    return _priced(model, missing)
+    return _priced(model, missing, report.price_terms)
 
 
 def of_lost_call(model: Model, plan: Plan, history: Iterable[pb.Message]) -> pb.Estimate:
     """Its worker is gone, so all that is known is about what it was sent."""
     texts = [*(block.text for block in plan.prompt), *(tool.definition.input_schema_json for tool in plan.tools)]
-    return _priced(model, pb.Usage(input_tokens=sum(map(estimate_text, texts)) + estimate(history)))
+    return _priced(model, pb.Usage(input_tokens=sum(map(estimate_text, texts)) + estimate(history)), {})
 
 
-def _priced(model: Model, usage: pb.Usage) -> pb.Estimate:
-    cost = model.cost(ModelReport(usage))
+def _priced(model: Model, usage: pb.Usage, terms: dict[str, str]) -> pb.Estimate:
+    cost = model.cost(ModelReport(usage, price_terms=terms))
     return pb.Estimate(tokens=usage.input_tokens + usage.output_tokens, cost_usd="" if cost is None else f"{cost:f}")

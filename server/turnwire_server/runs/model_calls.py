@@ -214,7 +214,7 @@ class ModelCalls:
 
     def _is_refused_again(self, reply: Reply, workaround: Workaround | None) -> bool:
         """The first refusal is the answer to its own turn. After it, the session must not be lost to that turn."""
-        if reply.stop != pb.MODEL_STOP_REFUSAL or reply.content or not self._attempt.state.model_refused:
+        if reply.stop != pb.MODEL_STOP_REFUSAL or text_of(reply.content) or not self._attempt.state.model_refused:
             return False
         return not self._auxiliary or (workaround is not None and workaround.is_probe)
 
@@ -252,7 +252,7 @@ def _add_spending(
     is_cut = ended.stop in (pb.MODEL_STOP_ERROR, pb.MODEL_STOP_INTERRUPTED)
     if billed is not None and (is_cut or usage is None or not (usage.input_tokens or usage.output_tokens)):
         written = estimate_blocks(reply.content) if reply and not is_cut else estimate_text(previews.streamed())
-        if (missing := estimates.of_call(model, billed, written, usage)).tokens:
+        if (missing := estimates.of_call(model, billed, written, previews.report)).tokens:
             ended.unreported.CopyFrom(missing)
 
 

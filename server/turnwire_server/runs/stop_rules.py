@@ -55,13 +55,17 @@ def _is_looping(run: Run, call: Call) -> bool:
     return call.identity in run.repeats and run.repeats[call.identity].times >= _max_repeats(run)
 
 
+def stopped_by_provider(run: Run) -> Ending | None:
+    """A sub-agent's stop ends its parent, whose model could do the same itself, or delegate it again."""
+    return None if run.stopped_child is None else Ending(pb.STOP_REASON_REFUSED, run.stopped_child)
+
+
 def must_stop(run: Run, now: float) -> Ending | None:
     """The budget or limit that forbids another model call, if one does."""
     budget = run.plan.agent.budget
     receipt = run.receipt
-    if run.stopped_child is not None:
-        # Or its model could do the same itself, or delegate it again.
-        return Ending(pb.STOP_REASON_REFUSED, run.stopped_child)
+    if ending := stopped_by_provider(run):
+        return ending
     if run.invalid_steps >= MAX_INVALID_STEPS:
         return failed(pb.STOP_REASON_MODEL_ERROR, f"{MAX_INVALID_STEPS} steps in a row made only invalid calls")
     if budget.HasField("max_tokens") and spent_tokens(receipt) >= budget.max_tokens:

@@ -45,6 +45,8 @@ class WorkflowWorker(Worker):
                     action = self.calls.advance(tx)
                     if run.calls:
                         return action
+            if ending := stop_rules.stopped_by_provider(run):
+                return ending
             result = run.step_results[step.id]
             if result is None or step.continue_on_error:
                 continue

@@ -116,6 +116,8 @@ async def test_a_message_that_waits_for_a_bank_is_not_acted_on_after_an_aside(we
     ann = as_user("ann", scope="run read approve")
     service, [asked] = await waiting(web, model, CHAT, pay, Call("pay"), ann)
     await service.http.post(CHAT, json=deciding(CHAT, (asked, True)), headers=ann)
+    resumed = await service.http.get(f"{CHAT}/{body(CHAT)['id']}/stream", headers=ann)
+    assert asked.call_id in resumed.text
     model.script = ["All right."]
     third = body(CHAT, FIRST, SECOND, user("not that", "u3"))
     assert said(await service.http.post(CHAT, json=third, headers=ann)) == "All right."
@@ -145,6 +147,17 @@ async def test_nothing_is_approved_by_a_request_that_is_refused(web, model, path
     response = await service.http.post(path, json=both)
     assert (response.status_code, "damaged" in response.text) == (400, True)
     assert (till.paid, await approvals(service.client)) == ([], [asked])
+
+
+async def test_a_message_whose_edit_is_refused_never_runs_and_can_come_again(web, model):
+    till, calls = Till(tier=Tier.ALWAYS_CONFIRM), [Call("pay", {"cents": cents}) for cents in (1, 2)]
+    service, asked = await waiting(web, model, AG_UI, till.tool, Reply(calls=calls))
+    both = deciding(AG_UI, *((each, True) for each in asked))
+    both["resume"][1]["payload"]["editedArgs"] = {"cents": "many"}
+    assert ((await service.http.post(AG_UI, json=both)).status_code, till.paid) == (400, [])
+    both["resume"][1]["payload"]["editedArgs"] = {"cents": 3}
+    assert said(await service.http.post(AG_UI, json=both)) == "Welcome."
+    assert (sorted(till.paid), told(model).count("thanks"), len(model.requests)) == ([1, 3], 1, 2)
 
 
 class SlowTill:
@@ -191,6 +204,18 @@ async def test_a_message_that_waits_for_a_call_is_not_overtaken_by_the_next(web,
             await response.aread()
     assert (said(response), len(model.requests)) == ("All right.", 2)
     assert model.requests[1].last_text.split() == ["thanks", "not", "that"]
+
+
+async def test_an_edit_replaces_a_message_that_waits_for_a_call(web, model):
+    till = SlowTill()
+    service, [asked] = await waiting(web, model, CHAT, till.tool, Call("pay"))
+    model.script = ["All right."]
+    async with service.http.stream("POST", CHAT, json=deciding(CHAT, (asked, True))):
+        await till.began.wait()
+        async with service.http.stream("POST", CHAT, json=body(CHAT, FIRST, user("not that", "u2"))) as response:
+            till.may_end.set()
+            await response.aread()
+    assert (said(response), b"thanks" in model.requests[1].raw) == ("All right.", False)
 
 
 async def test_an_approval_that_was_given_before_does_not_hold_a_message_up(web, model):

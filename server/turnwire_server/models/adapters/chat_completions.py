@@ -61,6 +61,8 @@ class ChatParser(StreamParser):
 
     def read(self, event: Json) -> None:
         choices = event.get("choices")
+        if not self.parts:
+            self.report_response(event)  # For a reply that is then cut short.
         if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self.report_response(event)
             self._read_usage(usage)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Set
 from hashlib import sha256
 
 from cachetools import LRUCache
+from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.api.api import Api
 from turnwire_server.api.http.chat.event_writer import EventWriter
-from turnwire_server.api.http.chat.outline import Outline, Position, shown_message_id
+from turnwire_server.api.http.chat.outline import Outline, Position, RunOutline, shown_message_id
 from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
 from turnwire_server.api.http.chat.requests import ChatRequest
 from turnwire_server.api.http.responses import Write
@@ -117,13 +118,32 @@ class Chat:
         send.start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
         copy_blocks(request.input or [], send.start.input)
         request.input = []  # It may be large.
-        ack = await self._start_once(session, send, on_busy)
+        ack = await self._start_once(session, send, on_busy, request)
         self._session_id = ack.session_id
         if on_busy == pb.ON_BUSY_QUEUE and self._answered_step:
-            await self._send(pb.Command(run_id=self._answered_step.run_id, pause=pb.Stop()))
-            answers = {wait.id: self._dismissal(wait) for wait in pending} | answers
-        await self._send_all(answers)
+            await self._answer_ahead_of(ack.run_id, self._answered_step.run_id, pending, answers)
+        else:
+            await self._send_all(answers)
         return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
+
+    async def _answer_ahead_of(
+        self, queued_id: str, live_id: str, pending: Pending, answers: dict[str, pb.Command]
+    ) -> None:
+        """Ends all of the live run's waits. If an answer is refused, so is the message that was queued with it."""
+        try:
+            await self._send(pb.Command(run_id=live_id, pause=pb.Stop()))
+            await self._send_all({wait.id: self._dismissal(wait) for wait in pending} | answers)
+        except Refused as error:
+            if error.code != StatusCode.UNAVAILABLE:  # That is sent again as it was.
+                await self._send(pb.Command(run_id=queued_id, abort=pb.Stop()))
+            raise
+
+    async def newest_reply(self) -> RunOutline | None:
+        """The newest run, or else the one that it is queued behind, while that waits."""
+        _, outline = await self.outline()
+        newest = next(reversed(outline.runs.values()), None)
+        live = outline.runs.get(outline.live_run.run_id) if outline.live_run else None
+        return live if live and live is not newest and (await self._pending(outline)).suspended else newest
 
     async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
         """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
@@ -189,10 +209,14 @@ class Chat:
         await self._api.stream(self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
         return is_waiting
 
-    async def _start_once(self, session: pb.Session, send: pb.SendRequest, on_busy: pb.OnBusy.ValueType) -> pb.Ack:
-        """Two copies of one request may both get this far. After a rewind, the same message is a new request."""
+    async def _start_once(
+        self, session: pb.Session, send: pb.SendRequest, on_busy: pb.OnBusy.ValueType, request: ChatRequest
+    ) -> pb.Ack:
+        """Two copies of one request may both get this far. After a rewind, or with other answers, it is a new one."""
         start = send.start
         same = sha256(session.forked_from_session_id.encode())
+        for answer in (*request.decisions, *(block for result in request.results for block in result.content)):
+            same.update(answer.SerializeToString(deterministic=True))
         await long_work.run(lambda: same.update(start.SerializeToString(deterministic=True)))
         start.on_busy = on_busy
         others = [each for each in _ON_BUSY if each != on_busy]
@@ -262,7 +286,8 @@ class Chat:
         return pb.Command(resolve_call=unanswered)
 
     async def _send_all(self, answers: dict[str, pb.Command]) -> None:
-        for command in answers.values():
+        """Plain decisions go last, since only the others can be invalid."""
+        for command in sorted(answers.values(), key=lambda each: each.HasField("decide")):
             await self._send(command)
 
     async def _send(self, command: pb.Command) -> None:

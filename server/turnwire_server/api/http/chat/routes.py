@@ -90,8 +90,7 @@ class ChatEndpoints:
     async def _resume(self, request: Request, caller: Caller) -> ASGIApp:
         """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
         chat = self._chat(request, caller, request.path_params["chat_id"])
-        _, outline = await chat.outline()
-        run = next(reversed(outline.runs.values()), None)
+        run = await chat.newest_reply()
         # A wait ends every tab's stream, so the end that one tab was sent is still news to the others.
         if run is None or (run.start.run_id in self._delivered and not run.has_waited):
             return Response(status_code=204)
