@@ -1,30 +1,18 @@
-"""Turns a chat client's request into RPCs, and streams the reply. The history comes from the log, not the client."""
+"""A chat as the RPCs of one caller show it. The history comes from the log, not the client."""
 
-from collections.abc import Callable, Set
-from hashlib import sha256
+from collections.abc import Callable
 
 from cachetools import LRUCache
-from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.api.api import Api
-from turnwire_server.api.http.chat.event_writer import EventWriter
-from turnwire_server.api.http.chat.outline import Outline, Position, RunOutline, shown_message_id
-from turnwire_server.api.http.chat.replies import FINISHED, ReplyTranslator
-from turnwire_server.api.http.chat.requests import ChatRequest
-from turnwire_server.api.http.responses import Write
+from turnwire_server.api.http.chat.outline import Outline, RunOutline
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.content import copy_blocks
 from turnwire_server.session.pending import Pending
-from turnwire_server.session.waits import Wait
-from turnwire_server.util import long_work
-from turnwire_server.util.errors import Refused, conflict, invalid, not_found
+from turnwire_server.util.errors import Refused, invalid
 
-HEARTBEAT = b": idle\n\n"
-_ON_BUSY = (pb.ON_BUSY_INTERRUPT, pb.ON_BUSY_QUEUE, pb.ON_BUSY_ASIDE)
 _TOO_LATE = ("APPROVAL_SETTLED", "CALL_SETTLED", "RUN_ENDED")
-_UNANSWERED = "Not answered: the user sent a new message instead."
 
 
 class Chat:
@@ -33,16 +21,14 @@ class Chat:
     def __init__(self, api: Api, outlines: LRUCache[str, Outline], caller: Caller, chat_id: str, user_key: str) -> None:
         if not validation.label(chat_id, "the chat's id"):
             raise invalid("the chat's id", "it is empty")
-        self._api = api
+        self.api = api
         self._outlines = outlines
-        self._caller = caller
-        self._key = chat_id
-        self._user_key = user_key
-        self._has_user = bool(user_key) or caller.user_key is not None
+        self.caller = caller
+        self.key = chat_id
+        self.user_key = user_key
+        self.has_user = bool(user_key) or caller.user_key is not None
         """Whether a customer reads it, with a token of their own or through a backend."""
-        self._session_id = ""
-        self._answered_step: Position | None = None
-        """Where the calls are that were answered together with a message, whose own run follows theirs."""
+        self.session_id = ""
 
     async def read(self, take: Callable[[pb.Event], object], after_sequence: int = 0) -> None:
         """Give each stored event to `take`. There are none before the chat's first message."""
@@ -52,18 +38,25 @@ class Chat:
                 if event.sequence:
                     take(event)
 
-        if self._session_id or (await self._find()).session_id:
-            watch = pb.WatchRequest(session_id=self._session_id, after_sequence=after_sequence, stop_at_end=True)
-            await self._api.stream(self._caller, watch, take_all)
+        if self.session_id or (await self.find()).session_id:
+            watch = pb.WatchRequest(session_id=self.session_id, after_sequence=after_sequence, stop_at_end=True)
+            await self.api.stream(self.caller, watch, take_all)
 
     async def outline(self) -> tuple[pb.Session, Outline]:
         """Both are empty before the chat's first message."""
-        session = await self._find()
+        session = await self.find()
         outline = self._outlines.get(session.session_id) or Outline()
         if outline.sequence < session.last_sequence:
             await self.read(outline.add, outline.sequence)
             self._outlines[session.session_id] = outline
         return session, outline
+
+    async def newest_reply(self) -> RunOutline | None:
+        """The newest run, or else the one that it is queued behind, while that waits."""
+        _, outline = await self.outline()
+        newest = next(reversed(outline.runs.values()), None)
+        live = outline.runs.get(outline.live_run.run_id) if outline.live_run else None
+        return live if live and live is not newest and (await self.pending(outline)).suspended else newest
 
     async def blob(self, blob: pb.Blob) -> bytes:
         pieces = []
@@ -71,275 +64,34 @@ class Chat:
         async def take(piece: pb.GetBlobResponse) -> None:
             pieces.append(piece.data)
 
-        request = pb.GetBlobRequest(session_id=self._session_id, blob_id=blob.blob_id)
-        await self._api.stream(self._caller, request, take)
+        request = pb.GetBlobRequest(session_id=self.session_id, blob_id=blob.blob_id)
+        await self.api.stream(self.caller, request, take)
         return b"".join(pieces)
 
-    async def submit(self, agent: str, request: ChatRequest) -> Position:
-        """Act on a request, and return where the stream that answers it begins."""
-        if request.input is not None:
-            self._caller.require("run")  # First, or a token with no scope would be told that it lacks `read`.
-        session, outline = await self.outline()
-        if request.input is None:
-            position = _where_client_stands(outline, request)
-            for approval_id in (*(each.approval_id for each in request.decisions), *self._dismissed(request)):
-                if approval_id not in outline.waits:
-                    raise not_found("approval", approval_id, "messages")
-            await self._send_all(self._answers(await self._pending(outline), request))
-            return position
-        if not request.input:
-            raise invalid("messages", "the user's newest message is empty")
-        return await self._submit_message(agent, request, session, outline)
-
-    async def _submit_message(
-        self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline
-    ) -> Position:
-        """The message is stored before any answer that came with it, so that nothing runs if it is refused.
-
-        An interruption would undo those answers. So the live run ends with their step, and the message's run follows.
-        """
-        pending = await self._pending(outline)
-        answers = self._answers(pending, request)
-        answered = [*answers, *(each.approval_id for each in request.decisions)]
-        self._answered_step = max((outline.waits[each] for each in answered if each in outline.waits), default=None)
-        if repeated := _repeated(outline, request):
-            await self._send_all(answers)
-            return repeated
-        on_busy = pb.ON_BUSY_QUEUE if answers else pb.ON_BUSY_INTERRUPT
-        if cut := _cut_sequence(outline, request, is_waiting=any(pending)):
-            fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
-            session = (await self._api.call(self._caller, fork)).session
-            answers, self._answered_step, on_busy = {}, None, pb.ON_BUSY_INTERRUPT  # Their calls are cut off.
-        elif any(pending) and (_is_stale(outline, request) or self._waits_for_others(pending)):
-            on_busy = pb.ON_BUSY_ASIDE
-        send = pb.SendRequest(
-            start=pb.Start(session_key=self._key, user_key=self._user_key, message_id=request.message_id)
-        )
-        send.start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
-        copy_blocks(request.input or [], send.start.input)
-        request.input = []  # It may be large.
-        ack = await self._start_once(session, send, on_busy, request)
-        self._session_id = ack.session_id
-        if on_busy == pb.ON_BUSY_QUEUE and self._answered_step:
-            await self._answer_ahead_of(ack.run_id, self._answered_step.run_id, pending, answers)
-        else:
-            await self._send_all(answers)
-        return Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
-
-    async def _answer_ahead_of(
-        self, queued_id: str, live_id: str, pending: Pending, answers: dict[str, pb.Command]
-    ) -> None:
-        """Ends all of the live run's waits. If an answer is refused, so is the message that was queued with it."""
+    async def find(self) -> pb.Session:
+        request = pb.GetSessionRequest(session_key=self.key, user_key=self.user_key)
         try:
-            await self._send(pb.Command(run_id=live_id, pause=pb.Stop()))
-            await self._send_all({wait.id: self._dismissal(wait) for wait in pending} | answers)
-        except Refused as error:
-            if error.code != StatusCode.UNAVAILABLE:  # That is sent again as it was.
-                await self._send(pb.Command(run_id=queued_id, abort=pb.Stop()))
-            raise
-
-    async def newest_reply(self) -> RunOutline | None:
-        """The newest run, or else the one that it is queued behind, while that waits."""
-        _, outline = await self.outline()
-        newest = next(reversed(outline.runs.values()), None)
-        live = outline.runs.get(outline.live_run.run_id) if outline.live_run else None
-        return live if live and live is not newest and (await self._pending(outline)).suspended else newest
-
-    async def stream(self, position: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
-        """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
-        writer.begin(position.run_id)
-        await write(writer.take())
-        reply = ReplyTranslator(writer, shown_call_ids)
-        step = self._answered_step
-        follows_step = step and step.run_id != position.run_id and not position.aside_session_id
-        if step and follows_step and not await self._see_out(step, shown_call_ids, writer, write):
-            is_waiting = True
-        else:
-            is_waiting = await self._follow(position, reply.add, reply.pending, lambda: reply.ended, writer, write)
-        if is_waiting:
-            reply.pause(for_end_user=self._caller.user_key is not None, has_user=self._has_user)
-            await write(writer.take())
-        return reply.ended
-
-    async def _see_out(self, step: Position, shown_call_ids: Set[str], writer: EventWriter, write: Write) -> bool:
-        """Follows the step that was answered together with the message. False if it now waits for somebody else."""
-        calls = ReplyTranslator(writer, shown_call_ids)
-        has_ended = False
-
-        def add(event: pb.Event) -> None:
-            nonlocal has_ended
-            has_ended |= event.WhichOneof("kind") in ("step_ended", "run_ended")
-            if not has_ended:
-                (calls.add if writer.can_change_earlier_replies else calls.pending.add)(event)
-
-        if not await self._follow(step, add, calls.pending, lambda: has_ended, writer, write):
-            return True
-        if self._waits_for_others(calls.pending):
-            return False
-        await self._send(pb.Command(run_id=step.run_id, abort=pb.Stop()))  # As the message would by itself.
-        return True
-
-    async def _follow(
-        self,
-        position: Position,
-        add: Callable[[pb.Event], object],
-        pending: Pending,
-        is_done: Callable[[], bool],
-        writer: EventWriter,
-        write: Write,
-    ) -> bool:
-        """Gives a run's events to `add`, and writes what it makes of them. True if it stopped because the run waits."""
-        session_id = position.aside_session_id or self._session_id
-        found = await self._api.call(self._caller, pb.GetSessionRequest(session_id=session_id))
-        stored = found.session.last_sequence
-        cursor = position.after_sequence
-        is_waiting = False
-
-        async def take(frame: pb.WatchResponse) -> bool:
-            nonlocal cursor, is_waiting
-            for event in frame.events:
-                cursor = event.sequence or cursor
-                if event.run_id == position.run_id:
-                    add(event)
-            # A wait in the part that was already stored may be over by that part's end.
-            is_waiting = pending.suspended and cursor >= stored and not is_done()
-            await write(writer.take() if frame.events else HEARTBEAT)
-            return is_waiting or is_done()
-
-        await self._api.stream(self._caller, pb.WatchRequest(session_id=session_id, after_sequence=cursor), take)
-        return is_waiting
-
-    async def _start_once(
-        self, session: pb.Session, send: pb.SendRequest, on_busy: pb.OnBusy.ValueType, request: ChatRequest
-    ) -> pb.Ack:
-        """Two copies of one request may both get this far. After a rewind, or with other answers, it is a new one."""
-        start = send.start
-        same = sha256(session.forked_from_session_id.encode())
-        for answer in (*request.decisions, *(block for result in request.results for block in result.content)):
-            same.update(answer.SerializeToString(deterministic=True))
-        await long_work.run(lambda: same.update(start.SerializeToString(deterministic=True)))
-        start.on_busy = on_busy
-        others = [each for each in _ON_BUSY if each != on_busy]
-        while True:
-            start.request_id = f"chat/{same.hexdigest()}" if start.message_id else ""
-            try:
-                ack: pb.Ack = (await self._api.call(self._caller, send)).ack
-            except Refused as error:
-                if error.reason != "REQUEST_ID_REUSED" or not others:
-                    raise
-                start.on_busy = others.pop()  # The first copy found the run in another state.
-                continue
-            if not start.request_id or ack.session_id == session.session_id:
-                return ack
-            if ack.session_id == (await self._find()).session_id:
-                return ack
-            # The id was used in a session that is no longer this chat. Both copies come to the same next id.
-            same.update(ack.session_id.encode())
-
-    async def _find(self) -> pb.Session:
-        request = pb.GetSessionRequest(session_key=self._key, user_key=self._user_key)
-        try:
-            session: pb.Session = (await self._api.call(self._caller, request)).session
+            session: pb.Session = (await self.api.call(self.caller, request)).session
         except Refused as error:
             if error.reason != "SESSION_NOT_FOUND":
                 raise
             session = pb.Session()
-        self._session_id = session.session_id
+        self.session_id = session.session_id
         return session
 
-    async def _pending(self, outline: Outline) -> Pending:
+    async def pending(self, outline: Outline) -> Pending:
         pending = Pending()
         if outline.live_run:
             await self.read(pending.add, outline.live_run.after_sequence)
         return pending
 
-    def _waits_for_others(self, pending: Pending) -> bool:
+    def waits_for_others(self, pending: Pending) -> bool:
         """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
-        return not all(wait.kind.may_answer(wait.request, self._caller.scopes, self._has_user) for wait in pending)
+        return not all(wait.kind.may_answer(wait.request, self.caller.scopes, self.has_user) for wait in pending)
 
-    def _dismissed(self, request: ChatRequest) -> list[str]:
-        return request.dismissed_approval_ids if "approve" in self._caller.scopes else []
-
-    def _answers(self, pending: Pending, request: ChatRequest) -> dict[str, pb.Command]:
-        """By the id of each wait. Clients send old answers again, so only those that the run still waits for count."""
-        answers: dict[str, pb.Command] = {}
-        for decision in (*request.decisions, *(pb.Decide(approval_id=each) for each in self._dismissed(request))):
-            if decision.approval_id in pending.waits:
-                self._caller.require("approve")
-                command = (
-                    pb.Command(decide=decision)
-                    if isinstance(decision, pb.Decide)
-                    else pb.Command(approve_edited=decision)
-                )
-                answers.setdefault(decision.approval_id, command)
-        for result in request.results:
-            if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
-                result.session_id = self._session_id
-                answers.setdefault(result.call_id, pb.Command(resolve_call=result))
-        return answers
-
-    def _dismissal(self, wait: Wait) -> pb.Command:
-        if isinstance(wait.request, pb.Approval):
-            return pb.Command(decide=pb.Decide(approval_id=wait.id))
-        content = [pb.Block(text=_UNANSWERED)]
-        unanswered = pb.ResolveCall(session_id=self._session_id, call_id=wait.id, content=content, is_error=True)
-        return pb.Command(resolve_call=unanswered)
-
-    async def _send_all(self, answers: dict[str, pb.Command]) -> None:
-        """Plain decisions go last, since only the others can be invalid."""
-        for command in sorted(answers.values(), key=lambda each: each.HasField("decide")):
-            await self._send(command)
-
-    async def _send(self, command: pb.Command) -> None:
+    async def send(self, command: pb.Command) -> None:
         try:
-            await self._api.call(self._caller, pb.SendRequest(command=command))
+            await self.api.call(self.caller, pb.SendRequest(command=command))
         except Refused as error:
             if error.reason not in _TOO_LATE:  # The stream will show what came first.
                 raise
-
-
-def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
-    """After the last reply whose calls it shows, or else at the start of the run that answers its newest message."""
-    answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
-    reached = [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]
-    reached += [outline.waits[each] for each in answered if each in outline.waits]
-    index = outline.message_indexes.get(request.message_id)
-    if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
-        reached.append(run.start)
-    if reached:
-        return max(reached)
-    raise conflict("NOTHING_TO_CONTINUE", "the last message is not the user's, and answers no call of this chat")
-
-
-def _repeated(outline: Outline, request: ChatRequest) -> Position | None:
-    """The run that already answers this very message, unless a new reply is wanted."""
-    if request.again == "always" or not outline.ends_with(request.message_id, request.input or []):
-        return None
-    if (run := outline.runs.get(outline.user_messages[-1].run_id)) is None:
-        return None
-    if run.stop_reason is None or (request.again == "if_failed" and run.stop_reason in FINISHED):
-        return run.start
-    return None
-
-
-def _is_stale(outline: Outline, request: ChatRequest) -> bool:
-    """Whether the client lacks the chat's newest message, and so has not seen what its run waits for."""
-    if request.shown_message_ids is None or not outline.user_messages:
-        return False
-    newest = outline.user_messages[-1]
-    return shown_message_id(newest.message_id, newest.sequence) not in request.shown_message_ids
-
-
-def _cut_sequence(outline: Outline, request: ChatRequest, *, is_waiting: bool) -> int:
-    """The user's message that this one replaces, in an edit or a regeneration. 0 if it only adds to the chat."""
-    if (index := outline.message_indexes.get(request.message_id)) is None:
-        return 0
-    replaced = outline.user_messages[index]
-    is_overtaken = index < len(outline.user_messages) - 1
-    # A stale tab that regenerates its last reply looks like any tab that regenerates an earlier one.
-    may_be_stale = is_overtaken and not request.is_edit and replaced.is_same(request.input or [])
-    if may_be_stale and (is_waiting or request.again == "if_failed"):
-        raise conflict(
-            "CHAT_OUT_OF_DATE", "the chat has gone on since this message; if the page is out of date, reload it"
-        )
-    return replaced.sequence

@@ -18,8 +18,10 @@ from turnwire_server.api.http.chat.ag_ui import AgUiEventWriter, RunInput
 from turnwire_server.api.http.chat.ai_sdk_history import ui_messages
 from turnwire_server.api.http.chat.chats import Chat
 from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json
-from turnwire_server.api.http.chat.outline import Outline, Position
+from turnwire_server.api.http.chat.outline import Outline
 from turnwire_server.api.http.chat.requests import parse
+from turnwire_server.api.http.chat.streaming import ReplyStream, StreamStart
+from turnwire_server.api.http.chat.submitting import Submitter
 from turnwire_server.api.http.responses import Write, streamed
 from turnwire_server.api.intake import MAX_REQUEST_BYTES
 from turnwire_server.policy.caller import Caller
@@ -72,8 +74,8 @@ class ChatEndpoints:
             del body
             writer = ai_sdk.AiSdkEventWriter(asked.shown_call_ids, can_reset=_can_reset(request))
             chat = self._chat(request, caller, asked.chat_id)
-            position = await chat.submit(request.path_params["agent"], asked)
-        return self._stream(chat, position, asked.shown_call_ids, writer)
+            start = await Submitter(chat).submit(request.path_params["agent"], asked)
+        return self._stream(chat, start, asked.shown_call_ids, writer)
 
     async def _ag_ui(self, request: Request, caller: Caller) -> ASGIApp:
         async with AsyncExitStack() as held:
@@ -84,8 +86,8 @@ class ChatEndpoints:
             del body
             asked = await long_work.run(given.chat_request)
             chat = self._chat(request, caller, asked.chat_id)
-            position = await chat.submit(request.path_params["agent"], asked)
-        return self._stream(chat, position, asked.shown_call_ids, AgUiEventWriter(given))
+            start = await Submitter(chat).submit(request.path_params["agent"], asked)
+        return self._stream(chat, start, asked.shown_call_ids, AgUiEventWriter(given))
 
     async def _resume(self, request: Request, caller: Caller) -> ASGIApp:
         """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
@@ -94,7 +96,9 @@ class ChatEndpoints:
         # A wait ends every tab's stream, so the end that one tab was sent is still news to the others.
         if run is None or (run.start.run_id in self._delivered and not run.has_waited):
             return Response(status_code=204)
-        return self._stream(chat, run.start, set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request)))
+        return self._stream(
+            chat, StreamStart(run.start), set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request))
+        )
 
     async def _history(self, request: Request, caller: Caller) -> ASGIApp:
         chat = self._chat(request, caller, request.path_params["chat_id"])
@@ -113,10 +117,10 @@ class ChatEndpoints:
     def _chat(self, request: Request, caller: Caller, chat_id: str) -> Chat:
         return Chat(self._api, self._outlines, caller, chat_id, request.query_params.get("user_key", ""))
 
-    def _stream(self, chat: Chat, position: Position, shown_call_ids: Set[str], writer: EventWriter) -> ASGIApp:
+    def _stream(self, chat: Chat, start: StreamStart, shown_call_ids: Set[str], writer: EventWriter) -> ASGIApp:
         async def produce(write: Write) -> None:
-            if await chat.stream(position, shown_call_ids, writer, write):
-                self._delivered[position.run_id] = None
+            if await ReplyStream(chat, shown_call_ids, writer, write).send(start):
+                self._delivered[start.position.run_id] = None
 
         return streamed(produce, writer.refusal, writer.headers)
 

@@ -1,0 +1,198 @@
+"""Turns a chat client's request into RPCs."""
+
+from hashlib import sha256
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.api.http.chat.chats import Chat
+from turnwire_server.api.http.chat.outline import Outline, Position, shown_message_id
+from turnwire_server.api.http.chat.replies import FINISHED
+from turnwire_server.api.http.chat.requests import ChatRequest
+from turnwire_server.api.http.chat.streaming import StreamStart
+from turnwire_server.session.content import copy_blocks
+from turnwire_server.session.pending import Pending
+from turnwire_server.session.waits import Wait
+from turnwire_server.util import long_work
+from turnwire_server.util.errors import Refused, conflict, invalid, not_found
+
+_ON_BUSY = (pb.ON_BUSY_INTERRUPT, pb.ON_BUSY_QUEUE, pb.ON_BUSY_ASIDE)
+_UNANSWERED = "Not answered: the user sent a new message instead."
+
+
+class Submitter:
+    """Sends one chat its messages, decisions and results."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+
+    async def submit(self, agent: str, request: ChatRequest) -> StreamStart:
+        """Act on a request, and return where the stream that answers it begins."""
+        if request.input is not None:
+            self._chat.caller.require("run")  # First, or a token with no scope would be told that it lacks `read`.
+        session, outline = await self._chat.outline()
+        if request.input is None:
+            position = _where_client_stands(outline, request)
+            for approval_id in (*(each.approval_id for each in request.decisions), *self._dismissed(request)):
+                if approval_id not in outline.waits:
+                    raise not_found("approval", approval_id, "messages")
+            await self._send_all(self._answers(await self._chat.pending(outline), request))
+            return StreamStart(position)
+        if not request.input:
+            raise invalid("messages", "the user's newest message is empty")
+        return await self._submit_message(agent, request, session, outline)
+
+    async def _submit_message(
+        self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline
+    ) -> StreamStart:
+        """The message is stored before any answer that came with it, so that nothing runs if it is refused.
+
+        An interruption would undo those answers. So the live run ends with their step, and the message's run follows.
+        """
+        pending = await self._chat.pending(outline)
+        answers = self._answers(pending, request)
+        answered = [*answers, *(each.approval_id for each in request.decisions)]
+        step = max((outline.waits[each] for each in answered if each in outline.waits), default=None)
+        if repeated := _repeated(outline, request):
+            await self._send_all(answers)
+            return StreamStart(repeated, step)
+        on_busy = pb.ON_BUSY_QUEUE if answers else pb.ON_BUSY_INTERRUPT
+        if cut := _cut_sequence(outline, request, is_waiting=any(pending)):
+            fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
+            session = (await self._chat.api.call(self._chat.caller, fork)).session
+            answers, step, on_busy = {}, None, pb.ON_BUSY_INTERRUPT  # Their calls are cut off.
+        elif any(pending) and (_is_stale(outline, request) or self._chat.waits_for_others(pending)):
+            on_busy = pb.ON_BUSY_ASIDE
+        send = pb.SendRequest(
+            start=pb.Start(session_key=self._chat.key, user_key=self._chat.user_key, message_id=request.message_id)
+        )
+        send.start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
+        copy_blocks(request.input or [], send.start.input)
+        request.input = []  # It may be large.
+        ack = await self._start_once(session, send, on_busy, request)
+        self._chat.session_id = ack.session_id
+        if on_busy == pb.ON_BUSY_QUEUE and step:
+            await self._answer_ahead_of(ack.run_id, step.run_id, pending, answers)
+        else:
+            await self._send_all(answers)
+        position = Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
+        return StreamStart(position, step)
+
+    async def _answer_ahead_of(
+        self, queued_id: str, live_id: str, pending: Pending, answers: dict[str, pb.Command]
+    ) -> None:
+        """Ends all of the live run's waits. If an answer is refused, so is the message that was queued with it."""
+        try:
+            await self._chat.send(pb.Command(run_id=live_id, pause=pb.Stop()))
+            await self._send_all({wait.id: self._dismissal(wait) for wait in pending} | answers)
+        except Refused as error:
+            if error.code != StatusCode.UNAVAILABLE:  # That is sent again as it was.
+                await self._chat.send(pb.Command(run_id=queued_id, abort=pb.Stop()))
+            raise
+
+    async def _start_once(
+        self, session: pb.Session, send: pb.SendRequest, on_busy: pb.OnBusy.ValueType, request: ChatRequest
+    ) -> pb.Ack:
+        """Two copies of one request may both get this far. After a rewind, or with other answers, it is a new one."""
+        start = send.start
+        same = sha256(session.forked_from_session_id.encode())
+        for answer in (*request.decisions, *(block for result in request.results for block in result.content)):
+            same.update(answer.SerializeToString(deterministic=True))
+        await long_work.run(lambda: same.update(start.SerializeToString(deterministic=True)))
+        start.on_busy = on_busy
+        others = [each for each in _ON_BUSY if each != on_busy]
+        while True:
+            start.request_id = f"chat/{same.hexdigest()}" if start.message_id else ""
+            try:
+                ack: pb.Ack = (await self._chat.api.call(self._chat.caller, send)).ack
+            except Refused as error:
+                if error.reason != "REQUEST_ID_REUSED" or not others:
+                    raise
+                start.on_busy = others.pop()  # The first copy found the run in another state.
+                continue
+            if not start.request_id or ack.session_id == session.session_id:
+                return ack
+            if ack.session_id == (await self._chat.find()).session_id:
+                return ack
+            # The id was used in a session that is no longer this chat. Both copies come to the same next id.
+            same.update(ack.session_id.encode())
+
+    def _dismissed(self, request: ChatRequest) -> list[str]:
+        return request.dismissed_approval_ids if "approve" in self._chat.caller.scopes else []
+
+    def _answers(self, pending: Pending, request: ChatRequest) -> dict[str, pb.Command]:
+        """By the id of each wait. Clients send old answers again, so only those that the run still waits for count."""
+        answers: dict[str, pb.Command] = {}
+        for decision in (*request.decisions, *(pb.Decide(approval_id=each) for each in self._dismissed(request))):
+            if decision.approval_id in pending.waits:
+                self._chat.caller.require("approve")
+                command = (
+                    pb.Command(decide=decision)
+                    if isinstance(decision, pb.Decide)
+                    else pb.Command(approve_edited=decision)
+                )
+                answers.setdefault(decision.approval_id, command)
+        for result in request.results:
+            if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
+                result.session_id = self._chat.session_id
+                answers.setdefault(result.call_id, pb.Command(resolve_call=result))
+        return answers
+
+    def _dismissal(self, wait: Wait) -> pb.Command:
+        if isinstance(wait.request, pb.Approval):
+            return pb.Command(decide=pb.Decide(approval_id=wait.id))
+        content = [pb.Block(text=_UNANSWERED)]
+        unanswered = pb.ResolveCall(session_id=self._chat.session_id, call_id=wait.id, content=content, is_error=True)
+        return pb.Command(resolve_call=unanswered)
+
+    async def _send_all(self, answers: dict[str, pb.Command]) -> None:
+        """Plain decisions go last, since only the others can be invalid."""
+        for command in sorted(answers.values(), key=lambda each: each.HasField("decide")):
+            await self._chat.send(command)
+
+
+def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
+    """After the last reply whose calls it shows, or else at the start of the run that answers its newest message."""
+    answered = [*(each.approval_id for each in request.decisions), *request.dismissed_approval_ids]
+    reached = [outline.calls[each] for each in request.shown_call_ids if each in outline.calls]
+    reached += [outline.waits[each] for each in answered if each in outline.waits]
+    index = outline.message_indexes.get(request.message_id)
+    if index is not None and (run := outline.runs.get(outline.user_messages[index].run_id)):
+        reached.append(run.start)
+    if reached:
+        return max(reached)
+    raise conflict("NOTHING_TO_CONTINUE", "the last message is not the user's, and answers no call of this chat")
+
+
+def _repeated(outline: Outline, request: ChatRequest) -> Position | None:
+    """The run that already answers this very message, unless a new reply is wanted."""
+    if request.again == "always" or not outline.ends_with(request.message_id, request.input or []):
+        return None
+    if (run := outline.runs.get(outline.user_messages[-1].run_id)) is None:
+        return None
+    if run.stop_reason is None or (request.again == "if_failed" and run.stop_reason in FINISHED):
+        return run.start
+    return None
+
+
+def _is_stale(outline: Outline, request: ChatRequest) -> bool:
+    """Whether the client lacks the chat's newest message, and so has not seen what its run waits for."""
+    if request.shown_message_ids is None or not outline.user_messages:
+        return False
+    newest = outline.user_messages[-1]
+    return shown_message_id(newest.message_id, newest.sequence) not in request.shown_message_ids
+
+
+def _cut_sequence(outline: Outline, request: ChatRequest, *, is_waiting: bool) -> int:
+    """The user's message that this one replaces, in an edit or a regeneration. 0 if it only adds to the chat."""
+    if (index := outline.message_indexes.get(request.message_id)) is None:
+        return 0
+    replaced = outline.user_messages[index]
+    is_overtaken = index < len(outline.user_messages) - 1
+    # A stale tab that regenerates its last reply looks like any tab that regenerates an earlier one.
+    may_be_stale = is_overtaken and not request.is_edit and replaced.is_same(request.input or [])
+    if may_be_stale and (is_waiting or request.again == "if_failed"):
+        raise conflict(
+            "CHAT_OUT_OF_DATE", "the chat has gone on since this message; if the page is out of date, reload it"
+        )
+    return replaced.sequence
