@@ -61,7 +61,7 @@ class ChatParser(StreamParser):
 
     def read(self, event: Json) -> None:
         choices = event.get("choices")
-        if not self.parts:
+        if not (self.parts or self.report.response_id):
             self.report_response(event)  # For a reply that is then cut short.
         if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self.report_response(event)
@@ -79,7 +79,6 @@ class ChatParser(StreamParser):
         if usage := choice.get("usage"):
             self._read_usage(usage)
         if reason := choice.get("finish_reason"):
-            self.report_response(event)
             word = reason.partition(":")[0].lower()
             # OpenRouter may call such an ending a plain stop, and give the model's own reason beside it.
             if word in _MALFORMED or str(choice.get("native_finish_reason")).lower() in _MALFORMED:
