@@ -8,7 +8,7 @@ from turnwire_server.context import references
 from turnwire_server.context.tokens import IMAGE_TOKENS
 from turnwire_server.files import extraction
 from turnwire_server.session import documents
-from turnwire_server.session.file_types import HEAD_BYTES, Unusable, has_mark
+from turnwire_server.session.file_types import HEAD_BYTES, UnusableFile, has_mark
 from turnwire_server.util.folders import Unreadable, located
 
 
@@ -34,7 +34,7 @@ def _open_all(text: str, workspace: Path, token_budget: int) -> dict[str, pb.Blo
                 # Half of the budget stays for the text.
                 if block.HasField("image") and (token_budget := token_budget - 2 * IMAGE_TOKENS) < 0:
                     raise Unreadable("references may fill only half of the window")
-        except (Unreadable, Unusable) as problem:
+        except (Unreadable, UnusableFile) as problem:
             loaded[path] = Unreadable(str(problem))
     return loaded
 

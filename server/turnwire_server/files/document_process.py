@@ -10,14 +10,14 @@ from zipfile import ZipFile
 
 from turnwire_server.files.extracted_text import ExtractedText
 from turnwire_server.files.limited import MAX_MEMORY_BYTES, read_stdin
-from turnwire_server.session.file_types import PDF, XLSX, Unusable
+from turnwire_server.session.file_types import PDF, XLSX, UnusableFile
 
 
 def read(data: bytes, media_type: str) -> dict[str, object]:
     try:
         extract = _extract(BytesIO(data), media_type)
         return {"pages": extract.pages, "text": extract.text()}
-    except Unusable as problem:
+    except UnusableFile as problem:
         return {"problem": str(problem)}
     except MemoryError:
         return {"problem": f"it needs over {MAX_MEMORY_BYTES >> 20} MiB of memory to read"}
@@ -33,7 +33,7 @@ def _extract(file: BytesIO, media_type: str) -> ExtractedText:
         return read_pdf(file)
     # No part unpacks to more than its stated size.
     if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_MEMORY_BYTES:
-        raise Unusable(f"it unpacks to over {MAX_MEMORY_BYTES >> 20} MiB")
+        raise UnusableFile(f"it unpacks to over {MAX_MEMORY_BYTES >> 20} MiB")
     if media_type == XLSX:
         from turnwire_server.files.workbook_text import read_workbook
 

@@ -19,7 +19,7 @@ _KINDS = {
 }
 
 
-class Printed(NamedTuple):
+class PrintedText(NamedTuple):
     """A piece of a page's text, and where it starts."""
 
     x: float
@@ -33,7 +33,7 @@ def entry(dictionary: Any, key: str) -> Any:
     return None if isinstance(value, NullObject) else value
 
 
-def annotations_on(page: PageObject, printed: list[Printed]) -> Iterator[str]:
+def annotations_on(page: PageObject, printed: list[PrintedText]) -> Iterator[str]:
     listed = entry(page, "/Annots")
     for reference in listed if isinstance(listed, list) else ():
         try:
@@ -44,7 +44,7 @@ def annotations_on(page: PageObject, printed: list[Printed]) -> Iterator[str]:
             yield line
 
 
-def _describe(annotation: Any, printed: list[Printed]) -> str:
+def _describe(annotation: Any, printed: list[PrintedText]) -> str:
     kind = entry(annotation, "/Subtype")
     if kind in (None, "/Popup") or int(entry(annotation, "/F") or 0) & _HIDDEN:
         return ""
@@ -99,7 +99,7 @@ def _drawn_value(field: dict[str, Any]) -> str:
     return f"{drawn} (as drawn; no value is saved)" if drawn else "(empty)"
 
 
-def _place(annotation: Any, printed: list[Printed]) -> str:
+def _place(annotation: Any, printed: list[PrintedText]) -> str:
     """The text on the same line, since a field's name is often no more than "Text7"."""
     x1, y1, x2, y2 = (float(each.get_object()) for each in entry(annotation, "/Rect") or ())
     line = sorted(each for each in printed if min(y1, y2) - 4 <= each.y <= max(y1, y2))

@@ -9,8 +9,8 @@ from pypdf import PageObject, PdfReader, mult
 from pypdf.errors import FileNotDecryptedError
 
 from turnwire_server.files.extracted_text import ExtractedText
-from turnwire_server.files.pdf_annotations import Printed, annotations_on, entry
-from turnwire_server.session.file_types import Unusable
+from turnwire_server.files.pdf_annotations import PrintedText, annotations_on, entry
+from turnwire_server.session.file_types import UnusableFile
 
 MAX_PAGES = 1000
 _DRAWING = {b"sh", b"f", b"F", b"f*", b"S", b"s", b"B", b"B*", b"b", b"b*"}
@@ -24,9 +24,9 @@ def read_pdf(file: BytesIO) -> ExtractedText:
         reader = PdfReader(file)
         pages = len(reader.pages)
     except FileNotDecryptedError:
-        raise Unusable("it needs a password") from None
+        raise UnusableFile("it needs a password") from None
     if not 0 < pages <= MAX_PAGES:
-        raise Unusable(f"it has {pages} pages, and may have from 1 to {MAX_PAGES}")
+        raise UnusableFile(f"it has {pages} pages, and may have from 1 to {MAX_PAGES}")
     extract = ExtractedText(pages)
     failures: list[Exception] = []
     with extract.until_full():
@@ -55,7 +55,7 @@ class _PageContent:
 
     def __init__(self, page: PageObject) -> None:
         self._page = page
-        self.printed: list[Printed] = []
+        self.printed: list[PrintedText] = []
         self._has_drawing = False
         self._objects: set[str] = set()
         self._has_inline_picture = False
@@ -84,7 +84,7 @@ class _PageContent:
     def _on_text(self, text: str, page_matrix: Any, text_matrix: Any, font: Any, _: Any) -> None:
         if text := text.strip():
             *_, x, y = mult(text_matrix, page_matrix)
-            self.printed.append(Printed(x, y, text))
+            self.printed.append(PrintedText(x, y, text))
             is_by_glyph = entry(font, "/Encoding") in ("/Identity-H", "/Identity-V")
             self._has_unknown_letters |= is_by_glyph and "/ToUnicode" not in font
 

@@ -12,7 +12,7 @@ from docx.oxml.parser import parse_xml
 from turnwire_server.files.extracted_text import ExtractedText, marked, superscript
 from turnwire_server.files.word_numbering import Numbering
 from turnwire_server.files.word_styles import Styles, setting
-from turnwire_server.session.file_types import Unusable
+from turnwire_server.session.file_types import UnusableFile
 
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _CHANGES = {"ins": "inserted", "del": "deleted", "moveTo": "moved here", "moveFrom": "moved away"}
@@ -31,7 +31,7 @@ def read_word_file(file: BytesIO) -> ExtractedText:
     try:
         main = OpcPackage.open(file).main_document_part
     except KeyError as error:
-        raise Unusable(f"it is damaged, or in the Strict Open XML format ({str(error)[:200]})") from None
+        raise UnusableFile(f"it is damaged, or in the Strict Open XML format ({str(error)[:200]})") from None
     related = [
         (each.reltype.rpartition("/")[2], each.target_part) for each in main.rels.values() if not each.is_external
     ]

@@ -18,7 +18,7 @@ from openpyxl.xml.functions import fromstring
 
 from turnwire_server.files.cell_values import shown
 from turnwire_server.files.extracted_text import ExtractedText, marked, superscript
-from turnwire_server.session.file_types import Unusable
+from turnwire_server.session.file_types import UnusableFile
 
 _LEGEND = "[Each row has its number, and then its cells from column A on, as CSV.]"
 _DRAWN = {"pic": "A picture", "graphicFrame": "A chart or diagram", "sp": "A shape"}
@@ -35,7 +35,7 @@ def read_workbook(file: BytesIO) -> ExtractedText:
     apply_stylesheet(reader.archive, reader.wb)
     workbook = fromstring(reader.archive.read(reader.parser.workbook_part_name))
     if "purl.oclc.org" in workbook.tag:
-        raise Unusable("it is in the Strict Open XML format; save it as an ordinary xlsx workbook")
+        raise UnusableFile("it is in the Strict Open XML format; save it as an ordinary xlsx workbook")
     is_uncalculated = any(each.get("fullCalcOnLoad") in _TRUE for each in workbook.iterfind("{*}calcPr"))
     sheets = list(reader.parser.find_sheets())
     names = [f'"{sheet.name}"' + ("" if sheet.state in (None, "visible") else " (hidden)") for sheet, _ in sheets]

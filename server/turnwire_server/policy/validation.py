@@ -13,7 +13,7 @@ from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.policy.settings import BuiltinName
 from turnwire_server.session.content import calls_of, copy_blocks, results_message, text_of
-from turnwire_server.session.file_types import Unusable
+from turnwire_server.session.file_types import UnusableFile
 from turnwire_server.session.history_repair import paired
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
 from turnwire_server.tools.results import MAX_BLOCKS, accepted
@@ -154,7 +154,7 @@ def content(blocks: Sequence[pb.Block], field: str) -> list[pb.Block]:
     for index, given in enumerate(blocks):
         try:
             block = accepted(given)
-        except Unusable as problem:
+        except UnusableFile as problem:
             raise invalid(f"{field}[{index}]", str(problem)) from None
         has_more = block.replay_json or block.citations or UnknownFieldSet(block)
         if block.HasField("image"):

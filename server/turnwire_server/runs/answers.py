@@ -11,14 +11,14 @@ _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 _MAX_BLOCKS = 8
 
 
-class Answer(NamedTuple):
+class CheckedAnswer(NamedTuple):
     """The JSON, or else what is wrong."""
 
     json: str = ""
     problems: str = ""
 
 
-def read_answer(schema_json: str, text: str) -> Answer:
+def read_answer(schema_json: str, text: str) -> CheckedAnswer:
     """The whole text, or the one fenced block in it that fits. Of two that differ, neither is taken."""
     whole = _checked(schema_json, text.strip().removeprefix("```json").removeprefix("```").removesuffix("```"))
     if whole.json:
@@ -29,11 +29,11 @@ def read_answer(schema_json: str, text: str) -> Answer:
     # JSON in the words after a block may take that block back.
     has_afterthought = bool(fenced) and "{" in _FENCED.sub("", text[fenced[0].start() :])
     if len(fitting) > 1 or len(blocks) > _MAX_BLOCKS or has_afterthought:
-        return Answer(problems="it has more than one piece of JSON")
+        return CheckedAnswer(problems="it has more than one piece of JSON")
     return fitting.pop() if fitting else blocks[-1] if blocks else whole
 
 
-def _checked(schema_json: str, text: str) -> Answer:
+def _checked(schema_json: str, text: str) -> CheckedAnswer:
     """Mended if need be, since a provider that enforces the schema may write null for a property that is absent."""
     answer = _validated(schema_json, text)
     if answer.problems and (meant := mended(schema_json, text)) != text:
@@ -41,9 +41,9 @@ def _checked(schema_json: str, text: str) -> Answer:
     return answer
 
 
-def _validated(schema_json: str, text: str) -> Answer:
+def _validated(schema_json: str, text: str) -> CheckedAnswer:
     try:
         problems = schemas.compiled(schema_json, check_formats=True).violations(schemas.parse(text))
     except ValueError as error:
         problems = f"it is not valid JSON: {error}"
-    return Answer(problems=problems) if problems else Answer(text.strip())
+    return CheckedAnswer(problems=problems) if problems else CheckedAnswer(text.strip())

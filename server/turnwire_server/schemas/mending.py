@@ -15,7 +15,7 @@ import orjson
 from turnwire_server import schemas
 from turnwire_server.schemas.dialects import adapted, plain_name
 from turnwire_server.schemas.openapi import as_json_schema
-from turnwire_server.schemas.ways import Way, Ways
+from turnwire_server.schemas.ways import SchemaWalk, Way
 
 _TYPE_OF_TEXT = {
     "object": re.compile(r"\s*\{.*", re.DOTALL),
@@ -57,7 +57,7 @@ class _Mender:
     """Walks a value beside all the ways in which its schema could describe it."""
 
     def __init__(self, schema_json: str, keeps_nulls: bool, max_steps: int) -> None:
-        self.schema = Ways(json.loads(as_json_schema(schema_json or "{}")), max_steps)
+        self.schema = SchemaWalk(json.loads(as_json_schema(schema_json or "{}")), max_steps)
         self.changed = False
         self._keeps_nulls = keeps_nulls
 

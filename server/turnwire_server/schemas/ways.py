@@ -12,7 +12,7 @@ _TYPE_NAMES = {dict: "object", list: "array", bool: "boolean", int: "integer", f
 _OBJECT: Schema = {"type": "object"}
 
 
-class Part:
+class SchemaPart:
     """What one schema says itself, apart from its unions and references."""
 
     def __init__(self, schema: Schema) -> None:
@@ -44,16 +44,16 @@ class Part:
         return first[index] if index < len(first) else self._schema.get("additionalItems" if is_old_tuple else "items")
 
 
-Way = list[Part]
+Way = list[SchemaPart]
 """One way through a schema's unions: the parts that must all hold for a value."""
 
 
-class Ways:
+class SchemaWalk:
     """One walk through a schema. A step is one part of it for one value, and past `max_steps` it raises ValueError."""
 
     def __init__(self, root: Schema, max_steps: int) -> None:
         self._root = root
-        self._parts: dict[int, Part] = {}
+        self._parts: dict[int, SchemaPart] = {}
         self._steps_left = max_steps
 
     def of_root(self) -> list[Way]:
@@ -84,7 +84,7 @@ class Ways:
             if not isinstance(shape, dict) or id(shape) in inside:
                 continue
             if id(shape) not in self._parts:
-                self._parts[id(shape)] = Part(shape)
+                self._parts[id(shape)] = SchemaPart(shape)
             found = self._joined(found, [[self._parts[id(shape)]]])
             within = (*inside, id(shape))
             if also := [*shape.get("allOf", ()), *([resolve(self._root, shape["$ref"])] if "$ref" in shape else ())]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from turnwire import v1 as pb
-from turnwire_server.session.file_types import DOCX, IMAGE_TYPES, PDF, XLSX, Unusable, identify
+from turnwire_server.session.file_types import DOCX, IMAGE_TYPES, PDF, XLSX, UnusableFile, identify
 
 MAX_DOCUMENT_BYTES = 20 << 20
 MAX_NAME_BYTES = 200
@@ -34,13 +34,13 @@ def documents_in(blocks: Iterable[pb.Block]) -> Iterator[pb.Block]:
 
 
 def file_block(data: bytes, label: str, name: str) -> pb.Block:
-    """The image or the document that a file is. Raises `Unusable` for what is refused, if that shows unparsed."""
+    """The image or the document that a file is. Raises `UnusableFile` for what is refused, if that shows unparsed."""
     media_type, data = identify(data, label, describe(name))
     is_image = media_type in IMAGE_TYPES
     if not is_image and (len(name.encode()) > MAX_NAME_BYTES or "\0" in name):
-        raise Unusable(f"a document's name may have up to {MAX_NAME_BYTES} bytes, with no NUL")
+        raise UnusableFile(f"a document's name may have up to {MAX_NAME_BYTES} bytes, with no NUL")
     if not is_image and len(data) > MAX_DOCUMENT_BYTES:
-        raise Unusable(f"{describe(name)} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+        raise UnusableFile(f"{describe(name)} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
     block = pb.Block() if is_image else pb.Block(document=pb.Document(name=name))
     file = block.image if is_image else block.document
     file.media_type, file.data = media_type, data  # Constructors would copy the data three times.

@@ -35,7 +35,7 @@ _CONTROL = re.compile("[\x01-\x08\x0e-\x19]")
 _GIVE = "give text, a PDF, an xlsx or docx file, or a PNG, JPEG, GIF, WebP or HEIC image"
 
 
-class Unusable(Exception):
+class UnusableFile(Exception):
     """Why a file or a block is refused."""
 
 
@@ -43,21 +43,23 @@ def identify(data: bytes, label: str, called: str) -> tuple[str, bytes]:
     """The file's media type and its bytes, which for a text are UTF-8. A refusal says that it is `called` this."""
     label = label[: _MAX_LABEL_LENGTH + 1]
     if not data:
-        raise Unusable(f"{called} is empty")
+        raise UnusableFile(f"{called} is empty")
     if marked := image_type(data) or _document_type(data):
         return marked, data
     if data.startswith(_OLD_OFFICE_MARK):
         if "EncryptedPackage".encode("utf-16-le") in data:
-            raise Unusable(f"{called} needs a password; save a copy without one")
-        raise Unusable(f"{called} is in an old Office format, such as .xls or .doc; save it as xlsx, docx or PDF")
+            raise UnusableFile(f"{called} needs a password; save a copy without one")
+        raise UnusableFile(f"{called} is in an old Office format, such as .xls or .doc; save it as xlsx, docx or PDF")
     if data.startswith(_ZIP_MARK):
-        raise Unusable(f"{called} has the type {label!r}, and is an archive that is damaged or not supported; {_GIVE}")
+        raise UnusableFile(
+            f"{called} has the type {label!r}, and is an archive that is damaged or not supported; {_GIVE}"
+        )
     if _essence(label) in IMAGE_TYPES:
         return _essence(label), data  # A provider may know it.
     if _essence(label) == PDF:
         # Readers allow a PDF some bytes before its mark. Without one it is most often the page of a failed download.
         if b"%PDF-" not in data[:HEAD_BYTES]:
-            raise Unusable(f"{called} is not a PDF")
+            raise UnusableFile(f"{called} is not a PDF")
         return PDF, data
     return _as_utf8(data, label, called)
 
@@ -89,12 +91,12 @@ def _as_utf8(data: bytes, label: str, called: str) -> tuple[str, bytes]:
     try:
         text, encoding = webencodings.decode(data, _encoding(charset, data), errors="strict")
     except LookupError:
-        raise Unusable(f"{called} has the unknown charset {charset!r}; save it as UTF-8") from None
+        raise UnusableFile(f"{called} has the unknown charset {charset!r}; save it as UTF-8") from None
     except UnicodeDecodeError as error:
         if b"\0" in data[:HEAD_BYTES] and error.encoding == "utf-8":
             raise _not_text(label, called) from None
         tried = charset if error.encoding == "charmap" else error.encoding
-        raise Unusable(
+        raise UnusableFile(
             f"{called} is not {tried.upper()} text, at byte {error.start}, and a code page is never guessed; "
             "save it as UTF-8, or name its charset in its media type, as in 'text/csv; charset=windows-1252'"
         ) from None
@@ -125,8 +127,8 @@ def _encoding(charset: str, data: bytes) -> "Encoding":
     return encoding
 
 
-def _not_text(label: str, called: str) -> Unusable:
-    return Unusable(f"{called} has the type {label!r}, and holds NUL bytes, so it is not UTF-8 text; {_GIVE}")
+def _not_text(label: str, called: str) -> UnusableFile:
+    return UnusableFile(f"{called} has the type {label!r}, and holds NUL bytes, so it is not UTF-8 text; {_GIVE}")
 
 
 def _essence(label: str) -> str:

@@ -29,14 +29,14 @@ _PROVIDER_NAMES = {
 """The presets that the GenAI conventions know by another name."""
 
 
-class Response(Protocol):
+class ResponseNames(Protocol):
     """What a provider calls its response, and the model that gave it. Either may be empty."""
 
     response_id: str
     response_model: str
 
 
-ReportModelCall = Callable[[pb.ModelCallEnded, Response, Sequence[pb.Block]], None]
+ReportModelCall = Callable[[pb.ModelCallEnded, ResponseNames, Sequence[pb.Block]], None]
 
 
 def model_attributes(model: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.telemetry import TENANT, ReportModelCall, Response, Telemetry, model_attributes
+from turnwire_server.telemetry import TENANT, ReportModelCall, ResponseNames, Telemetry, model_attributes
 from turnwire_server.util.wording import short_name
 
 _USAGE_ATTRIBUTES = {
@@ -82,7 +82,7 @@ class GenAiTelemetry(Telemetry):
 
     @contextmanager
     def model_call(self, run: pb.RunInfo, model: str, newest_input: Sequence[pb.Block]) -> Iterator[ReportModelCall]:
-        def report(ended: pb.ModelCallEnded, response: Response, reply: Sequence[pb.Block]) -> None:
+        def report(ended: pb.ModelCallEnded, response: ResponseNames, reply: Sequence[pb.Block]) -> None:
             finish_reason = _FINISH_REASONS.get(ended.stop, "error")
             span.set_attribute("gen_ai.response.finish_reasons", [finish_reason])
             span.set_attribute("turnwire.model.stop", short_name(pb.ModelStop, ended.stop))

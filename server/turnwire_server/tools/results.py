@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.session import documents
-from turnwire_server.session.file_types import IMAGE_TYPES, Unusable, has_mark, image_type
+from turnwire_server.session.file_types import IMAGE_TYPES, UnusableFile, has_mark, image_type
 from turnwire_server.util.redaction import mask_credentials
 
 MAX_CHARACTERS = 100_000
@@ -19,7 +19,7 @@ _NOTICE_LENGTH = 200
 def accepted(block: pb.Block) -> pb.Block:
     """What is kept of a block from a caller or a tool: a document has only the fields that they may set.
 
-    Raises `Unusable` if they may not send it.
+    Raises `UnusableFile` if they may not send it.
     """
     match block.WhichOneof("kind"):
         case "text":
@@ -29,12 +29,12 @@ def accepted(block: pb.Block) -> pb.Block:
             if label == image_type(data) != "":
                 return block
             if not (has_mark(data) or (data and label in IMAGE_TYPES)):
-                raise Unusable(f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}")
+                raise UnusableFile(f"an image needs data and one of the media types {', '.join(IMAGE_TYPES)}")
             return documents.file_block(data, label, "")
         case "document":
             return documents.file_block(block.document.data, block.document.media_type, block.document.name)
         case _:
-            raise Unusable("a block must hold text, an image or a document")
+            raise UnusableFile("a block must hold text, an image or a document")
 
 
 def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
@@ -122,7 +122,7 @@ def _well_formed_parts(output: pb.ToolOutput) -> tuple[list[pb.Block], str, bool
     for block in output.content[:MAX_BLOCKS]:
         try:
             blocks.append(accepted(block))
-        except Unusable as problem:
+        except UnusableFile as problem:
             problems.append(str(problem))
     if len(output.content) > MAX_BLOCKS:
         problems.append(f"it has over {MAX_BLOCKS} blocks")

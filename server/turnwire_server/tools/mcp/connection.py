@@ -26,7 +26,7 @@ from pydantic import ValidationError
 
 from turnwire import v1 as pb
 from turnwire_server.tools.mcp import convert, listing, oauth, parser, refusals, transports
-from turnwire_server.tools.mcp.pause import Pause
+from turnwire_server.tools.mcp.pause import RateLimitPause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import Answered, HandedBack, Lost, Outcome, Unreachable, Unsure, text_answer
 from turnwire_server.util.retry_after import retry_after_in
@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 class Connection:
     """A session with one MCP server, and the tools and instructions that it has listed."""
 
-    def __init__(self, name: str, label: str, settings: McpServerSettings, pause: Pause) -> None:
-        self.listing = listing.Listing()
+    def __init__(self, name: str, label: str, settings: McpServerSettings, pause: RateLimitPause) -> None:
+        self.listing = listing.ToolListing()
         self.instructions = ""
         self.settled: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Why it could not be opened, or "" once it has opened."""

@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.schemas import digits
 from turnwire_server.session import documents
 from turnwire_server.session.content import clip
-from turnwire_server.session.file_types import Unusable
+from turnwire_server.session.file_types import UnusableFile
 from turnwire_server.tools.mcp.settings import McpServerSettings
 
 
@@ -88,7 +88,7 @@ def _binary(encoded: str, media_type: str, what: str) -> pb.Block:
             return pb.Block(text=f"[{what}]\n{documents.contents(block.document)}") if is_text else block
     except ValueError:
         return pb.Block(text=f"[{what} left out: it is not valid base64]")
-    except Unusable as problem:
+    except UnusableFile as problem:
         return pb.Block(text=f"[{what} left out: {problem}]")
     return pb.Block(text=f"[{what} left out: {len(data)} bytes of {media_type}]")
 

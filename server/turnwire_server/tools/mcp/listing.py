@@ -26,7 +26,7 @@ _entries: ContextVar[list[Any]] = ContextVar("entries")
 
 
 @dataclass
-class Listing:
+class ToolListing:
     """The tools that a server offers, and by name why others are left out."""
 
     tools: dict[str, pb.ToolDefinition] = field(default_factory=dict)
@@ -39,8 +39,8 @@ class Listing:
         return len(self.tools) + len(self.malformed) + len(self.withheld)
 
 
-async def read(client: Client, settings: McpServerSettings) -> Listing:
-    listing = Listing()
+async def read(client: Client, settings: McpServerSettings) -> ToolListing:
+    listing = ToolListing()
     if client.server_capabilities.tools is None:
         return listing
     is_modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
@@ -78,7 +78,7 @@ async def sift(message: Any, call_next: Any) -> Any:
     return _PAGE_DEFAULTS | page | {"tools": sound}
 
 
-def _add(listing: Listing, entry: Any, version: str, settings: McpServerSettings) -> None:
+def _add(listing: ToolListing, entry: Any, version: str, settings: McpServerSettings) -> None:
     name = str(entry.get("name", "") if isinstance(entry, dict) else entry)
     if not settings.offers(name):
         return

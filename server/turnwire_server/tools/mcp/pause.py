@@ -8,7 +8,7 @@ from turnwire_server.util.retry_after import retry_after_in
 MAX_SECONDS = 3600
 
 
-class Pause:
+class RateLimitPause:
     """One server's, which outlasts its connections."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.schemas import digits
 from turnwire_server.session.bound_tools import MCP, is_idempotent, own_name
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.tools.mcp.pause import Pause
+from turnwire_server.tools.mcp.pause import RateLimitPause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import (
     Answered,
@@ -50,7 +50,7 @@ class McpSource(Source):
         self._alive: set[Connection] = set()
         self._failures: dict[str, str] = {}
         self._retry_times: dict[str, float] = {}
-        self._pauses = defaultdict[str, Pause](Pause)
+        self._pauses = defaultdict[str, RateLimitPause](RateLimitPause)
         self._closed = False
 
     async def tools(self, names: Sequence[str]) -> tuple[list[BoundTool], list[str]]:

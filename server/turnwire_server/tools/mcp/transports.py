@@ -21,7 +21,7 @@ from mcp.types import JSONRPCRequest
 
 from turnwire_server.schemas import digits
 from turnwire_server.tools.mcp import parser
-from turnwire_server.tools.mcp.pause import Pause
+from turnwire_server.tools.mcp.pause import RateLimitPause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 
 MAX_EVENT_BYTES = 32 << 20
@@ -65,7 +65,7 @@ def never_ran(cause: BaseException | None) -> bool:
 
 
 @asynccontextmanager
-async def http(settings: McpServerSettings, auth: httpx2.Auth | None, pause: Pause) -> AsyncIterator[Any]:
+async def http(settings: McpServerSettings, auth: httpx2.Auth | None, pause: RateLimitPause) -> AsyncIterator[Any]:
     async with (
         _HttpClient(settings, auth, pause) as client,
         streamable_http_client(
@@ -79,7 +79,7 @@ async def http(settings: McpServerSettings, auth: httpx2.Auth | None, pause: Pau
 async def sse(
     settings: McpServerSettings,
     auth: httpx2.Auth | None,
-    pause: Pause,
+    pause: RateLimitPause,
     on_end: Callable[[], None],
     on_failure: Callable[[Exception], None],
 ) -> AsyncIterator[Any]:
@@ -100,7 +100,7 @@ class _HttpClient(httpx2.AsyncClient):
         self,
         settings: McpServerSettings,
         auth: httpx2.Auth | None,
-        pause: Pause,
+        pause: RateLimitPause,
         on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         super().__init__(

@@ -17,7 +17,7 @@ from turnwire_server.api.http.chat.requests import (
     file_block,
     parse,
 )
-from turnwire_server.api.http.chat.sources import Source
+from turnwire_server.api.http.chat.sources import CitedPage
 from turnwire_server.util.errors import invalid
 from turnwire_server.util.ids import new_id
 
@@ -155,7 +155,7 @@ class AgUiEventWriter(EventWriter):
             self._add(ag.ReasoningMessageEndEvent(message_id=message.id))
             self._add(ag.ReasoningEndEvent(message_id=message.id))
 
-    def source(self, source: Source) -> None:
+    def source(self, source: CitedPage) -> None:
         """Not shown: AG-UI has no event for one."""
 
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:

@@ -8,7 +8,7 @@ from pydantic import Field
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.event_writer import EventWriter, TextKind, compact_json, describe, for_javascript
 from turnwire_server.api.http.chat.requests import BrowserTool, ChatRequest, ClientJson, as_text, file_at, parse
-from turnwire_server.api.http.chat.sources import Source
+from turnwire_server.api.http.chat.sources import CitedPage
 from turnwire_server.util.errors import conflict
 
 
@@ -158,7 +158,7 @@ class AiSdkEventWriter(EventWriter):
             self.add(f"{kind}-end", id=text_id)
             self._open_text = None
 
-    def source(self, source: Source) -> None:
+    def source(self, source: CitedPage) -> None:
         self.add_line(compact_json(source.as_ui_part()))
 
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:

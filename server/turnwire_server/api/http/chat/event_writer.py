@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
 from turnwire import v1 as pb
-from turnwire_server.api.http.chat.sources import Source
+from turnwire_server.api.http.chat.sources import CitedPage
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.wording import short_name
 
@@ -52,7 +52,7 @@ class EventWriter(ABC):
         """Close the text or reasoning that is open, if any."""
 
     @abstractmethod
-    def source(self, source: Source) -> None: ...
+    def source(self, source: CitedPage) -> None: ...
 
     @abstractmethod
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from turnwire import v1 as pb
 from turnwire_server.api.http.request_checks import checked_json
 from turnwire_server.session import documents
-from turnwire_server.session.file_types import Unusable
+from turnwire_server.session.file_types import UnusableFile
 from turnwire_server.util.errors import invalid
 
 
@@ -122,7 +122,7 @@ def _file(data: bytes, label: str, name: str, path: str) -> pb.Block:
         data, label = b"[This file is empty.]", "text/plain"
     try:
         return documents.file_block(data, label, name)
-    except Unusable as problem:
+    except UnusableFile as problem:
         raise invalid(path, str(problem)) from None
 
 

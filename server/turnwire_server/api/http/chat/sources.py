@@ -5,7 +5,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 
 
-class Source(NamedTuple):
+class CitedPage(NamedTuple):
     """One page. Its id is the same in a stream and in the history."""
 
     id: str
@@ -17,8 +17,8 @@ class Source(NamedTuple):
         return part | ({"title": self.title} if self.title else {})
 
 
-def sources_in(reply: pb.Message, sequence: int) -> list[Source]:
+def sources_in(reply: pb.Message, sequence: int) -> list[CitedPage]:
     """Each page once. A chat makes links of them, so a URL such as `javascript:` is left out."""
     cited = (each for block in reply.content for each in block.citations)
     titles = {each.url: each.title for each in cited if each.url.lower().startswith(("http://", "https://"))}
-    return [Source(f"source_{sequence}_{index}", *page) for index, page in enumerate(titles.items())]
+    return [CitedPage(f"source_{sequence}_{index}", *page) for index, page in enumerate(titles.items())]
