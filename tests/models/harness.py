@@ -11,6 +11,7 @@ from turnwire_server.models.interface import ModelRequest, Turn
 from turnwire_server.models.routing.api_client import ADAPTERS
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
+from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.clock import Clock
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -20,16 +21,16 @@ END = b"0\r\n\r\n"
 class Heard:
     def __init__(self):
         self.text = defaultdict(str)
-        self.used = None
+        self.report = ModelReport()
         self.spoke = asyncio.Event()
 
     def delta(self, kind, block, text, tool_name=""):
         self.text[kind] += text
         self.spoke.set()
 
-    def reported(self, report):
-        self.report = report
-        self.used = report.usage
+    @property
+    def used(self):
+        return self.report.usage
 
     def caught_up(self):
         return 0

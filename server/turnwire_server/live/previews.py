@@ -78,9 +78,6 @@ class Previews:
         self._flush()
         return self._until_next_tick()
 
-    def reported(self, report: ModelReport) -> None:
-        self.report = report
-
     def text(self) -> str:
         return "".join("".join(block.sent) for (kind, _), block in self._blocks.items() if kind == "text")
 

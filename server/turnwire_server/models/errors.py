@@ -107,7 +107,9 @@ class _ErrorBody:
     upstream_codes: list[str] = field(default_factory=list)
 
 
-class _Row(NamedTuple):
+class _ErrorRule(NamedTuple):
+    """One row of errors.toml: what an error means, if it has this status, code or opening sentence."""
+
     means: str
     status: Sequence[int]
     codes: re.Pattern[str] | None
@@ -121,8 +123,10 @@ class _Row(NamedTuple):
         )
 
 
-class _Table(NamedTuple):
-    rows: Sequence[_Row]
+class _ErrorTable(NamedTuple):
+    """The rows in order, and what gateways put before an error that they pass on."""
+
+    rows: Sequence[_ErrorRule]
     relays: re.Pattern[str]
 
 
@@ -222,17 +226,17 @@ def _texts(objects: Sequence[dict[str, Any]], *keys: str) -> list[str]:
 
 
 @cache
-def _table() -> _Table:
+def _table() -> _ErrorTable:
     def any_of(patterns: Sequence[str]) -> re.Pattern[str]:
         return re.compile("|".join(patterns), re.IGNORECASE)
 
     table = tomllib.loads(files(__package__).joinpath("errors.toml").read_text("utf-8"))
     rows = [
-        _Row(
+        _ErrorRule(
             row["means"],
             row.get("status", ()),
             *(any_of(row[key]) if key in row else None for key in ("codes", "says")),
         )
         for row in table["error"]
     ]
-    return _Table(rows, any_of(table["relays"]))
+    return _ErrorTable(rows, any_of(table["relays"]))

@@ -78,11 +78,11 @@ class Reply:
 class Listener(Protocol):
     """Hears a reply as it streams."""
 
+    report: ModelReport
+    """The parser fills it in."""
+
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         """More of a block. `tool_name` comes with a call's arguments."""
-
-    def reported(self, report: ModelReport) -> None:
-        """All that the provider has said of the call so far."""
 
     def caught_up(self) -> float:
         """All that has come so far has been heard. Returns the seconds for which more need not be read."""

@@ -75,7 +75,7 @@ class ModelProfile(Settings):
     leak_check: bool | None = None
 
 
-class _Row(NamedTuple):
+class _ProfileRow(NamedTuple):
     """Facts, and the models that they hold for."""
 
     pattern: re.Pattern[str]
@@ -123,9 +123,9 @@ def _shutdown(model_id: str, host: str) -> date | None:
 
 
 @cache
-def _rows() -> list[_Row]:
+def _rows() -> list[_ProfileRow]:
     rows = _read("profiles.toml")["profile"]
-    return [_Row(re.compile(row.pop("match")), row.pop("api", None), row.pop("host", None), row) for row in rows]
+    return [_ProfileRow(re.compile(row.pop("match")), row.pop("api", None), row.pop("host", None), row) for row in rows]
 
 
 @cache

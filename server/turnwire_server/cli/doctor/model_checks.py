@@ -159,10 +159,10 @@ def _failed(model: Model, subject: str, error: ModelError) -> Finding:
 class _NullListener:
     """A listener for a reply that nobody watches."""
 
-    def delta(self, kind: str, block: int, text: str, tool_name: str = "") -> None:
-        pass
+    def __init__(self) -> None:
+        self.report = ModelReport()
 
-    def reported(self, report: ModelReport) -> None:
+    def delta(self, kind: str, block: int, text: str, tool_name: str = "") -> None:
         pass
 
     def caught_up(self) -> float:

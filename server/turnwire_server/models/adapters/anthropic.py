@@ -199,7 +199,7 @@ class Messages(Adapter):
         if effort == "none":
             return {"thinking": {"type": "disabled"}} if self.profile.reasons_by_default else {}
         if self.profile.thinking == "adaptive":
-            return self._adaptive_thinking(effort, request.shows_reasoning)
+            return self._adaptive_thinking(request)
         if effort is None:
             return {}
         budget = min(_BUDGETS.get(effort, 16_000), max(limit // 2, 1024))
@@ -207,17 +207,16 @@ class Messages(Adapter):
             return {}
         return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
-    def _adaptive_thinking(self, effort: str | None, is_shown: bool) -> Json:
-        thinking: Json = {"type": "adaptive"}
-        if is_shown and "thinking" not in self._extra_body:
-            # Claude 4.7 and later otherwise give only a signature.
-            thinking["display"] = "summarized"
-        if self.profile.binds_thinking and "thinking" not in self._extra_body:
-            # Otherwise a compaction, or a change of tools or instructions, has every later request refused.
-            thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
-        elif effort is None and not ("display" in thinking and self.profile.reasons_by_default):
-            return {}
-        return {"thinking": thinking, **({"output_config": {"effort": effort}} if effort else {})}
+    def _adaptive_thinking(self, request: ModelRequest) -> Json:
+        options: Json = {}
+        if "thinking" not in self._extra_body:
+            if self.profile.binds_thinking:
+                # Otherwise a compaction, or a change of tools or instructions, has every later request refused.
+                options["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+            if request.shows_reasoning and (options or self.will_reason(request)):
+                options["display"] = "summarized"  # Claude 4.7 and later otherwise give only a signature.
+        effort = {"output_config": {"effort": request.reasoning_effort}} if request.reasoning_effort else {}
+        return {"thinking": {"type": "adaptive", **options}, **effort} if options or effort else {}
 
     def _began_without_thinking(self, request: ModelRequest) -> bool:
         """Manual thinking cannot be turned on amid a round of calls, as after a change of model."""

@@ -15,11 +15,10 @@ from turnwire_server.models.profiles import profile_for
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.schemas.strict import strict_form
 from turnwire_server.session.content import reads_as_error, text_of
+from turnwire_server.session.file_types import image_type
 
 NOTHING = "(empty)"
 """Stands where a provider would refuse an empty string."""
-
-_IMAGE_TYPES = {b"\x89PN": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF": "image/gif", b"RIF": "image/webp"}
 
 
 class OutputSchema(NamedTuple):
@@ -100,11 +99,14 @@ class Adapter(ABC):
         mine = turn.issuer == self.name and block.replay_json and is_object(block.replay_json)
         return orjson.loads(block.replay_json) if mine else {}
 
+    def will_reason(self, request: ModelRequest) -> bool:
+        effort = request.reasoning_effort
+        return effort != "none" if effort else self.profile.reasons_by_default
+
     def temperature(self, request: ModelRequest) -> float | None:
         takes = self.profile.takes_temperature
         if takes == "unless-reasoning":
-            effort = request.reasoning_effort
-            takes = effort == "none" if effort else not self.profile.reasons_by_default
+            takes = not self.will_reason(request)
         return None if takes is False else request.temperature
 
     def max_tokens(self, request: ModelRequest) -> int | None:
@@ -148,7 +150,7 @@ def result_text(result: pb.ToolResult) -> str:
 
 def media_type(image: pb.Image) -> str:
     """A provider refuses a wrong label, and so would refuse every later turn of the session."""
-    return _IMAGE_TYPES.get(image.data[:3], image.media_type)
+    return image_type(image.data) or image.media_type
 
 
 def is_file(block: pb.Block) -> bool:

@@ -180,9 +180,8 @@ class Responses(Adapter):
 
     def _reasoning(self, request: ModelRequest) -> Json:
         effort = request.reasoning_effort
-        reasons = effort != "none" if effort else self.profile.reasons_by_default
-        summary = {"summary": "auto"} if reasons and request.shows_reasoning and self.quirks.reasoning_summary else {}
-        return ({"effort": effort} if effort else {}) | summary
+        wants_summary = request.shows_reasoning and self.quirks.reasoning_summary and self.will_reason(request)
+        return ({"effort": effort} if effort else {}) | ({"summary": "auto"} if wants_summary else {})
 
     def history(self, request: ModelRequest) -> list[bytes]:
         history = super().history(request)

@@ -13,7 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.adapters.sse import MAX_EVENT_BYTES, SseSplitter
 from turnwire_server.models.errors import ReplyTooLarge, classify
 from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
-from turnwire_server.session.model_reports import PRICE_TERMS, ModelReport
+from turnwire_server.session.model_reports import PRICE_TERMS
 
 Json = dict[str, Any]
 Kind = Literal["text", "thinking", "arguments"]
@@ -72,8 +72,7 @@ class StreamParser(ABC):
         self.web_searches = 0
         self.parts: dict[Hashable, Part] = {}
         self.listener = listener
-        self.report = ModelReport()
-        self._report_changed = False
+        self.report = listener.report
         self._splitter = self.splitter()
         self._raw: bytes | bytearray = b""
         self._began = False
@@ -194,7 +193,7 @@ class StreamParser(ABC):
     def provider_tool_ran(self) -> None:
         """Even one whose blocks are not kept is progress, and is in the usage."""
         self.size += 1
-        self._report_changed = self.report.usage_is_summed = True
+        self.report.usage_is_summed = True
 
     def cite(self, part: Part, source: Json) -> None:
         """All three APIs give a web page's fields the names that `Citation` has."""
@@ -216,7 +215,6 @@ class StreamParser(ABC):
         return _parse_exactly(self._raw)
 
     def report_usage(self, input: Any, output: Any, cache_read: Any, cache_write: Any, reasoning: Any) -> None:
-        self._report_changed = True
         self.report.usage = pb.Usage(
             input_tokens=as_count(input),
             output_tokens=as_count(output),
@@ -228,7 +226,6 @@ class StreamParser(ABC):
 
     def report_response(self, response: Json) -> None:
         """Takes whichever of its id, its model and the terms of its price this part of a response has."""
-        self._report_changed = True
         report = self.report
         report.response_id = _label(response.get("id")) or report.response_id
         report.response_model = _label(response.get("model")) or report.response_model
@@ -243,9 +240,6 @@ class StreamParser(ABC):
             self.report.charge = sum((Decimal(f"{amount:.12f}") for amount in amounts), Decimal(0)).normalize()
 
     def _emit(self) -> None:
-        if self._report_changed:
-            self.listener.reported(self.report)
-            self._report_changed = False
         for part in self.parts.values():
             if part.pending:
                 try:

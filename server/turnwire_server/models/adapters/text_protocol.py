@@ -108,7 +108,7 @@ class _ProseListener:
     """Passes on the text before the first action, holding back whatever may yet turn out to open one."""
 
     def __init__(self, listener: Listener) -> None:
-        self.reported = listener.reported
+        self.report = listener.report
         self.caught_up = listener.caught_up
         self._listener = listener
         self._block = 0

@@ -12,7 +12,6 @@ from turnwire import v1 as pb
 from turnwire_server.files import readers
 from turnwire_server.session.file_types import HEIC, image_type
 
-_FORMATS = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
 _TURNED = range(2, 9)
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 1024
@@ -73,11 +72,11 @@ async def _fit(data: bytes, limits: ImageLimits) -> FittedImage:
 def _header_fits(data: bytes, limits: ImageLimits) -> bool:
     from PIL import ExifTags, Image
 
-    if image_type(data) == HEIC:
+    if (media_type := image_type(data)) == HEIC:
         return False
     try:
         picture = Image.open(BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP"))
-        if max(picture.size) > limits.side or _FORMATS[picture.format or ""] not in limits.types:
+        if max(picture.size) > limits.side or media_type not in limits.types:
             return False
         # Models ignore the tag that turns a photo upright. A PNG's own `getexif` would decode all of it.
         return Image.Image.getexif(picture).get(ExifTags.Base.Orientation) not in _TURNED

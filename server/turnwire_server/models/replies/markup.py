@@ -28,7 +28,7 @@ class ThinkTagListener:
 
     def __init__(self, listener: Listener, *, is_opened: bool = False) -> None:
         """If the prompt `is_opened` with the tag, text is thinking from its start, unless thinking comes apart."""
-        self.reported = listener.reported
+        self.report = listener.report
         self.caught_up = listener.caught_up
         self._listener = listener
         self._is_opened = is_opened
