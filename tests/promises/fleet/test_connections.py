@@ -136,10 +136,12 @@ async def test_tls_is_used_and_the_certificate_is_checked(model, tmp_path, monke
             assert (await service.client.ask("hi")).text == "hello"
         for query in ("sslmode=require&channel_binding=require", "sslrootcert=system", "ssl=true", "sslmode=no-verify"):
             assert await setting(f"{url}?{query}", "ssl") == "on"
+        assert await setting(f"{postgres.url()}?sslmode=verify-ca&sslrootcert={ours}", "ssl") == "on"
         for wrong, cause in (
             (f"{url}?sslmode=disable", "no encryption"),
             (f"{url}?sslmode=verify-full&sslrootcert={foreign}", "certificate verify failed"),
             (f"{url}?sslrootcert={foreign}", "certificate verify failed"),
+            (f"{postgres.url()}?sslrootcert={ours}", "not valid for '127.0.0.1'"),
             (f"{postgres.url()}?sslrootcert=system", "not valid for '127.0.0.1'"),
             (f"{postgres.url()}?sslmode=require&channel_binding=require", "not valid for '127.0.0.1'"),
             (f"{url}?gssencmode=require&sslmode=disable&sslrootcert={foreign}", "certificate verify failed"),

@@ -118,6 +118,8 @@ def _service(name: str, file: Path) -> dict[str, str]:
 def _translate_tls(given: dict[str, str]) -> None:
     """Turns other clients' ways of asking for TLS into the driver's."""
     asked = (given.pop("ssl", "false") != "false", given.pop("requiressl", "0") != "0")
+    if "sslrootcert" in given:
+        given.setdefault("sslmode", "verify-full")  # Or any server of the same authority could stand in for this one.
     mode = given.get("sslmode", "prefer")
     if mode == "no-verify" or (any(asked) and mode in ("allow", "prefer")):
         given["sslmode"] = "require"
