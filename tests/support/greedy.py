@@ -14,9 +14,15 @@ MIB = 1 << 20
 
 
 @cache
-def slow_pdf(commands=60_000):
+def slow_pdf():
     """Valid, a few kilobytes, and seconds to read."""
-    return Document(pdf(b"BT /F1 1 Tf " + b"(a) Tj " * commands + b"ET"), name="slow.pdf")
+    return Document(pdf(b"BT /F1 1 Tf " + b"(a) Tj " * 60_000 + b"ET"), name="slow.pdf")
+
+
+@cache
+def endless_pdf():
+    """It is read until time runs out. No page is large enough for pypdf to give up, and none adds to the text."""
+    return Document(pdf(*[b"BT /F1 1 Tf " + b"() Tj " * 60_000 + b"ET"] * 200), name="endless.pdf")
 
 
 @cache

@@ -12,7 +12,7 @@ from tests.admin.conftest import postgres, postgres_url  # noqa: F401
 from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import principal, refused
-from tests.support.greedy import MIB, bulky_png, chat_body, slow_pdf
+from tests.support.greedy import MIB, bulky_png, chat_body, endless_pdf
 from tests.support.pdfs import pdf
 from tests.support.stores import eventually, rows_by_table
 from tests.support.web import ANY_PORT, JWT, enveloped, http_client, signed
@@ -185,15 +185,16 @@ async def test_forks_store_a_file_once_and_it_goes_with_the_last_session_that_ha
 @pytest.mark.parametrize("greedy", ["a user", "a tenant"])
 async def test_slow_pdfs_hold_up_only_their_sender(serve, model, user, greedy):
     service, model.script = await serve(CONFIG), lambda request: "read"
-    endless = slow_pdf(1_000_000)
+    endless = endless_pdf()
     senders = [await user(service, "ann" if greedy == "a user" else f"ann{number}") for number in range(10)]
     slow = [asyncio.create_task(each.ask(endless, agent="help")) for each in senders]
     running = 1 if greedy == "a user" else 2
 
     async def readers_are(number):
-        return (
-            len([each for each in psutil.Process().children() if "document_process" in str(each.cmdline())]) == number
-        )
+        # Unlike `children`, this passes over a process that ends while it is asked about.
+        seen = [each.info for each in psutil.process_iter(["ppid", "cmdline"])]
+        ours = psutil.Process().pid
+        return sum(each["ppid"] == ours and "document_process" in str(each["cmdline"]) for each in seen) == number
 
     await eventually(partial(readers_are, running))
     other = await user(service, "bob", tenant="default" if greedy == "a user" else "other")
@@ -209,7 +210,7 @@ async def test_a_files_time_begins_with_its_turn(serve, model, user, monkeypatch
     service, model.script = await serve(CONFIG), lambda request: "read"
     ann = await user(service, "ann")
     monkeypatch.setattr(readers, "READ_SECONDS", 4)
-    slow = asyncio.gather(*(ann.ask(slow_pdf(1_000_000), agent="help") for _ in range(2)), return_exceptions=True)
+    slow = asyncio.gather(*(ann.ask(endless_pdf(), agent="help") for _ in range(2)), return_exceptions=True)
     await asyncio.sleep(0.2)
     assert (await ann.ask(Document(pdf("An invoice")), agent="help")).text == "read"
     assert all("too much time" in each.message for each in await slow)
