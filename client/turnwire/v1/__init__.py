@@ -224,6 +224,7 @@ from turnwire.v1.session_service_pb2 import SearchSessionsRequest as SearchSessi
 from turnwire.v1.session_service_pb2 import SearchSessionsResponse as SearchSessionsResponse
 from turnwire.v1.session_service_pb2 import Session as Session
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_HOOK as APPROVAL_CAUSE_HOOK
+from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_PREVIEW_CHANGED as APPROVAL_CAUSE_PREVIEW_CHANGED
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_REPEAT as APPROVAL_CAUSE_REPEAT
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_RULE as APPROVAL_CAUSE_RULE
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_TIER as APPROVAL_CAUSE_TIER
@@ -231,6 +232,7 @@ from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_UNKNOWN_OUTCOME as APPROVAL_CAUS
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_UNSPECIFIED as APPROVAL_CAUSE_UNSPECIFIED
 from turnwire.v1.tool_pb2 import Approval as Approval
 from turnwire.v1.tool_pb2 import ApprovalCause as ApprovalCause
+from turnwire.v1.tool_pb2 import BrokenRule as BrokenRule
 from turnwire.v1.tool_pb2 import CALL_STATE_UNKNOWN as CALL_STATE_UNKNOWN
 from turnwire.v1.tool_pb2 import CALL_STATE_UNSPECIFIED as CALL_STATE_UNSPECIFIED
 from turnwire.v1.tool_pb2 import CALL_STATE_WAITING as CALL_STATE_WAITING
@@ -256,11 +258,18 @@ from turnwire.v1.tool_pb2 import TIER_READ_ONLY as TIER_READ_ONLY
 from turnwire.v1.tool_pb2 import TIER_UNSPECIFIED as TIER_UNSPECIFIED
 from turnwire.v1.tool_pb2 import Tier as Tier
 from turnwire.v1.tool_pb2 import ToolDefinition as ToolDefinition
+from turnwire.v1.tool_pb2 import VALUE_SOURCE_ATTACHMENT as VALUE_SOURCE_ATTACHMENT
+from turnwire.v1.tool_pb2 import VALUE_SOURCE_NOWHERE as VALUE_SOURCE_NOWHERE
+from turnwire.v1.tool_pb2 import VALUE_SOURCE_RESULT as VALUE_SOURCE_RESULT
+from turnwire.v1.tool_pb2 import VALUE_SOURCE_UNSPECIFIED as VALUE_SOURCE_UNSPECIFIED
+from turnwire.v1.tool_pb2 import VALUE_SOURCE_USER as VALUE_SOURCE_USER
 from turnwire.v1.tool_pb2 import VERDICT_APPROVED as VERDICT_APPROVED
 from turnwire.v1.tool_pb2 import VERDICT_DENIED as VERDICT_DENIED
 from turnwire.v1.tool_pb2 import VERDICT_EXPIRED as VERDICT_EXPIRED
 from turnwire.v1.tool_pb2 import VERDICT_UNSPECIFIED as VERDICT_UNSPECIFIED
 from turnwire.v1.tool_pb2 import VERDICT_WITHDRAWN as VERDICT_WITHDRAWN
+from turnwire.v1.tool_pb2 import ValueOrigin as ValueOrigin
+from turnwire.v1.tool_pb2 import ValueSource as ValueSource
 from turnwire.v1.tool_pb2 import Verdict as Verdict
 from turnwire.v1.tool_service_pb2 import AuditEntry as AuditEntry
 from turnwire.v1.tool_service_pb2 import Call as Call

@@ -84,6 +84,38 @@ INTENT_MODE_DERIVED: IntentMode.ValueType  # 4
 """The reason is made from `intent_template`."""
 Global___IntentMode: _TypeAlias = IntentMode  # noqa: Y015
 
+class _ValueSource:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ValueSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ValueSource.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    VALUE_SOURCE_UNSPECIFIED: _ValueSource.ValueType  # 0
+    """Not valid."""
+    VALUE_SOURCE_NOWHERE: _ValueSource.ValueType  # 1
+    """Nothing that the user said or attached, or that a tool gave."""
+    VALUE_SOURCE_USER: _ValueSource.ValueType  # 2
+    """The user's own words."""
+    VALUE_SOURCE_ATTACHMENT: _ValueSource.ValueType  # 3
+    """A file that came with a user's message."""
+    VALUE_SOURCE_RESULT: _ValueSource.ValueType  # 4
+    """A tool's result."""
+
+class ValueSource(_ValueSource, metaclass=_ValueSourceEnumTypeWrapper):
+    """What a value first appears in."""
+
+VALUE_SOURCE_UNSPECIFIED: ValueSource.ValueType  # 0
+"""Not valid."""
+VALUE_SOURCE_NOWHERE: ValueSource.ValueType  # 1
+"""Nothing that the user said or attached, or that a tool gave."""
+VALUE_SOURCE_USER: ValueSource.ValueType  # 2
+"""The user's own words."""
+VALUE_SOURCE_ATTACHMENT: ValueSource.ValueType  # 3
+"""A file that came with a user's message."""
+VALUE_SOURCE_RESULT: ValueSource.ValueType  # 4
+"""A tool's result."""
+Global___ValueSource: _TypeAlias = ValueSource  # noqa: Y015
+
 class _EffectState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -161,11 +193,13 @@ class _ApprovalCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Approva
     APPROVAL_CAUSE_UNKNOWN_OUTCOME: _ApprovalCause.ValueType  # 2
     """An earlier call of the tool may have taken effect, and this one may repeat it."""
     APPROVAL_CAUSE_RULE: _ApprovalCause.ValueType  # 3
-    """An amount is over a rule's `ask_above`."""
+    """The call does not meet a rule's `require`, or an amount is over a rule's `ask_above`."""
     APPROVAL_CAUSE_HOOK: _ApprovalCause.ValueType  # 4
     """A before-hook, or the tool's own condition, asked for it."""
     APPROVAL_CAUSE_REPEAT: _ApprovalCause.ValueType  # 5
     """An earlier call did take effect, and this one may repeat it."""
+    APPROVAL_CAUSE_PREVIEW_CHANGED: _ApprovalCause.ValueType  # 6
+    """It was approved, and its tool now gives another preview."""
 
 class ApprovalCause(_ApprovalCause, metaclass=_ApprovalCauseEnumTypeWrapper):
     """Why a call needs approval. If several apply, an unknown outcome is named first, then a repeat,
@@ -179,11 +213,13 @@ APPROVAL_CAUSE_TIER: ApprovalCause.ValueType  # 1
 APPROVAL_CAUSE_UNKNOWN_OUTCOME: ApprovalCause.ValueType  # 2
 """An earlier call of the tool may have taken effect, and this one may repeat it."""
 APPROVAL_CAUSE_RULE: ApprovalCause.ValueType  # 3
-"""An amount is over a rule's `ask_above`."""
+"""The call does not meet a rule's `require`, or an amount is over a rule's `ask_above`."""
 APPROVAL_CAUSE_HOOK: ApprovalCause.ValueType  # 4
 """A before-hook, or the tool's own condition, asked for it."""
 APPROVAL_CAUSE_REPEAT: ApprovalCause.ValueType  # 5
 """An earlier call did take effect, and this one may repeat it."""
+APPROVAL_CAUSE_PREVIEW_CHANGED: ApprovalCause.ValueType  # 6
+"""It was approved, and its tool now gives another preview."""
 Global___ApprovalCause: _TypeAlias = ApprovalCause  # noqa: Y015
 
 class _CallState:
@@ -387,6 +423,12 @@ class Approval(_message.Message):
     LABEL_FIELD_NUMBER: _builtins.int
     EARLIER_EFFECTS_FIELD_NUMBER: _builtins.int
     EARLIER_EFFECT_COUNT_FIELD_NUMBER: _builtins.int
+    BROKEN_RULES_FIELD_NUMBER: _builtins.int
+    ORIGINS_FIELD_NUMBER: _builtins.int
+    SAID_SINCE_FIELD_NUMBER: _builtins.int
+    EARLIER_PREVIEW_FIELD_NUMBER: _builtins.int
+    APPROVERS_FIELD_NUMBER: _builtins.int
+    EXCLUDED_APPROVER_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """The id to decide it by."""
     session_id: _builtins.str
@@ -417,6 +459,10 @@ class Approval(_message.Message):
     """The tool's name for people. May be empty."""
     earlier_effect_count: _builtins.int
     """How many there are, those that are not listed included."""
+    earlier_preview: _builtins.str
+    """With the cause PREVIEW_CHANGED, the preview that was approved."""
+    excluded_approver: _builtins.str
+    """The principal that started the run, if a rule keeps it from deciding."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it turns into a denial."""
@@ -431,6 +477,25 @@ class Approval(_message.Message):
         event, another user's effect has no user key, arguments or result: ListApprovals, Ask and Invoke
         give those to a caller with the scope `read` or `approve`.
         """
+
+    @_builtins.property
+    def broken_rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___BrokenRule]:
+        """The rules that the call does not meet. A yes answers these, and no other."""
+
+    @_builtins.property
+    def origins(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValueOrigin]:
+        """Where each value of the arguments first appears in the conversation; up to 32 values."""
+
+    @_builtins.property
+    def said_since(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the user has said that the model has yet to read, oldest first: the newest 10 messages,
+        each cut at 2 KiB. It grows while the approval waits, so read it from ListApprovals. An event
+        has none.
+        """
+
+    @_builtins.property
+    def approvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If there are any, only these principals may decide it."""
 
     def __init__(
         self,
@@ -453,14 +518,100 @@ class Approval(_message.Message):
         label: _builtins.str = ...,
         earlier_effects: _abc.Iterable[Global___Effect] | None = ...,
         earlier_effect_count: _builtins.int = ...,
+        broken_rules: _abc.Iterable[Global___BrokenRule] | None = ...,
+        origins: _abc.Iterable[Global___ValueOrigin] | None = ...,
+        said_since: _abc.Iterable[_builtins.str] | None = ...,
+        earlier_preview: _builtins.str = ...,
+        approvers: _abc.Iterable[_builtins.str] | None = ...,
+        excluded_approver: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "arguments_json", b"arguments_json", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "earlier_effect_count", b"earlier_effect_count", "earlier_effects", b"earlier_effects", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approvers", b"approvers", "arguments_json", b"arguments_json", "broken_rules", b"broken_rules", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "earlier_effect_count", b"earlier_effect_count", "earlier_effects", b"earlier_effects", "earlier_preview", b"earlier_preview", "excluded_approver", b"excluded_approver", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "origins", b"origins", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "said_since", b"said_since", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Approval: _TypeAlias = Approval  # noqa: Y015
+
+@_typing.final
+class BrokenRule(_message.Message):
+    """A rule whose `require` a call does not meet."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUIRE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The rule's name."""
+    reason: _builtins.str
+    """What its author says of it. May be empty."""
+    require: _builtins.str
+    """Its expression."""
+    error: _builtins.str
+    """Why the expression had no value, such as a missing field. Empty if it was false."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        require: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "name", b"name", "reason", b"reason", "require", b"require"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BrokenRule: _TypeAlias = BrokenRule  # noqa: Y015
+
+@_typing.final
+class ValueOrigin(_message.Message):
+    """Where one value of a call's arguments first appears."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARGUMENT_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    USER_SAID_FIELD_NUMBER: _builtins.int
+    argument: _builtins.str
+    """The value's place in the arguments, such as "to[0]" or "payee.iban"."""
+    value: _builtins.str
+    """The value as text, cut at 200 bytes."""
+    source: Global___ValueSource.ValueType
+    """What it first appears in."""
+    tool_name: _builtins.str
+    """For a result, its tool."""
+    call_id: _builtins.str
+    """For a result, its call."""
+    step: _builtins.int
+    """For a result, its step in the run that made the call. 0 if it was copied or supplied as history."""
+    user_said: _builtins.bool
+    """The user has typed it, there or later."""
+    def __init__(
+        self,
+        *,
+        argument: _builtins.str = ...,
+        value: _builtins.str = ...,
+        source: Global___ValueSource.ValueType = ...,
+        tool_name: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        step: _builtins.int = ...,
+        user_said: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argument", b"argument", "call_id", b"call_id", "source", b"source", "step", b"step", "tool_name", b"tool_name", "user_said", b"user_said", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ValueOrigin: _TypeAlias = ValueOrigin  # noqa: Y015
 
 @_typing.final
 class Effect(_message.Message):

@@ -1030,8 +1030,9 @@ class AuditEntry(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_SHA256_FIELD_NUMBER: _builtins.int
     APPROVER_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
     decision: _builtins.str
-    """"allowed", "blocked", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
+    """"allowed", "blocked", "flagged", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
     "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
     """
     decided_by: _builtins.str
@@ -1050,6 +1051,8 @@ class AuditEntry(_message.Message):
     """The SHA-256 of the call's arguments, in hex."""
     approver: _builtins.str
     """The person that the deciding principal named. May be empty."""
+    rule: _builtins.str
+    """The rule whose `require` the call does not meet, if the entry is about one."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When."""
@@ -1067,10 +1070,11 @@ class AuditEntry(_message.Message):
         tool_name: _builtins.str = ...,
         arguments_sha256: _builtins.str = ...,
         approver: _builtins.str = ...,
+        rule: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approver", b"approver", "arguments_sha256", b"arguments_sha256", "call_id", b"call_id", "decided_by", b"decided_by", "decision", b"decision", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "time", b"time", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approver", b"approver", "arguments_sha256", b"arguments_sha256", "call_id", b"call_id", "decided_by", b"decided_by", "decision", b"decision", "reason", b"reason", "rule", b"rule", "run_id", b"run_id", "session_id", b"session_id", "time", b"time", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -123,6 +123,7 @@ class Record(_message.Message):
     IS_REPEAT_FIELD_NUMBER: _builtins.int
     EFFECT_STATE_FIELD_NUMBER: _builtins.int
     EFFECT_ID_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -213,6 +214,12 @@ class Record(_message.Message):
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___OnceKey]:
         """On tool_dispatched and tool_rerouted: the call's keys, and whether it is identical to an earlier effect."""
 
+    @_builtins.property
+    def passages(self) -> Global___Passages:
+        """What the record brings into the conversation, where its event does not show that: on a fork's copy of a message,
+        and on a skip or a note that relays results.
+        """
+
     def __init__(
         self,
         *,
@@ -246,10 +253,11 @@ class Record(_message.Message):
         is_repeat: _builtins.bool = ...,
         effect_state: _tool_pb2.EffectState.ValueType | None = ...,
         effect_id: _builtins.str = ...,
+        passages: Global___Passages | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "effect_state", b"effect_state", "event", b"event", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "effect_state", b"effect_state", "event", b"event", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
@@ -261,6 +269,103 @@ class Record(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__effect_state) -> _WhichOneofReturnType__effect_state | None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
+
+@_typing.final
+class Passages(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PASSAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]: ...
+    def __init__(
+        self,
+        *,
+        passages: _abc.Iterable[Global___Passage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Passages: _TypeAlias = Passages  # noqa: Y015
+
+@_typing.final
+class Passage(_message.Message):
+    """Something that entered a conversation from outside its model, with its true author."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Author:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _AuthorEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Passage._Author.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        AUTHOR_UNSPECIFIED: Passage._Author.ValueType  # 0
+        AUTHOR_USER: Passage._Author.ValueType  # 1
+        AUTHOR_ATTACHMENT: Passage._Author.ValueType  # 2
+        """A file that came with a user's message."""
+        AUTHOR_TOOL: Passage._Author.ValueType  # 3
+        AUTHOR_RELAYING_TOOL: Passage._Author.ValueType  # 4
+        """A tool that passes on a model's or a user's text, such as a sub-agent or the memory. It vouches for nothing."""
+        AUTHOR_PAGE: Passage._Author.ValueType  # 5
+        """A tool that an end user's page brought."""
+
+    class Author(_Author, metaclass=_AuthorEnumTypeWrapper): ...
+    AUTHOR_UNSPECIFIED: Passage.Author.ValueType  # 0
+    AUTHOR_USER: Passage.Author.ValueType  # 1
+    AUTHOR_ATTACHMENT: Passage.Author.ValueType  # 2
+    """A file that came with a user's message."""
+    AUTHOR_TOOL: Passage.Author.ValueType  # 3
+    AUTHOR_RELAYING_TOOL: Passage.Author.ValueType  # 4
+    """A tool that passes on a model's or a user's text, such as a sub-agent or the memory. It vouches for nothing."""
+    AUTHOR_PAGE: Passage.Author.ValueType  # 5
+    """A tool that an end user's page brought."""
+
+    AUTHOR_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    TOOL_NAMES_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    IS_QUOTED_FIELD_NUMBER: _builtins.int
+    author: Global___Passage.Author.ValueType
+    call_id: _builtins.str
+    """The id that its tool got the call under."""
+    arguments_json: _builtins.str
+    status: _content_pb2.ToolStatus.ValueType
+    step: _builtins.int
+    is_quoted: _builtins.bool
+    """It quotes a result that the conversation may already have."""
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each block."""
+
+    @_builtins.property
+    def tool_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rest is for results. Every name that the tool answers to, the run's name for it first."""
+
+    def __init__(
+        self,
+        *,
+        author: Global___Passage.Author.ValueType = ...,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        tool_names: _abc.Iterable[_builtins.str] | None = ...,
+        call_id: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+        status: _content_pb2.ToolStatus.ValueType = ...,
+        step: _builtins.int = ...,
+        is_quoted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "author", b"author", "call_id", b"call_id", "is_quoted", b"is_quoted", "status", b"status", "step", b"step", "texts", b"texts", "tool_names", b"tool_names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Passage: _TypeAlias = Passage  # noqa: Y015
 
 @_typing.final
 class OnceKey(_message.Message):

@@ -144,6 +144,67 @@ func (IntentMode) EnumDescriptor() ([]byte, []int) {
 	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{1}
 }
 
+// What a value first appears in.
+type ValueSource int32
+
+const (
+	// Not valid.
+	ValueSource_VALUE_SOURCE_UNSPECIFIED ValueSource = 0
+	// Nothing that the user said or attached, or that a tool gave.
+	ValueSource_VALUE_SOURCE_NOWHERE ValueSource = 1
+	// The user's own words.
+	ValueSource_VALUE_SOURCE_USER ValueSource = 2
+	// A file that came with a user's message.
+	ValueSource_VALUE_SOURCE_ATTACHMENT ValueSource = 3
+	// A tool's result.
+	ValueSource_VALUE_SOURCE_RESULT ValueSource = 4
+)
+
+// Enum value maps for ValueSource.
+var (
+	ValueSource_name = map[int32]string{
+		0: "VALUE_SOURCE_UNSPECIFIED",
+		1: "VALUE_SOURCE_NOWHERE",
+		2: "VALUE_SOURCE_USER",
+		3: "VALUE_SOURCE_ATTACHMENT",
+		4: "VALUE_SOURCE_RESULT",
+	}
+	ValueSource_value = map[string]int32{
+		"VALUE_SOURCE_UNSPECIFIED": 0,
+		"VALUE_SOURCE_NOWHERE":     1,
+		"VALUE_SOURCE_USER":        2,
+		"VALUE_SOURCE_ATTACHMENT":  3,
+		"VALUE_SOURCE_RESULT":      4,
+	}
+)
+
+func (x ValueSource) Enum() *ValueSource {
+	p := new(ValueSource)
+	*p = x
+	return p
+}
+
+func (x ValueSource) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ValueSource) Descriptor() protoreflect.EnumDescriptor {
+	return file_turnwire_v1_tool_proto_enumTypes[2].Descriptor()
+}
+
+func (ValueSource) Type() protoreflect.EnumType {
+	return &file_turnwire_v1_tool_proto_enumTypes[2]
+}
+
+func (x ValueSource) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ValueSource.Descriptor instead.
+func (ValueSource) EnumDescriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+}
+
 // What is known of an effect. A call that is certain to have failed is not one.
 type EffectState int32
 
@@ -189,11 +250,11 @@ func (x EffectState) String() string {
 }
 
 func (EffectState) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[2].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[3].Descriptor()
 }
 
 func (EffectState) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[2]
+	return &file_turnwire_v1_tool_proto_enumTypes[3]
 }
 
 func (x EffectState) Number() protoreflect.EnumNumber {
@@ -202,7 +263,7 @@ func (x EffectState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use EffectState.Descriptor instead.
 func (EffectState) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
 }
 
 // How an approval was settled.
@@ -250,11 +311,11 @@ func (x Verdict) String() string {
 }
 
 func (Verdict) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[3].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[4].Descriptor()
 }
 
 func (Verdict) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[3]
+	return &file_turnwire_v1_tool_proto_enumTypes[4]
 }
 
 func (x Verdict) Number() protoreflect.EnumNumber {
@@ -263,7 +324,7 @@ func (x Verdict) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Verdict.Descriptor instead.
 func (Verdict) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{4}
 }
 
 // Why a call needs approval. If several apply, an unknown outcome is named first, then a repeat,
@@ -277,12 +338,14 @@ const (
 	ApprovalCause_APPROVAL_CAUSE_TIER ApprovalCause = 1
 	// An earlier call of the tool may have taken effect, and this one may repeat it.
 	ApprovalCause_APPROVAL_CAUSE_UNKNOWN_OUTCOME ApprovalCause = 2
-	// An amount is over a rule's `ask_above`.
+	// The call does not meet a rule's `require`, or an amount is over a rule's `ask_above`.
 	ApprovalCause_APPROVAL_CAUSE_RULE ApprovalCause = 3
 	// A before-hook, or the tool's own condition, asked for it.
 	ApprovalCause_APPROVAL_CAUSE_HOOK ApprovalCause = 4
 	// An earlier call did take effect, and this one may repeat it.
 	ApprovalCause_APPROVAL_CAUSE_REPEAT ApprovalCause = 5
+	// It was approved, and its tool now gives another preview.
+	ApprovalCause_APPROVAL_CAUSE_PREVIEW_CHANGED ApprovalCause = 6
 )
 
 // Enum value maps for ApprovalCause.
@@ -294,6 +357,7 @@ var (
 		3: "APPROVAL_CAUSE_RULE",
 		4: "APPROVAL_CAUSE_HOOK",
 		5: "APPROVAL_CAUSE_REPEAT",
+		6: "APPROVAL_CAUSE_PREVIEW_CHANGED",
 	}
 	ApprovalCause_value = map[string]int32{
 		"APPROVAL_CAUSE_UNSPECIFIED":     0,
@@ -302,6 +366,7 @@ var (
 		"APPROVAL_CAUSE_RULE":            3,
 		"APPROVAL_CAUSE_HOOK":            4,
 		"APPROVAL_CAUSE_REPEAT":          5,
+		"APPROVAL_CAUSE_PREVIEW_CHANGED": 6,
 	}
 )
 
@@ -316,11 +381,11 @@ func (x ApprovalCause) String() string {
 }
 
 func (ApprovalCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[4].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[5].Descriptor()
 }
 
 func (ApprovalCause) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[4]
+	return &file_turnwire_v1_tool_proto_enumTypes[5]
 }
 
 func (x ApprovalCause) Number() protoreflect.EnumNumber {
@@ -329,7 +394,7 @@ func (x ApprovalCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ApprovalCause.Descriptor instead.
 func (ApprovalCause) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{4}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{5}
 }
 
 // Why a call can be resolved.
@@ -369,11 +434,11 @@ func (x CallState) String() string {
 }
 
 func (CallState) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[5].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[6].Descriptor()
 }
 
 func (CallState) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[5]
+	return &file_turnwire_v1_tool_proto_enumTypes[6]
 }
 
 func (x CallState) Number() protoreflect.EnumNumber {
@@ -382,7 +447,7 @@ func (x CallState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use CallState.Descriptor instead.
 func (CallState) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{5}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{6}
 }
 
 // A tool as its host describes it.
@@ -629,8 +694,22 @@ type Approval struct {
 	EarlierEffects []*Effect `protobuf:"bytes,17,rep,name=earlier_effects,json=earlierEffects,proto3" json:"earlier_effects,omitempty"`
 	// How many there are, those that are not listed included.
 	EarlierEffectCount int32 `protobuf:"varint,18,opt,name=earlier_effect_count,json=earlierEffectCount,proto3" json:"earlier_effect_count,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The rules that the call does not meet. A yes answers these, and no other.
+	BrokenRules []*BrokenRule `protobuf:"bytes,19,rep,name=broken_rules,json=brokenRules,proto3" json:"broken_rules,omitempty"`
+	// Where each value of the arguments first appears in the conversation; up to 32 values.
+	Origins []*ValueOrigin `protobuf:"bytes,20,rep,name=origins,proto3" json:"origins,omitempty"`
+	// What the user has said that the model has yet to read, oldest first: the newest 10 messages,
+	// each cut at 2 KiB. It grows while the approval waits, so read it from ListApprovals. An event
+	// has none.
+	SaidSince []string `protobuf:"bytes,21,rep,name=said_since,json=saidSince,proto3" json:"said_since,omitempty"`
+	// With the cause PREVIEW_CHANGED, the preview that was approved.
+	EarlierPreview string `protobuf:"bytes,22,opt,name=earlier_preview,json=earlierPreview,proto3" json:"earlier_preview,omitempty"`
+	// If there are any, only these principals may decide it.
+	Approvers []string `protobuf:"bytes,23,rep,name=approvers,proto3" json:"approvers,omitempty"`
+	// The principal that started the run, if a rule keeps it from deciding.
+	ExcludedApprover string `protobuf:"bytes,24,opt,name=excluded_approver,json=excludedApprover,proto3" json:"excluded_approver,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Approval) Reset() {
@@ -789,6 +868,221 @@ func (x *Approval) GetEarlierEffectCount() int32 {
 	return 0
 }
 
+func (x *Approval) GetBrokenRules() []*BrokenRule {
+	if x != nil {
+		return x.BrokenRules
+	}
+	return nil
+}
+
+func (x *Approval) GetOrigins() []*ValueOrigin {
+	if x != nil {
+		return x.Origins
+	}
+	return nil
+}
+
+func (x *Approval) GetSaidSince() []string {
+	if x != nil {
+		return x.SaidSince
+	}
+	return nil
+}
+
+func (x *Approval) GetEarlierPreview() string {
+	if x != nil {
+		return x.EarlierPreview
+	}
+	return ""
+}
+
+func (x *Approval) GetApprovers() []string {
+	if x != nil {
+		return x.Approvers
+	}
+	return nil
+}
+
+func (x *Approval) GetExcludedApprover() string {
+	if x != nil {
+		return x.ExcludedApprover
+	}
+	return ""
+}
+
+// A rule whose `require` a call does not meet.
+type BrokenRule struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The rule's name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What its author says of it. May be empty.
+	Reason string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	// Its expression.
+	Require string `protobuf:"bytes,3,opt,name=require,proto3" json:"require,omitempty"`
+	// Why the expression had no value, such as a missing field. Empty if it was false.
+	Error         string `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BrokenRule) Reset() {
+	*x = BrokenRule{}
+	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BrokenRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BrokenRule) ProtoMessage() {}
+
+func (x *BrokenRule) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BrokenRule.ProtoReflect.Descriptor instead.
+func (*BrokenRule) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *BrokenRule) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *BrokenRule) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *BrokenRule) GetRequire() string {
+	if x != nil {
+		return x.Require
+	}
+	return ""
+}
+
+func (x *BrokenRule) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
+// Where one value of a call's arguments first appears.
+type ValueOrigin struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The value's place in the arguments, such as "to[0]" or "payee.iban".
+	Argument string `protobuf:"bytes,1,opt,name=argument,proto3" json:"argument,omitempty"`
+	// The value as text, cut at 200 bytes.
+	Value string `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	// What it first appears in.
+	Source ValueSource `protobuf:"varint,3,opt,name=source,proto3,enum=turnwire.v1.ValueSource" json:"source,omitempty"`
+	// For a result, its tool.
+	ToolName string `protobuf:"bytes,4,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
+	// For a result, its call.
+	CallId string `protobuf:"bytes,5,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	// For a result, its step in the run that made the call. 0 if it was copied or supplied as history.
+	Step int32 `protobuf:"varint,6,opt,name=step,proto3" json:"step,omitempty"`
+	// The user has typed it, there or later.
+	UserSaid      bool `protobuf:"varint,7,opt,name=user_said,json=userSaid,proto3" json:"user_said,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ValueOrigin) Reset() {
+	*x = ValueOrigin{}
+	mi := &file_turnwire_v1_tool_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ValueOrigin) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ValueOrigin) ProtoMessage() {}
+
+func (x *ValueOrigin) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_tool_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ValueOrigin.ProtoReflect.Descriptor instead.
+func (*ValueOrigin) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ValueOrigin) GetArgument() string {
+	if x != nil {
+		return x.Argument
+	}
+	return ""
+}
+
+func (x *ValueOrigin) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
+func (x *ValueOrigin) GetSource() ValueSource {
+	if x != nil {
+		return x.Source
+	}
+	return ValueSource_VALUE_SOURCE_UNSPECIFIED
+}
+
+func (x *ValueOrigin) GetToolName() string {
+	if x != nil {
+		return x.ToolName
+	}
+	return ""
+}
+
+func (x *ValueOrigin) GetCallId() string {
+	if x != nil {
+		return x.CallId
+	}
+	return ""
+}
+
+func (x *ValueOrigin) GetStep() int32 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *ValueOrigin) GetUserSaid() bool {
+	if x != nil {
+		return x.UserSaid
+	}
+	return false
+}
+
 // A call that changed something, or may have.
 type Effect struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -818,7 +1112,7 @@ type Effect struct {
 
 func (x *Effect) Reset() {
 	*x = Effect{}
-	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	mi := &file_turnwire_v1_tool_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -830,7 +1124,7 @@ func (x *Effect) String() string {
 func (*Effect) ProtoMessage() {}
 
 func (x *Effect) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_tool_proto_msgTypes[2]
+	mi := &file_turnwire_v1_tool_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -843,7 +1137,7 @@ func (x *Effect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Effect.ProtoReflect.Descriptor instead.
 func (*Effect) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{2}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Effect) GetCallId() string {
@@ -956,7 +1250,7 @@ type PendingCall struct {
 
 func (x *PendingCall) Reset() {
 	*x = PendingCall{}
-	mi := &file_turnwire_v1_tool_proto_msgTypes[3]
+	mi := &file_turnwire_v1_tool_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -968,7 +1262,7 @@ func (x *PendingCall) String() string {
 func (*PendingCall) ProtoMessage() {}
 
 func (x *PendingCall) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_tool_proto_msgTypes[3]
+	mi := &file_turnwire_v1_tool_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -981,7 +1275,7 @@ func (x *PendingCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PendingCall.ProtoReflect.Descriptor instead.
 func (*PendingCall) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{3}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PendingCall) GetSessionId() string {
@@ -1126,7 +1420,7 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\n" +
 	"_abortableB\x12\n" +
 	"\x10_timeout_secondsB\x16\n" +
-	"\x14_once_within_seconds\"\xdf\x05\n" +
+	"\x14_once_within_seconds\"\xe2\a\n" +
 	"\bApproval\x12\x1f\n" +
 	"\vapproval_id\x18\x01 \x01(\tR\n" +
 	"approvalId\x12\x1d\n" +
@@ -1150,10 +1444,31 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\bmetadata\x18\x0f \x03(\v2#.turnwire.v1.Approval.MetadataEntryR\bmetadata\x12\x14\n" +
 	"\x05label\x18\x10 \x01(\tR\x05label\x12<\n" +
 	"\x0fearlier_effects\x18\x11 \x03(\v2\x13.turnwire.v1.EffectR\x0eearlierEffects\x120\n" +
-	"\x14earlier_effect_count\x18\x12 \x01(\x05R\x12earlierEffectCount\x1a;\n" +
+	"\x14earlier_effect_count\x18\x12 \x01(\x05R\x12earlierEffectCount\x12:\n" +
+	"\fbroken_rules\x18\x13 \x03(\v2\x17.turnwire.v1.BrokenRuleR\vbrokenRules\x122\n" +
+	"\aorigins\x18\x14 \x03(\v2\x18.turnwire.v1.ValueOriginR\aorigins\x12\x1d\n" +
+	"\n" +
+	"said_since\x18\x15 \x03(\tR\tsaidSince\x12'\n" +
+	"\x0fearlier_preview\x18\x16 \x01(\tR\x0eearlierPreview\x12\x1c\n" +
+	"\tapprovers\x18\x17 \x03(\tR\tapprovers\x12+\n" +
+	"\x11excluded_approver\x18\x18 \x01(\tR\x10excludedApprover\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe3\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"h\n" +
+	"\n" +
+	"BrokenRule\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x18\n" +
+	"\arequire\x18\x03 \x01(\tR\arequire\x12\x14\n" +
+	"\x05error\x18\x04 \x01(\tR\x05error\"\xd8\x01\n" +
+	"\vValueOrigin\x12\x1a\n" +
+	"\bargument\x18\x01 \x01(\tR\bargument\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\x120\n" +
+	"\x06source\x18\x03 \x01(\x0e2\x18.turnwire.v1.ValueSourceR\x06source\x12\x1b\n" +
+	"\ttool_name\x18\x04 \x01(\tR\btoolName\x12\x17\n" +
+	"\acall_id\x18\x05 \x01(\tR\x06callId\x12\x12\n" +
+	"\x04step\x18\x06 \x01(\x05R\x04step\x12\x1b\n" +
+	"\tuser_said\x18\a \x01(\bR\buserSaid\"\xe3\x02\n" +
 	"\x06Effect\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1d\n" +
 	"\n" +
@@ -1206,7 +1521,13 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\x14INTENT_MODE_OPTIONAL\x10\x01\x12\x18\n" +
 	"\x14INTENT_MODE_REQUIRED\x10\x02\x12\x17\n" +
 	"\x13INTENT_MODE_OMITTED\x10\x03\x12\x17\n" +
-	"\x13INTENT_MODE_DERIVED\x10\x04*\x93\x01\n" +
+	"\x13INTENT_MODE_DERIVED\x10\x04*\x92\x01\n" +
+	"\vValueSource\x12\x1c\n" +
+	"\x18VALUE_SOURCE_UNSPECIFIED\x10\x00\x12\x18\n" +
+	"\x14VALUE_SOURCE_NOWHERE\x10\x01\x12\x15\n" +
+	"\x11VALUE_SOURCE_USER\x10\x02\x12\x1b\n" +
+	"\x17VALUE_SOURCE_ATTACHMENT\x10\x03\x12\x17\n" +
+	"\x13VALUE_SOURCE_RESULT\x10\x04*\x93\x01\n" +
 	"\vEffectState\x12\x1c\n" +
 	"\x18EFFECT_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16EFFECT_STATE_IN_FLIGHT\x10\x01\x12\x15\n" +
@@ -1218,14 +1539,15 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\x10VERDICT_APPROVED\x10\x01\x12\x12\n" +
 	"\x0eVERDICT_DENIED\x10\x02\x12\x13\n" +
 	"\x0fVERDICT_EXPIRED\x10\x03\x12\x15\n" +
-	"\x11VERDICT_WITHDRAWN\x10\x04*\xb9\x01\n" +
+	"\x11VERDICT_WITHDRAWN\x10\x04*\xdd\x01\n" +
 	"\rApprovalCause\x12\x1e\n" +
 	"\x1aAPPROVAL_CAUSE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13APPROVAL_CAUSE_TIER\x10\x01\x12\"\n" +
 	"\x1eAPPROVAL_CAUSE_UNKNOWN_OUTCOME\x10\x02\x12\x17\n" +
 	"\x13APPROVAL_CAUSE_RULE\x10\x03\x12\x17\n" +
 	"\x13APPROVAL_CAUSE_HOOK\x10\x04\x12\x19\n" +
-	"\x15APPROVAL_CAUSE_REPEAT\x10\x05*W\n" +
+	"\x15APPROVAL_CAUSE_REPEAT\x10\x05\x12\"\n" +
+	"\x1eAPPROVAL_CAUSE_PREVIEW_CHANGED\x10\x06*W\n" +
 	"\tCallState\x12\x1a\n" +
 	"\x16CALL_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12CALL_STATE_WAITING\x10\x01\x12\x16\n" +
@@ -1244,44 +1566,50 @@ func file_turnwire_v1_tool_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_tool_proto_rawDescData
 }
 
-var file_turnwire_v1_tool_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_turnwire_v1_tool_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_turnwire_v1_tool_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
+var file_turnwire_v1_tool_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_turnwire_v1_tool_proto_goTypes = []any{
 	(Tier)(0),                     // 0: turnwire.v1.Tier
 	(IntentMode)(0),               // 1: turnwire.v1.IntentMode
-	(EffectState)(0),              // 2: turnwire.v1.EffectState
-	(Verdict)(0),                  // 3: turnwire.v1.Verdict
-	(ApprovalCause)(0),            // 4: turnwire.v1.ApprovalCause
-	(CallState)(0),                // 5: turnwire.v1.CallState
-	(*ToolDefinition)(nil),        // 6: turnwire.v1.ToolDefinition
-	(*Approval)(nil),              // 7: turnwire.v1.Approval
-	(*Effect)(nil),                // 8: turnwire.v1.Effect
-	(*PendingCall)(nil),           // 9: turnwire.v1.PendingCall
-	nil,                           // 10: turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
-	nil,                           // 11: turnwire.v1.Approval.MetadataEntry
-	nil,                           // 12: turnwire.v1.PendingCall.MetadataEntry
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
+	(ValueSource)(0),              // 2: turnwire.v1.ValueSource
+	(EffectState)(0),              // 3: turnwire.v1.EffectState
+	(Verdict)(0),                  // 4: turnwire.v1.Verdict
+	(ApprovalCause)(0),            // 5: turnwire.v1.ApprovalCause
+	(CallState)(0),                // 6: turnwire.v1.CallState
+	(*ToolDefinition)(nil),        // 7: turnwire.v1.ToolDefinition
+	(*Approval)(nil),              // 8: turnwire.v1.Approval
+	(*BrokenRule)(nil),            // 9: turnwire.v1.BrokenRule
+	(*ValueOrigin)(nil),           // 10: turnwire.v1.ValueOrigin
+	(*Effect)(nil),                // 11: turnwire.v1.Effect
+	(*PendingCall)(nil),           // 12: turnwire.v1.PendingCall
+	nil,                           // 13: turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
+	nil,                           // 14: turnwire.v1.Approval.MetadataEntry
+	nil,                           // 15: turnwire.v1.PendingCall.MetadataEntry
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
 }
 var file_turnwire_v1_tool_proto_depIdxs = []int32{
 	0,  // 0: turnwire.v1.ToolDefinition.tier:type_name -> turnwire.v1.Tier
 	1,  // 1: turnwire.v1.ToolDefinition.intent_mode:type_name -> turnwire.v1.IntentMode
-	10, // 2: turnwire.v1.ToolDefinition.truncatable_arguments:type_name -> turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
+	13, // 2: turnwire.v1.ToolDefinition.truncatable_arguments:type_name -> turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
 	0,  // 3: turnwire.v1.Approval.tier:type_name -> turnwire.v1.Tier
-	13, // 4: turnwire.v1.Approval.expire_time:type_name -> google.protobuf.Timestamp
-	4,  // 5: turnwire.v1.Approval.cause:type_name -> turnwire.v1.ApprovalCause
-	11, // 6: turnwire.v1.Approval.metadata:type_name -> turnwire.v1.Approval.MetadataEntry
-	8,  // 7: turnwire.v1.Approval.earlier_effects:type_name -> turnwire.v1.Effect
-	2,  // 8: turnwire.v1.Effect.state:type_name -> turnwire.v1.EffectState
-	13, // 9: turnwire.v1.Effect.create_time:type_name -> google.protobuf.Timestamp
-	5,  // 10: turnwire.v1.PendingCall.state:type_name -> turnwire.v1.CallState
-	13, // 11: turnwire.v1.PendingCall.create_time:type_name -> google.protobuf.Timestamp
-	13, // 12: turnwire.v1.PendingCall.expire_time:type_name -> google.protobuf.Timestamp
-	12, // 13: turnwire.v1.PendingCall.metadata:type_name -> turnwire.v1.PendingCall.MetadataEntry
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	16, // 4: turnwire.v1.Approval.expire_time:type_name -> google.protobuf.Timestamp
+	5,  // 5: turnwire.v1.Approval.cause:type_name -> turnwire.v1.ApprovalCause
+	14, // 6: turnwire.v1.Approval.metadata:type_name -> turnwire.v1.Approval.MetadataEntry
+	11, // 7: turnwire.v1.Approval.earlier_effects:type_name -> turnwire.v1.Effect
+	9,  // 8: turnwire.v1.Approval.broken_rules:type_name -> turnwire.v1.BrokenRule
+	10, // 9: turnwire.v1.Approval.origins:type_name -> turnwire.v1.ValueOrigin
+	2,  // 10: turnwire.v1.ValueOrigin.source:type_name -> turnwire.v1.ValueSource
+	3,  // 11: turnwire.v1.Effect.state:type_name -> turnwire.v1.EffectState
+	16, // 12: turnwire.v1.Effect.create_time:type_name -> google.protobuf.Timestamp
+	6,  // 13: turnwire.v1.PendingCall.state:type_name -> turnwire.v1.CallState
+	16, // 14: turnwire.v1.PendingCall.create_time:type_name -> google.protobuf.Timestamp
+	16, // 15: turnwire.v1.PendingCall.expire_time:type_name -> google.protobuf.Timestamp
+	15, // 16: turnwire.v1.PendingCall.metadata:type_name -> turnwire.v1.PendingCall.MetadataEntry
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_tool_proto_init() }
@@ -1295,8 +1623,8 @@ func file_turnwire_v1_tool_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_tool_proto_rawDesc), len(file_turnwire_v1_tool_proto_rawDesc)),
-			NumEnums:      6,
-			NumMessages:   7,
+			NumEnums:      7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1917,7 +1917,7 @@ type AuditEntry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
-	// "allowed", "blocked", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
+	// "allowed", "blocked", "flagged", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
 	// "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
 	Decision string `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
 	// The principal that decided, or the gate that did, such as "gate:limit".
@@ -1935,7 +1935,9 @@ type AuditEntry struct {
 	// The SHA-256 of the call's arguments, in hex.
 	ArgumentsSha256 string `protobuf:"bytes,9,opt,name=arguments_sha256,json=argumentsSha256,proto3" json:"arguments_sha256,omitempty"`
 	// The person that the deciding principal named. May be empty.
-	Approver      string `protobuf:"bytes,10,opt,name=approver,proto3" json:"approver,omitempty"`
+	Approver string `protobuf:"bytes,10,opt,name=approver,proto3" json:"approver,omitempty"`
+	// The rule whose `require` the call does not meet, if the entry is about one.
+	Rule          string `protobuf:"bytes,11,opt,name=rule,proto3" json:"rule,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2036,6 +2038,13 @@ func (x *AuditEntry) GetArgumentsSha256() string {
 func (x *AuditEntry) GetApprover() string {
 	if x != nil {
 		return x.Approver
+	}
+	return ""
+}
+
+func (x *AuditEntry) GetRule() string {
+	if x != nil {
+		return x.Rule
 	}
 	return ""
 }
@@ -2198,7 +2207,7 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"page_token\x18\x03 \x01(\tR\tpageToken\"n\n" +
 	"\x11ListAuditResponse\x121\n" +
 	"\aentries\x18\x01 \x03(\v2\x17.turnwire.v1.AuditEntryR\aentries\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc2\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xd6\x02\n" +
 	"\n" +
 	"AuditEntry\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
@@ -2213,7 +2222,8 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\ttool_name\x18\b \x01(\tR\btoolName\x12)\n" +
 	"\x10arguments_sha256\x18\t \x01(\tR\x0fargumentsSha256\x12\x1a\n" +
 	"\bapprover\x18\n" +
-	" \x01(\tR\bapprover*\x8a\x01\n" +
+	" \x01(\tR\bapprover\x12\x12\n" +
+	"\x04rule\x18\v \x01(\tR\x04rule*\x8a\x01\n" +
 	"\bHookKind\x12\x19\n" +
 	"\x15HOOK_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15HOOK_KIND_BEFORE_TOOL\x10\x01\x12\x18\n" +
