@@ -48,6 +48,10 @@ def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
     return pb.Event(approval_decided=pb.ApprovalDecided(approval_id=approval_id, verdict=verdict, reason=reason))
 
 
+def is_shut_out(approval: pb.Approval, principal: str) -> bool:
+    return principal == approval.excluded_approver or (bool(approval.approvers) and principal not in approval.approvers)
+
+
 def _may_decide(approval: pb.Approval, scopes: Collection[str], is_end_user: bool) -> bool:
     return "approve" in scopes and not (is_end_user and approval.cause in REPEAT_CAUSES)
 
