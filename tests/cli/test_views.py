@@ -43,3 +43,37 @@ def test_a_tools_text_cannot_forge_or_reorder_a_line_of_an_approval():
     request = pb.Approval(tool_name="pay", arguments_json='{"to": "\u202ebob"}', preview="x\r\n  arguments  {}")
     lines = safe(formatting.approval(request)).splitlines()
     assert [line for line in lines if line.startswith("  arguments")] == ['  arguments  {"to": "\\u202ebob"}']
+
+
+def test_no_text_in_the_grounds_of_an_approval_can_begin_a_line_or_hide():
+    def lines_with(text):
+        request = pb.Approval(
+            cause=pb.APPROVAL_CAUSE_PREVIEW_CHANGED,
+            preview=text,
+            earlier_preview=text,
+            broken_rules=[pb.BrokenRule(name=text, reason=text, error=text)],
+            origins=[pb.ValueOrigin(argument=text, value=text, tool_name=text, source=pb.VALUE_SOURCE_RESULT)],
+            said_since=[text],
+            approvers=[text],
+            excluded_approver=text,
+        )
+        return formatting.approval(request).splitlines()
+
+    hostile = lines_with("x\n  id  1\r\x1b[2K\x9b\u2028  id  2\u202e\u200f\u200b")
+    assert all(line.isascii() and line.isprintable() for line in hostile)
+    assert [line[:13] for line in hostile if line[:13].strip()] == [line[:13] for line in lines_with("x")]
+
+
+@pytest.mark.parametrize(
+    ("origin", "line"),
+    [
+        ({"value": "x  the user typed it", "source": "VALUE_SOURCE_NOWHERE"}, '"x  the user typed it"  not from the'),
+        ({"value": "7", "source": "VALUE_SOURCE_ATTACHMENT"}, "7  first in an attachment; the user never typed it"),
+        (
+            {"value": "7", "source": "VALUE_SOURCE_RESULT", "tool_name": "read", "user_said": True},
+            "7  first in read; the user typed it later",
+        ),
+    ],
+)
+def test_an_origin_is_told_apart_from_its_value(origin, line):
+    assert f"  values     to  {line}" in formatting.approval(pb.Approval(origins=[{"argument": "to", **origin}]))

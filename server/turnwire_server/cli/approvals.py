@@ -4,11 +4,14 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from turnwire import Client
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, confirm, connect
 from turnwire_server.cli.listing import Json, Session
-from turnwire_server.cli.terminal import note, show, show_json
+from turnwire_server.cli.questions import can_ask, is_yes, prompt, read_answer
+from turnwire_server.cli.terminal import Exit, note, show, show_json
+from turnwire_server.session.waits import Wait
 
 app = App(name="approvals")
 Reason = Annotated[str | None, Parameter(help="For the audit log. The model sees the reason for a denial.")]
@@ -25,7 +28,7 @@ async def list_approvals(*, session: Session = None, json: Json = False, target:
         for approval in pending:
             show_json(approval)
     elif pending:
-        show("\n\n".join(f"{formatting.approval(each)}\n  {'run':<10} {each.run_id}" for each in pending))
+        show("\n\n".join(formatting.approval(each, with_run=True) for each in pending))
     else:
         note("Nothing waits for approval.")
 
@@ -39,7 +42,7 @@ async def approve(
     approver: Approver = None,
     arguments: Annotated[str | None, Parameter(metavar="JSON")] = None,
     target: Target = EMBEDDED,
-) -> None:
+) -> Exit:
     """Let a call run, once, with exactly the arguments shown.
 
     Parameters
@@ -48,6 +51,9 @@ async def approve(
         Run it with these arguments instead.
     """
     async with connect(target) as client:
+        if can_ask() and not await _is_still_meant(client, approval):
+            note(f"{approval} still waits.")
+            return Exit.FAILED
         if arguments is None:
             await client.approve(approval, reason or "", approver=approver or "")
         else:
@@ -56,6 +62,22 @@ async def approve(
             )
             await client.send(pb.Command(approve_edited=edit))
     confirm(f"approved {approval}", target)
+    return Exit.OK
+
+
+async def _is_still_meant(client: Client, approval_id: str) -> bool:
+    """The user may have spoken since the person read the approval, so all that they have said is put to them."""
+    shown: list[str] = []
+    while True:
+        approval = await anext(
+            (each async for each in client.list_approvals() if each.approval_id == approval_id), None
+        )
+        if approval is None or list(approval.said_since) in (shown, []):
+            return True
+        shown = list(approval.said_since)
+        note(formatting.approval(approval), "yellow")
+        if not is_yes(await read_answer(prompt(Wait(approval)))):
+            return False
 
 
 @app.command

@@ -12,8 +12,8 @@ from prompt_toolkit.utils import get_cwidth
 
 from turnwire import Client, Run, TurnwireError
 from turnwire_server.cli.agent_flags import AgentFlags
-from turnwire_server.cli.following import abandon, abort, events_of, on_stop_signals
-from turnwire_server.cli.questions import answer, prompt, questions_in
+from turnwire_server.cli.following import abandon, abort, events_of, on_stop_signals, show_if_user_said_more
+from turnwire_server.cli.questions import answer, is_yes, prompt, questions_in
 from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
 from turnwire_server.session.pending import Pending
@@ -87,7 +87,10 @@ class Conversation:
     async def _handle_line(self, line: str) -> None:
         """Acts on a line: it answers an open question, or steers the live run, or starts a new one."""
         if run := self._run:
-            if (questions := questions_in(self._pending)) and (sending := answer(run, questions[0], line)):
+            questions = questions_in(self._pending)
+            if questions and is_yes(line) and await show_if_user_said_more(self._client, questions[0], self._view):
+                return
+            if questions and (sending := answer(run, questions[0], line)):
                 await sending
                 self._pending.waits.pop(questions[0].id, None)  # The next line may come before the event does.
                 return

@@ -1,17 +1,18 @@
 """Stays with a run until it ends: shows it, asks its questions, and aborts it on Ctrl-C."""
 
 import asyncio
-import os
 import shlex
 import signal
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from grpc import StatusCode
+
 from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
+from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import Target
-from turnwire_server.cli.questions import answer, prompt, questions_in
+from turnwire_server.cli.questions import answer, can_ask, is_yes, prompt, questions_in, read_answer
 from turnwire_server.cli.terminal import Exit, complain, note
 from turnwire_server.cli.views import View, view_for_stdout
 from turnwire_server.session.pending import Pending
@@ -29,21 +30,35 @@ async def follow(client: Client, run: Run, target: Target, *, json: bool = False
 
 
 async def events_of(client: Client, run: Run) -> AsyncIterator[pb.Event]:
-    """A run's events, with what they leave out put back: a very long reply, and another user's earlier effects."""
+    """A run's events, with what they leave out put back: a very long reply, and parts of an approval."""
     async for event in run:
         for block in event.message_added.content if event.message_added.role == pb.ROLE_ASSISTANT else ():
             if block.blob.media_type == "text/plain":
                 block.text = (await client.blob(run.session_id, block.blob)).decode()
-        if not all(effect.arguments_json for effect in event.approval_requested.earlier_effects):
-            await _fill_in(client, event.approval_requested)
+        if event.HasField("approval_requested"):
+            await _refresh(client, event.approval_requested)
         yield event
 
 
-async def _fill_in(client: Client, approval: pb.Approval) -> None:
-    with suppress(TurnwireError):  # A token that may not list approvals still sees their states and times.
+async def _refresh(client: Client, approval: pb.Approval) -> None:
+    try:
         async for listed in client.list_approvals(approval.session_id):
             if listed.approval_id == approval.approval_id:
                 approval.CopyFrom(listed)
+    except TurnwireError as error:
+        if error.code != StatusCode.PERMISSION_DENIED:  # A token that may not list approvals may not decide them.
+            raise
+
+
+async def show_if_user_said_more(client: Client, question: Wait, view: View) -> bool:
+    """Shows an approval again if the user has spoken since it was shown. A yes that was typed before is then void."""
+    if not isinstance(approval := question.request, pb.Approval):
+        return False
+    shown = list(approval.said_since)
+    await _refresh(client, approval)
+    if has_news := list(approval.said_since) not in (shown, []):
+        view.tell(formatting.approval(approval), "yellow")
+    return has_news
 
 
 async def abort(run: Run, reason: str) -> None:
@@ -122,7 +137,7 @@ class Follower:
         self._view.show(event)
         suspends = self._pending.suspended and not was_suspended
         if suspends and (questions := questions_in(self._pending)) and not self._interrupted:
-            if not (os.name == "posix" and os.isatty(0) and sys.stderr.isatty()):
+            if not can_ask():
                 self._say_how_to_answer(questions)
                 return False
             # After each answer the run goes on, and is suspended again if other questions are left.
@@ -140,9 +155,12 @@ class Follower:
             self._stop_waiting.reschedule(0)
 
     async def _ask(self, question: Wait) -> None:
+        await show_if_user_said_more(self._client, question, self._view)
         sending = None
         while sending is None:
-            sending = answer(self._run, question, await _read_answer(prompt(question)))
+            line = await read_answer(prompt(question))
+            if not (is_yes(line) and await show_if_user_said_more(self._client, question, self._view)):
+                sending = answer(self._run, question, line)
         self._asking = None
         try:
             await sending
@@ -167,18 +185,3 @@ class Follower:
                 commands = [["calls", "resolve", question.id, "ANSWER"]]
             for command in commands:
                 note(f"  {shlex.join(['turnwire', *command, *self._target.flags()])}", "plain")
-
-
-async def _read_answer(label: str) -> str:
-    import termios
-
-    loop = asyncio.get_running_loop()
-    readable = asyncio.Event()
-    termios.tcflush(0, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
-    note(label, "bold", end="")
-    loop.add_reader(0, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(0)
-    return os.read(0, 4096).decode(errors="replace") or "no"

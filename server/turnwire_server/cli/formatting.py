@@ -8,11 +8,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
-from turnwire_server.cli.terminal import Style, one_line
+from turnwire_server.cli.terminal import Style, one_line, safe
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import opened_by
 from turnwire_server.session.waits import REPEAT_CAUSES, Wait
+from turnwire_server.util.approval_wording import SAID_SINCE, grounds
 from turnwire_server.util.wording import (
     attachment,
     call_status,
@@ -20,6 +21,7 @@ from turnwire_server.util.wording import (
     duration,
     real_outcome,
     settlements,
+    visible,
     with_reason,
     word,
 )
@@ -140,12 +142,15 @@ def compaction(compacted: pb.Compacted) -> str:
     return f"compacted the history from about {compacted.tokens_before:,} tokens to {compacted.tokens_after:,}"
 
 
-def approval(request: pb.Approval) -> str:
+def approval(request: pb.Approval, *, with_run: bool = False) -> str:
     """Describes a call that needs approval. People decide by this, so nothing is cut or can pass for a label."""
     facts = {"arguments": request.arguments_json, "intent": request.intent, "preview": request.preview}
+    if request.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED:
+        facts |= {"preview": "", "was": request.earlier_preview or "(nothing)", "now": request.preview or "(nothing)"}
     metadata = json.dumps(dict(sorted(request.metadata.items())), ensure_ascii=False) if request.metadata else ""
     facts |= {"user": request.user_key, "metadata": metadata}
-    lines = [needs_approval(request), *_labelled(facts | {"why": request.reason})]
+    facts |= {"why": request.reason} | {label: "\n".join(each) for label, each in grounds(request).items()}
+    lines = [needs_approval(request), *_labelled(facts)]
     for effect in request.earlier_effects:
         lines += _labelled({"earlier": f"{effect_state(effect)}, {when(effect.create_time)}, {effect.call_id}"})
         details = {"arguments": effect.arguments_json, "result": effect.result_text}
@@ -154,18 +159,26 @@ def approval(request: pb.Approval) -> str:
         lines += _labelled(details, indent=4)
     if request.earlier_effects and (unlisted := request.earlier_effect_count - len(request.earlier_effects)) > 0:
         lines += _labelled({"earlier": f"and {unlisted:,} more"})
-    return "\n".join([*lines, *_labelled({"expires": when(request.expire_time), "id": request.approval_id})])
+    lines += _labelled({"expires": when(request.expire_time), "id": request.approval_id})
+    lines += _labelled({"run": request.run_id if with_run else ""})
+    if request.said_since:  # Last, and so next to the question.
+        lines.append(f"! {SAID_SINCE}:")
+        lines += (line for text in request.said_since for line in _labelled({">": text}))
+    return "\n".join(lines)
 
 
 def needs_approval(request: pb.Approval) -> str:
     warning = ", and may repeat an earlier call" if request.cause in REPEAT_CAUSES else ""
+    if request.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED:
+        warning = " again, since its preview has changed"
     return f"{one_line(request.tool_name)} needs approval{warning}"
 
 
 def _labelled(facts: Mapping[str, str], indent: int = 2) -> list[str]:
     """Further lines of a value begin under its first, to the right of every label."""
     margin = "\n" + " " * (indent + 11)
-    return [f"{'':{indent}}{label:<10} " + value.replace("\n", margin) for label, value in facts.items() if value]
+    values = {label: visible(safe(value)).replace("\n", margin) for label, value in facts.items() if value}
+    return [f"{'':{indent}}{label:<10} {value}" for label, value in values.items()]
 
 
 def effect_state(effect: pb.Effect) -> str:

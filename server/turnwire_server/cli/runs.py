@@ -208,7 +208,9 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
             earlier = "".join(
                 f"; {each.call_id} was {formatting.effect_state(each)}" for each in approval.earlier_effects
             )
-            return one_line(f"{formatting.needs_approval(approval)}: {approval.approval_id}{earlier}", 1000), "yellow"
+            rules = "".join(f"; it breaks {each.name}" for each in approval.broken_rules)
+            line = f"{formatting.needs_approval(approval)}: {approval.approval_id}{rules}{earlier}"
+            return one_line(line, 1000), "yellow"
         case "run_ended":
             return formatting.outcome(event.run_ended.receipt)
     return formatting.event_line(event)

@@ -1,9 +1,13 @@
 """The names of the protocol's enum values, and the words and figures that the command line and console share."""
 
+import json
+import re
+import unicodedata
 from typing import Any
 
 from turnwire import v1 as pb
 
+_NOT_PLAIN = re.compile(r"[^\n\t -~]")
 _REAL_OUTCOMES: dict[int, str] = {pb.TOOL_STATUS_OK: "it succeeded", pb.TOOL_STATUS_ERROR: "it failed"}
 
 
@@ -29,6 +33,16 @@ def count(number: int, noun: str) -> str:
 
 def with_reason(what: str, reason: str) -> str:
     return f"{what}: {reason}" if reason else what
+
+
+def visible(text: str) -> str:
+    """Writes as escapes the characters that are invisible or reorder their neighbours, since people decide by this."""
+
+    def escaped(found: re.Match[str]) -> str:
+        is_hidden = unicodedata.category(found[0]) in ("Cc", "Cf", "Zl", "Zp")
+        return json.dumps(found[0])[1:-1] if is_hidden else found[0]
+
+    return _NOT_PLAIN.sub(escaped, text)
 
 
 def attachment(block: pb.Block) -> str:

@@ -158,6 +158,19 @@ async def test_approving_editing_and_denying(console, page, shop):
     assert (denial.verdict, denial.reason, sorted(shop.paid)) == (pb.VERDICT_DENIED, MARKUP, [4, 5, BIG, BIG + 2])
 
 
+@pytest.mark.parametrize("path", ["/", "/console/runs/{}"])
+async def test_what_the_user_says_appears_on_a_card_that_is_open(console, page, path):
+    service = await console()
+    waiting = await ask(service.client, "pay 1")
+    await page.goto(f"http://{service.http_address}{path.format(waiting.run_id)}")
+    await page.get_by_label("Reason").fill("half typed")
+    await service.client.ask(f"say stop {MARKUP}", agent="help", session_id=waiting.session_id, on_busy="aside")
+    await expect(page.locator(".said")).to_contain_text(f"say stop {MARKUP}")
+    await check(page, "The user has since said", "Approve anyway")
+    await expect(page.get_by_label("Reason")).to_have_value("half typed")
+    assert await page.locator("[data-pick]").count() == 0
+
+
 async def test_approving_all_leaves_a_repeat_which_shows_the_earlier_call(console, page, shop):
     client = (await console()).client
     first = await ask(client, "pay 7")

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Mapping
 from datetime import UTC
 from decimal import Decimal
@@ -12,15 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
-from turnwire_server.session.waits import REPEAT_CAUSES
+from turnwire_server.session.waits import REPEAT_CAUSES, is_shut_out
 from turnwire_server.util import wording
+from turnwire_server.util.approval_wording import SAID_SINCE, grounds
+from turnwire_server.util.wording import visible
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 MAX_INDENT = 10
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
-_NOT_PLAIN = re.compile(r"[^\n\t -~]")
 _TONES = {
     **dict.fromkeys(("completed", "ok", "approved", "done"), "good"),
     **dict.fromkeys(("queued", "ready", "running", "in flight"), "busy"),
@@ -55,9 +55,19 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
     )
     environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
-    environment.globals["REPEAT_CAUSES"] = REPEAT_CAUSES
+    environment.globals |= {"REPEAT_CAUSES": REPEAT_CAUSES, "SAID_SINCE": SAID_SINCE, "is_shut_out": is_shut_out}
     environment.filters |= {"settlements": wording.settlements, "still_unknown": wording.still_unknown}
-    for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
+    for each in (
+        dollars,
+        duration,
+        grounds,
+        indented,
+        iso_time,
+        run_status,
+        thousands,
+        visible,
+        wording.request_settings,
+    ):
         environment.filters[each.__name__] = each
     return environment
 
@@ -88,16 +98,6 @@ def duration(milliseconds: int) -> str:
 
 def iso_time(time: Timestamp) -> str:
     return f"{time.ToDatetime(UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
-def visible(text: str) -> str:
-    """Writes as escapes the characters that are invisible or reorder their neighbours, since people decide by this."""
-
-    def escaped(found: re.Match[str]) -> str:
-        is_hidden = unicodedata.category(found[0]) in ("Cc", "Cf", "Zl", "Zp")
-        return json.dumps(found[0])[1:-1] if is_hidden else found[0]
-
-    return _NOT_PLAIN.sub(escaped, text)
 
 
 def indented(text: str) -> str:

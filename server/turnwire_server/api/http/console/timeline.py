@@ -9,6 +9,7 @@ from turnwire_server.planning.tools import DELEGATE_TOOL
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import Pending, opened_by
+from turnwire_server.util.approval_wording import grounds
 from turnwire_server.util.ids import derived_id
 from turnwire_server.util.wording import attachment, count, real_outcome, settled, with_reason, word
 
@@ -145,7 +146,12 @@ class Timeline:
             call.status = wait.kind.status
         match kind:
             case "approval_requested":
-                call.gates.append(f"Approval needed: {event.approval_requested.reason}")
+                approval = event.approval_requested
+                call.gates.append(f"Approval needed: {approval.reason}")
+                if approval.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED:
+                    call.gates += [f"Was: {_clipped(approval.earlier_preview)}", f"Now: {_clipped(approval.preview)}"]
+                for label, lines in grounds(approval).items():
+                    call.gates.append(f"{label.capitalize()}: " + "\n".join(lines))
             case "approval_decided":
                 decided = event.approval_decided
                 by = f" by {decided.approver or decided.principal}" if decided.principal else ""

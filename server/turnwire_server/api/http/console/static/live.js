@@ -42,6 +42,7 @@ async function watchSession(sessionId, afterSequence, runId, signal) {
         for (const event of events) {
           afterSequence = event.sequence ?? afterSequence;
           if (!runId || event.runId === runId) take(event);
+          else if (event.messageAdded || event.runQueued) reloadSoon(); // The user may have spoken of an approval.
         }
       }
     } catch {

@@ -27,8 +27,10 @@ export async function load(replace = false) {
     (document.querySelector("[autofocus]") ?? document.getElementById("main")).focus({ preventScroll: true });
   } else {
     const cards = [...shown.querySelectorAll("article")];
+    const said = (page) => [...page.querySelectorAll(".said")].map((each) => each.textContent).join();
+    const userSaidMore = said(shown) !== said(next);
     keepingChatInView(() => update(shown, next));
-    if (cards.some((card) => !card.isConnected)) ignoreClicksOnCards();
+    if (userSaidMore || cards.some((card) => !card.isConnected)) ignoreClicksOnCards();
   }
   document.dispatchEvent(new CustomEvent("page-loaded", { detail: { isNew } }));
   return true;
@@ -68,7 +70,7 @@ export function prepare(page) {
   page.getElementById("sign-out")?.toggleAttribute("hidden", !token());
 }
 
-/** When a card goes, the next slides under the pointer. A click that was meant for the one must not decide the other. */
+/** When a card goes or changes, a click that was meant for it as it was must not decide what is now under the pointer. */
 function ignoreClicksOnCards() {
   document.body.toggleAttribute("data-cards-moved", true);
   clearTimeout(cardsMovedTimer);

@@ -1,0 +1,37 @@
+"""What an approval's card shows, and to whom it offers buttons."""
+
+from tests.api.console.test_pages import words_on
+from tests.support.gating import principal
+from tests.support.mail import EVIL, READ, RULE, SEND, Mail
+from tests.support.web import JWT, signed
+from turnwire import Client
+
+
+async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(web, model):
+    principals = "".join(map(principal, ("shop", "boss", "clerk")))
+    service = await web(principals + JWT + RULE + 'approvers = ["boss", "shop"]\ndistinct_approver = true', "shop")
+    mail, model.script = Mail(), [READ, SEND]
+    waiting = await service.client.ask("See to my mail.", tools=mail.tools, user_key="ann")
+
+    async def inbox(token):
+        return await words_on(service, "/", headers={"authorization": f"Bearer {token}"})
+
+    grounds = ["known: Write only to whom", f"to[0] {EVIL} first in read_inbox at step 1; the user never typed it"]
+    shown = await inbox("boss")
+    assert all(text in shown for text in [*grounds, "Approve Deny"])
+    for token in ("shop", "clerk", signed("ann", "run approve")):
+        shown = await inbox(token)
+        assert "for someone else to decide" in shown and "Approve Deny" not in shown
+    assert "boss" not in shown and "Write only" not in shown
+    assert "Select send" not in (await service.http.get("/")).text
+
+    mail.preview = "To <b>Eve</b>\u202e"
+    async with Client(service.address, token="boss") as boss:
+        await boss.approve(waiting.pending_approvals[0].approval_id)
+    await service.client.wait(waiting)
+    assert r"Was To Ann. Now To <b>Eve</b>\u202e" in await inbox("boss")
+    assert "Select send" not in (await service.http.get("/", headers={"authorization": "Bearer boss"})).text
+    timeline = await words_on(service, f"/console/runs/{waiting.run_id}")
+    assert all(
+        text in timeline for text in (f"Rules: {grounds[0]}", f"Values: {grounds[1]}", r"Now: To <b>Eve</b>\u202e")
+    )
