@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.waits import REPEAT_CAUSES
+from turnwire_server.session.waits import REPEAT_CAUSES, is_shut_out
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.log_fields import log_fields
@@ -33,7 +33,7 @@ SENT_FIELDS = {
         "WatchResponse": "events",
         # The parts of those responses.
         "Ack": "request_id session_id run_id input_id after_sequence error aside_session_id",
-        "Approval": f"{_CALL} approval_id tier cause reason preview",
+        "Approval": f"{_CALL} approval_id tier cause reason preview earlier_preview origins said_since",
         "ApprovalDecided": "approval_id verdict arguments_json",
         "AttemptStarted": "attempt",
         "Blob": "blob_id media_type size_bytes document_name",
@@ -93,6 +93,7 @@ SENT_FIELDS = {
         "ToolStarted": "call_id tool_name arguments_json intent label again",
         "Usage": "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens unreported_calls "
         "web_searches",
+        "ValueOrigin": "argument value source tool_name step user_said",
     }.items()
 }
 """By message, the fields that are sent. `prune` has the few that depend on their values."""
@@ -126,6 +127,7 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
     name = message.DESCRIPTOR.name
     sent = SENT_FIELDS[name]
     run_id = message.run_id if "run_id" in sent else run_id
+    is_for_others = name == "Approval" and is_shut_out(message, caller.principal)
     for field, value in message.ListFields():
         if field.name not in sent or _is_note(value):
             message.ClearField(field.name)
@@ -151,8 +153,11 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
             message.message = f"{_FAILED} Reference: {run_id}"
         case "Receipt" if message.HasField("error") and message.stop_reason in _FAILED_RUNS:
             message.error.message = f"{_FAILED_RUNS[message.stop_reason]} Reference: {run_id}"
+        case "Approval" if is_for_others:
+            _hide_grounds(message)
+            message.excluded_approver = caller.principal  # They learn that they may not decide it, and not who may.
         case "Approval" if "approve" not in caller.scopes or (caller.end_user and message.cause in REPEAT_CAUSES):
-            message.reason = message.preview = ""  # They are written for whoever decides.
+            _hide_grounds(message)
         case "Refusal":
             message.message = _refusal_text(message.reason, message.field, message.message)
 
@@ -160,6 +165,12 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
 def as_told(refusal: Refused) -> Refused:
     text = _refusal_text(refusal.reason, refusal.field, str(refusal))
     return Refused(refusal.code, refusal.reason, text, refusal.field, refusal.retry_after)
+
+
+def _hide_grounds(approval: pb.Approval) -> None:
+    """They are written for whoever decides."""
+    approval.reason = approval.preview = approval.earlier_preview = ""
+    del approval.origins[:]
 
 
 def _is_note(value: object) -> bool:
