@@ -88,12 +88,17 @@ function explain(error) {
 function Part({ part, decide, isIdle }) {
   if (part.type === "text") return <p>{part.text}</p>;
   if (!isToolUIPart(part)) return null;
-  // A refund that may repeat an earlier one is not put to the customer. The reply just stops at its call.
+  // A possible repeat, or what a rule keeps for staff, is not put to the customer. The reply just stops at its call.
   const waitsForShop = isIdle && part.state === "input-available" && part.providerExecuted;
   return (
     <div className="call">
       <strong>{part.title ?? getToolName(part)}</strong> <code>{JSON.stringify(part.input)}</code>
       {waitsForShop && <p>The shop will check this first.</p>}
+      {part.state === "approval-requested" && part.approval.descriptor?.earlierPreview && (
+        <p role="alert">
+          You approved “{part.approval.descriptor.earlierPreview}”, but it is now “{part.approval.descriptor.preview}”.
+        </p>
+      )}
       {part.state === "approval-requested" && (
         <p>
           <button onClick={() => decide({ id: part.approval.id, approved: true })}>Approve</button>{" "}

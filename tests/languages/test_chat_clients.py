@@ -11,6 +11,8 @@ import pytest
 
 from tests.languages import toolchains
 from tests.support.gating import Till, principal
+from tests.support.mail import EVIL, RULE, SEND, Mail
+from tests.support.servers import write_config
 from tests.support.web import ANY_PORT, JWT, signed
 from turnwire import Client, Tier
 from turnwire.testing import Call, Failure, Gate, Reply, Search
@@ -127,6 +129,33 @@ async def test_a_sub_agents_approval_shows_its_own_call(serve, page, model):
     else:
         shown = await page.do("decide", True)
     assert (shown[1], shown[-1], till.paid) == (("delegate", {"task": "pay"}, "I paid."), ("assistant", "Done."), [5])
+
+
+async def test_a_call_whose_preview_has_changed_asks_again(serve, page, model):
+    service, mail = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT), Mail()
+    await service.client.host("shop", mail.tools).start()
+    await page.open(service)
+    model.script = [SEND, "Sent."]
+    asking = await page.do("send", "mail")
+    mail.preview = "To Eve."
+    assert (await page.do("decide", True), asking[-1][-1], mail.sent) == (asking, "asks", [])
+    assert (await page.do("decide", True))[1:] == [("send", SEND.arguments, "sent"), ("assistant", "Sent.")]
+    assert (mail.sent, page.error) == ([EVIL], None)
+
+
+async def test_an_approved_call_that_then_needs_a_manager_waits_for_them(serve, page, model):
+    config = CONFIG + 'toolsets = ["shop"]\n'
+    service, mail = await serve(config, token="shop", http=ANY_PORT), Mail()
+    await service.client.host("shop", mail.tools).start()
+    await page.open(service)
+    model.script = [SEND, "Sent."]
+    await page.do("send", "mail")
+    write_config(service.config.parent, model, config + RULE + 'approvers = ["shop"]')
+    await service.restart()
+    assert (await page.do("decide", True))[1:] == [("send", SEND.arguments, None)]
+    [approval] = [each async for each in service.client.list_approvals()]
+    await service.client.approve(approval.approval_id)
+    assert (await page.do("resume"))[1:] == [("send", SEND.arguments, "sent"), ("assistant", "Sent.")]
 
 
 async def test_a_customer_talks_while_a_manager_decides(serve, page, model):

@@ -100,6 +100,14 @@ def _decision(entry: ag.ResumeEntry, path: str) -> pb.Decide | pb.ApproveEdited:
     return pb.Decide(approval_id=entry.interrupt_id, approve=given.approved, reason=given.reason or "")
 
 
+def _question(approval: pb.Approval) -> str:
+    """Many pages show only this."""
+    question = approval.preview or f"Allow {approval.tool_name} with {approval.arguments_json}?"
+    if approval.earlier_preview:
+        return f"This has changed since it was approved.\nWas: {approval.earlier_preview}\nNow: {question}"
+    return question
+
+
 class AgUiEventWriter(EventWriter):
     """Writes a reply as AG-UI's events.
 
@@ -189,12 +197,15 @@ class AgUiEventWriter(EventWriter):
     def denied(self, call_id: str, approval_id: str, text: str) -> None:
         self.result(call_id, text, failed=True)
 
+    def waits_for_others(self, call: pb.ToolStarted) -> None:
+        """A call with no result and no interrupt shows as that."""
+
     def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
         interrupts = [
             ag.Interrupt(
                 id=approval.approval_id,
                 reason="tool_call",
-                message=approval.preview or f"Allow {approval.tool_name} with {approval.arguments_json}?",
+                message=_question(approval),
                 tool_call_id=call.call_id,
                 response_schema=_DECISION_SCHEMA,
                 expires_at=approval.expire_time.ToJsonString(),

@@ -200,6 +200,10 @@ class AiSdkEventWriter(EventWriter):
             self.add("tool-approval-request", toolCallId=call_id, approvalId=approval_id)
         self.add("tool-output-denied", toolCallId=call_id)
 
+    def waits_for_others(self, call: pb.ToolStarted) -> None:
+        if call.call_id in self._shown_before:
+            self.call(call)  # While the part holds a decision, the page sends that again after every stream.
+
     def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
         for call, approval in approvals:
             self.call(call)  # Whatever the page shows by now, it is asked about these arguments.

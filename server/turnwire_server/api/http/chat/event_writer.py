@@ -73,6 +73,10 @@ class EventWriter(ABC):
     def denied(self, call_id: str, approval_id: str, text: str) -> None: ...
 
     @abstractmethod
+    def waits_for_others(self, call: pb.ToolStarted) -> None:
+        """The page is not asked about this call, though it may have approved it before."""
+
+    @abstractmethod
     def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
         """End the stream with what the run waits for."""
 
@@ -90,15 +94,27 @@ def compact_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def describe(approval: pb.Approval) -> dict[str, str]:
+def describe(approval: pb.Approval) -> dict[str, Any]:
     """For the card that asks a person. `argumentsJson` is the very bytes that the tool will get."""
     return {
         "argumentsJson": approval.arguments_json,
         "cause": short_name(pb.ApprovalCause, approval.cause),
+        "earlierPreview": approval.earlier_preview,
         "expiresAt": approval.expire_time.ToJsonString(),
         "intent": approval.intent,
+        "origins": list(map(_describe_origin, approval.origins)),
         "preview": approval.preview,
         "reason": approval.reason,
+    }
+
+
+def _describe_origin(origin: pb.ValueOrigin) -> dict[str, Any]:
+    return {
+        "argument": origin.argument,
+        "value": origin.value,
+        "source": short_name(pb.ValueSource, origin.source),
+        "toolName": origin.tool_name,
+        "userSaid": origin.user_said,
     }
 
 

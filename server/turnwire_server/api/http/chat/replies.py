@@ -6,9 +6,10 @@ from turnwire import v1 as pb
 from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import EventWriter
 from turnwire_server.api.http.chat.sources import sources_in
+from turnwire_server.policy.caller import Caller
 from turnwire_server.session.content import text_of
 from turnwire_server.session.pending import Pending, opened_by
-from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait
+from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait, is_shut_out
 from turnwire_server.util.wording import short_name
 
 FINISHED = (
@@ -63,16 +64,21 @@ class ReplyTranslator:
             case _ if wait := opened_by(event):
                 self._show_waiting(wait)
 
-    def pause(self, *, for_end_user: bool, has_user: bool) -> None:
+    def pause(self, caller: Caller, *, has_user: bool) -> None:
         asked = [(self._calls[shown_id(wait)], wait.request) for wait in self.pending]
-        approvals = [(call, request) for call, request in asked if isinstance(request, pb.Approval)]
-        if has_user:
+        approvals = []
+        for call, request in asked:
+            if not isinstance(request, pb.Approval):
+                continue
             # A repeat is not its user's to allow, and even its reason may tell of another user's call.
-            approvals = [(call, request) for call, request in approvals if request.cause not in REPEAT_CAUSES]
+            if (has_user and request.cause in REPEAT_CAUSES) or is_shut_out(request, caller.principal):
+                self._writer.waits_for_others(call)
+            else:
+                approvals.append((call, request))
         calls = [(call, request) for call, request in asked if isinstance(request, pb.PendingCall)]
         # An end user's page would be refused if it answered a call that waits for, say, a bank.
         self._writer.pause(
-            approvals, [call for call, request in calls if request.caller_may_resolve or not for_end_user]
+            approvals, [call for call, request in calls if request.caller_may_resolve or caller.user_key is None]
         )
 
     def _add_delta(self, kind: str, delta: pb.Delta) -> None:

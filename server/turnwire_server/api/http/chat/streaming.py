@@ -42,7 +42,7 @@ class ReplyStream:
         else:
             is_waiting = await self._follow(position, reply.add, reply.pending, lambda: reply.ended)
         if is_waiting:
-            reply.pause(for_end_user=self._chat.caller.user_key is not None, has_user=self._chat.has_user)
+            reply.pause(self._chat.caller, has_user=self._chat.has_user)
             await self._write(self._writer.take())
         return reply.ended
 
