@@ -105,6 +105,14 @@ async def test_a_scenario_approves_no_repeat_and_says_why(judge, model):
     assert any("only a person may approve a repeat" in each for each in second.warnings)
 
 
+async def test_a_scenario_approves_no_changed_preview(judge, model):
+    previews = iter(["Pay Ann.", "Pay Eve."])
+    till = Till(tier=Tier.ALWAYS_CONFIRM, preview=lambda: next(previews, "Pay Eve."))
+    model.script = [Call("pay", {"cents": 5}), "Done."]
+    trial = await judge({"tools_called": ["pay"]}, hosted=[till.tool], approve=["pay"])
+    assert (till.paid, ["only a person may approve this" in each for each in trial.warnings]) == ([], [True])
+
+
 async def test_trying_a_forbidden_tool_fails_even_when_it_is_blocked(judge, model, shop):
     model.script = [Call("refund", {"cents": 1}), "No."]
     assert names(await judge({"tools_forbidden": ["refund", "payments"]}, hosted=shop[1])) == ["tools_forbidden"]

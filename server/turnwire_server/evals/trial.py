@@ -11,6 +11,7 @@ from grpc import StatusCode
 from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
 from turnwire.options import AgentOptions, HostedOptions
+from turnwire.testing.replay import needs_judgement
 from turnwire_server.evals import checks
 from turnwire_server.evals.report import Trial
 from turnwire_server.evals.scenarios import UNIQUE, Inspection, Invocation, Scenario, unique_word
@@ -156,6 +157,11 @@ class TrialRunner:
             self._trial.warnings.append(
                 f"{approval.tool_name} was denied, since only a person may approve a repeat: {approval.reason}. "
                 f"If an earlier trial made that call, put {UNIQUE} in its key"
+            )
+        elif approve and needs_judgement(approval):
+            approve = False
+            self._trial.warnings.append(
+                f"{approval.tool_name} was denied, since only a person may approve this: {approval.reason}"
             )
         with _unless_too_late():
             if approve:

@@ -67,7 +67,7 @@ def _show_scenarios(runs: list[RecordedRun]) -> None:
     for run in with_input:
         show(json.dumps(_scenario(run)))
     note("Each scenario expects the calls that succeeded then. Edit `expect` to say what should happen.")
-    note("It approves what was approved then, unless it is a repeat, and its tools' effects are real.")
+    note("It approves what was approved then, unless only a person may, and its tools' effects are real.")
     if len(runs) > 1:
         note("warning: each scenario starts a new session, so a later turn lacks the earlier ones", "yellow")
 
