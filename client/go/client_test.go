@@ -87,6 +87,22 @@ func TestAnotherClientTakesTheToolsBack(t *testing.T) {
 	}
 }
 
+func TestAnApprovalHasOriginsAndLaterWords(t *testing.T) {
+	client := connect(t)
+	waiting := must(client.Ask(t.Context(), turnwire.Request{Input: `{"cents": 5001}`, Tools: payTool(paid)}))
+	if got := waiting.PendingApprovals[0].Origins; len(got) != 1 || got[0].Source != pb.ValueSource_VALUE_SOURCE_USER {
+		t.Errorf("Origins = %v, want one from the user", got)
+	}
+	if err := must(client.Attach(t.Context(), waiting.RunID, nil)).FollowUp(t.Context(), "Stop."); err != nil {
+		t.Fatal(err)
+	}
+	request := &pb.ListApprovalsRequest{SessionId: waiting.SessionID}
+	listed := must(pb.NewAgentServiceClient(client.Conn()).ListApprovals(t.Context(), request))
+	if got := listed.Approvals[0].SaidSince; len(got) != 1 || got[0] != "Stop." {
+		t.Errorf("SaidSince = %q, want Stop.", got)
+	}
+}
+
 func TestARepeatedRequestPaysOnce(t *testing.T) {
 	var payments atomic.Int32
 	tools := payTool(func(context.Context) (any, error) { return payments.Add(1), nil })

@@ -27,8 +27,8 @@ try {
   const run = await client.run("Refund 4250 cents on order 9007199254740993.", { tools: [refund] });
   for await (const { kind } of run) {
     if (kind.case !== "approvalRequested") continue;
-    const { approvalId, toolName, argumentsJson } = kind.value;
-    if (await askAPerson(`Allow ${toolName} ${argumentsJson}?`)) await run.approve(approvalId);
+    const { approvalId, toolName, argumentsJson, reason } = kind.value;
+    if (await askAPerson(`Allow ${toolName} ${argumentsJson} (${reason})?`)) await run.approve(approvalId);
     else await run.deny(approvalId, "Not this time.");
   }
   const { text, receipt } = await run.result();

@@ -13,7 +13,7 @@ import { trace } from "@opentelemetry/api";
 import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
 import { z } from "zod";
 import type * as pb from "../src/gen/index.js";
-import { AgentSchema } from "../src/gen/index.js";
+import { AgentSchema, ApprovalCause, ValueSource } from "../src/gen/index.js";
 import { Client, Code, type Run, type RunOptions, ToolOutput, textOf, tool } from "../src/index.js";
 import { Sessions } from "../src/sessions.js";
 
@@ -50,6 +50,21 @@ test("ask returns for an approval, whose edited arguments then run", async () =>
     for (const { kind } of content) if (kind.case === "toolResult") results.push(textOf(kind.value.content));
   }
   assert.deepEqual(results, ["Paid 7."]);
+});
+
+test("an approval has its origins, both previews, and what the user has said since", async () => {
+  await using client = connect();
+  let preview = "To Ann.";
+  const tools = [tool({ ...payment, run: pay.run, tier: "always_confirm", preview: () => preview })];
+  const { runId, sessionId, pendingApprovals } = await client.ask(script(["pay", { cents: 5001 }]), { tools });
+  assert.equal(pendingApprovals[0]?.origins[0]?.source, ValueSource.USER);
+  preview = "To Eve.";
+  await client.approve(pendingApprovals[0]?.approvalId ?? "");
+  const [again] = (await client.wait(runId)).pendingApprovals;
+  assert.deepEqual([again?.cause, again?.earlierPreview], [ApprovalCause.PREVIEW_CHANGED, "To Ann."]);
+  await (await client.attach(runId)).followUp("Stop.");
+  const { approvals } = await client.stubs.agent.listApprovals({ sessionId });
+  assert.deepEqual(approvals[0]?.saidSince, ["Stop."]);
 });
 
 test("a tool's condition sees the arguments that the hook left", async () => {

@@ -30,6 +30,8 @@ async def main(request: str, server: str, model: str | None, ledger: Path, attac
                 # Ask the server, since attaching replays approvals that may have been decided since.
                 async for approval in client.list_approvals(run.session_id):
                     print(f"Waiting for approval: {approval.preview}")
+                    for said in approval.said_since:
+                        print(f"  The user has since said {said!r}")
                     for earlier in approval.earlier_effects:
                         print(f"  It may repeat {earlier.call_id}: {earlier.result_text or 'its outcome is unknown'}")
                     print(f"  turnwire approvals approve {approval.approval_id} --server {server}", flush=True)

@@ -9,7 +9,10 @@ import io.opentelemetry.api.trace.Span;
 import io.opentelemetry.api.trace.SpanContext;
 import io.opentelemetry.api.trace.TraceFlags;
 import io.opentelemetry.api.trace.TraceState;
+import io.turnwire.v1.AgentServiceGrpc;
 import io.turnwire.v1.Event;
+import io.turnwire.v1.ListApprovalsRequest;
+import io.turnwire.v1.ValueSource;
 import java.io.IOException;
 import java.net.InetAddress;
 import java.net.ServerSocket;
@@ -67,6 +70,21 @@ class TurnwireClientTest {
       var events = new ArrayList<Event>();
       run.forEach(events::add);
       assertTrue(events.get(events.size() - 1).hasRunEnded());
+    }
+  }
+
+  @Test
+  void anApprovalHasOriginsAndLaterWords() throws InterruptedException {
+    try (var client = connect()) {
+      Result waiting = client.ask(paying(5001, PAY).build());
+      var origin = waiting.pendingApprovals().get(0).getOrigins(0);
+      assertEquals(ValueSource.VALUE_SOURCE_USER, origin.getSource());
+      try (Run run = client.attach(waiting.runId(), 0)) {
+        run.followUp("Stop.");
+      }
+      var request = ListApprovalsRequest.newBuilder().setSessionId(waiting.sessionId()).build();
+      var listed = AgentServiceGrpc.newBlockingStub(client.channel()).listApprovals(request);
+      assertEquals(List.of("Stop."), listed.getApprovals(0).getSaidSinceList());
     }
   }
 
