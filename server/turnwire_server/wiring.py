@@ -19,6 +19,7 @@ from turnwire_server.api.services.session import SessionService
 from turnwire_server.api.services.tool import ToolService
 from turnwire_server.api.services.user import UserService
 from turnwire_server.api.services.workflow import WorkflowService
+from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.calls.services import Services
 from turnwire_server.commands.admission import Admission
 from turnwire_server.commands.dead_letters import DeadLetters
@@ -121,6 +122,8 @@ async def wire(
         DEFERRED: DeferredSource(),
     }
     hold = Hold(database)
+    evidence = EvidenceCache(journals, lambda tenant: planner.policies.rules_for(tenant))
+    journals.observers.append(evidence)
     services = Services(
         models=models,
         sources=sources,
@@ -135,6 +138,8 @@ async def wire(
         tool_rules=lambda tenant: planner.policies.rules_for(tenant),
         kill_switches=partial(list_switches, database),
         daily_quotas=DailyQuotas(database, clock, lambda: planner.policies),
+        evidence=evidence,
+        log=journals.log,
         database=database,
         hold=hold,
         file_readers=Pool(config.limits.file_readers),

@@ -50,6 +50,7 @@ async def test_asides_are_answered_and_the_run_sees_them_when_it_resumes(serve, 
     assert (first.text, second.text, second.session_id) == ("Not yet.", "Soon.", waiting.session_id)
     assert first.messages == [each async for each in client.list_messages(first.session_id, run_id=first.run_id)]
     assert in_order(model.requests[-1], "refund me", "order 7", "any news?", "Not yet.", "cannot change", "and now?")
+    waiting.pending_approvals[0].said_since.extend(["any news?", "and now?"])
     assert [each async for each in client.list_approvals()] == waiting.pending_approvals
     assert len([each async for each in client.list_sessions()]) == 1
     spoken = list(

@@ -121,6 +121,7 @@ async def test_a_stop_of_an_aside_leaves_the_waiting_run_to_its_approver(client,
     model.script = [STOP]
     result = await client.ask("any news?", **aside)
     assert (result.receipt.stop_reason, len(model.requests)) == (pb.STOP_REASON_REFUSED, 2)
+    waiting.pending_approvals[0].said_since.append("any news?")
     assert [each async for each in client.list_approvals()] == waiting.pending_approvals
 
 

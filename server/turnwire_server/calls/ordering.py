@@ -1,13 +1,14 @@
 """The order of a step's calls: which run at once, and which in turn. Suspends the run when all that are left wait."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.calls.pipeline import CallPipeline, Finding, Job
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
+from turnwire_server.policy.rules import ToolRule, takes_turns
 from turnwire_server.session.calls import ASKED, CHECKED, DEFERRED, DONE, SENT, Call
 from turnwire_server.session.changes.waits import expire_unsent, suspend
 from turnwire_server.session.state import Run
@@ -17,7 +18,8 @@ from turnwire_server.tools.registry import Registry
 Action = Callable[[], Awaitable[None]]
 MAX_CALLS_AT_ONCE = 8
 MAX_CHECKS_AT_ONCE = 16
-"""Arguments are checked on the event loop, so other runs go on before a step's next calls are."""
+MAX_RULE_SECONDS = 0.02
+"""Arguments and rules are checked on the event loop, so other runs go on before a step's next calls are."""
 
 
 class CallScheduler:
@@ -50,16 +52,18 @@ class CallScheduler:
         jobs: dict[str, Job] = {}
         ahead: dict[str, int] = {}  # By source: the calls that come before this one, and are still open.
         is_behind_exclusive = False
+        rules = self._services.tool_rules(self._attempt.tenant)
         checks = 0
+        self._pipeline.rule_seconds = 0
         may_have_freed_one = False
         for call in run.open_calls():
-            if checks == MAX_CHECKS_AT_ONCE:
+            if checks == MAX_CHECKS_AT_ONCE or self._pipeline.rule_seconds > MAX_RULE_SECONDS:
                 return partial(self._carry_out, jobs, tx.now)
             if stopping and call.phase not in (SENT, DEFERRED):
                 checks += call.phase == ASKED
                 self._pipeline.skip(tx, call)
                 continue
-            source, is_exclusive = self._needs_of(call)
+            source, is_exclusive = self._needs_of(run, call, rules)
             has_turn = not ahead or not (is_exclusive or is_behind_exclusive or self._is_full(source, ahead, jobs))
             if (has_turn or call.phase not in (ASKED, CHECKED)) and self._is_idle(call):
                 checks += call.phase == ASKED
@@ -69,7 +73,7 @@ class CallScheduler:
                     may_have_freed_one |= bool(ahead) and call.is_write  # An earlier call may wait for its effect.
                     continue
             ahead[source] = ahead.get(source, 0) + 1
-            is_behind_exclusive |= is_exclusive
+            is_behind_exclusive |= is_exclusive or call.id in self._pipeline.reading_log
         if may_have_freed_one and run.calls:
             return partial(self._carry_out, jobs, tx.now)
         if jobs or any(_is_open(run, call_id) for call_id in self._tasks):
@@ -79,13 +83,14 @@ class CallScheduler:
             suspend(tx)
         return None
 
-    def _needs_of(self, call: Call) -> tuple[str, bool]:
+    def _needs_of(self, run: Run, call: Call, rules: Sequence[ToolRule]) -> tuple[str, bool]:
         """The call's source, and whether it must run alone."""
         agent = self._attempt.plan.agent
         if (tool := self._registry.get(call.tool_name)) is None:
             return "", agent.sequential_tools
         is_ordered_write = agent.ordered_writes and tool.definition.tier != pb.TIER_READ_ONLY
-        return tool.source, agent.sequential_tools or tool.definition.exclusive or is_ordered_write
+        is_exclusive = agent.sequential_tools or tool.definition.exclusive or is_ordered_write
+        return tool.source, is_exclusive or (bool(rules) and len(run.calls) > 1 and takes_turns(rules, run, tool))
 
     def _is_full(self, source: str, ahead: Mapping[str, int], jobs: Mapping[str, Job]) -> bool:
         if source and ahead.get(source, 0) >= self._services.sources[source].max_open_calls:

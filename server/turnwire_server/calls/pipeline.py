@@ -1,19 +1,22 @@
-"""The one path of a call, whoever made it: validate, before-hook, gates, ledger, approval, dispatch, result.
+"""The one path of a call, whoever made it: validate, before-hook, gates, ledger, rules, approval, dispatch, result.
 
 Each stage either decides at once, in the transaction, or returns a job that must wait for something outside.
 """
 
+import time
 from collections.abc import Callable, Coroutine
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.calls.asking import PREVIEW_CHANGED, Asking, approvers_of, need_of, preview_to_recheck
 from turnwire_server.calls.hooks import ToolHooks
 from turnwire_server.calls.sending import Executions, Found
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.plugins import Block
-from turnwire_server.policy import repeats
+from turnwire_server.policy import repeats, verdicts
 from turnwire_server.policy.gates import ApprovalNeed, GatedCall, blocked_text, with_raised_tier
 from turnwire_server.policy.restores import Restore
 from turnwire_server.policy.rules import as_meant_for
@@ -22,22 +25,31 @@ from turnwire_server.session.bound_tools import is_write
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
-from turnwire_server.session.changes.waits import open_wait
+from turnwire_server.session.passages import names_in_run, quoted
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store import sessions
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
-from turnwire_server.util.ids import new_id
 
 
 class Previewed(NamedTuple):
     """What a tool says that a call would do, for its approver."""
 
     text: str
+    after_wait_id: str
+    """The call's latest wait when this was fetched. It is too old for any later one."""
 
 
-Finding = Found | Previewed | ChildWaits | None
+class Rechecked(NamedTuple):
+    """What a tool says, just before the dispatch, that an approved call would do."""
+
+    approval_id: str
+    preview: str
+    executor: str
+
+
+Finding = Found | Previewed | Rechecked | ChildWaits | None
 """What a call's latest job learnt that is not for the log. A new attempt simply finds it out again."""
 Job = Callable[[], Coroutine[Any, Any, Finding]]
 """Work for one call that must wait for something outside, and so cannot be done in a transaction."""
@@ -53,11 +65,17 @@ class CallPipeline:
         self._by_model = attempt.info.kind not in (pb.RUN_KIND_INVOKE, pb.RUN_KIND_WORKFLOW)
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._executions = Executions(attempt, services, self._hooks)
+        self._asking = Asking(attempt, services)
         self._conversation_id = ""
+        self.reading_log: set[str] = set()
+        """The calls whose gates wait for a read of the log. Later calls do not overtake them."""
+        self.rule_seconds = 0.0
+        """How long rules have taken since the scheduler last gave way."""
         self.interrupt = self._executions.interrupt
 
     def advance(self, tx: Transaction, call: Call, finding: Finding) -> Job | None:
         """Move a call on until it needs a job, must wait for someone, or is done."""
+        self.reading_log.discard(call.id)
         match call.phase:
             case calls.ASKED:
                 job = self._check(tx, call)
@@ -131,57 +149,103 @@ class CallPipeline:
         elif call.approval and call.approval.verdict != pb.VERDICT_APPROVED:
             _close_unapproved(tx, call, call.approval)
         elif call.token:
-            return self._dispatch(tx, call, gated, repeats.Proceed(earlier_call_id=call.sent_as), finding)
+            return self._gate_by_rules(tx, call, gated, repeats.Proceed(earlier_call_id=call.sent_as), finding)
         else:
             return self._gate_unsent(tx, call, gated, finding)
         return None
 
     def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job | None:
-        """Answer a repeat that was not meant, or ask about one that was. Then come the routine reasons to ask."""
+        """Answer a repeat that was not meant. That comes before the rules, which may take it for a second effect."""
         writes = bool(gated.keys) or is_write(gated.tool)  # A rule's key may be newer than the run.
         verdict = repeats.judge(tx, call, gated) if writes else repeats.Proceed()
         if isinstance(verdict, repeats.Skip):
             tx.audit("skipped", "gate:repeat", call.started, verdict.repeat_of_call_id)
-            close_call(tx, call, pb.TOOL_STATUS_SKIPPED, verdict.text, repeat_of_call_id=verdict.repeat_of_call_id)
-        if not isinstance(verdict, repeats.Proceed):
-            return None
-        need = verdict.need or (None if call.approval else gated.approval_need(tx.state, call.approval_reason))
+            relayed = quoted(verdict.quoted, names_in_run(gated.tool)) if verdict.quoted else []
+            skipped = partial(close_call, repeat_of_call_id=verdict.repeat_of_call_id, relayed=relayed)
+            skipped(tx, call, pb.TOOL_STATUS_SKIPPED, verdict.text)
+        return self._gate_by_rules(tx, call, gated, verdict, finding) if isinstance(verdict, repeats.Proceed) else None
+
+    def _gate_by_rules(
+        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
+    ) -> Job | None:
+        """Refuse a call that a rule's `require` blocks. Any other goes on with the rules that it breaks."""
+        if gated.rules:
+            evidence = self._services.evidence.current(self._attempt.journal, tx, gated.rules)
+            if evidence is None:
+                self.reading_log.add(call.id)
+                return partial(self._catch_up, gated)
+            began = time.monotonic()
+            gated.breaches = verdicts.breaches(evidence, gated.rules, tx.run, gated.call, tx.now)
+            self.rule_seconds += time.monotonic() - began
+            if blocking := gated.breaking("block"):
+                tx.limit_checks.append(gated.limit_check(spend=False)._replace(debits=()))
+                for each in gated.breaches:
+                    each.audit(tx, gated.call, "blocked" if each in blocking else "flagged")
+                _close_blocked(tx, call, Denial("rule", "; and ".join(each.explanation for each in blocking)))
+                return None
+        if call.token:
+            return self._dispatch(tx, call, gated, verdict, finding)
+        return self._ask_or_dispatch(tx, call, gated, verdict, finding)
+
+    async def _catch_up(self, gated: GatedCall) -> None:
+        await self._services.evidence.catch_up(self._attempt.journal, gated.rules)
+
+    def _ask_or_dispatch(
+        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
+    ) -> Job | None:
+        """Ask about a repeat that was meant. Then come the routine reasons to ask."""
+        need = verdict.need or need_of(tx.state, call, gated)
         if released_at := self._services.hold.until:
+            writes = bool(gated.keys) or is_write(gated.tool)
             is_risky = writes and bool(need or call.approval or gated.is_risky())
             if is_risky and not self._conversation_id:
                 return self._find_conversation
             debits = not _was_debited(call, verdict) and bool(gated.limit_check(spend=False).debits)
             restore = Restore(released_at, self._conversation_id)
             need = restore.need(tx, call, gated, need, is_risky=is_risky, debits=debits)
+        if not need and call.approval and (approved := preview_to_recheck(tx.run, call, gated)):
+            if isinstance(finding, Rechecked) and finding.approval_id == approved.approval_id:
+                need = None if finding.preview == approved.preview else PREVIEW_CHANGED
+            elif _fresh_preview(finding, call):
+                need = PREVIEW_CHANGED
+            else:
+                return partial(self._recheck, call, gated, approved)
         return self._ask(tx, call, gated, need, finding) if need else self._dispatch(tx, call, gated, verdict, finding)
 
     async def _find_conversation(self) -> None:
         self._conversation_id = await sessions.conversation_id(self._services.database, self._attempt.journal.key)
 
+    async def _recheck(self, call: Call, gated: GatedCall, approved: pb.Approval) -> Rechecked | None:
+        """Previews the arguments that were shown, since an approver's edit is no change in the world."""
+        if (found := await self._executions.find_executor(call, gated.tool, pinned=True)) is None:
+            return None
+        shown = copy(gated.call)
+        shown.arguments_json = approved.arguments_json
+        preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, shown))
+        return Rechecked(approved.approval_id, preview, found.executor)
+
+    async def _fetch_preview(self, call: Call, gated: GatedCall) -> Previewed:
+        preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, gated.call))
+        return Previewed(preview, call.wait_id)
+
     def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, finding: Finding) -> Job | None:
-        """Ask for the call's approval and set its expiry, after fetching its preview if its tool has one."""
+        """Ask for the call's approval, after gathering what its approver is shown."""
         if not tx.run.traits.may_wait:
             _block(tx, call, Denial("aside", f"{tx.run.traits.name} cannot wait for approval: {need.reason}"))
+        elif approvers_of(tx.run, gated).admit_nobody:
+            _block(tx, call, Denial("approval", f"{need.reason}, and the rules leave nobody who may approve it"))
+        elif _shares_an_approval(tx, call, gated, need):
             return None
-        definition = gated.tool.definition
-        asked = (wait.request.tool_name for wait in tx.run.pending_waits() if isinstance(wait.request, pb.Approval))
-        # One approval grants such a tool, unless this very call is what needs it.
-        shares_an_approval = definition.tier == pb.TIER_CONFIRM_ONCE and need.cause == pb.APPROVAL_CAUSE_TIER
-        if shares_an_approval and call.tool_name in asked:
-            return None
-        if definition.has_preview and not isinstance(finding, Previewed):
-            return partial(self._fetch_preview, gated)
-        tx.limit_checks.append(gated.limit_check(spend=False))
-        approval = pb.Approval(approval_id=new_id("apr"), tier=definition.tier, cause=need.cause, reason=need.reason)
-        approval.preview = finding.text if isinstance(finding, Previewed) else ""
-        approval.earlier_effects.extend(need.effects)
-        approval.earlier_effect_count = len(need.effect_ids)
-        effect_ids = [*need.effect_ids, *need.stand_in_ids]
-        open_wait(tx, call, pb.Event(approval_requested=approval), self._services.timeouts.approval, effect_ids)
+        elif not self._asking.has_origins(tx.run, gated):
+            self.reading_log.add(call.id)
+            return partial(self._asking.find_origins, call)
+        elif (previewed := _fresh_preview(finding, call)) is None and gated.tool.definition.has_preview:
+            return partial(self._fetch_preview, call, gated)
+        else:
+            self._asking.ask(tx, call, gated, need, previewed.text if previewed else "")
+        for each in gated.breaches:
+            each.audit(tx, gated.call, "flagged")
         return None
-
-    async def _fetch_preview(self, gated: GatedCall) -> Previewed:
-        return Previewed(await self._hooks.preview(gated.tool, call_message(self._attempt.run, gated.call)))
 
     def _dispatch(
         self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
@@ -191,11 +255,13 @@ class CallPipeline:
         pinned = call.approval is not None or bool(tool.owner)
         executor = self._services.sources[tool.source].executor(self._attempt.tenant, tool, pinned)
         if executor is None:
-            if not isinstance(finding, Found):
+            if not isinstance(finding, Found | Rechecked):
                 return partial(self._executions.find_executor, call, tool, pinned)
             executor = finding.executor
         limit_check = gated.limit_check(spend=True)
         tx.limit_checks.append(limit_check._replace(debits=()) if _was_debited(call, verdict) else limit_check)
+        for each in gated.breaking("log") if not call.token else ():
+            each.audit(tx, gated.call, "flagged")
         tx.audit("allowed", "gate:tier", gated.call)
         dispatched = pb.ToolDispatched(
             call_id=call.id, delivery=call.deliveries + 1, earlier_call_id=verdict.earlier_call_id
@@ -227,6 +293,17 @@ class CallPipeline:
         return None
 
 
+def _fresh_preview(finding: Finding, call: Call) -> Previewed | None:
+    return finding if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id else None
+
+
+def _shares_an_approval(tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed) -> bool:
+    """One approval grants a `CONFIRM_ONCE` tool, unless this very call is what needs it."""
+    asked = (wait.request.tool_name for wait in tx.run.pending_waits() if isinstance(wait.request, pb.Approval))
+    is_for_tier = gated.tool.definition.tier == pb.TIER_CONFIRM_ONCE and need.cause == pb.APPROVAL_CAUSE_TIER
+    return is_for_tier and call.tool_name in asked
+
+
 def _was_debited(call: Call, verdict: repeats.Proceed) -> bool:
     return bool(call.dispatches or verdict.earlier_call_id)
 
@@ -242,6 +319,10 @@ def _close_unapproved(tx: Transaction, call: Call, decision: pb.ApprovalDecided)
 
 def _block(tx: Transaction, call: Call, denial: Denial) -> None:
     tx.audit("blocked", f"gate:{denial.gate}", call.started, denial.reason)
+    _close_blocked(tx, call, denial)
+
+
+def _close_blocked(tx: Transaction, call: Call, denial: Denial) -> None:
     if call.token:
         close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, f"it was lost, and not sent again, since {denial.reason}")
     else:

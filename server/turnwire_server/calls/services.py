@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from turnwire import v1 as pb
+from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.live.feeds import Feeds
 from turnwire_server.models.routing.catalog import Models
@@ -12,6 +13,7 @@ from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.policy.rules import ToolRule
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.hold import Hold
+from turnwire_server.store.log import Log
 from turnwire_server.store.memories import Memories
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.hosts import Hosts
@@ -40,6 +42,8 @@ class Services:
     kill_switches: Callable[[str], Awaitable[Sequence[pb.KillSwitch]]]
     """By tenant."""
     daily_quotas: DailyQuotas
+    evidence: EvidenceCache
+    log: Log
     database: Database
     hold: Hold
     file_readers: Pool

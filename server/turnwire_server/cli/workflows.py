@@ -111,8 +111,8 @@ def _parsed(input_json: str) -> Any:
 
 def _unrounded(text: str) -> float:
     """The SDK sends a fraction as a float."""
-    from turnwire_server.workflows import expressions
+    from turnwire_server.workflows import templates
 
-    if isinstance(number := expressions.fraction(text), float):
+    if isinstance(number := templates.fraction(text), float):
         return number
     raise ConfigError(f"--input: {text[:60]} has more digits than a double holds; put it in quotes")

@@ -1,5 +1,6 @@
 """Admits a decision on an approval: a yes, a no, or a yes with other arguments."""
 
+from dataclasses import replace
 from functools import partial
 
 from turnwire import v1 as pb
@@ -8,14 +9,14 @@ from turnwire_server.calls.hooks import ToolHooks
 from turnwire_server.calls.services import Services
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.plugins import Block
-from turnwire_server.policy import validation
+from turnwire_server.policy import validation, verdicts
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.gates import GatedCall
 from turnwire_server.policy.rules import as_meant_for
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.changes.waits import add_answer
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.session.waits import REPEAT_CAUSES
 from turnwire_server.store import runs, waits
@@ -40,12 +41,26 @@ async def prepare(
     )
     session_id = await waits.session_of_approval(journals.database, caller.tenant, request.approval_id)
     journal = await journals.open(SessionRef(caller.tenant, session_id))
+    rules = services.tool_rules(caller.tenant)
     edited = None
-    if isinstance(request, pb.ApproveEdited):
+    if isinstance(request, pb.ApproveEdited) or any(rule.names_approvers for rule in rules):
         approval = _pending(journal.state, request.approval_id, journals.clock.now())
-        edited = await _edited_call(journals, services, journal, approval, request.arguments_json)
-        decision.arguments_json = edited.call.arguments_json
-    elif not request.approve:
+        own, run = await _where_asked(journals, journal, approval)
+        tool = run.tools[approval.tool_name]
+        asked = pb.ToolStarted(tool_name=approval.tool_name, arguments_json=approval.arguments_json)
+        gated = GatedCall(asked, tool, run.plan, as_meant_for(tool, rules), own.state.skills)
+        if not (approvers := verdicts.approvers(gated, approval.broken_rules, run.info.principal)).admit(
+            caller.principal
+        ):
+            raise forbidden(f"a rule leaves this approval to {'someone else' if caller.end_user else approvers}")
+        if isinstance(request, pb.ApproveEdited):
+            edited = replace(
+                gated, call=await _edited_call(services, caller.tenant, run, approval, request.arguments_json)
+            )
+            decision.arguments_json = edited.call.arguments_json
+            evidence = await services.evidence.catch_up(own, edited.rules)
+            edited.breaches = verdicts.breaches(evidence, edited.rules, run, edited.call, journals.clock.now())
+    if isinstance(request, pb.Decide) and not request.approve:
         decision.verdict = pb.VERDICT_DENIED
     return journal, partial(_decide, caller, decision, edited)
 
@@ -59,6 +74,8 @@ def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | No
     if edited is not None:
         if denial := tx.denials.get(edited.call.call_id) or edited.denial():
             raise invalid(_ARGUMENTS, f"the gate {denial.gate!r} refuses them: {denial.reason}")
+        if blocking := edited.breaking("block"):
+            raise invalid(_ARGUMENTS, f"the gate 'rule' refuses them: {blocking[0].explanation}")
         tx.limit_checks.append(edited.limit_check(spend=False))
     add_answer(tx, Record(event=pb.Event(approval_decided=decision)))
     return pb.Ack(run_id=tx.run.id)
@@ -73,21 +90,23 @@ def _pending(state: SessionState, approval_id: str, now: float) -> pb.Approval:
     return wait.request
 
 
-async def _edited_call(
-    journals: Journals, services: Services, journal: Journal, approval: pb.Approval, arguments_json: str
-) -> GatedCall:
-    """The call with its new arguments, which have passed the schema and hooks of the run that made it."""
-    tenant = journal.key.tenant
+async def _where_asked(journals: Journals, journal: Journal, approval: pb.Approval) -> tuple[Journal, Run]:
+    """The session and the run that made the call, which may be a sub-agent's."""
     if approval.child_run_id:
-        child = await runs.get(journals.database, tenant, approval.child_run_id)
-        journal = await journals.open(SessionRef(tenant, child.session_id))
-    state = journal.state
-    if (run := state.run) is None:
+        child = await runs.get(journals.database, journal.key.tenant, approval.child_run_id)
+        journal = await journals.open(SessionRef(journal.key.tenant, child.session_id))
+    if journal.state.run is None:
         raise conflict("APPROVAL_SETTLED", f"approval {approval.approval_id} was withdrawn")
+    return journal, journal.state.run
+
+
+async def _edited_call(
+    services: Services, tenant: str, run: Run, approval: pb.Approval, arguments_json: str
+) -> pb.ToolStarted:
+    """The call with its new arguments, which have passed the schema and hooks of the run that made it."""
     if not arguments_json.strip():
         raise invalid(_ARGUMENTS, "give a JSON object")
     registry = Registry(run.plan)
-    tool = registry[approval.tool_name]
     hooks = ToolHooks(services.plugins, services.hosts, tenant, run.plan)
     try:
         call = pb.ToolCall(call_id=approval.call_id, tool_name=approval.tool_name, arguments_json=arguments_json)
@@ -102,4 +121,4 @@ async def _edited_call(
         raise invalid(_ARGUMENTS, f"a hook blocks them: {block}") from None
     if not is_unchanged:
         raise invalid(_ARGUMENTS, "a hook would change them, so they are not what would run")
-    return GatedCall(started, tool, run.plan, as_meant_for(tool, services.tool_rules(tenant)), state.skills)
+    return started

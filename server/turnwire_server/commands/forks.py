@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.commands import live_runs
+from turnwire_server.commands.fork_passages import CarriedPassages
 from turnwire_server.context.recap import recap
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy import validation
@@ -23,6 +24,7 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions, shared_content
 from turnwire_server.store.ledger import reading
 from turnwire_server.store.log import Log, SessionRef
+from turnwire_server.store.passages import Conversations
 from turnwire_server.util.errors import conflict, invalid, over_limit
 from turnwire_server.util.ids import new_id
 
@@ -37,8 +39,8 @@ class _Copy:
 
     session: pb.Session
     events: list[pb.Event]
-    context_notes: dict[int, ContextNote]
-    """By the sequence of their messages in the original."""
+    envelopes: list[Record]
+    """One for each event."""
     in_view: list[pb.Message]
     """The history as it stood at the cut."""
     cut_off: set[str]
@@ -52,8 +54,8 @@ class _Copy:
         """The new session's first change."""
         tx.store_new_session(self.session)
         tx.session_key = self.session.session_key
-        for event in self.events:
-            tx.add(event, Record(context_note=self.context_notes.get(event.message_added.sequence)), run_id="")
+        for event, envelope in zip(self.events, self.envelopes, strict=True):
+            tx.add(event, envelope, run_id="")
         envelope = Record(unseen_call_ids=sorted({*self.cut_off, *also_cut_off}))
         envelope.MergeFrom(self.inheritance)
         if self.is_rewind or self.session.session_key or envelope.ByteSize():
@@ -79,13 +81,14 @@ async def fork(
     session.session_key = original.session_key if request.take_session_key else ""
     session.metadata.update(original.metadata)
     allowances.count_start(caller)
-    copy = await _read_copy(journals.log, key, request, session)
+    copy = await _read_copy(journals.log, key, request, original, session)
     allowances.count_bytes(caller, copy.size - sum(map(shared_content.size_of_files, copy.events)))
     new_key = SessionRef(caller.tenant, session.session_id)
     if copy.cut_off or copy.inheritance.unseen_call_ids:
         note = await recap(journals.database, key.session_id, copy.in_view)
-        if note and all(message.content != note.content for message in copy.in_view):
-            copy.events.append(pb.Event(message_added=note))
+        if note and all(message.content != note.event.message_added.content for message in copy.in_view):
+            copy.events.append(note.event)
+            copy.envelopes.append(note)
     if request.take_session_key:
         await journals.update(await journals.open(key), partial(_take_over, copy, caller.principal), on_thread=True)
     else:
@@ -132,10 +135,14 @@ def _cut_at(state: SessionState, events: int, messages: int) -> _Cut:
     return _Cut(state.sequence, events, state.history, messages, state.unsettled_call_ids(), tuple(state.reviewed_ids))
 
 
-async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, session: pb.Session) -> _Copy:
+async def _read_copy(
+    log: Log, key: SessionRef, request: pb.ForkSessionRequest, original: pb.Session, session: pb.Session
+) -> _Copy:
     """The events to copy, and the calls that they leave out."""
     state = SessionState()
     events: list[pb.Event] = []
+    envelopes: list[Record] = []
+    carried = CarriedPassages(Conversations(log, key.tenant), original)
     old_sequences: list[int] = []
     new_sequences: dict[int, int] = {}
     spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
@@ -156,19 +163,25 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
             cut = _cut_at(state, len(events), known)
             continue
         copied = len(events)
+        await carried.read(record)
         if record.HasField("context_note"):
             context_notes[event.sequence] = record.context_note
         if is_aside(event.message_added):
             spoken_aside[event.sequence] = event.message_added
         if event.WhichOneof("kind") in ("compacted", "todos_changed", "skills_changed"):
             events.append(_renumbered(event, old_sequences, new_sequences))
+            envelopes.append(Record())
             old_sequences.append(event.sequence)
         else:
-            for message in validation.one_result_each(state.history[known:]):
-                events.append(pb.Event(message_added=spoken_aside.get(message.sequence, message)))
+            messages = [
+                spoken_aside.get(each.sequence, each) for each in validation.one_result_each(state.history[known:])
+            ]
+            for message, passages in zip(messages, carried.share_out(messages), strict=True):
+                events.append(pb.Event(message_added=message))
+                envelopes.append(Record(context_note=context_notes.get(message.sequence), passages=passages))
                 old_sequences.append(max(message.sequence, *old_sequences[-1:], 0))
                 new_sequences.setdefault(message.sequence, len(events))  # Results share their reply's.
-        size += sum(each.ByteSize() for each in events[copied:])
+        size += sum(each.ByteSize() for each in (*events[copied:], *envelopes[copied:]))
         if len(events) > MAX_EVENTS or size > MAX_BYTES:
             raise over_limit(
                 f"a fork copies up to {MAX_EVENTS} messages and {MAX_BYTES >> 20} MiB; fork at an earlier point"
@@ -177,8 +190,8 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
             cut = _cut_at(state, len(events), len(state.history))
         elif event.sequence == request.through_sequence:
             raise conflict("INSIDE_A_STEP", f"event {last} is inside a step; fork at its step_ended")
-    size -= sum(each.ByteSize() for each in events[cut.events :])
-    del events[cut.events :]
+    size -= sum(each.ByteSize() for each in (*events[cut.events :], *envelopes[cut.events :]))
+    del events[cut.events :], envelopes[cut.events :]
     if not request.before_sequence and not any(event.HasField("message_added") for event in events):
         raise conflict("NOTHING_TO_FORK", "the session has no message up to that point")
     cut_off = {call_id for call_id, sequence in sequences_of_calls.items() if sequence > cut.sequence}
@@ -189,7 +202,7 @@ async def _read_copy(log: Log, key: SessionRef, request: pb.ForkSessionRequest, 
     inheritance = Record(unseen_call_ids=unseen, reviewed_ids=sorted(cut.reviewed_ids))
     in_view = list(cut.history[: cut.messages])
     is_rewind = bool(request.before_sequence)
-    return _Copy(session, events, context_notes, in_view, cut_off, inheritance, state.sequence, is_rewind, size)
+    return _Copy(session, events, envelopes, in_view, cut_off, inheritance, state.sequence, is_rewind, size)
 
 
 def _check_rewind(event: pb.Event, state: SessionState) -> None:

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 import orjson
 
 from turnwire import v1 as pb
+from turnwire_server.session.bound_tools import names_of
 from turnwire_server.session.compacted import RECAP_LABEL
 from turnwire_server.session.content import clip
+from turnwire_server.session.passages import quoted
+from turnwire_server.session.record_pb2 import Passages, Record
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.ledger import reading
 from turnwire_server.util.wording import word
@@ -24,18 +27,20 @@ _HEADING = (
 
 async def recap(
     database: Database, session_id: str, history: Sequence[pb.Message], most: int = MAX_EFFECTS
-) -> pb.Message | None:
+) -> Record | None:
     """None if there is nothing to tell. Its first block quotes no call, and can stand if the rest is refused."""
     in_view = {block.tool_result.call_id for message in history for block in message.content}
     in_view.update(message.late_result.call_id for message in history)
-    newest, count = await reading.out_of_view(database, session_id, in_view, most)
-    if not newest:
+    found, count = await reading.out_of_view(database, session_id, in_view, most)
+    if not (newest := [effect for _, effect in found]):
         return None
     calls = ", ".join(f"{effect.tool_name} ({_status(effect)})" for effect in newest)
     calls += f", and {count - len(newest)} earlier ones" if count > len(newest) else ""
     details = "\n".join(map(_describe, newest))
     content = [pb.Block(text=_HEADING.format(calls=calls)), pb.Block(text=f"\n{details}")]
-    return pb.Message(role=pb.ROLE_NOTE, label=RECAP_LABEL, content=content)
+    note = pb.Message(role=pb.ROLE_NOTE, label=RECAP_LABEL, content=content)
+    relayed = [passage for tool_id, effect in found for passage in quoted(effect, names_of(tool_id))]
+    return Record(event=pb.Event(message_added=note), passages=Passages(passages=relayed))
 
 
 def _status(effect: pb.Effect) -> str:

@@ -172,6 +172,10 @@ class Journals:
             self._recent.append(journal)
         return journal
 
+    def find(self, key: SessionRef) -> Journal | None:
+        """The session's journal, if one is open."""
+        return self._open.get(key.session_id)
+
     def trim_recent(self) -> None:
         while sum(journal.size for journal in self._recent) > RECENT_BYTES:
             self._recent.remove(max(list(self._recent)[:-1] or self._recent, key=lambda journal: journal.size))

@@ -46,6 +46,9 @@ class Counters:
         self._switched_off = meter.create_counter(
             "turnwire.kill_switch.blocked_calls", "{call}", "Tool calls that a kill switch stopped."
         )
+        self._broken_rules = meter.create_counter(
+            "turnwire.rule.failures", "{check}", "Checks of a rule's `require` that a call failed."
+        )
         self._retries = meter.create_counter("turnwire.retries", "{retry}", "Attempts that will be made again.")
         self._dead_letters = meter.create_counter("turnwire.dead_letters", "{run}", "Runs that were given up.")
 
@@ -65,6 +68,9 @@ class Counters:
                     self._retries.add(1, tenant | _error_type(event.retry_scheduled.error))
                 case "run_ended":
                     self._count_run(event.run_ended.receipt, tenant)
+        for entry in tx.audit_entries:
+            if entry.rule:
+                self._broken_rules.add(1, tenant | {"turnwire.rule": entry.rule, "turnwire.decision": entry.decision})
 
     def _count_model_call(self, ended: pb.ModelCallEnded, labels: Labels) -> None:
         if ended.HasField("error"):

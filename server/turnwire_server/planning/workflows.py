@@ -15,7 +15,7 @@ from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.tools.source import Delivery
 from turnwire_server.util.errors import invalid, not_found, over_limit
-from turnwire_server.workflows import expressions
+from turnwire_server.workflows import templates
 from turnwire_server.workflows.files import Workflow, agent_of, unusable, with_inline_agents
 from turnwire_server.workflows.steps import Procedure, Step
 
@@ -24,8 +24,8 @@ _TASK = '{"type":"object","properties":{"task":{"type":"string"}},"required":["t
 
 def input_of(input_json: str) -> dict[str, object]:
     """Parses and checks the input that a workflow is started with."""
-    if len(input_json.encode()) > expressions.MAX_VALUE_BYTES:
-        raise over_limit(f"input_json is over the limit of {expressions.MAX_VALUE_BYTES >> 20} MiB", "input_json")
+    if len(input_json.encode()) > templates.MAX_VALUE_BYTES:
+        raise over_limit(f"input_json is over the limit of {templates.MAX_VALUE_BYTES >> 20} MiB", "input_json")
     try:
         given = digits.marked(input_json.strip() or "{}")
     except ValueError as error:
@@ -64,7 +64,7 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
     step = next(step for step in steps if step.tool_name == delivery.tool.definition.name)
     start = pb.Start(agent=agent_of(step), input=[pb.Block(text=schemas.parse(delivery.call.arguments_json)["task"])])
     caller = Caller(parent.tenant, parent.info.principal)
-    authored = expressions.without_expressions(step.prompt)
+    authored = templates.without_expressions(step.prompt)
     plan = await _for_operator(planner).for_agent(caller, validation.start(start), "", SessionState(), authored)
     if parent.plan.agent.budget.HasField("max_cost_usd"):
         # A model with no price would spend past the workflow's limit unseen.

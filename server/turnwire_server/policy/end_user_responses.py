@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.waits import REPEAT_CAUSES
+from turnwire_server.session.waits import may_decide
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.log_fields import log_fields
@@ -33,7 +33,8 @@ SENT_FIELDS = {
         "WatchResponse": "events",
         # The parts of those responses.
         "Ack": "request_id session_id run_id input_id after_sequence error aside_session_id",
-        "Approval": f"{_CALL} approval_id tier cause reason preview",
+        "Approval": f"{_CALL} approval_id tier cause reason preview earlier_preview origins said_since "
+        "approvers excluded_approver",
         "ApprovalDecided": "approval_id verdict arguments_json",
         "AttemptStarted": "attempt",
         "Blob": "blob_id media_type size_bytes document_name",
@@ -93,6 +94,7 @@ SENT_FIELDS = {
         "ToolStarted": "call_id tool_name arguments_json intent label again",
         "Usage": "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens unreported_calls "
         "web_searches",
+        "ValueOrigin": "argument value source tool_name call_id step user_said",
     }.items()
 }
 """By message, the fields that are sent. `prune` has the few that depend on their values."""
@@ -151,10 +153,20 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
             message.message = f"{_FAILED} Reference: {run_id}"
         case "Receipt" if message.HasField("error") and message.stop_reason in _FAILED_RUNS:
             message.error.message = f"{_FAILED_RUNS[message.stop_reason]} Reference: {run_id}"
-        case "Approval" if "approve" not in caller.scopes or (caller.end_user and message.cause in REPEAT_CAUSES):
-            message.reason = message.preview = ""  # They are written for whoever decides.
+        case "Approval":
+            _prune_approval(message, caller)
         case "Refusal":
             message.message = _refusal_text(message.reason, message.field, message.message)
+
+
+def _prune_approval(approval: pb.Approval, caller: Caller) -> None:
+    """Its grounds are written for whoever decides. An end user learns whether that is them, and not who else it is."""
+    if not may_decide(approval, caller.principal, caller.scopes, bool(caller.end_user)):
+        for name in ("reason", "preview", "earlier_preview", "origins"):
+            approval.ClearField(name)
+    is_shut_out = not may_decide(approval, caller.principal, ["approve"], False)
+    approval.excluded_approver = caller.principal if is_shut_out else ""
+    approval.ClearField("approvers")
 
 
 def as_told(refusal: Refused) -> Refused:

@@ -38,6 +38,28 @@ class ApprovalNeed(NamedTuple):
     """They stand for effects that the ledger lacks, and a yes marks them as reviewed."""
 
 
+class Breach(NamedTuple):
+    """A rule that a call does not meet."""
+
+    rule: ToolRule
+    error: str
+    """Why its expression had no value. Empty if it was false."""
+
+    @property
+    def explanation(self) -> str:
+        """For the model and the approver."""
+        reason = self.rule.reason.strip()
+        return f"the call does not meet the rule {self.rule.label!r}" + (f": {reason}" if reason else "")
+
+    def as_shown(self) -> pb.BrokenRule:
+        rule = self.rule
+        return pb.BrokenRule(name=rule.label, reason=rule.reason, require=rule.require or "", error=self.error)
+
+    def audit(self, tx: Transaction, call: pb.ToolStarted, decision: str) -> None:
+        reason = self.explanation + (f" (it has no value, since {self.error})" if self.error else "")
+        tx.audit(decision, "gate:rule", call, reason).rule = self.rule.label
+
+
 @dataclass(slots=True)
 class GatedCall:
     """One call on its way through the gates."""
@@ -50,6 +72,8 @@ class GatedCall:
     active_skills: Sequence[str]
     keys: list[Key] = field(default_factory=list)
     """The call's `once_per` keys, once they have been read."""
+    breaches: Sequence[Breach] = ()
+    """The rules whose `require` it does not meet, once they have been judged."""
 
     def judge(self, tx: Transaction) -> Denial | None:
         """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
@@ -79,6 +103,9 @@ class GatedCall:
         if tool.definition.tier == pb.TIER_MANUAL_ONLY and self.plan.unattended:
             return Denial("tier", "only a run that a user started may call the tool")
         return None
+
+    def breaking(self, otherwise: str) -> list[Breach]:
+        return [each for each in self.breaches if each.rule.otherwise == otherwise]
 
     def is_risky(self) -> bool:
         return is_risky(self.tool.definition, self.rules)
@@ -114,14 +141,18 @@ class GatedCall:
         tier = self.tool.definition.tier
         if hook_reason is not None:
             return ApprovalNeed(pb.APPROVAL_CAUSE_HOOK, hook_reason or f"a hook wants this call of {name} approved")
-        for _, limit, amount in self._amounts():
-            if limit.ask_above is not None and amount is not None and amount > limit.ask_above:
-                return ApprovalNeed(pb.APPROVAL_CAUSE_RULE, f"{limit.argument} is over {limit.ask_above}")
+        for rule in self.rules:
+            if rule.limit and self.is_above_ask(rule):
+                return ApprovalNeed(pb.APPROVAL_CAUSE_RULE, f"{rule.limit.argument} is over {rule.limit.ask_above}")
         if tier >= pb.TIER_ALWAYS_CONFIRM:
             return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"every call of {name} needs approval")
         if tier == pb.TIER_CONFIRM_ONCE and not self._is_granted(state):
             return ApprovalNeed(pb.APPROVAL_CAUSE_TIER, f"{name} needs approval once in a session")
         return None
+
+    def is_above_ask(self, rule: ToolRule) -> bool:
+        asking = ((limit.ask_above, amount) for each, limit, amount in self._amounts() if each is rule)
+        return any(above is not None and amount is not None and amount > above for above, amount in asking)
 
     def _is_granted(self, state: SessionState) -> bool:
         if tool_id(self.tool) in state.granted_tools:

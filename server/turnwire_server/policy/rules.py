@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from turnwire import v1 as pb
+from turnwire_server.expressions import ExpressionError
+from turnwire_server.policy.requirements import Requirement, requirement_of
 from turnwire_server.session.arguments import MAX_KEY_PARTS
+from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.session.state import Run
 from turnwire_server.tools.definitions import MAX_PATH_LENGTH
 from turnwire_server.util.settings import Settings
 from turnwire_server.util.tool_patterns import covers, lenient
 
+MAX_NAME_LENGTH = 200
+MAX_REASON_LENGTH = 2000
 TierName = Literal["read_only", "confirm_once", "always_confirm", "manual_only"]
 Amount = Annotated[Decimal, Field(ge=0)]
 ArgumentPath = Annotated[str, Field(min_length=1, max_length=MAX_PATH_LENGTH)]
@@ -53,12 +60,40 @@ class ToolRule(Settings):
     """The arguments that name what a call acts on. All the tools that the rule matches share its keys."""
     once_within_seconds: Annotated[float, Field(gt=0)] | None = None
     repeatable: bool = False
+    name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)] | None = None
+    require: str | None = None
+    otherwise: Literal["block", "ask", "log"] = "block"
+    reason: Annotated[str, Field(max_length=MAX_REASON_LENGTH)] = ""
+    approvers: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
+    distinct_approver: bool = False
+
+    @model_validator(mode="after")
+    def _requirement_is_valid(self) -> Self:
+        if self.require is None and (given := sorted({"otherwise", "reason"} & self.model_fields_set)):
+            raise ValueError(f"rule {self.label!r}: {given[0]} needs require")
+        try:
+            _ = self.requirement
+        except ExpressionError as error:
+            raise ValueError(f"rule {self.label!r}: require: {error}") from None
+        return self
 
     @model_validator(mode="after")
     def _window_has_a_key(self) -> Self:
         if self.once_within_seconds is not None and self.once_per is None:
             raise ValueError("once_within_seconds needs once_per")
         return self
+
+    @property
+    def label(self) -> str:
+        return self.name or self.match
+
+    @cached_property
+    def requirement(self) -> Requirement | None:
+        return None if self.require is None else requirement_of(self.require)
+
+    @property
+    def names_approvers(self) -> bool:
+        return self.approvers is not None or self.distinct_approver
 
     @property
     def grants(self) -> bool:
@@ -82,5 +117,14 @@ def as_meant_for(tool: BoundTool, rules: Sequence[ToolRule]) -> list[ToolRule]:
         elif covers(rule.match, tool.definition.name, tool.origin_name):
             tier = None if rule.tier == "read_only" else rule.tier
             changes = {"match": lenient(rule.match), "tier": tier, "grant_unattended": False, "repeatable": False}
+            changes["name"] = rule.label
             found.append(rule.model_copy(update=changes))
     return found
+
+
+def takes_turns(rules: Sequence[ToolRule], run: Run, tool: BoundTool) -> bool:
+    """Whether its calls run one at a time, so that a rule sees the result of each. A sub-agent may make such calls."""
+    if not (reading := [rule for rule in rules if rule.requirement and rule.requirement.reads_results]):
+        return False
+    reached = run.plan.tools if tool.source == DELEGATE else [tool]
+    return any(as_meant_for(each, reading) for each in reached)

@@ -90,8 +90,8 @@ class RequestBuilder:
         most = min(recap.MAX_EFFECTS, max(1, self.models.model.context_window // _WINDOW_PER_EFFECT))
         if note := await recap.recap(self._services.database, self._attempt.session_id, state.history, most):
             if state.recap_was_refused:
-                del note.content[1:]
-            self._attempt.stage(partial(Transaction.add, event=pb.Event(message_added=note)))
+                del note.event.message_added.content[1:]
+            self._attempt.stage(partial(Transaction.add, event=note.event, envelope=note))
 
     def needs_compaction(self, tx: Transaction) -> bool:
         limit = compaction.threshold(self.models.model.context_window, self._services.compaction)

@@ -18,8 +18,8 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.util.ids import derived_id
 from turnwire_server.util.wording import short_name
-from turnwire_server.workflows.expressions import Lookup, as_json, as_text, fill, from_json, holds
 from turnwire_server.workflows.steps import Procedure, Step, at
+from turnwire_server.workflows.templates import Lookup, as_json, as_text, fill, from_json, holds
 
 MAX_MESSAGE_LENGTH = 2000
 

@@ -231,6 +231,7 @@ class SessionState:
     """Steers and follow-ups that no model has been given yet, by id."""
     input_bytes: dict[str, int] = field(default_factory=dict)
     """The size of each. Measuring one copies it, so that is done once."""
+    input_sequences: dict[str, int] = field(default_factory=dict)
 
     history: list[pb.Message] = field(default_factory=list)
     """What the model is shown. It only grows, until compaction replaces the list."""

@@ -39,8 +39,8 @@ class WaitKind(NamedTuple):
     """Its field in `AskResponse` and `InvokeResponse`."""
     needs_caller: Callable[[Any], bool]
     """Whether whoever started the run is to see to this request, and so must not be left waiting."""
-    may_answer: Callable[[Any, Collection[str], bool], bool]
-    """Whether it is for someone to answer in a chat, given their scopes and whether they are an end user."""
+    may_answer: Callable[[Any, str, Collection[str], bool], bool]
+    """Whether it is for someone to answer in a chat, given their principal, scopes and whether they are an end user."""
 
 
 def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
@@ -48,7 +48,9 @@ def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
     return pb.Event(approval_decided=pb.ApprovalDecided(approval_id=approval_id, verdict=verdict, reason=reason))
 
 
-def _may_decide(approval: pb.Approval, scopes: Collection[str], is_end_user: bool) -> bool:
+def may_decide(approval: pb.Approval, principal: str, scopes: Collection[str], is_end_user: bool) -> bool:
+    if principal == approval.excluded_approver or (approval.approvers and principal not in approval.approvers):
+        return False
     return "approve" in scopes and not (is_end_user and approval.cause in REPEAT_CAUSES)
 
 
@@ -65,7 +67,7 @@ _KINDS_BY_REQUEST: dict[type[Request], WaitKind] = {
         listed_in="approval_ids",
         returned_in="pending_approvals",
         needs_caller=lambda approval: True,
-        may_answer=_may_decide,
+        may_answer=may_decide,
     ),
     pb.PendingCall: WaitKind(
         awaited="its result",
@@ -84,7 +86,7 @@ _KINDS_BY_REQUEST: dict[type[Request], WaitKind] = {
         listed_in="call_ids",
         returned_in="pending_calls",
         needs_caller=lambda call: call.brought_by_request or call.caller_may_resolve,
-        may_answer=lambda call, scopes, is_end_user: call.caller_may_resolve,
+        may_answer=lambda call, principal, scopes, is_end_user: call.caller_may_resolve,
     ),
 }
 WAIT_KINDS = {kind.opened_by: kind for kind in _KINDS_BY_REQUEST.values()}

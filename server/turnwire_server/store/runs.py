@@ -68,6 +68,10 @@ async def get(database: Database, tenant: str, run_id: str) -> pb.RunInfo:
     return described(*rows[0])
 
 
+async def ids_in(database: Database, session_id: str) -> set[str]:
+    return {run_id for (run_id,) in await database.query("SELECT run_id FROM runs WHERE session_id = $1", session_id)}
+
+
 async def names_in(database: Database, session_id: str) -> set[str]:
     """The agents, workflows and invoked tools that have run in a session. An inline agent's name is empty."""
     rows = await database.query("SELECT info FROM runs WHERE session_id = $1", session_id)

@@ -4,6 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import SessionState
+from turnwire_server.session.unread import with_said_since
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.ledger import reading
 from turnwire_server.store.paging import SESSION_OF_USER, page
@@ -25,7 +26,8 @@ async def update(connection: Connection, session_id: str, before: SessionState, 
         if isinstance(request, pb.Approval):
             await connection.execute(
                 "INSERT INTO approvals (approval_id, tenant, session_id, info) "
-                "SELECT $1, tenant, session_id, $2 FROM sessions WHERE session_id = $3",
+                "SELECT $1, tenant, session_id, $2 FROM sessions WHERE session_id = $3 "
+                "ON CONFLICT (approval_id) DO UPDATE SET info = excluded.info",
                 *(id_, request.SerializeToString(), session_id),
             )
         elif isinstance(request, pb.PendingCall):
@@ -34,7 +36,11 @@ async def update(connection: Connection, session_id: str, before: SessionState, 
 
 def _pending(state: SessionState) -> dict[str, object]:
     waits = state.run.pending_waits() if state.run and state.run.waits else ()
-    return {id_: call.info for id_, call in state.unknown_calls.items()} | {wait.id: wait.request for wait in waits}
+    pending: dict[str, object] = {id_: call.info for id_, call in state.unknown_calls.items()}
+    for wait in waits:
+        request = wait.request
+        pending[wait.id] = with_said_since(request, state) if isinstance(request, pb.Approval) else request
+    return pending
 
 
 async def save(connection: Connection, call: pb.PendingCall) -> None:

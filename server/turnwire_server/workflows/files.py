@@ -17,7 +17,7 @@ from turnwire_server.policy.settings import AgentSettings, BudgetSettings, Built
 from turnwire_server.tools import builtins
 from turnwire_server.util.errors import ConfigError, Refused
 from turnwire_server.util.settings import read_toml, validate
-from turnwire_server.workflows import expressions, schedule
+from turnwire_server.workflows import schedule, templates
 from turnwire_server.workflows.steps import AGENT_PREFIX, Procedure, Step, at
 
 _INLINE_KEYS = {*pb.Agent.DESCRIPTOR.fields_by_name, "output_schema"}
@@ -55,7 +55,7 @@ class Workflow(Procedure):
     @model_validator(mode="after")
     def _input_is_json(self) -> Self:
         with at("input"):
-            expressions.as_json(self.input)
+            templates.as_json(self.input)
         return self
 
     def as_agent(self) -> pb.Agent:

@@ -1,4 +1,4 @@
-"""Estimates the iterations of loops in CEL. The library cannot be stopped, and holds up the whole server."""
+"""Estimates the iterations of loops in CEL. So a workflow is refused at once, and not after its time is up."""
 
 import re
 from collections import Counter

@@ -7,14 +7,15 @@ from typing import Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from turnwire_server.expressions import Names
 from turnwire_server.util.settings import Settings
-from turnwire_server.workflows import expressions
+from turnwire_server.workflows import templates
 
 MAX_STEPS = 200
 AGENT_PREFIX = "agent:"
 _ID = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _COMPUTED_REFERENCE = re.compile(r'@(file|folder):("[^"\n]*|\S*)\$\{')
-_GIVEN: expressions.Names = {"input": None, "run": ("id", "source", "time")}
+_GIVEN: Names = {"input": None, "run": ("id", "source", "time")}
 _STEP_FIELDS = ("status", "text", "json", "details", "truncated")
 _KEYS = {
     "tool": {"args", "continue_on_error"},
@@ -46,7 +47,7 @@ class Step(Settings):
     def _is_a_name(cls, word: str) -> str:
         if not _ID.fullmatch(word):
             raise ValueError("expressions use it as a name, so give up to 64 of a-z, A-Z, 0-9 and _, a letter first")
-        if word in _GIVEN or not expressions.is_name(word):
+        if word in _GIVEN or not templates.is_name(word):
             raise ValueError(f"{word!r} already has a meaning in expressions")
         return word
 
@@ -82,7 +83,7 @@ class Procedure(Settings):
                     with at("if"):
                         if step.condition.lstrip().startswith("${"):
                             raise ValueError("it is an expression already; leave out the ${ }")
-                        expressions.check(step.condition, names)
+                        templates.check(step.condition, names)
                 for key in ("args", "prompt", "fail"):
                     with at(key):
                         _check(getattr(step, key), names)
@@ -96,9 +97,9 @@ class Procedure(Settings):
         return self.model_dump_json(include=set(Procedure.model_fields), by_alias=True, exclude_unset=True)
 
 
-def _check(template: JsonValue, names: expressions.Names) -> None:
-    expressions.as_json(template)
-    expressions.check_value(template, names)
+def _check(template: JsonValue, names: Names) -> None:
+    templates.as_json(template)
+    templates.check_value(template, names)
 
 
 @contextmanager

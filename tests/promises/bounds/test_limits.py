@@ -5,7 +5,7 @@ import pytest
 from turnwire import TurnwireError
 from turnwire.testing import Gate, Reply
 from turnwire_server.context.scanner import scan
-from turnwire_server.workflows.expressions import holds
+from turnwire_server.workflows.templates import holds
 
 
 async def test_app_messages_are_refused_past_their_limit_and_the_run_goes_on(client, model, monkeypatch):

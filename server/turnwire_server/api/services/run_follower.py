@@ -17,6 +17,7 @@ from turnwire_server.session.content import late_result_of
 from turnwire_server.session.pending import Pending
 from turnwire_server.session.run_states import SUSPENDED
 from turnwire_server.session.state import SessionState
+from turnwire_server.session.unread import with_said_since
 from turnwire_server.session.waits import WAIT_KINDS
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
@@ -178,13 +179,11 @@ async def outcome_of(
         waiting = follower.wait(request.return_on_wait)
         del request, admit
         outcome = await waiting
-    for wait in outcome.pending:
-        if (
-            isinstance(wait.request, pb.Approval)
-            and wait.request.earlier_effects
-            and {"read", "approve"} & caller.scopes
-        ):
-            approval = copy(wait.request)  # Other readers share the event.
-            await reading.fill_in(journals.database, [approval])
+    if asked := [(wait, wait.request) for wait in outcome.pending if isinstance(wait.request, pb.Approval)]:
+        state = (await journals.open(SessionRef(caller.tenant, outcome.ack.session_id))).state
+        for wait, logged in asked:
+            approval = with_said_since(copy(logged), state)  # Other readers share the event.
+            if approval.earlier_effects and {"read", "approve"} & caller.scopes:
+                await reading.fill_in(journals.database, [approval])
             outcome.pending.waits[wait.id] = wait._replace(request=approval)
     return outcome

@@ -1,10 +1,12 @@
 """The changes that open and close a step, and that end its calls. Every call ends in `close_call`."""
 
+from collections.abc import Sequence
+
 from turnwire import v1 as pb
 from turnwire_server.session import bound_tools, effects
 from turnwire_server.session.calls import ASKED, DONE, Call
 from turnwire_server.session.changes.waits import mirror_unknown, withdraw
-from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.record_pb2 import Passage, Record
 from turnwire_server.session.transaction import Transaction
 
 UNKNOWN_OUTCOME = (
@@ -34,6 +36,7 @@ def close_call(
     child_run: pb.RunInfo | None = None,
     repeat_of_call_id: str = "",
     effect_state: effects.State | None = None,
+    relayed: Sequence[Passage] = (),
 ) -> None:
     """Give a call its one result. The step ends with its last. Without an `effect_state`, the status decides that."""
     run = tx.run
@@ -57,7 +60,10 @@ def close_call(
         result.in_doubt = True
         result.content.add(text=IN_DOUBT)
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
-    tx.add(pb.Event(tool_ended=ended), None if effect_state is None else Record(effect_state=effect_state))
+    envelope = Record(effect_state=effect_state)
+    if relayed:
+        envelope.passages.passages.extend(relayed)
+    tx.add(pb.Event(tool_ended=ended), envelope)
     if unknown := tx.state.unknown_calls.get(call.id):
         tx.add(pb.Event(call_unknown=unknown.info))
     if all(each.phase == DONE for each in reversed(run.calls.values())):

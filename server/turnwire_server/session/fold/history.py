@@ -41,6 +41,7 @@ def input_queued(state: SessionState, record: Record) -> None:
     queued = record.event.input_queued
     state.inputs[queued.input_id] = queued
     state.input_bytes[queued.input_id] = queued.ByteSize()
+    state.input_sequences[queued.input_id] = state.sequence
     state.user_spoke_at = seconds_of(record.event)
     if queued.steer and state.run is not None:
         wake(state.run, record)
@@ -57,7 +58,7 @@ def input_discarded(state: SessionState, record: Record) -> None:
 
 
 def _take_input(state: SessionState, input_id: str) -> pb.InputQueued:
-    del state.input_bytes[input_id]
+    del state.input_bytes[input_id], state.input_sequences[input_id]
     return state.inputs.pop(input_id)
 
 

@@ -114,12 +114,12 @@ async def _mark_of_key(database: Database, tenant: str, values: Sequence[str]) -
 
 async def out_of_view(
     database: Database, session_id: str, in_view: Collection[str], most: int
-) -> tuple[list[pb.Effect], int]:
-    """The newest few of the other effects of a session's conversation, oldest first, and how many there are in all."""
+) -> tuple[list[tuple[str, pb.Effect]], int]:
+    """The newest few of a conversation's other effects, oldest first and each after its tool's id; and their count."""
     sql = f"{_IN_CONVERSATION} AND state > 0 AND tool_id <> ''"
     stored = (StoredEffect(*row) for row in await database.query(sql, session_id))
     others = sorted((row for row in stored if row.call_id not in in_view), key=lambda row: row.sort_key)
-    return [await read(database.query, row, before_hooks=True) for row in others[-most:]], len(others)
+    return [(row.tool_id, await read(database.query, row, before_hooks=True)) for row in others[-most:]], len(others)
 
 
 async def of_other_branches(database: Database, session_id: str, call_ids: Collection[str]) -> set[str]:

@@ -1,71 +1,33 @@
-"""Checks and evaluates the CEL expressions of workflows, alone or inside text as `${...}`.
+"""A workflow's expressions, alone or inside text as `${...}`, and the JSON that they read and give.
 
 Only a workflow's own text is ever read as an expression. Input and results stay data.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from decimal import Decimal
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from turnwire_server import schemas
+from turnwire_server import expressions, schemas
+from turnwire_server.expressions import ExpressionError, Names, syntax
 from turnwire_server.schemas import digits
 from turnwire_server.workflows import loop_cost
 
-if TYPE_CHECKING:
-    from cel import Program
-
 MAX_VALUE_BYTES = 1 << 20
-MAX_EXPRESSION_LENGTH = 2000
+MAX_SECONDS = 3
 MAX_LOOP_ITEMS = 1000
 """The library's `map` and `filter` take quadratic time, and hold up the whole server meanwhile."""
 _BUILDS_A_LIST = re.compile(r"\.\s*(?:filter|map)\s*\(")
-_STRING = re.compile(
-    r"""(?s)\b[rR](?P<raw>'{3}|"{3}|'|").*?(?P=raw)|(?P<quote>'{3}|"{3}|'|")(?:\\.|[^\\])*?(?P=quote)"""
-)
-_STRING_OR_COMMENT = re.compile(_STRING.pattern + r"|//[^\n]*")
-_STRING_OR_BRACE = re.compile(_STRING.pattern + "|[{}]")
-_STRING_OR_SIZE = re.compile(_STRING_OR_COMMENT.pattern + r"|\bsize(?=\s*\()")
-_SIZE = "_len"
-"""Stands in for `size`, which the library lets nobody replace, and which there counts a string's bytes."""
+_STRING_OR_BRACE = re.compile(syntax.STRING.pattern + "|[{}]")
 _KEY = re.compile(r"""(?:^|\.)([A-Za-z_]\w*)|\[(?:([0-9]+)|'([^'\\]*)'|"([^"\\]*)")\]""")
-_LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|filter|map)\s*\(\s*(\w+)")
-_FIELD = re.compile(r"(?<![\w.])(\w+)\s*\.\s*(\w+)\b(?!\s*\()")
-_EXTENSIONS = ("join", "lowerAscii", "max", "min", "replace", "substring", "sum", "trim", "upperAscii")
-_FUNCTIONS = frozenset(
-    "bytes contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek getDayOfYear getFullYear getHours "  # noqa: SIM905
-    "getMilliseconds getMinutes getMonth getSeconds int matches startsWith string timestamp uint".split()
-)
 
 Lookup = Callable[[str], Any]
-Names = Mapping[str, tuple[str, ...] | None]
-"""The variables in reach, each with its fields if those are fixed."""
-
-
-class ExpressionError(ValueError):
-    """An expression is malformed, or failed when it was evaluated."""
-
-    def __init__(self, source: str, cause: str) -> None:
-        super().__init__(f"`{source[:200]}`: {cause[:500]}")
 
 
 def check(source: str, names: Names) -> None:
-    """Raises `ExpressionError` if an expression uses a variable, field or function that it cannot have."""
-    program = _compiled(source)
-    code = _STRING.sub("''", source)
-    own = set(_LOOP_VARIABLE.findall(code))
-    for name in program.variables():
-        if name not in names and name not in own:
-            raise ExpressionError(source, f"{name!r} is not an earlier step; here you can use {', '.join(names)}")
-    for name, field in _FIELD.findall(code):
-        if name not in own and (fields := names.get(name)) and field not in fields:
-            raise ExpressionError(source, f"{name} has no {field!r}; it has {', '.join(fields)}")
-    for name in program.functions():
-        if name[0].isalpha() and name not in _FUNCTIONS and name not in _EXTENSIONS:
-            raise ExpressionError(source, f"there is no function {name!r}")
+    expressions.check(source, names, unknown="is not an earlier step")
 
 
 def check_value(template: Any, names: Names) -> None:
@@ -81,7 +43,7 @@ def check_value(template: Any, names: Names) -> None:
 def is_name(word: str) -> bool:
     """Whether a word can name a variable. CEL keeps some words for itself."""
     try:
-        return _compiled(word).variables() == [word]
+        return expressions.variables_of(word) == [word]
     except ExpressionError:
         return False
 
@@ -164,37 +126,14 @@ def _pieces(text: str) -> Iterator[str]:
     yield text[position:]
 
 
-@lru_cache(maxsize=4096)
-def _compiled(source: str) -> "Program":
-    import cel  # Slow to import, and most servers have no workflow.
-
-    if len(source) > MAX_EXPRESSION_LENGTH:
-        raise ExpressionError(source, f"an expression can have up to {MAX_EXPRESSION_LENGTH} characters")
-    try:
-        return cel.compile(_STRING_OR_SIZE.sub(lambda found: _SIZE if found[0] == "size" else found[0], source))
-    except ValueError as error:
-        cause = str(error).partition("ERROR: <input>:")[2].partition("\n")[0].partition(" expecting ")[0]
-        raise ExpressionError(source, f"this is not valid CEL: {cause}") from None
-
-
 def _evaluate(source: str, lookup: Lookup) -> Any:
-    from cel import Context
-    from cel.stdlib import STDLIB_FUNCTIONS
-
-    program = _compiled(source)
-    variables = {name: value for name in program.variables() if (value := lookup(name)) is not None}
+    variables = {name: value for name in expressions.variables_of(source) if (value := lookup(name)) is not None}
     if _BUILDS_A_LIST.search(source) and loop_cost.longest_by_name(variables)[loop_cost.ANY_NAME] > MAX_LOOP_ITEMS:
         raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
-    if loop_cost.nested_iterations(_STRING_OR_COMMENT.sub("''", source), variables) > loop_cost.MAX_ITERATIONS:
+    if loop_cost.nested_iterations(syntax.without_strings(source), variables) > loop_cost.MAX_ITERATIONS:
         raise ExpressionError(source, f"loops inside loops may turn up to {loop_cost.MAX_ITERATIONS} times in all")
-    functions = {name: STDLIB_FUNCTIONS[name] for name in program.functions() if name in _EXTENSIONS}
-    try:
-        value = program.execute(Context(variables, functions | {_SIZE: len}))
-        return _as_given(source, variables) if variables and not _KEY.sub("", source) else value
-    except KeyError as error:
-        raise ExpressionError(source, f"there is no key {error}") from None
-    except Exception as error:
-        raise ExpressionError(source, str(error).replace(_SIZE, "size")) from None
+    value = expressions.evaluate(source, variables, MAX_SECONDS)
+    return _as_given(source, variables) if variables and not _KEY.sub("", source) else value
 
 
 def _as_given(path: str, variables: dict[str, Any]) -> Any:

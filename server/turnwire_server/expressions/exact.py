@@ -1,0 +1,139 @@
+"""Numbers that are never rounded, for expressions that judge money.
+
+A number is a 64-bit integer, or else a double that prints as its very digits, or else bytes that hold a fraction. Each
+has one form, so CEL's own `==` and `in` are right. JSON has no bytes, so no data can pass for a fraction.
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from turnwire_server import schemas
+from turnwire_server.expressions import Unanswerable
+
+_TAG = b"number "
+_DECIMAL = re.compile(r"[+-]?(?=\.?[0-9])[0-9]{0,400}(\.[0-9]{0,400})?([eE][+-]?[0-9]{1,3})?")
+_MAX_BITS = 8192
+_KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a map", type(None): "null"}
+
+
+def number(text: str) -> int | float | bytes:
+    """The number that a decimal stands for."""
+    if len(text) < 16 and text.isascii() and text.replace(".", "", 1).isdigit():
+        return int(text) if text.isdigit() else _whole(float(text))  # A double holds any 15 digits.
+    if not _DECIMAL.fullmatch(text):
+        raise Unanswerable("a text is not a decimal number, or has too many digits")
+    return _packed(Fraction(text))
+
+
+_JSON = schemas.decoder(parse_int=number, parse_float=number)
+
+
+def from_json(text: str) -> Any:
+    """Raises ValueError."""
+    schemas.parse(text)
+    return _JSON.decode(text)
+
+
+def literal(text: str) -> str:
+    """The CEL for a fraction that an expression spells out."""
+    return repr(value) if isinstance(value := number(text), bytes) else f"({value!r})"
+
+
+def value_of(given: object) -> int | Fraction | None:
+    """None if it is no number."""
+    if type(given) is int:
+        return given
+    if type(given) is float:
+        return Fraction(repr(given))
+    return Fraction(given.removeprefix(_TAG).decode()) if type(given) is bytes and given.startswith(_TAG) else None
+
+
+def _whole(double: float) -> int | float:
+    return int(double) if double.is_integer() else double
+
+
+def _packed(value: int | Fraction) -> int | float | bytes:
+    if value.denominator == 1 and -(2**63) <= value < 2**63:
+        return int(value)
+    if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MAX_BITS:
+        raise Unanswerable("a number has too many digits")
+    if -(2**52) < value < 2**52 and Fraction(repr(double := float(value))) == value:
+        return double
+    return _TAG + str(value).encode()
+
+
+def _kind(value: object) -> str:
+    return "a number" if value_of(value) is not None else _KINDS.get(type(value), f"a {type(value).__name__}")
+
+
+def _compare(test: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    if type(left) in (int, float) and type(right) is type(left):
+        return test(left, right)
+    if type(left) is type(right) is str and _DECIMAL.fullmatch(left) and _DECIMAL.fullmatch(right):
+        left, right = number(left), number(right)  # As text, "1000" would be less than "900".
+    if (first := value_of(left)) is not None and (second := value_of(right)) is not None:
+        return test(first, second)
+    if type(left) is type(right) and isinstance(left, str | datetime | timedelta):
+        return test(left, right)
+    raise Unanswerable(f"{_kind(left)} cannot be compared with {_kind(right)}")
+
+
+def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if (first := value_of(left)) is not None and (second := value_of(right)) is not None:
+        if not second and operation in (Fraction, _remainder):
+            raise Unanswerable("it divides by zero")
+        return _packed(operation(first, second))
+    is_joined = operation is operator.add and type(left) is type(right) and isinstance(left, str | list)
+    is_about_time = isinstance(left, datetime | timedelta) and isinstance(right, datetime | timedelta)
+    if is_joined or (is_about_time and operation in (operator.add, operator.sub)):
+        return operation(left, right)
+    raise Unanswerable(f"arithmetic cannot combine {_kind(left)} with {_kind(right)}")
+
+
+def _remainder(left: Fraction, right: Fraction) -> Fraction:
+    return left - right * int(Fraction(left, right))
+
+
+def _numbers(given: tuple[Any, ...]) -> list[int | Fraction]:
+    items = given[0] if len(given) == 1 and isinstance(given[0], list) else given
+    values = [value for each in items if (value := value_of(each)) is not None]
+    if len(values) < len(items):
+        raise Unanswerable("sum, min and max take only numbers")
+    return values
+
+
+def _double(given: object) -> object:
+    if isinstance(given, str):
+        return number(given)
+    if value_of(given) is None:
+        raise Unanswerable(f"{_kind(given)} is no number")
+    return given
+
+
+def _int(given: object) -> object:
+    if isinstance(given, datetime):
+        return int(given.timestamp())
+    if (value := value_of(_double(given))) is None or value.denominator != 1:
+        raise Unanswerable("int() would drop a fraction")
+    return _packed(value)
+
+
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ARITHMETIC: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction, "%": _remainder}
+OPERATORS = {symbol: f"_{operation.__name__}" for symbol, operation in (_COMPARISONS | _ARITHMETIC).items()}
+"""The function that stands in for each operator."""
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{OPERATORS[symbol]: partial(_compare, test) for symbol, test in _COMPARISONS.items()},
+    **{OPERATORS[symbol]: partial(_compute, operation) for symbol, operation in _ARITHMETIC.items()},
+    "double": _double,
+    "int": _int,
+    "uint": _int,
+    "sum": lambda *given: _packed(sum(_numbers(given))),
+    "min": lambda *given: _packed(min(_numbers(given))),
+    "max": lambda *given: _packed(max(_numbers(given))),
+}

@@ -1,0 +1,204 @@
+"""What a set of rules needs to know of one conversation, and their verdicts on its calls."""
+
+import heapq
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from typing import Any
+
+from turnwire import v1 as pb
+from turnwire_server.expressions import ExpressionError, Functions, Unanswerable, exact
+from turnwire_server.policy import whole_words
+from turnwire_server.policy.requirements import RESULT_FIELDS, Requirement
+from turnwire_server.session.record_pb2 import Passage
+from turnwire_server.session.state import Run
+from turnwire_server.util.tool_patterns import covers
+
+MAX_VALUES = 50_000
+"""How many values `args` or `results` can give a rule. CEL cannot be stopped while it takes them."""
+CHARACTERS_PER_VALUE = 100
+MAX_SEARCHED_VALUES = 200_000
+MAX_WORDS = 4_000_000
+"""In characters. Past these two, what is not found is an error, since it may have been there."""
+
+ToolNames = tuple[str, ...]
+
+
+@dataclass(slots=True)
+class _Listing:
+    """One tool's results as one rule reads them, each with its place in the conversation."""
+
+    results: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    values: int = 0
+
+
+class _Result:
+    """A result's fields, each parsed only if a rule reads it."""
+
+    def __init__(self, passage: Passage) -> None:
+        self._passage = passage
+        self.tool = passage.tool_names[0]
+
+    @cached_property
+    def text(self) -> str:
+        return "\n".join(self._passage.texts)
+
+    @cached_property
+    def args(self) -> Any:
+        return exact.from_json(self._passage.arguments_json or "{}")
+
+    @cached_property
+    def json(self) -> Any:
+        try:
+            return exact.from_json(self.text)
+        except ValueError:
+            if len(self._passage.texts) < 2:
+                raise
+            return list(map(exact.from_json, self._passage.texts))  # MCP servers give a list as a block for each item.
+
+
+class Evidence:
+    """Takes a conversation's passages in order, and keeps only what its requirements can read."""
+
+    def __init__(self, requirements: Iterable[Requirement]) -> None:
+        self.requirements = frozenset(requirements)
+        self._reads_words = any(each.reads_words for each in self.requirements)
+        self._words = ""
+        self._has_all_words = True
+        self._readers: dict[ToolNames, tuple[list[Requirement], bool]] = {}
+        self._listings: dict[Requirement, dict[ToolNames, _Listing]] = {each: {} for each in self.requirements}
+        self._values: dict[ToolNames, set[tuple[str | None, Hashable]]] = {}
+        self._searched_values = 0
+        self._counted: set[Hashable] = set()
+
+    def add(self, passage: Passage) -> None:
+        if passage.author == Passage.AUTHOR_USER and self._reads_words:
+            self._words = "\0".join([self._words, *map(whole_words.folded, passage.texts)])
+            if len(self._words) > MAX_WORDS:
+                self._words = self._words[-MAX_WORDS:].partition("\0")[2]
+                self._has_all_words = False
+        elif passage.status == pb.TOOL_STATUS_OK and passage.author != Passage.AUTHOR_PAGE:
+            self._add_result(passage)
+
+    def judge(self, requirement: Requirement, run: Run, call: pb.ToolStarted, now: float) -> str | None:
+        """None if the call meets the requirement. Otherwise why that had no value, or nothing if it was false."""
+        results = partial(self._results, requirement)
+        functions: Functions = {"results": results, "returned": self._returned, "user_said": self._user_said}
+        try:
+            answer = requirement.evaluate(_variables(requirement, run, call, now), functions)
+        except ExpressionError as error:
+            return error.cause
+        except Unanswerable as error:
+            return str(error)
+        return None if answer is True else "" if answer is False else "it gave neither true nor false"
+
+    def _add_result(self, passage: Passage) -> None:
+        names = tuple(passage.tool_names)
+        listers, is_searched = self._readers.get(names) or self._readers.setdefault(names, self._readers_of(names))
+        if not (listers or is_searched) or self._was_counted(passage):
+            return
+        result = _Result(passage)
+        for requirement in listers:
+            listing = self._listings[requirement].setdefault(names, _Listing())
+            if listing.values <= MAX_VALUES:
+                fields = _fields_read(requirement, result)
+                listing.values += _count(fields)
+                listing.results.append((len(self._counted), fields))
+        if is_searched and passage.author == Passage.AUTHOR_TOOL and self._searched_values <= MAX_SEARCHED_VALUES:
+            values = self._values.setdefault(names, set())
+            known = len(values)
+            with suppress(ValueError):
+                _as_key(result.json, None, values)
+            self._searched_values += len(values) - known + len(result.text) // CHARACTERS_PER_VALUE
+
+    def _readers_of(self, names: ToolNames) -> tuple[list[Requirement], bool]:
+        listers = [each for each in self.requirements if any(covers(pattern, *names) for pattern in each.listed)]
+        return listers, any(covers(pattern, *names) for each in self.requirements for pattern in each.searched)
+
+    def _was_counted(self, passage: Passage) -> bool:
+        """One effect counts once, though a note quotes it, or its idempotent tool gives the same answer again."""
+        call_id = passage.call_id or len(self._counted)
+        answer = (call_id, hash(tuple(passage.texts)))
+        if (call_id if passage.is_quoted else answer) in self._counted:
+            return True
+        self._counted.update((call_id, answer))
+        return False
+
+    def _results(self, requirement: Requirement, pattern: object) -> list[dict[str, Any]]:
+        listings = [each for names, each in self._listings[requirement].items() if covers(_text(pattern), *names)]
+        if sum(each.values for each in listings) > MAX_VALUES:
+            raise Unanswerable(f"what it reads of the results is over {MAX_VALUES:,} values")
+        return [fields for _, fields in heapq.merge(*(each.results for each in listings))]
+
+    def _returned(self, value: object, pattern: object, *under: object) -> bool:
+        wanted = (_text(under[0]) if under else None, _as_key(value, None, set()))
+        if any(wanted in values and covers(_text(pattern), *names) for names, values in self._values.items()):
+            return True
+        if self._searched_values > MAX_SEARCHED_VALUES:
+            raise Unanswerable(f"the results that rules search have over {MAX_SEARCHED_VALUES:,} values")
+        return False
+
+    def _user_said(self, value: object) -> bool:
+        if not isinstance(value, str) and exact.value_of(value) is None:
+            raise Unanswerable("user_said takes one text or number")
+        if any(whole_words.has_whole(self._words, each) for each in whole_words.spellings(value)):
+            return True
+        if not self._has_all_words:
+            raise Unanswerable(f"the user has written over {MAX_WORDS:,} characters")
+        return False
+
+
+def _variables(requirement: Requirement, run: Run, call: pb.ToolStarted, now: float) -> dict[str, Any]:
+    variables: dict[str, Any] = {"tool": call.tool_name}
+    if "args" in requirement.variables:
+        try:
+            arguments = exact.from_json(call.arguments_json or "{}")
+        except ValueError:
+            raise Unanswerable("an argument has too many digits") from None
+        requirement.check_case(arguments)
+        variables["args"] = requirement.trimmed("args", arguments)
+        if _count(variables["args"]) > MAX_VALUES:
+            raise Unanswerable(f"what it reads of the arguments is over {MAX_VALUES:,} values")
+    if "run" in requirement.variables:
+        plan = run.plan
+        facts = {"user_key": plan.user_key, "agent": plan.agent.name, "unattended": plan.unattended}
+        variables["run"] = facts | {"metadata": dict(run.info.metadata)}
+    if "now" in requirement.variables:
+        variables["now"] = datetime.fromtimestamp(now, UTC)
+    return variables
+
+
+def _fields_read(requirement: Requirement, result: _Result) -> dict[str, Any]:
+    fields = {}
+    for name in RESULT_FIELDS:
+        if name in requirement.fields:
+            with suppress(ValueError):
+                fields[name] = requirement.trimmed(name, getattr(result, name))
+    return fields
+
+
+def _count(value: object) -> int:
+    if isinstance(value, dict | list):
+        return 1 + sum(map(_count, value.values() if isinstance(value, dict) else value))
+    return 1 + len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 1
+
+
+def _as_key(value: Any, under: str | None, found: set[tuple[str | None, Hashable]]) -> Hashable:
+    """A value as a set can hold it. It and all in it are added to `found`, alone and under their nearest keys."""
+    key: Hashable = value
+    if isinstance(value, dict):
+        key = frozenset((name, _as_key(inner, name, found)) for name, inner in value.items())
+    elif isinstance(value, list):
+        key = tuple(_as_key(inner, under, found) for inner in value)
+    elif isinstance(value, bool):
+        key = (bool, value)  # Python takes True for 1.
+    found.update(((None, key), (under, key)))
+    return key
+
+
+def _text(given: object) -> str:
+    if not isinstance(given, str):
+        raise Unanswerable("a pattern or a field is not text")
+    return given

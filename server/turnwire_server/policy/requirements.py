@@ -1,0 +1,122 @@
+"""A rule's `require`: checked when it is loaded, and read for what it needs of a conversation."""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from turnwire_server import expressions
+from turnwire_server.expressions import ExpressionError, Unanswerable, exact, syntax
+
+MAX_SECONDS = 0.1
+"""Of CPU, for one rule on one call."""
+_VARIABLES: expressions.Names = {
+    "args": None,
+    "tool": None,
+    "run": ("user_key", "metadata", "agent", "unattended"),
+    "now": None,
+}
+RESULT_FIELDS = ("tool", "args", "text", "json")
+_SIGNATURES = {
+    "results": ("results(PATTERN)", (1,)),
+    "returned": ("returned(VALUE, PATTERN) or returned(VALUE, PATTERN, FIELD)", (2, 3)),
+    "user_said": ("user_said(VALUE)", (1,)),
+}
+_TRIALS = {"matches": "''.matches({})", "timestamp": "timestamp({})", "duration": "duration({})"}
+"""The functions that can refuse a text, each with an expression that tries one."""
+_LOOP_OVER_RESULTS = re.compile(r"\bresults\s*\([^()]*\)\s*" + syntax.LOOP.pattern)
+_ARGUMENT = re.compile(r"(?<![\w.])args\.(\w+)\b(?!\s*\()")
+_WORD_AND_FIELD = re.compile(r"(\w+)(?=(?:\s*\.\s*(\w+)\b(?!\s*\())?)")
+
+
+class Requirement:
+    """A valid expression of a rule."""
+
+    def __init__(self, source: str) -> None:
+        """Raises `ExpressionError`."""
+        expressions.check(source, _VARIABLES, _SIGNATURES)
+        code = syntax.without_strings(source)
+        over_results = _LOOP_OVER_RESULTS.findall(code)
+        loops = syntax.LOOP.findall(code)
+        only_results = [name for name in over_results if over_results.count(name) == loops.count(name)]
+        expressions.check_fields(source, dict.fromkeys(only_results, RESULT_FIELDS))
+        rewriter = syntax.Rewriter(exact.OPERATORS, exact.literal)
+        try:
+            self.exact_source = rewriter.rewrite(source)
+            expressions.compile_for(self.exact_source, (*exact.FUNCTIONS, *_SIGNATURES))
+        except (ValueError, RecursionError):
+            raise ExpressionError(source, "it has too many operators in a row, or too long a number") from None
+        for call in rewriter.calls:
+            _check_call(source, call)
+        self.source = source
+        self.variables = expressions.variables_of(source)
+        self.listed = _patterns(rewriter.calls, "results", 0)
+        """The patterns that it gives to `results`."""
+        self.searched = _patterns(rewriter.calls, "returned", 1)
+        """Those that it gives to `returned`."""
+        self.reads_results = bool(self.listed or self.searched)
+        self.reads_words = any(call.name == "user_said" for call in rewriter.calls)
+        self.fields = _fields_by_name(source)
+        """For each word in it, the fields that it takes of that. None if it may use the whole."""
+        self.argument_names = _ARGUMENT.findall(code)
+        self._check_is_condition()
+
+    def _check_is_condition(self) -> None:
+        answer = True
+        empty: expressions.Functions = {"results": lambda _: [], "returned": lambda *_: False, "user_said": bool}
+        with suppress(ExpressionError):
+            answer = self.evaluate({"args": {}, "tool": ""}, empty)
+        if not isinstance(answer, bool):
+            raise ExpressionError(self.source, "it must give true or false")
+
+    def evaluate(self, variables: dict[str, Any], functions: expressions.Functions) -> Any:
+        return expressions.evaluate(self.exact_source, variables, MAX_SECONDS, {**exact.FUNCTIONS, **functions})
+
+    def trimmed(self, name: str, value: Any) -> Any:
+        """Only as much of a value as the expression can reach, since handing one to CEL takes most of the time."""
+        if (fields := self.fields[name]) is None or not isinstance(value, dict):
+            return value
+        return {field: self.trimmed(field, value[field]) for field in fields if field in value}
+
+    def check_case(self, arguments: Any) -> None:
+        """Some tools' parsers, such as Go's, would read a key in another case, which the expression does not see."""
+        if isinstance(arguments, dict):
+            if len(folded := {key.casefold() for key in arguments}) < len(arguments):
+                for word in folded.intersection(map(str.casefold, self.fields)):
+                    if sum(key.casefold() == word for key in arguments) > 1:
+                        raise Unanswerable(f"the arguments have {word!r} twice, in different cases")
+            arguments = list(arguments.values())
+        for inner in arguments if isinstance(arguments, list) else ():
+            self.check_case(inner)
+
+
+@lru_cache(maxsize=4096)
+def requirement_of(source: str) -> Requirement:
+    return Requirement(source)
+
+
+def _check_call(source: str, call: syntax.FunctionCall) -> None:
+    if call.name in _SIGNATURES:
+        usage, counts = _SIGNATURES[call.name]
+        if call.is_method or len(call.arguments) not in counts:
+            raise ExpressionError(source, f"write {usage}")
+    elif call.name in _TRIALS and call.arguments and syntax.STRING.fullmatch(text := call.arguments[-1]):
+        try:
+            expressions.evaluate(_TRIALS[call.name].format(text), {}, MAX_SECONDS)
+        except ExpressionError:
+            raise ExpressionError(source, f"{call.name} cannot take {text}") from None
+
+
+def _patterns(calls: list[syntax.FunctionCall], function: str, position: int) -> list[str]:
+    """One that is computed may be any."""
+    given = (call.arguments[position] for call in calls if call.name == function)
+    return [expressions.evaluate(each, {}, MAX_SECONDS) if syntax.STRING.fullmatch(each) else "*" for each in given]
+
+
+def _fields_by_name(source: str) -> dict[str, set[str] | None]:
+    """Words in strings count too, since `r['json']` reaches as far as `r.json`."""
+    found: dict[str, set[str] | None] = {}
+    for word, field in _WORD_AND_FIELD.findall(source):
+        known = found.setdefault(word, set())
+        found[word] = None if known is None or not field else known | {field}
+    return found

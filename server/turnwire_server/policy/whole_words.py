@@ -1,0 +1,58 @@
+"""Whether a text has a value whole, in any case: `ann@x.co` is not in `ann@x.co.uk`, nor `7` in `7.50`."""
+
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+from turnwire_server.expressions import exact
+
+MAX_NEAR_MISSES = 10_000
+"""A text that has the value this often, and never whole, counts as not having it."""
+_UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR")
+_KELVIN_SIGN = "\u212a"
+
+
+def folded(text: str) -> str:
+    """Not `casefold`, under which `straße.de` would pass for `strasse.de`. Nor may the Kelvin sign pass for a K."""
+    return text.replace(_KELVIN_SIGN, "\ufffd").lower().replace("ς", "σ")
+
+
+def spellings(value: object) -> list[str]:
+    """The folded ways to write a text or a number. An amount can have its two decimals."""
+    if isinstance(value, str):
+        return [folded(value)] if value.strip() and "\0" not in value else []
+    if (number := exact.value_of(value)) is None:
+        return []
+    for places in range(40):
+        if (scaled := Fraction(number) * 10**places).denominator == 1:
+            plain = Decimal(f"{scaled}e-{places}")
+            return [f"{plain:f}", f"{plain:.2f}"] if places < 2 else [f"{plain:f}"]
+    return []
+
+
+def has_whole(text: str, spelling: str) -> bool:
+    """Both are folded."""
+    start = -1
+    for _ in range(MAX_NEAR_MISSES):
+        if (start := text.find(spelling, start + 1)) < 0:
+            break
+        end = start + len(spelling)
+        before, after = text[max(start - 1, 0) : start], text[end : end + 1]
+        if after == ".":
+            after = text[end + 1 : end + 2]
+        if before != "." and not _joins(before, spelling[0]) and not _joins(after, spelling[-1]):
+            return True
+    return False
+
+
+def _joins(neighbour: str, edge: str) -> bool:
+    """Where a script has no spaces, a change of script ends a word. Within such a script nothing tells."""
+    if not neighbour or neighbour in "@-":
+        return bool(neighbour)
+    if unicodedata.category(neighbour)[0] not in "LMN":
+        return False
+    return neighbour.isascii() or _is_unspaced(edge) or not _is_unspaced(neighbour)
+
+
+def _is_unspaced(character: str) -> bool:
+    return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)

@@ -1,0 +1,317 @@
+"""Reads a log as passages: all that entered its conversation from outside the model, each with its true author.
+
+Compaction and healing change only what a model is shown, so they change nothing here. A step's results come in the
+order of its calls, whenever each ended.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from turnwire import v1 as pb
+from turnwire_server.session import asides
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE
+from turnwire_server.session.content import calls_of, seconds_of
+from turnwire_server.session.documents import contents
+from turnwire_server.session.record_pb2 import BoundTool, Passage, Plan, Record
+from turnwire_server.session.state import Run
+
+_RELAYING_TOOLS = ("ask_user", "calculator", "delegate", "memory", "session_search", "todo")
+_REFERENCED_TEXT = ("--- @file:", "--- @folder:")
+"""How the block begins in which a message's references are expanded."""
+_NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
+
+
+class SubAgentAt(NamedTuple):
+    """The place where the passages of this call's sub-agent belong."""
+
+    call_id: str
+
+
+class AsideAt(NamedTuple):
+    """The place where the passages of the aside with this run belong."""
+
+    run_id: str
+
+
+class Gated(NamedTuple):
+    """A moment at which a call had passed the gates: it was asked about, or else dispatched."""
+
+    run: Run
+    call: pb.ToolStarted
+    time: float
+    approval: pb.Approval | None
+
+
+class Decided(NamedTuple):
+    """The answer to a call's latest approval."""
+
+    call_id: str
+    decision: pb.ApprovalDecided
+
+
+Entry = Passage | SubAgentAt | AsideAt | Gated | Decided
+TakesTurns = Callable[[Run, BoundTool], bool]
+
+
+@dataclass(slots=True)
+class _OpenCall:
+    """A call of the open step, with the entries that wait for the calls before it."""
+
+    started: pb.ToolStarted | None = None
+    approval_id: str = ""
+    was_sent: bool = False
+    has_ended: bool = False
+    entries: list[Entry] = field(default_factory=list)
+
+
+class PassageReader:
+    """Takes one session's records in order. It does a small part of the fold's work, many times faster."""
+
+    def __init__(self, *, is_child: bool, takes_turns: TakesTurns | None = None) -> None:
+        """With `takes_turns` it tells of the gates too: for such a tool, as if each call had waited for its turn."""
+        self._is_child = is_child
+        self._takes_turns = takes_turns
+        self._plans: dict[str, Plan] = {}
+        self._run = Run(pb.RunInfo(), Plan(), {})
+        self._step = 0
+        self._calls: dict[str, _OpenCall] = {}
+        self._at_work: set[str] = set()
+        """The calls whose sub-agents have begun, and have yet to take their places."""
+        self._behind_sub_agents: list[Entry] = []
+        self._asked: dict[str, pb.ToolCall] = {}
+        self._unknown: dict[str, Passage] = {}
+
+    def read(self, record: Record) -> Sequence[Entry]:
+        event = record.event
+        match event.WhichOneof("kind"):
+            case "message_added" if event.run_id or not self._is_child:  # An aside begins with a copy.
+                return self._message_added(record)
+            case "run_queued":
+                self._plans[event.run_id] = record.plan
+            case "run_started":
+                plan = self._plans.pop(event.run_id, record.plan)
+                self._run = Run(event.run_started, plan, {tool.definition.name: tool for tool in plan.tools})
+            case "step_started":
+                self._step = event.step_started.number
+                if record.call.call_id:
+                    self._calls[record.call.call_id] = _OpenCall()
+            case "tool_started":
+                self._calls[event.tool_started.call_id].started = event.tool_started
+            case "approval_requested" if not record.call_id:
+                self._calls[event.approval_requested.call_id].approval_id = event.approval_requested.approval_id
+                return self._gated(event.approval_requested.call_id, event, event.approval_requested)
+            case "approval_decided":
+                return self._decided(event.approval_decided)
+            case "tool_dispatched":
+                return self._dispatched(event)
+            case "call_waiting" | "call_unknown" if record.HasField("sub_agent_call"):
+                call = record.sub_agent_call
+                self._unknown[call.info.call_id] = _result_of(call.tool, call.call.call_id, call.call.arguments_json)
+            case "tool_ended":
+                return self._ended(record)
+        return ()
+
+    def rest(self) -> list[Entry]:
+        """What still waits for an open call, and the gates of the sub-agents that are at work."""
+        entries: list[Entry] = []
+        for call_id, call in self._calls.items():
+            entries += call.entries
+            if self._takes_turns and call_id in self._at_work and not call.has_ended:
+                entries.append(SubAgentAt(call_id))
+        return entries + self._behind_sub_agents
+
+    def read_message(self, message: pb.Message, is_users: bool = True) -> list[Passage]:
+        """A message's passages, as far as the message itself and those before it show them."""
+        if message.role == pb.ROLE_USER:
+            typed = [text for text in _texts(message.content) if not text.startswith(_REFERENCED_TEXT)]
+            attached = [text for text in _texts(message.content) if text.startswith(_REFERENCED_TEXT)]
+            words = _passages(Passage.AUTHOR_USER, typed if is_users else [])
+            return words + _passages(Passage.AUTHOR_ATTACHMENT, attached + _documents(message.content))
+        if message.role == pb.ROLE_ASSISTANT and not asides.is_aside(message):
+            self._asked = {call.call_id: call for call in calls_of(message.content)}
+            return [
+                Passage(author=Passage.AUTHOR_RELAYING_TOOL, tool_names=[name], status=pb.TOOL_STATUS_OK)
+                for name in dict.fromkeys(_tools_of_provider(message))
+            ]
+        if message.role == pb.ROLE_TOOL:
+            found = []
+            for result in (block.tool_result for block in message.content):
+                if result.status not in _NEVER_RAN and (call := self._asked.get(result.call_id)):
+                    tool = _known_only_as(result.tool_name or call.tool_name)
+                    found += self._answered(_result_of(tool, call.call_id, call.arguments_json), result)
+            return found
+        if message.role == pb.ROLE_NOTE and message.HasField("late_result"):
+            late = message.late_result
+            settled = copy(
+                self._unknown.get(late.call_id) or _result_of(_known_only_as(late.tool_name), late.call_id, "")
+            )
+            settled.is_quoted = True
+            return self._answered(settled, pb.ToolResult(status=late.status, content=message.content[1:]))
+        return []
+
+    def _message_added(self, record: Record) -> list[Entry]:
+        event = record.event
+        message = event.message_added
+        is_own = event.run_id == self._run.id
+        is_task = is_own and self._run.info.source == pb.RUN_SOURCE_DELEGATION
+        entries: list[Entry] = [*self.read_message(message, not is_task)]
+        if record.HasField("passages"):
+            entries = [*record.passages.passages]
+            self._unknown |= {each.call_id: each for each in record.passages.passages if _is_unknown(each)}
+        if message.role == pb.ROLE_ASSISTANT and event.run_id:
+            if asides.is_aside(message):
+                entries.append(AsideAt(event.run_id))
+            else:
+                self._calls = {call_id: _OpenCall() for call_id in self._asked}
+        if not self._at_work:
+            return entries
+        self._behind_sub_agents += entries  # A sub-agent has what its parent had when it began.
+        return []
+
+    def _dispatched(self, event: pb.Event) -> Sequence[Entry]:
+        call_id = event.tool_dispatched.call_id
+        call = self._calls[call_id]
+        if call.was_sent:
+            return ()
+        call.was_sent = True
+        if self._tool_of(call).source == DELEGATE:
+            self._at_work.add(call_id)
+        return self._gated(call_id, event, None)
+
+    def _gated(self, call_id: str, event: pb.Event, approval: pb.Approval | None) -> Sequence[Entry]:
+        if self._takes_turns is None or (started := self._calls[call_id].started) is None:
+            return ()
+        return self._at_its_gate(call_id, Gated(self._run, started, seconds_of(event), approval))
+
+    def _decided(self, decision: pb.ApprovalDecided) -> Sequence[Entry]:
+        for call_id, call in self._calls.items():
+            if call.approval_id == decision.approval_id and call.started is not None:
+                if decision.arguments_json:
+                    call.started = copy(call.started)
+                    call.started.arguments_json = decision.arguments_json
+                return self._at_its_gate(call_id, Decided(call_id, decision))
+        return ()
+
+    def _at_its_gate(self, call_id: str, entry: Gated | Decided) -> Sequence[Entry]:
+        call = self._calls[call_id]
+        if self._takes_turns is None:
+            return ()
+        if not self._takes_turns(self._run, self._tool_of(call)):
+            return [entry]
+        call.entries.append(entry)
+        return self._in_turn()
+
+    def _ended(self, record: Record) -> list[Entry]:
+        result = record.event.tool_ended.result
+        call = self._calls[result.call_id]
+        call.has_ended = True
+        if result.call_id in self._at_work:
+            call.entries.append(SubAgentAt(result.call_id))
+        if call.was_sent and call.started is not None and result.status not in _NEVER_RAN:
+            effect_id = result.repeat_of_call_id or result.call_id
+            passage = _result_of(self._tool_of(call), effect_id, call.started.arguments_json)
+            passage.step = self._step
+            call.entries += self._answered(passage, result)
+        call.entries += record.passages.passages
+        return self._in_turn()
+
+    def _in_turn(self) -> list[Entry]:
+        """The entries that have no open call before them."""
+        entries: list[Entry] = []
+        while self._calls:
+            call_id, call = next(iter(self._calls.items()))
+            entries += call.entries
+            call.entries = []
+            if not call.has_ended:
+                break
+            del self._calls[call_id]
+            self._at_work.discard(call_id)
+        if self._behind_sub_agents and not self._at_work:
+            entries += self._behind_sub_agents
+            self._behind_sub_agents = []
+        return entries
+
+    def _tool_of(self, call: _OpenCall) -> BoundTool:
+        assert call.started is not None
+        tool = self._run.tools[call.started.tool_name]
+        if tool.brought_by_request and not self._run.plan.offers_again and tool.source == DEFERRED:
+            tool = copy(tool)
+            tool.from_end_user = tool.origin != BUILTIN  # Format 2 does not say whose request it was.
+        return tool
+
+    def _answered(self, call: Passage, result: pb.ToolResult) -> list[Passage]:
+        """Completes the passage of a call. The files in its result are passages of their own."""
+        call.status = result.status
+        call.texts[:] = _texts(result.content)
+        if _is_unknown(call):
+            self._unknown[result.call_id] = call
+        files = _passages(Passage.AUTHOR_ATTACHMENT, _documents(result.content))
+        for each in files:
+            each.MergeFrom(Passage(tool_names=call.tool_names, call_id=call.call_id, step=call.step))
+        return [*_typed_answer(call), call, *files]
+
+
+def brings_passages(kind: str, event: pb.Event) -> bool:
+    if kind != "message_added":
+        return kind == "tool_ended"
+    message = event.message_added
+    return message.role != pb.ROLE_ASSISTANT or any(_tools_of_provider(message))
+
+
+def quoted(effect: pb.Effect, tool_names: Iterable[str]) -> list[Passage]:
+    """The passage of an effect's result, for a skip or a note that relays it."""
+    passage = Passage(author=Passage.AUTHOR_TOOL, texts=[effect.result_text], tool_names=tool_names, is_quoted=True)
+    passage.call_id, passage.arguments_json, passage.status = effect.call_id, effect.arguments_json, pb.TOOL_STATUS_OK
+    return [passage] if effect.state == pb.EFFECT_STATE_DONE else []
+
+
+def names_in_run(tool: BoundTool) -> list[str]:
+    return list(dict.fromkeys(filter(None, (tool.definition.name, tool.origin_name))))
+
+
+def _result_of(tool: BoundTool, call_id: str, arguments_json: str) -> Passage:
+    is_built_in = BUILTIN in (tool.source, tool.origin)
+    relays = tool.source == DELEGATE or (is_built_in and tool.definition.name in _RELAYING_TOOLS)
+    author = Passage.AUTHOR_RELAYING_TOOL if relays else Passage.AUTHOR_TOOL
+    author = Passage.AUTHOR_PAGE if tool.from_end_user else author
+    return Passage(author=author, tool_names=names_in_run(tool), call_id=call_id, arguments_json=arguments_json)
+
+
+def _known_only_as(name: str) -> BoundTool:
+    """A tool of supplied history, which is taken for the built-in if it has the name of one."""
+    return BoundTool(definition=pb.ToolDefinition(name=name), source=BUILTIN)
+
+
+def _typed_answer(call: Passage) -> list[Passage]:
+    """An answer to `ask_user` is the user's words, unless it holds the model's own question or one of its choices."""
+    if call.author == Passage.AUTHOR_RELAYING_TOOL and call.tool_names[0] == "ask_user":
+        with suppress(ValueError, KeyError, TypeError):
+            asked = json.loads(call.arguments_json)
+            offered = (asked["question"], *asked.get("choices", ()))
+            if call.status == pb.TOOL_STATUS_OK and not any(each in text for each in offered for text in call.texts):
+                return _passages(Passage.AUTHOR_USER, call.texts)
+    return []
+
+
+def _is_unknown(passage: Passage) -> bool:
+    return passage.status == pb.TOOL_STATUS_UNKNOWN
+
+
+def _passages(author: Passage.Author.ValueType, texts: Sequence[str]) -> list[Passage]:
+    return [Passage(author=author, texts=texts)] if texts else []
+
+
+def _texts(blocks: Iterable[pb.Block]) -> list[str]:
+    return [text for block in blocks if (text := block.text)]
+
+
+def _documents(blocks: Iterable[pb.Block]) -> list[str]:
+    return [contents(block.document) for block in blocks if block.HasField("document")]
+
+
+def _tools_of_provider(reply: pb.Message) -> Iterator[str]:
+    return (block.provider_tool_use.tool_name for block in reply.content if block.HasField("provider_tool_use"))
