@@ -9,7 +9,7 @@ from turnwire_server.api.http.chat.sources import sources_in
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.content import text_of
 from turnwire_server.session.pending import Pending, opened_by
-from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait, is_shut_out
+from turnwire_server.session.waits import Request, Wait, may_decide
 from turnwire_server.util.wording import short_name
 
 FINISHED = (
@@ -70,11 +70,11 @@ class ReplyTranslator:
         for call, request in asked:
             if not isinstance(request, pb.Approval):
                 continue
-            # A repeat is not its user's to allow, and even its reason may tell of another user's call.
-            if (has_user and request.cause in REPEAT_CAUSES) or is_shut_out(request, caller.principal):
-                self._writer.waits_for_others(call)
-            else:
+            # A page that only lacks the scope is still shown what the run waits for.
+            if may_decide(request, caller.principal, ["approve"], has_user):
                 approvals.append((call, request))
+            else:
+                self._writer.waits_for_others(call)
         calls = [(call, request) for call, request in asked if isinstance(request, pb.PendingCall)]
         # An end user's page would be refused if it answered a call that waits for, say, a bank.
         self._writer.pause(

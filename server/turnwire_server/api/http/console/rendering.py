@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
-from turnwire_server.session.waits import REPEAT_CAUSES, is_shut_out
+from turnwire_server.session.waits import REPEAT_CAUSES, may_decide
 from turnwire_server.util import wording
 from turnwire_server.util.approval_wording import SAID_SINCE, grounds
 from turnwire_server.util.wording import visible
@@ -55,7 +55,7 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
     )
     environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
-    environment.globals |= {"REPEAT_CAUSES": REPEAT_CAUSES, "SAID_SINCE": SAID_SINCE, "is_shut_out": is_shut_out}
+    environment.globals |= {"REPEAT_CAUSES": REPEAT_CAUSES, "SAID_SINCE": SAID_SINCE, "may_decide": may_decide}
     environment.filters |= {"settlements": wording.settlements, "still_unknown": wording.still_unknown}
     for each in (
         dollars,
