@@ -96,9 +96,8 @@ func TestAnApprovalHasOriginsAndLaterWords(t *testing.T) {
 	if err := must(client.Attach(t.Context(), waiting.RunID, nil)).FollowUp(t.Context(), "Stop."); err != nil {
 		t.Fatal(err)
 	}
-	request := &pb.ListApprovalsRequest{SessionId: waiting.SessionID}
-	listed := must(pb.NewAgentServiceClient(client.Conn()).ListApprovals(t.Context(), request))
-	if got := listed.Approvals[0].SaidSince; len(got) != 1 || got[0] != "Stop." {
+	waiting = must(client.Wait(t.Context(), waiting.RunID))
+	if got := waiting.PendingApprovals[0].SaidSince; len(got) != 1 || got[0] != "Stop." {
 		t.Errorf("SaidSince = %q, want Stop.", got)
 	}
 }

@@ -1,6 +1,7 @@
 """What the command line tells an approver, and when it asks them again."""
 
 import json
+import re
 
 import pytest
 
@@ -25,7 +26,7 @@ async def test_an_approval_is_listed_with_its_grounds(cli, remote, model):
     waiting = await client.ask("See to my mail.", tools=Mail().tools)
     await say(client, "Stop,\ncancel that")
     listed = (await cli("approvals")).out
-    assert "\n  rules      known: Write only to whom the user names.\n" in listed
+    assert " the rule 'known': Write only to whom the user names.\n" in listed and listed.count("Write only") == 1
     assert f"\n  values     to[0]  {EVIL}  first in read_inbox at step 1; the user never typed it\n" in listed
     assert "\n  decider    boss\n" in listed
     assert listed.endswith("\n! The user has since said:\n  >          Stop,\n             cancel that\n")
@@ -38,8 +39,7 @@ async def test_the_audit_log_names_the_rule_that_flagged_a_call(cli, remote, mod
     waiting = await client.ask("See to my mail.", tools=Mail().tools)
     await client.approve(waiting.pending_approvals[0].approval_id)
     await client.wait(waiting)
-    [line] = [each for each in (await cli("audit")).out.splitlines() if " flagged " in each]
-    assert line.count("known") == 1
+    assert re.search(r" flagged +gate:rule +send .* the rule 'known'", (await cli("audit")).out)
 
 
 @pytest.mark.parametrize("command", ["run", "chat"])

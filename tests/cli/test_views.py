@@ -51,7 +51,7 @@ def test_no_text_in_the_grounds_of_an_approval_can_begin_a_line_or_hide():
             cause=pb.APPROVAL_CAUSE_PREVIEW_CHANGED,
             preview=text,
             earlier_preview=text,
-            broken_rules=[pb.BrokenRule(name=text, reason=text, error=text)],
+            broken_rules=[pb.BrokenRule(name=text, require=text, error=text)],
             origins=[pb.ValueOrigin(argument=text, value=text, tool_name=text, source=pb.VALUE_SOURCE_RESULT)],
             said_since=[text],
             approvers=[text],
@@ -62,6 +62,14 @@ def test_no_text_in_the_grounds_of_an_approval_can_begin_a_line_or_hide():
     hostile = lines_with("x\n  id  1\r\x1b[2K\x9b\u2028  id  2\u202e\u200f\u200b")
     assert all(line.isascii() and line.isprintable() for line in hostile)
     assert [line[:13] for line in hostile if line[:13].strip()] == [line[:13] for line in lines_with("x")]
+
+
+def test_a_repeat_shows_its_changed_preview_and_why_a_rule_has_no_value():
+    rule = pb.BrokenRule(name="paid", reason="Look it up.", require="args.a\n > 1", error="no such key: a")
+    request = pb.Approval(cause=pb.APPROVAL_CAUSE_REPEAT, earlier_preview="$5", preview="$50", broken_rules=[rule])
+    shown = formatting.approval(request)
+    assert "  was        $5\n  now        $50\n" in shown
+    assert "  rules      paid requires args.a > 1 (it could not be checked: no such key: a)\n" in shown
 
 
 @pytest.mark.parametrize(

@@ -136,8 +136,9 @@ class Replay:
 
 
 def needs_judgement(approval: pb.Approval) -> bool:
-    """Whether the call breaks a rule, whatever else it is asked about for, or its preview has changed."""
-    return approval.cause in (pb.APPROVAL_CAUSE_RULE, pb.APPROVAL_CAUSE_PREVIEW_CHANGED) or bool(approval.broken_rules)
+    """Whether the call breaks a rule or its preview has changed, even if the approval has another cause."""
+    causes = (pb.APPROVAL_CAUSE_RULE, pb.APPROVAL_CAUSE_PREVIEW_CHANGED)
+    return approval.cause in causes or bool(approval.broken_rules or approval.earlier_preview)
 
 
 def call_statuses(messages: Iterable[pb.Message]) -> list[tuple[str, str]]:

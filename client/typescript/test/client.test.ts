@@ -65,6 +65,7 @@ test("an approval has its origins, both previews, and what the user has said sin
   await (await client.attach(runId)).followUp("Stop.");
   const { approvals } = await client.stubs.agent.listApprovals({ sessionId });
   assert.deepEqual(approvals[0]?.saidSince, ["Stop."]);
+  assert.deepEqual((await client.wait(runId)).pendingApprovals[0]?.saidSince, ["Stop."]);
 });
 
 test("a tool's condition sees the arguments that the hook left", async () => {

@@ -13,7 +13,7 @@ from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import opened_by
 from turnwire_server.session.waits import REPEAT_CAUSES, Wait
-from turnwire_server.util.approval_wording import SAID_SINCE, grounds
+from turnwire_server.util.approval_wording import SAID_SINCE, grounds, has_new_preview
 from turnwire_server.util.wording import (
     attachment,
     call_status,
@@ -145,7 +145,7 @@ def compaction(compacted: pb.Compacted) -> str:
 def approval(request: pb.Approval, *, with_run: bool = False) -> str:
     """Describes a call that needs approval. People decide by this, so nothing is cut or can pass for a label."""
     facts = {"arguments": request.arguments_json, "intent": request.intent, "preview": request.preview}
-    if request.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED:
+    if has_new_preview(request):
         facts |= {"preview": "", "was": request.earlier_preview or "(nothing)", "now": request.preview or "(nothing)"}
     metadata = json.dumps(dict(sorted(request.metadata.items())), ensure_ascii=False) if request.metadata else ""
     facts |= {"user": request.user_key, "metadata": metadata}

@@ -12,6 +12,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli.terminal import note, one_line
 from turnwire_server.session.pending import Pending
 from turnwire_server.session.waits import REPEAT_CAUSES, Request, Wait
+from turnwire_server.util.approval_wording import has_new_preview
 
 _DENIAL = re.compile(r"no?(?:[\s,.:]+(.*))?", re.IGNORECASE | re.DOTALL)
 
@@ -58,7 +59,7 @@ def prompt(question: Wait) -> str:
 def _warning(approval: pb.Approval) -> str:
     warnings = {
         "This may be a repeat. ": approval.cause in REPEAT_CAUSES,
-        "Its preview has changed. ": approval.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED,
+        "Its preview has changed. ": has_new_preview(approval),
         "The user has said more. ": approval.said_since,
     }
     return "".join(text for text, applies in warnings.items() if applies)

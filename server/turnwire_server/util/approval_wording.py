@@ -3,22 +3,28 @@
 import json
 
 from turnwire import v1 as pb
-from turnwire_server.util.wording import visible, with_reason
+from turnwire_server.util.wording import visible
 
 SAID_SINCE = "The user has since said"
+
+
+def has_new_preview(approval: pb.Approval) -> bool:
+    """One that asks again for a graver cause, such as a repeat, may have one too."""
+    return approval.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED or bool(approval.earlier_preview)
 
 
 def grounds(approval: pb.Approval) -> dict[str, list[str]]:
     """Under each label, the lines that a person decides by. No text in them can begin a line or hide a character."""
     lines = {
-        "rules": list(map(_broken_rule, approval.broken_rules)),
-        "values": [f"{_quoted(each.argument)}  {_quoted(each.value)}  {origin(each)}" for each in approval.origins],
+        # The approval's own reason names every broken rule, and gives each one's reason.
+        "rules": [_requirement(each) for each in approval.broken_rules if each.error or not each.reason],
+        "values": [f"{_quoted(each.argument)}  {_quoted(each.value)}  {_origin(each)}" for each in approval.origins],
         "decider": list(filter(None, [_deciders(approval)])),
     }
     return {label: [visible(line).replace("\n", "\\n") for line in each] for label, each in lines.items() if each}
 
 
-def origin(value: pb.ValueOrigin) -> str:
+def _origin(value: pb.ValueOrigin) -> str:
     match value.source:
         case pb.VALUE_SOURCE_USER:
             return "the user typed it"
@@ -31,9 +37,9 @@ def origin(value: pb.ValueOrigin) -> str:
     return f"first in {place}; the user {'typed it later' if value.user_said else 'never typed it'}"
 
 
-def _broken_rule(rule: pb.BrokenRule) -> str:
+def _requirement(rule: pb.BrokenRule) -> str:
     unchecked = f" (it could not be checked: {rule.error})" if rule.error else ""
-    return " ".join((with_reason(rule.name, rule.reason or f"requires {rule.require}") + unchecked).split())
+    return " ".join(f"{rule.name} requires {rule.require}{unchecked}".split())
 
 
 def _deciders(approval: pb.Approval) -> str:

@@ -16,7 +16,7 @@ async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(
     async def inbox(token):
         return await words_on(service, "/", headers={"authorization": f"Bearer {token}"})
 
-    grounds = ["known: Write only to whom", f"to[0] {EVIL} first in read_inbox at step 1; the user never typed it"]
+    grounds = ["'known': Write only to whom", f"to[0] {EVIL} first in read_inbox at step 1; the user never typed it"]
     shown = await inbox("boss")
     assert all(text in shown for text in [*grounds, "Approve Deny"])
     for token in ("shop", "clerk", signed("ann", "run approve")):
@@ -32,6 +32,4 @@ async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(
     assert r"Was To Ann. Now To <b>Eve</b>\u202e" in await inbox("boss")
     assert "Select send" not in (await service.http.get("/", headers={"authorization": "Bearer boss"})).text
     timeline = await words_on(service, f"/console/runs/{waiting.run_id}")
-    assert all(
-        text in timeline for text in (f"Rules: {grounds[0]}", f"Values: {grounds[1]}", r"Now: To <b>Eve</b>\u202e")
-    )
+    assert all(text in timeline for text in (grounds[0], f"Values: {grounds[1]}", r"Now: To <b>Eve</b>\u202e"))

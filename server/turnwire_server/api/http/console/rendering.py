@@ -13,7 +13,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.session.waits import REPEAT_CAUSES, may_decide
 from turnwire_server.util import wording
-from turnwire_server.util.approval_wording import SAID_SINCE, grounds
+from turnwire_server.util.approval_wording import SAID_SINCE, grounds, has_new_preview
 from turnwire_server.util.wording import visible
 
 if TYPE_CHECKING:
@@ -57,17 +57,8 @@ def _environment() -> "Environment":
     environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
     environment.globals |= {"REPEAT_CAUSES": REPEAT_CAUSES, "SAID_SINCE": SAID_SINCE, "may_decide": may_decide}
     environment.filters |= {"settlements": wording.settlements, "still_unknown": wording.still_unknown}
-    for each in (
-        dollars,
-        duration,
-        grounds,
-        indented,
-        iso_time,
-        run_status,
-        thousands,
-        visible,
-        wording.request_settings,
-    ):
+    environment.filters |= {"grounds": grounds, "has_new_preview": has_new_preview}
+    for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
         environment.filters[each.__name__] = each
     return environment
 

@@ -9,7 +9,7 @@ from turnwire_server.planning.tools import DELEGATE_TOOL
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import Pending, opened_by
-from turnwire_server.util.approval_wording import grounds
+from turnwire_server.util.approval_wording import grounds, has_new_preview
 from turnwire_server.util.ids import derived_id
 from turnwire_server.util.wording import attachment, count, real_outcome, settled, with_reason, word
 
@@ -148,7 +148,7 @@ class Timeline:
             case "approval_requested":
                 approval = event.approval_requested
                 call.gates.append(f"Approval needed: {approval.reason}")
-                if approval.cause == pb.APPROVAL_CAUSE_PREVIEW_CHANGED:
+                if has_new_preview(approval):
                     call.gates += [f"Was: {_clipped(approval.earlier_preview)}", f"Now: {_clipped(approval.preview)}"]
                 for label, lines in grounds(approval).items():
                     call.gates.append(f"{label.capitalize()}: " + "\n".join(lines))

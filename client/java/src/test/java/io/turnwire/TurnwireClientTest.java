@@ -9,9 +9,7 @@ import io.opentelemetry.api.trace.Span;
 import io.opentelemetry.api.trace.SpanContext;
 import io.opentelemetry.api.trace.TraceFlags;
 import io.opentelemetry.api.trace.TraceState;
-import io.turnwire.v1.AgentServiceGrpc;
 import io.turnwire.v1.Event;
-import io.turnwire.v1.ListApprovalsRequest;
 import io.turnwire.v1.ValueSource;
 import java.io.IOException;
 import java.net.InetAddress;
@@ -82,9 +80,8 @@ class TurnwireClientTest {
       try (Run run = client.attach(waiting.runId(), 0)) {
         run.followUp("Stop.");
       }
-      var request = ListApprovalsRequest.newBuilder().setSessionId(waiting.sessionId()).build();
-      var listed = AgentServiceGrpc.newBlockingStub(client.channel()).listApprovals(request);
-      assertEquals(List.of("Stop."), listed.getApprovals(0).getSaidSinceList());
+      var current = client.await(waiting.runId()).pendingApprovals().get(0);
+      assertEquals(List.of("Stop."), current.getSaidSinceList());
     }
   }
 
