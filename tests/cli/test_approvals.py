@@ -27,7 +27,7 @@ async def test_an_approval_is_listed_with_its_grounds(cli, remote, model):
     await say(client, "Stop,\ncancel that")
     listed = (await cli("approvals")).out
     assert " the rule 'known': Write only to whom the user names.\n" in listed and listed.count("Write only") == 1
-    assert f"\n  values     to[0]  {EVIL}  first in read_inbox at step 1; the user never typed it\n" in listed
+    assert f"\n  origin     to[0]  {EVIL}  first in read_inbox at step 1; the user never typed it\n" in listed
     assert "\n  decider    boss\n" in listed
     assert listed.endswith("\n! The user has since said:\n  >          Stop,\n             cancel that\n")
     assert json.loads((await cli("approvals", "--json")).out)["saidSince"] == ["Stop,\ncancel that"]

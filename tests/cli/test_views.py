@@ -69,7 +69,7 @@ def test_a_repeat_shows_its_changed_preview_and_why_a_rule_has_no_value():
     request = pb.Approval(cause=pb.APPROVAL_CAUSE_REPEAT, earlier_preview="$5", preview="$50", broken_rules=[rule])
     shown = formatting.approval(request)
     assert "  was        $5\n  now        $50\n" in shown
-    assert "  rules      paid requires args.a > 1 (it could not be checked: no such key: a)\n" in shown
+    assert "  rule       paid requires args.a > 1 (it could not be checked: no such key: a)\n" in shown
 
 
 @pytest.mark.parametrize(
@@ -84,4 +84,4 @@ def test_a_repeat_shows_its_changed_preview_and_why_a_rule_has_no_value():
     ],
 )
 def test_an_origin_is_told_apart_from_its_value(origin, line):
-    assert f"  values     to  {line}" in formatting.approval(pb.Approval(origins=[{"argument": "to", **origin}]))
+    assert f"  origin     to  {line}" in formatting.approval(pb.Approval(origins=[{"argument": "to", **origin}]))

@@ -17,8 +17,8 @@ def grounds(approval: pb.Approval) -> dict[str, list[str]]:
     """Under each label, the lines that a person decides by. No text in them can begin a line or hide a character."""
     lines = {
         # The approval's own reason names every broken rule, and gives each one's reason.
-        "rules": [_requirement(each) for each in approval.broken_rules if each.error or not each.reason],
-        "values": [f"{_quoted(each.argument)}  {_quoted(each.value)}  {_origin(each)}" for each in approval.origins],
+        "rule": [_requirement(each) for each in approval.broken_rules if each.error or not each.reason],
+        "origin": [f"{_quoted(each.argument)}  {_quoted(each.value)}  {_origin(each)}" for each in approval.origins],
         "decider": list(filter(None, [_deciders(approval)])),
     }
     return {label: [visible(line).replace("\n", "\\n") for line in each] for label, each in lines.items() if each}

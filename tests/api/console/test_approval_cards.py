@@ -32,4 +32,4 @@ async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(
     assert r"Was To Ann. Now To <b>Eve</b>\u202e" in await inbox("boss")
     assert "Select send" not in (await service.http.get("/", headers={"authorization": "Bearer boss"})).text
     timeline = await words_on(service, f"/console/runs/{waiting.run_id}")
-    assert all(text in timeline for text in (grounds[0], f"Values: {grounds[1]}", r"Now: To <b>Eve</b>\u202e"))
+    assert all(text in timeline for text in (grounds[0], f"Origin: {grounds[1]}", r"Now: To <b>Eve</b>\u202e"))

@@ -151,7 +151,7 @@ class Timeline:
                 if has_new_preview(approval):
                     call.gates += [f"Was: {_clipped(approval.earlier_preview)}", f"Now: {_clipped(approval.preview)}"]
                 for label, lines in grounds(approval).items():
-                    call.gates.append(f"{label.capitalize()}: " + "\n".join(lines))
+                    call.gates += [f"{label.capitalize()}: {line}" for line in lines]
             case "approval_decided":
                 decided = event.approval_decided
                 by = f" by {decided.approver or decided.principal}" if decided.principal else ""
