@@ -601,6 +601,7 @@ class Plan(_message.Message):
     OFFERS_AGAIN_FIELD_NUMBER: _builtins.int
     SINGLE_USER_FIELD_NUMBER: _builtins.int
     FOR_END_USER_FIELD_NUMBER: _builtins.int
+    REDACT_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -673,6 +674,10 @@ class Plan(_message.Message):
     def provider_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tools for the model's provider to run."""
 
+    @_builtins.property
+    def redact(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is taken out of its input and results: "cards", "secrets", or "pattern:" and a pattern."""
+
     def __init__(
         self,
         *,
@@ -707,10 +712,11 @@ class Plan(_message.Message):
         offers_again: _builtins.bool = ...,
         single_user: _builtins.bool = ...,
         for_end_user: _builtins.bool = ...,
+        redact: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "for_end_user", b"for_end_user", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "for_end_user", b"for_end_user", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
@@ -847,6 +853,7 @@ class ResolvableCall(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     OWN_CALL_ID_FIELD_NUMBER: _builtins.int
     SOLE_EXECUTOR_FIELD_NUMBER: _builtins.int
+    REDACT_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """Its host may still answer under this token."""
     own_call_id: _builtins.str
@@ -865,6 +872,10 @@ class ResolvableCall(_message.Message):
     def call(self) -> _tool_service_pb2.Call:
         """What those hooks are shown."""
 
+    @_builtins.property
+    def redact(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """That of the run that made the call."""
+
     def __init__(
         self,
         *,
@@ -875,10 +886,11 @@ class ResolvableCall(_message.Message):
         call: _tool_service_pb2.Call | None = ...,
         own_call_id: _builtins.str = ...,
         sole_executor: _builtins.str = ...,
+        redact: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "info", b"info", "tool", b"tool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "sole_executor", b"sole_executor", "token", b"token", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "redact", b"redact", "sole_executor", b"sole_executor", "token", b"token", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
