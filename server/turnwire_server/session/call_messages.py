@@ -65,6 +65,7 @@ def describe(run: Run, call: Call, info: pb.PendingCall) -> ResolvableCall:
         token=call.token,
         tool=run.tools[call.tool_name],
         hooks=run.plan.hooks,
+        redact=run.plan.redact,
         call=message,
         own_call_id=call.id,
     )
