@@ -6,6 +6,7 @@ import logging
 import pkgutil
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -21,6 +22,7 @@ HOOKS = (
     "on_session_start",
     "on_session_end",
     "on_run_end",
+    "before_input",
     "transform_context",
     "convert_message",
     "before_model",
@@ -51,7 +53,11 @@ class Plugins:
         }
 
     async def gate(
-        self, hook: Callable[..., Any], *arguments: object, returns: type | tuple[type, ...] = NoneType
+        self,
+        hook: Callable[..., Any],
+        *arguments: object,
+        returns: type | tuple[type, ...] = NoneType,
+        is_private: bool = False,
     ) -> Any:
         """Call a hook that decides something. If it fails or is slow, the answer is no."""
         try:
@@ -62,7 +68,7 @@ class Plugins:
         except Block:
             raise
         except Exception as error:
-            raise failure_of(hook, error) from None
+            raise failure_of(hook, error, is_private=is_private) from None
 
     async def observe(self, name: str, *arguments: object, **optional: object) -> None:
         """Calls the hooks that only watch. Each gets copies, and only those `optional` arguments that it declares."""
@@ -115,10 +121,17 @@ def _bind(hook: Callable[..., Any], arguments: Sequence[object], optional: dict[
     return partial(hook, *arguments, *by_position.values(), **by_name)
 
 
-def failure_of(hook: Callable[..., Any], error: Exception) -> Block:
-    """The refusal that a failed hook counts as. The error's text may hold a secret, so only the log gets it."""
+def failure_of(hook: Callable[..., Any], error: Exception, *, is_private: bool = False) -> Block:
+    """The refusal that a failed hook counts as. The error's text may hold a secret, so only the log gets it.
+
+    If what the hook was shown `is_private`, the log gets only where it failed.
+    """
     name = getattr(hook, "__name__", "of a plugin")
-    logger.error("the hook %s failed", name, exc_info=error)
+    if is_private:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("the hook %s failed with %s\n%s", name, type(error).__name__, frames)
+    else:
+        logger.error("the hook %s failed", name, exc_info=error)
     return Block(f"the hook {name} failed ({type(error).__name__})")
 
 

@@ -14,7 +14,7 @@ from turnwire_server.util.log_fields import log_fields
 
 RELOADED = frozenset(
     {"principals", "jwt", "metrics", "tls"}
-    | {"agents", "default_model", "scan_input", "tenants", "tool_rules", "retention"}
+    | {"agents", "default_model", "scan_input", "redact", "tenants", "tool_rules", "retention"}
     | {"single_user", "end_user_limits"}
     | {"providers", "models"}
 )

@@ -11,6 +11,7 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
+from turnwire import v1 as pb
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.end_user_view import EndUserView
 from turnwire_server.api.intake import Intake
@@ -53,6 +54,7 @@ class Api:
         self._admission = admission
         self._file_readers = file_readers
         self.open_request = admission.allowances.open_request
+        self.may_change_input = admission.may_change_input
         self.intake = intake
         self.rpcs: list[Rpc] = []
         for servicer in servicers:
@@ -80,6 +82,11 @@ class Api:
         if view:
             await view.filter(response)
         return response
+
+    async def as_stored(self, caller: Caller, session: pb.Session, agent: str, given: list[pb.Block]) -> list[pb.Block]:
+        """What a start would keep of this input, once hooks and `redact` have seen it."""
+        readers.read_for(caller.customer, self._file_readers)
+        return await self._admission.as_stored(caller, session, agent, given)
 
     async def stream(
         self,

@@ -10,12 +10,14 @@ from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.files import extraction
 from turnwire_server.plugins import Block, Plugins
+from turnwire_server.redaction.content import Redaction
 from turnwire_server.session.bound_tools import HOST
 from turnwire_server.session.content import text_of
 from turnwire_server.session.documents import as_text, needs_extraction
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.results import coerce, cut_extracted_text
+from turnwire_server.tools.redacting import redacted_output
+from turnwire_server.tools.results import coerce, cut_extracted_text, withheld
 
 MAX_REMARK_LENGTH = 16_000
 MAX_HOOK_CALL_BYTES = 4_000_000
@@ -36,6 +38,7 @@ class ToolHooks:
         self._hosts = hosts
         self._tenant = tenant
         self._plan = plan
+        self.redaction = Redaction(plan.redact)
         self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
 
     async def before(self, call: pb.Call) -> tuple[str, str | None]:
@@ -54,10 +57,15 @@ class ToolHooks:
         for ask in hooks[:last_to_change]:
             if approval_reason is None:
                 _, approval_reason = await ask(copy(call))
-        return call.arguments_json, approval_reason and approval_reason[:MAX_REMARK_LENGTH]
+        return call.arguments_json, approval_reason and (await self.redaction.remark(approval_reason))[
+            :MAX_REMARK_LENGTH
+        ]
 
     async def _ask_plugin_before(self, plugin: Callable[..., object], call: pb.Call) -> tuple[str, str | None]:
-        answer = await self._plugins.gate(plugin, call, returns=(str, NeedsApproval))
+        try:
+            answer = await self._plugins.gate(plugin, call, returns=(str, NeedsApproval))
+        except Block as block:
+            raise Block(await self.redaction.remark(str(block))) from None
         return ("", answer.reason) if isinstance(answer, NeedsApproval) else (answer or "", None)
 
     async def _ask_host_before(self, toolset: str, owner: str, call: pb.Call) -> tuple[str, str | None]:
@@ -68,8 +76,7 @@ class ToolHooks:
 
     async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
         """The result to show. A hook that blocks withholds it, since the call cannot be undone."""
-        output = coerce(output)
-        await _read_documents(output)
+        output = given = await self._readied(output)
         try:
             for plugin in self._plugins.hooks["after_tool"]:
                 shown = copy(output)
@@ -81,8 +88,12 @@ class ToolHooks:
                     reply = await self._ask(hook.toolset, hook.owner, hook_call)
                     output = await self._as_rewritten(reply.output, output) if reply.HasField("output") else output
         except Block as block:
-            text = f"The tool ran, but its result was withheld: {block}"
-            return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error, in_doubt=output.in_doubt)
+            return withheld(output, await self.redaction.remark(str(block)))
+        return await self._readied(output) if self.redaction and output != given else output
+
+    async def _readied(self, output: pb.ToolOutput) -> pb.ToolOutput:
+        output = await redacted_output(output, self.redaction) if self.redaction else coerce(output)
+        await _read_documents(output)
         return output
 
     async def _as_rewritten(self, answer: pb.ToolOutput, shown: pb.ToolOutput) -> pb.ToolOutput:
@@ -110,7 +121,7 @@ class ToolHooks:
             reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_PREVIEW, call=call))
         except Block as block:
             return f"No preview: {block}"
-        return reply.preview[:MAX_REMARK_LENGTH]
+        return (await self.redaction.remark(reply.preview))[:MAX_REMARK_LENGTH]
 
     async def reconcile(self, tool: BoundTool, call: pb.Call) -> pb.ToolOutput | None:
         """The result of a call with an unknown outcome, if a host of its tool can confirm that it took effect.
@@ -123,7 +134,9 @@ class ToolHooks:
             raise
         except Block:
             return None
-        return reply.output if _confirms(reply.output) else None
+        if not _confirms(reply.output):
+            return None
+        return await redacted_output(reply.output, self.redaction) if self.redaction else reply.output
 
     async def _ask(self, toolset: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
         hook_call.toolset = toolset
@@ -139,7 +152,7 @@ class ToolHooks:
             raise Unanswered(f"the host of {toolset!r} did not answer its hook in time") from None
         asks_for_approval = hook_call.kind == pb.HOOK_KIND_BEFORE_TOOL and reply.HasField("needs_approval")
         if reply.HasField("block") and not asks_for_approval:
-            raise Block(reply.block[:MAX_REMARK_LENGTH] or "no reason was given")
+            raise Block((await self.redaction.remark(reply.block))[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply
 
 

@@ -17,7 +17,7 @@ from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.effects import state_after
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.tools.hosts.waiting import publish_progress
+from turnwire_server.tools.hosts.waiting import MAX_PROGRESS_LENGTH, publish_progress
 from turnwire_server.tools.source import (
     Answered,
     ChildWaits,
@@ -103,7 +103,7 @@ class Executions:
             request = call_message(self._attempt.run, call.started)
             request.token = call.token
             request.trace_context.update(self._services.telemetry.trace_context())
-            progress = partial(publish_progress, self._services.feeds, copy(request) if call.sent_as else request)
+            progress = partial(self._publish_progress, copy(request) if call.sent_as else request)
             request.call_id = call.effect_id
             delivery = Delivery(
                 self._attempt,
@@ -123,6 +123,8 @@ class Executions:
                 if isinstance(outcome, Answered | Unsure):
                     request.token = ""
                     outcome = outcome._replace(output=await self._hooks.after(request, outcome.output))
+                elif isinstance(outcome, Lost | Stopped | Unreachable):
+                    outcome = outcome._replace(why=await self._hooks.redaction.remark(outcome.why))
             except BaseException:
                 if delivery.on_stored is not None:
                     delivery.on_stored(False)
@@ -142,6 +144,11 @@ class Executions:
             return outcome
         self._attempt.stage(partial(record, call.id, outcome), delivery.on_stored)
         return None
+
+    def _publish_progress(self, call: pb.Call, text: str) -> None:
+        if redaction := self._hooks.redaction:
+            text = redaction.brief_remark(text[:MAX_PROGRESS_LENGTH])
+        publish_progress(self._services.feeds, call, text)
 
     async def take_supplied(self, call: Call, supplied: pb.ToolOutput) -> None:
         output = await self._hooks.after(call_message(self._attempt.run, call.started), supplied)

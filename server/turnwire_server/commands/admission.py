@@ -1,9 +1,9 @@
 """Validates starts and commands, and appends them to the log before acknowledging them."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
+from copy import copy
 from functools import partial
-from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from google.protobuf.message import Message
@@ -12,6 +12,8 @@ from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.commands import asides, decisions, live_runs, resolve_call
 from turnwire_server.commands.backlog import Backlog
+from turnwire_server.commands.request_digests import RequestDigest
+from turnwire_server.commands.screening import Screen
 from turnwire_server.commands.supplied_history import add_supplied_history
 from turnwire_server.files import extraction
 from turnwire_server.live.journal import Journal, Journals
@@ -22,11 +24,13 @@ from turnwire_server.policy.allowances import Allowances
 from turnwire_server.policy.caller import Caller, Scope
 from turnwire_server.policy.settings import Policies
 from turnwire_server.policy.validation import ValidStart
+from turnwire_server.redaction.content import Redaction
+from turnwire_server.redaction.settings import joined
 from turnwire_server.session.changes.runs import NewRun, open_run
-from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Request, Transaction
-from turnwire_server.store import request_ids, runs, session_keys, sessions
+from turnwire_server.store import request_ids, runs, session_keys, sessions, waits
 from turnwire_server.store.log import SessionRef
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
@@ -64,13 +68,23 @@ class Admission:
         return self._planner.policies
 
     async def admit_once(
-        self, caller: Caller, request_id: str, request: Message, prepare: Prepare, namespace: str = ""
+        self,
+        caller: Caller,
+        request_id: str,
+        request: Message,
+        prepare: Prepare,
+        namespace: str = "",
+        screen: Screen | None = None,
     ) -> pb.Ack:
-        """Make a change, unless its request id has been answered before. Callers' ids are in the empty `namespace`."""
+        """Make a change, unless its request id has been answered before. Callers' ids are in the empty `namespace`.
+
+        `screen` is the one that `prepare` uses.
+        """
         if caller.user_key is not None:
             namespace = request_ids.space_of_user(caller.user_key)
         stored_id = f"{namespace}:{validation.label(request_id, 'request_id')}"
-        digest, size = await _digest_and_size(request) if request_id or caller.end_user else (b"", 0)
+        digest = await RequestDigest.of(request, screen) if request_id or caller.end_user else RequestDigest()
+        size = digest.size
         is_start = not isinstance(request, pb.Command)
 
         def acknowledge(tx: Transaction) -> pb.Ack:
@@ -85,7 +99,7 @@ class Admission:
                 tx.end_user = None if caller.user_key is None else caller.principal
                 if is_start and not ack.input_id and not _replaces_live_run(tx):
                     tx.users_run_limit = (caller.principal, self.allowances.max_live_runs(caller))
-            tx.request = Request(stored_id, digest, ack) if request_id else None
+            tx.request = Request(stored_id, digest.to_store(), ack) if request_id else None
             return ack
 
         try:
@@ -97,11 +111,35 @@ class Admission:
                 return await self._journals.update(journal, acknowledge, on_thread=_has_long_history(request))
         except StoreUnavailable:
             raise
-        except Refused:
+        except Refused as refusal:
             # A repeat may be refused for what its first try did, such as making the session busy.
-            if request_id and (ack := await request_ids.first_answer(self.database, caller.tenant, stored_id, digest)):
+            if request_id and (
+                ack := await request_ids.first_answer(self.database, caller.tenant, stored_id, digest.matches)
+            ):
                 return ack
+            # It may quote the request, and goes into traces and the log.
+            refusal.args = (await self.redact_for_any_agent(str(refusal)),)
             raise
+
+    def screen(self) -> Screen:
+        """For one request."""
+        return Screen(self._services.plugins)
+
+    def may_change_input(self, agent_name: str) -> bool:
+        return bool(self._services.plugins.hooks["before_input"] or self.policies.redact_for(agent_name))
+
+    async def redact_for_any_agent(self, text: str) -> str:
+        """For a few words that belong to no run."""
+        return await Redaction(self.policies.redact_for(*self.policies.agents)).remark(text)
+
+    async def as_stored(self, caller: Caller, session: pb.Session, agent: str, given: list[pb.Block]) -> list[pb.Block]:
+        """What a start in this session would keep of its input, so that a chat can tell a repeat from an edit."""
+        self.allowances.count_start(caller)
+        content = validation.user_input(given, "input")
+        await extraction.read_input(content, "input")
+        screen = self.screen()
+        screen.use(_run_to_be(caller, session, agent, {}), self.policies.redact_for(agent))
+        return await screen.input(content, "input")
 
     def _count_against_user(self, caller: Caller, request: Message, size: int) -> None:
         """An answer, a pause or an abort is never refused for a user's pace."""
@@ -110,7 +148,8 @@ class Admission:
         self.allowances.count_bytes(caller, size)
 
     async def start(self, caller: Caller, request: pb.Start, new_session_id: str = "") -> pb.Ack:
-        """Admits an agent's run, or input for the live one: validate, find the session, plan, append."""
+        """Admits an agent's run, or input for the live one: validate, find the session, screen, plan, append."""
+        screen = self.screen()
 
         async def prepare() -> Prepared:
             start = await long_work.run(partial(validation.start, request), on_thread=_has_long_history(request))
@@ -122,7 +161,16 @@ class Admission:
             if request.history and session.last_sequence:
                 raise invalid("history", "only a new session takes one, and this session_key names one that exists")
             route = _route(journal.state, request.on_busy)
-            change = await self._start_change(caller, start, session, journal.state, route)
+            redact = self.policies.redact_for(request.agent.name)
+            run = _run_to_be(caller, session, request.agent.name, request.metadata)
+            if route.kind != "run" and (live := journal.state.run):
+                redact = joined(redact, self._redact_of(live.plan))
+                run = run if route.kind == "aside" else await runs.get(self.database, caller.tenant, live.id)
+            screen.use(run, redact)
+            is_new = session is start.new_session
+            start = await screen.start(start)
+            session = start.new_session if is_new else session
+            change = await self._start_change(caller, start, session, journal.state, route, redact)
 
             def change_if_still_so(tx: Transaction) -> pb.Ack:
                 if _route(tx.state, request.on_busy) != route:
@@ -137,13 +185,19 @@ class Admission:
         races += ["SESSION_NOT_FOUND"] if request.session_key else []
         while True:
             try:
-                return await self.admit_once(caller, request.request_id, request, prepare)
+                return await self.admit_once(caller, request.request_id, request, prepare, screen=screen)
             except Refused as refusal:
                 if refusal.reason not in races:
                     raise
 
     async def _start_change(
-        self, caller: Caller, start: ValidStart, session: pb.Session, state: SessionState, route: "_Route"
+        self,
+        caller: Caller,
+        start: ValidStart,
+        session: pb.Session,
+        state: SessionState,
+        route: "_Route",
+        redact: list[str],
     ) -> Change[pb.Ack]:
         if route.kind != "run" and not start.input:
             raise invalid("input", "it is empty")
@@ -153,7 +207,7 @@ class Admission:
             # The default agent would finish its work without its instructions, tools or limits.
             problem = f"run {last.id}, which this continues, had the agent {last.plan.agent.name!r}"
             raise invalid("agent.name", f"{problem}; name it again, with the same options")
-        plan = await self._planner.for_agent(caller, start, session.user_key, state, _authored(caller))
+        plan = await self._planner.for_agent(caller, start, session.user_key, state, _authored(caller), redact)
         new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
         if route.kind == "aside":
             return partial(asides.open_aside, new, self._limits)
@@ -214,24 +268,50 @@ class Admission:
             caller.require(scope)
         if kind is None:
             raise invalid("command", "it has no kind that this server knows")
+        screen = self.screen()
 
         async def prepare() -> Prepared:
             if kind in ("decide", "approve_edited"):
-                return await decisions.prepare(self._journals, self._services, caller, getattr(command, kind))
+                decision = await self._screened_decision(caller, screen, getattr(command, kind), kind)
+                return await decisions.prepare(self._journals, self._services, caller, decision)
             if kind == "resolve_call":
-                policy = self.policies.tenant(caller.tenant)
-                return await resolve_call.prepare(self._journals, policy, caller, command.resolve_call)
+                return await resolve_call.prepare(self._journals, self.policies, screen, caller, command.resolve_call)
             if not command.run_id:
                 raise invalid("run_id", "name the run")
-            session_id = (await runs.get(self.database, caller.tenant, command.run_id)).session_id
-            journal = await self._journals.open(SessionRef(caller.tenant, session_id))
+            info = await runs.get(self.database, caller.tenant, command.run_id)
+            journal = await self._journals.open(SessionRef(caller.tenant, info.session_id))
+            run = journal.state.find_run(command.run_id)
+            screen.use(info, self._redact_of(run.plan) if run else ())
             if kind in ("steer", "follow_up"):
                 content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
                 await extraction.read_input(content, f"{kind}.content")
+                content = await screen.input(content, f"{kind}.content")
                 return journal, await self._input_change(caller, journal.state, command.run_id, content, kind)
-            return journal, lambda tx: _apply(tx, caller, command, kind)
+            if kind == "append_message":
+                return journal, partial(_append, command.run_id, await _app_message(screen, command.append_message))
+            reason = await screen.remark(validation.remark(getattr(command, kind).reason, f"{kind}.reason"))
+            stop = pb.StopRequested(principal=caller.principal, reason=reason)
+            return journal, partial(_stop, command.run_id, stop, kind == "abort")
 
-        return await self.admit_once(caller, command.request_id, command, prepare)
+        return await self.admit_once(caller, command.request_id, command, prepare, screen=screen)
+
+    def _redact_of(self, plan: Plan) -> list[str]:
+        """A run's own, and what a reload has added since."""
+        return joined(plan.redact, self.policies.redact_for(plan.agent.name))
+
+    async def _screened_decision(
+        self, caller: Caller, screen: Screen, given: pb.Decide | pb.ApproveEdited, kind: str
+    ) -> pb.Decide | pb.ApproveEdited:
+        if isinstance(given, pb.Decide) and not given.reason:
+            return given
+        session_id = await waits.session_of_approval(self.database, caller.tenant, given.approval_id)
+        if run := (await self._journals.open(SessionRef(caller.tenant, session_id))).state.last_run:
+            screen.use(run.info, self._redact_of(run.plan))
+        decision = copy(given)
+        decision.reason = await screen.remark(validation.remark(given.reason, f"{kind}.reason"))
+        if isinstance(given, pb.ApproveEdited):
+            await screen.check_arguments(given.arguments_json, f"{kind}.arguments_json")
+        return decision
 
     async def _input_change(
         self, caller: Caller, state: SessionState, run_id: str, content: list[pb.Block], kind: str
@@ -276,23 +356,28 @@ def _has_long_history(request: Message) -> bool:
     return isinstance(request, pb.Start) and len(request.history) > SHORT_HISTORY
 
 
-async def _digest_and_size(request: Message) -> tuple[bytes, int]:
-    """The digest tells a repeat of a request from another request with the same id."""
-    digest = sha256(request.DESCRIPTOR.name.encode())
-    data = await long_work.run(partial(request.SerializeToString, deterministic=True))
-    await long_work.run(partial(digest.update, data))
-    return digest.digest(), len(data)
+def _run_to_be(caller: Caller, session: pb.Session, agent: str, metadata: Mapping[str, str]) -> pb.RunInfo:
+    """What a hook is told of a run that has no id yet."""
+    run = pb.RunInfo(session_id=session.session_id, kind=pb.RUN_KIND_AGENT, source=pb.RUN_SOURCE_USER, name=agent)
+    run.MergeFrom(pb.RunInfo(principal=caller.principal, user_key=session.user_key, metadata=metadata))
+    return run
 
 
-def _apply(tx: Transaction, caller: Caller, command: pb.Command, kind: str) -> pb.Ack:
-    run = live_runs.target(tx, command.run_id, aborting=kind == "abort")
-    if kind == "append_message":
-        given = command.append_message
-        message = pb.Message(role=pb.ROLE_APP, label=validation.label(given.label, "append_message.label"))
-        message.content.extend(validation.content(given.content, "append_message.content"))
-        live_runs.append_message(tx, run, message)
-    else:
-        reason = validation.remark(getattr(command, kind).reason, f"{kind}.reason")
-        stop = live_runs.abort if kind == "abort" else live_runs.pause
-        stop(tx, run, pb.StopRequested(principal=caller.principal, reason=reason))
-    return pb.Ack(run_id=run.id)
+async def _app_message(screen: Screen, given: pb.AppMessage) -> pb.Message:
+    label = validation.label(given.label, "append_message.label")
+    content = validation.content(given.content, "append_message.content")
+    if screen.is_active:
+        await extraction.read_input(content, "append_message.content")
+        content = await screen.content(content, "append_message.content")
+    return pb.Message(role=pb.ROLE_APP, label=await screen.remark(label), content=content)
+
+
+def _append(run_id: str, message: pb.Message, tx: Transaction) -> pb.Ack:
+    live_runs.append_message(tx, live_runs.target(tx, run_id), message)
+    return pb.Ack(run_id=run_id)
+
+
+def _stop(run_id: str, request: pb.StopRequested, aborting: bool, tx: Transaction) -> pb.Ack:
+    stop = live_runs.abort if aborting else live_runs.pause
+    stop(tx, live_runs.target(tx, run_id, aborting=aborting), request)
+    return pb.Ack(run_id=run_id)

@@ -16,12 +16,16 @@ from turnwire_server.util.ids import new_id
 
 async def invoke(admission: Admission, planner: Planner, caller: Caller, request: pb.InvokeRequest) -> pb.Ack:
     """Admits a run that calls one tool, with no model."""
+    screen = admission.screen()
 
     async def prepare() -> Prepared:
         if len(request.arguments_json.encode()) > MAX_REPLY_BYTES:
             raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
         name = validation.label(request.tool_name, "tool_name", 512)
-        fresh = validation.new_session(name, request.user_key, request.metadata)
+        screen.use(pb.RunInfo(), planner.policies.redact_for(request.agent.name))
+        await screen.check_arguments(request.arguments_json, "arguments_json")
+        metadata = await screen.entries(validation.small_map(request.metadata, "metadata"), "metadata")
+        fresh = validation.new_session(name, request.user_key, metadata)
         journal, session = await admission.open_session(caller, request.session_id, fresh)
         plan = await planner.for_tools(caller, request.agent, session.user_key)
         names = [tool.definition.name for tool in plan.tools]
@@ -31,10 +35,10 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         if name == "delegate" and name in plan.agent.builtin_tools:
             raise invalid("tool_name", "delegate needs a model; start a run instead")
         plan.call.CopyFrom(pb.ToolCall(call_id=new_id("call"), tool_name=name, arguments_json=request.arguments_json))
-        new = NewRun(pb.RUN_KIND_INVOKE, plan, caller.principal, request.metadata, name=name)
+        new = NewRun(pb.RUN_KIND_INVOKE, plan, caller.principal, metadata, name=name)
         return journal, partial(admission.admit_run, caller.tenant, session, new)
 
-    return await admission.admit_once(caller, request.request_id, request, prepare)
+    return await admission.admit_once(caller, request.request_id, request, prepare, screen=screen)
 
 
 async def compact(admission: Admission, planner: Planner, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:

@@ -4,18 +4,20 @@ from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
+from turnwire_server.commands.screening import Screen
 from turnwire_server.files import extraction
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
-from turnwire_server.policy.settings import TenantPolicy
+from turnwire_server.policy.settings import Policies, TenantPolicy
+from turnwire_server.redaction.settings import joined
 from turnwire_server.session import call_messages
 from turnwire_server.session.bound_tools import DELEGATE, HOST
 from turnwire_server.session.changes.results import resolve
 from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
-from turnwire_server.store import sessions, toolsets
+from turnwire_server.store import runs, sessions, toolsets
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import results
@@ -23,7 +25,7 @@ from turnwire_server.util.errors import Refused, conflict, forbidden, invalid, n
 
 
 async def prepare(
-    journals: Journals, policy: TenantPolicy, caller: Caller, request: pb.ResolveCall
+    journals: Journals, policies: Policies, screen: Screen, caller: Caller, request: pb.ResolveCall
 ) -> tuple[Journal, Change[pb.Ack]]:
     """The session in which the call is resolved, and the change that resolves it."""
     if not request.session_id:
@@ -32,8 +34,15 @@ async def prepare(
     key = SessionRef(caller.tenant, request.session_id)
     call_id = _logged_id((await journals.open(key)).state, request.call_id)
     journal = await _highest_session(journals, key, call_id)
-    tool = _find(journal.state, call_id, journals.clock.now()).tool
-    is_owner = await _owns_toolset(journals.database, policy, caller, tool)
+    call = _find(journal.state, call_id, journals.clock.now())
+    is_owner = await _owns_toolset(journals.database, policies.tenant(caller.tenant), caller, call.tool)
+    _check_may_resolve(caller, is_owner, call)
+    run = await runs.get(journals.database, caller.tenant, call.info.run_id)
+    screen.use(run, joined(call.redact, policies.redact_for(run.name)))
+    if screen.is_active:
+        content = await screen.content(list(output.content), "resolve_call.content", is_data=True)
+        details = await screen.text(output.details_json, "resolve_call.details_json", is_data=True)
+        output = _checked(content, details, output.is_error)
     return journal, partial(_resolve, caller, is_owner, call_id, output)
 
 
@@ -45,13 +54,17 @@ def _logged_id(state: SessionState, call_id: str) -> str:
 
 
 async def _output(request: pb.ResolveCall) -> pb.ToolOutput:
-    """A host's result is cut to size, since it cannot be asked for another. This one is refused, and can be mended."""
     content = validation.content(request.content, "resolve_call.content")
     await extraction.read_input(content, "resolve_call.content")
-    output = pb.ToolOutput(content=content, details_json=request.details_json, is_error=request.is_error)
+    return _checked(content, request.details_json, request.is_error)
+
+
+def _checked(content: list[pb.Block], details_json: str, is_error: bool) -> pb.ToolOutput:
+    """A host's result is cut to size, since it cannot be asked for another. This one is refused, and can be mended."""
+    output = pb.ToolOutput(content=content, details_json=details_json, is_error=is_error)
     try:
-        if 0 < len(request.details_json) <= results.MAX_DETAILS_BYTES:
-            schemas.parse(request.details_json)
+        if 0 < len(details_json) <= results.MAX_DETAILS_BYTES:
+            schemas.parse(details_json)
     except ValueError as error:
         raise invalid("resolve_call.details_json", f"it is not valid JSON: {error}") from None
     if results.coerce(output).truncated:
@@ -109,11 +122,15 @@ async def _owns_toolset(database: Database, policy: TenantPolicy, caller: Caller
     return registered is not None and registered.principal == caller.principal
 
 
-def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:
-    call = _find(tx.state, call_id, tx.now)
+def _check_may_resolve(caller: Caller, is_owner: bool, call: ResolvableCall) -> None:
     is_trusted = caller.user_key is None and (is_owner or "approve" in caller.scopes)
     if not (is_trusted or (call.info.caller_may_resolve and "run" in caller.scopes)):
         raise forbidden(f"to resolve this call, {caller.principal!r} must own its toolset or have the scope 'approve'")
+
+
+def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:
+    call = _find(tx.state, call_id, tx.now)
+    _check_may_resolve(caller, is_owner, call)
     if (earlier := tx.state.resolutions.get(call_id)) is None:
         resolve(tx, call, output, caller.principal)
     elif earlier.digest != call_messages.digest(output):

@@ -6,6 +6,8 @@ Every repetition in a pattern is bounded, so the time is linear.
 import re
 import time
 
+from turnwire_server.util.redaction import KNOWN_FORMS
+
 # A long text is read in pieces, each after the tail of the one before, so its length costs no memory.
 _PIECE = re.compile("(?s).{1,32000}[\U000e0000-\U000e007f]{0,8}")
 _LONGEST_MATCH = 2100
@@ -41,22 +43,10 @@ _INJECTION = {
     "a chat template's control token": re.compile(r"<\|(?:im_start|im_end|system|start_header_id)\|>|<<sys>>|\[inst\]"),
 }
 
-# Each begins with its literal, which is fast to search for, and only then looks behind for the word's start.
-_SECRETS = {
-    "a private key": re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"),
-    "an API key": re.compile(r"sk(?<![\w-]sk)(?:-|_live_)(?=[\w-]{0,60}\d)[\w-]{20}", re.ASCII),
-    "an AWS access key": re.compile(r"A[KS]IA[A-Z0-9]{16}\b", re.ASCII),
-    "a GitHub token": re.compile(r"gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{30}", re.ASCII),
-    "a Google API key": re.compile(r"AIza[\w-]{35}", re.ASCII),
-    "a Slack token": re.compile(r"xox[abprs]-\d{6}"),
-    "a signed web token": re.compile(r"\.eyJ[\w-]{10,2000}+\.[\w-]{20}", re.ASCII),
-    "a password in a URL": re.compile(r"://[^\s:/@]{1,64}+:[^\s/@]{4,128}+@"),
-}
-
 
 def scan(text: str) -> list[str]:
     """The kinds of thing found. A finding never quotes the text."""
-    checks = {"hidden Unicode": _HIDDEN, "possible prompt injection": _INJECTION, "possible secret": _SECRETS}
+    checks = {"hidden Unicode": _HIDDEN, "possible prompt injection": _INJECTION, "possible secret": KNOWN_FORMS}
     tails = dict.fromkeys(checks, "")
     found = set[str]()
     for piece in _PIECE.finditer(text):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 MAX_CHARACTERS = 1_000_000
 EXTRACTION_SECONDS = 15
 """Processor time after which no further page, row or paragraph is begun."""
+_LEFT_OUT = "The rest is left out.]"
 
 
 class _Full(Exception):
@@ -28,7 +29,7 @@ class ExtractedText:
         try:
             yield
         except _Full:
-            self._lines.append(f"\n[The text stops {self._place or 'here'}. The rest is left out.]")
+            self._lines.append(f"\n[The text stops {self._place or 'here'}. {_LEFT_OUT}")
 
     def begin(self, place: str) -> None:
         """Goes on to a place such as "on page 2 of 5"."""
@@ -46,6 +47,10 @@ class ExtractedText:
 
     def text(self) -> str:
         return "\n".join(self._lines).replace("\0", "").strip().encode(errors="replace").decode()
+
+
+def was_cut(text: str) -> bool:
+    return text.endswith(_LEFT_OUT)
 
 
 def marked(mark: str, text: str) -> str:

@@ -9,10 +9,13 @@ from turnwire import v1 as pb
 from turnwire_server.context import referenced_files, references, scanner
 from turnwire_server.context.tokens import estimate_blocks
 from turnwire_server.models.routing.catalog import Models
+from turnwire_server.redaction.content import Redaction
+from turnwire_server.redaction.limits import TooSlow
 from turnwire_server.session.content import text_of
 from turnwire_server.session.documents import documents_in, text_of_documents
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.util import long_work
+from turnwire_server.util.errors import over_limit
 
 SMALL_INPUT = 2000
 """Input of up to this many characters is quicker to handle on the event loop than in a thread."""
@@ -38,7 +41,12 @@ async def examine(plan: Plan, models: Models, content: Sequence[pb.Block], autho
     names_files = plan.workspace and "@file:" in authored
     loaded = await referenced_files.load(authored, Path(plan.workspace), room) if names_files else {}
     work = partial(_examine, plan, content, text, authored, room, loaded)
-    return await long_work.run(work, on_thread=bool(room) or len(text) > SMALL_INPUT or any(documents_in(content)))
+    if not (plan.redact and room):
+        return await long_work.run(work, on_thread=bool(room) or len(text) > SMALL_INPUT or any(documents_in(content)))
+    try:
+        return await Redaction(plan.redact).run(work)
+    except TooSlow as problem:
+        raise over_limit(f"a file that the input names: {problem}", "input") from None
 
 
 def _examine(
@@ -47,6 +55,8 @@ def _examine(
     images = [file for file in loaded.values() if isinstance(file, pb.Block) and file.HasField("image")]
     room -= estimate_blocks(images)
     attached, warnings = references.expand(authored, Path(plan.workspace) if plan.workspace else None, room, loaded)
+    opening, colon, rest = attached.partition(":")  # The opening says that this is no word of the user's.
+    attached = opening + colon + Redaction(plan.redact).text(rest)
     if plan.scan_input != "off" and (findings := scanner.scan(f"{text}\n{text_of_documents(content)}")):
         finding = f"the input scanner found: {'; '.join(findings)}"
         if plan.scan_input == "block":

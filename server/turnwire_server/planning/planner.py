@@ -15,6 +15,7 @@ from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.daily_quotas import DailyQuotaSpent
 from turnwire_server.policy.settings import AgentSettings, Policies
 from turnwire_server.policy.validation import ValidStart
+from turnwire_server.redaction.settings import joined
 from turnwire_server.session.content import copy_blocks, text_of
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState, has_user
@@ -38,11 +39,17 @@ class Planner:
         self._services = services
 
     async def for_agent(
-        self, caller: Caller, start: ValidStart, user_key: str, state: SessionState, authored: str | None = None
+        self,
+        caller: Caller,
+        start: ValidStart,
+        user_key: str,
+        state: SessionState,
+        authored: str | None = None,
+        redact: Sequence[str] = (),
     ) -> Plan:
         """The plan of an agent's run: resolves the agent, then its tools, then what the model is shown.
 
-        `authored` is the part of the input that may name files, if the rest is only data.
+        `authored` is the part of the input that may name files, if the rest is only data. `redact` adds to the agent's.
         """
         request = start.request
         agent, settings = agents.resolve(request.agent, self.policies, caller.tenant)
@@ -55,6 +62,7 @@ class Planner:
             plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
 
         add_provider_tools(plan, settings.provider_tools, self._services.models)
+        plan.redact[:] = joined(plan.redact, redact)
         plan.offers_again = True
         plan.message_id = request.message_id
         plan.signals.update(request.signals)
@@ -90,6 +98,7 @@ class Planner:
         agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
         for tool in plan.tools:
             apply_rules(tool, self.policies.rules_for(tenant))
+        plan.redact[:] = joined(plan.redact, self.policies.redact_for(plan.agent.name))
         plan.provider_tools[:] = [name for name in plan.provider_tools if name in settings.provider_tools]
         await self.check_models(tenant, plan.agent, plan.user_key)
 
@@ -125,6 +134,7 @@ class Planner:
         plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
         plan.single_user = self.policies.single_user if settings.single_user is None else settings.single_user
         plan.for_end_user = bool(caller.end_user)
+        plan.redact.extend(self.policies.redact_for(agent.name))
         library, broken = await _add_skills(plan, settings)
         has_skill_files = any(skill.has_files for skill in library.values())
         rules = self.policies.rules_for(caller.tenant)

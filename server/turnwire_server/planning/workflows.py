@@ -2,6 +2,7 @@
 
 import json
 from copy import copy
+from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
@@ -9,6 +10,9 @@ from turnwire_server.planning.planner import Planner
 from turnwire_server.planning.sub_agents import copy_of_parent
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
+from turnwire_server.redaction.content import Redaction
+from turnwire_server.redaction.limits import TooSlow
+from turnwire_server.redaction.settings import joined
 from turnwire_server.schemas import digits
 from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.record_pb2 import BoundTool, Plan
@@ -35,6 +39,11 @@ def input_of(input_json: str) -> dict[str, object]:
     return given
 
 
+def redact_of(planner: Planner, workflow: Workflow) -> list[str]:
+    """Its log holds all that its agents are given, so it takes their `redact` too."""
+    return planner.policies.redact_for(*(step.agent for step in workflow.steps if isinstance(step.agent, str)))
+
+
 async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: dict[str, object]) -> Plan:
     """The plan of a workflow's run. A missing tool is refused here, so that no run stops halfway for it."""
     plan = await _for_operator(planner).for_tools(caller, workflow.as_agent())
@@ -50,6 +59,7 @@ async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: d
             raise invalid("name", f"step {step.id!r} of {workflow.name!r}: {problem}")
     plan.tools.extend(_stand_in(step) for step in workflow.steps if step.agent is not None)
     plan.tools.sort(key=lambda tool: tool.definition.name)
+    plan.redact[:] = redact_of(planner, workflow)
     plan.workflow_json = workflow.for_plan()
     plan.input_json = digits.unmarked(json.dumps({**workflow.input, **given}, ensure_ascii=False))
     return plan
@@ -62,10 +72,17 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
         return await copy_of_parent(delivery)
     steps = Procedure.model_validate_json(parent.plan.workflow_json).steps
     step = next(step for step in steps if step.tool_name == delivery.tool.definition.name)
-    start = pb.Start(agent=agent_of(step), input=[pb.Block(text=schemas.parse(delivery.call.arguments_json)["task"])])
+    start = pb.Start(agent=agent_of(step))
+    redact = joined(parent.plan.redact, planner.policies.redact_for(start.agent.name))
+    start.input.add(text=schemas.parse(delivery.call.arguments_json)["task"])
+    if redaction := Redaction(redact):
+        try:
+            start.input[0].text = await redaction.run(partial(redaction.text, start.input[0].text))
+        except TooSlow as problem:
+            raise over_limit(f"its prompt: {problem}") from None
     caller = Caller(parent.tenant, parent.info.principal)
     authored = expressions.without_expressions(step.prompt)
-    plan = await _for_operator(planner).for_agent(caller, validation.start(start), "", SessionState(), authored)
+    plan = await _for_operator(planner).for_agent(caller, validation.start(start), "", SessionState(), authored, redact)
     if parent.plan.agent.budget.HasField("max_cost_usd"):
         # A model with no price would spend past the workflow's limit unseen.
         agents.tighten(plan.agent.budget, parent.plan.agent.budget)

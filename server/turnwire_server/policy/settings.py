@@ -11,6 +11,7 @@ from turnwire_server.admin.retention import RetentionSettings
 from turnwire_server.files.limited import MAX_MEMORY_BYTES
 from turnwire_server.models.provider_tools import ProviderToolName
 from turnwire_server.policy.rules import TierName, ToolRule, tier_named
+from turnwire_server.redaction.settings import RedactEntry, joined
 from turnwire_server.util.settings import FilePath, Settings
 
 BuiltinName = Literal[
@@ -84,6 +85,7 @@ class AgentSettings(Settings):
     route_skills_each_run: bool = False
     hide_inactive_tools: bool = False
     scan_input: Literal["off", "warn", "block"] | None = None
+    redact: list[RedactEntry] = Field(default_factory=list)
     review_memory: bool = False
 
 
@@ -143,6 +145,7 @@ class Policies(Settings):
 
     default_model: str | None = None
     scan_input: Literal["off", "warn", "block"] = "warn"
+    redact: list[RedactEntry] = Field(default_factory=list)
     single_user: bool = False
     agents: dict[str, AgentSettings] = Field(default_factory=dict)
     tenants: dict[str, TenantPolicy] = Field(default_factory=dict)
@@ -160,6 +163,10 @@ class Policies(Settings):
     def rules_for(self, tenant: str) -> list[ToolRule]:
         """The tool rules for every tenant, and then this one's own."""
         return [*self.tool_rules, *self.tenant(tenant).tool_rules]
+
+    def redact_for(self, *agent_names: str) -> list[str]:
+        """The top level's `redact`, and that of each of these agents."""
+        return joined(self.redact, *(self.agents[name].redact for name in agent_names if name in self.agents))
 
     def end_user_limits_for(self, tenant: str) -> EndUserLimits:
         return self.end_user_limits.overridden_by(self.tenant(tenant).end_user_limits)

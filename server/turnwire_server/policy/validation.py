@@ -59,13 +59,17 @@ def start(request: pb.Start) -> ValidStart:
     known(pb.OnBusy, request.on_busy, "on_busy")
     small_map(request.signals, "signals")
     agent(request.agent)
-    first_words = " ".join(text_of(request.input, " ")[:500].split())[:DERIVED_TITLE_LENGTH]
     return ValidStart(
         request=request,
         input=user_input(request.input, "input") if request.input else [],
         history=history(request.history),
-        new_session=new_session(title(request.title) or first_words, request.user_key, request.metadata),
+        new_session=new_session(title(request.title) or first_words(request.input), request.user_key, request.metadata),
     )
+
+
+def first_words(blocks: Iterable[pb.Block]) -> str:
+    """The title of a session that is given none."""
+    return " ".join(text_of(blocks, " ")[:500].split())[:DERIVED_TITLE_LENGTH]
 
 
 def new_session(name: str, user_key: str, metadata: Mapping[str, str]) -> pb.Session:

@@ -76,7 +76,7 @@ class UnknownOutcomes:
         self._attempt.stage(partial(_add_note, late, output))
 
     def _hooks(self, call: ResolvableCall) -> ToolHooks:
-        plan = Plan(hooks=call.hooks, tools=[call.tool])
+        plan = Plan(hooks=call.hooks, tools=[call.tool], redact=call.redact)
         return ToolHooks(self._services.plugins, self._services.hosts, self._attempt.tenant, plan)
 
 

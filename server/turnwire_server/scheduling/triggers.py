@@ -1,6 +1,7 @@
 """Starts workflows: by hand, on an event and on a schedule. A request id makes each start happen once."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -11,11 +12,13 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.commands.admission import Admission, Prepare, Prepared
+from turnwire_server.commands.screening import Screen
 from turnwire_server.live.journal import Journals
 from turnwire_server.planning import workflows
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
+from turnwire_server.schemas import digits
 from turnwire_server.session.changes.runs import NewRun, end_run, failed, open_run
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Transaction
@@ -51,15 +54,18 @@ class Triggers:
 
     async def start(self, caller: Caller, request: pb.StartWorkflowRequest) -> pb.Ack:
         """Starts one workflow, by name."""
+        screen = self._admission.screen()
 
         async def prepare() -> Prepared:
             if (workflow := self._of_tenant(caller.tenant).get(request.name)) is None:
                 hint = f"the workflows are: {', '.join(self._of_tenant(caller.tenant)) or 'none'}"
                 raise not_found("workflow", request.name, "name", hint)
             given = workflows.input_of(request.input_json)
-            return await self._prepare_run(caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata)
+            return await self._prepare_screened_run(
+                screen, caller, workflow, pb.RUN_SOURCE_USER, given, request.metadata
+            )
 
-        return await self._admission.admit_once(caller, request.request_id, request, prepare)
+        return await self._admission.admit_once(caller, request.request_id, request, prepare, screen=screen)
 
     async def emit(self, caller: Caller, request: pb.EmitEventRequest) -> list[pb.Ack]:
         """Starts each workflow that lists the event.
@@ -69,13 +75,19 @@ class Triggers:
         if not validation.label(request.event, "event"):
             raise invalid("event", "name the event")
         given = workflows.input_of(request.input_json)
+        metadata = {"event": request.event}
         acks: dict[str, pb.Ack] = {}
         refusals: dict[str, Refused] = {}
         for name, workflow in self._of_tenant(caller.tenant).items():
             if request.event in workflow.events:
-                run = partial(self._prepare_run, caller, workflow, pb.RUN_SOURCE_EVENT, given, {"event": request.event})
+                screen = self._admission.screen()
+                run = partial(
+                    self._prepare_screened_run, screen, caller, workflow, pb.RUN_SOURCE_EVENT, given, metadata
+                )
                 try:
-                    ack = await self._admission.admit_once(caller, request.request_id, request, run, f"event/{name}")
+                    ack = await self._admission.admit_once(
+                        caller, request.request_id, request, run, f"event/{name}", screen
+                    )
                     acks[name] = ack
                 except Refused as refusal:
                     refusals[name] = refusal
@@ -182,6 +194,22 @@ class Triggers:
 
     def _of_tenant(self, tenant: str) -> dict[str, Workflow]:
         return {name: workflow for name, workflow in self._workflows.items() if workflow.tenant == tenant}
+
+    async def _prepare_screened_run(
+        self,
+        screen: Screen,
+        caller: Caller,
+        workflow: Workflow,
+        source: pb.RunSource.ValueType,
+        given: dict[str, object],
+        metadata: Mapping[str, str],
+    ) -> Prepared:
+        """The same as `_prepare_run`, for a caller's input."""
+        screen.use(pb.RunInfo(), workflows.redact_of(self._planner, workflow))
+        if screen.redaction:
+            given = digits.marked(await screen.workflow_input(digits.unmarked(json.dumps(given)), "input_json"))
+            metadata = await screen.entries(validation.small_map(metadata, "metadata"), "metadata")
+        return await self._prepare_run(caller, workflow, source, given, metadata)
 
     async def _prepare_run(
         self,

@@ -5,12 +5,12 @@ The validator's own engine has no deadline, and can take megabytes to compile on
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import regex
@@ -21,6 +21,8 @@ MAX_LENGTH = 50_000
 MAX_UNROLLED_LENGTH = 10_000
 """Of one pattern. The engine writes `x{3}` out as `xxx`."""
 SECONDS_PER_STRING = 1e-5
+SECONDS_PER_SEARCHED_CHARACTER = 1e-6
+Found = TypeVar("Found")
 
 _ESCAPE = r"\\[pPux]\{\w[^}]{0,80}\}|\\k<\w+>|\\c[A-Za-z]|\\."
 _TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\[:\w+:\]|\\.|[^\]\\])*+\]?|\{{\d+(?:,\d*)?\}}|.", re.DOTALL)
@@ -49,7 +51,7 @@ _allowance: ContextVar[Allowance] = ContextVar("allowance")
 
 @contextmanager
 def allowing(seconds: float) -> Iterator[Allowance]:
-    """Limits the CPU time of all calls of `matches` inside it. Once that is spent, they return False unchecked."""
+    """Limits the CPU time of `matches` and `spans` inside it. Once that is spent, they give up unchecked."""
     token = _allowance.set(allowance := Allowance(seconds))
     try:
         yield allowance
@@ -58,16 +60,34 @@ def allowing(seconds: float) -> Iterator[Allowance]:
 
 
 def matches(pattern: str, text: str) -> bool:
+    def search(compiled: "regex.Pattern[str]", seconds: float) -> bool:
+        return compiled.search(text, timeout=seconds, concurrent=False) is not None
+
+    return bool(_within_allowance(pattern, SECONDS_PER_STRING, search))
+
+
+def spans(pattern: str, text: str) -> list[tuple[int, int]] | None:
+    """Where each match is, or None once the time is spent. Other threads go on meanwhile."""
+
+    def search(compiled: "regex.Pattern[str]", seconds: float) -> list[tuple[int, int]]:
+        return [found.span() for found in compiled.finditer(text, timeout=seconds, concurrent=True)]
+
+    return _within_allowance(pattern, SECONDS_PER_STRING + SECONDS_PER_SEARCHED_CHARACTER * len(text), search)
+
+
+def _within_allowance(
+    pattern: str, earned: float, search: "Callable[[regex.Pattern[str], float], Found]"
+) -> Found | None:
     allowance = _allowance.get()
     if allowance.spent_on:
-        return False
+        return None
     compiled = allowance.compiled[pattern] = allowance.compiled.get(pattern) or _cached(pattern)
-    allowance.seconds += SECONDS_PER_STRING
+    allowance.seconds += earned
     # The engine's timeout also counts the time of other threads, so it may give up while some is left.
     while allowance.seconds > 0:
         started = time.thread_time()
         try:
-            return compiled.search(text, timeout=allowance.seconds, concurrent=False) is not None
+            return search(compiled, allowance.seconds)
         except TimeoutError:
             continue
         except MemoryError:
@@ -75,7 +95,7 @@ def matches(pattern: str, text: str) -> bool:
         finally:
             allowance.seconds -= time.thread_time() - started
     allowance.spent_on = pattern
-    return False
+    return None
 
 
 class PatternKeyword:

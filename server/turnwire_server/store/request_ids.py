@@ -1,5 +1,7 @@
 """Request ids: the first answer is stored with the change that it acknowledges."""
 
+from collections.abc import Callable
+
 from grpc import StatusCode
 
 from turnwire import v1 as pb
@@ -30,11 +32,13 @@ async def remember(connection: Connection, tenant: str, request: Request, now: f
         raise _taken()
 
 
-async def first_answer(database: Database, tenant: str, request_id: str, digest: bytes) -> pb.Ack | None:
+async def first_answer(
+    database: Database, tenant: str, request_id: str, is_same: Callable[[bytes], bool]
+) -> pb.Ack | None:
     """The answer that this request was given before, if any. Refuses if its id was used for another."""
     sql = "SELECT digest, ack FROM requests WHERE tenant = $1 AND request_id = $2"
     for first_digest, ack in await database.query(sql, tenant, request_id):
-        if first_digest != digest:
+        if not is_same(first_digest):
             raise _taken()
         return pb.Ack.FromString(ack)
     return None

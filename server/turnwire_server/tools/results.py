@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.session import documents
+from turnwire_server.session.content import copy_blocks
 from turnwire_server.session.file_types import IMAGE_TYPES, UnusableFile, has_mark, image_type
 from turnwire_server.util.redaction import mask_credentials
 
@@ -43,8 +44,8 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
     `made_from` is the output that a hook made this one from. If that was truncated or in doubt, so is this.
     """
     in_doubt = output.is_error and (output.in_doubt or bool(made_from and made_from.in_doubt))
-    well_formed, details, was_malformed = _well_formed_parts(output)
-    blocks = _long_text_files_as_text(well_formed)
+    parts, details, was_malformed = _well_formed_parts(output)
+    blocks = _long_text_files_as_text(parts)
     kept = pb.ToolOutput(details_json=details, is_error=output.is_error, in_doubt=in_doubt)
     characters = MAX_CHARACTERS
     file_bytes = MAX_FILE_BYTES
@@ -77,6 +78,21 @@ def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.
         kept.content.add(text=f"[The result was too large and was cut. Left out: {', '.join(cuts)}.]")
     mask_error(kept)
     return kept
+
+
+def well_formed(output: pb.ToolOutput) -> pb.ToolOutput:
+    """The output without its malformed parts, and not yet cut."""
+    blocks, details, was_malformed = _well_formed_parts(output)
+    kept = pb.ToolOutput(details_json=details, is_error=output.is_error, in_doubt=output.in_doubt)
+    kept.truncated = output.truncated or was_malformed
+    copy_blocks(blocks, kept.content)
+    return kept
+
+
+def withheld(output: pb.ToolOutput, why: str) -> pb.ToolOutput:
+    """What stands for a result that may not be shown. The call cannot be undone, so it keeps its status."""
+    text = f"The tool ran, but its result was withheld: {why}"
+    return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error, in_doubt=output.in_doubt)
 
 
 def cut_extracted_text(output: pb.ToolOutput) -> None:

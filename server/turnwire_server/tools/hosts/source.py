@@ -1,25 +1,27 @@
 """Delivers calls to hosts, across their reconnects, and takes in their results."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
+from turnwire_server.redaction.content import Redaction
 from turnwire_server.session.bound_tools import is_idempotent
 from turnwire_server.session.calls import SENT, has_output
 from turnwire_server.session.changes.results import add_host_result
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.session.state import Run
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.store import hold, kill_switches, sessions, toolsets
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import HOST_WENT_AWAY, Relay
-from turnwire_server.tools.hosts.waiting import announcing_wait, publish_progress
+from turnwire_server.tools.hosts.waiting import MAX_PROGRESS_LENGTH, announcing_wait, publish_progress
+from turnwire_server.tools.redacting import redacted_result
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import (
     Answered,
@@ -35,8 +37,6 @@ from turnwire_server.tools.source import (
 from turnwire_server.util.errors import Refused, StoreUnavailable, not_found
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.tasks import Tasks
-
-MAX_PROGRESS_LENGTH = 4096
 
 
 @dataclass(slots=True)
@@ -316,6 +316,7 @@ class Hosts(Source):
         key = SessionRef(tenant, session_of_token(result.token))
         while True:
             journal = await self._journals.open(key)
+            result = await redacted_result(result, Redaction(_redact_for(journal.state, result.token)))
             await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
             run = journal.state.last_run
             if run is None or not run.traits.is_mirrored:
@@ -330,6 +331,14 @@ class Hosts(Source):
         for waiter in self._waiters.values():
             if waiter.delivery.executor == connection.executor:
                 waiter.wake.set()
+
+
+def _redact_for(state: SessionState, token: str) -> Sequence[str]:
+    """That of the run that made the call, which may have ended long ago."""
+    if state.run and any(call.token == token for call in state.run.calls.values()):
+        return state.run.plan.redact
+    known = (*state.pending_calls().values(), *(each.call for each in state.resolutions.values()))
+    return next((call.redact for call in known if call.token == token), ())
 
 
 def _awaits_result(run: Run | None, token: str, toolset: str) -> bool:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from turnwire import v1 as pb
 from turnwire_server.live.feeds import EventBatch, Feeds
 
+MAX_PROGRESS_LENGTH = 4096
 QUIET_SECONDS = 1
 """Longer than it takes to find a host on another replica."""
 

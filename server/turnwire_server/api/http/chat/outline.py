@@ -99,10 +99,9 @@ class Outline:
             case _ if wait := opened_by(event):
                 self.calls[shown_id(wait)] = self.waits[wait.id] = self._after_reply
 
-    def ends_with(self, message_id: str, content: list[pb.Block]) -> bool:
-        """Whether this is the user's newest message, unchanged."""
-        is_newest = self.message_indexes.get(message_id) == len(self.user_messages) - 1
-        return is_newest and self.user_messages[-1].is_same(content)
+    def ends_with(self, message_id: str) -> bool:
+        """Whether this is the user's newest message."""
+        return self.message_indexes.get(message_id) == len(self.user_messages) - 1
 
 
 def shown_message_id(message_id: str, sequence: int) -> str:

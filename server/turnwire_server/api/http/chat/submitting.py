@@ -1,7 +1,9 @@
 """Turns a chat client's request into RPCs."""
 
+from functools import partial
 from hashlib import sha256
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from turnwire import v1 as pb
@@ -53,11 +55,12 @@ class Submitter:
         answers = self._answers(pending, request)
         answered = [*answers, *(each.approval_id for each in request.decisions)]
         step = max((outline.waits[each] for each in answered if each in outline.waits), default=None)
-        if repeated := _repeated(outline, request):
+        is_unchanged = await self._is_unchanged(agent, request, session, outline)
+        if is_unchanged and (repeated := _repeated(outline, request)):
             await self._send_all(answers)
             return StreamStart(repeated, step)
         on_busy = pb.ON_BUSY_QUEUE if answers else pb.ON_BUSY_INTERRUPT
-        if cut := _cut_sequence(outline, request, is_waiting=any(pending)):
+        if cut := _cut_sequence(outline, request, is_unchanged=is_unchanged, is_waiting=any(pending)):
             fork = pb.ForkSessionRequest(session_id=session.session_id, before_sequence=cut, take_session_key=True)
             session = (await self._chat.api.call(self._chat.caller, fork)).session
             answers, step, on_busy = {}, None, pb.ON_BUSY_INTERRUPT  # Their calls are cut off.
@@ -78,6 +81,17 @@ class Submitter:
         position = Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
         return StreamStart(position, step)
 
+    async def _is_unchanged(self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline) -> bool:
+        """Whether the chat has this very message. The client has it as it was typed, and the log as it was kept."""
+        if (index := outline.message_indexes.get(request.message_id)) is None:
+            return False
+        logged, api, content = outline.user_messages[index], self._chat.api, request.input or []
+        if logged.is_same(content):
+            return True
+        return api.may_change_input(agent) and logged.is_same(
+            await api.as_stored(self._chat.caller, session, agent, content)
+        )
+
     async def _answer_ahead_of(
         self, queued_id: str, live_id: str, pending: Pending, answers: dict[str, pb.Command]
     ) -> None:
@@ -96,9 +110,16 @@ class Submitter:
         """Two copies of one request may both get this far. After a rewind, or with other answers, it is a new one."""
         start = send.start
         same = sha256(session.forked_from_session_id.encode())
+        # The id is stored, and would let anyone test a guess at what was taken out.
+        is_private = self._chat.api.may_change_input(start.agent.name)
+        same.update(f"{start.session_key}/{start.user_key}/{start.message_id}".encode() if is_private else b"")
+
+        def add(part: Message) -> None:
+            same.update(b"%d," % part.ByteSize() if is_private else part.SerializeToString(deterministic=True))
+
         for answer in (*request.decisions, *(block for result in request.results for block in result.content)):
-            same.update(answer.SerializeToString(deterministic=True))
-        await long_work.run(lambda: same.update(start.SerializeToString(deterministic=True)))
+            add(answer)
+        await long_work.run(partial(add, start))
         start.on_busy = on_busy
         others = [each for each in _ON_BUSY if each != on_busy]
         while True:
@@ -106,9 +127,13 @@ class Submitter:
             try:
                 ack: pb.Ack = (await self._chat.api.call(self._chat.caller, send)).ack
             except Refused as error:
-                if error.reason != "REQUEST_ID_REUSED" or not others:
+                if error.reason != "REQUEST_ID_REUSED" or not (others or is_private):
                     raise
-                start.on_busy = others.pop()  # The first copy found the run in another state.
+                if others:
+                    start.on_busy = others.pop()  # The first copy found the run in another state.
+                else:  # It is another message of the same size.
+                    same.update(b"next")
+                    start.on_busy, others = on_busy, [each for each in _ON_BUSY if each != on_busy]
                 continue
             if not start.request_id or ack.session_id == session.session_id:
                 return ack
@@ -166,7 +191,7 @@ def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:
 
 def _repeated(outline: Outline, request: ChatRequest) -> Position | None:
     """The run that already answers this very message, unless a new reply is wanted."""
-    if request.again == "always" or not outline.ends_with(request.message_id, request.input or []):
+    if request.again == "always" or not outline.ends_with(request.message_id):
         return None
     if (run := outline.runs.get(outline.user_messages[-1].run_id)) is None:
         return None
@@ -183,14 +208,14 @@ def _is_stale(outline: Outline, request: ChatRequest) -> bool:
     return shown_message_id(newest.message_id, newest.sequence) not in request.shown_message_ids
 
 
-def _cut_sequence(outline: Outline, request: ChatRequest, *, is_waiting: bool) -> int:
+def _cut_sequence(outline: Outline, request: ChatRequest, *, is_unchanged: bool, is_waiting: bool) -> int:
     """The user's message that this one replaces, in an edit or a regeneration. 0 if it only adds to the chat."""
     if (index := outline.message_indexes.get(request.message_id)) is None:
         return 0
     replaced = outline.user_messages[index]
     is_overtaken = index < len(outline.user_messages) - 1
     # A stale tab that regenerates its last reply looks like any tab that regenerates an earlier one.
-    may_be_stale = is_overtaken and not request.is_edit and replaced.is_same(request.input or [])
+    may_be_stale = is_overtaken and not request.is_edit and is_unchanged
     if may_be_stale and (is_waiting or request.again == "if_failed"):
         raise conflict(
             "CHAT_OUT_OF_DATE", "the chat has gone on since this message; if the page is out of date, reload it"
