@@ -304,11 +304,12 @@ class Admission:
     ) -> pb.Decide | pb.ApproveEdited:
         if isinstance(given, pb.Decide) and not given.reason:
             return given
+        validation.remark(given.reason, f"{kind}.reason")
         session_id = await waits.session_of_approval(self.database, caller.tenant, given.approval_id)
         if run := (await self._journals.open(SessionRef(caller.tenant, session_id))).state.last_run:
             screen.use(run.info, self._redact_of(run.plan))
         decision = copy(given)
-        decision.reason = await screen.remark(validation.remark(given.reason, f"{kind}.reason"))
+        decision.reason = await screen.remark(given.reason)
         if isinstance(given, pb.ApproveEdited):
             await screen.check_arguments(given.arguments_json, f"{kind}.arguments_json")
         return decision
