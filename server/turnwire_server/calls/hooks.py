@@ -57,9 +57,8 @@ class ToolHooks:
         for ask in hooks[:last_to_change]:
             if approval_reason is None:
                 _, approval_reason = await ask(copy(call))
-        return call.arguments_json, approval_reason and (await self.redaction.remark(approval_reason))[
-            :MAX_REMARK_LENGTH
-        ]
+        approval_reason = approval_reason and await self.redaction.remark(approval_reason)
+        return call.arguments_json, approval_reason and approval_reason[:MAX_REMARK_LENGTH]
 
     async def _ask_plugin_before(self, plugin: Callable[..., object], call: pb.Call) -> tuple[str, str | None]:
         try:

@@ -245,6 +245,7 @@ async def test_no_stored_digest_lets_a_card_be_guessed(watched, model, db):
     assert (len(first), await stored_for("4532015112910366")) == (2, first)
 
 
+@pytest.mark.slow
 async def test_results_from_every_source(watched, model):
     service = await watched(after='mcp_servers = ["odd"]\n' + as_toml(odd=odd_server("verbatim")))
 
