@@ -89,6 +89,14 @@ class Config(Policies, HttpSettings):
         return self
 
     @model_validator(mode="after")
+    def _approvers_exist(self) -> Self:
+        for rule in (rule for tenant in ("", *self.tenants) for rule in self.rules_for(tenant)):
+            for name in rule.approvers or ():
+                if self.principals and name not in self.principals and not (self.jwt and name.startswith("jwt:")):
+                    raise ValueError(f"tool_rules: rule {rule.label!r}: approvers: there is no principal {name!r}")
+        return self
+
+    @model_validator(mode="after")
     def _webhooks_make_sense(self) -> Self:
         ids = [webhook.id for webhook in self.webhooks]
         tokens_name_tenants = self.jwt is not None and not self.jwt.tenant

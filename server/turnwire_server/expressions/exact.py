@@ -107,6 +107,12 @@ def _numbers(given: tuple[Any, ...]) -> list[int | Fraction]:
     return values
 
 
+def _extreme(pick: Callable[[list[int | Fraction]], int | Fraction], *given: Any) -> object:
+    if not (values := _numbers(given)):
+        raise Unanswerable(f"{pick.__name__} has no numbers to choose from")
+    return _packed(pick(values))
+
+
 def _double(given: object) -> object:
     if isinstance(given, str):
         return number(given)
@@ -134,6 +140,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": _int,
     "uint": _int,
     "sum": lambda *given: _packed(sum(_numbers(given))),
-    "min": lambda *given: _packed(min(_numbers(given))),
-    "max": lambda *given: _packed(max(_numbers(given))),
+    "min": partial(_extreme, min),
+    "max": partial(_extreme, max),
 }

@@ -90,7 +90,7 @@ class ToolBinder:
             tool.disallowed |= not callers_own and _is_left_out(tool, asked, caller)
         names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
         plan.warnings.extend(near_misses(rules, names, typos=False))
-        plan.warnings.extend(_unusable_keys(tools, rules))
+        plan.warnings.extend(_missing_arguments(tools, rules))
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
 
     def mcp_instructions(self, plan: Plan) -> dict[str, str]:
@@ -132,11 +132,15 @@ class ToolBinder:
         return caller.principal if hosts_it else found.principal, found.toolset
 
 
-def _unusable_keys(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) -> Iterator[str]:
+def _missing_arguments(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) -> Iterator[str]:
     for rule in rules:
         for tool in tools if rule.once_per else ():
             if as_meant_for(tool, [rule]) and (problem := key_problem(tool.definition, rule.once_per or ())):
                 yield f"once_per in the rule for {rule.match!r} will block every call: {problem}"
+        if rule.requirement and (matched := [tool.definition for tool in tools if as_meant_for(tool, [rule])]):
+            for name in dict.fromkeys(rule.requirement.argument_names):
+                if all(key_problem(tool, [name]) for tool in matched):
+                    yield f"the rule {rule.label!r} reads args.{name}, which {matched[0].name} does not take"
 
 
 def _is_callers_own(tool: BoundTool, settings: AgentSettings) -> bool:

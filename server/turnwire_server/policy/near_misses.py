@@ -18,6 +18,13 @@ def near_misses(rules: Sequence[ToolRule], names: Collection[str], *, typos: boo
 
     A rule for another agent's tool can look like a typo, so those are for an operator and not for every run.
     """
+    for rule in rules:
+        # Such a rule reads no result, and so may pass every call.
+        for pattern in dict.fromkeys(
+            (*rule.requirement.listed, *rule.requirement.searched) if rule.requirement else ()
+        ):
+            if not covers(pattern, *names) and (close := _closest(pattern, names, typos)):
+                yield f"the rule {rule.label!r} reads the results of {pattern!r}, which is no tool; is {close!r} meant?"
     for pattern in dict.fromkeys(rule.match for rule in rules):
         if any(fnmatchcase(name, pattern) for name in names):
             continue
@@ -25,16 +32,19 @@ def near_misses(rules: Sequence[ToolRule], names: Collection[str], *, typos: boo
             if any(rule.grants for rule in rules if rule.match == pattern):
                 yield f"the tool rule with match = {pattern!r} grants nothing to the tool {covered!r}; spell it exactly"
             continue
-        by_spelling = {_plain(name): name for name in names}
-        wanted = _plain(pattern)
-        close = [spelling for spelling in by_spelling if _matches_loosely(by_spelling[spelling], pattern)]
-        if typos and not close:
-            close = get_close_matches(wanted, by_spelling, 1, TYPO_SIMILARITY)
-        if close:
+        if close := _closest(pattern, names, typos):
             yield (
-                f"the tool rule with match = {pattern!r} does not apply to the tool {by_spelling[close[0]]!r}; "
+                f"the tool rule with match = {pattern!r} does not apply to the tool {close!r}; "
                 "if it is meant to, correct its spelling"
             )
+
+
+def _closest(pattern: str, names: Collection[str], typos: bool) -> str:
+    by_spelling = {_plain(name): name for name in names}
+    close = [spelling for spelling in by_spelling if _matches_loosely(by_spelling[spelling], pattern)]
+    if typos and not close:
+        close = get_close_matches(_plain(pattern), by_spelling, 1, TYPO_SIMILARITY)
+    return by_spelling[close[0]] if close else ""
 
 
 def _matches_loosely(name: str, pattern: str) -> bool:
