@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.support.gating import Till
+from tests.support.mail import RULE, SEND, Mail
 from turnwire import Tier, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
@@ -111,6 +112,16 @@ async def test_a_scenario_approves_no_changed_preview(judge, model):
     model.script = [Call("pay", {"cents": 5}), "Done."]
     trial = await judge({"tools_called": ["pay"]}, hosted=[till.tool], approve=["pay"])
     assert (till.paid, ["only a person may approve this" in each for each in trial.warnings]) == ([], [True])
+
+
+@pytest.mark.parametrize(
+    ("who", "warning"), [("", "only a person may approve this"), ("distinct_approver = true", "the run was aborted")]
+)
+async def test_a_scenario_overrules_no_rule_and_outlives_one_that_shuts_it_out(serve, model, who, warning):
+    client, mail, model.script = (await serve(RULE + who)).client, Mail(), [SEND, "Done."]
+    scenario = Scenario(id="s", task="Go.", approve=["send"], expect={"tools_called": ["send"]})
+    [trial] = (await evaluate(client, [scenario], tools=mail.tools)).scenarios[0].trials
+    assert (trial.passed, mail.sent, warning in trial.warnings[-1]) == (False, [], True)
 
 
 async def test_trying_a_forbidden_tool_fails_even_when_it_is_blocked(judge, model, shop):

@@ -164,10 +164,16 @@ class TrialRunner:
                 f"{approval.tool_name} was denied, since only a person may approve this: {approval.reason}"
             )
         with _unless_too_late():
-            if approve:
-                await self._client.approve(approval.approval_id, "the eval scenario approves it")
-            else:
-                await self._client.deny(approval.approval_id, DENIAL)
+            try:
+                if approve:
+                    await self._client.approve(approval.approval_id, "the eval scenario approves it")
+                else:
+                    await self._client.deny(approval.approval_id, DENIAL)
+            except TurnwireError as error:
+                if error.code != StatusCode.PERMISSION_DENIED or not (approval.approvers or approval.excluded_approver):
+                    raise
+                self._trial.warnings.append(f"the run was aborted at {approval.tool_name}: {error.message}")
+                await self._client.send(pb.Command(run_id=approval.run_id, abort=pb.Stop(reason=GAVE_UP)))
 
 
 @contextmanager
