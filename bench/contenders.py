@@ -41,6 +41,11 @@ def released_python() -> Path:
     return _environment("released", "-c", source / "constraints.txt", "-e", source, "psutil")
 
 
+def agentdojo_python() -> Path:
+    source, requirements = rig.HERE.parent, rig.HERE / "injections" / "requirements.txt"
+    return _environment("agentdojo", "-c", source / "constraints.txt", "-e", source, "-r", requirements)
+
+
 @cache
 def _peers_python() -> Path:
     return _environment("peers", "-r", rig.HERE / "peers.txt")
