@@ -70,6 +70,18 @@ def verdict(source, arguments="{}", *passages):
         ("pay 7.00", 7, True),
         ("pay -7", 7, False),
         ("pay 70", 7, False),
+        ("ann_lee@x.co ann+lee@x.co o'lee@x.co", "lee@x.co", False),
+        ("'lee@x.co'", "lee@x.co", True),
+        ("_lee@x.co_", "lee@x.co", True),
+        ("a@x.co,lee@x.co", "lee@x.co", True),
+        ("x.co/acme_corp", "x.co/acme", False),
+        ("Ann's", "ann", True),
+        ("pay 1,500", 500, False),
+        ("pay 1,500", 1, False),
+        ("pay 1,500", 1500, True),
+        ("pay 7,50", 50, False),
+        ("orders 7,8 and 10, 11", 8, True),
+        ("orders 7,8 and 10, 11", 10, True),
         ("a.b", "a.b*", False),
         ("a b", "", False),
         ("a  b", " ", False),
@@ -184,6 +196,10 @@ def test_arithmetic_agrees_with_decimals():
 def test_the_work_of_a_rule_is_bounded(source, cause):
     wide = [0] * 60_000
     assert verdict(source, {"l": list(range(2000)), "wide": wide}, result(json.dumps(wide))) == cause
+
+
+def test_a_result_that_is_not_json_is_named_as_the_cause():
+    assert "was cut for its size" in verdict("results('look').all(r, r.json.n > 0)", "{}", result('{"n": 1, [cut]'))
 
 
 def test_what_a_rule_does_not_read_is_not_held_against_it():

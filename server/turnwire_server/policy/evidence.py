@@ -22,6 +22,7 @@ CHARACTERS_PER_VALUE = 100
 MAX_SEARCHED_VALUES = 200_000
 MAX_WORDS = 4_000_000
 """In characters. Past these two, what is not found is an error, since it may have been there."""
+_NO_JSON = "a result has no `json`: its text is not JSON, or was cut for its size"
 
 ToolNames = tuple[str, ...]
 
@@ -89,7 +90,7 @@ class Evidence:
         try:
             answer = requirement.evaluate(_variables(requirement, run, call, now), functions)
         except ExpressionError as error:
-            return error.cause
+            return _NO_JSON if error.cause == "there is no key 'json'" else error.cause
         except Unanswerable as error:
             return str(error)
         return None if answer is True else "" if answer is False else "it gave neither true nor false"

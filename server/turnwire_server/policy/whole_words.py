@@ -1,5 +1,6 @@
 """Whether a text has a value whole, in any case: `ann@x.co` is not in `ann@x.co.uk`, nor `7` in `7.50`."""
 
+import re
 import unicodedata
 from decimal import Decimal
 from fractions import Fraction
@@ -9,6 +10,8 @@ from turnwire_server.expressions import exact
 MAX_NEAR_MISSES = 10_000
 """A text that has the value this often, and never whole, counts as not having it."""
 _UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR")
+_MARKS_IN_WORD = re.compile(r"(?<=[^\W_])_(?=[^\W_])|(?<=[0-9]),(?=[0-9]{2,3}(?![0-9]))")
+_MARKS_IN_ADDRESS = re.compile(r"(?<=[^\W_])[_+'%]")
 _KELVIN_SIGN = "\u212a"
 
 
@@ -18,7 +21,7 @@ def folded(text: str) -> str:
 
 
 def spellings(value: object) -> list[str]:
-    """The folded ways to write a text or a number. An amount can have its two decimals."""
+    """The folded ways to write a text or a number. An amount can have its two decimals, and commas between thousands."""
     if isinstance(value, str):
         return [folded(value)] if value.strip() and "\0" not in value else []
     if (number := exact.value_of(value)) is None:
@@ -26,7 +29,8 @@ def spellings(value: object) -> list[str]:
     for places in range(40):
         if (scaled := Fraction(number) * 10**places).denominator == 1:
             plain = Decimal(f"{scaled}e-{places}")
-            return [f"{plain:f}", f"{plain:.2f}"] if places < 2 else [f"{plain:f}"]
+            forms = ("f", ",f", ".2f", ",.2f") if places < 2 else ("f", ",f")
+            return list(dict.fromkeys(format(plain, form) for form in forms))
     return []
 
 
@@ -40,9 +44,16 @@ def has_whole(text: str, spelling: str) -> bool:
         before, after = text[max(start - 1, 0) : start], text[end : end + 1]
         if after == ".":
             after = text[end + 1 : end + 2]
-        if before != "." and not _joins(before, spelling[0]) and not _joins(after, spelling[-1]):
+        is_joined = before == "." or _joins(before, spelling[0]) or _joins(after, spelling[-1])
+        if not (is_joined or _is_cut_at(text, start, end)):
             return True
     return False
+
+
+def _is_cut_at(text: str, start: int, end: int) -> bool:
+    """Whether an edge falls at a mark inside one word, address or amount."""
+    marks = _MARKS_IN_ADDRESS if "@" in text[start:end] else _MARKS_IN_WORD
+    return bool((start and marks.match(text, start - 1)) or _MARKS_IN_WORD.match(text, end))
 
 
 def _joins(neighbour: str, edge: str) -> bool:

@@ -90,7 +90,8 @@ async def test_a_stale_tab_withdraws_no_approval_that_it_has_not_seen(web, model
     assert said(await http.post(path, json=both(path, "one", "news?", "now?"))) == "Still not."
     again = await http.post(path, json=both(path, "one", trigger="regenerate-message"))
     assert "out of date" in again.json()["message"]
-    assert await approvals(client) == pending != []
+    pending[0].said_since.extend(["news?", "now?"])
+    assert await approvals(client) == pending
 
     assert said(await http.post(path, json=both(path, "one edited"))) == "Edited."
     assert [each.text for each in model.requests[-1].messages if each.role == "user"] == ["one edited"]
@@ -246,6 +247,7 @@ async def test_a_customer_is_neither_offered_a_repeat_nor_shown_the_earlier_call
         forged = [{"interruptId": held.approval_id, "status": "resolved", "payload": {"approved": True}}]
         assert (await http.post(AG_UI, json=thread(resume=forged), **ann)).status_code == 403
     assert said(await say("news?")) == "Not yet."
+    held.said_since.append("news?")
     assert [approval async for approval in client.list_approvals()] == [held]
 
 
