@@ -1,16 +1,14 @@
 """A session that failed is exported, and its test fails in the same way with no key."""
 
-import asyncio
 import json
 import re
 import sys
 
 import pytest
 
-from tests.support.gating import Till
-from turnwire import OutcomeUnknown, SyncClient, Tier, tool
+from turnwire import OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure, RecordedCall, Replay, Reply
+from turnwire.testing import Call, Failure, Reply
 from turnwire_server.evals import evaluate, load_scenarios
 
 pytestmark = pytest.mark.slow
@@ -188,20 +186,3 @@ async def test_a_repeat_that_a_person_allowed_is_allowed_again(cli, remote, mode
     (cli.folder / "test_real.py").write_text(real.out + "    assert len(LEDGER) == 2\n")
     tested = await cli(program=(sys.executable, "-m", "pytest"))
     assert "1 passed" in tested.out, tested.out
-
-
-async def test_a_real_tool_goes_against_a_rule_only_where_a_person_allowed_that(cli, remote, model):
-    client = await remote('[[tool_rules]]\nmatch = "pay"\nlimit = { argument = "cents", ask_above = 1 }')
-    model.script = lambda request: "Done." if request.results else Call("pay", {"cents": 5})
-    held = await client.ask("Pay.", tools=[Till().tool])
-    await client.approve(held.pending_approvals[0].approval_id)
-    await client.wait(held)
-    assert "approved_exception=True" in (await cli("sessions", "export", held.session_id)).out
-
-    def replayed(approved):
-        till, call = Till(), RecordedCall("pay", {"cents": 5}, "ok", approved_exception=approved)
-        with SyncClient(cli.env["TURNWIRE_SERVER"]) as sync:
-            Replay(sync, [call], [till.tool]).ask("Pay.")
-        return till.paid
-
-    assert [await asyncio.to_thread(replayed, approved) for approved in (False, True)] == [[], [5]]

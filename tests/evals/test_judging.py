@@ -106,16 +106,8 @@ async def test_a_scenario_approves_no_repeat_and_says_why(judge, model):
     assert any("only a person may approve a repeat" in each for each in second.warnings)
 
 
-async def test_a_scenario_approves_no_changed_preview(judge, model):
-    previews = iter(["Pay Ann.", "Pay Eve."])
-    till = Till(tier=Tier.ALWAYS_CONFIRM, preview=lambda: next(previews, "Pay Eve."))
-    model.script = [Call("pay", {"cents": 5}), "Done."]
-    trial = await judge({"tools_called": ["pay"]}, hosted=[till.tool], approve=["pay"])
-    assert (till.paid, ["only a person may approve this" in each for each in trial.warnings]) == ([], [True])
-
-
 @pytest.mark.parametrize(
-    ("who", "warning"), [("", "only a person may approve this"), ("distinct_approver = true", "the run was aborted")]
+    ("who", "warning"), [("", "only a person may overrule a rule"), ("distinct_approver = true", "the run was aborted")]
 )
 async def test_a_scenario_overrules_no_rule_and_outlives_one_that_shuts_it_out(serve, model, who, warning):
     client, mail, model.script = (await serve(RULE + who)).client, Mail(), [SEND, "Done."]

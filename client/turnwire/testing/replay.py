@@ -30,8 +30,6 @@ class RecordedCall:
     """It was an error, and may have taken effect first."""
     approved_repeat: bool = False
     """A person allowed it, though it might repeat an earlier call."""
-    approved_exception: bool = False
-    """A person allowed it, though it broke a rule or its preview had changed."""
 
 
 class Replay:
@@ -91,12 +89,8 @@ class Replay:
             self._client.send(pb.Command(run_id=approval.run_id, steer=steer))
 
     def _may_run(self, approval: pb.Approval, recorded: RecordedCall) -> bool:
-        """A real tool repeats an effect, or goes against a rule, only where a person allowed that."""
-        if recorded.tool in self._stand_ins:
-            return True
-        if needs_judgement(approval) and not recorded.approved_exception:
-            return False
-        return approval.cause not in _REPEAT_CAUSES or recorded.approved_repeat
+        """A real tool repeats an effect only where a person allowed that."""
+        return approval.cause not in _REPEAT_CAUSES or recorded.approved_repeat or recorded.tool in self._stand_ins
 
     def _unknown_call(self, tool_name: str) -> pb.PendingCall | None:
         calls = self._client.list_calls(self._session_id or "", state="unknown")
@@ -133,12 +127,6 @@ class Replay:
         if (recorded := self._by_call_id.get(call_id)) is None:
             return ToolOutput("The recording has no such call.", is_error=True)
         return ToolOutput(recorded.text, is_error=recorded.status != "ok")
-
-
-def needs_judgement(approval: pb.Approval) -> bool:
-    """Whether the call breaks a rule or its preview has changed, even if the approval has another cause."""
-    causes = (pb.APPROVAL_CAUSE_RULE, pb.APPROVAL_CAUSE_PREVIEW_CHANGED)
-    return approval.cause in causes or bool(approval.broken_rules or approval.earlier_preview)
 
 
 def call_statuses(messages: Iterable[pb.Message]) -> list[tuple[str, str]]:

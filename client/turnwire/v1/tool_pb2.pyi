@@ -460,7 +460,7 @@ class Approval(_message.Message):
     earlier_effect_count: _builtins.int
     """How many there are, those that are not listed included."""
     earlier_preview: _builtins.str
-    """With the cause PREVIEW_CHANGED, the preview that was approved."""
+    """If the call was approved under another preview, that one."""
     excluded_approver: _builtins.str
     """The principal that started the run, if a rule keeps it from deciding."""
     @_builtins.property
@@ -489,8 +489,8 @@ class Approval(_message.Message):
     @_builtins.property
     def said_since(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the user has said that the model has yet to read, oldest first: the newest 10 messages,
-        each cut at 2 KiB. It grows while the approval waits, so read it from ListApprovals. An event
-        has none.
+        each cut at 2 KiB. It grows while the approval waits, so read it from ListApprovals, Ask or
+        Invoke. An event has none.
         """
 
     @_builtins.property

@@ -206,6 +206,8 @@ class CallPipeline:
         if not need and call.approval and (approved := preview_to_recheck(tx.run, call, gated)):
             if isinstance(finding, Rechecked) and finding.approval_id == approved.approval_id:
                 need = None if finding.preview == approved.preview else PREVIEW_CHANGED
+                if need and approved.arguments_json == gated.call.arguments_json:
+                    finding = Previewed(finding.preview, call.wait_id)
             elif _fresh_preview(finding, call):
                 need = PREVIEW_CHANGED
             else:

@@ -11,7 +11,6 @@ from grpc import StatusCode
 from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
 from turnwire.options import AgentOptions, HostedOptions
-from turnwire.testing.replay import needs_judgement
 from turnwire_server.evals import checks
 from turnwire_server.evals.report import Trial
 from turnwire_server.evals.scenarios import UNIQUE, Inspection, Invocation, Scenario, unique_word
@@ -158,10 +157,10 @@ class TrialRunner:
                 f"{approval.tool_name} was denied, since only a person may approve a repeat: {approval.reason}. "
                 f"If an earlier trial made that call, put {UNIQUE} in its key"
             )
-        elif approve and needs_judgement(approval):
+        elif approve and approval.broken_rules:
             approve = False
             self._trial.warnings.append(
-                f"{approval.tool_name} was denied, since only a person may approve this: {approval.reason}"
+                f"{approval.tool_name} was denied, since only a person may overrule a rule: {approval.reason}"
             )
         with _unless_too_late():
             try:

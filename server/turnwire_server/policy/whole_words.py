@@ -21,7 +21,7 @@ def folded(text: str) -> str:
 
 
 def spellings(value: object) -> list[str]:
-    """The folded ways to write a text or a number. An amount can have its two decimals, and commas between thousands."""
+    """The folded ways to write a text or a number. An amount can have two decimals, and commas in thousands."""
     if isinstance(value, str):
         return [folded(value)] if value.strip() and "\0" not in value else []
     if (number := exact.value_of(value)) is None:

@@ -139,3 +139,12 @@ async def test_an_end_user_who_is_shut_out_learns_nothing_of_the_rules(serve, mo
         with refused("PERMISSION_DENIED", "to someone else"):
             await page.approve(approval.approval_id)
     assert not any(word in str(approval) for word in ("secret-name", "backend", "user_said", "origins"))
+
+
+async def test_a_preview_that_cannot_be_fetched_again_asks_again(client):
+    previews = iter(["Pay 5"])
+    till = Till(preview=lambda: next(previews, None) or 1 / 0, **ASKING)
+    waiting = await client.invoke("pay", {"cents": 5}, tools=[till.tool])
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    [again] = (await client.wait(waiting)).pending_approvals
+    assert (again.earlier_preview, again.preview[:10], till.paid) == ("Pay 5", "No preview", [])

@@ -699,10 +699,10 @@ type Approval struct {
 	// Where each value of the arguments first appears in the conversation; up to 32 values.
 	Origins []*ValueOrigin `protobuf:"bytes,20,rep,name=origins,proto3" json:"origins,omitempty"`
 	// What the user has said that the model has yet to read, oldest first: the newest 10 messages,
-	// each cut at 2 KiB. It grows while the approval waits, so read it from ListApprovals. An event
-	// has none.
+	// each cut at 2 KiB. It grows while the approval waits, so read it from ListApprovals, Ask or
+	// Invoke. An event has none.
 	SaidSince []string `protobuf:"bytes,21,rep,name=said_since,json=saidSince,proto3" json:"said_since,omitempty"`
-	// With the cause PREVIEW_CHANGED, the preview that was approved.
+	// If the call was approved under another preview, that one.
 	EarlierPreview string `protobuf:"bytes,22,opt,name=earlier_preview,json=earlierPreview,proto3" json:"earlier_preview,omitempty"`
 	// If there are any, only these principals may decide it.
 	Approvers []string `protobuf:"bytes,23,rep,name=approvers,proto3" json:"approvers,omitempty"`

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from turnwire import Client, text_of
 from turnwire import v1 as pb
-from turnwire.testing.replay import needs_judgement
 from turnwire_server.session.pending import Pending
 from turnwire_server.session.waits import REPEAT_CAUSES
 
@@ -32,8 +31,6 @@ class RecordedRun:
     """By call id, where an approver changed them."""
     approved_repeats: set[str] = field(default_factory=set)
     """The ids of the calls that were approved though they might repeat another."""
-    approved_exceptions: set[str] = field(default_factory=set)
-    """The same, though they broke a rule or their preview had changed."""
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
     gaps: dict[str, None] = field(default_factory=dict)
     """What happened that a replay leaves out, each once and in order."""
@@ -59,8 +56,6 @@ class RecordedRun:
                 self.approved_tools.add(settled.request.tool_name)
                 if isinstance(settled.request, pb.Approval) and settled.request.cause in REPEAT_CAUSES:
                     self.approved_repeats.add(settled.request.call_id)
-                if isinstance(settled.request, pb.Approval) and needs_judgement(settled.request):
-                    self.approved_exceptions.add(settled.request.call_id)
                 if arguments := event.approval_decided.arguments_json:
                     self.approved_arguments[settled.request.call_id] = arguments
             case "run_ended":

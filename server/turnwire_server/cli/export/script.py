@@ -115,7 +115,6 @@ def _recorded_calls(run: RecordedRun) -> Iterator[str]:
         if approved := run.approved_arguments.get(call.call_id):
             parts.append(_parsed(approved))
         flags = {"in_doubt": result.in_doubt, "approved_repeat": call.call_id in run.approved_repeats}
-        flags["approved_exception"] = call.call_id in run.approved_exceptions
         written = [*map(repr, parts), *(f"{name}=True" for name, is_set in flags.items() if is_set)]
         yield f"RecordedCall({', '.join(written)})"
 
