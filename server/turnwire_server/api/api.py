@@ -16,6 +16,7 @@ from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.end_user_view import EndUserView
 from turnwire_server.api.intake import Intake
 from turnwire_server.api.stream import Context, StopReading, Stream, TakeFrame
+from turnwire_server.commands import starts
 from turnwire_server.commands.admission import Admission
 from turnwire_server.files import readers
 from turnwire_server.live.journal import Journals
@@ -54,7 +55,6 @@ class Api:
         self._admission = admission
         self._file_readers = file_readers
         self.open_request = admission.allowances.open_request
-        self.may_change_input = admission.may_change_input
         self.intake = intake
         self.rpcs: list[Rpc] = []
         for servicer in servicers:
@@ -83,10 +83,10 @@ class Api:
             await view.filter(response)
         return response
 
-    async def as_stored(self, caller: Caller, session: pb.Session, agent: str, given: list[pb.Block]) -> list[pb.Block]:
-        """What a start would keep of this input, once hooks and `redact` have seen it."""
+    async def rehearse(self, caller: Caller, session: pb.Session, start: pb.Start) -> starts.Rehearsal | None:
+        """What hooks and `redact` would make of a chat's start. None if there are none."""
         readers.read_for(caller.customer, self._file_readers)
-        return await self._admission.as_stored(caller, session, agent, given)
+        return await starts.rehearse(self._admission, caller, session, start)
 
     async def stream(
         self,

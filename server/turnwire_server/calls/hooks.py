@@ -9,11 +9,12 @@ from turnwire import NeedsApproval
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.files import extraction
+from turnwire_server.files.rewriting import ShownFiles
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.redaction.content import Redaction
 from turnwire_server.session.bound_tools import HOST
 from turnwire_server.session.content import text_of
-from turnwire_server.session.documents import as_text, needs_extraction
+from turnwire_server.session.documents import as_text
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.redacting import redacted_output
@@ -80,12 +81,12 @@ class ToolHooks:
             for plugin in self._plugins.hooks["after_tool"]:
                 shown = copy(output)
                 answer = await self._plugins.gate(plugin, call, shown, returns=pb.ToolOutput)
-                output = await self._as_rewritten(answer or shown, output)
+                output = await _as_rewritten(answer or shown, output)
             for hook in self._plan.hooks:
                 if hook.after:
                     hook_call = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
                     reply = await self._ask(hook.toolset, hook.owner, hook_call)
-                    output = await self._as_rewritten(reply.output, output) if reply.HasField("output") else output
+                    output = await _as_rewritten(reply.output, output) if reply.HasField("output") else output
         except Block as block:
             return withheld(output, await self.redaction.remark(str(block)))
         return await self._readied(output) if self.redaction and output != given else output
@@ -93,26 +94,6 @@ class ToolHooks:
     async def _readied(self, output: pb.ToolOutput) -> pb.ToolOutput:
         output = await redacted_output(output, self.redaction) if self.redaction else coerce(output)
         await _read_documents(output)
-        return output
-
-    async def _as_rewritten(self, answer: pb.ToolOutput, shown: pb.ToolOutput) -> pb.ToolOutput:
-        """A file whose text the hook changed goes on as that text alone, since the file still holds the old one."""
-        known = {block.document.data: block.document for block in filter(needs_extraction, shown.content)}
-        answer = copy(answer)
-        for block in answer.content:
-            file = block.document
-            # A hook that builds the document anew from its bytes leaves out the page count, and the text with it.
-            was_read = file.data in known and (file.page_count or file.extracted_text)
-            if was_read and file.extracted_text != known[file.data].extracted_text:
-                file.media_type = known[file.data].media_type
-                block.text = as_text(file)
-        output = coerce(answer, shown)
-        found = [block.document for block in filter(needs_extraction, output.content)]
-        if all(file.data in known for file in found):
-            for file in found:
-                file.page_count, file.extracted_text = known[file.data].page_count, known[file.data].extracted_text
-        else:
-            await _read_documents(output)
         return output
 
     async def preview(self, tool: BoundTool, call: pb.Call) -> str:
@@ -153,6 +134,16 @@ class ToolHooks:
         if reply.HasField("block") and not asks_for_approval:
             raise Block((await self.redaction.remark(reply.block))[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply
+
+
+async def _as_rewritten(answer: pb.ToolOutput, shown: pb.ToolOutput) -> pb.ToolOutput:
+    files, answer = ShownFiles(shown.content), copy(answer)
+    for block in files.rewritten(answer.content):
+        block.text = as_text(block.document)
+    output = coerce(answer, shown)
+    if not files.complete(output.content):
+        await _read_documents(output)
+    return output
 
 
 async def _read_documents(output: pb.ToolOutput) -> None:

@@ -22,12 +22,16 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         if len(request.arguments_json.encode()) > MAX_REPLY_BYTES:
             raise over_limit(f"arguments_json is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "arguments_json")
         name = validation.label(request.tool_name, "tool_name", 512)
-        screen.use(pb.RunInfo(), planner.policies.redact_for(request.agent.name))
-        await screen.check_arguments(request.arguments_json, "arguments_json")
-        metadata = await screen.entries(validation.small_map(request.metadata, "metadata"), "metadata")
-        fresh = validation.new_session(name, request.user_key, metadata)
+        fresh = validation.new_session(name, request.user_key, request.metadata)
         journal, session = await admission.open_session(caller, request.session_id, fresh)
+        screen.use(admission.redact_in(journal.state, request.agent.name))
+        await screen.check_arguments(request.arguments_json, "arguments_json")
+        metadata = await screen.entries(request.metadata, "metadata")
+        fresh.metadata.clear()
+        fresh.metadata.update(metadata)
         plan = await planner.for_tools(caller, request.agent, session.user_key)
+        plan.redact[:] = screen.redaction.entries
+        await screen.agent(plan.agent)
         names = [tool.definition.name for tool in plan.tools]
         if name not in names:
             hint = "; ".join([f"the agent's tools are: {', '.join(names)[:2000] or 'none'}", *plan.warnings])
@@ -43,6 +47,7 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
 
 async def compact(admission: Admission, planner: Planner, caller: Caller, request: pb.CompactSessionRequest) -> pb.Ack:
     """Admits a run that compacts a session, with the agent given or else that of its last run."""
+    screen = admission.screen()
 
     async def prepare() -> Prepared:
         if not request.session_id:
@@ -52,6 +57,8 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
         if request.HasField("agent") or last is None:
             validation.agent(request.agent)
             plan = Plan(agent=agents.resolve(request.agent, planner.policies, caller.tenant)[0])
+            screen.use(admission.redact_in(journal.state, request.agent.name))
+            await screen.agent(plan.agent)
         else:
             plan = Plan(agent=last.plan.agent)
         plan.user_key = session.user_key
@@ -59,4 +66,4 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
         new = NewRun(pb.RUN_KIND_COMPACT, plan, caller.principal)
         return journal, partial(admission.admit_run, caller.tenant, session, new)
 
-    return await admission.admit_once(caller, request.request_id, request, prepare)
+    return await admission.admit_once(caller, request.request_id, request, prepare, screen=screen)

@@ -37,9 +37,9 @@ async def prepare(
     call = _find(journal.state, call_id, journals.clock.now())
     is_owner = await _owns_toolset(journals.database, policies.tenant(caller.tenant), caller, call.tool)
     _check_may_resolve(caller, is_owner, call)
-    run = await runs.get(journals.database, caller.tenant, call.info.run_id)
-    screen.use(run, joined(call.redact, policies.redact_for(run.name)))
-    if screen.is_active:
+    if screen.has_hooks or call.redact or policies.redact_anywhere():
+        run = await runs.get(journals.database, caller.tenant, call.info.run_id)
+        screen.use(joined(call.redact, policies.redact_for(run.name)), run)
         content = await screen.content(list(output.content), "resolve_call.content", is_data=True)
         details = await screen.text(output.details_json, "resolve_call.details_json", is_data=True)
         output = _checked(content, details, output.is_error)

@@ -1,24 +1,21 @@
 """The one path of what a caller says, before any of it is stored: the `before_input` hooks, and then `redact`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from typing import TypeVar
 
-from grpc import StatusCode
-
 from turnwire import v1 as pb
-from turnwire_server.files import extraction
-from turnwire_server.plugins import Block, Plugins, failure_of
+from turnwire_server.commands.input_hooks import InputHooks
+from turnwire_server.plugins import Plugins
 from turnwire_server.policy import validation
 from turnwire_server.policy.validation import ValidStart
-from turnwire_server.redaction.content import SMALL_TEXT, Redaction, are_same, is_small, text_document
+from turnwire_server.redaction.content import SMALL_TEXT, Redaction, are_same, is_small
 from turnwire_server.redaction.limits import TooSlow
-from turnwire_server.redaction.text import MARK
+from turnwire_server.redaction.text import bare_marks
 from turnwire_server.session.content import clip, data_of
-from turnwire_server.session.documents import documents_in, needs_extraction
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, invalid, over_limit
 
@@ -26,26 +23,29 @@ Result = TypeVar("Result")
 
 
 class Screen:
-    """Screens the parts of one request, and notes whether it changed any."""
+    """Screens the parts of one request, and notes what it changed."""
 
-    def __init__(self, plugins: Plugins) -> None:
+    def __init__(self, plugins: Plugins, *, names_input: bool = False) -> None:
         self._plugins = plugins
-        self._hooks = plugins.hooks["before_input"]
-        self.use(pb.RunInfo(), ())
+        self.has_hooks = bool(plugins.hooks["before_input"])
+        self.names_input = names_input
+        self.use(())
 
-    def use(self, run: pb.RunInfo, redact: Sequence[str]) -> None:
-        """Says which run the request is for, and begins anew."""
-        self._run = run
+    def use(self, redact: Sequence[str], run: pb.RunInfo | None = None) -> None:
+        """Begins anew. `run` is what hooks are told."""
         self.redaction = Redaction(redact)
-        self.is_active = bool(redact or self._hooks)
-        self._was_hooked = self._was_redacted = False
+        self.is_active = bool(redact) or self.has_hooks
+        self.input_name = ""
+        """With `names_input`, a digest that tells the input from any other, and is of nothing that was taken out."""
+        self._hooks = InputHooks(self._plugins, run or pb.RunInfo(), self.redaction)
+        self._was_redacted = False
         self._kept = sha256()
 
     def digest(self) -> bytes | None:
-        """Of what was kept, if that is not what was sent. Empty after a hook, which may answer a repeat otherwise."""
-        if self._was_hooked:
-            return b""
-        return self._kept.digest() if self._was_redacted else None
+        """Of what was kept, if something was taken out. Empty after a hook, which may answer a repeat otherwise."""
+        if not (self._was_redacted or self._hooks.have_taken_out):
+            return None
+        return b"" if self._hooks.have_changed else self._kept.digest()
 
     @property
     def has_seen_any(self) -> bool:
@@ -53,9 +53,9 @@ class Screen:
 
     async def start(self, start: ValidStart) -> ValidStart:
         """All the text of a start, but for its ids and keys."""
+        content = await self.input(start.input, "input") if start.input else []
         if not self.is_active:
             return start
-        content = await self.input(start.input, "input") if start.input else []
         history = await self._history(start.history) if start.history else []
         request = await long_work.run(partial(copy, start.request))
         del request.input[:], request.history[:]
@@ -63,8 +63,7 @@ class Screen:
         request.metadata.update(await self.entries(start.request.metadata, "metadata"))
         request.signals.clear()
         request.signals.update(await self.entries(start.request.signals, "signals"))
-        if instructions := request.agent.instructions:
-            request.agent.instructions = await self.text(instructions, "agent.instructions")
+        await self.agent(request.agent)
         session = copy(start.new_session)
         session.title = await self.text(request.title or validation.first_words(content), "title")
         session.metadata.clear()
@@ -75,16 +74,21 @@ class Screen:
         """A user's input, which must not come to nothing."""
         if not (kept := await self.content(blocks, field)):
             raise invalid(field, "a hook left it empty")
+        if self.names_input:
+            named = kept
+            if self._hooks.have_changed and not self._hooks.have_taken_out:
+                named = await self._redacted(blocks, field)  # What they add, such as the time, may differ for a repeat.
+            self.input_name = await long_work.run(partial(_name_of, named))
         return kept
 
     async def content(self, blocks: list[pb.Block], field: str, *, is_data: bool = False) -> list[pb.Block]:
         """Blocks that have been validated, and whose documents have been read."""
-        if (answer := await self._hooked(blocks)) is not blocks:
-            blocks, before = validation.content(answer, field), blocks
-            await _read_new_documents(blocks, before, field)
-        if not self.redaction:
-            return blocks
-        return await self._redact(partial(self._blocks, blocks, is_data), field, is_small(blocks))
+        return await self._redacted(await self._hooks.content(blocks, field), field, is_data)
+
+    async def agent(self, agent: pb.Agent) -> None:
+        """Changes it in place."""
+        if agent.instructions and self.redaction:
+            agent.instructions = await self.text(agent.instructions, "agent.instructions")
 
     async def text(self, text: str, field: str, *, is_data: bool = False) -> str:
         if not (text and self.redaction):
@@ -111,17 +115,12 @@ class Screen:
     async def workflow_input(self, input_json: str, field: str) -> str:
         """Prose is redacted. A value that is nothing but a match is meant for a tool, and is refused like arguments."""
         kept = await self.text(input_json, field)
-        if kept != input_json and _bare_marks(kept) > _bare_marks(input_json):
+        if kept != input_json and bare_marks(kept) > bare_marks(input_json):
             raise _holds_a_match(field)
         return kept
 
     async def _history(self, history: list[pb.Message]) -> list[pb.Message]:
-        if self._hooks:
-            before = [block for message in history for block in message.content]
-            hooked = [await self._hooked_message(message) for message in history]
-            if any(new is not old for new, old in zip(hooked, history, strict=True)):
-                history = await long_work.run(partial(validation.history, hooked), on_thread=True)
-                await _read_new_documents([block for each in history for block in each.content], before, "history")
+        history = await self._hooks.history(history) if self.has_hooks else history
 
         def redact() -> list[pb.Message]:
             return [
@@ -131,32 +130,10 @@ class Screen:
 
         return await self._redact(redact, "history") if self.redaction else history
 
-    async def _hooked_message(self, message: pb.Message) -> pb.Message:
-        """Of a result, a hook is given the content, as when one is supplied by itself."""
-        result = message.content[0].tool_result if message.role == pb.ROLE_TOOL else None
-        blocks = list((result or message).content)
-        if (answer := await self._hooked(blocks)) is blocks:
-            return message
-        if result:
-            answer = [pb.Block(tool_result=pb.ToolResult(call_id=result.call_id, status=result.status, content=answer))]
-        return pb.Message(role=message.role, label=message.label, content=answer)
-
-    async def _hooked(self, blocks: list[pb.Block]) -> list[pb.Block]:
-        """The same list, if no hook changes it."""
-        for hook in self._hooks:
-            shown = await long_work.run(partial(deepcopy, blocks))
-            try:
-                answer = await self._plugins.gate(hook, copy(self._run), shown, returns=list, is_private=True)
-                answer = shown if answer is None else answer
-                if not all(isinstance(block, pb.Block) for block in answer):
-                    raise failure_of(hook, TypeError("it may return only blocks"))
-            except Block as block:
-                reason = await self.redaction.remark(str(block) or "no reason was given")
-                raise Refused(StatusCode.INVALID_ARGUMENT, "INPUT_BLOCKED", f"the input is refused: {reason}") from None
-            if answer != blocks:
-                blocks = _with_rewritten_documents(answer, blocks)
-                self._was_hooked = True
-        return blocks
+    async def _redacted(self, blocks: list[pb.Block], field: str, is_data: bool = False) -> list[pb.Block]:
+        if not self.redaction:
+            return blocks
+        return await self._redact(partial(self._blocks, blocks, is_data), field, is_small(blocks))
 
     async def _redact(self, work: Callable[[], Result], field: str, small: bool = False) -> Result:
         try:
@@ -178,32 +155,9 @@ class Screen:
         return kept
 
 
-def _with_rewritten_documents(answer: list[pb.Block], shown: list[pb.Block]) -> list[pb.Block]:
-    """A file whose text the hook changed goes on as that text alone, since the file still holds the old one."""
-    known = {block.document.data: block.document.extracted_text for block in filter(needs_extraction, shown)}
-
-    def is_rewritten(file: pb.Document) -> bool:
-        was_read = file.page_count or file.extracted_text
-        return bool(was_read) and known.get(file.data, file.extracted_text) != file.extracted_text
-
-    return [
-        text_document(each.document.name, each.document.extracted_text) if is_rewritten(each.document) else each
-        for each in answer
-    ]
-
-
-async def _read_new_documents(blocks: list[pb.Block], before: list[pb.Block], field: str) -> None:
-    known = {block.document.data: block.document for block in filter(needs_extraction, documents_in(before))}
-    files = [block.document for block in filter(needs_extraction, documents_in(blocks))]
-    if all(file.data in known for file in files):
-        for file in files:
-            file.page_count, file.extracted_text = known[file.data].page_count, known[file.data].extracted_text
-    else:
-        await extraction.read_input(blocks, field)
-
-
-def _bare_marks(json_text: str) -> int:
-    return sum(json_text[mark.start() - 1] == '"' == json_text[mark.end()] for mark in MARK.finditer(json_text))
+def _name_of(blocks: list[pb.Block]) -> str:
+    parts = [(block.WhichOneof("kind"), block.document.name, sha256(data_of(block)).digest()) for block in blocks]
+    return f"/{sha256(repr(parts).encode()).hexdigest()}"
 
 
 def _holds_a_match(field: str) -> Refused:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from turnwire_server.util.folders import Unreadable, is_private, located, read_i
 MAX_REFERENCES = 32
 MAX_ENTRIES = 500
 MAX_SEARCHED_CHARACTERS = 8_000_000
+SPARE_TOKENS = 256
+"""How far past its cut a file is read, so that `redact` sees the whole of a match that the cut would split."""
 _REFERENCE = re.compile(r'@(?<![A-Za-z0-9_]@)(file|folder):("[^"\n]{1,1024}"(?::\d+(?:-\d+)?)?|\S{1,1024})')
 # The kinds that other programs expand. A decorator goes on with a call, an attribute or a definition.
 _UNSUPPORTED = re.compile(
@@ -33,7 +35,13 @@ def named_files(text: str) -> list[str]:
     return list(dict.fromkeys(map(_path, targets)))
 
 
-def expand(text: str, workspace: Path | None, token_budget: int, loaded: Loaded | None = None) -> tuple[str, list[str]]:
+def expand(
+    text: str,
+    workspace: Path | None,
+    token_budget: int,
+    loaded: Loaded | None = None,
+    redact: Callable[[str], str] = str,
+) -> tuple[str, list[str]]:
     """Returns the text that the references stand for, within the budget, and the problems that were met.
 
     References inside that text are not expanded.
@@ -57,13 +65,17 @@ def expand(text: str, workspace: Path | None, token_budget: int, loaded: Loaded 
             continue
         try:
             if kind == "file":
-                content = _file(workspace, target, room, loaded or {})
+                content = _file(workspace, target, room + SPARE_TOKENS, loaded or {})
             else:
                 content = _listing(workspace, target.strip('"'))
         except Unreadable as error:
             problems.append(f"{label}: {error}")
             content = clip(f"[Not included: {error}]", room)
-        if estimate_text(content) > room:
+        has_more = len(content) > (most := (room + SPARE_TOKENS) * 4)
+        content = redact(content[:most])
+        if has_more:  # Marks may be shorter than their matches, and must not bring the spare end within the room.
+            room = max(min(room, estimate_text(content) - SPARE_TOKENS), 0)
+        if has_more or estimate_text(content) > room:
             problems.append(f"{label}: cut short, because references may fill only half of the window")
             content = clip(content, room) + _CUT
         sections.append(opening + content.removesuffix("\n") + closing)

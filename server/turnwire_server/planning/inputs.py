@@ -9,6 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.context import referenced_files, references, scanner
 from turnwire_server.context.tokens import estimate_blocks
 from turnwire_server.models.routing.catalog import Models
+from turnwire_server.policy.caller import Caller
 from turnwire_server.redaction.content import Redaction
 from turnwire_server.redaction.limits import TooSlow
 from turnwire_server.session.content import text_of
@@ -28,6 +29,11 @@ class Input(NamedTuple):
     warnings: Sequence[str] = ()
     blocked: str = ""
     """Why the input scanner stops it."""
+
+
+def authored_by(caller: Caller) -> str | None:
+    """The `authored` of a caller's input. An end user's text names no file of the server's."""
+    return None if caller.end_user is None else ""
 
 
 async def examine(plan: Plan, models: Models, content: Sequence[pb.Block], authored: str | None) -> Input:
@@ -54,9 +60,8 @@ def _examine(
 ) -> Input:
     images = [file for file in loaded.values() if isinstance(file, pb.Block) and file.HasField("image")]
     room -= estimate_blocks(images)
-    attached, warnings = references.expand(authored, Path(plan.workspace) if plan.workspace else None, room, loaded)
-    opening, colon, rest = attached.partition(":")  # The opening says that this is no word of the user's.
-    attached = opening + colon + Redaction(plan.redact).text(rest)
+    workspace = Path(plan.workspace) if plan.workspace else None
+    attached, warnings = references.expand(authored, workspace, room, loaded, Redaction(plan.redact).text)
     if plan.scan_input != "off" and (findings := scanner.scan(f"{text}\n{text_of_documents(content)}")):
         finding = f"the input scanner found: {'; '.join(findings)}"
         if plan.scan_input == "block":

@@ -23,6 +23,8 @@ class Caller(NamedTuple):
     expires_at: float | None = None
     end_user: str | None = None
     """The user whose page reads the answers: the token's own, or one whose chat a service relays. Empty if unnamed."""
+    in_chat: bool = False
+    """A chat sends the start, and leaves it to admission to add what was said to its request id."""
 
     @property
     def customer(self) -> Customer:

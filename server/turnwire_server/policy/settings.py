@@ -168,6 +168,10 @@ class Policies(Settings):
         """The top level's `redact`, and that of each of these agents."""
         return joined(self.redact, *(self.agents[name].redact for name in agent_names if name in self.agents))
 
+    def redact_anywhere(self) -> list[str]:
+        """Every entry of the config, for words that belong to no run."""
+        return self.redact_for(*self.agents)
+
     def end_user_limits_for(self, tenant: str) -> EndUserLimits:
         return self.end_user_limits.overridden_by(self.tenant(tenant).end_user_limits)
 

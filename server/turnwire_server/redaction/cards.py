@@ -1,4 +1,4 @@
-"""Finds card numbers: 13 to 19 digits that pass Luhn's check, begin as a card can, and are grouped as people write."""
+"""Finds card numbers: 13 to 19 digits that pass Luhn's check, are grouped as people write, and are no time or id."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -22,6 +22,11 @@ _SHAPES |= {(4, 4, 4, 4, last) for last in (1, 2, 3)}
 _IDS = regex.compile(r"(?i)[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?=\d*[a-f])[\da-f]{24,}")
 _IBAN = regex.compile(r"\b([A-Z]{2}[0-9]{2})(?:[ \u00a0-]?([A-Z0-9]{1,4})){3,8}")
 _FRACTION = regex.compile(r"(?<=(?<![\d.,/])\d{1,12}\.|,\d{1,9}\.)")
+_EPOCH_SECONDS = range(1_262_304_000, 2_208_988_800)
+"""From 2010 to 2040, after which they begin as a Mastercard does."""
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_TIME_OF_DAY = r"(?:[01]\d|2[0-3])\D?[0-5]\d\D?[0-5]\d\d{0,5}"
+_DATES = regex.compile(rf"(?:(?:{_YEAR}(?:-?{_MONTH}-?{_DAY}(?:\D?{_TIME_OF_DAY})?)?|{_DAY}-{_DAY}-{_YEAR})(?:\D+|$))+")
 _NEARBY = 48
 _DOUBLED = (0, 2, 4, 6, 8, 1, 3, 5, 7, 9)
 
@@ -69,18 +74,18 @@ def _best_reading(found: "regex.Match[str]", counts: list[int]) -> Iterator[tupl
         digits = "".join(_groups(found)[:count])
         digits = digits if digits.isascii() else "".join(str(int(digit)) for digit in digits)
         start, end = found.start(), _spans(found)[count - 1][1]
-        if _can_be_issued(digits, count) and _passes_luhn(digits) and not _is_in_other_id(found.string, start, end):
+        if _passes_luhn(digits) and not (
+            _is_time(found.string[start:end]) or _is_in_other_id(found.string, start, end)
+        ):
             yield start, end, digits[-4:]
             return
 
 
-def _can_be_issued(digits: str, groups: int) -> bool:
-    """Times begin with 1, in any unit since 1970, or else with their year. So do most ids that count from one."""
-    if digits.startswith(("0", "19", "20", "21")):
-        return False
-    if digits[0] == "1":
-        return len(digits) == 15 or (len(digits), groups) == (16, 4)
-    return digits[0] <= "6" or len(digits) >= 16
+def _is_time(written: str) -> bool:
+    """Milli-, micro- or nanoseconds since 1970, or dates with or without a time of day."""
+    if written.isdecimal() and len(written) in (13, 16, 19) and int(written[:10]) in _EPOCH_SECONDS:
+        return True
+    return bool(_DATES.fullmatch(written))
 
 
 def _passes_luhn(digits: str) -> bool:

@@ -14,6 +14,8 @@ PATTERN = "pattern:"
 
 
 class _Pattern(Settings):
+    """The form of an entry that is a table, for the config's JSON Schema."""
+
     pattern: str
 
 

@@ -13,6 +13,7 @@ from turnwire_server.schemas import patterns
 
 REDACTED = "[redacted]"
 MARK = re.compile(r"\[(?:card ending [0-9]{4}|redacted|#[0-9]{1,7})\]")
+_BARE_MARK = re.compile(rf'(?<!\\)"(?:{MARK.pattern})++"')
 MAX_ESCAPE_DEPTH = 3
 """JSON in a string of JSON is escaped twice."""
 MAX_PASSES = 8
@@ -22,6 +23,8 @@ _OPENS_JSON = re.compile(r'\s*+[\[{"]')
 
 
 class _Span(NamedTuple):
+    """A match, and what takes its place."""
+
     start: int
     end: int
     mark: str = REDACTED
@@ -34,6 +37,11 @@ def redacted(text: str, entries: Sequence[str], *, is_data: bool = False) -> str
             return text
         text = changed
     raise TooSlow("a pattern of `redact` finds more each time that its matches are replaced")
+
+
+def bare_marks(json_text: str) -> int:
+    """How many of its strings are nothing but a mark."""
+    return len(_BARE_MARK.findall(json_text))
 
 
 def _one_pass(text: str, entries: Sequence[str], is_data: bool) -> str:

@@ -12,6 +12,7 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
+from turnwire_server.redaction.text import bare_marks
 from turnwire_server.schemas.mending import has_renamed_properties, mended
 from turnwire_server.session.bound_tools import is_write, offered
 from turnwire_server.session.calls import AGAIN, INTENT
@@ -72,6 +73,7 @@ class Registry:
         self._by_any_name = {wire_name(name): tool for name, tool in self._by_name.items()} | self._by_name
         self.offered = offered(plan)
         self._offers_again = plan.offers_again
+        self._redacts = bool(plan.redact)
 
     def __getitem__(self, name: str) -> BoundTool:
         return self._by_any_name[name]
@@ -113,6 +115,10 @@ class Registry:
             raise InvalidCall(f"There is no tool named {started.tool_name!r}. The tools that exist: {names}.")
         if request.truncated:
             raise InvalidCall("Not run: the output limit cut the arguments short. Call again with shorter ones.")
+        if self._redacts and is_write(bound) and bare_marks(request.arguments_json):
+            # The tool would act on a value that nobody gave, and calls for different values would look alike.
+            problem = "an argument is only the placeholder for a value that was redacted, which the tool cannot use"
+            raise InvalidCall(f"Not run: {problem}. Give an id or a token in its place.")
         tool = bound.definition
         written = request.arguments_json if request.arguments_json.strip() else "{}"
         if by_model and (tool.lenient or has_renamed_properties(tool.input_schema_json)):

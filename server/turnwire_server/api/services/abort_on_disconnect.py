@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from turnwire import v1 as pb
 from turnwire_server.api.services.run_follower import Admit
+from turnwire_server.commands import run_commands
 from turnwire_server.commands.admission import Admission
 from turnwire_server.policy.caller import Caller
 from turnwire_server.store import runs
@@ -47,5 +48,5 @@ class AbortOnDisconnect:
             await asyncio.sleep(grace)
             with suppress(StoreUnavailable):
                 if await runs.is_owning_stream(self._database, abort.run_id, self._stream_id):
-                    await self._admission.command(self._caller, abort)
+                    await run_commands.admit(self._admission, self._caller, abort)
                 return

@@ -14,6 +14,7 @@ from turnwire_server.planning.known_tools import KnownTools
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
+from turnwire_server.redaction.content import Redaction
 from turnwire_server.store import hold, kill_switches
 from turnwire_server.store.paging import MAX_PAGE_BYTES
 from turnwire_server.tools.hosts import Hosts
@@ -57,7 +58,8 @@ class AdminService:
 
     @needs("admin")
     async def SetKillSwitch(self, caller: Caller, request: pb.SetKillSwitchRequest) -> pb.SetKillSwitchResponse:
-        validation.remark(request.kill_switch.reason, "kill_switch.reason")
+        reason = validation.remark(request.kill_switch.reason, "kill_switch.reason")
+        request.kill_switch.reason = await Redaction(self.planner.policies.redact_anywhere()).remark(reason)
         pattern = validation.label(request.kill_switch.tool_pattern, "kill_switch.tool_pattern")
         if not (lenient(pattern) if request.engaged else pattern):
             raise invalid("kill_switch.tool_pattern", 'name the tools, or "*" for all')

@@ -10,6 +10,7 @@ from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.api.services.run_follower import RunFollower, outcome_of, read_from, readable_run
 from turnwire_server.api.services.run_stream import RunStream
 from turnwire_server.api.stream import Stream
+from turnwire_server.commands import run_commands, starts
 from turnwire_server.commands.admission import Admission
 from turnwire_server.live.activity_feed import starting_position
 from turnwire_server.live.journal import Journals
@@ -58,7 +59,7 @@ class AgentService:
         with RunFollower(self._journals, caller) as follower:
             try:
                 if kind == "start":
-                    admit = partial(self._admission.start, caller, first.start)
+                    admit = partial(starts.admit, self._admission, caller, first.start)
                     await follower.start(
                         first.start.session_id, partial(ownership.start, admit) if ownership else admit
                     )
@@ -123,7 +124,7 @@ class AgentService:
         if request.HasField("start"):
             caller.require("run")
             return pb.SendResponse(ack=await self._start_with_no_stream(caller, request.start))
-        return pb.SendResponse(ack=await self._admission.command(caller, request.command))
+        return pb.SendResponse(ack=await run_commands.admit(self._admission, caller, request.command))
 
     @needs("read", "run")
     async def GetRun(self, caller: Caller, request: pb.GetRunRequest) -> pb.GetRunResponse:
@@ -168,4 +169,4 @@ class AgentService:
     async def _start_with_no_stream(self, caller: Caller, start: pb.Start, new_session_id: str = "") -> pb.Ack:
         if start.on_disconnect == pb.ON_DISCONNECT_ABORT:
             raise invalid("on_disconnect", "only a Run stream can abort its run by breaking")
-        return await self._admission.start(caller, start, new_session_id)
+        return await starts.admit(self._admission, caller, start, new_session_id)

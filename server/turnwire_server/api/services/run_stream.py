@@ -9,6 +9,7 @@ from turnwire_server.api.intake import Intake
 from turnwire_server.api.refusals import FAULTS, as_refused, refusal_of
 from turnwire_server.api.services.run_follower import RunFollower
 from turnwire_server.api.stream import Stream
+from turnwire_server.commands import run_commands
 from turnwire_server.commands.admission import Admission
 from turnwire_server.policy import end_users
 from turnwire_server.policy.allowances import LARGE_BYTES
@@ -77,6 +78,6 @@ class RunStream:
             if command.HasField("resolve_call") and not command.resolve_call.session_id:
                 command.resolve_call.session_id = self._follower.ack.session_id
             await end_users.confine(self._admission.database, self._caller, request)
-            return await self._admission.command(self._caller, command)
+            return await run_commands.admit(self._admission, self._caller, command)
         except FAULTS as fault:
             return pb.Ack(request_id=command.request_id[:200], error=refusal_of(as_refused(fault)))

@@ -12,6 +12,7 @@ from turnwire_server.live.journal import Journals
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
+from turnwire_server.redaction.content import Redaction
 from turnwire_server.store import session_keys, sessions
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import search
@@ -67,7 +68,9 @@ class SessionService:
 
     @needs("run")
     async def ForkSession(self, caller: Caller, request: pb.ForkSessionRequest) -> pb.ForkSessionResponse:
-        request.title = await self._admission.redact_for_any_agent(validation.title(request.title))
+        request.title = await Redaction(self._planner.policies.redact_anywhere()).remark(
+            validation.title(request.title)
+        )
         return pb.ForkSessionResponse(
             session=await forks.fork(self._journals, self._admission.allowances, caller, request)
         )

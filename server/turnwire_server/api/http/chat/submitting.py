@@ -1,9 +1,7 @@
 """Turns a chat client's request into RPCs."""
 
-from functools import partial
 from hashlib import sha256
 
-from google.protobuf.message import Message
 from grpc import StatusCode
 
 from turnwire import v1 as pb
@@ -15,10 +13,8 @@ from turnwire_server.api.http.chat.streaming import StreamStart
 from turnwire_server.session.content import copy_blocks
 from turnwire_server.session.pending import Pending
 from turnwire_server.session.waits import Wait
-from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, conflict, invalid, not_found
 
-_ON_BUSY = (pb.ON_BUSY_INTERRUPT, pb.ON_BUSY_QUEUE, pb.ON_BUSY_ASIDE)
 _UNANSWERED = "Not answered: the user sent a new message instead."
 
 
@@ -55,7 +51,16 @@ class Submitter:
         answers = self._answers(pending, request)
         answered = [*answers, *(each.approval_id for each in request.decisions)]
         step = max((outline.waits[each] for each in answered if each in outline.waits), default=None)
-        is_unchanged = await self._is_unchanged(agent, request, session, outline)
+        send = pb.SendRequest(
+            start=pb.Start(session_key=self._chat.key, user_key=self._chat.user_key, message_id=request.message_id)
+        )
+        send.start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
+        answer_ids = [*(each.approval_id for each in request.decisions), *(each.call_id for each in request.results)]
+        envelope = repr(answer_ids).encode() + send.SerializeToString(deterministic=True)
+        send.start.request_id = _request_id(session, envelope) if request.message_id else ""
+        copy_blocks(request.input or [], send.start.input)
+        request.input = []  # It may be large.
+        is_unchanged = await self._is_unchanged(send.start, session, outline)
         if is_unchanged and (repeated := _repeated(outline, request)):
             await self._send_all(answers)
             return StreamStart(repeated, step)
@@ -66,13 +71,8 @@ class Submitter:
             answers, step, on_busy = {}, None, pb.ON_BUSY_INTERRUPT  # Their calls are cut off.
         elif any(pending) and (_is_stale(outline, request) or self._chat.waits_for_others(pending)):
             on_busy = pb.ON_BUSY_ASIDE
-        send = pb.SendRequest(
-            start=pb.Start(session_key=self._chat.key, user_key=self._chat.user_key, message_id=request.message_id)
-        )
-        send.start.agent.CopyFrom(pb.Agent(name=agent, deferred_tools=request.tools))
-        copy_blocks(request.input or [], send.start.input)
-        request.input = []  # It may be large.
-        ack = await self._start_once(session, send, on_busy, request)
+        send.start.on_busy = on_busy
+        ack = await self._start_once(session, outline, send, envelope)
         self._chat.session_id = ack.session_id
         if on_busy == pb.ON_BUSY_QUEUE and step:
             await self._answer_ahead_of(ack.run_id, step.run_id, pending, answers)
@@ -81,16 +81,17 @@ class Submitter:
         position = Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
         return StreamStart(position, step)
 
-    async def _is_unchanged(self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline) -> bool:
+    async def _is_unchanged(self, start: pb.Start, session: pb.Session, outline: Outline) -> bool:
         """Whether the chat has this very message. The client has it as it was typed, and the log as it was kept."""
-        if (index := outline.message_indexes.get(request.message_id)) is None:
+        if (index := outline.message_indexes.get(start.message_id)) is None:
             return False
-        logged, api, content = outline.user_messages[index], self._chat.api, request.input or []
-        if logged.is_same(content):
+        logged = outline.user_messages[index]
+        if logged.is_same(list(start.input)):
             return True
-        return api.may_change_input(agent) and logged.is_same(
-            await api.as_stored(self._chat.caller, session, agent, content)
-        )
+        if (rehearsal := await self._chat.api.rehearse(self._chat.caller, session, start)) is None:
+            return False
+        kept, first_answer = rehearsal
+        return logged.is_same(kept) or (first_answer is not None and first_answer.run_id == logged.run_id)
 
     async def _answer_ahead_of(
         self, queued_id: str, live_id: str, pending: Pending, answers: dict[str, pb.Command]
@@ -104,43 +105,19 @@ class Submitter:
                 await self._chat.send(pb.Command(run_id=queued_id, abort=pb.Stop()))
             raise
 
-    async def _start_once(
-        self, session: pb.Session, send: pb.SendRequest, on_busy: pb.OnBusy.ValueType, request: ChatRequest
-    ) -> pb.Ack:
-        """Two copies of one request may both get this far. After a rewind, or with other answers, it is a new one."""
-        start = send.start
-        same = sha256(session.forked_from_session_id.encode())
-        # The id is stored, and would let anyone test a guess at what was taken out.
-        is_private = self._chat.api.may_change_input(start.agent.name)
-        same.update(f"{start.session_key}/{start.user_key}/{start.message_id}".encode() if is_private else b"")
-
-        def add(part: Message) -> None:
-            same.update(b"%d," % part.ByteSize() if is_private else part.SerializeToString(deterministic=True))
-
-        for answer in (*request.decisions, *(block for result in request.results for block in result.content)):
-            add(answer)
-        await long_work.run(partial(add, start))
-        start.on_busy = on_busy
-        others = [each for each in _ON_BUSY if each != on_busy]
+    async def _start_once(self, session: pb.Session, outline: Outline, send: pb.SendRequest, envelope: bytes) -> pb.Ack:
+        """Two copies of one request may both get this far. If its id has been spent, both come to the same next one."""
         while True:
-            start.request_id = f"chat/{same.hexdigest()}" if start.message_id else ""
-            try:
-                ack: pb.Ack = (await self._chat.api.call(self._chat.caller, send)).ack
-            except Refused as error:
-                if error.reason != "REQUEST_ID_REUSED" or not (others or is_private):
-                    raise
-                if others:
-                    start.on_busy = others.pop()  # The first copy found the run in another state.
-                else:  # It is another message of the same size.
-                    same.update(b"next")
-                    start.on_busy, others = on_busy, [each for each in _ON_BUSY if each != on_busy]
-                continue
-            if not start.request_id or ack.session_id == session.session_id:
+            send.start.request_id = _request_id(session, envelope) if send.start.message_id else ""
+            ack: pb.Ack = (await self._chat.api.call(self._chat.caller._replace(in_chat=True), send)).ack
+            if not send.start.request_id:
                 return ack
-            if ack.session_id == (await self._chat.find()).session_id:
+            if (run := outline.runs.get(ack.run_id)) and run.stop_reason == pb.STOP_REASON_ABORTED:
+                envelope += ack.run_id.encode()  # It was taken off the queue, by an edit or with a refused answer.
+            elif ack.session_id == session.session_id or ack.session_id == (await self._chat.find()).session_id:
                 return ack
-            # The id was used in a session that is no longer this chat. Both copies come to the same next id.
-            same.update(ack.session_id.encode())
+            else:
+                envelope += ack.session_id.encode()  # That session is no longer this chat.
 
     def _dismissed(self, request: ChatRequest) -> list[str]:
         return request.dismissed_approval_ids if "approve" in self._chat.caller.scopes else []
@@ -174,6 +151,11 @@ class Submitter:
         """Plain decisions go last, since only the others can be invalid."""
         for command in sorted(answers.values(), key=lambda each: each.HasField("decide")):
             await self._chat.send(command)
+
+
+def _request_id(session: pb.Session, envelope: bytes) -> str:
+    """It is stored, so it covers only what came with the message. Admission adds a name for what it keeps of that."""
+    return f"chat/{sha256(session.forked_from_session_id.encode() + envelope).hexdigest()}"
 
 
 def _where_client_stands(outline: Outline, request: ChatRequest) -> Position:

@@ -1,4 +1,4 @@
-"""The digest that is stored with a request's id, and tells a repeat from another request with the same id."""
+"""The id and the digest that are stored for a request, and tell a repeat from another request."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,33 +8,44 @@ from typing import Self
 from google.protobuf.message import Message
 
 from turnwire_server.commands.screening import Screen
+from turnwire_server.policy.caller import Caller
+from turnwire_server.store import request_ids
 from turnwire_server.util import long_work
 
 _ADDRESS_FIELDS = ("session_id", "session_key", "user_key", "run_id")
 
 
 @dataclass(frozen=True, slots=True)
-class RequestDigest:
+class RequestIdentity:
     """A card number is soon guessed from a digest of a request that held it.
 
-    So if anything was taken out, what is stored covers only the request's kind, size and address, and what was kept.
+    So if anything was taken out, the digest covers only an outline (kind, size and address) and what was kept.
+    A chat's id ends with a name for its input, and needs no digest.
     """
 
+    request_id: str
+    screen: Screen | None = None
     size: int = 0
     whole: bytes = b""
     outline: bytes = b""
-    screen: Screen | None = None
 
     @classmethod
-    async def of(cls, request: Message, screen: Screen | None) -> Self:
+    async def of(cls, request_id: str, request: Message, screen: Screen | None) -> Self:
+        if not request_id or (screen and screen.names_input):
+            return cls(request_id, screen)
         whole = sha256(request.DESCRIPTOR.name.encode())
         data = await long_work.run(partial(request.SerializeToString, deterministic=True))
         await long_work.run(partial(whole.update, data))
         outline = (request.DESCRIPTOR.name, len(data), *(getattr(request, name, "") for name in _ADDRESS_FIELDS))
-        return cls(len(data), whole.digest(), sha256(repr(outline).encode()).digest(), screen)
+        return cls(request_id, screen, len(data), whole.digest(), sha256(repr(outline).encode()).digest())
 
-    def to_store(self) -> bytes:
-        kept = self._kept()
+    def stored_id(self, caller: Caller, namespace: str) -> str:
+        if caller.user_key is not None:
+            namespace = request_ids.space_of_user(caller.user_key)
+        return f"{namespace}:{self.request_id}{self.screen.input_name if self.screen else ''}"
+
+    def digest(self) -> bytes:
+        kept = self.screen.digest() if self.screen and self.whole else None
         return self.whole if kept is None else self.outline + kept
 
     def matches(self, stored: bytes) -> bool:
@@ -42,7 +53,4 @@ class RequestDigest:
         if stored in (self.whole, self.outline):
             return True
         was_screened = self.screen is not None and self.screen.has_seen_any
-        return stored == self.to_store() if was_screened else stored.startswith(self.outline)
-
-    def _kept(self) -> bytes | None:
-        return self.screen.digest() if self.screen else None
+        return stored == self.digest() if was_screened else stored.startswith(self.outline)

@@ -1,0 +1,105 @@
+"""Admits a command to a run that has started: a steer, an abort, a decision and so on."""
+
+from copy import copy
+from functools import partial
+
+from turnwire import v1 as pb
+from turnwire_server.commands import decisions, live_runs, resolve_call
+from turnwire_server.commands.admission import Admission, Prepared
+from turnwire_server.commands.screening import Screen
+from turnwire_server.files import extraction
+from turnwire_server.planning import inputs
+from turnwire_server.policy import validation
+from turnwire_server.policy.caller import Caller, Scope
+from turnwire_server.session.state import SessionState
+from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.store import runs, waits
+from turnwire_server.store.log import SessionRef
+from turnwire_server.util.errors import invalid
+
+_SCOPES: dict[str, tuple[Scope, ...]] = {
+    "decide": ("approve",),
+    "approve_edited": ("approve", "edit"),
+    "resolve_call": (),
+}
+"""What the commands need that do not need just `run`. Who may resolve a call depends on the call."""
+
+
+async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb.Ack:
+    kind = command.WhichOneof("kind")
+    for scope in _SCOPES.get(kind or "", ("run",)):
+        caller.require(scope)
+    if kind is None:
+        raise invalid("command", "it has no kind that this server knows")
+    screen, journals = admission.screen(), admission.journals
+
+    async def prepare() -> Prepared:
+        if kind in ("decide", "approve_edited"):
+            decision = await _screened_decision(admission, caller, screen, getattr(command, kind), kind)
+            return await decisions.prepare(journals, admission.services, caller, decision)
+        if kind == "resolve_call":
+            return await resolve_call.prepare(journals, admission.policies, screen, caller, command.resolve_call)
+        if not command.run_id:
+            raise invalid("run_id", "name the run")
+        info = await runs.get(admission.database, caller.tenant, command.run_id)
+        journal = await journals.open(SessionRef(caller.tenant, info.session_id))
+        run = journal.state.find_run(command.run_id)
+        screen.use(admission.redact_of(run.plan) if run else (), info)
+        if kind in ("steer", "follow_up"):
+            content = validation.user_input(getattr(command, kind).content, f"{kind}.content")
+            await extraction.read_input(content, f"{kind}.content")
+            content = await screen.input(content, f"{kind}.content")
+            return journal, await input_change(admission, caller, journal.state, command.run_id, content, kind)
+        if kind == "append_message":
+            return journal, partial(_append, command.run_id, await _app_message(screen, command.append_message))
+        reason = await screen.remark(validation.remark(getattr(command, kind).reason, f"{kind}.reason"))
+        stop = pb.StopRequested(principal=caller.principal, reason=reason)
+        return journal, partial(_stop, command.run_id, stop, kind == "abort")
+
+    return await admission.admit_once(caller, command.request_id, command, prepare, screen=screen)
+
+
+async def input_change(
+    admission: Admission, caller: Caller, state: SessionState, run_id: str, content: list[pb.Block], kind: str
+) -> Change[pb.Ack]:
+    """The change that queues a steer or a follow-up, which is examined under its run's plan."""
+    examined = inputs.Input(content)
+    if (run := state.find_run(run_id)) and run.info.kind == pb.RUN_KIND_AGENT:
+        examined = await inputs.examine(run.plan, admission.services.models, content, inputs.authored_by(caller))
+    return partial(live_runs.queue_input, run_id, examined, admission.limits, kind == "steer")
+
+
+async def _screened_decision(
+    admission: Admission, caller: Caller, screen: Screen, given: pb.Decide | pb.ApproveEdited, kind: str
+) -> pb.Decide | pb.ApproveEdited:
+    if (isinstance(given, pb.Decide) and not given.reason) or not admission.policies.redact_anywhere():
+        return given
+    validation.remark(given.reason, f"{kind}.reason")
+    session_id = await waits.session_of_approval(admission.database, caller.tenant, given.approval_id)
+    if run := (await admission.journals.open(SessionRef(caller.tenant, session_id))).state.last_run:
+        screen.use(admission.redact_of(run.plan))
+    decision = copy(given)
+    decision.reason = await screen.remark(given.reason)
+    if isinstance(given, pb.ApproveEdited):
+        await screen.check_arguments(given.arguments_json, f"{kind}.arguments_json")
+    return decision
+
+
+async def _app_message(screen: Screen, given: pb.AppMessage) -> pb.Message:
+    label = validation.label(given.label, "append_message.label")
+    content = validation.content(given.content, "append_message.content")
+    if screen.is_active:
+        await extraction.read_input(content, "append_message.content")
+        content = await screen.content(content, "append_message.content")
+    return pb.Message(role=pb.ROLE_APP, label=await screen.remark(label), content=content)
+
+
+def _append(run_id: str, message: pb.Message, tx: Transaction) -> pb.Ack:
+    live_runs.append_message(tx, live_runs.target(tx, run_id), message)
+    return pb.Ack(run_id=run_id)
+
+
+def _stop(run_id: str, request: pb.StopRequested, aborting: bool, tx: Transaction) -> pb.Ack:
+    stop = live_runs.abort if aborting else live_runs.pause
+    stop(tx, live_runs.target(tx, run_id, aborting=aborting), request)
+    return pb.Ack(run_id=run_id)
