@@ -1,5 +1,6 @@
 """The hook `before_input`, and the settings and limits of `redact`."""
 
+import asyncio
 import logging
 import sys
 import threading
@@ -8,17 +9,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.api.http.test_chat import AG_UI, CHAT, both, said
 from tests.support.events import until
-from tests.support.gating import blocks, principal, refused
+from tests.support.gating import Till, blocks, principal, refused
 from tests.support.pdfs import pdf
-from tests.support.stores import file_bytes
+from tests.support.stores import file_bytes, rows_by_table
 from tests.support.web import ANY_PORT, JWT, http_client, signed
-from turnwire import Client, Deferred, Document, text_of, tool
+from turnwire import Client, Deferred, Document, Tier, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.config import load_config
 from turnwire_server.plugins import Block
 from turnwire_server.redaction import cards
+from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.util.errors import ConfigError
 
 
@@ -119,6 +122,163 @@ async def test_a_repeat_gets_its_first_answer_though_the_hook_answers_otherwise(
     assert await client.start("hi", request_id="one") == await client.start("hi", request_id="one")
     with refused("ALREADY_EXISTS"):
         await client.start("something else", request_id="one")
+
+
+def adds_a_number():
+    """A hook that never answers the same twice."""
+    numbers = count()
+    return lambda run, given: blocks(f"{text_of(given)} (visit {next(numbers)})")
+
+
+def hides(run, given):
+    return blocks(text_of(given).replace("hunter2", "…").replace("hunter3", "…"))
+
+
+async def test_an_id_that_is_used_again_is_refused_though_a_hook_adds_to_the_input(hooked, model):
+    client, model.script = (await hooked(adds_a_number())).client, ["Noted."]
+    await client.start("pay 100", request_id="one")
+    with refused("ALREADY_EXISTS"):
+        await client.start("pay 900", request_id="one")
+
+
+async def test_a_repeat_stays_one_under_a_hook_that_both_hides_and_varies(hooked, model):
+    adds, model.script = adds_a_number(), ["Noted."]
+    client = (await hooked(lambda run, given: adds(run, hides(run, given)))).client
+    assert await client.start("hunter2", request_id="one") == await client.start("hunter2", request_id="one")
+
+
+@pytest.mark.parametrize("hook", [hides, adds_a_number()], ids=["hides", "adds"])
+async def test_a_chats_queued_message_can_be_repeated_edited_and_edited_back(hooked, model, hook):
+    service, began, may_end = await hooked(hook, http=ANY_PORT), asyncio.Event(), asyncio.Event()
+
+    @tool(abortable=False)
+    async def slow() -> str:
+        began.set()
+        await may_end.wait()
+        return "done"
+
+    model.script = [Call("slow"), "Noted."]
+    await service.client.run("go", agent="help", tools=[slow], session_key="shop/1")
+    await began.wait()
+    counts = []
+    async with http_client(service) as http:
+        for cents in (100, 100, 900, 900, 100, 100):
+            async with http.stream("POST", CHAT, json=both(CHAT, f"pay {cents} hunter2")):
+                counts.append(len([each async for each in service.client.list_runs()]))
+        async with http.stream("POST", CHAT, json=both(CHAT, "pay 900 hunter2")) as response:
+            may_end.set()
+            await response.aread()
+    assert (counts, said(response)) == ([2, 2, 3, 3, 4, 4], "Noted.")
+    assert (b"pay 900" in model.requests[1].raw, b"pay 100" in model.requests[1].raw) == (True, False)
+
+
+@pytest.mark.parametrize("config", ["", 'redact = ["cards"]'])
+async def test_a_chat_tells_a_repeat_from_an_edit_though_the_hook_answers_otherwise(hooked, model, config):
+    service = await hooked(adds_a_number(), config, http=ANY_PORT)
+    model.script = ["First.", "Second."]
+    async with http_client(service) as http:
+        texts = [f"pay {cents} by 4532015112830366" for cents in (100, 100, 900, 900)]
+        replies = [said(await http.post(CHAT, json=both(CHAT, text))) for text in texts]
+    assert replies == ["First.", "First.", "Second.", "Second."]
+
+
+async def test_no_stored_id_or_digest_depends_on_what_a_hook_took_out(hooked, model, db):
+    service, stored = await hooked(hides, http=ANY_PORT), []
+    model.script = lambda request: "Noted."
+    for password in ("hunter2", "hunter3"):
+        service.db = db.with_name(f"{password}.db")
+        await service.restart()
+        await service.client.start(password, request_id="one")
+        async with http_client(service) as http:
+            await http.post(CHAT, json=both(CHAT, f"try {password}"))
+        stored.append(sorted(row[:3] for row in (await rows_by_table(service.db))["requests"]))
+    assert (len(stored[0]), stored[0]) == (2, stored[1])
+
+
+async def test_it_is_called_once_for_each_request_on_the_http_port(hooked, model):
+    seen = []
+    service = await hooked(lambda run, given: seen.append((text_of(given), run.name, run.user_key)), http=ANY_PORT)
+    model.script = lambda request: Call("later") if request.last_text.endswith("start") else "Noted."
+    async with http_client(service) as http:
+
+        async def send(**request):
+            return (await http.post("/turnwire.v1.AgentService/Send", json=request)).raise_for_status().json()["ack"]
+
+        async def wait(**more):
+            agent = {"name": "help", "deferredTools": [{"name": "later"}]}
+            ack = await send(start={"agent": agent, "userKey": "ann", "input": [{"text": "start"}], **more})
+            run = await service.client.attach(ack["runId"])
+            call = await until(run, "call_waiting")
+            await until(run, "run_waiting")
+            return run, call
+
+        run, call = await wait(history=[{"role": "ROLE_USER", "content": [{"text": "history"}]}], sessionKey="shop/1")
+        aside = {"sessionId": run.session_id, "onBusy": "ON_BUSY_ASIDE", "agent": {"name": "help"}}
+        await send(start=aside | {"input": [{"text": "aside"}]})
+        for path in (CHAT, AG_UI):
+            said(await http.post(f"{path}?user_key=ann", json=both(path, "unseen", f"{path} aside")))
+        await send(command={"runId": run.run_id, "followUp": {"content": [{"text": "follow"}]}})
+        result = {"sessionId": run.session_id, "callId": call.call_id, "content": [{"text": "result"}]}
+        await send(command={"resolveCall": result})
+        await run.result()
+        run, _ = await wait()
+        await send(command={"runId": run.run_id, "steer": {"content": [{"text": "steer"}]}})
+        await run.result()
+
+        page = both(AG_UI, "start", threadId="other", tools=[{"name": "later"}])
+        await http.post(f"{AG_UI}?user_key=ann", json=page)
+        [call] = [each async for each in service.client.list_calls() if each.session_id != run.session_id]
+        page["messages"] += ({"id": "o", "role": "tool", "toolCallId": call.call_id, "content": "page"},)
+        await http.post(f"{AG_UI}?user_key=ann", json=page)
+    ways = ["start", "history", "aside", f"{CHAT} aside", f"{AG_UI} aside", "follow", "result", "start", "steer"]
+    assert seen == [(way, "help", "ann") for way in (*ways, "start", "page")]
+
+
+async def test_with_no_hook_and_no_redact_nothing_is_looked_up_for_them(serve, model, monkeypatch):
+    client, till, queries = (await serve()).client, Till(tier=Tier.ALWAYS_CONFIRM), []
+    query = SqliteDatabase.query
+
+    def noting(database, sql, *arguments):
+        queries.extend(each for each in arguments if each in wanted)
+        return query(database, sql, *arguments)
+
+    model.script = [Call("pay"), Call("later"), Call("later", {"_again": True}), "Noted."]
+    await client.host("shop", [till.tool, later]).start()
+    ack = await client.start("go", toolsets=["shop"])
+    async with client.watch(ack.session_id) as events:
+        approval = await until(events, "approval_requested")
+        wanted = (approval.approval_id, ack.run_id)
+        monkeypatch.setattr(SqliteDatabase, "query", noting)
+        await client.deny(approval.approval_id, "no")
+        await client.resolve_call(ack.session_id, (await until(events, "call_waiting")).call_id, "done")
+        await until(events, "call_waiting")
+        await client.start("stop", session_id=ack.session_id, on_busy="steer")
+    assert queries == [approval.approval_id]
+
+
+async def test_a_write_never_gets_a_mark_in_place_of_a_value(serve, model, tmp_path):
+    steps = '{ id = "a", tool = "account" }, { id = "b", tool = "pay", args = { to = "${a.text}" } }'
+    (tmp_path / "payout.toml").write_text(f'toolsets = ["bank"]\nsteps = [{steps}]')
+    client, paid = (await serve('redact = ["cards"]\nworkflows = ["payout.toml"]')).client, []
+
+    @tool(tier=Tier.READ_ONLY)
+    def account(of: str = "") -> str:
+        return "4532015112830366"
+
+    @tool
+    def pay(to: str, memo: str = "") -> str:
+        paid.append(to)
+        return "paid"
+
+    await client.host("bank", [account, pay]).start()
+    mark = "[card ending 0366]"
+    calls = [Call("account", {"of": mark}), Call("pay", {"to": mark}), Call("pay", {"to": "ann", "memo": f"by {mark}"})]
+    model.script = [*calls, "Done."]
+    await client.ask("go", toolsets=["bank"])
+    read, refusal, _ = [each.last_text for each in model.requests[1:]]
+    assert (mark in read, "only the placeholder" in refusal) == (True, True)
+    payout = await (await client.attach((await client.start_workflow("payout")).run_id)).result()
+    assert (paid, "only the placeholder" in payout.receipt.error.message) == (["ann"], True)
 
 
 @pytest.mark.slow

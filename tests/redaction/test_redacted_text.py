@@ -80,11 +80,33 @@ def test_no_number_beside_a_card_saves_a_part_of_it():
         "45320151-1283-036{}-a456-426614174000",
         "ab453201511283036{}cdef0123456789ab",
         "2019 2020 2021 202{}",
+        "2026010112000012{}",
+        "2026-01-01 2026-02-1{}",
+        "20260101-2026021{}",
+        "01-31-2026 - 02-1{}-2026",
     ],
 )
 def test_other_numbers_stay_whatever_their_last_digit(template):
     for text in map(template.format, range(10)):
         assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "123456781234567{}",
+        "012345678901234{}",
+        "789012345678{}",
+        "9876543210987{}",
+        "1767225600000{}",
+        "1767 2256 0000 000{}",
+        "2026130112000{}",
+        "2026010125000{}",
+        "21310000000000{}",
+    ],
+)
+def test_any_number_that_passes_the_check_and_is_no_time_goes(template):
+    assert sum(redact(text) != text for text in map(template.format, range(10))) == 1
 
 
 def test_a_number_that_fails_the_check_stays():

@@ -13,7 +13,7 @@ from turnwire_server.schemas import patterns
 
 REDACTED = "[redacted]"
 MARK = re.compile(r"\[(?:card ending [0-9]{4}|redacted|#[0-9]{1,7})\]")
-_BARE_MARK = re.compile(rf'(?<!\\)"(?:{MARK.pattern})++"')
+_BARE_MARK = re.compile(rf'(?<!\\)"(?:\\")?(?:{MARK.pattern})++(?:\\")?"')
 MAX_ESCAPE_DEPTH = 3
 """JSON in a string of JSON is escaped twice."""
 MAX_PASSES = 8
@@ -40,7 +40,7 @@ def redacted(text: str, entries: Sequence[str], *, is_data: bool = False) -> str
 
 
 def bare_marks(json_text: str) -> int:
-    """How many of its strings are nothing but a mark."""
+    """How many of its strings are nothing but a mark, with or without the quotes that a number's mark is given."""
     return len(_BARE_MARK.findall(json_text))
 
 

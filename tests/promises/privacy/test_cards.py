@@ -112,6 +112,63 @@ async def test_a_start_with_all_that_it_can_carry(watched, model, tmp_path):
     assert not await service.leaks()
 
 
+async def test_a_named_file_that_is_cut_short_leaves_no_part_of_a_card(watched, model, tmp_path):
+    service = await watched(after='[models."scripted:m"]\ncontext_window = 8000\n')
+    model.script = lambda request: "Read."
+    for shift in (0, 12):
+        (tmp_path / "files" / "long.txt").write_text("x" * shift + f"{SAID}, " * 2000)
+        await service.client.ask("@file:long.txt", agent="help")
+        assert KEPT in model.requests[-1].last_text and "[Cut short.]" in model.requests[-1].last_text
+        assert "card 4" not in model.requests[-1].last_text
+    assert not await service.leaks()
+
+
+async def test_a_request_that_names_no_agent_keeps_its_sessions_redact(watched, model):
+    """Such as a steer that finds its run ended."""
+    service = await watched()
+    client, model.script = service.client, lambda request: "Noted."
+    here = {"session_id": (await client.ask("hi", agent="help")).session_id}
+
+    @tool
+    def look() -> str:
+        return SAID
+
+    for _ in range(2):
+        await client.ask(SAID, on_busy="steer", **here)
+    await client.invoke("look", tools=[look], **here)
+    assert await said_in(client, **here) == ["hi", KEPT, KEPT]
+    assert not await service.leaks()
+
+
+async def test_instructions_and_reasons_beside_a_turn(watched, model):
+    service = await watched()
+    client, model.script = service.client, lambda request: "Noted."
+    stubs, agent = client.stubs, pb.Agent(name="help", instructions=SAID)
+    session_id = (await client.ask("hi", agent="help")).session_id
+    await stubs.tool.Invoke(pb.InvokeRequest(agent=agent, tool_name="calculator", arguments_json='{"expression":"1"}'))
+    await stubs.session.CompactSession(pb.CompactSessionRequest(session_id=session_id, agent=agent))
+    switch = pb.KillSwitch(tool_pattern="pay", reason=SAID)
+    await stubs.admin.SetKillSwitch(pb.SetKillSwitchRequest(kill_switch=switch, engaged=True))
+    assert not await service.leaks()
+
+
+async def test_what_is_made_from_a_conversation_has_only_the_mark(watched, model):
+    """An approval's origins and later words, the search index, the memory, a summary and a fork to another agent."""
+    service = await watched(after="review_memory = true\n")
+    client, till = service.client, Till(tier=Tier.ALWAYS_CONFIRM)
+    model.script = lambda request: Call("pay", {"cents": 7}) if request.last_text[:5] == "pay 7" else request.last_text
+    run = await client.run(f"pay 7 by {SAID}", agent="help", tools=[till.tool], user_key="ann")
+    await until(run, "approval_requested")
+    await client.ask(SAID, session_id=run.session_id, on_busy="aside")
+    [approval] = [each async for each in client.list_approvals()]
+    assert list(approval.said_since) == [KEPT]
+    await run.approve(approval.approval_id)
+    await run.result()
+    await client.ask("again", session_id=(await client.fork_session(run.session_id)).session_id)
+    await client.stubs.session.CompactSession(pb.CompactSessionRequest(session_id=run.session_id))
+    assert not await service.leaks()
+
+
 @pytest.mark.slow
 async def test_a_document_with_a_match_is_replaced_by_its_text_and_stays_a_document(watched, model):
     service = await watched()

@@ -123,7 +123,7 @@ class Credentials:
             is_unchanged = self._signed_tokens is not None and self._signed_tokens.settings == caller.credential
         elif isinstance(caller.credential, bytes):
             is_known = caller.credential in self._callers
-            is_unchanged = self._callers.get(caller.credential) == caller._replace(end_user=None)
+            is_unchanged = self._callers.get(caller.credential) == caller._replace(end_user=None, in_chat=False)
         else:
             is_known = is_unchanged = self._is_open
         if not is_known:
