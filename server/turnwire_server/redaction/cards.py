@@ -74,9 +74,8 @@ def _best_reading(found: "regex.Match[str]", counts: list[int]) -> Iterator[tupl
         digits = "".join(_groups(found)[:count])
         digits = digits if digits.isascii() else "".join(str(int(digit)) for digit in digits)
         start, end = found.start(), _spans(found)[count - 1][1]
-        if _passes_luhn(digits) and not (
-            _is_time(found.string[start:end]) or _is_in_other_id(found.string, start, end)
-        ):
+        text = found.string
+        if _passes_luhn(digits) and not _is_time(text[start:end]) and not _is_in_other_id(text, start, end):
             yield start, end, digits[-4:]
             return
 
