@@ -2,6 +2,8 @@
 
 from turnwire.v1.activity_pb2 import Activity as Activity
 from turnwire.v1.activity_pb2 import Webhook as Webhook
+from turnwire.v1.admin_service_pb2 import BacktestRulesRequest as BacktestRulesRequest
+from turnwire.v1.admin_service_pb2 import BacktestRulesResponse as BacktestRulesResponse
 from turnwire.v1.admin_service_pb2 import DeadLetterRetry as DeadLetterRetry
 from turnwire.v1.admin_service_pb2 import DismissRunRequest as DismissRunRequest
 from turnwire.v1.admin_service_pb2 import DismissRunResponse as DismissRunResponse
@@ -52,6 +54,12 @@ from turnwire.v1.agent_service_pb2 import WatchActivityRequest as WatchActivityR
 from turnwire.v1.agent_service_pb2 import WatchActivityResponse as WatchActivityResponse
 from turnwire.v1.agent_service_pb2 import WatchRequest as WatchRequest
 from turnwire.v1.agent_service_pb2 import WatchResponse as WatchResponse
+from turnwire.v1.backtest_pb2 import BacktestProgress as BacktestProgress
+from turnwire.v1.backtest_pb2 import BacktestReport as BacktestReport
+from turnwire.v1.backtest_pb2 import FailedCall as FailedCall
+from turnwire.v1.backtest_pb2 import OverruledCall as OverruledCall
+from turnwire.v1.backtest_pb2 import RuleReport as RuleReport
+from turnwire.v1.backtest_pb2 import StoredCall as StoredCall
 from turnwire.v1.command_pb2 import Ack as Ack
 from turnwire.v1.command_pb2 import AppMessage as AppMessage
 from turnwire.v1.command_pb2 import ApproveEdited as ApproveEdited

@@ -6,8 +6,10 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from turnwire.v1 import activity_pb2 as _activity_pb2
+from turnwire.v1 import backtest_pb2 as _backtest_pb2
 from turnwire.v1 import command_pb2 as _command_pb2
 from turnwire.v1 import health_pb2 as _health_pb2
 from turnwire.v1 import receipt_pb2 as _receipt_pb2
@@ -471,3 +473,69 @@ class GetHealthResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetHealthResponse: _TypeAlias = GetHealthResponse  # noqa: Y015
+
+@_typing.final
+class BacktestRulesRequest(_message.Message):
+    """A draft, and the calls to judge. Those that are left out are still in the history of the others."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAFT_TOML_FIELD_NUMBER: _builtins.int
+    SINCE_TIME_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    draft_toml: _builtins.str
+    """TOML with `[[tool_rules]]`: up to 1 MiB and 1,000 rules. Of a whole config, the rules at its top level and
+    those of the caller's tenant are taken. It is not stored.
+    """
+    agent: _builtins.str
+    """Only the calls of this agent or workflow, with those of its sub-agents and steps. Optional."""
+    @_builtins.property
+    def since_time(self) -> _timestamp_pb2.Timestamp:
+        """Only the calls that were first asked about or dispatched at this time or later. Optional."""
+
+    def __init__(
+        self,
+        *,
+        draft_toml: _builtins.str = ...,
+        since_time: _timestamp_pb2.Timestamp | None = ...,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since_time", b"since_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "draft_toml", b"draft_toml", "since_time", b"since_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BacktestRulesRequest: _TypeAlias = BacktestRulesRequest  # noqa: Y015
+
+@_typing.final
+class BacktestRulesResponse(_message.Message):
+    """One frame of a backtest. The report is whole once the stream has ended with OK."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _backtest_pb2.BacktestProgress:
+        """How far it has come. A heartbeat has none."""
+
+    @_builtins.property
+    def report(self) -> _backtest_pb2.BacktestReport:
+        """A part of the report. Merge it into the parts before, and each of its rules into the one with the same `index`.
+        The first part describes every rule, the next ones add calls as they are found, and the last has the counts.
+        """
+
+    def __init__(
+        self,
+        *,
+        progress: _backtest_pb2.BacktestProgress | None = ...,
+        report: _backtest_pb2.BacktestReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "report", b"report"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BacktestRulesResponse: _TypeAlias = BacktestRulesResponse  # noqa: Y015

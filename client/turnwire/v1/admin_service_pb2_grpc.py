@@ -75,6 +75,11 @@ class AdminServiceStub:
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthResponse.FromString,
                 _registered_method=True)
+        self.BacktestRules = channel.unary_stream(
+                '/turnwire.v1.AdminService/BacktestRules',
+                request_serializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -137,6 +142,14 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BacktestRules(self, request, context):
+        """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
+        and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +192,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetHealth,
                     request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_admin__service__pb2.GetHealthResponse.SerializeToString,
+            ),
+            'BacktestRules': grpc.unary_stream_rpc_method_handler(
+                    servicer.BacktestRules,
+                    request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +416,33 @@ class AdminService:
             '/turnwire.v1.AdminService/GetHealth',
             turnwire_dot_v1_dot_admin__service__pb2.GetHealthRequest.SerializeToString,
             turnwire_dot_v1_dot_admin__service__pb2.GetHealthResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BacktestRules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/turnwire.v1.AdminService/BacktestRules',
+            turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesRequest.SerializeToString,
+            turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,10 @@ class AdminServiceStub:
     """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for."""
     GetHealth: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.GetHealthRequest, _admin_service_pb2.GetHealthResponse]
     """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
+    BacktestRules: _grpc.UnaryStreamMultiCallable[_admin_service_pb2.BacktestRulesRequest, _admin_service_pb2.BacktestRulesResponse]
+    """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
+    and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+    """
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -71,6 +75,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Sends the tenant's disabled webhooks their backlogs, and ends any wait that a `Retry-After` asked for."""
     GetHealth: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.GetHealthRequest, _admin_service_pb2.GetHealthResponse]  # type: ignore[assignment]
     """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
+    BacktestRules: _aio.UnaryStreamMultiCallable[_admin_service_pb2.BacktestRulesRequest, _admin_service_pb2.BacktestRulesResponse]  # type: ignore[assignment]
+    """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
+    and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+    """
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """For a tenant's operators. Every call needs the scope `admin`."""
@@ -138,5 +146,15 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.GetHealthResponse, _abc.Awaitable[_admin_service_pb2.GetHealthResponse]]:
         """Reports on what the tenant's runs depend on: hosts, MCP servers and API keys."""
+
+    @_abc_1.abstractmethod
+    def BacktestRules(
+        self,
+        request: _admin_service_pb2.BacktestRulesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_service_pb2.BacktestRulesResponse], _abc.AsyncIterator[_admin_service_pb2.BacktestRulesResponse]]:
+        """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
+        and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+        """
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,6 +9,7 @@ package turnwirev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -922,11 +923,132 @@ func (x *GetHealthResponse) GetSchedulerUnavailable() bool {
 	return false
 }
 
+// A draft, and the calls to judge. Those that are left out are still in the history of the others.
+type BacktestRulesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// TOML with `[[tool_rules]]`: up to 1 MiB and 1,000 rules. Of a whole config, the rules at its top level and
+	// those of the caller's tenant are taken. It is not stored.
+	DraftToml string `protobuf:"bytes,1,opt,name=draft_toml,json=draftToml,proto3" json:"draft_toml,omitempty"`
+	// Only the calls that were first asked about or dispatched at this time or later. Optional.
+	SinceTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=since_time,json=sinceTime,proto3" json:"since_time,omitempty"`
+	// Only the calls of this agent or workflow, with those of its sub-agents and steps. Optional.
+	Agent         string `protobuf:"bytes,3,opt,name=agent,proto3" json:"agent,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BacktestRulesRequest) Reset() {
+	*x = BacktestRulesRequest{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BacktestRulesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BacktestRulesRequest) ProtoMessage() {}
+
+func (x *BacktestRulesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BacktestRulesRequest.ProtoReflect.Descriptor instead.
+func (*BacktestRulesRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *BacktestRulesRequest) GetDraftToml() string {
+	if x != nil {
+		return x.DraftToml
+	}
+	return ""
+}
+
+func (x *BacktestRulesRequest) GetSinceTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SinceTime
+	}
+	return nil
+}
+
+func (x *BacktestRulesRequest) GetAgent() string {
+	if x != nil {
+		return x.Agent
+	}
+	return ""
+}
+
+// One frame of a backtest. The report is whole once the stream has ended with OK.
+type BacktestRulesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How far it has come. A heartbeat has none.
+	Progress *BacktestProgress `protobuf:"bytes,1,opt,name=progress,proto3" json:"progress,omitempty"`
+	// A part of the report. Merge it into the parts before, and each of its rules into the one with the same `index`.
+	// The first part describes every rule, the next ones add calls as they are found, and the last has the counts.
+	Report        *BacktestReport `protobuf:"bytes,2,opt,name=report,proto3" json:"report,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BacktestRulesResponse) Reset() {
+	*x = BacktestRulesResponse{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BacktestRulesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BacktestRulesResponse) ProtoMessage() {}
+
+func (x *BacktestRulesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BacktestRulesResponse.ProtoReflect.Descriptor instead.
+func (*BacktestRulesResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *BacktestRulesResponse) GetProgress() *BacktestProgress {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
+}
+
+func (x *BacktestRulesResponse) GetReport() *BacktestReport {
+	if x != nil {
+		return x.Report
+	}
+	return nil
+}
+
 var File_turnwire_v1_admin_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1fturnwire/v1/admin_service.proto\x12\vturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\"(\n" +
+	"\x1fturnwire/v1/admin_service.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x1aturnwire/v1/backtest.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\"(\n" +
 	"\x0fRetryRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\"6\n" +
 	"\x10RetryRunResponse\x12\"\n" +
@@ -976,7 +1098,16 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\vhold_reason\x18\x06 \x01(\tR\n" +
 	"holdReason\x12,\n" +
 	"\x12last_reload_failed\x18\a \x01(\bR\x10lastReloadFailed\x123\n" +
-	"\x15scheduler_unavailable\x18\b \x01(\bR\x14schedulerUnavailable2\xbc\x05\n" +
+	"\x15scheduler_unavailable\x18\b \x01(\bR\x14schedulerUnavailable\"\x86\x01\n" +
+	"\x14BacktestRulesRequest\x12\x1d\n" +
+	"\n" +
+	"draft_toml\x18\x01 \x01(\tR\tdraftToml\x129\n" +
+	"\n" +
+	"since_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tsinceTime\x12\x14\n" +
+	"\x05agent\x18\x03 \x01(\tR\x05agent\"\x87\x01\n" +
+	"\x15BacktestRulesResponse\x129\n" +
+	"\bprogress\x18\x01 \x01(\v2\x1d.turnwire.v1.BacktestProgressR\bprogress\x123\n" +
+	"\x06report\x18\x02 \x01(\v2\x1b.turnwire.v1.BacktestReportR\x06report2\x96\x06\n" +
 	"\fAdminService\x12G\n" +
 	"\bRetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n" +
 	"\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n" +
@@ -986,7 +1117,8 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponse\x12S\n" +
 	"\fListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12Y\n" +
 	"\x0eResumeWebhooks\x12\".turnwire.v1.ResumeWebhooksRequest\x1a#.turnwire.v1.ResumeWebhooksResponse\x12J\n" +
-	"\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponseBX\n" +
+	"\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponse\x12X\n" +
+	"\rBacktestRules\x12!.turnwire.v1.BacktestRulesRequest\x1a\".turnwire.v1.BacktestRulesResponse0\x01BX\n" +
 	"\x0eio.turnwire.v1B\x11AdminServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -1001,7 +1133,7 @@ func file_turnwire_v1_admin_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_admin_service_proto_rawDescData
 }
 
-var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*RetryRunRequest)(nil),          // 0: turnwire.v1.RetryRunRequest
 	(*RetryRunResponse)(nil),         // 1: turnwire.v1.RetryRunResponse
@@ -1021,47 +1153,57 @@ var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*ResumeWebhooksResponse)(nil),   // 15: turnwire.v1.ResumeWebhooksResponse
 	(*GetHealthRequest)(nil),         // 16: turnwire.v1.GetHealthRequest
 	(*GetHealthResponse)(nil),        // 17: turnwire.v1.GetHealthResponse
-	(*Ack)(nil),                      // 18: turnwire.v1.Ack
-	(FailureCause)(0),                // 19: turnwire.v1.FailureCause
-	(*Refusal)(nil),                  // 20: turnwire.v1.Refusal
-	(*Webhook)(nil),                  // 21: turnwire.v1.Webhook
-	(*ConnectedHost)(nil),            // 22: turnwire.v1.ConnectedHost
-	(*McpServerStatus)(nil),          // 23: turnwire.v1.McpServerStatus
-	(*RestingKey)(nil),               // 24: turnwire.v1.RestingKey
+	(*BacktestRulesRequest)(nil),     // 18: turnwire.v1.BacktestRulesRequest
+	(*BacktestRulesResponse)(nil),    // 19: turnwire.v1.BacktestRulesResponse
+	(*Ack)(nil),                      // 20: turnwire.v1.Ack
+	(FailureCause)(0),                // 21: turnwire.v1.FailureCause
+	(*Refusal)(nil),                  // 22: turnwire.v1.Refusal
+	(*Webhook)(nil),                  // 23: turnwire.v1.Webhook
+	(*ConnectedHost)(nil),            // 24: turnwire.v1.ConnectedHost
+	(*McpServerStatus)(nil),          // 25: turnwire.v1.McpServerStatus
+	(*RestingKey)(nil),               // 26: turnwire.v1.RestingKey
+	(*timestamppb.Timestamp)(nil),    // 27: google.protobuf.Timestamp
+	(*BacktestProgress)(nil),         // 28: turnwire.v1.BacktestProgress
+	(*BacktestReport)(nil),           // 29: turnwire.v1.BacktestReport
 }
 var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
-	18, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
-	19, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
+	20, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
+	21, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
 	4,  // 2: turnwire.v1.RetryDeadLettersResponse.retries:type_name -> turnwire.v1.DeadLetterRetry
-	20, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
+	22, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
 	7,  // 4: turnwire.v1.SetKillSwitchRequest.kill_switch:type_name -> turnwire.v1.KillSwitch
 	7,  // 5: turnwire.v1.ListKillSwitchesResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	21, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
-	22, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
-	23, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
-	24, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
+	23, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
+	24, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
+	25, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
+	26, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
 	7,  // 10: turnwire.v1.GetHealthResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	0,  // 11: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
-	2,  // 12: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
-	5,  // 13: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
-	8,  // 14: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
-	10, // 15: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
-	12, // 16: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
-	14, // 17: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
-	16, // 18: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
-	1,  // 19: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
-	3,  // 20: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
-	6,  // 21: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
-	9,  // 22: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
-	11, // 23: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
-	13, // 24: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
-	15, // 25: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
-	17, // 26: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
-	19, // [19:27] is the sub-list for method output_type
-	11, // [11:19] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	27, // 11: turnwire.v1.BacktestRulesRequest.since_time:type_name -> google.protobuf.Timestamp
+	28, // 12: turnwire.v1.BacktestRulesResponse.progress:type_name -> turnwire.v1.BacktestProgress
+	29, // 13: turnwire.v1.BacktestRulesResponse.report:type_name -> turnwire.v1.BacktestReport
+	0,  // 14: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
+	2,  // 15: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
+	5,  // 16: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
+	8,  // 17: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
+	10, // 18: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
+	12, // 19: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
+	14, // 20: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
+	16, // 21: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
+	18, // 22: turnwire.v1.AdminService.BacktestRules:input_type -> turnwire.v1.BacktestRulesRequest
+	1,  // 23: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
+	3,  // 24: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
+	6,  // 25: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
+	9,  // 26: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
+	11, // 27: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
+	13, // 28: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
+	15, // 29: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
+	17, // 30: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
+	19, // 31: turnwire.v1.AdminService.BacktestRules:output_type -> turnwire.v1.BacktestRulesResponse
+	23, // [23:32] is the sub-list for method output_type
+	14, // [14:23] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_admin_service_proto_init() }
@@ -1070,6 +1212,7 @@ func file_turnwire_v1_admin_service_proto_init() {
 		return
 	}
 	file_turnwire_v1_activity_proto_init()
+	file_turnwire_v1_backtest_proto_init()
 	file_turnwire_v1_command_proto_init()
 	file_turnwire_v1_health_proto_init()
 	file_turnwire_v1_receipt_proto_init()
@@ -1079,7 +1222,7 @@ func file_turnwire_v1_admin_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_admin_service_proto_rawDesc), len(file_turnwire_v1_admin_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

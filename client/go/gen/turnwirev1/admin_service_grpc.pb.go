@@ -27,6 +27,7 @@ const (
 	AdminService_ListWebhooks_FullMethodName     = "/turnwire.v1.AdminService/ListWebhooks"
 	AdminService_ResumeWebhooks_FullMethodName   = "/turnwire.v1.AdminService/ResumeWebhooks"
 	AdminService_GetHealth_FullMethodName        = "/turnwire.v1.AdminService/GetHealth"
+	AdminService_BacktestRules_FullMethodName    = "/turnwire.v1.AdminService/BacktestRules"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -51,6 +52,9 @@ type AdminServiceClient interface {
 	ResumeWebhooks(ctx context.Context, in *ResumeWebhooksRequest, opts ...grpc.CallOption) (*ResumeWebhooksResponse, error)
 	// Reports on what the tenant's runs depend on: hosts, MCP servers and API keys.
 	GetHealth(ctx context.Context, in *GetHealthRequest, opts ...grpc.CallOption) (*GetHealthResponse, error)
+	// Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
+	// and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+	BacktestRules(ctx context.Context, in *BacktestRulesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[BacktestRulesResponse], error)
 }
 
 type adminServiceClient struct {
@@ -141,6 +145,25 @@ func (c *adminServiceClient) GetHealth(ctx context.Context, in *GetHealthRequest
 	return out, nil
 }
 
+func (c *adminServiceClient) BacktestRules(ctx context.Context, in *BacktestRulesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[BacktestRulesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[0], AdminService_BacktestRules_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[BacktestRulesRequest, BacktestRulesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_BacktestRulesClient = grpc.ServerStreamingClient[BacktestRulesResponse]
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -163,6 +186,9 @@ type AdminServiceServer interface {
 	ResumeWebhooks(context.Context, *ResumeWebhooksRequest) (*ResumeWebhooksResponse, error)
 	// Reports on what the tenant's runs depend on: hosts, MCP servers and API keys.
 	GetHealth(context.Context, *GetHealthRequest) (*GetHealthResponse, error)
+	// Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
+	// and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+	BacktestRules(*BacktestRulesRequest, grpc.ServerStreamingServer[BacktestRulesResponse]) error
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -196,6 +222,9 @@ func (UnimplementedAdminServiceServer) ResumeWebhooks(context.Context, *ResumeWe
 }
 func (UnimplementedAdminServiceServer) GetHealth(context.Context, *GetHealthRequest) (*GetHealthResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetHealth not implemented")
+}
+func (UnimplementedAdminServiceServer) BacktestRules(*BacktestRulesRequest, grpc.ServerStreamingServer[BacktestRulesResponse]) error {
+	return status.Error(codes.Unimplemented, "method BacktestRules not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -362,6 +391,17 @@ func _AdminService_GetHealth_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_BacktestRules_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(BacktestRulesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdminServiceServer).BacktestRules(m, &grpc.GenericServerStream[BacktestRulesRequest, BacktestRulesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_BacktestRulesServer = grpc.ServerStreamingServer[BacktestRulesResponse]
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -402,6 +442,12 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AdminService_GetHealth_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "BacktestRules",
+			Handler:       _AdminService_BacktestRules_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "turnwire/v1/admin_service.proto",
 }
