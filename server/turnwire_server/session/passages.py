@@ -53,7 +53,13 @@ class Decided(NamedTuple):
     decision: pb.ApprovalDecided
 
 
-Entry = Passage | SubAgentAt | AsideAt | Gated | Decided
+class Closed(NamedTuple):
+    """A call has ended, so it comes to no more gates, and nor do its sub-agent's calls."""
+
+    call_id: str
+
+
+Entry = Passage | SubAgentAt | AsideAt | Gated | Decided | Closed
 TakesTurns = Callable[[Run, BoundTool], bool]
 
 
@@ -217,6 +223,8 @@ class PassageReader:
             passage.step = self._step
             call.entries += self._answered(passage, result)
         call.entries += record.passages.passages
+        if self._takes_turns:
+            call.entries.append(Closed(result.call_id))
         return self._in_turn()
 
     def _in_turn(self) -> list[Entry]:

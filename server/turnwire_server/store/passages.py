@@ -6,7 +6,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
 
 from turnwire import v1 as pb
-from turnwire_server.session.passages import AsideAt, Decided, Entry, Gated, PassageReader, SubAgentAt, TakesTurns
+from turnwire_server.session.passages import (
+    AsideAt,
+    Closed,
+    Decided,
+    Entry,
+    Gated,
+    PassageReader,
+    SubAgentAt,
+    TakesTurns,
+)
 from turnwire_server.session.record_pb2 import Passage, Record
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log, SessionRef
@@ -16,7 +25,7 @@ WORK_SECONDS = 0.005
 PAUSE_SECONDS = 0.001
 """Other runs' threads need a real pause to get the GIL."""
 
-Found = AsyncIterator[Passage | Gated | Decided]
+Found = AsyncIterator[Passage | Gated | Decided | Closed]
 
 
 class Conversations:
@@ -31,7 +40,7 @@ class Conversations:
         """All that a session has so far. With `takes_turns`, its calls' gates too, and those of its sub-agents."""
         async for passage in self.inherited(session):
             yield passage
-        async for entry in self._own(session.session_id, bool(session.parent_session_id), takes_turns):
+        async for entry in self.own(session.session_id, bool(session.parent_session_id), takes_turns):
             yield entry
 
     async def inherited(self, session: pb.Session) -> AsyncIterator[Passage]:
@@ -70,7 +79,8 @@ class Conversations:
             await asyncio.sleep(PAUSE_SECONDS)
             self._paused_at = time.monotonic()
 
-    async def _own(self, session_id: str, is_child: bool, takes_turns: TakesTurns | None) -> Found:
+    async def own(self, session_id: str, is_child: bool, takes_turns: TakesTurns | None) -> Found:
+        """As `read`, without what the session inherited."""
         reader = PassageReader(is_child=is_child, takes_turns=takes_turns)
         async for record in self.records(session_id):
             if entries := reader.read(record):
@@ -82,12 +92,12 @@ class Conversations:
     async def _with_children(self, entries: Iterable[Entry], takes_turns: TakesTurns | None) -> Found:
         for entry in entries:
             if isinstance(entry, SubAgentAt):
-                async for each in self._own(derived_id("ses", entry.call_id), True, takes_turns):
+                async for each in self.own(derived_id("ses", entry.call_id), True, takes_turns):
                     yield each
             elif isinstance(entry, AsideAt):
                 # An aside does not have what came after its question, so its own gates cannot be judged from here.
                 aside = await runs.get(self._log.database, self._tenant, entry.run_id)
-                async for each in self._own(aside.session_id, True, None):
+                async for each in self.own(aside.session_id, True, None):
                     yield each
             else:
                 yield entry
