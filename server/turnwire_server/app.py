@@ -34,6 +34,7 @@ class Server:
 
     An `embedded` server is for the process that starts it: it listens on a free loopback port, takes only `token`,
     which is `tenant`'s, executes only the runs that it was asked for, fires no triggers and migrates no store.
+    If it is also `read_only`, it does none of a store's upkeep either.
     """
 
     address: str
@@ -47,6 +48,7 @@ class Server:
         listen: str | None = None,
         http: str | None = None,
         embedded: bool = False,
+        read_only: bool = False,
         tenant: str = DEFAULT_TENANT,
         insecure: bool = False,
         clock: Clock | None = None,
@@ -69,6 +71,7 @@ class Server:
                         "add [principals] or [jwt] to the config, or pass --insecure"
                     )
         self._embedded = embedded
+        self._read_only = read_only
         self._clock = clock or Clock()
         self._telemetry = telemetry or Telemetry()
         self._cleanup = AsyncExitStack()
@@ -89,7 +92,15 @@ class Server:
     async def _start(self, cleanup: AsyncExitStack) -> None:
         config = self._config
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
-        parts = await wire(config, self._workflows, self._clock, self._telemetry, cleanup, embedded=self._embedded)
+        parts = await wire(
+            config,
+            self._workflows,
+            self._clock,
+            self._telemetry,
+            cleanup,
+            embedded=self._embedded,
+            read_only=self._read_only,
+        )
         self._live_config = live = parts.live_config
         metrics = self._monitor(parts)
         listener = Listener(config.listen, live.certificates, self._telemetry.interceptors(), parts.health)
@@ -101,7 +112,8 @@ class Server:
             web = await self._start_http(parts, metrics)
             http.push_async_callback(web.stop)  # After the drain, which ends its streams.
             cleanup.callback(web.drain)
-        await self._start_work(parts, cleanup)
+        if not self._read_only:
+            await self._start_work(parts, cleanup)
 
     async def _start_work(self, parts: Parts, cleanup: AsyncExitStack) -> None:
         """Starts the scheduler and the background tasks."""

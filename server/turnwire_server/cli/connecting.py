@@ -1,6 +1,7 @@
 """How a command reaches the service: at `--server`, or through a server inside its own process."""
 
 import os
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -67,9 +68,17 @@ LocalMcpConfig = Annotated[McpConfig, Parameter(group=_LOCAL)]
 
 @asynccontextmanager
 async def connect(
-    target: Target, *, mcp_config: Path | None = None, agent: str | None = None, create: bool = False
+    target: Target,
+    *,
+    mcp_config: Path | None = None,
+    agent: str | None = None,
+    create: bool = False,
+    read_only: bool = False,
 ) -> AsyncIterator[Client]:
-    """`mcp_config` and `agent` are as for `load`. Only a command that starts new work may `create` a store."""
+    """`mcp_config` and `agent` are as for `load`. Only a command that starts new work may `create` a store.
+
+    One that is `read_only` needs none of the config's secrets, and its own server writes nothing unasked.
+    """
     if target.server:
         if target.tenant:
             raise ConfigError("--tenant does not go with --server or TURNWIRE_SERVER; your credentials give the tenant")
@@ -84,7 +93,7 @@ async def connect(
         raise ConfigError("--token and the TLS flags need --server")
     from turnwire_server.store.opening import check_store
 
-    config = load(target.config, mcp_config, agent)
+    config = store_config(target) if read_only else load(target.config, mcp_config, agent)
     tenant = _tenant(config, target.tenant)
     address = target.address(config)
     if not create:
@@ -93,7 +102,8 @@ async def connect(
     if agent in config.agents and config.agents[agent].toolsets and address.file:
         complain(f"the agent {agent!r} has hosted tools, which only `turnwire serve` can reach; name it with --server")
     # Whoever types the command is the one user of the sessions that it starts.
-    async with embedded(config.model_copy(update={"single_user": True}), target.db, tenant) as client:
+    config = config.model_copy(update={"single_user": True})
+    async with embedded(config, target.db, tenant, read_only=read_only) as client:
         yield client
 
 
@@ -140,6 +150,20 @@ def load(
     return config.with_mcp_servers(servers, mcp_config).model_copy(update={"agents": agents})
 
 
+def store_config(target: Target) -> "Config":
+    """Only what the config says of its database and its tenants, with a token of no use for each principal."""
+    from turnwire_server.config import DEFAULT_FILE, Config
+    from turnwire_server.util.settings import read_toml, validate
+
+    file = target.config or DEFAULT_FILE
+    given = read_toml(file) if target.config or file.is_file() else {}
+    kept = {key: given[key] for key in ("principals", *(() if target.db else ("db",))) if key in given}
+    for principal in kept["principals"].values() if isinstance(kept.get("principals"), dict) else ():
+        if isinstance(principal, dict):
+            principal |= {"token": secrets.token_urlsafe(), "tokens": [], "certificate": None}
+    return validate(Config, kept, str(file), file.parent)
+
+
 def mcp_server_names(mcp_config: Path | None) -> list[str]:
     """For the `mcp_servers` of an inline agent."""
     if mcp_config is None:
@@ -151,7 +175,12 @@ def mcp_server_names(mcp_config: Path | None) -> list[str]:
 
 @asynccontextmanager
 async def embedded(
-    config: "Config", db: str | Path | None = None, tenant: str = "default", telemetry: "Telemetry | None" = None
+    config: "Config",
+    db: str | Path | None = None,
+    tenant: str = "default",
+    telemetry: "Telemetry | None" = None,
+    *,
+    read_only: bool = False,
 ) -> AsyncIterator[Client]:
     """A client of a server in this process, which executes only the runs that this client starts.
 
@@ -163,7 +192,7 @@ async def embedded(
     logs.for_people(config)
     with closing(telemetry or from_environment()) as telemetry:
         async with (
-            Server(config, db=db, embedded=True, tenant=tenant, telemetry=telemetry) as server,
+            Server(config, db=db, embedded=True, read_only=read_only, tenant=tenant, telemetry=telemetry) as server,
             Client(server.address, token=server.token) as client,
         ):
             yield client
