@@ -1,6 +1,7 @@
 """The client's methods that are one RPC each. Lists fetch their own pages."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing
 from datetime import UTC, date, datetime
 from typing import Any, Literal, Unpack
 
@@ -204,15 +205,10 @@ class Verbs:
 
     async def export_user(self, user_key: str) -> AsyncIterator[pb.ExportUserResponse]:
         """What `erase_user` would erase, one item at a time. If the connection is lost it raises: export again."""
-        stream = await self._connection.listen(pb.ExportUserRequest(user_key=user_key))
-        try:
-            while (frame := await stream.read()) is not None:
+        async with aclosing(self._read_once(pb.ExportUserRequest(user_key=user_key))) as frames:
+            async for frame in frames:
                 if frame.WhichOneof("item"):
                     yield frame
-        except grpc.RpcError as failure:
-            raise TurnwireError.from_rpc(failure) from None
-        finally:
-            stream.cancel()
 
     async def blob(self, session_id: str, blob: pb.Blob | str) -> bytes:
         """The content that a Blob block, or its id, stands for."""
@@ -260,6 +256,40 @@ class Verbs:
     async def get_health(self) -> pb.GetHealthResponse:
         """The tenant's connected hosts and their toolsets, its MCP servers, and the API keys that are resting."""
         return await self._connection.call(pb.GetHealthRequest(), pb.GetHealthResponse)
+
+    async def backtest_rules(
+        self,
+        draft_toml: str,
+        *,
+        since: datetime | None = None,
+        agent: str = "",
+        on_progress: Callable[[pb.BacktestProgress], object] | None = None,
+    ) -> pb.BacktestReport:
+        """Judges stored calls by the `[[tool_rules]]` in a text, and changes nothing. A time with no zone is local."""
+        request = pb.BacktestRulesRequest(draft_toml=draft_toml, agent=agent)
+        if since:
+            request.since_time.FromDatetime(since.astimezone(UTC))
+        report = pb.BacktestReport()
+        async with aclosing(self._read_once(request)) as frames:
+            async for frame in frames:
+                for rule in frame.report.rules:
+                    (report.rules[rule.index] if rule.index < len(report.rules) else report.rules.add()).MergeFrom(rule)
+                frame.report.ClearField("rules")
+                report.MergeFrom(frame.report)
+                if on_progress and frame.HasField("progress"):
+                    on_progress(frame.progress)
+        return report
+
+    async def _read_once(self, request: Message) -> AsyncGenerator[Any, None]:
+        """The frames of a stream that ends by itself. A break raises."""
+        stream = await self._connection.listen(request)
+        try:
+            while (frame := await stream.read()) is not None:
+                yield frame
+        except grpc.RpcError as failure:
+            raise TurnwireError.from_rpc(failure) from None
+        finally:
+            stream.cancel()
 
     async def _read_all(self, request: Message) -> list[Any]:
         """Every frame of a stream that ends by itself. After a break, it is read again from its start."""

@@ -337,6 +337,7 @@ class SyncClient(_Facade[Client]):
     set_kill_switch = _blocking(Client.set_kill_switch)
     list_kill_switches = _blocking(Client.list_kill_switches)
     list_webhooks = _blocking(Client.list_webhooks)
+    backtest_rules = _blocking(Client.backtest_rules)
     resume_webhooks = _blocking(Client.resume_webhooks)
 
     @cached_property

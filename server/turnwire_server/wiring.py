@@ -19,6 +19,7 @@ from turnwire_server.api.services.session import SessionService
 from turnwire_server.api.services.tool import ToolService
 from turnwire_server.api.services.user import UserService
 from turnwire_server.api.services.workflow import WorkflowService
+from turnwire_server.backtest.running import Backtests
 from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.calls.services import Services
 from turnwire_server.commands.admission import Admission
@@ -93,6 +94,7 @@ async def wire(
     cleanup: AsyncExitStack,
     *,
     embedded: bool,
+    read_only: bool,
 ) -> Parts:
     """Opens the database and builds the parts, which `cleanup` will close. Nothing listens or runs yet."""
     timeouts = config.timeouts
@@ -146,7 +148,8 @@ async def wire(
     )
     eraser = Eraser(journals, plugins)
     restores = Restores(journals, hold)
-    await restores.refresh()
+    if not read_only:
+        await restores.refresh()
     attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
     planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
     live = LiveConfig(config, authenticator, certificates, models, planner)
@@ -177,6 +180,7 @@ async def wire(
             mcp,
             known_tools,
             health,
+            Backtests(journals.log, Config.model_fields),
             lambda: live.last_reload_failed,
         ),
     ]

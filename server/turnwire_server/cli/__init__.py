@@ -33,6 +33,7 @@ COMMANDS = (
     ("usage", "usage:usage", OPERATIONS, "Show what model calls used and cost, by day, model, agent or user."),
     ("health", "health:health", OPERATIONS, "List a running server's hosts and their toolsets, and what is amiss."),
     ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),
+    ("rules", "rules:app", OPERATIONS, "Try a draft's rules on the calls that are stored."),
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
     ("users", "users:app", OPERATIONS, "Export or erase all that is stored about a user."),
     ("backup", "database:backup", OPERATIONS, "Copy the database to a file, while it is in use."),

@@ -1,5 +1,7 @@
 """Reads sessions, their messages and their blobs."""
 
+from collections.abc import AsyncIterator
+
 from turnwire import v1 as pb
 from turnwire_server.session.blobs import blob_data, for_readers, queued_input
 from turnwire_server.session.content import message_of
@@ -9,6 +11,7 @@ from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_
 from turnwire_server.util.errors import not_found
 
 DELETED = -1
+_WRITTEN_SINCE = "tenant = $1 AND info IS NOT NULL AND (idle_at IS NULL OR idle_at >= $2)"
 
 
 def from_row(sequence: int, stored: bytes) -> pb.Session:
@@ -48,6 +51,23 @@ async def list_sessions(database: Database, tenant: str, request: pb.ListSession
     columns = ("session_id", "sequence")
     rows, token = await page(database, table, columns, where, request.page_size, request.page_token)
     return pb.ListSessionsResponse(sessions=[from_row(*row[1:]) for row in rows], next_page_token=token)
+
+
+async def count_written_since(database: Database, tenant: str, time: float) -> int:
+    return int((await database.query(f"SELECT count(*) FROM sessions WHERE {_WRITTEN_SINCE}", tenant, time))[0][0])
+
+
+async def written_since(database: Database, tenant: str, time: float) -> AsyncIterator[pb.Session]:
+    """Every session that may have been written since then: those with no parent, oldest first, and then the others."""
+    sql = (
+        f"SELECT parent_id, session_id, sequence, info FROM sessions WHERE {_WRITTEN_SINCE} "
+        "AND (parent_id, session_id) > ($3, $4) ORDER BY parent_id, session_id LIMIT 100"
+    )
+    after = ("", "")
+    while rows := await database.query(sql, tenant, time, *after):
+        for row in rows:
+            yield from_row(*row[2:])
+        after = (rows[-1][0], rows[-1][1])
 
 
 class MessagePage:

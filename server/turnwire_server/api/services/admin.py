@@ -1,4 +1,4 @@
-"""The RPCs for operators: dead letters, kill switches, webhooks and health."""
+"""The RPCs for operators: dead letters, kill switches, webhooks, health and backtests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from itertools import accumulate
 from turnwire import v1 as pb
 from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.health import SCHEDULER, Health
+from turnwire_server.api.stream import Stream
+from turnwire_server.backtest.running import Backtests
 from turnwire_server.commands.dead_letters import DeadLetters
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
@@ -38,6 +40,7 @@ class AdminService:
     mcp: McpSource
     known_tools: KnownTools
     health: Health
+    backtests: Backtests
     last_reload_failed: Callable[[], bool]
 
     @needs("admin")
@@ -109,6 +112,12 @@ class AdminService:
             last_reload_failed=self.last_reload_failed(),
             scheduler_unavailable=not self.health.passes(SCHEDULER),
         )
+
+    @needs("admin")
+    async def BacktestRules(self, caller: Caller, request: pb.BacktestRulesRequest, stream: Stream) -> None:
+        caller.require("read")  # An expression can ask anything about a conversation.
+        await stream.accept()
+        await self.backtests.run(caller.tenant, request, stream.write)
 
 
 def _concerns(allowed_models: list[str] | None, key: pb.RestingKey) -> bool:

@@ -1,0 +1,119 @@
+"""Takes a backtest through a tenant's sessions, in the time that runs leave free, and sends its report as it grows."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection
+
+from grpc import StatusCode
+
+from turnwire import v1 as pb
+from turnwire_server.backtest.drafts import Draft, read_draft
+from turnwire_server.backtest.findings import Findings
+from turnwire_server.backtest.judging import Judge, Trial
+from turnwire_server.policy import validation
+from turnwire_server.session.passages import Gated
+from turnwire_server.store import runs, sessions
+from turnwire_server.store.log import Log
+from turnwire_server.store.passages import PAUSE_SECONDS, WORK_SECONDS, Conversations
+from turnwire_server.util.errors import Refused, over_limit
+from turnwire_server.util.fairness import counted
+from turnwire_server.util.ids import derived_id
+
+MAX_AT_ONCE = 4
+MAX_AT_ONCE_OF_TENANT = 2
+FRAME_CALLS = 500
+FRAME_SECONDS = 0.25
+PAUSE_PER_WORK = 4
+"""On a busy server, a backtest waits this many times as long as it works."""
+BUSY_SECONDS = 0.0002
+"""The process is busy if others take this much CPU in one pause."""
+
+Send = Callable[[pb.BacktestRulesResponse], Awaitable[None]]
+
+
+class Backtests:
+    """Those of one server."""
+
+    def __init__(self, log: Log, config_keys: Collection[str]) -> None:
+        self._log = log
+        self._config_keys = config_keys
+        self._running: Counter[str] = Counter()
+
+    async def run(self, tenant: str, request: pb.BacktestRulesRequest, send: Send) -> None:
+        with counted(self._running, tenant) as others:
+            if others >= MAX_AT_ONCE_OF_TENANT or self._running.total() > MAX_AT_ONCE:
+                limits = f"{MAX_AT_ONCE} backtests at once, and {MAX_AT_ONCE_OF_TENANT} for one tenant"
+                raise over_limit(f"a server runs up to {limits}; try again when one has ended")
+            validation.label(request.agent, "agent")
+            draft = await read_draft(request.draft_toml, tenant, self._config_keys)
+            await _Backtest(self._log, tenant, draft, request, send).run()
+
+
+class _Backtest(Conversations):
+    """A read of all of a tenant's conversations, which nobody's run waits for."""
+
+    def __init__(self, log: Log, tenant: str, draft: Draft, request: pb.BacktestRulesRequest, send: Send) -> None:
+        super().__init__(log, tenant)
+        self._trial = Trial(draft, request.since_time.seconds + request.since_time.nanos / 1e9, request.agent)
+        self._findings = Findings(draft)
+        self._progress = pb.BacktestProgress()
+        self._send = send
+        self._sent_at = 0.0
+
+    async def run(self) -> None:
+        database, since = self._log.database, self._trial.since
+        self._progress.sessions = await sessions.count_written_since(database, self._tenant, since)
+        await self._send_part(self._findings.next_part())
+        async for session in sessions.written_since(database, self._tenant, since):
+            try:
+                await self._judge(session)
+            except Refused as refusal:
+                is_missing = refusal.code is StatusCode.NOT_FOUND
+                if not (is_missing and await self._was_deleted(session.session_id)):
+                    raise
+            self._progress.sessions_read += 1
+            await self.give_way()
+        self._progress.sessions = self._progress.sessions_read
+        await self._send_part(self._findings.last_part())
+
+    async def give_way(self) -> None:
+        now = time.monotonic()
+        if self._findings.unsent >= FRAME_CALLS or now - self._sent_at > FRAME_SECONDS:
+            await self._send_part(self._findings.next_part())
+        if (worked := now - self._paused_at) > WORK_SECONDS:
+            until = now + PAUSE_PER_WORK * min(worked, 1)
+            while await _is_busy() and time.monotonic() < until:
+                pass
+            self._paused_at = time.monotonic()
+
+    async def _judge(self, session: pb.Session) -> None:
+        if session.parent_session_id and not await self._is_aside_with_calls(session.session_id):
+            return
+        judge = Judge(self._trial, self._findings, self.give_way)
+        async for entry in self.read(session, self._trial.takes_turns):
+            await judge.take(entry)
+            await self.give_way()
+
+    async def _is_aside_with_calls(self, session_id: str) -> bool:
+        """A sub-agent is judged with its parent. An aside needs its parent read again, which few are worth."""
+        if derived_id("run", session_id) in await runs.ids_in(self._log.database, session_id):
+            return False
+        entries = self.own(session_id, True, self._trial.takes_turns)
+        return any([isinstance(each, Gated) and each.time >= self._trial.since async for each in entries])
+
+    async def _was_deleted(self, session_id: str) -> bool:
+        heads = await sessions.heads(self._log.database, [session_id])
+        return heads.get(session_id, sessions.DELETED) == sessions.DELETED
+
+    async def _send_part(self, part: pb.BacktestReport) -> None:
+        self._progress.sessions = max(self._progress.sessions, self._progress.sessions_read)
+        await self._send(pb.BacktestRulesResponse(progress=self._progress, report=part))
+        self._sent_at = time.monotonic()
+
+
+async def _is_busy() -> bool:
+    """Pauses, and tells whether anything else wanted the time."""
+    before = time.process_time()
+    await asyncio.sleep(PAUSE_SECONDS)
+    return time.process_time() - before > BUSY_SECONDS
