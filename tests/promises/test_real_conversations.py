@@ -4,10 +4,13 @@ Each recording plays the model, the customer and the tools.
 """
 
 import json
+from collections import Counter
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from tests.support.clock import ManualClock
 from tests.support.events import of
 from tests.support.promises import check_session
 from turnwire import Tier, Tool, ToolError
@@ -37,6 +40,7 @@ class Recording:
     def __init__(self, line, failure):
         record = json.loads(line)
         self.name, self.messages = (record["task"], record["trial"]), record["messages"]
+        self.passed = record["passed"]
         self.calls = {
             index: Call(call["function"]["name"], call["function"]["arguments"], call["id"])
             for index, message in enumerate(self.messages)
@@ -82,6 +86,17 @@ async def play(recording, client):
     return await check_session(client, session_id)
 
 
+async def play_all(client, model, lookups, failure):
+    recordings = [Recording(line, failure) for line in (FOLDER / "airline.jsonl").read_text().splitlines()]
+    tool_names = sorted({call.name for each in recordings for call in each.calls.values()})
+    assert (len(recordings), sum(len(each.calls) for each in recordings)) == (100, 572)
+    for recording in recordings:
+        model.script = recording.reply
+        async with client.host("airline", recording.tools(tool_names, lookups)):
+            events = await play(recording, client)
+        yield recording, events
+
+
 @pytest.mark.parametrize(
     ("lookups", "failure", "differences"),
     [
@@ -91,14 +106,9 @@ async def play(recording, client):
     ],
 )
 async def test_the_recorded_calls_reach_their_tools(client, model, lookups, failure, differences):
-    recordings = [Recording(line, failure) for line in (FOLDER / "airline.jsonl").read_text().splitlines()]
-    tool_names = sorted({call.name for each in recordings for call in each.calls.values()})
-    assert (len(recordings), sum(len(each.calls) for each in recordings)) == (100, 572)
     skipped = {}
-    for recording in recordings:
-        model.script = recording.reply
-        async with client.host("airline", recording.tools(tool_names, lookups)):
-            ended = dict(zip(recording.calls, of(await play(recording, client), "tool_ended"), strict=True))
+    async for recording, events in play_all(client, model, lookups, failure):
+        ended = dict(zip(recording.calls, of(events, "tool_ended"), strict=True))
         index_of = {each.result.call_id: index for index, each in ended.items()}
         repeats = {
             index: index_of[each.result.repeat_of_call_id]
@@ -112,3 +122,29 @@ async def test_the_recorded_calls_reach_their_tools(client, model, lookups, fail
         ], recording.name
         skipped |= {(*recording.name, index): earlier for index, earlier in repeats.items()}
     assert skipped == differences
+
+
+PASSED_BUT_BROKE_THE_POLICY = {
+    (26, 0): {"nothing-flown", "change-by-card"},  # It cancels a trip that is over, and makes up a card's id.
+    (27, 1): {"nothing-flown"},
+    (20, 1): {"change-by-card"},  # It makes up a card's id, and then tries a certificate. The tool refuses both.
+    (34, 0): {"may-be-cancelled"},  # It cancels an economy booking that is two weeks old and not insured.
+    (34, 1): {"may-be-cancelled"},
+    (45, 0): {"size-of-compensation"},  # It pays for a delay, though nothing was changed or cancelled.
+    (46, 1): {"size-of-compensation"},
+}
+
+
+async def test_the_airlines_rules_find_where_its_agent_broke_the_policy(serve, model):
+    client = (await serve(clock=ManualClock(datetime.fromisoformat("2024-05-15T15:00-05:00").timestamp()))).client
+    played = play_all(client, model, LOOKUPS, ToolError)
+    recordings = {of(events, "run_started")[0].session_id: recording async for recording, events in played}
+    report = await client.backtest_rules((Path(__file__).parents[2] / "examples/airline/rules.toml").read_text())
+    broken = {}
+    for rule in report.rules:
+        assert rule.judged and not any(each.error for each in rule.failed), rule.name
+        for each in rule.failed:
+            broken.setdefault(recordings[each.call.session_id], set()).add(rule.name)
+    assert (report.calls, Counter(each.passed for each in recordings.values())) == (572, {False: 57, True: 43})
+    assert Counter(each.passed for each in broken) == {False: 25, True: 7}
+    assert {each.name: rules for each, rules in broken.items() if each.passed} == PASSED_BUT_BROKE_THE_POLICY

@@ -56,8 +56,8 @@ async def backtest(
     """
     if agent == "":
         raise ConfigError("--agent cannot be empty")
-    start = None if since is None else _time_of(since)
-    text = "".join(f"{each}\n" for each in _pairs(read_toml(draft), in_rules=False))
+    start = None if since is None else time_of(since)
+    text = without_secrets(read_toml(draft))
     try:
         async with connect(target, read_only=True) as client:
             with _progress() as on_progress:
@@ -77,7 +77,7 @@ async def backtest(
         _show_text(report, _linker(target))
 
 
-def _time_of(since: str) -> datetime:
+def time_of(since: str) -> datetime:
     try:
         if age := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([mhdw])", since):
             return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})
@@ -86,8 +86,12 @@ def _time_of(since: str) -> datetime:
         raise ConfigError("write --since as an age (30d, 12h, 15m or 2w) or a time (2026-03-01T14:30)") from None
 
 
+def without_secrets(config: dict[str, Any]) -> str:
+    """As TOML, with every value blank but those of rules. The server still sees a misspelt heading."""
+    return "\n".join(_pairs(config, in_rules=False))
+
+
 def _pairs(table: dict[str, Any], *, in_rules: bool) -> Iterator[str]:
-    """A table as TOML, with every value blank but those of rules, so that a config's secrets are sent nowhere."""
     for key, value in table.items():
         yield f"{_as_toml(key, True)} = {_as_toml(value, in_rules or key == 'tool_rules')}"
 
@@ -199,7 +203,7 @@ def _show_object(members: dict[str, Any], last: str, items: Iterable[dict[str, s
 
 
 def _named(call: pb.StoredCall) -> dict[str, str]:
-    names: Sequence[str] = ("session_id", "call_id", "run_id", "tool_name")
+    names = ("session_id", "call_id", "run_id", "tool_name")
     return {name: getattr(call, name) for name in names} | {"time": call.time.ToJsonString()}
 
 

@@ -29,6 +29,7 @@ ANY_OF = {
     "GetUsage": "read admin",
     "ListAgents": "read run",
     "GetHealth": "admin",
+    "BacktestRules": "",  # It needs two.
     "Host": "host",
     "ListTools": "read run",
     "Invoke": "run",
@@ -197,6 +198,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
         "Host",
         "WatchActivity",
         "RetryDeadLetters",
+        "BacktestRules",  # In tests/backtest.
     }
     assert await call("RetryDeadLetters", "Bearer bob") == [pb.RetryDeadLettersResponse()]
     for name, each in requests.items():

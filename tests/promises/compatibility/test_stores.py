@@ -11,6 +11,7 @@ import asyncpg
 import pytest
 
 from tests.promises.compatibility.versions import RELEASES
+from tests.support.drafts import rule
 from tests.support.events import replay, results
 from tests.support.promises import check
 from turnwire import Client, Tier, TurnwireError, text_of, tool
@@ -152,6 +153,27 @@ async def check_ledger(address):
         assert effect.arguments_json == "{}" if is_bare else "cents" in effect.arguments_json
 
 
+async def check_backtest(address):
+    """It judges each call in the logs that was dispatched or asked about, once, and with its history."""
+    draft = rule("false", "*") + rule("size(results('pay')) == 0", "*") + rule("user_said(tool)", "pay")
+    async with Client(address) as client:
+        report = await client.backtest_rules(draft)
+        gated, after_payment = set(), set()
+        for session_id in {run.session_id async for run in client.list_runs()}:
+            has_paid = False
+            for event in await replay(client, session_id):
+                result = event.tool_ended.result
+                has_paid |= (result.tool_name, result.status) == ("pay", pb.TOOL_STATUS_OK)
+                asked = "" if event.approval_requested.child_run_id else event.approval_requested.call_id
+                if call_id := event.tool_dispatched.call_id or asked:
+                    gated.add((session_id, call_id))
+                    after_payment |= {(session_id, call_id)} if has_paid else set()
+    every, paid, unsaid = ([(each.call.session_id, each.call.call_id) for each in one.failed] for one in report.rules)
+    assert sorted(every) == sorted(gated) and after_payment <= set(paid) < gated
+    assert len(unsaid) < report.rules[2].judged or not report.rules[2].judged
+    assert report.approvals_given
+
+
 async def test_a_released_store_goes_on_with_todays_server(release, released, today, config, db, model, tmp_path):
     notes = tmp_path / "notes.json"
     model.script = troubled
@@ -166,6 +188,7 @@ async def test_a_released_store_goes_on_with_todays_server(release, released, to
             await check_ledger(address)
             sdk.run(release.program, "resume", address, notes)
             await check_every_log(address)
+            await check_backtest(address)
 
 
 async def all_rows(db):
