@@ -187,7 +187,9 @@ def oracle(logs, runs, origins):
         origin = origins.get(session_id)
         if (run := first_run[session_id]).parent_run_id:
             parent, call_id = session_of[run.parent_run_id], derived_id("call", session_id)
-            began = (each for each in logs[parent] if run.run_id == each.run_id or each.tool_dispatched.call_id == call_id)
+            began = (
+                each for each in logs[parent] if run.run_id == each.run_id or each.tool_dispatched.call_id == call_id
+            )
             origin = (parent, next(began).sequence)
         return own(session_id, before) | (origin if isinstance(origin, set) else known(*origin))
 

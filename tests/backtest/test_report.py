@@ -109,7 +109,9 @@ async def test_what_the_draft_would_have_spared_and_let_through(client):
     async def outcome(draft):
         report = await client.backtest_rules(draft)
         assert report.approvals_given == 7
-        return report.approvals_spared, [json.loads(each.call.arguments_excerpt)["cents"] for each in report.let_through]
+        return report.approvals_spared, [
+            json.loads(each.call.arguments_excerpt)["cents"] for each in report.let_through
+        ]
 
     report = await client.backtest_rules(SMALL)
     assert (report.rules[0].judged, failed_cents(report)) == (10, [500, 600, 700])

@@ -59,7 +59,10 @@ async def test_a_store_is_only_read_and_the_config_needs_no_secret(cli, serve, m
     config += '[mcp_servers.marker]\ncommand = "touch"\nargs = ["started"]\n'
     (cli.folder / "turnwire.toml").write_text(config)
     before, requests = await rows_by_table(cli.folder / "copy.db"), len(model.requests)
-    assert f"http://127.0.0.1:7421/console/runs/{waiting.run_id}\n" in (await cli("rules", "backtest", "turnwire.toml")).out
+    assert (
+        f"http://127.0.0.1:7421/console/runs/{waiting.run_id}\n"
+        in (await cli("rules", "backtest", "turnwire.toml")).out
+    )
     assert await rows_by_table(cli.folder / "copy.db") == before
     assert len(model.requests) == requests and not (cli.folder / "started").exists()
 

@@ -12,6 +12,7 @@ from turnwire import v1 as pb
 from turnwire_server.expressions import ExpressionError, Functions, Unanswerable, exact
 from turnwire_server.policy import whole_words
 from turnwire_server.policy.requirements import RESULT_FIELDS, Requirement
+from turnwire_server.policy.typed_text import TypedText
 from turnwire_server.session.record_pb2 import Passage
 from turnwire_server.session.state import Run
 from turnwire_server.util.tool_patterns import covers
@@ -65,8 +66,7 @@ class Evidence:
     def __init__(self, requirements: Iterable[Requirement]) -> None:
         self.requirements = frozenset(requirements)
         self._reads_words = any(each.reads_words for each in self.requirements)
-        self._words = ""
-        self._has_all_words = True
+        self._words = TypedText(MAX_WORDS)
         self._readers: dict[ToolNames, tuple[list[Requirement], bool]] = {}
         self._listings: dict[Requirement, dict[ToolNames, _Listing]] = {each: {} for each in self.requirements}
         self._values: dict[ToolNames, set[tuple[str | None, Hashable]]] = {}
@@ -75,10 +75,8 @@ class Evidence:
 
     def add(self, passage: Passage) -> None:
         if passage.author == Passage.AUTHOR_USER and self._reads_words:
-            self._words = "\0".join([self._words, *map(whole_words.folded, passage.texts)])
-            if len(self._words) > MAX_WORDS:
-                self._words = self._words[-MAX_WORDS:].partition("\0")[2]
-                self._has_all_words = False
+            for text in passage.texts:
+                self._words.add(text)
         elif passage.status == pb.TOOL_STATUS_OK and passage.author != Passage.AUTHOR_PAGE:
             self._add_result(passage)
 
@@ -143,9 +141,9 @@ class Evidence:
     def _user_said(self, value: object) -> bool:
         if not isinstance(value, str) and exact.value_of(value) is None:
             raise Unanswerable("user_said takes one text or number")
-        if any(whole_words.has_whole(self._words, each) for each in whole_words.spellings(value)):
+        if any(map(self._words.has_whole, whole_words.spellings(value))):
             return True
-        if not self._has_all_words:
+        if not self._words.is_whole:
             raise Unanswerable(f"the user has written over {MAX_WORDS:,} characters")
         return False
 
