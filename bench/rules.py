@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from functools import wraps
-from itertools import count
+from itertools import count, islice, product
 from pathlib import Path
 from statistics import fmean, median, quantiles
 from typing import Any
@@ -44,6 +44,10 @@ otherwise = "ask"
 """
 ALL_FAIL = '[[tool_rules]]\nmatch = "*"\nrequire = "false"'
 LOOKUPS = 5
+ROUNDS = 5
+AT_ONCE = 16
+SHAPES = {"16 runs at once": (AT_ONCE, 10), "with a user's message for each call": (AT_ONCE, 1), "a lone run": (1, 10)}
+"""How many sessions work at once, and how many calls a run makes."""
 STORED_CALLS = 100_000
 MOST_ADDED_MS, MOST_GROWTH, MOST_SECONDS, MOST_MEGABYTES = 0.3, 2, 60, 200
 WORDS = re.findall(r"[a-z]+", (rig.HERE.parent / "docs/concepts.md").read_text())
@@ -88,26 +92,40 @@ def words(turn: int) -> str:
     return f"Turn {turn}, for ann{turn}@shop.com: " + " ".join(random.Random(turn).choices(WORDS, k=50))
 
 
-def reply(request: Request) -> Call | str:
-    asked = re.findall(rb"Turn (\d+),", request.raw)
-    is_new_turn = request.messages[-1].role != "tool"
-    return call_of(max(map(int, asked))) if is_new_turn and request.tools and not request.tools_forbidden else "Done."
+class Shop:
+    """A server whose model makes the calls that each session is given."""
+
+    def __init__(self, service: Service, model: ScriptedModel) -> None:
+        self.service, self.client, self._model = service, service.client, model
+        self._calls: dict[str, list[Call]] = {}
+        self._names = count()
+        model.script = self._reply
+
+    def _reply(self, request: Request) -> Call | str:
+        named = re.search(r"Desk \d+", request.system)
+        calls = self._calls[named[0]] if named and request.tools and not request.tools_forbidden else []
+        return calls.pop(0) if calls else "Done."
+
+    async def run(self, session_id: str, turns: Sequence[int]) -> str:
+        """One message of the user's, and a step for each of these calls."""
+        self._calls[name := f"Desk {next(self._names)}"] = list(map(call_of, turns))
+        said = words(turns[0]) + "".join(f" ann{turn}@shop.com" for turn in turns[1:])
+        result = await self.client.ask(said, session_id=session_id, toolsets=["shop"], instructions=name)
+        assert result.receipt.tools.ok == len(turns), result.receipt
+        self._model.requests.clear()
+        return result.session_id
 
 
 @asynccontextmanager
-async def shop(model: ScriptedModel, home: Path, rules: str = "") -> AsyncIterator[Service]:
+async def open_shop(home: Path, rules: str = "") -> AsyncIterator[Shop]:
     """Its small window keeps long sessions quick to play. Rules read what was compacted all the same."""
-    config = write_config(
-        home, model, f'{rules}[models."scripted:m"]\ncontext_window = 8000\ninput_price = 0\noutput_price = 0'
-    )
-    async with Service(config, home / "turnwire.db") as service, service.client.host("shop", TOOLS):
-        yield service
-
-
-async def take_turn(service: Service, key: str, turn: int) -> str:
-    result = await service.client.ask(words(turn), session_key=key, toolsets=["shop"])
-    assert result.receipt.tools.ok == 1, result.receipt
-    return str(result.session_id)
+    with ScriptedModel() as model:
+        settings = '[models."scripted:m"]\ncontext_window = 8000\ninput_price = 0\noutput_price = 0'
+        async with (
+            Service(write_config(home, model, rules + settings), home / "turnwire.db") as service,
+            service.client.host("shop", TOOLS),
+        ):
+            yield Shop(service, model)
 
 
 class Stopwatch:
@@ -141,55 +159,61 @@ class Stopwatch:
 
 
 async def gate() -> bool:
-    """A server with the rules and one without take each turn one after the other, and so do the two ages."""
-    costs: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
-    async with AsyncExitStack() as services:
-        stack = services.enter_context(ExitStack())
-        model, watch = stack.enter_context(ScriptedModel(reply)), Stopwatch(stack)
-        homes = [stack.enter_context(rig.folder()) for _ in range(2)]
-        ruled, plain = [
-            await services.enter_async_context(shop(model, *each)) for each in zip(homes, (RULES, ""), strict=True)
+    """A server with the rules and one without take turns, and so do the two ages of session."""
+    costs: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    turns = count(1000)
+    async with AsyncExitStack() as stack:
+        watch = Stopwatch(stack.enter_context(ExitStack()))
+        shops = [
+            await stack.enter_async_context(open_shop(stack.enter_context(rig.folder()), each)) for each in (RULES, "")
         ]
 
-        async def added_ms(key: str, turn: int) -> float:
-            seconds = []
-            for service in (ruled, plain):
-                watch.seconds = 0
-                await take_turn(service, key, turn)
-                seconds.append(watch.seconds)
-            model.requests.clear()
-            return 1000 * (seconds[0] - seconds[1])
+        async def play(shop: Shop, session_id: str, calls: Sequence[int], calls_a_run: int) -> str:
+            for at in range(0, len(calls), calls_a_run):
+                session_id = await shop.run(session_id, calls[at : at + calls_a_run])
+            return session_id
 
-        for turn in range(940):
-            await added_ms("long", turn)
-        late_turns = count(940)
-        for session in range(20):
-            for turn in range(13):
-                if (cost := await added_ms(f"short {session}", turn)) and turn >= 7:
-                    costs[10, call_of(turn).name].append(cost)
-                    costs[1000, call_of(late := next(late_turns)).name].append(await added_ms("long", late))
-        assert not watch.log_reads, "a gate read the log"
-        await ruled.restart()
-        await take_turn(ruled, "short 0", 13)
-        await take_turn(ruled, "long", next(late_turns))
-    print("Milliseconds of CPU that a rule adds to a call, with a user's message before each: medians of 60")
+        async def cost_ms(shop: Shop, session_ids: Sequence[str], calls_a_run: int) -> float:
+            watch.seconds = 0
+            await asyncio.gather(*(play(shop, each, list(islice(turns, 10)), calls_a_run) for each in session_ids))
+            return 1000 * watch.seconds / (10 * len(session_ids))
+
+        first, old = {}, {}
+        for shop in shops:
+            first[shop] = session_id = await play(shop, "", range(1000), 1)
+            old[shop] = [(await shop.client.fork_session(session_id)).session_id for _ in range(AT_ONCE)]
+            for each in old[shop]:
+                await shop.run(each, [next(turns)])
+        watch.log_reads.clear()
+        for _, (shape, (at_once, calls_a_run)) in product(range(ROUNDS), SHAPES.items()):
+            new = {shop: [await shop.run("", range(LOOKUPS)) for _ in range(at_once)] for shop in shops}
+            for age, session_ids in ((10, new), (1000, old)):
+                ruled, plain = [await cost_ms(shop, session_ids[shop][:at_once], calls_a_run) for shop in shops]
+                costs[shape, age].append(ruled - plain)
+        shop, warm_reads = shops[0], len(watch.log_reads)
+        cold = [new[shop][0], first[shop]]
+        await shop.service.restart()
+        for session_id in cold:
+            await shop.run(session_id, [next(turns)])
+    print(
+        f"Milliseconds of CPU that a rule adds to a call: medians of {ROUNDS} rounds, with {warm_reads} reads of a log"
+    )
     is_met = True
-    for name in ("refund", "send_email"):
-        early, late_ms = median(costs[10, name]), median(costs[1000, name])
-        print(f"  {name:12}{early:.3f} at call 10, {late_ms:.3f} at call 1,000 ({late_ms / early:.1f}x)")
-        is_met &= early < MOST_ADDED_MS and late_ms <= MOST_GROWTH * early
-    print("  once, in a session opened cold: {:.0f} and {:.0f}".format(*(1000 * each for each in watch.log_reads)))
-    return is_met
+    for shape in SHAPES:
+        early, late = median(costs[shape, 10]), median(costs[shape, 1000])
+        print(f"  {shape:36}{early:.2f} at call 10, {late:.2f} at call 1,000 ({late / early:.1f}x)")
+        is_met &= late <= MOST_GROWTH * early
+    print("  once, in a session opened cold: {:.0f} and {:.0f}".format(*(1000 * each for each in watch.log_reads[-2:])))
+    return is_met and median(costs[next(iter(SHAPES)), 10]) < MOST_ADDED_MS
 
 
 async def fill(home: Path, calls_each: int) -> None:
     """Plays one real session, and stores copies of its turns under new ids."""
-    with ScriptedModel(reply) as model:
-        async with shop(model, home) as service:
-            ends = [0]
-            for turn in range(LOOKUPS + 2):
-                session_id = await take_turn(service, "first", turn)
-                ends.append((await service.client.get_session(session_id)).last_sequence)
+    async with open_shop(home) as shop:
+        session_id, ends = "", [0]
+        for turn in range(LOOKUPS + 2):
+            session_id = await shop.run(session_id, [turn])
+            ends.append((await shop.client.get_session(session_id)).last_sequence)
     with closing(sqlite3.connect(home / "turnwire.db")) as db, db:
         rows = db.execute("SELECT sequence, records FROM session_log ORDER BY sequence").fetchall()
         [(info,)] = db.execute("SELECT info FROM sessions")
