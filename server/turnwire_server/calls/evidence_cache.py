@@ -9,7 +9,7 @@ from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.policy.evidence import Evidence
 from turnwire_server.policy.requirements import Requirement
 from turnwire_server.policy.rules import ToolRule, as_meant_for
-from turnwire_server.session.passages import Entry, PassageReader, brings_passages
+from turnwire_server.session.passages import READ_KINDS, Entry, PassageReader, brings_passages
 from turnwire_server.session.record_pb2 import Passage
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
@@ -35,8 +35,11 @@ class _Follower:
     def take(self, tx: Transaction) -> None:
         if self.unread or self.sequence != tx.committed.sequence or len(tx.events) > MAX_FOLLOWED_EVENTS:
             return
-        entries = [entry for record in tx.appended.records for entry in self.reader.read(record)]
+        records = tx.appended.records
+        wanted = (records[at] for at, (kind, _) in enumerate(tx.events) if kind in READ_KINDS)
         self.sequence = tx.state.sequence
+        if not (entries := [entry for record in wanted for entry in self.reader.read(record)]):
+            return
         passages = [each for each in entries if isinstance(each, Passage)]
         if len(passages) < len(entries) or sum(each.ByteSize() for each in passages) > MAX_FOLLOWED_CHARACTERS:
             self.unread = entries

@@ -72,11 +72,12 @@ def evaluate(source: str, variables: dict[str, Any], seconds: float, functions: 
     given = functions or {}
     program, needed = compile_for(source, tuple(given))
     deadline = time.thread_time() + seconds
+    earliest = time.monotonic() + seconds  # This clock needs no system call.
     causes: list[str] = []
 
     def call(function: Callable[..., Any], *arguments: object) -> Any:
         try:
-            if time.thread_time() > deadline:
+            if time.monotonic() > earliest and time.thread_time() > deadline:
                 raise Unanswerable(f"it ran for over {seconds:g} s")
             return function(*arguments)
         except Unanswerable as error:

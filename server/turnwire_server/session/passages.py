@@ -23,6 +23,11 @@ _RELAYING_TOOLS = ("ask_user", "calculator", "delegate", "memory", "session_sear
 _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
+READ_KINDS = frozenset(
+    "message_added run_queued run_started step_started tool_started approval_requested approval_decided "  # noqa: SIM905
+    "tool_dispatched call_waiting call_unknown tool_ended".split()
+)
+"""The events that a `PassageReader` looks at."""
 
 
 class SubAgentAt(NamedTuple):
@@ -93,7 +98,9 @@ class PassageReader:
 
     def read(self, record: Record) -> Sequence[Entry]:
         event = record.event
-        match event.WhichOneof("kind"):
+        if (kind := event.WhichOneof("kind")) not in READ_KINDS:
+            return ()
+        match kind:
             case "message_added" if event.run_id or not self._is_child:  # An aside begins with a copy.
                 return self._message_added(record)
             case "run_queued":
