@@ -184,20 +184,17 @@ async def gate() -> bool:
             old[shop] = [(await shop.client.fork_session(session_id)).session_id for _ in range(AT_ONCE)]
             for each in old[shop]:
                 await shop.run(each, [next(turns)])
-        watch.log_reads.clear()
         for _, (shape, (at_once, calls_a_run)) in product(range(ROUNDS), SHAPES.items()):
             new = {shop: [await shop.run("", range(LOOKUPS)) for _ in range(at_once)] for shop in shops}
             for age, session_ids in ((10, new), (1000, old)):
                 ruled, plain = [await cost_ms(shop, session_ids[shop][:at_once], calls_a_run) for shop in shops]
                 costs[shape, age].append(ruled - plain)
-        shop, warm_reads = shops[0], len(watch.log_reads)
+        shop = shops[0]
         cold = [new[shop][0], first[shop]]
         await shop.service.restart()
         for session_id in cold:
             await shop.run(session_id, [next(turns)])
-    print(
-        f"Milliseconds of CPU that a rule adds to a call: medians of {ROUNDS} rounds, with {warm_reads} reads of a log"
-    )
+    print(f"Milliseconds of CPU that a rule adds to a call: medians of {ROUNDS} rounds")
     is_met = True
     for shape in SHAPES:
         early, late = median(costs[shape, 10]), median(costs[shape, 1000])

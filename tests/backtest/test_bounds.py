@@ -21,6 +21,7 @@ MISTAKES = {
     NEVER + rule("true", heading="agents.a.tool_rules"): "agents.a.tool_rules: unknown key",
     NEVER + rule("true", heading="tenants.default.rules"): "tenants.default.rules: unknown key",
     "[tool_rules]\nmatch = 'pay'": "begin each rule with [[tool_rules]]",
+    rule("true", name="東" * 200, otherwise="x") * 50: "tool_rules.0.otherwise",
     "tool_rules = [1]": "tool_rules.0: Input should be",
     "tenants = 1": "tenants: it must be a table",
     "[[tool_rules]\n": "line 1",

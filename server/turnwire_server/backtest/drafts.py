@@ -9,13 +9,14 @@ from pydantic import RootModel
 
 from turnwire_server.policy.rules import ToolRule
 from turnwire_server.policy.settings import AgentSettings, TenantPolicy
+from turnwire_server.session.content import clip
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import ConfigError, invalid, over_limit
 from turnwire_server.util.settings import validate
 
 MAX_BYTES = 1 << 20
 MAX_RULES = 1000
-MAX_PROBLEMS_LENGTH = 2000
+MAX_PROBLEMS_BYTES = 1500
 """A refusal travels in gRPC's trailers, which are small."""
 FIELD = "draft_toml"
 
@@ -34,7 +35,7 @@ async def read_draft(text: str, tenant: str, config_keys: Collection[str]) -> Dr
     try:
         parsed = await long_work.run(partial(tomllib.loads, text.removeprefix("\ufeff")), on_thread=True)
     except (ValueError, RecursionError) as error:
-        raise invalid(FIELD, str(error)[:MAX_PROBLEMS_LENGTH]) from None
+        raise invalid(FIELD, clip(str(error), MAX_PROBLEMS_BYTES)) from None
     given = dict(_rules_in(parsed, tenant, config_keys))
     if len(given) > MAX_RULES:
         raise over_limit(f"{FIELD}: a draft can have up to {MAX_RULES:,} rules", FIELD)
@@ -46,7 +47,7 @@ async def read_draft(text: str, tenant: str, config_keys: Collection[str]) -> Dr
         except ConfigError as error:
             problems += [_with_name(line, rule) for line in str(error).splitlines()]
     if problems:
-        raise invalid(FIELD, "\n".join(problems)[:MAX_PROBLEMS_LENGTH])
+        raise invalid(FIELD, clip("\n".join(problems), MAX_PROBLEMS_BYTES))
     if not any(rule.requirement for rule in draft.values()):
         whose = f" for the tenant {tenant!r}" if "tenants" in parsed else ""
         raise invalid(FIELD, f"no rule{whose} has `require`, so there is nothing to test")

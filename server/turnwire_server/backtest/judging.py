@@ -72,7 +72,7 @@ class Judge:
                 self._evidence.add(entry)
             case Gated():
                 await self._judge(entry)
-            case Decided():
+            case Decided() if entry.call_id in self._calls:
                 self._decided(self._calls[entry.call_id], entry.decision)
             case Closed():
                 self._calls.pop(entry.call_id, None)

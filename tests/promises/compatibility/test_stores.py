@@ -155,7 +155,7 @@ async def check_ledger(address):
 
 async def check_backtest(address):
     """It judges each call in the logs that was dispatched or asked about, once, and with its history."""
-    draft = rule("false", "*") + rule("size(results('pay')) == 0", "*") + rule("user_said(tool)", "pay")
+    draft = rule("false", "*") + rule("size(results('pay')) == 0", "*") + rule("user_said(tool)", "*")
     async with Client(address) as client:
         report = await client.backtest_rules(draft)
         gated, after_payment = set(), set()
@@ -170,8 +170,7 @@ async def check_backtest(address):
                     after_payment |= {(session_id, call_id)} if has_paid else set()
     every, paid, unsaid = ([(each.call.session_id, each.call.call_id) for each in one.failed] for one in report.rules)
     assert sorted(every) == sorted(gated) and after_payment <= set(paid) < gated
-    assert len(unsaid) < report.rules[2].judged or not report.rules[2].judged
-    assert report.approvals_given
+    assert 0 < len(unsaid) < len(gated) and report.approvals_given
 
 
 async def test_a_released_store_goes_on_with_todays_server(release, released, today, config, db, model, tmp_path):
