@@ -29,7 +29,7 @@ RULES = {
     "said": ("*", "tool == 'delegate' || user_said(args.key)", "log"),
     "seen": ("pay*", "returned(args.key, 'look_up', 'id')", "ask"),
     "paid": ("pay*", "size(results('pay*')) % 2 == 0", "log"),
-    "latest": ("pay_big", "results('*').map(r, r.args.key)[size(results('*')) - 1] < args.key", "log"),
+    "latest": ("pay_big", "size(results('*').map(r, r.args.key)[size(results('*')) - 1]) == size(args.key)", "log"),
     "clock": ("pay_big", "int(now) % 2 == 0", "ask"),
     "memo": ("pay", "args.memo == 'x'", "log"),
 }

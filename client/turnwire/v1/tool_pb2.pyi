@@ -462,7 +462,7 @@ class Approval(_message.Message):
     earlier_preview: _builtins.str
     """If the call was approved under another preview, that one."""
     excluded_approver: _builtins.str
-    """The principal that started the run, if a rule keeps it from deciding."""
+    """The principal that started the run, if a rule keeps it and the run's end user from deciding."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it turns into a denial."""

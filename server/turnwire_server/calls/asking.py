@@ -1,13 +1,16 @@
 """Asks for a call's approval, with all that its approver should see, and says when one that was given is not enough."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
-from turnwire_server.policy import origins, verdicts
+from turnwire_server.policy import verdicts
 from turnwire_server.policy.gates import ApprovalNeed, GatedCall
+from turnwire_server.policy.origins import OriginSearch
 from turnwire_server.policy.verdicts import Approvers
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import open_wait
@@ -22,7 +25,8 @@ from turnwire_server.util.ids import new_id
 
 MAX_SEARCH_SECONDS = 10
 MAX_ALIKE = 16
-SMALL_BYTES = 10_000
+SMALL_LENGTH = 10_000
+BATCH_BYTES = 1 << 20
 PREVIEW_CHANGED = ApprovalNeed(pb.APPROVAL_CAUSE_PREVIEW_CHANGED, "its preview has changed since it was approved")
 
 
@@ -32,32 +36,40 @@ class Asking:
     def __init__(self, attempt: Attempt, services: Services) -> None:
         self._attempt = attempt
         self._services = services
-        self._searched_at_step = 0
-        self._origins: dict[origins.Spellings, pb.ValueOrigin] = {}
-        """Those of a step's calls, which share a search. One is blank if that ran out of time."""
+        self._origins: dict[tuple[int, str], list[pb.ValueOrigin]] = {}
+        """By the step and the arguments of each call that was last searched for."""
 
     def has_origins(self, run: Run, gated: GatedCall) -> bool:
-        known = self._origins if self._searched_at_step == run.receipt.steps else {}
-        return all(spellings in known for _, spellings in origins.values_of(gated.call.arguments_json))
+        return (run.receipt.steps, gated.call.arguments_json) in self._origins
 
     async def find_origins(self, call: Call) -> None:
         """Searches for the values of the tool's next calls too, which are likely to be asked about."""
         run = self._attempt.run
         alike = [each for each in run.open_calls() if each.tool_name == call.tool_name and not each.wait_id]
-        written = (each.started.arguments_json or each.request.arguments_json for each in [call, *alike[:MAX_ALIKE]])
-        search = origins.Search(spellings for each in written for _, spellings in origins.values_of(each))
-        key = self._attempt.journal.key
-        try:
+        written = [each.started.arguments_json or each.request.arguments_json for each in [call, *alike[:MAX_ALIKE]]]
+        search = await long_work.run(partial(OriginSearch, written), on_thread=sum(map(len, written)) > SMALL_LENGTH)
+        is_complete = False
+        with suppress(TimeoutError):
             async with asyncio.timeout(MAX_SEARCH_SECONDS):
-                session = await sessions.get(self._services.database, key)
-                async for passage in Conversations(self._services.log, key.tenant).read(session):
-                    assert isinstance(passage, Passage)
-                    await long_work.run(partial(search.add, passage), on_thread=passage.ByteSize() > SMALL_BYTES)
-            found = search.origins
-        except TimeoutError:
-            found = dict.fromkeys(search.origins, pb.ValueOrigin())
-        self._origins = (self._origins if self._searched_at_step == run.receipt.steps else {}) | found
-        self._searched_at_step = run.receipt.steps
+                async for batch in self._passages():
+                    await asyncio.to_thread(search.add, batch)
+            is_complete = True
+        step = run.receipt.steps
+        self._origins = {key: origins for key, origins in self._origins.items() if key[0] == step}
+        self._origins |= {(step, each): origins for each, origins in search.origins(is_complete=is_complete).items()}
+
+    async def _passages(self) -> AsyncIterator[list[Passage]]:
+        key = self._attempt.journal.key
+        session = await sessions.get(self._services.database, key)
+        batch: list[Passage] = []
+        size = 0
+        async for passage in Conversations(self._services.log, key.tenant).read(session):
+            assert isinstance(passage, Passage)
+            batch.append(passage)
+            if (size := size + passage.ByteSize()) > BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        yield batch
 
     def ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, preview: str) -> None:
         """Open the approval, and set its expiry."""
@@ -65,10 +77,7 @@ class Asking:
         approval = pb.Approval(approval_id=new_id("apr"), tier=gated.tool.definition.tier, cause=need.cause)
         approval.reason = "; and ".join(dict.fromkeys([need.reason, *(each.explanation for each in asks)]))
         approval.preview = preview
-        for shown, spellings in origins.values_of(gated.call.arguments_json):
-            if self._origins[spellings].source:
-                shown.MergeFrom(self._origins[spellings])
-                approval.origins.append(shown)
+        approval.origins.extend(self._origins[tx.run.receipt.steps, gated.call.arguments_json])
         approval.broken_rules.extend(each.as_shown() for each in asks)
         approvers = approvers_of(tx.run, gated)
         approval.approvers.extend(sorted(approvers.named or ()))

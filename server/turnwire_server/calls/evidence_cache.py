@@ -85,8 +85,13 @@ class EvidenceCache:
             if follower is None or not follower.evidence.requirements.issuperset(needed):
                 session = await sessions.get(self._journals.database, journal.key)
                 follower = _Follower(needed, is_child=bool(session.parent_session_id))
-                async for passage in conversations.inherited(session):
-                    follower.evidence.add(passage)
+                if (run := journal.state.run) and run.traits.is_mirrored:
+                    # Its parent's evidence stands still meanwhile, and reading that anew would read every sibling.
+                    parent = await self._journals.open(SessionRef(journal.key.tenant, session.parent_session_id))
+                    follower.evidence = (await self.catch_up(parent, rules)).copy()
+                else:
+                    async for passage in conversations.inherited(session):
+                        follower.evidence.add(passage)
             await _add(conversations, follower.evidence, follower.unread)
             follower.unread = ()
             while follower.sequence < journal.state.sequence:

@@ -159,10 +159,7 @@ class CallPipeline:
         writes = bool(gated.keys) or is_write(gated.tool)  # A rule's key may be newer than the run.
         verdict = repeats.judge(tx, call, gated) if writes else repeats.Proceed()
         if isinstance(verdict, repeats.Skip):
-            tx.audit("skipped", "gate:repeat", call.started, verdict.repeat_of_call_id)
-            relayed = quoted(verdict.quoted, names_in_run(gated.tool)) if verdict.quoted else []
-            skipped = partial(close_call, repeat_of_call_id=verdict.repeat_of_call_id, relayed=relayed)
-            skipped(tx, call, pb.TOOL_STATUS_SKIPPED, verdict.text)
+            _skip_repeat(tx, call, gated, verdict)
         return self._gate_by_rules(tx, call, gated, verdict, finding) if isinstance(verdict, repeats.Proceed) else None
 
     def _gate_by_rules(
@@ -170,6 +167,9 @@ class CallPipeline:
     ) -> Job | None:
         """Refuse a call that a rule's `require` blocks. Any other goes on with the rules that it breaks."""
         if gated.rules:
+            if not call.token and verdicts.awaits_late_result(tx.state, gated.rules):
+                skip_call(tx, call, "an earlier call is now known to have succeeded, and a rule must see its result")
+                return None
             evidence = self._services.evidence.current(self._attempt.journal, tx, gated.rules)
             if evidence is None:
                 self.reading_log.add(call.id)
@@ -304,6 +304,15 @@ def _shares_an_approval(tx: Transaction, call: Call, gated: GatedCall, need: App
     asked = (wait.request.tool_name for wait in tx.run.pending_waits() if isinstance(wait.request, pb.Approval))
     is_for_tier = gated.tool.definition.tier == pb.TIER_CONFIRM_ONCE and need.cause == pb.APPROVAL_CAUSE_TIER
     return is_for_tier and call.tool_name in asked
+
+
+def _skip_repeat(tx: Transaction, call: Call, gated: GatedCall, skip: repeats.Skip) -> None:
+    earlier_id = skip.repeat_of_call_id
+    tx.audit("skipped", "gate:repeat", call.started, earlier_id)
+    relayed = []
+    if skip.result_text is not None:
+        relayed.append(quoted(earlier_id, names_in_run(gated.tool), gated.call.arguments_json, [skip.result_text]))
+    close_call(tx, call, pb.TOOL_STATUS_SKIPPED, skip.text, repeat_of_call_id=earlier_id, relayed=relayed)
 
 
 def _was_debited(call: Call, verdict: repeats.Proceed) -> bool:

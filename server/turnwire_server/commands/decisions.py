@@ -49,9 +49,8 @@ async def prepare(
         tool = run.tools[approval.tool_name]
         asked = pb.ToolStarted(tool_name=approval.tool_name, arguments_json=approval.arguments_json)
         gated = GatedCall(asked, tool, run.plan, as_meant_for(tool, rules), own.state.skills)
-        if not (approvers := verdicts.approvers(gated, approval.broken_rules, run.info.principal)).admit(
-            caller.principal
-        ):
+        approvers = verdicts.approvers(gated, approval.broken_rules, run.info.principal)
+        if not approvers.admit(caller.principal) or (approvers.excluded and caller.end_user):
             raise forbidden(f"a rule leaves this approval to {'someone else' if caller.end_user else approvers}")
         if isinstance(request, pb.ApproveEdited):
             edited = replace(

@@ -18,7 +18,7 @@ from turnwire_server.session.asides import is_aside
 from turnwire_server.session.bound_tools import DELEGATE, is_write
 from turnwire_server.session.content import calls_of
 from turnwire_server.session.fold import fold
-from turnwire_server.session.record_pb2 import ContextNote, Record
+from turnwire_server.session.record_pb2 import ContextNote, Passage, Record
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions, shared_content
@@ -85,7 +85,7 @@ async def fork(
     allowances.count_bytes(caller, copy.size - sum(map(shared_content.size_of_files, copy.events)))
     new_key = SessionRef(caller.tenant, session.session_id)
     if copy.cut_off or copy.inheritance.unseen_call_ids:
-        note = await recap(journals.database, key.session_id, copy.in_view)
+        note = await recap(journals.database, key.session_id, copy.in_view, for_fork=True)
         if note and all(message.content != note.event.message_added.content for message in copy.in_view):
             copy.events.append(note.event)
             copy.envelopes.append(note)
@@ -129,10 +129,14 @@ class _Cut(NamedTuple):
     messages: int = 0
     unsettled_call_ids: Collection[str] = ()
     reviewed_ids: Collection[str] = ()
+    passages: Sequence[Passage] = ()
+    """Those that came after its last message, as an invocation's do. This list too grows on, past `passage_count`."""
+    passage_count: int = 0
 
 
-def _cut_at(state: SessionState, events: int, messages: int) -> _Cut:
-    return _Cut(state.sequence, events, state.history, messages, state.unsettled_call_ids(), tuple(state.reviewed_ids))
+def _cut_at(state: SessionState, events: int, messages: int, passages: Sequence[Passage]) -> _Cut:
+    ids = (state.unsettled_call_ids(), tuple(state.reviewed_ids))
+    return _Cut(state.sequence, events, state.history, messages, *ids, passages, len(passages))
 
 
 async def _read_copy(
@@ -160,7 +164,7 @@ async def _read_copy(
             continue
         if event.sequence == request.before_sequence:
             _check_rewind(event, state)
-            cut = _cut_at(state, len(events), known)
+            cut = _cut_at(state, len(events), known, carried.waiting)
             continue
         copied = len(events)
         await carried.read(record)
@@ -187,7 +191,7 @@ async def _read_copy(
                 f"a fork copies up to {MAX_EVENTS} messages and {MAX_BYTES >> 20} MiB; fork at an earlier point"
             )
         if state.run is None or state.run.open_step is None:
-            cut = _cut_at(state, len(events), len(state.history))
+            cut = _cut_at(state, len(events), len(state.history), carried.waiting)
         elif event.sequence == request.through_sequence:
             raise conflict("INSIDE_A_STEP", f"event {last} is inside a step; fork at its step_ended")
     size -= sum(each.ByteSize() for each in (*events[cut.events :], *envelopes[cut.events :]))
@@ -200,6 +204,8 @@ async def _read_copy(
         cut_off |= await reading.of_other_branches(log.database, key.session_id, sequences_of_calls)
     unseen = sorted(state.unseen_call_ids.union(cut.unsettled_call_ids))
     inheritance = Record(unseen_call_ids=unseen, reviewed_ids=sorted(cut.reviewed_ids))
+    if cut.passage_count:
+        inheritance.passages.passages.extend(cut.passages[: cut.passage_count])
     in_view = list(cut.history[: cut.messages])
     is_rewind = bool(request.before_sequence)
     return _Copy(session, events, envelopes, in_view, cut_off, inheritance, state.sequence, is_rewind, size)

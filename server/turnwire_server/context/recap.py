@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.session.bound_tools import names_of
 from turnwire_server.session.compacted import RECAP_LABEL
 from turnwire_server.session.content import clip
-from turnwire_server.session.passages import quoted
+from turnwire_server.session.effects import DONE
 from turnwire_server.session.record_pb2 import Passages, Record
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.ledger import reading
 from turnwire_server.util.wording import word
 
 MAX_EFFECTS = 10
+MAX_RELAYED = 100
 EXCERPT_BYTES = 400
 _HEADING = (
     "These calls were made in this conversation and were not undone, though you cannot see them above: {calls}. "
@@ -26,20 +26,27 @@ _HEADING = (
 
 
 async def recap(
-    database: Database, session_id: str, history: Sequence[pb.Message], most: int = MAX_EFFECTS
+    database: Database,
+    session_id: str,
+    history: Sequence[pb.Message],
+    most: int = MAX_EFFECTS,
+    *,
+    for_fork: bool = False,
 ) -> Record | None:
     """None if there is nothing to tell. Its first block quotes no call, and can stand if the rest is refused."""
     in_view = {block.tool_result.call_id for message in history for block in message.content}
     in_view.update(message.late_result.call_id for message in history)
-    found, count = await reading.out_of_view(database, session_id, in_view, most)
-    if not (newest := [effect for _, effect in found]):
+    if not (count := len(rows := await reading.out_of_view(database, session_id, in_view))):
         return None
+    newest = [await reading.read(database.query, row, before_hooks=True) for row in rows[-most:]]
     calls = ", ".join(f"{effect.tool_name} ({_status(effect)})" for effect in newest)
     calls += f", and {count - len(newest)} earlier ones" if count > len(newest) else ""
     details = "\n".join(map(_describe, newest))
     content = [pb.Block(text=_HEADING.format(calls=calls)), pb.Block(text=f"\n{details}")]
     note = pb.Message(role=pb.ROLE_NOTE, label=RECAP_LABEL, content=content)
-    relayed = [passage for tool_id, effect in found for passage in quoted(effect, names_of(tool_id))]
+    # Rules count those that the note only gives the number of, too. They have the session's own already.
+    others = [row for row in rows if row.state == DONE and (for_fork or row.session_id != session_id)]
+    relayed = [await reading.passage_of(database.query, row) for row in others[-MAX_RELAYED:]]
     return Record(event=pb.Event(message_added=note), passages=Passages(passages=relayed))
 
 

@@ -8,6 +8,7 @@ import operator
 import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -15,33 +16,63 @@ from typing import Any
 from turnwire_server import schemas
 from turnwire_server.expressions import Unanswerable
 
-_TAG = b"number "
-_DECIMAL = re.compile(r"[+-]?(?=\.?[0-9])[0-9]{0,400}(\.[0-9]{0,400})?([eE][+-]?[0-9]{1,3})?")
+_FRACTION = b"fraction "
+_UNUSABLE = b"digits "
+_DECIMAL = re.compile(r"[+-]?(?=\.?[0-9])[0-9]{0,100}(\.[0-9]{0,100})?([eE][+-]?[0-9]{1,3})?")
+_MAX_EXPONENT = 100
 _MAX_BITS = 8192
+_DATE_OR_TIME = re.compile(r"[0-9]{4}-[0-9]{2}|[0-9]{2}:[0-9]{2}")
+_DIGIT = re.compile(r"\d")
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a map", type(None): "null"}
+_KINDS[bytes] = "a number with too many digits"
 
 
-def number(text: str) -> int | float | bytes:
-    """The number that a decimal stands for."""
-    if len(text) < 16 and text.isascii() and text.replace(".", "", 1).isdigit():
-        return int(text) if text.isdigit() else _whole(float(text))  # A double holds any 15 digits.
-    if not _DECIMAL.fullmatch(text):
-        raise Unanswerable("a text is not a decimal number, or has too many digits")
-    return _packed(Fraction(text))
+class Digits(str):
+    """A number of JSON, as it is written. Reading one takes a while, so only those that are needed are read."""
+
+    __slots__ = ()
 
 
-_JSON = schemas.decoder(parse_int=number, parse_float=number)
+_JSON = schemas.decoder(parse_int=Digits, parse_float=Digits)
 
 
-def from_json(text: str) -> Any:
-    """Raises ValueError."""
+def parse(text: str) -> Any:
+    """JSON whose numbers are `Digits`. Raises ValueError."""
     schemas.parse(text)
     return _JSON.decode(text)
 
 
+def with_numbers(parsed: Any) -> Any:
+    if isinstance(parsed, dict):
+        return {name: with_numbers(inner) for name, inner in parsed.items()}
+    if isinstance(parsed, list):
+        return [with_numbers(inner) for inner in parsed]
+    return number(parsed) if isinstance(parsed, Digits) else parsed
+
+
+def number(text: str) -> int | float | bytes:
+    """The number that a decimal stands for. With too many digits, it is a value that nothing can be computed from."""
+    if len(text) < 16 and "e" not in text and "E" not in text:
+        return _whole(float(text))  # A double holds any 15 digits.
+    if not _DECIMAL.fullmatch(text) or abs(Decimal(text).adjusted()) > _MAX_EXPONENT:
+        return _UNUSABLE + text.encode()
+    return _packed(Fraction(Decimal(text)))
+
+
+def as_decimal(given: object) -> Decimal | None:
+    """None if it is no number, or one such as a third."""
+    if (value := value_of(given)) is not None:
+        for places in range(2 * _MAX_EXPONENT):
+            if (scaled := value * 10**places).denominator == 1:
+                return Decimal(f"{scaled}e-{places}")
+    return None
+
+
 def literal(text: str) -> str:
     """The CEL for a fraction that an expression spells out."""
-    return repr(value) if isinstance(value := number(text), bytes) else f"({value!r})"
+    if value_of(value := number(text)) is None:
+        raise ValueError("it has too many digits")
+    return f"({value!r})"
 
 
 def value_of(given: object) -> int | Fraction | None:
@@ -50,7 +81,11 @@ def value_of(given: object) -> int | Fraction | None:
         return given
     if type(given) is float:
         return Fraction(repr(given))
-    return Fraction(given.removeprefix(_TAG).decode()) if type(given) is bytes and given.startswith(_TAG) else None
+    return (
+        Fraction(given.removeprefix(_FRACTION).decode())
+        if type(given) is bytes and given.startswith(_FRACTION)
+        else None
+    )
 
 
 def _whole(double: float) -> int | float:
@@ -64,7 +99,7 @@ def _packed(value: int | Fraction) -> int | float | bytes:
         raise Unanswerable("a number has too many digits")
     if -(2**52) < value < 2**52 and Fraction(repr(double := float(value))) == value:
         return double
-    return _TAG + str(value).encode()
+    return _FRACTION + str(value).encode()
 
 
 def _kind(value: object) -> str:
@@ -74,8 +109,8 @@ def _kind(value: object) -> str:
 def _compare(test: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
     if type(left) in (int, float) and type(right) is type(left):
         return test(left, right)
-    if type(left) is type(right) is str and _DECIMAL.fullmatch(left) and _DECIMAL.fullmatch(right):
-        left, right = number(left), number(right)  # As text, "1000" would be less than "900".
+    if type(left) is type(right) is str and not _sort_as_text(left, right):
+        left, right = _double(left), _double(right)
     if (first := value_of(left)) is not None and (second := value_of(right)) is not None:
         return test(first, second)
     if type(left) is type(right) and isinstance(left, str | datetime | timedelta):
@@ -83,11 +118,20 @@ def _compare(test: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
     raise Unanswerable(f"{_kind(left)} cannot be compared with {_kind(right)}")
 
 
+def _sort_as_text(left: str, right: str) -> bool:
+    """Words, dates and times do. Amounts do not: "1,000" would be less than "900"."""
+    return all(_DATE_OR_TIME.match(each) for each in (left, right)) or not _DIGIT.search(left + right)
+
+
 def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     if (first := value_of(left)) is not None and (second := value_of(right)) is not None:
         if not second and operation in (Fraction, _remainder):
             raise Unanswerable("it divides by zero")
         return _packed(operation(first, second))
+    if type(left) is type(right) is str and _DECIMAL.fullmatch(left) and _DECIMAL.fullmatch(right):
+        raise Unanswerable("two amounts are text; put each in double()")
+    if operation is operator.sub and left == 0 and isinstance(right, timedelta):
+        return -right
     is_joined = operation is operator.add and type(left) is type(right) and isinstance(left, str | list)
     is_about_time = isinstance(left, datetime | timedelta) and isinstance(right, datetime | timedelta)
     if is_joined or (is_about_time and operation in (operator.add, operator.sub)):
@@ -115,9 +159,11 @@ def _extreme(pick: Callable[[list[int | Fraction]], int | Fraction], *given: Any
 
 def _double(given: object) -> object:
     if isinstance(given, str):
-        return number(given)
+        if not _DECIMAL.fullmatch(given):
+            raise Unanswerable("a text is not a decimal number, or has too many digits")
+        given = number(given)
     if value_of(given) is None:
-        raise Unanswerable(f"{_kind(given)} is no number")
+        raise Unanswerable(f"double() cannot take {_kind(given)}")
     return given
 
 
@@ -127,6 +173,14 @@ def _int(given: object) -> object:
     if (value := value_of(_double(given))) is None or value.denominator != 1:
         raise Unanswerable("int() would drop a fraction")
     return _packed(value)
+
+
+def _string(given: object) -> str:
+    if isinstance(given, datetime):
+        return given.isoformat().replace("+00:00", "Z")
+    if not isinstance(given, str) and (given := as_decimal(given)) is None:
+        raise Unanswerable("string() takes a text, a decimal number or a timestamp")
+    return given if isinstance(given, str) else f"{given:f}"
 
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -139,6 +193,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "double": _double,
     "int": _int,
     "uint": _int,
+    "string": _string,
     "sum": lambda *given: _packed(sum(_numbers(given))),
     "min": partial(_extreme, min),
     "max": partial(_extreme, max),

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.waits import may_decide
+from turnwire_server.session.waits import is_shut_out, may_decide
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.log_fields import log_fields
@@ -164,8 +164,8 @@ def _prune_approval(approval: pb.Approval, caller: Caller) -> None:
     if not may_decide(approval, caller.principal, caller.scopes, bool(caller.end_user)):
         for name in ("reason", "preview", "earlier_preview", "origins"):
             approval.ClearField(name)
-    is_shut_out = not may_decide(approval, caller.principal, ["approve"], False)
-    approval.excluded_approver = caller.principal if is_shut_out else ""
+    is_excluded = is_shut_out(approval, caller.principal, bool(caller.end_user))
+    approval.excluded_approver = caller.principal if is_excluded else ""
     approval.ClearField("approvers")
 
 

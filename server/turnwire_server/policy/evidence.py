@@ -3,9 +3,12 @@
 import heapq
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 from turnwire import v1 as pb
@@ -23,6 +26,7 @@ CHARACTERS_PER_VALUE = 100
 MAX_SEARCHED_VALUES = 200_000
 MAX_WORDS = 4_000_000
 """In characters. Past these two, what is not found is an error, since it may have been there."""
+_PLACE = ""
 _NO_JSON = "a result has no `json`: its text is not JSON, or was cut for its size"
 
 ToolNames = tuple[str, ...]
@@ -30,9 +34,9 @@ ToolNames = tuple[str, ...]
 
 @dataclass(slots=True)
 class _Listing:
-    """One tool's results as one rule reads them, each with its place in the conversation."""
+    """One tool's results as one rule reads them."""
 
-    results: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
     values: int = 0
 
 
@@ -49,16 +53,16 @@ class _Result:
 
     @cached_property
     def args(self) -> Any:
-        return exact.from_json(self._passage.arguments_json or "{}")
+        return exact.parse(self._passage.arguments_json or "{}")
 
     @cached_property
     def json(self) -> Any:
         try:
-            return exact.from_json(self.text)
+            return exact.parse(self.text)
         except ValueError:
             if len(self._passage.texts) < 2:
                 raise
-            return list(map(exact.from_json, self._passage.texts))  # MCP servers give a list as a block for each item.
+            return list(map(exact.parse, self._passage.texts))  # MCP servers give a list as a block for each item.
 
 
 class Evidence:
@@ -68,6 +72,7 @@ class Evidence:
         self.requirements = frozenset(requirements)
         self._reads_words = any(each.reads_words for each in self.requirements)
         self._words = TypedText(MAX_WORDS)
+        self._answers: list[Passage] = []
         self._readers: dict[ToolNames, tuple[list[Requirement], bool]] = {}
         self._listings: dict[Requirement, dict[ToolNames, _Listing]] = {each: {} for each in self.requirements}
         self._values: dict[ToolNames, set[tuple[str | None, Hashable]]] = {}
@@ -76,10 +81,24 @@ class Evidence:
 
     def add(self, passage: Passage) -> None:
         if passage.author == Passage.AUTHOR_USER and self._reads_words:
-            for text in passage.texts:
+            if passage.offered:
+                self._answers.append(passage)
+            for text in () if passage.offered else passage.texts:
                 self._words.add(text)
         elif passage.status == pb.TOOL_STATUS_OK and passage.author != Passage.AUTHOR_PAGE:
             self._add_result(passage)
+
+    def copy(self) -> "Evidence":
+        """For a sub-agent, which goes on from its parent's."""
+        other = copy(self)
+        other._words = self._words.copy()
+        other._listings = {
+            requirement: {names: _Listing(list(each.results), each.values) for names, each in listings.items()}
+            for requirement, listings in self._listings.items()
+        }
+        other._values = {names: set(values) for names, values in self._values.items()}
+        other._answers, other._counted = list(self._answers), set(self._counted)
+        return other
 
     def judge(self, requirement: Requirement, run: Run, call: pb.ToolStarted, now: float) -> str | None:
         """None if the call meets the requirement. Otherwise why that had no value, or nothing if it was false."""
@@ -89,7 +108,7 @@ class Evidence:
             answer = requirement.evaluate(_variables(requirement, run, call, now), functions)
         except ExpressionError as error:
             return _NO_JSON if error.cause == "there is no key 'json'" else error.cause
-        except Unanswerable as error:
+        except ValueError as error:
             return str(error)
         return None if answer is True else "" if answer is False else "it gave neither true nor false"
 
@@ -104,7 +123,9 @@ class Evidence:
             if listing.values <= MAX_VALUES:
                 fields = _fields_read(requirement, result)
                 listing.values += _count(fields)
-                listing.results.append((len(self._counted), fields))
+                if listing.values <= MAX_VALUES:
+                    # Its place keeps two results apart, though they agree in all that is read of them.
+                    listing.results.append({**exact.with_numbers(fields), _PLACE: len(self._counted)})
         if is_searched and passage.author == Passage.AUTHOR_TOOL and self._searched_values <= MAX_SEARCHED_VALUES:
             values = self._values.setdefault(names, set())
             known = len(values)
@@ -129,11 +150,12 @@ class Evidence:
         listings = [each for names, each in self._listings[requirement].items() if covers(_text(pattern), *names)]
         if sum(each.values for each in listings) > MAX_VALUES:
             raise Unanswerable(f"what it reads of the results is over {MAX_VALUES:,} values")
-        return [fields for _, fields in heapq.merge(*(each.results for each in listings))]
+        return list(heapq.merge(*(each.results for each in listings), key=itemgetter(_PLACE)))
 
     def _returned(self, value: object, pattern: object, *under: object) -> bool:
         wanted = (_text(under[0]) if under else None, _as_key(value, None, set()))
-        if any(wanted in values and covers(_text(pattern), *names) for names, values in self._values.items()):
+        vouching = (name for names, values in self._values.items() if wanted in values for name in names)
+        if any(fnmatchcase(name, _text(pattern)) for name in vouching):  # What loosens needs the exact spelling.
             return True
         if self._searched_values > MAX_SEARCHED_VALUES:
             raise Unanswerable(f"the results that rules search have over {MAX_SEARCHED_VALUES:,} values")
@@ -142,7 +164,9 @@ class Evidence:
     def _user_said(self, value: object) -> bool:
         if not isinstance(value, str) and exact.value_of(value) is None:
             raise Unanswerable("user_said takes one text or number")
-        if any(map(self._words.has_whole, whole_words.spellings(value))):
+        if any(map(self._words.has_whole, spellings := whole_words.spellings(value))):
+            return True
+        if any(whole_words.is_typed_in(answer, spellings) for answer in self._answers):
             return True
         if not self._words.is_whole:
             raise Unanswerable(f"the user has written over {MAX_WORDS:,} characters")
@@ -152,14 +176,11 @@ class Evidence:
 def _variables(requirement: Requirement, run: Run, call: pb.ToolStarted, now: float) -> dict[str, Any]:
     variables: dict[str, Any] = {"tool": call.tool_name}
     if "args" in requirement.variables:
-        try:
-            arguments = exact.from_json(call.arguments_json or "{}")
-        except ValueError:
-            raise Unanswerable("an argument has too many digits") from None
-        requirement.check_case(arguments)
-        variables["args"] = requirement.trimmed("args", arguments)
-        if _count(variables["args"]) > MAX_VALUES:
+        arguments = exact.parse(call.arguments_json or "{}")
+        if _count(trimmed := requirement.trimmed("args", arguments)) > MAX_VALUES:
             raise Unanswerable(f"what it reads of the arguments is over {MAX_VALUES:,} values")
+        requirement.check_case("args", arguments)
+        variables["args"] = exact.with_numbers(trimmed)
     if "run" in requirement.variables:
         plan = run.plan
         facts = {"user_key": plan.user_key, "agent": plan.agent.name, "unattended": plan.unattended}
@@ -179,9 +200,15 @@ def _fields_read(requirement: Requirement, result: _Result) -> dict[str, Any]:
 
 
 def _count(value: object) -> int:
-    if isinstance(value, dict | list):
-        return 1 + sum(map(_count, value.values() if isinstance(value, dict) else value))
-    return 1 + len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 1
+    """It stops once that is too many."""
+    values = [value]
+    count = 0
+    while values and count + len(values) <= MAX_VALUES:
+        value = values.pop()
+        count += 1 + (len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 0)
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+    return count + len(values)
 
 
 def _as_key(value: Any, under: str | None, found: set[tuple[str | None, Hashable]]) -> Hashable:
@@ -191,6 +218,8 @@ def _as_key(value: Any, under: str | None, found: set[tuple[str | None, Hashable
         key = frozenset((name, _as_key(inner, name, found)) for name, inner in value.items())
     elif isinstance(value, list):
         key = tuple(_as_key(inner, under, found) for inner in value)
+    elif isinstance(value, exact.Digits):
+        key = exact.number(value)
     elif isinstance(value, bool):
         key = (bool, value)  # Python takes True for 1.
     found.update(((None, key), (under, key)))

@@ -55,8 +55,8 @@ class Skip(NamedTuple):
 
     text: str
     repeat_of_call_id: str = ""
-    quoted: pb.Effect | None = None
-    """The effect whose result it relays, which may be from another branch of the conversation."""
+    result_text: str | None = None
+    """The start of that call's result, if it succeeded. It may be from another branch of the conversation."""
 
 
 class Proceed(NamedTuple):
@@ -195,7 +195,8 @@ def _as_twin(twin: Call) -> Behind | Skip:
 def _as_repeat(effect: pb.Effect, state: SessionState) -> Skip:
     heading = f"Not run again: the same call {_OUTCOMES[effect.state]}."
     may_quote = effect.result_text and effect.call_id not in state.withheld_call_ids
-    return Skip(f"{heading} It gave:\n{effect.result_text}" if may_quote else heading, effect.call_id, effect)
+    text = f"{heading} It gave:\n{effect.result_text}" if may_quote else heading
+    return Skip(text, effect.call_id, effect.result_text if effect.state == DONE else None)
 
 
 def _need(run: Run, call: Call, gated: GatedCall, findings: Findings, concerns: Sequence[Match]) -> ApprovalNeed | None:

@@ -26,6 +26,7 @@ _TRIALS = {"matches": "''.matches({})", "timestamp": "timestamp({})", "duration"
 """The functions that can refuse a text, each with an expression that tries one."""
 _LOOP_OVER_RESULTS = re.compile(r"\bresults\s*\([^()]*\)\s*" + syntax.LOOP.pattern)
 _ARGUMENT = re.compile(r"(?<![\w.])args\.(\w+)\b(?!\s*\()")
+_KEY = re.compile(r"""\.\s*(\w+)\b(?!\s*\()|['"](\w+)['"]""")
 _WORD_AND_FIELD = re.compile(r"(\w+)(?=(?:\s*\.\s*(\w+)\b(?!\s*\())?)")
 
 
@@ -45,7 +46,9 @@ class Requirement:
             self.exact_source = rewriter.rewrite(source)
             expressions.compile_for(self.exact_source, (*exact.FUNCTIONS, *_SIGNATURES))
         except (ValueError, RecursionError):
-            raise ExpressionError(source, "it has too many operators in a row, or too long a number") from None
+            raise ExpressionError(
+                source, "it has too many operators in a row, or a number with too many digits"
+            ) from None
         for call in rewriter.calls:
             _check_call(source, call)
         self.source = source
@@ -59,6 +62,8 @@ class Requirement:
         self.fields = _fields_by_name(source)
         """For each word in it, the fields that it takes of that. None if it may use the whole."""
         self.argument_names = _ARGUMENT.findall(code)
+        self._keys = {field or text for field, text in _KEY.findall(source)}
+        self._folded_keys = {key.casefold() for key in self._keys}
         self._check_is_condition()
 
     def _check_is_condition(self) -> None:
@@ -74,20 +79,24 @@ class Requirement:
 
     def trimmed(self, name: str, value: Any) -> Any:
         """Only as much of a value as the expression can reach, since handing one to CEL takes most of the time."""
-        if (fields := self.fields[name]) is None or not isinstance(value, dict):
+        if (fields := self.fields[name]) is None:
             return value
+        if not isinstance(value, dict):
+            return [] if isinstance(value, list) else value
         return {field: self.trimmed(field, value[field]) for field in fields if field in value}
 
-    def check_case(self, arguments: Any) -> None:
-        """Some tools' parsers, such as Go's, would read a key in another case, which the expression does not see."""
-        if isinstance(arguments, dict):
-            if len(folded := {key.casefold() for key in arguments}) < len(arguments):
-                for word in folded.intersection(map(str.casefold, self.fields)):
-                    if sum(key.casefold() == word for key in arguments) > 1:
-                        raise Unanswerable(f"the arguments have {word!r} twice, in different cases")
-            arguments = list(arguments.values())
-        for inner in arguments if isinstance(arguments, list) else ():
-            self.check_case(inner)
+    def check_case(self, name: str | None, value: Any) -> None:
+        """Some tools' parsers, such as Go's, read `CC` as `cc`, though the expression would not see it."""
+        if isinstance(value, dict):
+            for key in value.keys() - self._keys:
+                if key.casefold() in self._folded_keys:
+                    raise Unanswerable(f"the arguments have {key.casefold()!r} in another case")
+            fields = self.fields[name] if name else None
+            for key in value if fields is None else fields.intersection(value):
+                self.check_case(None if fields is None else key, value[key])
+        elif isinstance(value, list):
+            for inner in value:
+                self.check_case(None, inner)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """All that a user has typed, in parts, so that a search reads only the few parts that may have its value."""
 
 import re
+from copy import copy
 from typing import NamedTuple
 
 from turnwire_server.policy import whole_words
@@ -38,6 +39,11 @@ class TypedText:
         while self._parts and self._length + len(self._newest) > self._max_length:
             self._length -= len(self._parts.pop(0).text)
             self.is_whole = False
+
+    def copy(self) -> "TypedText":
+        other = copy(self)
+        other._parts = list(self._parts)
+        return other
 
     def has_whole(self, spelling: str) -> bool:
         parts = self._parts

@@ -7,7 +7,9 @@ from turnwire import v1 as pb
 from turnwire_server.policy.evidence import Evidence
 from turnwire_server.policy.gates import Breach, GatedCall
 from turnwire_server.policy.rules import ToolRule
-from turnwire_server.session.state import Run
+from turnwire_server.session.passages import names_in_run
+from turnwire_server.session.state import Run, SessionState
+from turnwire_server.util.tool_patterns import covers
 
 
 def breaches(evidence: Evidence, rules: Sequence[ToolRule], run: Run, call: pb.ToolStarted, now: float) -> list[Breach]:
@@ -17,6 +19,13 @@ def breaches(evidence: Evidence, rules: Sequence[ToolRule], run: Run, call: pb.T
         if rule.requirement and (error := evidence.judge(rule.requirement, run, call, now)) is not None:
             found.append(Breach(rule, error))
     return found
+
+
+def awaits_late_result(state: SessionState, rules: Sequence[ToolRule]) -> bool:
+    """Whether a rule reads a late result that has come, but joins the conversation only after this step."""
+    succeeded = [late.call.tool for late in state.late_results.values() if not late.answer.returned.output.is_error]
+    patterns = (pattern for rule in rules if rule.requirement for pattern in rule.requirement.listed)
+    return any(covers(pattern, *names_in_run(tool)) for pattern in patterns for tool in succeeded)
 
 
 def is_among(rule: ToolRule, shown: Collection[pb.BrokenRule]) -> bool:

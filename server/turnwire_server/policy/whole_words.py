@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from decimal import Decimal
-from fractions import Fraction
+from collections.abc import Sequence
 
 from turnwire_server.expressions import exact
+from turnwire_server.session.record_pb2 import Passage
 
 MAX_NEAR_MISSES = 10_000
 """A text that has the value this often, and never whole, counts as not having it."""
@@ -24,14 +24,10 @@ def spellings(value: object) -> list[str]:
     """The folded ways to write a text or a number. An amount can have two decimals, and commas in thousands."""
     if isinstance(value, str):
         return [folded(value)] if value.strip() and "\0" not in value else []
-    if (number := exact.value_of(value)) is None:
+    if (number := exact.as_decimal(value)) is None:
         return []
-    for places in range(40):
-        if (scaled := Fraction(number) * 10**places).denominator == 1:
-            plain = Decimal(f"{scaled}e-{places}")
-            forms = ("f", ",f", ".2f", ",.2f") if places < 2 else ("f", ",f")
-            return list(dict.fromkeys(format(plain, form) for form in forms))
-    return []
+    forms = ("f", ",f", ".2f", ",.2f") if len(f"{number:f}".partition(".")[2]) < 2 else ("f", ",f")
+    return list(dict.fromkeys(format(number, form) for form in forms))
 
 
 def has_whole(text: str, spelling: str) -> bool:
@@ -48,6 +44,12 @@ def has_whole(text: str, spelling: str) -> bool:
         if not (is_joined or _is_cut_at(text, start, end)):
             return True
     return False
+
+
+def is_typed_in(words: Passage, spellings: Sequence[str]) -> bool:
+    """A value that the model offered in its question is not the user's, though they pick it."""
+    typed, offered = (folded("\0".join(texts)) for texts in (words.texts, words.offered))
+    return any(has_whole(typed, each) for each in spellings) and not any(each in offered for each in spellings)
 
 
 def _is_cut_at(text: str, start: int, end: int) -> bool:

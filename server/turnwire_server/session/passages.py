@@ -25,7 +25,7 @@ _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
 READ_KINDS = frozenset(
     "message_added run_queued run_started step_started tool_started approval_requested approval_decided "  # noqa: SIM905
-    "tool_dispatched call_waiting call_unknown tool_ended".split()
+    "tool_dispatched call_waiting call_unknown tool_ended forked".split()
 )
 """The events that a `PassageReader` looks at."""
 
@@ -34,6 +34,8 @@ class SubAgentAt(NamedTuple):
     """The place where the passages of this call's sub-agent belong."""
 
     call_id: str
+    is_copied: bool = False
+    """The call is in a fork's history, so its sub-agent's gates are the original's."""
 
 
 class AsideAt(NamedTuple):
@@ -124,6 +126,8 @@ class PassageReader:
             case "call_waiting" | "call_unknown" if record.HasField("sub_agent_call"):
                 call = record.sub_agent_call
                 self._unknown[call.info.call_id] = _result_of(call.tool, call.call.call_id, call.call.arguments_json)
+            case "forked":
+                return record.passages.passages
             case "tool_ended":
                 return self._ended(record)
         return ()
@@ -175,6 +179,9 @@ class PassageReader:
         if record.HasField("passages"):
             entries = [*record.passages.passages]
             self._unknown |= {each.call_id: each for each in record.passages.passages if _is_unknown(each)}
+        elif message.role == pb.ROLE_TOOL:
+            # A fork of format 2 copied no passages of its sub-agents, which are there while its original is.
+            entries[:0] = [SubAgentAt(call_id, is_copied=True) for call_id in delegating_ids(message)]
         if message.role == pb.ROLE_ASSISTANT and event.run_id:
             if asides.is_aside(message):
                 entries.append(AsideAt(event.run_id))
@@ -253,9 +260,11 @@ class PassageReader:
     def _tool_of(self, call: _OpenCall) -> BoundTool:
         assert call.started is not None
         tool = self._run.tools[call.started.tool_name]
-        if tool.brought_by_request and not self._run.plan.offers_again and tool.source == DEFERRED:
+        plan = self._run.plan
+        is_old = self._run.info.kind == pb.RUN_KIND_AGENT and not plan.offers_again
+        if is_old and tool.brought_by_request and tool.source == DEFERRED and (plan.user_key or plan.message_id):
             tool = copy(tool)
-            tool.from_end_user = tool.origin != BUILTIN  # Format 2 does not say whose request it was.
+            tool.from_end_user = tool.origin != BUILTIN  # Format 2 does not say, but it may have been a chat's page.
         return tool
 
     def _answered(self, call: Passage, result: pb.ToolResult) -> list[Passage]:
@@ -270,6 +279,10 @@ class PassageReader:
         return [*_typed_answer(call), call, *files]
 
 
+def delegating_ids(results: pb.Message) -> list[str]:
+    return [block.tool_result.call_id for block in results.content if block.tool_result.tool_name == "delegate"]
+
+
 def brings_passages(kind: str, event: pb.Event) -> bool:
     if kind != "message_added":
         return kind == "tool_ended"
@@ -277,11 +290,11 @@ def brings_passages(kind: str, event: pb.Event) -> bool:
     return message.role != pb.ROLE_ASSISTANT or any(_tools_of_provider(message))
 
 
-def quoted(effect: pb.Effect, tool_names: Iterable[str]) -> list[Passage]:
+def quoted(call_id: str, tool_names: Iterable[str], arguments_json: str, texts: Iterable[str]) -> Passage:
     """The passage of an effect's result, for a skip or a note that relays it."""
-    passage = Passage(author=Passage.AUTHOR_TOOL, texts=[effect.result_text], tool_names=tool_names, is_quoted=True)
-    passage.call_id, passage.arguments_json, passage.status = effect.call_id, effect.arguments_json, pb.TOOL_STATUS_OK
-    return [passage] if effect.state == pb.EFFECT_STATE_DONE else []
+    passage = Passage(author=Passage.AUTHOR_TOOL, texts=texts, tool_names=tool_names, is_quoted=True)
+    passage.call_id, passage.arguments_json, passage.status = call_id, arguments_json, pb.TOOL_STATUS_OK
+    return passage
 
 
 def names_in_run(tool: BoundTool) -> list[str]:
@@ -302,13 +315,13 @@ def _known_only_as(name: str) -> BoundTool:
 
 
 def _typed_answer(call: Passage) -> list[Passage]:
-    """An answer to `ask_user` is the user's words, unless it holds the model's own question or one of its choices."""
-    if call.author == Passage.AUTHOR_RELAYING_TOOL and call.tool_names[0] == "ask_user":
+    """An answer to `ask_user` is the user's words."""
+    is_answer = call.author == Passage.AUTHOR_RELAYING_TOOL and call.tool_names[0] == "ask_user"
+    if is_answer and call.status == pb.TOOL_STATUS_OK:
         with suppress(ValueError, KeyError, TypeError):
             asked = json.loads(call.arguments_json)
-            offered = (asked["question"], *asked.get("choices", ()))
-            if call.status == pb.TOOL_STATUS_OK and not any(each in text for each in offered for text in call.texts):
-                return _passages(Passage.AUTHOR_USER, call.texts)
+            offered = [asked["question"], *asked.get("choices", ())]
+            return [Passage(author=Passage.AUTHOR_USER, texts=call.texts, offered=offered)]
     return []
 
 

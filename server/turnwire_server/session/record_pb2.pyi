@@ -217,7 +217,7 @@ class Record(_message.Message):
     @_builtins.property
     def passages(self) -> Global___Passages:
         """What the record brings into the conversation, where its event does not show that: on a fork's copy of a message,
-        and on a skip or a note that relays results.
+        on `forked`, and on a skip or a note that relays results.
         """
 
     def __init__(
@@ -331,6 +331,7 @@ class Passage(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     IS_QUOTED_FIELD_NUMBER: _builtins.int
+    OFFERED_FIELD_NUMBER: _builtins.int
     author: Global___Passage.Author.ValueType
     call_id: _builtins.str
     """The id that its tool got the call under."""
@@ -347,6 +348,10 @@ class Passage(_message.Message):
     def tool_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The rest is for results. Every name that the tool answers to, the run's name for it first."""
 
+    @_builtins.property
+    def offered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of an answer to `ask_user`: the model's question and choices, which the user may only have clicked on."""
+
     def __init__(
         self,
         *,
@@ -358,10 +363,11 @@ class Passage(_message.Message):
         status: _content_pb2.ToolStatus.ValueType = ...,
         step: _builtins.int = ...,
         is_quoted: _builtins.bool = ...,
+        offered: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "author", b"author", "call_id", b"call_id", "is_quoted", b"is_quoted", "status", b"status", "step", b"step", "texts", b"texts", "tool_names", b"tool_names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "author", b"author", "call_id", b"call_id", "is_quoted", b"is_quoted", "offered", b"offered", "status", b"status", "step", b"step", "texts", b"texts", "tool_names", b"tool_names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

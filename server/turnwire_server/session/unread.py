@@ -12,24 +12,26 @@ MAX_MESSAGES = 10
 MAX_BYTES = 2048
 
 
-def with_said_since(approval: pb.Approval, state: SessionState) -> pb.Approval:
+def said_since(state: SessionState) -> list[str]:
     """It may have come as a follow-up, as an aside, or as a run that is queued."""
     unread: list[tuple[int, Sequence[pb.Block]]] = []
     unread += [(state.input_sequences[id_], each.content) for id_, each in state.inputs.items()]
     unread += [(each.sequence, each.content[1:]) for each in state.held_back if asides.is_question(each)]
     unread += [(run.info.after_sequence + 1, run.plan.input) for run in state.queue if run.plan.input]
-    if not unread:
-        return approval
+    return [_shown(content) for _, content in sorted(unread, key=lambda each: each[0])[-MAX_MESSAGES:]]
+
+
+def with_words(approval: pb.Approval, said: Sequence[str]) -> pb.Approval:
+    """A copy, since readers share the event that holds it."""
     approval = copy(approval)
-    newest = sorted(unread, key=lambda each: each[0])[-MAX_MESSAGES:]
-    approval.said_since[:] = [_shown(content) for _, content in newest]
+    approval.said_since[:] = said
     return approval
 
 
 def _shown(content: Sequence[pb.Block]) -> str:
     """A long message keeps its end too, where "but do not pay" may be."""
     text = text_of(content, "\n") or "[A file, with no words.]"
-    if clip(text, MAX_BYTES) == text:
+    if len(text) <= MAX_BYTES and clip(text, MAX_BYTES) == text:
         return text
     half = MAX_BYTES // 2 - 4
     return f"{clip(text[:half], half)} […] {clip(text[-half:][::-1], half)[::-1]}"

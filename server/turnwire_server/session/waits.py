@@ -49,9 +49,15 @@ def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
 
 
 def may_decide(approval: pb.Approval, principal: str, scopes: Collection[str], is_end_user: bool) -> bool:
-    if principal == approval.excluded_approver or (approval.approvers and principal not in approval.approvers):
-        return False
-    return "approve" in scopes and not (is_end_user and approval.cause in REPEAT_CAUSES)
+    is_for_staff = is_end_user and approval.cause in REPEAT_CAUSES
+    return "approve" in scopes and not (is_for_staff or is_shut_out(approval, principal, is_end_user))
+
+
+def is_shut_out(approval: pb.Approval, principal: str, is_end_user: bool) -> bool:
+    """By a rule. The user of a run counts as its starter, though a backend started it for them."""
+    if approval.excluded_approver and (is_end_user or principal == approval.excluded_approver):
+        return True
+    return bool(approval.approvers) and principal not in approval.approvers
 
 
 _KINDS_BY_REQUEST: dict[type[Request], WaitKind] = {

@@ -92,7 +92,9 @@ class Conversations:
     async def _with_children(self, entries: Iterable[Entry], takes_turns: TakesTurns | None) -> Found:
         for entry in entries:
             if isinstance(entry, SubAgentAt):
-                async for each in self.own(derived_id("ses", entry.call_id), True, takes_turns):
+                async for each in self.own(
+                    derived_id("ses", entry.call_id), True, None if entry.is_copied else takes_turns
+                ):
                     yield each
             elif isinstance(entry, AsideAt):
                 # An aside does not have what came after its question, so its own gates cannot be judged from here.

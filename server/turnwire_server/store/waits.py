@@ -4,7 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.unread import with_said_since
+from turnwire_server.session.unread import said_since, with_words
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.ledger import reading
 from turnwire_server.store.paging import SESSION_OF_USER, page
@@ -37,9 +37,10 @@ async def update(connection: Connection, session_id: str, before: SessionState, 
 def _pending(state: SessionState) -> dict[str, object]:
     waits = state.run.pending_waits() if state.run and state.run.waits else ()
     pending: dict[str, object] = {id_: call.info for id_, call in state.unknown_calls.items()}
+    said = said_since(state) if waits else ()
     for wait in waits:
         request = wait.request
-        pending[wait.id] = with_said_since(request, state) if isinstance(request, pb.Approval) else request
+        pending[wait.id] = with_words(request, said) if said and isinstance(request, pb.Approval) else request
     return pending
 
 

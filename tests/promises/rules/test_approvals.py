@@ -148,3 +148,19 @@ async def test_a_preview_that_cannot_be_fetched_again_asks_again(client):
     await client.approve(waiting.pending_approvals[0].approval_id)
     [again] = (await client.wait(waiting)).pending_approvals
     assert (again.earlier_preview, again.preview[:10], till.paid) == ("Pay 5", "No preview", [])
+
+
+async def test_an_odd_number_hides_no_other_origin(client, model, mail):
+    model.script = [READ, Call("wire", f'{{"fee": 0e0000, "to": "{STRANGER}"}}')]
+    waiting = await client.ask("go", tools=[*mail.tools(), tool(lambda fee, to: "", name="wire", **ASKING)])
+    assert waiting.pending_approvals[0].origins[-1].tool_name == "read_inbox"
+
+
+async def test_the_user_for_whom_a_backend_started_a_run_is_no_distinct_approver(serve, model):
+    config = f'{JWT}allow_services = true\n{rule("", "pay", distinct_approver=True)}[agents.a]\ntoolsets = ["shop"]'
+    service, model.script = await serve(config, token=service_token()), [Call("pay", {})]
+    await service.client.host("shop", [Till(**ASKING).tool]).start()
+    [approval] = (await service.client.ask("go", agent="a", user_key="ann")).pending_approvals
+    async with Client(service.address, token=signed("ann", "run approve")) as page:
+        with refused("PERMISSION_DENIED", "to someone else"):
+            await page.approve(approval.approval_id)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.promises.test_reload import reload  # noqa: F401
-from tests.support.events import of, replay
+from tests.support.events import of, replay, user_sequences
 from tests.support.gating import Till, outcome, refused
 from tests.support.rules import (
     DELEGATE,
@@ -22,7 +22,7 @@ from tests.support.rules import (
     send,
 )
 from tests.support.servers import Service, write_config
-from turnwire import Tier, tool
+from turnwire import OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 
@@ -165,3 +165,46 @@ async def test_two_servers_that_take_turns_each_know_what_the_other_saw(tmp_path
         await second.client.ask("Read.", session_id=session_id, tools=mail.tools())
         await first.client.ask("Send.", session_id=session_id, tools=mail.tools())
         assert (mail.sent, await broken_rules(second.client)) == ([FRIEND], [("blocked", "send_email")])
+
+
+CAP = "results('pay*').map(r, r.args.cents).sum() + args.cents <= 500"
+
+
+async def test_an_invocation_counts_the_tool_that_it_brought_and_a_fork_keeps_that(serve, model):
+    client, model.script = (await serve(rule(CAP, "pay"))).client, ["Hello."]
+    session_id = (await client.ask("Hi.")).session_id
+    deferred = {"deferred_tools": [pb.ToolDefinition(name="pay")]}
+    waiting = await client.invoke("pay", {"cents": 400}, session_id=session_id, **deferred)
+    await client.resolve_call(session_id, waiting.pending_calls[0].call_id, "paid")
+    await client.wait(waiting)
+    for _ in range(3):
+        assert outcome(await client.invoke("pay", {"cents": 101}, session_id=session_id, **deferred)) == "rule"
+        session_id = (await client.fork_session(session_id)).session_id
+
+
+async def test_after_a_rewind_every_payment_that_was_cut_off_counts_as_it_ran(serve, model):
+    client = (await serve(rule(CAP, "pay"))).client
+    tools = [tool(lambda cents, memo="": "paid", name="pay")]
+    options = {"tools": tools, "before_tool": lambda call: call.arguments | {"cents": call.arguments["cents"] * 5}}
+    payments = [Call("pay", {"cents": 40, "memo": "x" * 5000}), *map(pay, range(1, 11))]
+    model.script = ["Hello.", Reply(calls=payments), "Paid.", Call("pay", {"cents": 6, "memo": "new"}), pay(0)]
+    session_id = (await client.ask("Hi.")).session_id
+    await client.ask("Pay.", session_id=session_id, **options)
+    fork = await client.fork_session(session_id, before_sequence=(await user_sequences(client, session_id))[1])
+    again = await client.ask("Pay less.", session_id=fork.session_id, **options)
+    assert await outcomes(client, fork.session_id, "pay") == ["rule"]
+    assert again.pending_approvals[0].cause == pb.APPROVAL_CAUSE_REPEAT
+
+
+async def test_a_call_that_waited_does_not_run_past_a_result_that_came_late(serve, model):
+    async def lose(cents: int):
+        raise OutcomeUnknown("lost")
+
+    client, till = (await serve(rule(CAP, "pay*"))).client, Till("pay_by_card", tier=Tier.ALWAYS_CONFIRM)
+    model.script = [pay(400), *[Call("pay_by_card", {"cents": 101})] * 2, "Done."]
+    waiting = await client.ask("go", tools=[tool(lose, name="pay"), till.tool])
+    [unknown] = [each async for each in client.list_calls()]
+    await client.resolve_call(waiting.session_id, unknown.call_id, "paid")
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    await client.wait(waiting)
+    assert await outcomes(client, waiting.session_id, "pay_by_card") == ["skipped", "rule"]

@@ -115,10 +115,15 @@ async def test_nor_does_it_when_a_service_relays_the_chat(serve, model, mail):
     assert await outcomes(service.client, call.session_id) == ["rule"]
 
 
-@pytest.mark.parametrize(("answer", "sent"), [("To bob@y.co", ["bob@y.co"]), (STRANGER, [])])
+@pytest.mark.parametrize(("answer", "sent"), [("no, to bob@y.co", ["bob@y.co"]), (f"Yes, to {STRANGER}", [])])
 async def test_an_answer_to_ask_user_is_the_users_unless_the_model_wrote_it(serve, model, mail, answer, sent):
     client = (await serve(rule(KNOWN))).client
-    model.script = [Call("ask_user", {"question": "Whom?", "choices": [STRANGER]}), send(), send("bob@y.co"), "Done."]
+    model.script = [
+        Call("ask_user", {"question": "Whom?", "choices": [f"Yes, to {STRANGER} ", "no"]}),
+        send(),
+        send("bob@y.co"),
+        "Done.",
+    ]
     waiting = await client.ask("go", tools=mail.tools(), builtin_tools=["ask_user"])
     await client.resolve_call(waiting.session_id, waiting.pending_calls[0].call_id, answer)
     await client.wait(waiting)

@@ -706,7 +706,7 @@ type Approval struct {
 	EarlierPreview string `protobuf:"bytes,22,opt,name=earlier_preview,json=earlierPreview,proto3" json:"earlier_preview,omitempty"`
 	// If there are any, only these principals may decide it.
 	Approvers []string `protobuf:"bytes,23,rep,name=approvers,proto3" json:"approvers,omitempty"`
-	// The principal that started the run, if a rule keeps it from deciding.
+	// The principal that started the run, if a rule keeps it and the run's end user from deciding.
 	ExcludedApprover string `protobuf:"bytes,24,opt,name=excluded_approver,json=excludedApprover,proto3" json:"excluded_approver,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache

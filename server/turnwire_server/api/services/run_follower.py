@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +16,7 @@ from turnwire_server.session.content import late_result_of
 from turnwire_server.session.pending import Pending
 from turnwire_server.session.run_states import SUSPENDED
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.unread import with_said_since
+from turnwire_server.session.unread import said_since, with_words
 from turnwire_server.session.waits import WAIT_KINDS
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.databases.base import Database
@@ -180,9 +179,9 @@ async def outcome_of(
         del request, admit
         outcome = await waiting
     if asked := [(wait, wait.request) for wait in outcome.pending if isinstance(wait.request, pb.Approval)]:
-        state = (await journals.open(SessionRef(caller.tenant, outcome.ack.session_id))).state
+        said = said_since((await journals.open(SessionRef(caller.tenant, outcome.ack.session_id))).state)
         for wait, logged in asked:
-            approval = with_said_since(copy(logged), state)  # Other readers share the event.
+            approval = with_words(logged, said)
             if approval.earlier_effects and {"read", "approve"} & caller.scopes:
                 await reading.fill_in(journals.database, [approval])
             outcome.pending.waits[wait.id] = wait._replace(request=approval)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.arguments import MAX_KEY_PARTS, key_value
+from turnwire_server.session.bound_tools import names_of
 from turnwire_server.session.content import calls_of, clip, text_of
-from turnwire_server.session.record_pb2 import Record, Records
+from turnwire_server.session.passages import quoted
+from turnwire_server.session.record_pb2 import Passage, Record, Records
 from turnwire_server.store.databases.base import Database, Query, for_ids
 from turnwire_server.store.ledger.marks import key_secret, keyed_digest
 from turnwire_server.store.paging import bad_page_token, page_size
@@ -57,15 +59,28 @@ async def read(query: Query, row: StoredEffect, *, before_hooks: bool = False) -
     """`before_hooks` leaves out what a hook put into the arguments, which no model has seen."""
     effect = row.reference()
     effect.user_key = row.user_key
+    asked_json, ran_json, result = await _whole(query, row)
+    effect.arguments_json = clip(asked_json if before_hooks else ran_json, MAX_TEXT_BYTES)
+    effect.result_text = excerpt(result)
+    return effect
+
+
+async def passage_of(query: Query, row: StoredEffect) -> Passage:
+    """Rules read the call as it ran, however little of it a note quotes."""
+    _, ran_json, result = await _whole(query, row)
+    return quoted(row.call_id, names_of(row.tool_id), ran_json, [block.text for block in result if block.text])
+
+
+async def _whole(query: Query, row: StoredEffect) -> tuple[str, str, Sequence[pb.Block]]:
+    """Its arguments before hooks and as they ran, and its result."""
     record = await _record_at(query, row.session_id, row.arguments_at)
     asked = record.event
     supplied = (call.arguments_json for call in calls_of(asked.message_added.content) if call.call_id == row.call_id)
-    arguments_json = asked.tool_started.arguments_json or asked.approval_decided.arguments_json or next(supplied, "")
-    effect.arguments_json = clip((before_hooks and record.asked_arguments_json) or arguments_json, MAX_TEXT_BYTES)
+    ran_json = asked.tool_started.arguments_json or asked.approval_decided.arguments_json or next(supplied, "")
     ended = (await _record_at(query, row.result_session_id, row.result_at)).event
     # A late result is a note, whose first block is its heading.
-    effect.result_text = excerpt(ended.tool_ended.result.content or ended.message_added.content[1:])
-    return effect
+    result = ended.tool_ended.result.content or ended.message_added.content[1:]
+    return record.asked_arguments_json or ran_json, ran_json, result
 
 
 def excerpt(result: Iterable[pb.Block]) -> str:
@@ -112,14 +127,11 @@ async def _mark_of_key(database: Database, tenant: str, values: Sequence[str]) -
         raise invalid("key", f"a value {problem}") from None
 
 
-async def out_of_view(
-    database: Database, session_id: str, in_view: Collection[str], most: int
-) -> tuple[list[tuple[str, pb.Effect]], int]:
-    """The newest few of a conversation's other effects, oldest first and each after its tool's id; and their count."""
+async def out_of_view(database: Database, session_id: str, in_view: Collection[str]) -> list[StoredEffect]:
+    """The other effects of a session's conversation, oldest first."""
     sql = f"{_IN_CONVERSATION} AND state > 0 AND tool_id <> ''"
     stored = (StoredEffect(*row) for row in await database.query(sql, session_id))
-    others = sorted((row for row in stored if row.call_id not in in_view), key=lambda row: row.sort_key)
-    return [(row.tool_id, await read(database.query, row, before_hooks=True)) for row in others[-most:]], len(others)
+    return sorted((row for row in stored if row.call_id not in in_view), key=lambda row: row.sort_key)
 
 
 async def of_other_branches(database: Database, session_id: str, call_ids: Collection[str]) -> set[str]:
