@@ -1,6 +1,6 @@
 """What rules cost, at the gate and in a backtest: python -m bench.rules [gate | short | long]
 
-It exits 1 if a figure misses its target.
+It exits 1 if a rule adds 0.3 ms among 16 runs or doubles by call 1,000, or a backtest takes a minute or 200 MB.
 """
 
 import asyncio
@@ -129,7 +129,7 @@ async def open_shop(home: Path, rules: str = "") -> AsyncIterator[Shop]:
 
 
 class Stopwatch:
-    """The CPU of the places where a rule adds work: following commits, and a step's gates with the order of its calls."""
+    """The CPU of the places where a rule adds work: following commits, and ordering and gating a step's calls."""
 
     def __init__(self, stack: ExitStack) -> None:
         self.seconds = 0.0
@@ -222,7 +222,8 @@ async def fill(home: Path, calls_each: int) -> None:
             new_id = f"{session_id[:-5]}{session:05x}"
             copies = copied(turns, session * calls_each, calls_each, new_id)
             db.executemany("INSERT INTO session_log VALUES (?, ?, ?)", copies)
-            sql = "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info) VALUES (?, 'default', '', '', 1, ?)"
+            columns = "session_id, tenant, user_key, parent_id, sequence, info"
+            sql = f"INSERT INTO sessions ({columns}) VALUES (?, 'default', '', '', 1, ?)"
             db.execute(sql, (new_id, info.replace(session_id.encode(), new_id.encode())))
 
 
@@ -297,7 +298,8 @@ async def backtest(calls_each: int) -> bool:
 
 def main(names: Sequence[str]) -> bool:
     measures = {"gate": gate, "short": lambda: backtest(10), "long": lambda: backtest(25_000)}
-    return all([uvloop.run(measures[name]()) for name in names or measures])
+    met = [uvloop.run(measures[name]()) for name in names or measures]
+    return all(met)
 
 
 if __name__ == "__main__":
