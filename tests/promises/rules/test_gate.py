@@ -185,9 +185,9 @@ async def test_an_invocation_counts_the_tool_that_it_brought_and_a_fork_keeps_th
 async def test_after_a_rewind_every_payment_that_was_cut_off_counts_as_it_ran(serve, model):
     client = (await serve(rule(CAP, "pay"))).client
     tools = [tool(lambda cents, memo="": "paid", name="pay")]
-    options = {"tools": tools, "before_tool": lambda call: call.arguments | {"cents": call.arguments["cents"] * 5}}
-    payments = [Call("pay", {"cents": 40, "memo": "x" * 5000}), *map(pay, range(1, 11))]
-    model.script = ["Hello.", Reply(calls=payments), "Paid.", Call("pay", {"cents": 6, "memo": "new"}), pay(0)]
+    options = {"tools": tools, "before_tool": lambda call: call.arguments | {"cents": call.arguments["cents"] * 2}}
+    payments = [Call("pay", {"cents": 140, "memo": "x" * 5000}), *map(pay, range(1, 20, 2))]
+    model.script = ["Hello.", Reply(calls=payments), "Paid.", Call("pay", {"cents": 11, "memo": "new"}), pay(0)]
     session_id = (await client.ask("Hi.")).session_id
     await client.ask("Pay.", session_id=session_id, **options)
     fork = await client.fork_session(session_id, before_sequence=(await user_sequences(client, session_id))[1])
