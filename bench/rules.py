@@ -44,7 +44,7 @@ otherwise = "ask"
 """
 ALL_FAIL = '[[tool_rules]]\nmatch = "*"\nrequire = "false"'
 LOOKUPS = 5
-ROUNDS = 5
+ROUNDS = 15
 AT_ONCE = 16
 SHAPES = {"16 runs at once": (AT_ONCE, 10), "with a user's message for each call": (AT_ONCE, 1), "a lone run": (1, 10)}
 """How many sessions work at once, and how many calls a run makes."""

@@ -65,52 +65,76 @@ def variables_of(source: str) -> list[str]:
     return _compiled(source).variables()
 
 
-def evaluate(source: str, variables: dict[str, Any], seconds: float, functions: Functions | None = None) -> Any:
-    """The expression's value, within so many seconds of CPU. `functions` may replace those of CEL."""
-    from cel import Context
+class _Calls:
+    """Makes an expression's calls of Python functions, and ends its evaluation once that has had its time."""
 
-    given = functions or {}
-    program, needed = compile_for(source, tuple(given))
-    deadline = time.thread_time() + seconds
-    earliest = time.monotonic() + seconds  # This clock needs no system call.
-    causes: list[str] = []
+    def __init__(self, fixed: Functions) -> None:
+        self._fixed = fixed
+        self.begin({}, 0)
 
-    def call(function: Callable[..., Any], *arguments: object) -> Any:
+    def begin(self, given: Functions, seconds: float) -> None:
+        self.given = given
+        self.causes: list[str] = []
+        self._seconds = seconds
+        self._deadline = time.thread_time() + seconds
+        self._earliest = time.monotonic() + seconds  # This clock needs no system call.
+
+    def call(self, name: str, *arguments: object) -> Any:
         try:
-            if time.monotonic() > earliest and time.thread_time() > deadline:
-                raise Unanswerable(f"it ran for over {seconds:g} s")
-            return function(*arguments)
+            if time.monotonic() > self._earliest and time.thread_time() > self._deadline:
+                raise Unanswerable(f"it ran for over {self._seconds:g} s")
+            return (self.given.get(name) or self._fixed[name])(*arguments)
         except Unanswerable as error:
-            causes.append(str(error))
+            self.causes.append(str(error))
             raise
 
-    bound: dict[str, Any] = {
-        alias: partial(call, function or given[name]) for alias, (name, function) in needed.items()
-    }
-    try:
-        return program.execute(Context(variables, bound))
-    except KeyError as error:
-        is_written = error.args[0] in source
-        raise ExpressionError(source, f"there is no key {error}", "" if is_written else "a key is missing") from None
-    except Exception as error:
+
+class Expression:
+    """An expression that is ready to be evaluated, by one thread at a time."""
+
+    def __init__(self, source: str, fixed: Functions | None = None, given: Collection[str] = ()) -> None:
+        """The `fixed` functions may replace those of CEL. Those that are `given` come with each evaluation."""
+        import cel
+        from cel.stdlib import STDLIB_FUNCTIONS
+
+        # The library's `size` counts a string's bytes.
+        own = {"size": len, _EACH_TURN: bool, **{name: STDLIB_FUNCTIONS[name] for name in _EXTENSIONS}, **(fixed or {})}
+        aliases = {name: f"_own_{name}" for name in (*own, *given)}
+        self._source = source
+        self._program = cel.compile(syntax.redirected(source, aliases, aliases[_EACH_TURN]))
+        self._calls = _Calls(own)
+        called = self._program.functions()
+        # A new context for each evaluation would take a sixth of a rule's time.
+        self._context = cel.Context(
+            {}, {alias: partial(self._calls.call, name) for name, alias in aliases.items() if alias in called}
+        )
+
+    def evaluate(self, variables: dict[str, Any], seconds: float, given: Functions | None = None) -> Any:
+        """Its value, within so many seconds of CPU. Raises `ExpressionError`."""
+        self._calls.begin(given or {}, seconds)
+        try:
+            for name, value in variables.items():
+                self._context.add_variable(name, value)
+            return self._program.execute(self._context)
+        except Exception as error:
+            raise self._explained(error, self._calls.causes) from None
+        finally:  # It outlives the sessions that it is used on.
+            self._calls.given = {}
+            for name in variables:
+                self._context.add_variable(name, None)
+
+    def _explained(self, error: Exception, causes: list[str]) -> ExpressionError:
+        if isinstance(error, KeyError):
+            is_written = error.args[0] in self._source
+            return ExpressionError(self._source, f"there is no key {error}", "" if is_written else "a key is missing")
         if own := next((cause for cause in causes if cause in str(error)), None):
-            raise ExpressionError(source, own) from None
+            return ExpressionError(self._source, own)
         plain = "an index is out of range" if isinstance(error, IndexError) else "a value does not fit its use"
-        raise ExpressionError(source, str(error).replace("_own_", ""), plain) from None
+        return ExpressionError(self._source, str(error).replace("_own_", ""), plain)
 
 
-@lru_cache(maxsize=4096)
-def compile_for(source: str, given: tuple[str, ...]) -> tuple["cel.Program", dict[str, tuple[str, Any]]]:
-    """The program, and the Python functions that it calls, by their aliases. Those that are given are None."""
-    import cel
-    from cel.stdlib import STDLIB_FUNCTIONS
-
-    # The library's `size` counts a string's bytes.
-    own = {"size": len} | {name: STDLIB_FUNCTIONS[name] for name in _EXTENSIONS} | dict.fromkeys(given)
-    aliases = {name: f"_own_{name}" for name in own}
-    program = cel.compile(syntax.redirected(source, aliases, _EACH_TURN))
-    called = {aliases[name]: (name, own[name]) for name in own} | {_EACH_TURN: (_EACH_TURN, bool)}
-    return program, {alias: called[alias] for alias in program.functions() if alias in called}
+prepared = lru_cache(maxsize=4096)(Expression)
+"""An expression with only the functions that all have."""
 
 
 @lru_cache(maxsize=4096)

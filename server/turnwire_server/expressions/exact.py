@@ -33,13 +33,14 @@ class Digits(str):
     __slots__ = ()
 
 
-_JSON = schemas.decoder(parse_int=Digits, parse_float=Digits)
+parse_valid = schemas.decoder(parse_int=Digits, parse_float=Digits).decode
+"""As `parse`, for a call's arguments, which have been checked."""
 
 
 def parse(text: str) -> Any:
     """JSON whose numbers are `Digits`. Raises ValueError."""
     schemas.parse(text)
-    return _JSON.decode(text)
+    return parse_valid(text)
 
 
 def with_numbers(parsed: Any) -> Any:

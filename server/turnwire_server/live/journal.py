@@ -4,8 +4,8 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, MutableMapping
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from turnwire_server.live.activity_feed import ActivityFeed
@@ -158,6 +158,8 @@ class Journals:
         self.activity = ActivityFeed(log.database)
         self.observers: list[Callable[[SessionRef, Transaction], None]] = [self.activity.committed]
         """Called after each of this process's commits."""
+        self.caches: list[MutableMapping[str, Any]] = []
+        """What others keep of sessions, by their ids. A session that is deleted is taken out."""
         self.tasks = tasks
         """The owner of writes that go on even if whoever waits for them is cancelled."""
         self._open: WeakValueDictionary[str, Journal] = WeakValueDictionary()
@@ -200,7 +202,8 @@ class Journals:
         """Take note of an append, or a deletion, that was not made through a journal here."""
         journal = self._open.get(session_id)
         if sequence == sessions.DELETED:
-            self._open.pop(session_id, None)
+            for kept in (self._open, *self.caches):
+                kept.pop(session_id, None)
             if journal is not None and journal in self._recent:
                 self._recent.remove(journal)
             sequence = sys.maxsize
@@ -218,7 +221,7 @@ class Journals:
                     if news is not None:
                         self.note_new_sequence(*news)
                         continue
-                    watched = list({*self.feeds.by_session, *self._open})
+                    watched = list(set(self.feeds.by_session).union(self._open, *self.caches))
                     for head in (await sessions.heads(self.database, watched)).items():
                         self.note_new_sequence(*head)
                     has_warned = False

@@ -16,13 +16,16 @@ from turnwire_server.expressions import ExpressionError, Functions, Unanswerable
 from turnwire_server.policy import whole_words
 from turnwire_server.policy.requirements import RESULT_FIELDS, Requirement
 from turnwire_server.policy.typed_text import TypedText
-from turnwire_server.session.record_pb2 import Passage
+from turnwire_server.session.bound_tools import BUILTIN
+from turnwire_server.session.passages import names_in_run
+from turnwire_server.session.record_pb2 import BoundTool, Passage
 from turnwire_server.session.state import Run
 from turnwire_server.util.tool_patterns import covers
 
 MAX_VALUES = 50_000
 """How many values `args` or `results` can give a rule. CEL cannot be stopped while it takes them."""
 CHARACTERS_PER_VALUE = 100
+BYTES_PER_VALUE = 200
 MAX_SEARCHED_VALUES = 200_000
 MAX_WORDS = 4_000_000
 """In characters. Past these two, what is not found is an error, since it may have been there."""
@@ -88,6 +91,16 @@ class Evidence:
         elif passage.status == pb.TOOL_STATUS_OK and passage.author != Passage.AUTHOR_PAGE:
             self._add_result(passage)
 
+    def reads(self, tool: BoundTool) -> bool:
+        """Whether anything in this tool's results could be kept."""
+        return tool.origin == BUILTIN or any(self._readers_of(tuple(names_in_run(tool))))
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        listed = sum(each.values for listings in self._listings.values() for each in listings.values())
+        return 2 * self._words.length + BYTES_PER_VALUE * (listed + self._searched_values + len(self._counted))
+
     def copy(self) -> "Evidence":
         """For a sub-agent, which goes on from its parent's."""
         other = copy(self)
@@ -114,7 +127,7 @@ class Evidence:
 
     def _add_result(self, passage: Passage) -> None:
         names = tuple(passage.tool_names)
-        listers, is_searched = self._readers.get(names) or self._readers.setdefault(names, self._readers_of(names))
+        listers, is_searched = self._readers_of(names)
         if not (listers or is_searched) or self._was_counted(passage):
             return
         result = _Result(passage)
@@ -134,8 +147,12 @@ class Evidence:
             self._searched_values += len(values) - known + len(result.text) // CHARACTERS_PER_VALUE
 
     def _readers_of(self, names: ToolNames) -> tuple[list[Requirement], bool]:
-        listers = [each for each in self.requirements if any(covers(pattern, *names) for pattern in each.listed)]
-        return listers, any(covers(pattern, *names) for each in self.requirements for pattern in each.searched)
+        """The requirements that list such a tool's results, and whether any searches them."""
+        if names not in self._readers:
+            listers = [each for each in self.requirements if any(covers(pattern, *names) for pattern in each.listed)]
+            is_searched = any(covers(pattern, *names) for each in self.requirements for pattern in each.searched)
+            self._readers[names] = (listers, is_searched)
+        return self._readers[names]
 
     def _was_counted(self, passage: Passage) -> bool:
         """One effect counts once, though a note quotes it, or its idempotent tool gives the same answer again."""
@@ -148,6 +165,8 @@ class Evidence:
 
     def _results(self, requirement: Requirement, pattern: object) -> list[dict[str, Any]]:
         listings = [each for names, each in self._listings[requirement].items() if covers(_text(pattern), *names)]
+        if len(listings) == 1 and listings[0].values <= MAX_VALUES:
+            return listings[0].results
         if sum(each.values for each in listings) > MAX_VALUES:
             raise Unanswerable(f"what it reads of the results is over {MAX_VALUES:,} values")
         return list(heapq.merge(*(each.results for each in listings), key=itemgetter(_PLACE)))
@@ -174,9 +193,9 @@ class Evidence:
 
 
 def _variables(requirement: Requirement, run: Run, call: pb.ToolStarted, now: float) -> dict[str, Any]:
-    variables: dict[str, Any] = {"tool": call.tool_name}
+    variables: dict[str, Any] = {"tool": call.tool_name} if "tool" in requirement.variables else {}
     if "args" in requirement.variables:
-        arguments = exact.parse(call.arguments_json or "{}")
+        arguments = exact.parse_valid(call.arguments_json or "{}")
         if _count(trimmed := requirement.trimmed("args", arguments)) > MAX_VALUES:
             raise Unanswerable(f"what it reads of the arguments is over {MAX_VALUES:,} values")
         requirement.check_case("args", arguments)

@@ -98,7 +98,9 @@ class GatedCall:
                 return Denial("limit", f"{limit.argument} must be given once, as a number that is not negative")
             if limit.per_call is not None and amount > limit.per_call:
                 return Denial("limit", f"{limit.argument} is over the limit of {limit.per_call} for one call")
-        if (self.rules or tool.definition.once_per) and (problem := self.read_keys()):
+        if (tool.definition.once_per or (self.rules and any(rule.once_per for rule in self.rules))) and (
+            problem := self.read_keys()
+        ):
             return Denial("once_per", problem)
         if tool.definition.tier == pb.TIER_MANUAL_ONLY and self.plan.unattended:
             return Denial("tier", "only a run that a user started may call the tool")

@@ -43,8 +43,7 @@ class Requirement:
         expressions.check_fields(source, dict.fromkeys(only_results, RESULT_FIELDS))
         rewriter = syntax.Rewriter(exact.OPERATORS, exact.literal)
         try:
-            self.exact_source = rewriter.rewrite(source)
-            expressions.compile_for(self.exact_source, (*exact.FUNCTIONS, *_SIGNATURES))
+            self._expression = expressions.Expression(rewriter.rewrite(source), exact.FUNCTIONS, _SIGNATURES)
         except (ValueError, RecursionError):
             raise ExpressionError(
                 source, "it has too many operators in a row, or a number with too many digits"
@@ -75,7 +74,7 @@ class Requirement:
             raise ExpressionError(self.source, "it must give true or false")
 
     def evaluate(self, variables: dict[str, Any], functions: expressions.Functions) -> Any:
-        return expressions.evaluate(self.exact_source, variables, MAX_SECONDS, {**exact.FUNCTIONS, **functions})
+        return self._expression.evaluate(variables, MAX_SECONDS, functions)
 
     def trimmed(self, name: str, value: Any) -> Any:
         """Only as much of a value as the expression can reach, since handing one to CEL takes most of the time."""
@@ -111,7 +110,7 @@ def _check_call(source: str, call: syntax.FunctionCall) -> None:
             raise ExpressionError(source, f"write {usage}")
     elif call.name in _TRIALS and call.arguments and syntax.STRING.fullmatch(text := call.arguments[-1]):
         try:
-            expressions.evaluate(_TRIALS[call.name].format(text), {}, MAX_SECONDS)
+            _constant(_TRIALS[call.name].format(text))
         except ExpressionError:
             raise ExpressionError(source, f"{call.name} cannot take {text}") from None
 
@@ -119,7 +118,11 @@ def _check_call(source: str, call: syntax.FunctionCall) -> None:
 def _patterns(calls: list[syntax.FunctionCall], function: str, position: int) -> list[str]:
     """One that is computed may be any."""
     given = (call.arguments[position] for call in calls if call.name == function)
-    return [expressions.evaluate(each, {}, MAX_SECONDS) if syntax.STRING.fullmatch(each) else "*" for each in given]
+    return [_constant(each) if syntax.STRING.fullmatch(each) else "*" for each in given]
+
+
+def _constant(source: str) -> Any:
+    return expressions.prepared(source).evaluate({}, MAX_SECONDS)
 
 
 def _fields_by_name(source: str) -> dict[str, set[str] | None]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -103,18 +103,24 @@ class ToolRule(Settings):
 
 def matches(tool: BoundTool, pattern: str) -> bool:
     """A tool that was renamed to avoid a collision still answers to its own name."""
-    return fnmatchcase(tool.definition.name, pattern) or bool(
-        tool.origin_name and fnmatchcase(tool.origin_name, pattern)
-    )
+    return _how_matched(pattern, tool.definition.name, tool.origin_name)[0]
+
+
+@lru_cache(maxsize=1 << 14)
+def _how_matched(pattern: str, *names: str) -> tuple[bool, bool]:
+    """Whether it matches one of the names as it is written, and when read leniently."""
+    return any(fnmatchcase(name, pattern) for name in names if name), covers(pattern, *names)
 
 
 def as_meant_for(tool: BoundTool, rules: Sequence[ToolRule]) -> list[ToolRule]:
     """The rules that match the tool. One that does so only when read leniently restricts it, but grants nothing."""
     found = []
+    names = (tool.definition.name, tool.origin_name) if rules else ("", "")
     for rule in rules:
-        if matches(tool, rule.match):
+        is_exact, is_covered = _how_matched(rule.match, *names)
+        if is_exact:
             found.append(rule)
-        elif covers(rule.match, tool.definition.name, tool.origin_name):
+        elif is_covered:
             tier = None if rule.tier == "read_only" else rule.tier
             changes = {"match": lenient(rule.match), "tier": tier, "grant_unattended": False, "repeatable": False}
             changes["name"] = rule.label

@@ -27,17 +27,17 @@ class TypedText:
         self.is_whole = True
         self._max_length = max_length
         self._parts: list[_Part] = []
-        self._length = 0
+        self.length = 0
         self._newest = ""
 
     def add(self, text: str) -> None:
         self._newest += "\0" + whole_words.folded(text)
         if len(self._newest) >= PART_LENGTH:
             self._parts.append(_Part(self._newest, _marks_of(self._newest)))
-            self._length += len(self._newest)
+            self.length += len(self._newest)
             self._newest = ""
-        while self._parts and self._length + len(self._newest) > self._max_length:
-            self._length -= len(self._parts.pop(0).text)
+        while self._parts and self.length + len(self._newest) > self._max_length:
+            self.length -= len(self._parts.pop(0).text)
             self.is_whole = False
 
     def copy(self) -> "TypedText":

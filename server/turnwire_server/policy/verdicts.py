@@ -23,6 +23,8 @@ def breaches(evidence: Evidence, rules: Sequence[ToolRule], run: Run, call: pb.T
 
 def awaits_late_result(state: SessionState, rules: Sequence[ToolRule]) -> bool:
     """Whether a rule reads a late result that has come, but joins the conversation only after this step."""
+    if not state.late_results:
+        return False
     succeeded = [late.call.tool for late in state.late_results.values() if not late.answer.returned.output.is_error]
     patterns = (pattern for rule in rules if rule.requirement for pattern in rule.requirement.listed)
     return any(covers(pattern, *names_in_run(tool)) for pattern in patterns for tool in succeeded)

@@ -5,7 +5,7 @@ order of its calls, whenever each ended.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.session import asides
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE
-from turnwire_server.session.content import calls_of, seconds_of
+from turnwire_server.session.content import seconds_of
 from turnwire_server.session.documents import contents
 from turnwire_server.session.record_pb2 import BoundTool, Passage, Plan, Record
 from turnwire_server.session.state import Run
@@ -23,9 +23,10 @@ _RELAYING_TOOLS = ("ask_user", "calculator", "delegate", "memory", "session_sear
 _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
+_NO_RUN = Run(pb.RunInfo(), Plan(), {})
 READ_KINDS = frozenset(
     "message_added run_queued run_started step_started tool_started approval_requested approval_decided "  # noqa: SIM905
-    "tool_dispatched call_waiting call_unknown tool_ended forked".split()
+    "tool_dispatched call_waiting call_unknown tool_ended forked run_ended".split()
 )
 """The events that a `PassageReader` looks at."""
 
@@ -84,12 +85,18 @@ class _OpenCall:
 class PassageReader:
     """Takes one session's records in order. It does a small part of the fold's work, many times faster."""
 
-    def __init__(self, *, is_child: bool, takes_turns: TakesTurns | None = None) -> None:
-        """With `takes_turns` it tells of the gates too: for such a tool, as if each call had waited for its turn."""
+    def __init__(
+        self, *, is_child: bool, takes_turns: TakesTurns | None = None, is_wanted: Callable[[BoundTool], bool] = bool
+    ) -> None:
+        """With `takes_turns` it tells of the gates too: for such a tool, as if each call had waited for its turn.
+
+        It may leave out the results of a tool unless that `is_wanted`.
+        """
+        self._is_wanted = is_wanted
         self._is_child = is_child
         self._takes_turns = takes_turns
         self._plans: dict[str, Plan] = {}
-        self._run = Run(pb.RunInfo(), Plan(), {})
+        self._run = _NO_RUN
         self._step = 0
         self._calls: dict[str, _OpenCall] = {}
         self._at_work: set[str] = set()
@@ -100,16 +107,21 @@ class PassageReader:
 
     def read(self, record: Record) -> Sequence[Entry]:
         event = record.event
-        if (kind := event.WhichOneof("kind")) not in READ_KINDS:
-            return ()
+        kind = event.WhichOneof("kind")
+        return self.read_kind(kind, event, record) if kind in READ_KINDS else ()
+
+    def read_kind(self, kind: str, event: pb.Event, record: Record) -> Sequence[Entry]:
+        """For a reader that has taken the record apart already."""
         match kind:
             case "message_added" if event.run_id or not self._is_child:  # An aside begins with a copy.
-                return self._message_added(record)
+                return self._message_added(event, record)
             case "run_queued":
                 self._plans[event.run_id] = record.plan
             case "run_started":
                 plan = self._plans.pop(event.run_id, record.plan)
-                self._run = Run(event.run_started, plan, {tool.definition.name: tool for tool in plan.tools})
+                self._run = Run(event.run_started, plan, _tools_of(event.run_started, plan))
+            case "run_ended" if event.run_id == self._run.id:
+                self._run, self._asked = _NO_RUN, {}  # Each keeps all of its append in memory.
             case "step_started":
                 self._step = event.step_started.number
                 if record.call.call_id:
@@ -129,7 +141,7 @@ class PassageReader:
             case "forked":
                 return record.passages.passages
             case "tool_ended":
-                return self._ended(record)
+                return self._ended(event.tool_ended.result, record)
         return ()
 
     def rest(self) -> list[Entry]:
@@ -144,16 +156,13 @@ class PassageReader:
     def read_message(self, message: pb.Message, is_users: bool = True) -> list[Passage]:
         """A message's passages, as far as the message itself and those before it show them."""
         if message.role == pb.ROLE_USER:
-            typed = [text for text in _texts(message.content) if not text.startswith(_REFERENCED_TEXT)]
-            attached = [text for text in _texts(message.content) if text.startswith(_REFERENCED_TEXT)]
+            texts = _texts(message.content)
+            typed = [text for text in texts if not text.startswith(_REFERENCED_TEXT)]
+            attached = [text for text in texts if text.startswith(_REFERENCED_TEXT)]
             words = _passages(Passage.AUTHOR_USER, typed if is_users else [])
             return words + _passages(Passage.AUTHOR_ATTACHMENT, attached + _documents(message.content))
         if message.role == pb.ROLE_ASSISTANT and not asides.is_aside(message):
-            self._asked = {call.call_id: call for call in calls_of(message.content)}
-            return [
-                Passage(author=Passage.AUTHOR_RELAYING_TOOL, tool_names=[name], status=pb.TOOL_STATUS_OK)
-                for name in dict.fromkeys(_tools_of_provider(message))
-            ]
+            return self._replied(message)
         if message.role == pb.ROLE_TOOL:
             found = []
             for result in (block.tool_result for block in message.content):
@@ -170,19 +179,30 @@ class PassageReader:
             return self._answered(settled, pb.ToolResult(status=late.status, content=message.content[1:]))
         return []
 
-    def _message_added(self, record: Record) -> list[Entry]:
-        event = record.event
+    def _replied(self, reply: pb.Message) -> list[Passage]:
+        """Notes a reply's calls. What its provider's own tools found has entered the conversation, unseen."""
+        self._asked = {}
+        used = {}
+        for block in reply.content:
+            if (kind := block.WhichOneof("kind")) == "tool_call":
+                self._asked[block.tool_call.call_id] = block.tool_call
+            elif kind == "provider_tool_use":
+                name = block.provider_tool_use.tool_name
+                used[name] = Passage(author=Passage.AUTHOR_RELAYING_TOOL, tool_names=[name], status=pb.TOOL_STATUS_OK)
+        return list(used.values())
+
+    def _message_added(self, event: pb.Event, record: Record) -> list[Entry]:
         message = event.message_added
-        is_own = event.run_id == self._run.id
-        is_task = is_own and self._run.info.source == pb.RUN_SOURCE_DELEGATION
+        role = message.role
+        is_task = role == pb.ROLE_USER and self._run.info.source == pb.RUN_SOURCE_DELEGATION
         entries: list[Entry] = [*self.read_message(message, not is_task)]
         if record.HasField("passages"):
             entries = [*record.passages.passages]
             self._unknown |= {each.call_id: each for each in record.passages.passages if _is_unknown(each)}
-        elif message.role == pb.ROLE_TOOL:
+        elif role == pb.ROLE_TOOL:
             # A fork of format 2 copied no passages of its sub-agents, which are there while its original is.
             entries[:0] = [SubAgentAt(call_id, is_copied=True) for call_id in delegating_ids(message)]
-        if message.role == pb.ROLE_ASSISTANT and event.run_id:
+        if role == pb.ROLE_ASSISTANT and event.run_id:
             if asides.is_aside(message):
                 entries.append(AsideAt(event.run_id))
             else:
@@ -225,18 +245,18 @@ class PassageReader:
         call.entries.append(entry)
         return self._in_turn()
 
-    def _ended(self, record: Record) -> list[Entry]:
-        result = record.event.tool_ended.result
+    def _ended(self, result: pb.ToolResult, record: Record) -> list[Entry]:
         call = self._calls[result.call_id]
         call.has_ended = True
         if result.call_id in self._at_work:
             call.entries.append(SubAgentAt(result.call_id))
         if call.was_sent and call.started is not None and result.status not in _NEVER_RAN:
-            effect_id = result.repeat_of_call_id or result.call_id
-            passage = _result_of(self._tool_of(call), effect_id, call.started.arguments_json)
-            passage.step = self._step
-            call.entries += self._answered(passage, result)
-        call.entries += record.passages.passages
+            if self._is_wanted(tool := self._tool_of(call)):
+                passage = _result_of(tool, result.repeat_of_call_id or result.call_id, call.started.arguments_json)
+                passage.step = self._step
+                call.entries += self._answered(passage, result)
+        elif record.HasField("passages"):
+            call.entries += record.passages.passages
         if self._takes_turns:
             call.entries.append(Closed(result.call_id))
         return self._in_turn()
@@ -259,13 +279,7 @@ class PassageReader:
 
     def _tool_of(self, call: _OpenCall) -> BoundTool:
         assert call.started is not None
-        tool = self._run.tools[call.started.tool_name]
-        plan = self._run.plan
-        is_old = self._run.info.kind == pb.RUN_KIND_AGENT and not plan.offers_again
-        if is_old and tool.brought_by_request and tool.source == DEFERRED and (plan.user_key or plan.message_id):
-            tool = copy(tool)
-            tool.from_end_user = tool.origin != BUILTIN  # Format 2 does not say, but it may have been a chat's page.
-        return tool
+        return self._run.tools[call.started.tool_name]
 
     def _answered(self, call: Passage, result: pb.ToolResult) -> list[Passage]:
         """Completes the passage of a call. The files in its result are passages of their own."""
@@ -287,7 +301,7 @@ def brings_passages(kind: str, event: pb.Event) -> bool:
     if kind != "message_added":
         return kind == "tool_ended"
     message = event.message_added
-    return message.role != pb.ROLE_ASSISTANT or any(_tools_of_provider(message))
+    return message.role != pb.ROLE_ASSISTANT or any(each.HasField("provider_tool_use") for each in message.content)
 
 
 def quoted(call_id: str, tool_names: Iterable[str], arguments_json: str, texts: Iterable[str]) -> Passage:
@@ -299,6 +313,17 @@ def quoted(call_id: str, tool_names: Iterable[str], arguments_json: str, texts: 
 
 def names_in_run(tool: BoundTool) -> list[str]:
     return list(dict.fromkeys(filter(None, (tool.definition.name, tool.origin_name))))
+
+
+def _tools_of(run: pb.RunInfo, plan: Plan) -> dict[str, BoundTool]:
+    tools = {tool.definition.name: tool for tool in plan.tools}
+    if run.kind == pb.RUN_KIND_AGENT and not plan.offers_again and (plan.user_key or plan.message_id):
+        # Format 2 does not say which tools were a page's, and this run may have been a chat's.
+        for name, tool in tools.items():
+            if tool.brought_by_request and tool.source == DEFERRED and tool.origin != BUILTIN:
+                tools[name] = copy(tool)
+                tools[name].from_end_user = True
+    return tools
 
 
 def _result_of(tool: BoundTool, call_id: str, arguments_json: str) -> Passage:
@@ -339,7 +364,3 @@ def _texts(blocks: Iterable[pb.Block]) -> list[str]:
 
 def _documents(blocks: Iterable[pb.Block]) -> list[str]:
     return [contents(block.document) for block in blocks if block.HasField("document")]
-
-
-def _tools_of_provider(reply: pb.Message) -> Iterator[str]:
-    return (block.provider_tool_use.tool_name for block in reply.content if block.HasField("provider_tool_use"))

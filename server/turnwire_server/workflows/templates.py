@@ -132,7 +132,7 @@ def _evaluate(source: str, lookup: Lookup) -> Any:
         raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
     if loop_cost.nested_iterations(syntax.without_strings(source), variables) > loop_cost.MAX_ITERATIONS:
         raise ExpressionError(source, f"loops inside loops may turn up to {loop_cost.MAX_ITERATIONS} times in all")
-    value = expressions.evaluate(source, variables, MAX_SECONDS)
+    value = expressions.prepared(source).evaluate(variables, MAX_SECONDS)
     return _as_given(source, variables) if variables and not _KEY.sub("", source) else value
 
 
