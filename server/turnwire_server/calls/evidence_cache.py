@@ -12,7 +12,7 @@ from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.policy.evidence import Evidence
 from turnwire_server.policy.requirements import Requirement
 from turnwire_server.policy.rules import ToolRule, as_meant_for
-from turnwire_server.session.passages import READ_KINDS, Entry, PassageReader, brings_passages
+from turnwire_server.session.passages import Entry, PassageReader, brings_passages
 from turnwire_server.session.record_pb2 import Passage
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import sessions
@@ -45,7 +45,7 @@ class _Follower:
         records = tx.appended.records
         entries: list[Entry] = []
         for at, (kind, event) in enumerate(tx.events):
-            if kind in READ_KINDS:
+            if kind in self.reader.kinds:
                 entries += self.reader.read_kind(kind, event, records[at])
         self.sequence = tx.state.sequence
         if not entries:

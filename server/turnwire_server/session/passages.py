@@ -24,11 +24,12 @@ _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
 _NO_RUN = Run(pb.RunInfo(), Plan(), {})
-READ_KINDS = frozenset(
-    "message_added run_queued run_started step_started tool_started approval_requested approval_decided "  # noqa: SIM905
-    "tool_dispatched call_waiting call_unknown tool_ended forked run_ended".split()
+_ALWAYS_READ = frozenset(
+    ("message_added", "run_queued", "run_started", "run_ended", "call_waiting", "call_unknown", "forked")
 )
-"""The events that a `PassageReader` looks at."""
+_READ_IN_STEPS = _ALWAYS_READ.union(
+    ("step_started", "tool_started", "approval_requested", "approval_decided", "tool_dispatched", "tool_ended")
+)
 
 
 class SubAgentAt(NamedTuple):
@@ -86,12 +87,18 @@ class PassageReader:
     """Takes one session's records in order. It does a small part of the fold's work, many times faster."""
 
     def __init__(
-        self, *, is_child: bool, takes_turns: TakesTurns | None = None, is_wanted: Callable[[BoundTool], bool] = bool
+        self,
+        *,
+        is_child: bool,
+        takes_turns: TakesTurns | None = None,
+        is_wanted: Callable[[BoundTool], bool] | None = None,
     ) -> None:
         """With `takes_turns` it tells of the gates too: for such a tool, as if each call had waited for its turn.
 
-        It may leave out the results of a tool unless that `is_wanted`.
+        With `is_wanted` it passes over a model's steps that call no such tool, and numbers none.
         """
+        self.kinds = _READ_IN_STEPS
+        """The events that it looks at for now."""
         self._is_wanted = is_wanted
         self._is_child = is_child
         self._takes_turns = takes_turns
@@ -108,7 +115,7 @@ class PassageReader:
     def read(self, record: Record) -> Sequence[Entry]:
         event = record.event
         kind = event.WhichOneof("kind")
-        return self.read_kind(kind, event, record) if kind in READ_KINDS else ()
+        return self.read_kind(kind, event, record) if kind in self.kinds else ()
 
     def read_kind(self, kind: str, event: pb.Event, record: Record) -> Sequence[Entry]:
         """For a reader that has taken the record apart already."""
@@ -119,6 +126,7 @@ class PassageReader:
                 self._plans[event.run_id] = record.plan
             case "run_started":
                 plan = self._plans.pop(event.run_id, record.plan)
+                self.kinds = _READ_IN_STEPS
                 self._run = Run(event.run_started, plan, _tools_of(event.run_started, plan))
             case "run_ended" if event.run_id == self._run.id:
                 self._run, self._asked = _NO_RUN, {}  # Each keeps all of its append in memory.
@@ -206,11 +214,22 @@ class PassageReader:
             if asides.is_aside(message):
                 entries.append(AsideAt(event.run_id))
             else:
-                self._calls = {call_id: _OpenCall() for call_id in self._asked}
+                self._open_calls()
         if not self._at_work:
             return entries
         self._behind_sub_agents += entries  # A sub-agent has what its parent had when it began.
         return []
+
+    def _open_calls(self) -> None:
+        is_read = any(self._is_read(call.tool_name) for call in self._asked.values())
+        self._calls = {call_id: _OpenCall() for call_id in self._asked} if is_read else {}
+        self.kinds = _READ_IN_STEPS if is_read or self._is_wanted is None else _ALWAYS_READ
+
+    def _is_read(self, name: str) -> bool:
+        """A model may have written another form of a tool's name."""
+        if self._is_wanted is None or (tool := self._run.tools.get(name)) is None:
+            return True
+        return tool.source == DELEGATE or self._is_wanted(tool)
 
     def _dispatched(self, event: pb.Event) -> Sequence[Entry]:
         call_id = event.tool_dispatched.call_id
@@ -251,10 +270,10 @@ class PassageReader:
         if result.call_id in self._at_work:
             call.entries.append(SubAgentAt(result.call_id))
         if call.was_sent and call.started is not None and result.status not in _NEVER_RAN:
-            if self._is_wanted(tool := self._tool_of(call)):
-                passage = _result_of(tool, result.repeat_of_call_id or result.call_id, call.started.arguments_json)
-                passage.step = self._step
-                call.entries += self._answered(passage, result)
+            effect_id = result.repeat_of_call_id or result.call_id
+            passage = _result_of(self._tool_of(call), effect_id, call.started.arguments_json)
+            passage.step = self._step
+            call.entries += self._answered(passage, result)
         elif record.HasField("passages"):
             call.entries += record.passages.passages
         if self._takes_turns:
