@@ -1,7 +1,9 @@
 """`require` as a gate: what follows from a broken rule, and when a rule is checked."""
 
 import asyncio
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -25,6 +27,8 @@ from tests.support.servers import Service, write_config
 from turnwire import OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
+from turnwire_server.calls import evidence_cache
+from turnwire_server.live import journal
 
 WITHIN_WHAT_WAS_PAID = (
     "results('look_up').exists(r, results('pay').map(p, p.args.cents).sum() + args.cents <= r.json.paid)"
@@ -208,3 +212,28 @@ async def test_a_call_that_waited_does_not_run_past_a_result_that_came_late(serv
     await client.approve(waiting.pending_approvals[0].approval_id)
     await client.wait(waiting)
     assert await outcomes(client, waiting.session_id, "pay_by_card") == ["skipped", "rule"]
+
+
+async def test_a_long_session_is_not_read_again_when_its_journal_has_gone_but_is_forgotten_once_deleted(
+    serve, model, mail, monkeypatch
+):
+    monkeypatch.setattr(evidence_cache, "LONG_SESSION", 0)
+    monkeypatch.setattr(journal, "RECENT_SESSIONS", 0)
+    followers = weakref.WeakSet()
+    begin = evidence_cache._Follower.__init__
+    begun = []
+
+    def counted(self, *arguments, **options):
+        begin(self, *arguments, **options)
+        followers.add(self)
+        begun.append(True)
+
+    monkeypatch.setattr(evidence_cache._Follower, "__init__", counted)
+    client, model.script = (await serve(rule(KNOWN))).client, ["Later.", send(FRIEND), "Sent."]
+    session_id = (await client.ask(f"Write to {FRIEND}", tools=mail.tools())).session_id
+    gc.collect()
+    await client.ask("Now.", session_id=session_id, tools=mail.tools())
+    assert (mail.sent, len(begun)) == ([FRIEND], 1)
+    await client.delete_session(session_id)
+    gc.collect()
+    assert not followers

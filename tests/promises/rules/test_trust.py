@@ -10,7 +10,7 @@ from tests.support.rules import DELEGATE, FRIEND, KNOWN, READ, SEARCH, STRANGER,
 from tests.support.web import ANY_PORT, JWT, http_client, signed
 from turnwire import Client, OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Gate, Reply
+from turnwire.testing import Call, Gate, Reply, Search
 
 FROM_ANYWHERE = "user_said(args.to) || returned(args.to, '*')"
 PLANTED = json.dumps({"email": STRANGER})
@@ -241,3 +241,11 @@ async def test_supplied_history_counts_with_its_authors(serve, model, mail, call
     model.script = [send(), send("bob@y.co"), send(FRIEND), "Done."]
     await client.ask("go", history=history_of(call, json.dumps({"email": FRIEND}), status), tools=mail.tools())
     assert mail.sent == sent
+
+
+async def test_a_providers_own_search_is_a_result(serve, model, mail):
+    config = rule("size(results('web_search')) == 0") + '[agents.a]\nprovider_tools = ["web_search"]'
+    client = (await serve(config, api="anthropic")).client
+    model.script = [send(FRIEND), Reply(calls=[send()], searches=[Search("news")]), "No."]
+    result = await client.ask("go", agent="a", tools=mail.tools())
+    assert mail.sent == [FRIEND] and await and_in_forks(client, model, mail, result.session_id) == "rule"
