@@ -8,7 +8,7 @@ from tests.support.drafts import calling, failed_cents, rule
 from tests.support.gating import Till, principal, refused
 from turnwire import Client, Tier
 from turnwire import v1 as pb
-from turnwire_server.backtest import findings, running
+from turnwire_server.backtest import running
 from turnwire_server.store.log import Log
 
 NEVER = rule("false")
@@ -57,7 +57,7 @@ async def test_it_needs_both_scopes_and_takes_only_its_tenants_calls_and_rules(s
 
 async def test_a_long_report_comes_in_bounded_frames(client, monkeypatch):
     monkeypatch.setattr(running, "FRAME_CALLS", 4)
-    monkeypatch.setattr(findings, "MAX_EXCERPTS", 2)
+    monkeypatch.setattr("turnwire_server.backtest.report.MAX_EXCERPTS", 2)
     await client.ask("".join(calling(cents=each) for each in range(10)), tools=[Till().tool])
     frames = [each async for each in client.stubs.admin.BacktestRules(pb.BacktestRulesRequest(draft_toml=NEVER * 2))]
     assert max(sum(len(each.failed) for each in frame.report.rules) for frame in frames) <= 4

@@ -83,10 +83,10 @@ class Api:
             await view.filter(response)
         return response
 
-    async def rehearse(self, caller: Caller, session: pb.Session, start: pb.Start) -> starts.Rehearsal | None:
+    async def screen_only(self, caller: Caller, session: pb.Session, start: pb.Start) -> starts.Screened | None:
         """What hooks and `redact` would make of a chat's start. None if there are none."""
         readers.read_for(caller.customer, self._file_readers)
-        return await starts.rehearse(self._admission, caller, session, start)
+        return await starts.screen_only(self._admission, caller, session, start)
 
     async def stream(
         self,

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 from turnwire import v1 as pb
 from turnwire_server.backtest.drafts import Draft
-from turnwire_server.backtest.findings import Findings
+from turnwire_server.backtest.report import GrowingReport
 from turnwire_server.policy import verdicts
 from turnwire_server.policy.evidence import Evidence
 from turnwire_server.policy.gates import Breach, GatedCall, apply_tiers
@@ -22,7 +22,7 @@ from turnwire_server.util.ids import derived_id
 _ROUTINE = (pb.APPROVAL_CAUSE_TIER, pb.APPROVAL_CAUSE_RULE)
 
 
-class Trial:
+class Selection:
     """A draft, and the calls that it is tried on."""
 
     def __init__(self, draft: Draft, since: float, agent: str) -> None:
@@ -42,7 +42,7 @@ class Trial:
 
 
 @dataclass(slots=True)
-class _Call:
+class _JudgedCall:
     """A call between its first gate and its end."""
 
     gate: Gated
@@ -57,12 +57,12 @@ class _Call:
 class Judge:
     """Takes what `Conversations.read` gives of one session, in order."""
 
-    def __init__(self, trial: Trial, findings: Findings, give_way: Callable[[], Awaitable[None]]) -> None:
-        self._trial = trial
-        self._findings = findings
+    def __init__(self, selection: Selection, report: GrowingReport, give_way: Callable[[], Awaitable[None]]) -> None:
+        self._selection = selection
+        self._report = report
         self._give_way = give_way
-        self._evidence = Evidence(trial.requirements)
-        self._calls: dict[str, _Call] = {}
+        self._evidence = Evidence(selection.requirements)
+        self._calls: dict[str, _JudgedCall] = {}
         self._grants: defaultdict[str, SessionState] = defaultdict(SessionState)
         """By session: only the tools that the draft would have asked about once, and that were then let run."""
 
@@ -78,7 +78,7 @@ class Judge:
                 self._calls.pop(entry.call_id, None)
 
     async def _judge(self, gate: Gated) -> None:
-        rules = self._trial.rules_for(_tool_of(gate))
+        rules = self._selection.rules_for(_tool_of(gate))
         call = self._calls.get(gate.call.call_id) or self._begin(gate, rules)
         call.gate = gate
         if call.is_chosen:
@@ -88,22 +88,24 @@ class Judge:
                     breaches.append(breach)
                     if place not in call.failed:
                         call.failed.add(place)
-                        self._findings.add_failure(place, gate, breach.error)
+                        self._report.add_failure(place, gate, breach.error)
                 await self._give_way()
             is_routine = gate.approval is not None and gate.approval.cause in _ROUTINE
             call.would_pass = is_routine and self._lets_through(gate, rules, breaches)
         if gate.approval is None:
             self._grant(gate)
 
-    def _begin(self, gate: Gated, rules: Draft) -> _Call:
+    def _begin(self, gate: Gated, rules: Draft) -> _JudgedCall:
         run = gate.run
         delegating = self._calls.get(derived_id("call", run.id))
-        is_named = self._trial.agent in (run.info.name, run.plan.agent.name) or not self._trial.agent
+        is_named = self._selection.agent in (run.info.name, run.plan.agent.name) or not self._selection.agent
         is_of_agent = is_named or (delegating is not None and delegating.is_of_agent)
-        call = self._calls[gate.call.call_id] = _Call(gate, is_of_agent, is_of_agent and gate.time >= self._trial.since)
+        call = self._calls[gate.call.call_id] = _JudgedCall(
+            gate, is_of_agent, is_of_agent and gate.time >= self._selection.since
+        )
         if call.is_chosen:
-            self._findings.totals.calls += 1
-            self._findings.judged.update(place for place, rule in rules.items() if rule.requirement)
+            self._report.totals.calls += 1
+            self._report.judged.update(place for place, rule in rules.items() if rule.requirement)
         return call
 
     def _lets_through(self, gate: Gated, rules: Draft, breaches: list[Breach]) -> bool:
@@ -118,19 +120,19 @@ class Judge:
         is_stopped = gated.denial() or gated.breaking("block") or gated.breaking("ask")
         return not (is_stopped or gated.approval_need(grants, None))
 
-    def _decided(self, call: _Call, decision: pb.ApprovalDecided) -> None:
+    def _decided(self, call: _JudgedCall, decision: pb.ApprovalDecided) -> None:
         is_approved = decision.verdict == pb.VERDICT_APPROVED
         is_edited = decision.arguments_json not in ("", call.gate.call.arguments_json)
         if is_approved:
             self._grant(call.gate)
-            self._findings.totals.approvals_given += call.is_chosen
-            self._findings.totals.approvals_spared += call.would_pass and not is_edited
+            self._report.totals.approvals_given += call.is_chosen
+            self._report.totals.approvals_spared += call.would_pass and not is_edited
         if call.would_pass and (is_edited or decision.verdict == pb.VERDICT_DENIED):
-            self._findings.add_let_through(call.gate, decision)
+            self._report.add_let_through(call.gate, decision)
 
     def _grant(self, gate: Gated) -> None:
         tool = _tool_of(gate)
-        if any(rule.tier == "confirm_once" for rule in self._trial.rules_for(tool).values()):
+        if any(rule.tier == "confirm_once" for rule in self._selection.rules_for(tool).values()):
             self._grants[gate.run.info.session_id].granted_tools.add(tool_id(tool))
 
 

@@ -9,8 +9,8 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.backtest.drafts import Draft, read_draft
-from turnwire_server.backtest.findings import Findings
-from turnwire_server.backtest.judging import Judge, Trial
+from turnwire_server.backtest.judging import Judge, Selection
+from turnwire_server.backtest.report import GrowingReport
 from turnwire_server.policy import validation
 from turnwire_server.session.passages import Gated
 from turnwire_server.store import runs, sessions
@@ -55,16 +55,16 @@ class _Backtest(Conversations):
 
     def __init__(self, log: Log, tenant: str, draft: Draft, request: pb.BacktestRulesRequest, send: Send) -> None:
         super().__init__(log, tenant)
-        self._trial = Trial(draft, request.since_time.seconds + request.since_time.nanos / 1e9, request.agent)
-        self._findings = Findings(draft)
+        self._selection = Selection(draft, request.since_time.seconds + request.since_time.nanos / 1e9, request.agent)
+        self._report = GrowingReport(draft)
         self._progress = pb.BacktestProgress()
         self._send = send
         self._sent_at = 0.0
 
     async def run(self) -> None:
-        database, since = self._log.database, self._trial.since
+        database, since = self._log.database, self._selection.since
         self._progress.sessions = await sessions.count_written_since(database, self._tenant, since)
-        await self._send_part(self._findings.next_part())
+        await self._send_part(self._report.next_part())
         async for session in sessions.written_since(database, self._tenant, since):
             try:
                 await self._judge(session)
@@ -75,12 +75,12 @@ class _Backtest(Conversations):
             self._progress.sessions_read += 1
             await self.give_way()
         self._progress.sessions = self._progress.sessions_read
-        await self._send_part(self._findings.last_part())
+        await self._send_part(self._report.last_part())
 
     async def give_way(self) -> None:
         now = time.monotonic()
-        if self._findings.unsent >= FRAME_CALLS or now - self._sent_at > FRAME_SECONDS:
-            await self._send_part(self._findings.next_part())
+        if self._report.unsent >= FRAME_CALLS or now - self._sent_at > FRAME_SECONDS:
+            await self._send_part(self._report.next_part())
         if (worked := now - self._paused_at) > WORK_SECONDS:
             until = now + PAUSE_PER_WORK * min(worked, 1)
             while await _is_busy() and time.monotonic() < until:
@@ -90,8 +90,8 @@ class _Backtest(Conversations):
     async def _judge(self, session: pb.Session) -> None:
         if session.parent_session_id and not await self._is_aside_with_calls(session.session_id):
             return
-        judge = Judge(self._trial, self._findings, self.give_way)
-        async for entry in self.read(session, self._trial.takes_turns):
+        judge = Judge(self._selection, self._report, self.give_way)
+        async for entry in self.read(session, self._selection.takes_turns):
             await judge.take(entry)
             await self.give_way()
 
@@ -99,8 +99,8 @@ class _Backtest(Conversations):
         """A sub-agent is judged with its parent. An aside needs its parent read again, which few are worth."""
         if derived_id("run", session_id) in await runs.ids_in(self._log.database, session_id):
             return False
-        entries = self.own(session_id, True, self._trial.takes_turns)
-        return any([isinstance(each, Gated) and each.time >= self._trial.since async for each in entries])
+        entries = self.own(session_id, True, self._selection.takes_turns)
+        return any([isinstance(each, Gated) and each.time >= self._selection.since async for each in entries])
 
     async def _was_deleted(self, session_id: str) -> bool:
         heads = await sessions.heads(self._log.database, [session_id])

@@ -1,83 +1,95 @@
 """Asks for a call's approval, with all that its approver should see, and says when one that was given is not enough."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from copy import copy
 from functools import partial
+from typing import Any, NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.calls.hooks import ToolHooks
+from turnwire_server.calls.sending import Executions
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.policy import verdicts
 from turnwire_server.policy.gates import ApprovalNeed, GatedCall
-from turnwire_server.policy.origins import OriginSearch
 from turnwire_server.policy.verdicts import Approvers
+from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import open_wait
-from turnwire_server.session.record_pb2 import Passage
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.session.waits import REPEAT_CAUSES
-from turnwire_server.store import sessions
-from turnwire_server.store.passages import Conversations
-from turnwire_server.util import long_work
 from turnwire_server.util.ids import new_id
 
-MAX_SEARCH_SECONDS = 10
-MAX_ALIKE = 16
-SMALL_LENGTH = 10_000
-BATCH_BYTES = 1 << 20
-PREVIEW_CHANGED = ApprovalNeed(pb.APPROVAL_CAUSE_PREVIEW_CHANGED, "its preview has changed since it was approved")
+_PREVIEW_CHANGED = ApprovalNeed(pb.APPROVAL_CAUSE_PREVIEW_CHANGED, "its preview has changed since it was approved")
+
+
+class Previewed(NamedTuple):
+    """What a tool says that a call would do, for its approver."""
+
+    text: str
+    after_wait_id: str
+    """The call's latest wait when this was fetched. It is too old for any later one."""
+
+
+class Rechecked(NamedTuple):
+    """What a tool says, just before the dispatch, that an approved call would do."""
+
+    approval_id: str
+    preview: str
+    executor: str
+
+
+Fetch = Callable[[], Coroutine[Any, Any, Previewed | Rechecked | None]]
 
 
 class Asking:
-    """Makes the approvals of one attempt."""
+    """Makes the approvals of one attempt. A `finding` is what the call's latest job learnt."""
 
-    def __init__(self, attempt: Attempt, services: Services) -> None:
+    def __init__(self, attempt: Attempt, services: Services, hooks: ToolHooks, executions: Executions) -> None:
         self._attempt = attempt
-        self._services = services
-        self._origins: dict[tuple[int, str], list[pb.ValueOrigin]] = {}
-        """By the step and the arguments of each call that was last searched for."""
+        self._seconds = services.timeouts.approval
+        self._hooks = hooks
+        self._executions = executions
 
-    def has_origins(self, run: Run, gated: GatedCall) -> bool:
-        return (run.receipt.steps, gated.call.arguments_json) in self._origins
+    def check_preview(self, run: Run, call: Call, gated: GatedCall, finding: object) -> ApprovalNeed | Fetch | None:
+        """Whether the preview that was approved still holds, or the job that finds that out."""
+        if (approved := _preview_to_recheck(run, call, gated)) is None:
+            return None
+        if isinstance(finding, Rechecked) and finding.approval_id == approved.approval_id:
+            return None if finding.preview == approved.preview else _PREVIEW_CHANGED
+        if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id:
+            return _PREVIEW_CHANGED  # That of an approver's edit, which was fetched to ask again.
+        return partial(self._recheck, call, gated, approved)
 
-    async def find_origins(self, call: Call) -> None:
-        """Searches for the values of the tool's next calls too, which are likely to be asked about."""
-        run = self._attempt.run
-        alike = [each for each in run.open_calls() if each.tool_name == call.tool_name and not each.wait_id]
-        written = [each.started.arguments_json or each.request.arguments_json for each in [call, *alike[:MAX_ALIKE]]]
-        search = await long_work.run(partial(OriginSearch, written), on_thread=sum(map(len, written)) > SMALL_LENGTH)
-        is_complete = False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(MAX_SEARCH_SECONDS):
-                async for batch in self._passages():
-                    await asyncio.to_thread(search.add, batch)
-            is_complete = True
-        step = run.receipt.steps
-        self._origins = {key: origins for key, origins in self._origins.items() if key[0] == step}
-        self._origins |= {(step, each): origins for each, origins in search.origins(is_complete=is_complete).items()}
+    async def _recheck(self, call: Call, gated: GatedCall, approved: pb.Approval) -> Rechecked | None:
+        """Previews the arguments that were shown, since an approver's edit is no change in the world."""
+        if (found := await self._executions.find_executor(call, gated.tool, pinned=True)) is None:
+            return None
+        shown = copy(gated.call)
+        shown.arguments_json = approved.arguments_json
+        preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, shown))
+        return Rechecked(approved.approval_id, preview, found.executor)
 
-    async def _passages(self) -> AsyncIterator[list[Passage]]:
-        key = self._attempt.journal.key
-        session = await sessions.get(self._services.database, key)
-        batch: list[Passage] = []
-        size = 0
-        async for passage in Conversations(self._services.log, key.tenant).read(session):
-            assert isinstance(passage, Passage)
-            batch.append(passage)
-            if (size := size + passage.ByteSize()) > BATCH_BYTES:
-                yield batch
-                batch, size = [], 0
-        yield batch
+    def preview(self, run: Run, call: Call, gated: GatedCall, finding: object) -> str | Fetch:
+        """The preview to ask with, or the job that fetches it."""
+        if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id:
+            return finding.text
+        if isinstance(finding, Rechecked) and (approved := _given_approval(run, call)):
+            is_of_this_call = approved.arguments_json == gated.call.arguments_json
+            if is_of_this_call and finding.approval_id == approved.approval_id:
+                return finding.preview
+        return partial(self._fetch_preview, call, gated) if gated.tool.definition.has_preview else ""
 
-    def ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, preview: str) -> None:
-        """Open the approval, and set its expiry."""
+    async def _fetch_preview(self, call: Call, gated: GatedCall) -> Previewed:
+        preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, gated.call))
+        return Previewed(preview, call.wait_id)
+
+    def ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, approval: pb.Approval) -> None:
+        """Complete an approval that has its preview and its origins, and open it."""
         asks = gated.breaking("ask")
-        approval = pb.Approval(approval_id=new_id("apr"), tier=gated.tool.definition.tier, cause=need.cause)
+        approval.MergeFrom(pb.Approval(approval_id=new_id("apr"), tier=gated.tool.definition.tier, cause=need.cause))
         approval.reason = "; and ".join(dict.fromkeys([need.reason, *(each.explanation for each in asks)]))
-        approval.preview = preview
-        approval.origins.extend(self._origins[tx.run.receipt.steps, gated.call.arguments_json])
         approval.broken_rules.extend(each.as_shown() for each in asks)
         approvers = approvers_of(tx.run, gated)
         approval.approvers.extend(sorted(approvers.named or ()))
@@ -85,9 +97,9 @@ class Asking:
         approval.earlier_effects.extend(need.effects)
         approval.earlier_effect_count = len(need.effect_ids)
         effect_ids = [*need.effect_ids, *need.stand_in_ids]
-        if earlier := given_approval(tx.run, call):
+        if earlier := _given_approval(tx.run, call):
             is_same_call = earlier.arguments_json == gated.call.arguments_json
-            if need == PREVIEW_CHANGED or (is_same_call and earlier.preview != approval.preview):
+            if need == _PREVIEW_CHANGED or (is_same_call and earlier.preview != approval.preview):
                 approval.earlier_preview = earlier.preview
             if earlier.cause in REPEAT_CAUSES and need.cause not in REPEAT_CAUSES:
                 # It may still be a repeat, which no program and no end user may approve.
@@ -96,10 +108,10 @@ class Asking:
                 approval.earlier_effect_count = earlier.earlier_effect_count
                 effect_ids = sorted(tx.run.waits[call.wait_id].effect_ids)
         tx.limit_checks.append(gated.limit_check(spend=False))
-        open_wait(tx, call, pb.Event(approval_requested=approval), self._services.timeouts.approval, effect_ids)
+        open_wait(tx, call, pb.Event(approval_requested=approval), self._seconds, effect_ids)
 
 
-def given_approval(run: Run, call: Call) -> pb.Approval | None:
+def _given_approval(run: Run, call: Call) -> pb.Approval | None:
     """The latest approval of a call, if that has been decided."""
     request = run.waits[call.wait_id].request if call.approval else None
     return request if isinstance(request, pb.Approval) else None
@@ -123,12 +135,12 @@ def approvers_of(run: Run, gated: GatedCall) -> Approvers:
     return verdicts.approvers(gated, [each.as_shown() for each in gated.breaking("ask")], run.info.principal)
 
 
-def preview_to_recheck(run: Run, call: Call, gated: GatedCall) -> pb.Approval | None:
+def _preview_to_recheck(run: Run, call: Call, gated: GatedCall) -> pb.Approval | None:
     """The approval whose preview must still hold. A preview that keeps changing asks again only once."""
     if not (call.approval and gated.tool.definition.has_preview):
         return None
-    has_changed = any(each.earlier_preview or each.cause == PREVIEW_CHANGED.cause for each in _approvals_of(run, call))
-    return None if has_changed else given_approval(run, call)
+    has_changed = any(each.earlier_preview or each.cause == _PREVIEW_CHANGED.cause for each in _approvals_of(run, call))
+    return None if has_changed else _given_approval(run, call)
 
 
 def _approvals_of(run: Run, call: Call) -> list[pb.Approval]:

@@ -29,7 +29,7 @@ FOLLOWER_BYTES = 32 << 10
 _NOTHING = Evidence(())
 
 
-class _Follower:
+class _SessionEvidence:
     """One session's evidence, as of a sequence of its log."""
 
     def __init__(self, evidence: Evidence, *, is_child: bool) -> None:
@@ -64,9 +64,9 @@ class EvidenceCache:
     def __init__(self, journals: Journals, rules_for: Callable[[str], Sequence[ToolRule]]) -> None:
         self._journals = journals
         self._rules_for = rules_for
-        self._followers: WeakValueDictionary[str, _Follower] = WeakValueDictionary()
-        self._of_journals: WeakKeyDictionary[Journal, _Follower] = WeakKeyDictionary()
-        self._of_long_sessions = LRUCache[str, _Follower](KEPT_BYTES, _weight)
+        self._followers: WeakValueDictionary[str, _SessionEvidence] = WeakValueDictionary()
+        self._of_journals: WeakKeyDictionary[Journal, _SessionEvidence] = WeakKeyDictionary()
+        self._of_long_sessions = LRUCache[str, _SessionEvidence](KEPT_BYTES, _weight)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         journals.caches += [self._followers, self._of_long_sessions]
 
@@ -115,29 +115,29 @@ class EvidenceCache:
 
     async def _begin(
         self, journal: Journal, conversations: Conversations, rules: Sequence[ToolRule], needed: Sequence[Requirement]
-    ) -> _Follower:
+    ) -> _SessionEvidence:
         """With what the session inherited."""
         session = await sessions.get(self._journals.database, journal.key)
         if (run := journal.state.run) and run.traits.is_mirrored:
             # A parent's evidence stands still while its sub-agent works, and reading it anew would read every sibling.
             parent = await self._journals.open(SessionRef(journal.key.tenant, session.parent_session_id))
-            return _Follower((await self.catch_up(parent, rules)).copy(), is_child=True)
+            return _SessionEvidence((await self.catch_up(parent, rules)).copy(), is_child=True)
         evidence = Evidence(needed)
         async for passage in conversations.inherited(session):
             evidence.add(passage)
-        return _Follower(evidence, is_child=bool(session.parent_session_id))
+        return _SessionEvidence(evidence, is_child=bool(session.parent_session_id))
 
     def _follow_from_start(self, key: SessionRef, tx: Transaction, session: pb.Session) -> None:
         """Most conversations have only a call or two under a rule, and these should not have to read the log."""
         rules = self._rules_for(key.tenant)
         tools = tx.state.run.plan.tools if rules and tx.state.run and not session.parent_session_id else ()
         if any(_reading(as_meant_for(tool, rules)) for tool in tools) and (journal := self._journals.find(key)):
-            follower = _Follower(Evidence(_reading(rules)), is_child=False)
+            follower = _SessionEvidence(Evidence(_reading(rules)), is_child=False)
             self._followers[key.session_id] = self._of_journals[journal] = follower
             follower.take(tx)
 
 
-def _weight(follower: _Follower) -> int:
+def _weight(follower: _SessionEvidence) -> int:
     return min(FOLLOWER_BYTES + follower.evidence.size, KEPT_BYTES)
 
 

@@ -5,13 +5,13 @@ Each stage either decides at once, in the transaction, or returns a job that mus
 
 import time
 from collections.abc import Callable, Coroutine
-from copy import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from turnwire import v1 as pb
-from turnwire_server.calls.asking import PREVIEW_CHANGED, Asking, approvers_of, need_of, preview_to_recheck
+from turnwire_server.calls.asking import Asking, Previewed, Rechecked, approvers_of, need_of
 from turnwire_server.calls.hooks import ToolHooks
+from turnwire_server.calls.origin_finder import OriginFinder
 from turnwire_server.calls.sending import Executions, Found
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
@@ -32,23 +32,6 @@ from turnwire_server.store import sessions
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
 
-
-class Previewed(NamedTuple):
-    """What a tool says that a call would do, for its approver."""
-
-    text: str
-    after_wait_id: str
-    """The call's latest wait when this was fetched. It is too old for any later one."""
-
-
-class Rechecked(NamedTuple):
-    """What a tool says, just before the dispatch, that an approved call would do."""
-
-    approval_id: str
-    preview: str
-    executor: str
-
-
 Finding = Found | Previewed | Rechecked | ChildWaits | None
 """What a call's latest job learnt that is not for the log. A new attempt simply finds it out again."""
 Job = Callable[[], Coroutine[Any, Any, Finding]]
@@ -65,7 +48,8 @@ class CallPipeline:
         self._by_model = attempt.info.kind not in (pb.RUN_KIND_INVOKE, pb.RUN_KIND_WORKFLOW)
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
         self._executions = Executions(attempt, services, self._hooks)
-        self._asking = Asking(attempt, services)
+        self._asking = Asking(attempt, services, self._hooks, self._executions)
+        self._origins = OriginFinder(attempt, services)
         self._conversation_id = ""
         self.reading_log: set[str] = set()
         """The calls whose gates wait for a read of the log. Later calls do not overtake them."""
@@ -203,32 +187,14 @@ class CallPipeline:
             debits = not _was_debited(call, verdict) and bool(gated.limit_check(spend=False).debits)
             restore = Restore(released_at, self._conversation_id)
             need = restore.need(tx, call, gated, need, is_risky=is_risky, debits=debits)
-        if not need and call.approval and (approved := preview_to_recheck(tx.run, call, gated)):
-            if isinstance(finding, Rechecked) and finding.approval_id == approved.approval_id:
-                need = None if finding.preview == approved.preview else PREVIEW_CHANGED
-                if need and approved.arguments_json == gated.call.arguments_json:
-                    finding = Previewed(finding.preview, call.wait_id)
-            elif _fresh_preview(finding, call):
-                need = PREVIEW_CHANGED
-            else:
-                return partial(self._recheck, call, gated, approved)
+        if not need and call.approval:
+            if callable(checked := self._asking.check_preview(tx.run, call, gated, finding)):
+                return checked
+            need = checked
         return self._ask(tx, call, gated, need, finding) if need else self._dispatch(tx, call, gated, verdict, finding)
 
     async def _find_conversation(self) -> None:
         self._conversation_id = await sessions.conversation_id(self._services.database, self._attempt.journal.key)
-
-    async def _recheck(self, call: Call, gated: GatedCall, approved: pb.Approval) -> Rechecked | None:
-        """Previews the arguments that were shown, since an approver's edit is no change in the world."""
-        if (found := await self._executions.find_executor(call, gated.tool, pinned=True)) is None:
-            return None
-        shown = copy(gated.call)
-        shown.arguments_json = approved.arguments_json
-        preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, shown))
-        return Rechecked(approved.approval_id, preview, found.executor)
-
-    async def _fetch_preview(self, call: Call, gated: GatedCall) -> Previewed:
-        preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, gated.call))
-        return Previewed(preview, call.wait_id)
 
     def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, finding: Finding) -> Job | None:
         """Ask for the call's approval, after gathering what its approver is shown."""
@@ -238,13 +204,13 @@ class CallPipeline:
             _block(tx, call, Denial("approval", f"{need.reason}, and the rules leave nobody who may approve it"))
         elif _shares_an_approval(tx, call, gated, need):
             return None
-        elif not self._asking.has_origins(tx.run, gated):
+        elif (origins := self._origins.found(tx.run, call)) is None:
             self.reading_log.add(call.id)
-            return partial(self._asking.find_origins, call)
-        elif (previewed := _fresh_preview(finding, call)) is None and gated.tool.definition.has_preview:
-            return partial(self._fetch_preview, call, gated)
+            return partial(self._origins.find, call)
+        elif not isinstance(preview := self._asking.preview(tx.run, call, gated, finding), str):
+            return preview
         else:
-            self._asking.ask(tx, call, gated, need, previewed.text if previewed else "")
+            self._asking.ask(tx, call, gated, need, pb.Approval(preview=preview, origins=origins))
         for each in gated.breaches:
             each.audit(tx, gated.call, "flagged")
         return None
@@ -293,10 +259,6 @@ class CallPipeline:
         elif wait.expires_at <= tx.now:
             close_unanswered_call(tx, call, pb.TOOL_STATUS_TIMEOUT, "its result did not come in time")
         return None
-
-
-def _fresh_preview(finding: Finding, call: Call) -> Previewed | None:
-    return finding if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id else None
 
 
 def _shares_an_approval(tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed) -> bool:

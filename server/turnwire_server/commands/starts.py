@@ -23,7 +23,7 @@ from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, conflict, invalid
 
 
-class Rehearsal(NamedTuple):
+class Screened(NamedTuple):
     """What a start would keep of its input, and the answer that the same start has had."""
 
     kept: list[pb.Block]
@@ -96,7 +96,7 @@ async def admit(admission: Admission, caller: Caller, request: pb.Start, new_ses
                 raise
 
 
-async def rehearse(admission: Admission, caller: Caller, session: pb.Session, request: pb.Start) -> Rehearsal | None:
+async def screen_only(admission: Admission, caller: Caller, session: pb.Session, request: pb.Start) -> Screened | None:
     """Screens a chat's start and stores nothing, so that the chat can tell a repeat from an edit."""
     screen = admission.screen(names_input=True)
     screen.use(admission.policies.redact_for(request.agent.name), _run_to_be(caller, session, request.agent.name, {}))
@@ -106,7 +106,7 @@ async def rehearse(admission: Admission, caller: Caller, session: pb.Session, re
     content = validation.user_input(request.input, "input")
     await extraction.read_input(content, "input")
     kept = await screen.input(content, "input")
-    return Rehearsal(kept, await admission.first_answer(caller, RequestIdentity(request.request_id, screen)))
+    return Screened(kept, await admission.first_answer(caller, RequestIdentity(request.request_id, screen)))
 
 
 async def _change(

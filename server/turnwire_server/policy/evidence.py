@@ -34,7 +34,7 @@ ToolNames = tuple[str, ...]
 
 
 @dataclass(slots=True)
-class _Listing:
+class _ToolResults:
     """One tool's results as one rule reads them."""
 
     results: list[dict[str, Any]] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Evidence:
         self._words = TypedText(MAX_WORDS)
         self._answers: list[Passage] = []
         self._readers: dict[ToolNames, tuple[list[Requirement], bool]] = {}
-        self._listings: dict[Requirement, dict[ToolNames, _Listing]] = {each: {} for each in self.requirements}
+        self._listings: dict[Requirement, dict[ToolNames, _ToolResults]] = {each: {} for each in self.requirements}
         self._values: dict[ToolNames, set[tuple[str | None, Hashable]]] = {}
         self._searched_values = 0
         self._counted: set[Hashable] = set()
@@ -105,7 +105,7 @@ class Evidence:
         other = copy(self)
         other._words = self._words.copy()
         other._listings = {
-            requirement: {names: _Listing(list(each.results), each.values) for names, each in listings.items()}
+            requirement: {names: _ToolResults(list(each.results), each.values) for names, each in listings.items()}
             for requirement, listings in self._listings.items()
         }
         other._values = {names: set(values) for names, values in self._values.items()}
@@ -131,7 +131,7 @@ class Evidence:
             return
         result = _Result(passage)
         for requirement in listers:
-            listing = self._listings[requirement].setdefault(names, _Listing())
+            listing = self._listings[requirement].setdefault(names, _ToolResults())
             if listing.values <= MAX_VALUES:
                 fields = _fields_read(requirement, result)
                 listing.values += _count(fields)

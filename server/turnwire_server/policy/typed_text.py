@@ -13,7 +13,7 @@ _RUN = re.compile(r"[a-z0-9]+")
 """Where a text has a value whole, each such run of the value is a whole run of the text too."""
 
 
-class _Part(NamedTuple):
+class _Chunk(NamedTuple):
     """Whole texts, and a mark in the slot of each run in them."""
 
     text: str
@@ -26,14 +26,14 @@ class TypedText:
     def __init__(self, max_length: int) -> None:
         self.is_whole = True
         self._max_length = max_length
-        self._parts: list[_Part] = []
+        self._parts: list[_Chunk] = []
         self.length = 0
         self._newest = ""
 
     def add(self, text: str) -> None:
         self._newest += "\0" + whole_words.folded(text)
         if len(self._newest) >= PART_LENGTH:
-            self._parts.append(_Part(self._newest, _marks_of(self._newest)))
+            self._parts.append(_Chunk(self._newest, _marks_of(self._newest)))
             self.length += len(self._newest)
             self._newest = ""
         while self._parts and self.length + len(self._newest) > self._max_length:

@@ -22,7 +22,7 @@ _JSON_VALUE = re.compile(r'"((?:[^"\\]++|\\.)*+)"(?=(\s*+:)?)|-?[0-9][0-9.eE+-]*
 _OPENS_JSON = re.compile(r'\s*+[\[{"]')
 
 
-class _Span(NamedTuple):
+class _Match(NamedTuple):
     """A match, and what takes its place."""
 
     start: int
@@ -56,24 +56,24 @@ def _one_pass(text: str, entries: Sequence[str], is_data: bool) -> str:
     return _replaced(text, _inside_values(text, spans))
 
 
-def _find(text: str, entries: Sequence[str]) -> Iterator[_Span]:
+def _find(text: str, entries: Sequence[str]) -> Iterator[_Match]:
     for entry in entries:
         check_time()
         if entry == CARDS:
             from turnwire_server.redaction import cards  # These take a while to compile.
 
-            yield from (_Span(start, end, f"[card ending {last}]") for start, end, last in cards.find(text))
+            yield from (_Match(start, end, f"[card ending {last}]") for start, end, last in cards.find(text))
         elif entry == SECRETS:
             from turnwire_server.redaction import secrets
 
-            yield from (_Span(*span) for span in secrets.find(text))
+            yield from (_Match(*span) for span in secrets.find(text))
         elif (spans := patterns.spans(entry.removeprefix(PATTERN), text)) is None:
             raise TooSlow("a pattern of `redact` takes too long on it")
         else:
-            yield from (_Span(*span) for span in spans)
+            yield from (_Match(*span) for span in spans)
 
 
-def _find_unescaped(text: str, entries: Sequence[str], depth: int) -> Iterator[_Span]:
+def _find_unescaped(text: str, entries: Sequence[str], depth: int) -> Iterator[_Match]:
     """What is found once JSON's escapes are read, by its place in the text as it is."""
     places, shifts = array("l", [0]), array("l", [0])
 
@@ -87,7 +87,7 @@ def _find_unescaped(text: str, entries: Sequence[str], depth: int) -> Iterator[_
         return
     for span in (*_find(plain, entries), *_find_unescaped(plain, entries, depth - 1)):
         start, end = (place + shifts[bisect_right(places, place) - 1] for place in span[:2])
-        yield _Span(start, end, span.mark)
+        yield _Match(start, end, span.mark)
 
 
 def _is_json(text: str) -> bool:
@@ -98,35 +98,35 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _outside_marks(text: str, spans: Iterable[_Span]) -> Iterator[_Span]:
+def _outside_marks(text: str, spans: Iterable[_Match]) -> Iterator[_Match]:
     marks = [mark.span() for mark in MARK.finditer(text)]
     ends = [end for _, end in marks]
     for start, end, mark in spans:
         index = bisect_right(ends, start)
         while index < len(marks) and marks[index][0] < end:
             if start < marks[index][0]:
-                yield _Span(start, marks[index][0], mark)
+                yield _Match(start, marks[index][0], mark)
             start = ends[index]
             index += 1
         if start < end:
-            yield _Span(start, end, mark)
+            yield _Match(start, end, mark)
 
 
-def _merged(spans: Iterable[_Span]) -> list[_Span]:
+def _merged(spans: Iterable[_Match]) -> list[_Match]:
     """In order, and with no overlap. A card's last digits are shown only if nothing else would hide them."""
-    merged: list[_Span] = []
+    merged: list[_Match] = []
     for span in sorted(spans):
         if not merged or merged[-1].end <= span.start:
             merged.append(span)
             continue
         last = max(merged[-1], span, key=lambda each: each.end)
-        merged[-1] = _Span(
+        merged[-1] = _Match(
             merged[-1].start, last.end, REDACTED if REDACTED in (merged[-1].mark, span.mark) else last.mark
         )
     return merged
 
 
-def _replaced(text: str, spans: Iterable[_Span]) -> str:
+def _replaced(text: str, spans: Iterable[_Match]) -> str:
     parts, place = [], 0
     for start, end, mark in spans:
         parts += [text[place:start], mark]
@@ -134,7 +134,7 @@ def _replaced(text: str, spans: Iterable[_Span]) -> str:
     return "".join([*parts, text[place:]])
 
 
-def _inside_values(text: str, spans: list[_Span]) -> Iterator[_Span]:
+def _inside_values(text: str, spans: list[_Match]) -> Iterator[_Match]:
     """The spans, kept off the structure of JSON. A number becomes a string, and keys that differed still differ."""
     keys: dict[str, dict[str, int]] = {}
     first = 0
@@ -142,18 +142,18 @@ def _inside_values(text: str, spans: list[_Span]) -> Iterator[_Span]:
         start, end = value.span(0 if value[1] is None else 1)
         while first < len(spans) and spans[first].end <= start:
             first += 1
-        inside: list[_Span] = []
+        inside: list[_Match] = []
         while (index := first + len(inside)) < len(spans) and spans[index].start < end and start < end:
             span = spans[index]
-            inside.append(_Span(max(span.start, start) - start, min(span.end, end) - start, span.mark))
+            inside.append(_Match(max(span.start, start) - start, min(span.end, end) - start, span.mark))
         if not inside:
             continue
         if value[1] is None:
-            yield _Span(start, end, f'"{inside[0].mark}"')
+            yield _Match(start, end, f'"{inside[0].mark}"')
             continue
         new = _replaced(value[1], inside)
         if value[2]:
             alike = keys.setdefault(new, {})
             number = alike.setdefault(value[1], len(alike) + 1)
             new += f"[#{number}]" if number > 1 else ""
-        yield _Span(start, end, new)
+        yield _Match(start, end, new)

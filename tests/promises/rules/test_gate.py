@@ -220,7 +220,7 @@ async def test_a_long_session_is_not_read_again_when_its_journal_has_gone_but_is
     monkeypatch.setattr(evidence_cache, "LONG_SESSION", 0)
     monkeypatch.setattr(journal, "RECENT_SESSIONS", 0)
     followers = weakref.WeakSet()
-    begin = evidence_cache._Follower.__init__
+    begin = evidence_cache._SessionEvidence.__init__
     begun = []
 
     def counted(self, *arguments, **options):
@@ -228,7 +228,7 @@ async def test_a_long_session_is_not_read_again_when_its_journal_has_gone_but_is
         followers.add(self)
         begun.append(True)
 
-    monkeypatch.setattr(evidence_cache._Follower, "__init__", counted)
+    monkeypatch.setattr(evidence_cache._SessionEvidence, "__init__", counted)
     client, model.script = (await serve(rule(KNOWN))).client, ["Later.", send(FRIEND), "Sent."]
     session_id = (await client.ask(f"Write to {FRIEND}", tools=mail.tools())).session_id
     gc.collect()

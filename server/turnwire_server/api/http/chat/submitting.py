@@ -88,9 +88,9 @@ class Submitter:
         logged = outline.user_messages[index]
         if logged.is_same(list(start.input)):
             return True
-        if (rehearsal := await self._chat.api.rehearse(self._chat.caller, session, start)) is None:
+        if (screened := await self._chat.api.screen_only(self._chat.caller, session, start)) is None:
             return False
-        kept, first_answer = rehearsal
+        kept, first_answer = screened
         return logged.is_same(kept) or (first_answer is not None and first_answer.run_id == logged.run_id)
 
     async def _answer_ahead_of(

@@ -13,8 +13,8 @@ MAX_EXCERPTS = 100
 """In each list. The rest only name their calls, so that a client can hold a very long report."""
 
 
-class Findings:
-    """Rules go by their places in the draft."""
+class GrowingReport:
+    """The counts so far, and the part that is yet to be sent. Rules go by their places in the draft."""
 
     def __init__(self, draft: Draft) -> None:
         self.totals = pb.BacktestReport()
