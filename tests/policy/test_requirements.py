@@ -101,7 +101,7 @@ def test_the_user_has_said_a_value_only_if_they_typed_it_whole(text, value, expe
         ("returned('a@x.c', 'look')", False),
         ("returned('email', 'look')", False),
         ("returned('a@x.co', 'other')", False),
-        ("returned('a@x.co', 'Look')", False),
+        ("returned('a@x.co', 'Look')", "`returned` needs the exact spelling of a tool's name"),
         ("returned('a@x.co', 'look', 'people')", False),
         ("returned('c@x.co', 'look')", False),
         ("returned('c@x.co', 'look', 'email')", False),
@@ -117,7 +117,7 @@ def test_a_result_has_returned_exactly_the_values_in_its_json(source, expected):
     people = [{"email": "a@x.co", "id": 7, "note": '{"email": "c@x.co"}'}, {"email": ["b@x.co"]}]
     found = result(json.dumps({"people": people, "count": 1, "big": 10**30 + 1}))
     others = [result("c@x.co"), result('{"email": "c@x.co"}', status=pb.TOOL_STATUS_ERROR)]
-    assert verdict(source, {"big": 10**30}, found, *others) is expected
+    assert verdict(source, {"big": 10**30}, found, *others) == expected
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,10 @@ def test_results_and_the_runs_facts_read_as_documented(source):
         ("args.n == 9007199254740992.0", "9007199254740993", False),
         ("args.n <= 1e20", "100000000000000000001", False),
         ("args.n > 0", "1e-90", True),
-        ("args.n > 0", "1e-400", "a number with too many digits cannot be compared with a number"),
+        ("args.n > 0", "1e-400", "a number has too many digits"),
+        ("args.n != 666", "666." + "0" * 101, "a number has too many digits"),
+        ("duration(args.n) <= duration('24h')", '"30months"', "a duration must be written like 1h30m"),
+        ("duration(args.n) == duration('90m')", '"1h30m"', True),
         (
             "string(args.n) == '100000000000000000001' && -duration('1s') < duration('0s')",
             "100000000000000000001",
@@ -216,6 +219,16 @@ def test_a_result_that_is_not_json_is_named_as_the_cause():
     assert "was cut for its size" in verdict("results('look').all(r, r.json.n > 0)", "{}", result('{"n": 1, [cut]'))
 
 
+def test_a_list_that_was_cut_clears_nobody():
+    cut = result('["a@x.co", "b@x.co", [The rest is cut.]')
+    assert "was cut for its size" in verdict("!returned('a@x.co', 'look')", "{}", cut)
+
+
+def test_a_pattern_that_could_take_minutes_is_not_tried():
+    assert verdict("args.a.matches('^(a{1,100}){1,100}b')", {"a": "a" * 10_000}).startswith("a text is too long")
+    assert verdict(r"args.a.matches(r'^[(a]{1,100}\(?a*$')", {"a": "a" * 10_000}) is True
+
+
 def test_what_a_rule_does_not_read_is_not_held_against_it():
     large = result(json.dumps({"paid": 5, "lines": [0] * 60_000}))
     assert verdict("results('look').exists(r, r.json.paid == args.n)", {"n": 5, "wide": [0] * 60_000}, large) is True
@@ -241,6 +254,8 @@ def test_what_a_rule_does_not_read_is_not_held_against_it():
         (rule("size(results('a'))"), "it must give true or false"),
         (rule("args.to.matches('(a')"), "matches cannot take"),
         (rule("now < timestamp('tomorrow')"), "timestamp cannot take 'tomorrow'"),
+        (rule("now - now < duration('1h 30m')"), "duration cannot take '1h 30m'"),
+        (rule("args.to.any(to, user_said(to))"), "there is no function 'any'"),
         (rule(" "), "this is not valid CEL"),
         (rule("1 + " * 700 + "1 > 0"), "up to 2000 characters"),
         (rule("1+" * 900 + "1 > 0"), "rule 'send_email': require"),
@@ -249,7 +264,7 @@ def test_what_a_rule_does_not_read_is_not_held_against_it():
         (rule("x").replace("[[", "[[tenants.default."), "tenants.default.tool_rules.0: rule 'send_email'"),
         (principal("ann") + rule("", approvers=["anne"]), "there is no principal 'anne'"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_rule_with_a_mistake_is_refused_at_load_with_its_name_and_place(tmp_path, model, text, words):
     with pytest.raises(ConfigError, match=words):

@@ -104,6 +104,7 @@ class RuleReport(_message.Message):
     OTHERWISE_FIELD_NUMBER: _builtins.int
     JUDGED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    UNMATCHED_PATTERNS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Its place among the report's rules, from 0."""
     name: _builtins.str
@@ -122,6 +123,10 @@ class RuleReport(_message.Message):
     def failed(self) -> _containers.RepeatedCompositeFieldContainer[Global___FailedCall]:
         """Those that did not meet it, when they were asked about or when they were dispatched."""
 
+    @_builtins.property
+    def unmatched_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its patterns for `results` and `returned` that matched no stored result. They may be misspelt."""
+
     def __init__(
         self,
         *,
@@ -133,10 +138,11 @@ class RuleReport(_message.Message):
         otherwise: _builtins.str = ...,
         judged: _builtins.int = ...,
         failed: _abc.Iterable[Global___FailedCall] | None = ...,
+        unmatched_patterns: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "index", b"index", "judged", b"judged", "match", b"match", "name", b"name", "otherwise", b"otherwise", "place", b"place", "require", b"require"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "index", b"index", "judged", b"judged", "match", b"match", "name", b"name", "otherwise", b"otherwise", "place", b"place", "require", b"require", "unmatched_patterns", b"unmatched_patterns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -70,6 +70,7 @@ class Judge:
         match entry:
             case Passage():
                 self._evidence.add(entry)
+                self._report.add_result(entry.tool_names)
             case Gated():
                 await self._judge(entry)
             case Decided() if entry.call_id in self._calls:

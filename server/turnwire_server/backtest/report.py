@@ -1,12 +1,13 @@
 """A backtest's report as it grows. It hands over the calls that it lists in parts, and keeps only the counts."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.backtest.drafts import Draft
 from turnwire_server.session.content import clip
 from turnwire_server.session.passages import Gated
+from turnwire_server.util.tool_patterns import covers
 
 EXCERPT_BYTES = 200
 MAX_EXCERPTS = 100
@@ -19,6 +20,9 @@ class GrowingReport:
     def __init__(self, draft: Draft) -> None:
         self.totals = pb.BacktestReport()
         self.judged: Counter[str] = Counter()
+        self.unmatched = {
+            pattern for rule in draft.values() if rule.requirement for pattern in rule.requirement.patterns
+        }
         self.unsent = 0
         """The calls that the next part lists."""
         self._rules = {place: rule for place, rule in draft.items() if rule.requirement}
@@ -30,6 +34,9 @@ class GrowingReport:
             described = pb.RuleReport(name=rule.label, place=place, match=rule.match, otherwise=rule.otherwise)
             described.require = rule.require or ""
             self._in_part(place).MergeFrom(described)
+
+    def add_result(self, tool_names: Sequence[str]) -> None:
+        self.unmatched = {pattern for pattern in self.unmatched if not covers(pattern, *tool_names)}
 
     def add_failure(self, place: str, gate: Gated, error: str) -> None:
         self._describe(self._in_part(place).failed.add(error=error).call, gate, (place, error))
@@ -49,6 +56,9 @@ class GrowingReport:
         self._part.MergeFrom(self.totals)
         for place, judged in self.judged.items():
             self._in_part(place).judged = judged
+            requirement = self._rules[place].requirement
+            patterns = requirement.patterns if requirement else ()
+            self._in_part(place).unmatched_patterns.extend(each for each in patterns if each in self.unmatched)
         return self.next_part()
 
     def _in_part(self, place: str) -> pb.RuleReport:

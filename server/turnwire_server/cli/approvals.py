@@ -51,7 +51,7 @@ async def approve(
         Run it with these arguments instead.
     """
     async with connect(target) as client:
-        if can_ask() and not await _is_still_meant(client, approval):
+        if not await _is_still_meant(client, approval):
             note(f"{approval} still waits.")
             return Exit.FAILED
         if arguments is None:
@@ -66,7 +66,10 @@ async def approve(
 
 
 async def _is_still_meant(client: Client, approval_id: str) -> bool:
-    """The user may have spoken since the person read the approval, so all that they have said is put to them."""
+    """The user may have spoken since the person read the approval, so all that they have said is put to them.
+
+    With no terminal it is only shown.
+    """
     shown: list[str] = []
     while True:
         approval = await anext(
@@ -76,6 +79,8 @@ async def _is_still_meant(client: Client, approval_id: str) -> bool:
             return True
         shown = list(approval.said_since)
         note(formatting.approval(approval), "yellow")
+        if not can_ask():
+            return True
         if not is_yes(await read_answer(prompt(Wait(approval)))):
             return False
 

@@ -160,9 +160,11 @@ def _show_text(report: pb.BacktestReport, link: Link) -> None:
 def _show_rule(rule: pb.RuleReport, link: Link) -> None:
     name = f"{one_line(rule.name)} ({rule.otherwise})"
     if not rule.judged:
-        show(f"{name}: {rule.match!r} matched no call\n", "yellow")
+        show(f"{name}: {rule.match!r} matched no call that was dispatched or asked about\n", "yellow")
         return
     show(f"{name}: {count(rule.judged, 'call')} judged, {len(rule.failed):,} failed", "bold")
+    for pattern in rule.unmatched_patterns:
+        show(f"  It reads the results of {pattern!r}, and there were none. Is that spelt right?", "yellow")
     places: defaultdict[str, list[int]] = defaultdict(list)
     for place, failure in enumerate(rule.failed):
         places[failure.error].append(place)

@@ -46,13 +46,13 @@ def check(source: str, names: Names, functions: Collection[str] = (), unknown: s
     program = _compiled(source)
     code = syntax.without_strings(source)
     own = set(syntax.LOOP.findall(code))
+    for name in program.functions():
+        if name[0].isalpha() and name not in (*_BUILT_IN, *_EXTENSIONS, *functions):
+            raise ExpressionError(source, f"there is no function {name!r}")
     for name in program.variables():
         if name not in names and name not in own:
             raise ExpressionError(source, f"{name!r} {unknown}; here you can use {', '.join(names)}")
     check_fields(source, {name: fields for name, fields in names.items() if name not in own})
-    for name in program.functions():
-        if name[0].isalpha() and name not in (*_BUILT_IN, *_EXTENSIONS, *functions):
-            raise ExpressionError(source, f"there is no function {name!r}")
 
 
 def check_fields(source: str, names: Names) -> None:

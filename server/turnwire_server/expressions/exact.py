@@ -44,11 +44,14 @@ def parse(text: str) -> Any:
 
 
 def with_numbers(parsed: Any) -> Any:
+    """Raises `Unanswerable` for a number with too many digits, which would differ even from its own value."""
     if isinstance(parsed, dict):
         return {name: with_numbers(inner) for name, inner in parsed.items()}
     if isinstance(parsed, list):
         return [with_numbers(inner) for inner in parsed]
-    return number(parsed) if isinstance(parsed, Digits) else parsed
+    if isinstance(parsed, Digits) and isinstance(parsed := number(parsed), bytes) and parsed.startswith(_UNUSABLE):
+        raise Unanswerable("a number has too many digits")
+    return parsed
 
 
 def number(text: str) -> int | float | bytes:

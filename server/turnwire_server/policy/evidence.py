@@ -77,6 +77,8 @@ class Evidence:
         self._readers: dict[ToolNames, tuple[list[Requirement], bool]] = {}
         self._listings: dict[Requirement, dict[ToolNames, _ToolResults]] = {each: {} for each in self.requirements}
         self._values: dict[ToolNames, set[tuple[str | None, Hashable]]] = {}
+        self._broken: frozenset[ToolNames] = frozenset()
+        """The searched tools with a result that only begins as JSON."""
         self._searched_values = 0
         self._counted: set[Hashable] = set()
 
@@ -137,12 +139,14 @@ class Evidence:
                 listing.values += _count(fields)
                 if listing.values <= MAX_VALUES:
                     # Its place keeps two results apart, though they agree in all that is read of them.
-                    listing.results.append({**exact.with_numbers(fields), _PLACE: len(self._counted)})
+                    listing.results.append({**_usable(fields), _PLACE: len(self._counted)})
         if is_searched and passage.author == Passage.AUTHOR_TOOL and self._searched_values <= MAX_SEARCHED_VALUES:
             values = self._values.setdefault(names, set())
             known = len(values)
-            with suppress(ValueError):
+            try:
                 _as_key(result.json, None, values)
+            except ValueError:
+                self._broken |= {names} if result.text.lstrip().startswith(("{", "[")) else set()
             self._searched_values += len(values) - known + len(result.text) // CHARACTERS_PER_VALUE
 
     def _readers_of(self, names: ToolNames) -> tuple[list[Requirement], bool]:
@@ -172,9 +176,14 @@ class Evidence:
 
     def _returned(self, value: object, pattern: object, *under: object) -> bool:
         wanted = (_text(under[0]) if under else None, _as_key(value, None, set()))
-        vouching = (name for names, values in self._values.items() if wanted in values for name in names)
-        if any(fnmatchcase(name, _text(pattern)) for name in vouching):  # What loosens needs the exact spelling.
+        holders = [names for names, values in self._values.items() if wanted in values]
+        if any(fnmatchcase(name, _text(pattern)) for names in holders for name in names):
             return True
+        # Under a `!`, false would let the call through.
+        if any(covers(_text(pattern), *names) for names in holders):
+            raise Unanswerable("`returned` needs the exact spelling of a tool's name")
+        if any(covers(_text(pattern), *names) for names in self._broken):
+            raise Unanswerable(_NO_JSON)
         if self._searched_values > MAX_SEARCHED_VALUES:
             raise Unanswerable(f"the results that rules search have over {MAX_SEARCHED_VALUES:,} values")
         return False
@@ -215,6 +224,14 @@ def _fields_read(requirement: Requirement, result: _Result) -> dict[str, Any]:
             with suppress(ValueError):
                 fields[name] = requirement.trimmed(name, getattr(result, name))
     return fields
+
+
+def _usable(fields: dict[str, Any]) -> dict[str, Any]:
+    usable = {}
+    for name, value in fields.items():
+        with suppress(Unanswerable):
+            usable[name] = exact.with_numbers(value)
+    return usable
 
 
 def _count(value: object) -> int:

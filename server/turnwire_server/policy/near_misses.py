@@ -19,11 +19,10 @@ def near_misses(rules: Sequence[ToolRule], names: Collection[str], *, typos: boo
     A rule for another agent's tool can look like a typo, so those are for an operator and not for every run.
     """
     for rule in rules:
-        # Such a rule reads no result, and so may pass every call.
-        for pattern in dict.fromkeys(
-            (*rule.requirement.listed, *rule.requirement.searched) if rule.requirement else ()
-        ):
-            if not covers(pattern, *names) and (close := _closest(pattern, names, typos)):
+        # A rule that reads no result may pass every call, so each run that it applies to is told of a typo.
+        for pattern in rule.requirement.patterns if rule.requirement else ():
+            is_missed = not covers(pattern, *names)
+            if is_missed and (close := _closest(pattern, names, typos or covers(rule.match, *names))):
                 yield f"the rule {rule.label!r} reads the results of {pattern!r}, which is no tool; is {close!r} meant?"
     for pattern in dict.fromkeys(rule.match for rule in rules):
         if any(fnmatchcase(name, pattern) for name in names):

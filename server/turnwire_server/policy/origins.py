@@ -72,7 +72,7 @@ def _values_of(arguments_json: str) -> list[tuple[pb.ValueOrigin, Spellings]]:
     return [
         (pb.ValueOrigin(argument=clip(path, SHOWN_BYTES), value=clip(text, SHOWN_BYTES)), tuple(spellings))
         for path, text in chosen
-        if (spellings := whole_words.spellings(exact.with_numbers(text)))
+        if (spellings := whole_words.spellings(exact.number(text) if isinstance(text, exact.Digits) else text))
     ]
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from turnwire_server import expressions
-from turnwire_server.expressions import ExpressionError, Unanswerable, exact, syntax
+from turnwire_server.expressions import ExpressionError, Unanswerable, exact, guarded, syntax
 
 MAX_SECONDS = 0.1
 """Of CPU, for one rule on one call."""
@@ -22,6 +22,7 @@ _SIGNATURES = {
     "returned": ("returned(VALUE, PATTERN) or returned(VALUE, PATTERN, FIELD)", (2, 3)),
     "user_said": ("user_said(VALUE)", (1,)),
 }
+_FUNCTIONS = {**exact.FUNCTIONS, **guarded.FUNCTIONS}
 _TRIALS = {"matches": "''.matches({})", "timestamp": "timestamp({})", "duration": "duration({})"}
 """The functions that can refuse a text, each with an expression that tries one."""
 _LOOP_OVER_RESULTS = re.compile(r"\bresults\s*\([^()]*\)\s*" + syntax.LOOP.pattern)
@@ -43,7 +44,7 @@ class Requirement:
         expressions.check_fields(source, dict.fromkeys(only_results, RESULT_FIELDS))
         rewriter = syntax.Rewriter(exact.OPERATORS, exact.literal)
         try:
-            self._expression = expressions.Expression(rewriter.rewrite(source), exact.FUNCTIONS, _SIGNATURES)
+            self._expression = expressions.Expression(rewriter.rewrite(source), _FUNCTIONS, _SIGNATURES)
         except (ValueError, RecursionError):
             raise ExpressionError(
                 source, "it has too many operators in a row, or a number with too many digits"
@@ -56,7 +57,8 @@ class Requirement:
         """The patterns that it gives to `results`."""
         self.searched = _patterns(rewriter.calls, "returned", 1)
         """Those that it gives to `returned`."""
-        self.reads_results = bool(self.listed or self.searched)
+        self.patterns = list(dict.fromkeys(self.listed + self.searched))
+        self.reads_results = bool(self.patterns)
         self.reads_words = any(call.name == "user_said" for call in rewriter.calls)
         self.fields = _fields_by_name(source)
         """For each word in it, the fields that it takes of that. None if it may use the whole."""
@@ -122,7 +124,7 @@ def _patterns(calls: list[syntax.FunctionCall], function: str, position: int) ->
 
 
 def _constant(source: str) -> Any:
-    return expressions.prepared(source).evaluate({}, MAX_SECONDS)
+    return expressions.Expression(source, _FUNCTIONS).evaluate({}, MAX_SECONDS)
 
 
 def _fields_by_name(source: str) -> dict[str, set[str] | None]:

@@ -86,6 +86,11 @@ async def test_a_rule_that_reads_a_misspelt_tool_is_warned_of(serve, model, mail
     client = (await serve(rule("size(results('read_inbx')) == 0"))).client
     await client.host("mail", mail.tools()).start()
     assert "reads the results of 'read_inbx', which is no tool; is 'read_inbox' meant?" in caplog.text
+    model.script = [READ, send(), "Done."]
+    result = await client.ask("go", toolsets=["mail"])
+    assert "is 'read_inbox' meant?" in of(await replay(client, result.session_id), "warning")[0].message
+    report = await client.backtest_rules(rule("size(results('read_inbx') + results('read_*')) == 0"))
+    assert report.rules[0].unmatched_patterns == ["read_inbx"]
 
 
 async def test_calls_of_one_reply_each_see_the_one_before(serve, model):

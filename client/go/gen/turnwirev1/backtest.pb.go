@@ -178,9 +178,11 @@ type RuleReport struct {
 	// The calls that it matches. Each counts once.
 	Judged int64 `protobuf:"varint,7,opt,name=judged,proto3" json:"judged,omitempty"`
 	// Those that did not meet it, when they were asked about or when they were dispatched.
-	Failed        []*FailedCall `protobuf:"bytes,8,rep,name=failed,proto3" json:"failed,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Failed []*FailedCall `protobuf:"bytes,8,rep,name=failed,proto3" json:"failed,omitempty"`
+	// Its patterns for `results` and `returned` that matched no stored result. They may be misspelt.
+	UnmatchedPatterns []string `protobuf:"bytes,9,rep,name=unmatched_patterns,json=unmatchedPatterns,proto3" json:"unmatched_patterns,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *RuleReport) Reset() {
@@ -265,6 +267,13 @@ func (x *RuleReport) GetJudged() int64 {
 func (x *RuleReport) GetFailed() []*FailedCall {
 	if x != nil {
 		return x.Failed
+	}
+	return nil
+}
+
+func (x *RuleReport) GetUnmatchedPatterns() []string {
+	if x != nil {
+		return x.UnmatchedPatterns
 	}
 	return nil
 }
@@ -484,7 +493,7 @@ const file_turnwire_v1_backtest_proto_rawDesc = "" +
 	"\x0fapprovals_given\x18\x03 \x01(\x03R\x0eapprovalsGiven\x12)\n" +
 	"\x10approvals_spared\x18\x04 \x01(\x03R\x0fapprovalsSpared\x12;\n" +
 	"\vlet_through\x18\x05 \x03(\v2\x1a.turnwire.v1.OverruledCallR\n" +
-	"letThrough\"\xe3\x01\n" +
+	"letThrough\"\x92\x02\n" +
 	"\n" +
 	"RuleReport\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x12\n" +
@@ -494,7 +503,8 @@ const file_turnwire_v1_backtest_proto_rawDesc = "" +
 	"\arequire\x18\x05 \x01(\tR\arequire\x12\x1c\n" +
 	"\totherwise\x18\x06 \x01(\tR\totherwise\x12\x16\n" +
 	"\x06judged\x18\a \x01(\x03R\x06judged\x12/\n" +
-	"\x06failed\x18\b \x03(\v2\x17.turnwire.v1.FailedCallR\x06failed\"O\n" +
+	"\x06failed\x18\b \x03(\v2\x17.turnwire.v1.FailedCallR\x06failed\x12-\n" +
+	"\x12unmatched_patterns\x18\t \x03(\tR\x11unmatchedPatterns\"O\n" +
 	"\n" +
 	"FailedCall\x12+\n" +
 	"\x04call\x18\x01 \x01(\v2\x17.turnwire.v1.StoredCallR\x04call\x12\x14\n" +
