@@ -1,6 +1,7 @@
 """Which commands create a store, and which migrate one. They are found by walking the command line."""
 
 import asyncio
+import os
 import shlex
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def commands(parent=app, path=()):
     if parent.default_command:
         arguments = [each for each in parent.assemble_argument_collection() if not each.children]
         takes_db = any("--db" in each.names and each.parse for each in arguments)
-        yield " ".join(path), [*path, *("x" for each in arguments if each.required)], takes_db
+        given = os.devnull if path == ("rules", "backtest") else "x"
+        yield " ".join(path), [*path, *(given for each in arguments if each.required)], takes_db
     for name in parent:
         if not name.startswith("-"):
             yield from commands(parent[name], (*path, name))

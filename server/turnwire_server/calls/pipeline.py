@@ -25,6 +25,7 @@ from turnwire_server.session.bound_tools import is_write
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
+from turnwire_server.session.effects import Findings
 from turnwire_server.session.passages import names_in_run, quoted
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Denial, Transaction
@@ -51,6 +52,8 @@ class CallPipeline:
         self._asking = Asking(attempt, services, self._hooks, self._executions)
         self._origins = OriginFinder(attempt, services)
         self._conversation_id = ""
+        self._earlier_effects: dict[str, Findings] = {}
+        """What the ledger held for a call that now has a job. The store corrects only a change that writes."""
         self.reading_log: set[str] = set()
         """The calls whose gates wait for a read of the log. Later calls do not overtake them."""
         self.rule_seconds = 0.0
@@ -141,10 +144,15 @@ class CallPipeline:
     def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job | None:
         """Answer a repeat that was not meant. That comes before the rules, which may take it for a second effect."""
         writes = bool(gated.keys) or is_write(gated.tool)  # A rule's key may be newer than the run.
-        verdict = repeats.judge(tx, call, gated) if writes else repeats.Proceed()
+        earlier = self._earlier_effects.pop(call.id, None)
+        findings = tx.findings.get(call.id, earlier)
+        verdict = repeats.judge(tx, call, gated, findings) if writes else repeats.Proceed()
         if isinstance(verdict, repeats.Skip):
             _skip_repeat(tx, call, gated, verdict)
-        return self._gate_by_rules(tx, call, gated, verdict, finding) if isinstance(verdict, repeats.Proceed) else None
+        job = self._gate_by_rules(tx, call, gated, verdict, finding) if isinstance(verdict, repeats.Proceed) else None
+        if job and findings and tx.run.calls[call.id].phase == calls.CHECKED:
+            self._earlier_effects[call.id] = findings
+        return job
 
     def _gate_by_rules(
         self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding

@@ -69,8 +69,8 @@ class Proceed(NamedTuple):
     """The id that its tool gets it under, if not its own."""
 
 
-def judge(tx: Transaction, call: Call, gated: GatedCall) -> Behind | Skip | Proceed:
-    """Goes by what the store last said, or else assumes no earlier effect. The store checks that as it commits."""
+def judge(tx: Transaction, call: Call, gated: GatedCall, findings: Findings | None) -> Behind | Skip | Proceed:
+    """Goes by the store's last `findings`, or else assumes no earlier effect. The store checks that as it commits."""
     run = tx.run
     by_model = run.info.kind == pb.RUN_KIND_AGENT
     if by_model and tx.state.late_results and _was_just_settled(tx.state, gated):
@@ -79,7 +79,7 @@ def judge(tx: Transaction, call: Call, gated: GatedCall) -> Behind | Skip | Proc
         return _as_twin(twin)
     state = tx.state
     unseen = state.unseen_call_ids.union(state.unknown_calls)
-    findings = tx.findings.get(call.id, _NOTHING)
+    findings = findings or _NOTHING
     is_risky = by_model and gated.is_risky()
     tx.ledger.append(
         Lookup(call.id, gated.tool, call.digests, gated.keys, is_risky, unseen, set(state.reviewed_ids), findings)

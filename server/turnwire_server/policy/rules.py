@@ -69,8 +69,8 @@ class ToolRule(Settings):
 
     @model_validator(mode="after")
     def _requirement_is_valid(self) -> Self:
-        if self.require is None and (given := sorted({"otherwise", "reason"} & self.model_fields_set)):
-            raise ValueError(f"rule {self.label!r}: {given[0]} needs require")
+        if self.require is None and (self.otherwise != "block" or self.reason):
+            raise ValueError(f"rule {self.label!r}: {'reason' if self.reason else 'otherwise'} needs require")
         try:
             _ = self.requirement
         except ExpressionError as error:
