@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.gating import principal
-from tests.support.mail import EVIL, READ, RULE, SEND, Mail
+from tests.support.mail import EVIL, READ, RULE, SEND, PreviewedMail
 from turnwire import v1 as pb
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ async def test_an_approval_is_listed_with_its_grounds(cli, remote, model):
     rule = RULE + 'approvers = ["boss", "shop"]\ndistinct_approver = true\n'
     client = await remote(principal("shop") + principal("boss") + rule, token="shop")
     cli.env["TURNWIRE_TOKEN"], model.script = "boss", [READ, SEND]
-    waiting = await client.ask("See to my mail.", tools=Mail().tools)
+    waiting = await client.ask("See to my mail.", tools=PreviewedMail().tools)
     await say(client, "Stop,\ncancel that")
     listed = (await cli("approvals")).out
     assert " the rule 'known': Write only to whom the user names.\n" in listed and listed.count("Write only") == 1
@@ -36,7 +36,7 @@ async def test_an_approval_is_listed_with_its_grounds(cli, remote, model):
 
 async def test_the_audit_log_names_the_rule_that_flagged_a_call(cli, remote, model):
     client, model.script = await remote(RULE.replace('"ask"', '"log"')), [SEND, "Sent."]
-    waiting = await client.ask("See to my mail.", tools=Mail().tools)
+    waiting = await client.ask("See to my mail.", tools=PreviewedMail().tools)
     await client.approve(waiting.pending_approvals[0].approval_id)
     await client.wait(waiting)
     assert re.search(r" flagged +gate:rule +send .* the rule 'known'", (await cli("audit")).out)
@@ -44,13 +44,13 @@ async def test_the_audit_log_names_the_rule_that_flagged_a_call(cli, remote, mod
 
 @pytest.mark.parametrize("command", ["run", "chat"])
 async def test_a_yes_is_asked_again_after_new_words_and_after_a_new_preview(cli, remote, model, command):
-    client, mail = await remote(AGENT), Mail()
+    client, mail = await remote(AGENT), PreviewedMail()
     await client.host("mail", mail.tools).start()
     model.script = [SEND, "Sent.", "Too late."]
-    terminal = await cli.on_terminal(command, *["Mail."] * (command == "run"), "--agent", "help")
+    terminal = await cli.on_terminal(command, *["PreviewedMail."] * (command == "run"), "--agent", "help")
     if command == "chat":
         await terminal.expect(">")
-        terminal.type("Mail.\r")
+        terminal.type("PreviewedMail.\r")
     await terminal.expect("[y/n]")
     await say(client, "Stop that")
     terminal.type("y\r")
@@ -70,8 +70,8 @@ async def test_a_yes_is_asked_again_after_new_words_and_after_a_new_preview(cli,
 
 
 async def test_approving_by_id_on_a_terminal_first_shows_what_the_user_has_said(cli, remote, model):
-    client, mail, model.script = await remote(), Mail(), [SEND, "Sent.", "Fine.", "Fine."]
-    waiting = await client.ask("Mail.", tools=mail.tools)
+    client, mail, model.script = await remote(), PreviewedMail(), [SEND, "Sent.", "Fine.", "Fine."]
+    waiting = await client.ask("PreviewedMail.", tools=mail.tools)
     await say(client, "Stop that")
     command = ("approvals", "approve", waiting.pending_approvals[0].approval_id)
     terminal = await cli.on_terminal(*command)

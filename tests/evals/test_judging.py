@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from tests.support.gating import Till
-from tests.support.mail import RULE, SEND, Mail
+from tests.support.mail import RULE, SEND, PreviewedMail
 from turnwire import Tier, ToolContext, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
@@ -110,7 +110,7 @@ async def test_a_scenario_approves_no_repeat_and_says_why(judge, model):
     ("who", "warning"), [("", "only a person may overrule a rule"), ("distinct_approver = true", "the run was aborted")]
 )
 async def test_a_scenario_overrules_no_rule_and_outlives_one_that_shuts_it_out(serve, model, who, warning):
-    client, mail, model.script = (await serve(RULE + who)).client, Mail(), [SEND, "Done."]
+    client, mail, model.script = (await serve(RULE + who)).client, PreviewedMail(), [SEND, "Done."]
     scenario = Scenario(id="s", task="Go.", approve=["send"], expect={"tools_called": ["send"]})
     [trial] = (await evaluate(client, [scenario], tools=mail.tools)).scenarios[0].trials
     assert (trial.passed, mail.sent, warning in trial.warnings[-1]) == (False, [], True)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.languages import toolchains
 from tests.support.gating import Till, principal
-from tests.support.mail import EVIL, RULE, SEND, Mail
+from tests.support.mail import EVIL, RULE, SEND, PreviewedMail
 from tests.support.servers import write_config
 from tests.support.web import ANY_PORT, JWT, signed
 from turnwire import Client, Tier
@@ -132,7 +132,7 @@ async def test_a_sub_agents_approval_shows_its_own_call(serve, page, model):
 
 
 async def test_a_call_whose_preview_has_changed_asks_again(serve, page, model):
-    service, mail = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT), Mail()
+    service, mail = await serve(CONFIG + 'toolsets = ["shop"]', token="shop", http=ANY_PORT), PreviewedMail()
     await service.client.host("shop", mail.tools).start()
     await page.open(service)
     model.script = [SEND, "Sent."]
@@ -145,7 +145,7 @@ async def test_a_call_whose_preview_has_changed_asks_again(serve, page, model):
 
 async def test_an_approved_call_that_then_needs_a_manager_waits_for_them(serve, page, model):
     config = CONFIG + 'toolsets = ["shop"]\n'
-    service, mail = await serve(config, token="shop", http=ANY_PORT), Mail()
+    service, mail = await serve(config, token="shop", http=ANY_PORT), PreviewedMail()
     await service.client.host("shop", mail.tools).start()
     await page.open(service)
     model.script = [SEND, "Sent."]

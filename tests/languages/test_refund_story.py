@@ -82,6 +82,7 @@ async def test_one_payment_no_gap_and_a_true_receipt(route, adapters, spawn, mod
     await java.do("approve", run_id=run["run_id"], approval_id=approval.approval_id)
 
     # The Go host dies just after it pays, and its successor finds the payment.
+    (await host.invoked("preview")).answer("return", "It would pay $42.")
     payment = await host.invoked("refund")
     host_process.kill()
     await successor.do("host", toolset="shop", hooks=False)

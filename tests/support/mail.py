@@ -15,7 +15,7 @@ otherwise = "ask"
 """
 
 
-class Mail:
+class PreviewedMail:
     def __init__(self):
         self.sent, self.preview = [], "To Ann."
 

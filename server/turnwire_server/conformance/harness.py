@@ -17,6 +17,7 @@ from turnwire_server.conformance.proxy import Exchange, Proxy
 from turnwire_server.conformance.server import ServerProcess
 from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 
+PREVIEW = "It would pay $5."
 DONE = "Done."
 MADE_UP_TOKEN = "made-up-by-the-kit"
 PAID = (pb.TOOL_STATUS_OK, "Paid.")
@@ -109,6 +110,10 @@ class Harness:
         token = token or self.deliveries[0].token
         await self.proxy.until(f"result {number} for a call", lambda: len(self.results_sent(token)) >= number)
         return self.results_sent(token)[number - 1]
+
+    async def previewed(self) -> None:
+        """Answers the refund's preview, which is asked for before an approval and again after it."""
+        (await self.sdk.invoked("preview")).answer("return", PREVIEW)
 
     async def model_calls(self, *tools: str, first_order: int = 1) -> str:
         """Has the observer start a run whose model calls these hosted tools, each for the next order."""

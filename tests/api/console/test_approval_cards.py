@@ -2,7 +2,7 @@
 
 from tests.api.console.test_pages import words_on
 from tests.support.gating import principal
-from tests.support.mail import EVIL, READ, RULE, SEND, Mail
+from tests.support.mail import EVIL, READ, RULE, SEND, PreviewedMail
 from tests.support.web import JWT, signed
 from turnwire import Client
 
@@ -10,7 +10,7 @@ from turnwire import Client
 async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(web, model):
     principals = "".join(map(principal, ("shop", "boss", "clerk")))
     service = await web(principals + JWT + RULE + 'approvers = ["boss", "shop"]\ndistinct_approver = true', "shop")
-    mail, model.script = Mail(), [READ, SEND]
+    mail, model.script = PreviewedMail(), [READ, SEND]
     waiting = await service.client.ask("See to my mail.", tools=mail.tools, user_key="ann")
 
     async def inbox(token):

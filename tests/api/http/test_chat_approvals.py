@@ -4,7 +4,7 @@ import pytest
 
 from tests.api.http.test_chat import AG_UI, CHAT, approvals, as_user, chunks
 from tests.api.http.test_chat_answers import BOTH, FIRST, SECOND, SHOP, body, deciding, said
-from tests.support.mail import EVIL, READ, RULE, SEND, Mail
+from tests.support.mail import EVIL, READ, RULE, SEND, PreviewedMail
 from tests.support.web import signed
 from turnwire import Client
 
@@ -26,7 +26,7 @@ def approving(path, approval):
 
 
 async def mailing(web, extra=""):
-    service, mail = await web(SHOP + "\n" + extra, token="shop"), Mail()
+    service, mail = await web(SHOP + "\n" + extra, token="shop"), PreviewedMail()
     await service.client.host("shop", mail.tools).start()
     return service, mail
 

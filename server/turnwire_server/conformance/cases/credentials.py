@@ -128,7 +128,7 @@ async def refusal_reaches_all_who_wait(harness: Harness, at_registration: bool) 
     waits = [harness.sdk.begin("serve", toolset=harness.name)]
     harness.script = [Call("refund", {"order": harness.own_order})]
     asking = harness.sdk.begin("ask", **harness.start_fields(tools=True))
-    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    await harness.previewed()
     asked = await asking.result()
     gate = Gate()
     harness.script = [Reply(DONE, hold=gate)] * 2

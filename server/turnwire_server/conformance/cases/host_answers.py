@@ -1,7 +1,7 @@
 """Cases on what hooks and tools answer."""
 
 from turnwire import v1 as pb
-from turnwire_server.conformance.harness import MADE_UP_TOKEN, Cases, Harness
+from turnwire_server.conformance.harness import MADE_UP_TOKEN, PREVIEW, Cases, Harness
 from turnwire_server.conformance.verdicts import expect, require
 
 MAX_FRAME_BYTES = 32 << 20
@@ -51,10 +51,11 @@ async def ask_for_approval(harness: Harness) -> None:
 async def preview_and_progress(harness: Harness) -> None:
     await harness.host()
     run_id = await harness.model_calls("refund")
-    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    await harness.previewed()
     approval = await harness.observe(run_id, "approval_requested")
-    expect("the preview", approval.preview, "It would pay $5.")
+    expect("the preview", approval.preview, PREVIEW)
     await harness.observer.approve(approval.approval_id)
+    await harness.previewed()
     refund = await harness.sdk.invoked("refund")
     progress = pb.Progress(token=harness.deliveries[0].token, text="working")
     await harness.proxy.first("the tool's progress", pb.HostRequest, lambda frame: frame.progress == progress)
@@ -135,8 +136,9 @@ async def listed_by_key(harness: Harness) -> None:
 async def reconciles(harness: Harness, found: bool) -> None:
     await harness.host()
     run_id = await harness.model_calls("refund")
-    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    await harness.previewed()
     await harness.observer.approve((await harness.observe(run_id, "approval_requested")).approval_id)
+    await harness.previewed()
     refund = await harness.sdk.invoked("refund")
     refund.answer("unknown", "The bank did not answer.")
     reconcile = await harness.sdk.invoked("reconcile")

@@ -93,11 +93,12 @@ async def command_after_the_end(harness: Harness) -> None:
 async def server_killed_while_approval_waits(harness: Harness) -> None:
     run_id = await harness.sdk_runs(REFUND, tools=True)
     following = harness.sdk.begin("follow", run_id=run_id)
-    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    await harness.previewed()
     approval = await following.event("approval_requested")
     async with harness.server_killed():
         approving = harness.sdk.begin("approve", run_id=run_id, approval_id=approval.approval_id)
     await approving.result()
+    await harness.previewed()
     (await harness.sdk.invoked("refund")).answer("return", "Refunded.")
     await _expect_all_events(harness, run_id, following)
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Refunded."))
@@ -149,12 +150,13 @@ async def attach_to_an_ended_run(harness: Harness) -> None:
 async def replayed_suspension(harness: Harness) -> None:
     harness.script = [REFUND]
     asking = harness.sdk.begin("ask", **harness.start_fields(tools=True))
-    (await harness.sdk.invoked("preview")).answer("return", "It would pay $5.")
+    await harness.previewed()
     answer = await asking.result()
     run_id = answer["run_id"]
     approval = await harness.observe(run_id, "approval_requested")
     expect("the pending approvals", answer["pending_approvals"], [approval.approval_id])
     await harness.observer.approve(approval.approval_id)
+    await harness.previewed()
     refund = await harness.sdk.invoked("refund")
     await harness.sdk.do("attach", run_id=run_id, after_sequence=0)
     following = harness.sdk.begin("follow", run_id=run_id)
