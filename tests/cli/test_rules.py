@@ -39,7 +39,7 @@ async def test_the_report_from_a_server(cli, remote, model):
         f'{waiting.call_id}  pay {{"cents": 500}}\n      turnwire runs show {waiting.run_id} --server 127.0.0.1:',
         "14 with no value, which may be the rule's own mistake: there is no key 'cent'\n",
         "and 4 more, which --json lists\n",
-        "refund (block): 'refund' matched no call\n",
+        "refund (block): 'refund' matched no call that was dispatched or asked about\n",
         "Of 1 approval given, the draft would have spared 1.\n",
         "It would have let through 1 call that an approver denied or edited.\n",
         'pay {"cents": 20}\n      denied by Ann: no\n',
