@@ -75,7 +75,7 @@ class Asking:
         """The preview to ask with, or the job that fetches it."""
         if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id:
             return finding.text
-        if isinstance(finding, Rechecked) and (approved := _given_approval(run, call)):
+        if isinstance(finding, Rechecked) and (approved := run.decided_approval(call)):
             is_of_this_call = approved.arguments_json == gated.call.arguments_json
             if is_of_this_call and finding.approval_id == approved.approval_id:
                 return finding.preview
@@ -97,7 +97,7 @@ class Asking:
         approval.earlier_effects.extend(need.effects)
         approval.earlier_effect_count = len(need.effect_ids)
         effect_ids = [*need.effect_ids, *need.stand_in_ids]
-        if earlier := _given_approval(tx.run, call):
+        if earlier := tx.run.decided_approval(call):
             is_same_call = earlier.arguments_json == gated.call.arguments_json
             if need == _PREVIEW_CHANGED or (is_same_call and earlier.preview != approval.preview):
                 approval.earlier_preview = earlier.preview
@@ -109,12 +109,6 @@ class Asking:
                 effect_ids = sorted(tx.run.waits[call.wait_id].effect_ids)
         tx.limit_checks.append(gated.limit_check(spend=False))
         open_wait(tx, call, pb.Event(approval_requested=approval), self._seconds, effect_ids)
-
-
-def _given_approval(run: Run, call: Call) -> pb.Approval | None:
-    """The latest approval of a call, if that has been decided."""
-    request = run.waits[call.wait_id].request if call.approval else None
-    return request if isinstance(request, pb.Approval) else None
 
 
 def need_of(state: SessionState, call: Call, gated: GatedCall) -> ApprovalNeed | None:
@@ -140,7 +134,7 @@ def _preview_to_recheck(run: Run, call: Call, gated: GatedCall) -> pb.Approval |
     if not (call.approval and gated.tool.definition.has_preview):
         return None
     has_changed = any(each.earlier_preview or each.cause == _PREVIEW_CHANGED.cause for each in _approvals_of(run, call))
-    return None if has_changed else _given_approval(run, call)
+    return None if has_changed else run.decided_approval(call)
 
 
 def _approvals_of(run: Run, call: Call) -> list[pb.Approval]:

@@ -21,7 +21,6 @@ from turnwire_server.policy.gates import ApprovalNeed, GatedCall, blocked_text, 
 from turnwire_server.policy.restores import Restore
 from turnwire_server.policy.rules import as_meant_for
 from turnwire_server.session import calls
-from turnwire_server.session.bound_tools import is_write
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
@@ -143,10 +142,9 @@ class CallPipeline:
 
     def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job | None:
         """Answer a repeat that was not meant. That comes before the rules, which may take it for a second effect."""
-        writes = bool(gated.keys) or is_write(gated.tool)  # A rule's key may be newer than the run.
         earlier = self._earlier_effects.pop(call.id, None)
         findings = tx.findings.get(call.id, earlier)
-        verdict = repeats.judge(tx, call, gated, findings) if writes else repeats.Proceed()
+        verdict = repeats.judge(tx, call, gated, findings) if gated.writes else repeats.Proceed()
         if isinstance(verdict, repeats.Skip):
             _skip_repeat(tx, call, gated, verdict)
         job = self._gate_by_rules(tx, call, gated, verdict, finding) if isinstance(verdict, repeats.Proceed) else None
@@ -188,8 +186,7 @@ class CallPipeline:
         """Ask about a repeat that was meant. Then come the routine reasons to ask."""
         need = verdict.need or need_of(tx.state, call, gated)
         if released_at := self._services.hold.until:
-            writes = bool(gated.keys) or is_write(gated.tool)
-            is_risky = writes and bool(need or call.approval or gated.is_risky())
+            is_risky = gated.writes and bool(need or call.approval or gated.is_risky())
             if is_risky and not self._conversation_id:
                 return self._find_conversation
             debits = not _was_debited(call, verdict) and bool(gated.limit_check(spend=False).debits)

@@ -16,6 +16,7 @@ from turnwire_server.expressions import ExpressionError, Functions, Unanswerable
 from turnwire_server.policy import whole_words
 from turnwire_server.policy.requirements import RESULT_FIELDS, Requirement
 from turnwire_server.policy.typed_text import TypedText
+from turnwire_server.session.passages import names_in_run
 from turnwire_server.session.record_pb2 import BoundTool, Passage
 from turnwire_server.session.state import Run
 from turnwire_server.util.tool_patterns import covers
@@ -93,8 +94,7 @@ class Evidence:
 
     def reads(self, tool: BoundTool) -> bool:
         """Whether anything in this tool's results could be kept."""
-        name, origin_name = tool.definition.name, tool.origin_name
-        return name == "ask_user" or any(self._readers_of((name, origin_name) if origin_name else (name,)))
+        return tool.definition.name == "ask_user" or any(self._readers_of(tuple(names_in_run(tool))))
 
     @property
     def size(self) -> int:

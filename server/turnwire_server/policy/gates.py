@@ -14,7 +14,7 @@ from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.policy.rules import ArgumentLimit, ToolRule, tier_named
 from turnwire_server.session.arguments import key_value
-from turnwire_server.session.bound_tools import above_ceiling, is_locked, risk, tool_id
+from turnwire_server.session.bound_tools import above_ceiling, is_locked, is_write, risk, tool_id
 from turnwire_server.session.effects import Key
 from turnwire_server.session.record_pb2 import BoundTool, OnceKey, Plan
 from turnwire_server.session.state import SessionState
@@ -75,6 +75,10 @@ class GatedCall:
     breaches: Sequence[Breach] = ()
     """The rules whose `require` it does not meet, once they have been judged."""
 
+    @property
+    def writes(self) -> bool:
+        return bool(self.keys) or is_write(self.tool)  # A rule's key may be newer than the run.
+
     def judge(self, tx: Transaction) -> Denial | None:
         """The first gate that refuses. The store has its say even so, since its gates may come earlier."""
         if denial := tx.denials.get(self.call.call_id):
@@ -98,9 +102,8 @@ class GatedCall:
                 return Denial("limit", f"{limit.argument} must be given once, as a number that is not negative")
             if limit.per_call is not None and amount > limit.per_call:
                 return Denial("limit", f"{limit.argument} is over the limit of {limit.per_call} for one call")
-        if (tool.definition.once_per or (self.rules and any(rule.once_per for rule in self.rules))) and (
-            problem := self.read_keys()
-        ):
+        has_keys = tool.definition.once_per or any(rule.once_per for rule in self.rules)
+        if has_keys and (problem := self.read_keys()):
             return Denial("once_per", problem)
         if tool.definition.tier == pb.TIER_MANUAL_ONLY and self.plan.unattended:
             return Denial("tier", "only a run that a user started may call the tool")
@@ -153,8 +156,10 @@ class GatedCall:
         return None
 
     def is_above_ask(self, rule: ToolRule) -> bool:
-        asking = ((limit.ask_above, amount) for each, limit, amount in self._amounts() if each is rule)
-        return any(above is not None and amount is not None and amount > above for above, amount in asking)
+        if rule.limit is None or rule.limit.ask_above is None:
+            return False
+        amount = self._amount(rule.limit)
+        return amount is not None and amount > rule.limit.ask_above
 
     def _is_granted(self, state: SessionState) -> bool:
         if tool_id(self.tool) in state.granted_tools:
@@ -171,8 +176,11 @@ class GatedCall:
     def _amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
         for rule in self.rules:
             if rule.limit is not None:
-                value = self._argument(rule.limit.argument)
-                yield rule, rule.limit, Decimal(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else None
+                yield rule, rule.limit, self._amount(rule.limit)
+
+    def _amount(self, limit: ArgumentLimit) -> Decimal | None:
+        value = self._argument(limit.argument)
+        return Decimal(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else None
 
 
 def is_risky(tool: pb.ToolDefinition, rules: Sequence[ToolRule]) -> bool:

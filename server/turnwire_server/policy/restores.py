@@ -38,8 +38,8 @@ class Restore(NamedTuple):
             return other
         if other:
             return other._replace(cause=CAUSE, reason=f"{reason}; and {other.reason}", stand_in_ids=stand_in_ids)
-        approval = tx.run.waits[call.wait_id].request if call.approval else None
-        if isinstance(approval, pb.Approval) and (tells_of(approval, reason) or tells_of(approval, MAY_REPEAT)):
+        approval = tx.run.decided_approval(call)
+        if approval and (tells_of(approval, reason) or tells_of(approval, MAY_REPEAT)):
             return None
         return ApprovalNeed(CAUSE, reason, stand_in_ids=stand_in_ids)
 

@@ -199,6 +199,11 @@ class Run:
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.phase != DONE]
 
+    def decided_approval(self, call: Call) -> pb.Approval | None:
+        """The latest approval of a call, if that has been decided."""
+        request = self.waits[call.wait_id].request if call.approval else None
+        return request if isinstance(request, pb.Approval) else None
+
     def pending_waits(self) -> list[Wait]:
         return [wait for wait in self.waits.values() if wait.answer is None]
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from turnwire import v1 as pb
 from turnwire_server.session.blobs import blob_data, for_readers, queued_input
 from turnwire_server.session.content import message_of
-from turnwire_server.store.databases.base import Database, for_ids
+from turnwire_server.store.databases.base import Database, batches, for_ids
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_in, page, page_size
 from turnwire_server.util.errors import not_found
@@ -63,11 +63,9 @@ async def written_since(database: Database, tenant: str, time: float) -> AsyncIt
         f"SELECT parent_id, session_id, sequence, info FROM sessions WHERE {_WRITTEN_SINCE} "
         "AND (parent_id, session_id) > ($3, $4) ORDER BY parent_id, session_id LIMIT 100"
     )
-    after = ("", "")
-    while rows := await database.query(sql, tenant, time, *after):
+    async for rows in batches(database.query, sql, tenant, time, after=("", "")):
         for row in rows:
             yield from_row(*row[2:])
-        after = (rows[-1][0], rows[-1][1])
 
 
 class MessagePage:
