@@ -18,7 +18,15 @@ from turnwire.options import AgentOptions, agent_message, enum_value
 from turnwire.run import new_request_id, send
 
 RunState = Literal[
-    "queued", "ready", "running", "awaiting_approval", "awaiting_result", "awaiting_retry", "ended", "dead_letter"
+    "queued",
+    "ready",
+    "running",
+    "awaiting_approval",
+    "awaiting_result",
+    "awaiting_retry",
+    "ended",
+    "dead_letter",
+    "scheduled",
 ]
 
 
@@ -130,10 +138,6 @@ class Verbs:
             report.rows.extend([row async for row in self._connection.pages(request, pb.GetUsageResponse, "rows")])
             report.next_page_token = ""
         return report
-
-    async def list_agents(self) -> list[pb.AgentSummary]:
-        """The agents in the server's config that this tenant may run."""
-        return list((await self._connection.call(pb.ListAgentsRequest(), pb.ListAgentsResponse)).agents)
 
     async def retry_run(self, run_id: str) -> pb.Ack:
         """Retries a dead letter as a new run, or ends a run's wait for its next attempt."""

@@ -1,12 +1,14 @@
 """The async client."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
 import grpc
 
 from turnwire import v1 as pb
+from turnwire._agents import AgentVerbs
 from turnwire._bearer import Bearer, Token
 from turnwire._connection import Connection, Tls, open_channel
 from turnwire._host import Host
@@ -25,6 +27,7 @@ from turnwire.options import (
     InvokeOptions,
     OnDisconnect,
     RunOptions,
+    delay,
     enum_value,
     hosts_something,
     invoke_message,
@@ -39,7 +42,7 @@ RECONNECT_TIMEOUT = 60.0
 CLOSE_GRACE = 5.0
 
 
-class Client(Verbs):
+class Client(Verbs, AgentVerbs):
     """A connection to a Turnwire server, for one event loop. Use it in `async with`, or call `close`.
 
     If the first connection fails, that is an error at once. After that, requests and streams wait
@@ -120,10 +123,20 @@ class Client(Verbs):
         return newer
 
     async def start(
-        self, input: Input | None = None, *, output: type[Any] | None = None, **options: Unpack[RunOptions]
+        self,
+        input: Input | None = None,
+        *,
+        output: type[Any] | None = None,
+        start_after: float | timedelta | None = None,
+        start_at: datetime | None = None,
+        **options: Unpack[RunOptions],
     ) -> pb.Ack:
-        """Starts a run and leaves it to go on alone. Its `tools` are served while this client is open."""
+        """Starts a run and leaves it to go on alone. Its `tools` are served while this client is open.
+
+        With `start_after`, in seconds, or `start_at`, it is stored now and begins then. A time with no zone is local.
+        """
         start = start_message(input, output, options)
+        delay(start, start_after, start_at)
         tools = await self._prepare(start, options)
         with starting(tools):
             ack = (await self._connection.call(pb.SendRequest(start=start), pb.SendResponse)).ack

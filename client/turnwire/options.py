@@ -1,6 +1,7 @@
 """The keywords that start a run, and the messages that they become. proto/ describes each field."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Literal, TypedDict
@@ -30,7 +31,7 @@ class AgentOptions(TypedDict, total=False):
     """The keywords that define an agent, or override a named one."""
 
     agent: str | pb.Agent | None
-    """An agent in the server's config, or a definition. The other options override it."""
+    """An agent's name, such as "support" or "support@3", or a definition. The other options override it."""
     model: str | None
     fallback_models: Sequence[str] | None
     auxiliary_model: str | None
@@ -57,6 +58,9 @@ class AgentOptions(TypedDict, total=False):
     max_repeats: int | None
     deferred_tools: Sequence[Tool[..., Any] | Callable[..., Any] | pb.ToolDefinition] | None
     """Tools with no host. A function gives only its definition, and is never called: see `Client.resolve_call`."""
+    description: str | None
+    handoffs: Sequence[str] | None
+    sub_agents: Sequence[str] | None
 
 
 class InvokeOptions(AgentOptions, HostedOptions, total=False):
@@ -87,7 +91,7 @@ class RunOptions(InvokeOptions, total=False):
 
 
 _ENUMS: dict[str, Any] = {"on_busy": pb.OnBusy, "on_disconnect": pb.OnDisconnect, "interrupt_mode": pb.InterruptMode}
-_LISTS = ("fallback_models", "builtin_tools", "mcp_servers", "toolsets", "allowed_tools", "deferred_tools")
+_LISTS = [field.name for field in pb.Agent.DESCRIPTOR.fields if field.is_repeated]
 _output_schema = lru_cache(maxsize=256)(schema_json)
 
 
@@ -132,7 +136,7 @@ def _fields_of(message: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def agent_message(options: AgentOptions, allowed: Any = AgentOptions) -> pb.Agent:
+def agent_message(options: AgentOptions, allowed: Any = AgentOptions, *, extends: bool = False) -> pb.Agent:
     reject_unknown(options, allowed.__optional_keys__)
     agent = pb.Agent()
     base = options.get("agent")
@@ -142,7 +146,7 @@ def agent_message(options: AgentOptions, allowed: Any = AgentOptions) -> pb.Agen
     for name in overrides:
         agent.ClearField(name)  # type: ignore[arg-type]
     agent.MergeFrom(pb.Agent(**overrides))
-    for name in _LISTS if agent.name else ("allowed_tools",):
+    for name in _LISTS if agent.name or extends else ("allowed_tools",):
         if name in overrides and not getattr(agent, name):
             # On the wire an empty list is one that was left out, and one blank entry means none.
             getattr(agent, name).append(pb.ToolDefinition() if name == "deferred_tools" else "")
@@ -158,6 +162,18 @@ def start_message(content: Input | None, output: type[Any] | None, options: RunO
             raise TypeError(f"output must be a Pydantic model class, not {output!r}")
         agent.output_schema_json = _output_schema(output)
     return pb.Start(input=input_blocks(content), agent=agent, **_fields_of(pb.Start, options))
+
+
+def delay(start: pb.Start, after: float | timedelta | None, at: datetime | None) -> None:
+    """Makes it a later start, if either is given."""
+    if after is not None and at is not None:
+        raise TypeError("give start_after or start_at, not both")
+    if after is not None:
+        start.start_after_seconds = after.total_seconds() if isinstance(after, timedelta) else after
+    elif isinstance(at, datetime):
+        start.start_time.FromDatetime(at.astimezone(UTC))
+    elif at is not None:
+        raise TypeError(f"start_at takes a datetime, not {at!r:.80}")
 
 
 def invoke_message(tool_name: str, arguments_json: str, options: InvokeOptions) -> pb.InvokeRequest:

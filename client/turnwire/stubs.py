@@ -5,6 +5,7 @@ import grpc
 from turnwire.v1.admin_service_pb2_grpc import AdminServiceStub
 from turnwire.v1.agent_service_pb2_grpc import AgentServiceStub
 from turnwire.v1.session_service_pb2_grpc import SessionServiceStub
+from turnwire.v1.stored_agent_service_pb2_grpc import StoredAgentServiceStub
 from turnwire.v1.tool_service_pb2_grpc import ToolServiceStub
 from turnwire.v1.user_service_pb2_grpc import UserServiceStub
 from turnwire.v1.workflow_service_pb2_grpc import WorkflowServiceStub
@@ -20,6 +21,7 @@ class AsyncStubs:
         self.workflow = WorkflowServiceStub(channel)
         self.admin = AdminServiceStub(channel)
         self.user = UserServiceStub(channel)
+        self.stored_agent = StoredAgentServiceStub(channel)
 
 
 class SyncStubs:
@@ -32,3 +34,4 @@ class SyncStubs:
         self.workflow = WorkflowServiceStub(channel)
         self.admin = AdminServiceStub(channel)
         self.user = UserServiceStub(channel)
+        self.stored_agent = StoredAgentServiceStub(channel)

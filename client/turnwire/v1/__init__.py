@@ -188,6 +188,7 @@ from turnwire.v1.receipt_pb2 import Settlement as Settlement
 from turnwire.v1.receipt_pb2 import StopReason as StopReason
 from turnwire.v1.receipt_pb2 import ToolStats as ToolStats
 from turnwire.v1.receipt_pb2 import Usage as Usage
+from turnwire.v1.run_pb2 import HandedOff as HandedOff
 from turnwire.v1.run_pb2 import RUN_KIND_AGENT as RUN_KIND_AGENT
 from turnwire.v1.run_pb2 import RUN_KIND_COMPACT as RUN_KIND_COMPACT
 from turnwire.v1.run_pb2 import RUN_KIND_INVOKE as RUN_KIND_INVOKE
@@ -208,7 +209,9 @@ from turnwire.v1.run_pb2 import RUN_STATE_ENDED as RUN_STATE_ENDED
 from turnwire.v1.run_pb2 import RUN_STATE_QUEUED as RUN_STATE_QUEUED
 from turnwire.v1.run_pb2 import RUN_STATE_READY as RUN_STATE_READY
 from turnwire.v1.run_pb2 import RUN_STATE_RUNNING as RUN_STATE_RUNNING
+from turnwire.v1.run_pb2 import RUN_STATE_SCHEDULED as RUN_STATE_SCHEDULED
 from turnwire.v1.run_pb2 import RUN_STATE_UNSPECIFIED as RUN_STATE_UNSPECIFIED
+from turnwire.v1.run_pb2 import Rating as Rating
 from turnwire.v1.run_pb2 import RunInfo as RunInfo
 from turnwire.v1.run_pb2 import RunKind as RunKind
 from turnwire.v1.run_pb2 import RunSource as RunSource
@@ -231,6 +234,17 @@ from turnwire.v1.session_service_pb2 import SearchHit as SearchHit
 from turnwire.v1.session_service_pb2 import SearchSessionsRequest as SearchSessionsRequest
 from turnwire.v1.session_service_pb2 import SearchSessionsResponse as SearchSessionsResponse
 from turnwire.v1.session_service_pb2 import Session as Session
+from turnwire.v1.stored_agent_service_pb2 import AgentVersion as AgentVersion
+from turnwire.v1.stored_agent_service_pb2 import ArchiveAgentRequest as ArchiveAgentRequest
+from turnwire.v1.stored_agent_service_pb2 import ArchiveAgentResponse as ArchiveAgentResponse
+from turnwire.v1.stored_agent_service_pb2 import GetAgentRequest as GetAgentRequest
+from turnwire.v1.stored_agent_service_pb2 import GetAgentResponse as GetAgentResponse
+from turnwire.v1.stored_agent_service_pb2 import ListAgentVersionsRequest as ListAgentVersionsRequest
+from turnwire.v1.stored_agent_service_pb2 import ListAgentVersionsResponse as ListAgentVersionsResponse
+from turnwire.v1.stored_agent_service_pb2 import PublishAgentRequest as PublishAgentRequest
+from turnwire.v1.stored_agent_service_pb2 import PublishAgentResponse as PublishAgentResponse
+from turnwire.v1.stored_agent_service_pb2 import PutAgentRequest as PutAgentRequest
+from turnwire.v1.stored_agent_service_pb2 import PutAgentResponse as PutAgentResponse
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_HOOK as APPROVAL_CAUSE_HOOK
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_PREVIEW_CHANGED as APPROVAL_CAUSE_PREVIEW_CHANGED
 from turnwire.v1.tool_pb2 import APPROVAL_CAUSE_REPEAT as APPROVAL_CAUSE_REPEAT

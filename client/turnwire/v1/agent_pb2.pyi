@@ -46,7 +46,7 @@ Global___InterruptMode: _TypeAlias = InterruptMode  # noqa: Y015
 
 @_typing.final
 class Agent(_message.Message):
-    """What runs: an agent from the server's config, one defined here, or a named one with overrides.
+    """What runs: a named agent, one defined here, or a named one with overrides.
     Overrides can only narrow a named agent's server-side tools, ceiling and budgets.
     An empty list keeps the named agent's. One blank entry, such as [""], means none.
     """
@@ -75,8 +75,13 @@ class Agent(_message.Message):
     ORDERED_WRITES_FIELD_NUMBER: _builtins.int
     MAX_REPEATS_FIELD_NUMBER: _builtins.int
     DEFERRED_TOOLS_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    HANDOFFS_FIELD_NUMBER: _builtins.int
+    SUB_AGENTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """An agent in the server's config. Empty defines one inline."""
+    """An agent in the server's config, or a stored one: "support" for its published version, and
+    "support@3" for that one. Empty defines one inline.
+    """
     model: _builtins.str
     """"provider:name". The default is the named agent's, or else the server's `default_model`."""
     auxiliary_model: _builtins.str
@@ -109,14 +114,16 @@ class Agent(_message.Message):
     """How often one call may give the same result, with no progress between, before the model is
     warned. If it then makes the call again, the run ends. The default is 3.
     """
+    description: _builtins.str
+    """Its first line tells another agent's model when to choose this one. Up to 4 KiB."""
     @_builtins.property
     def fallback_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Models to try, in order, when the one before cannot answer."""
 
     @_builtins.property
     def builtin_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file and
-        ask_user.
+        """Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file,
+        ask_user and schedule_turn.
         """
 
     @_builtins.property
@@ -143,6 +150,14 @@ class Agent(_message.Message):
     def deferred_tools(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.ToolDefinition]:
         """Tools that have no host. A call passes the gates, and then waits for Command.resolve_call."""
 
+    @_builtins.property
+    def handoffs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The agents that it may give the conversation to, with the tool `hand_off`. Up to 32."""
+
+    @_builtins.property
+    def sub_agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The agents that it may give a task to, with the tool `delegate`. Up to 32."""
+
     def __init__(
         self,
         *,
@@ -168,13 +183,18 @@ class Agent(_message.Message):
         ordered_writes: _builtins.bool | None = ...,
         max_repeats: _builtins.int | None = ...,
         deferred_tools: _abc.Iterable[_tool_pb2.ToolDefinition] | None = ...,
+        description: _builtins.str | None = ...,
+        handoffs: _abc.Iterable[_builtins.str] | None = ...,
+        sub_agents: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "model", b"model", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "trace_intent", b"trace_intent"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_description", b"_description", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "description", b"description", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "model", b"model", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "trace_intent", b"trace_intent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "allowed_tools", b"allowed_tools", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "builtin_tools", b"builtin_tools", "deferred_tools", b"deferred_tools", "fallback_models", b"fallback_models", "instructions", b"instructions", "interrupt_mode", b"interrupt_mode", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "toolsets", b"toolsets", "trace_intent", b"trace_intent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_description", b"_description", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "allowed_tools", b"allowed_tools", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "builtin_tools", b"builtin_tools", "deferred_tools", b"deferred_tools", "description", b"description", "fallback_models", b"fallback_models", "handoffs", b"handoffs", "instructions", b"instructions", "interrupt_mode", b"interrupt_mode", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "sub_agents", b"sub_agents", "temperature", b"temperature", "toolsets", b"toolsets", "trace_intent", b"trace_intent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__auxiliary_model: _TypeAlias = _typing.Literal["auxiliary_model"]  # noqa: Y015
     _WhichOneofArgType__auxiliary_model: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model"]  # noqa: Y015
+    _WhichOneofReturnType__description: _TypeAlias = _typing.Literal["description"]  # noqa: Y015
+    _WhichOneofArgType__description: _TypeAlias = _typing.Literal["_description", b"_description"]  # noqa: Y015
     _WhichOneofReturnType__instructions: _TypeAlias = _typing.Literal["instructions"]  # noqa: Y015
     _WhichOneofArgType__instructions: _TypeAlias = _typing.Literal["_instructions", b"_instructions"]  # noqa: Y015
     _WhichOneofReturnType__max_output_tokens: _TypeAlias = _typing.Literal["max_output_tokens"]  # noqa: Y015
@@ -201,6 +221,8 @@ class Agent(_message.Message):
     _WhichOneofArgType__trace_intent: _TypeAlias = _typing.Literal["_trace_intent", b"_trace_intent"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__auxiliary_model) -> _WhichOneofReturnType__auxiliary_model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__description) -> _WhichOneofReturnType__description | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__instructions) -> _WhichOneofReturnType__instructions | None: ...
     @_typing.overload

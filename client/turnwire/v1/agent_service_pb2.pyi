@@ -837,16 +837,21 @@ Global___GetUsageResponse: _TypeAlias = GetUsageResponse  # noqa: Y015
 
 @_typing.final
 class ListAgentsRequest(_message.Message):
-    """Asks for the config's agents."""
+    """Asks for the tenant's agents."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_token: _builtins.str
+    """From the previous page."""
     def __init__(
         self,
+        *,
+        page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -854,23 +859,27 @@ Global___ListAgentsRequest: _TypeAlias = ListAgentsRequest  # noqa: Y015
 
 @_typing.final
 class ListAgentsResponse(_message.Message):
-    """The config's agents."""
+    """A page of agents. The first has all of the config's. Archived ones are left out."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
     @_builtins.property
     def agents(self) -> _containers.RepeatedCompositeFieldContainer[Global___AgentSummary]:
-        """Sorted by name."""
+        """Each kind is sorted by name."""
 
     def __init__(
         self,
         *,
         agents: _abc.Iterable[Global___AgentSummary] | None = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "next_page_token", b"next_page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -878,7 +887,7 @@ Global___ListAgentsResponse: _TypeAlias = ListAgentsResponse  # noqa: Y015
 
 @_typing.final
 class AgentSummary(_message.Message):
-    """An agent in the server's config."""
+    """A named agent."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -886,10 +895,19 @@ class AgentSummary(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     TOOLSETS_FIELD_NUMBER: _builtins.int
     MCP_SERVERS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name to give as Agent.name."""
     model: _builtins.str
     """Its first choice of model. Empty if neither it nor the config names one."""
+    version: _builtins.int
+    """The version that runs. 0 if it has only drafts, and then the other fields are the newest draft's."""
+    description: _builtins.str
+    """As Agent.description."""
+    stored: _builtins.bool
+    """It is stored, and not in the server's config."""
     @_builtins.property
     def toolsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The named toolsets that it uses."""
@@ -905,10 +923,13 @@ class AgentSummary(_message.Message):
         model: _builtins.str = ...,
         toolsets: _abc.Iterable[_builtins.str] | None = ...,
         mcp_servers: _abc.Iterable[_builtins.str] | None = ...,
+        version: _builtins.int = ...,
+        description: _builtins.str = ...,
+        stored: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "toolsets", b"toolsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "stored", b"stored", "toolsets", b"toolsets", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,7 +73,7 @@ class AgentServiceStub:
     GetUsage: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.GetUsageRequest, _agent_service_pb2.GetUsageResponse]
     """Reports what the tenant's model calls used and cost. Deleting a session does not change it."""
     ListAgents: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]
-    """Lists the agents in the server's config that the tenant may run."""
+    """Lists the config's agents that the tenant may run, and then its stored agents."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -120,7 +120,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     GetUsage: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.GetUsageRequest, _agent_service_pb2.GetUsageResponse]  # type: ignore[assignment]
     """Reports what the tenant's model calls used and cost. Deleting a session does not change it."""
     ListAgents: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]  # type: ignore[assignment]
-    """Lists the agents in the server's config that the tenant may run."""
+    """Lists the config's agents that the tenant may run, and then its stored agents."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs agents. The default address is 127.0.0.1:7420.
@@ -236,6 +236,6 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_service_pb2.ListAgentsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.ListAgentsResponse, _abc.Awaitable[_agent_service_pb2.ListAgentsResponse]]:
-        """Lists the agents in the server's config that the tenant may run."""
+        """Lists the config's agents that the tenant may run, and then its stored agents."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,11 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from turnwire.v1 import agent_pb2 as turnwire_dot_v1_dot_agent__pb2
 from turnwire.v1 import content_pb2 as turnwire_dot_v1_dot_content__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turnwire/v1/command.proto\x12\x0bturnwire.v1\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\"\xb7\x04\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12!\n\x05input\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Block\x12!\n\x05\x61gent\x18\x04 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12$\n\x07on_busy\x18\x05 \x01(\x0e\x32\x13.turnwire.v1.OnBusy\x12\x30\n\ron_disconnect\x18\x06 \x01(\x0e\x32\x19.turnwire.v1.OnDisconnect\x12\x32\n\x08metadata\x18\x07 \x03(\x0b\x32 .turnwire.v1.Start.MetadataEntry\x12\x30\n\x07signals\x18\x08 \x03(\x0b\x32\x1f.turnwire.v1.Start.SignalsEntry\x12\x10\n\x08user_key\x18\t \x01(\t\x12\r\n\x05title\x18\n \x01(\t\x12%\n\x07history\x18\x0b \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x1c\n\x0fmerge_deltas_ms\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bsession_key\x18\x14 \x01(\t\x12\x12\n\nmessage_id\x18\x15 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_merge_deltas_ms\"\x8d\x03\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12#\n\x05steer\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.InputH\x00\x12\'\n\tfollow_up\x18\x04 \x01(\x0b\x32\x12.turnwire.v1.InputH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.turnwire.v1.StopH\x00\x12\"\n\x05pause\x18\x06 \x01(\x0b\x32\x11.turnwire.v1.StopH\x00\x12%\n\x06\x64\x65\x63ide\x18\x07 \x01(\x0b\x32\x13.turnwire.v1.DecideH\x00\x12\x31\n\x0e\x61ppend_message\x18\x08 \x01(\x0b\x32\x17.turnwire.v1.AppMessageH\x00\x12\x30\n\x0cresolve_call\x18\t \x01(\x0b\x32\x18.turnwire.v1.ResolveCallH\x00\x12\x34\n\x0e\x61pprove_edited\x18\n \x01(\x0b\x32\x1a.turnwire.v1.ApproveEditedH\x00\x42\x06\n\x04kind\",\n\x05Input\x12#\n\x07\x63ontent\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Block\"\x16\n\x04Stop\x12\x0e\n\x06reason\x18\x01 \x01(\t\"P\n\x06\x44\x65\x63ide\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x10\n\x08\x61pprover\x18\x04 \x01(\t\"^\n\rApproveEdited\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x10\n\x08\x61pprover\x18\x04 \x01(\t\"\x7f\n\x0bResolveCall\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12#\n\x07\x63ontent\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\x14\n\x0c\x64\x65tails_json\x18\x04 \x01(\t\x12\x10\n\x08is_error\x18\x05 \x01(\x08\"@\n\nAppMessage\x12\r\n\x05label\x18\x01 \x01(\t\x12#\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Block\"\xa6\x01\n\x03\x41\x63k\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x10\n\x08input_id\x18\x04 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x05 \x01(\x03\x12#\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x14.turnwire.v1.Refusal\x12\x18\n\x10\x61side_session_id\x18\x07 \x01(\t\"G\n\x07Refusal\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t*\x85\x01\n\x06OnBusy\x12\x17\n\x13ON_BUSY_UNSPECIFIED\x10\x00\x12\x12\n\x0eON_BUSY_REJECT\x10\x01\x12\x11\n\rON_BUSY_STEER\x10\x02\x12\x11\n\rON_BUSY_QUEUE\x10\x03\x12\x15\n\x11ON_BUSY_INTERRUPT\x10\x04\x12\x11\n\rON_BUSY_ASIDE\x10\x05*b\n\x0cOnDisconnect\x12\x1d\n\x19ON_DISCONNECT_UNSPECIFIED\x10\x00\x12\x1a\n\x16ON_DISCONNECT_CONTINUE\x10\x01\x12\x17\n\x13ON_DISCONNECT_ABORT\x10\x02\x42S\n\x0eio.turnwire.v1B\x0c\x43ommandProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turnwire/v1/command.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\"\x91\x05\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12!\n\x05input\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Block\x12!\n\x05\x61gent\x18\x04 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12$\n\x07on_busy\x18\x05 \x01(\x0e\x32\x13.turnwire.v1.OnBusy\x12\x30\n\ron_disconnect\x18\x06 \x01(\x0e\x32\x19.turnwire.v1.OnDisconnect\x12\x32\n\x08metadata\x18\x07 \x03(\x0b\x32 .turnwire.v1.Start.MetadataEntry\x12\x30\n\x07signals\x18\x08 \x03(\x0b\x32\x1f.turnwire.v1.Start.SignalsEntry\x12\x10\n\x08user_key\x18\t \x01(\t\x12\r\n\x05title\x18\n \x01(\t\x12%\n\x07history\x18\x0b \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x1c\n\x0fmerge_deltas_ms\x18\x0c \x01(\x05H\x01\x88\x01\x01\x12\x13\n\x0bsession_key\x18\x14 \x01(\t\x12\x12\n\nmessage_id\x18\x15 \x01(\t\x12\x1d\n\x13start_after_seconds\x18\x16 \x01(\x01H\x00\x12\x30\n\nstart_time\x18\x17 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSignalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05laterB\x12\n\x10_merge_deltas_ms\"\x8d\x03\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12#\n\x05steer\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.InputH\x00\x12\'\n\tfollow_up\x18\x04 \x01(\x0b\x32\x12.turnwire.v1.InputH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.turnwire.v1.StopH\x00\x12\"\n\x05pause\x18\x06 \x01(\x0b\x32\x11.turnwire.v1.StopH\x00\x12%\n\x06\x64\x65\x63ide\x18\x07 \x01(\x0b\x32\x13.turnwire.v1.DecideH\x00\x12\x31\n\x0e\x61ppend_message\x18\x08 \x01(\x0b\x32\x17.turnwire.v1.AppMessageH\x00\x12\x30\n\x0cresolve_call\x18\t \x01(\x0b\x32\x18.turnwire.v1.ResolveCallH\x00\x12\x34\n\x0e\x61pprove_edited\x18\n \x01(\x0b\x32\x1a.turnwire.v1.ApproveEditedH\x00\x42\x06\n\x04kind\",\n\x05Input\x12#\n\x07\x63ontent\x18\x01 \x03(\x0b\x32\x12.turnwire.v1.Block\"\x16\n\x04Stop\x12\x0e\n\x06reason\x18\x01 \x01(\t\"P\n\x06\x44\x65\x63ide\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x10\n\x08\x61pprover\x18\x04 \x01(\t\"^\n\rApproveEdited\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x10\n\x08\x61pprover\x18\x04 \x01(\t\"\x7f\n\x0bResolveCall\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12#\n\x07\x63ontent\x18\x03 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\x14\n\x0c\x64\x65tails_json\x18\x04 \x01(\t\x12\x10\n\x08is_error\x18\x05 \x01(\x08\"@\n\nAppMessage\x12\r\n\x05label\x18\x01 \x01(\t\x12#\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Block\"\xa6\x01\n\x03\x41\x63k\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x10\n\x08input_id\x18\x04 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x05 \x01(\x03\x12#\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x14.turnwire.v1.Refusal\x12\x18\n\x10\x61side_session_id\x18\x07 \x01(\t\"G\n\x07Refusal\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t*\x85\x01\n\x06OnBusy\x12\x17\n\x13ON_BUSY_UNSPECIFIED\x10\x00\x12\x12\n\x0eON_BUSY_REJECT\x10\x01\x12\x11\n\rON_BUSY_STEER\x10\x02\x12\x11\n\rON_BUSY_QUEUE\x10\x03\x12\x15\n\x11ON_BUSY_INTERRUPT\x10\x04\x12\x11\n\rON_BUSY_ASIDE\x10\x05*b\n\x0cOnDisconnect\x12\x1d\n\x19ON_DISCONNECT_UNSPECIFIED\x10\x00\x12\x1a\n\x16ON_DISCONNECT_CONTINUE\x10\x01\x12\x17\n\x13ON_DISCONNECT_ABORT\x10\x02\x42S\n\x0eio.turnwire.v1B\x0c\x43ommandProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,32 +39,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_START_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_START_SIGNALSENTRY']._loaded_options = None
   _globals['_START_SIGNALSENTRY']._serialized_options = b'8\001'
-  _globals['_ONBUSY']._serialized_start=1750
-  _globals['_ONBUSY']._serialized_end=1883
-  _globals['_ONDISCONNECT']._serialized_start=1885
-  _globals['_ONDISCONNECT']._serialized_end=1983
-  _globals['_START']._serialized_start=95
-  _globals['_START']._serialized_end=662
-  _globals['_START_METADATAENTRY']._serialized_start=547
-  _globals['_START_METADATAENTRY']._serialized_end=594
-  _globals['_START_SIGNALSENTRY']._serialized_start=596
-  _globals['_START_SIGNALSENTRY']._serialized_end=642
-  _globals['_COMMAND']._serialized_start=665
-  _globals['_COMMAND']._serialized_end=1062
-  _globals['_INPUT']._serialized_start=1064
-  _globals['_INPUT']._serialized_end=1108
-  _globals['_STOP']._serialized_start=1110
-  _globals['_STOP']._serialized_end=1132
-  _globals['_DECIDE']._serialized_start=1134
-  _globals['_DECIDE']._serialized_end=1214
-  _globals['_APPROVEEDITED']._serialized_start=1216
-  _globals['_APPROVEEDITED']._serialized_end=1310
-  _globals['_RESOLVECALL']._serialized_start=1312
-  _globals['_RESOLVECALL']._serialized_end=1439
-  _globals['_APPMESSAGE']._serialized_start=1441
-  _globals['_APPMESSAGE']._serialized_end=1505
-  _globals['_ACK']._serialized_start=1508
-  _globals['_ACK']._serialized_end=1674
-  _globals['_REFUSAL']._serialized_start=1676
-  _globals['_REFUSAL']._serialized_end=1747
+  _globals['_ONBUSY']._serialized_start=1873
+  _globals['_ONBUSY']._serialized_end=2006
+  _globals['_ONDISCONNECT']._serialized_start=2008
+  _globals['_ONDISCONNECT']._serialized_end=2106
+  _globals['_START']._serialized_start=128
+  _globals['_START']._serialized_end=785
+  _globals['_START_METADATAENTRY']._serialized_start=661
+  _globals['_START_METADATAENTRY']._serialized_end=708
+  _globals['_START_SIGNALSENTRY']._serialized_start=710
+  _globals['_START_SIGNALSENTRY']._serialized_end=756
+  _globals['_COMMAND']._serialized_start=788
+  _globals['_COMMAND']._serialized_end=1185
+  _globals['_INPUT']._serialized_start=1187
+  _globals['_INPUT']._serialized_end=1231
+  _globals['_STOP']._serialized_start=1233
+  _globals['_STOP']._serialized_end=1255
+  _globals['_DECIDE']._serialized_start=1257
+  _globals['_DECIDE']._serialized_end=1337
+  _globals['_APPROVEEDITED']._serialized_start=1339
+  _globals['_APPROVEEDITED']._serialized_end=1433
+  _globals['_RESOLVECALL']._serialized_start=1435
+  _globals['_RESOLVECALL']._serialized_end=1562
+  _globals['_APPMESSAGE']._serialized_start=1564
+  _globals['_APPMESSAGE']._serialized_end=1628
+  _globals['_ACK']._serialized_start=1631
+  _globals['_ACK']._serialized_end=1797
+  _globals['_REFUSAL']._serialized_start=1799
+  _globals['_REFUSAL']._serialized_end=1870
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from turnwire.v1 import agent_pb2 as _agent_pb2
@@ -149,6 +150,8 @@ class Start(_message.Message):
     MERGE_DELTAS_MS_FIELD_NUMBER: _builtins.int
     SESSION_KEY_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    START_AFTER_SECONDS_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes the request safe to repeat: for 24 hours, the same id gets the first answer, and the same
     id with other content gets ALREADY_EXISTS. Optional; scoped to the tenant; up to 200 bytes.
@@ -173,6 +176,8 @@ class Start(_message.Message):
     """Your own id for `input`, which the user's message keeps if this starts a run in the session.
     Optional; up to 200 bytes.
     """
+    start_after_seconds: _builtins.float
+    """By the server's clock, from now."""
     @_builtins.property
     def input(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
         """Text, images and documents. None means "continue", which needs queued input or an unanswered history."""
@@ -193,6 +198,10 @@ class Start(_message.Message):
     def history(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Message]:
         """For a new session: a conversation to begin from. Unpaired calls and results are repaired."""
 
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """A time that has passed means at once."""
+
     def __init__(
         self,
         *,
@@ -210,14 +219,21 @@ class Start(_message.Message):
         merge_deltas_ms: _builtins.int | None = ...,
         session_key: _builtins.str = ...,
         message_id: _builtins.str = ...,
+        start_after_seconds: _builtins.float = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "merge_deltas_ms", b"merge_deltas_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "later", b"later", "merge_deltas_ms", b"merge_deltas_ms", "start_after_seconds", b"start_after_seconds", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "history", b"history", "input", b"input", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "metadata", b"metadata", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "request_id", b"request_id", "session_id", b"session_id", "session_key", b"session_key", "signals", b"signals", "title", b"title", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms", "agent", b"agent", "history", b"history", "input", b"input", "later", b"later", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "metadata", b"metadata", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "request_id", b"request_id", "session_id", b"session_id", "session_key", b"session_key", "signals", b"signals", "start_after_seconds", b"start_after_seconds", "start_time", b"start_time", "title", b"title", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__merge_deltas_ms: _TypeAlias = _typing.Literal["merge_deltas_ms"]  # noqa: Y015
     _WhichOneofArgType__merge_deltas_ms: _TypeAlias = _typing.Literal["_merge_deltas_ms", b"_merge_deltas_ms"]  # noqa: Y015
+    _WhichOneofReturnType_later: _TypeAlias = _typing.Literal["start_after_seconds", "start_time"]  # noqa: Y015
+    _WhichOneofArgType_later: _TypeAlias = _typing.Literal["later", b"later"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__merge_deltas_ms) -> _WhichOneofReturnType__merge_deltas_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_later) -> _WhichOneofReturnType_later | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
 

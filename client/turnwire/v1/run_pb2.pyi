@@ -68,7 +68,7 @@ class _RunSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunSource.V
     RUN_SOURCE_USER: _RunSource.ValueType  # 1
     """A caller."""
     RUN_SOURCE_SCHEDULE: _RunSource.ValueType  # 2
-    """A cron trigger. The run is unattended."""
+    """A cron trigger, a later start or the tool `schedule_turn`. The run is unattended."""
     RUN_SOURCE_EVENT: _RunSource.ValueType  # 3
     """An emitted event. The run is unattended."""
     RUN_SOURCE_DELEGATION: _RunSource.ValueType  # 4
@@ -84,7 +84,7 @@ RUN_SOURCE_UNSPECIFIED: RunSource.ValueType  # 0
 RUN_SOURCE_USER: RunSource.ValueType  # 1
 """A caller."""
 RUN_SOURCE_SCHEDULE: RunSource.ValueType  # 2
-"""A cron trigger. The run is unattended."""
+"""A cron trigger, a later start or the tool `schedule_turn`. The run is unattended."""
 RUN_SOURCE_EVENT: RunSource.ValueType  # 3
 """An emitted event. The run is unattended."""
 RUN_SOURCE_DELEGATION: RunSource.ValueType  # 4
@@ -117,6 +117,8 @@ class _RunStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunState.Val
     """Ended as a dead letter that no operator has yet retried or dismissed."""
     RUN_STATE_AWAITING_RESULT: _RunState.ValueType  # 8
     """Suspended until a call is resolved. It has not ended, whatever its number suggests."""
+    RUN_STATE_SCHEDULED: _RunState.ValueType  # 9
+    """A later start whose time has not come. It can be aborted, and takes no other command."""
 
 class RunState(_RunState, metaclass=_RunStateEnumTypeWrapper):
     """Where a run stands."""
@@ -139,6 +141,8 @@ RUN_STATE_DEAD_LETTER: RunState.ValueType  # 7
 """Ended as a dead letter that no operator has yet retried or dismissed."""
 RUN_STATE_AWAITING_RESULT: RunState.ValueType  # 8
 """Suspended until a call is resolved. It has not ended, whatever its number suggests."""
+RUN_STATE_SCHEDULED: RunState.ValueType  # 9
+"""A later start whose time has not come. It can be aborted, and takes no other command."""
 Global___RunState: _TypeAlias = RunState  # noqa: Y015
 
 @_typing.final
@@ -184,6 +188,10 @@ class RunInfo(_message.Message):
     RECEIPT_FIELD_NUMBER: _builtins.int
     ASIDE_OF_SESSION_ID_FIELD_NUMBER: _builtins.int
     USER_KEY_FIELD_NUMBER: _builtins.int
+    AGENT_VERSION_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    HAND_OFFS_FIELD_NUMBER: _builtins.int
+    RATING_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Its id."""
     session_id: _builtins.str
@@ -210,6 +218,10 @@ class RunInfo(_message.Message):
     """For an aside, the session that it was asked in."""
     user_key: _builtins.str
     """Its session's user key. GetRun and ListRuns set it, and events do not."""
+    agent_version: _builtins.int
+    """The version of the agent `name`. A stored agent's count from 1. A config's agent has ten digits that
+    come from its content. 0 for an inline agent, and for a later start that has not begun.
+    """
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's metadata."""
@@ -225,6 +237,18 @@ class RunInfo(_message.Message):
     @_builtins.property
     def receipt(self) -> _receipt_pb2.Receipt:
         """Set once it has ended."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """For a later start, when it is due."""
+
+    @_builtins.property
+    def hand_offs(self) -> _containers.RepeatedCompositeFieldContainer[Global___HandedOff]:
+        """Its hand-offs so far, without their notes. `name` and `model` stay those that it began with."""
+
+    @_builtins.property
+    def rating(self) -> Global___Rating:
+        """Its latest rating. GetRun and ListRuns set it."""
 
     def __init__(
         self,
@@ -246,11 +270,85 @@ class RunInfo(_message.Message):
         receipt: _receipt_pb2.Receipt | None = ...,
         aside_of_session_id: _builtins.str = ...,
         user_key: _builtins.str = ...,
+        agent_version: _builtins.int = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        hand_offs: _abc.Iterable[Global___HandedOff] | None = ...,
+        rating: Global___Rating | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "receipt", b"receipt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "rating", b"rating", "receipt", b"receipt", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "aside_of_session_id", b"aside_of_session_id", "create_time", b"create_time", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "agent_version", b"agent_version", "aside_of_session_id", b"aside_of_session_id", "create_time", b"create_time", "hand_offs", b"hand_offs", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "rating", b"rating", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "start_time", b"start_time", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunInfo: _TypeAlias = RunInfo  # noqa: Y015
+
+@_typing.final
+class HandedOff(_message.Message):
+    """The conversation has become another agent's, with that one's instructions, model and tools."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FROM_AGENT_FIELD_NUMBER: _builtins.int
+    TO_AGENT_FIELD_NUMBER: _builtins.int
+    TO_VERSION_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    from_agent: _builtins.str
+    """The agent that had it. Empty for an inline one."""
+    to_agent: _builtins.str
+    """The agent that has it now."""
+    to_version: _builtins.int
+    """That one's version."""
+    note: _builtins.str
+    """What the first told the second. Empty when a queued run follows an earlier run's hand-off."""
+    def __init__(
+        self,
+        *,
+        from_agent: _builtins.str = ...,
+        to_agent: _builtins.str = ...,
+        to_version: _builtins.int = ...,
+        note: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_agent", b"from_agent", "note", b"note", "to_agent", b"to_agent", "to_version", b"to_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HandedOff: _TypeAlias = HandedOff  # noqa: Y015
+
+@_typing.final
+class Rating(_message.Message):
+    """What someone thought of a run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCORE_FIELD_NUMBER: _builtins.int
+    COMMENT_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    score: _builtins.float
+    """From -1, the worst, to 1."""
+    comment: _builtins.str
+    """May be empty."""
+    principal: _builtins.str
+    """Who gave it."""
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When."""
+
+    def __init__(
+        self,
+        *,
+        score: _builtins.float = ...,
+        comment: _builtins.str = ...,
+        principal: _builtins.str = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["comment", b"comment", "create_time", b"create_time", "principal", b"principal", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rating: _TypeAlias = Rating  # noqa: Y015

@@ -597,6 +597,11 @@ class Call(_message.Message):
     RISK_CEILING_FIELD_NUMBER: _builtins.int
     UNATTENDED_FIELD_NUMBER: _builtins.int
     PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    AGENT_VERSION_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: _builtins.int
+    ACTIVE_SKILLS_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """Names this delivery. Empty inside a hook call."""
     call_id: _builtins.str
@@ -623,6 +628,12 @@ class Call(_message.Message):
     """No user started the run, so nobody is there to ask."""
     parent_run_id: _builtins.str
     """For a sub-agent's call, the run that delegated to it."""
+    tenant: _builtins.str
+    """The run's tenant. It matters to a host that serves several."""
+    agent: _builtins.str
+    """The agent that calls. Empty for an inline one."""
+    agent_version: _builtins.int
+    """That agent's version."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """That run's metadata."""
@@ -634,6 +645,14 @@ class Call(_message.Message):
     @_builtins.property
     def signals(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """That run's signals."""
+
+    @_builtins.property
+    def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the tools that the run may use now, sorted."""
+
+    @_builtins.property
+    def active_skills(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The session's active skills, sorted."""
 
     def __init__(
         self,
@@ -653,10 +672,15 @@ class Call(_message.Message):
         risk_ceiling: _tool_pb2.Tier.ValueType | None = ...,
         unattended: _builtins.bool = ...,
         parent_run_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        agent_version: _builtins.int = ...,
+        allowed_tools: _abc.Iterable[_builtins.str] | None = ...,
+        active_skills: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling", "risk_ceiling", b"risk_ceiling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling", "arguments_json", b"arguments_json", "call_id", b"call_id", "metadata", b"metadata", "parent_run_id", b"parent_run_id", "risk_ceiling", b"risk_ceiling", "run_id", b"run_id", "session_id", b"session_id", "signals", b"signals", "source", b"source", "token", b"token", "tool_name", b"tool_name", "toolset", b"toolset", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling", "active_skills", b"active_skills", "agent", b"agent", "agent_version", b"agent_version", "allowed_tools", b"allowed_tools", "arguments_json", b"arguments_json", "call_id", b"call_id", "metadata", b"metadata", "parent_run_id", b"parent_run_id", "risk_ceiling", b"risk_ceiling", "run_id", b"run_id", "session_id", b"session_id", "signals", b"signals", "source", b"source", "tenant", b"tenant", "token", b"token", "tool_name", b"tool_name", "toolset", b"toolset", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__risk_ceiling: _TypeAlias = _typing.Literal["risk_ceiling"]  # noqa: Y015
     _WhichOneofArgType__risk_ceiling: _TypeAlias = _typing.Literal["_risk_ceiling", b"_risk_ceiling"]  # noqa: Y015

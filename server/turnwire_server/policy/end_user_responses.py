@@ -53,9 +53,10 @@ SENT_FIELDS = {
         "tool_dispatched tool_returned tool_ended approval_requested approval_decided run_suspended model_switched "
         "retry_scheduled compacted abort_requested pause_requested todos_changed skills_changed run_ended "
         "call_waiting run_waiting call_unknown call_settled forked tool_handed_back tool_rerouted text_delta "
-        "thinking_delta arguments_delta tool_progress preview_discarded",
+        "thinking_delta arguments_delta tool_progress preview_discarded handed_off run_scheduled",
         "Failure": "cause rate_limited orderly_shutdown",
         "Forked": "from_session_id to_session_id session_key",
+        "HandedOff": "from_agent to_agent to_version",
         "Image": "media_type data",
         "InputQueued": "input_id steer content",
         "InputSettled": "input_id reason",
@@ -72,7 +73,7 @@ SENT_FIELDS = {
         "RetryScheduled": "error retry_time",
         "RunEnded": "receipt text output_json",
         "RunInfo": "run_id session_id kind source state name model create_time after_sequence parent_run_id "
-        "retry_of_run_id receipt aside_of_session_id user_key",
+        "retry_of_run_id receipt aside_of_session_id user_key agent_version start_time hand_offs",
         "RunSuspended": "approval_ids call_ids",
         "SearchHit": "session_id title sequence snippet",
         "Session": "session_id title user_key create_time last_sequence parent_session_id forked_from_session_id "
@@ -103,7 +104,8 @@ SENT_REFUSALS = frozenset(
     "AGENT_NOT_FOUND APPROVAL_NOT_FOUND APPROVAL_SETTLED BACKLOG_FULL BLOB_NOT_FOUND CALL_NOT_DISPATCHED "  # noqa: SIM905
     "CALL_NOT_FOUND CALL_SETTLED CURSOR_OUT_OF_RANGE FORBIDDEN INPUT_BLOCKED INSIDE_A_STEP INTERNAL INVALID_FIELD "
     "LIMIT_EXCEEDED NO_MODEL NO_SESSION_KEY NOTHING_TO_CONTINUE NOTHING_TO_FORK REQUEST_ID_REUSED RUN_ENDED "
-    "RUN_NOT_FOUND RUN_QUEUED SESSION_BUSY SESSION_KEY_MOVED SESSION_NOT_FOUND SHUTTING_DOWN SUB_AGENT".split()
+    "RUN_NOT_FOUND RUN_QUEUED RUN_SCHEDULED SESSION_BUSY SESSION_KEY_MOVED SESSION_NOT_FOUND SHUTTING_DOWN "
+    "SUB_AGENT".split()
 )
 """The reasons whose message is sent, unless it is about a part of the agent that only the config can set."""
 

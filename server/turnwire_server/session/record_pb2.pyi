@@ -93,6 +93,26 @@ class Record(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class HandedToEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EVENT_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     GOES_NEXT_FIELD_NUMBER: _builtins.int
@@ -124,6 +144,7 @@ class Record(_message.Message):
     EFFECT_STATE_FIELD_NUMBER: _builtins.int
     EFFECT_ID_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
+    HANDED_TO_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -156,7 +177,9 @@ class Record(_message.Message):
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
     def plan(self) -> Global___Plan:
-        """On the first event of a run."""
+        """On the first event of a run, and on handed_off. On run_scheduled it holds only what was asked for, and the
+        event that next moves the run has the whole.
+        """
 
     @_builtins.property
     def returned(self) -> _tool_service_pb2.CallResult:
@@ -220,6 +243,10 @@ class Record(_message.Message):
         on `forked`, and on a skip or a note that relays results.
         """
 
+    @_builtins.property
+    def handed_to(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """On forked: what the copy takes over of the state's map of this name."""
+
     def __init__(
         self,
         *,
@@ -254,10 +281,11 @@ class Record(_message.Message):
         effect_state: _tool_pb2.EffectState.ValueType | None = ...,
         effect_id: _builtins.str = ...,
         passages: Global___Passages | None = ...,
+        handed_to: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "effect_state", b"effect_state", "event", b"event", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
@@ -713,6 +741,14 @@ class Plan(_message.Message):
     SINGLE_USER_FIELD_NUMBER: _builtins.int
     FOR_END_USER_FIELD_NUMBER: _builtins.int
     REDACT_FIELD_NUMBER: _builtins.int
+    AGENT_VERSION_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
+    BY_END_USER_FIELD_NUMBER: _builtins.int
+    WITHHOLDS_GRANTS_FIELD_NUMBER: _builtins.int
+    SCHEDULING_CALL_ID_FIELD_NUMBER: _builtins.int
+    SCHEDULED_NOTE_FIELD_NUMBER: _builtins.int
+    FROM_PAGE_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -741,6 +777,16 @@ class Plan(_message.Message):
     """With no user key, it shares memory and search with the tenant's other sessions that have none."""
     for_end_user: _builtins.bool
     """An end user started it, so it is held to their limits."""
+    agent_version: _builtins.int
+    by_end_user: _builtins.bool
+    """An end user's own token started it."""
+    withholds_grants: _builtins.bool
+    """It is unattended by the choice of a model, or of a caller who may not approve, so `grant_unattended` is not for it."""
+    scheduling_call_id: _builtins.str
+    """For a turn that a model scheduled: the call that did, and the note that takes the place of input."""
+    scheduled_note: _builtins.str
+    from_page: _builtins.bool
+    """Its start came through a chat that names no user, or one who is named. Either way `input` names no file."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -789,6 +835,14 @@ class Plan(_message.Message):
     def redact(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What is taken out of its input and results: "cards", "secrets", or "pattern:" and a pattern."""
 
+    @_builtins.property
+    def stored(self) -> Global___StoredAgent:
+        """Set for a stored agent."""
+
+    @_builtins.property
+    def asked(self) -> _agent_pb2.Agent:
+        """What its start gave, for planning another agent or a later turn. Unset for an inline agent that has no need."""
+
     def __init__(
         self,
         *,
@@ -824,16 +878,49 @@ class Plan(_message.Message):
         single_user: _builtins.bool = ...,
         for_end_user: _builtins.bool = ...,
         redact: _abc.Iterable[_builtins.str] | None = ...,
+        agent_version: _builtins.int = ...,
+        stored: Global___StoredAgent | None = ...,
+        asked: _agent_pb2.Agent | None = ...,
+        by_end_user: _builtins.bool = ...,
+        withholds_grants: _builtins.bool = ...,
+        scheduling_call_id: _builtins.str = ...,
+        scheduled_note: _builtins.str = ...,
+        from_page: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "call", b"call", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "blocked", b"blocked", "call", b"call", "for_end_user", b"for_end_user", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduled_note", b"scheduled_note", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory) -> _WhichOneofReturnType__memory | None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class StoredAgent(_message.Message):
+    """How a run's stored agent stood when the run was planned."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXTENDS_FIELD_NUMBER: _builtins.int
+    PUBLISHED_VERSION_FIELD_NUMBER: _builtins.int
+    extends: _builtins.str
+    published_version: _builtins.int
+    """0 if it had only drafts."""
+    def __init__(
+        self,
+        *,
+        extends: _builtins.str = ...,
+        published_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extends", b"extends", "published_version", b"published_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredAgent: _TypeAlias = StoredAgent  # noqa: Y015
 
 @_typing.final
 class PromptBlock(_message.Message):
@@ -874,6 +961,7 @@ class BoundTool(_message.Message):
     ONLY_READS_FIELD_NUMBER: _builtins.int
     HAS_RULES_KEY_FIELD_NUMBER: _builtins.int
     FROM_END_USER_FIELD_NUMBER: _builtins.int
+    IS_CALLERS_OWN_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -892,6 +980,8 @@ class BoundTool(_message.Message):
     """A rule gave it a `once_per` when its run began."""
     from_end_user: _builtins.bool
     """An end user's page brought it, so it may be anything under any name."""
+    is_callers_own: _builtins.bool
+    """The start added it to those of its agent."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -914,10 +1004,11 @@ class BoundTool(_message.Message):
         only_reads: _builtins.bool = ...,
         has_rules_key: _builtins.bool = ...,
         from_end_user: _builtins.bool = ...,
+        is_callers_own: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "has_rules_key", b"has_rules_key", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "has_rules_key", b"has_rules_key", "is_callers_own", b"is_callers_own", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

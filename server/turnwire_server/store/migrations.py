@@ -182,6 +182,11 @@ _THIRD = (
     "DELETE FROM memory_entries WHERE name = ''",
     "ALTER TABLE usage_totals ADD COLUMN unreported_usd_e9 BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE usage_by_user ADD COLUMN unreported_usd_e9 BIGINT NOT NULL DEFAULT 0",
+    # `published` is 0 while an agent has only drafts, and while it is archived.
+    """CREATE TABLE agents (tenant TEXT NOT NULL, name TEXT NOT NULL, latest INTEGER NOT NULL,
+        published INTEGER NOT NULL, archived INTEGER NOT NULL, PRIMARY KEY (tenant, name))""",
+    """CREATE TABLE agent_versions (tenant TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL,
+        request_id TEXT NOT NULL, info BYTEA NOT NULL, PRIMARY KEY (tenant, name, version))""",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 FORMAT = len(MIGRATIONS)

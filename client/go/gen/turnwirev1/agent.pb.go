@@ -74,12 +74,13 @@ func (InterruptMode) EnumDescriptor() ([]byte, []int) {
 	return file_turnwire_v1_agent_proto_rawDescGZIP(), []int{0}
 }
 
-// What runs: an agent from the server's config, one defined here, or a named one with overrides.
+// What runs: a named agent, one defined here, or a named one with overrides.
 // Overrides can only narrow a named agent's server-side tools, ceiling and budgets.
 // An empty list keeps the named agent's. One blank entry, such as [""], means none.
 type Agent struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// An agent in the server's config. Empty defines one inline.
+	// An agent in the server's config, or a stored one: "support" for its published version, and
+	// "support@3" for that one. Empty defines one inline.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// "provider:name". The default is the named agent's, or else the server's `default_model`.
 	Model *string `protobuf:"bytes,2,opt,name=model,proto3,oneof" json:"model,omitempty"`
@@ -89,8 +90,8 @@ type Agent struct {
 	AuxiliaryModel *string `protobuf:"bytes,4,opt,name=auxiliary_model,json=auxiliaryModel,proto3,oneof" json:"auxiliary_model,omitempty"`
 	// The system prompt. It follows a named agent's own instructions.
 	Instructions *string `protobuf:"bytes,5,opt,name=instructions,proto3,oneof" json:"instructions,omitempty"`
-	// Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file and
-	// ask_user.
+	// Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file,
+	// ask_user and schedule_turn.
 	BuiltinTools []string `protobuf:"bytes,6,rep,name=builtin_tools,json=builtinTools,proto3" json:"builtin_tools,omitempty"`
 	// MCP servers, by their names in the server's config.
 	McpServers []string `protobuf:"bytes,7,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`
@@ -128,6 +129,12 @@ type Agent struct {
 	MaxRepeats *int32 `protobuf:"varint,21,opt,name=max_repeats,json=maxRepeats,proto3,oneof" json:"max_repeats,omitempty"`
 	// Tools that have no host. A call passes the gates, and then waits for Command.resolve_call.
 	DeferredTools []*ToolDefinition `protobuf:"bytes,22,rep,name=deferred_tools,json=deferredTools,proto3" json:"deferred_tools,omitempty"`
+	// Its first line tells another agent's model when to choose this one. Up to 4 KiB.
+	Description *string `protobuf:"bytes,23,opt,name=description,proto3,oneof" json:"description,omitempty"`
+	// The agents that it may give the conversation to, with the tool `hand_off`. Up to 32.
+	Handoffs []string `protobuf:"bytes,24,rep,name=handoffs,proto3" json:"handoffs,omitempty"`
+	// The agents that it may give a task to, with the tool `delegate`. Up to 32.
+	SubAgents     []string `protobuf:"bytes,25,rep,name=sub_agents,json=subAgents,proto3" json:"sub_agents,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -316,6 +323,27 @@ func (x *Agent) GetDeferredTools() []*ToolDefinition {
 	return nil
 }
 
+func (x *Agent) GetDescription() string {
+	if x != nil && x.Description != nil {
+		return *x.Description
+	}
+	return ""
+}
+
+func (x *Agent) GetHandoffs() []string {
+	if x != nil {
+		return x.Handoffs
+	}
+	return nil
+}
+
+func (x *Agent) GetSubAgents() []string {
+	if x != nil {
+		return x.SubAgents
+	}
+	return nil
+}
+
 // Limits on a run, checked before each model call. Its sub-agents draw on them too.
 type Budget struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -384,7 +412,8 @@ var File_turnwire_v1_agent_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_agent_proto_rawDesc = "" +
 	"\n" +
-	"\x17turnwire/v1/agent.proto\x12\vturnwire.v1\x1a\x16turnwire/v1/tool.proto\"\x9c\t\n" +
+	"\x17turnwire/v1/agent.proto\x12\vturnwire.v1\x1a\x16turnwire/v1/tool.proto\"\x8e\n" +
+	"\n" +
 	"\x05Agent\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
 	"\x05model\x18\x02 \x01(\tH\x00R\x05model\x88\x01\x01\x12'\n" +
@@ -411,7 +440,11 @@ const file_turnwire_v1_agent_proto_rawDesc = "" +
 	"\x0eordered_writes\x18\x14 \x01(\bH\vR\rorderedWrites\x88\x01\x01\x12$\n" +
 	"\vmax_repeats\x18\x15 \x01(\x05H\fR\n" +
 	"maxRepeats\x88\x01\x01\x12B\n" +
-	"\x0edeferred_tools\x18\x16 \x03(\v2\x1b.turnwire.v1.ToolDefinitionR\rdeferredToolsB\b\n" +
+	"\x0edeferred_tools\x18\x16 \x03(\v2\x1b.turnwire.v1.ToolDefinitionR\rdeferredTools\x12%\n" +
+	"\vdescription\x18\x17 \x01(\tH\rR\vdescription\x88\x01\x01\x12\x1a\n" +
+	"\bhandoffs\x18\x18 \x03(\tR\bhandoffs\x12\x1d\n" +
+	"\n" +
+	"sub_agents\x18\x19 \x03(\tR\tsubAgentsB\b\n" +
 	"\x06_modelB\x12\n" +
 	"\x10_auxiliary_modelB\x0f\n" +
 	"\r_instructionsB\x0f\n" +
@@ -425,7 +458,8 @@ const file_turnwire_v1_agent_proto_rawDesc = "" +
 	"\x11_reasoning_effortB\x0f\n" +
 	"\r_trace_intentB\x11\n" +
 	"\x0f_ordered_writesB\x0e\n" +
-	"\f_max_repeats\"\xa9\x01\n" +
+	"\f_max_repeatsB\x0e\n" +
+	"\f_description\"\xa9\x01\n" +
 	"\x06Budget\x12\"\n" +
 	"\n" +
 	"max_tokens\x18\x01 \x01(\x03H\x00R\tmaxTokens\x88\x01\x01\x12%\n" +

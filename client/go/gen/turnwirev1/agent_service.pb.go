@@ -1614,9 +1614,11 @@ func (x *GetUsageResponse) GetNextPageToken() string {
 	return ""
 }
 
-// Asks for the config's agents.
+// Asks for the tenant's agents.
 type ListAgentsRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From the previous page.
+	PageToken     string `protobuf:"bytes,1,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1651,11 +1653,20 @@ func (*ListAgentsRequest) Descriptor() ([]byte, []int) {
 	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{23}
 }
 
-// The config's agents.
+func (x *ListAgentsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+// A page of agents. The first has all of the config's. Archived ones are left out.
 type ListAgentsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Sorted by name.
-	Agents        []*AgentSummary `protobuf:"bytes,1,rep,name=agents,proto3" json:"agents,omitempty"`
+	// Each kind is sorted by name.
+	Agents []*AgentSummary `protobuf:"bytes,1,rep,name=agents,proto3" json:"agents,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1697,7 +1708,14 @@ func (x *ListAgentsResponse) GetAgents() []*AgentSummary {
 	return nil
 }
 
-// An agent in the server's config.
+func (x *ListAgentsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+// A named agent.
 type AgentSummary struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The name to give as Agent.name.
@@ -1707,7 +1725,13 @@ type AgentSummary struct {
 	// The named toolsets that it uses.
 	Toolsets []string `protobuf:"bytes,3,rep,name=toolsets,proto3" json:"toolsets,omitempty"`
 	// The MCP servers that it uses.
-	McpServers    []string `protobuf:"bytes,4,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`
+	McpServers []string `protobuf:"bytes,4,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`
+	// The version that runs. 0 if it has only drafts, and then the other fields are the newest draft's.
+	Version int32 `protobuf:"varint,5,opt,name=version,proto3" json:"version,omitempty"`
+	// As Agent.description.
+	Description string `protobuf:"bytes,6,opt,name=description,proto3" json:"description,omitempty"`
+	// It is stored, and not in the server's config.
+	Stored        bool `protobuf:"varint,7,opt,name=stored,proto3" json:"stored,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1768,6 +1792,27 @@ func (x *AgentSummary) GetMcpServers() []string {
 		return x.McpServers
 	}
 	return nil
+}
+
+func (x *AgentSummary) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *AgentSummary) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *AgentSummary) GetStored() bool {
+	if x != nil {
+		return x.Stored
+	}
+	return false
 }
 
 var File_turnwire_v1_agent_service_proto protoreflect.FileDescriptor
@@ -1896,16 +1941,22 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\x04rows\x18\x01 \x03(\v2\x15.turnwire.v1.UsageRowR\x04rows\x12+\n" +
 	"\x05total\x18\x02 \x01(\v2\x15.turnwire.v1.UsageRowR\x05total\x12&\n" +
 	"\x0fdaily_quota_usd\x18\x03 \x01(\tR\rdailyQuotaUsd\x12&\n" +
-	"\x0fnext_page_token\x18\x04 \x01(\tR\rnextPageToken\"\x13\n" +
-	"\x11ListAgentsRequest\"G\n" +
+	"\x0fnext_page_token\x18\x04 \x01(\tR\rnextPageToken\"2\n" +
+	"\x11ListAgentsRequest\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x01 \x01(\tR\tpageToken\"o\n" +
 	"\x12ListAgentsResponse\x121\n" +
-	"\x06agents\x18\x01 \x03(\v2\x19.turnwire.v1.AgentSummaryR\x06agents\"u\n" +
+	"\x06agents\x18\x01 \x03(\v2\x19.turnwire.v1.AgentSummaryR\x06agents\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc9\x01\n" +
 	"\fAgentSummary\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x1a\n" +
 	"\btoolsets\x18\x03 \x03(\tR\btoolsets\x12\x1f\n" +
 	"\vmcp_servers\x18\x04 \x03(\tR\n" +
-	"mcpServers2\x87\a\n" +
+	"mcpServers\x12\x18\n" +
+	"\aversion\x18\x05 \x01(\x05R\aversion\x12 \n" +
+	"\vdescription\x18\x06 \x01(\tR\vdescription\x12\x16\n" +
+	"\x06stored\x18\a \x01(\bR\x06stored2\x87\a\n" +
 	"\fAgentService\x12<\n" +
 	"\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x010\x01\x128\n" +
 	"\x03Ask\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n" +

@@ -74,7 +74,7 @@ type AgentServiceClient interface {
 	GetModelRequest(ctx context.Context, in *GetModelRequestRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetModelRequestResponse], error)
 	// Reports what the tenant's model calls used and cost. Deleting a session does not change it.
 	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
-	// Lists the agents in the server's config that the tenant may run.
+	// Lists the config's agents that the tenant may run, and then its stored agents.
 	ListAgents(ctx context.Context, in *ListAgentsRequest, opts ...grpc.CallOption) (*ListAgentsResponse, error)
 }
 
@@ -277,7 +277,7 @@ type AgentServiceServer interface {
 	GetModelRequest(*GetModelRequestRequest, grpc.ServerStreamingServer[GetModelRequestResponse]) error
 	// Reports what the tenant's model calls used and cost. Deleting a session does not change it.
 	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
-	// Lists the agents in the server's config that the tenant may run.
+	// Lists the config's agents that the tenant may run, and then its stored agents.
 	ListAgents(context.Context, *ListAgentsRequest) (*ListAgentsResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }

@@ -9,6 +9,7 @@ package turnwirev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -175,7 +176,15 @@ type Start struct {
 	SessionKey string `protobuf:"bytes,20,opt,name=session_key,json=sessionKey,proto3" json:"session_key,omitempty"`
 	// Your own id for `input`, which the user's message keeps if this starts a run in the session.
 	// Optional; up to 200 bytes.
-	MessageId     string `protobuf:"bytes,21,opt,name=message_id,json=messageId,proto3" json:"message_id,omitempty"`
+	MessageId string `protobuf:"bytes,21,opt,name=message_id,json=messageId,proto3" json:"message_id,omitempty"`
+	// Makes it a later start, which is stored now and begins then, unattended, behind any live run. Its
+	// session is free meanwhile. Up to 366 days ahead.
+	//
+	// Types that are valid to be assigned to Later:
+	//
+	//	*Start_StartAfterSeconds
+	//	*Start_StartTime
+	Later         isStart_Later `protobuf_oneof:"later"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -307,6 +316,49 @@ func (x *Start) GetMessageId() string {
 	}
 	return ""
 }
+
+func (x *Start) GetLater() isStart_Later {
+	if x != nil {
+		return x.Later
+	}
+	return nil
+}
+
+func (x *Start) GetStartAfterSeconds() float64 {
+	if x != nil {
+		if x, ok := x.Later.(*Start_StartAfterSeconds); ok {
+			return x.StartAfterSeconds
+		}
+	}
+	return 0
+}
+
+func (x *Start) GetStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		if x, ok := x.Later.(*Start_StartTime); ok {
+			return x.StartTime
+		}
+	}
+	return nil
+}
+
+type isStart_Later interface {
+	isStart_Later()
+}
+
+type Start_StartAfterSeconds struct {
+	// By the server's clock, from now.
+	StartAfterSeconds float64 `protobuf:"fixed64,22,opt,name=start_after_seconds,json=startAfterSeconds,proto3,oneof"`
+}
+
+type Start_StartTime struct {
+	// A time that has passed means at once.
+	StartTime *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=start_time,json=startTime,proto3,oneof"`
+}
+
+func (*Start_StartAfterSeconds) isStart_Later() {}
+
+func (*Start_StartTime) isStart_Later() {}
 
 // Something to do to a run. After the run's end, all but `resolve_call` get FAILED_PRECONDITION.
 type Command struct {
@@ -1071,7 +1123,7 @@ var File_turnwire_v1_command_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_command_proto_rawDesc = "" +
 	"\n" +
-	"\x19turnwire/v1/command.proto\x12\vturnwire.v1\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\"\xdb\x05\n" +
+	"\x19turnwire/v1/command.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\"\xd3\x06\n" +
 	"\x05Start\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x1d\n" +
@@ -1087,17 +1139,21 @@ const file_turnwire_v1_command_proto_rawDesc = "" +
 	"\x05title\x18\n" +
 	" \x01(\tR\x05title\x12.\n" +
 	"\ahistory\x18\v \x03(\v2\x14.turnwire.v1.MessageR\ahistory\x12+\n" +
-	"\x0fmerge_deltas_ms\x18\f \x01(\x05H\x00R\rmergeDeltasMs\x88\x01\x01\x12\x1f\n" +
+	"\x0fmerge_deltas_ms\x18\f \x01(\x05H\x01R\rmergeDeltasMs\x88\x01\x01\x12\x1f\n" +
 	"\vsession_key\x18\x14 \x01(\tR\n" +
 	"sessionKey\x12\x1d\n" +
 	"\n" +
-	"message_id\x18\x15 \x01(\tR\tmessageId\x1a;\n" +
+	"message_id\x18\x15 \x01(\tR\tmessageId\x120\n" +
+	"\x13start_after_seconds\x18\x16 \x01(\x01H\x00R\x11startAfterSeconds\x12;\n" +
+	"\n" +
+	"start_time\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampH\x00R\tstartTime\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
 	"\fSignalsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x12\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
+	"\x05laterB\x12\n" +
 	"\x10_merge_deltas_ms\"\xf1\x03\n" +
 	"\aCommand\x12\x1d\n" +
 	"\n" +
@@ -1183,23 +1239,24 @@ func file_turnwire_v1_command_proto_rawDescGZIP() []byte {
 var file_turnwire_v1_command_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_turnwire_v1_command_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_turnwire_v1_command_proto_goTypes = []any{
-	(OnBusy)(0),           // 0: turnwire.v1.OnBusy
-	(OnDisconnect)(0),     // 1: turnwire.v1.OnDisconnect
-	(*Start)(nil),         // 2: turnwire.v1.Start
-	(*Command)(nil),       // 3: turnwire.v1.Command
-	(*Input)(nil),         // 4: turnwire.v1.Input
-	(*Stop)(nil),          // 5: turnwire.v1.Stop
-	(*Decide)(nil),        // 6: turnwire.v1.Decide
-	(*ApproveEdited)(nil), // 7: turnwire.v1.ApproveEdited
-	(*ResolveCall)(nil),   // 8: turnwire.v1.ResolveCall
-	(*AppMessage)(nil),    // 9: turnwire.v1.AppMessage
-	(*Ack)(nil),           // 10: turnwire.v1.Ack
-	(*Refusal)(nil),       // 11: turnwire.v1.Refusal
-	nil,                   // 12: turnwire.v1.Start.MetadataEntry
-	nil,                   // 13: turnwire.v1.Start.SignalsEntry
-	(*Block)(nil),         // 14: turnwire.v1.Block
-	(*Agent)(nil),         // 15: turnwire.v1.Agent
-	(*Message)(nil),       // 16: turnwire.v1.Message
+	(OnBusy)(0),                   // 0: turnwire.v1.OnBusy
+	(OnDisconnect)(0),             // 1: turnwire.v1.OnDisconnect
+	(*Start)(nil),                 // 2: turnwire.v1.Start
+	(*Command)(nil),               // 3: turnwire.v1.Command
+	(*Input)(nil),                 // 4: turnwire.v1.Input
+	(*Stop)(nil),                  // 5: turnwire.v1.Stop
+	(*Decide)(nil),                // 6: turnwire.v1.Decide
+	(*ApproveEdited)(nil),         // 7: turnwire.v1.ApproveEdited
+	(*ResolveCall)(nil),           // 8: turnwire.v1.ResolveCall
+	(*AppMessage)(nil),            // 9: turnwire.v1.AppMessage
+	(*Ack)(nil),                   // 10: turnwire.v1.Ack
+	(*Refusal)(nil),               // 11: turnwire.v1.Refusal
+	nil,                           // 12: turnwire.v1.Start.MetadataEntry
+	nil,                           // 13: turnwire.v1.Start.SignalsEntry
+	(*Block)(nil),                 // 14: turnwire.v1.Block
+	(*Agent)(nil),                 // 15: turnwire.v1.Agent
+	(*Message)(nil),               // 16: turnwire.v1.Message
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
 }
 var file_turnwire_v1_command_proto_depIdxs = []int32{
 	14, // 0: turnwire.v1.Start.input:type_name -> turnwire.v1.Block
@@ -1209,23 +1266,24 @@ var file_turnwire_v1_command_proto_depIdxs = []int32{
 	12, // 4: turnwire.v1.Start.metadata:type_name -> turnwire.v1.Start.MetadataEntry
 	13, // 5: turnwire.v1.Start.signals:type_name -> turnwire.v1.Start.SignalsEntry
 	16, // 6: turnwire.v1.Start.history:type_name -> turnwire.v1.Message
-	4,  // 7: turnwire.v1.Command.steer:type_name -> turnwire.v1.Input
-	4,  // 8: turnwire.v1.Command.follow_up:type_name -> turnwire.v1.Input
-	5,  // 9: turnwire.v1.Command.abort:type_name -> turnwire.v1.Stop
-	5,  // 10: turnwire.v1.Command.pause:type_name -> turnwire.v1.Stop
-	6,  // 11: turnwire.v1.Command.decide:type_name -> turnwire.v1.Decide
-	9,  // 12: turnwire.v1.Command.append_message:type_name -> turnwire.v1.AppMessage
-	8,  // 13: turnwire.v1.Command.resolve_call:type_name -> turnwire.v1.ResolveCall
-	7,  // 14: turnwire.v1.Command.approve_edited:type_name -> turnwire.v1.ApproveEdited
-	14, // 15: turnwire.v1.Input.content:type_name -> turnwire.v1.Block
-	14, // 16: turnwire.v1.ResolveCall.content:type_name -> turnwire.v1.Block
-	14, // 17: turnwire.v1.AppMessage.content:type_name -> turnwire.v1.Block
-	11, // 18: turnwire.v1.Ack.error:type_name -> turnwire.v1.Refusal
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	17, // 7: turnwire.v1.Start.start_time:type_name -> google.protobuf.Timestamp
+	4,  // 8: turnwire.v1.Command.steer:type_name -> turnwire.v1.Input
+	4,  // 9: turnwire.v1.Command.follow_up:type_name -> turnwire.v1.Input
+	5,  // 10: turnwire.v1.Command.abort:type_name -> turnwire.v1.Stop
+	5,  // 11: turnwire.v1.Command.pause:type_name -> turnwire.v1.Stop
+	6,  // 12: turnwire.v1.Command.decide:type_name -> turnwire.v1.Decide
+	9,  // 13: turnwire.v1.Command.append_message:type_name -> turnwire.v1.AppMessage
+	8,  // 14: turnwire.v1.Command.resolve_call:type_name -> turnwire.v1.ResolveCall
+	7,  // 15: turnwire.v1.Command.approve_edited:type_name -> turnwire.v1.ApproveEdited
+	14, // 16: turnwire.v1.Input.content:type_name -> turnwire.v1.Block
+	14, // 17: turnwire.v1.ResolveCall.content:type_name -> turnwire.v1.Block
+	14, // 18: turnwire.v1.AppMessage.content:type_name -> turnwire.v1.Block
+	11, // 19: turnwire.v1.Ack.error:type_name -> turnwire.v1.Refusal
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_command_proto_init() }
@@ -1235,7 +1293,10 @@ func file_turnwire_v1_command_proto_init() {
 	}
 	file_turnwire_v1_agent_proto_init()
 	file_turnwire_v1_content_proto_init()
-	file_turnwire_v1_command_proto_msgTypes[0].OneofWrappers = []any{}
+	file_turnwire_v1_command_proto_msgTypes[0].OneofWrappers = []any{
+		(*Start_StartAfterSeconds)(nil),
+		(*Start_StartTime)(nil),
+	}
 	file_turnwire_v1_command_proto_msgTypes[1].OneofWrappers = []any{
 		(*Command_Steer)(nil),
 		(*Command_FollowUp)(nil),

@@ -73,6 +73,8 @@ type Event struct {
 	//	*Event_Forked
 	//	*Event_ToolHandedBack
 	//	*Event_ToolRerouted
+	//	*Event_HandedOff
+	//	*Event_RunScheduled
 	//	*Event_TextDelta
 	//	*Event_ThinkingDelta
 	//	*Event_ArgumentsDelta
@@ -456,6 +458,24 @@ func (x *Event) GetToolRerouted() *ToolDispatched {
 	return nil
 }
 
+func (x *Event) GetHandedOff() *HandedOff {
+	if x != nil {
+		if x, ok := x.Kind.(*Event_HandedOff); ok {
+			return x.HandedOff
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetRunScheduled() *RunInfo {
+	if x != nil {
+		if x, ok := x.Kind.(*Event_RunScheduled); ok {
+			return x.RunScheduled
+		}
+	}
+	return nil
+}
+
 func (x *Event) GetTextDelta() *Delta {
 	if x != nil {
 		if x, ok := x.Kind.(*Event_TextDelta); ok {
@@ -682,6 +702,17 @@ type Event_ToolRerouted struct {
 	ToolRerouted *ToolDispatched `protobuf:"bytes,46,opt,name=tool_rerouted,json=toolRerouted,proto3,oneof"`
 }
 
+type Event_HandedOff struct {
+	// Another agent has the run and the conversation from here on. A new attempt follows.
+	HandedOff *HandedOff `protobuf:"bytes,51,opt,name=handed_off,json=handedOff,proto3,oneof"`
+}
+
+type Event_RunScheduled struct {
+	// The run will begin at its `start_time`. If its `session_id` is not this session's, it has moved
+	// there, to the fork that took this session's key.
+	RunScheduled *RunInfo `protobuf:"bytes,52,opt,name=run_scheduled,json=runScheduled,proto3,oneof"`
+}
+
 type Event_TextDelta struct {
 	// Preview: more of the reply's text.
 	TextDelta *Delta `protobuf:"bytes,60,opt,name=text_delta,json=textDelta,proto3,oneof"`
@@ -776,6 +807,10 @@ func (*Event_Forked) isEvent_Kind() {}
 func (*Event_ToolHandedBack) isEvent_Kind() {}
 
 func (*Event_ToolRerouted) isEvent_Kind() {}
+
+func (*Event_HandedOff) isEvent_Kind() {}
+
+func (*Event_RunScheduled) isEvent_Kind() {}
 
 func (*Event_TextDelta) isEvent_Kind() {}
 
@@ -2593,7 +2628,7 @@ var File_turnwire_v1_event_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x17turnwire/v1/event.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\x85\x15\n" +
+	"\x17turnwire/v1/event.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xfb\x15\n" +
 	"\x05Event\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x03R\bsequence\x12\x15\n" +
 	"\x06run_id\x18\x02 \x01(\tR\x05runId\x12.\n" +
@@ -2638,7 +2673,10 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\fcall_settled\x181 \x01(\v2\x18.turnwire.v1.CallSettledH\x00R\vcallSettled\x12-\n" +
 	"\x06forked\x182 \x01(\v2\x13.turnwire.v1.ForkedH\x00R\x06forked\x12G\n" +
 	"\x10tool_handed_back\x18- \x01(\v2\x1b.turnwire.v1.ToolHandedBackH\x00R\x0etoolHandedBack\x12B\n" +
-	"\rtool_rerouted\x18. \x01(\v2\x1b.turnwire.v1.ToolDispatchedH\x00R\ftoolRerouted\x123\n" +
+	"\rtool_rerouted\x18. \x01(\v2\x1b.turnwire.v1.ToolDispatchedH\x00R\ftoolRerouted\x127\n" +
+	"\n" +
+	"handed_off\x183 \x01(\v2\x16.turnwire.v1.HandedOffH\x00R\thandedOff\x12;\n" +
+	"\rrun_scheduled\x184 \x01(\v2\x14.turnwire.v1.RunInfoH\x00R\frunScheduled\x123\n" +
 	"\n" +
 	"text_delta\x18< \x01(\v2\x12.turnwire.v1.DeltaH\x00R\ttextDelta\x12;\n" +
 	"\x0ethinking_delta\x18= \x01(\v2\x12.turnwire.v1.DeltaH\x00R\rthinkingDelta\x12=\n" +
@@ -2824,15 +2862,16 @@ var file_turnwire_v1_event_proto_goTypes = []any{
 	(*Message)(nil),               // 31: turnwire.v1.Message
 	(*Approval)(nil),              // 32: turnwire.v1.Approval
 	(*PendingCall)(nil),           // 33: turnwire.v1.PendingCall
-	(ModelStop)(0),                // 34: turnwire.v1.ModelStop
-	(*Usage)(nil),                 // 35: turnwire.v1.Usage
-	(*Failure)(nil),               // 36: turnwire.v1.Failure
-	(*Estimate)(nil),              // 37: turnwire.v1.Estimate
-	(*Block)(nil),                 // 38: turnwire.v1.Block
-	(ToolStatus)(0),               // 39: turnwire.v1.ToolStatus
-	(*ToolResult)(nil),            // 40: turnwire.v1.ToolResult
-	(Verdict)(0),                  // 41: turnwire.v1.Verdict
-	(*Receipt)(nil),               // 42: turnwire.v1.Receipt
+	(*HandedOff)(nil),             // 34: turnwire.v1.HandedOff
+	(ModelStop)(0),                // 35: turnwire.v1.ModelStop
+	(*Usage)(nil),                 // 36: turnwire.v1.Usage
+	(*Failure)(nil),               // 37: turnwire.v1.Failure
+	(*Estimate)(nil),              // 38: turnwire.v1.Estimate
+	(*Block)(nil),                 // 39: turnwire.v1.Block
+	(ToolStatus)(0),               // 40: turnwire.v1.ToolStatus
+	(*ToolResult)(nil),            // 41: turnwire.v1.ToolResult
+	(Verdict)(0),                  // 42: turnwire.v1.Verdict
+	(*Receipt)(nil),               // 43: turnwire.v1.Receipt
 }
 var file_turnwire_v1_event_proto_depIdxs = []int32{
 	29, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
@@ -2871,29 +2910,31 @@ var file_turnwire_v1_event_proto_depIdxs = []int32{
 	24, // 33: turnwire.v1.Event.forked:type_name -> turnwire.v1.Forked
 	9,  // 34: turnwire.v1.Event.tool_handed_back:type_name -> turnwire.v1.ToolHandedBack
 	8,  // 35: turnwire.v1.Event.tool_rerouted:type_name -> turnwire.v1.ToolDispatched
-	26, // 36: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
-	26, // 37: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
-	26, // 38: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
-	27, // 39: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
-	28, // 40: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
-	34, // 41: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
-	35, // 42: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
-	36, // 43: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
-	37, // 44: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
-	38, // 45: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
-	39, // 46: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
-	40, // 47: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
-	30, // 48: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
-	41, // 49: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
-	36, // 50: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
-	29, // 51: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
-	21, // 52: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
-	42, // 53: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
-	54, // [54:54] is the sub-list for method output_type
-	54, // [54:54] is the sub-list for method input_type
-	54, // [54:54] is the sub-list for extension type_name
-	54, // [54:54] is the sub-list for extension extendee
-	0,  // [0:54] is the sub-list for field type_name
+	34, // 36: turnwire.v1.Event.handed_off:type_name -> turnwire.v1.HandedOff
+	30, // 37: turnwire.v1.Event.run_scheduled:type_name -> turnwire.v1.RunInfo
+	26, // 38: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
+	26, // 39: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
+	26, // 40: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
+	27, // 41: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
+	28, // 42: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
+	35, // 43: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
+	36, // 44: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
+	37, // 45: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
+	38, // 46: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
+	39, // 47: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
+	40, // 48: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
+	41, // 49: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
+	30, // 50: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
+	42, // 51: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
+	37, // 52: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
+	29, // 53: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
+	21, // 54: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
+	43, // 55: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
+	56, // [56:56] is the sub-list for method output_type
+	56, // [56:56] is the sub-list for method input_type
+	56, // [56:56] is the sub-list for extension type_name
+	56, // [56:56] is the sub-list for extension extendee
+	0,  // [0:56] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_event_proto_init() }
@@ -2941,6 +2982,8 @@ func file_turnwire_v1_event_proto_init() {
 		(*Event_Forked)(nil),
 		(*Event_ToolHandedBack)(nil),
 		(*Event_ToolRerouted)(nil),
+		(*Event_HandedOff)(nil),
+		(*Event_RunScheduled)(nil),
 		(*Event_TextDelta)(nil),
 		(*Event_ThinkingDelta)(nil),
 		(*Event_ArgumentsDelta)(nil),

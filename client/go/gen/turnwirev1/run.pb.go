@@ -95,7 +95,7 @@ const (
 	RunSource_RUN_SOURCE_UNSPECIFIED RunSource = 0
 	// A caller.
 	RunSource_RUN_SOURCE_USER RunSource = 1
-	// A cron trigger. The run is unattended.
+	// A cron trigger, a later start or the tool `schedule_turn`. The run is unattended.
 	RunSource_RUN_SOURCE_SCHEDULE RunSource = 2
 	// An emitted event. The run is unattended.
 	RunSource_RUN_SOURCE_EVENT RunSource = 3
@@ -174,6 +174,8 @@ const (
 	RunState_RUN_STATE_DEAD_LETTER RunState = 7
 	// Suspended until a call is resolved. It has not ended, whatever its number suggests.
 	RunState_RUN_STATE_AWAITING_RESULT RunState = 8
+	// A later start whose time has not come. It can be aborted, and takes no other command.
+	RunState_RUN_STATE_SCHEDULED RunState = 9
 )
 
 // Enum value maps for RunState.
@@ -188,6 +190,7 @@ var (
 		6: "RUN_STATE_ENDED",
 		7: "RUN_STATE_DEAD_LETTER",
 		8: "RUN_STATE_AWAITING_RESULT",
+		9: "RUN_STATE_SCHEDULED",
 	}
 	RunState_value = map[string]int32{
 		"RUN_STATE_UNSPECIFIED":       0,
@@ -199,6 +202,7 @@ var (
 		"RUN_STATE_ENDED":             6,
 		"RUN_STATE_DEAD_LETTER":       7,
 		"RUN_STATE_AWAITING_RESULT":   8,
+		"RUN_STATE_SCHEDULED":         9,
 	}
 )
 
@@ -265,7 +269,16 @@ type RunInfo struct {
 	// For an aside, the session that it was asked in.
 	AsideOfSessionId string `protobuf:"bytes,20,opt,name=aside_of_session_id,json=asideOfSessionId,proto3" json:"aside_of_session_id,omitempty"`
 	// Its session's user key. GetRun and ListRuns set it, and events do not.
-	UserKey       string `protobuf:"bytes,21,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	UserKey string `protobuf:"bytes,21,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// The version of the agent `name`. A stored agent's count from 1. A config's agent has ten digits that
+	// come from its content. 0 for an inline agent, and for a later start that has not begun.
+	AgentVersion int32 `protobuf:"varint,22,opt,name=agent_version,json=agentVersion,proto3" json:"agent_version,omitempty"`
+	// For a later start, when it is due.
+	StartTime *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
+	// Its hand-offs so far, without their notes. `name` and `model` stay those that it began with.
+	HandOffs []*HandedOff `protobuf:"bytes,24,rep,name=hand_offs,json=handOffs,proto3" json:"hand_offs,omitempty"`
+	// Its latest rating. GetRun and ListRuns set it.
+	Rating        *Rating `protobuf:"bytes,25,opt,name=rating,proto3" json:"rating,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -419,11 +432,185 @@ func (x *RunInfo) GetUserKey() string {
 	return ""
 }
 
+func (x *RunInfo) GetAgentVersion() int32 {
+	if x != nil {
+		return x.AgentVersion
+	}
+	return 0
+}
+
+func (x *RunInfo) GetStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartTime
+	}
+	return nil
+}
+
+func (x *RunInfo) GetHandOffs() []*HandedOff {
+	if x != nil {
+		return x.HandOffs
+	}
+	return nil
+}
+
+func (x *RunInfo) GetRating() *Rating {
+	if x != nil {
+		return x.Rating
+	}
+	return nil
+}
+
+// The conversation has become another agent's, with that one's instructions, model and tools.
+type HandedOff struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The agent that had it. Empty for an inline one.
+	FromAgent string `protobuf:"bytes,1,opt,name=from_agent,json=fromAgent,proto3" json:"from_agent,omitempty"`
+	// The agent that has it now.
+	ToAgent string `protobuf:"bytes,2,opt,name=to_agent,json=toAgent,proto3" json:"to_agent,omitempty"`
+	// That one's version.
+	ToVersion int32 `protobuf:"varint,3,opt,name=to_version,json=toVersion,proto3" json:"to_version,omitempty"`
+	// What the first told the second. Empty when a queued run follows an earlier run's hand-off.
+	Note          string `protobuf:"bytes,4,opt,name=note,proto3" json:"note,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HandedOff) Reset() {
+	*x = HandedOff{}
+	mi := &file_turnwire_v1_run_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HandedOff) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HandedOff) ProtoMessage() {}
+
+func (x *HandedOff) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_run_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HandedOff.ProtoReflect.Descriptor instead.
+func (*HandedOff) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_run_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *HandedOff) GetFromAgent() string {
+	if x != nil {
+		return x.FromAgent
+	}
+	return ""
+}
+
+func (x *HandedOff) GetToAgent() string {
+	if x != nil {
+		return x.ToAgent
+	}
+	return ""
+}
+
+func (x *HandedOff) GetToVersion() int32 {
+	if x != nil {
+		return x.ToVersion
+	}
+	return 0
+}
+
+func (x *HandedOff) GetNote() string {
+	if x != nil {
+		return x.Note
+	}
+	return ""
+}
+
+// What someone thought of a run.
+type Rating struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From -1, the worst, to 1.
+	Score float64 `protobuf:"fixed64,1,opt,name=score,proto3" json:"score,omitempty"`
+	// May be empty.
+	Comment string `protobuf:"bytes,2,opt,name=comment,proto3" json:"comment,omitempty"`
+	// Who gave it.
+	Principal string `protobuf:"bytes,3,opt,name=principal,proto3" json:"principal,omitempty"`
+	// When.
+	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rating) Reset() {
+	*x = Rating{}
+	mi := &file_turnwire_v1_run_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rating) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rating) ProtoMessage() {}
+
+func (x *Rating) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_run_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rating.ProtoReflect.Descriptor instead.
+func (*Rating) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_run_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Rating) GetScore() float64 {
+	if x != nil {
+		return x.Score
+	}
+	return 0
+}
+
+func (x *Rating) GetComment() string {
+	if x != nil {
+		return x.Comment
+	}
+	return ""
+}
+
+func (x *Rating) GetPrincipal() string {
+	if x != nil {
+		return x.Principal
+	}
+	return ""
+}
+
+func (x *Rating) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
 var File_turnwire_v1_run_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\n" +
-	"\x15turnwire/v1/run.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xdf\x05\n" +
+	"\x15turnwire/v1/run.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xa1\a\n" +
 	"\aRunInfo\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +
@@ -444,10 +631,28 @@ const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\x0fretry_of_run_id\x18\x0e \x01(\tR\fretryOfRunId\x12.\n" +
 	"\areceipt\x18\x0f \x01(\v2\x14.turnwire.v1.ReceiptR\areceipt\x12-\n" +
 	"\x13aside_of_session_id\x18\x14 \x01(\tR\x10asideOfSessionId\x12\x19\n" +
-	"\buser_key\x18\x15 \x01(\tR\auserKey\x1a;\n" +
+	"\buser_key\x18\x15 \x01(\tR\auserKey\x12#\n" +
+	"\ragent_version\x18\x16 \x01(\x05R\fagentVersion\x129\n" +
+	"\n" +
+	"start_time\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x123\n" +
+	"\thand_offs\x18\x18 \x03(\v2\x16.turnwire.v1.HandedOffR\bhandOffs\x12+\n" +
+	"\x06rating\x18\x19 \x01(\v2\x13.turnwire.v1.RatingR\x06rating\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x95\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"x\n" +
+	"\tHandedOff\x12\x1d\n" +
+	"\n" +
+	"from_agent\x18\x01 \x01(\tR\tfromAgent\x12\x19\n" +
+	"\bto_agent\x18\x02 \x01(\tR\atoAgent\x12\x1d\n" +
+	"\n" +
+	"to_version\x18\x03 \x01(\x05R\ttoVersion\x12\x12\n" +
+	"\x04note\x18\x04 \x01(\tR\x04note\"\x93\x01\n" +
+	"\x06Rating\x12\x14\n" +
+	"\x05score\x18\x01 \x01(\x01R\x05score\x12\x18\n" +
+	"\acomment\x18\x02 \x01(\tR\acomment\x12\x1c\n" +
+	"\tprincipal\x18\x03 \x01(\tR\tprincipal\x12;\n" +
+	"\vcreate_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime*\x95\x01\n" +
 	"\aRunKind\x12\x18\n" +
 	"\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRUN_KIND_AGENT\x10\x01\x12\x13\n" +
@@ -461,7 +666,7 @@ const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\x13RUN_SOURCE_SCHEDULE\x10\x02\x12\x14\n" +
 	"\x10RUN_SOURCE_EVENT\x10\x03\x12\x19\n" +
 	"\x15RUN_SOURCE_DELEGATION\x10\x04\x12\x14\n" +
-	"\x10RUN_SOURCE_ASIDE\x10\x05*\xf5\x01\n" +
+	"\x10RUN_SOURCE_ASIDE\x10\x05*\x8e\x02\n" +
 	"\bRunState\x12\x19\n" +
 	"\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10RUN_STATE_QUEUED\x10\x01\x12\x13\n" +
@@ -471,7 +676,8 @@ const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\x18RUN_STATE_AWAITING_RETRY\x10\x05\x12\x13\n" +
 	"\x0fRUN_STATE_ENDED\x10\x06\x12\x19\n" +
 	"\x15RUN_STATE_DEAD_LETTER\x10\a\x12\x1d\n" +
-	"\x19RUN_STATE_AWAITING_RESULT\x10\bBO\n" +
+	"\x19RUN_STATE_AWAITING_RESULT\x10\b\x12\x17\n" +
+	"\x13RUN_STATE_SCHEDULED\x10\tBO\n" +
 	"\x0eio.turnwire.v1B\bRunProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -487,28 +693,34 @@ func file_turnwire_v1_run_proto_rawDescGZIP() []byte {
 }
 
 var file_turnwire_v1_run_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_turnwire_v1_run_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_turnwire_v1_run_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_turnwire_v1_run_proto_goTypes = []any{
 	(RunKind)(0),                  // 0: turnwire.v1.RunKind
 	(RunSource)(0),                // 1: turnwire.v1.RunSource
 	(RunState)(0),                 // 2: turnwire.v1.RunState
 	(*RunInfo)(nil),               // 3: turnwire.v1.RunInfo
-	nil,                           // 4: turnwire.v1.RunInfo.MetadataEntry
-	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
-	(*Receipt)(nil),               // 6: turnwire.v1.Receipt
+	(*HandedOff)(nil),             // 4: turnwire.v1.HandedOff
+	(*Rating)(nil),                // 5: turnwire.v1.Rating
+	nil,                           // 6: turnwire.v1.RunInfo.MetadataEntry
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*Receipt)(nil),               // 8: turnwire.v1.Receipt
 }
 var file_turnwire_v1_run_proto_depIdxs = []int32{
-	0, // 0: turnwire.v1.RunInfo.kind:type_name -> turnwire.v1.RunKind
-	1, // 1: turnwire.v1.RunInfo.source:type_name -> turnwire.v1.RunSource
-	2, // 2: turnwire.v1.RunInfo.state:type_name -> turnwire.v1.RunState
-	4, // 3: turnwire.v1.RunInfo.metadata:type_name -> turnwire.v1.RunInfo.MetadataEntry
-	5, // 4: turnwire.v1.RunInfo.create_time:type_name -> google.protobuf.Timestamp
-	6, // 5: turnwire.v1.RunInfo.receipt:type_name -> turnwire.v1.Receipt
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	0,  // 0: turnwire.v1.RunInfo.kind:type_name -> turnwire.v1.RunKind
+	1,  // 1: turnwire.v1.RunInfo.source:type_name -> turnwire.v1.RunSource
+	2,  // 2: turnwire.v1.RunInfo.state:type_name -> turnwire.v1.RunState
+	6,  // 3: turnwire.v1.RunInfo.metadata:type_name -> turnwire.v1.RunInfo.MetadataEntry
+	7,  // 4: turnwire.v1.RunInfo.create_time:type_name -> google.protobuf.Timestamp
+	8,  // 5: turnwire.v1.RunInfo.receipt:type_name -> turnwire.v1.Receipt
+	7,  // 6: turnwire.v1.RunInfo.start_time:type_name -> google.protobuf.Timestamp
+	4,  // 7: turnwire.v1.RunInfo.hand_offs:type_name -> turnwire.v1.HandedOff
+	5,  // 8: turnwire.v1.RunInfo.rating:type_name -> turnwire.v1.Rating
+	7,  // 9: turnwire.v1.Rating.create_time:type_name -> google.protobuf.Timestamp
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_run_proto_init() }
@@ -523,7 +735,7 @@ func file_turnwire_v1_run_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_run_proto_rawDesc), len(file_turnwire_v1_run_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   2,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1124,7 +1124,17 @@ type Call struct {
 	// No user started the run, so nobody is there to ask.
 	Unattended bool `protobuf:"varint,14,opt,name=unattended,proto3" json:"unattended,omitempty"`
 	// For a sub-agent's call, the run that delegated to it.
-	ParentRunId   string `protobuf:"bytes,15,opt,name=parent_run_id,json=parentRunId,proto3" json:"parent_run_id,omitempty"`
+	ParentRunId string `protobuf:"bytes,15,opt,name=parent_run_id,json=parentRunId,proto3" json:"parent_run_id,omitempty"`
+	// The run's tenant. It matters to a host that serves several.
+	Tenant string `protobuf:"bytes,16,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The agent that calls. Empty for an inline one.
+	Agent string `protobuf:"bytes,17,opt,name=agent,proto3" json:"agent,omitempty"`
+	// That agent's version.
+	AgentVersion int32 `protobuf:"varint,18,opt,name=agent_version,json=agentVersion,proto3" json:"agent_version,omitempty"`
+	// The names of the tools that the run may use now, sorted.
+	AllowedTools []string `protobuf:"bytes,19,rep,name=allowed_tools,json=allowedTools,proto3" json:"allowed_tools,omitempty"`
+	// The session's active skills, sorted.
+	ActiveSkills  []string `protobuf:"bytes,20,rep,name=active_skills,json=activeSkills,proto3" json:"active_skills,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1262,6 +1272,41 @@ func (x *Call) GetParentRunId() string {
 		return x.ParentRunId
 	}
 	return ""
+}
+
+func (x *Call) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Call) GetAgent() string {
+	if x != nil {
+		return x.Agent
+	}
+	return ""
+}
+
+func (x *Call) GetAgentVersion() int32 {
+	if x != nil {
+		return x.AgentVersion
+	}
+	return 0
+}
+
+func (x *Call) GetAllowedTools() []string {
+	if x != nil {
+		return x.AllowedTools
+	}
+	return nil
+}
+
+func (x *Call) GetActiveSkills() []string {
+	if x != nil {
+		return x.ActiveSkills
+	}
+	return nil
 }
 
 // A question about a call. The same one may be asked again after a crash.
@@ -2124,7 +2169,7 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\n" +
 	"ToolsetAck\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12*\n" +
-	"\x05error\x18\x02 \x01(\v2\x14.turnwire.v1.RefusalR\x05error\"\x9f\x06\n" +
+	"\x05error\x18\x02 \x01(\v2\x14.turnwire.v1.RefusalR\x05error\"\xbc\a\n" +
 	"\x04Call\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x17\n" +
 	"\acall_id\x18\x02 \x01(\tR\x06callId\x12\x18\n" +
@@ -2144,7 +2189,12 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\n" +
 	"unattended\x18\x0e \x01(\bR\n" +
 	"unattended\x12\"\n" +
-	"\rparent_run_id\x18\x0f \x01(\tR\vparentRunId\x1a;\n" +
+	"\rparent_run_id\x18\x0f \x01(\tR\vparentRunId\x12\x16\n" +
+	"\x06tenant\x18\x10 \x01(\tR\x06tenant\x12\x14\n" +
+	"\x05agent\x18\x11 \x01(\tR\x05agent\x12#\n" +
+	"\ragent_version\x18\x12 \x01(\x05R\fagentVersion\x12#\n" +
+	"\rallowed_tools\x18\x13 \x03(\tR\fallowedTools\x12#\n" +
+	"\ractive_skills\x18\x14 \x03(\tR\factiveSkills\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a?\n" +
