@@ -77,6 +77,9 @@ class Config(Policies, HttpSettings):
                 validation.agent(agents.from_settings(agent))
             except Refused as problem:
                 raise ValueError(f"agents.{name}: {str(problem).removeprefix('agent.')}") from None
+            for key in agents.LINKS:
+                if unknown := [other for other in getattr(agent, key) if other not in self.agents]:
+                    raise ValueError(f"agents.{name}.{key}: the config has no agent {unknown[0]!r}")
         for name, principal in self.principals.items():
             if self.jwt and name.startswith("jwt:"):
                 raise ValueError(f"principals.{name}: names that begin with jwt: belong to signed tokens")

@@ -16,18 +16,21 @@ from turnwire_server.api.intake import Intake
 from turnwire_server.api.services.admin import AdminService
 from turnwire_server.api.services.agent import AgentService
 from turnwire_server.api.services.session import SessionService
+from turnwire_server.api.services.stored_agent import StoredAgentService
 from turnwire_server.api.services.tool import ToolService
 from turnwire_server.api.services.user import UserService
 from turnwire_server.api.services.workflow import WorkflowService
 from turnwire_server.backtest.running import Backtests
 from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.calls.services import Services
+from turnwire_server.commands import later_starts
 from turnwire_server.commands.admission import Admission
 from turnwire_server.commands.dead_letters import DeadLetters
 from turnwire_server.commands.restores import Restores
 from turnwire_server.config import Config
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
+from turnwire_server.planning.hand_offs import for_hand_off
 from turnwire_server.planning.known_tools import KnownTools
 from turnwire_server.planning.planner import Planner
 from turnwire_server.planning.tools import ToolBinder
@@ -37,6 +40,7 @@ from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.reloading import LiveConfig
 from turnwire_server.runs.aside import agent_worker
 from turnwire_server.runs.compact import CompactWorker
+from turnwire_server.runs.hand_offs import HandOffs
 from turnwire_server.runs.invoke import InvokeWorker
 from turnwire_server.runs.memory_review import MemoryReviewWorker
 from turnwire_server.runs.sub_agents import SubAgents
@@ -46,7 +50,7 @@ from turnwire_server.scheduling.attempts import Attempts, Workers
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.triggers import Triggers
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOST, MCP
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.kill_switches import list_switches
 from turnwire_server.store.log import Log
@@ -115,12 +119,13 @@ async def wire(
     hosts = Hosts(journals, timeouts, writes)
     memories = Memories(database)
     sub_agents = SubAgents(journals, lambda delivery: for_child(planner, delivery))
-    builtins = BuiltinSource(memories, database)
+    builtins = BuiltinSource(memories, database, clock)
     sources: dict[str, Source] = {
         HOST: hosts,
         MCP: mcp,
         BUILTIN: builtins,
         DELEGATE: sub_agents,
+        HAND_OFF: HandOffs(lambda *arguments: for_hand_off(planner, *arguments)),
         DEFERRED: DeferredSource(),
     }
     hold = Hold(database)
@@ -137,7 +142,7 @@ async def wire(
         clock=clock,
         timeouts=timeouts,
         compaction=config.compaction,
-        tool_rules=lambda tenant: planner.policies.rules_for(tenant),
+        policies=lambda: planner.policies,
         kill_switches=partial(list_switches, database),
         daily_quotas=DailyQuotas(database, clock, lambda: planner.policies),
         evidence=evidence,
@@ -150,10 +155,13 @@ async def wire(
     restores = Restores(journals, hold)
     if not read_only:
         await restores.refresh()
-    attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
     planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
     live = LiveConfig(config, authenticator, certificates, models, planner)
     admission = Admission(journals, planner, services)
+    begin_later = partial(later_starts.begin, admission)
+    attempts = Attempts(
+        journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold, begin_later
+    )
     triggers = Triggers(admission, journals, planner, workflows)
     scheduler = _scheduler(config, journals, attempts, triggers, embedded)
     journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
@@ -168,6 +176,7 @@ async def wire(
         AgentService(admission, intake, journals, models, background, timeouts.disconnect),
         ToolService(admission, journals, planner, hosts),
         SessionService(admission, journals, planner, eraser),
+        StoredAgentService(admission),
         UserService(journals.log, eraser),
         WorkflowService(triggers),
         AdminService(

@@ -37,12 +37,12 @@ async def export_user(log: Log, tenant: str, user_key: str) -> AsyncIterator[pb.
 
 
 async def _events(log: Log, session: SessionRef) -> AsyncIterator[pb.Event]:
-    """The session's events, and then the input of each queued run that has not begun."""
+    """The session's events, and then the input of each queued or scheduled run that has not begun."""
     unread: dict[str, pb.Event] = {}
     async for record in log.records(session):
         event = record.event
         yield for_readers(event)
-        if event.HasField("run_queued") and record.plan.input:
+        if record.plan.input:
             unread[event.run_id] = for_readers(queued_input(record))
         elif event.HasField("run_started"):
             unread.pop(event.run_id, None)

@@ -11,6 +11,8 @@ from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.util.errors import Refused, not_found
 
+_BRING_AGENTS = ("run_scheduled", "run_queued", "run_started", "handed_off")
+
 
 class EndUserView:
     """Confines the request of one RPC, and filters its responses."""
@@ -42,7 +44,7 @@ class EndUserView:
         elif isinstance(response, pb.RunResponse) and response.acks and not self._key.session_id:
             self._key = self._key._replace(session_id=response.acks[0].session_id)
         events = getattr(response, "events", ())
-        if self._is_open is None or any(each.WhichOneof("kind") in ("run_queued", "run_started") for each in events):
+        if self._is_open is None or any(each.WhichOneof("kind") in _BRING_AGENTS for each in events):
             self._is_open = await self._shows_internals()
         if not self._is_open:
             prune(response, self._caller)

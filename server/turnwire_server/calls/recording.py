@@ -24,10 +24,12 @@ def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
                 why=f"its agent's call of {unknown.tool_name} ({unknown.call_id}) has no result"
             )
             close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, text, child_run=outcome.child_run)
-        case Answered(output, events, child_run, effect_state):
+        case Answered(output, events, child_run, effect_state, then):
             for event in events:
                 tx.add(event)
             close_call(tx, call, answer_status(outcome), output, child_run=child_run, effect_state=effect_state)
+            if then and not output.is_error:
+                then(tx)
         case Later(seconds):
             _defer(tx, call, seconds)
         case HandedBack(started):

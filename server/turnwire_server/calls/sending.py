@@ -119,7 +119,7 @@ class Executions:
             try:
                 outcome = await self._execute(delivery, stopper, call.dispatched_at)
                 if isinstance(outcome, Answered):
-                    outcome = Answered(outcome.output, outcome.events, outcome.child_run, state_after(outcome.output))
+                    outcome = outcome._replace(effect_state=state_after(outcome.output))
                 if isinstance(outcome, Answered | Unsure):
                     request.token = ""
                     outcome = outcome._replace(output=await self._hooks.after(request, outcome.output))

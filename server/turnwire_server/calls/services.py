@@ -11,6 +11,7 @@ from turnwire_server.models.routing.catalog import Models
 from turnwire_server.plugins import Plugins
 from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.policy.rules import ToolRule
+from turnwire_server.policy.settings import Policies
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.log import Log
@@ -37,8 +38,8 @@ class Services:
     clock: Clock
     timeouts: Timeouts
     compaction: CompactionSettings
-    tool_rules: Callable[[str], Sequence[ToolRule]]
-    """By tenant."""
+    policies: Callable[[], Policies]
+    """Those in force now."""
     kill_switches: Callable[[str], Awaitable[Sequence[pb.KillSwitch]]]
     """By tenant."""
     daily_quotas: DailyQuotas
@@ -47,3 +48,6 @@ class Services:
     database: Database
     hold: Hold
     file_readers: Pool
+
+    def tool_rules(self, tenant: str) -> Sequence[ToolRule]:
+        return self.policies().rules_for(tenant)

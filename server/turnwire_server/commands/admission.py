@@ -14,6 +14,7 @@ from turnwire_server.commands.screening import Screen
 from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import validation
+from turnwire_server.policy.agents import INLINE
 from turnwire_server.policy.allowances import Allowances
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.settings import Policies
@@ -21,7 +22,7 @@ from turnwire_server.redaction.content import Redaction
 from turnwire_server.redaction.settings import joined
 from turnwire_server.session.changes.runs import NewRun, open_run
 from turnwire_server.session.record_pb2 import Plan, Record
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import SessionState, settings_name
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import request_ids, session_keys, sessions
 from turnwire_server.store.log import SessionRef
@@ -115,11 +116,13 @@ class Admission:
 
     def redact_of(self, plan: Plan) -> list[str]:
         """A run's own, and what a reload has added since."""
-        return joined(plan.redact, self.policies.redact_for(plan.agent.name))
+        return joined(plan.redact, self.policies.redact_for(settings_name(plan)))
 
-    def redact_in(self, state: SessionState, agent_name: str) -> list[str]:
+    async def redact_in(self, tenant: str, state: SessionState, agent_name: str) -> list[str]:
         """A new run's. With no agent named it keeps the last run's, since it may be a steer that came too late."""
-        own = self.policies.redact_for(agent_name)
+        tenant_agents = self.planner.agents_of(tenant)
+        named = await tenant_agents.if_usable(agent_name) if agent_name else None
+        own = await tenant_agents.redact_of(named or INLINE)
         if agent_name or not (state.last_run and state.last_run.plan.redact):
             return own
         return joined(own, (each for each in self.policies.redact_anywhere() if each in state.last_run.plan.redact))

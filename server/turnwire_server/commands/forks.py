@@ -1,7 +1,7 @@
 """A fork: a session's conversation up to some point, written into a new session as plain history."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from turnwire_server.policy.allowances import Allowances
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.asides import is_aside
 from turnwire_server.session.bound_tools import DELEGATE, is_write
+from turnwire_server.session.changes.runs import move_scheduled
 from turnwire_server.session.content import calls_of
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import ContextNote, Passage, Record
@@ -46,6 +47,7 @@ class _Copy:
     cut_off: set[str]
     """The ids of the original's later calls that may write, those that have yet to be sent included."""
     inheritance: Record
+    copied_call_ids: set[str]
     read_through: int
     is_rewind: bool
     size: int
@@ -107,7 +109,7 @@ def _check(request: pb.ForkSessionRequest, original: pb.Session) -> None:
 
 
 def _take_over(copy: _Copy, principal: str, tx: Transaction) -> None:
-    """In one commit: abort the original's runs, store the copy, and move the key."""
+    """In one commit: abort the original's runs, store the copy, and move the key and the later starts."""
     since_read = (message for message in tx.state.history if message.sequence > copy.read_through)
     later_calls = [call.call_id for message in since_read for call in calls_of(message.content)]
     stop = pb.StopRequested(principal=principal, reason="a fork took over the session's key")
@@ -116,7 +118,13 @@ def _take_over(copy: _Copy, principal: str, tx: Transaction) -> None:
     for run in (*tx.state.queue, tx.state.run):
         if run is not None and run.abort is None:
             live_runs.abort(tx, run, stop)
-    copy.write(tx.create_session(copy.session), later_calls)
+    first = tx.create_session(copy.session)
+    copy.write(first, later_calls)
+    for run in list(tx.state.scheduled.values()):
+        if run.plan.scheduling_call_id and run.plan.scheduling_call_id not in copy.copied_call_ids:
+            live_runs.abort(tx, run, stop)  # The copy's model has not scheduled it, and may do so again.
+        else:
+            move_scheduled(tx, run, first, copy.session.session_id)
 
 
 class _Cut(NamedTuple):
@@ -129,13 +137,14 @@ class _Cut(NamedTuple):
     messages: int = 0
     unsettled_call_ids: Collection[str] = ()
     reviewed_ids: Collection[str] = ()
+    handed_to: Mapping[str, str] = {}
     passages: Sequence[Passage] = ()
     """Those that came after its last message, as an invocation's do. This list too grows on, past `passage_count`."""
     passage_count: int = 0
 
 
 def _cut_at(state: SessionState, events: int, messages: int, passages: Sequence[Passage]) -> _Cut:
-    ids = (state.unsettled_call_ids(), tuple(state.reviewed_ids))
+    ids = (state.unsettled_call_ids(), tuple(state.reviewed_ids), dict(state.handed_to))
     return _Cut(state.sequence, events, state.history, messages, *ids, passages, len(passages))
 
 
@@ -203,12 +212,13 @@ async def _read_copy(
         # An earlier regeneration of the same message may have paid.
         cut_off |= await reading.of_other_branches(log.database, key.session_id, sequences_of_calls)
     unseen = sorted(state.unseen_call_ids.union(cut.unsettled_call_ids))
-    inheritance = Record(unseen_call_ids=unseen, reviewed_ids=sorted(cut.reviewed_ids))
+    inheritance = Record(unseen_call_ids=unseen, reviewed_ids=sorted(cut.reviewed_ids), handed_to=cut.handed_to)
     if cut.passage_count:
         inheritance.passages.passages.extend(cut.passages[: cut.passage_count])
     in_view = list(cut.history[: cut.messages])
     is_rewind = bool(request.before_sequence)
-    return _Copy(session, events, envelopes, in_view, cut_off, inheritance, state.sequence, is_rewind, size)
+    call_ids = {call.call_id for event in events for call in calls_of(event.message_added.content)}
+    return _Copy(session, events, envelopes, in_view, cut_off, inheritance, call_ids, state.sequence, is_rewind, size)
 
 
 def _check_rewind(event: pb.Event, state: SessionState) -> None:

@@ -8,6 +8,7 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
+from turnwire_server.session.bound_tools import needs_model
 from turnwire_server.session.changes.runs import NewRun
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.util.errors import invalid, not_found, over_limit
@@ -24,7 +25,7 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         name = validation.label(request.tool_name, "tool_name", 512)
         fresh = validation.new_session(name, request.user_key, request.metadata)
         journal, session = await admission.open_session(caller, request.session_id, fresh)
-        screen.use(admission.redact_in(journal.state, request.agent.name))
+        screen.use(await admission.redact_in(caller.tenant, journal.state, request.agent.name))
         await screen.check_arguments(request.arguments_json, "arguments_json")
         metadata = await screen.entries(request.metadata, "metadata")
         fresh.metadata.clear()
@@ -36,8 +37,8 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         if name not in names:
             hint = "; ".join([f"the agent's tools are: {', '.join(names)[:2000] or 'none'}", *plan.warnings])
             raise not_found("tool", name, "tool_name", hint)
-        if name == "delegate" and name in plan.agent.builtin_tools:
-            raise invalid("tool_name", "delegate needs a model; start a run instead")
+        if needs_model(plan.tools[names.index(name)]):
+            raise invalid("tool_name", f"{name} needs a model; start a run instead")
         plan.call.CopyFrom(pb.ToolCall(call_id=new_id("call"), tool_name=name, arguments_json=request.arguments_json))
         new = NewRun(pb.RUN_KIND_INVOKE, plan, caller.principal, metadata, name=name)
         return journal, partial(admission.admit_run, caller.tenant, session, new)
@@ -56,8 +57,9 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
         last = journal.state.last_run
         if request.HasField("agent") or last is None:
             validation.agent(request.agent)
-            plan = Plan(agent=agents.resolve(request.agent, planner.policies, caller.tenant)[0])
-            screen.use(admission.redact_in(journal.state, request.agent.name))
+            named = await planner.agents_of(caller.tenant).find(request.agent.name)
+            plan = Plan(agent=agents.resolve(request.agent, named, planner.policies, caller.tenant))
+            screen.use(await admission.redact_in(caller.tenant, journal.state, request.agent.name))
             await screen.agent(plan.agent)
         else:
             plan = Plan(agent=last.plan.agent)

@@ -16,9 +16,11 @@ MAX_APP_MESSAGE_BYTES = 32 << 20
 
 
 def target(tx: Transaction, run_id: str, *, aborting: bool = False) -> Run:
-    """The live or queued run that a command names. A child run takes only an abort."""
+    """The run that a command names. A child run and a later start take only an abort."""
     if (run := tx.state.find_run(run_id)) is None:
         raise conflict("RUN_ENDED", f"run {run_id} has ended")
+    if run_id in tx.state.scheduled and not aborting:
+        raise conflict("RUN_SCHEDULED", f"run {run_id} has not begun; abort it, and start another")
     if run.traits.is_child and not aborting:
         raise conflict("SUB_AGENT", f"run {run_id} is {run.traits.name}; act on its parent, {run.info.parent_run_id}")
     return run

@@ -5,18 +5,19 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.commands import asides, run_commands
+from turnwire_server.commands import asides, later_starts, run_commands
 from turnwire_server.commands.admission import Admission, Prepared, has_long_history
 from turnwire_server.commands.request_identity import RequestIdentity
 from turnwire_server.commands.supplied_history import add_supplied_history
 from turnwire_server.files import extraction
-from turnwire_server.planning import inputs
+from turnwire_server.planning import hand_offs, inputs
 from turnwire_server.policy import validation
+from turnwire_server.policy.agents import INLINE, NamedAgent
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.validation import ValidStart
 from turnwire_server.redaction.settings import joined
 from turnwire_server.session.changes.runs import NewRun
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import SessionState, agent_name
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs
 from turnwire_server.util import long_work
@@ -55,6 +56,7 @@ async def admit(admission: Admission, caller: Caller, request: pb.Start, new_ses
 
     async def prepare() -> Prepared:
         start = await long_work.run(partial(validation.start, request), on_thread=has_long_history(request))
+        at = later_starts.time_of(request, admission.journals.clock.now())
         await extraction.read_input(start.input, "input")
         await extraction.read_input((block for message in start.history for block in message.content), "history")
         start.new_session.session_id = new_session_id
@@ -63,19 +65,19 @@ async def admit(admission: Admission, caller: Caller, request: pb.Start, new_ses
         if request.history and session.last_sequence:
             raise invalid("history", "only a new session takes one, and this session_key names one that exists")
         route = _route(journal.state, request.on_busy)
-        redact = admission.redact_in(journal.state, request.agent.name)
+        named, redact = await _agent(admission, caller, request.agent, journal.state, route)
         if route.kind != "run" and (live := journal.state.run):
             redact = joined(redact, admission.redact_of(live.plan))
         run = None
         if screen.has_hooks and route.kind in ("steer", "follow_up"):
             run = await runs.get(admission.database, caller.tenant, route.live_run_id)
         elif screen.has_hooks:
-            run = _run_to_be(caller, session, request.agent.name, request.metadata)
+            run = _run_to_be(caller, session, named.definition.name, request.metadata)
         screen.use(redact, run)
         is_new = session is start.new_session
         start = await screen.start(start)
         session = start.new_session if is_new else session
-        change = await _change(admission, caller, start, session, journal.state, route, redact)
+        change = await _change(admission, caller, start, session, journal.state, route, named, redact, at)
 
         def change_if_still_so(tx: Transaction) -> pb.Ack:
             if _route(tx.state, request.on_busy) != route:
@@ -99,7 +101,8 @@ async def admit(admission: Admission, caller: Caller, request: pb.Start, new_ses
 async def screen_only(admission: Admission, caller: Caller, session: pb.Session, request: pb.Start) -> Screened | None:
     """Screens a chat's start and stores nothing, so that the chat can tell a repeat from an edit."""
     screen = admission.screen(names_input=True)
-    screen.use(admission.policies.redact_for(request.agent.name), _run_to_be(caller, session, request.agent.name, {}))
+    redact = await admission.redact_in(caller.tenant, SessionState(), request.agent.name)
+    screen.use(redact, _run_to_be(caller, session, agent_name(request.agent.name), {}))
     if not screen.is_active:
         return None
     admission.allowances.count_start(caller)
@@ -109,6 +112,19 @@ async def screen_only(admission: Admission, caller: Caller, session: pb.Session,
     return Screened(kept, await admission.first_answer(caller, RequestIdentity(request.request_id, screen)))
 
 
+async def _agent(
+    admission: Admission, caller: Caller, asked: pb.Agent, state: SessionState, route: _Route
+) -> tuple[NamedAgent, list[str]]:
+    """The start's agent, and its `redact`. Input for the live run has no use for one, so it may name any."""
+    if route.kind in ("steer", "follow_up"):
+        return INLINE, await admission.redact_in(caller.tenant, state, asked.name)
+    tenant_agents = admission.planner.agents_of(caller.tenant)
+    if asked.name:
+        return await hand_offs.agent_for(tenant_agents, caller, asked.name, state)
+    reached = await tenant_agents.redact_of(INLINE._replace(definition=asked))
+    return await tenant_agents.find(""), joined(await admission.redact_in(caller.tenant, state, ""), reached)
+
+
 async def _change(
     admission: Admission,
     caller: Caller,
@@ -116,7 +132,9 @@ async def _change(
     session: pb.Session,
     state: SessionState,
     route: _Route,
+    named: NamedAgent,
     redact: list[str],
+    at: float | None,
 ) -> Change[pb.Ack]:
     if route.kind != "run" and not start.input:
         raise invalid("input", "it is empty")
@@ -126,7 +144,9 @@ async def _change(
         # The default agent would finish its work without its instructions, tools or limits.
         problem = f"run {last.id}, which this continues, had the agent {last.plan.agent.name!r}"
         raise invalid("agent.name", f"{problem}; name it again, with the same options")
-    plan = await admission.planner.for_agent(caller, start, session.user_key, state, inputs.authored_by(caller), redact)
+    plan = await admission.planner.for_agent(
+        caller, start, session.user_key, state, inputs.authored_by(caller), redact, named=named
+    )
     new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
     if route.kind == "aside":
         return partial(asides.open_aside, new, admission.limits)
@@ -136,6 +156,8 @@ async def _change(
     def append(tx: Transaction) -> pb.Ack:
         if start.history:
             add_supplied_history(tx, start.history, plan, admission.policies.rules_for(caller.tenant))
+        if at is not None:
+            return later_starts.store(caller, start, session, plan, at, tx)
         if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
             raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
         return admission.admit_run(caller.tenant, session, new, tx, start.request.on_busy)

@@ -138,7 +138,7 @@ class Journal:
 
     def _weigh(self) -> None:
         state = self.state
-        queued = (run.plan for run in state.queue)
+        queued = (run.plan for run in (*state.queue, *state.scheduled.values()))
         self.size = sum(each.ByteSize() for each in (*state.history, *queued)) + sum(state.input_bytes.values())
         self._journals.trim_recent()
 

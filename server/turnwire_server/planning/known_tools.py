@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import get_args
 
 from turnwire_server.policy import agents
+from turnwire_server.policy.named_agents import TenantAgents
 from turnwire_server.policy.settings import BuiltinName, Policies
+from turnwire_server.session.bound_tools import HAND_OFF
 from turnwire_server.store import toolsets
 from turnwire_server.store.databases.base import Database
-from turnwire_server.tools.builtins import read_skill_file
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.workflows.files import Workflow, agent_of
@@ -30,7 +31,7 @@ class KnownTools:
 
     async def names(self, policies: Policies, tenant: str) -> tuple[set[str], list[str]]:
         """The names, and the MCP servers whose tools could not be listed."""
-        names = {*_of_agents(policies, tenant), *self._of_workflows(tenant)}
+        names = {*await _of_agents(TenantAgents(self.database, policies, tenant)), *self._of_workflows(tenant)}
         names.update((await toolsets.tool_names(self.database, tenant)).get(tenant, ()))
         # In a deploy, a host may still serve a version that is no longer the stored one.
         served = (each for host in self.hosts if host.tenant == tenant for each in host.registrations.values())
@@ -57,11 +58,11 @@ class KnownTools:
                     yield from (step.tool_name, *agent.builtin_tools, *(tool.name for tool in agent.deferred_tools))
 
 
-def _of_agents(policies: Policies, tenant: str) -> Iterator[str]:
-    if policies.tenant(tenant).inline_agents:
-        yield from get_args(BuiltinName)
-    for summary in agents.summaries(policies, tenant):
-        agent = policies.agents[summary.name]
-        yield from (*agent.builtin_tools, *agent.provider_tools, *(tool.name for tool in agent.deferred_tools))
-        if agent.skills:
-            yield read_skill_file.DEFINITION.name
+async def _of_agents(tenant_agents: TenantAgents) -> set[str]:
+    may_define = tenant_agents.policies.tenant(tenant_agents.tenant).inline_agents
+    names: set[str] = {*get_args(BuiltinName), HAND_OFF} if may_define else set()
+    async for named in tenant_agents.published():
+        agent = named.definition
+        names.update(agent.builtin_tools, named.settings.provider_tools, (tool.name for tool in agent.deferred_tools))
+        names.update(named.implied_tools())
+    return names

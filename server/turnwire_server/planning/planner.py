@@ -7,18 +7,20 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.context import prompt, skills
-from turnwire_server.planning import inputs
+from turnwire_server.planning import inputs, linked_agents
 from turnwire_server.planning.provider_tools import add_provider_tools
 from turnwire_server.planning.tools import ToolBinder, apply_rules
 from turnwire_server.policy import agents, validation
+from turnwire_server.policy.agents import NamedAgent
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.daily_quotas import DailyQuotaSpent
+from turnwire_server.policy.named_agents import TenantAgents, of_stored
 from turnwire_server.policy.settings import AgentSettings, Policies
 from turnwire_server.policy.validation import ValidStart
 from turnwire_server.redaction.settings import joined
 from turnwire_server.session.content import copy_blocks, text_of
 from turnwire_server.session.record_pb2 import Plan
-from turnwire_server.session.state import SessionState, has_user
+from turnwire_server.session.state import SessionState, has_user, settings_name
 from turnwire_server.skills.library import Broken, Skill, load_skills
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import forbidden, invalid, over_limit
@@ -46,18 +48,24 @@ class Planner:
         state: SessionState,
         authored: str | None = None,
         redact: Sequence[str] = (),
+        *,
+        named: NamedAgent | None = None,
     ) -> Plan:
         """The plan of an agent's run: resolves the agent, then its tools, then what the model is shown.
 
         `authored` is the part of the input that may name files, if the rest is only data. `redact` adds to the agent's.
+        `named` is the start's agent, if that has been found.
         """
         request = start.request
-        agent, settings = agents.resolve(request.agent, self.policies, caller.tenant)
+        named = named or await self.agents_of(caller.tenant).find(request.agent.name)
+        settings = named.settings
+        asked = agents.fitted(request.agent, named) if named.takes_over else request.agent
+        agent = agents.resolve(asked, named, self.policies, caller.tenant)
         if caller.user_key is not None and not settings.end_users:
             raise forbidden(f"the agent {agent.name!r} is not for end users", "agent.name")
-        await self.check_models(caller.tenant, agent, user_key)
-
-        plan, library = await self._with_tools(caller, request.agent, agent, settings, user_key)
+        await self.check_models(caller.tenant, agent, user_key, is_for_now=not request.HasField("later"))
+        plan, library = await self._with_tools(caller, asked, agent, named, user_key)
+        _keep_asked(plan, request.agent)
         if library and state.last_run is None:
             plan.warnings.extend(skills.warnings(library, [tool.definition.name for tool in plan.tools]))
 
@@ -85,24 +93,43 @@ class Planner:
         plan.blocked = examined.blocked
         return plan
 
-    async def for_tools(self, caller: Caller, asked: pb.Agent, user_key: str = "") -> Plan:
+    async def for_tools(
+        self, caller: Caller, asked: pb.Agent, user_key: str = "", *, named: NamedAgent | None = None
+    ) -> Plan:
         """The plan of a run that calls tools with no model."""
         validation.agent(asked)
-        agent, settings = agents.resolve(asked, self.policies, caller.tenant)
-        plan, _ = await self._with_tools(caller, asked, agent, settings, user_key)
+        named = named or await self.agents_of(caller.tenant).find(asked.name)
+        agent = agents.resolve(asked, named, self.policies, caller.tenant)
+        plan, _ = await self._with_tools(caller, asked, agent, named, user_key)
         return plan
+
+    def agents_of(self, tenant: str) -> TenantAgents:
+        return TenantAgents(self._services.database, self.policies, tenant)
+
+    async def check_stored(self, tenant: str, version: pb.AgentVersion, *, with_links: bool = True) -> None:
+        """Refuses a stored agent that the tenant could not run. Its toolsets' hosts may come later."""
+        agent = agents.resolve(pb.Agent(), of_stored(self.policies, tenant, version, 0), self.policies, tenant)
+        self._tool_binder.check_mcp_names(agent.mcp_servers)
+        if agent.model:
+            await self.check_models(tenant, agent, is_for_now=False)
+        tenant_agents = self.agents_of(tenant)
+        for field in agents.LINKS if with_links else ():
+            for name in filter(None, getattr(version.agent, field)):
+                if name == version.name:
+                    raise invalid(f"agent.{field}", "an agent cannot name itself")
+                await tenant_agents.check_exists(name, f"agent.{field}")
 
     async def apply_current_policy(self, tenant: str, plan: Plan) -> None:
         """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
-        settings = self.policies.agents.get(plan.agent.name, AgentSettings())
+        settings = self.policies.agents.get(settings_name(plan), AgentSettings())
         agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
         for tool in plan.tools:
             apply_rules(tool, self.policies.rules_for(tenant))
-        plan.redact[:] = joined(plan.redact, self.policies.redact_for(plan.agent.name))
+        plan.redact[:] = joined(plan.redact, self.policies.redact_for(settings_name(plan)))
         plan.provider_tools[:] = [name for name in plan.provider_tools if name in settings.provider_tools]
         await self.check_models(tenant, plan.agent, plan.user_key)
 
-    async def check_models(self, tenant: str, agent: pb.Agent, user_key: str = "") -> None:
+    async def check_models(self, tenant: str, agent: pb.Agent, user_key: str = "", *, is_for_now: bool = True) -> None:
         """Refuse models that cannot or may not be used, and any model once the daily quota is spent."""
         if not agent.model:
             raise invalid("agent.model", 'name a model as "provider:name", or set default_model in the config')
@@ -114,7 +141,8 @@ class Planner:
             models.resolve(name, "agent.fallback_models").name for name in agent.fallback_models
         ]
         try:
-            await self._services.daily_quotas.check(tenant, user_key)
+            if is_for_now:
+                await self._services.daily_quotas.check(tenant, user_key)
         except DailyQuotaSpent as spent:
             raise over_limit(str(spent), "" if spent.is_users else "agent.budget") from None
         for name in agents.models_of(agent):
@@ -128,17 +156,22 @@ class Planner:
                     raise invalid("agent.model", f"the daily quota {problem}")
 
     async def _with_tools(
-        self, caller: Caller, asked: pb.Agent, agent: pb.Agent, settings: AgentSettings, user_key: str
+        self, caller: Caller, asked: pb.Agent, agent: pb.Agent, named: NamedAgent, user_key: str
     ) -> tuple[Plan, Mapping[str, Skill]]:
         """A new plan that holds the agent, its tools and the locks on them; and the agent's skills."""
         plan = Plan(agent=agent, user_key=user_key, trace_context=self._services.telemetry.trace_context())
+        plan.MergeFrom(Plan(agent_version=named.version, stored=named.stored))
+        settings, tenant_agents = named.settings, self.agents_of(caller.tenant)
         plan.single_user = self.policies.single_user if settings.single_user is None else settings.single_user
         plan.for_end_user = bool(caller.end_user)
-        plan.redact.extend(self.policies.redact_for(agent.name))
+        plan.by_end_user = caller.user_key is not None
+        plan.from_page = caller.end_user is not None
+        plan.redact.extend(await tenant_agents.redact_of(named._replace(definition=agent)))
         library, broken = await _add_skills(plan, settings)
         has_skill_files = any(skill.has_files for skill in library.values())
         rules = self.policies.rules_for(caller.tenant)
-        await self._tool_binder.bind(plan, asked, caller, settings, rules, has_skill_files=has_skill_files)
+        linking = await linked_agents.tools_for(plan, caller, tenant_agents)
+        await self._tool_binder.bind(plan, asked, caller, named, rules, linking, has_skill_files=has_skill_files)
         if library or broken:
             plan.warnings.extend(await asyncio.to_thread(skills.lock, plan.tools, library, broken))
         return plan, library
@@ -165,6 +198,16 @@ class Planner:
         )
         plan.prompt.extend(blocks)
         plan.warnings.extend(problems)
+
+
+def _keep_asked(plan: Plan, asked: pb.Agent) -> None:
+    """An inline agent and a caller's tools can be large, so they are kept only if the run may plan another."""
+    agent = plan.agent
+    if agent.handoffs or agent.sub_agents or "schedule_turn" in agent.builtin_tools:
+        plan.asked.CopyFrom(asked)
+    elif asked.name:
+        plan.asked.CopyFrom(asked)
+        plan.asked.ClearField("deferred_tools")
 
 
 async def _add_skills(plan: Plan, settings: AgentSettings) -> tuple[Mapping[str, Skill], Sequence[Broken]]:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from turnwire import v1 as pb
+from turnwire_server.policy.agents import INLINE, NamedAgent, is_in, leaves_out
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.gates import apply_tiers, is_risky
 from turnwire_server.policy.near_misses import near_misses
-from turnwire_server.policy.rules import ToolRule, as_meant_for, matches
-from turnwire_server.policy.settings import AgentSettings
+from turnwire_server.policy.rules import ToolRule, as_meant_for
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, is_idempotent
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.tools import builtins
@@ -19,15 +19,6 @@ from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.util.errors import Refused, forbidden, invalid, not_found, over_limit
-
-DELEGATE_TOOL = pb.ToolDefinition(
-    name="delegate",
-    description="Give a self-contained task to a sub-agent that has your other tools and none of this conversation. "
-    "It returns the sub-agent's answer.",
-    input_schema_json='{"type":"object","properties":{"task":{"type":"string","pattern":"\\\\S",'
-    '"description":"All that the sub-agent needs to know."}},"required":["task"]}',
-    idempotent=True,
-)
 
 
 class ToolBinder:
@@ -43,20 +34,26 @@ class ToolBinder:
         plan: Plan,
         asked: pb.Agent,
         caller: Caller,
-        settings: AgentSettings,
+        named: NamedAgent,
         rules: Sequence[ToolRule],
+        linking: Sequence[BoundTool],
         *,
         has_skill_files: bool,
     ) -> None:
-        """Adds the agent's tools and hooks to its plan, each tool with its tier and whether it is allowed."""
+        """Adds the agent's tools and hooks to its plan, each tool with its tier and whether it is allowed.
+
+        `linking` are those that reach other agents.
+        """
         agent = plan.agent
-        tools = [_builtin(name) for name in dict.fromkeys(agent.builtin_tools)]
+        tools = [*linking, *(_builtin(name) for name in dict.fromkeys(agent.builtin_tools) if name != DELEGATE)]
         tools += [BoundTool(definition=each, source=DEFERRED) for each in agent.deferred_tools]
         agent.ClearField("deferred_tools")  # The plan holds them once, among its tools.
         tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
         for name in dict.fromkeys(agent.toolsets):
             host, toolset = await self._toolset(caller, name)
-            if agent.name and name not in settings.toolsets and host != caller.principal:
+            if agent.name and name not in named.definition.toolsets and host != caller.principal:
+                if named.takes_over:
+                    continue
                 problem = f"only toolsets that you host can be added to the agent {agent.name!r}, and not {name!r}"
                 raise forbidden(problem, "agent.toolsets")
             owner = host if toolset.private else ""
@@ -79,19 +76,24 @@ class ToolBinder:
                 raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
         for tool in tools:
             apply_rules(tool, rules)
-            callers_own = _is_callers_own(tool, settings)
+            may_be_brought = tool.source == HOST or (tool.source == DEFERRED and tool.origin != BUILTIN)
+            tool.is_callers_own = callers_own = may_be_brought and not named.lists(tool)
             if tool.source == DEFERRED:
                 tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
                 tool.from_end_user = callers_own and caller.end_user is not None
             else:
                 tool.brought_by_request = bool(tool.owner)
-            allowed_sets = (agent.allowed_tools, () if callers_own else settings.allowed_tools)
-            tool.disallowed = any(each and not any(matches(tool, p) for p in each) for each in allowed_sets)
-            tool.disallowed |= not callers_own and _is_left_out(tool, asked, caller)
+            tool.disallowed = not _is_allowed(tool, agent, asked, named, caller)
         names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
         plan.warnings.extend(near_misses(rules, names, typos=False))
         plan.warnings.extend(_missing_arguments(tools, rules))
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
+
+    def check_mcp_names(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self._mcp_names:
+                hint = "the server's config names them, or the MCP file that the server was started with"
+                raise not_found("MCP server", name, "agent.mcp_servers", hint)
 
     def mcp_instructions(self, plan: Plan) -> dict[str, str]:
         """By name, the instructions of the MCP servers whose tools the run may use."""
@@ -102,10 +104,7 @@ class ToolBinder:
         """The tools of the agent's MCP servers. One whose name is shared gets its server's name before it."""
         if not (names := list(dict.fromkeys(plan.agent.mcp_servers))):
             return []
-        for name in names:
-            if name not in self._mcp_names:
-                hint = "the server's config names them, or the MCP file that the server was started with"
-                raise not_found("MCP server", name, "agent.mcp_servers", hint)
+        self.check_mcp_names(names)
         listed, warnings = await self._mcp.tools(names)
         plan.warnings.extend(warnings)
         counts = Counter([*taken, *(tool.definition.name for tool in listed)])
@@ -143,26 +142,21 @@ def _missing_arguments(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) ->
                     yield f"the rule {rule.label!r} reads args.{name}, which {matched[0].name} does not take"
 
 
-def _is_callers_own(tool: BoundTool, settings: AgentSettings) -> bool:
-    """Whether the start added the tool to those that the config gives its agent."""
-    if tool.source == DEFERRED and tool.origin != BUILTIN:
-        return all(each.name != tool.definition.name for each in settings.deferred_tools)
-    return tool.source == HOST and tool.origin not in settings.toolsets
-
-
-def _is_left_out(tool: BoundTool, asked: pb.Agent, caller: Caller) -> bool:
-    """Whether the start asked for none of the agent's own tools of this kind. Their toolsets' hooks still guard it."""
-    if tool.source == DEFERRED and tool.origin != BUILTIN:
-        # An end user's list holds only what it adds.
-        return caller.user_key is None and pb.ToolDefinition() in asked.deferred_tools
-    return tool.source == HOST and "" in asked.toolsets and tool.origin not in asked.toolsets
+def _is_allowed(tool: BoundTool, agent: pb.Agent, asked: pb.Agent, named: NamedAgent, caller: Caller) -> bool:
+    """By its start, and by its agent unless the start brought it."""
+    if not agent.name:
+        return INLINE._replace(definition=agent, allowed_sets=[agent.allowed_tools]).allows(tool)
+    if not is_in(agent.allowed_tools, tool):
+        return False
+    if tool.is_callers_own:
+        return named.settings.caller_tools
+    # An end user's list of tools holds only what it adds.
+    return named.allows(tool) and (caller.user_key is not None or not leaves_out(asked, tool))
 
 
 def _builtin(name: str) -> BoundTool:
     if name == ASK_USER.name:
         return BoundTool(definition=ASK_USER, source=DEFERRED, origin=BUILTIN)
-    if name == DELEGATE_TOOL.name:
-        return BoundTool(definition=DELEGATE_TOOL, source=DELEGATE)
     return BoundTool(definition=builtins.DEFINITIONS[name], source=BUILTIN)
 
 

@@ -1,13 +1,12 @@
 """Makes the plans of a workflow's run and of its agent steps."""
 
 import json
-from copy import copy
 from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.planning.planner import Planner
-from turnwire_server.planning.sub_agents import copy_of_parent
+from turnwire_server.planning.sub_agents import for_delegation
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.redaction.content import Redaction
@@ -18,9 +17,9 @@ from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.tools.source import Delivery
-from turnwire_server.util.errors import invalid, not_found, over_limit
+from turnwire_server.util.errors import Refused, StoreUnavailable, invalid, not_found, over_limit
 from turnwire_server.workflows import templates
-from turnwire_server.workflows.files import Workflow, agent_of, unusable, with_inline_agents
+from turnwire_server.workflows.files import Workflow, agent_of, unusable
 from turnwire_server.workflows.steps import Procedure, Step
 
 _TASK = '{"type":"object","properties":{"task":{"type":"string"}},"required":["task"]}'
@@ -39,14 +38,27 @@ def input_of(input_json: str) -> dict[str, object]:
     return given
 
 
-def redact_of(planner: Planner, workflow: Workflow) -> list[str]:
-    """Its log holds all that its agents are given, so it takes their `redact` too."""
-    return planner.policies.redact_for(*(step.agent for step in workflow.steps if isinstance(step.agent, str)))
+async def redact_of(planner: Planner, workflow: Workflow) -> list[str]:
+    """Its log holds all that its agents are given, so it takes their `redact` too. Refuses if one is missing."""
+    tenant_agents = planner.agents_of(workflow.tenant)
+    redact = planner.policies.redact_for()
+    for step in (step for step in workflow.steps if step.agent is not None):
+        agent = agent_of(step)
+        try:
+            named = await tenant_agents.find(agent.name) if agent.name else agents.INLINE._replace(definition=agent)
+        except StoreUnavailable:
+            raise
+        except Refused as refusal:
+            raise Refused(
+                refusal.code, refusal.reason, f"step {step.id!r} of {workflow.name!r}: {refusal}", "name"
+            ) from None
+        redact = joined(redact, await tenant_agents.redact_of(named))
+    return redact
 
 
 async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: dict[str, object]) -> Plan:
     """The plan of a workflow's run. A missing tool is refused here, so that no run stops halfway for it."""
-    plan = await _for_operator(planner).for_tools(caller, workflow.as_agent())
+    plan = await planner.for_tools(caller, workflow.as_agent(), named=agents.INLINE)
     tools = {tool.definition.name: tool.definition for tool in plan.tools if not tool.disallowed}
     for step in workflow.steps:
         if step.tool is None:
@@ -59,7 +71,7 @@ async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: d
             raise invalid("name", f"step {step.id!r} of {workflow.name!r}: {problem}")
     plan.tools.extend(_stand_in(step) for step in workflow.steps if step.agent is not None)
     plan.tools.sort(key=lambda tool: tool.definition.name)
-    plan.redact[:] = redact_of(planner, workflow)
+    plan.redact[:] = await redact_of(planner, workflow)
     plan.workflow_json = workflow.for_plan()
     plan.input_json = digits.unmarked(json.dumps({**workflow.input, **given}, ensure_ascii=False))
     return plan
@@ -69,11 +81,15 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
     """The plan of any sub-agent: an agent step's, or else the `delegate` tool's."""
     parent = delivery.attempt
     if parent.info.kind != pb.RUN_KIND_WORKFLOW:
-        return await copy_of_parent(delivery)
+        return await for_delegation(planner, delivery)
     steps = Procedure.model_validate_json(parent.plan.workflow_json).steps
     step = next(step for step in steps if step.tool_name == delivery.tool.definition.name)
     start = pb.Start(agent=agent_of(step))
-    redact = joined(parent.plan.redact, planner.policies.redact_for(start.agent.name))
+    tenant_agents = planner.agents_of(parent.tenant)
+    named = await tenant_agents.find(start.agent.name) if start.agent.name else agents.INLINE
+    # Nobody would come back to its session.
+    named = named.without(builtin_tools=["schedule_turn"])
+    redact = joined(parent.plan.redact, await tenant_agents.redact_of(named))
     start.input.add(text=schemas.parse(delivery.call.arguments_json)["task"])
     if redaction := Redaction(redact):
         try:
@@ -82,7 +98,7 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
             raise over_limit(f"its prompt: {problem}") from None
     caller = Caller(parent.tenant, parent.info.principal)
     authored = templates.without_expressions(step.prompt)
-    plan = await _for_operator(planner).for_agent(caller, validation.start(start), "", SessionState(), authored, redact)
+    plan = await planner.for_agent(caller, validation.start(start), "", SessionState(), authored, redact, named=named)
     if parent.plan.agent.budget.HasField("max_cost_usd"):
         # A model with no price would spend past the workflow's limit unseen.
         agents.tighten(plan.agent.budget, parent.plan.agent.budget)
@@ -97,10 +113,3 @@ def _stand_in(step: Step) -> BoundTool:
     """
     definition = pb.ToolDefinition(name=step.tool_name, input_schema_json=_TASK, tier=pb.TIER_READ_ONLY)
     return BoundTool(definition=definition, source=DELEGATE)
-
-
-def _for_operator(planner: Planner) -> Planner:
-    """A planner that accepts inline agents, whatever the tenant's policy says of callers' own."""
-    planner = copy(planner)
-    planner.policies = with_inline_agents(planner.policies)
-    return planner

@@ -1,63 +1,143 @@
 """Resolves the agent of a start: what a start may override in a named agent, and what its tenant's policy caps."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from copy import copy
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from typing import Final, NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.policy.rules import tier_named
+from turnwire_server.policy.rules import matches, tier_named
 from turnwire_server.policy.settings import AgentSettings, BudgetSettings, Policies, TenantPolicy
 from turnwire_server.policy.validation import BUDGET_FIELDS
-from turnwire_server.session.bound_tools import risk
-from turnwire_server.util.errors import forbidden, not_found
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP, risk
+from turnwire_server.session.record_pb2 import BoundTool, StoredAgent
+from turnwire_server.util.errors import forbidden
 
 DEFAULT_MAX_STEPS = 90
-_INLINE = AgentSettings()
-_REPLACED_LISTS = ("fallback_models", "builtin_tools", "mcp_servers")
+LINKS = ("handoffs", "sub_agents")
+"""The lists that name other agents."""
+_NARROWED_LISTS = ("builtin_tools", "mcp_servers", *LINKS)
+_REPLACED_LISTS = ("fallback_models", *_NARROWED_LISTS)
 """A start that gives one of these replaces the named agent's. It gives [""] for none."""
+_MODEL_FIELDS: Final = (
+    "model",
+    "fallback_models",
+    "auxiliary_model",
+    "temperature",
+    "max_output_tokens",
+    "reasoning_effort",
+)
 
 
-def resolve(asked: pb.Agent, policies: Policies, tenant: str) -> tuple[pb.Agent, AgentSettings]:
-    """The agent with every default filled in, and the config behind it. `asked` has passed `validation.agent`."""
-    policy = policies.tenant(tenant)
-    if not asked.name:
-        if not policy.inline_agents:
-            raise forbidden("this tenant may run only the agents in the server's config", "agent.name")
-        settings = _INLINE
-        agent = pb.Agent()
-        agent.CopyFrom(asked)
-    elif asked.name in policies.agents and permits(policy.agents, asked.name):
-        settings = policies.agents[asked.name]
-        agent = _narrowed(from_settings(settings), asked, settings)
-    else:
-        names = ", ".join(name for name in sorted(policies.agents) if permits(policy.agents, name))
-        raise not_found("agent", asked.name, "agent.name", f"the agents are: {names or 'none'}")
-    for name in _REPLACED_LISTS:
-        getattr(agent, name)[:] = [entry for entry in getattr(agent, name) if entry]
-    agent.toolsets[:] = [name for name in agent.toolsets if name]
-    if pb.ToolDefinition() in agent.deferred_tools:
-        agent.deferred_tools.remove(pb.ToolDefinition())
+class NamedAgent(NamedTuple):
+    """An agent of the config or of the store, before a start's overrides."""
+
+    definition: pb.Agent
+    settings: AgentSettings
+    """For what only the config may say. A stored agent has those of the agent that it extends."""
+    version: int = 0
+    allowed_sets: Sequence[Sequence[str]] = ()
+    """Its own tools must be in each that is not empty."""
+    overrides: pb.Agent = pb.Agent()
+    """What a stored agent changes in the one that it extends."""
+    stored: StoredAgent | None = None
+    takes_over: bool = False
+    """The start was made for another agent, so what this one does not accept of it is left out, and not refused."""
+
+    def lists(self, tool: BoundTool) -> bool:
+        """Whether the tool comes from its definition."""
+        agent, name = self.definition, tool.definition.name
+        if tool.source in (HOST, MCP):
+            return tool.origin in (agent.toolsets if tool.source == HOST else agent.mcp_servers)
+        if tool.source == DEFERRED and tool.origin != BUILTIN:
+            return any(each.name == name for each in agent.deferred_tools)
+        return name in agent.builtin_tools or name in self.implied_tools()
+
+    def implied_tools(self) -> list[str]:
+        """The built-ins that come with its other settings."""
+        agent = self.definition
+        causes = {HAND_OFF: agent.handoffs, DELEGATE: agent.sub_agents, "read_skill_file": self.settings.skills}
+        return [name for name, cause in causes.items() if cause]
+
+    def allows(self, tool: BoundTool) -> bool:
+        """For a tool that it lists. To name other agents is to allow the tool that reaches them."""
+        if tool.source == HAND_OFF or (tool.source == DELEGATE and self.definition.sub_agents):
+            return True
+        return all(is_in(each, tool) for each in self.allowed_sets) and not leaves_out(self.overrides, tool)
+
+    def without(self, **entries: Sequence[str]) -> "NamedAgent":
+        """A copy that lacks these entries of its definition's lists."""
+        definition = copy(self.definition)
+        for name, unwanted in entries.items():
+            getattr(definition, name)[:] = [each for each in getattr(definition, name) if each not in unwanted]
+        return self._replace(definition=definition)
+
+    def without_callers_tools(self) -> "NamedAgent":
+        """The hooks of the caller's toolsets still guard it."""
+        return self._replace(settings=self.settings.model_copy(update={"caller_tools": False}))
+
+
+INLINE = NamedAgent(pb.Agent(), AgentSettings())
+
+
+def resolve(asked: pb.Agent, named: NamedAgent, policies: Policies, tenant: str) -> pb.Agent:
+    """The agent with every default filled in. `asked` has passed `validation.agent`."""
+    agent = narrowed(named, asked) if named.definition.name else copy(asked)
+    drop_blanks(agent)
     agent.model = agent.model or policies.default_model or ""
     agent.auxiliary_model = agent.auxiliary_model or agent.model
     agent.max_steps = agent.max_steps or DEFAULT_MAX_STEPS
     agent.trace_intent = agent.trace_intent or not agent.HasField("trace_intent")
-    apply_policy(agent, settings, policy)
-    return agent, settings
+    apply_policy(agent, named.settings, policies.tenant(tenant))
+    return agent
 
 
-def summaries(policies: Policies, tenant: str) -> list[pb.AgentSummary]:
-    """The config's agents that the tenant may run, by name."""
-    return [
-        pb.AgentSummary(
-            name=name,
-            model=agent.model or policies.default_model or "",
-            toolsets=agent.toolsets,
-            mcp_servers=agent.mcp_servers,
-        )
-        for name, agent in sorted(policies.agents.items())
-        if permits(policies.tenant(tenant).agents, name)
-    ]
+def drop_blanks(agent: pb.Agent) -> None:
+    """Takes out the entries that stood for "none"."""
+    for name in (*_REPLACED_LISTS, "toolsets"):
+        getattr(agent, name)[:] = [entry for entry in getattr(agent, name) if entry]
+    if pb.ToolDefinition() in agent.deferred_tools:
+        agent.deferred_tools.remove(pb.ToolDefinition())
+
+
+def is_in(allowed_set: Sequence[str], tool: BoundTool) -> bool:
+    return not allowed_set or any(matches(tool, pattern) for pattern in allowed_set)
+
+
+def leaves_out(overrides: pb.Agent, tool: BoundTool) -> bool:
+    """Whether they ask for none of an agent's own tools of this kind. Their toolsets' hooks still guard it."""
+    if tool.source == DEFERRED and tool.origin != BUILTIN:
+        return pb.ToolDefinition() in overrides.deferred_tools
+    return tool.source == HOST and "" in overrides.toolsets and tool.origin not in overrides.toolsets
+
+
+def limits_in(asked: pb.Agent) -> pb.Agent:
+    """A start's agent without what was meant for that agent alone. An inline one's lists are its own."""
+    limits = copy(asked)
+    for name in ("instructions", "output_schema_json", "deferred_tools", *(() if asked.name else _NARROWED_LISTS)):
+        limits.ClearField(name)  # type: ignore[arg-type]
+    return limits
+
+
+def fitted(asked: pb.Agent, named: NamedAgent) -> pb.Agent:
+    """A start's overrides for an agent that takes over. Each limit holds, and the agent keeps its own model."""
+    own, overrides = named.definition, copy(asked)
+    for name in _NARROWED_LISTS:
+        if given := getattr(overrides, name):
+            given[:] = [entry for entry in given if entry in getattr(own, name)] or [""]
+    if own.model:
+        for field in _MODEL_FIELDS:
+            overrides.ClearField(field)
+    if not overrides.ordered_writes:
+        overrides.ClearField("ordered_writes")
+    if own.HasField("risk_ceiling"):
+        lower_ceiling(overrides, own.risk_ceiling)
+    if overrides.max_steps:
+        overrides.max_steps = min(overrides.max_steps, own.max_steps or DEFAULT_MAX_STEPS)
+    tighten(overrides.budget, own.budget)
+    return overrides
 
 
 def permits(patterns: Iterable[str] | None, name: str) -> bool:
@@ -95,19 +175,22 @@ def lower_ceiling(agent: pb.Agent, ceiling: pb.Tier.ValueType) -> None:
     agent.risk_ceiling = min(ceiling, agent.risk_ceiling, key=risk) if agent.HasField("risk_ceiling") else ceiling
 
 
-def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.Agent:
-    """Applies a start's overrides to a named agent, and refuses any that would let it do more."""
+def narrowed(base: NamedAgent, asked: pb.Agent) -> pb.Agent:
+    """Applies overrides to a named agent, and refuses any that would let it do more."""
+    named = copy(base.definition)
+    own_name = named.name
+    takes_tools = base.settings.caller_tools or base.takes_over
 
     def refuse(field: str) -> Exception:
-        return forbidden(f"agent.{field}: an override can only narrow the agent {asked.name!r}", f"agent.{field}")
+        return forbidden(f"agent.{field}: an override can only narrow the agent {own_name!r}", f"agent.{field}")
 
-    for name in ("builtin_tools", "mcp_servers"):
+    for name in _NARROWED_LISTS:
         if not set(getattr(asked, name)).issubset(["", *getattr(named, name)]):
             raise refuse(name)
-    if not settings.caller_tools and not set(asked.toolsets).issubset(["", *named.toolsets]):
-        raise forbidden(f"the agent {asked.name!r} takes no tools from its callers", "agent.toolsets")
-    if not settings.caller_tools and any(tool.name for tool in asked.deferred_tools):
-        raise forbidden(f"the agent {asked.name!r} takes no tools from its callers", "agent.deferred_tools")
+    if not takes_tools and not set(asked.toolsets).issubset(["", *named.toolsets]):
+        raise forbidden(f"the agent {own_name!r} takes no tools from its callers", "agent.toolsets")
+    if not takes_tools and any(tool.name for tool in asked.deferred_tools):
+        raise forbidden(f"the agent {own_name!r} takes no tools from its callers", "agent.deferred_tools")
     if named.ordered_writes and asked.HasField("ordered_writes") and not asked.ordered_writes:
         raise refuse("ordered_writes")
     both_have_ceilings = asked.HasField("risk_ceiling") and named.HasField("risk_ceiling")
@@ -125,6 +208,7 @@ def _narrowed(named: pb.Agent, asked: pb.Agent, settings: AgentSettings) -> pb.A
         if getattr(asked, name):
             del getattr(named, name)[:]
     named.MergeFrom(asked)
+    named.name = own_name
     named.instructions = instructions
     return named
 

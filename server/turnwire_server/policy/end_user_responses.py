@@ -101,11 +101,38 @@ SENT_FIELDS = {
 """By message, the fields that are sent. `prune` has the few that depend on their values."""
 
 SENT_REFUSALS = frozenset(
-    "AGENT_NOT_FOUND APPROVAL_NOT_FOUND APPROVAL_SETTLED BACKLOG_FULL BLOB_NOT_FOUND CALL_NOT_DISPATCHED "  # noqa: SIM905
-    "CALL_NOT_FOUND CALL_SETTLED CURSOR_OUT_OF_RANGE FORBIDDEN INPUT_BLOCKED INSIDE_A_STEP INTERNAL INVALID_FIELD "
-    "LIMIT_EXCEEDED NO_MODEL NO_SESSION_KEY NOTHING_TO_CONTINUE NOTHING_TO_FORK REQUEST_ID_REUSED RUN_ENDED "
-    "RUN_NOT_FOUND RUN_QUEUED RUN_SCHEDULED SESSION_BUSY SESSION_KEY_MOVED SESSION_NOT_FOUND SHUTTING_DOWN "
-    "SUB_AGENT".split()
+    [
+        "AGENT_ARCHIVED",
+        "AGENT_NOT_FOUND",
+        "APPROVAL_NOT_FOUND",
+        "APPROVAL_SETTLED",
+        "BACKLOG_FULL",
+        "BLOB_NOT_FOUND",
+        "CALL_NOT_DISPATCHED",
+        "CALL_NOT_FOUND",
+        "CALL_SETTLED",
+        "CURSOR_OUT_OF_RANGE",
+        "FORBIDDEN",
+        "INPUT_BLOCKED",
+        "INSIDE_A_STEP",
+        "INTERNAL",
+        "INVALID_FIELD",
+        "LIMIT_EXCEEDED",
+        "NO_MODEL",
+        "NO_SESSION_KEY",
+        "NOTHING_TO_CONTINUE",
+        "NOTHING_TO_FORK",
+        "REQUEST_ID_REUSED",
+        "RUN_ENDED",
+        "RUN_NOT_FOUND",
+        "RUN_QUEUED",
+        "RUN_SCHEDULED",
+        "SESSION_BUSY",
+        "SESSION_KEY_MOVED",
+        "SESSION_NOT_FOUND",
+        "SHUTTING_DOWN",
+        "SUB_AGENT",
+    ]
 )
 """The reasons whose message is sent, unless it is about a part of the agent that only the config can set."""
 

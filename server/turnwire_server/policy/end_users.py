@@ -71,7 +71,7 @@ async def _confine_part(database: Database, caller: Caller, message: Any, path: 
         elif field.message_type and field.message_type.name in OPEN_FIELDS:
             session_id = await _confine_part(database, caller, value, f"{name}.") or session_id
     if isinstance(message, pb.Start) and not message.agent.name:
-        raise forbidden("an end user's token may run only the agents in the server's config", "agent.name")
+        raise forbidden("an end user's token may run only named agents", "agent.name")
     if "user_key" in open_fields:
         message.user_key = caller.user_key
     return session_id

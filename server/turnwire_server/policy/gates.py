@@ -18,7 +18,7 @@ from turnwire_server.session.bound_tools import above_ceiling, is_locked, is_wri
 from turnwire_server.session.effects import Key
 from turnwire_server.session.record_pb2 import BoundTool, OnceKey, Plan
 from turnwire_server.session.state import SessionState
-from turnwire_server.session.transaction import Debit, Denial, LimitCheck, Transaction
+from turnwire_server.session.transaction import AgentCheck, Debit, Denial, LimitCheck, Transaction
 from turnwire_server.tools.definitions import key_problem
 
 _AS_TEXT = schemas.decoder(parse_int=str, parse_float=str)
@@ -70,6 +70,7 @@ class GatedCall:
     rules: Sequence[ToolRule]
     """Those of today's that match the tool."""
     active_skills: Sequence[str]
+    agent_check: AgentCheck | None = None
     keys: list[Key] = field(default_factory=list)
     """The call's `once_per` keys, once they have been read."""
     breaches: Sequence[Breach] = ()
@@ -164,14 +165,17 @@ class GatedCall:
     def _is_granted(self, state: SessionState) -> bool:
         if tool_id(self.tool) in state.granted_tools:
             return True
-        return self.plan.unattended and any(rule.grant_unattended for rule in self.rules)
+        is_spared = self.plan.unattended and not self.plan.withholds_grants
+        return is_spared and any(rule.grant_unattended for rule in self.rules)
 
     def limit_check(self, *, spend: bool) -> LimitCheck:
         debits = []
         for rule, limit, amount in self._amounts():
             if limit.per_day is not None and amount is not None and not self.tool.from_end_user:
                 debits.append(Debit(limit.argument, amount, rule.match, limit.per_day))
-        return LimitCheck(self.call.call_id, self.call.tool_name, tuple(debits), spend, self.tool.origin_name)
+        return LimitCheck(
+            self.call.call_id, self.call.tool_name, tuple(debits), spend, self.tool.origin_name, self.agent_check
+        )
 
     def _amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:
         for rule in self.rules:

@@ -132,5 +132,7 @@ def takes_turns(rules: Sequence[ToolRule], run: Run, tool: BoundTool) -> bool:
     """Whether its calls run one at a time, so that a rule sees the result of each. A sub-agent may make such calls."""
     if not (reading := [rule for rule in rules if rule.requirement and rule.requirement.reads_results]):
         return False
+    if tool.source == DELEGATE and run.plan.agent.sub_agents:
+        return True  # Their tools are not known until they are planned.
     reached = run.plan.tools if tool.source == DELEGATE else [tool]
     return any(as_meant_for(each, reading) for each in reached)

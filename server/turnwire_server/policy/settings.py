@@ -2,6 +2,8 @@
 
 import json
 from decimal import Decimal
+from functools import cached_property
+from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -15,7 +17,15 @@ from turnwire_server.redaction.settings import RedactEntry, joined
 from turnwire_server.util.settings import FilePath, Settings
 
 BuiltinName = Literal[
-    "activate_skill", "ask_user", "calculator", "delegate", "memory", "read_skill_file", "session_search", "todo"
+    "activate_skill",
+    "ask_user",
+    "calculator",
+    "delegate",
+    "memory",
+    "read_skill_file",
+    "schedule_turn",
+    "session_search",
+    "todo",
 ]
 Patterns = Annotated[list[str], AfterValidator(lambda patterns: patterns or [""])]
 """Left out, it matches every name. Given empty, it matches none."""
@@ -74,6 +84,9 @@ class AgentSettings(Settings):
     ordered_writes: bool | None = None
     max_repeats: Annotated[int, Field(gt=0, lt=2**31)] | None = None
     deferred_tools: list[DeferredToolSettings] = Field(default_factory=list)
+    description: str | None = None
+    handoffs: list[str] = Field(default_factory=list)
+    sub_agents: list[str] = Field(default_factory=list)
 
     caller_tools: bool = True
     provider_tools: list[ProviderToolName] = Field(default_factory=list)
@@ -87,6 +100,12 @@ class AgentSettings(Settings):
     scan_input: Literal["off", "warn", "block"] | None = None
     redact: list[RedactEntry] = Field(default_factory=list)
     review_memory: bool = False
+
+    @cached_property
+    def version(self) -> int:
+        """It has ten digits, so that nobody takes it for a stored agent's."""
+        content = json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True, default=str)
+        return 10**9 + int.from_bytes(sha256(content.encode()).digest()) % 10**9
 
 
 class EndUserLimits(Settings):

@@ -27,10 +27,11 @@ MAX_MAP_BYTES = 64 << 10
 MAX_HISTORY_MESSAGES = 10_000
 MAX_HISTORY_BLOCKS = 50_000
 MAX_INSTRUCTIONS_BYTES = 1 << 20
+MAX_LINKED_AGENTS = 32
 MAX_MERGE_MS = 1000
 DERIVED_TITLE_LENGTH = 60
 BUDGET_FIELDS: Final = ("max_tokens", "max_cost_usd", "max_seconds")
-_LISTS = ("fallback_models", "builtin_tools", "mcp_servers", "toolsets", "allowed_tools")
+_LISTS = ("fallback_models", "builtin_tools", "mcp_servers", "toolsets", "allowed_tools", "handoffs", "sub_agents")
 _DOLLARS = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
 
 
@@ -84,6 +85,12 @@ def agent(definition: pb.Agent) -> None:
             raise over_limit(f"agent.{name} has over {MAX_TOOLS} entries", f"agent.{name}")
         for entry in getattr(definition, name):
             label(entry, f"agent.{name}", 400)
+    for name in ("handoffs", "sub_agents"):
+        if len(getattr(definition, name)) > MAX_LINKED_AGENTS:
+            raise over_limit(f"agent.{name} has over {MAX_LINKED_AGENTS} entries", f"agent.{name}")
+        if any("@" in entry for entry in getattr(definition, name)):
+            raise invalid(f"agent.{name}", "name agents with no version; the published one is used")
+    remark(definition.description, "agent.description")
     for name in ("model", "auxiliary_model"):
         label(getattr(definition, name), f"agent.{name}", 400)
     label(definition.instructions, "agent.instructions", MAX_INSTRUCTIONS_BYTES)

@@ -1,6 +1,7 @@
 """The agent loop: call the model, run its tools, feed the results back, and go on while there is input."""
 
 from functools import partial
+from typing import cast
 
 from turnwire import v1 as pb
 from turnwire_server.calls.ordering import Action
@@ -8,11 +9,13 @@ from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.models.routing.fallback import Choice
 from turnwire_server.runs import replies, stop_rules
+from turnwire_server.runs.hand_offs import HandOffs, rightful_agent
 from turnwire_server.runs.healing import Healer
 from turnwire_server.runs.memory_review import start_review
 from turnwire_server.runs.model_calls import Answered
 from turnwire_server.runs.request_builder import RequestBuilder
 from turnwire_server.runs.worker import Worker
+from turnwire_server.session.bound_tools import HAND_OFF
 from turnwire_server.session.changes.calls import start_step
 from turnwire_server.session.changes.runs import Ending, apply_input
 from turnwire_server.session.state import Healing
@@ -25,6 +28,7 @@ class AgentWorker(Worker):
     def __init__(self, attempt: Attempt, services: Services) -> None:
         super().__init__(attempt, services)
         self._requests = RequestBuilder(attempt, services, self.registry)
+        self._has_followed = False
 
     async def work(self) -> None:
         await self._requests.load_skills()
@@ -37,6 +41,8 @@ class AgentWorker(Worker):
             return ending
         if self.attempt.draining:
             return None
+        if not self._has_followed and (name := rightful_agent(tx.state, tx.run)):
+            return partial(self._follow_hand_off, name)
         if tx.state.inputs:
             _apply_queued_input(tx)
         healing = tx.run.healing
@@ -61,6 +67,10 @@ class AgentWorker(Worker):
                 return verdict
             tx.add_note(*verdict)
         return Ending(pb.STOP_REASON_PAUSED) if run.pausing and not run.must_end else stop_rules.must_stop(run, tx.now)
+
+    async def _follow_hand_off(self, name: str) -> None:
+        self._has_followed = True
+        await cast(HandOffs, self.services.sources[HAND_OFF]).follow(self.attempt, name)
 
     async def _ask_model(self, announced: Choice | None) -> None:
         if answered := await self._requests.models.complete(await self._requests.request(), announced):

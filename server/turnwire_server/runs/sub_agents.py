@@ -81,9 +81,12 @@ class SubAgents(Source):
         except Refused as refusal:
             return Unreachable(str(refusal))
         plan.unattended = parent.plan.unattended
+        plan.withholds_grants = parent.plan.withholds_grants
         plan.root_session_id = parent.root_session_id
         if parent.plan.agent.HasField("risk_ceiling"):
             agents.lower_ceiling(plan.agent, parent.plan.agent.risk_ceiling)
+            if plan.HasField("asked"):  # So that it holds after a hand-off too.
+                agents.lower_ceiling(plan.asked, parent.plan.agent.risk_ceiling)
         agents.tighten(plan.agent.budget, _share_of_budget(parent.run, self._journals.clock.now()))
         plan.trace_context.clear()
         plan.trace_context.update(delivery.call.trace_context)

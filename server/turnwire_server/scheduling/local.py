@@ -43,7 +43,7 @@ class LocalScheduler:
             self._own.add(key)
         if state == pb.RUN_STATE_READY:
             self._launch(key, take_over=False)
-        elif state == pb.RUN_STATE_AWAITING_RETRY:
+        elif state in (pb.RUN_STATE_AWAITING_RETRY, pb.RUN_STATE_SCHEDULED):
             self._schedule_changed.set()
         elif state not in run_states.LIVE and self._own is not None:
             self._own.discard(key)

@@ -205,7 +205,7 @@ class Triggers:
         metadata: Mapping[str, str],
     ) -> Prepared:
         """The same as `_prepare_run`, for a caller's input."""
-        screen.use(workflows.redact_of(self._planner, workflow))
+        screen.use(await workflows.redact_of(self._planner, workflow))
         if screen.redaction:
             given = digits.marked(await screen.workflow_input(digits.unmarked(json.dumps(given)), "input_json"))
             metadata = await screen.entries(validation.small_map(metadata, "metadata"), "metadata")

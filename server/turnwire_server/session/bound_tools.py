@@ -9,6 +9,7 @@ HOST = "host"
 MCP = "mcp"
 BUILTIN = "builtin"
 DELEGATE = "delegate"
+HAND_OFF = "hand_off"
 DEFERRED = "deferred"
 """A tool with no host: its calls wait until someone supplies their results."""
 BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
@@ -58,6 +59,11 @@ def above_ceiling(agent: pb.Agent, tool: pb.ToolDefinition) -> bool:
 def delegating_names(tools: Mapping[str, BoundTool]) -> set[str]:
     """The names of the tools whose calls are sub-agents."""
     return {name for name, tool in tools.items() if tool.source == DELEGATE}
+
+
+def needs_model(tool: BoundTool) -> bool:
+    """Whether it acts on the conversation itself. Only an agent that has one can call it."""
+    return tool.source in (DELEGATE, HAND_OFF) or (tool.source == BUILTIN and tool.definition.name == "schedule_turn")
 
 
 def is_idempotent(tool: pb.ToolDefinition) -> bool:

@@ -13,19 +13,19 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session import asides
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF
 from turnwire_server.session.content import seconds_of
 from turnwire_server.session.documents import contents
 from turnwire_server.session.record_pb2 import BoundTool, Passage, Plan, Record
 from turnwire_server.session.state import Run
 
-_RELAYING_TOOLS = ("ask_user", "calculator", "delegate", "memory", "session_search", "todo")
+_RELAYING_TOOLS = ("ask_user", "calculator", "delegate", "memory", "schedule_turn", "session_search", "todo")
 _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
 _NO_RUN = Run(pb.RunInfo(), Plan(), {})
 _ALWAYS_READ = frozenset(
-    ("message_added", "run_queued", "run_started", "run_ended", "call_waiting", "call_unknown", "forked")
+    ("message_added", "run_queued", "run_started", "handed_off", "run_ended", "call_waiting", "call_unknown", "forked")
 )
 _READ_IN_STEPS = _ALWAYS_READ.union(
     ("step_started", "tool_started", "approval_requested", "approval_decided", "tool_dispatched", "tool_ended")
@@ -128,6 +128,8 @@ class PassageReader:
                 plan = self._plans.pop(event.run_id, record.plan)
                 self.kinds = _READ_IN_STEPS
                 self._run = Run(event.run_started, plan, _tools_of(event.run_started, plan))
+            case "handed_off":
+                self._run = Run(self._run.info, record.plan, _tools_of(self._run.info, record.plan))
             case "run_ended" if event.run_id == self._run.id:
                 self._run, self._asked = _NO_RUN, {}  # Each keeps all of its append in memory.
             case "step_started":
@@ -347,7 +349,7 @@ def _tools_of(run: pb.RunInfo, plan: Plan) -> dict[str, BoundTool]:
 
 def _result_of(tool: BoundTool, call_id: str, arguments_json: str) -> Passage:
     is_built_in = BUILTIN in (tool.source, tool.origin)
-    relays = tool.source == DELEGATE or (is_built_in and tool.definition.name in _RELAYING_TOOLS)
+    relays = tool.source in (DELEGATE, HAND_OFF) or (is_built_in and tool.definition.name in _RELAYING_TOOLS)
     author = Passage.AUTHOR_RELAYING_TOOL if relays else Passage.AUTHOR_TOOL
     author = Passage.AUTHOR_PAGE if tool.from_end_user else author
     return Passage(author=author, tool_names=names_in_run(tool), call_id=call_id, arguments_json=arguments_json)

@@ -747,7 +747,6 @@ class Plan(_message.Message):
     BY_END_USER_FIELD_NUMBER: _builtins.int
     WITHHOLDS_GRANTS_FIELD_NUMBER: _builtins.int
     SCHEDULING_CALL_ID_FIELD_NUMBER: _builtins.int
-    SCHEDULED_NOTE_FIELD_NUMBER: _builtins.int
     FROM_PAGE_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
@@ -783,10 +782,9 @@ class Plan(_message.Message):
     withholds_grants: _builtins.bool
     """It is unattended by the choice of a model, or of a caller who may not approve, so `grant_unattended` is not for it."""
     scheduling_call_id: _builtins.str
-    """For a turn that a model scheduled: the call that did, and the note that takes the place of input."""
-    scheduled_note: _builtins.str
+    """For a turn that a model scheduled: the call that did. Its `input` is then the model's note, and no user's words."""
     from_page: _builtins.bool
-    """Its start came through a chat that names no user, or one who is named. Either way `input` names no file."""
+    """An end user's page reads it, though that user may have no name."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -884,12 +882,11 @@ class Plan(_message.Message):
         by_end_user: _builtins.bool = ...,
         withholds_grants: _builtins.bool = ...,
         scheduling_call_id: _builtins.str = ...,
-        scheduled_note: _builtins.str = ...,
         from_page: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduled_note", b"scheduled_note", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015

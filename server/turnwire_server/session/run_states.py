@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 
 RunState: TypeAlias = pb.RunState.ValueType
 
+SCHEDULED = pb.RUN_STATE_SCHEDULED
 QUEUED = pb.RUN_STATE_QUEUED
 READY = pb.RUN_STATE_READY
 RUNNING = pb.RUN_STATE_RUNNING
@@ -16,11 +17,12 @@ AWAITING_RETRY = pb.RUN_STATE_AWAITING_RETRY
 SUSPENDED = frozenset({AWAITING_APPROVAL, AWAITING_RESULT})
 """The run waits for someone outside. It holds no worker, and its time budget stands still."""
 LIVE = frozenset({QUEUED, READY, RUNNING, AWAITING_RETRY, *SUSPENDED})
-"""The run has not ended."""
+"""The run has not ended, and is no later start that waits for its time."""
 
 TRANSITIONS: dict[str, dict[RunState, RunState]] = {
     "run_started": {QUEUED: READY},
     "attempt_started": dict.fromkeys((READY, AWAITING_RETRY, *SUSPENDED), RUNNING),
+    "handed_off": {RUNNING: READY},
     "run_suspended": {RUNNING: AWAITING_APPROVAL},
     "run_waiting": {RUNNING: AWAITING_RESULT},
     "retry_scheduled": {RUNNING: AWAITING_RETRY, AWAITING_RETRY: AWAITING_RETRY},

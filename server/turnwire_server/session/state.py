@@ -217,6 +217,8 @@ class Run:
         """When a waiting run needs a worker even if nobody acts."""
         if self.info.state == run_states.AWAITING_RETRY:
             return self.retry_at
+        if self.info.state == run_states.SCHEDULED:
+            return self.info.start_time.ToMicroseconds() / 1e6
         if self.info.state in run_states.SUSPENDED:
             return min(wait.expires_at for wait in self.pending_waits())
         return None
@@ -230,8 +232,14 @@ class SessionState:
     run: Run | None = None
     """The run whose turn it is. Others wait in `queue`."""
     queue: list[Run] = field(default_factory=list)
+    scheduled: dict[str, Run] = field(default_factory=dict)
+    """The later starts that wait for their time, by id. They are never changed in place."""
+    turns_since_input: int = 0
+    """How many turns the model has scheduled since the user last spoke."""
     last_run: Run | None = None
     """The latest agent run to have started."""
+    handed_to: dict[str, str] = field(default_factory=dict)
+    """By the agent that a start named: the one that has the conversation now, if that is another."""
     inputs: dict[str, pb.InputQueued] = field(default_factory=dict)
     """Steers and follow-ups that no model has been given yet, by id."""
     input_bytes: dict[str, int] = field(default_factory=dict)
@@ -309,10 +317,10 @@ class SessionState:
         return state
 
     def find_run(self, run_id: str) -> Run | None:
-        """The live or queued run with this id."""
+        """The live, queued or scheduled run with this id."""
         if self.run and self.run.id == run_id:
             return self.run
-        return next((run for run in self.queue if run.id == run_id), None)
+        return next((run for run in self.queue if run.id == run_id), self.scheduled.get(run_id))
 
     def steered(self) -> bool:
         """Whether a steer waits for the live run. One that outlasts a pause stops no run that has no model."""
@@ -327,6 +335,16 @@ class SessionState:
         """The open call that still waits for its host's first answer under this token."""
         calls = self.run.calls.values() if self.run else ()
         return next((call for call in calls if call.token == token and call.phase == SENT and not call.returned), None)
+
+
+def agent_name(reference: str) -> str:
+    """Without its version."""
+    return reference.rpartition("@")[0] or reference
+
+
+def settings_name(plan: Plan) -> str:
+    """The agent in the config whose settings the plan has, if any is."""
+    return plan.stored.extends if plan.HasField("stored") else plan.agent.name
 
 
 def has_user(plan: Plan) -> bool:

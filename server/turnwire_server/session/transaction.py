@@ -33,8 +33,17 @@ class Debit(NamedTuple):
     daily_limit: Decimal
 
 
+class AgentCheck(NamedTuple):
+    """Lets the store ask, if a stored agent is no longer published as it was, whether it still has a tool."""
+
+    name: str
+    published_version: int
+    judge: Callable[[pb.AgentVersion | None], "Denial | None"]
+    """Takes the version that is published now, or None if the agent is archived."""
+
+
 class LimitCheck(NamedTuple):
-    """The gates that only the store can judge, since they span sessions: the kill switch and daily limits."""
+    """The gates that only the store can judge, since they span sessions: kill switches, agents and daily limits."""
 
     call_id: str
     tool_name: str
@@ -43,6 +52,7 @@ class LimitCheck(NamedTuple):
     """False only checks that there is room, before anyone is asked to approve."""
     origin_name: str = ""
     """An MCP tool's own name, if it was renamed."""
+    agent: AgentCheck | None = None
 
 
 class Denial(NamedTuple):
@@ -134,7 +144,7 @@ class Transaction:
         run = fold(self.state, record)
         if kind in effects.EVENT_KINDS:
             self.ledger += effects.entries_of(self.state, record, kind)
-        if run is not None and (kind in TRANSITIONS or kind in ("run_queued", "run_ended")):
+        if run is not None and (kind in TRANSITIONS or kind in ("run_scheduled", "run_queued", "run_ended")):
             self.changed_runs[run.id] = run
         elif live is not None and live.info.state != live_state:
             self.changed_runs[live.id] = live

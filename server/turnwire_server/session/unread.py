@@ -6,7 +6,7 @@ from copy import copy
 from turnwire import v1 as pb
 from turnwire_server.session import asides
 from turnwire_server.session.content import clip, text_of
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import Run, SessionState
 
 MAX_MESSAGES = 10
 MAX_BYTES = 2048
@@ -17,7 +17,7 @@ def said_since(state: SessionState) -> list[str]:
     unread: list[tuple[int, Sequence[pb.Block]]] = []
     unread += [(state.input_sequences[id_], each.content) for id_, each in state.inputs.items()]
     unread += [(each.sequence, each.content[1:]) for each in state.held_back if asides.is_question(each)]
-    unread += [(run.info.after_sequence + 1, run.plan.input) for run in state.queue if run.plan.input]
+    unread += [(run.info.after_sequence + 1, run.plan.input) for run in state.queue if _has_words(run)]
     return [_shown(content) for _, content in sorted(unread, key=lambda each: each[0])[-MAX_MESSAGES:]]
 
 
@@ -26,6 +26,10 @@ def with_words(approval: pb.Approval, said: Sequence[str]) -> pb.Approval:
     approval = copy(approval)
     approval.said_since[:] = said
     return approval
+
+
+def _has_words(run: Run) -> bool:
+    return bool(run.plan.input) and not run.plan.scheduling_call_id
 
 
 def _shown(content: Sequence[pb.Block]) -> str:

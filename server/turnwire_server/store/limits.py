@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from decimal import Decimal
 
-from turnwire_server.session.transaction import Denial, LimitCheck
-from turnwire_server.store import kill_switches
+from turnwire_server.session.transaction import AgentCheck, Denial, LimitCheck
+from turnwire_server.store import kill_switches, stored_agents
 from turnwire_server.store.daily_totals import DailyTotals
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.runs import IS_LIVE
@@ -20,7 +20,7 @@ class Denied(Exception):
 
 
 async def check_and_debit(connection: Connection, tenant: str, limit_checks: Sequence[LimitCheck], now: float) -> None:
-    """Checks calls against the kill switches and daily limits, and debits them.
+    """Checks calls against the kill switches, their agents and daily limits, and debits them.
 
     It raises `Denied` with all that are refused, so that the change is made again only once.
     """
@@ -30,12 +30,22 @@ async def check_and_debit(connection: Connection, tenant: str, limit_checks: Seq
         await totals.lock_and_read(arguments)
     denials = {}
     for limit_check in limit_checks:
-        if denial := kill_switches.switched_off(limit_check, switches) or _past_daily_limit(limit_check, totals):
+        denial = kill_switches.switched_off(limit_check, switches)
+        if limit_check.agent and not denial:
+            denial = await _withdrawn(connection, tenant, limit_check.agent)
+        if denial := denial or _past_daily_limit(limit_check, totals):
             denials[limit_check.call_id] = denial
         elif limit_check.spend and limit_check.debits:
             await totals.add(limit_check)
     if denials:
         raise Denied(denials)
+
+
+async def _withdrawn(connection: Connection, tenant: str, check: AgentCheck) -> Denial | None:
+    number = await stored_agents.published_number(connection, tenant, check.name)
+    if number == check.published_version:
+        return None
+    return check.judge(await stored_agents.get(connection.execute, tenant, check.name, number) if number else None)
 
 
 def _past_daily_limit(limit_check: LimitCheck, totals: DailyTotals) -> Denial | None:

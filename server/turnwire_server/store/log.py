@@ -152,7 +152,7 @@ class Log:
     ) -> Sequence[Row]:
         """Moves a session on, or creates it. Gives its user, parent and conversation, unless another came first."""
         state = tx.state
-        idle_at = None if state.run or state.queue or state.unknown_calls else tx.now
+        idle_at = None if state.run or state.queue or state.scheduled or state.unknown_calls else tx.now
         if (new := tx.new_session) is None:
             sql = (
                 "UPDATE sessions SET sequence = $3, idle_at = CASE WHEN parent_id = '' "

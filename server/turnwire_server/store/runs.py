@@ -31,6 +31,7 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
         "INSERT INTO runs (run_id, tenant, session_id, parent_id, sort_key, name, state, stop_reason, wake_at, "
         "info, user_key) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, "
         "(SELECT user_key FROM sessions WHERE session_id = $3)) ON CONFLICT (run_id) DO UPDATE SET "
+        "session_id = excluded.session_id, name = excluded.name, "
         "state = excluded.state, stop_reason = excluded.stop_reason, wake_at = excluded.wake_at, "
         "info = excluded.info",
         *(run.id, tenant, info.session_id, info.parent_run_id, sort_key(info), info.name),
@@ -50,7 +51,7 @@ async def add_settlement(connection: Connection, late: LateResult) -> None:
 
 async def live_sessions(database: Database, before: float) -> list[tuple[str, str]]:
     """The tenant and id of each session with a run that was accepted before this time, and has begun and not ended."""
-    sql = "SELECT DISTINCT tenant, session_id FROM runs WHERE wake_at IS NOT NULL AND sort_key < $1"
+    sql = f"SELECT DISTINCT tenant, session_id FROM runs WHERE wake_at IS NOT NULL AND {IS_LIVE} AND sort_key < $1"
     return [(row[0], row[1]) for row in await database.query(sql, sort_key_at(int(min(before, 1e10) * 1e6)))]
 
 
@@ -75,8 +76,9 @@ async def ids_in(database: Database, session_id: str) -> set[str]:
 async def names_in(database: Database, session_id: str) -> set[str]:
     """The agents, workflows and invoked tools that have run in a session. An inline agent's name is empty."""
     rows = await database.query("SELECT info FROM runs WHERE session_id = $1", session_id)
-    infos = (pb.RunInfo.FromString(info) for (info,) in rows)
-    return {info.name for info in infos if info.kind != pb.RUN_KIND_COMPACT}
+    infos = [pb.RunInfo.FromString(info) for (info,) in rows]
+    handed_to = {each.to_agent for info in infos for each in info.hand_offs}
+    return handed_to | {info.name for info in infos if info.kind != pb.RUN_KIND_COMPACT}
 
 
 async def count_ready(database: Database, tenant: str) -> int:

@@ -121,5 +121,5 @@ async def event_of_blob(log: Log, key: SessionRef, blob_id: str) -> pb.Event:
     sequence = number_in(blob_id.partition(".")[0], missing)
     for record in await log.read(key, sequence - 1):
         if record.event.sequence == sequence:
-            return queued_input(record) if record.event.HasField("run_queued") else record.event
+            return queued_input(record) if record.plan.input else record.event
     raise missing

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.session.transaction import Change
 
 
 def new_token(session_id: str) -> str:
@@ -52,6 +53,8 @@ class Answered(NamedTuple):
     child_run: pb.RunInfo | None = None
     effect_state: pb.EffectState.ValueType | None = None
     """What the tool itself said of its effect, once a hook may have changed `output`."""
+    then: Change[None] | None = None
+    """What the call does to its session. It is made in the result's commit, unless a hook has made that an error."""
 
 
 class Unsure(NamedTuple):

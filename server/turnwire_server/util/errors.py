@@ -22,6 +22,10 @@ class Refused(Exception):
         self.retry_after = retry_after
         """Seconds after which the same request may be granted."""
 
+    def about(self, field: str) -> "Refused":
+        """The same refusal, blamed on a field that led to it."""
+        return Refused(self.code, self.reason, f"{field}: {self}", field)
+
 
 class StoreUnavailable(Refused):
     """The database did not confirm a read or a write."""

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
-from turnwire_server.policy import agents, validation
+from turnwire_server.policy import agents, named_agents, validation
 from turnwire_server.policy.caller import DEFAULT_TENANT
 from turnwire_server.policy.rules import TierName
 from turnwire_server.policy.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
@@ -76,12 +76,6 @@ def agent_of(step: Step) -> pb.Agent:
     return agents.from_settings(settings)
 
 
-def with_inline_agents(policies: Policies) -> Policies:
-    """The policies for workflows. The operator writes those, so a tenant's ban on inline agents is lifted."""
-    tenants = {name: policy.model_copy(update={"inline_agents": True}) for name, policy in policies.tenants.items()}
-    return policies.model_copy(update={"tenants": tenants})
-
-
 def load(
     paths: Iterable[Path], policies: Policies, mcp_servers: Collection[str], tenants: Collection[str]
 ) -> dict[str, Workflow]:
@@ -97,7 +91,7 @@ def load(
                     raise ConfigError(f"name: {files_by_name[workflow.name]} is also called {workflow.name!r}")
                 if workflow.tenant not in tenants:
                     raise ConfigError(f"tenant: no principal belongs to {workflow.tenant!r}")
-                _check(workflow, with_inline_agents(policies), mcp_servers)
+                _check(workflow, policies, mcp_servers)
             workflows[workflow.name] = workflow
         except ConfigError as problem:
             problems.append(str(problem))
@@ -125,9 +119,17 @@ def _read(file: Path) -> Workflow:
 def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str]) -> None:
     """Refuses a workflow whose agents or tools the config does not provide."""
 
-    def resolve(asked: pb.Agent) -> pb.Agent:
+    def resolve(asked: pb.Agent) -> pb.Agent | None:
+        """The operator writes workflows, so a ban on inline agents is not for them. None may be a stored agent."""
         validation.agent(asked)
-        agent, _ = agents.resolve(asked, policies, workflow.tenant)
+        named = named_agents.of_config(policies, workflow.tenant, asked.name) if asked.name else agents.INLINE
+        if named is None:
+            if asked.name in policies.agents:
+                raise ConfigError(f"agent: the tenant {workflow.tenant!r} may not run {asked.name!r}")
+            return None
+        if "schedule_turn" in asked.builtin_tools:
+            raise ConfigError("builtin_tools: a workflow has no conversation for schedule_turn to come back to")
+        agent = agents.resolve(asked, named, policies, workflow.tenant)
         for name in agent.mcp_servers:
             if name not in mcp_servers:
                 raise ConfigError(f"mcp_servers: the config has no MCP server {name!r}")
@@ -138,7 +140,7 @@ def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str])
     open_ended = workflow.mcp_servers or workflow.toolsets
     for step in workflow.steps:
         with _within(f"step {step.id!r}"):
-            if step.agent is not None and not resolve(agent_of(step)).model:
+            if step.agent is not None and (agent := resolve(agent_of(step))) and not agent.model:
                 raise ConfigError("agent: give it a model, or set default_model in the config")
             if step.tool is None:
                 continue

@@ -102,7 +102,11 @@ class AdminService:
         policies = self.planner.policies
         policy = policies.tenant(caller.tenant)
         hosts = await self.hosts.describe(caller.tenant)
-        wanted = {name for agent in agents.summaries(policies, caller.tenant) for name in agent.toolsets}
+        wanted = {
+            name
+            async for each in self.planner.agents_of(caller.tenant).published()
+            for name in each.definition.toolsets
+        }
         fitting = sum(size <= MAX_PAGE_BYTES for size in accumulate(host.ByteSize() for host in hosts))
         return pb.GetHealthResponse(
             hosts=hosts[:fitting],

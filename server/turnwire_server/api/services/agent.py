@@ -15,7 +15,7 @@ from turnwire_server.commands.admission import Admission
 from turnwire_server.live.activity_feed import starting_position
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
-from turnwire_server.policy import agents, validation
+from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.store import runs, sessions, waits
 from turnwire_server.store.log import SessionRef
@@ -160,7 +160,8 @@ class AgentService:
 
     @needs("read", "run")
     async def ListAgents(self, caller: Caller, request: pb.ListAgentsRequest) -> pb.ListAgentsResponse:
-        return pb.ListAgentsResponse(agents=agents.summaries(self._admission.policies, caller.tenant))
+        token = validation.label(request.page_token, "page_token")
+        return await self._admission.planner.agents_of(caller.tenant).page(token)
 
     async def _check_session(self, caller: Caller, session_id: str) -> None:
         if session_id:

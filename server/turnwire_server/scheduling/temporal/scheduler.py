@@ -77,7 +77,9 @@ class TemporalScheduler:
 
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
         # Where a delivery leaves its run is that activity's result, and needs no signal.
-        news = state not in (pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING) and key not in self._activities.offered
+        # Nor does a later start, which the sweep finds when it is due.
+        silent = (pb.RUN_STATE_SCHEDULED, pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING)
+        news = state not in silent and key not in self._activities.offered
         if state == pb.RUN_STATE_READY and self._can_begin_here(key):
             self._begun_here[key.tenant] += 1
             attempt = self._activities.begin(key, take_over=False)

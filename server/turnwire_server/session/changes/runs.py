@@ -14,6 +14,8 @@ from turnwire_server.util.ids import new_id
 from turnwire_server.util.wording import short_name
 
 MAX_FINAL_TEXT_BYTES = 1 << 20
+MAX_SCHEDULED_RUNS = 1000
+SCHEDULED_TURN = "This is the turn that you scheduled. The user has not asked for it, and may be away. Your note was:"
 
 
 class Ending(NamedTuple):
@@ -65,6 +67,50 @@ def child_session(parent: Run, title: str, session_id: str = "") -> pb.Session:
 
 def open_run(tx: Transaction, session: pb.Session, new: NewRun, envelope: Record | None = None) -> str:
     """Start a run, or queue it behind the live one, and return its id. A session that is new is stored with it."""
+    info = _describe(tx, session, new)
+    if earlier := tx.state.scheduled.get(info.run_id):
+        info.start_time.CopyFrom(earlier.info.start_time)
+        info.create_time.CopyFrom(earlier.info.create_time)
+        info.after_sequence = earlier.info.after_sequence
+    envelope = envelope or Record()
+    envelope.plan.CopyFrom(new.plan)
+    if tx.state.run is None:
+        _begin(tx, info, envelope)
+    else:
+        info.state = pb.RUN_STATE_QUEUED
+        tx.add(pb.Event(run_queued=info), envelope, info.run_id)
+    return info.run_id
+
+
+def schedule_run(tx: Transaction, session: pb.Session, new: NewRun, at: float) -> str:
+    """Store a run that `open_run` will open at this time, and return its id. Its plan is a `later_plan`."""
+    info = _describe(tx, session, new._replace(source=pb.RUN_SOURCE_SCHEDULE))
+    info.state = pb.RUN_STATE_SCHEDULED
+    info.start_time.FromMicroseconds(int(at * 1e6))
+    tx.add(pb.Event(run_scheduled=info), Record(plan=new.plan), info.run_id)
+    return info.run_id
+
+
+def move_scheduled(tx: Transaction, run: Run, fork: Transaction, fork_id: str) -> None:
+    """It keeps its id, so that whoever knows that can still abort it."""
+    moved = pb.Event(run_scheduled=run.info)
+    moved.run_scheduled.session_id = fork_id
+    moved.run_scheduled.after_sequence = fork.state.sequence
+    tx.add(moved, run_id=run.id)
+    fork.add(moved, Record(plan=run.plan), run.id)
+
+
+def later_plan(like: Plan, asked: pb.Agent, content: Sequence[pb.Block], *, withholds_grants: bool) -> Plan:
+    """What is needed to plan a run later, for the caller of another plan."""
+    kept = ("user_key", "signals", "merge_deltas_ms", "redact", "for_end_user", "by_end_user", "from_page")
+    plan = Plan(**{name: getattr(like, name) for name in kept}, asked=asked, input=content)
+    plan.agent.name = like.agent.name
+    plan.unattended = True
+    plan.withholds_grants = withholds_grants
+    return plan
+
+
+def _describe(tx: Transaction, session: pb.Session, new: NewRun) -> pb.RunInfo:
     if not tx.committed.sequence:
         tx.store_new_session(session)
     agent = new.plan.agent
@@ -74,6 +120,7 @@ def open_run(tx: Transaction, session: pb.Session, new: NewRun, envelope: Record
         kind=new.kind,
         source=new.source,
         name=new.name or ("" if new.kind == pb.RUN_KIND_COMPACT else agent.name),
+        agent_version=new.plan.agent_version if new.kind == pb.RUN_KIND_AGENT else 0,
         model=_model_of(new),
         principal=new.principal,
         metadata=new.metadata,
@@ -84,14 +131,7 @@ def open_run(tx: Transaction, session: pb.Session, new: NewRun, envelope: Record
         aside_of_session_id=session.parent_session_id if new.source == pb.RUN_SOURCE_ASIDE else "",
     )
     info.create_time.FromMicroseconds(int(tx.now * 1e6))
-    envelope = envelope or Record()
-    envelope.plan.CopyFrom(new.plan)
-    if tx.state.run is None:
-        _begin(tx, info, envelope)
-    else:
-        info.state = pb.RUN_STATE_QUEUED
-        tx.add(pb.Event(run_queued=info), envelope, info.run_id)
-    return info.run_id
+    return info
 
 
 def _model_of(new: NewRun) -> str:
@@ -121,7 +161,10 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if user_input:
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
-        tx.add_message(pb.ROLE_USER, user_input, message_id=plan.message_id)
+        if plan.scheduling_call_id:
+            tx.add_message(pb.ROLE_NOTE, [pb.Block(text=SCHEDULED_TURN), *user_input], "scheduled")
+        else:
+            tx.add_message(pb.ROLE_USER, user_input, message_id=plan.message_id)
 
 
 def apply_input(tx: Transaction, queued: pb.InputQueued) -> None:

@@ -33,6 +33,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
 _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "run_queued": _no_change,
     "run_started": runs.run_started,
+    "handed_off": runs.handed_off,
     "attempt_started": runs.attempt_started,
     "run_suspended": _no_change,
     "run_waiting": _no_change,
@@ -89,6 +90,10 @@ def _apply(state: SessionState, record: Record, kind: str) -> Run | None:
     state.sequence = event.sequence
     if record.guarded_tools:
         old_guards.add(state, record)
+    if kind == "run_scheduled":
+        return runs.run_scheduled(state, record)
+    if event.run_id in state.scheduled:
+        runs.unschedule(state, record)
     run = state.find_run(event.run_id)
     if run is None and kind in ("run_queued", "run_started") and record.HasField("plan"):
         run = runs.admit(state, record, getattr(event, kind))

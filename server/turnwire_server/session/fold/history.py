@@ -23,6 +23,8 @@ def message_added(state: SessionState, record: Record) -> None:
     if message.role == pb.ROLE_APP or asides.is_aside(message):
         return
     state.awaits_model = message.role != pb.ROLE_ASSISTANT or message.label == PAUSED_LABEL
+    if message.role == pb.ROLE_USER:
+        state.turns_since_input = 0
     if run is not None and run.id == record.event.run_id:
         _take_into_run(run, message)
     state.reviewed_ids.update(record.reviewed_ids)

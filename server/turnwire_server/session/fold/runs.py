@@ -1,18 +1,54 @@
 """Folds the events of a run's life: its start, attempts, stops and end."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import run_states
+from turnwire_server.session import bound_tools, run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import FailedAttempt, Run, SessionState
+from turnwire_server.session.record_pb2 import BoundTool, Record
+from turnwire_server.session.state import FailedAttempt, Run, SessionState, agent_name
 
 
 def admit(state: SessionState, record: Record, logged: pb.RunInfo) -> Run:
     """Put a new run in the session's queue."""
-    tools = {tool.definition.name: tool for tool in record.plan.tools}
-    run = Run(_in_state(logged, run_states.QUEUED), record.plan, tools)
+    run = Run(_in_state(logged, run_states.QUEUED), record.plan, _tools_of(record))
     state.queue.insert(0 if record.goes_next else len(state.queue), run)
     return run
+
+
+def run_scheduled(state: SessionState, record: Record) -> Run | None:
+    """With no plan, the run has moved to a fork."""
+    event = record.event
+    if not record.HasField("plan"):
+        del state.scheduled[event.run_id]
+        return None
+    state.turns_since_input += bool(record.plan.scheduling_call_id)
+    state.scheduled[event.run_id] = Run(event.run_scheduled, record.plan, {})
+    return state.scheduled[event.run_id]
+
+
+def unschedule(state: SessionState, record: Record) -> None:
+    """A later start's next event admits it anew with its whole plan, or else ends it as it would a queued run."""
+    run = state.scheduled.pop(record.event.run_id)
+    if not record.HasField("plan"):
+        state.queue.append(run.copy())
+
+
+def handed_off(state: SessionState, run: Run, record: Record) -> None:
+    event = record.event.handed_off
+    run.info.hand_offs.add(from_agent=event.from_agent, to_agent=event.to_agent, to_version=event.to_version)
+    offered = run.receipt.coverage.tools_available
+    offered[:] = sorted({*offered, *(tool.name for tool in bound_tools.offered(run.plan))})
+    run.plan = record.plan
+    run.tools = _tools_of(record)
+    run.repeats.clear()
+    state.reported_tokens = state.reported_length = 0
+    firsts = [first for first, holder in state.handed_to.items() if holder == event.from_agent]
+    for first in filter(None, [*firsts, agent_name(run.plan.asked.name)]):
+        state.handed_to[first] = event.to_agent
+    state.handed_to.pop(event.to_agent, None)
+
+
+def _tools_of(record: Record) -> dict[str, BoundTool]:
+    return {tool.definition.name: tool for tool in record.plan.tools}
 
 
 def move(run: Run, to: run_states.RunState, now: float) -> None:
@@ -40,12 +76,14 @@ def run_started(state: SessionState, run: Run, record: Record) -> None:
     if run.info.kind == pb.RUN_KIND_AGENT:
         state.last_run = run
         state.has_lost_key = False
+    if run.info.kind == pb.RUN_KIND_AGENT and not run.plan.scheduling_call_id:
         state.user_spoke_at = max(state.user_spoke_at, run.info.create_time.ToMicroseconds() / 1e6)
 
 
 def inherit(state: SessionState, record: Record) -> None:
     state.unseen_call_ids.update(record.unseen_call_ids)
     state.reviewed_ids.update(record.reviewed_ids)
+    state.handed_to.update(record.handed_to)
 
 
 def attempt_started(state: SessionState, run: Run, record: Record) -> None:

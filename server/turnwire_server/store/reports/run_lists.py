@@ -41,7 +41,10 @@ async def index_metadata(connection: Connection, new_runs: Sequence[tuple[str, p
         for tenant, info in new_runs
         for key in sorted(info.metadata)[: MAX_INDEXED_PAIRS if info.parent_run_id else None]
     ]
-    sql = "INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES ($1, $2, $3, $4)"
+    sql = (
+        "INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES ($1, $2, $3, $4) "
+        "ON CONFLICT (tenant, pair_digest, sort_key) DO UPDATE SET session_id = $4"  # A later start moves to a fork.
+    )
     await connection.execute_many(sql, rows)
 
 

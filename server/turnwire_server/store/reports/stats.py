@@ -7,7 +7,7 @@ from turnwire_server.session import run_states
 from turnwire_server.store.databases.base import Database
 from turnwire_server.util.ids import time_of
 
-_OPEN_STATES = sorted({*run_states.LIVE, pb.RUN_STATE_DEAD_LETTER})
+_OPEN_STATES = sorted({*run_states.LIVE, run_states.SCHEDULED, pb.RUN_STATE_DEAD_LETTER})
 _CALL_KINDS = {pb.CALL_STATE_WAITING: "result", pb.CALL_STATE_UNKNOWN: "unknown_outcome"}
 # It steps from each tenant to the next in an index, where DISTINCT would read every run.
 _TENANTS = """WITH RECURSIVE tenants (found) AS (

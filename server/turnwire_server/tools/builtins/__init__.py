@@ -8,20 +8,30 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.memories import Memories
-from turnwire_server.tools.builtins import activate_skill, calculator, memory, read_skill_file, session_search, todo
+from turnwire_server.tools.builtins import (
+    activate_skill,
+    calculator,
+    memory,
+    read_skill_file,
+    schedule_turn,
+    session_search,
+    todo,
+)
 from turnwire_server.tools.source import Answered, Delivery, Source, text_answer
+from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import Refused, StoreUnavailable
 
 DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
     tool.DEFINITION.name: tool.DEFINITION
-    for tool in (activate_skill, calculator, memory, read_skill_file, session_search, todo)
+    for tool in (activate_skill, calculator, memory, read_skill_file, schedule_turn, session_search, todo)
 }
 
 
 class BuiltinSource(Source):
     """The source that executes calls of the built-in tools."""
 
-    def __init__(self, memories: Memories, database: Database) -> None:
+    def __init__(self, memories: Memories, database: Database, clock: Clock) -> None:
+        self._clock = clock
         self._memories = memories
         self._database = database
 
@@ -46,6 +56,8 @@ class BuiltinSource(Source):
                 return await memory.use(
                     self._memories, tenant, memory.owner(attempt), attempt.root_session_id, arguments
                 )
+            case "schedule_turn":
+                return schedule_turn.schedule(delivery, arguments, self._clock.now())
             case "session_search":
                 return await session_search.find(self._database, attempt, arguments["query"])
             case "read_skill_file":

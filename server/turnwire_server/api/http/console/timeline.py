@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.planning.tools import DELEGATE_TOOL
+from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import Pending, opened_by
@@ -162,7 +162,7 @@ class Timeline:
             case "tool_dispatched":
                 call.status = "running"
                 call.dispatched_at = event.time.ToMilliseconds()
-                if call.name == DELEGATE_TOOL.name:
+                if call.name == DELEGATE:
                     call.child_run_id = derived_id("run", event.tool_dispatched.call_id)
                 if event.tool_dispatched.delivery > 1:
                     call.gates.append("Sent again, after its host was lost")

@@ -1,0 +1,88 @@
+"""Makes the plan with which another agent takes over a run, and says who has a session's conversation."""
+
+from copy import copy
+
+from turnwire import v1 as pb
+from turnwire_server.planning.planner import Planner
+from turnwire_server.policy import agents
+from turnwire_server.policy.agents import NamedAgent
+from turnwire_server.policy.caller import Caller
+from turnwire_server.policy.named_agents import TenantAgents
+from turnwire_server.policy.validation import ValidStart
+from turnwire_server.redaction.settings import joined
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.state import Run, SessionState, agent_name
+from turnwire_server.util.errors import forbidden
+
+
+async def agent_for(
+    tenant_agents: TenantAgents, caller: Caller, reference: str, state: SessionState
+) -> tuple[NamedAgent, list[str]]:
+    """The agent that a start gets, and its `redact`. If the one that was handed the session is gone, it comes back."""
+    if caller.user_key is not None and "@" in reference and reference not in tenant_agents.policies.agents:
+        raise forbidden("an end user's token runs only an agent's published version", "agent.name")
+    name = state.handed_to.get(agent_name(reference))
+    holder = await tenant_agents.if_usable(name) if name else None
+    if holder is None or (caller.user_key is not None and not holder.settings.end_users):
+        named = await tenant_agents.find(reference)
+        return named, await tenant_agents.redact_of(named)
+    first = await tenant_agents.if_usable(reference) or holder
+    redact = joined(await tenant_agents.redact_of(first), await tenant_agents.redact_of(holder))
+    return holder._replace(takes_over=True), redact
+
+
+async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionState, name: str) -> Plan:
+    """It has the other agent's instructions, model and tools, within the caller's limits and the run's budget."""
+    earlier = run.plan
+    named = await planner.agents_of(tenant).find(name)
+    asked = copy(earlier.asked)
+    if not asked.name:
+        asked, named = agents.limits_in(asked), named.without_callers_tools()
+    if run.traits.is_child:
+        named = named.without(builtin_tools=["schedule_turn"])
+    agents.tighten(asked.budget, earlier.agent.budget)
+    if earlier.agent.output_schema_json:
+        asked.output_schema_json = earlier.agent.output_schema_json  # The caller parses the answer, whoever gives it.
+    # The user's words choose its skills, and must pass its scanner.
+    said = next((each.content for each in reversed(state.history) if each.role == pb.ROLE_USER), ())
+    plan = await plan_again(planner, tenant, run, state, asked, named._replace(takes_over=True), list(said))
+    if plan.blocked:
+        raise forbidden(plan.blocked)
+    del plan.input[:]
+    plan.asked.CopyFrom(earlier.asked)
+    plan.agent.max_steps = min(run.receipt.steps + plan.agent.max_steps, asked.max_steps or 2**31 - 2)
+    plan.review_memory &= not run.traits.is_child
+    plan.root_session_id = earlier.root_session_id
+    return plan
+
+
+async def plan_again(
+    planner: Planner,
+    tenant: str,
+    run: Run,
+    state: SessionState,
+    asked: pb.Agent,
+    named: NamedAgent,
+    content: list[pb.Block],
+    authored: str | None = "",
+) -> Plan:
+    """A plan for whoever started `run`, who is no longer there to ask."""
+    earlier = run.plan
+    request = pb.Start(agent=asked, signals=earlier.signals, merge_deltas_ms=earlier.merge_deltas_ms)
+    request.message_id = earlier.message_id
+    start = ValidStart(request, content, [], pb.Session())
+    plan = await planner.for_agent(
+        caller_of(tenant, run), start, earlier.user_key, state, authored, earlier.redact, named=named
+    )
+    plan.unattended = earlier.unattended
+    plan.withholds_grants = earlier.withholds_grants
+    plan.trace_context.clear()
+    plan.trace_context.update(earlier.trace_context)
+    return plan
+
+
+def caller_of(tenant: str, run: Run) -> Caller:
+    plan = run.plan
+    end_user = (plan.user_key if plan.for_end_user else "") if plan.from_page else None
+    user_key = plan.user_key if plan.by_end_user else None
+    return Caller(tenant, run.info.principal, frozenset(), user_key, end_user=end_user)
