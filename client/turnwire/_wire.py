@@ -24,7 +24,7 @@ _METHODS = {
     GetMessageClass(method.input_type): method
     for request in (
         *(pb.RunRequest, pb.HostRequest, pb.GetSessionRequest),
-        *(pb.EmitEventRequest, pb.RetryRunRequest, pb.EraseUserRequest),
+        *(pb.EmitEventRequest, pb.RetryRunRequest, pb.EraseUserRequest, pb.PutAgentRequest),
     )
     for service in request.DESCRIPTOR.file.services_by_name.values()
     for method in service.methods

@@ -39,6 +39,8 @@ STAYING = {
     "usage_totals": "the tenant's totals",
     "activity_positions": "positions",
     "webhooks": "positions",
+    "agents": "the tenant's agents",
+    "agent_versions": "the tenant's agents",
     "tool_definitions": "the tenant's tools",
     "hosted_toolsets": "the tenant's tools",
     "toolset_revisions": "the tenant's tools",

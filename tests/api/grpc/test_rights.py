@@ -53,6 +53,7 @@ ANY_OF = {
     "DismissRun": "admin",
     "SetKillSwitch": "admin",
     "ListKillSwitches": "admin",
+    **dict.fromkeys(("PutAgent", "GetAgent", "ListAgentVersions", "PublishAgent", "ArchiveAgent"), "admin"),
 }
 
 
@@ -129,7 +130,7 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
     assert set(commands) == {field.name for field in pb.Command.DESCRIPTOR.oneofs_by_name["kind"].fields}
     return {
         "Run": [*starts, {"attach": run}, {"attach": run | {"on_disconnect": pb.ON_DISCONNECT_ABORT}}],
-        "Ask": starts,
+        "Ask": [*starts],
         "Watch": [session],
         "Send": [*starts, *({"command": run | {kind: body}} for kind, body in commands.items())],
         "GetRun": [run],
@@ -150,6 +151,11 @@ def foreign_requests(session_id, run_id, approval_id, dead_id):
         "StartWorkflow": [{"name": "sum"}],
         "RetryRun": [{"run_id": dead_id}],
         "DismissRun": [{"run_id": dead_id}],
+        "PutAgent": [{"name": "mine", "agent": {"handoffs": ["own"]}}, {"name": "mine", "extends": "own"}],
+        "GetAgent": [{"name": "own"}, {"name": "own", "version": 1}],
+        "ListAgentVersions": [{"name": "own"}],
+        "PublishAgent": [{"name": "own", "version": 1}],
+        "ArchiveAgent": [{"name": "own"}],
     }
 
 
@@ -157,6 +163,7 @@ LISTS = {
     name: {} for name in ("ListRuns", "ListApprovals", "ListCalls", "ListAudit", "ListSessions", "ListWorkflows")
 } | {
     "ListKillSwitches": {},
+    "ListAgents": {},
     "ListEffects": {},
     "GetUsage": {},
     "GetHealth": {},
@@ -174,6 +181,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     [question] = (await ann.invoke("ask_user", {"question": "Sure?"}, builtin_tools=["ask_user"])).pending_calls
     await ann.invoke("pay", tools=[Till().tool])
     await ann.set_kill_switch("other")
+    await ann.put_agent("own")
     dead = await ann.ask("hi")
     await service.restart()  # The refused key rests no longer.
     await ann.host("shop", [till.tool]).start()
@@ -187,7 +195,9 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
         {"command": {"resolve_call": answer}},
         {"command": {"approve_edited": {"approval_id": approval_id}}},
     ]
-    from_config = ("ListWebhooks", "ResumeWebhooks", "ListAgents")
+    for agent in ({"name": "own"}, {"name": "own@1"}, {"handoffs": ["own"]}, {"sub_agents": ["own"]}):
+        requests["Ask"].append({"start": {"input": blocks("hi"), "agent": agent}})
+    from_config = ("ListWebhooks", "ResumeWebhooks")
     by_user_key = ("ExportUser", "EraseUser")  # In tests/admin.
     assert names == {
         *requests,
