@@ -5,7 +5,7 @@ from tests.support.gating import Till, gate_of, principal, refused
 from tests.support.promises import check_session
 from tests.support.servers import write_config
 from tests.support.web import JWT, signed
-from turnwire import Client, Tier, Deny, text_of
+from turnwire import Client, Deny, Tier, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Usage
 from turnwire_server.config import load_config
@@ -164,7 +164,7 @@ async def test_an_agent_that_cannot_take_over_leaves_the_conversation_where_it_i
     await client.archive_agent("billing")
     result = await client.ask("hi", agent="triage", session_id=result.session_id)
     assert (result.text, model.requests[-1].tools) == ("I am triage", [])
-    assert "'billing' is left out" in of(await replay(client, result.session_id), "warning")[-1].message
+    assert "'billing' is archived" in of(await replay(client, result.session_id), "warning")[-1].message
 
 
 async def test_what_the_second_agent_keeps_out_is_kept_out_from_the_start(shop, model):

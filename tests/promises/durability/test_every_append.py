@@ -1,4 +1,4 @@
-"""One run with parallel calls, an exclusive call, an approval and a steer, broken at each of its writes in turn."""
+"""Runs that are broken at each of their writes in turn: one with calls, an approval and a steer, and a hand-off."""
 
 import asyncio
 import itertools
@@ -11,15 +11,17 @@ import pytest
 from tests.support.clock import ManualClock
 from tests.support.events import kind, of, replay, statuses
 from tests.support.faults import LEASE, QUICK_STOP, Crash, at
+from tests.support.gating import blocks
 from tests.support.promises import check
 from tests.support.servers import Service, write_config
-from turnwire import Tier, ToolContext, tool
+from turnwire import Tier, ToolContext, TurnwireError, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Usage
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.journal import Journal
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.store.log import Log
+from turnwire_server.util.clock import Clock
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +36,8 @@ FEWEST_APPENDS = 12
 
 class Story:
     """The run, the caller that drives it, and what really happened outside the server."""
+
+    after_tool = None
 
     def __init__(self, folder, model):
         self.folder, self.model, self.effects, self.seen = folder, model, [], []
@@ -88,14 +92,83 @@ class Story:
         assert receipt.usage.input_tokens == 100 * (receipt.model_calls - receipt.usage.unreported_calls)
 
 
+class HandOff(Story):
+    """Triage hands off to billing, which pays. A queued message and a steer or an abort race with the hand-off."""
+
+    def __init__(self, folder, model, command, races_at=None):
+        """They come between the tool's answer and its commit, or else just before the worker's nth append."""
+        self.folder, self.model, self.command, self.races_at = folder, model, command, races_at
+        self.paid, self.racing, self.started = [], None, asyncio.Event()
+        agents = '[agents.triage]\ninstructions = "triage"\ntoolsets = ["desk"]\nhandoffs = ["billing"]\n'
+        agents += '[agents.billing]\ninstructions = "billing"\ntoolsets = ["desk"]\n'
+        self.config = write_config(folder, model, f"{QUICK_STOP}[retries]\nfirst_execution_wait = 0\n{agents}")
+        model.requests.clear()
+        model.script = self.script
+
+    def script(self, request):
+        if request.system == "triage":
+            return Call("hand_off", {"agent": "billing"})
+        return "billing's answer" if any("paid" in each for each in request.results) else Call("pay")
+
+    def tools(self):
+        async def pay() -> str:
+            self.paid.append(True)
+            return "paid"
+
+        return [tool(pay)]
+
+    async def after_tool(self, context, output):
+        if context.tool_name == "hand_off" and self.races_at is None:
+            await self.race()
+
+    async def race(self):
+        async def send():
+            await self.started.wait()
+            session = {"agent": "triage", "session_id": self.run.session_id}
+            self.queued = await self.client.start("also this", on_busy="queue", **session)
+            command = {"abort": pb.Stop(), "steer": pb.Input(content=blocks("wait"))}[self.command]
+            try:
+                return await self.client.send(pb.Command(run_id=self.run.run_id, **{self.command: command}))
+            except TurnwireError as error:
+                assert error.reason == "RUN_ENDED"
+
+        self.racing = self.racing or asyncio.create_task(send())
+        return await asyncio.shield(self.racing)
+
+    async def play(self, client, racer=None):
+        self.client = racer or client
+        self.run = await client.run("go", agent="triage")
+        self.started.set()
+        await self.run.result()
+        self.ack = await self.race()
+        await (await client.attach(self.queued.run_id)).result()
+
+    async def check(self, client):
+        events = await replay(client, self.run.session_id)
+        check(events, idempotent={"hand_off"})
+        first, second = of(events, "run_ended")
+        stopped = self.command == "abort" and self.ack
+        assert first.receipt.stop_reason == (pb.STOP_REASON_ABORTED if stopped else pb.STOP_REASON_COMPLETED)
+        assert (second.text, len(self.paid)) == ("billing's answer", 1)
+
+        [call] = [e for e in events if e.tool_ended.result.tool_name == "hand_off" and statuses([e]) == ["ok"]]
+        handed_off = next(event for event in events if kind(event) == "handed_off")
+        assert handed_off.sequence == call.sequence + 2, "the result and the hand-off are one commit"
+        speakers = [each.system for each in self.model.requests]
+        assert speakers == sorted(speakers, reverse=True), "triage spoke after it had handed off"
+        heard = [each.text for each in self.model.requests[-1].messages if each.role == "user"]
+        assert " ".join(heard).split().count("wait") == bool(self.command == "steer" and self.ack)
+        assert " ".join(heard).count("also this") == 1
+
+
 @pytest.fixture
 def story(tmp_path, model, caplog):
     """Gives a new story, with a database of its own, on each call."""
     numbers = itertools.count()
 
-    def begin():
+    def begin(kind=Story, *arguments):
         (folder := tmp_path / str(next(numbers))).mkdir()
-        return Story(folder, model)
+        return kind(folder, model, *arguments)
 
     yield begin
     assert not faults(caplog)
@@ -116,7 +189,7 @@ async def crash(story, when, after):
     with pytest.MonkeyPatch.context() as patch:
         fault = Crash(patch, when, after=after)
         async with asyncio.timeout(30), story.service(clock) as service:
-            await service.client.host("desk", story.tools()).start()
+            await service.client.host("desk", story.tools(), after_tool=story.after_tool).start()
             recovery = asyncio.create_task(fault.recover(service, clock))
             try:
                 await story.play(service.client)
@@ -159,6 +232,35 @@ async def test_the_promises_hold_through_a_crash_at_each_append(story, after):
     while await crash(story(), nth(number), after):
         number += 1
     assert number > FEWEST_APPENDS
+
+
+@pytest.mark.parametrize("command", ["steer", "abort"])
+@pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
+async def test_a_hand_off_that_races_with_commands_holds_through_a_crash_at_each_append(story, command, after):
+    number = 1
+    while await crash(story(HandOff, command), nth(number), after):
+        number += 1
+    assert number > FEWEST_APPENDS
+
+
+@pytest.mark.parametrize("command", ["steer", "abort"])
+async def test_a_hand_off_holds_wherever_another_replicas_commands_land(story, command, monkeypatch):
+    append = Log.append
+
+    async def race_first(log, key, sequence, tx):
+        kinds = [kind(record.event) for record in tx.appended.records]
+        if tx.committed.run and kinds[0] not in ("run_queued", "input_queued", "abort_requested") and is_time(kinds):
+            await told.race()
+        return await append(log, key, sequence, tx)
+
+    monkeypatch.setattr(Log, "append", race_first)
+    for number in range(1, 8):
+        told, is_time, clock = story(HandOff, command, number), nth(number), Clock()
+        async with asyncio.timeout(30), told.service(clock) as first, told.service(clock) as second:
+            for service in (first, second):
+                await service.client.host("desk", told.tools()).start()
+            await told.play(first.client, second.client)
+            await told.check(first.client)
 
 
 async def test_the_promises_hold_when_a_stale_worker_wakes_at_each_append(story):
