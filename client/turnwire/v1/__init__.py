@@ -46,6 +46,8 @@ from turnwire.v1.agent_service_pb2 import ListCallsRequest as ListCallsRequest
 from turnwire.v1.agent_service_pb2 import ListCallsResponse as ListCallsResponse
 from turnwire.v1.agent_service_pb2 import ListRunsRequest as ListRunsRequest
 from turnwire.v1.agent_service_pb2 import ListRunsResponse as ListRunsResponse
+from turnwire.v1.agent_service_pb2 import RateRunRequest as RateRunRequest
+from turnwire.v1.agent_service_pb2 import RateRunResponse as RateRunResponse
 from turnwire.v1.agent_service_pb2 import RunRequest as RunRequest
 from turnwire.v1.agent_service_pb2 import RunResponse as RunResponse
 from turnwire.v1.agent_service_pb2 import SendRequest as SendRequest
@@ -323,6 +325,7 @@ from turnwire.v1.tool_service_pb2 import ToolOutput as ToolOutput
 from turnwire.v1.tool_service_pb2 import Toolset as Toolset
 from turnwire.v1.tool_service_pb2 import ToolsetAck as ToolsetAck
 from turnwire.v1.usage_pb2 import USAGE_GROUPING_AGENT as USAGE_GROUPING_AGENT
+from turnwire.v1.usage_pb2 import USAGE_GROUPING_AGENT_VERSION as USAGE_GROUPING_AGENT_VERSION
 from turnwire.v1.usage_pb2 import USAGE_GROUPING_DAY as USAGE_GROUPING_DAY
 from turnwire.v1.usage_pb2 import USAGE_GROUPING_MODEL as USAGE_GROUPING_MODEL
 from turnwire.v1.usage_pb2 import USAGE_GROUPING_UNSPECIFIED as USAGE_GROUPING_UNSPECIFIED

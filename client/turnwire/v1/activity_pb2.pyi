@@ -62,7 +62,8 @@ class Activity(_message.Message):
     """Names this item among all others, and is its webhook's `webhook-id`."""
     type: _builtins.str
     """The event's kind: "run_ended", "approval_requested", "approval_decided", "call_waiting",
-    "call_unknown", or "tool_returned" when a waiting or unknown call is resolved. Skip other types.
+    "call_unknown", "run_rated", or "tool_returned" when a waiting or unknown call is resolved. Skip
+    other types.
     """
     session_id: _builtins.str
     """Its session. For a sub-agent's call or an aside, the session at the top."""

@@ -484,6 +484,7 @@ class ListRunsRequest(_message.Message):
     STOP_REASONS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    RATED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     state: _run_pb2.RunState.ValueType
@@ -498,6 +499,8 @@ class ListRunsRequest(_message.Message):
     """Only those of the agent, workflow or invoked tool with this name. Empty means inline agents, and
     absent means all.
     """
+    rated: _builtins.str
+    """"up" for only those whose score is above 0, or "down" for those below. Optional."""
     @_builtins.property
     def since_time(self) -> _timestamp_pb2.Timestamp:
         """Only those that were accepted at this time or later. Optional."""
@@ -527,10 +530,11 @@ class ListRunsRequest(_message.Message):
         stop_reasons: _abc.Iterable[_receipt_pb2.StopReason.ValueType] | None = ...,
         name: _builtins.str | None = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rated: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "name", b"name", "since_time", b"since_time", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "metadata", b"metadata", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "since_time", b"since_time", "state", b"state", "stop_reasons", b"stop_reasons", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "metadata", b"metadata", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "rated", b"rated", "session_id", b"session_id", "since_time", b"since_time", "state", b"state", "stop_reasons", b"stop_reasons", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
@@ -572,6 +576,59 @@ class ListRunsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListRunsResponse: _TypeAlias = ListRunsResponse  # noqa: Y015
+
+@_typing.final
+class RateRunRequest(_message.Message):
+    """A rating. One that the run already has from this caller changes nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    COMMENT_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Makes the request safe to repeat, even after a later rating. Optional; up to 200 bytes."""
+    run_id: _builtins.str
+    """The run."""
+    score: _builtins.float
+    """From -1, the worst, to 1. Required."""
+    comment: _builtins.str
+    """Optional; up to 4 KiB."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        score: _builtins.float | None = ...,
+        comment: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "comment", b"comment", "request_id", b"request_id", "run_id", b"run_id", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__score: _TypeAlias = _typing.Literal["score"]  # noqa: Y015
+    _WhichOneofArgType__score: _TypeAlias = _typing.Literal["_score", b"_score"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__score) -> _WhichOneofReturnType__score | None: ...
+
+Global___RateRunRequest: _TypeAlias = RateRunRequest  # noqa: Y015
+
+@_typing.final
+class RateRunResponse(_message.Message):
+    """The rating is on disk."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RateRunResponse: _TypeAlias = RateRunResponse  # noqa: Y015
 
 @_typing.final
 class ListApprovalsRequest(_message.Message):

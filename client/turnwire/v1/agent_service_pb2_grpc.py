@@ -77,6 +77,11 @@ class AgentServiceStub:
                 request_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListRunsResponse.FromString,
                 _registered_method=True)
+        self.RateRun = channel.unary_unary(
+                '/turnwire.v1.AgentService/RateRun',
+                request_serializer=turnwire_dot_v1_dot_agent__service__pb2.RateRunRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_agent__service__pb2.RateRunResponse.FromString,
+                _registered_method=True)
         self.ListApprovals = channel.unary_unary(
                 '/turnwire.v1.AgentService/ListApprovals',
                 request_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListApprovalsRequest.SerializeToString,
@@ -170,6 +175,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RateRun(self, request, context):
+        """Keeps a score with a run that has ended, in place of any earlier one, whoever gave that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListApprovals(self, request, context):
         """Lists pending approvals, newest first.
         """
@@ -242,6 +254,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ListRuns,
                     request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.ListRunsRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_agent__service__pb2.ListRunsResponse.SerializeToString,
+            ),
+            'RateRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.RateRun,
+                    request_deserializer=turnwire_dot_v1_dot_agent__service__pb2.RateRunRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_agent__service__pb2.RateRunResponse.SerializeToString,
             ),
             'ListApprovals': grpc.unary_unary_rpc_method_handler(
                     servicer.ListApprovals,
@@ -466,6 +483,33 @@ class AgentService:
             '/turnwire.v1.AgentService/ListRuns',
             turnwire_dot_v1_dot_agent__service__pb2.ListRunsRequest.SerializeToString,
             turnwire_dot_v1_dot_agent__service__pb2.ListRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RateRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.AgentService/RateRun',
+            turnwire_dot_v1_dot_agent__service__pb2.RateRunRequest.SerializeToString,
+            turnwire_dot_v1_dot_agent__service__pb2.RateRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -64,6 +64,8 @@ class AgentServiceStub:
     """Gets one run."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListRunsRequest, _agent_service_pb2.ListRunsResponse]
     """Lists runs, newest first."""
+    RateRun: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.RateRunRequest, _agent_service_pb2.RateRunResponse]
+    """Keeps a score with a run that has ended, in place of any earlier one, whoever gave that."""
     ListApprovals: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListApprovalsRequest, _agent_service_pb2.ListApprovalsResponse]
     """Lists pending approvals, newest first."""
     ListCalls: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListCallsRequest, _agent_service_pb2.ListCallsResponse]
@@ -111,6 +113,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Gets one run."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListRunsRequest, _agent_service_pb2.ListRunsResponse]  # type: ignore[assignment]
     """Lists runs, newest first."""
+    RateRun: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.RateRunRequest, _agent_service_pb2.RateRunResponse]  # type: ignore[assignment]
+    """Keeps a score with a run that has ended, in place of any earlier one, whoever gave that."""
     ListApprovals: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListApprovalsRequest, _agent_service_pb2.ListApprovalsResponse]  # type: ignore[assignment]
     """Lists pending approvals, newest first."""
     ListCalls: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListCallsRequest, _agent_service_pb2.ListCallsResponse]  # type: ignore[assignment]
@@ -197,6 +201,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.ListRunsResponse, _abc.Awaitable[_agent_service_pb2.ListRunsResponse]]:
         """Lists runs, newest first."""
+
+    @_abc_1.abstractmethod
+    def RateRun(
+        self,
+        request: _agent_service_pb2.RateRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_service_pb2.RateRunResponse, _abc.Awaitable[_agent_service_pb2.RateRunResponse]]:
+        """Keeps a score with a run that has ended, in place of any earlier one, whoever gave that."""
 
     @_abc_1.abstractmethod
     def ListApprovals(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from turnwire.v1 import receipt_pb2 as turnwire_dot_v1_dot_receipt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17turnwire/v1/usage.proto\x12\x0bturnwire.v1\x1a\x19turnwire/v1/receipt.proto\"\x96\x01\n\x08UsageRow\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0bmodel_calls\x18\x02 \x01(\x03\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Usage\x12\x10\n\x08\x63ost_usd\x18\x04 \x01(\t\x12\x16\n\x0eunpriced_calls\x18\x05 \x01(\x03\x12\x1b\n\x13unreported_cost_usd\x18\x06 \x01(\t*\x94\x01\n\rUsageGrouping\x12\x1e\n\x1aUSAGE_GROUPING_UNSPECIFIED\x10\x00\x12\x16\n\x12USAGE_GROUPING_DAY\x10\x01\x12\x18\n\x14USAGE_GROUPING_MODEL\x10\x02\x12\x18\n\x14USAGE_GROUPING_AGENT\x10\x03\x12\x17\n\x13USAGE_GROUPING_USER\x10\x04\x42Q\n\x0eio.turnwire.v1B\nUsageProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17turnwire/v1/usage.proto\x12\x0bturnwire.v1\x1a\x19turnwire/v1/receipt.proto\"\xcf\x01\n\x08UsageRow\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0bmodel_calls\x18\x02 \x01(\x03\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Usage\x12\x10\n\x08\x63ost_usd\x18\x04 \x01(\t\x12\x16\n\x0eunpriced_calls\x18\x05 \x01(\x03\x12\x1b\n\x13unreported_cost_usd\x18\x06 \x01(\t\x12\x0f\n\x07ratings\x18\x07 \x01(\x03\x12\x17\n\nmean_score\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_mean_score*\xb6\x01\n\rUsageGrouping\x12\x1e\n\x1aUSAGE_GROUPING_UNSPECIFIED\x10\x00\x12\x16\n\x12USAGE_GROUPING_DAY\x10\x01\x12\x18\n\x14USAGE_GROUPING_MODEL\x10\x02\x12\x18\n\x14USAGE_GROUPING_AGENT\x10\x03\x12\x17\n\x13USAGE_GROUPING_USER\x10\x04\x12 \n\x1cUSAGE_GROUPING_AGENT_VERSION\x10\x05\x42Q\n\x0eio.turnwire.v1B\nUsageProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.usage_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\nUsageProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_USAGEGROUPING']._serialized_start=221
-  _globals['_USAGEGROUPING']._serialized_end=369
+  _globals['_USAGEGROUPING']._serialized_start=278
+  _globals['_USAGEGROUPING']._serialized_end=460
   _globals['_USAGEROW']._serialized_start=68
-  _globals['_USAGEROW']._serialized_end=218
+  _globals['_USAGEROW']._serialized_end=275
 # @@protoc_insertion_point(module_scope)

@@ -11,10 +11,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    from typing import TypeAlias as _TypeAlias
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    from typing_extensions import TypeAlias as _TypeAlias
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -31,9 +31,13 @@ class _UsageGroupingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UsageGr
     USAGE_GROUPING_MODEL: _UsageGrouping.ValueType  # 2
     """The model, as "provider:name"."""
     USAGE_GROUPING_AGENT: _UsageGrouping.ValueType  # 3
-    """The name of the run that made the call. Empty for inline agents."""
+    """The name of the run that made the call or, after a hand-off, of the agent that had it. Empty for
+    inline agents.
+    """
     USAGE_GROUPING_USER: _UsageGrouping.ValueType  # 4
     """The session's user key. Empty for sessions with none, and for users who have been erased."""
+    USAGE_GROUPING_AGENT_VERSION: _UsageGrouping.ValueType  # 5
+    """The agent with its version, as "support@3". What has no version has its name alone."""
 
 class UsageGrouping(_UsageGrouping, metaclass=_UsageGroupingEnumTypeWrapper):
     """What the rows of a usage report stand for."""
@@ -45,9 +49,13 @@ USAGE_GROUPING_DAY: UsageGrouping.ValueType  # 1
 USAGE_GROUPING_MODEL: UsageGrouping.ValueType  # 2
 """The model, as "provider:name"."""
 USAGE_GROUPING_AGENT: UsageGrouping.ValueType  # 3
-"""The name of the run that made the call. Empty for inline agents."""
+"""The name of the run that made the call or, after a hand-off, of the agent that had it. Empty for
+inline agents.
+"""
 USAGE_GROUPING_USER: UsageGrouping.ValueType  # 4
 """The session's user key. Empty for sessions with none, and for users who have been erased."""
+USAGE_GROUPING_AGENT_VERSION: UsageGrouping.ValueType  # 5
+"""The agent with its version, as "support@3". What has no version has its name alone."""
 Global___UsageGrouping: _TypeAlias = UsageGrouping  # noqa: Y015
 
 @_typing.final
@@ -62,8 +70,10 @@ class UsageRow(_message.Message):
     COST_USD_FIELD_NUMBER: _builtins.int
     UNPRICED_CALLS_FIELD_NUMBER: _builtins.int
     UNREPORTED_COST_USD_FIELD_NUMBER: _builtins.int
+    RATINGS_FIELD_NUMBER: _builtins.int
+    MEAN_SCORE_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """The day, model, agent or user key."""
+    """The day, model, agent, agent's version or user key."""
     model_calls: _builtins.int
     """How many requests went to models."""
     cost_usd: _builtins.str
@@ -72,6 +82,12 @@ class UsageRow(_message.Message):
     """Model calls that used tokens and have no known price. They are not in `cost_usd`."""
     unreported_cost_usd: _builtins.str
     """An estimate of what calls spent and did not report. Quotas count it with `cost_usd`. Empty if there is none."""
+    ratings: _builtins.int
+    """By agent or version: how many rated runs it had a part in, of those that began in the report's days
+    and are still stored. The total counts each run once.
+    """
+    mean_score: _builtins.float
+    """The mean of their scores. Absent if there are none."""
     @_builtins.property
     def usage(self) -> _receipt_pb2.Usage:
         """Tokens, as providers reported them."""
@@ -85,11 +101,15 @@ class UsageRow(_message.Message):
         cost_usd: _builtins.str = ...,
         unpriced_calls: _builtins.int = ...,
         unreported_cost_usd: _builtins.str = ...,
+        ratings: _builtins.int = ...,
+        mean_score: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mean_score", b"_mean_score", "mean_score", b"mean_score", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "key", b"key", "model_calls", b"model_calls", "unpriced_calls", b"unpriced_calls", "unreported_cost_usd", b"unreported_cost_usd", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_score", b"_mean_score", "cost_usd", b"cost_usd", "key", b"key", "mean_score", b"mean_score", "model_calls", b"model_calls", "ratings", b"ratings", "unpriced_calls", b"unpriced_calls", "unreported_cost_usd", b"unreported_cost_usd", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__mean_score: _TypeAlias = _typing.Literal["mean_score"]  # noqa: Y015
+    _WhichOneofArgType__mean_score: _TypeAlias = _typing.Literal["_mean_score", b"_mean_score"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_score) -> _WhichOneofReturnType__mean_score | None: ...
 
 Global___UsageRow: _TypeAlias = UsageRow  # noqa: Y015

@@ -30,7 +30,8 @@ type Activity struct {
 	// Names this item among all others, and is its webhook's `webhook-id`.
 	ActivityId string `protobuf:"bytes,2,opt,name=activity_id,json=activityId,proto3" json:"activity_id,omitempty"`
 	// The event's kind: "run_ended", "approval_requested", "approval_decided", "call_waiting",
-	// "call_unknown", or "tool_returned" when a waiting or unknown call is resolved. Skip other types.
+	// "call_unknown", "run_rated", or "tool_returned" when a waiting or unknown call is resolved. Skip
+	// other types.
 	Type string `protobuf:"bytes,3,opt,name=type,proto3" json:"type,omitempty"`
 	// Its session. For a sub-agent's call or an aside, the session at the top.
 	SessionId string `protobuf:"bytes,4,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`

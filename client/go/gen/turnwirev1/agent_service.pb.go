@@ -923,7 +923,9 @@ type ListRunsRequest struct {
 	// absent means all.
 	Name *string `protobuf:"bytes,9,opt,name=name,proto3,oneof" json:"name,omitempty"`
 	// Only those whose metadata has all of these pairs; up to 8. A run is found by its first 100 keys.
-	Metadata      map[string]string `protobuf:"bytes,10,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Metadata map[string]string `protobuf:"bytes,10,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// "up" for only those whose score is above 0, or "down" for those below. Optional.
+	Rated         string `protobuf:"bytes,11,opt,name=rated,proto3" json:"rated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1028,6 +1030,13 @@ func (x *ListRunsRequest) GetMetadata() map[string]string {
 	return nil
 }
 
+func (x *ListRunsRequest) GetRated() string {
+	if x != nil {
+		return x.Rated
+	}
+	return ""
+}
+
 // A page of runs. A sub-agent is listed too, and its parent's receipt includes its own, so do not add
 // receipts up: use GetUsage.
 type ListRunsResponse struct {
@@ -1084,6 +1093,116 @@ func (x *ListRunsResponse) GetNextPageToken() string {
 	return ""
 }
 
+// A rating. One that the run already has from this caller changes nothing.
+type RateRunRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the request safe to repeat, even after a later rating. Optional; up to 200 bytes.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// The run.
+	RunId string `protobuf:"bytes,2,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	// From -1, the worst, to 1. Required.
+	Score *float64 `protobuf:"fixed64,3,opt,name=score,proto3,oneof" json:"score,omitempty"`
+	// Optional; up to 4 KiB.
+	Comment       string `protobuf:"bytes,4,opt,name=comment,proto3" json:"comment,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RateRunRequest) Reset() {
+	*x = RateRunRequest{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RateRunRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RateRunRequest) ProtoMessage() {}
+
+func (x *RateRunRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RateRunRequest.ProtoReflect.Descriptor instead.
+func (*RateRunRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *RateRunRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *RateRunRequest) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *RateRunRequest) GetScore() float64 {
+	if x != nil && x.Score != nil {
+		return *x.Score
+	}
+	return 0
+}
+
+func (x *RateRunRequest) GetComment() string {
+	if x != nil {
+		return x.Comment
+	}
+	return ""
+}
+
+// The rating is on disk.
+type RateRunResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RateRunResponse) Reset() {
+	*x = RateRunResponse{}
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RateRunResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RateRunResponse) ProtoMessage() {}
+
+func (x *RateRunResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RateRunResponse.ProtoReflect.Descriptor instead.
+func (*RateRunResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{16}
+}
+
 // Chooses approvals.
 type ListApprovalsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1101,7 +1220,7 @@ type ListApprovalsRequest struct {
 
 func (x *ListApprovalsRequest) Reset() {
 	*x = ListApprovalsRequest{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[15]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1113,7 +1232,7 @@ func (x *ListApprovalsRequest) String() string {
 func (*ListApprovalsRequest) ProtoMessage() {}
 
 func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[15]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1126,7 +1245,7 @@ func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsRequest.ProtoReflect.Descriptor instead.
 func (*ListApprovalsRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{15}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListApprovalsRequest) GetSessionId() string {
@@ -1170,7 +1289,7 @@ type ListApprovalsResponse struct {
 
 func (x *ListApprovalsResponse) Reset() {
 	*x = ListApprovalsResponse{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[16]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1182,7 +1301,7 @@ func (x *ListApprovalsResponse) String() string {
 func (*ListApprovalsResponse) ProtoMessage() {}
 
 func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[16]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1195,7 +1314,7 @@ func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsResponse.ProtoReflect.Descriptor instead.
 func (*ListApprovalsResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{16}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListApprovalsResponse) GetApprovals() []*Approval {
@@ -1231,7 +1350,7 @@ type ListCallsRequest struct {
 
 func (x *ListCallsRequest) Reset() {
 	*x = ListCallsRequest{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[17]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1243,7 +1362,7 @@ func (x *ListCallsRequest) String() string {
 func (*ListCallsRequest) ProtoMessage() {}
 
 func (x *ListCallsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[17]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1256,7 +1375,7 @@ func (x *ListCallsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCallsRequest.ProtoReflect.Descriptor instead.
 func (*ListCallsRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{17}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListCallsRequest) GetSessionId() string {
@@ -1307,7 +1426,7 @@ type ListCallsResponse struct {
 
 func (x *ListCallsResponse) Reset() {
 	*x = ListCallsResponse{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[18]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1438,7 @@ func (x *ListCallsResponse) String() string {
 func (*ListCallsResponse) ProtoMessage() {}
 
 func (x *ListCallsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[18]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1451,7 @@ func (x *ListCallsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCallsResponse.ProtoReflect.Descriptor instead.
 func (*ListCallsResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{18}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListCallsResponse) GetCalls() []*PendingCall {
@@ -1362,7 +1481,7 @@ type GetModelRequestRequest struct {
 
 func (x *GetModelRequestRequest) Reset() {
 	*x = GetModelRequestRequest{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[19]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1374,7 +1493,7 @@ func (x *GetModelRequestRequest) String() string {
 func (*GetModelRequestRequest) ProtoMessage() {}
 
 func (x *GetModelRequestRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[19]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1387,7 +1506,7 @@ func (x *GetModelRequestRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequestRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequestRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{19}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetModelRequestRequest) GetRunId() string {
@@ -1415,7 +1534,7 @@ type GetModelRequestResponse struct {
 
 func (x *GetModelRequestResponse) Reset() {
 	*x = GetModelRequestResponse{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[20]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1427,7 +1546,7 @@ func (x *GetModelRequestResponse) String() string {
 func (*GetModelRequestResponse) ProtoMessage() {}
 
 func (x *GetModelRequestResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[20]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1440,7 +1559,7 @@ func (x *GetModelRequestResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequestResponse.ProtoReflect.Descriptor instead.
 func (*GetModelRequestResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{20}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetModelRequestResponse) GetRequest() *ModelRequest {
@@ -1471,7 +1590,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[21]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1602,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[21]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1615,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{21}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetUsageRequest) GetGroupBy() UsageGrouping {
@@ -1558,7 +1677,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[22]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1570,7 +1689,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[22]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1583,7 +1702,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{22}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetUsageResponse) GetRows() []*UsageRow {
@@ -1625,7 +1744,7 @@ type ListAgentsRequest struct {
 
 func (x *ListAgentsRequest) Reset() {
 	*x = ListAgentsRequest{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[23]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1637,7 +1756,7 @@ func (x *ListAgentsRequest) String() string {
 func (*ListAgentsRequest) ProtoMessage() {}
 
 func (x *ListAgentsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[23]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1650,7 +1769,7 @@ func (x *ListAgentsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAgentsRequest.ProtoReflect.Descriptor instead.
 func (*ListAgentsRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{23}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListAgentsRequest) GetPageToken() string {
@@ -1673,7 +1792,7 @@ type ListAgentsResponse struct {
 
 func (x *ListAgentsResponse) Reset() {
 	*x = ListAgentsResponse{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[24]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1685,7 +1804,7 @@ func (x *ListAgentsResponse) String() string {
 func (*ListAgentsResponse) ProtoMessage() {}
 
 func (x *ListAgentsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[24]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1698,7 +1817,7 @@ func (x *ListAgentsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAgentsResponse.ProtoReflect.Descriptor instead.
 func (*ListAgentsResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{24}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListAgentsResponse) GetAgents() []*AgentSummary {
@@ -1738,7 +1857,7 @@ type AgentSummary struct {
 
 func (x *AgentSummary) Reset() {
 	*x = AgentSummary{}
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[25]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1750,7 +1869,7 @@ func (x *AgentSummary) String() string {
 func (*AgentSummary) ProtoMessage() {}
 
 func (x *AgentSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_agent_service_proto_msgTypes[25]
+	mi := &file_turnwire_v1_agent_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1763,7 +1882,7 @@ func (x *AgentSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AgentSummary.ProtoReflect.Descriptor instead.
 func (*AgentSummary) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{25}
+	return file_turnwire_v1_agent_service_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *AgentSummary) GetName() string {
@@ -1876,7 +1995,7 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\rGetRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\"8\n" +
 	"\x0eGetRunResponse\x12&\n" +
-	"\x03run\x18\x01 \x01(\v2\x14.turnwire.v1.RunInfoR\x03run\"\xa1\x04\n" +
+	"\x03run\x18\x01 \x01(\v2\x14.turnwire.v1.RunInfoR\x03run\"\xb7\x04\n" +
 	"\x0fListRunsRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12+\n" +
@@ -1892,7 +2011,8 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\fstop_reasons\x18\b \x03(\x0e2\x17.turnwire.v1.StopReasonR\vstopReasons\x12\x17\n" +
 	"\x04name\x18\t \x01(\tH\x01R\x04name\x88\x01\x01\x12F\n" +
 	"\bmetadata\x18\n" +
-	" \x03(\v2*.turnwire.v1.ListRunsRequest.MetadataEntryR\bmetadata\x1a;\n" +
+	" \x03(\v2*.turnwire.v1.ListRunsRequest.MetadataEntryR\bmetadata\x12\x14\n" +
+	"\x05rated\x18\v \x01(\tR\x05rated\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\v\n" +
@@ -1900,7 +2020,15 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\x05_name\"d\n" +
 	"\x10ListRunsResponse\x12(\n" +
 	"\x04runs\x18\x01 \x03(\v2\x14.turnwire.v1.RunInfoR\x04runs\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9e\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x85\x01\n" +
+	"\x0eRateRunRequest\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\x12\x15\n" +
+	"\x06run_id\x18\x02 \x01(\tR\x05runId\x12\x19\n" +
+	"\x05score\x18\x03 \x01(\x01H\x00R\x05score\x88\x01\x01\x12\x18\n" +
+	"\acomment\x18\x04 \x01(\tR\acommentB\b\n" +
+	"\x06_score\"\x11\n" +
+	"\x0fRateRunResponse\"\x9e\x01\n" +
 	"\x14ListApprovalsRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x1b\n" +
@@ -1956,7 +2084,7 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"mcpServers\x12\x18\n" +
 	"\aversion\x18\x05 \x01(\x05R\aversion\x12 \n" +
 	"\vdescription\x18\x06 \x01(\tR\vdescription\x12\x16\n" +
-	"\x06stored\x18\a \x01(\bR\x06stored2\x87\a\n" +
+	"\x06stored\x18\a \x01(\bR\x06stored2\xcd\a\n" +
 	"\fAgentService\x12<\n" +
 	"\x03Run\x12\x17.turnwire.v1.RunRequest\x1a\x18.turnwire.v1.RunResponse(\x010\x01\x128\n" +
 	"\x03Ask\x12\x17.turnwire.v1.AskRequest\x1a\x18.turnwire.v1.AskResponse\x12@\n" +
@@ -1964,7 +2092,8 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\rWatchActivity\x12!.turnwire.v1.WatchActivityRequest\x1a\".turnwire.v1.WatchActivityResponse0\x01\x12;\n" +
 	"\x04Send\x12\x18.turnwire.v1.SendRequest\x1a\x19.turnwire.v1.SendResponse\x12A\n" +
 	"\x06GetRun\x12\x1a.turnwire.v1.GetRunRequest\x1a\x1b.turnwire.v1.GetRunResponse\x12G\n" +
-	"\bListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12V\n" +
+	"\bListRuns\x12\x1c.turnwire.v1.ListRunsRequest\x1a\x1d.turnwire.v1.ListRunsResponse\x12D\n" +
+	"\aRateRun\x12\x1b.turnwire.v1.RateRunRequest\x1a\x1c.turnwire.v1.RateRunResponse\x12V\n" +
 	"\rListApprovals\x12!.turnwire.v1.ListApprovalsRequest\x1a\".turnwire.v1.ListApprovalsResponse\x12J\n" +
 	"\tListCalls\x12\x1d.turnwire.v1.ListCallsRequest\x1a\x1e.turnwire.v1.ListCallsResponse\x12^\n" +
 	"\x0fGetModelRequest\x12#.turnwire.v1.GetModelRequestRequest\x1a$.turnwire.v1.GetModelRequestResponse0\x01\x12G\n" +
@@ -1985,7 +2114,7 @@ func file_turnwire_v1_agent_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_agent_service_proto_rawDescData
 }
 
-var file_turnwire_v1_agent_service_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_turnwire_v1_agent_service_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_turnwire_v1_agent_service_proto_goTypes = []any{
 	(*RunRequest)(nil),              // 0: turnwire.v1.RunRequest
 	(*Attach)(nil),                  // 1: turnwire.v1.Attach
@@ -2002,69 +2131,71 @@ var file_turnwire_v1_agent_service_proto_goTypes = []any{
 	(*GetRunResponse)(nil),          // 12: turnwire.v1.GetRunResponse
 	(*ListRunsRequest)(nil),         // 13: turnwire.v1.ListRunsRequest
 	(*ListRunsResponse)(nil),        // 14: turnwire.v1.ListRunsResponse
-	(*ListApprovalsRequest)(nil),    // 15: turnwire.v1.ListApprovalsRequest
-	(*ListApprovalsResponse)(nil),   // 16: turnwire.v1.ListApprovalsResponse
-	(*ListCallsRequest)(nil),        // 17: turnwire.v1.ListCallsRequest
-	(*ListCallsResponse)(nil),       // 18: turnwire.v1.ListCallsResponse
-	(*GetModelRequestRequest)(nil),  // 19: turnwire.v1.GetModelRequestRequest
-	(*GetModelRequestResponse)(nil), // 20: turnwire.v1.GetModelRequestResponse
-	(*GetUsageRequest)(nil),         // 21: turnwire.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),        // 22: turnwire.v1.GetUsageResponse
-	(*ListAgentsRequest)(nil),       // 23: turnwire.v1.ListAgentsRequest
-	(*ListAgentsResponse)(nil),      // 24: turnwire.v1.ListAgentsResponse
-	(*AgentSummary)(nil),            // 25: turnwire.v1.AgentSummary
-	nil,                             // 26: turnwire.v1.ListRunsRequest.MetadataEntry
-	(*Start)(nil),                   // 27: turnwire.v1.Start
-	(*Command)(nil),                 // 28: turnwire.v1.Command
-	(OnDisconnect)(0),               // 29: turnwire.v1.OnDisconnect
-	(*Ack)(nil),                     // 30: turnwire.v1.Ack
-	(*Event)(nil),                   // 31: turnwire.v1.Event
-	(*Receipt)(nil),                 // 32: turnwire.v1.Receipt
-	(*Approval)(nil),                // 33: turnwire.v1.Approval
-	(*Message)(nil),                 // 34: turnwire.v1.Message
-	(*PendingCall)(nil),             // 35: turnwire.v1.PendingCall
-	(*Activity)(nil),                // 36: turnwire.v1.Activity
-	(*RunInfo)(nil),                 // 37: turnwire.v1.RunInfo
-	(RunState)(0),                   // 38: turnwire.v1.RunState
-	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
-	(StopReason)(0),                 // 40: turnwire.v1.StopReason
-	(CallState)(0),                  // 41: turnwire.v1.CallState
-	(*ModelRequest)(nil),            // 42: turnwire.v1.ModelRequest
-	(UsageGrouping)(0),              // 43: turnwire.v1.UsageGrouping
-	(*UsageRow)(nil),                // 44: turnwire.v1.UsageRow
+	(*RateRunRequest)(nil),          // 15: turnwire.v1.RateRunRequest
+	(*RateRunResponse)(nil),         // 16: turnwire.v1.RateRunResponse
+	(*ListApprovalsRequest)(nil),    // 17: turnwire.v1.ListApprovalsRequest
+	(*ListApprovalsResponse)(nil),   // 18: turnwire.v1.ListApprovalsResponse
+	(*ListCallsRequest)(nil),        // 19: turnwire.v1.ListCallsRequest
+	(*ListCallsResponse)(nil),       // 20: turnwire.v1.ListCallsResponse
+	(*GetModelRequestRequest)(nil),  // 21: turnwire.v1.GetModelRequestRequest
+	(*GetModelRequestResponse)(nil), // 22: turnwire.v1.GetModelRequestResponse
+	(*GetUsageRequest)(nil),         // 23: turnwire.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),        // 24: turnwire.v1.GetUsageResponse
+	(*ListAgentsRequest)(nil),       // 25: turnwire.v1.ListAgentsRequest
+	(*ListAgentsResponse)(nil),      // 26: turnwire.v1.ListAgentsResponse
+	(*AgentSummary)(nil),            // 27: turnwire.v1.AgentSummary
+	nil,                             // 28: turnwire.v1.ListRunsRequest.MetadataEntry
+	(*Start)(nil),                   // 29: turnwire.v1.Start
+	(*Command)(nil),                 // 30: turnwire.v1.Command
+	(OnDisconnect)(0),               // 31: turnwire.v1.OnDisconnect
+	(*Ack)(nil),                     // 32: turnwire.v1.Ack
+	(*Event)(nil),                   // 33: turnwire.v1.Event
+	(*Receipt)(nil),                 // 34: turnwire.v1.Receipt
+	(*Approval)(nil),                // 35: turnwire.v1.Approval
+	(*Message)(nil),                 // 36: turnwire.v1.Message
+	(*PendingCall)(nil),             // 37: turnwire.v1.PendingCall
+	(*Activity)(nil),                // 38: turnwire.v1.Activity
+	(*RunInfo)(nil),                 // 39: turnwire.v1.RunInfo
+	(RunState)(0),                   // 40: turnwire.v1.RunState
+	(*timestamppb.Timestamp)(nil),   // 41: google.protobuf.Timestamp
+	(StopReason)(0),                 // 42: turnwire.v1.StopReason
+	(CallState)(0),                  // 43: turnwire.v1.CallState
+	(*ModelRequest)(nil),            // 44: turnwire.v1.ModelRequest
+	(UsageGrouping)(0),              // 45: turnwire.v1.UsageGrouping
+	(*UsageRow)(nil),                // 46: turnwire.v1.UsageRow
 }
 var file_turnwire_v1_agent_service_proto_depIdxs = []int32{
-	27, // 0: turnwire.v1.RunRequest.start:type_name -> turnwire.v1.Start
+	29, // 0: turnwire.v1.RunRequest.start:type_name -> turnwire.v1.Start
 	1,  // 1: turnwire.v1.RunRequest.attach:type_name -> turnwire.v1.Attach
-	28, // 2: turnwire.v1.RunRequest.command:type_name -> turnwire.v1.Command
-	29, // 3: turnwire.v1.Attach.on_disconnect:type_name -> turnwire.v1.OnDisconnect
-	30, // 4: turnwire.v1.RunResponse.acks:type_name -> turnwire.v1.Ack
-	31, // 5: turnwire.v1.RunResponse.events:type_name -> turnwire.v1.Event
-	27, // 6: turnwire.v1.AskRequest.start:type_name -> turnwire.v1.Start
-	32, // 7: turnwire.v1.AskResponse.receipt:type_name -> turnwire.v1.Receipt
-	33, // 8: turnwire.v1.AskResponse.pending_approvals:type_name -> turnwire.v1.Approval
-	34, // 9: turnwire.v1.AskResponse.messages:type_name -> turnwire.v1.Message
-	35, // 10: turnwire.v1.AskResponse.pending_calls:type_name -> turnwire.v1.PendingCall
-	31, // 11: turnwire.v1.WatchResponse.events:type_name -> turnwire.v1.Event
-	36, // 12: turnwire.v1.WatchActivityResponse.items:type_name -> turnwire.v1.Activity
-	27, // 13: turnwire.v1.SendRequest.start:type_name -> turnwire.v1.Start
-	28, // 14: turnwire.v1.SendRequest.command:type_name -> turnwire.v1.Command
-	30, // 15: turnwire.v1.SendResponse.ack:type_name -> turnwire.v1.Ack
-	37, // 16: turnwire.v1.GetRunResponse.run:type_name -> turnwire.v1.RunInfo
-	38, // 17: turnwire.v1.ListRunsRequest.state:type_name -> turnwire.v1.RunState
-	39, // 18: turnwire.v1.ListRunsRequest.since_time:type_name -> google.protobuf.Timestamp
-	39, // 19: turnwire.v1.ListRunsRequest.before_time:type_name -> google.protobuf.Timestamp
-	40, // 20: turnwire.v1.ListRunsRequest.stop_reasons:type_name -> turnwire.v1.StopReason
-	26, // 21: turnwire.v1.ListRunsRequest.metadata:type_name -> turnwire.v1.ListRunsRequest.MetadataEntry
-	37, // 22: turnwire.v1.ListRunsResponse.runs:type_name -> turnwire.v1.RunInfo
-	33, // 23: turnwire.v1.ListApprovalsResponse.approvals:type_name -> turnwire.v1.Approval
-	41, // 24: turnwire.v1.ListCallsRequest.state:type_name -> turnwire.v1.CallState
-	35, // 25: turnwire.v1.ListCallsResponse.calls:type_name -> turnwire.v1.PendingCall
-	42, // 26: turnwire.v1.GetModelRequestResponse.request:type_name -> turnwire.v1.ModelRequest
-	43, // 27: turnwire.v1.GetUsageRequest.group_by:type_name -> turnwire.v1.UsageGrouping
-	44, // 28: turnwire.v1.GetUsageResponse.rows:type_name -> turnwire.v1.UsageRow
-	44, // 29: turnwire.v1.GetUsageResponse.total:type_name -> turnwire.v1.UsageRow
-	25, // 30: turnwire.v1.ListAgentsResponse.agents:type_name -> turnwire.v1.AgentSummary
+	30, // 2: turnwire.v1.RunRequest.command:type_name -> turnwire.v1.Command
+	31, // 3: turnwire.v1.Attach.on_disconnect:type_name -> turnwire.v1.OnDisconnect
+	32, // 4: turnwire.v1.RunResponse.acks:type_name -> turnwire.v1.Ack
+	33, // 5: turnwire.v1.RunResponse.events:type_name -> turnwire.v1.Event
+	29, // 6: turnwire.v1.AskRequest.start:type_name -> turnwire.v1.Start
+	34, // 7: turnwire.v1.AskResponse.receipt:type_name -> turnwire.v1.Receipt
+	35, // 8: turnwire.v1.AskResponse.pending_approvals:type_name -> turnwire.v1.Approval
+	36, // 9: turnwire.v1.AskResponse.messages:type_name -> turnwire.v1.Message
+	37, // 10: turnwire.v1.AskResponse.pending_calls:type_name -> turnwire.v1.PendingCall
+	33, // 11: turnwire.v1.WatchResponse.events:type_name -> turnwire.v1.Event
+	38, // 12: turnwire.v1.WatchActivityResponse.items:type_name -> turnwire.v1.Activity
+	29, // 13: turnwire.v1.SendRequest.start:type_name -> turnwire.v1.Start
+	30, // 14: turnwire.v1.SendRequest.command:type_name -> turnwire.v1.Command
+	32, // 15: turnwire.v1.SendResponse.ack:type_name -> turnwire.v1.Ack
+	39, // 16: turnwire.v1.GetRunResponse.run:type_name -> turnwire.v1.RunInfo
+	40, // 17: turnwire.v1.ListRunsRequest.state:type_name -> turnwire.v1.RunState
+	41, // 18: turnwire.v1.ListRunsRequest.since_time:type_name -> google.protobuf.Timestamp
+	41, // 19: turnwire.v1.ListRunsRequest.before_time:type_name -> google.protobuf.Timestamp
+	42, // 20: turnwire.v1.ListRunsRequest.stop_reasons:type_name -> turnwire.v1.StopReason
+	28, // 21: turnwire.v1.ListRunsRequest.metadata:type_name -> turnwire.v1.ListRunsRequest.MetadataEntry
+	39, // 22: turnwire.v1.ListRunsResponse.runs:type_name -> turnwire.v1.RunInfo
+	35, // 23: turnwire.v1.ListApprovalsResponse.approvals:type_name -> turnwire.v1.Approval
+	43, // 24: turnwire.v1.ListCallsRequest.state:type_name -> turnwire.v1.CallState
+	37, // 25: turnwire.v1.ListCallsResponse.calls:type_name -> turnwire.v1.PendingCall
+	44, // 26: turnwire.v1.GetModelRequestResponse.request:type_name -> turnwire.v1.ModelRequest
+	45, // 27: turnwire.v1.GetUsageRequest.group_by:type_name -> turnwire.v1.UsageGrouping
+	46, // 28: turnwire.v1.GetUsageResponse.rows:type_name -> turnwire.v1.UsageRow
+	46, // 29: turnwire.v1.GetUsageResponse.total:type_name -> turnwire.v1.UsageRow
+	27, // 30: turnwire.v1.ListAgentsResponse.agents:type_name -> turnwire.v1.AgentSummary
 	0,  // 31: turnwire.v1.AgentService.Run:input_type -> turnwire.v1.RunRequest
 	3,  // 32: turnwire.v1.AgentService.Ask:input_type -> turnwire.v1.AskRequest
 	5,  // 33: turnwire.v1.AgentService.Watch:input_type -> turnwire.v1.WatchRequest
@@ -2072,25 +2203,27 @@ var file_turnwire_v1_agent_service_proto_depIdxs = []int32{
 	9,  // 35: turnwire.v1.AgentService.Send:input_type -> turnwire.v1.SendRequest
 	11, // 36: turnwire.v1.AgentService.GetRun:input_type -> turnwire.v1.GetRunRequest
 	13, // 37: turnwire.v1.AgentService.ListRuns:input_type -> turnwire.v1.ListRunsRequest
-	15, // 38: turnwire.v1.AgentService.ListApprovals:input_type -> turnwire.v1.ListApprovalsRequest
-	17, // 39: turnwire.v1.AgentService.ListCalls:input_type -> turnwire.v1.ListCallsRequest
-	19, // 40: turnwire.v1.AgentService.GetModelRequest:input_type -> turnwire.v1.GetModelRequestRequest
-	21, // 41: turnwire.v1.AgentService.GetUsage:input_type -> turnwire.v1.GetUsageRequest
-	23, // 42: turnwire.v1.AgentService.ListAgents:input_type -> turnwire.v1.ListAgentsRequest
-	2,  // 43: turnwire.v1.AgentService.Run:output_type -> turnwire.v1.RunResponse
-	4,  // 44: turnwire.v1.AgentService.Ask:output_type -> turnwire.v1.AskResponse
-	6,  // 45: turnwire.v1.AgentService.Watch:output_type -> turnwire.v1.WatchResponse
-	8,  // 46: turnwire.v1.AgentService.WatchActivity:output_type -> turnwire.v1.WatchActivityResponse
-	10, // 47: turnwire.v1.AgentService.Send:output_type -> turnwire.v1.SendResponse
-	12, // 48: turnwire.v1.AgentService.GetRun:output_type -> turnwire.v1.GetRunResponse
-	14, // 49: turnwire.v1.AgentService.ListRuns:output_type -> turnwire.v1.ListRunsResponse
-	16, // 50: turnwire.v1.AgentService.ListApprovals:output_type -> turnwire.v1.ListApprovalsResponse
-	18, // 51: turnwire.v1.AgentService.ListCalls:output_type -> turnwire.v1.ListCallsResponse
-	20, // 52: turnwire.v1.AgentService.GetModelRequest:output_type -> turnwire.v1.GetModelRequestResponse
-	22, // 53: turnwire.v1.AgentService.GetUsage:output_type -> turnwire.v1.GetUsageResponse
-	24, // 54: turnwire.v1.AgentService.ListAgents:output_type -> turnwire.v1.ListAgentsResponse
-	43, // [43:55] is the sub-list for method output_type
-	31, // [31:43] is the sub-list for method input_type
+	15, // 38: turnwire.v1.AgentService.RateRun:input_type -> turnwire.v1.RateRunRequest
+	17, // 39: turnwire.v1.AgentService.ListApprovals:input_type -> turnwire.v1.ListApprovalsRequest
+	19, // 40: turnwire.v1.AgentService.ListCalls:input_type -> turnwire.v1.ListCallsRequest
+	21, // 41: turnwire.v1.AgentService.GetModelRequest:input_type -> turnwire.v1.GetModelRequestRequest
+	23, // 42: turnwire.v1.AgentService.GetUsage:input_type -> turnwire.v1.GetUsageRequest
+	25, // 43: turnwire.v1.AgentService.ListAgents:input_type -> turnwire.v1.ListAgentsRequest
+	2,  // 44: turnwire.v1.AgentService.Run:output_type -> turnwire.v1.RunResponse
+	4,  // 45: turnwire.v1.AgentService.Ask:output_type -> turnwire.v1.AskResponse
+	6,  // 46: turnwire.v1.AgentService.Watch:output_type -> turnwire.v1.WatchResponse
+	8,  // 47: turnwire.v1.AgentService.WatchActivity:output_type -> turnwire.v1.WatchActivityResponse
+	10, // 48: turnwire.v1.AgentService.Send:output_type -> turnwire.v1.SendResponse
+	12, // 49: turnwire.v1.AgentService.GetRun:output_type -> turnwire.v1.GetRunResponse
+	14, // 50: turnwire.v1.AgentService.ListRuns:output_type -> turnwire.v1.ListRunsResponse
+	16, // 51: turnwire.v1.AgentService.RateRun:output_type -> turnwire.v1.RateRunResponse
+	18, // 52: turnwire.v1.AgentService.ListApprovals:output_type -> turnwire.v1.ListApprovalsResponse
+	20, // 53: turnwire.v1.AgentService.ListCalls:output_type -> turnwire.v1.ListCallsResponse
+	22, // 54: turnwire.v1.AgentService.GetModelRequest:output_type -> turnwire.v1.GetModelRequestResponse
+	24, // 55: turnwire.v1.AgentService.GetUsage:output_type -> turnwire.v1.GetUsageResponse
+	26, // 56: turnwire.v1.AgentService.ListAgents:output_type -> turnwire.v1.ListAgentsResponse
+	44, // [44:57] is the sub-list for method output_type
+	31, // [31:44] is the sub-list for method input_type
 	31, // [31:31] is the sub-list for extension type_name
 	31, // [31:31] is the sub-list for extension extendee
 	0,  // [0:31] is the sub-list for field type_name
@@ -2123,13 +2256,14 @@ func file_turnwire_v1_agent_service_proto_init() {
 	file_turnwire_v1_agent_service_proto_msgTypes[13].OneofWrappers = []any{}
 	file_turnwire_v1_agent_service_proto_msgTypes[15].OneofWrappers = []any{}
 	file_turnwire_v1_agent_service_proto_msgTypes[17].OneofWrappers = []any{}
+	file_turnwire_v1_agent_service_proto_msgTypes[19].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_agent_service_proto_rawDesc), len(file_turnwire_v1_agent_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   27,
+			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

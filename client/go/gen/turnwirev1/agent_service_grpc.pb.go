@@ -26,6 +26,7 @@ const (
 	AgentService_Send_FullMethodName            = "/turnwire.v1.AgentService/Send"
 	AgentService_GetRun_FullMethodName          = "/turnwire.v1.AgentService/GetRun"
 	AgentService_ListRuns_FullMethodName        = "/turnwire.v1.AgentService/ListRuns"
+	AgentService_RateRun_FullMethodName         = "/turnwire.v1.AgentService/RateRun"
 	AgentService_ListApprovals_FullMethodName   = "/turnwire.v1.AgentService/ListApprovals"
 	AgentService_ListCalls_FullMethodName       = "/turnwire.v1.AgentService/ListCalls"
 	AgentService_GetModelRequest_FullMethodName = "/turnwire.v1.AgentService/GetModelRequest"
@@ -66,6 +67,8 @@ type AgentServiceClient interface {
 	GetRun(ctx context.Context, in *GetRunRequest, opts ...grpc.CallOption) (*GetRunResponse, error)
 	// Lists runs, newest first.
 	ListRuns(ctx context.Context, in *ListRunsRequest, opts ...grpc.CallOption) (*ListRunsResponse, error)
+	// Keeps a score with a run that has ended, in place of any earlier one, whoever gave that.
+	RateRun(ctx context.Context, in *RateRunRequest, opts ...grpc.CallOption) (*RateRunResponse, error)
 	// Lists pending approvals, newest first.
 	ListApprovals(ctx context.Context, in *ListApprovalsRequest, opts ...grpc.CallOption) (*ListApprovalsResponse, error)
 	// Lists the calls that wait for a result or have an unknown outcome, newest first.
@@ -177,6 +180,16 @@ func (c *agentServiceClient) ListRuns(ctx context.Context, in *ListRunsRequest, 
 	return out, nil
 }
 
+func (c *agentServiceClient) RateRun(ctx context.Context, in *RateRunRequest, opts ...grpc.CallOption) (*RateRunResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RateRunResponse)
+	err := c.cc.Invoke(ctx, AgentService_RateRun_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *agentServiceClient) ListApprovals(ctx context.Context, in *ListApprovalsRequest, opts ...grpc.CallOption) (*ListApprovalsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListApprovalsResponse)
@@ -269,6 +282,8 @@ type AgentServiceServer interface {
 	GetRun(context.Context, *GetRunRequest) (*GetRunResponse, error)
 	// Lists runs, newest first.
 	ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error)
+	// Keeps a score with a run that has ended, in place of any earlier one, whoever gave that.
+	RateRun(context.Context, *RateRunRequest) (*RateRunResponse, error)
 	// Lists pending approvals, newest first.
 	ListApprovals(context.Context, *ListApprovalsRequest) (*ListApprovalsResponse, error)
 	// Lists the calls that wait for a result or have an unknown outcome, newest first.
@@ -309,6 +324,9 @@ func (UnimplementedAgentServiceServer) GetRun(context.Context, *GetRunRequest) (
 }
 func (UnimplementedAgentServiceServer) ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListRuns not implemented")
+}
+func (UnimplementedAgentServiceServer) RateRun(context.Context, *RateRunRequest) (*RateRunResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RateRun not implemented")
 }
 func (UnimplementedAgentServiceServer) ListApprovals(context.Context, *ListApprovalsRequest) (*ListApprovalsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListApprovals not implemented")
@@ -447,6 +465,24 @@ func _AgentService_ListRuns_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_RateRun_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RateRunRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).RateRun(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_RateRun_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).RateRun(ctx, req.(*RateRunRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AgentService_ListApprovals_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListApprovalsRequest)
 	if err := dec(in); err != nil {
@@ -552,6 +588,10 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListRuns",
 			Handler:    _AgentService_ListRuns_Handler,
+		},
+		{
+			MethodName: "RateRun",
+			Handler:    _AgentService_RateRun_Handler,
 		},
 		{
 			MethodName: "ListApprovals",

@@ -75,6 +75,7 @@ type Event struct {
 	//	*Event_ToolRerouted
 	//	*Event_HandedOff
 	//	*Event_RunScheduled
+	//	*Event_RunRated
 	//	*Event_TextDelta
 	//	*Event_ThinkingDelta
 	//	*Event_ArgumentsDelta
@@ -476,6 +477,15 @@ func (x *Event) GetRunScheduled() *RunInfo {
 	return nil
 }
 
+func (x *Event) GetRunRated() *Rating {
+	if x != nil {
+		if x, ok := x.Kind.(*Event_RunRated); ok {
+			return x.RunRated
+		}
+	}
+	return nil
+}
+
 func (x *Event) GetTextDelta() *Delta {
 	if x != nil {
 		if x, ok := x.Kind.(*Event_TextDelta); ok {
@@ -713,6 +723,11 @@ type Event_RunScheduled struct {
 	RunScheduled *RunInfo `protobuf:"bytes,52,opt,name=run_scheduled,json=runScheduled,proto3,oneof"`
 }
 
+type Event_RunRated struct {
+	// Someone rated the run, after its end. It is not among the events of a Run stream.
+	RunRated *Rating `protobuf:"bytes,53,opt,name=run_rated,json=runRated,proto3,oneof"`
+}
+
 type Event_TextDelta struct {
 	// Preview: more of the reply's text.
 	TextDelta *Delta `protobuf:"bytes,60,opt,name=text_delta,json=textDelta,proto3,oneof"`
@@ -811,6 +826,8 @@ func (*Event_ToolRerouted) isEvent_Kind() {}
 func (*Event_HandedOff) isEvent_Kind() {}
 
 func (*Event_RunScheduled) isEvent_Kind() {}
+
+func (*Event_RunRated) isEvent_Kind() {}
 
 func (*Event_TextDelta) isEvent_Kind() {}
 
@@ -2628,7 +2645,7 @@ var File_turnwire_v1_event_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x17turnwire/v1/event.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xfb\x15\n" +
+	"\x17turnwire/v1/event.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xaf\x16\n" +
 	"\x05Event\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x03R\bsequence\x12\x15\n" +
 	"\x06run_id\x18\x02 \x01(\tR\x05runId\x12.\n" +
@@ -2676,7 +2693,8 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\rtool_rerouted\x18. \x01(\v2\x1b.turnwire.v1.ToolDispatchedH\x00R\ftoolRerouted\x127\n" +
 	"\n" +
 	"handed_off\x183 \x01(\v2\x16.turnwire.v1.HandedOffH\x00R\thandedOff\x12;\n" +
-	"\rrun_scheduled\x184 \x01(\v2\x14.turnwire.v1.RunInfoH\x00R\frunScheduled\x123\n" +
+	"\rrun_scheduled\x184 \x01(\v2\x14.turnwire.v1.RunInfoH\x00R\frunScheduled\x122\n" +
+	"\trun_rated\x185 \x01(\v2\x13.turnwire.v1.RatingH\x00R\brunRated\x123\n" +
 	"\n" +
 	"text_delta\x18< \x01(\v2\x12.turnwire.v1.DeltaH\x00R\ttextDelta\x12;\n" +
 	"\x0ethinking_delta\x18= \x01(\v2\x12.turnwire.v1.DeltaH\x00R\rthinkingDelta\x12=\n" +
@@ -2863,15 +2881,16 @@ var file_turnwire_v1_event_proto_goTypes = []any{
 	(*Approval)(nil),              // 32: turnwire.v1.Approval
 	(*PendingCall)(nil),           // 33: turnwire.v1.PendingCall
 	(*HandedOff)(nil),             // 34: turnwire.v1.HandedOff
-	(ModelStop)(0),                // 35: turnwire.v1.ModelStop
-	(*Usage)(nil),                 // 36: turnwire.v1.Usage
-	(*Failure)(nil),               // 37: turnwire.v1.Failure
-	(*Estimate)(nil),              // 38: turnwire.v1.Estimate
-	(*Block)(nil),                 // 39: turnwire.v1.Block
-	(ToolStatus)(0),               // 40: turnwire.v1.ToolStatus
-	(*ToolResult)(nil),            // 41: turnwire.v1.ToolResult
-	(Verdict)(0),                  // 42: turnwire.v1.Verdict
-	(*Receipt)(nil),               // 43: turnwire.v1.Receipt
+	(*Rating)(nil),                // 35: turnwire.v1.Rating
+	(ModelStop)(0),                // 36: turnwire.v1.ModelStop
+	(*Usage)(nil),                 // 37: turnwire.v1.Usage
+	(*Failure)(nil),               // 38: turnwire.v1.Failure
+	(*Estimate)(nil),              // 39: turnwire.v1.Estimate
+	(*Block)(nil),                 // 40: turnwire.v1.Block
+	(ToolStatus)(0),               // 41: turnwire.v1.ToolStatus
+	(*ToolResult)(nil),            // 42: turnwire.v1.ToolResult
+	(Verdict)(0),                  // 43: turnwire.v1.Verdict
+	(*Receipt)(nil),               // 44: turnwire.v1.Receipt
 }
 var file_turnwire_v1_event_proto_depIdxs = []int32{
 	29, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
@@ -2912,29 +2931,30 @@ var file_turnwire_v1_event_proto_depIdxs = []int32{
 	8,  // 35: turnwire.v1.Event.tool_rerouted:type_name -> turnwire.v1.ToolDispatched
 	34, // 36: turnwire.v1.Event.handed_off:type_name -> turnwire.v1.HandedOff
 	30, // 37: turnwire.v1.Event.run_scheduled:type_name -> turnwire.v1.RunInfo
-	26, // 38: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
-	26, // 39: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
-	26, // 40: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
-	27, // 41: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
-	28, // 42: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
-	35, // 43: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
-	36, // 44: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
-	37, // 45: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
-	38, // 46: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
-	39, // 47: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
-	40, // 48: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
-	41, // 49: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
-	30, // 50: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
-	42, // 51: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
-	37, // 52: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
-	29, // 53: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
-	21, // 54: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
-	43, // 55: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
-	56, // [56:56] is the sub-list for method output_type
-	56, // [56:56] is the sub-list for method input_type
-	56, // [56:56] is the sub-list for extension type_name
-	56, // [56:56] is the sub-list for extension extendee
-	0,  // [0:56] is the sub-list for field type_name
+	35, // 38: turnwire.v1.Event.run_rated:type_name -> turnwire.v1.Rating
+	26, // 39: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
+	26, // 40: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
+	26, // 41: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
+	27, // 42: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
+	28, // 43: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
+	36, // 44: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
+	37, // 45: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
+	38, // 46: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
+	39, // 47: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
+	40, // 48: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
+	41, // 49: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
+	42, // 50: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
+	30, // 51: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
+	43, // 52: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
+	38, // 53: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
+	29, // 54: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
+	21, // 55: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
+	44, // 56: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
+	57, // [57:57] is the sub-list for method output_type
+	57, // [57:57] is the sub-list for method input_type
+	57, // [57:57] is the sub-list for extension type_name
+	57, // [57:57] is the sub-list for extension extendee
+	0,  // [0:57] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_event_proto_init() }
@@ -2984,6 +3004,7 @@ func file_turnwire_v1_event_proto_init() {
 		(*Event_ToolRerouted)(nil),
 		(*Event_HandedOff)(nil),
 		(*Event_RunScheduled)(nil),
+		(*Event_RunRated)(nil),
 		(*Event_TextDelta)(nil),
 		(*Event_ThinkingDelta)(nil),
 		(*Event_ArgumentsDelta)(nil),

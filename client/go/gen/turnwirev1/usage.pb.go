@@ -31,10 +31,13 @@ const (
 	UsageGrouping_USAGE_GROUPING_DAY UsageGrouping = 1
 	// The model, as "provider:name".
 	UsageGrouping_USAGE_GROUPING_MODEL UsageGrouping = 2
-	// The name of the run that made the call. Empty for inline agents.
+	// The name of the run that made the call or, after a hand-off, of the agent that had it. Empty for
+	// inline agents.
 	UsageGrouping_USAGE_GROUPING_AGENT UsageGrouping = 3
 	// The session's user key. Empty for sessions with none, and for users who have been erased.
 	UsageGrouping_USAGE_GROUPING_USER UsageGrouping = 4
+	// The agent with its version, as "support@3". What has no version has its name alone.
+	UsageGrouping_USAGE_GROUPING_AGENT_VERSION UsageGrouping = 5
 )
 
 // Enum value maps for UsageGrouping.
@@ -45,13 +48,15 @@ var (
 		2: "USAGE_GROUPING_MODEL",
 		3: "USAGE_GROUPING_AGENT",
 		4: "USAGE_GROUPING_USER",
+		5: "USAGE_GROUPING_AGENT_VERSION",
 	}
 	UsageGrouping_value = map[string]int32{
-		"USAGE_GROUPING_UNSPECIFIED": 0,
-		"USAGE_GROUPING_DAY":         1,
-		"USAGE_GROUPING_MODEL":       2,
-		"USAGE_GROUPING_AGENT":       3,
-		"USAGE_GROUPING_USER":        4,
+		"USAGE_GROUPING_UNSPECIFIED":   0,
+		"USAGE_GROUPING_DAY":           1,
+		"USAGE_GROUPING_MODEL":         2,
+		"USAGE_GROUPING_AGENT":         3,
+		"USAGE_GROUPING_USER":          4,
+		"USAGE_GROUPING_AGENT_VERSION": 5,
 	}
 )
 
@@ -85,7 +90,7 @@ func (UsageGrouping) EnumDescriptor() ([]byte, []int) {
 // What some model calls used. Each call is in one row of a report, whichever receipts include it.
 type UsageRow struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The day, model, agent or user key.
+	// The day, model, agent, agent's version or user key.
 	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	// How many requests went to models.
 	ModelCalls int64 `protobuf:"varint,2,opt,name=model_calls,json=modelCalls,proto3" json:"model_calls,omitempty"`
@@ -97,8 +102,13 @@ type UsageRow struct {
 	UnpricedCalls int64 `protobuf:"varint,5,opt,name=unpriced_calls,json=unpricedCalls,proto3" json:"unpriced_calls,omitempty"`
 	// An estimate of what calls spent and did not report. Quotas count it with `cost_usd`. Empty if there is none.
 	UnreportedCostUsd string `protobuf:"bytes,6,opt,name=unreported_cost_usd,json=unreportedCostUsd,proto3" json:"unreported_cost_usd,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// By agent or version: how many rated runs it had a part in, of those that began in the report's days
+	// and are still stored. The total counts each run once.
+	Ratings int64 `protobuf:"varint,7,opt,name=ratings,proto3" json:"ratings,omitempty"`
+	// The mean of their scores. Absent if there are none.
+	MeanScore     *float64 `protobuf:"fixed64,8,opt,name=mean_score,json=meanScore,proto3,oneof" json:"mean_score,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *UsageRow) Reset() {
@@ -173,11 +183,25 @@ func (x *UsageRow) GetUnreportedCostUsd() string {
 	return ""
 }
 
+func (x *UsageRow) GetRatings() int64 {
+	if x != nil {
+		return x.Ratings
+	}
+	return 0
+}
+
+func (x *UsageRow) GetMeanScore() float64 {
+	if x != nil && x.MeanScore != nil {
+		return *x.MeanScore
+	}
+	return 0
+}
+
 var File_turnwire_v1_usage_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_usage_proto_rawDesc = "" +
 	"\n" +
-	"\x17turnwire/v1/usage.proto\x12\vturnwire.v1\x1a\x19turnwire/v1/receipt.proto\"\xd9\x01\n" +
+	"\x17turnwire/v1/usage.proto\x12\vturnwire.v1\x1a\x19turnwire/v1/receipt.proto\"\xa6\x02\n" +
 	"\bUsageRow\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1f\n" +
 	"\vmodel_calls\x18\x02 \x01(\x03R\n" +
@@ -185,13 +209,18 @@ const file_turnwire_v1_usage_proto_rawDesc = "" +
 	"\x05usage\x18\x03 \x01(\v2\x12.turnwire.v1.UsageR\x05usage\x12\x19\n" +
 	"\bcost_usd\x18\x04 \x01(\tR\acostUsd\x12%\n" +
 	"\x0eunpriced_calls\x18\x05 \x01(\x03R\runpricedCalls\x12.\n" +
-	"\x13unreported_cost_usd\x18\x06 \x01(\tR\x11unreportedCostUsd*\x94\x01\n" +
+	"\x13unreported_cost_usd\x18\x06 \x01(\tR\x11unreportedCostUsd\x12\x18\n" +
+	"\aratings\x18\a \x01(\x03R\aratings\x12\"\n" +
+	"\n" +
+	"mean_score\x18\b \x01(\x01H\x00R\tmeanScore\x88\x01\x01B\r\n" +
+	"\v_mean_score*\xb6\x01\n" +
 	"\rUsageGrouping\x12\x1e\n" +
 	"\x1aUSAGE_GROUPING_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12USAGE_GROUPING_DAY\x10\x01\x12\x18\n" +
 	"\x14USAGE_GROUPING_MODEL\x10\x02\x12\x18\n" +
 	"\x14USAGE_GROUPING_AGENT\x10\x03\x12\x17\n" +
-	"\x13USAGE_GROUPING_USER\x10\x04BQ\n" +
+	"\x13USAGE_GROUPING_USER\x10\x04\x12 \n" +
+	"\x1cUSAGE_GROUPING_AGENT_VERSION\x10\x05BQ\n" +
 	"\x0eio.turnwire.v1B\n" +
 	"UsageProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
@@ -229,6 +258,7 @@ func file_turnwire_v1_usage_proto_init() {
 		return
 	}
 	file_turnwire_v1_receipt_proto_init()
+	file_turnwire_v1_usage_proto_msgTypes[0].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
