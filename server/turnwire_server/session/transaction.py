@@ -139,6 +139,8 @@ class Transaction:
         self.events.append((kind, event))
         if kind == "message_added":
             event.message_added.sequence = event.sequence
+            if event.run_id and event.message_added.role == pb.ROLE_ASSISTANT:
+                event.message_added.run_id = event.run_id
         live = self.state.run
         live_state = live.info.state if live else None
         run = fold(self.state, record)

@@ -41,7 +41,7 @@ class _History:
         self._pending = Pending()
         self._replies: dict[str, list[Json]] = {}
         self._copied_reply_id = ""
-        """History that a fork copied belongs to no run."""
+        """For a reply that names no run, such as one that a caller supplied."""
 
     def add(self, event: pb.Event) -> None:
         if call := self._calls.get(event.tool_started.call_id):
@@ -57,7 +57,7 @@ class _History:
             self.messages.append({"id": message_id, "role": "user", "parts": parts})
             self._copied_reply_id = f"reply_{event.sequence}"
         elif message.role == pb.ROLE_ASSISTANT:
-            self._add_step(event.run_id or self._copied_reply_id, message, event.sequence)
+            self._add_step(event.run_id or message.run_id or self._copied_reply_id, message, event.sequence)
         elif message.role == pb.ROLE_TOOL:
             for block in message.content:
                 self._add_result(block.tool_result)
