@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turnwire/v1/content.proto\x12\x0bturnwire.v1\"\xc1\x01\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.turnwire.v1.Role\x12#\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05label\x18\x04 \x01(\t\x12\x10\n\x08sequence\x18\x05 \x01(\x03\x12\x12\n\nmessage_id\x18\x06 \x01(\t\x12,\n\x0blate_result\x18\x07 \x01(\x0b\x32\x17.turnwire.v1.ToolResult\"\xfc\x02\n\x05\x42lock\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.turnwire.v1.ImageH\x00\x12\x12\n\x08thinking\x18\x03 \x01(\tH\x00\x12*\n\ttool_call\x18\x04 \x01(\x0b\x32\x15.turnwire.v1.ToolCallH\x00\x12.\n\x0btool_result\x18\x05 \x01(\x0b\x32\x17.turnwire.v1.ToolResultH\x00\x12!\n\x04\x62lob\x18\x06 \x01(\x0b\x32\x11.turnwire.v1.BlobH\x00\x12)\n\x08\x64ocument\x18\x08 \x01(\x0b\x32\x15.turnwire.v1.DocumentH\x00\x12\x39\n\x11provider_tool_use\x18\t \x01(\x0b\x32\x1c.turnwire.v1.ProviderToolUseH\x00\x12\x13\n\x0breplay_json\x18\x07 \x01(\t\x12(\n\tcitations\x18\n \x03(\x0b\x32\x15.turnwire.v1.CitationB\x06\n\x04kind\")\n\x05Image\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"f\n\x08\x44ocument\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x65xtracted_text\x18\x04 \x01(\t\x12\x12\n\npage_count\x18\x05 \x01(\x05\"8\n\x0fProviderToolUse\x12\x11\n\ttool_name\x18\x01 \x01(\t\x12\x12\n\ninput_json\x18\x02 \x01(\t\":\n\x08\x43itation\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12\x12\n\ncited_text\x18\x03 \x01(\t\"m\n\x04\x42lob\x12\x0f\n\x07\x62lob_id\x18\x01 \x01(\t\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x1a\n\rdocument_name\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x10\n\x0e_document_name\"Y\n\x08ToolCall\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x11\n\ttruncated\x18\x04 \x01(\x08\"\xd4\x01\n\nToolResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\'\n\x06status\x18\x03 \x01(\x0e\x32\x17.turnwire.v1.ToolStatus\x12#\n\x07\x63ontent\x18\x04 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\x14\n\x0c\x64\x65tails_json\x18\x05 \x01(\t\x12\x11\n\ttruncated\x18\x06 \x01(\x08\x12\x10\n\x08in_doubt\x18\x07 \x01(\x08\x12\x19\n\x11repeat_of_call_id\x18\x08 \x01(\t*k\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x12\n\x0eROLE_ASSISTANT\x10\x02\x12\r\n\tROLE_TOOL\x10\x03\x12\r\n\tROLE_NOTE\x10\x04\x12\x0c\n\x08ROLE_APP\x10\x05*\xd1\x01\n\nToolStatus\x12\x1b\n\x17TOOL_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_STATUS_OK\x10\x01\x12\x15\n\x11TOOL_STATUS_ERROR\x10\x02\x12\x17\n\x13TOOL_STATUS_BLOCKED\x10\x03\x12\x17\n\x13TOOL_STATUS_SKIPPED\x10\x04\x12\x17\n\x13TOOL_STATUS_ABORTED\x10\x05\x12\x17\n\x13TOOL_STATUS_TIMEOUT\x10\x06\x12\x17\n\x13TOOL_STATUS_UNKNOWN\x10\x07\x42S\n\x0eio.turnwire.v1B\x0c\x43ontentProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turnwire/v1/content.proto\x12\x0bturnwire.v1\"\xd1\x01\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.turnwire.v1.Role\x12#\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05label\x18\x04 \x01(\t\x12\x10\n\x08sequence\x18\x05 \x01(\x03\x12\x12\n\nmessage_id\x18\x06 \x01(\t\x12,\n\x0blate_result\x18\x07 \x01(\x0b\x32\x17.turnwire.v1.ToolResult\x12\x0e\n\x06run_id\x18\x08 \x01(\t\"\xfc\x02\n\x05\x42lock\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.turnwire.v1.ImageH\x00\x12\x12\n\x08thinking\x18\x03 \x01(\tH\x00\x12*\n\ttool_call\x18\x04 \x01(\x0b\x32\x15.turnwire.v1.ToolCallH\x00\x12.\n\x0btool_result\x18\x05 \x01(\x0b\x32\x17.turnwire.v1.ToolResultH\x00\x12!\n\x04\x62lob\x18\x06 \x01(\x0b\x32\x11.turnwire.v1.BlobH\x00\x12)\n\x08\x64ocument\x18\x08 \x01(\x0b\x32\x15.turnwire.v1.DocumentH\x00\x12\x39\n\x11provider_tool_use\x18\t \x01(\x0b\x32\x1c.turnwire.v1.ProviderToolUseH\x00\x12\x13\n\x0breplay_json\x18\x07 \x01(\t\x12(\n\tcitations\x18\n \x03(\x0b\x32\x15.turnwire.v1.CitationB\x06\n\x04kind\")\n\x05Image\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"f\n\x08\x44ocument\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x65xtracted_text\x18\x04 \x01(\t\x12\x12\n\npage_count\x18\x05 \x01(\x05\"8\n\x0fProviderToolUse\x12\x11\n\ttool_name\x18\x01 \x01(\t\x12\x12\n\ninput_json\x18\x02 \x01(\t\":\n\x08\x43itation\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12\x12\n\ncited_text\x18\x03 \x01(\t\"m\n\x04\x42lob\x12\x0f\n\x07\x62lob_id\x18\x01 \x01(\t\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x1a\n\rdocument_name\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x10\n\x0e_document_name\"Y\n\x08ToolCall\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x11\n\ttruncated\x18\x04 \x01(\x08\"\xd4\x01\n\nToolResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\'\n\x06status\x18\x03 \x01(\x0e\x32\x17.turnwire.v1.ToolStatus\x12#\n\x07\x63ontent\x18\x04 \x03(\x0b\x32\x12.turnwire.v1.Block\x12\x14\n\x0c\x64\x65tails_json\x18\x05 \x01(\t\x12\x11\n\ttruncated\x18\x06 \x01(\x08\x12\x10\n\x08in_doubt\x18\x07 \x01(\x08\x12\x19\n\x11repeat_of_call_id\x18\x08 \x01(\t*k\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x12\n\x0eROLE_ASSISTANT\x10\x02\x12\r\n\tROLE_TOOL\x10\x03\x12\r\n\tROLE_NOTE\x10\x04\x12\x0c\n\x08ROLE_APP\x10\x05*\xd1\x01\n\nToolStatus\x12\x1b\n\x17TOOL_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_STATUS_OK\x10\x01\x12\x15\n\x11TOOL_STATUS_ERROR\x10\x02\x12\x17\n\x13TOOL_STATUS_BLOCKED\x10\x03\x12\x17\n\x13TOOL_STATUS_SKIPPED\x10\x04\x12\x17\n\x13TOOL_STATUS_ABORTED\x10\x05\x12\x17\n\x13TOOL_STATUS_TIMEOUT\x10\x06\x12\x17\n\x13TOOL_STATUS_UNKNOWN\x10\x07\x42S\n\x0eio.turnwire.v1B\x0c\x43ontentProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,26 +32,26 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.content_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\014ContentProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_ROLE']._serialized_start=1303
-  _globals['_ROLE']._serialized_end=1410
-  _globals['_TOOLSTATUS']._serialized_start=1413
-  _globals['_TOOLSTATUS']._serialized_end=1622
+  _globals['_ROLE']._serialized_start=1319
+  _globals['_ROLE']._serialized_end=1426
+  _globals['_TOOLSTATUS']._serialized_start=1429
+  _globals['_TOOLSTATUS']._serialized_end=1638
   _globals['_MESSAGE']._serialized_start=43
-  _globals['_MESSAGE']._serialized_end=236
-  _globals['_BLOCK']._serialized_start=239
-  _globals['_BLOCK']._serialized_end=619
-  _globals['_IMAGE']._serialized_start=621
-  _globals['_IMAGE']._serialized_end=662
-  _globals['_DOCUMENT']._serialized_start=664
-  _globals['_DOCUMENT']._serialized_end=766
-  _globals['_PROVIDERTOOLUSE']._serialized_start=768
-  _globals['_PROVIDERTOOLUSE']._serialized_end=824
-  _globals['_CITATION']._serialized_start=826
-  _globals['_CITATION']._serialized_end=884
-  _globals['_BLOB']._serialized_start=886
-  _globals['_BLOB']._serialized_end=995
-  _globals['_TOOLCALL']._serialized_start=997
-  _globals['_TOOLCALL']._serialized_end=1086
-  _globals['_TOOLRESULT']._serialized_start=1089
-  _globals['_TOOLRESULT']._serialized_end=1301
+  _globals['_MESSAGE']._serialized_end=252
+  _globals['_BLOCK']._serialized_start=255
+  _globals['_BLOCK']._serialized_end=635
+  _globals['_IMAGE']._serialized_start=637
+  _globals['_IMAGE']._serialized_end=678
+  _globals['_DOCUMENT']._serialized_start=680
+  _globals['_DOCUMENT']._serialized_end=782
+  _globals['_PROVIDERTOOLUSE']._serialized_start=784
+  _globals['_PROVIDERTOOLUSE']._serialized_end=840
+  _globals['_CITATION']._serialized_start=842
+  _globals['_CITATION']._serialized_end=900
+  _globals['_BLOB']._serialized_start=902
+  _globals['_BLOB']._serialized_end=1011
+  _globals['_TOOLCALL']._serialized_start=1013
+  _globals['_TOOLCALL']._serialized_end=1102
+  _globals['_TOOLRESULT']._serialized_start=1105
+  _globals['_TOOLRESULT']._serialized_end=1317
 # @@protoc_insertion_point(module_scope)

@@ -112,6 +112,7 @@ class Message(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
     LATE_RESULT_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """Who it is from."""
     model: _builtins.str
@@ -124,6 +125,10 @@ class Message(_message.Message):
     """The sequence of the event that added it. Set by the server."""
     message_id: _builtins.str
     """For a user's message, the Start.message_id that it came with. A fork keeps it."""
+    run_id: _builtins.str
+    """For an assistant message, the run that wrote it, which is the one to rate. A fork keeps it.
+    Empty in supplied history, and if the store was of format 1 or 2 at the time.
+    """
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """What it says, in order."""
@@ -144,10 +149,11 @@ class Message(_message.Message):
         sequence: _builtins.int = ...,
         message_id: _builtins.str = ...,
         late_result: Global___ToolResult | None = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["late_result", b"late_result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "label", b"label", "late_result", b"late_result", "message_id", b"message_id", "model", b"model", "role", b"role", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "label", b"label", "late_result", b"late_result", "message_id", b"message_id", "model", b"model", "role", b"role", "run_id", b"run_id", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -177,7 +177,10 @@ type Message struct {
 	MessageId string `protobuf:"bytes,6,opt,name=message_id,json=messageId,proto3" json:"message_id,omitempty"`
 	// On a note with the label "late_result": how the call really ended. Its content is left out here,
 	// and follows the note's first block.
-	LateResult    *ToolResult `protobuf:"bytes,7,opt,name=late_result,json=lateResult,proto3" json:"late_result,omitempty"`
+	LateResult *ToolResult `protobuf:"bytes,7,opt,name=late_result,json=lateResult,proto3" json:"late_result,omitempty"`
+	// For an assistant message, the run that wrote it, which is the one to rate. A fork keeps it.
+	// Empty in supplied history, and if the store was of format 1 or 2 at the time.
+	RunId         string `protobuf:"bytes,8,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -259,6 +262,13 @@ func (x *Message) GetLateResult() *ToolResult {
 		return x.LateResult
 	}
 	return nil
+}
+
+func (x *Message) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
 }
 
 // One piece of a message. Callers and tools send only `text`, `image` and `document`.
@@ -985,7 +995,7 @@ var File_turnwire_v1_content_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\n" +
-	"\x19turnwire/v1/content.proto\x12\vturnwire.v1\"\xff\x01\n" +
+	"\x19turnwire/v1/content.proto\x12\vturnwire.v1\"\x96\x02\n" +
 	"\aMessage\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.turnwire.v1.RoleR\x04role\x12,\n" +
 	"\acontent\x18\x02 \x03(\v2\x12.turnwire.v1.BlockR\acontent\x12\x14\n" +
@@ -995,7 +1005,8 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\n" +
 	"message_id\x18\x06 \x01(\tR\tmessageId\x128\n" +
 	"\vlate_result\x18\a \x01(\v2\x17.turnwire.v1.ToolResultR\n" +
-	"lateResult\"\xe1\x03\n" +
+	"lateResult\x12\x15\n" +
+	"\x06run_id\x18\b \x01(\tR\x05runId\"\xe1\x03\n" +
 	"\x05Block\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12*\n" +
 	"\x05image\x18\x02 \x01(\v2\x12.turnwire.v1.ImageH\x00R\x05image\x12\x1c\n" +
