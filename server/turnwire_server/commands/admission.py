@@ -71,7 +71,7 @@ class Admission:
         validation.label(request_id, "request_id")
         identity = await RequestIdentity.of(request_id, request, screen)
         size = identity.size or (await long_work.run(request.ByteSize) if caller.end_user else 0)
-        is_start = not isinstance(request, pb.Command)
+        is_start = not isinstance(request, pb.Command | pb.RateRunRequest)
 
         def acknowledge(tx: Transaction) -> pb.Ack:
             if caller.end_user:

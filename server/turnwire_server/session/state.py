@@ -290,6 +290,8 @@ class SessionState:
     """The latest results that came from outside their calls' attempts, by call id."""
     cancelled_tokens: dict[str, None] = field(default_factory=dict)
     """Of the latest calls that were told to stop and ended with no answer. A returning host is told again."""
+    rating_digests: dict[str, bytes] = field(default_factory=dict)
+    """Of the latest ratings, by run id."""
 
     def unsettled_call_ids(self) -> list[str]:
         """The calls that may yet turn out to have happened: a host can contradict whoever said that one failed."""

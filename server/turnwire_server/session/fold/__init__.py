@@ -6,7 +6,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from turnwire_server.session import run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.fold import calls, history, old_guards, results, runs, steps, waits
+from turnwire_server.session.fold import calls, history, old_guards, ratings, results, runs, steps, waits
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import Run, SessionState
@@ -27,6 +27,7 @@ _SESSION_EVENTS: dict[str, Callable[[SessionState, Record], None]] = {
     "skills_changed": history.skills_changed,
     "tool_returned": results.tool_returned,
     "forked": history.forked,
+    "run_rated": ratings.run_rated,
 }
 """Events that need no run. A result can come after its run, so `tool_returned` finds its own wait, if it has one."""
 
