@@ -91,6 +91,7 @@ class Verbs:
         name: str | None = None,
         user_key: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        rated: Literal["up", "down"] | None = None,
     ) -> AsyncIterator[pb.RunInfo]:
         """Newest first. `name` is that of an agent, a workflow or an invoked tool. A time with no zone is local."""
         request = pb.ListRunsRequest(
@@ -100,6 +101,7 @@ class Verbs:
             name=name,
             user_key=user_key,
             metadata=metadata,
+            rated=rated or "",
         )
         if since:
             request.since_time.FromDatetime(since.astimezone(UTC))
@@ -108,6 +110,11 @@ class Verbs:
         if stop_reasons is not None and not stop_reasons:
             return _nothing()  # On the wire, no reasons means all of them.
         return self._connection.pages(request, pb.ListRunsResponse, "runs")
+
+    async def rate_run(self, run_id: str, score: float, comment: str = "") -> None:
+        """Keeps a score from -1 to 1 with a run that has ended, in place of any earlier one."""
+        request = pb.RateRunRequest(request_id=new_request_id(), run_id=run_id, score=score, comment=comment)
+        await self._connection.call(request, pb.RateRunResponse)
 
     async def get_model_request(self, run_id: str, step: int) -> pb.ModelRequest:
         """What a step sent to its model, rebuilt from the log. Its `digest_check` says whether it is the same."""
@@ -118,7 +125,7 @@ class Verbs:
 
     async def get_usage(
         self,
-        by: Literal["day", "model", "agent", "user"] = "day",
+        by: Literal["day", "model", "agent", "agent_version", "user"] = "day",
         *,
         first_day: date | None = None,
         last_day: date | None = None,

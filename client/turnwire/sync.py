@@ -313,6 +313,7 @@ class SyncClient(_Facade[Client]):
     list_effects = _listing(Client.list_effects)
     get_run = _blocking(Client.get_run)
     list_runs = _listing(Client.list_runs)
+    rate_run = _blocking(Client.rate_run)
     get_model_request = _blocking(Client.get_model_request)
     get_usage = _blocking(Client.get_usage)
     put_agent = _blocking(Client.put_agent)

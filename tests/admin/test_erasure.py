@@ -79,6 +79,7 @@ async def use_everything(client, name):
     user = {"user_key": name, "builtin_tools": ["memory", "delegate"]}
     chat = await client.ask([name, Image(PICTURE, "image/png")], session_key=name, metadata={"who": name}, **user)
     await client.fork_session(chat.session_id)
+    await client.rate_run(chat.run_id, 1, name)
     await client.ask(call("memory", action="save", key="name", text=name), **user)
     await client.ask(call("memory", action="propose", text=f"{name} likes tea"), **user)
     await client.ask(call("delegate", task=f"Greet {name}"), **user)

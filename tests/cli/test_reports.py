@@ -30,6 +30,25 @@ async def test_usage_runs_requests_and_health(cli, remote, model):
     assert first.session_id in said.out
 
 
+async def test_a_run_is_rated_and_found_by_its_rating(cli, remote, model):
+    client, model.script = await remote("[agents.help]"), ["Hello.", "Hello."]
+    run_id, other_id = [(await client.ask("hi", agent="help")).run_id for _ in range(2)]
+    assert (await cli("runs", "rate", run_id, "-0.5", "--comment", "\x1b[31mrude")).code == 0
+    found, shown, usage, activity, bad = await gather(
+        cli("runs", "list", "--rated", "down"),
+        cli("runs", "show", run_id),
+        cli("usage", "--by", "agent_version"),
+        cli("activity"),
+        cli("runs", "rate", run_id, "nan"),
+    )
+    assert (run_id in found.out, "rated -0.5" in found.out, other_id in found.out) == (True, True, False)
+    for out in (shown.out, activity.out):
+        assert "-0.5 by " in out and "\\x1b[31mrude" in out
+    name, *_, ratings, mean = usage.out.splitlines()[1].split()
+    assert (name in shown.out, ratings, mean) == (True, "1", "-0.50")
+    assert bad.code and "from -1 to 1" in bad.err
+
+
 async def test_health_names_the_hold_and_each_kill_switch(cli, remote, db):
     client = await remote()
     assert (await cli("health")).code == 0

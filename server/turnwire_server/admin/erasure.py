@@ -23,6 +23,7 @@ SESSION_TABLES = (
     "search_text",
     "runs",
     "run_metadata",
+    "run_scores",
     "approvals",
     "calls",
     "activity",

@@ -5,7 +5,7 @@ from google.protobuf.message import Message
 from turnwire import v1 as pb
 from turnwire_server.policy import end_users
 from turnwire_server.policy.caller import Caller
-from turnwire_server.policy.end_user_responses import prune
+from turnwire_server.policy.end_user_responses import hide_others_ratings, prune
 from turnwire_server.policy.settings import Policies
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log, SessionRef
@@ -46,6 +46,7 @@ class EndUserView:
         events = getattr(response, "events", ())
         if self._is_open is None or any(each.WhichOneof("kind") in _BRING_AGENTS for each in events):
             self._is_open = await self._shows_internals()
+        hide_others_ratings(response, self._caller)
         if not self._is_open:
             prune(response, self._caller)
             return

@@ -11,7 +11,7 @@ from turnwire_server.util.wording import word
 async def activity(
     *, after: str | None = None, follow: bool = False, json: Json = False, target: Target = EMBEDDED
 ) -> None:
-    """List the runs that ended, and the approvals and calls that waited or were settled, oldest first.
+    """List the runs that ended or were rated, and the approvals and calls that waited or were settled, oldest first.
 
     Parameters
     ----------
@@ -34,6 +34,8 @@ def _subject(item: pb.Activity) -> str:
     match item.type:
         case "run_ended":
             return word(pb.StopReason, event.run_ended.receipt.stop_reason)
+        case "run_rated":
+            return formatting.rating(event.run_rated)
         case "approval_requested":
             return f"{event.approval_requested.approval_id} {event.approval_requested.tool_name}"
         case "approval_decided":

@@ -122,6 +122,10 @@ def event_line(event: pb.Event) -> Line | None:
     return (_waiting(wait), "yellow") if (wait := opened_by(event)) else None
 
 
+def rating(given: pb.Rating) -> str:
+    return with_reason(f"{given.score:g} by {given.principal}", given.comment)
+
+
 def _result_line(result: pb.ToolResult) -> Line:
     return one_line(_block(pb.Block(tool_result=result))), "dim" if result.status == pb.TOOL_STATUS_OK else "yellow"
 

@@ -1,4 +1,4 @@
-"""`turnwire runs`: lists, shows, retries, dismisses and aborts runs."""
+"""`turnwire runs`: lists, shows, rates, retries, dismisses and aborts runs."""
 
 import textwrap
 from datetime import datetime
@@ -27,8 +27,9 @@ from turnwire_server.util.wording import (
 
 app = App(name="runs")
 State = Literal[
-    "queued", "ready", "running", "awaiting_approval", "awaiting_result", "awaiting_retry", "ended", "dead_letter"
-]
+    "scheduled", "queued", "ready", "running", "awaiting_approval", "awaiting_result", "awaiting_retry",
+    "ended", "dead_letter",
+]  # fmt: skip
 Cause = Literal[
     "auth", "quota", "capacity", "context_overflow", "invalid_request", "not_found",
     "transport", "timeout", "bad_response", "worker_lost", "internal",
@@ -57,6 +58,7 @@ async def list_runs(
     agent: Annotated[str | None, Parameter(metavar="NAME")] = None,
     user_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
     metadata: Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE")] = (),
+    rated: Literal["up", "down"] | None = None,
     listing: Listing = NEWEST,
 ) -> None:
     """List runs, newest first. This is the default.
@@ -77,10 +79,12 @@ async def list_runs(
         Only this user's.
     metadata
         Only those with this pair in their metadata. Repeat it for several.
+    rated
+        Only those whose score is above 0, or below.
     """
     if any("=" not in pair for pair in metadata):
         raise ConfigError("write --metadata as KEY=VALUE")
-    is_filtered = any((state, session, since, before, stop_reason, agent, user_key, metadata))
+    is_filtered = any((state, session, since, before, stop_reason, agent, user_key, metadata, rated))
     wanted = pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}")
     await listing.show(
         lambda client: client.list_runs(
@@ -92,6 +96,7 @@ async def list_runs(
             name=agent,
             user_key=user_key,
             metadata=dict(pair.split("=", 1) for pair in metadata),
+            rated=rated,
         ),
         {
             "RUN": lambda run: run.run_id,
@@ -105,7 +110,8 @@ async def list_runs(
 
 def _gist(run: pb.RunInfo) -> str:
     unknown = f"{number:,} unknown" if (number := still_unknown(run.receipt)) else ""
-    parts = (f"{run.name} {run.model}".strip(), unknown, *settlements(run.receipt), run.receipt.error.message)
+    rated = f"rated {run.rating.score:g}" if run.HasField("rating") else ""
+    parts = (f"{run.name} {run.model}".strip(), rated, unknown, *settlements(run.receipt), run.receipt.error.message)
     return " · ".join(filter(None, parts))
 
 
@@ -174,16 +180,25 @@ def _show_heading(run: pb.RunInfo) -> None:
         "run": run.run_id,
         "session": run.session_id,
         "state": run_state(run),
-        "what": " ".join(filter(None, (word(pb.RunKind, run.kind), run.name, run.model))),
+        "what": " ".join(
+            filter(None, (word(pb.RunKind, run.kind), _versioned(run.name, run.agent_version), run.model))
+        ),
+        "handed to": ", then ".join(_versioned(each.to_agent, each.to_version) for each in run.hand_offs),
         "began": f"{formatting.when(run.create_time)}, by {run.principal} ({word(pb.RunSource, run.source)})",
+        "due": formatting.when(run.start_time) if run.HasField("start_time") else "",
         "parent": run.parent_run_id,
         "retry of": run.retry_of_run_id,
         "receipt": formatting.spending(run.receipt) if run.HasField("receipt") else "",
+        "rating": formatting.rating(run.rating) if run.HasField("rating") else "",
     }
     for label, value in facts.items():
         if value:
             show(f"{label:<9} {one_line(value, 1000)}")
     show()
+
+
+def _versioned(name: str, version: int) -> str:
+    return f"{name}@{version}" if version else name
 
 
 def _timeline_entry(event: pb.Event) -> formatting.Line | None:
@@ -214,6 +229,22 @@ def _timeline_entry(event: pb.Event) -> formatting.Line | None:
         case "run_ended":
             return formatting.outcome(event.run_ended.receipt)
     return formatting.event_line(event)
+
+
+@app.command
+async def rate(run: str, score: float, /, *, comment: str | None = None, target: Target = EMBEDDED) -> None:
+    """Keep a score with a run that has ended, in place of any earlier one.
+
+    Parameters
+    ----------
+    score
+        From -1, the worst, to 1.
+    comment
+        Kept with the score.
+    """
+    async with connect(target) as client:
+        await client.rate_run(run, score, comment or "")
+    show(f"rated {run}")
 
 
 @app.command

@@ -16,7 +16,7 @@ Day = Annotated[date | None, Parameter(metavar="YYYY-MM-DD")]
 
 async def usage(
     *,
-    by: Literal["day", "model", "agent", "user"] = "day",
+    by: Literal["day", "model", "agent", "agent_version", "user"] = "day",
     first_day: Day = None,
     last_day: Day = None,
     user_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
@@ -28,7 +28,7 @@ async def usage(
     Parameters
     ----------
     by
-        What each row stands for.
+        What each row stands for. An agent's or a version's has its ratings too.
     first_day
         The first day to include, in UTC.
     last_day
@@ -45,8 +45,11 @@ async def usage(
     if not report.rows:
         note("There are no such model calls.")
         return
-    rows = [_cells(row.key or f"(no {by})", row) for row in report.rows]
-    show_table([by.upper(), "CALLS", "TOKENS IN", "TOKENS OUT", "USD"], [*rows, _cells("total", report.total)])
+    subject = by.removesuffix("_version")
+    named = [*((row.key or f"(no {subject})", row) for row in report.rows), ("total", report.total)]
+    is_rated = bool(report.total.ratings)
+    headings = [subject.upper(), "CALLS", "TOKENS IN", "TOKENS OUT", "USD", *(["RATINGS", "MEAN"] if is_rated else [])]
+    show_table(headings, [_cells(name, row) + (_rating_cells(row) if is_rated else []) for name, row in named])
     if unpriced := report.total.unpriced_calls:
         note(f"The cost leaves out {count(unpriced, 'call')} to models with no known price.")
     if unreported := report.total.usage.unreported_calls:
@@ -59,3 +62,7 @@ async def usage(
 
 def _cells(name: str, row: pb.UsageRow) -> list[object]:
     return [name, f"{row.model_calls:,}", f"{row.usage.input_tokens:,}", f"{row.usage.output_tokens:,}", row.cost_usd]
+
+
+def _rating_cells(row: pb.UsageRow) -> list[object]:
+    return [f"{row.ratings:,}", f"{row.mean_score:.2f}" if row.ratings else ""]

@@ -27,6 +27,7 @@ SENT_FIELDS = {
         "ListMessagesResponse": "messages next_page_token",
         "ListRunsResponse": "runs next_page_token",
         "ListSessionsResponse": "sessions next_page_token",
+        "RateRunResponse": "",
         "RunResponse": "acks events",
         "SearchSessionsResponse": "hits next_page_token",
         "SendResponse": "ack",
@@ -53,27 +54,28 @@ SENT_FIELDS = {
         "tool_dispatched tool_returned tool_ended approval_requested approval_decided run_suspended model_switched "
         "retry_scheduled compacted abort_requested pause_requested todos_changed skills_changed run_ended "
         "call_waiting run_waiting call_unknown call_settled forked tool_handed_back tool_rerouted text_delta "
-        "thinking_delta arguments_delta tool_progress preview_discarded handed_off run_scheduled",
+        "thinking_delta arguments_delta tool_progress preview_discarded handed_off run_scheduled run_rated",
         "Failure": "cause rate_limited orderly_shutdown",
         "Forked": "from_session_id to_session_id session_key",
         "HandedOff": "from_agent to_agent to_version",
         "Image": "media_type data",
         "InputQueued": "input_id steer content",
         "InputSettled": "input_id reason",
-        "Message": "role content model label sequence message_id",
+        "Message": "role content model label sequence message_id run_id",
         "ModelCallEnded": "model_call stop usage cost_usd latency_ms error unreported",
         "ModelCallStarted": "model_call model auxiliary",
         "ModelSwitched": "from_model to_model",
         "PendingCall": f"{_CALL} state create_time brought_by_request caller_may_resolve",
         "PreviewDiscarded": "model_call",
         "ProviderToolUse": "tool_name input_json",
+        "Rating": "score comment create_time",
         "Receipt": "stop_reason error steps attempts usage cost unreported tools tools_by_name coverage model_calls "
         "model_calls_by_stop model_latency_ms duration_ms settlements",
         "Refusal": "code message reason field",
         "RetryScheduled": "error retry_time",
         "RunEnded": "receipt text output_json",
         "RunInfo": "run_id session_id kind source state name model create_time after_sequence parent_run_id "
-        "retry_of_run_id receipt aside_of_session_id user_key agent_version start_time hand_offs",
+        "retry_of_run_id receipt aside_of_session_id user_key agent_version start_time hand_offs rating",
         "RunSuspended": "approval_ids call_ids",
         "SearchHit": "session_id title sequence snippet",
         "Session": "session_id title user_key create_time last_sequence parent_session_id forked_from_session_id "
@@ -124,6 +126,7 @@ SENT_REFUSALS = frozenset(
         "NOTHING_TO_FORK",
         "REQUEST_ID_REUSED",
         "RUN_ENDED",
+        "RUN_NOT_ENDED",
         "RUN_NOT_FOUND",
         "RUN_QUEUED",
         "RUN_SCHEDULED",
@@ -186,6 +189,16 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
             _prune_approval(message, caller)
         case "Refusal":
             message.message = _refusal_text(message.reason, message.field, message.message)
+
+
+def hide_others_ratings(response: Message, caller: Caller) -> None:
+    """What staff think of a run is never sent, whatever the agent allows."""
+    for run in [response.run] if isinstance(response, pb.GetRunResponse) else getattr(response, "runs", ()):
+        if run.rating.principal != caller.principal:
+            run.ClearField("rating")
+    for event in getattr(response, "events", ()):
+        if event.HasField("run_rated") and event.run_rated.principal != caller.principal:
+            event.ClearField("run_rated")
 
 
 def _prune_approval(approval: pb.Approval, caller: Caller) -> None:

@@ -25,6 +25,7 @@ OPEN_FIELDS = {
         "ListMessagesRequest": f"session_id run_id {_PAGE}",
         "ListRunsRequest": f"session_id state user_key since_time before_time stop_reasons name {_PAGE}",
         "ListSessionsRequest": f"session_key user_key {_PAGE}",
+        "RateRunRequest": "request_id run_id score comment",
         "RunRequest": "start attach command",
         "SearchSessionsRequest": f"query user_key {_PAGE}",
         "SendRequest": "start command",

@@ -12,7 +12,7 @@ from turnwire_server.store import limits, memories, request_ids, runs, session_k
 from turnwire_server.store.databases.base import Connection, Database, Row
 from turnwire_server.store.ledger import writing
 from turnwire_server.store.ledger.marks import Scope
-from turnwire_server.store.reports import activity, audit, run_lists, search, usage
+from turnwire_server.store.reports import activity, audit, ratings, run_lists, search, usage
 from turnwire_server.store.session_locks import lock_session
 from turnwire_server.util.errors import Refused, not_found
 from turnwire_server.util.fairness import FairSemaphore, Waiter
@@ -193,6 +193,8 @@ class Log:
                     await session_keys.release(connection, key.session_id)
                 case "run_started" if event.run_started.retry_of_run_id:
                     await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)
+                case "run_rated":
+                    await ratings.save(connection, key.tenant, user_key, event.run_id, event.run_rated)
         # Last, since other sessions wait for its rows from here until the commit.
         await usage.add(connection, key.tenant, key.session_id, tx)
 

@@ -14,7 +14,7 @@ from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.policy.end_users import OPEN_FIELDS
 
-OPEN = {"Run", "Ask", "Watch", "Send", "GetRun", "GetSession", "ListMessages", "ForkSession", "GetBlob"}
+OPEN = {"Run", "Ask", "Watch", "Send", "GetRun", "RateRun", "GetSession", "ListMessages", "ForkSession", "GetBlob"}
 LISTS = {
     "ListRuns": {},
     "ListApprovals": {},

@@ -40,6 +40,7 @@ async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve
     [spent] = (await client.get_usage("user")).rows
     assert (spent.key, spent.model_calls) == ("u", len(calls))
     assert spent.usage.input_tokens == sum(call.usage.input_tokens for call in calls) > 0
+    assert [(row.key, row.usage) for row in (await client.get_usage("agent_version")).rows] == [("", spent.usage)]
     digest_check = pb.DIGEST_CHECK_UNSPECIFIED if version == 1 else pb.DIGEST_CHECK_MATCHES
     assert (await client.get_model_request(ended.run_id, 1)).digest_check == digest_check
     memory = await client.invoke("memory", {"action": "read"}, builtin_tools=["memory"], user_key="u")
@@ -53,3 +54,5 @@ async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve
     assert (result.receipt.stop_reason, paid) == (pb.STOP_REASON_COMPLETED, [1250])
     assert "be brief" in "".join(message.text for message in model.requests[0].messages)
     await check_session(client, session.session_id, idempotent={"memory"})
+    await client.rate_run(ended.run_id, -1)
+    assert [run.run_id async for run in client.list_runs(rated="down")] == [ended.run_id]

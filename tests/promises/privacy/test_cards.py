@@ -144,7 +144,8 @@ async def test_instructions_and_reasons_beside_a_turn(watched, model):
     service = await watched()
     client, model.script = service.client, lambda request: "Noted."
     stubs, agent = client.stubs, pb.Agent(name="help", instructions=SAID)
-    session_id = (await client.ask("hi", agent="help")).session_id
+    session_id = (asked := await client.ask("hi", agent="help")).session_id
+    await client.rate_run(asked.run_id, -1, SAID)
     await stubs.tool.Invoke(pb.InvokeRequest(agent=agent, tool_name="calculator", arguments_json='{"expression":"1"}'))
     await stubs.session.CompactSession(pb.CompactSessionRequest(session_id=session_id, agent=agent))
     switch = pb.KillSwitch(tool_pattern="pay", reason=SAID)

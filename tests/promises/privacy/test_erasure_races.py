@@ -105,6 +105,9 @@ class User:
         [unknown] = [each async for each in self.own.list_calls()]
         return lambda: self.shop.resolve_call(unknown.session_id, unknown.call_id, self.secret)
 
+    async def rate(self):
+        return lambda: self.own.rate_run(self.chat.run_id, -1, self.secret)
+
     async def retry(self):
         dead = await self.ask("fail")
         return lambda: self.shop.retry_run(dead.run_id)

@@ -80,8 +80,8 @@ def add_runs(connection, numbers):
         key, name, session = run_lists.sort_key(info), "rare" if rare else "usual", f"ses_{number:06}"
         connection.execute(
             "INSERT INTO runs (run_id, tenant, session_id, parent_id, state, info, sort_key, user_key, name, "
-            "stop_reason) VALUES (?, 't', ?, '', ?, x'', ?, ?, ?, ?)",
-            (info.run_id, session, 7 if rare else 6, key, name, name, 12 if rare else 1),
+            "stop_reason, rated) VALUES (?, 't', ?, '', ?, x'', ?, ?, ?, ?, ?)",
+            (info.run_id, session, 7 if rare else 6, key, name, name, 12 if rare else 1, "down" if rare else "up"),
         )
         connection.execute(
             "INSERT INTO sessions (session_id, tenant, user_key, parent_id, sequence, info) "
@@ -98,7 +98,7 @@ def add_runs(connection, numbers):
 async def test_a_page_costs_the_same_in_a_store_ten_times_as_large(db):
     await (await open_database(str(db))).close()
     filters = [{}, {"state": 7}, {"state": 6}, {"stop_reasons": [8, 12]}, {"stop_reasons": [1, 12]}]
-    filters += [{"before_time": {"seconds": 20}}, {"session_id": "ses_000001"}]
+    filters += [{"before_time": {"seconds": 20}}, {"session_id": "ses_000001"}, {"rated": "down"}, {"rated": "up"}]
     for value in ("rare", "usual"):
         filters += [{"user_key": value}, {"name": value}, {"metadata": {"k": value}}]
     lists = [(run_lists.list_runs, pb.ListRunsRequest(page_size=10, **each)) for each in filters]

@@ -1,4 +1,4 @@
-"""The RPCs that start, follow, steer and list runs, and that list approvals, calls, agents and usage."""
+"""The RPCs that start, follow, steer, rate and list runs, and that list approvals, calls, agents and usage."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
 from turnwire_server.api.services.run_follower import RunFollower, outcome_of, read_from, readable_run
 from turnwire_server.api.services.run_stream import RunStream
 from turnwire_server.api.stream import Stream
-from turnwire_server.commands import run_commands, starts
+from turnwire_server.commands import ratings, run_commands, starts
 from turnwire_server.commands.admission import Admission
 from turnwire_server.live.activity_feed import starting_position
 from turnwire_server.live.journal import Journals
@@ -134,6 +134,11 @@ class AgentService:
     async def ListRuns(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
         await self._check_session(caller, request.session_id)
         return await run_lists.list_runs(self._database, caller.tenant, request)
+
+    @needs("run")
+    async def RateRun(self, caller: Caller, request: pb.RateRunRequest) -> pb.RateRunResponse:
+        await ratings.admit(self._admission, caller, request)
+        return pb.RateRunResponse()
 
     @needs("read", "approve")
     async def ListApprovals(self, caller: Caller, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:

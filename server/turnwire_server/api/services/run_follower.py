@@ -135,7 +135,7 @@ class RunFollower(ExitStack):
 
     async def next(self) -> list[pb.Event]:
         run_id = self.ack.run_id
-        events = [event for event in await self.feed.next() if event.run_id == run_id]
+        events = [each for each in await self.feed.next() if each.run_id == run_id and not each.HasField("run_rated")]
         if events and (moved_to := events[-1].run_scheduled.session_id) not in ("", self.feed.key.session_id):
             message = f"run {run_id} has moved to session {moved_to}, with its session's key; attach to it again"
             raise Refused(StatusCode.ABORTED, "SESSION_KEY_MOVED", message)

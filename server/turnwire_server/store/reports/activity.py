@@ -26,7 +26,7 @@ from turnwire_server.util.errors import Refused, invalid
 from turnwire_server.util.ids import new_id
 
 ActivityType = Literal[
-    "run_ended", "approval_requested", "approval_decided", "call_waiting", "call_unknown", "tool_returned"
+    "run_ended", "approval_requested", "approval_decided", "call_waiting", "call_unknown", "tool_returned", "run_rated"
 ]
 TYPES: tuple[ActivityType, ...] = get_args(ActivityType)
 MAX_FIELD_BYTES = 64 << 10
@@ -92,7 +92,8 @@ def events_in(tx: Transaction) -> list[pb.Event]:
 async def write(connection: Connection, tenant: str, session_id: str, tx: Transaction) -> None:
     """Store the activity of a change to this session."""
     for event in events_in(tx):
-        if (item := _item_for(event, tx)) is None:
+        item = await _item_of_rating(connection, event) if event.HasField("run_rated") else _item_for(event, tx)
+        if item is None:
             continue
         sql = "SELECT user_key, (SELECT session_key FROM session_keys WHERE session_id = $1) FROM sessions"
         [(user_key, session_key)] = await connection.execute(f"{sql} WHERE session_id = $1", item.session_id)
@@ -120,8 +121,17 @@ def _item_for(event: pb.Event, tx: Transaction) -> pb.Activity | None:
         # Its result may have come first, and then there is nothing to act on.
         return _item_of_call(call_id, tx.state)
     assert run is not None
-    session_id = run.info.aside_of_session_id or run.info.session_id
-    return pb.Activity(session_id=session_id, run_id=run.id, metadata=run.info.metadata)
+    return _item_of_run(run.info)
+
+
+async def _item_of_rating(connection: Connection, event: pb.Event) -> pb.Activity:
+    """Its run has ended, and so is no longer in the session's state."""
+    [(info,)] = await connection.execute("SELECT info FROM runs WHERE run_id = $1", event.run_id)
+    return _item_of_run(pb.RunInfo.FromString(info))
+
+
+def _item_of_run(run: pb.RunInfo) -> pb.Activity:
+    return pb.Activity(session_id=run.aside_of_session_id or run.session_id, run_id=run.run_id, metadata=run.metadata)
 
 
 def _item_of_call(call_id: str, state: SessionState) -> pb.Activity | None:

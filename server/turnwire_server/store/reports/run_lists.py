@@ -56,6 +56,8 @@ def _digest(key: str, value: str) -> bytes:
 async def list_runs(database: Database, tenant: str, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
     if len(request.metadata) > MAX_FILTER_PAIRS:
         raise invalid("metadata", f"give up to {MAX_FILTER_PAIRS} pairs")
+    if request.rated not in ("", "up", "down"):
+        raise invalid("rated", 'give "up" or "down"')
     where: dict[str, object] = {
         "tenant": tenant,
         "session_id": request.session_id or None,
@@ -63,6 +65,7 @@ async def list_runs(database: Database, tenant: str, request: pb.ListRunsRequest
         "user_key": request.user_key if request.HasField("user_key") else None,
         "name": request.name if request.HasField("name") else None,
         "stop_reason": _stop_reasons(request.stop_reasons) or None,
+        "rated": request.rated or None,
         "sort_key >= ?": _bound(request, "since_time"),
         "sort_key < ?": _bound(request, "before_time"),
     }
@@ -88,6 +91,8 @@ def _narrowest_index(request: pb.ListRunsRequest) -> str:
         return "runs_by_state"
     if request.user_key:
         return "runs_by_user"
+    if request.rated:
+        return "runs_by_rating"
     if request.stop_reasons and not (request.HasField("name") and pb.STOP_REASON_COMPLETED in request.stop_reasons):
         return "runs_by_stop_reason"
     if request.HasField("name"):

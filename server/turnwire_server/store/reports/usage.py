@@ -19,6 +19,7 @@ from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database, Row, placeholders
 from turnwire_server.store.paging import bad_page_token, number_in, page_size
+from turnwire_server.store.reports import ratings
 from turnwire_server.util.clock import utc_day
 from turnwire_server.util.errors import invalid
 
@@ -33,17 +34,19 @@ _COST = ("usd_e6", "usd_e15", "usd_e24")
 _COUNTS = ("model_calls", "unpriced_calls", *_USAGE, *_COST, "unreported_usd_e9")
 _SUMS = ", ".join(f"sum({column})" for column in _COUNTS)
 _COST_ORDER = "sum(usd_e6) + sum(usd_e15) / 1e9 + sum(usd_e24) / 1e18 DESC"
+_AGENT_VERSION = "CASE WHEN agent_version = 0 THEN agent ELSE agent || '@' || agent_version END"
 _KEY_COLUMNS = {
     pb.USAGE_GROUPING_UNSPECIFIED: "day",
     pb.USAGE_GROUPING_DAY: "day",
     pb.USAGE_GROUPING_MODEL: "model",
     pb.USAGE_GROUPING_AGENT: "agent",
     pb.USAGE_GROUPING_USER: "user_key",
+    pb.USAGE_GROUPING_AGENT_VERSION: _AGENT_VERSION,
 }
 
 
 def _upsert(table: str, last_key: str) -> str:
-    keys = ("tenant", "day", last_key, "model", "agent")
+    keys = ("tenant", "day", last_key, "model", "agent", "agent_version")
     places = placeholders(len(keys + _COUNTS))
     additions = ", ".join(f"{column} = {table}.{column} + excluded.{column}" for column in _COUNTS)
     return (
@@ -64,6 +67,7 @@ class _Key(NamedTuple):
     user_key: str
     model: str
     agent: str
+    agent_version: int
 
 
 class _Tally:
@@ -71,7 +75,7 @@ class _Tally:
 
     def __init__(self, live: Run | None = None) -> None:
         """`live` is the run that was under way before the first event."""
-        self._agent = live.info.name if live else ""
+        self._agent = ratings.agents_of(live.info)[-1] if live else ("", 0)
         self._model = live.open_model_call.model if live and live.open_model_call else ""
         self._counts: dict[_Key, list[int]] = defaultdict(lambda: [0] * len(_COUNTS))
 
@@ -80,18 +84,21 @@ class _Tally:
         for kind, event in events:
             match kind:
                 case "run_started":
-                    self._agent = event.run_started.name
+                    self._agent = ratings.agents_of(event.run_started)[-1]
+                case "handed_off":
+                    self._agent = (event.handed_off.to_agent, event.handed_off.to_version)
                 case "model_call_started":
                     self._model = event.model_call_started.model
                 case "model_call_ended":
-                    counts = self._counts[_Key(tenant, utc_day(event.time.seconds), user_key, self._model, self._agent)]
+                    day = utc_day(event.time.seconds)
+                    counts = self._counts[_Key(tenant, day, user_key, self._model, *self._agent)]
                     for at, count in enumerate(_counts_of(event.model_call_ended)):
                         counts[at] += count
 
     async def save(self, connection: Connection, session_id: str = "") -> None:
         stripe = zlib.crc32(session_id.encode()) % STRIPES
         for key, counts in self._counts.items():
-            await connection.execute(_ADD_TO_TOTALS, key.tenant, key.day, stripe, key.model, key.agent, *counts)
+            await connection.execute(_ADD_TO_TOTALS, key.tenant, key.day, stripe, *key[3:], *counts)
             if key.user_key:
                 await connection.execute(_ADD_TO_USER, *key, *counts)
         self._counts.clear()
@@ -164,6 +171,8 @@ async def report(database: Database, tenant: str, request: pb.GetUsageRequest) -
     where = "tenant = $1 AND day BETWEEN $2 AND $3" + (" AND user_key = $4" if request.user_key else "")
     values = (tenant, first, last, *filter(None, [request.user_key]))
     table = "usage_by_user" if request.user_key else "usage_totals"
+    if shows_ratings := column in ("agent", _AGENT_VERSION):
+        table = _with_rated_agents(table, where)
     [total] = await database.query(f"SELECT {_SUMS} FROM {table} WHERE {where}", *values)
     if total[0] is None:
         return pb.GetUsageResponse()
@@ -186,7 +195,17 @@ async def report(database: Database, tenant: str, request: pb.GetUsageRequest) -
         name = (_EPOCH + timedelta(key)).isoformat() if column == "day" else key
         response.rows.append(_row(name, counts))
     response.next_page_token = str(offset + size) if len(rows) > size else ""
+    if shows_ratings:
+        await ratings.fill_in(database, response.rows, column, where, values)
+        await ratings.fill_in(database, [response.total], "''", where, values)
     return response
+
+
+def _with_rated_agents(table: str, where: str) -> str:
+    """Adds rows of zeros, since an agent may have a rating and no model call in the same days."""
+    keys = "tenant, day, agent, agent_version" + (", user_key" if table == "usage_by_user" else "")
+    zeros = f"SELECT DISTINCT {keys}{', 0' * len(_COUNTS)} FROM run_scores WHERE {where}"
+    return f"(SELECT {keys}, {', '.join(_COUNTS)} FROM {table} UNION ALL {zeros}) AS used"
 
 
 async def _with_no_user(database: Database, where: str, values: Sequence[object]) -> Row:
