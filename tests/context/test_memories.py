@@ -79,6 +79,18 @@ async def test_the_review_reads_no_tool_output_and_keeps_no_secret(serve, model)
     assert "Proposed before:\n- Likes tables\n- Wants short answers\n\n" in await question_of_review("NONE")
 
 
+async def test_an_agents_instructions_for_the_review_keep_the_form_of_its_reply(serve, model):
+    config = '[agents.keeper]\nreview_memory = true\nmemory_review_instructions = "List allergies, as {JSON}."'
+    client = (await serve(config)).client
+    model.script = ["OK.", '{"allergy": "eggs"}\n- Nuts\n- Milk\n- Fish\n- Soy']
+    await client.ask("No nuts for me", agent="keeper", user_key="u")
+    await (await client.attach((await anext(client.list_runs())).run_id)).result()
+    system = model.requests[-1].system
+    assert system.startswith("List allergies, as {JSON}.") and 'starts with "- "' in system and "tone" not in system
+    proposed = {frame.proposed_memory.text async for frame in client.export_user("u")}
+    assert proposed - {""} == {"Nuts", "Milk", "Fish"}
+
+
 async def test_a_worker_that_outlives_its_session_remembers_nothing(memories):
     for writing in (memories.save("t", "u", "gone", "k", "x"), memories.propose("t", "u", "gone", "x")):
         with pytest.raises(Refused, match="there is no session"):

@@ -78,6 +78,7 @@ class Planner:
         plan.replaces_skills = settings.route_skills_each_run
         plan.hide_inactive_tools = settings.hide_inactive_tools
         plan.review_memory = settings.review_memory and has_user(plan)  # A proposal needs three sessions.
+        plan.memory_review_instructions = settings.memory_review_instructions
         plan.scan_input = settings.scan_input or self.policies.scan_input
         if "memory" in agent.builtin_tools:
             plan.memory = await self._memory(caller.tenant, user_key, state) if has_user(plan) else ""

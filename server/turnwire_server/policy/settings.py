@@ -100,6 +100,7 @@ class AgentSettings(Settings):
     scan_input: Literal["off", "warn", "block"] | None = None
     redact: list[RedactEntry] = Field(default_factory=list)
     review_memory: bool = False
+    memory_review_instructions: Annotated[str, Field(max_length=2000)] = ""
 
     @cached_property
     def version(self) -> int:

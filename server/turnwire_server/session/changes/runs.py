@@ -120,7 +120,7 @@ def _describe(tx: Transaction, session: pb.Session, new: NewRun) -> pb.RunInfo:
         kind=new.kind,
         source=new.source,
         name=new.name or ("" if new.kind == pb.RUN_KIND_COMPACT else agent.name),
-        agent_version=new.plan.agent_version if new.kind == pb.RUN_KIND_AGENT else 0,
+        agent_version=new.plan.agent_version if new.kind in (pb.RUN_KIND_AGENT, pb.RUN_KIND_MEMORY_REVIEW) else 0,
         model=_model_of(new),
         principal=new.principal,
         metadata=new.metadata,
