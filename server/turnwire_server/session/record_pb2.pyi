@@ -748,6 +748,7 @@ class Plan(_message.Message):
     WITHHOLDS_GRANTS_FIELD_NUMBER: _builtins.int
     SCHEDULING_CALL_ID_FIELD_NUMBER: _builtins.int
     FROM_PAGE_FIELD_NUMBER: _builtins.int
+    MEMORY_REVIEW_INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -785,6 +786,8 @@ class Plan(_message.Message):
     """For a turn that a model scheduled: the call that did. Its `input` is then the model's note, and no user's words."""
     from_page: _builtins.bool
     """An end user's page reads it, though that user may have no name."""
+    memory_review_instructions: _builtins.str
+    """What the memory review looks for. Empty for the default."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -883,10 +886,11 @@ class Plan(_message.Message):
         withholds_grants: _builtins.bool = ...,
         scheduling_call_id: _builtins.str = ...,
         from_page: _builtins.bool = ...,
+        memory_review_instructions: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
