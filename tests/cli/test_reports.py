@@ -49,6 +49,18 @@ async def test_a_run_is_rated_and_found_by_its_rating(cli, remote, model):
     assert bad.code and "from -1 to 1" in bad.err
 
 
+async def test_a_runs_heading_has_its_versions_and_its_start_time(cli, remote, model):
+    client, model.script = await remote(), [Call("hand_off", {"agent": "billing", "note": "Yours."}), "Done."]
+    await client.put_agent("billing")
+    await client.put_agent("desk", handoffs=["billing"])
+    runs = [await client.ask("hi", agent="desk"), await client.start("hi", agent="desk", start_after=3600)]
+    handed, later, listed = await gather(
+        *(cli("runs", "show", each.run_id) for each in runs), cli("runs", "--state", "scheduled")
+    )
+    assert "agent desk@1" in handed.out and "handed to billing@1" in handed.out and "\ndue " not in handed.out
+    assert "\ndue " in later.out and runs[1].run_id in listed.out
+
+
 async def test_health_names_the_hold_and_each_kill_switch(cli, remote, db):
     client = await remote()
     assert (await cli("health")).code == 0

@@ -58,6 +58,44 @@ async def test_lists_and_means_follow_a_replacement_a_deletion_and_an_erasure(se
     assert "said ann" not in (stored := repr(await rows_by_table(db))) and "said eve" not in stored
 
 
+async def test_a_call_is_its_own_agent_versions_and_a_rating_is_that_of_each_that_had_the_run(serve, model):
+    client = (await serve()).client
+    await client.put_agent("billing", builtin_tools=["delegate"])
+    await client.put_agent("desk")
+    model.script = ["Hello."]
+    await client.rate_run((await client.ask("hi", agent="desk", user_key="ann")).run_id, 1)
+    await client.put_agent("desk", handoffs=["billing"])
+    await client.put_agent("billing", builtin_tools=["delegate"], handoffs=["desk"])
+    to_billing, back = (Call("hand_off", {"agent": name, "note": "Yours."}) for name in ("billing", "desk"))
+    model.script = [to_billing, Call("delegate", {"task": "look"}), "Seen.", back, "Done."]
+    await client.rate_run((await client.ask("hi", agent="desk", user_key="ann")).run_id, -0.5)
+
+    for options in ({}, {"user_key": "ann"}):
+        for by, calls in (
+            ("agent_version", {"desk@1": 1, "desk@2": 2, "billing@2": 3}),
+            ("agent", {"desk": 3, "billing": 3}),
+        ):
+            assert {row.key: row.model_calls for row in (await client.get_usage(by, **options)).rows} == calls
+    total = {"total": (2, 0.25)}
+    assert await scores(client, "agent_version") == total | {
+        "desk@1": (1, 1),
+        "desk@2": (1, -0.5),
+        "billing@2": (1, -0.5),
+    }
+    assert await scores(client) == total | {"desk": (2, 0.25), "billing": (1, -0.5)}
+    request = pb.GetUsageRequest(group_by=pb.USAGE_GROUPING_AGENT_VERSION, page_size=2)
+    request.page_token = (await client.stubs.agent.GetUsage(request)).next_page_token
+    assert [(row.key, row.ratings) for row in (await client.stubs.agent.GetUsage(request)).rows] == [("desk@2", 1)]
+
+
+async def test_a_memory_review_costs_the_version_that_it_reviews(serve, model):
+    client, model.script = (await serve("[agents.help]\nreview_memory = true")).client, ["Hello.", "NONE"]
+    run = await client.get_run((await client.ask("hi", agent="help", user_key="ann")).run_id)
+    await (await client.attach((await anext(client.list_runs())).run_id)).result()
+    [row] = (await client.get_usage("agent_version")).rows
+    assert (row.key, row.model_calls) == (f"help@{run.agent_version}", 2)
+
+
 async def test_a_resend_changes_nothing_on_either_replica(serve, model):
     one, other = [(await serve()).client for _ in range(2)]
     model.script = ["Hello."]
