@@ -4,10 +4,11 @@ from decimal import Decimal
 from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import Till, refused
-from tests.support.stores import open_database
+from tests.support.stores import open_database, opened
 from turnwire import Tier
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply, Usage
+from turnwire_server.store.migrations import migrate
 from turnwire_server.store.reports import usage
 
 PRICE = "0.123456789012345678"
@@ -78,3 +79,17 @@ async def test_totals_outlive_their_sessions_and_can_lose_their_user(serve, mode
     await database.transact(lambda connection: usage.forget_user(connection, "default", "bob"))
     await database.close()
     assert await report(client, "user") == [("", 3, 3 * EACH), ("ann", 2, EACH)]
+
+
+async def test_the_totals_of_format_2_stay_and_have_no_version(serve, model, db):
+    async with opened(db) as database:
+        await migrate(database, to=2)
+        counts = "'scripted:m', 'help', 3, 0, 10, 0, 0, 0, 0, 0, 0, 2000000, 0, 0"
+        await database.execute(f"INSERT INTO usage_totals VALUES ('default', 1, 0, {counts})")
+        await database.execute(f"INSERT INTO usage_by_user VALUES ('default', 1, 'ann', {counts})")
+    client, model.script = (await serve(CONFIG.replace("true", "false"))).client, [reply()]
+    run = await client.get_run((await client.ask("hi", agent="help", user_key="ann")).run_id)
+    for options in ({}, {"user_key": "ann"}):
+        rows = [("help", 3, 2), (f"help@{run.agent_version}", 1, EACH)]
+        assert await report(client, "agent_version", **options) == rows
+        assert await report(client, "agent", **options) == [("help", 4, 2 + EACH)]
