@@ -74,7 +74,7 @@ class _Tally:
     """Adds up the model calls in stretches of sessions' logs, until it is saved."""
 
     def __init__(self, live: Run | None = None) -> None:
-        """`live` is the run that was under way before the first event."""
+        """`live` is the run that was under way before the first event. A hand-off ends its attempt's appends."""
         self._agent = ratings.agents_of(live.info)[-1] if live else ("", 0)
         self._model = live.open_model_call.model if live and live.open_model_call else ""
         self._counts: dict[_Key, list[int]] = defaultdict(lambda: [0] * len(_COUNTS))
@@ -85,8 +85,6 @@ class _Tally:
             match kind:
                 case "run_started":
                     self._agent = ratings.agents_of(event.run_started)[-1]
-                case "handed_off":
-                    self._agent = (event.handed_off.to_agent, event.handed_off.to_version)
                 case "model_call_started":
                     self._model = event.model_call_started.model
                 case "model_call_ended":
