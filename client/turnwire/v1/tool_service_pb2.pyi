@@ -161,7 +161,8 @@ class Toolset(_message.Message):
     AFTER_TOOL_HOOK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the tenant; up to 128 characters. It belongs to the principals that the server's config
-    names, or else to whoever first registered it. Several hosts can serve it at once.
+    names, or else to whoever first registered it. Several hosts can serve it at once. Unless it is
+    private, it also serves the tenants in its principal's `serves_tenants`.
     """
     private: _builtins.bool
     """Only its owner's runs may use it, and its tools' schemas and tiers never change. Give it a random name."""
@@ -648,7 +649,7 @@ class Call(_message.Message):
 
     @_builtins.property
     def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of the tools that the run may use now, sorted."""
+        """The names of the tools that the run may use now, sorted. Empty when another run asks about the call."""
 
     @_builtins.property
     def active_skills(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1057,7 +1058,8 @@ class AuditEntry(_message.Message):
     RULE_FIELD_NUMBER: _builtins.int
     decision: _builtins.str
     """"allowed", "blocked", "flagged", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
-    "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
+    "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved", "erased", "published" or
+    "archived".
     """
     decided_by: _builtins.str
     """The principal that decided, or the gate that did, such as "gate:limit"."""

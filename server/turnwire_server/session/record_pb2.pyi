@@ -963,6 +963,7 @@ class BoundTool(_message.Message):
     HAS_RULES_KEY_FIELD_NUMBER: _builtins.int
     FROM_END_USER_FIELD_NUMBER: _builtins.int
     IS_CALLERS_OWN_FIELD_NUMBER: _builtins.int
+    HOST_TENANT_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -983,6 +984,8 @@ class BoundTool(_message.Message):
     """An end user's page brought it, so it may be anything under any name."""
     is_callers_own: _builtins.bool
     """The start added it to those of its agent."""
+    host_tenant: _builtins.str
+    """The tenant of its toolset's hosts, if that is not the run's."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -1006,10 +1009,11 @@ class BoundTool(_message.Message):
         has_rules_key: _builtins.bool = ...,
         from_end_user: _builtins.bool = ...,
         is_callers_own: _builtins.bool = ...,
+        host_tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "has_rules_key", b"has_rules_key", "is_callers_own", b"is_callers_own", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "has_rules_key", b"has_rules_key", "host_tenant", b"host_tenant", "is_callers_own", b"is_callers_own", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1023,10 +1027,13 @@ class Hook(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     BEFORE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    HOST_TENANT_FIELD_NUMBER: _builtins.int
     toolset: _builtins.str
     owner: _builtins.str
     before: _builtins.bool
     after: _builtins.bool
+    host_tenant: _builtins.str
+    """As BoundTool.host_tenant."""
     def __init__(
         self,
         *,
@@ -1034,10 +1041,11 @@ class Hook(_message.Message):
         owner: _builtins.str = ...,
         before: _builtins.bool = ...,
         after: _builtins.bool = ...,
+        host_tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "owner", b"owner", "toolset", b"toolset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "host_tenant", b"host_tenant", "owner", b"owner", "toolset", b"toolset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1056,6 +1064,7 @@ class ResolvableCall(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     OWN_CALL_ID_FIELD_NUMBER: _builtins.int
     SOLE_EXECUTOR_FIELD_NUMBER: _builtins.int
+    EXECUTOR_FIELD_NUMBER: _builtins.int
     REDACT_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """Its host may still answer under this token."""
@@ -1063,6 +1072,8 @@ class ResolvableCall(_message.Message):
     """The call of this session that it belongs to: itself, or the one that delegated to its sub-agent."""
     sole_executor: _builtins.str
     """The host instance that had its only delivery, and so can say that it never began."""
+    executor: _builtins.str
+    """The host instance that had its latest delivery."""
     @_builtins.property
     def info(self) -> _tool_pb2.PendingCall: ...
     @_builtins.property
@@ -1089,11 +1100,12 @@ class ResolvableCall(_message.Message):
         call: _tool_service_pb2.Call | None = ...,
         own_call_id: _builtins.str = ...,
         sole_executor: _builtins.str = ...,
+        executor: _builtins.str = ...,
         redact: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "info", b"info", "tool", b"tool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "redact", b"redact", "sole_executor", b"sole_executor", "token", b"token", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "executor", b"executor", "hooks", b"hooks", "info", b"info", "own_call_id", b"own_call_id", "redact", b"redact", "sole_executor", b"sole_executor", "token", b"token", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,7 +61,7 @@ class Note(_message.Message):
     ANSWER_FIELD_NUMBER: _builtins.int
     LIST_HOSTS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
-    """For the kinds that concern hosts."""
+    """For the kinds that concern hosts: the host's, or in a search or a listing the one that wants a host."""
     executor: _builtins.str
     subject: _builtins.str
     """What its answers will name: a call's token, or the id of a search or of a hook call."""
@@ -232,11 +232,17 @@ class Registration(_message.Message):
     PRINCIPAL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    HOST_TENANT_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     principal: _builtins.str
     revision: _builtins.int
     """Greater for a later deploy. A host that reconnects keeps its own."""
     digest: _builtins.bytes
     """Equal for equal toolsets."""
+    host_tenant: _builtins.str
+    """The tenant that it is stored under, if it was looked up for another."""
+    warning: _builtins.str
+    """What a run that gets it should be told."""
     @_builtins.property
     def toolset(self) -> _tool_service_pb2.Toolset: ...
     def __init__(
@@ -246,10 +252,12 @@ class Registration(_message.Message):
         principal: _builtins.str = ...,
         revision: _builtins.int = ...,
         digest: _builtins.bytes = ...,
+        host_tenant: _builtins.str = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["toolset", b"toolset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "principal", b"principal", "revision", b"revision", "toolset", b"toolset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "host_tenant", b"host_tenant", "principal", b"principal", "revision", b"revision", "toolset", b"toolset", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

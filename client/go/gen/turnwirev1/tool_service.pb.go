@@ -292,7 +292,8 @@ func (x *Hello) GetHeldTokens() []string {
 type Toolset struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in the tenant; up to 128 characters. It belongs to the principals that the server's config
-	// names, or else to whoever first registered it. Several hosts can serve it at once.
+	// names, or else to whoever first registered it. Several hosts can serve it at once. Unless it is
+	// private, it also serves the tenants in its principal's `serves_tenants`.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Its tools.
 	Tools []*ToolDefinition `protobuf:"bytes,2,rep,name=tools,proto3" json:"tools,omitempty"`
@@ -1131,7 +1132,7 @@ type Call struct {
 	Agent string `protobuf:"bytes,17,opt,name=agent,proto3" json:"agent,omitempty"`
 	// That agent's version.
 	AgentVersion int32 `protobuf:"varint,18,opt,name=agent_version,json=agentVersion,proto3" json:"agent_version,omitempty"`
-	// The names of the tools that the run may use now, sorted.
+	// The names of the tools that the run may use now, sorted. Empty when another run asks about the call.
 	AllowedTools []string `protobuf:"bytes,19,rep,name=allowed_tools,json=allowedTools,proto3" json:"allowed_tools,omitempty"`
 	// The session's active skills, sorted.
 	ActiveSkills  []string `protobuf:"bytes,20,rep,name=active_skills,json=activeSkills,proto3" json:"active_skills,omitempty"`
@@ -1963,7 +1964,8 @@ type AuditEntry struct {
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
 	// "allowed", "blocked", "flagged", "skipped", "asked", "approved", "denied", "expired", "withdrawn",
-	// "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved" or "erased".
+	// "switched_off", "switched_on", "retried", "dismissed", "edited", "resolved", "erased", "published" or
+	// "archived".
 	Decision string `protobuf:"bytes,2,opt,name=decision,proto3" json:"decision,omitempty"`
 	// The principal that decided, or the gate that did, such as "gate:limit".
 	DecidedBy string `protobuf:"bytes,3,opt,name=decided_by,json=decidedBy,proto3" json:"decided_by,omitempty"`
