@@ -47,7 +47,7 @@ class CallPipeline:
         self._services = services
         self._registry = registry
         self._by_model = attempt.info.kind not in (pb.RUN_KIND_INVOKE, pb.RUN_KIND_WORKFLOW)
-        self._hooks = ToolHooks(services.plugins, services.hosts, attempt.tenant, attempt.plan)
+        self._hooks = ToolHooks(services.plugins, services.hosts, attempt.journal, attempt.plan)
         self._executions = Executions(attempt, services, self._hooks)
         self._asking = Asking(attempt, services, self._hooks, self._executions)
         self._origins = OriginFinder(attempt, services)

@@ -53,9 +53,7 @@ async def prepare(
         if not approvers.admit(caller.principal) or (approvers.excluded and caller.end_user):
             raise forbidden(f"a rule leaves this approval to {'someone else' if caller.end_user else approvers}")
         if isinstance(request, pb.ApproveEdited):
-            edited = replace(
-                gated, call=await _edited_call(services, caller.tenant, run, approval, request.arguments_json)
-            )
+            edited = replace(gated, call=await _edited_call(services, own, run, approval, request.arguments_json))
             decision.arguments_json = edited.call.arguments_json
             evidence = await services.evidence.catch_up(own, edited.rules)
             edited.breaches = verdicts.breaches(evidence, edited.rules, run, edited.call, journals.clock.now())
@@ -100,13 +98,13 @@ async def _where_asked(journals: Journals, journal: Journal, approval: pb.Approv
 
 
 async def _edited_call(
-    services: Services, tenant: str, run: Run, approval: pb.Approval, arguments_json: str
+    services: Services, journal: Journal, run: Run, approval: pb.Approval, arguments_json: str
 ) -> pb.ToolStarted:
     """The call with its new arguments, which have passed the schema and hooks of the run that made it."""
     if not arguments_json.strip():
         raise invalid(_ARGUMENTS, "give a JSON object")
     registry = Registry(run.plan)
-    hooks = ToolHooks(services.plugins, services.hosts, tenant, run.plan)
+    hooks = ToolHooks(services.plugins, services.hosts, journal, run.plan)
     try:
         call = pb.ToolCall(call_id=approval.call_id, tool_name=approval.tool_name, arguments_json=arguments_json)
         started = registry.prepare(call, by_model=False)

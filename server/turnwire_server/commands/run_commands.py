@@ -32,6 +32,9 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
     if kind is None:
         raise invalid("command", "it has no kind that this server knows")
     screen, journals = admission.screen(), admission.journals
+    if kind == "resolve_call":
+        sharing = admission.services.hosts.directory.sharing
+        caller = await resolve_call.in_tenant_of(journals, sharing, caller, command.resolve_call)
 
     async def prepare() -> Prepared:
         if kind in ("decide", "approve_edited"):
@@ -56,7 +59,8 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
         stop = pb.StopRequested(principal=caller.principal, reason=reason)
         return journal, partial(_stop, command.run_id, stop, kind == "abort")
 
-    return await admission.admit_once(caller, command.request_id, command, prepare, screen=screen)
+    namespace = f"host {caller.principal}" if caller.host_tenant else ""
+    return await admission.admit_once(caller, command.request_id, command, prepare, namespace, screen)
 
 
 async def input_change(

@@ -33,9 +33,10 @@ class KnownTools:
         """The names, and the MCP servers whose tools could not be listed."""
         names = {*await _of_agents(TenantAgents(self.database, policies, tenant)), *self._of_workflows(tenant)}
         names.update((await toolsets.tool_names(self.database, tenant)).get(tenant, ()))
+        shared = await self.hosts.sharing.shared_with(self.database, tenant)
         # In a deploy, a host may still serve a version that is no longer the stored one.
-        served = (each for host in self.hosts if host.tenant == tenant for each in host.registrations.values())
-        names.update(tool.name for each in served for tool in each.toolset.tools)
+        served = (each for host in self.hosts for each in self.hosts.toolsets_for(host, tenant).values())
+        names.update(tool.name for each in (*shared.values(), *served) for tool in each.toolset.tools)
 
         permitted = policies.tenant(tenant).mcp_servers
         servers = [each.name for each in self.mcp.describe() if agents.permits(permitted, each.name)]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server.policy.agents import INLINE, NamedAgent, is_in, leaves_out
@@ -11,6 +12,7 @@ from turnwire_server.policy.near_misses import near_misses
 from turnwire_server.policy.rules import ToolRule, as_meant_for
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOST, MCP, is_idempotent
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
+from turnwire_server.store.note_pb2 import Registration
 from turnwire_server.tools import builtins
 from turnwire_server.tools.builtins import read_skill_file
 from turnwire_server.tools.deferred import ASK_USER
@@ -50,16 +52,20 @@ class ToolBinder:
         agent.ClearField("deferred_tools")  # The plan holds them once, among its tools.
         tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
         for name in dict.fromkeys(agent.toolsets):
-            host, toolset = await self._toolset(caller, name)
+            host, found = await self._toolset(caller, name)
             if agent.name and name not in named.definition.toolsets and host != caller.principal:
                 if named.takes_over:
                     continue
                 problem = f"only toolsets that you host can be added to the agent {agent.name!r}, and not {name!r}"
                 raise forbidden(problem, "agent.toolsets")
+            toolset = found.toolset
+            plan.warnings.extend([found.warning] if found.warning else [])
             owner = host if toolset.private else ""
-            tools += [BoundTool(definition=each, source=HOST, origin=name, owner=owner) for each in toolset.tools]
+            bound = partial(BoundTool, source=HOST, origin=name, owner=owner, host_tenant=found.host_tenant)
+            tools += [bound(definition=each) for each in toolset.tools]
             if toolset.before_tool_hook or toolset.after_tool_hook:
                 hook = Hook(toolset=name, owner=owner, before=toolset.before_tool_hook, after=toolset.after_tool_hook)
+                hook.host_tenant = found.host_tenant
                 plan.hooks.append(hook)
             if toolset.private:
                 plan.private_toolsets.append(name)
@@ -122,13 +128,13 @@ class ToolBinder:
                 plan.warnings.append(f"MCP server {tool.origin!r}: {tool.origin_name[:200]!r} is left out: {problem}")
         return list(tools.values())
 
-    async def _toolset(self, caller: Caller, name: str) -> tuple[str, pb.Toolset]:
+    async def _toolset(self, caller: Caller, name: str) -> tuple[str, Registration]:
         """A principal that hosts it, which is the caller if it does, and the definition for new runs."""
         found = await self._hosts.version_for_new_runs(caller.tenant, name)
         if found is None or (found.toolset.private and found.principal != caller.principal):
             raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
-        hosts_it = self._hosts.directory.serving(caller.tenant, name, caller.principal)
-        return caller.principal if hosts_it else found.principal, found.toolset
+        hosts_it = not found.host_tenant and self._hosts.directory.serving(caller.tenant, name, caller.principal)
+        return caller.principal if hosts_it else found.principal, found
 
 
 def _missing_arguments(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) -> Iterator[str]:

@@ -78,6 +78,12 @@ def is_locked(tool: BoundTool, active_skills: Collection[str]) -> bool:
     return bool(tool.skills) and not any(name in active_skills for name in tool.skills)
 
 
+def usable_names(plan: Plan, active_skills: Collection[str]) -> list[str]:
+    """The tools that the run is offered and no skill locks, sorted."""
+    locked = {each.definition.name for each in plan.tools if is_locked(each, active_skills)}
+    return sorted(tool.name for tool in offered(plan) if tool.name not in locked)
+
+
 def offered(plan: Plan) -> list[pb.ToolDefinition]:
     return [
         each.definition for each in plan.tools if not (each.disallowed or above_ceiling(plan.agent, each.definition))
