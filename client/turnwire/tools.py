@@ -64,6 +64,29 @@ class ToolContext(Generic[Deps]):
         return self._call.session_id
 
     @property
+    def tenant(self) -> str:
+        """The run's tenant, which a host that serves several must keep apart."""
+        return self._call.tenant
+
+    @property
+    def agent(self) -> str:
+        """The agent that calls. Empty for an inline one."""
+        return self._call.agent
+
+    @property
+    def agent_version(self) -> int:
+        return self._call.agent_version
+
+    @property
+    def allowed_tools(self) -> list[str]:
+        """The names of the tools that the run may use now, sorted. Empty when another run asks about the call."""
+        return list(self._call.allowed_tools)
+
+    @property
+    def active_skills(self) -> list[str]:
+        return list(self._call.active_skills)
+
+    @property
     def source(self) -> pb.RunSource.ValueType:
         return self._call.source
 

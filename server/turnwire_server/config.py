@@ -17,6 +17,7 @@ from turnwire_server.policy.settings import Policies
 from turnwire_server.scheduling.retries import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.store.address import DatabaseAddress
+from turnwire_server.tools.hosts.sharing import Sharer, Sharing
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.util.errors import ConfigError, Refused
@@ -116,6 +117,13 @@ class Config(Policies, HttpSettings):
 
     def credentials(self) -> Credentials:
         return Credentials(self.principals, self.jwt, self.metrics)
+
+    def sharing(self) -> Sharing:
+        sharers = {name: each for name, each in self.principals.items() if each.serves_tenants}
+        return Sharing(
+            {name: Sharer(each.tenant, each.serves_tenants) for name, each in sharers.items()},
+            {name: policy.toolset_owners for name, policy in self.tenants.items()},
+        )
 
     def load_workflows(self) -> dict[str, workflow_files.Workflow]:
         return workflow_files.load(self.workflows, self, self.mcp_servers, self.known_tenants())

@@ -9,6 +9,7 @@ from turnwire_server.api.auth.certificates import Certificates, TlsFiles
 from turnwire_server.config import Config
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.planning.planner import Planner
+from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.util.errors import ConfigError
 from turnwire_server.util.log_fields import log_fields
 
@@ -31,6 +32,7 @@ class LiveConfig:
     certificates: Certificates | None
     models: Models
     planner: Planner
+    hosts: Directory
     last_reload_failed: bool = False
 
     def reload(self, read_config: Callable[[], Config]) -> None:
@@ -56,6 +58,7 @@ class LiveConfig:
 
         self.config = config
         self.planner.policies = config
+        self.hosts.use(config.sharing())
         if self.certificates and tls_files:
             self.certificates.use(tls_files)
         ended_requests = self.authenticator.use(credentials)

@@ -116,7 +116,7 @@ async def wire(
     cleanup.push_async_callback(background.close)
 
     journals = Journals(Log(database, timeouts.lease), clock, writes)
-    hosts = Hosts(journals, timeouts, writes)
+    hosts = Hosts(journals, config.sharing(), timeouts, writes)
     memories = Memories(database)
     sub_agents = SubAgents(journals, lambda delivery: for_child(planner, delivery))
     builtins = BuiltinSource(memories, database, clock)
@@ -156,7 +156,7 @@ async def wire(
     if not read_only:
         await restores.refresh()
     planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
-    live = LiveConfig(config, authenticator, certificates, models, planner)
+    live = LiveConfig(config, authenticator, certificates, models, planner, hosts.directory)
     admission = Admission(journals, planner, services)
     begin_later = partial(later_starts.begin, admission)
     attempts = Attempts(

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.models.harness import answer, refusal, serving
+from tests.support.gating import Till, principal
 from tests.support.mcp_servers import as_toml, odd_server
 from turnwire.testing import Call, Failure
 from turnwire_server.cli.doctor import model_checks
@@ -107,3 +108,15 @@ async def test_a_wrong_name_shows_on_a_server_that_answers_to_any():
         [finding] = await model_checks.check_models(config, ["p:smolm2"])
     assert finding.verdict == "problem"
     assert finding.advice == "Name one that it lists, as in p:smollm2."
+
+
+async def test_it_says_what_serves_each_tenant_and_checks_its_rules_against_that(cli, serve, model):
+    config = principal("ann", "shop") + principal("eve", "other") + principal("ops") + 'serves_tenants = ["shop"]\n'
+    config += '[[tenants.shop.tool_rules]]\nmatch = "refnud"\ntier = "always_confirm"\n'
+    await (await serve(config, token="ops")).client.host("bank", [Till("refund").tool]).start()
+    model.script = behave
+    cli.configure(config)
+    done = await cli("doctor")
+
+    assert "ok      tenant shop: it is served bank from ops" in done.out and "tenant other" not in done.out
+    assert "'refnud'" in done.out and "'refund'" in done.out

@@ -18,7 +18,8 @@ QUICK_STOP = "[timeouts]\ndrain = 0.001\ncancel = 0.05\n"
 class RawHost:
     """Serves the toolset "bank" frame by frame: `pay` is not idempotent, and `read` is."""
 
-    def __init__(self, address, instance="first", **definition):
+    def __init__(self, address, instance="first", token=None, **definition):
+        self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._address, self._instance, self._channel = address, instance, None
         pay = pb.ToolDefinition(name="pay", **definition)
         self.toolset = pb.Toolset(
@@ -29,7 +30,7 @@ class RawHost:
     async def connect(self, held=()):
         await self.drop()
         self._channel = grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)])
-        self._stream, self._unread = AsyncStubs(self._channel).tool.Host(), []
+        self._stream, self._unread = AsyncStubs(self._channel).tool.Host(metadata=self._metadata), []
         await self.send(hello=pb.Hello(instance_id=self._instance, held_tokens=held))
         await self.send(register=self.toolset)
         assert not (await self.next("toolset_ack")).HasField("error")

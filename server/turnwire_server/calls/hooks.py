@@ -10,12 +10,13 @@ from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.files import extraction
 from turnwire_server.files.rewriting import ShownFiles
+from turnwire_server.live.journal import Journal
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.redaction.content import Redaction
-from turnwire_server.session.bound_tools import HOST
+from turnwire_server.session.bound_tools import HOST, usable_names
 from turnwire_server.session.content import text_of
 from turnwire_server.session.documents import as_text
-from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.redacting import redacted_output
 from turnwire_server.tools.results import coerce, cut_extracted_text, withheld
@@ -34,18 +35,35 @@ class Unanswered(Block):
 class ToolHooks:
     """Calls one run's hooks: before a call, after it, for a preview, and to reconcile an unknown outcome."""
 
-    def __init__(self, plugins: Plugins, hosts: Hosts, tenant: str, plan: Plan) -> None:
+    def __init__(self, plugins: Plugins, hosts: Hosts, journal: Journal, plan: Plan) -> None:
         self._plugins = plugins
         self._hosts = hosts
-        self._tenant = tenant
+        self._journal = journal
         self._plan = plan
+        self._context = pb.Call()
+        self._context_is_of: tuple[Plan | None, list[str]] | None = None
         self.redaction = Redaction(plan.redact)
         self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
+
+    def in_context(self, call: pb.Call) -> pb.Call:
+        """A copy that has the tenant, and what is allowed and active now. The list of tools is made once, not per call."""
+        run, skills = self._journal.state.run, self._journal.state.skills
+        plan = run.plan if run and run.id == call.run_id else None
+        known = self._context_is_of
+        if known is None or known[0] is not plan or known[1] != skills:
+            self._context_is_of = (plan, list(skills))
+            self._context = pb.Call(tenant=self._journal.key.tenant, active_skills=sorted(skills))
+            self._context.allowed_tools.extend(usable_names(plan, skills) if plan else ())
+        whole = pb.Call()
+        whole.CopyFrom(self._context)
+        whole.MergeFrom(call)
+        return whole
 
     async def before(self, call: pb.Call) -> tuple[str, str | None]:
         """The arguments to go on with and, if a hook wants the call approved, its reason."""
         hooks = [partial(self._ask_plugin_before, plugin) for plugin in self._plugins.hooks["before_tool"]]
-        hooks += [partial(self._ask_host_before, hook.toolset, hook.owner) for hook in self._plan.hooks if hook.before]
+        hooks += [partial(self._ask_host_before, hook) for hook in self._plan.hooks if hook.before]
+        call = self.in_context(call)
         approval_reason = None
         last_to_change = 0
         for place, ask in enumerate(hooks):
@@ -68,8 +86,8 @@ class ToolHooks:
             raise Block(await self.redaction.remark(str(block))) from None
         return ("", answer.reason) if isinstance(answer, NeedsApproval) else (answer or "", None)
 
-    async def _ask_host_before(self, toolset: str, owner: str, call: pb.Call) -> tuple[str, str | None]:
-        reply = await self._ask(toolset, owner, pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
+    async def _ask_host_before(self, hook: Hook, call: pb.Call) -> tuple[str, str | None]:
+        reply = await self._ask(_toolset_of(hook), pb.HookCall(kind=pb.HOOK_KIND_BEFORE_TOOL, call=call))
         if reply.HasField("needs_approval"):
             return reply.needs_approval.arguments_json, reply.needs_approval.reason
         return reply.arguments_json, None
@@ -77,6 +95,8 @@ class ToolHooks:
     async def after(self, call: pb.Call, output: pb.ToolOutput) -> pb.ToolOutput:
         """The result to show. A hook that blocks withholds it, since the call cannot be undone."""
         output = given = await self._readied(output)
+        if self._plugins.hooks["after_tool"] or any(hook.after for hook in self._plan.hooks):
+            call = self.in_context(call)
         try:
             for plugin in self._plugins.hooks["after_tool"]:
                 shown = copy(output)
@@ -85,7 +105,7 @@ class ToolHooks:
             for hook in self._plan.hooks:
                 if hook.after:
                     hook_call = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
-                    reply = await self._ask(hook.toolset, hook.owner, hook_call)
+                    reply = await self._ask(_toolset_of(hook), hook_call)
                     output = await _as_rewritten(reply.output, output) if reply.HasField("output") else output
         except Block as block:
             return withheld(output, await self.redaction.remark(str(block)))
@@ -98,7 +118,7 @@ class ToolHooks:
 
     async def preview(self, tool: BoundTool, call: pb.Call) -> str:
         try:
-            reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_PREVIEW, call=call))
+            reply = await self._ask(tool, pb.HookCall(kind=pb.HOOK_KIND_PREVIEW, call=self.in_context(call)))
         except Block as block:
             return f"No preview: {block}"
         return (await self.redaction.remark(reply.preview))[:MAX_REMARK_LENGTH]
@@ -109,7 +129,7 @@ class ToolHooks:
         Raises `Unanswered`.
         """
         try:
-            reply = await self._ask(tool.origin, tool.owner, pb.HookCall(kind=pb.HOOK_KIND_RECONCILE, call=call))
+            reply = await self._ask(tool, pb.HookCall(kind=pb.HOOK_KIND_RECONCILE, call=self.in_context(call)))
         except Unanswered:
             raise
         except Block:
@@ -118,22 +138,26 @@ class ToolHooks:
             return None
         return await redacted_output(reply.output, self.redaction) if self.redaction else reply.output
 
-    async def _ask(self, toolset: str, owner: str, hook_call: pb.HookCall) -> pb.HookReply:
-        hook_call.toolset = toolset
+    async def _ask(self, asked: BoundTool, hook_call: pb.HookCall) -> pb.HookReply:
+        hook_call.toolset = toolset = asked.origin
         # A frame over gRPC's default limit would end the stream that all of the host's tools share.
         if hook_call.ByteSize() > MAX_HOOK_CALL_BYTES:
             raise Block("the call and its result together are too large to show to a hook")
         own = (each for each in self._plan.tools if each.source == HOST and each.origin == toolset)
         called = (each for each in own if each.definition.name == hook_call.call.tool_name)
-        about = next(called, BoundTool(origin=toolset, owner=owner))
+        about = next(called, asked)
         try:
-            reply = await self._hosts.ask(self._tenant, about, hook_call)
+            reply = await self._hosts.ask(self._journal.key.tenant, about, hook_call)
         except TimeoutError:
             raise Unanswered(f"the host of {toolset!r} did not answer its hook in time") from None
         asks_for_approval = hook_call.kind == pb.HOOK_KIND_BEFORE_TOOL and reply.HasField("needs_approval")
         if reply.HasField("block") and not asks_for_approval:
             raise Block((await self.redaction.remark(reply.block))[:MAX_REMARK_LENGTH] or "no reason was given")
         return reply
+
+
+def _toolset_of(hook: Hook) -> BoundTool:
+    return BoundTool(origin=hook.toolset, owner=hook.owner, host_tenant=hook.host_tenant)
 
 
 async def _as_rewritten(answer: pb.ToolOutput, shown: pb.ToolOutput) -> pb.ToolOutput:

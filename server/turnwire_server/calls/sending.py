@@ -108,7 +108,7 @@ class Executions:
             delivery = Delivery(
                 self._attempt,
                 tool,
-                request,
+                self._hooks.in_context(request) if source.shows_context else request,
                 call.executor,
                 resumed,
                 stopper.interrupted,

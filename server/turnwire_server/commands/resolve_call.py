@@ -1,5 +1,6 @@
 """Admits `resolve_call`: the result of a call that waits or has an unknown outcome, and who may supply it."""
 
+from contextlib import suppress
 from functools import partial
 
 from turnwire import v1 as pb
@@ -21,7 +22,17 @@ from turnwire_server.store import runs, sessions, toolsets
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import results
+from turnwire_server.tools.hosts.sharing import Sharing
 from turnwire_server.util.errors import Refused, conflict, forbidden, invalid, not_found, over_limit
+
+
+async def in_tenant_of(journals: Journals, sharing: Sharing, caller: Caller, request: pb.ResolveCall) -> Caller:
+    """The caller, or else the bare host that it is in the session's tenant, if it serves that."""
+    if caller.principal in sharing.sharers:
+        tenant = await journals.tenant_of(validation.label(request.session_id, "resolve_call.session_id"))
+        if tenant and sharing.serves(caller.tenant, caller.principal, tenant):
+            return caller._replace(tenant=tenant, scopes=frozenset(["host"]), host_tenant=caller.tenant)
+    return caller
 
 
 async def prepare(
@@ -34,8 +45,9 @@ async def prepare(
     key = SessionRef(caller.tenant, request.session_id)
     call_id = _logged_id((await journals.open(key)).state, request.call_id)
     journal = await _highest_session(journals, key, call_id)
-    call = _find(journal.state, call_id, journals.clock.now())
-    is_owner = await _owns_toolset(journals.database, policies.tenant(caller.tenant), caller, call.tool)
+    call = _find_for(caller, journal.state, call_id, journals.clock.now())
+    policy = policies.tenant(caller.tenant)
+    is_owner = bool(caller.host_tenant) or await _owns_toolset(journals.database, policy, caller, call.tool)
     _check_may_resolve(caller, is_owner, call)
     if screen.has_hooks or call.redact or policies.redact_anywhere():
         run = await runs.get(journals.database, caller.tenant, call.info.run_id)
@@ -86,6 +98,18 @@ async def _highest_session(journals: Journals, key: SessionRef, call_id: str) ->
     return await journals.open(key)
 
 
+def _find_for(caller: Caller, state: SessionState, call_id: str, now: float) -> ResolvableCall:
+    """A host of another tenant finds only the calls that were sent to it, and learns nothing of the rest."""
+    if not caller.host_tenant:
+        return _find(state, call_id, now)
+    with suppress(Refused):
+        call = _find(state, call_id, now)
+        if call_messages.was_sent_to(call, caller.host_tenant, caller.principal):
+            return call
+    hint = f"none that was sent to {caller.principal!r} waits or has an unknown outcome here"
+    raise not_found("call", call_id, "resolve_call.call_id", hint)
+
+
 def _find(state: SessionState, call_id: str, now: float) -> ResolvableCall:
     if earlier := state.resolutions.get(call_id):
         return earlier.call
@@ -112,13 +136,13 @@ def _not_pending(state: SessionState, call_id: str) -> Refused:
 
 
 async def _owns_toolset(database: Database, policy: TenantPolicy, caller: Caller, tool: BoundTool) -> bool:
-    if tool.source != HOST or "host" not in caller.scopes:
+    if tool.source != HOST or tool.host_tenant or "host" not in caller.scopes:
         return False
     if tool.owner:
         return tool.owner == caller.principal
     if (owners := policy.toolset_owners.get(tool.origin)) is not None:
         return caller.principal in owners
-    registered = await toolsets.get(database, caller.tenant, tool.origin)
+    registered = (await toolsets.get(database, [caller.tenant], tool.origin)).get(caller.tenant)
     return registered is not None and registered.principal == caller.principal
 
 
@@ -129,7 +153,7 @@ def _check_may_resolve(caller: Caller, is_owner: bool, call: ResolvableCall) -> 
 
 
 def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:
-    call = _find(tx.state, call_id, tx.now)
+    call = _find_for(caller, tx.state, call_id, tx.now)
     _check_may_resolve(caller, is_owner, call)
     if (earlier := tx.state.resolutions.get(call_id)) is None:
         resolve(tx, call, output, caller.principal)

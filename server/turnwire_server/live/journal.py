@@ -178,6 +178,11 @@ class Journals:
         """The session's journal, if one is open."""
         return self._open.get(key.session_id)
 
+    async def tenant_of(self, session_id: str) -> str | None:
+        """For a host that serves several tenants, and names only the session."""
+        journal = self._open.get(session_id)
+        return journal.key.tenant if journal else await sessions.tenant_of(self.database, session_id)
+
     def trim_recent(self) -> None:
         while sum(journal.size for journal in self._recent) > RECENT_BYTES:
             self._recent.remove(max(list(self._recent)[:-1] or self._recent, key=lambda journal: journal.size))

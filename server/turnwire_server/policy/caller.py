@@ -25,6 +25,8 @@ class Caller(NamedTuple):
     """The user whose page reads the answers: the token's own, or one whose chat a service relays. Empty if unnamed."""
     in_chat: bool = False
     """A chat sends the start, and leaves it to admission to add what was said to its request id."""
+    host_tenant: str = ""
+    """Its own tenant, while it supplies a result in one that it serves."""
 
     @property
     def customer(self) -> Customer:

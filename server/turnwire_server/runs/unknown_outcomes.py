@@ -77,7 +77,7 @@ class UnknownOutcomes:
 
     def _hooks(self, call: ResolvableCall) -> ToolHooks:
         plan = Plan(hooks=call.hooks, tools=[call.tool], redact=call.redact)
-        return ToolHooks(self._services.plugins, self._services.hosts, self._attempt.tenant, plan)
+        return ToolHooks(self._services.plugins, self._services.hosts, self._attempt.journal, plan)
 
 
 def _record_lookup(call: ResolvableCall, found: pb.ToolOutput | None, tx: Transaction) -> None:

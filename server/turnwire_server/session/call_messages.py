@@ -12,7 +12,7 @@ from turnwire_server.session.state import LateResult, Run
 
 
 def call_message(run: Run, started: pb.ToolStarted) -> pb.Call:
-    """A call with all that its run knows."""
+    """A call with what its run knows, but for what `ToolHooks.in_context` adds, which is not stored."""
     agent = run.plan.agent
     tool = run.tools[started.tool_name]
     return pb.Call(
@@ -29,6 +29,8 @@ def call_message(run: Run, started: pb.ToolStarted) -> pb.Call:
         risk_ceiling=agent.risk_ceiling if agent.HasField("risk_ceiling") else None,
         unattended=run.plan.unattended,
         parent_run_id=run.info.parent_run_id,
+        agent=agent.name,
+        agent_version=run.plan.agent_version,
     )
 
 
@@ -68,12 +70,18 @@ def describe(run: Run, call: Call, info: pb.PendingCall) -> ResolvableCall:
         redact=run.plan.redact,
         call=message,
         own_call_id=call.id,
+        executor=call.executor,
     )
 
 
 def as_of(run: Run, call: Call, state: pb.CallState.ValueType, now: float) -> ResolvableCall:
     """The same, for a call that begins to wait or becomes unknown now."""
     return describe(run, call, pending_call(run, call, state, now))
+
+
+def was_sent_to(call: ResolvableCall, host_tenant: str, principal: str) -> bool:
+    """Whether the call went to this principal's host, in another tenant than the call's."""
+    return call.tool.host_tenant == host_tenant and call.executor.startswith(f"{principal}/")
 
 
 def logged_in(record: Record, info: pb.PendingCall) -> ResolvableCall | None:

@@ -27,6 +27,11 @@ async def get(database: Database, key: SessionRef) -> pb.Session:
     return from_row(*rows[0])
 
 
+async def tenant_of(database: Database, session_id: str) -> str | None:
+    rows = await database.query("SELECT tenant FROM sessions WHERE session_id = $1 AND info IS NOT NULL", session_id)
+    return str(rows[0][0]) if rows else None
+
+
 async def conversation_id(database: Database, key: SessionRef) -> str:
     """The id of the session that this one comes from, through any forks, sub-agents and asides."""
     sql = "SELECT conversation_id FROM sessions WHERE tenant = $1 AND session_id = $2"

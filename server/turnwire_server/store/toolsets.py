@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database, for_ids
 from turnwire_server.store.note_pb2 import Registration
 from turnwire_server.util.errors import conflict, forbidden
 
@@ -62,12 +62,24 @@ async def register(
     return registration
 
 
-async def get(database: Database, tenant: str, name: str) -> Registration | None:
-    """The version that new runs get, as long as some host serves it."""
-    sql = "SELECT owner, info, revision FROM hosted_toolsets WHERE tenant = $1 AND name = $2"
-    for owner, info, revision in await database.query(sql, tenant, name):
-        return _registration(pb.Toolset.FromString(info), owner, revision)
-    return None
+async def get(database: Database, tenants: Collection[str], name: str) -> dict[str, Registration]:
+    """By tenant, the version that new runs get, as long as some host serves it."""
+    sql = "SELECT tenant, owner, info, revision FROM hosted_toolsets WHERE name = $1 AND tenant IN (?)"
+    rows = await for_ids(database.query, sql, tenants, name)
+    return {tenant: _registration(pb.Toolset.FromString(info), owner, rev) for tenant, owner, info, rev in rows}
+
+
+async def named(database: Database, tenant: str) -> list[Registration]:
+    """A tenant's toolsets that are not private."""
+    sql = "SELECT owner, info, revision FROM hosted_toolsets WHERE tenant = $1 AND expires_at IS NULL"
+    rows = await database.query(sql, tenant)
+    return [_registration(pb.Toolset.FromString(info), owner, revision) for owner, info, revision in rows]
+
+
+async def was_registered_lately(database: Database, tenant: str, name: str) -> bool:
+    """Within `KEPT_SECONDS`. A named toolset itself is kept for good."""
+    sql = "SELECT 1 FROM toolset_revisions WHERE tenant = $1 AND name = $2 LIMIT 1"
+    return bool(await database.query(sql, tenant, name))
 
 
 async def tool_names(database: Database, only_tenant: str = "") -> dict[str, set[str]]:

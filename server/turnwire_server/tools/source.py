@@ -43,6 +43,11 @@ class Delivery:
     dispatches: int = 1
     """How often the call has been dispatched, this time included."""
 
+    @property
+    def host_tenant(self) -> str:
+        """The tenant that `executor` is in."""
+        return self.tool.host_tenant or self.attempt.tenant
+
 
 class Answered(NamedTuple):
     """The tool gave its result."""
@@ -115,6 +120,8 @@ class Source(ABC):
     """Its calls are waited for however long they take, even once they are told to stop."""
     can_resume = True
     """A later attempt can carry on with a call that an earlier one sent."""
+    shows_context = False
+    """Its tools are told the tenant, the allowed tools and the active skills, which are too many to list for nothing."""
     max_open_calls: float = math.inf
     """How many of one step's calls it may have at once, those that wait included."""
 

@@ -56,6 +56,14 @@ class PrincipalSettings(CredentialSettings):
 
     tenant: str = DEFAULT_TENANT
     scopes: list[Scope]
+    serves_tenants: list[str] = Field(default_factory=list)
+    """Patterns for the other tenants whose runs may use its named toolsets."""
+
+    @model_validator(mode="after")
+    def _hosts_what_it_serves(self) -> Self:
+        if self.serves_tenants and not ("host" in self.scopes and self.tenant):
+            raise ValueError("serves_tenants needs the scope 'host', and a tenant that is not empty")
+        return self
 
 
 def _token_key(token: str) -> bytes:

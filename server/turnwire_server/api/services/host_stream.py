@@ -20,7 +20,7 @@ from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.versions import can_stand_in
 from turnwire_server.tools.results import MAX_CHARACTERS, mask_error
-from turnwire_server.util.errors import invalid, not_found, over_limit, shutting_down
+from turnwire_server.util.errors import forbidden, invalid, not_found, over_limit, shutting_down
 from turnwire_server.util.redaction import mask_credentials
 
 MAX_TOOLSETS = 10_000
@@ -91,6 +91,7 @@ class HostStream:
                 await asyncio.to_thread(check_toolset, toolset)
             if len(connection.registrations) >= MAX_TOOLSETS and toolset.name not in connection.registrations:
                 raise over_limit(f"a host serves up to {MAX_TOOLSETS} toolsets")
+            await self._check_is_not_shared(toolset.name)
             policy = self._planner.policies.tenant(connection.tenant)
             owners = policy.toolset_owners.get(toolset.name)
             now = self._journals.clock.now()
@@ -101,6 +102,15 @@ class HostStream:
         self._hosts.directory.offer(connection, registration)
         self._warn_of_near_misses(toolset)
         return pb.ToolsetAck(name=toolset.name)
+
+    async def _check_is_not_shared(self, name: str) -> None:
+        """A tenant that had the name before it was shared keeps its hosts, for the runs that began with them."""
+        sharing, tenant = self._hosts.directory.sharing, self._caller.tenant
+        if sharing.host_tenants(tenant):
+            stored = await sharing.stored_for(self._journals.database, tenant, name)
+            if stored and stored[-1].host_tenant:
+                problem = f"the toolset name {name!r} belongs to {stored[0].principal!r}, which serves this tenant"
+                raise forbidden(problem, "register.name")
 
     def _warn_of_near_misses(self, toolset: pb.Toolset) -> None:
         """Not twice running, since a host may register the same tools for each of its runs."""

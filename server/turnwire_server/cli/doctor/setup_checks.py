@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from turnwire_server.api.auth.certificates import TlsFiles
 from turnwire_server.app import Server
@@ -18,7 +18,7 @@ from turnwire_server.policy.near_misses import near_misses
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store import toolsets
 from turnwire_server.store.address import DatabaseAddress
-from turnwire_server.store.databases.base import Connection
+from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import FORMAT, stored_format
 from turnwire_server.store.opening import open_store
@@ -32,6 +32,14 @@ if TYPE_CHECKING:
 WAIT_SECONDS = 20
 NOTIFICATION_SECONDS = 5
 POOLER_ADVICE = "Connect directly, or through a pooler in session mode."
+
+
+class _Hosted(NamedTuple):
+    """What hosts have registered."""
+
+    tool_names: dict[str, set[str]]
+    """By the tenant that they serve."""
+    findings: list[Finding]
 
 
 def config_problems(error: ConfigError) -> list[Finding]:
@@ -73,33 +81,45 @@ def _check_agents(config: Config) -> Iterator[Finding]:
 
 
 async def check_services(config: Config, address: DatabaseAddress) -> list[Finding]:
-    (database, hosted_tools), (mcp, mcp_tools) = await asyncio.gather(
-        _check_database(address), _check_mcp_servers(config)
+    (database, hosted), (mcp, mcp_tools) = await asyncio.gather(
+        _check_database(config, address), _check_mcp_servers(config)
     )
-    return [database, *await _check_temporal(config), *mcp, *_check_rules(config, mcp_tools, hosted_tools)]
+    rules = _check_rules(config, mcp_tools, hosted.tool_names)
+    return [database, *await _check_temporal(config), *mcp, *hosted.findings, *rules]
 
 
-async def _check_database(address: DatabaseAddress) -> tuple[Finding, dict[str, set[str]]]:
-    """A finding and, by tenant, the names of the tools that hosts have registered."""
+async def _check_database(config: Config, address: DatabaseAddress) -> tuple[Finding, _Hosted]:
+    nothing = _Hosted({}, [])
     try:
         if address.file and not address.file.exists():
-            return _check_new_file(address.file), {}
+            return _check_new_file(address.file), nothing
         async with asyncio.timeout(WAIT_SECONDS), open_store(address, oldest=0) as database:
             with suppress(_Undo):
                 await database.transact(_try_writing)
             if not isinstance(database, SqliteDatabase) and not await _carries_notifications(database):
                 detail = f"{address} delivers no notifications, which replicas need"
-                return Finding("problem", "database", detail, POOLER_ADVICE), {}
+                return Finding("problem", "database", detail, POOLER_ADVICE), nothing
             if 0 < (version := await stored_format(database)) < FORMAT:
                 advice = "Stop older servers, and then `turnwire serve` or `turnwire migrate` migrates it."
-                return Finding("warning", "database", f"{address} has the older format {version}", advice), {}
-            hosted_tools = await toolsets.tool_names(database) if version else {}
-            return Finding("ok", "database", f"{address} can be read and written"), hosted_tools
+                return Finding("warning", "database", f"{address} has the older format {version}", advice), nothing
+            hosted = await _read_toolsets(config, database) if version else nothing
+            return Finding("ok", "database", f"{address} can be read and written"), hosted
     except (ConfigError, OSError) as error:
         advice = "Check `db` in the config, and that the database is up and this user may write to it."
         if "prepared statement" in str(error):  # A pooler gave the statement to another connection.
             advice = POOLER_ADVICE
-        return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice), {}
+        return Finding("problem", "database", str(error) or f"no answer within {WAIT_SECONDS} s", advice), nothing
+
+
+async def _read_toolsets(config: Config, database: Database) -> _Hosted:
+    hosted, sharing = _Hosted(await toolsets.tool_names(database), []), config.sharing()
+    for tenant in sorted({*config.known_tenants(), *hosted.tool_names}):
+        if shared := await sharing.shared_with(database, tenant):
+            names = hosted.tool_names.setdefault(tenant, set())
+            names.update(tool.name for each in shared.values() for tool in each.toolset.tools)
+            served = ", ".join(f"{name} from {shared[name].principal}" for name in sorted(shared))
+            hosted.findings.append(Finding("ok", f"tenant {tenant}", f"it is served {served}"))
+    return hosted
 
 
 def _check_new_file(path: Path) -> Finding:

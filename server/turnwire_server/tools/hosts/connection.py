@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from operator import countOf
 
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journal
@@ -29,8 +30,8 @@ class HostConnection:
         self.executor = f"{principal}/{hello.instance_id}"
         self._instance_id = hello.instance_id
         self._connected_at = time.time_ns()
-        self.held = set(hello.held_tokens)
-        """Tokens that the host has: those that it named, and those sent since, until their ack."""
+        self.held = dict.fromkeys(hello.held_tokens, tenant)
+        """Tokens that the host has, with their calls' tenants: those that it named, and those sent since, until acked."""
         self.relayed: set[str] = set()
         """Those that were sent for another replica, and have no result yet."""
         self.cancelled: set[str] = set()
@@ -48,10 +49,13 @@ class HostConnection:
         self._ack_timer: asyncio.TimerHandle | None = None
         self._ready = asyncio.Event()
 
-    def describe(self) -> pb.ConnectedHost:
-        host = pb.ConnectedHost(principal=self.principal, instance_id=self._instance_id, open_calls=len(self.held))
+    def describe(self, tenant: str, toolsets: Collection[str]) -> pb.ConnectedHost:
+        """As one tenant sees it, which these of its toolsets serve."""
+        host = pb.ConnectedHost(principal=self.principal, instance_id=self._instance_id)
+        host.open_calls = countOf(self.held.values(), tenant)
         host.connect_time.FromNanoseconds(self._connected_at)
-        for name, served in sorted(self.registrations.items()):
+        for name in sorted(toolsets):
+            served = self.registrations[name]
             if served.toolset.private:
                 host.private_toolsets += 1
             else:
@@ -102,7 +106,7 @@ class HostConnection:
         """A frame costs far more than its bytes, so the calls of many runs share one where they can."""
         if self.closed or call.token in self.held:
             return
-        self.held.add(call.token)
+        self.held[call.token] = call.tenant
         if not (self._unsent and self._unsent[-1].calls and self._unsent[-1].ByteSize() < SHARED_FRAME_BYTES):
             self.send(pb.HostResponse())
         self._unsent[-1].calls.append(call)
@@ -168,7 +172,7 @@ class HostConnection:
 
     def ack(self, token: str) -> None:
         """Nothing waits for an ack, so it rides on the next frame if one comes soon."""
-        self.held.discard(token)
+        self.held.pop(token, None)
         self.cancelled.discard(token)
         self._acks.append(token)
         if self._ack_timer is None:
@@ -177,9 +181,9 @@ class HostConnection:
     def close(self) -> None:
         """Calls that are still unsent are taken back, so that they can go to another host."""
         for frame in self._unsent:
-            tokens = {call.token for call in frame.calls}
-            self.held -= tokens
-            self.never_sent |= tokens
+            for call in frame.calls:
+                self.held.pop(call.token, None)
+                self.never_sent.add(call.token)
             del frame.calls[:]
         self.finish(list(self.finishing))
         self._flush_acks()

@@ -7,6 +7,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.note_pb2 import Registration, Seek
 from turnwire_server.tools.hosts.connection import HostConnection
+from turnwire_server.tools.hosts.sharing import Sharing
 
 PASSED_OVER_SECONDS = 1
 
@@ -14,7 +15,8 @@ PASSED_OVER_SECONDS = 1
 class Directory:
     """The open Host streams, by instance and by toolset."""
 
-    def __init__(self) -> None:
+    def __init__(self, sharing: Sharing) -> None:
+        self.sharing = sharing
         self._connections: dict[tuple[str, str], HostConnection] = {}
         self._serving: dict[tuple[str, str], list[HostConnection]] = {}
         self._passed_over: set[HostConnection] = set()
@@ -26,8 +28,27 @@ class Directory:
     def connection(self, tenant: str, executor: str) -> HostConnection | None:
         return self._connections.get((tenant, executor))
 
+    def use(self, sharing: Sharing) -> None:
+        self.sharing = sharing
+        self._announce()
+
+    def may_send(self, connection: HostConnection, tenant: str, toolset: str) -> bool:
+        """Whether a host may be sent this tenant's calls of a toolset."""
+        host_tenant = connection.tenant
+        return host_tenant == tenant or self.sharing.serves(host_tenant, connection.principal, tenant, toolset)
+
+    def toolsets_for(self, connection: HostConnection, tenant: str) -> dict[str, Registration]:
+        """Those of a host's toolsets that serve this tenant."""
+        if connection.tenant == tenant:
+            return connection.registrations
+        if connection.principal not in self.sharing.sharers:
+            return {}
+        named = ((name, each) for name, each in connection.registrations.items() if not each.toolset.private)
+        return {name: each for name, each in named if self.may_send(connection, tenant, name)}
+
     def describe(self, tenant: str) -> list[pb.ConnectedHost]:
-        return [connection.describe() for connection in self if connection.tenant == tenant]
+        served = ((each, self.toolsets_for(each, tenant)) for each in self)
+        return [each.describe(tenant, toolsets) for each, toolsets in served if toolsets or each.tenant == tenant]
 
     def serving(self, tenant: str, toolset: str, owner: str = "") -> list[HostConnection]:
         """The latest deploy comes first."""
@@ -40,8 +61,9 @@ class Directory:
 
     def least_busy(self, tenant: str, tool: BoundTool, pinned: bool) -> HostConnection | None:
         """Of the hosts that take calls made for this tool's schema."""
-        connections = self._serving.get((tenant, tool.origin), ())
-        fitting = (each for each in connections if each not in self._passed_over and each.takes(tool, pinned))
+        connections = self._serving.get((tool.host_tenant or tenant, tool.origin), ())
+        free = (each for each in connections if each not in self._passed_over)
+        fitting = (each for each in free if self.may_send(each, tenant, tool.origin) and each.takes(tool, pinned))
         return min(fitting, key=lambda connection: len(connection.held), default=None)
 
     def find(self, tenant: str, seek: Seek) -> HostConnection | None:
@@ -49,10 +71,13 @@ class Directory:
         if not seek.hook:
             return self.least_busy(tenant, seek.tool, seek.pinned)
         tool = seek.tool
-        hosts = [each for each in self.serving(tenant, tool.origin, tool.owner) if each.answers(seek.hook, tool)]
+        host_tenant = tool.host_tenant or tenant
+        serving = self.serving(host_tenant, tool.origin, tool.owner)
+        hosts = [each for each in serving if self.may_send(each, tenant, tool.origin) and each.answers(seek.hook, tool)]
         fitting = [each for each in hosts if not tool.HasField("definition") or each.understands(tool)]
         if seek.hook == pb.HOOK_KIND_AFTER_TOOL and not (hosts or tool.owner):
-            return next((each for each in self if each.tenant == tenant and tool.origin in each.finishing), None)
+            finishing = (each for each in self if each.tenant == host_tenant and tool.origin in each.finishing)
+            return next((each for each in finishing if self.may_send(each, tenant, tool.origin)), None)
         # A call that has run cannot wait for a host of its own version, which may be gone for good.
         has_run = seek.hook in (pb.HOOK_KIND_AFTER_TOOL, pb.HOOK_KIND_RECONCILE)
         return next(iter(fitting + hosts if has_run else fitting), None)

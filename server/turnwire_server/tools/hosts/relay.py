@@ -89,7 +89,7 @@ class Relay:
         with self._inbox(tenant, subject) as inbox:
             self._bus.send(Note(tenant=tenant, subject=subject, seek=seek))
             async for found in inbox.read_for(self._repeat / 2):
-                self._found_streams[tenant, found.executor] = found.answer.stream_id
+                self._found_streams[seek.tool.host_tenant or tenant, found.executor] = found.answer.stream_id
                 return found.executor
         return None
 
@@ -122,7 +122,7 @@ class Relay:
 
         `stream_id` is for a call that has not yet been offered to any stream.
         """
-        tenant = delivery.attempt.tenant
+        tenant = delivery.host_tenant
         token = delivery.call.token
         has_it = False
         ever_had_it = False
@@ -136,6 +136,8 @@ class Relay:
                 has_it = False
                 carried = self._bus.batches_carried
                 async for note in inbox.read_for(self._repeat):
+                    if note.executor != delivery.executor:
+                        continue
                     if note.answer.not_sent:
                         if stream_id:
                             return HandedBack()
@@ -206,7 +208,8 @@ class Relay:
                 self._bus.send(Note(tenant=note.tenant, subject=note.subject, answer=Answer(registration=served)))
         elif connection := self._directory.find(note.tenant, note.seek):
             self._calls_expected_until = time.monotonic() + self._repeat
-            self._answer(connection, note.subject, Answer(stream_id=connection.id))
+            found = Answer(stream_id=connection.id)
+            self._bus.send(Note(tenant=note.tenant, executor=connection.executor, subject=note.subject, answer=found))
 
     def _on_list_hosts(self, note: Note) -> None:
         if hosts := self._directory.describe(note.tenant):
@@ -233,13 +236,14 @@ class Relay:
 
     async def _hand_over(self, connection: HostConnection, deliver: Deliver) -> None:
         call = deliver.call
-        journal = self._journals.create(SessionRef(connection.tenant, call.session_id))
+        journal = self._journals.create(SessionRef(call.tenant, call.session_id))
         self._journals_in_use[journal] = journal
         asyncio.get_running_loop().call_later(KEEP_JOURNAL_SECONDS + 1, self._journals_in_use.expire)
         # A call that is addressed to a stream was dispatched just now, and not before a backup or a kill switch.
         database = self._journals.database
         held_until = 0 if deliver.stream_id else await hold.held_until(database)
-        is_off = not deliver.stream_id and await kill_switches.is_off(database, connection.tenant, call.tool_name)
+        is_off = not deliver.stream_id and await kill_switches.is_off(database, call.tenant, call.tool_name)
+        is_off = is_off or not self._directory.may_send(connection, call.tenant, call.toolset)
         owed = await connection.is_owed(call, journal, deliver.cancel, held_until, is_off)
         if isinstance(owed, Lost):
             return  # With no answer, the replica that waits gives the call up as lost.

@@ -1,18 +1,20 @@
 """Delivers calls to hosts, across their reconnects, and takes in their results."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.live.journal import Journals
+from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.redaction.content import Redaction
 from turnwire_server.session.bound_tools import is_idempotent
+from turnwire_server.session.call_messages import describe, was_sent_to
 from turnwire_server.session.calls import SENT, has_output
 from turnwire_server.session.changes.results import add_host_result
-from turnwire_server.session.record_pb2 import BoundTool
+from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.store import hold, kill_switches, sessions, toolsets
 from turnwire_server.store.log import SessionRef
@@ -20,6 +22,7 @@ from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.hosts.relay import HOST_WENT_AWAY, Relay
+from turnwire_server.tools.hosts.sharing import Sharing
 from turnwire_server.tools.hosts.waiting import MAX_PROGRESS_LENGTH, announcing_wait, publish_progress
 from turnwire_server.tools.redacting import redacted_result
 from turnwire_server.tools.settings import Timeouts
@@ -54,12 +57,15 @@ class _Waiter:
 class Hosts(Source):
     """The source of hosted tools, wherever their hosts are connected."""
 
-    def __init__(self, journals: Journals, timeouts: Timeouts, tasks: Tasks) -> None:
-        self.directory = Directory()
+    shows_context = True
+
+    def __init__(self, journals: Journals, sharing: Sharing, timeouts: Timeouts, tasks: Tasks) -> None:
+        self.directory = Directory(sharing)
         self._journals = journals
         self._timeouts = timeouts
         self._tasks = tasks
-        self._waiters: dict[tuple[str, str], _Waiter] = {}
+        self._waiters: dict[tuple[str, str, str], _Waiter] = {}
+        """By the host's tenant, its executor and the token."""
         self._relay: Relay | None = None
         if (bus := journals.database.bus) is not None:
             self._relay = Relay(bus, self.directory, journals, timeouts, tasks)
@@ -90,7 +96,7 @@ class Hosts(Source):
     async def _finish(self, connection: HostConnection, name: str, tokens: list[str]) -> None:
         for token in tokens:
             with suppress(Refused):
-                journal = await self._journals.open(SessionRef(connection.tenant, session_of_token(token)))
+                journal = await self._journal_of(connection, token)
                 with self._journals.feeds.open(journal.key, journal.state.sequence) as feed:
                     while _awaits_result(journal.state.run, token, name):
                         if any(event.sequence for event in await feed.next()):
@@ -107,19 +113,40 @@ class Hosts(Source):
             self.disconnect(connection)
 
     async def describe(self, tenant: str) -> list[pb.ConnectedHost]:
-        """The tenant's hosts on every replica, newest first."""
+        """The hosts that serve a tenant, on every replica, newest first. Each has the toolsets that new runs get."""
         elsewhere = await self._relay.list_hosts(tenant) if self._relay is not None else []
-        return sorted(self.directory.describe(tenant) + elsewhere, key=lambda host: -host.connect_time.ToNanoseconds())
+        hosts = self.directory.describe(tenant) + elsewhere
+        sharing = self.directory.sharing
+        shared = await sharing.shared_with(self._journals.database, tenant)
+        for host in hosts:
+            for toolset in [each for each in host.toolsets if each.name in shared]:
+                if not sharing.serves(shared[toolset.name].host_tenant, host.principal, tenant):
+                    host.toolsets.remove(toolset)
+        return sorted(hosts, key=lambda host: -host.connect_time.ToNanoseconds())
 
     async def version_for_new_runs(self, tenant: str, toolset: str) -> Registration | None:
         """The latest deploy of a toolset that some host serves, or the last known one while no host does."""
         served = self.directory.versions(tenant, toolset)
-        if served and served[0].toolset.private:
+        if served and served[0].toolset.private and not self.directory.sharing.host_tenants(tenant):
             return served[0]
-        stored = await toolsets.get(self._journals.database, tenant, toolset)
-        if stored is None or stored.toolset.private:
-            return stored
-        served = self.directory.versions(tenant, toolset)
+        database = self._journals.database
+        if not (stored := await self.directory.sharing.stored_for(database, tenant, toolset)):
+            return None
+        first, *hidden = stored
+        if first.toolset.private:
+            return served[0] if served else first
+        latest = await self._latest_deploy(first.host_tenant or tenant, first)
+        if first.host_tenant:
+            latest = copy(latest)
+            latest.host_tenant = first.host_tenant
+        for other in hidden:
+            if await toolsets.was_registered_lately(database, other.host_tenant or tenant, toolset):
+                whose = f"that of {latest.principal!r}, and not that of {other.principal!r}"
+                latest.warning = f"two toolsets are named {toolset!r}; this run has {whose}"
+        return latest
+
+    async def _latest_deploy(self, tenant: str, stored: Registration) -> Registration:
+        served = self.directory.versions(tenant, stored.toolset.name)
         if self._relay is not None and all(each.digest != stored.digest for each in served):
             served += await self._relay.versions(tenant, stored)
         served += [stored for each in served if each.digest == stored.digest]
@@ -149,7 +176,7 @@ class Hosts(Source):
         return connection.executor
 
     async def execute(self, delivery: Delivery) -> Outcome:
-        key = (delivery.attempt.tenant, delivery.call.token)
+        key = (delivery.host_tenant, delivery.executor, delivery.call.token)
         waiter = self._waiters[key] = _Waiter(delivery)
         listeners = delivery.attempt.journal.listeners
         listeners.add(waiter.wake.set)
@@ -158,7 +185,7 @@ class Hosts(Source):
             result = await self._follow(waiter)
         except BaseException:
             if waiter.result is not None:
-                self._settle(delivery.attempt.tenant, delivery.executor, waiter.result, stored=False)
+                self._settle(delivery.host_tenant, delivery.executor, waiter.result, stored=False)
             raise
         finally:
             listeners.discard(waiter.wake.set)
@@ -167,7 +194,7 @@ class Hosts(Source):
         result = waiter.result or result  # It may have come while the log was being read.
         if not isinstance(result, pb.CallResult):
             return result
-        delivery.on_stored = partial(self._settle, delivery.attempt.tenant, delivery.executor, result)
+        delivery.on_stored = partial(self._settle, delivery.host_tenant, delivery.executor, result)
         return _outcome_of(result, delivery.tool)
 
     async def _follow(self, waiter: _Waiter) -> pb.CallResult | Outcome:
@@ -177,9 +204,11 @@ class Hosts(Source):
         # While only one stream can have been sent the call, that stream can prove that it was not.
         only_stream = None if delivery.resumed else self._connection_of(delivery)
         if only_stream is not None:
+            if not self.directory.may_send(only_stream, call.tenant, call.toolset):
+                return HandedBack()
             only_stream.offer(call)
         elif not delivery.resumed:
-            stream_id = self._relay and self._relay.found_stream(delivery.attempt.tenant, delivery.executor)
+            stream_id = self._relay and self._relay.found_stream(delivery.host_tenant, delivery.executor)
             if not stream_id:
                 return HandedBack()
             if no_result := await self._wait_for_host(waiter, stream_id):
@@ -200,7 +229,8 @@ class Hosts(Source):
                 offered_on = connection
                 only_stream = None
                 held_until = await hold.held_until(self._journals.database)
-                is_off = await kill_switches.is_off(self._journals.database, connection.tenant, call.tool_name)
+                is_off = await kill_switches.is_off(self._journals.database, call.tenant, call.tool_name)
+                is_off = is_off or not self.directory.may_send(connection, call.tenant, call.toolset)
                 journal = delivery.attempt.journal
                 owed = await connection.is_owed(call, journal, delivery.interrupted.done(), held_until, is_off)
                 if not isinstance(owed, bool):
@@ -230,16 +260,27 @@ class Hosts(Source):
             no_result.cancel()
 
     def _connection_of(self, delivery: Delivery) -> HostConnection | None:
-        return self.directory.connection(delivery.attempt.tenant, delivery.executor)
+        return self.directory.connection(delivery.host_tenant, delivery.executor)
 
     async def _repeat_cancels(self, connection: HostConnection) -> None:
         """Tell a host that is back to stop the calls that were cancelled, and ended, while it was away."""
         for token in list(connection.held):
             if not connection.closed and token in connection.held:
                 with suppress(Refused):
-                    journal = await self._journals.open(SessionRef(connection.tenant, session_of_token(token)))
+                    journal = await self._journal_of(connection, token)
+                    if token in connection.held:
+                        connection.held[token] = journal.key.tenant
                     if token in journal.state.cancelled_tokens:
                         connection.cancel(token)
+
+    async def _journal_of(self, connection: HostConnection, token: str) -> Journal:
+        """The session of a token that a host holds, if that is in a tenant that it serves."""
+        session_id = session_of_token(token)
+        tenant = connection.tenant
+        if connection.principal in self.directory.sharing.sharers:
+            found = await self._journals.tenant_of(session_id)
+            tenant = found if found and self.directory.may_send(connection, found, "") else tenant
+        return await self._journals.open(SessionRef(tenant, session_id))
 
     async def ask(self, tenant: str, about: BoundTool, hook_call: pb.HookCall) -> pb.HookReply:
         """Put a hook call to a host of its toolset, and to another if that one goes. Raises TimeoutError.
@@ -247,16 +288,17 @@ class Hosts(Source):
         `about` names the toolset and its owner, and has a definition if the call is of one of its own tools.
         """
         hook_call.hook_id = new_id("hook")
+        host_tenant = about.host_tenant or tenant
         reply = None
         progress = partial(publish_progress, self._journals.feeds, hook_call.call)
         async with asyncio.timeout(self._timeouts.hook):
             while reply is None:
                 with announcing_wait(progress, about.origin, self._timeouts.hook):
                     executor = await self._find(tenant, Seek(tool=about, hook=hook_call.kind))
-                if connection := self.directory.connection(tenant, executor):
+                if connection := self.directory.connection(host_tenant, executor):
                     reply = await connection.ask(hook_call)
                 elif self._relay is not None:
-                    reply = await self._relay.ask(tenant, executor, hook_call)
+                    reply = await self._relay.ask(host_tenant, executor, hook_call)
         return reply
 
     def hook_replied(self, connection: HostConnection, reply: pb.HookReply) -> None:
@@ -264,7 +306,7 @@ class Hosts(Source):
             waiting.set_result(reply)
 
     def progressed(self, connection: HostConnection, progress: pb.Progress) -> None:
-        if waiter := self._waiters.get((connection.tenant, progress.token)):
+        if waiter := self._waiters.get((connection.tenant, connection.executor, progress.token)):
             waiter.delivery.progress(progress.text[:MAX_PROGRESS_LENGTH])
         elif self._relay is not None and progress.token in connection.held:
             self._relay.progressed(connection, progress.token, progress.text[:MAX_PROGRESS_LENGTH])
@@ -275,8 +317,7 @@ class Hosts(Source):
         connection.relayed.discard(result.token)
         if result.not_started and result.token not in connection.cancelled:
             self.directory.pass_over(connection)
-        waiter = self._waiters.get((connection.tenant, result.token))
-        if waiter is not None and waiter.delivery.executor == connection.executor:
+        if waiter := self._waiters.get((connection.tenant, connection.executor, result.token)):
             waiter.result = waiter.result or result
             waiter.wake.set()
             return
@@ -312,16 +353,28 @@ class Hosts(Source):
         self._settle(tenant, executor, result, stored=True)
 
     async def _store(self, tenant: str, executor: str, result: pb.CallResult) -> None:
-        """Log a result in its session, and in those above it, which show a sub-agent's waiting and unknown calls."""
-        key = SessionRef(tenant, session_of_token(result.token))
+        """Log a result in its session, and in those above it, which show a sub-agent's waiting and unknown calls.
+
+        A host that no longer serves a tenant may still answer what it was sent, or a payment's outcome would be lost.
+        """
+        session_id = session_of_token(result.token)
+        key = SessionRef(await self._journals.tenant_of(session_id) or tenant, session_id)
+        journal = await self._journals.open(key)
+        call = _call_under(journal.state, result.token)
+        if key.tenant == tenant:
+            may_answer = not call.tool.host_tenant
+        else:
+            may_answer = was_sent_to(call, tenant, executor.partition("/")[0])
+        if not may_answer:
+            raise key.missing()
         while True:
-            journal = await self._journals.open(key)
-            result = await redacted_result(result, Redaction(_redact_for(journal.state, result.token)))
+            result = await redacted_result(result, Redaction(_call_under(journal.state, result.token).redact))
             await self._journals.update(journal, partial(add_host_result, executor=executor, result=result))
             run = journal.state.last_run
             if run is None or not run.traits.is_mirrored:
                 return
-            key = SessionRef(tenant, (await sessions.get(self._journals.database, key)).parent_session_id)
+            key = SessionRef(key.tenant, (await sessions.get(self._journals.database, key)).parent_session_id)
+            journal = await self._journals.open(key)
 
     def _connected_elsewhere(self, note: Note) -> None:
         if stale := self.directory.connection(note.tenant, note.executor):
@@ -333,12 +386,12 @@ class Hosts(Source):
                 waiter.wake.set()
 
 
-def _redact_for(state: SessionState, token: str) -> Sequence[str]:
-    """That of the run that made the call, which may have ended long ago."""
-    if state.run and any(call.token == token for call in state.run.calls.values()):
-        return state.run.plan.redact
+def _call_under(state: SessionState, token: str) -> ResolvableCall:
+    """Empty if the session has no such call. The run that made it may have ended long ago."""
+    if (run := state.run) and (sent := [call for call in run.calls.values() if call.token == token]):
+        return describe(run, sent[0], pb.PendingCall())
     known = (*state.pending_calls().values(), *(each.call for each in state.resolutions.values()))
-    return next((call.redact for call in known if call.token == token), ())
+    return next((call for call in known if call.token == token), ResolvableCall())
 
 
 def _awaits_result(run: Run | None, token: str, toolset: str) -> bool:
