@@ -46,7 +46,7 @@ class ToolHooks:
         self.has_before = bool(plugins.hooks["before_tool"]) or any(hook.before for hook in plan.hooks)
 
     def in_context(self, call: pb.Call) -> pb.Call:
-        """A copy that has the tenant, and what is allowed and active now. The list of tools is made once, not per call."""
+        """A copy with the tenant, and what is allowed and active now. The tools are listed anew only on a change."""
         run, skills = self._journal.state.run, self._journal.state.skills
         plan = run.plan if run and run.id == call.run_id else None
         known = self._context_is_of

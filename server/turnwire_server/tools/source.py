@@ -121,7 +121,7 @@ class Source(ABC):
     can_resume = True
     """A later attempt can carry on with a call that an earlier one sent."""
     shows_context = False
-    """Its tools are told the tenant, the allowed tools and the active skills, which are too many to list for nothing."""
+    """Its tools are told the tenant, the allowed tools and the active skills. Others are spared the cost."""
     max_open_calls: float = math.inf
     """How many of one step's calls it may have at once, those that wait included."""
 

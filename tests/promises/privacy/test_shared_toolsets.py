@@ -137,6 +137,25 @@ async def test_a_new_tenant_is_served_with_its_own_ledger_and_switches_and_no_ot
     assert [await pays(each, 6) for each in (ann, new)] == ["kill_switch", "ok"]
 
 
+async def test_a_stored_agent_names_it_while_the_host_is_away_and_calls_say_who_has_the_run(platform, model):
+    shops, seen = await platform(), []
+
+    async def pay(context: ToolContext) -> None:
+        seen.append((context.tenant, context.agent, context.agent_version, context.allowed_tools))
+
+    await (await shops.host("ops", [pay])).close(grace=0)
+    ann = shops.client("ann")
+    for instructions in ("Pay.", "Pay at once."):
+        await ann.put_agent("billing", instructions=instructions, toolsets=["bank"])
+    await ann.put_agent("front", handoffs=["billing"])
+    model.script = [Call("hand_off", {"agent": "billing", "note": "pay"}), Call("pay", {}), "done"]
+    run = await ann.run("go", agent="front")
+    await until(run, "tool_started"), await until(run, "tool_started")
+    await shops.host("ops", [pay])
+    await run.result()
+    assert seen == [("shop-a", "billing", 2, ["pay"])]
+
+
 async def test_it_shares_no_private_toolset_and_gains_no_other_right(platform):
     shops = await platform()
     host, ann, ops = await shops.raw_host("ops"), shops.client("ann"), shops.client("ops")

@@ -31,7 +31,7 @@ class HostConnection:
         self._instance_id = hello.instance_id
         self._connected_at = time.time_ns()
         self.held = dict.fromkeys(hello.held_tokens, tenant)
-        """Tokens that the host has, with their calls' tenants: those that it named, and those sent since, until acked."""
+        """The tenant of each token that the host has: those that it named, and those sent since, until their ack."""
         self.relayed: set[str] = set()
         """Those that were sent for another replica, and have no result yet."""
         self.cancelled: set[str] = set()
