@@ -163,6 +163,8 @@ async def test_it_shares_no_private_toolset_and_gains_no_other_right(platform):
     await host.next("toolset_ack")
     with refused("NOT_FOUND", "no toolset 'mine'"):
         await ann.list_tools(toolsets=["mine"])
+    async with ann.host("mine", [Till().tool]):
+        assert [each.name for each in (await ann.list_tools(toolsets=["mine"])).tools] == ["pay"]
     run = await ann.run("go", agent="teller")
     call = await host.next("call")
     for attempt in (
@@ -175,7 +177,8 @@ async def test_it_shares_no_private_toolset_and_gains_no_other_right(platform):
 
     async def health(token):
         report = await shops.client(token).get_health()
-        hosts = [([each.name for each in h.toolsets], h.private_toolsets, h.open_calls) for h in report.hosts]
+        shared = [host for host in report.hosts if host.principal == "ops"]
+        hosts = [([each.name for each in h.toolsets], h.private_toolsets, h.open_calls) for h in shared]
         return hosts, list(report.unserved_toolsets)
 
     assert await asyncio.gather(*map(health, ("ann", "bob", "eve", "ops"))) == [

@@ -127,14 +127,15 @@ class Hosts(Source):
     async def version_for_new_runs(self, tenant: str, toolset: str) -> Registration | None:
         """The latest deploy of a toolset that some host serves, or the last known one while no host does."""
         served = self.directory.versions(tenant, toolset)
-        if served and served[0].toolset.private and not self.directory.sharing.host_tenants(tenant):
-            return served[0]
+        private = served[0] if served and served[0].toolset.private else None
+        if private and not self.directory.sharing.host_tenants(tenant):
+            return private
         database = self._journals.database
         if not (stored := await self.directory.sharing.stored_for(database, tenant, toolset)):
-            return None
+            return private
         first, *hidden = stored
         if first.toolset.private:
-            return served[0] if served else first
+            return private or first
         latest = await self._latest_deploy(first.host_tenant or tenant, first)
         if first.host_tenant:
             latest = copy(latest)
