@@ -30,9 +30,9 @@ from turnwire_server.commands.restores import Restores
 from turnwire_server.config import Config
 from turnwire_server.live.journal import Journals
 from turnwire_server.models.routing.catalog import Models
-from turnwire_server.planning.hand_offs import for_hand_off
 from turnwire_server.planning.known_tools import KnownTools
 from turnwire_server.planning.planner import Planner
+from turnwire_server.planning.replanning import for_hand_off
 from turnwire_server.planning.tools import ToolBinder
 from turnwire_server.planning.workflows import for_child
 from turnwire_server.plugins import Plugins

@@ -96,8 +96,8 @@ async def test_a_start_that_finds_a_run_live_only_after_its_planning_steers_it(s
     client, planned, go_on = (await serve(agents("block"))).client, asyncio.Event(), asyncio.Event()
     for_agent = Planner.for_agent
 
-    async def slow_for_lax(planner, caller, start, *others):
-        plan = await for_agent(planner, caller, start, *others)
+    async def slow_for_lax(planner, caller, start, *others, **options):
+        plan = await for_agent(planner, caller, start, *others, **options)
         if plan.agent.name == "lax":
             planned.set()
             await go_on.wait()
@@ -123,8 +123,8 @@ async def test_a_start_whose_keys_session_is_deleted_meanwhile_gets_a_new_one(cl
     first = await client.ask("hello", session_key="chat")
     step = getattr(*after)
 
-    async def then_delete(*arguments):
-        found = await step(*arguments)
+    async def then_delete(*arguments, **options):
+        found = await step(*arguments, **options)
         monkeypatch.undo()
         await client.delete_session(first.session_id)
         return found

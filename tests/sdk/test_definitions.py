@@ -147,7 +147,8 @@ def test_keywords_override_a_copy_of_the_agent():
 def test_every_field_of_a_start_has_a_keyword():
     fields = {field.name for message in (pb.Start, pb.Agent, pb.Budget) for field in message.DESCRIPTOR.fields}
     local = {"tools", "before_tool", "after_tool", "deps", "return_on_wait"}
-    assert fields - {"input", "name"} == RunOptions.__optional_keys__ - local
+    only_for_start = {"start_after_seconds", "start_time"}
+    assert fields - {"input", "name"} - only_for_start == RunOptions.__optional_keys__ - local
 
 
 @pytest.mark.parametrize(("async_type", "sync_type"), [(Client, SyncClient), (Run, SyncRun)])

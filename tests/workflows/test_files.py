@@ -38,7 +38,7 @@ MISTAKES = {
     STEP.replace("calculator", "todo"): "step 'a': tool: nothing in builtin_tools",
     AGENT.replace('"p"', '"@folder:users/${input.id}"') + "{}": "step 'a': prompt: the path of an @file",
     STEP: "step 'a': args: calculator needs expression",
-    f'{AGENT}"clerk"': "step 'a': there is no agent 'clerk'",
+    f'{AGENT}{{ builtin_tools = ["schedule_turn"] }}': "step 'a': builtin_tools: a workflow has no conversation",
     f"{AGENT}{{}}": "step 'a': agent: give it a model",
     f'{AGENT}{{ builtin_tools = ["calc"] }}': "step 'a': agent: builtin_tools.0: Input should be",
     f'{AGENT}{{ workspace = "." }}': "workspace: only an agent in the config",

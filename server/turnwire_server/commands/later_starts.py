@@ -6,7 +6,7 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.commands.admission import Admission
 from turnwire_server.live.journal import Journal
-from turnwire_server.planning import hand_offs, inputs
+from turnwire_server.planning import replanning
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.validation import ValidStart
 from turnwire_server.session.changes.runs import (
@@ -78,7 +78,7 @@ async def begin(admission: Admission, journal: Journal, run: Run) -> float | Non
             raise invalid(
                 "start_time", "runs were held at that time, and it may have run before the store was restored"
             )
-        plan = await _plan(admission, journal, run)
+        plan = await replanning.for_later_start(admission.planner, journal.key.tenant, run, journal.state)
     except StoreUnavailable:
         raise
     except Refused as refusal:
@@ -94,18 +94,6 @@ async def begin(admission: Admission, journal: Journal, run: Run) -> float | Non
     return None
 
 
-async def _plan(admission: Admission, journal: Journal, run: Run) -> Plan:
-    tenant, state, stored = journal.key.tenant, journal.state, run.plan
-    caller = hand_offs.caller_of(tenant, run)
-    named, _ = await hand_offs.agent_for(admission.planner.agents_of(tenant), caller, stored.asked.name, state)
-    authored = "" if stored.scheduling_call_id else inputs.authored_by(caller)
-    plan = await hand_offs.plan_again(
-        admission.planner, tenant, run, state, stored.asked, named, list(stored.input), authored
-    )
-    plan.scheduling_call_id = stored.scheduling_call_id
-    return plan
-
-
 def _open(admission: Admission, tenant: str, run: Run, plan: Plan, tx: Transaction) -> None:
     """Another replica, an abort or a fork may have come first."""
     if run.id in tx.state.scheduled:
@@ -113,7 +101,7 @@ def _open(admission: Admission, tenant: str, run: Run, plan: Plan, tx: Transacti
         new = NewRun(info.kind, plan, info.principal, info.metadata, info.source, run_id=run.id)
         admission.admit_run(tenant, pb.Session(session_id=info.session_id), new, tx, pb.ON_BUSY_QUEUE)
         if plan.for_end_user:
-            limit = admission.allowances.max_live_runs(hand_offs.caller_of(tenant, run))
+            limit = admission.allowances.max_live_runs(replanning.caller_of(tenant, run))
             tx.users_run_limit = (info.principal, limit)
 
 

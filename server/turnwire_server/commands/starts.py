@@ -10,7 +10,7 @@ from turnwire_server.commands.admission import Admission, Prepared, has_long_his
 from turnwire_server.commands.request_identity import RequestIdentity
 from turnwire_server.commands.supplied_history import add_supplied_history
 from turnwire_server.files import extraction
-from turnwire_server.planning import hand_offs, inputs
+from turnwire_server.planning import inputs, replanning
 from turnwire_server.policy import validation
 from turnwire_server.policy.agents import INLINE, NamedAgent
 from turnwire_server.policy.caller import Caller
@@ -120,7 +120,7 @@ async def _agent(
         return INLINE, await admission.redact_in(caller.tenant, state, asked.name)
     tenant_agents = admission.planner.agents_of(caller.tenant)
     if asked.name:
-        return await hand_offs.agent_for(tenant_agents, caller, asked.name, state)
+        return await replanning.agent_for(tenant_agents, caller, asked.name, state)
     reached = await tenant_agents.redact_of(INLINE._replace(definition=asked))
     return await tenant_agents.find(""), joined(await admission.redact_in(caller.tenant, state, ""), reached)
 

@@ -2,8 +2,8 @@
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
-from turnwire_server.planning.hand_offs import plan_again
 from turnwire_server.planning.planner import Planner
+from turnwire_server.planning.replanning import plan_again
 from turnwire_server.policy import agents
 from turnwire_server.session.bound_tools import needs_model
 from turnwire_server.session.record_pb2 import Plan

@@ -12,6 +12,7 @@ from turnwire_server.util.errors import conflict, not_found, over_limit
 
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 """An SQL condition on the table of runs."""
+_HAS_BEGUN = f"state <> {run_states.SCHEDULED}"
 LEASED = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
 """The server that put a run in one of these states has it until its lease ends."""
 
@@ -51,7 +52,7 @@ async def add_settlement(connection: Connection, late: LateResult) -> None:
 
 async def live_sessions(database: Database, before: float) -> list[tuple[str, str]]:
     """The tenant and id of each session with a run that was accepted before this time, and has begun and not ended."""
-    sql = f"SELECT DISTINCT tenant, session_id FROM runs WHERE wake_at IS NOT NULL AND {IS_LIVE} AND sort_key < $1"
+    sql = f"SELECT DISTINCT tenant, session_id FROM runs WHERE wake_at IS NOT NULL AND {_HAS_BEGUN} AND sort_key < $1"
     return [(row[0], row[1]) for row in await database.query(sql, sort_key_at(int(min(before, 1e10) * 1e6)))]
 
 
@@ -98,9 +99,19 @@ async def check_live_of_user(connection: Connection, tenant: str, session_id: st
         raise over_limit(f"this user already has their limit of {limit} runs that have not ended; stop one, or wait")
 
 
-async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
-    """Runs that will need a worker before this time, and when."""
-    sql = "SELECT tenant, session_id, run_id, wake_at FROM runs WHERE wake_at < $1 ORDER BY wake_at LIMIT $2"
+async def soonest(database: Database, before: float) -> list[tuple[RunKey, float]]:
+    """Runs that have begun and will need a worker before this time, and when."""
+    return await _due(database, _HAS_BEGUN, before, 1000)
+
+
+async def soonest_later_starts(database: Database, before: float, limit: int) -> list[tuple[RunKey, float]]:
+    return await _due(database, f"state = {run_states.SCHEDULED}", before, limit)
+
+
+async def _due(database: Database, which: str, before: float, limit: int) -> list[tuple[RunKey, float]]:
+    sql = (
+        f"SELECT tenant, session_id, run_id, wake_at FROM runs WHERE wake_at < $1 AND {which} ORDER BY wake_at LIMIT $2"
+    )
     return [(RunKey(*key), due_at) for *key, due_at in await database.query(sql, before, limit)]
 
 

@@ -89,7 +89,7 @@ async def test_a_row_that_is_written_while_a_page_is_read_pushes_none_out(client
 
     async def write_after_the_first_read(database, sql, *values):
         rows = await query(database, sql, *values)
-        if "length(info)" in sql:
+        if "length(info) FROM audit_log" in sql:
             await client.set_kill_switch("new")
         return rows
 

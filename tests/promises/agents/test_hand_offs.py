@@ -101,8 +101,7 @@ async def test_the_callers_limits_and_hooks_hold_for_the_new_agent_and_for_a_nam
     service = await shop(before="[agents.closed]\ncaller_tools = false\n")
 
     def refuse(call):
-        if call.tool_name == "pay":
-            return Deny("no")
+        return Deny("no") if call.tool_name == "pay" else None
 
     for text in (f"{TO_BILLING}\n{PAY}", DELEGATE):
         for first in (

@@ -14,7 +14,8 @@ from tests.support.stores import eventually, opened, rows_by_table
 from tests.support.web import JWT, signed
 from turnwire import Client, Tier, text_of
 from turnwire import v1 as pb
-from turnwire.testing import Call, Gate, Reply
+from turnwire.testing import Call, Failure, Gate, Reply
+from turnwire_server.scheduling import local
 from turnwire_server.store import hold
 
 DAY = 86400
@@ -105,7 +106,7 @@ async def test_each_fires_once_on_two_replicas(serve, model, clock, request, on)
     clients = [(await serve(config)).client for _ in range(2)]
     acks = [await clients[number % 2].start(f"n{number}", start_after=DAY) for number in range(12)]
     await clients[1].send(pb.Command(run_id=acks[0].run_id, abort=pb.Stop()))
-    clock.advance(DAY + 2)
+    clock.advance(DAY)
     await asyncio.gather(*(outcome(clients[0], ack.run_id) for ack in acks))
     assert sorted(each.last_text for each in model.requests) == sorted(f"n{number}" for number in range(1, 12))
     for ack in acks:
@@ -262,3 +263,30 @@ async def test_one_that_was_due_before_a_restore_ended_does_not_run_again(serve,
     await outcome(service.client, late.run_id)
     assert [each.last_text for each in model.requests] == ["b"]
     assert not of(await replay(service.client, early.session_id), "message_added")
+
+
+async def test_those_that_fall_due_together_begin_a_few_at_a_time_and_hold_up_nothing(serve, model, clock, monkeypatch):
+    monkeypatch.setattr(local, "LATER_STARTS_AT_ONCE", 2)
+    client, gate = (await serve("[retries]\ncapacity_waits = [5]\njitter = 0\n")).client, Gate()
+    acks = [await client.start("later", start_after=1) for _ in range(7)]
+    model.script = [Failure(529)]
+    retried = await client.run("now")
+    await until(retried, "retry_scheduled")
+    model.script = lambda request: Reply("done", hold=gate if request.last_text == "later" else None)
+    clock.advance(60)
+    assert (await retried.result()).text == "done"
+    await gate.reached()
+    assert len(await scheduled(client)) >= 5
+    gate.open()
+    assert {(await outcome(client, ack.run_id)).text for ack in acks} == {"done"}
+
+
+async def test_a_turn_belongs_to_the_agent_that_an_inline_one_had_handed_off_to(serve, clock):
+    client = (await serve()).client
+    await client.put_agent("support", **FOLLOWS_UP)
+    await client.ask(
+        f'front: hand_off {{"agent": "support"}}\n{IN_THREE_DAYS}', instructions="front", handoffs=["support"]
+    )
+    [turn] = await scheduled(client)
+    clock.advance(3 * DAY)
+    assert (await outcome(client, turn.run_id)).text == "I am support"

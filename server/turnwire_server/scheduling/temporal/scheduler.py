@@ -17,6 +17,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRu
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts, OfferResult
+from turnwire_server.scheduling.scheduler import LATER_STARTS_AT_ONCE
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.connecting import RPC_TIMEOUT, connect, load_tls
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
@@ -200,9 +201,11 @@ class TemporalScheduler:
             await runs.renew(self._database, held, self._clock.now() + self._lease)
 
     async def _sweep(self) -> None:
-        """Send again what is overdue. A healthy run never is, since its lease is renewed."""
+        """Send the later starts that are due, and again what is overdue. A healthy run never is."""
         now = self._clock.now()
-        for key, due_at in await runs.soonest(self._database, now - SWEEP_SECONDS):
+        overdue = await runs.soonest(self._database, now - SWEEP_SECONDS)
+        later = await runs.soonest_later_starts(self._database, math.nextafter(now, math.inf), LATER_STARTS_AT_ONCE)
+        for key, due_at in (*overdue, *later):
             if (key, due_at) not in self._resent:
                 await self._signal(key, start=True)
                 self._resent[key, due_at] = True

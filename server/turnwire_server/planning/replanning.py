@@ -1,8 +1,9 @@
-"""Makes the plan with which another agent takes over a run, and says who has a session's conversation."""
+"""Says which agent has a conversation, and plans anew for a caller who has gone: at a hand-off, or a later start."""
 
 from copy import copy
 
 from turnwire import v1 as pb
+from turnwire_server.planning import inputs
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents
 from turnwire_server.policy.agents import NamedAgent
@@ -34,10 +35,7 @@ async def agent_for(
 async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionState, name: str) -> Plan:
     """It has the other agent's instructions, model and tools, within the caller's limits and the run's budget."""
     earlier = run.plan
-    named = await planner.agents_of(tenant).find(name)
-    asked = copy(earlier.asked)
-    if not asked.name:
-        asked, named = agents.limits_in(asked), named.without_callers_tools()
+    asked, named = _as_successor(earlier.asked, await planner.agents_of(tenant).find(name))
     if run.traits.is_child:
         named = named.without(builtin_tools=["schedule_turn"])
     agents.tighten(asked.budget, earlier.agent.budget)
@@ -45,7 +43,7 @@ async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionSt
         asked.output_schema_json = earlier.agent.output_schema_json  # The caller parses the answer, whoever gives it.
     # The user's words choose its skills, and must pass its scanner.
     said = next((each.content for each in reversed(state.history) if each.role == pb.ROLE_USER), ())
-    plan = await plan_again(planner, tenant, run, state, asked, named._replace(takes_over=True), list(said))
+    plan = await plan_again(planner, tenant, run, state, asked, named, list(said))
     if plan.blocked:
         raise forbidden(plan.blocked)
     del plan.input[:]
@@ -54,6 +52,26 @@ async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionSt
     plan.review_memory &= not run.traits.is_child
     plan.root_session_id = earlier.root_session_id
     return plan
+
+
+async def for_later_start(planner: Planner, tenant: str, run: Run, state: SessionState) -> Plan:
+    """The plan of a later start whose time has come. It goes to the agent that has the conversation by then."""
+    stored, tenant_agents = run.plan, planner.agents_of(tenant)
+    caller = caller_of(tenant, run)
+    if stored.agent.name and not stored.asked.name:  # An inline agent had handed off to the one that scheduled it.
+        asked, named = _as_successor(stored.asked, await tenant_agents.find(stored.agent.name))
+    else:
+        asked, (named, _) = stored.asked, await agent_for(tenant_agents, caller, stored.asked.name, state)
+    authored = "" if stored.scheduling_call_id else inputs.authored_by(caller)
+    plan = await plan_again(planner, tenant, run, state, asked, named, list(stored.input), authored)
+    plan.scheduling_call_id = stored.scheduling_call_id
+    return plan
+
+
+def _as_successor(asked: pb.Agent, named: NamedAgent) -> tuple[pb.Agent, NamedAgent]:
+    """An inline agent's instructions and tools are its own, and do not pass on."""
+    named = named._replace(takes_over=True)
+    return (copy(asked), named) if asked.name else (agents.limits_in(asked), named.without_callers_tools())
 
 
 async def plan_again(
