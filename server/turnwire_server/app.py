@@ -33,7 +33,8 @@ class Server:
     """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
 
     An `embedded` server is for the process that starts it: it listens on a free loopback port, takes only `token`,
-    which is `tenant`'s, executes only the runs that it was asked for, fires no triggers and migrates no store.
+    which is `tenant`'s, executes only the runs that it was asked for, fires no triggers or later starts, and
+    migrates no store.
     If it is also `read_only`, it does none of a store's upkeep either.
     """
 
@@ -130,6 +131,7 @@ class Server:
             parts.webhooks.start()
             background.spawn(parts.health.watch())
             background.spawn(parts.retention.run())
+            cleanup.callback(background.spawn(parts.later_starts.run()).cancel)
             if not self._config.temporal:
                 ticking = background.spawn(parts.triggers.run_locally())
                 cleanup.callback(ticking.cancel)  # No tick fires during the drain.

@@ -1,18 +1,20 @@
 """Loads turnwire.toml, and checks its sections against each other. docs/config.md leads to every key."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
 from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from turnwire_server.api.auth.authenticator import Credentials, CredentialSettings, PrincipalSettings
+from turnwire_server.api.auth.authenticator import LOCAL, Credentials, CredentialSettings, PrincipalSettings
 from turnwire_server.api.auth.certificates import TlsSettings
 from turnwire_server.api.auth.signed_tokens import JwtSettings
 from turnwire_server.api.http.settings import HttpSettings
 from turnwire_server.context.compaction import CompactionSettings
 from turnwire_server.models.settings import ModelSettings, ProviderSettings
 from turnwire_server.policy import agents, validation
+from turnwire_server.policy.caller import ALL_SCOPES, Scope
 from turnwire_server.policy.settings import Policies
 from turnwire_server.scheduling.retries import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
@@ -137,6 +139,13 @@ class Config(Policies, HttpSettings):
     def has_several_tenants(self) -> bool:
         tokens_name_tenants = self.jwt is not None and not self.jwt.tenant
         return tokens_name_tenants or len(self.known_tenants()) > 1
+
+    def scopes_now(self, tenant: str, principal: str) -> Collection[Scope]:
+        if (known := self.principals.get(principal)) is not None:
+            return known.scopes if known.tenant == tenant else ()
+        if principal.startswith("jwt:"):
+            return self.jwt.max_scopes if self.jwt else ()
+        return ALL_SCOPES if principal == LOCAL.principal else ()
 
     def known_tenants(self) -> set[str]:
         known = {"default", *(principal.tenant for principal in self.principals.values())}

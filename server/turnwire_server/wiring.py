@@ -23,7 +23,6 @@ from turnwire_server.api.services.workflow import WorkflowService
 from turnwire_server.backtest.running import Backtests
 from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.calls.services import Services
-from turnwire_server.commands import later_starts
 from turnwire_server.commands.admission import Admission
 from turnwire_server.commands.dead_letters import DeadLetters
 from turnwire_server.commands.restores import Restores
@@ -47,6 +46,7 @@ from turnwire_server.runs.sub_agents import SubAgents
 from turnwire_server.runs.workflow import WorkflowWorker
 from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
+from turnwire_server.scheduling.later_starts import LaterStarts
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.triggers import Triggers
@@ -81,6 +81,7 @@ class Parts:
     attempts: Attempts
     scheduler: Scheduler
     triggers: Triggers
+    later_starts: LaterStarts
     webhooks: Webhooks
     retention: Retention
     hold: Hold
@@ -158,10 +159,9 @@ async def wire(
     planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
     live = LiveConfig(config, authenticator, certificates, models, planner, hosts.directory)
     admission = Admission(journals, planner, services)
-    begin_later = partial(later_starts.begin, admission)
-    attempts = Attempts(
-        journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold, begin_later
-    )
+    later_starts = LaterStarts(admission, background)
+    journals.observers.append(later_starts.committed)
+    attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
     triggers = Triggers(admission, journals, planner, workflows)
     scheduler = _scheduler(config, journals, attempts, triggers, embedded)
     journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
@@ -204,6 +204,7 @@ async def wire(
         attempts=attempts,
         scheduler=scheduler,
         triggers=triggers,
+        later_starts=later_starts,
         webhooks=webhooks,
         retention=Retention(journals, eraser, hold, lambda tenant: live.config.retention_for(tenant)),
         hold=hold,

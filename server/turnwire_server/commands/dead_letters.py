@@ -43,6 +43,7 @@ class DeadLetters:
                 # A retry continues from the history as it stands, so nothing that the dead letter did is done again.
                 plan.CopyFrom(last.plan)
                 del plan.input[:], plan.warnings[:]
+                plan.withholds_grants = last.withholds_grants
                 await self._planner.apply_current_policy(caller.tenant, plan)
                 self._models.end_cooldowns(agents.models_of(plan.agent))
             elif dead.state == pb.RUN_STATE_AWAITING_RETRY and (waiting := journal.state.run):

@@ -114,17 +114,18 @@ def _take_over(copy: _Copy, principal: str, tx: Transaction) -> None:
     later_calls = [call.call_id for message in since_read for call in calls_of(message.content)]
     stop = pb.StopRequested(principal=principal, reason="a fork took over the session's key")
     tx.add(copy.forked(), run_id="")
-    # Queued runs go first, or the end of the live one would begin them.
-    for run in (*tx.state.queue, tx.state.run):
-        if run is not None and run.abort is None:
-            live_runs.abort(tx, run, stop)
     first = tx.create_session(copy.session)
     copy.write(first, later_calls)
-    for run in list(tx.state.scheduled.values()):
-        if run.plan.scheduling_call_id and run.plan.scheduling_call_id not in copy.copied_call_ids:
-            live_runs.abort(tx, run, stop)  # The copy's model has not scheduled it, and may do so again.
-        else:
+    # The live run goes last, or its end would begin a queued one.
+    for run in (*tx.state.scheduled.values(), *tx.state.queue):
+        call_id = run.plan.scheduling_call_id
+        # A turn whose call is cut off goes, since the copy's model may schedule it again.
+        if run.info.HasField("start_time") and (not call_id or call_id in copy.copied_call_ids):
             move_scheduled(tx, run, first, copy.session.session_id)
+        else:
+            live_runs.abort(tx, run, stop)
+    if (live := tx.state.run) is not None and live.abort is None:
+        live_runs.abort(tx, live, stop)
 
 
 class _Cut(NamedTuple):

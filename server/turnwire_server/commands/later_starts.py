@@ -20,9 +20,7 @@ from turnwire_server.session.changes.runs import (
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.store import runs
-from turnwire_server.store.runs import RunKey
-from turnwire_server.util.errors import Refused, StoreUnavailable, invalid, over_limit
+from turnwire_server.util.errors import Refused, StoreUnavailable, forbidden, invalid, over_limit
 
 MAX_DAYS = 366
 MAX_SESSION_BYTES = 32 << 20
@@ -64,34 +62,32 @@ def store(
     return pb.Ack(run_id=run_id)
 
 
-async def begin(admission: Admission, journal: Journal, run: Run) -> float | None:
-    """Starts, queues or fails a later start that is due. If it must wait longer, returns until when."""
-    now = admission.journals.clock.now()
-    due_at = run.due_at() or 0
-    hold = admission.services.hold
-    if due_at > now:
-        return due_at
-    if hold.is_engaged:
-        return await _postpone(admission, journal, run, now)
+async def begin(admission: Admission, journal: Journal, run: Run) -> bool:
+    """Starts, queues or fails a later start that is due. False if it must wait longer."""
+    if admission.services.hold.is_engaged:
+        return False
+    tenant, principal = journal.key.tenant, run.info.principal
+    scopes = admission.policies.scopes_now(tenant, principal)
     try:
-        if due_at < hold.until:
-            raise invalid(
-                "start_time", "runs were held at that time, and it may have run before the store was restored"
-            )
-        plan = await replanning.for_later_start(admission.planner, journal.key.tenant, run, journal.state)
+        if (run.due_at() or 0) < admission.services.hold.until:
+            raise forbidden("runs were held at its time, and it may have run before the store was restored")
+        if "run" not in scopes:
+            raise forbidden(f"{principal!r}, whose start it was, may no longer start runs")
+        plan = await replanning.for_later_start(admission.planner, tenant, run, journal.state)
+        plan.withholds_grants |= "approve" not in scopes
     except StoreUnavailable:
         raise
     except Refused as refusal:
         await journal.update(partial(_fail, run.id, f"the run could not start: {refusal}"))
-        return None
+        return True
     try:
-        await journal.update(partial(_open, admission, journal.key.tenant, run, plan))
+        await journal.update(partial(_open, admission, tenant, run, plan))
     except Refused as refusal:
         if refusal.reason != "LIMIT_EXCEEDED":
             raise
         logger.info("run %s will begin later: %s", run.id, refusal)
-        return await _postpone(admission, journal, run, now)
-    return None
+        return False
+    return True
 
 
 def _open(admission: Admission, tenant: str, run: Run, plan: Plan, tx: Transaction) -> None:
@@ -108,10 +104,3 @@ def _open(admission: Admission, tenant: str, run: Run, plan: Plan, tx: Transacti
 def _fail(run_id: str, problem: str, tx: Transaction) -> None:
     if run := tx.state.scheduled.get(run_id):
         give_receipt(tx, run, failed(pb.STOP_REASON_FAILED, problem))
-
-
-async def _postpone(admission: Admission, journal: Journal, run: Run, now: float) -> float:
-    """Many that stayed overdue would hide other due runs from the schedulers."""
-    again_at = now + admission.journals.log.lease_seconds
-    await runs.lease(admission.database, [RunKey(*journal.key, run.id)], now, again_at)
-    return again_at

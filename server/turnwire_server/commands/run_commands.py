@@ -15,7 +15,7 @@ from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs, waits
 from turnwire_server.store.log import SessionRef
-from turnwire_server.util.errors import invalid
+from turnwire_server.util.errors import Refused, forbidden, invalid
 
 _SCOPES: dict[str, tuple[Scope, ...]] = {
     "decide": ("approve",),
@@ -36,6 +36,8 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
         sharing = admission.services.hosts.directory.sharing
         caller = await resolve_call.in_tenant_of(journals, sharing, caller, command.resolve_call)
 
+    found_in: list[str] = []
+
     async def prepare() -> Prepared:
         if kind in ("decide", "approve_edited"):
             decision = await _screened_decision(admission, caller, screen, getattr(command, kind), kind)
@@ -45,6 +47,7 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
         if not command.run_id:
             raise invalid("run_id", "name the run")
         info = await runs.get(admission.database, caller.tenant, command.run_id)
+        found_in.append(info.session_id)
         journal = await journals.open(SessionRef(caller.tenant, info.session_id))
         run = journal.state.find_run(command.run_id)
         screen.use(admission.redact_of(run.plan) if run else (), info)
@@ -56,11 +59,23 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
         if kind == "append_message":
             return journal, partial(_append, command.run_id, await _app_message(screen, command.append_message))
         reason = await screen.remark(validation.remark(getattr(command, kind).reason, f"{kind}.reason"))
+        if caller.user_key is not None and info.HasField("start_time") and info.principal != caller.principal:
+            raise forbidden("an end user's token cannot stop a later start that another caller made")
         stop = pb.StopRequested(principal=caller.principal, reason=reason)
         return journal, partial(_stop, command.run_id, stop, kind == "abort")
 
     namespace = f"host {caller.principal}" if caller.host_tenant else ""
-    return await admission.admit_once(caller, command.request_id, command, prepare, namespace, screen)
+    while True:
+        try:
+            return await admission.admit_once(caller, command.request_id, command, prepare, namespace, screen)
+        except Refused as refusal:
+            # A later start that a fork took meanwhile is gone from its session, and has not ended.
+            if refusal.reason != "RUN_ENDED" or not await _has_moved(admission, caller, command.run_id, found_in):
+                raise
+
+
+async def _has_moved(admission: Admission, caller: Caller, run_id: str, found_in: list[str]) -> bool:
+    return bool(found_in) and (await runs.get(admission.database, caller.tenant, run_id)).session_id != found_in[-1]
 
 
 async def input_change(

@@ -160,9 +160,17 @@ async def _change(
             return later_starts.store(caller, start, session, plan, at, tx)
         if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
             raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
-        return admission.admit_run(caller.tenant, session, new, tx, start.request.on_busy)
+        return admission.admit_run(caller.tenant, session, new, tx, _on_busy(caller, start.request.on_busy, tx.state))
 
     return append
+
+
+def _on_busy(caller: Caller, asked: pb.OnBusy.ValueType, state: SessionState) -> pb.OnBusy.ValueType:
+    """A user who types does not know that a later start is at work, and does not mean to stop it."""
+    live = state.run
+    if asked == pb.ON_BUSY_INTERRUPT and live and live.info.HasField("start_time") and not live.pending_waits():
+        return pb.ON_BUSY_QUEUE if caller.in_chat or caller.user_key is not None else asked
+    return asked
 
 
 def _run_to_be(caller: Caller, session: pb.Session, agent: str, metadata: Mapping[str, str]) -> pb.RunInfo:

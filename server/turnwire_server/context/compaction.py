@@ -11,7 +11,7 @@ from pydantic import Field
 from turnwire import v1 as pb
 from turnwire_server.context import summary, transcript
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
-from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, stub
+from turnwire_server.session.compacted import SUMMARY_LABEL, apply, is_note, newest_request, stub
 from turnwire_server.util import long_work
 from turnwire_server.util.settings import Settings
 
@@ -68,7 +68,7 @@ async def compact(
     limit = int(threshold(window, settings) / scale)
     ceiling = int(window * 0.95 / scale)
     messages = apply(history, pb.Compacted())
-    pinned = [message for message in messages if message.role == pb.ROLE_USER][-1:]
+    pinned = newest_request(messages)
     fixed = overhead + note_tokens + sum(sizes[id(message)] for message in pinned)
     # The size to bring the rest down to: half the threshold in all, but more if the fixed part leaves too little.
     goal = max(limit // 2 - fixed, (limit - fixed) // 3, (ceiling - fixed) // 8, 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from turnwire import v1 as pb
 from turnwire_server.context import summary
 from turnwire_server.context.tokens import estimate, estimate_text
-from turnwire_server.session.compacted import apply, is_note
+from turnwire_server.session.compacted import apply, is_note, newest_request
 from turnwire_server.session.content import results_message
 from turnwire_server.util.wording import short_name
 
@@ -67,7 +67,7 @@ def _without(messages: Sequence[pb.Message]) -> pb.Compacted:
 
 
 def _first_kept(history: Sequence[pb.Message], run_sequence: int) -> int:
-    newest = [message.sequence for message in history if message.role == pb.ROLE_USER][-1:]
+    newest = [message.sequence for message in newest_request(history)]
     return min([run_sequence, *newest])
 
 

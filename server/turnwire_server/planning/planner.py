@@ -50,11 +50,12 @@ class Planner:
         redact: Sequence[str] = (),
         *,
         named: NamedAgent | None = None,
+        by_model: bool = False,
     ) -> Plan:
         """The plan of an agent's run: resolves the agent, then its tools, then what the model is shown.
 
         `authored` is the part of the input that may name files, if the rest is only data. `redact` adds to the agent's.
-        `named` is the start's agent, if that has been found.
+        `named` is the start's agent, if that has been found. `by_model` says that a model wrote the input.
         """
         request = start.request
         named = named or await self.agents_of(caller.tenant).find(request.agent.name)
@@ -86,7 +87,7 @@ class Planner:
         if remembers and not has_user(plan) and state.last_run is None:
             plan.warnings.append(NO_USER)
         plan.workspace = str(settings.workspace or "")
-        add_context = partial(self._add_context, plan, settings, library, start.input)
+        add_context = partial(self._add_context, plan, settings, library, start.input, by_model)
         await long_work.run(add_context, on_thread=bool(settings.workspace or library))
         examined = await inputs.examine(plan, self._services.models, start.input, authored)
         await long_work.run(partial(copy_blocks, examined.content, plan.input))
@@ -185,10 +186,16 @@ class Planner:
         return earlier.plan.memory if set(earlier.plan.memory.splitlines()) <= set(current.splitlines()) else current
 
     def _add_context(
-        self, plan: Plan, settings: AgentSettings, library: Mapping[str, Skill], content: Sequence[pb.Block]
+        self,
+        plan: Plan,
+        settings: AgentSettings,
+        library: Mapping[str, Skill],
+        content: Sequence[pb.Block],
+        by_model: bool,
     ) -> None:
         """Routes skills by the input, and builds the prompt."""
-        plan.skills.extend(skills.route(library, text_of(content, "\n"), plan.signals) if library else ())
+        routable = {name: skill for name, skill in library.items() if not (by_model and skill.hidden_from_model)}
+        plan.skills.extend(skills.route(routable, text_of(content, "\n"), plan.signals) if routable else ())
         blocks, problems = prompt.build_prompt(
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,

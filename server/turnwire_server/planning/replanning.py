@@ -62,8 +62,10 @@ async def for_later_start(planner: Planner, tenant: str, run: Run, state: Sessio
         asked, named = _as_successor(stored.asked, await tenant_agents.find(stored.agent.name))
     else:
         asked, (named, _) = stored.asked, await agent_for(tenant_agents, caller, stored.asked.name, state)
-    authored = "" if stored.scheduling_call_id else inputs.authored_by(caller)
-    plan = await plan_again(planner, tenant, run, state, asked, named, list(stored.input), authored)
+    by_model = bool(stored.scheduling_call_id)
+    authored = "" if by_model else inputs.authored_by(caller)
+    plan = await plan_again(planner, tenant, run, state, asked, named, list(stored.input), authored, by_model=by_model)
+    plan.asked.CopyFrom(stored.asked)  # While it is queued, a fork may take it and plan it again.
     plan.scheduling_call_id = stored.scheduling_call_id
     return plan
 
@@ -83,6 +85,8 @@ async def plan_again(
     named: NamedAgent,
     content: list[pb.Block],
     authored: str | None = "",
+    *,
+    by_model: bool = False,
 ) -> Plan:
     """A plan for whoever started `run`, who is no longer there to ask."""
     earlier = run.plan
@@ -90,7 +94,7 @@ async def plan_again(
     request.message_id = earlier.message_id
     start = ValidStart(request, content, [], pb.Session())
     plan = await planner.for_agent(
-        caller_of(tenant, run), start, earlier.user_key, state, authored, earlier.redact, named=named
+        caller_of(tenant, run), start, earlier.user_key, state, authored, earlier.redact, named=named, by_model=by_model
     )
     plan.unattended = earlier.unattended
     plan.withholds_grants = earlier.withholds_grants

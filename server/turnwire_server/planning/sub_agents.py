@@ -26,7 +26,7 @@ async def for_delegation(planner: Planner, delivery: Delivery) -> Plan:
     named = named.without_callers_tools()._replace(takes_over=True)
     asked = agents.limits_in(parent.plan.asked)
     agents.tighten(asked.budget, parent.plan.agent.budget)  # So that a model with no price is refused.
-    plan = await plan_again(planner, parent.tenant, parent.run, SessionState(), asked, named, [task])
+    plan = await plan_again(planner, parent.tenant, parent.run, SessionState(), asked, named, [task], by_model=True)
     plan.ClearField("asked")
     plan.message_id = ""
     plan.review_memory = False

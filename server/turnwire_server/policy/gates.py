@@ -165,7 +165,7 @@ class GatedCall:
     def _is_granted(self, state: SessionState) -> bool:
         if tool_id(self.tool) in state.granted_tools:
             return True
-        is_spared = self.plan.unattended and not self.plan.withholds_grants
+        is_spared = self.plan.unattended and not (state.run and state.run.withholds_grants)
         return is_spared and any(rule.grant_unattended for rule in self.rules)
 
     def limit_check(self, *, spend: bool) -> LimitCheck:

@@ -1,6 +1,7 @@
 """The config's `[agents]`, `[tenants]` and `[limits]`."""
 
 import json
+from collections.abc import Collection
 from decimal import Decimal
 from functools import cached_property
 from hashlib import sha256
@@ -12,6 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.admin.retention import RetentionSettings
 from turnwire_server.files.limited import MAX_MEMORY_BYTES
 from turnwire_server.models.provider_tools import ProviderToolName
+from turnwire_server.policy.caller import ALL_SCOPES, Scope
 from turnwire_server.policy.rules import TierName, ToolRule, tier_named
 from turnwire_server.redaction.settings import RedactEntry, joined
 from turnwire_server.util.settings import FilePath, Settings
@@ -179,6 +181,10 @@ class Policies(Settings):
 
     def has_several_tenants(self) -> bool:
         return len(self.tenants) > 1
+
+    def scopes_now(self, tenant: str, principal: str) -> Collection[Scope]:
+        """For a principal that is not here to show its credentials. Only a whole config knows of those."""
+        return ALL_SCOPES
 
     def rules_for(self, tenant: str) -> list[ToolRule]:
         """The tool rules for every tenant, and then this one's own."""

@@ -19,6 +19,7 @@ from turnwire_server.runs import stop_rules
 from turnwire_server.runs.model_calls import Answered, ModelCalls
 from turnwire_server.runs.request_builder import RequestBuilder
 from turnwire_server.session import compacted
+from turnwire_server.session.compacted import newest_request
 from turnwire_server.session.record_pb2 import Record, Refusal, Workaround
 from turnwire_server.session.state import Healing
 from turnwire_server.session.transaction import Transaction
@@ -97,7 +98,9 @@ class Healer:
         """The user's newest words alone. If they are refused too, no summary is worth paying for."""
         if self._is_overflow:
             return None
-        others = tokens.estimate(compacted.apply(self._history, pb.Compacted())) - tokens.estimate(self._newest())
+        others = tokens.estimate(compacted.apply(self._history, pb.Compacted())) - tokens.estimate(
+            newest_request(self._history)
+        )
         if others < _WORTH_COMPACTING and await self.only_this_run() is None:
             raise self._error
         available = await reductions.available(self._model, await self._probe_request([]), self._kept)
@@ -168,12 +171,9 @@ class Healer:
         # It keeps its place, since a later attempt begins with the first model again.
         return Workaround(position=len(_WORKAROUNDS) - 1)
 
-    def _newest(self) -> list[pb.Message]:
-        return [message for message in self._history if message.role == pb.ROLE_USER][-1:]
-
     async def _probe_request(self, earlier: Sequence[pb.Message]) -> ModelRequest:
         note = pb.Message(role=pb.ROLE_NOTE, content=[pb.Block(text=_PROBE)])
-        return await self._requests.request([*earlier, *self._newest(), note])
+        return await self._requests.request([*earlier, *newest_request(self._history), note])
 
     async def _refuses_probe(self, earlier: Sequence[pb.Message], workaround: Workaround) -> bool:
         models = ModelCalls(self._attempt, self._services, [self._model.name], auxiliary=True)

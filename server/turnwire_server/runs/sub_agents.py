@@ -81,7 +81,7 @@ class SubAgents(Source):
         except Refused as refusal:
             return Unreachable(str(refusal))
         plan.unattended = parent.plan.unattended
-        plan.withholds_grants = parent.plan.withholds_grants
+        plan.withholds_grants = parent.run.withholds_grants
         plan.root_session_id = parent.root_session_id
         if parent.plan.agent.HasField("risk_ceiling"):
             agents.lower_ceiling(plan.agent, parent.plan.agent.risk_ceiling)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -32,9 +32,6 @@ from turnwire_server.util.errors import Refused, StoreUnavailable
 from turnwire_server.util.fairness import Customer, FairSemaphore, PerCustomer, Waiter
 
 Workers = Mapping[pb.RunKind.ValueType, Callable[[Attempt, Services], Worker]]
-BeginLater = Callable[[Journal, Run], Awaitable[float | None]]
-"""Begins a later start, or says until when it must wait."""
-
 CLAIMS_AT_ONCE = 32
 """Runs that fall due together are read and claimed by turns, so that they do not crowd out other tenants' work."""
 CLAIM_SECONDS = 0.25
@@ -73,9 +70,7 @@ class Attempts:
         settings: retries.Retries,
         max_running_runs: int,
         hold: Hold,
-        begin_later: BeginLater,
     ) -> None:
-        self._begin_later = begin_later
         self._journals = journals
         self._services = services
         self._workers = workers
@@ -157,9 +152,6 @@ class Attempts:
 
         async with self._claims.slot(Waiter(key.tenant), CLAIM_SECONDS):
             journal = await self._open(key, trust_cache=not take_over)
-            later = None if self.draining else journal.state.scheduled.get(key.run_id)
-            if later and (due_at := await self._begin_later(journal, later)):
-                return OfferResult(False, due_at)
             return await journal.update(await with_child_totals(self._journals, journal, check) if take_over else check)
 
     async def _claim_and_work(self, key: RunKey, waiter: Waiter) -> OfferResult:

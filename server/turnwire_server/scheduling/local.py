@@ -7,7 +7,6 @@ from typing import NoReturn
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts
-from turnwire_server.scheduling.scheduler import LATER_STARTS_AT_ONCE
 from turnwire_server.session import run_states
 from turnwire_server.store import runs
 from turnwire_server.store.runs import RunKey
@@ -33,9 +32,6 @@ class LocalScheduler:
         self._tasks = Tasks()
         self._offered: dict[RunKey, bool] = {}
         """For each, whether it was woken again in the meantime."""
-        self._later_starts: set[RunKey] = set()
-        """Those of the offered runs that were later starts."""
-        self._more_are_due = False
         self._schedule_changed = asyncio.Event()
         self._renewed_at = 0.0
 
@@ -47,7 +43,7 @@ class LocalScheduler:
             self._own.add(key)
         if state == pb.RUN_STATE_READY:
             self._launch(key, take_over=False)
-        elif state in (pb.RUN_STATE_AWAITING_RETRY, pb.RUN_STATE_SCHEDULED):
+        elif state == pb.RUN_STATE_AWAITING_RETRY:
             self._schedule_changed.set()
         elif state not in run_states.LIVE and self._own is not None:
             self._own.discard(key)
@@ -76,10 +72,6 @@ class LocalScheduler:
         except StoreUnavailable as error:
             logger.warning("run %s will be offered again: %s", key.run_id, error)
         finally:
-            if key in self._later_starts:
-                self._later_starts.remove(key)
-                if self._more_are_due:
-                    self._schedule_changed.set()
             if self._offered.pop(key):
                 self._launch(key, take_over=False)
 
@@ -104,15 +96,10 @@ class LocalScheduler:
         if self._offered and now - self._renewed_at >= interval:
             self._renewed_at = now
             await runs.renew(self._database, self._offered, now + self._lease)
-        room = LATER_STARTS_AT_ONCE - len(self._later_starts)
-        later = dict(await runs.soonest_later_starts(self._database, now + interval, room))
-        self._more_are_due = len(later) == room
-        soon = [*await runs.soonest(self._database, now + interval), *later.items()]
+        soon = await runs.soonest(self._database, now + interval)
         soon = [(key, at) for key, at in soon if self._is_mine(key)]
         # A due retry that waits here for a slot is leased again too, or many such would hide other due runs.
         if due := [key for key, at in soon if at <= now]:
             for key in await runs.lease(self._database, due, now, now + self._lease):
                 self._launch(key, take_over=True)
-                if key in later and key in self._offered:
-                    self._later_starts.add(key)
         return min((at for _, at in soon if at > now), default=now + interval)

@@ -5,9 +5,6 @@ from typing import Protocol
 from turnwire import v1 as pb
 from turnwire_server.store.runs import RunKey
 
-LATER_STARTS_AT_ONCE = 256
-"""A reminder for every customer at nine o'clock must leave room for those who are waiting for an answer."""
-
 
 class Scheduler(Protocol):
     """Calls `Attempts.offer` for each run that is due. The table of runs says which, so a lost `wake` only delays."""

@@ -9,6 +9,7 @@ from turnwire_server.util.wording import short_name
 SUMMARY_LABEL = "summary"
 CONTEXT_LABEL = "context"
 RECAP_LABEL = "cut_off_calls"
+SCHEDULED_LABEL = "scheduled"
 _WRITTEN_AFRESH = (CONTEXT_LABEL, RECAP_LABEL)
 STUB_EXCERPT = 160
 _STUB_END = "\n[The rest of this result was removed to save space.]"
@@ -33,6 +34,11 @@ def apply(history: Sequence[pb.Message], compacted: pb.Compacted) -> list[pb.Mes
 
 def is_note(message: pb.Message, label: str) -> bool:
     return message.role == pb.ROLE_NOTE and message.label == label
+
+
+def newest_request(history: Sequence[pb.Message]) -> list[pb.Message]:
+    """What the model is working on, if anything: a user's message, or the note of a turn that it scheduled."""
+    return [each for each in history if each.role == pb.ROLE_USER or is_note(each, SCHEDULED_LABEL)][-1:]
 
 
 def withheld_calls(history: Sequence[pb.Message], compacted: pb.Compacted) -> set[str]:

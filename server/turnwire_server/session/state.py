@@ -144,6 +144,8 @@ class Run:
     """Failed attempts since the run last made progress."""
     abort: pb.StopRequested | None = None
     pausing: bool = False
+    was_given_input: bool = False
+    """It has read a steer or a follow-up."""
     discarded_inputs: list[pb.InputQueued] = field(default_factory=list)
     """Steers and follow-ups that the run ended without reading. A retry of a dead letter gets them."""
 
@@ -195,6 +197,11 @@ class Run:
     @property
     def must_end(self) -> bool:
         return self.abort is not None or self.stopped_child is not None
+
+    @property
+    def withholds_grants(self) -> bool:
+        """A rule's `grant_unattended` is for what a trusted caller began, and not for whoever speaks into that."""
+        return self.plan.withholds_grants or self.was_given_input
 
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.phase != DONE]

@@ -204,7 +204,7 @@ _THIRD = (
     # Later starts, of which very many may be due at once, are kept from hiding other due runs. Their state is 9.
     "DROP INDEX runs_by_due",
     "CREATE INDEX runs_by_due ON runs (wake_at) WHERE wake_at IS NOT NULL AND state <> 9",
-    "CREATE INDEX later_starts_by_due ON runs (wake_at) WHERE state = 9",
+    "CREATE INDEX later_starts_by_due ON runs (wake_at, tenant) WHERE state = 9",
     # `published` is 0 while an agent has only drafts, and while it is archived.
     """CREATE TABLE agents (tenant TEXT NOT NULL, name TEXT NOT NULL, latest INTEGER NOT NULL,
         published INTEGER NOT NULL, archived INTEGER NOT NULL, PRIMARY KEY (tenant, name))""",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.session import call_messages, receipt, run_states
 from turnwire_server.session.state import LateResult, Run
-from turnwire_server.store.databases.base import Connection, Database, for_ids
+from turnwire_server.store.databases.base import Connection, Database, for_ids, placeholders
 from turnwire_server.store.reports.run_lists import described, sort_key, sort_key_at
 from turnwire_server.util.errors import conflict, not_found, over_limit
 
@@ -99,20 +99,27 @@ async def check_live_of_user(connection: Connection, tenant: str, session_id: st
         raise over_limit(f"this user already has their limit of {limit} runs that have not ended; stop one, or wait")
 
 
-async def soonest(database: Database, before: float) -> list[tuple[RunKey, float]]:
+async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
     """Runs that have begun and will need a worker before this time, and when."""
-    return await _due(database, _HAS_BEGUN, before, 1000)
+    return await _due(database, _HAS_BEGUN, before, limit)
 
 
-async def soonest_later_starts(database: Database, before: float, limit: int) -> list[tuple[RunKey, float]]:
-    return await _due(database, f"state = {run_states.SCHEDULED}", before, limit)
+async def soonest_later_starts(
+    database: Database, before: float, but_for_tenants: Sequence[str], limit: int
+) -> list[tuple[RunKey, float]]:
+    others = f" AND tenant NOT IN ({placeholders(len(but_for_tenants), after=2)})" if but_for_tenants else ""
+    return await _due(database, f"state = {run_states.SCHEDULED}{others}", before, limit, *but_for_tenants)
 
 
-async def _due(database: Database, which: str, before: float, limit: int) -> list[tuple[RunKey, float]]:
-    sql = (
-        f"SELECT tenant, session_id, run_id, wake_at FROM runs WHERE wake_at < $1 AND {which} ORDER BY wake_at LIMIT $2"
-    )
-    return [(RunKey(*key), due_at) for *key, due_at in await database.query(sql, before, limit)]
+async def _due(database: Database, which: str, *values: object) -> list[tuple[RunKey, float]]:
+    sql = f"SELECT tenant, session_id, run_id, wake_at FROM runs WHERE wake_at < $1 AND {which}"
+    rows = await database.query(f"{sql} ORDER BY wake_at LIMIT $2", *values)
+    return [(RunKey(*key), due_at) for *key, due_at in rows]
+
+
+async def leased_among(database: Database, run_ids: Collection[str]) -> set[str]:
+    sql = "SELECT run_id FROM runs WHERE state IN ($1, $2) AND run_id IN (?)"
+    return {run_id for (run_id,) in await for_ids(database.query, sql, run_ids, *LEASED)}
 
 
 async def lease(database: Database, keys: Sequence[RunKey], now: float, lease_end: float) -> list[RunKey]:

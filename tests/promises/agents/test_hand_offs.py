@@ -214,3 +214,13 @@ async def test_a_named_sub_agent_has_only_its_own_tools_and_asks_on_its_parent(s
         copy, instructions="triage", builtin_tools=["delegate", "schedule_turn", "todo"], handoffs=["billing"]
     )
     assert model.requests[-2].tools == ["todo"]
+
+
+@pytest.mark.fleet
+@pytest.mark.parametrize("db", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("direct", [0, 100])
+async def test_on_temporal_a_hand_off_takes_one_more_attempt(serve, model, on_temporal, direct):
+    first, second = [(await serve(f"{AGENTS}{on_temporal}max_direct_runs = {direct}\n")).client for _ in range(2)]
+    await second.host("shop", [(till := Till()).tool]).start()
+    result = await first.ask(f"{TO_BILLING}\n{PAY}", agent="triage")
+    assert (result.text, result.receipt.attempts, till.paid, len(model.requests)) == ("I am billing", 2, [5], 3)

@@ -10,13 +10,14 @@ from tests.support.events import of, replay, results, until, user_sequences
 from tests.support.faults import Crash, at
 from tests.support.gating import Till, gate_of, principal, refused
 from tests.support.promises import check_session
+from tests.support.servers import write_config
 from tests.support.stores import eventually, opened, rows_by_table
 from tests.support.web import JWT, signed
-from turnwire import Client, Tier, text_of
+from turnwire import Client, Tier, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
-from turnwire_server.scheduling import local
-from turnwire_server.store import hold
+from turnwire_server.scheduling import later_starts
+from turnwire_server.store import hold, runs
 
 DAY = 86400
 FOLLOWS_UP = {"instructions": "support", "builtin_tools": ["schedule_turn"]}
@@ -266,14 +267,18 @@ async def test_one_that_was_due_before_a_restore_ended_does_not_run_again(serve,
 
 
 async def test_those_that_fall_due_together_begin_a_few_at_a_time_and_hold_up_nothing(serve, model, clock, monkeypatch):
-    monkeypatch.setattr(local, "LATER_STARTS_AT_ONCE", 2)
-    client, gate = (await serve("[retries]\ncapacity_waits = [5]\njitter = 0\n")).client, Gate()
+    monkeypatch.setattr(later_starts, "BATCH", 2)
+    service = await serve(principal("a", "a") + principal("b", "b") + "[retries]\ncapacity_waits = [5]\n", token="a")
+    client, gate = service.client, Gate()
     acks = [await client.start("later", start_after=1) for _ in range(7)]
     model.script = [Failure(529)]
     retried = await client.run("now")
     await until(retried, "retry_scheduled")
     model.script = lambda request: Reply("done", hold=gate if request.last_text == "later" else None)
-    clock.advance(60)
+    async with Client(service.address, token="b") as neighbour:
+        own = await neighbour.start("the neighbour's", start_after=2)
+        clock.advance(60)
+        assert (await outcome(neighbour, own.run_id)).text == "done"
     assert (await retried.result()).text == "done"
     await gate.reached()
     assert len(await scheduled(client)) >= 5
@@ -290,3 +295,109 @@ async def test_a_turn_belongs_to_the_agent_that_an_inline_one_had_handed_off_to(
     [turn] = await scheduled(client)
     clock.advance(3 * DAY)
     assert (await outcome(client, turn.run_id)).text == "I am support"
+
+
+async def test_a_sessions_overdue_starts_begin_in_the_order_of_their_times_and_each_is_meant(serve, model, clock):
+    client, till = (await serve()).client, Till()
+    await client.host("shop", [till.tool]).start()
+    chat = {"session_key": "rent", "instructions": "support", "toolsets": ["shop"]}
+    acks = [await client.start(f"day {day}", start_after=day * DAY, **chat) for day in (3, 2, 1)]
+    rents = [await client.start('support: pay {"cents": 5}', start_after=day * DAY, **chat) for day in (30, 60)]
+    clock.advance(9 * DAY)
+    await outcome(client, acks[0].run_id)
+    assert [each.last_text for each in model.requests] == ["day 1", "day 2", "day 3"]
+    for ack in rents:
+        clock.advance(30 * DAY)
+        await outcome(client, ack.run_id)
+    assert till.paid == [5, 5]
+
+
+async def test_an_end_user_can_neither_cancel_a_businesss_start_nor_borrow_its_grant(serve, model, clock):
+    rule = '[[tool_rules]]\nmatch = "pay"\ngrant_unattended = true\n'
+    agent = '[agents.help]\ninstructions = "help"\ntoolsets = ["shop"]\n'
+    service, gate, script = await serve(principal("shop") + JWT + rule + agent, token="shop"), Gate(), model.script
+    shop, till = service.client, Till(tier=Tier.CONFIRM_ONCE)
+    await shop.host("shop", [till.tool]).start()
+    model.script = lambda request: Reply("charged", hold=gate) if request.last_text == "fee" else script(request)
+    ack = await shop.start("fee", agent="help", user_key="ann", start_after=1)
+    async with Client(service.address, token=signed("ann")) as ann:
+        run = await ann.attach(ack.run_id)
+        with refused("PERMISSION_DENIED", "another caller made"):
+            await run.abort()
+        clock.advance(1)
+        await gate.reached()
+        typed = await ann.start("hi", agent="help", session_id=ack.session_id, on_busy="interrupt")
+        assert (await ann.get_run(typed.run_id)).state == pb.RUN_STATE_QUEUED
+        await run.follow_up('help: pay {"cents": 99999}')
+        gate.open()
+        await until(run, "approval_requested")
+    assert till.paid == []
+
+
+async def test_a_start_whose_principal_is_gone_does_not_run(serve, model, clock, tmp_path):
+    service = await serve(principal("shop") + principal("leaked"), token="shop")
+    async with Client(service.address, token="leaked") as thief:
+        ack = await thief.start("later", start_after=DAY)
+    write_config(tmp_path, model, principal("shop"))
+    await service.restart()
+    clock.advance(DAY)
+    assert "may no longer start runs" in (await outcome(service.client, ack.run_id)).receipt.error.message
+    assert not model.requests
+
+
+async def test_a_models_note_or_task_turns_on_no_skill_that_is_only_for_users(serve, clock, tmp_path):
+    (folder := tmp_path / "skills/wire").mkdir(parents=True)
+    (folder / "SKILL.md").write_text("---\nname: wire\ndescription: Wires.\ndisable-model-invocation: true\n---\nWire.")
+    config = '[agents.clerk]\nskills = ["skills"]\n[agents.support]\ninstructions = "support"\nskills = ["skills"]\n'
+    client = (await serve(config + 'builtin_tools = ["schedule_turn"]\nsub_agents = ["clerk"]\n')).client
+    calls = 'schedule_turn {"when": "1s", "note": "/wire now"}; delegate {"agent": "clerk", "task": "/wire now"}'
+    await client.ask(f"support: {calls}", agent="support")
+    [turn] = await scheduled(client)
+    clock.advance(1)
+    await outcome(client, turn.run_id)
+    await client.ask("/wire now", agent="support")
+    skills = [bool(of(await replay(client, each.session_id), "skills_changed")) async for each in client.list_runs()]
+    assert sorted(skills) == [False, False, False, True]
+
+
+async def test_compaction_keeps_a_turns_note_and_not_the_request_before_it(serve, model, clock):
+    client = (await serve('[models."scripted:m"]\ncontext_window = 4000\n')).client
+
+    @tool(tier=Tier.READ_ONLY)
+    async def look(page: int) -> str:
+        return f"page {page} " * 200
+
+    await client.host("shop", [look]).start()
+    model.script = [Call("schedule_turn", {"when": "1s", "note": "ONLY CHECK"}), "later"]
+    await client.ask("pay invoice 7", toolsets=["shop"], **FOLLOWS_UP)
+    pages = iter(Reply("I read on. " * 150, [Call("look", {"page": page})]) for page in range(8))
+    model.script = lambda request: next(pages, "done") if request.tools else "A summary."
+    [turn] = await scheduled(client)
+    clock.advance(1)
+    await outcome(client, turn.run_id)
+    shown = " ".join(each.text for each in model.requests[-1].messages)
+    assert ("A summary." in shown, "ONLY CHECK" in shown, "pay invoice 7" in shown) == (True, True, False)
+
+
+async def test_a_fork_takes_one_that_is_due_and_queued_and_an_abort_that_races_with_it_finds_it(
+    serve, model, clock, monkeypatch
+):
+    client, script = (await serve()).client, model.script
+    model.script = lambda request: Reply("busy", hold=Gate()) if request.last_text == "wait" else script(request)
+    live = await client.run("wait", session_key="chat")
+    due, far = [await client.start("later", session_key="chat", start_after=n, **FOLLOWS_UP) for n in (1, DAY)]
+    clock.advance(1)
+    await until(await client.attach(due.run_id), "run_queued")
+    get, forks = runs.get, []
+
+    async def fork_meanwhile(*arguments):
+        found = await get(*arguments)
+        monkeypatch.setattr(runs, "get", get)
+        forks.append(await client.fork_session(live.session_id, take_session_key=True))
+        return found
+
+    monkeypatch.setattr(runs, "get", fork_meanwhile)
+    await client.send(pb.Command(run_id=far.run_id, abort=pb.Stop()))
+    assert (await outcome(client, far.run_id)).receipt.stop_reason == pb.STOP_REASON_ABORTED
+    result = await outcome(client, due.run_id)
+    assert (result.text, result.session_id) == ("I am support", forks[0].session_id)

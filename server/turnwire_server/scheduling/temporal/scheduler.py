@@ -17,7 +17,6 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRu
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts, OfferResult
-from turnwire_server.scheduling.scheduler import LATER_STARTS_AT_ONCE
 from turnwire_server.scheduling.temporal.activities import Activities
 from turnwire_server.scheduling.temporal.connecting import RPC_TIMEOUT, connect, load_tls
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
@@ -78,7 +77,6 @@ class TemporalScheduler:
 
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
         # Where a delivery leaves its run is that activity's result, and needs no signal.
-        # Nor does a later start, which the sweep finds when it is due.
         silent = (pb.RUN_STATE_SCHEDULED, pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING)
         news = state not in silent and key not in self._activities.offered
         if state == pb.RUN_STATE_READY and self._can_begin_here(key):
@@ -201,11 +199,9 @@ class TemporalScheduler:
             await runs.renew(self._database, held, self._clock.now() + self._lease)
 
     async def _sweep(self) -> None:
-        """Send the later starts that are due, and again what is overdue. A healthy run never is."""
+        """Send again what is overdue. A healthy run never is, since its lease is renewed."""
         now = self._clock.now()
-        overdue = await runs.soonest(self._database, now - SWEEP_SECONDS)
-        later = await runs.soonest_later_starts(self._database, math.nextafter(now, math.inf), LATER_STARTS_AT_ONCE)
-        for key, due_at in (*overdue, *later):
+        for key, due_at in await runs.soonest(self._database, now - SWEEP_SECONDS):
             if (key, due_at) not in self._resent:
                 await self._signal(key, start=True)
                 self._resent[key, due_at] = True

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.session import bound_tools, receipt
 from turnwire_server.session.changes.calls import close_unanswered_call, end_step, skip_call
+from turnwire_server.session.compacted import SCHEDULED_LABEL
 from turnwire_server.session.content import clip
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.state import Run
@@ -92,12 +93,15 @@ def schedule_run(tx: Transaction, session: pb.Session, new: NewRun, at: float) -
 
 
 def move_scheduled(tx: Transaction, run: Run, fork: Transaction, fork_id: str) -> None:
-    """It keeps its id, so that whoever knows that can still abort it."""
+    """For a later start that has not begun. It keeps its id, so that whoever knows that can still abort it."""
     moved = pb.Event(run_scheduled=run.info)
     moved.run_scheduled.session_id = fork_id
+    moved.run_scheduled.state = pb.RUN_STATE_SCHEDULED
     moved.run_scheduled.after_sequence = fork.state.sequence
     tx.add(moved, run_id=run.id)
-    fork.add(moved, Record(plan=run.plan), run.id)
+    plan = later_plan(run.plan, run.plan.asked, run.plan.input, withholds_grants=run.plan.withholds_grants)
+    plan.MergeFrom(Plan(message_id=run.plan.message_id, scheduling_call_id=run.plan.scheduling_call_id))
+    fork.add(moved, Record(plan=plan), run.id)
 
 
 def later_plan(like: Plan, asked: pb.Agent, content: Sequence[pb.Block], *, withholds_grants: bool) -> Plan:
@@ -162,7 +166,7 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
         for queued in [each for each in tx.state.inputs.values() if each.steer]:
             apply_input(tx, queued)
         if plan.scheduling_call_id:
-            tx.add_message(pb.ROLE_NOTE, [pb.Block(text=SCHEDULED_TURN), *user_input], "scheduled")
+            tx.add_message(pb.ROLE_NOTE, [pb.Block(text=SCHEDULED_TURN), *user_input], SCHEDULED_LABEL)
         else:
             tx.add_message(pb.ROLE_USER, user_input, message_id=plan.message_id)
 

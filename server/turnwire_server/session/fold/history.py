@@ -51,6 +51,8 @@ def input_queued(state: SessionState, record: Record) -> None:
 
 def input_applied(state: SessionState, record: Record) -> None:
     _take_input(state, record.event.input_applied.input_id)
+    if state.run is not None:
+        state.run.was_given_input = True
 
 
 def input_discarded(state: SessionState, record: Record) -> None:

@@ -18,7 +18,8 @@ def run_scheduled(state: SessionState, record: Record) -> Run | None:
     """With no plan, the run has moved to a fork."""
     event = record.event
     if not record.HasField("plan"):
-        del state.scheduled[event.run_id]
+        state.scheduled.pop(event.run_id, None)
+        state.queue[:] = [run for run in state.queue if run.id != event.run_id]
         return None
     state.turns_since_input += bool(record.plan.scheduling_call_id)
     state.scheduled[event.run_id] = Run(event.run_scheduled, record.plan, {})
@@ -77,7 +78,9 @@ def run_started(state: SessionState, run: Run, record: Record) -> None:
         state.last_run = run
         state.has_lost_key = False
     if run.info.kind == pb.RUN_KIND_AGENT and not run.plan.scheduling_call_id:
-        state.user_spoke_at = max(state.user_spoke_at, run.info.create_time.ToMicroseconds() / 1e6)
+        # A later start speaks at its own time, so next month's payment is no repeat of this month's.
+        spoken = run.info.start_time if run.info.HasField("start_time") else run.info.create_time
+        state.user_spoke_at = max(state.user_spoke_at, spoken.ToMicroseconds() / 1e6)
 
 
 def inherit(state: SessionState, record: Record) -> None:
