@@ -19,7 +19,13 @@ class EndUserView:
 
     def __init__(self, log: Log, policies: Policies, caller: Caller) -> None:
         self._log = log
-        self._open_agents = {name for name, agent in policies.agents.items() if agent.show_internals_to_end_users}
+        agents = policies.agents
+        self._open_agents = {
+            name
+            for name, agent in agents.items()
+            # A sub-agent's approvals are shown on its parent.
+            if all(each.show_internals_to_end_users for each in (agent, *(agents[other] for other in agent.sub_agents)))
+        }
         self._caller = caller
         self._key = SessionRef(caller.tenant, "")
         self._is_open: bool | None = None

@@ -16,9 +16,8 @@ from turnwire_server.calls.sending import Executions, Found
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.plugins import Block
-from turnwire_server.policy import repeats, verdicts
+from turnwire_server.policy import repeats, verdicts, withdrawals
 from turnwire_server.policy.gates import ApprovalNeed, GatedCall, blocked_text, with_raised_tier
-from turnwire_server.policy.named_agents import withdrawal
 from turnwire_server.policy.restores import Restore
 from turnwire_server.policy.rules import as_meant_for
 from turnwire_server.session import calls
@@ -28,7 +27,7 @@ from turnwire_server.session.changes.calls import close_call, close_unanswered_c
 from turnwire_server.session.effects import Findings
 from turnwire_server.session.passages import names_in_run, quoted
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.transaction import AgentCheck, Denial, Transaction
+from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store import sessions
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
@@ -47,6 +46,7 @@ class CallPipeline:
         self._services = services
         self._registry = registry
         self._by_model = attempt.info.kind not in (pb.RUN_KIND_INVOKE, pb.RUN_KIND_WORKFLOW)
+        self._has_stored_agent = attempt.plan.HasField("stored") or attempt.plan.HasField("stored_parent")
         self._hooks = ToolHooks(services.plugins, services.hosts, attempt.journal, attempt.plan)
         self._executions = Executions(attempt, services, self._hooks)
         self._asking = Asking(attempt, services, self._hooks, self._executions)
@@ -131,9 +131,9 @@ class CallPipeline:
         rules = as_meant_for(tool, self._services.tool_rules(self._attempt.tenant))
         tool = with_raised_tier(tool, rules) if rules else tool
         gated = GatedCall(call.started, tool, self._attempt.plan, rules, tx.state.skills)
-        if (plan := gated.plan).HasField("stored"):
-            judge = partial(withdrawal, self._services.policies(), self._attempt.tenant, tool)
-            gated.agent_check = AgentCheck(plan.agent.name, plan.stored.published_version, judge)
+        if self._has_stored_agent:
+            policies, tenant = self._services.policies(), self._attempt.tenant
+            gated.agent_checks = withdrawals.checks(policies, tenant, gated.plan, tool, call.started)
         if denial := gated.judge(tx):
             _block(tx, call, denial)
         elif call.approval and call.approval.verdict != pb.VERDICT_APPROVED:

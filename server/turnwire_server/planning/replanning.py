@@ -27,23 +27,24 @@ async def agent_for(
     if holder is None or (caller.user_key is not None and not holder.settings.end_users):
         named = await tenant_agents.find(reference)
         return named, await tenant_agents.redact_of(named)
-    first = await tenant_agents.if_usable(reference) or holder
+    policies = tenant_agents.policies
+    first = await (tenant_agents.find if "@" in reference else tenant_agents.if_usable)(reference) or holder
     redact = joined(await tenant_agents.redact_of(first), await tenant_agents.redact_of(holder))
-    return holder._replace(takes_over=True), redact
+    return holder.after(first.settings.scan_input or policies.scan_input, policies), redact
 
 
 async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionState, name: str) -> Plan:
     """It has the other agent's instructions, model and tools, within the caller's limits and the run's budget."""
     earlier = run.plan
-    asked, named = _as_successor(earlier.asked, await planner.agents_of(tenant).find(name))
+    named = (await planner.agents_of(tenant).find(name)).after(earlier.scan_input, planner.policies)
+    asked, named = _as_successor(earlier.asked, named)
     if run.traits.is_child:
         named = named.without(builtin_tools=["schedule_turn"])
     agents.tighten(asked.budget, earlier.agent.budget)
-    if earlier.agent.output_schema_json:
-        asked.output_schema_json = earlier.agent.output_schema_json  # The caller parses the answer, whoever gives it.
     # The user's words choose its skills, and must pass its scanner.
     said = next((each.content for each in reversed(state.history) if each.role == pb.ROLE_USER), ())
-    plan = await plan_again(planner, tenant, run, state, asked, named, list(said))
+    queued = [block for each in state.inputs.values() for block in each.content]
+    plan = await plan_again(planner, tenant, run, state, asked, named, [*said, *queued])
     if plan.blocked:
         raise forbidden(plan.blocked)
     del plan.input[:]
@@ -73,7 +74,12 @@ async def for_later_start(planner: Planner, tenant: str, run: Run, state: Sessio
 def _as_successor(asked: pb.Agent, named: NamedAgent) -> tuple[pb.Agent, NamedAgent]:
     """An inline agent's instructions and tools are its own, and do not pass on."""
     named = named._replace(takes_over=True)
-    return (copy(asked), named) if asked.name else (agents.limits_in(asked), named.without_callers_tools())
+    if asked.name:
+        return copy(asked), named
+    limits = agents.limits_in(asked)
+    if asked.output_schema_json:
+        limits.output_schema_json = asked.output_schema_json  # The caller parses the answer, whoever gives it.
+    return limits, named.without_callers_tools()
 
 
 async def plan_again(

@@ -18,7 +18,7 @@ async def for_delegation(planner: Planner, delivery: Delivery) -> Plan:
     arguments = schemas.parse(delivery.call.arguments_json)
     parent = delivery.attempt
     task = pb.Block(text=arguments["task"])
-    if not (parent.plan.agent.sub_agents and "agent" in arguments):
+    if arguments.get("agent") not in list(parent.plan.agent.sub_agents):
         return _copy_of_parent(delivery, task)
     named = await planner.agents_of(parent.tenant).find(arguments["agent"])
     own = named.definition
@@ -30,6 +30,8 @@ async def for_delegation(planner: Planner, delivery: Delivery) -> Plan:
     plan.ClearField("asked")
     plan.message_id = ""
     plan.review_memory = False
+    if parent.plan.HasField("stored"):
+        plan.stored_parent.CopyFrom(parent.plan.stored)
     return plan
 
 

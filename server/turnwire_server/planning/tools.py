@@ -53,22 +53,23 @@ class ToolBinder:
         tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
         for name in dict.fromkeys(agent.toolsets):
             host, found = await self._toolset(caller, name)
-            if agent.name and name not in named.definition.toolsets and host != caller.principal:
-                if named.takes_over:
-                    continue
+            is_foreign = agent.name and name not in named.definition.toolsets and host != caller.principal
+            if is_foreign and not named.takes_over:
                 problem = f"only toolsets that you host can be added to the agent {agent.name!r}, and not {name!r}"
                 raise forbidden(problem, "agent.toolsets")
             toolset = found.toolset
             plan.warnings.extend([found.warning] if found.warning else [])
             owner = host if toolset.private else ""
             bound = partial(BoundTool, source=HOST, origin=name, owner=owner, host_tenant=found.host_tenant)
-            tools += [bound(definition=each) for each in toolset.tools]
+            tools += [bound(definition=each) for each in toolset.tools if not is_foreign]  # Its hooks guard even so.
             if toolset.before_tool_hook or toolset.after_tool_hook:
                 hook = Hook(toolset=name, owner=owner, before=toolset.before_tool_hook, after=toolset.after_tool_hook)
                 hook.host_tenant = found.host_tenant
                 plan.hooks.append(hook)
             if toolset.private:
                 plan.private_toolsets.append(name)
+        if named.takes_over:
+            tools = _accepted(tools, named)
         # Skills bring their reader, unless the start chose its own built-ins or another tool has that name.
         reader = read_skill_file.DEFINITION.name
         if has_skill_files and not asked.builtin_tools and all(tool.definition.name != reader for tool in tools):
@@ -82,8 +83,7 @@ class ToolBinder:
                 raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
         for tool in tools:
             apply_rules(tool, rules)
-            may_be_brought = tool.source == HOST or (tool.source == DEFERRED and tool.origin != BUILTIN)
-            tool.is_callers_own = callers_own = may_be_brought and not named.lists(tool)
+            tool.is_callers_own = callers_own = _is_callers_own(tool, named)
             if tool.source == DEFERRED:
                 tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
                 tool.from_end_user = callers_own and caller.end_user is not None
@@ -148,6 +148,20 @@ def _missing_arguments(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) ->
                     yield f"the rule {rule.label!r} reads args.{name}, which {matched[0].name} does not take"
 
 
+def _is_callers_own(tool: BoundTool, named: NamedAgent) -> bool:
+    may_be_brought = tool.source == HOST or (tool.source == DEFERRED and tool.origin != BUILTIN)
+    return may_be_brought and not named.lists(tool)
+
+
+def _accepted(tools: Sequence[BoundTool], named: NamedAgent) -> list[BoundTool]:
+    """For an agent that takes over: its own tools, and those of the caller's that it takes and has no namesake of."""
+    own = [tool for tool in tools if not _is_callers_own(tool, named)]
+    taken = {wire_name(tool.definition.name) for tool in own}
+    return own + [
+        tool for tool in tools if named.settings.caller_tools and wire_name(tool.definition.name) not in taken
+    ]
+
+
 def _is_allowed(tool: BoundTool, agent: pb.Agent, asked: pb.Agent, named: NamedAgent, caller: Caller) -> bool:
     """By its start, and by its agent unless the start brought it."""
     if not agent.name:
@@ -155,7 +169,7 @@ def _is_allowed(tool: BoundTool, agent: pb.Agent, asked: pb.Agent, named: NamedA
     if not is_in(agent.allowed_tools, tool):
         return False
     if tool.is_callers_own:
-        return named.settings.caller_tools
+        return True
     # An end user's list of tools holds only what it adds.
     return named.allows(tool) and (caller.user_key is not None or not leaves_out(asked, tool))
 

@@ -16,6 +16,7 @@ from turnwire_server.session.record_pb2 import BoundTool, StoredAgent
 from turnwire_server.util.errors import forbidden
 
 DEFAULT_MAX_STEPS = 90
+_SCANS = ("off", "warn", "block")
 LINKS = ("handoffs", "sub_agents")
 """The lists that name other agents."""
 _NARROWED_LISTS = ("builtin_tools", "mcp_servers", *LINKS)
@@ -73,6 +74,11 @@ class NamedAgent(NamedTuple):
         for name, unwanted in entries.items():
             getattr(definition, name)[:] = [each for each in getattr(definition, name) if each not in unwanted]
         return self._replace(definition=definition)
+
+    def after(self, scan_input: str, policies: Policies) -> "NamedAgent":
+        """As it takes over from an agent with this `scan_input`, which goes on guarding the way in."""
+        stricter = max(scan_input, self.settings.scan_input or policies.scan_input, key=_SCANS.index)
+        return self._replace(settings=self.settings.model_copy(update={"scan_input": stricter}), takes_over=True)
 
     def without_callers_tools(self) -> "NamedAgent":
         """The hooks of the caller's toolsets still guard it."""

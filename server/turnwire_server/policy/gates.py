@@ -70,7 +70,7 @@ class GatedCall:
     rules: Sequence[ToolRule]
     """Those of today's that match the tool."""
     active_skills: Sequence[str]
-    agent_check: AgentCheck | None = None
+    agent_checks: Sequence[AgentCheck] = ()
     keys: list[Key] = field(default_factory=list)
     """The call's `once_per` keys, once they have been read."""
     breaches: Sequence[Breach] = ()
@@ -174,7 +174,7 @@ class GatedCall:
             if limit.per_day is not None and amount is not None and not self.tool.from_end_user:
                 debits.append(Debit(limit.argument, amount, rule.match, limit.per_day))
         return LimitCheck(
-            self.call.call_id, self.call.tool_name, tuple(debits), spend, self.tool.origin_name, self.agent_check
+            self.call.call_id, self.call.tool_name, tuple(debits), spend, self.tool.origin_name, self.agent_checks
         )
 
     def _amounts(self) -> Iterator[tuple[ToolRule, ArgumentLimit, Decimal | None]]:

@@ -11,10 +11,8 @@ from turnwire_server.policy import agents
 from turnwire_server.policy.agents import INLINE, LINKS, NamedAgent
 from turnwire_server.policy.settings import Policies
 from turnwire_server.redaction.settings import joined
-from turnwire_server.session.bound_tools import above_ceiling
-from turnwire_server.session.record_pb2 import BoundTool, StoredAgent
+from turnwire_server.session.record_pb2 import StoredAgent
 from turnwire_server.session.state import agent_name
-from turnwire_server.session.transaction import Denial
 from turnwire_server.store import stored_agents
 from turnwire_server.store.databases.base import Database
 from turnwire_server.util.errors import Refused, StoreUnavailable, conflict, forbidden, not_found
@@ -57,20 +55,8 @@ def of_stored(policies: Policies, tenant: str, version: pb.AgentVersion, publish
     definition.name = version.name
     agents.drop_blanks(definition)
     settings = base.settings.model_copy(update={"end_users": version.end_users})
-    stored = StoredAgent(extends=version.extends, published_version=published)
+    stored = StoredAgent(name=version.name, extends=version.extends, published_version=published)
     return NamedAgent(definition, settings, version.version, (*base.allowed_sets, own.allowed_tools), own, stored)
-
-
-def withdrawal(policies: Policies, tenant: str, tool: BoundTool, published: pb.AgentVersion | None) -> Denial | None:
-    """Refuses a tool that the agent had when its run was planned, and that `published` lacks. None is archived."""
-    if published is None:
-        return Denial("agent", "the agent has been archived")
-    with suppress(Refused):
-        named = of_stored(policies, tenant, published, published.version)
-        is_given = tool.is_callers_own or (named.lists(tool) and named.allows(tool))
-        if is_given and not above_ceiling(named.definition, tool.definition):
-            return None
-    return Denial("agent", f"version {published.version} of the agent, which is now published, does not have the tool")
 
 
 @dataclass

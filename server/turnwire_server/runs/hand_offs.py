@@ -59,9 +59,11 @@ class HandOffs(Source):
 
 
 def rightful_agent(state: SessionState, run: Run) -> str:
-    """The agent that has the conversation, if that is not the one that this run was planned for and it is not late."""
-    name = state.handed_to.get(agent_name(run.plan.asked.name), run.plan.agent.name) if state.handed_to else ""
-    return name if name != run.plan.agent.name and not (run.receipt.steps or run.info.hand_offs) else ""
+    """The agent that has the conversation, if a run that has yet to take a step was planned for another."""
+    if run.receipt.steps or run.info.hand_offs or run.traits.is_child or not (asked := run.plan.asked.name):
+        return ""
+    rightful = state.handed_to.get(agent_name(asked), asked)
+    return rightful if run.plan.agent.name not in (rightful, agent_name(rightful)) else ""
 
 
 def _hand_off(plan: Plan, note: str, tx: Transaction) -> None:

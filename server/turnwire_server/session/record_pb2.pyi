@@ -743,6 +743,7 @@ class Plan(_message.Message):
     REDACT_FIELD_NUMBER: _builtins.int
     AGENT_VERSION_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
+    STORED_PARENT_FIELD_NUMBER: _builtins.int
     ASKED_FIELD_NUMBER: _builtins.int
     BY_END_USER_FIELD_NUMBER: _builtins.int
     WITHHOLDS_GRANTS_FIELD_NUMBER: _builtins.int
@@ -841,6 +842,10 @@ class Plan(_message.Message):
         """Set for a stored agent."""
 
     @_builtins.property
+    def stored_parent(self) -> Global___StoredAgent:
+        """For a named sub-agent whose parent is a stored agent: that one."""
+
+    @_builtins.property
     def asked(self) -> _agent_pb2.Agent:
         """What its start gave, for planning another agent or a later turn. Unset for an inline agent that has no need."""
 
@@ -881,6 +886,7 @@ class Plan(_message.Message):
         redact: _abc.Iterable[_builtins.str] | None = ...,
         agent_version: _builtins.int = ...,
         stored: Global___StoredAgent | None = ...,
+        stored_parent: Global___StoredAgent | None = ...,
         asked: _agent_pb2.Agent | None = ...,
         by_end_user: _builtins.bool = ...,
         withholds_grants: _builtins.bool = ...,
@@ -888,9 +894,9 @@ class Plan(_message.Message):
         from_page: _builtins.bool = ...,
         memory_review_instructions: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored", "stored_parent", b"stored_parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "stored_parent", b"stored_parent", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
@@ -906,18 +912,21 @@ class StoredAgent(_message.Message):
 
     EXTENDS_FIELD_NUMBER: _builtins.int
     PUBLISHED_VERSION_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     extends: _builtins.str
     published_version: _builtins.int
     """0 if it had only drafts."""
+    name: _builtins.str
     def __init__(
         self,
         *,
         extends: _builtins.str = ...,
         published_version: _builtins.int = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["extends", b"extends", "published_version", b"published_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extends", b"extends", "name", b"name", "published_version", b"published_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ The store writes all of it or none. If another writer came first, the change is 
 so a change may touch nothing but its transaction.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -52,7 +52,7 @@ class LimitCheck(NamedTuple):
     """False only checks that there is room, before anyone is asked to approve."""
     origin_name: str = ""
     """An MCP tool's own name, if it was renamed."""
-    agent: AgentCheck | None = None
+    agents: Sequence[AgentCheck] = ()
 
 
 class Denial(NamedTuple):

@@ -31,8 +31,8 @@ async def check_and_debit(connection: Connection, tenant: str, limit_checks: Seq
     denials = {}
     for limit_check in limit_checks:
         denial = kill_switches.switched_off(limit_check, switches)
-        if limit_check.agent and not denial:
-            denial = await _withdrawn(connection, tenant, limit_check.agent)
+        for agent in limit_check.agents:
+            denial = denial or await _withdrawn(connection, tenant, agent)
         if denial := denial or _past_daily_limit(limit_check, totals):
             denials[limit_check.call_id] = denial
         elif limit_check.spend and limit_check.debits:

@@ -38,6 +38,11 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
     run.info.hand_offs.add(from_agent=event.from_agent, to_agent=event.to_agent, to_version=event.to_version)
     offered = run.receipt.coverage.tools_available
     offered[:] = sorted({*offered, *(tool.name for tool in bound_tools.offered(run.plan))})
+    # A grant is kept under a tool's name, and the new agent's toolset may have another tool of that name.
+    origins = {bound_tools.tool_id(tool): tool.origin for tool in run.plan.tools}
+    for tool in record.plan.tools:
+        if origins.get(identity := bound_tools.tool_id(tool)) != tool.origin:
+            state.granted_tools.discard(identity)
     run.plan = record.plan
     run.tools = _tools_of(record)
     run.repeats.clear()
