@@ -28,9 +28,10 @@ from turnwire.v1 import backtest_pb2 as turnwire_dot_v1_dot_backtest__pb2
 from turnwire.v1 import command_pb2 as turnwire_dot_v1_dot_command__pb2
 from turnwire.v1 import health_pb2 as turnwire_dot_v1_dot_health__pb2
 from turnwire.v1 import receipt_pb2 as turnwire_dot_v1_dot_receipt__pb2
+from turnwire.v1 import rehearsal_pb2 as turnwire_dot_v1_dot_rehearsal__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/admin_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x1aturnwire/v1/backtest.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\"!\n\x0fRetryRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"1\n\x10RetryRunResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"X\n\x17RetryDeadLettersRequest\x12)\n\x06\x63\x61uses\x18\x01 \x03(\x0e\x32\x19.turnwire.v1.FailureCause\x12\x12\n\npage_token\x18\x02 \x01(\t\"b\n\x18RetryDeadLettersResponse\x12-\n\x07retries\x18\x01 \x03(\x0b\x32\x1c.turnwire.v1.DeadLetterRetry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"[\n\x0f\x44\x65\x61\x64LetterRetry\x12\x13\n\x0b\x64\x65\x61\x64_run_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.Refusal\"#\n\x11\x44ismissRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x14\n\x12\x44ismissRunResponse\"2\n\nKillSwitch\x12\x14\n\x0ctool_pattern\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"U\n\x14SetKillSwitchRequest\x12,\n\x0bkill_switch\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.KillSwitch\x12\x0f\n\x07\x65ngaged\x18\x02 \x01(\x08\"<\n\x15SetKillSwitchResponse\x12\x12\n\ntool_names\x18\x01 \x03(\t\x12\x0f\n\x07warning\x18\x02 \x01(\t\"\x19\n\x17ListKillSwitchesRequest\"J\n\x18ListKillSwitchesResponse\x12.\n\rkill_switches\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.KillSwitch\"\x15\n\x13ListWebhooksRequest\">\n\x14ListWebhooksResponse\x12&\n\x08webhooks\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Webhook\"\x17\n\x15ResumeWebhooksRequest\"\x18\n\x16ResumeWebhooksResponse\"\x12\n\x10GetHealthRequest\"\xbb\x02\n\x11GetHealthResponse\x12)\n\x05hosts\x18\x01 \x03(\x0b\x32\x1a.turnwire.v1.ConnectedHost\x12\x19\n\x11unserved_toolsets\x18\x02 \x03(\t\x12\x31\n\x0bmcp_servers\x18\x03 \x03(\x0b\x32\x1c.turnwire.v1.McpServerStatus\x12-\n\x0cresting_keys\x18\x04 \x03(\x0b\x32\x17.turnwire.v1.RestingKey\x12.\n\rkill_switches\x18\x05 \x03(\x0b\x32\x17.turnwire.v1.KillSwitch\x12\x13\n\x0bhold_reason\x18\x06 \x01(\t\x12\x1a\n\x12last_reload_failed\x18\x07 \x01(\x08\x12\x1d\n\x15scheduler_unavailable\x18\x08 \x01(\x08\"i\n\x14\x42\x61\x63ktestRulesRequest\x12\x12\n\ndraft_toml\x18\x01 \x01(\t\x12.\n\nsince_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61gent\x18\x03 \x01(\t\"u\n\x15\x42\x61\x63ktestRulesResponse\x12/\n\x08progress\x18\x01 \x01(\x0b\x32\x1d.turnwire.v1.BacktestProgress\x12+\n\x06report\x18\x02 \x01(\x0b\x32\x1b.turnwire.v1.BacktestReport2\x96\x06\n\x0c\x41\x64minService\x12G\n\x08RetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n\nDismissRun\x12\x1e.turnwire.v1.DismissRunRequest\x1a\x1f.turnwire.v1.DismissRunResponse\x12V\n\rSetKillSwitch\x12!.turnwire.v1.SetKillSwitchRequest\x1a\".turnwire.v1.SetKillSwitchResponse\x12_\n\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponse\x12S\n\x0cListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12Y\n\x0eResumeWebhooks\x12\".turnwire.v1.ResumeWebhooksRequest\x1a#.turnwire.v1.ResumeWebhooksResponse\x12J\n\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponse\x12X\n\rBacktestRules\x12!.turnwire.v1.BacktestRulesRequest\x1a\".turnwire.v1.BacktestRulesResponse0\x01\x42X\n\x0eio.turnwire.v1B\x11\x41\x64minServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturnwire/v1/admin_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x1aturnwire/v1/backtest.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x1bturnwire/v1/rehearsal.proto\"!\n\x0fRetryRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"1\n\x10RetryRunResponse\x12\x1d\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x10.turnwire.v1.Ack\"X\n\x17RetryDeadLettersRequest\x12)\n\x06\x63\x61uses\x18\x01 \x03(\x0e\x32\x19.turnwire.v1.FailureCause\x12\x12\n\npage_token\x18\x02 \x01(\t\"b\n\x18RetryDeadLettersResponse\x12-\n\x07retries\x18\x01 \x03(\x0b\x32\x1c.turnwire.v1.DeadLetterRetry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"[\n\x0f\x44\x65\x61\x64LetterRetry\x12\x13\n\x0b\x64\x65\x61\x64_run_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.turnwire.v1.Refusal\"#\n\x11\x44ismissRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x14\n\x12\x44ismissRunResponse\"2\n\nKillSwitch\x12\x14\n\x0ctool_pattern\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"U\n\x14SetKillSwitchRequest\x12,\n\x0bkill_switch\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.KillSwitch\x12\x0f\n\x07\x65ngaged\x18\x02 \x01(\x08\"<\n\x15SetKillSwitchResponse\x12\x12\n\ntool_names\x18\x01 \x03(\t\x12\x0f\n\x07warning\x18\x02 \x01(\t\"\x19\n\x17ListKillSwitchesRequest\"J\n\x18ListKillSwitchesResponse\x12.\n\rkill_switches\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.KillSwitch\"\x15\n\x13ListWebhooksRequest\">\n\x14ListWebhooksResponse\x12&\n\x08webhooks\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Webhook\"\x17\n\x15ResumeWebhooksRequest\"\x18\n\x16ResumeWebhooksResponse\"\x12\n\x10GetHealthRequest\"\xbb\x02\n\x11GetHealthResponse\x12)\n\x05hosts\x18\x01 \x03(\x0b\x32\x1a.turnwire.v1.ConnectedHost\x12\x19\n\x11unserved_toolsets\x18\x02 \x03(\t\x12\x31\n\x0bmcp_servers\x18\x03 \x03(\x0b\x32\x1c.turnwire.v1.McpServerStatus\x12-\n\x0cresting_keys\x18\x04 \x03(\x0b\x32\x17.turnwire.v1.RestingKey\x12.\n\rkill_switches\x18\x05 \x03(\x0b\x32\x17.turnwire.v1.KillSwitch\x12\x13\n\x0bhold_reason\x18\x06 \x01(\t\x12\x1a\n\x12last_reload_failed\x18\x07 \x01(\x08\x12\x1d\n\x15scheduler_unavailable\x18\x08 \x01(\x08\"i\n\x14\x42\x61\x63ktestRulesRequest\x12\x12\n\ndraft_toml\x18\x01 \x01(\t\x12.\n\nsince_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61gent\x18\x03 \x01(\t\"u\n\x15\x42\x61\x63ktestRulesResponse\x12/\n\x08progress\x18\x01 \x01(\x0b\x32\x1d.turnwire.v1.BacktestProgress\x12+\n\x06report\x18\x02 \x01(\x0b\x32\x1b.turnwire.v1.BacktestReport\"u\n\x0fRehearseRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12.\n\nsince_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05rated\x18\x03 \x01(\t\x12\x14\n\x0cmax_cost_usd\x18\x04 \x01(\t\"r\n\x10RehearseResponse\x12\x30\n\x08progress\x18\x01 \x01(\x0b\x32\x1e.turnwire.v1.RehearsalProgress\x12,\n\x06report\x18\x02 \x01(\x0b\x32\x1c.turnwire.v1.RehearsalReport2\xe1\x06\n\x0c\x41\x64minService\x12G\n\x08RetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n\nDismissRun\x12\x1e.turnwire.v1.DismissRunRequest\x1a\x1f.turnwire.v1.DismissRunResponse\x12V\n\rSetKillSwitch\x12!.turnwire.v1.SetKillSwitchRequest\x1a\".turnwire.v1.SetKillSwitchResponse\x12_\n\x10ListKillSwitches\x12$.turnwire.v1.ListKillSwitchesRequest\x1a%.turnwire.v1.ListKillSwitchesResponse\x12S\n\x0cListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12Y\n\x0eResumeWebhooks\x12\".turnwire.v1.ResumeWebhooksRequest\x1a#.turnwire.v1.ResumeWebhooksResponse\x12J\n\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponse\x12X\n\rBacktestRules\x12!.turnwire.v1.BacktestRulesRequest\x1a\".turnwire.v1.BacktestRulesResponse0\x01\x12I\n\x08Rehearse\x12\x1c.turnwire.v1.RehearseRequest\x1a\x1d.turnwire.v1.RehearseResponse0\x01\x42X\n\x0eio.turnwire.v1B\x11\x41\x64minServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,46 +39,50 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.admin_service_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\021AdminServiceProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_RETRYRUNREQUEST']._serialized_start=217
-  _globals['_RETRYRUNREQUEST']._serialized_end=250
-  _globals['_RETRYRUNRESPONSE']._serialized_start=252
-  _globals['_RETRYRUNRESPONSE']._serialized_end=301
-  _globals['_RETRYDEADLETTERSREQUEST']._serialized_start=303
-  _globals['_RETRYDEADLETTERSREQUEST']._serialized_end=391
-  _globals['_RETRYDEADLETTERSRESPONSE']._serialized_start=393
-  _globals['_RETRYDEADLETTERSRESPONSE']._serialized_end=491
-  _globals['_DEADLETTERRETRY']._serialized_start=493
-  _globals['_DEADLETTERRETRY']._serialized_end=584
-  _globals['_DISMISSRUNREQUEST']._serialized_start=586
-  _globals['_DISMISSRUNREQUEST']._serialized_end=621
-  _globals['_DISMISSRUNRESPONSE']._serialized_start=623
-  _globals['_DISMISSRUNRESPONSE']._serialized_end=643
-  _globals['_KILLSWITCH']._serialized_start=645
-  _globals['_KILLSWITCH']._serialized_end=695
-  _globals['_SETKILLSWITCHREQUEST']._serialized_start=697
-  _globals['_SETKILLSWITCHREQUEST']._serialized_end=782
-  _globals['_SETKILLSWITCHRESPONSE']._serialized_start=784
-  _globals['_SETKILLSWITCHRESPONSE']._serialized_end=844
-  _globals['_LISTKILLSWITCHESREQUEST']._serialized_start=846
-  _globals['_LISTKILLSWITCHESREQUEST']._serialized_end=871
-  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_start=873
-  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_end=947
-  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=949
-  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=970
-  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=972
-  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=1034
-  _globals['_RESUMEWEBHOOKSREQUEST']._serialized_start=1036
-  _globals['_RESUMEWEBHOOKSREQUEST']._serialized_end=1059
-  _globals['_RESUMEWEBHOOKSRESPONSE']._serialized_start=1061
-  _globals['_RESUMEWEBHOOKSRESPONSE']._serialized_end=1085
-  _globals['_GETHEALTHREQUEST']._serialized_start=1087
-  _globals['_GETHEALTHREQUEST']._serialized_end=1105
-  _globals['_GETHEALTHRESPONSE']._serialized_start=1108
-  _globals['_GETHEALTHRESPONSE']._serialized_end=1423
-  _globals['_BACKTESTRULESREQUEST']._serialized_start=1425
-  _globals['_BACKTESTRULESREQUEST']._serialized_end=1530
-  _globals['_BACKTESTRULESRESPONSE']._serialized_start=1532
-  _globals['_BACKTESTRULESRESPONSE']._serialized_end=1649
-  _globals['_ADMINSERVICE']._serialized_start=1652
-  _globals['_ADMINSERVICE']._serialized_end=2442
+  _globals['_RETRYRUNREQUEST']._serialized_start=246
+  _globals['_RETRYRUNREQUEST']._serialized_end=279
+  _globals['_RETRYRUNRESPONSE']._serialized_start=281
+  _globals['_RETRYRUNRESPONSE']._serialized_end=330
+  _globals['_RETRYDEADLETTERSREQUEST']._serialized_start=332
+  _globals['_RETRYDEADLETTERSREQUEST']._serialized_end=420
+  _globals['_RETRYDEADLETTERSRESPONSE']._serialized_start=422
+  _globals['_RETRYDEADLETTERSRESPONSE']._serialized_end=520
+  _globals['_DEADLETTERRETRY']._serialized_start=522
+  _globals['_DEADLETTERRETRY']._serialized_end=613
+  _globals['_DISMISSRUNREQUEST']._serialized_start=615
+  _globals['_DISMISSRUNREQUEST']._serialized_end=650
+  _globals['_DISMISSRUNRESPONSE']._serialized_start=652
+  _globals['_DISMISSRUNRESPONSE']._serialized_end=672
+  _globals['_KILLSWITCH']._serialized_start=674
+  _globals['_KILLSWITCH']._serialized_end=724
+  _globals['_SETKILLSWITCHREQUEST']._serialized_start=726
+  _globals['_SETKILLSWITCHREQUEST']._serialized_end=811
+  _globals['_SETKILLSWITCHRESPONSE']._serialized_start=813
+  _globals['_SETKILLSWITCHRESPONSE']._serialized_end=873
+  _globals['_LISTKILLSWITCHESREQUEST']._serialized_start=875
+  _globals['_LISTKILLSWITCHESREQUEST']._serialized_end=900
+  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_start=902
+  _globals['_LISTKILLSWITCHESRESPONSE']._serialized_end=976
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=978
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=999
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=1001
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=1063
+  _globals['_RESUMEWEBHOOKSREQUEST']._serialized_start=1065
+  _globals['_RESUMEWEBHOOKSREQUEST']._serialized_end=1088
+  _globals['_RESUMEWEBHOOKSRESPONSE']._serialized_start=1090
+  _globals['_RESUMEWEBHOOKSRESPONSE']._serialized_end=1114
+  _globals['_GETHEALTHREQUEST']._serialized_start=1116
+  _globals['_GETHEALTHREQUEST']._serialized_end=1134
+  _globals['_GETHEALTHRESPONSE']._serialized_start=1137
+  _globals['_GETHEALTHRESPONSE']._serialized_end=1452
+  _globals['_BACKTESTRULESREQUEST']._serialized_start=1454
+  _globals['_BACKTESTRULESREQUEST']._serialized_end=1559
+  _globals['_BACKTESTRULESRESPONSE']._serialized_start=1561
+  _globals['_BACKTESTRULESRESPONSE']._serialized_end=1678
+  _globals['_REHEARSEREQUEST']._serialized_start=1680
+  _globals['_REHEARSEREQUEST']._serialized_end=1797
+  _globals['_REHEARSERESPONSE']._serialized_start=1799
+  _globals['_REHEARSERESPONSE']._serialized_end=1913
+  _globals['_ADMINSERVICE']._serialized_start=1916
+  _globals['_ADMINSERVICE']._serialized_end=2781
 # @@protoc_insertion_point(module_scope)

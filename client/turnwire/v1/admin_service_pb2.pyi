@@ -13,6 +13,7 @@ from turnwire.v1 import backtest_pb2 as _backtest_pb2
 from turnwire.v1 import command_pb2 as _command_pb2
 from turnwire.v1 import health_pb2 as _health_pb2
 from turnwire.v1 import receipt_pb2 as _receipt_pb2
+from turnwire.v1 import rehearsal_pb2 as _rehearsal_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -539,3 +540,69 @@ class BacktestRulesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BacktestRulesResponse: _TypeAlias = BacktestRulesResponse  # noqa: Y015
+
+@_typing.final
+class RehearseRequest(_message.Message):
+    """A candidate, and the runs to try it on: the ended top-level runs of any version of that agent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    SINCE_TIME_FIELD_NUMBER: _builtins.int
+    RATED_FIELD_NUMBER: _builtins.int
+    MAX_COST_USD_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    """The candidate, as Agent.name, such as "support@8". It may be a draft."""
+    rated: _builtins.str
+    """Only the runs that were rated "up", above 0, or "down", below 0. Optional."""
+    max_cost_usd: _builtins.str
+    """No model call begins once the rehearsal has cost this many US dollars, as a decimal. Optional."""
+    @_builtins.property
+    def since_time(self) -> _timestamp_pb2.Timestamp:
+        """Only the runs that were accepted at this time or later. Optional."""
+
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        since_time: _timestamp_pb2.Timestamp | None = ...,
+        rated: _builtins.str = ...,
+        max_cost_usd: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since_time", b"since_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "max_cost_usd", b"max_cost_usd", "rated", b"rated", "since_time", b"since_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RehearseRequest: _TypeAlias = RehearseRequest  # noqa: Y015
+
+@_typing.final
+class RehearseResponse(_message.Message):
+    """One frame of a rehearsal. The report is whole once the stream has ended with OK. Cancelling it stops the rehearsal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _rehearsal_pb2.RehearsalProgress:
+        """How far it has come. A heartbeat has none."""
+
+    @_builtins.property
+    def report(self) -> _rehearsal_pb2.RehearsalReport:
+        """A part of the report. Merge it into the parts before."""
+
+    def __init__(
+        self,
+        *,
+        progress: _rehearsal_pb2.RehearsalProgress | None = ...,
+        report: _rehearsal_pb2.RehearsalReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "report", b"report"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RehearseResponse: _TypeAlias = RehearseResponse  # noqa: Y015

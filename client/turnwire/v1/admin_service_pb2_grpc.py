@@ -80,6 +80,11 @@ class AdminServiceStub:
                 request_serializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesResponse.FromString,
                 _registered_method=True)
+        self.Rehearse = channel.unary_stream(
+                '/turnwire.v1.AdminService/Rehearse',
+                request_serializer=turnwire_dot_v1_dot_admin__service__pb2.RehearseRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_admin__service__pb2.RehearseResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -150,6 +155,14 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rehearse(self, request, context):
+        """Runs an agent on the input of stored runs, and answers its calls from their logs. It dispatches nothing, and
+        stores only what its model calls used. It needs the scope `read` too. A tenant can run two at once on a server.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -197,6 +210,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.BacktestRules,
                     request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesResponse.SerializeToString,
+            ),
+            'Rehearse': grpc.unary_stream_rpc_method_handler(
+                    servicer.Rehearse,
+                    request_deserializer=turnwire_dot_v1_dot_admin__service__pb2.RehearseRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_admin__service__pb2.RehearseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -443,6 +461,33 @@ class AdminService:
             '/turnwire.v1.AdminService/BacktestRules',
             turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesRequest.SerializeToString,
             turnwire_dot_v1_dot_admin__service__pb2.BacktestRulesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rehearse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/turnwire.v1.AdminService/Rehearse',
+            turnwire_dot_v1_dot_admin__service__pb2.RehearseRequest.SerializeToString,
+            turnwire_dot_v1_dot_admin__service__pb2.RehearseResponse.FromString,
             options,
             channel_credentials,
             insecure,

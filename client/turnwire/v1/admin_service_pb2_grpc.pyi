@@ -53,6 +53,10 @@ class AdminServiceStub:
     """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
     and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
     """
+    Rehearse: _grpc.UnaryStreamMultiCallable[_admin_service_pb2.RehearseRequest, _admin_service_pb2.RehearseResponse]
+    """Runs an agent on the input of stored runs, and answers its calls from their logs. It dispatches nothing, and
+    stores only what its model calls used. It needs the scope `read` too. A tenant can run two at once on a server.
+    """
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -78,6 +82,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     BacktestRules: _aio.UnaryStreamMultiCallable[_admin_service_pb2.BacktestRulesRequest, _admin_service_pb2.BacktestRulesResponse]  # type: ignore[assignment]
     """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
     and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+    """
+    Rehearse: _aio.UnaryStreamMultiCallable[_admin_service_pb2.RehearseRequest, _admin_service_pb2.RehearseResponse]  # type: ignore[assignment]
+    """Runs an agent on the input of stored runs, and answers its calls from their logs. It dispatches nothing, and
+    stores only what its model calls used. It needs the scope `read` too. A tenant can run two at once on a server.
     """
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -155,6 +163,16 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_admin_service_pb2.BacktestRulesResponse], _abc.AsyncIterator[_admin_service_pb2.BacktestRulesResponse]]:
         """Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
         and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
+        """
+
+    @_abc_1.abstractmethod
+    def Rehearse(
+        self,
+        request: _admin_service_pb2.RehearseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_service_pb2.RehearseResponse], _abc.AsyncIterator[_admin_service_pb2.RehearseResponse]]:
+        """Runs an agent on the input of stored runs, and answers its calls from their logs. It dispatches nothing, and
+        stores only what its model calls used. It needs the scope `read` too. A tenant can run two at once on a server.
         """
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1044,11 +1044,139 @@ func (x *BacktestRulesResponse) GetReport() *BacktestReport {
 	return nil
 }
 
+// A candidate, and the runs to try it on: the ended top-level runs of any version of that agent.
+type RehearseRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The candidate, as Agent.name, such as "support@8". It may be a draft.
+	Agent string `protobuf:"bytes,1,opt,name=agent,proto3" json:"agent,omitempty"`
+	// Only the runs that were accepted at this time or later. Optional.
+	SinceTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=since_time,json=sinceTime,proto3" json:"since_time,omitempty"`
+	// Only the runs that were rated "up", above 0, or "down", below 0. Optional.
+	Rated string `protobuf:"bytes,3,opt,name=rated,proto3" json:"rated,omitempty"`
+	// No model call begins once the rehearsal has cost this many US dollars, as a decimal. Optional.
+	MaxCostUsd    string `protobuf:"bytes,4,opt,name=max_cost_usd,json=maxCostUsd,proto3" json:"max_cost_usd,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RehearseRequest) Reset() {
+	*x = RehearseRequest{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RehearseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RehearseRequest) ProtoMessage() {}
+
+func (x *RehearseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RehearseRequest.ProtoReflect.Descriptor instead.
+func (*RehearseRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *RehearseRequest) GetAgent() string {
+	if x != nil {
+		return x.Agent
+	}
+	return ""
+}
+
+func (x *RehearseRequest) GetSinceTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SinceTime
+	}
+	return nil
+}
+
+func (x *RehearseRequest) GetRated() string {
+	if x != nil {
+		return x.Rated
+	}
+	return ""
+}
+
+func (x *RehearseRequest) GetMaxCostUsd() string {
+	if x != nil {
+		return x.MaxCostUsd
+	}
+	return ""
+}
+
+// One frame of a rehearsal. The report is whole once the stream has ended with OK. Cancelling it stops the rehearsal.
+type RehearseResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How far it has come. A heartbeat has none.
+	Progress *RehearsalProgress `protobuf:"bytes,1,opt,name=progress,proto3" json:"progress,omitempty"`
+	// A part of the report. Merge it into the parts before.
+	Report        *RehearsalReport `protobuf:"bytes,2,opt,name=report,proto3" json:"report,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RehearseResponse) Reset() {
+	*x = RehearseResponse{}
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RehearseResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RehearseResponse) ProtoMessage() {}
+
+func (x *RehearseResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_admin_service_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RehearseResponse.ProtoReflect.Descriptor instead.
+func (*RehearseResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_admin_service_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *RehearseResponse) GetProgress() *RehearsalProgress {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
+}
+
+func (x *RehearseResponse) GetReport() *RehearsalReport {
+	if x != nil {
+		return x.Report
+	}
+	return nil
+}
+
 var File_turnwire_v1_admin_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1fturnwire/v1/admin_service.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x1aturnwire/v1/backtest.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\"(\n" +
+	"\x1fturnwire/v1/admin_service.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1aturnwire/v1/activity.proto\x1a\x1aturnwire/v1/backtest.proto\x1a\x19turnwire/v1/command.proto\x1a\x18turnwire/v1/health.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x1bturnwire/v1/rehearsal.proto\"(\n" +
 	"\x0fRetryRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\"6\n" +
 	"\x10RetryRunResponse\x12\"\n" +
@@ -1107,7 +1235,17 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\x05agent\x18\x03 \x01(\tR\x05agent\"\x87\x01\n" +
 	"\x15BacktestRulesResponse\x129\n" +
 	"\bprogress\x18\x01 \x01(\v2\x1d.turnwire.v1.BacktestProgressR\bprogress\x123\n" +
-	"\x06report\x18\x02 \x01(\v2\x1b.turnwire.v1.BacktestReportR\x06report2\x96\x06\n" +
+	"\x06report\x18\x02 \x01(\v2\x1b.turnwire.v1.BacktestReportR\x06report\"\x9a\x01\n" +
+	"\x0fRehearseRequest\x12\x14\n" +
+	"\x05agent\x18\x01 \x01(\tR\x05agent\x129\n" +
+	"\n" +
+	"since_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tsinceTime\x12\x14\n" +
+	"\x05rated\x18\x03 \x01(\tR\x05rated\x12 \n" +
+	"\fmax_cost_usd\x18\x04 \x01(\tR\n" +
+	"maxCostUsd\"\x84\x01\n" +
+	"\x10RehearseResponse\x12:\n" +
+	"\bprogress\x18\x01 \x01(\v2\x1e.turnwire.v1.RehearsalProgressR\bprogress\x124\n" +
+	"\x06report\x18\x02 \x01(\v2\x1c.turnwire.v1.RehearsalReportR\x06report2\xe1\x06\n" +
 	"\fAdminService\x12G\n" +
 	"\bRetryRun\x12\x1c.turnwire.v1.RetryRunRequest\x1a\x1d.turnwire.v1.RetryRunResponse\x12_\n" +
 	"\x10RetryDeadLetters\x12$.turnwire.v1.RetryDeadLettersRequest\x1a%.turnwire.v1.RetryDeadLettersResponse\x12M\n" +
@@ -1118,7 +1256,8 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\fListWebhooks\x12 .turnwire.v1.ListWebhooksRequest\x1a!.turnwire.v1.ListWebhooksResponse\x12Y\n" +
 	"\x0eResumeWebhooks\x12\".turnwire.v1.ResumeWebhooksRequest\x1a#.turnwire.v1.ResumeWebhooksResponse\x12J\n" +
 	"\tGetHealth\x12\x1d.turnwire.v1.GetHealthRequest\x1a\x1e.turnwire.v1.GetHealthResponse\x12X\n" +
-	"\rBacktestRules\x12!.turnwire.v1.BacktestRulesRequest\x1a\".turnwire.v1.BacktestRulesResponse0\x01BX\n" +
+	"\rBacktestRules\x12!.turnwire.v1.BacktestRulesRequest\x1a\".turnwire.v1.BacktestRulesResponse0\x01\x12I\n" +
+	"\bRehearse\x12\x1c.turnwire.v1.RehearseRequest\x1a\x1d.turnwire.v1.RehearseResponse0\x01BX\n" +
 	"\x0eio.turnwire.v1B\x11AdminServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -1133,7 +1272,7 @@ func file_turnwire_v1_admin_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_admin_service_proto_rawDescData
 }
 
-var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_turnwire_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*RetryRunRequest)(nil),          // 0: turnwire.v1.RetryRunRequest
 	(*RetryRunResponse)(nil),         // 1: turnwire.v1.RetryRunResponse
@@ -1155,55 +1294,64 @@ var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*GetHealthResponse)(nil),        // 17: turnwire.v1.GetHealthResponse
 	(*BacktestRulesRequest)(nil),     // 18: turnwire.v1.BacktestRulesRequest
 	(*BacktestRulesResponse)(nil),    // 19: turnwire.v1.BacktestRulesResponse
-	(*Ack)(nil),                      // 20: turnwire.v1.Ack
-	(FailureCause)(0),                // 21: turnwire.v1.FailureCause
-	(*Refusal)(nil),                  // 22: turnwire.v1.Refusal
-	(*Webhook)(nil),                  // 23: turnwire.v1.Webhook
-	(*ConnectedHost)(nil),            // 24: turnwire.v1.ConnectedHost
-	(*McpServerStatus)(nil),          // 25: turnwire.v1.McpServerStatus
-	(*RestingKey)(nil),               // 26: turnwire.v1.RestingKey
-	(*timestamppb.Timestamp)(nil),    // 27: google.protobuf.Timestamp
-	(*BacktestProgress)(nil),         // 28: turnwire.v1.BacktestProgress
-	(*BacktestReport)(nil),           // 29: turnwire.v1.BacktestReport
+	(*RehearseRequest)(nil),          // 20: turnwire.v1.RehearseRequest
+	(*RehearseResponse)(nil),         // 21: turnwire.v1.RehearseResponse
+	(*Ack)(nil),                      // 22: turnwire.v1.Ack
+	(FailureCause)(0),                // 23: turnwire.v1.FailureCause
+	(*Refusal)(nil),                  // 24: turnwire.v1.Refusal
+	(*Webhook)(nil),                  // 25: turnwire.v1.Webhook
+	(*ConnectedHost)(nil),            // 26: turnwire.v1.ConnectedHost
+	(*McpServerStatus)(nil),          // 27: turnwire.v1.McpServerStatus
+	(*RestingKey)(nil),               // 28: turnwire.v1.RestingKey
+	(*timestamppb.Timestamp)(nil),    // 29: google.protobuf.Timestamp
+	(*BacktestProgress)(nil),         // 30: turnwire.v1.BacktestProgress
+	(*BacktestReport)(nil),           // 31: turnwire.v1.BacktestReport
+	(*RehearsalProgress)(nil),        // 32: turnwire.v1.RehearsalProgress
+	(*RehearsalReport)(nil),          // 33: turnwire.v1.RehearsalReport
 }
 var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
-	20, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
-	21, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
+	22, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
+	23, // 1: turnwire.v1.RetryDeadLettersRequest.causes:type_name -> turnwire.v1.FailureCause
 	4,  // 2: turnwire.v1.RetryDeadLettersResponse.retries:type_name -> turnwire.v1.DeadLetterRetry
-	22, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
+	24, // 3: turnwire.v1.DeadLetterRetry.error:type_name -> turnwire.v1.Refusal
 	7,  // 4: turnwire.v1.SetKillSwitchRequest.kill_switch:type_name -> turnwire.v1.KillSwitch
 	7,  // 5: turnwire.v1.ListKillSwitchesResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	23, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
-	24, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
-	25, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
-	26, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
+	25, // 6: turnwire.v1.ListWebhooksResponse.webhooks:type_name -> turnwire.v1.Webhook
+	26, // 7: turnwire.v1.GetHealthResponse.hosts:type_name -> turnwire.v1.ConnectedHost
+	27, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
+	28, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
 	7,  // 10: turnwire.v1.GetHealthResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	27, // 11: turnwire.v1.BacktestRulesRequest.since_time:type_name -> google.protobuf.Timestamp
-	28, // 12: turnwire.v1.BacktestRulesResponse.progress:type_name -> turnwire.v1.BacktestProgress
-	29, // 13: turnwire.v1.BacktestRulesResponse.report:type_name -> turnwire.v1.BacktestReport
-	0,  // 14: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
-	2,  // 15: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
-	5,  // 16: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
-	8,  // 17: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
-	10, // 18: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
-	12, // 19: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
-	14, // 20: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
-	16, // 21: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
-	18, // 22: turnwire.v1.AdminService.BacktestRules:input_type -> turnwire.v1.BacktestRulesRequest
-	1,  // 23: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
-	3,  // 24: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
-	6,  // 25: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
-	9,  // 26: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
-	11, // 27: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
-	13, // 28: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
-	15, // 29: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
-	17, // 30: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
-	19, // 31: turnwire.v1.AdminService.BacktestRules:output_type -> turnwire.v1.BacktestRulesResponse
-	23, // [23:32] is the sub-list for method output_type
-	14, // [14:23] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	29, // 11: turnwire.v1.BacktestRulesRequest.since_time:type_name -> google.protobuf.Timestamp
+	30, // 12: turnwire.v1.BacktestRulesResponse.progress:type_name -> turnwire.v1.BacktestProgress
+	31, // 13: turnwire.v1.BacktestRulesResponse.report:type_name -> turnwire.v1.BacktestReport
+	29, // 14: turnwire.v1.RehearseRequest.since_time:type_name -> google.protobuf.Timestamp
+	32, // 15: turnwire.v1.RehearseResponse.progress:type_name -> turnwire.v1.RehearsalProgress
+	33, // 16: turnwire.v1.RehearseResponse.report:type_name -> turnwire.v1.RehearsalReport
+	0,  // 17: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
+	2,  // 18: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
+	5,  // 19: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
+	8,  // 20: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
+	10, // 21: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
+	12, // 22: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
+	14, // 23: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
+	16, // 24: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
+	18, // 25: turnwire.v1.AdminService.BacktestRules:input_type -> turnwire.v1.BacktestRulesRequest
+	20, // 26: turnwire.v1.AdminService.Rehearse:input_type -> turnwire.v1.RehearseRequest
+	1,  // 27: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
+	3,  // 28: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
+	6,  // 29: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
+	9,  // 30: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
+	11, // 31: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
+	13, // 32: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
+	15, // 33: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
+	17, // 34: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
+	19, // 35: turnwire.v1.AdminService.BacktestRules:output_type -> turnwire.v1.BacktestRulesResponse
+	21, // 36: turnwire.v1.AdminService.Rehearse:output_type -> turnwire.v1.RehearseResponse
+	27, // [27:37] is the sub-list for method output_type
+	17, // [17:27] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_admin_service_proto_init() }
@@ -1216,13 +1364,14 @@ func file_turnwire_v1_admin_service_proto_init() {
 	file_turnwire_v1_command_proto_init()
 	file_turnwire_v1_health_proto_init()
 	file_turnwire_v1_receipt_proto_init()
+	file_turnwire_v1_rehearsal_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_admin_service_proto_rawDesc), len(file_turnwire_v1_admin_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

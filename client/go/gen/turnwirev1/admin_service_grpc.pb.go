@@ -28,6 +28,7 @@ const (
 	AdminService_ResumeWebhooks_FullMethodName   = "/turnwire.v1.AdminService/ResumeWebhooks"
 	AdminService_GetHealth_FullMethodName        = "/turnwire.v1.AdminService/GetHealth"
 	AdminService_BacktestRules_FullMethodName    = "/turnwire.v1.AdminService/BacktestRules"
+	AdminService_Rehearse_FullMethodName         = "/turnwire.v1.AdminService/Rehearse"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -55,6 +56,9 @@ type AdminServiceClient interface {
 	// Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
 	// and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
 	BacktestRules(ctx context.Context, in *BacktestRulesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[BacktestRulesResponse], error)
+	// Runs an agent on the input of stored runs, and answers its calls from their logs. It dispatches nothing, and
+	// stores only what its model calls used. It needs the scope `read` too. A tenant can run two at once on a server.
+	Rehearse(ctx context.Context, in *RehearseRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[RehearseResponse], error)
 }
 
 type adminServiceClient struct {
@@ -164,6 +168,25 @@ func (c *adminServiceClient) BacktestRules(ctx context.Context, in *BacktestRule
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type AdminService_BacktestRulesClient = grpc.ServerStreamingClient[BacktestRulesResponse]
 
+func (c *adminServiceClient) Rehearse(ctx context.Context, in *RehearseRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[RehearseResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[1], AdminService_Rehearse_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[RehearseRequest, RehearseResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_RehearseClient = grpc.ServerStreamingClient[RehearseResponse]
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -189,6 +212,9 @@ type AdminServiceServer interface {
 	// Judges the tenant's stored calls by a draft's rules, each with the history that it had. It calls no model
 	// and no tool, and changes nothing. It needs the scope `read` too. A tenant can run two at once on a server.
 	BacktestRules(*BacktestRulesRequest, grpc.ServerStreamingServer[BacktestRulesResponse]) error
+	// Runs an agent on the input of stored runs, and answers its calls from their logs. It dispatches nothing, and
+	// stores only what its model calls used. It needs the scope `read` too. A tenant can run two at once on a server.
+	Rehearse(*RehearseRequest, grpc.ServerStreamingServer[RehearseResponse]) error
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -225,6 +251,9 @@ func (UnimplementedAdminServiceServer) GetHealth(context.Context, *GetHealthRequ
 }
 func (UnimplementedAdminServiceServer) BacktestRules(*BacktestRulesRequest, grpc.ServerStreamingServer[BacktestRulesResponse]) error {
 	return status.Error(codes.Unimplemented, "method BacktestRules not implemented")
+}
+func (UnimplementedAdminServiceServer) Rehearse(*RehearseRequest, grpc.ServerStreamingServer[RehearseResponse]) error {
+	return status.Error(codes.Unimplemented, "method Rehearse not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -402,6 +431,17 @@ func _AdminService_BacktestRules_Handler(srv interface{}, stream grpc.ServerStre
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type AdminService_BacktestRulesServer = grpc.ServerStreamingServer[BacktestRulesResponse]
 
+func _AdminService_Rehearse_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(RehearseRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdminServiceServer).Rehearse(m, &grpc.GenericServerStream[RehearseRequest, RehearseResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_RehearseServer = grpc.ServerStreamingServer[RehearseResponse]
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -446,6 +486,11 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "BacktestRules",
 			Handler:       _AdminService_BacktestRules_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "Rehearse",
+			Handler:       _AdminService_Rehearse_Handler,
 			ServerStreams: true,
 		},
 	},
