@@ -1,8 +1,6 @@
 """Takes a backtest through a tenant's sessions, in the time that runs leave free, and sends its report as it grows."""
 
-import asyncio
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 
 from grpc import StatusCode
@@ -11,23 +9,16 @@ from turnwire import v1 as pb
 from turnwire_server.backtest.drafts import Draft, read_draft
 from turnwire_server.backtest.judging import Judge, Selection
 from turnwire_server.backtest.report import GrowingReport
+from turnwire_server.backtest.sharing import Places, SpareTimeReader
 from turnwire_server.policy import validation
 from turnwire_server.session.passages import Gated
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log
-from turnwire_server.store.passages import PAUSE_SECONDS, WORK_SECONDS, Conversations
-from turnwire_server.util.errors import Refused, over_limit
-from turnwire_server.util.fairness import counted
+from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import derived_id
 
-MAX_AT_ONCE = 4
-MAX_AT_ONCE_OF_TENANT = 2
 FRAME_CALLS = 500
 FRAME_SECONDS = 0.25
-PAUSE_PER_WORK = 4
-"""On a busy server, a backtest waits this many times as long as it works."""
-BUSY_SECONDS = 0.0002
-"""The process is busy if others take this much CPU in one pause."""
 
 Send = Callable[[pb.BacktestRulesResponse], Awaitable[None]]
 
@@ -38,20 +29,17 @@ class Backtests:
     def __init__(self, log: Log, config_keys: Collection[str]) -> None:
         self._log = log
         self._config_keys = config_keys
-        self._running: Counter[str] = Counter()
+        self._places = Places("backtests")
 
     async def run(self, tenant: str, request: pb.BacktestRulesRequest, send: Send) -> None:
-        with counted(self._running, tenant) as others:
-            if others >= MAX_AT_ONCE_OF_TENANT or self._running.total() > MAX_AT_ONCE:
-                limits = f"{MAX_AT_ONCE} backtests at once, and {MAX_AT_ONCE_OF_TENANT} for one tenant"
-                raise over_limit(f"a server runs up to {limits}; try again when one has ended")
+        with self._places.take(tenant):
             validation.label(request.agent, "agent")
             draft = await read_draft(request.draft_toml, tenant, self._config_keys)
             await _Backtest(self._log, tenant, draft, request, send).run()
 
 
-class _Backtest(Conversations):
-    """A read of all of a tenant's conversations, which nobody's run waits for."""
+class _Backtest(SpareTimeReader):
+    """A read of all of a tenant's conversations."""
 
     def __init__(self, log: Log, tenant: str, draft: Draft, request: pb.BacktestRulesRequest, send: Send) -> None:
         super().__init__(log, tenant)
@@ -78,14 +66,9 @@ class _Backtest(Conversations):
         await self._send_part(self._report.last_part())
 
     async def give_way(self) -> None:
-        now = time.monotonic()
-        if self._report.unsent >= FRAME_CALLS or now - self._sent_at > FRAME_SECONDS:
+        if self._report.unsent >= FRAME_CALLS or time.monotonic() - self._sent_at > FRAME_SECONDS:
             await self._send_part(self._report.next_part())
-        if (worked := now - self._paused_at) > WORK_SECONDS:
-            until = now + PAUSE_PER_WORK * min(worked, 1)
-            while await _is_busy() and time.monotonic() < until:
-                pass
-            self._paused_at = time.monotonic()
+        await super().give_way()
 
     async def _judge(self, session: pb.Session) -> None:
         if session.parent_session_id and not await self._is_aside_with_calls(session.session_id):
@@ -110,10 +93,3 @@ class _Backtest(Conversations):
         self._progress.sessions = max(self._progress.sessions, self._progress.sessions_read)
         await self._send(pb.BacktestRulesResponse(progress=self._progress, report=part))
         self._sent_at = time.monotonic()
-
-
-async def _is_busy() -> bool:
-    """Pauses, and tells whether anything else wanted the time."""
-    before = time.process_time()
-    await asyncio.sleep(PAUSE_SECONDS)
-    return time.process_time() - before > BUSY_SECONDS
