@@ -35,7 +35,7 @@ def _run(connection: sqlite3.Connection, sql: str, values: Sequence[object] = ()
     return connection.execute(_numbered(sql), values).fetchall()
 
 
-class _Writer:
+class Writer:
     """A `Connection` on SQLite. It runs statements on the event loop, or on `thread` if it has one."""
 
     has_rivals = False
@@ -103,8 +103,8 @@ class SqliteDatabase(Database):
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"cannot open the database {path}: {error}") from None
         self._sync_thread = ThreadPoolExecutor(1, "sqlite-sync")
-        self._inline = _Writer(self._connection, None)
-        self._threaded = _Writer(self._connection, self._sync_thread)
+        self._inline = Writer(self._connection, None)
+        self._threaded = Writer(self._connection, self._sync_thread)
         self._read_threads = ThreadPoolExecutor(4, "sqlite-read")
         self._readers: dict[int, sqlite3.Connection] = {}
         self._jobs: list[_Job] = []

@@ -73,11 +73,11 @@ async def passage_of(query: Query, row: StoredEffect) -> Passage:
 
 async def _whole(query: Query, row: StoredEffect) -> tuple[str, str, Sequence[pb.Block]]:
     """Its arguments before hooks and as they ran, and its result."""
-    record = await _record_at(query, row.session_id, row.arguments_at)
+    record = await record_at(query, row.session_id, row.arguments_at)
     asked = record.event
     supplied = (call.arguments_json for call in calls_of(asked.message_added.content) if call.call_id == row.call_id)
     ran_json = asked.tool_started.arguments_json or asked.approval_decided.arguments_json or next(supplied, "")
-    ended = (await _record_at(query, row.result_session_id, row.result_at)).event
+    ended = (await record_at(query, row.result_session_id, row.result_at)).event
     # A late result is a note, whose first block is its heading.
     result = ended.tool_ended.result.content or ended.message_added.content[1:]
     return record.asked_arguments_json or ran_json, ran_json, result
@@ -87,7 +87,7 @@ def excerpt(result: Iterable[pb.Block]) -> str:
     return clip(text_of(result, "\n"), MAX_TEXT_BYTES)
 
 
-async def _record_at(query: Query, session_id: str, sequence: int) -> Record:
+async def record_at(query: Query, session_id: str, sequence: int) -> Record:
     """An empty one if there is none."""
     sql = "SELECT records FROM session_log WHERE session_id = $1 AND sequence >= $2 ORDER BY sequence LIMIT 1"
     for (stored,) in await query(sql, session_id, sequence) if sequence else ():
