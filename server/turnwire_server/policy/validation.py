@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any, Final, get_args
 
@@ -78,6 +79,14 @@ def new_session(name: str, user_key: str, metadata: Mapping[str, str]) -> pb.Ses
     return pb.Session(title=name, user_key=label(user_key, "user_key"), metadata=small_map(metadata, "metadata"))
 
 
+def dollars(text: str, field: str) -> Decimal:
+    if not _DOLLARS.fullmatch(text):
+        raise invalid(field, 'give a decimal such as "0.25"')
+    if not (amount := Decimal(text)):
+        raise invalid(field, "it must be a positive number")
+    return amount
+
+
 def agent(definition: pb.Agent) -> None:
     """Refuses an agent, or a set of overrides, with a value that is malformed or past a limit."""
     for name in _LISTS:
@@ -111,8 +120,8 @@ def agent(definition: pb.Agent) -> None:
             raise invalid(f"agent.deferred_tools[{index}]", "a tool with no host can neither preview nor reconcile")
     known(pb.Tier, definition.risk_ceiling, "agent.risk_ceiling")
     known(pb.InterruptMode, definition.interrupt_mode, "agent.interrupt_mode")
-    if definition.budget.HasField("max_cost_usd") and not _DOLLARS.fullmatch(definition.budget.max_cost_usd):
-        raise invalid("agent.budget.max_cost_usd", 'give a decimal such as "0.25"')
+    if definition.budget.HasField("max_cost_usd"):
+        dollars(definition.budget.max_cost_usd, "agent.budget.max_cost_usd")
     for holder, prefix, names in (
         (definition, "", ("max_steps", "max_output_tokens", "max_repeats")),
         (definition.budget, "budget.", BUDGET_FIELDS),

@@ -25,7 +25,7 @@ from turnwire_server.tools.registry import Registry
 from turnwire_server.util import long_work
 from turnwire_server.util.tool_patterns import covers
 
-_REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
+REQUEST_HOOKS = ("transform_context", "convert_message", "before_model")
 _SMALLEST_WINDOW = 500
 _WINDOW_PER_EFFECT = 2500
 """Tokens of the window for each effect that a recap quotes, so that it takes a tenth at most."""
@@ -43,7 +43,7 @@ class RequestBuilder:
         self.models = ModelCalls(attempt, services, [agent.model, *agent.fallback_models])
         self.auxiliary = ModelCalls(attempt, services, [agent.auxiliary_model], auxiliary=True)
         self._conversation = Conversation(services.plugins)
-        self.is_hooked = any(services.plugins.hooks[name] for name in _REQUEST_HOOKS)
+        self.is_hooked = any(services.plugins.hooks[name] for name in REQUEST_HOOKS)
         self._system = prompt.system_blocks(attempt.plan.prompt)
         self._skills: Mapping[str, Skill] = {}
         self._all_tools = registry.specs()
