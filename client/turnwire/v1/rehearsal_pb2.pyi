@@ -130,10 +130,10 @@ class RehearsalReport(_message.Message):
     agent_version: _builtins.int
     """Its version."""
     stopped_because: _builtins.str
-    """Why the other runs were not: a limit on cost, or the daily quota. Empty if all were."""
+    """Why the other runs were not: the limit on cost, the daily quota, or a model that keeps failing. Empty if all were."""
     @_builtins.property
     def cases(self) -> _containers.RepeatedCompositeFieldContainer[Global___RehearsalCase]:
-        """One for each run that was rehearsed, newest first."""
+        """One for each run that was rehearsed. The newest session comes first, with its runs in their order."""
 
     def __init__(
         self,

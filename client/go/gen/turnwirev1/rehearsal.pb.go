@@ -215,9 +215,9 @@ type RehearsalReport struct {
 	Agent string `protobuf:"bytes,1,opt,name=agent,proto3" json:"agent,omitempty"`
 	// Its version.
 	AgentVersion int32 `protobuf:"varint,2,opt,name=agent_version,json=agentVersion,proto3" json:"agent_version,omitempty"`
-	// One for each run that was rehearsed, newest first.
+	// One for each run that was rehearsed. The newest session comes first, with its runs in their order.
 	Cases []*RehearsalCase `protobuf:"bytes,3,rep,name=cases,proto3" json:"cases,omitempty"`
-	// Why the other runs were not: a limit on cost, or the daily quota. Empty if all were.
+	// Why the other runs were not: the limit on cost, the daily quota, or a model that keeps failing. Empty if all were.
 	StoppedBecause string `protobuf:"bytes,4,opt,name=stopped_because,json=stoppedBecause,proto3" json:"stopped_because,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
