@@ -1,18 +1,19 @@
 """The client's methods for stored agents."""
 
-from collections.abc import AsyncIterator
-from typing import Unpack
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Literal, Unpack
 
 from turnwire import v1 as pb
-from turnwire._connection import Connection
+from turnwire._verbs import Verbs
 from turnwire.options import AgentOptions, agent_message
 from turnwire.run import new_request_id
 
 
-class AgentVerbs:
+class AgentVerbs(Verbs):
     """The methods of `Client` that keep a tenant's own agents. All but `list_agents` need the scope `admin`."""
-
-    _connection: Connection
 
     async def put_agent(
         self,
@@ -61,3 +62,29 @@ class AgentVerbs:
     async def archive_agent(self, name: str) -> None:
         """Stops the agent from being started, until a version is published again."""
         await self._connection.call(pb.ArchiveAgentRequest(name=name), pb.ArchiveAgentResponse)
+
+    async def rehearse(
+        self,
+        agent: str,
+        *,
+        since: datetime | None = None,
+        rated: Literal["", "up", "down"] = "",
+        max_cost_usd: Decimal | float | str | None = None,
+        on_progress: Callable[[pb.RehearsalProgress], object] | None = None,
+    ) -> pb.RehearsalReport:
+        """Runs a version, such as "support@8", on the input of that agent's stored runs, and dispatches nothing.
+
+        Its model calls cost money, until it ends or is cancelled. It needs the scope `read` too.
+        """
+        request = pb.RehearseRequest(agent=agent, rated=rated)
+        if since:
+            request.since_time.FromDatetime(since.astimezone(UTC))
+        if max_cost_usd is not None:
+            request.max_cost_usd = agent_message({"max_cost_usd": max_cost_usd}).budget.max_cost_usd
+        report = pb.RehearsalReport()
+        async with aclosing(self._read_once(request)) as frames:
+            async for frame in frames:
+                report.MergeFrom(frame.report)
+                if on_progress and frame.HasField("progress"):
+                    on_progress(frame.progress)
+        return report

@@ -15,7 +15,6 @@ from turnwire._host import Host
 from turnwire._numbers import write_arguments
 from turnwire._toolset import Tools, Toolset
 from turnwire._tracing import Tracing
-from turnwire._verbs import Verbs
 from turnwire._wire import AsyncWire, Authorized
 from turnwire.activity import ActivityStream
 from turnwire.content import Input, json_text, text_of
@@ -42,7 +41,7 @@ RECONNECT_TIMEOUT = 60.0
 CLOSE_GRACE = 5.0
 
 
-class Client(Verbs, AgentVerbs):
+class Client(AgentVerbs):
     """A connection to a Turnwire server, for one event loop. Use it in `async with`, or call `close`.
 
     If the first connection fails, that is an error at once. After that, requests and streams wait

@@ -344,6 +344,7 @@ class SyncClient(_Facade[Client]):
     list_kill_switches = _blocking(Client.list_kill_switches)
     list_webhooks = _blocking(Client.list_webhooks)
     backtest_rules = _blocking(Client.backtest_rules)
+    rehearse = _blocking(Client.rehearse)
     resume_webhooks = _blocking(Client.resume_webhooks)
 
     @cached_property

@@ -36,6 +36,8 @@ from turnwire_server.planning.tools import ToolBinder
 from turnwire_server.planning.workflows import for_child
 from turnwire_server.plugins import Plugins
 from turnwire_server.policy.daily_quotas import DailyQuotas
+from turnwire_server.rehearsal.running import Rehearsals
+from turnwire_server.rehearsal.stage import Theatre
 from turnwire_server.reloading import LiveConfig
 from turnwire_server.runs.aside import agent_worker
 from turnwire_server.runs.compact import CompactWorker
@@ -156,7 +158,8 @@ async def wire(
     restores = Restores(journals, hold)
     if not read_only:
         await restores.refresh()
-    planner: Planner = Planner(config, ToolBinder(hosts, mcp, config.mcp_servers), services)
+    make_binder = partial(ToolBinder, mcp=mcp, mcp_names=config.mcp_servers)
+    planner: Planner = Planner(config, make_binder(hosts), services)
     live = LiveConfig(config, authenticator, certificates, models, planner, hosts.directory)
     admission = Admission(journals, planner, services)
     later_starts = LaterStarts(admission, background)
@@ -190,6 +193,7 @@ async def wire(
             known_tools,
             health,
             Backtests(journals.log, Config.model_fields),
+            Rehearsals(Theatre(services, make_binder, config.retries, writes), planner),
             lambda: live.last_reload_failed,
         ),
     ]

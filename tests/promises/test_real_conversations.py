@@ -73,9 +73,9 @@ class Recording:
         return [Tool.from_schema(name, name, {"type": "object"}, self.answer, tier=tiers[name]) for name in names]
 
 
-async def play(recording, client):
+async def play(recording, client, **options):
     """Returns the session's events. No run may wait for a person, or end early."""
-    options = {"toolsets": ["airline"], "instructions": (FOLDER / "instructions.txt").read_text()}
+    options = options or {"toolsets": ["airline"], "instructions": (FOLDER / "instructions.txt").read_text()}
     session_id = ""
     for index in recording.indexes_of("user"):
         said = recording.messages[index]["content"]

@@ -34,6 +34,7 @@ COMMANDS = (
     ("health", "health:health", OPERATIONS, "List a running server's hosts and their toolsets, and what is amiss."),
     ("audit", "audit:audit", OPERATIONS, "List the decisions of gates, approvers and operators."),
     ("rules", "rules:app", OPERATIONS, "Try a draft's rules on the calls that are stored."),
+    ("rehearse", "rehearse:rehearse", OPERATIONS, "See how stored runs would have gone under another agent version."),
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
     ("users", "users:app", OPERATIONS, "Export or erase all that is stored about a user."),
     ("backup", "database:backup", OPERATIONS, "Copy the database to a file, while it is in use."),

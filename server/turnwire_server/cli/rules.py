@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +29,8 @@ MAX_SHOWN = 10
 PROGRESS_SECONDS = 5
 """Between lines of progress, where they cannot overwrite each other."""
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-Link = Callable[[pb.StoredCall], str]
+Link = Callable[[str], str]
+"""Where to see the run with this id."""
 
 
 @app.command
@@ -60,7 +62,8 @@ async def backtest(
     text = without_secrets(read_toml(draft))
     try:
         async with connect(target, read_only=True) as client:
-            with _progress() as on_progress:
+            with progress_line() as tell:
+                on_progress = partial(_tell_of, tell)
                 report = await client.backtest_rules(text, since=start, agent=agent or "", on_progress=on_progress)
     except TurnwireError as error:
         if error.field != "draft_toml":
@@ -74,7 +77,7 @@ async def backtest(
     if json:
         _show_json(report)
     else:
-        _show_text(report, _linker(target))
+        _show_text(report, linker(target))
 
 
 def time_of(since: str) -> datetime:
@@ -109,18 +112,19 @@ def _as_toml(value: object, in_rules: bool) -> str:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[pb.BacktestProgress], None]]:
+def progress_line() -> Iterator[Callable[[str, bool], None]]:
+    """Gives what to call with each line of progress, and whether that is the last."""
     due_at = 0.0
+    shown = ""
     is_terminal = sys.stderr.isatty()
 
-    def tell(progress: pb.BacktestProgress) -> None:
-        nonlocal due_at
-        if is_terminal or time.monotonic() >= due_at or progress.sessions_read == progress.sessions:
+    def tell(line: str, is_last: bool) -> None:
+        nonlocal due_at, shown
+        if line != shown and (is_terminal or time.monotonic() >= due_at or is_last):
             if is_terminal:
                 sys.stderr.write("\r")
-            line = f"Read {progress.sessions_read:,} of {count(progress.sessions, 'session')}."
             note(line, end="" if is_terminal else "\n")
-            due_at = time.monotonic() + PROGRESS_SECONDS
+            due_at, shown = time.monotonic() + PROGRESS_SECONDS, line
 
     try:
         yield tell
@@ -129,15 +133,20 @@ def _progress() -> Iterator[Callable[[pb.BacktestProgress], None]]:
             note()
 
 
-def _linker(target: Target) -> Link:
+def _tell_of(tell: Callable[[str, bool], None], progress: pb.BacktestProgress) -> None:
+    line = f"Read {progress.sessions_read:,} of {count(progress.sessions, 'session')}."
+    tell(line, progress.sessions_read == progress.sessions)
+
+
+def linker(target: Target) -> Link:
     """Only a config that names both the database and the HTTP port says where that database's console is."""
     from turnwire_server.config import DEFAULT_FILE
 
     file = target.config or DEFAULT_FILE
     config = read_toml(file) if not (target.server or target.db) and file.is_file() else {}
     if re.fullmatch(r"(localhost|127\.0\.0\.1|\[::1\]):[1-9][0-9]*", address := str(config.get("http_listen"))):
-        return lambda call: f"http{'s' * ('tls' in config)}://{address}/console/runs/{call.run_id}"
-    return lambda call: shlex.join(["turnwire", "runs", "show", call.run_id, *target.flags()])
+        return lambda run_id: f"http{'s' * ('tls' in config)}://{address}/console/runs/{run_id}"
+    return lambda run_id: shlex.join(["turnwire", "runs", "show", run_id, *target.flags()])
 
 
 def _show_text(report: pb.BacktestReport, link: Link) -> None:
@@ -182,7 +191,7 @@ def _show_call(call: pb.StoredCall, link: Link, remark: str = "") -> None:
     show(f"    {formatting.when(call.time)}  {call.call_id}  {one_line(f'{call.tool_name} {call.arguments_excerpt}')}")
     if remark:
         show(f"      {one_line(remark)}")
-    show(f"      {link(call)}", "dim")
+    show(f"      {link(call.run_id)}", "dim")
 
 
 def _show_json(report: pb.BacktestReport) -> None:

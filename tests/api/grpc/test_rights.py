@@ -31,6 +31,7 @@ ANY_OF = {
     "ListAgents": "read run",
     "GetHealth": "admin",
     "BacktestRules": "",  # It needs two.
+    "Rehearse": "",  # It needs two.
     "Host": "host",
     "ListTools": "read run",
     "Invoke": "run",
@@ -211,6 +212,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
         "WatchActivity",
         "RetryDeadLetters",
         "BacktestRules",  # In tests/backtest.
+        "Rehearse",  # In tests/rehearsal.
     }
     assert await call("RetryDeadLetters", "Bearer bob") == [pb.RetryDeadLettersResponse()]
     for name, each in requests.items():

@@ -1,4 +1,4 @@
-"""The RPCs for operators: dead letters, kill switches, webhooks, health and backtests."""
+"""The RPCs for operators: dead letters, kill switches, webhooks, health, backtests and rehearsals."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
 from turnwire_server.redaction.content import Redaction
+from turnwire_server.rehearsal.running import Rehearsals
 from turnwire_server.store import hold, kill_switches
 from turnwire_server.store.paging import MAX_PAGE_BYTES
 from turnwire_server.tools.hosts import Hosts
@@ -42,6 +43,7 @@ class AdminService:
     known_tools: KnownTools
     health: Health
     backtests: Backtests
+    rehearsals: Rehearsals
     last_reload_failed: Callable[[], bool]
 
     @needs("admin")
@@ -124,6 +126,12 @@ class AdminService:
         caller.require("read")  # An expression can ask anything about a conversation.
         await stream.accept()
         await self.backtests.run(caller.tenant, request, stream.write)
+
+    @needs("admin")
+    async def Rehearse(self, caller: Caller, request: pb.RehearseRequest, stream: Stream) -> None:
+        caller.require("read")  # The report quotes conversations.
+        await stream.accept()
+        await self.rehearsals.run(caller.tenant, request, stream.write)
 
 
 def _concerns(allowed_models: list[str] | None, key: pb.RestingKey) -> bool:

@@ -1,0 +1,96 @@
+"""Plans a rehearsal's agents for the real run's caller, who is no longer there."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+
+from turnwire import v1 as pb
+from turnwire_server.calls.services import Services
+from turnwire_server.planning.planner import Planner
+from turnwire_server.planning.replanning import plan_again
+from turnwire_server.planning.tools import ToolBinder
+from turnwire_server.policy.agents import NamedAgent
+from turnwire_server.policy.caller import Caller
+from turnwire_server.redaction.content import Redaction
+from turnwire_server.rehearsal.recording import Recording
+from turnwire_server.rehearsal.replay import redacted
+from turnwire_server.rehearsal.spending import Meter
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, HOST
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.session.state import SessionState, agent_name
+from turnwire_server.skills.library import Skill
+from turnwire_server.store.note_pb2 import Registration, Seek
+from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.hosts.directory import Directory
+
+MakeBinder = Callable[[Hosts], ToolBinder]
+
+
+class NoHosts(Hosts):
+    """Knows toolsets' definitions, and reaches no host. A hook call gets an answer that changes nothing."""
+
+    def __init__(self, hosts: Hosts, real: Recording) -> None:
+        self.directory = Directory()
+        self._registered = hosts.version_for_new_runs
+        self._real = real.as_started
+
+    async def version_for_new_runs(self, tenant: str, toolset: str) -> Registration | None:
+        """The caller's own toolsets are as the real run had them."""
+        if not (own := [tool for tool in _callers_own(self._real.plan, HOST) if tool.origin == toolset]):
+            return await self._registered(tenant, toolset)
+        recorded = pb.Toolset(name=toolset, private=bool(own[0].owner), tools=map(_as_declared, own))
+        return Registration(toolset=recorded, principal=self._real.info.principal)
+
+    async def is_there(self, tenant: str, seek: Seek) -> bool:
+        return False
+
+    async def ask(self, tenant: str, about: BoundTool, hook_call: pb.HookCall) -> pb.HookReply:
+        return pb.HookReply()
+
+
+class RehearsalPlanner(Planner):
+    """For the candidate, and for the agents that it hands off or delegates to."""
+
+    def __init__(self, services: Services, binder: ToolBinder, real: Recording, meter: Meter) -> None:
+        super().__init__(services.policies(), binder, services)
+        self._real = real
+        self._meter = meter
+
+    async def for_candidate(self, tenant: str, candidate: NamedAgent) -> Plan:
+        run, name = self._real.as_started, candidate.definition.name
+        asked = copy(run.plan.asked)
+        asked.name = asked.name or name
+        own_toolsets = {tool.origin for tool in _callers_own(run.plan, HOST)}
+        asked.toolsets.extend(sorted(own_toolsets.difference(asked.toolsets)))
+        if not asked.deferred_tools:
+            asked.deferred_tools.extend(map(_as_declared, _callers_own(run.plan, DEFERRED)))
+        candidate = candidate._replace(takes_over=agent_name(asked.name) != name)
+        content = await redacted(Redaction(await self.agents_of(tenant).redact_of(candidate)), self._real.input)
+        by_model = bool(run.plan.scheduling_call_id)
+        plan = await plan_again(self, tenant, run, self._real.before, asked, candidate, content, by_model=by_model)
+        plan.scheduling_call_id = run.plan.scheduling_call_id
+        return plan
+
+    async def check_models(self, tenant: str, agent: pb.Agent, user_key: str = "", *, is_for_now: bool = True) -> None:
+        await super().check_models(tenant, agent, is_for_now=False)  # The meter asks the quota before each request.
+        self._meter.check_prices(agent)
+
+    async def _with_tools(
+        self, caller: Caller, asked: pb.Agent, agent: pb.Agent, named: NamedAgent, user_key: str
+    ) -> tuple[Plan, Mapping[str, Skill]]:
+        """A candidate's calls are not held to the version that is published."""
+        return await super()._with_tools(caller, asked, agent, named._replace(stored=None), user_key)
+
+    async def _memory(self, tenant: str, user_key: str, state: SessionState) -> str:
+        """Today's may hold what the real run saved."""
+        return self._real.as_started.plan.memory or self._real.run.plan.memory
+
+
+def _callers_own(plan: Plan, source: str) -> list[BoundTool]:
+    brought = (tool for tool in plan.tools if tool.is_callers_own or tool.brought_by_request)
+    return [tool for tool in brought if tool.source == source and tool.origin != BUILTIN]
+
+
+def _as_declared(tool: BoundTool) -> pb.ToolDefinition:
+    definition = copy(tool.definition)
+    definition.tier = pb.TIER_READ_ONLY if tool.only_reads else definition.tier
+    return definition
