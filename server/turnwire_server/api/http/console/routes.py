@@ -13,7 +13,7 @@ from starlette.routing import Route
 from turnwire_server.api.api import Api
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.http.callers import caller_of
-from turnwire_server.api.http.console.pages import health, inbox, runs, sessions, spending
+from turnwire_server.api.http.console.pages import health, inbox, rehearsal, runs, sessions, spending
 from turnwire_server.api.http.console.rendering import render
 from turnwire_server.api.http.console.visit import Page, Visit
 from turnwire_server.api.http.responses import status_of
@@ -28,6 +28,7 @@ PAGES: dict[str, tuple[str, MakePage]] = {
     "/console/sessions": ("sessions", sessions.session_list),
     "/console/sessions/{session_id}": ("sessions", sessions.session),
     "/console/spending": ("spending", spending.spending),
+    "/console/rehearsal": ("runs", rehearsal.rehearsal),
     "/console/health": ("health", health.health),
     "/console/chat": ("chat", sessions.chat),
 }

@@ -34,14 +34,14 @@ export async function call(rpc, message) {
   return answer;
 }
 
-/** Yields the frames of a streaming RPC. In Connect, each follows a byte of flags and four of length. */
+/** Yields the frames of a streaming RPC, and throws unless it ends well. In Connect, each follows a byte of flags and four of length. */
 export async function* stream(rpc, message, signal) {
   const body = new TextEncoder().encode(JSON.stringify(message));
   const prefix = new DataView(new ArrayBuffer(5));
   prefix.setUint32(1, body.length);
   const headers = { "content-type": "application/connect+json" };
   const response = await request(`/turnwire.v1.${rpc}`, { method: "POST", headers, body: new Blob([prefix, body]), signal });
-  if (!response.ok) return;
+  if (!response.ok) throw new Error((await response.json()).message);
   const reader = response.body.getReader();
   let unread = new Uint8Array();
   for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
@@ -52,9 +52,14 @@ export async function* stream(rpc, message, signal) {
     while (unread.length >= 5) {
       const end = 5 + new DataView(unread.buffer, unread.byteOffset).getUint32(1);
       if (unread.length < end) break;
-      if (unread[0] & END_OF_STREAM) return;
-      yield JSON.parse(new TextDecoder().decode(unread.subarray(5, end)));
+      const frame = JSON.parse(new TextDecoder().decode(unread.subarray(5, end)));
+      if (unread[0] & END_OF_STREAM) {
+        if (frame.error) throw new Error(frame.error.message);
+        return;
+      }
+      yield frame;
       unread = unread.subarray(end);
     }
   }
+  throw new Error("The connection was lost.");
 }

@@ -4,6 +4,7 @@ import { signIn, signOut, token } from "./api.js";
 import { submit, submitSelected } from "./forms.js";
 import { follow } from "./live.js";
 import { go, load, prepare, scrollToStart } from "./page.js";
+import { rehearse, stopRehearsal } from "./rehearsal.js";
 
 function jumpTo(part) {
   part.focus({ preventScroll: true });
@@ -13,7 +14,7 @@ function jumpTo(part) {
 document.addEventListener("click", (event) => {
   const { target } = event;
   const link = target.closest("a[href]");
-  const wantsNewTab = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
+  const wantsNewTab = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey || link?.target;
   if (link && !wantsNewTab) {
     event.preventDefault();
     const address = link.getAttribute("href");
@@ -24,6 +25,8 @@ document.addEventListener("click", (event) => {
   } else if (target.id === "sign-out") {
     signOut();
     load(true);
+  } else if (target.id === "stop-rehearsal") {
+    stopRehearsal();
   } else if (target.id === "toast") {
     target.hidden = true;
   }
@@ -34,6 +37,8 @@ document.addEventListener("submit", (event) => {
   event.preventDefault();
   if (form.dataset.rpc) {
     submit(form, event.submitter);
+  } else if (form.id === "rehearse") {
+    rehearse(form);
   } else if (form.id === "sign-in") {
     signIn(form.elements.token.value.trim(), form.elements.remember.checked);
     load(true);
@@ -55,6 +60,7 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("page-loaded", ({ detail }) => follow(detail.isNew));
+document.addEventListener("page-loaded", ({ detail }) => detail.isNew && stopRehearsal());
 document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load()));
 addEventListener("popstate", () => load(true));
 

@@ -59,7 +59,12 @@ export function keepingChatInView(change) {
 
 /** Fills in what only the browser knows: the time, and whether it holds a token. */
 export function prepare(page) {
-  for (const time of page.querySelectorAll("time")) {
+  tellTimes(page);
+  page.getElementById("sign-out")?.toggleAttribute("hidden", !token());
+}
+
+export function tellTimes(part) {
+  for (const time of part.querySelectorAll("time")) {
     const date = new Date(time.dateTime);
     const seconds = (date - Date.now()) / 1000;
     const [unit, size] = UNITS.find(([, size]) => Math.abs(seconds) >= size) ?? [];
@@ -67,7 +72,6 @@ export function prepare(page) {
     time.textContent = unit ? relative.format(Math.trunc(seconds / size), unit) : soon;
     time.title = absolute.format(date);
   }
-  page.getElementById("sign-out")?.toggleAttribute("hidden", !token());
 }
 
 /** When a card goes or changes, a click that was meant for it as it was must not decide what is now under the pointer. */
