@@ -3,6 +3,8 @@
 import asyncio
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.support.clock import ManualClock
 from tests.support.gating import principal, refused
 from tests.support.rehearsals import PRICES, gist, open_shop, script, step
@@ -11,6 +13,8 @@ from turnwire import Client, SyncClient, Tier
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 from turnwire_server.rehearsal import recording, running
+
+pytestmark = pytest.mark.slow
 
 
 async def usage_by(client, grouping):

@@ -1,9 +1,11 @@
 """A rehearsal reaches nothing but models, and leaves nothing but what they cost."""
 
+import pytest
+
 from tests.support.drafts import rule
 from tests.support.mcp_servers import as_toml, odd_server
 from tests.support.rehearsals import assert_same, draft, gist, open_shop, script, step, swap
-from tests.support.stores import eventually, opened, rows_by_table
+from tests.support.stores import eventually, rows_by_table
 from turnwire import Tier
 from turnwire import v1 as pb
 from turnwire.testing import Reply, Search
@@ -68,19 +70,23 @@ async def test_no_host_hook_or_plugin_hears_of_it_and_only_the_usage_is_stored(s
     }
     candidates = {await draft(client, change, extends="base"): name for change, name in changes.items()}
 
-    async def has_settled():
-        async with opened(db) as database:
-            return "on_run_end" in told and not await database.query("SELECT 1 FROM activity WHERE position IS NULL")
+    async def has_been_told():
+        return "on_run_end" in told
 
-    await eventually(has_settled)
+    async def stored():
+        """Activity is given its positions in the background."""
+        tables = await rows_by_table(db)
+        return tables | {"activity": len(tables["activity"]), "activity_positions": None}
+
+    await eventually(has_been_told)
     told.clear()
     shop.calls.clear()
-    before = await rows_by_table(db)
+    before = await stored()
 
     await assert_same(client, model, runs=1)
     for candidate, name in candidates.items():
         assert (await client.rehearse(candidate)).cases[0].reason.startswith(f"a new write: {name} ")
-    after = await rows_by_table(db)
+    after = await stored()
     changed = {name for name in after if after[name] != before[name]}
     assert changed == {"usage_totals"}
     assert (told, shop.calls) == ([], [])
@@ -127,6 +133,7 @@ async def test_no_memory_is_reviewed(serve, model):
     await assert_same(service.client, model, runs=1)
 
 
+@pytest.mark.slow
 async def test_an_mcp_server_gets_no_call(serve, model):
     client = (await serve(as_toml(odd=odd_server()) + '[agents.base]\nmcp_servers = ["odd"]\n')).client
     await client.put_agent("support", extends="base")

@@ -8,7 +8,9 @@ from tests.support.gating import Till
 from tests.support.rehearsals import assert_same, draft, gist, open_shop, script, step, swap
 from turnwire import Deny, NeedsApproval, Tier
 from turnwire import v1 as pb
-from turnwire.testing import Gate, Reply
+from turnwire.testing import Failure, Gate, Reply
+
+pytestmark = pytest.mark.slow
 
 
 async def test_results_of_every_kind_come_in_order_of_occurrence(client, model):
@@ -110,6 +112,16 @@ async def test_a_reconciled_call_is_settled_as_it_was(client, model):
     await client.ask(step(cents=15) + step(cents=1), agent="support")
     await assert_same(client, model, runs=1)
     assert "it was paid" in str(model.requests[-1].raw)
+
+
+async def test_a_dead_letter_gets_its_chance_and_its_retry_goes_on_from_the_history(client, model):
+    await open_shop(client, model)
+    model.script = lambda request: Failure(404) if request.results else script(request)
+    dead = await client.ask(step(cents=1) + step(cents=2), agent="support")
+    model.script = script
+    await (await client.attach((await client.retry_run(dead.run_id)).run_id)).result()
+    cases = (await client.rehearse("support")).cases
+    assert [gist(each) for each in cases] == [["diverged", 'added pay {"cents": 2}'], ["same"]]
 
 
 async def test_a_fork_has_its_history_and_its_recap(client, model):

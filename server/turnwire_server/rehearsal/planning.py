@@ -20,7 +20,6 @@ from turnwire_server.session.state import SessionState, agent_name
 from turnwire_server.skills.library import Skill
 from turnwire_server.store.note_pb2 import Registration, Seek
 from turnwire_server.tools.hosts import Hosts
-from turnwire_server.tools.hosts.directory import Directory
 
 MakeBinder = Callable[[Hosts], ToolBinder]
 
@@ -29,7 +28,7 @@ class NoHosts(Hosts):
     """Knows toolsets' definitions, and reaches no host. A hook call gets an answer that changes nothing."""
 
     def __init__(self, hosts: Hosts, real: Recording) -> None:
-        self.directory = Directory()
+        self.directory = hosts.directory  # The binder asks it who hosts a toolset.
         self._registered = hosts.version_for_new_runs
         self._real = real.as_started
 
