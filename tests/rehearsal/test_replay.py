@@ -6,7 +6,7 @@ from tests.support.clock import ManualClock
 from tests.support.drafts import rule
 from tests.support.gating import Till
 from tests.support.rehearsals import assert_same, draft, gist, open_shop, script, step, swap
-from turnwire import Deny, NeedsApproval, Tier
+from turnwire import Deny, NeedsApproval, Tier, ToolError
 from turnwire import v1 as pb
 from turnwire.testing import Failure, Gate, Reply
 
@@ -105,6 +105,26 @@ async def test_a_late_result_is_told_as_the_hooks_left_it(client, model):
     await client.ask(step(cents=1), agent="support", session_id=first.session_id)
     await assert_same(client, model, runs=2)
     assert "[checked]" in str(model.requests[-1].raw) and "a secret" not in str(model.requests[-1].raw)
+
+
+async def test_an_outcome_that_was_settled_since_is_still_unknown(client, model):
+    await open_shop(client, model)
+    first = await client.ask(step(cents=15), agent="support")
+    waiting = await client.ask(step(cents=1), agent="support", session_id=first.session_id)
+    await client.deny(waiting.pending_approvals[0].approval_id)
+    await client.wait(waiting)
+    [call] = [each async for each in client.list_calls(state="unknown")]
+    await client.resolve_call(first.session_id, call.call_id, ToolError("it was not paid"))
+    assert [each.rehearsed.approvals for each in (await assert_same(client, model, runs=2)).cases] == [[], ["pay"]]
+
+
+async def test_a_message_that_was_queued_before_a_write_asks_for_no_second_one(client, model):
+    await open_shop(client, model, tier=Tier.CONFIRM_ONCE)
+    waiting = await client.ask(step(cents=1), agent="support")
+    queued = await client.run(step(cents=1), agent="support", session_id=waiting.session_id, on_busy="queue")
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    await queued.result()
+    assert [each.real.writes for each in (await assert_same(client, model, runs=2)).cases] == [1, 0]
 
 
 async def test_a_reconciled_call_is_settled_as_it_was(client, model):
