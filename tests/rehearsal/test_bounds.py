@@ -1,13 +1,14 @@
 """Which runs a rehearsal takes, what it refuses, whom it serves, and what it spends."""
 
 import asyncio
+import gc
 from datetime import UTC, datetime
 
 import pytest
 
 from tests.support.clock import ManualClock
 from tests.support.gating import principal, refused
-from tests.support.rehearsals import PRICES, gist, open_shop, script, step
+from tests.support.rehearsals import PRICES, draft, gist, open_shop, script, step, swap
 from tests.support.stores import eventually
 from turnwire import Client, SyncClient, Tier
 from turnwire import v1 as pb
@@ -163,6 +164,20 @@ async def test_a_case_is_bounded_however_large_its_run(client, model, monkeypatc
     assert (case.real.writes, len(case.writes), case.ByteSize() < 250_000) == (110, 100, True)
     monkeypatch.setattr(recording, "MAX_BYTES", 0)
     assert "take over 0 MiB" in (await client.rehearse("support")).cases[0].reason
+
+
+async def test_a_case_is_freed_when_it_ends_and_waits_for_no_collection(client, model):
+    await open_shop(client, model, agent={"builtin_tools": ["delegate"]})
+    for text in (step(cents=5), step(cents=6), step("delegate", task=step(cents=6))):
+        await client.ask(text, agent="support")
+    candidate = await draft(client, swap(": 5", ": 7"), builtin_tools=["delegate"])
+    gc.collect()
+    gc.disable()
+    try:
+        assert len((await client.rehearse(candidate)).cases) == 3
+        assert not [each for each in gc.get_objects() if type(each) is recording.Recording]
+    finally:
+        gc.enable()
 
 
 async def test_a_session_that_is_deleted_meanwhile_is_left_out(client, model):

@@ -6,7 +6,7 @@ from tests.support.clock import ManualClock
 from tests.support.drafts import rule
 from tests.support.gating import Till
 from tests.support.rehearsals import assert_same, draft, gist, open_shop, script, step, swap
-from turnwire import Deny, NeedsApproval, Tier, ToolError
+from turnwire import Deny, NeedsApproval, Tier
 from turnwire import v1 as pb
 from turnwire.testing import Failure, Gate, Reply
 
@@ -114,7 +114,7 @@ async def test_an_outcome_that_was_settled_since_is_still_unknown(client, model)
     await client.deny(waiting.pending_approvals[0].approval_id)
     await client.wait(waiting)
     [call] = [each async for each in client.list_calls(state="unknown")]
-    await client.resolve_call(first.session_id, call.call_id, ToolError("it was not paid"))
+    await client.resolve_call(first.session_id, call.call_id, pb.ToolOutput(content=[{"text": "no"}], is_error=True))
     assert [each.rehearsed.approvals for each in (await assert_same(client, model, runs=2)).cases] == [[], ["pay"]]
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from copy import copy
 from functools import partial
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, TypeVar
 
 from turnwire import v1 as pb
 from turnwire_server.calls.ordering import Action
@@ -24,7 +24,7 @@ from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.redacting import redacted_output
 from turnwire_server.tools.registry import InvalidCall
-from turnwire_server.tools.source import Delivery, Outcome, Source, Unreachable
+from turnwire_server.tools.source import Delivery, Later, Outcome, Source, Unreachable
 
 ASSUMED_APPROVER = "rehearsal"
 _SELF_CONTAINED = ("activate_skill", "calculator", "read_skill_file", "todo")
@@ -79,7 +79,7 @@ class Replay(Source):
         if recorded is None or recorded.ended is None:
             self.new_calls.append((tool, delivery.call.arguments_json))
             self._changed.set()
-            await _never()
+            return Later()
         self.rehearsed_ids[recorded.id] = call_id
         output = _output_of(recorded.ended.event.tool_ended.result)
         if redaction := Redaction(delivery.attempt.plan.redact):
@@ -167,9 +167,9 @@ class RehearsalWorker(AgentWorker):
         self.attempt.stage(add)
 
 
-async def _never() -> NoReturn:
+async def _never() -> None:
     """Past a divergence nothing is known, so all waits for the case to be ended."""
-    await asyncio.Future[NoReturn]()
+    await asyncio.Future[None]()
 
 
 async def redacted(redaction: Redaction, content: list[pb.Block]) -> list[pb.Block]:

@@ -30,6 +30,7 @@ from turnwire_server.session import run_states
 from turnwire_server.session.bound_tools import DELEGATE, HAND_OFF
 from turnwire_server.session.changes.runs import NewRun, open_run
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.store import sessions
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.memories import Memories
@@ -79,23 +80,21 @@ class Stage:
         self._theatre, self._real, self._meter = theatre, real, meter
         self._key = SessionRef(tenant, real.run.info.session_id)
         self._changed = asyncio.Event()
+        self._session_ids = {self._key.session_id}
         self._tasks = Tasks()
         self._log = PastLog(scratch, live.log, self._key, real)
         clock = _PastClock(live.clock, real.as_started.started_at)
         self._journals = journals = Journals(self._log, clock, self._tasks)
-        hosts, memories, evidence = (
-            NoHosts(live.hosts, real),
-            Memories(scratch),
-            EvidenceCache(journals, live.tool_rules),
-        )
+        hosts, memories = NoHosts(live.hosts, real), Memories(scratch)
+        evidence = EvidenceCache(journals, live.tool_rules)
         self._planner = planner = RehearsalPlanner(live, theatre.make_binder(hosts), real, meter)
-        self.replay = Replay(real, BuiltinSource(memories, scratch, clock), self._changed)
-        sources: dict[str, Source] = defaultdict(lambda: self.replay)
+        self.replay = replay = Replay(real, BuiltinSource(memories, scratch, clock), self._changed)
+        sources: dict[str, Source] = defaultdict(lambda: replay)
         sources[DELEGATE] = SubAgents(journals, partial(for_child, planner))
         sources[HAND_OFF] = HandOffs(partial(for_hand_off, planner))
         plugins = copy(live.plugins)
         plugins.hooks = {name: live.plugins.hooks[name] if name in REQUEST_HOOKS else [] for name in HOOKS}
-        plugins.hooks["after_tool"] = [self.replay.after_tool]
+        plugins.hooks["after_tool"] = [replay.after_tool]
         # Each is named, so that a part that is added to them does not come along unseen.
         services = Services(
             models=live.models,
@@ -123,7 +122,7 @@ class Stage:
                 "max_capacity_seconds": min(theatre.retries.max_capacity_seconds, MAX_CAPACITY_SECONDS),
             }
         )
-        workers = {pb.RUN_KIND_AGENT: partial(RehearsalWorker, self.replay)}
+        workers = {pb.RUN_KIND_AGENT: partial(RehearsalWorker, replay)}
         self._attempts = Attempts(journals, services, workers, retries, 1, services.hold)
         self._scheduler = LocalScheduler(journals, self._attempts, own_runs_only=True)
         journals.observers[:] = [evidence, meter.committed, self._committed]
@@ -157,6 +156,7 @@ class Stage:
 
     def _committed(self, key: SessionRef, tx: Transaction) -> None:
         """A memory review is not given a worker."""
+        self._session_ids.add(key.session_id)
         for run in tx.changed_runs.values():
             if run.info.kind == pb.RUN_KIND_AGENT:
                 self._scheduler.wake(RunKey(*key, run.id), run.info.state, asked_here=True)
@@ -170,6 +170,10 @@ class Stage:
                 await self._halting
             finally:
                 await self.scratch.close()
+                # These cycles would keep the recording until the next full collection, which may be many cases away.
+                self._journals.observers.clear()
+                for session_id in self._session_ids:
+                    self._journals.note_new_sequence(session_id, sessions.DELETED)
 
         await self._theatre.writes.shielded(close())
 
