@@ -28,7 +28,8 @@ async def test_a_page_shows_only_what_its_visitor_may_read(web, model):
         assert all("script-src 'self';" in page.headers["content-security-policy"] for page in pages.values())
         return {path for path, page in pages.items() if "secret" in page.text}
 
-    assert set(paths) - await showing_it("ann") == {"/console/spending", "/console/health", "/console/chat"}
+    without_it = {"/console/spending", "/console/health", "/console/chat", "/console/rehearsal"}
+    assert set(paths) - await showing_it("ann") == without_it
     for token in ("bob", "wrong", signed("other", "run read approve admin")):
         assert await showing_it(token) == set()
     assert {"/", "/console/sessions?q=sec"} <= await showing_it(signed("secret"))
