@@ -9,6 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.policy.gates import blocked_text
 from turnwire_server.session import arguments, asides
 from turnwire_server.session.bound_tools import DELEGATE, tool_id
+from turnwire_server.session.compacted import SCHEDULED_LABEL, is_note
 from turnwire_server.session.fold import fold, is_understood
 from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.state import SessionState
@@ -99,7 +100,7 @@ class Recording:
             self.arrivals.append(Arrival(steps, self._kept(record)))
         elif message.role == pb.ROLE_USER and not self._follows_queued_input:
             self.input = list(self._kept(record).event.message_added.content)
-        elif message.label == "scheduled" and message.role == pb.ROLE_NOTE:
+        elif is_note(message, SCHEDULED_LABEL):
             self.input = list(self._kept(record).event.message_added.content[1:])
         elif message.role == pb.ROLE_ASSISTANT:
             self.replied_steps = steps
