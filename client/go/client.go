@@ -121,6 +121,7 @@ type Client struct {
 	conn     *grpc.ClientConn
 	agents   pb.AgentServiceClient
 	sessions pb.SessionServiceClient
+	stored   pb.StoredAgentServiceClient
 	host     *host
 	reached  atomic.Bool // A request has been sent, so a failure is an outage and not a wrong address.
 
@@ -161,6 +162,7 @@ func NewClient(address string, options ...Option) (*Client, error) {
 	c.conn = conn
 	c.agents = pb.NewAgentServiceClient(conn)
 	c.sessions = pb.NewSessionServiceClient(conn)
+	c.stored = pb.NewStoredAgentServiceClient(conn)
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	c.host = newHost(c)
 	return c, nil

@@ -4,12 +4,14 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "turnwire.io/turnwire/gen/turnwirev1"
 )
@@ -25,7 +27,7 @@ const (
 // means left out and an empty slice means none.
 type Request struct {
 	Input        string // The user's message. None means "continue".
-	Agent        string // An agent in the server's config.
+	Agent        string // A named agent, such as "support" or "support@3".
 	Model        string // "provider:name".
 	Instructions string
 
@@ -38,11 +40,15 @@ type Request struct {
 	UserKey    string
 	Metadata   map[string]string // For tools and hooks. No model sees it.
 
+	// With either, the run is stored now and begins then. Give such a request to [Client.Start].
+	StartAfter time.Duration
+	StartAt    time.Time
+
 	// RequestID makes the request safe to repeat, even from another process. The default is random.
 	RequestID string
 
-	// Start holds whatever else the protocol offers, such as images or a budget. The fields above
-	// are merged into a copy of it.
+	// Start holds whatever else the protocol offers, such as images, a budget or hand-offs. The
+	// fields above are merged into a copy of it.
 	Start *pb.Start
 }
 
@@ -66,18 +72,31 @@ func (r Request) start() *pb.Start {
 	if r.Instructions != "" {
 		start.Agent.Instructions = &r.Instructions
 	}
-	// On the wire an empty list is one that was left out, and one blank entry means none.
-	agent, given := start.Agent, r.Start.GetAgent()
-	markNone(&agent.AllowedTools, given.GetAllowedTools(), "")
-	if agent.Name != "" {
-		markNone(&agent.FallbackModels, given.GetFallbackModels(), "")
-		markNone(&agent.BuiltinTools, given.GetBuiltinTools(), "")
-		markNone(&agent.McpServers, given.GetMcpServers(), "")
-		markNone(&agent.Toolsets, given.GetToolsets(), "")
-		markNone(&agent.Toolsets, r.Toolsets, "")
-		markNone(&agent.DeferredTools, given.GetDeferredTools(), &pb.ToolDefinition{})
+	if r.StartAfter != 0 {
+		start.Later = &pb.Start_StartAfterSeconds{StartAfterSeconds: r.StartAfter.Seconds()}
+	} else if !r.StartAt.IsZero() {
+		start.Later = &pb.Start_StartTime{StartTime: timestamppb.New(r.StartAt)}
+	}
+	markEmptyLists(start.Agent, r.Start.GetAgent(), start.Agent.Name != "")
+	if start.Agent.Name != "" {
+		markNone(&start.Agent.Toolsets, r.Toolsets, "")
 	}
 	return start
+}
+
+// markEmptyLists mends the copy of an agent that is to be sent. On the wire an empty list is one
+// that was left out, and one blank entry means none.
+func markEmptyLists(sent, given *pb.Agent, hasBase bool) {
+	markNone(&sent.AllowedTools, given.GetAllowedTools(), "")
+	if hasBase {
+		markNone(&sent.FallbackModels, given.GetFallbackModels(), "")
+		markNone(&sent.BuiltinTools, given.GetBuiltinTools(), "")
+		markNone(&sent.McpServers, given.GetMcpServers(), "")
+		markNone(&sent.Toolsets, given.GetToolsets(), "")
+		markNone(&sent.DeferredTools, given.GetDeferredTools(), &pb.ToolDefinition{})
+		markNone(&sent.Handoffs, given.GetHandoffs(), "")
+		markNone(&sent.SubAgents, given.GetSubAgents(), "")
+	}
 }
 
 func markNone[T any](sent *[]T, given []T, blank T) {
@@ -90,6 +109,9 @@ func isEmpty[T any](list []T) bool { return list != nil && len(list) == 0 }
 
 // prepare gives a request its id, and hosts its own tools. The toolset is nil if it has none.
 func (c *Client) prepare(ctx context.Context, request Request) (*pb.Start, *toolset, error) {
+	if request.StartAfter != 0 && !request.StartAt.IsZero() {
+		return nil, nil, errors.New("turnwire: give StartAfter or StartAt, not both")
+	}
 	start := request.start()
 	if start.RequestId == "" {
 		start.RequestId = rand.Text()

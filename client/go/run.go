@@ -39,6 +39,18 @@ func (c *Client) Ask(ctx context.Context, request Request) (*Result, error) {
 	return c.resultOf(answer), nil
 }
 
+// Start starts a run, now or later, and leaves it to go on alone. Its tools are served while the
+// client is open.
+func (c *Client) Start(ctx context.Context, request Request) (*pb.Ack, error) {
+	start, private, err := c.prepare(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	answer, err := unary(ctx, c, c.agents.Send, &pb.SendRequest{Kind: &pb.SendRequest_Start{Start: start}})
+	c.lease(private, answer.GetAck().GetRunId(), err)
+	return answer.GetAck(), err
+}
+
 // Wait waits again for a run that [Client.Ask] left waiting.
 func (c *Client) Wait(ctx context.Context, runID string) (*Result, error) {
 	answer, err := c.ask(ctx, &pb.AskRequest{RunId: runID}, c.leased(runID))

@@ -1,5 +1,5 @@
 import { createHash, randomUUID } from "node:crypto";
-import { type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { create, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import { type CallOptions, Code } from "@connectrpc/connect";
 import * as commands from "./commands.js";
 import { type ClientOptions, Connection, type Stubs } from "./connection.js";
@@ -8,7 +8,18 @@ import { TurnwireError } from "./errors.js";
 import { Position } from "./events.js";
 import * as pb from "./gen/index.js";
 import { Host, type HostedToolset } from "./host.js";
-import { type AttachOptions, type Hosted, type RunOptions, startMessage, type WatchOptions } from "./options.js";
+import {
+  type AgentDefinition,
+  type AttachOptions,
+  type Hosted,
+  later,
+  type PutAgentOptions,
+  putMessage,
+  type RunOptions,
+  type StartOptions,
+  startMessage,
+  type WatchOptions,
+} from "./options.js";
 import { type Lease, parseOutput, type Result, Run, releaseAtEnd } from "./run.js";
 import type { Hooks, Tool } from "./tool.js";
 import { Toolset } from "./toolset.js";
@@ -49,6 +60,17 @@ export class Client implements AsyncDisposable {
     if (answer.receipt) lease?.release();
     else releaseAtEnd(this.#connection, answer.runId, lease && this.#keep(answer.runId, lease));
     return resultOf(answer, options);
+  }
+
+  /** Starts a run, now or later, and leaves it to go on alone. Its `tools` are served while this client is open. */
+  async start(input?: Content, { startAfterMs, startAt, ...options }: StartOptions = {}): Promise<pb.Ack> {
+    const start = { ...startMessage(input, options), later: later(startAfterMs, startAt) };
+    const lease = await this.#prepare(start, options);
+    const request = { kind: { case: "start", value: start } } as const;
+    const sending = this.#connection.call((call) => this.stubs.agent.send(request, call), options.signal);
+    const { ack = create(pb.AckSchema) } = await releasingIfRefused(lease, sending);
+    releaseAtEnd(this.#connection, ack.runId, lease && this.#keep(ack.runId, lease));
+    return ack;
   }
 
   /** Waits again for a run whose `ask` returned with pending approvals or calls. */
@@ -143,6 +165,39 @@ export class Client implements AsyncDisposable {
     for await (const page of pages) yield* page.effects;
   }
 
+  /** Stores a new version, which takes nothing from the one before. Like the next four, it needs the scope `admin`. */
+  async putAgent(name: string, definition: AgentDefinition, options: PutAgentOptions = {}): Promise<pb.AgentVersion> {
+    const request = putMessage(name, definition, options);
+    return this.#version((call) => this.stubs.storedAgent.putAgent(request, call));
+  }
+
+  /** With no `version`, the published one or, if none is, the newest. */
+  getAgent(name: string, version = 0): Promise<pb.AgentVersion> {
+    return this.#version((call) => this.stubs.storedAgent.getAgent({ name, version }, call));
+  }
+
+  /** A stored agent's versions, newest first. */
+  async *agentVersions(name: string): AsyncGenerator<pb.AgentVersion> {
+    const pages = this.#pages((pageToken, call) => this.stubs.storedAgent.listAgentVersions({ name, pageToken }, call));
+    for await (const page of pages) yield* page.versions;
+  }
+
+  /** Makes a version the one that runs. An earlier one rolls the agent back. */
+  publishAgent(name: string, version: number): Promise<pb.AgentVersion> {
+    return this.#version((call) => this.stubs.storedAgent.publishAgent({ name, version }, call));
+  }
+
+  /** Stops an agent from being started, until a version is published again. */
+  async archiveAgent(name: string): Promise<void> {
+    await this.#connection.call((call) => this.stubs.storedAgent.archiveAgent({ name }, call));
+  }
+
+  /** The agents in the server's config that this tenant may run, and then its stored ones. */
+  async *agents(): AsyncGenerator<pb.AgentSummary> {
+    const pages = this.#pages((pageToken, call) => this.stubs.agent.listAgents({ pageToken }, call));
+    for await (const page of pages) yield* page.agents;
+  }
+
   /** The content that a `blob` block stands for. */
   blob(sessionId: string, blobId: string, options: { signal?: AbortSignal } = {}): Promise<Buffer> {
     return this.#connection.call(async (call) => {
@@ -172,6 +227,10 @@ export class Client implements AsyncDisposable {
       yield page;
       pageToken = page.nextPageToken;
     } while (pageToken);
+  }
+
+  async #version(request: (call: CallOptions) => Promise<{ version?: pb.AgentVersion }>): Promise<pb.AgentVersion> {
+    return (await this.#connection.call(request)).version ?? create(pb.AgentVersionSchema);
   }
 
   /** Gives the start an id, and a toolset for what this process hosts. */

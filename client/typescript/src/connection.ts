@@ -37,6 +37,7 @@ export interface Stubs {
   user: Client<typeof pb.UserService>;
   workflow: Client<typeof pb.WorkflowService>;
   admin: Client<typeof pb.AdminService>;
+  storedAgent: Client<typeof pb.StoredAgentService>;
 }
 
 /** One HTTP/2 connection after another, to one server. */
@@ -68,6 +69,7 @@ export class Connection {
       user: createClient(pb.UserService, transport),
       workflow: createClient(pb.WorkflowService, transport),
       admin: createClient(pb.AdminService, transport),
+      storedAgent: createClient(pb.StoredAgentService, transport),
     };
   }
 

@@ -8,7 +8,15 @@ export { type Content, document, image, ToolOutput, textOf } from "./content.js"
 export { TurnwireError } from "./errors.js";
 export type { HostedToolset } from "./host.js";
 export { parseJson } from "./json.js";
-export type { AttachOptions, Hosted, RunOptions, WatchOptions } from "./options.js";
+export type {
+  AgentDefinition,
+  AttachOptions,
+  Hosted,
+  PutAgentOptions,
+  RunOptions,
+  StartOptions,
+  WatchOptions,
+} from "./options.js";
 export type { Result, Run } from "./run.js";
 export {
   type AfterTool,

@@ -1,6 +1,8 @@
-/** The options that start and join a run, and the messages that they become. proto/ describes each field. */
+/** The options that start and join a run or store an agent, and the messages that they become. proto/ describes each field. */
 
+import { randomUUID } from "node:crypto";
 import { clone, create, isMessage, type MessageInitShape } from "@bufbuild/protobuf";
+import { timestampFromDate } from "@bufbuild/protobuf/wkt";
 import { type Content, inputBlocks } from "./content.js";
 import * as pb from "./gen/index.js";
 import { type JsonSchema, type Schema, schemaText } from "./json.js";
@@ -14,7 +16,15 @@ const ON_BUSY = {
   aside: pb.OnBusy.ASIDE,
 };
 
-const NAME_LISTS = ["fallbackModels", "builtinTools", "mcpServers", "toolsets", "allowedTools"] as const;
+const NAME_LISTS = [
+  "fallbackModels",
+  "builtinTools",
+  "mcpServers",
+  "toolsets",
+  "allowedTools",
+  "handoffs",
+  "subAgents",
+] as const;
 
 const RUN_OPTIONS = {
   agent: true,
@@ -38,6 +48,17 @@ const RUN_OPTIONS = {
   history: true,
 } satisfies Record<keyof RunOptions, true>;
 
+const PUT_OPTIONS = {
+  extends: true,
+  expectedVersion: true,
+  publish: true,
+  endUsers: true,
+  requestId: true,
+} satisfies Record<keyof PutAgentOptions, true>;
+
+/** Such as `{ maxSteps: 10, handoffs: ["billing"] }`. In a plain object, but not a message, an empty list means none. */
+export type AgentDefinition = MessageInitShape<typeof pb.AgentSchema>;
+
 type StartField = "requestId" | "sessionId" | "sessionKey" | "userKey" | "title" | "metadata" | "signals" | "history";
 
 /** What a run has of its own in this process. They are served until the run ends or the client closes. */
@@ -54,11 +75,8 @@ interface Following<Output> extends Hosted {
 
 /** How a run starts. A `requestId` of your own makes the start safe to repeat, even from another process. */
 export interface RunOptions<Output = unknown> extends Following<Output>, Partial<Pick<pb.Start, StartField>> {
-  /**
-   * An agent in the server's config, or a definition such as `{ maxSteps: 10, builtinTools: ["calculator"] }`.
-   * In a plain object an empty list means none: `{ name: "support", allowedTools: [] }` runs it with no tools.
-   */
-  agent?: string | MessageInitShape<typeof pb.AgentSchema>;
+  /** A name, such as "support" or "support@3", or a definition. `{ name, allowedTools: [] }` runs one with no tools. */
+  agent?: string | AgentDefinition;
   /** "provider:name". The default is the agent's, or else the server's. */
   model?: string;
   /** The system prompt. */
@@ -69,6 +87,19 @@ export interface RunOptions<Output = unknown> extends Following<Output>, Partial
   onBusy?: keyof typeof ON_BUSY;
   /** Makes `ask` return also for a deferred call of a tool that it did not bring. */
   returnOnWait?: boolean;
+}
+
+/** How a run starts that nobody follows. With either time, it is stored now and begins then. */
+export interface StartOptions extends RunOptions {
+  startAfterMs?: number;
+  startAt?: Date;
+}
+
+/** How a version of an agent is stored. */
+export interface PutAgentOptions
+  extends Partial<Pick<pb.PutAgentRequest, "extends" | "expectedVersion" | "endUsers" | "requestId">> {
+  /** `false` stores a draft. */
+  publish?: boolean;
 }
 
 /** How to join a run. Give the tools and hooks that it started with to serve them from here. */
@@ -86,22 +117,53 @@ export interface WatchOptions {
   signal?: AbortSignal;
 }
 
+/** Without a type check, `user_key` would start a session that belongs to no user. */
+function checkKeys(given: object, known: object, what: string): void {
+  const misspelt = Object.keys(given).find((key) => !Object.hasOwn(known, key));
+  if (misspelt) throw new TypeError(`unknown option "${misspelt}"; ${what} takes ${Object.keys(known).join(", ")}`);
+}
+
+function agentMessage(definition: AgentDefinition, hasBase: boolean, toolsets?: readonly string[]): pb.Agent {
+  const given: AgentDefinition = isMessage(definition) ? {} : definition; // A message has every list.
+  checkKeys(given, pb.AgentSchema.field, "an agent");
+  const agent = clone(pb.AgentSchema, create(pb.AgentSchema, definition));
+  agent.toolsets.push(...(toolsets ?? []));
+  // On the wire an empty list is one that was left out, and one blank entry means none.
+  for (const list of hasBase ? NAME_LISTS : (["allowedTools"] as const)) {
+    if ((given[list] || (list === "toolsets" && toolsets)) && agent[list].length === 0) agent[list].push("");
+  }
+  if (hasBase && given.deferredTools?.length === 0) agent.deferredTools.push(create(pb.ToolDefinitionSchema));
+  return agent;
+}
+
+export function putMessage(name: string, definition: AgentDefinition, options: PutAgentOptions): pb.PutAgentRequest {
+  checkKeys(options, PUT_OPTIONS, "putAgent");
+  const { publish = true, requestId, ...rest } = options;
+  const agent = agentMessage(definition, Boolean(options.extends));
+  return create(pb.PutAgentRequestSchema, {
+    ...rest,
+    name,
+    agent,
+    draft: !publish,
+    requestId: requestId || randomUUID(),
+  });
+}
+
+export function later(afterMs: number | undefined, at: Date | undefined): pb.Start["later"] {
+  if (at === undefined)
+    return afterMs === undefined ? { case: undefined } : { case: "startAfterSeconds", value: afterMs / 1000 };
+  if (afterMs !== undefined) throw new TypeError("give startAfterMs or startAt, not both");
+  if (!(at instanceof Date) || Number.isNaN(at.getTime())) throw new TypeError(`startAt is a valid Date, not ${at}`);
+  return { case: "startTime", value: timestampFromDate(at) };
+}
+
 export function startMessage(input: Content | undefined, options: RunOptions): pb.Start {
-  // Without a type check, `user_key` would start a session that belongs to no user.
-  const misspelt = Object.keys(options).find((key) => !Object.hasOwn(RUN_OPTIONS, key));
-  if (misspelt) throw new TypeError(`unknown option "${misspelt}"; a run takes ${Object.keys(RUN_OPTIONS).join(", ")}`);
+  checkKeys(options, RUN_OPTIONS, "a run");
   if (options.tools && !Array.isArray(options.tools)) throw new TypeError("tools is a list, such as [refund]");
-  const base = typeof options.agent === "string" ? { name: options.agent } : options.agent;
-  const agent = clone(pb.AgentSchema, create(pb.AgentSchema, base));
+  const definition = typeof options.agent === "string" ? { name: options.agent } : (options.agent ?? {});
+  const agent = agentMessage(definition, Boolean(definition.name), options.toolsets);
   agent.model = options.model ?? agent.model;
   agent.instructions = options.instructions ?? agent.instructions;
-  agent.toolsets.push(...(options.toolsets ?? []));
-  // On the wire an empty list is one that was left out, and one blank entry means none. A message has every list.
-  const given: MessageInitShape<typeof pb.AgentSchema> = isMessage(base) ? {} : (base ?? {});
-  for (const list of agent.name ? NAME_LISTS : (["allowedTools"] as const)) {
-    if ((given[list] || (list === "toolsets" && options.toolsets)) && agent[list].length === 0) agent[list].push("");
-  }
-  if (agent.name && given.deferredTools?.length === 0) agent.deferredTools.push(create(pb.ToolDefinitionSchema));
   if (options.output) agent.outputSchemaJson = schemaText(options.output);
   const { requestId, sessionId, sessionKey, userKey, title, metadata, signals, history, onBusy } = options;
   if (onBusy !== undefined && !Object.hasOwn(ON_BUSY, onBusy)) {

@@ -129,6 +129,8 @@ func startOf(r request) turnwire.Request {
 		"builtin_tools":   &agent.BuiltinTools,
 		"mcp_servers":     &agent.McpServers,
 		"fallback_models": &agent.FallbackModels,
+		"handoffs":        &agent.Handoffs,
+		"sub_agents":      &agent.SubAgents,
 	}
 	for _, name := range r.Empty {
 		if name == "deferred_tools" {

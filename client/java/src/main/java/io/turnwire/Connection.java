@@ -14,11 +14,15 @@ import io.grpc.Status;
 import io.grpc.StatusRuntimeException;
 import io.turnwire.v1.AgentServiceGrpc;
 import io.turnwire.v1.SessionServiceGrpc;
+import io.turnwire.v1.StoredAgentServiceGrpc;
 import java.lang.System.Logger;
 import java.time.Duration;
+import java.util.ArrayList;
+import java.util.List;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.function.Function;
 import java.util.function.Supplier;
 
 /** A client's channel and threads, and requests that outlive a broken connection. */
@@ -87,6 +91,10 @@ final class Connection {
     return SessionServiceGrpc.newBlockingStub(channel);
   }
 
+  StoredAgentServiceGrpc.StoredAgentServiceBlockingStub storedAgents() {
+    return StoredAgentServiceGrpc.newBlockingStub(channel);
+  }
+
   /**
    * Makes attempts at a request that is safe to repeat, until one succeeds or the client gives up.
    */
@@ -115,6 +123,21 @@ final class Connection {
       refused.removeListener(hangUp);
       call.detachAndCancel(previous, null);
     }
+  }
+
+  /** Returns the items of every page. {@code fetch} takes a page's token. */
+  <P, T> List<T> pages(
+      Function<String, P> fetch, Function<P, List<T>> items, Function<P, String> nextToken)
+      throws InterruptedException {
+    var all = new ArrayList<T>();
+    String next = "";
+    do {
+      String token = next;
+      P page = retry(() -> fetch.apply(token));
+      all.addAll(items.apply(page));
+      next = nextToken.apply(page);
+    } while (!next.isEmpty());
+    return all;
   }
 
   boolean wasReached() {

@@ -1,8 +1,10 @@
 package io.turnwire;
 
+import com.google.protobuf.Timestamp;
+import io.turnwire.v1.Agent;
 import io.turnwire.v1.Start;
-import io.turnwire.v1.ToolDefinition;
-import java.util.List;
+import java.time.Duration;
+import java.time.Instant;
 import java.util.Objects;
 import java.util.function.Consumer;
 
@@ -26,27 +28,25 @@ public final class Request {
   }
 
   /** A request's settings, all of which are optional. */
-  public static final class Builder {
+  public static final class Builder extends AgentBuilder<Builder> {
     private final Start.Builder start = Start.newBuilder();
     private Toolset tools = Toolset.of();
 
     private Builder() {}
 
-    /** Names an agent in the server's config. */
+    @Override
+    Agent.Builder definition() {
+      return start.getAgentBuilder();
+    }
+
+    @Override
+    Builder self() {
+      return this;
+    }
+
+    /** Names an agent, such as "support" or "support@3". */
     public Builder agent(String name) {
       start.getAgentBuilder().setName(name);
-      return this;
-    }
-
-    /** Chooses the model, as {@code provider:name}. */
-    public Builder model(String model) {
-      start.getAgentBuilder().setModel(model);
-      return this;
-    }
-
-    /** Sets the system prompt. */
-    public Builder instructions(String instructions) {
-      start.getAgentBuilder().setInstructions(instructions);
       return this;
     }
 
@@ -61,54 +61,17 @@ public final class Request {
       return this;
     }
 
-    /** Adds a named toolset, which {@link TurnwireClient#host} serves from any process. */
-    public Builder toolset(String name) {
-      start.getAgentBuilder().addToolsets(name);
+    /** Stores the run now, to begin after this long. It replaces {@link #startAt}. */
+    public Builder startAfter(Duration delay) {
+      start.setStartAfterSeconds(delay.getSeconds() + delay.getNano() / 1e9);
       return this;
     }
 
-    /** Adds named toolsets. An empty list takes away a named agent's own. */
-    public Builder toolsets(List<String> names) {
-      start.getAgentBuilder().addAllToolsets(orNone(names, ""));
+    /** Stores the run now, to begin then. It replaces {@link #startAfter}. */
+    public Builder startAt(Instant time) {
+      start.setStartTime(
+          Timestamp.newBuilder().setSeconds(time.getEpochSecond()).setNanos(time.getNano()));
       return this;
-    }
-
-    /** Adds tools that have no host. An empty list takes away a named agent's own. */
-    public Builder deferredTools(List<ToolDefinition> tools) {
-      start
-          .getAgentBuilder()
-          .clearDeferredTools()
-          .addAllDeferredTools(orNone(tools, ToolDefinition.getDefaultInstance()));
-      return this;
-    }
-
-    /** Lets only the tools that match these patterns run. An empty list allows none. */
-    public Builder allowedTools(List<String> patterns) {
-      start.getAgentBuilder().clearAllowedTools().addAllAllowedTools(orNone(patterns, ""));
-      return this;
-    }
-
-    /** Chooses the built-in tools. An empty list means none. */
-    public Builder builtinTools(List<String> names) {
-      start.getAgentBuilder().clearBuiltinTools().addAllBuiltinTools(orNone(names, ""));
-      return this;
-    }
-
-    /** Chooses the MCP servers. An empty list means none. */
-    public Builder mcpServers(List<String> names) {
-      start.getAgentBuilder().clearMcpServers().addAllMcpServers(orNone(names, ""));
-      return this;
-    }
-
-    /** Chooses the models to try when the first cannot answer. An empty list means none. */
-    public Builder fallbackModels(List<String> models) {
-      start.getAgentBuilder().clearFallbackModels().addAllFallbackModels(orNone(models, ""));
-      return this;
-    }
-
-    /** On the wire an empty list is one that was left out, and one blank entry means none. */
-    private static <T> List<T> orNone(List<T> list, T blank) {
-      return list.isEmpty() ? List.of(blank) : list;
     }
 
     /** Goes on with a session. */

@@ -23,7 +23,8 @@ public final class ToolContext {
   }
 
   /**
-   * Returns all that the server says of the call: its tool, run, session, user key and metadata.
+   * Returns all that the server says of the call: its tool, run, session, tenant, user key and
+   * metadata, and its agent with that one's version, allowed tools and active skills.
    */
   public Call call() {
     return call;

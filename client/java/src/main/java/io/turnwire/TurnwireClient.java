@@ -9,16 +9,27 @@ import io.grpc.InsecureChannelCredentials;
 import io.grpc.ManagedChannel;
 import io.opentelemetry.api.OpenTelemetry;
 import io.turnwire.v1.Ack;
+import io.turnwire.v1.AgentSummary;
+import io.turnwire.v1.AgentVersion;
+import io.turnwire.v1.ArchiveAgentRequest;
 import io.turnwire.v1.AskRequest;
 import io.turnwire.v1.AskResponse;
 import io.turnwire.v1.Attach;
 import io.turnwire.v1.Command;
 import io.turnwire.v1.Decide;
 import io.turnwire.v1.Effect;
+import io.turnwire.v1.GetAgentRequest;
 import io.turnwire.v1.GetBlobRequest;
+import io.turnwire.v1.ListAgentVersionsRequest;
+import io.turnwire.v1.ListAgentVersionsResponse;
+import io.turnwire.v1.ListAgentsRequest;
+import io.turnwire.v1.ListAgentsResponse;
 import io.turnwire.v1.ListEffectsRequest;
+import io.turnwire.v1.ListEffectsResponse;
 import io.turnwire.v1.ListMessagesRequest;
+import io.turnwire.v1.ListMessagesResponse;
 import io.turnwire.v1.Message;
+import io.turnwire.v1.PublishAgentRequest;
 import io.turnwire.v1.ResolveCall;
 import io.turnwire.v1.RunRequest;
 import io.turnwire.v1.RunResponse;
@@ -94,6 +105,15 @@ public final class TurnwireClient implements AutoCloseable {
     return connection.retry(refused, () -> connection.agents().ask(request));
   }
 
+  /**
+   * Starts a run, now or later, and leaves it to go on alone. Its tools are served while the client
+   * is open.
+   */
+  public Ack start(Request request) throws InterruptedException {
+    return leases.start(
+        request, (start, refused) -> send(SendRequest.newBuilder().setStart(start)), Ack::getRunId);
+  }
+
   /** Waits again for a run that {@link #ask(Request)} left waiting. */
   public Result await(String runId) throws InterruptedException {
     return resultOf(ask(AskRequest.newBuilder().setRunId(runId).build(), leases.refused(runId)));
@@ -167,8 +187,11 @@ public final class TurnwireClient implements AutoCloseable {
     if (command.getRequestId().isEmpty()) {
       identified.setRequestId(UUID.randomUUID().toString());
     }
-    var request = SendRequest.newBuilder().setCommand(identified).build();
-    return connection.retry(() -> connection.agents().send(request)).getAck();
+    return send(SendRequest.newBuilder().setCommand(identified));
+  }
+
+  private Ack send(SendRequest.Builder request) throws InterruptedException {
+    return connection.retry(() -> connection.agents().send(request.build())).getAck();
   }
 
   /** Lets a call run. To name the approver or change the arguments, use {@link #send}. */
@@ -219,14 +242,11 @@ public final class TurnwireClient implements AutoCloseable {
 
   /** Returns all of a session's messages, oldest first. */
   public List<Message> messages(String sessionId) throws InterruptedException {
-    var messages = new ArrayList<Message>();
     var request = ListMessagesRequest.newBuilder().setSessionId(sessionId);
-    do {
-      var page = connection.retry(() -> connection.sessions().listMessages(request.build()));
-      messages.addAll(page.getMessagesList());
-      request.setPageToken(page.getNextPageToken());
-    } while (!request.getPageToken().isEmpty());
-    return messages;
+    return connection.pages(
+        token -> connection.sessions().listMessages(request.setPageToken(token).build()),
+        ListMessagesResponse::getMessagesList,
+        ListMessagesResponse::getNextPageToken);
   }
 
   /**
@@ -236,15 +256,57 @@ public final class TurnwireClient implements AutoCloseable {
    * @param key nothing, or a value for each path of {@link Tool.Builder#oncePer}
    */
   public List<Effect> effects(String toolName, String... key) throws InterruptedException {
-    var effects = new ArrayList<Effect>();
     var tools = ToolServiceGrpc.newBlockingStub(connection.channel);
     var request = ListEffectsRequest.newBuilder().setToolName(toolName).addAllKey(List.of(key));
-    do {
-      var page = connection.retry(() -> tools.listEffects(request.build()));
-      effects.addAll(page.getEffectsList());
-      request.setPageToken(page.getNextPageToken());
-    } while (!request.getPageToken().isEmpty());
-    return effects;
+    return connection.pages(
+        token -> tools.listEffects(request.setPageToken(token).build()),
+        ListEffectsResponse::getEffectsList,
+        ListEffectsResponse::getNextPageToken);
+  }
+
+  /** Stores a new version of an agent. Like the next four, it needs the scope {@code admin}. */
+  public AgentVersion putAgent(AgentDefinition definition) throws InterruptedException {
+    var request = definition.request.toBuilder();
+    if (request.getRequestId().isEmpty()) {
+      request.setRequestId(UUID.randomUUID().toString());
+    }
+    return connection.retry(() -> connection.storedAgents().putAgent(request.build())).getVersion();
+  }
+
+  /** Returns a version of a stored agent. 0 means the published one or, if none is, the newest. */
+  public AgentVersion getAgent(String name, int version) throws InterruptedException {
+    var request = GetAgentRequest.newBuilder().setName(name).setVersion(version).build();
+    return connection.retry(() -> connection.storedAgents().getAgent(request)).getVersion();
+  }
+
+  /** Returns a stored agent's versions, newest first. */
+  public List<AgentVersion> agentVersions(String name) throws InterruptedException {
+    var request = ListAgentVersionsRequest.newBuilder().setName(name);
+    return connection.pages(
+        token -> connection.storedAgents().listAgentVersions(request.setPageToken(token).build()),
+        ListAgentVersionsResponse::getVersionsList,
+        ListAgentVersionsResponse::getNextPageToken);
+  }
+
+  /** Makes a version the one that runs. An earlier one rolls the agent back. */
+  public AgentVersion publishAgent(String name, int version) throws InterruptedException {
+    var request = PublishAgentRequest.newBuilder().setName(name).setVersion(version).build();
+    return connection.retry(() -> connection.storedAgents().publishAgent(request)).getVersion();
+  }
+
+  /** Stops an agent from being started, until a version is published again. */
+  public void archiveAgent(String name) throws InterruptedException {
+    var request = ArchiveAgentRequest.newBuilder().setName(name).build();
+    connection.retry(() -> connection.storedAgents().archiveAgent(request));
+  }
+
+  /** Returns the config's agents that the tenant may run, and then its stored ones. */
+  public List<AgentSummary> agents() throws InterruptedException {
+    var request = ListAgentsRequest.newBuilder();
+    return connection.pages(
+        token -> connection.agents().listAgents(request.setPageToken(token).build()),
+        ListAgentsResponse::getAgentsList,
+        ListAgentsResponse::getNextPageToken);
   }
 
   /**

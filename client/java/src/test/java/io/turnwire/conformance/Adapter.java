@@ -180,6 +180,8 @@ public final class Adapter {
         case "builtin_tools" -> start.builtinTools(List.of());
         case "mcp_servers" -> start.mcpServers(List.of());
         case "fallback_models" -> start.fallbackModels(List.of());
+        case "handoffs" -> start.handoffs(List.of());
+        case "sub_agents" -> start.subAgents(List.of());
         case "deferred_tools" -> start.deferredTools(List.of());
         default -> throw new IllegalArgumentException("unknown list " + name);
       }
