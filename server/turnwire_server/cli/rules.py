@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +19,7 @@ from turnwire import TurnwireError
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
+from turnwire_server.cli.durations import duration_of
 from turnwire_server.cli.terminal import note, one_line, show
 from turnwire_server.util.errors import ConfigError
 from turnwire_server.util.settings import read_toml
@@ -28,7 +29,6 @@ app = App(name="rules")
 MAX_SHOWN = 10
 PROGRESS_SECONDS = 5
 """Between lines of progress, where they cannot overwrite each other."""
-_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 Link = Callable[[str], str]
 """Where to see the run with this id."""
 
@@ -82,8 +82,8 @@ async def backtest(
 
 def time_of(since: str) -> datetime:
     try:
-        if age := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([mhdw])", since):
-            return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})
+        if (age := duration_of(since)) is not None:
+            return datetime.now(UTC) - age
         return datetime.fromisoformat(since).astimezone(UTC)
     except (ValueError, OverflowError):
         raise ConfigError("write --since as an age (30d, 12h, 15m or 2w) or a time (2026-03-01T14:30)") from None
