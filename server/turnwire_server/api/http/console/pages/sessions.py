@@ -27,10 +27,17 @@ async def session(visit: Visit) -> Page:
 
 
 async def chat(visit: Visit) -> Page:
-    agents = (await visit.call(pb.ListAgentsRequest())).agents
-    agent = next((each for each in agents if each.name == visit.text("agent")), None)
+    listed = await visit.call(pb.ListAgentsRequest())
+    agents = list(listed.agents)
+    while listed.next_page_token:
+        listed = await visit.call(pb.ListAgentsRequest(page_token=listed.next_page_token))
+        agents += listed.agents
+    name, _, version = visit.text("agent").partition("@")
+    agent = next((each for each in agents if each.name == name), None)
     if agent is None:
         return Page("agents.html", {"agents": agents})
+    if version:  # The list has the model of the published version, which this may not be.
+        agent = pb.AgentSummary(name=visit.text("agent"))
     session_id = visit.text("session")
     conversation = await _conversation(visit, session_id) if session_id else {"session": None, "live_run": None}
     return Page("chat.html", {"agent": agent} | conversation)
