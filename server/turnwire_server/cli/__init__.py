@@ -18,6 +18,7 @@ COMMANDS = (
     ("init", "init:init", AGENTS, "Write a small working project to start from."),
     ("run", "run:run", AGENTS, "Run an agent on one prompt."),
     ("chat", "chat:chat", AGENTS, "Talk with an agent, and steer it while it works."),
+    ("agents", "agents:app", AGENTS, "List agents, and store, show, publish and archive your own."),
     ("workflows", "workflows:app", AGENTS, "List and start workflows."),
     ("eval", "eval:app", AGENTS, "Measure an agent on a file of scenarios."),
     ("serve", "serve:serve", OPERATIONS, "Start the server."),

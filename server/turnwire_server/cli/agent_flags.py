@@ -1,6 +1,7 @@
 """The flags that say what runs, which `run` and `chat` share."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Unpack
 
@@ -20,6 +21,8 @@ _FLAGS = {
     "agent.budget.max_tokens": "--max-tokens",
     "agent.budget.max_cost_usd": "--max-cost-usd",
     "agent.budget.max_seconds": "--max-seconds",
+    "start_after_seconds": "--start-after",
+    "start_time": "--start-at",
 }
 """For each field that the server may refuse, the flag to name in its place."""
 _LIMITS = Group("Limits on each run", sort_key=0)
@@ -32,12 +35,13 @@ class AgentFlags:
 
     model: Annotated[str | None, Parameter(metavar="PROVIDER:NAME")] = None
     """The default is the agent's, or the config's `default_model`."""
-    agent: Annotated[str | None, Parameter(metavar="NAME")] = None
-    """An agent in the config."""
+    agent: Annotated[str | None, Parameter(metavar="NAME[@VERSION]")] = None
+    """An agent in the config, or a stored one."""
     instructions: Annotated[str | None, Parameter(metavar="TEXT")] = None
     """The system prompt."""
     tools: Annotated[list[str] | None, Parameter(metavar="NAME,NAME")] = None
-    """Any of calculator, todo, memory, session_search, ask_user, delegate, activate_skill and read_skill_file."""
+    """Any of calculator, todo, memory, session_search, ask_user, delegate, schedule_turn, activate_skill and
+    read_skill_file."""
     session: Annotated[str | None, Parameter(metavar="ID")] = None
     """A session to go on with."""
     max_steps: Annotated[int | None, Parameter(group=_LIMITS, metavar="N", validator=Number(gt=0, lt=2**31))] = None
@@ -56,7 +60,10 @@ class AgentFlags:
         return connect(target, mcp_config=self.mcp_config, agent=self.agent, create=not self.session)
 
     async def start(self, client: Client, content: Input | None, **options: Unpack[RunOptions]) -> Run:
-        """Starts a run as the flags say. A refusal names the flag that is at fault."""
+        with naming_flags():
+            return await client.run(content, **self.options() | options)
+
+    def options(self) -> RunOptions:
         chosen = RunOptions(
             model=self.model,
             agent=self.agent,
@@ -72,12 +79,18 @@ class AgentFlags:
             chosen["builtin_tools"] = [name for names in self.tools for name in names.replace(",", " ").split()]
         if not self.agent:
             chosen["mcp_servers"] = mcp_server_names(self.mcp_config)
-        try:
-            return await client.run(content, **chosen | options)
-        except TurnwireError as error:
-            if flag := _FLAGS.get(error.field):
-                error.message = error.message.replace(f"{error.field}:", f"{flag}:", 1)
-            raise
+        return chosen
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Has the refusal of a start name the flag that is at fault."""
+    try:
+        yield
+    except TurnwireError as error:
+        if flag := _FLAGS.get(error.field):
+            error.message = error.message.replace(f"{error.field}:", f"{flag}:", 1)
+        raise
 
 
 DEFAULT_AGENT = AgentFlags()

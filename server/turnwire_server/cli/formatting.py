@@ -63,6 +63,12 @@ def event_line(event: pb.Event) -> Line | None:
     match event.WhichOneof("kind"):
         case "run_queued":
             return "queued behind another run of this session", "yellow"
+        case "run_scheduled":
+            later = event.run_scheduled
+            return f"scheduled for {when(later.start_time)}, in session {later.session_id}", "yellow"
+        case "handed_off":
+            handed = event.handed_off
+            return one_line(with_reason(f"handed off to {handed.to_agent}@{handed.to_version}", handed.note)), "green"
         case "step_started" if event.step_started.name:
             return one_line(f"step {event.step_started.name}"), "dim"
         case "message_added" if event.message_added.label == "skipped":

@@ -77,6 +77,7 @@ def _gaps(event: pb.Event) -> list[str]:
     stop_reason = event.run_ended.receipt.stop_reason
     happened = {
         "a steer or a follow-up": event.HasField("input_applied"),
+        "a hand-off": event.HasField("handed_off"),
         "an abort or a pause": event.HasField("abort_requested") or event.HasField("pause_requested"),
         "an image, a document or a text of over 1 MiB": block_kinds & {"image", "document", "blob"},
         "a tool's deadline": result.status == pb.TOOL_STATUS_TIMEOUT,
