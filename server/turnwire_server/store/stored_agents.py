@@ -134,6 +134,24 @@ async def archive(database: Database, tenant: str, name: str, by: str, now: floa
     await database.transact(write)
 
 
+async def copy_current(source: Database, target: Database, tenant: str, reference: str) -> None:
+    """Gives an empty store the version of each agent that `find` gives, and one such as "support@3"."""
+    agents = await source.query(
+        "SELECT tenant, name, latest, published, archived FROM agents WHERE tenant = $1", tenant
+    )
+    versions = await source.query(
+        f"SELECT tenant, name, version, request_id, info FROM {_VERSIONS} "
+        f"AND ({_IS_CURRENT} OR name || '@' || version = $2)",
+        *(tenant, reference),
+    )
+
+    async def write(connection: Connection) -> None:
+        for table, rows in {"agents": agents, "agent_versions": versions}.items():
+            await connection.execute_many(f"INSERT INTO {table} VALUES ($1, $2, $3, $4, $5)", rows)
+
+    await target.transact(write)
+
+
 async def _lock(connection: Connection, tenant: str, name: str) -> int:
     """Makes other writers of the agent wait, and gives its newest version."""
     [(latest,)] = await connection.execute(
