@@ -59,7 +59,11 @@ async function* runFrames(
 
 /** Follows a run that nobody else here does. If it cannot be followed, its tools stay until the client closes. */
 export function releaseAtEnd(connection: Connection, runId: string, lease: Lease | undefined): void {
-  if (lease) endOf(runFrames(connection, { case: "attach", value: { runId } })).then(lease.release, () => {});
+  if (!lease) return;
+  endOf(runFrames(connection, { case: "attach", value: { runId } })).then(lease.release, (error) => {
+    // A later start goes with its session's key to a fork.
+    if (error instanceof TurnwireError && error.reason === "SESSION_KEY_MOVED") releaseAtEnd(connection, runId, lease);
+  });
 }
 
 export async function parseOutput<Output>(
