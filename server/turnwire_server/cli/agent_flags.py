@@ -21,6 +21,7 @@ _FLAGS = {
     "agent.budget.max_tokens": "--max-tokens",
     "agent.budget.max_cost_usd": "--max-cost-usd",
     "agent.budget.max_seconds": "--max-seconds",
+    "on_busy": "--on-busy",
     "start_after_seconds": "--start-after",
     "start_time": "--start-at",
 }

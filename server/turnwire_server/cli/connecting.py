@@ -94,7 +94,7 @@ async def connect(
     from turnwire_server.store.opening import check_store
 
     config = store_config(target) if read_only else load(target.config, mcp_config, agent)
-    tenant = _tenant(config, target.tenant)
+    tenant = tenant_of(config, target.tenant)
     address = target.address(config)
     if not create:
         await check_store(address)
@@ -114,7 +114,7 @@ def confirm(done: str, target: Target) -> None:
         note(UNSERVED)
 
 
-def _tenant(config: "Config", asked: str | None) -> str:
+def tenant_of(config: "Config", asked: str | None) -> str:
     """Never a guess: a kill switch on the wrong tenant would stop nothing."""
     with_workflows = {workflow.tenant for workflow in config.load_workflows().values()}
     tenants = sorted({principal.tenant for principal in config.principals.values()} | with_workflows) or ["default"]

@@ -18,11 +18,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from turnwire import Client, TurnwireError
 from turnwire_server import evals
-from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, embedded, load, mcp_server_names
+from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, embedded, load, mcp_server_names, tenant_of
 from turnwire_server.cli.importing import import_tools
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
+from turnwire_server.config import Config
 from turnwire_server.evals.report import measure
 from turnwire_server.evals.suite import CONCURRENCY, TIMEOUT_SECONDS, Connect
+from turnwire_server.session.state import agent_name
+from turnwire_server.store import stored_agents
+from turnwire_server.store.address import DatabaseAddress
+from turnwire_server.store.opening import open_store
 from turnwire_server.telemetry import from_environment
 from turnwire_server.util.errors import ConfigError
 
@@ -33,9 +38,10 @@ POSITIVE = Parameter(validator=Number(gt=0))
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class EvalTarget(Target):
-    """The flags that choose a server, without `--db`."""
+    """The flags that choose a server. An eval's own server never opens the user's database."""
 
-    db: Annotated[None, Parameter(parse=False)] = None  # An eval's own server never opens the user's database.
+    db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None
+    """The database to copy stored agents from. The default is the config's, or a file in your data folder."""
 
 
 TEMPORARY = EvalTarget()
@@ -67,7 +73,7 @@ async def run_evals(
     Args:
         scenarios: A file with one JSON scenario a line.
         model: The default is the agent's, or else the config's `default_model`.
-        agent: An agent in the config.
+        agent: An agent in the config, or a stored one such as support@2.
         tools: A tool or a list of tools to host from this process. It can be repeated.
         mcp_server: An MCP server in the config. It can be repeated.
         baseline: An earlier report. Exit with 1 if a scenario passes less often than it did there.
@@ -129,7 +135,12 @@ async def _service(target: Target, mcp_config: Path | None, agent: str | None) -
         else:
             config = load(target.config, mcp_config, agent)
             with TemporaryDirectory(prefix="turnwire-eval-") as folder:
-                new_server = partial(embedded, config, Path(folder, "eval.db"), telemetry=from_environment())
+                db = Path(folder, "eval.db")
+                needs_store = _reaches_stored_agents(config, agent)
+                tenant = tenant_of(config, target.tenant) if needs_store or target.tenant else "default"
+                if needs_store:
+                    await _copy_agents(target.address(config), db, tenant, agent or "")
+                new_server = partial(embedded, config, db, tenant, telemetry=from_environment())
                 if config.mcp_servers:
                     yield new_server
                 else:
@@ -139,6 +150,24 @@ async def _service(target: Target, mcp_config: Path | None, agent: str | None) -
         if error.code == StatusCode.UNAUTHENTICATED:
             raise
         raise ConfigError(error.message) from None  # Exit code 1 would read as a regression.
+
+
+def _reaches_stored_agents(config: Config, agent: str | None) -> bool:
+    reached = [agent_name(agent)] if agent else []
+    for name in reached:
+        if (settings := config.agents.get(name)) is None:
+            return True
+        reached += {*settings.handoffs, *settings.sub_agents}.difference(reached)
+    return False
+
+
+async def _copy_agents(address: DatabaseAddress, db: Path, tenant: str, agent: str) -> None:
+    if address.file and not address.file.exists():
+        note(f"There is no database at {address}, and so no stored agent.", "yellow")
+        return
+    note(f"Copying stored agents from {address}.")
+    async with open_store(address) as source, open_store(DatabaseAddress.from_argument(str(db)), create=True) as own:
+        await stored_agents.copy_current(source, own, tenant, agent)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def run(
     flags: AgentFlags = DEFAULT_AGENT,
     image: list[Path] | None = None,
     document: list[Path] | None = None,
-    on_busy: Literal["reject", "steer", "queue", "interrupt", "aside"] = "reject",
+    on_busy: Literal["reject", "steer", "queue", "interrupt", "aside"] | None = None,
     start_after: Annotated[str | None, Parameter(metavar="DURATION")] = None,
     start_at: Annotated[datetime | None, Parameter(metavar="TIME")] = None,
     json: bool = False,
@@ -50,7 +50,7 @@ def run(
     document
         A PDF, xlsx, docx or text file to send with it. Repeat it for more.
     on_busy
-        What to do if the session has a live run.
+        What to do if the session has a live run. The default is reject, and a later start always queues.
     start_after
         Store the run to begin in 30s, 15m, 12h, 3d or 2w, and print its id.
     start_at

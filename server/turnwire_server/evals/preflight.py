@@ -1,6 +1,7 @@
 """Checks a scenario against the tools that its agent really has, before any model is paid."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from grpc import StatusCode
@@ -12,6 +13,7 @@ from turnwire.tools import as_tool
 from turnwire_server import schemas
 from turnwire_server.evals.scenarios import Invocation, Scenario, unique_word
 from turnwire_server.evals.trial import READ_MEMORY, Options
+from turnwire_server.session.bound_tools import DELEGATE, HAND_OFF
 from turnwire_server.util.errors import ConfigError
 
 Offered = Mapping[str, pb.ToolDefinition]
@@ -31,7 +33,7 @@ async def prepare(client: Client, scenario: Scenario, shared: Options) -> tuple[
         return await prepare(client, scenario, {**shared, "max_steps": None})  # The named agent's limit is lower.
     hosted = [as_tool(each).definition for each in options.get("tools") or ()]
     offered = {tool.name: tool for tool in (*listed.tools, *hosted)}
-    unknown = list(_unknown_names(scenario, offered))
+    unknown = list(_unknown_names(scenario, {*offered, *await _of_other_agents(client, listed.tools)}))
     # With a source of tools down, a forbidden tool could not be tried, and its check would pass.
     problems = [*_impossible_calls(scenario.made_unique(unique_word()), offered), *(unknown if listed.warnings else ())]
     if problems:
@@ -43,6 +45,22 @@ async def list_tools(client: Client, options: Options) -> pb.ListToolsResponse:
     """The agent's tools on the server, which leaves out those that this process hosts."""
     agent: dict[str, Any] = {key: value for key, value in options.items() if key not in HostedOptions.__optional_keys__}
     return await client.list_tools(**agent)
+
+
+async def _of_other_agents(client: Client, tools: Iterable[pb.ToolDefinition]) -> set[str]:
+    """The names of the tools of each agent that these tools lead to. Its calls count as the run's."""
+    names: set[str] = set()
+    reached = list(_agents_named_by(tools))
+    for agent in reached:
+        theirs = (await client.list_tools(agent=agent)).tools
+        names.update(tool.name for tool in theirs)
+        reached += _agents_named_by(theirs).difference(reached)
+    return names
+
+
+def _agents_named_by(tools: Iterable[pb.ToolDefinition]) -> set[str]:
+    links = (json.loads(tool.input_schema_json) for tool in tools if tool.name in (HAND_OFF, DELEGATE))
+    return {name for schema in links for name in schema.get("properties", {}).get("agent", {}).get("enum", ())}
 
 
 def _impossible_calls(scenario: Scenario, offered: Offered) -> Iterator[str]:
@@ -58,7 +76,7 @@ def _impossible_calls(scenario: Scenario, offered: Offered) -> Iterator[str]:
             yield f"{key}: {call.tool}: {problem}"
 
 
-def _unknown_names(scenario: Scenario, offered: Offered) -> Iterator[str]:
+def _unknown_names(scenario: Scenario, offered: Collection[str]) -> Iterator[str]:
     """The tools that the scenario's checks name and the agent lacks.
 
     As a rule these only warn: an agent that has lost a tool is a regression to report, and no fault of the file.
@@ -70,5 +88,5 @@ def _unknown_names(scenario: Scenario, offered: Offered) -> Iterator[str]:
             yield _no_such_tool(key, name, offered)
 
 
-def _no_such_tool(key: str, name: str, offered: Offered) -> str:
+def _no_such_tool(key: str, name: str, offered: Collection[str]) -> str:
     return f"{key}: the agent has no tool {name!r}; it has {', '.join(sorted(offered)) or 'none'}"
