@@ -16,7 +16,18 @@ mcp_servers = ["odd"]
 toolsets = ["shelf"]
 fallback_models = ["scripted:spare"]
 deferred_tools = [{ name = "locate", description = "Find the user." }]
+handoffs = ["other"]
+sub_agents = ["other"]
+
+[agents.other]
 """
+TOOLS = {
+    "builtin_tools": "calculator",
+    "toolsets": "stock",
+    "deferred_tools": "locate",
+    "handoffs": "hand_off",
+    "sub_agents": "delegate",
+}
 
 
 def stock(): ...
@@ -36,14 +47,26 @@ async def test_an_empty_list_means_none(sdk, language, serve, model):
             return set(answer["text"].split())
 
         everything = await offered()
-        not_from_mcp = {"tools:", "calculator", "stock", "locate"}
+        not_from_mcp = {"tools:", "calculator", "stock", "locate", "hand_off", "delegate"}
         assert everything > not_from_mcp
         assert await offered("mcp_servers") == not_from_mcp
-        for name, tool in {"builtin_tools": "calculator", "toolsets": "stock", "deferred_tools": "locate"}.items():
+        for name, tool in TOOLS.items():
             assert await offered(name) == everything - {tool}
         assert await offered("allowed_tools") == await offered("allowed_tools", agent="", tools=True) == {"tools:"}
         assert {"pay", "stock"} & await offered("toolsets", tools=True) == {"pay"}
         assert await offered(model="scripted:gone") == everything
         assert await offered("fallback_models", model="scripted:gone") == set()
-        lists = ("mcp_servers", "builtin_tools", "toolsets", "deferred_tools", "fallback_models")
+        lists = ("mcp_servers", "fallback_models", *TOOLS)
         assert await offered(*lists, agent="") == {"tools:"}
+
+        async def stored(*empty, extends="full", **options):
+            await client.do("put_agent", text="mine", agent=extends, empty=empty)
+            return await offered(agent="mine", **options)
+
+        assert await stored(model="scripted:gone") == everything
+        assert await stored("mcp_servers") == not_from_mcp
+        for name, tool in TOOLS.items():
+            assert await stored(name) == everything - {tool}
+        assert await stored("fallback_models", model="scripted:gone") == set()
+        assert await stored("allowed_tools", "handoffs", "sub_agents") == {"tools:"}
+        assert await stored(*lists, extends="") == {"tools:"}

@@ -134,6 +134,10 @@ class AdaptedClient:
         effects = self._client.list_effects(tool_name=request["tool_name"], key=request["key"])
         return {"call_ids": [each.call_id async for each in effects]}
 
+    async def put_agent(self, request: Line) -> None:
+        lists: dict[str, Any] = {name: [] for name in request["empty"]}
+        await self._client.put_agent(request["text"], extends=request["agent"], **lists)
+
     def _options(self, request: Line) -> dict[str, Any]:
         tools = self._tools if request["tools"] else None
         options = {"model": request["model"], "toolsets": request["toolsets"] or None, "tools": tools}

@@ -196,6 +196,9 @@ async function serve(request: Line): Promise<object | undefined> {
         if (event.kind.case === "runEnded") break;
       }
       return;
+    case "put_agent":
+      await client.putAgent(request.text, Object.fromEntries(emptyLists ?? []), { extends: request.agent });
+      return;
     case "steer":
       await run().steer(request.text);
       return;

@@ -184,6 +184,10 @@ func serve(ctx context.Context, r request) (line, error) {
 			return nil, err
 		}
 		return line{"text": result.Text}, nil
+	case "put_agent":
+		start.Start.Agent.Toolsets = start.Toolsets
+		_, err := client.PutAgent(ctx, &pb.PutAgentRequest{Name: r.Text, Extends: r.Agent, Agent: start.Start.Agent})
+		return line{}, err
 	case "run":
 		return keep(client.Run(ctx, start))
 	case "attach":

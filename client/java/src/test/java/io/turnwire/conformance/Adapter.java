@@ -3,6 +3,8 @@ package io.turnwire.conformance;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
 import io.grpc.TlsChannelCredentials;
+import io.turnwire.AgentBuilder;
+import io.turnwire.AgentDefinition;
 import io.turnwire.EventStream;
 import io.turnwire.Registration;
 import io.turnwire.Request;
@@ -120,6 +122,10 @@ public final class Adapter {
           writeEvents(request, events);
         }
       }
+      case "put_agent" -> {
+        var agent = AgentDefinition.builder(field.apply("text")).extending(field.apply("agent"));
+        client.putAgent(withEmptyLists(agent, request).build());
+      }
       case "run" -> {
         return keep(client.run(start(request)));
       }
@@ -173,20 +179,24 @@ public final class Adapter {
     if (request.path("on_disconnect").asText().equals("abort")) {
       start.customize(each -> each.setOnDisconnect(OnDisconnect.ON_DISCONNECT_ABORT));
     }
+    return withEmptyLists(start, request).build();
+  }
+
+  private static <B extends AgentBuilder<B>> B withEmptyLists(B agent, JsonNode request) {
     for (JsonNode name : request.path("empty")) {
       switch (name.asText()) {
-        case "toolsets" -> start.toolsets(List.of());
-        case "allowed_tools" -> start.allowedTools(List.of());
-        case "builtin_tools" -> start.builtinTools(List.of());
-        case "mcp_servers" -> start.mcpServers(List.of());
-        case "fallback_models" -> start.fallbackModels(List.of());
-        case "handoffs" -> start.handoffs(List.of());
-        case "sub_agents" -> start.subAgents(List.of());
-        case "deferred_tools" -> start.deferredTools(List.of());
+        case "toolsets" -> agent.toolsets(List.of());
+        case "allowed_tools" -> agent.allowedTools(List.of());
+        case "builtin_tools" -> agent.builtinTools(List.of());
+        case "mcp_servers" -> agent.mcpServers(List.of());
+        case "fallback_models" -> agent.fallbackModels(List.of());
+        case "handoffs" -> agent.handoffs(List.of());
+        case "sub_agents" -> agent.subAgents(List.of());
+        case "deferred_tools" -> agent.deferredTools(List.of());
         default -> throw new IllegalArgumentException("unknown list " + name);
       }
     }
-    return start.build();
+    return agent;
   }
 
   private Map<String, ?> keep(Run run) {
