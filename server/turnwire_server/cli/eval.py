@@ -21,7 +21,6 @@ from turnwire_server import evals
 from turnwire_server.cli.connecting import LocalMcpConfig, Target, connect, embedded, load, mcp_server_names, tenant_of
 from turnwire_server.cli.importing import import_tools
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_table
-from turnwire_server.config import Config
 from turnwire_server.evals.report import measure
 from turnwire_server.evals.suite import CONCURRENCY, TIMEOUT_SECONDS, Connect
 from turnwire_server.session.state import agent_name
@@ -136,10 +135,10 @@ async def _service(target: Target, mcp_config: Path | None, agent: str | None) -
             config = load(target.config, mcp_config, agent)
             with TemporaryDirectory(prefix="turnwire-eval-") as folder:
                 db = Path(folder, "eval.db")
-                needs_store = _reaches_stored_agents(config, agent)
-                tenant = tenant_of(config, target.tenant) if needs_store or target.tenant else "default"
-                if needs_store:
-                    await _copy_agents(target.address(config), db, tenant, agent or "")
+                stored = agent if agent and agent_name(agent) not in config.agents else None
+                tenant = tenant_of(config, target.tenant) if stored or target.tenant else "default"
+                if stored:
+                    await _copy_agents(target.address(config), db, tenant, stored)
                 new_server = partial(embedded, config, db, tenant, telemetry=from_environment())
                 if config.mcp_servers:
                     yield new_server
@@ -150,15 +149,6 @@ async def _service(target: Target, mcp_config: Path | None, agent: str | None) -
         if error.code == StatusCode.UNAUTHENTICATED:
             raise
         raise ConfigError(error.message) from None  # Exit code 1 would read as a regression.
-
-
-def _reaches_stored_agents(config: Config, agent: str | None) -> bool:
-    reached = [agent_name(agent)] if agent else []
-    for name in reached:
-        if (settings := config.agents.get(name)) is None:
-            return True
-        reached += {*settings.handoffs, *settings.sub_agents}.difference(reached)
-    return False
 
 
 async def _copy_agents(address: DatabaseAddress, db: Path, tenant: str, agent: str) -> None:
