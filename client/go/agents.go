@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"io"
 	"iter"
 
 	"google.golang.org/protobuf/proto"
@@ -56,4 +57,25 @@ func (c *Client) PublishAgent(ctx context.Context, name string, version int32) (
 func (c *Client) ArchiveAgent(ctx context.Context, name string) error {
 	_, err := unary(ctx, c, c.stored.ArchiveAgent, &pb.ArchiveAgentRequest{Name: name})
 	return err
+}
+
+// Rehearse tries an agent on stored runs, and calls no tool. Its model costs money, so a broken
+// connection is an error, and nothing is tried again. onProgress may be nil.
+func (c *Client) Rehearse(
+	ctx context.Context, request *pb.RehearseRequest, onProgress func(*pb.RehearsalProgress),
+) (*pb.RehearsalReport, error) {
+	report := &pb.RehearsalReport{}
+	stream, err := pb.NewAdminServiceClient(c.conn).Rehearse(ctx, request)
+	for err == nil {
+		var frame *pb.RehearseResponse
+		frame, err = stream.Recv()
+		proto.Merge(report, frame.GetReport())
+		if frame.GetProgress() != nil && onProgress != nil {
+			onProgress(frame.Progress)
+		}
+	}
+	if err != io.EOF {
+		return nil, cmp.Or[error](c.stopped(ctx), fromRPC(err))
+	}
+	return report, nil
 }

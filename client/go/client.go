@@ -274,6 +274,27 @@ func (c *Client) Effects(ctx context.Context, toolName string, key ...string) it
 	})
 }
 
+// Runs yields the runs that fit a filter, which may be nil, newest first. An error is the last thing yielded.
+func (c *Client) Runs(ctx context.Context, filter *pb.ListRunsRequest) iter.Seq2[*pb.RunInfo, error] {
+	return paged(func(token string) ([]*pb.RunInfo, string, error) {
+		if isEmpty(filter.GetStopReasons()) { // On the wire, no reasons means all of them.
+			return nil, "", nil
+		}
+		request := &pb.ListRunsRequest{}
+		proto.Merge(request, filter)
+		request.PageToken = token
+		page, err := unary(ctx, c, c.agents.ListRuns, request)
+		return page.GetRuns(), page.GetNextPageToken(), err
+	})
+}
+
+// RateRun keeps a score from -1 to 1 with a run that has ended, in place of any earlier one.
+func (c *Client) RateRun(ctx context.Context, runID string, score float64, comment string) error {
+	request := &pb.RateRunRequest{RequestId: rand.Text(), RunId: runID, Score: &score, Comment: comment}
+	_, err := unary(ctx, c, c.agents.RateRun, request)
+	return err
+}
+
 func paged[T any](fetch func(token string) (items []*T, next string, err error)) iter.Seq2[*T, error] {
 	return func(yield func(*T, error) bool) {
 		for token := ""; ; {

@@ -29,11 +29,8 @@ type outage struct {
 
 // wait sleeps until the next attempt is due, or returns the error to report instead.
 func (o *outage) wait(ctx context.Context, cause error) error {
-	if o.client.lifetime.Err() != nil {
-		return ErrClosed
-	}
-	if ctx.Err() != nil {
-		return ctx.Err()
+	if err := o.client.stopped(ctx); err != nil {
+		return err
 	}
 	err := fromRPC(cause)
 	if _, renews := o.client.token.(tokenFunc); renews && (err.Reason == "TOKEN_EXPIRED" || err.Reason == "TOKEN_FAILED") {
@@ -56,6 +53,14 @@ func (o *outage) wait(ctx context.Context, cause error) error {
 	delay := max(err.RetryAfter, 25*time.Millisecond<<min(o.failures, 4))
 	o.failures++
 	return o.sleep(ctx, delay)
+}
+
+// stopped returns why the caller no longer wants an answer, or nil.
+func (c *Client) stopped(ctx context.Context) error {
+	if c.lifetime.Err() != nil {
+		return ErrClosed
+	}
+	return ctx.Err()
 }
 
 // waitForToken gives up on a function that has no good token even for a host, whose owner must hear of that.

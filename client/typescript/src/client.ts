@@ -1,5 +1,5 @@
 import { createHash, randomUUID } from "node:crypto";
-import { create, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { create, isMessage, type MessageInitShape, merge, toBinary } from "@bufbuild/protobuf";
 import { type CallOptions, Code } from "@connectrpc/connect";
 import * as commands from "./commands.js";
 import { type ClientOptions, Connection, type Stubs } from "./connection.js";
@@ -11,11 +11,14 @@ import { Host, type HostedToolset } from "./host.js";
 import {
   type AgentDefinition,
   type AttachOptions,
+  checkKeys,
   type Hosted,
   later,
   type PutAgentOptions,
   putMessage,
+  type RehearseOptions,
   type RunOptions,
+  rehearseMessage,
   type StartOptions,
   startMessage,
   type WatchOptions,
@@ -163,6 +166,33 @@ export class Client implements AsyncDisposable {
       signal,
     );
     for await (const page of pages) yield* page.effects;
+  }
+
+  /** Runs, newest first, by a filter such as `{ name: "support", rated: "down" }`. */
+  async *runs(filter: MessageInitShape<typeof pb.ListRunsRequestSchema> = {}): AsyncGenerator<pb.RunInfo> {
+    const given: typeof filter = isMessage(filter) ? {} : filter;
+    checkKeys(given, pb.ListRunsRequestSchema.field, "runs");
+    if (given.stopReasons?.length === 0) return; // On the wire, no reasons means all of them.
+    const pages = this.#pages((pageToken, call) => this.stubs.agent.listRuns({ ...filter, pageToken }, call));
+    for await (const page of pages) yield* page.runs;
+  }
+
+  /** Keeps a score from -1 to 1 with a run that has ended, in place of any earlier one. */
+  async rateRun(runId: string, score: number, comment = ""): Promise<void> {
+    const request = { requestId: randomUUID(), runId, score, comment };
+    await this.#connection.call((call) => this.stubs.agent.rateRun(request, call));
+  }
+
+  /** Tries an agent, such as "support@8", on stored runs, and calls no tool. Its model costs money, so a break throws. */
+  async rehearse(agent: string, options: RehearseOptions = {}): Promise<pb.RehearsalReport> {
+    const request = rehearseMessage(agent, options);
+    const report = create(pb.RehearsalReportSchema);
+    const frames = this.#connection.streamOnce((call) => this.stubs.admin.rehearse(request, call), options.signal);
+    for await (const frame of frames) {
+      if (frame.report) merge(pb.RehearsalReportSchema, report, frame.report);
+      if (frame.progress) options.onProgress?.(frame.progress);
+    }
+    return report;
   }
 
   /** Stores a new version, which takes nothing from the one before. Like the next four, it needs the scope `admin`. */

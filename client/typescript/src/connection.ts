@@ -105,6 +105,17 @@ export class Connection {
     }
   }
 
+  /** The frames of a stream that is not safe to repeat. */
+  async *streamOnce<T>(open: (options: CallOptions) => AsyncIterable<T>, signal?: AbortSignal): AsyncGenerator<T> {
+    using operation = this.operation(signal);
+    try {
+      yield* open({ signal: operation.signal });
+    } catch (error) {
+      operation.signal.throwIfAborted();
+      throw TurnwireError.from(error);
+    }
+  }
+
   /** A signal that is aborted with the caller's, when the client closes, and at the end of the `using` block. */
   operation(...callers: Signals): { signal: AbortSignal } & Disposable {
     if (this.#closed) throw clientClosed();

@@ -13,6 +13,7 @@ export type {
   AttachOptions,
   Hosted,
   PutAgentOptions,
+  RehearseOptions,
   RunOptions,
   StartOptions,
   WatchOptions,

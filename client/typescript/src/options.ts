@@ -1,8 +1,8 @@
-/** The options that start and join a run or store an agent, and the messages that they become. proto/ describes each field. */
+/** The options of the client's methods, and the messages that they become. proto/ describes each field. */
 
 import { randomUUID } from "node:crypto";
 import { clone, create, isMessage, type MessageInitShape } from "@bufbuild/protobuf";
-import { timestampFromDate } from "@bufbuild/protobuf/wkt";
+import { type Timestamp, timestampFromDate } from "@bufbuild/protobuf/wkt";
 import { type Content, inputBlocks } from "./content.js";
 import * as pb from "./gen/index.js";
 import { type JsonSchema, type Schema, schemaText } from "./json.js";
@@ -56,6 +56,14 @@ const PUT_OPTIONS = {
   requestId: true,
 } satisfies Record<keyof PutAgentOptions, true>;
 
+const REHEARSE_OPTIONS = {
+  since: true,
+  rated: true,
+  maxCostUsd: true,
+  onProgress: true,
+  signal: true,
+} satisfies Record<keyof RehearseOptions, true>;
+
 /** Such as `{ maxSteps: 10, handoffs: ["billing"] }`. In a plain object, but not a message, an empty list means none. */
 export type AgentDefinition = MessageInitShape<typeof pb.AgentSchema>;
 
@@ -102,6 +110,16 @@ export interface PutAgentOptions
   publish?: boolean;
 }
 
+/** Which stored runs to rehearse, and how much that may cost. */
+export interface RehearseOptions {
+  since?: Date;
+  rated?: "up" | "down";
+  maxCostUsd?: string | number;
+  onProgress?(progress: pb.RehearsalProgress): void;
+  /** Stops the rehearsal. */
+  signal?: AbortSignal;
+}
+
 /** How to join a run. Give the tools and hooks that it started with to serve them from here. */
 export interface AttachOptions<Output = unknown> extends Following<Output> {
   /** Give only the events after this sequence. */
@@ -118,7 +136,7 @@ export interface WatchOptions {
 }
 
 /** Without a type check, `user_key` would start a session that belongs to no user. */
-function checkKeys(given: object, known: object, what: string): void {
+export function checkKeys(given: object, known: object, what: string): void {
   const misspelt = Object.keys(given).find((key) => !Object.hasOwn(known, key));
   if (misspelt) throw new TypeError(`unknown option "${misspelt}"; ${what} takes ${Object.keys(known).join(", ")}`);
 }
@@ -153,8 +171,19 @@ export function later(afterMs: number | undefined, at: Date | undefined): pb.Sta
   if (at === undefined)
     return afterMs === undefined ? { case: undefined } : { case: "startAfterSeconds", value: afterMs / 1000 };
   if (afterMs !== undefined) throw new TypeError("give startAfterMs or startAt, not both");
-  if (!(at instanceof Date) || Number.isNaN(at.getTime())) throw new TypeError(`startAt is a valid Date, not ${at}`);
-  return { case: "startTime", value: timestampFromDate(at) };
+  return { case: "startTime", value: timestamp("startAt", at) };
+}
+
+export function rehearseMessage(agent: string, options: RehearseOptions): pb.RehearseRequest {
+  checkKeys(options, REHEARSE_OPTIONS, "rehearse");
+  const { since, rated, maxCostUsd } = options;
+  const sinceTime = since === undefined ? undefined : timestamp("since", since);
+  return create(pb.RehearseRequestSchema, { agent, sinceTime, rated, maxCostUsd: maxCostUsd?.toString() });
+}
+
+function timestamp(option: string, time: Date): Timestamp {
+  if (time instanceof Date && !Number.isNaN(time.getTime())) return timestampFromDate(time);
+  throw new TypeError(`${option} is a valid Date, not ${time}`);
 }
 
 export function startMessage(input: Content | undefined, options: RunOptions): pb.Start {

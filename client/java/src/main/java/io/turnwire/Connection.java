@@ -18,10 +18,12 @@ import io.turnwire.v1.StoredAgentServiceGrpc;
 import java.lang.System.Logger;
 import java.time.Duration;
 import java.util.ArrayList;
+import java.util.Iterator;
 import java.util.List;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.function.Consumer;
 import java.util.function.Function;
 import java.util.function.Supplier;
 
@@ -125,6 +127,25 @@ final class Connection {
     }
   }
 
+  /** Reads a stream that is not safe to repeat. If {@code take} throws, the stream is cancelled. */
+  <T> void streamOnce(Supplier<Iterator<T>> open, Consumer<T> take) throws InterruptedException {
+    try (Context.CancellableContext call = Context.current().withCancellation()) {
+      call.run(() -> open.get().forEachRemaining(take));
+    } catch (StatusRuntimeException failure) {
+      throwIfStopped();
+      throw TurnwireException.from(failure);
+    }
+  }
+
+  private void throwIfStopped() throws InterruptedException {
+    if (isClosed()) {
+      throw TurnwireException.closed();
+    }
+    if (Thread.interrupted()) {
+      throw new InterruptedException();
+    }
+  }
+
   /** Returns the items of every page. {@code fetch} takes a page's token. */
   <P, T> List<T> pages(
       Function<String, P> fetch, Function<P, List<T>> items, Function<P, String> nextToken)
@@ -171,12 +192,7 @@ final class Connection {
 
     /** Sleeps until the next attempt is due, or throws what is to be reported instead. */
     void sleepOrThrow(TurnwireException error) throws InterruptedException {
-      if (isClosed()) {
-        throw TurnwireException.closed();
-      }
-      if (Thread.interrupted()) {
-        throw new InterruptedException();
-      }
+      throwIfStopped();
       if (renewsToken && error.isAboutToken()) {
         sleepForToken(error);
         return;

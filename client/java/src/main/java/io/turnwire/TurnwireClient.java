@@ -9,6 +9,7 @@ import io.grpc.InsecureChannelCredentials;
 import io.grpc.ManagedChannel;
 import io.opentelemetry.api.OpenTelemetry;
 import io.turnwire.v1.Ack;
+import io.turnwire.v1.AdminServiceGrpc;
 import io.turnwire.v1.AgentSummary;
 import io.turnwire.v1.AgentVersion;
 import io.turnwire.v1.ArchiveAgentRequest;
@@ -28,9 +29,16 @@ import io.turnwire.v1.ListEffectsRequest;
 import io.turnwire.v1.ListEffectsResponse;
 import io.turnwire.v1.ListMessagesRequest;
 import io.turnwire.v1.ListMessagesResponse;
+import io.turnwire.v1.ListRunsRequest;
+import io.turnwire.v1.ListRunsResponse;
 import io.turnwire.v1.Message;
 import io.turnwire.v1.PublishAgentRequest;
+import io.turnwire.v1.RateRunRequest;
+import io.turnwire.v1.RehearsalProgress;
+import io.turnwire.v1.RehearsalReport;
+import io.turnwire.v1.RehearseRequest;
 import io.turnwire.v1.ResolveCall;
+import io.turnwire.v1.RunInfo;
 import io.turnwire.v1.RunRequest;
 import io.turnwire.v1.RunResponse;
 import io.turnwire.v1.SendRequest;
@@ -44,6 +52,7 @@ import java.util.Objects;
 import java.util.UUID;
 import java.util.concurrent.Callable;
 import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
 
 /**
  * A connection to a Turnwire server, which starts and follows runs and serves tools from this
@@ -262,6 +271,41 @@ public final class TurnwireClient implements AutoCloseable {
         token -> tools.listEffects(request.setPageToken(token).build()),
         ListEffectsResponse::getEffectsList,
         ListEffectsResponse::getNextPageToken);
+  }
+
+  /**
+   * Returns the runs that fit a filter, newest first. In it, an empty list is one that is left out.
+   */
+  public List<RunInfo> runs(ListRunsRequest filter) throws InterruptedException {
+    return connection.pages(
+        token -> connection.agents().listRuns(filter.toBuilder().setPageToken(token).build()),
+        ListRunsResponse::getRunsList,
+        ListRunsResponse::getNextPageToken);
+  }
+
+  /** Keeps a score from -1 to 1 with a run that has ended, in place of any earlier one. */
+  public void rateRun(String runId, double score, String comment) throws InterruptedException {
+    var request = RateRunRequest.newBuilder().setRunId(runId).setScore(score).setComment(comment);
+    request.setRequestId(UUID.randomUUID().toString());
+    connection.retry(() -> connection.agents().rateRun(request.build()));
+  }
+
+  /**
+   * Tries an agent on stored runs, and calls no tool. Its model costs money, so a broken connection
+   * throws, and nothing is tried again.
+   */
+  public RehearsalReport rehearse(RehearseRequest request, Consumer<RehearsalProgress> onProgress)
+      throws InterruptedException {
+    var report = RehearsalReport.newBuilder();
+    connection.streamOnce(
+        () -> AdminServiceGrpc.newBlockingStub(connection.channel).rehearse(request),
+        frame -> {
+          report.mergeFrom(frame.getReport());
+          if (frame.hasProgress()) {
+            onProgress.accept(frame.getProgress());
+          }
+        });
+    return report.build();
   }
 
   /** Stores a new version of an agent. Like the next four, it needs the scope {@code admin}. */
