@@ -20,7 +20,7 @@ TOKEN = "the-token-of-the-tests"
 PRINCIPAL = f"""
 [principals.tests]
 token = "{TOKEN}"
-scopes = ["run", "read", "host", "approve"]
+scopes = ["run", "read", "host", "approve", "admin"]
 """
 
 
@@ -34,12 +34,19 @@ def java(sdk):
     return sdk("java").checkout / "client/java"
 
 
+def pay_as_told(request):
+    """Calls `pay` with the input as the arguments, and says the result. If it can, it first hands off to billing."""
+    if "hand_off" in request.tools:
+        return Call("hand_off", {"agent": "billing"})
+    if request.step > ("You are billing." in request.system):
+        return request.results[-1]
+    return Call("pay", json.loads(request.messages[0].text))
+
+
 @pytest.fixture
 async def server_env(spawn, model):
-    """Where the SDKs' own tests find a server that traces. Its model calls `pay` with the input as the arguments."""
-    model.script = lambda request: (
-        request.results[-1] if request.results else Call("pay", json.loads(request.last_text))
-    )
+    """Where the SDKs' own tests find a server that traces."""
+    model.script = pay_as_told
     server = await spawn(PRINCIPAL, env={"OTEL_TRACES_EXPORTER": "console"})
     discarding_spans = asyncio.create_task(server.process.stdout.read())
     yield {"TURNWIRE_TEST_ADDRESS": server.address, "TURNWIRE_TEST_TOKEN": TOKEN}

@@ -13,7 +13,7 @@ import { trace } from "@opentelemetry/api";
 import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
 import { z } from "zod";
 import type * as pb from "../src/gen/index.js";
-import { AgentSchema, ApprovalCause, ValueSource } from "../src/gen/index.js";
+import { AgentSchema, ApprovalCause, RunState, ValueSource } from "../src/gen/index.js";
 import { Client, Code, type Run, type RunOptions, ToolOutput, textOf, tool } from "../src/index.js";
 import { Sessions } from "../src/sessions.js";
 
@@ -248,4 +248,66 @@ test("a result keeps what a Map or a Set holds, and says when it is an unread Re
     (await client.ask(script(["pay", { cents: 1 }]), { tools: [tool({ ...payment, run: () => value })] })).text;
   assert.equal(await resultOf(new Map([["orders", new Set([7n])]])), '{"orders":[7]}');
   assert.match(await resultOf(new Response("Paid.")), /the tool ran.*a Response is not data/);
+});
+
+async function all<T>(items: AsyncIterable<T>): Promise<T[]> {
+  const found = [];
+  for await (const item of items) found.push(item);
+  return found;
+}
+
+test("an agent is stored, started later, handed off, rated, rehearsed, published and archived", async () => {
+  await using client = connect();
+  await client.putAgent("billing", { description: "Pays." });
+  await client.putAgent("support", { handoffs: ["billing"] }, { expectedVersion: 0 });
+  await assert.rejects(client.putAgent("support", {}, { expectedVersion: 0 }), { reason: "STALE_VERSION" });
+  await assert.rejects(client.putAgent("support", { allowed_tools: [] } as object), /unknown option "allowed_tools"/);
+  await assert.rejects(client.putAgent("support", {}, { draft: true } as object), /unknown option "draft"/);
+
+  const told = tool({ ...payment, run: (_, c) => `${c.tenant} ${c.agent}@${c.agentVersion} ${c.allowedTools}` });
+  const input = script(["hand_off", { agent: "billing" }], ["pay", { cents: 1 }]);
+  const { runId } = await client.start(input, { agent: "support", tools: [told], startAfterMs: 50 });
+  const run = await client.attach(runId);
+  const kinds = (await all(run)).map(({ kind }) => kind.case);
+  assert.deepEqual([kinds[0], kinds.includes("handedOff")], ["runScheduled", true]);
+  assert.equal((await run.result()).text, "default billing@1 pay");
+
+  const startAt = new Date((Math.floor(Date.now() / 1000) + 3600) * 1000);
+  await client.start(input, { startAt });
+  await client.start(input, { startAfterMs: 7_200_000 });
+  const scheduled = await all(client.runs({ state: RunState.SCHEDULED }));
+  const hours = scheduled.map(({ startTime }) => Math.round((Number(startTime?.seconds) - Date.now() / 1000) / 3600));
+  assert.deepEqual(hours, [2, 1]);
+  await assert.rejects(client.start(input, { startAt, startAfterMs: 1 }), /not both/);
+
+  await client.rateRun(runId, -1, "Slow.");
+  const rated = await all(client.runs({ rated: "down" }));
+  assert.deepEqual(
+    rated.map((each) => [each.runId, each.rating?.comment]),
+    [[runId, "Slow."]],
+  );
+  assert.deepEqual(await all(client.runs({ stopReasons: [] })), []);
+
+  await client.putAgent("support", { instructions: "Be quick." }, { publish: false });
+  let done = 0n;
+  const report = await client.rehearse("support@2", {
+    rated: "down",
+    onProgress: (each) => {
+      done = each.runsDone;
+    },
+  });
+  assert.deepEqual([report.agentVersion, report.cases.map((each) => each.runId), done], [2, [runId], 1n]);
+  await assert.rejects(client.rehearse("nobody"), { name: "TurnwireError", code: Code.NotFound });
+
+  assert.equal((await client.getAgent("support")).version, 1);
+  await client.publishAgent("support", 2);
+  assert.deepEqual(
+    (await all(client.agentVersions("support"))).map((each) => each.published),
+    [true, false],
+  );
+  await client.archiveAgent("billing");
+  assert.deepEqual(
+    (await all(client.agents())).map((each) => [each.name, each.version]),
+    [["support", 2]],
+  );
 });

@@ -19,7 +19,7 @@ CONFIG = """
 default_model = "scripted:m"
 [principals.shop]
 token = "right"
-scopes = ["run", "read", "host", "approve", "edit"]
+scopes = ["run", "read", "host", "approve", "edit", "admin"]
 """
 
 

@@ -5,16 +5,25 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import io.grpc.Status;
 import io.opentelemetry.api.trace.Span;
 import io.opentelemetry.api.trace.SpanContext;
 import io.opentelemetry.api.trace.TraceFlags;
 import io.opentelemetry.api.trace.TraceState;
+import io.turnwire.v1.AgentSummary;
+import io.turnwire.v1.AgentVersion;
+import io.turnwire.v1.Call;
 import io.turnwire.v1.Event;
+import io.turnwire.v1.ListRunsRequest;
+import io.turnwire.v1.RehearseRequest;
+import io.turnwire.v1.RunInfo;
+import io.turnwire.v1.RunState;
 import io.turnwire.v1.ValueSource;
 import java.io.IOException;
 import java.net.InetAddress;
 import java.net.ServerSocket;
 import java.time.Duration;
+import java.time.Instant;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
@@ -82,6 +91,80 @@ class TurnwireClientTest {
       }
       var current = client.await(waiting.runId()).pendingApprovals().get(0);
       assertEquals(List.of("Stop."), current.getSaidSinceList());
+    }
+  }
+
+  @Test
+  void theLifeOfAStoredAgent() throws InterruptedException {
+    try (var client = connect()) {
+      client.putAgent(
+          AgentDefinition.builder("billing")
+              .description("Pays.")
+              .instructions("You are billing.")
+              .build());
+      var first =
+          AgentDefinition.builder("support")
+              .handoffs(List.of("billing"))
+              .expectedVersion(0)
+              .build();
+      client.putAgent(first);
+      assertEquals(
+          "STALE_VERSION",
+          assertThrows(TurnwireException.class, () -> client.putAgent(first)).reason());
+
+      Tool<Payment> told =
+          pay(
+              (payment, context) -> {
+                Call call = context.call();
+                return "%s %s@%d %s"
+                    .formatted(
+                        call.getTenant(),
+                        call.getAgent(),
+                        call.getAgentVersion(),
+                        call.getAllowedToolsList());
+              });
+      var soon = paying(1, told).agent("support").startAfter(Duration.ofMillis(1));
+      String runId = client.start(soon.build()).getRunId();
+      try (Run run = client.attach(runId, 0)) {
+        assertEquals("default billing@1 [pay]", run.result().text());
+      }
+
+      client.start(Request.builder("{}").startAt(Instant.now().plusSeconds(3600)).build());
+      client.start(Request.builder("{}").startAfter(Duration.ofHours(2)).build());
+      var scheduled = ListRunsRequest.newBuilder().setState(RunState.RUN_STATE_SCHEDULED).build();
+      long now = Instant.now().getEpochSecond();
+      assertEquals(
+          List.of(2L, 1L),
+          client.runs(scheduled).stream()
+              .map(run -> Math.round((run.getStartTime().getSeconds() - now) / 3600.0))
+              .toList());
+
+      client.rateRun(runId, -1, "Slow.");
+      var rated = client.runs(ListRunsRequest.newBuilder().setRated("down").build());
+      assertEquals(List.of(runId), rated.stream().map(RunInfo::getRunId).toList());
+
+      client.putAgent(AgentDefinition.builder("support").draft().build());
+      var done = new ArrayList<Long>();
+      var report =
+          client.rehearse(
+              RehearseRequest.newBuilder().setAgent("support@2").build(),
+              progress -> done.add(progress.getRunsDone()));
+      assertEquals(runId, report.getCases(0).getRunId());
+      assertEquals(1, done.get(done.size() - 1));
+      var ofNobody = RehearseRequest.newBuilder().setAgent("nobody").build();
+      assertEquals(
+          Status.Code.NOT_FOUND,
+          assertThrows(TurnwireException.class, () -> client.rehearse(ofNobody, progress -> {}))
+              .code());
+
+      assertEquals(1, client.getAgent("support", 0).getVersion());
+      client.publishAgent("support", 2);
+      assertEquals(
+          List.of(true, false),
+          client.agentVersions("support").stream().map(AgentVersion::getPublished).toList());
+      client.archiveAgent("billing");
+      assertEquals(
+          List.of("support"), client.agents().stream().map(AgentSummary::getName).toList());
     }
   }
 
