@@ -311,3 +311,15 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
     [["support", 2]],
   );
 });
+
+test("a later start's tools are served until it ends, though it has moved to a fork", { timeout: 20_000 }, async () => {
+  await using client = connect();
+  const served = async () => (await client.stubs.admin.getHealth({})).hosts.some((each) => each.privateToolsets);
+  const { sessionId } = await client.ask(script("Hello."), { sessionKey: "moving" });
+  const { runId } = await client.start("Later.", { sessionKey: "moving", tools: [pay], startAfterMs: 3_600_000 });
+  await client.attach(runId);
+  await client.stubs.session.forkSession({ sessionId, takeSessionKey: true });
+  assert.equal(await served(), true);
+  await (await client.attach(runId)).abort();
+  while (await served());
+});
