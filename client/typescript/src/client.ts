@@ -195,7 +195,7 @@ export class Client implements AsyncDisposable {
     return report;
   }
 
-  /** Stores a new version, which takes nothing from the one before. Like the next four, it needs the scope `admin`. */
+  /** Stores a new version, which is whole unless `from` is given. Like the next four, it needs the scope `admin`. */
   async putAgent(name: string, definition: AgentDefinition, options: PutAgentOptions = {}): Promise<pb.AgentVersion> {
     const request = putMessage(name, definition, options);
     return this.#version((call) => this.stubs.storedAgent.putAgent(request, call));

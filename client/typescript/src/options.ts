@@ -52,6 +52,7 @@ const PUT_OPTIONS = {
   extends: true,
   expectedVersion: true,
   publish: true,
+  from: true,
   endUsers: true,
   requestId: true,
 } satisfies Record<keyof PutAgentOptions, true>;
@@ -108,6 +109,8 @@ export interface PutAgentOptions
   extends Partial<Pick<pb.PutAgentRequest, "extends" | "expectedVersion" | "endUsers" | "requestId">> {
   /** `false` stores a draft. */
   publish?: boolean;
+  /** A version to edit. It gives whatever the definition, `extends` and `endUsers` leave out. */
+  from?: pb.AgentVersion;
 }
 
 /** Which stored runs to rehearse, and how much that may cost. */
@@ -156,10 +159,19 @@ function agentMessage(definition: AgentDefinition, hasBase: boolean, toolsets?: 
 
 export function putMessage(name: string, definition: AgentDefinition, options: PutAgentOptions): pb.PutAgentRequest {
   checkKeys(options, PUT_OPTIONS, "putAgent");
-  const { publish = true, requestId, ...rest } = options;
-  const agent = agentMessage(definition, Boolean(options.extends));
+  // In `{ ...version.agent, allowedTools: [] }`, the list would pass for one that was left out, and allow every tool.
+  if (isMessage(definition))
+    throw new TypeError("give a plain object; to edit a version, give it as the option `from`");
+  const { from, publish = true, requestId, expectedVersion } = options;
+  const { extends: base = from?.extends, endUsers = from?.endUsers } = options;
+  const kept = Object.entries(from?.agent ?? {}).filter(
+    ([key, value]) => !key.startsWith("$") && !(Array.isArray(value) && !value.length),
+  );
+  const agent = agentMessage({ ...Object.fromEntries(kept), ...definition }, Boolean(base));
   return create(pb.PutAgentRequestSchema, {
-    ...rest,
+    extends: base,
+    endUsers,
+    expectedVersion,
     name,
     agent,
     draft: !publish,

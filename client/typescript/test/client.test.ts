@@ -305,6 +305,15 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
     (await all(client.agentVersions("support"))).map((each) => each.published),
     [true, false],
   );
+  const from = await client.putAgent(
+    "billing",
+    { instructions: "Pay.", budget: { maxTokens: 9n } },
+    { endUsers: false },
+  );
+  await assert.rejects(client.putAgent("billing", { ...from.agent, allowedTools: [] } as object), /the option `from`/);
+  const edited = await client.putAgent("billing", { description: "Pays." }, { from });
+  assert.deepEqual([edited.agent, edited.endUsers], [{ ...from.agent, description: "Pays." }, false]);
+  assert.deepEqual((await client.putAgent("billing", { allowedTools: [] }, { from })).agent?.allowedTools, [""]);
   await client.archiveAgent("billing");
   assert.deepEqual(
     (await all(client.agents())).map((each) => [each.name, each.version]),

@@ -37,7 +37,7 @@ POSITIVE = Parameter(validator=Number(gt=0))
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class EvalTarget(Target):
-    """The flags that choose a server. An eval's own server never opens the user's database."""
+    """The flags that choose a server. An eval's own server has a temporary database."""
 
     db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None
     """The database to copy stored agents from. The default is the config's, or a file in your data folder."""
