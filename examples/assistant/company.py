@@ -30,8 +30,11 @@ def edit(client: SyncClient, instructions: str) -> str:
 
 
 def roll_back(client: SyncClient) -> str:
-    earlier = max(1, client.get_agent("triage").version - 1)
-    return f"Version {client.publish_agent('triage', earlier).version} is published."
+    now = client.get_agent("triage").version
+    for earlier in client.list_agent_versions("triage"):
+        if earlier.version < now and not earlier.draft:
+            return f"Version {client.publish_agent('triage', earlier.version).version} is published."
+    return "There is no earlier version."
 
 
 def ratings(client: SyncClient) -> str:

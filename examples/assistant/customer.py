@@ -25,8 +25,9 @@ def reload(http: httpx.Client) -> str:
 
 def rate(http: httpx.Client, score: str) -> str:
     """Rates the newest reply, whose id is that of its run."""
-    run_id = [message["id"] for message in _history(http) if message["role"] == "assistant"][-1]
-    _checked(http.post("/turnwire.v1.AgentService/RateRun", json={"runId": run_id, "score": float(score)}))
+    if not (run_ids := [message["id"] for message in _history(http) if message["role"] == "assistant"]):
+        return "There is no reply yet."
+    _checked(http.post("/turnwire.v1.AgentService/RateRun", json={"runId": run_ids[-1], "score": float(score)}))
     return "Thank you."
 
 
@@ -56,4 +57,7 @@ if __name__ == "__main__":
     headers = {"authorization": f"Bearer {tokens.for_customer(company, name)}"}
     url = f"http://{os.environ.get('TURNWIRE_HTTP', '127.0.0.1:7421')}"
     with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:
-        print(ACTIONS[action](http, *arguments))
+        try:
+            print(ACTIONS[action](http, *arguments))
+        except httpx.TransportError as error:
+            sys.exit(f"The server is away ({error}). Reload when it is back.")

@@ -7,7 +7,7 @@ import jwt
 
 
 def for_staff(company: str) -> str:
-    return _signed(company, sub="staff", scope="admin read")
+    return _signed(company, sub="staff", scope="admin read run")
 
 
 def for_customer(company: str, name: str) -> str:

@@ -56,7 +56,7 @@ async def test_a_draft_is_tried_published_rolled_back_and_archived(cli, remote, 
 
     assert (await cli("agents", "publish", "support", "2")).out == "published support@2\n"
     rows = [row.split("  ") for row in (await cli("agents", "versions", "support")).out.splitlines()[1:]]
-    assert [(row[0], row[-1].strip()) for row in rows] == [("2", "published"), ("1", "not published")]
+    assert [(row[0], row[-1].strip()) for row in rows] == [("2", "published"), ("1", "published before")]
     assert (await cli("agents", "archive", "billing")).out == "archived billing\n"
     assert (await cli("agents")).out.splitlines()[1].split() == ["support", "2", "store", "scripted:m"]
 

@@ -21,7 +21,7 @@ class Platform:
         self.cli, self.server, self.ahead = cli, None, 0
         config = (EXAMPLE / "turnwire.toml").read_text().split("\n", 2)[2]
         write_config(cli.folder, model, f'db = "turnwire.db"\n{config}\n[retries]\nfirst_execution_wait = 0\n')
-        cli.env |= {"JWT_SECRET": "a secret that is long enough for HS256", "PLATFORM_TOKEN": "platform"}
+        cli.env |= {"JWT_SECRET": "a secret that is long enough for HS256", "PLATFORM_TOKEN": "another-secret"}
         cli.env |= {"TURNWIRE_SERVER": "127.0.0.1:0", "TURNWIRE_HTTP": "127.0.0.1:0"}
 
     async def restart(self, later=10):
@@ -65,7 +65,7 @@ async def test_two_companies_keep_their_agents_and_a_customer_is_refunded_follow
 
     model.script, platform = script, Platform(cli, model)
     await platform.restart()
-    host = await cli.start("host", "tools:orders", "--token", "platform", cwd=EXAMPLE)
+    host = await cli.start("host", "tools:orders", "--token", "another-secret", cwd=EXAMPLE)
     await cli.read_until(host.stdout, "orders")
 
     for company in ("acme", "globex"):

@@ -200,7 +200,7 @@ class Start(_message.Message):
 
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
-        """A time that has passed means at once."""
+        """A time within the past day means at once, and an earlier one is refused."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from turnwire.v1 import agent_pb2 as turnwire_dot_v1_dot_agent__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&turnwire/v1/stored_agent_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\"\xf5\x01\n\x0c\x41gentVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x0f\n\x07\x65xtends\x18\x04 \x01(\t\x12\x11\n\tend_users\x18\x05 \x01(\x08\x12\x11\n\tprincipal\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpublished\x18\x08 \x01(\x08\x12\x16\n\x0elatest_version\x18\t \x01(\x05\x12\x10\n\x08\x61rchived\x18\n \x01(\x08\"\xd0\x01\n\x0fPutAgentRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x0f\n\x07\x65xtends\x18\x04 \x01(\t\x12\x1d\n\x10\x65xpected_version\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05\x64raft\x18\x06 \x01(\x08\x12\x16\n\tend_users\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\x13\n\x11_expected_versionB\x0c\n\n_end_users\">\n\x10PutAgentResponse\x12*\n\x07version\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.AgentVersion\"0\n\x0fGetAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\">\n\x10GetAgentResponse\x12*\n\x07version\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.AgentVersion\"O\n\x18ListAgentVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"a\n\x19ListAgentVersionsResponse\x12+\n\x08versions\x18\x01 \x03(\x0b\x32\x19.turnwire.v1.AgentVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"4\n\x13PublishAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\"B\n\x14PublishAgentResponse\x12*\n\x07version\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.AgentVersion\"#\n\x13\x41rchiveAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x41rchiveAgentResponse2\xb4\x03\n\x12StoredAgentService\x12G\n\x08PutAgent\x12\x1c.turnwire.v1.PutAgentRequest\x1a\x1d.turnwire.v1.PutAgentResponse\x12G\n\x08GetAgent\x12\x1c.turnwire.v1.GetAgentRequest\x1a\x1d.turnwire.v1.GetAgentResponse\x12\x62\n\x11ListAgentVersions\x12%.turnwire.v1.ListAgentVersionsRequest\x1a&.turnwire.v1.ListAgentVersionsResponse\x12S\n\x0cPublishAgent\x12 .turnwire.v1.PublishAgentRequest\x1a!.turnwire.v1.PublishAgentResponse\x12S\n\x0c\x41rchiveAgent\x12 .turnwire.v1.ArchiveAgentRequest\x1a!.turnwire.v1.ArchiveAgentResponseB^\n\x0eio.turnwire.v1B\x17StoredAgentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&turnwire/v1/stored_agent_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\"\x84\x02\n\x0c\x41gentVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x0f\n\x07\x65xtends\x18\x04 \x01(\t\x12\x11\n\tend_users\x18\x05 \x01(\x08\x12\x11\n\tprincipal\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpublished\x18\x08 \x01(\x08\x12\x16\n\x0elatest_version\x18\t \x01(\x05\x12\x10\n\x08\x61rchived\x18\n \x01(\x08\x12\r\n\x05\x64raft\x18\x0b \x01(\x08\"\xd0\x01\n\x0fPutAgentRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\x12\x0f\n\x07\x65xtends\x18\x04 \x01(\t\x12\x1d\n\x10\x65xpected_version\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05\x64raft\x18\x06 \x01(\x08\x12\x16\n\tend_users\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\x13\n\x11_expected_versionB\x0c\n\n_end_users\">\n\x10PutAgentResponse\x12*\n\x07version\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.AgentVersion\"0\n\x0fGetAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\">\n\x10GetAgentResponse\x12*\n\x07version\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.AgentVersion\"O\n\x18ListAgentVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"a\n\x19ListAgentVersionsResponse\x12+\n\x08versions\x18\x01 \x03(\x0b\x32\x19.turnwire.v1.AgentVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"4\n\x13PublishAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\"B\n\x14PublishAgentResponse\x12*\n\x07version\x18\x01 \x01(\x0b\x32\x19.turnwire.v1.AgentVersion\"#\n\x13\x41rchiveAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x41rchiveAgentResponse2\xb4\x03\n\x12StoredAgentService\x12G\n\x08PutAgent\x12\x1c.turnwire.v1.PutAgentRequest\x1a\x1d.turnwire.v1.PutAgentResponse\x12G\n\x08GetAgent\x12\x1c.turnwire.v1.GetAgentRequest\x1a\x1d.turnwire.v1.GetAgentResponse\x12\x62\n\x11ListAgentVersions\x12%.turnwire.v1.ListAgentVersionsRequest\x1a&.turnwire.v1.ListAgentVersionsResponse\x12S\n\x0cPublishAgent\x12 .turnwire.v1.PublishAgentRequest\x1a!.turnwire.v1.PublishAgentResponse\x12S\n\x0c\x41rchiveAgent\x12 .turnwire.v1.ArchiveAgentRequest\x1a!.turnwire.v1.ArchiveAgentResponseB^\n\x0eio.turnwire.v1B\x17StoredAgentServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,27 +35,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\027StoredAgentServiceProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
   _globals['_AGENTVERSION']._serialized_start=114
-  _globals['_AGENTVERSION']._serialized_end=359
-  _globals['_PUTAGENTREQUEST']._serialized_start=362
-  _globals['_PUTAGENTREQUEST']._serialized_end=570
-  _globals['_PUTAGENTRESPONSE']._serialized_start=572
-  _globals['_PUTAGENTRESPONSE']._serialized_end=634
-  _globals['_GETAGENTREQUEST']._serialized_start=636
-  _globals['_GETAGENTREQUEST']._serialized_end=684
-  _globals['_GETAGENTRESPONSE']._serialized_start=686
-  _globals['_GETAGENTRESPONSE']._serialized_end=748
-  _globals['_LISTAGENTVERSIONSREQUEST']._serialized_start=750
-  _globals['_LISTAGENTVERSIONSREQUEST']._serialized_end=829
-  _globals['_LISTAGENTVERSIONSRESPONSE']._serialized_start=831
-  _globals['_LISTAGENTVERSIONSRESPONSE']._serialized_end=928
-  _globals['_PUBLISHAGENTREQUEST']._serialized_start=930
-  _globals['_PUBLISHAGENTREQUEST']._serialized_end=982
-  _globals['_PUBLISHAGENTRESPONSE']._serialized_start=984
-  _globals['_PUBLISHAGENTRESPONSE']._serialized_end=1050
-  _globals['_ARCHIVEAGENTREQUEST']._serialized_start=1052
-  _globals['_ARCHIVEAGENTREQUEST']._serialized_end=1087
-  _globals['_ARCHIVEAGENTRESPONSE']._serialized_start=1089
-  _globals['_ARCHIVEAGENTRESPONSE']._serialized_end=1111
-  _globals['_STOREDAGENTSERVICE']._serialized_start=1114
-  _globals['_STOREDAGENTSERVICE']._serialized_end=1550
+  _globals['_AGENTVERSION']._serialized_end=374
+  _globals['_PUTAGENTREQUEST']._serialized_start=377
+  _globals['_PUTAGENTREQUEST']._serialized_end=585
+  _globals['_PUTAGENTRESPONSE']._serialized_start=587
+  _globals['_PUTAGENTRESPONSE']._serialized_end=649
+  _globals['_GETAGENTREQUEST']._serialized_start=651
+  _globals['_GETAGENTREQUEST']._serialized_end=699
+  _globals['_GETAGENTRESPONSE']._serialized_start=701
+  _globals['_GETAGENTRESPONSE']._serialized_end=763
+  _globals['_LISTAGENTVERSIONSREQUEST']._serialized_start=765
+  _globals['_LISTAGENTVERSIONSREQUEST']._serialized_end=844
+  _globals['_LISTAGENTVERSIONSRESPONSE']._serialized_start=846
+  _globals['_LISTAGENTVERSIONSRESPONSE']._serialized_end=943
+  _globals['_PUBLISHAGENTREQUEST']._serialized_start=945
+  _globals['_PUBLISHAGENTREQUEST']._serialized_end=997
+  _globals['_PUBLISHAGENTRESPONSE']._serialized_start=999
+  _globals['_PUBLISHAGENTRESPONSE']._serialized_end=1065
+  _globals['_ARCHIVEAGENTREQUEST']._serialized_start=1067
+  _globals['_ARCHIVEAGENTREQUEST']._serialized_end=1102
+  _globals['_ARCHIVEAGENTRESPONSE']._serialized_start=1104
+  _globals['_ARCHIVEAGENTRESPONSE']._serialized_end=1126
+  _globals['_STOREDAGENTSERVICE']._serialized_start=1129
+  _globals['_STOREDAGENTSERVICE']._serialized_end=1565
 # @@protoc_insertion_point(module_scope)

@@ -36,6 +36,7 @@ class AgentVersion(_message.Message):
     PUBLISHED_FIELD_NUMBER: _builtins.int
     LATEST_VERSION_FIELD_NUMBER: _builtins.int
     ARCHIVED_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The agent."""
     version: _builtins.int
@@ -52,6 +53,8 @@ class AgentVersion(_message.Message):
     """The agent's newest version, which the next PutAgent should expect."""
     archived: _builtins.bool
     """The agent is archived."""
+    draft: _builtins.bool
+    """It has never been published."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """Its definition, as it was given."""
@@ -73,10 +76,11 @@ class AgentVersion(_message.Message):
         published: _builtins.bool = ...,
         latest_version: _builtins.int = ...,
         archived: _builtins.bool = ...,
+        draft: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "archived", b"archived", "create_time", b"create_time", "end_users", b"end_users", "extends", b"extends", "latest_version", b"latest_version", "name", b"name", "principal", b"principal", "published", b"published", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "archived", b"archived", "create_time", b"create_time", "draft", b"draft", "end_users", b"end_users", "extends", b"extends", "latest_version", b"latest_version", "name", b"name", "principal", b"principal", "published", b"published", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

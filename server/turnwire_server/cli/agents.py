@@ -131,4 +131,6 @@ async def archive(name: str, /, *, target: Target = EMBEDDED) -> None:
 
 
 def _state(version: pb.AgentVersion) -> str:
-    return "archived" if version.archived else "published" if version.published else "not published"
+    if version.archived or version.published:
+        return "archived" if version.archived else "published"
+    return "draft" if version.draft else "published before"

@@ -101,11 +101,16 @@ async def list_runs(
         {
             "RUN": lambda run: run.run_id,
             "BEGAN": lambda run: formatting.when(run.create_time),
-            "STATE": run_state,
+            "STATE": _state,
             "WHAT": _gist,
         },
         empty="There are no such runs." if is_filtered else "There are no runs.",
     )
+
+
+def _state(run: pb.RunInfo) -> str:
+    is_scheduled = run.state == pb.RUN_STATE_SCHEDULED
+    return f"scheduled for {formatting.when(run.start_time)}" if is_scheduled else run_state(run)
 
 
 def _gist(run: pb.RunInfo) -> str:

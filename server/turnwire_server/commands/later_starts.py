@@ -37,7 +37,8 @@ def time_of(request: pb.Start, now: float) -> float | None:
     if request.on_busy not in (pb.ON_BUSY_UNSPECIFIED, pb.ON_BUSY_QUEUE):
         raise invalid("on_busy", "a later start always queues behind a live run")
     if field == "start_time":
-        seconds = max(0, request.start_time.seconds + request.start_time.nanos / 1e9 - now)
+        seconds = request.start_time.seconds + request.start_time.nanos / 1e9 - now
+        seconds = 0 if -86400 < seconds < 0 else seconds  # A slow job or clock, and not a wrong year.
     else:
         seconds = request.start_after_seconds
     if not 0 <= seconds <= MAX_DAYS * 86400:

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
+from turnwire_server.session.bound_tools import HAND_OFF
 from turnwire_server.session.waits import is_shut_out, may_decide
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import new_id
@@ -139,6 +140,8 @@ SENT_REFUSALS = frozenset(
 )
 """The reasons whose message is sent, unless it is about a part of the agent that only the config can set."""
 
+_TOOLS_WITH_NOTES = (HAND_OFF, "schedule_turn")
+"""A model writes their arguments for another model, and about the user."""
 _FAILED_CALLS = {
     pb.TOOL_STATUS_BLOCKED: "This was not allowed, and was not done.",
     pb.TOOL_STATUS_SKIPPED: "This was skipped.",
@@ -178,6 +181,13 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
             del message.content[:]
             failed = "This failed, and may have been done even so." if message.in_doubt else "This failed."
             message.content.add(text=_FAILED_CALLS.get(message.status, failed))
+        case "ToolResult" if message.tool_name == HAND_OFF:
+            del message.content[:]
+            message.content.add(text="Handed off.")
+        case "ToolCall" | "ToolStarted" if message.tool_name in _TOOLS_WITH_NOTES:
+            message.arguments_json = "{}"
+        case "Event" if message.arguments_delta.tool_name in _TOOLS_WITH_NOTES:
+            message.ClearField("arguments_delta")
         case "Message" if message.label == "dead_letter":
             del message.content[:]
             message.content.add(text=_FAILED)

@@ -209,7 +209,8 @@ _THIRD = (
     """CREATE TABLE agents (tenant TEXT NOT NULL, name TEXT NOT NULL, latest INTEGER NOT NULL,
         published INTEGER NOT NULL, archived INTEGER NOT NULL, PRIMARY KEY (tenant, name))""",
     """CREATE TABLE agent_versions (tenant TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL,
-        request_id TEXT NOT NULL, info BYTEA NOT NULL, PRIMARY KEY (tenant, name, version))""",
+        request_id TEXT NOT NULL, draft INTEGER NOT NULL DEFAULT 1, info BYTEA NOT NULL,
+        PRIMARY KEY (tenant, name, version))""",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 FORMAT = len(MIGRATIONS)

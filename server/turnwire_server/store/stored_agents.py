@@ -6,7 +6,7 @@ from copy import copy
 from grpc import StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.store.databases.base import Connection, Database, Query, Row
+from turnwire_server.store.databases.base import Connection, Database, Query, Row, placeholders
 from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_in, page_size
 from turnwire_server.store.reports import audit
 from turnwire_server.util.errors import Refused, not_found, over_limit
@@ -14,17 +14,18 @@ from turnwire_server.util.errors import Refused, not_found, over_limit
 MAX_AGENTS = 1000
 MAX_VERSIONS = 100_000
 
-_COLUMNS = "latest, published, archived, info"
+_COLUMNS = "latest, published, archived, draft, info"
 _VERSIONS = "agents JOIN agent_versions USING (tenant, name) WHERE tenant = $1"
 _IS_CURRENT = "version = CASE WHEN published = 0 THEN latest ELSE published END"
 
 
 def _described(row: Row) -> pb.AgentVersion:
-    latest, published, archived, info = row
+    latest, published, archived, draft, info = row
     version = pb.AgentVersion.FromString(info)
     version.latest_version = latest
     version.published = version.version == published
     version.archived = bool(archived)
+    version.draft = bool(draft)
     return version
 
 
@@ -140,14 +141,15 @@ async def copy_current(source: Database, target: Database, tenant: str, referenc
         "SELECT tenant, name, latest, published, archived FROM agents WHERE tenant = $1", tenant
     )
     versions = await source.query(
-        f"SELECT tenant, name, version, request_id, info FROM {_VERSIONS} "
+        f"SELECT tenant, name, version, request_id, draft, info FROM {_VERSIONS} "
         f"AND ({_IS_CURRENT} OR name || '@' || version = $2)",
         *(tenant, reference),
     )
 
     async def write(connection: Connection) -> None:
         for table, rows in {"agents": agents, "agent_versions": versions}.items():
-            await connection.execute_many(f"INSERT INTO {table} VALUES ($1, $2, $3, $4, $5)", rows)
+            for row in rows:
+                await connection.execute(f"INSERT INTO {table} VALUES ({placeholders(len(row))})", *row)
 
     await target.transact(write)
 
@@ -165,6 +167,8 @@ async def _lock(connection: Connection, tenant: str, name: str) -> int:
 async def _publish(connection: Connection, tenant: str, name: str, number: int, by: str, now: float) -> None:
     sql = "UPDATE agents SET published = $3, archived = 0 WHERE tenant = $1 AND name = $2 AND published <> $3"
     if await connection.execute(f"{sql} RETURNING 1", tenant, name, number):
+        sql = "UPDATE agent_versions SET draft = 0 WHERE tenant = $1 AND name = $2 AND version = $3"
+        await connection.execute(sql, tenant, name, number)
         entry = pb.AuditEntry(decision="published", decided_by=by, reason=f"{name}@{number}")
         await audit.write(connection, tenant, entry, now)
 

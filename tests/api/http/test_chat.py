@@ -436,3 +436,16 @@ def test_a_draft_ends_as_the_logged_reply_whatever_deltas_are_lost_or_repeated(t
     for chunk in chunks(writer.take().decode()):
         shown = "" if chunk["type"] == "reset-step" else shown + chunk.get("delta", "")
     assert shown == reply
+
+
+@pytest.mark.parametrize("path", [CHAT, AG_UI])
+async def test_a_hand_off_is_one_reply_and_its_note_is_not_for_the_customer(web, model, path):
+    http = (await web(f'{JWT}{AGENT}handoffs = ["billing"]\n[agents.billing]\n', token=signed("ann"))).http
+    model.script = [
+        Reply(calls=[Call("hand_off", {"agent": "billing", "note": "A fraudster?"})], delay=0.01),
+        "Billing.",
+    ]
+    body = chat(user("hi")) if path == CHAT else thread({"id": "u1", "role": "user", "content": "hi"})
+    live, history = await http.post(path, json=body), await http.get(f"{CHAT}/shop/1/messages")
+    assert said(live).endswith("Billing.") and "Handed off." in live.text
+    assert "fraudster" not in said(live) + live.text + history.text

@@ -76,6 +76,7 @@ async def test_a_bad_later_start_is_refused_and_one_that_goes_bad_fails_with_the
     for text, options, words in [
         ("hi", {"start_after": 367 * DAY}, "366 days"),
         ("hi", {"start_at": datetime(9999, 1, 1, tzinfo=UTC)}, "366 days"),
+        ("hi", {"start_at": datetime(2001, 1, 1, tzinfo=UTC)}, "from now"),
         *(("hi", {"start_after": each}, "from now") for each in (-1, math.nan, math.inf)),
         (None, {"start_after": 1}, "needs some"),
         ("hi", {"start_after": 1, "on_busy": "interrupt"}, "always queues"),
@@ -87,7 +88,7 @@ async def test_a_bad_later_start_is_refused_and_one_that_goes_bad_fails_with_the
         await client.start("hi", agent="suport", start_after=1)
     assert [each async for each in client.list_sessions()] == []
 
-    past = await client.start("hi", start_at=datetime(2001, 1, 1, tzinfo=UTC))
+    past = await client.start("hi", start_at=datetime.fromtimestamp(clock.now() - 3600, UTC))
     assert (await outcome(client, past.run_id)).receipt.stop_reason == pb.STOP_REASON_COMPLETED
     doomed, aborted = [await client.start("hi", agent="support", start_after=9) for _ in range(2)]
     await client.send(pb.Command(run_id=aborted.run_id, abort=pb.Stop()))
@@ -163,6 +164,7 @@ async def test_a_models_note_is_not_the_users_words_and_its_turn_goes_to_whoever
         clock.advance(3 * DAY)
         assert (await outcome(shop, turn.run_id)).text == "Any news?"
         assert len(await user_sequences(ann, result.session_id)) == 1
+        assert "parcel" not in str(await replay(ann, result.session_id))
     assert (model.requests[-2].system, "parcel" in model.requests[-2].last_text) == ("billing", True)
     assert (gate_of(results(await replay(shop, result.session_id))[-1]), till.paid) == ("rule", [])
 

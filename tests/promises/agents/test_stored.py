@@ -47,8 +47,8 @@ async def test_versions_drafts_rollback_and_archiving_hold_on_every_replica(serv
     assert await ran(other, "support") == ("I am one", "support", 1)
     current = await other.get_agent("support")
     assert (current.agent.instructions, current.latest_version) == ("one", 3)
-    listed = [(each.version, each.published) async for each in other.list_agent_versions("support")]
-    assert listed == [(3, False), (2, False), (1, True)]
+    listed = [(each.version, each.published, each.draft) async for each in other.list_agent_versions("support")]
+    assert listed == [(3, False, True), (2, False, False), (1, True, False)]
 
     await client.archive_agent("support")
     for name in ("support", "support@2"):

@@ -352,7 +352,7 @@ type Start_StartAfterSeconds struct {
 }
 
 type Start_StartTime struct {
-	// A time that has passed means at once.
+	// A time within the past day means at once, and an earlier one is refused.
 	StartTime *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=start_time,json=startTime,proto3,oneof"`
 }
 

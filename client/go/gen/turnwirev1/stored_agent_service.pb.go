@@ -44,7 +44,9 @@ type AgentVersion struct {
 	// The agent's newest version, which the next PutAgent should expect.
 	LatestVersion int32 `protobuf:"varint,9,opt,name=latest_version,json=latestVersion,proto3" json:"latest_version,omitempty"`
 	// The agent is archived.
-	Archived      bool `protobuf:"varint,10,opt,name=archived,proto3" json:"archived,omitempty"`
+	Archived bool `protobuf:"varint,10,opt,name=archived,proto3" json:"archived,omitempty"`
+	// It has never been published.
+	Draft         bool `protobuf:"varint,11,opt,name=draft,proto3" json:"draft,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -145,6 +147,13 @@ func (x *AgentVersion) GetLatestVersion() int32 {
 func (x *AgentVersion) GetArchived() bool {
 	if x != nil {
 		return x.Archived
+	}
+	return false
+}
+
+func (x *AgentVersion) GetDraft() bool {
+	if x != nil {
+		return x.Draft
 	}
 	return false
 }
@@ -704,7 +713,7 @@ var File_turnwire_v1_stored_agent_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_stored_agent_service_proto_rawDesc = "" +
 	"\n" +
-	"&turnwire/v1/stored_agent_service.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\"\xd9\x02\n" +
+	"&turnwire/v1/stored_agent_service.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\"\xef\x02\n" +
 	"\fAgentVersion\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x05R\aversion\x12(\n" +
@@ -717,7 +726,8 @@ const file_turnwire_v1_stored_agent_service_proto_rawDesc = "" +
 	"\tpublished\x18\b \x01(\bR\tpublished\x12%\n" +
 	"\x0elatest_version\x18\t \x01(\x05R\rlatestVersion\x12\x1a\n" +
 	"\barchived\x18\n" +
-	" \x01(\bR\barchived\"\x93\x02\n" +
+	" \x01(\bR\barchived\x12\x14\n" +
+	"\x05draft\x18\v \x01(\bR\x05draft\"\x93\x02\n" +
 	"\x0fPutAgentRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x12\n" +
