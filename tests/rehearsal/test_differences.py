@@ -41,6 +41,22 @@ async def test_a_tool_that_the_draft_takes_away_is_dropped_and_one_that_it_adds_
     assert gist((await client.rehearse("support@1")).cases[0]) == ["same"]
 
 
+async def test_the_candidate_plays_its_part_wherever_it_is_reached(client, model):
+    await open_shop(client, model)
+    await client.put_agent("triage", handoffs=["support"], sub_agents=["support"])
+    await client.put_agent("support", toolsets=["shop"], handoffs=["triage"])
+    away, back = (step("hand_off", agent=name, note="") for name in ("triage", "support"))
+    await client.ask("Hello.", agent="triage")
+    await client.ask(away + back + FIVE, agent="support")
+    await client.ask(back + FIVE, agent=pb.Agent(handoffs=["support"]))
+    for text in (back + FIVE, step("delegate", agent="support", task=FIVE)):
+        await client.rate_run((await client.ask(text, agent="triage")).run_id, -1)
+    candidate = await draft(client, swap(": 5", ": 6"), handoffs=["triage"])
+    changed = ["diverged", 'changed pay {"cents": 5} {"cents": 6}']
+    assert [gist(each) for each in (await client.rehearse(candidate)).cases] == [changed] * 4
+    assert [gist(each) for each in (await client.rehearse("support", rated="down")).cases] == [["same"]] * 2
+
+
 async def test_rules_read_the_history_before_the_run_and_not_what_came_after(serve, model):
     seen = rule('results("look").exists(r, r.args.order == args.order)', name="seen")
     client = (await serve(seen + rule("args.cents < 6", name="small", otherwise="ask"))).client

@@ -210,9 +210,9 @@ async def test_a_hand_off_is_followed_and_another_is_a_difference(client, model)
     arguments = '{"agent": "billing", "note": "one"}'
     assert gist(noted) == ["same"]
     assert gist(other) == ["different", f"changed hand_off {arguments} {arguments.replace('billing', 'sales')}"]
-    model.requests.clear()
+    del model.requests[3:]
     await client.ask(step(cents=6), agent="support", session_id=first.session_id)
-    await assert_same(client, model, runs=1, agent="billing")
+    await assert_same(client, model, runs=2, agent="billing")
 
 
 async def test_later_starts_and_scheduled_turns_are_rehearsed_and_schedule_nothing(serve, model):

@@ -10,6 +10,7 @@ from turnwire_server.planning.replanning import plan_again
 from turnwire_server.planning.tools import ToolBinder
 from turnwire_server.policy.agents import NamedAgent
 from turnwire_server.policy.caller import Caller
+from turnwire_server.policy.named_agents import TenantAgents
 from turnwire_server.redaction.content import Redaction
 from turnwire_server.rehearsal.recording import Recording
 from turnwire_server.rehearsal.replay import redacted
@@ -47,25 +48,32 @@ class NoHosts(Hosts):
 
 
 class RehearsalPlanner(Planner):
-    """For the candidate, and for the agents that it hands off or delegates to."""
+    """Plans as if the candidate were published, wherever in a run its name comes up."""
 
-    def __init__(self, services: Services, binder: ToolBinder, real: Recording, meter: Meter) -> None:
+    def __init__(
+        self, services: Services, binder: ToolBinder, candidate: NamedAgent, real: Recording, meter: Meter
+    ) -> None:
         super().__init__(services.policies(), binder, services)
+        self._candidate = candidate
         self._real = real
         self._meter = meter
 
-    async def for_candidate(self, tenant: str, candidate: NamedAgent) -> Plan:
-        run, name = self._real.as_started, candidate.definition.name
+    def agents_of(self, tenant: str) -> TenantAgents:
+        found = {self._candidate.definition.name: self._candidate}
+        return TenantAgents(self._services.database, self.policies, tenant, found)
+
+    async def for_start(self, tenant: str) -> Plan:
+        run, name, tenant_agents = self._real.as_started, self._real.as_started.info.name, self.agents_of(tenant)
         asked = copy(run.plan.asked)
         asked.name = asked.name or name
         own_toolsets = {tool.origin for tool in _callers_own(run.plan, HOST)}
         asked.toolsets.extend(sorted(own_toolsets.difference(asked.toolsets)))
         if not asked.deferred_tools:
             asked.deferred_tools.extend(map(_as_declared, _callers_own(run.plan, DEFERRED)))
-        candidate = candidate._replace(takes_over=agent_name(asked.name) != name)
-        content = await redacted(Redaction(await self.agents_of(tenant).redact_of(candidate)), self._real.input)
+        named = (await tenant_agents.find(name))._replace(takes_over=agent_name(asked.name) != name)
+        content = await redacted(Redaction(await tenant_agents.redact_of(named)), self._real.input)
         by_model = bool(run.plan.scheduling_call_id)
-        plan = await plan_again(self, tenant, run, self._real.before, asked, candidate, content, by_model=by_model)
+        plan = await plan_again(self, tenant, run, self._real.before, asked, named, content, by_model=by_model)
         plan.scheduling_call_id = run.plan.scheduling_call_id
         return plan
 

@@ -1,6 +1,6 @@
 """Chooses a rehearsal's runs, takes them one at a time, and sends the case of each."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 
 from grpc import StatusCode
@@ -90,30 +90,37 @@ class _Rehearsal:
         await self._send_part(pb.RehearsalReport(stopped_because=self._meter.stopped_because))
 
     async def _choose(self, request: pb.RehearseRequest) -> tuple[dict[str, set[str]], float]:
-        """The runs' ids by session, the newest first, and when the oldest was accepted."""
+        """The runs that the agent had a part in, by session and the newest first; and when the oldest was accepted."""
         name = self._candidate.definition.name
-        listing = pb.ListRunsRequest(name=name, rated=request.rated, page_size=200)
-        if request.HasField("since_time"):
-            listing.since_time.CopyFrom(request.since_time)
+        parent_ids = {run.parent_run_id async for run in self._runs(request, pb.ListRunsRequest(name=name))}
         chosen: dict[str, set[str]] = {}
         earliest = 0.0
-        while True:
-            page = await list_runs(self._database, self._tenant, listing)
-            for run in filter(_can_be_chosen, page.runs):
+        async for run in self._runs(request, pb.ListRunsRequest(rated=request.rated)):
+            had_it = run.run_id in parent_ids or name in (run.name, *(each.to_agent for each in run.hand_offs))
+            if had_it and _can_be_chosen(run):
                 chosen.setdefault(run.session_id, set()).add(run.run_id)
                 earliest = run.create_time.seconds
                 self._progress.runs += 1
             if self._progress.runs > MAX_RUNS:
                 raise over_limit(f"a rehearsal takes up to {MAX_RUNS:,} runs; choose a later time", "since_time")
-            listing.page_token = page.next_page_token
-            if not listing.page_token:
-                break
-            await self._reader.give_way()
         if not chosen:
             is_narrowed = request.rated or request.HasField("since_time")
             how = "fits the time and the rating that were given" if is_narrowed else "is stored"
             raise Refused(StatusCode.NOT_FOUND, "NO_RUNS", f"no ended run of the agent {name!r} {how}")
         return chosen, earliest
+
+    async def _runs(self, request: pb.RehearseRequest, listing: pb.ListRunsRequest) -> AsyncIterator[pb.RunInfo]:
+        listing.page_size = 200
+        if request.HasField("since_time"):
+            listing.since_time.CopyFrom(request.since_time)
+        while True:
+            page = await list_runs(self._database, self._tenant, listing)
+            for run in page.runs:
+                yield run
+            listing.page_token = page.next_page_token
+            if not listing.page_token:
+                return
+            await self._reader.give_way()
 
     async def _rehearse_session(self, session_id: str, run_ids: set[str]) -> None:
         async with aclosing(recordings(self._reader, session_id, run_ids, SessionState())) as stored:
@@ -123,7 +130,8 @@ class _Rehearsal:
                 if self._meter.stopped_because or not real.run.info.HasField("receipt"):
                     return
                 case = await comparing.case_of(real, self._database, self._tenant)
-                async with aclosing(Stage(self._theatre, self._empty, self._tenant, real, self._meter)) as stage:
+                stage = Stage(self._theatre, self._empty, self._tenant, self._candidate, real, self._meter)
+                async with aclosing(stage):
                     await self._rehearse(real, stage, case)
                 case.reason = clip(case.reason, REASON_BYTES)
                 self._progress.runs_done += 1
@@ -137,7 +145,7 @@ class _Rehearsal:
             return
         usd_before = self._meter.usd
         try:
-            rehearsed = await stage.perform(self._candidate, self._spent)
+            rehearsed = await stage.perform(self._spent)
         except Refused as refusal:
             if isinstance(refusal, StoreUnavailable) or refusal.reason == DELETED:
                 raise

@@ -74,7 +74,15 @@ class _PastClock(Clock):
 class Stage:
     """Nothing that it gives a worker can reach a tool, or write to the real store. Only the meter does that."""
 
-    def __init__(self, theatre: Theatre, empty: ScratchDatabase, tenant: str, real: Recording, meter: Meter) -> None:
+    def __init__(
+        self,
+        theatre: Theatre,
+        empty: ScratchDatabase,
+        tenant: str,
+        candidate: NamedAgent,
+        real: Recording,
+        meter: Meter,
+    ) -> None:
         live = theatre.services
         self.scratch = scratch = ScratchDatabase(empty)
         self._theatre, self._real, self._meter = theatre, real, meter
@@ -87,7 +95,7 @@ class Stage:
         self._journals = journals = Journals(self._log, clock, self._tasks)
         hosts, memories = NoHosts(live.hosts, real), Memories(scratch)
         evidence = EvidenceCache(journals, live.tool_rules)
-        self._planner = planner = RehearsalPlanner(live, theatre.make_binder(hosts), real, meter)
+        self._planner = planner = RehearsalPlanner(live, theatre.make_binder(hosts), candidate, real, meter)
         self.replay = replay = Replay(real, BuiltinSource(memories, scratch, clock), self._changed)
         sources: dict[str, Source] = defaultdict(lambda: replay)
         sources[DELEGATE] = SubAgents(journals, partial(for_child, planner))
@@ -127,9 +135,9 @@ class Stage:
         self._scheduler = LocalScheduler(journals, self._attempts, own_runs_only=True)
         journals.observers[:] = [evidence, meter.committed, self._committed]
 
-    async def perform(self, candidate: NamedAgent, spent: Spent) -> Recording:
+    async def perform(self, spent: Spent) -> Recording:
         """Runs the candidate until it ends or diverges. Refuses if it would have refused the real run's start."""
-        plan = await self._planner.for_candidate(self._key.tenant, candidate)
+        plan = await self._planner.for_start(self._key.tenant)
         await self._log.fill(spent)
         info = self._real.as_started.info
         journal = self._journals.create(self._key)
