@@ -180,15 +180,19 @@ async def test_a_case_is_freed_when_it_ends_and_waits_for_no_collection(client, 
         gc.enable()
 
 
-async def test_a_session_that_is_deleted_meanwhile_is_left_out(client, model):
+@pytest.mark.parametrize("steps_left", [0, 1])
+async def test_what_is_erased_meanwhile_goes_to_no_model_and_is_left_out(client, model, steps_left):
     await open_shop(client, model)
-    first, _, last = [await client.ask(step(cents=each), agent="support") for each in range(3)]
+    await client.ask(step(cents=0), agent="support", user_key="ann")
+    await client.ask(step(cents=1), agent="support")
+    last = await client.ask(step(cents=2) * steps_left + "Hi.", agent="support", user_key="ann")
     await client.ask(step(cents=4), agent="support", session_id=last.session_id)
     gate = Gate()
-    model.script = lambda request: Reply("Held.", hold=gate)
+    model.script = lambda request: Reply("Held.", calls=script(request).calls, hold=gate)
     rehearsing = asyncio.create_task(client.rehearse("support"))
     await gate.reached()
-    for each in (first, last):
-        await client.delete_session(each.session_id)
+    await client.erase_user("ann")
+    model.requests.clear()
     gate.open()
-    assert [each.input for each in (await rehearsing).cases] == [step(cents=2), step(cents=1)]
+    assert [each.input for each in (await rehearsing).cases] == [step(cents=1)]
+    assert {each.messages[0].text for each in model.requests} == {step(cents=1)}

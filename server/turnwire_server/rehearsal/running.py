@@ -123,6 +123,7 @@ class _Rehearsal:
             await self._reader.give_way()
 
     async def _rehearse_session(self, session_id: str, run_ids: set[str]) -> None:
+        self._meter.session_id = session_id
         async with aclosing(recordings(self._reader, session_id, run_ids, SessionState())) as stored:
             async for real in stored:
                 with suppress(DailyQuotaSpent):
@@ -146,6 +147,7 @@ class _Rehearsal:
         usd_before = self._meter.usd
         try:
             rehearsed = await stage.perform(self._spent)
+            await self._meter.check_session()
         except Refused as refusal:
             if isinstance(refusal, StoreUnavailable) or refusal.reason == DELETED:
                 raise

@@ -10,6 +10,7 @@ from turnwire_server.policy.daily_quotas import DailyQuotas, DailyQuotaSpent
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.store import sessions
 from turnwire_server.store.databases.base import Connection
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import usage
@@ -25,6 +26,8 @@ class Meter(DailyQuotas):
         self._payer = pb.RunInfo(name=f"rehearsal of {agent}")
         self._limit = limit
         self._unsaved: list[Transaction] = []
+        self.session_id = ""
+        """The stored session that is being played. Once that is erased, no model may be shown it."""
         self.usd = Decimal()
         self.stopped_because = ""
 
@@ -39,6 +42,7 @@ class Meter(DailyQuotas):
 
     async def check(self, tenant: str, user_key: str) -> None:
         await self.save()
+        await self.check_session()
         if self._limit is not None and self.usd >= self._limit:
             self.stopped_because = f"the rehearsal has spent its limit of {self._limit} USD"
             raise DailyQuotaSpent(self._limit, is_users=False)
@@ -47,6 +51,9 @@ class Meter(DailyQuotas):
         except DailyQuotaSpent as spent:
             self.stopped_because = str(spent)
             raise
+
+    async def check_session(self) -> None:
+        await sessions.get(self._real.database, SessionRef(self._tenant, self.session_id))
 
     def committed(self, key: SessionRef, tx: Transaction) -> None:
         """Observes the scratch log."""
