@@ -70,6 +70,38 @@ async def test_steers_follow_ups_and_an_abort_come_at_their_steps(client, model)
     assert (case.rehearsed.steps, case.rehearsed.stop_reason) == (5, pb.STOP_REASON_ABORTED)
 
 
+async def test_a_reply_that_an_abort_cut_short_is_not_finished(client, model):
+    await open_shop(client, model)
+    gate = Gate()
+    model.script = lambda request: Reply("I will pay.", calls=script(request).calls, hold=gate)
+    run = await client.run(step(cents=1), agent="support")
+    await anext(event async for event in run if event.text_delta.text)
+    await run.abort()
+    await run.result()
+    gate.open()
+    assert [gist(each) for each in (await client.rehearse("support")).cases] == [["same"]]
+
+
+@pytest.mark.parametrize("command", [{"abort": {}}, {"steer": {"content": [{"text": step("look", order=2)}]}}])
+async def test_a_sub_agent_stops_where_it_was_stopped(client, model, command):
+    await open_shop(client, model, agent={"builtin_tools": ["delegate"]}, tier=Tier.ALWAYS_CONFIRM)
+    waiting = await client.ask(step("delegate", task=step(cents=1) + step(cents=2)), agent="support")
+    await client.send(pb.Command(run_id=waiting.run_id, **command))
+    await client.wait(waiting)
+    await assert_same(client, model, runs=1)
+
+
+async def test_time_runs_out_where_it_did_unless_the_candidate_has_more(serve, model):
+    client = (await serve(clock=(clock := ManualClock()))).client
+    slow = {"after_tool": lambda call, result: clock.advance(20)}
+    await open_shop(client, model, host=slow, agent={"max_seconds": 10})
+    await client.ask(step("look", order=1) + step(cents=1), agent="support")
+    [case] = (await assert_same(client, model, runs=1)).cases
+    assert case.real.stop_reason == pb.STOP_REASON_BUDGET_EXCEEDED
+    [case] = (await client.rehearse(await draft(client, max_seconds=60))).cases
+    assert gist(case) == ["diverged", 'added pay {"cents": 1}']
+
+
 async def test_a_steer_skips_the_calls_that_it_skipped_and_a_queued_run_has_its_turn(client, model):
     await open_shop(client, model)
     gate = Gate()

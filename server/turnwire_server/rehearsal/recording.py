@@ -10,9 +10,10 @@ from turnwire_server.policy.gates import blocked_text
 from turnwire_server.session import arguments, asides
 from turnwire_server.session.bound_tools import DELEGATE, tool_id
 from turnwire_server.session.compacted import SCHEDULED_LABEL, is_note
+from turnwire_server.session.content import seconds_of
 from turnwire_server.session.fold import fold, is_understood
 from turnwire_server.session.record_pb2 import BoundTool, Record
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Denial
 from turnwire_server.store.passages import Conversations
 from turnwire_server.util.errors import Refused, SessionTooNew
@@ -22,6 +23,7 @@ MAX_BYTES = 64 << 20
 DELETED = "SESSION_NOT_FOUND"
 _OUTSIDE_DENIALS = tuple(blocked_text(Denial(gate, "")).partition('"reason"')[0] for gate in ("hook", "kill_switch"))
 """How the results begin of the gates that a rehearsal cannot judge again."""
+_NO_REPLY = (pb.MODEL_STOP_INTERRUPTED, pb.MODEL_STOP_ERROR)
 
 Key = tuple[str, bytes]
 """A tool's identity, and the digest of some arguments."""
@@ -64,6 +66,13 @@ class Arrival(NamedTuple):
     record: Record
 
 
+class Stop(NamedTuple):
+    """An abort, a pause or the end of a run's time, which came once it had so many whole replies."""
+
+    steps: int
+    reason: pb.StopReason.ValueType
+
+
 class Recording:
     """One run, with its sub-agents."""
 
@@ -76,11 +85,13 @@ class Recording:
         self.input: list[pb.Block] = []
         self.calls: dict[str, RecordedCall] = {}
         self.arrivals: list[Arrival] = []
-        self.replied_steps = 0
+        self.stops: dict[str, Stop] = {}
+        """By the id of its session, or of a sub-agent's."""
         self.run_ids = [self.run.id]
         self.obstacle = ""
         """Why it cannot be rehearsed."""
         self._awaited: dict[str, RecordedCall] = {}
+        self._replied_steps: dict[str, int] = {}
         self._follows_queued_input = False
         self._size = 0
 
@@ -102,8 +113,6 @@ class Recording:
             self.input = list(self._kept(record).event.message_added.content)
         elif is_note(message, SCHEDULED_LABEL):
             self.input = list(self._kept(record).event.message_added.content[1:])
-        elif message.role == pb.ROLE_ASSISTANT:
-            self.replied_steps = steps
         self._follows_queued_input = event.HasField("input_applied")
 
     async def _take_call(self, reader: Conversations, state: SessionState, record: Record) -> None:
@@ -111,6 +120,11 @@ class Recording:
         match event.WhichOneof("kind") if self._size <= MAX_BYTES else None:
             case "message_added" if any(each.HasField("provider_tool_use") for each in event.message_added.content):
                 self.obstacle = "its provider ran tools of its own, which a rehearsal can neither run nor replay"
+            case "model_call_ended" if run and event.model_call_ended.stop not in _NO_REPLY:
+                self._replied_steps[run.id] = run.receipt.steps
+            case "run_ended" if (ended := state.last_run) and ended.id == event.run_id and _was_cut_off(ended, event):
+                stop = Stop(self._replied_steps.get(ended.id, 0), event.run_ended.receipt.stop_reason)
+                self.stops[ended.info.session_id] = stop
             case "tool_started" if run and (tool := run.tools.get(event.tool_started.tool_name)):
                 started = event.tool_started
                 self.calls[started.call_id] = RecordedCall(tool, self._kept(record), started.arguments_json)
@@ -154,6 +168,12 @@ class Recording:
             self.obstacle = f"its input, calls and results take over {MAX_BYTES >> 20} MiB"
             return Record()
         return Record.FromString(record.SerializeToString())
+
+
+def _was_cut_off(run: Run, end: pb.Event) -> bool:
+    reason, left = end.run_ended.receipt.stop_reason, run.seconds_left(seconds_of(end))
+    is_late = reason == pb.STOP_REASON_BUDGET_EXCEEDED and left is not None and left <= 0
+    return is_late or reason in (pb.STOP_REASON_ABORTED, pb.STOP_REASON_PAUSED)
 
 
 def _was_stopped_outside(state: SessionState, record: Record) -> bool:

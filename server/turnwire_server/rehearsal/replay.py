@@ -25,6 +25,7 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.redacting import redacted_output
 from turnwire_server.tools.registry import InvalidCall
 from turnwire_server.tools.source import Delivery, Later, Outcome, Source, Unreachable
+from turnwire_server.util.ids import derived_id
 
 ASSUMED_APPROVER = "rehearsal"
 _SELF_CONTAINED = ("activate_skill", "calculator", "read_skill_file", "todo")
@@ -53,6 +54,7 @@ class Replay(Source):
     def __init__(self, real: Recording, builtins: Source, changed: asyncio.Event) -> None:
         self.real = real
         self.arrivals = deque(real.arrivals)
+        self.stops = dict(real.stops)
         self.new_calls: list[tuple[BoundTool, str]] = []
         """Those that the recording has no result for, with their arguments."""
         self.hooked = _InOrder[RecordedCall]()
@@ -88,6 +90,13 @@ class Replay(Source):
         delivery.attempt.stage(partial(_close_as, recorded.ended, call_id, output))
         return Unreachable("")
 
+    def allow_time(self, budget: pb.Budget) -> None:
+        """Recorded results come at once, so time runs out where it did, unless the candidate has more of it."""
+        if not 0 < budget.max_seconds <= self.real.as_started.plan.agent.budget.max_seconds:
+            self.stops = {
+                key: stop for key, stop in self.stops.items() if stop.reason != pb.STOP_REASON_BUDGET_EXCEEDED
+            }
+
     def decide_approvals(self, tx: Transaction) -> None:
         """As the real approver did. One that nobody was asked for counts as given."""
         for wait in tx.run.pending_waits():
@@ -122,14 +131,11 @@ class RehearsalWorker(AgentWorker):
         return super().decide(tx)
 
     def between_steps(self, tx: Transaction) -> Action | Ending | None:
-        if tx.run.traits.is_child:
-            return super().between_steps(tx)
-        arrivals, real, steps = self._replay.arrivals, self._replay.real, tx.run.receipt.steps
+        arrivals, steps = () if tx.run.traits.is_child else self._replay.arrivals, tx.run.receipt.steps
         if arrivals and arrivals[0].steps <= steps:
             return self._play_arrival
-        reason = real.run.info.receipt.stop_reason
-        if reason in (pb.STOP_REASON_ABORTED, pb.STOP_REASON_PAUSED) and steps >= real.replied_steps:
-            return Ending(reason)
+        if (stop := self._replay.stops.get(tx.run.info.session_id)) and steps >= stop.steps:
+            return Ending(stop.reason)
         move = super().between_steps(tx)
         is_done = isinstance(move, Ending) and move.reason == pb.STOP_REASON_COMPLETED
         return self._play_arrival if is_done and arrivals else move
@@ -142,6 +148,8 @@ class RehearsalWorker(AgentWorker):
         recorded = self._replay.hooked.take(key_of(self.registry[started.tool_name], started.arguments_json), call.id)
         if recorded is None:
             return
+        if stop := self._replay.stops.get(derived_id("ses", recorded.id)):
+            self._replay.stops[derived_id("ses", call.id)] = stop
         if recorded.started.asked_arguments_json:
             started.arguments_json = recorded.started.event.tool_started.arguments_json
         tx.add(pb.Event(tool_started=started), recorded.started)

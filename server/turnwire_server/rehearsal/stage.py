@@ -138,6 +138,7 @@ class Stage:
     async def perform(self, spent: Spent) -> Recording:
         """Runs the candidate until it ends or diverges. Refuses if it would have refused the real run's start."""
         plan = await self._planner.for_start(self._key.tenant)
+        self.replay.allow_time(plan.agent.budget)
         await self._log.fill(spent)
         info = self._real.as_started.info
         journal = self._journals.create(self._key)
