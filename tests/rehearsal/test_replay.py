@@ -9,6 +9,7 @@ from tests.support.rehearsals import assert_same, draft, gist, open_shop, script
 from turnwire import Deny, NeedsApproval, Tier
 from turnwire import v1 as pb
 from turnwire.testing import Failure, Gate, Reply
+from turnwire_server.planning import planner
 
 pytestmark = pytest.mark.slow
 
@@ -215,6 +216,14 @@ async def test_the_callers_own_tools_overrides_metadata_and_signals_are_kept(ser
     await shop.host.stop()
     await assert_same(client, model, runs=1)
     assert (till.paid, shop.calls) == ([1], [])
+
+
+async def test_a_run_of_format_2_keeps_its_allowed_tools(client, model, monkeypatch):
+    await open_shop(client, model)
+    with monkeypatch.context() as as_in_format_2:
+        as_in_format_2.setattr(planner, "_keep_asked", lambda plan, asked: None)
+        await client.ask(step(cents=1), agent="support", allowed_tools=["look"])
+    await assert_same(client, model, runs=1)
 
 
 @pytest.mark.parametrize("named", [{}, {"agent": "clerk"}])

@@ -66,6 +66,7 @@ class RehearsalPlanner(Planner):
         run, name, tenant_agents = self._real.as_started, self._real.as_started.info.name, self.agents_of(tenant)
         asked = copy(run.plan.asked)
         asked.name = asked.name or name
+        asked.allowed_tools[:] = run.plan.agent.allowed_tools  # A plan of format 2 has them only there.
         own_toolsets = {tool.origin for tool in _callers_own(run.plan, HOST)}
         asked.toolsets.extend(sorted(own_toolsets.difference(asked.toolsets)))
         if not asked.deferred_tools:
