@@ -43,10 +43,13 @@ async def test_a_tool_that_the_draft_takes_away_is_dropped_and_one_that_it_adds_
 
 async def test_the_candidate_plays_its_part_wherever_it_is_reached(client, model):
     await open_shop(client, model)
-    await client.put_agent("triage", handoffs=["support"], sub_agents=["support"])
+    await client.put_agent("triage", handoffs=["support"], sub_agents=["support"], builtin_tools=["ask_user"])
     await client.put_agent("support", toolsets=["shop"], handoffs=["triage"])
     away, back = (step("hand_off", agent=name, note="") for name in ("triage", "support"))
-    await client.ask("Hello.", agent="triage")
+    waiting = await client.ask(step("ask_user", question="Why?"), agent="triage")
+    await client.ask("An aside.", agent="support", session_id=waiting.session_id, on_busy="aside")
+    await client.resolve_call(waiting.session_id, waiting.pending_calls[0].call_id, "Because.")
+    await client.wait(waiting)
     await client.ask(away + back + FIVE, agent="support")
     await client.ask(back + FIVE, agent=pb.Agent(handoffs=["support"]))
     for text in (back + FIVE, step("delegate", agent="support", task=FIVE)):

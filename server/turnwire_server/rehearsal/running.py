@@ -92,7 +92,8 @@ class _Rehearsal:
     async def _choose(self, request: pb.RehearseRequest) -> tuple[dict[str, set[str]], float]:
         """The runs that the agent had a part in, by session and the newest first; and when the oldest was accepted."""
         name = self._candidate.definition.name
-        parent_ids = {run.parent_run_id async for run in self._runs(request, pb.ListRunsRequest(name=name))}
+        own_runs = self._runs(request, pb.ListRunsRequest(name=name))
+        parent_ids = {run.parent_run_id async for run in own_runs if run.source == pb.RUN_SOURCE_DELEGATION}
         chosen: dict[str, set[str]] = {}
         earliest = 0.0
         async for run in self._runs(request, pb.ListRunsRequest(rated=request.rated)):
