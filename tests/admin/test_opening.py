@@ -23,7 +23,7 @@ from turnwire_server.util.errors import ConfigError
 
 pytestmark = pytest.mark.slow
 
-TAKE_NO_DB = {"demo", "init", "eval", "host", "conformance", "copy-db", "workflows check", "mcp login", "mcp logout"}
+TAKE_NO_DB = {"demo", "init", "host", "conformance", "copy-db", "workflows check", "mcp login", "mcp logout"}
 RUN_AGENTS = {"run", "chat", "workflows run", "workflows emit"}
 HOLD = {"hold", "hold status", "hold engage", "hold release"}
 OLDER_FORMATS = range(1, FORMAT)
@@ -34,7 +34,7 @@ def commands(parent=app, path=()):
     if parent.default_command:
         arguments = [each for each in parent.assemble_argument_collection() if not each.children]
         takes_db = any("--db" in each.names and each.parse for each in arguments)
-        given = os.devnull if path == ("rules", "backtest") else "x"
+        given = os.devnull if path in (("rules", "backtest"), ("agents", "put")) else "x"
         yield " ".join(path), [*path, *(given for each in arguments if each.required)], takes_db
     for name in parent:
         if not name.startswith("-"):
@@ -42,8 +42,8 @@ def commands(parent=app, path=()):
 
 
 def all_but(*names):
-    """`health` takes only a server, and `doctor` reports in place of refusing."""
-    return [words for name, words, _ in commands() if name not in {*TAKE_NO_DB, "health", "doctor", *names}]
+    """`health` takes only a server, `doctor` reports in place of refusing, and `eval` has a store of its own."""
+    return [words for name, words, _ in commands() if name not in {*TAKE_NO_DB, "health", "doctor", "eval", *names}]
 
 
 async def refusal(*words):
@@ -75,7 +75,7 @@ def test_every_command_that_uses_a_store_takes_the_same_flag():
 
 
 async def test_no_other_command_creates_the_default_store(tmp_path):
-    others = all_but("serve", *RUN_AGENTS)
+    others = all_but("serve", "agents put", *RUN_AGENTS)
     assert ["kill-switch", "engage"] in others
     for words in others:
         assert (await refusal(*words)).startswith(f"there is no database at {tmp_path / 'home'}"), words
@@ -85,7 +85,7 @@ async def test_no_other_command_creates_the_default_store(tmp_path):
 async def test_no_other_command_fills_an_empty_database(db):
     if isinstance(db, Path):
         db.touch()
-    for words in all_but("serve", *RUN_AGENTS):
+    for words in all_but("serve", "agents put", *RUN_AGENTS):
         assert (await refusal(*words, "--db", db)).endswith("is not a Turnwire database"), words
     assert await rows_by_table(db) == {}
 
