@@ -26,6 +26,12 @@ pytestmark = pytest.mark.slow
 TAKE_NO_DB = {"demo", "init", "host", "conformance", "copy-db", "workflows check", "mcp login", "mcp logout"}
 RUN_AGENTS = {"run", "chat", "workflows run", "workflows emit"}
 HOLD = {"hold", "hold status", "hold engage", "hold release"}
+ARGUMENTS = {
+    "rules backtest": [os.devnull],
+    "agents publish": ["x", "1"],
+    "runs rate": ["x", "1"],
+    "agents put": ["x", "agent.toml"],
+}
 OLDER_FORMATS = range(1, FORMAT)
 
 
@@ -34,8 +40,8 @@ def commands(parent=app, path=()):
     if parent.default_command:
         arguments = [each for each in parent.assemble_argument_collection() if not each.children]
         takes_db = any("--db" in each.names and each.parse for each in arguments)
-        given = os.devnull if path in (("rules", "backtest"), ("agents", "put")) else "x"
-        yield " ".join(path), [*path, *(given for each in arguments if each.required)], takes_db
+        given = ARGUMENTS.get(name := " ".join(path)) or ["x" for each in arguments if each.required]
+        yield name, [*path, *given], takes_db
     for name in parent:
         if not name.startswith("-"):
             yield from commands(parent[name], (*path, name))
@@ -92,6 +98,7 @@ async def test_no_other_command_fills_an_empty_database(db):
 
 @pytest.mark.parametrize("version", OLDER_FORMATS)
 async def test_no_other_command_migrates(db, version):
+    Path("agent.toml").write_text('instructions = "Help."')
     before = await store_of_format(db, version)
     for words in all_but("serve", "migrate", "backup", *RUN_AGENTS, *(HOLD if version > 1 else ())):
         assert f"has the older format {version}; stop any server" in await refusal(*words, "--db", db), words

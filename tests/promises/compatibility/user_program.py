@@ -250,10 +250,12 @@ def fill_waiting_runs(client):
     parent = client.run(call("delegate", task=call("refund", cents=20)), agent="clerk")
     workflow = client.start_workflow("payout", {"cents": 30})
     agent_step = client.start_workflow("errand", {"task": call("refund", cents=50)})
+    for run in (agent, parent, workflow, agent_step):
+        until(run, "run_suspended")  # Format 1 refuses a start while its four slots are taken.
     unknown = leave_unknown(client, "cable", cable_started)
     guard = client.run(call("cable", cents=60), agent="clerk", session_id=unknown.session_id)
     denied = client.run(call("refund", cents=3), agent="clerk")
-    for run in (agent, parent, workflow, agent_step, guard, denied):
+    for run in (guard, denied):
         until(run, "run_suspended")
     invocation = client.invoke("refund", {"cents": 40}, toolsets=["bank"])
     agent.follow_up("And then?")
