@@ -30,6 +30,7 @@ ARGUMENTS = {
     "rules backtest": [os.devnull],
     "agents publish": ["x", "1"],
     "runs rate": ["x", "1"],
+    "rehearse": ["--agent", "x"],
     "agents put": ["x", "agent.toml"],
 }
 OLDER_FORMATS = range(1, FORMAT)
