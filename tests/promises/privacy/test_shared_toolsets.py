@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.support.events import of, replay, results, statuses, until
+from tests.support.events import of, replay, results, statuses, until, user_sequences
 from tests.support.faults import QUICK_STOP, RawHost
 from tests.support.gating import Till, outcome, principal, refused
 from tests.support.servers import write_config
@@ -135,6 +135,20 @@ async def test_a_new_tenant_is_served_with_its_own_ledger_and_switches_and_no_ot
     assert not (await eve.set_kill_switch("pay")).tool_names
     await shops.host("ops", [till.tool])
     assert [await pays(each, 6) for each in (ann, new)] == ["kill_switch", "ok"]
+
+
+async def test_a_fork_does_not_pay_again_and_erasing_one_tenants_user_leaves_the_others(platform):
+    shops, till = await platform(), Till()
+    await shops.host("ops", [till.tool])
+    ann, bob = shops.client("ann"), shops.client("bob")
+    anns, bobs = [await each.ask("Pay.", agent="teller", user_key="lee") for each in (ann, bob)]
+    await ann.erase_user("lee")
+    with refused("NOT_FOUND"):
+        await ann.get_session(anns.session_id)
+    [asked] = await user_sequences(bob, bobs.session_id)
+    fork = await bob.fork_session(bobs.session_id, before_sequence=asked)
+    await bob.ask("Pay.", agent="teller", session_id=fork.session_id)
+    assert (statuses(await replay(bob, fork.session_id)), till.paid) == (["skipped"], [0, 0])
 
 
 async def test_a_stored_agent_names_it_while_the_host_is_away_and_calls_say_who_has_the_run(platform, model):
