@@ -49,3 +49,4 @@ async def test_a_store_needs_no_server_and_no_host(cli, serve, model, db):
     done = await cli("rehearse", "--agent", "support@2", "--rated", "down", "--db", str(db), "--json")
     [case] = json.loads(done.out)["cases"]
     assert (case["runId"], case["outcome"]) == (real.run_id, "REHEARSAL_OUTCOME_DIVERGED")
+    assert done.err.splitlines()[-1] == "Rehearsed 1 of 1 run.", "a model with no price is not said to be free"

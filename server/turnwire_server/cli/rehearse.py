@@ -52,7 +52,8 @@ async def rehearse(
 
             def on_progress(progress: pb.RehearsalProgress) -> None:
                 line = f"Rehearsed {progress.runs_done:,} of {count(progress.runs, 'run')}"
-                tell(f"{line}, for ${Decimal(progress.cost_usd):,.4f}.", progress.runs_done == progress.runs)
+                cost = f", for ${usd:,.4f}" if (usd := Decimal(progress.cost_usd)) else ""  # A model may have no price.
+                tell(f"{line}{cost}.", progress.runs_done == progress.runs)
 
             report = await client.rehearse(
                 agent, since=start, rated=rated or "", max_cost_usd=max_cost_usd, on_progress=on_progress

@@ -33,7 +33,8 @@ export async function rehearse(form) {
       }
       const outcomes = Object.keys(TONES).map((name) => [cases.filter((each) => outcomeOf(each) === name).length, name]);
       const tally = outcomes.filter(([times]) => times).map((pair) => ` ${pair.join(" ")}.`).join("");
-      soFar = `Rehearsed ${progress.runsDone ?? 0} of ${progress.runs} runs, for ${dollars(progress.costUsd)}.${tally}`;
+      const cost = Number(progress.costUsd) ? `, for ${dollars(progress.costUsd)}` : "";
+      soFar = `Rehearsed ${progress.runsDone ?? 0} of ${progress.runs} runs${cost}.${tally}`;
       tell(soFar, "busy");
     }
     if (stoppedBecause) tell(`${soFar} It stopped early, since ${stoppedBecause}.`, "attention");
