@@ -34,12 +34,13 @@ class EndUserView:
         session_id = await end_users.confine(self._log.database, self._caller, request)
         if not isinstance(request, pb.RunRequest):  # Its first ack names its session.
             self._key = self._key._replace(session_id=session_id or getattr(request, "session_id", ""))
-        if isinstance(request, pb.GetBlobRequest) and not await self._shows_internals():
-            # A blob's id can be guessed, and may point into what is hidden.
+        if isinstance(request, pb.GetBlobRequest):
+            # A blob's id can be guessed, and may point into what is hidden, or at the input in a run's plan.
             await sessions.get(self._log.database, self._key)
-            event = await sessions.event_of_blob(self._log, self._key, request.blob_id)
+            event = (await sessions.record_of_blob(self._log, self._key, request.blob_id)).event
             whole = sessions.blob_in(event, request.blob_id)
-            prune(event, self._caller)
+            if not await self._shows_internals():
+                prune(event, self._caller)
             if sessions.blob_in(event, request.blob_id) != whole:
                 raise not_found("blob", request.blob_id, "blob_id")
 

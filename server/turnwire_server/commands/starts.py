@@ -150,8 +150,8 @@ async def _change(
     new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
     if route.kind == "aside":
         return partial(asides.open_aside, new, admission.limits)
-    if plan.blocked and not start.request.title:
-        session.title = ""  # It was made from input that must not be stored.
+    if (plan.blocked or at is not None) and not start.request.title:
+        session.title = ""  # It was made from input that must not be stored, or must not be shown yet.
 
     def append(tx: Transaction) -> pb.Ack:
         if start.history:

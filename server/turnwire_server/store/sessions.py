@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from turnwire import v1 as pb
 from turnwire_server.session.blobs import blob_data, for_readers, queued_input
 from turnwire_server.session.content import message_of
+from turnwire_server.session.record_pb2 import Record
 from turnwire_server.store.databases.base import Database, batches, for_ids
 from turnwire_server.store.log import Log, SessionRef
 from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_in, page, page_size
@@ -109,7 +110,8 @@ async def list_messages(
 
 
 async def get_blob(log: Log, key: SessionRef, blob_id: str) -> bytes:
-    return blob_in(await event_of_blob(log, key, blob_id), blob_id)
+    record = await record_of_blob(log, key, blob_id)
+    return blob_in(queued_input(record) if record.plan.input else record.event, blob_id)
 
 
 def blob_in(event: pb.Event, blob_id: str) -> bytes:
@@ -121,10 +123,10 @@ def blob_in(event: pb.Event, blob_id: str) -> bytes:
     raise missing
 
 
-async def event_of_blob(log: Log, key: SessionRef, blob_id: str) -> pb.Event:
+async def record_of_blob(log: Log, key: SessionRef, blob_id: str) -> Record:
     missing = not_found("blob", blob_id, "blob_id")
     sequence = number_in(blob_id.partition(".")[0], missing)
     for record in await log.read(key, sequence - 1):
         if record.event.sequence == sequence:
-            return queued_input(record) if record.plan.input else record.event
+            return record
     raise missing

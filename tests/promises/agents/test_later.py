@@ -1,5 +1,6 @@
 import asyncio
 import math
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -13,7 +14,7 @@ from tests.support.promises import check_session
 from tests.support.servers import write_config
 from tests.support.stores import eventually, opened, rows_by_table
 from tests.support.web import JWT, signed
-from turnwire import Client, Tier, text_of, tool
+from turnwire import Client, Tier, TurnwireError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 from turnwire_server.scheduling import later_starts
@@ -167,6 +168,35 @@ async def test_a_models_note_is_not_the_users_words_and_its_turn_goes_to_whoever
         assert "parcel" not in str(await replay(ann, result.session_id))
     assert (model.requests[-2].system, "parcel" in model.requests[-2].last_text) == ("billing", True)
     assert (gate_of(results(await replay(shop, result.session_id))[-1]), till.paid) == ("rule", [])
+
+
+async def test_an_end_user_can_read_no_input_of_a_run_that_has_not_begun_and_never_a_turns_note(serve, model, clock):
+    agent = '[agents.open]\ninstructions = "open"\nshow_internals_to_end_users = true\n'
+    service = await serve(principal("shop") + JWT + agent, token="shop")
+    shop = service.client
+    await shop.put_agent("support", **FOLLOWS_UP)
+    async with Client(service.address, token=signed("ann")) as ann:
+
+        async def readable(session_id):
+            """All that she is sent of a session, and each blob whose id she can guess."""
+            events = await replay(ann, session_id)
+            found = [str(await ann.get_session(session_id)), str(events)]
+            for event in events:
+                with suppress(TurnwireError):
+                    found.append((await ann.blob(session_id, f"{event.sequence}.0")).decode())
+            return "".join(found)
+
+        demand = await shop.start("Demand the debt.", agent="open", user_key="ann", start_after=DAY)
+        assert "debt" not in await readable(demand.session_id)
+        model.script = [Call("schedule_turn", {"when": "1 day", "note": "She is difficult."}), "bye", "Hello", "Hello"]
+        chat = await ann.ask("hi", agent="support")
+        runs_to_come = await scheduled(ann)
+        assert "difficult" not in await readable(chat.session_id)
+        clock.advance(DAY)
+        for run in runs_to_come:
+            await outcome(shop, run.run_id)
+        assert "debt" in await readable(demand.session_id)
+        assert "difficult" not in await readable(chat.session_id)
 
 
 async def test_a_models_turns_are_bounded_in_distance_and_in_count(serve, model, clock):

@@ -42,10 +42,9 @@ async def all_that_ann_can_read(service):
             seen += [await ann.stubs.agent.Ask(pb.AskRequest(run_id=run.run_id, return_on_wait=True))]
             seen += (events := await replay(ann, run.session_id))
             for event in events:
-                if not event.WhichOneof("kind") or event.HasField("tool_ended"):
-                    blob = pb.GetBlobRequest(session_id=run.session_id, blob_id=f"{event.sequence}.0")
-                    with suppress(grpc.RpcError):
-                        seen += [each async for each in ann.stubs.session.GetBlob(blob)]
+                blob = pb.GetBlobRequest(session_id=run.session_id, blob_id=f"{event.sequence}.0")
+                with suppress(grpc.RpcError):
+                    seen += [each async for each in ann.stubs.session.GetBlob(blob)]
     return repr([*runs, *seen])
 
 
