@@ -715,6 +715,7 @@ class ApprovalDecided(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     APPROVER_FIELD_NUMBER: _builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """Which one."""
     verdict: _tool_pb2.Verdict.ValueType
@@ -727,6 +728,8 @@ class ApprovalDecided(_message.Message):
     """The person that the principal named. May be empty."""
     arguments_json: _builtins.str
     """The arguments that run, if the approver changed them."""
+    tool_name: _builtins.str
+    """The tool that gets those arguments. Empty when they are."""
     def __init__(
         self,
         *,
@@ -736,10 +739,11 @@ class ApprovalDecided(_message.Message):
         reason: _builtins.str = ...,
         approver: _builtins.str = ...,
         arguments_json: _builtins.str = ...,
+        tool_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approver", b"approver", "arguments_json", b"arguments_json", "principal", b"principal", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approver", b"approver", "arguments_json", b"arguments_json", "principal", b"principal", "reason", b"reason", "tool_name", b"tool_name", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

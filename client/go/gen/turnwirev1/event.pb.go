@@ -1631,6 +1631,8 @@ type ApprovalDecided struct {
 	Approver string `protobuf:"bytes,5,opt,name=approver,proto3" json:"approver,omitempty"`
 	// The arguments that run, if the approver changed them.
 	ArgumentsJson string `protobuf:"bytes,6,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
+	// The tool that gets those arguments. Empty when they are.
+	ToolName      string `protobuf:"bytes,7,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1703,6 +1705,13 @@ func (x *ApprovalDecided) GetApprover() string {
 func (x *ApprovalDecided) GetArgumentsJson() string {
 	if x != nil {
 		return x.ArgumentsJson
+	}
+	return ""
+}
+
+func (x *ApprovalDecided) GetToolName() string {
+	if x != nil {
+		return x.ToolName
 	}
 	return ""
 }
@@ -2757,7 +2766,7 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\x06result\x18\x01 \x01(\v2\x17.turnwire.v1.ToolResultR\x06result\x12\x18\n" +
 	"\ainvalid\x18\x02 \x01(\bR\ainvalid\x121\n" +
 	"\tchild_run\x18\x03 \x01(\v2\x14.turnwire.v1.RunInfoR\bchildRun\x12 \n" +
-	"\vunreachable\x18\x04 \x01(\bR\vunreachable\"\xdb\x01\n" +
+	"\vunreachable\x18\x04 \x01(\bR\vunreachable\"\xf8\x01\n" +
 	"\x0fApprovalDecided\x12\x1f\n" +
 	"\vapproval_id\x18\x01 \x01(\tR\n" +
 	"approvalId\x12.\n" +
@@ -2765,7 +2774,8 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\tprincipal\x18\x03 \x01(\tR\tprincipal\x12\x16\n" +
 	"\x06reason\x18\x04 \x01(\tR\x06reason\x12\x1a\n" +
 	"\bapprover\x18\x05 \x01(\tR\bapprover\x12%\n" +
-	"\x0earguments_json\x18\x06 \x01(\tR\rargumentsJson\"L\n" +
+	"\x0earguments_json\x18\x06 \x01(\tR\rargumentsJson\x12\x1b\n" +
+	"\ttool_name\x18\a \x01(\tR\btoolName\"L\n" +
 	"\fRunSuspended\x12!\n" +
 	"\fapproval_ids\x18\x01 \x03(\tR\vapprovalIds\x12\x19\n" +
 	"\bcall_ids\x18\x02 \x03(\tR\acallIds\"I\n" +
