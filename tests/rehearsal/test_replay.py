@@ -218,6 +218,21 @@ async def test_the_callers_own_tools_overrides_metadata_and_signals_are_kept(ser
     assert (till.paid, shop.calls) == ([1], [])
 
 
+async def test_a_retry_and_a_turn_that_follow_an_inline_agents_hand_off_are_the_named_agents(serve, model):
+    clock = ManualClock()
+    client = (await serve(clock=clock)).client
+    await open_shop(client, model, agent={"builtin_tools": ["schedule_turn"]})
+    model.script = lambda request: Failure(400) if "pay" in request.tools else script(request)
+    steps = step("hand_off", agent="support", note="") + step("schedule_turn", when="1s", note="Check.")
+    dead = await client.ask(steps, instructions="front", handoffs=["support"])
+    model.script = script
+    await (await client.attach((await client.retry_run(dead.run_id)).run_id)).result()
+    [turn] = [each async for each in client.list_runs(state="scheduled")]
+    clock.advance(1)
+    await (await client.attach(turn.run_id)).result()
+    assert [gist(each) for each in (await client.rehearse("support")).cases[1:]] == [["same"]] * 2
+
+
 async def test_a_run_of_format_2_keeps_its_allowed_tools(client, model, monkeypatch):
     await open_shop(client, model)
     with monkeypatch.context() as as_in_format_2:

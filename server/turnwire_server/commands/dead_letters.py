@@ -56,7 +56,7 @@ class DeadLetters:
                     ack = pb.Ack(run_id=run.id)
                 else:
                     unread = _dead_letter(tx, dead).discarded_inputs
-                    new = NewRun(dead.kind, plan, dead.principal, dead.metadata, retry_of_run_id=dead.run_id)
+                    new = NewRun(dead.kind, plan, dead.principal, dead.metadata, retry_of=dead)
                     ack = self._admission.admit_run(caller.tenant, session, new, tx)
                     # A steer that was acknowledged may be the one that says not to pay.
                     for each in unread:

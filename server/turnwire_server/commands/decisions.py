@@ -54,7 +54,7 @@ async def prepare(
             raise forbidden(f"a rule leaves this approval to {'someone else' if caller.end_user else approvers}")
         if isinstance(request, pb.ApproveEdited):
             edited = replace(gated, call=await _edited_call(services, own, run, approval, request.arguments_json))
-            decision.arguments_json = edited.call.arguments_json
+            decision.arguments_json, decision.tool_name = edited.call.arguments_json, edited.call.tool_name
             evidence = await services.evidence.catch_up(own, edited.rules)
             edited.breaches = verdicts.breaches(evidence, edited.rules, run, edited.call, journals.clock.now())
     if isinstance(request, pb.Decide) and not request.approve:

@@ -120,7 +120,7 @@ def _take_over(copy: _Copy, principal: str, tx: Transaction) -> None:
     for run in (*tx.state.scheduled.values(), *tx.state.queue):
         call_id = run.plan.scheduling_call_id
         # A turn whose call is cut off goes, since the copy's model may schedule it again.
-        if run.info.HasField("start_time") and (not call_id or call_id in copy.copied_call_ids):
+        if run.is_later_start and (not call_id or call_id in copy.copied_call_ids):
             move_scheduled(tx, run, first, copy.session.session_id)
         else:
             live_runs.abort(tx, run, stop)

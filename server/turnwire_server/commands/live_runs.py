@@ -2,6 +2,7 @@
 
 from turnwire import v1 as pb
 from turnwire_server.planning.inputs import Input
+from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.settings import Limits
 from turnwire_server.session.changes.runs import ABORTED, NewRun, end_run, give_receipt
 from turnwire_server.session.changes.waits import withdraw_unsent
@@ -75,9 +76,16 @@ def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
         tx.add(pb.Event(pause_requested=request), run_id=run.id)
 
 
+def waits_only_for(run: Run | None, caller: Caller) -> bool:
+    """Whether it waits, and this caller could answer all that it waits for."""
+    waits = run.pending_waits() if run else []
+    who = (caller.principal, caller.scopes, bool(caller.end_user))
+    return bool(waits) and all(wait.kind.may_answer(wait.request, *who) for wait in waits)
+
+
 def pause_queued_messages(tx: Transaction, newer: NewRun) -> bool:
     """A chat's message that is still queued may be taken back by a newer one, so it only joins the history."""
-    queued = [run for run in tx.state.queue if newer.plan.message_id and run.plan.message_id]
+    queued = [run for run in tx.state.queue if newer.plan.message_id and run.plan.message_id and not run.is_later_start]
     for run in queued:
         stop = abort if run.plan.message_id == newer.plan.message_id else pause  # An edit replaces it.
         stop(tx, run, pb.StopRequested(principal=newer.principal, reason="a newer message came"))

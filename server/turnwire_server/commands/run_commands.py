@@ -59,8 +59,8 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
         if kind == "append_message":
             return journal, partial(_append, command.run_id, await _app_message(screen, command.append_message))
         reason = await screen.remark(validation.remark(getattr(command, kind).reason, f"{kind}.reason"))
-        if caller.user_key is not None and info.HasField("start_time") and info.principal != caller.principal:
-            raise forbidden("an end user's token cannot stop a later start that another caller made")
+        if caller.user_key is not None and not live_runs.waits_only_for(run, caller):
+            await _refuse_anothers_later_start(admission, caller, info)
         stop = pb.StopRequested(principal=caller.principal, reason=reason)
         return journal, partial(_stop, command.run_id, stop, kind == "abort")
 
@@ -72,6 +72,13 @@ async def admit(admission: Admission, caller: Caller, command: pb.Command) -> pb
             # A later start that a fork took meanwhile is gone from its session, and has not ended.
             if refusal.reason != "RUN_ENDED" or not await _has_moved(admission, caller, command.run_id, found_in):
                 raise
+
+
+async def _refuse_anothers_later_start(admission: Admission, caller: Caller, run: pb.RunInfo) -> None:
+    while run.source == pb.RUN_SOURCE_DELEGATION:
+        run = await runs.get(admission.database, caller.tenant, run.parent_run_id)
+    if run.HasField("start_time") and run.principal != caller.principal:
+        raise forbidden("an end user's token cannot stop a later start that another caller made")
 
 
 async def _has_moved(admission: Admission, caller: Caller, run_id: str, found_in: list[str]) -> bool:

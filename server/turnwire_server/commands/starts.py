@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.commands import asides, later_starts, run_commands
+from turnwire_server.commands import asides, later_starts, live_runs, run_commands
 from turnwire_server.commands.admission import Admission, Prepared, has_long_history
 from turnwire_server.commands.request_identity import RequestIdentity
 from turnwire_server.commands.supplied_history import add_supplied_history
@@ -17,7 +17,7 @@ from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.validation import ValidStart
 from turnwire_server.redaction.settings import joined
 from turnwire_server.session.changes.runs import NewRun
-from turnwire_server.session.state import SessionState, agent_name
+from turnwire_server.session.state import Run, SessionState, agent_name
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs
 from turnwire_server.util import long_work
@@ -160,17 +160,19 @@ async def _change(
             return later_starts.store(caller, start, session, plan, at, tx)
         if not (start.input or (tx.state.run is None and (tx.state.awaits_model or tx.state.inputs))):
             raise conflict("NOTHING_TO_CONTINUE", "give some input: nothing is queued or waits for an answer")
-        return admission.admit_run(caller.tenant, session, new, tx, _on_busy(caller, start.request.on_busy, tx.state))
+        on_busy = start.request.on_busy
+        if on_busy == pb.ON_BUSY_INTERRUPT and _spares(caller, tx.state.run):
+            live_runs.pause_queued_messages(tx, new)
+            on_busy = pb.ON_BUSY_QUEUE
+        return admission.admit_run(caller.tenant, session, new, tx, on_busy)
 
     return append
 
 
-def _on_busy(caller: Caller, asked: pb.OnBusy.ValueType, state: SessionState) -> pb.OnBusy.ValueType:
+def _spares(caller: Caller, live: Run | None) -> bool:
     """A user who types does not know that a later start is at work, and does not mean to stop it."""
-    live = state.run
-    if asked == pb.ON_BUSY_INTERRUPT and live and live.info.HasField("start_time") and not live.pending_waits():
-        return pb.ON_BUSY_QUEUE if caller.in_chat or caller.user_key is not None else asked
-    return asked
+    is_typed = caller.in_chat or caller.user_key is not None
+    return is_typed and live is not None and live.is_later_start and not live_runs.waits_only_for(live, caller)
 
 
 def _run_to_be(caller: Caller, session: pb.Session, agent: str, metadata: Mapping[str, str]) -> pb.RunInfo:

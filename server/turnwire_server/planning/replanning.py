@@ -37,7 +37,7 @@ async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionSt
     """It has the other agent's instructions, model and tools, within the caller's limits and the run's budget."""
     earlier = run.plan
     named = (await planner.agents_of(tenant).find(name)).after(earlier.scan_input, planner.policies)
-    asked, named = _as_successor(earlier.asked, named)
+    asked, named = as_successor(earlier.asked, named)
     if run.traits.is_child:
         named = named.without(builtin_tools=["schedule_turn"])
     agents.tighten(asked.budget, earlier.agent.budget)
@@ -59,10 +59,10 @@ async def for_later_start(planner: Planner, tenant: str, run: Run, state: Sessio
     """The plan of a later start whose time has come. It goes to the agent that has the conversation by then."""
     stored, tenant_agents = run.plan, planner.agents_of(tenant)
     caller = caller_of(tenant, run)
-    if stored.agent.name and not stored.asked.name:  # An inline agent had handed off to the one that scheduled it.
-        asked, named = _as_successor(stored.asked, await tenant_agents.find(stored.agent.name))
-    else:
-        asked, (named, _) = stored.asked, await agent_for(tenant_agents, caller, stored.asked.name, state)
+    asked = stored.asked
+    named, _ = await agent_for(tenant_agents, caller, asked.name or stored.agent.name, state)
+    if follows_inline_agent(stored):
+        asked, named = as_successor(asked, named)
     by_model = bool(stored.scheduling_call_id)
     authored = "" if by_model else inputs.authored_by(caller)
     plan = await plan_again(planner, tenant, run, state, asked, named, list(stored.input), authored, by_model=by_model)
@@ -71,7 +71,12 @@ async def for_later_start(planner: Planner, tenant: str, run: Run, state: Sessio
     return plan
 
 
-def _as_successor(asked: pb.Agent, named: NamedAgent) -> tuple[pb.Agent, NamedAgent]:
+def follows_inline_agent(plan: Plan) -> bool:
+    """Whether its start had an inline agent, which has since handed off to a named one."""
+    return plan.HasField("asked") and not plan.asked.name and bool(plan.agent.name)
+
+
+def as_successor(asked: pb.Agent, named: NamedAgent) -> tuple[pb.Agent, NamedAgent]:
     """An inline agent's instructions and tools are its own, and do not pass on."""
     named = named._replace(takes_over=True)
     if asked.name:

@@ -37,7 +37,7 @@ SENT_FIELDS = {
         "Ack": "request_id session_id run_id input_id after_sequence error aside_session_id",
         "Approval": f"{_CALL} approval_id tier cause reason preview earlier_preview origins said_since "
         "approvers excluded_approver",
-        "ApprovalDecided": "approval_id verdict arguments_json",
+        "ApprovalDecided": "approval_id verdict arguments_json tool_name",
         "AttemptStarted": "attempt",
         "Blob": "blob_id media_type size_bytes document_name",
         "Block": "text image thinking tool_call tool_result blob document provider_tool_use citations",
@@ -184,7 +184,7 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
         case "ToolResult" if message.tool_name == HAND_OFF:
             del message.content[:]
             message.content.add(text="Handed off.")
-        case "ToolCall" | "ToolStarted" if message.tool_name in _TOOLS_WITH_NOTES:
+        case "ToolCall" | "ToolStarted" | "ApprovalDecided" if message.tool_name in _TOOLS_WITH_NOTES:
             message.arguments_json = "{}"
         case "Event" if message.arguments_delta.tool_name in _TOOLS_WITH_NOTES:
             message.ClearField("arguments_delta")
@@ -216,6 +216,8 @@ def _prune_approval(approval: pb.Approval, caller: Caller) -> None:
     if not may_decide(approval, caller.principal, caller.scopes, bool(caller.end_user)):
         for name in ("reason", "preview", "earlier_preview", "origins"):
             approval.ClearField(name)
+        if approval.tool_name in _TOOLS_WITH_NOTES:
+            approval.arguments_json = "{}"
     is_excluded = is_shut_out(approval, caller.principal, bool(caller.end_user))
     approval.excluded_approver = caller.principal if is_excluded else ""
     approval.ClearField("approvers")

@@ -6,7 +6,7 @@ from copy import copy
 from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
 from turnwire_server.planning.planner import Planner
-from turnwire_server.planning.replanning import plan_again
+from turnwire_server.planning.replanning import as_successor, follows_inline_agent, plan_again
 from turnwire_server.planning.tools import ToolBinder
 from turnwire_server.policy.agents import NamedAgent
 from turnwire_server.policy.caller import Caller
@@ -64,14 +64,17 @@ class RehearsalPlanner(Planner):
 
     async def for_start(self, tenant: str) -> Plan:
         run, name, tenant_agents = self._real.as_started, self._real.as_started.info.name, self.agents_of(tenant)
-        asked = copy(run.plan.asked)
-        asked.name = asked.name or name
+        asked, named = copy(run.plan.asked), await tenant_agents.find(name)
+        if follows_inline_agent(run.plan):
+            asked, named = as_successor(asked, named)
+        else:
+            asked.name = asked.name or name
+            named = named._replace(takes_over=agent_name(asked.name) != name)
         asked.allowed_tools[:] = run.plan.agent.allowed_tools  # A plan of format 2 has them only there.
         own_toolsets = {tool.origin for tool in _callers_own(run.plan, HOST)}
         asked.toolsets.extend(sorted(own_toolsets.difference(asked.toolsets)))
         if not asked.deferred_tools:
             asked.deferred_tools.extend(map(_as_declared, _callers_own(run.plan, DEFERRED)))
-        named = (await tenant_agents.find(name))._replace(takes_over=agent_name(asked.name) != name)
         content = await redacted(Redaction(await tenant_agents.redact_of(named)), self._real.input)
         by_model = bool(run.plan.scheduling_call_id)
         plan = await plan_again(self, tenant, run, self._real.before, asked, named, content, by_model=by_model)

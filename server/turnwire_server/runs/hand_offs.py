@@ -60,7 +60,8 @@ class HandOffs(Source):
 
 def rightful_agent(state: SessionState, run: Run) -> str:
     """The agent that has the conversation, if a run that has yet to take a step was planned for another."""
-    if run.receipt.steps or run.info.hand_offs or run.traits.is_child or not (asked := run.plan.asked.name):
+    asked = run.plan.asked.name or (run.plan.agent.name if run.plan.scheduling_call_id else "")
+    if run.receipt.steps or run.info.hand_offs or run.traits.is_child or not asked:
         return ""
     rightful = state.handed_to.get(agent_name(asked), asked)
     return rightful if run.plan.agent.name not in (rightful, agent_name(rightful)) else ""

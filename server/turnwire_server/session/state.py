@@ -145,7 +145,7 @@ class Run:
     abort: pb.StopRequested | None = None
     pausing: bool = False
     was_given_input: bool = False
-    """It has read a steer or a follow-up."""
+    """It has been given a steer, a follow-up or an aside."""
     discarded_inputs: list[pb.InputQueued] = field(default_factory=list)
     """Steers and follow-ups that the run ended without reading. A retry of a dead letter gets them."""
 
@@ -199,6 +199,10 @@ class Run:
         return self.abort is not None or self.stopped_child is not None
 
     @property
+    def is_later_start(self) -> bool:
+        return self.info.HasField("start_time")
+
+    @property
     def withholds_grants(self) -> bool:
         """A rule's `grant_unattended` is for what a trusted caller began, and not for whoever speaks into that."""
         return self.plan.withholds_grants or self.was_given_input
@@ -246,7 +250,7 @@ class SessionState:
     last_run: Run | None = None
     """The latest agent run to have started."""
     handed_to: dict[str, str] = field(default_factory=dict)
-    """By the agent that a start named: the one that has the conversation now, if that is another."""
+    """By the agent that a start named, or that an inline one handed off to: the one that has the conversation now."""
     inputs: dict[str, pb.InputQueued] = field(default_factory=dict)
     """Steers and follow-ups that no model has been given yet, by id."""
     input_bytes: dict[str, int] = field(default_factory=dict)

@@ -29,7 +29,7 @@ def with_words(approval: pb.Approval, said: Sequence[str]) -> pb.Approval:
 
 
 def _has_words(run: Run) -> bool:
-    return bool(run.plan.input) and not run.plan.scheduling_call_id
+    return bool(run.plan.input) and not run.is_later_start
 
 
 def _shown(content: Sequence[pb.Block]) -> str:

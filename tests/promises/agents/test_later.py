@@ -199,6 +199,25 @@ async def test_an_end_user_can_read_no_input_of_a_run_that_has_not_begun_and_nev
         assert "difficult" not in await readable(chat.session_id)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("hand_off", {"agent": "billing"}), ("schedule_turn", {"when": "1 day"})]
+)
+async def test_an_approval_shows_a_note_only_to_who_may_decide_it(serve, model, name, arguments):
+    rule = f'[[tool_rules]]\nmatch = "{name}"\ntier = "always_confirm"\n'
+    service = await serve(principal("shop") + JWT + rule, token="shop")
+    shop = service.client
+    await shop.put_agent("billing", instructions="billing")
+    await shop.put_agent("support", handoffs=["billing"], **FOLLOWS_UP)
+    model.script = [Call(name, {**arguments, "note": "A fraudster?"}), "ok"]
+    async with Client(service.address, token=signed("ann")) as ann:
+        waiting = await ann.ask("hi", agent="support")
+        [approval] = [each async for each in shop.list_approvals()]
+        assert "fraudster" in approval.arguments_json
+        await shop.approve(approval.approval_id, arguments={**arguments, "note": "A fraudster!"})
+        await outcome(shop, waiting.run_id)
+        assert "fraudster" not in str([*waiting.pending_approvals, *await replay(ann, waiting.session_id)])
+
+
 async def test_a_models_turns_are_bounded_in_distance_and_in_count(serve, model, clock):
     client = (await serve()).client
     whens = ["91 days", "soon", "2030-01-01T09:00", "2001-01-01T00:00Z", "5ms", "9" * 400]
@@ -327,6 +346,26 @@ async def test_a_turn_belongs_to_the_agent_that_an_inline_one_had_handed_off_to(
     [turn] = await scheduled(client)
     clock.advance(3 * DAY)
     assert (await outcome(client, turn.run_id)).text == "I am support"
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+async def test_a_turn_follows_an_inline_agents_conversation_past_whoever_scheduled_it(serve, model, clock, is_queued):
+    client, gate = (await serve()).client, Gate()
+    await client.put_agent("billing", instructions="billing")
+    await client.put_agent("support", handoffs=["billing"], **FOLLOWS_UP)
+    last = Reply(calls=[Call("hand_off", {"agent": "billing"})], hold=gate)
+    schedule = Call("schedule_turn", {"when": "1s", "note": "Ask."})
+    model.script = [Call("hand_off", {"agent": "support"}), schedule, last, "bye", "Any news?"]
+    run = await client.run("hi", instructions="front", handoffs=["support"])
+    await gate.reached()
+    [turn] = await scheduled(client)
+    if is_queued:
+        clock.advance(1)
+        await until(await client.attach(turn.run_id), "run_queued")
+    gate.open()
+    await run.result()
+    clock.advance(1)
+    assert ((await outcome(client, turn.run_id)).text, model.requests[-1].system) == ("Any news?", "billing")
 
 
 async def test_a_sessions_overdue_starts_begin_in_the_order_of_their_times_and_each_is_meant(serve, model, clock):

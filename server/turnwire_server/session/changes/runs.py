@@ -47,7 +47,7 @@ class NewRun(NamedTuple):
     run_id: str = ""
     """Left out, it is a new one."""
     parent_run_id: str = ""
-    retry_of_run_id: str = ""
+    retry_of: pb.RunInfo | None = None
 
 
 def child_of(parent: Run, kind: pb.RunKind.ValueType, plan: Plan) -> NewRun:
@@ -131,7 +131,8 @@ def _describe(tx: Transaction, session: pb.Session, new: NewRun) -> pb.RunInfo:
         after_sequence=tx.state.sequence,
         private_toolsets=() if new.source == pb.RUN_SOURCE_DELEGATION else new.plan.private_toolsets,
         parent_run_id=new.parent_run_id,
-        retry_of_run_id=new.retry_of_run_id,
+        retry_of_run_id=new.retry_of.run_id if new.retry_of else "",
+        start_time=new.retry_of.start_time if new.retry_of and new.retry_of.HasField("start_time") else None,
         aside_of_session_id=session.parent_session_id if new.source == pb.RUN_SOURCE_ASIDE else "",
     )
     info.create_time.FromMicroseconds(int(tx.now * 1e6))

@@ -16,6 +16,8 @@ def message_added(state: SessionState, record: Record) -> None:
     run = state.run
     if message.label == asides.LABEL and asides.is_question(message):
         state.user_spoke_at = seconds_of(record.event)
+        if run is not None:
+            run.was_given_input = True
     if run is not None and run.calls:
         state.held_back.append(message)
         return

@@ -48,7 +48,7 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
     run.repeats.clear()
     state.reported_tokens = state.reported_length = 0
     firsts = [first for first, holder in state.handed_to.items() if holder == event.from_agent]
-    for first in filter(None, [*firsts, agent_name(run.plan.asked.name)]):
+    for first in filter(None, [*firsts, agent_name(run.plan.asked.name) or event.from_agent]):
         state.handed_to[first] = event.to_agent
     state.handed_to.pop(event.to_agent, None)
 
@@ -84,7 +84,7 @@ def run_started(state: SessionState, run: Run, record: Record) -> None:
         state.has_lost_key = False
     if run.info.kind == pb.RUN_KIND_AGENT and not run.plan.scheduling_call_id:
         # A later start speaks at its own time, so next month's payment is no repeat of this month's.
-        spoken = run.info.start_time if run.info.HasField("start_time") else run.info.create_time
+        spoken = run.info.start_time if run.is_later_start else run.info.create_time
         state.user_spoke_at = max(state.user_spoke_at, spoken.ToMicroseconds() / 1e6)
 
 
