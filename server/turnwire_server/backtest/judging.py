@@ -63,7 +63,7 @@ class Judge:
         self._give_way = give_way
         self._evidence = Evidence(selection.requirements)
         self._calls: dict[str, _JudgedCall] = {}
-        self._grants: defaultdict[str, SessionState] = defaultdict(SessionState)
+        self._grants: defaultdict[str, dict[str, str]] = defaultdict(dict)
         """By session: only the tools that the draft would have asked about once, and that were then let run."""
 
     async def take(self, entry: Passage | Gated | Decided | Closed) -> None:
@@ -117,7 +117,7 @@ class Judge:
         tool.definition.tier = pb.TIER_READ_ONLY
         apply_tiers(tool, meant := list(rules.values()))
         gated = GatedCall(gate.call, tool, gate.run.plan, meant, tool.skills, breaches=breaches)
-        grants = self._grants[gate.run.info.session_id]
+        grants = SessionState(run=gate.run, granted_tools=self._grants[gate.run.info.session_id])
         is_stopped = gated.denial() or gated.breaking("block") or gated.breaking("ask")
         return not (is_stopped or gated.approval_need(grants, None))
 
@@ -134,7 +134,7 @@ class Judge:
     def _grant(self, gate: Gated) -> None:
         tool = _tool_of(gate)
         if any(rule.tier == "confirm_once" for rule in self._selection.rules_for(tool).values()):
-            self._grants[gate.run.info.session_id].granted_tools.add(tool_id(tool))
+            self._grants[gate.run.info.session_id][tool_id(tool)] = gate.run.id
 
 
 def _tool_of(gate: Gated) -> BoundTool:

@@ -4,6 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.planning.inputs import Input
 from turnwire_server.policy.caller import Caller
 from turnwire_server.policy.settings import Limits
+from turnwire_server.session import run_states
 from turnwire_server.session.changes.runs import ABORTED, NewRun, end_run, give_receipt
 from turnwire_server.session.changes.waits import withdraw_unsent
 from turnwire_server.session.state import Run
@@ -77,8 +78,8 @@ def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
 
 
 def waits_only_for(run: Run | None, caller: Caller) -> bool:
-    """Whether it waits, and this caller could answer all that it waits for."""
-    waits = run.pending_waits() if run else []
+    """Whether nothing of it is under way, and this caller could answer all that it waits for."""
+    waits = run.pending_waits() if run and run.info.state in run_states.SUSPENDED else []
     who = (caller.principal, caller.scopes, bool(caller.end_user))
     return bool(waits) and all(wait.kind.may_answer(wait.request, *who) for wait in waits)
 

@@ -124,6 +124,13 @@ class Planner:
     async def apply_current_policy(self, tenant: str, plan: Plan) -> None:
         """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
         settings = self.policies.agents.get(settings_name(plan), AgentSettings())
+        if plan.HasField("stored") or plan.agent.name in self.policies.agents:
+            version = f"@{plan.agent_version}" if plan.HasField("stored") else ""
+            named = await self.agents_of(tenant).find(plan.agent.name + version)
+            if named.definition.HasField("risk_ceiling"):
+                agents.lower_ceiling(plan.agent, named.definition.risk_ceiling)
+            for tool in plan.tools if plan.HasField("asked") else ():  # Format 2 does not say which were the caller's.
+                tool.disallowed |= not named.gives(tool)
         agents.apply_policy(plan.agent, settings, self.policies.tenant(tenant))
         for tool in plan.tools:
             apply_rules(tool, self.policies.rules_for(tenant))

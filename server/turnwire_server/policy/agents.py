@@ -68,6 +68,10 @@ class NamedAgent(NamedTuple):
             return True
         return all(is_in(each, tool) for each in self.allowed_sets) and not leaves_out(self.overrides, tool)
 
+    def gives(self, tool: BoundTool) -> bool:
+        """Whether a run that was planned earlier would still get this tool."""
+        return tool.is_callers_own or (self.lists(tool) and self.allows(tool))
+
     def without(self, **entries: Sequence[str]) -> "NamedAgent":
         """A copy that lacks these entries of its definition's lists."""
         definition = copy(self.definition)

@@ -163,10 +163,12 @@ class GatedCall:
         return amount is not None and amount > rule.limit.ask_above
 
     def _is_granted(self, state: SessionState) -> bool:
-        if tool_id(self.tool) in state.granted_tools:
-            return True
-        is_spared = self.plan.unattended and not (state.run and state.run.withholds_grants)
-        return is_spared and any(rule.grant_unattended for rule in self.rules)
+        granted_in = state.granted_tools.get(tool_id(self.tool))
+        if not self.plan.unattended or state.run is None:
+            return granted_in is not None
+        # Whoever approved a call of an earlier run is not watching this one.
+        is_spared = not state.run.withholds_grants and any(rule.grant_unattended for rule in self.rules)
+        return is_spared or granted_in == state.run.id
 
     def limit_check(self, *, spend: bool) -> LimitCheck:
         debits = []

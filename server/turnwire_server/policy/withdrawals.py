@@ -13,13 +13,12 @@ from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.transaction import AgentCheck, Denial
 from turnwire_server.util.errors import Refused
 
-_DELEGATION = BoundTool(definition=pb.ToolDefinition(name=DELEGATE), source=DELEGATE)
-
 
 def checks(policies: Policies, tenant: str, plan: Plan, tool: BoundTool, call: pb.ToolStarted) -> list[AgentCheck]:
-    """A named sub-agent's calls also need a parent that may still delegate to it."""
+    """A named sub-agent's calls also need a parent that may still delegate to it, and at their tier."""
+    delegation = BoundTool(definition=pb.ToolDefinition(name=DELEGATE, tier=tool.definition.tier), source=DELEGATE)
     reached = orjson.loads(call.arguments_json).get("agent") if tool.source in (DELEGATE, HAND_OFF) else None
-    needs = ((plan.stored, tool, reached), (plan.stored_parent, _DELEGATION, plan.agent.name))
+    needs = ((plan.stored, tool, reached), (plan.stored_parent, delegation, plan.agent.name))
     return [
         AgentCheck(stored.name, stored.published_version, partial(_judge, policies, tenant, needed, other))
         for stored, needed, other in needs
@@ -36,8 +35,7 @@ def _judge(
     with suppress(Refused):
         named = of_stored(policies, tenant, published, published.version)
         agent = named.definition
-        is_given = tool.is_callers_own or (named.lists(tool) and named.allows(tool))
         is_linked = reached is None or reached in (agent.handoffs if tool.source == HAND_OFF else agent.sub_agents)
-        if is_given and is_linked and not above_ceiling(agent, tool.definition):
+        if named.gives(tool) and is_linked and not above_ceiling(agent, tool.definition):
             return None
     return Denial("agent", f"{published.name}@{published.version}, which is now published, does not allow this")

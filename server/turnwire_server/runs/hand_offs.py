@@ -44,6 +44,8 @@ class HandOffs(Source):
     async def follow(self, attempt: Attempt, name: str) -> None:
         """Gives a run that was planned before an earlier run's hand-off to the agent that has the conversation."""
         if isinstance(plan := await self._planned(attempt, name), Plan):
+            if not plan.replaces_skills:  # It has had the conversation since before this run.
+                plan.skills[:] = sorted({*plan.skills, *attempt.state.skills})
             attempt.stage(partial(_hand_off, plan, ""))
         else:
             attempt.stage(partial(Transaction.warn, message=f"the agent {name!r} cannot take this run: {plan}"))

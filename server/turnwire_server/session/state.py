@@ -274,8 +274,8 @@ class SessionState:
     todos: list[pb.Todo] = field(default_factory=list)
     skills: list[str] = field(default_factory=list)
 
-    granted_tools: set[str] = field(default_factory=set)
-    """The identities of the tools of the tier `confirm_once` that have had their approval."""
+    granted_tools: dict[str, str] = field(default_factory=dict)
+    """By the identity of a tool of the tier `confirm_once`, the run in which it last had its approval."""
     unseen_call_ids: set[str] = field(default_factory=set)
     """Calls whose effects, or whose sub-agents' effects, this session was not told of: cut off, or never reported."""
     withheld_call_ids: set[str] = field(default_factory=set)

@@ -145,6 +145,23 @@ async def test_it_is_unattended_and_gets_round_no_approval(serve, clock):
     assert (till.paid, manual.paid) == ([1], [])
 
 
+async def test_a_turn_asks_once_for_itself_whatever_was_approved_before_it(serve, model, clock):
+    client, till = (await serve()).client, Till(tier=Tier.CONFIRM_ONCE)
+    await client.host("shop", [till.tool]).start()
+    await client.put_agent("support", toolsets=["shop"], **FOLLOWS_UP)
+    first, second, third = (Call("pay", {"cents": cents}) for cents in (1, 2, 3))
+    model.script = [first, Call("schedule_turn", {"when": "1 day", "note": "Pay."}), "ok", second, third, "done"]
+    waiting = await client.ask("hi", agent="support")
+    await client.approve(waiting.pending_approvals[0].approval_id)
+    await client.wait(waiting)
+    turn = await client.attach((await scheduled(client))[0].run_id)
+    clock.advance(DAY)
+    approval = await until(turn, "approval_requested")
+    assert till.paid == [1]
+    await client.approve(approval.approval_id)
+    assert ((await turn.result()).text, till.paid) == ("done", [1, 2, 3])
+
+
 async def test_a_models_note_is_not_the_users_words_and_its_turn_goes_to_whoever_has_the_conversation(
     serve, model, clock
 ):

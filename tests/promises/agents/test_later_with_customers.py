@@ -7,12 +7,13 @@ import pytest
 
 from tests.api.http.conftest import web  # noqa: F401
 from tests.api.http.test_chat import chat, user
+from tests.promises.agents.test_later import clock, serve  # noqa: F401
 from tests.support.clock import ManualClock
 from tests.support.events import until
 from tests.support.gating import Till, principal, refused
 from tests.support.stores import eventually
 from tests.support.web import JWT, signed
-from turnwire import Client, Tier
+from turnwire import Client, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply
 
@@ -61,16 +62,6 @@ class Shop(NamedTuple):
 
     async def _run_count(self):
         return len([each async for each in self.backend.list_runs()])
-
-
-@pytest.fixture
-def clock():
-    return ManualClock()
-
-
-@pytest.fixture
-def serve(serve, clock):
-    return lambda *arguments, **options: serve(*arguments, clock=clock, **options)
 
 
 @pytest.fixture
@@ -132,6 +123,27 @@ async def test_she_can_stop_it_only_while_it_waits_for_her_alone(shop):
     async with Client(shop.service.address, token=signed("ann", "run approve")) as who_may_decide:
         await who_may_decide.send(abort)
     assert (await run.result()).receipt.stop_reason == pb.STOP_REASON_ABORTED
+
+
+async def test_she_cannot_stop_it_in_the_middle_of_a_payment_though_it_has_asked_her_something(shop, model):
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    @tool
+    async def collect() -> str:
+        began.set()
+        await may_end.wait()
+        return "paid"
+
+    model.script = [Reply(calls=[Call("collect"), Call("ask_user", {"question": "By mail?"})])]
+    await shop.backend.host("bank", [collect]).start()
+    await shop.backend.put_agent("asker", toolsets=["bank"], builtin_tools=["ask_user"])
+    run = await shop.begin("fee", agent="asker")
+    await asyncio.gather(until(run, "call_waiting"), began.wait())
+    with refused("PERMISSION_DENIED", "another caller made"):
+        await shop.ann.send(pb.Command(run_id=run.run_id, abort=pb.Stop()))
+    await shop.ann.start("hi", agent="asker", session_id=run.session_id, on_busy="interrupt")
+    may_end.set()
+    assert (await until(run, "tool_ended")).result.status == pb.TOOL_STATUS_OK
 
 
 async def test_she_cannot_abort_its_sub_agent(shop, model):

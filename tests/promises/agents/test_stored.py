@@ -5,10 +5,12 @@ import pytest
 from tests.promises.agents.conftest import on_both_stores
 from tests.support.events import replay, results, until
 from tests.support.gating import Till, gate_of, principal, refused
+from tests.support.servers import write_config
 from tests.support.web import JWT, signed
 from turnwire import Client, Tier, TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Failure
+from turnwire_server.config import load_config
 
 BASE = """
 [agents.base]
@@ -218,3 +220,44 @@ async def test_large_agents_are_listed_in_pages(client):
         await client.put_agent("d", instructions=name * 700_000)
     assert [each.name for each in await client.list_agents()] == list("abcd")
     assert [each.agent.instructions[0] async for each in client.list_agent_versions("d")] == list("cba")
+
+
+SUPPORT = '[agents.support]\ninstructions = "support"\ntoolsets = ["shop"]\n'
+
+
+async def test_an_extension_is_held_to_a_rule_that_names_its_base(serve):
+    rule = "[[tool_rules]]\nmatch = 'pay'\nrequire = \"run.agent != 'support' || args.cents < 5\"\n"
+    client, till = (await serve(SUPPORT + rule)).client, Till()
+    await client.host("shop", [till.tool]).start()
+    await client.put_agent("acme", extends="support")
+    result = await client.ask(PAY, agent="acme")
+    assert (gate_of(results(await replay(client, result.session_id))[0]), till.paid) == ("rule", [])
+
+
+@pytest.mark.parametrize("agent", ["support", "acme"])
+@pytest.mark.parametrize(
+    ("config", "paid"),
+    [
+        (SUPPORT, [5]),
+        (SUPPORT + 'risk_ceiling = "read_only"\n', []),
+        (SUPPORT.replace('"shop"', ""), []),
+        (SUPPORT + "[tenants.default]\nagents = []\n", None),
+    ],
+    ids=["unchanged", "lower ceiling", "no toolset", "not the tenant's"],
+)
+async def test_a_retry_is_held_to_todays_config(serve, model, tmp_path, agent, config, paid):
+    service, till, script = await serve(SUPPORT), Till(), model.script
+    client = service.client
+    await client.host("shop", [till.tool]).start()
+    await client.put_agent("acme", extends="support")
+    model.script = lambda request: Failure(400)
+    dead = await client.ask(PAY, agent=agent)
+    model.script = script
+    write_config(tmp_path, model, config)
+    service.server.reload(lambda: load_config(service.config))
+    if paid is None:
+        with refused("NOT_FOUND", "support"):
+            await client.retry_run(dead.run_id)
+    else:
+        await (await client.attach((await client.retry_run(dead.run_id)).run_id)).result()
+        assert till.paid == paid

@@ -42,7 +42,7 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
     origins = {bound_tools.tool_id(tool): tool.origin for tool in run.plan.tools}
     for tool in record.plan.tools:
         if origins.get(identity := bound_tools.tool_id(tool)) != tool.origin:
-            state.granted_tools.discard(identity)
+            state.granted_tools.pop(identity, None)
     run.plan = record.plan
     run.tools = _tools_of(record)
     run.repeats.clear()

@@ -44,8 +44,9 @@ def answered(state: SessionState, run: Run, record: Record) -> None:
 
 
 def _decided(state: SessionState, run: Run, approval: Wait, tier: int, decision: pb.ApprovalDecided) -> None:
-    if decision.verdict == pb.VERDICT_APPROVED and tier == pb.TIER_CONFIRM_ONCE:
-        state.granted_tools.add(approval.tool_id)
+    may_be_namesake = approval.delegating_call_id and run.plan.agent.sub_agents  # Those have toolsets of their own.
+    if decision.verdict == pb.VERDICT_APPROVED and tier == pb.TIER_CONFIRM_ONCE and not may_be_namesake:
+        state.granted_tools[approval.tool_id] = run.id
     if not approval.delegating_call_id:
         call = run.calls[approval.call_id]
         call.approval = decision
