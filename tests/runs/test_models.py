@@ -191,6 +191,7 @@ async def test_the_text_protocol_reminds_twice_in_a_row(serve, model, ask, echo)
     assert "echo: a" in model.requests[3].last_text
 
 
+@pytest.mark.slow
 async def test_a_request_that_could_not_be_logged_takes_no_key(serve, model, monkeypatch):
     append, faults = Log.append, [OSError("the disk is full")]
 

@@ -218,6 +218,7 @@ async def test_a_refused_result_or_call_still_shows_what_was_done(serve, model, 
 
 
 @pytest.mark.parametrize(("limits", "left"), [(1, [0, 2, 3]), (99, [])])
+@pytest.mark.slow
 async def test_a_rate_limit_begins_the_search_again_but_not_for_ever(client, model, ask, limits, left):
     script, refusals = filtering(), iter([Failure(429, retry_after=0.01)] * limits)
     model.script = lambda request: (is_probe(request) and shown(request, 4) and next(refusals, None)) or script(request)

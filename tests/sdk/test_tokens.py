@@ -62,6 +62,7 @@ async def test_a_blocking_function_leaves_the_loop_free(server):
         assert await client.list_agents() == []
 
 
+@pytest.mark.slow
 async def test_an_ask_its_tool_and_activity_outlast_several_tokens(server, connect, model):
     model.script = [Call("pay", {}), "Done."]
     payments = []
@@ -119,6 +120,7 @@ async def test_a_function_that_hangs_is_given_up(server, connect, monkeypatch):
     release.set()
 
 
+@pytest.mark.slow
 async def test_a_fixed_token_that_expires_stops_its_host_and_its_run_loudly(server, connect, model, caplog):
     gate = Gate()
     model.script = [Reply("Hello.", hold=gate)]

@@ -364,6 +364,7 @@ async def test_an_rsa_key_takes_any_rsa_algorithm_unless_it_names_one_or_is_for_
             await runs_of(service, signed("ann", key=key, algorithm=algorithm, kid=kid))
 
 
+@pytest.mark.slow
 async def test_every_kind_of_stream_ends_when_its_token_expires(serve, model):
     gate = Gate()
     model.script = lambda request: Reply("Thinking.", hold=gate)

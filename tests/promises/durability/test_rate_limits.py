@@ -21,6 +21,7 @@ def limited_to(model, requests):
     return f'[providers.limited]\nbase_url = "{model.base_url}"\nmax_concurrent_requests = {requests}\n'
 
 
+@pytest.mark.slow
 async def test_rate_limits_use_up_no_delivery(serve, model, clock):
     service = await serve("[retries]\njitter = 0", clock=clock)
     model.script = [*[Failure(429, retry_after=7)] * 6, *[Failure(503)] * 4, "done"]

@@ -62,6 +62,7 @@ async def dead_letters(client):
         ([Failure(400)], "", [], "INVALID_REQUEST"),
     ],
 )
+@pytest.mark.slow
 async def test_each_failure_waits_longer_each_time_until_a_dead_letter(
     serve, model, clock, answers, settings, expected, cause
 ):

@@ -207,6 +207,7 @@ async def test_a_retried_dead_letter_does_not_repeat_what_a_fork_has_paid(client
 
 
 @pytest.mark.parametrize(("delegated", "held"), [(False, False), (True, False), (False, True)])
+@pytest.mark.slow
 async def test_the_pending_approvals_of_a_backup_are_unknown_outcomes(
     serve, model, bank, db, tmp_path, delegated, held
 ):

@@ -16,6 +16,7 @@ def sdk_server():
         yield server
 
 
+@pytest.mark.slow
 async def test_a_server_that_is_killed_or_restarted(connect, everything_server):
     everything = await connect(everything={"url": everything_server.url})
     running = await everything.start("trigger-long-running-operation", duration=100, steps=1000)

@@ -216,6 +216,7 @@ async def test_a_restart_cannot_swap_the_tool_that_was_approved(connect, tmp_pat
     assert await odd.text("echo", text="hi")
 
 
+@pytest.mark.slow
 async def test_close_ends_even_a_stubborn_server_and_loses_its_call(connect):
     odd = await connect(odd=odd_server("stubborn"))
     pid = int(await odd.text("pid"))
