@@ -41,8 +41,8 @@ class EndUserView:
             whole = sessions.blob_in(event, request.blob_id)
             if not await self._shows_internals():
                 prune(event, self._caller)
-            if sessions.blob_in(event, request.blob_id) != whole:
-                raise not_found("blob", request.blob_id, "blob_id")
+                if sessions.blob_in(event, request.blob_id) != whole:
+                    raise not_found("blob", request.blob_id, "blob_id")
 
     async def filter(self, response: Message) -> None:
         """Changes the response in place."""

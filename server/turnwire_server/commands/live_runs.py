@@ -80,8 +80,7 @@ def pause(tx: Transaction, run: Run, request: pb.StopRequested) -> None:
 def waits_only_for(run: Run | None, caller: Caller) -> bool:
     """Whether nothing of it is under way, and this caller could answer all that it waits for."""
     waits = run.pending_waits() if run and run.info.state in run_states.SUSPENDED else []
-    who = (caller.principal, caller.scopes, bool(caller.end_user))
-    return bool(waits) and all(wait.kind.may_answer(wait.request, *who) for wait in waits)
+    return bool(waits) and caller.may_answer_all(waits)
 
 
 def pause_queued_messages(tx: Transaction, newer: NewRun) -> bool:

@@ -1,7 +1,9 @@
 """Who makes a request, and what they may do. It comes from credentials, never from the request itself."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
+from turnwire_server.session.waits import Wait
 from turnwire_server.util.errors import forbidden
 from turnwire_server.util.fairness import Customer
 
@@ -31,6 +33,11 @@ class Caller(NamedTuple):
     @property
     def customer(self) -> Customer:
         return Customer(self.tenant, self.end_user or "")
+
+    def may_answer_all(self, waits: Iterable[Wait]) -> bool:
+        return all(
+            each.kind.may_answer(each.request, self.principal, self.scopes, bool(self.end_user)) for each in waits
+        )
 
     def require(self, *any_of: Scope) -> None:
         """Refuses a caller that has none of these scopes."""

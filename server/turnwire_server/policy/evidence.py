@@ -18,7 +18,7 @@ from turnwire_server.policy.requirements import RESULT_FIELDS, Requirement
 from turnwire_server.policy.typed_text import TypedText
 from turnwire_server.session.passages import names_in_run
 from turnwire_server.session.record_pb2 import BoundTool, Passage
-from turnwire_server.session.state import Run, settings_name
+from turnwire_server.session.state import Run
 from turnwire_server.util.tool_patterns import covers
 
 MAX_VALUES = 50_000
@@ -210,7 +210,7 @@ def _variables(requirement: Requirement, run: Run, call: pb.ToolStarted, now: fl
         variables["args"] = exact.with_numbers(trimmed)
     if "run" in requirement.variables:
         plan = run.plan
-        agent = settings_name(plan) or plan.agent.name  # Or else a tenant could extend an agent to shed its rules.
+        agent = plan.stored.extends or plan.agent.name  # Or else a tenant could extend an agent to shed its rules.
         facts = {"user_key": plan.user_key, "agent": agent, "unattended": plan.unattended}
         variables["run"] = facts | {"metadata": dict(run.info.metadata)}
     if "now" in requirement.variables:

@@ -16,9 +16,11 @@ from turnwire_server.util.errors import Refused
 
 def checks(policies: Policies, tenant: str, plan: Plan, tool: BoundTool, call: pb.ToolStarted) -> list[AgentCheck]:
     """A named sub-agent's calls also need a parent that may still delegate to it, and at their tier."""
-    delegation = BoundTool(definition=pb.ToolDefinition(name=DELEGATE, tier=tool.definition.tier), source=DELEGATE)
     reached = orjson.loads(call.arguments_json).get("agent") if tool.source in (DELEGATE, HAND_OFF) else None
-    needs = ((plan.stored, tool, reached), (plan.stored_parent, delegation, plan.agent.name))
+    needs = [(plan.stored, tool, reached)]
+    if plan.stored_parent.name:
+        delegation = BoundTool(definition=pb.ToolDefinition(name=DELEGATE, tier=tool.definition.tier), source=DELEGATE)
+        needs.append((plan.stored_parent, delegation, plan.agent.name))
     return [
         AgentCheck(stored.name, stored.published_version, partial(_judge, policies, tenant, needed, other))
         for stored, needed, other in needs

@@ -3,14 +3,13 @@ import asyncio
 import pytest
 
 from tests.promises.agents.conftest import on_both_stores
+from tests.promises.test_reload import reload  # noqa: F401
 from tests.support.events import replay, results, until
 from tests.support.gating import Till, gate_of, principal, refused
-from tests.support.servers import write_config
 from tests.support.web import JWT, signed
 from turnwire import Client, Tier, TurnwireError
 from turnwire import v1 as pb
 from turnwire.testing import Failure
-from turnwire_server.config import load_config
 
 BASE = """
 [agents.base]
@@ -245,7 +244,7 @@ async def test_an_extension_is_held_to_a_rule_that_names_its_base(serve):
     ],
     ids=["unchanged", "lower ceiling", "no toolset", "not the tenant's"],
 )
-async def test_a_retry_is_held_to_todays_config(serve, model, tmp_path, agent, config, paid):
+async def test_a_retry_is_held_to_todays_config(serve, model, reload, agent, config, paid):  # noqa: F811
     service, till, script = await serve(SUPPORT), Till(), model.script
     client = service.client
     await client.host("shop", [till.tool]).start()
@@ -253,8 +252,7 @@ async def test_a_retry_is_held_to_todays_config(serve, model, tmp_path, agent, c
     model.script = lambda request: Failure(400)
     dead = await client.ask(PAY, agent=agent)
     model.script = script
-    write_config(tmp_path, model, config)
-    service.server.reload(lambda: load_config(service.config))
+    reload(service, config)
     if paid is None:
         with refused("NOT_FOUND", "support"):
             await client.retry_run(dead.run_id)

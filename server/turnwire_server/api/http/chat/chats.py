@@ -87,8 +87,7 @@ class Chat:
 
     def waits_for_others(self, pending: Pending) -> bool:
         """Whether the run waits for a manager or a bank, so that asking "any news?" must not withdraw the request."""
-        who = (self.caller.principal, self.caller.scopes, self.has_user)
-        return not all(wait.kind.may_answer(wait.request, *who) for wait in pending)
+        return not self.caller.may_answer_all(pending)
 
     async def send(self, command: pb.Command) -> None:
         try:
