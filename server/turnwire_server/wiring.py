@@ -122,7 +122,8 @@ async def wire(
     hosts = Hosts(journals, config.sharing(), timeouts, writes)
     memories = Memories(database)
     sub_agents = SubAgents(journals, lambda delivery: for_child(planner, delivery))
-    builtins = BuiltinSource(memories, database, clock)
+    sandboxes = Pool(config.limits.max_running_code)
+    builtins = BuiltinSource(memories, journals, plugins, sandboxes)
     sources: dict[str, Source] = {
         HOST: hosts,
         MCP: mcp,
@@ -153,6 +154,7 @@ async def wire(
         database=database,
         hold=hold,
         file_readers=Pool(config.limits.file_readers),
+        sandboxes=sandboxes,
     )
     eraser = Eraser(journals, plugins)
     restores = Restores(journals, hold)

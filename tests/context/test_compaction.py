@@ -3,7 +3,7 @@ import random
 import pytest
 
 from turnwire import v1 as pb
-from turnwire_server.context.compaction import CompactionSettings, compact, threshold
+from turnwire_server.context.compaction import CompactionSettings, Pointers, compact, threshold
 from turnwire_server.context.tokens import IMAGE_TOKENS, clip, estimate, estimate_text
 from turnwire_server.session.compacted import apply
 
@@ -52,6 +52,7 @@ class Summariser:
 
 async def shorten(history, summarise=None, **overrides):
     arguments = {"todos": [], "tokens": estimate(history) + 500, "force": False, "summariser_window": WINDOW}
+    arguments["pointers"] = Pointers()
     return await compact(
         history,
         overhead=500,

@@ -141,7 +141,7 @@ async def test_a_huge_result_in_unknown_words_is_collapsed(client, model, ask):
     model.context_window = 2000
     model.script = lambda request: "ok" if request.step or not request.tools else Call("read")
     result = await ask(client, tools=[tool(lambda: "line\n" * 4000, name="read")], builtin_tools=[])
-    assert result.text == "ok" and "removed to save space" in model.requests[-1].results[0]
+    assert result.text == "ok" and "rest of result 1 was removed" in model.requests[-1].results[0]
 
 
 async def test_words_that_are_refused_only_together_are_set_aside_and_the_model_is_told_what_it_did(client, model, ask):

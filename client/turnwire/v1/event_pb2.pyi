@@ -841,6 +841,26 @@ class Compacted(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ResultNumbersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SUMMARY_FIELD_NUMBER: _builtins.int
     FIRST_KEPT_SEQUENCE_FIELD_NUMBER: _builtins.int
     PINNED_SEQUENCE_FIELD_NUMBER: _builtins.int
@@ -849,6 +869,9 @@ class Compacted(_message.Message):
     TOKENS_AFTER_FIELD_NUMBER: _builtins.int
     WITHHELD_SEQUENCES_FIELD_NUMBER: _builtins.int
     WITHHELD_CALL_IDS_FIELD_NUMBER: _builtins.int
+    RESULT_READER_FIELD_NUMBER: _builtins.int
+    RESULT_NUMBERS_FIELD_NUMBER: _builtins.int
+    IS_SET_ASIDE_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
     """Stands for the messages before `first_kept_sequence`. Empty if only results were collapsed."""
     first_kept_sequence: _builtins.int
@@ -859,6 +882,10 @@ class Compacted(_message.Message):
     """The input's estimated size before."""
     tokens_after: _builtins.int
     """And after."""
+    result_reader: _builtins.str
+    """The tool with which the model can still read the results that this shortens or removes. May be empty."""
+    is_set_aside: _builtins.bool
+    """The provider refused what the summary stands for, so no tool can read that either."""
     @_builtins.property
     def collapsed_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Calls whose results are now shown as a short stub."""
@@ -871,6 +898,10 @@ class Compacted(_message.Message):
     def withheld_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Likewise, calls whose results it refused."""
 
+    @_builtins.property
+    def result_numbers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By call id: the number that each stub gives for its result."""
+
     def __init__(
         self,
         *,
@@ -882,10 +913,13 @@ class Compacted(_message.Message):
         tokens_after: _builtins.int = ...,
         withheld_sequences: _abc.Iterable[_builtins.int] | None = ...,
         withheld_call_ids: _abc.Iterable[_builtins.str] | None = ...,
+        result_reader: _builtins.str = ...,
+        result_numbers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        is_set_aside: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["collapsed_call_ids", b"collapsed_call_ids", "first_kept_sequence", b"first_kept_sequence", "pinned_sequence", b"pinned_sequence", "summary", b"summary", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "withheld_call_ids", b"withheld_call_ids", "withheld_sequences", b"withheld_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collapsed_call_ids", b"collapsed_call_ids", "first_kept_sequence", b"first_kept_sequence", "is_set_aside", b"is_set_aside", "pinned_sequence", b"pinned_sequence", "result_numbers", b"result_numbers", "result_reader", b"result_reader", "summary", b"summary", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "withheld_call_ids", b"withheld_call_ids", "withheld_sequences", b"withheld_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,6 +48,7 @@ class Services:
     database: Database
     hold: Hold
     file_readers: Pool
+    sandboxes: Pool
 
     def tool_rules(self, tenant: str) -> Sequence[ToolRule]:
         return self.policies().rules_for(tenant)

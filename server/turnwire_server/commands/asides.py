@@ -8,13 +8,13 @@ from turnwire import v1 as pb
 from turnwire_server.commands import live_runs
 from turnwire_server.policy import validation
 from turnwire_server.policy.settings import Limits
-from turnwire_server.session import asides, run_states
+from turnwire_server.session import asides, numbering, run_states
 from turnwire_server.session.bound_tools import BUILTIN, HOST, MCP
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.runs import NewRun, child_session, open_run
 from turnwire_server.session.compacted import CONTEXT_LABEL, is_note
 from turnwire_server.session.content import results_message
-from turnwire_server.session.record_pb2 import BoundTool, Plan, Record
+from turnwire_server.session.record_pb2 import BoundTool, CopiedResults, Plan, Record
 from turnwire_server.session.state import Briefing, Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.util.errors import invalid, over_limit
@@ -53,8 +53,11 @@ def _copy_conversation(tx: Transaction, child: Transaction) -> None:
     tools = ", ".join(dict.fromkeys(call.tool_name for call in run.open_calls()))
     note = pb.Message(role=pb.ROLE_NOTE, label="waiting", content=[pb.Block(text=STILL_WAITING.format(tools=tools))])
     told = Record(context_note=Briefing().note_for(tx.state.briefing.situation))
-    for message in validation.one_result_each([*tx.state.history, *results, *tx.state.held_back, note]):
+    for message in validation.one_result_each([*tx.state.history, *results, *tx.state.held_back]):
         child.add(pb.Event(message_added=message), told if is_note(message, CONTEXT_LABEL) else None, run_id="")
+    count = numbering.count(tx.state) + (len(run.calls) if results else 0)
+    copied = CopiedResults(count=count, has_shortened=tx.state.has_shortened_result)
+    child.add(pb.Event(message_added=note), Record(copied_results=copied), run_id="")
     if tx.state.skills:
         child.add(pb.Event(skills_changed=pb.SkillsChanged(names=tx.state.skills)), run_id="")
 

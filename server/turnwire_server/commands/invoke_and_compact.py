@@ -8,6 +8,7 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.caller import Caller
+from turnwire_server.session import result_reader
 from turnwire_server.session.bound_tools import needs_model
 from turnwire_server.session.changes.runs import NewRun
 from turnwire_server.session.record_pb2 import Plan
@@ -64,6 +65,7 @@ async def compact(admission: Admission, planner: Planner, caller: Caller, reques
         else:
             plan = Plan(agent=last.plan.agent)
         plan.user_key = session.user_key
+        plan.result_reader = (last and last.plan.result_reader) or result_reader.NAMES[0]
         await planner.check_models(caller.tenant, plan.agent)
         new = NewRun(pb.RUN_KIND_COMPACT, plan, caller.principal)
         return journal, partial(admission.admit_run, caller.tenant, session, new)

@@ -3,8 +3,9 @@
 Sizes here are estimates. The window and threshold are converted to that unit by what the provider reported.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -21,6 +22,7 @@ _MAX_SUMMARY_TOKENS = 4000
 _MAX_COLLAPSED = 1000
 _PUT_BACK = 3
 """How many of the latest old results are kept whole, if they fit."""
+_NAMED = 10
 Sizes = dict[int, int]
 """The estimate for each message of a history, by its `id`."""
 
@@ -34,6 +36,25 @@ class CompactionSettings(Settings):
     """The same, for a window of 512,000 tokens or more."""
 
 
+class Pointers(NamedTuple):
+    """How a model is told to find the results that it no longer sees."""
+
+    reader: str = ""
+    numbers: Mapping[str, int] = {}
+    """By call id."""
+
+    def add_to(self, compacted: pb.Compacted, history: Sequence[pb.Message]) -> None:
+        if not self.reader:
+            return
+        numbers = self.numbers
+        compacted.result_numbers.update({id_: numbers[id_] for id_ in compacted.collapsed_call_ids if id_ in numbers})
+        removed = _results(each for each in history if each.sequence < compacted.first_kept_sequence)
+        if named := [f"{numbers[each.call_id]} ({each.tool_name})" for each in removed if each.call_id in numbers]:
+            compacted.summary += f"\n\n{self.reader} has the earlier results. The latest: {', '.join(named[-_NAMED:])}."
+        if named or compacted.result_numbers:
+            compacted.result_reader = self.reader
+
+
 def threshold(window: int, settings: CompactionSettings) -> int:
     """The size of input, in tokens, at which compaction starts for a model with this window."""
     return int(window * (settings.large_window_threshold if window >= LARGE_WINDOW else settings.threshold))
@@ -43,6 +64,7 @@ async def compact(
     history: Sequence[pb.Message],
     *,
     todos: Sequence[pb.Todo],
+    pointers: Pointers,
     tokens: int,
     overhead: int,
     note_tokens: int,
@@ -92,6 +114,7 @@ async def compact(
     after = fixed + left
     if size - after < least_gain:
         return None
+    pointers.add_to(compacted, messages)
     compacted.tokens_before = tokens
     compacted.tokens_after = int(after * tokens / size)
     return compacted

@@ -56,7 +56,9 @@ def set_aside(history: Sequence[pb.Message], run_sequence: int, todos: Sequence[
     text = summary.frame("\n".join([_EXPLANATION, *_calls_made(removed)]), todos)
     before = estimate(history)
     after = before - estimate(removed) + estimate_text(text)
-    return pb.Compacted(summary=text, first_kept_sequence=first_kept, tokens_before=before, tokens_after=after)
+    return pb.Compacted(
+        summary=text, first_kept_sequence=first_kept, tokens_before=before, tokens_after=after, is_set_aside=True
+    )
 
 
 def _without(messages: Sequence[pb.Message]) -> pb.Compacted:

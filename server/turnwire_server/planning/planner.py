@@ -18,6 +18,8 @@ from turnwire_server.policy.named_agents import TenantAgents, of_stored
 from turnwire_server.policy.settings import AgentSettings, Policies
 from turnwire_server.policy.validation import ValidStart
 from turnwire_server.redaction.settings import joined
+from turnwire_server.session import result_reader
+from turnwire_server.session.bound_tools import BUILTIN
 from turnwire_server.session.content import copy_blocks, text_of
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import SessionState, has_user, settings_name
@@ -73,6 +75,8 @@ class Planner:
         add_provider_tools(plan, settings.provider_tools, self._services.models)
         plan.redact[:] = joined(plan.redact, redact)
         plan.offers_again = True
+        if plan.tools:  # A run with none may have a model that takes none.
+            plan.result_reader = result_reader.free_name({t.definition.name for t in plan.tools if t.source != BUILTIN})
         plan.message_id = request.message_id
         plan.signals.update(request.signals)
         plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS

@@ -14,7 +14,7 @@ from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HOS
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.store.note_pb2 import Registration
 from turnwire_server.tools import builtins
-from turnwire_server.tools.builtins import read_skill_file
+from turnwire_server.tools.builtins import read_skill_file, run_code
 from turnwire_server.tools.deferred import ASK_USER
 from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool, key_problem
 from turnwire_server.tools.hosts import Hosts
@@ -177,6 +177,8 @@ def _is_allowed(tool: BoundTool, agent: pb.Agent, asked: pb.Agent, named: NamedA
 def _builtin(name: str) -> BoundTool:
     if name == ASK_USER.name:
         return BoundTool(definition=ASK_USER, source=DEFERRED, origin=BUILTIN)
+    if name == run_code.DEFINITION.name:
+        run_code.check_installed()
     return BoundTool(definition=builtins.DEFINITIONS[name], source=BUILTIN)
 
 

@@ -24,7 +24,9 @@ BuiltinName = Literal[
     "calculator",
     "delegate",
     "memory",
+    "read_result",
     "read_skill_file",
+    "run_code",
     "schedule_turn",
     "session_search",
     "todo",
@@ -149,6 +151,8 @@ class Limits(Settings):
     max_queued_inputs: PositiveInt = 256
     max_queued_runs: PositiveInt = 64
     max_http_requests: PositiveInt = 10_000
+    max_running_code: Annotated[int, Field(ge=3)] = 3
+    """With fewer, one tenant's share would be all of them."""
     max_file_memory_mib: Annotated[int, Field(ge=1024)] = 2048
     """Three quarters are for the processes that read files, and the rest for large requests."""
 

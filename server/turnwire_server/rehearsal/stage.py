@@ -96,7 +96,8 @@ class Stage:
         hosts, memories = NoHosts(live.hosts, real), Memories(scratch)
         evidence = EvidenceCache(journals, live.tool_rules)
         self._planner = planner = RehearsalPlanner(live, theatre.make_binder(hosts), candidate, real, meter)
-        self.replay = replay = Replay(real, BuiltinSource(memories, scratch, clock), self._changed)
+        builtins = BuiltinSource(memories, journals, live.plugins, live.sandboxes)
+        self.replay = replay = Replay(real, builtins, self._changed)
         sources: dict[str, Source] = defaultdict(lambda: replay)
         sources[DELEGATE] = SubAgents(journals, partial(for_child, planner))
         sources[HAND_OFF] = HandOffs(partial(for_hand_off, planner))
@@ -123,6 +124,7 @@ class Stage:
             database=scratch,
             hold=Hold(scratch),
             file_readers=live.file_readers,
+            sandboxes=live.sandboxes,
         )
         retries = theatre.retries.model_copy(
             update={

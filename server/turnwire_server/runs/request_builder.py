@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -15,12 +14,13 @@ from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.plugins import Block
 from turnwire_server.runs.model_calls import ModelCalls
 from turnwire_server.runs.step_request import hidden_tools, step_request
+from turnwire_server.session import numbering
 from turnwire_server.session.compacted import SUMMARY_LABEL, is_note
-from turnwire_server.session.history_repair import paired
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Briefing, SessionState, Situation
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.skills.library import Skill, load_skills
+from turnwire_server.tools.earlier_results import transformed
 from turnwire_server.tools.registry import Registry
 from turnwire_server.util import long_work
 from turnwire_server.util.tool_patterns import covers
@@ -115,6 +115,7 @@ class RequestBuilder:
             compacted = await compaction.compact(
                 logged,
                 todos=state.todos,
+                pointers=compaction.Pointers(self._plan.result_reader, numbering.by_call_id(state)),
                 tokens=size,
                 overhead=self._overhead,
                 note_tokens=note_tokens,
@@ -148,15 +149,7 @@ class RequestBuilder:
     async def history(self, instead: list[pb.Message] | None = None) -> list[pb.Message]:
         """All that any model may be shown, the summariser included. Raises `Block` if a hook says no."""
         history = self._attempt.state.history if instead is None else instead
-        plugins = self._services.plugins
-        for transform in plugins.hooks["transform_context"]:
-            copies = deepcopy(history)
-            answer = await plugins.gate(transform, self._attempt.info, copies, returns=list)
-            messages = copies if answer is None else answer
-            if not all(isinstance(each, pb.Message) for each in messages):
-                raise Block("the hook transform_context gave something other than messages")
-            history = paired(messages)
-        return history
+        return await transformed(self._services.plugins, self._attempt.info, history)
 
     async def request(self, history: list[pb.Message] | None = None) -> ModelRequest:
         """The input for the open step, from the session's history or this one. Raises `Block` if a hook says no."""
@@ -182,8 +175,10 @@ class RequestBuilder:
         return tuple(name for name in names if name not in off)
 
     def _tools(self) -> tuple[ToolSpec, ...]:
-        hidden = hidden_tools(self._plan, self._attempt.state.skills)
-        return self._registry.specs(hidden) if hidden else self._all_tools
+        state = self._attempt.state
+        hidden = hidden_tools(self._plan, state.skills)
+        tools = self._registry.specs(hidden) if hidden else self._all_tools
+        return self._registry.with_reader(tools) if state.has_shortened_result else tools
 
     def _warn(self, message: str) -> None:
         self._attempt.stage(partial(Transaction.warn, message=message))

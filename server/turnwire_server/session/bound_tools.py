@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from turnwire import v1 as pb
+from turnwire_server.session import result_reader
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 
 HOST = "host"
@@ -13,6 +14,15 @@ HAND_OFF = "hand_off"
 DEFERRED = "deferred"
 """A tool with no host: its calls wait until someone supplies their results."""
 BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
+_READERS = {name: BoundTool(definition=result_reader.definition(name), source=BUILTIN) for name in result_reader.NAMES}
+
+
+def callable_tools(plan: Plan) -> dict[str, BoundTool]:
+    """By name. The reader of results is in no allowed set, since it shows only what the model was given."""
+    tools = {tool.definition.name: tool for tool in plan.tools}
+    if name := plan.result_reader:
+        tools[name] = _READERS[name]
+    return tools
 
 
 def tool_id(tool: BoundTool) -> str:

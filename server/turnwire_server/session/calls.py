@@ -82,6 +82,9 @@ class Call:
     """An answer from its host that was stored while no worker was there to take it."""
 
     result: pb.ToolResult | None = None
+    """With an excerpt in place of a long text."""
+    result_at: int = 0
+    """The sequence of the event that has all of it."""
     invalid: bool = False
 
     @cached_property

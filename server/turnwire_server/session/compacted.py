@@ -1,9 +1,11 @@
 """What a `compacted` event does to the history that a model sees."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.session.content import calls_of, results_message
+from turnwire_server.session.content import calls_of, results_message, text_of
 from turnwire_server.util.wording import short_name
 
 SUMMARY_LABEL = "summary"
@@ -13,6 +15,9 @@ SCHEDULED_LABEL = "scheduled"
 _WRITTEN_AFRESH = (CONTEXT_LABEL, RECAP_LABEL)
 STUB_EXCERPT = 160
 _STUB_END = "\n[The rest of this result was removed to save space.]"
+_ANY_STUB_END = re.compile(
+    r"\n\[The rest of (this result was removed to save space|result \d+ was removed\. \w+ has it)\.]\Z"
+)
 _WITHHELD = "[This is left out, because the model's provider refused it.]"
 _WITHHELD_CALLS = "[The text of this reply and its calls' arguments are left out, because the provider refused them.]"
 
@@ -28,7 +33,11 @@ def apply(history: Sequence[pb.Message], compacted: pb.Compacted) -> list[pb.Mes
         kept = [summary, *pinned, *kept[cut:]]
     if withheld := set(compacted.withheld_sequences):
         kept = [_emptied(each) if each.sequence in withheld and each.role != pb.ROLE_TOOL else each for each in kept]
-    changes = dict.fromkeys(compacted.collapsed_call_ids, stub) | dict.fromkeys(compacted.withheld_call_ids, _blank)
+    changes: dict[str, Callable[[pb.ToolResult], pb.ToolResult]] = {
+        call_id: partial(stub, number=compacted.result_numbers.get(call_id, 0), reader=compacted.result_reader)
+        for call_id in compacted.collapsed_call_ids
+    }
+    changes |= dict.fromkeys(compacted.withheld_call_ids, _blank)
     return [_shortened(message, changes) if message.role == pb.ROLE_TOOL else message for message in kept]
 
 
@@ -48,10 +57,13 @@ def withheld_calls(history: Sequence[pb.Message], compacted: pb.Compacted) -> se
     return {*compacted.withheld_call_ids, *(call.call_id for each in emptied for call in calls_of(each.content))}
 
 
-def stub(result: pb.ToolResult) -> pb.ToolResult:
-    """A result's opening words. The stub of a stub is the same stub."""
-    excerpt = "\n".join(block.text for block in result.content if block.text).removesuffix(_STUB_END)[:STUB_EXCERPT]
-    return _with_text(result, excerpt + _STUB_END)
+def stub(result: pb.ToolResult, number: int = 0, reader: str = "") -> pb.ToolResult:
+    """A result's opening words, and where the rest is. The stub of a stub is the same stub."""
+    text = text_of(result.content, "\n")
+    if len(text) < 2 * STUB_EXCERPT and (found := _ANY_STUB_END.search(text)) and found.start() <= STUB_EXCERPT:
+        return _with_text(result, text)
+    end = f"\n[The rest of result {number} was removed. {reader} has it.]" if number else _STUB_END
+    return _with_text(result, text[:STUB_EXCERPT] + end)
 
 
 def _blank(result: pb.ToolResult) -> pb.ToolResult:

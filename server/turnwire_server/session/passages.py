@@ -13,13 +13,23 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session import asides
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, callable_tools
 from turnwire_server.session.content import seconds_of
 from turnwire_server.session.documents import contents
+from turnwire_server.session.numbering import READING_TOOLS
 from turnwire_server.session.record_pb2 import BoundTool, Passage, Plan, Record
 from turnwire_server.session.state import Run
 
-_RELAYING_TOOLS = ("ask_user", "calculator", "delegate", "memory", "schedule_turn", "session_search", "todo")
+_RELAYING_TOOLS = (
+    "ask_user",
+    "calculator",
+    "delegate",
+    "memory",
+    "schedule_turn",
+    "session_search",
+    "todo",
+    *READING_TOOLS,
+)
 _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
@@ -305,7 +315,9 @@ class PassageReader:
     def _answered(self, call: Passage, result: pb.ToolResult) -> list[Passage]:
         """Completes the passage of a call. The files in its result are passages of their own."""
         call.status = result.status
-        call.texts[:] = _texts(result.content)
+        # A model can make these print anything, and the conversation already has what they read.
+        is_reading = call.author == Passage.AUTHOR_RELAYING_TOOL and call.tool_names[0] in READING_TOOLS
+        call.texts[:] = [] if is_reading else _texts(result.content)
         if _is_unknown(call):
             self._unknown[result.call_id] = call
         files = _passages(Passage.AUTHOR_ATTACHMENT, _documents(result.content))
@@ -337,7 +349,7 @@ def names_in_run(tool: BoundTool) -> list[str]:
 
 
 def _tools_of(run: pb.RunInfo, plan: Plan) -> dict[str, BoundTool]:
-    tools = {tool.definition.name: tool for tool in plan.tools}
+    tools = callable_tools(plan)
     if run.kind == pb.RUN_KIND_AGENT and not plan.offers_again and (plan.user_key or plan.message_id):
         # Format 2 does not say which tools were a page's, and this run may have been a chat's.
         for name, tool in tools.items():

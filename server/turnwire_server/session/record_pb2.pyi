@@ -113,6 +113,26 @@ class Record(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TextDigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EVENT_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     GOES_NEXT_FIELD_NUMBER: _builtins.int
@@ -145,6 +165,9 @@ class Record(_message.Message):
     EFFECT_ID_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
     HANDED_TO_FIELD_NUMBER: _builtins.int
+    EXCERPT_FIELD_NUMBER: _builtins.int
+    TEXT_DIGESTS_FIELD_NUMBER: _builtins.int
+    COPIED_RESULTS_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -247,6 +270,18 @@ class Record(_message.Message):
     def handed_to(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """On forked: what the copy takes over of the state's map of this name."""
 
+    @_builtins.property
+    def excerpt(self) -> Global___Excerpt:
+        """On a record with a long result: what a model gets in place of its text."""
+
+    @_builtins.property
+    def text_digests(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """Only in a stored row: the long texts that are kept apart from it, by their place among the record's lists of texts."""
+
+    @_builtins.property
+    def copied_results(self) -> Global___CopiedResults:
+        """On the last message that an aside copies."""
+
     def __init__(
         self,
         *,
@@ -282,10 +317,13 @@ class Record(_message.Message):
         effect_id: _builtins.str = ...,
         passages: Global___Passages | None = ...,
         handed_to: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        excerpt: Global___Excerpt | None = ...,
+        text_digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        copied_results: Global___CopiedResults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "effect_state", b"effect_state", "event", b"event", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "copied_results", b"copied_results", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "copied_results", b"copied_results", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "text_digests", b"text_digests", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
@@ -297,6 +335,62 @@ class Record(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__effect_state) -> _WhichOneofReturnType__effect_state | None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
+
+@_typing.final
+class Excerpt(_message.Message):
+    """The start and the end of a long result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    start: _builtins.str
+    notice: _builtins.str
+    """Stands between them, and says how to read on."""
+    end: _builtins.str
+    length: _builtins.int
+    """Of the whole text, in characters."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.str = ...,
+        notice: _builtins.str = ...,
+        end: _builtins.str = ...,
+        length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "length", b"length", "notice", b"notice", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Excerpt: _TypeAlias = Excerpt  # noqa: Y015
+
+@_typing.final
+class CopiedResults(_message.Message):
+    """How the results of another session stood when its history was copied."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    HAS_SHORTENED_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    has_shortened: _builtins.bool
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        has_shortened: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "has_shortened", b"has_shortened"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopiedResults: _TypeAlias = CopiedResults  # noqa: Y015
 
 @_typing.final
 class Passages(_message.Message):
@@ -750,6 +844,7 @@ class Plan(_message.Message):
     SCHEDULING_CALL_ID_FIELD_NUMBER: _builtins.int
     FROM_PAGE_FIELD_NUMBER: _builtins.int
     MEMORY_REVIEW_INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    RESULT_READER_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -789,6 +884,8 @@ class Plan(_message.Message):
     """An end user's page reads it, though that user may have no name."""
     memory_review_instructions: _builtins.str
     """What the memory review looks for. Empty for the default."""
+    result_reader: _builtins.str
+    """The name of the tool that reads results, which the model gets once one is shortened. It need not be among `tools`."""
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """With every default filled in."""
@@ -893,10 +990,11 @@ class Plan(_message.Message):
         scheduling_call_id: _builtins.str = ...,
         from_page: _builtins.bool = ...,
         memory_review_instructions: _builtins.str = ...,
+        result_reader: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored", "stored_parent", b"stored_parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "stored_parent", b"stored_parent", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "result_reader", b"result_reader", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "stored_parent", b"stored_parent", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015

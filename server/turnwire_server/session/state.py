@@ -261,6 +261,12 @@ class SessionState:
     """What the model is shown. It only grows, until compaction replaces the list."""
     held_back: list[pb.Message] = field(default_factory=list)
     """Messages that came between calls and their results. They join the history after those results."""
+    result_places: bytes = b""
+    """Where the log has each result that has joined the history, as `numbering` packs them."""
+    has_shortened_result: bool = False
+    """The model has been given less than the whole of one."""
+    attachments: dict[str, int] = field(default_factory=dict)
+    """By the name of a document that the user sent: the latest message that has one."""
     awaits_model: bool = False
     """The history ends with something that the model has not answered."""
     reported_tokens: int = 0

@@ -14,7 +14,7 @@ from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
 from turnwire_server.redaction.text import bare_marks
 from turnwire_server.schemas.mending import has_renamed_properties, mended
-from turnwire_server.session.bound_tools import is_write, offered
+from turnwire_server.session.bound_tools import callable_tools, is_write, offered
 from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
@@ -69,11 +69,12 @@ class Registry:
 
     def __init__(self, plan: Plan) -> None:
         self._agent = plan.agent
-        self._by_name = {tool.definition.name: tool for tool in plan.tools}
+        self._by_name = callable_tools(plan)
         self._by_any_name = {wire_name(name): tool for name, tool in self._by_name.items()} | self._by_name
         self.offered = offered(plan)
         self._offers_again = plan.offers_again
         self._redacts = bool(plan.redact)
+        self._reader = plan.result_reader
 
     def __getitem__(self, name: str) -> BoundTool:
         return self._by_any_name[name]
@@ -83,6 +84,12 @@ class Registry:
 
     def specs(self, hidden: Collection[str] = ()) -> tuple[ToolSpec, ...]:
         return tuple(self._spec_of(tool) for tool in self.offered if tool.name not in hidden)
+
+    def with_reader(self, specs: tuple[ToolSpec, ...]) -> tuple[ToolSpec, ...]:
+        """For a session in which a result has been shortened."""
+        if not self._reader or any(spec.name == self._reader for spec in specs):
+            return specs
+        return (*specs, self._spec_of(self._by_name[self._reader].definition))
 
     def _spec_of(self, tool: pb.ToolDefinition) -> ToolSpec:
         mode = tool.intent_mode if self._agent.trace_intent else pb.INTENT_MODE_OMITTED

@@ -1900,8 +1900,14 @@ type Compacted struct {
 	WithheldSequences []int64 `protobuf:"varint,7,rep,packed,name=withheld_sequences,json=withheldSequences,proto3" json:"withheld_sequences,omitempty"`
 	// Likewise, calls whose results it refused.
 	WithheldCallIds []string `protobuf:"bytes,8,rep,name=withheld_call_ids,json=withheldCallIds,proto3" json:"withheld_call_ids,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The tool with which the model can still read the results that this shortens or removes. May be empty.
+	ResultReader string `protobuf:"bytes,9,opt,name=result_reader,json=resultReader,proto3" json:"result_reader,omitempty"`
+	// By call id: the number that each stub gives for its result.
+	ResultNumbers map[string]int32 `protobuf:"bytes,10,rep,name=result_numbers,json=resultNumbers,proto3" json:"result_numbers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The provider refused what the summary stands for, so no tool can read that either.
+	IsSetAside    bool `protobuf:"varint,11,opt,name=is_set_aside,json=isSetAside,proto3" json:"is_set_aside,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Compacted) Reset() {
@@ -1988,6 +1994,27 @@ func (x *Compacted) GetWithheldCallIds() []string {
 		return x.WithheldCallIds
 	}
 	return nil
+}
+
+func (x *Compacted) GetResultReader() string {
+	if x != nil {
+		return x.ResultReader
+	}
+	return ""
+}
+
+func (x *Compacted) GetResultNumbers() map[string]int32 {
+	if x != nil {
+		return x.ResultNumbers
+	}
+	return nil
+}
+
+func (x *Compacted) GetIsSetAside() bool {
+	if x != nil {
+		return x.IsSetAside
+	}
+	return false
 }
 
 // The audit record of a leak. It never holds the leaked text.
@@ -2786,7 +2813,7 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\x0eRetryScheduled\x12*\n" +
 	"\x05error\x18\x01 \x01(\v2\x14.turnwire.v1.FailureR\x05error\x129\n" +
 	"\n" +
-	"retry_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tretryTime\"\xcf\x02\n" +
+	"retry_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tretryTime\"\xaa\x04\n" +
 	"\tCompacted\x12\x18\n" +
 	"\asummary\x18\x01 \x01(\tR\asummary\x12.\n" +
 	"\x13first_kept_sequence\x18\x02 \x01(\x03R\x11firstKeptSequence\x12'\n" +
@@ -2795,7 +2822,15 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\rtokens_before\x18\x05 \x01(\x03R\ftokensBefore\x12!\n" +
 	"\ftokens_after\x18\x06 \x01(\x03R\vtokensAfter\x12-\n" +
 	"\x12withheld_sequences\x18\a \x03(\x03R\x11withheldSequences\x12*\n" +
-	"\x11withheld_call_ids\x18\b \x03(\tR\x0fwithheldCallIds\"\xa8\x01\n" +
+	"\x11withheld_call_ids\x18\b \x03(\tR\x0fwithheldCallIds\x12#\n" +
+	"\rresult_reader\x18\t \x01(\tR\fresultReader\x12P\n" +
+	"\x0eresult_numbers\x18\n" +
+	" \x03(\v2).turnwire.v1.Compacted.ResultNumbersEntryR\rresultNumbers\x12 \n" +
+	"\fis_set_aside\x18\v \x01(\bR\n" +
+	"isSetAside\x1a@\n" +
+	"\x12ResultNumbersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xa8\x01\n" +
 	"\fLeakDetected\x12\x16\n" +
 	"\x06action\x18\x01 \x01(\tR\x06action\x12\x18\n" +
 	"\asurface\x18\x02 \x01(\tR\asurface\x12\x18\n" +
@@ -2854,7 +2889,7 @@ func file_turnwire_v1_event_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_event_proto_rawDescData
 }
 
-var file_turnwire_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_turnwire_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_turnwire_v1_event_proto_goTypes = []any{
 	(*Event)(nil),                 // 0: turnwire.v1.Event
 	(*AttemptStarted)(nil),        // 1: turnwire.v1.AttemptStarted
@@ -2885,33 +2920,34 @@ var file_turnwire_v1_event_proto_goTypes = []any{
 	(*Delta)(nil),                 // 26: turnwire.v1.Delta
 	(*ToolProgress)(nil),          // 27: turnwire.v1.ToolProgress
 	(*PreviewDiscarded)(nil),      // 28: turnwire.v1.PreviewDiscarded
-	(*timestamppb.Timestamp)(nil), // 29: google.protobuf.Timestamp
-	(*RunInfo)(nil),               // 30: turnwire.v1.RunInfo
-	(*Message)(nil),               // 31: turnwire.v1.Message
-	(*Approval)(nil),              // 32: turnwire.v1.Approval
-	(*PendingCall)(nil),           // 33: turnwire.v1.PendingCall
-	(*HandedOff)(nil),             // 34: turnwire.v1.HandedOff
-	(*Rating)(nil),                // 35: turnwire.v1.Rating
-	(ModelStop)(0),                // 36: turnwire.v1.ModelStop
-	(*Usage)(nil),                 // 37: turnwire.v1.Usage
-	(*Failure)(nil),               // 38: turnwire.v1.Failure
-	(*Estimate)(nil),              // 39: turnwire.v1.Estimate
-	(*Block)(nil),                 // 40: turnwire.v1.Block
-	(ToolStatus)(0),               // 41: turnwire.v1.ToolStatus
-	(*ToolResult)(nil),            // 42: turnwire.v1.ToolResult
-	(Verdict)(0),                  // 43: turnwire.v1.Verdict
-	(*Receipt)(nil),               // 44: turnwire.v1.Receipt
+	nil,                           // 29: turnwire.v1.Compacted.ResultNumbersEntry
+	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
+	(*RunInfo)(nil),               // 31: turnwire.v1.RunInfo
+	(*Message)(nil),               // 32: turnwire.v1.Message
+	(*Approval)(nil),              // 33: turnwire.v1.Approval
+	(*PendingCall)(nil),           // 34: turnwire.v1.PendingCall
+	(*HandedOff)(nil),             // 35: turnwire.v1.HandedOff
+	(*Rating)(nil),                // 36: turnwire.v1.Rating
+	(ModelStop)(0),                // 37: turnwire.v1.ModelStop
+	(*Usage)(nil),                 // 38: turnwire.v1.Usage
+	(*Failure)(nil),               // 39: turnwire.v1.Failure
+	(*Estimate)(nil),              // 40: turnwire.v1.Estimate
+	(*Block)(nil),                 // 41: turnwire.v1.Block
+	(ToolStatus)(0),               // 42: turnwire.v1.ToolStatus
+	(*ToolResult)(nil),            // 43: turnwire.v1.ToolResult
+	(Verdict)(0),                  // 44: turnwire.v1.Verdict
+	(*Receipt)(nil),               // 45: turnwire.v1.Receipt
 }
 var file_turnwire_v1_event_proto_depIdxs = []int32{
-	29, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
-	30, // 1: turnwire.v1.Event.run_queued:type_name -> turnwire.v1.RunInfo
-	30, // 2: turnwire.v1.Event.run_started:type_name -> turnwire.v1.RunInfo
+	30, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
+	31, // 1: turnwire.v1.Event.run_queued:type_name -> turnwire.v1.RunInfo
+	31, // 2: turnwire.v1.Event.run_started:type_name -> turnwire.v1.RunInfo
 	1,  // 3: turnwire.v1.Event.attempt_started:type_name -> turnwire.v1.AttemptStarted
 	2,  // 4: turnwire.v1.Event.step_started:type_name -> turnwire.v1.Step
 	2,  // 5: turnwire.v1.Event.step_ended:type_name -> turnwire.v1.Step
 	3,  // 6: turnwire.v1.Event.model_call_started:type_name -> turnwire.v1.ModelCallStarted
 	4,  // 7: turnwire.v1.Event.model_call_ended:type_name -> turnwire.v1.ModelCallEnded
-	31, // 8: turnwire.v1.Event.message_added:type_name -> turnwire.v1.Message
+	32, // 8: turnwire.v1.Event.message_added:type_name -> turnwire.v1.Message
 	5,  // 9: turnwire.v1.Event.input_queued:type_name -> turnwire.v1.InputQueued
 	6,  // 10: turnwire.v1.Event.input_applied:type_name -> turnwire.v1.InputSettled
 	6,  // 11: turnwire.v1.Event.input_discarded:type_name -> turnwire.v1.InputSettled
@@ -2919,7 +2955,7 @@ var file_turnwire_v1_event_proto_depIdxs = []int32{
 	8,  // 13: turnwire.v1.Event.tool_dispatched:type_name -> turnwire.v1.ToolDispatched
 	10, // 14: turnwire.v1.Event.tool_returned:type_name -> turnwire.v1.ToolReturned
 	12, // 15: turnwire.v1.Event.tool_ended:type_name -> turnwire.v1.ToolEnded
-	32, // 16: turnwire.v1.Event.approval_requested:type_name -> turnwire.v1.Approval
+	33, // 16: turnwire.v1.Event.approval_requested:type_name -> turnwire.v1.Approval
 	13, // 17: turnwire.v1.Event.approval_decided:type_name -> turnwire.v1.ApprovalDecided
 	14, // 18: turnwire.v1.Event.run_suspended:type_name -> turnwire.v1.RunSuspended
 	15, // 19: turnwire.v1.Event.model_switched:type_name -> turnwire.v1.ModelSwitched
@@ -2932,39 +2968,40 @@ var file_turnwire_v1_event_proto_depIdxs = []int32{
 	22, // 26: turnwire.v1.Event.skills_changed:type_name -> turnwire.v1.SkillsChanged
 	23, // 27: turnwire.v1.Event.warning:type_name -> turnwire.v1.Warning
 	25, // 28: turnwire.v1.Event.run_ended:type_name -> turnwire.v1.RunEnded
-	33, // 29: turnwire.v1.Event.call_waiting:type_name -> turnwire.v1.PendingCall
+	34, // 29: turnwire.v1.Event.call_waiting:type_name -> turnwire.v1.PendingCall
 	14, // 30: turnwire.v1.Event.run_waiting:type_name -> turnwire.v1.RunSuspended
-	33, // 31: turnwire.v1.Event.call_unknown:type_name -> turnwire.v1.PendingCall
+	34, // 31: turnwire.v1.Event.call_unknown:type_name -> turnwire.v1.PendingCall
 	11, // 32: turnwire.v1.Event.call_settled:type_name -> turnwire.v1.CallSettled
 	24, // 33: turnwire.v1.Event.forked:type_name -> turnwire.v1.Forked
 	9,  // 34: turnwire.v1.Event.tool_handed_back:type_name -> turnwire.v1.ToolHandedBack
 	8,  // 35: turnwire.v1.Event.tool_rerouted:type_name -> turnwire.v1.ToolDispatched
-	34, // 36: turnwire.v1.Event.handed_off:type_name -> turnwire.v1.HandedOff
-	30, // 37: turnwire.v1.Event.run_scheduled:type_name -> turnwire.v1.RunInfo
-	35, // 38: turnwire.v1.Event.run_rated:type_name -> turnwire.v1.Rating
+	35, // 36: turnwire.v1.Event.handed_off:type_name -> turnwire.v1.HandedOff
+	31, // 37: turnwire.v1.Event.run_scheduled:type_name -> turnwire.v1.RunInfo
+	36, // 38: turnwire.v1.Event.run_rated:type_name -> turnwire.v1.Rating
 	26, // 39: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
 	26, // 40: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
 	26, // 41: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
 	27, // 42: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
 	28, // 43: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
-	36, // 44: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
-	37, // 45: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
-	38, // 46: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
-	39, // 47: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
-	40, // 48: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
-	41, // 49: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
-	42, // 50: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
-	30, // 51: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
-	43, // 52: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
-	38, // 53: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
-	29, // 54: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
-	21, // 55: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
-	44, // 56: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
-	57, // [57:57] is the sub-list for method output_type
-	57, // [57:57] is the sub-list for method input_type
-	57, // [57:57] is the sub-list for extension type_name
-	57, // [57:57] is the sub-list for extension extendee
-	0,  // [0:57] is the sub-list for field type_name
+	37, // 44: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
+	38, // 45: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
+	39, // 46: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
+	40, // 47: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
+	41, // 48: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
+	42, // 49: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
+	43, // 50: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
+	31, // 51: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
+	44, // 52: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
+	39, // 53: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
+	30, // 54: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
+	29, // 55: turnwire.v1.Compacted.result_numbers:type_name -> turnwire.v1.Compacted.ResultNumbersEntry
+	21, // 56: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
+	45, // 57: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
+	58, // [58:58] is the sub-list for method output_type
+	58, // [58:58] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_event_proto_init() }
@@ -3028,7 +3065,7 @@ func file_turnwire_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_event_proto_rawDesc), len(file_turnwire_v1_event_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   29,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

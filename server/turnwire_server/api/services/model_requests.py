@@ -76,7 +76,10 @@ async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int) -> _L
 async def _rebuild(call: _LoggedCall, models: Models) -> ModelRequest:
     plan = call.run.plan
     turns = await Conversation(Plugins([], 0)).read(call.state.history)
-    tools = Registry(plan).specs(hidden_tools(plan, call.state.skills))
+    registry = Registry(plan)
+    tools = registry.specs(hidden_tools(plan, call.state.skills))
+    if call.state.has_shortened_result:
+        tools = registry.with_reader(tools)
     request = step_request(call.run, prompt.system_blocks(plan.prompt), turns, tools, plan.provider_tools)
     with suppress(Refused):  # The model may have left the config. The digest then says whether that matters.
         model = models.resolve(call.started.model)

@@ -66,6 +66,7 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     was_sent = run.calls[result.call_id].phase == SENT
     call = move(run, result.call_id, "tool_ended")
     call.result = result
+    call.result_at = state.sequence
     call.invalid = ended.invalid
     receipt.count_call(run.receipt, ended, max(0, round((now - call.dispatched_at) * 1000)) if call.token else 0)
     run.failed_attempts.clear()

@@ -1,14 +1,15 @@
 """Folds the events that change what the model is shown. Supplied history and forks log them outside any run."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import asides, compacted
+from turnwire_server.session import asides, compacted, numbering
 from turnwire_server.session.calls import Call
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, seconds_of, text_of
+from turnwire_server.session.documents import documents_in
 from turnwire_server.session.fold import old_notes, results
 from turnwire_server.session.fold.runs import inherit, wake
 from turnwire_server.session.fold.steps import begin_workaround
 from turnwire_server.session.record_pb2 import Record
-from turnwire_server.session.state import Briefing, Run, SessionState
+from turnwire_server.session.state import Briefing, Run, SessionState, remember
 
 
 def message_added(state: SessionState, record: Record) -> None:
@@ -18,9 +19,17 @@ def message_added(state: SessionState, record: Record) -> None:
         state.user_spoke_at = seconds_of(record.event)
         if run is not None:
             run.was_given_input = True
+    if record.event.message_added.role == pb.ROLE_USER:
+        for block in documents_in(message.content):
+            remember(state.attachments, block.document.name, message.sequence)
     if run is not None and run.calls:
         state.held_back.append(message)
         return
+    if message.role == pb.ROLE_TOOL or message.HasField("late_result"):
+        numbering.add_message(state, message)
+    elif record.HasField("copied_results"):
+        state.result_places = numbering.packed([numbering.Place()]) * record.copied_results.count
+        state.has_shortened_result = record.copied_results.has_shortened
     state.history.append(message)
     if message.role == pb.ROLE_APP or asides.is_aside(message):
         return
@@ -69,13 +78,32 @@ def _take_input(state: SessionState, input_id: str) -> pb.InputQueued:
 
 
 def history_compacted(state: SessionState, record: Record) -> None:
-    state.withheld_call_ids |= compacted.withheld_calls(state.history, record.event.compacted)
-    state.history = compacted.apply(state.history, record.event.compacted)
+    compaction = record.event.compacted
+    state.withheld_call_ids |= compacted.withheld_calls(state.history, compaction)
+    _withhold_refused(state, compaction)
+    state.history = compacted.apply(state.history, compaction)
+    state.has_shortened_result |= bool(compaction.result_reader)
+    if compaction.is_set_aside:
+        numbering.withhold(state, range(1, numbering.count(state) - len(numbering.numbered(state)) + 1))
+        state.attachments = {name: at for name, at in state.attachments.items() if at >= compaction.first_kept_sequence}
     state.reported_tokens = state.reported_length = 0
     state.briefing = Briefing()
     state.recap_due_at = state.sequence
     if state.run:
         begin_workaround(state.run, record)
+
+
+def _withhold_refused(state: SessionState, compaction: pb.Compacted) -> None:
+    """No tool may bring back what a provider has refused."""
+    sequences, call_ids = set(compaction.withheld_sequences), set(compaction.withheld_call_ids)
+    if sequences or call_ids:
+        refused = (
+            number
+            for number, message, result in numbering.numbered(state)
+            if (result.call_id in call_ids if message.role == pb.ROLE_TOOL else message.sequence in sequences)
+        )
+        numbering.withhold(state, refused)
+        state.attachments = {name: at for name, at in state.attachments.items() if at not in sequences}
 
 
 def warning(state: SessionState, run: Run, record: Record) -> None:

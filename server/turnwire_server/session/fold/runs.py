@@ -54,7 +54,7 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
 
 
 def _tools_of(record: Record) -> dict[str, BoundTool]:
-    return {tool.definition.name: tool for tool in record.plan.tools}
+    return bound_tools.callable_tools(record.plan)
 
 
 def move(run: Run, to: run_states.RunState, now: float) -> None:

@@ -1,7 +1,7 @@
 """Folds the events of a step and of its requests to the model."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import receipt
+from turnwire_server.session import numbering, receipt
 from turnwire_server.session.calls import Call
 from turnwire_server.session.content import results_message
 from turnwire_server.session.record_pb2 import Record, Refusal, Workaround
@@ -22,6 +22,7 @@ def step_ended(state: SessionState, run: Run, record: Record) -> None:
     if run.info.kind != pb.RUN_KIND_AGENT:
         run.step_results[record.event.step_ended.name] = results[0] if results else None
     elif results:
+        state.result_places += numbering.packed(numbering.places_of_step(state, run))
         # The results take their reply's sequence, so that no compaction can part the two.
         state.history.append(results_message(results, state.history[-1].sequence))
         state.awaits_model = True

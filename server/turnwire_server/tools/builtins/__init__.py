@@ -2,38 +2,54 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 
 import orjson
 
 from turnwire import v1 as pb
-from turnwire_server.store.databases.base import Database
+from turnwire_server.live.journal import Journals
+from turnwire_server.plugins import Plugins
+from turnwire_server.session import result_reader
 from turnwire_server.store.memories import Memories
 from turnwire_server.tools.builtins import (
     activate_skill,
     calculator,
     memory,
+    read_result,
     read_skill_file,
+    run_code,
     schedule_turn,
     session_search,
     todo,
 )
+from turnwire_server.tools.earlier_results import EarlierResults
 from turnwire_server.tools.source import Answered, Delivery, Source, text_answer
-from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import Refused, StoreUnavailable
+from turnwire_server.util.fairness import Pool
 
-DEFINITIONS: Mapping[str, pb.ToolDefinition] = {
-    tool.DEFINITION.name: tool.DEFINITION
-    for tool in (activate_skill, calculator, memory, read_skill_file, schedule_turn, session_search, todo)
-}
+_TOOLS = (
+    activate_skill,
+    calculator,
+    memory,
+    read_result,
+    read_skill_file,
+    run_code,
+    schedule_turn,
+    session_search,
+    todo,
+)
+DEFINITIONS: Mapping[str, pb.ToolDefinition] = {tool.DEFINITION.name: tool.DEFINITION for tool in _TOOLS}
 
 
 class BuiltinSource(Source):
     """The source that executes calls of the built-in tools."""
 
-    def __init__(self, memories: Memories, database: Database, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, memories: Memories, journals: Journals, plugins: Plugins, sandboxes: Pool) -> None:
+        self._clock = journals.clock
         self._memories = memories
-        self._database = database
+        self._database = journals.database
+        self._earlier_results = partial(EarlierResults, journals, plugins)
+        self._sandboxes = sandboxes
 
     async def execute(self, delivery: Delivery) -> Answered:
         try:
@@ -60,6 +76,10 @@ class BuiltinSource(Source):
                 return schedule_turn.schedule(delivery, arguments, self._clock.now())
             case "session_search":
                 return await session_search.find(self._database, attempt, arguments["query"])
+            case name if name in result_reader.NAMES:
+                return await read_result.read(self._earlier_results(attempt), arguments)
+            case "run_code":
+                return await run_code.run(self._sandboxes, delivery, self._earlier_results(attempt), arguments["code"])
             case "read_skill_file":
                 known = {*attempt.plan.skill_names, *attempt.state.skills}
                 folders = list(attempt.plan.skill_folders)
