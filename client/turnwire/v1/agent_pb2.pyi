@@ -78,6 +78,8 @@ class Agent(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     HANDOFFS_FIELD_NUMBER: _builtins.int
     SUB_AGENTS_FIELD_NUMBER: _builtins.int
+    TOOL_SEARCH_FIELD_NUMBER: _builtins.int
+    PINNED_TOOLS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """An agent in the server's config, or a stored one: "support" for its published version, and
     "support@3" for that one. Empty defines one inline.
@@ -116,6 +118,10 @@ class Agent(_message.Message):
     """
     description: _builtins.str
     """Its first line tells another agent's model when to choose this one. Up to 4 KiB."""
+    tool_search: _builtins.bool
+    """The model is shown only the built-in and pinned tools, and reaches the rest with `find_tools` and
+    `call_tool`. Absent, it is on when the tools pass a model's limit or half of its window.
+    """
     @_builtins.property
     def fallback_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Models to try, in order, when the one before cannot answer."""
@@ -158,6 +164,10 @@ class Agent(_message.Message):
     def sub_agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The agents that it may give a task to, with the tool `delegate`. Up to 32."""
 
+    @_builtins.property
+    def pinned_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Name patterns, with `*` and `?`, of the tools that the model is shown even with tool search."""
+
     def __init__(
         self,
         *,
@@ -186,10 +196,12 @@ class Agent(_message.Message):
         description: _builtins.str | None = ...,
         handoffs: _abc.Iterable[_builtins.str] | None = ...,
         sub_agents: _abc.Iterable[_builtins.str] | None = ...,
+        tool_search: _builtins.bool | None = ...,
+        pinned_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_description", b"_description", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "description", b"description", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "model", b"model", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "trace_intent", b"trace_intent"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_description", b"_description", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_tool_search", b"_tool_search", "_trace_intent", b"_trace_intent", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "description", b"description", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "model", b"model", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "temperature", b"temperature", "tool_search", b"tool_search", "trace_intent", b"trace_intent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_description", b"_description", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_trace_intent", b"_trace_intent", "allowed_tools", b"allowed_tools", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "builtin_tools", b"builtin_tools", "deferred_tools", b"deferred_tools", "description", b"description", "fallback_models", b"fallback_models", "handoffs", b"handoffs", "instructions", b"instructions", "interrupt_mode", b"interrupt_mode", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "sub_agents", b"sub_agents", "temperature", b"temperature", "toolsets", b"toolsets", "trace_intent", b"trace_intent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model", "_description", b"_description", "_instructions", b"_instructions", "_max_output_tokens", b"_max_output_tokens", "_max_repeats", b"_max_repeats", "_max_steps", b"_max_steps", "_model", b"_model", "_ordered_writes", b"_ordered_writes", "_output_schema_json", b"_output_schema_json", "_reasoning_effort", b"_reasoning_effort", "_risk_ceiling", b"_risk_ceiling", "_sequential_tools", b"_sequential_tools", "_temperature", b"_temperature", "_tool_search", b"_tool_search", "_trace_intent", b"_trace_intent", "allowed_tools", b"allowed_tools", "auxiliary_model", b"auxiliary_model", "budget", b"budget", "builtin_tools", b"builtin_tools", "deferred_tools", b"deferred_tools", "description", b"description", "fallback_models", b"fallback_models", "handoffs", b"handoffs", "instructions", b"instructions", "interrupt_mode", b"interrupt_mode", "max_output_tokens", b"max_output_tokens", "max_repeats", b"max_repeats", "max_steps", b"max_steps", "mcp_servers", b"mcp_servers", "model", b"model", "name", b"name", "ordered_writes", b"ordered_writes", "output_schema_json", b"output_schema_json", "pinned_tools", b"pinned_tools", "reasoning_effort", b"reasoning_effort", "risk_ceiling", b"risk_ceiling", "sequential_tools", b"sequential_tools", "sub_agents", b"sub_agents", "temperature", b"temperature", "tool_search", b"tool_search", "toolsets", b"toolsets", "trace_intent", b"trace_intent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__auxiliary_model: _TypeAlias = _typing.Literal["auxiliary_model"]  # noqa: Y015
     _WhichOneofArgType__auxiliary_model: _TypeAlias = _typing.Literal["_auxiliary_model", b"_auxiliary_model"]  # noqa: Y015
@@ -217,6 +229,8 @@ class Agent(_message.Message):
     _WhichOneofArgType__sequential_tools: _TypeAlias = _typing.Literal["_sequential_tools", b"_sequential_tools"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__tool_search: _TypeAlias = _typing.Literal["tool_search"]  # noqa: Y015
+    _WhichOneofArgType__tool_search: _TypeAlias = _typing.Literal["_tool_search", b"_tool_search"]  # noqa: Y015
     _WhichOneofReturnType__trace_intent: _TypeAlias = _typing.Literal["trace_intent"]  # noqa: Y015
     _WhichOneofArgType__trace_intent: _TypeAlias = _typing.Literal["_trace_intent", b"_trace_intent"]  # noqa: Y015
     @_typing.overload
@@ -245,6 +259,8 @@ class Agent(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sequential_tools) -> _WhichOneofReturnType__sequential_tools | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_search) -> _WhichOneofReturnType__tool_search | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__trace_intent) -> _WhichOneofReturnType__trace_intent | None: ...
 

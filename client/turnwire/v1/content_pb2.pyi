@@ -393,7 +393,7 @@ Global___Blob: _TypeAlias = Blob  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """A call as the model wrote it."""
+    """A call as the model wrote it. One that it made through `call_tool` is the call of the real tool."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -401,6 +401,8 @@ class ToolCall(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    WRAPPER_NAME_FIELD_NUMBER: _builtins.int
+    WRAPPER_ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by the server, and the same on every delivery: use it as an idempotency key."""
     tool_name: _builtins.str
@@ -409,6 +411,10 @@ class ToolCall(_message.Message):
     """The model's own bytes, which may not be valid JSON."""
     truncated: _builtins.bool
     """The output limit cut the arguments short. Such a call is never run."""
+    wrapper_name: _builtins.str
+    """For a call through `call_tool`: that tool's name. The model's history has the call in that form."""
+    wrapper_arguments_json: _builtins.str
+    """The model's own bytes for that tool."""
     def __init__(
         self,
         *,
@@ -416,10 +422,12 @@ class ToolCall(_message.Message):
         tool_name: _builtins.str = ...,
         arguments_json: _builtins.str = ...,
         truncated: _builtins.bool = ...,
+        wrapper_name: _builtins.str = ...,
+        wrapper_arguments_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "tool_name", b"tool_name", "truncated", b"truncated", "wrapper_arguments_json", b"wrapper_arguments_json", "wrapper_name", b"wrapper_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -109,14 +109,14 @@ class Journal:
             self._weigh()
         if snapshots.is_due(self.state, self._snapshot_sequence):
             self._snapshot_sequence = self.state.sequence
-            self._journals.tasks.spawn(snapshots.save(self._journals.database, self.key.session_id, self.state))
+            self._journals.tasks.spawn(snapshots.save(self._journals.database, self.key, self.state, tx.now))
 
     async def _fold_new_records(self) -> None:
         self._may_be_behind = True
         if self.state.sequence:
             state = self.state.copy()
         else:
-            state = await snapshots.load(self._journals.database, self.key.session_id)
+            state = await snapshots.load(self._journals.database, self.key)
             self._snapshot_sequence = state.sequence
         async for record in self._journals.log.records(self.key, state.sequence):
             if not is_understood(record):

@@ -184,7 +184,7 @@ class Record(_message.Message):
     approval_reason: _builtins.str
     """On tool_started: why a before-hook wants the call approved."""
     definitions_digest: _builtins.bytes
-    """Only in a stored row: the plan's tool definitions are kept apart from it, as a Toolset."""
+    """Only in a row that was stored before `packed_tools`: the plan's tool definitions are kept apart from it, as a Toolset."""
     request_digest: _builtins.bytes
     """On model_call_ended: a digest of the request, as it was fitted to the model."""
     usage_is_summed: _builtins.bool
@@ -845,6 +845,8 @@ class Plan(_message.Message):
     FROM_PAGE_FIELD_NUMBER: _builtins.int
     MEMORY_REVIEW_INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     RESULT_READER_FIELD_NUMBER: _builtins.int
+    TOOL_SEARCH_FIELD_NUMBER: _builtins.int
+    PACKED_TOOLS_FIELD_NUMBER: _builtins.int
     user_key: _builtins.str
     unattended: _builtins.bool
     merge_deltas_ms: _builtins.int
@@ -946,6 +948,14 @@ class Plan(_message.Message):
     def asked(self) -> _agent_pb2.Agent:
         """What its start gave, for planning another agent or a later turn. Unset for an inline agent that has no need."""
 
+    @_builtins.property
+    def tool_search(self) -> Global___ToolSearch:
+        """Set if the model is shown only some of the tools, and searches for the rest."""
+
+    @_builtins.property
+    def packed_tools(self) -> Global___PackedTools:
+        """Only in a stored row or a snapshot, in place of `tools`."""
+
     def __init__(
         self,
         *,
@@ -991,16 +1001,76 @@ class Plan(_message.Message):
         from_page: _builtins.bool = ...,
         memory_review_instructions: _builtins.str = ...,
         result_reader: _builtins.str = ...,
+        tool_search: Global___ToolSearch | None = ...,
+        packed_tools: Global___PackedTools | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "stored", b"stored", "stored_parent", b"stored_parent"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "asked", b"asked", "call", b"call", "memory", b"memory", "packed_tools", b"packed_tools", "stored", b"stored", "stored_parent", b"stored_parent", "tool_search", b"tool_search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "result_reader", b"result_reader", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "stored_parent", b"stored_parent", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory", b"_memory", "agent", b"agent", "agent_version", b"agent_version", "asked", b"asked", "blocked", b"blocked", "by_end_user", b"by_end_user", "call", b"call", "for_end_user", b"for_end_user", "from_page", b"from_page", "hide_inactive_tools", b"hide_inactive_tools", "hooks", b"hooks", "input", b"input", "input_json", b"input_json", "memory", b"memory", "memory_review_instructions", b"memory_review_instructions", "merge_deltas_ms", b"merge_deltas_ms", "message_id", b"message_id", "offers_again", b"offers_again", "packed_tools", b"packed_tools", "private_toolsets", b"private_toolsets", "prompt", b"prompt", "provider_tools", b"provider_tools", "redact", b"redact", "replaces_skills", b"replaces_skills", "result_reader", b"result_reader", "review_memory", b"review_memory", "root_session_id", b"root_session_id", "scan_input", b"scan_input", "scheduling_call_id", b"scheduling_call_id", "signals", b"signals", "single_user", b"single_user", "skill_folders", b"skill_folders", "skill_names", b"skill_names", "skills", b"skills", "stored", b"stored", "stored_parent", b"stored_parent", "tool_search", b"tool_search", "tools", b"tools", "trace_context", b"trace_context", "unattended", b"unattended", "user_key", b"user_key", "warnings", b"warnings", "withholds_grants", b"withholds_grants", "workflow_json", b"workflow_json", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
     _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory) -> _WhichOneofReturnType__memory | None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class ToolSearch(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LISTED_NAMES_FIELD_NUMBER: _builtins.int
+    FINDER_NAME_FIELD_NUMBER: _builtins.int
+    WRAPPER_FIELD_NUMBER: _builtins.int
+    finder_name: _builtins.str
+    """The one of those that finds the others."""
+    @_builtins.property
+    def listed_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tools that the model is shown, sorted."""
+
+    @_builtins.property
+    def wrapper(self) -> _tool_pb2.ToolDefinition:
+        """What the model calls the others through. It is not among the plan's tools, since no call of it ever runs."""
+
+    def __init__(
+        self,
+        *,
+        listed_names: _abc.Iterable[_builtins.str] | None = ...,
+        finder_name: _builtins.str = ...,
+        wrapper: _tool_pb2.ToolDefinition | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wrapper", b"wrapper"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finder_name", b"finder_name", "listed_names", b"listed_names", "wrapper", b"wrapper"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolSearch: _TypeAlias = ToolSearch  # noqa: Y015
+
+@_typing.final
+class PackedTools(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BINDINGS_FIELD_NUMBER: _builtins.int
+    SET_DIGESTS_FIELD_NUMBER: _builtins.int
+    bindings: _builtins.bytes
+    """A compressed Plan whose tools have no `definition` or `origin_name`."""
+    @_builtins.property
+    def set_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of Plans whose tools have only those, and which are kept apart."""
+
+    def __init__(
+        self,
+        *,
+        bindings: _builtins.bytes = ...,
+        set_digests: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bindings", b"bindings", "set_digests", b"set_digests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedTools: _TypeAlias = PackedTools  # noqa: Y015
 
 @_typing.final
 class StoredAgent(_message.Message):

@@ -106,7 +106,7 @@ class Log:
                 if record.event.sequence <= after:
                     continue
                 page.append(record)
-                if record.definitions_digest or record.file_digests:
+                if shared_content.lacks_parts(record):
                     try:
                         put_back += await shared_content.put_back(self.database.query, *key, record)
                     except LookupError:

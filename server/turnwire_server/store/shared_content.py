@@ -1,19 +1,23 @@
 """Keeps the bulky parts of records once, under their digests: files for each conversation, definitions for a tenant.
 
-Only `Log` knows of this. Every record that it is given or gives back is whole.
+Only `Log` and the snapshots know of this. All that they are given or give back is whole.
 """
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import accumulate
 
 from turnwire import v1 as pb
 from turnwire_server.session.documents import is_text_file
-from turnwire_server.session.record_pb2 import Record, Records
+from turnwire_server.session.record_pb2 import Plan, Record, Records
+from turnwire_server.store import packed_tools
 from turnwire_server.store.databases.base import Connection, Query, for_ids
 
 MIN_BYTES = 1024
 """Anything smaller stays in its record."""
+LARGE_SET_BYTES = 64 << 10
+"""Sending a set of this size to the database costs more than asking whether it is there."""
 DAY_SECONDS = 86400
 
 
@@ -37,12 +41,14 @@ def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
             if len(data := file.data) >= MIN_BYTES:
                 record.file_digests[place] = _keep(parts.files, data)
                 file.ClearField("data")
-        definitions = pb.Toolset(tools=[tool.definition for tool in record.plan.tools])
-        if len(data := definitions.SerializeToString(deterministic=True)) >= MIN_BYTES:
-            record.definitions_digest = _keep(parts.definitions, data)
-            for tool in record.plan.tools:
-                tool.ClearField("definition")
+        take_out_tools(record.plan, parts)
     return slim, parts
+
+
+def take_out_tools(plan: Plan, parts: Parts) -> None:
+    if _has_bulky_tools(plan):
+        plan.packed_tools.bindings, sets = packed_tools.pack(plan)
+        plan.packed_tools.set_digests.extend(_keep(parts.definitions, data) for data in sets)
 
 
 async def save(
@@ -52,15 +58,21 @@ async def save(
         await _lock_files(connection, [conversation_id])
     for digest, data in parts.files.items():
         await _save_file(connection, session_id, conversation_id, digest, data)
-    for digest, data in parts.definitions.items():
+    for digest, data in sorted(parts.definitions.items()):  # In one order, so that two writers cannot deadlock.
         sql = "INSERT INTO definition_uses (session_id, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING 1"
         if await connection.execute(sql, session_id, digest):
-            # The day keeps `forget_unused` away from a set whose new use is not committed yet.
-            await connection.execute(
-                "INSERT INTO tool_definitions (tenant, digest, data, used_day) VALUES ($1, $2, $3, $4) "
-                "ON CONFLICT (tenant, digest) DO UPDATE SET used_day = $4 WHERE tool_definitions.used_day < $4",
-                *(tenant, digest, data, int(now // DAY_SECONDS)),
-            )
+            await _save_definitions(connection, tenant, digest, data, int(now // DAY_SECONDS))
+
+
+async def _save_definitions(connection: Connection, tenant: str, digest: bytes, data: bytes, day: int) -> None:
+    """The day keeps `forget_unused` away from a set whose new use is not committed yet."""
+    sql = "SELECT 1 FROM tool_definitions WHERE tenant = $1 AND digest = $2 AND used_day >= $3"
+    if len(data) < LARGE_SET_BYTES or not await connection.execute(sql, tenant, digest, day):
+        await connection.execute(
+            "INSERT INTO tool_definitions (tenant, digest, data, used_day) VALUES ($1, $2, $3, $4) "
+            "ON CONFLICT (tenant, digest) DO UPDATE SET used_day = $4 WHERE tool_definitions.used_day < $4",
+            *(tenant, digest, data, day),
+        )
 
 
 async def _save_file(connection: Connection, session_id: str, conversation_id: str, digest: bytes, data: bytes) -> None:
@@ -94,14 +106,32 @@ async def put_back(query: Query, tenant: str, session_id: str, record: Record) -
             file.data = data = (await query(sql, session_id, digest))[0][0]
             added += len(data)
     if record.definitions_digest:
-        sql = "SELECT data FROM tool_definitions WHERE tenant = $1 AND digest = $2"
-        data = (await query(sql, tenant, record.definitions_digest))[0][0]
+        data = await _definitions(query, tenant, record.definitions_digest)
         for tool, definition in zip(record.plan.tools, pb.Toolset.FromString(data).tools, strict=True):
             tool.definition.CopyFrom(definition)
         added += len(data)
     record.ClearField("file_digests")
     record.ClearField("definitions_digest")
-    return added
+    return added + await put_back_tools(query, tenant, record.plan)
+
+
+async def put_back_tools(query: Query, tenant: str, plan: Plan) -> int:
+    if not plan.HasField("packed_tools"):
+        return 0
+    sets = [await _definitions(query, tenant, digest) for digest in plan.packed_tools.set_digests]
+    packed_tools.unpack(plan, plan.packed_tools.bindings, sets)
+    plan.ClearField("packed_tools")
+    return sum(map(len, sets))
+
+
+def lacks_parts(record: Record) -> bool:
+    is_packed = record.HasField("plan") and record.plan.HasField("packed_tools")
+    return is_packed or bool(record.definitions_digest or record.file_digests)
+
+
+async def _definitions(query: Query, tenant: str, digest: bytes) -> bytes:
+    rows = await query("SELECT data FROM tool_definitions WHERE tenant = $1 AND digest = $2", tenant, digest)
+    return bytes(rows[0][0])
 
 
 async def forget_unused(connection: Connection, now: float) -> None:
@@ -121,7 +151,11 @@ def size_of_files(event: pb.Event) -> int:
 
 
 def _has_parts(record: Record) -> bool:
-    return any(_files(record)) or (bool(record.plan.tools) and record.ByteSize() >= MIN_BYTES)
+    return any(_files(record)) or _has_bulky_tools(record.plan)
+
+
+def _has_bulky_tools(plan: Plan) -> bool:
+    return any(size >= MIN_BYTES for size in accumulate(tool.ByteSize() for tool in plan.tools))
 
 
 def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:

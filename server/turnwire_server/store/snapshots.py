@@ -6,6 +6,7 @@ import logging
 import pickle
 import sys
 from contextlib import suppress
+from copy import copy
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -14,8 +15,11 @@ from google.protobuf.message import Message
 
 from turnwire_server.session import calls, run_states, waits
 from turnwire_server.session import state as state_module
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.bound_tools import callable_tools
+from turnwire_server.session.state import Run, SessionState
+from turnwire_server.store import shared_content
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.log import SessionRef
 from turnwire_server.store.session_locks import lock_session
 from turnwire_server.util.errors import Refused
 
@@ -34,11 +38,13 @@ def is_due(state: SessionState, last_sequence: int) -> bool:
     return state.sequence - last_sequence >= interval and state.sequence >= EVENTS_PER_MESSAGE * len(state.history)
 
 
-async def save(database: Database, session_id: str, state: SessionState) -> None:
-    data = await asyncio.to_thread(pickle.dumps, state)
+async def save(database: Database, key: SessionRef, state: SessionState, now: float) -> None:
+    session_id, parts = key.session_id, shared_content.Parts()
+    data = await asyncio.to_thread(_encode, state, parts)
 
     async def write(connection: Connection) -> None:
-        await lock_session(connection, session_id)
+        conversation_id = await lock_session(connection, session_id)
+        await shared_content.save(connection, *key, conversation_id, parts, now)
         await connection.execute(
             "INSERT INTO snapshots (session_id, fold_digest, data) VALUES ($1, $2, $3) "
             "ON CONFLICT (session_id) DO UPDATE SET fold_digest = excluded.fold_digest, data = excluded.data",
@@ -50,17 +56,36 @@ async def save(database: Database, session_id: str, state: SessionState) -> None
             await database.transact(write, bulky=True)
 
 
-async def load(database: Database, session_id: str) -> SessionState:
+async def load(database: Database, key: SessionRef) -> SessionState:
     """The session's snapshot, or an empty state if it has none that this code wrote."""
     for fold_digest, data in await database.query(
-        "SELECT fold_digest, data FROM snapshots WHERE session_id = $1", session_id
+        "SELECT fold_digest, data FROM snapshots WHERE session_id = $1", key.session_id
     ):
         try:
             if fold_digest == _fold_digest():
-                return await asyncio.to_thread(decode, data)
+                state = await asyncio.to_thread(decode, data)
+                for run in _planned_runs(state):
+                    await shared_content.put_back_tools(database.query, key.tenant, run.plan)
+                    run.tools = callable_tools(run.plan)
+                return state
         except Exception as error:
-            logger.warning("the snapshot of session %s is damaged, and is ignored: %r", session_id, error)
+            logger.warning("the snapshot of session %s is damaged, and is ignored: %r", key.session_id, error)
     return SessionState()
+
+
+def _encode(state: SessionState, parts: shared_content.Parts) -> bytes:
+    """Without its runs' tools, which the log has stored apart already."""
+    slim = state.copy()
+    if slim.last_run and slim.last_run is not slim.run:
+        slim.last_run = slim.last_run.copy()
+    for run in _planned_runs(slim):
+        run.plan, run.tools = copy(run.plan), {}
+        shared_content.take_out_tools(run.plan, parts)
+    return pickle.dumps(slim)
+
+
+def _planned_runs(state: SessionState) -> set[Run]:
+    return {run for run in (state.run, state.last_run, *state.queue) if run}
 
 
 def decode(data: bytes) -> SessionState:

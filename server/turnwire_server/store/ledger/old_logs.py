@@ -61,7 +61,7 @@ async def _replay(scope: Scope) -> None:
         for _, stored in rows:
             entries: list[effects.Entry] = []
             for record in Records.FromString(stored).records:
-                if record.definitions_digest:
+                if record.HasField("plan"):
                     await shared_content.put_back(query, scope.tenant, scope.session_id, record)
                 fold(state, record)
                 if (kind := record.event.WhichOneof("kind")) in effects.EVENT_KINDS:

@@ -1,0 +1,42 @@
+"""The stored form of a plan's tools: their definitions in sets that plans share, and the rest compressed."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+from turnwire_server.session.record_pb2 import BoundTool, Plan
+
+MIN_OWN_SET = 32
+"""A toolset or an MCP server with this many tools has its own set, which is shared whatever else a run has."""
+
+
+def pack(plan: Plan) -> tuple[bytes, list[bytes]]:
+    """Takes the tools out of the plan. Returns how they are bound, and the sets of their definitions."""
+    sets = []
+    for tools in _in_sets(plan.tools):
+        declared = Plan()
+        for tool in tools:
+            kept = declared.tools.add(origin_name=tool.origin_name)
+            kept.definition.CopyFrom(tool.definition)
+            tool.ClearField("definition")
+            tool.ClearField("origin_name")
+        sets.append(declared.SerializeToString(deterministic=True))
+    bindings = zlib.compress(Plan(tools=plan.tools).SerializeToString())
+    plan.ClearField("tools")
+    return bindings, sets
+
+
+def unpack(plan: Plan, bindings: bytes, sets: Sequence[bytes]) -> None:
+    plan.MergeFromString(zlib.decompress(bindings))
+    for tools, data in zip(_in_sets(plan.tools), sets, strict=True):
+        for tool, declared in zip(tools, Plan.FromString(data).tools, strict=True):
+            tool.MergeFrom(declared)
+
+
+def _in_sets(tools: Sequence[BoundTool]) -> list[list[BoundTool]]:
+    """Stored rows rely on this grouping, so it cannot change."""
+    by_origin = defaultdict[str, list[BoundTool]](list)
+    for tool in tools:
+        by_origin[tool.origin].append(tool)
+    rest = [tool for each in by_origin.values() if len(each) < MIN_OWN_SET for tool in each]
+    return [each for each in by_origin.values() if len(each) >= MIN_OWN_SET] + ([rest] if rest else [])
