@@ -16,15 +16,18 @@ class Reply(NamedTuple):
     ending: list[str]
 
 
-def _argument_pieces(step: int) -> tuple[str, ...]:
-    return '{"', "key", '":"', f"k{step}", '"}'
+def _argument_pieces(step: int, tool: str) -> tuple[str, ...]:
+    if tool == "find_tools":
+        return '{"', "query", '":"', f"look up a record in register {step}", '"}'
+    pieces = '{"', "key", '":"', f"k{step}", '"}'
+    return ('{"name":"lookup","arguments":', *pieces, "}") if tool == "call_tool" else pieces
 
 
 def _named(kind: str, **members: Any) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **members})}\n\n"
 
 
-def chat_completions(step: int, deltas: int, calls_tool: bool) -> Reply:
+def chat_completions(step: int, deltas: int, tool: str) -> Reply:
     def event(**members: Any) -> str:
         envelope = {"id": f"c{step}", "object": "chat.completion.chunk", "created": 1, "model": "bench"}
         return f"data: {json.dumps(envelope | members)}\n\n"
@@ -33,19 +36,19 @@ def chat_completions(step: int, deltas: int, calls_tool: bool) -> Reply:
         return event(choices=[{"index": 0, "delta": delta, "finish_reason": finish}])
 
     ending = []
-    if calls_tool:
-        call = {"index": 0, "id": f"call_{step}", "type": "function", "function": {"name": "lookup", "arguments": ""}}
-        pieces = [{"index": 0, "function": {"arguments": piece}} for piece in _argument_pieces(step)]
+    if tool:
+        call = {"index": 0, "id": f"call_{step}", "type": "function", "function": {"name": tool, "arguments": ""}}
+        pieces = [{"index": 0, "function": {"arguments": piece}} for piece in _argument_pieces(step, tool)]
         ending += [chunk({"tool_calls": [each]}) for each in (call, *pieces)]
     ending += [
-        chunk({}, "tool_calls" if calls_tool else "stop"),
+        chunk({}, "tool_calls" if tool else "stop"),
         event(choices=[], usage={"prompt_tokens": 100, "completion_tokens": deltas, "total_tokens": 100 + deltas}),
         "data: [DONE]\n\n",
     ]
     return Reply([chunk({"role": "assistant", "content": ""})], chunk({"content": WORD}), ending)
 
 
-def responses(step: int, deltas: int, calls_tool: bool) -> Reply:
+def responses(step: int, deltas: int, tool: str) -> Reply:
     def event(kind: str, **members: Any) -> str:
         return _named(f"response.{kind}", sequence_number=0, **members)
 
@@ -64,9 +67,9 @@ def responses(step: int, deltas: int, calls_tool: bool) -> Reply:
         event("content_part.done", **place, part=part),
         event("output_item.done", output_index=0, item=output[0]),
     ]
-    if calls_tool:
-        call = {"type": "function_call", "id": f"fc_{step}", "call_id": f"call_{step}", "name": "lookup"}
-        pieces = _argument_pieces(step)
+    if tool:
+        call = {"type": "function_call", "id": f"fc_{step}", "call_id": f"call_{step}", "name": tool}
+        pieces = _argument_pieces(step, tool)
         output.append(call | {"status": "completed", "arguments": "".join(pieces)})
         ending += [
             event("output_item.added", output_index=1, item=call | {"status": "in_progress", "arguments": ""}),
@@ -84,7 +87,7 @@ def responses(step: int, deltas: int, calls_tool: bool) -> Reply:
     return Reply(opening, event("output_text.delta", **place, delta=WORD), ending)
 
 
-def messages(step: int, deltas: int, calls_tool: bool) -> Reply:
+def messages(step: int, deltas: int, tool: str) -> Reply:
     usage = {"input_tokens": 100, "output_tokens": 1}
     message = {"id": f"msg_{step}", "type": "message", "role": "assistant", "model": "bench", "content": []}
     opening = [
@@ -92,20 +95,20 @@ def messages(step: int, deltas: int, calls_tool: bool) -> Reply:
         _named("content_block_start", index=0, content_block={"type": "text", "text": ""}),
     ]
     ending = [_named("content_block_stop", index=0)]
-    if calls_tool:
-        call = {"type": "tool_use", "id": f"toolu_{step}", "name": "lookup", "input": {}}
-        pieces = [{"type": "input_json_delta", "partial_json": piece} for piece in _argument_pieces(step)]
+    if tool:
+        call = {"type": "tool_use", "id": f"toolu_{step}", "name": tool, "input": {}}
+        pieces = [{"type": "input_json_delta", "partial_json": piece} for piece in _argument_pieces(step, tool)]
         ending += [
             _named("content_block_start", index=1, content_block=call),
             *(_named("content_block_delta", index=1, delta=piece) for piece in pieces),
             _named("content_block_stop", index=1),
         ]
-    stop = {"stop_reason": "tool_use" if calls_tool else "end_turn"}
+    stop = {"stop_reason": "tool_use" if tool else "end_turn"}
     ending += [_named("message_delta", delta=stop, usage={"output_tokens": deltas}), _named("message_stop")]
     return Reply(opening, _named("content_block_delta", index=0, delta={"type": "text_delta", "text": WORD}), ending)
 
 
-BY_PATH: dict[bytes, Callable[[int, int, bool], Reply]] = {
+BY_PATH: dict[bytes, Callable[[int, int, str], Reply]] = {
     b"completions": chat_completions,
     b"responses": responses,
     b"messages": messages,

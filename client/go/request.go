@@ -96,6 +96,7 @@ func markEmptyLists(sent, given *pb.Agent, hasBase bool) {
 		markNone(&sent.DeferredTools, given.GetDeferredTools(), &pb.ToolDefinition{})
 		markNone(&sent.Handoffs, given.GetHandoffs(), "")
 		markNone(&sent.SubAgents, given.GetSubAgents(), "")
+		markNone(&sent.PinnedTools, given.GetPinnedTools(), "")
 	}
 }
 

@@ -228,7 +228,12 @@ class Verbs:
 
     async def list_tools(self, **options: Unpack[AgentOptions]) -> pb.ListToolsResponse:
         """The `tools` that an agent would be allowed, and `warnings` about sources that could not be listed."""
-        return await self._connection.call(pb.ListToolsRequest(agent=agent_message(options)), pb.ListToolsResponse)
+        request, whole = pb.ListToolsRequest(agent=agent_message(options)), pb.ListToolsResponse()
+        while True:
+            whole.MergeFrom(await self._connection.call(request, pb.ListToolsResponse))
+            if not whole.next_page_token:
+                return whole
+            request.page_token, whole.next_page_token = whole.next_page_token, ""
 
     def list_audit(self, run_id: str = "") -> AsyncIterator[pb.AuditEntry]:
         """Newest first."""

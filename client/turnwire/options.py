@@ -61,6 +61,8 @@ class AgentOptions(TypedDict, total=False):
     description: str | None
     handoffs: Sequence[str] | None
     sub_agents: Sequence[str] | None
+    tool_search: bool | None
+    pinned_tools: Sequence[str] | None
 
 
 class InvokeOptions(AgentOptions, HostedOptions, total=False):

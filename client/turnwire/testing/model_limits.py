@@ -1,4 +1,4 @@
-"""What particular models refuse. A name that is not known here is refused nothing."""
+"""What particular models refuse. A name that is not known here is refused only too many tools."""
 
 import re
 from collections.abc import Mapping
@@ -29,6 +29,8 @@ _OUTPUT_LIMITS = {
     r"claude-[a-z]+-(4-[678]|5)|gpt-(5\.|6)": 128_000,
     r"gemini-3": 65_536,
 }
+_TOOL_LIMITS = {r"gemini-": 512, r"grok-": 200, r"": 128}
+"""On OpenAI's two APIs."""
 _GPT_THAT_REASONS = re.compile(r"o[134]\b|gpt-[56](?!-chat)")
 _REASONS_ONLY_IF_ASKED = re.compile(r"gpt-5\.[1-4](?!-pro|-chat)")
 _TAKES_NO_TEMPERATURE = re.compile(r"claude-[a-z]+-(4-[78]|5)")
@@ -44,6 +46,10 @@ def check(api: str, body: Json, into: Conversation) -> None:
     if limit := _look_up(_OUTPUT_LIMITS, model):
         for key in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
             into.check_range(body, key, 1, limit)
+    if api != "anthropic" and (most := _look_up(_TOOL_LIMITS, model)):
+        count = len(body.get("tools", ()))
+        expected = f"Expected an array with maximum length {most}, but got an array with length {count} instead."
+        into.require(count <= most, f"Invalid 'tools': array too long. {expected}")
     is_reasoning = effort != "none" if effort else not _REASONS_ONLY_IF_ASKED.match(model)
     if _TAKES_NO_TEMPERATURE.match(model) or (is_reasoning and _GPT_THAT_REASONS.match(model)):
         into.require(body.get("temperature", 1) == 1, "Unsupported parameter: 'temperature' with this model.")

@@ -602,7 +602,7 @@ class Coverage(_message.Message):
     PROVIDERS_USED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tools_available(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tools that the run was allowed."""
+        """The tools that the run was allowed. With tool search, those that the model was shown or called."""
 
     @_builtins.property
     def tools_invoked(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

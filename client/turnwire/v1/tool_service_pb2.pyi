@@ -769,7 +769,7 @@ class ListToolsResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Empty on the last page. A page ends only once it has over 2 MiB of tools."""
+    """Empty on the last page. A page holds up to 2 MiB of tools."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[_tool_pb2.ToolDefinition]:
         """Sorted by name, with the tiers that apply."""

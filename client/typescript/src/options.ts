@@ -24,6 +24,7 @@ const NAME_LISTS = [
   "allowedTools",
   "handoffs",
   "subAgents",
+  "pinnedTools",
 ] as const;
 
 const RUN_OPTIONS = {

@@ -16,6 +16,7 @@ _FLAGS = {
     "agent.name": "--agent",
     "agent.model": "--model",
     "agent.builtin_tools": "--tools",
+    "agent.pinned_tools": "--pinned-tools",
     "agent.instructions": "--instructions",
     "agent.max_steps": "--max-steps",
     "agent.budget.max_tokens": "--max-tokens",
@@ -43,6 +44,10 @@ class AgentFlags:
     tools: Annotated[list[str] | None, Parameter(metavar="NAME,NAME")] = None
     """Any of calculator, todo, memory, session_search, ask_user, delegate, schedule_turn, activate_skill and
     read_skill_file."""
+    tool_search: Annotated[bool | None, Parameter(negative="--no-tool-search")] = None
+    """Have the model search for its tools. By default it does when they are too many for it."""
+    pinned_tools: Annotated[list[str] | None, Parameter(metavar="PATTERN,PATTERN")] = None
+    """The tools that the model is shown even then."""
     session: Annotated[str | None, Parameter(metavar="ID")] = None
     """A session to go on with."""
     max_steps: Annotated[int | None, Parameter(group=_LIMITS, metavar="N", validator=Number(gt=0, lt=2**31))] = None
@@ -75,12 +80,17 @@ class AgentFlags:
             max_tokens=self.max_tokens,
             max_cost_usd=self.max_cost_usd,
             max_seconds=self.max_seconds,
+            builtin_tools=_names(self.tools),
+            tool_search=self.tool_search,
+            pinned_tools=_names(self.pinned_tools),
         )
-        if self.tools:
-            chosen["builtin_tools"] = [name for names in self.tools for name in names.replace(",", " ").split()]
         if not self.agent:
             chosen["mcp_servers"] = mcp_server_names(self.mcp_config)
         return chosen
+
+
+def _names(given: list[str] | None) -> list[str] | None:
+    return [name for names in given for name in names.replace(",", " ").split()] if given else None
 
 
 @contextmanager

@@ -103,7 +103,7 @@ async def _edited_call(
     """The call with its new arguments, which have passed the schema and hooks of the run that made it."""
     if not arguments_json.strip():
         raise invalid(_ARGUMENTS, "give a JSON object")
-    registry = Registry(run.plan)
+    registry = Registry(run.plan, run.tools)
     hooks = ToolHooks(services.plugins, services.hosts, journal, run.plan)
     try:
         call = pb.ToolCall(call_id=approval.call_id, tool_name=approval.tool_name, arguments_json=arguments_json)

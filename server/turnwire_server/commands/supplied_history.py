@@ -14,6 +14,7 @@ from turnwire_server.session.effects import DONE, UNKNOWN, Claim
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.registry import Registry
+from turnwire_server.tools.wrapping import unwrap
 
 MAX_UNKNOWN = 10
 """Of one tool. A repair gives every unanswered call that status, so a history can have thousands."""
@@ -34,9 +35,13 @@ def add_supplied_history(tx: Transaction, history: Iterable[pb.Message], plan: P
     asked: dict[str, tuple[pb.ToolCall, int]] = {}
     calls: list[_Supplied] = []
     for message in history:
+        for call in calls_of(message.content):
+            unwrap(call, plan.tool_search.wrapper.name)
+            asked[call.call_id] = (call, tx.state.sequence + 1)
+        results = [block.tool_result for block in message.content if block.HasField("tool_result")]
+        for result in results:
+            result.tool_name = asked[result.call_id][0].tool_name
         tx.add(pb.Event(message_added=message), run_id="")
-        asked.update({call.call_id: (call, tx.state.sequence) for call in calls_of(message.content)})
-        results = (block.tool_result for block in message.content if block.HasField("tool_result"))
         calls += [_Supplied(*asked[result.call_id], result.status) for result in results]
     tx.ledger.extend(reversed(list(_claims_newest_first(calls, plan, rules, tx.now))))
 

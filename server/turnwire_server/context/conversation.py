@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.models.interface import Turn
 from turnwire_server.plugins import Plugins, failure_of
 from turnwire_server.tools.registry import wire_name
+from turnwire_server.tools.wrapping import as_written
 
 FIRST_FAILURE = "The call failed. Read the error, and correct the call or choose another way."
 REPEATED_FAILURE = "This tool has now failed more than once in a row. Change your approach instead of trying the same."
@@ -86,10 +87,14 @@ class Conversation:
 
 
 def _legal(block: pb.Block) -> pb.Block:
-    """A model may have called a name that its own provider would reject in history."""
-    if not block.HasField("tool_call") or wire_name(block.tool_call.tool_name) == block.tool_call.tool_name:
+    """A call as the model wrote it, unless its own provider would reject that name in history."""
+    if not block.HasField("tool_call"):
+        return block
+    call = block.tool_call
+    if not call.wrapper_name and wire_name(call.tool_name) == call.tool_name:
         return block
     legal = pb.Block()
     legal.CopyFrom(block)
-    legal.tool_call.tool_name = wire_name(block.tool_call.tool_name)
+    legal.tool_call.CopyFrom(as_written(call))
+    legal.tool_call.tool_name = wire_name(legal.tool_call.tool_name)
     return legal

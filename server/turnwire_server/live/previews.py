@@ -24,6 +24,8 @@ class _Block:
     offset: int = 0
     call_id: str = ""
     tool_name: str = ""
+    is_withheld: bool = False
+    """It is a call of `call_tool`, which readers see only once it is the call of the real tool."""
 
 
 class Previews:
@@ -37,6 +39,7 @@ class Previews:
         self._model_call = attempt.run.model_calls
         self._after = attempt.run.model_call_sequence
         self._tick_ms = attempt.plan.merge_deltas_ms
+        self._wrapper_name = attempt.plan.tool_search.wrapper.name
         self._loop = asyncio.get_running_loop()
         self._blocks: dict[tuple[str, int], _Block] = {}
         self._timer: asyncio.Handle | None = None
@@ -64,7 +67,8 @@ class Previews:
                 self._cancel_timer()
                 self._timer = self._loop.call_soon(self._flush)
         stream.unsent.append(text)
-        stream.tool_name = tool_name
+        if tool_name:
+            stream.tool_name, stream.is_withheld = tool_name, tool_name == self._wrapper_name
         if self._timer is None and not self._reads_on_ticks:
             self._timer = self._loop.call_later(self._until_next_tick(), self._flush)
 
@@ -115,7 +119,8 @@ class Previews:
         for key, block in self._blocks.items():
             if block.unsent:
                 text = "".join(block.unsent)
-                events.append(self._event(key, text, block.offset))
+                if not block.is_withheld:
+                    events.append(self._event(key, text, block.offset))
                 length = len(text.encode())
                 block.offset = block.offset + length
                 size = size + length + 64
@@ -125,7 +130,8 @@ class Previews:
             self._feeds.publish(self._session_id, EventBatch(self._after, events, size), wake)
 
     def _so_far(self) -> EventBatch:
-        events = [self._event(key, "".join(block.sent), 0) for key, block in self._blocks.items() if block.sent]
+        shown = ((key, block) for key, block in self._blocks.items() if block.sent and not block.is_withheld)
+        events = [self._event(key, "".join(block.sent), 0) for key, block in shown]
         return EventBatch(self._after, events)
 
     def _event(self, key: tuple[str, int], text: str, offset: int) -> pb.Event:

@@ -60,6 +60,8 @@ class ModelProfile(Settings):
     binds_thinking: bool = False
     """Its thinking is valid only after the very instructions, tools and messages that it followed."""
 
+    max_tools: PositiveInt = 128
+    """In one request. Past it, a run has tool search."""
     schema_dialect: Literal["standard", "anthropic", "basic"] = "standard"
     """How tools' schemas are rewritten for it."""
     enforces_schema: bool = True

@@ -9,6 +9,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context import prompt, skills
 from turnwire_server.planning import inputs, linked_agents
 from turnwire_server.planning.provider_tools import add_provider_tools
+from turnwire_server.planning.tool_search import add_tool_search
 from turnwire_server.planning.tools import ToolBinder, apply_rules
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.agents import NamedAgent
@@ -82,6 +83,7 @@ class Planner:
         plan.merge_deltas_ms = request.merge_deltas_ms if request.HasField("merge_deltas_ms") else DEFAULT_MERGE_MS
         plan.replaces_skills = settings.route_skills_each_run
         plan.hide_inactive_tools = settings.hide_inactive_tools
+        add_tool_search(plan, self._services.models, state)
         plan.review_memory = settings.review_memory and has_user(plan)  # A proposal needs three sessions.
         plan.memory_review_instructions = settings.memory_review_instructions
         plan.scan_input = settings.scan_input or self.policies.scan_input

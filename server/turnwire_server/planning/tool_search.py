@@ -24,18 +24,20 @@ def add_tool_search(plan: Plan, models: Models, state: SessionState) -> None:
     agent = plan.agent
     tried = [models.resolve(name) for name in (agent.model, *agent.fallback_models)]
     strictest = min(tried, key=lambda model: model.profile.max_tools)
-    room = strictest.profile.max_tools - len(plan.provider_tools)
+    room = strictest.profile.max_tools - len(plan.provider_tools) - bool(plan.result_reader)
     limit = f"{strictest.name} takes up to {strictest.profile.max_tools} tools"
     tools = [tool for tool in plan.tools if is_offered(plan, tool)]
     if agent.HasField("tool_search") and not agent.tool_search:
         if len(tools) > room:
-            plan.warnings.append(f"{limit}, and with tool_search off it is sent {len(tools)}")
+            plan.warnings.append(f"{limit}, and with tool_search off it may be sent more")
         return
     listed = [tool for tool in tools if _is_listed(plan, tool)]
     if not (agent.tool_search or len(tools) > room or _has_searched(state, plan) or _crowd(tools, listed, tried)):
         return
     if len(listed) + 2 > room:
-        problem = f"{limit}, and {len(listed)} are pinned or built in, beside the two of tool search"
+        problem = (
+            f"{limit}, which leaves room for {max(room - 2, 0)} that are pinned or built in, and not {len(listed)}"
+        )
         raise over_limit(problem, "agent.pinned_tools")
     names = [tool.definition.name for tool in plan.tools]
     finder_name, wrapper_name = _free(FIND_TOOLS, names), _free(wrapping.CALL_TOOL, names)

@@ -11,7 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.policy.rules import matches, tier_named
 from turnwire_server.policy.settings import AgentSettings, BudgetSettings, Policies, TenantPolicy
 from turnwire_server.policy.validation import BUDGET_FIELDS
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP, risk
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP, is_finder, risk
 from turnwire_server.session.record_pb2 import BoundTool, StoredAgent
 from turnwire_server.util.errors import forbidden
 
@@ -20,7 +20,7 @@ _SCANS = ("off", "warn", "block")
 LINKS = ("handoffs", "sub_agents")
 """The lists that name other agents."""
 _NARROWED_LISTS = ("builtin_tools", "mcp_servers", *LINKS)
-_REPLACED_LISTS = ("fallback_models", *_NARROWED_LISTS)
+_REPLACED_LISTS = ("fallback_models", "pinned_tools", *_NARROWED_LISTS)
 """A start that gives one of these replaces the named agent's. It gives [""] for none."""
 _MODEL_FIELDS: Final = (
     "model",
@@ -70,7 +70,7 @@ class NamedAgent(NamedTuple):
 
     def gives(self, tool: BoundTool) -> bool:
         """Whether a run that was planned earlier would still get this tool."""
-        return tool.is_callers_own or (self.lists(tool) and self.allows(tool))
+        return tool.is_callers_own or is_finder(tool) or (self.lists(tool) and self.allows(tool))
 
     def without(self, **entries: Sequence[str]) -> "NamedAgent":
         """A copy that lacks these entries of its definition's lists."""
@@ -140,6 +140,8 @@ def fitted(asked: pb.Agent, named: NamedAgent) -> pb.Agent:
     if own.model:
         for field in _MODEL_FIELDS:
             overrides.ClearField(field)
+    overrides.ClearField("tool_search")  # These two were chosen for other tools, and perhaps another model.
+    overrides.ClearField("pinned_tools")
     if not overrides.ordered_writes:
         overrides.ClearField("ordered_writes")
     if own.HasField("risk_ceiling"):

@@ -91,6 +91,8 @@ class AgentSettings(Settings):
     description: str | None = None
     handoffs: list[str] = Field(default_factory=list)
     sub_agents: list[str] = Field(default_factory=list)
+    tool_search: bool | None = None
+    pinned_tools: list[str] = Field(default_factory=list)
 
     caller_tools: bool = True
     provider_tools: list[ProviderToolName] = Field(default_factory=list)

@@ -16,7 +16,7 @@ from turnwire_server.policy.settings import BuiltinName
 from turnwire_server.session.content import calls_of, copy_blocks, results_message, text_of
 from turnwire_server.session.file_types import UnusableFile
 from turnwire_server.session.history_repair import paired
-from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, check_tool
+from turnwire_server.tools.definitions import check_tool
 from turnwire_server.tools.results import MAX_BLOCKS, accepted
 from turnwire_server.util.errors import invalid, not_found, over_limit
 from turnwire_server.util.ids import new_id
@@ -32,7 +32,19 @@ MAX_LINKED_AGENTS = 32
 MAX_MERGE_MS = 1000
 DERIVED_TITLE_LENGTH = 60
 BUDGET_FIELDS: Final = ("max_tokens", "max_cost_usd", "max_seconds")
-_LISTS = ("fallback_models", "builtin_tools", "mcp_servers", "toolsets", "allowed_tools", "handoffs", "sub_agents")
+MAX_LIST_ENTRIES = 512
+MAX_DEFERRED_BYTES = 2 << 20
+"""Less than a toolset's, since these come with each start, and may be an end user's."""
+_LISTS = (
+    "fallback_models",
+    "builtin_tools",
+    "mcp_servers",
+    "toolsets",
+    "allowed_tools",
+    "pinned_tools",
+    "handoffs",
+    "sub_agents",
+)
 _DOLLARS = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
 
 
@@ -90,8 +102,8 @@ def dollars(text: str, field: str) -> Decimal:
 def agent(definition: pb.Agent) -> None:
     """Refuses an agent, or a set of overrides, with a value that is malformed or past a limit."""
     for name in _LISTS:
-        if len(getattr(definition, name)) > MAX_TOOLS:
-            raise over_limit(f"agent.{name} has over {MAX_TOOLS} entries", f"agent.{name}")
+        if len(getattr(definition, name)) > MAX_LIST_ENTRIES:
+            raise over_limit(f"agent.{name} has over {MAX_LIST_ENTRIES} entries", f"agent.{name}")
         for entry in getattr(definition, name):
             label(entry, f"agent.{name}", 400)
     for name in ("handoffs", "sub_agents"):
@@ -108,11 +120,10 @@ def agent(definition: pb.Agent) -> None:
         if name and name not in get_args(BuiltinName):
             hint = f"they are {', '.join(get_args(BuiltinName))}"
             raise not_found("builtin tool", name, "agent.builtin_tools", hint)
-    if (
-        len(definition.deferred_tools) > MAX_TOOLS
-        or sum(t.ByteSize() for t in definition.deferred_tools) > MAX_TOOLSET_BYTES
-    ):
-        raise over_limit(f"give up to {MAX_TOOLS} tools and {MAX_TOOLSET_BYTES >> 20} MiB", "agent.deferred_tools")
+    deferred = definition.deferred_tools
+    if len(deferred) > MAX_LIST_ENTRIES or sum(tool.ByteSize() for tool in deferred) > MAX_DEFERRED_BYTES:
+        problem = f"give up to {MAX_LIST_ENTRIES} tools and {MAX_DEFERRED_BYTES >> 20} MiB"
+        raise over_limit(problem, "agent.deferred_tools")
     for index, tool in enumerate(definition.deferred_tools):
         if tool.ByteSize() or len(definition.deferred_tools) > 1:  # A blank one, alone, means none.
             check_tool(tool, f"agent.deferred_tools[{index}]")

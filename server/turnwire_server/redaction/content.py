@@ -66,9 +66,11 @@ class Redaction:
                 return pb.Block(text=text)
             case "document":
                 return self._document(block)
-            case "tool_call" if (text := self.text(block.tool_call.arguments_json)) != block.tool_call.arguments_json:
-                block = pb.Block(tool_call=block.tool_call)
-                block.tool_call.arguments_json = text
+            case "tool_call":
+                written = (block.tool_call.arguments_json, block.tool_call.wrapper_arguments_json)
+                if (texts := tuple(map(self.text, written))) != written:
+                    block = pb.Block(tool_call=block.tool_call)
+                    block.tool_call.arguments_json, block.tool_call.wrapper_arguments_json = texts
             case "tool_result":
                 result = block.tool_result
                 if not are_same(content := self.blocks(given := list(result.content), is_data=True), given):

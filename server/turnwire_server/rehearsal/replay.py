@@ -14,7 +14,7 @@ from turnwire_server.redaction.content import Redaction
 from turnwire_server.rehearsal.recording import Key, RecordedCall, Recording, key_of
 from turnwire_server.runs.agent import AgentWorker
 from turnwire_server.session import arguments
-from turnwire_server.session.bound_tools import BUILTIN
+from turnwire_server.session.bound_tools import BUILTIN, is_finder
 from turnwire_server.session.calls import ASKED, Call
 from turnwire_server.session.changes.calls import close_call
 from turnwire_server.session.changes.results import resolve
@@ -75,7 +75,7 @@ class Replay(Source):
 
     async def execute(self, delivery: Delivery) -> Outcome:
         tool, call_id = delivery.tool, delivery.logged_id
-        if tool.source == BUILTIN and tool.definition.name in _SELF_CONTAINED:
+        if is_finder(tool) or (tool.source == BUILTIN and tool.definition.name in _SELF_CONTAINED):
             return await self._builtins.execute(delivery)
         recorded = self._results.take(key_of(tool, delivery.call.arguments_json), call_id)
         if recorded is None or recorded.ended is None:

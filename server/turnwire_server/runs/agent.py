@@ -18,8 +18,10 @@ from turnwire_server.runs.worker import Worker
 from turnwire_server.session.bound_tools import HAND_OFF
 from turnwire_server.session.changes.calls import start_step
 from turnwire_server.session.changes.runs import Ending, apply_input
+from turnwire_server.session.content import calls_of
 from turnwire_server.session.state import Healing
 from turnwire_server.session.transaction import Transaction
+from turnwire_server.tools.wrapping import unwrap
 
 
 class AgentWorker(Worker):
@@ -81,6 +83,8 @@ class AgentWorker(Worker):
             await self._take_reply(answered)
 
     async def _take_reply(self, answered: Answered) -> None:
+        for call in calls_of(answered.reply.content):
+            unwrap(call, self.attempt.plan.tool_search.wrapper.name)
         leak = replies.find_leak(self.attempt.run, answered, self.registry)
         if leak is not None:
             answered.previews.discard()

@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.context.tokens import estimate, estimate_blocks, estimate_text
 from turnwire_server.models.interface import ModelRequest
 from turnwire_server.models.routing.model import Model
+from turnwire_server.session.bound_tools import callable_tools, listed
 from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.session.record_pb2 import Plan
 
@@ -23,7 +24,10 @@ def of_call(model: Model, request: ModelRequest, output_tokens: int, report: Mod
 
 def of_lost_call(model: Model, plan: Plan, history: Iterable[pb.Message]) -> pb.Estimate:
     """Its worker is gone, so all that is known is about what it was sent."""
-    texts = [*(block.text for block in plan.prompt), *(tool.definition.input_schema_json for tool in plan.tools)]
+    texts = [
+        *(block.text for block in plan.prompt),
+        *(tool.input_schema_json for tool in listed(plan, callable_tools(plan))),
+    ]
     return _priced(model, pb.Usage(input_tokens=sum(map(estimate_text, texts)) + estimate(history)), {})
 
 

@@ -11,7 +11,7 @@ from turnwire_server.session.content import PAUSED_LABEL, calls_of, text_of
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.tools.registry import Registry, wire_name
+from turnwire_server.tools.registry import Registry
 from turnwire_server.util.ids import new_id
 
 MAX_CALLS = 256
@@ -21,7 +21,8 @@ RESUME = "Your reply was cut off. Go on from exactly where it stops, without rep
 def find_leak(run: Run, answered: Answered, registry: Registry) -> harmony.Leak | None:
     if not answered.model.checks_leaks:
         return None
-    truncatable = {wire_name(tool.name): tool.truncatable_arguments for tool in registry.offered}
+    names = (call.tool_name for call in calls_of(answered.reply.content))
+    truncatable = {name: tool.definition.truncatable_arguments for name in names if (tool := registry.get(name))}
     return harmony.inspect(answered.reply.content, truncatable, *_leaks_in_a_row(run))
 
 

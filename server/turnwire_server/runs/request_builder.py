@@ -13,8 +13,9 @@ from turnwire_server.live.attempt import Attempt
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.plugins import Block
 from turnwire_server.runs.model_calls import ModelCalls
-from turnwire_server.runs.step_request import hidden_tools, step_request
+from turnwire_server.runs.step_request import step_request
 from turnwire_server.session import numbering
+from turnwire_server.session.bound_tools import hidden_tools
 from turnwire_server.session.compacted import SUMMARY_LABEL, is_note
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Briefing, SessionState, Situation
@@ -175,6 +176,8 @@ class RequestBuilder:
         return tuple(name for name in names if name not in off)
 
     def _tools(self) -> tuple[ToolSpec, ...]:
+        if self._registry.searches:
+            return self._all_tools
         state = self._attempt.state
         hidden = hidden_tools(self._plan, state.skills)
         tools = self._registry.specs(hidden) if hidden else self._all_tools

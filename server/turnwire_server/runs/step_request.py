@@ -6,8 +6,6 @@ from hashlib import sha256
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.models.replies import harmony
 from turnwire_server.runs import stop_rules
-from turnwire_server.session.bound_tools import is_locked
-from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.session.state import Run
 
 DIGEST_BYTES = 8
@@ -32,13 +30,6 @@ def step_request(
         output_schema_json=agent.output_schema_json or None,
         provider_tools=tuple(provider_tools),
     )
-
-
-def hidden_tools(plan: Plan, active_skills: Sequence[str]) -> list[str]:
-    """The tools that the model is not told of until a skill of theirs is active."""
-    if not plan.hide_inactive_tools:
-        return []
-    return [tool.definition.name for tool in plan.tools if is_locked(tool, active_skills)]
 
 
 class RequestDigests:

@@ -20,7 +20,7 @@ class Worker(ABC):
     def __init__(self, attempt: Attempt, services: Services) -> None:
         self.attempt = attempt
         self.services = services
-        self.registry = Registry(attempt.plan)
+        self.registry = Registry(attempt.plan, attempt.run.tools)
         self.calls = CallScheduler(attempt, services, self.registry)
         self._unknown_outcomes = UnknownOutcomes(attempt, services)
 

@@ -1,6 +1,6 @@
 """A run's tools: where each runs, what identifies it, how its tier ranks, and whether the run is offered it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from turnwire import v1 as pb
 from turnwire_server.session import result_reader
@@ -13,6 +13,8 @@ DELEGATE = "delegate"
 HAND_OFF = "hand_off"
 DEFERRED = "deferred"
 """A tool with no host: its calls wait until someone supplies their results."""
+FIND_TOOLS = "find_tools"
+"""The origin of the built-in that searches a run's tools. Its name too, unless another tool has that."""
 BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
 _READERS = {name: BoundTool(definition=result_reader.definition(name), source=BUILTIN) for name in result_reader.NAMES}
 
@@ -76,6 +78,14 @@ def needs_model(tool: BoundTool) -> bool:
     return tool.source in (DELEGATE, HAND_OFF) or (tool.source == BUILTIN and tool.definition.name == "schedule_turn")
 
 
+def is_built_in(tool: BoundTool) -> bool:
+    return tool.source in (BUILTIN, DELEGATE, HAND_OFF) or (tool.source == DEFERRED and tool.origin == BUILTIN)
+
+
+def is_finder(tool: BoundTool) -> bool:
+    return tool.origin == FIND_TOOLS and tool.source == BUILTIN
+
+
 def is_idempotent(tool: pb.ToolDefinition) -> bool:
     return tool.idempotent or tool.tier == pb.TIER_READ_ONLY
 
@@ -88,6 +98,13 @@ def is_locked(tool: BoundTool, active_skills: Collection[str]) -> bool:
     return bool(tool.skills) and not any(name in active_skills for name in tool.skills)
 
 
+def hidden_tools(plan: Plan, active_skills: Collection[str]) -> list[str]:
+    """The tools that the model is not told of until a skill of theirs is active."""
+    if not plan.hide_inactive_tools:
+        return []
+    return [tool.definition.name for tool in plan.tools if is_locked(tool, active_skills)]
+
+
 def usable_names(plan: Plan, active_skills: Collection[str]) -> list[str]:
     """The tools that the run is offered and no skill locks, sorted."""
     locked = {each.definition.name for each in plan.tools if is_locked(each, active_skills)}
@@ -95,6 +112,16 @@ def usable_names(plan: Plan, active_skills: Collection[str]) -> list[str]:
 
 
 def offered(plan: Plan) -> list[pb.ToolDefinition]:
-    return [
-        each.definition for each in plan.tools if not (each.disallowed or above_ceiling(plan.agent, each.definition))
-    ]
+    return [tool.definition for tool in plan.tools if is_offered(plan, tool)]
+
+
+def is_offered(plan: Plan, tool: BoundTool) -> bool:
+    return not (tool.disallowed or above_ceiling(plan.agent, tool.definition))
+
+
+def listed(plan: Plan, tools: Mapping[str, BoundTool], also: Iterable[str] = ()) -> list[pb.ToolDefinition]:
+    """The offered tools. With tool search, only those that the model need not search for, and those in `also`."""
+    if not plan.HasField("tool_search"):
+        return offered(plan)
+    named = (tools.get(name) for name in sorted({*plan.tool_search.listed_names, *also}))
+    return [tool.definition for tool in named if tool and is_offered(plan, tool)]

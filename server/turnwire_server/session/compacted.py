@@ -96,7 +96,9 @@ def _emptied(message: pb.Message) -> pb.Message:
     del emptied.content[1 if is_note(message, "late_result") else 0 :]
     emptied.content.add(text=_WITHHELD_CALLS if calls else _WITHHELD)
     for call in calls:
-        emptied.content.add(tool_call=pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json="{}"))
+        bare = pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json="{}")
+        bare.wrapper_name = call.wrapper_name
+        emptied.content.add(tool_call=bare)
     return emptied
 
 

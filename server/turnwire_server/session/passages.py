@@ -13,7 +13,15 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session import asides
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, callable_tools
+from turnwire_server.session.bound_tools import (
+    BUILTIN,
+    DEFERRED,
+    DELEGATE,
+    FIND_TOOLS,
+    HAND_OFF,
+    callable_tools,
+    is_finder,
+)
 from turnwire_server.session.content import seconds_of
 from turnwire_server.session.documents import contents
 from turnwire_server.session.numbering import READING_TOOLS
@@ -362,6 +370,7 @@ def _tools_of(run: pb.RunInfo, plan: Plan) -> dict[str, BoundTool]:
 def _result_of(tool: BoundTool, call_id: str, arguments_json: str) -> Passage:
     is_built_in = BUILTIN in (tool.source, tool.origin)
     relays = tool.source in (DELEGATE, HAND_OFF) or (is_built_in and tool.definition.name in _RELAYING_TOOLS)
+    relays |= is_finder(tool)  # The examples in a description are nobody's data.
     author = Passage.AUTHOR_RELAYING_TOOL if relays else Passage.AUTHOR_TOOL
     author = Passage.AUTHOR_PAGE if tool.from_end_user else author
     return Passage(author=author, tool_names=names_in_run(tool), call_id=call_id, arguments_json=arguments_json)
@@ -369,7 +378,8 @@ def _result_of(tool: BoundTool, call_id: str, arguments_json: str) -> Passage:
 
 def _known_only_as(name: str) -> BoundTool:
     """A tool of supplied history, which is taken for the built-in if it has the name of one."""
-    return BoundTool(definition=pb.ToolDefinition(name=name), source=BUILTIN)
+    origin = FIND_TOOLS if name.removeprefix("turnwire_") == FIND_TOOLS else ""
+    return BoundTool(definition=pb.ToolDefinition(name=name), source=BUILTIN, origin=origin)
 
 
 def _typed_answer(call: Passage) -> list[Passage]:

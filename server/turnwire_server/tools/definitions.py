@@ -8,10 +8,10 @@ from turnwire_server.session.arguments import MAX_KEY_PARTS
 from turnwire_server.session.bound_tools import BY_RISK
 from turnwire_server.util.errors import invalid, over_limit
 
-MAX_TOOLS = 512
+MAX_TOOLS = 5000
 MAX_NAME_LENGTH = 128
 MAX_PATH_LENGTH = 256
-MAX_TOOLSET_BYTES = 2 << 20
+MAX_TOOLSET_BYTES = 16 << 20
 
 
 def check_name(name: str, field: str) -> None:

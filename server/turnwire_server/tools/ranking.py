@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import unicodedata
 import weakref
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from hashlib import sha256
 from itertools import islice
 
@@ -42,12 +42,13 @@ class ToolIndex:
             database.executemany("INSERT INTO tools (rowid, name, description, parameters) VALUES (?, ?, ?, ?)", rows)
         self.size = _CONNECTION_BYTES + len(database.serialize()) + 100 * len(tools)
 
-    def best(self, query: str, count: int, without: Container[str] = ()) -> list[str]:
+    def best(self, query: str, count: int, without: Collection[str] = ()) -> list[str]:
         """Names, best first. A query that is a tool's name gets that tool first."""
         words = dict.fromkeys(_WORD.findall(_searchable(query[:MAX_QUERY_LENGTH])))
-        sql = f"SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, {_WEIGHTS}), rowid"
+        sql = f"SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, {_WEIGHTS}), rowid LIMIT ?"
+        any_word = " OR ".join(f'"{word}"' for word in words) or '""'
         with self._lock:
-            rows = self._database.execute(sql, [" OR ".join(f'"{word}"' for word in words) or '""']).fetchall()
+            rows = self._database.execute(sql, (any_word, count + len(without))).fetchall()
         exact = [query.strip()] if query.strip() in self._names else []
         ranked = dict.fromkeys(exact + [self._names[place] for (place,) in rows])
         return list(islice((name for name in ranked if name not in without), count))

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Collection, Mapping
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -14,17 +14,20 @@ from turnwire_server import schemas
 from turnwire_server.models.interface import MAX_REPLY_BYTES, ToolSpec
 from turnwire_server.redaction.text import bare_marks
 from turnwire_server.schemas.mending import has_renamed_properties, mended
-from turnwire_server.session.bound_tools import callable_tools, is_write, offered
+from turnwire_server.session.bound_tools import callable_tools, is_write, listed
 from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.session.record_pb2 import BoundTool, Plan
+from turnwire_server.tools import wrapping
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
 MAX_INTENT_LENGTH = 500
+MAX_NAMES_IN_ERROR = 50
 _INTENT_SCHEMA = {"type": "string", "description": "Why you are making this call, in a few words."}
 _AGAIN_SCHEMA = {
     "type": "boolean",
     "description": "Leave out. Set it only to repeat a call on purpose, when the task needs it done twice.",
 }
+_CUT_SHORT = "Not run: the output limit cut the arguments short. Call again with shorter ones."
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _LEGAL_START = re.compile(r"[a-zA-Z_]")
 """Gemini refuses a digit or a dash there."""
@@ -35,7 +38,7 @@ class InvalidCall(Exception):
     """The message tells the model the cause, and what to do."""
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 14)
 def wire_name(name: str) -> str:
     """A name that every provider accepts. It depends on no other tool, so history stays valid when tools change."""
     legal = _ILLEGAL.sub("_", name)
@@ -67,31 +70,42 @@ def _spec(name: str, description: str, schema_json: str, mode: pb.IntentMode.Val
 class Registry:
     """The tools in one run's plan, by name."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, tools: Mapping[str, BoundTool] | None = None) -> None:
+        """`tools` are the plan's by name, if its run has them already."""
         self._agent = plan.agent
-        self._by_name = callable_tools(plan)
-        self._by_any_name = {wire_name(name): tool for name, tool in self._by_name.items()} | self._by_name
-        self.offered = offered(plan)
+        self._by_name = tools or callable_tools(plan)
+        self._listed = listed(plan, self._by_name)
+        self._search = plan.tool_search
+        self.searches = plan.HasField("tool_search")
         self._offers_again = plan.offers_again
         self._redacts = bool(plan.redact)
         self._reader = plan.result_reader
 
     def __getitem__(self, name: str) -> BoundTool:
-        return self._by_any_name[name]
+        return self._by_name.get(name) or self._by_wire_name[name]
 
     def get(self, name: str) -> BoundTool | None:
-        return self._by_any_name.get(name)
+        return self._by_name.get(name) or self._by_wire_name.get(name)
+
+    @cached_property
+    def _by_wire_name(self) -> dict[str, BoundTool]:
+        return {wire_name(name): tool for name, tool in self._by_name.items()}
 
     def specs(self, hidden: Collection[str] = ()) -> tuple[ToolSpec, ...]:
-        return tuple(self._spec_of(tool) for tool in self.offered if tool.name not in hidden)
+        specs = tuple(self.spec_of(tool) for tool in self._listed if tool.name not in hidden)
+        if not self.searches:
+            return specs
+        wrapper = self._search.wrapper
+        # With the reader from the start, the prefix never changes.
+        return self.with_reader((*specs, ToolSpec(wrapper.name, wrapper.description, wrapper.input_schema_json)))
 
     def with_reader(self, specs: tuple[ToolSpec, ...]) -> tuple[ToolSpec, ...]:
         """For a session in which a result has been shortened."""
         if not self._reader or any(spec.name == self._reader for spec in specs):
             return specs
-        return (*specs, self._spec_of(self._by_name[self._reader].definition))
+        return (*specs, self.spec_of(self._by_name[self._reader].definition))
 
-    def _spec_of(self, tool: pb.ToolDefinition) -> ToolSpec:
+    def spec_of(self, tool: pb.ToolDefinition) -> ToolSpec:
         mode = tool.intent_mode if self._agent.trace_intent else pb.INTENT_MODE_OMITTED
         again = self._offers_again and is_write(self._by_name[tool.name])
         return _spec(tool.name, tool.description, tool.input_schema_json, mode, again)
@@ -118,10 +132,9 @@ class Registry:
         """
         started = self._as_written(request)
         if (bound := self.get(request.tool_name)) is None:
-            names = ", ".join(wire_name(tool.name) for tool in self.offered) or "none"
-            raise InvalidCall(f"There is no tool named {started.tool_name!r}. The tools that exist: {names}.")
+            raise InvalidCall(self._why_no_tool(request))
         if request.truncated:
-            raise InvalidCall("Not run: the output limit cut the arguments short. Call again with shorter ones.")
+            raise InvalidCall(_CUT_SHORT)
         if self._redacts and is_write(bound) and bare_marks(request.arguments_json):
             # The tool would act on a value that nobody gave, and calls for different values would look alike.
             problem = "an argument is only the placeholder for a value that was redacted, which the tool cannot use"
@@ -137,6 +150,21 @@ class Registry:
             if not by_model or (meant := mended(tool.input_schema_json, written)) == written:
                 raise
         return _with_arguments(started, tool, meant)
+
+    def _why_no_tool(self, request: pb.ToolCall) -> str:
+        name = request.tool_name[:MAX_NAME_LENGTH]
+        if not self.searches:
+            names = [wire_name(tool.name) for tool in self._listed[:MAX_NAMES_IN_ERROR]]
+            names += [f"and {more} more"] if (more := len(self._listed) - len(names)) else []
+            return f"There is no tool named {name!r}. The tools that exist: {', '.join(names) or 'none'}."
+        if name == self._search.wrapper.name:
+            if request.truncated:
+                return _CUT_SHORT
+            try:
+                wrapping.inner_call(name, request.arguments_json)
+            except ValueError as problem:
+                return f"Invalid arguments for {name}: {problem}. Correct them and call again."
+        return f"There is no tool named {name!r}. Search for one with {self._search.finder_name}."
 
 
 def _with_arguments(started: pb.ToolStarted, tool: pb.ToolDefinition, arguments_json: str) -> pb.ToolStarted:

@@ -192,8 +192,8 @@ async def test_a_hosts_bad_frames_are_refused_and_its_stream_goes_on(service):
         (toolset("a", "{}" + " " * (256 << 10)), "tools[0].input_schema_json", "256 KiB"),
         (toolset("a", tier=9), "tools[0].tier", "9 is not"),
         (toolset("a", timeout_seconds=0), "tools[0].timeout_seconds", "positive"),
-        (toolset("a", count=513), "tools", "512 tools"),
-        (toolset("a", description="a" * 2 * MIB), "tools", "2 MiB"),
+        (toolset("a", count=5001), "tools", "5000 tools"),
+        (toolset("a", description="a" * 16 * MIB), "tools", "16 MiB"),
         (pb.Toolset(name="a", tools=[{"name": "a"}] * 2), "tools[1].name", "duplicate"),
     ):
         refusal = await register(bad)
@@ -202,10 +202,15 @@ async def test_a_hosts_bad_frames_are_refused_and_its_stream_goes_on(service):
         await stream.write(bad)
         assert (await stream.read()).error.reason == reason
 
-    heavy = {"description": "a" * 3 * (MIB // 2)}
-    for good in (toolset("deep", nested(64)), toolset("many", count=512), toolset("b", **heavy), toolset("c", **heavy)):
+    heavy = {"description": "a" * 9 * MIB}
+    for good in (
+        toolset("deep", nested(64)),
+        toolset("many", count=5000),
+        toolset("b", **heavy),
+        toolset("c", **heavy),
+    ):
         assert not (await register(good)).code
-    for toolsets, words in ((["deep", "many"], "up to 512 tools"), (["b", "c"], "2 MiB")):
+    for toolsets, words in ((["deep", "many"], "up to 5000 tools"), (["b", "c"], "16 MiB")):
         with refused(LIMIT, words):
             await service.client.list_tools(toolsets=toolsets)
 

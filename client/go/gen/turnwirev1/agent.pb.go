@@ -134,7 +134,12 @@ type Agent struct {
 	// The agents that it may give the conversation to, with the tool `hand_off`. Up to 32.
 	Handoffs []string `protobuf:"bytes,24,rep,name=handoffs,proto3" json:"handoffs,omitempty"`
 	// The agents that it may give a task to, with the tool `delegate`. Up to 32.
-	SubAgents     []string `protobuf:"bytes,25,rep,name=sub_agents,json=subAgents,proto3" json:"sub_agents,omitempty"`
+	SubAgents []string `protobuf:"bytes,25,rep,name=sub_agents,json=subAgents,proto3" json:"sub_agents,omitempty"`
+	// The model is shown only the built-in and pinned tools, and reaches the rest with `find_tools` and
+	// `call_tool`. Absent, it is on when the tools pass a model's limit or half of its window.
+	ToolSearch *bool `protobuf:"varint,26,opt,name=tool_search,json=toolSearch,proto3,oneof" json:"tool_search,omitempty"`
+	// Name patterns, with `*` and `?`, of the tools that the model is shown even with tool search.
+	PinnedTools   []string `protobuf:"bytes,27,rep,name=pinned_tools,json=pinnedTools,proto3" json:"pinned_tools,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -344,6 +349,20 @@ func (x *Agent) GetSubAgents() []string {
 	return nil
 }
 
+func (x *Agent) GetToolSearch() bool {
+	if x != nil && x.ToolSearch != nil {
+		return *x.ToolSearch
+	}
+	return false
+}
+
+func (x *Agent) GetPinnedTools() []string {
+	if x != nil {
+		return x.PinnedTools
+	}
+	return nil
+}
+
 // Limits on a run, checked before each model call. Its sub-agents draw on them too.
 type Budget struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -412,7 +431,7 @@ var File_turnwire_v1_agent_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_agent_proto_rawDesc = "" +
 	"\n" +
-	"\x17turnwire/v1/agent.proto\x12\vturnwire.v1\x1a\x16turnwire/v1/tool.proto\"\x8e\n" +
+	"\x17turnwire/v1/agent.proto\x12\vturnwire.v1\x1a\x16turnwire/v1/tool.proto\"\xe7\n" +
 	"\n" +
 	"\x05Agent\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
@@ -444,7 +463,10 @@ const file_turnwire_v1_agent_proto_rawDesc = "" +
 	"\vdescription\x18\x17 \x01(\tH\rR\vdescription\x88\x01\x01\x12\x1a\n" +
 	"\bhandoffs\x18\x18 \x03(\tR\bhandoffs\x12\x1d\n" +
 	"\n" +
-	"sub_agents\x18\x19 \x03(\tR\tsubAgentsB\b\n" +
+	"sub_agents\x18\x19 \x03(\tR\tsubAgents\x12$\n" +
+	"\vtool_search\x18\x1a \x01(\bH\x0eR\n" +
+	"toolSearch\x88\x01\x01\x12!\n" +
+	"\fpinned_tools\x18\x1b \x03(\tR\vpinnedToolsB\b\n" +
 	"\x06_modelB\x12\n" +
 	"\x10_auxiliary_modelB\x0f\n" +
 	"\r_instructionsB\x0f\n" +
@@ -459,7 +481,8 @@ const file_turnwire_v1_agent_proto_rawDesc = "" +
 	"\r_trace_intentB\x11\n" +
 	"\x0f_ordered_writesB\x0e\n" +
 	"\f_max_repeatsB\x0e\n" +
-	"\f_description\"\xa9\x01\n" +
+	"\f_descriptionB\x0e\n" +
+	"\f_tool_search\"\xa9\x01\n" +
 	"\x06Budget\x12\"\n" +
 	"\n" +
 	"max_tokens\x18\x01 \x01(\x03H\x00R\tmaxTokens\x88\x01\x01\x12%\n" +

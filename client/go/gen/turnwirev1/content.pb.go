@@ -808,7 +808,7 @@ func (x *Blob) GetDocumentName() string {
 	return ""
 }
 
-// A call as the model wrote it.
+// A call as the model wrote it. One that it made through `call_tool` is the call of the real tool.
 type ToolCall struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Made by the server, and the same on every delivery: use it as an idempotency key.
@@ -818,9 +818,13 @@ type ToolCall struct {
 	// The model's own bytes, which may not be valid JSON.
 	ArgumentsJson string `protobuf:"bytes,3,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
 	// The output limit cut the arguments short. Such a call is never run.
-	Truncated     bool `protobuf:"varint,4,opt,name=truncated,proto3" json:"truncated,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Truncated bool `protobuf:"varint,4,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	// For a call through `call_tool`: that tool's name. The model's history has the call in that form.
+	WrapperName string `protobuf:"bytes,5,opt,name=wrapper_name,json=wrapperName,proto3" json:"wrapper_name,omitempty"`
+	// The model's own bytes for that tool.
+	WrapperArgumentsJson string `protobuf:"bytes,6,opt,name=wrapper_arguments_json,json=wrapperArgumentsJson,proto3" json:"wrapper_arguments_json,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *ToolCall) Reset() {
@@ -879,6 +883,20 @@ func (x *ToolCall) GetTruncated() bool {
 		return x.Truncated
 	}
 	return false
+}
+
+func (x *ToolCall) GetWrapperName() string {
+	if x != nil {
+		return x.WrapperName
+	}
+	return ""
+}
+
+func (x *ToolCall) GetWrapperArgumentsJson() string {
+	if x != nil {
+		return x.WrapperArgumentsJson
+	}
+	return ""
 }
 
 // What came of a call.
@@ -1050,12 +1068,14 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\n" +
 	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12(\n" +
 	"\rdocument_name\x18\x04 \x01(\tH\x00R\fdocumentName\x88\x01\x01B\x10\n" +
-	"\x0e_document_name\"\x85\x01\n" +
+	"\x0e_document_name\"\xde\x01\n" +
 	"\bToolCall\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
 	"\ttool_name\x18\x02 \x01(\tR\btoolName\x12%\n" +
 	"\x0earguments_json\x18\x03 \x01(\tR\rargumentsJson\x12\x1c\n" +
-	"\ttruncated\x18\x04 \x01(\bR\ttruncated\"\xa8\x02\n" +
+	"\ttruncated\x18\x04 \x01(\bR\ttruncated\x12!\n" +
+	"\fwrapper_name\x18\x05 \x01(\tR\vwrapperName\x124\n" +
+	"\x16wrapper_arguments_json\x18\x06 \x01(\tR\x14wrapperArgumentsJson\"\xa8\x02\n" +
 	"\n" +
 	"ToolResult\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +

@@ -962,7 +962,7 @@ func (x *ToolStats) GetUnreachable() int32 {
 // What a run could use and did use. Each list is sorted.
 type Coverage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The tools that the run was allowed.
+	// The tools that the run was allowed. With tool search, those that the model was shown or called.
 	ToolsAvailable []string `protobuf:"bytes,1,rep,name=tools_available,json=toolsAvailable,proto3" json:"tools_available,omitempty"`
 	// Those that were called.
 	ToolsInvoked []string `protobuf:"bytes,2,rep,name=tools_invoked,json=toolsInvoked,proto3" json:"tools_invoked,omitempty"`

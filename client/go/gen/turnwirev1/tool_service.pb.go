@@ -1396,7 +1396,9 @@ func (x *HookCall) GetOutput() *ToolOutput {
 type ListToolsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The agent. It needs no model.
-	Agent         *Agent `protobuf:"bytes,1,opt,name=agent,proto3" json:"agent,omitempty"`
+	Agent *Agent `protobuf:"bytes,1,opt,name=agent,proto3" json:"agent,omitempty"`
+	// From the previous page.
+	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1438,13 +1440,22 @@ func (x *ListToolsRequest) GetAgent() *Agent {
 	return nil
 }
 
+func (x *ListToolsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
 // An agent's tools.
 type ListToolsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Sorted by name, with the tiers that apply.
 	Tools []*ToolDefinition `protobuf:"bytes,1,rep,name=tools,proto3" json:"tools,omitempty"`
 	// Sources that could not be listed, and why.
-	Warnings      []string `protobuf:"bytes,2,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings []string `protobuf:"bytes,2,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// Empty on the last page. A page holds up to 2 MiB of tools.
+	NextPageToken string `protobuf:"bytes,3,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1491,6 +1502,13 @@ func (x *ListToolsResponse) GetWarnings() []string {
 		return x.Warnings
 	}
 	return nil
+}
+
+func (x *ListToolsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
 }
 
 // One tool to run.
@@ -2212,12 +2230,15 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\x04kind\x18\x02 \x01(\x0e2\x15.turnwire.v1.HookKindR\x04kind\x12\x18\n" +
 	"\atoolset\x18\x03 \x01(\tR\atoolset\x12%\n" +
 	"\x04call\x18\x04 \x01(\v2\x11.turnwire.v1.CallR\x04call\x12/\n" +
-	"\x06output\x18\x05 \x01(\v2\x17.turnwire.v1.ToolOutputR\x06output\"<\n" +
+	"\x06output\x18\x05 \x01(\v2\x17.turnwire.v1.ToolOutputR\x06output\"[\n" +
 	"\x10ListToolsRequest\x12(\n" +
-	"\x05agent\x18\x01 \x01(\v2\x12.turnwire.v1.AgentR\x05agent\"b\n" +
+	"\x05agent\x18\x01 \x01(\v2\x12.turnwire.v1.AgentR\x05agent\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x02 \x01(\tR\tpageToken\"\x8a\x01\n" +
 	"\x11ListToolsResponse\x121\n" +
 	"\x05tools\x18\x01 \x03(\v2\x1b.turnwire.v1.ToolDefinitionR\x05tools\x12\x1a\n" +
-	"\bwarnings\x18\x02 \x03(\tR\bwarnings\"\x96\x03\n" +
+	"\bwarnings\x18\x02 \x03(\tR\bwarnings\x12&\n" +
+	"\x0fnext_page_token\x18\x03 \x01(\tR\rnextPageToken\"\x96\x03\n" +
 	"\rInvokeRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x1d\n" +

@@ -11,7 +11,8 @@ from turnwire_server.models.fitting.fitter import RequestFitter
 from turnwire_server.models.interface import ModelRequest, Turn
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.plugins import Plugins
-from turnwire_server.runs.step_request import RequestDigests, hidden_tools, step_request
+from turnwire_server.runs.step_request import RequestDigests, step_request
+from turnwire_server.session.bound_tools import hidden_tools
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Reduction
 from turnwire_server.session.state import Run, SessionState

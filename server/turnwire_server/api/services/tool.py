@@ -19,6 +19,8 @@ from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import audit
 from turnwire_server.tools.hosts import Hosts
 
+MAX_LISTED_BYTES = 2 << 20
+
 
 class ToolService:
     """The handlers of `turnwire.v1.ToolService`."""
@@ -36,7 +38,15 @@ class ToolService:
     @needs("read", "run")
     async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
         plan = await self._planner.for_tools(caller, request.agent)
-        return pb.ListToolsResponse(tools=offered(plan), warnings=plan.warnings)
+        page = pb.ListToolsResponse(warnings=() if request.page_token else plan.warnings)
+        size = 0
+        for tool in (each for each in offered(plan) if each.name > request.page_token):
+            size += tool.ByteSize()
+            if size > MAX_LISTED_BYTES and page.tools:
+                page.next_page_token = page.tools[-1].name
+                break
+            page.tools.append(tool)
+        return page
 
     @needs("run")
     async def Invoke(self, caller: Caller, request: pb.InvokeRequest) -> pb.InvokeResponse:

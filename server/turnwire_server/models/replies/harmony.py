@@ -126,6 +126,7 @@ def _examine_call(call: pb.ToolCall, markers: Mapping[str, str]) -> _BlockLeak |
             encoded = json.dumps(value[:cut] + marker, ensure_ascii=False).encode(errors="backslashreplace").decode()
             arguments = raw[: literal.start()] + encoded + raw[literal.end() :]
             shortened = pb.ToolCall(call_id=call.call_id, tool_name=call.tool_name, arguments_json=arguments)
+            shortened.wrapper_name = call.wrapper_name
             return _BlockLeak("arguments", signals, [pb.Block(tool_call=shortened)], value[cut:])
     return _BlockLeak("arguments", signals)
 

@@ -222,7 +222,7 @@ def end_run(tx: Transaction, ending: Ending) -> None:
 
 def give_receipt(tx: Transaction, run: Run, ending: Ending, left_behind: Sequence[pb.Receipt] = ()) -> None:
     reason, failure, output_json = ending
-    available = (tool.name for tool in bound_tools.offered(run.plan))
+    available = (tool.name for tool in bound_tools.listed(run.plan, run.tools, run.receipt.tools_by_name))
     final = receipt.finish(run.receipt, available, tx.now - (run.started_at or tx.now), left_behind)
     final.stop_reason = reason
     if failure is not None:

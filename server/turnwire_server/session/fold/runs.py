@@ -37,7 +37,8 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
     event = record.event.handed_off
     run.info.hand_offs.add(from_agent=event.from_agent, to_agent=event.to_agent, to_version=event.to_version)
     offered = run.receipt.coverage.tools_available
-    offered[:] = sorted({*offered, *(tool.name for tool in bound_tools.offered(run.plan))})
+    listed = bound_tools.listed(run.plan, run.tools, run.receipt.tools_by_name)
+    offered[:] = sorted({*offered, *(tool.name for tool in listed)})
     # A grant is kept under a tool's name, and the new agent's toolset may have another tool of that name.
     origins = {bound_tools.tool_id(tool): tool.origin for tool in run.plan.tools}
     for tool in record.plan.tools:

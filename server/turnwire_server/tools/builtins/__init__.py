@@ -10,10 +10,12 @@ from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
 from turnwire_server.plugins import Plugins
 from turnwire_server.session import result_reader
+from turnwire_server.session.bound_tools import is_finder
 from turnwire_server.store.memories import Memories
 from turnwire_server.tools.builtins import (
     activate_skill,
     calculator,
+    find_tools,
     memory,
     read_result,
     read_skill_file,
@@ -50,6 +52,7 @@ class BuiltinSource(Source):
         self._database = journals.database
         self._earlier_results = partial(EarlierResults, journals, plugins)
         self._sandboxes = sandboxes
+        self._finder = find_tools.ToolFinder()
 
     async def execute(self, delivery: Delivery) -> Answered:
         try:
@@ -63,6 +66,8 @@ class BuiltinSource(Source):
         attempt = delivery.attempt
         arguments = orjson.loads(delivery.call.arguments_json)
         tenant = attempt.tenant
+        if is_finder(delivery.tool):
+            return await self._finder.find(attempt, arguments["query"])
         match delivery.tool.definition.name:
             case "calculator":
                 return calculator.calculate(arguments["expression"])

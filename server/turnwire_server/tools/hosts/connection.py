@@ -39,6 +39,8 @@ class HostConnection:
         self.never_sent: set[str] = set()
         """Tokens that were meant for this stream, and were not written to it."""
         self.registrations: dict[str, Registration] = {}
+        self._definitions: dict[str, dict[str, pb.ToolDefinition]] = {}
+        """Their tools, by name."""
         self.finishing: dict[str, asyncio.Task[None]] = {}
         """The toolsets that the host has unregistered and still answers after-hooks of, with the wait for its calls."""
         self.hook_replies: dict[str, asyncio.Future[pb.HookReply | None]] = {}
@@ -61,6 +63,16 @@ class HostConnection:
             else:
                 host.toolsets.add(name=name, tool_count=len(served.toolset.tools), version=served.digest[:4].hex())
         return host
+
+    def register(self, registration: Registration) -> None:
+        toolset = registration.toolset
+        self.registrations[toolset.name] = registration
+        self._definitions[toolset.name] = {tool.name: tool for tool in toolset.tools}
+
+    def unregister(self, name: str) -> bool:
+        """False if the host did not serve that toolset."""
+        self._definitions.pop(name, None)
+        return self.registrations.pop(name, None) is not None
 
     def takes(self, tool: BoundTool, pinned: bool) -> bool:
         """Whether this host's version of a tool can take the calls that were made for `tool`.
@@ -207,8 +219,7 @@ class HostConnection:
     def _definition(self, tool: BoundTool) -> pb.ToolDefinition | None:
         if tool.owner not in ("", self.principal):
             return None
-        offered = self.registrations[tool.origin].toolset.tools
-        return next((each for each in offered if each.name == tool.definition.name), None)
+        return self._definitions[tool.origin].get(tool.definition.name)
 
     def _flush_acks(self) -> None:
         self._ack_timer = None

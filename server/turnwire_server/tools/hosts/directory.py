@@ -101,12 +101,12 @@ class Directory:
         name = registration.toolset.name
         self.withdraw(connection, name)
         if not connection.closed:
-            connection.registrations[name] = registration
+            connection.register(registration)
             self._serving.setdefault((connection.tenant, name), []).append(connection)
             self._announce()
 
     def withdraw(self, connection: HostConnection, name: str) -> None:
-        if connection.registrations.pop(name, None) is not None:
+        if connection.unregister(name):
             connections = self._serving[connection.tenant, name]
             connections.remove(connection)
             if not connections:

@@ -90,6 +90,18 @@ public abstract class AgentBuilder<B extends AgentBuilder<B>> {
     return self();
   }
 
+  /** Has the model search for its tools. By default it does when they are too many for it. */
+  public B toolSearch(boolean on) {
+    definition().setToolSearch(on);
+    return self();
+  }
+
+  /** Chooses, by patterns, the tools that it is shown even then. An empty list means none. */
+  public B pinnedTools(List<String> patterns) {
+    definition().clearPinnedTools().addAllPinnedTools(orNone(patterns, ""));
+    return self();
+  }
+
   /** On the wire an empty list is one that was left out, and one blank entry means none. */
   private static <T> List<T> orNone(List<T> list, T blank) {
     return list.isEmpty() ? List.of(blank) : list;
