@@ -190,3 +190,11 @@ async def test_an_empty_tools_flag_takes_an_agents_own_away(cli, model):
     for flags in ((), ("--tools", "")):
         assert (await cli("run", "Hi", "--agent", "clerk", *flags)).code == 0
     assert [request.tools for request in model.requests] == [["calculator"], []]
+
+
+async def test_flags_switch_tool_search_and_pin_tools(cli, model):
+    cli.configure('[agents.clerk]\ntool_search = true\ndeferred_tools = [{ name = "a" }, { name = "b" }]')
+    model.script = lambda request: "Hello."
+    for flags in (("--no-tool-search",), ("--pinned-tools", "b,c*")):
+        assert (await cli("run", "Hi", "--agent", "clerk", *flags)).code == 0
+    assert [request.tools[:2] for request in model.requests] == [["a", "b"], ["b", "find_tools"]]
