@@ -209,8 +209,18 @@ class Verbs:
         request = pb.DeleteSessionRequest(session_id=session_id)
         await self._connection.call(request, pb.DeleteSessionResponse, repeatable=False)
 
+    async def set_credential(self, user_key: str, server: str, token: str) -> None:
+        """Stores the token that this user's calls to a `per_user` MCP server carry. Nothing reads it back."""
+        request = pb.SetCredentialRequest(user_key=user_key, server=server, token=token)
+        await self._connection.call(request, pb.SetCredentialResponse)
+
+    async def delete_credential(self, user_key: str, server: str) -> None:
+        """Deletes the user's token or sign-in for that server, if there is one."""
+        request = pb.DeleteCredentialRequest(user_key=user_key, server=server)
+        await self._connection.call(request, pb.DeleteCredentialResponse)
+
     async def erase_user(self, user_key: str, *, skip_rewrite: bool = False) -> pb.EraseUserResponse:
-        """Erases a user's sessions, memories, activity and usage. It is refused while one of their runs is live."""
+        """Erases a user's sessions, memories, credentials, activity and usage. It is refused while they have a live run."""
         request = pb.EraseUserRequest(user_key=user_key, skip_rewrite=skip_rewrite)
         return await self._connection.call(request, pb.EraseUserResponse, timeout=None)
 

@@ -333,6 +333,8 @@ class SyncClient(_Facade[Client]):
     fork_session = _blocking(Client.fork_session)
     compact_session = _blocking(Client.compact_session)
     delete_session = _blocking(Client.delete_session)
+    set_credential = _blocking(Client.set_credential)
+    delete_credential = _blocking(Client.delete_credential)
     erase_user = _blocking(Client.erase_user)
     export_user = _listing(Client.export_user)
     blob = _blocking(Client.blob)

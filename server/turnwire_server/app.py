@@ -62,6 +62,8 @@ class Server:
         if self.token is not None:
             only = PrincipalSettings(tenant=tenant, scopes=sorted(ALL_SCOPES), token=SecretStr(self.token))
             self._overrides |= {"listen": "127.0.0.1:0", "http_listen": None, "tls": None, "temporal": None}
+            if config.per_user_servers() and not read_only:  # A browser comes back there from a sign-in.
+                self._overrides |= {"http_listen": "127.0.0.1:0", "public_url": None}
             self._overrides |= {"principals": {LOCAL.principal: only}, "jwt": None}
         self._config = config = config.model_copy(update=self._overrides)
         if not (config.asks_for_credentials or insecure):
@@ -147,18 +149,20 @@ class Server:
             tenants=lambda: live.config.known_tenants(),
             last_reload_failed=lambda: live.last_reload_failed,
         )
-        scraped = bool(self._config.http_listen)
+        scraped = bool(self._config.http_listen) and not self._embedded
         return observe(observed, self._telemetry, parts.background, embedded=self._embedded, scraped=scraped)
 
     async def _start_http(self, parts: Parts, metrics: RenderMetrics | None) -> "HttpListener":
         from turnwire_server.api.http.listener import HttpListener
         from turnwire_server.api.http.routes import routes
+        from turnwire_server.api.http.sign_in import SignInPages
         from turnwire_server.monitoring.route import metrics_route
 
         config = self._config
         authenticator = parts.live_config.authenticator
         paths = routes(parts.api, authenticator)
         paths += [metrics_route(metrics, authenticator)] if metrics else []
+        paths += SignInPages(parts.accounts, parts.journals).routes() if parts.accounts else []
         web = HttpListener(
             config,
             parts.live_config.certificates,
@@ -169,6 +173,9 @@ class Server:
         )
         await web.start()
         self.http_address = web.address
+        if parts.accounts:
+            on_loopback = f"{'https' if config.tls else 'http'}://{web.address}" if is_loopback(web.address) else ""
+            parts.accounts.public_url = config.public_url or on_loopback
         return web
 
     async def _drain(self, listener: Listener, parts: Parts) -> None:

@@ -1,11 +1,11 @@
 """Loads turnwire.toml, and checks its sections against each other. docs/config.md leads to every key."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Self
 
 from platformdirs import user_data_path
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_validator
 
 from turnwire_server.api.auth.authenticator import LOCAL, Credentials, CredentialSettings, PrincipalSettings
 from turnwire_server.api.auth.certificates import TlsSettings
@@ -23,11 +23,13 @@ from turnwire_server.tools.hosts.sharing import Sharer, Sharing
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.util.errors import ConfigError, Refused
-from turnwire_server.util.settings import FilePath, read_secret, read_toml, validate
+from turnwire_server.util.settings import FilePath, Secret, read_secret, read_toml, validate
 from turnwire_server.webhooks.settings import WebhookSettings
 from turnwire_server.workflows import files as workflow_files
 
 DEFAULT_FILE = Path("turnwire.toml")
+MIN_KEY_LENGTH = 32
+Keys = tuple[SecretStr, ...]
 
 
 class Config(Policies, HttpSettings):
@@ -42,6 +44,7 @@ class Config(Policies, HttpSettings):
     providers: dict[str, ProviderSettings] = Field(default_factory=dict)
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     mcp_servers: dict[str, McpServerSettings] = Field(default_factory=dict)
+    encryption_key: tuple[Secret, ...] = ()
     principals: dict[str, PrincipalSettings] = Field(default_factory=dict)
     jwt: JwtSettings | None = None
     metrics: CredentialSettings | None = None
@@ -72,6 +75,21 @@ class Config(Policies, HttpSettings):
         if not isinstance(text := read_secret(given, info), str):
             raise ValueError("give a path or a URL, as a string")
         return DatabaseAddress.parse(text, (info.context or {}).get("folder", Path()))
+
+    @field_validator("encryption_key", mode="wrap")
+    @classmethod
+    def _one_key_or_several(cls, given: object, validate: Callable[[object], Keys]) -> Keys:
+        keys = validate(given if isinstance(given, list | tuple) else [given])
+        if any(len(key.get_secret_value()) < MIN_KEY_LENGTH for key in keys):
+            raise ValueError(f"give at least {MIN_KEY_LENGTH} random characters, as from `openssl rand -hex 32`")
+        return keys
+
+    @model_validator(mode="after")
+    def _can_encrypt(self) -> Self:
+        if not self.encryption_key and (name := next(iter(self.per_user_servers()), None)):
+            advice = 'set encryption_key = "env:TURNWIRE_ENCRYPTION_KEY", to the output of `openssl rand -hex 32`'
+            raise ValueError(f"mcp_servers.{name}.per_user: users' credentials are stored encrypted, so {advice}")
+        return self
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
@@ -120,6 +138,9 @@ class Config(Policies, HttpSettings):
     def credentials(self) -> Credentials:
         return Credentials(self.principals, self.jwt, self.metrics)
 
+    def per_user_servers(self) -> dict[str, McpServerSettings]:
+        return {name: each for name, each in self.mcp_servers.items() if each.per_user}
+
     def sharing(self) -> Sharing:
         sharers = {name: each for name, each in self.principals.items() if each.serves_tenants}
         return Sharing(
@@ -134,6 +155,8 @@ class Config(Policies, HttpSettings):
         """A copy that also has the servers of an editor's MCP file."""
         if both := sorted(servers.keys() & self.mcp_servers.keys()):
             raise ConfigError(f"{file}: the config has an MCP server named {both[0]!r} too")
+        if not self.encryption_key and any(each.per_user for each in servers.values()):
+            raise ConfigError(f"{file}: per_user needs an encryption_key in the config")
         return self.model_copy(update={"mcp_servers": self.mcp_servers | servers})
 
     def has_several_tenants(self) -> bool:

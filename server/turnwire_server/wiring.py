@@ -13,6 +13,7 @@ from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.auth.certificates import Certificates
 from turnwire_server.api.health import Health
 from turnwire_server.api.intake import Intake
+from turnwire_server.api.links import address_questions
 from turnwire_server.api.services.admin import AdminService
 from turnwire_server.api.services.agent import AgentService
 from turnwire_server.api.services.session import SessionService
@@ -53,6 +54,9 @@ from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP
+from turnwire_server.store.credentials import Credentials
+from turnwire_server.store.databases.base import Database
+from turnwire_server.store.encryption import Keyring
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.kill_switches import list_switches
 from turnwire_server.store.log import Log
@@ -62,6 +66,7 @@ from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.builtins import BuiltinSource
 from turnwire_server.tools.deferred import DeferredSource
 from turnwire_server.tools.hosts import Hosts
+from turnwire_server.tools.mcp.accounts import Accounts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import Source
 from turnwire_server.util.clock import Clock
@@ -77,6 +82,7 @@ class Parts:
     """What a server puts behind its ports, starts and drains."""
 
     api: Api
+    accounts: Accounts | None
     live_config: LiveConfig
     journals: Journals
     hosts: Hosts
@@ -111,7 +117,8 @@ async def wire(
     models = Models(config.providers, config.models, clock)
     cleanup.push_async_callback(models.close)
     database = await cleanup.enter_async_context(open_store(config.db, create=True, upgrade=not embedded))
-    mcp = McpSource(config.mcp_servers)
+    accounts = await _accounts(config, database, clock, embedded)
+    mcp = McpSource(config.mcp_servers, accounts, lambda tenant, server: planner.policies.shares_login(tenant, server))
     cleanup.push_async_callback(mcp.close)
     writes = Tasks()
     background = Tasks()
@@ -155,13 +162,13 @@ async def wire(
         hold=hold,
         file_readers=Pool(config.limits.file_readers),
         sandboxes=sandboxes,
+        plan_with_tools=lambda *arguments: planner.with_tools_of(*arguments),
     )
     eraser = Eraser(journals, plugins)
     restores = Restores(journals, hold)
     if not read_only:
         await restores.refresh()
-    make_binder = partial(ToolBinder, mcp=mcp, mcp_names=config.mcp_servers)
-    planner: Planner = Planner(config, make_binder(hosts), services)
+    planner: Planner = Planner(config, ToolBinder(hosts, mcp), services)
     live = LiveConfig(config, authenticator, certificates, models, planner, hosts.directory)
     admission = Admission(journals, planner, services)
     later_starts = LaterStarts(admission, background)
@@ -182,7 +189,7 @@ async def wire(
         ToolService(admission, journals, planner, hosts),
         SessionService(admission, journals, planner, eraser),
         StoredAgentService(admission),
-        UserService(journals.log, eraser),
+        UserService(journals, eraser, accounts, services.policies),
         WorkflowService(triggers),
         AdminService(
             dead_letters,
@@ -195,15 +202,20 @@ async def wire(
             known_tools,
             health,
             Backtests(journals.log, Config.model_fields),
-            Rehearsals(Theatre(services, make_binder, config.retries, writes), planner),
+            Rehearsals(Theatre(services, mcp, config.retries, writes), planner),
             lambda: live.last_reload_failed,
         ),
     ]
-    api = Api(servicers, journals, admission, intake, services.file_readers, authenticator, timeouts.heartbeat)
+    gives_addresses = any(each.knows_user for each in config.mcp_servers.values())
+    addressing = partial(address_questions, accounts=accounts) if gives_addresses else None
+    api = Api(
+        servicers, journals, admission, intake, services.file_readers, authenticator, timeouts.heartbeat, addressing
+    )
 
     await models.warm()
     return Parts(
         api=api,
+        accounts=accounts,
         live_config=live,
         journals=journals,
         hosts=hosts,
@@ -218,6 +230,16 @@ async def wire(
         health=health,
         background=background,
     )
+
+
+async def _accounts(config: Config, database: Database, clock: Clock, embedded: bool) -> Accounts | None:
+    if not (servers := config.per_user_servers()):
+        return None
+    credentials = Credentials(database, Keyring([key.get_secret_value() for key in config.encryption_key]), clock)
+    await credentials.check_keys()
+    if not embedded:
+        await credentials.reseal()
+    return Accounts(servers, credentials, clock)
 
 
 def _scheduler(config: Config, journals: Journals, attempts: Attempts, triggers: Triggers, embedded: bool) -> Scheduler:

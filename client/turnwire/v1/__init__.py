@@ -138,6 +138,7 @@ from turnwire.v1.event_pb2 import ToolHandedBack as ToolHandedBack
 from turnwire.v1.event_pb2 import ToolProgress as ToolProgress
 from turnwire.v1.event_pb2 import ToolReturned as ToolReturned
 from turnwire.v1.event_pb2 import ToolStarted as ToolStarted
+from turnwire.v1.event_pb2 import ToolsAdded as ToolsAdded
 from turnwire.v1.event_pb2 import Warning as Warning
 from turnwire.v1.health_pb2 import ConnectedHost as ConnectedHost
 from turnwire.v1.health_pb2 import McpServerStatus as McpServerStatus
@@ -294,6 +295,12 @@ from turnwire.v1.tool_pb2 import INTENT_MODE_REQUIRED as INTENT_MODE_REQUIRED
 from turnwire.v1.tool_pb2 import INTENT_MODE_UNSPECIFIED as INTENT_MODE_UNSPECIFIED
 from turnwire.v1.tool_pb2 import IntentMode as IntentMode
 from turnwire.v1.tool_pb2 import PendingCall as PendingCall
+from turnwire.v1.tool_pb2 import QUESTION_KIND_FORM as QUESTION_KIND_FORM
+from turnwire.v1.tool_pb2 import QUESTION_KIND_SIGN_IN as QUESTION_KIND_SIGN_IN
+from turnwire.v1.tool_pb2 import QUESTION_KIND_UNSPECIFIED as QUESTION_KIND_UNSPECIFIED
+from turnwire.v1.tool_pb2 import QUESTION_KIND_VISIT as QUESTION_KIND_VISIT
+from turnwire.v1.tool_pb2 import Question as Question
+from turnwire.v1.tool_pb2 import QuestionKind as QuestionKind
 from turnwire.v1.tool_pb2 import TIER_ALWAYS_CONFIRM as TIER_ALWAYS_CONFIRM
 from turnwire.v1.tool_pb2 import TIER_CONFIRM_ONCE as TIER_CONFIRM_ONCE
 from turnwire.v1.tool_pb2 import TIER_MANUAL_ONLY as TIER_MANUAL_ONLY
@@ -351,11 +358,15 @@ from turnwire.v1.usage_pb2 import USAGE_GROUPING_UNSPECIFIED as USAGE_GROUPING_U
 from turnwire.v1.usage_pb2 import USAGE_GROUPING_USER as USAGE_GROUPING_USER
 from turnwire.v1.usage_pb2 import UsageGrouping as UsageGrouping
 from turnwire.v1.usage_pb2 import UsageRow as UsageRow
+from turnwire.v1.user_service_pb2 import DeleteCredentialRequest as DeleteCredentialRequest
+from turnwire.v1.user_service_pb2 import DeleteCredentialResponse as DeleteCredentialResponse
 from turnwire.v1.user_service_pb2 import EraseUserRequest as EraseUserRequest
 from turnwire.v1.user_service_pb2 import EraseUserResponse as EraseUserResponse
 from turnwire.v1.user_service_pb2 import ExportUserRequest as ExportUserRequest
 from turnwire.v1.user_service_pb2 import ExportUserResponse as ExportUserResponse
 from turnwire.v1.user_service_pb2 import Memory as Memory
+from turnwire.v1.user_service_pb2 import SetCredentialRequest as SetCredentialRequest
+from turnwire.v1.user_service_pb2 import SetCredentialResponse as SetCredentialResponse
 from turnwire.v1.workflow_service_pb2 import EmitEventRequest as EmitEventRequest
 from turnwire.v1.workflow_service_pb2 import EmitEventResponse as EmitEventResponse
 from turnwire.v1.workflow_service_pb2 import ListWorkflowsRequest as ListWorkflowsRequest

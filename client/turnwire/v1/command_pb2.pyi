@@ -447,11 +447,11 @@ class ResolveCall(_message.Message):
     session_id: _builtins.str
     """The session. On a Run stream, empty means the stream's own."""
     call_id: _builtins.str
-    """The call."""
+    """The call, or the question."""
     details_json: _builtins.str
     """JSON for the caller, which the model never sees. Optional; up to 256 KiB."""
     is_error: _builtins.bool
-    """The call failed, and had no effect."""
+    """The call failed, and had no effect. To a question: the user declines."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
         """Text, images and documents for the model; up to 100,000 characters and 3 MiB of files."""

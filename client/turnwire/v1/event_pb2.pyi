@@ -74,6 +74,7 @@ class Event(_message.Message):
     HANDED_OFF_FIELD_NUMBER: _builtins.int
     RUN_SCHEDULED_FIELD_NUMBER: _builtins.int
     RUN_RATED_FIELD_NUMBER: _builtins.int
+    TOOLS_ADDED_FIELD_NUMBER: _builtins.int
     TEXT_DELTA_FIELD_NUMBER: _builtins.int
     THINKING_DELTA_FIELD_NUMBER: _builtins.int
     ARGUMENTS_DELTA_FIELD_NUMBER: _builtins.int
@@ -201,7 +202,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def call_waiting(self) -> _tool_pb2.PendingCall:
-        """A call waits for someone to supply its result."""
+        """A call waits for someone to supply its result, or to answer its question."""
 
     @_builtins.property
     def run_waiting(self) -> Global___RunSuspended:
@@ -244,6 +245,10 @@ class Event(_message.Message):
     @_builtins.property
     def run_rated(self) -> _run_pb2.Rating:
         """Someone rated the run, after its end. It is not among the events of a Run stream."""
+
+    @_builtins.property
+    def tools_added(self) -> Global___ToolsAdded:
+        """The user has signed in to an MCP server, and the run now has its tools. A new attempt follows."""
 
     @_builtins.property
     def text_delta(self) -> Global___Delta:
@@ -309,17 +314,18 @@ class Event(_message.Message):
         handed_off: _run_pb2.HandedOff | None = ...,
         run_scheduled: _run_pb2.RunInfo | None = ...,
         run_rated: _run_pb2.Rating | None = ...,
+        tools_added: Global___ToolsAdded | None = ...,
         text_delta: Global___Delta | None = ...,
         thinking_delta: Global___Delta | None = ...,
         arguments_delta: Global___Delta | None = ...,
         tool_progress: Global___ToolProgress | None = ...,
         preview_discarded: Global___PreviewDiscarded | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_settled", b"call_settled", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "handed_off", b"handed_off", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_queued", b"run_queued", "run_rated", b"run_rated", "run_scheduled", b"run_scheduled", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_settled", b"call_settled", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "handed_off", b"handed_off", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_queued", b"run_queued", "run_rated", b"run_rated", "run_scheduled", b"run_scheduled", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "tools_added", b"tools_added", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_settled", b"call_settled", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "handed_off", b"handed_off", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_id", b"run_id", "run_queued", b"run_queued", "run_rated", b"run_rated", "run_scheduled", b"run_scheduled", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "sequence", b"sequence", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_requested", b"abort_requested", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "arguments_delta", b"arguments_delta", "attempt_started", b"attempt_started", "call_settled", b"call_settled", "call_unknown", b"call_unknown", "call_waiting", b"call_waiting", "compacted", b"compacted", "forked", b"forked", "handed_off", b"handed_off", "input_applied", b"input_applied", "input_discarded", b"input_discarded", "input_queued", b"input_queued", "kind", b"kind", "leak_detected", b"leak_detected", "message_added", b"message_added", "model_call_ended", b"model_call_ended", "model_call_started", b"model_call_started", "model_switched", b"model_switched", "pause_requested", b"pause_requested", "preview_discarded", b"preview_discarded", "retry_scheduled", b"retry_scheduled", "run_ended", b"run_ended", "run_id", b"run_id", "run_queued", b"run_queued", "run_rated", b"run_rated", "run_scheduled", b"run_scheduled", "run_started", b"run_started", "run_suspended", b"run_suspended", "run_waiting", b"run_waiting", "sequence", b"sequence", "skills_changed", b"skills_changed", "step_ended", b"step_ended", "step_started", b"step_started", "text_delta", b"text_delta", "thinking_delta", b"thinking_delta", "time", b"time", "todos_changed", b"todos_changed", "tool_dispatched", b"tool_dispatched", "tool_ended", b"tool_ended", "tool_handed_back", b"tool_handed_back", "tool_progress", b"tool_progress", "tool_rerouted", b"tool_rerouted", "tool_returned", b"tool_returned", "tool_started", b"tool_started", "tools_added", b"tools_added", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_queued", "run_started", "attempt_started", "step_started", "step_ended", "model_call_started", "model_call_ended", "message_added", "input_queued", "input_applied", "input_discarded", "tool_started", "tool_dispatched", "tool_returned", "tool_ended", "approval_requested", "approval_decided", "run_suspended", "model_switched", "retry_scheduled", "compacted", "leak_detected", "abort_requested", "pause_requested", "todos_changed", "skills_changed", "warning", "run_ended", "call_waiting", "run_waiting", "call_unknown", "call_settled", "forked", "tool_handed_back", "tool_rerouted", "handed_off", "run_scheduled", "run_rated", "text_delta", "thinking_delta", "arguments_delta", "tool_progress", "preview_discarded"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_queued", "run_started", "attempt_started", "step_started", "step_ended", "model_call_started", "model_call_ended", "message_added", "input_queued", "input_applied", "input_discarded", "tool_started", "tool_dispatched", "tool_returned", "tool_ended", "approval_requested", "approval_decided", "run_suspended", "model_switched", "retry_scheduled", "compacted", "leak_detected", "abort_requested", "pause_requested", "todos_changed", "skills_changed", "warning", "run_ended", "call_waiting", "run_waiting", "call_unknown", "call_settled", "forked", "tool_handed_back", "tool_rerouted", "handed_off", "run_scheduled", "run_rated", "tools_added", "text_delta", "thinking_delta", "arguments_delta", "tool_progress", "preview_discarded"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -627,7 +633,9 @@ class ToolReturned(_message.Message):
     resolved_by: _builtins.str
     """Who supplied it: a principal, or "reconcile". Empty for the answer of the call's own host."""
     status: _content_pb2.ToolStatus.ValueType
-    """TOOL_STATUS_OK or TOOL_STATUS_ERROR, for a result that is late or supplied."""
+    """TOOL_STATUS_OK or TOOL_STATUS_ERROR, for a result that is late or supplied. A question that nobody
+    answered ends with TOOL_STATUS_TIMEOUT or TOOL_STATUS_ABORTED.
+    """
     def __init__(
         self,
         *,
@@ -642,6 +650,28 @@ class ToolReturned(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolReturned: _TypeAlias = ToolReturned  # noqa: Y015
+
+@_typing.final
+class ToolsAdded(_message.Message):
+    """Tools that could not be listed when the run began."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MCP_SERVER_FIELD_NUMBER: _builtins.int
+    mcp_server: _builtins.str
+    """Their server."""
+    def __init__(
+        self,
+        *,
+        mcp_server: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mcp_server", b"mcp_server"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolsAdded: _TypeAlias = ToolsAdded  # noqa: Y015
 
 @_typing.final
 class CallSettled(_message.Message):

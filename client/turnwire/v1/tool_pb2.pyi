@@ -222,6 +222,34 @@ APPROVAL_CAUSE_PREVIEW_CHANGED: ApprovalCause.ValueType  # 6
 """It was approved, and its tool now gives another preview."""
 Global___ApprovalCause: _TypeAlias = ApprovalCause  # noqa: Y015
 
+class _QuestionKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _QuestionKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_QuestionKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    QUESTION_KIND_UNSPECIFIED: _QuestionKind.ValueType  # 0
+    """Not valid."""
+    QUESTION_KIND_SIGN_IN: _QuestionKind.ValueType  # 1
+    """A credential. Signing in at `url` answers it, and so does UserService.SetCredential."""
+    QUESTION_KIND_FORM: _QuestionKind.ValueType  # 2
+    """A JSON object that fits `schema_json`. If that has one property, its value alone will do."""
+    QUESTION_KIND_VISIT: _QuestionKind.ValueType  # 3
+    """A visit to `url`, which is the server's own. Any answer says that the user has been there."""
+
+class QuestionKind(_QuestionKind, metaclass=_QuestionKindEnumTypeWrapper):
+    """What a question wants."""
+
+QUESTION_KIND_UNSPECIFIED: QuestionKind.ValueType  # 0
+"""Not valid."""
+QUESTION_KIND_SIGN_IN: QuestionKind.ValueType  # 1
+"""A credential. Signing in at `url` answers it, and so does UserService.SetCredential."""
+QUESTION_KIND_FORM: QuestionKind.ValueType  # 2
+"""A JSON object that fits `schema_json`. If that has one property, its value alone will do."""
+QUESTION_KIND_VISIT: QuestionKind.ValueType  # 3
+"""A visit to `url`, which is the server's own. Any answer says that the user has been there."""
+Global___QuestionKind: _TypeAlias = QuestionKind  # noqa: Y015
+
 class _CallState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -675,7 +703,7 @@ Global___Effect: _TypeAlias = Effect  # noqa: Y015
 
 @_typing.final
 class PendingCall(_message.Message):
-    """A call whose result someone can supply, with Command.resolve_call."""
+    """A call whose result someone can supply, or a question that they can answer, with Command.resolve_call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -714,12 +742,13 @@ class PendingCall(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     BROUGHT_BY_REQUEST_FIELD_NUMBER: _builtins.int
     CALLER_MAY_RESOLVE_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session of its run. For a sub-agent's call, the parent's."""
     run_id: _builtins.str
     """Its run. For a sub-agent's call, the parent."""
     call_id: _builtins.str
-    """The call."""
+    """The call. A question has an id of its own."""
     tool_name: _builtins.str
     """Its tool."""
     arguments_json: _builtins.str
@@ -752,6 +781,10 @@ class PendingCall(_message.Message):
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The metadata of its run."""
 
+    @_builtins.property
+    def question(self) -> Global___Question:
+        """Set if what waits is a question to the user. Its answer goes to the tool, and is not the result."""
+
     def __init__(
         self,
         *,
@@ -770,11 +803,62 @@ class PendingCall(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         brought_by_request: _builtins.bool = ...,
         caller_may_resolve: _builtins.bool = ...,
+        question: Global___Question | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "brought_by_request", b"brought_by_request", "call_id", b"call_id", "caller_may_resolve", b"caller_may_resolve", "child_run_id", b"child_run_id", "create_time", b"create_time", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "brought_by_request", b"brought_by_request", "call_id", b"call_id", "caller_may_resolve", b"caller_may_resolve", "child_run_id", b"child_run_id", "create_time", b"create_time", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "question", b"question", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PendingCall: _TypeAlias = PendingCall  # noqa: Y015
+
+@_typing.final
+class Question(_message.Message):
+    """What an MCP server needs from the run's user before a call can go on. No model sees it, or its answer.
+    ResolveCall.is_error declines it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    MCP_SERVER_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    IN_FLIGHT_FIELD_NUMBER: _builtins.int
+    kind: Global___QuestionKind.ValueType
+    """What is wanted."""
+    mcp_server: _builtins.str
+    """The server, by its name in the config."""
+    message: _builtins.str
+    """What to tell the user. But for a sign-in, these are the server's words."""
+    schema_json: _builtins.str
+    """For a form, the JSON Schema of the answer: an object whose properties are flat."""
+    url: _builtins.str
+    """The page for the user to open. It is sent only to callers with the scope `run`, and not in
+    activity or an export. A sign-in's is new each time it is read, and works once, for 10 minutes.
+    """
+    call_id: _builtins.str
+    """The call that needs the answer."""
+    in_flight: _builtins.bool
+    """The call is at its server meanwhile, so the run keeps its worker and no `run_waiting` follows."""
+    def __init__(
+        self,
+        *,
+        kind: Global___QuestionKind.ValueType = ...,
+        mcp_server: _builtins.str = ...,
+        message: _builtins.str = ...,
+        schema_json: _builtins.str = ...,
+        url: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        in_flight: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "in_flight", b"in_flight", "kind", b"kind", "mcp_server", b"mcp_server", "message", b"message", "schema_json", b"schema_json", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Question: _TypeAlias = Question  # noqa: Y015

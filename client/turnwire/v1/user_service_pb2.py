@@ -28,7 +28,7 @@ from turnwire.v1 import session_service_pb2 as turnwire_dot_v1_dot_session__serv
 from turnwire.v1 import usage_pb2 as turnwire_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eturnwire/v1/user_service.proto\x12\x0bturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x17turnwire/v1/event.proto\x1a!turnwire/v1/session_service.proto\x1a\x17turnwire/v1/usage.proto\"%\n\x11\x45xportUserRequest\x12\x10\n\x08user_key\x18\x01 \x01(\t\"\x94\x02\n\x12\x45xportUserResponse\x12\'\n\x07session\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.SessionH\x00\x12#\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x12.turnwire.v1.EventH\x00\x12%\n\x06memory\x18\x03 \x01(\x0b\x32\x13.turnwire.v1.MemoryH\x00\x12.\n\x0fproposed_memory\x18\x04 \x01(\x0b\x32\x13.turnwire.v1.MemoryH\x00\x12)\n\x08\x61\x63tivity\x18\x05 \x01(\x0b\x32\x15.turnwire.v1.ActivityH\x00\x12&\n\x05usage\x18\x06 \x01(\x0b\x32\x15.turnwire.v1.UsageRowH\x00\x42\x06\n\x04item\"#\n\x06Memory\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\":\n\x10\x45raseUserRequest\x12\x10\n\x08user_key\x18\x01 \x01(\t\x12\x14\n\x0cskip_rewrite\x18\x02 \x01(\x08\"7\n\x11\x45raseUserResponse\x12\x10\n\x08sessions\x18\x01 \x01(\x03\x12\x10\n\x08memories\x18\x02 \x01(\x03\x32\xaa\x01\n\x0bUserService\x12O\n\nExportUser\x12\x1e.turnwire.v1.ExportUserRequest\x1a\x1f.turnwire.v1.ExportUserResponse0\x01\x12J\n\tEraseUser\x12\x1d.turnwire.v1.EraseUserRequest\x1a\x1e.turnwire.v1.EraseUserResponseBW\n\x0eio.turnwire.v1B\x10UserServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eturnwire/v1/user_service.proto\x12\x0bturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x17turnwire/v1/event.proto\x1a!turnwire/v1/session_service.proto\x1a\x17turnwire/v1/usage.proto\"G\n\x14SetCredentialRequest\x12\x10\n\x08user_key\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\"\x17\n\x15SetCredentialResponse\";\n\x17\x44\x65leteCredentialRequest\x12\x10\n\x08user_key\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\"\x1a\n\x18\x44\x65leteCredentialResponse\"%\n\x11\x45xportUserRequest\x12\x10\n\x08user_key\x18\x01 \x01(\t\"\x94\x02\n\x12\x45xportUserResponse\x12\'\n\x07session\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.SessionH\x00\x12#\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x12.turnwire.v1.EventH\x00\x12%\n\x06memory\x18\x03 \x01(\x0b\x32\x13.turnwire.v1.MemoryH\x00\x12.\n\x0fproposed_memory\x18\x04 \x01(\x0b\x32\x13.turnwire.v1.MemoryH\x00\x12)\n\x08\x61\x63tivity\x18\x05 \x01(\x0b\x32\x15.turnwire.v1.ActivityH\x00\x12&\n\x05usage\x18\x06 \x01(\x0b\x32\x15.turnwire.v1.UsageRowH\x00\x42\x06\n\x04item\"#\n\x06Memory\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\":\n\x10\x45raseUserRequest\x12\x10\n\x08user_key\x18\x01 \x01(\t\x12\x14\n\x0cskip_rewrite\x18\x02 \x01(\x08\"7\n\x11\x45raseUserResponse\x12\x10\n\x08sessions\x18\x01 \x01(\x03\x12\x10\n\x08memories\x18\x02 \x01(\x03\x32\xe3\x02\n\x0bUserService\x12O\n\nExportUser\x12\x1e.turnwire.v1.ExportUserRequest\x1a\x1f.turnwire.v1.ExportUserResponse0\x01\x12J\n\tEraseUser\x12\x1d.turnwire.v1.EraseUserRequest\x1a\x1e.turnwire.v1.EraseUserResponse\x12V\n\rSetCredential\x12!.turnwire.v1.SetCredentialRequest\x1a\".turnwire.v1.SetCredentialResponse\x12_\n\x10\x44\x65leteCredential\x12$.turnwire.v1.DeleteCredentialRequest\x1a%.turnwire.v1.DeleteCredentialResponseBW\n\x0eio.turnwire.v1B\x10UserServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,16 +36,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turnwire.v1.user_service_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\020UserServiceProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
-  _globals['_EXPORTUSERREQUEST']._serialized_start=160
-  _globals['_EXPORTUSERREQUEST']._serialized_end=197
-  _globals['_EXPORTUSERRESPONSE']._serialized_start=200
-  _globals['_EXPORTUSERRESPONSE']._serialized_end=476
-  _globals['_MEMORY']._serialized_start=478
-  _globals['_MEMORY']._serialized_end=513
-  _globals['_ERASEUSERREQUEST']._serialized_start=515
-  _globals['_ERASEUSERREQUEST']._serialized_end=573
-  _globals['_ERASEUSERRESPONSE']._serialized_start=575
-  _globals['_ERASEUSERRESPONSE']._serialized_end=630
-  _globals['_USERSERVICE']._serialized_start=633
-  _globals['_USERSERVICE']._serialized_end=803
+  _globals['_SETCREDENTIALREQUEST']._serialized_start=160
+  _globals['_SETCREDENTIALREQUEST']._serialized_end=231
+  _globals['_SETCREDENTIALRESPONSE']._serialized_start=233
+  _globals['_SETCREDENTIALRESPONSE']._serialized_end=256
+  _globals['_DELETECREDENTIALREQUEST']._serialized_start=258
+  _globals['_DELETECREDENTIALREQUEST']._serialized_end=317
+  _globals['_DELETECREDENTIALRESPONSE']._serialized_start=319
+  _globals['_DELETECREDENTIALRESPONSE']._serialized_end=345
+  _globals['_EXPORTUSERREQUEST']._serialized_start=347
+  _globals['_EXPORTUSERREQUEST']._serialized_end=384
+  _globals['_EXPORTUSERRESPONSE']._serialized_start=387
+  _globals['_EXPORTUSERRESPONSE']._serialized_end=663
+  _globals['_MEMORY']._serialized_start=665
+  _globals['_MEMORY']._serialized_end=700
+  _globals['_ERASEUSERREQUEST']._serialized_start=702
+  _globals['_ERASEUSERREQUEST']._serialized_end=760
+  _globals['_ERASEUSERRESPONSE']._serialized_start=762
+  _globals['_ERASEUSERRESPONSE']._serialized_end=817
+  _globals['_USERSERVICE']._serialized_start=820
+  _globals['_USERSERVICE']._serialized_end=1175
 # @@protoc_insertion_point(module_scope)

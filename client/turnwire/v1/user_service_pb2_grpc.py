@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class UserServiceStub:
-    """Exports and erases what is stored under one user key.
+    """What is stored under one user key: its credentials, its export and its erasure.
     """
 
     def __init__(self, channel):
@@ -45,10 +45,20 @@ class UserServiceStub:
                 request_serializer=turnwire_dot_v1_dot_user__service__pb2.EraseUserRequest.SerializeToString,
                 response_deserializer=turnwire_dot_v1_dot_user__service__pb2.EraseUserResponse.FromString,
                 _registered_method=True)
+        self.SetCredential = channel.unary_unary(
+                '/turnwire.v1.UserService/SetCredential',
+                request_serializer=turnwire_dot_v1_dot_user__service__pb2.SetCredentialRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_user__service__pb2.SetCredentialResponse.FromString,
+                _registered_method=True)
+        self.DeleteCredential = channel.unary_unary(
+                '/turnwire.v1.UserService/DeleteCredential',
+                request_serializer=turnwire_dot_v1_dot_user__service__pb2.DeleteCredentialRequest.SerializeToString,
+                response_deserializer=turnwire_dot_v1_dot_user__service__pb2.DeleteCredentialResponse.FromString,
+                _registered_method=True)
 
 
 class UserServiceServicer:
-    """Exports and erases what is stored under one user key.
+    """What is stored under one user key: its credentials, its export and its erasure.
     """
 
     def ExportUser(self, request, context):
@@ -59,8 +69,24 @@ class UserServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def EraseUser(self, request, context):
-        """Erases the user's sessions, memories, activity and usage. It refuses while one of the user's runs is live, and is
-        safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+        """Erases the user's sessions, memories, credentials, activity and usage. It refuses while one of the user's runs is
+        live, and is safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetCredential(self, request, context):
+        """Stores the token that the user's calls to a `per_user` MCP server carry, in place of any earlier credential. Runs
+        that wait for the user to sign in there go on. Nothing reads it back. Needs the scope `run`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteCredential(self, request, context):
+        """Deletes the user's credential for a server, if there is one. The issuer of a sign-in is asked to revoke it. Needs
+        the scope `run`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -79,6 +105,16 @@ def add_UserServiceServicer_to_server(servicer, server):
                     request_deserializer=turnwire_dot_v1_dot_user__service__pb2.EraseUserRequest.FromString,
                     response_serializer=turnwire_dot_v1_dot_user__service__pb2.EraseUserResponse.SerializeToString,
             ),
+            'SetCredential': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetCredential,
+                    request_deserializer=turnwire_dot_v1_dot_user__service__pb2.SetCredentialRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_user__service__pb2.SetCredentialResponse.SerializeToString,
+            ),
+            'DeleteCredential': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteCredential,
+                    request_deserializer=turnwire_dot_v1_dot_user__service__pb2.DeleteCredentialRequest.FromString,
+                    response_serializer=turnwire_dot_v1_dot_user__service__pb2.DeleteCredentialResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'turnwire.v1.UserService', rpc_method_handlers)
@@ -88,7 +124,7 @@ def add_UserServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class UserService:
-    """Exports and erases what is stored under one user key.
+    """What is stored under one user key: its credentials, its export and its erasure.
     """
 
     @staticmethod
@@ -135,6 +171,60 @@ class UserService:
             '/turnwire.v1.UserService/EraseUser',
             turnwire_dot_v1_dot_user__service__pb2.EraseUserRequest.SerializeToString,
             turnwire_dot_v1_dot_user__service__pb2.EraseUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetCredential(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.UserService/SetCredential',
+            turnwire_dot_v1_dot_user__service__pb2.SetCredentialRequest.SerializeToString,
+            turnwire_dot_v1_dot_user__service__pb2.SetCredentialResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteCredential(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turnwire.v1.UserService/DeleteCredential',
+            turnwire_dot_v1_dot_user__service__pb2.DeleteCredentialRequest.SerializeToString,
+            turnwire_dot_v1_dot_user__service__pb2.DeleteCredentialResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class UserServiceStub:
-    """Exports and erases what is stored under one user key."""
+    """What is stored under one user key: its credentials, its export and its erasure."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -36,24 +36,40 @@ class UserServiceStub:
     ExportUser: _grpc.UnaryStreamMultiCallable[_user_service_pb2.ExportUserRequest, _user_service_pb2.ExportUserResponse]
     """Streams the user's sessions with their events, and then the rest. Needs the scope `read`."""
     EraseUser: _grpc.UnaryUnaryMultiCallable[_user_service_pb2.EraseUserRequest, _user_service_pb2.EraseUserResponse]
-    """Erases the user's sessions, memories, activity and usage. It refuses while one of the user's runs is live, and is
-    safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+    """Erases the user's sessions, memories, credentials, activity and usage. It refuses while one of the user's runs is
+    live, and is safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+    """
+    SetCredential: _grpc.UnaryUnaryMultiCallable[_user_service_pb2.SetCredentialRequest, _user_service_pb2.SetCredentialResponse]
+    """Stores the token that the user's calls to a `per_user` MCP server carry, in place of any earlier credential. Runs
+    that wait for the user to sign in there go on. Nothing reads it back. Needs the scope `run`.
+    """
+    DeleteCredential: _grpc.UnaryUnaryMultiCallable[_user_service_pb2.DeleteCredentialRequest, _user_service_pb2.DeleteCredentialResponse]
+    """Deletes the user's credential for a server, if there is one. The issuer of a sign-in is asked to revoke it. Needs
+    the scope `run`.
     """
 
 @_typing.type_check_only
 class UserServiceAsyncStub(UserServiceStub):
-    """Exports and erases what is stored under one user key."""
+    """What is stored under one user key: its credentials, its export and its erasure."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ExportUser: _aio.UnaryStreamMultiCallable[_user_service_pb2.ExportUserRequest, _user_service_pb2.ExportUserResponse]  # type: ignore[assignment]
     """Streams the user's sessions with their events, and then the rest. Needs the scope `read`."""
     EraseUser: _aio.UnaryUnaryMultiCallable[_user_service_pb2.EraseUserRequest, _user_service_pb2.EraseUserResponse]  # type: ignore[assignment]
-    """Erases the user's sessions, memories, activity and usage. It refuses while one of the user's runs is live, and is
-    safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+    """Erases the user's sessions, memories, credentials, activity and usage. It refuses while one of the user's runs is
+    live, and is safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+    """
+    SetCredential: _aio.UnaryUnaryMultiCallable[_user_service_pb2.SetCredentialRequest, _user_service_pb2.SetCredentialResponse]  # type: ignore[assignment]
+    """Stores the token that the user's calls to a `per_user` MCP server carry, in place of any earlier credential. Runs
+    that wait for the user to sign in there go on. Nothing reads it back. Needs the scope `run`.
+    """
+    DeleteCredential: _aio.UnaryUnaryMultiCallable[_user_service_pb2.DeleteCredentialRequest, _user_service_pb2.DeleteCredentialResponse]  # type: ignore[assignment]
+    """Deletes the user's credential for a server, if there is one. The issuer of a sign-in is asked to revoke it. Needs
+    the scope `run`.
     """
 
 class UserServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Exports and erases what is stored under one user key."""
+    """What is stored under one user key: its credentials, its export and its erasure."""
 
     @_abc_1.abstractmethod
     def ExportUser(
@@ -69,8 +85,28 @@ class UserServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _user_service_pb2.EraseUserRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_user_service_pb2.EraseUserResponse, _abc.Awaitable[_user_service_pb2.EraseUserResponse]]:
-        """Erases the user's sessions, memories, activity and usage. It refuses while one of the user's runs is live, and is
-        safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+        """Erases the user's sessions, memories, credentials, activity and usage. It refuses while one of the user's runs is
+        live, and is safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+        """
+
+    @_abc_1.abstractmethod
+    def SetCredential(
+        self,
+        request: _user_service_pb2.SetCredentialRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_user_service_pb2.SetCredentialResponse, _abc.Awaitable[_user_service_pb2.SetCredentialResponse]]:
+        """Stores the token that the user's calls to a `per_user` MCP server carry, in place of any earlier credential. Runs
+        that wait for the user to sign in there go on. Nothing reads it back. Needs the scope `run`.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteCredential(
+        self,
+        request: _user_service_pb2.DeleteCredentialRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_user_service_pb2.DeleteCredentialResponse, _abc.Awaitable[_user_service_pb2.DeleteCredentialResponse]]:
+        """Deletes the user's credential for a server, if there is one. The issuer of a sign-in is asked to revoke it. Needs
+        the scope `run`.
         """
 
 def add_UserServiceServicer_to_server(servicer: UserServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,7 +6,7 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
 from turnwire_server.plugins import Plugins
-from turnwire_server.store import memories, request_ids, shared_content
+from turnwire_server.store import credentials, memories, request_ids, shared_content
 from turnwire_server.store.databases.base import Connection, Row, for_ids
 from turnwire_server.store.ledger import writing
 from turnwire_server.store.log import SessionRef
@@ -65,6 +65,7 @@ class Eraser:
             await memories.lock(connection, *user)
             if await connection.execute(_SESSIONS_OF_USER, *user, 1):
                 return None
+            await credentials.forget_user(connection, *user)
             await usage.forget_user(connection, *user)
             await request_ids.forget_user(connection, *user)
             await audit.forget_user(connection, *user)

@@ -5,6 +5,7 @@ A request may hold 32 MiB and then wait for days, so whatever passes one on lets
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pool, message_factory
@@ -48,7 +49,9 @@ class Api:
         file_readers: Pool,
         authenticator: Authenticator,
         heartbeat_seconds: float,
+        address_questions: Callable[[Message, Caller], None] | None,
     ) -> None:
+        self._address_questions = address_questions
         self._until_revoked = authenticator.until_revoked
         self._heartbeat_seconds = heartbeat_seconds
         self._journals = journals
@@ -81,6 +84,8 @@ class Api:
         response = await handling
         if view:
             await view.filter(response)
+        if self._address_questions:
+            self._address_questions(response, caller)
         return response
 
     async def screen_only(self, caller: Caller, session: pb.Session, start: pb.Start) -> starts.Screened | None:
@@ -99,11 +104,18 @@ class Api:
         """Give each frame of a streaming RPC to `take`, until the stream ends or `take` returns True."""
         rpc = self._by_request_type[type(request)]
         view = self._view(caller)
+        if self._address_questions:
+            take = partial(self._take_addressed, caller, take)
         with suppress(StopReading):
             async with Stream(take, context, view, rpc.descriptor, self._heartbeat_seconds) as stream:
                 handling = self._handle(caller, rpc, view, held, request, stream)
                 del request
                 await handling
+
+    def _take_addressed(self, caller: Caller, take: TakeFrame, frame: Message) -> Awaitable[bool | None]:
+        assert self._address_questions is not None
+        self._address_questions(frame, caller)
+        return take(frame)
 
     async def _handle(
         self,

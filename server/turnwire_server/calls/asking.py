@@ -15,7 +15,7 @@ from turnwire_server.policy.gates import ApprovalNeed, GatedCall
 from turnwire_server.policy.verdicts import Approvers
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
-from turnwire_server.session.changes.waits import open_wait
+from turnwire_server.session.changes.waits import make_wait
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.session.waits import REPEAT_CAUSES
@@ -108,7 +108,7 @@ class Asking:
                 approval.earlier_effect_count = earlier.earlier_effect_count
                 effect_ids = sorted(tx.run.waits[call.wait_id].effect_ids)
         tx.limit_checks.append(gated.limit_check(spend=False))
-        open_wait(tx, call, pb.Event(approval_requested=approval), self._seconds, effect_ids)
+        make_wait(tx, call, pb.Event(approval_requested=approval), self._seconds, effect_ids)
 
 
 def need_of(state: SessionState, call: Call, gated: GatedCall) -> ApprovalNeed | None:

@@ -87,7 +87,7 @@ class CallScheduler:
         """The call's source, and whether it must run alone."""
         agent = self._attempt.plan.agent
         if (tool := self._registry.get(call.tool_name)) is None:
-            return "", agent.sequential_tools
+            return "", agent.sequential_tools or self._pipeline.stand_in_for(run, call) is not None
         is_ordered_write = agent.ordered_writes and tool.definition.tier != pb.TIER_READ_ONLY
         is_exclusive = agent.sequential_tools or tool.definition.exclusive or is_ordered_write
         return tool.source, is_exclusive or (bool(rules) and len(run.calls) > 1 and takes_turns(rules, run, tool))

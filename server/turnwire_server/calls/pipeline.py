@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from turnwire import v1 as pb
+from turnwire_server.calls import questions
 from turnwire_server.calls.asking import Asking, Previewed, Rechecked, approvers_of, need_of
 from turnwire_server.calls.hooks import ToolHooks
 from turnwire_server.calls.origin_finder import OriginFinder
@@ -26,7 +27,9 @@ from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
 from turnwire_server.session.effects import Findings
 from turnwire_server.session.passages import names_in_run, quoted
-from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.questions import stand_in_for
+from turnwire_server.session.record_pb2 import BoundTool, Record
+from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store import sessions
 from turnwire_server.tools.registry import InvalidCall, Registry
@@ -64,6 +67,10 @@ class CallPipeline:
         """Move a call on until it needs a job, must wait for someone, or is done."""
         self.reading_log.discard(call.id)
         match call.phase:
+            case calls.ASKED | calls.CHECKED if tx.run.waits and questions.holds_back(tx, call):
+                return None
+            case calls.ASKED if stand_in := self.stand_in_for(tx.run, call):
+                return partial(self._executions.sign_in, call, stand_in)
             case calls.ASKED:
                 job = self._check(tx, call)
             case calls.CHECKED:
@@ -76,6 +83,11 @@ class CallPipeline:
                 return None  # It is done, or it waits, and then its wait's answer or withdrawal moves it on.
         moved = tx.run.calls.get(call.id, call)
         return job if job or moved is call else self.advance(tx, moved, finding)
+
+    def stand_in_for(self, run: Run, call: Call) -> BoundTool | None:
+        """The stand-in whose hidden tools the run must first be given, if the call needs them."""
+        tool = self._registry.get(call.tool_name)
+        return stand_in_for(run.tools, tool.definition.name if tool else call.tool_name)
 
     def skip(self, tx: Transaction, call: Call) -> None:
         """An abort or a steer came before the call could be sent, or sent again."""
@@ -230,7 +242,7 @@ class CallPipeline:
         """Log the dispatch, which claims its effect, and return the job that sends it, or first finds its executor."""
         tool = gated.tool
         pinned = call.approval is not None or bool(tool.owner)
-        executor = self._services.sources[tool.source].executor(self._attempt.tenant, tool, pinned)
+        executor = self._services.sources[tool.source].executor(self._attempt.customer, tool, pinned)
         if executor is None:
             if not isinstance(finding, Found | Rechecked):
                 return partial(self._executions.find_executor, call, tool, pinned)

@@ -3,13 +3,15 @@
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import is_idempotent, is_write
 from turnwire_server.session.call_messages import pending_call, status_of
-from turnwire_server.session.calls import DONE, SENT, Call
-from turnwire_server.session.changes.calls import UNKNOWN_OUTCOME, close_call, close_unanswered_call, skip_call
-from turnwire_server.session.changes.waits import open_wait
+from turnwire_server.session.calls import ASKED, CHECKED, DONE, SENT, Call
+from turnwire_server.session.changes import questions
+from turnwire_server.session.changes.calls import UNKNOWN_OUTCOME, close_call, close_unanswered_call, close_unsent_call
+from turnwire_server.session.changes.waits import make_wait, withdraw
 from turnwire_server.session.content import text_of
+from turnwire_server.session.questions import asked_for
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.transaction import Transaction
-from turnwire_server.tools.source import Answered, HandedBack, Later, Lost, Outcome, Stopped, Unreachable, Unsure
+from turnwire_server.tools.source import Answered, Asks, HandedBack, Later, Lost, Outcome, Stopped, Unreachable, Unsure
 
 MAX_LOSSES = 3
 MAX_DISPATCHES = 50
@@ -34,8 +36,10 @@ def record(call_id: str, outcome: Outcome, tx: Transaction) -> None:
             _defer(tx, call, seconds)
         case HandedBack(started):
             _hand_back(tx, call, started)
+        case Asks():
+            _ask(tx, call, outcome)
         case Unreachable(why):
-            _close_unsent(tx, call, why)
+            close_unsent_call(tx, call, why)
         case Unsure() | Stopped() | Lost() if call_id in tx.run.waits:
             _defer(tx, call, 0)  # Its result was supplied meanwhile, and counts now that its host has given none.
         case Unsure(output):
@@ -64,24 +68,25 @@ def _left_unknown_in_workflow(tx: Transaction, step: Call) -> pb.PendingCall | N
 
 def _defer(tx: Transaction, call: Call, seconds: float) -> None:
     if tx.run.traits.may_wait or call.id in tx.run.waits:
-        open_wait(tx, call, pb.Event(call_waiting=pending_call(tx.run, call, pb.CALL_STATE_WAITING, tx.now)), seconds)
+        make_wait(tx, call, pb.Event(call_waiting=pending_call(tx.run, call, pb.CALL_STATE_WAITING, tx.now)), seconds)
     else:
         why = f"the tool would answer later, and {tx.run.traits.name} cannot wait"
         close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, why)
 
 
 def _hand_back(tx: Transaction, call: Call, started: bool, lost: bool = False) -> None:
+    withdraw(tx, [wait for wait in asked_for(tx.run, call.id) if wait.answer is None], "its call has come back")
     tx.add(pb.Event(tool_handed_back=pb.ToolHandedBack(call_id=call.id, started=started)), Record(lost=lost))
     if call.dispatches >= MAX_DISPATCHES:
-        _close_unsent(tx, tx.run.calls[call.id], f"its hosts handed it back {MAX_DISPATCHES} times")
+        close_unsent_call(tx, tx.run.calls[call.id], f"its hosts handed it back {MAX_DISPATCHES} times")
 
 
-def _close_unsent(tx: Transaction, call: Call, why: str) -> None:
-    """Close a call that no tool would take this time."""
-    earlier_deliveries = call.deliveries - (call.phase == SENT)
-    if earlier_deliveries:
-        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, why)
-    elif tx.state.stopping():
-        skip_call(tx, call)
-    else:
-        close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.", unreachable=True)
+def _ask(tx: Transaction, call: Call, asks: Asks) -> None:
+    """Its effect is released, and it passes the gates again once it has its answers."""
+    if why := questions.why_not_asked(tx, call, asks.questions):
+        close_unsent_call(tx, call, why, unreachable=False)
+        return
+    if call.phase == SENT:
+        _hand_back(tx, call, started=False)
+    if (call := tx.run.calls.get(call.id, call)).phase in (ASKED, CHECKED):
+        questions.ask(tx, call, asks.questions, asks.seconds, asks.state)

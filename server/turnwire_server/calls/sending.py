@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.calls.hooks import ToolHooks
+from turnwire_server.calls.questions import InFlight, redacted
 from turnwire_server.calls.recording import answer_status, record
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
@@ -15,11 +16,14 @@ from turnwire_server.live.journal import StaleAttempt
 from turnwire_server.session.bound_tools import is_abortable, is_idempotent
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
+from turnwire_server.session.changes.questions import add_tools
 from turnwire_server.session.effects import state_after
+from turnwire_server.session.questions import latest_answers
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.tools.hosts.waiting import MAX_PROGRESS_LENGTH, publish_progress
 from turnwire_server.tools.source import (
     Answered,
+    Asks,
     ChildWaits,
     Delivery,
     HandedBack,
@@ -30,7 +34,7 @@ from turnwire_server.tools.source import (
     Unreachable,
     Unsure,
 )
-from turnwire_server.util.errors import StoreUnavailable
+from turnwire_server.util.errors import Refused, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -83,17 +87,31 @@ class Executions:
     async def find_executor(self, call: Call, tool: BoundTool, pinned: bool) -> Found | None:
         seconds = self._timeouts.find_host
         source = self._services.sources[tool.source]
-        progress = partial(publish_progress, self._services.feeds, call_message(self._attempt.run, call.started))
+        about = pb.Call(call_id=call.id, session_id=self._attempt.session_id, run_id=self._attempt.info.run_id)
+        progress = partial(publish_progress, self._services.feeds, about)
         try:
             async with asyncio.timeout(seconds):
-                found = await source.find_executor(self._attempt.tenant, tool, pinned, progress)
+                found = await source.find_executor(self._attempt.customer, tool, pinned, progress)
         except TimeoutError:
             wanted = "host of this tool, with the tier and the schema that this call was made for,"
             found = Unreachable(f"no {wanted} appeared within {seconds:g} s")
         if isinstance(found, str):
             return Found(found)
+        if isinstance(found, Asks):
+            found = found._replace(seconds=self._timeouts.approval)
         self._attempt.stage(partial(record, call.id, found))
         return None
+
+    async def sign_in(self, call: Call, stand_in: BoundTool) -> None:
+        """Give the run the tools that the stand-in hides, or else ask the user to sign in."""
+        if await self.find_executor(call, stand_in, pinned=False):
+            try:
+                plan = await self._services.plan_with_tools(self._attempt.tenant, self._attempt.run, stand_in.origin)
+                self._attempt.stage(partial(add_tools, stand_in.origin, plan))
+            except StoreUnavailable:
+                raise
+            except Refused as refusal:
+                self._attempt.stage(partial(record, call.id, Unreachable(str(refusal))))
 
     async def send(self, call: Call, tool: BoundTool, resumed: bool) -> ChildWaits | None:
         """Have the source execute a call that is logged as dispatched."""
@@ -116,6 +134,8 @@ class Executions:
                 logged_id=call.id,
                 dispatches=call.dispatches,
             )
+            if source.asks_questions:
+                self._let_ask(delivery, call)
             try:
                 outcome = await self._execute(delivery, stopper, call.dispatched_at)
                 if isinstance(outcome, Answered):
@@ -123,6 +143,11 @@ class Executions:
                 if isinstance(outcome, Answered | Unsure):
                     request.token = ""
                     outcome = outcome._replace(output=await self._hooks.after(request, outcome.output))
+                elif isinstance(outcome, Asks):
+                    asked = {
+                        key: await redacted(each, self._hooks.redaction) for key, each in outcome.questions.items()
+                    }
+                    outcome = Asks(asked, outcome.state, self._timeouts.approval)
                 elif isinstance(outcome, Lost | Stopped | Unreachable):
                     outcome = outcome._replace(why=await self._hooks.redaction.remark(outcome.why))
             except BaseException:
@@ -144,6 +169,11 @@ class Executions:
             return outcome
         self._attempt.stage(partial(record, call.id, outcome), delivery.on_stored)
         return None
+
+    def _let_ask(self, delivery: Delivery, call: Call) -> None:
+        deadline = call.dispatched_at + (delivery.tool.definition.timeout_seconds or self._timeouts.tool_call)
+        delivery.answers = latest_answers(self._attempt.run, call.id)
+        delivery.ask = InFlight(self._attempt, call.id, self._hooks.redaction, self._services.clock, deadline).ask
 
     def _publish_progress(self, call: pb.Call, text: str) -> None:
         if redaction := self._hooks.redaction:

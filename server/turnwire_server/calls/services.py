@@ -12,6 +12,8 @@ from turnwire_server.plugins import Plugins
 from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.policy.rules import ToolRule
 from turnwire_server.policy.settings import Policies
+from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.state import Run
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.log import Log
@@ -49,6 +51,8 @@ class Services:
     hold: Hold
     file_readers: Pool
     sandboxes: Pool
+    plan_with_tools: Callable[[str, Run, str], Awaitable[Plan]]
+    """Takes a tenant, a run, and an MCP server that its user has since signed in to."""
 
     def tool_rules(self, tenant: str) -> Sequence[ToolRule]:
         return self.policies().rules_for(tenant)

@@ -28,6 +28,8 @@ async def login(
         note(f"Open this in a browser on this machine: {url}", "plain")
 
     settings = _server(name, config, mcp_config)
+    if settings.per_user:
+        raise ConfigError(f"each user signs in to the MCP server {name!r} from their own run, since it has per_user")
     if not settings.can_log_in:
         raise ConfigError(f"the MCP server {name!r} has credentials in its settings, so it uses no login")
     session = oauth.Login(settings)

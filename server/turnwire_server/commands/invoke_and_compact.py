@@ -11,6 +11,7 @@ from turnwire_server.policy.caller import Caller
 from turnwire_server.session import result_reader
 from turnwire_server.session.bound_tools import needs_model
 from turnwire_server.session.changes.runs import NewRun
+from turnwire_server.session.questions import stand_in_for
 from turnwire_server.session.record_pb2 import Plan
 from turnwire_server.util.errors import invalid, not_found, over_limit
 from turnwire_server.util.ids import new_id
@@ -34,11 +35,11 @@ async def invoke(admission: Admission, planner: Planner, caller: Caller, request
         plan = await planner.for_tools(caller, request.agent, session.user_key)
         plan.redact[:] = screen.redaction.entries
         await screen.agent(plan.agent)
-        names = [tool.definition.name for tool in plan.tools]
-        if name not in names:
+        names = {tool.definition.name: tool for tool in plan.tools}
+        if (tool := names.get(name) or stand_in_for(names, name)) is None:
             hint = "; ".join([f"the agent's tools are: {', '.join(names)[:2000] or 'none'}", *plan.warnings])
             raise not_found("tool", name, "tool_name", hint)
-        if needs_model(plan.tools[names.index(name)]):
+        if needs_model(tool):
             raise invalid("tool_name", f"{name} needs a model; start a run instead")
         plan.call.CopyFrom(pb.ToolCall(call_id=new_id("call"), tool_name=name, arguments_json=request.arguments_json))
         new = NewRun(pb.RUN_KIND_INVOKE, plan, caller.principal, metadata, name=name)

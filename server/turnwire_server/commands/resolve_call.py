@@ -1,10 +1,12 @@
 """Admits `resolve_call`: the result of a call that waits or has an unknown outcome, and who may supply it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
+from turnwire_server.commands import answers
 from turnwire_server.commands.screening import Screen
 from turnwire_server.files import extraction
 from turnwire_server.live.journal import Journal, Journals
@@ -18,6 +20,7 @@ from turnwire_server.session.changes.results import resolve
 from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
+from turnwire_server.session.waits import Request
 from turnwire_server.store import runs, sessions, toolsets
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
@@ -45,17 +48,37 @@ async def prepare(
     key = SessionRef(caller.tenant, request.session_id)
     call_id = _logged_id((await journals.open(key)).state, request.call_id)
     journal = await _highest_session(journals, key, call_id)
+    if (question := answers.find_question(journal.state, call_id)) and not caller.host_tenant:
+        caller.require("run")
+        assert journal.state.run is not None
+        output = await _screened(
+            journals, policies, screen, caller, question.request, journal.state.run.plan.redact, output
+        )
+        return journal, partial(answers.answer, call_id, caller.principal, output)
     call = _find_for(caller, journal.state, call_id, journals.clock.now())
     policy = policies.tenant(caller.tenant)
     is_owner = bool(caller.host_tenant) or await _owns_toolset(journals.database, policy, caller, call.tool)
     _check_may_resolve(caller, is_owner, call)
-    if screen.has_hooks or call.redact or policies.redact_anywhere():
-        run = await runs.get(journals.database, caller.tenant, call.info.run_id)
-        screen.use(joined(call.redact, policies.redact_for(run.name)), run)
-        content = await screen.content(list(output.content), "resolve_call.content", is_data=True)
-        details = await screen.text(output.details_json, "resolve_call.details_json", is_data=True)
-        output = _checked(content, details, output.is_error)
+    output = await _screened(journals, policies, screen, caller, call.info, call.redact, output)
     return journal, partial(_resolve, caller, is_owner, call_id, output)
+
+
+async def _screened(
+    journals: Journals,
+    policies: Policies,
+    screen: Screen,
+    caller: Caller,
+    about: Request,
+    redact: Sequence[str],
+    output: pb.ToolOutput,
+) -> pb.ToolOutput:
+    if not (screen.has_hooks or redact or policies.redact_anywhere()):
+        return output
+    run = await runs.get(journals.database, caller.tenant, about.run_id)
+    screen.use(joined(redact, policies.redact_for(run.name)), run)
+    content = await screen.content(list(output.content), "resolve_call.content", is_data=True)
+    details = await screen.text(output.details_json, "resolve_call.details_json", is_data=True)
+    return _checked(content, details, output.is_error)
 
 
 def _logged_id(state: SessionState, call_id: str) -> str:
@@ -92,7 +115,10 @@ async def _highest_session(journals: Journals, key: SessionRef, call_id: str) ->
     """A sub-agent's call is resolved in the session at the top, whose worker passes the result down."""
     while parent_id := (await sessions.get(journals.database, key)).parent_session_id:
         parent = await journals.open(SessionRef(key.tenant, parent_id))
-        if call_id not in parent.state.pending_calls() and call_id not in parent.state.resolutions:
+        above = parent.state
+        if not (
+            call_id in above.pending_calls() or call_id in above.resolutions or answers.find_question(above, call_id)
+        ):
             break
         key = parent.key
     return await journals.open(key)
@@ -129,6 +155,8 @@ def _find(state: SessionState, call_id: str, now: float) -> ResolvableCall:
 
 
 def _not_pending(state: SessionState, call_id: str) -> Refused:
+    if call_id.startswith("que_"):
+        return conflict("CALL_SETTLED", f"question {call_id[:200]} is not open in this session")
     answered = (block.tool_result.call_id for message in state.history for block in message.content)
     if call_id and ((state.run and call_id in state.run.calls) or call_id in answered):
         return conflict("CALL_SETTLED", f"call {call_id} already has its result")

@@ -25,12 +25,7 @@ def build_prompt(
 ) -> tuple[list[PromptBlock], list[str]]:
     """The blocks that have something to say, and the problems met in making them."""
     markdown, problems = _workspace_markdown(workspace) if workspace else ("", [])
-    from_servers = [
-        _headed(
-            f"From the MCP server {name}, about its tools:", _cut(text, f"MCP server {name!r}: instructions", problems)
-        )
-        for name, text in mcp_instructions.items()
-    ]
+    from_servers = [from_server(name, text, problems) for name, text in mcp_instructions.items()]
     listed = [skill for _, skill in sorted(skills.items()) if not skill.hidden_from_model]
     catalogue = "\n".join(f"- {skill.name}: {' '.join(skill.description.split())}" for skill in listed)
     output_schema = as_json_schema(output_schema_json)
@@ -43,6 +38,11 @@ def build_prompt(
         "memory": _headed("What you remembered about this user when the session began:", memory),
     }
     return [PromptBlock(name=name, text=text) for name, text in blocks.items() if text], problems
+
+
+def from_server(name: str, instructions: str, problems: list[str]) -> str:
+    text = _cut(instructions, f"MCP server {name!r}: instructions", problems)
+    return _headed(f"From the MCP server {name}, about its tools:", text)
 
 
 def system_blocks(prompt: Sequence[PromptBlock]) -> list[str]:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from turnwire_server.live.journal import Journal, StaleAttempt
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Change, Decision, Transaction
+from turnwire_server.util.fairness import Customer
 
 
 class Attempt:
@@ -17,6 +18,7 @@ class Attempt:
         self.tenant, self.session_id = journal.key
         self.info = run.info
         self.plan = run.plan
+        self.customer = Customer(self.tenant, run.plan.user_key)
         self.fence = run.fence
         self.root_session_id = run.plan.root_session_id or self.session_id
         self.draining = False

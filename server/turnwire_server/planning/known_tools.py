@@ -15,6 +15,7 @@ from turnwire_server.store import toolsets
 from turnwire_server.store.databases.base import Database
 from turnwire_server.tools.hosts.directory import Directory
 from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.util.fairness import Customer
 from turnwire_server.workflows.files import Workflow, agent_of
 
 MCP_WAIT_SECONDS = 5
@@ -41,9 +42,9 @@ class KnownTools:
         permitted = policies.tenant(tenant).mcp_servers
         servers = [each.name for each in self.mcp.describe() if agents.permits(permitted, each.name)]
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.mcp.tools(servers), MCP_WAIT_SECONDS)
+            await asyncio.wait_for(self.mcp.tools(Customer(tenant), servers), MCP_WAIT_SECONDS)
         connected = [each.name for each in self.mcp.describe() if each.connected and each.name in servers]
-        from_mcp, _ = await self.mcp.tools(connected)
+        from_mcp, _ = await self.mcp.tools(Customer(tenant), connected)
         counts = Counter([*names, *(tool.origin_name for tool in from_mcp)])
         renamed = {f"{tool.origin}_{tool.origin_name}" for tool in from_mcp if counts[tool.origin_name] > 1}
         return counts.keys() | renamed, [name for name in servers if name not in connected]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import partial
 
 from turnwire import v1 as pb
@@ -23,7 +24,7 @@ from turnwire_server.session import result_reader
 from turnwire_server.session.bound_tools import BUILTIN
 from turnwire_server.session.content import copy_blocks, text_of
 from turnwire_server.session.record_pb2 import Plan
-from turnwire_server.session.state import SessionState, has_user, settings_name
+from turnwire_server.session.state import Run, SessionState, has_user, settings_name
 from turnwire_server.skills.library import Broken, Skill, load_skills
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import forbidden, invalid, over_limit
@@ -93,7 +94,7 @@ class Planner:
         if remembers and not has_user(plan) and state.last_run is None:
             plan.warnings.append(NO_USER)
         plan.workspace = str(settings.workspace or "")
-        add_context = partial(self._add_context, plan, settings, library, start.input, by_model)
+        add_context = partial(self._add_context, plan, caller.tenant, settings, library, start.input, by_model)
         await long_work.run(add_context, on_thread=bool(settings.workspace or library))
         examined = await inputs.examine(plan, self._services.models, start.input, authored)
         await long_work.run(partial(copy_blocks, examined.content, plan.input))
@@ -109,6 +110,24 @@ class Planner:
         named = named or await self.agents_of(caller.tenant).find(asked.name)
         agent = agents.resolve(asked, named, self.policies, caller.tenant)
         plan, _ = await self._with_tools(caller, asked, agent, named, user_key)
+        return plan
+
+    async def with_tools_of(self, tenant: str, run: Run, server: str) -> Plan:
+        """The run's plan with the tools and instructions of an MCP server that its user has since signed in to."""
+        plan = copy(run.plan)
+        del plan.warnings[:], plan.input[:]
+        version = f"@{plan.agent_version}" if plan.HasField("stored") else ""
+        named = await self.agents_of(tenant).find(plan.agent.name + version)
+        await self._tool_binder.bind_server(plan, server, Caller(tenant, ""), named, self.policies.rules_for(tenant))
+        if plan.skill_folders:
+            library, broken = await asyncio.to_thread(load_skills, list(plan.skill_folders))
+            for tool in plan.tools:
+                del tool.skills[:]
+            await asyncio.to_thread(skills.lock, plan.tools, library, broken)
+        if instructions := self._tool_binder.mcp_instructions(plan, tenant).get(server):
+            plan.prompt.add(name="mcp", text=prompt.from_server(server, instructions, []))
+        if run.info.kind == pb.RUN_KIND_AGENT and not plan.HasField("tool_search"):
+            add_tool_search(plan, self._services.models, SessionState())
         return plan
 
     def agents_of(self, tenant: str) -> TenantAgents:
@@ -201,6 +220,7 @@ class Planner:
     def _add_context(
         self,
         plan: Plan,
+        tenant: str,
         settings: AgentSettings,
         library: Mapping[str, Skill],
         content: Sequence[pb.Block],
@@ -213,7 +233,7 @@ class Planner:
             instructions=plan.agent.instructions,
             output_schema_json=plan.agent.output_schema_json,
             skills=library,
-            mcp_instructions=self._tool_binder.mcp_instructions(plan),
+            mcp_instructions=self._tool_binder.mcp_instructions(plan, tenant),
             workspace=settings.workspace,
             memory=plan.memory,
         )

@@ -52,7 +52,7 @@ def _is_listed(plan: Plan, tool: BoundTool) -> bool:
     """No model would think to search for a built-in. A tool that comes and goes with a skill would spoil the cache."""
     if plan.hide_inactive_tools and tool.skills:
         return False
-    return is_built_in(tool) or any(matches(tool, pattern) for pattern in plan.agent.pinned_tools)
+    return is_built_in(tool) or tool.is_sign_in or any(matches(tool, pattern) for pattern in plan.agent.pinned_tools)
 
 
 def _has_searched(state: SessionState, plan: Plan) -> bool:

@@ -21,15 +21,15 @@ from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.util.errors import Refused, forbidden, invalid, not_found, over_limit
+from turnwire_server.util.fairness import Customer
 
 
 class ToolBinder:
     """Gathers a run's tools from the built-ins, MCP servers and hosts."""
 
-    def __init__(self, hosts: Hosts, mcp: McpSource, mcp_names: Collection[str]) -> None:
+    def __init__(self, hosts: Hosts, mcp: McpSource) -> None:
         self._hosts = hosts
         self._mcp = mcp
-        self._mcp_names = mcp_names
 
     async def bind(
         self,
@@ -50,7 +50,9 @@ class ToolBinder:
         tools = [*linking, *(_builtin(name) for name in dict.fromkeys(agent.builtin_tools) if name != DELEGATE)]
         tools += [BoundTool(definition=each, source=DEFERRED) for each in agent.deferred_tools]
         agent.ClearField("deferred_tools")  # The plan holds them once, among its tools.
-        tools += await self._from_mcp(plan, taken={tool.definition.name for tool in tools})
+        tools += await self._from_mcp(
+            plan, caller.tenant, agent.mcp_servers, taken={tool.definition.name for tool in tools}
+        )
         for name in dict.fromkeys(agent.toolsets):
             host, found = await self._toolset(caller, name)
             is_foreign = agent.name and name not in named.definition.toolsets and host != caller.principal
@@ -74,13 +76,7 @@ class ToolBinder:
         reader = read_skill_file.DEFINITION.name
         if has_skill_files and not asked.builtin_tools and all(tool.definition.name != reader for tool in tools):
             tools.append(_builtin(reader))
-        if len(tools) > MAX_TOOLS:
-            raise over_limit(f"a run can have up to {MAX_TOOLS} tools, and this one has {len(tools)}", "agent")
-        if sum(tool.definition.ByteSize() for tool in tools) > MAX_TOOLSET_BYTES:
-            raise over_limit(f"the definitions of a run's tools can take up to {MAX_TOOLSET_BYTES >> 20} MiB", "agent")
-        for name, count in Counter(wire_name(tool.definition.name) for tool in tools).items():
-            if count > 1:
-                raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
+        _check_together(tools)
         for tool in tools:
             apply_rules(tool, rules)
             tool.is_callers_own = callers_own = _is_callers_own(tool, named)
@@ -95,23 +91,41 @@ class ToolBinder:
         plan.warnings.extend(_missing_arguments(tools, rules))
         plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
 
+    async def bind_server(
+        self, plan: Plan, server: str, caller: Caller, named: NamedAgent, rules: Sequence[ToolRule]
+    ) -> None:
+        """Adds the tools of an MCP server that its stand-in has hidden. No other tool changes its name."""
+        taken = {plan.result_reader, plan.tool_search.wrapper.name, *(tool.definition.name for tool in plan.tools)}
+        added = await self._from_mcp(plan, caller.tenant, [server], taken)
+        added = [tool for tool in added if not tool.is_sign_in]
+        _check_together([*plan.tools, *added])
+        for tool in added:
+            apply_rules(tool, rules)
+            tool.disallowed = not _is_allowed(tool, plan.agent, plan.asked, named, caller)
+        for tool in plan.tools:
+            tool.hides_tools &= tool.origin != server
+        plan.tools.extend(added)
+        plan.tools.sort(key=lambda tool: tool.definition.name)
+
     def check_mcp_names(self, names: Sequence[str]) -> None:
         for name in names:
-            if name not in self._mcp_names:
+            if name not in self._mcp.servers:
                 hint = "the server's config names them, or the MCP file that the server was started with"
                 raise not_found("MCP server", name, "agent.mcp_servers", hint)
 
-    def mcp_instructions(self, plan: Plan) -> dict[str, str]:
+    def mcp_instructions(self, plan: Plan, tenant: str) -> dict[str, str]:
         """By name, the instructions of the MCP servers whose tools the run may use."""
         servers = sorted({tool.origin for tool in plan.tools if tool.source == MCP and not tool.disallowed})
-        return {name: text for name in servers if (text := self._mcp.instructions(name))}
+        return {
+            name: text for name in servers if (text := self._mcp.instructions(Customer(tenant, plan.user_key), name))
+        }
 
-    async def _from_mcp(self, plan: Plan, taken: Collection[str]) -> list[BoundTool]:
+    async def _from_mcp(self, plan: Plan, tenant: str, names: Sequence[str], taken: Collection[str]) -> list[BoundTool]:
         """The tools of the agent's MCP servers. One whose name is shared gets its server's name before it."""
-        if not (names := list(dict.fromkeys(plan.agent.mcp_servers))):
+        if not names:
             return []
         self.check_mcp_names(names)
-        listed, warnings = await self._mcp.tools(names)
+        listed, warnings = await self._mcp.tools(Customer(tenant, plan.user_key), names)
         plan.warnings.extend(warnings)
         counts = Counter([*taken, *(tool.definition.name for tool in listed)])
         tools: dict[str, BoundTool] = {}
@@ -135,6 +149,16 @@ class ToolBinder:
             raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
         hosts_it = not found.host_tenant and self._hosts.directory.serving(caller.tenant, name, caller.principal)
         return caller.principal if hosts_it else found.principal, found
+
+
+def _check_together(tools: Sequence[BoundTool]) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise over_limit(f"a run can have up to {MAX_TOOLS} tools, and this one has {len(tools)}", "agent")
+    if sum(tool.definition.ByteSize() for tool in tools) > MAX_TOOLSET_BYTES:
+        raise over_limit(f"the definitions of a run's tools can take up to {MAX_TOOLSET_BYTES >> 20} MiB", "agent")
+    for name, count in Counter(wire_name(tool.definition.name) for tool in tools).items():
+        if count > 1:
+            raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
 
 
 def _missing_arguments(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) -> Iterator[str]:

@@ -113,6 +113,8 @@ def drop_blanks(agent: pb.Agent) -> None:
 
 
 def is_in(allowed_set: Sequence[str], tool: BoundTool) -> bool:
+    if tool.is_sign_in:  # Any of the tools that it stands for may be.
+        return not allowed_set or any(allowed_set)
     return not allowed_set or any(matches(tool, pattern) for pattern in allowed_set)
 
 

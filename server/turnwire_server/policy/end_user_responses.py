@@ -55,7 +55,8 @@ SENT_FIELDS = {
         "tool_dispatched tool_returned tool_ended approval_requested approval_decided run_suspended model_switched "
         "retry_scheduled compacted abort_requested pause_requested todos_changed skills_changed run_ended "
         "call_waiting run_waiting call_unknown call_settled forked tool_handed_back tool_rerouted text_delta "
-        "thinking_delta arguments_delta tool_progress preview_discarded handed_off run_scheduled run_rated",
+        "thinking_delta arguments_delta tool_progress preview_discarded handed_off run_scheduled run_rated "
+        "tools_added",
         "Failure": "cause rate_limited orderly_shutdown",
         "Forked": "from_session_id to_session_id session_key",
         "HandedOff": "from_agent to_agent to_version",
@@ -66,7 +67,9 @@ SENT_FIELDS = {
         "ModelCallEnded": "model_call stop usage cost_usd latency_ms error unreported",
         "ModelCallStarted": "model_call model auxiliary",
         "ModelSwitched": "from_model to_model",
-        "PendingCall": f"{_CALL} state create_time brought_by_request caller_may_resolve",
+        "PendingCall": f"{_CALL} state create_time brought_by_request caller_may_resolve question",
+        "Question": "kind mcp_server message schema_json url call_id in_flight",
+        "ToolsAdded": "mcp_server",
         "PreviewDiscarded": "model_call",
         "ProviderToolUse": "tool_name input_json",
         "Rating": "score comment create_time",

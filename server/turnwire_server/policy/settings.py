@@ -13,7 +13,7 @@ from turnwire import v1 as pb
 from turnwire_server.admin.retention import RetentionSettings
 from turnwire_server.files.limited import MAX_MEMORY_BYTES
 from turnwire_server.models.provider_tools import ProviderToolName
-from turnwire_server.policy.caller import ALL_SCOPES, Scope
+from turnwire_server.policy.caller import ALL_SCOPES, DEFAULT_TENANT, Scope
 from turnwire_server.policy.rules import TierName, ToolRule, tier_named
 from turnwire_server.redaction.settings import RedactEntry, joined
 from turnwire_server.util.settings import FilePath, Settings
@@ -191,6 +191,10 @@ class Policies(Settings):
     def scopes_now(self, tenant: str, principal: str) -> Collection[Scope]:
         """For a principal that is not here to show its credentials. Only a whole config knows of those."""
         return ALL_SCOPES
+
+    def shares_login(self, tenant: str, server: str) -> bool:
+        """Whether the tenant may act as whoever ran `turnwire mcp login`. A pattern is not enough for that."""
+        return tenant == DEFAULT_TENANT or server in (self.tenant(tenant).mcp_servers or ())
 
     def rules_for(self, tenant: str) -> list[ToolRule]:
         """The tool rules for every tenant, and then this one's own."""

@@ -1,6 +1,6 @@
 """Plans a rehearsal's agents for the real run's caller, who is no longer there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 
 from turnwire import v1 as pb
@@ -15,14 +15,14 @@ from turnwire_server.redaction.content import Redaction
 from turnwire_server.rehearsal.recording import Recording
 from turnwire_server.rehearsal.replay import redacted
 from turnwire_server.rehearsal.spending import Meter
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, HOST
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, HOST, MCP, own_name
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState, agent_name
 from turnwire_server.skills.library import Skill
 from turnwire_server.store.note_pb2 import Registration, Seek
 from turnwire_server.tools.hosts import Hosts
-
-MakeBinder = Callable[[Hosts], ToolBinder]
+from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.util.fairness import Customer
 
 
 class NoHosts(Hosts):
@@ -45,6 +45,24 @@ class NoHosts(Hosts):
 
     async def ask(self, tenant: str, about: BoundTool, hook_call: pb.HookCall) -> pb.HookReply:
         return pb.HookReply()
+
+
+class NoAccounts(McpSource):
+    """Uses no user's credential: a `per_user` server has the tools that the real run came to have."""
+
+    def __init__(self, mcp: McpSource, real: Recording) -> None:
+        self.servers = mcp.servers
+        self._mcp = mcp
+        had = (*real.as_started.plan.tools, *real.run.plan.tools, *(call.tool for call in real.calls.values()))
+        self._had = {(tool.origin, own_name(tool)): tool for tool in had if tool.source == MCP}
+
+    async def tools(self, customer: Customer, names: Sequence[str]) -> tuple[list[BoundTool], list[str]]:
+        per_user = [name for name in names if self.servers[name].per_user]
+        tools, warnings = await self._mcp.tools(customer, [name for name in names if name not in per_user])
+        return tools + [_as_listed(tool) for tool in self._had.values() if tool.origin in per_user], warnings
+
+    def instructions(self, customer: Customer, name: str) -> str:
+        return self._mcp.instructions(Customer(customer.tenant), name)
 
 
 class RehearsalPlanner(Planner):
@@ -105,3 +123,10 @@ def _as_declared(tool: BoundTool) -> pb.ToolDefinition:
     definition = copy(tool.definition)
     definition.tier = pb.TIER_READ_ONLY if tool.only_reads else definition.tier
     return definition
+
+
+def _as_listed(tool: BoundTool) -> BoundTool:
+    kept = {name: getattr(tool, name) for name in ("source", "origin", "origin_name", "gets_call_id", "is_sign_in")}
+    listed = BoundTool(definition=_as_declared(tool), **kept)
+    listed.definition.name = own_name(tool)
+    return listed

@@ -11,11 +11,12 @@ from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.calls.services import Services
 from turnwire_server.live.journal import Journals
 from turnwire_server.planning.replanning import for_hand_off
+from turnwire_server.planning.tools import ToolBinder
 from turnwire_server.planning.workflows import for_child
 from turnwire_server.plugins import HOOKS
 from turnwire_server.policy.agents import NamedAgent
 from turnwire_server.rehearsal.past import PastLog, Spent
-from turnwire_server.rehearsal.planning import MakeBinder, NoHosts, RehearsalPlanner
+from turnwire_server.rehearsal.planning import NoAccounts, NoHosts, RehearsalPlanner
 from turnwire_server.rehearsal.recording import Recording, recordings
 from turnwire_server.rehearsal.replay import RehearsalWorker, Replay
 from turnwire_server.rehearsal.scratch import ScratchDatabase
@@ -38,6 +39,7 @@ from turnwire_server.store.passages import Conversations
 from turnwire_server.store.runs import RunKey
 from turnwire_server.telemetry import Telemetry
 from turnwire_server.tools.builtins import BuiltinSource
+from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import Source
 from turnwire_server.util.clock import Clock
 from turnwire_server.util.tasks import Tasks
@@ -52,7 +54,7 @@ class Theatre:
     """What a rehearsal takes from the real server."""
 
     services: Services
-    make_binder: MakeBinder
+    mcp: McpSource
     retries: Retries
     writes: Tasks
 
@@ -95,9 +97,10 @@ class Stage:
         self._journals = journals = Journals(self._log, clock, self._tasks)
         hosts, memories = NoHosts(live.hosts, real), Memories(scratch)
         evidence = EvidenceCache(journals, live.tool_rules)
-        self._planner = planner = RehearsalPlanner(live, theatre.make_binder(hosts), candidate, real, meter)
         builtins = BuiltinSource(memories, journals, live.plugins, live.sandboxes)
         self.replay = replay = Replay(real, builtins, self._changed)
+        binder = ToolBinder(hosts, NoAccounts(theatre.mcp, real))
+        self._planner = planner = RehearsalPlanner(live, binder, candidate, real, meter)
         sources: dict[str, Source] = defaultdict(lambda: replay)
         sources[DELEGATE] = SubAgents(journals, partial(for_child, planner))
         sources[HAND_OFF] = HandOffs(partial(for_hand_off, planner))
@@ -125,6 +128,7 @@ class Stage:
             hold=Hold(scratch),
             file_readers=live.file_readers,
             sandboxes=live.sandboxes,
+            plan_with_tools=planner.with_tools_of,
         )
         retries = theatre.retries.model_copy(
             update={

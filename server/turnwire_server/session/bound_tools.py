@@ -56,7 +56,8 @@ def is_write(tool: BoundTool) -> bool:
     if definition.tier == pb.TIER_READ_ONLY or definition.repeatable or tool.only_reads:
         return False
     if tool.source == MCP:
-        return not definition.idempotent  # It gets no call id, so that can only mean that a repeat is harmless.
+        # With no call id to go by, idempotent can only mean that a repeat is harmless.
+        return tool.gets_call_id or not definition.idempotent
     return tool.source == HOST or (tool.source == DEFERRED and tool.origin != BUILTIN)
 
 

@@ -41,7 +41,7 @@ def shared_fields(run: Run, call: Call) -> dict[str, Any]:
         "run_id": run.id,
         "call_id": call.id,
         "tool_name": call.tool_name,
-        "arguments_json": call.started.arguments_json,
+        "arguments_json": call.started.arguments_json or call.request.arguments_json,
         "intent": call.started.intent,
         "label": call.started.label,
         "user_key": run.plan.user_key,

@@ -43,8 +43,8 @@ _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
 _NO_RUN = Run(pb.RunInfo(), Plan(), {})
 _ALWAYS_READ = frozenset(
-    ("message_added", "run_queued", "run_started", "handed_off", "run_ended", "call_waiting", "call_unknown", "forked")
-)
+    ("message_added", "run_queued", "run_started", "handed_off", "tools_added", "run_ended", "forked")
+).union(("call_waiting", "call_unknown"))
 _READ_IN_STEPS = _ALWAYS_READ.union(
     ("step_started", "tool_started", "approval_requested", "approval_decided", "tool_dispatched", "tool_ended")
 )
@@ -146,7 +146,7 @@ class PassageReader:
                 plan = self._plans.pop(event.run_id, record.plan)
                 self.kinds = _READ_IN_STEPS
                 self._run = Run(event.run_started, plan, _tools_of(event.run_started, plan))
-            case "handed_off":
+            case "handed_off" | "tools_added":
                 self._run = Run(self._run.info, record.plan, _tools_of(self._run.info, record.plan))
             case "run_ended" if event.run_id == self._run.id:
                 self._run, self._asked = _NO_RUN, {}  # Each keeps all of its append in memory.

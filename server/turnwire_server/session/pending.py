@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from turnwire import v1 as pb
+from turnwire_server.session.questions import question_of
 from turnwire_server.session.waits import WAIT_KINDS, Wait
 
 
@@ -26,7 +27,8 @@ class Pending:
     @property
     def suspended(self) -> bool:
         """Whether the run can do nothing until someone answers."""
-        return bool(self._suspended_run_id)
+        in_flight = (question_of(wait).in_flight for wait in self if wait.is_question)
+        return bool(self._suspended_run_id) or any(in_flight)
 
     @property
     def needs_caller(self) -> bool:

@@ -165,6 +165,7 @@ class Record(_message.Message):
     EFFECT_ID_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
     HANDED_TO_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
     EXCERPT_FIELD_NUMBER: _builtins.int
     TEXT_DIGESTS_FIELD_NUMBER: _builtins.int
     COPIED_RESULTS_FIELD_NUMBER: _builtins.int
@@ -200,8 +201,8 @@ class Record(_message.Message):
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
     def plan(self) -> Global___Plan:
-        """On the first event of a run, and on handed_off. On run_scheduled it holds only what was asked for, and the
-        event that next moves the run has the whole.
+        """On the first event of a run, on handed_off and on tools_added. On run_scheduled it holds only what was asked
+        for, and the event that next moves the run has the whole.
         """
 
     @_builtins.property
@@ -271,6 +272,10 @@ class Record(_message.Message):
         """On forked: what the copy takes over of the state's map of this name."""
 
     @_builtins.property
+    def asked(self) -> Global___Asked:
+        """On call_waiting, for a question."""
+
+    @_builtins.property
     def excerpt(self) -> Global___Excerpt:
         """On a record with a long result: what a model gets in place of its text."""
 
@@ -317,13 +322,14 @@ class Record(_message.Message):
         effect_id: _builtins.str = ...,
         passages: Global___Passages | None = ...,
         handed_to: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        asked: Global___Asked | None = ...,
         excerpt: Global___Excerpt | None = ...,
         text_digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         copied_results: Global___CopiedResults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "call", b"call", "context_note", b"context_note", "copied_results", b"copied_results", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked", b"asked", "call", b"call", "context_note", b"context_note", "copied_results", b"copied_results", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "copied_results", b"copied_results", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "text_digests", b"text_digests", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked", b"asked", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "copied_results", b"copied_results", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "sub_agent_call", b"sub_agent_call", "text_digests", b"text_digests", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015
@@ -391,6 +397,38 @@ class CopiedResults(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CopiedResults: _TypeAlias = CopiedResults  # noqa: Y015
+
+@_typing.final
+class Asked(_message.Message):
+    """What an MCP server must be sent back with the answer to its question."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Its name for the question."""
+    state: _builtins.str
+    """Its `requestState`."""
+    round: _builtins.int
+    """The call's questions that were asked together share this number."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        state: _builtins.str | None = ...,
+        round: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_state", b"_state", "state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_state", b"_state", "key", b"key", "round", b"round", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__state: _TypeAlias = _typing.Literal["state"]  # noqa: Y015
+    _WhichOneofArgType__state: _TypeAlias = _typing.Literal["_state", b"_state"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__state) -> _WhichOneofReturnType__state | None: ...
+
+Global___Asked: _TypeAlias = Asked  # noqa: Y015
 
 @_typing.final
 class Passages(_message.Message):
@@ -1141,6 +1179,9 @@ class BoundTool(_message.Message):
     FROM_END_USER_FIELD_NUMBER: _builtins.int
     IS_CALLERS_OWN_FIELD_NUMBER: _builtins.int
     HOST_TENANT_FIELD_NUMBER: _builtins.int
+    GETS_CALL_ID_FIELD_NUMBER: _builtins.int
+    IS_SIGN_IN_FIELD_NUMBER: _builtins.int
+    HIDES_TOOLS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -1163,6 +1204,12 @@ class BoundTool(_message.Message):
     """The start added it to those of its agent."""
     host_tenant: _builtins.str
     """The tenant of its toolset's hosts, if that is not the run's."""
+    gets_call_id: _builtins.bool
+    """An MCP tool that is sent each call's id."""
+    is_sign_in: _builtins.bool
+    """It stands for the tools of its MCP server, which lists none until the user has signed in."""
+    hides_tools: _builtins.bool
+    """Those tools have yet to be added to the plan."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -1187,10 +1234,13 @@ class BoundTool(_message.Message):
         from_end_user: _builtins.bool = ...,
         is_callers_own: _builtins.bool = ...,
         host_tenant: _builtins.str = ...,
+        gets_call_id: _builtins.bool = ...,
+        is_sign_in: _builtins.bool = ...,
+        hides_tools: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "has_rules_key", b"has_rules_key", "host_tenant", b"host_tenant", "is_callers_own", b"is_callers_own", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "gets_call_id", b"gets_call_id", "has_rules_key", b"has_rules_key", "hides_tools", b"hides_tools", "host_tenant", b"host_tenant", "is_callers_own", b"is_callers_own", "is_sign_in", b"is_sign_in", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,7 @@ TRANSITIONS: dict[str, dict[RunState, RunState]] = {
     "run_started": {QUEUED: READY},
     "attempt_started": dict.fromkeys((READY, AWAITING_RETRY, *SUSPENDED), RUNNING),
     "handed_off": {RUNNING: READY},
+    "tools_added": {RUNNING: READY},
     "run_suspended": {RUNNING: AWAITING_APPROVAL},
     "run_waiting": {RUNNING: AWAITING_RESULT},
     "retry_scheduled": {RUNNING: AWAITING_RETRY, AWAITING_RETRY: AWAITING_RETRY},

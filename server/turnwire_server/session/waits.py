@@ -1,4 +1,4 @@
-"""A wait: something that a call needs from outside its run, such as an approval or a result, within a time.
+"""A wait: something that a call needs from outside its run, within a time: an approval, a result or an answer.
 
 Every kind is stored, expired, shown on a sub-agent's parent and answered from there in the same way.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.session.record_pb2 import Record, ResolvableCall
+from turnwire_server.session.record_pb2 import Asked, Record, ResolvableCall
 
 Request = pb.Approval | pb.PendingCall
 """What announces a wait. Each has `call_id`, `tool_name`, `arguments_json`, `label` and `child_run_id`."""
@@ -32,7 +32,7 @@ class WaitKind(NamedTuple):
     withdrawal: Callable[[str, bool, str], pb.Event]
     """The event that ends it with no answer, from its id, whether it has expired, and the reason."""
     before_dispatch: bool
-    """Its call has not been sent, so a steer or an abort can simply withdraw it."""
+    """Its call cannot go on without it, so a steer or an abort can simply withdraw it."""
     listed_in: str
     """Its field in `RunSuspended`."""
     returned_in: str
@@ -46,6 +46,11 @@ class WaitKind(NamedTuple):
 def _no_decision(approval_id: str, expired: bool, reason: str) -> pb.Event:
     verdict = pb.VERDICT_EXPIRED if expired else pb.VERDICT_WITHDRAWN
     return pb.Event(approval_decided=pb.ApprovalDecided(approval_id=approval_id, verdict=verdict, reason=reason))
+
+
+def _no_answer(question_id: str, expired: bool, reason: str) -> pb.Event:
+    status = pb.TOOL_STATUS_TIMEOUT if expired else pb.TOOL_STATUS_ABORTED
+    return pb.Event(tool_returned=pb.ToolReturned(call_id=question_id, status=status))
 
 
 def may_decide(approval: pb.Approval, principal: str, scopes: Collection[str], is_end_user: bool) -> bool:
@@ -95,6 +100,10 @@ _KINDS_BY_REQUEST: dict[type[Request], WaitKind] = {
         may_answer=lambda call, principal, scopes, is_end_user: call.caller_may_resolve,
     ),
 }
+_QUESTION = _KINDS_BY_REQUEST[pb.PendingCall]._replace(
+    awaited="the user", status="awaiting the user", withdrawal=_no_answer, before_dispatch=True
+)
+"""The protocol shows a question as a call that waits, so that whatever answers `ask_user` can answer it."""
 WAIT_KINDS = {kind.opened_by: kind for kind in _KINDS_BY_REQUEST.values()}
 ANSWER_ID_FIELDS = {kind.answered_by: kind.id_field for kind in WAIT_KINDS.values()}
 
@@ -104,17 +113,23 @@ class Wait(NamedTuple):
 
     request: Request
     delegating_call_id: str = ""
-    """If it is a sub-agent's, and is shown on this run for people to answer: the call that made the sub-agent."""
+    """If its request is no call of this run: the call that asks the question, or whose sub-agent's wait it shows."""
     tool_id: str = ""
     answer: Record | None = None
     resolvable: ResolvableCall | None = None
     """Of a wait for a result: what is needed to take that in."""
     effect_ids: frozenset[str] = frozenset()
     """Of an approval: the earlier effects that its call may repeat. A yes covers these, and none that comes later."""
+    asked: Asked = Asked()
+    """Of a question: what its server must be sent back."""
+
+    @property
+    def is_question(self) -> bool:
+        return isinstance(self.request, pb.PendingCall) and self.request.HasField("question")
 
     @property
     def kind(self) -> WaitKind:
-        return _KINDS_BY_REQUEST[type(self.request)]
+        return _QUESTION if self.is_question else _KINDS_BY_REQUEST[type(self.request)]
 
     @property
     def id(self) -> str:

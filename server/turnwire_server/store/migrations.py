@@ -211,6 +211,10 @@ _THIRD = (
     """CREATE TABLE agent_versions (tenant TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL,
         request_id TEXT NOT NULL, draft INTEGER NOT NULL DEFAULT 1, info BYTEA NOT NULL,
         PRIMARY KEY (tenant, name, version))""",
+    """CREATE TABLE credentials (tenant TEXT NOT NULL, user_key TEXT NOT NULL, server TEXT NOT NULL,
+        name TEXT NOT NULL, sealed BYTEA NOT NULL, key_id BYTEA NOT NULL, expires_at DOUBLE PRECISION,
+        PRIMARY KEY (tenant, user_key, server, name))""",
+    "CREATE INDEX credentials_by_key ON credentials (key_id)",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 FORMAT = len(MIGRATIONS)

@@ -5,6 +5,7 @@ from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.unread import said_since, with_words
+from turnwire_server.store.credentials import Account
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.ledger import reading
 from turnwire_server.store.paging import SESSION_OF_USER, page
@@ -58,6 +59,14 @@ async def list_calls(database: Database, tenant: str, request: pb.ListCallsReque
     where["user_key"] = request.user_key if request.HasField("user_key") else None
     rows, token = await page(database, "calls", ("call_id",), where, request.page_size, request.page_token)
     return pb.ListCallsResponse(calls=[pb.PendingCall.FromString(info) for _, info in rows], next_page_token=token)
+
+
+async def sign_ins(database: Database, account: Account) -> list[pb.PendingCall]:
+    """The open questions that this account's credential answers."""
+    sql = f"SELECT info FROM calls WHERE tenant = $1 AND user_key = $2 AND state = {pb.CALL_STATE_WAITING}"
+    calls = (pb.PendingCall.FromString(info) for (info,) in await database.query(sql, account.tenant, account.user_key))
+    wanted = (pb.QUESTION_KIND_SIGN_IN, account.server)
+    return [call for call in calls if (call.question.kind, call.question.mcp_server) == wanted]
 
 
 async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:

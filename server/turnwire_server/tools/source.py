@@ -4,14 +4,16 @@ import asyncio
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
+from turnwire_server.session.questions import Answer, Answers
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.transaction import Change
+from turnwire_server.util.fairness import Customer
 
 
 def new_token(session_id: str) -> str:
@@ -42,6 +44,10 @@ class Delivery:
     """The call's id in the log. `call` has an earlier one's if it is an idempotent tool's repeat."""
     dispatches: int = 1
     """How often the call has been dispatched, this time included."""
+    answers: Answers = field(default_factory=Answers)
+    """To the questions that its last dispatch came back with."""
+    ask: Callable[[pb.Question], Awaitable[Answer]] | None = None
+    """Puts a question to the user while the call is at its tool."""
 
     @property
     def host_tenant(self) -> str:
@@ -71,6 +77,15 @@ class Unsure(NamedTuple):
 class Later(NamedTuple):
     """The result will be supplied later, within `seconds`, or else within the time of an approval."""
 
+    seconds: float = 0
+
+
+class Asks(NamedTuple):
+    """The call did not run, and may be sent again once the user has answered these within `seconds`."""
+
+    questions: Mapping[str, pb.Question]
+    state: str | None = None
+    """What its server wants back with the answers."""
     seconds: float = 0
 
 
@@ -105,7 +120,7 @@ class Stopped(NamedTuple):
     status: pb.ToolStatus.ValueType = pb.TOOL_STATUS_ABORTED
 
 
-Outcome = Answered | Unsure | Later | ChildWaits | HandedBack | Unreachable | Lost | Stopped
+Outcome = Answered | Unsure | Later | Asks | ChildWaits | HandedBack | Unreachable | Lost | Stopped
 """All that can come of a delivery."""
 
 
@@ -122,16 +137,18 @@ class Source(ABC):
     """A later attempt can carry on with a call that an earlier one sent."""
     shows_context = False
     """Its tools are told the tenant, the allowed tools and the active skills. Others are spared the cost."""
+    asks_questions = False
+    """Its deliveries have `answers` and `ask`. Others are spared the cost."""
     max_open_calls: float = math.inf
     """How many of one step's calls it may have at once, those that wait included."""
 
-    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
+    def executor(self, customer: Customer, tool: BoundTool, pinned: bool) -> str | None:
         """Name something that can take a call right now. If `pinned`, it must have the tool's exact schema."""
         return tool.source
 
     async def find_executor(
-        self, tenant: str, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
-    ) -> str | Unreachable:
+        self, customer: Customer, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
+    ) -> str | Asks | Unreachable:
         """Wait for one, when there is none right now. The caller sets the deadline."""
         return tool.source
 

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from contextlib import AsyncExitStack, aclosing
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,9 @@ from turnwire import v1 as pb
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import Answered, Delivery
+from turnwire_server.util.fairness import Customer
+
+CUSTOMER = Customer("tenant")
 
 
 class Driver:
@@ -22,18 +26,19 @@ class Driver:
         self.interrupted = asyncio.get_running_loop().create_future()
 
     async def list(self):
-        tools, self.warnings = await self.source.tools(self.names)
+        tools, self.warnings = await self.source.tools(CUSTOMER, self.names)
         self.tools = {tool.definition.name: tool for tool in tools}
         return self
 
     async def call(self, tool_name, resumed=False, arguments_json=None, **arguments):
         """The tool's output, or else the outcome that says why there is none."""
         tool = self.tools[tool_name]
-        executor = await self.source.find_executor("tenant", tool, False, self.progress.put_nowait)
+        executor = await self.source.find_executor(CUSTOMER, tool, False, self.progress.put_nowait)
         if not isinstance(executor, str):
             return executor
         call = pb.Call(tool_name=tool_name, arguments_json=arguments_json or json.dumps(arguments))
-        delivery = Delivery(None, tool, call, executor, resumed, self.interrupted, self.progress.put_nowait)
+        attempt = SimpleNamespace(customer=CUSTOMER)
+        delivery = Delivery(attempt, tool, call, executor, resumed, self.interrupted, self.progress.put_nowait)
         outcome = await self.source.execute(delivery)
         return outcome.output if isinstance(outcome, Answered) else outcome
 

@@ -11,8 +11,9 @@ import pytest
 
 from tests.support.mcp_servers import odd_server
 from tests.support.outcomes import assert_outcome
+from tests.tools.mcp.conftest import CUSTOMER
 from turnwire import v1 as pb
-from turnwire_server.tools.mcp import source
+from turnwire_server.tools.mcp import endpoint
 from turnwire_server.tools.source import Lost, Stopped, Unreachable
 
 
@@ -99,7 +100,7 @@ async def test_a_death_loses_every_open_call_and_the_next_call_works(connect):
     held = await odd.start("hold")
     for call in (odd.call("die"), held):
         assert_outcome(await call, Lost, r"'odd'.*the process exited")
-    assert odd.source.executor("tenant", odd.tools["pid"], False) is None
+    assert odd.source.executor(CUSTOMER, odd.tools["pid"], False) is None
     assert len(set(await asyncio.gather(*(odd.text("pid") for _ in range(5))))) == 1
 
 
@@ -109,7 +110,7 @@ async def test_a_death_between_calls_is_noticed_and_loses_nothing(connect):
     os.kill(pid, signal.SIGKILL)
 
     async def noticed():
-        return odd.source.executor("tenant", odd.tools["pid"], False) is None
+        return odd.source.executor(CUSTOMER, odd.tools["pid"], False) is None
 
     await until(noticed)
     assert int(await odd.text("pid")) != pid
@@ -176,12 +177,12 @@ async def test_a_key_in_the_arguments_is_masked_in_what_a_failing_server_says(co
 async def test_a_broken_server_is_not_started_for_every_run_but_is_tried_again(connect, tmp_path, monkeypatch):
     starts, mended = tmp_path / "starts", tmp_path / "mended"
     settings = odd_server("count-starts", "crash", env={"STARTS": str(starts), "MARK": str(mended)})
-    monkeypatch.setattr(source, "RETRY_PERIOD_SECONDS", 3600)
+    monkeypatch.setattr(endpoint, "RETRY_PERIOD_SECONDS", 3600)
     odd = await connect(odd=settings)
     assert (await odd.list()).warnings and (await odd.list()).warnings
     assert len(starts.read_text().split()) == 1
 
-    monkeypatch.setattr(source, "RETRY_PERIOD_SECONDS", 0)
+    monkeypatch.setattr(endpoint, "RETRY_PERIOD_SECONDS", 0)
     odd = await connect(odd=settings)
     assert odd.warnings
     mended.touch()
@@ -204,11 +205,11 @@ async def test_a_changed_list_reaches_later_runs(connect):
 
 async def test_a_restart_cannot_swap_the_tool_that_was_approved(connect, tmp_path):
     odd = await connect(odd=odd_server("new-schema", env={"MARK": str(tmp_path / "upgraded")}))
-    assert odd.source.executor("tenant", odd.tools["echo"], True) == "odd"
+    assert odd.source.executor(CUSTOMER, odd.tools["echo"], True) == "odd"
     (tmp_path / "upgraded").touch()
     assert_outcome(await odd.call("die"), Lost)
     assert_outcome(
-        await odd.source.find_executor("tenant", odd.tools["echo"], True, print),
+        await odd.source.find_executor(CUSTOMER, odd.tools["echo"], True, print),
         Unreachable,
         "has changed the schema of 'echo'",
     )

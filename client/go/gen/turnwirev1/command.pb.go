@@ -813,13 +813,13 @@ type ResolveCall struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The session. On a Run stream, empty means the stream's own.
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// The call.
+	// The call, or the question.
 	CallId string `protobuf:"bytes,2,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// Text, images and documents for the model; up to 100,000 characters and 3 MiB of files.
 	Content []*Block `protobuf:"bytes,3,rep,name=content,proto3" json:"content,omitempty"`
 	// JSON for the caller, which the model never sees. Optional; up to 256 KiB.
 	DetailsJson string `protobuf:"bytes,4,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
-	// The call failed, and had no effect.
+	// The call failed, and had no effect. To a question: the user declines.
 	IsError       bool `protobuf:"varint,5,opt,name=is_error,json=isError,proto3" json:"is_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -76,6 +76,7 @@ type Event struct {
 	//	*Event_HandedOff
 	//	*Event_RunScheduled
 	//	*Event_RunRated
+	//	*Event_ToolsAdded
 	//	*Event_TextDelta
 	//	*Event_ThinkingDelta
 	//	*Event_ArgumentsDelta
@@ -486,6 +487,15 @@ func (x *Event) GetRunRated() *Rating {
 	return nil
 }
 
+func (x *Event) GetToolsAdded() *ToolsAdded {
+	if x != nil {
+		if x, ok := x.Kind.(*Event_ToolsAdded); ok {
+			return x.ToolsAdded
+		}
+	}
+	return nil
+}
+
 func (x *Event) GetTextDelta() *Delta {
 	if x != nil {
 		if x, ok := x.Kind.(*Event_TextDelta); ok {
@@ -676,7 +686,7 @@ type Event_RunEnded struct {
 }
 
 type Event_CallWaiting struct {
-	// A call waits for someone to supply its result.
+	// A call waits for someone to supply its result, or to answer its question.
 	CallWaiting *PendingCall `protobuf:"bytes,38,opt,name=call_waiting,json=callWaiting,proto3,oneof"`
 }
 
@@ -726,6 +736,11 @@ type Event_RunScheduled struct {
 type Event_RunRated struct {
 	// Someone rated the run, after its end. It is not among the events of a Run stream.
 	RunRated *Rating `protobuf:"bytes,53,opt,name=run_rated,json=runRated,proto3,oneof"`
+}
+
+type Event_ToolsAdded struct {
+	// The user has signed in to an MCP server, and the run now has its tools. A new attempt follows.
+	ToolsAdded *ToolsAdded `protobuf:"bytes,54,opt,name=tools_added,json=toolsAdded,proto3,oneof"`
 }
 
 type Event_TextDelta struct {
@@ -828,6 +843,8 @@ func (*Event_HandedOff) isEvent_Kind() {}
 func (*Event_RunScheduled) isEvent_Kind() {}
 
 func (*Event_RunRated) isEvent_Kind() {}
+
+func (*Event_ToolsAdded) isEvent_Kind() {}
 
 func (*Event_TextDelta) isEvent_Kind() {}
 
@@ -1440,7 +1457,8 @@ type ToolReturned struct {
 	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// Who supplied it: a principal, or "reconcile". Empty for the answer of the call's own host.
 	ResolvedBy string `protobuf:"bytes,2,opt,name=resolved_by,json=resolvedBy,proto3" json:"resolved_by,omitempty"`
-	// TOOL_STATUS_OK or TOOL_STATUS_ERROR, for a result that is late or supplied.
+	// TOOL_STATUS_OK or TOOL_STATUS_ERROR, for a result that is late or supplied. A question that nobody
+	// answered ends with TOOL_STATUS_TIMEOUT or TOOL_STATUS_ABORTED.
 	Status        ToolStatus `protobuf:"varint,3,opt,name=status,proto3,enum=turnwire.v1.ToolStatus" json:"status,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1497,6 +1515,52 @@ func (x *ToolReturned) GetStatus() ToolStatus {
 	return ToolStatus_TOOL_STATUS_UNSPECIFIED
 }
 
+// Tools that could not be listed when the run began.
+type ToolsAdded struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Their server.
+	McpServer     string `protobuf:"bytes,1,opt,name=mcp_server,json=mcpServer,proto3" json:"mcp_server,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ToolsAdded) Reset() {
+	*x = ToolsAdded{}
+	mi := &file_turnwire_v1_event_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ToolsAdded) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ToolsAdded) ProtoMessage() {}
+
+func (x *ToolsAdded) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_event_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ToolsAdded.ProtoReflect.Descriptor instead.
+func (*ToolsAdded) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ToolsAdded) GetMcpServer() string {
+	if x != nil {
+		return x.McpServer
+	}
+	return ""
+}
+
 // The end of a sub-agent's wait, or of its unknown outcome.
 type CallSettled struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1508,7 +1572,7 @@ type CallSettled struct {
 
 func (x *CallSettled) Reset() {
 	*x = CallSettled{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[11]
+	mi := &file_turnwire_v1_event_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1520,7 +1584,7 @@ func (x *CallSettled) String() string {
 func (*CallSettled) ProtoMessage() {}
 
 func (x *CallSettled) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[11]
+	mi := &file_turnwire_v1_event_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1533,7 +1597,7 @@ func (x *CallSettled) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallSettled.ProtoReflect.Descriptor instead.
 func (*CallSettled) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{11}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CallSettled) GetCallId() string {
@@ -1560,7 +1624,7 @@ type ToolEnded struct {
 
 func (x *ToolEnded) Reset() {
 	*x = ToolEnded{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[12]
+	mi := &file_turnwire_v1_event_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1572,7 +1636,7 @@ func (x *ToolEnded) String() string {
 func (*ToolEnded) ProtoMessage() {}
 
 func (x *ToolEnded) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[12]
+	mi := &file_turnwire_v1_event_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1585,7 +1649,7 @@ func (x *ToolEnded) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolEnded.ProtoReflect.Descriptor instead.
 func (*ToolEnded) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{12}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ToolEnded) GetResult() *ToolResult {
@@ -1639,7 +1703,7 @@ type ApprovalDecided struct {
 
 func (x *ApprovalDecided) Reset() {
 	*x = ApprovalDecided{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[13]
+	mi := &file_turnwire_v1_event_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1651,7 +1715,7 @@ func (x *ApprovalDecided) String() string {
 func (*ApprovalDecided) ProtoMessage() {}
 
 func (x *ApprovalDecided) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[13]
+	mi := &file_turnwire_v1_event_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1664,7 +1728,7 @@ func (x *ApprovalDecided) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApprovalDecided.ProtoReflect.Descriptor instead.
 func (*ApprovalDecided) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{13}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ApprovalDecided) GetApprovalId() string {
@@ -1729,7 +1793,7 @@ type RunSuspended struct {
 
 func (x *RunSuspended) Reset() {
 	*x = RunSuspended{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[14]
+	mi := &file_turnwire_v1_event_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1741,7 +1805,7 @@ func (x *RunSuspended) String() string {
 func (*RunSuspended) ProtoMessage() {}
 
 func (x *RunSuspended) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[14]
+	mi := &file_turnwire_v1_event_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1754,7 +1818,7 @@ func (x *RunSuspended) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunSuspended.ProtoReflect.Descriptor instead.
 func (*RunSuspended) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{14}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RunSuspended) GetApprovalIds() []string {
@@ -1784,7 +1848,7 @@ type ModelSwitched struct {
 
 func (x *ModelSwitched) Reset() {
 	*x = ModelSwitched{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[15]
+	mi := &file_turnwire_v1_event_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1796,7 +1860,7 @@ func (x *ModelSwitched) String() string {
 func (*ModelSwitched) ProtoMessage() {}
 
 func (x *ModelSwitched) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[15]
+	mi := &file_turnwire_v1_event_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1809,7 +1873,7 @@ func (x *ModelSwitched) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelSwitched.ProtoReflect.Descriptor instead.
 func (*ModelSwitched) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{15}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ModelSwitched) GetFromModel() string {
@@ -1839,7 +1903,7 @@ type RetryScheduled struct {
 
 func (x *RetryScheduled) Reset() {
 	*x = RetryScheduled{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[16]
+	mi := &file_turnwire_v1_event_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1851,7 +1915,7 @@ func (x *RetryScheduled) String() string {
 func (*RetryScheduled) ProtoMessage() {}
 
 func (x *RetryScheduled) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[16]
+	mi := &file_turnwire_v1_event_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1864,7 +1928,7 @@ func (x *RetryScheduled) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RetryScheduled.ProtoReflect.Descriptor instead.
 func (*RetryScheduled) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{16}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RetryScheduled) GetError() *Failure {
@@ -1912,7 +1976,7 @@ type Compacted struct {
 
 func (x *Compacted) Reset() {
 	*x = Compacted{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[17]
+	mi := &file_turnwire_v1_event_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1924,7 +1988,7 @@ func (x *Compacted) String() string {
 func (*Compacted) ProtoMessage() {}
 
 func (x *Compacted) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[17]
+	mi := &file_turnwire_v1_event_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1937,7 +2001,7 @@ func (x *Compacted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Compacted.ProtoReflect.Descriptor instead.
 func (*Compacted) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{17}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Compacted) GetSummary() string {
@@ -2036,7 +2100,7 @@ type LeakDetected struct {
 
 func (x *LeakDetected) Reset() {
 	*x = LeakDetected{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[18]
+	mi := &file_turnwire_v1_event_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2048,7 +2112,7 @@ func (x *LeakDetected) String() string {
 func (*LeakDetected) ProtoMessage() {}
 
 func (x *LeakDetected) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[18]
+	mi := &file_turnwire_v1_event_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2061,7 +2125,7 @@ func (x *LeakDetected) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeakDetected.ProtoReflect.Descriptor instead.
 func (*LeakDetected) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{18}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *LeakDetected) GetAction() string {
@@ -2112,7 +2176,7 @@ type StopRequested struct {
 
 func (x *StopRequested) Reset() {
 	*x = StopRequested{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[19]
+	mi := &file_turnwire_v1_event_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2124,7 +2188,7 @@ func (x *StopRequested) String() string {
 func (*StopRequested) ProtoMessage() {}
 
 func (x *StopRequested) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[19]
+	mi := &file_turnwire_v1_event_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2137,7 +2201,7 @@ func (x *StopRequested) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRequested.ProtoReflect.Descriptor instead.
 func (*StopRequested) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{19}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StopRequested) GetPrincipal() string {
@@ -2165,7 +2229,7 @@ type TodosChanged struct {
 
 func (x *TodosChanged) Reset() {
 	*x = TodosChanged{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[20]
+	mi := &file_turnwire_v1_event_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2177,7 +2241,7 @@ func (x *TodosChanged) String() string {
 func (*TodosChanged) ProtoMessage() {}
 
 func (x *TodosChanged) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[20]
+	mi := &file_turnwire_v1_event_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2190,7 +2254,7 @@ func (x *TodosChanged) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TodosChanged.ProtoReflect.Descriptor instead.
 func (*TodosChanged) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{20}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TodosChanged) GetTodos() []*Todo {
@@ -2215,7 +2279,7 @@ type Todo struct {
 
 func (x *Todo) Reset() {
 	*x = Todo{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[21]
+	mi := &file_turnwire_v1_event_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2227,7 +2291,7 @@ func (x *Todo) String() string {
 func (*Todo) ProtoMessage() {}
 
 func (x *Todo) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[21]
+	mi := &file_turnwire_v1_event_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2240,7 +2304,7 @@ func (x *Todo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Todo.ProtoReflect.Descriptor instead.
 func (*Todo) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{21}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Todo) GetId() string {
@@ -2275,7 +2339,7 @@ type SkillsChanged struct {
 
 func (x *SkillsChanged) Reset() {
 	*x = SkillsChanged{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[22]
+	mi := &file_turnwire_v1_event_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2287,7 +2351,7 @@ func (x *SkillsChanged) String() string {
 func (*SkillsChanged) ProtoMessage() {}
 
 func (x *SkillsChanged) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[22]
+	mi := &file_turnwire_v1_event_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2300,7 +2364,7 @@ func (x *SkillsChanged) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkillsChanged.ProtoReflect.Descriptor instead.
 func (*SkillsChanged) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{22}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SkillsChanged) GetNames() []string {
@@ -2321,7 +2385,7 @@ type Warning struct {
 
 func (x *Warning) Reset() {
 	*x = Warning{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[23]
+	mi := &file_turnwire_v1_event_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2333,7 +2397,7 @@ func (x *Warning) String() string {
 func (*Warning) ProtoMessage() {}
 
 func (x *Warning) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[23]
+	mi := &file_turnwire_v1_event_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2346,7 +2410,7 @@ func (x *Warning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Warning.ProtoReflect.Descriptor instead.
 func (*Warning) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{23}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Warning) GetMessage() string {
@@ -2371,7 +2435,7 @@ type Forked struct {
 
 func (x *Forked) Reset() {
 	*x = Forked{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[24]
+	mi := &file_turnwire_v1_event_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2383,7 +2447,7 @@ func (x *Forked) String() string {
 func (*Forked) ProtoMessage() {}
 
 func (x *Forked) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[24]
+	mi := &file_turnwire_v1_event_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2396,7 +2460,7 @@ func (x *Forked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forked.ProtoReflect.Descriptor instead.
 func (*Forked) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{24}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Forked) GetFromSessionId() string {
@@ -2435,7 +2499,7 @@ type RunEnded struct {
 
 func (x *RunEnded) Reset() {
 	*x = RunEnded{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[25]
+	mi := &file_turnwire_v1_event_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2447,7 +2511,7 @@ func (x *RunEnded) String() string {
 func (*RunEnded) ProtoMessage() {}
 
 func (x *RunEnded) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[25]
+	mi := &file_turnwire_v1_event_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2460,7 +2524,7 @@ func (x *RunEnded) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunEnded.ProtoReflect.Descriptor instead.
 func (*RunEnded) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{25}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RunEnded) GetReceipt() *Receipt {
@@ -2506,7 +2570,7 @@ type Delta struct {
 
 func (x *Delta) Reset() {
 	*x = Delta{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[26]
+	mi := &file_turnwire_v1_event_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2518,7 +2582,7 @@ func (x *Delta) String() string {
 func (*Delta) ProtoMessage() {}
 
 func (x *Delta) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[26]
+	mi := &file_turnwire_v1_event_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2531,7 +2595,7 @@ func (x *Delta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Delta.ProtoReflect.Descriptor instead.
 func (*Delta) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{26}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Delta) GetText() string {
@@ -2589,7 +2653,7 @@ type ToolProgress struct {
 
 func (x *ToolProgress) Reset() {
 	*x = ToolProgress{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[27]
+	mi := &file_turnwire_v1_event_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2601,7 +2665,7 @@ func (x *ToolProgress) String() string {
 func (*ToolProgress) ProtoMessage() {}
 
 func (x *ToolProgress) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[27]
+	mi := &file_turnwire_v1_event_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2614,7 +2678,7 @@ func (x *ToolProgress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolProgress.ProtoReflect.Descriptor instead.
 func (*ToolProgress) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{27}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ToolProgress) GetCallId() string {
@@ -2642,7 +2706,7 @@ type PreviewDiscarded struct {
 
 func (x *PreviewDiscarded) Reset() {
 	*x = PreviewDiscarded{}
-	mi := &file_turnwire_v1_event_proto_msgTypes[28]
+	mi := &file_turnwire_v1_event_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2654,7 +2718,7 @@ func (x *PreviewDiscarded) String() string {
 func (*PreviewDiscarded) ProtoMessage() {}
 
 func (x *PreviewDiscarded) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_event_proto_msgTypes[28]
+	mi := &file_turnwire_v1_event_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2667,7 +2731,7 @@ func (x *PreviewDiscarded) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDiscarded.ProtoReflect.Descriptor instead.
 func (*PreviewDiscarded) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{28}
+	return file_turnwire_v1_event_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *PreviewDiscarded) GetModelCall() int32 {
@@ -2681,7 +2745,7 @@ var File_turnwire_v1_event_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x17turnwire/v1/event.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xaf\x16\n" +
+	"\x17turnwire/v1/event.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/content.proto\x1a\x19turnwire/v1/receipt.proto\x1a\x15turnwire/v1/run.proto\x1a\x16turnwire/v1/tool.proto\"\xeb\x16\n" +
 	"\x05Event\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x03R\bsequence\x12\x15\n" +
 	"\x06run_id\x18\x02 \x01(\tR\x05runId\x12.\n" +
@@ -2730,7 +2794,9 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\n" +
 	"handed_off\x183 \x01(\v2\x16.turnwire.v1.HandedOffH\x00R\thandedOff\x12;\n" +
 	"\rrun_scheduled\x184 \x01(\v2\x14.turnwire.v1.RunInfoH\x00R\frunScheduled\x122\n" +
-	"\trun_rated\x185 \x01(\v2\x13.turnwire.v1.RatingH\x00R\brunRated\x123\n" +
+	"\trun_rated\x185 \x01(\v2\x13.turnwire.v1.RatingH\x00R\brunRated\x12:\n" +
+	"\vtools_added\x186 \x01(\v2\x17.turnwire.v1.ToolsAddedH\x00R\n" +
+	"toolsAdded\x123\n" +
 	"\n" +
 	"text_delta\x18< \x01(\v2\x12.turnwire.v1.DeltaH\x00R\ttextDelta\x12;\n" +
 	"\x0ethinking_delta\x18= \x01(\v2\x12.turnwire.v1.DeltaH\x00R\rthinkingDelta\x12=\n" +
@@ -2786,7 +2852,11 @@ const file_turnwire_v1_event_proto_rawDesc = "" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1f\n" +
 	"\vresolved_by\x18\x02 \x01(\tR\n" +
 	"resolvedBy\x12/\n" +
-	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\"&\n" +
+	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\"+\n" +
+	"\n" +
+	"ToolsAdded\x12\x1d\n" +
+	"\n" +
+	"mcp_server\x18\x01 \x01(\tR\tmcpServer\"&\n" +
 	"\vCallSettled\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\"\xab\x01\n" +
 	"\tToolEnded\x12/\n" +
@@ -2889,7 +2959,7 @@ func file_turnwire_v1_event_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_event_proto_rawDescData
 }
 
-var file_turnwire_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_turnwire_v1_event_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_turnwire_v1_event_proto_goTypes = []any{
 	(*Event)(nil),                 // 0: turnwire.v1.Event
 	(*AttemptStarted)(nil),        // 1: turnwire.v1.AttemptStarted
@@ -2902,106 +2972,108 @@ var file_turnwire_v1_event_proto_goTypes = []any{
 	(*ToolDispatched)(nil),        // 8: turnwire.v1.ToolDispatched
 	(*ToolHandedBack)(nil),        // 9: turnwire.v1.ToolHandedBack
 	(*ToolReturned)(nil),          // 10: turnwire.v1.ToolReturned
-	(*CallSettled)(nil),           // 11: turnwire.v1.CallSettled
-	(*ToolEnded)(nil),             // 12: turnwire.v1.ToolEnded
-	(*ApprovalDecided)(nil),       // 13: turnwire.v1.ApprovalDecided
-	(*RunSuspended)(nil),          // 14: turnwire.v1.RunSuspended
-	(*ModelSwitched)(nil),         // 15: turnwire.v1.ModelSwitched
-	(*RetryScheduled)(nil),        // 16: turnwire.v1.RetryScheduled
-	(*Compacted)(nil),             // 17: turnwire.v1.Compacted
-	(*LeakDetected)(nil),          // 18: turnwire.v1.LeakDetected
-	(*StopRequested)(nil),         // 19: turnwire.v1.StopRequested
-	(*TodosChanged)(nil),          // 20: turnwire.v1.TodosChanged
-	(*Todo)(nil),                  // 21: turnwire.v1.Todo
-	(*SkillsChanged)(nil),         // 22: turnwire.v1.SkillsChanged
-	(*Warning)(nil),               // 23: turnwire.v1.Warning
-	(*Forked)(nil),                // 24: turnwire.v1.Forked
-	(*RunEnded)(nil),              // 25: turnwire.v1.RunEnded
-	(*Delta)(nil),                 // 26: turnwire.v1.Delta
-	(*ToolProgress)(nil),          // 27: turnwire.v1.ToolProgress
-	(*PreviewDiscarded)(nil),      // 28: turnwire.v1.PreviewDiscarded
-	nil,                           // 29: turnwire.v1.Compacted.ResultNumbersEntry
-	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
-	(*RunInfo)(nil),               // 31: turnwire.v1.RunInfo
-	(*Message)(nil),               // 32: turnwire.v1.Message
-	(*Approval)(nil),              // 33: turnwire.v1.Approval
-	(*PendingCall)(nil),           // 34: turnwire.v1.PendingCall
-	(*HandedOff)(nil),             // 35: turnwire.v1.HandedOff
-	(*Rating)(nil),                // 36: turnwire.v1.Rating
-	(ModelStop)(0),                // 37: turnwire.v1.ModelStop
-	(*Usage)(nil),                 // 38: turnwire.v1.Usage
-	(*Failure)(nil),               // 39: turnwire.v1.Failure
-	(*Estimate)(nil),              // 40: turnwire.v1.Estimate
-	(*Block)(nil),                 // 41: turnwire.v1.Block
-	(ToolStatus)(0),               // 42: turnwire.v1.ToolStatus
-	(*ToolResult)(nil),            // 43: turnwire.v1.ToolResult
-	(Verdict)(0),                  // 44: turnwire.v1.Verdict
-	(*Receipt)(nil),               // 45: turnwire.v1.Receipt
+	(*ToolsAdded)(nil),            // 11: turnwire.v1.ToolsAdded
+	(*CallSettled)(nil),           // 12: turnwire.v1.CallSettled
+	(*ToolEnded)(nil),             // 13: turnwire.v1.ToolEnded
+	(*ApprovalDecided)(nil),       // 14: turnwire.v1.ApprovalDecided
+	(*RunSuspended)(nil),          // 15: turnwire.v1.RunSuspended
+	(*ModelSwitched)(nil),         // 16: turnwire.v1.ModelSwitched
+	(*RetryScheduled)(nil),        // 17: turnwire.v1.RetryScheduled
+	(*Compacted)(nil),             // 18: turnwire.v1.Compacted
+	(*LeakDetected)(nil),          // 19: turnwire.v1.LeakDetected
+	(*StopRequested)(nil),         // 20: turnwire.v1.StopRequested
+	(*TodosChanged)(nil),          // 21: turnwire.v1.TodosChanged
+	(*Todo)(nil),                  // 22: turnwire.v1.Todo
+	(*SkillsChanged)(nil),         // 23: turnwire.v1.SkillsChanged
+	(*Warning)(nil),               // 24: turnwire.v1.Warning
+	(*Forked)(nil),                // 25: turnwire.v1.Forked
+	(*RunEnded)(nil),              // 26: turnwire.v1.RunEnded
+	(*Delta)(nil),                 // 27: turnwire.v1.Delta
+	(*ToolProgress)(nil),          // 28: turnwire.v1.ToolProgress
+	(*PreviewDiscarded)(nil),      // 29: turnwire.v1.PreviewDiscarded
+	nil,                           // 30: turnwire.v1.Compacted.ResultNumbersEntry
+	(*timestamppb.Timestamp)(nil), // 31: google.protobuf.Timestamp
+	(*RunInfo)(nil),               // 32: turnwire.v1.RunInfo
+	(*Message)(nil),               // 33: turnwire.v1.Message
+	(*Approval)(nil),              // 34: turnwire.v1.Approval
+	(*PendingCall)(nil),           // 35: turnwire.v1.PendingCall
+	(*HandedOff)(nil),             // 36: turnwire.v1.HandedOff
+	(*Rating)(nil),                // 37: turnwire.v1.Rating
+	(ModelStop)(0),                // 38: turnwire.v1.ModelStop
+	(*Usage)(nil),                 // 39: turnwire.v1.Usage
+	(*Failure)(nil),               // 40: turnwire.v1.Failure
+	(*Estimate)(nil),              // 41: turnwire.v1.Estimate
+	(*Block)(nil),                 // 42: turnwire.v1.Block
+	(ToolStatus)(0),               // 43: turnwire.v1.ToolStatus
+	(*ToolResult)(nil),            // 44: turnwire.v1.ToolResult
+	(Verdict)(0),                  // 45: turnwire.v1.Verdict
+	(*Receipt)(nil),               // 46: turnwire.v1.Receipt
 }
 var file_turnwire_v1_event_proto_depIdxs = []int32{
-	30, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
-	31, // 1: turnwire.v1.Event.run_queued:type_name -> turnwire.v1.RunInfo
-	31, // 2: turnwire.v1.Event.run_started:type_name -> turnwire.v1.RunInfo
+	31, // 0: turnwire.v1.Event.time:type_name -> google.protobuf.Timestamp
+	32, // 1: turnwire.v1.Event.run_queued:type_name -> turnwire.v1.RunInfo
+	32, // 2: turnwire.v1.Event.run_started:type_name -> turnwire.v1.RunInfo
 	1,  // 3: turnwire.v1.Event.attempt_started:type_name -> turnwire.v1.AttemptStarted
 	2,  // 4: turnwire.v1.Event.step_started:type_name -> turnwire.v1.Step
 	2,  // 5: turnwire.v1.Event.step_ended:type_name -> turnwire.v1.Step
 	3,  // 6: turnwire.v1.Event.model_call_started:type_name -> turnwire.v1.ModelCallStarted
 	4,  // 7: turnwire.v1.Event.model_call_ended:type_name -> turnwire.v1.ModelCallEnded
-	32, // 8: turnwire.v1.Event.message_added:type_name -> turnwire.v1.Message
+	33, // 8: turnwire.v1.Event.message_added:type_name -> turnwire.v1.Message
 	5,  // 9: turnwire.v1.Event.input_queued:type_name -> turnwire.v1.InputQueued
 	6,  // 10: turnwire.v1.Event.input_applied:type_name -> turnwire.v1.InputSettled
 	6,  // 11: turnwire.v1.Event.input_discarded:type_name -> turnwire.v1.InputSettled
 	7,  // 12: turnwire.v1.Event.tool_started:type_name -> turnwire.v1.ToolStarted
 	8,  // 13: turnwire.v1.Event.tool_dispatched:type_name -> turnwire.v1.ToolDispatched
 	10, // 14: turnwire.v1.Event.tool_returned:type_name -> turnwire.v1.ToolReturned
-	12, // 15: turnwire.v1.Event.tool_ended:type_name -> turnwire.v1.ToolEnded
-	33, // 16: turnwire.v1.Event.approval_requested:type_name -> turnwire.v1.Approval
-	13, // 17: turnwire.v1.Event.approval_decided:type_name -> turnwire.v1.ApprovalDecided
-	14, // 18: turnwire.v1.Event.run_suspended:type_name -> turnwire.v1.RunSuspended
-	15, // 19: turnwire.v1.Event.model_switched:type_name -> turnwire.v1.ModelSwitched
-	16, // 20: turnwire.v1.Event.retry_scheduled:type_name -> turnwire.v1.RetryScheduled
-	17, // 21: turnwire.v1.Event.compacted:type_name -> turnwire.v1.Compacted
-	18, // 22: turnwire.v1.Event.leak_detected:type_name -> turnwire.v1.LeakDetected
-	19, // 23: turnwire.v1.Event.abort_requested:type_name -> turnwire.v1.StopRequested
-	19, // 24: turnwire.v1.Event.pause_requested:type_name -> turnwire.v1.StopRequested
-	20, // 25: turnwire.v1.Event.todos_changed:type_name -> turnwire.v1.TodosChanged
-	22, // 26: turnwire.v1.Event.skills_changed:type_name -> turnwire.v1.SkillsChanged
-	23, // 27: turnwire.v1.Event.warning:type_name -> turnwire.v1.Warning
-	25, // 28: turnwire.v1.Event.run_ended:type_name -> turnwire.v1.RunEnded
-	34, // 29: turnwire.v1.Event.call_waiting:type_name -> turnwire.v1.PendingCall
-	14, // 30: turnwire.v1.Event.run_waiting:type_name -> turnwire.v1.RunSuspended
-	34, // 31: turnwire.v1.Event.call_unknown:type_name -> turnwire.v1.PendingCall
-	11, // 32: turnwire.v1.Event.call_settled:type_name -> turnwire.v1.CallSettled
-	24, // 33: turnwire.v1.Event.forked:type_name -> turnwire.v1.Forked
+	13, // 15: turnwire.v1.Event.tool_ended:type_name -> turnwire.v1.ToolEnded
+	34, // 16: turnwire.v1.Event.approval_requested:type_name -> turnwire.v1.Approval
+	14, // 17: turnwire.v1.Event.approval_decided:type_name -> turnwire.v1.ApprovalDecided
+	15, // 18: turnwire.v1.Event.run_suspended:type_name -> turnwire.v1.RunSuspended
+	16, // 19: turnwire.v1.Event.model_switched:type_name -> turnwire.v1.ModelSwitched
+	17, // 20: turnwire.v1.Event.retry_scheduled:type_name -> turnwire.v1.RetryScheduled
+	18, // 21: turnwire.v1.Event.compacted:type_name -> turnwire.v1.Compacted
+	19, // 22: turnwire.v1.Event.leak_detected:type_name -> turnwire.v1.LeakDetected
+	20, // 23: turnwire.v1.Event.abort_requested:type_name -> turnwire.v1.StopRequested
+	20, // 24: turnwire.v1.Event.pause_requested:type_name -> turnwire.v1.StopRequested
+	21, // 25: turnwire.v1.Event.todos_changed:type_name -> turnwire.v1.TodosChanged
+	23, // 26: turnwire.v1.Event.skills_changed:type_name -> turnwire.v1.SkillsChanged
+	24, // 27: turnwire.v1.Event.warning:type_name -> turnwire.v1.Warning
+	26, // 28: turnwire.v1.Event.run_ended:type_name -> turnwire.v1.RunEnded
+	35, // 29: turnwire.v1.Event.call_waiting:type_name -> turnwire.v1.PendingCall
+	15, // 30: turnwire.v1.Event.run_waiting:type_name -> turnwire.v1.RunSuspended
+	35, // 31: turnwire.v1.Event.call_unknown:type_name -> turnwire.v1.PendingCall
+	12, // 32: turnwire.v1.Event.call_settled:type_name -> turnwire.v1.CallSettled
+	25, // 33: turnwire.v1.Event.forked:type_name -> turnwire.v1.Forked
 	9,  // 34: turnwire.v1.Event.tool_handed_back:type_name -> turnwire.v1.ToolHandedBack
 	8,  // 35: turnwire.v1.Event.tool_rerouted:type_name -> turnwire.v1.ToolDispatched
-	35, // 36: turnwire.v1.Event.handed_off:type_name -> turnwire.v1.HandedOff
-	31, // 37: turnwire.v1.Event.run_scheduled:type_name -> turnwire.v1.RunInfo
-	36, // 38: turnwire.v1.Event.run_rated:type_name -> turnwire.v1.Rating
-	26, // 39: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
-	26, // 40: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
-	26, // 41: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
-	27, // 42: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
-	28, // 43: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
-	37, // 44: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
-	38, // 45: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
-	39, // 46: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
-	40, // 47: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
-	41, // 48: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
-	42, // 49: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
-	43, // 50: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
-	31, // 51: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
-	44, // 52: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
-	39, // 53: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
-	30, // 54: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
-	29, // 55: turnwire.v1.Compacted.result_numbers:type_name -> turnwire.v1.Compacted.ResultNumbersEntry
-	21, // 56: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
-	45, // 57: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
-	58, // [58:58] is the sub-list for method output_type
-	58, // [58:58] is the sub-list for method input_type
-	58, // [58:58] is the sub-list for extension type_name
-	58, // [58:58] is the sub-list for extension extendee
-	0,  // [0:58] is the sub-list for field type_name
+	36, // 36: turnwire.v1.Event.handed_off:type_name -> turnwire.v1.HandedOff
+	32, // 37: turnwire.v1.Event.run_scheduled:type_name -> turnwire.v1.RunInfo
+	37, // 38: turnwire.v1.Event.run_rated:type_name -> turnwire.v1.Rating
+	11, // 39: turnwire.v1.Event.tools_added:type_name -> turnwire.v1.ToolsAdded
+	27, // 40: turnwire.v1.Event.text_delta:type_name -> turnwire.v1.Delta
+	27, // 41: turnwire.v1.Event.thinking_delta:type_name -> turnwire.v1.Delta
+	27, // 42: turnwire.v1.Event.arguments_delta:type_name -> turnwire.v1.Delta
+	28, // 43: turnwire.v1.Event.tool_progress:type_name -> turnwire.v1.ToolProgress
+	29, // 44: turnwire.v1.Event.preview_discarded:type_name -> turnwire.v1.PreviewDiscarded
+	38, // 45: turnwire.v1.ModelCallEnded.stop:type_name -> turnwire.v1.ModelStop
+	39, // 46: turnwire.v1.ModelCallEnded.usage:type_name -> turnwire.v1.Usage
+	40, // 47: turnwire.v1.ModelCallEnded.error:type_name -> turnwire.v1.Failure
+	41, // 48: turnwire.v1.ModelCallEnded.unreported:type_name -> turnwire.v1.Estimate
+	42, // 49: turnwire.v1.InputQueued.content:type_name -> turnwire.v1.Block
+	43, // 50: turnwire.v1.ToolReturned.status:type_name -> turnwire.v1.ToolStatus
+	44, // 51: turnwire.v1.ToolEnded.result:type_name -> turnwire.v1.ToolResult
+	32, // 52: turnwire.v1.ToolEnded.child_run:type_name -> turnwire.v1.RunInfo
+	45, // 53: turnwire.v1.ApprovalDecided.verdict:type_name -> turnwire.v1.Verdict
+	40, // 54: turnwire.v1.RetryScheduled.error:type_name -> turnwire.v1.Failure
+	31, // 55: turnwire.v1.RetryScheduled.retry_time:type_name -> google.protobuf.Timestamp
+	30, // 56: turnwire.v1.Compacted.result_numbers:type_name -> turnwire.v1.Compacted.ResultNumbersEntry
+	22, // 57: turnwire.v1.TodosChanged.todos:type_name -> turnwire.v1.Todo
+	46, // 58: turnwire.v1.RunEnded.receipt:type_name -> turnwire.v1.Receipt
+	59, // [59:59] is the sub-list for method output_type
+	59, // [59:59] is the sub-list for method input_type
+	59, // [59:59] is the sub-list for extension type_name
+	59, // [59:59] is the sub-list for extension extendee
+	0,  // [0:59] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_event_proto_init() }
@@ -3052,6 +3124,7 @@ func file_turnwire_v1_event_proto_init() {
 		(*Event_HandedOff)(nil),
 		(*Event_RunScheduled)(nil),
 		(*Event_RunRated)(nil),
+		(*Event_ToolsAdded)(nil),
 		(*Event_TextDelta)(nil),
 		(*Event_ThinkingDelta)(nil),
 		(*Event_ArgumentsDelta)(nil),
@@ -3065,7 +3138,7 @@ func file_turnwire_v1_event_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_event_proto_rawDesc), len(file_turnwire_v1_event_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   30,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -397,6 +397,63 @@ func (ApprovalCause) EnumDescriptor() ([]byte, []int) {
 	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{5}
 }
 
+// What a question wants.
+type QuestionKind int32
+
+const (
+	// Not valid.
+	QuestionKind_QUESTION_KIND_UNSPECIFIED QuestionKind = 0
+	// A credential. Signing in at `url` answers it, and so does UserService.SetCredential.
+	QuestionKind_QUESTION_KIND_SIGN_IN QuestionKind = 1
+	// A JSON object that fits `schema_json`. If that has one property, its value alone will do.
+	QuestionKind_QUESTION_KIND_FORM QuestionKind = 2
+	// A visit to `url`, which is the server's own. Any answer says that the user has been there.
+	QuestionKind_QUESTION_KIND_VISIT QuestionKind = 3
+)
+
+// Enum value maps for QuestionKind.
+var (
+	QuestionKind_name = map[int32]string{
+		0: "QUESTION_KIND_UNSPECIFIED",
+		1: "QUESTION_KIND_SIGN_IN",
+		2: "QUESTION_KIND_FORM",
+		3: "QUESTION_KIND_VISIT",
+	}
+	QuestionKind_value = map[string]int32{
+		"QUESTION_KIND_UNSPECIFIED": 0,
+		"QUESTION_KIND_SIGN_IN":     1,
+		"QUESTION_KIND_FORM":        2,
+		"QUESTION_KIND_VISIT":       3,
+	}
+)
+
+func (x QuestionKind) Enum() *QuestionKind {
+	p := new(QuestionKind)
+	*p = x
+	return p
+}
+
+func (x QuestionKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (QuestionKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_turnwire_v1_tool_proto_enumTypes[6].Descriptor()
+}
+
+func (QuestionKind) Type() protoreflect.EnumType {
+	return &file_turnwire_v1_tool_proto_enumTypes[6]
+}
+
+func (x QuestionKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use QuestionKind.Descriptor instead.
+func (QuestionKind) EnumDescriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{6}
+}
+
 // Why a call can be resolved.
 type CallState int32
 
@@ -434,11 +491,11 @@ func (x CallState) String() string {
 }
 
 func (CallState) Descriptor() protoreflect.EnumDescriptor {
-	return file_turnwire_v1_tool_proto_enumTypes[6].Descriptor()
+	return file_turnwire_v1_tool_proto_enumTypes[7].Descriptor()
 }
 
 func (CallState) Type() protoreflect.EnumType {
-	return &file_turnwire_v1_tool_proto_enumTypes[6]
+	return &file_turnwire_v1_tool_proto_enumTypes[7]
 }
 
 func (x CallState) Number() protoreflect.EnumNumber {
@@ -447,7 +504,7 @@ func (x CallState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use CallState.Descriptor instead.
 func (CallState) EnumDescriptor() ([]byte, []int) {
-	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{6}
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{7}
 }
 
 // A tool as its host describes it.
@@ -1210,14 +1267,14 @@ func (x *Effect) GetSettledBy() string {
 	return ""
 }
 
-// A call whose result someone can supply, with Command.resolve_call.
+// A call whose result someone can supply, or a question that they can answer, with Command.resolve_call.
 type PendingCall struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The session of its run. For a sub-agent's call, the parent's.
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// Its run. For a sub-agent's call, the parent.
 	RunId string `protobuf:"bytes,2,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// The call.
+	// The call. A question has an id of its own.
 	CallId string `protobuf:"bytes,3,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
 	// Its tool.
 	ToolName string `protobuf:"bytes,4,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
@@ -1244,8 +1301,10 @@ type PendingCall struct {
 	// Whoever may steer the run may resolve it, so Ask and Invoke return when it waits. Other calls
 	// need the scope `approve`, or their toolset's owner.
 	CallerMayResolve bool `protobuf:"varint,15,opt,name=caller_may_resolve,json=callerMayResolve,proto3" json:"caller_may_resolve,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Set if what waits is a question to the user. Its answer goes to the tool, and is not the result.
+	Question      *Question `protobuf:"bytes,16,opt,name=question,proto3" json:"question,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PendingCall) Reset() {
@@ -1383,6 +1442,115 @@ func (x *PendingCall) GetCallerMayResolve() bool {
 	return false
 }
 
+func (x *PendingCall) GetQuestion() *Question {
+	if x != nil {
+		return x.Question
+	}
+	return nil
+}
+
+// What an MCP server needs from the run's user before a call can go on. No model sees it, or its answer.
+// ResolveCall.is_error declines it.
+type Question struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What is wanted.
+	Kind QuestionKind `protobuf:"varint,1,opt,name=kind,proto3,enum=turnwire.v1.QuestionKind" json:"kind,omitempty"`
+	// The server, by its name in the config.
+	McpServer string `protobuf:"bytes,2,opt,name=mcp_server,json=mcpServer,proto3" json:"mcp_server,omitempty"`
+	// What to tell the user. But for a sign-in, these are the server's words.
+	Message string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
+	// For a form, the JSON Schema of the answer: an object whose properties are flat.
+	SchemaJson string `protobuf:"bytes,4,opt,name=schema_json,json=schemaJson,proto3" json:"schema_json,omitempty"`
+	// The page for the user to open. It is sent only to callers with the scope `run`, and not in
+	// activity or an export. A sign-in's is new each time it is read, and works once, for 10 minutes.
+	Url string `protobuf:"bytes,5,opt,name=url,proto3" json:"url,omitempty"`
+	// The call that needs the answer.
+	CallId string `protobuf:"bytes,6,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	// The call is at its server meanwhile, so the run keeps its worker and no `run_waiting` follows.
+	InFlight      bool `protobuf:"varint,7,opt,name=in_flight,json=inFlight,proto3" json:"in_flight,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Question) Reset() {
+	*x = Question{}
+	mi := &file_turnwire_v1_tool_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Question) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Question) ProtoMessage() {}
+
+func (x *Question) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_tool_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Question.ProtoReflect.Descriptor instead.
+func (*Question) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_tool_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Question) GetKind() QuestionKind {
+	if x != nil {
+		return x.Kind
+	}
+	return QuestionKind_QUESTION_KIND_UNSPECIFIED
+}
+
+func (x *Question) GetMcpServer() string {
+	if x != nil {
+		return x.McpServer
+	}
+	return ""
+}
+
+func (x *Question) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Question) GetSchemaJson() string {
+	if x != nil {
+		return x.SchemaJson
+	}
+	return ""
+}
+
+func (x *Question) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *Question) GetCallId() string {
+	if x != nil {
+		return x.CallId
+	}
+	return ""
+}
+
+func (x *Question) GetInFlight() bool {
+	if x != nil {
+		return x.InFlight
+	}
+	return false
+}
+
 var File_turnwire_v1_tool_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_tool_proto_rawDesc = "" +
@@ -1484,7 +1652,7 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"resultText\x12\x1d\n" +
 	"\n" +
 	"settled_by\x18\n" +
-	" \x01(\tR\tsettledBy\"\x90\x05\n" +
+	" \x01(\tR\tsettledBy\"\xc3\x05\n" +
 	"\vPendingCall\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x15\n" +
@@ -1505,10 +1673,21 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\buser_key\x18\f \x01(\tR\auserKey\x12B\n" +
 	"\bmetadata\x18\r \x03(\v2&.turnwire.v1.PendingCall.MetadataEntryR\bmetadata\x12,\n" +
 	"\x12brought_by_request\x18\x0e \x01(\bR\x10broughtByRequest\x12,\n" +
-	"\x12caller_may_resolve\x18\x0f \x01(\bR\x10callerMayResolve\x1a;\n" +
+	"\x12caller_may_resolve\x18\x0f \x01(\bR\x10callerMayResolve\x121\n" +
+	"\bquestion\x18\x10 \x01(\v2\x15.turnwire.v1.QuestionR\bquestion\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*v\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdb\x01\n" +
+	"\bQuestion\x12-\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x19.turnwire.v1.QuestionKindR\x04kind\x12\x1d\n" +
+	"\n" +
+	"mcp_server\x18\x02 \x01(\tR\tmcpServer\x12\x18\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\x12\x1f\n" +
+	"\vschema_json\x18\x04 \x01(\tR\n" +
+	"schemaJson\x12\x10\n" +
+	"\x03url\x18\x05 \x01(\tR\x03url\x12\x17\n" +
+	"\acall_id\x18\x06 \x01(\tR\x06callId\x12\x1b\n" +
+	"\tin_flight\x18\a \x01(\bR\binFlight*v\n" +
 	"\x04Tier\x12\x14\n" +
 	"\x10TIER_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eTIER_READ_ONLY\x10\x01\x12\x15\n" +
@@ -1547,7 +1726,12 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\x13APPROVAL_CAUSE_RULE\x10\x03\x12\x17\n" +
 	"\x13APPROVAL_CAUSE_HOOK\x10\x04\x12\x19\n" +
 	"\x15APPROVAL_CAUSE_REPEAT\x10\x05\x12\"\n" +
-	"\x1eAPPROVAL_CAUSE_PREVIEW_CHANGED\x10\x06*W\n" +
+	"\x1eAPPROVAL_CAUSE_PREVIEW_CHANGED\x10\x06*y\n" +
+	"\fQuestionKind\x12\x1d\n" +
+	"\x19QUESTION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
+	"\x15QUESTION_KIND_SIGN_IN\x10\x01\x12\x16\n" +
+	"\x12QUESTION_KIND_FORM\x10\x02\x12\x17\n" +
+	"\x13QUESTION_KIND_VISIT\x10\x03*W\n" +
 	"\tCallState\x12\x1a\n" +
 	"\x16CALL_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12CALL_STATE_WAITING\x10\x01\x12\x16\n" +
@@ -1566,8 +1750,8 @@ func file_turnwire_v1_tool_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_tool_proto_rawDescData
 }
 
-var file_turnwire_v1_tool_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
-var file_turnwire_v1_tool_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_turnwire_v1_tool_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
+var file_turnwire_v1_tool_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_turnwire_v1_tool_proto_goTypes = []any{
 	(Tier)(0),                     // 0: turnwire.v1.Tier
 	(IntentMode)(0),               // 1: turnwire.v1.IntentMode
@@ -1575,41 +1759,45 @@ var file_turnwire_v1_tool_proto_goTypes = []any{
 	(EffectState)(0),              // 3: turnwire.v1.EffectState
 	(Verdict)(0),                  // 4: turnwire.v1.Verdict
 	(ApprovalCause)(0),            // 5: turnwire.v1.ApprovalCause
-	(CallState)(0),                // 6: turnwire.v1.CallState
-	(*ToolDefinition)(nil),        // 7: turnwire.v1.ToolDefinition
-	(*Approval)(nil),              // 8: turnwire.v1.Approval
-	(*BrokenRule)(nil),            // 9: turnwire.v1.BrokenRule
-	(*ValueOrigin)(nil),           // 10: turnwire.v1.ValueOrigin
-	(*Effect)(nil),                // 11: turnwire.v1.Effect
-	(*PendingCall)(nil),           // 12: turnwire.v1.PendingCall
-	nil,                           // 13: turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
-	nil,                           // 14: turnwire.v1.Approval.MetadataEntry
-	nil,                           // 15: turnwire.v1.PendingCall.MetadataEntry
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(QuestionKind)(0),             // 6: turnwire.v1.QuestionKind
+	(CallState)(0),                // 7: turnwire.v1.CallState
+	(*ToolDefinition)(nil),        // 8: turnwire.v1.ToolDefinition
+	(*Approval)(nil),              // 9: turnwire.v1.Approval
+	(*BrokenRule)(nil),            // 10: turnwire.v1.BrokenRule
+	(*ValueOrigin)(nil),           // 11: turnwire.v1.ValueOrigin
+	(*Effect)(nil),                // 12: turnwire.v1.Effect
+	(*PendingCall)(nil),           // 13: turnwire.v1.PendingCall
+	(*Question)(nil),              // 14: turnwire.v1.Question
+	nil,                           // 15: turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
+	nil,                           // 16: turnwire.v1.Approval.MetadataEntry
+	nil,                           // 17: turnwire.v1.PendingCall.MetadataEntry
+	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
 }
 var file_turnwire_v1_tool_proto_depIdxs = []int32{
 	0,  // 0: turnwire.v1.ToolDefinition.tier:type_name -> turnwire.v1.Tier
 	1,  // 1: turnwire.v1.ToolDefinition.intent_mode:type_name -> turnwire.v1.IntentMode
-	13, // 2: turnwire.v1.ToolDefinition.truncatable_arguments:type_name -> turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
+	15, // 2: turnwire.v1.ToolDefinition.truncatable_arguments:type_name -> turnwire.v1.ToolDefinition.TruncatableArgumentsEntry
 	0,  // 3: turnwire.v1.Approval.tier:type_name -> turnwire.v1.Tier
-	16, // 4: turnwire.v1.Approval.expire_time:type_name -> google.protobuf.Timestamp
+	18, // 4: turnwire.v1.Approval.expire_time:type_name -> google.protobuf.Timestamp
 	5,  // 5: turnwire.v1.Approval.cause:type_name -> turnwire.v1.ApprovalCause
-	14, // 6: turnwire.v1.Approval.metadata:type_name -> turnwire.v1.Approval.MetadataEntry
-	11, // 7: turnwire.v1.Approval.earlier_effects:type_name -> turnwire.v1.Effect
-	9,  // 8: turnwire.v1.Approval.broken_rules:type_name -> turnwire.v1.BrokenRule
-	10, // 9: turnwire.v1.Approval.origins:type_name -> turnwire.v1.ValueOrigin
+	16, // 6: turnwire.v1.Approval.metadata:type_name -> turnwire.v1.Approval.MetadataEntry
+	12, // 7: turnwire.v1.Approval.earlier_effects:type_name -> turnwire.v1.Effect
+	10, // 8: turnwire.v1.Approval.broken_rules:type_name -> turnwire.v1.BrokenRule
+	11, // 9: turnwire.v1.Approval.origins:type_name -> turnwire.v1.ValueOrigin
 	2,  // 10: turnwire.v1.ValueOrigin.source:type_name -> turnwire.v1.ValueSource
 	3,  // 11: turnwire.v1.Effect.state:type_name -> turnwire.v1.EffectState
-	16, // 12: turnwire.v1.Effect.create_time:type_name -> google.protobuf.Timestamp
-	6,  // 13: turnwire.v1.PendingCall.state:type_name -> turnwire.v1.CallState
-	16, // 14: turnwire.v1.PendingCall.create_time:type_name -> google.protobuf.Timestamp
-	16, // 15: turnwire.v1.PendingCall.expire_time:type_name -> google.protobuf.Timestamp
-	15, // 16: turnwire.v1.PendingCall.metadata:type_name -> turnwire.v1.PendingCall.MetadataEntry
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	18, // 12: turnwire.v1.Effect.create_time:type_name -> google.protobuf.Timestamp
+	7,  // 13: turnwire.v1.PendingCall.state:type_name -> turnwire.v1.CallState
+	18, // 14: turnwire.v1.PendingCall.create_time:type_name -> google.protobuf.Timestamp
+	18, // 15: turnwire.v1.PendingCall.expire_time:type_name -> google.protobuf.Timestamp
+	17, // 16: turnwire.v1.PendingCall.metadata:type_name -> turnwire.v1.PendingCall.MetadataEntry
+	14, // 17: turnwire.v1.PendingCall.question:type_name -> turnwire.v1.Question
+	6,  // 18: turnwire.v1.Question.kind:type_name -> turnwire.v1.QuestionKind
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_tool_proto_init() }
@@ -1623,8 +1811,8 @@ func file_turnwire_v1_tool_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_tool_proto_rawDesc), len(file_turnwire_v1_tool_proto_rawDesc)),
-			NumEnums:      7,
-			NumMessages:   9,
+			NumEnums:      8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -21,6 +21,199 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// A user's credential for one server.
+type SetCredentialRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The user key. It cannot be empty.
+	UserKey string `protobuf:"bytes,1,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// The MCP server, by its name in the config.
+	Server string `protobuf:"bytes,2,opt,name=server,proto3" json:"server,omitempty"`
+	// What follows "Bearer " in the header: up to 16 KiB of printable ASCII, with no spaces.
+	Token         string `protobuf:"bytes,3,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetCredentialRequest) Reset() {
+	*x = SetCredentialRequest{}
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetCredentialRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetCredentialRequest) ProtoMessage() {}
+
+func (x *SetCredentialRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetCredentialRequest.ProtoReflect.Descriptor instead.
+func (*SetCredentialRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *SetCredentialRequest) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
+func (x *SetCredentialRequest) GetServer() string {
+	if x != nil {
+		return x.Server
+	}
+	return ""
+}
+
+func (x *SetCredentialRequest) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+// The credential is on disk.
+type SetCredentialResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetCredentialResponse) Reset() {
+	*x = SetCredentialResponse{}
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetCredentialResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetCredentialResponse) ProtoMessage() {}
+
+func (x *SetCredentialResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetCredentialResponse.ProtoReflect.Descriptor instead.
+func (*SetCredentialResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{1}
+}
+
+// Names a user's credential.
+type DeleteCredentialRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The user key. It cannot be empty.
+	UserKey string `protobuf:"bytes,1,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// The MCP server, by its name in the config.
+	Server        string `protobuf:"bytes,2,opt,name=server,proto3" json:"server,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteCredentialRequest) Reset() {
+	*x = DeleteCredentialRequest{}
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteCredentialRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteCredentialRequest) ProtoMessage() {}
+
+func (x *DeleteCredentialRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteCredentialRequest.ProtoReflect.Descriptor instead.
+func (*DeleteCredentialRequest) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *DeleteCredentialRequest) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
+func (x *DeleteCredentialRequest) GetServer() string {
+	if x != nil {
+		return x.Server
+	}
+	return ""
+}
+
+// The credential is gone.
+type DeleteCredentialResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteCredentialResponse) Reset() {
+	*x = DeleteCredentialResponse{}
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteCredentialResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteCredentialResponse) ProtoMessage() {}
+
+func (x *DeleteCredentialResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteCredentialResponse.ProtoReflect.Descriptor instead.
+func (*DeleteCredentialResponse) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{3}
+}
+
 // Names a user.
 type ExportUserRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -32,7 +225,7 @@ type ExportUserRequest struct {
 
 func (x *ExportUserRequest) Reset() {
 	*x = ExportUserRequest{}
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[0]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -44,7 +237,7 @@ func (x *ExportUserRequest) String() string {
 func (*ExportUserRequest) ProtoMessage() {}
 
 func (x *ExportUserRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[0]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -57,7 +250,7 @@ func (x *ExportUserRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportUserRequest.ProtoReflect.Descriptor instead.
 func (*ExportUserRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{0}
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ExportUserRequest) GetUserKey() string {
@@ -87,7 +280,7 @@ type ExportUserResponse struct {
 
 func (x *ExportUserResponse) Reset() {
 	*x = ExportUserResponse{}
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[1]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -99,7 +292,7 @@ func (x *ExportUserResponse) String() string {
 func (*ExportUserResponse) ProtoMessage() {}
 
 func (x *ExportUserResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[1]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -112,7 +305,7 @@ func (x *ExportUserResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportUserResponse.ProtoReflect.Descriptor instead.
 func (*ExportUserResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{1}
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ExportUserResponse) GetItem() isExportUserResponse_Item {
@@ -235,7 +428,7 @@ type Memory struct {
 
 func (x *Memory) Reset() {
 	*x = Memory{}
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[2]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -247,7 +440,7 @@ func (x *Memory) String() string {
 func (*Memory) ProtoMessage() {}
 
 func (x *Memory) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[2]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -260,7 +453,7 @@ func (x *Memory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Memory.ProtoReflect.Descriptor instead.
 func (*Memory) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{2}
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Memory) GetKey() string {
@@ -291,7 +484,7 @@ type EraseUserRequest struct {
 
 func (x *EraseUserRequest) Reset() {
 	*x = EraseUserRequest{}
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[3]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -303,7 +496,7 @@ func (x *EraseUserRequest) String() string {
 func (*EraseUserRequest) ProtoMessage() {}
 
 func (x *EraseUserRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[3]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -316,7 +509,7 @@ func (x *EraseUserRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseUserRequest.ProtoReflect.Descriptor instead.
 func (*EraseUserRequest) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{3}
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *EraseUserRequest) GetUserKey() string {
@@ -346,7 +539,7 @@ type EraseUserResponse struct {
 
 func (x *EraseUserResponse) Reset() {
 	*x = EraseUserResponse{}
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[4]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -358,7 +551,7 @@ func (x *EraseUserResponse) String() string {
 func (*EraseUserResponse) ProtoMessage() {}
 
 func (x *EraseUserResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_turnwire_v1_user_service_proto_msgTypes[4]
+	mi := &file_turnwire_v1_user_service_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -371,7 +564,7 @@ func (x *EraseUserResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseUserResponse.ProtoReflect.Descriptor instead.
 func (*EraseUserResponse) Descriptor() ([]byte, []int) {
-	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{4}
+	return file_turnwire_v1_user_service_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *EraseUserResponse) GetSessions() int64 {
@@ -392,7 +585,16 @@ var File_turnwire_v1_user_service_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_user_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1eturnwire/v1/user_service.proto\x12\vturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x17turnwire/v1/event.proto\x1a!turnwire/v1/session_service.proto\x1a\x17turnwire/v1/usage.proto\".\n" +
+	"\x1eturnwire/v1/user_service.proto\x12\vturnwire.v1\x1a\x1aturnwire/v1/activity.proto\x1a\x17turnwire/v1/event.proto\x1a!turnwire/v1/session_service.proto\x1a\x17turnwire/v1/usage.proto\"_\n" +
+	"\x14SetCredentialRequest\x12\x19\n" +
+	"\buser_key\x18\x01 \x01(\tR\auserKey\x12\x16\n" +
+	"\x06server\x18\x02 \x01(\tR\x06server\x12\x14\n" +
+	"\x05token\x18\x03 \x01(\tR\x05token\"\x17\n" +
+	"\x15SetCredentialResponse\"L\n" +
+	"\x17DeleteCredentialRequest\x12\x19\n" +
+	"\buser_key\x18\x01 \x01(\tR\auserKey\x12\x16\n" +
+	"\x06server\x18\x02 \x01(\tR\x06server\"\x1a\n" +
+	"\x18DeleteCredentialResponse\".\n" +
 	"\x11ExportUserRequest\x12\x19\n" +
 	"\buser_key\x18\x01 \x01(\tR\auserKey\"\xcd\x02\n" +
 	"\x12ExportUserResponse\x120\n" +
@@ -411,11 +613,13 @@ const file_turnwire_v1_user_service_proto_rawDesc = "" +
 	"\fskip_rewrite\x18\x02 \x01(\bR\vskipRewrite\"K\n" +
 	"\x11EraseUserResponse\x12\x1a\n" +
 	"\bsessions\x18\x01 \x01(\x03R\bsessions\x12\x1a\n" +
-	"\bmemories\x18\x02 \x01(\x03R\bmemories2\xaa\x01\n" +
+	"\bmemories\x18\x02 \x01(\x03R\bmemories2\xe3\x02\n" +
 	"\vUserService\x12O\n" +
 	"\n" +
 	"ExportUser\x12\x1e.turnwire.v1.ExportUserRequest\x1a\x1f.turnwire.v1.ExportUserResponse0\x01\x12J\n" +
-	"\tEraseUser\x12\x1d.turnwire.v1.EraseUserRequest\x1a\x1e.turnwire.v1.EraseUserResponseBW\n" +
+	"\tEraseUser\x12\x1d.turnwire.v1.EraseUserRequest\x1a\x1e.turnwire.v1.EraseUserResponse\x12V\n" +
+	"\rSetCredential\x12!.turnwire.v1.SetCredentialRequest\x1a\".turnwire.v1.SetCredentialResponse\x12_\n" +
+	"\x10DeleteCredential\x12$.turnwire.v1.DeleteCredentialRequest\x1a%.turnwire.v1.DeleteCredentialResponseBW\n" +
 	"\x0eio.turnwire.v1B\x10UserServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -430,34 +634,42 @@ func file_turnwire_v1_user_service_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_user_service_proto_rawDescData
 }
 
-var file_turnwire_v1_user_service_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_turnwire_v1_user_service_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_turnwire_v1_user_service_proto_goTypes = []any{
-	(*ExportUserRequest)(nil),  // 0: turnwire.v1.ExportUserRequest
-	(*ExportUserResponse)(nil), // 1: turnwire.v1.ExportUserResponse
-	(*Memory)(nil),             // 2: turnwire.v1.Memory
-	(*EraseUserRequest)(nil),   // 3: turnwire.v1.EraseUserRequest
-	(*EraseUserResponse)(nil),  // 4: turnwire.v1.EraseUserResponse
-	(*Session)(nil),            // 5: turnwire.v1.Session
-	(*Event)(nil),              // 6: turnwire.v1.Event
-	(*Activity)(nil),           // 7: turnwire.v1.Activity
-	(*UsageRow)(nil),           // 8: turnwire.v1.UsageRow
+	(*SetCredentialRequest)(nil),     // 0: turnwire.v1.SetCredentialRequest
+	(*SetCredentialResponse)(nil),    // 1: turnwire.v1.SetCredentialResponse
+	(*DeleteCredentialRequest)(nil),  // 2: turnwire.v1.DeleteCredentialRequest
+	(*DeleteCredentialResponse)(nil), // 3: turnwire.v1.DeleteCredentialResponse
+	(*ExportUserRequest)(nil),        // 4: turnwire.v1.ExportUserRequest
+	(*ExportUserResponse)(nil),       // 5: turnwire.v1.ExportUserResponse
+	(*Memory)(nil),                   // 6: turnwire.v1.Memory
+	(*EraseUserRequest)(nil),         // 7: turnwire.v1.EraseUserRequest
+	(*EraseUserResponse)(nil),        // 8: turnwire.v1.EraseUserResponse
+	(*Session)(nil),                  // 9: turnwire.v1.Session
+	(*Event)(nil),                    // 10: turnwire.v1.Event
+	(*Activity)(nil),                 // 11: turnwire.v1.Activity
+	(*UsageRow)(nil),                 // 12: turnwire.v1.UsageRow
 }
 var file_turnwire_v1_user_service_proto_depIdxs = []int32{
-	5, // 0: turnwire.v1.ExportUserResponse.session:type_name -> turnwire.v1.Session
-	6, // 1: turnwire.v1.ExportUserResponse.event:type_name -> turnwire.v1.Event
-	2, // 2: turnwire.v1.ExportUserResponse.memory:type_name -> turnwire.v1.Memory
-	2, // 3: turnwire.v1.ExportUserResponse.proposed_memory:type_name -> turnwire.v1.Memory
-	7, // 4: turnwire.v1.ExportUserResponse.activity:type_name -> turnwire.v1.Activity
-	8, // 5: turnwire.v1.ExportUserResponse.usage:type_name -> turnwire.v1.UsageRow
-	0, // 6: turnwire.v1.UserService.ExportUser:input_type -> turnwire.v1.ExportUserRequest
-	3, // 7: turnwire.v1.UserService.EraseUser:input_type -> turnwire.v1.EraseUserRequest
-	1, // 8: turnwire.v1.UserService.ExportUser:output_type -> turnwire.v1.ExportUserResponse
-	4, // 9: turnwire.v1.UserService.EraseUser:output_type -> turnwire.v1.EraseUserResponse
-	8, // [8:10] is the sub-list for method output_type
-	6, // [6:8] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	9,  // 0: turnwire.v1.ExportUserResponse.session:type_name -> turnwire.v1.Session
+	10, // 1: turnwire.v1.ExportUserResponse.event:type_name -> turnwire.v1.Event
+	6,  // 2: turnwire.v1.ExportUserResponse.memory:type_name -> turnwire.v1.Memory
+	6,  // 3: turnwire.v1.ExportUserResponse.proposed_memory:type_name -> turnwire.v1.Memory
+	11, // 4: turnwire.v1.ExportUserResponse.activity:type_name -> turnwire.v1.Activity
+	12, // 5: turnwire.v1.ExportUserResponse.usage:type_name -> turnwire.v1.UsageRow
+	4,  // 6: turnwire.v1.UserService.ExportUser:input_type -> turnwire.v1.ExportUserRequest
+	7,  // 7: turnwire.v1.UserService.EraseUser:input_type -> turnwire.v1.EraseUserRequest
+	0,  // 8: turnwire.v1.UserService.SetCredential:input_type -> turnwire.v1.SetCredentialRequest
+	2,  // 9: turnwire.v1.UserService.DeleteCredential:input_type -> turnwire.v1.DeleteCredentialRequest
+	5,  // 10: turnwire.v1.UserService.ExportUser:output_type -> turnwire.v1.ExportUserResponse
+	8,  // 11: turnwire.v1.UserService.EraseUser:output_type -> turnwire.v1.EraseUserResponse
+	1,  // 12: turnwire.v1.UserService.SetCredential:output_type -> turnwire.v1.SetCredentialResponse
+	3,  // 13: turnwire.v1.UserService.DeleteCredential:output_type -> turnwire.v1.DeleteCredentialResponse
+	10, // [10:14] is the sub-list for method output_type
+	6,  // [6:10] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_user_service_proto_init() }
@@ -469,7 +681,7 @@ func file_turnwire_v1_user_service_proto_init() {
 	file_turnwire_v1_event_proto_init()
 	file_turnwire_v1_session_service_proto_init()
 	file_turnwire_v1_usage_proto_init()
-	file_turnwire_v1_user_service_proto_msgTypes[1].OneofWrappers = []any{
+	file_turnwire_v1_user_service_proto_msgTypes[5].OneofWrappers = []any{
 		(*ExportUserResponse_Session)(nil),
 		(*ExportUserResponse_Event)(nil),
 		(*ExportUserResponse_Memory)(nil),
@@ -483,7 +695,7 @@ func file_turnwire_v1_user_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_user_service_proto_rawDesc), len(file_turnwire_v1_user_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,21 +19,29 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	UserService_ExportUser_FullMethodName = "/turnwire.v1.UserService/ExportUser"
-	UserService_EraseUser_FullMethodName  = "/turnwire.v1.UserService/EraseUser"
+	UserService_ExportUser_FullMethodName       = "/turnwire.v1.UserService/ExportUser"
+	UserService_EraseUser_FullMethodName        = "/turnwire.v1.UserService/EraseUser"
+	UserService_SetCredential_FullMethodName    = "/turnwire.v1.UserService/SetCredential"
+	UserService_DeleteCredential_FullMethodName = "/turnwire.v1.UserService/DeleteCredential"
 )
 
 // UserServiceClient is the client API for UserService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Exports and erases what is stored under one user key.
+// What is stored under one user key: its credentials, its export and its erasure.
 type UserServiceClient interface {
 	// Streams the user's sessions with their events, and then the rest. Needs the scope `read`.
 	ExportUser(ctx context.Context, in *ExportUserRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportUserResponse], error)
-	// Erases the user's sessions, memories, activity and usage. It refuses while one of the user's runs is live, and is
-	// safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+	// Erases the user's sessions, memories, credentials, activity and usage. It refuses while one of the user's runs is
+	// live, and is safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
 	EraseUser(ctx context.Context, in *EraseUserRequest, opts ...grpc.CallOption) (*EraseUserResponse, error)
+	// Stores the token that the user's calls to a `per_user` MCP server carry, in place of any earlier credential. Runs
+	// that wait for the user to sign in there go on. Nothing reads it back. Needs the scope `run`.
+	SetCredential(ctx context.Context, in *SetCredentialRequest, opts ...grpc.CallOption) (*SetCredentialResponse, error)
+	// Deletes the user's credential for a server, if there is one. The issuer of a sign-in is asked to revoke it. Needs
+	// the scope `run`.
+	DeleteCredential(ctx context.Context, in *DeleteCredentialRequest, opts ...grpc.CallOption) (*DeleteCredentialResponse, error)
 }
 
 type userServiceClient struct {
@@ -73,17 +81,43 @@ func (c *userServiceClient) EraseUser(ctx context.Context, in *EraseUserRequest,
 	return out, nil
 }
 
+func (c *userServiceClient) SetCredential(ctx context.Context, in *SetCredentialRequest, opts ...grpc.CallOption) (*SetCredentialResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetCredentialResponse)
+	err := c.cc.Invoke(ctx, UserService_SetCredential_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *userServiceClient) DeleteCredential(ctx context.Context, in *DeleteCredentialRequest, opts ...grpc.CallOption) (*DeleteCredentialResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DeleteCredentialResponse)
+	err := c.cc.Invoke(ctx, UserService_DeleteCredential_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // UserServiceServer is the server API for UserService service.
 // All implementations must embed UnimplementedUserServiceServer
 // for forward compatibility.
 //
-// Exports and erases what is stored under one user key.
+// What is stored under one user key: its credentials, its export and its erasure.
 type UserServiceServer interface {
 	// Streams the user's sessions with their events, and then the rest. Needs the scope `read`.
 	ExportUser(*ExportUserRequest, grpc.ServerStreamingServer[ExportUserResponse]) error
-	// Erases the user's sessions, memories, activity and usage. It refuses while one of the user's runs is live, and is
-	// safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
+	// Erases the user's sessions, memories, credentials, activity and usage. It refuses while one of the user's runs is
+	// live, and is safe to repeat. Audit entries and the tenant's totals stay. Needs the scope `admin`.
 	EraseUser(context.Context, *EraseUserRequest) (*EraseUserResponse, error)
+	// Stores the token that the user's calls to a `per_user` MCP server carry, in place of any earlier credential. Runs
+	// that wait for the user to sign in there go on. Nothing reads it back. Needs the scope `run`.
+	SetCredential(context.Context, *SetCredentialRequest) (*SetCredentialResponse, error)
+	// Deletes the user's credential for a server, if there is one. The issuer of a sign-in is asked to revoke it. Needs
+	// the scope `run`.
+	DeleteCredential(context.Context, *DeleteCredentialRequest) (*DeleteCredentialResponse, error)
 	mustEmbedUnimplementedUserServiceServer()
 }
 
@@ -99,6 +133,12 @@ func (UnimplementedUserServiceServer) ExportUser(*ExportUserRequest, grpc.Server
 }
 func (UnimplementedUserServiceServer) EraseUser(context.Context, *EraseUserRequest) (*EraseUserResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method EraseUser not implemented")
+}
+func (UnimplementedUserServiceServer) SetCredential(context.Context, *SetCredentialRequest) (*SetCredentialResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetCredential not implemented")
+}
+func (UnimplementedUserServiceServer) DeleteCredential(context.Context, *DeleteCredentialRequest) (*DeleteCredentialResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteCredential not implemented")
 }
 func (UnimplementedUserServiceServer) mustEmbedUnimplementedUserServiceServer() {}
 func (UnimplementedUserServiceServer) testEmbeddedByValue()                     {}
@@ -150,6 +190,42 @@ func _UserService_EraseUser_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _UserService_SetCredential_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetCredentialRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UserServiceServer).SetCredential(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UserService_SetCredential_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UserServiceServer).SetCredential(ctx, req.(*SetCredentialRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _UserService_DeleteCredential_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteCredentialRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(UserServiceServer).DeleteCredential(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: UserService_DeleteCredential_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(UserServiceServer).DeleteCredential(ctx, req.(*DeleteCredentialRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // UserService_ServiceDesc is the grpc.ServiceDesc for UserService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -160,6 +236,14 @@ var UserService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "EraseUser",
 			Handler:    _UserService_EraseUser_Handler,
+		},
+		{
+			MethodName: "SetCredential",
+			Handler:    _UserService_SetCredential_Handler,
+		},
+		{
+			MethodName: "DeleteCredential",
+			Handler:    _UserService_DeleteCredential_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -5,6 +5,7 @@ import ipaddress
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
 
 from grpc import StatusCode
 from starlette.datastructures import Headers, MutableHeaders
@@ -61,6 +62,8 @@ class RequestChecks:
         self._hosts = ["localhost", "*.localhost", *settings.allowed_hosts]
         if settings.http_listen:
             self._hosts.append(split_address(settings.http_listen)[0].lower())
+        if settings.public_url:
+            self._hosts.append(urlsplit(settings.public_url).hostname or "")
         self._origins = settings.cors_origins
         self._max_open_requests = max_open_requests
         self._open_requests = 0

@@ -20,9 +20,16 @@ def _origin(text: str) -> str:
     return text.lower()
 
 
+def _public_url(text: str) -> str:
+    if not re.fullmatch(r"(https://[a-z0-9.-]+|http://(localhost|127\.0\.0\.1))(:[0-9]+)?/?", text.lower()):
+        raise ValueError('give an HTTPS address with no path, such as "https://agents.example.com"')
+    return text.lower().rstrip("/")
+
+
 class HttpSettings(Settings):
     """Where the HTTP port listens, and which names and pages may reach it."""
 
     http_listen: str | None = None
     allowed_hosts: list[Annotated[str, AfterValidator(_host_name)]] = Field(default_factory=list)
+    public_url: Annotated[str, AfterValidator(_public_url)] | None = None
     cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list)

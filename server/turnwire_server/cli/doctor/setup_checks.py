@@ -24,6 +24,7 @@ from turnwire_server.store.migrations import FORMAT, stored_format
 from turnwire_server.store.opening import open_store
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.util.errors import ConfigError
+from turnwire_server.util.fairness import Customer
 from turnwire_server.util.wording import count
 
 if TYPE_CHECKING:
@@ -183,9 +184,11 @@ async def _check_mcp_servers(config: Config) -> tuple[list[Finding], set[str]]:
     source = McpSource(config.mcp_servers)
 
     async def check(name: str) -> Finding:
-        tools, failures = await source.tools([name])
-        tool_names.update(tool.definition.name for tool in tools)
         subject = f"MCP server {name}"
+        if config.mcp_servers[name].per_user:
+            return Finding("ok", subject, "it takes each user's own credential, so it was not tried")
+        tools, failures = await source.tools(Customer(DEFAULT_TENANT), [name])
+        tool_names.update(tool.definition.name for tool in tools)
         if not any(each.connected for each in source.describe() if each.name == name):
             return Finding("problem", subject, failures[0], f"Check its command or URL in mcp_servers.{name}.")
         detail = "; ".join([f"it offers {count(len(tools), 'tool')}", *failures, *source.withheld(name)])

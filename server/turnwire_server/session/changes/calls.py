@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from turnwire import v1 as pb
 from turnwire_server.session import bound_tools, effects
-from turnwire_server.session.calls import ASKED, DONE, Call
+from turnwire_server.session.calls import ASKED, DONE, SENT, Call
 from turnwire_server.session.changes.waits import mirror_unknown, withdraw
 from turnwire_server.session.record_pb2 import Passage, Record
 from turnwire_server.session.transaction import Transaction
@@ -87,3 +87,15 @@ def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.Val
     else:
         text = f"No result: {why}. The call was sent, and may have run."
         close_call(tx, call, status, text, effect_state=effects.IN_DOUBT)
+
+
+def close_unsent_call(tx: Transaction, call: Call, why: str, *, unreachable: bool = True) -> None:
+    """Close a call that no tool would take this time."""
+    earlier_deliveries = call.deliveries - (call.phase == SENT)
+    if earlier_deliveries:
+        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, why)
+    elif tx.state.stopping():
+        skip_call(tx, call)
+    else:
+        is_hidden = call.tool_name not in tx.run.tools  # Its server lists nothing until the user has signed in.
+        close_call(tx, call, pb.TOOL_STATUS_ERROR, f"Not run: {why}.", invalid=is_hidden, unreachable=unreachable)

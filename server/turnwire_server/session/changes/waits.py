@@ -15,11 +15,16 @@ MAX_WAIT_SECONDS = 1e8
 NOW_KNOWN = "the outcome of an earlier call of this tool is now known, and this one may have repeated it"
 
 
-def open_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float, effect_ids: Iterable[str] = ()) -> None:
+def make_wait(tx: Transaction, call: Call, opening: pb.Event, seconds: float, effect_ids: Iterable[str] = ()) -> None:
     """Make a call wait. `opening` needs only what is particular to its kind."""
     record = Record(event=opening, tool_id=tool_id(tx.run.tools[call.tool_name]), effect_ids=effect_ids)
     request = getattr(record.event, opening.WhichOneof("kind") or "")
     request.MergeFrom(type(request)(**shared_fields(tx.run, call)))
+    open_wait(tx, record, seconds)
+
+
+def open_wait(tx: Transaction, record: Record, seconds: float) -> None:
+    request = getattr(record.event, record.event.WhichOneof("kind") or "")
     request.expire_time.FromMilliseconds(int((tx.now + min(seconds, MAX_WAIT_SECONDS)) * 1000))
     _open(tx, record)
 

@@ -35,6 +35,7 @@ _RUN_EVENTS: dict[str, Callable[[SessionState, Run, Record], None]] = {
     "run_queued": _no_change,
     "run_started": runs.run_started,
     "handed_off": runs.handed_off,
+    "tools_added": runs.take_plan,
     "attempt_started": runs.attempt_started,
     "run_suspended": _no_change,
     "run_waiting": _no_change,

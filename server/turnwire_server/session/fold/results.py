@@ -54,8 +54,8 @@ def tool_returned(state: SessionState, record: Record) -> None:
         _take_late_result(state, record)
     elif run and (call_id in run.waits or call_id in run.calls):
         wait = run.waits.get(call_id) or _wait_to_come(run, run.calls[call_id], seconds_of(record.event))
-        assert wait.resolvable is not None
-        _remember(state, wait.resolvable, record)
+        if wait.resolvable:
+            _remember(state, wait.resolvable, record)
         run.waits[call_id] = wait._replace(answer=record)
         wake(run, record)
 

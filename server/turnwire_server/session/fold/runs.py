@@ -44,14 +44,18 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
     for tool in record.plan.tools:
         if origins.get(identity := bound_tools.tool_id(tool)) != tool.origin:
             state.granted_tools.pop(identity, None)
-    run.plan = record.plan
-    run.tools = _tools_of(record)
-    run.repeats.clear()
-    state.reported_tokens = state.reported_length = 0
+    take_plan(state, run, record)
     firsts = [first for first, holder in state.handed_to.items() if holder == event.from_agent]
     for first in filter(None, [*firsts, agent_name(run.plan.asked.name) or event.from_agent]):
         state.handed_to[first] = event.to_agent
     state.handed_to.pop(event.to_agent, None)
+
+
+def take_plan(state: SessionState, run: Run, record: Record) -> None:
+    run.plan = record.plan
+    run.tools = _tools_of(record)
+    run.repeats.clear()
+    state.reported_tokens = state.reported_length = 0
 
 
 def _tools_of(record: Record) -> dict[str, BoundTool]:

@@ -25,6 +25,8 @@ def opened(state: SessionState, run: Run, record: Record) -> None:
     if isinstance(request, pb.Approval):
         effect_ids = frozenset(record.effect_ids) if record.tool_id else old_guards.covered_by(state, request)
         wait = wait._replace(effect_ids=effect_ids)
+    elif wait.is_question:
+        wait = wait._replace(asked=record.asked)
     elif isinstance(request, pb.PendingCall):
         call = call_messages.logged_in(record, request) or call_messages.describe(run, run.calls[wait.id], request)
         supplied_early = run.waits.get(wait.id)

@@ -102,6 +102,8 @@ async def write(connection: Connection, tenant: str, session_id: str, tx: Transa
         item.session_key = session_key or ""
         item.type = event.WhichOneof("kind") or ""
         item.event.CopyFrom(event)
+        if item.event.call_waiting.question.url:
+            item.event.call_waiting.question.ClearField("url")
         item.abridged = _drop_large_fields(getattr(item.event, item.type))
         await connection.execute(
             "INSERT INTO activity (session_id, sequence, tenant, user_key, kind, created_at, info) "
@@ -136,9 +138,12 @@ def _item_of_run(run: pb.RunInfo) -> pb.Activity:
 
 def _item_of_call(call_id: str, state: SessionState) -> pb.Activity | None:
     """None unless the call waits, or has an unknown outcome, in this state."""
-    if (call := state.pending_calls().get(call_id)) is None:
-        return None
-    return pb.Activity(session_id=call.info.session_id, run_id=call.info.run_id, metadata=call.info.metadata)
+    waits = (wait.request for wait in state.run.pending_waits()) if state.run else ()
+    unknown = (call.info for call in state.unknown_calls.values())
+    calls = (each for each in (*waits, *unknown) if isinstance(each, pb.PendingCall) and each.call_id == call_id)
+    return next(
+        (pb.Activity(session_id=each.session_id, run_id=each.run_id, metadata=each.metadata) for each in calls), None
+    )
 
 
 def _drop_large_fields(body: Message) -> bool:

@@ -38,6 +38,7 @@ from turnwire_server.tools.source import (
     session_of_token,
 )
 from turnwire_server.util.errors import Refused, StoreUnavailable, not_found
+from turnwire_server.util.fairness import Customer
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.tasks import Tasks
 
@@ -156,13 +157,15 @@ class Hosts(Source):
             await toolsets.replace(self._journals.database, tenant, stored, latest)
         return latest
 
-    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
-        connection = self.directory.least_busy(tenant, tool, pinned)
+    def executor(self, customer: Customer, tool: BoundTool, pinned: bool) -> str | None:
+        connection = self.directory.least_busy(customer.tenant, tool, pinned)
         return connection.executor if connection else None
 
-    async def find_executor(self, tenant: str, tool: BoundTool, pinned: bool, progress: Callable[[str], None]) -> str:
+    async def find_executor(
+        self, customer: Customer, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
+    ) -> str:
         with announcing_wait(progress, tool.origin, self._timeouts.find_host):
-            return await self._find(tenant, Seek(tool=tool, pinned=pinned))
+            return await self._find(customer.tenant, Seek(tool=tool, pinned=pinned))
 
     async def is_there(self, tenant: str, seek: Seek) -> bool:
         """Whether any replica has such a host right now."""

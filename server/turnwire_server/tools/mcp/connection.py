@@ -10,7 +10,6 @@ import math
 import shlex
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from contextvars import Context
 from functools import partial
@@ -25,10 +24,14 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from turnwire import v1 as pb
-from turnwire_server.tools.mcp import convert, listing, oauth, parser, refusals, transports
+from turnwire_server.session.bound_tools import own_name
+from turnwire_server.tools.mcp import convert, elicitation, listing, oauth, parser, refusals, transports
+from turnwire_server.tools.mcp.asking import Asking, SentBack
 from turnwire_server.tools.mcp.pause import RateLimitPause
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.source import Answered, HandedBack, Lost, Outcome, Unreachable, Unsure, text_answer
+from turnwire_server.tools.mcp.tokens import SentTokens
+from turnwire_server.tools.mcp.user import Unauthorized, User
+from turnwire_server.tools.source import Answered, Delivery, HandedBack, Lost, Outcome, Unreachable, Unsure, text_answer
 from turnwire_server.util.retry_after import retry_after_in
 
 RELIST_RETRY_SECONDS = 10.0
@@ -40,33 +43,42 @@ log = logging.getLogger(__name__)
 class Connection:
     """A session with one MCP server, and the tools and instructions that it has listed."""
 
-    def __init__(self, name: str, label: str, settings: McpServerSettings, pause: RateLimitPause) -> None:
+    def __init__(
+        self, name: str, label: str, settings: McpServerSettings, pause: RateLimitPause, user: User | None
+    ) -> None:
         self.listing = listing.ToolListing()
         self.instructions = ""
-        self.settled: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Why it could not be opened, or "" once it has opened."""
+        self.uses_login = False
+        """It acts as whoever ran `turnwire mcp login`."""
+        self.settled: asyncio.Future[Unreachable | Unauthorized | None] = asyncio.get_running_loop().create_future()
+        """Why it could not be opened, or None once it has opened."""
         self._name = name
         self._label = label
         self._settings = settings
         self._pause = pause
+        self._user = user
+        self._tokens = SentTokens()
+        self._asking = Asking(name, settings.knows_user, self._tokens.mask)
         self._client: Client | None = None
         self._retired = False
         self._tools_changed = False
         self._relisted: asyncio.Event | None = None
-        self._calls: set[asyncio.Task[Outcome]] = set()
+        self._calls: set[asyncio.Task[Outcome | Unauthorized]] = set()
         self._stderr: deque[str] = deque(maxlen=20)
         self._wake = asyncio.Event()
         self._scope = anyio.CancelScope()
         # It serves every run, so it must not carry the trace of the one that happened to start it.
-        self.task = asyncio.create_task(self._run(), name=label, context=Context())
+        self.task = asyncio.create_task(self._run(), name=self._label, context=Context())
 
     @property
     def is_open(self) -> bool:
         return self._client is not None and not self._retired
 
-    def call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> asyncio.Task[Outcome]:
+    def call(self, delivery: Delivery, arguments: Any) -> asyncio.Task[Outcome | Unauthorized]:
         """Cancelling the task tells the server to stop."""
-        task = asyncio.create_task(self._call(name, arguments, on_progress))
+        exchange = transports.Exchange()
+        task = asyncio.create_task(self._call(delivery, arguments, exchange))
+        self._asking.follow(exchange, delivery, task)
         self._calls.add(task)
         task.add_done_callback(self._forget)
         return task
@@ -78,6 +90,11 @@ class Connection:
             self._relisted = asyncio.Event()
             self._wake.set()
             await self._relisted.wait()
+
+    def retire(self) -> None:
+        """Take no more calls. Those in flight may still be answered."""
+        self._retired = True
+        self._wake.set()
 
     def close(self, cause: str) -> None:
         self._settle(cause)
@@ -102,6 +119,8 @@ class Connection:
         except Exception as error:
             if self._client:
                 log.warning("%s was disconnected: %s", self._label, self._explain(error))
+            if (refusal := self._as_unauthorized(_root(error))) is not None and not self.settled.done():
+                self.settled.set_result(refusal)
             self._settle(self._explain(error))
         finally:
             deadline.cancel()
@@ -113,7 +132,7 @@ class Connection:
         settings = self._settings
         if settings.url:
             return await self._handshake_over_http(stack)
-        process = partial(transports.stdio, str(settings.command), settings, self._stderr, self._retire)
+        process = partial(transports.stdio, str(settings.command), settings, self._stderr, self.retire)
         try:
             # The SDK would first probe for the newest protocol, which makes some older servers exit or hang.
             return await stack.enter_async_context(self._new_client(process(), mode="legacy"))
@@ -123,7 +142,9 @@ class Connection:
         return await stack.enter_async_context(self._new_client(process()))
 
     async def _handshake_over_http(self, stack: AsyncExitStack) -> Client:
-        auth = await oauth.authentication(self._settings)
+        auth = await oauth.authentication(self._settings, self._user)
+        self.uses_login = self._user is None and self._settings.can_log_in and auth is not None
+        auth = auth and self._tokens.watch(auth)
         refusal = None
         if self._settings.transport != "sse":
             try:
@@ -137,7 +158,7 @@ class Connection:
                 refusal = error
         try:
             transport = transports.sse(
-                self._settings, auth, self._pause, self._retire, lambda error: self.close(self._explain(error))
+                self._settings, auth, self._pause, self.retire, lambda error: self.close(self._explain(error))
             )
             return await stack.enter_async_context(self._new_client(transport, mode="legacy"))
         except Exception as error:
@@ -151,7 +172,9 @@ class Connection:
             transport,
             client_info=_CLIENT_INFO,
             message_handler=self._notified,
-            middleware=[listing.sift],
+            middleware=[listing.sift, self._asking.intercept, self._tokens.mask_results],
+            elicitation_callback=self._asking.elicit,
+            elicitation_capabilities=elicitation.capabilities(self._asking.knows_user),
             cache=None,
             validate_tool_results=False,
             **options,
@@ -179,7 +202,7 @@ class Connection:
         except (MCPError, OAuthError, ValueError, TimeoutError):
             self.listing.fresh_until = time.monotonic() + RELIST_RETRY_SECONDS
             if is_known_to_be_wrong:
-                self._retire()
+                self.retire()
         if self._relisted:
             self._relisted.set()
             self._relisted = None
@@ -189,27 +212,40 @@ class Connection:
             self._tools_changed = True
             self._wake.set()
 
-    async def _call(self, name: str, arguments: Any, on_progress: Callable[[str], None]) -> Outcome:
-        exchange = transports.Exchange()
+    async def _call(self, delivery: Delivery, arguments: Any, exchange: transports.Exchange) -> Outcome | Unauthorized:
+        name = own_name(delivery.tool)
         transports.exchange.set(exchange)
 
         async def report(progress: float, total: float | None, message: str | None) -> None:
             exchange.began = True
-            on_progress(convert.progress(progress, total, message))
+            delivery.progress(self._tokens.mask(convert.progress(progress, total, message)))
 
         if self._client is None or self._retired:
             return Unreachable(f"{self._label} is not connected")
         try:
-            return Answered(convert.output(await self._client.call_tool(name, arguments, progress_callback=report)))
+            result = await self._client.call_tool(
+                name,
+                arguments,
+                progress_callback=report,
+                input_responses={key: elicitation.response(each) for key, each in delivery.answers.by_key.items()}
+                or None,
+                request_state=delivery.answers.state,
+                meta=_identity(delivery) if self._settings.send_identity else None,
+            )
+            return Answered(convert.output(result))
+        except SentBack as sent_back:
+            return sent_back.asks
         except asyncio.CancelledError:
             # Over the old transport, an error status ends the connection and its calls with it.
             if exchange.status and self._retired:
                 return self._failure(name, exchange.status, exchange)
             raise
         except Exception as error:
+            if visits := refusals.visits_in(error):
+                return await refusals.after_visits(visits, self._label, self._asking, delivery)
             return self._failure(name, error, exchange)
 
-    def _failure(self, name: str, error: Exception, exchange: transports.Exchange) -> Outcome:
+    def _failure(self, name: str, error: Exception, exchange: transports.Exchange) -> Outcome | Unauthorized:
         """Only a refusal shows that the tool did not run. A proxy may give any other error after it has."""
         broke = isinstance(error, OAuthError | transports.HttpStatus) or _is_disconnection(error)
         cause = self._explain((broke and exchange.status) or error)
@@ -217,13 +253,15 @@ class Connection:
         if exchange.status:
             refused = transports.never_ran(exchange.status)
         else:
-            refused = isinstance(error, OAuthError) or transports.never_ran(error.__cause__)
+            refused = (isinstance(error, OAuthError) and not exchange.was_taken) or transports.never_ran(
+                error.__cause__
+            )
         is_limited = transports.status_of(exchange.status) == 429
         if broke and not is_limited:
-            self._retire()
-        if visit := refusals.asking_for_a_visit(error, self._label):
-            return visit
+            self.retire()
         if not exchange.began:
+            if refused and (refusal := self._as_unauthorized(error)) is not None:
+                return refusal
             if refused and is_limited and exchange.status:
                 headers = exchange.status.response.headers
                 says_when = retry_after_in(headers, time.time()) or headers.get("retry-after") == "0"
@@ -238,12 +276,12 @@ class Connection:
             return Lost(f"{self._label} was lost during the call: {cause}")
         return Unsure(pb.ToolOutput(content=[pb.Block(text=text)], is_error=True, in_doubt=True))
 
-    def _retire(self) -> None:
-        """Take no more calls. Those in flight may still be answered."""
-        self._retired = True
-        self._wake.set()
+    def _as_unauthorized(self, error: BaseException) -> Unauthorized | None:
+        if self._user is None or not isinstance(error, AuthorizationRequiredError):
+            return None
+        return Unauthorized(error.challenge.model_dump_json() if error.challenge else "")
 
-    def _forget(self, call: asyncio.Task[Outcome]) -> None:
+    def _forget(self, call: asyncio.Task[Outcome | Unauthorized]) -> None:
         self._calls.discard(call)
         self._wake.set()
         if not call.cancelled():
@@ -253,9 +291,12 @@ class Connection:
         if not self.settled.done():
             stderr_tail = " | ".join(self._stderr.copy())[-1000:]
             wrote = f"; it wrote {stderr_tail!r}" if stderr_tail else ""
-            self.settled.set_result(f"{self._label} is unavailable: {cause}{wrote}" if cause else "")
+            self.settled.set_result(Unreachable(f"{self._label} is unavailable: {cause}{wrote}") if cause else None)
 
     def _explain(self, error: BaseException) -> str:
+        return str(self._tokens.mask(self._cause_of(error)))
+
+    def _cause_of(self, error: BaseException) -> str:
         match error := _root(error):
             case AuthorizationRequiredError():
                 return self._settings.redact(oauth.explain(error)) + self._login_advice()
@@ -277,6 +318,11 @@ class Connection:
 
     def _login_advice(self) -> str:
         return f"; run `turnwire mcp login {shlex.quote(self._name)}`" if self._settings.can_log_in else ""
+
+
+def _identity(delivery: Delivery) -> Any:
+    call, tenant = delivery.call, delivery.attempt.tenant
+    return {"io.turnwire/tenant": tenant, "io.turnwire/user_key": call.user_key, "io.turnwire/call_id": call.call_id}
 
 
 def _root(error: BaseException) -> BaseException:

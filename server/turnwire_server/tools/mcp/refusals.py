@@ -5,16 +5,18 @@ pass them on from a server that the tool itself called. Only their words show th
 """
 
 import re
+from collections.abc import Sequence
 
 from mcp import types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
 from turnwire import v1 as pb
-from turnwire_server.tools.source import Answered, Outcome, Unsure
+from turnwire_server.tools.mcp.asking import Asking
+from turnwire_server.tools.mcp.elicitation import MAX_URL_LENGTH
+from turnwire_server.tools.source import Answered, Delivery, Outcome, Unsure
 
 MAX_ADDRESSES = 5
-MAX_ADDRESS_LENGTH = 4096
 _REFUSED_TOOL = re.compile(
     r"""(?:Invalid arguments for tool|Unknown tool:?) ['"]?([\w./-]*\w)|Tool ([\w./-]+) (?:not found|disabled)"""
 )
@@ -32,18 +34,31 @@ def outcome_of(error: MCPError, tool_name: str, text: str) -> Outcome:
     return Answered(output)
 
 
-def asking_for_a_visit(error: BaseException, label: str) -> Answered | None:
-    """The outcome of a call for which a person must first open an address, if that is what the error says.
-
-    Whoever opens it acts for all who share the connection. So it goes in a warning, which no model or end user sees.
-    """
+def visits_in(error: BaseException) -> list[types.ElicitRequestURLParams]:
+    """The addresses that a person must first open, if that is what the error says."""
     if not isinstance(error, MCPError) or error.code != types.URL_ELICITATION_REQUIRED:
-        return None
+        return []
     try:
-        asked = types.ElicitationRequiredErrorData.model_validate(error.data).elicitations[:MAX_ADDRESSES]
+        return types.ElicitationRequiredErrorData.model_validate(error.data).elicitations[:MAX_ADDRESSES]
     except ValidationError:
-        return None
-    wishes = [f"{label} asks you to open {each.url[:MAX_ADDRESS_LENGTH]} ({each.message[:300]})" for each in asked]
-    text = f"{label} needs a person to open a web page first. Its address is in a warning for this run's operator."
+        return []
+
+
+async def after_visits(
+    visits: Sequence[types.ElicitRequestURLParams], label: str, asking: Asking, delivery: Delivery
+) -> Answered:
+    """Where the server cannot tell users apart, the address goes in a warning, which no model or end user sees."""
+    wishes = []
+    if asking.knows_user and delivery.ask:
+        text = f"{label} needed the user to open a web page first, and they have. The call can be made again."
+        try:
+            for each in visits:
+                if (await delivery.ask(asking.question(each))).status != pb.TOOL_STATUS_OK:
+                    raise ValueError("they have not")
+        except ValueError as problem:
+            text = f"{label} needs the user to open a web page first, but {problem}."
+    else:
+        wishes = [f"{label} asks you to open {each.url[:MAX_URL_LENGTH]} ({each.message[:300]})" for each in visits]
+        text = f"{label} needs a person to open a web page first. Its address is in a warning for this run's operator."
     output = pb.ToolOutput(content=[pb.Block(text=text)], is_error=True, in_doubt=True)
-    return Answered(output, [pb.Event(warning=pb.Warning(message=wish)) for wish in wishes]) if wishes else None
+    return Answered(output, [pb.Event(warning=pb.Warning(message=wish)) for wish in wishes])

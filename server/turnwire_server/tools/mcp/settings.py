@@ -32,6 +32,7 @@ class OAuthSettings(Settings):
     grant: Literal["authorization_code", "client_credentials"] | None = None
     callback_port: int | None = Field(None, ge=1, le=65535)
     token_folder: FilePath | None = None
+    client_metadata_url: str | None = Field(None, pattern=r"^https://[^/@\s]+/[^#\s]+$")
 
     @field_validator("scopes", mode="before")
     @classmethod
@@ -65,6 +66,12 @@ class McpServerSettings(Settings):
     transport: Literal["sse"] | None = None
     """Without it, SSE is tried only if the server refuses streamable HTTP."""
     oauth: OAuthSettings | None = None
+    per_user: bool = False
+    """Each call carries the credential of its run's user."""
+    allow_http: bool = False
+    """Send users' tokens to another machine without TLS."""
+    send_identity: bool = False
+    """Tell the server the tenant, the user key and the id of each call."""
 
     include_tools: tuple[str, ...] = ("*",)
     exclude_tools: tuple[str, ...] = ()
@@ -103,15 +110,37 @@ class McpServerSettings(Settings):
             raise ValueError("`args`, `env` and `cwd` go with `command`, not with `url`")
         return self
 
+    @model_validator(mode="after")
+    def _has_one_kind_of_credential(self) -> Self:
+        oauth = self.oauth or OAuthSettings()
+        if not self.per_user:
+            return self
+        if not self.url:
+            raise ValueError("`per_user` goes with `url`; a program that all users share can have `send_identity`")
+        if self._has_password or oauth.grant == "client_credentials":
+            raise ValueError("`per_user` does not go with an Authorization header, a password or client credentials")
+        if oauth.client_id and not oauth.issuer:
+            raise ValueError("with `per_user`, `oauth.client_id` needs the `issuer` that gave it")
+        return self
+
     @property
     def full_url(self) -> str:
         return self.url.get_secret_value() if self.url else ""
 
     @property
     def can_log_in(self) -> bool:
-        """Whether a person's sign-in would be used: it has an address, and no other credentials."""
-        has_password = "authorization" in map(str.lower, self.headers) or "@" in urls.split(self.full_url).netloc
-        return bool(self.url) and not has_password and not (self.oauth and self.oauth.uses_client_credentials)
+        """Whether `turnwire mcp login` would be used: it has an address, and no other credentials."""
+        has_other = self.per_user or self._has_password or (self.oauth and self.oauth.uses_client_credentials)
+        return bool(self.url) and not has_other
+
+    @property
+    def knows_user(self) -> bool:
+        """Whether the server can tell one run's user from another's."""
+        return self.per_user or self.send_identity
+
+    @property
+    def _has_password(self) -> bool:
+        return "authorization" in map(str.lower, self.headers) or "@" in urls.split(self.full_url).netloc
 
     @property
     def address(self) -> str:

@@ -1,22 +1,23 @@
-"""MCP servers as a source of tools. Each is connected when it is first needed, and again after it is lost."""
+"""MCP servers as a source of tools."""
 
 import asyncio
-import importlib
-import math
-import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnwire import v1 as pb
 from turnwire_server.schemas import digits
 from turnwire_server.session.bound_tools import MCP, is_idempotent, own_name
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.tools.mcp.pause import RateLimitPause
+from turnwire_server.store.credentials import Account
+from turnwire_server.tools.mcp.accounts import Accounts, stand_in
+from turnwire_server.tools.mcp.endpoint import Endpoint
+from turnwire_server.tools.mcp.pool import UserEndpoints
 from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.mcp.user import Unauthorized, User
 from turnwire_server.tools.source import (
     Answered,
+    Asks,
     Delivery,
     HandedBack,
     Lost,
@@ -27,192 +28,209 @@ from turnwire_server.tools.source import (
     Unsure,
     text_answer,
 )
+from turnwire_server.util.errors import Refused
+from turnwire_server.util.fairness import Customer
 
 if TYPE_CHECKING:
     from turnwire_server.tools.mcp.connection import Connection
 
-# While a server is broken, one new run in each period tries it again, and waits only briefly.
-RETRY_PERIOD_SECONDS = 10.0
-RETRY_WAIT_SECONDS = 3.0
-# A call waits out a rate limit that is this short, until it has been sent this often.
-MAX_PAUSE_SECONDS = 30.0
 MAX_LIMITED_DISPATCHES = 3
+"""A call waits out a rate limit until it has been sent this often."""
+Listed = tuple[list[BoundTool], list[str]]
+Result = TypeVar("Result")
 
 
 class McpSource(Source):
     """The source that lists the tools of MCP servers, and executes their calls."""
 
     can_resume = False
+    asks_questions = True
 
-    def __init__(self, servers: Mapping[str, McpServerSettings]) -> None:
-        self._servers = servers
-        self._latest: dict[str, Connection] = {}
+    def __init__(
+        self,
+        servers: Mapping[str, McpServerSettings],
+        accounts: Accounts | None = None,
+        login_serves: Callable[[str, str], bool] = lambda tenant, server: True,
+    ) -> None:
+        self.servers = servers
+        self._accounts = accounts
+        self._login_serves = login_serves
         self._alive: set[Connection] = set()
-        self._failures: dict[str, str] = {}
-        self._retry_times: dict[str, float] = {}
-        self._pauses = defaultdict[str, RateLimitPause](RateLimitPause)
-        self._closed = False
+        self._shared = {
+            name: Endpoint(name, each, self._alive, None) for name, each in servers.items() if not each.per_user
+        }
+        self._per_user = UserEndpoints(self._new_endpoint)
 
-    async def tools(self, names: Sequence[str]) -> tuple[list[BoundTool], list[str]]:
+    async def tools(self, customer: Customer, names: Sequence[str]) -> Listed:
         """These servers' tools, and a warning for each server that cannot be had and each tool that is malformed."""
-        names = list(dict.fromkeys(names))
-        await asyncio.gather(*(self._prepare(name) for name in names if name in self._servers))
-        tools = []
-        warnings = []
-        for name in names:
-            if connection := self._open_connection(name):
-                for definition in connection.listing.tools.values():
-                    tools.append(BoundTool(definition=definition, source=MCP, origin=name, origin_name=definition.name))
-                warnings += _left_out(name, connection.listing.malformed)
-            else:
-                warnings.append(self._why_unavailable(name))
-        return tools, warnings
+        tools_at = partial(self._tools_at, customer)
+        found = await asyncio.gather(*(self._at_endpoint(customer, name, tools_at) for name in dict.fromkeys(names)))
+        listed = [([], [each.why]) if isinstance(each, Unreachable) else each for each in found]
+        return [tool for tools, _ in listed for tool in tools], [each for _, warnings in listed for each in warnings]
 
     def withheld(self, name: str) -> list[str]:
         """Why sound tools of a connected server are left out. Nothing is amiss, so runs are not warned."""
-        connection = self._open_connection(name)
+        connection = self._shared[name].connection
         return _left_out(name, connection.listing.withheld) if connection else []
 
-    def instructions(self, name: str) -> str:
+    def instructions(self, customer: Customer, name: str) -> str:
         """What a connected server wants a model to know about its tools."""
-        connection = self._open_connection(name)
-        return connection.instructions if connection and self._servers[name].use_instructions else ""
+        connection = (endpoint := self._known_endpoint(customer, name)) and endpoint.connection
+        return connection.instructions if connection and self.servers[name].use_instructions else ""
 
     def describe(self) -> list[pb.McpServerStatus]:
-        """How each server stands. It connects to none."""
+        """How each server that all runs share stands. It connects to none."""
         return [
-            pb.McpServerStatus(name=name, connected=True, tool_count=len(connection.listing.tools))
-            if (connection := self._open_connection(name))
-            else pb.McpServerStatus(name=name, error=self._failures.get(name, ""))
-            for name in sorted(self._servers)
+            pb.McpServerStatus(name=name, connected=True, tool_count=len(each.connection.listing.tools))
+            if each.connection
+            else pb.McpServerStatus(name=name, error=each.failure.why if isinstance(each.failure, Unreachable) else "")
+            for name, each in sorted(self._shared.items())
         ]
 
-    def executor(self, tenant: str, tool: BoundTool, pinned: bool) -> str | None:
-        connection = None if self._pauses[tool.origin].seconds_left else self._open_connection(tool.origin)
-        offered = connection.listing.tools.get(own_name(tool)) if connection else None
-        if offered is None or (pinned and offered.input_schema_json != tool.definition.input_schema_json):
+    def executor(self, customer: Customer, tool: BoundTool, pinned: bool) -> str | None:
+        endpoint = self._known_endpoint(customer, tool.origin)
+        if tool.is_sign_in:
+            return tool.origin
+        if not endpoint or endpoint.pause.seconds_left or (endpoint.user and not endpoint.user.credential):
             return None
-        return tool.origin
+        return tool.origin if endpoint.connection and not _change_in(endpoint.connection, tool, pinned) else None
 
     async def find_executor(
-        self, tenant: str, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
-    ) -> str | Unreachable:
-        while seconds := self._pauses[tool.origin].seconds_left:
-            if seconds > MAX_PAUSE_SECONDS:
-                return self._rate_limited(tool.origin)
-            progress(f"Waiting {math.ceil(seconds)} s for the rate limit of MCP server {tool.origin!r}")
-            await asyncio.sleep(seconds)
-        if isinstance(connection := await self._connect(tool.origin), Unreachable):
-            return connection
-        if executor := self.executor(tenant, tool, pinned):
-            return executor
-        change = "has changed the schema of" if own_name(tool) in connection.listing.tools else "no longer offers"
-        return Unreachable(f"{self._label(tool.origin)} {change} {own_name(tool)!r}")
+        self, customer: Customer, tool: BoundTool, pinned: bool, progress: Callable[[str], None]
+    ) -> str | Asks | Unreachable:
+        async def find(endpoint: Endpoint) -> str | Asks | Unreachable:
+            await endpoint.wait_out_pause(progress)
+            if endpoint.pause.seconds_left:
+                return endpoint.rate_limited()
+            if isinstance(connection := await self._connect(customer, endpoint), Asks | Unreachable):
+                return connection
+            change = "" if tool.is_sign_in else _change_in(connection, tool, pinned)
+            return Unreachable(f"{endpoint.label} {change} {own_name(tool)!r}") if change else tool.origin
+
+        return await self._at_endpoint(customer, tool.origin, find)
 
     async def execute(self, delivery: Delivery) -> Outcome:
+        server = delivery.tool.origin
+        if delivery.tool.is_sign_in:
+            return text_answer(f"The user is signed in to {server}, and you now have its tools.")
         if delivery.resumed:
-            return Lost(f"the connection to {self._label(delivery.tool.origin)} ended with an earlier attempt")
+            return Lost(f"the connection to MCP server {server!r} ended with an earlier attempt")
         try:
             arguments = digits.marked(delivery.call.arguments_json or "{}")
         except ValueError as error:
             return text_answer(f"The arguments are not valid JSON: {error}", is_error=True)
-        outcome = await self._send(delivery, arguments)
-        # An HTTP server that has restarted shows it only by refusing a call, which is then safe to repeat.
-        if isinstance(outcome, Unreachable):
-            outcome = await self._send(delivery, arguments)
-        if isinstance(outcome, HandedBack) and delivery.dispatches >= MAX_LIMITED_DISPATCHES:
-            return self._rate_limited(delivery.tool.origin)
-        return outcome
+        return await self._at_endpoint(delivery.attempt.customer, server, partial(self._deliver, delivery, arguments))
 
     async def close(self) -> None:
         """Disconnect, and wait until every process that was started has ended."""
-        self._closed = True
         for connection in self._alive:
             connection.close("Turnwire is shutting down")
+        for endpoint in self._shared.values():
+            endpoint.retire()
+        self._per_user.close()
         if self._alive:
             await asyncio.wait([connection.task for connection in self._alive])
 
-    async def _send(self, delivery: Delivery, arguments: Any) -> Outcome:
+    async def _tools_at(self, customer: Customer, endpoint: Endpoint) -> Listed | Unreachable:
+        name = endpoint.name
+        await endpoint.prepare()
+        if connection := endpoint.connection:
+            if refusal := self._unserved(customer, endpoint, connection):
+                return refusal
+            gets_id = endpoint.settings.send_identity
+            tools = [
+                BoundTool(definition=each, source=MCP, origin=name, origin_name=each.name, gets_call_id=gets_id)
+                for each in connection.listing.tools.values()
+            ]
+            return tools, _left_out(name, connection.listing.malformed)
+        if isinstance(failure := endpoint.why_unavailable(), Unreachable):
+            return failure
+        assert self._accounts is not None
+        return await self._accounts.why_no_sign_in(endpoint, failure) or ([stand_in(name)], [])
+
+    async def _deliver(self, delivery: Delivery, arguments: Any, endpoint: Endpoint) -> Outcome:
+        outcome = await self._send(endpoint, delivery, arguments)
+        # An HTTP server that has restarted shows it only by refusing a call, which is then safe to repeat.
+        if isinstance(outcome, Unreachable):
+            outcome = await self._send(endpoint, delivery, arguments)
+        if isinstance(outcome, HandedBack) and delivery.dispatches >= MAX_LIMITED_DISPATCHES:
+            return endpoint.rate_limited()
+        return outcome
+
+    async def _send(self, endpoint: Endpoint, delivery: Delivery, arguments: Any) -> Outcome:
         tool = delivery.tool
-        if isinstance(connection := await self._connect(tool.origin), Unreachable):
+        if isinstance(connection := await self._connect(delivery.attempt.customer, endpoint), Asks | Unreachable):
             return connection
-        call = connection.call(own_name(tool), arguments, delivery.progress)
+        call = connection.call(delivery, arguments)
         # MCP gives a cancelled call no answer, so cancel only where the outcome does not matter.
         ends: list[asyncio.Future[Any]] = [call, delivery.interrupted] if is_idempotent(tool.definition) else [call]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if not call.done():
                 return Stopped()
-            if call.cancelled():
-                return Lost(f"{self._label(tool.origin)} was disconnected during the call")
-            if isinstance(outcome := call.result(), Unsure) and is_idempotent(tool.definition):
-                return Answered(outcome.output)
-            return outcome
         finally:
             call.cancel()
+        if call.cancelled():
+            return Lost(f"{endpoint.label} was disconnected during the call")
+        match outcome := call.result():
+            case Unauthorized():
+                return await self._sign_in(endpoint, outcome)
+            case Unsure(output) if is_idempotent(tool.definition):
+                return Answered(output)
+        return outcome
 
-    async def _prepare(self, name: str) -> None:
-        timeout = None
-        if not self._open_connection(name) and 0 < (seconds := self._pauses[name].seconds_left) <= RETRY_WAIT_SECONDS:
-            await asyncio.sleep(seconds)  # Or the run would go without the server's tools.
-            self._retry_times[name] = 0
-        if connection := self._open_connection(name):
-            timeout = RETRY_WAIT_SECONDS
-        elif name in self._failures:
-            if time.monotonic() < self._retry_times[name]:
-                return
-            self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
-            timeout = RETRY_WAIT_SECONDS
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await (connection.refresh() if connection else self._connect(name))
-
-    async def _connect(self, name: str) -> "Connection | Unreachable":
-        if connection := self._open_connection(name):
+    async def _connect(self, customer: Customer, endpoint: Endpoint) -> "Connection | Asks | Unreachable":
+        """For a call, which is never sent to a user's server without that user's credential."""
+        connection = await endpoint.connect()
+        if isinstance(connection, Unreachable):
             return connection
-        # The SDK takes a second or more to import: not at start-up, and not on the event loop.
-        module = await asyncio.to_thread(importlib.import_module, "turnwire_server.tools.mcp.connection")
-        if name not in self._servers or self._closed:
-            return Unreachable(self._why_unavailable(name))
-        if self._pauses[name].seconds_left:
-            return self._rate_limited(name)
-        connection = self._latest.get(name)
-        if connection is None or (connection.settled.done() and not connection.is_open):
-            started: Connection = module.Connection(name, self._label(name), self._servers[name], self._pauses[name])
-            connection = self._latest[name] = started
-            self._alive.add(started)
-            started.task.add_done_callback(lambda _: self._alive.discard(started))
-            started.settled.add_done_callback(lambda settled: self._note_outcome(name, settled.result()))
-        await asyncio.shield(connection.settled)
-        if not connection.is_open:
-            return Unreachable(connection.settled.result() or self._why_unavailable(name))
-        return connection
+        if isinstance(connection, Unauthorized):
+            return await self._sign_in(endpoint, connection)
+        if endpoint.user and not endpoint.user.credential:
+            return await self._sign_in(endpoint, Unauthorized())
+        return self._unserved(customer, endpoint, connection) or connection
 
-    def _note_outcome(self, name: str, failure: str) -> None:
-        if failure:
-            self._failures[name] = failure
-            self._retry_times[name] = time.monotonic() + RETRY_PERIOD_SECONDS
-        else:
-            self._failures.pop(name, None)
+    async def _sign_in(self, endpoint: Endpoint, refusal: Unauthorized) -> Asks | Unreachable:
+        assert self._accounts is not None
+        return await self._accounts.ask_to_sign_in(endpoint, refusal)
 
-    def _open_connection(self, name: str) -> "Connection | None":
-        connection = self._latest.get(name)
-        return connection if connection and connection.is_open else None
+    def _unserved(self, customer: Customer, endpoint: Endpoint, connection: "Connection") -> Unreachable | None:
+        if not connection.uses_login or self._login_serves(customer.tenant, endpoint.name):
+            return None
+        advice = f"name it in the mcp_servers of [tenants.{customer.tenant}], or set per_user"
+        return Unreachable(f"{endpoint.label} has one person's login, which does not serve this tenant; {advice}")
 
-    def _why_unavailable(self, name: str) -> str:
-        if name not in self._servers:
-            return f"{self._label(name)} is not in this server's config"
-        if self._pauses[name].seconds_left:
-            return self._rate_limited(name).why
-        return self._failures.get(name, f"{self._label(name)} is not connected")
+    async def _at_endpoint(
+        self, customer: Customer, name: str, work: Callable[[Endpoint], Awaitable[Result]]
+    ) -> Result | Unreachable:
+        if name in self._shared:
+            return await work(self._shared[name])
+        if name not in self.servers or not self._accounts:
+            return Unreachable(f"MCP server {name!r} is not in this server's config")
+        if not customer.user:
+            return Unreachable(f"MCP server {name!r} takes each user's own credential, and this run has no user_key")
+        account, credentials = Account(*customer, name), self._accounts.credentials
+        try:
+            # It is read each time, since any replica may have replaced or erased it.
+            with self._per_user.use(User(account, await credentials.current(account), credentials)) as endpoint:
+                return await work(endpoint)
+        except Refused as problem:
+            return Unreachable(f"MCP server {name!r} cannot be used: {problem}")
 
-    def _rate_limited(self, name: str) -> Unreachable:
-        seconds = math.ceil(self._pauses[name].seconds_left)
-        return Unreachable(f"{self._label(name)} has a rate limit, and asks for a wait of {seconds} s")
+    def _known_endpoint(self, customer: Customer, name: str) -> Endpoint | None:
+        return self._shared.get(name) or self._per_user.find(Account(*customer, name))
 
-    def _label(self, name: str) -> str:
-        settings = self._servers.get(name)
-        return f"MCP server {name!r}" + (f" ({settings.address})" if settings else "")
+    def _new_endpoint(self, user: User) -> Endpoint:
+        return Endpoint(user.account.server, self.servers[user.account.server], self._alive, user)
+
+
+def _change_in(connection: "Connection", tool: BoundTool, pinned: bool) -> str:
+    """What has become of the tool since its run was planned, if that keeps a call from it."""
+    if (offered := connection.listing.tools.get(own_name(tool))) is None:
+        return "no longer offers"
+    return (
+        "has changed the schema of" if pinned and offered.input_schema_json != tool.definition.input_schema_json else ""
+    )
 
 
 def _left_out(server: str, reasons: Mapping[str, str]) -> list[str]:

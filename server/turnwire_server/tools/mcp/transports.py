@@ -35,12 +35,14 @@ for noisy in ("mcp", "client", "httpx2"):
 parser.install()
 
 
-@dataclass
+@dataclass(eq=False)
 class Exchange:
     """What is known of one call, beyond what the SDK tells of its failure."""
 
     began: bool = False
-    """The server has reported progress, or answered an earlier round of the call."""
+    """The server has reported progress, asked a question in flight, or answered an earlier round of this delivery."""
+    was_taken: bool = False
+    """Its request got a status of success, so a later failure is in reading the answer."""
     status: "HttpStatus | None" = None
     """The error status that its latest request got."""
 
@@ -129,6 +131,7 @@ class _HttpClient(httpx2.AsyncClient):
         call.status = None
         try:
             response = await super().send(request, **options)
+            call.was_taken = response.is_success
             if response.status_code == 429:
                 self._pause.extend(response.headers)
             if response.is_error and request.method == "POST":
@@ -212,7 +215,7 @@ class _Watched:
 
 
 class _Outgoing:
-    """A stream of messages to the server, which sees each round of a call as it leaves."""
+    """A stream of messages to the server, which keeps the digits of a call's numbers."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -220,8 +223,6 @@ class _Outgoing:
     async def send(self, item: SessionMessage) -> None:
         request = item.message
         if isinstance(request, JSONRPCRequest) and request.method == "tools/call":
-            if {"requestState", "inputResponses"} & (request.params or {}).keys():
-                exchange.get().began = True
             item = replace(item, message=_ExactRequest.model_construct(request.model_fields_set, **dict(request)))
         await self._stream.send(item)
 

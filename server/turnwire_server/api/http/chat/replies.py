@@ -4,11 +4,12 @@ from collections.abc import Set
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.drafts import Draft
-from turnwire_server.api.http.chat.event_writer import EventWriter
+from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json, for_javascript
 from turnwire_server.api.http.chat.sources import sources_in
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.content import text_of
 from turnwire_server.session.pending import Pending, opened_by
+from turnwire_server.session.questions import question_of
 from turnwire_server.session.waits import Request, Wait, may_decide
 from turnwire_server.util.wording import short_name
 
@@ -20,6 +21,11 @@ FINISHED = (
     pb.STOP_REASON_OUTPUT_LIMIT,
 )
 """The ways for a run to end that a chat does not show as an error."""
+_QUESTION_TOOLS = {
+    pb.QUESTION_KIND_SIGN_IN: "sign_in",
+    pb.QUESTION_KIND_FORM: "ask_user",
+    pb.QUESTION_KIND_VISIT: "open_page",
+}
 
 
 class ReplyTranslator:
@@ -55,6 +61,9 @@ class ReplyTranslator:
                 self._show(_as_shown(event.tool_started.call_id, event.tool_started))
             case "approval_decided" if settled:
                 self._decided(settled, event.approval_decided)
+            case "tool_returned" if settled and settled.is_question:
+                is_answered = event.tool_returned.status == pb.TOOL_STATUS_OK
+                self._writer.result(settled.id, "Answered." if is_answered else "Not answered.", failed=not is_answered)
             case "tool_returned" if settled and settled.request.child_run_id:
                 self._writer.result(shown_id(settled), "Passed to the sub-agent.", failed=False)
             case "tool_ended":
@@ -100,8 +109,8 @@ class ReplyTranslator:
             self._writer.call(call)
 
     def _show_waiting(self, wait: Wait) -> None:
-        """A sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
-        call = _as_shown(shown_id(wait), wait.request)
+        """A question or a sub-agent's call is in no reply of this run, so it is shown as a call of its own."""
+        call = _as_call(wait) if wait.is_question else _as_shown(shown_id(wait), wait.request)
         if self._calls.get(call.call_id) != call:
             self._show(call)
 
@@ -138,6 +147,17 @@ def _as_shown(call_id: str, call: pb.ToolStarted | Request) -> pb.ToolStarted:
     return pb.ToolStarted(
         call_id=call_id, tool_name=call.tool_name, arguments_json=call.arguments_json, label=call.label
     )
+
+
+def _as_call(wait: Wait) -> pb.ToolStarted:
+    """A page that can answer `ask_user` can answer a form of one field."""
+    asked = question_of(wait)
+    shown: dict[str, object] = {"question": asked.message, "server": asked.mcp_server}
+    if asked.kind == pb.QUESTION_KIND_FORM:
+        shown["schema"] = for_javascript(asked.schema_json)
+    else:
+        shown["url"] = asked.url
+    return pb.ToolStarted(call_id=wait.id, tool_name=_QUESTION_TOOLS[asked.kind], arguments_json=compact_json(shown))
 
 
 def shown_id(wait: Wait) -> str:

@@ -1,0 +1,107 @@
+"""Finds the call that a server's question belongs to, and puts the question to that call's user.
+
+In the newest protocol a server sends the call back with its questions, so the run can wait with no worker. In older
+ones it holds the call open, and asks over the connection.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from mcp import types
+
+from turnwire import v1 as pb
+from turnwire_server.tools.mcp import elicitation, transports
+from turnwire_server.tools.source import Asks, Delivery
+from turnwire_server.util.fairness import Customer
+
+ABANDONED_SECONDS = 600
+"""For how long a call that nobody waits for any more may still be the one that asks."""
+
+
+class SentBack(Exception):
+    """Ends a call whose server has asked before doing anything."""
+
+    def __init__(self, asks: Asks) -> None:
+        self.asks = asks
+
+
+class Asking:
+    """The questions of one connection."""
+
+    def __init__(self, server: str, knows_user: bool, mask: Callable[[Any], Any]) -> None:
+        self.knows_user = knows_user
+        self._server = server
+        self._mask = mask
+        self._open: dict[transports.Exchange, tuple[Delivery, asyncio.Task[Any]]] = {}
+        self._abandoned: dict[Customer, float] = {}
+
+    def follow(self, exchange: transports.Exchange, delivery: Delivery, task: asyncio.Task[Any]) -> None:
+        def forget(_: object) -> None:
+            del self._open[exchange]
+            if task.cancelled():
+                now = time.monotonic()
+                self._abandoned = {each: until for each, until in self._abandoned.items() if until > now}
+                self._abandoned[delivery.attempt.customer] = now + ABANDONED_SECONDS
+
+        self._open[exchange] = (delivery, task)
+        task.add_done_callback(forget)
+
+    async def intercept(self, message: Any, call_next: Any) -> Any:
+        """Middleware. What it lets through, the SDK answers by way of `elicit` while the call stays in flight."""
+        result = await call_next(message)
+        if message.method != "tools/call" or result.get("resultType") != "input_required":
+            return result
+        exchange = transports.exchange.get()
+        if not exchange.began and (asks := self._asks_in(result)):
+            raise SentBack(asks)
+        exchange.began = True
+        return result
+
+    async def elicit(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult | types.ErrorData:
+        try:
+            delivery, call = self._open[exchange := self._asker()]
+            question = self.question(params)
+        except ValueError as problem:
+            return types.ErrorData(code=types.INVALID_REQUEST, message=f"The user was not asked: {problem}")
+        exchange.began = True
+        assert delivery.ask is not None
+        asking = asyncio.ensure_future(delivery.ask(question))
+        try:
+            await asyncio.wait([asking, call], return_when=asyncio.FIRST_COMPLETED)
+            return elicitation.response(asking.result()) if asking.done() else types.ElicitResult(action="cancel")
+        finally:
+            asking.cancel()
+
+    def question(self, params: types.ElicitRequestParams) -> pb.Question:
+        masked = type(params).model_validate(self._mask(params.model_dump(by_alias=True, exclude_none=True)))
+        return elicitation.question(self._server, masked, self.knows_user)
+
+    def _asks_in(self, result: dict[str, Any]) -> Asks | None:
+        with suppress(ValueError):
+            required = types.InputRequiredResult.model_validate(result)
+            requests = required.input_requests or {}
+            asked = {key: each.params for key, each in requests.items() if isinstance(each, types.ElicitRequest)}
+            if (
+                asked
+                and len(asked) == len(requests)
+                and len(required.request_state or "") <= elicitation.MAX_STATE_LENGTH
+            ):
+                return Asks({key: self.question(each) for key, each in asked.items()}, required.request_state)
+        return None
+
+    def _asker(self) -> transports.Exchange:
+        """Only a call's own HTTP response shows that a question is its. A guess must not reach another user."""
+        if (own := transports.exchange.get(None)) is not None:
+            candidates = [own] if own in self._open else []
+        else:
+            deliveries = [delivery for delivery, _ in self._open.values()]
+            customers = {each for each, until in self._abandoned.items() if until > time.monotonic()}
+            customers.update(each.attempt.customer for each in deliveries)
+            is_clear = len(customers) == 1 and len({each.attempt.root_session_id for each in deliveries}) == 1
+            candidates = list(self._open) if is_clear else []
+        if not candidates:
+            raise ValueError("nothing shows which call the question belongs to")
+        return candidates[-1]

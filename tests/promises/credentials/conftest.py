@@ -1,0 +1,1 @@
+from tests.promises.credentials.crm import crm  # noqa: F401
