@@ -220,7 +220,7 @@ class Verbs:
         await self._connection.call(request, pb.DeleteCredentialResponse)
 
     async def erase_user(self, user_key: str, *, skip_rewrite: bool = False) -> pb.EraseUserResponse:
-        """Erases a user's sessions, memories, credentials, activity and usage. It is refused while they have a live run."""
+        """Erases a user's sessions, memories, credentials, activity and usage. A live run of theirs refuses it."""
         request = pb.EraseUserRequest(user_key=user_key, skip_rewrite=skip_rewrite)
         return await self._connection.call(request, pb.EraseUserResponse, timeout=None)
 

@@ -25,6 +25,7 @@ ERASED = {
     *SESSION_TABLES,
     "sessions",
     "memory_entries",
+    "credentials",
     "usage_by_user",
     "effects",
     "effect_marks",
@@ -91,14 +92,17 @@ async def use_everything(client, name):
 async def test_every_table_is_erased_or_listed_as_staying(serve, model, db, monkeypatch):
     monkeypatch.setattr(snapshots, "is_due", lambda state, _: state.run is None)
     model.script = obedient
-    service = await serve(principal("ann", "a") + principal("bob", "b"), token="ann")
+    crm = f'encryption_key = "{"k" * 32}"\n[mcp_servers.crm]\nurl = "http://127.0.0.1/mcp"\nper_user = true\n'
+    service = await serve(crm + principal("ann", "a") + principal("bob", "b"), token="ann")
     client = service.client
     async with Client(service.address, token="bob") as bob:
         await bob.ask("Hello", user_key="zelda")
+        await bob.set_credential("zelda", "crm", "another-tenants")
         await client.ask(call("memory", action="save", text="yuri"), user_key="yuri", builtin_tools=["memory"])
         await service.restart()  # Every snapshot has been written.
         before = await rows_by_table(db)
         await use_everything(client, "zelda")
+        await client.set_credential("zelda", "crm", "token")
         during = await rows_by_table(db)
         assert set(during) == ERASED | set(STAYING)
         assert [table for table in ERASED if len(during[table]) <= len(before[table])] == []

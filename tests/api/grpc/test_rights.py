@@ -47,6 +47,8 @@ ANY_OF = {
     "GetBlob": "read",
     "ExportUser": "read",
     "EraseUser": "admin",
+    "SetCredential": "run",
+    "DeleteCredential": "run",
     "ListWorkflows": "read run",
     "StartWorkflow": "run",
     "EmitEvent": "run",
@@ -201,7 +203,7 @@ async def test_no_rpc_reaches_another_tenant(serve, connect, model, tmp_path):
     for agent in ({"name": "own"}, {"name": "own@1"}, {"handoffs": ["own"]}, {"sub_agents": ["own"]}):
         requests["Ask"].append({"start": {"input": blocks("hi"), "agent": agent}})
     from_config = ("ListWebhooks", "ResumeWebhooks")
-    by_user_key = ("ExportUser", "EraseUser")  # In tests/admin.
+    by_user_key = ("ExportUser", "EraseUser", "SetCredential", "DeleteCredential")  # In tests/admin.
     assert names == {
         *requests,
         *LISTS,

@@ -232,7 +232,7 @@ def test_the_sdk_is_not_imported_until_a_server_is_used():
     program = """
 import asyncio, sys
 from turnwire_server.tools.mcp.source import McpSource
-assert asyncio.run(McpSource({}).tools([])) == ([], [])
+assert asyncio.run(McpSource({}).tools(("tenant", ""), [])) == ([], [])
 sys.exit("mcp" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
