@@ -68,7 +68,12 @@ def _check_calls(events, idempotent):
         names, dispatches = [kind(event) for event in story], story[1:-1]
         assert names == ["tool_started", *["tool_dispatched"] * len(dispatches), "tool_ended"], f"{call_id}: {names}"
         started, status = story[0].tool_started, story[-1].tool_ended.result.status
-        assert len(dispatches) <= 1 or started.tool_name in idempotent, f"{started.tool_name} was dispatched again"
+        asked = sum(
+            each.question.call_id == call_id for each in of(events, "call_waiting") if not each.question.in_flight
+        )
+        assert len(dispatches) <= 1 + asked or started.tool_name in idempotent, (
+            f"{started.tool_name} was dispatched again"
+        )
         assert dispatches or status not in (pb.TOOL_STATUS_OK, pb.TOOL_STATUS_UNKNOWN), f"{call_id} ran undispatched"
         for approval in of(events, "approval_requested"):
             if approval.call_id == call_id and (sent := _sendings_that_need(approval, events)):

@@ -575,7 +575,9 @@ class ToolDispatched(_message.Message):
     call_id: _builtins.str
     """The call's id."""
     delivery: _builtins.int
-    """Counts from 1. Only an idempotent tool's call is ever dispatched again."""
+    """Counts from 1. A call is dispatched again only if its tool is idempotent, or with the answers that its
+    MCP server stopped to ask for.
+    """
     earlier_call_id: _builtins.str
     """It repeats this call of an idempotent tool, so the tool gets this id in place of its own."""
     def __init__(
@@ -604,7 +606,9 @@ class ToolHandedBack(_message.Message):
     call_id: _builtins.str
     """The call's id."""
     started: _builtins.bool
-    """The tool had begun, and is idempotent. If false, this dispatch provably had no effect."""
+    """The tool had begun, and is idempotent or has stopped to ask a question. If false, this dispatch
+    provably had no effect.
+    """
     def __init__(
         self,
         *,

@@ -86,6 +86,8 @@ class CallPipeline:
 
     def stand_in_for(self, run: Run, call: Call) -> BoundTool | None:
         """The stand-in whose hidden tools the run must first be given, if the call needs them."""
+        if call.tool_name == run.plan.tool_search.wrapper.name:
+            return None  # It could not be unwrapped, or has no name at all.
         tool = self._registry.get(call.tool_name)
         return stand_in_for(run.tools, tool.definition.name if tool else call.tool_name)
 
@@ -318,6 +320,8 @@ def _block(tx: Transaction, call: Call, denial: Denial) -> None:
 
 def _close_blocked(tx: Transaction, call: Call, denial: Denial) -> None:
     if call.token:
-        close_unanswered_call(tx, call, pb.TOOL_STATUS_ERROR, f"it was lost, and not sent again, since {denial.reason}")
+        close_unanswered_call(
+            tx, call, pb.TOOL_STATUS_ERROR, f"it had no result, and was not sent again, since {denial.reason}"
+        )
     else:
         close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))

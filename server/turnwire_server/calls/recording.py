@@ -3,9 +3,15 @@
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import is_idempotent, is_write
 from turnwire_server.session.call_messages import pending_call, status_of
-from turnwire_server.session.calls import ASKED, CHECKED, DONE, SENT, Call
+from turnwire_server.session.calls import DONE, SENT, Call
 from turnwire_server.session.changes import questions
-from turnwire_server.session.changes.calls import UNKNOWN_OUTCOME, close_call, close_unanswered_call, close_unsent_call
+from turnwire_server.session.changes.calls import (
+    UNKNOWN_OUTCOME,
+    close_call,
+    close_unanswered_call,
+    close_unfinished_call,
+    close_unsent_call,
+)
 from turnwire_server.session.changes.waits import make_wait, withdraw
 from turnwire_server.session.content import text_of
 from turnwire_server.session.questions import asked_for
@@ -82,11 +88,19 @@ def _hand_back(tx: Transaction, call: Call, started: bool, lost: bool = False) -
 
 
 def _ask(tx: Transaction, call: Call, asks: Asks) -> None:
-    """Its effect is released, and it passes the gates again once it has its answers."""
+    """The call passes the gates again once it has its answers.
+
+    A server that gives no state could not know next time what it had done, so it has done nothing. Any other may have,
+    and the call keeps its claim to the effect.
+    """
+    started = asks.state is not None
     if why := questions.why_not_asked(tx, call, asks.questions):
-        close_unsent_call(tx, call, why, unreachable=False)
+        if started:
+            close_unfinished_call(tx, call, why)
+        else:
+            close_unsent_call(tx, call, why, unreachable=False)
         return
     if call.phase == SENT:
-        _hand_back(tx, call, started=False)
-    if (call := tx.run.calls.get(call.id, call)).phase in (ASKED, CHECKED):
-        questions.ask(tx, call, asks.questions, asks.seconds, asks.state)
+        _hand_back(tx, call, started)
+    if (moved := tx.run.calls.get(call.id)) and moved.phase != DONE:
+        questions.ask(tx, moved, asks.questions, asks.seconds, asks.state)

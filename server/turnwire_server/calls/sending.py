@@ -107,7 +107,7 @@ class Executions:
         if await self.find_executor(call, stand_in, pinned=False):
             try:
                 plan = await self._services.plan_with_tools(self._attempt.tenant, self._attempt.run, stand_in.origin)
-                self._attempt.stage(partial(add_tools, stand_in.origin, plan))
+                self._attempt.stage(partial(add_tools, call.id, stand_in.origin, plan))
             except StoreUnavailable:
                 raise
             except Refused as refusal:

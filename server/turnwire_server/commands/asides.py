@@ -80,7 +80,8 @@ def log_message(tx: Transaction, role: pb.Role.ValueType, content: list[pb.Block
 
 
 def _only_reads(tool: BoundTool) -> bool:
-    return tool.definition.tier == pb.TIER_READ_ONLY and tool.source in (HOST, MCP, BUILTIN)
+    """A stand-in would bring tools of any kind."""
+    return tool.definition.tier == pb.TIER_READ_ONLY and tool.source in (HOST, MCP, BUILTIN) and not tool.is_sign_in
 
 
 def _result_so_far(call: Call) -> pb.ToolResult:

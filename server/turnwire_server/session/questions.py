@@ -1,9 +1,11 @@
 """Questions: what an MCP server needs from a run's user before a call can go on. Each is a wait of its own."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from turnwire import v1 as pb
+from turnwire_server.session.calls import CHECKED, Call
 from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Run
@@ -48,12 +50,18 @@ def latest_answers(run: Run, call_id: str) -> Answers:
     return Answers(by_key, next((wait.asked.state for wait in last if wait.asked.HasField("state")), None))
 
 
+def is_part_way(run: Run, call: Call) -> bool:
+    """Whether its server has sent it back with a state, and so may have done some of the work."""
+    return call.phase == CHECKED and not call.losses and latest_answers(run, call.id).state is not None
+
+
 def stand_in_for(tools: Mapping[str, BoundTool], name: str) -> BoundTool | None:
     """The stand-in whose server the user must sign in to before a call of this name can be checked.
 
-    A program, or a model that has used the server before, may name one of the hidden tools.
+    A program, or a model that has used the server before, may name one of the hidden tools. A slip in the name of
+    another tool is no reason to trouble the user.
     """
     if tool := tools.get(name):
-        return tool if tool.hides_tools else None
+        return tool if tool.hides_tools and not tool.disallowed else None
     hiding = [each for each in tools.values() if each.hides_tools and not each.disallowed]
-    return hiding[0] if len(hiding) == 1 else None
+    return hiding[0] if len(hiding) == 1 and not get_close_matches(name[:200], tools, 1, 0.85) else None

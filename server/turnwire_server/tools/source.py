@@ -81,7 +81,7 @@ class Later(NamedTuple):
 
 
 class Asks(NamedTuple):
-    """The call did not run, and may be sent again once the user has answered these within `seconds`."""
+    """The call cannot go on, and is sent again once the user has answered these within `seconds`."""
 
     questions: Mapping[str, pb.Question]
     state: str | None = None

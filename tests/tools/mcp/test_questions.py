@@ -38,6 +38,7 @@ class Consent(BaseModel):
 async def shop():
     tools = MCPServer("shop", log_level="CRITICAL")
     tools.orders = []
+    tools.state = None
 
     async def asked(ctx, params):
         """The user's answer, or else what sends the call back."""
@@ -45,10 +46,11 @@ async def shop():
             request = types.ElicitRequest(params=params)
             related = ServerMessageMetadata(related_request_id=ctx.request_context.request_id)
             return await ctx.session.send_request(request, types.ElicitResult, metadata=related)
-        if ctx.request_state == "asked":
+        if ctx.input_responses:
+            assert ctx.request_state == tools.state
             return ctx.input_responses["q"]
         return types.InputRequiredResult(
-            input_requests={"q": types.ElicitRequest(params=params)}, request_state="asked"
+            input_requests={"q": types.ElicitRequest(params=params)}, request_state=tools.state
         )
 
     @tools.tool()
@@ -85,6 +87,7 @@ async def answered(client, waiting, answer):
 
 @both
 async def test_a_form_is_answered_like_ask_user_and_no_model_sees_it(serve, shop, model, protocol):
+    shop.state = "asked"
     service = await serve(shop.config(protocol))
     client = service.client
     model.script = [Call("order", {"item": "tea"}), "Ordered."]
@@ -154,6 +157,25 @@ async def test_a_call_passes_the_gates_again_after_its_answer(serve, shop):
     await client.set_kill_switch("order", engaged=True)
     assert (await answered(client, other, {"boxes": 1})).tool_result.status == pb.TOOL_STATUS_BLOCKED
     assert len(shop.orders) == 1
+
+
+@pytest.mark.parametrize("ending", ["abort", "expiry", "kill switch"])
+async def test_a_server_that_keeps_a_state_may_have_begun_so_its_effect_stays_claimed(serve, shop, ending):
+    shop.state, clock = "charged", ManualClock()
+    rule = '[[tool_rules]]\nmatch = "order"\nonce_per = ["item"]\n'
+    client = (await serve(shop.config("newest") + rule, clock=clock)).client
+    waiting, rival = [await client.invoke("order", {"item": "tea"}, **SHOP) for _ in range(2)]
+    assert rival.pending_approvals
+    if ending == "abort":
+        await (await client.attach(waiting.run_id)).abort()
+    elif ending == "expiry":
+        clock.advance(25 * 3600)
+    else:
+        await client.set_kill_switch("order", engaged=True)
+        await answered(client, waiting, {"boxes": 1})
+    result = (await until(client.watch(waiting.session_id), "tool_ended")).result
+    assert result.in_doubt and text_of(result.content).startswith("Not finished") and not shop.orders
+    assert [each.state async for each in client.list_effects()] == [pb.EFFECT_STATE_IN_DOUBT]
 
 
 async def test_a_restart_during_a_question_in_flight_leaves_the_outcome_unknown(serve, shop):

@@ -1336,7 +1336,8 @@ type ToolDispatched struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The call's id.
 	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
-	// Counts from 1. Only an idempotent tool's call is ever dispatched again.
+	// Counts from 1. A call is dispatched again only if its tool is idempotent, or with the answers that its
+	// MCP server stopped to ask for.
 	Delivery int32 `protobuf:"varint,2,opt,name=delivery,proto3" json:"delivery,omitempty"`
 	// It repeats this call of an idempotent tool, so the tool gets this id in place of its own.
 	EarlierCallId string `protobuf:"bytes,3,opt,name=earlier_call_id,json=earlierCallId,proto3" json:"earlier_call_id,omitempty"`
@@ -1400,7 +1401,8 @@ type ToolHandedBack struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The call's id.
 	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
-	// The tool had begun, and is idempotent. If false, this dispatch provably had no effect.
+	// The tool had begun, and is idempotent or has stopped to ask a question. If false, this dispatch
+	// provably had no effect.
 	Started       bool `protobuf:"varint,2,opt,name=started,proto3" json:"started,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

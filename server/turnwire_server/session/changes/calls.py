@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.session import bound_tools, effects
 from turnwire_server.session.calls import ASKED, DONE, SENT, Call
 from turnwire_server.session.changes.waits import mirror_unknown, withdraw
+from turnwire_server.session.questions import is_part_way
 from turnwire_server.session.record_pb2 import Passage, Record
 from turnwire_server.session.transaction import Transaction
 
@@ -82,11 +83,20 @@ def skip_call(tx: Transaction, call: Call, why: str = "new input from the user c
 
 def close_unanswered_call(tx: Transaction, call: Call, status: pb.ToolStatus.ValueType, why: str) -> None:
     """Close a call that was sent and never answered. Unless its tool is idempotent, its status is `unknown`."""
-    if status == pb.TOOL_STATUS_UNKNOWN or not bound_tools.is_idempotent(tx.run.tools[call.tool_name].definition):
+    if is_part_way(tx.run, call):
+        close_unfinished_call(tx, call, why)
+    elif status == pb.TOOL_STATUS_UNKNOWN or not bound_tools.is_idempotent(tx.run.tools[call.tool_name].definition):
         close_call(tx, call, pb.TOOL_STATUS_UNKNOWN, UNKNOWN_OUTCOME.format(why=why))
     else:
         text = f"No result: {why}. The call was sent, and may have run."
         close_call(tx, call, status, text, effect_state=effects.IN_DOUBT)
+
+
+def close_unfinished_call(tx: Transaction, call: Call, why: str) -> None:
+    """Close a call whose server has stopped part way, for an answer that it will not get."""
+    text = f"Not finished: its server had stopped to ask the user a question, and {why}."
+    output = pb.ToolOutput(content=[pb.Block(text=text)], is_error=True, in_doubt=True)
+    close_call(tx, call, pb.TOOL_STATUS_ERROR, output, effect_state=effects.IN_DOUBT)
 
 
 def close_unsent_call(tx: Transaction, call: Call, why: str, *, unreachable: bool = True) -> None:

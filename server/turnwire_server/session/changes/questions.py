@@ -48,8 +48,10 @@ def ask(
     return ids
 
 
-def add_tools(server: str, plan: Plan, tx: Transaction) -> None:
-    """It ends the attempt, so no call may be under way."""
+def add_tools(call_id: str, server: str, plan: Plan, tx: Transaction) -> None:
+    """For a call that runs alone, since this ends the attempt."""
+    if all(call.id != call_id for call in tx.run.open_calls()):
+        return
     tx.add(pb.Event(tools_added=pb.ToolsAdded(mcp_server=server)), Record(plan=plan))
     for message in plan.warnings:
         tx.warn(message)
