@@ -69,3 +69,17 @@ func TestTheLifeOfAStoredAgent(t *testing.T) {
 	expect(t, "ArchiveAgent()", client.ArchiveAgent(ctx, "billing"), nil)
 	expect(t, "the agents", collect(client.Agents(ctx), (*pb.AgentSummary).GetName), []string{"support"})
 }
+
+func TestARunWithAsManyToolsAsItCanHave(t *testing.T) {
+	client, ctx := connect(t), t.Context()
+	tools := payTool(func(context.Context) (any, error) { return "Paid.", nil })
+	for len(tools) < 5000 {
+		other := tools[0].(turnwire.Func[payment])
+		other.Name = fmt.Sprint("other_", len(tools))
+		tools = append(tools, other)
+	}
+	start := &pb.Start{Agent: &pb.Agent{ToolSearch: new(true), PinnedTools: []string{"other_7"}}}
+	result := must(client.Ask(ctx, turnwire.Request{Input: `{"cents": 1}`, Tools: tools, Start: start}))
+	expect(t, "the answer", result.Text, "Paid.")
+	expect(t, "the unused tools", result.Receipt.Coverage.ToolsUnused, []string{"find_tools", "other_7"})
+}

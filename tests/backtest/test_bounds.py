@@ -73,7 +73,7 @@ class HeldReads:
         self.begun, self.cancelled, self.go = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
         read = Log.read
 
-        async def held(log, key, *rest):
+        async def held(log, key, *rest, **options):
             if not self.go.is_set():
                 self.begun.put_nowait(key)
                 try:
@@ -81,7 +81,7 @@ class HeldReads:
                 except asyncio.CancelledError:
                     self.cancelled.put_nowait(key)
                     raise
-            return await read(log, key, *rest)
+            return await read(log, key, *rest, **options)
 
         monkeypatch.setattr(Log, "read", held)
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support.gating import Till
+from tests.support.many_tools import find, wrapped
 from turnwire import OutcomeUnknown, Tier, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Reply
@@ -80,6 +82,19 @@ async def test_each_failed_turn_fails_again_and_a_mended_tool_changes_that(cli, 
     assert "PASSED test_recorded.py" in tested.out, tested.out
     assert "FAILED test_fixed.py" in tested.out and "('look_up', 'ok') != ('look_up', 'error')" in tested.out
     assert len(model.requests) == requests
+
+
+async def test_a_call_through_call_tool_is_exported_and_evaluated_as_the_real_one(cli, remote, model):
+    client, till = await remote(), Till()
+    model.script = [find("pay"), wrapped(cents=5), "Paid."] * 2
+    session = (await client.ask("Pay.", tools=[till.tool], tool_search=True)).session_id
+    recorded = await cli("sessions", "export", session)
+    assert "RecordedCall('pay', {'cents': 5}, 'ok', 'paid')" in recorded.out
+    (cli.folder / "test_recorded.py").write_text(recorded.out)
+    assert "1 passed" in (await cli(program=(sys.executable, "-m", "pytest"))).out
+    (path := cli.folder / "pay.jsonl").write_text('{"id": "pay", "task": "Pay.", "expect": {"tools_called": ["pay"]}}')
+    report = await evaluate(client, load_scenarios(path), tools=[till.tool], tool_search=True)
+    assert report.scenarios[0].trials[0].passed
 
 
 async def test_a_settled_outcome_is_settled_again_and_tools_get_their_deps_and_user(cli, remote, model):

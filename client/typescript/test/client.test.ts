@@ -35,6 +35,16 @@ async function approvalOf(run: Run): Promise<pb.Approval> {
   assert.fail("the run asked for no approval");
 }
 
+test("a run has as many tools as it can have", async () => {
+  await using client = connect();
+  const others = Array.from({ length: 4999 }, (_, n) => tool({ ...payment, name: `other_${n}`, run: () => "" }));
+  const { text, receipt } = await client.ask(script(["call_tool", { name: "pay", arguments: { cents: 1 } }]), {
+    agent: { toolSearch: true, pinnedTools: ["other_7"] },
+    tools: [pay, ...others],
+  });
+  assert.deepEqual([text, receipt?.coverage?.toolsUnused], ["Paid 1.", ["find_tools", "other_7"]]);
+});
+
 test("ask returns for an approval, whose edited arguments then run", async () => {
   await using client = connect();
   assert.equal((await client.ask(script(["pay", { cents: 100 }]), { tools: [guardedPay] })).text, "Paid 100.");

@@ -130,8 +130,9 @@ class EvidenceCache:
     def _follow_from_start(self, key: SessionRef, tx: Transaction, session: pb.Session) -> None:
         """Most conversations have only a call or two under a rule, and these should not have to read the log."""
         rules = self._rules_for(key.tenant)
-        tools = tx.state.run.plan.tools if rules and tx.state.run and not session.parent_session_id else ()
-        if any(_reading(as_meant_for(tool, rules)) for tool in tools) and (journal := self._journals.find(key)):
+        reading = [rule for rule in rules if _reading([rule])]
+        tools = tx.state.run.plan.tools if reading and tx.state.run and not session.parent_session_id else ()
+        if any(as_meant_for(tool, reading) for tool in tools) and (journal := self._journals.find(key)):
             follower = _SessionEvidence(Evidence(_reading(rules)), is_child=False)
             self._followers[key.session_id] = self._of_journals[journal] = follower
             follower.take(tx)

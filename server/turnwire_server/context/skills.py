@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from turnwire_server.context.tokens import clip, estimate_text
+from turnwire_server.session.bound_tools import is_finder
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.skills.library import Broken, Skill
 from turnwire_server.util.tool_patterns import covers
@@ -66,7 +67,7 @@ def lock(tools: Sequence[BoundTool], skills: Mapping[str, Skill], broken: Sequen
     unmatched = [(owner, claim) for owner, claim in claims if not _lists(claim, every_name)]
     found = []
     for tool, own_names in zip(tools, names, strict=True):
-        if tool.definition.name in _NEVER_LOCKED:
+        if tool.definition.name in _NEVER_LOCKED or is_finder(tool):
             continue
         exact = [(owner, claim) for owner, claim in claims if _lists(claim, own_names)]
         # Any one of a tool's skills opens it, so a guess must not be added to a lock that is certain.

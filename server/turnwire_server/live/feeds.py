@@ -140,7 +140,7 @@ class Feed:
 
     async def _reread(self, through: int) -> list[pb.Event]:
         """Reads one frame of missed events from the log."""
-        records = await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES)
+        records = await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES, plans=False)
         if not records:
             raise self.key.missing()
         events: list[pb.Event] = []

@@ -7,8 +7,8 @@ from itertools import chain, count
 from turnwire_server.context.tokens import estimate_text
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.models.routing.model import Model
-from turnwire_server.policy.rules import matches
-from turnwire_server.session.bound_tools import BUILTIN, FIND_TOOLS, is_built_in, is_offered
+from turnwire_server.policy.agents import is_in
+from turnwire_server.session.bound_tools import BUILTIN, FIND_TOOLS, is_built_in, offered_tools
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.tools import wrapping
@@ -26,12 +26,12 @@ def add_tool_search(plan: Plan, models: Models, state: SessionState) -> None:
     strictest = min(tried, key=lambda model: model.profile.max_tools)
     room = strictest.profile.max_tools - len(plan.provider_tools) - bool(plan.result_reader)
     limit = f"{strictest.name} takes up to {strictest.profile.max_tools} tools"
-    tools = [tool for tool in plan.tools if is_offered(plan, tool)]
+    tools = offered_tools(plan)
     if agent.HasField("tool_search") and not agent.tool_search:
         if len(tools) > room:
             plan.warnings.append(f"{limit}, and with tool_search off it may be sent more")
         return
-    listed = [tool for tool in tools if _is_listed(plan, tool)]
+    listed = _listed(plan, tools)
     if not (agent.tool_search or len(tools) > room or _has_searched(state, plan) or _crowd(tools, listed, tried)):
         return
     if len(listed) + 2 > room:
@@ -48,11 +48,11 @@ def add_tool_search(plan: Plan, models: Models, state: SessionState) -> None:
     plan.tool_search.wrapper.CopyFrom(wrapping.definition(wrapper_name, finder_name))
 
 
-def _is_listed(plan: Plan, tool: BoundTool) -> bool:
+def _listed(plan: Plan, tools: Sequence[BoundTool]) -> list[BoundTool]:
     """No model would think to search for a built-in. A tool that comes and goes with a skill would spoil the cache."""
-    if plan.hide_inactive_tools and tool.skills:
-        return False
-    return is_built_in(tool) or tool.is_sign_in or any(matches(tool, pattern) for pattern in plan.agent.pinned_tools)
+    pinned = list(plan.agent.pinned_tools)
+    wanted = (tool for tool in tools if is_built_in(tool) or tool.is_sign_in or (pinned and is_in(pinned, tool)))
+    return [tool for tool in wanted if not (plan.hide_inactive_tools and tool.skills)]
 
 
 def _has_searched(state: SessionState, plan: Plan) -> bool:

@@ -1,8 +1,16 @@
 """Finds an agent's tools in their sources, and fixes their names and tiers for a run."""
 
+import asyncio
+import pickle
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from cachetools import LRUCache, cached
 
 from turnwire import v1 as pb
 from turnwire_server.policy.agents import INLINE, NamedAgent, is_in, leaves_out
@@ -22,6 +30,9 @@ from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
 from turnwire_server.util.errors import Refused, forbidden, invalid, not_found, over_limit
 from turnwire_server.util.fairness import Customer
+
+MANY_TOOLS = 64
+KEPT_BYTES = 64 << 20
 
 
 class ToolBinder:
@@ -77,19 +88,10 @@ class ToolBinder:
         if has_skill_files and not asked.builtin_tools and all(tool.definition.name != reader for tool in tools):
             tools.append(_builtin(reader))
         _check_together(tools)
-        for tool in tools:
-            apply_rules(tool, rules)
-            tool.is_callers_own = callers_own = _is_callers_own(tool, named)
-            if tool.source == DEFERRED:
-                tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
-                tool.from_end_user = callers_own and caller.end_user is not None
-            else:
-                tool.brought_by_request = bool(tool.owner)
-            tool.disallowed = not _is_allowed(tool, agent, asked, named, caller)
-        names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
-        plan.warnings.extend(near_misses(rules, names, typos=False))
-        plan.warnings.extend(_missing_arguments(tools, rules))
-        plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
+        if len(tools) < MANY_TOOLS:
+            _settle(plan, tools, asked, caller, named, rules)
+        else:
+            plan.MergeFromString(await asyncio.to_thread(_settle_many, tools, agent, asked, caller, named, rules))
 
     async def bind_server(
         self, plan: Plan, server: str, caller: Caller, named: NamedAgent, rules: Sequence[ToolRule]
@@ -159,6 +161,59 @@ def _check_together(tools: Sequence[BoundTool]) -> None:
     for name, count in Counter(wire_name(tool.definition.name) for tool in tools).items():
         if count > 1:
             raise invalid("agent.toolsets", f"duplicate tool name {name!r}; a host cannot shadow another tool")
+
+
+def _settle(
+    plan: Plan,
+    tools: Sequence[BoundTool],
+    asked: pb.Agent,
+    caller: Caller,
+    named: NamedAgent,
+    rules: Sequence[ToolRule],
+) -> None:
+    """Adds the tools, each with its tier and whether it is allowed. Of the plan it reads only the agent."""
+    agent = plan.agent
+    for tool in tools:
+        apply_rules(tool, rules)
+        tool.is_callers_own = callers_own = _is_callers_own(tool, named)
+        if tool.source == DEFERRED:
+            tool.brought_by_request = callers_own or tool.definition.name in asked.builtin_tools
+            tool.from_end_user = callers_own and caller.end_user is not None
+        else:
+            tool.brought_by_request = bool(tool.owner)
+        tool.disallowed = not _is_allowed(tool, agent, asked, named, caller)
+    names = [name for tool in tools for name in (tool.definition.name, tool.origin_name) if name]
+    plan.warnings.extend(near_misses(rules, names, typos=False))
+    plan.warnings.extend(_missing_arguments(tools, rules))
+    plan.tools.extend(sorted(tools, key=lambda tool: tool.definition.name))
+
+
+def _settle_many(
+    tools: Sequence[BoundTool],
+    agent: pb.Agent,
+    asked: pb.Agent,
+    caller: Caller,
+    named: NamedAgent,
+    rules: Sequence[ToolRule],
+) -> bytes:
+    """Leaves out what differs from run to run and decides nothing, so that runs can share the outcome."""
+    agent, asked = copy(agent), copy(asked)
+    agent.instructions = asked.instructions = ""
+    user_key, end_user = (None if each is None else "" for each in (caller.user_key, caller.end_user))
+    return _settled(tools, agent, asked, Caller("", "", frozenset(), user_key, end_user=end_user), named, rules)
+
+
+def _digest(tools: Sequence[BoundTool], *terms: object) -> bytes:
+    return sha256(pickle.dumps(([tool.SerializeToString() for tool in tools], repr(terms)))).digest()
+
+
+@cached(LRUCache(KEPT_BYTES, len), key=_digest, lock=threading.Lock())
+def _settled(tools: Sequence[BoundTool], agent: pb.Agent, *terms: Any) -> bytes:
+    """The key is made of all that it is given, so no change of a tool, an agent or a rule can be missed."""
+    plan = Plan(agent=agent)
+    _settle(plan, tools, *terms)
+    plan.ClearField("agent")
+    return plan.SerializeToString()
 
 
 def _missing_arguments(tools: Sequence[BoundTool], rules: Sequence[ToolRule]) -> Iterator[str]:

@@ -80,7 +80,8 @@ def needs_model(tool: BoundTool) -> bool:
 
 
 def is_built_in(tool: BoundTool) -> bool:
-    return tool.source in (BUILTIN, DELEGATE, HAND_OFF) or (tool.source == DEFERRED and tool.origin == BUILTIN)
+    source = tool.source
+    return source in (BUILTIN, DELEGATE, HAND_OFF) or (source == DEFERRED and tool.origin == BUILTIN)
 
 
 def is_finder(tool: BoundTool) -> bool:
@@ -108,16 +109,19 @@ def hidden_tools(plan: Plan, active_skills: Collection[str]) -> list[str]:
 
 def usable_names(plan: Plan, active_skills: Collection[str]) -> list[str]:
     """The tools that the run is offered and no skill locks, sorted."""
-    locked = {each.definition.name for each in plan.tools if is_locked(each, active_skills)}
-    return sorted(tool.name for tool in offered(plan) if tool.name not in locked)
+    return sorted(tool.definition.name for tool in offered_tools(plan) if not is_locked(tool, active_skills))
 
 
 def offered(plan: Plan) -> list[pb.ToolDefinition]:
-    return [tool.definition for tool in plan.tools if is_offered(plan, tool)]
+    return [tool.definition for tool in offered_tools(plan)]
 
 
-def is_offered(plan: Plan, tool: BoundTool) -> bool:
-    return not (tool.disallowed or above_ceiling(plan.agent, tool.definition))
+def offered_tools(plan: Plan, among: Iterable[BoundTool] | None = None) -> list[BoundTool]:
+    agent = plan.agent
+    allowed = [tool for tool in (plan.tools if among is None else among) if not tool.disallowed]
+    if not agent.HasField("risk_ceiling"):
+        return allowed
+    return [tool for tool in allowed if not above_ceiling(agent, tool.definition)]
 
 
 def listed(plan: Plan, tools: Mapping[str, BoundTool], also: Iterable[str] = ()) -> list[pb.ToolDefinition]:
@@ -125,4 +129,4 @@ def listed(plan: Plan, tools: Mapping[str, BoundTool], also: Iterable[str] = ())
     if not plan.HasField("tool_search"):
         return offered(plan)
     named = (tools.get(name) for name in sorted({*plan.tool_search.listed_names, *also}))
-    return [tool.definition for tool in named if tool and is_offered(plan, tool)]
+    return [tool.definition for tool in offered_tools(plan, filter(None, named))]

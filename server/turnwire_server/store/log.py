@@ -79,8 +79,8 @@ class Log:
             await self.database.transact(write, bulky=sum(sizes) > PAGE_BYTES)
         return sizes[0]
 
-    async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES) -> list[Record]:
-        """A page of records, bounded by bytes. Empty at the end."""
+    async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES, plans: bool = True) -> list[Record]:
+        """A page of records, bounded by bytes. Empty at the end. One who needs no `plans` is spared their tools."""
         sizes = await self.database.query(
             "SELECT sequence, length(records) FROM session_log WHERE session_id = $1 AND sequence > $2 "
             "ORDER BY sequence LIMIT $3",
@@ -106,6 +106,8 @@ class Log:
                 if record.event.sequence <= after:
                     continue
                 page.append(record)
+                if not plans:
+                    shared_content.forgo_tools(record)
                 if shared_content.lacks_parts(record):
                     try:
                         put_back += await shared_content.put_back(self.database.query, *key, record)

@@ -1,17 +1,45 @@
 """The stored form of a plan's tools: their definitions in sets that plans share, and the rest compressed."""
 
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
+from hashlib import sha256
+from typing import NamedTuple
+
+from cachetools import LRUCache, cached
 
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 
 MIN_OWN_SET = 32
 """A toolset or an MCP server with this many tools has its own set, which is shared whatever else a run has."""
+KEPT_BYTES = 32 << 20
 
 
-def pack(plan: Plan) -> tuple[bytes, list[bytes]]:
-    """Takes the tools out of the plan. Returns how they are bound, and the sets of their definitions."""
+class Packed(NamedTuple):
+    """How the tools are bound, and the sets of their definitions."""
+
+    bindings: bytes
+    sets: Sequence[bytes]
+
+
+def pack(plan: Plan) -> Packed:
+    """Takes the tools out of the plan."""
+    only_tools = copy(plan)  # Many times faster than going through them.
+    for field, _ in plan.ListFields():
+        if field.name != "tools":
+            only_tools.ClearField(field.name)  # type: ignore[arg-type]
+    plan.ClearField("tools")
+    return _packed(only_tools)
+
+
+@cached(
+    LRUCache(KEPT_BYTES, lambda packed: len(packed.bindings) + sum(map(len, packed.sets))),
+    key=lambda plan: sha256(plan.SerializeToString()).digest(),
+    lock=threading.Lock(),
+)
+def _packed(plan: Plan) -> Packed:
     sets = []
     for tools in _in_sets(plan.tools):
         declared = Plan()
@@ -21,9 +49,7 @@ def pack(plan: Plan) -> tuple[bytes, list[bytes]]:
             tool.ClearField("definition")
             tool.ClearField("origin_name")
         sets.append(declared.SerializeToString(deterministic=True))
-    bindings = zlib.compress(Plan(tools=plan.tools).SerializeToString())
-    plan.ClearField("tools")
-    return bindings, sets
+    return Packed(zlib.compress(plan.SerializeToString()), sets)
 
 
 def unpack(plan: Plan, bindings: bytes, sets: Sequence[bytes]) -> None:

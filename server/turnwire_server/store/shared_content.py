@@ -124,6 +124,11 @@ async def put_back_tools(query: Query, tenant: str, plan: Plan) -> int:
     return sum(map(len, sets))
 
 
+def forgo_tools(record: Record) -> None:
+    if record.HasField("plan"):
+        record.plan.ClearField("packed_tools")
+
+
 def lacks_parts(record: Record) -> bool:
     is_packed = record.HasField("plan") and record.plan.HasField("packed_tools")
     return is_packed or bool(record.definitions_digest or record.file_digests)

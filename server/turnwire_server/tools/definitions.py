@@ -1,6 +1,10 @@
 """What a tool's definition means, and whether it is a valid one."""
 
+import threading
 from collections.abc import Collection
+from hashlib import sha256
+
+from cachetools import LRUCache, cached
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
@@ -26,15 +30,21 @@ def check_tool(tool: pb.ToolDefinition, field: str) -> None:
     if tool.HasField("timeout_seconds") and not 0 < tool.timeout_seconds < 1e8:
         raise invalid(f"{field}.timeout_seconds", "it must be a positive number")
     try:
-        schemas.compiled(tool.input_schema_json)
-        if "object" not in schemas.parse(tool.input_schema_json or "{}").get("type", "object"):
-            raise ValueError("it must describe an object")
+        _check_schema(tool.input_schema_json)
     except ValueError as error:
         raise invalid(f"{field}.input_schema_json", f"the schema of {tool.name!r} is not valid: {error}") from None
     if tool.HasField("once_within_seconds") and not (tool.once_per and tool.once_within_seconds > 0):
         raise invalid(f"{field}.once_within_seconds", "it must be a positive number, and needs once_per")
     if tool.once_per and (problem := key_problem(tool, tool.once_per)):
         raise invalid(f"{field}.once_per", problem)
+
+
+@cached(LRUCache(10 * MAX_TOOLS), key=lambda text: sha256(text.encode()).digest(), lock=threading.Lock())
+def _check_schema(schema_json: str) -> None:
+    """An MCP server's tools are checked for each run, and may be more than stay compiled."""
+    schemas.compiled(schema_json)
+    if "object" not in schemas.parse(schema_json or "{}").get("type", "object"):
+        raise ValueError("it must describe an object")
 
 
 def key_problem(tool: pb.ToolDefinition, paths: Collection[str]) -> str:

@@ -248,9 +248,9 @@ async def test_an_ask_that_joins_a_run_learns_its_waits_without_rereading_it(cli
     earlier = (await client.get_session(run.session_id)).last_sequence
     read, cursors = Log.read, []
 
-    async def recording(log, key, after, *arguments):
+    async def recording(log, key, after, *arguments, **options):
         cursors.append(after)
-        return await read(log, key, after, *arguments)
+        return await read(log, key, after, *arguments, **options)
 
     monkeypatch.setattr(Log, "read", recording)
     asking = asyncio.create_task(client.ask("and then?", session_id=run.session_id, on_busy="aside"))

@@ -295,8 +295,8 @@ async def test_a_message_reads_no_more_of_the_log_as_its_chat_grows(web, model, 
     http, model.script = (await web(AGENT)).http, lambda request: "Yes."
     read, sequences, messages = Log.read, [], []
 
-    async def recording(*arguments):
-        records = await read(*arguments)
+    async def recording(*arguments, **options):
+        records = await read(*arguments, **options)
         sequences.extend(record.event.sequence for record in records)
         return records
 

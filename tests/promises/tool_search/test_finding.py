@@ -11,10 +11,11 @@ from tests.support.gating import Till, refused
 from tests.support.many_tools import SEARCHING, described, find, found, registers, wrapped
 from tests.support.mcp_servers import FOLDER
 from tests.support.promises import check_session
+from tests.support.servers import write_config
 from tests.support.stores import rows_by_table
-from turnwire import Tier
+from turnwire import Client, Tier
 from turnwire import v1 as pb
-from turnwire.testing import Call, Failure, Reply, ScriptedModel
+from turnwire.testing import Call, Failure, Gate, Reply, ScriptedModel
 from turnwire_server.store import snapshots
 
 SMALL = '[models."scripted:small"]\nmax_tools = 5\n[models."scripted:short"]\ncontext_window = 2000\n'
@@ -63,6 +64,14 @@ async def test_two_mcp_servers_that_together_pass_the_limit_just_work(serve, mod
     await client.ask("One server is enough.", mcp_servers=["git"], session_id=result.session_id)
     assert [each.tools for each in model.requests] == [SEARCHING] * 4
     assert len({json.dumps([each.system, each.body["tools"]]) for each in model.requests}) == 1
+
+
+@pytest.mark.slow
+async def test_more_tools_than_a_run_can_have_are_refused(serve):
+    client = (await serve(wide("git", 5000) + wide("huge", 5001))).client
+    with refused("RESOURCE_EXHAUSTED", "up to 5000 tools, and this one has 5001"):
+        await client.ask("go", mcp_servers=["git"], builtin_tools=["todo"])
+    assert "more than 5000 tools" in (await client.list_tools(mcp_servers=["huge"])).warnings[0]
 
 
 async def test_the_fake_provider_refuses_too_many_tools():
@@ -116,6 +125,18 @@ async def test_pinned_tools_come_from_the_config_a_stored_agent_or_the_start(ser
         assert model.requests[-1].tools == ["find_tools", *pinned, "todo", "call_tool", "read_result"]
 
 
+async def test_a_version_that_is_no_longer_published_still_searches_and_reads(client, model):
+    for instructions in ("old", "new"):
+        await client.put_agent("mine", instructions=instructions, tool_search=True)
+    gate = Gate()
+    model.script = [Reply(calls=[find("register")], gate=gate), Call("read_result", {"n": 1}), "Done."]
+    run = await client.run("go", agent="mine", tools=registers(1))
+    await gate.reached()
+    await client.publish_agent("mine", 1)
+    gate.open()
+    assert (await run.result()).receipt.tools.ok == 2
+
+
 async def test_a_search_finds_only_what_the_run_is_offered(serve, model, tmp_path):
     (skill := tmp_path / "skills/refunds/SKILL.md").parent.mkdir(parents=True)
     skill.write_text("---\ndescription: Pays back.\nallowed-tools: locked\n---\nBe sure.")
@@ -136,6 +157,22 @@ async def test_a_search_finds_only_what_the_run_is_offered(serve, model, tmp_pat
     assert list(map(found, results[:4])) == [["plain"], [], [], []] and found(results[-1]) == ["locked", "plain"]
     assert all("blocked" in each for each in results[4:7])
     assert [each.tools for each in model.requests] == [["activate_skill", *SEARCHING]] * 4
+
+
+async def test_runs_that_share_many_tools_keep_their_own_limits_and_get_a_new_deploy(serve, model):
+    service = await serve()
+    client = service.client
+    await client.host("shop", registers(100)).start()
+
+    async def tiers(**options):
+        return [each.tier for each in (await client.list_tools(toolsets=["shop"], **options)).tools]
+
+    assert [len(await tiers(**each)) for each in ({}, {"allowed_tools": ["register_1?_*"]}, {})] == [100, 10, 100]
+    write_config(service.config.parent, model, '[[tool_rules]]\nmatch = "register_*"\ntier = "always_confirm"')
+    await service.restart()
+    assert set(await tiers()) == {pb.TIER_ALWAYS_CONFIRM}
+    async with Client(service.address) as other, other.host("shop", registers(101)):
+        assert len(await tiers()) == 101
 
 
 async def test_a_users_tools_keep_the_two_names(client, model):

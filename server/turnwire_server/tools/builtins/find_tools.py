@@ -7,7 +7,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
-from turnwire_server.session.bound_tools import hidden_tools, is_finder, is_offered
+from turnwire_server.session.bound_tools import hidden_tools, is_finder, offered_tools
 from turnwire_server.tools.builtins.definition import define
 from turnwire_server.tools.ranking import ToolIndex, index_of
 from turnwire_server.tools.registry import Registry
@@ -47,6 +47,6 @@ class ToolFinder:
     def _best(self, attempt: Attempt, query: str, active_skills: list[str]) -> list[str]:
         plan = attempt.plan
         if (index := self._indexes.get(attempt)) is None:
-            tools = [tool.definition for tool in plan.tools if is_offered(plan, tool) and not is_finder(tool)]
+            tools = [tool.definition for tool in offered_tools(plan) if not is_finder(tool)]
             index = self._indexes[attempt] = index_of(tools)
         return index.best(query, MAX_FOUND, set(hidden_tools(plan, active_skills)))

@@ -61,6 +61,22 @@ class TurnwireClientTest {
   }
 
   @Test
+  void aRunHasAsManyToolsAsItCanHave() throws InterruptedException {
+    var tools = new Tool<?>[5000];
+    tools[0] = PAY;
+    for (int number = 1; number < tools.length; number++) {
+      tools[number] = Tool.builder("other_" + number, Payment.class).build((paid, context) -> "");
+    }
+    var request = Request.builder("{\"cents\": 1}").tools(tools);
+    try (var client = connect()) {
+      Result result = client.ask(request.toolSearch(true).pinnedTools(List.of("other_7")).build());
+      assertEquals("Paid.", result.text());
+      assertEquals(
+          List.of("find_tools", "other_7"), result.receipt().getCoverage().getToolsUnusedList());
+    }
+  }
+
+  @Test
   void anotherClientTakesTheToolsBack() throws InterruptedException {
     TurnwireClient first = connect();
     Result waiting = first.ask(paying(5001, PAY).build());
