@@ -46,5 +46,10 @@ def test_a_query_is_never_syntax(query):
     assert index_of(TOOLS).best(query, 5) == []
 
 
+def test_words_that_every_tool_has_count_only_if_no_others_match():
+    index = index_of([pb.ToolDefinition(name=f"record_{number}") for number in range(200)])
+    assert (index.best("the record 7", 5), len(index.best("the record", 5))) == (["record_7"], 5)
+
+
 def test_equal_tools_share_an_index():
     assert index_of(TOOLS) is index_of(pb.Toolset(tools=TOOLS).tools) is not index_of(TOOLS[1:])

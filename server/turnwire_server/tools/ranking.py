@@ -19,6 +19,7 @@ MAX_INDEXED_LENGTH = 4000
 """Of a description, and of all parameters together."""
 KEPT_BYTES = 64 << 20
 _CONNECTION_BYTES = 256 << 10
+_CHEAP_TO_SCORE = 100
 _WEIGHTS = "3, 1.5, 0.6"
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003134f]+")
@@ -44,14 +45,19 @@ class ToolIndex:
 
     def best(self, query: str, count: int, without: Collection[str] = ()) -> list[str]:
         """Names, best first. A query that is a tool's name gets that tool first."""
-        words = dict.fromkeys(_WORD.findall(_searchable(query[:MAX_QUERY_LENGTH])))
+        words = dict.fromkeys(f'"{word}"' for word in _WORD.findall(_searchable(query[:MAX_QUERY_LENGTH])))
         sql = f"SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, {_WEIGHTS}), rowid LIMIT ?"
-        any_word = " OR ".join(f'"{word}"' for word in words) or '""'
         with self._lock:
+            any_word = " OR ".join(list(filter(self._is_telling, words)) or words) or '""'
             rows = self._database.execute(sql, (any_word, count + len(without))).fetchall()
         exact = [query.strip()] if query.strip() in self._names else []
         ranked = dict.fromkeys(exact + [self._names[place] for (place,) in rows])
         return list(islice((name for name in ranked if name not in without), count))
+
+    def _is_telling(self, word: str) -> bool:
+        """BM25 gives no weight to a word that most tools have, and would still score them all for it."""
+        [(count,)] = self._database.execute("SELECT count(*) FROM tools WHERE tools MATCH ?", [word])
+        return bool(0 < count <= max(len(self._names) // 2, _CHEAP_TO_SCORE))
 
 
 def _digest(tools: Sequence[pb.ToolDefinition]) -> bytes:

@@ -129,7 +129,7 @@ async def test_a_version_that_is_no_longer_published_still_searches_and_reads(cl
     for instructions in ("old", "new"):
         await client.put_agent("mine", instructions=instructions, tool_search=True)
     gate = Gate()
-    model.script = [Reply(calls=[find("register")], gate=gate), Call("read_result", {"n": 1}), "Done."]
+    model.script = [Reply(calls=[find("register")], hold=gate), Call("read_result", {"n": 1}), "Done."]
     run = await client.run("go", agent="mine", tools=registers(1))
     await gate.reached()
     await client.publish_agent("mine", 1)
