@@ -233,9 +233,11 @@ class _QuestionKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Question
     QUESTION_KIND_SIGN_IN: _QuestionKind.ValueType  # 1
     """A credential. Signing in at `url` answers it, and so does UserService.SetCredential."""
     QUESTION_KIND_FORM: _QuestionKind.ValueType  # 2
-    """A JSON object that fits `schema_json`. If that has one property, its value alone will do."""
+    """A JSON object that fits `schema_json`. If that has one property, its value alone will do, and
+    if it has none, "yes" or "no".
+    """
     QUESTION_KIND_VISIT: _QuestionKind.ValueType  # 3
-    """A visit to `url`, which is the server's own. Any answer says that the user has been there."""
+    """A visit to `url`, which is the server's own. Any answer but "no" says that the user has been there."""
 
 class QuestionKind(_QuestionKind, metaclass=_QuestionKindEnumTypeWrapper):
     """What a question wants."""
@@ -245,9 +247,11 @@ QUESTION_KIND_UNSPECIFIED: QuestionKind.ValueType  # 0
 QUESTION_KIND_SIGN_IN: QuestionKind.ValueType  # 1
 """A credential. Signing in at `url` answers it, and so does UserService.SetCredential."""
 QUESTION_KIND_FORM: QuestionKind.ValueType  # 2
-"""A JSON object that fits `schema_json`. If that has one property, its value alone will do."""
+"""A JSON object that fits `schema_json`. If that has one property, its value alone will do, and
+if it has none, "yes" or "no".
+"""
 QUESTION_KIND_VISIT: QuestionKind.ValueType  # 3
-"""A visit to `url`, which is the server's own. Any answer says that the user has been there."""
+"""A visit to `url`, which is the server's own. Any answer but "no" says that the user has been there."""
 Global___QuestionKind: _TypeAlias = QuestionKind  # noqa: Y015
 
 class _CallState:

@@ -34,6 +34,7 @@ from turnwire_server.session.transaction import Denial, Transaction
 from turnwire_server.store import sessions
 from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
+from turnwire_server.util.clock import utc_day
 
 Finding = Found | Previewed | Rechecked | ChildWaits | None
 """What a call's latest job learnt that is not for the log. A new attempt simply finds it out again."""
@@ -207,7 +208,7 @@ class CallPipeline:
             is_risky = gated.writes and bool(need or call.approval or gated.is_risky())
             if is_risky and not self._conversation_id:
                 return self._find_conversation
-            debits = not _was_debited(call, verdict) and bool(gated.limit_check(spend=False).debits)
+            debits = not _was_debited(call, verdict, tx.now) and bool(gated.limit_check(spend=False).debits)
             restore = Restore(released_at, self._conversation_id)
             need = restore.need(tx, call, gated, need, is_risky=is_risky, debits=debits)
         if not need and call.approval:
@@ -250,7 +251,7 @@ class CallPipeline:
                 return partial(self._executions.find_executor, call, tool, pinned)
             executor = finding.executor
         limit_check = gated.limit_check(spend=True)
-        tx.limit_checks.append(limit_check._replace(debits=()) if _was_debited(call, verdict) else limit_check)
+        tx.limit_checks.append(limit_check._replace(debits=()) if _was_debited(call, verdict, tx.now) else limit_check)
         for each in gated.breaking("log") if not call.token else ():
             each.audit(tx, gated.call, "flagged")
         tx.audit("allowed", "gate:tier", gated.call)
@@ -300,8 +301,10 @@ def _skip_repeat(tx: Transaction, call: Call, gated: GatedCall, skip: repeats.Sk
     close_call(tx, call, pb.TOOL_STATUS_SKIPPED, skip.text, repeat_of_call_id=earlier_id, relayed=relayed)
 
 
-def _was_debited(call: Call, verdict: repeats.Proceed) -> bool:
-    return bool(call.dispatches or verdict.earlier_call_id)
+def _was_debited(call: Call, verdict: repeats.Proceed, now: float) -> bool:
+    """One that came back unstarted on an earlier day counts on the day that it runs."""
+    is_counted = call.token or (call.dispatches and utc_day(call.dispatched_at) == utc_day(now))
+    return bool(is_counted or verdict.earlier_call_id)
 
 
 def _close_unapproved(tx: Transaction, call: Call, decision: pb.ApprovalDecided) -> None:

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
@@ -11,7 +12,7 @@ from turnwire_server.schemas.mending import mended
 from turnwire_server.session.call_messages import result_record
 from turnwire_server.session.changes.waits import add_answer
 from turnwire_server.session.content import text_of
-from turnwire_server.session.questions import question_of
+from turnwire_server.session.questions import question_of, sign_ins_at
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.session.waits import Wait
@@ -22,6 +23,10 @@ from turnwire_server.util.errors import Refused, StoreUnavailable, conflict, inv
 
 MAX_ANSWER_CHARACTERS = 32_000
 _FIELD = "resolve_call.content"
+_FLAT = """{"additionalProperties": {
+    "type": ["string", "number", "boolean", "null", "array"], "items": {"type": "string"}, "maxItems": 1000
+}}"""
+"""All that MCP lets an answer hold, whatever its form says."""
 _YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 
 
@@ -34,13 +39,16 @@ def answer(question_id: str, principal: str, given: pb.ToolOutput, tx: Transacti
     """The change that logs an answer. The same one is safe to send again."""
     if (wait := find_question(tx.state, question_id)) is None:
         raise conflict("CALL_SETTLED", f"question {question_id} is no longer open")
-    output = pb.ToolOutput(is_error=given.is_error)
-    if (question := question_of(wait)).kind == pb.QUESTION_KIND_FORM and not given.is_error:
-        output.content.add(text=_values_json(question.schema_json, text_of(given.content)))
+    question = question_of(wait)
+    output = _as_logged(question, given)
     record = result_record(wait.id, output, principal)
     if wait.answer is None and wait.expires_at > tx.now:
         add_answer(tx, record)
-        tx.audit("declined" if given.is_error else "answered", principal, _about_call(wait), question.mcp_server)
+        if question.kind == pb.QUESTION_KIND_SIGN_IN:  # The step's other calls need not ask again.
+            for other in sign_ins_at(tx.run, question.mcp_server):
+                if other.answer is None:
+                    add_answer(tx, result_record(other.id, output, principal))
+        tx.audit("declined" if output.is_error else "answered", principal, _about_call(wait), question.mcp_server)
     elif (
         wait.answer is None
         or not wait.answer.event.tool_returned.resolved_by
@@ -68,25 +76,38 @@ def _about_call(wait: Wait) -> pb.PendingCall:
     return call
 
 
-def _values_json(schema_json: str, text: str) -> str:
-    """The form's values with its defaults, from a JSON object or from the value of its only field."""
+def _as_logged(question: pb.Question, given: pb.ToolOutput) -> pb.ToolOutput:
+    """With no fields to fill in, the answer itself is the consent, so a no must not count as one."""
+    text = text_of(given.content)
     if len(text) > MAX_ANSWER_CHARACTERS:
         raise over_limit(f"an answer holds up to {MAX_ANSWER_CHARACTERS:,} characters", _FIELD)
-    fields = schemas.plain_object(schema_json)["properties"]
+    is_yes = _YES_OR_NO.get(text.strip(" \n.!").lower())
+    if given.is_error or question.kind != pb.QUESTION_KIND_FORM:
+        return pb.ToolOutput(is_error=given.is_error or is_yes is False)
+    if fields := schemas.plain_object(question.schema_json)["properties"]:
+        return pb.ToolOutput(content=[pb.Block(text=_values_json(question.schema_json, fields, text, is_yes))])
+    if is_yes is None and text.strip() != "{}":
+        raise invalid(_FIELD, "answer yes or no")
+    return pb.ToolOutput(is_error=True) if is_yes is False else pb.ToolOutput(content=[pb.Block(text="{}")])
+
+
+def _values_json(schema_json: str, fields: dict[str, Any], text: str, is_yes: bool | None) -> str:
+    """The form's values with its defaults, from a JSON object or from the value of its only field."""
     values = None
     with suppress(ValueError):
-        values = schemas.parse(text) if fields else {}
+        values = schemas.parse(text)
     if not isinstance(values, dict):
         if len(fields) > 1:
             raise invalid(_FIELD, f"answer with a JSON object, whose fields are: {', '.join(fields)}")
         [(name, field)] = fields.items()
-        values = {name: _YES_OR_NO.get(text.strip().lower(), text) if field.get("type") == "boolean" else text}
+        values = {name: is_yes if field.get("type") == "boolean" and is_yes is not None else text}
     if unknown := values.keys() - fields.keys():
         raise invalid(_FIELD, f"the form has no field {min(unknown)[:200]!r}; its fields are: {', '.join(fields)}")
     defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
     values_json = json.dumps(defaults | values)
     if schemas.violations(schema_json, defaults | values):
         values_json = mended(schema_json, values_json)
-    if problems := schemas.violations(schema_json, schemas.parse(values_json)):
+    values = schemas.parse(values_json)
+    if problems := schemas.violations(schema_json, values) or schemas.violations(_FLAT, values):
         raise invalid(_FIELD, f"the answer does not fit the form: {problems}")
     return values_json

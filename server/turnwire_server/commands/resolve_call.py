@@ -17,6 +17,7 @@ from turnwire_server.redaction.settings import joined
 from turnwire_server.session import call_messages
 from turnwire_server.session.bound_tools import DELEGATE, HOST
 from turnwire_server.session.changes.results import resolve
+from turnwire_server.session.content import text_of
 from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
@@ -76,6 +77,8 @@ async def _screened(
         return output
     run = await runs.get(journals.database, caller.tenant, about.run_id)
     screen.use(joined(redact, policies.redact_for(run.name)), run)
+    if isinstance(about, pb.PendingCall) and about.HasField("question"):  # Its tool acts on the answer.
+        await screen.check_arguments(text_of(output.content), "resolve_call.content")
     content = await screen.content(list(output.content), "resolve_call.content", is_data=True)
     details = await screen.text(output.details_json, "resolve_call.details_json", is_data=True)
     return _checked(content, details, output.is_error)

@@ -130,11 +130,13 @@ class ToolBinder:
         listed, warnings = await self._mcp.tools(Customer(tenant, plan.user_key), names)
         plan.warnings.extend(warnings)
         counts = Counter([*taken, *(tool.definition.name for tool in listed)])
+        # Which of these list their tools depends on the user's sign-ins, and a name must not move between them.
+        per_user = {name for name in plan.agent.mcp_servers if self._mcp.is_per_user(name)}
         tools: dict[str, BoundTool] = {}
         for shared in listed:
             tool = BoundTool()
             tool.CopyFrom(shared)
-            if counts[tool.definition.name] > 1:
+            if counts[tool.definition.name] > 1 or (len(per_user) > 1 and tool.origin in per_user and tool.origin_name):
                 tool.definition.name = f"{tool.origin}_{tool.definition.name}"
             try:
                 check_tool(tool.definition, "tool")

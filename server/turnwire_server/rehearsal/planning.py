@@ -57,7 +57,7 @@ class NoAccounts(McpSource):
         self._had = {(tool.origin, own_name(tool)): tool for tool in had if tool.source == MCP}
 
     async def tools(self, customer: Customer, names: Sequence[str]) -> tuple[list[BoundTool], list[str]]:
-        per_user = [name for name in names if self.servers[name].per_user]
+        per_user = [name for name in names if self.is_per_user(name)]
         tools, warnings = await self._mcp.tools(customer, [name for name in names if name not in per_user])
         return tools + [_as_listed(tool) for tool in self._had.values() if tool.origin in per_user], warnings
 

@@ -71,7 +71,7 @@ class Call:
     """The host instance or other source that the latest delivery went to."""
     dispatched_at: float = 0
     dispatches: int = 0
-    """How often it was sent."""
+    """How often it was sent with these arguments."""
     deliveries: int = 0
     """Of those, how many may have run."""
     losses: int = 0

@@ -36,6 +36,12 @@ def asked_for(run: Run, call_id: str) -> list[Wait]:
     return [wait for wait in run.waits.values() if wait.is_question and question_of(wait).call_id == call_id]
 
 
+def sign_ins_at(run: Run, server: str) -> list[Wait]:
+    """Those of the open step and its sub-agents, answered or not."""
+    asked = [(wait, question_of(wait)) for wait in run.waits.values() if wait.is_question]
+    return [wait for wait, each in asked if (each.kind, each.mcp_server) == (pb.QUESTION_KIND_SIGN_IN, server)]
+
+
 def answer_to(wait: Wait) -> Answer | None:
     if wait.answer is None:
         return None
@@ -64,4 +70,6 @@ def stand_in_for(tools: Mapping[str, BoundTool], name: str) -> BoundTool | None:
     if tool := tools.get(name):
         return tool if tool.hides_tools and not tool.disallowed else None
     hiding = [each for each in tools.values() if each.hides_tools and not each.disallowed]
+    if named := [each for each in hiding if name.startswith(f"{each.origin}_")]:
+        return named[0]
     return hiding[0] if len(hiding) == 1 and not get_close_matches(name[:200], tools, 1, 0.85) else None

@@ -1,6 +1,5 @@
 """Each user's credentials for MCP servers, and their sign-ins that are under way. Every value is encrypted."""
 
-import secrets
 from collections.abc import Sequence
 from operator import methodcaller
 from typing import NamedTuple
@@ -30,8 +29,8 @@ class Account(NamedTuple):
 class Credential(NamedTuple):
     """What an account's calls carry."""
 
-    id: str
-    """New each time that it is set or the user signs in, since the server may then see somebody else."""
+    sign_in_id: str
+    """New each time that the user signs in, since the server may then see somebody else."""
     token: str | None
     """None after a sign-in, whose tokens the MCP SDK keeps among the account's other values."""
 
@@ -52,9 +51,7 @@ class Credentials:
         async def work(connection: Connection) -> None:
             await memories.lock(connection, account.tenant, account.user_key)
             await connection.execute(f"DELETE FROM credentials WHERE {_OF_ACCOUNT}", *account)
-            await self._insert(
-                connection, account, _CREDENTIAL, orjson.dumps([secrets.token_hex(8), token]).decode(), None
-            )
+            await self._insert(connection, account, _CREDENTIAL, orjson.dumps(["", token]).decode(), None)
 
         await self._database.transact(work)
 

@@ -405,9 +405,10 @@ const (
 	QuestionKind_QUESTION_KIND_UNSPECIFIED QuestionKind = 0
 	// A credential. Signing in at `url` answers it, and so does UserService.SetCredential.
 	QuestionKind_QUESTION_KIND_SIGN_IN QuestionKind = 1
-	// A JSON object that fits `schema_json`. If that has one property, its value alone will do.
+	// A JSON object that fits `schema_json`. If that has one property, its value alone will do, and
+	// if it has none, "yes" or "no".
 	QuestionKind_QUESTION_KIND_FORM QuestionKind = 2
-	// A visit to `url`, which is the server's own. Any answer says that the user has been there.
+	// A visit to `url`, which is the server's own. Any answer but "no" says that the user has been there.
 	QuestionKind_QUESTION_KIND_VISIT QuestionKind = 3
 )
 

@@ -6,7 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.call_messages import shared_fields
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import open_wait
-from turnwire_server.session.questions import asked_for, question_of
+from turnwire_server.session.questions import answer_to, asked_for, question_of, sign_ins_at
 from turnwire_server.session.record_pb2 import Asked, Plan, Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.util.ids import new_id
@@ -22,6 +22,9 @@ def why_not_asked(tx: Transaction, call: Call, questions: Mapping[str, pb.Questi
     server = f"MCP server {all_asked[-1].mcp_server!r}"
     if not tx.run.traits.may_wait:
         return f"{server} needs something from the user, and {tx.run.traits.name} cannot wait"
+    ended = [each for wait in sign_ins_at(tx.run, all_asked[-1].mcp_server) if (each := answer_to(wait))]
+    if all_asked[-1].kind == pb.QUESTION_KIND_SIGN_IN and any(each.status != pb.TOOL_STATUS_OK for each in ended):
+        return f"the user did not sign in to {server}"
     if sum(each.kind == pb.QUESTION_KIND_SIGN_IN for each in all_asked) > MAX_SIGN_INS:
         return f"{server} has still not accepted a credential of the user's"
     if len(all_asked) > MAX_QUESTIONS:

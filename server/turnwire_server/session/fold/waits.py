@@ -7,6 +7,7 @@ from turnwire_server.session import bound_tools, call_messages
 from turnwire_server.session.fold import old_guards
 from turnwire_server.session.fold.calls import move
 from turnwire_server.session.fold.runs import wake
+from turnwire_server.session.questions import asked_for
 from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.waits import ANSWER_ID_FIELDS, Wait
@@ -55,6 +56,10 @@ def _decided(state: SessionState, run: Run, approval: Wait, tier: int, decision:
         if decision.arguments_json:
             call.earlier_arguments += (call.started.arguments_json,)
             call.arguments_at = state.sequence
+            # What its server was told, and what was debited, was for the old arguments.
+            call.dispatches = 0
+            for question in asked_for(run, call.id):
+                del run.waits[question.id]
             vars(call).pop("digests", None)
             call.started = copy(call.started)
             call.started.arguments_json = decision.arguments_json

@@ -17,8 +17,8 @@ from turnwire_server.tools.mcp import elicitation, transports
 from turnwire_server.tools.source import Asks, Delivery
 from turnwire_server.util.fairness import Customer
 
-ABANDONED_SECONDS = 600
-"""For how long a call that nobody waits for any more may still be the one that asks."""
+LINGERING_SECONDS = 600
+"""For how long a call that has ended may still be the one that asks."""
 
 
 class SentBack(Exception):
@@ -36,16 +36,17 @@ class Asking:
         self._server = server
         self._mask = mask
         self._open: dict[transports.Exchange, tuple[Delivery, asyncio.Task[Any]]] = {}
-        self._abandoned: dict[Customer, float] = {}
+        self._latest_customer: Customer | None = None
+        self._latest_until = 0.0
+        self._others_until = 0.0
+        """Until when a question may be for another customer than the latest."""
 
     def follow(self, exchange: transports.Exchange, delivery: Delivery, task: asyncio.Task[Any]) -> None:
         def forget(_: object) -> None:
             del self._open[exchange]
-            if task.cancelled():
-                now = time.monotonic()
-                self._abandoned = {each: until for each, until in self._abandoned.items() if until > now}
-                self._abandoned[delivery.attempt.customer] = now + ABANDONED_SECONDS
+            self._note(delivery.attempt.customer)
 
+        self._note(delivery.attempt.customer)
         self._open[exchange] = (delivery, task)
         task.add_done_callback(forget)
 
@@ -92,16 +93,15 @@ class Asking:
                 return Asks({key: self.question(each) for key, each in asked.items()}, required.request_state)
         return None
 
+    def _note(self, customer: Customer) -> None:
+        if customer != self._latest_customer:
+            self._latest_customer, self._others_until = customer, self._latest_until
+        self._latest_until = time.monotonic() + LINGERING_SECONDS
+
     def _asker(self) -> transports.Exchange:
         """Only a call's own HTTP response shows that a question is its. A guess must not reach another user."""
-        if (own := transports.exchange.get(None)) is not None:
-            candidates = [own] if own in self._open else []
-        else:
-            deliveries = [delivery for delivery, _ in self._open.values()]
-            customers = {each for each, until in self._abandoned.items() if until > time.monotonic()}
-            customers.update(each.attempt.customer for each in deliveries)
-            is_clear = len(customers) == 1 and len({each.attempt.root_session_id for each in deliveries}) == 1
-            candidates = list(self._open) if is_clear else []
-        if not candidates:
-            raise ValueError("nothing shows which call the question belongs to")
-        return candidates[-1]
+        if (own := transports.exchange.get(None)) in self._open:
+            return own
+        if own is None and len(self._open) == 1 and time.monotonic() >= self._others_until:
+            return next(iter(self._open))
+        raise ValueError("nothing shows which call the question belongs to")

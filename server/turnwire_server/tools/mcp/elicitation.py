@@ -35,6 +35,8 @@ def question(server: str, asked: types.ElicitRequestParams, knows_user: bool) ->
     if len(made.schema_json.encode()) > MAX_SCHEMA_BYTES:
         raise ValueError(f"its form is over the limit of {MAX_SCHEMA_BYTES >> 10} KiB")
     schemas.compiled(made.schema_json)
+    if not all(isinstance(field, dict) for field in schemas.plain_object(made.schema_json)["properties"].values()):
+        raise ValueError("a field of its form is not an object")
     return made
 
 

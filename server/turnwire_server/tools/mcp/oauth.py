@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import quote
 
 import httpx2
 from mcp.client.oauth import (
     AuthContext,
+    AuthorizationRequiredError,
     BearerAuth,
     Challenge,
     ClientCredentialsAuth,
@@ -35,7 +37,7 @@ _USER = "local"
 async def authentication(settings: McpServerSettings, user: User | None) -> httpx2.Auth | None:
     """What gets, sends and refreshes a server's tokens. None if it has none. It never opens a browser."""
     if user and user.credential and user.credential.token:
-        return BearerAuth(user.credential.token, allow_insecure_http=settings.allow_http)
+        return BearerAuth(partial(_stored_token, user), allow_insecure_http=settings.allow_http)
     if user:
         return SignIn(settings, user.account, user.credentials).auth
     oauth = settings.oauth or OAuthSettings()
@@ -48,6 +50,13 @@ async def authentication(settings: McpServerSettings, user: User | None) -> http
             scopes=oauth.scopes or (),
         )
     return await Login(settings).resume() if settings.can_log_in else None
+
+
+async def _stored_token(user: User) -> str:
+    """For each request, so that a connection that outlasts a credential cannot send it."""
+    if (credential := await user.credentials.current(user.account)) and credential.token:
+        return credential.token
+    raise AuthorizationRequiredError
 
 
 def explain(error: OAuthError) -> str:

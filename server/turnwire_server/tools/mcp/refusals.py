@@ -50,7 +50,7 @@ async def after_visits(
     """Where the server cannot tell users apart, the address goes in a warning, which no model or end user sees."""
     wishes = []
     if asking.knows_user and delivery.ask:
-        text = f"{label} needed the user to open a web page first, and they have. The call can be made again."
+        text = f"{label} needed the user to open a web page first, which they have now done."
         try:
             for each in visits:
                 if (await delivery.ask(asking.question(each))).status != pb.TOOL_STATUS_OK:

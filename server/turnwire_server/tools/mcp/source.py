@@ -68,6 +68,9 @@ class McpSource(Source):
         listed = [([], [each.why]) if isinstance(each, Unreachable) else each for each in found]
         return [tool for tools, _ in listed for tool in tools], [each for _, warnings in listed for each in warnings]
 
+    def is_per_user(self, name: str) -> bool:
+        return name in self.servers and self.servers[name].per_user
+
     def withheld(self, name: str) -> list[str]:
         """Why sound tools of a connected server are left out. Nothing is amiss, so runs are not warned."""
         connection = self._shared[name].connection
@@ -212,8 +215,13 @@ class McpSource(Source):
         account, credentials = Account(*customer, name), self._accounts.credentials
         try:
             # It is read each time, since any replica may have replaced or erased it.
-            with self._per_user.use(User(account, await credentials.current(account), credentials)) as endpoint:
-                return await work(endpoint)
+            credential = await credentials.current(account)
+            while True:
+                with self._per_user.use(User(account, credential, credentials)) as endpoint:
+                    done = await work(endpoint)
+                refused = credential
+                if not _is_sign_in(done) or (credential := await credentials.current(account)) == refused:
+                    return done
         except Refused as problem:
             return Unreachable(f"MCP server {name!r} cannot be used: {problem}")
 
@@ -222,6 +230,12 @@ class McpSource(Source):
 
     def _new_endpoint(self, user: User) -> Endpoint:
         return Endpoint(user.account.server, self.servers[user.account.server], self._alive, user)
+
+
+def _is_sign_in(outcome: object) -> bool:
+    return isinstance(outcome, Asks) and any(
+        each.kind == pb.QUESTION_KIND_SIGN_IN for each in outcome.questions.values()
+    )
 
 
 def _change_in(connection: "Connection", tool: BoundTool, pinned: bool) -> str:
