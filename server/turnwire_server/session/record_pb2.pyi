@@ -1182,6 +1182,7 @@ class BoundTool(_message.Message):
     GETS_CALL_ID_FIELD_NUMBER: _builtins.int
     IS_SIGN_IN_FIELD_NUMBER: _builtins.int
     HIDES_TOOLS_FIELD_NUMBER: _builtins.int
+    PER_USER_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """"builtin", "deferred", "delegate", "mcp" or "host"."""
     origin: _builtins.str
@@ -1210,6 +1211,8 @@ class BoundTool(_message.Message):
     """It stands for the tools of its MCP server, which lists none until the user has signed in."""
     hides_tools: _builtins.bool
     """Those tools have yet to be added to the plan."""
+    per_user: _builtins.bool
+    """Its server listed it for the run's user, so its definition may tell of them."""
     @_builtins.property
     def definition(self) -> _tool_pb2.ToolDefinition:
         """With the tier that config gives it."""
@@ -1237,10 +1240,11 @@ class BoundTool(_message.Message):
         gets_call_id: _builtins.bool = ...,
         is_sign_in: _builtins.bool = ...,
         hides_tools: _builtins.bool = ...,
+        per_user: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "gets_call_id", b"gets_call_id", "has_rules_key", b"has_rules_key", "hides_tools", b"hides_tools", "host_tenant", b"host_tenant", "is_callers_own", b"is_callers_own", "is_sign_in", b"is_sign_in", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "skills", b"skills", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brought_by_request", b"brought_by_request", "definition", b"definition", "disallowed", b"disallowed", "from_end_user", b"from_end_user", "gets_call_id", b"gets_call_id", "has_rules_key", b"has_rules_key", "hides_tools", b"hides_tools", "host_tenant", b"host_tenant", "is_callers_own", b"is_callers_own", "is_sign_in", b"is_sign_in", "only_reads", b"only_reads", "origin", b"origin", "origin_name", b"origin_name", "owner", b"owner", "per_user", b"per_user", "skills", b"skills", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

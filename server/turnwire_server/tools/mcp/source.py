@@ -140,11 +140,11 @@ class McpSource(Source):
         if connection := endpoint.connection:
             if refusal := self._unserved(customer, endpoint, connection):
                 return refusal
-            gets_id = endpoint.settings.send_identity
-            tools = [
-                BoundTool(definition=each, source=MCP, origin=name, origin_name=each.name, gets_call_id=gets_id)
-                for each in connection.listing.tools.values()
-            ]
+            settings = endpoint.settings
+            bound = partial(
+                BoundTool, source=MCP, origin=name, gets_call_id=settings.send_identity, per_user=settings.per_user
+            )
+            tools = [bound(definition=each, origin_name=each.name) for each in connection.listing.tools.values()]
             return tools, _left_out(name, connection.listing.malformed)
         if isinstance(failure := endpoint.why_unavailable(), Unreachable):
             return failure
