@@ -8,6 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.languages.sdks import BUILDERS
+from tests.promises.credentials.crm import crm  # noqa: F401
+from tests.tools.mcp.test_questions import shop  # noqa: F401
 
 
 class Sdk(NamedTuple):

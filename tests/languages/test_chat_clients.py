@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.languages import toolchains
+from tests.promises.credentials.crm import config, sign_in
 from tests.support.gating import Till, principal
 from tests.support.mail import EVIL, RULE, SEND, PreviewedMail
 from tests.support.servers import write_config
@@ -183,6 +184,41 @@ async def test_a_searchs_sources_are_shown_as_it_ends_and_after_a_reload(serve, 
     expected = [("user", "The rate?"), ("assistant", "It is 1.1."), *sources]
     assert await page.do("send", "The rate?") == expected
     assert (await page.do("reload"), page.error) == (expected, None)
+
+
+@pytest.mark.parametrize(
+    ("page", "protocol"), [("ai6", "newest"), ("ai7", "older"), ("ag-ui", "older")], indirect=["page"]
+)
+async def test_a_form_outlasts_a_reload_and_a_refused_answer(serve, page, model, shop, protocol):
+    await page.open(
+        await serve(CONFIG + 'mcp_servers = ["shop"]\n' + shop.config(protocol), http=ANY_PORT), scope="run"
+    )
+    model.script = lambda request: Call("order", {"item": "tea"}) if request.last_text == "tea" else request.last_text
+    asking = await page.do("send", "tea")
+    assert (asking[-1][0], asking[-1][1]["question"], await page.do("reload")) == ("ask_user", "About tea?", asking)
+    await page.do("answer", {"boxes": "many"})
+    assert "does not fit the form" in page.error
+    ended = await page.do("answer", {"boxes": 2})
+    assert (ended[-1], await page.do("reload")) == (("assistant", "accept"), ended)
+    for first in ([], [("answer", {"boxes": "many"})]):
+        for action in [("send", "tea"), *first]:
+            await page.do(*action)
+        assert ((await page.do("send", "no"))[-1], page.error) == (("assistant", "no"), None)
+    await page.do("send", "tea")
+    assert (await page.do("answer", None))[-1] == ("assistant", "decline")
+    assert shop.orders == [("tea", {"boxes": 2, "speed": "slow"})]
+
+
+async def test_a_sign_in_gives_way_to_a_message_and_has_a_new_link_after_a_reload(serve, page, model, crm):
+    await page.open(await serve(config(crm, CONFIG + 'mcp_servers = ["crm"]'), http=ANY_PORT), scope="run")
+    model.script = lambda request: Call("whoami") if request.last_text == "who" else request.last_text
+    await page.do("send", "who")
+    assert (await page.do("send", "no"))[-1] == ("assistant", "no")
+    old, new = [(await page.do(*action))[-1][1]["url"] for action in (("send", "who"), ("reload",))]
+    assert old != new
+    await sign_in(new, "Ann")
+    for action in (("answer", "ok"), ("reload",)):
+        assert ((await page.do(*action))[-2:], page.error) == ([("whoami", {}, "Ann"), ("assistant", "Ann")], None)
 
 
 async def test_edit_and_regenerate(serve, page, model):

@@ -5,6 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 const LOCATE = { name: "locate", description: "Where the user is.", parameters: { type: "object", properties: {} } };
 const HERE = { city: "Oslo" };
+const QUESTIONS = ["sign_in", "ask_user", "open_page"];
 const client = process.argv[2];
 const library = await import(client === "ag-ui" ? "@ag-ui/client" : client);
 
@@ -25,6 +26,7 @@ class AiSdkPage {
       state,
       transport: new library.DefaultChatTransport({ api: this.api + query, headers: this.headers, body: { tools: [LOCATE] } }),
       onToolCall: ({ toolCall }) => {
+        if (QUESTIONS.includes(toolCall.toolName)) return;
         this.chat.addToolOutput({ tool: toolCall.toolName, toolCallId: toolCall.toolCallId, output: HERE });
       },
       sendAutomaticallyWhen: (all) =>
@@ -48,6 +50,11 @@ class AiSdkPage {
   decide(approved, reason) {
     const { approval } = this.chat.lastMessage.parts.find((part) => part.state === "approval-requested");
     return this.chat.addToolApprovalResponse({ id: approval.id, approved, reason });
+  }
+  answer(output) {
+    const { type, toolCallId } = this.chat.lastMessage.parts.findLast((part) => QUESTIONS.includes(part.type.slice("tool-".length)));
+    const given = output === null ? { state: "output-error", errorText: "Declined." } : { output };
+    return this.chat.addToolOutput({ tool: type.slice("tool-".length), toolCallId, ...given });
   }
   async decideAndSend(approved, text) {
     this.holdsAnswers = true;
@@ -105,6 +112,7 @@ class AgUiPage {
     const resume = this.agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, status: "cancelled" }));
     this.running = this.agent.runAgent({ tools: [LOCATE], resume, ...options }, subscriber);
     await this.running.catch((error) => (this.error = error.message));
+    pending = pending.filter((id) => !this.questions().some((call) => call.id === id));
     for (const toolCallId of pending) {
       this.agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content: JSON.stringify(HERE) });
     }
@@ -120,6 +128,14 @@ class AgUiPage {
   decide(approved, reason) {
     const [{ id }] = this.agent.pendingInterrupts;
     return this.run({ resume: [{ interruptId: id, status: "resolved", payload: { approved, reason } }] });
+  }
+  questions() {
+    return this.agent.messages.flatMap(({ toolCalls = [] }) => toolCalls).filter((call) => QUESTIONS.includes(call.function.name));
+  }
+  answer(output) {
+    const given = output === null ? { content: "", error: "Declined." } : { content: JSON.stringify(output) };
+    this.agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId: this.questions().at(-1).id, ...given });
+    return this.run();
   }
   decideAndSend(approved, text) {
     this.agent.addMessage({ id: crypto.randomUUID(), role: "user", content: text });

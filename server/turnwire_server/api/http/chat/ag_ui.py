@@ -201,6 +201,11 @@ class AgUiEventWriter(EventWriter):
         """A call with no result and no interrupt shows as that."""
 
     def pause(self, approvals: Sequence[tuple[pb.ToolStarted, pb.Approval]], calls: Sequence[pb.ToolStarted]) -> None:
+        replies = (message for message in self._given.messages if message.role == "assistant")
+        shown = {each.id: each.function.arguments for message in replies for each in message.tool_calls or ()}
+        for call in calls:
+            if call.tool_name == "sign_in" and shown.get(call.call_id, call.arguments_json) != call.arguments_json:
+                self.call(call)  # The link that the page has may have expired.
         interrupts = [
             ag.Interrupt(
                 id=approval.approval_id,

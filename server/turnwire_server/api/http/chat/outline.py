@@ -98,6 +98,8 @@ class Outline:
                 self.calls.update((call.call_id, self._after_reply) for call in calls)
             case _ if wait := opened_by(event):
                 self.calls[shown_id(wait)] = self.waits[wait.id] = self._after_reply
+                if wait.is_question and event.run_id in self.runs:  # No `run_waiting` follows one in flight.
+                    self.runs[event.run_id].has_waited = True
 
     def ends_with(self, message_id: str) -> bool:
         """Whether this is the user's newest message."""

@@ -1,5 +1,6 @@
 """Turns a chat client's request into RPCs."""
 
+from collections.abc import Iterable
 from hashlib import sha256
 
 from grpc import StatusCode
@@ -62,7 +63,7 @@ class Submitter:
         request.input = []  # It may be large.
         is_unchanged = await self._is_unchanged(send.start, session, outline)
         if is_unchanged and (repeated := _repeated(outline, request)):
-            await self._send_all(answers)
+            await self._send_all(answers, pending)
             return StreamStart(repeated, step)
         on_busy = pb.ON_BUSY_QUEUE if answers else pb.ON_BUSY_INTERRUPT
         if cut := _cut_sequence(outline, request, is_unchanged=is_unchanged, is_waiting=any(pending)):
@@ -77,7 +78,7 @@ class Submitter:
         if on_busy == pb.ON_BUSY_QUEUE and step:
             await self._answer_ahead_of(ack.run_id, step.run_id, pending, answers)
         else:
-            await self._send_all(answers)
+            await self._send_all(answers, pending)
         position = Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
         return StreamStart(position, step)
 
@@ -99,7 +100,7 @@ class Submitter:
         """Ends all of the live run's waits. If an answer is refused, so is the message that was queued with it."""
         try:
             await self._chat.send(pb.Command(run_id=live_id, pause=pb.Stop()))
-            await self._send_all({wait.id: self._dismissal(wait) for wait in pending} | answers)
+            await self._send_all({wait.id: self._dismissal(wait) for wait in pending} | answers, pending)
         except Refused as error:
             if error.code != StatusCode.UNAVAILABLE:  # That is sent again as it was.
                 await self._chat.send(pb.Command(run_id=queued_id, abort=pb.Stop()))
@@ -137,7 +138,8 @@ class Submitter:
         for result in request.results:
             if (wait := pending.waits.get(result.call_id)) and isinstance(wait.request, pb.PendingCall):
                 result.session_id = self._chat.session_id
-                answers.setdefault(result.call_id, pb.Command(resolve_call=result))
+                if wait.is_question or wait.id not in answers:  # AG-UI keeps a refused answer, ahead of the next one.
+                    answers[wait.id] = pb.Command(resolve_call=result)
         return answers
 
     def _dismissal(self, wait: Wait) -> pb.Command:
@@ -147,10 +149,19 @@ class Submitter:
         unanswered = pb.ResolveCall(session_id=self._chat.session_id, call_id=wait.id, content=content, is_error=True)
         return pb.Command(resolve_call=unanswered)
 
-    async def _send_all(self, answers: dict[str, pb.Command]) -> None:
-        """Plain decisions go last, since only the others can be invalid."""
-        for command in sorted(answers.values(), key=lambda each: each.HasField("decide")):
-            await self._chat.send(command)
+    async def _send_all(self, answers: dict[str, pb.Command], left: Iterable[Wait] = ()) -> None:
+        """Plain decisions go last, since only the others can be invalid.
+
+        A page keeps an answer that a form refused. So if a message has `left` that form, it is dismissed instead.
+        """
+        questions = {wait.id: wait for wait in left if wait.is_question}
+        for wait_id, command in sorted(answers.items(), key=lambda each: each[1].HasField("decide")):
+            try:
+                await self._chat.send(command)
+            except Refused as error:
+                if wait_id not in questions or error.field != "resolve_call.content":
+                    raise
+                await self._chat.send(self._dismissal(questions[wait_id]))
 
 
 def _request_id(session: pb.Session, envelope: bytes) -> str:
