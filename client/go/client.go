@@ -216,7 +216,8 @@ func (c *Client) decide(ctx context.Context, decision *pb.Decide) error {
 }
 
 // Resolve supplies the result of a call that was deferred or has an unknown outcome. The result is
-// anything that [Func.Run] may return.
+// anything that [Func.Run] may return. It also answers a pending call's Question, which a
+// [pb.ToolOutput] with IsError declines.
 func (c *Client) Resolve(ctx context.Context, sessionID, callID string, result any) error {
 	output, err := encodeOutput(result)
 	if err != nil {
@@ -229,6 +230,21 @@ func (c *Client) Resolve(ctx context.Context, sessionID, callID string, result a
 		DetailsJson: output.DetailsJson,
 		IsError:     output.IsError,
 	}}})
+	return err
+}
+
+// SetCredential stores the token that this user's calls to a per_user MCP server carry. Nothing
+// reads it back.
+func (c *Client) SetCredential(ctx context.Context, userKey, server, token string) error {
+	request := &pb.SetCredentialRequest{UserKey: userKey, Server: server, Token: token}
+	_, err := unary(ctx, c, pb.NewUserServiceClient(c.conn).SetCredential, request)
+	return err
+}
+
+// DeleteCredential deletes the user's token or sign-in for that server, if there is one.
+func (c *Client) DeleteCredential(ctx context.Context, userKey, server string) error {
+	request := &pb.DeleteCredentialRequest{UserKey: userKey, Server: server}
+	_, err := unary(ctx, c, pb.NewUserServiceClient(c.conn).DeleteCredential, request)
 	return err
 }
 

@@ -60,6 +60,27 @@ func payTool(run func(context.Context) (any, error)) []turnwire.Tool {
 
 func paid(context.Context) (any, error) { return "Paid.", nil }
 
+func TestACredentialAnswersASignIn(t *testing.T) {
+	client, ctx := connect(t), t.Context()
+	crm := &pb.Start{Agent: &pb.Agent{McpServers: []string{"crm"}}}
+	request := turnwire.Request{Input: `{"cents": 5}`, UserKey: "ann", Start: crm}
+	waiting := must(client.Ask(ctx, request))
+	if asked := waiting.PendingCalls[0].Question; asked.Kind != pb.QuestionKind_QUESTION_KIND_SIGN_IN || asked.Url == "" {
+		t.Fatalf("Question = %v, want a sign-in with a link", asked)
+	}
+	must(0, client.SetCredential(ctx, "ann", "crm", os.Getenv("TURNWIRE_TEST_CRM_TOKEN")))
+	if text := must(client.Wait(ctx, waiting.RunID)).Text; !strings.Contains(text, "Paid.") {
+		t.Errorf("Text = %q, want the tool's result", text)
+	}
+
+	must(0, client.DeleteCredential(ctx, "ann", "crm"))
+	call := must(client.Ask(ctx, request)).PendingCalls[0]
+	must(0, client.Resolve(ctx, call.SessionId, call.CallId, &pb.ToolOutput{IsError: true}))
+	if text := must(client.Wait(ctx, call.RunId)).Text; !strings.Contains(text, "chose not to sign in") {
+		t.Errorf("Text = %q, want a declined sign-in", text)
+	}
+}
+
 func TestAnotherClientTakesTheToolsBack(t *testing.T) {
 	first, second := connect(t), connect(t)
 	waiting := must(first.Ask(t.Context(), turnwire.Request{Input: `{"cents": 5001}`, Tools: payTool(paid)}))

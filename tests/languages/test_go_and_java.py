@@ -10,6 +10,8 @@ import pytest
 
 from tests.languages.sdks import JAVA, MAVEN_ENV
 from tests.languages.toolchains import ROOT, call
+from tests.promises.credentials.crm import config, token_for
+from tests.support.web import ANY_PORT
 from turnwire.testing import Call, Failure, Reply
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(600)]
@@ -44,12 +46,13 @@ def pay_as_told(request):
 
 
 @pytest.fixture
-async def server_env(spawn, model):
+async def server_env(spawn, model, crm):
     """Where the SDKs' own tests find a server that traces."""
     model.script = pay_as_told
-    server = await spawn(PRINCIPAL, env={"OTEL_TRACES_EXPORTER": "console"})
+    server = await spawn(config(crm, PRINCIPAL), http=ANY_PORT, env={"OTEL_TRACES_EXPORTER": "console"})
     discarding_spans = asyncio.create_task(server.process.stdout.read())
-    yield {"TURNWIRE_TEST_ADDRESS": server.address, "TURNWIRE_TEST_TOKEN": TOKEN}
+    tokens = {"TURNWIRE_TEST_TOKEN": TOKEN, "TURNWIRE_TEST_CRM_TOKEN": token_for(crm, "Ann")}
+    yield {"TURNWIRE_TEST_ADDRESS": server.address, **tokens}
     discarding_spans.cancel()
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.languages.toolchains import ROOT, call
+from tests.promises.credentials.crm import config, token_for
 from turnwire.testing import Call
 
 pytestmark = [pytest.mark.languages, pytest.mark.timeout(600)]
@@ -20,9 +21,11 @@ def folder(sdk):
     return sdk("typescript").checkout / "client/typescript"
 
 
-def test_its_style_and_its_own_tests(folder):
+async def test_its_style_and_its_own_tests(folder, crm):
+    env = {"TURNWIRE_TEST_CONFIG": config(crm, 'http_listen = "127.0.0.1:0"')}
+    env |= {"TURNWIRE_TEST_CRM_TOKEN": token_for(crm, "Ann"), "TURNWIRE_PYTHON": sys.executable}
     call(folder, "npm", "run", "check")
-    call(folder, "npm", "test", TURNWIRE_PYTHON=sys.executable)
+    await asyncio.to_thread(call, folder, "npm", "test", **env)
 
 
 async def test_the_readme_works_in_an_empty_folder(folder, spawn, model, tmp_path):

@@ -127,9 +127,19 @@ export class Client implements AsyncDisposable {
     return this.send({ kind: commands.deny(approvalId, reason, options.approver) });
   }
 
-  /** Supplies the result of a call that waits or has an unknown outcome: anything that a tool may return. */
+  /** Supplies the result of a call that waits or has an unknown outcome (anything that a tool may return), or an answer. */
   resolveCall(sessionId: string, callId: string, result: unknown): Promise<pb.Ack> {
     return this.send({ kind: commands.resolveCall(sessionId, callId, result) });
+  }
+
+  /** Stores the token that this user's calls to a `per_user` MCP server carry. Nothing reads it back. */
+  async setCredential(userKey: string, server: string, token: string): Promise<void> {
+    await this.#connection.call((call) => this.stubs.user.setCredential({ userKey, server, token }, call));
+  }
+
+  /** Deletes the user's token or sign-in for that server, if there is one. */
+  async deleteCredential(userKey: string, server: string): Promise<void> {
+    await this.#connection.call((call) => this.stubs.user.deleteCredential({ userKey, server }, call));
   }
 
   /** Sends any command, to any run, exactly once. */

@@ -13,7 +13,7 @@ import { trace } from "@opentelemetry/api";
 import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
 import { z } from "zod";
 import type * as pb from "../src/gen/index.js";
-import { AgentSchema, ApprovalCause, RunState, ValueSource } from "../src/gen/index.js";
+import { AgentSchema, ApprovalCause, QuestionKind, RunState, ValueSource } from "../src/gen/index.js";
 import { Client, Code, type Run, type RunOptions, ToolOutput, textOf, tool } from "../src/index.js";
 import { Sessions } from "../src/sessions.js";
 
@@ -60,6 +60,23 @@ test("ask returns for an approval, whose edited arguments then run", async () =>
     for (const { kind } of content) if (kind.case === "toolResult") results.push(textOf(kind.value.content));
   }
   assert.deepEqual(results, ["Paid 7."]);
+});
+
+const crmToken = process.env.TURNWIRE_TEST_CRM_TOKEN ?? "";
+
+test("a credential answers a sign-in", { skip: !crmToken && "needs make test-languages" }, async () => {
+  await using client = connect();
+  const ask = () => client.ask(script(["whoami", {}]), { agent: { mcpServers: ["crm"] }, userKey: "ann" });
+  const { runId, pendingCalls } = await ask();
+  assert.equal(pendingCalls[0]?.question?.kind, QuestionKind.SIGN_IN);
+  assert.match(pendingCalls[0]?.question?.url ?? "", /^http:/);
+  await client.setCredential("ann", "crm", crmToken);
+  assert.match((await client.wait(runId)).text, /Ann/);
+
+  await client.deleteCredential("ann", "crm");
+  const again = await ask();
+  await client.resolveCall(again.sessionId, again.pendingCalls[0]?.callId ?? "", new ToolOutput("", { isError: true }));
+  assert.match((await client.wait(again.runId)).text, /chose not to sign in/);
 });
 
 test("an approval has its origins, both previews, and what the user has said since", async () => {

@@ -6,6 +6,7 @@ last step, the model repeats what it was last told.
 
 import asyncio
 import json
+import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,8 +16,9 @@ from turnwire_server.app import Server
 from turnwire_server.config import load_config
 from turnwire_server.telemetry import from_environment
 
-CONFIG = """
+CONFIG = f"""
 default_model = "scripted:m"
+{os.environ.get("TURNWIRE_TEST_CONFIG", "")}
 [principals.shop]
 token = "right"
 scopes = ["run", "read", "host", "approve", "edit", "admin"]

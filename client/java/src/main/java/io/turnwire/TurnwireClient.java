@@ -18,6 +18,7 @@ import io.turnwire.v1.AskResponse;
 import io.turnwire.v1.Attach;
 import io.turnwire.v1.Command;
 import io.turnwire.v1.Decide;
+import io.turnwire.v1.DeleteCredentialRequest;
 import io.turnwire.v1.Effect;
 import io.turnwire.v1.GetAgentRequest;
 import io.turnwire.v1.GetBlobRequest;
@@ -42,8 +43,10 @@ import io.turnwire.v1.RunInfo;
 import io.turnwire.v1.RunRequest;
 import io.turnwire.v1.RunResponse;
 import io.turnwire.v1.SendRequest;
+import io.turnwire.v1.SetCredentialRequest;
 import io.turnwire.v1.ToolOutput;
 import io.turnwire.v1.ToolServiceGrpc;
+import io.turnwire.v1.UserServiceGrpc;
 import io.turnwire.v1.WatchRequest;
 import java.time.Duration;
 import java.util.ArrayList;
@@ -221,7 +224,7 @@ public final class TurnwireClient implements AutoCloseable {
 
   /**
    * Supplies the result of a call that was deferred or has an unknown outcome: anything that a tool
-   * may return.
+   * may return. It also answers a pending call's question, which an error output declines.
    */
   public void resolve(String sessionId, String callId, Object result) throws InterruptedException {
     ToolOutput output = Content.output(result);
@@ -233,6 +236,21 @@ public final class TurnwireClient implements AutoCloseable {
             .setDetailsJson(output.getDetailsJson())
             .setIsError(output.getIsError());
     send(Command.newBuilder().setResolveCall(resolve).build());
+  }
+
+  /** Stores the token that this user's calls to a {@code per_user} MCP server carry. */
+  public void setCredential(String userKey, String server, String token)
+      throws InterruptedException {
+    var users = UserServiceGrpc.newBlockingStub(connection.channel);
+    var request = SetCredentialRequest.newBuilder().setUserKey(userKey).setServer(server);
+    connection.retry(() -> users.setCredential(request.setToken(token).build()));
+  }
+
+  /** Deletes the user's token or sign-in for that server, if there is one. */
+  public void deleteCredential(String userKey, String server) throws InterruptedException {
+    var users = UserServiceGrpc.newBlockingStub(connection.channel);
+    var request = DeleteCredentialRequest.newBuilder().setUserKey(userKey).setServer(server);
+    connection.retry(() -> users.deleteCredential(request.build()));
   }
 
   /** Fetches the content that a blob block stands in for. */

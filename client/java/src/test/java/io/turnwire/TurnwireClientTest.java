@@ -15,9 +15,11 @@ import io.turnwire.v1.AgentVersion;
 import io.turnwire.v1.Call;
 import io.turnwire.v1.Event;
 import io.turnwire.v1.ListRunsRequest;
+import io.turnwire.v1.QuestionKind;
 import io.turnwire.v1.RehearseRequest;
 import io.turnwire.v1.RunInfo;
 import io.turnwire.v1.RunState;
+import io.turnwire.v1.ToolOutput;
 import io.turnwire.v1.ValueSource;
 import java.io.IOException;
 import java.net.InetAddress;
@@ -93,6 +95,24 @@ class TurnwireClientTest {
       var events = new ArrayList<Event>();
       run.forEach(events::add);
       assertTrue(events.get(events.size() - 1).hasRunEnded());
+    }
+  }
+
+  @Test
+  void credentialsAnswerSignIns() throws InterruptedException {
+    try (var client = connect()) {
+      var request = Request.builder("{\"cents\": 5}").userKey("ann").mcpServers(List.of("crm"));
+      var call = client.ask(request.build()).pendingCalls().get(0);
+      assertEquals(QuestionKind.QUESTION_KIND_SIGN_IN, call.getQuestion().getKind());
+      assertFalse(call.getQuestion().getUrl().isEmpty());
+      client.setCredential("ann", "crm", System.getenv("TURNWIRE_TEST_CRM_TOKEN"));
+      assertTrue(client.await(call.getRunId()).text().contains("Paid."));
+
+      client.deleteCredential("ann", "crm");
+      call = client.ask(request.build()).pendingCalls().get(0);
+      var declined = ToolOutput.newBuilder().setIsError(true).build();
+      client.resolve(call.getSessionId(), call.getCallId(), declined);
+      assertTrue(client.await(call.getRunId()).text().contains("chose not to sign in"));
     }
   }
 
