@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.promises.credentials.crm import crm  # noqa: F401
 from tests.support.servers import write_config
+from tests.tools.mcp.test_questions import shop  # noqa: F401
 
 WAIT_SECONDS = 60
 TURNWIRE = (sys.executable, "-m", "turnwire_server")

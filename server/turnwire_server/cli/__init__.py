@@ -37,7 +37,7 @@ COMMANDS = (
     ("rules", "rules:app", OPERATIONS, "Try a draft's rules on the calls that are stored."),
     ("rehearse", "rehearse:rehearse", OPERATIONS, "See how stored runs would have gone under another agent version."),
     ("kill-switch", "kill_switch:app", OPERATIONS, "Stop tools from being called, or let them be again."),
-    ("users", "users:app", OPERATIONS, "Export or erase all that is stored about a user."),
+    ("users", "users:app", OPERATIONS, "Export or erase a user's data, and set their credentials."),
     ("backup", "database:backup", OPERATIONS, "Copy the database to a file, while it is in use."),
     ("migrate", "database:migrate", OPERATIONS, "Bring the database up to this release's format."),
     ("hold", "database:hold_app", OPERATIONS, "Hold every run, as after a restore, or let them go on."),

@@ -40,4 +40,6 @@ def _subject(item: pb.Activity) -> str:
             return f"{event.approval_requested.approval_id} {event.approval_requested.tool_name}"
         case "approval_decided":
             return f"{event.approval_decided.approval_id} {word(pb.Verdict, event.approval_decided.verdict)}"
+        case "call_waiting" if (asked := event.call_waiting.question).kind:
+            return f"{event.call_waiting.call_id} {word(pb.QuestionKind, asked.kind)} {asked.mcp_server}"
     return event.call_waiting.call_id or event.call_unknown.call_id or event.tool_returned.call_id

@@ -22,6 +22,7 @@ _FLAGS = {
     "agent.budget.max_tokens": "--max-tokens",
     "agent.budget.max_cost_usd": "--max-cost-usd",
     "agent.budget.max_seconds": "--max-seconds",
+    "user_key": "--user-key",
     "on_busy": "--on-busy",
     "start_after_seconds": "--start-after",
     "start_time": "--start-at",
@@ -60,6 +61,8 @@ class AgentFlags:
     """Running time, without waits for approval."""
     session_key: Annotated[str | None, Parameter(metavar="KEY")] = None
     """Your own name for the session. Its first use creates it."""
+    user_key: Annotated[str | None, Parameter(metavar="KEY")] = None
+    """The user whose session it is, with their memory and credentials."""
     mcp_config: LocalMcpConfig = None
 
     def connect(self, target: Target) -> AbstractAsyncContextManager[Client]:
@@ -76,6 +79,7 @@ class AgentFlags:
             instructions=self.instructions,
             session_id=self.session,
             session_key=self.session_key,
+            user_key=self.user_key,
             max_steps=self.max_steps,
             max_tokens=self.max_tokens,
             max_cost_usd=self.max_cost_usd,

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import EMBEDDED, Target, confirm, connect
 from turnwire_server.cli.listing import Json, Session
-from turnwire_server.cli.questions import can_ask, is_yes, prompt, read_answer
+from turnwire_server.cli.questions import Answers, can_ask, is_yes, read_answer
 from turnwire_server.cli.terminal import Exit, note, show, show_json
 from turnwire_server.session.waits import Wait
 
@@ -81,7 +81,7 @@ async def _is_still_meant(client: Client, approval_id: str) -> bool:
         note(formatting.approval(approval), "yellow")
         if not can_ask():
             return True
-        if not is_yes(await read_answer(prompt(Wait(approval)))):
+        if not is_yes(await read_answer(Answers().prompt(Wait(approval)))):
             return False
 
 

@@ -12,8 +12,15 @@ from prompt_toolkit.utils import get_cwidth
 
 from turnwire import Client, Run, TurnwireError
 from turnwire_server.cli.agent_flags import AgentFlags
-from turnwire_server.cli.following import abandon, abort, events_of, on_stop_signals, show_if_user_said_more
-from turnwire_server.cli.questions import answer, is_yes, prompt, questions_in
+from turnwire_server.cli.following import (
+    abandon,
+    abort,
+    events_of,
+    on_stop_signals,
+    show_if_user_said_more,
+    show_new_link,
+)
+from turnwire_server.cli.questions import Answers, is_yes, questions_in
 from turnwire_server.cli.terminal import Exit, complain, note, safe, show
 from turnwire_server.cli.views import LiveView
 from turnwire_server.session.pending import Pending
@@ -42,6 +49,7 @@ class Conversation:
         self._run: Run | None = None
         self._watching: asyncio.Task[None] | None = None
         self._pending = Pending()
+        self._answers = Answers()
 
     async def until_closed(self) -> Exit:
         """Chats until the user leaves, and then aborts any live run."""
@@ -61,19 +69,21 @@ class Conversation:
     async def _talk(self) -> Exit:
         while True:
             try:
-                if (line := await self._read()).strip() == "/exit":
+                if (line := await self._read()) is None:
+                    continue
+                if line.strip() == "/exit":
                     return Exit.OK
-                if line.strip():
-                    await self._handle_line(line)
+                if not await self._answer(line) and line.strip():
+                    await self._say(line)
             except EOFError:
                 return Exit.OK
             except TurnwireError as error:
                 if not self._watching:  # No run has begun, and a wrong flag would spoil every later turn too.
                     raise
-                complain(error.message)
+                complain(error.message.removeprefix("resolve_call.content: "))
 
-    async def _read(self) -> str:
-        """The next line that the user types. Ctrl-C aborts a live run, and gives an empty line."""
+    async def _read(self) -> str | None:
+        """The next line that the user types. Ctrl-C aborts a live run, and gives None."""
         self._prompt.app.erase_when_done = False
         try:
             return (await self._prompt.prompt_async(self._label, handle_sigint=False)).encode(errors="replace").decode()
@@ -82,18 +92,26 @@ class Conversation:
                 await abort(self._run, "interrupted")
             else:
                 note("Ctrl-D or /exit leaves.")
-            return ""
+            return None
 
-    async def _handle_line(self, line: str) -> None:
-        """Acts on a line: it answers an open question, or steers the live run, or starts a new one."""
+    async def _answer(self, line: str) -> bool:
+        """Gives a line to the oldest open question. Returns whether that took it."""
+        if not (self._run and (questions := questions_in(self._pending))):
+            return False
+        run, question = self._run, questions[0]
+        if is_yes(line) and await show_if_user_said_more(self._client, question, self._view):
+            return True
+        if not line.strip():
+            await show_new_link(self._client, question, self._view)
+        if sending := self._answers.answer(run, question, line):
+            await sending
+            self._pending.waits.pop(question.id, None)  # The next line may come before the event does.
+            return True
+        return self._answers.wants_field(question)
+
+    async def _say(self, line: str) -> None:
+        """Steers the live run, or starts a new one."""
         if run := self._run:
-            questions = questions_in(self._pending)
-            if questions and is_yes(line) and await show_if_user_said_more(self._client, questions[0], self._view):
-                return
-            if questions and (sending := answer(run, questions[0], line)):
-                await sending
-                self._pending.waits.pop(questions[0].id, None)  # The next line may come before the event does.
-                return
             try:
                 await run.steer(line)
                 return
@@ -123,7 +141,7 @@ class Conversation:
     def _label(self) -> StyleAndTextTuples:
         label = "steer> " if self._run else "> "
         if questions := questions_in(self._pending):
-            label = prompt(questions[0])
+            label = self._answers.prompt(questions[0])
         unfinished = "" if self._prompt.app.is_done else self._view.unfinished
         return [("", unfinished and f"{unfinished}\n"), ("bold", label)]
 

@@ -12,7 +12,7 @@ from turnwire import Client, Run, TurnwireError
 from turnwire import v1 as pb
 from turnwire_server.cli import formatting
 from turnwire_server.cli.connecting import Target
-from turnwire_server.cli.questions import answer, can_ask, is_yes, prompt, questions_in, read_answer
+from turnwire_server.cli.questions import DECLINE, Answers, asked_in, can_ask, is_yes, questions_in, read_answer
 from turnwire_server.cli.terminal import Exit, complain, note
 from turnwire_server.cli.views import View, view_for_stdout
 from turnwire_server.session.pending import Pending
@@ -20,6 +20,12 @@ from turnwire_server.session.waits import Wait
 
 ABORT_SECONDS = 10
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_TO_TYPE = {
+    pb.QUESTION_KIND_UNSPECIFIED: ["ANSWER"],
+    pb.QUESTION_KIND_SIGN_IN: ["--error"],
+    pb.QUESTION_KIND_FORM: ['{"FIELD": "VALUE"}', "--error"],
+    pb.QUESTION_KIND_VISIT: ["done", "--error"],
+}
 
 
 async def follow(client: Client, run: Run, target: Target, *, json: bool = False) -> Exit:
@@ -59,6 +65,14 @@ async def show_if_user_said_more(client: Client, question: Wait, view: View) -> 
     if has_news := list(approval.said_since) not in (shown, []):
         view.tell(formatting.approval(approval), "yellow")
     return has_news
+
+
+async def show_new_link(client: Client, question: Wait, view: View) -> None:
+    """A sign-in's link soon expires, and each read gives a new one."""
+    if asked_in(question).kind == pb.QUESTION_KIND_SIGN_IN:
+        async for call in client.list_calls(question.request.session_id, state="waiting"):
+            if call.call_id == question.id:
+                view.tell(call.question.url, "yellow")
 
 
 async def abort(run: Run, reason: str) -> None:
@@ -103,6 +117,8 @@ class Follower:
         self._stop_waiting = asyncio.timeout(None)
         self._asking: asyncio.Task[None] | None = None
         self._pending = Pending()
+        self._answers = Answers()
+        self._open_ids: list[str] = []
         self._interrupted = False
 
     async def until_ended(self) -> Exit:
@@ -130,19 +146,31 @@ class Follower:
 
     def _take(self, event: pb.Event) -> bool:
         """Shows an event and acts on it. Returns False if the run waits for an answer that nobody here can give."""
-        was_suspended = self._pending.suspended
         self._pending.add(event)
-        if not self._pending.suspended:
+        questions = self._questions()
+        if has_changed := [each.id for each in questions] != self._open_ids:
+            self._open_ids = [each.id for each in questions]
             self._stop_asking()
         self._view.show(event)
-        suspends = self._pending.suspended and not was_suspended
-        if suspends and (questions := questions_in(self._pending)) and not self._interrupted:
+        if has_changed and questions:
             if not can_ask():
                 self._say_how_to_answer(questions)
-                return False
-            # After each answer the run goes on, and is suspended again if other questions are left.
-            self._asking = self._tasks.create_task(self._ask(questions[0]))
+                return any(map(self._stays_for, questions))
+            self._start_asking()
         return True
+
+    def _questions(self) -> list[Wait]:
+        return questions_in(self._pending) if self._pending.suspended and not self._interrupted else []
+
+    def _stays_for(self, question: Wait) -> bool:
+        """A sign-in needs no terminal, and a call in flight would be lost with the server in this process."""
+        asked = asked_in(question)
+        return asked.kind == pb.QUESTION_KIND_SIGN_IN or (asked.in_flight and not self._target.server)
+
+    def _start_asking(self) -> None:
+        """Asks the oldest. Its answer changes which are open, and so leads to the next."""
+        if not self._asking and (questions := self._questions()):
+            self._asking = self._tasks.create_task(self._ask(questions[0]))
 
     def _interrupt(self) -> None:
         if not self._interrupted:
@@ -158,14 +186,19 @@ class Follower:
         await show_if_user_said_more(self._client, question, self._view)
         sending = None
         while sending is None:
-            line = await read_answer(prompt(question))
+            line = await read_answer(self._answers.prompt(question), DECLINE if question.is_question else "no")
+            if not line.strip():
+                await show_new_link(self._client, question, self._view)
             if not (is_yes(line) and await show_if_user_said_more(self._client, question, self._view)):
-                sending = answer(self._run, question, line)
+                sending = self._answers.answer(self._run, question, line)
         self._asking = None
         try:
             await sending
         except TurnwireError as error:
-            if error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):
+            if error.field == "resolve_call.content":
+                self._view.tell(error.message.removeprefix(f"{error.field}: "), "red")
+                self._start_asking()
+            elif error.reason not in ("APPROVAL_SETTLED", "CALL_SETTLED"):
                 raise
 
     def _stop_asking(self) -> None:
@@ -177,11 +210,14 @@ class Follower:
 
     def _say_how_to_answer(self, questions: list[Wait]) -> None:
         what = "approval" if isinstance(questions[0].request, pb.Approval) else "an answer"
-        note(f"The run waits for {what}, and there is no terminal to ask on. Decide with:", "plain")
+        if all(asked_in(each).kind == pb.QUESTION_KIND_SIGN_IN for each in questions):
+            note("The run goes on once you have signed in. To decline:", "plain")
+        else:
+            note(f"The run waits for {what}, and there is no terminal to ask on. Decide with:", "plain")
         for question in questions:
             if isinstance(question.request, pb.Approval):
                 commands = [["approvals", verb, question.id] for verb in ("approve", "deny")]
             else:
-                commands = [["calls", "resolve", question.id, "ANSWER"]]
+                commands = [["calls", "resolve", question.id, each] for each in _TO_TYPE[asked_in(question).kind]]
             for command in commands:
                 note(f"  {shlex.join(['turnwire', *command, *self._target.flags()])}", "plain")

@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
 from turnwire_server.cli import questions
+from turnwire_server.cli.forms import Form
 from turnwire_server.cli.terminal import Style, one_line, safe
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
@@ -27,6 +28,8 @@ from turnwire_server.util.wording import (
 )
 
 Line = tuple[str, Style]
+_WANTS = {pb.QUESTION_KIND_SIGN_IN: "a sign-in", pb.QUESTION_KIND_VISIT: "a visit to its page"}
+_ANSWERS = {pb.TOOL_STATUS_OK: "answered", pb.TOOL_STATUS_ERROR: "declined"}
 
 
 def when(time: Timestamp) -> str:
@@ -95,6 +98,13 @@ def event_line(event: pb.Event) -> Line | None:
             return one_line(f"queued input was discarded: {event.input_discarded.reason}"), "yellow"
         case "call_unknown":
             return f"to say what happened: turnwire calls resolve {event.call_unknown.call_id} RESULT", "yellow"
+        case "tool_returned" if event.tool_returned.call_id.startswith("que_"):
+            return (
+                f"{event.tool_returned.call_id} was {_ANSWERS.get(event.tool_returned.status, 'not answered')}",
+                "dim",
+            )
+        case "tools_added":
+            return one_line(f"the run now has the tools of {event.tools_added.mcp_server}"), "green"
         case "tool_returned" if event.tool_returned.resolved_by or event.tool_returned.status:
             returned = event.tool_returned
             resolved = f"{returned.call_id} resolved by {one_line(settled_by(returned))}"
@@ -138,10 +148,26 @@ def _result_line(result: pb.ToolResult) -> Line:
 
 def _waiting(wait: Wait) -> str:
     call = wait.request
+    if wait.is_question:
+        asked = questions.asked_in(wait)
+        return one_line(f"{_wants(asked)}, as {wait.id}: {asked.message}")
     if not questions.is_for_the_user(call):
         return f"{one_line(call.tool_name)} waits for {wait.kind.awaited}, as {wait.id}"
     choices = (f"  {number}. {one_line(choice)}" for number, choice in enumerate(questions.choices(call), 1))
     return "\n".join([str(json.loads(call.arguments_json).get("question", "")), *choices])
+
+
+def _wants(asked: pb.Question) -> str:
+    return f"MCP server {asked.mcp_server} asks for {_WANTS.get(asked.kind, 'an answer')}"
+
+
+def question(call: pb.PendingCall) -> str:
+    """Describes an MCP server's question. Its address is whole and has a line of its own, to be clicked or copied."""
+    asked, form = call.question, Form(call.question.schema_json)
+    facts = {"message": asked.message, "fields": "\n".join(map(form.describe, form.left))}
+    facts |= {"for": one_line(f"{call.tool_name} {call.arguments_json}"), "user": call.user_key}
+    facts |= {"expires": when(call.expire_time), "id": call.call_id}
+    return "\n".join(filter(None, [one_line(_wants(asked)), *_labelled(facts), asked.url]))
 
 
 def failure(error: pb.Failure) -> str:

@@ -39,8 +39,10 @@ class Listing:
     json: Json = False
     target: Target = EMBEDDED
 
-    async def show(self, fetch: Callable[[Client], AsyncIterable[Item]], columns: Columns[Item], empty: str) -> None:
-        """As `show_list`, for up to `limit` items. JSON is printed as it comes."""
+    async def show(
+        self, fetch: Callable[[Client], AsyncIterable[Item]], columns: Columns[Item], empty: str
+    ) -> list[Item]:
+        """As `show_list`, for up to `limit` items. JSON is printed as it comes. Returns the table's items."""
         for_table: list[Item] = []
         listed = 0
         more = False
@@ -56,6 +58,7 @@ class Listing:
         show_list(for_table, columns, json=self.json, empty=empty)
         if more:
             note(f"These are the newest {self.limit}. --limit 0 lists all.")
+        return for_table
 
 
 NEWEST = Listing()

@@ -1,7 +1,10 @@
-"""`turnwire users`: exports and erases what is stored under a user key."""
+"""`turnwire users`: exports and erases what is stored under a user key, and sets its credentials."""
 
+import asyncio
 import json
+import sys
 from base64 import b64encode
+from getpass import getpass
 from typing import Any
 
 from cyclopts import App
@@ -11,6 +14,7 @@ from turnwire import Client
 from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.terminal import show
+from turnwire_server.util.errors import ConfigError
 from turnwire_server.util.wording import count
 
 app = App(name="users")
@@ -46,7 +50,7 @@ async def _add_event(client: Client, session: dict[str, Any], event: pb.Event) -
 
 @app.command
 async def erase(user_key: str, /, *, skip_rewrite: bool = False, target: Target = EMBEDDED) -> None:
-    """Erase a user's sessions, memories, activity and usage for good. Audit entries and backups stay.
+    """Erase a user's sessions, memories, credentials, activity and usage for good. Audit entries and backups stay.
 
     Parameters
     ----------
@@ -56,3 +60,30 @@ async def erase(user_key: str, /, *, skip_rewrite: bool = False, target: Target 
     async with connect(target) as client:
         erased = await client.erase_user(user_key, skip_rewrite=skip_rewrite)
     show(f"erased {count(erased.sessions, 'session')} and {count(erased.memories, 'memory item')}")
+
+
+@app.command
+def set_credential(user_key: str, mcp_server: str, /, *, target: Target = EMBEDDED) -> None:
+    """Store a user's token for a `per_user` MCP server. It is read from stdin, or asked for and not shown."""
+    # Before there is an event loop, so that Ctrl-C interrupts the reading.
+    try:
+        token = getpass("Token: ") if sys.stdin.isatty() else sys.stdin.buffer.read(1 << 20).decode(errors="replace")
+    except EOFError:
+        token = ""
+    if not token.strip():
+        raise ConfigError("the token is empty; give it on stdin")
+
+    async def store() -> None:
+        async with connect(target, create=True) as client:
+            await client.set_credential(user_key, mcp_server, token.strip())
+
+    asyncio.run(store())
+    show(f"stored the credential of {user_key} for {mcp_server}")
+
+
+@app.command
+async def delete_credential(user_key: str, mcp_server: str, /, *, target: Target = EMBEDDED) -> None:
+    """Delete a user's token or sign-in for an MCP server."""
+    async with connect(target) as client:
+        await client.delete_credential(user_key, mcp_server)
+    show(f"{user_key} now has no credential for {mcp_server}")

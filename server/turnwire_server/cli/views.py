@@ -16,6 +16,8 @@ class View:
         match event.WhichOneof("kind"):
             case "approval_requested":
                 self.tell(formatting.approval(event.approval_requested), "yellow")
+            case "call_waiting" if event.call_waiting.HasField("question"):
+                self.tell(formatting.question(event.call_waiting), "yellow")
             case "run_ended":
                 self.end(event.run_ended.receipt)
             case "message_added" if sources := formatting.sources(event.message_added):
@@ -115,11 +117,12 @@ class PipedView(View):
 
 
 class JsonView(View):
-    """Prints every event as JSON. Approvals, retries, progress and the receipt are also told on stderr."""
+    """Prints every event as JSON. Approvals, questions, retries, progress and the receipt are also told on stderr."""
 
     def show(self, event: pb.Event) -> None:
         show_json(event)
-        if event.WhichOneof("kind") in ("approval_requested", "retry_scheduled", "tool_progress", "run_ended"):
+        is_told = event.WhichOneof("kind") in ("approval_requested", "retry_scheduled", "tool_progress", "run_ended")
+        if is_told or event.call_waiting.HasField("question"):
             super().show(event)
 
 

@@ -68,6 +68,8 @@ def _show_scenarios(runs: list[RecordedRun]) -> None:
         show(json.dumps(_scenario(run)))
     note("Each scenario expects the calls that succeeded then. Edit `expect` to say what should happen.")
     note("It approves what was approved then, unless only a person may, and its tools' effects are real.")
+    if any(run.has_asked for run in with_input):
+        note("warning: an MCP server asked the user something, and an eval declines such questions", "yellow")
     if len(runs) > 1:
         note("warning: each scenario starts a new session, so a later turn lacks the earlier ones", "yellow")
 

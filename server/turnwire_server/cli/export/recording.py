@@ -31,6 +31,8 @@ class RecordedRun:
     """By call id, where an approver changed them."""
     approved_repeats: set[str] = field(default_factory=set)
     """The ids of the calls that were approved though they might repeat another."""
+    has_asked: bool = False
+    """Whether an MCP server put a question to the user."""
     receipt: pb.Receipt = field(default_factory=pb.Receipt)
     gaps: dict[str, None] = field(default_factory=dict)
     """What happened that a replay leaves out, each once and in order."""
@@ -58,6 +60,8 @@ class RecordedRun:
                     self.approved_repeats.add(settled.request.call_id)
                 if arguments := event.approval_decided.arguments_json:
                     self.approved_arguments[settled.request.call_id] = arguments
+            case "call_waiting":
+                self.has_asked |= event.call_waiting.HasField("question")
             case "run_ended":
                 self.receipt = event.run_ended.receipt
         self.gaps |= dict.fromkeys(_gaps(event))
@@ -77,6 +81,7 @@ def _gaps(event: pb.Event) -> list[str]:
     stop_reason = event.run_ended.receipt.stop_reason
     happened = {
         "a steer or a follow-up": event.HasField("input_applied"),
+        "an MCP server's question": event.call_waiting.HasField("question"),
         "a hand-off": event.HasField("handed_off"),
         "an abort or a pause": event.HasField("abort_requested") or event.HasField("pause_requested"),
         "an image, a document or a text of over 1 MiB": block_kinds & {"image", "document", "blob"},
