@@ -24,7 +24,10 @@ _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[
 _TONES = {
     **dict.fromkeys(("completed", "ok", "approved", "done"), "good"),
     **dict.fromkeys(("queued", "ready", "running", "in flight"), "busy"),
-    **dict.fromkeys(("awaiting approval", "awaiting result", "awaiting retry", "waiting", "unknown"), "attention"),
+    **dict.fromkeys(
+        ("awaiting approval", "awaiting result", "awaiting retry", "awaiting the user", "waiting", "unknown"),
+        "attention",
+    ),
     "in doubt": "attention",
     "unknown, settled": "plain",
     **dict.fromkeys(("paused", "aborted", "skipped", "withdrawn", "dead letter, closed"), "plain"),

@@ -9,12 +9,15 @@ from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import Pending, opened_by
+from turnwire_server.session.questions import question_of
+from turnwire_server.session.waits import Wait
 from turnwire_server.util.approval_wording import grounds, has_new_preview
 from turnwire_server.util.ids import derived_id
 from turnwire_server.util.wording import attachment, count, real_outcome, settled, with_reason, word
 
 MAX_CHARACTERS = 20_000
 """Of one text on a timeline. The CLI and the SDK give the rest."""
+_ANSWERS = {pb.TOOL_STATUS_OK: "Answered", pb.TOOL_STATUS_ERROR: "Declined"}
 
 
 class Part(NamedTuple):
@@ -110,6 +113,8 @@ class Timeline:
         elif kind == "model_call_ended" and self._model_call:
             self._model_call.ended = event.model_call_ended
             self._model_call.milliseconds = event.model_call_ended.latency_ms
+        elif wait and wait.is_question:
+            self._add_question(wait, event)
         elif call := self._calls.get(wait.request.call_id if wait else _call_named(event)):
             self._update(call, kind, event)
 
@@ -139,7 +144,23 @@ class Timeline:
                 return call
             case "approval_requested" if event.approval_requested.child_run_id:
                 return Notice(f"A sub-agent asked for approval of {event.approval_requested.tool_name}.", "attention")
+            case "call_waiting" if event.call_waiting.child_run_id and (asked := event.call_waiting.question).kind:
+                return Notice(f"For a sub-agent, {_asks(asked)}", "attention")
         return _notice(kind, event)
+
+    def _add_question(self, wait: Wait, event: pb.Event) -> None:
+        """It is shown on the call that needs the answer."""
+        if (call := self._calls.get(question_of(wait).call_id)) is None:
+            return
+        if opened_by(event):
+            call.status = wait.kind.status
+            call.gates.append(_asks(question_of(wait)))
+            return
+        answer = _ANSWERS.get(event.tool_returned.status)
+        call.gates.append(f"{answer} by {event.tool_returned.resolved_by}" if answer else "Not answered")
+        others = (question_of(each).call_id for each in self._pending if each.is_question)
+        if call.status == wait.kind.status and question_of(wait).call_id not in others:
+            call.status = "running"
 
     def _update(self, call: ToolCall, kind: str, event: pb.Event) -> None:
         if wait := opened_by(event):
@@ -184,6 +205,10 @@ class Timeline:
                     call.milliseconds = max(0, event.time.ToMilliseconds() - call.dispatched_at)
 
 
+def _asks(question: pb.Question) -> str:
+    return f"MCP server {question.mcp_server} asked the user: {question.message}"
+
+
 def _call_named(event: pb.Event) -> str:
     return event.tool_dispatched.call_id or event.tool_returned.call_id or event.tool_ended.result.call_id
 
@@ -214,6 +239,8 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
             return Notice(with_reason(f"{stop.principal} asked to {kind.partition('_')[0]}", stop.reason), "attention")
         case "skills_changed":
             return Notice(f"Skills: {', '.join(event.skills_changed.names) or 'none'}")
+        case "tools_added":
+            return Notice(f"The run now has the tools of {event.tools_added.mcp_server}.")
         case "warning":
             return Notice(event.warning.message, "attention")
         case "run_ended":
