@@ -8,7 +8,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from turnwire import Client, Run, TurnwireError
+from turnwire import Client, Run, ToolOutput, TurnwireError
 from turnwire import v1 as pb
 from turnwire.options import AgentOptions, HostedOptions
 from turnwire_server.evals import checks
@@ -106,7 +106,7 @@ class TrialRunner:
         return await self._client.run(task, on_disconnect="abort", **self._options)
 
     async def _follow(self, run: Run, receipt: pb.Receipt) -> str:
-        """Follows a run to its end, decides its approvals, and returns its answer.
+        """Follows a run to its end, decides its approvals, declines its questions, and returns its answer.
 
         If it is cancelled, it aborts the run and still fills in `receipt`, since that spending counts too.
         """
@@ -116,6 +116,8 @@ class TrialRunner:
                     case "approval_requested":
                         approval = event.approval_requested
                         await self._decide(approval, approval.tool_name in self._scenario.approve)
+                    case "call_waiting" if event.call_waiting.HasField("question"):
+                        await self._decline(event.call_waiting)
                     case "warning":
                         self._trial.warnings.append(event.warning.message)
                     case "retry_scheduled":
@@ -141,7 +143,9 @@ class TrialRunner:
         if result.pending_calls:
             with _unless_too_late():
                 await self._client.send(pb.Command(run_id=result.run_id, abort=pb.Stop(reason=GAVE_UP)))
-            raise _StepFailed(f"{call.tool} waits for its result, and nobody is here to give it")
+            asked = result.pending_calls[0].question
+            awaited = f"the user's answer to MCP server {asked.mcp_server!r}" if asked.kind else "its result"
+            raise _StepFailed(f"{call.tool} waits for {awaited}, and nobody is here to give it")
         if result.tool_result is None or result.tool_result.status != pb.TOOL_STATUS_OK:
             raise _StepFailed(
                 f"{call.tool} failed: {checks.excerpt(result.text or result.receipt.error.message)}{hint}"
@@ -149,6 +153,14 @@ class TrialRunner:
         if isinstance(call, Inspection) and result.tool_result.truncated:
             raise _StepFailed(f"the result of {call.tool} was too large and was cut, so it cannot be judged")
         return result.text
+
+    async def _decline(self, call: pb.PendingCall) -> None:
+        self._trial.warnings.append(
+            f"a question of MCP server {call.question.mcp_server!r} was declined, since no user is here: "
+            f"{checks.excerpt(call.question.message)}"
+        )
+        with _unless_too_late():
+            await self._client.resolve_call(call.session_id, call.call_id, ToolOutput("", is_error=True))
 
     async def _decide(self, approval: pb.Approval, approve: bool) -> None:
         if approve and approval.cause in REPEAT_CAUSES:
