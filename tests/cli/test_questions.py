@@ -12,25 +12,25 @@ from turnwire.testing import Call, Reply
 pytestmark = pytest.mark.slow
 
 AS_ANN = ("--agent", "help", "--user-key", "ann")
-WITH_CRM = '[agents.help]\nmcp_servers = ["crm"]\n'
+WITH_BOTH = '[agents.help]\nmcp_servers = ["crm", "shop"]\n'
 WITH_SHOP = '[agents.help]\nmcp_servers = ["shop"]\n'
 
 
-async def test_with_no_terminal_an_embedded_run_stays_for_the_sign_in(cli, crm, model):
-    cli.configure(config(crm, WITH_CRM))
-    model.script = [Call("sign_in_to_crm"), Call("whoami"), "Hello."]
-    process = await cli.start("run", "Who am I?", *AS_ANN)
+async def test_with_no_terminal_an_embedded_run_stays_for_a_sign_in_and_a_question_in_flight(cli, crm, shop, model):
+    cli.configure(config(crm, WITH_BOTH) + shop.config("older"))
+    model.script = [Call("sign_in_to_crm"), Call("whoami"), Call("order", {"item": "tea"}), "No tea."]
+    process = await cli.start("run", "Tea", *AS_ANN)
     link = await cli.read_until(process.stderr, "/sign-in")
-    await cli.read_until(process.stderr, "--error")
     assert "Signed in" in (await sign_in(link.removesuffix("\n"), "Ann")).text
+    await cli.read_until(process.stderr, "now has the tools of crm")
+    assert (await cli(*shlex.split(await cli.read_until(process.stderr, "--error"))[1:])).code == 0
     done = await cli.finish(process)
-    assert (done.code, done.out, model.requests[-1].last_text) == (0, "Hello.\n", "Ann")
-    assert "now has the tools of crm" in done.err
+    assert (done.code, done.out) == (0, "No tea.\n")
+    assert [each.last_text for each in model.requests[2:]] == ["Ann", "decline"]
 
 
 async def test_a_chat_declines_a_sign_in_renews_its_link_and_fills_in_a_form(cli, remote, crm, shop, model):
-    agent = '[agents.help]\nmcp_servers = ["crm", "shop"]\n'
-    await remote(config(crm, agent) + shop.config("newest"), http=ANY_PORT)
+    await remote(config(crm, WITH_BOTH) + shop.config("newest"), http=ANY_PORT)
     model.script = [Call("sign_in_to_crm"), Call("sign_in_to_crm"), Call("order", {"item": "tea"}), "Ordered."]
     terminal = await cli.on_terminal("chat", *AS_ANN)
     for shown, typed in [(">", "Tea"), ("n to decline", "n"), ("was declined", None), ("\nhttp://", None)]:
@@ -90,14 +90,6 @@ async def test_with_no_terminal_a_form_is_answered_by_a_command(cli, remote, sho
     assert (await cli("calls", "resolve", call.call_id, '{"boxes": 1}')).code == 0
     assert (await (await client.attach(call.run_id)).result()).text == "Ordered."
     assert "question is not replayed" in (await cli("sessions", "export", call.session_id)).err
-
-
-async def test_an_embedded_run_stays_for_a_question_in_flight(cli, shop, model):
-    cli.configure(WITH_SHOP + shop.config("older"))
-    model.script = [Call("order", {"item": "tea"}), "Never mind."]
-    process = await cli.start("run", "Tea", *AS_ANN)
-    assert (await cli(*shlex.split(await cli.read_until(process.stderr, "--error"))[1:])).code == 0
-    assert ((await cli.finish(process)).code, model.requests[-1].last_text) == (0, "decline")
 
 
 async def test_a_token_is_set_from_stdin_or_a_hidden_prompt_and_deleted(cli, remote, crm):
