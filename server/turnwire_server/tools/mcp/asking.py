@@ -53,8 +53,10 @@ class Asking:
     async def intercept(self, message: Any, call_next: Any) -> Any:
         """Middleware. What it lets through, the SDK answers by way of `elicit` while the call stays in flight."""
         result = await call_next(message)
-        if message.method != "tools/call" or result.get("resultType") != "input_required":
+        if message.method != "tools/call":
             return result
+        if result.get("resultType") != "input_required":
+            return {"resultType": "complete", **result}  # The protocol's default, which the SDK does not apply.
         exchange = transports.exchange.get()
         if not exchange.began and (asks := self._asks_in(result)):
             raise SentBack(asks)

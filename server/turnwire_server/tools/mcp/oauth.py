@@ -1,5 +1,6 @@
 """OAuth for HTTP servers, through the SDK: client credentials, `turnwire mcp login`, or each user's own sign-in."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -32,6 +33,7 @@ from turnwire_server.tools.mcp.user import User
 from turnwire_server.util.errors import conflict
 
 _USER = "local"
+_SDK_ADVICE = re.compile(r"\. [^.]*ServerSettings.*")
 
 
 async def authentication(settings: McpServerSettings, user: User | None) -> httpx2.Auth | None:
@@ -66,7 +68,7 @@ def explain(error: OAuthError) -> str:
     if error.reason == "insecure_server_url":
         return "tokens are sent only over HTTPS, or to this machine, unless a per_user server has allow_http"
     details = [each for each in (error.error_code, error.description) if each and each not in str(error)]
-    return ": ".join([str(error), *details])[:1000]
+    return ": ".join([_SDK_ADVICE.sub("", str(error)), *details])[:1000]
 
 
 class Login:
