@@ -66,6 +66,7 @@ class Eraser:
             if await connection.execute(_SESSIONS_OF_USER, *user, 1):
                 return None
             await credentials.forget_user(connection, *user)
+            await shared_content.forget_user(connection, *user)
             await usage.forget_user(connection, *user)
             await request_ids.forget_user(connection, *user)
             await audit.forget_user(connection, *user)

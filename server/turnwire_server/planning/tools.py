@@ -28,6 +28,7 @@ from turnwire_server.tools.definitions import MAX_TOOLS, MAX_TOOLSET_BYTES, chec
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.registry import wire_name
+from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, forbidden, invalid, not_found, over_limit
 from turnwire_server.util.fairness import Customer
 
@@ -123,28 +124,15 @@ class ToolBinder:
         }
 
     async def _from_mcp(self, plan: Plan, tenant: str, names: Sequence[str], taken: Collection[str]) -> list[BoundTool]:
-        """The tools of the agent's MCP servers. One whose name is shared gets its server's name before it."""
         if not names:
             return []
         self.check_mcp_names(names)
         listed, warnings = await self._mcp.tools(Customer(tenant, plan.user_key), names)
         plan.warnings.extend(warnings)
-        counts = Counter([*taken, *(tool.definition.name for tool in listed)])
         # Which of these list their tools depends on the user's sign-ins, and a name must not move between them.
-        per_user = {name for name in plan.agent.mcp_servers if self._mcp.is_per_user(name)}
-        tools: dict[str, BoundTool] = {}
-        for shared in listed:
-            tool = BoundTool()
-            tool.CopyFrom(shared)
-            if counts[tool.definition.name] > 1 or (len(per_user) > 1 and tool.origin in per_user and tool.origin_name):
-                tool.definition.name = f"{tool.origin}_{tool.definition.name}"
-            try:
-                check_tool(tool.definition, "tool")
-                if tools.setdefault(tool.definition.name, tool) is not tool:
-                    raise invalid("tool.name", "another tool has this name")
-            except Refused as problem:
-                plan.warnings.append(f"MCP server {tool.origin!r}: {tool.origin_name[:200]!r} is left out: {problem}")
-        return list(tools.values())
+        prefixes_per_user = sum(map(self._mcp.is_per_user, set(plan.agent.mcp_servers))) > 1
+        naming = partial(_named_apart, listed, taken, prefixes_per_user, plan)
+        return await long_work.run(naming, on_thread=len(listed) >= MANY_TOOLS)
 
     async def _toolset(self, caller: Caller, name: str) -> tuple[str, Registration]:
         """A principal that hosts it, which is the caller if it does, and the definition for new runs."""
@@ -153,6 +141,24 @@ class ToolBinder:
             raise not_found("toolset", name, "agent.toolsets", "a host must register it first")
         hosts_it = not found.host_tenant and self._hosts.directory.serving(caller.tenant, name, caller.principal)
         return caller.principal if hosts_it else found.principal, found
+
+
+def _named_apart(
+    listed: Sequence[BoundTool], taken: Collection[str], prefixes_per_user: bool, plan: Plan
+) -> list[BoundTool]:
+    """An MCP tool whose name is shared gets its server's name before it. One that is not valid is left out."""
+    counts = Counter([*taken, *(tool.definition.name for tool in listed)])
+    tools: dict[str, BoundTool] = {}
+    for tool in listed:
+        if counts[tool.definition.name] > 1 or (prefixes_per_user and tool.per_user):
+            tool.definition.name = f"{tool.origin}_{tool.definition.name}"
+        try:
+            check_tool(tool.definition, "tool")
+            if tools.setdefault(tool.definition.name, tool) is not tool:
+                raise invalid("tool.name", "another tool has this name")
+        except Refused as problem:
+            plan.warnings.append(f"MCP server {tool.origin!r}: {tool.origin_name[:200]!r} is left out: {problem}")
+    return list(tools.values())
 
 
 def _check_together(tools: Sequence[BoundTool]) -> None:

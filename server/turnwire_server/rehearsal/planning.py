@@ -126,7 +126,7 @@ def _as_declared(tool: BoundTool) -> pb.ToolDefinition:
 
 
 def _as_listed(tool: BoundTool) -> BoundTool:
-    kept = {name: getattr(tool, name) for name in ("source", "origin", "origin_name", "gets_call_id", "is_sign_in")}
-    listed = BoundTool(definition=_as_declared(tool), **kept)
+    kept = ("source", "origin", "origin_name", "gets_call_id", "is_sign_in", "per_user")
+    listed = BoundTool(definition=_as_declared(tool), **{name: getattr(tool, name) for name in kept})
     listed.definition.name = own_name(tool)
     return listed

@@ -147,7 +147,7 @@ def _key_for(text: str) -> str:
 
 
 async def lock(connection: Connection, tenant: str, user_key: str) -> None:
-    """Whatever writes or copies one user's memory or credentials takes turns."""
+    """Whatever writes or copies one user's memory, credentials or own tools takes turns."""
     await connection.lock([f"memory\0{tenant}\0{user_key}".encode()])
 
 

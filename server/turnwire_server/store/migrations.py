@@ -215,6 +215,8 @@ _THIRD = (
         name TEXT NOT NULL, sealed BYTEA NOT NULL, key_id BYTEA NOT NULL, expires_at DOUBLE PRECISION,
         PRIMARY KEY (tenant, user_key, server, name))""",
     "CREATE INDEX credentials_by_key ON credentials (key_id)",
+    "ALTER TABLE tool_definitions ADD COLUMN user_key TEXT NOT NULL DEFAULT ''",
+    "CREATE INDEX tool_definitions_by_user ON tool_definitions (tenant, user_key) WHERE user_key <> ''",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 FORMAT = len(MIGRATIONS)

@@ -17,21 +17,34 @@ MIN_OWN_SET = 32
 KEPT_BYTES = 32 << 20
 
 
+class DefinitionSet(NamedTuple):
+    """Some tools' definitions, as they are stored."""
+
+    data: bytes
+    user_key: str
+    """Set if any was listed for one user. Then only that user's plans share it, and it is erased with them."""
+
+
 class Packed(NamedTuple):
     """How the tools are bound, and the sets of their definitions."""
 
     bindings: bytes
     sets: Sequence[bytes]
+    are_per_user: Sequence[bool]
 
 
-def pack(plan: Plan) -> Packed:
+def pack(plan: Plan) -> tuple[bytes, list[DefinitionSet]]:
     """Takes the tools out of the plan."""
     only_tools = copy(plan)  # Many times faster than going through them.
     for field, _ in plan.ListFields():
         if field.name != "tools":
             only_tools.ClearField(field.name)  # type: ignore[arg-type]
     plan.ClearField("tools")
-    return _packed(only_tools)
+    packed, owner = _packed(only_tools), Plan(user_key=plan.user_key).SerializeToString()
+    return packed.bindings, [
+        DefinitionSet(data + owner, plan.user_key) if is_per_user else DefinitionSet(data, "")
+        for data, is_per_user in zip(packed.sets, packed.are_per_user, strict=True)
+    ]
 
 
 @cached(
@@ -40,8 +53,9 @@ def pack(plan: Plan) -> Packed:
     lock=threading.Lock(),
 )
 def _packed(plan: Plan) -> Packed:
-    sets = []
+    sets, are_per_user = [], []
     for tools in _in_sets(plan.tools):
+        are_per_user.append(any(tool.per_user for tool in tools))
         declared = Plan()
         for tool in tools:
             kept = declared.tools.add(origin_name=tool.origin_name)
@@ -49,7 +63,7 @@ def _packed(plan: Plan) -> Packed:
             tool.ClearField("definition")
             tool.ClearField("origin_name")
         sets.append(declared.SerializeToString(deterministic=True))
-    return Packed(zlib.compress(plan.SerializeToString()), sets)
+    return Packed(zlib.compress(plan.SerializeToString()), sets, are_per_user)
 
 
 def unpack(plan: Plan, bindings: bytes, sets: Sequence[bytes]) -> None:

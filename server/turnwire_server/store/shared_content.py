@@ -11,8 +11,9 @@ from itertools import accumulate
 from turnwire import v1 as pb
 from turnwire_server.session.documents import is_text_file
 from turnwire_server.session.record_pb2 import Plan, Record, Records
-from turnwire_server.store import packed_tools
+from turnwire_server.store import memories, packed_tools
 from turnwire_server.store.databases.base import Connection, Query, for_ids
+from turnwire_server.store.packed_tools import DefinitionSet
 
 MIN_BYTES = 1024
 """Anything smaller stays in its record."""
@@ -26,7 +27,7 @@ class Parts:
     """What has been taken out of an append's records, by digest."""
 
     files: dict[bytes, bytes] = field(default_factory=dict)
-    definitions: dict[bytes, bytes] = field(default_factory=dict)
+    definitions: dict[bytes, DefinitionSet] = field(default_factory=dict)
 
 
 def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
@@ -39,7 +40,8 @@ def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
     for record in slim.records:
         for place, file in enumerate(_files(record)):
             if len(data := file.data) >= MIN_BYTES:
-                record.file_digests[place] = _keep(parts.files, data)
+                record.file_digests[place] = digest = sha256(data).digest()
+                parts.files[digest] = data
                 file.ClearField("data")
         take_out_tools(record.plan, parts)
     return slim, parts
@@ -48,7 +50,9 @@ def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
 def take_out_tools(plan: Plan, parts: Parts) -> None:
     if _has_bulky_tools(plan):
         plan.packed_tools.bindings, sets = packed_tools.pack(plan)
-        plan.packed_tools.set_digests.extend(_keep(parts.definitions, data) for data in sets)
+        for each in sets:
+            plan.packed_tools.set_digests.append(digest := sha256(each.data).digest())
+            parts.definitions[digest] = each
 
 
 async def save(
@@ -58,20 +62,24 @@ async def save(
         await _lock_files(connection, [conversation_id])
     for digest, data in parts.files.items():
         await _save_file(connection, session_id, conversation_id, digest, data)
-    for digest, data in sorted(parts.definitions.items()):  # In one order, so that two writers cannot deadlock.
+    for user_key in sorted({each.user_key for each in parts.definitions.values()} - {""}):
+        await memories.lock(connection, tenant, user_key)  # Or an erasure could take a set that is about to be used.
+    for digest, definitions in sorted(parts.definitions.items()):  # In one order, so that two writers cannot deadlock.
         sql = "INSERT INTO definition_uses (session_id, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING 1"
         if await connection.execute(sql, session_id, digest):
-            await _save_definitions(connection, tenant, digest, data, int(now // DAY_SECONDS))
+            await _save_definitions(connection, tenant, digest, definitions, int(now // DAY_SECONDS))
 
 
-async def _save_definitions(connection: Connection, tenant: str, digest: bytes, data: bytes, day: int) -> None:
+async def _save_definitions(
+    connection: Connection, tenant: str, digest: bytes, definitions: DefinitionSet, day: int
+) -> None:
     """The day keeps `forget_unused` away from a set whose new use is not committed yet."""
     sql = "SELECT 1 FROM tool_definitions WHERE tenant = $1 AND digest = $2 AND used_day >= $3"
-    if len(data) < LARGE_SET_BYTES or not await connection.execute(sql, tenant, digest, day):
+    if len(definitions.data) < LARGE_SET_BYTES or not await connection.execute(sql, tenant, digest, day):
         await connection.execute(
-            "INSERT INTO tool_definitions (tenant, digest, data, used_day) VALUES ($1, $2, $3, $4) "
+            "INSERT INTO tool_definitions (tenant, digest, data, used_day, user_key) VALUES ($1, $2, $3, $4, $5) "
             "ON CONFLICT (tenant, digest) DO UPDATE SET used_day = $4 WHERE tool_definitions.used_day < $4",
-            *(tenant, digest, data, day),
+            *(tenant, digest, definitions.data, day, definitions.user_key),
         )
 
 
@@ -148,6 +156,11 @@ async def forget_unused(connection: Connection, now: float) -> None:
     )
 
 
+async def forget_user(connection: Connection, tenant: str, user_key: str) -> None:
+    sql = "DELETE FROM tool_definitions WHERE tenant = $1 AND user_key = $2 AND user_key <> ''"
+    await connection.execute(sql, tenant, user_key)
+
+
 def size_of_files(event: pb.Event) -> int:
     """What a fork's copy of the event adds nothing for. A message's text files add their rows for search."""
     searched = [len(block.document.data) for block in event.message_added.content if is_text_file(block)]
@@ -161,12 +174,6 @@ def _has_parts(record: Record) -> bool:
 
 def _has_bulky_tools(plan: Plan) -> bool:
     return any(size >= MIN_BYTES for size in accumulate(tool.ByteSize() for tool in plan.tools))
-
-
-def _keep(parts: dict[bytes, bytes], data: bytes) -> bytes:
-    digest = sha256(data).digest()
-    parts[digest] = data
-    return digest
 
 
 def _files(record: Record) -> Iterator[pb.Image | pb.Document]:

@@ -89,6 +89,20 @@ async def test_a_token_reaches_no_store_event_export_or_model_though_the_server_
         await call(client, "ann")
 
 
+async def test_the_tools_that_were_listed_for_a_user_are_erased_with_them(serve, crm, db):
+    crm.tools.add_tool(lambda: "", "plans", description="The plans of Zelda. " * 100)
+    service = await serve(config(crm))
+    sessions = {}
+    for user in ("ann", "bob"):
+        await service.client.set_credential(user, "crm", token_for(crm, user))
+        sessions[user] = (await service.client.invoke("whoami", {}, mcp_servers=["crm"], user_key=user)).session_id
+    await service.client.erase_user("ann")
+    await service.restart()
+    assert await replay(service.client, sessions["bob"])
+    await service.client.erase_user("bob")
+    assert not any(b"Zelda" in file.read_bytes() for file in db.parent.glob("turnwire.db*"))
+
+
 async def test_a_missing_or_refused_token_says_so_and_sends_no_call(serve, plain):
     client = (await serve(config(plain))).client
     assert "has no credential for this user; the application must give one" in await call(client, "ann")
