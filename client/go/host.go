@@ -10,10 +10,14 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	pb "turnwire.io/turnwire/gen/turnwirev1"
 )
+
+// An after-hook is shown a whole result.
+const maxFrameBytes = 32 << 20
 
 const (
 	maxProgressBacklog = 1000
@@ -195,7 +199,7 @@ func (h *host) serve() {
 func (h *host) converse(ctx context.Context, o *outage) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := pb.NewToolServiceClient(h.client.conn).Host(ctx)
+	stream, err := pb.NewToolServiceClient(h.client.conn).Host(ctx, grpc.MaxCallRecvMsgSize(maxFrameBytes))
 	if err != nil {
 		return err
 	}
@@ -220,7 +224,7 @@ func (h *host) connect(stream *outbox) {
 	h.mu.Lock()
 	defer h.unlock()
 	h.stream = stream
-	hello := &pb.Hello{InstanceId: h.instanceID, HeldTokens: slices.Collect(maps.Keys(h.held))}
+	hello := &pb.Hello{InstanceId: h.instanceID, HeldTokens: slices.Collect(maps.Keys(h.held)), MaxFrameBytes: maxFrameBytes}
 	h.stream.put(&pb.HostRequest{Frame: &pb.HostRequest_Hello{Hello: hello}})
 	for _, s := range h.toolsets {
 		h.register(s)

@@ -25,7 +25,10 @@ RPC_FAILURES = (grpc.RpcError, TurnwireError)
 """The second is for a token function that fails."""
 QUICK_CALL_SECONDS = 60.0
 PROBE_SECONDS = 5.0
+MAX_FRAME_BYTES = 32 << 20
+"""An after-hook is shown a whole result."""
 CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),

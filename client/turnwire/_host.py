@@ -13,7 +13,7 @@ from contextvars import Context
 import grpc
 
 from turnwire import v1 as pb
-from turnwire._connection import RPC_FAILURES, Backoff, Connection, unreachable
+from turnwire._connection import MAX_FRAME_BYTES, RPC_FAILURES, Backoff, Connection, unreachable
 from turnwire._toolset import Execution, Toolset, log
 from turnwire._wire import HostStream
 from turnwire.errors import TurnwireError, client_closed
@@ -139,7 +139,8 @@ class Host:
         """One stream, until it breaks. Only this reads, so no call can come between two streams."""
         try:
             stream = self._stream = await self._connection.host()
-            self._send(pb.HostRequest(hello=pb.Hello(instance_id=self._instance_id, held_tokens=self._held)))
+            hello = pb.Hello(instance_id=self._instance_id, held_tokens=self._held, max_frame_bytes=MAX_FRAME_BYTES)
+            self._send(pb.HostRequest(hello=hello))
             for toolset in self._toolsets.values():
                 self._register(toolset)
             for held in self._held.values():

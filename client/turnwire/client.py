@@ -255,8 +255,21 @@ class Client(AgentVerbs):
     async def _invoke(self, request: pb.InvokeRequest) -> Result:
         answer = await self._connection.call(request, pb.InvokeResponse, timeout=None)
         tool_result = answer.result if answer.HasField("result") else None
+        for block in (each for each in answer.result.content if each.blob.media_type == "text/plain"):
+            if not block.blob.HasField("document_name"):
+                await self._fetch_text(answer, block)
         again = pb.InvokeRequest(run_id=answer.run_id, return_on_wait=request.return_on_wait)
         return _result(answer, again, text=text_of(answer.result.content), tool_result=tool_result)
+
+    async def _fetch_text(self, answer: pb.InvokeResponse, block: pb.Block) -> None:
+        try:
+            block.text = (await self.blob(answer.session_id, block.blob)).decode()
+        except TurnwireError as error:
+            if error.code != grpc.StatusCode.PERMISSION_DENIED:
+                raise
+            # The tool has run, so a caller who may not read the session still gets what there is.
+            block.text = block.blob.text_start
+            answer.result.truncated = True
 
     async def _acknowledged(self, feed: Feed) -> pb.RunResponse:
         first: pb.RunResponse | None = await feed.read()

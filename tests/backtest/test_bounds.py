@@ -115,9 +115,9 @@ async def test_a_session_that_is_erased_meanwhile_is_left_out(client, monkeypatc
     assert failed_cents(await client.backtest_rules(rule("false", "*"))) == [1, 3, 2]
     read = Log.read
 
-    async def erase_after_one_page(log, key, *rest):
+    async def erase_after_one_page(log, key, *rest, **options):
         monkeypatch.setattr(Log, "read", read)
-        page = await read(log, key, *rest)
+        page = await read(log, key, *rest, **options)
         await client.delete_session(key.session_id)
         return page
 

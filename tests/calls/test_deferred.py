@@ -165,7 +165,7 @@ async def test_bad_input_is_refused_and_changes_nothing(serve, model):
         ("ses_0", call.call_id, "a", "NOT_FOUND", "no session"),
         (call.session_id, "call_0", "a", "NOT_FOUND", "no call"),
         (call.session_id, "", "a", "NOT_FOUND", "no call"),
-        (call.session_id, call.call_id, "a" * 100_001, "RESOURCE_EXHAUSTED", "100,000 characters"),
+        (call.session_id, call.call_id, "a" * (20 << 20) + "a", "RESOURCE_EXHAUSTED", "20 MiB of text"),
         (call.session_id, call.call_id, pb.ToolOutput(details_json="{"), "INVALID_ARGUMENT", "not valid JSON"),
     ]:
         with refused(code, words):

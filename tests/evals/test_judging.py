@@ -249,8 +249,8 @@ async def test_forbidding_a_tool_that_does_not_exist_warns(client, model):
 
 
 async def test_a_result_that_was_cut_cannot_be_said_to_lack_anything(judge, model):
-    def ledger() -> str:
-        return "ok " * 40_000 + "DOUBLE REFUND"
+    def ledger():
+        return pb.ToolOutput(content=[pb.Block(text="ok")], truncated=True)
 
     model.script = ["Done."]
     trial = await judge({"afterwards": [{"tool": "ledger", "result_lacks": ["DOUBLE REFUND"]}]}, hosted=[ledger])

@@ -204,14 +204,14 @@ async def test_an_after_hook_may_change_a_workbooks_text(client, model, change, 
     assert shown in seen and "£5" not in seen
 
 
-async def test_a_tools_workbook_shares_the_limit_on_characters(client, model):
+async def test_a_tools_long_workbook_is_shown_as_an_excerpt(client, model):
     def fetch():
         return ["Paid.", Document(workbook(*[["x" * 1000]] * 200))]
 
     model.script = [Call("fetch"), "done"]
     await client.ask("Go.", tools=[fetch])
     [seen] = model.requests[1].results
-    assert 99_000 < len(seen) <= 100_000 and "The rest of this file is left out" in seen
+    assert seen.startswith("Paid.") and len(seen) < 9000 and "This is result 1." in seen
 
 
 async def test_references_name_documents_and_images(serve, model, tmp_path):

@@ -87,8 +87,8 @@ async def test_a_tool_that_gives_a_bad_file_has_still_succeeded(client, model):
     assert result.receipt.tools.ok == 1
     seen = model.requests[-1].results[0]
     assert seen.startswith("Paid.\n[Left out: the document cannot be read: it is damaged")
-    assert "was cut" in seen
-    assert len(seen) < 101_000
+    assert "its middle is not shown" in seen
+    assert len(seen) < 9000
 
 
 @pytest.mark.parametrize(("secret", "shown"), [("412", "### euros"), ("413", "412 euros")])

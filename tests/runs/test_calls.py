@@ -164,7 +164,7 @@ async def test_results_are_coerced(client, model, ask, hook):
     assert statuses(result.events) == ["ok"] * 6
     assert results(result.events)[0].details_json == '{"secret":1}' and b"secret" not in model.requests[1].raw
     assert all("malformed" in text for text in shown[1:4]) and shown[2].startswith("paid")
-    assert "50200 characters" in shown[4][-100:] and "documents past 3 MiB" in shown[5]
+    assert "150,000 characters" in shown[4] and "PDFs past 3 MiB" in shown[5]
 
 
 async def test_progress_is_a_preview(client, model, finish):

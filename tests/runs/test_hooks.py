@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.events import of, results, statuses, until
-from turnwire import Deny, Image, Tier, text_of, tool
+from turnwire import Deny, Tier, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.plugins import Block
@@ -170,15 +170,6 @@ async def test_a_callers_after_hook_fails_closed(serve, model, ask, echo, hook):
     model.script = [Call("echo"), "done"]
     result = await ask((await serve(IMPATIENT)).client, tools=[echo], after_tool=hook)
     assert "withheld" in model.requests[1].results[0] and "echo: " not in str(result.events)
-
-
-async def test_a_result_too_large_for_a_hook_is_withheld(client, model, ask):
-    async def draw(text: str) -> Image:
-        return Image(bytes(3 << 20))
-
-    model.script = [Call("draw", {"text": "x" * 900_000}), "done"]
-    result = await ask(client, tools=[draw], after_tool=lambda *_: None)
-    assert "too large to show" in text_of(results(result.events)[0].content)
 
 
 async def test_tool_hooks_run_in_turn_plugins_first(plugged, model, ask, echo):

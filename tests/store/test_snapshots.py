@@ -98,7 +98,9 @@ async def test_a_long_session_opens_from_its_snapshot_or_else_from_its_log(
     if snapshot in changes:
         query(db, f"UPDATE snapshots SET {changes[snapshot][0]} = ?", changes[snapshot][1])
     records, cursors = Log.records, []
-    monkeypatch.setattr(Log, "records", lambda log, key, after=0: cursors.append(after) or records(log, key, after))
+    monkeypatch.setattr(
+        Log, "records", lambda log, key, after=0, **rest: cursors.append(after) or records(log, key, after, **rest)
+    )
     await service.start()
     assert (await service.client.ask("more", session_id=session_id)).text == "two"
     assert (len(model.requests[-1].results), cursors[0] > 240) == (80, snapshot == "as written")

@@ -4,6 +4,7 @@ from collections import defaultdict
 import pytest
 
 from turnwire import Tier, tool
+from turnwire import v1 as pb
 
 
 @pytest.fixture
@@ -58,7 +59,11 @@ class Bank:
             self.calls["close_account"].append(True)
             return "closed"
 
-        self.tools = [echo, book, hold, broken, refund, close_account]
+        @tool
+        async def partial() -> pb.ToolOutput:
+            return pb.ToolOutput(content=[pb.Block(text="the first rows")], truncated=True)
+
+        self.tools = [partial, echo, book, hold, broken, refund, close_account]
 
 
 @pytest.fixture

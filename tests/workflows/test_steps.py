@@ -254,9 +254,9 @@ async def test_a_limit_on_cost_needs_a_price_for_the_steps_model(start, model):
 async def test_a_result_that_was_cut_is_not_passed_on_unnoticed(start, bank, go_on):
     service = await start(f"""
         output = "${{export.truncated}}"
-        steps = [{{ id = "export", tool = "echo", args.value = "${{input.rows}}", continue_on_error = {go_on} }}]
+        steps = [{{ id = "export", tool = "partial", continue_on_error = {go_on} }}]
     """)
-    result = await (await service.client.start_workflow("flow", {"rows": "x" * 100_001})).result()
+    result = await (await service.client.start_workflow("flow", {})).result()
     cut = "step 'export' ran, but its result was too large and was cut"
     assert (result.output, result.receipt.error.message) == ((True, "") if go_on == "true" else (None, cut))
 

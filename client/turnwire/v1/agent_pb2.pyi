@@ -129,7 +129,7 @@ class Agent(_message.Message):
     @_builtins.property
     def builtin_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file,
-        ask_user and schedule_turn.
+        ask_user, schedule_turn, read_result and run_code.
         """
 
     @_builtins.property

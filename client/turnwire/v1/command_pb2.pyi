@@ -454,7 +454,7 @@ class ResolveCall(_message.Message):
     """The call failed, and had no effect. To a question: the user declines."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text, images and documents for the model; up to 100,000 characters and 3 MiB of files."""
+        """Text, images and documents for the model; up to 20 MiB of text and 3 MiB of images and PDFs."""
 
     def __init__(
         self,

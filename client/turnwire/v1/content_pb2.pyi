@@ -275,7 +275,7 @@ class Document(_message.Message):
     media_type: _builtins.str
     """A hint, which may name a text's charset. The server sets it by the file's bytes."""
     data: _builtins.bytes
-    """The file's bytes; text is stored as UTF-8. Up to 20 MiB in input, and 3 MiB in a tool's result."""
+    """The file's bytes; text is stored as UTF-8. Up to 20 MiB, and 3 MiB for a PDF in a tool's result."""
     name: _builtins.str
     """The file's name, which the model sees. Optional; up to 200 bytes."""
     extracted_text: _builtins.str
@@ -365,6 +365,7 @@ class Blob(_message.Message):
     MEDIA_TYPE_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     DOCUMENT_NAME_FIELD_NUMBER: _builtins.int
+    TEXT_START_FIELD_NUMBER: _builtins.int
     blob_id: _builtins.str
     """The id to give SessionService.GetBlob, with the session's id."""
     media_type: _builtins.str
@@ -373,6 +374,8 @@ class Blob(_message.Message):
     """The content's length."""
     document_name: _builtins.str
     """For a document, its name. Absent for text and images."""
+    text_start: _builtins.str
+    """On the first blob that stands for a text in an event: how the text begins, in up to 2,000 characters."""
     def __init__(
         self,
         *,
@@ -380,10 +383,11 @@ class Blob(_message.Message):
         media_type: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
         document_name: _builtins.str | None = ...,
+        text_start: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_document_name", b"_document_name", "document_name", b"document_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_document_name", b"_document_name", "blob_id", b"blob_id", "document_name", b"document_name", "media_type", b"media_type", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_document_name", b"_document_name", "blob_id", b"blob_id", "document_name", b"document_name", "media_type", b"media_type", "size_bytes", b"size_bytes", "text_start", b"text_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__document_name: _TypeAlias = _typing.Literal["document_name"]  # noqa: Y015
     _WhichOneofArgType__document_name: _TypeAlias = _typing.Literal["_document_name", b"_document_name"]  # noqa: Y015
@@ -465,7 +469,7 @@ class ToolResult(_message.Message):
     """
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
-        """The text, images and documents that the model sees."""
+        """Its text, images and documents. Of a text over 100,000 characters, the model is shown the start and the end."""
 
     def __init__(
         self,

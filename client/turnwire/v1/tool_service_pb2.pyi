@@ -124,9 +124,14 @@ class Hello(_message.Message):
 
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     HELD_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_FRAME_BYTES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Random, and the same for as long as this process remembers its tokens. Never reuse one after a
     restart: the server would take calls that you have forgotten for calls that never came.
+    """
+    max_frame_bytes: _builtins.int
+    """The largest frame that this host can receive, if that is over gRPC's default of 4 MiB. Give 32 MiB,
+    or a result that does not fit is cut to what an after-hook of yours can be shown.
     """
     @_builtins.property
     def held_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -139,10 +144,11 @@ class Hello(_message.Message):
         *,
         instance_id: _builtins.str = ...,
         held_tokens: _abc.Iterable[_builtins.str] | None = ...,
+        max_frame_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_tokens", b"held_tokens", "instance_id", b"instance_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_tokens", b"held_tokens", "instance_id", b"instance_id", "max_frame_bytes", b"max_frame_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,7 +348,7 @@ class ToolOutput(_message.Message):
     """
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Block]:
-        """Text, images and documents for the model. Past 100,000 characters or 3 MiB of files it is cut."""
+        """Text, images and documents for the model. Past 20 MiB of text, or 3 MiB of images and PDFs, it is cut."""
 
     def __init__(
         self,

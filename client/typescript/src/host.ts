@@ -14,6 +14,8 @@ import { type Answer, contextOf, hookFailed, type Toolset } from "./toolset.js";
 
 const MAX_PROGRESS_BACKLOG = 1000;
 const MAX_PROGRESS_LENGTH = 4096;
+/** An after-hook is shown a whole result. */
+const MAX_FRAME_BYTES = 32 * 1024 * 1024;
 const LAST_ACKS_MS = 2000;
 const debug = debuglog("turnwire");
 
@@ -169,7 +171,7 @@ export class Host {
     using stream = this.#connection.operation();
     const outbox = new Queue<Frame>();
     this.#outbox = outbox;
-    const hello = { instanceId: this.#instanceId, heldTokens: [...this.#held.keys()] };
+    const hello = { instanceId: this.#instanceId, heldTokens: [...this.#held.keys()], maxFrameBytes: MAX_FRAME_BYTES };
     outbox.push({ frame: { case: "hello", value: hello } });
     for (const registration of this.#registrations.values()) this.#register(registration);
     for (const { result } of this.#held.values()) if (result) outbox.push({ results: [result] });

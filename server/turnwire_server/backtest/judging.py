@@ -69,7 +69,7 @@ class Judge:
     async def take(self, entry: Passage | Gated | Decided | Closed) -> None:
         match entry:
             case Passage():
-                self._evidence.add(entry)
+                await self._evidence.take(entry)
                 self._report.add_result(entry.tool_names)
             case Gated():
                 await self._judge(entry)

@@ -124,7 +124,7 @@ class EvidenceCache:
             return _SessionEvidence((await self.catch_up(parent, rules)).copy(), is_child=True)
         evidence = Evidence(needed)
         async for passage in conversations.inherited(session):
-            evidence.add(passage)
+            await evidence.take(passage)
         return _SessionEvidence(evidence, is_child=bool(session.parent_session_id))
 
     def _follow_from_start(self, key: SessionRef, tx: Transaction, session: pb.Session) -> None:
@@ -148,5 +148,5 @@ def _reading(rules: Sequence[ToolRule]) -> list[Requirement]:
 
 async def _add(conversations: Conversations, evidence: Evidence, entries: Sequence[Entry]) -> None:
     for passage in await conversations.expanded(entries) if entries else ():
-        evidence.add(passage)
+        await evidence.take(passage)
         await conversations.give_way()

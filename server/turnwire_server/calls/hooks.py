@@ -19,10 +19,10 @@ from turnwire_server.session.documents import as_text
 from turnwire_server.session.record_pb2 import BoundTool, Hook, Plan
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.redacting import redacted_output
-from turnwire_server.tools.results import coerce, cut_extracted_text, withheld
+from turnwire_server.tools.results import coerce, mask_error, withheld
+from turnwire_server.util import long_work
 
 MAX_REMARK_LENGTH = 16_000
-MAX_HOOK_CALL_BYTES = 4_000_000
 _SAY_FOUND = ("found", "exists", "ok", "success", "data", "results", "items", "count", "total")
 """The members in which an API's answer says whether it has anything."""
 _NOT_FOUND = re.compile(r"\bnot[ _]found\b|\bno such\b", re.IGNORECASE)
@@ -104,7 +104,8 @@ class ToolHooks:
                 output = await _as_rewritten(answer or shown, output)
             for hook in self._plan.hooks:
                 if hook.after:
-                    hook_call = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call, output=output)
+                    hook_call = pb.HookCall(kind=pb.HOOK_KIND_AFTER_TOOL, call=call)
+                    hook_call.output.CopyFrom(output)
                     reply = await self._ask(_toolset_of(hook), hook_call)
                     output = await _as_rewritten(reply.output, output) if reply.HasField("output") else output
         except Block as block:
@@ -112,8 +113,12 @@ class ToolHooks:
         return await self._readied(output) if self.redaction and output != given else output
 
     async def _readied(self, output: pb.ToolOutput) -> pb.ToolOutput:
-        output = await redacted_output(output, self.redaction) if self.redaction else coerce(output)
-        await _read_documents(output)
+        if self.redaction:
+            output = await redacted_output(output, self.redaction)
+        else:
+            output = await long_work.run(partial(coerce, output))
+        await mask_error(output)
+        await extraction.read_result(output)
         return output
 
     async def preview(self, tool: BoundTool, call: pb.Call) -> str:
@@ -140,9 +145,6 @@ class ToolHooks:
 
     async def _ask(self, asked: BoundTool, hook_call: pb.HookCall) -> pb.HookReply:
         hook_call.toolset = toolset = asked.origin
-        # A frame over gRPC's default limit would end the stream that all of the host's tools share.
-        if hook_call.ByteSize() > MAX_HOOK_CALL_BYTES:
-            raise Block("the call and its result together are too large to show to a hook")
         own = (each for each in self._plan.tools if each.source == HOST and each.origin == toolset)
         called = (each for each in own if each.definition.name == hook_call.call.tool_name)
         about = next(called, asked)
@@ -161,18 +163,16 @@ def _toolset_of(hook: Hook) -> BoundTool:
 
 
 async def _as_rewritten(answer: pb.ToolOutput, shown: pb.ToolOutput) -> pb.ToolOutput:
+    if answer == shown:
+        return shown
     files, answer = ShownFiles(shown.content), copy(answer)
     for block in files.rewritten(answer.content):
         block.text = as_text(block.document)
-    output = coerce(answer, shown)
+    output = await long_work.run(partial(coerce, answer, shown))
+    await mask_error(output)
     if not files.complete(output.content):
-        await _read_documents(output)
+        await extraction.read_result(output)
     return output
-
-
-async def _read_documents(output: pb.ToolOutput) -> None:
-    await extraction.read_result(output)
-    cut_extracted_text(output)
 
 
 def _confirms(found: pb.ToolOutput) -> bool:

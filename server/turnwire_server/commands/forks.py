@@ -9,6 +9,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.commands import live_runs
 from turnwire_server.commands.fork_passages import CarriedPassages
+from turnwire_server.commands.fork_results import CarriedResults
 from turnwire_server.context.recap import recap
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy import validation
@@ -162,6 +163,7 @@ async def _read_copy(
     spoken_aside: dict[int, pb.Message] = {}  # The history has these as notes.
     context_notes: dict[int, ContextNote] = {}
     sequences_of_calls: dict[str, int] = {}
+    long_results = CarriedResults()
     cut = _Cut()
     size = 0
     last = request.through_sequence or request.before_sequence
@@ -178,6 +180,7 @@ async def _read_copy(
             continue
         copied = len(events)
         await carried.read(record)
+        long_results.read(record)
         if record.HasField("context_note"):
             context_notes[event.sequence] = record.context_note
         if is_aside(event.message_added):
@@ -190,9 +193,14 @@ async def _read_copy(
             messages = [
                 spoken_aside.get(each.sequence, each) for each in validation.one_result_each(state.history[known:])
             ]
-            for message, passages in zip(messages, carried.share_out(messages), strict=True):
-                events.append(pb.Event(message_added=message))
-                envelopes.append(Record(context_note=context_notes.get(message.sequence), passages=passages))
+            wholes = long_results.whole(messages)
+            for message, whole, passages in zip(messages, wholes, carried.share_out(wholes), strict=True):
+                envelope = Record(context_note=context_notes.get(message.sequence), passages=passages)
+                if record.HasField("copied_results"):
+                    envelope.copied_results.CopyFrom(record.copied_results)
+                copied_event, envelope = await long_results.copy(whole, envelope)
+                events.append(copied_event)
+                envelopes.append(envelope)
                 old_sequences.append(max(message.sequence, *old_sequences[-1:], 0))
                 new_sequences.setdefault(message.sequence, len(events))  # Results share their reply's.
         size += sum(each.ByteSize() for each in (*events[copied:], *envelopes[copied:]))

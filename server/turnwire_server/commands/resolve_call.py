@@ -27,6 +27,7 @@ from turnwire_server.store.databases.base import Database
 from turnwire_server.store.log import SessionRef
 from turnwire_server.tools import results
 from turnwire_server.tools.hosts.sharing import Sharing
+from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, conflict, forbidden, invalid, not_found, over_limit
 
 
@@ -81,7 +82,7 @@ async def _screened(
         await screen.check_arguments(text_of(output.content), "resolve_call.content")
     content = await screen.content(list(output.content), "resolve_call.content", is_data=True)
     details = await screen.text(output.details_json, "resolve_call.details_json", is_data=True)
-    return _checked(content, details, output.is_error)
+    return await _checked(content, details, output.is_error)
 
 
 def _logged_id(state: SessionState, call_id: str) -> str:
@@ -94,10 +95,10 @@ def _logged_id(state: SessionState, call_id: str) -> str:
 async def _output(request: pb.ResolveCall) -> pb.ToolOutput:
     content = validation.content(request.content, "resolve_call.content")
     await extraction.read_input(content, "resolve_call.content")
-    return _checked(content, request.details_json, request.is_error)
+    return await _checked(content, request.details_json, request.is_error)
 
 
-def _checked(content: list[pb.Block], details_json: str, is_error: bool) -> pb.ToolOutput:
+async def _checked(content: list[pb.Block], details_json: str, is_error: bool) -> pb.ToolOutput:
     """A host's result is cut to size, since it cannot be asked for another. This one is refused, and can be mended."""
     output = pb.ToolOutput(content=content, details_json=details_json, is_error=is_error)
     try:
@@ -105,12 +106,12 @@ def _checked(content: list[pb.Block], details_json: str, is_error: bool) -> pb.T
             schemas.parse(details_json)
     except ValueError as error:
         raise invalid("resolve_call.details_json", f"it is not valid JSON: {error}") from None
-    if results.coerce(output).truncated:
-        limits = f"{results.MAX_CHARACTERS:,} characters, {results.MAX_FILE_BYTES >> 20} MiB of files"
+    if (await long_work.run(partial(results.coerce, output))).truncated:
+        limits = f"{results.MAX_TEXT_BYTES >> 20} MiB of text, {results.MAX_FILE_BYTES >> 20} MiB of images and PDFs"
         raise over_limit(
             f"a result holds up to {limits} and {results.MAX_DETAILS_BYTES >> 10} KiB of details", "resolve_call"
         )
-    results.mask_error(output)
+    await results.mask_error(output)
     return output
 
 

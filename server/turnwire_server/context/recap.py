@@ -11,13 +11,15 @@ from turnwire import v1 as pb
 from turnwire_server.session.compacted import RECAP_LABEL
 from turnwire_server.session.content import clip
 from turnwire_server.session.effects import DONE
-from turnwire_server.session.record_pb2 import Passages, Record
+from turnwire_server.session.record_pb2 import Passage, Passages, Record
 from turnwire_server.store.databases.base import Database
 from turnwire_server.store.ledger import reading
 from turnwire_server.util.wording import word
 
 MAX_EFFECTS = 10
 MAX_RELAYED = 100
+MAX_RELAYED_BYTES = 32 << 20
+"""Past this, rules get only the start of an older long result."""
 EXCERPT_BYTES = 400
 _HEADING = (
     "These calls were made in this conversation and were not undone, though you cannot see them above: {calls}. "
@@ -46,7 +48,11 @@ async def recap(
     note = pb.Message(role=pb.ROLE_NOTE, label=RECAP_LABEL, content=content)
     # Rules count those that the note only gives the number of, too. They have the session's own already.
     others = [row for row in rows if row.state == DONE and (for_fork or row.session_id != session_id)]
-    relayed = [await reading.passage_of(database.query, row) for row in others[-MAX_RELAYED:]]
+    relayed: list[Passage] = []
+    room = MAX_RELAYED_BYTES
+    for row in reversed(others[-MAX_RELAYED:]):
+        relayed.insert(0, await reading.passage_of(database.query, row, whole=room > 0))
+        room -= relayed[0].ByteSize()
     return Record(event=pb.Event(message_added=note), passages=Passages(passages=relayed))
 
 

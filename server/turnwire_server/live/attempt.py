@@ -30,6 +30,11 @@ class Attempt:
         return self.journal.state
 
     @property
+    def turn_taker(self) -> Customer:
+        """Whose turn it takes at something scarce. With no user key, each session is a stranger's."""
+        return Customer(self.tenant, self.plan.user_key or self.root_session_id)
+
+    @property
     def run(self) -> Run:
         run = self.journal.state.run
         if run is None or run.fence != self.fence:

@@ -92,6 +92,8 @@ class Journal:
         self._may_be_behind = False
         self.state = tx.state
         self.size += size
+        if tx.has_long_result or (size > BUFFER_BYTES and any(kind == "tool_returned" for kind, _ in tx.events)):
+            self._weigh()  # The state keeps only an excerpt.
         if size > BUFFER_BYTES:
             self._journals.trim_recent()
             batch = EventBatch(self.state.sequence)
@@ -118,11 +120,11 @@ class Journal:
         else:
             state = await snapshots.load(self._journals.database, self.key)
             self._snapshot_sequence = state.sequence
-        async for record in self._journals.log.records(self.key, state.sequence):
+        async for record in self._journals.log.records(self.key, state.sequence, whole=False):
             if not is_understood(record):
                 raise SessionTooNew(self.key.session_id, record.event.sequence)
             fold(state, record)
-            if self.state.sequence:
+            if self.state.sequence and not record.HasField("returned"):
                 self.size += record.ByteSize()
             if (state.sequence - self.state.sequence) % RECORDS_PER_TURN == 0:
                 # Opening a long session must not hold up other runs, whose threads need a real pause to get the GIL.

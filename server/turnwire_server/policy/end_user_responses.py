@@ -39,7 +39,7 @@ SENT_FIELDS = {
         "approvers excluded_approver",
         "ApprovalDecided": "approval_id verdict arguments_json tool_name",
         "AttemptStarted": "attempt",
-        "Blob": "blob_id media_type size_bytes document_name",
+        "Blob": "blob_id media_type size_bytes document_name text_start",
         "Block": "text image thinking tool_call tool_result blob document provider_tool_use citations",
         "CallSettled": "call_id",
         "Citation": "url title cited_text",

@@ -19,12 +19,15 @@ from turnwire_server.policy.typed_text import TypedText
 from turnwire_server.session.passages import names_in_run
 from turnwire_server.session.record_pb2 import BoundTool, Passage
 from turnwire_server.session.state import Run
+from turnwire_server.util import long_work
 from turnwire_server.util.tool_patterns import covers
 
 MAX_VALUES = 50_000
 """How many values `args` or `results` can give a rule. CEL cannot be stopped while it takes them."""
-CHARACTERS_PER_VALUE = 100
-BYTES_PER_VALUE = 200
+CHARACTERS_PER_VALUE = 500
+"""So that the longest result fits."""
+BYTES_PER_VALUE = 500
+LONG_PASSAGE_BYTES = 200_000
 MAX_SEARCHED_VALUES = 200_000
 MAX_WORDS = 4_000_000
 """In characters. Past these two, what is not found is an error, since it may have been there."""
@@ -92,6 +95,10 @@ class Evidence:
         elif passage.status == pb.TOOL_STATUS_OK and passage.author != Passage.AUTHOR_PAGE:
             self._add_result(passage)
 
+    async def take(self, passage: Passage) -> None:
+        """As `add`, without holding up other runs while a long result is parsed."""
+        await long_work.run(partial(self.add, passage), on_thread=passage.ByteSize() > LONG_PASSAGE_BYTES)
+
     def reads(self, tool: BoundTool) -> bool:
         """Whether anything in this tool's results could be kept."""
         return tool.definition.name == "ask_user" or any(self._readers_of(tuple(names_in_run(tool))))
@@ -145,9 +152,9 @@ class Evidence:
             known = len(values)
             try:
                 _as_key(result.json, None, values)
+                self._searched_values += len(values) - known + len(result.text) // CHARACTERS_PER_VALUE
             except ValueError:
                 self._broken |= {names} if result.text.lstrip().startswith(("{", "[")) else set()
-            self._searched_values += len(values) - known + len(result.text) // CHARACTERS_PER_VALUE
 
     def _readers_of(self, names: ToolNames) -> tuple[list[Requirement], bool]:
         """The requirements that list such a tool's results, and whether any searches them."""

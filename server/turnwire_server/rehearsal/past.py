@@ -92,12 +92,15 @@ class PastLog(Log):
         await for_ids(self.database.execute, still_unknown, unknown_ids)
         await self.database.transact(partial(self._debit, spent))
 
-    async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES, plans: bool = True) -> list[Record]:
+    async def read(
+        self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES, plans: bool = True, *, whole: bool = True
+    ) -> list[Record]:
         if key == self._key and after < self._cut:
-            return [each for each in await self._real.read(key, after, page_bytes) if each.event.sequence <= self._cut]
+            page = await self._real.read(key, after, page_bytes, whole=whole)
+            return [each for each in page if each.event.sequence <= self._cut]
         if key != self._key and key.session_id in self._stored_ids:
-            return await self._real.read(key, after, page_bytes)
-        return await super().read(key, after, page_bytes, plans)
+            return await self._real.read(key, after, page_bytes, whole=whole)
+        return await super().read(key, after, page_bytes, plans, whole=whole)
 
     async def append(self, key: SessionRef, after: int, tx: Transaction) -> int:
         """Other conversations' effects are too many to copy, so those that a write could repeat are fetched for it."""

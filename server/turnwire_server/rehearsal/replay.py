@@ -20,6 +20,7 @@ from turnwire_server.session.changes.calls import close_call
 from turnwire_server.session.changes.results import resolve
 from turnwire_server.session.changes.runs import Ending
 from turnwire_server.session.changes.waits import add_answer
+from turnwire_server.session.numbering import READING_TOOLS
 from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.tools.redacting import redacted_output
@@ -28,7 +29,7 @@ from turnwire_server.tools.source import Delivery, Later, Outcome, Source, Unrea
 from turnwire_server.util.ids import derived_id
 
 ASSUMED_APPROVER = "rehearsal"
-_SELF_CONTAINED = ("activate_skill", "calculator", "read_skill_file", "todo")
+_SELF_CONTAINED = ("activate_skill", "calculator", "read_skill_file", "todo", *READING_TOOLS)
 """The built-ins that touch nothing but their own session, and so can answer any call."""
 Item = TypeVar("Item")
 

@@ -8,9 +8,11 @@ from turnwire_server.calls.hooks import ToolHooks, Unanswered
 from turnwire_server.calls.ordering import Action
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
-from turnwire_server.session import effects
+from turnwire_server.session import effects, numbering
 from turnwire_server.session.call_messages import status_of
+from turnwire_server.session.changes.calls import warn_of_cut
 from turnwire_server.session.changes.results import RECONCILE, resolve
+from turnwire_server.session.excerpts import excerpt_of
 from turnwire_server.session.record_pb2 import Plan, Record, ResolvableCall
 from turnwire_server.session.state import LateResult, SessionState
 from turnwire_server.session.transaction import Transaction
@@ -108,7 +110,12 @@ def _add_note(late: LateResult, output: pb.ToolOutput, tx: Transaction) -> None:
     if tx.state.late_results.get(info.call_id) != late:
         return  # A contradiction has come meanwhile, and is told instead.
     note = _note(info.call_id, info.tool_name, output, late.contradicts)
-    tx.add(pb.Event(message_added=note), Record(call_id=info.call_id, effect_id=late.call.call.call_id))
+    excerpt = excerpt_of(output.content, numbering.count(tx.state) + 1, tx.run)
+    tx.add(
+        pb.Event(message_added=note), Record(call_id=info.call_id, effect_id=late.call.call.call_id, excerpt=excerpt)
+    )
+    if output.truncated:
+        warn_of_cut(tx, info.tool_name, info.call_id)
 
 
 def _note(call_id: str, tool_name: str, output: pb.ToolOutput, contradicts: bool = False) -> pb.Message:

@@ -19,7 +19,7 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.util.ids import derived_id
 from turnwire_server.util.wording import short_name
 from turnwire_server.workflows.steps import Procedure, Step, at
-from turnwire_server.workflows.templates import Lookup, as_json, as_text, fill, from_json, holds
+from turnwire_server.workflows.templates import LongStep, Lookup, as_json, as_text, fill, from_json, holds
 
 MAX_MESSAGE_LENGTH = 2000
 
@@ -112,6 +112,8 @@ def _variable(run: Run, name: str) -> Any:
         return {"status": "skipped", "text": "", "truncated": False}
     text = _text(result)
     fields = {"status": STATUS_FIELDS[result.status], "text": text, "truncated": result.truncated}
+    if result.call_id in run.shortened_call_ids:
+        fields = LongStep(fields)
     for field, source in (("json", text), ("details", result.details_json)):
         with suppress(ValueError):
             fields[field] = from_json(source)

@@ -6,6 +6,7 @@ from turnwire_server.runs.sub_agents import SubAgents
 from turnwire_server.scheduling.scheduler import Scheduler
 from turnwire_server.session.bound_tools import delegating_names
 from turnwire_server.session.content import message_of
+from turnwire_server.session.excerpts import shown_event
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.log import Log, SessionRef
@@ -42,6 +43,7 @@ class AfterCommit:
                 self._tasks.spawn(self._sub_agents.abandon(key.tenant, result.call_id))
 
     async def _report_end(self, key: SessionRef, run: pb.RunInfo) -> None:
-        events = [record.event async for record in self._log.records(key, run.after_sequence)]
-        transcript = [message for event in events if event.run_id == run.run_id and (message := message_of(event))]
+        records = self._log.records(key, run.after_sequence, whole=False)
+        events = [shown_event(record) async for record in records if record.event.run_id == run.run_id]
+        transcript = [message for event in events if (message := message_of(event))]
         await self._plugins.observe("on_run_end", run, transcript)

@@ -209,8 +209,7 @@ class Attempts:
     async def _attempt(self, attempt: Attempt) -> None:
         attempt.draining = self.draining
         self._live.add(attempt)
-        customer = Customer(attempt.tenant, attempt.plan.user_key or attempt.root_session_id)
-        readers.read_for(customer, self._services.file_readers)
+        readers.read_for(attempt.turn_taker, self._services.file_readers)
         try:
             with self._services.telemetry.attempt(attempt.tenant, attempt.info, attempt.plan.trace_context):
                 await attempt.write(await with_child_totals(self._journals, attempt.journal, await self._work(attempt)))

@@ -8,6 +8,7 @@ from turnwire_server.session.content import data_of
 from turnwire_server.session.record_pb2 import Record
 
 MAX_EVENT_BYTES = 1 << 20
+START_LENGTH = 2000
 
 
 class _MovableBlock(NamedTuple):
@@ -22,15 +23,17 @@ class _MovableBlock(NamedTuple):
 
 def for_readers(event: pb.Event) -> pb.Event:
     """May change `event`, since a copy of a large one would hold up other runs."""
-    largest_first = sorted(
-        (_measured(*each) for each in enumerate(_movable(event))), key=lambda each: -each.total_bytes
-    )
+    movable = [_measured(*each) for each in enumerate(_movable(event))]
+    largest_first = sorted(movable, key=lambda each: -each.total_bytes)
     # Measuring an event copies it twice, so first what must go in any case goes.
     rest = _replace(event, largest_first, sum(each.total_bytes for each in largest_first) - MAX_EVENT_BYTES)
     if rest:
         rest = _replace(event, rest, event.ByteSize() - MAX_EVENT_BYTES)
-    # A fresh message, since this one's memory still holds what was replaced.
-    return event if len(rest) == len(largest_first) else pb.Event.FromString(event.SerializeToString())
+    if len(rest) == len(largest_first):
+        return event
+    for later in [each.block.blob for each in movable if each.block.blob.text_start][1:]:
+        later.text_start = ""
+    return pb.Event.FromString(event.SerializeToString())  # This one's memory still holds what was replaced.
 
 
 def _measured(place: int, block: pb.Block) -> _MovableBlock:
@@ -47,8 +50,9 @@ def _replace(event: pb.Event, blocks: list[_MovableBlock], excess: int) -> list[
         blob.media_type = block.image.media_type or block.document.media_type or "text/plain"
         if block.HasField("document"):
             blob.document_name = block.document.name
+        excess += pb.Block(blob=blob).ByteSize() - total_bytes
+        blob.text_start = block.text[:START_LENGTH]
         block.CopyFrom(pb.Block(blob=blob))
-        excess += block.ByteSize() - total_bytes
     return []
 
 

@@ -34,6 +34,11 @@ def count(state: SessionState) -> int:
     return len(state.result_places) // _PACKED.size
 
 
+def number_of_call(state: SessionState, run: Run, call_id: str) -> int:
+    """The number that a call of the open step will have."""
+    return count(state) + list(run.calls).index(call_id) + 1
+
+
 def place_of(state: SessionState, number: int) -> Place:
     return Place(*_PACKED.unpack_from(state.result_places, (number - 1) * _PACKED.size))
 

@@ -156,6 +156,8 @@ class Run:
     """The open step's waits and those of its sub-agents, by id, answered or not."""
     step_results: dict[str, pb.ToolResult | None] = field(default_factory=dict)
     """In a workflow or an invocation: each finished step's result, by its name. None if it made no call."""
+    shortened_call_ids: set[str] = field(default_factory=set)
+    """The calls of those steps whose results are there only as excerpts."""
     model_calls: int = 0
     model_call_sequence: int = 0
     open_model_call: pb.ModelCallStarted | None = None
@@ -319,6 +321,12 @@ class SessionState:
         """What a sub-agent takes over. It will not be told how the unknown calls are settled."""
         unseen = self.unseen_call_ids.union(self.unsettled_call_ids())
         return Record(unseen_call_ids=sorted(unseen), reviewed_ids=sorted(self.reviewed_ids))
+
+    def awaits_hooks(self) -> bool:
+        """Whether it holds a result as its tool gave it, which may be long."""
+        calls, waits = (self.run.calls.values(), self.run.waits.values()) if self.run else ((), ())
+        is_supplied = any(wait.answer and wait.answer.HasField("returned") for wait in waits)
+        return bool(self.late_results) or is_supplied or any(call.returned for call in calls)
 
     def pending_calls(self) -> dict[str, ResolvableCall]:
         """Every call whose result someone can supply, by id."""

@@ -103,6 +103,7 @@ class Transaction:
     """A key that must name this session, or be free, for the change to be stored."""
     created: dict[str, "Transaction"] = field(default_factory=dict)
     """By session id: the first changes of other sessions, which are stored with this one or not at all."""
+    has_long_result: bool = False
 
     def __post_init__(self) -> None:
         self.state = self.committed.copy()
@@ -121,7 +122,7 @@ class Transaction:
     ) -> None:
         """Log an event of the live run, unless `run_id` names another or none.
 
-        The `content` of a message or a queued input may be large. Given apart from its event, it is copied only once.
+        The `content` of a message, an input or a result may be large. Given apart from its event, it is copied once.
         """
         record = self.appended.records.add()
         if envelope is not None:
@@ -135,7 +136,7 @@ class Transaction:
         time.nanos = int(self.now % 1 * 1e9)
         kind = event.WhichOneof("kind") or ""
         if content:
-            copy_blocks(content, getattr(event, kind).content)
+            copy_blocks(content, (event.tool_ended.result if kind == "tool_ended" else getattr(event, kind)).content)
         self.events.append((kind, event))
         if kind == "message_added":
             event.message_added.sequence = event.sequence
@@ -143,7 +144,10 @@ class Transaction:
                 event.message_added.run_id = event.run_id
         live = self.state.run
         live_state = live.info.state if live else None
-        run = fold(self.state, record)
+        # Any part of a record keeps all of its append in memory, so the state takes none that follows a long result.
+        is_long = record.HasField("excerpt") and not (record.text_digests or record.file_digests)
+        run = fold(self.state, copy(record) if self.has_long_result and not is_long else record)
+        self.has_long_result |= is_long
         if kind in effects.EVENT_KINDS:
             self.ledger += effects.entries_of(self.state, record, kind)
         if run is not None and (kind in TRANSITIONS or kind in ("run_scheduled", "run_queued", "run_ended")):

@@ -79,8 +79,13 @@ class Log:
             await self.database.transact(write, bulky=sum(sizes) > PAGE_BYTES)
         return sizes[0]
 
-    async def read(self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES, plans: bool = True) -> list[Record]:
-        """A page of records, bounded by bytes. Empty at the end. One who needs no `plans` is spared their tools."""
+    async def read(
+        self, key: SessionRef, after: int, page_bytes: int = PAGE_BYTES, plans: bool = True, *, whole: bool = True
+    ) -> list[Record]:
+        """A page of records, bounded by bytes. Empty at the end.
+
+        One who needs no `plans` is spared their tools. One who only folds needs no long result `whole`.
+        """
         sizes = await self.database.query(
             "SELECT sequence, length(records) FROM session_log WHERE session_id = $1 AND sequence > $2 "
             "ORDER BY sequence LIMIT $3",
@@ -110,16 +115,16 @@ class Log:
                     shared_content.forgo_tools(record)
                 if shared_content.lacks_parts(record):
                     try:
-                        put_back += await shared_content.put_back(self.database.query, *key, record)
+                        put_back += await shared_content.put_back(self.database.query, *key, record, whole=whole)
                     except LookupError:
                         raise key.missing() from None
                     if put_back >= page_bytes:
                         return page
         return page
 
-    async def records(self, key: SessionRef, after: int = 0) -> AsyncIterator[Record]:
+    async def records(self, key: SessionRef, after: int = 0, *, whole: bool = True) -> AsyncIterator[Record]:
         """Every record after a sequence, oldest first."""
-        while page := await self.read(key, after):
+        while page := await self.read(key, after, whole=whole):
             for record in page:
                 yield record
             after = page[-1].event.sequence

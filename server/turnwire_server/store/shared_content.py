@@ -1,6 +1,6 @@
 """Keeps the bulky parts of records once, under their digests: files for each conversation, definitions for a tenant.
 
-Only `Log` and the snapshots know of this. All that they are given or give back is whole.
+A long result's texts are kept as a file. `Log` gives back whole records, unless a reader needs only excerpts.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -10,10 +10,13 @@ from itertools import accumulate
 
 from turnwire import v1 as pb
 from turnwire_server.session.documents import is_text_file
+from turnwire_server.session.excerpts import MAX_SHOWN_LENGTH
+from turnwire_server.session.file_types import PDF
 from turnwire_server.session.record_pb2 import Plan, Record, Records
-from turnwire_server.store import memories, packed_tools
+from turnwire_server.store import long_texts, memories, packed_tools
 from turnwire_server.store.databases.base import Connection, Query, for_ids
 from turnwire_server.store.packed_tools import DefinitionSet
+from turnwire_server.util.errors import not_found
 
 MIN_BYTES = 1024
 """Anything smaller stays in its record."""
@@ -27,17 +30,24 @@ class Parts:
     """What has been taken out of an append's records, by digest."""
 
     files: dict[bytes, bytes] = field(default_factory=dict)
+    """Empty for one that is given only by its digest, and that the conversation already has."""
     definitions: dict[bytes, DefinitionSet] = field(default_factory=dict)
 
 
 def take_out(appended: Records, size: int) -> tuple[Records, Parts] | None:
     """A copy of the records without their bulky parts, and those parts. None if they have none."""
-    if size < MIN_BYTES or not any(map(_has_parts, appended.records)):
+    has_long_text = size > MAX_SHOWN_LENGTH and any(map(long_texts.has_any, appended.records))
+    if size < MIN_BYTES or not (has_long_text or any(map(_has_parts, appended.records))):
         return None
     slim = Records()
     slim.CopyFrom(appended)
     parts = Parts()
     for record in slim.records:
+        for digest in (*record.text_digests.values(), *record.file_digests.values()):
+            parts.files.setdefault(digest, b"")
+        for place, data in long_texts.of(record) if has_long_text else ():
+            long_texts.replace(record, place, digest := sha256(data).digest())
+            parts.files[digest] = data
         for place, file in enumerate(_files(record)):
             if len(data := file.data) >= MIN_BYTES:
                 record.file_digests[place] = digest = sha256(data).digest()
@@ -53,6 +63,23 @@ def take_out_tools(plan: Plan, parts: Parts) -> None:
         for each in sets:
             plan.packed_tools.set_digests.append(digest := sha256(each.data).digest())
             parts.definitions[digest] = each
+
+
+def by_reference(record: Record, stored: set[bytes]) -> Record:
+    """A fork's record, without the long results that the original has stored. It adds to their digests in `stored`."""
+    for place, file in enumerate(_files(record)):
+        if _is_in_excerpt(record, file) and len(data := file.data) >= MIN_BYTES:
+            record.file_digests[place] = digest = sha256(data).digest()
+            stored.add(digest)
+            file.ClearField("data")
+    for place, data in long_texts.of(record):
+        digest = sha256(data).digest()
+        if place == long_texts.IN_EVENT and record.HasField("excerpt"):
+            stored.add(digest)
+        if digest in stored:
+            long_texts.replace(record, place, digest)
+    # A fresh message, since this one's memory still holds what was replaced.
+    return Record.FromString(record.SerializeToString()) if record.text_digests or record.file_digests else record
 
 
 async def save(
@@ -88,6 +115,8 @@ async def _save_file(connection: Connection, session_id: str, conversation_id: s
     if not await connection.execute(sql, session_id, digest, conversation_id):
         return
     if not await connection.execute("SELECT 1 FROM files WHERE owner_id = $1 AND digest = $2", conversation_id, digest):
+        if not data:
+            raise not_found("session", conversation_id, "session_id", "it was deleted while it was being copied")
         sql = "INSERT INTO files (owner_id, digest, data) VALUES ($1, $2, $3)"
         await connection.execute(sql, conversation_id, digest, data)
 
@@ -105,13 +134,15 @@ async def _lock_files(connection: Connection, owner_ids: Iterable[str]) -> None:
     await connection.lock([f"files/{each}".encode() for each in owner_ids])
 
 
-async def put_back(query: Query, tenant: str, session_id: str, record: Record) -> int:
-    """Make a stored record whole again, and return how many bytes that added. Raises LookupError if a part is gone."""
-    added = 0
+async def put_back(query: Query, tenant: str, session_id: str, record: Record, *, whole: bool = True) -> int:
+    """Make a stored record whole again, and return how many bytes that added. Raises LookupError if a part is gone.
+
+    Unless it must be `whole`, it stays without what its excerpt stands for, and without its passages' long texts.
+    """
+    added = await put_back_texts(query, session_id, record, whole=whole)
     for place, file in enumerate(_files(record) if record.file_digests else ()):
-        if digest := record.file_digests.get(place):
-            sql = "SELECT data FROM file_uses JOIN files USING (owner_id, digest) WHERE session_id = $1 AND digest = $2"
-            file.data = data = (await query(sql, session_id, digest))[0][0]
+        if (digest := record.file_digests.get(place)) and (whole or not _is_in_excerpt(record, file)):
+            file.data = data = await _file(query, session_id, digest)
             added += len(data)
     if record.definitions_digest:
         data = await _definitions(query, tenant, record.definitions_digest)
@@ -139,12 +170,31 @@ def forgo_tools(record: Record) -> None:
 
 def lacks_parts(record: Record) -> bool:
     is_packed = record.HasField("plan") and record.plan.HasField("packed_tools")
-    return is_packed or bool(record.definitions_digest or record.file_digests)
+    return is_packed or bool(record.definitions_digest or record.file_digests or record.text_digests)
 
 
 async def _definitions(query: Query, tenant: str, digest: bytes) -> bytes:
     rows = await query("SELECT data FROM tool_definitions WHERE tenant = $1 AND digest = $2", tenant, digest)
     return bytes(rows[0][0])
+
+
+async def put_back_texts(query: Query, session_id: str, record: Record, *, whole: bool) -> int:
+    added = 0
+    for place, digest in list(record.text_digests.items()):
+        if whole or long_texts.is_folded(record, place):
+            long_texts.restore(record, place, data := await _file(query, session_id, digest))
+            added += len(data)
+    return added
+
+
+async def _file(query: Query, session_id: str, digest: bytes) -> bytes:
+    sql = "SELECT data FROM file_uses JOIN files USING (owner_id, digest) WHERE session_id = $1 AND digest = $2"
+    data: bytes = (await query(sql, session_id, digest))[0][0]
+    return data
+
+
+def _is_in_excerpt(record: Record, file: pb.Image | pb.Document) -> bool:
+    return record.HasField("excerpt") and isinstance(file, pb.Document) and file.media_type != PDF
 
 
 async def forget_unused(connection: Connection, now: float) -> None:
@@ -169,7 +219,7 @@ def size_of_files(event: pb.Event) -> int:
 
 
 def _has_parts(record: Record) -> bool:
-    return any(_files(record)) or _has_bulky_tools(record.plan)
+    return bool(record.text_digests) or any(_files(record)) or _has_bulky_tools(record.plan)
 
 
 def _has_bulky_tools(plan: Plan) -> bool:

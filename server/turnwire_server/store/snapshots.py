@@ -35,7 +35,10 @@ def is_due(state: SessionState, last_sequence: int) -> bool:
     """Whether a snapshot would save work. Until a session is compacted, its state is about as large as its log."""
     is_working = state.run is not None and state.run.info.state not in run_states.SUSPENDED
     interval = EVENTS_WITHIN_A_RUN if is_working else EVENTS_BETWEEN_RUNS
-    return state.sequence - last_sequence >= interval and state.sequence >= EVENTS_PER_MESSAGE * len(state.history)
+    saves_work = state.sequence - last_sequence >= interval and state.sequence >= EVENTS_PER_MESSAGE * len(
+        state.history
+    )
+    return saves_work and not state.awaits_hooks()
 
 
 async def save(database: Database, key: SessionRef, state: SessionState, now: float) -> None:

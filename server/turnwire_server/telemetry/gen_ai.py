@@ -34,6 +34,8 @@ _FINISH_REASONS = {
     pb.MODEL_STOP_LENGTH: "length",
     pb.MODEL_STOP_REFUSAL: "content_filter",
 }
+MAX_RESULT_LENGTH = 100_000
+"""A collector refuses a batch of spans that is too large."""
 _FAILED = (pb.STOP_REASON_MODEL_ERROR, pb.STOP_REASON_FAILED, pb.STOP_REASON_DEAD_LETTER)
 
 
@@ -147,7 +149,8 @@ class GenAiTelemetry(Telemetry):
         if status not in (pb.TOOL_STATUS_OK, pb.TOOL_STATUS_SKIPPED):
             self._fail(span, word)
         if self._record_content:
-            span.set_attribute("gen_ai.tool.call.result", "".join(block.text for block in output))
+            text = "".join(block.text[:MAX_RESULT_LENGTH] for block in output)
+            span.set_attribute("gen_ai.tool.call.result", text[:MAX_RESULT_LENGTH])
 
     def _fail(self, span: Span, error_type: str, message: str = "") -> None:
         """A provider's message may quote the prompt, so it counts as content."""

@@ -41,11 +41,14 @@ class EarlierResults:
     def __init__(self, journals: Journals, plugins: Plugins, attempt: Attempt) -> None:
         self._journals = journals
         self._plugins = plugins
+        # A workflow has no model, and its steps read each other's results.
+        self._is_transformed = bool(plugins.hooks["transform_context"]) and attempt.info.kind != pb.RUN_KIND_WORKFLOW
         self._info = attempt.info
         self._key = attempt.journal.key
         self._state = attempt.state
         is_aside = attempt.info.source == pb.RUN_SOURCE_ASIDE
         self._copied_from = SessionRef(attempt.tenant, attempt.root_session_id) if is_aside else None
+        self._original_state: SessionState | None = None
 
     async def number(self, n: int) -> int:
         """Counting back passes over what came of reading, so that a second try finds the same result."""
@@ -87,7 +90,7 @@ class EarlierResults:
         if sequence := state.attachments.get(name):
             message = asides.as_note((await self._event(key, sequence)).message_added)
             for shown in reversed(await self._shown_with(message, is_own=key == self._key)):
-                for block in shown.content:
+                for block in shown.content if shown.role != pb.ROLE_APP else ():
                     if block.HasField("document") and block.document.name == name:
                         return await long_work.run(partial(documents.contents, block.document), on_thread=True)
         raise Unreadable(f"There is no attachment named {name[: documents.MAX_NAME_BYTES]!r}.")
@@ -105,7 +108,8 @@ class EarlierResults:
 
     async def _original(self) -> SessionState:
         assert self._copied_from is not None
-        return (await self._journals.open(self._copied_from)).state
+        self._original_state = self._original_state or (await self._journals.open(self._copied_from)).state
+        return self._original_state
 
     async def _event(self, key: SessionRef, sequence: int) -> pb.Event:
         if not (page := await self._journals.log.read(key, sequence - 1, 1)):
@@ -113,7 +117,7 @@ class EarlierResults:
         return page[0].event
 
     async def _shown_result(self, key: SessionRef, place: Place, whole: pb.ToolResult) -> list[pb.ToolResult]:
-        if not self._plugins.hooks["transform_context"]:
+        if not self._is_transformed:
             return [whole]
         history = self._history()
         for at, message in enumerate(history):
@@ -129,7 +133,7 @@ class EarlierResults:
         return [each for each in _results_of(shown) if each.call_id == whole.call_id]
 
     async def _shown_with(self, whole: pb.Message, *, is_own: bool = True) -> list[pb.Message]:
-        if not self._plugins.hooks["transform_context"]:
+        if not self._is_transformed:
             return [whole]
         history = self._history()
         if whole.HasField("late_result"):

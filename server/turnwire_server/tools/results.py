@@ -1,20 +1,23 @@
-"""Cleans a tool's output and cuts it to size, so that it can be stored, streamed and shown to any model."""
-
-from collections.abc import Sequence
+"""Cleans a tool's output and cuts it to size, so that it can be stored and streamed."""
 
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.session import documents
-from turnwire_server.session.content import copy_blocks
+from turnwire_server.session.content import clip, copy_blocks, data_of
+from turnwire_server.session.excerpts import is_text, whole_text
 from turnwire_server.session.file_types import IMAGE_TYPES, UnusableFile, has_mark, image_type
+from turnwire_server.util import long_work
 from turnwire_server.util.redaction import mask_credentials
 
-MAX_CHARACTERS = 100_000
+MAX_TEXT_BYTES = documents.MAX_DOCUMENT_BYTES
+"""Texts, text files, workbooks and Word files together. A model gets only an excerpt of a long one."""
 MAX_FILE_BYTES = 3 << 20
-"""Images and documents together."""
+"""Images and PDFs together, which a model gets whole."""
 MAX_DETAILS_BYTES = 256 << 10
 MAX_BLOCKS = 1000
 _NOTICE_LENGTH = 200
+_MASKED_AT_ONCE = 50_000
+_OVERLAP = 4000
 
 
 def accepted(block: pb.Block) -> pb.Block:
@@ -38,45 +41,42 @@ def accepted(block: pb.Block) -> pb.Block:
             raise UnusableFile("a block must hold text, an image or a document")
 
 
-def coerce(output: pb.ToolOutput, made_from: pb.ToolOutput | None = None) -> pb.ToolOutput:
+def coerce(
+    output: pb.ToolOutput, made_from: pb.ToolOutput | None = None, text_bytes: int = MAX_TEXT_BYTES
+) -> pb.ToolOutput:
     """The output without its malformed parts, and cut to the limits.
 
     `made_from` is the output that a hook made this one from. If that was truncated or in doubt, so is this.
     """
     in_doubt = output.is_error and (output.in_doubt or bool(made_from and made_from.in_doubt))
-    parts, details, was_malformed = _well_formed_parts(output)
-    blocks = _long_text_files_as_text(parts)
+    blocks, details, was_malformed = _well_formed_parts(output)
     kept = pb.ToolOutput(details_json=details, is_error=output.is_error, in_doubt=in_doubt)
-    characters = MAX_CHARACTERS
+    sized = [(block, len(data_of(block))) for block in blocks]
     file_bytes = MAX_FILE_BYTES
     cuts = []
-    if sum(len(block.text) for block in blocks) > MAX_CHARACTERS:
+    if sum(size for block, size in sized if is_text(block)) > text_bytes:
         # The notice must fit too, since a result is coerced again after each hook.
-        characters -= _NOTICE_LENGTH
-    for block in blocks:
-        if block.HasField("image"):
-            file_bytes -= len(block.image.data)
-            if file_bytes >= 0:
-                kept.content.add(image=block.image)
-        elif block.HasField("document"):
-            file_bytes -= len(block.document.data)
-            if file_bytes >= 0:
-                kept.content.append(block)
-        elif text := block.text:
-            if characters > 0:
-                kept.content.add(text=text[:characters])
-            characters -= len(text)
-    if characters < 0:
-        cuts.append(f"{-characters} characters")
+        text_bytes -= _NOTICE_LENGTH
+    for block, size in sized:
+        if not is_text(block):
+            if (file_bytes := file_bytes - size) >= 0:
+                copy_blocks([pb.Block(image=block.image) if block.HasField("image") else block], kept.content)
+            continue
+        if block.HasField("document") and size <= text_bytes:
+            copy_blocks([block], kept.content)
+        elif text_bytes > 0 and (text := clip(whole_text([block]), text_bytes)):
+            kept.content.add().text = text
+        text_bytes -= size
+    if text_bytes < 0:
+        cuts.append(f"the last {-text_bytes:,} bytes of its text")
     if file_bytes < 0:
-        cuts.append(f"images and documents past {MAX_FILE_BYTES >> 20} MiB")
+        cuts.append(f"images and PDFs past {MAX_FILE_BYTES >> 20} MiB")
     if len(details.encode()) > MAX_DETAILS_BYTES:
         kept.details_json = ""
         cuts.append("its details")
     kept.truncated = bool(cuts or was_malformed or output.truncated or (made_from and made_from.truncated))
     if cuts:
         kept.content.add(text=f"[The result was too large and was cut. Left out: {', '.join(cuts)}.]")
-    mask_error(kept)
     return kept
 
 
@@ -95,38 +95,27 @@ def withheld(output: pb.ToolOutput, why: str) -> pb.ToolOutput:
     return pb.ToolOutput(content=[pb.Block(text=text)], is_error=output.is_error, in_doubt=output.in_doubt)
 
 
-def cut_extracted_text(output: pb.ToolOutput) -> None:
-    """Workbooks and Word files reach every model as text, so once they are read they share the limit on characters."""
-    room = MAX_CHARACTERS - sum(len(block.text) for block in output.content)
-    for block in output.content:
-        if block.HasField("document") and not documents.is_pdf(block):
-            text = documents.contents(block.document)
-            if documents.needs_extraction(block) and len(text) > room:
-                kept = text[: max(room - _NOTICE_LENGTH, 0)]
-                block.document.extracted_text = (
-                    f"{kept}\n[The result was too large. The rest of this file is left out.]"
-                )
-                output.truncated = True
-            room -= len(text)
-
-
-def mask_error(output: pb.ToolOutput) -> None:
+async def mask_error(output: pb.ToolOutput) -> None:
     """A failure's text is seldom written for a reader, and often quotes the request that failed. A success is data."""
-    room = MAX_CHARACTERS if output.is_error else 0  # `coerce` cuts the rest.
-    for block in output.content:
-        if room <= 0:
-            break
-        if text := block.text:
-            block.text = mask_credentials(text[:room]) + text[room:]
-            room -= len(text)
+    texts = [block.text for block in output.content] if output.is_error else []
+    is_long = sum(map(len, texts)) > _MASKED_AT_ONCE
+    masked = await long_work.run(lambda: list(map(_masked, texts)), on_thread=is_long) if texts else []
+    for block, text, new in zip(output.content, texts, masked, strict=False):
+        if new != text:
+            block.text = new
 
 
-def _long_text_files_as_text(blocks: Sequence[pb.Block]) -> Sequence[pb.Block]:
-    """Text files share the limit on characters. Past it they become plain text, which can be cut."""
-    plain = [
-        pb.Block(text=documents.as_text(block.document)) if documents.is_text_file(block) else block for block in blocks
-    ]
-    return plain if sum(len(block.text) for block in plain) > MAX_CHARACTERS else blocks
+def _masked(text: str) -> str:
+    """In pieces, since a search holds the GIL. Each ends at a space if it can, and is searched with the last's end."""
+    done, overlap, start = [], "", 0
+    while start < len(text):
+        stop = start + _MASKED_AT_ONCE
+        if stop < len(text):
+            stop = next((at + 1 for mark in "\n ," if (at := text.rfind(mark, stop - _OVERLAP, stop)) > 0), stop)
+        piece = mask_credentials(overlap + text[start:stop])
+        done.append(piece[:-_OVERLAP])
+        overlap, start = piece[-_OVERLAP:], stop
+    return "".join([*done, overlap])
 
 
 def _well_formed_parts(output: pb.ToolOutput) -> tuple[list[pb.Block], str, bool]:

@@ -26,6 +26,10 @@ _KEY = re.compile(r"""(?:^|\.)([A-Za-z_]\w*)|\[(?:([0-9]+)|'([^'\\]*)'|"([^"\\]*
 Lookup = Callable[[str], Any]
 
 
+class LongStep(dict[str, Any]):
+    """A step whose text is only an excerpt, which no expression may take for the whole."""
+
+
 def check(source: str, names: Names) -> None:
     expressions.check(source, names, unknown="is not an earlier step")
 
@@ -128,6 +132,10 @@ def _pieces(text: str) -> Iterator[str]:
 
 def _evaluate(source: str, lookup: Lookup) -> Any:
     variables = {name: value for name in expressions.variables_of(source) if (value := lookup(name)) is not None}
+    for name in (name for name, value in variables.items() if isinstance(value, LongStep)):
+        if re.search(rf"(?<![\w.]){name}\b(?!\.(status|details|truncated)\b)", syntax.without_strings(source)):
+            problem = f"the result of {name!r} is too long for an expression; read it in a step of run_code"
+            raise ExpressionError(source, problem)
     if _BUILDS_A_LIST.search(source) and loop_cost.longest_by_name(variables)[loop_cost.ANY_NAME] > MAX_LOOP_ITEMS:
         raise ExpressionError(source, f"map and filter take data with up to {MAX_LOOP_ITEMS} items in a list or map")
     if loop_cost.nested_iterations(syntax.without_strings(source), variables) > loop_cost.MAX_ITERATIONS:

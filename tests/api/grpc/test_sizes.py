@@ -105,4 +105,4 @@ async def test_the_largest_call_and_result_do_not_break_the_stream_of_a_host_wit
         return pb.ToolOutput(content=[image(3 * MIB), *blocks("💸" * 100_000)])
 
     asking = client.invoke("draw", {"text": "a" * 1_000_000}, tools=[draw], after_tool=lambda call, output: None)
-    assert "too large" in (await asking).text
+    assert (await asking).text == "💸" * 100_000

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.events import of, replay, statuses, until
+from tests.support.long_results import TEN_MB, answers, stored_bytes, table, total
 from tests.support.promises import check_session
 from tests.support.stores import open_database
 from turnwire import Deny, ToolContext, tool
@@ -35,6 +36,22 @@ async def next_frame(stream, name):
 
 def paid(token):
     return pb.HostRequest(results=[pb.CallResult(token=token, output=pb.ToolOutput(content=[pb.Block(text="paid")]))])
+
+
+async def test_ten_megabytes_cross_to_a_hook_and_back_and_are_stored_once(serve, model, db):
+    here, there = await serve(), await serve()
+    text, expected = table(TEN_MB)
+    seen = []
+
+    def after(call, output):
+        seen.append(call.tool_name)
+        return output
+
+    await there.client.host("books", [tool(lambda: text, name="export")], after_tool=after).start()
+    model.script = [Call("export"), "done"]
+    session_id = (await here.client.ask("Export.", toolsets=["books"])).session_id
+    assert await answers(there.client, model, [total()], session_id) == [expected]
+    assert seen == ["export"] and await stored_bytes(db) < 1.1 * len(text)
 
 
 async def test_calls_hooks_and_progress_cross_whatever_their_size(serve, model):

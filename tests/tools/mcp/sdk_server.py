@@ -2,6 +2,8 @@
 
 import os
 import socket
+import sys
+from pathlib import Path
 
 import uvicorn
 from mcp.server.mcpserver import MCPServer
@@ -22,6 +24,12 @@ def long_text(size: int) -> str:
 
 
 @server.tool()
+def read_text(path: str) -> str:
+    """Its result comes twice, as text and as structured content."""
+    return Path(path).read_text()
+
+
+@server.tool()
 def slow() -> None:
     """The gateway gives up on this one."""
 
@@ -36,6 +44,8 @@ async def gateway(scope, receive, send):
         await application(scope, receive, send)
 
 
+if "stdio" in sys.argv:
+    sys.exit(server.run())
 listener = socket.create_server(("127.0.0.1", int(os.environ["PORT"])))
 print("port", listener.getsockname()[1], flush=True)
 uvicorn.Server(uvicorn.Config(gateway, log_level="critical")).run([listener])

@@ -91,7 +91,7 @@ type Agent struct {
 	// The system prompt. It follows a named agent's own instructions.
 	Instructions *string `protobuf:"bytes,5,opt,name=instructions,proto3,oneof" json:"instructions,omitempty"`
 	// Any of calculator, todo, memory, session_search, delegate, activate_skill, read_skill_file,
-	// ask_user and schedule_turn.
+	// ask_user, schedule_turn, read_result and run_code.
 	BuiltinTools []string `protobuf:"bytes,6,rep,name=builtin_tools,json=builtinTools,proto3" json:"builtin_tools,omitempty"`
 	// MCP servers, by their names in the server's config.
 	McpServers []string `protobuf:"bytes,7,rep,name=mcp_servers,json=mcpServers,proto3" json:"mcp_servers,omitempty"`

@@ -815,7 +815,7 @@ type ResolveCall struct {
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// The call, or the question.
 	CallId string `protobuf:"bytes,2,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
-	// Text, images and documents for the model; up to 100,000 characters and 3 MiB of files.
+	// Text, images and documents for the model; up to 20 MiB of text and 3 MiB of images and PDFs.
 	Content []*Block `protobuf:"bytes,3,rep,name=content,proto3" json:"content,omitempty"`
 	// JSON for the caller, which the model never sees. Optional; up to 256 KiB.
 	DetailsJson string `protobuf:"bytes,4,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`

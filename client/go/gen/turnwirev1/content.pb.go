@@ -539,7 +539,7 @@ type Document struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A hint, which may name a text's charset. The server sets it by the file's bytes.
 	MediaType string `protobuf:"bytes,1,opt,name=media_type,json=mediaType,proto3" json:"media_type,omitempty"`
-	// The file's bytes; text is stored as UTF-8. Up to 20 MiB in input, and 3 MiB in a tool's result.
+	// The file's bytes; text is stored as UTF-8. Up to 20 MiB, and 3 MiB for a PDF in a tool's result.
 	Data []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
 	// The file's name, which the model sees. Optional; up to 200 bytes.
 	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
@@ -745,7 +745,9 @@ type Blob struct {
 	// The content's length.
 	SizeBytes int64 `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
 	// For a document, its name. Absent for text and images.
-	DocumentName  *string `protobuf:"bytes,4,opt,name=document_name,json=documentName,proto3,oneof" json:"document_name,omitempty"`
+	DocumentName *string `protobuf:"bytes,4,opt,name=document_name,json=documentName,proto3,oneof" json:"document_name,omitempty"`
+	// On the first blob that stands for a text in an event: how the text begins, in up to 2,000 characters.
+	TextStart     string `protobuf:"bytes,5,opt,name=text_start,json=textStart,proto3" json:"text_start,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -804,6 +806,13 @@ func (x *Blob) GetSizeBytes() int64 {
 func (x *Blob) GetDocumentName() string {
 	if x != nil && x.DocumentName != nil {
 		return *x.DocumentName
+	}
+	return ""
+}
+
+func (x *Blob) GetTextStart() string {
+	if x != nil {
+		return x.TextStart
 	}
 	return ""
 }
@@ -908,7 +917,7 @@ type ToolResult struct {
 	ToolName string `protobuf:"bytes,2,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
 	// How the call ended.
 	Status ToolStatus `protobuf:"varint,3,opt,name=status,proto3,enum=turnwire.v1.ToolStatus" json:"status,omitempty"`
-	// The text, images and documents that the model sees.
+	// Its text, images and documents. Of a text over 100,000 characters, the model is shown the start and the end.
 	Content []*Block `protobuf:"bytes,4,rep,name=content,proto3" json:"content,omitempty"`
 	// JSON for the caller, which the model never sees. May be empty.
 	DetailsJson string `protobuf:"bytes,5,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
@@ -1060,14 +1069,16 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12\x14\n" +
 	"\x05title\x18\x02 \x01(\tR\x05title\x12\x1d\n" +
 	"\n" +
-	"cited_text\x18\x03 \x01(\tR\tcitedText\"\x99\x01\n" +
+	"cited_text\x18\x03 \x01(\tR\tcitedText\"\xb8\x01\n" +
 	"\x04Blob\x12\x17\n" +
 	"\ablob_id\x18\x01 \x01(\tR\x06blobId\x12\x1d\n" +
 	"\n" +
 	"media_type\x18\x02 \x01(\tR\tmediaType\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12(\n" +
-	"\rdocument_name\x18\x04 \x01(\tH\x00R\fdocumentName\x88\x01\x01B\x10\n" +
+	"\rdocument_name\x18\x04 \x01(\tH\x00R\fdocumentName\x88\x01\x01\x12\x1d\n" +
+	"\n" +
+	"text_start\x18\x05 \x01(\tR\ttextStartB\x10\n" +
 	"\x0e_document_name\"\xde\x01\n" +
 	"\bToolCall\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +

@@ -239,7 +239,10 @@ type Hello struct {
 	InstanceId string `protobuf:"bytes,1,opt,name=instance_id,json=instanceId,proto3" json:"instance_id,omitempty"`
 	// The token of every call that is running, or whose result has no ack. A call that was sent to this
 	// instance and is not named here is sent again.
-	HeldTokens    []string `protobuf:"bytes,2,rep,name=held_tokens,json=heldTokens,proto3" json:"held_tokens,omitempty"`
+	HeldTokens []string `protobuf:"bytes,2,rep,name=held_tokens,json=heldTokens,proto3" json:"held_tokens,omitempty"`
+	// The largest frame that this host can receive, if that is over gRPC's default of 4 MiB. Give 32 MiB,
+	// or a result that does not fit is cut to what an after-hook of yours can be shown.
+	MaxFrameBytes int32 `protobuf:"varint,3,opt,name=max_frame_bytes,json=maxFrameBytes,proto3" json:"max_frame_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -286,6 +289,13 @@ func (x *Hello) GetHeldTokens() []string {
 		return x.HeldTokens
 	}
 	return nil
+}
+
+func (x *Hello) GetMaxFrameBytes() int32 {
+	if x != nil {
+		return x.MaxFrameBytes
+	}
+	return 0
 }
 
 // Tools that are hosted together.
@@ -624,7 +634,7 @@ func (x *Deferred) GetTimeoutSeconds() float64 {
 // What a tool gave.
 type ToolOutput struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Text, images and documents for the model. Past 100,000 characters or 3 MiB of files it is cut.
+	// Text, images and documents for the model. Past 20 MiB of text, or 3 MiB of images and PDFs, it is cut.
 	Content []*Block `protobuf:"bytes,1,rep,name=content,proto3" json:"content,omitempty"`
 	// JSON for the caller, which the model never sees. Optional; up to 256 KiB.
 	DetailsJson string `protobuf:"bytes,2,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
@@ -2129,12 +2139,13 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\n" +
 	"hook_reply\x18\x05 \x01(\v2\x16.turnwire.v1.HookReplyH\x00R\thookReply\x121\n" +
 	"\aresults\x18\x06 \x03(\v2\x17.turnwire.v1.CallResultR\aresultsB\a\n" +
-	"\x05frame\"I\n" +
+	"\x05frame\"q\n" +
 	"\x05Hello\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
 	"instanceId\x12\x1f\n" +
 	"\vheld_tokens\x18\x02 \x03(\tR\n" +
-	"heldTokens\"\xbc\x01\n" +
+	"heldTokens\x12&\n" +
+	"\x0fmax_frame_bytes\x18\x03 \x01(\x05R\rmaxFrameBytes\"\xbc\x01\n" +
 	"\aToolset\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x121\n" +
 	"\x05tools\x18\x02 \x03(\v2\x1b.turnwire.v1.ToolDefinitionR\x05tools\x12\x18\n" +

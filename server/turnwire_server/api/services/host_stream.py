@@ -19,11 +19,11 @@ from turnwire_server.tools.definitions import check_toolset
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.versions import can_stand_in
-from turnwire_server.tools.results import MAX_CHARACTERS, mask_error
 from turnwire_server.util.errors import forbidden, invalid, not_found, over_limit, shutting_down
 from turnwire_server.util.redaction import mask_credentials
 
 MAX_TOOLSETS = 10_000
+MAX_REASON_LENGTH = 100_000
 SMALL_TOOLSET_BYTES = 16 << 10
 logger = logging.getLogger(__name__)
 
@@ -67,14 +67,15 @@ class HostStream:
         for result in request.results:
             with _refusing(connection):
                 _check_result(connection, result)
-                _mask_errors(result)
+                if why := result.outcome_unknown.reason:
+                    result.outcome_unknown.reason = mask_credentials(why[:MAX_REASON_LENGTH])
                 await self._hosts.returned(connection, result)
         match request.WhichOneof("frame"):
             case "progress":
                 self._hosts.progressed(connection, request.progress)
             case "hook_reply":
                 if why := request.hook_reply.block:
-                    request.hook_reply.block = mask_credentials(why[:MAX_CHARACTERS])
+                    request.hook_reply.block = mask_credentials(why[:MAX_REASON_LENGTH])
                 self._hosts.hook_replied(connection, request.hook_reply)
             case "register":
                 connection.ack_toolset(await self._register(connection, request.register))
@@ -133,13 +134,6 @@ def _check_result(connection: HostConnection, result: pb.CallResult) -> None:
         raise invalid("results.output", f"the result for {result.token!r} needs `cancelled` or one of {choices}")
     if answers > 1:
         raise invalid("results.output", f"the result for {result.token!r} has more than one of {choices}")
-
-
-def _mask_errors(result: pb.CallResult) -> None:
-    """Here, since a result that is late or for another replica is stored as it came."""
-    mask_error(result.output)
-    if why := result.outcome_unknown.reason:
-        result.outcome_unknown.reason = mask_credentials(why[:MAX_CHARACTERS])
 
 
 @contextmanager

@@ -59,7 +59,7 @@ async def frames(log: Log, models: Models, tenant: str, run: pb.RunInfo, step: i
 async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int) -> _LoggedCall | None:
     state = SessionState()
     found = None
-    async for record in log.records(key):
+    async for record in log.records(key, whole=False):
         event = record.event
         run = fold(state, record)
         if run is None or run.id != run_id:

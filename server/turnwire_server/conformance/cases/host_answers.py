@@ -5,6 +5,7 @@ from turnwire_server.conformance.harness import MADE_UP_TOKEN, PREVIEW, Cases, H
 from turnwire_server.conformance.verdicts import expect, require
 
 MAX_FRAME_BYTES = 32 << 20
+DEFAULT_FRAME_BYTES = 4 << 20
 CERTAIN, IN_DOUBT, UNKNOWN = "certain", "in doubt", "unknown"
 
 cases = Cases()
@@ -20,6 +21,18 @@ async def change_arguments_and_result(harness: Harness) -> None:
     pay.answer("return", "A secret.")
     (await harness.sdk.invoked("after")).answer("return", "Redacted.")
     await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, "Redacted."))
+
+
+@cases.add("hooks")
+async def see_a_large_result(harness: Harness) -> None:
+    await harness.host(hooks=True)
+    run_id = await harness.model_calls("pay")
+    (await harness.sdk.invoked("before")).answer("pass")
+    (await harness.sdk.invoked("pay")).answer("return", "1,2\n", repeat=DEFAULT_FRAME_BYTES // 4 + 1)
+    (await harness.sdk.invoked("after")).answer("pass")
+    await harness.expect_results(run_id, (pb.TOOL_STATUS_OK, ""))
+    was_cut = any(event.tool_ended.result.truncated for event in await harness.log_of(run_id))
+    require(not was_cut, "the result was cut to fit the hook, since `hello` has no `max_frame_bytes`")
 
 
 @cases.add(

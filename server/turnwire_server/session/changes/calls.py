@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from turnwire import v1 as pb
-from turnwire_server.session import bound_tools, effects
+from turnwire_server.session import bound_tools, effects, excerpts, numbering
 from turnwire_server.session.calls import ASKED, DONE, SENT, Call
 from turnwire_server.session.changes.waits import mirror_unknown, withdraw
 from turnwire_server.session.questions import is_part_way
@@ -53,22 +53,30 @@ def close_call(
     if isinstance(output, str):
         output = pb.ToolOutput(content=[pb.Block(text=output)])
     tool_name = run.calls[call.id].tool_name
-    result = pb.ToolResult(call_id=call.id, tool_name=tool_name, status=status, content=output.content)
+    result = pb.ToolResult(call_id=call.id, tool_name=tool_name, status=status)
     result.details_json = output.details_json
     result.truncated = output.truncated
     result.repeat_of_call_id = repeat_of_call_id or call.sent_as
+    content = list(output.content)
     if output.in_doubt and output.is_error and call.is_write:
         result.in_doubt = True
-        result.content.add(text=IN_DOUBT)
+        content.append(pb.Block(text=IN_DOUBT))
     ended = pb.ToolEnded(result=result, invalid=invalid, unreachable=unreachable, child_run=child_run)
-    envelope = Record(effect_state=effect_state)
+    excerpt = excerpts.excerpt_of(content, numbering.number_of_call(tx.state, run, call.id), run)
+    envelope = Record(effect_state=effect_state, excerpt=excerpt)
     if relayed:
         envelope.passages.passages.extend(relayed)
-    tx.add(pb.Event(tool_ended=ended), envelope)
+    tx.add(pb.Event(tool_ended=ended), envelope, content=content)
+    if output.truncated:
+        warn_of_cut(tx, tool_name, call.id)
     if unknown := tx.state.unknown_calls.get(call.id):
         tx.add(pb.Event(call_unknown=unknown.info))
     if all(each.phase == DONE for each in reversed(run.calls.values())):
         end_step(tx)
+
+
+def warn_of_cut(tx: Transaction, tool_name: str, call_id: str) -> None:
+    tx.warn(f"a part of the result of {tool_name} ({call_id}) is lost, since it was too large or malformed")
 
 
 def skip_call(tx: Transaction, call: Call, why: str = "new input from the user came first") -> None:

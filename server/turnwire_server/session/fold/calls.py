@@ -3,11 +3,11 @@
 from hashlib import sha256
 
 from turnwire import v1 as pb
-from turnwire_server.session import bound_tools, receipt
+from turnwire_server.session import bound_tools, excerpts, receipt
 from turnwire_server.session.calls import CALL_MOVES, SENT, Call
 from turnwire_server.session.content import is_skipped_repeat, seconds_of
 from turnwire_server.session.fold import results
-from turnwire_server.session.record_pb2 import Record
+from turnwire_server.session.record_pb2 import Excerpt, Record
 from turnwire_server.session.run_states import IllegalEvent
 from turnwire_server.session.state import Repeats, Run, SessionState, remember, shallow_copy
 
@@ -61,12 +61,14 @@ def tool_handed_back(state: SessionState, run: Run, record: Record) -> None:
 
 def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     ended = record.event.tool_ended
-    result = ended.result
+    result = excerpts.shown_result(record)
     now = seconds_of(record.event)
     was_sent = run.calls[result.call_id].phase == SENT
     call = move(run, result.call_id, "tool_ended")
     call.result = result
     call.result_at = state.sequence
+    if record.HasField("excerpt"):
+        results.was_shortened(state, run, call.id)
     call.invalid = ended.invalid
     receipt.count_call(run.receipt, ended, max(0, round((now - call.dispatched_at) * 1000)) if call.token else 0)
     run.failed_attempts.clear()
@@ -82,10 +84,11 @@ def tool_ended(state: SessionState, run: Run, record: Record) -> None:
     is_unknown = result.status == pb.TOOL_STATUS_UNKNOWN and not ended.HasField("child_run")
     if is_unknown or run.waits:
         results.call_ended(state, run, call, is_unknown, was_sent, now)
+    call.returned = None
     if is_skipped_repeat(result):
         _count_skip(run, call, result.repeat_of_call_id)
     elif not ended.invalid and result.status not in (pb.TOOL_STATUS_SKIPPED, pb.TOOL_STATUS_ABORTED):
-        _count_repeat(run, call, result)
+        _count_repeat(run, call, result, record.excerpt)
 
 
 def _was_told_to_stop(state: SessionState, run: Run, call: Call, status: pb.ToolStatus.ValueType) -> bool:
@@ -104,7 +107,7 @@ def _count_skip(run: Run, call: Call, repeat_of_call_id: str) -> None:
         remember(run.repeats, call.identity, last._replace(times=last.times + 1))
 
 
-def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
+def _count_repeat(run: Run, call: Call, result: pb.ToolResult, excerpt: Excerpt) -> None:
     tool = run.tools[call.tool_name].definition
     if tool.repeatable and result.status == pb.TOOL_STATUS_OK:
         return  # A poll may hear the same for as long as it takes.
@@ -112,7 +115,9 @@ def _count_repeat(run: Run, call: Call, result: pb.ToolResult) -> None:
     if may_have_changed_something and call.identity not in run.earlier_calls:
         run.repeats.clear()
     digest = sha256(bytes([result.status]))
-    for block in result.content:
+    if excerpt.length:  # Its notice has a new number each time.
+        digest.update(f"{excerpt.start}{excerpt.length}{excerpt.end}".encode())
+    for block in result.content[bool(excerpt.length) :]:
         digest.update(block.SerializeToString(deterministic=True))
     last = run.repeats.pop(call.identity, None)
     times = last.times + 1 if last is not None and last.result == digest.digest() else 1

@@ -1,7 +1,9 @@
 """Folds the events that change what the model is shown. Supplied history and forks log them outside any run."""
 
+from copy import copy
+
 from turnwire import v1 as pb
-from turnwire_server.session import asides, compacted, numbering
+from turnwire_server.session import asides, compacted, excerpts, numbering
 from turnwire_server.session.calls import Call
 from turnwire_server.session.content import PAUSED_LABEL, calls_of, seconds_of, text_of
 from turnwire_server.session.documents import documents_in
@@ -13,8 +15,12 @@ from turnwire_server.session.state import Briefing, Run, SessionState, remember
 
 
 def message_added(state: SessionState, record: Record) -> None:
-    message = asides.as_note(record.event.message_added)
+    message = asides.as_note(excerpts.shown_message(record))
+    if message.role == pb.ROLE_NOTE and record.HasField("passages"):
+        message = copy(message)  # Or else it would keep the results that it relays in memory.
     run = state.run
+    if record.HasField("excerpt"):
+        results.was_shortened(state, run, message.late_result.call_id)
     if message.label == asides.LABEL and asides.is_question(message):
         state.user_spoke_at = seconds_of(record.event)
         if run is not None:

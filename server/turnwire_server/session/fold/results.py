@@ -60,6 +60,13 @@ def tool_returned(state: SessionState, record: Record) -> None:
         wake(run, record)
 
 
+def was_shortened(state: SessionState, run: Run | None, call_id: str) -> None:
+    if run is None or run.info.kind == pb.RUN_KIND_AGENT:
+        state.has_shortened_result = True
+    else:
+        run.shortened_call_ids.add(call_id)
+
+
 def late_result_told(state: SessionState, call_id: str, note: pb.Message) -> None:
     """A model reads the note. A program reads its step's result, so that is put right."""
     state.late_results.pop(call_id, None)

@@ -19,10 +19,11 @@ def step_started(state: SessionState, run: Run, record: Record) -> None:
 
 def step_ended(state: SessionState, run: Run, record: Record) -> None:
     results = [call.result for call in run.calls.values() if call.result]
+    if results and run.info.kind != pb.RUN_KIND_INVOKE:
+        state.result_places += numbering.packed(numbering.places_of_step(state, run))
     if run.info.kind != pb.RUN_KIND_AGENT:
         run.step_results[record.event.step_ended.name] = results[0] if results else None
     elif results:
-        state.result_places += numbering.packed(numbering.places_of_step(state, run))
         # The results take their reply's sequence, so that no compaction can part the two.
         state.history.append(results_message(results, state.history[-1].sequence))
         state.awaits_model = True

@@ -1,6 +1,7 @@
 """Reads effects out of the ledger. Their arguments and results come from the log, for as long as that exists."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from turnwire import v1 as pb
@@ -9,6 +10,7 @@ from turnwire_server.session.bound_tools import names_of
 from turnwire_server.session.content import calls_of, clip, text_of
 from turnwire_server.session.passages import quoted
 from turnwire_server.session.record_pb2 import Passage, Record, Records
+from turnwire_server.store import shared_content
 from turnwire_server.store.databases.base import Database, Query, for_ids
 from turnwire_server.store.ledger.marks import key_secret, keyed_digest
 from turnwire_server.store.paging import bad_page_token, page_size
@@ -59,27 +61,29 @@ async def read(query: Query, row: StoredEffect, *, before_hooks: bool = False) -
     """`before_hooks` leaves out what a hook put into the arguments, which no model has seen."""
     effect = row.reference()
     effect.user_key = row.user_key
-    asked_json, ran_json, result = await _whole(query, row)
+    asked_json, ran_json, result = await _from_log(query, row, whole=False)
     effect.arguments_json = clip(asked_json if before_hooks else ran_json, MAX_TEXT_BYTES)
     effect.result_text = excerpt(result)
     return effect
 
 
-async def passage_of(query: Query, row: StoredEffect) -> Passage:
+async def passage_of(query: Query, row: StoredEffect, *, whole: bool) -> Passage:
     """Rules read the call as it ran, however little of it a note quotes."""
-    _, ran_json, result = await _whole(query, row)
+    _, ran_json, result = await _from_log(query, row, whole=whole)
     return quoted(row.call_id, names_of(row.tool_id), ran_json, [block.text for block in result if block.text])
 
 
-async def _whole(query: Query, row: StoredEffect) -> tuple[str, str, Sequence[pb.Block]]:
-    """Its arguments before hooks and as they ran, and its result."""
+async def _from_log(query: Query, row: StoredEffect, *, whole: bool) -> tuple[str, str, Sequence[pb.Block]]:
+    """Its arguments before hooks and as they ran, and its result: `whole`, or else only the start of a long one."""
     record = await record_at(query, row.session_id, row.arguments_at)
     asked = record.event
     supplied = (call.arguments_json for call in calls_of(asked.message_added.content) if call.call_id == row.call_id)
     ran_json = asked.tool_started.arguments_json or asked.approval_decided.arguments_json or next(supplied, "")
-    ended = (await record_at(query, row.result_session_id, row.result_at)).event
+    ended = await record_at(query, row.result_session_id, row.result_at, whole=whole)
     # A late result is a note, whose first block is its heading.
-    result = ended.tool_ended.result.content or ended.message_added.content[1:]
+    result = ended.event.tool_ended.result.content or ended.event.message_added.content[1:]
+    if ended.HasField("excerpt") and not any(block.text for block in result):
+        result = [pb.Block(text=ended.excerpt.start)]
     return record.asked_arguments_json or ran_json, ran_json, result
 
 
@@ -87,12 +91,14 @@ def excerpt(result: Iterable[pb.Block]) -> str:
     return clip(text_of(result, "\n"), MAX_TEXT_BYTES)
 
 
-async def record_at(query: Query, session_id: str, sequence: int) -> Record:
+async def record_at(query: Query, session_id: str, sequence: int, *, whole: bool = False) -> Record:
     """An empty one if there is none."""
     sql = "SELECT records FROM session_log WHERE session_id = $1 AND sequence >= $2 ORDER BY sequence LIMIT 1"
     for (stored,) in await query(sql, session_id, sequence) if sequence else ():
         for record in Records.FromString(stored).records:
             if record.event.sequence == sequence:
+                with suppress(LookupError):  # It is being erased, or this is a rehearsal's copy.
+                    await shared_content.put_back_texts(query, session_id, record, whole=whole)
                 return record
     return Record()
 

@@ -25,7 +25,7 @@ from turnwire_server.tools.builtins import (
     todo,
 )
 from turnwire_server.tools.earlier_results import EarlierResults
-from turnwire_server.tools.source import Answered, Delivery, Source, text_answer
+from turnwire_server.tools.source import Delivery, Outcome, Source, text_answer
 from turnwire_server.util.errors import Refused, StoreUnavailable
 from turnwire_server.util.fairness import Pool
 
@@ -53,8 +53,9 @@ class BuiltinSource(Source):
         self._earlier_results = partial(EarlierResults, journals, plugins)
         self._sandboxes = sandboxes
         self._finder = find_tools.ToolFinder()
+        self._reads = Pool(read_result.MAX_AT_ONCE)
 
-    async def execute(self, delivery: Delivery) -> Answered:
+    async def execute(self, delivery: Delivery) -> Outcome:
         try:
             return await self._run(delivery)
         except StoreUnavailable:
@@ -62,7 +63,7 @@ class BuiltinSource(Source):
         except Refused as refusal:
             return text_answer(str(refusal), is_error=True)
 
-    async def _run(self, delivery: Delivery) -> Answered:
+    async def _run(self, delivery: Delivery) -> Outcome:
         attempt = delivery.attempt
         arguments = orjson.loads(delivery.call.arguments_json)
         tenant = attempt.tenant
@@ -82,7 +83,8 @@ class BuiltinSource(Source):
             case "session_search":
                 return await session_search.find(self._database, attempt, arguments["query"])
             case name if name in result_reader.NAMES:
-                return await read_result.read(self._earlier_results(attempt), arguments)
+                async with self._reads.slot(attempt.turn_taker):
+                    return await read_result.read(self._earlier_results(attempt), arguments)
             case "run_code":
                 return await run_code.run(self._sandboxes, delivery, self._earlier_results(attempt), arguments["code"])
             case "read_skill_file":

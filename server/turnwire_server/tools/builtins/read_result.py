@@ -11,6 +11,8 @@ from turnwire_server.tools.source import Answered, text_answer
 from turnwire_server.util import long_work
 
 DEFINITION = result_reader.definition()
+MAX_AT_ONCE = 4
+"""Each holds a whole result in memory."""
 MARGIN = 300
 """Of a long line, this much is given on each side of its match."""
 SEARCHED_AT_ONCE = 1 << 18

@@ -1,12 +1,16 @@
 """Runs a model's Python over its session's results and attachments."""
 
+import asyncio
 from importlib.util import find_spec
+from typing import Any
 
 from turnwire_server.tools.builtins.definition import define
 from turnwire_server.tools.earlier_results import EarlierResults
-from turnwire_server.tools.source import Answered, Delivery, text_answer
+from turnwire_server.tools.source import Answered, Delivery, Stopped, text_answer
 from turnwire_server.util.errors import invalid
 from turnwire_server.util.fairness import Pool
+
+MAX_CODE_LENGTH = 50_000
 
 DEFINITION = define(
     "run_code",
@@ -24,5 +28,22 @@ def check_installed() -> None:
         raise invalid("agent.builtin_tools", "run_code needs pydantic-monty; install Turnwire with its extra, `code`")
 
 
-async def run(sandboxes: Pool, delivery: Delivery, earlier: EarlierResults, code: str) -> Answered:
-    return text_answer("Not run: this server cannot run code.", is_error=True)
+async def run(sandboxes: Pool, delivery: Delivery, earlier: EarlierResults, code: str) -> Answered | Stopped:
+    if len(code) > MAX_CODE_LENGTH:
+        return text_answer(f"Not run: the code is over {MAX_CODE_LENGTH:,} characters.", is_error=True)
+    check_installed()  # Another replica may have planned the run.
+    from turnwire_server.tools.sandbox import Sandbox
+
+    async def in_turn() -> Answered:
+        async with sandboxes.slot(delivery.attempt.turn_taker):
+            text, has_failed = await Sandbox(earlier).run(code)
+        return text_answer(text, is_error=has_failed)
+
+    running = asyncio.create_task(in_turn())
+    try:
+        either: list[asyncio.Future[Any]] = [running, delivery.interrupted]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return running.result() if running.done() else Stopped()
+    finally:
+        running.cancel()
+        await asyncio.wait([running])

@@ -4,19 +4,26 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Collection, Iterable
+from copy import copy
 from operator import countOf
 
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journal
+from turnwire_server.session.content import data_of
+from turnwire_server.session.excerpts import is_text
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.note_pb2 import Registration
 from turnwire_server.tools.hosts.versions import takes_calls_of
+from turnwire_server.tools.results import coerce
 from turnwire_server.tools.source import HandedBack, Lost, Unreachable
 from turnwire_server.util.errors import over_limit
 from turnwire_server.util.ids import new_id
 
 MAX_UNSENT_FRAMES = 20_000
 SHARED_FRAME_BYTES = 16 << 10
+DEFAULT_FRAME_BYTES = 4 << 20
+FRAME_MARGIN = 192 << 10
+"""For the acks that ride on a frame."""
 ACK_DELAY_SECONDS = 0.05
 
 
@@ -29,6 +36,7 @@ class HostConnection:
         self.principal = principal
         self.executor = f"{principal}/{hello.instance_id}"
         self._instance_id = hello.instance_id
+        self._frame_bytes = max(hello.max_frame_bytes, DEFAULT_FRAME_BYTES) - FRAME_MARGIN
         self._connected_at = time.time_ns()
         self.held = dict.fromkeys(hello.held_tokens, tenant)
         """The tenant of each token that the host has: those that it named, and those sent since, until their ack."""
@@ -175,6 +183,21 @@ class HostConnection:
         """None if the host goes away, or has stopped serving the toolset."""
         if not self.has_hooks_of(hook_call.toolset):
             return None
+        # A frame over the host's limit would end the stream that all of its tools share.
+        if (excess := hook_call.ByteSize() - self._frame_bytes) <= 0:
+            return await self._reply_to(hook_call)
+        text_bytes = sum(len(data_of(block)) for block in hook_call.output.content if is_text(block)) - excess
+        hook_call = copy(hook_call)
+        hook_call.output.CopyFrom(coerce(hook_call.output, text_bytes=text_bytes))
+        if text_bytes <= 0 or hook_call.ByteSize() > self._frame_bytes:
+            return pb.HookReply(block="the call and its result together are too large to show to a hook")
+        if (reply := await self._reply_to(hook_call)) and not reply.HasField("block"):
+            if not reply.HasField("output"):
+                reply.output.CopyFrom(hook_call.output)  # What the hook has not seen is not kept.
+            reply.output.truncated = True
+        return reply
+
+    async def _reply_to(self, hook_call: pb.HookCall) -> pb.HookReply | None:
         self.hook_replies[hook_call.hook_id] = asyncio.get_running_loop().create_future()
         self.send(pb.HostResponse(hook_call=hook_call))
         try:

@@ -29,6 +29,8 @@ from turnwire_server.util.ids import new_id
 from turnwire_server.util.tasks import Tasks
 
 REPEAT_SECONDS = 1
+HOOK_BYTES_A_SECOND = 2 << 20
+"""The least that the bus is taken to carry."""
 MAX_UNREAD_ANSWERS = 256
 KEEP_JOURNAL_SECONDS = 30
 KEEP_STREAM_SECONDS = 30
@@ -158,13 +160,15 @@ class Relay:
         return HOST_WENT_AWAY
 
     async def ask(self, tenant: str, executor: str, hook_call: pb.HookCall) -> pb.HookReply | None:
-        """None if the host is gone."""
+        """None if the host is gone. A call may be large, so it is sent once, and then only asked after."""
+        seconds = self._repeat + hook_call.ByteSize() / HOOK_BYTES_A_SECOND
         with self._inbox(tenant, hook_call.hook_id) as inbox:
             there = True
             while there:
                 self._bus.send(Note(tenant=tenant, executor=executor, subject=hook_call.hook_id, hook_call=hook_call))
+                hook_call = pb.HookCall(hook_id=hook_call.hook_id)
                 there = False
-                async for note in inbox.read_for(self._repeat):
+                async for note in inbox.read_for(seconds):
                     if note.answer.HasField("hook_reply"):
                         return note.answer.hook_reply
                     there = True

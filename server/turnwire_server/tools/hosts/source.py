@@ -184,7 +184,8 @@ class Hosts(Source):
         waiter = self._waiters[key] = _Waiter(delivery)
         listeners = delivery.attempt.journal.listeners
         listeners.add(waiter.wake.set)
-        delivery.interrupted.add_done_callback(lambda _: waiter.wake.set())
+        wake = waiter.wake  # A cycle through the waiter would keep its result in memory until a full collection.
+        delivery.interrupted.add_done_callback(lambda _: wake.set())
         try:
             result = await self._follow(waiter)
         except BaseException:

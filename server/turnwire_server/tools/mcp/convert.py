@@ -13,6 +13,7 @@ from turnwire_server.session import documents
 from turnwire_server.session.content import clip
 from turnwire_server.session.file_types import UnusableFile
 from turnwire_server.tools.mcp.settings import McpServerSettings
+from turnwire_server.tools.results import MAX_DETAILS_BYTES
 
 
 def definition(tool: dict[str, Any], annotations: object, settings: McpServerSettings) -> pb.ToolDefinition:
@@ -30,10 +31,16 @@ def definition(tool: dict[str, Any], annotations: object, settings: McpServerSet
 
 
 def output(result: types.CallToolResult) -> pb.ToolOutput:
-    details = "" if result.structured_content is None else digits.unmarked(_json(result.structured_content))
     content = [_block(item) for item in result.content]
+    structured = result.structured_content
+    # Most often it is a string that the server has wrapped, and a long one is not worth writing out to compare.
+    if len(content) == 1 and len(text := content[0].text) > MAX_DETAILS_BYTES and structured == {"result": text}:
+        structured = None
+    details = "" if structured is None else digits.unmarked(_json(structured))
     if details and not _repeats_content(result, details):
         content.append(pb.Block(text=details))
+    if len(details.encode()) > MAX_DETAILS_BYTES:
+        details = ""  # Nothing is lost, since the content has it.
     failed = result.is_error  # MCP's SDKs make this of any exception, so the tool may have acted first.
     return pb.ToolOutput(content=content, details_json=details, is_error=failed, in_doubt=failed)
 

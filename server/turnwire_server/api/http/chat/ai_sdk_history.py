@@ -11,7 +11,8 @@ from turnwire_server.api.http.chat.event_writer import for_javascript
 from turnwire_server.api.http.chat.outline import shown_message_id
 from turnwire_server.api.http.chat.replies import shown_id
 from turnwire_server.api.http.chat.sources import sources_in
-from turnwire_server.session.content import calls_of, message_of, text_of
+from turnwire_server.session.content import calls_of, message_of
+from turnwire_server.session.excerpts import for_display
 from turnwire_server.session.pending import Pending
 
 Json = dict[str, Any]
@@ -92,7 +93,7 @@ class _History:
 
     def _add_result(self, result: pb.ToolResult) -> None:
         call = self._calls.get(result.call_id, {})
-        text = text_of(result.content, "\n")
+        text = for_display(result.content)
         if result.status == pb.TOOL_STATUS_OK:
             call.update(state="output-available", output=for_javascript(text))
         elif call.get("state") != "output-denied":

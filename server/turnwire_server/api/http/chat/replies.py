@@ -7,7 +7,7 @@ from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json, for_javascript
 from turnwire_server.api.http.chat.sources import sources_in
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.content import text_of
+from turnwire_server.session.excerpts import for_display
 from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.session.questions import question_of
 from turnwire_server.session.waits import Request, Wait, may_decide
@@ -127,7 +127,7 @@ class ReplyTranslator:
             self._denials[call.call_id] = approval.id
 
     def _end_call(self, result: pb.ToolResult) -> None:
-        text = text_of(result.content, "\n")
+        text = for_display(result.content)
         if approval_id := self._denials.get(result.call_id):
             self._writer.denied(result.call_id, approval_id, text)
         elif result.call_id in self._calls:

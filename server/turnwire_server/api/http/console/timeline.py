@@ -259,6 +259,8 @@ def parts(blocks: Iterable[pb.Block], limit: int | None = MAX_CHARACTERS) -> lis
                 found.append(Part(kind, _clipped(text, limit)))
             case "image" | "document" | "blob":
                 found.append(Part("attachment", attachment(block)))
+                if start := block.blob.text_start:
+                    found.append(Part("text", _clipped(f"{start}…", limit)))
             case "provider_tool_use" if block.provider_tool_use.input_json:
                 use = block.provider_tool_use
                 found.append(Part("attachment", _clipped(f"{use.tool_name} {use.input_json}", limit)))

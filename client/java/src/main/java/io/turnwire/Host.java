@@ -36,6 +36,9 @@ final class Host {
   /** How long a closing client waits for its last acks. */
   private static final Duration FAREWELL = Duration.ofSeconds(2);
 
+  /** An after-hook is shown a whole result. */
+  private static final int MAX_FRAME_BYTES = 32 << 20;
+
   /** A call whose token has no ack. */
   private static final class Held {
     final Execution execution = new Execution();
@@ -202,11 +205,16 @@ final class Host {
     stream = opened;
     opened.requests =
         (ClientCallStreamObserver<HostRequest>)
-            ToolServiceGrpc.newStub(connection.channel).host(opened);
+            ToolServiceGrpc.newStub(connection.channel)
+                .withMaxInboundMessageSize(MAX_FRAME_BYTES)
+                .host(opened);
     send(
         HostRequest.newBuilder()
             .setHello(
-                Hello.newBuilder().setInstanceId(instanceId).addAllHeldTokens(held.keySet())));
+                Hello.newBuilder()
+                    .setInstanceId(instanceId)
+                    .addAllHeldTokens(held.keySet())
+                    .setMaxFrameBytes(MAX_FRAME_BYTES)));
     registrations.values().forEach(this::register);
     held.values().stream()
         .filter(call -> call.result != null)
