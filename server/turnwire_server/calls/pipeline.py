@@ -22,6 +22,7 @@ from turnwire_server.policy.gates import ApprovalNeed, GatedCall, blocked_text, 
 from turnwire_server.policy.restores import Restore
 from turnwire_server.policy.rules import as_meant_for
 from turnwire_server.session import calls
+from turnwire_server.session.bound_tools import wrapper_name
 from turnwire_server.session.call_messages import call_message
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.calls import close_call, close_unanswered_call, skip_call
@@ -87,7 +88,7 @@ class CallPipeline:
 
     def stand_in_for(self, run: Run, call: Call) -> BoundTool | None:
         """The stand-in whose hidden tools the run must first be given, if the call needs them."""
-        if call.tool_name == run.plan.tool_search.wrapper.name:
+        if call.tool_name == wrapper_name(run.plan, run.tools):
             return None  # It could not be unwrapped, or has no name at all.
         tool = self._registry.get(call.tool_name)
         return stand_in_for(run.tools, tool.definition.name if tool else call.tool_name)

@@ -1,14 +1,14 @@
 """Logs the conversation that a start supplies. Its unknown calls and its risky successes become effects."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.policy.gates import GatedCall
 from turnwire_server.policy.rules import ToolRule, as_meant_for
 from turnwire_server.session import arguments
-from turnwire_server.session.bound_tools import is_write, own_name, tool_id
+from turnwire_server.session.bound_tools import is_write, own_name, tool_id, wrapper_name
 from turnwire_server.session.content import calls_of
 from turnwire_server.session.effects import DONE, UNKNOWN, Claim
 from turnwire_server.session.record_pb2 import Plan
@@ -30,13 +30,16 @@ class _Supplied(NamedTuple):
     status: pb.ToolStatus.ValueType
 
 
-def add_supplied_history(tx: Transaction, history: Iterable[pb.Message], plan: Plan, rules: Sequence[ToolRule]) -> None:
+def add_supplied_history(tx: Transaction, history: Sequence[pb.Message], plan: Plan, rules: Sequence[ToolRule]) -> None:
     """After a later success of its tool, an unknown call holds only its own arguments and keys."""
+    if not history:
+        return
     asked: dict[str, tuple[pb.ToolCall, int]] = {}
     calls: list[_Supplied] = []
+    wrapper = wrapper_name(plan, {tool.definition.name for tool in plan.tools})
     for message in history:
         for call in calls_of(message.content):
-            unwrap(call, plan.tool_search.wrapper.name)
+            unwrap(call, wrapper)
             asked[call.call_id] = (call, tx.state.sequence + 1)
         results = [block.tool_result for block in message.content if block.HasField("tool_result")]
         for result in results:

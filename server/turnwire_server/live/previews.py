@@ -7,6 +7,7 @@ from typing import Literal, Self
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.feeds import EventBatch, Feeds
+from turnwire_server.session.bound_tools import wrapper_name
 from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.ids import new_id
 
@@ -39,7 +40,7 @@ class Previews:
         self._model_call = attempt.run.model_calls
         self._after = attempt.run.model_call_sequence
         self._tick_ms = attempt.plan.merge_deltas_ms
-        self._wrapper_name = attempt.plan.tool_search.wrapper.name
+        self._wrapper_name = wrapper_name(attempt.plan, attempt.run.tools)
         self._loop = asyncio.get_running_loop()
         self._blocks: dict[tuple[str, int], _Block] = {}
         self._timer: asyncio.Handle | None = None

@@ -10,7 +10,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.context import prompt, skills
 from turnwire_server.planning import inputs, linked_agents
 from turnwire_server.planning.provider_tools import add_provider_tools
-from turnwire_server.planning.tool_search import add_tool_search
+from turnwire_server.planning.tool_search import add_tool_search, remove_tool_search
 from turnwire_server.planning.tools import ToolBinder, apply_rules
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.agents import NamedAgent
@@ -126,8 +126,9 @@ class Planner:
             await asyncio.to_thread(skills.lock, plan.tools, library, broken)
         if instructions := self._tool_binder.mcp_instructions(plan, tenant).get(server):
             plan.prompt.add(name="mcp", text=prompt.from_server(server, instructions, []))
-        if run.info.kind == pb.RUN_KIND_AGENT and not plan.HasField("tool_search"):
-            add_tool_search(plan, self._services.models, SessionState())
+        if run.info.kind == pb.RUN_KIND_AGENT:
+            remove_tool_search(plan)
+            add_tool_search(plan, self._services.models, SessionState(last_run=run))
         return plan
 
     def agents_of(self, tenant: str) -> TenantAgents:

@@ -8,7 +8,7 @@ from turnwire_server.context.tokens import estimate_text
 from turnwire_server.models.routing.catalog import Models
 from turnwire_server.models.routing.model import Model
 from turnwire_server.policy.agents import is_in
-from turnwire_server.session.bound_tools import BUILTIN, FIND_TOOLS, is_built_in, offered_tools
+from turnwire_server.session.bound_tools import BUILTIN, CALL_TOOL, FIND_TOOLS, is_built_in, is_finder, offered_tools
 from turnwire_server.session.record_pb2 import BoundTool, Plan
 from turnwire_server.session.state import SessionState
 from turnwire_server.tools import wrapping
@@ -40,12 +40,18 @@ def add_tool_search(plan: Plan, models: Models, state: SessionState) -> None:
         )
         raise over_limit(problem, "agent.pinned_tools")
     names = [tool.definition.name for tool in plan.tools]
-    finder_name, wrapper_name = _free(FIND_TOOLS, names), _free(wrapping.CALL_TOOL, names)
+    finder_name, wrapper_name = _free(FIND_TOOLS, names), _free(CALL_TOOL, names)
     finder = BoundTool(definition=find_tools.definition(finder_name, wrapper_name), source=BUILTIN, origin=FIND_TOOLS)
     plan.tools.insert(bisect(names, finder_name), finder)
     plan.tool_search.listed_names.extend(sorted(tool.definition.name for tool in (*listed, finder)))
     plan.tool_search.finder_name = finder_name
     plan.tool_search.wrapper.CopyFrom(wrapping.definition(wrapper_name, finder_name))
+
+
+def remove_tool_search(plan: Plan) -> None:
+    if plan.HasField("tool_search"):
+        plan.tools.remove(next(filter(is_finder, plan.tools)))
+        plan.ClearField("tool_search")
 
 
 def _listed(plan: Plan, tools: Sequence[BoundTool]) -> list[BoundTool]:

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.bound_tools import HAND_OFF
+from turnwire_server.session.bound_tools import CALL_TOOL, FIND_TOOLS, HAND_OFF
 from turnwire_server.session.waits import is_shut_out, may_decide
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import new_id
@@ -143,8 +143,10 @@ SENT_REFUSALS = frozenset(
 )
 """The reasons whose message is sent, unless it is about a part of the agent that only the config can set."""
 
-_TOOLS_WITH_NOTES = (HAND_OFF, "schedule_turn")
-"""A model writes their arguments for another model, and about the user."""
+_TOOLS_WITH_NOTES = (HAND_OFF, "schedule_turn", CALL_TOOL, f"turnwire_{CALL_TOOL}")
+"""A model writes their arguments for another model, and about the user. A wrapper that is not valid may hold such."""
+_FOR_THE_MODEL = {HAND_OFF: "Handed off.", **dict.fromkeys((FIND_TOOLS, f"turnwire_{FIND_TOOLS}"), "Searched.")}
+"""What stands for the results of these tools."""
 _FAILED_CALLS = {
     pb.TOOL_STATUS_BLOCKED: "This was not allowed, and was not done.",
     pb.TOOL_STATUS_SKIPPED: "This was skipped.",
@@ -184,9 +186,9 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
             del message.content[:]
             failed = "This failed, and may have been done even so." if message.in_doubt else "This failed."
             message.content.add(text=_FAILED_CALLS.get(message.status, failed))
-        case "ToolResult" if message.tool_name == HAND_OFF:
+        case "ToolResult" if message.tool_name in _FOR_THE_MODEL:
             del message.content[:]
-            message.content.add(text="Handed off.")
+            message.content.add(text=_FOR_THE_MODEL[message.tool_name])
         case "ToolCall" | "ToolStarted" | "ApprovalDecided" if message.tool_name in _TOOLS_WITH_NOTES:
             message.arguments_json = "{}"
         case "Event" if message.arguments_delta.tool_name in _TOOLS_WITH_NOTES:

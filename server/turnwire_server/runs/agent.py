@@ -15,7 +15,7 @@ from turnwire_server.runs.memory_review import start_review
 from turnwire_server.runs.model_calls import Answered
 from turnwire_server.runs.request_builder import RequestBuilder
 from turnwire_server.runs.worker import Worker
-from turnwire_server.session.bound_tools import HAND_OFF
+from turnwire_server.session.bound_tools import HAND_OFF, wrapper_name
 from turnwire_server.session.changes.calls import start_step
 from turnwire_server.session.changes.runs import Ending, apply_input
 from turnwire_server.session.content import calls_of
@@ -84,7 +84,7 @@ class AgentWorker(Worker):
 
     async def _take_reply(self, answered: Answered) -> None:
         for call in calls_of(answered.reply.content):
-            unwrap(call, self.attempt.plan.tool_search.wrapper.name)
+            unwrap(call, wrapper_name(self.attempt.plan, self.attempt.run.tools))
         leak = replies.find_leak(self.attempt.run, answered, self.registry)
         if leak is not None:
             answered.previews.discard()

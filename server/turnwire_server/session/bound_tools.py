@@ -1,6 +1,6 @@
 """A run's tools: where each runs, what identifies it, how its tier ranks, and whether the run is offered it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 
 from turnwire import v1 as pb
 from turnwire_server.session import result_reader
@@ -13,6 +13,7 @@ DELEGATE = "delegate"
 HAND_OFF = "hand_off"
 DEFERRED = "deferred"
 """A tool with no host: its calls wait until someone supplies their results."""
+CALL_TOOL = "call_tool"
 FIND_TOOLS = "find_tools"
 """The origin of the built-in that searches a run's tools. Its name too, unless another tool has that."""
 BY_RISK = (pb.TIER_READ_ONLY, pb.TIER_UNSPECIFIED, pb.TIER_CONFIRM_ONCE, pb.TIER_ALWAYS_CONFIRM, pb.TIER_MANUAL_ONLY)
@@ -82,6 +83,11 @@ def needs_model(tool: BoundTool) -> bool:
 def is_built_in(tool: BoundTool) -> bool:
     source = tool.source
     return source in (BUILTIN, DELEGATE, HAND_OFF) or (source == DEFERRED and tool.origin == BUILTIN)
+
+
+def wrapper_name(plan: Plan, tools: Container[str]) -> str:
+    """A model that is shown no wrapper may still have one in its history, from before a hand-off or from its caller."""
+    return plan.tool_search.wrapper.name or ("" if CALL_TOOL in tools else CALL_TOOL)
 
 
 def is_finder(tool: BoundTool) -> bool:

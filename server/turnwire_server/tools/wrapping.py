@@ -12,7 +12,6 @@ from turnwire_server import schemas
 from turnwire_server.session.calls import AGAIN, INTENT
 from turnwire_server.tools.definitions import MAX_NAME_LENGTH
 
-CALL_TOOL = "call_tool"
 MAX_NESTING = 4
 _SCHEMA = {
     "type": "object",

@@ -73,6 +73,15 @@ async def test_with_search_the_prefix_outlasts_a_sign_in_and_a_slip_asks_for_non
     assert len({repr(each.body["tools"]) for each in model.requests}) == 1
 
 
+async def test_a_pinned_tool_is_shown_once_the_user_has_signed_in(serve, crm, model):
+    client = (await serve(config(crm), http=ANY_PORT)).client
+    model.script = [Call("sign_in_to_crm", {}), "Done."]
+    waiting = await client.ask("Go", tool_search=True, pinned_tools=["pay"], **CRM)
+    await client.set_credential("ann", "crm", token_for(crm, "Ann"))
+    await client.wait(waiting)
+    assert set(offered(model.requests[1])) - set(offered(model.requests[0])) == {"pay"}
+
+
 async def test_a_fork_a_compaction_and_a_hand_off_keep_the_users_own_credential(serve, crm, model):
     agents = '[agents.desk]\nhandoffs = ["sales"]\n[agents.sales]\nmcp_servers = ["crm"]\n'
     client = (await serve(config(crm, agents), http=ANY_PORT)).client
