@@ -86,8 +86,12 @@ def valid_unicode(text: str) -> str:
 
 
 def text_of(content: Iterable[pb.Block]) -> str:
-    """The text of a message's or a result's blocks."""
-    return "".join(block.text for block in content)
+    """The text of a message's or a result's blocks. Of one that is a blob it gives the start, and says so."""
+    return "".join(block.text or _start_of(block.blob) for block in content)
+
+
+def _start_of(blob: pb.Blob) -> str:
+    return blob.text_start and f"{blob.text_start}\n[The whole text is in the blob {blob.blob_id}.]"
 
 
 def _output_blocks(value: object) -> list[pb.Block]:

@@ -451,6 +451,7 @@ class ToolResult(_message.Message):
     TRUNCATED_FIELD_NUMBER: _builtins.int
     IN_DOUBT_FIELD_NUMBER: _builtins.int
     REPEAT_OF_CALL_ID_FIELD_NUMBER: _builtins.int
+    INTERNAL_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call that this answers."""
     tool_name: _builtins.str
@@ -467,6 +468,10 @@ class ToolResult(_message.Message):
     """The earlier call that it repeats. It was skipped and told what that gave, or else its idempotent
     tool got it under that id.
     """
+    internal: _builtins.bool
+    """It is from the built-in find_tools, read_result or run_code. An end user is not sent its content,
+    which may quote what they are not sent.
+    """
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Block]:
         """Its text, images and documents. Of a text over 100,000 characters, the model is shown the start and the end."""
@@ -482,10 +487,11 @@ class ToolResult(_message.Message):
         truncated: _builtins.bool = ...,
         in_doubt: _builtins.bool = ...,
         repeat_of_call_id: _builtins.str = ...,
+        internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "in_doubt", b"in_doubt", "repeat_of_call_id", b"repeat_of_call_id", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "content", b"content", "details_json", b"details_json", "in_doubt", b"in_doubt", "internal", b"internal", "repeat_of_call_id", b"repeat_of_call_id", "status", b"status", "tool_name", b"tool_name", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

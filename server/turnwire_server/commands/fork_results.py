@@ -23,7 +23,12 @@ class CarriedResults:
         if record.HasField("excerpt") and (message := message_of(record.event)):
             self._waiting[_call_id(message)] = record
         elif record.event.HasField("run_ended"):
-            self._waiting.clear()  # An invocation's never will.
+            ended = record.event.run_id  # An invocation's never will, but another run's may yet.
+            self._waiting = {
+                call_id: each
+                for call_id, each in self._waiting.items()
+                if each.event.run_id != ended or each.event.HasField("message_added")
+            }
 
     def whole(self, messages: Iterable[pb.Message]) -> list[pb.Message]:
         originals = ((each, self._waiting.get(_call_id(each))) for each in messages)

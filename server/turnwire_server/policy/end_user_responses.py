@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.policy.caller import Caller
-from turnwire_server.session.bound_tools import CALL_TOOL, FIND_TOOLS, HAND_OFF
+from turnwire_server.session.bound_tools import CALL_TOOL, HAND_OFF
 from turnwire_server.session.waits import is_shut_out, may_decide
 from turnwire_server.util.errors import Refused
 from turnwire_server.util.ids import new_id
@@ -95,7 +95,7 @@ SENT_FIELDS = {
         "ToolEnded": "result invalid child_run unreachable",
         "ToolHandedBack": "call_id started",
         "ToolProgress": "call_id text",
-        "ToolResult": "call_id tool_name status content truncated in_doubt repeat_of_call_id",
+        "ToolResult": "call_id tool_name status content truncated in_doubt repeat_of_call_id internal",
         "ToolReturned": "call_id status",
         "ToolStats": "total ok error blocked skipped aborted timeout unknown invalid latency_ms unreachable",
         "ToolStarted": "call_id tool_name arguments_json intent label again",
@@ -145,8 +145,6 @@ SENT_REFUSALS = frozenset(
 
 _TOOLS_WITH_NOTES = (HAND_OFF, "schedule_turn", CALL_TOOL, f"turnwire_{CALL_TOOL}")
 """A model writes their arguments for another model, and about the user. A wrapper that is not valid may hold such."""
-_FOR_THE_MODEL = {HAND_OFF: "Handed off.", **dict.fromkeys((FIND_TOOLS, f"turnwire_{FIND_TOOLS}"), "Searched.")}
-"""What stands for the results of these tools."""
 _FAILED_CALLS = {
     pb.TOOL_STATUS_BLOCKED: "This was not allowed, and was not done.",
     pb.TOOL_STATUS_SKIPPED: "This was skipped.",
@@ -186,9 +184,9 @@ def prune(message: Any, caller: Caller, run_id: str = "") -> None:
             del message.content[:]
             failed = "This failed, and may have been done even so." if message.in_doubt else "This failed."
             message.content.add(text=_FAILED_CALLS.get(message.status, failed))
-        case "ToolResult" if message.tool_name in _FOR_THE_MODEL:
+        case "ToolResult" if message.internal or message.tool_name == HAND_OFF:
             del message.content[:]
-            message.content.add(text=_FOR_THE_MODEL[message.tool_name])
+            message.content.add(text="Done." if message.internal else "Handed off.")
         case "ToolCall" | "ToolStarted" | "ApprovalDecided" if message.tool_name in _TOOLS_WITH_NOTES:
             message.arguments_json = "{}"
         case "Event" if message.arguments_delta.tool_name in _TOOLS_WITH_NOTES:

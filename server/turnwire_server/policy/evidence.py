@@ -151,6 +151,9 @@ class Evidence:
             values = self._values.setdefault(names, set())
             known = len(values)
             try:
+                if _count(result.json, MAX_SEARCHED_VALUES) > MAX_SEARCHED_VALUES:
+                    self._searched_values = MAX_SEARCHED_VALUES + 1
+                    return
                 _as_key(result.json, None, values)
                 self._searched_values += len(values) - known + len(result.text) // CHARACTERS_PER_VALUE
             except ValueError:
@@ -242,11 +245,11 @@ def _usable(fields: dict[str, Any]) -> dict[str, Any]:
     return usable
 
 
-def _count(value: object) -> int:
+def _count(value: object, most: int = MAX_VALUES) -> int:
     """It stops once that is too many."""
     values = [value]
     count = 0
-    while values and count + len(values) <= MAX_VALUES:
+    while values and count + len(values) <= most:
         value = values.pop()
         count += 1 + (len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 0)
         if isinstance(value, dict | list):

@@ -13,9 +13,8 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.policy.rules import ArgumentLimit, ToolRule, tier_named
-from turnwire_server.session import result_reader
 from turnwire_server.session.arguments import key_value
-from turnwire_server.session.bound_tools import BUILTIN, above_ceiling, is_locked, is_write, risk, tool_id
+from turnwire_server.session.bound_tools import above_ceiling, is_locked, is_write, risk, tool_id
 from turnwire_server.session.effects import Key
 from turnwire_server.session.record_pb2 import BoundTool, OnceKey, Plan
 from turnwire_server.session.state import SessionState
@@ -208,9 +207,6 @@ def apply_tiers(tool: BoundTool, rules: Sequence[ToolRule]) -> None:
 
 def with_raised_tier(tool: BoundTool, rules: Sequence[ToolRule]) -> BoundTool:
     """A run's tool, or a copy if a rule has raised its tier since the run began."""
-    if tool.source == BUILTIN and tool.definition.name in result_reader.NAMES:
-        # Nobody chose to give the run this tool, so no pattern was meant for it.
-        rules = [rule for rule in rules if rule.match == tool.definition.name]
     if any(rule.tier and risk(tier_named(rule.tier)) > risk(tool.definition.tier) for rule in rules):
         tool = copy(tool)
         apply_tiers(tool, rules)

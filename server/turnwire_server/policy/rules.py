@@ -12,7 +12,7 @@ from turnwire import v1 as pb
 from turnwire_server.expressions import ExpressionError
 from turnwire_server.policy.requirements import Requirement, requirement_of
 from turnwire_server.session.arguments import MAX_KEY_PARTS
-from turnwire_server.session.bound_tools import DELEGATE, is_finder
+from turnwire_server.session.bound_tools import DELEGATE, comes_unasked
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Run
 from turnwire_server.tools.definitions import MAX_PATH_LENGTH
@@ -114,9 +114,7 @@ def _how_matched(pattern: str, *names: str) -> tuple[bool, bool]:
 
 def as_meant_for(tool: BoundTool, rules: Sequence[ToolRule]) -> list[ToolRule]:
     """The rules that match the tool. One that does so only when read leniently restricts it, but grants nothing."""
-    if rules and (
-        is_finder(tool) or tool.is_sign_in
-    ):  # They come unasked, so no pattern was written with them in mind.
+    if rules and comes_unasked(tool):  # No pattern was written with it in mind.
         return [rule for rule in rules if rule.match == tool.definition.name]
     found = []
     names = (tool.definition.name, tool.origin_name) if rules else ("", "")

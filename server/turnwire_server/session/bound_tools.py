@@ -90,6 +90,11 @@ def wrapper_name(plan: Plan, tools: Container[str]) -> str:
     return plan.tool_search.wrapper.name or ("" if CALL_TOOL in tools else CALL_TOOL)
 
 
+def comes_unasked(tool: BoundTool) -> bool:
+    """Whether a run may get it though no agent names it."""
+    return is_finder(tool) or tool.is_sign_in or (tool.source == BUILTIN and tool.definition.name in _READERS)
+
+
 def is_finder(tool: BoundTool) -> bool:
     return tool.origin == FIND_TOOLS and tool.source == BUILTIN
 

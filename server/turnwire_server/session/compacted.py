@@ -79,6 +79,7 @@ def _with_text(result: pb.ToolResult, text: str) -> pb.ToolResult:
         tool_name=result.tool_name,
         status=result.status,
         repeat_of_call_id=result.repeat_of_call_id,
+        internal=result.internal,
         content=[pb.Block(text=text)],
     )
 

@@ -50,7 +50,11 @@ def packed(places: Iterable[Place]) -> bytes:
 def places_of_step(state: SessionState, run: Run) -> list[Place]:
     """One for each call of the open step."""
     reply_sequence = state.history[-1].sequence if state.history else 0
-    return [Place(call.result_at, reply_sequence, 0, call.tool_name in READING_TOOLS) for call in run.calls.values()]
+    return [Place(call.result_at, reply_sequence, 0, _is_reading(call.result)) for call in run.calls.values()]
+
+
+def _is_reading(result: pb.ToolResult | None) -> bool:
+    return result is not None and result.internal and result.tool_name in READING_TOOLS
 
 
 def add_message(state: SessionState, message: pb.Message) -> None:
@@ -58,7 +62,7 @@ def add_message(state: SessionState, message: pb.Message) -> None:
     replies = (each.sequence for each in reversed(state.history) if each.role == pb.ROLE_ASSISTANT)
     reply_sequence = next(replies, 0) if message.role == pb.ROLE_TOOL else 0
     state.result_places += packed(
-        Place(message.sequence, reply_sequence, block, result.tool_name in READING_TOOLS)
+        Place(message.sequence, reply_sequence, block, _is_reading(result))
         for block, (_, result) in enumerate(results_in([message]))
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import takewhile
 
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
@@ -10,7 +11,7 @@ from turnwire_server.live.journal import Journals
 from turnwire_server.plugins import Block, Plugins
 from turnwire_server.session import asides, documents, numbering
 from turnwire_server.session.compacted import SUMMARY_LABEL, is_note
-from turnwire_server.session.content import results_message
+from turnwire_server.session.content import is_skipped_repeat, results_message
 from turnwire_server.session.excerpts import whole_text
 from turnwire_server.session.history_repair import paired
 from turnwire_server.session.numbering import Place
@@ -38,7 +39,11 @@ async def transformed(plugins: Plugins, run: pb.RunInfo, history: list[pb.Messag
 class EarlierResults:
     """What one call may read. Its methods raise `Unreadable`."""
 
-    def __init__(self, journals: Journals, plugins: Plugins, attempt: Attempt) -> None:
+    def __init__(self, journals: Journals, plugins: Plugins, attempt: Attempt, call_id: str) -> None:
+        self.cut_numbers: set[int] = set()
+        """Those that have been read, and are not whole."""
+        ahead = takewhile(lambda call: call.id != call_id, attempt.run.calls.values())
+        self._follows_other_calls = any(call.tool_name not in numbering.READING_TOOLS for call in ahead)
         self._journals = journals
         self._plugins = plugins
         # A workflow has no model, and its steps read each other's results.
@@ -55,6 +60,10 @@ class EarlierResults:
         count = numbering.count(self._state)
         if 0 < n <= count:
             return n
+        if n < 0 and self._follows_other_calls:
+            raise Unreadable(
+                f"Result {n} is unclear, since this reply makes other calls first. Ask again in your next."
+            )
         left = -n
         for number in range(count, 0, -1) if 0 < left <= count else ():
             _, place = await self._find(number)
@@ -77,6 +86,12 @@ class EarlierResults:
             found = [note.content[1:] for note in notes]
         else:
             whole = message.content[place.block].tool_result if message.content else event.tool_ended.result
+            if is_skipped_repeat(whole):  # It quotes only the start of the first.
+                if first := numbering.by_call_id(self._state).get(whole.repeat_of_call_id):
+                    return await self.result(first)
+                raise Unreadable(f"Result {number} is a repeat that was not run. Give the number of the first.")
+            if whole.truncated:
+                self.cut_numbers.add(number)
             found = [list(each.content) for each in await self._shown_result(key, place, whole)]
         if not found:
             raise unavailable

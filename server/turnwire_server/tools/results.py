@@ -1,5 +1,8 @@
 """Cleans a tool's output and cuts it to size, so that it can be stored and streamed."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
 from turnwire import v1 as pb
 from turnwire_server import schemas
 from turnwire_server.session import documents
@@ -118,18 +121,28 @@ def _masked(text: str) -> str:
     return "".join([*done, overlap])
 
 
+def _texts_joined(content: Iterable[pb.Block]) -> list[pb.Block]:
+    """A tool may give a block for each row."""
+    joined: list[pb.Block] = []
+    for are_texts, group in groupby(content, lambda block: block.HasField("text")):
+        blocks = list(group)
+        joined += [pb.Block(text=whole_text(blocks))] if are_texts else blocks
+    return joined
+
+
 def _well_formed_parts(output: pb.ToolOutput) -> tuple[list[pb.Block], str, bool]:
     """Its blocks, its details, and whether any part was left out.
 
     The call keeps its status: if a payment with a malformed receipt were an error, the model would pay again.
     """
     blocks, problems = [], []
-    for block in output.content[:MAX_BLOCKS]:
+    content = output.content if len(output.content) <= MAX_BLOCKS else _texts_joined(output.content)
+    for block in content[:MAX_BLOCKS]:
         try:
             blocks.append(accepted(block))
         except UnusableFile as problem:
             problems.append(str(problem))
-    if len(output.content) > MAX_BLOCKS:
+    if len(content) > MAX_BLOCKS:
         problems.append(f"it has over {MAX_BLOCKS} blocks")
     details = output.details_json
     if 0 < len(details) <= MAX_DETAILS_BYTES:

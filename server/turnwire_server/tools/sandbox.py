@@ -49,7 +49,8 @@ class Sandbox:
             problem = _explained(error)
         if self._room < 0:
             problem = f"The code was stopped: its output is over {MAX_OUTPUT_LENGTH:,} characters. Print less."
-        text = "\n".join(filter(None, ("".join(self._printed).removesuffix("\n"), problem)))
+        cuts = (f"[A part of result {each} was lost at a limit.]" for each in sorted(self._earlier.cut_numbers))
+        text = "\n".join(filter(None, ("".join(self._printed).removesuffix("\n"), problem, *cuts)))
         return text or "The code printed nothing, and its last line has no value.", bool(problem)
 
     async def _feed(self, code: str) -> None:

@@ -928,8 +928,11 @@ type ToolResult struct {
 	// The earlier call that it repeats. It was skipped and told what that gave, or else its idempotent
 	// tool got it under that id.
 	RepeatOfCallId string `protobuf:"bytes,8,opt,name=repeat_of_call_id,json=repeatOfCallId,proto3" json:"repeat_of_call_id,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// It is from the built-in find_tools, read_result or run_code. An end user is not sent its content,
+	// which may quote what they are not sent.
+	Internal      bool `protobuf:"varint,9,opt,name=internal,proto3" json:"internal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ToolResult) Reset() {
@@ -1018,6 +1021,13 @@ func (x *ToolResult) GetRepeatOfCallId() string {
 	return ""
 }
 
+func (x *ToolResult) GetInternal() bool {
+	if x != nil {
+		return x.Internal
+	}
+	return false
+}
+
 var File_turnwire_v1_content_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_content_proto_rawDesc = "" +
@@ -1086,7 +1096,7 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\x0earguments_json\x18\x03 \x01(\tR\rargumentsJson\x12\x1c\n" +
 	"\ttruncated\x18\x04 \x01(\bR\ttruncated\x12!\n" +
 	"\fwrapper_name\x18\x05 \x01(\tR\vwrapperName\x124\n" +
-	"\x16wrapper_arguments_json\x18\x06 \x01(\tR\x14wrapperArgumentsJson\"\xa8\x02\n" +
+	"\x16wrapper_arguments_json\x18\x06 \x01(\tR\x14wrapperArgumentsJson\"\xc4\x02\n" +
 	"\n" +
 	"ToolResult\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
@@ -1096,7 +1106,8 @@ const file_turnwire_v1_content_proto_rawDesc = "" +
 	"\fdetails_json\x18\x05 \x01(\tR\vdetailsJson\x12\x1c\n" +
 	"\ttruncated\x18\x06 \x01(\bR\ttruncated\x12\x19\n" +
 	"\bin_doubt\x18\a \x01(\bR\ainDoubt\x12)\n" +
-	"\x11repeat_of_call_id\x18\b \x01(\tR\x0erepeatOfCallId*k\n" +
+	"\x11repeat_of_call_id\x18\b \x01(\tR\x0erepeatOfCallId\x12\x1a\n" +
+	"\binternal\x18\t \x01(\bR\binternal*k\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tROLE_USER\x10\x01\x12\x12\n" +

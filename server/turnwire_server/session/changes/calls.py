@@ -56,6 +56,8 @@ def close_call(
     result = pb.ToolResult(call_id=call.id, tool_name=tool_name, status=status)
     result.details_json = output.details_json
     result.truncated = output.truncated
+    if (tool := run.tools.get(tool_name)) and tool.source == bound_tools.BUILTIN:
+        result.internal = tool_name in numbering.READING_TOOLS or bound_tools.is_finder(tool)
     result.repeat_of_call_id = repeat_of_call_id or call.sent_as
     content = list(output.content)
     if output.in_doubt and output.is_error and call.is_write:

@@ -1,7 +1,7 @@
 """Folds the events of a run's life: its start, attempts, stops and end."""
 
 from turnwire import v1 as pb
-from turnwire_server.session import bound_tools, numbering, run_states
+from turnwire_server.session import bound_tools, run_states
 from turnwire_server.session.content import seconds_of
 from turnwire_server.session.record_pb2 import BoundTool, Record
 from turnwire_server.session.state import FailedAttempt, Run, SessionState, agent_name
@@ -128,7 +128,7 @@ def run_ended(state: SessionState, run: Run, record: Record) -> None:
     run.info.receipt.CopyFrom(ended.receipt)
     run.output_json = ended.output_json
     if run.info.kind == pb.RUN_KIND_WORKFLOW:
-        numbering.withhold(state, range(1, numbering.count(state) + 1))  # No model was ever shown them.
+        state.result_places = b""  # No model was ever shown them, and no fork has them.
     if run is state.run:
         state.run = None
     else:

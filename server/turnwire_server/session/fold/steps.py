@@ -21,6 +21,8 @@ def step_ended(state: SessionState, run: Run, record: Record) -> None:
     results = [call.result for call in run.calls.values() if call.result]
     if results and run.info.kind != pb.RUN_KIND_INVOKE:
         state.result_places += numbering.packed(numbering.places_of_step(state, run))
+    elif run.info.kind == pb.RUN_KIND_WORKFLOW:
+        state.result_places += numbering.packed([numbering.Place()])  # A skipped step keeps its number.
     if run.info.kind != pb.RUN_KIND_AGENT:
         run.step_results[record.event.step_ended.name] = results[0] if results else None
     elif results:

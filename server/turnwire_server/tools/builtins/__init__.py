@@ -84,9 +84,11 @@ class BuiltinSource(Source):
                 return await session_search.find(self._database, attempt, arguments["query"])
             case name if name in result_reader.NAMES:
                 async with self._reads.slot(attempt.turn_taker):
-                    return await read_result.read(self._earlier_results(attempt), arguments)
+                    return await read_result.read(self._earlier_results(attempt, delivery.logged_id), arguments)
             case "run_code":
-                return await run_code.run(self._sandboxes, delivery, self._earlier_results(attempt), arguments["code"])
+                return await run_code.run(
+                    self._sandboxes, delivery, self._earlier_results(attempt, delivery.logged_id), arguments["code"]
+                )
             case "read_skill_file":
                 known = {*attempt.plan.skill_names, *attempt.state.skills}
                 folders = list(attempt.plan.skill_folders)

@@ -32,6 +32,7 @@ from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.tokens import SentTokens
 from turnwire_server.tools.mcp.user import Unauthorized, User
 from turnwire_server.tools.source import Answered, Delivery, HandedBack, Lost, Outcome, Unreachable, Unsure, text_answer
+from turnwire_server.util import long_work
 from turnwire_server.util.retry_after import retry_after_in
 
 RELIST_RETRY_SECONDS = 10.0
@@ -232,7 +233,7 @@ class Connection:
                 request_state=delivery.answers.state,
                 meta=_identity(delivery) if self._settings.send_identity else None,
             )
-            return Answered(convert.output(result))
+            return Answered(await long_work.run(partial(convert.output, result), on_thread=convert.is_large(result)))
         except SentBack as sent_back:
             return sent_back.asks
         except asyncio.CancelledError:

@@ -13,7 +13,7 @@ from turnwire_server.session import documents
 from turnwire_server.session.content import clip
 from turnwire_server.session.file_types import UnusableFile
 from turnwire_server.tools.mcp.settings import McpServerSettings
-from turnwire_server.tools.results import MAX_DETAILS_BYTES
+from turnwire_server.tools.results import MAX_BLOCKS, MAX_DETAILS_BYTES
 
 
 def definition(tool: dict[str, Any], annotations: object, settings: McpServerSettings) -> pb.ToolDefinition:
@@ -39,10 +39,17 @@ def output(result: types.CallToolResult) -> pb.ToolOutput:
     details = "" if structured is None else digits.unmarked(_json(structured))
     if details and not _repeats_content(result, details):
         content.append(pb.Block(text=details))
+    elif details and len(content) > MAX_BLOCKS and all(block.HasField("text") for block in content):
+        content = [pb.Block(text=details)]  # It has a block for each item of a list, which code could not parse.
     if len(details.encode()) > MAX_DETAILS_BYTES:
         details = ""  # Nothing is lost, since the content has it.
     failed = result.is_error  # MCP's SDKs make this of any exception, so the tool may have acted first.
     return pb.ToolOutput(content=content, details_json=details, is_error=failed, in_doubt=failed)
+
+
+def is_large(result: types.CallToolResult) -> bool:
+    length = sum(len(item.text) for item in result.content if isinstance(item, types.TextContent))
+    return length > MAX_DETAILS_BYTES or len(result.content) > MAX_BLOCKS
 
 
 def _repeats_content(result: types.CallToolResult, details: str) -> bool:
@@ -54,8 +61,11 @@ def _repeats_content(result: types.CallToolResult, details: str) -> bool:
             return True
         # Structured content used to have to be an object, so servers wrap other values in one.
         case {"result": wrapped, **rest} | {"content": wrapped, **rest} if not rest and result.content:
-            blocks = [item.model_dump(mode="json", by_alias=True, exclude_none=True) for item in result.content]
-            return wrapped in (*texts, *values, texts, values, blocks)
+            blocks = (item.model_dump(mode="json", by_alias=True, exclude_none=True) for item in result.content)
+            return wrapped in (*texts, *values, texts, values) or wrapped == list(blocks)
+        case dict(structured) if len(structured) == 1:
+            [wrapped] = structured.values()
+            return isinstance(wrapped, list) and wrapped in values
     return False
 
 

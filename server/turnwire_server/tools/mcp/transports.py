@@ -24,7 +24,8 @@ from turnwire_server.tools.mcp import parser
 from turnwire_server.tools.mcp.pause import RateLimitPause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 
-MAX_EVENT_BYTES = 32 << 20
+MAX_EVENT_BYTES = 48 << 20
+"""The longest result, as text and again as structured content."""
 
 log = logging.getLogger(__name__)
 
