@@ -19,6 +19,7 @@ from turnwire_server.policy.settings import Policies
 from turnwire_server.scheduling.retries import Retries
 from turnwire_server.scheduling.temporal.settings import TemporalSettings
 from turnwire_server.store.address import DatabaseAddress
+from turnwire_server.store.encryption import Keyring
 from turnwire_server.tools.hosts.sharing import Sharer, Sharing
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.settings import Timeouts
@@ -140,6 +141,9 @@ class Config(Policies, HttpSettings):
 
     def per_user_servers(self) -> dict[str, McpServerSettings]:
         return {name: each for name, each in self.mcp_servers.items() if each.per_user}
+
+    def keyring(self) -> Keyring:
+        return Keyring([key.get_secret_value() for key in self.encryption_key])
 
     def sharing(self) -> Sharing:
         sharers = {name: each for name, each in self.principals.items() if each.serves_tenants}

@@ -56,7 +56,6 @@ from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP
 from turnwire_server.store.credentials import Credentials
 from turnwire_server.store.databases.base import Database
-from turnwire_server.store.encryption import Keyring
 from turnwire_server.store.hold import Hold
 from turnwire_server.store.kill_switches import list_switches
 from turnwire_server.store.log import Log
@@ -235,9 +234,11 @@ async def wire(
 async def _accounts(config: Config, database: Database, clock: Clock, embedded: bool) -> Accounts | None:
     if not (servers := config.per_user_servers()):
         return None
-    credentials = Credentials(database, Keyring([key.get_secret_value() for key in config.encryption_key]), clock)
-    await credentials.check_keys()
-    if not embedded:
+    credentials = Credentials(database, config.keyring(), clock)
+    problem = await credentials.check_keys()
+    if not embedded:  # A command may have nothing to do with credentials.
+        if problem:
+            raise ConfigError(problem)
         await credentials.reseal()
     return Accounts(servers, credentials, clock)
 

@@ -13,6 +13,7 @@ from turnwire_server.cli.terminal import Style, one_line, safe
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import opened_by
+from turnwire_server.session.questions import LINK_SECONDS
 from turnwire_server.session.waits import REPEAT_CAUSES, Wait
 from turnwire_server.util.approval_wording import SAID_SINCE, grounds, has_new_preview
 from turnwire_server.util.wording import (
@@ -166,7 +167,12 @@ def question(call: pb.PendingCall) -> str:
     asked, form = call.question, Form(call.question.schema_json)
     facts = {"message": asked.message, "fields": "\n".join(map(form.describe, form.left))}
     facts |= {"for": one_line(f"{call.tool_name} {call.arguments_json}"), "user": call.user_key}
-    facts |= {"expires": when(call.expire_time), "id": call.call_id}
+    link_note = (
+        f", but this link in {LINK_SECONDS // 60} minutes"
+        if asked.kind == pb.QUESTION_KIND_SIGN_IN and asked.url
+        else ""
+    )
+    facts |= {"expires": when(call.expire_time) + link_note, "id": call.call_id}
     return "\n".join(filter(None, [one_line(_wants(asked)), *_labelled(facts), asked.url]))
 
 

@@ -67,7 +67,9 @@ def set_credential(user_key: str, mcp_server: str, /, *, target: Target = EMBEDD
     """Store a user's token for a `per_user` MCP server. It is read from stdin, or asked for and not shown."""
     # Before there is an event loop, so that Ctrl-C interrupts the reading.
     try:
-        token = getpass("Token: ") if sys.stdin.isatty() else sys.stdin.buffer.read(1 << 20).decode(errors="replace")
+        token = (
+            getpass("Token: ") if sys.stdin.isatty() else sys.stdin.buffer.read(1 << 20).decode("utf-8-sig", "replace")
+        )
     except EOFError:
         token = ""
     if not token.strip():

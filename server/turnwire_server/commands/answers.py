@@ -81,17 +81,21 @@ def _as_logged(question: pb.Question, given: pb.ToolOutput) -> pb.ToolOutput:
     text = text_of(given.content)
     if len(text) > MAX_ANSWER_CHARACTERS:
         raise over_limit(f"an answer holds up to {MAX_ANSWER_CHARACTERS:,} characters", _FIELD)
-    is_yes = _YES_OR_NO.get(text.strip(" \n.!").lower())
+    is_yes = _yes_or_no(text)
     if given.is_error or question.kind != pb.QUESTION_KIND_FORM:
         return pb.ToolOutput(is_error=given.is_error or is_yes is False)
     if fields := schemas.plain_object(question.schema_json)["properties"]:
-        return pb.ToolOutput(content=[pb.Block(text=_values_json(question.schema_json, fields, text, is_yes))])
+        return pb.ToolOutput(content=[pb.Block(text=_values_json(question.schema_json, fields, text))])
     if is_yes is None and text.strip() != "{}":
         raise invalid(_FIELD, "answer yes or no")
     return pb.ToolOutput(is_error=True) if is_yes is False else pb.ToolOutput(content=[pb.Block(text="{}")])
 
 
-def _values_json(schema_json: str, fields: dict[str, Any], text: str, is_yes: bool | None) -> str:
+def _yes_or_no(text: str) -> bool | None:
+    return _YES_OR_NO.get(text.strip(" \n.!").lower())
+
+
+def _values_json(schema_json: str, fields: dict[str, Any], text: str) -> str:
     """The form's values with its defaults, from a JSON object or from the value of its only field."""
     values = None
     with suppress(ValueError):
@@ -99,10 +103,12 @@ def _values_json(schema_json: str, fields: dict[str, Any], text: str, is_yes: bo
     if not isinstance(values, dict):
         if len(fields) > 1:
             raise invalid(_FIELD, f"answer with a JSON object, whose fields are: {', '.join(fields)}")
-        [(name, field)] = fields.items()
-        values = {name: is_yes if field.get("type") == "boolean" and is_yes is not None else text}
+        values = dict.fromkeys(fields, text)
     if unknown := values.keys() - fields.keys():
         raise invalid(_FIELD, f"the form has no field {min(unknown)[:200]!r}; its fields are: {', '.join(fields)}")
+    for name, value in values.items():
+        if fields[name].get("type") == "boolean" and isinstance(value, str) and _yes_or_no(value) is not None:
+            values[name] = _yes_or_no(value)
     defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
     values_json = json.dumps(defaults | values)
     if schemas.violations(schema_json, defaults | values):

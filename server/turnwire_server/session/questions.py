@@ -11,6 +11,9 @@ from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Run
 from turnwire_server.session.waits import Wait
 
+LINK_SECONDS = 600
+"""For how long the link of a sign-in works."""
+
 
 class Answer(NamedTuple):
     """How a question ended: `OK` with a form's values, `ERROR` if it was declined, or else unanswered."""

@@ -10,12 +10,16 @@ from turnwire_server.store import memories
 from turnwire_server.store.databases.base import Connection, Database, Query
 from turnwire_server.store.encryption import Keyring
 from turnwire_server.util.clock import Clock
-from turnwire_server.util.errors import ConfigError, conflict
+from turnwire_server.util.errors import conflict
 
 _CREDENTIAL = "credential"
 _OF_ACCOUNT = "tenant = $1 AND user_key = $2 AND server = $3"
 _THE_ROW = f"{_OF_ACCOUNT} AND name = $4"
 _RESEALED_AT_ONCE = 500
+WRONG_KEY = (
+    "encryption_key: the database has credentials that another key encrypted. Give that key too, as in "
+    "encryption_key = [NEW, OLD]. If it is lost, run the SQL `DELETE FROM credentials`, and users will sign in again"
+)
 
 
 class Account(NamedTuple):
@@ -42,6 +46,7 @@ class Credentials:
         self.keyring = keyring
         self._database = database
         self._clock = clock
+        self._has_wrong_key = False
 
     async def current(self, account: Account) -> Credential | None:
         stored = await self.get(account, _CREDENTIAL)
@@ -80,14 +85,11 @@ class Credentials:
 
         return await self._database.transact(work)
 
-    async def check_keys(self) -> None:
-        """A mistyped key must not pass for a store in which nobody has signed in."""
-        counts = await self._database.query("SELECT key_id, count(*) FROM credentials GROUP BY key_id")
-        if unreadable := sum(count for key_id, count in counts if key_id not in self.keyring.ids):
-            raise ConfigError(
-                f"encryption_key: the database has credentials that another key encrypted ({unreadable} rows). "
-                "Give that key too, as in encryption_key = [NEW, OLD]. If it is lost, empty the table `credentials`"
-            )
+    async def check_keys(self) -> str:
+        """What is wrong, if any credential has a key that this server lacks. Then it adds none with its own."""
+        stored = await self._database.query("SELECT DISTINCT key_id FROM credentials")
+        self._has_wrong_key = any(key_id not in self.keyring.ids for (key_id,) in stored)
+        return WRONG_KEY if self._has_wrong_key else ""
 
     async def reseal(self) -> None:
         """Encrypts with the first key all that another has, so that the others can be dropped."""
@@ -123,6 +125,8 @@ class Credentials:
     async def _insert(
         self, connection: Connection, account: Account, name: str, value: str, seconds: float | None
     ) -> None:
+        if self._has_wrong_key:
+            raise conflict("WRONG_ENCRYPTION_KEY", WRONG_KEY)
         await connection.execute(
             "INSERT INTO credentials (tenant, user_key, server, name, sealed, key_id, expires_at) "
             "VALUES ($1, $2, $3, $4, $5, $6, $7)",

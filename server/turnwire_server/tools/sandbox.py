@@ -108,5 +108,7 @@ def _explained(error: monty.MontyError) -> str:
     if isinstance(error, monty.MontyCrashedError):
         return f"The code was stopped: it ran for over {SECONDS} s." if error.timed_out else "The sandbox crashed."
     text = error.display() if isinstance(error, monty.MontySyntaxError | monty.MontyRuntimeError) else str(error)
+    if "No module named 'io'" in text:
+        text += "\nIn place of io.StringIO(text), use text.splitlines()."
     half = MAX_ERROR_LENGTH // 2
     return text if len(text) <= MAX_ERROR_LENGTH else f"{text[:half]}\n[…]\n{text[-half:]}"

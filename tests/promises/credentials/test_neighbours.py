@@ -17,6 +17,8 @@ from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 
+pytestmark = pytest.mark.slow
+
 
 async def test_an_aside_cannot_gain_tools_by_a_sign_in(serve, crm, model):
     client = (await serve(config(crm), http=ANY_PORT)).client
@@ -115,7 +117,6 @@ async def test_a_rehearsal_uses_no_credential_and_asks_nobody(serve, crm, shop, 
     assert (len(crm.payments), len(shop.orders)) == (1, 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
 async def test_a_crash_at_each_append_of_a_question_orders_once_at_most(serve, shop, monkeypatch, after):  # noqa: F811
     shop.state, clock = "asked", ManualClock()

@@ -15,6 +15,7 @@ from turnwire import Client, ToolOutput, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 
+pytestmark = pytest.mark.slow
 CRM = {"mcp_servers": ["crm"], "user_key": "ann"}
 DECLINED = ToolOutput("", is_error=True)
 

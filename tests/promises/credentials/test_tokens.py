@@ -13,11 +13,16 @@ from tests.promises.credentials.crm import KEY, config, token_for
 from tests.support.events import replay
 from tests.support.web import JWT, signed
 from tests.tools.mcp.oauth_server import serving
+from tests.tools.mcp.test_oauth import browse
 from turnwire import Client, TurnwireError, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call
+from turnwire_server.app import Server
+from turnwire_server.cli.doctor.setup_checks import check_services
 from turnwire_server.config import load_config
+from turnwire_server.store.address import DatabaseAddress
 from turnwire_server.tools.mcp import pool
+from turnwire_server.tools.mcp.oauth import Login
 from turnwire_server.util.errors import ConfigError
 
 NEW_KEY = "fedcba9876543210" * 4
@@ -133,8 +138,14 @@ async def test_a_wrong_key_loses_nothing_and_a_key_can_be_rotated(serve, crm, db
     await service.client.set_credential("ann", "crm", token_for(crm, "ann"))
     await service.stop()
     before = rows(db)
-    with pytest.raises(ConfigError, match=r"encryption_key: .* another key encrypted \(1 rows\)"):
+    with pytest.raises(ConfigError, match=r"encryption_key: .* another key encrypted"):
         await serve(config(crm, keys=f'"{NEW_KEY}"'))
+    wrong = load_config(service.config)
+    assert "another key" in (await check_services(wrong, DatabaseAddress(db)))[0].detail
+    async with Server(wrong, db=db, embedded=True) as command, Client(command.address, token=command.token) as client:
+        assert not [each async for each in client.list_sessions()]
+        with pytest.raises(TurnwireError, match="another key encrypted"):
+            await client.set_credential("ann", "crm", "token")
     assert rows(db) == before
 
     stale = await serve(config(crm))
@@ -192,9 +203,6 @@ async def test_bad_requests_name_their_cause(serve, plain):
 
 
 async def test_a_shared_login_serves_only_the_tenants_that_name_its_server(serve, crm, tmp_path):
-    from tests.tools.mcp.test_oauth import browse
-    from turnwire_server.tools.mcp.oauth import Login
-
     crm.asks_who = False
     server = f'[mcp_servers.crm]\nurl = "{crm.url}"\noauth = {{ token_folder = "tokens" }}\n'
     service = await serve(f'{TENANTS}[tenants.acme]\nmcp_servers = ["crm"]\n{server}')

@@ -21,6 +21,7 @@ from turnwire import ToolOutput, TurnwireError, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call
 
+pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("protocol", ["newest", "older"])
 SHOP = {"mcp_servers": ["shop"], "user_key": "ann"}
 
@@ -126,7 +127,7 @@ async def test_each_of_many_users_gets_only_their_own_question(serve, shop, prot
     )
     waiting = await asyncio.gather(*invoking)
     assert [each.pending_calls[0].question.message for each in waiting] == [f"About {user}?" for user in users]
-    ended = [await answered(client, each, "Yes") for each in waiting[1:]]
+    ended = [await answered(client, each, {"sure": "y"} if each is waiting[1] else "Yes") for each in waiting[1:]]
     ended.append(await answered(client, waiting[0], ToolOutput("", is_error=True)))
     assert [text_of(each.tool_result.content) for each in ended] == ["accept"] * 5 + ["decline"]
     assert shop.orders == [(user, {"sure": True}) for user in users[1:]]
@@ -210,7 +211,6 @@ async def test_only_a_server_that_knows_the_user_may_send_them_to_a_page(serve, 
     assert text_of((await answered(own, waiting, "Done")).tool_result.content) == "accept"
 
 
-@pytest.mark.slow
 async def test_over_stdio_a_question_is_asked_only_when_it_is_clear_whose_it_is(serve, official_servers):
     script = official_servers / "server-everything/dist/index.js"
     client = (await serve(as_toml(shop={"command": "node", "args": [str(script), "stdio"]}))).client

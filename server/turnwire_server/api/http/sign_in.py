@@ -14,8 +14,9 @@ from starlette.routing import Route
 from turnwire import v1 as pb
 from turnwire_server.commands import answers
 from turnwire_server.live.journal import Journals
+from turnwire_server.session.questions import LINK_SECONDS
 from turnwire_server.store import waits
-from turnwire_server.tools.mcp.accounts import CHALLENGE, LINK_SECONDS, PATH, Accounts, Ticket
+from turnwire_server.tools.mcp.accounts import CHALLENGE, PATH, Accounts, Ticket
 from turnwire_server.util.errors import Refused, StoreUnavailable, conflict
 from turnwire_server.util.ids import new_id
 from turnwire_server.util.log_fields import log_fields
@@ -23,7 +24,7 @@ from turnwire_server.util.wording import visible
 
 FLOW_SECONDS = 3600
 _BROWSER = "turnwire-browser"
-_ASK_AGAIN = "Go back to the conversation, and reload it for a new link."
+_ASK_AGAIN = "If you still need to sign in, get a new link from the conversation."
 _STYLE = (
     "html{color-scheme:light dark}body{font:17px/1.5 system-ui,sans-serif;max-width:30em;margin:15vh auto;"
     "padding:0 1em}b{overflow-wrap:anywhere}"
@@ -120,7 +121,11 @@ async def _serve(page: Callable[[Request], Awaitable[Response]], request: Reques
             reference = new_id("ref")
             logger.warning("a sign-in failed: %s", text, extra=log_fields("sign_in_failed", reference=reference))
             text = f"The sign-in failed. {_ASK_AGAIN} Reference: {reference}"
-        return _page("Not signed in", f"<p>{_text(text)}</p>", 400)
+        return _page(
+            "This link no longer works" if refusal.reason == "DEAD_LINK" else "Not signed in",
+            f"<p>{_text(text)}</p>",
+            400,
+        )
 
 
 def _page(title: str, body: str, status: int = 200) -> Response:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from turnwire_server.api.auth.certificates import TlsFiles
+from turnwire_server.api.grpc.listener import is_loopback
 from turnwire_server.app import Server
 from turnwire_server.cli.doctor.findings import Finding
 from turnwire_server.config import Config
@@ -18,11 +19,14 @@ from turnwire_server.policy.near_misses import near_misses
 from turnwire_server.skills.library import load_skills
 from turnwire_server.store import toolsets
 from turnwire_server.store.address import DatabaseAddress
+from turnwire_server.store.credentials import Credentials
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.databases.sqlite import SqliteDatabase
 from turnwire_server.store.migrations import FORMAT, stored_format
 from turnwire_server.store.opening import open_store
+from turnwire_server.tools.mcp.accounts import NO_SIGN_IN
 from turnwire_server.tools.mcp.source import McpSource
+from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import ConfigError
 from turnwire_server.util.fairness import Customer
 from turnwire_server.util.wording import count
@@ -103,6 +107,9 @@ async def _check_database(config: Config, address: DatabaseAddress) -> tuple[Fin
             if 0 < (version := await stored_format(database)) < FORMAT:
                 advice = "Stop older servers, and then `turnwire serve` or `turnwire migrate` migrates it."
                 return Finding("warning", "database", f"{address} has the older format {version}", advice), nothing
+            credentials = Credentials(database, config.keyring(), Clock())
+            if version and config.per_user_servers() and (problem := await credentials.check_keys()):
+                return Finding("problem", "database", problem), nothing
             hosted = await _read_toolsets(config, database) if version else nothing
             return Finding("ok", "database", f"{address} can be read and written"), hosted
     except (ConfigError, OSError) as error:
@@ -186,7 +193,9 @@ async def _check_mcp_servers(config: Config) -> tuple[list[Finding], set[str]]:
     async def check(name: str) -> Finding:
         subject = f"MCP server {name}"
         if config.mcp_servers[name].per_user:
-            return Finding("ok", subject, "it takes each user's own credential, so it was not tried")
+            if config.http_listen and (config.public_url or is_loopback(config.http_listen)):
+                return Finding("ok", subject, "it takes each user's own credential, so it was not tried")
+            return Finding("warning", subject, f"users can have only tokens that you set, since {NO_SIGN_IN}")
         tools, failures = await source.tools(Customer(DEFAULT_TENANT), [name])
         tool_names.update(tool.definition.name for tool in tools)
         if not any(each.connected for each in source.describe() if each.name == name):

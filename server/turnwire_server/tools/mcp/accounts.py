@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import importlib
+import logging
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import MCP
+from turnwire_server.session.questions import LINK_SECONDS
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.store.credentials import Account, Credentials
 from turnwire_server.tools.mcp.endpoint import Endpoint
@@ -20,14 +22,17 @@ from turnwire_server.tools.mcp.user import Unauthorized
 from turnwire_server.tools.source import Asks, Unreachable
 from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import not_found
+from turnwire_server.util.log_fields import log_fields
 
 if TYPE_CHECKING:
     from turnwire_server.tools.mcp.oauth import SignIn
 
 PATH = "/sign-in"
-LINK_SECONDS = 600
+NO_SIGN_IN = "a sign-in needs http_listen, and public_url too unless that is on loopback"
 CHALLENGE = "challenge"
 """The name under which an account keeps the server's last refusal, which says what to sign in for."""
+
+logger = logging.getLogger(__name__)
 
 
 class Ticket(NamedTuple):
@@ -79,7 +84,8 @@ class Accounts:
         if not endpoint.has_oauth:
             return Unreachable(f"{endpoint.label} {problem}; the application must give one with set_credential")
         if not self.public_url:
-            return Unreachable(f"{endpoint.label} {problem}, and a sign-in needs http_listen and public_url")
+            logger.warning("a sign-in failed: %s", NO_SIGN_IN, extra=log_fields("sign_in_failed"))
+            return Unreachable(f"{endpoint.label} {problem}, and {NO_SIGN_IN}")
         return None
 
     async def ask_to_sign_in(self, endpoint: Endpoint, refusal: Unauthorized) -> Asks | Unreachable:
@@ -88,7 +94,7 @@ class Accounts:
             return problem
         if refusal.challenge_json:
             await self.credentials.put(endpoint.user.account, CHALLENGE, refusal.challenge_json)
-        message = f"Sign in to {endpoint.name} to go on."
+        message = f"Sign in to {endpoint.name}{' again' if endpoint.user.credential else ''} to go on."
         return Asks({"": pb.Question(kind=pb.QUESTION_KIND_SIGN_IN, mcp_server=endpoint.name, message=message)})
 
     def link(self, tenant: str, call: pb.PendingCall) -> str:
