@@ -1,8 +1,10 @@
 """Which commands create a store, and which migrate one. They are found by walking the command line."""
 
 import asyncio
+import io
 import os
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,7 @@ HOLD = {"hold", "hold status", "hold engage", "hold release"}
 ARGUMENTS = {
     "rules backtest": [os.devnull],
     "agents publish": ["x", "1"],
+    "calls resolve": ["x", "x"],
     "runs rate": ["x", "1"],
     "rehearse": ["--agent", "x"],
     "agents put": ["x", "agent.toml"],
@@ -75,6 +78,7 @@ def in_the_tests_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("TURNWIRE_SERVER", raising=False)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a-token")))
 
 
 def test_every_command_that_uses_a_store_takes_the_same_flag():
@@ -82,7 +86,7 @@ def test_every_command_that_uses_a_store_takes_the_same_flag():
 
 
 async def test_no_other_command_creates_the_default_store(tmp_path):
-    others = all_but("serve", "agents put", *RUN_AGENTS)
+    others = all_but("serve", "agents put", "users set-credential", *RUN_AGENTS)
     assert ["kill-switch", "engage"] in others
     for words in others:
         assert (await refusal(*words)).startswith(f"there is no database at {tmp_path / 'home'}"), words
@@ -92,7 +96,7 @@ async def test_no_other_command_creates_the_default_store(tmp_path):
 async def test_no_other_command_fills_an_empty_database(db):
     if isinstance(db, Path):
         db.touch()
-    for words in all_but("serve", "agents put", *RUN_AGENTS):
+    for words in all_but("serve", "agents put", "users set-credential", *RUN_AGENTS):
         assert (await refusal(*words, "--db", db)).endswith("is not a Turnwire database"), words
     assert await rows_by_table(db) == {}
 

@@ -62,10 +62,12 @@ async def test_a_thousand_steps_in_a_small_window(serve, model):
         if event.HasField("model_call_started"):
             body = json.loads(next(requests).raw)
             if not event.model_call_started.auxiliary:
-                prefixes.add(json.dumps([body["messages"][0], body["tools"]]))
+                if (prefix := json.dumps([body["messages"][0], body["tools"]])) not in prefixes:
+                    assert compacted or not prefixes
+                    prefixes.add(prefix)
                 assert (body["messages"][: len(previous)] == previous) != compacted
                 previous, compacted = body["messages"], False
-    assert len(prefixes) == 1
+    assert len(prefixes) == 2  # The first compaction brings `read_result`.
     assert 10 < len(compactions(events)) < 60
     assert {bool(each.summary) for each in compactions(events)} == {True, False}
     quarters = [sum(event.ByteSize() for event in events[n * len(events) // 4 :][: len(events) // 4]) for n in range(4)]
@@ -89,7 +91,7 @@ async def test_a_result_larger_than_the_window_becomes_a_stub(serve, model):
     model.context_window, model.script = 4000, [Call("dump"), "Too long."]
     client = (await serve()).client
     assert (await client.ask("Dump it.", tools=[dump])).text == "Too long."
-    assert "removed to save space" in model.requests[-1].last_text
+    assert "The rest of result 1 was removed. read_result has it." in model.requests[-1].last_text
 
 
 async def test_input_that_cannot_fit_ends_its_run_and_not_the_session(serve, model):

@@ -273,8 +273,8 @@ async def test_the_promises_hold_when_a_stale_worker_wakes_at_each_append(story)
 async def test_the_check_fails_without_the_dispatch_record(story, monkeypatch):
     records = Log.records
 
-    async def without_dispatches(log, *arguments):
-        async for record in records(log, *arguments):
+    async def without_dispatches(log, *arguments, **options):
+        async for record in records(log, *arguments, **options):
             if record.event.HasField("tool_dispatched"):
                 record.event.warning.SetInParent()
             yield record
