@@ -170,8 +170,11 @@ class Executions:
         self._attempt.stage(partial(record, call.id, outcome), delivery.on_stored)
         return None
 
+    def _seconds_for(self, delivery: Delivery) -> float:
+        return delivery.tool.definition.timeout_seconds or self._timeouts.tool_call
+
     def _let_ask(self, delivery: Delivery, call: Call) -> None:
-        deadline = call.dispatched_at + (delivery.tool.definition.timeout_seconds or self._timeouts.tool_call)
+        deadline = call.dispatched_at + self._seconds_for(delivery)
         delivery.answers = latest_answers(self._attempt.run, call.id)
         delivery.ask = InFlight(self._attempt, call.id, self._hooks.redaction, self._services.clock, deadline).ask
 
@@ -188,7 +191,7 @@ class Executions:
         source = self._services.sources[delivery.tool.source]
         timer = None
         if not source.has_own_deadlines:
-            seconds = delivery.tool.definition.timeout_seconds or self._timeouts.tool_call
+            seconds = self._seconds_for(delivery)
             if delivery.resumed:
                 # Its host may hold a result, however long this server was away.
                 seconds = max(seconds - (self._services.clock.now() - dispatched_at), self._timeouts.host_reconnect)

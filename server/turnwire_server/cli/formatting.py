@@ -13,7 +13,7 @@ from turnwire_server.cli.terminal import Style, one_line, safe
 from turnwire_server.session.call_messages import settled_by
 from turnwire_server.session.content import is_skipped_repeat, late_result_of
 from turnwire_server.session.pending import opened_by
-from turnwire_server.session.questions import LINK_SECONDS
+from turnwire_server.session.questions import LINK_SECONDS, is_question_id
 from turnwire_server.session.waits import REPEAT_CAUSES, Wait
 from turnwire_server.util.approval_wording import SAID_SINCE, grounds, has_new_preview
 from turnwire_server.util.wording import (
@@ -99,7 +99,7 @@ def event_line(event: pb.Event) -> Line | None:
             return one_line(f"queued input was discarded: {event.input_discarded.reason}"), "yellow"
         case "call_unknown":
             return f"to say what happened: turnwire calls resolve {event.call_unknown.call_id} RESULT", "yellow"
-        case "tool_returned" if event.tool_returned.call_id.startswith("que_"):
+        case "tool_returned" if is_question_id(event.tool_returned.call_id):
             return (
                 f"{event.tool_returned.call_id} was {_ANSWERS.get(event.tool_returned.status, 'not answered')}",
                 "dim",

@@ -1,11 +1,9 @@
-"""An MCP server's form, filled in with a line for each field. The server judges the values."""
+"""An MCP server's form, filled in with a line for each field. The server converts and judges the values."""
 
 import json
 from typing import Any
 
 from turnwire_server.cli.terminal import one_line
-
-_YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 
 
 class Form:
@@ -36,7 +34,7 @@ class Form:
         if field.get("type") == "array" and text:
             self.values[name] = [each.strip() for each in text.split(",")]
         elif text:
-            self.values[name] = _YES_OR_NO.get(text.lower(), text) if field.get("type") == "boolean" else text
+            self.values[name] = text
         elif name in self._required and field.get("default") is None:
             return
         del self.left[0]

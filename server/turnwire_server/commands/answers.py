@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -71,7 +72,8 @@ async def answer_sign_ins(journals: Journals, account: Account, principal: str, 
 
 
 def _about_call(wait: Wait) -> pb.PendingCall:
-    call = pb.PendingCall.FromString(wait.request.SerializeToString())
+    call = copy(wait.request)
+    assert isinstance(call, pb.PendingCall)
     call.call_id = call.question.call_id
     return call
 

@@ -18,6 +18,7 @@ from turnwire_server.session import call_messages
 from turnwire_server.session.bound_tools import DELEGATE, HOST
 from turnwire_server.session.changes.results import resolve
 from turnwire_server.session.content import text_of
+from turnwire_server.session.questions import is_question_id
 from turnwire_server.session.record_pb2 import BoundTool, ResolvableCall
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.transaction import Change, Transaction
@@ -159,7 +160,7 @@ def _find(state: SessionState, call_id: str, now: float) -> ResolvableCall:
 
 
 def _not_pending(state: SessionState, call_id: str) -> Refused:
-    if call_id.startswith("que_"):
+    if is_question_id(call_id):
         return conflict("CALL_SETTLED", f"question {call_id[:200]} is not open in this session")
     answered = (block.tool_result.call_id for message in state.history for block in message.content)
     if call_id and ((state.run and call_id in state.run.calls) or call_id in answered):

@@ -116,8 +116,7 @@ class Planner:
         """The run's plan with the tools and instructions of an MCP server that its user has since signed in to."""
         plan = copy(run.plan)
         del plan.warnings[:], plan.input[:]
-        version = f"@{plan.agent_version}" if plan.HasField("stored") else ""
-        named = await self.agents_of(tenant).find(plan.agent.name + version)
+        named = await self._named_in(tenant, plan)
         await self._tool_binder.bind_server(plan, server, Caller(tenant, ""), named, self.policies.rules_for(tenant))
         if plan.skill_folders:
             library, broken = await asyncio.to_thread(load_skills, list(plan.skill_folders))
@@ -147,12 +146,15 @@ class Planner:
                     raise invalid(f"agent.{field}", "an agent cannot name itself")
                 await tenant_agents.check_exists(name, f"agent.{field}")
 
+    async def _named_in(self, tenant: str, plan: Plan) -> NamedAgent:
+        version = f"@{plan.agent_version}" if plan.HasField("stored") else ""
+        return await self.agents_of(tenant).find(plan.agent.name + version)
+
     async def apply_current_policy(self, tenant: str, plan: Plan) -> None:
         """Apply today's tiers and policy to an earlier run's plan: an operator may have tightened them since."""
         settings = self.policies.agents.get(settings_name(plan), AgentSettings())
         if plan.HasField("stored") or plan.agent.name in self.policies.agents:
-            version = f"@{plan.agent_version}" if plan.HasField("stored") else ""
-            named = await self.agents_of(tenant).find(plan.agent.name + version)
+            named = await self._named_in(tenant, plan)
             if named.definition.HasField("risk_ceiling"):
                 agents.lower_ceiling(plan.agent, named.definition.risk_ceiling)
             for tool in plan.tools if plan.HasField("asked") else ():  # Format 2 does not say which were the caller's.

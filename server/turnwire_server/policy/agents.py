@@ -11,8 +11,7 @@ from turnwire import v1 as pb
 from turnwire_server.policy.rules import matches, tier_named
 from turnwire_server.policy.settings import AgentSettings, BudgetSettings, Policies, TenantPolicy
 from turnwire_server.policy.validation import BUDGET_FIELDS
-from turnwire_server.session import result_reader
-from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP, is_finder, risk
+from turnwire_server.session.bound_tools import BUILTIN, DEFERRED, DELEGATE, HAND_OFF, HOST, MCP, comes_unasked, risk
 from turnwire_server.session.record_pb2 import BoundTool, StoredAgent
 from turnwire_server.util.errors import forbidden
 
@@ -71,7 +70,7 @@ class NamedAgent(NamedTuple):
 
     def gives(self, tool: BoundTool) -> bool:
         """Whether a run that was planned earlier would still get this tool."""
-        is_for_any_agent = is_finder(tool) or (tool.source == BUILTIN and tool.definition.name in result_reader.NAMES)
+        is_for_any_agent = comes_unasked(tool) and not tool.is_sign_in  # That goes with its server.
         return tool.is_callers_own or is_for_any_agent or (self.lists(tool) and self.allows(tool))
 
     def without(self, **entries: Sequence[str]) -> "NamedAgent":

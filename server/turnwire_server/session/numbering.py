@@ -28,6 +28,7 @@ class Place(NamedTuple):
     is_reading: bool = False
     """It came of reading other results."""
     is_withheld: bool = False
+    """Tells it from an empty place, which an aside would look up in the session that it copied."""
 
 
 def count(state: SessionState) -> int:

@@ -11,6 +11,7 @@ from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.state import Run
 from turnwire_server.session.waits import Wait
 
+QUESTION_ID_PREFIX = "que"
 LINK_SECONDS = 600
 """For how long the link of a sign-in works."""
 
@@ -27,6 +28,11 @@ class Answers(NamedTuple):
 
     by_key: Mapping[str, Answer] = {}
     state: str | None = None
+
+
+def is_question_id(call_id: str) -> bool:
+    """For where its wait is not at hand."""
+    return call_id.startswith(f"{QUESTION_ID_PREFIX}_")
 
 
 def question_of(wait: Wait) -> pb.Question:

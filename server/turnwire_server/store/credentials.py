@@ -69,8 +69,12 @@ class Credentials:
     async def get(self, account: Account, name: str) -> str | None:
         return await self._read(self._database.query, account, name)
 
-    async def put(self, account: Account, name: str, value: str, seconds: float | None = None) -> None:
-        await self._database.transact(lambda connection: self._replace(connection, account, name, value, seconds))
+    async def put(self, account: Account, name: str, value: str) -> None:
+        async def work(connection: Connection) -> None:
+            await memories.lock(connection, account.tenant, account.user_key)
+            await self._replace(connection, account, name, value, None)
+
+        await self._database.transact(work)
 
     async def compare_and_set(
         self, account: Account, name: str, expected: str | None, value: str | None, seconds: float | None
@@ -114,7 +118,7 @@ class Credentials:
     async def _replace(
         self, connection: Connection, account: Account, name: str, value: str | None, seconds: float | None
     ) -> None:
-        await memories.lock(connection, account.tenant, account.user_key)
+        """The caller holds the user's lock."""
         sql = f"DELETE FROM credentials WHERE {_OF_ACCOUNT} AND (name = $4 OR expires_at <= $5) RETURNING name"
         was_there = (name,) in map(tuple, await connection.execute(sql, *account, name, self._clock.now()))
         # A sign-in is for a session's run. With none left the user has been erased, and must stay so.

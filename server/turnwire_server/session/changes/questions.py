@@ -6,7 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.session.call_messages import shared_fields
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.waits import open_wait
-from turnwire_server.session.questions import answer_to, asked_for, question_of, sign_ins_at
+from turnwire_server.session.questions import QUESTION_ID_PREFIX, answer_to, asked_for, question_of, sign_ins_at
 from turnwire_server.session.record_pb2 import Asked, Plan, Record
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.util.ids import new_id
@@ -43,7 +43,7 @@ def ask(
         request.question.call_id = call.id
         request.create_time.FromMilliseconds(int(tx.now * 1000))
         request.MergeFrom(pb.PendingCall(**shared_fields(tx.run, call)))
-        request.call_id = new_id("que")
+        request.call_id = new_id(QUESTION_ID_PREFIX)
         goes_back = question.kind != pb.QUESTION_KIND_SIGN_IN and not question.in_flight
         asked = Asked(key=key, state=None if ids else state, round=round_number) if goes_back else None
         open_wait(tx, Record(event=pb.Event(call_waiting=request), call_id=call.id, asked=asked), seconds)
