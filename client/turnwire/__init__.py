@@ -2,18 +2,21 @@
 
 from turnwire._connection import Tls
 from turnwire.activity import ActivityStream
+from turnwire.approvals import Approval
 from turnwire.client import Client
 from turnwire.content import Document, Image, ToolOutput, text_of
 from turnwire.errors import TurnwireError
 from turnwire.events import Watch
 from turnwire.hosting import HostedToolset
 from turnwire.options import RunOptions
-from turnwire.run import Result, Run
+from turnwire.result import Result
+from turnwire.run import Run
 from turnwire.sync import SyncActivityStream, SyncClient, SyncHostedToolset, SyncRun, SyncWatch
 from turnwire.tools import Deferred, Deny, NeedsApproval, OutcomeUnknown, Tier, Tool, ToolContext, ToolError, tool
 
 __all__ = [
     "ActivityStream",
+    "Approval",
     "Client",
     "Deferred",
     "Deny",

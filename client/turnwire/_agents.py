@@ -7,9 +7,9 @@ from decimal import Decimal
 from typing import Literal, Unpack
 
 from turnwire import v1 as pb
+from turnwire._commands import new_request_id
 from turnwire._verbs import Verbs
 from turnwire.options import AgentOptions, agent_message
-from turnwire.run import new_request_id
 
 
 class AgentVerbs(Verbs):

@@ -1,8 +1,21 @@
 """The commands that both a client and a run can send."""
 
+import secrets
+
 from turnwire import v1 as pb
+from turnwire._connection import Connection
 from turnwire._numbers import write_arguments
 from turnwire.content import require_text, tool_output
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(16)
+
+
+async def send(connection: Connection, command: pb.Command) -> pb.Ack:
+    """Every command goes by the unary Send, so none waits behind events that nobody reads."""
+    command.request_id = command.request_id or new_request_id()
+    return (await connection.call(pb.SendRequest(command=command), pb.SendResponse)).ack
 
 
 def approve(approval_id: str, reason: str, arguments: object, approver: str) -> pb.Command:

@@ -11,11 +11,11 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from turnwire import _commands
 from turnwire import v1 as pb
+from turnwire._commands import new_request_id, send
 from turnwire._connection import RPC_FAILURES, Backoff, Connection
 from turnwire.content import json_text
 from turnwire.errors import TurnwireError
 from turnwire.options import AgentOptions, agent_message, enum_value
-from turnwire.run import new_request_id, send
 
 RunState = Literal[
     "queued",

@@ -10,6 +10,7 @@ import grpc
 from turnwire import v1 as pb
 from turnwire._agents import AgentVerbs
 from turnwire._bearer import Bearer, Token
+from turnwire._commands import new_request_id
 from turnwire._connection import Connection, Tls, open_channel
 from turnwire._host import Host
 from turnwire._numbers import write_arguments
@@ -17,6 +18,7 @@ from turnwire._toolset import Tools, Toolset
 from turnwire._tracing import Tracing
 from turnwire._wire import AsyncWire, Authorized
 from turnwire.activity import ActivityStream
+from turnwire.approvals import Approver, OnApproval
 from turnwire.content import Input, json_text, text_of
 from turnwire.errors import TurnwireError
 from turnwire.events import Feed, Watch
@@ -32,7 +34,8 @@ from turnwire.options import (
     invoke_message,
     start_message,
 )
-from turnwire.run import Output, Result, Run, Unfinished, attach_request, new_request_id
+from turnwire.result import Output, Result, Unfinished
+from turnwire.run import Run, attach_request
 from turnwire.stubs import AsyncStubs
 from turnwire.tools import AfterTool, BeforeTool, reject_unknown
 
@@ -68,41 +71,65 @@ class Client(AgentVerbs):
         return self
 
     async def run(
-        self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
+        self,
+        input: Input | None = None,
+        *,
+        output: type[Output] | None = None,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[RunOptions],
     ) -> Run[Output]:
         """Starts a run, and returns once the server has stored it. No input means "continue"."""
+        approver = _approver(on_approval)
         start = start_message(input, output, options)
         tools = await self._prepare(start, options)
         feed = Feed(self._connection, lambda _: pb.RunRequest(start=start), 0)
         with starting(tools):
             first = await self._acknowledged(feed)
-        return Run(self._connection, feed, first, first.acks[0].after_sequence, start.on_disconnect, output, tools)
+        cursor, joins = first.acks[0].after_sequence, bool(first.acks[0].input_id)
+        return Run(
+            self._connection, feed, first, cursor, start.on_disconnect, output, tools, approver, self.blob, joins=joins
+        )
 
     async def ask(
-        self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
+        self,
+        input: Input | None = None,
+        *,
+        output: type[Output] | None = None,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[RunOptions],
     ) -> Result[Output]:
-        """Starts a run and waits until it ends, or needs an approval or a call's result: see `wait`."""
+        """Starts a run and waits until it ends, or needs a person's approval or a call's result: see `wait`."""
+        approver = _approver(on_approval)
         start = start_message(input, output, options)
         tools = await self._prepare(start, options)
         request = pb.AskRequest(start=start, return_on_wait=bool(options.get("return_on_wait")))
         with starting(tools):
             async with needing(tools):
                 result = await self._ask(request, output)
-        return _release(result, tools)
+        return await self._decide_approvals(_release(result, tools, approver))
 
-    async def invoke(self, tool_name: str, arguments: object = None, **options: Unpack[InvokeOptions]) -> Result:
+    async def invoke(
+        self,
+        tool_name: str,
+        arguments: object = None,
+        *,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[InvokeOptions],
+    ) -> Result:
         """Runs one tool with no model, through the same gates. The result has `tool_result`, or needs approval."""
+        approver = _approver(on_approval)
         request = invoke_message(tool_name, write_arguments({} if arguments is None else arguments), options)
         tools = await self._prepare(request, options)
         with starting(tools):
             async with needing(tools):
                 result = await self._invoke(request)
-        return _release(result, tools)
+        return await self._decide_approvals(_release(result, tools, approver))
 
     async def wait(self, result: Result[Output]) -> Result[Output]:
         """Waits again for an `ask` or `invoke` that returned with pending approvals or calls. Settle them first.
 
-        The result may be another client's. If that one has been closed, this one takes over the run's `tools`.
+        It keeps their `on_approval`. The result may be another client's. If that one has been closed, this one takes
+        over the run's `tools`.
         """
         if not isinstance(result, Result):
             raise TypeError("wait takes the Result of ask or invoke; with a run's id, use attach(run_id) and result()")
@@ -112,14 +139,7 @@ class Client(AgentVerbs):
             hosted = tools.options_for(result.run_id)
             unfinished.tools = await self._private.lease(hosted, name=tools.toolset.name, run_id=result.run_id)
             unfinished.tools.release(result.run_id)
-        async with needing(unfinished.tools if self._private.has(unfinished.tools) else None):
-            if isinstance(unfinished.request, pb.AskRequest):
-                newer: Result[Output] = await self._ask(unfinished.request, result._output_type)
-            else:
-                newer = await self._invoke(unfinished.request)
-        if newer._unfinished:
-            newer._unfinished = unfinished
-        return newer
+        return await self._decide_approvals(await self._wait_again(result, unfinished))
 
     async def start(
         self,
@@ -150,11 +170,14 @@ class Client(AgentVerbs):
         after_sequence: int = 0,
         output: type[Output] | None = None,
         on_disconnect: OnDisconnect = "continue",
+        on_approval: OnApproval | None = None,
         **hosted: Unpack[HostedOptions],
     ) -> Run[Output]:
         """Joins a run, live or ended. Give the tools, hooks and deps that it started with to serve them from here."""
         reject_unknown(hosted, HostedOptions.__optional_keys__)
         policy = enum_value(pb.OnDisconnect, "on_disconnect", on_disconnect)
+        if approver := _approver(on_approval):
+            _refuse_a_sub_agent(await self.get_run(run_id))
         tools = None
         if hosts_something(hosted):
             names = (await self.get_run(run_id)).private_toolsets
@@ -165,7 +188,9 @@ class Client(AgentVerbs):
         feed = Feed(self._connection, attach_request(run_id, policy), after_sequence)
         with starting(tools):
             first = await self._acknowledged(feed)
-        return Run(self._connection, feed, first, after_sequence, policy, output, tools)
+        return Run(
+            self._connection, feed, first, after_sequence, policy, output, tools, approver, self.blob, joins=True
+        )
 
     async def start_workflow(
         self, name: str, input: object = None, *, request_id: str = "", metadata: Mapping[str, str] | None = None
@@ -242,6 +267,27 @@ class Client(AgentVerbs):
         request.request_id = request.request_id or new_request_id()
         return tools
 
+    async def _decide_approvals(self, result: Result[Output]) -> Result[Output]:
+        """Waits on, for as long as the run stops at approvals that its `on_approval` has not seen."""
+        while (unfinished := result._unfinished) and (approver := unfinished.approver):
+            pending = {each.approval_id for each in result.pending_approvals}
+            if pending <= approver.seen:
+                break
+            await approver.decide_pending(self._connection, result.session_id, result.run_id)
+            approver.seen |= pending
+            result = await self._wait_again(result, unfinished)
+        return result
+
+    async def _wait_again(self, result: Result[Output], unfinished: Unfinished) -> Result[Output]:
+        async with needing(unfinished.tools if self._private.has(unfinished.tools) else None):
+            if isinstance(unfinished.request, pb.AskRequest):
+                newer: Result[Output] = await self._ask(unfinished.request, result._output_type)
+            else:
+                newer = await self._invoke(unfinished.request)
+        if newer._unfinished:
+            newer._unfinished = unfinished
+        return newer
+
     async def _ask(self, request: pb.AskRequest, output: type[Output] | None) -> Result[Output]:
         answer = await self._connection.call(request, pb.AskResponse, timeout=None)
         again = pb.AskRequest(run_id=answer.run_id, return_on_wait=request.return_on_wait)
@@ -293,11 +339,20 @@ def _result(
     )
 
 
-def _release(result: Result[Output], tools: PrivateToolset | None) -> Result[Output]:
+def _approver(function: OnApproval | None) -> Approver | None:
+    return None if function is None else Approver(function)
+
+
+def _refuse_a_sub_agent(run: pb.RunInfo) -> None:
+    if run.parent_run_id and not run.aside_of_session_id:
+        message = f"the approvals of run {run.run_id} are asked on its parent, so attach to {run.parent_run_id}"
+        raise TurnwireError(message, grpc.StatusCode.FAILED_PRECONDITION, "SUB_AGENT", "on_approval")
+
+
+def _release(result: Result[Output], tools: PrivateToolset | None, approver: Approver | None) -> Result[Output]:
     """Gives back the lease on a run's tools. If the run still waits, they stay hosted and its result notes them."""
-    if tools and result._unfinished:
-        tools.release(result.run_id)
-        result._unfinished.tools = tools
-    elif tools:
-        tools.release()
+    if unfinished := result._unfinished:
+        unfinished.tools, unfinished.approver = tools, approver
+    if tools:
+        tools.release(result.run_id if unfinished else "")
     return result

@@ -1,4 +1,4 @@
-"""The one error that the SDK raises for a refused or failed request."""
+"""The one error that the SDK raises for a refused or failed request, or a run that did not complete."""
 
 from typing import Any, Self
 

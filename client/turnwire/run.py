@@ -1,71 +1,25 @@
 """A run as its caller holds it: events, commands and the result."""
 
 import asyncio
-import json
-import secrets
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Generic, cast
-
-from typing_extensions import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Generic, cast
 
 from turnwire import _commands
 from turnwire import v1 as pb
 from turnwire._connection import Connection
-from turnwire._numbers import validate
+from turnwire._partial import read_partial
+from turnwire._replies import Reply, ShownText
+from turnwire.approvals import Approver
 from turnwire.content import Input, input_blocks
 from turnwire.errors import TurnwireError, client_closed
 from turnwire.events import Events, Feed
 from turnwire.hosting import PrivateToolset, needing
-
-Output = TypeVar("Output", default=Any)
+from turnwire.result import Output, Result
 
 MAX_UNREAD_BYTES = 8 * 1024 * 1024
 FRAME_OVERHEAD_BYTES = 1024  # About what a parsed frame takes beyond its size on the wire.
-
-
-@dataclass
-class Unfinished:
-    """What any client needs to go on waiting for a run."""
-
-    request: pb.AskRequest | pb.InvokeRequest
-    tools: PrivateToolset | None = None
-
-
-@dataclass(kw_only=True)
-class Result(Generic[Output]):
-    """How a run ended or, if there are `pending_approvals` or `pending_calls`, what it waits for."""
-
-    session_id: str
-    run_id: str
-    text: str
-    receipt: pb.Receipt = field(repr=False)
-    """Empty while the run waits."""
-    messages: list[pb.Message] = field(default_factory=list, repr=False)
-    output_json: str = ""
-    pending_approvals: list[pb.Approval] = field(default_factory=list)
-    pending_calls: list[pb.PendingCall] = field(default_factory=list)
-    tool_result: pb.ToolResult | None = None
-    """What `invoke` got."""
-    _output_type: Any = field(default=None, repr=False, compare=False)
-    _unfinished: Unfinished | None = field(default=None, repr=False, compare=False)
-
-    @property
-    def citations(self) -> list[pb.Citation]:
-        """The sources that the run's replies cite, in order and each once."""
-        cited = (each for message in self.messages for block in message.content for each in block.citations)
-        return list({(each.url, each.cited_text): each for each in cited}.values())
-
-    @cached_property
-    def output(self) -> Output | None:
-        """The structured answer, as the run's `output` model or else as plain data. None if there is none."""
-        if not self.output_json:
-            return None
-        if self._output_type:
-            return cast(Output, validate(self._output_type, self.output_json))
-        return cast(Output, json.loads(self.output_json))
 
 
 class _Transcript:
@@ -98,16 +52,6 @@ def _message(event: pb.Event) -> pb.Message:
     return event.message_added
 
 
-def new_request_id() -> str:
-    return secrets.token_hex(16)
-
-
-async def send(connection: Connection, command: pb.Command) -> pb.Ack:
-    """Every command goes by the unary Send, so none waits behind events that nobody reads."""
-    command.request_id = command.request_id or new_request_id()
-    return (await connection.call(pb.SendRequest(command=command), pb.SendResponse)).ack
-
-
 class Run(Events, Generic[Output]):
     """A run on the server. Iterate it for its events, or don't: it goes on either way."""
 
@@ -120,6 +64,10 @@ class Run(Events, Generic[Output]):
         on_disconnect: pb.OnDisconnect.ValueType,
         output_type: type[Output] | None,
         tools: PrivateToolset | None,
+        approver: Approver | None,
+        fetch_blob: Callable[[str, pb.Blob], Awaitable[bytes]],
+        *,
+        joins: bool,
     ) -> None:
         super().__init__(cursor)
         self.run_id = first.acks[0].run_id
@@ -135,11 +83,43 @@ class Run(Events, Generic[Output]):
         self._arrived = asyncio.Event()
         self._finished = asyncio.Event()
         self._error: TurnwireError | None = None
+        self._newest_reply = Reply(partial(fetch_blob, first.acks[0].aside_session_id or self.session_id))
+        self._shown_text = ShownText()
+        self._approval_requested = asyncio.Event()
+        self._approval_error: Exception | None = None
+        self._approving = connection.spawn(self._decide_approvals(approver)) if approver else None
+        if joins:  # An approval may wait from before the cursor.
+            self._approval_requested.set()
         self._receive(first)
         feed.cursor = max(feed.cursor, cursor)
         feed.request = attach_request(self.run_id, on_disconnect)
         self._follower = connection.spawn(self._follow(feed, tools))
         self._follower.add_done_callback(lambda _: self._let_go(feed, tools))
+
+    async def text(self) -> AsyncIterator[str]:
+        """The replies' text as it comes, whole and once, with a blank line between replies. It uses up the events."""
+        async for event in self:
+            if await self._newest_reply.add(event) and (more := self._shown_text.catch_up(self._newest_reply)):
+                yield more
+
+    async def partial_outputs(self) -> AsyncIterator[Output]:
+        """The structured answer as it fills in, with None for each field to come. It uses up the events.
+
+        Only the last is validated. If the run does not complete, this raises in its place.
+        """
+        given = None
+        async for event in self:
+            has_grown = await self._newest_reply.add(event)
+            while (ready := self._take()) is not None:  # A reader who is behind needs only the newest.
+                has_grown |= await self._newest_reply.add(ready)
+            output = read_partial(self._newest_reply.text, self._output_type) if has_grown else None
+            if output is not None and output != given:
+                yield (given := output)
+        result = await self.result()
+        result.raise_for_failure()
+        if not result.output_json:
+            raise ValueError(f"run {self.run_id} has no structured answer: start it with output or output_schema_json")
+        yield cast(Output, result.output)
 
     async def steer(self, content: Input) -> pb.Ack:
         """Gives the model this input before its next step."""
@@ -178,8 +158,8 @@ class Run(Events, Generic[Output]):
     async def result(self) -> Result[Output]:
         """Waits for the run's end, through any approvals. It takes no events away from an iterator."""
         await self._finished.wait()
-        if self._error:
-            raise self._error
+        if error := self._approval_error or self._error:
+            raise error
         if self._transcript.events is None or self._transcript.end is None:
             self._transcript = await self._read_from_the_start()
         end = self._transcript.end or pb.RunEnded()
@@ -195,7 +175,7 @@ class Run(Events, Generic[Output]):
 
     async def _send(self, command: pb.Command) -> pb.Ack:
         command.run_id = self.run_id
-        return await send(self._connection, command)
+        return await _commands.send(self._connection, command)
 
     async def _follow(self, feed: Feed, tools: PrivateToolset | None) -> None:
         try:
@@ -206,8 +186,24 @@ class Run(Events, Generic[Output]):
             if self._transcript.end is None:
                 self._error = error
 
+    async def _decide_approvals(self, approver: Approver) -> None:
+        try:
+            while True:
+                await self._approval_requested.wait()
+                self._approval_requested.clear()
+                await approver.decide_pending(self._connection, self.session_id, self.run_id)
+        except Exception as error:
+            # The stream stays open, or `on_disconnect` could abort a run that a person may yet approve.
+            self._approval_error = error
+            self._finished.set()
+            self._arrived.set()
+            if self._replay:
+                self._replay.close()
+
     def _let_go(self, feed: Feed, tools: PrivateToolset | None) -> None:
         feed.close()
+        if self._approving:
+            self._approving.cancel()
         if self._follower.cancelled() and self._transcript.end is None:
             self._error = client_closed()
         self._finished.set()
@@ -218,6 +214,8 @@ class Run(Events, Generic[Output]):
     def _receive(self, frame: pb.RunResponse) -> None:
         events = frame.events[:]  # A list is much faster to walk than the field.
         self._transcript.add(events)
+        if self._approving and any(event.HasField("approval_requested") for event in events):
+            self._approval_requested.set()
         if self._replay:
             return
         self._unread.append(events)
@@ -232,14 +230,16 @@ class Run(Events, Generic[Output]):
     async def _refill(self) -> bool:
         while not self._unread and not self._replay:
             if self._finished.is_set():
-                if self._error:
-                    raise self._error
+                if error := self._approval_error or self._error:
+                    raise error
                 return False
             self._arrived.clear()
             await self._arrived.wait()
         if self._replay:
             async with self._iterating:
-                if (frame := await self._replay.read()) is None:
+                if self._approval_error or (frame := await self._replay.read()) is None:
+                    if self._approval_error:
+                        raise self._approval_error
                     return False
                 self._unread.append(frame.events)
         while self._unread:

@@ -16,13 +16,15 @@ from turnwire._toolset import Tools
 from turnwire._tracing import Tracing
 from turnwire._wire import Authorized, SyncWire
 from turnwire.activity import ActivityStream
+from turnwire.approvals import OnApproval
 from turnwire.client import CLOSE_GRACE, DEFAULT_ADDRESS, RECONNECT_TIMEOUT, Client
 from turnwire.content import Input
 from turnwire.errors import client_closed
 from turnwire.events import Events, Watch
 from turnwire.hosting import HostedToolset
 from turnwire.options import HostedOptions, OnDisconnect, RunOptions
-from turnwire.run import Output, Result, Run
+from turnwire.result import Output, Result
+from turnwire.run import Run
 from turnwire.stubs import SyncStubs
 from turnwire.tools import AfterTool, BeforeTool
 
@@ -51,7 +53,7 @@ class _LoopThread:
                 work.close()
                 if self.stopped:
                     raise client_closed()
-                raise RuntimeError("an async tool or hook cannot block on its SyncClient: make it a plain def")
+                raise RuntimeError("an async function cannot block on the SyncClient that runs it: make it a plain def")
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()
@@ -59,6 +61,15 @@ class _LoopThread:
             raise client_closed() from None
         finally:
             future.cancel()  # After Ctrl-C, the work must not go on unseen.
+
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        async def take() -> list[T]:
+            async for item in items:
+                return [item]
+            return []
+
+        while taken := self.wait(take()):
+            yield from taken
 
     def stop(self) -> None:
         with self._submitting:
@@ -87,13 +98,7 @@ def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> 
 def _listing(method: Callable[Concatenate[Any, P], AsyncIterator[T]]) -> Callable[Concatenate[Any, P], Iterator[T]]:
     @wraps(method)
     def listing(self: _Facade[Any], /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        items = method(self._inner, *args, **kwargs)
-
-        async def take() -> T | None:
-            return await anext(items, None)
-
-        while (item := self._loop.wait(take())) is not None:
-            yield item
+        yield from self._loop.iterate(method(self._inner, *args, **kwargs))
 
     return listing
 
@@ -138,6 +143,14 @@ class SyncRun(_SyncEvents[Run[Output]]):
     deny = _blocking(Run.deny)
     resolve_call = _blocking(Run.resolve_call)
     append_message = _blocking(Run.append_message)
+
+    def text(self) -> Iterator[str]:
+        """The replies' text as it comes, as `Run.text`."""
+        return self._loop.iterate(self._inner.text())
+
+    def partial_outputs(self) -> Iterator[Output]:
+        """The structured answer as it fills in, as `Run.partial_outputs`."""
+        return self._loop.iterate(self._inner.partial_outputs())
 
     def result(self) -> Result[Output]:
         """Waits for the run's end, through any approvals."""
@@ -233,16 +246,27 @@ class SyncClient(_Facade[Client]):
         super().__init__(_LoopThread(), Client.__new__(Client)._connect(connection))
 
     def run(
-        self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
+        self,
+        input: Input | None = None,
+        *,
+        output: type[Output] | None = None,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[RunOptions],
     ) -> SyncRun[Output]:
         """Starts a run, and returns once the server has stored it. No input means "continue"."""
-        return SyncRun(self._loop, self._loop.wait(self._inner.run(input, output=output, **options)))
+        starting = self._inner.run(input, output=output, on_approval=on_approval, **options)
+        return SyncRun(self._loop, self._loop.wait(starting))
 
     def ask(
-        self, input: Input | None = None, *, output: type[Output] | None = None, **options: Unpack[RunOptions]
+        self,
+        input: Input | None = None,
+        *,
+        output: type[Output] | None = None,
+        on_approval: OnApproval | None = None,
+        **options: Unpack[RunOptions],
     ) -> Result[Output]:
-        """Starts a run and waits until it ends, or until it needs approval: see `wait`."""
-        return self._loop.wait(self._inner.ask(input, output=output, **options))
+        """Starts a run and waits until it ends, or until it needs a person's approval: see `wait`."""
+        return self._loop.wait(self._inner.ask(input, output=output, on_approval=on_approval, **options))
 
     def wait(self, result: Result[Output]) -> Result[Output]:
         """Waits again for an `ask` or `invoke` that returned with pending approvals or calls. Settle them first."""
@@ -255,11 +279,17 @@ class SyncClient(_Facade[Client]):
         after_sequence: int = 0,
         output: type[Output] | None = None,
         on_disconnect: OnDisconnect = "continue",
+        on_approval: OnApproval | None = None,
         **hosted: Unpack[HostedOptions],
     ) -> SyncRun[Output]:
         """Joins a run, live or ended. Give the tools, hooks and deps that it started with to serve them from here."""
         attaching = self._inner.attach(
-            run_id, after_sequence=after_sequence, output=output, on_disconnect=on_disconnect, **hosted
+            run_id,
+            after_sequence=after_sequence,
+            output=output,
+            on_disconnect=on_disconnect,
+            on_approval=on_approval,
+            **hosted,
         )
         return SyncRun(self._loop, self._loop.wait(attaching))
 

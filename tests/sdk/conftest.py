@@ -14,6 +14,8 @@ LOCAL_VERBS = (
     "list_approvals",
     "list_audit",
     "list_effects",
+    "text",
+    "partial_outputs",
 )
 
 

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire._toolset import Tools
 from turnwire.content import Input, ToolOutput, input_blocks
 from turnwire.options import RunOptions
-from turnwire.run import Result
+from turnwire.result import Result
 from turnwire.sync import SyncClient
 from turnwire.tools import Deny, NeedsApproval, OutcomeUnknown, Tool, ToolContext, ToolError, as_tool
 
